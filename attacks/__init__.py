@@ -1,0 +1,1 @@
+"""Attacks propose candidate images. The harness, not the attack, decides what they prove."""

@@ -1,0 +1,56 @@
+"""Runs a function over a batch in pieces that fit the device."""
+
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import torch
+from torch import Tensor
+
+
+class Batcher:
+    """Splits work into pieces of at most `size` images, and halves `size` when memory runs out.
+
+    A kernel's rounding depends on its thread count. So on the CPU every kernel gets one thread, and
+    `threads` pieces run side by side: results are then the same on any number of cores.
+    """
+
+    def __init__(self, size: int, threads: int = 1) -> None:
+        self.size, self.threads = size, threads
+
+    def map(self, function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
+        while True:
+            count = self._count_pieces(inputs[0])
+            try:
+                if count == 1:
+                    return function(*inputs)
+                pieces = [tensor.tensor_split(count) for tensor in inputs]
+                outputs: Iterator[tuple[Tensor, ...]] = (
+                    _pool(self.threads).map(function, *pieces) if self.threads > 1 else map(function, *pieces)
+                )
+                return tuple(torch.cat(parts) for parts in zip(*outputs, strict=True))
+            except (RuntimeError, MemoryError) as error:
+                largest = math.ceil(len(inputs[0]) / count)
+                if largest <= 1 or not is_out_of_memory(error):
+                    raise
+                self.size = largest // 2
+
+    def _count_pieces(self, batch: Tensor) -> int:
+        count = max(1, math.ceil(len(batch) / self.size))
+        if batch.device.type == "cpu" and len(batch) >= max(4, self.size // 4):
+            count += count % 2  # an even count keeps two cores equally busy
+        return min(count, max(1, len(batch)))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU allocator raises a plain RuntimeError.
+    text = str(error)
+    return (
+        isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in text or "allocate memory" in text
+    )
+
+
+@cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))

@@ -1,0 +1,44 @@
+"""Our own attack, and its adaptive forms. They differ only in where their gradients come from."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from attacks.base import Context
+from attacks.search import CAUTION, Search
+from attacks.target import Target
+
+
+@dataclass(frozen=True)
+class Fast:
+    """Margin ascent that spends its steps only on images whose verdict is in doubt."""
+
+    caution: float = CAUTION
+    """How many times the measured gain of further steps a pair may still be short by, and yet go on."""
+
+    cost: ClassVar = (40, 45)
+    uses_hints: ClassVar = "defended"
+    gradients: ClassVar = "direct"
+
+    def __post_init__(self) -> None:
+        if not self.caution > 0:
+            raise ValueError("caution must be above 0")
+
+    def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        return Search(model, images, labels, context, self.caution).run()
+
+
+@dataclass(frozen=True)
+class Eot(Fast):
+    """`fast` with gradients averaged over several draws (Athalye et al., ICML 2018), for randomised defences."""
+
+    cost: ClassVar = (320, 360)
+    gradients: ClassVar = "averaged"
+
+
+@dataclass(frozen=True)
+class Bpda(Fast):
+    """`fast` with the gradients of a surrogate (Athalye et al., ICML 2018), for defences that have none."""
+
+    gradients: ClassVar = "surrogate"

@@ -1,0 +1,82 @@
+"""The model under attack, as attacks see it."""
+
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+
+import torch
+from torch import Tensor
+
+from attacks.batching import Batcher
+from attacks.losses import margin
+
+Logits = Callable[[Tensor], Tensor]
+
+
+class Target:
+    """Logits and input gradients for a batch of any size. Missing or non-finite gradients read as zero.
+
+    `replicas` are copies of one model, one for each thread. `draws` evaluations are averaged per call.
+    `tolerance` is the share of the logits' range by which a mistake must be made to survive being judged afresh.
+    """
+
+    def __init__(self, replicas: Sequence[Logits], batch_size: int, draws: int = 1, tolerance: float = 1e-4) -> None:
+        self.batcher, self.draws, self.tolerance = Batcher(batch_size, len(replicas)), draws, tolerance
+        self._idle: SimpleQueue[Logits] = SimpleQueue()
+        for replica in replicas:
+            self._idle.put(replica)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Logits. Differentiable, in one piece, if `images` require a gradient."""
+        if images.requires_grad and torch.is_grad_enabled():
+            return self._model(images) + 0 * images.flatten(1)[:, :1]
+        return self.batcher.map(self._logits, images)[0]
+
+    def gradient(
+        self, images: Tensor, loss: Callable[..., Tensor], *arguments: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits, `loss(logits, *arguments)` and its gradient. A loss with k columns gives k gradients an image."""
+
+        def piece(images: Tensor, *arguments: Tensor) -> tuple[Tensor, ...]:
+            draws = [self._differentiate(images, loss, arguments) for _ in range(self.draws)]
+            return tuple(_mean(list(parts)) for parts in zip(*draws, strict=True))
+
+        logits, losses, gradients = self.batcher.map(piece, images, *arguments)
+        return logits, losses, gradients
+
+    def fooled(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Which images are misclassified beyond doubt, so that an attack may leave them."""
+        spread = logits.amax(1) - logits.amin(1)
+        return (margin(logits, labels) > self.tolerance * spread) | ~spread.isfinite()
+
+    def _model(self, images: Tensor) -> Tensor:
+        replica = self._idle.get()
+        try:
+            return replica(images)
+        finally:
+            self._idle.put(replica)
+
+    @torch.no_grad()
+    def _logits(self, images: Tensor) -> tuple[Tensor]:
+        return (_mean([self._model(images) for _ in range(self.draws)]),)
+
+    @torch.enable_grad()
+    def _differentiate(
+        self, images: Tensor, loss: Callable[..., Tensor], arguments: tuple[Tensor, ...]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        images = images.detach().requires_grad_()
+        logits = self._model(images)
+        losses = loss(logits, *arguments)
+        totals = losses.sum(0).view(-1)
+        gradients = [_backward(total, images, keep_graph=len(totals) > 1) for total in totals]
+        return logits.detach(), losses.detach(), gradients[0] if losses.dim() == 1 else torch.stack(gradients, 1)
+
+
+def _backward(total: Tensor, images: Tensor, keep_graph: bool) -> Tensor:
+    if not total.requires_grad:
+        return torch.zeros_like(images)
+    (gradient,) = torch.autograd.grad(total, images, retain_graph=keep_graph, materialize_grads=True)
+    return gradient.contiguous().nan_to_num(0.0, 0.0, 0.0)
+
+
+def _mean(draws: list[Tensor]) -> Tensor:
+    return draws[0] if len(draws) == 1 else torch.stack(draws).mean(0)

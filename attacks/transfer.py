@@ -1,0 +1,60 @@
+"""Transfer from the undefended model (Croce et al., ICML 2022, arXiv 2202.13711)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from attacks import losses
+from attacks.base import Context, Threat
+from attacks.search import Search, climb, cosine
+from attacks.target import Target
+
+TARGETED_POINTS = 3
+STEPS = 10
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Shows the defence the points of highest loss on the undefended model, also where that attack failed."""
+
+    cost: ClassVar = (TARGETED_POINTS + 1, 0)
+    uses_hints: ClassVar = "always"
+
+    def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        return torch.stack(context.hints)
+
+
+@dataclass(frozen=True)
+class HighestLoss:
+    """Makes the hints: a point for the margin, for each runner-up target, and for the cross-entropy."""
+
+    cost: ClassVar = (90, 90)
+    gradients: ClassVar = "direct"
+
+    def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        search = Search(model, images, labels, context)
+        closest = search.run()
+        points = [_ascend(model, context.threat, images, closest, losses.margin, labels)]
+        rows = torch.arange(len(images), device=images.device)
+        for pairs in search.margins.argsort(1, descending=True)[:, 1:TARGETED_POINTS].unbind(1):
+            start, targets = search.points[rows, pairs], search.targets[rows, pairs]
+            points.append(_ascend(model, context.threat, images, start, losses.targeted_margin, labels, targets))
+        points.append(_ascend(model, context.threat, images, points[0], losses.cross_entropy, labels))
+        return torch.stack(points)
+
+
+def _ascend(
+    model: Target, threat: Threat, images: Tensor, points: Tensor, loss: Callable[..., Tensor], *arguments: Tensor
+) -> Tensor:
+    """The point of highest loss on a short run, which goes on past a misclassification."""
+    best, highest = points.clone(), images.new_full((len(images),), -torch.inf)
+    velocity = torch.zeros_like(images)
+    for size in cosine(torch.linspace(0, 1, STEPS + 1, device=images.device)):
+        _, values, gradient = model.gradient(points, loss, *arguments)
+        better = values > highest
+        best[better], highest[better] = points[better], values[better]
+        points = climb(threat, images, points, velocity, gradient, size)
+    return best

@@ -1,0 +1,14 @@
+import os
+import sys
+
+
+def main() -> None:
+    # Last, not first: the working folder's modules stay importable without shadowing any library.
+    sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd())] + [os.getcwd()]
+    from bench.cli import run_cli
+
+    run_cli()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Images and labels, from a download, a user's folder or memory."""

@@ -1,0 +1,89 @@
+"""One split of a data set, checked and put in one layout."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from bench import fingerprints
+from bench.errors import InputError
+
+CHANNELS = (1, 3)
+
+
+@dataclass(frozen=True)
+class Split:
+    pixels: Tensor
+    """NCHW. Bytes stay bytes until they are used, at a quarter of the memory."""
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def images(self, rows: slice | Tensor = slice(None)) -> Tensor:
+        """A float32 copy in [0, 1]."""
+        chosen = self.pixels[rows]
+        return chosen.float().div_(255) if chosen.dtype == torch.uint8 else chosen.clone()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprints.of_tensors({"pixels": self.pixels, "labels": self.labels})
+
+    def require_labels_below(self, classes: int, name: str) -> None:
+        low, high = int(self.labels.min()), int(self.labels.max())
+        if low < 0 or high >= classes:
+            raise InputError(f"The {name} labels run from {low} to {high}; the model's classes are 0 to {classes - 1}.")
+
+
+def make_split(images: NDArray[Any], labels: NDArray[Any], origin: str) -> Split:
+    for name, array in (("images", images), ("labels", labels)):
+        if array.dtype.kind not in "biuf":
+            raise InputError(f"{origin}: {name} have type {array.dtype}. Save them as one numeric array.")
+        if array.size == 0 or array.ndim == 0:
+            raise InputError(f"{origin}: there are no {name} (shape {array.shape}).")
+    pixels, classes = _channels_first(_in_range(images, origin), origin), _class_numbers(labels, origin)
+    if len(pixels) != len(classes):
+        raise InputError(f"{origin}: {len(pixels):,} images but {len(classes):,} labels.")
+    # reshape(-1) first: PyTorch would take the strides of a size-1 channel axis for channels-last.
+    flat = np.require(pixels, requirements=["C", "W"]).reshape(-1)
+    return Split(torch.from_numpy(flat).view(pixels.shape), torch.from_numpy(classes))
+
+
+def _in_range(images: NDArray[Any], origin: str) -> NDArray[Any]:
+    low, high = float(images.min()), float(images.max())
+    seen = f"{origin}: pixels run from {low:.4g} to {high:.4g}."
+    if np.isnan(low):
+        raise InputError(f"{origin}: {np.isnan(images).sum():,} pixels are NaN. All must lie in [0, 1].")
+    if images.dtype.kind in "iu":
+        if low < 0 or high > 255 or high == 1:
+            raise InputError(f"{seen} Integers are read as 0 to 255; save any other scale as floats in [0, 1].")
+        return images.astype(np.uint8, copy=False)
+    if low >= 0 and high > 1.5:
+        raise InputError(f"{seen} Floats must lie in [0, 1]: divide by 255, or save them as uint8.")
+    if low < 0 or high > 1:
+        raise InputError(f"{seen} Floats must lie in [0, 1]: normalisation belongs inside the model.")
+    return images.astype(np.float32, copy=False)
+
+
+def _channels_first(images: NDArray[Any], origin: str) -> NDArray[Any]:
+    if images.ndim == 3:
+        return images[:, None]
+    first, last = (images.ndim == 4 and images.shape[axis] in CHANNELS for axis in (1, -1))
+    if first == last:
+        problem = "could be NCHW or NHWC" if first else "are not NCHW, NHWC or NHW with 1 or 3 channels"
+        raise InputError(f"{origin}: images of shape {images.shape} {problem}.")
+    return images if first else images.transpose(0, 3, 1, 2)
+
+
+def _class_numbers(labels: NDArray[Any], origin: str) -> NDArray[np.int64]:
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
+            raise InputError(f"{origin}: labels of shape {labels.shape} are not one-hot. Give one class per image.")
+        labels = labels.argmax(1)
+    if labels.size != len(labels) or not np.isfinite(labels).all() or (labels % 1).any():
+        raise InputError(f"{origin}: labels must be one whole number per image; they have shape {labels.shape}.")
+    return labels.reshape(-1).astype(np.int64)

@@ -1,0 +1,1 @@
+"""Loading classifiers, and the views of them that defences and attacks get."""

@@ -1,0 +1,129 @@
+"""The model as a defence sees it: callable, split at its last layer, and counting its passes."""
+
+import copy
+import threading
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from bench.errors import InputError, one_line
+
+
+class Passes:
+    """Images through the base network, forward and backward."""
+
+    def __init__(self) -> None:
+        self.forward = self.backward = 0
+        self._lock = threading.Lock()
+
+    def __deepcopy__(self, memo: Any) -> "Passes":
+        return self  # a defence's own copy of the model still counts here
+
+    @torch.compiler.disable
+    def count(self, output: Tensor) -> Tensor:
+        with self._lock:
+            self.forward += len(output)
+        if output.requires_grad:
+            output.register_hook(self._count_backward)  # type: ignore[no-untyped-call]
+        return output
+
+    def _count_backward(self, gradient: Tensor) -> None:
+        with self._lock:
+            self.backward += len(gradient)
+
+
+@dataclass(frozen=True)
+class Head:
+    """Where the last linear layer is, or why there is none."""
+
+    path: str | None
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How a search may run the network. The judge always uses the default."""
+
+    channels_last: bool = False
+    bf16: bool = False
+    compile: bool = False
+
+
+class Classifier(nn.Module):
+    def __init__(self, network: nn.Module, head: Head, passes: Passes, mode: Mode = Mode()) -> None:
+        super().__init__()
+        self.network, self.passes, self._head, self._mode = shallow_copy(network), passes, head, mode
+        # In a list, so that its shared weights aren't registered twice.
+        self._backbone = [] if head.path is None else [_without(self.network, head.path)]
+        if mode.compile:
+            for part in (self.network, *self._backbone):
+                part.compile(dynamic=True)
+        self.eval()
+
+    @property
+    def head(self) -> nn.Linear:
+        return cast(nn.Linear, self.network.get_submodule(self._head_path()))
+
+    def features(self, images: Tensor) -> Tensor:
+        self._head_path()
+        return self._run(self._backbone[0], images)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._run(self.network, images)
+
+    def _run(self, network: nn.Module, images: Tensor) -> Tensor:
+        if self._mode.channels_last:
+            images = images.contiguous(memory_format=torch.channels_last)
+        if self._mode.bf16:
+            with torch.autocast(images.device.type, torch.bfloat16):
+                return self.passes.count(network(images).float())
+        return self.passes.count(network(images))
+
+    def _head_path(self) -> str:
+        if self._head.path is None:
+            raise InputError(f"it needs the model's last linear layer, but {self._head.problem}")
+        return self._head.path
+
+
+def shallow_copy(network: nn.Module) -> nn.Module:
+    """New layer objects over the same weights."""
+    if isinstance(network, torch.jit.ScriptModule):
+        return network
+    return copy.deepcopy(network, {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())})
+
+
+@torch.no_grad()
+def find_head(network: nn.Module, images: Tensor) -> Head:
+    """Watches a forward pass: names and the order of declaration say nothing reliable."""
+    if isinstance(network, torch.jit.ScriptModule):
+        return Head(None, "a TorchScript model's layers can't be watched")
+    watched = copy.deepcopy(network)
+    calls: list[tuple[str, Tensor]] = []
+    for path, layer in watched.named_modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_hook(lambda _, __, output, path=path: calls.append((path, output.clone())))
+    logits = watched(images)
+    paths = [path for path, output in calls if _same(output, logits)]
+    if not paths:
+        return Head(None, "its output doesn't come straight from one (an ensemble, a convolution or a softmax?)")
+    head = cast(nn.Linear, watched.get_submodule(paths[-1]))
+    if not _same(head.weight, cast(nn.Linear, network.get_submodule(paths[-1])).weight):
+        return Head(None, "a forward pass rewrites that layer's weights")
+    try:
+        features = _without(watched, paths[-1])(images)
+        separable = features.dim() == 2 and nn.functional.linear(features, head.weight, head.bias).shape == logits.shape
+    except Exception as error:
+        return Head(None, f"the model doesn't run without that layer ({one_line(error)})")
+    return Head(paths[-1]) if separable else Head(None, "that layer's input isn't one vector per image")
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+
+
+def _without(network: nn.Module, path: str) -> nn.Module:
+    backbone = shallow_copy(network)
+    backbone.set_submodule(path, nn.Identity())
+    return backbone

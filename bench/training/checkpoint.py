@@ -1,0 +1,77 @@
+"""A training run's one file: weights, the optimiser's momentum, and the settings that made them."""
+
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import safetensors.torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from bench.config import Norm, Strict
+from bench.errors import InputError, one_line, say
+from bench.files import write_atomically
+from bench.training.networks import ARCHITECTURES, Shape
+
+
+class Training(Strict):
+    """The defaults are those of the paper's appendix B.1, except the momentum, which it prints as 0.1."""
+
+    recipe: Literal["standard", "pgd", "iat", "cw", "robust-features"]
+    arch: Literal["resnet18", "small"] = "resnet18"
+    epochs: int = Field(200, ge=1)
+    batch_size: int = Field(128, ge=2)
+    lr: float = Field(0.1, gt=0)
+    momentum: float = Field(0.9, ge=0, lt=1)
+    weight_decay: float = Field(2e-4, ge=0)
+    norm: Norm = "Linf"
+    eps: float = 8 / 255
+    steps: int = Field(10, ge=1)
+    inversion_steps: int = Field(1000, ge=1)
+    augment: bool = True
+    seed: int = Field(0, ge=0, lt=2**32)
+
+
+class Header(Strict):
+    format: Literal[1] = 1
+    training: Training
+    shape: Shape
+    classes: int
+    data: str
+    epochs_done: int = 0
+
+
+class Checkpoint(NamedTuple):
+    header: Header
+    tensors: dict[str, Tensor]
+
+    def part(self, name: str) -> dict[str, Tensor]:
+        return {
+            key.removeprefix(f"{name}."): value for key, value in self.tensors.items() if key.startswith(f"{name}.")
+        }
+
+    def save(self, path: Path) -> None:
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
+        write_atomically(path, safetensors.torch.save(tensors, {"bench": self.header.model_dump_json()}))
+
+
+def read(path: Path) -> Checkpoint:
+    if not path.is_file():
+        raise InputError(f"No checkpoint {path}. `python -m bench train --recipe NAME` makes one.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return Checkpoint(Header.model_validate_json(file.metadata()["bench"]), safetensors.torch.load_file(path))
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is not a whole checkpoint from `train` ({one_line(error)}).\n"
+            "For other weights, give FILE.py:function, which builds the model and loads them."
+        ) from None
+
+
+def load_model(path: Path) -> nn.Sequential:
+    checkpoint = read(path)
+    header = checkpoint.header
+    if header.epochs_done < header.training.epochs:
+        say(f"Warning: {path.name} has had only {header.epochs_done} of its {header.training.epochs} epochs.")
+    model = ARCHITECTURES[header.training.arch](header.shape, header.classes)
+    model.load_state_dict(checkpoint.part("model"))
+    return model.eval()

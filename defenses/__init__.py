@@ -1,0 +1,1 @@
+"""Test-time defences. Each is a frozen dataclass of its parameters, with `fit` and `wrap`."""

@@ -1,0 +1,48 @@
+"""Hedge defence (Wu et al. 2021)."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from defenses.base import Model, State, Train, require_positive
+
+
+@dataclass(frozen=True)
+class Hedge:
+    """From a random start, sign ascent on the cross-entropy summed over all classes, inside the eps ball."""
+
+    steps: int = 20
+
+    needs: ClassVar = {"threat"}
+    randomized: ClassVar = True
+
+    def __post_init__(self) -> None:
+        require_positive(steps=self.steps)
+
+    def fit(self, model: Model, train: Train) -> State:
+        norm, eps = train.threat
+        return {"radius": torch.tensor(eps, dtype=torch.float64), "euclidean": torch.tensor([norm == "L2"])}
+
+    def wrap(self, model: Model, state: State) -> nn.Module:
+        return _Hedged(model, self.steps, float(state["radius"]), bool(state["euclidean"]))
+
+
+class _Hedged(nn.Module):
+    def __init__(self, model: Model, steps: int, radius: float, euclidean: bool) -> None:
+        super().__init__()
+        self.model, self.steps, self.radius, self.euclidean = model, steps, radius, euclidean
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Under L2, the sign steps keep to the largest cube inside the ball.
+        radius = self.radius / images[0].numel() ** 0.5 if self.euclidean else self.radius
+        origin = images.detach()
+        lower, upper = (origin - radius).clamp(min=0), (origin + radius).clamp(max=1)
+        point = (origin + radius * (2 * torch.rand_like(origin) - 1)).clamp(lower, upper)
+        for _ in range(self.steps):
+            with torch.enable_grad():
+                loss = -self.model(point.requires_grad_()).log_softmax(1).sum()
+                (gradient,) = torch.autograd.grad(loss, point)
+            point = (point.detach() + radius / 2 * gradient.sign()).clamp(lower, upper)
+        return self.model(point + (images - origin))

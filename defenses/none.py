@@ -1,0 +1,19 @@
+from dataclasses import dataclass
+from typing import ClassVar, cast
+
+from torch import nn
+
+from defenses.base import Model, State, Train
+
+
+@dataclass(frozen=True)
+class NoDefense:
+    """The model as it is: the baseline of every comparison."""
+
+    needs: ClassVar = frozenset[str]()
+
+    def fit(self, model: Model, train: Train) -> State:
+        return {}
+
+    def wrap(self, model: Model, state: State) -> nn.Module:
+        return cast(nn.Module, model)

@@ -1,0 +1,193 @@
+"""SODEF (Kang et al., NeurIPS 2021): a neural ODE with stable equilibria between the features and the logits."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchdiffeq import odeint, odeint_adjoint
+
+from defenses.base import Model, NewHead, State, Train, require_positive
+
+END_TIME = 5.0
+STEP = 0.25
+# The published epochs suit 50,000 images. In each phase, a smaller set is repeated to make an epoch this long.
+MIN_EPOCH_IMAGES = {"reduction": 50_000, "stability": 10_000, "output": 5_000}
+
+
+@dataclass(frozen=True)
+class Sodef:
+    """SODEF: a stable neural ODE head, trained on the frozen model's features."""
+
+    dim: int | None = None
+    """Default: 64, or 128 for 100 classes, and never more than the features' width."""
+    solver: Literal["rk4", "dopri5"] = "rk4"
+
+    needs: ClassVar = {"head", "train"}
+
+    def __post_init__(self) -> None:
+        require_positive(dim=self.dim)
+
+    def fit(self, model: Model, train: Train) -> State:
+        classes, width = model.head.weight.shape
+        dim = min(self.dim or max(64, 2 ** math.ceil(math.log2(classes))), width)
+        if dim < classes - 1:
+            raise ValueError(f"SODEF needs {classes - 1} dimensions for {classes} classes, and has {dim}")
+        features = train.features
+        labels = train.labels.to(features.device)
+        anchors = _simplex(classes, dim).to(features.device)
+        reduction = _train_reduction(features, labels, anchors)
+        reduced = features @ reduction.T
+        flow = _train_stability(reduced)
+        output = _train_output(reduced, labels, flow, model.head(features))
+        return {
+            "reduction": reduction,
+            "flow_weight": flow.weight,
+            "flow_bias": flow.bias,
+            "weight": output.weight,
+            "bias": output.bias,
+            "dim": torch.tensor(dim),
+            "max_jacobian_diagonal": flow.jacobian_diagonal(reduced).max(),
+        }
+
+    def wrap(self, model: Model, state: State) -> nn.Module:
+        return NewHead(model, _Head(state, self.solver))
+
+
+class Flow(nn.Module):
+    """dz/dt = sin(-(Wz + b))."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(weight), nn.Parameter(bias)
+
+    def forward(self, time: Tensor | None, state: Tensor) -> Tensor:
+        return torch.sin(-F.linear(state, self.weight, self.bias))
+
+    def jacobian_diagonal(self, state: Tensor) -> Tensor:
+        return -torch.cos(F.linear(state, self.weight, self.bias)) * self.weight.diagonal()
+
+    def solve(self, start: Tensor, solver: str) -> Tensor:
+        times = start.new_tensor([0.0, END_TIME])
+        if solver == "dopri5":
+            path: Tensor = odeint_adjoint(self, start, times, rtol=1e-3, atol=1e-3, method="dopri5")
+        else:
+            # Without step_size, rk4 silently takes one step.
+            path = odeint(self, start, times, method="rk4", options={"step_size": STEP})
+        return path[-1]
+
+    def solve_lean(self, state: Tensor) -> Tensor:
+        """torchdiffeq's rk4 (the 3/8 rule) without its bookkeeping, which outweighs a problem this small."""
+        weight, bias = -self.weight.T, -self.bias
+        for _ in range(round(END_TIME / STEP)):
+            inner = torch.addmm(bias, state, weight)
+            k1 = inner.sin()
+            k2 = torch.addmm(inner, k1, weight, alpha=STEP / 3).sin()
+            k3 = torch.addmm(inner, k2.sub(k1, alpha=1 / 3), weight, alpha=STEP).sin()
+            k4 = torch.addmm(inner, k1 - k2 + k3, weight, alpha=STEP).sin()
+            state = state.add((k1 + k4).add_(k2 + k3, alpha=3), alpha=STEP / 8)
+        return state
+
+
+class _Head(nn.Module):
+    def __init__(self, state: State, solver: str) -> None:
+        super().__init__()
+        self.flow = Flow(state["flow_weight"], state["flow_bias"]).requires_grad_(False)
+        self.reduction, self.weight, self.bias = (nn.Buffer(state[name]) for name in ("reduction", "weight", "bias"))
+        self.solver = solver
+
+    def forward(self, features: Tensor) -> Tensor:
+        start = F.linear(features, self.reduction)
+        end = self.flow.solve_lean(start) if self.solver == "rk4" else self.flow.solve(start, self.solver)
+        return F.linear(end, self.weight, self.bias)
+
+
+_adam = partial(torch.optim.Adam, amsgrad=True)
+
+
+def _simplex(classes: int, dim: int) -> Tensor:
+    """Unit rows that are as far apart as they can be, in a random orientation."""
+    corners = torch.linalg.qr(torch.eye(classes) - 1 / classes).Q[:, : classes - 1]
+    return F.normalize(corners @ torch.linalg.qr(torch.randn(dim, classes - 1)).Q.T)
+
+
+def _train_reduction(features: Tensor, labels: Tensor, anchors: Tensor) -> Tensor:
+    """Phase 1: an orthogonal map that sends each class toward its corner of the simplex."""
+    free = nn.Parameter(torch.randn(features.shape[1], anchors.shape[1]).to(features.device))
+
+    def orthogonal() -> Tensor:
+        basis, triangle = torch.linalg.qr(free)
+        # QR may flip a column's sign from one step to the next.
+        rows: Tensor = (basis * triangle.diagonal().sign()).T
+        return rows
+
+    _minimise(
+        lambda rows: F.cross_entropy(features[rows] @ (anchors @ orthogonal()).T, labels[rows]),
+        _adam([free], lr=0.1, eps=1e-2),
+        _batches(len(labels), "reduction", size=128, epochs=4),
+    )
+    return orthogonal().detach()
+
+
+def _train_stability(reduced: Tensor) -> Flow:
+    """Phase 2: makes each training feature an equilibrium, with a negative Jacobian diagonal."""
+    start = nn.Linear(reduced.shape[1], reduced.shape[1])
+    flow = Flow(start.weight.detach(), start.bias.detach()).to(reduced.device)
+
+    def loss(rows: Tensor) -> Tensor:
+        batch = reduced[rows]
+        drift: Tensor = (50 * flow(None, batch)).square().mean()
+        return 0.1 * drift + 10 * (flow.jacobian_diagonal(batch) + 1).exp().mean()
+
+    _minimise(
+        loss, _adam(flow.parameters(), lr=1e-2, eps=1e-3), _batches(len(reduced), "stability", size=32, epochs=20)
+    )
+    return flow
+
+
+def _train_output(reduced: Tensor, labels: Tensor, flow: Flow, base_logits: Tensor) -> nn.Linear:
+    """Phase 3: the last layer, and a light touch on the flow, through the solver."""
+    output = _imitate(flow, reduced, base_logits)
+    groups = [
+        {"params": output.parameters(), "lr": 1e-2, "eps": 1e-4},
+        {"params": flow.parameters(), "lr": 1e-5, "eps": 1e-6},
+    ]
+    _minimise(
+        lambda rows: F.cross_entropy(output(flow.solve(reduced[rows], "rk4")), labels[rows]),
+        _adam(groups),
+        _batches(len(labels), "output", size=128, epochs=10),
+    )
+    return output
+
+
+@torch.no_grad()
+def _imitate(flow: Flow, reduced: Tensor, base_logits: Tensor) -> nn.Linear:
+    """The last layer starts as the least-squares match to the model's own logits: from random, it ends worse."""
+    inputs = F.pad(flow.solve_lean(reduced), (0, 1), value=1).double()
+    gram = inputs.T @ inputs
+    ridge = 1e-6 * gram.diagonal().mean() * torch.eye(len(gram), device=gram.device)
+    solution = torch.linalg.solve(gram + ridge, inputs.T @ base_logits.double()).float()
+    output = nn.Linear(reduced.shape[1], base_logits.shape[1], device="meta")
+    output.weight, output.bias = nn.Parameter(solution[:-1].T.contiguous()), nn.Parameter(solution[-1].clone())
+    return output
+
+
+def _batches(images: int, phase: str, size: int, epochs: int) -> Iterator[Tensor]:
+    def endless() -> Iterator[Tensor]:
+        while True:
+            yield from torch.randperm(images).split(size)
+
+    return islice(endless(), epochs * math.ceil(max(images, MIN_EPOCH_IMAGES[phase]) / size))
+
+
+@torch.enable_grad()
+def _minimise(loss: Callable[[Tensor], Tensor], optimizer: torch.optim.Optimizer, batches: Iterator[Tensor]) -> None:
+    for rows in batches:
+        optimizer.zero_grad()
+        torch.autograd.backward(loss(rows))
+        optimizer.step()

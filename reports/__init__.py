@@ -1,0 +1,1 @@
+"""From per-image results to statistics, tables and plots. Nothing here imports torch."""

@@ -1,0 +1,68 @@
+"""What a report is made from."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Mask = NDArray[np.bool_]
+BASELINE = "none"
+
+
+class Example(NamedTuple):
+    attack: str
+    image_index: int
+    label: int
+    prediction: int
+    image: NDArray[np.float32]
+    delta: NDArray[np.float32]
+
+
+@dataclass
+class Row:
+    """One model under one defence at one eps."""
+
+    id: str
+    dataset: str
+    model: str
+    defense: str
+    norm: str
+    eps: str
+    radius: float
+    n: int
+    classes: int
+    seed: int = 0
+    precision: str = "float32"
+    from_zoo: bool = False
+    params: dict[str, Any] = field(default_factory=dict)
+    fitted: dict[str, Any] = field(default_factory=dict)
+    flags: list[str] = field(default_factory=list)
+    """Those seen while running; more follow from the results."""
+    labels: NDArray[np.int64] | None = None
+    predictions: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    """For "clean" and each attack that finished on all n images."""
+    stages: dict[str, dict[str, Mask]] = field(default_factory=dict)
+    """For each attack, the images still correct after each of its stages."""
+    pending: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
+    passes: dict[str, dict[str, int]] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    passes_per_prediction: dict[str, float] | None = None
+    timing: dict[str, Any] | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    spectrum: tuple[NDArray[np.float64], Mask] | None = None
+    examples: list[Example] = field(default_factory=list)
+
+    @property
+    def group(self) -> tuple[str, str, str, str]:
+        """Rows of one group share a baseline."""
+        return self.dataset, self.model, self.norm, self.eps
+
+    @property
+    def correct(self) -> dict[str, Mask]:
+        masks: dict[str, Mask] = {name: predictions == self.labels for name, predictions in self.predictions.items()}
+        # With an attack missing, a worst case would overstate robustness.
+        if len(masks) > 1 and not self.pending and not self.failed.keys() - {"timing"}:
+            masks["worst"] = np.logical_and.reduce(list(masks.values()))
+        return masks

@@ -1,0 +1,46 @@
+"""Intervals and tests for accuracies measured on the same images."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+
+from scipy import optimize, special
+
+ALPHA = 0.05
+
+
+def wilson(correct: int, n: int, alpha: float = ALPHA) -> tuple[float, float]:
+    z, share = NormalDist().inv_cdf(1 - alpha / 2), correct / n
+    centre = share + z**2 / (2 * n)
+    half = z * math.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
+    low, high = ((centre + sign * half) / (1 + z**2 / n) for sign in (-1, 1))
+    return (0.0 if correct == 0 else low), (1.0 if correct == n else high)
+
+
+def paired_interval(won: int, lost: int, n: int) -> tuple[float, float]:
+    """Tango's score interval for (won - lost) / n. It stays honest where few images differ, or none."""
+    z = NormalDist().inv_cdf(1 - ALPHA / 2)
+
+    def excess(change: float) -> float:
+        linear = -won - lost + (2 * n - won + lost) * change
+        lost_share = (math.sqrt(max(0, linear**2 + 8 * n * lost * change * (1 - change))) - linear) / (4 * n)
+        return (won - lost - n * change) ** 2 - z**2 * n * (2 * lost_share + change * (1 - change))
+
+    observed = (won - lost) / n
+    low = -1.0 if lost == n else optimize.brentq(excess, -1, observed - 1e-12)
+    high = 1.0 if won == n else optimize.brentq(excess, observed + 1e-12, 1)
+    return low, high
+
+
+def mcnemar(won: int, lost: int) -> float:
+    """The exact two-sided p-value."""
+    return min(1.0, 2 * float(special.bdtr(min(won, lost), won + lost, 0.5)))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjusted so that the chance of any false verdict in the family is at most alpha."""
+    adjusted, highest = [1.0] * len(p_values), 0.0
+    for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        highest = max(highest, min(1.0, (len(p_values) - rank) * p_values[index]))
+        adjusted[index] = highest
+    return adjusted

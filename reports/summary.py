@@ -1,0 +1,107 @@
+"""One record per table row: the `json` format, from which every table, plot and MLflow run is made."""
+
+from collections import defaultdict
+from typing import Any
+
+from reports import flags, published, statistics
+from reports.rows import BASELINE, Row
+
+Record = dict[str, Any]
+
+
+def summarise(rows: list[Row]) -> list[Record]:
+    groups: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    for row in rows:
+        groups[row.group].append(row)
+    records = []
+    for group in groups.values():
+        base = next(row for row in group if row.defense == BASELINE)
+        comparisons = _compare(base, [row for row in group if row is not base])
+        records += [_record(row, base, comparisons.get(row.defense)) for row in group]
+    return records
+
+
+def _compare(base: Row, defended: list[Row]) -> dict[str, Record]:
+    """Every defence in the group counts toward the correction, finished or not."""
+    reference, comparisons = base.correct.get("worst"), {}
+    for row in defended:
+        worst = row.correct.get("worst")
+        if reference is not None and worst is not None:
+            won, lost = int((worst & ~reference).sum()), int((reference & ~worst).sum())
+            comparisons[row.defense] = {
+                "change": (won - lost) / row.n,
+                "interval": list(statistics.paired_interval(won, lost, row.n)),
+                "won": won,
+                "lost": lost,
+                "p": statistics.mcnemar(won, lost),
+            }
+    adjusted = statistics.holm([comparisons.get(row.defense, {"p": 1.0})["p"] for row in defended])
+    for row, p in zip(defended, adjusted, strict=True):
+        if comparison := comparisons.get(row.defense):
+            direction = "better" if comparison["change"] > 0 else "worse"
+            comparison |= {"p_adjusted": p, "verdict": direction if p <= statistics.ALPHA else "no evidence"}
+    return comparisons
+
+
+def _record(row: Row, base: Row, comparison: Record | None) -> Record:
+    correct = {name: int(mask.sum()) for name, mask in row.correct.items()}
+    figures = published.lookup(row.dataset, row.model, row.defense, row.norm, row.radius) if row.from_zoo else None
+    comparison = dict(comparison or {})
+    return {
+        "dataset": row.dataset,
+        "model": row.model,
+        "defense": row.defense,
+        "params": row.params,
+        "fitted": row.fitted,
+        "norm": row.norm,
+        "eps": row.eps,
+        "n": row.n,
+        "correct": correct,
+        "passes": row.passes,
+        "seconds": row.seconds,
+        "latency_ms": row.timing["batched"]["median_ms"] if row.timing else None,
+        "overhead": row.timing["batched"]["overhead"] if row.timing else None,
+        "flags": flags.of_row(row, base, figures),
+        "verdict": comparison.pop("verdict", None),
+        "comparison": comparison or None,
+        "intervals": {name: list(statistics.wilson(count, row.n)) for name, count in correct.items()},
+        "stages": {
+            name: {stage: int(mask.sum()) for stage, mask in stages.items()}
+            for name, stages in row.stages.items()
+            if len(stages) > 1
+        },
+        "published": figures,
+        "timing": row.timing,
+        "passes_per_prediction": row.passes_per_prediction,
+        "failed": row.failed,
+        "pending": row.pending,
+        "radius": row.radius,
+        "seed": row.seed,
+        "precision": row.precision,
+        "versions": row.versions,
+        "id": row.id,
+    }
+
+
+def flatten(record: Record) -> Record:
+    """One level deep, for spreadsheets and DataFrames. Accuracies and changes are in percent."""
+    flat = {key: record[key] for key in ("dataset", "model", "defense", "norm", "eps", "n")}
+    flat |= {name: 100 * count / record["n"] for name, count in record["correct"].items()}
+    flat |= dict.fromkeys(record["failed"], "failed")
+    flat |= {key: record[key] for key in ("latency_ms", "overhead", "verdict")}
+    if comparison := record["comparison"]:
+        low, high = comparison["interval"]
+        flat |= {"change": 100 * comparison["change"], "change_low": 100 * low, "change_high": 100 * high}
+        flat |= {key: comparison[key] for key in ("won", "lost", "p_adjusted")}
+    flat["flags"] = " ".join(record["flags"])
+    for name, (low, high) in record["intervals"].items():
+        flat |= {f"{name}_low": 100 * low, f"{name}_high": 100 * high}
+    flat |= {f"published_{name}": figure for name, figure in (record["published"] or {}).items()}
+    return flat | {f"{name}_seconds": seconds for name, seconds in record["seconds"].items()}
+
+
+def measured_columns(records: list[Record]) -> list[str]:
+    """The paper's columns, whether run or not, then any others, then the worst case."""
+    names = [name for record in records for part in ("correct", "failed", "pending") for name in record[part]]
+    others = [name for name in dict.fromkeys(names) if name not in (*published.COLUMNS, "worst", "timing")]
+    return [*published.COLUMNS, *others, "worst"]
