@@ -22,6 +22,6 @@ def targeted_margin(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
 
 
 def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-    """Croce and Hein 2020, equation 7. It needs four classes."""
+    """AutoAttack's targeted difference of logits ratio. It needs four classes."""
     ranked = logits.sort(dim=1).values
     return targeted_margin(logits, labels, targets) / (ranked[:, -1] - 0.5 * (ranked[:, -3] + ranked[:, -4]) + 1e-12)

@@ -36,7 +36,9 @@ LADDER = (
 TARGETS = 9
 MOMENTUM = 0.6
 QUANTILE = 0.9
-CAUTION = 4.0
+CAUTION = 3.0
+# A pair this close always goes on, however little the others gained.
+NEAR_MISS = 0.01
 
 
 def climb(threat: Threat, images: Tensor, points: Tensor, velocity: Tensor, gradient: Tensor, size: Tensor) -> Tensor:
@@ -134,8 +136,8 @@ class Search:
         """For each pair, the share by which the rungs ahead might still multiply its progress."""
         zero = self.images.new_zeros(())
         typical = torch.stack([gains.quantile(QUANTILE) if len(gains) else zero for gains in self._gains] + [zero])
-        ahead = (1 + self.caution * typical.clamp_min(0)).flip(0).cumprod(0).flip(0) - 1
-        return ahead[self.rungs] + 1e-9
+        ahead = (1 + self.caution * typical).flip(0).cumprod(0).flip(0) - 1
+        return ahead[self.rungs].clamp_min(NEAR_MISS)
 
     def _scout(self) -> bool:
         """Sends the most doubtful pairs up the lowest rung that is not yet measured."""
@@ -190,7 +192,8 @@ class Search:
             return
         pairs, before = self._pair[rows], self._margin_before[rows]
         rungs = self.rungs[rows, pairs]
-        gains = (self.margins[rows, pairs] - before) / (before - self.clean_margins[rows, pairs])
+        # Absolute: an estimate that can be this much too high can also be this much too low.
+        gains = ((self.margins[rows, pairs] - before) / (before - self.clean_margins[rows, pairs])).abs()
         for index in range(len(LADDER)):
             # A run that ends in a break was cut short, so it understates what its rung adds.
             measured = gains[(rungs == index) & ~self.done[rows] & gains.isfinite()]

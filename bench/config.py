@@ -61,11 +61,11 @@ class Experiment(Strict):
 class SlurmOptions(Strict):
     partition: SlurmWord | None = None
     account: SlurmWord | None = None
-    gpus: int = Field(1, ge=0, le=1)
-    cpus: int = Field(1, ge=1)
-    memory_gb: int | None = Field(None, ge=1)
-    minutes: int = Field(240, ge=1)
-    array_size: int = Field(100, ge=1)
+    gpus: int = Field(default=1, ge=0, le=1)
+    cpus: int = Field(default=1, ge=1)
+    memory_gb: int | None = Field(default=None, ge=1)
+    minutes: int = Field(default=240, ge=1)
+    array_size: int = Field(default=100, ge=1)
 
 
 class Resources(Strict):

@@ -80,7 +80,7 @@ def arithmetic(threads: int = 1, tf32: bool = False) -> Iterator[None]:
 def seeded(seed: int) -> Iterator[None]:
     """Seeds every global generator that a plugin might use, and restores them all afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(gpus):
         random.seed(seed)
         np.random.seed(seed % 2**32)

@@ -1,5 +1,6 @@
 """Files that are whole or absent, whenever the process dies."""
 
+import errno
 import os
 import uuid
 from pathlib import Path
@@ -20,6 +21,11 @@ def write_atomically(path: Path, content: bytes) -> None:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def is_disk_trouble(error: BaseException) -> bool:
+    """That stops the whole run; any other error fails only its own cell."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def lock_beside(path: Path) -> FileLock:

@@ -1,6 +1,5 @@
 """Runs one job: attack a block, judge it, store it."""
 
-import errno
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from bench.blocks import Block, DamagedError, Examples, Ints, Span
 from bench.cells import CLEAN
 from bench.defended import Defended
 from bench.errors import one_line
+from bench.files import is_disk_trouble
 from bench.judge import Verdicts, as_batches, perturbed
 from bench.plan import Cell, Job, Manifest, ModelPlan, RowPlan
 from bench.session import Session, stages_of
@@ -25,7 +25,6 @@ from bench.status import unfinished_cells
 
 Costs = dict[str, float]
 ORIGINALS_KEPT = 2
-DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def run_job(session: Session, manifest: Manifest, job: Job, after_each: Callable[[], None] = lambda: None) -> None:
@@ -42,7 +41,7 @@ def run_job(session: Session, manifest: Manifest, job: Job, after_each: Callable
             try:
                 runner.complete(row, cell)
             except Exception as error:
-                if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+                if is_disk_trouble(error):
                     raise
                 if not (isinstance(error, DamagedError) and store.discard_damaged(plan)):
                     failures[cell.key] = one_line(error)
@@ -52,7 +51,7 @@ def run_job(session: Session, manifest: Manifest, job: Job, after_each: Callable
 
 def block_seed(seed: int, start: int) -> int:
     """The first block uses the seed itself, and so draws the same noise as the library would."""
-    return seed + start * 2**32 + start
+    return seed + 1_000_003 * start
 
 
 def load_defended(session: Session, manifest: Manifest, model: int, plan: ModelPlan, row: RowPlan) -> Defended:

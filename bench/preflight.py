@@ -53,9 +53,9 @@ def probe(defended: Defended) -> Traits:
     )
 
 
-def probe_accuracy(defended: Defended, traits: Traits) -> Traits:
+def probe_accuracy(defended: Defended) -> Traits:
     """For the undefended model: a first look at its accuracy, and whether it was meant for normalised input."""
-    subject = defended.subject
+    subject, traits = defended.subject, defended.traits
     images, labels = subject.batch(slice(min(subject.n, ACCURACY_IMAGES)))
     correct = int((defended.judge.predict(images, labels) == labels).sum())
     flags = list(traits.flags)

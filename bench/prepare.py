@@ -13,6 +13,7 @@ from bench import cells, devices, fingerprints, fitting, preflight, timing
 from bench.config import ThreatSpec
 from bench.defended import Defended
 from bench.errors import InputError, one_line, say
+from bench.files import is_disk_trouble
 from bench.keys import key_of
 from bench.plan import Manifest, ModelFacts, ModelPlan, Record, RowPlan, Timing, Traits
 from bench.registry import parameters_of
@@ -107,8 +108,6 @@ class _Preparation:
         try:
             with devices.using(session.device, session.store.root, alone=True), devices.arithmetic(session.cores):
                 return list(timing.measure(base, modules, self.subject.probe, session.resources.batch_size, hardware))
-        except OSError:
-            raise
         except Exception as error:
             if len(rows) > 1:
                 return [self._time(base_row, [row], hardware)[0] for row in rows]
@@ -124,7 +123,7 @@ class _Preparation:
         except InputError as error:
             raise InputError(f"Can't apply {label} to {self.subject.label}: {error}.") from None
         except Exception as error:
-            if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
+            if is_disk_trouble(error):
                 raise
             row.error = one_line(error)
         return row
@@ -145,15 +144,13 @@ class _Preparation:
         defended = key_of(
             self.subject.fingerprint, fingerprints.of_instance(defense), fitted.fingerprint, session.experiment.seed
         )
-
-        def probe() -> Traits:
-            model = self._defended(row)
-            traits = preflight.probe(model)
-            return preflight.probe_accuracy(model, traits) if row.defense == 0 else traits
-
-        images = min(self.subject.n, preflight.ACCURACY_IMAGES) if row.defense == 0 else len(self.subject.probe)
-        if traits := self._note(Traits, (defended, images), probe):
-            row.defended, row.traits = defended, traits
+        traits = self._note(Traits, (defended, len(self.subject.probe)), lambda: preflight.probe(self._defended(row)))
+        if traits is None:
+            return
+        row.defended, row.traits = defended, traits
+        if row.defense == 0:
+            identity = defended, "accuracy", min(self.subject.n, preflight.ACCURACY_IMAGES)
+            row.traits = self._note(Traits, identity, lambda: preflight.probe_accuracy(self._defended(row))) or traits
 
     def _note(self, kind: type[R], identity: object, compute: Callable[[], R]) -> R | None:
         name = f"notes/{key_of(kind.__name__, identity, self.subject.test.fingerprint)}"

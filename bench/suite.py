@@ -1,6 +1,5 @@
 """Turns a suite file and command-line flags into an experiment."""
 
-import math
 import tomllib
 from collections import Counter
 from pathlib import Path
@@ -62,12 +61,12 @@ class Settings(Strict):
     eps: Items | None = None
     threats: list[SuiteThreat] = []
     n: int | None = None
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     precision: Annotated[config.Precision, _spelling(config.Precision)] = "float32"
     evidence: bool = True
     device: str = "auto"
-    batch_size: int | None = Field(None, ge=1)
-    workers: int | None = Field(None, ge=1, le=256)
+    batch_size: int | None = Field(default=None, ge=1)
+    workers: int | None = Field(default=None, ge=1, le=256)
     compile: bool = False
     executor: Literal["local", "slurm"] = "local"
     slurm: SlurmOptions = SlurmOptions()
@@ -89,7 +88,7 @@ def resolve(suite: str | None, flags: dict[str, Any]) -> tuple[Experiment, Resou
     folders = {key: Path.cwd() if key in flags or key not in values else suite_folder for key in Settings.model_fields}
 
     threats = threats_of(settings)
-    cells = len(threats) * math.prod(map(len, (settings.models, [*settings.defenses, "none"], settings.attacks)))
+    cells = len(threats) * len(settings.models) * (1 + len(settings.defenses)) * max(1, len(settings.attacks))
     if cells > MAX_CELLS:
         raise InputError(f"This experiment has {cells:,} cells; the limit is {MAX_CELLS:,}. Split it.")
     attacks = [name for name in settings.attacks if name.lower() != "none"]

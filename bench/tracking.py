@@ -113,10 +113,10 @@ class Tracker:
         params = {_safe(name): str(value)[:500] for name, value in _params(record).items()}
         self._client.log_batch(
             run_id,
-            [Metric(name, value, now, 0) for name, value in metrics.items() if run.data.metrics.get(name) != value],  # type: ignore[no-untyped-call]
+            [Metric(name, value, now, 0) for name, value in metrics.items() if run.data.metrics.get(name) != value],
             # Sending a changed parameter would drop the whole batch.
-            [Param(name, value) for name, value in params.items() if name not in run.data.params],  # type: ignore[no-untyped-call]
-            [RunTag(_safe(name), value) for name, value in _tags(record).items()],  # type: ignore[no-untyped-call]
+            [Param(name, value) for name, value in params.items() if name not in run.data.params],
+            [RunTag(_safe(name), value) for name, value in _tags(record).items()],
         )
         if artifacts:
             self._client.log_artifacts(run_id, artifacts)
@@ -181,7 +181,7 @@ def _create_database(database: Path) -> None:
         leftover.unlink()
     scratch = database.with_name(f".mlflow-{uuid.uuid4().hex}.db")
     engine = create_engine(_sqlite_uri(scratch))
-    _initialize_tables(engine)  # type: ignore[no-untyped-call]
+    _initialize_tables(engine)
     engine.dispose()
     scratch.replace(database)
 

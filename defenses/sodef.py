@@ -136,8 +136,9 @@ def _train_reduction(features: Tensor, labels: Tensor, anchors: Tensor) -> Tenso
 
 def _train_stability(reduced: Tensor) -> Flow:
     """Phase 2: makes each training feature an equilibrium, with a negative Jacobian diagonal."""
-    start = nn.Linear(reduced.shape[1], reduced.shape[1])
-    flow = Flow(start.weight.detach(), start.bias.detach()).to(reduced.device)
+    # From zero, every unit starts in the stable trough of its sine; from random, large features strand some in others.
+    dim = reduced.shape[1]
+    flow = Flow(reduced.new_zeros(dim, dim), reduced.new_zeros(dim))
 
     def loss(rows: Tensor) -> Tensor:
         batch = reduced[rows]

@@ -194,7 +194,7 @@ def _grid(name: str, caption: str, panels: Panels, paint: Callable[[Axes, list[A
     across = min(len(shown), PANELS_ACROSS)
     down = math.ceil(len(shown) / across)
     figure = Figure((2.8 * across + 1.9, 3.0 * down), layout="constrained")
-    legend = {}
+    legend: dict[str, Any] = {}
     for place, (title, items) in enumerate(shown, 1):
         axes = figure.add_subplot(down, across, place)
         axes.set_title(title, fontsize=9)

@@ -23,7 +23,8 @@ def summarise(rows: list[Row]) -> list[Record]:
 
 def _compare(base: Row, defended: list[Row]) -> dict[str, Record]:
     """Every defence in the group counts toward the correction, finished or not."""
-    reference, comparisons = base.correct.get("worst"), {}
+    reference = base.correct.get("worst")
+    comparisons: dict[str, Record] = {}
     for row in defended:
         worst = row.correct.get("worst")
         if reference is not None and worst is not None:

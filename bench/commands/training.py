@@ -15,7 +15,9 @@ from bench.training.checkpoint import Training
 
 
 def train(flags: dict[str, Any]) -> Outcome:
-    shared = {name: flags.pop(name) for name in ("dataset", "data", "norm", "eps", "device") if name in flags}
+    shared: dict[str, Any] = {
+        name: flags.pop(name) for name in ("dataset", "data", "norm", "eps", "device") if name in flags
+    }
     settings = suite.validate(shared)
     threat, *others = suite.threats_of(settings)
     if others:

@@ -21,12 +21,11 @@ class Passes:
     def __deepcopy__(self, memo: Any) -> "Passes":
         return self  # a defence's own copy of the model still counts here
 
-    @torch.compiler.disable
     def count(self, output: Tensor) -> Tensor:
         with self._lock:
             self.forward += len(output)
         if output.requires_grad:
-            output.register_hook(self._count_backward)  # type: ignore[no-untyped-call]
+            output.register_hook(self._count_backward)
         return output
 
     def _count_backward(self, gradient: Tensor) -> None:
@@ -108,6 +107,8 @@ def find_head(network: nn.Module, images: Tensor) -> Head:
     paths = [path for path, output in calls if _same(output, logits)]
     if not paths:
         return Head(None, "its output doesn't come straight from one (an ensemble, a convolution or a softmax?)")
+    if [path for path, _ in calls].count(paths[-1]) > 1:
+        return Head(None, "that layer is used more than once")
     head = cast(nn.Linear, watched.get_submodule(paths[-1]))
     if not _same(head.weight, cast(nn.Linear, network.get_submodule(paths[-1])).weight):
         return Head(None, "a forward pass rewrites that layer's weights")

@@ -52,7 +52,7 @@ def _behaviour(tuned: Tuned, images: Tensor) -> tuple[Tensor, Tensor]:
 
 def _fold_batch_norms(network: nn.Module, mode: Mode, images: Tensor) -> Tuned:
     for convolution, norm in _foldable_pairs(network, images[:1]):
-        fused = fuse_conv_bn_eval(network.get_submodule(convolution), network.get_submodule(norm))  # type: ignore[type-var]
+        fused = fuse_conv_bn_eval(network.get_submodule(convolution), network.get_submodule(norm))  # type: ignore[arg-type, type-var]
         network.set_submodule(convolution, fused.requires_grad_(False))
         network.set_submodule(norm, nn.Identity())
     return network, mode
@@ -100,4 +100,4 @@ def _relu_in_place(network: nn.Module, mode: Mode, images: Tensor) -> Tuned:
 def _channels_last(network: nn.Module, mode: Mode, images: Tensor) -> Tuned:
     if not any(isinstance(layer, nn.Conv2d) for layer in network.modules()):
         return network, mode
-    return network.to(memory_format=torch.channels_last), replace(mode, channels_last=True)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last), replace(mode, channels_last=True)

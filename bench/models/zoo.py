@@ -80,10 +80,10 @@ class ZooModel:
             return model
         try:
             # Ensembles and timm's models each have assembly code of their own there.
-            model = _robustbench().load_model(self.name, self.model_dir, self.dataset, self.threat)
+            assembled: nn.Module = _robustbench().load_model(self.name, self.model_dir, self.dataset, self.threat)
         except Exception as error:
             raise InputError(f"Can't load {self.name}: {one_line(error)}\n`--suite demo` needs no download.") from None
-        return model
+        return assembled
 
 
 def _fetch(path: Path, drive: str) -> Mapping[str, Any]:

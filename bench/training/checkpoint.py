@@ -18,17 +18,17 @@ class Training(Strict):
 
     recipe: Literal["standard", "pgd", "iat", "cw", "robust-features"]
     arch: Literal["resnet18", "small"] = "resnet18"
-    epochs: int = Field(200, ge=1)
-    batch_size: int = Field(128, ge=2)
-    lr: float = Field(0.1, gt=0)
-    momentum: float = Field(0.9, ge=0, lt=1)
-    weight_decay: float = Field(2e-4, ge=0)
+    epochs: int = Field(default=200, ge=1)
+    batch_size: int = Field(default=128, ge=2)
+    lr: float = Field(default=0.1, gt=0)
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    weight_decay: float = Field(default=2e-4, ge=0)
     norm: Norm = "Linf"
     eps: float = 8 / 255
-    steps: int = Field(10, ge=1)
-    inversion_steps: int = Field(1000, ge=1)
+    steps: int = Field(default=10, ge=1)
+    inversion_steps: int = Field(default=1000, ge=1)
     augment: bool = True
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
 
 
 class Header(Strict):

@@ -1,0 +1,42 @@
+import pytest
+
+from bench import devices
+from benchmarks.contest import Contest
+from benchmarks.gate import Gate
+from benchmarks.gpu import trained_flags
+
+GATE = pytest.StashKey[Gate]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--update-baseline", action="store_true", help="store this run's figures, if all of it passes")
+
+
+def pytest_configure(config):
+    config.stash[GATE] = Gate(devices.pick("auto").type)
+
+
+def pytest_sessionfinish(session, exitstatus):
+    if session.config.getoption("--update-baseline"):
+        session.config.stash[GATE].save_if_passed(exitstatus)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for name, figures in config.stash[GATE].measured.items():
+        terminalreporter.write_line(f"{name}: " + ", ".join(f"{kind} {value:g}" for kind, value in figures.items()))
+
+
+@pytest.fixture(scope="session")
+def contest(tmp_path_factory):
+    flags = trained_flags("small", tmp_path_factory.mktemp("workload"), devices.pick("auto"), batches=300)
+    return Contest(flags | {"n": 100})
+
+
+@pytest.fixture
+def gate(request, benchmark):
+    def check(**figures):
+        benchmark.extra_info.update(figures)
+        allow_new = request.config.getoption("--update-baseline")
+        assert not request.config.stash[GATE].regressions(request.node.name, figures, allow_new)
+
+    return check

@@ -1,0 +1,82 @@
+"""`tox -e bench`. Each figure is a count, or a ratio to a peer that is measured in the same test."""
+
+import time
+from functools import cache
+
+import pytest
+import torch
+
+from bench import devices, fitting, timing
+from bench.defended import Defended
+
+
+@pytest.fixture(scope="module")
+def library(contest):
+    return cache(contest.library)
+
+
+def fit(session):
+    with devices.arithmetic():
+        return fitting.fit(session, session.subject(0), session.defenses[-1], session.experiment.threats[0])
+
+
+@pytest.mark.benchmark(group="inference", max_time=0.5)
+@pytest.mark.parametrize("name", ["none", "rfi", "rfi-classwise", "sodef", "antiadv", "tte", "hedge"])
+def test_inference(benchmark, gate, contest, name):
+    session = contest.session(defenses=name)
+    subject = session.subject(0)
+    defended = Defended(session, subject, session.defenses[-1], fit(session).state)
+    model, base = defended.module(), Defended(session, subject, session.defenses[0], {}).module()
+    images, labels = subject.batch(slice(250))
+    with torch.no_grad(), devices.arithmetic(), devices.seeded(0):
+        correct = int((model(images).argmax(1) == labels).sum())
+        passes = (defended.passes.forward + defended.passes.backward) / len(images)
+        benchmark(lambda: (model(images), devices.synchronize(session.device)))
+        (measured,) = timing.measure(base, [model], images, len(images), "")
+    gate(correct=correct, passes=passes, time_ratio=measured.batched.overhead)
+
+
+@pytest.mark.benchmark(group="fit")
+@pytest.mark.parametrize(("name", "rounds"), [("rfi", 5), ("sodef", 1)])
+def test_fit(benchmark, gate, contest, name, rounds):
+    """The peer is one pass of the model over the training split."""
+    peer = []
+
+    def fresh():
+        session = contest.session(defenses=name)
+        subject = session.subject(0)
+        with torch.no_grad(), devices.arithmetic():
+            for _ in range(5):
+                started = time.perf_counter()
+                for images in subject.train.images().split(250):
+                    subject.network(images.to(session.device)).cpu()
+                peer.append(time.perf_counter() - started)
+        return (session,), {}
+
+    benchmark.pedantic(fit, setup=fresh, rounds=rounds)
+    gate(time_ratio=benchmark.stats["min"] / min(peer))
+
+
+@pytest.mark.benchmark(group="attacks")
+@pytest.mark.parametrize(
+    ("name", "peer", "rounds"),
+    [
+        ("apgd-ce", "apgd-ce", 2),
+        ("apgd-dlr", "apgd-dlr", 2),
+        ("pgd", "apgd-ce", 2),
+        ("autoattack", "autoattack", 1),
+        ("transfer", "autoattack", 2),
+        ("fast", "autoattack", 2),
+    ],
+)
+def test_attack(benchmark, gate, contest, library, name, peer, rounds):
+    scores, theirs = [], library(peer)
+    benchmark.pedantic(lambda: scores.append(contest.ours(name)), rounds=rounds)
+    ours = min(scores, key=lambda score: score.seconds)
+    benchmark.extra_info.update(ours=ours._asdict(), library=theirs._asdict())
+    assert theirs.robust >= 10, "the workload must keep enough images to cost something"
+    gate(
+        extra_robust=ours.robust - theirs.robust,
+        pass_ratio=ours.passes / theirs.passes,
+        time_ratio=ours.seconds / theirs.seconds,
+    )

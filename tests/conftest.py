@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from bench import timing
+from tests import helpers
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    os.environ["DEFENSE_BENCH_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(timing, "MAX_REPEATS", 3)
+    # Idle threads spin, which starves the tests that run beside this one.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def toy(tmp_path):
+    """Flags for a linear model on its own data."""
+    helpers.write_toy_data(tmp_path / "toy")
+    return ["--models", f"{helpers.MODELS}:linear", "--data", str(tmp_path / "toy"), "--eps", "0.03"]
+
+
+@pytest.fixture
+def shared():
+    if not helpers.SHARED.is_dir():
+        pytest.skip("needs the CIFAR images, models and reference results in ../shared")
+    return helpers.SHARED

@@ -1,0 +1,127 @@
+import contextlib
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import torch
+
+from bench.cli import run_cli
+from tests import models
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+MODELS, PLUGINS = ROOT / "tests/models.py", ROOT / "tests/plugins.py"
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def cli(*arguments):
+    """The command line, in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    argv = mock.patch.object(sys, "argv", ["defense-bench", *map(str, arguments)])
+    with argv, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            run_cli()
+        except SystemExit as stop:
+            return Result(stop.code or 0, out.getvalue(), err.getvalue())
+    raise AssertionError("the command line always exits")
+
+
+def run(*arguments, out="results", status=0):
+    """Runs an experiment, and returns its JSON rows by defence."""
+    result = cli("run", "--no-tracking", "--workers", 1, "--device", "cpu", "--out", out, *arguments)
+    assert result.status == status, result
+    return {row["defense"].rpartition(":")[2]: row for row in records(out)}
+
+
+def refusal(*arguments):
+    result = cli(*arguments)
+    assert result.status == 2, result
+    assert not result.out
+    message = result.err[result.err.index("Error: ") :]
+    assert len(message.splitlines()) <= 2, message
+    return message
+
+
+def records(out="results"):
+    return json.loads(cli("report", "--out", out, "--format", "json").out)
+
+
+def samples(out="results"):
+    return pd.read_csv(io.StringIO(cli("report", "--out", out, "--format", "samples").out))
+
+
+def verdicts(attack, defense="none", out="results"):
+    rows = samples(out).query("attack == @attack")
+    rows = rows[rows.defense.str.endswith(defense)]
+    return (rows.label == rows.prediction).to_numpy()
+
+
+def written(out="results"):
+    """Each stored block and fit, with the time that it was written."""
+    files = [*Path(out).glob("cells/*/*.parquet"), *Path(out).glob("fitted/*.safetensors")]
+    return {file: file.stat().st_mtime_ns for file in files}
+
+
+def start(*arguments, prefix=(), **options):
+    """The command line, in a process of its own."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
+    command = [*prefix, sys.executable, "-m", "bench", *map(str, arguments)]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=environment, text=True, **streams | options)
+
+
+def finish(process, timeout=400):
+    try:
+        out, err = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    return Result(process.returncode, out, err)
+
+
+def wait_for(condition, seconds=200, pause=0.02):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(pause)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def mlflow_runs(uri=None):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri or f"sqlite:///{Path('results/mlflow.db').absolute()}")
+    return client, client.search_runs([client.get_experiment_by_name("defense-bench").experiment_id])
+
+
+def write_toy_data(folder, classes=10, n=1200):
+    folder.mkdir(parents=True)
+    for seed, (name, count) in enumerate([("test", n), ("train", 300)]):
+        images, labels = models.toy_data(count, classes, seed)
+        np.savez(folder / f"{name}.npz", images=images.numpy(), labels=labels.numpy())
+
+
+def provably_robust(layer, images, labels, norm, eps):
+    """The closed form for a linear classifier whose eps ball lies inside [0, 1]."""
+    weight, logits = layer.weight.detach().double(), layer(images.flatten(1)).detach().double()
+    lead = logits.gather(1, labels[:, None]) - logits
+    reach = eps * torch.linalg.vector_norm(weight[labels][:, None] - weight, 1 if norm == "Linf" else 2, dim=2)
+    return ((lead - reach).scatter(1, labels[:, None], 1) > 0).all(1).numpy()

@@ -1,0 +1,169 @@
+"""Defences and attacks that behave, and misbehave, in known ways. They import nothing of ours."""
+
+import os
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+class Apply(nn.Module):
+    def __init__(self, model, function):
+        super().__init__()
+        self.model, self.function = model, function
+
+    def forward(self, images):
+        return self.function(self.model, images)
+
+
+class Stateless:
+    def fit(self, model, train):
+        return {}
+
+    def wrap(self, model, state):
+        return Apply(model, self.apply)
+
+
+class Detach(Stateless):
+    def apply(self, model, images):
+        return model(images.detach())
+
+
+class ThroughNumpy(Stateless):
+    def apply(self, model, images):
+        return model(torch.from_numpy(images.numpy()))
+
+
+class NanGradients(Stateless):
+    def apply(self, model, images):
+        return model(images + 0 * (0 * images).sqrt())
+
+
+class Rounding(Stateless):
+    def apply(self, model, images):
+        return model((images * 2**16).round() / 2**16)
+
+
+@dataclass(frozen=True)
+class Noise(Stateless):
+    sigma: float = 1e-4
+
+    def apply(self, model, images):
+        return model(images + self.sigma * torch.randn_like(images))
+
+
+class HonestNoise(Noise):
+    randomized = True
+
+
+class Softmax(Stateless):
+    def apply(self, model, images):
+        return model(images).softmax(1)
+
+
+class BatchMean(Stateless):
+    def apply(self, model, images):
+        return model(images - 0.1 * (images.mean(0) - 0.5))
+
+
+class NanLogits(Stateless):
+    def apply(self, model, images):
+        return model(images) * torch.nan
+
+
+class Blinkers(Stateless):
+    """Blanks the rows that `models.fragile` shouldn't look at."""
+
+    def apply(self, model, images):
+        return model(torch.cat([images[:, :, :4], torch.full_like(images[:, :, 4:], 0.5)], 2))
+
+
+class HiddenShift(Stateless):
+    """Another classifier altogether, whose weak points transfer can't find."""
+
+    def apply(self, model, images):
+        return self.shifted(model, images.detach())
+
+    def shifted(self, model, images):
+        return model(images) + 9 * (images[:, 0, 4:].flatten(1)[:, :10] - 0.5)
+
+
+class HiddenShiftWithSurrogate(HiddenShift):
+    def surrogate(self, model, state):
+        return Apply(model, self.shifted)
+
+
+class Vandal(Stateless):
+    def wrap(self, model, state):
+        model.head.weight.data.neg_()
+        return model
+
+
+class Chatty(Stateless):
+    def apply(self, model, images):
+        print("chatter")
+        return model(images)
+
+
+class NeedsTraining(Detach):
+    def fit(self, model, train):
+        return {"mean": train.images.mean()}
+
+
+class BrokenFit(Detach):
+    def fit(self, model, train):
+        raise RuntimeError("no convergence")
+
+
+class Underflows(Stateless):
+    """Fails on any image that an attack has touched."""
+
+    def apply(self, model, images):
+        if (images[:, :, 4:] - 0.5).abs().max().item() > 0.02 and images.requires_grad:
+            raise AssertionError("underflow in dt 0.0")
+        return model(images)
+
+
+@dataclass(frozen=True)
+class Fgsm:
+    """`overshoot` above 1 leaves the eps ball."""
+
+    overshoot: float = 1.0
+
+    def run(self, model, images, labels, context):
+        images.requires_grad_()
+        (gradient,) = torch.autograd.grad(nn.functional.cross_entropy(model(images), labels), images)
+        return (images + self.overshoot * context.threat.eps * gradient.sign()).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class Slow:
+    seconds: float = 0.3
+
+    def run(self, model, images, labels, context):
+        time.sleep(self.seconds)
+        return context.threat.random_start(images)
+
+
+class Fatal:
+    """Kills its process while the file `lives` counts above zero."""
+
+    def run(self, model, images, labels, context):
+        lives = Path("lives")
+        if context.seed == 0 and lives.exists() and int(lives.read_text() or 0) > 0:
+            lives.write_text(str(int(lives.read_text() or 1) - 1))
+            os.kill(os.getpid(), signal.SIGKILL)
+        return images
+
+
+class Held:
+    """Waits for as long as the file `hold` exists, after saying so."""
+
+    def run(self, model, images, labels, context):
+        while context.seed and Path("hold").exists():
+            Path(f"held-{os.environ.get('SLURM_JOB_ID', os.getpid())}").touch()
+            time.sleep(0.1)
+        return images

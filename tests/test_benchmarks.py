@@ -1,0 +1,43 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from benchmarks import gpu
+from benchmarks.gate import Gate
+from defenses import sodef
+
+FIGURES = {"correct": 240, "extra_robust": 0, "passes": 5, "pass_ratio": 0.01, "time_ratio": 0.5}
+
+
+@pytest.fixture
+def baseline():
+    path = Path("baseline.json")
+    path.write_text(json.dumps({"cpu": {"attack": FIGURES}}))
+    return path
+
+
+@pytest.mark.parametrize(
+    "worse", [{"correct": 220}, {"extra_robust": 2}, {"passes": 6}, {"pass_ratio": 0.02}, {"time_ratio": 1}]
+)
+def test_each_kind_of_regression_fails_the_gate_and_cannot_become_the_baseline(baseline, worse):
+    gate, before = Gate("cpu", baseline), baseline.read_text()
+    assert gate.regressions("attack", FIGURES) == []
+    assert len(gate.regressions("attack", FIGURES | worse, allow_new=True)) == 1
+    assert len(Gate("cuda", baseline).regressions("attack", FIGURES | worse)) == ("time_ratio" not in worse)
+    gate.save_if_passed(1)
+    assert baseline.read_text() == before
+
+
+def test_a_renamed_benchmark_fails_until_it_is_recorded(baseline):
+    gate = Gate("cpu", baseline)
+    assert gate.regressions("renamed", FIGURES)
+    gate.save_if_passed(0)
+    assert Gate("cpu", baseline).regressions("renamed", FIGURES) == []
+
+
+def test_the_gpu_checks_pass_in_rehearsal_on_the_cpu(monkeypatch, capsys):
+    monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", dict.fromkeys(sodef.MIN_EPOCH_IMAGES, 1))
+    monkeypatch.setattr("sys.argv", ["gpu", "--device", "cpu", "--small", "--n", "4"])
+    assert gpu.main() == 0
+    assert "(the paper: 8x)" in capsys.readouterr().out

@@ -1,0 +1,265 @@
+import argparse
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import bench
+from bench import registry, suite
+from bench.models import checkpoints, tuning, zoo
+from bench.models.classifier import Classifier, Passes, find_head
+from defenses import sodef
+from tests import helpers, models
+from tests.helpers import MODELS, PLUGINS, refusal, run
+from tests.plugins import Blinkers
+
+TABLE_3_HEADS = {
+    ("cifar10", "Carmon2019Unlabeled"): ("fc", 640),
+    ("cifar10", "Engstrom2019Robustness"): ("linear", 2048),
+    ("cifar10", "Rice2020Overfitting"): ("fc", 1280),
+    ("cifar10", "Wang2023Better_WRN-28-10"): ("logits", 640),
+    ("cifar100", "Addepalli2022Efficient_RN18"): ("linear", 512),
+    ("cifar100", "Pang2022Robustness_WRN28_10"): ("logits", 640),
+    ("cifar100", "Rice2020Overfitting"): ("linear", 512),
+    ("cifar100", "Wang2023Better_WRN-28-10"): ("logits", 640),
+}
+SMALLEST = ["--models", "Rice2020Overfitting", "--dataset", "cifar100", "--data", "cifar", "--attacks", "none"]
+CHECKPOINT = Path("models/cifar100/Linf/Rice2020Overfitting.pt")
+
+
+@pytest.fixture
+def cifar():
+    Path("cifar").mkdir()
+    for name in ("train", "test"):
+        images = np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8)
+        np.savez(f"cifar/{name}.npz", images=images, labels=np.arange(5))
+    CHECKPOINT.parent.mkdir(parents=True)
+
+
+def architecture(name="Rice2020Overfitting", dataset="cifar100"):
+    return zoo.ZooModel.find(name, dataset, "Linf", Path("models")).architecture().eval()
+
+
+def test_the_table3_suite_is_the_papers_forty_rows():
+    experiment, _ = suite.resolve("table3", {})
+    assert [(spec.dataset, spec.label) for spec in experiment.models] == list(TABLE_3_HEADS)
+    assert [named.label for named in experiment.defenses] == ["none", "antiadv", "sodef", "rfi", "rfi-opt"]
+    assert experiment.n == 10_000
+
+
+@pytest.mark.parametrize(("dataset", "name"), TABLE_3_HEADS)
+def test_table3_architectures_load_from_the_cache_and_run_under_each_defence(dataset, name, monkeypatch):
+    entry, original = zoo.ZooModel.find(name, dataset, "Linf", Path("models")), architecture(name, dataset)
+    (path,) = entry.files
+    assert path == Path("models", dataset, "Linf", f"{name}.pt")
+    path.parent.mkdir(parents=True)
+    torch.save({"state_dict": {f"module.{key}": value for key, value in original.state_dict().items()}}, path)
+    network, image = entry.load().eval().requires_grad_(False), torch.rand(1, 3, 32, 32)
+    path.unlink()
+    assert all(map(torch.equal, network.state_dict().values(), original.state_dict().values()))
+    head = find_head(network, image)
+    model = Classifier(network, head, Passes())
+    assert (head.path, model.head.in_features) == TABLE_3_HEADS[dataset, name]
+
+    class Train:
+        features = model.features(image) * torch.rand(10, model.head.in_features)
+        labels = torch.arange(10)
+
+        def shared(self, name, compute):
+            return compute()
+
+        def count_robust(self, candidates, rows):
+            return [0] * len(candidates)
+
+    monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", dict.fromkeys(sodef.MIN_EPOCH_IMAGES, 1))
+    for defense in map(registry.DEFENSES.build, ["none", "rfi", "rfi-opt", "antiadv", "sodef"]):
+        logits = defense.wrap(model, defense.fit(model, Train()))(image)
+        assert logits.shape == (1, int(dataset.removeprefix("cifar")))
+        assert logits.isfinite().all()
+
+
+def test_a_zoo_model_runs_end_to_end_beside_its_published_figures(cifar):
+    torch.save(architecture().state_dict(), CHECKPOINT)
+    rows = run(*SMALLEST, "--defenses", "rfi,rfi@k=150,rfi@k=7")
+    assert [row["published"] and row["published"]["clean"] for row in rows.values()] == [53.83, 53.70, 53.75, None]
+    table = helpers.cli("report").out
+    assert "(53.83)" in table
+    assert "published, not measured" in table
+    assert "18.95" not in table
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"", "empty"), (b"\n<!DOCTYPE html><html>Quota", "web page"), (b"PK\x03\x04" + bytes(99), "cut short")],
+)
+def test_a_bad_checkpoint_is_named_with_its_cure(cifar, content, cause):
+    CHECKPOINT.write_bytes(content)
+    message = refusal("run", *SMALLEST)
+    assert all(part in message for part in (str(CHECKPOINT), cause, "Delete it"))
+    assert "weights_only" not in message
+
+
+class Payload:
+    def __reduce__(self):
+        return Path.touch, (Path("executed"),)
+
+
+def test_a_checkpoint_never_runs_code(cifar):
+    torch.save({"state_dict": Payload()}, CHECKPOINT)
+    assert "Python objects" in refusal("run", *SMALLEST)
+    assert not Path("executed").exists()
+
+
+def test_only_a_real_checkpoint_is_downloaded_into_the_cache(cifar, monkeypatch):
+    gdown = zoo._robustbench().utils.gdown
+    monkeypatch.setattr(gdown, "download", lambda id, output: Path(output).write_text("<html>Quota exceeded"))
+    message = refusal("run", *SMALLEST)
+    assert all(part in message for part in (str(CHECKPOINT), "by hand", "--suite demo"))
+    assert not list(CHECKPOINT.parent.glob("Rice*"))
+    monkeypatch.setattr(gdown, "download", lambda id, output: torch.save(architecture().state_dict(), output))
+    assert run(*SMALLEST)["none"]["n"] == 5
+    assert CHECKPOINT.exists()
+
+
+def test_with_no_network_a_missing_checkpoint_or_data_set_says_where_to_put_it(cifar):
+    dead = f"http://127.0.0.1:{helpers.free_port()}"
+    offline = {"https_proxy": dead, "http_proxy": dead, "no_proxy": "", "HOME": str(Path.cwd())}
+    for flags, place in ((SMALLEST, str(CHECKPOINT)), (["--models", f"{MODELS}:linear"], "data/cifar-10-batches-py")):
+        result = helpers.finish(helpers.start("run", *flags, env=offline))
+        assert result.status == 2
+        assert place in result.err
+        assert "--suite demo" in result.err
+        assert "Traceback" not in result.err
+    assert not Path("results").exists()
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module."])
+@pytest.mark.parametrize("nested", [False, True])
+def test_prefixed_and_nested_keys_load_without_mu_and_sigma(prefix, nested):
+    source, target = models.convolutional(), models.convolutional()
+    target.register_buffer("mu", torch.ones(3))
+    weights = {prefix + key: value for key, value in source.state_dict().items()}
+    extras = {"best": np.float64(0.5), "args": argparse.Namespace(lr=0.1)}
+    torch.save({"state_dict": weights, **extras} if nested else weights, "model.pt")
+    checkpoints.load_into(target, checkpoints.read(Path("model.pt")), Path("model.pt"))
+    assert torch.equal(target[0].weight, source[0].weight)
+    assert target.mu.tolist() == [1, 1, 1]
+
+
+def test_a_missing_weight_is_named_even_where_robustbench_would_ignore_it(cifar):
+    weights = architecture().state_dict()
+    torch.save({key: value for key, value in weights.items() if key not in ("mu", "sigma", "linear.bias")}, CHECKPOINT)
+    assert "'linear.bias'" in refusal("run", *SMALLEST)
+    torch.save(weights | {"layer1.2.conv1.weight": torch.zeros(1)}, CHECKPOINT)
+    assert "another architecture" in refusal("run", *SMALLEST)
+
+
+class Forward(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.last, self.first, self.unused = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def rewrites(model, x):
+    model.last.weight.data = nn.functional.normalize(model.last.weight.data)
+    return model.last(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "path"),
+    [
+        (lambda model, x: model.last(model.first(x)), "last"),
+        (lambda model, x: [model.last(x), model.unused(x)][0], "last"),
+        (lambda model, x: (model.last(x) + model.first(x)) / 2, None),
+        (lambda model, x: model.last(x).relu_(), None),
+        (lambda model, x: model.last(model.last(x)), None),
+        (rewrites, None),
+    ],
+)
+def test_the_head_is_found_by_watching(function, path):
+    assert find_head(Forward(function), torch.randn(4, 8)).path == path
+
+
+def test_defences_that_need_a_head_are_refused_by_name_and_others_run(toy):
+    flags = [*toy, "--models", f"{MODELS}:softmax", "--n", 10, "--attacks", "none"]
+    assert "Can't apply rfi, sodef to" in refusal("run", *flags, "--defenses", "rfi,antiadv,sodef")
+    assert "antiadv" in run(*flags, "--defenses", "antiadv")
+
+
+class Branching(nn.Module):
+    """One BatchNorm can be folded. The other's input has a second use, and `view` rules out channels-last."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.a_norm, self.b, self.b_norm = (
+            nn.Conv2d(3, 4, 3),
+            nn.BatchNorm2d(4),
+            nn.Conv2d(4, 4, 1),
+            nn.BatchNorm2d(4),
+        )
+        self.relu = nn.ReLU()
+
+    def forward(self, x):
+        x = self.b(self.a_norm(self.a(x)))
+        x = self.b_norm(x) + x
+        return (self.relu(x) + x).view(len(x), -1)
+
+
+def test_tuning_keeps_only_the_changes_that_alter_nothing():
+    network, images = Branching(), torch.rand(8, 3, 6, 6)
+    network(images)
+    tuned, mode = tuning.tune(network.eval().requires_grad_(False), images)
+    assert (type(tuned.a_norm), type(tuned.b_norm), type(network.a_norm)) == (
+        nn.Identity,
+        nn.BatchNorm2d,
+        nn.BatchNorm2d,
+    )
+    assert not tuned.relu.inplace
+    assert not mode.channels_last
+    torch.testing.assert_close(tuned(images), network(images))
+    plain, mode = tuning.tune(models.convolutional().eval().requires_grad_(False), images[:, :1])
+    assert (type(plain[1]), plain[2].inplace, mode.channels_last) == (nn.Identity, True, True)
+
+
+def test_the_api_evaluates_in_eval_mode_and_leaves_the_caller_alone():
+    model, images = models.convolutional(), models.toy_data(30)[0]
+    labels = model.eval()(images).argmax(1)
+    wrapped, weights = nn.DataParallel(model.train()), [tensor.clone() for tensor in model.state_dict().values()]
+    before = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate(), images.clone()
+    table = bench.evaluate(wrapped, images, labels, defenses=["rfi", "antiadv"], attacks="pgd", train=(images, labels))
+    assert table.defense.tolist() == ["none", "rfi", "antiadv"]
+    assert table.clean[0] == 100
+    assert model.training
+    assert all(parameter.requires_grad and parameter.grad is None for parameter in model.parameters())
+    assert all(map(torch.equal, weights, model.state_dict().values()))
+    after = torch.get_rng_state(), np.random.get_state()[1], random.getstate(), images
+    assert all(np.array_equal(*pair) for pair in [(before[i], after[i]) for i in (0, 1, 3)])
+    assert before[2] == after[2]
+    assert not list(Path.cwd().iterdir())
+
+
+def test_the_api_takes_defence_objects_and_refuses_bad_input():
+    images, labels = models.toy_data(200)
+    table = bench.evaluate(
+        models.fragile(), images, labels, defenses={"mine": Blinkers()}, attacks="fast", eps=[0.03, 0]
+    )
+    assert table.query("defense == 'mine'").verdict.tolist() == ["no evidence", "better"]
+    with pytest.raises(bench.InputError, match="normalisation belongs inside"):
+        bench.evaluate(models.linear(), images - 0.5, labels)
+
+
+def test_the_order_of_defences_does_not_matter_even_beside_a_vandal(toy):
+    defenses = [f"{PLUGINS}:Vandal", f"{PLUGINS}:Noise@sigma=0.02", "rfi"]
+    tables = []
+    for out, order in (("forward", defenses), ("backward", defenses[::-1])):
+        run(*toy, "--n", 40, "--attacks", "pgd", "--defenses", ",".join(order), out=out)
+        tables.append(helpers.samples(out).sort_values(["defense", "attack", "index"]).reset_index(drop=True))
+    assert tables[0].equals(tables[1])
+    assert helpers.verdicts("clean", "none", "forward").mean() > 0.9

@@ -1,0 +1,125 @@
+"""Real processes: kills, workers, and runs that share a folder."""
+
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from bench import devices
+from tests import helpers
+from tests.helpers import PLUGINS, cli, finish, run, samples, start, wait_for, written
+
+WORK = ["--defenses", f"rfi,antiadv,{PLUGINS}:Noise@sigma=0.01", "--attacks", "apgd-ce,fast", "--device", "cpu"]
+
+
+def kill_group(process):
+    os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+
+
+def test_twenty_kills_change_no_verdict_and_leave_one_finished_run_per_row(toy):
+    flags = [*toy, *WORK, "--attacks", f"apgd-ce,transfer,{PLUGINS}:Slow@seconds=0.2", "--workers", 1]
+    moments = random.Random(0)
+
+    def artifacts():
+        return len(list(Path("results").glob("mlflow-artifacts/*")))
+
+    # Each kill comes a random while after a sign of work, so that none is spent on start-up.
+    signs = [lambda before: set(Path("results").glob(".mlflow-*.db")) - before[0]] * 2
+    signs += [lambda before: len(written()) > before[1]] * 16
+    signs += [lambda before: artifacts() > before[2]] * 2
+    for kill, sign in enumerate(signs):
+        before = set(Path("results").glob(".mlflow-*.db")), len(written()), artifacts()
+        kept = {file: time for file, time in written().items() if "examples" not in file.name}
+        process = start("run", *flags, start_new_session=True)
+        wait_for(lambda: sign(before) or process.poll() is not None, pause=0.005)  # noqa: B023
+        time.sleep(moments.uniform(0, 0.2 if kill < 18 else 0.01))
+        assert process.poll() is None, (kill, process.communicate())
+        kill_group(process)
+        assert written().items() >= kept.items()
+        assert Path("results/mlflow.db").exists() == (kill >= 2)
+    assert finish(start("run", *flags)).status == 0
+    run(*flags, out="unbroken")
+    assert samples().equals(samples("unbroken"))
+    assert [run.info.status for run in helpers.mlflow_runs()[1]] == ["FINISHED"] * 4
+
+
+def test_two_workers_give_one_workers_verdicts_though_one_dies(toy):
+    flags = [*toy, *WORK, "--n", 600, "--attacks", f"apgd-ce,transfer,{PLUGINS}:Fatal", "--no-tracking"]
+    Path("lives").write_text("1")
+    result = finish(start("run", *flags, "--workers", 2))
+    assert (result.status, "A worker died" in result.err) == (0, True), result.err
+    run(*flags, out="alone")
+    assert samples().equals(samples("alone"))
+
+
+def test_a_job_that_always_kills_its_worker_fails_alone(toy):
+    Path("lives").write_text("99")
+    result = finish(start("run", *toy, "--n", 600, "--attacks", f"{PLUGINS}:Fatal", "--no-tracking", "--workers", 2))
+    assert (result.status, "died 3 times" in result.out) == (1, True)
+    assert "1 done, 0 running, 1 failed" in cli("status").out
+
+
+def test_status_sees_running_work_and_ctrl_c_or_a_kill_leaves_no_worker(toy):
+    flags = [*toy, "--attacks", f"{PLUGINS}:Held", "--no-tracking", "--workers", 2]
+    Path("hold").touch()
+    for stop, exit_status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
+        process = start("run", *flags)
+        wait_for(lambda: len(list(Path().glob("held-*"))) == 2)
+        status = cli("status").out
+        assert "1 done, 2 running, 0 failed, 0 left" in status
+        assert "Time remaining" in status
+        workers = psutil.Process(process.pid).children()
+        process.send_signal(stop)
+        result = finish(process)
+        assert (result.status, "Traceback" in result.err) == (exit_status, False)
+        wait_for(lambda: all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers))  # noqa: B023
+        assert "1 done, 0 running, 0 failed, 2 left" in cli("status").out
+        for marker in Path().glob("held-*"):
+            marker.unlink()
+    Path("hold").unlink()
+    assert run(*flags, "--workers", 1)["none"]["pending"] == []
+
+
+def test_two_runs_share_a_folder(toy):
+    flags = [*toy, "--n", 600, "--attacks", "apgd-ce,transfer", "--device", "cpu", "--defenses"]
+    processes = [start("run", *flags, defenses) for defenses in ("rfi", "rfi,tte")]
+    results = [finish(process) for process in processes]
+    assert [result.status for result in results] == [0, 0], results
+    assert ["tte" in result.out for result in results] == [False, True]
+    assert len(helpers.mlflow_runs()[1]) == 3
+    before = written()
+    run(*flags, "rfi,tte")
+    run(*flags, "rfi,tte", out="alone")
+    assert written() == before
+    assert samples().equals(samples("alone"))
+
+
+def test_timing_waits_until_nothing_else_of_ours_uses_the_device():
+    events, cpu = [], torch.device("cpu")
+    script = "import sys, torch, pathlib; from bench import devices\n"
+    script += "with devices.using(torch.device('cpu'), pathlib.Path.cwd()): print(flush=True); input()"
+    worker = psutil.Popen(
+        [sys.executable, "-c", script], stdin=-1, stdout=-1, env=os.environ | {"PYTHONPATH": helpers.ROOT}
+    )
+    worker.stdout.readline()
+
+    def clock():
+        with devices.using(cpu, Path.cwd(), alone=True):
+            events.append("timed")
+
+    with devices.using(cpu, Path.cwd()):
+        events.append("shared")
+    thread = threading.Thread(target=clock)
+    thread.start()
+    thread.join(0.5)
+    events.append("worker ends")
+    worker.communicate(b"\n")
+    thread.join()
+    assert events == ["shared", "worker ends", "timed"]

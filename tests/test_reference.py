@@ -1,0 +1,58 @@
+"""Real CIFAR images, against the unmodified library's recorded verdicts. Full-size figures are in the docs."""
+
+import json
+
+import pandas as pd
+import pytest
+
+from tests.helpers import run, verdicts
+
+
+@pytest.fixture
+def cifar(shared):
+    def flags(model):
+        dataset = "cifar100" if model == "cnn100" else "cifar10"
+        return ["--models", f"{shared}/models/nets.py:{model}", "--data", shared / "data" / dataset]
+
+    return flags
+
+
+def reference(shared, name):
+    return pd.read_csv(shared / f"reference/{name}.csv")
+
+
+def test_autoattack_breaks_the_same_images(shared, cifar):
+    run(*cifar("cnn100"), "--n", 100, "--attacks", "apgd-ce,apgd-dlr,autoattack")
+    for attack in ("clean", "apgd-ce", "apgd-dlr", "autoattack"):
+        assert (verdicts(attack) != reference(shared, "cnn100-none")[attack][:100]).sum() <= 1, attack
+
+
+def test_resnet20_has_its_published_clean_accuracy(cifar):
+    assert run(*cifar("resnet20"), "--attacks", "none")["none"]["correct"] == {"clean": 9173}
+
+
+def test_rfi_and_sodef_on_cnn10(cifar):
+    rows = run(*cifar("cnn10"), "--n", 1000, "--attacks", "none", "--defenses", "rfi,rfi@k=20,sodef")
+    outcomes = [(rows[name]["fitted"]["rank"], rows[name]["correct"]["clean"]) for name in ("rfi", "rfi@k=20")]
+    assert outcomes == [(28, 594), (46, 618)]
+    assert rows["sodef"]["correct"]["clean"] >= 630 - 30
+    assert rows["sodef"]["fitted"]["max_jacobian_diagonal"] < 0
+
+
+def test_antiadvs_gain_is_an_illusion(cifar):
+    base, row = run(*cifar("cnn10"), "--n", 200, "--attacks", "apgd-ce,transfer", "--defenses", "antiadv").values()
+    assert row["correct"]["clean"] == 133
+    assert abs(row["correct"]["apgd-ce"] - 99) <= 4
+    assert row["correct"]["worst"] <= base["correct"]["worst"] + 1 <= 55
+    assert "transfer-beats-direct" in row["flags"]
+    assert row["verdict"] == "no evidence"
+
+
+@pytest.mark.parametrize(("model", "eps", "saving"), [("cnn10", 8, 100), ("cnn100", 8, 100), ("resnet20", 1, 15)])
+def test_fast_matches_autoattack_for_a_fraction_of_the_passes(shared, cifar, model, eps, saving):
+    theirs = reference(shared, f"{model}-none")
+    costs = json.loads((shared / f"reference/{model}-none.json").read_text())
+    passes = sum(cost["forward"] + cost["backward"] for stage, cost in costs.items() if stage != "apgd-dlr")
+    row = run(*cifar(model), "--n", len(theirs), "--eps", f"{eps}/255", "--attacks", "fast")["none"]
+    assert row["correct"]["fast"] <= theirs.autoattack.sum()
+    assert saving * sum(row["passes"]["fast"].values()) <= passes
