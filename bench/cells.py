@@ -11,7 +11,7 @@ from bench.session import Session, stages_of
 
 CLEAN = "clean"
 HINTS = "attacks.transfer:HighestLoss"
-ESCALATION_SQUARE = "square@queries=1000"
+ESCALATION_SQUARE = "attacks.escalation:GrowingSquare"
 # A backward pass through a frozen network, in forward passes.
 BACKWARD_COST = 1.5
 

@@ -94,7 +94,7 @@ class Defended:
             module = self.defense.wrap(base, {name: tensor.clone() for name, tensor in self.state.items()})
         if not isinstance(module, nn.Module):
             raise TypeError(f"wrap returned a {type(module).__name__}, not an nn.Module")
-        return module.to(self.subject.device).eval().requires_grad_(False)
+        return module.to(self.subject.device).eval()
 
     def _attacked(self, gradients: str | None) -> Logits:
         base = self._classifier(self._search)

@@ -153,5 +153,6 @@ def needs(defense: Defense, undeclared: Collection[str] = ("train",)) -> Collect
 
 def stages_of(source: str) -> dict[str, Attack]:
     attack = registry.ATTACKS.build(source)
-    stages: dict[str, Attack] = attack.stages() if hasattr(attack, "stages") else {source.partition("@")[0]: attack}
+    name = registry.split(source)[0].rpartition(":")[2]
+    stages: dict[str, Attack] = attack.stages() if hasattr(attack, "stages") else {name: attack}
     return stages

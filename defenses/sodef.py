@@ -1,10 +1,9 @@
 """SODEF (Kang et al., NeurIPS 2021): a neural ODE with stable equilibria between the features and the logits."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import ClassVar, Literal
 
 import torch
@@ -178,17 +177,24 @@ def _imitate(flow: Flow, reduced: Tensor, base_logits: Tensor) -> nn.Linear:
     return output
 
 
-def _batches(images: int, phase: str, size: int, epochs: int) -> Iterator[Tensor]:
-    def endless() -> Iterator[Tensor]:
-        while True:
-            yield from torch.randperm(images).split(size)
+def _batches(images: int, phase: str, size: int, epochs: int) -> list[Tensor]:
+    steps = epochs * math.ceil(max(images, MIN_EPOCH_IMAGES[phase]) / size)
+    batches: list[Tensor] = []
+    while len(batches) < steps:
+        batches += torch.randperm(images).split(size)
+    return batches[:steps]
 
-    return islice(endless(), epochs * math.ceil(max(images, MIN_EPOCH_IMAGES[phase]) / size))
 
-
-@torch.enable_grad()
-def _minimise(loss: Callable[[Tensor], Tensor], optimizer: torch.optim.Optimizer, batches: Iterator[Tensor]) -> None:
-    for rows in batches:
+def _minimise(loss: Callable[[Tensor], Tensor], optimizer: torch.optim.Optimizer, batches: list[Tensor]) -> None:
+    """Ends at the mean of the last quarter's iterates: at a constant rate, any single one is noisy."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    means, first = [parameter.detach().clone() for parameter in parameters], 3 * len(batches) // 4
+    for step, rows in enumerate(batches):
         optimizer.zero_grad()
-        torch.autograd.backward(loss(rows))
+        with torch.enable_grad():
+            torch.autograd.backward(loss(rows))
         optimizer.step()
+        for mean, parameter in zip(means, parameters, strict=True) if step >= first else ():
+            mean.lerp_(parameter.detach(), 1 / (step - first + 1))
+    for mean, parameter in zip(means, parameters, strict=True):
+        parameter.data = mean

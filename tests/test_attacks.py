@@ -7,6 +7,7 @@ from pyautoattack import AutoAttack, fab_projections
 import bench
 from attacks import projection
 from attacks.base import Context, Threat
+from attacks.escalation import GrowingSquare
 from attacks.fast import Fast
 from attacks.library import ApgdCe
 from attacks.target import Target
@@ -109,6 +110,16 @@ def attack_digits(attack, scale=1.0, replicas=1):
 def test_fast_is_blind_to_the_scale_of_the_logits():
     # Powers of two, so that rounding is the same as well.
     assert torch.equal(attack_digits(Fast(), 2.0**-10)[0], attack_digits(Fast(), 2.0**10)[0])
+
+
+def test_the_fallback_square_grows_only_while_it_breaks_images():
+    model, calls = models.linear(), []
+    images = models.toy_data(20)[0]
+    target = Target([lambda images: calls.append(1) or model(images)], 100)
+    for eps, rounds in ((1e-5, 200), (0.03, 200 + 1000)):
+        calls.clear()
+        GrowingSquare().run(target, images, model(images).argmax(1), Context(Threat("Linf", eps), 0, 10))
+        assert len(calls) == pytest.approx(rounds, abs=10)
 
 
 def test_the_number_of_threads_changes_no_bit():

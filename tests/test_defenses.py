@@ -113,7 +113,7 @@ def test_tte_averages_five_views_and_their_mirror_images():
 
 
 def test_sodef_is_stable_accurate_and_solved_as_torchdiffeq_would(model, train, monkeypatch):
-    monkeypatch.setitem(sodef.MIN_EPOCH_IMAGES, "stability", 3000)
+    monkeypatch.setitem(sodef.MIN_EPOCH_IMAGES, "stability", 1)
     monkeypatch.setitem(sodef.MIN_EPOCH_IMAGES, "output", 1)
     with devices.seeded(0):
         state = {name: tensor.detach() for name, tensor in sodef.Sodef().fit(model, train).items()}

@@ -37,6 +37,7 @@ def synthetic_table3():
             Row(
                 *("/".join(name), *name, "Linf", "8/255", 8 / 255, n, 10),
                 from_zoo=True,
+                params={"k": 10},
                 labels=np.zeros(n, int),
                 predictions=wrong,
                 stages={column: {column: predictions == 0} for column, predictions in wrong.items()},

@@ -22,12 +22,11 @@ waiting = start("run", *flags)
 wait_for(lambda: len(list(Path().glob("held-*"))) == 2 or waiting.poll() is not None)
 assert "2 running" in finish(start("status", "--out", out)).out, finish(waiting)
 elements = subprocess.check_output(["squeue", "-h", "-r", "-t", "running", "-o", "%i"], text=True).split()
-subprocess.run(["scancel", "--signal=KILL", elements[0]], check=True)
+subprocess.run(["scancel", elements[0]], check=True)
 subprocess.run(["scancel", "--signal=USR2", elements[1]], check=True)
-wait_for(lambda: "Restarts=1" in subprocess.check_output(["scontrol", "show", "job", elements[1]], text=True))
+for element, sign in zip(elements, ["State=CANCELLED", "Restarts=1"]):
+    wait_for(lambda: sign in subprocess.check_output(["scontrol", "show", "job", element], text=True), pause=1)
 Path("hold").unlink()
-# Slurm holds a requeued job back for two minutes.
-wait_for(lambda: not subprocess.run(["scontrol", "update", f"job={elements[1]}", "StartTime=now"]).returncode, pause=1)
 result = finish(waiting)
 assert result.status == 0, result
 assert result.err.count("Submitted") == 1, result.err

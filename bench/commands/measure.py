@@ -1,5 +1,6 @@
 """The commands that run models: run, check and verify."""
 
+import shlex
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,7 +47,7 @@ def run(
     if tracker:
         tracker.attempt(manifest, with_report=True)
         if tracker.working:
-            say(f"Logged {len(rows)} run(s) to MLflow. See them with: python -m bench ui --out {out}")
+            say(f"Logged {len(rows)} run(s) to MLflow. See them with: python -m bench ui --out {shlex.quote(str(out))}")
     return formats.terminal(rows), int(any(row.failed or row.pending for row in rows))
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import torch
+
 from bench import devices
 from bench.errors import InputError
 from bench.jobs import run_job
@@ -41,4 +43,7 @@ def _resume(worker: Worker) -> tuple[Session, Manifest]:
         raise InputError(f"{worker.results} has no experiment {worker.experiment_id}. Is it on a shared file system?")
     sys.path.append(manifest.experiment.folder)
     devices.keep_freed_memory()
-    return Session.resume(store, manifest, worker.device, worker.cores or devices.cores()), manifest
+    session = Session.resume(store, manifest, worker.device, worker.cores or devices.cores())
+    if session.device.type == "cuda":
+        torch.cuda.set_device(session.device)  # so that a plugin's bare "cuda" is this worker's GPU
+    return session, manifest
