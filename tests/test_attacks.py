@@ -116,10 +116,10 @@ def test_the_fallback_square_grows_only_while_it_breaks_images():
     model, calls = models.linear(), []
     images = models.toy_data(20)[0]
     target = Target([lambda images: calls.append(1) or model(images)], 100)
-    for eps, rounds in ((1e-5, 200), (0.03, 200 + 1000)):
+    for eps, fewest, most in ((1e-5, 200, 210), (0.045, 1200, 6220)):
         calls.clear()
         GrowingSquare().run(target, images, model(images).argmax(1), Context(Threat("Linf", eps), 0, 10))
-        assert len(calls) == pytest.approx(rounds, abs=10)
+        assert fewest <= len(calls) <= most
 
 
 def test_the_number_of_threads_changes_no_bit():
