@@ -4,6 +4,7 @@ The library's driver is left out: its checks keep global state, and it can't res
 """
 
 import logging
+import math
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, ClassVar
@@ -202,3 +203,29 @@ class _Square(SquareAttack):  # type: ignore[misc]
         # NaN logits are a mistake; the library would silently stop attacking the image.
         lead = -losses.margin(self.predict(points), labels).nan_to_num(1.0)
         return lead, lead.clone()
+
+    def attack_single_run(self, images: Tensor, labels: Tensor) -> tuple[None, Tensor]:
+        """In Linf, the library's loop draw for draw, but touching only the square: it rewrites every pixel."""
+        if self.norm != "Linf":
+            return None, super().attack_single_run(images, labels)[1]
+        _, channels, height, width = images.shape
+        result = (images + self.eps * self.random_choice([len(images), channels, 1, width])).clamp(0, 1)
+        rows, lead = torch.arange(len(images), device=images.device), self.margin_and_loss(result, labels)[0]
+        points = result.clone()
+        for query in range(self.n_queries):
+            if not (standing := lead > 0).all():
+                result[rows] = points
+                rows, lead, points, images, labels = (each[standing] for each in (rows, lead, points, images, labels))
+                if not len(rows):
+                    break
+            side = min(max(round(math.sqrt(self.p_selection(query) * height * width)), 1), height, width)
+            top, left = (int((size - side) * torch.rand(1)) for size in (height, width))
+            window, clean = (each[:, :, top : top + side, left : left + side] for each in (points, images))
+            before = window.clone()
+            window.add_(2 * self.eps * self.random_choice([channels, 1, 1]))
+            window.clamp_(clean - self.eps, clean + self.eps).clamp_(0, 1)
+            tried = self.margin_and_loss(points, labels)[0]
+            window.copy_(torch.where(per_image(tried < lead, window), window, before))
+            lead = torch.minimum(lead, tried)
+        result[rows] = points
+        return None, result

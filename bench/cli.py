@@ -1,7 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
 import contextlib
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -198,7 +197,6 @@ def _finish(command: Any, *arguments: Any, **keywords: Any) -> None:
 
 
 def run_cli() -> None:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler announces each start and stop
     try:
         app(prog_name="python -m bench" if Path(sys.argv[0]).name == "__main__.py" else None)
     except InputError as error:

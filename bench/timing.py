@@ -1,5 +1,6 @@
 """The wall-clock column: each defended model timed in turn with the undefended one."""
 
+import os
 import time
 from collections.abc import Sequence
 
@@ -54,6 +55,7 @@ def peak_memory(model: nn.Module, images: Tensor) -> int:
         before = torch.cuda.memory_allocated(images.device)
         model(images)
         return torch.cuda.max_memory_allocated(images.device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         model(images)
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

@@ -28,6 +28,7 @@ def pytest_terminal_summary(terminalreporter, config):
 
 @pytest.fixture(scope="session")
 def contest(tmp_path_factory):
+    devices.keep_freed_memory()  # for every benchmark alike, whichever runs first
     flags = trained_flags("small", tmp_path_factory.mktemp("workload"), devices.pick("auto"), batches=300)
     return Contest(flags | {"n": 100})
 

@@ -30,7 +30,6 @@ class Contest:
 
     def __post_init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory()
-        devices.keep_freed_memory()  # for the library too
 
     def session(self, **flags: Any) -> Session:
         """On an empty store, so that nothing is reused."""
@@ -43,6 +42,7 @@ class Contest:
 
     def ours(self, attack: str, **flags: Any) -> Score:
         """The time includes tuning the model, judging, and storing the evidence."""
+        devices.keep_freed_memory()  # from here on it speeds up the library too
         session = self.session(attacks=attack, **flags)
         with devices.arithmetic():
             manifest = session.check_all()

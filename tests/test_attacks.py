@@ -3,13 +3,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pyautoattack import AutoAttack, fab_projections
+from pyautoattack.square import SquareAttack
 
 import bench
 from attacks import projection
 from attacks.base import Context, Threat
 from attacks.escalation import GrowingSquare
 from attacks.fast import Fast
-from attacks.library import ApgdCe
+from attacks.library import ApgdCe, Square
 from attacks.target import Target
 from attacks.transfer import HighestLoss
 from bench import demo, devices
@@ -54,6 +55,16 @@ def test_each_column_equals_the_unmodified_library_under_the_same_seed():
             _, predictions = library.run_standard_evaluation(images, labels)
         assert (verdicts(attack) == (predictions == labels).numpy()).all(), attack
     assert 0 < row["correct"]["autoattack"] < row["correct"]["clean"]
+
+
+@pytest.mark.parametrize("eps", [0.1, 0.25, 0.9])
+def test_square_returns_the_librarys_images_bit_for_bit(eps):
+    model, images, labels = demo.model().requires_grad_(False), digits("test").images()[:7], digits("test").labels[:7]
+    library = SquareAttack(model, eps=eps, n_queries=600, seed=3, resc_schedule=False)
+    with devices.seeded(0):
+        ours = Square(600).run(Target([model], 100), images, labels, Context(Threat("Linf", eps), 3, 10))
+        assert torch.equal(ours, library.perturb(images, labels))
+    assert eps == 0.1 or not torch.equal(ours, images)
 
 
 def test_a_survivor_costs_the_full_protocol_and_apgd_ce_is_computed_once(toy):
