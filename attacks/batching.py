@@ -38,7 +38,7 @@ class Batcher:
 
     def _count_pieces(self, batch: Tensor) -> int:
         count = max(1, math.ceil(len(batch) / self.size))
-        if batch.device.type == "cpu" and len(batch) >= max(4, self.size // 4):
+        if batch.device.type == "cpu" and len(batch) >= max(16, self.size // 4):
             count += count % 2  # an even count keeps two cores equally busy
         return min(count, max(1, len(batch)))
 

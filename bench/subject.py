@@ -69,7 +69,7 @@ class Subject:
         if self.device.type == "cuda":
             budget = torch.cuda.get_device_properties(self.device).total_memory * GPU_MEMORY_SHARE
             return int(max(1, min(BLOCK, budget // self._activation_bytes)))
-        return max(16, CPU_BATCH_BYTES // self._activation_bytes)
+        return max(32, CPU_BATCH_BYTES // self._activation_bytes)
 
     @torch.no_grad()
     def _inspect(self) -> tuple[int, int]:
