@@ -4,7 +4,9 @@ import ast
 import hashlib
 import importlib
 import importlib.util
+import io
 import sys
+import tokenize
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -41,7 +43,7 @@ def _run_file(path: Path, source: bytes) -> ModuleType:
 
 
 def sources_of(definition: Any) -> list[str] | None:
-    """The file that defines a class or function, and the files of its own folder or package that it imports.
+    """Hashes of the file that defines a class or function, and of those in its folder or package that it imports.
 
     Comments are left out, so they don't invalidate results. None where there is no file, as in a notebook.
     """
@@ -51,13 +53,15 @@ def sources_of(definition: Any) -> list[str] | None:
         return None
     package = module.__package__ or ""
     root = Path(file).parents[package.count(".") + 1 if package else 0]
+    # A script's neighbours are its own; those of a package, or of an installed module, are other projects.
+    script = not package and root.name not in ("site-packages", "dist-packages")
     found: dict[Path, str] = {}
     queue = [Path(file)]
     while queue:
         path = queue.pop()
         if path not in found:
             found[path], names = _parse(path.read_bytes(), ".".join(path.parent.relative_to(root).parts))
-            own = [name for name in names if not package or name.split(".")[0] == package.split(".")[0]]
+            own = [name for name in names if script or name.split(".")[0] == package.split(".")[0]]
             stems = [root.joinpath(*name.split(".")) for name in own]
             queue += [
                 file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.is_file()
@@ -67,11 +71,18 @@ def sources_of(definition: Any) -> list[str] | None:
 
 @cache
 def _parse(source: bytes, package: str) -> tuple[str, list[str]]:
-    tree, names = ast.parse(source), []
-    for node in ast.walk(tree):
+    """A hash of the code, and the modules that it imports."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.level <= len(package.split(".")) * bool(package):
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
-    return ast.unparse(tree), names
+    tokens = tokenize.tokenize(io.BytesIO(source).readline)
+    kept = [
+        (tokenize.tok_name[token.type], token.string.strip("\r\n"))
+        for token in tokens
+        if token.type not in (tokenize.COMMENT, tokenize.NL)
+    ]
+    return hashlib.sha256(repr(kept).encode()).hexdigest(), names

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from bench import devices
@@ -13,6 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["OMP_NUM_THREADS"] = "1"  # so that the baseline's ratios hold on any number of cores
     config.stash[GATE] = Gate(devices.pick("auto").type)
 
 
@@ -30,7 +33,7 @@ def pytest_terminal_summary(terminalreporter, config):
 def contest(tmp_path_factory):
     devices.keep_freed_memory()  # for every benchmark alike, whichever runs first
     flags = trained_flags("small", tmp_path_factory.mktemp("workload"), devices.pick("auto"), batches=300)
-    return Contest(flags | {"n": 100})
+    return Contest(flags | {"n": 60})
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 
-from bench import timing
+from bench import imports, timing
 from bench.store import FORMAT, Store
 from tests import helpers
 from tests.helpers import MODELS, PLUGINS, cli, refusal, run, samples, written
@@ -83,6 +83,12 @@ def test_new_weights_or_an_edited_plugin_or_its_helper_are_computed_afresh(toy):
     assert run(*flags)["Detach"]["correct"]["clean"] == 0
     model.write_text(model.read_text().replace("weight = 4 *", "weight = -4 *"))
     assert run(*flags)["none"]["correct"]["clean"] == 0
+
+
+def test_an_installed_one_file_module_does_not_count_other_projects_as_its_source():
+    import isympy  # one file in site-packages, which imports all of SymPy
+
+    assert len(imports.sources_of(isympy.main)) == 1
 
 
 def flip_a_byte(file):
