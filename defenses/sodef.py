@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchdiffeq import odeint, odeint_adjoint
+from torchdiffeq import odeint
 
 from defenses.base import Model, NewHead, State, Train, require_positive
 
@@ -74,7 +74,9 @@ class Flow(nn.Module):
     def solve(self, start: Tensor, solver: str) -> Tensor:
         times = start.new_tensor([0.0, END_TIME])
         if solver == "dopri5":
-            path: Tensor = odeint_adjoint(self, start, times, rtol=1e-3, atol=1e-3, method="dopri5")
+            # Not the published adjoint: run backward, a stable flow diverges, and its gradients are noise.
+            # A fixed first step keeps direct gradients from leaking between images.
+            path: Tensor = odeint(self, start, times, rtol=1e-3, atol=1e-3, options={"first_step": STEP})
         else:
             # Without step_size, rk4 silently takes one step.
             path = odeint(self, start, times, method="rk4", options={"step_size": STEP})

@@ -128,6 +128,9 @@ def test_sodef_is_stable_accurate_and_solved_as_torchdiffeq_would(model, train, 
     torch.testing.assert_close(*ends, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(*(torch.autograd.grad(end.sum(), starts)[0] for end in ends), atol=1e-3, rtol=1e-3)
 
+    slopes = [torch.autograd.grad(flow.solve(starts, solver).sum(), starts)[0] for solver in ("rk4", "dopri5")]
+    assert torch.cosine_similarity(*slopes).min() > 0.99
+
     images, labels = digits("test").images(), digits("test").labels
     for solver in ("rk4", "dopri5"):
         defended = sodef.Sodef(solver=solver).wrap(model, state)
