@@ -70,7 +70,8 @@ def test_status_sees_running_work_and_ctrl_c_or_a_kill_leaves_no_worker(toy):
     flags = [*toy, "--attacks", f"{PLUGINS}:Held", "--no-tracking", "--workers", 2]
     Path("hold").touch()
     for stop, exit_status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
-        process = start("run", *flags)
+        # A shell starts background jobs, CI's among them, with Ctrl-C ignored.
+        process = start("run", *flags, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
         wait_for(lambda: len(list(Path().glob("held-*"))) == 2)
         status = cli("status").out
         assert "1 done, 2 running, 0 failed, 0 left" in status
