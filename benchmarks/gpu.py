@@ -1,6 +1,6 @@
 """All the GPU checks, with no network and no MLflow: python -m benchmarks.gpu
 
-It runs every defence and attack on the device and verifies their evidence on the CPU. Then it compares speeds and
+It runs every defence and most attacks on the device, and verifies evidence on the CPU. Then it compares speeds and
 overheads on WRN-28-10, briefly trained here on enlarged digits. `--device cpu --small` rehearses it without a GPU.
 """
 
