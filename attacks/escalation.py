@@ -17,6 +17,8 @@ QUERIES = (200, 1000, 5000)
 class GrowingSquare:
     """Square with ever more queries, for as long as each round breaks an image."""
 
+    version: ClassVar = 1
+    relies_on: ClassVar = "queries"
     cost: ClassVar = (QUERIES[0], 0)
 
     def stages(self) -> dict[str, Attack]:

@@ -17,6 +17,9 @@ class Fast:
     caution: float = CAUTION
     """How many times the measured gain of further steps a pair may still be short by, and yet go on."""
 
+    version: ClassVar = 1
+    relies_on: ClassVar[str] = "gradients"
+    escalates_to: ClassVar[str | None] = "attacks.escalation:GrowingSquare"
     cost: ClassVar = (40, 45)
     uses_hints: ClassVar = "defended"
     gradients: ClassVar = "direct"
@@ -33,6 +36,9 @@ class Fast:
 class Eot(Fast):
     """`fast` with gradients averaged over several draws (Athalye et al., ICML 2018), for randomised defences."""
 
+    relies_on: ClassVar = "adapted-gradients"
+    added_for: ClassVar = "randomness"
+    escalates_to: ClassVar = None
     cost: ClassVar = (320, 360)
     gradients: ClassVar = "averaged"
 
@@ -41,4 +47,7 @@ class Eot(Fast):
 class Bpda(Fast):
     """`fast` with the gradients of a surrogate (Athalye et al., ICML 2018), for defences that have none."""
 
+    relies_on: ClassVar = "adapted-gradients"
+    added_for: ClassVar = "missing-gradients"
+    escalates_to: ClassVar = None
     gradients: ClassVar = "surrogate"

@@ -30,6 +30,8 @@ _SILENT = logging.Logger("autoattack", logging.CRITICAL)
 class ApgdCe:
     """APGD on the cross-entropy: 100 iterations, one run."""
 
+    version: ClassVar = 1
+    relies_on: ClassVar = "gradients"
     cost: ClassVar = (102, 101)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
@@ -40,6 +42,9 @@ class ApgdCe:
 class ApgdDlr:
     """APGD on the untargeted DLR loss: 100 iterations, one run."""
 
+    version: ClassVar = 1
+    relies_on: ClassVar = "gradients"
+    min_classes: ClassVar = DLR_MIN_CLASSES
     cost: ClassVar = (102, 101)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
@@ -50,6 +55,9 @@ class ApgdDlr:
 class ApgdTargeted:
     """APGD on the targeted DLR loss, once for each of the top 9 wrong classes."""
 
+    version: ClassVar = 1
+    relies_on: ClassVar = "gradients"
+    min_classes: ClassVar = DLR_MIN_CLASSES
     cost: ClassVar = (919, 909)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
@@ -61,6 +69,8 @@ class ApgdTargeted:
 class FabTargeted:
     """FAB, once for each of the top 9 wrong classes."""
 
+    version: ClassVar = 1
+    relies_on: ClassVar = "gradients"
     cost: ClassVar = (1828, 900)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
@@ -75,6 +85,10 @@ class Square:
 
     queries: int = 5000
 
+    version: ClassVar = 1
+    relies_on: ClassVar = "queries"
+    added_for: ClassVar = "baseline-without-gradients"
+
     def __post_init__(self) -> None:
         if self.queries < 1:
             raise ValueError("queries must be at least 1")
@@ -84,9 +98,8 @@ class Square:
         return self.queries + 3, 0
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        if context.threat.norm == "L2" and images.shape[2] < 5:
-            raise ValueError("Square in L2 needs images at least 5 pixels high")
-        attack = _Square(model, p_init=0.8, n_queries=self.queries, resc_schedule=False, **_settings(context, images))
+        square = _SQUARES[context.threat.norm]
+        attack = square(model, p_init=0.8, n_queries=self.queries, resc_schedule=False, **_settings(context, images))
         return _perturb(attack, images, labels)
 
 
@@ -204,10 +217,17 @@ class _Square(SquareAttack):  # type: ignore[misc]
         lead = -losses.margin(self.predict(points), labels).nan_to_num(1.0)
         return lead, lead.clone()
 
+
+class _L2Square(_Square):
     def attack_single_run(self, images: Tensor, labels: Tensor) -> tuple[None, Tensor]:
-        """In Linf, the library's loop draw for draw, but touching only the square: it rewrites every pixel."""
-        if self.norm != "Linf":
-            return None, super().attack_single_run(images, labels)[1]
+        if images.shape[2] < 5:
+            raise ValueError("Square in L2 needs images at least 5 pixels high")
+        return None, super().attack_single_run(images, labels)[1]
+
+
+class _LinfSquare(_Square):
+    def attack_single_run(self, images: Tensor, labels: Tensor) -> tuple[None, Tensor]:
+        """The library's loop draw for draw, but touching only the square: it rewrites every pixel."""
         _, channels, height, width = images.shape
         result = (images + self.eps * self.random_choice([len(images), channels, 1, width])).clamp(0, 1)
         rows, lead = torch.arange(len(images), device=images.device), self.margin_and_loss(result, labels)[0]
@@ -229,3 +249,6 @@ class _Square(SquareAttack):  # type: ignore[misc]
             lead = torch.minimum(lead, tried)
         result[rows] = points
         return None, result
+
+
+_SQUARES = {"Linf": _LinfSquare, "L2": _L2Square}

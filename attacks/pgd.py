@@ -17,6 +17,8 @@ STEPS_AND_SIZE = {"Linf": (40, 1 / 4), "L2": (100, 1 / 5)}
 class Pgd:
     """PGD on the cross-entropy: 40 steps of eps/4 in Linf, 100 of eps/5 in L2."""
 
+    version: ClassVar = 1
+    relies_on: ClassVar = "gradients"
     cost: ClassVar = (70, 70)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:

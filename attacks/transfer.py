@@ -20,6 +20,9 @@ STEPS = 10
 class Transfer:
     """Shows the defence the points of highest loss on the undefended model, also where that attack failed."""
 
+    version: ClassVar = 1
+    relies_on: ClassVar = "transfer"
+    added_for: ClassVar = "doubtful-gradients"
     cost: ClassVar = (TARGETED_POINTS + 1, 0)
     uses_hints: ClassVar = "always"
 
@@ -31,6 +34,7 @@ class Transfer:
 class HighestLoss:
     """Makes the hints: a point for the margin, for each runner-up target, and for the cross-entropy."""
 
+    version: ClassVar = 1
     cost: ClassVar = (90, 90)
     gradients: ClassVar = "direct"
 

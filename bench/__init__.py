@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from bench.api import evaluate
     from bench.errors import InputError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "evaluate"]
 
 
@@ -34,3 +34,4 @@ def __getattr__(name: str) -> Any:
 
 
 _claim_sibling_packages()
+importlib.import_module("bench.released").install()

@@ -5,8 +5,11 @@ import sys
 def main() -> None:
     # Last, not first: the working folder's modules stay importable without shadowing any library.
     sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd())] + [os.getcwd()]
-    from bench.cli import run_cli
+    from bench.cli.main import run_cli
+    from bench.machine import crashes
 
+    if sys.argv[1:2] in (["run"], ["check"], ["verify"]):  # these run users' code
+        crashes.supervise()
     run_cli()
 
 

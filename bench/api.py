@@ -10,12 +10,21 @@ import pandas as pd
 import torch
 from torch import nn
 
-from bench import config, devices, registry, results, runner, suite
-from bench.config import ModelSpec, Named
+from bench.cli import progress
 from bench.data.split import Split, make_split
 from bench.errors import InputError
+from bench.experiment import config, imports, registry, suite
+from bench.experiment.config import ModelSpec, Named
+from bench.experiment.plugins import Plugins
+from bench.machine import devices
 from bench.models.loading import frozen_copy
-from bench.subject import Subject
+from bench.models.runtime import Runtime
+from bench.models.subject import Subject
+from bench.models.subjects import Subjects
+from bench.running.coordinator import Coordinator
+from bench.store.store import Store
+from bench.views import results
+from defenses.base import Defense
 from reports import summary
 
 _IN_MEMORY = "<in memory>:"
@@ -47,25 +56,31 @@ def evaluate(
     experiment, resources = suite.resolve(
         None, flags | {"eps": eps, "seed": seed, "device": device, "batch_size": batch_size}
     )
-    provided = {}
-    for label, defense in objects.items():
-        if label == "none":
-            raise InputError('The label "none" is the baseline\'s. Choose another.')
-        if isinstance(defense, str):
-            defense = registry.DEFENSES.build(registry.DEFENSES.name(defense, Path.cwd()).source)
-        registry.DEFENSES.require_interface(defense, label)
-        provided[_IN_MEMORY + label] = defense
+    if "none" in objects:
+        raise InputError('The label "none" is the baseline\'s. Choose another.')
     spec = ModelSpec(label=type(model).__name__, source=_IN_MEMORY, dataset="tensors")
     named = [Named(label=label, source=_IN_MEMORY + label) for label in objects]
     experiment = experiment.model_copy(update={"models": (spec,), "defenses": (*experiment.defenses, *named)})
+    runtime = Runtime.of(experiment, resources, devices.pick(resources.device), devices.cores())
 
-    with tempfile.TemporaryDirectory() as scratch, devices.seeded(0):
-        session = runner.open_session(experiment, resources, Path(out or scratch))
+    with tempfile.TemporaryDirectory() as scratch, devices.seeded(0), imports.frozen():
+        store = Store(Path(out or scratch))
+        plugins = Plugins(experiment, {_IN_MEMORY + label: _defense(item, label) for label, item in objects.items()})
         test, training = _split(images, labels, "images"), None if train is None else _split(*train, "train")
-        subject = Subject(spec.label, frozen_copy(model, "model"), "", test, lambda: training, None, session.device)
-        session.provided = provided | {_IN_MEMORY: subject}
-        rows = results.load(session.store, runner.run(session))
+        subject = Subject(spec.label, frozen_copy(model, "model"), "", test, lambda: training, None, runtime.device)
+        subjects = Subjects(experiment, runtime.device, {_IN_MEMORY: subject})
+        coordinator = Coordinator(experiment, resources, store, runtime, plugins, subjects)
+        manifest, plans = coordinator.run(monitor=progress.monitor)
+        rows = results.load(store, manifest, plans=plans)
     return pd.DataFrame([summary.flatten(record) for record in summary.summarise(rows)])
+
+
+def _defense(item: Any, label: str) -> Defense:
+    defense: Defense = (
+        registry.DEFENSES.build(registry.DEFENSES.name(item, Path.cwd()).source) if isinstance(item, str) else item
+    )
+    registry.DEFENSES.require_interface(defense, label)
+    return defense
 
 
 def _split(images: Any, labels: Any, origin: str) -> Split:

@@ -9,6 +9,10 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the cure; the command exits with status 2."""
 
 
+PLUGIN_ERRORS = (Exception, SystemExit)
+"""What users' code may raise. Its `sys.exit` must not end our run."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     names = {candidate.lower(): candidate for candidate in known}
     nearest = [names[match] for match in difflib.get_close_matches(name.lower(), names, cutoff=0.5)]

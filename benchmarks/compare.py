@@ -2,7 +2,7 @@
 
 import argparse
 
-from bench import devices
+from bench.machine import devices
 from benchmarks.contest import Contest, Score
 
 

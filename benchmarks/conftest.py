@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from bench import devices
+from bench.machine import devices
 from benchmarks.contest import Contest
 from benchmarks.gate import Gate
 from benchmarks.gpu import trained_flags

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 from pyautoattack import AutoAttack
 
-from bench import devices, results, runner, suite
+from bench.machine import devices
+from bench.views import results
+from bench import runner
+from bench.experiment import suite
 from bench.jobs import run_job
 from bench.models.classifier import Classifier, Head, Passes
 from bench.prepare import prepare

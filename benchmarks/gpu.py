@@ -12,12 +12,15 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from bench import devices, registry, results, runner
+from bench.machine import devices
+from bench.experiment import registry
+from bench.views import results
+from bench import runner
 from bench.errors import InputError
 from bench.models.zoo import ZooModel
 from bench.session import Session
 from bench.training.networks import small
-from bench.verify import verify
+from bench.audit.verify import verify
 from benchmarks import workload
 from benchmarks.compare import print_scores
 from benchmarks.contest import Contest

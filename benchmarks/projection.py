@@ -9,7 +9,7 @@ from attacks.escalation import GrowingSquare
 from attacks.fast import Fast
 from attacks.library import ApgdDlr, AutoAttack
 from attacks.transfer import HighestLoss
-from bench import suite
+from bench.experiment import suite
 from bench.models.zoo import ZooModel
 from reports import published
 

@@ -6,8 +6,10 @@ from functools import cache
 import pytest
 import torch
 
-from bench import devices, fitting, timing
-from bench.defended import Defended
+from bench.machine import devices
+from bench import fitting
+from bench.planning import timing
+from bench.models.defended import Defended
 
 
 @pytest.fixture(scope="module")

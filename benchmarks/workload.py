@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bench import devices
+from bench.machine import devices
 from bench.data.sources import digits
 from bench.data.split import Split
 from bench.training import recipes

@@ -17,6 +17,7 @@ class AntiAdv:
     k: int = 2
     alpha: float = 0.15
 
+    version: ClassVar = 1
     needs: ClassVar = frozenset[str]()
 
     def __post_init__(self) -> None:

@@ -44,7 +44,7 @@ class Train(Protocol):
         ...
 
     def shared(self, name: str, compute: Callable[[], State]) -> State:
-        """Runs `compute` once per model and training split, whichever defence asks."""
+        """Runs `compute` once per model and run, whichever defence asks."""
         ...
 
     def count_robust(self, candidates: Sequence[nn.Module], rows: Tensor) -> list[int]:
@@ -53,14 +53,18 @@ class Train(Protocol):
 
 
 class Defense(Protocol):
-    """Optional extras: `needs`, a set of "head", "train" and "threat"; `randomized = True`; and
-    `surrogate(model, state)`, a differentiable stand-in for what `wrap` returns.
-    """
+    """docs/extending.md lists what it may declare, such as its `needs`."""
 
     def fit(self, model: Model, train: Train) -> State: ...
 
     def wrap(self, model: Model, state: State) -> nn.Module:
         """The defended classifier. Never changes `model`."""
+        ...
+
+
+class WithSurrogate(Defense, Protocol):
+    def surrogate(self, model: Model, state: State) -> nn.Module:
+        """A differentiable stand-in for what `wrap` returns."""
         ...
 
 

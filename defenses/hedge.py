@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from defenses.base import Model, State, Train, require_positive
 
+EUCLIDEAN = {"Linf": False, "L2": True}
+
 
 @dataclass(frozen=True)
 class Hedge:
@@ -15,6 +17,7 @@ class Hedge:
 
     steps: int = 20
 
+    version: ClassVar = 1
     needs: ClassVar = {"threat"}
     randomized: ClassVar = True
 
@@ -23,7 +26,7 @@ class Hedge:
 
     def fit(self, model: Model, train: Train) -> State:
         norm, eps = train.threat
-        return {"radius": torch.tensor(eps, dtype=torch.float64), "euclidean": torch.tensor([norm == "L2"])}
+        return {"radius": torch.tensor(eps, dtype=torch.float64), "euclidean": torch.tensor([EUCLIDEAN[norm]])}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
         return _Hedged(model, self.steps, float(state["radius"]), bool(state["euclidean"]))

@@ -12,6 +12,7 @@ class LogitScale:
 
     scale: float = 1000.0
 
+    version: ClassVar = 1
     needs: ClassVar = frozenset[str]()
 
     def __post_init__(self) -> None:

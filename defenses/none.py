@@ -10,6 +10,7 @@ from defenses.base import Model, State, Train
 class NoDefense:
     """The model as it is: the baseline of every comparison."""
 
+    version: ClassVar = 1
     needs: ClassVar = frozenset[str]()
 
     def fit(self, model: Model, train: Train) -> State:

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -9,6 +10,8 @@ from defenses.rfi import Rfi
 @dataclass(frozen=True)
 class RandomSubspace(Rfi):
     """A control for RFI: projects the last layer on a random subspace of the rank that RFI keeps."""
+
+    version: ClassVar = 1
 
     def fit(self, model: Model, train: Train) -> State:
         rfi, weight = super().fit(model, train), model.head.weight

@@ -15,6 +15,7 @@ class Rfi:
 
     k: int | None = None
 
+    version: ClassVar = 1
     needs: ClassVar = {"head", "train"}
 
     def __post_init__(self) -> None:

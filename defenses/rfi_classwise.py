@@ -14,6 +14,7 @@ from defenses.rfi import training_spectrum
 class RfiClasswise:
     """Projects each class's weights on that class's own most robust direction."""
 
+    version: ClassVar = 1
     needs: ClassVar = {"head", "train"}
 
     def fit(self, model: Model, train: Train) -> State:

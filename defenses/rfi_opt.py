@@ -21,6 +21,7 @@ class RfiOpt:
     holdout: int = 1000
     """At most a fifth of the training split."""
 
+    version: ClassVar = 1
     needs: ClassVar = {"head", "train", "threat"}
 
     def __post_init__(self) -> None:

@@ -27,6 +27,7 @@ class Sodef:
     """Default: 64, or 128 for 100 classes, and never more than the features' width."""
     solver: Literal["rk4", "dopri5"] = "rk4"
 
+    version: ClassVar = 1
     needs: ClassVar = {"head", "train"}
 
     def __post_init__(self) -> None:
@@ -196,7 +197,8 @@ def _minimise(loss: Callable[[Tensor], Tensor], optimizer: torch.optim.Optimizer
         with torch.enable_grad():
             torch.autograd.backward(loss(rows))
         optimizer.step()
-        for mean, parameter in zip(means, parameters, strict=True) if step >= first else ():
-            mean.lerp_(parameter.detach(), 1 / (step - first + 1))
+        if step >= first:
+            for mean, parameter in zip(means, parameters, strict=True):
+                mean.lerp_(parameter.detach(), 1 / (step - first + 1))
     for mean, parameter in zip(means, parameters, strict=True):
         parameter.data = mean

@@ -16,6 +16,7 @@ class Tte:
 
     pad: int = 4
 
+    version: ClassVar = 1
     needs: ClassVar = frozenset[str]()
 
     def __post_init__(self) -> None:

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from reports import statistics
-from reports.rows import BASELINE, Mask, Row
+from reports import statistics, undeclared
+from reports.rows import BASELINE, Approach, Mask, Row
+from reports.undeclared import GRADIENT_STAGES as GRADIENT_STAGES
 
 EXPLANATIONS = {
     "transfer-beats-direct": "Examples made for the undefended model beat direct attacks: trust the worst case.",
-    "square-beats-gradients": "The gradient-free Square attack broke images that the gradient attacks missed.",
+    "square-beats-gradients": "A gradient-free attack, such as Square, broke images that the gradient attacks missed.",
     "no-gradients": "Input gradients are zero or missing, so gradient attacks fail for no good reason.",
     "non-finite-gradients": "Input gradients are NaN or infinite, so gradient attacks fail for no good reason.",
     "saturated-loss": "The logits are so large that the cross-entropy has no gradient, which blinds APGD-CE and PGD.",
@@ -22,8 +23,8 @@ EXPLANATIONS = {
     "few-classes": "With under 4 classes, DLR stages use the margin loss, so this isn't standard AutoAttack.",
     "invalid-examples": "An attack returned images outside [0, 1] or the eps ball; they were ignored.",
     "reduced-precision": "Attacks searched in TF32 or bf16, so this isn't the standard protocol; float32 judged.",
+    "noisy-timing": "The machine was too busy to time this row, so distrust its cost. The next run times it again.",
 }
-GRADIENT_STAGES = {"apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "pgd", "fast"}
 # The AutoAttack library's own threshold for its warning about Square.
 SQUARE_SHARE = 0.002
 
@@ -42,31 +43,37 @@ def far_from_published(correct: int, n: int, percent: float) -> bool:
 
 def of_row(row: Row, base: Row, published: dict[str, float] | None) -> list[str]:
     clean = int(row.correct["clean"].sum()) if "clean" in row.predictions else None
-    stages = [stage for stages in row.stages.values() for stage in stages]
     found = {
         "transfer-beats-direct": row.defense != BASELINE and _transfer_wins(row, base),
-        "square-beats-gradients": _only_by(row, "square").sum() > SQUARE_SHARE * row.n,
+        "square-beats-gradients": _only_by(row, "queries").sum() > SQUARE_SHARE * row.n,
         "non-finite-logits": any((predictions < 0).any() for predictions in row.predictions.values()),
         "near-chance": clean is not None and near_chance(clean, row.n, row.classes),
         "far-from-published": clean is not None and published and far_from_published(clean, row.n, published["clean"]),
-        "few-classes": row.classes < 4 and ("apgd-dlr" in stages or "apgd-t" in stages),
+        "few-classes": row.approaches is None and undeclared.had_too_few_classes(row),
         "reduced-precision": row.precision != "float32" and len(row.predictions) > 1,
+        "noisy-timing": row.timing and row.timing.get("noisy"),
     }
     return [name for name in EXPLANATIONS if name in row.flags or found.get(name)]
 
 
-def _only_by(row: Row, stage: str) -> Mask:
-    """The images that resisted every gradient attack, and fell at `stage`."""
-    direct = [mask for stages in row.stages.values() for name, mask in stages.items() if name in GRADIENT_STAGES]
-    fallen = []
-    for stages in row.stages.values():
-        before = row.correct["clean"]
-        for name, mask in stages.items():
-            fallen += [before & ~mask] * (name == stage)
-            before = mask
-    if not direct or not fallen:
+def _only_by(row: Row, approach: Approach) -> Mask:
+    """The images that resisted every attack on the defence's own gradients, and fell at a stage with `approach`."""
+    clean = row.correct.get("clean")
+    if clean is None:
         return np.zeros(row.n, bool)
-    only: Mask = np.logical_and.reduce(direct) & np.logical_or.reduce(fallen)
+    approaches = undeclared.approaches(row) if row.approaches is None else row.approaches
+    resisted, fallen = [], []
+    for attack, stages in row.stages.items():
+        before = clean
+        for stage, standing in stages.items():
+            if approaches[attack][stage] == "gradients":
+                resisted.append(standing)
+            if approaches[attack][stage] == approach:
+                fallen.append(before & ~standing)
+            before = standing
+    if not resisted or not fallen:
+        return np.zeros(row.n, bool)
+    only: Mask = np.logical_and.reduce(resisted) & np.logical_or.reduce(fallen)
     return only
 
 

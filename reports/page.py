@@ -3,8 +3,8 @@
 import base64
 import io
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import numpy as np
@@ -26,7 +26,7 @@ TEXT_FILES = {
 OPTIONAL_FILES = {f"{name}.{kind}" for name in plots.NAMES for kind in ("png", "pdf")}
 
 
-def bundle(rows: list[Row], provenance: dict[str, Any]) -> dict[str, bytes]:
+def bundle(rows: list[Row], provenance: Mapping[str, object]) -> dict[str, bytes]:
     """File name -> content: the page, its plots as PNG and PDF, and the tables."""
     records = summary.summarise(rows)
     figures = plots.draw_all(records, rows)

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from reports.published import COLUMNS
+from reports.records import Record
 from reports.rows import BASELINE, Mask, Row
-from reports.summary import Record
 from reports.tables import TITLES
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -97,14 +97,12 @@ class _Painter:
         }
 
     def _tradeoff(self, axes: Axes, records: list[Record]) -> None:
-        timed = [record for record in records if record["timing"]]
-        for record in timed:
+        timed = [(record, record["overhead"]) for record in records if record["overhead"]]
+        for record, overhead in timed:
             worst, (low, high) = _percent(record, "worst"), record["intervals"]["worst"]
             errors = [[worst - 100 * low], [100 * high - worst]]
-            axes.errorbar(
-                record["overhead"], worst, errors, capsize=2, linewidth=0.8, linestyle="", **self._style(record)
-            )
-        overheads = [1, *(record["overhead"] for record in timed)]
+            axes.errorbar(overhead, worst, errors, capsize=2, linewidth=0.8, linestyle="", **self._style(record))
+        overheads = [1, *(overhead for _, overhead in timed)]
         axes.set_xscale("log", base=2)
         axes.set_xlim(0.8 * min(overheads), 1.3 * max(2, *overheads))
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
@@ -121,11 +119,10 @@ class _Painter:
         axes.set_ylabel("Accuracy (%)")
 
     def _published(self, axes: Axes, pairs: list[tuple[Record, str]]) -> None:
-        for record, column in pairs:
-            axes.plot(
-                record["published"][column], _percent(record, column), linestyle="", markersize=4, **self._style(record)
-            )
-        axes.axline((pairs[0][0]["published"][pairs[0][1]],) * 2, slope=1, color="grey", linewidth=0.6)
+        figures = [(record["published"] or {})[column] for record, column in pairs]
+        for figure, (record, column) in zip(figures, pairs, strict=True):
+            axes.plot(figure, _percent(record, column), linestyle="", markersize=4, **self._style(record))
+        axes.axline((figures[0], figures[0]), slope=1, color="grey", linewidth=0.6)
         axes.set(xlabel="Published (%)", ylabel="Measured (%)")
 
     def _eps_sweep(self, axes: Axes, records: list[Record]) -> None:
@@ -148,7 +145,8 @@ def _stage_masks(row: Row) -> dict[str, Mask]:
 
 
 def _by_k(records: list[Record]) -> dict[int, Record]:
-    return dict(sorted({r["params"]["k"]: r for r in records if r["defense"].partition("@")[0] == "rfi"}.items()))
+    rfi = [record for record in records if record["defense"].partition("@")[0] == "rfi"]
+    return dict(sorted({k: record for record in rfi if isinstance(k := record["params"].get("k"), int)}.items()))
 
 
 def _k_sweep(axes: Axes, records: list[Record]) -> None:
@@ -164,7 +162,11 @@ def _k_sweep(axes: Axes, records: list[Record]) -> None:
 
 
 def _spectrum(axes: Axes, rows: list[Row]) -> None:
-    row = min(rows, key=lambda row: abs(row.params.get("k", math.inf) - row.classes))
+    def distance_from_default(row: Row) -> float:
+        k = row.params.get("k")
+        return abs(k - row.classes) if isinstance(k, int) else math.inf
+
+    row = min(rows, key=distance_from_default)
     assert row.spectrum is not None
     values, kept = row.spectrum
     # Dead features leave eigenvalues that are only rounding.

@@ -1,13 +1,18 @@
 """What a report is made from."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import JsonValue
+
+from reports.records import Timing
 
 Mask = NDArray[np.bool_]
 BASELINE = "none"
+Approach = Literal["gradients", "adapted-gradients", "queries", "transfer"]
+"""What an attack relies on: the defence's own gradients, averaged or surrogate ones, its outputs, or another model."""
 
 
 class Example(NamedTuple):
@@ -35,8 +40,8 @@ class Row:
     seed: int = 0
     precision: str = "float32"
     from_zoo: bool = False
-    params: dict[str, Any] = field(default_factory=dict)
-    fitted: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, JsonValue] = field(default_factory=dict)
+    fitted: dict[str, JsonValue] = field(default_factory=dict)
     flags: list[str] = field(default_factory=list)
     """Those seen while running; more follow from the results."""
     labels: NDArray[np.int64] | None = None
@@ -49,10 +54,12 @@ class Row:
     passes: dict[str, dict[str, int]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     passes_per_prediction: dict[str, float] | None = None
-    timing: dict[str, Any] | None = None
+    timing: Timing | None = None
     versions: dict[str, str] = field(default_factory=dict)
     spectrum: tuple[NDArray[np.float64], Mask] | None = None
     examples: list[Example] = field(default_factory=list)
+    approaches: dict[str, dict[str, Approach | None]] | None = None
+    """What each stage declared, laid out like `stages`. None for rows from before attacks declared it."""
 
     @property
     def group(self) -> tuple[str, str, str, str]:
@@ -63,6 +70,6 @@ class Row:
     def correct(self) -> dict[str, Mask]:
         masks: dict[str, Mask] = {name: predictions == self.labels for name, predictions in self.predictions.items()}
         # With an attack missing, a worst case would overstate robustness.
-        if len(masks) > 1 and not self.pending and not self.failed.keys() - {"timing"}:
+        if "clean" in masks and len(masks) > 1 and not self.pending and not self.failed.keys() - {"timing"}:
             masks["worst"] = np.logical_and.reduce(list(masks.values()))
         return masks

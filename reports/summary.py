@@ -1,12 +1,12 @@
-"""One record per table row: the `json` format, from which every table, plot and MLflow run is made."""
+"""Turns per-image results into one record per table row, each compared with its baseline."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Mapping
 
 from reports import flags, published, statistics
+from reports.records import Comparison
+from reports.records import Record as Record
 from reports.rows import BASELINE, Row
-
-Record = dict[str, Any]
 
 
 def summarise(rows: list[Row]) -> list[Record]:
@@ -21,10 +21,10 @@ def summarise(rows: list[Row]) -> list[Record]:
     return records
 
 
-def _compare(base: Row, defended: list[Row]) -> dict[str, Record]:
+def _compare(base: Row, defended: list[Row]) -> dict[str, Comparison]:
     """Every defence in the group counts toward the correction, finished or not."""
     reference = base.correct.get("worst")
-    comparisons: dict[str, Record] = {}
+    comparisons: dict[str, Comparison] = {}
     for row in defended:
         worst = row.correct.get("worst")
         if reference is not None and worst is not None:
@@ -35,19 +35,24 @@ def _compare(base: Row, defended: list[Row]) -> dict[str, Record]:
                 "won": won,
                 "lost": lost,
                 "p": statistics.mcnemar(won, lost),
+                "p_adjusted": 1.0,
             }
-    adjusted = statistics.holm([comparisons.get(row.defense, {"p": 1.0})["p"] for row in defended])
-    for row, p in zip(defended, adjusted, strict=True):
-        if comparison := comparisons.get(row.defense):
-            direction = "better" if comparison["change"] > 0 else "worse"
-            comparison |= {"p_adjusted": p, "verdict": direction if p <= statistics.ALPHA else "no evidence"}
+    p_values = [comparisons[row.defense]["p"] if row.defense in comparisons else 1.0 for row in defended]
+    for row, adjusted in zip(defended, statistics.holm(p_values), strict=True):
+        if row.defense in comparisons:
+            comparisons[row.defense]["p_adjusted"] = adjusted
     return comparisons
 
 
-def _record(row: Row, base: Row, comparison: Record | None) -> Record:
+def _verdict(comparison: Comparison) -> str:
+    if comparison["p_adjusted"] > statistics.ALPHA:
+        return "no evidence"
+    return "better" if comparison["change"] > 0 else "worse"
+
+
+def _record(row: Row, base: Row, comparison: Comparison | None) -> Record:
     correct = {name: int(mask.sum()) for name, mask in row.correct.items()}
     figures = published.lookup(row.dataset, row.model, row.defense, row.norm, row.radius) if row.from_zoo else None
-    comparison = dict(comparison or {})
     return {
         "dataset": row.dataset,
         "model": row.model,
@@ -63,8 +68,8 @@ def _record(row: Row, base: Row, comparison: Record | None) -> Record:
         "latency_ms": row.timing["batched"]["median_ms"] if row.timing else None,
         "overhead": row.timing["batched"]["overhead"] if row.timing else None,
         "flags": flags.of_row(row, base, figures),
-        "verdict": comparison.pop("verdict", None),
-        "comparison": comparison or None,
+        "verdict": _verdict(comparison) if comparison else None,
+        "comparison": comparison,
         "intervals": {name: list(statistics.wilson(count, row.n)) for name, count in correct.items()},
         "stages": {
             name: {stage: int(mask.sum()) for stage, mask in stages.items()}
@@ -84,16 +89,16 @@ def _record(row: Row, base: Row, comparison: Record | None) -> Record:
     }
 
 
-def flatten(record: Record) -> Record:
+def flatten(record: Record) -> dict[str, object]:
     """One level deep, for spreadsheets and DataFrames. Accuracies and changes are in percent."""
-    flat = {key: record[key] for key in ("dataset", "model", "defense", "norm", "eps", "n")}
+    flat = pick(record, "dataset", "model", "defense", "norm", "eps", "n")
     flat |= {name: 100 * count / record["n"] for name, count in record["correct"].items()}
     flat |= dict.fromkeys(record["failed"], "failed")
-    flat |= {key: record[key] for key in ("latency_ms", "overhead", "verdict")}
+    flat |= pick(record, "latency_ms", "overhead", "verdict")
     if comparison := record["comparison"]:
         low, high = comparison["interval"]
         flat |= {"change": 100 * comparison["change"], "change_low": 100 * low, "change_high": 100 * high}
-        flat |= {key: comparison[key] for key in ("won", "lost", "p_adjusted")}
+        flat |= pick(comparison, "won", "lost", "p_adjusted")
     flat["flags"] = " ".join(record["flags"])
     for name, (low, high) in record["intervals"].items():
         flat |= {f"{name}_low": 100 * low, f"{name}_high": 100 * high}
@@ -101,8 +106,12 @@ def flatten(record: Record) -> Record:
     return flat | {f"{name}_seconds": seconds for name, seconds in record["seconds"].items()}
 
 
+def pick(record: Mapping[str, object], *keys: str) -> dict[str, object]:
+    return {key: record[key] for key in keys}
+
+
 def measured_columns(records: list[Record]) -> list[str]:
     """The paper's columns, whether run or not, then any others, then the worst case."""
-    names = [name for record in records for part in ("correct", "failed", "pending") for name in record[part]]
+    names = [name for record in records for name in (*record["correct"], *record["failed"], *record["pending"])]
     others = [name for name in dict.fromkeys(names) if name not in (*published.COLUMNS, "worst", "timing")]
     return [*published.COLUMNS, *others, "worst"]

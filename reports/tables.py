@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from reports import flags, published
-from reports.summary import Record, measured_columns
+from reports.records import Comparison, Record
+from reports.summary import measured_columns, pick
 
 TITLES = {
     "clean": "Clean",
@@ -125,17 +126,17 @@ def _with_interval(record: Record, name: str) -> str:
     return f"{100 * record['correct'][name] / record['n']:.1f} [{100 * low:.1f}, {100 * high:.1f}]"
 
 
-def _change(comparison: Record) -> str:
+def _change(comparison: Comparison) -> str:
     low, high = comparison["interval"]
     return f"{100 * comparison['change']:+.1f} [{100 * low:+.1f}, {100 * high:+.1f}]"
 
 
-def _compared(text: Callable[[Record], str]) -> Callable[[Record], str]:
+def _compared(text: Callable[[Comparison], str]) -> Callable[[Record], str]:
     return lambda record: text(record["comparison"]) if record["comparison"] else ""
 
 
 def _field(key: str) -> Callable[[Record], str]:
-    return lambda record: str(record[key])
+    return lambda record: str(pick(record, key)[key])
 
 
 def _seconds(name: str) -> Callable[[Record], str]:
@@ -146,7 +147,7 @@ def _milliseconds(value: float) -> str:
     return f"{value:.3g}" if 1e-4 <= value < 1000 else f"{value:.5f}" if value < 1 else f"{value:,.0f}"
 
 
-def _latency(record: Record, size: str) -> str:
+def _latency(record: Record, size: Literal["single", "batched"]) -> str:
     if not record["timing"]:
         return ""
     latency = record["timing"][size]
@@ -165,7 +166,7 @@ def _defense(record: Record) -> str:
 
 DEFENSE = Column("Defence", _defense, numeric=False)
 CLOCK = [
-    Column("Wall-clock ms", lambda record: _milliseconds(record["latency_ms"]) if record["timing"] else ""),
+    Column("Wall-clock ms", lambda record: _milliseconds(record["latency_ms"]) if record["latency_ms"] else ""),
     Column("Overhead", lambda record: f"{record['overhead']:.2f}x" if record["timing"] else ""),
 ]
 CHANGE = Column("Change [95%]", _compared(_change))

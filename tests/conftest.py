@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from bench import timing
+from bench.planning import timing
 from tests import helpers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from bench.cli import run_cli
+from bench.cli.main import run_cli
 from tests import models
 
 ROOT = Path(__file__).parent.parent

@@ -13,7 +13,8 @@ from attacks.fast import Fast
 from attacks.library import ApgdCe, Square
 from attacks.target import Target
 from attacks.transfer import HighestLoss
-from bench import demo, devices
+from bench.models import demo
+from bench.machine import devices
 from bench.data.sources import digits
 from tests import helpers, models
 from tests.helpers import PLUGINS, run, verdicts

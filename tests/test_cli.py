@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import suite
+from bench.experiment import suite
 from tests import helpers
 from tests.helpers import MODELS, PLUGINS, cli, refusal, run
 

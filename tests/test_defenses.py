@@ -5,7 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bench import demo, devices
+from bench.models import demo
+from bench.machine import devices
 from bench.data.sources import digits
 from bench.models.classifier import Classifier, Passes, find_head
 from defenses import rfi, sodef

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import bench
-from bench import registry, suite
+from bench.experiment import registry
+from bench.experiment import suite
 from bench.models import checkpoints, tuning, zoo
 from bench.models.classifier import Classifier, Passes, find_head
 from defenses import sodef

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from bench import devices
+from bench.machine import devices
 from tests import helpers
 from tests.helpers import PLUGINS, cli, finish, run, samples, start, wait_for, written
 

@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 import torch
 
-from bench import imports, timing
-from bench.store import FORMAT, Store
+from bench.experiment import imports
+from bench.planning import timing
+from bench.store.store import FORMAT, Store
 from tests import helpers
 from tests.helpers import MODELS, PLUGINS, cli, refusal, run, samples, written
 

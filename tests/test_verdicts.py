@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from attacks.target import Target
-from bench.judge import Judge
+from bench.models.judge import Judge
 from reports import statistics, summary
 from reports.rows import Row
 from tests import helpers, models

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bench import fingerprints
 from bench.errors import InputError
+from bench.experiment.identity.content import of_tensors
 
 CHANNELS = (1, 3)
 
@@ -29,9 +29,12 @@ class Split:
         chosen = self.pixels[rows]
         return chosen.float().div_(255) if chosen.dtype == torch.uint8 else chosen.clone()
 
+    def with_pixels(self, pixels: Tensor) -> "Split":
+        return Split(pixels, self.labels)
+
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprints.of_tensors({"pixels": self.pixels, "labels": self.labels})
+        return of_tensors({"pixels": self.pixels, "labels": self.labels})
 
     def require_labels_below(self, classes: int, name: str) -> None:
         low, high = int(self.labels.min()), int(self.labels.max())

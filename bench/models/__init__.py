@@ -1,1 +1,1 @@
-"""Loading classifiers, and the views of them that defences and attacks get."""
+"""Loading a classifier, putting it under a defence, and judging its predictions."""

@@ -51,6 +51,9 @@ class Mode:
 
 
 class Classifier(nn.Module):
+    unhashed = ("passes", "_head", "_mode", "_backbone")
+    """A defended model's identity rests on the network alone, so that this class can change."""
+
     def __init__(self, network: nn.Module, head: Head, passes: Passes, mode: Mode = Mode()) -> None:
         super().__init__()
         self.network, self.passes, self._head, self._mode = shallow_copy(network), passes, head, mode

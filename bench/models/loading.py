@@ -5,11 +5,13 @@ from pathlib import Path
 
 from torch import nn
 
-from bench import fingerprints, imports
-from bench.config import DEMO_MODEL, Experiment, ModelSpec
-from bench.errors import InputError, one_line
+from bench.errors import PLUGIN_ERRORS, InputError, one_line
+from bench.experiment import imports
+from bench.experiment.config import DEMO_MODEL, Experiment, ModelSpec
+from bench.experiment.identity import content
+from bench.experiment.suite import CHECKPOINT_SUFFIX
+from bench.machine import crashes
 from bench.models.zoo import ZooModel
-from bench.suite import CHECKPOINT_SUFFIX
 
 
 def zoo_entry(spec: ModelSpec, experiment: Experiment) -> ZooModel | None:
@@ -23,7 +25,7 @@ def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
     if entry := zoo_entry(spec, experiment):
         return entry.load(), ""
     if spec.source == DEMO_MODEL:
-        from bench import demo
+        from bench.models import demo
 
         return demo.model(), ""
     if spec.source.endswith(CHECKPOINT_SUFFIX):
@@ -34,8 +36,9 @@ def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
     if isinstance(factory, nn.Module):
         return factory, ""
     try:
-        return factory(), fingerprints.of_code(getattr(factory, "func", factory))
-    except Exception as error:
+        with crashes.step(f"building {spec.source}"):
+            return factory(), content.of_code(factory)
+    except PLUGIN_ERRORS as error:
         raise InputError(f"{spec.label} failed to build a model: {one_line(error)}") from error
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from bench.errors import InputError, one_line, say, unknown
-from bench.files import lock_beside
+from bench.machine.files import lock_beside
 from bench.models import checkpoints
 
 DATASETS = ("cifar10", "cifar100")

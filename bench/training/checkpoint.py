@@ -4,16 +4,19 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import safetensors.torch
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 
-from bench.config import Norm, Strict
 from bench.errors import InputError, one_line, say
-from bench.files import write_atomically
+from bench.machine.files import write_atomically
 from bench.training.networks import ARCHITECTURES, Shape
 
 
-class Training(Strict):
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Training(_Strict):
     """The defaults are those of the paper's appendix B.1, except the momentum, which it prints as 0.1."""
 
     recipe: Literal["standard", "pgd", "iat", "cw", "robust-features"]
@@ -23,7 +26,7 @@ class Training(Strict):
     lr: float = Field(default=0.1, gt=0)
     momentum: float = Field(default=0.9, ge=0, lt=1)
     weight_decay: float = Field(default=2e-4, ge=0)
-    norm: Norm = "Linf"
+    norm: Literal["Linf", "L2"] = "Linf"
     eps: float = 8 / 255
     steps: int = Field(default=10, ge=1)
     inversion_steps: int = Field(default=1000, ge=1)
@@ -31,7 +34,7 @@ class Training(Strict):
     seed: int = Field(default=0, ge=0, lt=2**32)
 
 
-class Header(Strict):
+class Header(_Strict):
     format: Literal[1] = 1
     training: Training
     shape: Shape

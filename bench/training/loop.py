@@ -3,15 +3,15 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench import devices
-from bench.data.split import Split
 from bench.errors import InputError, say
-from bench.files import lock_beside
+from bench.machine import devices
+from bench.machine.files import lock_beside
 from bench.training import checkpoint, recipes
 from bench.training.checkpoint import Checkpoint, Header, Training
 from bench.training.networks import ARCHITECTURES
@@ -20,7 +20,28 @@ CROP_PAD = 4
 INVERSION_BATCH = 500
 
 
-def train(training: Training, data: Split, path: Path, device: torch.device, log: Callable[[str], None] = say) -> None:
+class TrainingSet(Protocol):
+    @property
+    def pixels(self) -> Tensor: ...
+
+    @property
+    def labels(self) -> Tensor: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def __len__(self) -> int: ...
+
+    def images(self, rows: slice | Tensor) -> Tensor: ...
+
+    def with_pixels(self, pixels: Tensor) -> Self: ...
+
+    def require_labels_below(self, classes: int, name: str) -> None: ...
+
+
+def train(
+    training: Training, data: TrainingSet, path: Path, device: torch.device, log: Callable[[str], None] = say
+) -> None:
     classes = int(data.labels.max()) + 1
     data.require_labels_below(classes, "training")
     if classes < 2:
@@ -70,7 +91,7 @@ def _epoch(
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer,
     training: Training,
-    data: Split,
+    data: TrainingSet,
     epoch: int,
     device: torch.device,
 ) -> float:
@@ -102,7 +123,9 @@ def _augment(images: Tensor) -> Tensor:
     return torch.where(torch.rand(len(images), 1, 1, 1) < 0.5, crops.flip(-1), crops)
 
 
-def _robust_data(header: Header, data: Split, path: Path, device: torch.device, log: Callable[[str], None]) -> Split:
+def _robust_data(
+    header: Header, data: TrainingSet, path: Path, device: torch.device, log: Callable[[str], None]
+) -> TrainingSet:
     """The backbone and each batch of images are kept in a folder beside the checkpoint, so that this resumes too."""
     training, folder = header.training, path.with_suffix(".parts")
     backbone = folder / "backbone.safetensors"
@@ -118,4 +141,4 @@ def _robust_data(header: Header, data: Split, path: Path, device: torch.device, 
                 Checkpoint(header, {"images": recipes.robustify(features, images, training.inversion_steps)}).save(file)
             log(f"{path.stem}: {start + len(images):,} of {len(data):,} robust images")
         parts.append(checkpoint.read(file).tensors["images"])
-    return Split(torch.cat(parts), data.labels)
+    return data.with_pixels(torch.cat(parts))

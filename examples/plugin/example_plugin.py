@@ -34,6 +34,9 @@ class _Blurring(nn.Module):
 class Fgsm:
     """One step along the gradient of the cross-entropy."""
 
+    relies_on = "gradients"
+    cost = (1, 1)
+
     def run(self, model: Any, images: Tensor, labels: Tensor, context: Any) -> Tensor:
         threat = context.threat
         _, _, gradient = model.gradient(images, lambda logits, y: F.cross_entropy(logits, y, reduction="none"), labels)

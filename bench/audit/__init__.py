@@ -1,0 +1,1 @@
+"""Checks that a plugin keeps to its interface, and that stored evidence still holds."""

@@ -1,0 +1,104 @@
+"""Tests one defence or attack against its interface."""
+
+import copy
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from attacks.base import Context, Threat
+from attacks.transfer import HighestLoss
+from bench.errors import PLUGIN_ERRORS, InputError, one_line
+from bench.experiment.attack_plugin import AttackPlugin
+from bench.experiment.config import ThreatSpec
+from bench.experiment.defense_plugin import DefensePlugin
+from bench.experiment.identity import content
+from bench.experiment.plugins import Plugins
+from bench.machine import crashes, devices
+from bench.models.classifier import Classifier, Passes
+from bench.models.defended import Defended
+from bench.models.judge import as_batches
+from bench.planning import preflight
+from bench.planning.shared_work import SharedWork
+from bench.planning.training_view import TrainingView
+from defenses.none import NoDefense
+
+
+class Outcome(NamedTuple):
+    passed: bool
+    claim: str
+    advice: str = ""
+
+
+def check(plugins: Plugins, work: SharedWork, threat: ThreatSpec) -> list[Outcome]:
+    """Checks the experiment's attack if it has one, else its last defence, on the model of `work`."""
+    outcomes: list[Outcome] = []
+    try:
+        with devices.arithmetic(), devices.seeded(0), crashes.step("checking the plugin"):
+            if plugins.attacks:
+                outcomes += _check_attack(plugins.attacks[0], work, Threat(threat.norm, threat.radius))
+            else:
+                outcomes += _check_defense(plugins.defenses[-1], work, threat)
+    except InputError:
+        raise
+    except PLUGIN_ERRORS as error:
+        outcomes.append(Outcome(False, "runs without an error", one_line(error)))
+    return outcomes
+
+
+def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Iterator[Outcome]:
+    subject, defense = work.subject, plugin.instance
+    model = Classifier(copy.deepcopy(subject.network), subject.head, Passes())
+    before = _snapshot(model, subject.probe)
+    state = work.timed(lambda: defense.fit(model, TrainingView(work, plugin.declared, threat))).state
+    yield Outcome(True, "fit returns a dict of tensors")
+
+    defended = Defended(work.runtime, subject, defense, state, plugin.declared)
+    flags = preflight.probe(defended).flags
+    images = subject.probe.clone()
+    with torch.no_grad():
+        defense.wrap(model, state)(images)
+    yield Outcome(_snapshot(model, subject.probe) == before, "leaves the model alone", "copy it before changing it")
+    yield Outcome(torch.equal(images, subject.probe), "leaves its input alone", "don't write to the images in place")
+    yield Outcome(
+        {"non-finite-logits", "probabilities"}.isdisjoint(flags), "returns finite logits", "no softmax, NaN or infinity"
+    )
+    yield Outcome(
+        "randomized" not in flags or plugin.declared.randomized,
+        "is deterministic, or says that it isn't",
+        "set `randomized = True` on the class",
+    )
+    yield Outcome(
+        {"no-gradients", "non-finite-gradients"}.isdisjoint(flags) or plugin.declared.surrogate,
+        "lets gradients flow, or supplies a surrogate",
+        "remove what cuts the gradient, or add `surrogate(model, state)`",
+    )
+    yield Outcome("batch-dependent" not in flags, "is independent of the batch", "use no statistic across images")
+
+
+def _check_attack(plugin: AttackPlugin, work: SharedWork, threat: Threat) -> Iterator[Outcome]:
+    subject = work.subject
+    model = Defended(work.runtime, subject, NoDefense(), {})
+    originals, labels = subject.probe, subject.probe_labels
+    hints = HighestLoss().run(model.target("direct"), originals, labels, Context(threat, 0, subject.classes))
+    context = Context(threat, 0, subject.classes, tuple(hints))
+    for stage in plugin.stages:
+        attack, results, images = stage.build(), [], originals.clone()
+        for _ in range(2):
+            with devices.seeded(0):
+                target = model.target(stage.declared.gradients)
+                results.append(as_batches(attack.run(target, images, labels.clone(), context), originals).clone())
+        admitted = all(threat.admits(batch, originals).all() for batch in results[0])
+        yield Outcome(admitted, f"{stage.name} stays inside [0, 1] and the eps ball", "use context.threat.project")
+        yield Outcome(torch.equal(images, originals), f"{stage.name} leaves its input alone", "clone the images first")
+        yield Outcome(
+            torch.equal(*results), f"{stage.name} repeats under one seed", "use torch's generator, or context.seed"
+        )
+
+
+@torch.no_grad()
+def _snapshot(model: Classifier, images: torch.Tensor) -> tuple[object, ...]:
+    """The outputs too, as a hook changes no weight."""
+    trainable = [parameter.requires_grad for parameter in model.parameters()]
+    with devices.seeded(0):
+        return content.of_weights(model.network), trainable, content.of_tensors({"": model(images.clone())})

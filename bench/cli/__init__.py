@@ -1,0 +1,1 @@
+"""The command line: each command, the dry run, the progress bar and the MLflow UI."""

@@ -1,0 +1,136 @@
+"""What `run` would do. Downloads, trains, fits and writes nothing."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from bench.data import sources
+from bench.experiment.config import DEMO_MODEL, Experiment, ModelSpec
+from bench.experiment.plugins import Plugins
+from bench.machine import devices
+from bench.models import demo, loading
+from bench.planning import forecast, timing, validation
+from bench.planning.redo import Redo
+from bench.running.coordinator import Coordinator
+from bench.store.manifest import Manifest, ModelFacts
+from bench.store.plan import ModelPlan, RowPlan
+from bench.store.store import FORMAT, Store
+from bench.views import status
+
+CIFAR_TEST_IMAGES = 10_000
+
+
+class _Estimate(NamedTuple):
+    text: str
+    seconds: float
+
+
+def describe(coordinator: Coordinator, redo: Redo = Redo()) -> str:
+    experiment, runtime = coordinator.experiment, coordinator.runtime
+    forward, backward = _passes_per_survivor(coordinator.plugins)
+    sizes = len(experiment.models), len(coordinator.plugins.defenses), len(experiment.threats)
+    lines = [
+        "Plan: {} model(s) x {} defence(s) x {} threat model(s)".format(*sizes),
+        "Attacks: " + (", ".join(named.label for named in experiment.attacks) or "none"),
+        f"An image that resists them all costs about {forward:,.0f} forward and {backward:,.0f} backward passes.",
+    ]
+    seconds = 0.0
+    with devices.arithmetic():
+        for model, spec in enumerate(experiment.models):
+            missing = _missing(experiment, spec)
+            lines += ["", f"{spec.label} on {spec.dataset}", *(f"  {line}" for line in missing)]
+            passes = forward + forecast.BACKWARD_COST * backward
+            for estimate in _estimate_rows(coordinator, model, bool(missing), passes, redo):
+                lines.append(f"  {estimate.text}")
+                seconds += estimate.seconds
+    hardware = devices.describe(runtime.device, 1)
+    lines += ["", f"Expected cost: about {status.duration(seconds)} on {hardware}, and the time to fit."]
+    lines.append("A row that is not yet fitted is costed as the undefended model, with every image resisting.")
+    return "\n".join(lines) + "\n"
+
+
+def _passes_per_survivor(plugins: Plugins) -> tuple[float, float]:
+    costs = {stage.identity: stage.declared.cost for attack in plugins.attacks for stage in attack.stages}.values()
+    return 1 + sum(forward for forward, _ in costs), sum(backward for _, backward in costs)
+
+
+def _estimate_rows(coordinator: Coordinator, model: int, missing: bool, passes: float, redo: Redo) -> list[_Estimate]:
+    experiment, planner = coordinator.experiment, None
+    if missing:
+        default = sources.DIGITS_TEST_IMAGES if experiment.models[model].dataset == "digits" else CIFAR_TEST_IMAGES
+        n, plan = experiment.n or default, ModelPlan.blank(experiment)
+    else:
+        facts = validation.check_model(coordinator.subjects, model, coordinator.plugins.defenses)
+        planner = coordinator.planner(manifest_of(coordinator, facts), model, dry=True)
+        n, plan = facts.n, planner.recall()
+    per_pass = (
+        None if all(row.columns for row in plan.rows) and not redo else _seconds_per_pass(coordinator, model, missing)
+    )
+    guess = None if per_pass is None else n * per_pass * passes
+    estimates = []
+    for row in plan.rows:
+        label = experiment.defenses[row.defense].label
+        if redo.attacks or redo.defenses & {label, experiment.defenses[0].label}:
+            row.columns = {}
+        text, seconds = _estimate_row(coordinator.store, row, n, guess)
+        if row.columns and planner and not planner.is_confirmed(row):
+            text += ", if its fit still comes out the same"
+        estimates.append(_Estimate(f"{label}, {row.threat.norm} {row.threat.eps}, n = {n:,}: {text}", seconds))
+    return estimates
+
+
+def manifest_of(coordinator: Coordinator, facts: ModelFacts) -> Manifest:
+    """Enough to plan one model by. The others may not be downloaded yet."""
+    experiment = coordinator.experiment
+    return Manifest(
+        id="",
+        started=0,
+        experiment=experiment,
+        resources=coordinator.resources,
+        models=[facts] * len(experiment.models),
+        defenses=[],
+        attacks=[],
+        format=FORMAT,
+    )
+
+
+def _missing(experiment: Experiment, spec: ModelSpec) -> list[str]:
+    entry = loading.zoo_entry(spec, experiment)
+    files = [path for path in (entry.files if entry else ()) if not path.exists()]
+    data = sources.missing_download(spec.dataset, spec.data, Path(experiment.folder))
+    lines = [f"to download: {path}" for path in [*files, *filter(None, [data])]]
+    if entry and not entry.files:
+        lines.append("to download unless timm has it cached: its weights")
+    if spec.source == DEMO_MODEL and not demo.checkpoint().exists():
+        lines.append(f"to train: {demo.checkpoint()}")
+    return lines
+
+
+def _estimate_row(store: Store, row: RowPlan, n: int, guess: float | None) -> _Estimate:
+    if not row.columns:
+        return _Estimate(
+            "nothing cached; " + ("cost unknown" if guess is None else f"about {status.duration(guess)}"), guess or 0
+        )
+    missing = {cell.key: sum(stop - start for start, stop in store.cell(cell.key).gaps(0, n)) for cell in row.cells()}
+    if not any(missing.values()):
+        return _Estimate("all cached", 0)
+    cached = 1 - sum(missing.values()) / (len(missing) * n)
+    seconds = sum(cell.expected_seconds * missing[cell.key] for cell in row.cells())
+    if not cached:
+        return _Estimate(f"nothing cached; about {status.duration(seconds)}", seconds)
+    left = ", ".join(name for name, stages in row.columns.items() if any(missing[cell.key] for cell in stages))
+    return _Estimate(
+        f"fit and {cached:.0%} of the results cached; to run: {left}; about {status.duration(seconds)}", seconds
+    )
+
+
+def _seconds_per_pass(coordinator: Coordinator, model: int, missing: bool) -> float | None:
+    """A zoo architecture costs the same with random weights."""
+    if not missing:
+        return timing.seconds_per_image(coordinator.subjects[model].network, coordinator.subjects[model].probe)
+    entry = loading.zoo_entry(coordinator.experiment.models[model], coordinator.experiment)
+    if entry is None or not entry.files:
+        return None
+    device = coordinator.runtime.device
+    return timing.seconds_per_image(entry.architecture().eval().to(device), torch.rand(2, 3, 32, 32, device=device))

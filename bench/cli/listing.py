@@ -1,0 +1,54 @@
+"""The list command."""
+
+import inspect
+from collections.abc import Callable, Iterator
+
+from bench.cli.outcome import Outcome
+from bench.errors import InputError, unknown
+from bench.experiment import registry
+from bench.experiment.suite import built_in_suites
+
+Entries = Iterator[tuple[str, str]]
+
+
+def show(kind: str | None) -> Outcome:
+    kinds: dict[str, Callable[[], Entries]] = {
+        "defenses": lambda: _registered(registry.DEFENSES),
+        "attacks": lambda: _registered(registry.ATTACKS),
+        "suites": _suites,
+        "models": _models,
+    }
+    if kind is not None and kind not in kinds:
+        raise unknown("list", kind, kinds)
+    sections = []
+    for name in [kind] if kind else ["defenses", "attacks", "suites"]:
+        entries = list(kinds[name]())
+        width = max(len(entry) for entry, _ in entries)
+        sections.append("\n".join([f"{name}:", *(f"  {entry:{width}}  {text}" for entry, text in entries)]))
+    if kind is None:
+        sections.append("`list models` shows RobustBench's IDs.")
+    return "\n\n".join(sections) + "\n", 0
+
+
+def _registered(names: registry.Registry) -> Entries:
+    for name in names.entries:
+        try:
+            found = names.load_class(name)
+        except InputError as error:
+            yield name, f"Broken: {error}"
+            continue
+        parameters = ", ".join(inspect.signature(found).parameters)
+        yield name, (found.__doc__ or "").strip().partition("\n")[0] + (f" [{parameters}]" if parameters else "")
+
+
+def _suites() -> Entries:
+    for name, path in built_in_suites().items():
+        yield name, path.read_text("utf-8").partition("\n")[0].removeprefix("# ")
+
+
+def _models() -> Entries:
+    from bench.models import zoo
+
+    for dataset in zoo.DATASETS:
+        for threat, entries in zoo.catalogue(dataset).items():
+            yield from ((name, f"{dataset}, {threat}") for name in entries)

@@ -1,0 +1,211 @@
+"""The commands. Each imports what it needs when it runs, so that --help is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bench.errors import InputError, say
+from bench.machine import crashes, streams
+
+app = typer.Typer(
+    help="Does this test-time defence make this model more robust, and what does it cost?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def option(help: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=help, **settings)
+
+
+Out = Annotated[Path, option("The results folder.")]
+Models = Annotated[str | None, option("RobustBench IDs, FILE.py:function or checkpoints from `train`; a comma list.")]
+Dataset = Annotated[str | None, option("cifar10 (default), cifar100 or digits.")]
+Data = Annotated[str | None, option("A folder with test.npz and train.npz, class folders, or CIFAR's batches.")]
+Norm = Annotated[str | None, option("Linf (default) or L2.")]
+Seed = Annotated[int | None, option("Default 0.")]
+Device = Annotated[str | None, option("cpu, cuda or cuda:N. Default: CUDA where there is one.")]
+TrackingUri = Annotated[str | None, option("Default: MLFLOW_TRACKING_URI, else SQLite in the results folder.")]
+RESULTS = Path("results")
+
+
+@app.command()
+def run(
+    defenses: Annotated[
+        str | None, option("A comma list, such as rfi,rfi@k=20,FILE.py:Class. none always runs.")
+    ] = None,
+    models: Models = None,
+    suite: Annotated[
+        str | None, option("demo, table1, table2, table3, figure2, or a TOML file. Flags override it.")
+    ] = None,
+    dataset: Dataset = None,
+    data: Data = None,
+    model_dir: Annotated[str | None, option("RobustBench's checkpoint cache. Default: models.")] = None,
+    attacks: Annotated[
+        str | None, option("Default: apgd-ce,apgd-dlr,autoattack,transfer. Also fast, pgd, none.")
+    ] = None,
+    n: Annotated[int | None, option("The first n test images. Default: all.", "--n")] = None,
+    norm: Norm = None,
+    eps: Annotated[str | None, option("8/255 or a decimal, or a comma list. Default: 8/255; 0.5 in L2.")] = None,
+    seed: Seed = None,
+    device: Device = None,
+    batch_size: Annotated[
+        int | None, option("Images through the model at once. Default: fitted to the device.")
+    ] = None,
+    workers: Annotated[int | None, option("Processes. Default: one per GPU, or per core.")] = None,
+    precision: Annotated[str | None, option("What attacks search in: float32 (default), tf32 or bf16.")] = None,
+    compile: Annotated[bool | None, option("Let attacks search on a torch.compile'd model.")] = None,
+    evidence: Annotated[bool | None, option("Keep adversarial images for `verify` (default).")] = None,
+    executor: Annotated[str | None, option("local (default) or slurm.")] = None,
+    slurm_partition: str | None = None,
+    slurm_account: str | None = None,
+    slurm_gpus: Annotated[int | None, option("Per job: 1 (default) or 0. Always 0 with --device cpu.")] = None,
+    slurm_cpus: Annotated[int | None, option("Per job. Default 1.")] = None,
+    slurm_memory_gb: int | None = None,
+    slurm_minutes: Annotated[int | None, option("Each job's time limit. Default 240.")] = None,
+    slurm_array_size: Annotated[int | None, option("The most jobs in an array. Default 100.")] = None,
+    detach: Annotated[bool, option("Submit to Slurm and return.", "--detach")] = False,
+    dry_run: Annotated[bool, option("Print the plan, what is cached and the expected cost.", "--dry-run")] = False,
+    out: Out = RESULTS,
+    tracking_uri: TrackingUri = None,
+    tracking: Annotated[bool, option("Log to MLflow.")] = True,
+    redo: Annotated[
+        list[str] | None, option("Measure again, whatever is stored: timing, a defence or an attack; a comma list.")
+    ] = None,
+) -> None:
+    """Evaluate defences. The same command again resumes."""
+    flags = dict(locals())
+    for name in ("suite", "detach", "dry_run", "out", "tracking_uri", "tracking", "redo"):
+        del flags[name]
+    flags["slurm"] = {name.removeprefix("slurm_"): flags.pop(name) for name in list(flags) if name.startswith("slurm_")}
+    from bench.cli import measure
+
+    _finish(measure.run, suite, flags, out, tracking, tracking_uri, detach, dry_run, redo or [])
+
+
+@app.command()
+def report(
+    out: Out = RESULTS,
+    format: Annotated[str, option("table, markdown, latex, csv, html, json or samples.")] = "table",
+) -> None:
+    """Show the last experiment, from the stored results alone."""
+    from bench.cli import inspect
+
+    _finish(inspect.report, out, format)
+
+
+@app.command()
+def ui(
+    out: Out = RESULTS,
+    port: Annotated[int | None, option("Default: 5000, or a free one.", min=1, max=65535)] = None,
+    tracking_uri: TrackingUri = None,
+) -> None:
+    """Start the MLflow UI on 127.0.0.1, and print the link to the comparison charts."""
+    from bench.cli import inspect
+
+    raise typer.Exit(inspect.ui(out, port, tracking_uri))
+
+
+@app.command("list")
+def list_names(kind: Annotated[str | None, typer.Argument(help="defenses, attacks, suites or models.")] = None) -> None:
+    """List the defences, attacks and suites, or RobustBench's models."""
+    from bench.cli import listing
+
+    _finish(listing.show, kind)
+
+
+@app.command()
+def check(
+    name: Annotated[str, typer.Argument(help="A defence or an attack, as `run` takes it.")],
+    models: Annotated[str | None, option("The model to test it on. Default: the demo's.")] = None,
+    dataset: Dataset = None,
+    data: Data = None,
+    device: Device = None,
+) -> None:
+    """Test a defence or an attack against its interface."""
+    from bench.cli import measure
+
+    _finish(measure.check, name, {"models": models, "dataset": dataset, "data": data, "device": device})
+
+
+@app.command()
+def verify(out: Out = RESULTS, device: Device = None) -> None:
+    """Check the last experiment again: every record, and each adversarial image's bounds and prediction."""
+    from bench.cli import measure
+
+    _finish(measure.verify, out, device)
+
+
+@app.command()
+def status(out: Out = RESULTS) -> None:
+    """Show what is done, running, failed and left."""
+    from bench.cli import inspect
+
+    _finish(inspect.status, out)
+
+
+@app.command()
+def sync(out: Out = RESULTS, tracking_uri: TrackingUri = None) -> None:
+    """Rebuild MLflow from the stored results. Repeating it adds nothing."""
+    from bench.cli import inspect
+
+    _finish(inspect.sync, out, tracking_uri)
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, option("standard, pgd, iat, cw or robust-features.")],
+    arch: Annotated[str | None, option("resnet18 (default) or small.")] = None,
+    dataset: Dataset = None,
+    data: Data = None,
+    n: Annotated[int | None, option("The first n training images. Default: all.", "--n")] = None,
+    epochs: Annotated[int | None, option("Default 200.")] = None,
+    batch_size: Annotated[int | None, option("Default 128.")] = None,
+    lr: Annotated[float | None, option("Default 0.1, cut tenfold at a half and three quarters of the epochs.")] = None,
+    momentum: Annotated[float | None, option("Default 0.9. The paper prints 0.1, probably in error.")] = None,
+    weight_decay: Annotated[float | None, option("Default 0.0002.")] = None,
+    norm: Norm = None,
+    eps: Annotated[str | None, option("Default: 8/255; 0.5 in L2.")] = None,
+    steps: Annotated[int | None, option("Attack steps per batch. Default 10.")] = None,
+    inversion_steps: Annotated[int | None, option("Steps per image for robust-features. Default 1000.")] = None,
+    augment: Annotated[bool | None, option("Random crops and flips (default, except for digits).")] = None,
+    seed: Seed = None,
+    device: Device = None,
+    out: Annotated[Path, option("A .safetensors file, or a folder for RECIPE.safetensors.")] = Path("checkpoints"),
+) -> None:
+    """Train one of Table 1's models. The same command again resumes."""
+    flags = {name: value for name, value in locals().items() if value is not None}
+    from bench.cli import training
+
+    _finish(training.train, flags)
+
+
+def _finish(command: Any, *arguments: Any, **keywords: Any) -> None:
+    """A command returns its result and exit status. Whatever else is printed, by us or a plugin, goes to stderr."""
+    try:
+        with streams.stdout_to_stderr(), crashes.step("the command"):
+            text, exit_status = command(*arguments, **keywords)
+    except KeyboardInterrupt:
+        say("Interrupted. Finished work is kept: the same command resumes.")
+        raise typer.Exit(130) from None
+    print(text, end="", flush=True)
+    raise typer.Exit(exit_status)
+
+
+def run_cli() -> None:
+    try:
+        app(prog_name="python -m bench" if Path(sys.argv[0]).name == "__main__.py" else None)
+    except InputError as error:
+        say(f"Error: {error}")
+        sys.exit(2)
+    except crashes.CrashError as error:
+        say(f"Error: the command can't go on, as {error}. Finished work is kept.")
+        sys.exit(1)
+    except OSError as error:
+        say(f"Error: {error}. Finished work is kept: mend that, and the same command resumes.")
+        sys.exit(1)

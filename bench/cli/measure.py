@@ -1,0 +1,127 @@
+"""The commands that run models: run, check and verify."""
+
+import shlex
+import tempfile
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from bench.cli.outcome import Outcome
+from bench.errors import InputError, say, unknown
+from bench.experiment import imports, registry, suite
+from bench.experiment.suite import Flags
+from bench.store.store import Store
+
+
+def run(
+    name: str | None,
+    flags: Flags,
+    out: Path,
+    tracking: bool,
+    tracking_uri: str | None,
+    detach: bool,
+    dry_run: bool,
+    redo: Sequence[str] = (),
+) -> Outcome:
+    if name is None and flags["models"] is None:
+        name = _default_suite(flags["device"])
+    experiment, resources = suite.resolve(name, flags)
+    if detach and resources.executor != "slurm":
+        raise InputError("--detach needs --executor slurm.")
+    if tracking and not dry_run and find_spec("mlflow") is None:
+        raise InputError("MLflow is not installed. Install it, or add --no-tracking.")
+    # Only now, so that a mistake above is refused without waiting for torch.
+    from bench.cli import progress
+    from bench.cli.dry_run import describe
+    from bench.machine import devices
+    from bench.planning.redo import Redo
+    from bench.running.coordinator import Coordinator
+    from bench.views import results
+    from bench.views.tracker import Tracker
+    from reports import formats
+
+    again, store = Redo.parse(list(redo), experiment), Store(out)
+    devices.keep_freed_memory()
+    coordinator = Coordinator.of(experiment, resources, store)
+    with imports.frozen():
+        if dry_run:
+            return describe(coordinator, again), 0
+        tracker = Tracker(store, tracking_uri) if tracking else None
+        manifest, plans = coordinator.run(tracker, progress.monitor, again, detach)
+    if detach:
+        say("`status` follows it. The same command without --detach waits for it, and logs it to MLflow.")
+        return "", 0
+    rows = results.load(store, manifest, plans=plans)
+    if tracker:
+        tracker.attempt(manifest, with_report=True)
+        if tracker.working:
+            say(f"Logged {len(rows)} run(s) to MLflow. See them with: python -m bench ui --out {shlex.quote(str(out))}")
+    return formats.terminal(rows), int(any(row.failed or row.pending for row in rows))
+
+
+def check(name: str, flags: Flags) -> Outcome:
+    from bench.audit.check import check as run_checks
+    from bench.planning.shared_work import SharedWork
+    from bench.running.coordinator import Coordinator
+    from bench.store.notebook import Notebook
+
+    is_attack = _is_attack(name)
+    flags |= {"defenses": [] if is_attack else [name], "attacks": [name] if is_attack else []}
+    experiment, resources = suite.resolve(None if flags["models"] else "demo", flags)
+    with tempfile.TemporaryDirectory() as scratch, imports.frozen():
+        loaded = Coordinator.of(experiment, resources, Store(Path(scratch)))
+        loaded.check()
+        work = SharedWork(Notebook(loaded.store), loaded.subjects[0], loaded.runtime, "")
+        outcomes = run_checks(loaded.plugins, work, experiment.threats[0])
+    lines = [f"ok    {claim}\n" if passed else f"FAIL  {claim}: {advice}\n" for passed, claim, advice in outcomes]
+    return "".join(lines), int(not all(outcome.passed for outcome in outcomes))
+
+
+def verify(out: Path, device: str | None) -> Outcome:
+    store = Store(out)
+    manifest = store.latest()
+    from bench.audit.verify import verify as run_checks
+    from bench.experiment.plugins import Plugins
+    from bench.machine import devices
+    from bench.models.runtime import Runtime
+    from bench.models.subjects import Subjects
+    from bench.planning.restorer import Restorer
+
+    experiment = manifest.experiment
+    runtime = Runtime.of(experiment, manifest.resources, devices.pick(device or "auto"), devices.cores())
+    restorer = Restorer(store, manifest, Plugins(experiment), Subjects(experiment, runtime.device), runtime)
+    with imports.frozen():
+        findings = run_checks(store, manifest, restorer)
+    if findings.without_evidence and not findings.checked and not findings.problems:
+        raise InputError("No adversarial images were kept. Run it in another --out without --no-evidence.")
+    lines = [
+        *findings.problems,
+        f"{findings.checked:,} adversarial images checked: {len(findings.problems)} problem(s).",
+    ]
+    if findings.bounds_only:
+        lines.append(f"{findings.bounds_only:,} of them only for their bounds, as their model depends on the batch.")
+    if findings.without_evidence:
+        lines.append(f"{findings.without_evidence:,} more were found under --no-evidence, and can't be checked.")
+    return "\n".join(lines) + "\n", int(bool(findings.problems))
+
+
+def _default_suite(device: str | None) -> str:
+    import torch
+
+    if torch.cuda.is_available() and device != "cpu":
+        say("Suite table3, since CUDA is available. It takes days; `--suite demo` takes minutes and no download.")
+        return "table3"
+    say("Suite demo, since no CUDA device is in use. `--suite table3` runs the paper's models.")
+    return "demo"
+
+
+def _is_attack(name: str) -> bool:
+    bare = name.partition("@")[0]
+    if ":" in name or bare.endswith(".py"):
+        source = registry.DEFENSES.name(name, Path.cwd()).source
+        found = registry.DEFENSES.load_class(registry.split(source)[0])
+        return hasattr(found, "run") or hasattr(found, "stages")
+    for each in (registry.DEFENSES, registry.ATTACKS):
+        if registry.squash(bare) in map(registry.squash, each.entries):
+            return each is registry.ATTACKS
+    raise unknown("defense or attack", bare, [*registry.DEFENSES.entries, *registry.ATTACKS.entries])

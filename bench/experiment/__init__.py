@@ -1,0 +1,1 @@
+"""What to measure: settings, suites, plugins, and the identity of each."""

@@ -1,0 +1,111 @@
+"""What to measure (an experiment) and what with (resources). Neither imports torch."""
+
+import math
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+from bench.errors import InputError
+
+Norm = Literal["Linf", "L2"]
+Precision = Literal["float32", "tf32", "bf16"]
+DEMO_MODEL = "digits-cnn"
+DEFAULT_ATTACKS = ("apgd-ce", "apgd-dlr", "autoattack", "transfer")
+
+
+class NormRules(NamedTuple):
+    """What reading the settings needs to know of a norm. Its geometry is in `attacks.norms`, which imports torch."""
+
+    default_eps: str
+    covers_everything: float
+    """The eps from which any image can become any other."""
+
+
+NORMS = {"Linf": NormRules("8/255", 1), "L2": NormRules("0.5", math.inf)}
+DEFAULT_EPS = {name: rules.default_eps for name, rules in NORMS.items()}
+
+# These go into a batch script, so they hold nothing that a shell would read.
+SlurmWord = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.,:-]+$")]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+
+
+class Named(Strict):
+    label: str
+    """As tables show it."""
+    source: str
+    """As any process can load it: a file's path is absolute."""
+
+
+class ModelSpec(Named):
+    dataset: str
+    data: str | None = None
+    """A local folder; without one, the data set's own download."""
+
+
+class ThreatSpec(Strict):
+    norm: Norm
+    eps: str
+
+    @property
+    def radius(self) -> float:
+        return parse_number(self.eps)
+
+
+class Experiment(Strict):
+    models: tuple[ModelSpec, ...]
+    defenses: tuple[Named, ...]
+    """The first is always `none`."""
+    attacks: tuple[Named, ...]
+    threats: tuple[ThreatSpec, ...]
+    n: int | None = None
+    seed: int = 0
+    precision: Precision = "float32"
+    evidence: bool = True
+    model_dir: str = "models"
+    folder: str = "."
+    """The working folder, for modules and downloads that are found from there."""
+
+
+class SlurmOptions(Strict):
+    partition: SlurmWord | None = None
+    account: SlurmWord | None = None
+    gpus: int = Field(default=1, ge=0, le=1)
+    cpus: int = Field(default=1, ge=1)
+    memory_gb: int | None = Field(default=None, ge=1)
+    minutes: int = Field(default=240, ge=1)
+    array_size: int = Field(default=100, ge=1)
+
+
+class Resources(Strict):
+    device: str = "auto"
+    batch_size: int | None = None
+    workers: int | None = None
+    compile: bool = False
+    executor: Literal["local", "slurm"] = "local"
+    slurm: SlurmOptions = SlurmOptions()
+
+    @property
+    def slurm_gpus(self) -> int:
+        return 0 if self.device.strip().lower() == "cpu" else self.slurm.gpus
+
+
+def parse_number(text: str) -> float:
+    """A decimal, or a fraction such as 8/255."""
+    numerator, slash, denominator = text.partition("/")
+    return float(numerator) / float(denominator if slash else 1)
+
+
+def parse_threat(norm: Norm, eps: str) -> ThreatSpec:
+    eps = "".join(eps.split())
+    try:
+        radius = parse_number(eps)
+    except (ValueError, ZeroDivisionError):
+        radius = math.nan
+    if not 0 <= radius < math.inf:
+        raise InputError(f"eps {eps!r} is not a number from 0 up. Write it like 8/255 or 0.031.")
+    if radius >= NORMS[norm].covers_everything:
+        raise InputError(f"eps {eps} covers the whole pixel range [0, 1] in {norm}. Did you mean {radius:g}/255?")
+    return ThreatSpec(norm=norm, eps=eps)

@@ -1,0 +1,67 @@
+"""What a defence or an attack may say about itself. It is read once, here, with one set of defaults."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeFloat, ValidationError
+
+from bench.errors import InputError
+from reports.rows import Approach
+
+Need = Literal["head", "train", "threat"]
+Weakness = Literal["doubtful-gradients", "randomness", "missing-gradients", "baseline-without-gradients"]
+"""Reasons why the named attacks may not be enough for a row, in the order in which their remedies run."""
+Gradients = Literal["direct", "averaged", "surrogate"]
+
+_FalseIsNone = BeforeValidator(lambda value: None if value is False else value)
+_OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+class _Declaration(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    @classmethod
+    def read(cls, plugin: object, name: str) -> Self:
+        declared = {field: getattr(plugin, field) for field in cls.model_fields if hasattr(plugin, field)}
+        try:
+            return cls.model_validate(declared)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            field = str(problem["loc"][0])
+            raise InputError(f"{name} declares {field} = {declared[field]!r:.80}: {problem['msg']}.") from None
+
+
+class DefenseDeclaration(_Declaration):
+    needs: Annotated[frozenset[Need] | None, _OneOrMany] = None
+    """None where it declares nothing. It may then read the training split, but isn't refused for lack of one."""
+    randomized: bool = False
+    keep_fit: bool = False
+    """Whether a stored fit may be used without fitting again to see if it still comes out the same."""
+    surrogate: Annotated[bool, BeforeValidator(callable)] = False
+
+    def requires(self, need: Need) -> bool:
+        return self.needs is not None and need in self.needs
+
+    def may_use(self, need: Need) -> bool:
+        return need in ({"train"} if self.needs is None else self.needs)
+
+
+class AttackDeclaration(_Declaration):
+    relies_on: Approach | None = None
+    cost: tuple[NonNegativeFloat, NonNegativeFloat] = (1, 0)
+    """Forward and backward passes for an image that resists."""
+    gradients: Annotated[Gradients | None, _FalseIsNone] = None
+    """Whose gradients its `model` gives. Any of these also turns probabilities into logits."""
+    uses_hints: Annotated[Literal["always", "defended"] | None, _FalseIsNone] = None
+    min_classes: int = 2
+    """With fewer it departs from its published form, and the row is flagged."""
+    added_for: Weakness | None = None
+    """A built-in attack joins every row that has this weakness."""
+    escalates_to: str | None = None
+    """The attack that follows it where gradients can't be trusted. One that escalates tries hard enough that, in a
+    list of eps, it can skip the images that fell at a smaller one."""
+
+    @property
+    def approach(self) -> Approach | None:
+        if self.relies_on is None and self.gradients is not None:
+            return "gradients" if self.gradients == "direct" else "adapted-gradients"
+        return self.relies_on

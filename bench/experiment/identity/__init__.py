@@ -1,0 +1,1 @@
+"""Decides when a stored result may be reused. docs/reuse.md gives the rules."""

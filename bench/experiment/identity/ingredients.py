@@ -1,0 +1,67 @@
+"""Everything that a result depends on, and the keys that follow from it."""
+
+from typing import Self
+
+from pydantic import BaseModel, Field
+
+from bench.experiment.identity.keys import key_of
+
+
+class Ingredients(BaseModel):
+    """What makes a defended classifier the one it is. A cause comes before what it changes in turn."""
+
+    redone: str = Field(default="", description="it was named in --redo")
+    weights: str = Field(description="the model's weights changed")
+    model: str = Field(description="the model's code, or a value that it holds, changed")
+    data: str = Field(description="the test data changed")
+    seed: int = Field(description="the seed changed")
+    baseline: str = Field(default="", description="the undefended model's results are new")
+    defense_code: str = Field(description="the defence's code changed")
+    defense: str = Field(description="an argument of the defence, or a value that it holds, changed")
+    train: str = Field(default="", description="the training data changed")
+    fitted_for: str = Field(default="", description="the threat model that it is fitted for changed")
+    state: str = Field(default="", description="its fit came out differently")
+    wrapped: str = Field(default="", description="what `wrap` builds changed")
+
+    @property
+    def fit_key(self) -> str:
+        return key_of("fit", self.model_dump(exclude={"state", "wrapped"}))
+
+    @property
+    def key(self) -> str:
+        """Classifiers that share it differ only in what the probe sees. An equal fit serves every eps."""
+        return key_of("classifier", self.model_dump(exclude={"train", "fitted_for"}))
+
+    def change_since(self, earlier: Self) -> str | None:
+        """The first difference, in words."""
+        for name, field in type(self).model_fields.items():
+            if getattr(self, name) != getattr(earlier, name):
+                return field.description
+        return None
+
+
+class Conditions(BaseModel):
+    """How a classifier is attacked and judged."""
+
+    threat: tuple[str, float]
+    precision: str
+    batch_size: int | None
+    """Only for a classifier whose output depends on the batch."""
+    handling: tuple[bool, bool, bool, bool]
+    """What the preflight found that changes how it is called."""
+
+    def changes_since(self, earlier: Self) -> list[str]:
+        changes = {
+            "eps or the norm changed": self.threat != earlier.threat,
+            "the precision changed": self.precision != earlier.precision,
+            "the batch size changed, and its output depends on the batch": self.batch_size != earlier.batch_size,
+            "the preflight found it changed": self.handling != earlier.handling,
+        }
+        return [text for text, changed in changes.items() if changed]
+
+    def clean_key(self, classifier: str) -> str:
+        return key_of("clean", classifier, self.batch_size, self.handling)
+
+    def attack_key(self, classifier: str, attack: str, after: str | None, hints: str | None) -> str:
+        """`after` and `hints` are the keys of the cells that the attack starts from."""
+        return key_of("attack", classifier, self.model_dump(), attack, after, hints)

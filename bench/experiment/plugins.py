@@ -1,0 +1,54 @@
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from bench.experiment import registry
+from bench.experiment.attack_plugin import AttackPlugin, Stage
+from bench.experiment.config import Experiment, Named
+from bench.experiment.declarations import Weakness
+from bench.experiment.defense_plugin import DefensePlugin
+from defenses.base import Defense
+
+
+class Plugins:
+    """An experiment's defences and attacks, each loaded once. `objects` are defences that have no source to load."""
+
+    def __init__(self, experiment: Experiment, objects: Mapping[str, Defense] | None = None) -> None:
+        self._experiment, self._objects = experiment, objects or {}
+        self._attacks: dict[str, AttackPlugin] = {}
+
+    @cached_property
+    def defenses(self) -> list[DefensePlugin]:
+        return [
+            DefensePlugin.of(self._objects[named.source], named.label)
+            if named.source in self._objects
+            else DefensePlugin.load(named)
+            for named in self._experiment.defenses
+        ]
+
+    @cached_property
+    def attacks(self) -> list[AttackPlugin]:
+        """Those that the experiment names."""
+        return [self._attack(named.source, named.label) for named in self._experiment.attacks]
+
+    @cached_property
+    def remedies(self) -> dict[Weakness, AttackPlugin]:
+        """For each weakness, the built-in attack that says it is `added_for` it."""
+        built_in = [self._attack(name, name) for name in registry.ATTACKS.built_in]
+        return {
+            weakness: attack
+            for attack in built_in
+            if len(attack.stages) == 1 and (weakness := attack.stages[0].declared.added_for)
+        }
+
+    @property
+    def hints(self) -> Stage:
+        return self._attack(registry.HINTS, registry.HINTS).stages[0]
+
+    def stage(self, source: str, name: str) -> Stage:
+        return next(stage for stage in self._attack(source, source).stages if stage.name == name)
+
+    def _attack(self, source: str, label: str) -> AttackPlugin:
+        if source not in self._attacks:
+            self._attacks[source] = AttackPlugin.load(Named(label=label, source=source))
+        return replace(self._attacks[source], label=label)

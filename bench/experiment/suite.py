@@ -1,0 +1,197 @@
+"""Turns a suite file and command-line flags into an experiment."""
+
+import tomllib
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from bench.errors import InputError, unknown
+from bench.experiment import config, registry
+from bench.experiment.config import Experiment, ModelSpec, Named, Resources, SlurmOptions, Strict, ThreatSpec
+
+BUILT_IN = Path(__file__).parent / "suites"
+MAX_SUITE_BYTES = 2**20
+MAX_CELLS = 100_000
+CHECKPOINT_SUFFIX = ".safetensors"
+
+Flags = dict[str, Any]
+"""Values as a user typed them, by option, before `Settings` has checked them."""
+
+
+def _items(value: Any) -> Any:
+    """A comma list or a TOML array, without blanks."""
+    items = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    items = [str(item).strip() if isinstance(item, str | int | float) else item for item in items]
+    return [item for item in items if item != ""]
+
+
+def _spelling(choices: Any) -> BeforeValidator:
+    usual = {registry.squash(choice): choice for choice in get_args(choices)}
+    return BeforeValidator(lambda value: usual.get(registry.squash(value), value) if isinstance(value, str) else value)
+
+
+Items = Annotated[list[str], BeforeValidator(_items)]
+Norm = Annotated[config.Norm, _spelling(config.Norm)]
+DatasetName = Literal["cifar10", "cifar100", "digits"]
+Dataset = Annotated[DatasetName, _spelling(DatasetName)]
+
+
+class SuiteModel(Strict):
+    name: str
+    dataset: Dataset | None = None
+
+
+class SuiteThreat(Strict):
+    norm: Norm
+    eps: Items
+
+
+class Settings(Strict):
+    """The keys of a suite file, which are also `run`'s flags."""
+
+    models: Annotated[
+        list[Annotated[SuiteModel, BeforeValidator(lambda item: {"name": item} if isinstance(item, str) else item)]],
+        BeforeValidator(_items),
+    ] = []
+    dataset: Dataset | None = None
+    data: str | None = None
+    model_dir: str = "models"
+    defenses: Items = []
+    attacks: Items = list(config.DEFAULT_ATTACKS)
+    norm: Norm | None = None
+    eps: Items | None = None
+    threats: list[SuiteThreat] = []
+    n: int | None = None
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    precision: Annotated[config.Precision, _spelling(config.Precision)] = "float32"
+    evidence: bool = True
+    device: str = "auto"
+    batch_size: int | None = Field(default=None, ge=1)
+    workers: int | None = Field(default=None, ge=1, le=256)
+    compile: bool = False
+    executor: Literal["local", "slurm"] = "local"
+    slurm: SlurmOptions = SlurmOptions()
+
+
+def built_in_suites() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
+
+
+def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
+    """Flags override the suite. Paths in a user's suite file are relative to that file."""
+    flags = {key: value for key, value in flags.items() if value is not None}
+    values, suite_folder = _read(suite) if suite is not None else ({}, Path.cwd())
+    validate(values, f"{suite}: ")
+    slurm = values.get("slurm", {}) | {key: value for key, value in flags.get("slurm", {}).items() if value is not None}
+    if flags.get("norm") and validate(flags | {"slurm": {}}).norm != (validate(values).norm or "Linf"):
+        values.pop("eps", None)  # a radius in one norm means nothing in the other
+    settings = validate(values | flags | {"slurm": slurm})
+    folders = {key: Path.cwd() if key in flags or key not in values else suite_folder for key in Settings.model_fields}
+
+    threats = threats_of(settings)
+    cells = len(threats) * len(settings.models) * (1 + len(settings.defenses)) * max(1, len(settings.attacks))
+    if cells > MAX_CELLS:
+        raise InputError(f"This experiment has {cells:,} cells; the limit is {MAX_CELLS:,}. Split it.")
+    attacks = [name for name in settings.attacks if name.lower() != "none"]
+    experiment = Experiment(
+        models=_models(settings, folders, filter_by_dataset="dataset" in flags),
+        defenses=registry.DEFENSES.name_all(["none", *settings.defenses], folders["defenses"]),
+        attacks=registry.ATTACKS.name_all(attacks, folders["attacks"]),
+        threats=threats,
+        model_dir=_absolute(settings.model_dir, folders["model_dir"]),
+        folder=str(Path.cwd()),
+        **settings.model_dump(include={"n", "seed", "precision", "evidence"}),
+    )
+    return experiment, Resources(**settings.model_dump(include=set(Resources.model_fields)))
+
+
+def _read(suite: str) -> tuple[Flags, Path]:
+    built_in = built_in_suites().get(suite.strip().lower())
+    path = built_in or Path(suite).expanduser()
+    if not path.is_file():
+        raise InputError(f"No suite file {path}.") if path.suffix else unknown("suite", suite, built_in_suites())
+    if path.stat().st_size > MAX_SUITE_BYTES:
+        raise InputError(f"{path} is over the limit of 1 MiB for a suite file. Split it.")
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig")), Path.cwd() if built_in else path.absolute().parent
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def validate(values: Flags, where: str = "") -> Settings:
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    keys = [part for part in problem["loc"] if isinstance(part, str)]
+    if problem["type"] == "extra_forbidden":
+        tables: dict[str, type[Strict]] = {"slurm": SlurmOptions, "models": SuiteModel, "threats": SuiteThreat}
+        table = tables[keys[0]] if len(keys) > 1 else Settings
+        raise InputError(f"{where}{unknown('key', keys[-1], table.model_fields)}")
+    raise InputError(f"{where}{'.'.join(keys)} = {problem['input']!r:.80}: {problem['msg']}.")
+
+
+def threats_of(settings: Settings) -> tuple[ThreatSpec, ...]:
+    groups = [(threat.norm, threat.eps) for threat in settings.threats if settings.norm in (None, threat.norm)]
+    if settings.eps is not None or not groups:
+        norm = settings.norm or (groups[0][0] if groups else "Linf")
+        groups = [(norm, [config.DEFAULT_EPS[norm]] if settings.eps is None else settings.eps)]
+    distinct: dict[tuple[int, float], ThreatSpec] = {}
+    for norm, radii in groups:
+        for threat in (config.parse_threat(norm, eps) for eps in radii or [""]):
+            distinct.setdefault((list(config.NORMS).index(norm), threat.radius), threat)
+    return tuple(distinct[key] for key in sorted(distinct))
+
+
+def _models(settings: Settings, folders: dict[str, Path], filter_by_dataset: bool) -> tuple[ModelSpec, ...]:
+    entries = [entry for entry in settings.models if not filter_by_dataset or entry.dataset in (None, settings.dataset)]
+    if not entries:
+        raise InputError("No models to run. Give --models, or a --suite that has some for this --dataset.")
+    datasets = {entry.dataset or settings.dataset for entry in entries}
+    specs: dict[tuple[str, str], ModelSpec] = {}
+    for entry in entries:
+        named = _name_model(entry.name, folders["models"])
+        dataset, data = _data(entry, settings, folders["data"], several=len(datasets) > 1)
+        specs.setdefault((named.source, dataset), ModelSpec(**dict(named), dataset=dataset, data=data))
+    labels = Counter((spec.label, spec.dataset) for spec in specs.values())
+    return tuple(
+        spec.model_copy(update={"label": spec.source}) if labels[spec.label, spec.dataset] > 1 else spec
+        for spec in specs.values()
+    )
+
+
+def _name_model(name: str, folder: Path) -> Named:
+    file, _, function = name.rpartition(":")
+    if file.endswith(".py"):
+        return Named(label=f"{Path(file).name}:{function}", source=f"{_absolute(file, folder)}:{function}")
+    if name.endswith(CHECKPOINT_SUFFIX):
+        return Named(label=Path(name).name, source=_absolute(name, folder))
+    if Path(name).suffix in (".py", ".pt", ".pth", ".ckpt"):
+        raise InputError(f"{name} doesn't say how to build a model. Use FILE.py:function, returning an nn.Module.")
+    return Named(label=name, source=name)
+
+
+def _data(entry: SuiteModel, settings: Settings, folder: Path, several: bool) -> tuple[str, str | None]:
+    """The data set's name, and its folder if it is local."""
+    dataset = entry.dataset or settings.dataset
+    if entry.name == config.DEMO_MODEL:
+        if dataset not in (None, "digits") or settings.data:
+            raise InputError("The demo model has its own data. Give --models to go with --data or --dataset.")
+        return "digits", None
+    if settings.data is None:
+        return dataset or "cifar10", None
+    data = Path(_absolute(settings.data, folder))
+    if (data / (dataset or "cifar10")).is_dir() and not any(data.glob("test*")):
+        data /= dataset or "cifar10"
+    elif several:
+        raise InputError(f"These models need two data sets. Pick one with --dataset, or put {dataset}/ in {data}.")
+    from_zoo = ":" not in entry.name and not entry.name.endswith(CHECKPOINT_SUFFIX)
+    return dataset or ("cifar10" if from_zoo else data.name), str(data)
+
+
+def _absolute(path: str, folder: Path) -> str:
+    return str((folder / Path(path).expanduser()).resolve())

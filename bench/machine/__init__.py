@@ -1,0 +1,1 @@
+"""The hardware, files and processes that everything else runs on."""

@@ -1,0 +1,105 @@
+"""The hardware: choosing it, describing it, and keeping its arithmetic and randomness repeatable."""
+
+import ctypes
+import os
+import platform
+import random
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from filelock import ReadWriteLock
+
+from bench.errors import InputError
+from bench.machine.files import scratch_for
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def pick(name: str) -> torch.device:
+    name = name.strip().lower()
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    match = re.fullmatch(r"cuda(?::(\d+))?", name)
+    if not match:
+        raise InputError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
+    if int(match[1] or 0) >= torch.cuda.device_count():
+        raise InputError(f"--device {name}: PyTorch sees {torch.cuda.device_count()} CUDA devices. Use --device cpu.")
+    return torch.device("cuda", int(match[1] or 0))
+
+
+def cores() -> int:
+    """The cores that this process may use: OMP_NUM_THREADS if set, else those it is allowed to run on."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return min(allowed, int(limit)) if limit.isdigit() and int(limit) > 0 else allowed
+
+
+def describe(device: torch.device, threads: int) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    match = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{match[1] if match else platform.machine()}, {threads} {'thread' if threads == 1 else 'threads'}"
+
+
+def platform_of(device: torch.device) -> str:
+    """All that decides how arithmetic rounds."""
+    return f"{describe(device, 1)}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc returns each large tensor to the system, and the next pass faults it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
+
+
+@contextmanager
+def arithmetic(threads: int = 1, tf32: bool = False) -> Iterator[None]:
+    """Repeatable float32. PyTorch's default lets convolutions on a GPU round to TF32."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = torch.get_num_threads(), cudnn.allow_tf32, matmul.allow_tf32, cudnn.deterministic, cudnn.benchmark
+    torch.set_num_threads(threads)
+    cudnn.allow_tf32, matmul.allow_tf32, cudnn.deterministic, cudnn.benchmark = tf32, tf32, True, False
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before[0])
+        cudnn.allow_tf32, matmul.allow_tf32, cudnn.deterministic, cudnn.benchmark = before[1:]
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds every global generator that a plugin might use, and restores them all afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+@contextmanager
+def using(device: torch.device, results: Path, alone: bool = False) -> Iterator[None]:
+    """Work shares a device; timing waits to have it alone among the runs that write to `results`."""
+    name = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
+    lock = ReadWriteLock(scratch_for(results) / f"{name}.db")
+    with lock.write_lock() if alone else lock.read_lock():
+        yield

@@ -1,0 +1,45 @@
+"""Files that are whole or absent, whenever the process dies."""
+
+import errno
+import hashlib
+import os
+import tempfile
+import uuid
+from pathlib import Path
+
+from filelock import FileLock
+
+PARTIAL = ".partial"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    try:
+        with scratch.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def is_disk_trouble(error: BaseException) -> bool:
+    """That stops the whole run; any other error fails only its own cell."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+def scratch_for(folder: Path) -> Path:
+    """A place on this machine for what belongs to `folder` but can't be kept in it."""
+    ours = Path(tempfile.gettempdir(), f"defense-bench-{os.getuid()}")
+    ours.mkdir(mode=0o700, exist_ok=True)
+    scratch = ours / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:24]
+    scratch.mkdir(exist_ok=True)
+    return scratch
+
+
+def lock_beside(path: Path) -> FileLock:
+    """A lock that the system frees when its holder dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_name(f".{path.name}.lock"))

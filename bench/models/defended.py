@@ -1,0 +1,133 @@
+"""A model under a fitted defence, in the forms that the judge, the clock and the attacks each need."""
+
+import copy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import cast
+
+import torch
+from torch import nn
+
+from attacks import adapters
+from attacks.target import Logits, Target
+from bench.experiment.declarations import DefenseDeclaration
+from bench.machine import devices
+from bench.models import tuning
+from bench.models.classifier import Classifier, Mode, Passes
+from bench.models.judge import RANDOM_DRAWS, Judge
+from bench.models.runtime import Runtime
+from bench.models.subject import Subject
+from bench.store.notes import Traits
+from defenses.base import Defense, State, WithSurrogate
+
+EOT_DRAWS = 8
+# How clear a mistake must be, as a share of the logits' range, to hold when the judge computes it again.
+TOLERANCE = {"float32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}
+RANDOM_TOLERANCE = 0.1
+
+
+@dataclass
+class Defended:
+    runtime: Runtime
+    subject: Subject
+    defense: Defense
+    state: State
+    declared: DefenseDeclaration = field(default_factory=DefenseDeclaration)
+    traits: Traits = field(default_factory=Traits)
+    base_traits: Traits = field(default_factory=Traits)
+    passes: Passes = field(default_factory=Passes)
+
+    @property
+    def batch_size(self) -> int:
+        return self.runtime.batch_size or self.subject.fitted_batch_size
+
+    def anew(self, passes: Passes | None = None) -> "Defended":
+        """The same classifier with its own copy of the network, and its own count of passes."""
+        return replace(self, passes=passes or Passes())
+
+    def module(self) -> nn.Module:
+        """As a user would deploy it."""
+        return self._wrap(self._classifier(self._original))
+
+    @cached_property
+    def judge(self) -> Judge:
+        target = Target([self.module() for _ in range(self._threads)], self.batch_size)
+        return Judge(target, RANDOM_DRAWS if self.traits.randomized else 1)
+
+    def surrogate(self) -> nn.Module:
+        """The stand-in that the defence supplies."""
+        return self._surrogate(self._classifier(self._original))
+
+    def target(self, gradients: str | None) -> Target:
+        """`gradients` is the attack's request; None gives the defended model as it is."""
+        adaptive = gradients in ("averaged", "surrogate")
+        tolerance = RANDOM_TOLERANCE if self.traits.randomized else TOLERANCE[self.runtime.precision]
+        return Target(
+            [self._attacked(gradients) for _ in range(self._threads)],
+            self.batch_size,
+            draws=EOT_DRAWS if adaptive and self.traits.randomized else 1,
+            tolerance=tolerance,
+        )
+
+    @property
+    def _threads(self) -> int:
+        # Threads would draw from the global generator in no fixed order, and compile the model once each.
+        return 1 if self.traits.randomized or self.runtime.compile else self.runtime.threads
+
+    @cached_property
+    def _original(self) -> tuning.Tuned:
+        """Its own weights, so that a careless defence can't affect the next."""
+        return copy.deepcopy(self.subject.network), Mode()
+
+    @cached_property
+    def _search(self) -> tuning.Tuned:
+        tuned = copy.deepcopy(self.subject.tuned[0]), self.subject.tuned[1]
+        network, mode = tuned if self._behaves_alike(tuned) else self._original
+        if self.runtime.compile and self._behaves_alike((network, replace(mode, compile=True))):
+            mode = replace(mode, compile=True)
+        return network, replace(mode, bf16=self.runtime.precision == "bf16")
+
+    @torch.no_grad()
+    def _behaves_alike(self, tuned: tuning.Tuned) -> bool:
+        """A defence may reach into layers that tuning removed."""
+        outputs = []
+        try:
+            for network in (tuned, self._original):
+                with devices.seeded(0):
+                    outputs.append(self._wrap(self._classifier(network))(self.subject.probe[:8].clone()))
+        except Exception:
+            return False
+        # Not all: a defence that takes signs of gradients turns rounding into a jump.
+        return bool(tuning.agreement(outputs[0], outputs[1], 1e-3).float().mean() >= 0.75)
+
+    def _classifier(self, tuned: tuning.Tuned) -> Classifier:
+        return Classifier(tuned[0], self.subject.head, self.passes, tuned[1])
+
+    def _wrap(self, base: Classifier) -> nn.Module:
+        # Seeded, so that every copy is the same classifier even if `wrap` draws numbers.
+        with devices.seeded(self.runtime.seed):
+            module = self.defense.wrap(base, {name: tensor.clone() for name, tensor in self.state.items()})
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"wrap returned a {type(module).__name__}, not an nn.Module")
+        return module.to(self.subject.device).eval()
+
+    def _surrogate(self, base: Classifier) -> nn.Module:
+        supplied: nn.Module = cast(WithSurrogate, self.defense).surrogate(base, self.state)
+        return supplied.to(self.subject.device).eval()
+
+    def _attacked(self, gradients: str | None) -> Logits:
+        base = self._classifier(self._search)
+        model: Logits = self._wrap(base)
+        if gradients is not None and self.traits.gives_probabilities:
+            model = adapters.LogProbabilities(model)
+        if gradients == "surrogate" or (gradients == "averaged" and self.traits.lacks_gradients):
+            return adapters.Surrogate(model, self._stand_in(base))
+        return model if self.traits.differentiable else adapters.WithoutGradient(model)
+
+    def _stand_in(self, base: Classifier) -> Logits:
+        if self.declared.surrogate:
+            return self._surrogate(base)
+        stand_in: Logits = adapters.IdentityBackward(base)
+        if not self.base_traits.differentiable:
+            return adapters.WithoutGradient(stand_in)
+        return adapters.LogProbabilities(stand_in) if self.base_traits.gives_probabilities else stand_in

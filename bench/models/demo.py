@@ -1,0 +1,34 @@
+"""The demo's model: a small network, adversarially trained on the digits at first use."""
+
+import os
+from pathlib import Path
+
+import torch
+from platformdirs import user_cache_path
+from torch import nn
+
+from bench.data.sources import digits
+from bench.errors import InputError, say
+from bench.experiment.identity.keys import key_of
+from bench.machine import devices
+from bench.training.checkpoint import Training, load_model
+from bench.training.loop import train
+
+TRAINING = Training(recipe="pgd", arch="small", epochs=20, batch_size=64, lr=0.05, eps=0.15, steps=5, augment=False)
+
+
+def checkpoint() -> Path:
+    cache = Path(os.environ.get("DEFENSE_BENCH_CACHE") or user_cache_path("defense-bench"))
+    return cache / f"digits-cnn-{key_of(TRAINING.model_dump(), digits('train').fingerprint)[:8]}.safetensors"
+
+
+def model() -> nn.Module:
+    path = checkpoint()
+    if not path.exists():
+        say(f"Training the demo model, once, into {path.parent}")
+    try:
+        with devices.arithmetic(), torch.enable_grad():
+            train(TRAINING, digits("train"), path, torch.device("cpu"), log=lambda line: None)
+    except InputError:
+        raise InputError(f"{path} is damaged. Delete it, and the demo model is trained again.") from None
+    return load_model(path)

@@ -1,0 +1,29 @@
+from dataclasses import dataclass
+
+import torch
+
+from bench.experiment.config import Experiment, Precision, Resources
+
+# Each thread has its own copy of the defended model, and a block has too few pieces to feed more.
+MAX_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """How this process runs models."""
+
+    device: torch.device
+    cores: int
+    seed: int = 0
+    precision: Precision = "float32"
+    batch_size: int | None = None
+    """None fits it to each model."""
+    compile: bool = False
+
+    @classmethod
+    def of(cls, experiment: Experiment, resources: Resources, device: torch.device, cores: int) -> "Runtime":
+        return cls(device, cores, experiment.seed, experiment.precision, resources.batch_size, resources.compile)
+
+    @property
+    def threads(self) -> int:
+        return min(self.cores, MAX_THREADS) if self.device.type == "cpu" else 1

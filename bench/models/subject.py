@@ -1,0 +1,94 @@
+"""One model with its data, checked and on its device."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from bench.data.split import Split
+from bench.errors import PLUGIN_ERRORS, InputError, one_line
+from bench.experiment.identity import content
+from bench.experiment.identity.keys import key_of
+from bench.machine import crashes
+from bench.models import tuning
+from bench.models.classifier import Head, find_head, shallow_copy
+from bench.store.manifest import BLOCK
+
+PROBE_IMAGES = 16
+# Pieces of this many bytes of activations stay in a CPU's cache.
+CPU_BATCH_BYTES = 2**25
+# Room for a backward pass, and for a defence that runs the model several times.
+GPU_MEMORY_SHARE = 1 / 8
+
+
+class Subject:
+    def __init__(
+        self,
+        label: str,
+        network: nn.Module,
+        code: str,
+        test: Split,
+        load_train: Callable[[], Split | None],
+        n: int | None,
+        device: torch.device,
+    ) -> None:
+        self.label, self.test, self.device, self._load_train = label, test, device, load_train
+        self.n = len(test) if n is None else n
+        if not 1 <= self.n <= len(test):
+            raise InputError(f"--n {n} is out of range: the test set has {len(test):,} images. Use 1 to {len(test)}.")
+        self.weights, self.fingerprint = content.of_weights(network), key_of(code, content.of_object(network))
+        self.network = network.to(device)
+        self.probe, self.probe_labels = self.batch(slice(PROBE_IMAGES))
+        self.classes, self._activation_bytes = self._inspect()
+        test.require_labels_below(self.classes, "test")
+
+    def batch(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
+        return self.test.images(rows).to(self.device), self.test.labels[rows].to(self.device)
+
+    @cached_property
+    def train(self) -> Split | None:
+        train = self._load_train()
+        if train is not None:
+            train.require_labels_below(self.classes, "training")
+            if train.pixels.shape[1:] != self.test.pixels.shape[1:]:
+                shapes = [tuple(split.pixels.shape[1:]) for split in (train, self.test)]
+                raise InputError(f"The training images are {shapes[0]} but the test images are {shapes[1]}.")
+        return train
+
+    @cached_property
+    def head(self) -> Head:
+        return find_head(self.network, self.probe[:2])
+
+    @cached_property
+    def tuned(self) -> tuning.Tuned:
+        return tuning.tune(self.network, self.probe[:8])
+
+    @cached_property
+    def fitted_batch_size(self) -> int:
+        """From the size of the activations, not from timing or free memory, so that it is the same in every run."""
+        if self.device.type == "cuda":
+            budget = torch.cuda.get_device_properties(self.device).total_memory * GPU_MEMORY_SHARE
+            return int(max(1, min(BLOCK, budget // self._activation_bytes)))
+        return max(32, CPU_BATCH_BYTES // self._activation_bytes)
+
+    @torch.no_grad()
+    def _inspect(self) -> tuple[int, int]:
+        """The number of classes, and the bytes of activations per image."""
+        images, watched = self.probe[:2].clone(), shallow_copy(self.network)
+        sizes = [images.nbytes]
+        if not isinstance(watched, torch.jit.ScriptModule):
+            for layer in watched.modules():
+                if not list(layer.children()):
+                    layer.register_forward_hook(lambda _, __, output: sizes.append(getattr(output, "nbytes", 0)))
+        try:
+            with crashes.step(f"first call of {self.label}"):
+                logits = watched(images)
+        except PLUGIN_ERRORS as error:
+            raise InputError(
+                f"{self.label} fails on images of shape {tuple(images.shape)}: {one_line(error)}"
+            ) from error
+        if not isinstance(logits, Tensor) or logits.dim() != 2 or len(logits) != len(images) or logits.shape[1] < 2:
+            found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+            raise InputError(f"{self.label} returns {found}. It must return logits of shape (images, classes >= 2).")
+        return logits.shape[1], sum(sizes) // len(images)

@@ -1,0 +1,67 @@
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from bench.data import sources
+from bench.errors import InputError
+from bench.experiment.config import Experiment
+from bench.machine import devices
+from bench.models import loading
+from bench.models.subject import Subject
+from bench.store.manifest import ModelFacts
+
+
+class Subjects:
+    """An experiment's models, with one in memory at a time. `objects` are those that have no source to load."""
+
+    def __init__(
+        self, experiment: Experiment, device: torch.device, objects: Mapping[str, Subject] | None = None
+    ) -> None:
+        self._experiment, self._device, self._objects = experiment, device, objects or {}
+        self._loaded: dict[int, Subject] = {}
+
+    def __getitem__(self, model: int) -> Subject:
+        if model not in self._loaded:
+            self._loaded.clear()
+            with devices.seeded(0):
+                self._loaded[model] = self._load(model)
+        return self._loaded[model]
+
+    @property
+    def in_memory_only(self) -> bool:
+        return bool(self._objects)
+
+    def unchanged(self, model: int, facts: ModelFacts) -> Subject:
+        """For loading a model again after the experiment began."""
+        subject = self[model]
+        if subject.test.fingerprint != facts.data or facts.tensors not in ("", subject.weights):
+            raise InputError(f"{subject.label} or its data changed after this experiment began. Run it again.")
+        return subject
+
+    def is_from_zoo(self, model: int) -> bool:
+        """Refuses an unknown ID."""
+        spec = self._experiment.models[model]
+        return spec.source not in self._objects and loading.zoo_entry(spec, self._experiment) is not None
+
+    def release(self) -> None:
+        """Leaves the device's memory to the workers."""
+        self._loaded.clear()
+        torch.cuda.empty_cache()
+
+    def _load(self, model: int) -> Subject:
+        spec, folder = self._experiment.models[model], Path(self._experiment.folder)
+        if spec.source in self._objects:
+            return self._objects[spec.source]
+        network, code = loading.load(spec, self._experiment)
+        test = sources.load(spec.dataset, spec.data, "test", folder)
+        assert test is not None
+        return Subject(
+            spec.label,
+            loading.frozen_copy(network, spec.label),
+            code,
+            test,
+            lambda: sources.load(spec.dataset, spec.data, "train", folder),
+            self._experiment.n,
+            self._device,
+        )

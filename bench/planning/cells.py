@@ -1,0 +1,93 @@
+"""Turns the attacks chosen for each row into cells, each with the key under which its results are kept."""
+
+from collections.abc import Callable, Sequence
+
+from bench.experiment.attack_plugin import Stage
+from bench.experiment.identity.keys import key_of
+from bench.experiment.plugins import Plugins
+from bench.planning.choice import Candidate, choose
+from bench.store.plan import CLEAN, Cell, RowPlan
+
+Rekey = Callable[[RowPlan, Cell, Stage | None, str | None], str]
+"""Given a row, a cell, its stage and its hints' key: the key to keep the cell under."""
+
+
+def assign(rows: list[RowPlan], plugins: Plugins, generation: Callable[[Stage], str], rekey: Rekey) -> None:
+    """Fills in the cells of those of one model's rows that are fitted and probed."""
+    ready = [row for row in rows if row.defended]
+    for row in ready:
+        peers = [peer for peer in ready if peer.threat == row.threat]
+        baseline = next((peer for peer in peers if peer.is_baseline), None)
+        if baseline is None:
+            continue
+        candidates = [_candidate(peer, plugins) for peer in peers]
+        columns = choose(_candidate(row, plugins), candidates, plugins.attacks, plugins.remedies)
+        builder = _Builder(row, baseline, plugins.hints, generation, rekey)
+        smaller = _at_smaller_eps(row, ready)
+        clean = builder.clean()
+        row.columns = {CLEAN: [clean]}
+        for label, stages in columns.items():
+            inherited = [other.columns[label][-1].key for other in smaller if label in other.columns]
+            # What a thorough attack broke at a smaller eps needs no second search.
+            thorough = any(stage.declared.escalates_to for stage in stages)
+            row.columns[label] = builder.chain(stages, inherited[-1] if thorough and inherited else clean.key)
+            row.inherited[label] = inherited
+        if any(cell.uses_hints for cell in row.cells()):
+            row.hints = builder.hints()
+
+
+def _candidate(row: RowPlan, plugins: Plugins) -> Candidate:
+    return Candidate(row.traits, row.is_baseline, plugins.defenses[row.defense].declared.surrogate)
+
+
+def _at_smaller_eps(row: RowPlan, rows: list[RowPlan]) -> list[RowPlan]:
+    return [
+        other
+        for other in rows
+        if (other.defense, other.defended, other.threat.norm) == (row.defense, row.defended, row.threat.norm)
+        and other.threat.radius < row.threat.radius
+    ]
+
+
+class _Builder:
+    def __init__(
+        self, row: RowPlan, baseline: RowPlan, hints: Stage, generation: Callable[[Stage], str], rekey: Rekey
+    ) -> None:
+        self._row, self._baseline, self._hints, self._generation, self._rekey = row, baseline, hints, generation, rekey
+
+    def clean(self) -> Cell:
+        assert self._row.conditions is not None
+        cell = Cell(key=self._row.conditions.clean_key(self._row.defended), attack=CLEAN, stage=CLEAN)
+        cell.key = self._rekey(self._row, cell, None, None)
+        return cell
+
+    def hints(self) -> Cell:
+        return self._cell(self._baseline, self._hints, None, None)
+
+    def chain(self, stages: Sequence[Stage], after: str) -> list[Cell]:
+        cells = []
+        for stage in stages:
+            wish = stage.declared.uses_hints
+            uses_hints = wish == "always" or (wish == "defended" and not self._row.is_baseline)
+            cells.append(self._cell(self._row, stage, after, self.hints().key if uses_hints else None))
+            after = cells[-1].key
+        return cells
+
+    def _cell(self, row: RowPlan, stage: Stage, after: str | None, hints: str | None) -> Cell:
+        assert row.conditions is not None
+        generation = self._generation(stage)
+        identity = key_of(stage.identity, generation) if generation else stage.identity
+        cell = Cell(
+            key=row.conditions.attack_key(row.defended, identity, after, hints),
+            attack=stage.source,
+            stage=stage.name,
+            after=after,
+            uses_hints=hints is not None,
+            approach=stage.declared.approach,
+            min_classes=stage.declared.min_classes,
+            code=stage.code,
+            identity=identity,
+        )
+        if not generation:
+            cell.key = self._rekey(row, cell, stage, hints)
+        return cell

@@ -1,0 +1,117 @@
+"""Works out which classifier a model and a defence make today, and so whose stored results are its own."""
+
+from dataclasses import dataclass, replace
+
+from bench.experiment.config import ThreatSpec
+from bench.experiment.defense_plugin import DefensePlugin
+from bench.experiment.identity import content
+from bench.experiment.identity.behaviour import Behaviour
+from bench.experiment.identity.ingredients import Ingredients
+from bench.experiment.identity.keys import key_of
+from bench.machine import devices
+from bench.models.defended import Defended
+from bench.models.runtime import Runtime
+from bench.models.subject import Subject
+from bench.planning import preflight, probe, redo
+from bench.planning.adoption import Adoption
+from bench.planning.fitter import Fit, Fitter
+from bench.planning.shared_work import SharedWork
+from bench.store.manifest import BLOCK, ModelFacts
+from bench.store.notebook import Notebook
+from bench.store.notes import Probe, Traits
+
+
+@dataclass(frozen=True)
+class Found:
+    id: str
+    ingredients: Ingredients
+    fit: Fit
+    defended: Defended
+    confirmed: bool
+    """False where its fit was taken from the store, though only fitting again can show that it still holds."""
+
+
+class ClassifierFinder:
+    """For one model. The baseline must come first. With a notebook that doesn't write, nothing is fitted."""
+
+    def __init__(
+        self, notebook: Notebook, subject: Subject, facts: ModelFacts, runtime: Runtime, adoption: Adoption
+    ) -> None:
+        self._notebook, self._subject, self._facts, self._runtime = notebook, subject, facts, runtime
+        self._adoption = adoption
+        self._baseline: Found | None = None
+        self._fitter = Fitter(notebook, SharedWork(notebook, subject, runtime, facts.weights))
+        self._found: dict[str, Found | None] = {}
+
+    def find(self, plugin: DefensePlugin, threat: ThreatSpec) -> Found | None:
+        """None where it would take a fit, and fitting isn't allowed."""
+        ingredients = self._ingredients(plugin, threat)
+        if ingredients.fit_key not in self._found:
+            self._found[ingredients.fit_key] = self._identify(plugin, threat, ingredients)
+        found = self._found[ingredients.fit_key]
+        if self._baseline is None and found:
+            self._baseline = found
+            self._fitter = Fitter(self._notebook, SharedWork(self._notebook, self._subject, self._runtime, found.id))
+        return found
+
+    def _ingredients(self, plugin: DefensePlugin, threat: ThreatSpec) -> Ingredients:
+        train = self._subject.train if plugin.declared.may_use("train") else None
+        is_baseline = self._baseline is None or plugin.identity == self._baseline.ingredients.defense
+        return Ingredients(
+            redone=redo.generation(self._notebook, self._facts.weights, plugin.identity),
+            weights=self._facts.tensors,
+            model=self._facts.weights,
+            data=self._facts.data,
+            seed=self._runtime.seed,
+            baseline="" if is_baseline or self._baseline is None else self._baseline.id,
+            defense_code=plugin.code,
+            defense=plugin.identity,
+            train="" if train is None else train.fingerprint,
+            fitted_for=f"{threat.norm} {threat.radius}" if plugin.declared.may_use("threat") else "",
+        )
+
+    def _identify(self, plugin: DefensePlugin, threat: ThreatSpec, ingredients: Ingredients) -> Found | None:
+        inherited = self._adoption.fit_for(plugin, threat, ingredients)
+        needs_no_work = plugin.built_in and not plugin.declared.may_use("train")
+        if self._notebook.writes or needs_no_work:
+            fit, confirmed = self._fitter.fit(plugin, threat, ingredients.fit_key, inherited), True
+        elif (stored := self._fitter.stored(plugin, ingredients.fit_key, inherited)) and not stored.note.in_place:
+            fit, confirmed = stored, self._fitter.can_trust(plugin, stored)
+        else:
+            return None
+        defended = Defended(self._runtime, self._subject, fit.defense, fit.fitted.state, plugin.declared)
+        # A built-in's version stands for what it builds, so that its code can change.
+        wrapped = "" if plugin.built_in else content.of_state([defended.anew().module(), fit.defense], fit.defense)
+        ingredients = ingredients.model_copy(update={"state": fit.fitted.fingerprint, "wrapped": wrapped})
+        identity = self._recognise(ingredients, probe.observe(defended))
+        base_traits = self._baseline.defended.traits if self._baseline else Traits()
+        defended = replace(defended, traits=self._traits(identity, defended), base_traits=base_traits)
+        if fit.note.in_place:
+            plugin.fitted_instances[identity] = fit.defense
+        found = Found(identity, ingredients, fit, defended, confirmed)
+        self._adoption.consider(plugin, found.id, ingredients, defended)
+        return found
+
+    def _recognise(self, ingredients: Ingredients, behaviour: Behaviour) -> str:
+        """The id of the stored classifier that has these ingredients and behaves like this, or a new one."""
+        with self._notebook.lock(f"probe-{ingredients.key}"):
+            for file in sorted(self._notebook.store.root.glob(f"probes/{ingredients.key}-*.json")):
+                stored = self._notebook.store.load(f"probes/{file.stem}", Probe)
+                if stored and stored.behaviour.agrees_with(behaviour):
+                    self._notebook.load(f"probes/{file.stem}", Probe)
+                    return file.stem
+            # The same outputs give the same id, so a lost record loses no results.
+            identity = f"{ingredients.key}-{key_of(behaviour.model_dump())[:8]}"
+            self._notebook.save(f"probes/{identity}", Probe(behaviour=behaviour))
+        return identity
+
+    def _traits(self, identity: str, defended: Defended) -> Traits:
+        subject = self._subject
+        sizes = min(defended.batch_size, subject.n, BLOCK), min(subject.n, preflight.ACCURACY_IMAGES)
+
+        def compute() -> Traits:
+            with devices.seeded(self._runtime.seed):
+                traits = preflight.probe(defended.anew())
+                return traits if self._baseline else preflight.probe_accuracy(replace(defended, traits=traits))
+
+        return self._notebook.recall(f"notes/{key_of('traits', identity, sizes)}", Traits, compute)

@@ -1,0 +1,179 @@
+"""Makes one model's plan: its rows are fitted, probed and timed, and given their cells."""
+
+import platform
+from importlib import metadata
+
+import torch
+
+import bench
+from attacks.base import Threat
+from bench.errors import PLUGIN_ERRORS, InputError, one_line, say
+from bench.experiment.config import Experiment
+from bench.experiment.identity.ingredients import Conditions
+from bench.experiment.plugins import Plugins
+from bench.machine import crashes, devices
+from bench.machine.files import is_disk_trouble
+from bench.models.runtime import Runtime
+from bench.models.subject import Subject
+from bench.planning import cells, changes, forecast, redo
+from bench.planning.adoption import Adoption
+from bench.planning.classifier_finder import ClassifierFinder, Found
+from bench.planning.redo import Redo
+from bench.planning.timekeeper import Timekeeper
+from bench.store.manifest import Manifest
+from bench.store.notebook import Notebook
+from bench.store.plan import CLEAN, ModelPlan, RowPlan
+from bench.store.store import Store
+from reports import flags, published
+
+LIBRARIES = ("pyautoattack", "robustbench", "torchdiffeq")
+
+
+class Planner:
+    """With `dry`, it plans as far as the store already knows, and fits, times and writes nothing."""
+
+    def __init__(
+        self,
+        store: Store,
+        manifest: Manifest,
+        model: int,
+        subject: Subject,
+        plugins: Plugins,
+        runtime: Runtime,
+        dry: bool = False,
+    ) -> None:
+        self._store, self._manifest, self._model, self._plugins = store, manifest, model, plugins
+        self._experiment, self._facts = manifest.experiment, manifest.models[model]
+        self._subject, self._runtime, self._notebook = subject, runtime, Notebook(store, writes=not dry)
+        self._adoption = Adoption(self._notebook, self._experiment.models[model], subject, runtime.seed)
+        self._finder = ClassifierFinder(self._notebook, subject, self._facts, runtime, self._adoption)
+        self._found: dict[str, Found] = {}
+
+    def prepare(self, again: Redo = Redo()) -> ModelPlan:
+        """Plans, tells the user what was found, and stores the plan."""
+        earlier = changes.earlier_rows(self._store, self._subject.label)
+        self._renew(again)
+        with devices.using(self._runtime.device, self._store.root):
+            plan = self._identify_rows()
+        for line in _warnings(self._manifest, self._model, plan.rows):
+            say(line)
+        for line in changes.describe(self._store, self._manifest, self._model, plan.rows, earlier):
+            say(line)
+        if damaged := self._store.discard_damaged(plan):
+            say(f"{damaged} damaged block(s) of {self._subject.label} will be computed again.")
+        self._add_costs(plan, again.timing)
+        plan.versions, plan.files = _versions(), self._notebook.used
+        self._store.save_plan(self._manifest, self._model, plan)
+        return plan
+
+    def recall(self) -> ModelPlan:
+        plan = self._identify_rows()
+        self._add_costs(plan, redo_timing=False)
+        return plan
+
+    def is_confirmed(self, row: RowPlan) -> bool:
+        """False where only fitting again can show that the row's stored results hold."""
+        return row.defended in self._found and self._found[row.defended].confirmed
+
+    def _renew(self, again: Redo) -> None:
+        identities = [plugin.identity for plugin in self._plugins.defenses if plugin.label in again.defenses]
+        for attack in self._plugins.attacks:
+            if attack.label in again.attacks:
+                identities += [stage.identity for stage in attack.stages]
+        for identity in identities:
+            redo.renew(self._notebook, self._facts.weights, identity)
+
+    def _identify_rows(self) -> ModelPlan:
+        plan = ModelPlan.blank(self._experiment)
+        for row in plan.rows:
+            self._identify(row)
+            if row.is_baseline and row.error:
+                raise InputError(f"{self._subject.label} fails on its own: {row.error}")
+        cells.assign(
+            plan.rows,
+            self._plugins,
+            lambda stage: redo.generation(self._notebook, self._facts.weights, stage.identity),
+            self._adoption.rekey,
+        )
+        return plan
+
+    def _identify(self, row: RowPlan) -> None:
+        plugin = self._plugins.defenses[row.defense]
+        row.params = plugin.params
+        try:
+            with crashes.step(f"fitting and probing {self._manifest.row_name(self._model, row.defense)}"):
+                found = self._finder.find(plugin, row.threat)
+        except InputError as error:
+            raise InputError(f"Can't apply {plugin.label} to {self._subject.label}: {error}.") from None
+        except PLUGIN_ERRORS as error:
+            if is_disk_trouble(error):
+                raise
+            row.error = one_line(error)
+            return
+        if found:
+            self._found[found.id] = found
+            _fill_in(row, found, self._experiment)
+
+    def _add_costs(self, plan: ModelPlan, redo_timing: bool) -> None:
+        models = {classifier: found.defended for classifier, found in self._found.items()}
+        Timekeeper(self._notebook, models, plan.baseline.defended).add_to(plan.rows, redo_timing)
+        for row in plan.rows:
+            if any(self._store.cell(cell.key).gaps(0, self._facts.n) for cell in row.cells()):
+                name = self._manifest.row_name(self._model, row.defense)
+                try:
+                    with crashes.step(f"forecasting {name}"), devices.seeded(0):
+                        self._add_forecast(row, plan.baseline)
+                except PLUGIN_ERRORS:
+                    continue  # the attacks will meet it too, and report it
+
+    def _add_forecast(self, row: RowPlan, baseline: RowPlan) -> None:
+        threat, model = Threat(row.threat.norm, row.threat.radius), self._found[row.defended].defended
+        if len(row.columns) == 1 or not threat.eps:
+            row.columns[CLEAN][0].expected_seconds = forecast.measure_pace(model, threat, 1).query
+            return
+        pace = forecast.measure_pace(model, threat, forecast.surviving_share(model.anew(), threat))
+        for stages in row.columns.values():
+            for cell in stages:
+                cost = (1, 0) if cell.attack == CLEAN else self._plugins.stage(cell.attack, cell.stage).declared.cost
+                cell.expected_seconds = pace.seconds(cost)
+        if row.hints:
+            pace = forecast.measure_pace(self._found[baseline.defended].defended, threat, 1)
+            row.hints.expected_seconds = pace.seconds(self._plugins.hints.declared.cost)
+
+
+def _fill_in(row: RowPlan, found: Found, experiment: Experiment) -> None:
+    fit, traits = found.fit, found.defended.traits
+    scalars = {name: value.item() for name, value in sorted(fit.fitted.state.items()) if value.dim() == 0}
+    row.fitted = {name: value for name, value in scalars.items() if name not in row.params}
+    row.params = row.params | {name: value for name, value in scalars.items() if name in row.params}
+    row.fit_key, row.fit_seconds, row.fits_in_place = fit.note.state, fit.fitted.seconds, fit.note.in_place
+    row.defended, row.ingredients, row.traits = found.id, found.ingredients, traits
+    row.conditions = conditions_of(row, experiment, found.defended.batch_size)
+
+
+def conditions_of(row: RowPlan, experiment: Experiment, batch_size: int | None) -> Conditions:
+    return Conditions(
+        threat=(row.threat.norm, row.threat.radius),
+        precision=experiment.precision,
+        batch_size=batch_size if row.traits.batch_dependent else None,
+        handling=row.traits.handling,
+    )
+
+
+def _versions() -> dict[str, str]:
+    ours = {"defense-bench": bench.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    return ours | {name: metadata.version(name) for name in LIBRARIES if any(metadata.distributions(name=name))}
+
+
+def _warnings(manifest: Manifest, model: int, rows: list[RowPlan]) -> list[str]:
+    spec, lines = manifest.experiment.models[model], []
+    for row in rows:
+        names, where = list(row.traits.flags), manifest.row_name(model, row.defense)
+        if row.is_baseline and manifest.models[model].from_zoo:
+            figures = published.lookup(spec.dataset, spec.label, "none", row.threat.norm, published.RADIUS)
+            if figures and flags.far_from_published(row.traits.correct, row.traits.probed, figures["clean"]):
+                names.append("far-from-published")
+        lines += [f"Preflight, {where}: {name}. {flags.EXPLANATIONS[name]}" for name in names]
+        if row.error:
+            lines.append(f"{where} failed: {row.error}")
+    return list(dict.fromkeys(lines))

@@ -1,0 +1,133 @@
+"""Cheap probes for the ways in which a model can make attacks fail without being robust."""
+
+import torch
+from torch import Tensor, nn
+
+from attacks import losses
+from attacks.batching import is_out_of_memory
+from attacks.target import Target
+from bench.machine import devices
+from bench.models.defended import Defended
+from bench.models.judge import predicted_classes
+from bench.models.tuning import agreement
+from bench.store.manifest import BLOCK
+from bench.store.notes import Traits
+from reports.flags import near_chance
+
+ACCURACY_IMAGES = 200
+SLOPE_STEP = 1e-4
+
+
+def probe(defended: Defended) -> Traits:
+    images, labels = defended.subject.probe, defended.subject.probe_labels
+    module = defended.module()
+    # Whatever the run's batch size, so that even a run with batches of one learns if they matter.
+    model = Target([module], len(images))
+    before = defended.passes.forward, defended.passes.backward
+    logits = model(images.clone())
+    forward, backward = defended.passes.forward - before[0], defended.passes.backward - before[1]
+    if logits.shape != (len(images), defended.subject.classes):
+        raise TypeError(f"the defended model returns shape {tuple(logits.shape)}, not (images, classes)")
+
+    flags = []
+    if not logits.isfinite().all():
+        flags.append("non-finite-logits")
+    if logits.min() >= 0 and ((logits.sum(1) - 1).abs() < 1e-4).all():
+        flags.append("probabilities")
+    if defended.declared.randomized or varies(model, images, logits):
+        flags.append("randomized")
+    if _depends_on_batch(defended, model, Target([module], defended.batch_size), logits, "randomized" in flags):
+        flags.append("batch-dependent")
+    try:
+        flags += _gradient_flags(model, module, images, logits, steady=not flags)
+        differentiable = True
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        flags, differentiable = [*flags, "no-gradients"], False
+    return Traits(
+        flags=flags,
+        differentiable=differentiable,
+        forward_passes=forward / len(images),
+        backward_passes=backward / len(images),
+        probed=len(images),
+        correct=int((predicted_classes(logits) == labels).sum()),
+    )
+
+
+def probe_accuracy(defended: Defended) -> Traits:
+    """For the undefended model: a first look at its accuracy, and whether it was meant for normalised input."""
+    subject, traits = defended.subject, defended.traits
+    images, labels = subject.batch(slice(min(subject.n, ACCURACY_IMAGES)))
+    correct = int((defended.judge.predict(images, labels) == labels).sum())
+    flags = list(traits.flags)
+    if correct < 0.8 * len(images):
+        mean, deviation = images.mean((0, 2, 3), keepdim=True), images.std((0, 2, 3), keepdim=True)
+        normalised = int((defended.judge.predict((images - mean) / deviation.clamp_min(1e-6), labels) == labels).sum())
+        if normalised - correct >= max(5, 0.15 * len(images)):
+            flags.append("expects-normalised-input")
+    if near_chance(correct, len(images), subject.classes):
+        flags.append("near-chance")
+    return traits.model_copy(update={"flags": flags, "probed": len(images), "correct": correct})
+
+
+def varies(model: Target, images: Tensor, logits: Tensor) -> bool:
+    return any(not torch.equal(model(images.clone()).nan_to_num(), logits.nan_to_num()) for _ in range(2))
+
+
+def _depends_on_batch(defended: Defended, small: Target, full: Target, logits: Tensor, randomized: bool) -> bool:
+    images = defended.subject.probe
+    # Some defences adapt only to batches above a certain size, so one of the run's size is tried too.
+    size = max(len(images), min(defended.batch_size, defended.subject.n, BLOCK))
+    repeated = images[torch.arange(size) % len(images)]
+    if _depends_on_company(small, images):
+        return True
+    if randomized:
+        return _depends_on_company(full, repeated)
+    alone = torch.cat([small(image[None].clone()) for image in images[:4]])
+    return any(agreement(other, logits[:4], 1e-3).float().mean() < 0.5 for other in (alone, full(repeated)[:4]))
+
+
+def _depends_on_company(model: Target, images: Tensor) -> bool:
+    """The same place in a batch of the same size, so that rounding and noise are the same and only the rest differs."""
+
+    def seeded(batch: Tensor) -> Tensor:
+        with devices.seeded(0):
+            return model(batch.clone())[::2]
+
+    others = images.clone()
+    others[1::2] = 1 - others[1::2]
+    logits = seeded(images)
+    # A model whose noise ignores the seed can't be tested this way.
+    return not agreement(seeded(others), logits, 1e-5).all() and bool(agreement(seeded(images), logits, 1e-5).all())
+
+
+def _gradient_flags(model: Target, module: nn.Module, images: Tensor, logits: Tensor, steady: bool) -> list[str]:
+    predicted = logits.argmax(1)
+
+    @torch.enable_grad()
+    def raw_gradients(images: Tensor, predicted: Tensor) -> tuple[Tensor, ...]:
+        # Not through `model`, which hides missing and non-finite gradients from attacks.
+        images = images.clone().requires_grad_()
+        output = module(images)
+        totals = (loss(output, predicted).sum() for loss in (losses.margin, losses.cross_entropy))
+        return tuple(torch.autograd.grad(total, images, retain_graph=True)[0] for total in totals)
+
+    slopes, entropy_slopes = model.batcher.map(raw_gradients, images, predicted)
+    if not slopes.isfinite().all():
+        return ["non-finite-gradients"]
+    if _share_flat(slopes) >= 0.25:
+        return ["no-gradients"]
+    flags = ["saturated-loss"] if _share_flat(entropy_slopes) >= 0.25 else []
+    if steady:
+        # A true gradient predicts what a tiny step does; one that skips part of the defence doesn't.
+        step = (images + SLOPE_STEP * slopes.sign()).clamp(0, 1) - images
+        moved = losses.margin(model(images + step), predicted) - losses.margin(logits, predicted)
+        error = (moved / (slopes * step).flatten(1).sum(1) - 1).abs()
+        if (error > 0.5).float().mean() >= 0.25:
+            flags.append("misleading-gradients")
+    return flags
+
+
+def _share_flat(gradients: Tensor) -> float:
+    return float((~gradients.flatten(1).any(1)).float().mean())

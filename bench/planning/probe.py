@@ -1,0 +1,115 @@
+"""Watches what a defended model does on a few fixed images."""
+
+import contextlib
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from attacks.target import Target
+from bench.errors import PLUGIN_ERRORS
+from bench.experiment.identity.behaviour import Behaviour, Reading, close_rows
+from bench.machine import devices
+from bench.models.classifier import Passes
+from bench.models.defended import Defended
+
+IMAGES = 8
+NOISE_LEVELS = (0.004, 0.03, 0.03, 0.1, 0.3, 1.0)
+OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-2
+DRAWS_IF_UNREPEATABLE = 8
+MAX_INNER_ROWS = 256
+PROJECTIONS = 4
+
+Values = dict[str, NDArray[np.float64]]
+
+
+def observe(defended: Defended) -> Behaviour:
+    """Its outputs on clean and noisy images, the base model's outputs inside it, and its input gradients."""
+    draws = [_draw(defended) for _ in range(2)]
+    if not _repeats(*draws):
+        draws += [_draw(defended) for _ in range(DRAWS_IF_UNREPEATABLE - 2)]
+    readings = {}
+    for name, first in draws[0].items():
+        # How often a defence calls the base model may itself be random.
+        if all(name in draw and draw[name].shape == first.shape for draw in draws):
+            stack = np.stack([draw[name] for draw in draws])
+            noise = float(np.sqrt(stack.var(0).sum())) if len(draws) > 2 else 0
+            readings[name] = Reading(values=stack.mean(0).tolist(), tolerance=_tolerance(name), noise=noise)
+    return Behaviour(platform=devices.platform_of(defended.subject.device), readings=readings)
+
+
+class _Recorder(Passes):
+    """Keeps the base model's outputs: a vote or a one-hot output would hide a small change before it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.outputs: list[Tensor] = []
+
+    def count(self, output: Tensor) -> Tensor:
+        if self.forward < MAX_INNER_ROWS and len(output):
+            self.outputs.append(_projected(output.detach()))
+        return super().count(output)
+
+
+def _draw(defended: Defended) -> Values:
+    recorder = _Recorder()
+    defended = defended.anew(recorder)
+    clean = defended.subject.probe[:IMAGES]
+    module = defended.module()
+    values = {"clean outputs": _outputs(module, clean)}
+    if recorder.outputs:
+        values["inner outputs"] = torch.cat(recorder.outputs)[:MAX_INNER_ROWS]
+    optional: dict[str, Callable[[], Tensor]] = {
+        "noisy outputs": lambda: _outputs(module, _noisy(clean)),
+        "gradients": lambda: _gradients(module, clean),
+    }
+    if defended.declared.surrogate:
+        optional["surrogate's gradients"] = lambda: _gradients(defended.surrogate(), clean)
+    for name, read in optional.items():
+        with contextlib.suppress(*PLUGIN_ERRORS):  # that it fails is part of its behaviour
+            values[name] = read()
+    return {name: tensor.double().nan_to_num(-1, 0, 0).cpu().numpy() for name, tensor in values.items()}
+
+
+def _repeats(first: Values, second: Values) -> bool:
+    return first.keys() == second.keys() and all(
+        values.shape == second[name].shape and close_rows(values, second[name], _tolerance(name)).all()
+        for name, values in first.items()
+    )
+
+
+def _tolerance(name: str) -> float:
+    # A ReLU on the edge of zero may round either way, which moves a gradient but no output.
+    return GRADIENT_TOLERANCE if name.endswith("gradients") else OUTPUT_TOLERANCE
+
+
+def _outputs(module: nn.Module, images: Tensor) -> Tensor:
+    with devices.seeded(0):
+        logits = Target([module], IMAGES)(images.clone())
+    if not isinstance(logits, Tensor) or logits.dim() != 2:
+        raise TypeError("the defended model must return one tensor of shape (images, classes)")
+    return logits
+
+
+def _gradients(module: nn.Module, images: Tensor) -> Tensor:
+    with devices.seeded(0):
+        return _projected(Target([module], IMAGES).gradient(images.clone(), lambda logits: _projected(logits)[:, 0])[2])
+
+
+def _noisy(images: Tensor) -> Tensor:
+    levels = torch.tensor(NOISE_LEVELS).repeat_interleave(2)
+    chosen = images[torch.arange(len(levels)) % len(images)]
+    return (chosen + (levels.view(-1, 1, 1, 1) * _fixed_signs(*chosen.shape)).to(chosen)).clamp(0, 1)
+
+
+def _projected(batch: Tensor) -> Tensor:
+    """A few numbers per image that any change is all but sure to move."""
+    flat = batch.flatten(1).nan_to_num(0, 0, 0)
+    return flat @ _fixed_signs(flat.shape[1], PROJECTIONS).to(flat)
+
+
+def _fixed_signs(*shape: int) -> Tensor:
+    # NumPy promises that this generator gives the same numbers in every release.
+    return torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], shape))

@@ -1,0 +1,66 @@
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from attacks.target import Target
+from bench.data.split import Split
+from bench.experiment.identity.keys import key_of
+from bench.machine import devices
+from bench.models.classifier import Classifier, Passes
+from bench.models.runtime import Runtime
+from bench.models.subject import Subject
+from bench.store.manifest import BLOCK
+from bench.store.notebook import Notebook
+from bench.store.states import Fitted
+from defenses.base import State
+
+
+class SharedWork:
+    """What the fits on one model have in common. `model` identifies it, by its behaviour too."""
+
+    def __init__(self, notebook: Notebook, subject: Subject, runtime: Runtime, model: str) -> None:
+        self.subject, self.runtime = subject, runtime
+        self._notebook, self._model = notebook, model
+        self._done: dict[str, Fitted] = {}
+        self.seconds_saved = 0.0
+        """What reused work took when it was done. A fit's time counts it, whichever fit came first."""
+
+    def features(self, train: Split) -> State:
+        key = key_of("features", self._model, train.fingerprint)
+        with self._notebook.lock(f"fit-{key}"):
+            if stored := self._notebook.load_state(key, self.runtime.device):
+                self.seconds_saved += stored.seconds
+                return stored.state
+            fitted = self.timed(lambda: self._extract(train))
+            self._notebook.save_state(key, fitted)
+        return fitted.state
+
+    def once(self, key: str, compute: Callable[[], State]) -> State:
+        """Never stored: `compute` may read anything."""
+        if key in self._done:
+            self.seconds_saved += self._done[key].seconds
+        else:
+            self._done[key] = self.timed(compute)
+        return {name: tensor.clone() for name, tensor in self._done[key].state.items()}
+
+    def forget(self) -> None:
+        self._done.clear()
+
+    def is_ours(self, path: str) -> bool:
+        """Whether a file lies in the results folder."""
+        return Path(path).is_relative_to(self._notebook.store.root)
+
+    def timed(self, compute: Callable[[], State]) -> Fitted:
+        started = time.perf_counter() + self.seconds_saved
+        with devices.seeded(self.runtime.seed):
+            state = compute()
+        return Fitted.of(state, time.perf_counter() + self.seconds_saved - started, self.runtime.device)
+
+    def _extract(self, train: Split) -> State:
+        subject = self.subject
+        replicas = [Classifier(subject.network, subject.head, Passes()).features for _ in range(self.runtime.threads)]
+        extract = Target(replicas, self.runtime.batch_size or subject.fitted_batch_size)
+        blocks = torch.arange(len(train)).split(BLOCK)
+        return {"features": torch.cat([extract(train.images(rows).to(subject.device)) for rows in blocks])}

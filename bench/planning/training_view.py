@@ -1,0 +1,80 @@
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from attacks.base import Context, Threat
+from attacks.fast import Fast
+from attacks.target import Target
+from attacks.transfer import HighestLoss
+from bench.data.split import Split
+from bench.errors import InputError
+from bench.experiment.config import ThreatSpec
+from bench.experiment.declarations import DefenseDeclaration, Need
+from bench.experiment.identity import content
+from bench.experiment.identity.keys import key_of
+from bench.models.classifier import Classifier, Passes
+from bench.models.judge import Judge
+from bench.planning.shared_work import SharedWork
+from bench.store.manifest import BLOCK
+from defenses.base import State
+
+
+class TrainingView:
+    """What `fit` gets as `train`: see `defenses.base.Train`."""
+
+    def __init__(self, work: SharedWork, declared: DefenseDeclaration, threat: ThreatSpec) -> None:
+        self._work, self._declared, self._threat = work, declared, threat
+
+    @cached_property
+    def images(self) -> Tensor:
+        return self._split.images()
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return self._split.labels.clone()
+
+    @cached_property
+    def features(self) -> Tensor:
+        return self._work.features(self._split)["features"]
+
+    @property
+    def threat(self) -> tuple[str, float]:
+        self._require("threat")
+        return self._threat.norm, self._threat.radius
+
+    def shared(self, name: str, compute: Callable[[], State]) -> State:
+        # By its closure too: two defences whose `compute` reads their own parameters share nothing.
+        threat = self.threat if self._declared.may_use("threat") else None
+        return self._work.once(key_of(name, content.of_state(compute, ignoring=[self]), threat), compute)
+
+    def count_robust(self, candidates: Sequence[nn.Module], rows: Tensor) -> list[int]:
+        """One search of the undefended model warm-starts every candidate."""
+        subject, runtime, threat = self._work.subject, self._work.runtime, Threat(*self.threat)
+        size = runtime.batch_size or subject.fitted_batch_size
+        base = Target([Classifier(subject.tuned[0], subject.head, Passes(), subject.tuned[1])], size)
+        counts = [0] * len(candidates)
+        for block in rows.split(BLOCK):
+            images, labels = self._split.images(block).to(subject.device), self.labels[block].to(subject.device)
+            hints = HighestLoss().run(base, images, labels, Context(threat, runtime.seed, subject.classes))
+            for index, candidate in enumerate(candidates):
+                target = Target([candidate], size)
+                judge = Judge(target)
+                right = judge.predict(images, labels) == labels
+                if right.any():
+                    context = Context(threat, runtime.seed, subject.classes, tuple(hints[:, right]))
+                    points = Fast().run(target, images[right], labels[right], context)
+                    verdicts = judge.assess(points, images[right], labels[right], threat)
+                    counts[index] += int((verdicts.predictions == labels[right]).sum())
+        return counts
+
+    @property
+    def _split(self) -> Split:
+        self._require("train")
+        if self._work.subject.train is None:
+            raise InputError("it needs a training split, and there is none. Add train.npz")
+        return self._work.subject.train
+
+    def _require(self, need: Need) -> None:
+        if not self._declared.may_use(need):
+            raise InputError(f'its `needs` must include "{need}", so that its cached fit depends on that')

@@ -1,0 +1,57 @@
+"""Loads and checks everything that an experiment names. Every refusal comes here, before any long work."""
+
+import time
+
+from bench.errors import InputError
+from bench.experiment.config import Experiment, Resources
+from bench.experiment.defense_plugin import DefensePlugin
+from bench.experiment.identity.keys import key_of
+from bench.experiment.plugins import Plugins
+from bench.models.runtime import Runtime
+from bench.models.subjects import Subjects
+from bench.store.manifest import Manifest, ModelFacts
+from bench.store.store import FORMAT
+
+
+def check_all(
+    experiment: Experiment, resources: Resources, runtime: Runtime, plugins: Plugins, subjects: Subjects
+) -> Manifest:
+    if experiment.precision == "tf32" and runtime.device.type != "cuda" and resources.executor == "local":
+        raise InputError("--precision tf32 exists only on CUDA. Use float32 or bf16.")
+    defenses = [defense.identity for defense in plugins.defenses]
+    attacks = [attack.identity for attack in plugins.attacks]
+    for model in range(len(experiment.models)):
+        subjects.is_from_zoo(model)  # every name, before the first download
+    models = [check_model(subjects, model, plugins.defenses) for model in range(len(experiment.models))]
+    return Manifest(
+        id=key_of(experiment.model_dump(), [facts.model_dump() for facts in models], defenses, attacks),
+        started=time.time(),
+        experiment=experiment,
+        resources=resources,
+        models=models,
+        defenses=defenses,
+        attacks=attacks,
+        format=FORMAT,
+    )
+
+
+def check_model(subjects: Subjects, model: int, defenses: list[DefensePlugin]) -> ModelFacts:
+    """Loads a model, and refuses the defences that it can't serve."""
+    subject = subjects[model]
+    need_head = ", ".join(defense.label for defense in defenses if defense.declared.requires("head"))
+    need_train = ", ".join(defense.label for defense in defenses if defense.declared.requires("train"))
+    if need_head and subject.head.path is None:
+        raise InputError(
+            f"Can't apply {need_head} to {subject.label}: they need a last linear layer, but "
+            f"{subject.head.problem}. Other defences still run."
+        )
+    if need_train and subject.train is None:
+        raise InputError(f"No training split to fit {need_train} on. Add train.npz, or run other defences.")
+    return ModelFacts(
+        weights=subject.fingerprint,
+        data=subject.test.fingerprint,
+        n=subject.n,
+        classes=subject.classes,
+        from_zoo=subjects.is_from_zoo(model),
+        tensors=subject.weights,
+    )

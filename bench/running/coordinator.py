@@ -1,0 +1,140 @@
+"""experiment -> plan -> jobs -> store -> MLflow."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from bench.errors import say
+from bench.experiment.config import Experiment, Resources
+from bench.experiment.plugins import Plugins
+from bench.machine import contention, devices
+from bench.models.runtime import Runtime
+from bench.models.subjects import Subjects
+from bench.planning import validation
+from bench.planning.planner import Planner
+from bench.planning.redo import Redo
+from bench.planning.restorer import Restorer
+from bench.running.executors import local, slurm
+from bench.running.job_runner import JobRunner
+from bench.store.manifest import Manifest
+from bench.store.plan import ModelPlan
+from bench.store.store import Store
+from bench.views import status
+from bench.views.tracker import Tracker
+
+PUBLISH_SECONDS = 120
+# Drawing the report, and logging it to MLflow.
+TRACKING_SECONDS = 5
+
+Monitor = Callable[[Store, Manifest, Callable[[], None]], AbstractContextManager[Callable[[], None]]]
+"""Given what to call when a job ends, it yields a function to call often."""
+
+
+class Finished(NamedTuple):
+    manifest: Manifest
+    plans: list[ModelPlan | None]
+    """This run's own. Another run of the same command, on a plugin that reads something else, may store others."""
+
+
+@contextmanager
+def _silently(store: Store, manifest: Manifest, on_job_done: Callable[[], None]) -> Iterator[Callable[[], None]]:
+    yield on_job_done
+
+
+def device_for(resources: Resources, store: Store) -> torch.device:
+    """On a cluster the nodes pick their device; the login node only checks the input."""
+    if resources.executor == "slurm":
+        slurm.require_cluster(store.root)
+        return torch.device("cpu")
+    return devices.pick(resources.device)
+
+
+@dataclass
+class Coordinator:
+    experiment: Experiment
+    resources: Resources
+    store: Store
+    runtime: Runtime
+    plugins: Plugins
+    subjects: Subjects
+
+    @classmethod
+    def of(cls, experiment: Experiment, resources: Resources, store: Store) -> "Coordinator":
+        runtime = Runtime.of(experiment, resources, device_for(resources, store), devices.cores())
+        return cls(experiment, resources, store, runtime, Plugins(experiment), Subjects(experiment, runtime.device))
+
+    def check(self) -> Manifest:
+        with devices.arithmetic():
+            return validation.check_all(self.experiment, self.resources, self.runtime, self.plugins, self.subjects)
+
+    def planner(self, manifest: Manifest, model: int, dry: bool = False) -> Planner:
+        subject = self.subjects.unchanged(model, manifest.models[model])
+        return Planner(self.store, manifest, model, subject, self.plugins, self.runtime, dry)
+
+    def job_runner(self, manifest: Manifest) -> JobRunner:
+        restorer = Restorer(self.store, manifest, self.plugins, self.subjects, self.runtime)
+        return JobRunner(self.store, manifest, self.plugins, restorer)
+
+    def run(
+        self, tracker: Tracker | None = None, monitor: Monitor = _silently, redo: Redo = Redo(), detach: bool = False
+    ) -> Finished:
+        """Computes whatever the store lacks."""
+        manifest, published = self.check(), time.monotonic()
+
+        def publish_finished_rows() -> None:
+            nonlocal published
+            if tracker and time.monotonic() - published > PUBLISH_SECONDS:
+                tracker.attempt(manifest)
+                published = time.monotonic()
+
+        self.store.begin(manifest)
+        if tracker:
+            tracker.attempt()
+        with devices.arithmetic():
+            if self.resources.executor == "slurm":
+                with monitor(self.store, manifest, publish_finished_rows) as refresh:
+                    slurm.execute(
+                        self.store, manifest, lambda model: self.planner(manifest, model, True), redo, detach, refresh
+                    )
+                plans = self.store.plans(manifest)
+            else:
+                plans = [self.planner(manifest, model).prepare(redo) for model in range(len(manifest.models))]
+                self._execute_here(manifest, plans, monitor(self.store, manifest, publish_finished_rows), bool(tracker))
+        for model, plan in enumerate(plans):
+            if plan and not detach:
+                self.store.save_plan(manifest, model, plan.model_copy(update={"finished": True}))
+        return Finished(manifest, plans)
+
+    def _execute_here(
+        self,
+        manifest: Manifest,
+        plans: list[ModelPlan | None],
+        monitor: AbstractContextManager[Callable[[], None]],
+        tracking: bool,
+    ) -> None:
+        survey = status.survey(self.store, manifest, plans)
+        if not survey.unfinished:
+            return
+        # What exists only in this process's memory can't be sent to another.
+        workers = 1 if self.subjects.in_memory_only else local.count_workers(self.resources, self.runtime, survey)
+        seconds = local.expected_seconds(self.resources, self.runtime, survey, workers)
+        if tracking:
+            seconds += TRACKING_SECONDS
+        caveat = " The machine is busy, which will make it longer." if contention.is_busy() else ""
+        say(
+            f"{len(survey.unfinished)} block(s) to run with {workers} worker(s) on {self.runtime.device.type}: "
+            f"expect about {status.duration(seconds)}.{caveat}"
+        )
+        work = [(job, plan) for job in survey.unfinished if (plan := plans[job.model])]
+        with monitor as refresh:
+            if workers == 1:
+                runner = self.job_runner(manifest)
+                for job, plan in work:
+                    runner.run(job, plan, refresh)
+            else:
+                self.subjects.release()
+                local.execute(self.store, manifest, self.runtime, work, workers, refresh)

@@ -1,0 +1,187 @@
+"""Runs jobs as Slurm arrays, through submitit. Progress is judged by the store: not every cluster has `sacct`."""
+
+import getpass
+import shlex
+import shutil
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import bench
+from bench.errors import InputError, one_line, say
+from bench.experiment import imports
+from bench.planning.planner import Planner
+from bench.planning.redo import Redo
+from bench.running.executors.worker import Worker
+from bench.store.manifest import Job, Manifest
+from bench.store.notebook import Notebook
+from bench.store.plan import WHOLE_JOB, ModelPlan
+from bench.store.record import Record
+from bench.store.store import Store
+from bench.views import status
+
+POLL_SECONDS = 2
+MAX_FRUITLESS_ROUNDS = 3
+MAX_REQUEUES = 1000
+
+
+class Submission(Record):
+    job_ids: list[str] = []
+
+
+@dataclass(frozen=True)
+class Task:
+    """One element of an array. Running it again repeats nothing that it finished."""
+
+    worker: Worker
+    model: int | None = None
+    jobs: tuple[Job, ...] = ()
+    redo: Redo = Redo()
+
+    def __call__(self) -> None:
+        if self.model is not None:
+            self.worker.prepare(self.model, self.redo)
+        for job in self.jobs:
+            self.worker.run(job)
+
+    def checkpoint(self) -> Any:
+        """submitit calls this at pre-emption or the time limit, and requeues what it returns."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+
+def require_cluster(results: Path) -> None:
+    if find_spec("submitit") is None:
+        raise InputError('--executor slurm needs the `slurm` extra: pip install ".[slurm]" in the checkout.')
+    if not all(shutil.which(command) for command in ("sbatch", "squeue")):
+        raise InputError("--executor slurm needs sbatch and squeue on the PATH. Run it on the cluster's login node.")
+    if set(str(results)) & set("%\\\n"):
+        raise InputError(f"Slurm reads % and \\ in a log's path as patterns. Choose an --out other than {results}.")
+
+
+def execute(
+    store: Store,
+    manifest: Manifest,
+    dry_planner: Callable[[int], Planner],
+    redo: Redo,
+    detach: bool,
+    refresh: Callable[[], None],
+) -> None:
+    """Submits what is unfinished, and again whatever a lost or cancelled job leaves."""
+    fruitless, fewest, checked = 0, float("inf"), False
+    for plan in filter(None, store.plans(manifest)):
+        store.discard_damaged(plan)
+    while True:
+        with store.lock(f"slurm-{manifest.id}"):
+            if not queued(store, manifest):
+                progress = status.survey(store, manifest)
+                left = sum(1 + progress.seconds_left[job] for job in progress.unfinished)
+                fruitless, fewest = 0 if left < fewest else fruitless + 1, min(left, fewest)
+                if fruitless == MAX_FRUITLESS_ROUNDS:
+                    for job in progress.unfinished:
+                        store.save_failures(
+                            manifest, job, {WHOLE_JOB: f"its Slurm jobs ended early; see {_logs(store)}"}
+                        )
+                    return
+                if not checked:
+                    _forget_doubtful_plans(store, manifest, dry_planner, redo)
+                    fewest = float("inf")
+                if not _submit(store, manifest, redo):
+                    return
+                checked, redo = True, Redo()
+        if detach:
+            return
+        while queued(store, manifest):
+            refresh()
+            time.sleep(POLL_SECONDS)
+
+
+def queued(store: Store, manifest: Manifest) -> bool:
+    """Whether any of this experiment's Slurm jobs is pending or running. An unanswered question counts as yes."""
+    submission = store.load(f"experiments/{manifest.id}/slurm", Submission)
+    if submission is None:
+        return False
+    command = ["squeue", "--noheader", "--format=%F", f"--user={getpass.getuser()}", f"--name={_job_name(manifest)}"]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    return answer.returncode != 0 or not set(submission.job_ids).isdisjoint(answer.stdout.split())
+
+
+def _forget_doubtful_plans(store: Store, manifest: Manifest, dry_planner: Callable[[int], Planner], redo: Redo) -> None:
+    """A stored plan stands only if this node, which fits nothing, finds the same. Else the cluster makes it again."""
+    for model, plan in enumerate(store.plans(manifest)):
+        if plan is None or redo or not _is_prepared(plan) or not _still_holds(store, plan, dry_planner(model)):
+            store.save_plan(manifest, model, ModelPlan.blank(manifest.experiment))
+
+
+def _is_prepared(plan: ModelPlan) -> bool:
+    return all(row.columns or row.error for row in plan.rows)
+
+
+def _still_holds(store: Store, plan: ModelPlan, planner: Planner) -> bool:
+    if any(row.error or (row.timing and row.timing.noisy) for row in plan.rows):
+        return False
+    return not Notebook(store).unreadable(plan.files) and all(
+        planner.is_confirmed(now) and [cell.key for cell in now.cells()] == [cell.key for cell in then.cells()]
+        for now, then in zip(planner.recall().rows, plan.rows, strict=True)
+    )
+
+
+def _submit(store: Store, manifest: Manifest, redo: Redo) -> bool:
+    size, jobs = manifest.resources.slurm.array_size, status.survey(store, manifest).unfinished
+    unprepared = [model for model, plan in enumerate(store.plans(manifest)) if plan is None or not _is_prepared(plan)]
+    worker = Worker(store.root, manifest.id, manifest.resources.device, files=tuple(imports.files_run().items()))
+    ids: list[str] = []
+    for tasks in (
+        [Task(worker, model, redo=redo) for model in unprepared],
+        [Task(worker, jobs=tuple(jobs[element::size])) for element in range(min(size, len(jobs)))],
+    ):
+        if tasks:
+            ids.append(_submit_array(store, manifest, tasks, after=ids[-1] if ids else None))
+            store.save(f"experiments/{manifest.id}/slurm", Submission(job_ids=ids))
+    if ids:
+        say(f"Submitted Slurm job {' and '.join(ids)}: {len(unprepared)} model(s) to prepare, {len(jobs)} block(s).")
+    return bool(ids)
+
+
+def _submit_array(store: Store, manifest: Manifest, tasks: list[Task], after: str | None) -> str:
+    import submitit
+
+    options = manifest.resources.slurm
+    executor = submitit.SlurmExecutor(_logs(store), max_num_timeout=MAX_REQUEUES)
+    # Without the working folder first on the path, and with this copy of the package even from a plain checkout.
+    root = shlex.quote(str(Path(bench.__file__).parent.parent))
+    setup = ["export PYTHONSAFEPATH=1"]
+    if "site-packages" not in root:
+        setup.append(f"export PYTHONPATH={root}${{PYTHONPATH:+:$PYTHONPATH}}")
+    settings = {
+        "job_name": _job_name(manifest),
+        "time": options.minutes,
+        "partition": options.partition,
+        "account": options.account,
+        "gpus_per_node": manifest.resources.slurm_gpus or None,
+        "cpus_per_task": options.cpus,
+        "mem": f"{options.memory_gb}G" if options.memory_gb else None,
+        "array_parallelism": options.array_size,
+        "dependency": f"afterany:{after}" if after else None,
+        "signal_delay_s": 30,
+        "setup": setup,
+        "additional_parameters": {"requeue": True},
+    }
+    executor.update_parameters(**{key: value for key, value in settings.items() if value is not None})
+    try:
+        return str(executor.submit_array(tasks)[0].job_id).partition("_")[0]
+    except submitit.core.utils.FailedJobError as error:
+        raise InputError(f"Slurm refused the job ({one_line(error)}). Check the --slurm-* options.") from None
+
+
+def _job_name(manifest: Manifest) -> str:
+    return f"defense-bench-{manifest.id[:8]}"
+
+
+def _logs(store: Store) -> Path:
+    return store.root / "slurm"

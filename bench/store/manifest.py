@@ -1,0 +1,61 @@
+"""What an experiment consists of."""
+
+from typing import NamedTuple
+
+from bench.experiment.config import Experiment, Resources
+from bench.store.record import Record
+
+BLOCK = 500
+"""Images are attacked in fixed ranges of this many, each with its own seed."""
+
+
+class ModelFacts(Record):
+    weights: str
+    """A hash of the whole model: its tensors, settings and code."""
+    data: str
+    n: int
+    classes: int
+    from_zoo: bool
+    tensors: str = ""
+    """A hash of its tensors alone. Format 1 has none."""
+
+
+class Job(NamedTuple):
+    """One block of one model under one defence, at every eps and under every attack."""
+
+    model: int
+    defense: int
+    start: int
+    stop: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}-{self.defense}-{self.start}"
+
+
+class Manifest(Record):
+    id: str
+    started: float
+    experiment: Experiment
+    resources: Resources
+    models: list[ModelFacts]
+    defenses: list[str]
+    attacks: list[str]
+    """These two are hashes."""
+    format: int = 1
+
+    def jobs(self) -> list[Job]:
+        return [
+            Job(model, defense, start, min(start + BLOCK, facts.n))
+            for model, facts in enumerate(self.models)
+            for defense in range(len(self.defenses))
+            for start in range(0, facts.n, BLOCK)
+        ]
+
+    def row_name(self, model: int, defense: int) -> str:
+        return f"{self.experiment.models[model].label} / {self.experiment.defenses[defense].label}"
+
+
+def block_seed(seed: int, start: int) -> int:
+    """The first block uses the seed itself, and so draws the same noise as the library would."""
+    return seed + 1_000_003 * start

@@ -1,0 +1,80 @@
+"""What was found out about a classifier, kept for later runs."""
+
+from bench.experiment.identity.behaviour import Behaviour
+from bench.store.record import Record
+
+
+class Traits(Record):
+    """What the preflight found out about a defended model."""
+
+    flags: list[str] = []
+    differentiable: bool = True
+    """False where asking for a gradient raises, or reaches no input."""
+    forward_passes: float = 1
+    backward_passes: float = 0
+    probed: int = 0
+    correct: int = 0
+
+    @property
+    def randomized(self) -> bool:
+        return "randomized" in self.flags
+
+    @property
+    def batch_dependent(self) -> bool:
+        return "batch-dependent" in self.flags
+
+    @property
+    def gives_probabilities(self) -> bool:
+        return "probabilities" in self.flags
+
+    @property
+    def lacks_gradients(self) -> bool:
+        return not {"no-gradients", "non-finite-gradients"}.isdisjoint(self.flags)
+
+    @property
+    def hides_gradients(self) -> bool:
+        """Whether attacks on its own gradients might overstate its robustness."""
+        doubts = {"randomized", "saturated-loss", "misleading-gradients", "probabilities", "batch-dependent"}
+        return self.lacks_gradients or not doubts.isdisjoint(self.flags)
+
+    @property
+    def handling(self) -> tuple[bool, bool, bool, bool]:
+        """Those that change how attacks and the judge call it."""
+        return self.randomized, self.differentiable, self.lacks_gradients, self.gives_probabilities
+
+
+class Latency(Record):
+    batch: int
+    median_ms: float
+    iqr_ms: float
+    overhead: float
+    repeats: int
+
+
+class Timing(Record):
+    single: Latency
+    batched: Latency
+    peak_memory_mb: float
+    hardware: str
+    noisy: bool = False
+    """Other work disturbed every attempt. Such a timing is shown with a flag, and never reused."""
+
+
+class FitNote(Record):
+    """The outcome of fitting one set of ingredients."""
+
+    state: str
+    """The key of its file in `fitted/`."""
+    seconds: float = 0
+    files: dict[str, str] = {}
+    """A hash of each file that `fit` was seen to read."""
+    in_place: bool = False
+    """Whether `fit` changed the defence itself, so that every process has to call it."""
+
+
+class Probe(Record):
+    behaviour: Behaviour
+
+
+class Token(Record):
+    value: str

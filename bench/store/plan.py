@@ -1,0 +1,102 @@
+"""What each of a model's rows consists of. Format 1 lacks the fields that say so, and reads with their defaults."""
+
+from pydantic import JsonValue
+
+from bench.experiment.config import Experiment, ThreatSpec
+from bench.experiment.identity.ingredients import Conditions, Ingredients
+from bench.store.notes import Timing, Traits
+from bench.store.record import Record
+from reports.rows import Approach
+
+CLEAN = "clean"
+
+
+class Cell(Record):
+    """One stage of one attack on one defended model: the unit that is stored and shared."""
+
+    key: str
+    attack: str
+    """The attack's source."""
+    stage: str
+    after: str | None = None
+    """Only the images that this cell left standing are attacked."""
+    uses_hints: bool = False
+    expected_seconds: float = 0
+    """Per image, on one core or GPU."""
+    approach: Approach | None = None
+    min_classes: int = 2
+    code: str = ""
+    identity: str = ""
+    """What its stage declared, and that stage's hashes. Format 1 has none of these four."""
+
+
+class RowPlan(Record):
+    defense: int
+    threat: ThreatSpec
+    params: dict[str, JsonValue] = {}
+    fitted: dict[str, JsonValue] = {}
+    fit_key: str = ""
+    """The key of its state in `fitted/`."""
+    fit_seconds: float = 0
+    defended: str = ""
+    """Identifies the classifier: its ingredients and behaviour. Empty until it is fitted and probed."""
+    error: str | None = None
+    traits: Traits = Traits()
+    timing: Timing | None = None
+    columns: dict[str, list[Cell]] = {}
+    """The clean cell first, then each attack's stages in order."""
+    inherited: dict[str, list[str]] = {}
+    """For each attack, its last cells at smaller eps, whose examples count here too."""
+    hints: Cell | None = None
+    ingredients: Ingredients | None = None
+    conditions: Conditions | None = None
+    fits_in_place: bool | None = None
+    """Format 1 has none of these three."""
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.defense == 0
+
+    def cells(self) -> list[Cell]:
+        """In the order to run them. The hints come as late as they can: another job may have made them by then."""
+        ordered: dict[str, Cell] = {}
+        for stages in self.columns.values():
+            for cell in stages:
+                if cell.uses_hints and self.hints:
+                    ordered.setdefault(self.hints.key, self.hints)
+                ordered.setdefault(cell.key, cell)
+        return list(ordered.values())
+
+    def inputs_of(self, cell: Cell) -> list[str]:
+        """The keys of the cells that `cell` starts from."""
+        keys = [cell.after] if cell.after else []
+        if cell.uses_hints and self.hints:
+            keys.append(self.hints.key)
+        return keys
+
+
+class ModelPlan(Record):
+    rows: list[RowPlan]
+    versions: dict[str, str]
+    files: list[str] = []
+    """The notes and fits that it rests on, relative to the results folder."""
+    finished: bool = False
+    """Once it is, a block that is neither there nor failed has been lost."""
+
+    @classmethod
+    def blank(cls, experiment: Experiment) -> "ModelPlan":
+        """Every row, with nothing yet known about it."""
+        defenses = range(len(experiment.defenses))
+        return cls(rows=[RowPlan(defense=i, threat=t) for t in experiment.threats for i in defenses], versions={})
+
+    @property
+    def baseline(self) -> RowPlan:
+        return self.rows[0]
+
+
+class Failures(Record):
+    messages: dict[str, str] = {}
+    """By cell key, or under `WHOLE_JOB`."""
+
+
+WHOLE_JOB = "*"

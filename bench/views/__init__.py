@@ -1,0 +1,1 @@
+"""Reads the store into table rows, progress and MLflow runs. Nothing here imports torch."""

@@ -1,0 +1,192 @@
+"""Reads an experiment from the store into the rows that reports are made from. No torch."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import safetensors.numpy
+
+from bench.experiment.identity.keys import key_of
+from bench.machine.files import write_atomically
+from bench.store.cell_folder import Block, DamagedError
+from bench.store.manifest import Manifest
+from bench.store.plan import CLEAN, WHOLE_JOB, Cell, ModelPlan, RowPlan
+from bench.store.store import Store
+from reports.records import Timing
+from reports.rows import Example, Row
+
+EXAMPLES_PER_ROW = 2
+
+
+def load(
+    store: Store, manifest: Manifest, with_pictures: bool = False, plans: Sequence[ModelPlan | None] | None = None
+) -> list[Row]:
+    """What is missing or damaged reads as unfinished. `plans` are the stored ones by default."""
+    rows = []
+    for model, stored in enumerate(store.plans(manifest) if plans is None else plans):
+        plan = stored or ModelPlan.blank(manifest.experiment)
+        for planned in plan.rows:
+            reader = _Reader(store, manifest, model, plan, planned)
+            rows.append(reader.row())
+            if with_pictures:
+                reader.add_pictures(rows[-1])
+    return rows
+
+
+def report_files(store: Store, manifest: Manifest, rows: list[Row]) -> dict[str, bytes]:
+    """The page, its plots and the tables, by file name."""
+    from reports import page  # Matplotlib takes a second to import
+
+    return page.bundle(rows, _provenance(store, manifest))
+
+
+def save_report(files: dict[str, bytes], folder: Path) -> Path:
+    """Returns the page's path."""
+    from reports import page
+
+    for name in page.OPTIONAL_FILES - files.keys():
+        (folder / name).unlink(missing_ok=True)
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+    return folder / page.PAGE
+
+
+def write_report(store: Store, manifest: Manifest, rows: list[Row], folder: Path) -> Path:
+    return save_report(report_files(store, manifest, rows), folder)
+
+
+def _provenance(store: Store, manifest: Manifest) -> dict[str, object]:
+    experiment = manifest.experiment
+    versions = next((plan.versions for plan in store.plans(manifest) if plan), {})
+    return {
+        "experiment": manifest.id,
+        "started": str(np.datetime64(int(manifest.started), "s")) + " UTC",
+        "attacks": ", ".join(named.label for named in experiment.attacks) or "none",
+        "seed": experiment.seed,
+        "search precision": experiment.precision,
+        **versions,
+        **{
+            f"{spec.dataset} / {spec.label}": f"weights {facts.weights[:12]}, test data {facts.data[:12]}"
+            for spec, facts in zip(experiment.models, manifest.models, strict=True)
+        },
+    }
+
+
+class _Reader:
+    def __init__(self, store: Store, manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan) -> None:
+        self.store, self.manifest, self.model, self.plan, self.planned = store, manifest, model, plan, planned
+        self.facts = manifest.models[model]
+        self._blocks: dict[str, Block | None] = {}
+
+    def row(self) -> Row:
+        experiment, planned = self.manifest.experiment, self.planned
+        spec, defense = experiment.models[self.model], experiment.defenses[planned.defense].label
+        keys = {name: [cell.key for cell in cells] for name, cells in planned.columns.items()}
+        row = Row(
+            id=key_of(
+                spec.label,
+                spec.dataset,
+                defense,
+                planned.threat.eps,
+                planned.threat.norm,
+                self.facts.n,
+                keys,
+                planned.inherited,
+            ),
+            dataset=spec.dataset,
+            model=spec.label,
+            defense=defense,
+            norm=planned.threat.norm,
+            eps=planned.threat.eps,
+            radius=planned.threat.radius,
+            n=self.facts.n,
+            classes=self.facts.classes,
+            seed=experiment.seed,
+            precision=experiment.precision,
+            from_zoo=self.facts.from_zoo,
+            params=planned.params,
+            fitted=planned.fitted,
+            flags=list(planned.traits.flags),
+            timing=cast(Timing, planned.timing.model_dump()) if planned.timing else None,
+            versions=self.plan.versions,
+            approaches=None if self.manifest.format == 1 else {},
+        )
+        if planned.defended:
+            row.seconds["fit"] = planned.fit_seconds
+            row.passes_per_prediction = {
+                "forward": planned.traits.forward_passes,
+                "backward": planned.traits.backward_passes,
+            }
+        failures = self.store.failures_of_row(self.manifest, self.model, planned.defense)
+        for name, cells in planned.columns.items():
+            self._add_column(row, name, cells, failures)
+        if not planned.columns:
+            for name in [CLEAN, *(named.label for named in experiment.attacks)]:
+                self._add_missing(row, name, planned.error or failures.get(WHOLE_JOB))
+        elif planned.error:
+            row.failed["timing"] = planned.error
+        return row
+
+    def add_pictures(self, row: Row) -> None:
+        with contextlib.suppress(OSError, safetensors.SafetensorError, KeyError, TypeError):
+            state = safetensors.numpy.load_file(self.store.state_file(self.planned.fit_key))
+            row.spectrum = state["eigenvalues"], state["kept"]
+        for name, cells in self.planned.columns.items():
+            folder, block = self.store.cell(cells[0].key), self._read(cells[0].key)
+            with contextlib.suppress(DamagedError):
+                if block and not row.examples and (examples := folder.examples(folder.spans()[0])):
+                    row.examples = [
+                        Example(name, int(index), int(block.labels[index]), int(block.predictions[index]), image, delta)
+                        for index, image, delta in zip(
+                            examples.indices, examples.originals, examples.deltas, strict=False
+                        )
+                        if index < row.n
+                    ][:EXAMPLES_PER_ROW]
+
+    def _add_column(self, row: Row, name: str, cells: list[Cell], failures: dict[str, str]) -> None:
+        hints = [self.planned.hints.key] if self.planned.hints and any(cell.uses_hints for cell in cells) else []
+        own, inherited = [cell.key for cell in cells], self.planned.inherited.get(name, [])
+        blocks = {key: block for key in own + hints + inherited if (block := self._read(key))}
+        if not blocks.keys() >= {*own, *inherited}:
+            # What it starts from may itself rest on a cell that failed, at a smaller eps.
+            suspects = [*own, *hints, *inherited, *self._ancestors([*own, *inherited]), WHOLE_JOB]
+            causes = [failures[key] for key in suspects if key in failures]
+            return self._add_missing(row, name, causes[0] if causes else None)
+        row.labels = blocks[own[0]].labels
+        predictions = blocks[own[-1]].predictions
+        for key in inherited:
+            predictions = np.where(predictions == row.labels, blocks[key].predictions, predictions)
+        row.predictions[name] = predictions
+        row.stages[name] = {cell.stage: blocks[cell.key].predictions == row.labels for cell in cells}
+        if row.approaches is not None:
+            row.approaches[name] = {cell.stage: cell.approach for cell in cells}
+        if any(row.classes < cell.min_classes for cell in cells):
+            row.flags.append("few-classes")
+        spent = [blocks[key].costs for key in own + hints if key in blocks]
+        total = {
+            cost: sum(costs.get(cost, 0) for costs in spent) for cost in ("seconds", "forward", "backward", "rejected")
+        }
+        row.seconds[name] = total["seconds"]
+        row.passes[name] = {direction: round(total[direction]) for direction in ("forward", "backward")}
+        if total["rejected"]:
+            row.flags.append("invalid-examples")
+
+    def _ancestors(self, keys: list[str]) -> list[str]:
+        inputs = {cell.key: row.inputs_of(cell) for row in self.plan.rows for cell in row.cells()}
+        found = list(keys)
+        for key in found:
+            found += [earlier for earlier in inputs.get(key, []) if earlier not in found]
+        return found
+
+    def _add_missing(self, row: Row, name: str, cause: str | None) -> None:
+        if cause:
+            row.failed[name] = cause
+        else:
+            row.pending.append(name)
+
+    def _read(self, key: str) -> Block | None:
+        if key not in self._blocks:
+            self._blocks[key] = self.store.cell(key).read_if_whole(0, self.facts.n)
+        return self._blocks[key]
