@@ -21,8 +21,8 @@ def main() -> None:
         parser.add_argument(f"--{name}", required=name == "models")
     parser.add_argument("--n", type=int, default=200)
     contest = Contest(vars(parser.parse_args()))
-    session = contest.session()
-    print(devices.describe(session.device, session.cores))
+    runtime = contest.coordinator().runtime
+    print(devices.describe(runtime.device, runtime.cores))
     scores = {"library autoattack": contest.library("autoattack")}
     print_scores(scores | {attack: contest.ours(attack) for attack in ("autoattack", "fast")})
 

@@ -12,15 +12,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from bench.machine import devices
-from bench.experiment import registry
-from bench.views import results
-from bench import runner
+from bench.cli import measure
 from bench.errors import InputError
+from bench.experiment import registry
+from bench.machine import devices
 from bench.models.zoo import ZooModel
-from bench.session import Session
 from bench.training.networks import small
-from bench.audit.verify import verify
+from bench.views import results
 from benchmarks import workload
 from benchmarks.compare import print_scores
 from benchmarks.contest import Contest
@@ -51,14 +49,16 @@ def trained_flags(name: str, folder: Path, device: torch.device, batches: int) -
 
 def check_everything_runs(device: torch.device, n: int) -> list[str]:
     contest, problems = Contest({"models": "digits-cnn", "eps": workload.EPS, "n": n, "device": str(device)}), []
-    session = contest.session(defenses=list(registry.DEFENSES.built_in), attacks="apgd-ce,pgd,transfer")
-    manifest = runner.run(session)
-    problems += [f"{row.defense}: {row.failed}" for row in results.load(session.store, manifest) if row.failed]
+    run = contest.coordinator(defenses=list(registry.DEFENSES.built_in), attacks="apgd-ce,pgd,transfer")
+    manifest = run.run().manifest
+    problems += [f"{row.defense}: {row.failed}" for row in results.load(run.store, manifest) if row.failed]
     for norm, eps in (("Linf", workload.EPS), ("L2", 0.7)):
-        session = contest.session(attacks="apgd-dlr,autoattack,fast", norm=norm, eps=eps)
-        manifest = runner.run(session)
-        problems += [f"{norm}: {row.failed}" for row in results.load(session.store, manifest) if row.failed]
-        problems += verify(Session.resume(session.store, manifest, "cpu", 1), manifest).problems
+        run = contest.coordinator(attacks="apgd-dlr,autoattack,fast", norm=norm, eps=eps)
+        manifest = run.run().manifest
+        problems += [f"{norm}: {row.failed}" for row in results.load(run.store, manifest) if row.failed]
+        findings, status = measure.verify(run.store.root, "cpu")
+        if status:
+            problems.append(findings)
     return problems
 
 

@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from bench.machine import devices
-from bench import fitting
-from bench.planning import timing
 from bench.models.defended import Defended
+from bench.planning import timing
+from bench.planning.fitter import run_fit
+from bench.planning.shared_work import SharedWork
+from bench.store.notebook import Notebook
+from defenses.none import NoDefense
 
 
 @pytest.fixture(scope="module")
@@ -17,23 +20,25 @@ def library(contest):
     return cache(contest.library)
 
 
-def fit(session):
+def fit(run):
+    work = SharedWork(Notebook(run.store), run.subjects[0], run.runtime, "")
     with devices.arithmetic():
-        return fitting.fit(session, session.subject(0), session.defenses[-1], session.experiment.threats[0])
+        return run_fit(run.plugins.defenses[-1], work, run.experiment.threats[0])
 
 
 @pytest.mark.benchmark(group="inference", max_time=0.5)
 @pytest.mark.parametrize("name", ["none", "rfi", "rfi-classwise", "sodef", "antiadv", "tte", "hedge"])
 def test_inference(benchmark, gate, contest, name):
-    session = contest.session(defenses=name)
-    subject = session.subject(0)
-    defended = Defended(session, subject, session.defenses[-1], fit(session).state)
-    model, base = defended.module(), Defended(session, subject, session.defenses[0], {}).module()
+    run = contest.coordinator(defenses=name)
+    subject = run.subjects[0]
+    fitted = fit(run)
+    defended = Defended(run.runtime, subject, fitted.defense, fitted.fitted.state)
+    model, base = defended.module(), Defended(run.runtime, subject, NoDefense(), {}).module()
     images, labels = subject.batch(slice(250))
     with torch.no_grad(), devices.arithmetic(), devices.seeded(0):
         correct = int((model(images).argmax(1) == labels).sum())
         passes = (defended.passes.forward + defended.passes.backward) / len(images)
-        benchmark(lambda: (model(images), devices.synchronize(session.device)))
+        benchmark(lambda: (model(images), devices.synchronize(subject.device)))
         (measured,) = timing.measure(base, [model], images, len(images), "")
     gate(correct=correct, passes=passes, time_ratio=measured.batched.overhead)
 
@@ -45,15 +50,15 @@ def test_fit(benchmark, gate, contest, name, rounds):
     peer = []
 
     def fresh():
-        session = contest.session(defenses=name)
-        subject = session.subject(0)
+        run = contest.coordinator(defenses=name)
+        subject = run.subjects[0]
         with torch.no_grad(), devices.arithmetic():
             for _ in range(5):
                 started = time.perf_counter()
                 for images in subject.train.images().split(250):
-                    subject.network(images.to(session.device)).cpu()
+                    subject.network(images.to(subject.device)).cpu()
                 peer.append(time.perf_counter() - started)
-        return (session,), {}
+        return (run,), {}
 
     benchmark.pedantic(fit, setup=fresh, rounds=rounds)
     gate(time_ratio=benchmark.stats["min"] / min(peer))

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bench.machine import devices
 from bench.data.sources import digits
 from bench.data.split import Split
+from bench.machine import devices
 from bench.training import recipes
 from bench.training.checkpoint import Training
 

@@ -1,9 +1,11 @@
+import math
 import os
 
 import pytest
 import torch
 from hypothesis import settings
 
+from bench.machine import contention
 from bench.planning import timing
 from tests import helpers
 
@@ -23,7 +25,13 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    # Tests run side by side, so every timing would count as disturbed. test_timing.py puts these back.
     monkeypatch.setattr(timing, "MAX_REPEATS", 3)
+    monkeypatch.setattr(timing, "MAX_WAITING", math.inf)
+    monkeypatch.setattr(timing, "MAX_SPREAD", math.inf)
+    monkeypatch.setattr(contention, "MIN_CORE_SHARE", 0)
+    monkeypatch.setattr(contention, "SPIN_SECONDS", 0)
     # Idle threads spin, which starves the tests that run beside this one.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 

@@ -76,6 +76,17 @@ def written(out="results"):
     return {file: file.stat().st_mtime_ns for file in files}
 
 
+def attacked(out="results"):
+    """Each stored block, by its place in the folder, with the time that it was written."""
+    return {file.relative_to(out): time for file, time in written(out).items() if "cells" in file.parts}
+
+
+def flip_a_byte(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 3] ^= 0xFF
+    file.write_bytes(content)
+
+
 def start(*arguments, prefix=(), **options):
     """The command line, in a process of its own."""
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})

@@ -1,7 +1,9 @@
 """Defences and attacks that behave, and misbehave, in known ways. They import nothing of ours."""
 
+import ctypes
 import os
 import signal
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +59,15 @@ class Noise(Stateless):
 
 class HonestNoise(Noise):
     randomized = True
+
+
+class NoisySlopes(Stateless):
+    """The model's own decisions, with gradients that are right only on average."""
+
+    randomized = True
+
+    def apply(self, model, images):
+        return model(images + 6 * torch.randn_like(images) * (images - images.detach()))
 
 
 class Softmax(Stateless):
@@ -157,6 +168,37 @@ class Fatal:
             lives.write_text(str(int(lives.read_text() or 1) - 1))
             os.kill(os.getpid(), signal.SIGKILL)
         return images
+
+
+@dataclass(frozen=True)
+class Crash(Stateless):
+    """Ends its process in one of several ways, in `fit`, on any image, or only under attack."""
+
+    how: str = "segfault"
+    when: str = "attack"
+
+    def fit(self, model, train):
+        self.crash_if("fit")
+
+    def apply(self, model, images):
+        self.crash_if("call")
+        if images.requires_grad and len(images) > 20:
+            self.crash_if("attack")
+        return model(images)
+
+    def crash_if(self, now):
+        if now == self.when:
+            {"segfault": lambda: ctypes.string_at(0), "exit": lambda: sys.exit(0), "hard": lambda: os._exit(0)}[
+                self.how
+            ]()
+
+
+class Loud(Stateless):
+    def apply(self, model, images):
+        os.write(1, b"chatter\n")
+        ctypes.CDLL(None).puts(b"chatter")
+        print("chatter", file=sys.__stdout__)
+        return model(images)
 
 
 class Held:

@@ -13,9 +13,9 @@ from attacks.fast import Fast
 from attacks.library import ApgdCe, Square
 from attacks.target import Target
 from attacks.transfer import HighestLoss
-from bench.models import demo
-from bench.machine import devices
 from bench.data.sources import digits
+from bench.machine import devices
+from bench.models import demo
 from tests import helpers, models
 from tests.helpers import PLUGINS, run, verdicts
 

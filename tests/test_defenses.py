@@ -5,9 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bench.models import demo
-from bench.machine import devices
 from bench.data.sources import digits
+from bench.machine import devices
+from bench.models import demo
 from bench.models.classifier import Classifier, Passes, find_head
 from defenses import rfi, sodef
 from defenses.antiadv import AntiAdv
@@ -74,12 +74,20 @@ def test_rfi_opt_takes_the_k_that_is_most_robust_on_training_images_alone(toy, t
     assert run(*flags, out="other")["rfi-opt@grid=1+36"]["fitted"] == chosen
 
 
+def test_rfi_opt_takes_a_smaller_k_where_that_is_more_robust(toy):
+    # The training images never vary in the bottom rows, so only the full rank keeps the weights that an attack uses.
+    flags = [*toy, "--models", f"{helpers.MODELS}:fragile", "--n", 100, "--attacks", "fast"]
+    rows = run(*flags, "--defenses", "rfi-opt@grid=1+10+36")
+    assert rows["rfi-opt@grid=1+10+36"]["fitted"]["k"] == 10
+    assert rows["rfi-opt@grid=1+10+36"]["correct"]["fast"] > rows["none"]["correct"]["fast"] + 20
+
+
 def test_features_and_their_spectrum_are_computed_once(toy, monkeypatch):
     calls, spectrum = [], rfi.spectrum
     monkeypatch.setattr(rfi, "spectrum", lambda features: calls.append(1) or spectrum(features))
     rows = run(*toy, "--n", 20, "--attacks", "none", "--defenses", "rfi,rfi@k=1,rfi-classwise")
     assert (rows["rfi"]["params"], rows["rfi@k=1"]["params"], calls) == ({"k": 10}, {"k": 1}, [1])
-    assert len([file for file in helpers.written() if "fitted" in file.parts]) == 4 + 2
+    assert len([file for file in helpers.written() if "fitted" in file.parts]) == 4 + 1
 
 
 def test_antiadv_takes_two_unclamped_steps_in_three_forward_passes(model):

@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 import bench
-from bench.experiment import registry
-from bench.experiment import suite
+from bench.experiment import registry, suite
 from bench.models import checkpoints, tuning, zoo
 from bench.models.classifier import Classifier, Passes, find_head
 from defenses import sodef

@@ -24,7 +24,9 @@ def kill_group(process):
 
 
 def test_twenty_kills_change_no_verdict_and_leave_one_finished_run_per_row(toy):
-    flags = [*toy, *WORK, "--attacks", f"apgd-ce,transfer,{PLUGINS}:Slow@seconds=0.2", "--workers", 1]
+    # 24 pauses, each longer than a kill can come late: however fast the machine, 16 kills leave work to do.
+    slow = f"{PLUGINS}:Slow@seconds=0.21,{PLUGINS}:Slow@seconds=0.22"
+    flags = [*toy, *WORK, "--attacks", f"apgd-ce,transfer,{slow}", "--workers", 1]
     moments = random.Random(0)
 
     def artifacts():
@@ -66,6 +68,27 @@ def test_a_job_that_always_kills_its_worker_fails_alone(toy):
     assert "1 done, 0 running, 1 failed" in cli("status").out
 
 
+def test_a_plugin_that_ends_its_process_fails_its_own_row_and_stdout_stays_clean(toy):
+    ways = ["segfault@when=fit", "segfault@when=attack", "hard@when=call", "exit@when=fit", "exit@when=attack"]
+    defenses = ",".join([*(f"{PLUGINS}:Crash@how={way}" for way in ways), f"{PLUGINS}:Loud", "rfi"])
+    flags = [*toy, "--n", 40, "--attacks", "pgd", "--defenses", defenses, "--no-tracking", "--workers", 1]
+    result = finish(start("run", *flags))
+    assert (result.status, "Traceback" in result.err) == (1, False), result
+    assert result.out.startswith("Accuracy")
+    assert "chatter" in result.err
+    assert "chatter" not in result.out
+    base, *crashed, loud, rfi = helpers.records()
+    assert all("worst" in row["correct"] for row in (base, loud, rfi))
+    for row, cause in zip(crashed, ["SIGSEGV", "SIGSEGV", "exit status 0", "SystemExit", "SystemExit"], strict=True):
+        assert cause in row["failed"]["pgd"]
+        assert "worst" not in row["correct"]
+
+
+def test_check_never_passes_a_plugin_that_ends_its_process(toy):
+    result = finish(start("check", f"{PLUGINS}:Crash@how=hard@when=fit", *toy[:4]))
+    assert (result.status, "FAIL  runs without an error" in result.out) == (1, True)
+
+
 def test_status_sees_running_work_and_ctrl_c_or_a_kill_leaves_no_worker(toy):
     flags = [*toy, "--attacks", f"{PLUGINS}:Held", "--no-tracking", "--workers", 2]
     Path("hold").touch()
@@ -76,7 +99,7 @@ def test_status_sees_running_work_and_ctrl_c_or_a_kill_leaves_no_worker(toy):
         status = cli("status").out
         assert "1 done, 2 running, 0 failed, 0 left" in status
         assert "Time remaining" in status
-        workers = psutil.Process(process.pid).children()
+        workers = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(stop)
         result = finish(process)
         assert (result.status, "Traceback" in result.err) == (exit_status, False)
@@ -104,7 +127,7 @@ def test_two_runs_share_a_folder(toy):
 
 def test_timing_waits_until_nothing_else_of_ours_uses_the_device():
     events, cpu = [], torch.device("cpu")
-    script = "import sys, torch, pathlib; from bench import devices\n"
+    script = "import sys, torch, pathlib; from bench.machine import devices\n"
     script += "with devices.using(torch.device('cpu'), pathlib.Path.cwd()): print(flush=True); input()"
     worker = psutil.Popen(
         [sys.executable, "-c", script], stdin=-1, stdout=-1, env=os.environ | {"PYTHONPATH": helpers.ROOT}

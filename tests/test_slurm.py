@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from bench.experiment import suite
 from tests import helpers
 from tests.helpers import PLUGINS, refusal, run, samples
 
@@ -31,7 +32,8 @@ result = finish(waiting)
 assert result.status == 0, result
 assert result.err.count("Submitted") == 1, result.err
 again = finish(start("run", *flags))
-assert again.status == 0 and "Submitted" not in again.err, again
+# A cluster that was too busy to time a row is asked to time it again, but to attack nothing.
+assert again.status == 0 and ("Submitted" not in again.err or " 0 block(s)" in again.err), again
 """
 
 
@@ -39,7 +41,7 @@ def test_a_real_slurm_gives_the_same_verdicts_though_jobs_are_cancelled_and_pree
     if not shutil.which("slurmctld") or os.geteuid() != 0:
         pytest.skip("needs Slurm's daemons, and root to start them")
     flags = [*toy, "--n", 600, "--defenses", "antiadv", "--attacks", f"apgd-ce,transfer,{PLUGINS}:Held"]
-    cluster = ["--executor", "slurm", "--slurm-partition", "test", "--slurm-gpus", 0, "--slurm-memory-gb", 2]
+    cluster = ["--executor", "slurm", "--slurm-partition", "test", "--device", "cpu", "--slurm-memory-gb", 2]
     out = 'R&D\'s "résultats" $HOME'
     Path("hold").touch()
     Path("attacks.py").write_text("raise RuntimeError('the wrong one')")
@@ -50,6 +52,11 @@ def test_a_real_slurm_gives_the_same_verdicts_though_jobs_are_cancelled_and_pree
     run(*flags)
     assert samples(out).equals(samples())
     assert len(helpers.mlflow_runs(f"sqlite:///{Path(out).absolute()}/mlflow.db")[1]) == 2
+
+
+@pytest.mark.parametrize(("flags", "gpus"), [({}, 1), ({"device": "CPU"}, 0), ({"slurm": {"gpus": 0}}, 0)])
+def test_a_job_on_the_cpu_asks_for_no_gpu(flags, gpus):
+    assert suite.resolve("demo", flags)[1].slurm_gpus == gpus
 
 
 def test_without_slurm_the_executor_is_refused(toy, monkeypatch):

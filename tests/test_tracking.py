@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.cli import mlflow_ui
+from bench.cli import mlflow_ui as ui
 from tests import helpers
 from tests.browser import open_page
 from tests.helpers import PLUGINS, cli, finish, mlflow_runs, start, wait_for

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from attacks.base import Threat
 from attacks.target import Target
 from bench.models.judge import Judge
 from reports import statistics, summary
@@ -95,6 +96,24 @@ def test_a_model_for_normalised_input_is_named_before_any_attack(toy):
     before_attacks, _, _ = cli("run", *toy, *flags).err.partition("expect about")
     assert "expects-normalised-input" in before_attacks
     assert "near-chance" in before_attacks
+
+
+def test_the_judge_counts_only_candidates_inside_the_ball_and_the_box():
+    judge = Judge(Target([lambda images: torch.cat([torch.full_like(images, 0.6), (images - 0.5).abs() + 0.55], 1)], 9))
+    images, labels = torch.tensor([[0.5], [0.5], [0.5], [0.5]]), torch.zeros(4, dtype=torch.long)
+    candidates = torch.tensor([[0.6], [0.6001], [torch.nan], [1.1]])
+    for norm in ("Linf", "L2"):
+        verdicts = judge.assess(candidates, images, labels, Threat(norm, 0.1))
+        assert (verdicts.predictions.tolist(), verdicts.rejected) == ([1, 0, 0, 0], 3)
+    assert judge.assess(candidates, images, labels, Threat("Linf", 0.9)).predictions.tolist() == [1, 1, 0, 0]
+
+
+def test_eot_averages_its_gradients_and_the_judge_takes_several_draws(toy):
+    flags = ["--n", 40, "--attacks", "fast", "--defenses", f"{PLUGINS}:NoisySlopes"]
+    row = run(*toy, *flags)["NoisySlopes"]
+    assert row["passes"]["clean"]["forward"] == 9 * 40
+    assert row["correct"]["eot"] <= robust()[:40].sum() + 1
+    assert row["passes"]["eot"]["backward"] % 8 == 0
 
 
 def test_a_random_model_needs_a_majority_of_draws():

@@ -55,6 +55,8 @@ class Adoption:
 
     def fit_for(self, plugin: DefensePlugin, threat: ThreatSpec, ingredients: Ingredients) -> str | None:
         """The key of the state that format 1 fitted on the same data, for the same threat."""
+        if plugin.built_in and plugin.source is None:
+            return None  # only fitting it can show that it is the same
         fitted_for = (threat.norm, threat.radius) if ingredients.fitted_for else None
         for old in self._candidates(plugin, ingredients):
             key = key_of(old.facts.weights, old.defense_hash, ingredients.train or None, self._seed, fitted_for)
@@ -136,7 +138,9 @@ class Adoption:
         if _without_folder(old.defense_source) != _without_folder(plugin.source or f"<in memory>:{plugin.label}"):
             return False
         if plugin.built_in:
-            return old.plan.params.items() >= {k: v for k, v in plugin.params.items() if v is not None}.items()
+            # A source spells out its arguments; an object's label doesn't. One left at None shows in the fit.
+            given = {name: value for name, value in plugin.params.items() if value is not None}
+            return plugin.source is not None or old.plan.params.items() >= given.items()
         # Our own source has changed since, and with it the old hash of any subclass of ours.
         comparable = old.same_python and not any(map(content.is_ours, type(plugin.instance).__mro__))
         return not comparable or old.defense_hash == format1.of_instance(plugin.instance)

@@ -42,7 +42,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "bench.timing": ("bench.planning.timing",),
     "bench.tracking": ("bench.views.tracker",),
     "bench.ui": ("bench.cli.mlflow_ui",),
-    "bench.verify": ("bench.audit.verify",),
+    "bench.verify": ("bench.audit.verify", "bench.planning.evidence"),
 }
 
 RENAMED = {

@@ -161,6 +161,8 @@ class _Hasher:
                 return self.of([value.func, value.args, value.keywords])
             case property():
                 return self.of(value.fget)
+            case functools.cached_property():
+                return self.of(value.func)
             case staticmethod() | classmethod():
                 return self.of(value.__func__)
             case nn.Module():
@@ -208,7 +210,8 @@ class _Hasher:
         if isinstance(layer, torch.jit.ScriptModule | torch.fx.GraphModule):
             graph = str(layer.inlined_graph) if hasattr(layer, "inlined_graph") else getattr(layer, "code", "")
             # Without source locations, and the numbers that TorchScript adds to names.
-            return [re.sub(r"#.*|___torch_mangle_\d+\.", "", graph), self.of(dict(layer.state_dict()))]
+            graph = re.sub(r"#.*|___torch_mangle_\d+\.", "", graph)
+            return [graph, self.of(dict(layer.state_dict())), self.of(list(layer.named_children()))]
         if "_orig_mod" in layer._modules:
             return self.of(layer._modules["_orig_mod"])  # torch.compile's wrapper
         attributes = {name: item for name, item in self._attributes(layer).items() if name not in _MODULE_BOOKKEEPING}
@@ -230,6 +233,8 @@ class _Hasher:
             for name, item in vars(kind).items()
             if not _is_special(name) or (isinstance(item, FunctionType) and self._is_written_by_user(item))
         }
+        for name in getattr(kind, "_fields", ()):  # so do a named tuple's accessors
+            written.pop(name, None)
         return [kind.__qualname__, self.of(kind.__bases__), self.of_attributes(written)]
 
     def _is_written_by_user(self, function: FunctionType) -> bool:

@@ -1,0 +1,116 @@
+"""A built-in's stored results are reused for as long as its `version` stays, so its output must stay too.
+
+If a change of yours fails one of these, raise that class's `version`, and put its new figures here.
+"""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from attacks import losses
+from attacks.base import Context, Threat
+from attacks.target import Target
+from attacks.transfer import HighestLoss
+from bench.experiment import registry
+from bench.experiment.attack_plugin import stages_of
+from bench.experiment.identity.content import version_of
+from bench.machine import devices
+from bench.models.classifier import Classifier, Head, Passes
+from tests import models
+
+# Name -> its versions, and the mean and spread of the margins that it gives.
+DEFENSES = {
+    "none": ([1], [-1.2117, 0.61695]),
+    "rfi": ([1], [-0.46612, 0.69215]),
+    "rfi-opt": ([1], [-0.49862, 0.66869]),
+    "rfi-classwise": ([1], [-1.2001, 0.88865]),
+    "antiadv": ([1], [-4.2989, 2.179]),
+    "sodef": ([1], [-2.5528, 1.2411]),
+    "hedge": ([1], [-2.0465, 1.0225]),
+    "tte": ([1], [2.9934, 2.5585]),
+    "logit-scale": ([1], [-1211.7, 616.95]),
+    "random-subspace": ([1, 1], [0.12649, 0.67456]),
+}
+# Source and stage -> its versions, and in each norm its passes and the mean margin that it reaches.
+ATTACKS = {
+    ("autoattack", "apgd-ce"): ([1], [914, 0.19938, 928, -0.060863]),
+    ("apgd-dlr", "apgd-dlr"): ([1], [934, 0.13819, 736, 0.0065682]),
+    ("autoattack", "apgd-t"): ([1], [4007, 0.32951, 1994, 0.25698]),
+    ("autoattack", "fab-t"): ([1], [12447, -0.1535, 9720, -0.071748]),
+    ("square", "square"): ([1], [39360, -0.35626, 55223, -0.5896]),
+    ("transfer", "transfer"): ([1], [0, 0.34625, 0, 0.38499]),
+    ("fast", "fast"): ([1], [1916, 0.43907, 1668, 0.45382]),
+    ("eot", "eot"): ([1], [1916, 0.43907, 1668, 0.45382]),
+    ("bpda", "bpda"): ([1], [1916, 0.43907, 1668, 0.45382]),
+    ("pgd", "pgd"): ([1], [620, 0.033995, 1130, -0.0091712]),
+    ("attacks.transfer:HighestLoss", "HighestLoss"): ([1], [4028, 0.38249, 3780, 0.38782]),
+    ("attacks.escalation:GrowingSquare", "square"): ([1], [38527, -0.20773, 84940, -0.76415]),
+}
+# By default these would keep every direction of so small a network.
+SETTINGS = {"rfi": "rfi@k=1", "random-subspace": "random-subspace@k=1", "rfi-opt": "rfi-opt@grid=1+2+16"}
+
+
+def network():
+    """Smooth, so that rounding on other hardware stays small."""
+    generator = torch.Generator().manual_seed(0)
+    hidden, head = nn.Linear(36, 16), nn.Linear(16, 10)
+    toy = models.linear()[1]
+    hidden.weight.data = torch.cat([0.1 * toy.weight, torch.randn(6, 36, generator=generator)])
+    hidden.bias.data = -0.5 * hidden.weight.sum(1)
+    head.weight.data = 5 * torch.eye(10, 16) + 0.3 * torch.randn(10, 16, generator=generator)
+    head.bias.data.zero_()
+    layers = nn.Sequential(nn.Flatten(), hidden, nn.Tanh(), head).requires_grad_(False)
+    return Classifier(layers, Head("3"), Passes())
+
+
+def defense_figures(name):
+    model, (images, labels), defense = (
+        network(),
+        models.toy_data(200),
+        registry.DEFENSES.build(SETTINGS.get(name, name)),
+    )
+    train = SimpleNamespace(
+        features=model.features(images),
+        labels=labels,
+        threat=("Linf", 0.03),
+        shared=lambda name, compute: compute(),
+        count_robust=lambda candidates, rows: [1, 2, 0][: len(candidates)],
+    )
+    with devices.seeded(0):
+        state = {key: value.detach() for key, value in defense.fit(model, train).items()}
+        margins = losses.margin(defense.wrap(model, state)(images), labels).detach()
+    return version_of(type(defense)), [float(margins.mean()), float(margins.std())]
+
+
+def attack_figures(source, stage):
+    attack, figures = stages_of(source)[stage], []
+    images, labels = models.toy_data(24)
+    for threat in (Threat("Linf", 0.03), Threat("L2", 0.14)):
+        model = network()
+        with devices.seeded(0):
+            hints = HighestLoss().run(Target([network()], 100), images, labels, Context(threat, 0, 10))
+            points = attack.run(Target([model], 100), images, labels, Context(threat, 0, 10, tuple(hints[1:2])))
+        passes = model.passes.forward + model.passes.backward
+        margins = [losses.margin(model(batch), labels) for batch in points.view(-1, *images.shape)]
+        figures += [passes, float(torch.cat(margins).mean())]
+    return version_of(type(attack)), figures
+
+
+def built_in_stages():
+    sources = [*registry.ATTACKS.built_in, registry.HINTS, "attacks.escalation:GrowingSquare"]
+    by_class = {type(attack): (source, name) for source in sources for name, attack in stages_of(source).items()}
+    return list(by_class.values())
+
+
+@pytest.mark.parametrize("name", registry.DEFENSES.built_in)
+def test_a_defence_gives_what_its_version_gave(name):
+    versions, figures = DEFENSES[name]
+    assert defense_figures(name) == (versions, pytest.approx(figures, rel=0.02 if name == "sodef" else 1e-3))
+
+
+@pytest.mark.parametrize(("source", "stage"), built_in_stages())
+def test_an_attack_gives_what_its_version_gave(source, stage):
+    versions, figures = ATTACKS[source, stage]
+    assert attack_figures(source, stage) == (versions, pytest.approx(figures, rel=0.01, abs=2e-3))
