@@ -16,7 +16,7 @@ from bench.store.manifest import BLOCK
 # A backward pass through a frozen network, in forward passes, where it can't be measured.
 BACKWARD_COST = 1.5
 # An attack's own arithmetic for one step, in projections of its batch on the eps ball.
-QUERY_STEP, GRADIENT_STEP = 8, 40
+QUERY_STEP, GRADIENT_STEP = 6, 25
 MAX_TRIAL_SECONDS = 0.1
 
 

@@ -124,10 +124,9 @@ class Coordinator:
         seconds = local.expected_seconds(self.resources, self.runtime, survey, workers)
         if tracking:
             seconds += TRACKING_SECONDS
-        caveat = " The machine is busy, which will make it longer." if contention.is_busy() else ""
         say(
             f"{len(survey.unfinished)} block(s) to run with {workers} worker(s) on {self.runtime.device.type}: "
-            f"expect about {status.duration(seconds)}.{caveat}"
+            f"expect about {status.duration(seconds)}.{self._caveats()}"
         )
         work = [(job, plan) for job in survey.unfinished if (plan := plans[job.model])]
         with monitor as refresh:
@@ -138,3 +137,11 @@ class Coordinator:
             else:
                 self.subjects.release()
                 local.execute(self.store, manifest, self.runtime, work, workers, refresh)
+
+    def _caveats(self) -> str:
+        """Why the forecast may be too short."""
+        text = " The machine is busy, which will make it longer." if contention.is_busy() else ""
+        for attack in self.plugins.attacks:
+            if any("cost" not in stage.declared.model_fields_set for stage in attack.stages):
+                text += f" That leaves out {attack.label}, which declares no `cost`."
+        return text

@@ -3,12 +3,16 @@
 import getpass
 import shlex
 import shutil
+import signal
 import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import bench
@@ -43,16 +47,43 @@ class Task:
     redo: Redo = Redo()
 
     def __call__(self) -> None:
-        if self.model is not None:
-            self.worker.prepare(self.model, self.redo)
-        for job in self.jobs:
-            self.worker.run(job)
+        with _preemption_passes_through():
+            if self.model is not None:
+                self.worker.prepare(self.model, self.redo)
+            for job in self.jobs:
+                self.worker.run(job)
 
     def checkpoint(self) -> Any:
         """submitit calls this at pre-emption or the time limit, and requeues what it returns."""
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self)
+
+
+class _Preempted(BaseException):
+    pass
+
+
+@contextmanager
+def _preemption_passes_through() -> Iterator[None]:
+    """submitit's signal handler ends with `sys.exit`, which a job would record as a plugin's failure."""
+    from submitit import JobEnvironment
+
+    number = signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]
+    requeue = signal.getsignal(number)
+
+    def handle(received: int, frame: FrameType | None) -> None:
+        try:
+            if callable(requeue):
+                requeue(received, frame)
+        except SystemExit:
+            raise _Preempted from None
+
+    signal.signal(number, handle)
+    try:
+        yield
+    except _Preempted:
+        sys.exit(-1)
 
 
 def require_cluster(results: Path) -> None:
