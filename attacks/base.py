@@ -1,15 +1,29 @@
 """The attack interface, with the helpers that most attacks need."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Protocol, TypedDict
 
 from torch import Tensor
 
 from attacks.norms import L2_SLACK, LINF_SLACK, per_image, unit
 from attacks.target import Target
 from attacks.threat import Threat
+from attacks.watched import Watched
 
-__all__ = ["L2_SLACK", "LINF_SLACK", "Attack", "Context", "Threat", "per_image", "unit"]
+__all__ = ["L2_SLACK", "LINF_SLACK", "Attack", "Context", "Findings", "Outcome", "Threat", "per_image", "unit"]
+
+
+class Outcome(TypedDict):
+    passed: bool | None
+    """None for a test that can't be built for this defence."""
+    result: str
+
+
+class Findings(TypedDict, total=False):
+    """What the audit's tests of an attack showed."""
+
+    attack: str
+    tests: dict[str, Outcome]
 
 
 @dataclass(frozen=True)
@@ -21,6 +35,12 @@ class Context:
     classes: int
     hints: tuple[Tensor, ...] = ()
     """Batches of high-loss points from the undefended model, for attacks that set `uses_hints`."""
+    watched: Watched | None = None
+    """For attacks that set `watches_base`."""
+    source: Target | None = None
+    """The model that an attack names as its `source_model`."""
+    findings: Findings = field(default_factory=Findings)
+    """What an attack puts here is stored with its results."""
 
 
 class Attack(Protocol):

@@ -9,6 +9,8 @@ from attacks.base import Context
 from attacks.search import CAUTION, Search
 from attacks.target import Target
 
+EOT_DRAWS = 8
+
 
 @dataclass(frozen=True)
 class Fast:
@@ -36,11 +38,25 @@ class Fast:
 class Eot(Fast):
     """`fast` with gradients averaged over several draws (Athalye et al., ICML 2018), for randomised defences."""
 
+    draws: int = EOT_DRAWS
+
+    unhashed: ClassVar = ("cost",)
     relies_on: ClassVar = "adapted-gradients"
     added_for: ClassVar = "randomness"
     escalates_to: ClassVar = None
     cost: ClassVar = (320, 360)
     gradients: ClassVar = "averaged"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.draws < 1:
+            raise ValueError("draws must be at least 1")
+        object.__setattr__(self, "cost", tuple(self.draws * passes for passes in Fast.cost))
+
+    def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        if model.draws > 1:  # else the defence isn't random, and one draw is exact
+            model.draws = self.draws
+        return super().run(model, images, labels, context)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from attacks import losses, projection
 from attacks.base import Attack, Context, per_image
-from attacks.target import Target
+from attacks.target import FLOAT32_TOLERANCE, Target
 
 MAX_TARGETS = 9
 DLR_MIN_CLASSES = 4
@@ -27,28 +27,44 @@ _SILENT = logging.Logger("autoattack", logging.CRITICAL)
 
 
 @dataclass(frozen=True)
-class ApgdCe:
-    """APGD on the cross-entropy: 100 iterations, one run."""
+class _UntargetedApgd:
+    steps: int = 100
+    restarts: int = 1
+    """Runs in all, each on the images that the last one left."""
 
-    version: ClassVar = 1
     relies_on: ClassVar = "gradients"
     cost: ClassVar = (102, 101)
+    unhashed: ClassVar = ("cost",)
 
-    def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        return _perturb(_Apgd(model, loss="ce", **_settings(context, images)), images, labels)
+    def __post_init__(self) -> None:
+        if self.steps < 1 or self.restarts < 1:
+            raise ValueError("steps and restarts must be at least 1")
+        object.__setattr__(self, "cost", (self.restarts * (self.steps + 2), self.restarts * (self.steps + 1)))
+
+    def _run(self, loss: str, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        settings = _settings(context, images) | {"n_restarts": self.restarts}
+        return _perturb(_Apgd(model, self.steps, loss=loss, **settings), images, labels)
 
 
 @dataclass(frozen=True)
-class ApgdDlr:
+class ApgdCe(_UntargetedApgd):
+    """APGD on the cross-entropy: 100 iterations, one run."""
+
+    version: ClassVar = 1
+
+    def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        return self._run("ce", model, images, labels, context)
+
+
+@dataclass(frozen=True)
+class ApgdDlr(_UntargetedApgd):
     """APGD on the untargeted DLR loss: 100 iterations, one run."""
 
     version: ClassVar = 1
-    relies_on: ClassVar = "gradients"
     min_classes: ClassVar = DLR_MIN_CLASSES
-    cost: ClassVar = (102, 101)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        return _perturb(_Apgd(model, loss="dlr", **_settings(context, images)), images, labels)
+        return self._run("dlr", model, images, labels, context)
 
 
 @dataclass(frozen=True)
@@ -171,9 +187,9 @@ class _Oracle:
 class _SkipsBroken:
     dlr_loss: Any
 
-    def __init__(self, target: Target, **settings: Any) -> None:
+    def __init__(self, target: Target, steps: int = 100, **settings: Any) -> None:
         self._oracle = _Oracle(target, self.dlr_loss)
-        super().__init__(self._oracle, n_iter=100, is_tf_model=True, logger=_SILENT, **settings)  # type: ignore[call-arg]
+        super().__init__(self._oracle, n_iter=steps, is_tf_model=True, logger=_SILENT, **settings)  # type: ignore[call-arg]
 
     def attack_single_run(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         self._oracle.start(images)
@@ -214,7 +230,12 @@ class _Fab(FABAttack):  # type: ignore[misc]
 class _Square(SquareAttack):  # type: ignore[misc]
     def margin_and_loss(self, points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         # NaN logits are a mistake; the library would silently stop attacking the image.
-        lead = -losses.margin(self.predict(points), labels).nan_to_num(1.0)
+        logits = self.predict(points)
+        lead = -losses.margin(logits, labels)
+        if self.predict.tolerance > FLOAT32_TOLERANCE:
+            # It goes on until the mistake is clear enough to survive the judge. In float32 it stays the library's.
+            lead = lead + self.predict.tolerance * (logits.amax(1) - logits.amin(1))
+        lead = lead.nan_to_num(-1.0)
         return lead, lead.clone()
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attacks import losses
-from attacks.base import Context
+from attacks.base import Context, Threat
 from attacks.target import Target
 
 STEPS_AND_SIZE = {"Linf": (40, 1 / 4), "L2": (100, 1 / 5)}
@@ -17,15 +17,32 @@ STEPS_AND_SIZE = {"Linf": (40, 1 / 4), "L2": (100, 1 / 5)}
 class Pgd:
     """PGD on the cross-entropy: 40 steps of eps/4 in Linf, 100 of eps/5 in L2."""
 
+    steps: int | None = None
+    restarts: int = 1
+    """Runs in all, each on the images that the last one left."""
+
     version: ClassVar = 1
     relies_on: ClassVar = "gradients"
     cost: ClassVar = (70, 70)
+    unhashed: ClassVar = ("cost",)
+
+    def __post_init__(self) -> None:
+        if self.restarts < 1 or (self.steps is not None and self.steps < 1):
+            raise ValueError("steps and restarts must be at least 1")
+        object.__setattr__(self, "cost", (self.restarts * (self.steps or 70),) * 2)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        threat = context.threat
+        points = self._run_once(model, images, labels, context.threat)
+        for _ in range(self.restarts - 1):
+            standing = ~model.fooled(model(points), labels)
+            if standing.any():
+                points[standing] = self._run_once(model, images[standing], labels[standing], context.threat)
+        return points
+
+    def _run_once(self, model: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
         steps, size = STEPS_AND_SIZE[threat.norm]
         points, rows = threat.random_start(images), torch.arange(len(images), device=images.device)
-        for _ in range(steps):
+        for _ in range(self.steps or steps):
             logits, _, gradient = model.gradient(points[rows], losses.cross_entropy, labels[rows])
             holding = ~model.fooled(logits, labels[rows])
             rows = rows[holding]

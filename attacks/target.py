@@ -10,6 +10,7 @@ from attacks.batching import Batcher
 from attacks.losses import margin
 
 Logits = Callable[[Tensor], Tensor]
+FLOAT32_TOLERANCE = 1e-4
 
 
 class Target:
@@ -19,7 +20,9 @@ class Target:
     `tolerance` is the share of the logits' range by which a mistake must be made to survive being judged afresh.
     """
 
-    def __init__(self, replicas: Sequence[Logits], batch_size: int, draws: int = 1, tolerance: float = 1e-4) -> None:
+    def __init__(
+        self, replicas: Sequence[Logits], batch_size: int, draws: int = 1, tolerance: float = FLOAT32_TOLERANCE
+    ) -> None:
         self.batcher, self.draws, self.tolerance = Batcher(batch_size, len(replicas)), draws, tolerance
         self._idle: SimpleQueue[Logits] = SimpleQueue()
         for replica in replicas:

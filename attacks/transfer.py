@@ -20,13 +20,24 @@ STEPS = 10
 class Transfer:
     """Shows the defence the points of highest loss on the undefended model, also where that attack failed."""
 
+    source: str | None = None
+    """Another model to make the points on, named as in --models."""
+
+    unhashed: ClassVar = ("cost", "uses_hints", "source_model")
     version: ClassVar = 1
     relies_on: ClassVar = "transfer"
     added_for: ClassVar = "doubtful-gradients"
     cost: ClassVar = (TARGETED_POINTS + 1, 0)
     uses_hints: ClassVar = "always"
 
+    def __post_init__(self) -> None:
+        if self.source is not None:
+            for name, value in {"source_model": self.source, "uses_hints": None, "cost": HighestLoss.cost}.items():
+                object.__setattr__(self, name, value)
+
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        if context.source is not None:
+            return HighestLoss().run(context.source, images, labels, context)
         return torch.stack(context.hints)
 
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from bench.experiment import config, imports, registry, suite
 from bench.experiment.config import ModelSpec, Named
 from bench.experiment.plugins import Plugins
 from bench.machine import devices
-from bench.models.loading import frozen_copy
+from bench.models.loading import frozen_copy, load_source
 from bench.models.runtime import Runtime
 from bench.models.subject import Subject
 from bench.models.subjects import Subjects
@@ -44,6 +45,8 @@ def evaluate(
     device: str = "auto",
     batch_size: int | None = None,
     out: str | Path | None = None,
+    audit: bool = True,
+    audit_all: bool = False,
 ) -> pd.DataFrame:
     """One row per defence and eps, with the columns of `report --format csv`; accuracies are in percent.
 
@@ -52,7 +55,13 @@ def evaluate(
     resuming and for `report`. Neither `model` nor any global random state is changed. Raises `InputError`.
     """
     objects = dict(defenses) if isinstance(defenses, Mapping) else {}
-    flags = {"models": _IN_MEMORY, "defenses": [] if objects else defenses or [], "attacks": attacks, "norm": norm}
+    flags: suite.Flags = {
+        "models": _IN_MEMORY,
+        "defenses": [] if objects else defenses or [],
+        "attacks": attacks,
+        "norm": norm,
+    }
+    flags |= {"audit": audit, "audit_all": audit_all}
     experiment, resources = suite.resolve(
         None, flags | {"eps": eps, "seed": seed, "device": device, "batch_size": batch_size}
     )
@@ -67,7 +76,8 @@ def evaluate(
         store = Store(Path(out or scratch))
         plugins = Plugins(experiment, {_IN_MEMORY + label: _defense(item, label) for label, item in objects.items()})
         test, training = _split(images, labels, "images"), None if train is None else _split(*train, "train")
-        subject = Subject(spec.label, frozen_copy(model, "model"), "", test, lambda: training, None, runtime.device)
+        network, sources = frozen_copy(model, "model"), partial(load_source, dataset="cifar10", experiment=experiment)
+        subject = Subject(spec.label, network, "", test, lambda: training, None, runtime.device, sources)
         subjects = Subjects(experiment, runtime.device, {_IN_MEMORY: subject})
         coordinator = Coordinator(experiment, resources, store, runtime, plugins, subjects)
         manifest, plans = coordinator.run(monitor=progress.monitor)

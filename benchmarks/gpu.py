@@ -49,9 +49,11 @@ def trained_flags(name: str, folder: Path, device: torch.device, batches: int) -
 
 def check_everything_runs(device: torch.device, n: int) -> list[str]:
     contest, problems = Contest({"models": "digits-cnn", "eps": workload.EPS, "n": n, "device": str(device)}), []
-    run = contest.coordinator(defenses=list(registry.DEFENSES.built_in), attacks="apgd-ce,pgd,transfer")
+    run = contest.coordinator(defenses=list(registry.DEFENSES.built_in), attacks="apgd-ce,pgd,transfer", audit=False)
     manifest = run.run().manifest
     problems += [f"{row.defense}: {row.failed}" for row in results.load(run.store, manifest) if row.failed]
+    run = contest.coordinator(defenses="antiadv,hedge@steps=1", attacks="transfer", audit_all=True, n=2)
+    problems += [f"audit: {row.failed}" for row in results.load(run.store, run.run().manifest) if row.failed]
     for norm, eps in (("Linf", workload.EPS), ("L2", 0.7)):
         run = contest.coordinator(attacks="apgd-dlr,autoattack,fast", norm=norm, eps=eps)
         manifest = run.run().manifest

@@ -23,6 +23,7 @@ EXPLANATIONS = {
     "few-classes": "With under 4 classes, DLR stages use the margin loss, so this isn't standard AutoAttack.",
     "invalid-examples": "An attack returned images outside [0, 1] or the eps ball; they were ignored.",
     "reduced-precision": "Attacks searched in TF32 or bf16, so this isn't the standard protocol; float32 judged.",
+    "lucky-draws": "Release 0.1 judged this random defence, and let luck break images. `--redo` it for a fair count.",
     "noisy-timing": "The machine was too busy to time this row, so distrust its cost. The next run times it again.",
 }
 # The AutoAttack library's own threshold for its warning about Square.

@@ -30,7 +30,11 @@ def terminal(rows: list[Row]) -> str:
     shown = [tables.accuracy_table(records), tables.cost_table(records)]
     if any(record["comparison"] or record["flags"] for record in records):
         shown.insert(1, tables.verdict_table(records))
-    return "\n\n".join([*map(_aligned, shown), "\n".join(tables.notes(records))]) + "\n"
+    parts = [_aligned(table) for table in shown]
+    if accounts := tables.accounts(records):
+        lines = [f"{name}: " + "\n  ".join(texts) for name, texts in accounts.items()]
+        parts.insert(2, "\n".join([tables.ACCOUNTS_TITLE, *lines]))
+    return "\n\n".join([*parts, "\n".join(tables.notes(records))]) + "\n"
 
 
 def markdown(rows: list[Row]) -> str:

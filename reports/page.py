@@ -40,6 +40,8 @@ def bundle(rows: list[Row], provenance: Mapping[str, object]) -> dict[str, bytes
     page = environment.get_template("page.html").render(
         verdicts=Counter(record["verdict"] for record in records if record["verdict"]),
         tables=[tables.verdict_table(records), tables.accuracy_table(records), tables.cost_table(records)],
+        accounts_title=tables.ACCOUNTS_TITLE,
+        accounts=tables.accounts(records),
         notes=tables.notes(records),
         explanations=flags.EXPLANATIONS,
         plots=figures,

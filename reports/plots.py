@@ -15,7 +15,7 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from reports.published import COLUMNS
 from reports.records import Record
-from reports.rows import BASELINE, Mask, Row
+from reports.rows import AUDIT, BASELINE, STORED, Mask, Row
 from reports.tables import TITLES
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -141,7 +141,7 @@ def _stage_masks(row: Row) -> dict[str, Mask]:
         # The attack's own column also counts examples found at a smaller eps.
         for name, mask in (stages | {list(stages)[-1]: row.correct[attack]}).items():
             masks[name] = masks.get(name, mask) & mask
-    return masks
+    return masks | {name: row.correct[name] for name in (STORED, AUDIT) if name in row.predictions}
 
 
 def _by_k(records: list[Record]) -> dict[int, Record]:

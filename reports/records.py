@@ -30,6 +30,42 @@ class Comparison(TypedDict):
     p_adjusted: float
 
 
+class Test(TypedDict):
+    passed: bool | None
+    """None where it can't be built for this defence."""
+    result: str
+
+
+class Checks(TypedDict, total=False):
+    """The tests of the gradient attack that came furthest. Empty where none goes through the defence."""
+
+    attack: str
+    tests: dict[str, Test]
+
+
+class Account(TypedDict):
+    """A defence's gain over the baseline, in images, from the claim to the verdict."""
+
+    claimed: int
+    taken: dict[str, int]
+    taken_from_baseline: int
+    remaining: int
+    audited: int
+    checks: Checks | None
+    errors: dict[str, str]
+    reason: str | None
+    """Why the gain is unverified."""
+    text: str
+
+
+class Draws(TypedDict):
+    """A randomised defence's correct images: on average, by the majority of the draws, and in all of them."""
+
+    mean: float
+    majority: int
+    worst: int
+
+
 class Record(TypedDict):
     """One table row."""
 
@@ -61,3 +97,5 @@ class Record(TypedDict):
     precision: str
     versions: dict[str, str]
     id: str
+    audit: Account | None
+    draws: dict[str, Draws] | None

@@ -7,10 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import JsonValue
 
-from reports.records import Timing
+from reports.records import Checks, Timing
 
 Mask = NDArray[np.bool_]
 BASELINE = "none"
+AUDIT, STORED = "audit", "stored"
+"""Two columns that a row has only where they broke an image that the named attacks left."""
+DRAWS = 9
 Approach = Literal["gradients", "adapted-gradients", "queries", "transfer"]
 """What an attack relies on: the defence's own gradients, averaged or surrogate ones, its outputs, or another model."""
 
@@ -22,6 +25,20 @@ class Example(NamedTuple):
     prediction: int
     image: NDArray[np.float32]
     delta: NDArray[np.float32]
+
+
+@dataclass
+class Audit:
+    """What the audit has done to a row."""
+
+    enabled: bool
+    attacked: Mask
+    """The images that have faced every piece."""
+    taken: dict[str, Mask] = field(default_factory=dict)
+    """By each piece's title, the images that it broke."""
+    checks: Checks | None = None
+    errors: dict[str, str] = field(default_factory=dict)
+    """By title, the pieces that the defence made raise."""
 
 
 @dataclass
@@ -60,6 +77,10 @@ class Row:
     examples: list[Example] = field(default_factory=list)
     approaches: dict[str, dict[str, Approach | None]] | None = None
     """What each stage declared, laid out like `stages`. None for rows from before attacks declared it."""
+    audit: Audit | None = None
+    """None for rows from before there was one."""
+    votes: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    """For a randomised defence, laid out like `predictions`: how many of the `DRAWS` were right."""
 
     @property
     def group(self) -> tuple[str, str, str, str]:
@@ -70,6 +91,18 @@ class Row:
     def correct(self) -> dict[str, Mask]:
         masks: dict[str, Mask] = {name: predictions == self.labels for name, predictions in self.predictions.items()}
         # With an attack missing, a worst case would overstate robustness.
-        if "clean" in masks and len(masks) > 1 and not self.pending and not self.failed.keys() - {"timing"}:
+        if "clean" in masks and len(masks) > 1 and not self.pending and not self.failed.keys() - {"timing", AUDIT}:
             masks["worst"] = np.logical_and.reduce(list(masks.values()))
         return masks
+
+    @property
+    def kept_by_named_attacks(self) -> Mask:
+        masks = [mask for name, mask in self.correct.items() if name not in (AUDIT, STORED, "worst")]
+        kept: Mask = np.logical_and.reduce(masks)
+        return kept
+
+    @property
+    def unaudited(self) -> Mask:
+        """The images that it keeps, and that the audit hasn't attacked."""
+        kept = self.correct["worst"]
+        return kept & ~self.audit.attacked if self.audit else kept

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from reports import flags, published, statistics
-from reports.records import Comparison
+import numpy as np
+
+from reports import account, flags, published, statistics
+from reports.records import Comparison, Draws
 from reports.records import Record as Record
-from reports.rows import BASELINE, Row
+from reports.rows import BASELINE, DRAWS, Row
 
 
 def summarise(rows: list[Row]) -> list[Record]:
@@ -44,15 +46,35 @@ def _compare(base: Row, defended: list[Row]) -> dict[str, Comparison]:
     return comparisons
 
 
-def _verdict(comparison: Comparison) -> str:
+def _verdict(row: Row, comparison: Comparison) -> str:
     if comparison["p_adjusted"] > statistics.ALPHA:
         return "no evidence"
-    return "better" if comparison["change"] > 0 else "worse"
+    if comparison["change"] < 0:
+        return "worse"
+    return "unverified" if account.doubt(row) else "better"
+
+
+def _draws(row: Row) -> dict[str, Draws] | None:
+    """Per image, the attack that left the fewest draws right counts."""
+    if not row.votes or not row.votes.keys() >= row.predictions.keys():
+        return None
+    votes = {"clean": row.votes["clean"]} if "clean" in row.votes else {}
+    if "worst" in row.correct:
+        votes["worst"] = np.minimum.reduce(list(row.votes.values()))
+    return {
+        name: {
+            "mean": float(right.sum() / DRAWS),
+            "majority": int(row.correct[name].sum()),
+            "worst": int((right == DRAWS).sum()),
+        }
+        for name, right in votes.items()
+    }
 
 
 def _record(row: Row, base: Row, comparison: Comparison | None) -> Record:
     correct = {name: int(mask.sum()) for name, mask in row.correct.items()}
     figures = published.lookup(row.dataset, row.model, row.defense, row.norm, row.radius) if row.from_zoo else None
+    verdict = _verdict(row, comparison) if comparison else None
     return {
         "dataset": row.dataset,
         "model": row.model,
@@ -68,7 +90,7 @@ def _record(row: Row, base: Row, comparison: Comparison | None) -> Record:
         "latency_ms": row.timing["batched"]["median_ms"] if row.timing else None,
         "overhead": row.timing["batched"]["overhead"] if row.timing else None,
         "flags": flags.of_row(row, base, figures),
-        "verdict": _verdict(comparison) if comparison else None,
+        "verdict": verdict,
         "comparison": comparison,
         "intervals": {name: list(statistics.wilson(count, row.n)) for name, count in correct.items()},
         "stages": {
@@ -86,6 +108,8 @@ def _record(row: Row, base: Row, comparison: Comparison | None) -> Record:
         "precision": row.precision,
         "versions": row.versions,
         "id": row.id,
+        "audit": account.of_row(row, base, verdict) if verdict else None,
+        "draws": _draws(row),
     }
 
 
@@ -103,7 +127,13 @@ def flatten(record: Record) -> dict[str, object]:
     for name, (low, high) in record["intervals"].items():
         flat |= {f"{name}_low": 100 * low, f"{name}_high": 100 * high}
     flat |= {f"published_{name}": figure for name, figure in (record["published"] or {}).items()}
-    return flat | {f"{name}_seconds": seconds for name, seconds in record["seconds"].items()}
+    flat |= {f"{name}_seconds": seconds for name, seconds in record["seconds"].items()}
+    for name, draws in (record["draws"] or {}).items():
+        flat[f"{name}_mean_draw"] = 100 * draws["mean"] / record["n"]
+        flat[f"{name}_worst_draw"] = 100 * draws["worst"] / record["n"]
+    if record["audit"]:
+        flat["audit_account"] = record["audit"]["text"]
+    return flat
 
 
 def pick(record: Mapping[str, object], *keys: str) -> dict[str, object]:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from reports import flags, published
+from reports import account, flags, published
 from reports.records import Comparison, Record
+from reports.rows import DRAWS
 from reports.summary import measured_columns, pick
 
 TITLES = {
@@ -19,9 +20,13 @@ TITLES = {
     "square": "Square",
     "eot": "EOT",
     "bpda": "BPDA",
+    "audit": "Audit",
+    "stored": "Stored",
     "worst": "Worst case",
     "fit": "Fit",
 }
+
+ACCOUNTS_TITLE = "The audit: each gain over none, from the claim to the verdict"
 
 
 class Column(NamedTuple):
@@ -61,7 +66,11 @@ def verdict_table(records: list[Record]) -> Table:
 
 
 def cost_table(records: list[Record]) -> Table:
-    names = [name for name in measured_columns(records)[1:] if any(name in record["seconds"] for record in records)]
+    names = [
+        name
+        for name in dict.fromkeys([*measured_columns(records)[1:], "audit"])
+        if any(name in record["seconds"] for record in records)
+    ]
     columns = [
         DEFENSE,
         Column("ms, batch 1", lambda record: _latency(record, "single")),
@@ -83,6 +92,17 @@ def full_table(records: list[Record], with_model: bool) -> Table:
     return Table.of("Accuracy (%)", [*left, DEFENSE, *_accuracies(records), *CLOCK, CHANGE, VERDICT, FLAGS], records)
 
 
+def accounts(records: list[Record]) -> dict[str, list[str]]:
+    """For each row that claimed a gain: what the audit made of it, then the tests of its attack."""
+    found, several = {}, len({heading(record) for record in records}) > 1
+    for record in records:
+        if audit := record["audit"]:
+            name = f"{record['defense']} ({heading(record)})" if several else record["defense"]
+            tests, attack = account.describe_tests(audit["checks"]), (audit["checks"] or {}).get("attack")
+            found[name] = [audit["text"], *(f"Test of {attack}, {test}" for test in tests)]
+    return found
+
+
 def notes(records: list[Record]) -> list[str]:
     lines = []
     if any(record["published"] for record in records):
@@ -91,6 +111,17 @@ def notes(records: list[Record]) -> list[str]:
         lines.append(
             "Change: worst case minus that of none, in points. Verdict: exact McNemar test, Holm-corrected, at 5%."
         )
+    if any(record["verdict"] == "unverified" for record in records):
+        lines.append("unverified: a gain that the audit could neither remove nor vouch for.")
+    for record in records:
+        if draws := (record["draws"] or {}).get("worst"):
+            mean, majority, worst = (
+                100 * count / record["n"] for count in (draws["mean"], draws["majority"], draws["worst"])
+            )
+            lines.append(
+                f"{record['model']} / {record['defense']} at {record['eps']}, worst case over {DRAWS} draws: "
+                f"{mean:.1f} on average, {worst:.1f} in all, and {majority:.1f} by majority, which the verdict uses."
+            )
     hardware = dict.fromkeys(record["timing"]["hardware"] for record in records if record["timing"])
     lines += [f"Timed on {name}." for name in hardware]
     lines += [

@@ -1,5 +1,6 @@
 """Defences and attacks that behave, and misbehave, in known ways. They import nothing of ours."""
 
+import copy
 import ctypes
 import os
 import signal
@@ -8,6 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -61,15 +63,6 @@ class HonestNoise(Noise):
     randomized = True
 
 
-class NoisySlopes(Stateless):
-    """The model's own decisions, with gradients that are right only on average."""
-
-    randomized = True
-
-    def apply(self, model, images):
-        return model(images + 6 * torch.randn_like(images) * (images - images.detach()))
-
-
 class Softmax(Stateless):
     def apply(self, model, images):
         return model(images).softmax(1)
@@ -90,6 +83,82 @@ class Blinkers(Stateless):
 
     def apply(self, model, images):
         return model(torch.cat([images[:, :, :4], torch.full_like(images[:, :, 4:], 0.5)], 2))
+
+
+class HardBlinkers(Blinkers):
+    def apply(self, model, images):
+        return torch.eye(10)[super().apply(model, torch.from_numpy(images.detach().numpy())).argmax(1)]
+
+
+class NoisyBlinkers(Blinkers):
+    def apply(self, model, images):
+        return super().apply(model, images + 1e-4 * torch.randn_like(images))
+
+
+class Swap(Stateless):
+    """Its own model, which is the base model without its needless weights."""
+
+    def wrap(self, model, state):
+        network = copy.deepcopy(model.network)
+        network[1].bias.data += 0.5 * network[1].weight[:, 24:].sum(1)
+        network[1].weight.data[:, 24:] = 0
+        return network
+
+
+class Sealed(Swap):
+    """A true gain, but out of any gradient's reach."""
+
+    def wrap(self, model, state):
+        own = super().wrap(model, state)
+        return Apply(model, lambda model, images: self.answer(model, images, own(images).detach().numpy()))
+
+    def answer(self, model, images, logits):
+        return torch.from_numpy(np.eye(10, dtype=np.float32)[logits.argmax(1)])
+
+
+class SealedWithDecoy(Sealed):
+    def answer(self, model, images, logits):
+        return super().answer(model, images, logits) + 1e-3 * model(images)
+
+
+class SealedWithSurrogate(Sealed):
+    def surrogate(self, model, state):
+        return Swap().wrap(model, state)
+
+
+def rearranged(images):
+    """The bottom rows mirrored. They are blank in clean images, so only an attack notices."""
+    return torch.cat([images[:, :, :4], images[:, :, 4:].flip(2, 3)], 2)
+
+
+class Twin(Stateless):
+    def apply(self, model, images):
+        return model(rearranged(images))
+
+
+class Scrambled(Twin):
+    def apply(self, model, images):
+        return super().apply(model, torch.from_numpy(images.detach().numpy()))
+
+
+class ScrambledAtRandom(Scrambled):
+    def apply(self, model, images):
+        return super().apply(model, images + 1e-4 * torch.randn_like(images))
+
+
+class DetachedTwin(Twin):
+    def apply(self, model, images):
+        return model.network(rearranged(images.detach()))
+
+
+class RoughTwin(Twin):
+    def apply(self, model, images):
+        return model.network(rearranged(images + 2e-5 * torch.sin(200_000 * images + 1)))
+
+
+class UnseededNoise(Stateless):
+    def apply(self, model, images):
+        return model(images + 0.1 * torch.from_numpy(np.random.default_rng().standard_normal(images.shape, np.float32)))
 
 
 class HiddenShift(Stateless):

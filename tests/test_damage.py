@@ -12,7 +12,7 @@ from bench.store.store import Store
 from tests import helpers
 from tests.helpers import cli, flip_a_byte, run, samples
 
-FLAGS = ["--n", 30, "--attacks", "apgd-ce,transfer", "--defenses", "rfi"]
+FLAGS = ["--n", 30, "--attacks", "apgd-ce,transfer", "--defenses", "rfi", "--audit-all"]
 
 
 def cut_short(file):
@@ -40,6 +40,7 @@ def files_by_kind():
         "defence's clean block": block(row.columns["clean"][0]),
         "attack's block": block(row.columns["apgd-ce"][0]),
         "hints' block": block(row.hints),
+        "audit's block": block(row.audit[0].cells[0]),
         "examples": block(row.columns["apgd-ce"][0]).with_suffix(".examples.parquet"),
         "hints": block(row.hints).with_suffix(".examples.parquet"),
         "fitted state": store.state_file(row.fit_key),

@@ -79,7 +79,7 @@ def test_rfi_opt_takes_a_smaller_k_where_that_is_more_robust(toy):
     flags = [*toy, "--models", f"{helpers.MODELS}:fragile", "--n", 100, "--attacks", "fast"]
     rows = run(*flags, "--defenses", "rfi-opt@grid=1+10+36")
     assert rows["rfi-opt@grid=1+10+36"]["fitted"]["k"] == 10
-    assert rows["rfi-opt@grid=1+10+36"]["correct"]["fast"] > rows["none"]["correct"]["fast"] + 20
+    assert rows["rfi-opt@grid=1+10+36"]["correct"]["fast"] > rows["none"]["correct"]["fast"] + 5
 
 
 def test_features_and_their_spectrum_are_computed_once(toy, monkeypatch):

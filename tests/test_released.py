@@ -119,12 +119,14 @@ def test_a_store_that_the_release_wrote_verifies_and_resumes_with_nothing_attack
     flags = [*toy, "--n", 20, "--eps", "0.02,0.03", "--attacks", "apgd-ce,fast,mine.py:Step", "--defenses", defenses]
     then, before = run_released(release, *flags, "--workers", 1), attacked()
     assert cli("verify").status == 0
+    flags.append("--no-audit")
     assert cli("run", *flags).status == 0
     assert attacked() == before
     for old, new in zip(then, helpers.records(), strict=True):
         assert [new[key] for key in ("correct", "passes", "fitted", "id")] == [
             old[key] for key in ("correct", "passes", "fitted", "id")
         ]
+    assert [row["defense"] for row in helpers.records() if "lucky-draws" in row["flags"]] == ["hedge@steps=1"] * 2
     assert cli("verify").status == cli("sync").status == 0
     assert len(helpers.mlflow_runs()[1]) == len(then)
     assert cli("run", *flags, "--n", 24, "--no-tracking").status == 0

@@ -16,7 +16,7 @@ from tests import helpers, models
 from tests.helpers import attacked, cli, run, samples
 
 FLAGS = ["--models", "net.py:plain", "--data", "toy", "--n", 40, "--eps", 0.03, "--attacks", "pgd"]
-FLAGS += ["--no-tracking", "--workers", 1, "--device", "cpu"]
+FLAGS += ["--no-audit", "--no-tracking", "--workers", 1, "--device", "cpu"]
 
 NET = """
 import functools, os
@@ -338,7 +338,8 @@ def test_a_result_is_computed_afresh_exactly_when_an_ingredient_changes(project,
     assert any("afresh" in line and cause in line for line in messages.splitlines()), messages
     assert attacked().items() > before.items()
     command(flags, out="fresh")
-    assert samples().equals(samples("fresh"))
+    # The examples that the earlier attack found on the same classifier still count, in a column of their own.
+    assert samples().query("attack != 'stored'").reset_index(drop=True).equals(samples("fresh"))
     assert cli("verify").status == 0
 
 

@@ -12,7 +12,7 @@ from bench.store.store import FORMAT, Store
 from tests import helpers
 from tests.helpers import PLUGINS, cli, flip_a_byte, refusal, run, samples, written
 
-QUICK = ["--attacks", "apgd-ce,transfer"]
+QUICK = ["--attacks", "apgd-ce,transfer", "--no-audit"]
 RELEASED = sorted((helpers.ROOT / "tests/stores").glob("format-*"))
 
 

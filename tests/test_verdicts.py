@@ -109,11 +109,18 @@ def test_the_judge_counts_only_candidates_inside_the_ball_and_the_box():
 
 
 def test_eot_averages_its_gradients_and_the_judge_takes_several_draws(toy):
-    flags = ["--n", 40, "--attacks", "fast", "--defenses", f"{PLUGINS}:NoisySlopes"]
-    row = run(*toy, *flags)["NoisySlopes"]
-    assert row["passes"]["clean"]["forward"] == 9 * 40
-    assert row["correct"]["eot"] <= robust()[:40].sum() + 1
-    assert row["passes"]["eot"]["backward"] % 8 == 0
+    flags = ["--n", 50, "--attacks", "eot@draws=1,eot@draws=3", "--defenses", f"{PLUGINS}:HonestNoise@sigma=0"]
+    passes = run(*toy, *flags)["HonestNoise@sigma=0"]["passes"]
+    assert passes["clean"]["forward"] == 9 * 50
+    # With no noise the search is the same, so only the draws tell the three apart.
+    one, three, default = (passes[name]["backward"] for name in ("eot@draws=1", "eot@draws=3", "eot"))
+    assert (three / one, default / one) == pytest.approx((3, 8), rel=0.1)
+
+
+def test_gradients_are_averaged_over_the_draws():
+    slopes = iter([1.0, 2.0, 6.0])
+    model = Target([lambda images: next(slopes) * images], 10, draws=3)
+    assert model.gradient(torch.ones(1, 1), lambda logits: logits[:, 0])[2].item() == 3
 
 
 def test_a_random_model_needs_a_majority_of_draws():

@@ -7,12 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from attacks import losses
 from attacks.base import Context, Threat
 from attacks.target import Target
 from attacks.transfer import HighestLoss
+from attacks.watched import Watched
 from bench.experiment import registry
 from bench.experiment.attack_plugin import stages_of
 from bench.experiment.identity.content import version_of
@@ -45,7 +46,16 @@ ATTACKS = {
     ("eot", "eot"): ([1], [1916, 0.43907, 1668, 0.45382]),
     ("bpda", "bpda"): ([1], [1916, 0.43907, 1668, 0.45382]),
     ("pgd", "pgd"): ([1], [620, 0.033995, 1130, -0.0091712]),
+    ("ascent", "ascent"): ([1], [876, 0.59252, 514, 0.60996]),
+    ("uncut", "uncut"): ([1], [884, 0.59252, 522, 0.60996]),
+    ("supplied", "supplied"): ([1], [1306, 0.59252, 763, 0.60996]),
+    ("inner", "inner"): ([1], [1346, 0.59252, 803, 0.60996]),
+    ("way-back", "way-back"): ([1], [2338, 0.56017, 2338, 0.58652]),
+    ("local-way-back", "local-way-back"): ([1], [1612, -0.80429, 1612, -0.81857]),
+    ("smooth", "smooth"): ([1], [10500, 0.52268, 6588, 0.49423]),
+    ("rays", "rays"): ([1], [3178, 0.054848, 3932, -0.06565]),
     ("attacks.transfer:HighestLoss", "HighestLoss"): ([1], [4028, 0.38249, 3780, 0.38782]),
+    ("attacks.audit.checks:Checks", "Checks"): ([1], [59860, 0.15164, 55604, 0.16397]),
     ("attacks.escalation:GrowingSquare", "square"): ([1], [38527, -0.20773, 84940, -0.76415]),
 }
 # By default these would keep every direction of so small a network.
@@ -84,6 +94,21 @@ def defense_figures(name):
     return version_of(type(defense)), [float(margins.mean()), float(margins.std())]
 
 
+def watched(model, stage, images):
+    """The model behind the kind of obstacle that a piece of the audit is for."""
+    obstacles = {
+        "ascent": lambda x: x,
+        "smooth": lambda x: x + 1e-4 * torch.sin(20_000 * x),
+        "way-back": lambda x: (0.9 * x + 0.1 * x.flip(-1)).detach(),
+        "local-way-back": lambda x: torch.maximum(x, x.flip(-1)).detach(),
+    }
+
+    def defended(images):
+        return model(obstacles.get(stage, Tensor.detach)(images))
+
+    return Watched(defended, model, model.features, model.passes.recording, devices.seeded, images[0], False, model)
+
+
 def attack_figures(source, stage):
     attack, figures = stages_of(source)[stage], []
     images, labels = models.toy_data(24)
@@ -91,7 +116,8 @@ def attack_figures(source, stage):
         model = network()
         with devices.seeded(0):
             hints = HighestLoss().run(Target([network()], 100), images, labels, Context(threat, 0, 10))
-            points = attack.run(Target([model], 100), images, labels, Context(threat, 0, 10, tuple(hints[1:2])))
+            context = Context(threat, 0, 10, tuple(hints[1:2]), watched(model, stage, images))
+            points = attack.run(Target([model], 100), images, labels, context)
         passes = model.passes.forward + model.passes.backward
         margins = [losses.margin(model(batch), labels) for batch in points.view(-1, *images.shape)]
         figures += [passes, float(torch.cat(margins).mean())]
@@ -99,7 +125,7 @@ def attack_figures(source, stage):
 
 
 def built_in_stages():
-    sources = [*registry.ATTACKS.built_in, registry.HINTS, "attacks.escalation:GrowingSquare"]
+    sources = [*registry.ATTACKS.built_in, registry.HINTS, registry.CHECKS, "attacks.escalation:GrowingSquare"]
     by_class = {type(attack): (source, name) for source in sources for name, attack in stages_of(source).items()}
     return list(by_class.values())
 
@@ -113,4 +139,6 @@ def test_a_defence_gives_what_its_version_gave(name):
 @pytest.mark.parametrize(("source", "stage"), built_in_stages())
 def test_an_attack_gives_what_its_version_gave(source, stage):
     versions, figures = ATTACKS[source, stage]
-    assert attack_figures(source, stage) == (versions, pytest.approx(figures, rel=0.01, abs=2e-3))
+    # The obstacles that these two are for amplify rounding.
+    tolerance = 0.25 if stage in ("smooth", "local-way-back") else 0.01
+    assert attack_figures(source, stage) == (versions, pytest.approx(figures, rel=tolerance, abs=2e-3))

@@ -15,6 +15,7 @@ from bench.experiment.defense_plugin import DefensePlugin
 from bench.experiment.identity import content
 from bench.experiment.plugins import Plugins
 from bench.machine import crashes, devices
+from bench.models.attack_context import with_requests
 from bench.models.classifier import Classifier, Passes
 from bench.models.defended import Defended
 from bench.models.judge import as_batches
@@ -87,7 +88,12 @@ def _check_attack(plugin: AttackPlugin, work: SharedWork, threat: Threat) -> Ite
         for _ in range(2):
             with devices.seeded(0):
                 target = model.target(stage.declared.gradients)
-                results.append(as_batches(attack.run(target, images, labels.clone(), context), originals).clone())
+                results.append(
+                    as_batches(
+                        attack.run(target, images, labels.clone(), with_requests(context, stage.declared, model)),
+                        originals,
+                    ).clone()
+                )
         admitted = all(threat.admits(batch, originals).all() for batch in results[0])
         yield Outcome(admitted, f"{stage.name} stays inside [0, 1] and the eps ball", "use context.threat.project")
         yield Outcome(torch.equal(images, originals), f"{stage.name} leaves its input alone", "clone the images first")

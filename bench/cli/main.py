@@ -77,6 +77,8 @@ def run(
     redo: Annotated[
         list[str] | None, option("Measure again, whatever is stored: timing, a defence or an attack; a comma list.")
     ] = None,
+    audit: Annotated[bool | None, option("Attack every gain as an expert would (default).")] = None,
+    audit_all: Annotated[bool | None, option("Audit every image that is kept, gain or no gain.", "--audit-all")] = None,
 ) -> None:
     """Evaluate defences. The same command again resumes."""
     flags = dict(locals())

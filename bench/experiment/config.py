@@ -64,6 +64,7 @@ class Experiment(Strict):
     seed: int = 0
     precision: Precision = "float32"
     evidence: bool = True
+    audit: Literal["gains", "all", "off"] = "gains"
     model_dir: str = "models"
     folder: str = "."
     """The working folder, for modules and downloads that are found from there."""

@@ -54,6 +54,12 @@ class AttackDeclaration(_Declaration):
     uses_hints: Annotated[Literal["always", "defended"] | None, _FalseIsNone] = None
     min_classes: int = 2
     """With fewer it departs from its published form, and the row is flagged."""
+    watches_base: bool = False
+    """Whether it gets `context.watched`."""
+    source_model: str | None = None
+    """A model, named as in --models, that it gets as `context.source`."""
+    title: Annotated[str, BeforeValidator(str)] = ""
+    """How the audit's account names it."""
     added_for: Weakness | None = None
     """A built-in attack joins every row that has this weakness."""
     escalates_to: str | None = None

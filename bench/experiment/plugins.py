@@ -45,6 +45,14 @@ class Plugins:
     def hints(self) -> Stage:
         return self._attack(registry.HINTS, registry.HINTS).stages[0]
 
+    @property
+    def audit(self) -> list[Stage]:
+        return [self._attack(name, name).stages[0] for name in registry.AUDIT]
+
+    @property
+    def checks(self) -> Stage:
+        return self._attack(registry.CHECKS, registry.CHECKS).stages[0]
+
     def stage(self, source: str, name: str) -> Stage:
         return next(stage for stage in self._attack(source, source).stages if stage.name == name)
 

@@ -152,8 +152,19 @@ ATTACKS = Registry(
         "eot": "attacks.fast:Eot",
         "bpda": "attacks.fast:Bpda",
         "pgd": "attacks.pgd:Pgd",
+        "ascent": "attacks.audit.pieces:Ascent",
+        "uncut": "attacks.audit.pieces:UncutAscent",
+        "supplied": "attacks.audit.pieces:Supplied",
+        "inner": "attacks.audit.pieces:Inner",
+        "way-back": "attacks.audit.pieces:WayBack",
+        "local-way-back": "attacks.audit.pieces:LocalWayBack",
+        "smooth": "attacks.audit.pieces:Smooth",
+        "rays": "attacks.audit.rays:RayS",
     },
     interfaces=(("run",), ("stages",)),
 )
+AUDIT = ("ascent", "uncut", "supplied", "inner", "way-back", "local-way-back", "smooth", "rays")
+"""The audit's pieces, the cheapest first."""
+CHECKS = "attacks.audit.checks:Checks"
 HINTS = "attacks.transfer:HighestLoss"
 """The attack on the undefended model whose points other attacks get as `context.hints`."""

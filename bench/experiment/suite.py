@@ -67,6 +67,8 @@ class Settings(Strict):
     seed: int = Field(default=0, ge=0, lt=2**32)
     precision: Annotated[config.Precision, _spelling(config.Precision)] = "float32"
     evidence: bool = True
+    audit: bool = True
+    audit_all: bool = False
     device: str = "auto"
     batch_size: int | None = Field(default=None, ge=1)
     workers: int | None = Field(default=None, ge=1, le=256)
@@ -94,6 +96,8 @@ def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
     cells = len(threats) * len(settings.models) * (1 + len(settings.defenses)) * max(1, len(settings.attacks))
     if cells > MAX_CELLS:
         raise InputError(f"This experiment has {cells:,} cells; the limit is {MAX_CELLS:,}. Split it.")
+    if flags.get("audit_all") and not settings.audit:
+        raise InputError("--audit-all and --no-audit contradict each other. Give one.")
     attacks = [name for name in settings.attacks if name.lower() != "none"]
     experiment = Experiment(
         models=_models(settings, folders, filter_by_dataset="dataset" in flags),
@@ -102,6 +106,7 @@ def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
         threats=threats,
         model_dir=_absolute(settings.model_dir, folders["model_dir"]),
         folder=str(Path.cwd()),
+        audit="off" if not settings.audit else "all" if settings.audit_all else "gains",
         **settings.model_dump(include={"n", "seed", "precision", "evidence"}),
     )
     return experiment, Resources(**settings.model_dump(include=set(Resources.model_fields)))
@@ -154,7 +159,7 @@ def _models(settings: Settings, folders: dict[str, Path], filter_by_dataset: boo
     datasets = {entry.dataset or settings.dataset for entry in entries}
     specs: dict[tuple[str, str], ModelSpec] = {}
     for entry in entries:
-        named = _name_model(entry.name, folders["models"])
+        named = name_model(entry.name, folders["models"])
         dataset, data = _data(entry, settings, folders["data"], several=len(datasets) > 1)
         specs.setdefault((named.source, dataset), ModelSpec(**dict(named), dataset=dataset, data=data))
     labels = Counter((spec.label, spec.dataset) for spec in specs.values())
@@ -164,7 +169,7 @@ def _models(settings: Settings, folders: dict[str, Path], filter_by_dataset: boo
     )
 
 
-def _name_model(name: str, folder: Path) -> Named:
+def name_model(name: str, folder: Path) -> Named:
     file, _, function = name.rpartition(":")
     if file.endswith(".py"):
         return Named(label=f"{Path(file).name}:{function}", source=f"{_absolute(file, folder)}:{function}")

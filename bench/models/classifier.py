@@ -2,6 +2,8 @@
 
 import copy
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -17,9 +19,23 @@ class Passes:
     def __init__(self) -> None:
         self.forward = self.backward = 0
         self._lock = threading.Lock()
+        self._recordings: list[list[Tensor]] = []
 
     def __deepcopy__(self, memo: Any) -> "Passes":
         return self  # a defence's own copy of the model still counts here
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Tensor]]:
+        """Yields a list that fills with each batch that the network is given."""
+        self._recordings.append(calls := list[Tensor]())
+        try:
+            yield calls
+        finally:
+            self._recordings.pop()
+
+    def see(self, images: Tensor) -> None:
+        if self._recordings:
+            self._recordings[-1].append(images.clone())
 
     def count(self, output: Tensor) -> Tensor:
         with self._lock:
@@ -76,6 +92,7 @@ class Classifier(nn.Module):
         return self._run(self.network, images)
 
     def _run(self, network: nn.Module, images: Tensor) -> Tensor:
+        self.passes.see(images)
         if self._mode.channels_last:
             images = images.contiguous(memory_format=torch.channels_last)
         if self._mode.bf16:

@@ -9,20 +9,22 @@ import torch
 from torch import nn
 
 from attacks import adapters
-from attacks.target import Logits, Target
+from attacks.fast import EOT_DRAWS
+from attacks.target import FLOAT32_TOLERANCE, Logits, Target
+from attacks.watched import Watched
 from bench.experiment.declarations import DefenseDeclaration
 from bench.machine import devices
 from bench.models import tuning
 from bench.models.classifier import Classifier, Mode, Passes
+from bench.models.draw_judge import GROUP, DrawJudge
 from bench.models.judge import RANDOM_DRAWS, Judge
 from bench.models.runtime import Runtime
 from bench.models.subject import Subject
 from bench.store.notes import Traits
 from defenses.base import Defense, State, WithSurrogate
 
-EOT_DRAWS = 8
 # How clear a mistake must be, as a share of the logits' range, to hold when the judge computes it again.
-TOLERANCE = {"float32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}
+TOLERANCE = {"float32": FLOAT32_TOLERANCE, "tf32": 2e-3, "bf16": 2e-2}
 RANDOM_TOLERANCE = 0.1
 
 
@@ -53,6 +55,26 @@ class Defended:
     def judge(self) -> Judge:
         target = Target([self.module() for _ in range(self._threads)], self.batch_size)
         return Judge(target, RANDOM_DRAWS if self.traits.randomized else 1)
+
+    @cached_property
+    def draw_judge(self) -> DrawJudge:
+        return DrawJudge(Target([self.module()], GROUP), self.subject, self.runtime.seed, self.traits.obeys_seed)
+
+    def watched(self) -> Watched:
+        base = self._classifier(self._search)
+        defended: Logits = self._wrap(base)
+        # Its own copy, beyond the reach of any hook that the defence has put on the other.
+        inner = self._classifier(self._search)
+        return Watched(
+            defended=adapters.LogProbabilities(defended) if self.traits.gives_probabilities else defended,
+            base=adapters.LogProbabilities(inner) if self.base_traits.gives_probabilities else inner,
+            features=None if self.subject.head.path is None else inner.features,
+            recording=self.passes.recording,
+            seeded=devices.seeded,
+            example=self.subject.probe[0],
+            randomized=self.traits.randomized,
+            surrogate=self._surrogate(self._classifier(self._search)) if self.declared.surrogate else None,
+        )
 
     def surrogate(self) -> nn.Module:
         """The stand-in that the defence supplies."""

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from attacks.base import Threat, per_image
 from attacks.target import Target
+from reports.rows import DRAWS
 
 NO_PREDICTION = -1
-RANDOM_DRAWS = 9
+RANDOM_DRAWS = DRAWS
+ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Verdicts:
     """What was added to each misclassified image; zero for the rest."""
     rejected: int
     """Candidates that broke the threat model, and so proved nothing."""
+    votes: Tensor | None = None
+    """For a randomised defence, how many draws were right."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,8 @@ class Judge:
     draws: int = 1
 
     def predict(self, images: Tensor, labels: Tensor) -> Tensor:
-        """Over several draws, the label must win more than half; if it doesn't, the commonest mistake is given."""
         votes = torch.stack([predicted_classes(self.model(images.clone())) for _ in range(self.draws)])
-        agreement = (votes[:, None] == votes[None]).sum(0).masked_fill(votes == labels, 0)
-        mistakes = votes.gather(0, agreement.argmax(0, keepdim=True))[0]
-        return torch.where(2 * (votes == labels).sum(0) > self.draws, labels, mistakes)
+        return majority(votes, labels)
 
     def assess(self, candidates: Tensor, images: Tensor, labels: Tensor, threat: Threat) -> Verdicts:
         """`images` are all classified correctly, so a candidate that equals its image needs no pass."""
@@ -49,9 +50,21 @@ class Judge:
         return Verdicts(predictions, deltas, rejected)
 
 
+def majority(votes: Tensor, labels: Tensor) -> Tensor:
+    """The label, where it wins more than half of the draws; else the commonest mistake."""
+    agreement = (votes[:, None] == votes[None]).sum(0).masked_fill(votes == labels, 0)
+    mistakes = votes.gather(0, agreement.argmax(0, keepdim=True))[0]
+    return torch.where(2 * (votes == labels).sum(0) > len(votes), labels, mistakes)
+
+
 def perturbed(images: Tensor, deltas: Tensor) -> Tensor:
     """The one way that an example is made from what the store keeps."""
     return (images + deltas).clamp(0, 1)
+
+
+def rounded_otherwise(images: Tensor) -> Tensor:
+    """The images moved at random by about as much as other hardware's rounding moves a network's activations."""
+    return (images + ROUNDING * torch.randn(images.shape).to(images)).clamp(0, 1)
 
 
 def predicted_classes(logits: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from bench.errors import PLUGIN_ERRORS, InputError, one_line
 from bench.experiment import imports
 from bench.experiment.config import DEMO_MODEL, Experiment, ModelSpec
 from bench.experiment.identity import content
-from bench.experiment.suite import CHECKPOINT_SUFFIX
-from bench.machine import crashes
+from bench.experiment.suite import CHECKPOINT_SUFFIX, name_model
+from bench.machine import crashes, devices
 from bench.models.zoo import ZooModel
 
 
@@ -40,6 +40,14 @@ def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
             return factory(), content.of_code(factory)
     except PLUGIN_ERRORS as error:
         raise InputError(f"{spec.label} failed to build a model: {one_line(error)}") from error
+
+
+def load_source(name: str, dataset: str, experiment: Experiment) -> tuple[nn.Module, str]:
+    """Like `load`, for a model that an attack names. It comes frozen."""
+    spec = ModelSpec(**dict(name_model(name, Path(experiment.folder))), dataset=dataset)
+    with devices.seeded(0):
+        network, code = load(spec, experiment)
+    return frozen_copy(network, name), code
 
 
 def frozen_copy(network: object, label: str) -> nn.Module:

@@ -6,13 +6,14 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from attacks.target import Target
 from bench.data.split import Split
 from bench.errors import PLUGIN_ERRORS, InputError, one_line
 from bench.experiment.identity import content
 from bench.experiment.identity.keys import key_of
 from bench.machine import crashes
 from bench.models import tuning
-from bench.models.classifier import Head, find_head, shallow_copy
+from bench.models.classifier import Classifier, Head, Passes, find_head, shallow_copy
 from bench.store.manifest import BLOCK
 
 PROBE_IMAGES = 16
@@ -32,7 +33,9 @@ class Subject:
         load_train: Callable[[], Split | None],
         n: int | None,
         device: torch.device,
+        load_source: Callable[[str], tuple[nn.Module, str]] | None = None,
     ) -> None:
+        self._load_source, self._sources = load_source, dict[str, Subject]()
         self.label, self.test, self.device, self._load_train = label, test, device, load_train
         self.n = len(test) if n is None else n
         if not 1 <= self.n <= len(test):
@@ -45,6 +48,21 @@ class Subject:
 
     def batch(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
         return self.test.images(rows).to(self.device), self.test.labels[rows].to(self.device)
+
+    def source(self, name: str) -> "Subject":
+        """Another model on the same data, named as in --models, for attacks that transfer from it."""
+        if name not in self._sources:
+            assert self._load_source is not None
+            other = Subject(name, *self._load_source(name), self.test, lambda: None, self.n, self.device)
+            if other.classes != self.classes:
+                raise InputError(f"The source {name} has {other.classes} classes, and {self.label} {self.classes}.")
+            self._sources[name] = other
+        return self._sources[name]
+
+    def as_target(self, batch_size: int | None) -> Target:
+        """The tuned network, undefended. Its passes aren't counted."""
+        network, mode = self.tuned
+        return Target([Classifier(network, self.head, Passes(), mode)], batch_size or self.fitted_batch_size)
 
     @cached_property
     def train(self) -> Split | None:

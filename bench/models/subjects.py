@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -64,4 +65,5 @@ class Subjects:
             lambda: sources.load(spec.dataset, spec.data, "train", folder),
             self._experiment.n,
             self._device,
+            partial(loading.load_source, dataset=spec.dataset, experiment=self._experiment),
         )

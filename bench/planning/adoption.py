@@ -82,6 +82,10 @@ class Adoption:
         if self._trusted_models is None:
             self._trusted_models = {old.facts.weights for old in adopted}
 
+    def rows_of(self, classifier: str) -> list[RowPlan]:
+        """The old rows that it has adopted."""
+        return [old.plan for old in self._adopted.get(classifier, [])]
+
     def rekey(self, row: RowPlan, cell: Cell, stage: Stage | None, hints: str | None) -> str:
         """The old key of this very cell, if there is one. Else its own."""
         assert row.conditions is not None
@@ -95,6 +99,8 @@ class Adoption:
             setting = (old.plan.threat.norm, old.plan.threat.radius), old.manifest.experiment.precision
             if setting != (row.conditions.threat, row.conditions.precision):
                 continue
+            if row.conditions.precision != "float32" and stage.declared.approach == "queries":
+                continue  # Square then stopped at mistakes that the judge rejected
             if key := self._key_of_same_cell(old, cell, stage, hints):
                 return key
         return cell.key

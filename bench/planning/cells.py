@@ -36,6 +36,21 @@ def assign(rows: list[RowPlan], plugins: Plugins, generation: Callable[[Stage], 
             row.hints = builder.hints()
 
 
+def cell_of(stage: Stage, key: str, after: str | None, identity: str) -> Cell:
+    declared = stage.declared
+    return Cell(
+        key=key,
+        attack=stage.source,
+        stage=stage.name,
+        after=after,
+        approach=declared.approach,
+        min_classes=declared.min_classes,
+        title=declared.title,
+        code=stage.code,
+        identity=identity,
+    )
+
+
 def _candidate(row: RowPlan, plugins: Plugins) -> Candidate:
     return Candidate(row.traits, row.is_baseline, plugins.defenses[row.defense].declared.surrogate)
 
@@ -77,17 +92,8 @@ class _Builder:
         assert row.conditions is not None
         generation = self._generation(stage)
         identity = key_of(stage.identity, generation) if generation else stage.identity
-        cell = Cell(
-            key=row.conditions.attack_key(row.defended, identity, after, hints),
-            attack=stage.source,
-            stage=stage.name,
-            after=after,
-            uses_hints=hints is not None,
-            approach=stage.declared.approach,
-            min_classes=stage.declared.min_classes,
-            code=stage.code,
-            identity=identity,
-        )
+        cell = cell_of(stage, row.conditions.attack_key(row.defended, identity, after, hints), after, identity)
+        cell.uses_hints = hints is not None
         if not generation:
             cell.key = self._rekey(row, cell, stage, hints)
         return cell

@@ -18,6 +18,17 @@ def earlier_rows(store: Store, label: str) -> list[tuple[str, RowPlan]]:
     return found
 
 
+def rows_by_classifier(store: Store) -> dict[str, list[RowPlan]]:
+    """Every planned row in the folder, newest first."""
+    found = defaultdict(list)
+    for manifest in reversed(store.whole_manifests()):
+        for plan in filter(None, store.plans(manifest)):
+            for row in plan.rows:
+                if row.columns:
+                    found[row.defended].append(row)
+    return found
+
+
 def describe(
     store: Store, manifest: Manifest, model: int, rows: list[RowPlan], earlier: list[tuple[str, RowPlan]]
 ) -> list[str]:

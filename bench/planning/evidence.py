@@ -10,7 +10,7 @@ from torch import Tensor
 from attacks.base import Threat
 from bench.machine import devices
 from bench.models.defended import Defended
-from bench.models.judge import NO_PREDICTION, RANDOM_DRAWS, perturbed, predicted_classes
+from bench.models.judge import NO_PREDICTION, RANDOM_DRAWS, perturbed, predicted_classes, rounded_otherwise
 from bench.store.cell_folder import DamagedError, Span
 from bench.store.manifest import block_seed
 from bench.store.plan import CLEAN, Cell, RowPlan
@@ -96,12 +96,16 @@ def _check_examples(
 
 
 def _gives(model: Defended, points: Tensor, recorded: Tensor) -> Tensor:
-    """A randomised model must give the recorded mistake in at least one of many draws."""
+    """A randomised model must give the recorded class in one of many draws; any other, under one of many roundings.
+
+    A defence that takes signs turns a difference in rounding into a jump.
+    """
     holds = torch.zeros_like(recorded, dtype=torch.bool)
-    for _ in range(10 * RANDOM_DRAWS if model.traits.randomized else 1):
+    for attempt in range(10 * RANDOM_DRAWS):
         rows = (~holds).nonzero()[:, 0]
-        if len(rows):
-            logits = model.judge.model(points[rows])
+        # Many misses are no matter of rounding, and trying each again would take long.
+        if len(rows) and (attempt < 3 or model.traits.randomized or len(rows) <= max(10, len(points) // 4)):
+            logits = model.judge.model(rounded_otherwise(points[rows]) if attempt else points[rows])
             shortfall = logits.amax(1) - logits.gather(1, recorded[rows, None].clamp(min=0))[:, 0]
             tied = (shortfall <= TIE * (logits.amax(1) - logits.amin(1))) & (recorded[rows] != NO_PREDICTION)
             holds[rows] = tied | (predicted_classes(logits) == recorded[rows])

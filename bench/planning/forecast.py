@@ -12,6 +12,7 @@ from bench.machine import contention, devices
 from bench.models.defended import Defended
 from bench.models.judge import predicted_classes
 from bench.store.manifest import BLOCK
+from bench.store.notes import Timing
 
 # A backward pass through a frozen network, in forward passes, where it can't be measured.
 BACKWARD_COST = 1.5
@@ -55,6 +56,14 @@ def surviving_share(defended: Defended, threat: Threat) -> float:
         gradient = model.gradient(points.clone(), losses.margin, labels)[2]
         points = threat.project(points + 0.6 * threat.eps * threat.steepest(gradient, points), images)
     return (int((predicted_classes(model(points)) == labels).sum()) + 0.5) / (len(images) + 1)
+
+
+def from_latency(timing: Timing | None, cost: tuple[float, float], images: int) -> float:
+    """Rough seconds for an audit's piece, which may find that it has nothing to do."""
+    if timing is None:
+        return 0
+    step = timing.single.median_ms + images * timing.batched.median_ms
+    return (cost[0] + BACKWARD_COST * cost[1]) * step / 1000
 
 
 def makespan(jobs: Iterable[float], workers: int) -> float:

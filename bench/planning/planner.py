@@ -8,6 +8,7 @@ import torch
 import bench
 from attacks.base import Threat
 from bench.errors import PLUGIN_ERRORS, InputError, one_line, say
+from bench.experiment.attack_plugin import Stage
 from bench.experiment.config import Experiment
 from bench.experiment.identity.ingredients import Conditions
 from bench.experiment.plugins import Plugins
@@ -15,7 +16,7 @@ from bench.machine import crashes, devices
 from bench.machine.files import is_disk_trouble
 from bench.models.runtime import Runtime
 from bench.models.subject import Subject
-from bench.planning import cells, changes, forecast, redo
+from bench.planning import cells, changes, earlier_attacks, forecast, redo
 from bench.planning.adoption import Adoption
 from bench.planning.classifier_finder import ClassifierFinder, Found
 from bench.planning.redo import Redo
@@ -92,10 +93,23 @@ class Planner:
         cells.assign(
             plan.rows,
             self._plugins,
-            lambda stage: redo.generation(self._notebook, self._facts.weights, stage.identity),
+            self._generation,
             self._adoption.rekey,
         )
+        stored = changes.rows_by_classifier(self._store)
+        for row in plan.rows:
+            earlier = [*stored.get(row.defended, []), *self._adoption.rows_of(row.defended)]
+            auditing = self._experiment.audit != "off"
+            earlier_attacks.carry_over(self._store, plan, row, earlier, self._plugins, self._facts.n, auditing)
+            if row.traits.randomized and self._adoption.rows_of(row.defended):
+                row.traits = row.traits.model_copy(update={"flags": [*row.traits.flags, "lucky-draws"]})
         return plan
+
+    def _generation(self, stage: Stage) -> str:
+        """What tells a stage's results apart besides the stage itself."""
+        redone = redo.generation(self._notebook, self._facts.weights, stage.identity)
+        source = stage.declared.source_model
+        return redone + (self._subject.source(source).fingerprint if source else "")
 
     def _identify(self, row: RowPlan) -> None:
         plugin = self._plugins.defenses[row.defense]

@@ -8,7 +8,7 @@ from attacks.batching import is_out_of_memory
 from attacks.target import Target
 from bench.machine import devices
 from bench.models.defended import Defended
-from bench.models.judge import predicted_classes
+from bench.models.judge import predicted_classes, rounded_otherwise
 from bench.models.tuning import agreement
 from bench.store.manifest import BLOCK
 from bench.store.notes import Traits
@@ -16,6 +16,7 @@ from reports.flags import near_chance
 
 ACCURACY_IMAGES = 200
 SLOPE_STEP = 1e-4
+ROUNDING_MARGIN, MAX_ROUNDING_EFFECT = 3, 0.2
 
 
 def probe(defended: Defended) -> Traits:
@@ -36,7 +37,9 @@ def probe(defended: Defended) -> Traits:
         flags.append("probabilities")
     if defended.declared.randomized or varies(model, images, logits):
         flags.append("randomized")
-    if _depends_on_batch(defended, model, Target([module], defended.batch_size), logits, "randomized" in flags):
+    obeys_seed = "randomized" not in flags or _repeats_under_one_seed(model, images)
+    # Noise that ignores the seed would hide any effect of the batch.
+    if obeys_seed and _depends_on_batch(defended, model, Target([module], defended.batch_size), "randomized" in flags):
         flags.append("batch-dependent")
     try:
         flags += _gradient_flags(model, module, images, logits, steady=not flags)
@@ -50,6 +53,7 @@ def probe(defended: Defended) -> Traits:
         differentiable=differentiable,
         forward_passes=forward / len(images),
         backward_passes=backward / len(images),
+        obeys_seed=obeys_seed,
         probed=len(images),
         correct=int((predicted_classes(logits) == labels).sum()),
     )
@@ -75,7 +79,12 @@ def varies(model: Target, images: Tensor, logits: Tensor) -> bool:
     return any(not torch.equal(model(images.clone()).nan_to_num(), logits.nan_to_num()) for _ in range(2))
 
 
-def _depends_on_batch(defended: Defended, small: Target, full: Target, logits: Tensor, randomized: bool) -> bool:
+def _repeats_under_one_seed(model: Target, images: Tensor) -> bool:
+    first = _seeded(model, images)
+    return all(agreement(_seeded(model, images), first, 1e-5).all() for _ in range(3))
+
+
+def _depends_on_batch(defended: Defended, small: Target, full: Target, randomized: bool) -> bool:
     images = defended.subject.probe
     # Some defences adapt only to batches above a certain size, so one of the run's size is tried too.
     size = max(len(images), min(defended.batch_size, defended.subject.n, BLOCK))
@@ -84,22 +93,34 @@ def _depends_on_batch(defended: Defended, small: Target, full: Target, logits: T
         return True
     if randomized:
         return _depends_on_company(full, repeated)
+    logits = small(images.clone())[:4]
+    limit = max(1e-3, ROUNDING_MARGIN * _effect_of_rounding(small, images))
     alone = torch.cat([small(image[None].clone()) for image in images[:4]])
-    return any(agreement(other, logits[:4], 1e-3).float().mean() < 0.5 for other in (alone, full(repeated)[:4]))
+    return any(agreement(other, logits, limit).float().mean() < 0.5 for other in (alone, full(repeated)[:4]))
 
 
 def _depends_on_company(model: Target, images: Tensor) -> bool:
     """The same place in a batch of the same size, so that rounding and noise are the same and only the rest differs."""
-
-    def seeded(batch: Tensor) -> Tensor:
-        with devices.seeded(0):
-            return model(batch.clone())[::2]
-
     others = images.clone()
     others[1::2] = 1 - others[1::2]
-    logits = seeded(images)
-    # A model whose noise ignores the seed can't be tested this way.
-    return not agreement(seeded(others), logits, 1e-5).all() and bool(agreement(seeded(images), logits, 1e-5).all())
+    logits, changed = _seeded(model, images)[::2], _seeded(model, others)[::2]
+    if agreement(changed, logits, 1e-5).all():
+        return False
+    return not agreement(changed, logits, ROUNDING_MARGIN * _effect_of_rounding(model, images)).all()
+
+
+def _effect_of_rounding(model: Target, images: Tensor) -> float:
+    """The most that rounding moves an image's logits, as a share of them. A defence that takes signs amplifies it."""
+    logits = _seeded(model, images).nan_to_num()
+    moved = torch.stack([_seeded(model, rounded_otherwise(images)).nan_to_num() for _ in range(3)])
+    shares = (moved - logits).norm(dim=2) / logits.norm(dim=1).clamp_min(1e-30)
+    # A hard output that happens to flip says nothing about the rest.
+    return float(shares.masked_fill(shares > MAX_ROUNDING_EFFECT, 0).max())
+
+
+def _seeded(model: Target, images: Tensor) -> Tensor:
+    with devices.seeded(0):
+        return model(images.clone())
 
 
 def _gradient_flags(model: Target, module: nn.Module, images: Tensor, logits: Tensor, steady: bool) -> list[str]:

@@ -13,7 +13,6 @@ from bench.experiment.config import ThreatSpec
 from bench.experiment.declarations import DefenseDeclaration, Need
 from bench.experiment.identity import content
 from bench.experiment.identity.keys import key_of
-from bench.models.classifier import Classifier, Passes
 from bench.models.judge import Judge
 from bench.planning.shared_work import SharedWork
 from bench.store.manifest import BLOCK
@@ -52,7 +51,7 @@ class TrainingView:
         """One search of the undefended model warm-starts every candidate."""
         subject, runtime, threat = self._work.subject, self._work.runtime, Threat(*self.threat)
         size = runtime.batch_size or subject.fitted_batch_size
-        base = Target([Classifier(subject.tuned[0], subject.head, Passes(), subject.tuned[1])], size)
+        base = subject.as_target(size)
         counts = [0] * len(candidates)
         for block in rows.split(BLOCK):
             images, labels = self._split.images(block).to(subject.device), self.labels[block].to(subject.device)

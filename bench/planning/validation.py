@@ -22,7 +22,12 @@ def check_all(
     attacks = [attack.identity for attack in plugins.attacks]
     for model in range(len(experiment.models)):
         subjects.is_from_zoo(model)  # every name, before the first download
-    models = [check_model(subjects, model, plugins.defenses) for model in range(len(experiment.models))]
+    sources = [stage.declared.source_model for attack in plugins.attacks for stage in attack.stages]
+    models = []
+    for model in range(len(experiment.models)):
+        models.append(check_model(subjects, model, plugins.defenses))
+        for source in filter(None, sources):
+            subjects[model].source(source)
     return Manifest(
         id=key_of(experiment.model_dump(), [facts.model_dump() for facts in models], defenses, attacks),
         started=time.time(),

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from bench.experiment.plugins import Plugins
 from bench.machine import contention, devices
 from bench.models.runtime import Runtime
 from bench.models.subjects import Subjects
-from bench.planning import validation
+from bench.planning import audit_rounds, validation
 from bench.planning.planner import Planner
 from bench.planning.redo import Redo
 from bench.planning.restorer import Restorer
@@ -23,7 +24,7 @@ from bench.running.job_runner import JobRunner
 from bench.store.manifest import Manifest
 from bench.store.plan import ModelPlan
 from bench.store.store import Store
-from bench.views import status
+from bench.views import results, status
 from bench.views.tracker import Tracker
 
 PUBLISH_SECONDS = 120
@@ -94,20 +95,42 @@ class Coordinator:
         self.store.begin(manifest)
         if tracker:
             tracker.attempt()
+        watch = partial(monitor, self.store, manifest, publish_finished_rows)
         with devices.arithmetic():
             if self.resources.executor == "slurm":
-                with monitor(self.store, manifest, publish_finished_rows) as refresh:
+                with watch() as refresh:
                     slurm.execute(
-                        self.store, manifest, lambda model: self.planner(manifest, model, True), redo, detach, refresh
+                        self.store, manifest, partial(self.planner, manifest, dry=True), redo, detach, refresh
                     )
                 plans = self.store.plans(manifest)
             else:
                 plans = [self.planner(manifest, model).prepare(redo) for model in range(len(manifest.models))]
-                self._execute_here(manifest, plans, monitor(self.store, manifest, publish_finished_rows), bool(tracker))
+                self._execute_here(manifest, plans, watch(), bool(tracker))
+            while not detach and self._extend_audit(manifest, plans):
+                if self.resources.executor == "slurm":
+                    with watch() as refresh:
+                        slurm.execute(self.store, manifest, None, Redo(), detach, refresh)
+                else:
+                    self._execute_here(manifest, plans, watch(), False)
         for model, plan in enumerate(plans):
             if plan and not detach:
                 self.store.save_plan(manifest, model, plan.model_copy(update={"finished": True}))
         return Finished(manifest, plans)
+
+    def _extend_audit(self, manifest: Manifest, plans: list[ModelPlan | None]) -> bool:
+        """Plans the audit's next rounds, and returns whether there are any."""
+        if self.experiment.audit == "off":
+            return False
+        rows, images = results.load(self.store, manifest, plans=plans), 0
+        per_model = len(rows) // len(plans)
+        for model, plan in enumerate(plans):
+            own = rows[model * per_model : (model + 1) * per_model]
+            if plan and (added := audit_rounds.extend(plan, own, self.plugins, self.experiment.audit == "all")):
+                self.store.save_plan(manifest, model, plan)
+                images += added
+        if images:
+            say(f"Auditing {images:,} image(s) that have resisted so far. --no-audit skips this.")
+        return images > 0
 
     def _execute_here(
         self,

@@ -4,18 +4,21 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import JsonValue
 from torch import Tensor
 
 from attacks.base import Context, Threat
+from attacks.batching import is_out_of_memory
 from bench.errors import PLUGIN_ERRORS, one_line
 from bench.experiment.plugins import Plugins
 from bench.machine import crashes, devices
 from bench.machine.files import is_disk_trouble
+from bench.models.attack_context import with_requests
 from bench.models.defended import Defended
 from bench.models.judge import Verdicts, as_batches, perturbed
 from bench.planning.restorer import ChangedError, Restorer
@@ -65,7 +68,7 @@ class JobRunner:
                 with devices.using(self._restorer.device, self.store.root), self._noting_changes(attacked):
                     model = self._model(job.model, plan, attacked)
                     block, examples = self._compute(model, row, cell, span)
-                    if not self._plugins.defenses[attacked.defense].built_in:
+                    if block.costs and not self._plugins.defenses[attacked.defense].built_in:
                         # `wrap` has just run again, and may have read a checkpoint that is being retrained.
                         self._restorer.require_unchanged(model, attacked)
                     folder.write(span, block, examples)
@@ -93,8 +96,10 @@ class JobRunner:
         if cell.attack == CLEAN:
             costs: Costs = {}
             with _metered(model, seed, costs):
-                predictions = model.judge.predict(images, labels)
-            return Block(_numpy(labels), _numpy(predictions), costs), None
+                if model.traits.randomized:
+                    predictions, votes = model.draw_judge.predict(torch.arange(*span), images, labels)
+                    return Block(_numpy(labels), _numpy(predictions), costs, _numpy(votes)), None
+                return Block(_numpy(labels), _numpy(model.judge.predict(images, labels)), costs), None
         if cell is row.hints:
             points, costs = self._propose(model, cell, images, labels, context)
             indices = np.tile(np.arange(*span), len(points))
@@ -109,17 +114,33 @@ class JobRunner:
         if before is None:
             raise DamagedError("the stage before this one is missing")
         standing = np.flatnonzero(before.predictions == before.labels)
+        audit_round = row.round_of(cell)
+        if audit_round:
+            standing = standing[np.isin(standing + span[0], audit_round.images)]
         if not len(standing) or context.threat.eps == 0:
-            return Block(before.labels, before.predictions), None
+            return Block(before.labels, before.predictions, votes=before.votes), None
         images, labels = model.subject.batch(torch.from_numpy(standing + span[0]))
         if cell.uses_hints and row.hints:
             hints = tuple(perturbed(images, deltas) for deltas in self._hints(row.hints, standing + span[0]).to(images))
             context = replace(context, hints=hints)
-        candidates, costs = self._propose(model, cell, images, labels, context)
+        try:
+            candidates, costs = self._propose(model, cell, images, labels, context)
+        except PLUGIN_ERRORS as error:
+            if audit_round is None or is_disk_trouble(error) or is_out_of_memory(error):
+                raise
+            # The audit asks things of a defence that it never promised. Its tests decide what the rest is worth.
+            return Block(before.labels, before.predictions, {}, before.votes, {"error": one_line(error)}), None
         with _metered(model, context.seed + 1, costs):  # the judge's draws are not the attack's
-            verdicts = model.judge.assess(candidates, images, labels, context.threat)
+            if model.traits.randomized:
+                indices = torch.from_numpy(standing + span[0])
+                verdicts = model.draw_judge.assess(candidates, indices, images, labels, context.threat)
+            else:
+                verdicts = model.judge.assess(candidates, images, labels, context.threat)
+        if before.votes is not None and verdicts.votes is not None:
+            before.votes[standing] = np.minimum(before.votes[standing], _numpy(verdicts.votes))
         before.predictions[standing] = _numpy(verdicts.predictions)
-        block = Block(before.labels, before.predictions, costs | {"rejected": verdicts.rejected})
+        block = Block(before.labels, before.predictions, costs | {"rejected": verdicts.rejected}, before.votes)
+        block.findings = cast(dict[str, JsonValue], context.findings)
         if not self.manifest.experiment.evidence:
             return block, None
         return block, _evidence(verdicts, images, labels, standing + span[0])
@@ -133,6 +154,7 @@ class JobRunner:
         if cell.code not in ("", stage.code):
             raise RuntimeError("the attack's code was edited after the run began")
         attack, target = stage.build(), model.target(stage.declared.gradients)
+        context = with_requests(context, stage.declared, model)
         costs: Costs = {}
         with (
             _metered(model, context.seed, costs),

@@ -5,12 +5,13 @@ import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
+from pydantic import JsonValue
 
 from bench.machine.files import write_atomically
 
@@ -30,6 +31,10 @@ class Block:
     """-1 where the logits were not finite."""
     costs: dict[str, float] = field(default_factory=dict)
     """seconds, forward, backward, and rejected: candidates outside the threat model."""
+    votes: Ints | None = None
+    """For a randomised defence, how many of its draws were right."""
+    findings: dict[str, JsonValue] = field(default_factory=dict)
+    """What the attack itself reported."""
 
 
 @dataclass
@@ -45,6 +50,7 @@ class _Notes(TypedDict):
     costs: dict[str, float]
     examples: str | None
     """The checksum of the examples' file, where there is one."""
+    findings: NotRequired[dict[str, JsonValue]]
 
 
 class CellFolder:
@@ -73,6 +79,10 @@ class CellFolder:
             write_atomically(self._examples_file(span), content)
             notes["examples"] = hashlib.sha256(content).hexdigest()
         table = pa.table({"index": np.arange(*span), "label": block.labels, "prediction": block.predictions})
+        if block.votes is not None:
+            table = table.append_column("votes", pa.array(block.votes))
+        if block.findings:
+            notes["findings"] = block.findings
         write_atomically(self.file(span), _parquet(table, {**notes, "checksum": self._checksum(span, table, notes)}))
 
     def read(self, start: int, stop: int) -> Block | None:
@@ -80,14 +90,19 @@ class CellFolder:
         if self.gaps(start, stop):
             return None
         result = Block(np.empty(stop - start, np.int64), np.empty(stop - start, np.int64))
+        votes = np.full(stop - start, -1)
         for span in self.covering(start, stop):
             table, notes = self._read(span)
             first, last = max(span[0], start), min(span[1], stop)
             source, place = slice(first - span[0], last - span[0]), slice(first - start, last - start)
             result.labels[place] = table["label"].to_numpy()[source]
             result.predictions[place] = table["prediction"].to_numpy()[source]
+            if "votes" in table.column_names:
+                votes[place] = table["votes"].to_numpy()[source]
+            result.findings |= notes.get("findings", {})
             for name, cost in notes["costs"].items():
                 result.costs[name] = result.costs.get(name, 0) + cost * (last - first) / (span[1] - span[0])
+        result.votes = votes if (votes >= 0).all() else None
         return result
 
     def read_if_whole(self, start: int, stop: int) -> Block | None:

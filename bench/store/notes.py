@@ -14,6 +14,7 @@ class Traits(Record):
     backward_passes: float = 0
     probed: int = 0
     correct: int = 0
+    obeys_seed: bool = True
 
     @property
     def randomized(self) -> bool:

@@ -25,9 +25,22 @@ class Cell(Record):
     """Per image, on one core or GPU."""
     approach: Approach | None = None
     min_classes: int = 2
+    title: str = ""
     code: str = ""
     identity: str = ""
-    """What its stage declared, and that stage's hashes. Format 1 has none of these four."""
+    """What its stage declared, and that stage's hashes. Format 1 has none of these five."""
+
+
+class AuditRound(Record):
+    """The audit's pieces on some images, each piece on those that the last one left."""
+
+    images: list[int]
+    n: int
+    cells: list[Cell]
+    is_checks: bool = False
+    """Whether it tests the attacks. Its images don't count as audited."""
+    active: bool = True
+    """False for one that a run with another n, or this run without the audit, takes as far as it is stored."""
 
 
 class RowPlan(Record):
@@ -51,7 +64,10 @@ class RowPlan(Record):
     ingredients: Ingredients | None = None
     conditions: Conditions | None = None
     fits_in_place: bool | None = None
-    """Format 1 has none of these three."""
+    stored: list[Cell] = []
+    """The stages of other runs' attacks on this classifier. They count as far as they are stored."""
+    audit: list[AuditRound] = []
+    """Format 1 has none of these five."""
 
     @property
     def is_baseline(self) -> bool:
@@ -65,7 +81,15 @@ class RowPlan(Record):
                 if cell.uses_hints and self.hints:
                     ordered.setdefault(self.hints.key, self.hints)
                 ordered.setdefault(cell.key, cell)
-        return list(ordered.values())
+        audit = [cell for audit_round in self.audit if audit_round.active for cell in audit_round.cells]
+        return [*ordered.values(), *audit]
+
+    def borrowed_cells(self) -> list[Cell]:
+        """Those that count, but that this run doesn't have to complete."""
+        return [*self.stored, *(cell for each in self.audit if not each.active for cell in each.cells)]
+
+    def round_of(self, cell: Cell) -> AuditRound | None:
+        return next((each for each in self.audit if any(cell.key == other.key for other in each.cells)), None)
 
     def inputs_of(self, cell: Cell) -> list[str]:
         """The keys of the cells that `cell` starts from."""

@@ -155,7 +155,8 @@ class Store:
         return False
 
     def discard_damaged(self, plan: ModelPlan) -> int:
-        return sum(self.cell(key).discard_damaged() for key in {cell.key for row in plan.rows for cell in row.cells()})
+        keys = {cell.key for row in plan.rows for cell in (*row.cells(), *row.borrowed_cells())}
+        return sum(self.cell(key).discard_damaged() for key in keys)
 
     def _lost_manifest(self, experiment_id: str) -> InputError:
         path = self.path(f"experiments/{experiment_id}/manifest")

@@ -14,6 +14,7 @@ from bench.store.cell_folder import Block, DamagedError
 from bench.store.manifest import Manifest
 from bench.store.plan import CLEAN, WHOLE_JOB, Cell, ModelPlan, RowPlan
 from bench.store.store import Store
+from bench.views import further_attacks
 from reports.records import Timing
 from reports.rows import Example, Row
 
@@ -127,6 +128,8 @@ class _Reader:
                 self._add_missing(row, name, planned.error or failures.get(WHOLE_JOB))
         elif planned.error:
             row.failed["timing"] = planned.error
+        if self.manifest.format > 1:
+            further_attacks.add_to(row, self.store, self.plan, planned, failures, experiment.audit != "off")
         return row
 
     def add_pictures(self, row: Row) -> None:
@@ -159,6 +162,9 @@ class _Reader:
         for key in inherited:
             predictions = np.where(predictions == row.labels, blocks[key].predictions, predictions)
         row.predictions[name] = predictions
+        votes = [blocks[key].votes for key in (own[-1], *inherited)]
+        if known := [each for each in votes if each is not None]:
+            row.votes[name] = np.minimum.reduce(known)
         row.stages[name] = {cell.stage: blocks[cell.key].predictions == row.labels for cell in cells}
         if row.approaches is not None:
             row.approaches[name] = {cell.stage: cell.approach for cell in cells}

@@ -14,7 +14,7 @@ from bench.machine.files import lock_beside, scratch_for
 from bench.store.manifest import Manifest
 from bench.store.store import Store
 from bench.views import mlflow_database, results
-from reports import flags, summary
+from reports import account, flags, summary
 from reports.records import Record
 
 EXPERIMENT = "defense-bench"
@@ -116,7 +116,7 @@ class Tracker:
         params = {_safe(name): str(value)[:500] for name, value in _params(record).items()}
         tags = {_safe(name): value for name, value in _tags(record).items()}
         for name in run.data.tags.keys() - tags.keys():
-            if name.startswith(("flag.", "failed.")):  # since mended
+            if name.startswith(("flag.", "failed.", "audit")):  # since mended
                 self._client.delete_tag(run_id, name)
         self._client.log_batch(
             run_id,
@@ -166,6 +166,12 @@ def _metrics(record: Record) -> dict[str, float]:
             "change/lost": comparison["lost"],
             "change/p_adjusted": comparison["p_adjusted"],
         }
+    if audit := record["audit"]:
+        metrics |= {"audit/claimed": audit["claimed"], "audit/remaining": audit["remaining"]}
+        metrics |= {f"audit/fell to {title}": count for title, count in audit["taken"].items()}
+    for name, draws in (record["draws"] or {}).items():
+        metrics[f"draws/{name} mean"] = 100 * draws["mean"] / record["n"]
+        metrics[f"draws/{name} worst"] = 100 * draws["worst"] / record["n"]
     metrics |= {f"passes/{name}": sum(counts.values()) for name, counts in record["passes"].items()}
     metrics |= {f"published/{name}": figure for name, figure in (record["published"] or {}).items()}
     return metrics | {f"seconds/{name}": seconds for name, seconds in record["seconds"].items()}
@@ -174,6 +180,8 @@ def _metrics(record: Record) -> dict[str, float]:
 def _tags(record: Record) -> dict[str, str]:
     tags = {"verdict": record["verdict"] or "", "flags": ", ".join(record["flags"])}
     tags["hardware"] = record["timing"]["hardware"] if record["timing"] else ""
+    if audit := record["audit"]:
+        tags |= {"audit": audit["text"], "audit.tests": "\n".join(account.describe_tests(audit["checks"]))}
     tags |= {f"flag.{name}": flags.EXPLANATIONS.get(name, "") for name in record["flags"]}
     tags |= {f"failed.{name}": cause for name, cause in record["failed"].items()}
     return tags | {f"version.{name}": version for name, version in record["versions"].items()}

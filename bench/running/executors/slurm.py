@@ -98,12 +98,15 @@ def require_cluster(results: Path) -> None:
 def execute(
     store: Store,
     manifest: Manifest,
-    dry_planner: Callable[[int], Planner],
+    dry_planner: Callable[[int], Planner] | None,
     redo: Redo,
     detach: bool,
     refresh: Callable[[], None],
 ) -> None:
-    """Submits what is unfinished, and again whatever a lost or cancelled job leaves."""
+    """Submits what is unfinished, and again whatever a lost or cancelled job leaves.
+
+    With `dry_planner`, the stored plans are checked first.
+    """
     fruitless, fewest, checked = 0, float("inf"), False
     for plan in filter(None, store.plans(manifest)):
         store.discard_damaged(plan)
@@ -119,10 +122,11 @@ def execute(
                             manifest, job, {WHOLE_JOB: f"its Slurm jobs ended early; see {_logs(store)}"}
                         )
                     return
-                if not checked:
+                is_first = dry_planner is not None and not checked
+                if dry_planner and is_first:
                     _forget_doubtful_plans(store, manifest, dry_planner, redo)
                     fewest = float("inf")
-                if not _submit(store, manifest, redo):
+                if not _submit(store, manifest, redo, retime=is_first):
                     return
                 checked, redo = True, Redo()
         if detach:
@@ -145,7 +149,13 @@ def queued(store: Store, manifest: Manifest) -> bool:
 def _forget_doubtful_plans(store: Store, manifest: Manifest, dry_planner: Callable[[int], Planner], redo: Redo) -> None:
     """A stored plan stands only if this node, which fits nothing, finds the same. Else the cluster makes it again."""
     for model, plan in enumerate(store.plans(manifest)):
-        if plan is None or redo or not _is_prepared(plan) or not _still_holds(store, plan, dry_planner(model)):
+        if (
+            plan is None
+            or redo.defenses
+            or redo.attacks
+            or not _is_prepared(plan)
+            or not _still_holds(store, plan, dry_planner(model))
+        ):
             store.save_plan(manifest, model, ModelPlan.blank(manifest.experiment))
 
 
@@ -154,7 +164,7 @@ def _is_prepared(plan: ModelPlan) -> bool:
 
 
 def _still_holds(store: Store, plan: ModelPlan, planner: Planner) -> bool:
-    if any(row.error or (row.timing and row.timing.noisy) for row in plan.rows):
+    if any(row.error for row in plan.rows):
         return False
     return not Notebook(store).unreadable(plan.files) and all(
         planner.is_confirmed(now) and [cell.key for cell in now.cells()] == [cell.key for cell in then.cells()]
@@ -162,9 +172,17 @@ def _still_holds(store: Store, plan: ModelPlan, planner: Planner) -> bool:
     )
 
 
-def _submit(store: Store, manifest: Manifest, redo: Redo) -> bool:
+def _needs_timing(plan: ModelPlan, redo: Redo) -> bool:
+    return redo.timing or any(row.timing and row.timing.noisy for row in plan.rows)
+
+
+def _submit(store: Store, manifest: Manifest, redo: Redo, retime: bool) -> bool:
     size, jobs = manifest.resources.slurm.array_size, status.survey(store, manifest).unfinished
-    unprepared = [model for model, plan in enumerate(store.plans(manifest)) if plan is None or not _is_prepared(plan)]
+    unprepared = [
+        model
+        for model, plan in enumerate(store.plans(manifest))
+        if plan is None or not _is_prepared(plan) or (retime and _needs_timing(plan, redo))
+    ]
     worker = Worker(store.root, manifest.id, manifest.resources.device, files=tuple(imports.files_run().items()))
     ids: list[str] = []
     for tasks in (

@@ -1,0 +1,107 @@
+"""The search that every gradient piece of the audit shares. Only the defence's own answer ends it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attacks import losses
+from attacks.base import Threat
+from attacks.search import climb, cosine
+from attacks.target import Target
+
+OPENING_STEPS, TRIAL_STEPS, FINAL_STEPS = 30, 5, 50
+TARGETS, FINALISTS = 9, 2
+# A randomised defence must be fooled, on the mean of its draws, this many steps in a row.
+STREAK = 4
+
+Route = Callable[[Tensor], Tensor]
+"""Images -> for each, scores to climb (with a gradient), followed by the defence's own logits (without)."""
+
+
+@dataclass(frozen=True)
+class Climber:
+    """`route` wraps a `Route`. `effort` multiplies the steps."""
+
+    route: Target
+    threat: Threat
+    classes: int
+    randomized: bool
+    effort: float = 1
+
+    def attack(self, images: Tensor, labels: Tensor) -> Tensor:
+        """A stack of candidates. One run on the cross-entropy, a short one for each target, then long ones."""
+        chunks = zip(images.split(self.route.batcher.size), labels.split(self.route.batcher.size), strict=True)
+        return torch.cat([self._attack(*chunk) for chunk in chunks], 1)
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        return outputs[:, : -self.classes]
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        return outputs[:, -self.classes :]
+
+    def run(
+        self, images: Tensor, start: Tensor, labels: Tensor, steps: int, loss: Callable[..., Tensor], *arguments: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The best points, their `loss(scores, *arguments)`, and which of them fool the defence."""
+        steps = max(1, round(steps * self.effort))
+        best, highest = start.clone(), start.new_full((len(start),), -torch.inf)
+        rows, streak = torch.arange(len(start), device=start.device), torch.zeros_like(labels)
+        points, velocity, needed = start, torch.zeros_like(start), STREAK if self.randomized else 1
+        for size in (0.5 if self.randomized else 1.0) * cosine(torch.linspace(0, 1, steps + 1, device=start.device)):
+            outputs, values, gradient = self.route.gradient(
+                points, lambda outputs, *rest: loss(self.scores(outputs), *rest), *(each[rows] for each in arguments)
+            )
+            fooled = self.route.fooled(self.logits(outputs), labels[rows])
+            streak[rows] = torch.where(fooled, streak[rows] + 1, 0)
+            # Among noisy losses the highest is only the luckiest, so there the last point is kept.
+            keep = torch.ones_like(fooled) if self.randomized else fooled | (values > highest[rows])
+            best[rows[keep]], highest[rows[keep]] = points[keep], values[keep]
+            going = streak[rows] < needed
+            rows, points, velocity, gradient = rows[going], points[going], velocity[going], gradient[going]
+            if not len(rows):
+                break
+            points = climb(self.threat, images[rows], points, velocity, gradient, size)
+        return best, highest, streak >= needed
+
+    def _attack(self, images: Tensor, labels: Tensor) -> Tensor:
+        clean = self.scores(self.route(images))
+        opening, _, done = self.run(images, images, labels, OPENING_STEPS, _scaled_entropy, labels, _spread(clean))
+        found = opening.clone()
+        targets = (
+            clean.nan_to_num().scatter(1, labels[:, None], -torch.inf).topk(min(TARGETS, self.classes - 1)).indices
+        )
+        reached = torch.full_like(targets, -torch.inf, dtype=images.dtype)
+
+        def aim(rows: Tensor, columns: Tensor, start: Tensor, steps: int) -> Tensor:
+            chosen = labels[rows], targets[rows, columns]
+            points, reached[rows, columns], fooled = self.run(
+                images[rows], start, labels[rows], steps, losses.targeted_margin, *chosen
+            )
+            found[rows[fooled]], done[rows[fooled]] = points[fooled], True
+            return points
+
+        for column in range(targets.shape[1]):
+            if len(rows := (~done).nonzero()[:, 0]):
+                aim(rows, torch.full_like(rows, column), images[rows], TRIAL_STEPS)
+        candidates, ranking = [found], reached.argsort(1, descending=True)
+        # A target that the trial took less than a third of the way is out of reach.
+        hopeful = reached > 2 / 3 * losses.targeted_margin(clean, labels, targets)
+        for columns in ranking[:, :FINALISTS].unbind(1):
+            final = found.clone()
+            if len(rows := (~done & hopeful.gather(1, columns[:, None])[:, 0]).nonzero()[:, 0]):
+                final[rows] = aim(rows, columns[rows], self.threat.random_start(images[rows]), FINAL_STEPS)
+            candidates.append(final)
+        # Draws may yet fall in a near miss's favour, so the judge chooses among them.
+        return torch.stack(candidates if self.randomized else [found])
+
+
+def _spread(scores: Tensor) -> Tensor:
+    return scores.nan_to_num().std(1, keepdim=True).clamp_min(1e-12)
+
+
+def _scaled_entropy(scores: Tensor, labels: Tensor, spread: Tensor) -> Tensor:
+    """The log-odds of a mistake, which never saturates, on scores of an ordinary size."""
+    scaled = 3 * scores / spread
+    return scaled.scatter(1, labels[:, None], -torch.inf).logsumexp(1) - scaled.gather(1, labels[:, None])[:, 0]

@@ -1,0 +1,69 @@
+"""A defended model with a window on the base model inside it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from attacks.target import Logits
+
+MAX_VIEWS = 10
+
+
+@dataclass
+class Watched:
+    defended: Logits
+    base: Logits
+    features: Logits | None
+    """The input of the base model's last layer, where it has one."""
+    recording: Callable[[], AbstractContextManager[list[Tensor]]]
+    """Yields a list that fills with each batch that the base model is given."""
+    seeded: Callable[[int], AbstractContextManager[None]]
+    example: Tensor
+    """One image."""
+    randomized: bool
+    surrogate: Logits | None = None
+
+    @torch.no_grad()
+    def look(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The defence's logits, and the *views* that it gave the base model, of shape (views, images, ...)."""
+        with self.recording() as calls:
+            logits = self.defended(images.detach().clone())
+        return logits, self.views_in(calls, len(images))
+
+    def views_in(self, calls: list[Tensor], count: int) -> Tensor | None:
+        """None where the base model wasn't called, or its inputs can't be matched with the `count` images."""
+        rows = _rows(calls, count)
+        if rows is None:
+            return None
+        views: Tensor = (
+            rows.unflatten(0, (count, -1)).transpose(0, 1) if self._by_image else rows.unflatten(0, (-1, count))
+        )
+        if len(views) > MAX_VIEWS:
+            views = views[torch.linspace(0, len(views) - 1, MAX_VIEWS).round().long()]
+        return views
+
+    @cached_property
+    @torch.no_grad()
+    def _by_image(self) -> bool:
+        """Whether all views of one image come together. Seen by changing the second of two images."""
+        seen = []
+        for second in (self.example, 1 - self.example):
+            with self.seeded(0), self.recording() as calls:
+                self.defended(torch.stack([self.example, second]))
+            seen.append(_rows(calls, 2))
+        if seen[0] is None or seen[1] is None or seen[0].shape != seen[1].shape:
+            return False
+        change = (seen[0] - seen[1]).flatten(1).abs().sum(1)
+        return bool(change[len(change) // 2 :].sum() > change[1::2].sum())
+
+
+def _rows(calls: list[Tensor], count: int) -> Tensor | None:
+    """All the calls as one batch, with as many rows for each image."""
+    alike = [call for call in calls if call.shape[1:] == calls[-1].shape[1:]]
+    if sum(map(len, alike)) % count:
+        alike = [call for call in alike if len(call) == count]  # the others were on a few images only
+    return torch.cat(alike) if sum(map(len, alike)) else None

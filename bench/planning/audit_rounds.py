@@ -1,0 +1,81 @@
+"""Decides, from the results so far, which images the audit attacks next."""
+
+import numpy as np
+
+from bench.experiment.attack_plugin import Stage
+from bench.experiment.identity.keys import key_of
+from bench.experiment.plugins import Plugins
+from bench.planning import cells, forecast
+from bench.store.manifest import BLOCK
+from bench.store.plan import CLEAN, AuditRound, ModelPlan, RowPlan
+from reports import statistics
+from reports.rows import Mask, Row
+
+CHECKED_IMAGES = 48
+
+
+def extend(plan: ModelPlan, rows: list[Row], plugins: Plugins, everything: bool) -> int:
+    """Adds the next rounds to `plan`, whose results so far are `rows`. Returns how many images they attack."""
+    added = []
+    for threat in dict.fromkeys(planned.threat for planned in plan.rows if planned.threat.radius):
+        group = [(planned, row) for planned, row in zip(plan.rows, rows, strict=True) if planned.threat == threat]
+        (base_plan, base), *defended = group
+        if not _can_audit(base):
+            continue
+        base_images = base.unaudited if everything else np.zeros(base.n, bool)
+        for planned, row in defended:
+            if not _can_audit(row):
+                continue
+            images, checks = _next_for(row, base, everything)
+            if images.any():
+                added.append(_add_round(planned, images, [plugins.checks] if checks else plugins.audit, checks))
+            base_images = base_images | _for_fairness(row, base)
+        if base_images.any():
+            added.append(_add_round(base_plan, base_images, plugins.audit, False))
+    return sum(added)
+
+
+def _can_audit(row: Row) -> bool:
+    return row.audit is not None and "worst" in row.correct and "audit" not in row.failed
+
+
+def _next_for(row: Row, base: Row, everything: bool) -> tuple[Mask, bool]:
+    """The images to attack, and whether that is to test the attacks. Its wins come first: most claims fall there."""
+    kept, base_kept = row.correct["worst"], base.correct["worst"]
+    wins = row.unaudited & ~base_kept
+    if wins.any() and not everything:
+        return wins, False
+    if row.unaudited.any() and (everything or kept.sum() > base_kept.sum()):
+        return row.unaudited, False
+    won, lost = int((kept & ~base_kept).sum()), int((base_kept & ~kept).sum())
+    might_be_better = won > lost and statistics.mcnemar(won, lost) <= statistics.ALPHA
+    sample = np.zeros(row.n, bool)
+    if might_be_better and row.audit and row.audit.checks is None:
+        # From one block, so that one job sees them all.
+        indices = np.flatnonzero(kept)
+        block = np.bincount(indices // BLOCK).argmax()
+        sample[indices[indices // BLOCK == block][:CHECKED_IMAGES]] = True
+    return sample, True
+
+
+def _for_fairness(row: Row, base: Row) -> Mask:
+    """The baseline's images that must face the audit, as this row has faced more than the named attacks."""
+    kept, base_kept = row.correct["worst"], base.correct["worst"]
+    if kept.sum() > base_kept.sum() and not (row.unaudited & ~base_kept).any():
+        return base.unaudited
+    return base.unaudited & row.kept_by_named_attacks & ~kept
+
+
+def _add_round(row: RowPlan, images: Mask, pieces: list[Stage], is_checks: bool) -> int:
+    assert row.conditions is not None
+    indices, after, chain = np.flatnonzero(images).tolist(), row.columns[CLEAN][0].key, []
+    for piece in pieces:
+        key = row.conditions.attack_key(row.defended, key_of(piece.identity, indices), after, None)
+        cell = cells.cell_of(piece, key, after, piece.identity)
+        cell.expected_seconds = forecast.from_latency(row.timing, piece.declared.cost, len(indices)) / len(images)
+        chain.append(cell)
+        after = key
+    # A round that another run left unfinished is taken up again.
+    row.audit = [each for each in row.audit if each.cells[0].key != chain[0].key]
+    row.audit.append(AuditRound(images=indices, n=len(images), cells=chain, is_checks=is_checks))
+    return len(indices)

@@ -1,0 +1,40 @@
+"""Gives a row the attacks that other runs have stored on its classifier. An example, once found, counts for good."""
+
+from collections.abc import Iterable
+
+from bench.experiment.plugins import Plugins
+from bench.store.plan import CLEAN, AuditRound, ModelPlan, RowPlan
+from bench.store.store import Store
+
+
+def carry_over(
+    store: Store, plan: ModelPlan, row: RowPlan, earlier: Iterable[RowPlan], plugins: Plugins, n: int, auditing: bool
+) -> None:
+    """`earlier` are rows of the same classifier, newest first."""
+    if len(row.columns) < 2:
+        return  # with no attack named, there is no worst case
+    # What this plan has at a smaller eps reaches the row by itself.
+    known = {cell.key for other in plan.rows if other.defense == row.defense for cell in other.cells()}
+    for other in earlier:
+        # The same clean cell means the same judge, and the same batch size where that matters.
+        if other.columns[CLEAN][0].key != row.columns[CLEAN][0].key or other.threat.norm != row.threat.norm:
+            continue
+        if other.threat.radius > row.threat.radius:
+            continue
+        cells = [*(cell for stages in other.columns.values() for cell in stages), *other.stored]
+        for each in other.audit:
+            if other.threat.radius < row.threat.radius or not _is_current(each, plugins):
+                cells += each.cells
+            elif each.cells[0].key not in known:
+                known |= {cell.key for cell in each.cells}
+                row.audit.append(each.model_copy(update={"active": auditing and each.n == n}))
+        for cell in cells:
+            if cell.key not in known and store.cell(cell.key).covering(0, n):
+                known.add(cell.key)
+                row.stored.append(cell)
+
+
+def _is_current(audit_round: AuditRound, plugins: Plugins) -> bool:
+    """An older release's audit still counts as an attack, but vouches for nothing."""
+    pieces = [plugins.checks] if audit_round.is_checks else plugins.audit
+    return [cell.identity for cell in audit_round.cells] == [piece.identity for piece in pieces]

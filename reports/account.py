@@ -1,0 +1,69 @@
+"""What became of a defence's gain under the audit, and whether what is left may be called better."""
+
+from reports.records import Account, Checks
+from reports.rows import AUDIT, STORED, Row
+
+SURROGATE_ADVICE = "Add a differentiable `surrogate(model, state)`, or name an attack of your own"
+
+
+def doubt(row: Row) -> str | None:
+    """Why a gain of this row's can't be vouched for, and what to do next. None where it can."""
+    audit = row.audit
+    if row.radius == 0:
+        return None  # there is nothing to attack
+    if audit is None or not audit.enabled:
+        return "it was not audited. Run the same command with the audit on"
+    if AUDIT in row.failed:
+        return f"the audit failed ({row.failed[AUDIT]}). Mend that, and run the same command again"
+    if row.unaudited.any() or audit.checks is None:
+        return "the audit hasn't finished. Run the same command again"
+    if "tests" not in audit.checks:
+        return f"no gradient attack reaches through this defence. {SURROGATE_ADVICE}"
+    if error := audit.errors.get(audit.checks["attack"]):
+        return f"the attack by {audit.checks['attack']} raised on some images ({error}). Mend that, and `--redo` it"
+    for name, test in audit.checks["tests"].items():
+        if test["passed"] is False:
+            advice = "Name stronger attacks, such as apgd-ce@steps=1000" if name == "converged" else SURROGATE_ADVICE
+            return f'the best attack, {audit.checks["attack"]}, failed the test "{name}": {test["result"]}. {advice}'
+    return None
+
+
+def of_row(row: Row, base: Row, verdict: str) -> Account | None:
+    """None where no gain was claimed, and the audit attacked nothing."""
+    kept, base_kept, named = row.correct["worst"], base.correct["worst"], row.kept_by_named_attacks
+    claimed = int(named.sum() - base.kept_by_named_attacks.sum())
+    audited = int(row.audit.attacked.sum()) if row.audit else 0
+    if claimed <= 0 and not audited and verdict != "unverified" and STORED not in row.predictions:
+        return None
+    taken, standing = {}, named
+    steps = {"attacks stored by other runs": ~row.correct[STORED]} if STORED in row.predictions else {}
+    for title, broken in (steps | (row.audit.taken if row.audit else {})).items():
+        if count := int((standing & broken).sum()):
+            taken[title] = count
+        standing = standing & ~broken
+    from_baseline = int(base.kept_by_named_attacks.sum() - base_kept.sum())
+    remaining, reason = int(kept.sum() - base_kept.sum()), doubt(row) if verdict == "unverified" else None
+    parts = [f"{claimed:+d} images", *(f"{count} fell to {title}" for title, count in taken.items())]
+    if audited and not taken:
+        parts.append(f"none of the {audited} audited fell")
+    if from_baseline:
+        parts.append(f"{base.defense} lost {from_baseline} more too")
+    parts.append(f"{remaining:+d} remain: {verdict}" + (f", as {reason}" if reason else ""))
+    return {
+        "claimed": claimed,
+        "taken": taken,
+        "taken_from_baseline": from_baseline,
+        "remaining": remaining,
+        "audited": audited,
+        "checks": row.audit.checks if row.audit else None,
+        "errors": row.audit.errors if row.audit else {},
+        "reason": reason,
+        "text": "; ".join(parts) + ".",
+    }
+
+
+def describe_tests(checks: Checks | None) -> list[str]:
+    if not checks or "tests" not in checks:
+        return []
+    words = {True: "passed", False: "FAILED", None: "n/a"}
+    return [f"{name}, {words[test['passed']]}: {test['result']}" for name, test in checks["tests"].items()]
