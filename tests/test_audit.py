@@ -19,6 +19,7 @@ from attacks.target import Target
 from attacks.watched import Watched
 from bench.machine import devices
 from bench.models.classifier import Classifier, Head, Passes
+from bench.store.store import Store
 from benchmarks import false_defenses
 from reports import account
 from reports.rows import Audit
@@ -134,6 +135,15 @@ def test_the_worst_case_counts_attacks_that_other_commands_stored(toy):
     assert run(*flags, "--attacks", "transfer", "--eps", 0.01)["Twin"]["correct"]["worst"] > strong
     assert run(*flags, "--attacks", "transfer", out="fresh")["Twin"]["verdict"] == "unverified"
     assert cli("verify").status == 0
+
+
+def test_a_lost_block_of_the_audit_is_named_and_the_gain_is_unverified_until_it_is_made_again(toy):
+    flags = [*toy, *FRAGILE, "--n", 60, "--attacks", "fast", "--defenses", f"{PLUGINS}:Blinkers"]
+    whole, store = run(*flags)["Blinkers"], Store(Path("results"))
+    store.cell(store.plan(store.latest(), 0).rows[1].audit[0].cells[-1].key).file((0, 60)).unlink()
+    assert (cli("report").status, cli("verify").status) == (2, 1)
+    assert (whole["verdict"], helpers.records()[1]["verdict"]) == ("better", "unverified")
+    assert run(*flags)["Blinkers"]["audit"] == whole["audit"]
 
 
 def test_a_larger_n_audits_only_the_new_images(toy):

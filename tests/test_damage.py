@@ -6,13 +6,15 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from bench.store.cell_folder import Block
 from bench.store.store import Store
 from tests import helpers
 from tests.helpers import cli, flip_a_byte, run, samples
 
-FLAGS = ["--n", 30, "--attacks", "apgd-ce,transfer", "--defenses", "rfi", "--audit-all"]
+FLAGS = ["--n", 30, "--attacks", "apgd-ce,transfer", "--no-audit", "--defenses", "rfi"]
 
 
 def cut_short(file):
@@ -40,7 +42,6 @@ def files_by_kind():
         "defence's clean block": block(row.columns["clean"][0]),
         "attack's block": block(row.columns["apgd-ce"][0]),
         "hints' block": block(row.hints),
-        "audit's block": block(row.audit[0].cells[0]),
         "examples": block(row.columns["apgd-ce"][0]).with_suffix(".examples.parquet"),
         "hints": block(row.hints).with_suffix(".examples.parquet"),
         "fitted state": store.state_file(row.fit_key),
@@ -71,6 +72,16 @@ def test_each_kind_of_damaged_file_is_named_and_made_again_with_the_same_verdict
         run(*toy, *FLAGS)
         assert samples().equals(whole), kind
         assert cli("verify").status == cli("report").status == 0, kind
+
+
+def test_a_change_to_any_byte_of_a_block_is_noticed():
+    folder, labels = Store(Path("results")).cell("key"), np.arange(3)
+    folder.write((0, 3), Block(labels, labels), None)
+    whole = folder.file((0, 3)).read_bytes()
+    assert folder.read_if_whole(0, 3) is not None
+    for place in range(len(whole)):
+        folder.file((0, 3)).write_bytes(whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :])
+        assert folder.read_if_whole(0, 3) is None, place
 
 
 def test_no_worst_case_or_verdict_rests_on_a_damaged_block(toy):

@@ -54,7 +54,7 @@ def nasty_rows():
 
 
 def test_json_and_samples_keep_their_contract(toy):
-    row = run(*toy, "--n", 30, "--attacks", "apgd-ce", "--defenses", "RFI")["rfi"]
+    row = run(*toy, "--n", 30, "--attacks", "apgd-ce", "--defenses", "RFI", "--no-audit")["rfi"]
     expected = {
         "dataset": "toy",
         "model": "models.py:linear",

@@ -18,6 +18,7 @@ from bench.machine.files import write_atomically
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
 Span = tuple[int, int]
+_SEAL, _BLANK_SEAL = re.compile(rb"seal:[0-9a-f]{64}"), b"seal:" + b"0" * 64
 
 
 class DamagedError(Exception):
@@ -50,6 +51,8 @@ class _Notes(TypedDict):
     costs: dict[str, float]
     examples: str | None
     """The checksum of the examples' file, where there is one."""
+    sealed: NotRequired[bool]
+    """Whether the file holds a hash of all its bytes, Parquet's own among them. In format 1 it doesn't."""
     findings: NotRequired[dict[str, JsonValue]]
 
 
@@ -73,7 +76,7 @@ class CellFolder:
         return gaps_between(self.spans(), start, stop)
 
     def write(self, span: Span, block: Block, examples: Examples | None) -> None:
-        notes: _Notes = {"costs": block.costs, "examples": None}
+        notes: _Notes = {"costs": block.costs, "examples": None, "sealed": True}
         if examples is not None:
             content = _encode(examples)
             write_atomically(self._examples_file(span), content)
@@ -83,7 +86,7 @@ class CellFolder:
             table = table.append_column("votes", pa.array(block.votes))
         if block.findings:
             notes["findings"] = block.findings
-        write_atomically(self.file(span), _parquet(table, {**notes, "checksum": self._checksum(span, table, notes)}))
+        write_atomically(self.file(span), _sealed(_parquet(table, {**notes, "checksum": self._checksum(span, table, notes)})))
 
     def read(self, start: int, stop: int) -> Block | None:
         """The range as one block, or None if part of it is missing. A block used in part costs in proportion."""
@@ -147,8 +150,9 @@ class CellFolder:
 
     def _read(self, span: Span) -> tuple[pa.Table, _Notes]:
         try:
-            table, notes = _unpack(self.file(span).read_bytes())
-            if notes.pop("checksum") == self._checksum(span, table, notes):
+            table, notes = _unpack(content := self.file(span).read_bytes())
+            untouched = not notes.get("sealed") or _is_sealed(content)
+            if untouched and notes.pop("checksum") == self._checksum(span, table, notes):
                 return table, notes
         except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
             pass
@@ -195,8 +199,19 @@ def _decode(content: bytes) -> Examples:
 def _parquet(table: pa.Table, notes: dict[str, object]) -> bytes:
     sink = pa.BufferOutputStream()
     table = table.replace_schema_metadata({"bench": json.dumps(notes)})
-    pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
+    with pq.ParquetWriter(sink, table.schema, compression="zstd", use_dictionary=False, write_statistics=False) as file:
+        file.write_table(table)
+        file.add_key_value_metadata({"seal": _BLANK_SEAL})
     return bytes(sink.getvalue())
+
+
+def _is_sealed(content: bytes) -> bool:
+    blanked, seals = _SEAL.subn(_BLANK_SEAL, content)
+    return seals > 0 and _sealed(blanked) == content
+
+
+def _sealed(content: bytes) -> bytes:
+    return content.replace(_BLANK_SEAL, b"seal:" + hashlib.sha256(content).hexdigest().encode())
 
 
 def _unpack(content: bytes) -> tuple[pa.Table, Any]:
