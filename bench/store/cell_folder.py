@@ -86,7 +86,9 @@ class CellFolder:
             table = table.append_column("votes", pa.array(block.votes))
         if block.findings:
             notes["findings"] = block.findings
-        write_atomically(self.file(span), _sealed(_parquet(table, {**notes, "checksum": self._checksum(span, table, notes)})))
+        write_atomically(
+            self.file(span), _sealed(_parquet(table, {**notes, "checksum": self._checksum(span, table, notes)}))
+        )
 
     def read(self, start: int, stop: int) -> Block | None:
         """The range as one block, or None if part of it is missing. A block used in part costs in proportion."""
