@@ -43,7 +43,10 @@ def of_row(row: Row, base: Row, verdict: str) -> Account | None:
         standing = standing & ~broken
     from_baseline = int(base.kept_by_named_attacks.sum() - base_kept.sum())
     remaining, reason = int(kept.sum() - base_kept.sum()), doubt(row) if verdict == "unverified" else None
-    parts = [f"{claimed:+d} images", *(f"{count} fell to {title}" for title, count in taken.items())]
+    parts = [
+        f"{claimed:+d} {'image' if abs(claimed) == 1 else 'images'}",
+        *(f"{count} fell to {title}" for title, count in taken.items()),
+    ]
     if audited and not taken:
         parts.append(f"none of the {audited} audited fell")
     if from_baseline:
