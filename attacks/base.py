@@ -20,10 +20,11 @@ class Outcome(TypedDict):
 
 
 class Findings(TypedDict, total=False):
-    """What the audit's tests of an attack showed."""
-
+    still_finding: bool
+    """The attack stopped at its limit while it was still breaking images."""
     attack: str
     tests: dict[str, Outcome]
+    """What the audit's tests of that attack showed."""
 
 
 @dataclass(frozen=True)

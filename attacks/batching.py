@@ -1,12 +1,19 @@
 """Runs a function over a batch in pieces that fit the device."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import torch
 from torch import Tensor
+
+# The CPU's allocator, cuBLAS and cuDNN raise a plain RuntimeError. cuDNN finds no algorithm when none has room.
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|allocate memory|_ALLOC_FAILED|_ALLOCATION_FAILED|unable to find (an engine|a valid cuDNN algorithm)",
+    re.IGNORECASE,
+)
 
 
 class Batcher:
@@ -38,17 +45,14 @@ class Batcher:
 
     def _count_pieces(self, batch: Tensor) -> int:
         count = max(1, math.ceil(len(batch) / self.size))
-        if batch.device.type == "cpu" and len(batch) >= max(16, self.size // 4):
+        worth_sharing = self.size // 4 if self.size >= 32 else 16
+        if batch.device.type == "cpu" and len(batch) >= worth_sharing:
             count += count % 2  # an even count keeps two cores equally busy
         return min(count, max(1, len(batch)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
-    text = str(error)
-    return (
-        isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in text or "allocate memory" in text
-    )
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 @cache

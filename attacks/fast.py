@@ -17,9 +17,12 @@ class Fast:
     """Margin ascent that spends its steps only on images whose verdict is in doubt."""
 
     caution: float = CAUTION
-    """How many times the measured gain of further steps a pair may still be short by, and yet go on."""
+    """How many times the measured gain of further steps a pair may still be short by, and yet go on.
 
-    version: ClassVar = 1
+    The limit on steps grows with it.
+    """
+
+    version: ClassVar = 2
     relies_on: ClassVar[str] = "gradients"
     escalates_to: ClassVar[str | None] = "attacks.escalation:GrowingSquare"
     cost: ClassVar = (40, 45)
@@ -31,7 +34,11 @@ class Fast:
             raise ValueError("caution must be above 0")
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        return Search(model, images, labels, context, self.caution).run()
+        search = Search(model, images, labels, context, self.caution)
+        points = search.run()
+        if search.still_finding:
+            context.findings["still_finding"] = True
+        return points
 
 
 @dataclass(frozen=True)

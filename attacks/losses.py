@@ -21,6 +21,13 @@ def targeted_margin(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
     return gaps.gather(1, targets.view(len(logits), -1)).view(targets.shape)
 
 
+def dlr(logits: Tensor, labels: Tensor) -> Tensor:
+    """AutoAttack's difference of logits ratio."""
+    ranked, order = logits.sort(dim=1)
+    rival = torch.where(order[:, -1] == labels, ranked[:, -2], ranked[:, -1])
+    return (rival - logits.gather(1, labels[:, None])[:, 0]) / (ranked[:, -1] - ranked[:, -3] + 1e-12)
+
+
 def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
     """AutoAttack's targeted difference of logits ratio. It needs four classes."""
     ranked = logits.sort(dim=1).values

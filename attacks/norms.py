@@ -77,6 +77,11 @@ def per_image(values: Tensor, images: Tensor) -> Tensor:
     return values.view(-1, *[1] * (images.dim() - 1))
 
 
+def to_device(draws: Tensor, images: Tensor) -> Tensor:
+    """Sends what the CPU drew to the images' device. A plain `to` would wait for the device to finish its work."""
+    return draws.to(images.device, non_blocking=True)
+
+
 def unit(vectors: Tensor) -> Tensor:
     """Each image scaled to L2 length 1; zero stays zero."""
     # Two steps: the squares of a tiny gradient would underflow.

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 MAX_NEWTON_STEPS = 50
+# Asking a GPU whether every row is solved makes it wait, which costs more than a few idle steps.
+GPU_CHECKS = (8, 24)
 
 
 def project_linf(points: Tensor, normals: Tensor, offsets: Tensor) -> Tensor:
@@ -35,11 +37,11 @@ def _fill(weights: Tensor, limits: Tensor, total: Tensor) -> Tensor:
     """Solves sum(weights * min(level, limits)) = total. The sum is concave, so Newton never overshoots."""
     level, highest = torch.zeros_like(total), limits.amax(1, keepdim=True)
     missing, scratch = total, torch.empty_like(limits)
-    for _ in range(MAX_NEWTON_STEPS):
+    for step in range(MAX_NEWTON_STEPS):
         slope = torch.sub(limits, level, out=scratch).sign_().clamp_min_(0).mul_(weights).sum(1, keepdim=True)
         level = torch.minimum(level + missing / slope.clamp_min(1e-30), highest)
         missing = total - torch.minimum(limits, level, out=scratch).mul_(weights).sum(1, keepdim=True)
         missing = torch.where((missing > 2e-6 * total) & (level < highest), missing, 0)
-        if not missing.any():
+        if (missing.is_cpu or step in GPU_CHECKS) and not missing.any():
             break
     return level

@@ -1,18 +1,22 @@
 """Margin ascent over (image, target class) pairs, spending steps only where a verdict is in doubt.
 
-Each pair climbs a ladder: a linear estimate, then ever longer runs. Its `need` is the margin still to
-close, over the progress made so far. It climbs only while that need is within what the remaining rungs
-have been seen to add for other pairs of the same batch. Both are ratios, so the logits' scale cancels.
+Each pair climbs a ladder: a linear estimate, then ever longer contests among ever more starts. Its `need` is the margin
+still to close, over the progress made so far. It climbs only while that need is within what the remaining rungs have
+been seen to add for other pairs of the same batch. Both are ratios, so the logits' scale cancels.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from attacks import losses
-from attacks.base import Context, Threat, per_image, unit
+from attacks.base import Context, per_image
+from attacks.heats import MOMENTUM, Runs, Track, climb, cosine, random_direction
 from attacks.target import Target
+
+__all__ = ["CAUTION", "LADDER", "MOMENTUM", "NEAR_MISS", "QUANTILE", "TARGETS", "Rung", "Search", "climb", "cosine"]
 
 
 @dataclass(frozen=True)
@@ -21,182 +25,228 @@ class Rung:
     first_step: float
     """In units of eps. The step falls to zero along a cosine."""
     restart: bool
-    """From a random point, rather than the pair's best one."""
+    """Whether random starts compete with the pair's best point."""
     scouts: int
     """Pairs that climb it whatever their need, to measure what it adds."""
+    starts: int = 1
+    noise: float = 0
+    """The length of a random move in each step, as a share of the step's. It fades with the step."""
+    cuts: tuple[tuple[int, int], ...] = ()
+    """After this many steps, only this many of a pair's starts go on."""
+
+    @property
+    def cost(self) -> int:
+        """Steps for one pair."""
+        ends = [0, *(step for step, _ in self.cuts), self.steps]
+        counts = [self.starts, *(count for _, count in self.cuts)]
+        return sum(count * (stop - start) for count, start, stop in zip(counts, ends, ends[1:], strict=False))
 
 
 LADDER = (
     Rung(steps=3, first_step=1.0, restart=False, scouts=32),
-    Rung(steps=10, first_step=2.0, restart=False, scouts=16),
-    Rung(steps=30, first_step=2.0, restart=False, scouts=8),
-    Rung(steps=100, first_step=2.0, restart=False, scouts=3),
-    Rung(steps=100, first_step=2.0, restart=True, scouts=1),
+    Rung(steps=10, first_step=2.0, restart=True, scouts=12, starts=3, cuts=((4, 1),)),
+    Rung(steps=30, first_step=2.0, restart=True, scouts=6, starts=6, noise=1.4, cuts=((10, 2),)),
+    Rung(steps=70, first_step=2.0, restart=True, scouts=0, starts=12, noise=1.4, cuts=((12, 6), (24, 3), (32, 2))),
 )
+TOP = len(LADDER) - 1
 TARGETS = 9
-MOMENTUM = 0.6
 QUANTILE = 0.9
 CAUTION = 3.0
 # A pair this close always goes on, however little the others gained.
-NEAR_MISS = 0.01
-
-
-def climb(threat: Threat, images: Tensor, points: Tensor, velocity: Tensor, gradient: Tensor, size: Tensor) -> Tensor:
-    """One step with momentum, of `size` times eps. Updates `velocity` in place."""
-    velocity.mul_(MOMENTUM).add_(unit(gradient))
-    return threat.project(points + per_image(size * threat.eps, points) * threat.steepest(velocity, points), images)
-
-
-def cosine(progress: Tensor) -> Tensor:
-    return (1 + torch.cos(torch.pi * progress)) / 2
+NEAR_MISS = 0.005
+# With fewer measurements, a rung is taken to add at least a third of what the one below does.
+WELL_MEASURED = 12
+# The limit, in steps for each surviving image and unit of caution. Fewer images than FEW get the limit of that many.
+STEPS_PER_SURVIVOR, FEW = 130, 16
+# A heat has a run for this share of the surviving images, within these bounds, even if fewer are in doubt.
+WIDTH_SHARE, MIN_WIDTH, MAX_WIDTH = 0.22, 6, 32
+# It stays that full for this many steps. Only its leaders are worth more.
+FULL_STEPS = 32
+HEAT_PIXELS = 2**23
 
 
 class Search:
     """After `run`, `points[i, t]` is image i's best point for class `targets[i, t]`, with margin `margins[i, t]`."""
 
     def __init__(
-        self, model: Target, images: Tensor, labels: Tensor, context: Context, caution: float = CAUTION
+        self,
+        model: Target,
+        images: Tensor,
+        labels: Tensor,
+        context: Context,
+        caution: float = CAUTION,
+        steps_per_survivor: float = STEPS_PER_SURVIVOR,
     ) -> None:
         self.model, self.images, self.labels, self.threat, self.caution = model, images, labels, context.threat, caution
-        logits = model(images)
-        rivals = logits.nan_to_num().scatter(1, labels[:, None], -torch.inf)
+        self.hints, self._allowance = context.hints, caution * steps_per_survivor
+        self._track = Track(model, images, labels, context.threat)
+        scores = self._track.look_at(torch.arange(len(images), device=images.device), images)
+        rivals = scores.nan_to_num().scatter(1, labels[:, None], -torch.inf)
         self.targets = rivals.topk(min(TARGETS, context.classes - 1)).indices
-        self.done = model.fooled(logits, labels)
-        self.closest, self.closest_margin = images.clone(), losses.margin(logits, labels)
-        self.clean_margins = losses.targeted_margin(logits, labels, self.targets)
+        self.clean_margins = losses.targeted_margin(scores, labels, self.targets)
         self.margins = self.clean_margins.clone()
         self.points = images[:, None].repeat_interleave(self.targets.shape[1], 1)
         self.rungs = torch.zeros_like(self.targets)
-        self.hints = context.hints
-
-        self._ladder = torch.tensor([(r.steps, r.first_step, r.restart) for r in LADDER], device=images.device)
+        """How many each pair has climbed. The top one can be climbed again."""
+        self.still_finding = False
+        """Whether the limit ended a search that was still breaking images."""
         self._gains = [images.new_empty(0) for _ in LADDER]
-        # An image has one run at a time, so the others' work is saved if that one breaks it.
-        self._busy, self._pair, self._step = (
-            torch.zeros_like(self.done),
-            torch.zeros_like(labels),
-            torch.zeros_like(labels),
-        )
-        self._position, self._velocity = images.clone(), torch.zeros_like(images)
-        self._margin_before = torch.zeros_like(self.closest_margin)
+        self._boldest_break = [images.new_zeros(()) for _ in LADDER]
+        self._last_heat_broke = self._at_limit = self._broke_at_limit = False
 
-    def run(self) -> Tensor:
-        """For each image, the first misclassified point, or else the one that came closest."""
+    @property
+    def done(self) -> Tensor:
+        return self._track.done
+
+    @property
+    def closest(self) -> Tensor:
+        return self._track.closest
+
+    @property
+    def closest_margin(self) -> Tensor:
+        return self._track.closest_margin
+
+    def run(self, rank_all: bool = False) -> Tensor:
+        """For each image, the first misclassified point, or else the one that came closest.
+
+        `rank_all` estimates every target even of the images that fall at once.
+        """
         for hint in self.hints:
             self._try_hint(hint)
-        self._estimate()
-        while True:
-            self._refill(self._need() < self._reach())
-            if not self._busy.any() and not self._scout():
-                return self.closest
-            self._advance()
+        if not rank_all:
+            # One step towards the runner-up breaks most of what can be broken, and saves the other targets' gradients.
+            self._estimate(slice(1))
+            self._try_hint(self.points[:, 0].clone())
+        self._estimate(slice(0 if rank_all else 1, None))
+        rows = self._standing()
+        self._heat(0, rows * self.targets.shape[1] + self._need()[rows].argmin(1))
+        climbing = True
+        while climbing:
+            climbing = False
+            for index in range(len(LADDER)):
+                climbing |= self._heat(index, self._entrants(index))
+        self.still_finding = self._broke_at_limit and bool((self._need() < self._reach()).any())
+        return self.closest
+
+    def _standing(self) -> Tensor:
+        return (~self.done).nonzero()[:, 0]
 
     def _try_hint(self, hint: Tensor) -> None:
-        rows = (~self.done).nonzero()[:, 0]
-        if len(rows):
-            logits = self.model(hint[rows])
-            self._record(rows, hint[rows], logits)
-            self._offer(rows, hint[rows, None], losses.targeted_margin(logits, self.labels[rows], self.targets[rows]))
+        if len(rows := self._standing()):
+            scores = self._track.look_at(rows, hint[rows])
+            margins = losses.targeted_margin(scores, self.labels[rows], self.targets[rows])
+            self._offer(rows, slice(None), hint[rows, None], margins)
 
-    def _estimate(self) -> None:
+    def _estimate(self, columns: slice) -> None:
         """Ranks the targets by gradient: one forward pass, then a backward pass for each."""
-        rows = (~self.done).nonzero()[:, 0]
-        if not len(rows):
+        rows = self._standing()
+        images, targets = self.images[rows], self.targets[rows, columns]
+        if not targets.numel():
             return
-        images = self.images[rows]
-        _, margins, gradients = self.model.gradient(
-            images, losses.targeted_margin, self.labels[rows], self.targets[rows]
-        )
+        _, margins, gradients = self.model.gradient(images, self._track.targeted_margin, self.labels[rows], targets)
         for column, gradient in enumerate(gradients.unbind(1)):
             corner = self.threat.project(images + self.threat.eps * self.threat.steepest(gradient, images), images)
             margins[:, column] += (gradient * (corner - images)).flatten(1).sum(1)
             gradient.copy_(corner)
-        self._offer(rows, gradients, margins)
+        self._offer(rows, columns, gradients, margins)
 
-    def _offer(self, rows: Tensor, points: Tensor, margins: Tensor) -> None:
-        better = margins > self.margins[rows]
-        self.margins[rows] = torch.where(better, margins, self.margins[rows])
-        self.points[rows] = torch.where(
-            better.view(*better.shape, *[1] * (points.dim() - 2)), points, self.points[rows]
-        )
-
-    def _record(self, rows: Tensor, points: Tensor, logits: Tensor) -> None:
-        margin, fooled = losses.margin(logits, self.labels[rows]), self.model.fooled(logits, self.labels[rows])
-        closer = (margin > self.closest_margin[rows]) | fooled
-        self.closest[rows[closer]], self.closest_margin[rows[closer]] = points[closer], margin[closer]
-        self.done[rows] = fooled
+    def _offer(self, rows: Tensor, columns: slice, points: Tensor, margins: Tensor) -> None:
+        better = margins > self.margins[rows, columns]
+        self.margins[rows, columns] = torch.where(better, margins, self.margins[rows, columns])
+        better = better.view(*better.shape, *[1] * (points.dim() - 2))
+        self.points[rows, columns] = torch.where(better, points, self.points[rows, columns])
 
     def _need(self) -> Tensor:
         need = -self.margins / (self.margins - self.clean_margins).clamp_min(1e-30)
-        # A flat start says nothing about the rest of the ball, so it is no reason to stop.
-        need = torch.where(self.margins > self.clean_margins, need.clamp(max=1e30), 0)
-        return need.masked_fill((self.done | self._busy)[:, None] | (self.rungs == len(LADDER)), torch.inf)
+        # A flat start says nothing about the rest of the ball. Once random starts are flat too, the runner-up goes on.
+        flat = NEAR_MISS * (0.5 + torch.arange(need.shape[1], device=need.device)) * (self.rungs > 1)
+        need = torch.where(self.margins > self.clean_margins, need.clamp(max=1e30), flat)
+        return need.masked_fill(self.done[:, None], torch.inf)
 
     def _reach(self) -> Tensor:
         """For each pair, the share by which the rungs ahead might still multiply its progress."""
-        zero = self.images.new_zeros(())
-        typical = torch.stack([gains.quantile(QUANTILE) if len(gains) else zero for gains in self._gains] + [zero])
-        ahead = (1 + self.caution * typical).flip(0).cumprod(0).flip(0) - 1
-        return ahead[self.rungs].clamp_min(NEAR_MISS)
+        gains = [self._likely_gain(index) for index in range(len(LADDER))]
+        for index in range(2, len(LADDER)):
+            if len(self._gains[index]) < WELL_MEASURED:
+                gains[index] = torch.maximum(gains[index], gains[index - 1] / 3)
+        ahead = (1 + torch.stack(gains)).flip(0).cumprod(0).flip(0) - 1
+        repeats = (self.rungs - TOP).clamp_min(0)
+        again = ahead[TOP] / (1 + repeats) ** 2
+        if not self._last_heat_broke:
+            again = again.masked_fill(repeats > 1, -torch.inf)
+        return torch.where(repeats > 0, again, ahead[self.rungs.clamp(max=TOP)].clamp_min(NEAR_MISS))
 
-    def _scout(self) -> bool:
-        """Sends the most doubtful pairs up the lowest rung that is not yet measured."""
-        need = self._need()
-        for index, (rung, gains) in enumerate(zip(LADDER, self._gains, strict=True)):
-            waiting = need.masked_fill(self.rungs != index, torch.inf)
-            count = min(rung.scouts - len(gains), int(waiting.isfinite().sum()))
-            if count > 0:
-                self._refill(waiting <= waiting.flatten().kthvalue(count).values)
-                return True
-        return False
+    def _likely_gain(self, index: int) -> Tensor:
+        """The most that a rung is taken to add. What every pair gains needs less caution than what only some do."""
+        gains, boldest = self._gains[index], self._boldest_break[index]
+        usual, high = (gains.quantile(share) if len(gains) else 0 * boldest for share in (0.5, QUANTILE))
+        return torch.maximum(self.caution * (high - usual / 2), self.caution / 2 * boldest)
 
-    def _refill(self, eligible: Tensor) -> None:
-        """Starts each idle image on its most doubtful eligible pair, the lowest rung first."""
-        order = self.rungs + torch.sigmoid(self._need()) / 2
-        rows = eligible.any(1).nonzero()[:, 0]
-        if not len(rows):
-            return
-        pairs = order.masked_fill(~eligible, torch.inf)[rows].argmin(1)
-        rungs = self.rungs[rows, pairs]
-        restart = per_image(self._ladder[rungs, 2] > 0, self.images)
-        self._position[rows] = torch.where(
-            restart, self.threat.random_start(self.images[rows]), self.points[rows, pairs]
+    def _width(self, survivors: int) -> int:
+        return min(max(round(WIDTH_SHARE * survivors), MIN_WIDTH), MAX_WIDTH)
+
+    def _entrants(self, index: int) -> Tensor:
+        """The pairs for a rung's next heat: those within its reach, and then the most doubtful until it is full."""
+        rung, need = LADDER[index], self._need().masked_fill(self.rungs.clamp(max=TOP) != index, torch.inf)
+        in_reach = need < self._reach()
+        doubtful, waiting, survivors = torch.stack([in_reach.sum(), need.isfinite().sum(), (~self.done).sum()]).tolist()
+        width = self._width(survivors)
+        count = max(doubtful, math.ceil(rung.scouts * width / MAX_WIDTH) - len(self._gains[index]))
+        if count > 0:
+            count = max(count, math.ceil(width / rung.starts))
+        # Half of what is left, so that the rungs above get their turn.
+        left = (self._allowance * max(survivors, FEW) - self._track.steps_taken) / 2
+        if left < doubtful * rung.cost:
+            self._at_limit = True
+            self._broke_at_limit |= self._last_heat_broke
+        fitting = max(1, HEAT_PIXELS // (rung.starts * self.images[0].numel()))
+        count = max(0, min(count, waiting, int(left // rung.cost), fitting))
+        order = need.flatten().argsort(stable=True)
+        order = order[(~in_reach).flatten()[order].int().argsort(stable=True)]
+        return order[:count]
+
+    def _heat(self, index: int, pairs: Tensor) -> bool:
+        """Takes `pairs` up a rung, and notes what it added. Returns whether there were any."""
+        if not len(pairs):
+            return False
+        rung, columns, survivors = LADDER[index], self.targets.shape[1], int((~self.done).sum())
+        margins, clean, need = self.margins.view(-1), self.clean_margins.view(-1), self._need().view(-1)[pairs]
+        runs, step = self._starts(rung, pairs), 0
+        fading = cosine(torch.arange(rung.steps, device=pairs.device) / rung.steps)
+        for stop, count in (*rung.cuts, (rung.steps, rung.starts)):
+            runs, step = self._track.advance(runs, fading[step:stop], rung.first_step, rung.noise), stop
+            filling = math.ceil(self._width(survivors) / len(pairs)) if step < FULL_STEPS else 0
+            runs = runs.leaders(max(count, filling))
+        winners = self._track.finish(runs).leaders(1)
+
+        before, known = margins[winners.pairs], clean[winners.pairs]
+        # What the first rung measures replaces the estimate, which can be as much too low as too high.
+        after = winners.margins if index == 0 else torch.maximum(winners.margins, before)
+        gains = ((after - before) / (before - known)).abs()
+        self._gains[index] = torch.cat([self._gains[index], gains[gains.isfinite()]])
+        points = self.points.flatten(0, 1)
+        improved = per_image(winners.margins == after, points)
+        points[winners.pairs], margins[winners.pairs] = (
+            torch.where(improved, winners.best, points[winners.pairs]),
+            after,
         )
-        self._busy[rows], self._pair[rows], self._step[rows], self._velocity[rows] = True, pairs, 0, 0
-        self._margin_before[rows] = self.margins[rows, pairs]
-        # What the first rung measures replaces the estimate.
-        self.margins[rows, pairs] = torch.where(rungs == 0, self.clean_margins[rows, pairs], self.margins[rows, pairs])
+        self.rungs.view(-1)[pairs] += 1
 
-    def _advance(self) -> None:
-        rows = self._busy.nonzero()[:, 0]
-        pairs, points, velocity = self._pair[rows], self._position[rows], self._velocity[rows]
-        logits, margins, gradient = self.model.gradient(
-            points, losses.targeted_margin, self.labels[rows], self.targets[rows, pairs]
-        )
-        self._record(rows, points, logits)
-        better = margins > self.margins[rows, pairs]
-        self.margins[rows[better], pairs[better]], self.points[rows[better], pairs[better]] = (
-            margins[better],
-            points[better],
-        )
+        # A break shows that the rung adds at least the smallest need among that image's pairs.
+        smallest = need.new_full((len(self.images),), torch.inf).scatter_reduce(0, pairs // columns, need, "amin")
+        broken = smallest.masked_fill(~self.done | (smallest == torch.inf), 0)
+        self._boldest_break[index] = torch.maximum(self._boldest_break[index], broken.max())
+        self._last_heat_broke = int((~self.done).sum()) < survivors
+        self._broke_at_limit |= self._at_limit and self._last_heat_broke
+        return True
 
-        steps, first_step, _ = self._ladder[self.rungs[rows, pairs]].unbind(1)
-        size = first_step * cosine(self._step[rows] / steps)
-        self._position[rows] = climb(self.threat, self.images[rows], points, velocity, gradient, size)
-        self._velocity[rows] = velocity
-        self._step[rows] += 1
-        self._retire(rows[self.done[rows] | (self._step[rows] > steps)])
-
-    def _retire(self, rows: Tensor) -> None:
-        if not len(rows):
-            return
-        pairs, before = self._pair[rows], self._margin_before[rows]
-        rungs = self.rungs[rows, pairs]
-        # Absolute: an estimate that can be this much too high can also be this much too low.
-        gains = ((self.margins[rows, pairs] - before) / (before - self.clean_margins[rows, pairs])).abs()
-        for index in range(len(LADDER)):
-            # A run that ends in a break was cut short, so it understates what its rung adds.
-            measured = gains[(rungs == index) & ~self.done[rows] & gains.isfinite()]
-            self._gains[index] = torch.cat([self._gains[index], measured])
-        self.rungs[rows, pairs] += 1
-        self._busy[rows] = False
+    def _starts(self, rung: Rung, pairs: Tensor) -> Runs:
+        """Each pair's best point, and then random ones: inside the ball and at its edge by turns."""
+        pairs = pairs.repeat_interleave(rung.starts)
+        rows, points = pairs // self.targets.shape[1], self.points.flatten(0, 1)[pairs]
+        if rung.restart:
+            images, place = self.images[rows], torch.arange(len(pairs), device=pairs.device) % rung.starts
+            edge = self.threat.project(images + self.threat.eps * random_direction(self.threat, images), images)
+            fresh = torch.where(per_image(place % 2 == 0, images), edge, self.threat.random_start(images))
+            points = torch.where(per_image(place == 0, images), points, fresh)
+        return Runs.starting(pairs, rows, self.targets.view(-1)[pairs], points)

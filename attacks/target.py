@@ -46,6 +46,10 @@ class Target:
         logits, losses, gradients = self.batcher.map(piece, images, *arguments)
         return logits, losses, gradients
 
+    def scores(self, outputs: Tensor) -> Tensor:
+        """What a search climbs. Here the logits themselves."""
+        return outputs
+
     def fooled(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Which images are misclassified beyond doubt, so that an attack may leave them."""
         spread = logits.amax(1) - logits.amin(1)

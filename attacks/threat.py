@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from attacks.norms import NORMS, Norm
+from attacks.norms import NORMS, Norm, to_device
 
 
 @dataclass(frozen=True)
@@ -32,4 +32,4 @@ class Threat:
         return self.geometry.steepest(gradient, points)
 
     def random_start(self, images: Tensor) -> Tensor:
-        return self.project(images + self.eps * self.geometry.noise(images.shape).to(images.device), images)
+        return self.project(images + self.eps * to_device(self.geometry.noise(images.shape), images), images)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from attacks import losses
-from attacks.base import Context, Threat
-from attacks.search import Search, climb, cosine
+from attacks.base import Context, Threat, per_image
+from attacks.heats import climb, cosine
+from attacks.search import Search
 from attacks.target import Target
 
 TARGETED_POINTS = 3
@@ -51,7 +52,7 @@ class HighestLoss:
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         search = Search(model, images, labels, context)
-        closest = search.run()
+        closest = search.run(rank_all=True)
         points = [_ascend(model, context.threat, images, closest, losses.margin, labels)]
         rows = torch.arange(len(images), device=images.device)
         for pairs in search.margins.argsort(1, descending=True)[:, 1:TARGETED_POINTS].unbind(1):
@@ -65,11 +66,11 @@ def _ascend(
     model: Target, threat: Threat, images: Tensor, points: Tensor, loss: Callable[..., Tensor], *arguments: Tensor
 ) -> Tensor:
     """The point of highest loss on a short run, which goes on past a misclassification."""
-    best, highest = points.clone(), images.new_full((len(images),), -torch.inf)
+    best, highest = points, images.new_full((len(images),), -torch.inf)
     velocity = torch.zeros_like(images)
     for size in cosine(torch.linspace(0, 1, STEPS + 1, device=images.device)):
         _, values, gradient = model.gradient(points, loss, *arguments)
         better = values > highest
-        best[better], highest[better] = points[better], values[better]
+        best, highest = torch.where(per_image(better, points), points, best), torch.where(better, values, highest)
         points = climb(threat, images, points, velocity, gradient, size)
     return best

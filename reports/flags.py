@@ -23,6 +23,7 @@ EXPLANATIONS = {
     "few-classes": "With under 4 classes, DLR stages use the margin loss, so this isn't standard AutoAttack.",
     "invalid-examples": "An attack returned images outside [0, 1] or the eps ball; they were ignored.",
     "reduced-precision": "Attacks searched in TF32 or bf16, so this isn't the standard protocol; float32 judged.",
+    "still-finding": "The search hit its limit while new starts were still breaking images: raise its `caution`.",
     "lucky-draws": "Release 0.1 judged this random defence, and let luck break images. `--redo` it for a fair count.",
     "noisy-timing": "The machine was too busy to time this row, so distrust its cost. The next run times it again.",
 }
@@ -51,7 +52,7 @@ def of_row(row: Row, base: Row, published: dict[str, float] | None) -> list[str]
         "near-chance": clean is not None and near_chance(clean, row.n, row.classes),
         "far-from-published": clean is not None and published and far_from_published(clean, row.n, published["clean"]),
         "few-classes": row.approaches is None and undeclared.had_too_few_classes(row),
-        "reduced-precision": row.precision != "float32" and len(row.predictions) > 1,
+        "reduced-precision": row.precision != "float32" and not row.standard_precision and len(row.predictions) > 1,
         "noisy-timing": row.timing and row.timing.get("noisy"),
     }
     return [name for name in EXPLANATIONS if name in row.flags or found.get(name)]

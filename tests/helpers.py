@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import pandas as pd
 import torch
 
 from bench.cli.main import run_cli
+from bench.data import sources
 from tests import models
 
 ROOT = Path(__file__).parent.parent
@@ -136,3 +138,12 @@ def provably_robust(layer, images, labels, norm, eps):
     lead = logits.gather(1, labels[:, None]) - logits
     reach = eps * torch.linalg.vector_norm(weight[labels][:, None] - weight, 1 if norm == "Linf" else 2, dim=2)
     return ((lead - reach).scatter(1, labels[:, None], 1) > 0).all(1).numpy()
+
+
+def shared_model(name):
+    return runpy.run_path(str(SHARED / "models/nets.py"))[name]().requires_grad_(False)
+
+
+def shared_images(dataset, n):
+    split = sources.load(dataset, str(SHARED / "data" / dataset), "test", Path())
+    return split.images(slice(n)), split.labels[:n]

@@ -10,7 +10,7 @@ from attacks import projection
 from attacks.base import Context, Threat
 from attacks.escalation import GrowingSquare
 from attacks.fast import Fast
-from attacks.library import ApgdCe, Square
+from attacks.library import ApgdCe, ApgdDlr, ApgdTargeted, FabTargeted, Square
 from attacks.target import Target
 from attacks.transfer import HighestLoss
 from bench.data.sources import digits
@@ -58,14 +58,34 @@ def test_each_column_equals_the_unmodified_library_under_the_same_seed():
     assert 0 < row["correct"]["autoattack"] < row["correct"]["clean"]
 
 
-@pytest.mark.parametrize("eps", [0.1, 0.25, 0.9])
-def test_square_returns_the_librarys_images_bit_for_bit(eps):
+@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.1), ("Linf", 0.25), ("Linf", 0.9), ("L2", 1.0)])
+def test_square_returns_the_librarys_images_bit_for_bit(norm, eps):
     model, images, labels = demo.model().requires_grad_(False), digits("test").images()[:7], digits("test").labels[:7]
-    library = SquareAttack(model, eps=eps, n_queries=600, seed=3, resc_schedule=False)
+    library = SquareAttack(model, norm=norm, eps=eps, n_queries=600, seed=3, resc_schedule=False)
     with devices.seeded(0):
-        ours = Square(600).run(Target([model], 100), images, labels, Context(Threat("Linf", eps), 3, 10))
+        ours = Square(600).run(Target([model], 100), images, labels, Context(Threat(norm, eps), 3, 10))
         assert torch.equal(ours, library.perturb(images, labels))
     assert eps == 0.1 or not torch.equal(ours, images)
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.03), ("L2", 0.15)])
+@pytest.mark.parametrize("name", ["apgd", "apgd_dlr", "apgd_targeted", "fab"])
+def test_our_loops_ask_for_gradients_at_the_librarys_points(name, norm, eps):
+    model, images, labels = demo.model().requires_grad_(False), digits("test").images()[:4], digits("test").labels[:4]
+    library, points = AutoAttack(model, norm=norm, eps=eps, seed=0), []
+    library.apgd.loss = "dlr" if name == "apgd_dlr" else "ce"
+    peer = getattr(library, name.removesuffix("_dlr"))
+    peer.seed, peer.targeted = 0, name == "fab"
+    model.register_forward_pre_hook(lambda _, x: points.append(x[0].detach().clone()) if x[0].requires_grad else None)
+    peer.perturb(images, labels)
+    theirs = torch.stack(points)
+    points.clear()
+    attack = {"apgd": ApgdCe, "apgd_dlr": ApgdDlr, "apgd_targeted": ApgdTargeted, "fab": FabTargeted}[name]()
+    attack.run(Target([model], 100), images, labels, Context(Threat(norm, eps), 0, 10))
+    assert len(points) == len(theirs) >= 100
+    # FAB's projection rounds otherwise, and its walk amplifies that.
+    steps = slice(5 if name == "fab" else None)
+    torch.testing.assert_close(torch.stack(points)[steps], theirs[steps], atol=1e-3 if name == "fab" else 1e-6, rtol=0)
 
 
 def test_a_survivor_costs_the_full_protocol_and_apgd_ce_is_computed_once(toy):
@@ -122,6 +142,29 @@ def attack_digits(attack, scale=1.0, replicas=1):
 def test_fast_is_blind_to_the_scale_of_the_logits():
     # Powers of two, so that rounding is the same as well.
     assert torch.equal(attack_digits(Fast(), 2.0**-10)[0], attack_digits(Fast(), 2.0**10)[0])
+
+
+def needles(images):
+    """Class 1 wins only where three given pixels are all at their highest, and no gradient leads there."""
+    found = (images.flatten(1)[:, :3] > 0.59).all(1).float()
+    return torch.stack([torch.full_like(found, 0.5), found], 1)
+
+
+def test_fast_says_when_its_limit_ends_a_search_that_is_still_finding():
+    images, labels = torch.full((400, 1, 2, 2), 0.5), torch.zeros(400, dtype=torch.long)
+    left = {}
+    for caution in (0.1, 3):
+        context = Context(Threat("Linf", 0.1), 0, 2)
+        points = Fast(caution).run(Target([needles], 500), images, labels, context)
+        left[caution] = int((needles(points).argmax(1) == 0).sum()), context.findings
+    assert left[0.1][0] > 100
+    assert left[0.1][1] == {"still_finding": True}
+    assert left[3][0] < 100
+
+
+def test_a_row_is_flagged_while_its_search_was_still_finding(toy):
+    row = run(*toy, "--n", 500, "--attacks", f"{PLUGINS}:Unfinished")["none"]
+    assert row["flags"] == ["still-finding"]
 
 
 def test_the_fallback_square_grows_only_while_it_breaks_images():

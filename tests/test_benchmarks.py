@@ -8,6 +8,7 @@ from benchmarks.gate import Gate
 from defenses import sodef
 
 FIGURES = {"correct": 240, "extra_robust": 0, "passes": 5, "pass_ratio": 0.01, "time_ratio": 0.5}
+FIGURES |= {"calls": 100, "waits_per_call": 1, "wait_ratio": 0.3}
 
 
 @pytest.fixture
@@ -18,7 +19,17 @@ def baseline():
 
 
 @pytest.mark.parametrize(
-    "worse", [{"correct": 220}, {"extra_robust": 2}, {"passes": 6}, {"pass_ratio": 0.02}, {"time_ratio": 1}]
+    "worse",
+    [
+        {"correct": 220},
+        {"extra_robust": 2},
+        {"passes": 6},
+        {"pass_ratio": 0.02},
+        {"time_ratio": 1},
+        {"calls": 200},
+        {"waits_per_call": 2},
+        {"wait_ratio": 0.5},
+    ],
 )
 def test_each_kind_of_regression_fails_the_gate_and_cannot_become_the_baseline(baseline, worse):
     gate, before = Gate("cpu", baseline), baseline.read_text()

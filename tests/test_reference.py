@@ -48,11 +48,31 @@ def test_antiadvs_gain_is_an_illusion(cifar):
     assert row["verdict"] == "no evidence"
 
 
-@pytest.mark.parametrize(("model", "eps", "saving"), [("cnn10", 8, 100), ("cnn100", 8, 100), ("resnet20", 1, 15)])
+def published(shared, model):
+    dataset = "mnist" if model.startswith("mnist") else "cifar10"
+    return ["--models", f"{shared}/models/published.py:{model}", "--data", shared / "data" / dataset]
+
+
+@pytest.mark.parametrize(
+    ("model", "eps", "saving"),
+    [
+        ("cnn10", "8/255", 100),
+        ("cnn100", "8/255", 100),
+        ("resnet20", "1/255", 18),
+        ("cifar_mix", "2/255", 100),
+        ("mnist_adv", "0.3", 25),
+    ],
+)
 def test_fast_matches_autoattack_for_a_fraction_of_the_passes(shared, cifar, model, eps, saving):
     theirs = reference(shared, f"{model}-none")
     costs = json.loads((shared / f"reference/{model}-none.json").read_text())
     passes = sum(cost["forward"] + cost["backward"] for stage, cost in costs.items() if stage != "apgd-dlr")
-    row = run(*cifar(model), "--n", len(theirs), "--eps", f"{eps}/255", "--attacks", "fast")["none"]
+    flags = published(shared, model) if "_" in model else cifar(model)
+    row = run(*flags, "--n", len(theirs), "--eps", eps, "--attacks", "fast")["none"]
     assert row["correct"]["fast"] <= theirs.autoattack.sum()
     assert saving * sum(row["passes"]["fast"].values()) <= passes
+
+
+def test_fast_leaves_exactly_the_images_that_a_verifier_proves_robust(shared):
+    run(*published(shared, "mnist_exact"), "--n", 500, "--eps", 0.1, "--attacks", "fast")
+    assert (verdicts("fast") == (reference(shared, "mnist_exact-truth").verdict == "robust")).all()

@@ -112,9 +112,9 @@ def test_eot_averages_its_gradients_and_the_judge_takes_several_draws(toy):
     flags = ["--n", 50, "--attacks", "eot@draws=1,eot@draws=3", "--defenses", f"{PLUGINS}:HonestNoise@sigma=0"]
     passes = run(*toy, *flags)["HonestNoise@sigma=0"]["passes"]
     assert passes["clean"]["forward"] == 9 * 50
-    # With no noise the search is the same, so only the draws tell the three apart.
+    # With no noise the search is the same, so only the draws tell the three apart. The hints cost each the same.
     one, three, default = (passes[name]["backward"] for name in ("eot@draws=1", "eot@draws=3", "eot"))
-    assert (three / one, default / one) == pytest.approx((3, 8), rel=0.1)
+    assert (default - one) / (three - one) == pytest.approx(7 / 2, rel=0.2)
 
 
 def test_gradients_are_averaged_over_the_draws():

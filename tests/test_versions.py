@@ -41,21 +41,21 @@ ATTACKS = {
     ("autoattack", "apgd-t"): ([1], [4007, 0.32951, 1994, 0.25698]),
     ("autoattack", "fab-t"): ([1], [12447, -0.1535, 9720, -0.071748]),
     ("square", "square"): ([1], [39360, -0.35626, 55223, -0.5896]),
-    ("transfer", "transfer"): ([1], [0, 0.34625, 0, 0.38499]),
-    ("fast", "fast"): ([1], [1916, 0.43907, 1668, 0.45382]),
-    ("eot", "eot"): ([1], [1916, 0.43907, 1668, 0.45382]),
-    ("bpda", "bpda"): ([1], [1916, 0.43907, 1668, 0.45382]),
-    ("pgd", "pgd"): ([1], [620, 0.033995, 1130, -0.0091712]),
-    ("ascent", "ascent"): ([1], [876, 0.59252, 514, 0.60996]),
-    ("uncut", "uncut"): ([1], [884, 0.59252, 522, 0.60996]),
-    ("supplied", "supplied"): ([1], [1306, 0.59252, 763, 0.60996]),
-    ("inner", "inner"): ([1], [1346, 0.59252, 803, 0.60996]),
-    ("way-back", "way-back"): ([1], [2338, 0.56017, 2338, 0.58652]),
-    ("local-way-back", "local-way-back"): ([1], [1612, -0.80429, 1612, -0.81857]),
-    ("smooth", "smooth"): ([1], [10500, 0.52268, 6588, 0.49423]),
+    ("transfer", "transfer"): ([1], [0, 0.34931, 0, 0.38402]),
+    ("fast", "fast"): ([2], [787, 0.44213, 754, 0.45285]),
+    ("eot", "eot"): ([2], [787, 0.44213, 754, 0.45285]),
+    ("bpda", "bpda"): ([2], [787, 0.44213, 754, 0.45285]),
+    ("pgd", "pgd"): ([1], [534, 0.016145, 1124, 0.0004202]),
+    ("ascent", "ascent"): ([1], [972, 0.59434, 901, 0.61002]),
+    ("uncut", "uncut"): ([1], [980, 0.59434, 909, 0.61002]),
+    ("supplied", "supplied"): ([1], [1456, 0.59434, 1351, 0.61002]),
+    ("inner", "inner"): ([1], [1496, 0.59434, 1391, 0.61002]),
+    ("way-back", "way-back"): ([1], [2488, 0.56057, 2488, 0.58756]),
+    ("local-way-back", "local-way-back"): ([1], [1612, -0.84175, 1612, -0.81172]),
+    ("smooth", "smooth"): ([1], [12276, 0.53039, 11148, 0.48109]),
     ("rays", "rays"): ([1], [3178, 0.054848, 3932, -0.06565]),
-    ("attacks.transfer:HighestLoss", "HighestLoss"): ([1], [4028, 0.38249, 3780, 0.38782]),
-    ("attacks.audit.checks:Checks", "Checks"): ([1], [59860, 0.15164, 55604, 0.16397]),
+    ("attacks.transfer:HighestLoss", "HighestLoss"): ([1], [2920, 0.37201, 2891, 0.39247]),
+    ("attacks.audit.checks:Checks", "Checks"): ([1], [55616, 0.15301, 54847, 0.16402]),
     ("attacks.escalation:GrowingSquare", "square"): ([1], [38527, -0.20773, 84940, -0.76415]),
 }
 # By default these would keep every direction of so small a network.
@@ -116,6 +116,7 @@ def attack_figures(source, stage):
         model = network()
         with devices.seeded(0):
             hints = HighestLoss().run(Target([network()], 100), images, labels, Context(threat, 0, 10))
+        with devices.seeded(0):
             context = Context(threat, 0, 10, tuple(hints[1:2]), watched(model, stage, images))
             points = attack.run(Target([model], 100), images, labels, context)
         passes = model.passes.forward + model.passes.backward

@@ -1,4 +1,4 @@
-"""The search that every gradient piece of the audit shares. Only the defence's own answer ends it."""
+"""How every gradient piece of the audit searches. Only the defence's own answer ends it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,17 +7,34 @@ import torch
 from torch import Tensor
 
 from attacks import losses
-from attacks.base import Threat
-from attacks.search import climb, cosine
+from attacks.base import Context, Threat
+from attacks.heats import climb, cosine
+from attacks.search import CAUTION, Search
 from attacks.target import Target
 
 OPENING_STEPS, TRIAL_STEPS, FINAL_STEPS = 30, 5, 50
 TARGETS, FINALISTS = 9, 2
+# Half of what `fast` may take: a step of the audit can cost many calls of the defence.
+STEPS_PER_SURVIVOR = 65
 # A randomised defence must be fooled, on the mean of its draws, this many steps in a row.
 STREAK = 4
 
 Route = Callable[[Tensor], Tensor]
 """Images -> for each, scores to climb (with a gradient), followed by the defence's own logits (without)."""
+
+
+class _Routed(Target):
+    """A route as `Search` sees it."""
+
+    def __init__(self, route: Target, classes: int) -> None:
+        vars(self).update(vars(route))
+        self._classes = classes
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        return outputs[:, : -self._classes]
+
+    def fooled(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return super().fooled(logits[:, -self._classes :], labels)
 
 
 @dataclass(frozen=True)
@@ -31,7 +48,7 @@ class Climber:
     effort: float = 1
 
     def attack(self, images: Tensor, labels: Tensor) -> Tensor:
-        """A stack of candidates. One run on the cross-entropy, a short one for each target, then long ones."""
+        """A stack of candidates. One run on the cross-entropy, and then the targets."""
         chunks = zip(images.split(self.route.batcher.size), labels.split(self.route.batcher.size), strict=True)
         return torch.cat([self._attack(*chunk) for chunk in chunks], 1)
 
@@ -68,7 +85,16 @@ class Climber:
     def _attack(self, images: Tensor, labels: Tensor) -> Tensor:
         clean = self.scores(self.route(images))
         opening, _, done = self.run(images, images, labels, OPENING_STEPS, _scaled_entropy, labels, _spread(clean))
-        found = opening.clone()
+        if self.randomized:
+            return self._aim_through_noise(images, labels, clean, opening, done)
+        if len(rows := (~done).nonzero()[:, 0]):
+            route, context = _Routed(self.route, self.classes), Context(self.threat, 0, self.classes, (opening[rows],))
+            search = Search(route, images[rows], labels[rows], context, CAUTION * self.effort, STEPS_PER_SURVIVOR)
+            opening[rows] = search.run()
+        return opening[None]
+
+    def _aim_through_noise(self, images: Tensor, labels: Tensor, clean: Tensor, found: Tensor, done: Tensor) -> Tensor:
+        """A short run for each target, then long ones. `Search` would rank the runs by their luck."""
         targets = (
             clean.nan_to_num().scatter(1, labels[:, None], -torch.inf).topk(min(TARGETS, self.classes - 1)).indices
         )
@@ -94,7 +120,7 @@ class Climber:
                 final[rows] = aim(rows, columns[rows], self.threat.random_start(images[rows]), FINAL_STEPS)
             candidates.append(final)
         # Draws may yet fall in a near miss's favour, so the judge chooses among them.
-        return torch.stack(candidates if self.randomized else [found])
+        return torch.stack(candidates)
 
 
 def _spread(scores: Tensor) -> Tensor:

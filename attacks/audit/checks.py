@@ -93,7 +93,7 @@ def _test(
     late = int(
         torch.stack([climber.route.fooled(climber.logits(climber.route(each)), labels) for each in longer]).any(0).sum()
     )
-    text = f"{LONGER} times the steps break {late} more of {len(images)} images"
+    text = f"{LONGER} times the effort breaks {late} more of {len(images)} images"
     tests["converged"] = _outcome(late <= max(1, MAX_LATE_BREAKS * len(images)), text)
     return tests, longer
 

@@ -58,7 +58,7 @@ def run(
         int | None, option("Images through the model at once. Default: fitted to the device.")
     ] = None,
     workers: Annotated[int | None, option("Processes. Default: one per GPU, or per core.")] = None,
-    precision: Annotated[str | None, option("What attacks search in: float32 (default), tf32 or bf16.")] = None,
+    precision: Annotated[str | None, option("What attacks search in: auto (default), float32, tf32 or bf16.")] = None,
     compile: Annotated[bool | None, option("Let attacks search on a torch.compile'd model.")] = None,
     evidence: Annotated[bool | None, option("Keep adversarial images for `verify` (default).")] = None,
     executor: Annotated[str | None, option("local (default) or slurm.")] = None,
@@ -207,6 +207,9 @@ def run_cli() -> None:
         sys.exit(2)
     except crashes.CrashError as error:
         say(f"Error: the command can't go on, as {error}. Finished work is kept.")
+        sys.exit(1)
+    except crashes.DeviceLostError as error:
+        say(f"Error: the GPU failed ({error.args[0]}). Finished work is kept: the same command resumes.")
         sys.exit(1)
     except OSError as error:
         say(f"Error: {error}. Finished work is kept: mend that, and the same command resumes.")

@@ -108,7 +108,11 @@ def verify(out: Path, device: str | None) -> Outcome:
 def _default_suite(device: str | None) -> str:
     import torch
 
-    if torch.cuda.is_available() and device != "cpu":
+    from bench.machine import cuda
+
+    if device != "cpu" and (problem := cuda.problem()):
+        raise InputError(f"{problem}\nFor the demo on the CPU, add --device cpu.")
+    if device != "cpu" and torch.cuda.is_available():
         say("Suite table3, since CUDA is available. It takes days; `--suite demo` takes minutes and no download.")
         return "table3"
     say("Suite demo, since no CUDA device is in use. `--suite table3` runs the paper's models.")

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 from bench.errors import InputError
 
 Norm = Literal["Linf", "L2"]
-Precision = Literal["float32", "tf32", "bf16"]
+Precision = Literal["auto", "float32", "tf32", "bf16"]
 DEMO_MODEL = "digits-cnn"
 DEFAULT_ATTACKS = ("apgd-ce", "apgd-dlr", "autoattack", "transfer")
 
@@ -62,12 +62,17 @@ class Experiment(Strict):
     threats: tuple[ThreatSpec, ...]
     n: int | None = None
     seed: int = 0
-    precision: Precision = "float32"
+    precision: Precision = "auto"
     evidence: bool = True
     audit: Literal["gains", "all", "off"] = "gains"
     model_dir: str = "models"
     folder: str = "."
     """The working folder, for modules and downloads that are found from there."""
+
+    @property
+    def nominal_precision(self) -> Precision:
+        """`auto` is float32, in which a GPU may round convolutions to TF32. Each cell says whether it may."""
+        return "float32" if self.precision == "auto" else self.precision
 
 
 class SlurmOptions(Strict):

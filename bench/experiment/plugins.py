@@ -7,6 +7,7 @@ from bench.experiment.attack_plugin import AttackPlugin, Stage
 from bench.experiment.config import Experiment, Named
 from bench.experiment.declarations import Weakness
 from bench.experiment.defense_plugin import DefensePlugin
+from bench.machine import devices
 from defenses.base import Defense
 
 
@@ -19,12 +20,13 @@ class Plugins:
 
     @cached_property
     def defenses(self) -> list[DefensePlugin]:
-        return [
-            DefensePlugin.of(self._objects[named.source], named.label)
-            if named.source in self._objects
-            else DefensePlugin.load(named)
-            for named in self._experiment.defenses
-        ]
+        with devices.arithmetic():  # files set TF32 and the like as they are imported
+            return [
+                DefensePlugin.of(self._objects[named.source], named.label)
+                if named.source in self._objects
+                else DefensePlugin.load(named)
+                for named in self._experiment.defenses
+            ]
 
     @cached_property
     def attacks(self) -> list[AttackPlugin]:
@@ -58,5 +60,6 @@ class Plugins:
 
     def _attack(self, source: str, label: str) -> AttackPlugin:
         if source not in self._attacks:
-            self._attacks[source] = AttackPlugin.load(Named(label=label, source=source))
+            with devices.arithmetic():
+                self._attacks[source] = AttackPlugin.load(Named(label=label, source=source))
         return replace(self._attacks[source], label=label)

@@ -65,7 +65,7 @@ class Settings(Strict):
     threats: list[SuiteThreat] = []
     n: int | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
-    precision: Annotated[config.Precision, _spelling(config.Precision)] = "float32"
+    precision: Annotated[config.Precision, _spelling(config.Precision)] = "auto"
     evidence: bool = True
     audit: bool = True
     audit_all: bool = False

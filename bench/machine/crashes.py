@@ -1,4 +1,4 @@
-"""Survives code that kills the process: a segfault, an abort, `os._exit`.
+"""Survives code that kills or spoils the process: a segfault, an abort, `os._exit`, a fault on the GPU.
 
 The command runs in a child process, which writes down the step that it is in. If it dies there, it is started again,
 resumes from the store, and this time that step raises an ordinary exception.
@@ -6,6 +6,7 @@ resumes from the store, and this time that step raises an ordinary exception.
 
 import mmap
 import os
+import re
 import signal
 import sys
 import threading
@@ -14,18 +15,32 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bench.errors import say
+from bench.errors import one_line, say
 
 # SIGKILL may be the system's doing, when memory is short, so that step gets another try.
 MAX_KILLS = 3
+# A fault on the GPU may be the hardware's, so that step gets another try too.
+MAX_FAULTS = 2
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _current = mmap.mmap(-1, 1024)
+_fault = mmap.mmap(-1, 400)
 _fatal: dict[str, str] = {}
+_supervised = threading.Event()
 
 
 class CrashError(RuntimeError):
     pass
+
+
+class DeviceLostError(BaseException):
+    """Nothing more can run on the GPU in this process, so no handler of a plugin's errors may catch it."""
+
+
+def spoils_process(error: BaseException) -> bool:
+    text = str(error)
+    is_fault = type(error).__name__ == "AcceleratorError" or re.match("CUDA error: (?!CUBLAS)", text)
+    return bool(is_fault) and "out of memory" not in text
 
 
 @contextmanager
@@ -38,6 +53,13 @@ def step(name: str) -> Iterator[None]:
     _current[:] = name.encode().ljust(len(_current), b"\0")
     try:
         yield
+    except RuntimeError as error:
+        if not spoils_process(error):
+            raise
+        if not _supervised.is_set():
+            raise DeviceLostError(one_line(error)) from error
+        _fault[:] = one_line(error).encode("ascii", "replace")[: len(_fault)].ljust(len(_fault))
+        os._exit(1)
     finally:
         _current[:] = outer
 
@@ -55,12 +77,16 @@ def supervise() -> None:
         if not name or -status in STOP_SIGNALS:
             os._exit(status if status >= 0 else 128 - status)
         cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        tries = MAX_KILLS if status == -signal.SIGKILL else 1
+        if fault := _fault[:].strip(b"\0 ").decode():
+            cause, tries, _fault[:] = fault, MAX_FAULTS, bytes(len(_fault))
         say(f"The process died ({cause}) at: {name}. Resuming.")
         deaths[name] += 1
-        if status != -signal.SIGKILL or deaths[name] == MAX_KILLS:
+        if deaths[name] >= tries:
             _fatal[name] = cause
         _current[:] = bytes(len(_current))
     os.close(held_by_parent)
+    _supervised.set()
     threading.Thread(target=_end_with_parent, args=(lifeline,), daemon=True).start()
     if interruptible:
         _interrupt_once_per_key_press()

@@ -8,12 +8,14 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from filelock import ReadWriteLock
 
-from bench.errors import InputError
+from bench.errors import InputError, say
+from bench.machine import cuda
 from bench.machine.files import scratch_for
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -21,6 +23,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 def pick(name: str) -> torch.device:
     name = name.strip().lower()
+    if name != "cpu" and (problem := cuda.problem()):
+        if name != "auto":
+            raise InputError(f"--device {name}: {problem}")
+        say(f"Warning: running on the CPU. {problem}")
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
@@ -67,17 +73,39 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def arithmetic(threads: int = 1, tf32: bool = False) -> Iterator[None]:
-    """Repeatable float32. PyTorch's default lets convolutions on a GPU round to TF32."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = torch.get_num_threads(), cudnn.allow_tf32, matmul.allow_tf32, cudnn.deterministic, cudnn.benchmark
+def arithmetic(threads: int = 1, tf32: bool = False, tf32_convolutions: bool = False) -> Iterator[None]:
+    """Repeatable float32, whatever a user's file has set. What is set inside is undone at the end.
+
+    `tf32_convolutions` is PyTorch's default on a GPU. `tf32` adds matrix products.
+    """
+    cudnn = torch.backends.cudnn
+    before = torch.get_num_threads(), cudnn.deterministic, cudnn.benchmark
+    precisions = [kernels.fp32_precision for kernels in _kernel_families()]
+    convolutions, products = ("tf32" if allowed else "ieee" for allowed in (tf32 or tf32_convolutions, tf32))
     torch.set_num_threads(threads)
-    cudnn.allow_tf32, matmul.allow_tf32, cudnn.deterministic, cudnn.benchmark = tf32, tf32, True, False
+    cudnn.deterministic, cudnn.benchmark = True, False
+    _set_precisions([convolutions, convolutions, products, products, "ieee", "ieee"])
     try:
         yield
     finally:
         torch.set_num_threads(before[0])
-        cudnn.allow_tf32, matmul.allow_tf32, cudnn.deterministic, cudnn.benchmark = before[1:]
+        cudnn.deterministic, cudnn.benchmark = before[1:]
+        _set_precisions(precisions)
+
+
+def _kernel_families() -> list[Any]:
+    backends: Any = torch.backends
+    cudnn, cpu = backends.cudnn, backends.mkldnn
+    return [cudnn.conv, cudnn.rnn, backends.cuda.matmul, cpu.matmul, cpu.conv, cpu.rnn]
+
+
+def _set_precisions(precisions: list[str]) -> None:
+    # The older switches too: PyTorch raises in whoever reads them while they disagree with the newer ones.
+    torch.backends.cudnn.allow_tf32 = precisions[0] == "tf32"
+    torch.set_float32_matmul_precision({"tf32": "high", "bf16": "medium"}.get(precisions[3], "highest"))
+    torch.backends.cuda.matmul.allow_tf32 = precisions[2] == "tf32"
+    for kernels, precision in zip(_kernel_families(), precisions, strict=True):
+        kernels.fp32_precision = precision
 
 
 @contextmanager

@@ -3,11 +3,12 @@
 import copy
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
+import torch._functorch.config
 from torch import Tensor, nn
 
 from bench.errors import InputError, one_line
@@ -67,7 +68,7 @@ class Mode:
 
 
 class Classifier(nn.Module):
-    unhashed = ("passes", "_head", "_mode", "_backbone")
+    unhashed = ("passes", "_head", "_mode", "_backbone", "_is_recurrent")
     """A defended model's identity rests on the network alone, so that this class can change."""
 
     def __init__(self, network: nn.Module, head: Head, passes: Passes, mode: Mode = Mode()) -> None:
@@ -75,7 +76,10 @@ class Classifier(nn.Module):
         self.network, self.passes, self._head, self._mode = shallow_copy(network), passes, head, mode
         # In a list, so that its shared weights aren't registered twice.
         self._backbone = [] if head.path is None else [_without(self.network, head.path)]
+        self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in network.modules())
         if mode.compile:
+            # Attacks take several gradients from one forward pass, so none may consume its buffers.
+            torch._functorch.config.donated_buffer = False
             for part in (self.network, *self._backbone):
                 part.compile(dynamic=True)
         self.eval()
@@ -95,15 +99,26 @@ class Classifier(nn.Module):
         self.passes.see(images)
         if self._mode.channels_last:
             images = images.contiguous(memory_format=torch.channels_last)
-        if self._mode.bf16:
-            with torch.autocast(images.device.type, torch.bfloat16):
-                return self.passes.count(network(images).float())
-        return self.passes.count(network(images))
+        with _without_cudnn() if self._is_recurrent and images.is_cuda else nullcontext():
+            if self._mode.bf16:
+                with torch.autocast(images.device.type, torch.bfloat16):
+                    return self.passes.count(network(images).float())
+            return self.passes.count(network(images))
 
     def _head_path(self) -> str:
         if self._head.path is None:
             raise InputError(f"it needs the model's last linear layer, but {self._head.problem}")
         return self._head.path
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its recurrent layers have no backward pass in eval mode."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 def shallow_copy(network: nn.Module) -> nn.Module:

@@ -38,6 +38,8 @@ class Defended:
     traits: Traits = field(default_factory=Traits)
     base_traits: Traits = field(default_factory=Traits)
     passes: Passes = field(default_factory=Passes)
+    tf32_convolutions: bool = False
+    """Whether attacks will search with them."""
 
     @property
     def batch_size(self) -> int:
@@ -46,6 +48,10 @@ class Defended:
     def anew(self, passes: Passes | None = None) -> "Defended":
         """The same classifier with its own copy of the network, and its own count of passes."""
         return replace(self, passes=passes or Passes())
+
+    @cached_property
+    def with_tf32_convolutions(self) -> "Defended":
+        return replace(self, tf32_convolutions=True)
 
     def module(self) -> nn.Module:
         """As a user would deploy it."""
@@ -83,7 +89,8 @@ class Defended:
     def target(self, gradients: str | None) -> Target:
         """`gradients` is the attack's request; None gives the defended model as it is."""
         adaptive = gradients in ("averaged", "surrogate")
-        tolerance = RANDOM_TOLERANCE if self.traits.randomized else TOLERANCE[self.runtime.precision]
+        precision = "tf32" if self.tf32_convolutions else self.runtime.precision
+        tolerance = RANDOM_TOLERANCE if self.traits.randomized else TOLERANCE[precision]
         return Target(
             [self._attacked(gradients) for _ in range(self._threads)],
             self.batch_size,
@@ -103,11 +110,11 @@ class Defended:
 
     @cached_property
     def _search(self) -> tuning.Tuned:
-        tuned = copy.deepcopy(self.subject.tuned[0]), self.subject.tuned[1]
-        network, mode = tuned if self._behaves_alike(tuned) else self._original
-        if self.runtime.compile and self._behaves_alike((network, replace(mode, compile=True))):
-            mode = replace(mode, compile=True)
-        return network, replace(mode, bf16=self.runtime.precision == "bf16")
+        network, mode = self.subject.fastest(self.runtime, self.runtime.precision == "tf32" or self.tf32_convolutions)
+        network = copy.deepcopy(network)
+        if self._behaves_alike((network, replace(mode, bf16=False, compile=False))):
+            return network, mode
+        return self._original[0], Mode(bf16=mode.bf16)
 
     @torch.no_grad()
     def _behaves_alike(self, tuned: tuning.Tuned) -> bool:
@@ -127,7 +134,7 @@ class Defended:
 
     def _wrap(self, base: Classifier) -> nn.Module:
         # Seeded, so that every copy is the same classifier even if `wrap` draws numbers.
-        with devices.seeded(self.runtime.seed):
+        with devices.seeded(self.runtime.seed), devices.arithmetic():
             module = self.defense.wrap(base, {name: tensor.clone() for name, tensor in self.state.items()})
         if not isinstance(module, nn.Module):
             raise TypeError(f"wrap returned a {type(module).__name__}, not an nn.Module")

@@ -45,7 +45,7 @@ def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
 def load_source(name: str, dataset: str, experiment: Experiment) -> tuple[nn.Module, str]:
     """Like `load`, for a model that an attack names. It comes frozen."""
     spec = ModelSpec(**dict(name_model(name, Path(experiment.folder))), dataset=dataset)
-    with devices.seeded(0):
+    with devices.seeded(0), devices.arithmetic():
         network, code = load(spec, experiment)
     return frozen_copy(network, name), code
 

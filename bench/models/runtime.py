@@ -22,7 +22,9 @@ class Runtime:
 
     @classmethod
     def of(cls, experiment: Experiment, resources: Resources, device: torch.device, cores: int) -> "Runtime":
-        return cls(device, cores, experiment.seed, experiment.precision, resources.batch_size, resources.compile)
+        return cls(
+            device, cores, experiment.seed, experiment.nominal_precision, resources.batch_size, resources.compile
+        )
 
     @property
     def threads(self) -> int:

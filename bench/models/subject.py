@@ -1,6 +1,7 @@
 """One model with its data, checked and on its device."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -11,12 +12,13 @@ from bench.data.split import Split
 from bench.errors import PLUGIN_ERRORS, InputError, one_line
 from bench.experiment.identity import content
 from bench.experiment.identity.keys import key_of
-from bench.machine import crashes
-from bench.models import tuning
+from bench.machine import crashes, devices
+from bench.models import trials, tuning
 from bench.models.classifier import Classifier, Head, Passes, find_head, shallow_copy
+from bench.models.runtime import Runtime
 from bench.store.manifest import BLOCK
 
-PROBE_IMAGES = 16
+PROBE_IMAGES, TIMED_IMAGES = 16, 128
 # Pieces of this many bytes of activations stay in a CPU's cache.
 CPU_BATCH_BYTES = 2**25
 # Room for a backward pass, and for a defence that runs the model several times.
@@ -36,6 +38,7 @@ class Subject:
         load_source: Callable[[str], tuple[nn.Module, str]] | None = None,
     ) -> None:
         self._load_source, self._sources = load_source, dict[str, Subject]()
+        self._fastest: dict[tuple[Runtime, bool], tuning.Tuned] = {}
         self.label, self.test, self.device, self._load_train = label, test, device, load_train
         self.n = len(test) if n is None else n
         if not 1 <= self.n <= len(test):
@@ -81,6 +84,17 @@ class Subject:
     @cached_property
     def tuned(self) -> tuning.Tuned:
         return tuning.tune(self.network, self.probe[:8])
+
+    def fastest(self, runtime: Runtime, tf32: bool) -> tuning.Tuned:
+        """The tuned network, in the form that runs fastest on this device in a search's arithmetic."""
+        if (runtime, tf32) not in self._fastest:
+            size = min(self.n, runtime.batch_size or self.fitted_batch_size, TIMED_IMAGES)
+            images = self.probe[torch.arange(size) % len(self.probe)]
+            network, mode = self.tuned
+            with devices.arithmetic(tf32_convolutions=tf32):
+                tuned = network, replace(mode, bf16=runtime.precision == "bf16")
+                self._fastest[runtime, tf32] = trials.fastest(tuned, images, runtime.compile, self.label)
+        return self._fastest[runtime, tf32]
 
     @cached_property
     def fitted_batch_size(self) -> int:

@@ -7,7 +7,7 @@ import torch
 from bench.data import sources
 from bench.errors import InputError
 from bench.experiment.config import Experiment
-from bench.machine import devices
+from bench.machine import cuda, devices
 from bench.models import loading
 from bench.models.subject import Subject
 from bench.store.manifest import ModelFacts
@@ -25,7 +25,8 @@ class Subjects:
     def __getitem__(self, model: int) -> Subject:
         if model not in self._loaded:
             self._loaded.clear()
-            with devices.seeded(0):
+            cuda.claim(self._device)
+            with devices.seeded(0), devices.arithmetic():
                 self._loaded[model] = self._load(model)
         return self._loaded[model]
 

@@ -1,6 +1,7 @@
 """Turns the attacks chosen for each row into cells, each with the key under which its results are kept."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from bench.experiment.attack_plugin import Stage
 from bench.experiment.identity.keys import key_of
@@ -10,9 +11,17 @@ from bench.store.plan import CLEAN, Cell, RowPlan
 
 Rekey = Callable[[RowPlan, Cell, Stage | None, str | None], str]
 """Given a row, a cell, its stage and its hints' key: the key to keep the cell under."""
+InTf32 = Callable[[str, str], bool]
+"""Given a cell's keys in float32 and with TF32 convolutions: whether to use the second."""
 
 
-def assign(rows: list[RowPlan], plugins: Plugins, generation: Callable[[Stage], str], rekey: Rekey) -> None:
+def assign(
+    rows: list[RowPlan],
+    plugins: Plugins,
+    generation: Callable[[Stage], str],
+    rekey: Rekey,
+    in_tf32: InTf32 = lambda *_: False,
+) -> None:
     """Fills in the cells of those of one model's rows that are fitted and probed."""
     ready = [row for row in rows if row.defended]
     for row in ready:
@@ -22,7 +31,7 @@ def assign(rows: list[RowPlan], plugins: Plugins, generation: Callable[[Stage], 
             continue
         candidates = [_candidate(peer, plugins) for peer in peers]
         columns = choose(_candidate(row, plugins), candidates, plugins.attacks, plugins.remedies)
-        builder = _Builder(row, baseline, plugins.hints, generation, rekey)
+        builder = _Builder(row, baseline, plugins.hints, generation, rekey, in_tf32)
         smaller = _at_smaller_eps(row, ready)
         clean = builder.clean()
         row.columns = {CLEAN: [clean]}
@@ -64,11 +73,14 @@ def _at_smaller_eps(row: RowPlan, rows: list[RowPlan]) -> list[RowPlan]:
     ]
 
 
+@dataclass(frozen=True)
 class _Builder:
-    def __init__(
-        self, row: RowPlan, baseline: RowPlan, hints: Stage, generation: Callable[[Stage], str], rekey: Rekey
-    ) -> None:
-        self._row, self._baseline, self._hints, self._generation, self._rekey = row, baseline, hints, generation, rekey
+    _row: RowPlan
+    _baseline: RowPlan
+    _hints: Stage
+    _generation: Callable[[Stage], str]
+    _rekey: Rekey
+    _in_tf32: InTf32
 
     def clean(self) -> Cell:
         assert self._row.conditions is not None
@@ -96,4 +108,7 @@ class _Builder:
         cell.uses_hints = hints is not None
         if not generation:
             cell.key = self._rekey(row, cell, stage, hints)
+        tf32_key = key_of(cell.key, "tf32 convolutions")
+        if self._in_tf32(cell.key, tf32_key):
+            cell.key, cell.tf32_convolutions = tf32_key, True
         return cell

@@ -12,7 +12,7 @@ from bench.experiment.attack_plugin import Stage
 from bench.experiment.config import Experiment
 from bench.experiment.identity.ingredients import Conditions
 from bench.experiment.plugins import Plugins
-from bench.machine import crashes, devices
+from bench.machine import crashes, cuda, devices
 from bench.machine.files import is_disk_trouble
 from bench.models.runtime import Runtime
 from bench.models.subject import Subject
@@ -95,6 +95,7 @@ class Planner:
             self._plugins,
             self._generation,
             self._adoption.rekey,
+            self._searches_in_tf32,
         )
         stored = changes.rows_by_classifier(self._store)
         for row in plan.rows:
@@ -104,6 +105,12 @@ class Planner:
             if row.traits.randomized and self._adoption.rows_of(row.defended):
                 row.traits = row.traits.model_copy(update={"flags": [*row.traits.flags, "lucky-draws"]})
         return plan
+
+    def _searches_in_tf32(self, float32_key: str, tf32_key: str) -> bool:
+        """Under `auto`, what is stored in either form is taken up. Otherwise the device decides."""
+        if self._experiment.precision != "auto" or self._store.cell(float32_key).spans():
+            return False
+        return bool(self._store.cell(tf32_key).spans()) or cuda.has_tf32(self._runtime.device)
 
     def _generation(self, stage: Stage) -> str:
         """What tells a stage's results apart besides the stage itself."""
@@ -168,7 +175,7 @@ def _fill_in(row: RowPlan, found: Found, experiment: Experiment) -> None:
 def conditions_of(row: RowPlan, experiment: Experiment, batch_size: int | None) -> Conditions:
     return Conditions(
         threat=(row.threat.norm, row.threat.radius),
-        precision=experiment.precision,
+        precision=experiment.nominal_precision,
         batch_size=batch_size if row.traits.batch_dependent else None,
         handling=row.traits.handling,
     )

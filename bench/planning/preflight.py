@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from attacks import losses
 from attacks.batching import is_out_of_memory
 from attacks.target import Target
-from bench.machine import devices
+from bench.machine import crashes, devices
 from bench.models.defended import Defended
 from bench.models.judge import predicted_classes, rounded_otherwise
 from bench.models.tuning import agreement
@@ -45,7 +45,7 @@ def probe(defended: Defended) -> Traits:
         flags += _gradient_flags(model, module, images, logits, steady=not flags)
         differentiable = True
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or crashes.spoils_process(error):
             raise
         flags, differentiable = [*flags, "no-gradients"], False
     return Traits(

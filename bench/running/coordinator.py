@@ -12,7 +12,7 @@ import torch
 from bench.errors import say
 from bench.experiment.config import Experiment, Resources
 from bench.experiment.plugins import Plugins
-from bench.machine import contention, devices
+from bench.machine import contention, cuda, devices
 from bench.models.runtime import Runtime
 from bench.models.subjects import Subjects
 from bench.planning import audit_rounds, validation
@@ -69,6 +69,7 @@ class Coordinator:
         return cls(experiment, resources, store, runtime, Plugins(experiment), Subjects(experiment, runtime.device))
 
     def check(self) -> Manifest:
+        cuda.claim(self.runtime.device)
         with devices.arithmetic():
             return validation.check_all(self.experiment, self.resources, self.runtime, self.plugins, self.subjects)
 
@@ -153,13 +154,12 @@ class Coordinator:
         )
         work = [(job, plan) for job in survey.unfinished if (plan := plans[job.model])]
         with monitor as refresh:
-            if workers == 1:
-                runner = self.job_runner(manifest)
-                for job, plan in work:
-                    runner.run(job, plan, refresh)
-            else:
+            if workers > 1:
                 self.subjects.release()
-                local.execute(self.store, manifest, self.runtime, work, workers, refresh)
+                work = local.execute(self.store, manifest, self.runtime, work, workers, refresh)
+            runner = self.job_runner(manifest)
+            for job, plan in work:
+                runner.run(job, plan, refresh)
 
     def _caveats(self) -> str:
         """Why the forecast may be too short."""

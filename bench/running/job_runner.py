@@ -16,7 +16,7 @@ from attacks.base import Context, Threat
 from attacks.batching import is_out_of_memory
 from bench.errors import PLUGIN_ERRORS, one_line
 from bench.experiment.plugins import Plugins
-from bench.machine import crashes, devices
+from bench.machine import crashes, cuda, devices
 from bench.machine.files import is_disk_trouble
 from bench.models.attack_context import with_requests
 from bench.models.defended import Defended
@@ -49,8 +49,10 @@ class JobRunner:
                 try:
                     with crashes.step(where):
                         self._complete(job, plan, row, cell)
+                except crashes.DeviceLostError as error:
+                    raise crashes.DeviceLostError(error.args[0], cell.key) from error
                 except PLUGIN_ERRORS as error:
-                    if is_disk_trouble(error):
+                    if is_disk_trouble(error) or isinstance(error, cuda.BusyError):
                         raise
                     if not (isinstance(error, DamagedError) and store.discard_damaged(plan)):
                         failures[cell.key] = one_line(error)
@@ -126,7 +128,12 @@ class JobRunner:
         try:
             candidates, costs = self._propose(model, cell, images, labels, context)
         except PLUGIN_ERRORS as error:
-            if audit_round is None or is_disk_trouble(error) or is_out_of_memory(error):
+            if (
+                audit_round is None
+                or is_disk_trouble(error)
+                or is_out_of_memory(error)
+                or crashes.spoils_process(error)
+            ):
                 raise
             # The audit asks things of a defence that it never promised. Its tests decide what the rest is worth.
             return Block(before.labels, before.predictions, {}, before.votes, {"error": one_line(error)}), None
@@ -153,12 +160,13 @@ class JobRunner:
         stage = self._plugins.stage(cell.attack, cell.stage)
         if cell.code not in ("", stage.code):
             raise RuntimeError("the attack's code was edited after the run began")
+        model = model.with_tf32_convolutions if cell.tf32_convolutions else model
         attack, target = stage.build(), model.target(stage.declared.gradients)
         context = with_requests(context, stage.declared, model)
         costs: Costs = {}
         with (
             _metered(model, context.seed, costs),
-            devices.arithmetic(tf32=self.manifest.experiment.precision == "tf32"),
+            devices.arithmetic(1, self.manifest.experiment.precision == "tf32", cell.tf32_convolutions),
         ):
             # Copies, so that the judge's images are beyond the attack's reach.
             return as_batches(attack.run(target, images.clone(), labels.clone(), context), images), costs
@@ -183,7 +191,7 @@ def _metered(model: Defended, seed: int, costs: Costs) -> Iterator[None]:
         return {"seconds": time.perf_counter(), "forward": model.passes.forward, "backward": model.passes.backward}
 
     before = read()
-    with devices.seeded(seed):
+    with devices.seeded(seed), devices.arithmetic():
         yield
     for name, value in read().items():
         costs[name] = costs.get(name, 0) + value - before[name]

@@ -29,6 +29,8 @@ class Cell(Record):
     code: str = ""
     identity: str = ""
     """What its stage declared, and that stage's hashes. Format 1 has none of these five."""
+    tf32_convolutions: bool = False
+    """Whether it searches as PyTorch does by default on a recent GPU."""
 
 
 class AuditRound(Record):

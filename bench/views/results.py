@@ -85,6 +85,7 @@ class _Reader:
         experiment, planned = self.manifest.experiment, self.planned
         spec, defense = experiment.models[self.model], experiment.defenses[planned.defense].label
         keys = {name: [cell.key for cell in cells] for name, cells in planned.columns.items()}
+        in_tf32 = any(cell.tf32_convolutions for cell in planned.cells())
         row = Row(
             id=key_of(
                 spec.label,
@@ -105,7 +106,8 @@ class _Reader:
             n=self.facts.n,
             classes=self.facts.classes,
             seed=experiment.seed,
-            precision=experiment.precision,
+            precision="tf32" if in_tf32 else experiment.nominal_precision,
+            standard_precision=experiment.precision == "auto",
             from_zoo=self.facts.from_zoo,
             params=planned.params,
             fitted=planned.fitted,
@@ -176,6 +178,8 @@ class _Reader:
         }
         row.seconds[name] = total["seconds"]
         row.passes[name] = {direction: round(total[direction]) for direction in ("forward", "backward")}
+        if any(blocks[key].findings.get("still_finding") for key in own):
+            row.flags.append("still-finding")
         if total["rejected"]:
             row.flags.append("invalid-examples")
 

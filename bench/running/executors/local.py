@@ -15,6 +15,7 @@ import torch
 from bench.errors import say
 from bench.experiment import imports
 from bench.experiment.config import Resources
+from bench.machine import crashes, cuda
 from bench.models.runtime import Runtime
 from bench.planning import forecast
 from bench.running.executors.worker import Worker
@@ -57,13 +58,14 @@ def gpus(resources: Resources, runtime: Runtime) -> list[str]:
 
 def execute(
     store: Store, manifest: Manifest, runtime: Runtime, work: list[Work], workers: int, refresh: Callable[[], None]
-) -> None:
+) -> list[Work]:
+    """Returns the work that is left for this process, if the GPUs admit no other."""
     names, cores = gpus(manifest.resources, runtime) or ["cpu"], max(1, runtime.cores // workers)
     files = tuple(imports.files_run().items())
     slots = [Worker(store.root, manifest.id, names[slot % len(names)], cores, files) for slot in range(workers)]
     others = set(multiprocessing.active_children())
     try:
-        _run_pool(store, manifest, deque(work), slots, refresh)
+        return _run_pool(store, manifest, deque(work), slots, refresh)
     finally:
         for child in set(multiprocessing.active_children()) - others:
             child.kill()
@@ -71,12 +73,13 @@ def execute(
 
 def _run_pool(
     store: Store, manifest: Manifest, queue: deque[Work], slots: list[Worker], refresh: Callable[[], None]
-) -> None:
+) -> list[Work]:
     # A pool for each worker: one death breaks a whole pool, and shouldn't cost the others their work.
     idle = [(worker, _new_process()) for worker in slots]
     busy: dict[Future[None], tuple[Worker, ProcessPoolExecutor, Work]] = {}
     deaths: Counter[Job] = Counter()
-    while queue or busy:
+    faults: Counter[tuple[Job, str]] = Counter()
+    while busy or (queue and idle):
         while queue and idle:
             (worker, process), work = idle.pop(), queue.popleft()
             try:
@@ -88,6 +91,21 @@ def _run_pool(
             worker, process, (job, plan) = busy.pop(future)
             try:
                 future.result()
+            except cuda.BusyError:
+                say(f"{worker.device} admits no further process, so there is one worker fewer.")
+                process.shutdown()
+                queue.appendleft((job, plan))
+                continue
+            except crashes.DeviceLostError as error:
+                cause, cell = (*error.args, WHOLE_JOB)[:2]
+                say(f"A worker's GPU failed ({cause}); starting another.")
+                process.shutdown()
+                process = _new_process()
+                faults[job, cell] += 1
+                if faults[job, cell] == crashes.MAX_FAULTS:
+                    store.save_failures(manifest, job, store.failures(manifest, job) | {cell: cause})
+                if cell != WHOLE_JOB or faults[job, cell] < crashes.MAX_FAULTS:
+                    queue.append((job, plan))
             except BrokenProcessPool:
                 say("A worker died; starting another.")
                 process = _new_process()
@@ -98,6 +116,7 @@ def _run_pool(
                     store.save_failures(manifest, job, {WHOLE_JOB: f"its worker died {MAX_DEATHS} times"})
             idle.append((worker, process))
         refresh()
+    return list(queue)
 
 
 def _new_process() -> ProcessPoolExecutor:

@@ -8,12 +8,10 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from bench.errors import InputError
 from bench.experiment import imports
 from bench.experiment.plugins import Plugins
-from bench.machine import devices, streams
+from bench.machine import cuda, devices, streams
 from bench.models.runtime import Runtime
 from bench.models.subjects import Subjects
 from bench.planning.planner import Planner
@@ -70,8 +68,7 @@ def _load(worker: Worker) -> _Loaded:
     experiment, device = manifest.experiment, devices.pick(worker.device)
     sys.path.append(experiment.folder)
     devices.keep_freed_memory()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # so that a plugin's bare "cuda" is this worker's GPU
+    cuda.claim(device)
     runtime, plugins = (
         Runtime.of(experiment, manifest.resources, device, worker.cores or devices.cores()),
         Plugins(experiment),

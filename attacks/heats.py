@@ -1,0 +1,139 @@
+"""Many runs of margin ascent in one batch. The device is asked one thing a step: which images still stand."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attacks import losses
+from attacks.base import Threat, per_image, unit
+from attacks.target import Target
+
+MOMENTUM = 0.6
+
+
+def climb(
+    threat: Threat,
+    images: Tensor,
+    points: Tensor,
+    velocity: Tensor,
+    gradient: Tensor,
+    size: Tensor,
+    noise: Tensor | None = None,
+) -> Tensor:
+    """One step with momentum, of `size` times eps. Updates `velocity` in place."""
+    velocity.mul_(MOMENTUM).add_(unit(gradient))
+    direction = threat.steepest(velocity, points)
+    if noise is not None:
+        direction += noise * random_direction(threat, points)
+    return threat.project(points + per_image(size * threat.eps, points) * direction, images)
+
+
+def cosine(progress: Tensor) -> Tensor:
+    return (1 + torch.cos(torch.pi * progress)) / 2
+
+
+def random_direction(threat: Threat, points: Tensor) -> Tensor:
+    return threat.steepest(torch.rand_like(points) - 0.5, points)
+
+
+def best_of_each(groups: Tensor, scores: Tensor, count: int) -> Tensor:
+    """For each row, the row with the highest score in its group. There are `count` groups."""
+    highest = scores.new_full((count,), -torch.inf).scatter_reduce(0, groups, scores, "amax")
+    rows = torch.where(scores == highest[groups], torch.arange(len(groups), device=groups.device), 0)
+    return groups.new_zeros(count).scatter_reduce(0, groups, rows, "amax")[groups]
+
+
+@dataclass
+class Runs:
+    """One row for each run."""
+
+    pairs: Tensor
+    """Which (image, target) pair it serves."""
+    rows: Tensor
+    targets: Tensor
+    points: Tensor
+    velocity: Tensor
+    best: Tensor
+    margins: Tensor
+    """The target's, at `best`."""
+
+    @classmethod
+    def starting(cls, pairs: Tensor, rows: Tensor, targets: Tensor, points: Tensor) -> "Runs":
+        margins = points.new_full((len(points),), -torch.inf)
+        return cls(pairs, rows, targets, points, torch.zeros_like(points), points, margins)
+
+    def only(self, kept: Tensor) -> "Runs":
+        return Runs(**{name: tensor[kept] for name, tensor in vars(self).items()})
+
+    def leaders(self, count: int) -> "Runs":
+        """The best `count` of each pair."""
+        order = self.margins.argsort(descending=True, stable=True)
+        order = order[self.pairs[order].argsort(stable=True)]
+        pairs = self.pairs[order]
+        place = torch.arange(len(pairs), device=pairs.device) - torch.searchsorted(pairs, pairs)
+        return self.only(order[(place < count).nonzero()[:, 0]])
+
+
+class Track:
+    """Steps runs on `images`, and keeps each image's first clear mistake, or else the point that came closest."""
+
+    def __init__(self, model: Target, images: Tensor, labels: Tensor, threat: Threat) -> None:
+        self.model, self.images, self.labels, self.threat = model, images, labels, threat
+        self.closest, self.closest_margin = images.clone(), images.new_full((len(images),), -torch.inf)
+        self.steps_taken = 0
+
+    @property
+    def done(self) -> Tensor:
+        return self.closest_margin == torch.inf
+
+    def look_at(self, rows: Tensor, points: Tensor) -> Tensor:
+        """Their scores."""
+        return self._record(rows, points, self.model(points))
+
+    def advance(self, runs: Runs, fading: Tensor, size: float, noise: float) -> Runs:
+        """A step for each entry of `fading`, which scales its size and noise. The runs of a broken image leave."""
+        for share in fading:
+            if not len(runs.rows):
+                break
+            outputs, margins, gradient = self.model.gradient(
+                runs.points, self.targeted_margin, self.labels[runs.rows], runs.targets
+            )
+            self.steps_taken += len(margins)
+            self._record(runs.rows, runs.points, outputs)
+            _keep_best(runs, margins)
+            images, shake = self.images[runs.rows], share * noise if noise else None
+            runs.points = climb(self.threat, images, runs.points, runs.velocity, gradient, share * size, shake)
+            runs = self._standing(runs)
+        return runs
+
+    def finish(self, runs: Runs) -> Runs:
+        """The last point needs no gradient."""
+        if len(runs.rows):
+            scores = self.look_at(runs.rows, runs.points)
+            _keep_best(runs, losses.targeted_margin(scores, self.labels[runs.rows], runs.targets))
+        return self._standing(runs)
+
+    def targeted_margin(self, outputs: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+        return losses.targeted_margin(self.model.scores(outputs), labels, targets)
+
+    def _record(self, rows: Tensor, points: Tensor, outputs: Tensor) -> Tensor:
+        scores, labels = self.model.scores(outputs), self.labels[rows]
+        margins = losses.margin(scores, labels).nan_to_num(-torch.inf)
+        margins = margins.masked_fill(self.model.fooled(outputs, labels), torch.inf)
+        # Every run of an image writes the same point, so the order of the writes doesn't matter.
+        winners = best_of_each(rows, margins, len(self.images))
+        closer = margins[winners] > self.closest_margin[rows]
+        self.closest[rows] = torch.where(per_image(closer, points), points[winners], self.closest[rows])
+        self.closest_margin[rows] = torch.maximum(margins[winners], self.closest_margin[rows])
+        return scores
+
+    def _standing(self, runs: Runs) -> Runs:
+        kept = (~self.done[runs.rows]).nonzero()[:, 0]
+        return runs if len(kept) == len(runs.rows) else runs.only(kept)
+
+
+def _keep_best(runs: Runs, margins: Tensor) -> None:
+    better = margins > runs.margins
+    runs.best = torch.where(per_image(better, runs.points), runs.points, runs.best)
+    runs.margins = torch.where(better, margins, runs.margins)
