@@ -10,6 +10,8 @@ from attacks.base import Threat, per_image, unit
 from attacks.target import Target
 
 MOMENTUM = 0.6
+# A widened ball is back at eps when the step has faded to this share.
+NARROW_FROM = 0.35
 
 
 def climb(
@@ -19,12 +21,12 @@ def climb(
     velocity: Tensor,
     gradient: Tensor,
     size: Tensor,
-    noise: Tensor | None = None,
+    noise: float = 0,
 ) -> Tensor:
     """One step with momentum, of `size` times eps. Updates `velocity` in place."""
     velocity.mul_(MOMENTUM).add_(unit(gradient))
     direction = threat.steepest(velocity, points)
-    if noise is not None:
+    if noise:
         direction += noise * random_direction(threat, points)
     return threat.project(points + per_image(size * threat.eps, points) * direction, images)
 
@@ -57,11 +59,13 @@ class Runs:
     best: Tensor
     margins: Tensor
     """The target's, at `best`."""
+    counts: Tensor
+    """In a widened ball, whether `best` lies within eps. Until then it is only the latest point."""
 
     @classmethod
     def starting(cls, pairs: Tensor, rows: Tensor, targets: Tensor, points: Tensor) -> "Runs":
         margins = points.new_full((len(points),), -torch.inf)
-        return cls(pairs, rows, targets, points, torch.zeros_like(points), points, margins)
+        return cls(pairs, rows, targets, points, torch.zeros_like(points), points, margins, margins > 0)
 
     def only(self, kept: Tensor) -> "Runs":
         return Runs(**{name: tensor[kept] for name, tensor in vars(self).items()})
@@ -91,7 +95,7 @@ class Track:
         """Their scores."""
         return self._record(rows, points, self.model(points))
 
-    def advance(self, runs: Runs, fading: Tensor, size: float, noise: float) -> Runs:
+    def advance(self, runs: Runs, fading: list[float], size: float, noise: float) -> Runs:
         """A step for each entry of `fading`, which scales its size and noise. The runs of a broken image leave."""
         for share in fading:
             if not len(runs.rows):
@@ -100,10 +104,14 @@ class Track:
                 runs.points, self.targeted_margin, self.labels[runs.rows], runs.targets
             )
             self.steps_taken += len(margins)
-            self._record(runs.rows, runs.points, outputs)
-            _keep_best(runs, margins)
-            images, shake = self.images[runs.rows], share * noise if noise else None
-            runs.points = climb(self.threat, images, runs.points, runs.velocity, gradient, share * size, shake)
+            images, threat, inside = self.images[runs.rows], self.threat, None
+            if noise and threat.geometry.widening > 1:
+                extra = (threat.geometry.widening - 1) * max(0, share - NARROW_FROM) / (1 - NARROW_FROM)
+                threat, inside = Threat(threat.norm, threat.eps * (1 + extra)), threat.admits(runs.points, images)
+            self._record(runs.rows, runs.points, outputs, inside)
+            _keep_best(runs, margins, inside)
+            step, shake = images.new_full((1,), share * size), share * noise if inside is None else 0
+            runs.points = climb(threat, images, runs.points, runs.velocity, gradient, step, shake)
             runs = self._standing(runs)
         return runs
 
@@ -117,10 +125,12 @@ class Track:
     def targeted_margin(self, outputs: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
         return losses.targeted_margin(self.model.scores(outputs), labels, targets)
 
-    def _record(self, rows: Tensor, points: Tensor, outputs: Tensor) -> Tensor:
+    def _record(self, rows: Tensor, points: Tensor, outputs: Tensor, inside: Tensor | None = None) -> Tensor:
         scores, labels = self.model.scores(outputs), self.labels[rows]
         margins = losses.margin(scores, labels).nan_to_num(-torch.inf)
         margins = margins.masked_fill(self.model.fooled(outputs, labels), torch.inf)
+        if inside is not None:
+            margins = margins.masked_fill(~inside, -torch.inf)
         # Every run of an image writes the same point, so the order of the writes doesn't matter.
         winners = best_of_each(rows, margins, len(self.images))
         closer = margins[winners] > self.closest_margin[rows]
@@ -133,7 +143,9 @@ class Track:
         return runs if len(kept) == len(runs.rows) else runs.only(kept)
 
 
-def _keep_best(runs: Runs, margins: Tensor) -> None:
+def _keep_best(runs: Runs, margins: Tensor, inside: Tensor | None = None) -> None:
     better = margins > runs.margins
+    if inside is not None:
+        better, runs.counts = better | ~(inside & runs.counts), inside
     runs.best = torch.where(per_image(better, runs.points), runs.points, runs.best)
     runs.margins = torch.where(better, margins, runs.margins)

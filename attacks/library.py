@@ -4,26 +4,40 @@ The library's driver is left out: its checks keep global state, and it can't res
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attacks.base import Attack, Context
-from attacks.loops.apgd import DLR_MIN_CLASSES, Apgd, TargetedApgd
+from attacks.loops.apgd import DLR_MIN_CLASSES, Apgd, L1Apgd, TargetedApgd, TargetedL1Apgd
 from attacks.loops.fab import Fab
-from attacks.loops.square import L2Square, LinfSquare
+from attacks.loops.square import L1Square, L2Square, LinfSquare
 from attacks.target import Target
 
 MAX_TARGETS = 9
-_SQUARES = {"Linf": LinfSquare, "L2": L2Square}
+
+
+class _Protocol(NamedTuple):
+    apgd: type[Any]
+    targeted_apgd: type[Any]
+    square: type[Any]
+    apgd_runs: int = 1
+    apgd_targets: int = MAX_TARGETS
+
+
+_PROTOCOLS = {
+    "Linf": _Protocol(Apgd, TargetedApgd, LinfSquare),
+    "L2": _Protocol(Apgd, TargetedApgd, L2Square),
+    "L1": _Protocol(L1Apgd, TargetedL1Apgd, L1Square, apgd_runs=5, apgd_targets=5),
+}
 
 
 @dataclass(frozen=True)
 class _UntargetedApgd:
     steps: int = 100
     restarts: int = 1
-    """Runs in all, each on the images that the last one left."""
+    """Runs in all, each on the images that the last one left. In L1, each counts as the standard five."""
 
     relies_on: ClassVar = "gradients"
     cost: ClassVar = (102, 101)
@@ -35,8 +49,9 @@ class _UntargetedApgd:
         object.__setattr__(self, "cost", (self.restarts * (self.steps + 2), self.restarts * (self.steps + 1)))
 
     def _run(self, loss: str, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        settings = _settings(context, images) | {"n_restarts": self.restarts}
-        return _perturb(Apgd(model, self.steps, loss=loss, **settings), images, labels)
+        protocol = _PROTOCOLS[context.threat.norm]
+        settings = _settings(context, images) | {"n_restarts": self.restarts * protocol.apgd_runs}
+        return _perturb(protocol.apgd(model, self.steps, loss=loss, **settings), images, labels)
 
 
 @dataclass(frozen=True)
@@ -62,7 +77,7 @@ class ApgdDlr(_UntargetedApgd):
 
 @dataclass(frozen=True)
 class ApgdTargeted:
-    """APGD on the targeted DLR loss, once for each of the top 9 wrong classes."""
+    """APGD on the targeted DLR loss, once for each of the top 9 wrong classes (5 in L1)."""
 
     version: ClassVar = 1
     relies_on: ClassVar = "gradients"
@@ -70,7 +85,9 @@ class ApgdTargeted:
     cost: ClassVar = (919, 909)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        attack = TargetedApgd(model, n_target_classes=_targets(context), **_settings(context, images))
+        protocol = _PROTOCOLS[context.threat.norm]
+        targets = min(protocol.apgd_targets, _targets(context))
+        attack = protocol.targeted_apgd(model, n_target_classes=targets, **_settings(context, images))
         return _perturb(attack, images, labels)
 
 
@@ -106,7 +123,7 @@ class Square:
         return self.queries + 3, 0
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        square = _SQUARES[context.threat.norm]
+        square = _PROTOCOLS[context.threat.norm].square
         attack = square(model, p_init=0.8, n_queries=self.queries, resc_schedule=False, **_settings(context, images))
         return _perturb(attack, images, labels)
 
@@ -131,4 +148,4 @@ def _targets(context: Context) -> int:
 @torch.no_grad()
 def _perturb(attack: Any, images: Tensor, labels: Tensor) -> Tensor:
     candidates: Tensor = attack.perturb(images.contiguous(), labels)
-    return candidates
+    return candidates.clamp(0, 1)  # its L1 projection can round to just outside

@@ -10,12 +10,12 @@ from attacks import losses
 from attacks.base import Context, Threat
 from attacks.target import Target
 
-STEPS_AND_SIZE = {"Linf": (40, 1 / 4), "L2": (100, 1 / 5)}
+STEPS_AND_SIZE = {"Linf": (40, 1 / 4), "L2": (100, 1 / 5), "L1": (100, 1 / 5)}
 
 
 @dataclass(frozen=True)
 class Pgd:
-    """PGD on the cross-entropy: 40 steps of eps/4 in Linf, 100 of eps/5 in L2."""
+    """PGD on the cross-entropy: 40 steps of eps/4 in Linf, 100 of eps/5 in L2 and L1."""
 
     steps: int | None = None
     restarts: int = 1

@@ -78,7 +78,7 @@ class Search:
         steps_per_survivor: float = STEPS_PER_SURVIVOR,
     ) -> None:
         self.model, self.images, self.labels, self.threat, self.caution = model, images, labels, context.threat, caution
-        self.hints, self._allowance = context.hints, caution * steps_per_survivor
+        self.hints, self._allowance = context.hints, caution * steps_per_survivor * context.threat.geometry.widening
         self._track = Track(model, images, labels, context.threat)
         scores = self._track.look_at(torch.arange(len(images), device=images.device), images)
         rivals = scores.nan_to_num().scatter(1, labels[:, None], -torch.inf)
@@ -194,8 +194,8 @@ class Search:
         count = max(doubtful, math.ceil(rung.scouts * width / MAX_WIDTH) - len(self._gains[index]))
         if count > 0:
             count = max(count, math.ceil(width / rung.starts))
-        # Half of what is left, so that the rungs above get their turn.
-        left = (self._allowance * max(survivors, FEW) - self._track.steps_taken) / 2
+        # A share of what is left. Near the limit, the long rungs break the most for their cost.
+        left = (self._allowance * max(survivors, FEW) - self._track.steps_taken) * (1 / 2 if index > 1 else 1 / 8)
         if left < doubtful * rung.cost:
             self._at_limit = True
             self._broke_at_limit |= self._last_heat_broke
@@ -212,7 +212,7 @@ class Search:
         rung, columns, survivors = LADDER[index], self.targets.shape[1], int((~self.done).sum())
         margins, clean, need = self.margins.view(-1), self.clean_margins.view(-1), self._need().view(-1)[pairs]
         runs, step = self._starts(rung, pairs), 0
-        fading = cosine(torch.arange(rung.steps, device=pairs.device) / rung.steps)
+        fading = cosine(torch.arange(rung.steps) / rung.steps).tolist()
         for stop, count in (*rung.cuts, (rung.steps, rung.starts)):
             runs, step = self._track.advance(runs, fading[step:stop], rung.first_step, rung.noise), stop
             filling = math.ceil(self._width(survivors) / len(pairs)) if step < FULL_STEPS else 0

@@ -58,7 +58,7 @@ class Target:
     def _model(self, images: Tensor) -> Tensor:
         replica = self._idle.get()
         try:
-            return replica(images)
+            return replica(images.clone())  # it may work in place
         finally:
             self._idle.put(replica)
 

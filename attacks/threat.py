@@ -7,7 +7,7 @@ from attacks.norms import NORMS, Norm, to_device
 
 @dataclass(frozen=True)
 class Threat:
-    """The images within `eps` of a clean one in `norm` ("Linf" or "L2"), inside [0, 1]."""
+    """The images within `eps` of a clean one in `norm` ("Linf", "L2" or "L1"), inside [0, 1]."""
 
     norm: str
     eps: float
@@ -28,8 +28,8 @@ class Threat:
         return self.geometry.project(points, images, self.eps)
 
     def steepest(self, gradient: Tensor, points: Tensor) -> Tensor:
-        """The move of unit norm from `points` that a linear loss rewards most."""
-        return self.geometry.steepest(gradient, points)
+        """The move from `points`, in units of eps, that a linear loss rewards most. In L1, once it is projected."""
+        return self.geometry.steepest(gradient, points, self.eps)
 
     def random_start(self, images: Tensor) -> Tensor:
         return self.project(images + self.eps * to_device(self.geometry.noise(images.shape), images), images)

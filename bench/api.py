@@ -31,6 +31,8 @@ from reports import summary
 _IN_MEMORY = "<in memory>:"
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
 def evaluate(
     model: nn.Module,
     images: Any,

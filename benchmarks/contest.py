@@ -61,15 +61,16 @@ class Contest:
         return Score(record["correct"][attack], sum(record["passes"][attack].values()), seconds)
 
     def library(self, attack: str, tf32: bool = False) -> Score:
-        """As its README has it: the model as it was loaded, and batches of 250."""
+        """As its README has it: the model as it was loaded, PyTorch's default arithmetic, and batches of 250."""
         run, passes = self.coordinator(), Passes()
         subject, threat = run.subjects[0], run.experiment.threats[0]
         model = Classifier(copy.deepcopy(subject.network).requires_grad_(), Head(None), passes)
         protocol = {} if attack == "autoattack" else {"version": "custom", "attacks": [attack]}
         peer = AutoAttack(model, norm=threat.norm, eps=threat.radius, seed=0, device=run.runtime.device, **protocol)
-        peer.apgd.n_restarts = 1
+        if protocol:
+            peer.apgd.n_restarts = 1
         images, labels = subject.batch(slice(subject.n))
-        with devices.arithmetic(run.runtime.cores, tf32), devices.seeded(0):
+        with devices.arithmetic(run.runtime.cores, tf32, tf32_convolutions=True), devices.seeded(0):
             started = time.perf_counter()
             _, predictions = peer.run_standard_evaluation(images, labels, batch_size=250)
             robust = int((predictions == labels).sum())

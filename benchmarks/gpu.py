@@ -65,13 +65,12 @@ def check_everything_runs(device: torch.device, n: int) -> list[str]:
 
 
 def compare_speeds(contest: Contest, on_gpu: bool) -> list[str]:
-    scores = {"library autoattack, float32": contest.library("autoattack")}
-    scores |= {f"{attack}, float32": contest.ours(attack) for attack in ("autoattack", "fast")}
+    scores = {"library autoattack": contest.library("autoattack")}
+    scores |= {attack: contest.ours(attack) for attack in ("autoattack", "fast")}
     if on_gpu:
-        scores["library autoattack, tf32"] = contest.library("autoattack", tf32=True)
-        scores |= {f"autoattack, {kind}": contest.ours("autoattack", precision=kind) for kind in ("tf32", "bf16")}
+        scores |= {f"autoattack, {kind}": contest.ours("autoattack", precision=kind) for kind in ("float32", "bf16")}
     print_scores(scores)
-    limit = scores["library autoattack, float32"].robust + 1
+    limit = scores["library autoattack"].robust + 1
     return [f"{name} left {score.robust} images" for name, score in scores.items() if score.robust > limit]
 
 

@@ -1,6 +1,6 @@
 """The defence interface. These are protocols: a plugin imports none of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -36,6 +36,10 @@ class Train(Protocol):
     @property
     def features(self) -> Tensor:
         """`model.features` of every image, extracted once for all defences, on the model's device."""
+        ...
+
+    def feature_batches(self) -> Iterator[Tensor]:
+        """`features` in order, a part at a time, for a training set too large to hold."""
         ...
 
     @property

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from defenses.base import Model, State, Train, require_positive
 
-EUCLIDEAN = {"Linf": False, "L2": True}
+EUCLIDEAN = {"Linf": False, "L2": True, "L1": False}
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,23 @@ class Hedge:
 
     def fit(self, model: Model, train: Train) -> State:
         norm, eps = train.threat
-        return {"radius": torch.tensor(eps, dtype=torch.float64), "euclidean": torch.tensor([EUCLIDEAN[norm]])}
+        state = {"radius": torch.tensor(eps, dtype=torch.float64), "euclidean": torch.tensor([EUCLIDEAN[norm]])}
+        return state | ({"manhattan": torch.tensor([True])} if norm == "L1" else {})
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        return _Hedged(model, self.steps, float(state["radius"]), bool(state["euclidean"]))
+        return _Hedged(
+            model, self.steps, float(state["radius"]), 1 if "manhattan" in state else 0.5 * bool(state["euclidean"])
+        )
 
 
 class _Hedged(nn.Module):
-    def __init__(self, model: Model, steps: int, radius: float, euclidean: bool) -> None:
+    def __init__(self, model: Model, steps: int, radius: float, power: float) -> None:
         super().__init__()
-        self.model, self.steps, self.radius, self.euclidean = model, steps, radius, euclidean
+        self.model, self.steps, self.radius, self.power = model, steps, radius, power
 
     def forward(self, images: Tensor) -> Tensor:
-        # Under L2, the sign steps keep to the largest cube inside the ball.
-        radius = self.radius / images[0].numel() ** 0.5 if self.euclidean else self.radius
+        # Under L2 and L1, the sign steps keep to the largest cube inside the ball.
+        radius = self.radius / images[0].numel() ** self.power
         origin = images.detach()
         lower, upper = (origin - radius).clamp(min=0), (origin + radius).clamp(max=1)
         point = (origin + radius * (2 * torch.rand_like(origin) - 1)).clamp(lower, upper)

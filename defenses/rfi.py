@@ -1,5 +1,6 @@
 """Robust Feature Inference (Singh et al., arXiv 2307.11672v1, Algorithm 1)."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -30,15 +31,24 @@ class Rfi:
 
 def training_spectrum(train: Train) -> State:
     """One eigendecomposition serves every k."""
-    return train.shared("spectrum", lambda: spectrum(train.features))
+    return train.shared("spectrum", lambda: accumulated_spectrum(feature_batches(train)))
+
+
+def feature_batches(train: Train) -> Iterable[Tensor]:
+    # A caller's own `train` may offer only the whole.
+    return train.feature_batches() if hasattr(train, "feature_batches") else [train.features]
 
 
 def spectrum(features: Tensor) -> State:
+    return accumulated_spectrum([features])
+
+
+def accumulated_spectrum(parts: Iterable[Tensor]) -> State:
     """Eigenvalues, ascending, and eigenvectors of the uncentred covariance."""
-    covariance = features.new_zeros(features.shape[1], features.shape[1], dtype=torch.float64)
-    for batch in features.split(1024):
-        covariance += batch.double().T @ batch.double()
-    values, vectors = torch.linalg.eigh(covariance / len(features))
+    covariance, count = torch.zeros((), dtype=torch.float64), 0
+    for batch in (batch for part in parts for batch in part.split(1024)):
+        covariance, count = covariance + batch.double().T @ batch.double(), count + len(batch)
+    values, vectors = torch.linalg.eigh(covariance / count)
     return {"values": values, "vectors": vectors}
 
 

@@ -1,13 +1,14 @@
 """RFI with K chosen on held-out training images: the "opt. K" row of the paper's Table 3."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from defenses.base import Model, State, Train, require_positive, with_head_weight
-from defenses.rfi import project_head, spectrum
+from defenses.rfi import accumulated_spectrum, feature_batches, project_head
 
 GRID_PER_CLASS = (0.5, 1, 1.5, 2, 3, 5)
 
@@ -30,7 +31,7 @@ class RfiOpt:
     def fit(self, model: Model, train: Train) -> State:
         order = torch.randperm(len(train.labels))
         held_out = max(1, min(self.holdout, len(order) // 5))
-        rest = spectrum(train.features[order[held_out:]])
+        rest = accumulated_spectrum(_without(order[:held_out], feature_batches(train)))
         grid = self.grid or [max(1, round(share * model.head.out_features)) for share in GRID_PER_CLASS]
         # The subspaces are nested, so equal ranks mean the same classifier: attack it once.
         by_rank: dict[int, State] = {}
@@ -43,3 +44,10 @@ class RfiOpt:
 
     def wrap(self, model: Model, state: State) -> nn.Module:
         return with_head_weight(model, state["weight"])
+
+
+def _without(rows: Tensor, parts: Iterable[Tensor]) -> Iterator[Tensor]:
+    start = 0
+    for part in parts:
+        yield part[~torch.isin(torch.arange(start, start + len(part)), rows)]
+        start += len(part)

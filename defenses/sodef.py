@@ -37,7 +37,10 @@ class Sodef:
         classes, width = model.head.weight.shape
         dim = min(self.dim or max(64, 2 ** math.ceil(math.log2(classes))), width)
         if dim < classes - 1:
-            raise ValueError(f"SODEF needs {classes - 1} dimensions for {classes} classes, and has {dim}")
+            raise ValueError(
+                f"SODEF needs {classes - 1} dimensions for {classes} classes, and has {dim}: it sends each class to a "
+                f"corner of a simplex, by an orthogonal map of the model's {width} features"
+            )
         features = train.features
         labels = train.labels.to(features.device)
         anchors = _simplex(classes, dim).to(features.device)

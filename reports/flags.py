@@ -20,6 +20,8 @@ EXPLANATIONS = {
     "near-chance": "Clean accuracy is near chance: check the labels, and whether the model expects normalised input.",
     "expects-normalised-input": "The model does far better on normalised images: put the normalisation inside it.",
     "far-from-published": "Clean accuracy is far from the published figure: check the checkpoint and the data.",
+    "no-effect": "On clean, attacked and random images it gave the undefended model's logits: it changes nothing.",
+    "keeps-every-direction": "Its k is so large that it keeps every direction of the features. Try k=20.",
     "few-classes": "With under 4 classes, DLR stages use the margin loss, so this isn't standard AutoAttack.",
     "invalid-examples": "An attack returned images outside [0, 1] or the eps ball; they were ignored.",
     "reduced-precision": "Attacks searched in TF32 or bf16, so this isn't the standard protocol; float32 judged.",

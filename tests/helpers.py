@@ -136,7 +136,9 @@ def provably_robust(layer, images, labels, norm, eps):
     """The closed form for a linear classifier whose eps ball lies inside [0, 1]."""
     weight, logits = layer.weight.detach().double(), layer(images.flatten(1)).detach().double()
     lead = logits.gather(1, labels[:, None]) - logits
-    reach = eps * torch.linalg.vector_norm(weight[labels][:, None] - weight, 1 if norm == "Linf" else 2, dim=2)
+    reach = eps * torch.linalg.vector_norm(
+        weight[labels][:, None] - weight, {"Linf": 1, "L2": 2, "L1": np.inf}[norm], dim=2
+    )
     return ((lead - reach).scatter(1, labels[:, None], 1) > 0).all(1).numpy()
 
 

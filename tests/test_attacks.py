@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pyautoattack import AutoAttack, fab_projections
+from pyautoattack.autopgd_base import L1_projection
 from pyautoattack.square import SquareAttack
 
 import bench
@@ -35,6 +36,42 @@ def test_verdicts_on_a_linear_model_are_the_closed_form(toy, norm, eps):
     assert row["flags"] == []
 
 
+def test_verdicts_in_l1_are_the_closed_form():
+    # Noise, so that one pixel is the best to move. It has 0.25 of room at least, so the box doesn't bind.
+    model, (images, _) = models.linear(4), models.toy_data(16, 4)
+    model[1].weight.data = torch.randn(4, 36)
+    model[1].bias.data = -0.5 * model[1].weight.sum(1)
+    labels, attacks = model(images).argmax(1), ["autoattack", "fast", "transfer", "pgd"]
+    table = bench.evaluate(model, images, labels, norm="L1", eps=0.1, attacks=attacks, out="results")
+    robust = helpers.provably_robust(model[1], images, labels, "L1", 0.1)
+    assert 3 <= robust.sum() <= 13
+    for attack in attacks[:3]:
+        assert (verdicts(attack) == robust).all(), attack
+    assert verdicts("pgd")[robust].all()
+    assert not table["flags"][0]
+
+
+@given(seed=st.integers(0, 10_000), eps=st.sampled_from([0.1, 3.0, 500.0]))
+def test_the_l1_projection_equals_the_librarys(seed, eps):
+    generator = torch.Generator().manual_seed(seed)
+    images, delta = torch.rand(4, 1, 9, 9, generator=generator), torch.randn(4, 1, 9, 9, generator=generator)
+    ours = Threat("L1", eps).project(images + delta, images)
+    torch.testing.assert_close(ours, images + delta + L1_projection(images, delta, eps), atol=1e-4, rtol=0)
+    assert Threat("L1", eps).admits(ours, images).all()
+
+
+@pytest.mark.parametrize("norm", ["L2", "L1"])
+@pytest.mark.parametrize("size", [(24, 32), (32, 24), (24, 24), (12, 12)])
+def test_square_breaks_images_of_sizes_that_the_library_fails_on(norm, size):
+    def brightness(images):
+        return torch.stack([images[:, :, :6, :6].mean((1, 2, 3)), torch.full((len(images),), 0.499)], 1)
+
+    images, threat = torch.full((3, 3, *size), 0.5), Threat(norm, 3.0)
+    points = Square(300).run(Target([brightness], 9), images, torch.zeros(3).long(), Context(threat, 0, 2))
+    assert threat.admits(points, images).all()
+    assert brightness(points).argmax(1).all()
+
+
 @pytest.mark.parametrize("classes", [2, 3, 5])
 def test_few_classes(classes):
     images, labels = models.toy_data(40, classes)
@@ -58,13 +95,13 @@ def test_each_column_equals_the_unmodified_library_under_the_same_seed():
     assert 0 < row["correct"]["autoattack"] < row["correct"]["clean"]
 
 
-@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.1), ("Linf", 0.25), ("Linf", 0.9), ("L2", 1.0)])
+@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.1), ("Linf", 0.25), ("Linf", 0.9), ("L2", 1.0), ("L1", 4.0)])
 def test_square_returns_the_librarys_images_bit_for_bit(norm, eps):
     model, images, labels = demo.model().requires_grad_(False), digits("test").images()[:7], digits("test").labels[:7]
     library = SquareAttack(model, norm=norm, eps=eps, n_queries=600, seed=3, resc_schedule=False)
     with devices.seeded(0):
         ours = Square(600).run(Target([model], 100), images, labels, Context(Threat(norm, eps), 3, 10))
-        assert torch.equal(ours, library.perturb(images, labels))
+        assert torch.equal(ours, library.perturb(images, labels).clamp(0, 1))
     assert eps == 0.1 or not torch.equal(ours, images)
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from bench.data import sources
 from bench.data.folders import read_split
 from bench.errors import InputError
-from tests.helpers import PLUGINS, refusal, run
+from tests.helpers import PLUGINS, finish, refusal, run, start
 from tests.test_models import Payload
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (24, 32, 32, 3), np.uint8)
@@ -124,3 +124,88 @@ def test_without_a_training_split_only_the_defences_that_need_one_are_refused(to
     assert "to fit rfi, sodef on" in refusal("run", *flags, "rfi,antiadv,sodef")
     assert "NeedsTraining" in refusal("run", *flags, f"{PLUGINS}:NeedsTraining")
     assert list(run(*flags, f"antiadv,{PLUGINS}:Detach")) == ["none", "antiadv", "Detach"]
+
+
+def class_folders(test, train=()):
+    for split, names in (("test", test), ("train", train)):
+        for name in names:
+            Path(split, name).mkdir(parents=True)
+            Image.fromarray(IMAGES[0]).save(Path(split, name, "1.png"))
+    return read_split(Path.cwd(), "test", "cifar10")
+
+
+@pytest.mark.parametrize(
+    ("test", "train", "classes", "labels"),
+    [
+        (["cat", "Ship", "truck"], [], 10, [8, 3, 9]),
+        (["maple tree", "worm"], [], 100, [47, 99]),
+        (["b", "c"], ["a", "b", "c"], 3, [1, 2]),
+        (["2", "10"], [], 12, [2, 10]),
+    ],
+)
+def test_folders_get_the_labels_that_their_names_mean(test, train, classes, labels):
+    assert class_folders(test, train).labelled_for(classes).labels.tolist() == labels
+
+
+@pytest.mark.parametrize(
+    ("test", "classes", "message"),
+    [
+        (["a", "b", "c"], 10, r"3 class folders \(a/, b/, c/\), but the model has 10 outputs"),
+        (["a", "b", "old"], 2, "old/"),
+        (["cat", "dog", "old"], 10, "fit no class of the model: old/"),
+        (["0", "1", "old"], 3, "fit no class of the model: old/"),
+    ],
+)
+def test_folders_whose_labels_would_be_a_guess_are_refused(test, classes, message):
+    with pytest.raises(InputError, match=message):
+        class_folders(test).labelled_for(classes)
+
+
+def test_folders_have_the_fingerprint_of_the_same_images_as_an_array():
+    assert class_folders(["0", "1"]).fingerprint == from_npz(IMAGES[[0, 0]], [0, 1]).fingerprint
+
+
+def test_a_file_that_is_left_out_is_named(capsys):
+    class_folders(["0"])
+    Path("test/0/phone.heic").touch()
+    assert len(read_split(Path.cwd(), "test", "cifar10")) == 1
+    assert "1 file(s) are not images in class folders, and are left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("file", "keys", "data"),
+    [("test.npz", "x_test y_test", "."), ("Val.npz", "X y", "."), ("mnist.npz", "x_test y_test", "mnist.npz")],
+)
+def test_arrays_under_other_usual_names(file, keys, data):
+    np.savez(file, **dict(zip(keys.split(), (IMAGES, LABELS), strict=True)), x_train=IMAGES[:2], y_train=LABELS[:2])
+    assert_same(sources.load("cifar10", data, "test", Path()))
+    if file == "mnist.npz":
+        assert len(sources.load("cifar10", ".", "train", Path())) == 2
+
+
+def test_a_folder_with_no_test_split_says_what_it_holds():
+    Path("holdout").mkdir()
+    with pytest.raises(InputError, match="It holds holdout/"):
+        sources.load("cifar10", ".", "test", Path())
+
+
+def test_rounding_past_the_pixel_range_is_accepted():
+    assert_same(from_npz(np.where(IMAGES == 255, 1.0000001, np.where(IMAGES == 0, -1e-7, IMAGES / 255))))
+
+
+def test_an_npz_too_large_for_a_cap_on_the_process_is_refused_at_once(toy):
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (10**6, 1, 32, 32)})
+    with zipfile.ZipFile("toy/test.npz", "w") as archive:
+        archive.writestr("images.npy", header.getvalue())
+        with archive.open("labels.npy", "w") as labels:
+            np.save(labels, np.zeros(10**6, np.uint8))
+    result = finish(start("run", *toy, prefix=["prlimit", f"--data={3 * 2**30}"]))
+    assert result.status == 2
+    assert "the limit is the cap on this process, 3.0 GiB" in result.err
+
+
+@pytest.mark.parametrize("key", ["n", "models", "slurm", "slurm.cpus"])
+def test_a_very_deep_toml_key_is_refused(key):
+    Path("suite.toml").write_text(key + ".a" * 2000 + " = 1")
+    assert "suite.toml" in refusal("run", "--suite", "suite.toml")

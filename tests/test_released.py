@@ -116,7 +116,17 @@ def test_the_releases_own_benchmark_script_still_runs(release, toy):
 def test_a_store_that_the_release_wrote_verifies_and_resumes_with_nothing_attacked_again(release, toy):
     Path("mine.py").write_text(PLUGINS)
     defenses = f"rfi,rfi-opt,antiadv,hedge@steps=1,mine.py:Shift@shift=0.2,{helpers.PLUGINS}:BatchMean"
-    flags = [*toy, "--n", 20, "--eps", "0.02,0.03", "--attacks", "apgd-ce,fast,mine.py:Step", "--defenses", defenses]
+    flags = [
+        *toy,
+        "--n",
+        20,
+        "--eps",
+        "0.02,0.03",
+        "--attacks",
+        "apgd-ce,transfer,mine.py:Step",
+        "--defenses",
+        defenses,
+    ]
     then, before = run_released(release, *flags, "--workers", 1), attacked()
     assert cli("verify").status == 0
     flags.append("--no-audit")
@@ -131,6 +141,14 @@ def test_a_store_that_the_release_wrote_verifies_and_resumes_with_nothing_attack
     assert len(helpers.mlflow_runs()[1]) == len(then)
     assert cli("run", *flags, "--n", 24, "--no-tracking").status == 0
     assert {file.name.partition(".")[0] for file in attacked().keys() - before.keys()} == {"20-24"}
+
+
+def test_the_releases_weaker_fast_is_run_again_and_its_examples_still_count(release, toy):
+    flags = [*toy, "--n", 40, "--attacks", "apgd-ce,fast", "--workers", 1, "--no-tracking"]
+    (then,), before = run_released(release, *flags), attacked()
+    assert "afresh: fast has changed since" in cli("run", *flags).err
+    assert len({file.parent for file in attacked().keys() - before.keys()}) == 1
+    assert helpers.records()[0]["correct"] == then["correct"]
 
 
 def test_stale_and_borrowed_results_of_the_release_are_not_taken_over(release, toy, monkeypatch):

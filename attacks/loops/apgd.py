@@ -88,7 +88,7 @@ class _Loop:
         for step in range(self.n_iter + 1):
             if step:
                 self._move(runs, NEW_STEP_WEIGHT if step > 1 else 1.0)
-            logits, loss, runs.gradient = self._target.gradient(runs.points, self._loss, runs.classes)
+            logits, loss, runs.gradient = self._target.gradient(runs.points, partial(_loss, self.loss), runs.classes)
             if step:
                 runs.record(loss)
             else:
@@ -144,15 +144,6 @@ class _Loop:
         length = per_image(delta.square().flatten(1).sum(1).sqrt(), delta)
         return (images + delta / (length + 1e-12) * length.clamp(max=self.eps)).clamp_(0, 1)
 
-    def _loss(self, logits: Tensor, classes: Tensor) -> Tensor:
-        labels, targets = classes.unbind(1)
-        if self.loss == "ce":
-            return losses.cross_entropy(logits, labels)
-        enough = logits.shape[1] >= DLR_MIN_CLASSES
-        if self.loss == "dlr":
-            return (losses.dlr if enough else losses.margin)(logits, labels)
-        return (losses.targeted_dlr if enough else losses.targeted_margin)(logits, labels, targets)
-
 
 class Apgd(_Loop, APGDAttack):  # type: ignore[misc]
     pass
@@ -160,3 +151,42 @@ class Apgd(_Loop, APGDAttack):  # type: ignore[misc]
 
 class TargetedApgd(_Loop, APGDAttack_targeted):  # type: ignore[misc]
     pass
+
+
+class _Answers:
+    """The model, behind the library's hook for external gradients, which lets it run in batches that fit."""
+
+    def __init__(self, target: Target, loss: str) -> None:
+        self.predict, self._loss = target, loss
+
+    def _answer(self, points: Tensor, *classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.predict.gradient(points, partial(_loss, self._loss), torch.stack([classes[0], classes[-1]], 1))
+
+    get_logits_loss_grad_xent = get_logits_loss_grad_dlr = get_logits_loss_grad_target = _answer
+
+
+class _LibraryLoop:
+    """In L1 the library's own loop runs, from three times eps down to eps. Its projection outweighs its waits."""
+
+    def __init__(self, target: Target, steps: int = 100, **settings: Any) -> None:
+        answers = _Answers(target, settings.get("loss", "dlr-targeted"))
+        settings |= {"n_iter": steps, "use_largereps": True, "is_tf_model": True, "logger": _SILENT}
+        super().__init__(answers, **settings)  # type: ignore[call-arg]
+
+
+class L1Apgd(_LibraryLoop, APGDAttack):  # type: ignore[misc]
+    pass
+
+
+class TargetedL1Apgd(_LibraryLoop, APGDAttack_targeted):  # type: ignore[misc]
+    pass
+
+
+def _loss(name: str, logits: Tensor, classes: Tensor) -> Tensor:
+    labels, targets = classes.unbind(1)
+    if name == "ce":
+        return losses.cross_entropy(logits, labels)
+    enough = logits.shape[1] >= DLR_MIN_CLASSES
+    if name == "dlr":
+        return (losses.dlr if enough else losses.margin)(logits, labels)
+    return (losses.targeted_dlr if enough else losses.targeted_margin)(logits, labels, targets)

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 from pyautoattack.fab_base import FABAttack
+from pyautoattack.fab_projections import projection_l1
 from torch import Tensor
 
 from attacks import losses, projection
 from attacks.target import Target
 
-_PROJECTIONS = {"Linf": projection.project_linf, "L2": projection.project_l2}
+_PROJECTIONS = {"Linf": projection.project_linf, "L2": projection.project_l2, "L1": projection_l1}
 
 
 class Fab(FABAttack):  # type: ignore[misc]
@@ -51,4 +52,6 @@ class Fab(FABAttack):  # type: ignore[misc]
     def _length(self, deltas: Tensor) -> Tensor:
         if self.norm == "Linf":
             return deltas.abs().amax(1, keepdim=True)
+        if self.norm == "L1":
+            return deltas.abs().sum(1, keepdim=True)
         return deltas.square().sum(1, keepdim=True).sqrt()

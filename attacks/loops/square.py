@@ -4,6 +4,7 @@ import math
 from functools import cache
 
 import torch
+from pyautoattack.autopgd_base import L1_projection
 from pyautoattack.square import SquareAttack
 from torch import Tensor
 
@@ -63,19 +64,21 @@ class LinfSquare(_Loop):
         return torch.minimum(lead, tried)
 
 
-class L2Square(_Loop):
+class _Bumps(_Loop):
+    """What L2 and L1 share: the perturbation is made of bumps, and mass moves between windows."""
+
     def _start(self, images: Tensor) -> Tensor:
         """A grid of bumps. One that overhangs the edge is cut off, where the library fails."""
         height, width = images.shape[2:]
         if height < TILES:
-            raise ValueError(f"Square in L2 needs images at least {TILES} pixels high")
+            raise ValueError(f"Square in {self.norm} needs images at least {TILES} pixels high")
         side, delta = height // TILES, torch.zeros_like(images)
         border = (height - TILES * side) // 2
         for top in range(border, border + height // side * side, side):
             for left in range(border, border + width // side * side, side):
-                tile, window = _signed_bumps(images, side), delta[:, :, top : top + side, left : left + side]
+                tile, window = self._signed_bumps(images, side), delta[:, :, top : top + side, left : left + side]
                 window += tile[:, :, : window.shape[2], : window.shape[3]]
-        return self._at_full_length(delta, images)
+        return self._onto_ball(delta, images)
 
     def _try_square(self, points: Tensor, images: Tensor, labels: Tensor, lead: Tensor, side: int) -> Tensor:
         """Moves the mass of one window, and any that the box has cut off, into a bump in another."""
@@ -84,19 +87,42 @@ class L2Square(_Loop):
         delta, both = points - images, torch.zeros_like(images[:1, :1])
         both[filled].fill_(1)
         both[emptied].fill_(1)
-        length = self.lp_norm(delta)
-        spare = (torch.full_like(length, self.eps) ** 2 - length**2).clamp_min(0)
-        mass = (spare / images.shape[1] + _channel_lengths(delta * both) ** 2).sqrt()
-        shape = _signed_bumps(images, side) + delta[filled] / (1e-12 + _channel_lengths(delta[filled]))
+        length, freed = self.lp_norm(delta), _channel_lengths(delta * both, self.norm)
+        shape = self._signed_bumps(images, side) + delta[filled] / (1e-12 + _channel_lengths(delta[filled], self.norm))
         delta[emptied].zero_()
-        delta[filled] = shape / (1e-12 + _channel_lengths(shape)) * mass
-        proposed = self._at_full_length(delta, images)
+        delta[filled] = self._with_mass(shape / (1e-12 + _channel_lengths(shape, self.norm)), length, freed)
+        proposed = self._onto_ball(delta, images)
         tried = self._lead(proposed, labels)
         torch.where(per_image(tried < lead, points), proposed, points, out=points)
         return torch.minimum(lead, tried)
 
-    def _at_full_length(self, delta: Tensor, images: Tensor) -> Tensor:
-        points: Tensor = (images + self.normalize(delta) * self.eps).clamp_(0, 1)
+    def _signed_bumps(self, images: Tensor, side: int) -> Tensor:
+        bump = _bump(side, self.norm).T.contiguous() if torch.rand(1) > 0.5 else _bump(side, self.norm)
+        return to_device(bump, images) * _signs(images, *images.shape[:2], 1, 1)
+
+    def _with_mass(self, shape: Tensor, length: Tensor, freed: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _onto_ball(self, delta: Tensor, images: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class L2Square(_Bumps):
+    def _with_mass(self, shape: Tensor, length: Tensor, freed: Tensor) -> Tensor:
+        spare = (torch.full_like(length, self.eps) ** 2 - length**2).clamp_min(0)
+        return shape * torch.sqrt(spare / shape.shape[1] + freed**2)
+
+    def _onto_ball(self, delta: Tensor, images: Tensor) -> Tensor:
+        return torch.clamp(images + self.normalize(delta) * self.eps, 0, 1)
+
+
+class L1Square(_Bumps):
+    def _with_mass(self, shape: Tensor, length: Tensor, freed: Tensor) -> Tensor:
+        spare = (torch.full_like(length, self.eps) - length).clamp_min(0)
+        return shape * (spare / shape.shape[1] + freed) * shape.shape[1]
+
+    def _onto_ball(self, delta: Tensor, images: Tensor) -> Tensor:
+        points: Tensor = images + delta + L1_projection(images, delta, self.eps * (1 - 1e-6))
         return points
 
 
@@ -109,18 +135,15 @@ def _random_window(images: Tensor, side: int) -> tuple[slice, ...]:
     return slice(None), slice(None), slice(top, top + side), slice(left, left + side)
 
 
-def _channel_lengths(delta: Tensor) -> Tensor:
+def _channel_lengths(delta: Tensor, norm: str) -> Tensor:
+    if norm == "L1":
+        return delta.abs().sum((-2, -1), keepdim=True)
     return delta.square().sum((-2, -1), keepdim=True).sqrt()
 
 
-def _signed_bumps(images: Tensor, side: int) -> Tensor:
-    bump = _bump(side).T.contiguous() if torch.rand(1) > 0.5 else _bump(side)
-    return to_device(bump, images) * _signs(images, *images.shape[:2], 1, 1)
-
-
 @cache
-def _bump(side: int) -> Tensor:
+def _bump(side: int, norm: str) -> Tensor:
     """A hill above a hollow, of unit length. The library builds it ring by ring at every query."""
-    hill = SquareAttack(None, norm="L2", device="cpu").eta_rectangles
+    hill = SquareAttack(None, norm=norm, device="cpu").eta_rectangles
     halves = torch.cat([hill(side // 2, side), -hill(side - side // 2, side)])
-    return halves / _channel_lengths(halves)
+    return halves / _channel_lengths(halves, norm)

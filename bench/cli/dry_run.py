@@ -19,6 +19,7 @@ from bench.store.store import FORMAT, Store
 from bench.views import status
 
 CIFAR_TEST_IMAGES = 10_000
+TEST_IMAGES = {"digits": sources.DIGITS_TEST_IMAGES, "imagenet": 5_000}
 
 
 class _Estimate(NamedTuple):
@@ -58,7 +59,7 @@ def _passes_per_survivor(plugins: Plugins) -> tuple[float, float]:
 def _estimate_rows(coordinator: Coordinator, model: int, missing: bool, passes: float, redo: Redo) -> list[_Estimate]:
     experiment, planner = coordinator.experiment, None
     if missing:
-        default = sources.DIGITS_TEST_IMAGES if experiment.models[model].dataset == "digits" else CIFAR_TEST_IMAGES
+        default = TEST_IMAGES.get(experiment.models[model].dataset, CIFAR_TEST_IMAGES)
         n, plan = experiment.n or default, ModelPlan.blank(experiment)
     else:
         facts = validation.check_model(coordinator.subjects, model, coordinator.plugins.defenses)
@@ -133,4 +134,5 @@ def _seconds_per_pass(coordinator: Coordinator, model: int, missing: bool) -> fl
     if entry is None or not entry.files:
         return None
     device = coordinator.runtime.device
-    return timing.seconds_per_image(entry.architecture().eval().to(device), torch.rand(2, 3, 32, 32, device=device))
+    side = 224 if entry.dataset == "imagenet" else 32
+    return timing.seconds_per_image(entry.architecture().eval().to(device), torch.rand(2, 3, side, side, device=device))

@@ -24,10 +24,15 @@ def option(help: str, *names: str, **settings: Any) -> Any:
 
 
 Out = Annotated[Path, option("The results folder.")]
-Models = Annotated[str | None, option("RobustBench IDs, FILE.py:function or checkpoints from `train`; a comma list.")]
-Dataset = Annotated[str | None, option("cifar10 (default), cifar100 or digits.")]
+Models = Annotated[
+    str | None,
+    option(
+        "A comma list of RobustBench IDs, FILE.py:function, timm:NAME, torchvision:NAME, hf:ORG/NAME or checkpoints."
+    ),
+]
+Dataset = Annotated[str | None, option("cifar10 (default), cifar100, imagenet or digits.")]
 Data = Annotated[str | None, option("A folder with test.npz and train.npz, class folders, or CIFAR's batches.")]
-Norm = Annotated[str | None, option("Linf (default) or L2.")]
+Norm = Annotated[str | None, option("Linf (default), L2 or L1.")]
 Seed = Annotated[int | None, option("Default 0.")]
 Device = Annotated[str | None, option("cpu, cuda or cuda:N. Default: CUDA where there is one.")]
 TrackingUri = Annotated[str | None, option("Default: MLFLOW_TRACKING_URI, else SQLite in the results folder.")]
@@ -51,7 +56,9 @@ def run(
     ] = None,
     n: Annotated[int | None, option("The first n test images. Default: all.", "--n")] = None,
     norm: Norm = None,
-    eps: Annotated[str | None, option("8/255 or a decimal, or a comma list. Default: 8/255; 0.5 in L2.")] = None,
+    eps: Annotated[
+        str | None, option("A fraction, decimal or comma list. Default: 8/255; ImageNet 4/255; L2 0.5; L1 12.")
+    ] = None,
     seed: Seed = None,
     device: Device = None,
     batch_size: Annotated[
@@ -79,6 +86,10 @@ def run(
     ] = None,
     audit: Annotated[bool | None, option("Attack every gain as an expert would (default).")] = None,
     audit_all: Annotated[bool | None, option("Audit every image that is kept, gain or no gain.", "--audit-all")] = None,
+    preprocess: Annotated[
+        str | None, option("Res256Crop224, BicubicRes256Crop224, Res224 or Crop288. Default: the model's own.")
+    ] = None,
+    train_n: Annotated[int | None, option("Fit defences on this many training images. Default: all.")] = None,
 ) -> None:
     """Evaluate defences. The same command again resumes."""
     flags = dict(locals())

@@ -6,19 +6,29 @@ from pathlib import Path
 import numpy as np
 
 from bench.data.folders import CIFAR_FOLDERS, read_split
+from bench.data.preprocessing import Preprocessing
 from bench.data.split import Split, make_split
 from bench.errors import InputError, one_line, say
 
 DIGITS_TEST_IMAGES = 500
 
 
-def load(dataset: str, data: str | None, name: str, folder: Path) -> Split | None:
+def load(
+    dataset: str, data: str | None, name: str, folder: Path, preprocessing: Preprocessing | None = None
+) -> Split | None:
     """The "train" or "test" split. Only a training split may be missing."""
     if data is None and dataset == "digits":
         return digits(name)
-    split = read_split(Path(data) if data else _cifar(dataset, folder), name, dataset)
+    if data is None and dataset == "imagenet":
+        raise InputError("ImageNet can't be downloaded. Give --data, the folder that holds val/.")
+    place = Path(data) if data else _cifar(dataset, folder)
+    split = read_split(place, name, dataset, preprocessing)
     if split is None and name == "test":
-        raise InputError(f"{data} has no test split: no test.npz, test/ folder of classes, or CIFAR test batch.")
+        found = sorted(path.name + "/" * path.is_dir() for path in place.glob("[!.]*"))
+        raise InputError(
+            f"{data} has no test split: no test.npz, test/ or val/ folder of classes, or CIFAR test batch.\n"
+            f"It holds {', '.join(found[:8]) or 'nothing'}{', ...' if found[8:] else '.'}"
+        )
     return split
 
 

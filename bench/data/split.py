@@ -1,7 +1,11 @@
 """One split of a data set, checked and put in one layout."""
 
+import os
+import resource
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,7 @@ from bench.errors import InputError
 from bench.experiment.identity.content import of_tensors
 
 CHANNELS = (1, 3)
+ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,20 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one image."""
+        return tuple(self.pixels.shape[1:])
+
+    def labelled_for(self, classes: int, models_own: Mapping[str, int] | None = None) -> "Split":
+        """With the labels of a model that has this many outputs. Only named folders leave them in doubt."""
+        return self
+
+    def subset(self, count: int) -> "Split":
+        """A fixed sample: an array may be sorted by class."""
+        rows = torch.from_numpy(np.sort(np.random.RandomState(0).permutation(len(self))[:count]))
+        return Split(self.pixels[rows], self.labels[rows])
 
     def images(self, rows: slice | Tensor = slice(None)) -> Tensor:
         """A float32 copy in [0, 1]."""
@@ -42,6 +61,21 @@ class Split:
             raise InputError(f"The {name} labels run from {low} to {high}; the model's classes are 0 to {classes - 1}.")
 
 
+def require_memory(size: int, origin: Path | str) -> None:
+    limits = {"this machine's memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")}
+    for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
+        if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits["the cap on this process"] = min(cap, limits.get("the cap on this process", cap))
+    if (job := Path("/sys/fs/cgroup/memory.max")).is_file() and job.read_text().strip().isdecimal():
+        limits["the cap on this job"] = int(job.read_text())
+    name = min(limits, key=limits.__getitem__)
+    if size > limits[name]:
+        raise InputError(
+            f"{origin} holds {size / 2**30:,.1f} GiB; the limit is {name}, {limits[name] / 2**30:.1f} GiB.\n"
+            "Class folders stream from disk, and --train-n fits on fewer images."
+        )
+
+
 def make_split(images: NDArray[Any], labels: NDArray[Any], origin: str) -> Split:
     for name, array in (("images", images), ("labels", labels)):
         if array.dtype.kind not in "biuf":
@@ -58,7 +92,7 @@ def make_split(images: NDArray[Any], labels: NDArray[Any], origin: str) -> Split
 
 def _in_range(images: NDArray[Any], origin: str) -> NDArray[Any]:
     low, high = float(images.min()), float(images.max())
-    seen = f"{origin}: pixels run from {low:.4g} to {high:.4g}."
+    seen = f"{origin}: pixels run from {low:.7g} to {high:.7g}."
     if np.isnan(low):
         raise InputError(f"{origin}: {np.isnan(images).sum():,} pixels are NaN. All must lie in [0, 1].")
     if images.dtype.kind in "iu":
@@ -67,9 +101,9 @@ def _in_range(images: NDArray[Any], origin: str) -> NDArray[Any]:
         return images.astype(np.uint8, copy=False)
     if low >= 0 and high > 1.5:
         raise InputError(f"{seen} Floats must lie in [0, 1]: divide by 255, or save them as uint8.")
-    if low < 0 or high > 1:
+    if low < -ROUNDING or high > 1 + ROUNDING:
         raise InputError(f"{seen} Floats must lie in [0, 1]: normalisation belongs inside the model.")
-    return images.astype(np.float32, copy=False)
+    return (images.clip(0, 1) if low < 0 or high > 1 else images).astype(np.float32, copy=False)
 
 
 def _channels_first(images: NDArray[Any], origin: str) -> NDArray[Any]:

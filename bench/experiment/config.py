@@ -7,8 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from bench.errors import InputError
 
-Norm = Literal["Linf", "L2"]
+Norm = Literal["Linf", "L2", "L1"]
+Preprocess = Literal["Res256Crop224", "BicubicRes256Crop224", "Res224", "Crop288"]
 Precision = Literal["auto", "float32", "tf32", "bf16"]
+HUBS = ("timm", "torchvision", "hf")
+IMAGENET_EPS = {"Linf": "4/255"}
 DEMO_MODEL = "digits-cnn"
 DEFAULT_ATTACKS = ("apgd-ce", "apgd-dlr", "autoattack", "transfer")
 
@@ -21,7 +24,7 @@ class NormRules(NamedTuple):
     """The eps from which any image can become any other."""
 
 
-NORMS = {"Linf": NormRules("8/255", 1), "L2": NormRules("0.5", math.inf)}
+NORMS = {"Linf": NormRules("8/255", 1), "L2": NormRules("0.5", math.inf), "L1": NormRules("12", math.inf)}
 DEFAULT_EPS = {name: rules.default_eps for name, rules in NORMS.items()}
 
 # These go into a batch script, so they hold nothing that a shell would read.
@@ -43,6 +46,8 @@ class ModelSpec(Named):
     dataset: str
     data: str | None = None
     """A local folder; without one, the data set's own download."""
+    preprocess: Preprocess | None = None
+    """For images in files. Default: the model's own."""
 
 
 class ThreatSpec(Strict):
@@ -61,6 +66,8 @@ class Experiment(Strict):
     attacks: tuple[Named, ...]
     threats: tuple[ThreatSpec, ...]
     n: int | None = None
+    train_n: int | None = None
+    """How many training images defences are fitted on. Default: all."""
     seed: int = 0
     precision: Precision = "auto"
     evidence: bool = True

@@ -1,6 +1,8 @@
 """Turns a suite file and command-line flags into an experiment."""
 
+import reprlib
 import tomllib
+import zipfile
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -8,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field, ValidationError
 
 from bench.errors import InputError, unknown
-from bench.experiment import config, registry
+from bench.experiment import config, registry, wrappers
 from bench.experiment.config import Experiment, ModelSpec, Named, Resources, SlurmOptions, Strict, ThreatSpec
 
 BUILT_IN = Path(__file__).parent / "suites"
@@ -34,13 +36,15 @@ def _spelling(choices: Any) -> BeforeValidator:
 
 Items = Annotated[list[str], BeforeValidator(_items)]
 Norm = Annotated[config.Norm, _spelling(config.Norm)]
-DatasetName = Literal["cifar10", "cifar100", "digits"]
+DatasetName = Literal["cifar10", "cifar100", "digits", "imagenet"]
 Dataset = Annotated[DatasetName, _spelling(DatasetName)]
+Preprocess = Annotated[config.Preprocess, _spelling(config.Preprocess)]
 
 
 class SuiteModel(Strict):
     name: str
     dataset: Dataset | None = None
+    preprocess: Preprocess | None = None
 
 
 class SuiteThreat(Strict):
@@ -57,6 +61,7 @@ class Settings(Strict):
     ] = []
     dataset: Dataset | None = None
     data: str | None = None
+    preprocess: Preprocess | None = None
     model_dir: str = "models"
     defenses: Items = []
     attacks: Items = list(config.DEFAULT_ATTACKS)
@@ -64,6 +69,7 @@ class Settings(Strict):
     eps: Items | None = None
     threats: list[SuiteThreat] = []
     n: int | None = None
+    train_n: int | None = Field(default=None, ge=1)
     seed: int = Field(default=0, ge=0, lt=2**32)
     precision: Annotated[config.Precision, _spelling(config.Precision)] = "auto"
     evidence: bool = True
@@ -107,7 +113,7 @@ def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
         model_dir=_absolute(settings.model_dir, folders["model_dir"]),
         folder=str(Path.cwd()),
         audit="off" if not settings.audit else "all" if settings.audit_all else "gains",
-        **settings.model_dump(include={"n", "seed", "precision", "evidence"}),
+        **settings.model_dump(include={"n", "train_n", "seed", "precision", "evidence"}),
     )
     return experiment, Resources(**settings.model_dump(include=set(Resources.model_fields)))
 
@@ -137,14 +143,14 @@ def validate(values: Flags, where: str = "") -> Settings:
         tables: dict[str, type[Strict]] = {"slurm": SlurmOptions, "models": SuiteModel, "threats": SuiteThreat}
         table = tables[keys[0]] if len(keys) > 1 else Settings
         raise InputError(f"{where}{unknown('key', keys[-1], table.model_fields)}")
-    raise InputError(f"{where}{'.'.join(keys)} = {problem['input']!r:.80}: {problem['msg']}.")
+    raise InputError(f"{where}{'.'.join(keys)} = {reprlib.repr(problem['input']):.80}: {problem['msg']}.")
 
 
 def threats_of(settings: Settings) -> tuple[ThreatSpec, ...]:
     groups = [(threat.norm, threat.eps) for threat in settings.threats if settings.norm in (None, threat.norm)]
     if settings.eps is not None or not groups:
         norm = settings.norm or (groups[0][0] if groups else "Linf")
-        groups = [(norm, [config.DEFAULT_EPS[norm]] if settings.eps is None else settings.eps)]
+        groups = [(norm, [_default_eps(settings, norm)] if settings.eps is None else settings.eps)]
     distinct: dict[tuple[int, float], ThreatSpec] = {}
     for norm, radii in groups:
         for threat in (config.parse_threat(norm, eps) for eps in radii or [""]):
@@ -152,16 +158,38 @@ def threats_of(settings: Settings) -> tuple[ThreatSpec, ...]:
     return tuple(distinct[key] for key in sorted(distinct))
 
 
+def _default_eps(settings: Settings, norm: str) -> str:
+    on_imagenet = {_dataset_of(entry, settings) == "imagenet" for entry in settings.models}
+    if True not in on_imagenet:
+        return config.DEFAULT_EPS[norm]
+    if False in on_imagenet or norm not in config.IMAGENET_EPS:
+        raise InputError(f"Give --eps: no one radius is standard in {norm} for these models.")
+    return config.IMAGENET_EPS[norm]
+
+
+def _dataset_of(entry: SuiteModel, settings: Settings) -> str | None:
+    return entry.dataset or settings.dataset or ("imagenet" if is_from_hub(entry.name) else None)
+
+
+def is_from_zoo(source: str) -> bool:
+    return ":" not in source and source != config.DEMO_MODEL and not Path(source).is_absolute()
+
+
+def is_from_hub(name: str) -> bool:
+    return ":" in name and name.partition(":")[0] in config.HUBS
+
+
 def _models(settings: Settings, folders: dict[str, Path], filter_by_dataset: bool) -> tuple[ModelSpec, ...]:
     entries = [entry for entry in settings.models if not filter_by_dataset or entry.dataset in (None, settings.dataset)]
     if not entries:
         raise InputError("No models to run. Give --models, or a --suite that has some for this --dataset.")
-    datasets = {entry.dataset or settings.dataset for entry in entries}
+    datasets = {_dataset_of(entry, settings) for entry in entries}
     specs: dict[tuple[str, str], ModelSpec] = {}
     for entry in entries:
         named = name_model(entry.name, folders["models"])
-        dataset, data = _data(entry, settings, folders["data"], several=len(datasets) > 1)
-        specs.setdefault((named.source, dataset), ModelSpec(**dict(named), dataset=dataset, data=data))
+        dataset, data = _data(entry, named.source, settings, folders["data"], several=len(datasets) > 1)
+        spec = ModelSpec(**dict(named), dataset=dataset, data=data, preprocess=entry.preprocess or settings.preprocess)
+        specs.setdefault((named.source, dataset), spec)
     labels = Counter((spec.label, spec.dataset) for spec in specs.values())
     return tuple(
         spec.model_copy(update={"label": spec.source}) if labels[spec.label, spec.dataset] > 1 else spec
@@ -175,14 +203,26 @@ def name_model(name: str, folder: Path) -> Named:
         return Named(label=f"{Path(file).name}:{function}", source=f"{_absolute(file, folder)}:{function}")
     if name.endswith(CHECKPOINT_SUFFIX):
         return Named(label=Path(name).name, source=_absolute(name, folder))
-    if Path(name).suffix in (".py", ".pt", ".pth", ".ckpt"):
-        raise InputError(f"{name} doesn't say how to build a model. Use FILE.py:function, returning an nn.Module.")
+    if is_torchscript(Path(_absolute(name, folder))):
+        return Named(label=Path(name).name, source=_absolute(name, folder))
+    if not is_from_hub(name) and (cure := wrappers.FOR_FILES.get(Path(name).suffix.lower())):
+        raise InputError(
+            f"{name} doesn't say how to build a model. Use FILE.py:function, returning an nn.Module:\n"
+            + cure.format(path=repr(name))
+        )
     return Named(label=name, source=name)
 
 
-def _data(entry: SuiteModel, settings: Settings, folder: Path, several: bool) -> tuple[str, str | None]:
+def is_torchscript(path: Path) -> bool:
+    if not path.is_file() or not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+
+
+def _data(entry: SuiteModel, source: str, settings: Settings, folder: Path, several: bool) -> tuple[str, str | None]:
     """The data set's name, and its folder if it is local."""
-    dataset = entry.dataset or settings.dataset
+    dataset = _dataset_of(entry, settings)
     if entry.name == config.DEMO_MODEL:
         if dataset not in (None, "digits") or settings.data:
             raise InputError("The demo model has its own data. Give --models to go with --data or --dataset.")
@@ -194,8 +234,7 @@ def _data(entry: SuiteModel, settings: Settings, folder: Path, several: bool) ->
         data /= dataset or "cifar10"
     elif several:
         raise InputError(f"These models need two data sets. Pick one with --dataset, or put {dataset}/ in {data}.")
-    from_zoo = ":" not in entry.name and not entry.name.endswith(CHECKPOINT_SUFFIX)
-    return dataset or ("cifar10" if from_zoo else data.name), str(data)
+    return dataset or ("cifar10" if is_from_zoo(source) else data.name), str(data)
 
 
 def _absolute(path: str, folder: Path) -> str:

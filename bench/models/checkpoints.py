@@ -51,11 +51,19 @@ def read(path: Path) -> Mapping[str, Any]:
     return content
 
 
-def load_into(model: nn.Module, content: Mapping[str, Any], path: Path) -> None:
+def weights_in(content: Mapping[str, Any]) -> dict[str, Tensor]:
     while nested := [content[key] for key in NESTING_KEYS if isinstance(content.get(key), Mapping)]:
         content = nested[0]
+    return {key: value for key, value in content.items() if isinstance(value, Tensor)}
+
+
+def without_prefixes(key: str) -> str:
+    return _unwrap(key, {})
+
+
+def load_into(model: nn.Module, content: Mapping[str, Any], path: Path) -> None:
     expected = model.state_dict()
-    weights = {_unwrap(key, expected): value for key, value in content.items() if isinstance(value, Tensor)}
+    weights = {_unwrap(key, expected): value for key, value in weights_in(content).items()}
     buffers = dict(model.named_buffers())
     for key, tensor in expected.items():
         if key not in weights:
@@ -76,4 +84,5 @@ def load_into(model: nn.Module, content: Mapping[str, Any], path: Path) -> None:
 def _unwrap(key: str, expected: Mapping[str, Tensor]) -> str:
     while key not in expected and key.startswith(WRAPPER_PREFIXES):
         key = key.partition(".")[2]
-    return key
+    # The zoo puts ImageNet's networks beside a normalising layer, as `model`.
+    return f"model.{key}" if key not in expected and f"model.{key}" in expected else key

@@ -131,14 +131,14 @@ def shallow_copy(network: nn.Module) -> nn.Module:
 @torch.no_grad()
 def find_head(network: nn.Module, images: Tensor) -> Head:
     """Watches a forward pass: names and the order of declaration say nothing reliable."""
-    if isinstance(network, torch.jit.ScriptModule):
+    if isinstance(getattr(network, "inner", network), torch.jit.ScriptModule):
         return Head(None, "a TorchScript model's layers can't be watched")
     watched = copy.deepcopy(network)
     calls: list[tuple[str, Tensor]] = []
     for path, layer in watched.named_modules():
         if isinstance(layer, nn.Linear):
             layer.register_forward_hook(lambda _, __, output, path=path: calls.append((path, output.clone())))
-    logits = watched(images)
+    logits = watched(images.clone())
     paths = [path for path, output in calls if _same(output, logits)]
     if not paths:
         return Head(None, "its output doesn't come straight from one (an ensemble, a convolution or a softmax?)")

@@ -1,21 +1,29 @@
 """From a model's name to a frozen copy of it."""
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
+from bench.data.preprocessing import Preprocessing
 from bench.errors import PLUGIN_ERRORS, InputError, one_line
-from bench.experiment import imports
+from bench.experiment import imports, wrappers
 from bench.experiment.config import DEMO_MODEL, Experiment, ModelSpec
 from bench.experiment.identity import content
-from bench.experiment.suite import CHECKPOINT_SUFFIX, name_model
+from bench.experiment.suite import CHECKPOINT_SUFFIX, is_from_hub, is_from_zoo, is_torchscript, name_model
 from bench.machine import crashes, devices
+from bench.models import hubs
 from bench.models.zoo import ZooModel
 
 
 def zoo_entry(spec: ModelSpec, experiment: Experiment) -> ZooModel | None:
-    if ":" in spec.source or spec.source == DEMO_MODEL or spec.source.endswith(CHECKPOINT_SUFFIX):
+    if not is_from_zoo(spec.source) or spec.source.endswith(CHECKPOINT_SUFFIX):
         return None
     return ZooModel.find(spec.source, spec.dataset, experiment.threats[0].norm, Path(experiment.model_dir))
 
@@ -32,9 +40,13 @@ def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
         from bench.training.checkpoint import load_model
 
         return load_model(Path(spec.source)), ""
+    if is_from_hub(spec.source):
+        return hubs.load(spec.source), ""
+    if is_torchscript(Path(spec.source)):
+        return torch.jit.load(spec.source, "cpu"), ""
     factory = imports.load_attribute(spec.source)
-    if isinstance(factory, nn.Module):
-        return factory, ""
+    if isinstance(factory, nn.Module | Mapping):
+        return cast(nn.Module, factory), ""
     try:
         with crashes.step(f"building {spec.source}"):
             return factory(), content.of_code(factory)
@@ -50,15 +62,45 @@ def load_source(name: str, dataset: str, experiment: Experiment) -> tuple[nn.Mod
     return frozen_copy(network, name), code
 
 
+def own_preprocessing(spec: ModelSpec, experiment: Experiment, network: object) -> Preprocessing | None:
+    if entry := zoo_entry(spec, experiment):
+        return entry.preprocessing
+    return network.preprocessing if isinstance(network, hubs.Published) else None
+
+
 def frozen_copy(network: object, label: str) -> nn.Module:
     """In eval mode and float32, without parallel or compiled wrappers. The caller's object is left as it is."""
     if not isinstance(network, nn.Module):
-        raise InputError(f"{label} gave a {type(network).__name__}, not an nn.Module.")
+        is_state = isinstance(network, Mapping)
+        cure = wrappers.STATE_DICT.format(path="PATH") if is_state else wrappers.FUNCTION if callable(network) else ""
+        advice = f" Build the model around it:\n{cure}" if cure else ""
+        raise InputError(f"{label} gave a {type(network).__name__}, not an nn.Module.{advice}")
     bare = _unwrapped(network)
+    # weight_norm and pruning keep a computed weight on the layer, which can't be copied with its graph.
+    attributes = [value for layer in bare.modules() for value in vars(layer).values() if isinstance(value, Tensor)]
+    computed = {id(value): value.detach().clone() for value in attributes if not value.is_leaf}
     try:
-        return _strip_wrappers(copy.deepcopy(bare)).float().eval().requires_grad_(False)
+        frozen = _strip_wrappers(copy.deepcopy(bare, computed)).float()
+        for layer in frozen.modules():
+            if "train" in vars(layer):  # torch.export's modules refuse a change of mode, as theirs is fixed
+                del layer.train, layer.eval
+            _bake_in_weights(layer)
+        for parameter in frozen.parameters():
+            parameter.detach_()
+        return frozen.eval()
     except Exception as error:
         raise InputError(f"{label} can't be copied and frozen: {one_line(error)}") from error
+
+
+def _bake_in_weights(layer: nn.Module) -> None:
+    """Those that a hook computes anew at each call."""
+    for hook in list(layer._forward_pre_hooks.values()):
+        if isinstance(hook, WeightNorm):
+            nn.utils.remove_weight_norm(layer, hook.name)
+        elif isinstance(hook, SpectralNorm):
+            nn.utils.remove_spectral_norm(layer, hook.name)
+        elif isinstance(hook, prune.BasePruningMethod):
+            prune.remove(layer, hook._tensor_name)
 
 
 def _unwrapped(network: nn.Module) -> nn.Module:

@@ -9,18 +9,23 @@ from torch import Tensor, nn
 
 from attacks.target import Target
 from bench.data.split import Split
-from bench.errors import PLUGIN_ERRORS, InputError, one_line
+from bench.errors import InputError
 from bench.experiment.identity import content
 from bench.experiment.identity.keys import key_of
-from bench.machine import crashes, devices
+from bench.machine import devices
 from bench.models import trials, tuning
 from bench.models.classifier import Classifier, Head, Passes, find_head, shallow_copy
+from bench.models.conforming import conform
+from bench.models.hubs import Published
 from bench.models.runtime import Runtime
 from bench.store.manifest import BLOCK
 
 PROBE_IMAGES, TIMED_IMAGES = 16, 128
 # Pieces of this many bytes of activations stay in a CPU's cache.
 CPU_BATCH_BYTES = 2**25
+MAX_CPU_BATCH_BYTES, PIXELS_AT_ONCE = 2**28, 2**22
+# Where layers can't be watched, in sizes of the image. A ResNet-18 has 55.
+UNSEEN_ACTIVATIONS = 100
 # Room for a backward pass, and for a defence that runs the model several times.
 GPU_MEMORY_SHARE = 1 / 8
 
@@ -44,10 +49,14 @@ class Subject:
         if not 1 <= self.n <= len(test):
             raise InputError(f"--n {n} is out of range: the test set has {len(test):,} images. Use 1 to {len(test)}.")
         self.weights, self.fingerprint = content.of_weights(network), key_of(code, content.of_object(network))
-        self.network = network.to(device)
-        self.probe, self.probe_labels = self.batch(slice(PROBE_IMAGES))
+        self.probe = test.images(slice(PROBE_IMAGES)).to(device)
+        self._class_numbers = network.class_numbers if isinstance(network, Published) else None
+        network, pair = network.to(device), self.probe[torch.arange(2) % len(self.probe)]
+        self.network = conform(network, shallow_copy(network), pair, label)
         self.classes, self._activation_bytes = self._inspect()
-        test.require_labels_below(self.classes, "test")
+        self.test = test.labelled_for(self.classes, self._class_numbers)
+        self.test.require_labels_below(self.classes, "test")
+        self.probe_labels = self.test.labels[:PROBE_IMAGES].to(device)
 
     def batch(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
         return self.test.images(rows).to(self.device), self.test.labels[rows].to(self.device)
@@ -71,10 +80,10 @@ class Subject:
     def train(self) -> Split | None:
         train = self._load_train()
         if train is not None:
+            train = train.labelled_for(self.classes, self._class_numbers)
             train.require_labels_below(self.classes, "training")
-            if train.pixels.shape[1:] != self.test.pixels.shape[1:]:
-                shapes = [tuple(split.pixels.shape[1:]) for split in (train, self.test)]
-                raise InputError(f"The training images are {shapes[0]} but the test images are {shapes[1]}.")
+            if train.shape != self.test.shape:
+                raise InputError(f"The training images are {train.shape} but the test images are {self.test.shape}.")
         return train
 
     @cached_property
@@ -102,25 +111,27 @@ class Subject:
         if self.device.type == "cuda":
             budget = torch.cuda.get_device_properties(self.device).total_memory * GPU_MEMORY_SHARE
             return int(max(1, min(BLOCK, budget // self._activation_bytes)))
+        if self._has_large_images:
+            return min(max(1, MAX_CPU_BATCH_BYTES // self._activation_bytes), self.images_at_once(1))
         return max(32, CPU_BATCH_BYTES // self._activation_bytes)
+
+    def images_at_once(self, batch_size: int) -> int:
+        """How many images an attack gets together. It holds some tens of copies of each."""
+        fitting = (BLOCK // parts for parts in (1, 2, 5, 10, 20, 50, 100))
+        return max(batch_size, next((size for size in fitting if size * self.probe[0].numel() <= PIXELS_AT_ONCE), 1))
+
+    @property
+    def _has_large_images(self) -> bool:
+        return self.images_at_once(1) < BLOCK
 
     @torch.no_grad()
     def _inspect(self) -> tuple[int, int]:
         """The number of classes, and the bytes of activations per image."""
         images, watched = self.probe[:2].clone(), shallow_copy(self.network)
         sizes = [images.nbytes]
-        if not isinstance(watched, torch.jit.ScriptModule):
-            for layer in watched.modules():
-                if not list(layer.children()):
-                    layer.register_forward_hook(lambda _, __, output: sizes.append(getattr(output, "nbytes", 0)))
-        try:
-            with crashes.step(f"first call of {self.label}"):
-                logits = watched(images)
-        except PLUGIN_ERRORS as error:
-            raise InputError(
-                f"{self.label} fails on images of shape {tuple(images.shape)}: {one_line(error)}"
-            ) from error
-        if not isinstance(logits, Tensor) or logits.dim() != 2 or len(logits) != len(images) or logits.shape[1] < 2:
-            found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            raise InputError(f"{self.label} returns {found}. It must return logits of shape (images, classes >= 2).")
-        return logits.shape[1], sum(sizes) // len(images)
+        for layer in watched.modules():
+            if not list(layer.children()) and not isinstance(layer, torch.jit.ScriptModule):
+                layer.register_forward_hook(lambda _, __, output: sizes.append(getattr(output, "nbytes", 0)))
+        classes = watched(images).shape[1]
+        hidden = any(isinstance(layer, torch.jit.ScriptModule) for layer in watched.modules())
+        return classes, (sum(sizes) + hidden * UNSEEN_ACTIVATIONS * sizes[0]) // len(images)

@@ -5,6 +5,9 @@ from pathlib import Path
 import torch
 
 from bench.data import sources
+from bench.data.image_files import FileSplit
+from bench.data.preprocessing import NAMED
+from bench.data.split import Split
 from bench.errors import InputError
 from bench.experiment.config import Experiment
 from bench.machine import cuda, devices
@@ -56,14 +59,29 @@ class Subjects:
         if spec.source in self._objects:
             return self._objects[spec.source]
         network, code = loading.load(spec, self._experiment)
-        test = sources.load(spec.dataset, spec.data, "test", folder)
+        wanted = (
+            NAMED[spec.preprocess] if spec.preprocess else loading.own_preprocessing(spec, self._experiment, network)
+        )
+        test = sources.load(spec.dataset, spec.data, "test", folder, wanted)
         assert test is not None
+        if spec.preprocess and not isinstance(test, FileSplit):
+            raise InputError("--preprocess is for images in files. Arrays are used as they are.")
+
+        def load_train() -> Split | None:
+            as_test = test.files.preprocessing if isinstance(test, FileSplit) else None
+            train, count = sources.load(spec.dataset, spec.data, "train", folder, as_test), self._experiment.train_n
+            if train is None or count is None:
+                return train
+            if count > len(train):
+                raise InputError(f"--train-n {count} is out of range: the training set has {len(train):,} images.")
+            return train.subset(count)
+
         return Subject(
             spec.label,
             loading.frozen_copy(network, spec.label),
             code,
             test,
-            lambda: sources.load(spec.dataset, spec.data, "train", folder),
+            load_train,
             self._experiment.n,
             self._device,
             partial(loading.load_source, dataset=spec.dataset, experiment=self._experiment),

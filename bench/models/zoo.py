@@ -11,11 +11,12 @@ from typing import Any
 
 from torch import nn
 
+from bench.data.preprocessing import NAMED, Preprocessing
 from bench.errors import InputError, one_line, say, unknown
 from bench.machine.files import lock_beside
 from bench.models import checkpoints
 
-DATASETS = ("cifar10", "cifar100")
+DATASETS = ("cifar10", "cifar100", "imagenet")
 
 
 @cache
@@ -51,19 +52,26 @@ class ZooModel:
         for threat in (norm, *threats):
             if name in threats.get(threat, {}):
                 return cls(name, dataset, threat, model_dir)
-        other = "cifar100" if dataset == "cifar10" else "cifar10"
-        if any(name in entries for entries in catalogue(other).values()):
-            raise InputError(f"RobustBench has {name} for {other} only. Add --dataset {other}.")
+        if others := [each for each in DATASETS if any(name in entries for entries in catalogue(each).values())]:
+            raise InputError(f"RobustBench has {name} for {' and '.join(others)} only. Add --dataset {others[0]}.")
         raise unknown(f"{dataset} model", name, [name for entries in threats.values() for name in entries])
 
     @property
     def files(self) -> dict[Path, str]:
         """Each checkpoint's place in the cache, and its Google Drive ID."""
         path = self.model_dir / self.dataset / self.threat / f"{self.name}.pt"
-        drive = catalogue(self.dataset)[self.threat][self.name]["gdrive_id"]
+        drive = catalogue(self.dataset)[self.threat][self.name].get("gdrive_id")
         if isinstance(drive, list):
             return {Path(f"{path}_m{index}.pt"): part for index, part in enumerate(drive)}
         return {path: drive} if drive else {}
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        if self.dataset != "imagenet":
+            return None
+        # The three XCiTs have theirs in timm's registry instead.
+        name = catalogue(self.dataset)[self.threat][self.name].get("preprocessing")
+        return NAMED[name] if name else Preprocessing(224, 224, "bicubic")
 
     def architecture(self) -> nn.Module:
         """With random weights."""
@@ -76,7 +84,7 @@ class ZooModel:
             # The library's loader strips prefixes wrongly, and for some models ignores missing weights.
             model = self.architecture()
             ((path, content),) = contents.items()
-            checkpoints.load_into(model, content, path)
+            checkpoints.load_into(model, _in_todays_layout(model, content), path)
             return model
         try:
             # Ensembles and timm's models each have assembly code of their own there.
@@ -84,6 +92,18 @@ class ZooModel:
         except Exception as error:
             raise InputError(f"Can't load {self.name}: {one_line(error)}\n`--suite demo` needs no download.") from None
         return assembled
+
+
+def _in_todays_layout(model: nn.Module, content: Mapping[str, Any]) -> Mapping[str, Any]:
+    """timm has moved the Swin transformer's layers since the zoo's checkpoints were saved."""
+    from timm.models import swin_transformer
+
+    swin = getattr(model, "model", None)
+    if not isinstance(swin, swin_transformer.SwinTransformer):
+        return content
+    weights = {checkpoints.without_prefixes(key): value for key, value in checkpoints.weights_in(content).items()}
+    moved: Mapping[str, Any] = swin_transformer.checkpoint_filter_fn(weights, swin)
+    return moved
 
 
 def _fetch(path: Path, drive: str) -> Mapping[str, Any]:

@@ -12,6 +12,7 @@ from bench.models.judge import predicted_classes, rounded_otherwise
 from bench.models.tuning import agreement
 from bench.store.manifest import BLOCK
 from bench.store.notes import Traits
+from defenses.none import NoDefense
 from reports.flags import near_chance
 
 ACCURACY_IMAGES = 200
@@ -48,6 +49,9 @@ def probe(defended: Defended) -> Traits:
         if is_out_of_memory(error) or crashes.spoils_process(error):
             raise
         flags, differentiable = [*flags, "no-gradients"], False
+    if not flags and not isinstance(defended.defense, NoDefense) and _changes_nothing(defended, model):
+        kept = defended.state.get("kept")
+        flags += ["no-effect", "keeps-every-direction"] if kept is not None and kept.all() else ["no-effect"]
     return Traits(
         flags=flags,
         differentiable=differentiable,
@@ -73,6 +77,15 @@ def probe_accuracy(defended: Defended) -> Traits:
     if near_chance(correct, len(images), subject.classes):
         flags.append("near-chance")
     return traits.model_copy(update={"flags": flags, "probed": len(images), "correct": correct})
+
+
+def _changes_nothing(defended: Defended, model: Target) -> bool:
+    """On clean images, on ever more distant ones across the boundary, and on noise."""
+    subject = defended.subject
+    base, points = subject.as_target(defended.batch_size), subject.probe
+    direction = base.gradient(points, losses.margin, subject.probe_labels)[2].sign()
+    trials = [(points + size * direction).clamp(0, 1) for size in (0, 1 / 255, 4 / 255, 16 / 255, 0.3)]
+    return all(agreement(model(each), base(each), 1e-4).all() for each in (*trials, torch.rand_like(points)))
 
 
 def varies(model: Target, images: Tensor, logits: Tensor) -> bool:
@@ -130,7 +143,7 @@ def _gradient_flags(model: Target, module: nn.Module, images: Tensor, logits: Te
     def raw_gradients(images: Tensor, predicted: Tensor) -> tuple[Tensor, ...]:
         # Not through `model`, which hides missing and non-finite gradients from attacks.
         images = images.clone().requires_grad_()
-        output = module(images)
+        output = module(images.clone())
         totals = (loss(output, predicted).sum() for loss in (losses.margin, losses.cross_entropy))
         return tuple(torch.autograd.grad(total, images, retain_graph=True)[0] for total in totals)
 

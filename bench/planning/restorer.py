@@ -53,6 +53,10 @@ class Restorer:
         self.require_unchanged(build(), row)
         return build()
 
+    def images_at_once(self, model: int) -> int:
+        subject = self._subjects[model]
+        return subject.images_at_once(self._runtime.batch_size or subject.fitted_batch_size)
+
     def require_unchanged(self, defended: Defended, row: RowPlan) -> None:
         planned = self._planned_behaviour(row)
         if planned and not planned.agrees_with(probe.observe(defended)):

@@ -1,8 +1,10 @@
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from attacks.target import Target
 from bench.data.split import Split
@@ -16,6 +18,8 @@ from bench.store.notebook import Notebook
 from bench.store.states import Fitted
 from defenses.base import State
 
+FEATURES_AT_ONCE = 2**23
+
 
 class SharedWork:
     """What the fits on one model have in common. `model` identifies it, by its behaviour too."""
@@ -28,14 +32,22 @@ class SharedWork:
         """What reused work took when it was done. A fit's time counts it, whichever fit came first."""
 
     def features(self, train: Split) -> State:
-        key = key_of("features", self._model, train.fingerprint)
-        with self._notebook.lock(f"fit-{key}"):
-            if stored := self._notebook.load_state(key, self.runtime.device):
-                self.seconds_saved += stored.seconds
-                return stored.state
-            fitted = self.timed(lambda: self._extract(train))
-            self._notebook.save_state(key, fitted)
-        return fitted.state
+        return {"features": torch.cat(list(self.feature_batches(train)))}
+
+    def feature_batches(self, train: Split) -> Iterator[Tensor]:
+        """Each is kept on disk, and only one is in memory."""
+        width = Classifier(self.subject.network, self.subject.head, Passes()).head.in_features
+        size = max(1, FEATURES_AT_ONCE // width // 1024) * 1024
+        for start in range(0, len(train), size):
+            rows = torch.arange(start, min(start + size, len(train)))
+            key = key_of("features", self._model, train.fingerprint, start, size)
+            with self._notebook.lock(f"fit-{key}"):
+                if fitted := self._notebook.load_state(key, self.runtime.device):
+                    self.seconds_saved += fitted.seconds
+                else:
+                    fitted = self.timed(partial(self._extract, train, rows))
+                    self._notebook.save_state(key, fitted)
+            yield fitted.state["features"]
 
     def once(self, key: str, compute: Callable[[], State]) -> State:
         """Never stored: `compute` may read anything."""
@@ -58,9 +70,8 @@ class SharedWork:
             state = compute()
         return Fitted.of(state, time.perf_counter() + self.seconds_saved - started, self.runtime.device)
 
-    def _extract(self, train: Split) -> State:
-        subject = self.subject
+    def _extract(self, train: Split, rows: Tensor) -> State:
+        subject, size = self.subject, self.runtime.batch_size or self.subject.fitted_batch_size
         replicas = [Classifier(subject.network, subject.head, Passes()).features for _ in range(self.runtime.threads)]
-        extract = Target(replicas, self.runtime.batch_size or subject.fitted_batch_size)
-        blocks = torch.arange(len(train)).split(BLOCK)
-        return {"features": torch.cat([extract(train.images(rows).to(subject.device)) for rows in blocks])}
+        extract, blocks = Target(replicas, size), rows.split(min(BLOCK, subject.images_at_once(size)))
+        return {"features": torch.cat([extract(train.images(block).to(subject.device)) for block in blocks])}

@@ -1,4 +1,5 @@
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 from torch import Tensor, nn
@@ -7,7 +8,7 @@ from attacks.base import Context, Threat
 from attacks.fast import Fast
 from attacks.target import Target
 from attacks.transfer import HighestLoss
-from bench.data.split import Split
+from bench.data.split import Split, require_memory
 from bench.errors import InputError
 from bench.experiment.config import ThreatSpec
 from bench.experiment.declarations import DefenseDeclaration, Need
@@ -27,6 +28,7 @@ class TrainingView:
 
     @cached_property
     def images(self) -> Tensor:
+        require_memory(4 * len(self._split) * math.prod(self._split.shape), "The training set, as `train.images`,")
         return self._split.images()
 
     @cached_property
@@ -36,6 +38,9 @@ class TrainingView:
     @cached_property
     def features(self) -> Tensor:
         return self._work.features(self._split)["features"]
+
+    def feature_batches(self) -> Iterator[Tensor]:
+        return self._work.feature_batches(self._split)
 
     @property
     def threat(self) -> tuple[str, float]:
@@ -53,7 +58,7 @@ class TrainingView:
         size = runtime.batch_size or subject.fitted_batch_size
         base = subject.as_target(size)
         counts = [0] * len(candidates)
-        for block in rows.split(BLOCK):
+        for block in rows.split(min(BLOCK, subject.images_at_once(size))):
             images, labels = self._split.images(block).to(subject.device), self.labels[block].to(subject.device)
             hints = HighestLoss().run(base, images, labels, Context(threat, runtime.seed, subject.classes))
             for index, candidate in enumerate(candidates):

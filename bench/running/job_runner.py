@@ -66,7 +66,7 @@ class JobRunner:
             raise self._changed[attacked.defended]
         # Whoever comes first computes a cell that jobs share; the others wait and find it done.
         with self.store.lock(f"{cell.key}-{job.start}"):
-            for span in folder.gaps(job.start, job.stop):
+            for span in self._spans(job, row, cell):
                 with devices.using(self._restorer.device, self.store.root), self._noting_changes(attacked):
                     model = self._model(job.model, plan, attacked)
                     block, examples = self._compute(model, row, cell, span)
@@ -74,6 +74,14 @@ class JobRunner:
                         # `wrap` has just run again, and may have read a checkpoint that is being retrained.
                         self._restorer.require_unchanged(model, attacked)
                     folder.write(span, block, examples)
+
+    def _spans(self, job: Job, row: RowPlan, cell: Cell) -> list[Span]:
+        """What the cell lacks, in pieces whose images fit in memory."""
+        gaps, audit_round = self.store.cell(cell.key).gaps(job.start, job.stop), row.round_of(cell)
+        if not gaps or (audit_round and audit_round.is_checks):  # its tests need their few images together
+            return gaps
+        size = self._restorer.images_at_once(job.model)
+        return [(first, min(first + size, stop)) for start, stop in gaps for first in range(start, stop, size)]
 
     @contextmanager
     def _noting_changes(self, row: RowPlan) -> Iterator[None]:
@@ -92,9 +100,11 @@ class JobRunner:
         return self._models[row.defended]
 
     def _compute(self, model: Defended, row: RowPlan, cell: Cell, span: Span) -> tuple[Block, Examples | None]:
-        images, labels = model.subject.batch(slice(*span))
         seed = block_seed(self.manifest.experiment.seed, span[0])
         context = Context(Threat(row.threat.norm, row.threat.radius), seed, model.subject.classes)
+        if cell.attack != CLEAN and cell is not row.hints:
+            return self._attack(model, row, cell, span, context)
+        images, labels = model.subject.batch(slice(*span))
         if cell.attack == CLEAN:
             costs: Costs = {}
             with _metered(model, seed, costs):
@@ -102,12 +112,10 @@ class JobRunner:
                     predictions, votes = model.draw_judge.predict(torch.arange(*span), images, labels)
                     return Block(_numpy(labels), _numpy(predictions), costs, _numpy(votes)), None
                 return Block(_numpy(labels), _numpy(model.judge.predict(images, labels)), costs), None
-        if cell is row.hints:
-            points, costs = self._propose(model, cell, images, labels, context)
-            indices = np.tile(np.arange(*span), len(points))
-            hints = Examples(indices, _numpy((points - images).flatten(0, 1)), _numpy(images[:0]))
-            return Block(_numpy(labels), _numpy(labels), costs), hints
-        return self._attack(model, row, cell, span, context)
+        points, costs = self._propose(model, cell, images, labels, context)
+        indices = np.tile(np.arange(*span), len(points))
+        hints = Examples(indices, _numpy((points - images).flatten(0, 1)), _numpy(images[:0]))
+        return Block(_numpy(labels), _numpy(labels), costs), hints
 
     def _attack(
         self, model: Defended, row: RowPlan, cell: Cell, span: Span, context: Context

@@ -65,6 +65,7 @@ def _provenance(store: Store, manifest: Manifest) -> dict[str, object]:
         "experiment": manifest.id,
         "started": str(np.datetime64(int(manifest.started), "s")) + " UTC",
         "attacks": ", ".join(named.label for named in experiment.attacks) or "none",
+        "training images for fits": experiment.train_n or "all",
         "seed": experiment.seed,
         "search precision": experiment.precision,
         **versions,

@@ -1,0 +1,128 @@
+"""A split whose images stay on disk, and are decoded when a batch is asked for."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from bench.data import class_names
+from bench.data.preprocessing import Preprocessing
+from bench.data.split import Split, require_memory
+from bench.errors import InputError, one_line
+from bench.experiment.identity.keys import key_of
+from bench.machine import devices
+
+HASHED_AT_ONCE = 32
+GREY_MODES = ("1", "L", "LA")
+
+
+@dataclass(frozen=True)
+class Files:
+    folder: Path
+    paths: Sequence[str]
+    """Relative to `folder`. As text: a million `Path`s would take a gigabyte."""
+    class_folders: Sequence[str]
+    """For each image."""
+    names: Sequence[str]
+    """Every class folder of both splits, sorted."""
+    preprocessing: Preprocessing | None
+    mode: str
+
+
+class FileSplit(Split):
+    def __init__(self, files: Files, numbers: Mapping[str, int] | None = None) -> None:
+        """Until a model says otherwise, numbered folders give their number and others count in sorted order."""
+        numbered = all(name.isdecimal() for name in files.names)
+        self._numbers = numbers or {name: int(name) if numbered else rank for rank, name in enumerate(files.names)}
+        self.files = files
+        object.__setattr__(self, "labels", torch.tensor([self._numbers[name] for name in files.class_folders]))
+
+    @cached_property
+    def pixels(self) -> Tensor:
+        require_memory(len(self) * int(np.prod(self.shape)), self.files.folder)
+        return self._bytes(slice(None))
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._bytes(slice(1)).shape[1:])
+
+    def images(self, rows: slice | Tensor = slice(None)) -> Tensor:
+        return self._bytes(rows).float().div_(255)
+
+    def labelled_for(self, classes: int, models_own: Mapping[str, int] | None = None) -> Self:
+        return type(self)(self.files, class_names.numbers(self.files.names, classes, self.files.folder, models_own))
+
+    def subset(self, count: int) -> Self:
+        """Its order already takes from every class in turn."""
+        files = replace(self.files, paths=self.files.paths[:count], class_folders=self.files.class_folders[:count])
+        return type(self)(files, self._numbers)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        if self.files.preprocessing:  # reading photographs is far quicker than decoding them
+            digest = hashlib.sha256(self.labels.numpy().tobytes())
+            for path in self.files.paths:
+                digest.update(hashlib.sha256((self.files.folder / path).read_bytes()).digest())
+            return key_of(digest.hexdigest(), tuple(self.files.preprocessing))
+        # What the same images give as an array.
+        digest = hashlib.sha256(f"labels torch.int64 {(len(self),)}".encode() + self.labels.numpy().tobytes())
+        digest.update(f"pixels torch.uint8 {(len(self), *self.shape)}".encode())
+        for start in range(0, len(self), HASHED_AT_ONCE):
+            digest.update(self._bytes(slice(start, start + HASHED_AT_ONCE)).numpy().tobytes())
+        return digest.hexdigest()
+
+    def _bytes(self, rows: slice | Tensor) -> Tensor:
+        indices = torch.arange(len(self))[rows].tolist()
+        # A generator of its own, or it would draw from the one that attacks use.
+        loader = DataLoader(_Decoded(self.files), batch_sampler=[indices], generator=torch.Generator())
+        batch: Tensor = next(iter(loader))
+        return batch
+
+
+class _Decoded(Dataset[Tensor]):
+    def __init__(self, files: Files) -> None:
+        self._files, self._transform = files, files.preprocessing.transform() if files.preprocessing else None
+
+    def __getitem__(self, index: int) -> Tensor:
+        path = self._files.folder / self._files.paths[index]
+        try:
+            with Image.open(path) as stored:
+                _require_bytes(stored, path)
+                image = stored.convert(self._files.mode)
+        except (OSError, Image.DecompressionBombError) as error:
+            raise _unreadable(path, error) from None
+        pixels = np.atleast_3d(np.asarray(self._transform(image) if self._transform else image))
+        return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
+
+    def __getitems__(self, indices: list[int]) -> list[Tensor]:
+        # Threads: Pillow lets them run side by side, and worker processes would need shared memory.
+        with ThreadPoolExecutor(devices.cores()) as pool:
+            return list(pool.map(self.__getitem__, indices))
+
+
+def size_and_mode(path: Path) -> tuple[tuple[int, int], str]:
+    """From its header. The mode is "L" or "RGB"."""
+    try:
+        with Image.open(path) as image:
+            _require_bytes(image, path)
+            return image.size, "L" if image.mode in GREY_MODES else "RGB"
+    except (OSError, Image.DecompressionBombError) as error:
+        raise _unreadable(path, error) from None
+
+
+def _require_bytes(image: Image.Image, path: Path) -> None:
+    if image.mode.startswith(("I", "F")):
+        raise InputError(f"{path} has more than 8 bits a pixel. Save the images in an .npz as floats in [0, 1].")
+
+
+def _unreadable(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path} is not a readable image ({one_line(error)}). Replace or remove it.")

@@ -1,0 +1,125 @@
+"""Makes any way of writing a classifier behave as the plain one does. A model that already does is left as it is."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
+
+from bench.errors import PLUGIN_ERRORS, InputError, one_line
+from bench.experiment import wrappers
+from bench.machine import crashes
+
+# So far below the other logits, a masked class has no probability in float32.
+MASKED_GAP = 30.0
+
+_inside = threading.local()
+
+
+@dataclass(frozen=True)
+class Quirks:
+    writes_to_input: bool = False
+    wraps_logits: bool = False
+    needs_two_images: bool = False
+    """As after a bare `.squeeze()`."""
+    masks_classes: bool = False
+    checkpoints: bool = False
+    """Reentrant checkpointing, which `autograd.grad` refuses."""
+
+
+class Conforming(nn.Module):
+    version: ClassVar = 1
+
+    def __init__(self, inner: nn.Module, quirks: Quirks) -> None:
+        super().__init__()
+        self.inner, self.quirks = inner, quirks
+        self.training = False
+        if quirks.checkpoints:
+            _let_checkpoints_be_skipped()
+
+    def forward(self, images: Tensor) -> Tensor:
+        doubled = self.quirks.needs_two_images and len(images) == 1
+        _inside.skipping = self.quirks.checkpoints
+        try:
+            logits: Tensor = _logits_of(self.inner(torch.cat([images, images]) if doubled else images.clone()))
+        finally:
+            _inside.skipping = False
+        if self.quirks.masks_classes:
+            masked = logits == -torch.inf
+            floor = logits.masked_fill(masked, torch.inf).amin(1, keepdim=True) - MASKED_GAP
+            logits = torch.where(masked, floor, logits)
+        return logits[:1] if doubled else logits
+
+
+def conform(network: nn.Module, trial: nn.Module, images: Tensor, label: str) -> nn.Module:
+    """`trial` is a copy of `network` to try out. Refuses one that gives no logits."""
+    given = images.clone()
+    try:
+        with torch.no_grad(), crashes.step(f"first call of {label}"):
+            output = trial(given)
+    except PLUGIN_ERRORS as error:
+        raise InputError(f"{label} fails on images of shape {tuple(images.shape)}: {one_line(error)}") from error
+    logits = _logits_of(output)
+    _require_logits(logits, len(images), label)
+    quirks = Quirks(
+        writes_to_input=given._version > 0 or not torch.equal(given, images),
+        wraps_logits=logits is not output,
+        needs_two_images=not _takes_one_image(trial, images[:1]),
+        masks_classes=bool((logits == -torch.inf).any()),
+        checkpoints=_checkpoints(trial, images),
+    )
+    return network if quirks == Quirks() else Conforming(network, quirks)
+
+
+def _logits_of(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output)
+
+
+def _require_logits(logits: object, count: int, label: str) -> None:
+    if isinstance(logits, Tensor) and logits.dim() == 2 and len(logits) == count and logits.shape[1] >= 2:
+        return
+    if isinstance(logits, Tensor):
+        found, cure = f"shape {tuple(logits.shape)}", wrappers.ONE_OUTPUT if logits.numel() == count else ""
+    elif isinstance(logits, Mapping):
+        found, cure = f"a dict of {', '.join(map(str, logits))}", wrappers.FIRST_OUTPUT.replace("(x)[0]", "(x)[KEY]")
+    else:
+        found, cure = f"a {type(logits).__name__}", wrappers.FIRST_OUTPUT if isinstance(logits, tuple | list) else ""
+    advice = f" Wrap it:\n{cure}" if cure else ""
+    raise InputError(f"{label} returns {found}. It must return logits of shape (images, classes >= 2).{advice}")
+
+
+@torch.no_grad()
+def _takes_one_image(network: nn.Module, image: Tensor) -> bool:
+    try:
+        logits = _logits_of(network(image.clone()))
+        return bool(logits.dim() == 2 and len(logits) == 1)
+    except PLUGIN_ERRORS:
+        return False
+
+
+@torch.enable_grad()
+def _checkpoints(network: nn.Module, images: Tensor) -> bool:
+    images = images.clone().requires_grad_()
+    try:
+        torch.autograd.grad(_logits_of(network(images.clone()))[:, 0].sum(), images)
+    except PLUGIN_ERRORS as error:  # the preflight reports any other
+        return "checkpoint" in str(error).lower()
+    return False
+
+
+@cache
+def _let_checkpoints_be_skipped() -> None:
+    """Checkpointing only trades time for memory. Outside a `Conforming` model it goes on as before."""
+    checkpointed = CheckpointFunction.apply
+
+    def apply(function: Any, preserve_rng: bool, *arguments: Any) -> Any:
+        skipping = getattr(_inside, "skipping", False)
+        return function(*arguments) if skipping else checkpointed(function, preserve_rng, *arguments)
+
+    CheckpointFunction.apply = staticmethod(apply)
