@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from attacks.base import Context
-from attacks.search import CAUTION, Search
+from attacks.search import CAUTION, STEPS_PER_SURVIVOR, Search
 from attacks.target import Target
 
 EOT_DRAWS = 8
@@ -34,7 +34,8 @@ class Fast:
             raise ValueError("caution must be above 0")
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        search = Search(model, images, labels, context, self.caution)
+        # Under noise every pair looks doubtful, so the limit is always reached, at several draws a step.
+        search = Search(model, images, labels, context, self.caution, STEPS_PER_SURVIVOR / model.draws**0.5)
         points = search.run()
         if search.still_finding:
             context.findings["still_finding"] = True

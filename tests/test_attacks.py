@@ -64,7 +64,7 @@ def test_the_l1_projection_equals_the_librarys(seed, eps):
 @pytest.mark.parametrize("size", [(24, 32), (32, 24), (24, 24), (12, 12)])
 def test_square_breaks_images_of_sizes_that_the_library_fails_on(norm, size):
     def brightness(images):
-        return torch.stack([images[:, :, :6, :6].mean((1, 2, 3)), torch.full((len(images),), 0.499)], 1)
+        return torch.stack([images[:, :, :9, :9].mean((1, 2, 3)), torch.full((len(images),), 0.4999)], 1)
 
     images, threat = torch.full((3, 3, *size), 0.5), Threat(norm, 3.0)
     points = Square(300).run(Target([brightness], 9), images, torch.zeros(3).long(), Context(threat, 0, 2))

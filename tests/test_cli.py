@@ -46,7 +46,7 @@ def test_help_imports_neither_torch_nor_mlflow():
         ("--eps ,", "from 0 up"),
         ("--n 0", "1,200 images"),
         ("--n 1201", "1,200 images"),
-        ("--norm L1", "'Linf' or 'L2'"),
+        ("--norm L0", "'Linf', 'L2' or 'L1'"),
         ("--device gpu", "Unknown device"),
         ("--device cuda:99", "CUDA devices"),
         ("--device cpu --precision tf32", "only on CUDA"),

@@ -83,8 +83,8 @@ def test_rfi_opt_takes_a_smaller_k_where_that_is_more_robust(toy):
 
 
 def test_features_and_their_spectrum_are_computed_once(toy, monkeypatch):
-    calls, spectrum = [], rfi.spectrum
-    monkeypatch.setattr(rfi, "spectrum", lambda features: calls.append(1) or spectrum(features))
+    calls, spectrum = [], rfi.accumulated_spectrum
+    monkeypatch.setattr(rfi, "accumulated_spectrum", lambda features: calls.append(1) or spectrum(features))
     rows = run(*toy, "--n", 20, "--attacks", "none", "--defenses", "rfi,rfi@k=1,rfi-classwise")
     assert (rows["rfi"]["params"], rows["rfi@k=1"]["params"], calls) == ({"k": 10}, {"k": 1}, [1])
     assert len([file for file in helpers.written() if "fitted" in file.parts]) == 4 + 1

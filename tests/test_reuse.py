@@ -339,7 +339,11 @@ def test_a_result_is_computed_afresh_exactly_when_an_ingredient_changes(project,
     assert attacked().items() > before.items()
     command(flags, out="fresh")
     # The examples that the earlier attack found on the same classifier still count, in a column of their own.
-    assert samples().query("attack != 'stored'").reset_index(drop=True).equals(samples("fresh"))
+    compared = "attack != 'stored'"
+    if cause == "batch size":  # the points of `transfer` are kept, and another batch size would round them otherwise
+        compared += " and attack != 'transfer'"
+    ours, fresh = (samples(out).query(compared).reset_index(drop=True) for out in ("results", "fresh"))
+    assert ours.equals(fresh)
     assert cli("verify").status == 0
 
 

@@ -69,7 +69,8 @@ def _known(classes: int) -> dict[str, int]:
 
 def _robustbench_file(name: str) -> str:
     # Importing the package takes seconds.
-    return metadata.distribution("robustbench").locate_file(f"robustbench/helper_files/{name}").read_bytes().decode()
+    package = Path(str(metadata.distribution("robustbench").locate_file("robustbench")))
+    return (package / "helper_files" / name).read_text("utf-8")
 
 
 def _plain(name: str) -> str:
