@@ -14,8 +14,8 @@ from attacks.target import Target
 
 OPENING_STEPS, TRIAL_STEPS, FINAL_STEPS = 30, 5, 50
 TARGETS, FINALISTS = 9, 2
-# Half of what `fast` may take: a step of the audit can cost many calls of the defence.
-STEPS_PER_SURVIVOR = 65
+# Under a third of what `fast` may take: a step of the audit can cost many calls of the defence.
+STEPS_PER_SURVIVOR = 40
 # A randomised defence must be fooled, on the mean of its draws, this many steps in a row.
 STREAK = 4
 
