@@ -56,6 +56,7 @@ CAUTION = 3.0
 NEAR_MISS = 0.005
 # With fewer measurements, a rung is taken to add at least a third of what the one below does.
 WELL_MEASURED = 12
+RUGGED_GAIN = 0.08
 # The limit, in steps for each surviving image and unit of caution. Fewer images than FEW get the limit of that many.
 STEPS_PER_SURVIVOR, FEW = 130, 16
 # A heat has a run for this share of the surviving images, within these bounds, even if fewer are in doubt.
@@ -89,7 +90,7 @@ class Search:
         self.rungs = torch.zeros_like(self.targets)
         """How many each pair has climbed. The top one can be climbed again."""
         self.still_finding = False
-        """Whether the limit ended a search that was still breaking images."""
+        """Whether more starts would probably break more images."""
         self._gains = [images.new_empty(0) for _ in LADDER]
         self._boldest_break = [images.new_zeros(()) for _ in LADDER]
         self._last_heat_broke = self._at_limit = self._broke_at_limit = False
@@ -125,8 +126,14 @@ class Search:
             climbing = False
             for index in range(len(LADDER)):
                 climbing |= self._heat(index, self._entrants(index))
-        self.still_finding = self._broke_at_limit and bool((self._need() < self._reach()).any())
+        cut_short = self._broke_at_limit and bool((self._need() < self._reach()).any())
+        self.still_finding = cut_short or self._is_rugged()
         return self.closest
+
+    def _is_rugged(self) -> bool:
+        """Where new starts add this much to the typical pair, a few add enough to pairs that seemed out of reach."""
+        gains = self._gains[TOP - 1]
+        return len(gains) >= WELL_MEASURED and float(gains.median()) > RUGGED_GAIN and not self.done.all()
 
     def _standing(self) -> Tensor:
         return (~self.done).nonzero()[:, 0]

@@ -70,7 +70,13 @@ def test_fast_matches_autoattack_for_a_fraction_of_the_passes(shared, cifar, mod
     flags = published(shared, model) if "_" in model else cifar(model)
     row = run(*flags, "--n", len(theirs), "--eps", eps, "--attacks", "fast")["none"]
     assert row["correct"]["fast"] <= theirs.autoattack.sum()
+    assert row["flags"] == []
     assert saving * sum(row["passes"]["fast"].values()) <= passes
+
+
+def test_fast_warns_on_the_model_where_it_is_known_to_miss_images(shared):
+    flags = ["--n", 250, "--eps", 0.3, "--attacks", "fast"]
+    assert run(*published(shared, "mnist_trades"), *flags)["none"]["flags"] == ["still-finding"]
 
 
 def test_fast_leaves_exactly_the_images_that_a_verifier_proves_robust(shared):

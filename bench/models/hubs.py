@@ -1,6 +1,7 @@
 """Published classifiers by name: timm:NAME, torchvision:NAME and hf:ORG/NAME."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -36,7 +37,8 @@ def load(source: str) -> Published:
 
 
 def _timm(name: str) -> Published:
-    import timm
+    with warnings.catch_warnings(action="ignore"):
+        import timm
 
     name = name.removeprefix("timm/")
     published = timm.list_pretrained()

@@ -111,7 +111,7 @@ class Subject:
         if self.device.type == "cuda":
             budget = torch.cuda.get_device_properties(self.device).total_memory * GPU_MEMORY_SHARE
             return int(max(1, min(BLOCK, budget // self._activation_bytes)))
-        if self._has_large_images:
+        if self.has_large_images:
             return min(max(1, MAX_CPU_BATCH_BYTES // self._activation_bytes), self.images_at_once(1))
         return max(32, CPU_BATCH_BYTES // self._activation_bytes)
 
@@ -121,7 +121,7 @@ class Subject:
         return max(batch_size, next((size for size in fitting if size * self.probe[0].numel() <= PIXELS_AT_ONCE), 1))
 
     @property
-    def _has_large_images(self) -> bool:
+    def has_large_images(self) -> bool:
         return self.images_at_once(1) < BLOCK
 
     @torch.no_grad()

@@ -59,4 +59,5 @@ def check_model(subjects: Subjects, model: int, defenses: list[DefensePlugin]) -
         classes=subject.classes,
         from_zoo=subjects.is_from_zoo(model),
         tensors=subject.weights,
+        large_images=subject.has_large_images,
     )

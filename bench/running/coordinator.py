@@ -1,5 +1,6 @@
 """experiment -> plan -> jobs -> store -> MLflow."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -145,6 +146,9 @@ class Coordinator:
             return
         # What exists only in this process's memory can't be sent to another.
         workers = 1 if self.subjects.in_memory_only else local.count_workers(self.resources, self.runtime, survey)
+        if self.runtime.device.type == "cpu" and any(facts.large_images for facts in manifest.models):
+            # Each would take gigabytes, and one keeps several cores busy on such images.
+            workers = min(workers, self.resources.workers or math.ceil(self.runtime.cores / self.runtime.threads))
         seconds = local.expected_seconds(self.resources, self.runtime, survey, workers)
         if tracking:
             seconds += TRACKING_SECONDS

@@ -18,6 +18,7 @@ class ModelFacts(Record):
     from_zoo: bool
     tensors: str = ""
     """A hash of its tensors alone. Format 1 has none."""
+    large_images: bool = False
 
 
 class Job(NamedTuple):
