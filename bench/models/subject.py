@@ -1,5 +1,6 @@
 """One model with its data, checked and on its device."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -20,7 +21,7 @@ from bench.models.hubs import Published
 from bench.models.runtime import Runtime
 from bench.store.manifest import BLOCK
 
-PROBE_IMAGES, TIMED_IMAGES = 16, 128
+PROBE_IMAGES, FEWEST_PROBED, TIMED_IMAGES = 16, 4, 128
 # Pieces of this many bytes of activations stay in a CPU's cache.
 CPU_BATCH_BYTES = 2**25
 MAX_CPU_BATCH_BYTES, PIXELS_AT_ONCE = 2**28, 2**22
@@ -49,14 +50,16 @@ class Subject:
         if not 1 <= self.n <= len(test):
             raise InputError(f"--n {n} is out of range: the test set has {len(test):,} images. Use 1 to {len(test)}.")
         self.weights, self.fingerprint = content.of_weights(network), key_of(code, content.of_object(network))
-        self.probe = test.images(slice(PROBE_IMAGES)).to(device)
+        # Each goes through the model a hundred times before any attack starts.
+        probed = min(PROBE_IMAGES, max(FEWEST_PROBED, self.images_at_once(1) // 6))
+        self.probe = test.images(slice(probed)).to(device)
         self._class_numbers = network.class_numbers if isinstance(network, Published) else None
         network, pair = network.to(device), self.probe[torch.arange(2) % len(self.probe)]
         self.network = conform(network, shallow_copy(network), pair, label)
         self.classes, self._activation_bytes = self._inspect()
         self.test = test.labelled_for(self.classes, self._class_numbers)
         self.test.require_labels_below(self.classes, "test")
-        self.probe_labels = self.test.labels[:PROBE_IMAGES].to(device)
+        self.probe_labels = self.test.labels[:probed].to(device)
 
     def batch(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
         return self.test.images(rows).to(self.device), self.test.labels[rows].to(self.device)
@@ -118,7 +121,9 @@ class Subject:
     def images_at_once(self, batch_size: int) -> int:
         """How many images an attack gets together. It holds some tens of copies of each."""
         fitting = (BLOCK // parts for parts in (1, 2, 5, 10, 20, 50, 100))
-        return max(batch_size, next((size for size in fitting if size * self.probe[0].numel() <= PIXELS_AT_ONCE), 1))
+        return max(
+            batch_size, next((size for size in fitting if size * math.prod(self.test.shape) <= PIXELS_AT_ONCE), 1)
+        )
 
     @property
     def has_large_images(self) -> bool:

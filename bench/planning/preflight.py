@@ -7,6 +7,7 @@ from attacks import losses
 from attacks.batching import is_out_of_memory
 from attacks.target import Target
 from bench.machine import crashes, devices
+from bench.models.classifier import Classifier, Passes
 from bench.models.defended import Defended
 from bench.models.judge import predicted_classes, rounded_otherwise
 from bench.models.tuning import agreement
@@ -82,10 +83,16 @@ def probe_accuracy(defended: Defended) -> Traits:
 def _changes_nothing(defended: Defended, model: Target) -> bool:
     """On clean images, on ever more distant ones across the boundary, and on noise."""
     subject = defended.subject
-    base, points = subject.as_target(defended.batch_size), subject.probe
+    base, points = Target([Classifier(subject.network, subject.head, Passes())], len(subject.probe)), subject.probe
+
+    def agrees(images: Tensor) -> bool:
+        return bool(agreement(model(images), base(images), 1e-4).all())
+
+    if not agrees(points):
+        return False
     direction = base.gradient(points, losses.margin, subject.probe_labels)[2].sign()
-    trials = [(points + size * direction).clamp(0, 1) for size in (0, 1 / 255, 4 / 255, 16 / 255, 0.3)]
-    return all(agreement(model(each), base(each), 1e-4).all() for each in (*trials, torch.rand_like(points)))
+    trials = [(points + size * direction).clamp(0, 1) for size in (1 / 255, 4 / 255, 16 / 255, 0.3)]
+    return all(map(agrees, [*trials, torch.rand_like(points)]))
 
 
 def varies(model: Target, images: Tensor, logits: Tensor) -> bool:
