@@ -25,7 +25,7 @@ EXPLANATIONS = {
     "few-classes": "With under 4 classes, DLR stages use the margin loss, so this isn't standard AutoAttack.",
     "invalid-examples": "An attack returned images outside [0, 1] or the eps ball; they were ignored.",
     "reduced-precision": "Attacks searched in TF32 or bf16, so this isn't the standard protocol; float32 judged.",
-    "still-finding": "New starts were still gaining when the search ended, so its count may be too high: run autoattack.",
+    "still-finding": "New starts were still gaining when the search ended, so it may overstate: add autoattack.",
     "lucky-draws": "Release 0.1 judged this random defence, and let luck break images. `--redo` it for a fair count.",
     "noisy-timing": "The machine was too busy to time this row, so distrust its cost. The next run times it again.",
 }
