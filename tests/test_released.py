@@ -113,7 +113,7 @@ def test_the_releases_own_benchmark_script_still_runs(release, toy):
     assert len({line[28:35] for line in result.stdout.splitlines()[2:]}) == 1  # all three leave as many images
 
 
-def test_a_store_that_the_release_wrote_verifies_and_resumes_with_nothing_attacked_again(release, toy):
+def test_a_store_that_the_release_wrote_verifies_and_resumes_with_only_changed_attacks_run_again(release, toy):
     Path("mine.py").write_text(PLUGINS)
     defenses = f"rfi,rfi-opt,antiadv,hedge@steps=1,mine.py:Shift@shift=0.2,{helpers.PLUGINS}:BatchMean"
     flags = [
@@ -131,14 +131,17 @@ def test_a_store_that_the_release_wrote_verifies_and_resumes_with_nothing_attack
     assert cli("verify").status == 0
     flags.append("--no-audit")
     assert cli("run", *flags).status == 0
-    assert attacked() == before
+    assert attacked().items() > before.items()
+    # Only `eot`, which is added for the random defence at each eps, has changed since.
+    assert len({file.parent for file in attacked().keys() - before.keys()}) == 2
+    before = attacked()
     for old, new in zip(then, helpers.records(), strict=True):
-        assert [new[key] for key in ("correct", "passes", "fitted", "id")] == [
-            old[key] for key in ("correct", "passes", "fitted", "id")
-        ]
+        keys = ("fitted",) if "randomized" in new["flags"] else ("correct", "passes", "fitted", "id")
+        assert [new[key] for key in keys] == [old[key] for key in keys]
+        assert new["correct"]["apgd-ce"] == old["correct"]["apgd-ce"]
     assert [row["defense"] for row in helpers.records() if "lucky-draws" in row["flags"]] == ["hedge@steps=1"] * 2
     assert cli("verify").status == cli("sync").status == 0
-    assert len(helpers.mlflow_runs()[1]) == len(then)
+    assert len(helpers.mlflow_runs()[1]) == len(then) + 2
     assert cli("run", *flags, "--n", 24, "--no-tracking").status == 0
     assert {file.name.partition(".")[0] for file in attacked().keys() - before.keys()} == {"20-24"}
 
