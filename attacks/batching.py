@@ -23,8 +23,8 @@ class Batcher:
     `threads` pieces run side by side: results are then the same on any number of cores.
     """
 
-    def __init__(self, size: int, threads: int = 1) -> None:
-        self.size, self.threads = size, threads
+    def __init__(self, size: int, threads: int = 1, whole: bool = False) -> None:
+        self.size, self.threads, self._whole = size, threads, whole
 
     def map(self, function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
         while True:
@@ -39,14 +39,14 @@ class Batcher:
                 return tuple(torch.cat(parts) for parts in zip(*outputs, strict=True))
             except (RuntimeError, MemoryError) as error:
                 largest = math.ceil(len(inputs[0]) / count)
-                if largest <= 1 or not is_out_of_memory(error):
+                if largest <= 1 or self._whole or not is_out_of_memory(error):
                     raise
                 self.size = largest // 2
 
     def _count_pieces(self, batch: Tensor) -> int:
         count = max(1, math.ceil(len(batch) / self.size))
         worth_sharing = self.size // 4 if self.size >= 32 else 16
-        if batch.device.type == "cpu" and len(batch) >= worth_sharing:
+        if batch.device.type == "cpu" and len(batch) >= worth_sharing and not self._whole:
             count += count % 2  # an even count keeps two cores equally busy
         return min(count, max(1, len(batch)))
 

@@ -18,12 +18,18 @@ class Target:
 
     `replicas` are copies of one model, one for each thread. `draws` evaluations are averaged per call.
     `tolerance` is the share of the logits' range by which a mistake must be made to survive being judged afresh.
+    With `whole`, a batch that fits is never cut.
     """
 
     def __init__(
-        self, replicas: Sequence[Logits], batch_size: int, draws: int = 1, tolerance: float = FLOAT32_TOLERANCE
+        self,
+        replicas: Sequence[Logits],
+        batch_size: int,
+        draws: int = 1,
+        tolerance: float = FLOAT32_TOLERANCE,
+        whole: bool = False,
     ) -> None:
-        self.batcher, self.draws, self.tolerance = Batcher(batch_size, len(replicas)), draws, tolerance
+        self.batcher, self.draws, self.tolerance = Batcher(batch_size, len(replicas), whole), draws, tolerance
         self._idle: SimpleQueue[Logits] = SimpleQueue()
         for replica in replicas:
             self._idle.put(replica)

@@ -1,12 +1,19 @@
 """The defence interface. These are protocols: a plugin imports none of them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 State = dict[str, Tensor]
 """What `fit` learns. Its scalars are reported as the row's `fitted` values."""
+Shape = tuple[int, ...]
+"""Of one image: channels, height, width."""
+Hook = Callable[[Tensor, Tensor], Tensor | None]
+"""Gets a layer's input and output. What it returns, unless None, replaces the output."""
+T = TypeVar("T")
 
 
 class Model(Protocol):
@@ -21,6 +28,19 @@ class Model(Protocol):
     @property
     def head(self) -> nn.Linear: ...
 
+    @property
+    def layers(self) -> Mapping[str, nn.Module]:
+        """The network's modules by name, for a defence that lists "layers" in its `needs`."""
+        ...
+
+    def hooked(self, hooks: Mapping[str, Hook]) -> AbstractContextManager[None]:
+        """Inside it, each call of the model runs these hooks after the layers that they name."""
+        ...
+
+    def around(self, defended: nn.Module, shape: Shape) -> "Model":
+        """`defended`, which was built on this model, as the model for a further defence."""
+        ...
+
 
 class Train(Protocol):
     """The training split. No test image is reachable from it."""
@@ -30,8 +50,20 @@ class Train(Protocol):
         """Float32 NCHW in [0, 1], on the CPU."""
         ...
 
+    def images_at(self, rows: Tensor) -> Tensor:
+        """Those images alone, on the model's device."""
+        ...
+
     @property
     def labels(self) -> Tensor: ...
+
+    @property
+    def image_shape(self) -> Shape:
+        """It and `device` are known even where there is no training split."""
+        ...
+
+    @property
+    def device(self) -> torch.device: ...
 
     @property
     def features(self) -> Tensor:
@@ -55,6 +87,14 @@ class Train(Protocol):
         """How many of the training images at `rows` each candidate keeps under the `fast` attack. Needs "threat"."""
         ...
 
+    def progress(self, steps: Sequence[T], name: str) -> Iterable[T]:
+        """Yields `steps`, and moves the fit's progress bar."""
+        ...
+
+    def seen_by(self, model: Model) -> "Train":
+        """The same images, with another model's features."""
+        ...
+
 
 class Defense(Protocol):
     """docs/extending.md lists what it may declare, such as its `needs`."""
@@ -70,6 +110,17 @@ class WithSurrogate(Defense, Protocol):
     def surrogate(self, model: Model, state: State) -> nn.Module:
         """A differentiable stand-in for what `wrap` returns."""
         ...
+
+
+class Preprocessed(nn.Module):
+    """The model behind a transformation of its input."""
+
+    def __init__(self, transform: Callable[[Tensor], Tensor], model: Model) -> None:
+        super().__init__()
+        self.transform, self.model = transform, model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(self.transform(images))
 
 
 class NewHead(nn.Module):

@@ -1,7 +1,7 @@
 """SODEF (Kang et al., NeurIPS 2021): a neural ODE with stable equilibria between the features and the logits."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Literal
@@ -44,10 +44,12 @@ class Sodef:
         features = train.features
         labels = train.labels.to(features.device)
         anchors = _simplex(classes, dim).to(features.device)
-        reduction = _train_reduction(features, labels, anchors)
+        # A caller's own `train` may have no progress bar.
+        epochs = partial(_batches, len(labels), getattr(train, "progress", lambda steps, name: steps))
+        reduction = _train_reduction(features, labels, anchors, epochs)
         reduced = features @ reduction.T
-        flow = _train_stability(reduced)
-        output = _train_output(reduced, labels, flow, model.head(features))
+        flow = _train_stability(reduced, epochs)
+        output = _train_output(reduced, labels, flow, model.head(features), epochs)
         return {
             "reduction": reduction,
             "flow_weight": flow.weight,
@@ -112,6 +114,7 @@ class _Head(nn.Module):
         return F.linear(end, self.weight, self.bias)
 
 
+_Epochs = Callable[..., tuple[Iterable[Tensor], int]]
 _adam = partial(torch.optim.Adam, amsgrad=True)
 
 
@@ -121,7 +124,7 @@ def _simplex(classes: int, dim: int) -> Tensor:
     return F.normalize(corners @ torch.linalg.qr(torch.randn(dim, classes - 1)).Q.T)
 
 
-def _train_reduction(features: Tensor, labels: Tensor, anchors: Tensor) -> Tensor:
+def _train_reduction(features: Tensor, labels: Tensor, anchors: Tensor, epochs: _Epochs) -> Tensor:
     """Phase 1: an orthogonal map that sends each class toward its corner of the simplex."""
     free = nn.Parameter(torch.randn(features.shape[1], anchors.shape[1]).to(features.device))
 
@@ -134,12 +137,12 @@ def _train_reduction(features: Tensor, labels: Tensor, anchors: Tensor) -> Tenso
     _minimise(
         lambda rows: F.cross_entropy(features[rows] @ (anchors @ orthogonal()).T, labels[rows]),
         _adam([free], lr=0.1, eps=1e-2),
-        _batches(len(labels), "reduction", size=128, epochs=4),
+        *epochs("reduction", size=128, epochs=4),
     )
     return orthogonal().detach()
 
 
-def _train_stability(reduced: Tensor) -> Flow:
+def _train_stability(reduced: Tensor, epochs: _Epochs) -> Flow:
     """Phase 2: makes each training feature an equilibrium, with a negative Jacobian diagonal."""
     # From zero, every unit starts in the stable trough of its sine; from random, large features strand some in others.
     dim = reduced.shape[1]
@@ -150,13 +153,11 @@ def _train_stability(reduced: Tensor) -> Flow:
         drift: Tensor = (50 * flow(None, batch)).square().mean()
         return 0.1 * drift + 10 * (flow.jacobian_diagonal(batch) + 1).exp().mean()
 
-    _minimise(
-        loss, _adam(flow.parameters(), lr=1e-2, eps=1e-3), _batches(len(reduced), "stability", size=32, epochs=20)
-    )
+    _minimise(loss, _adam(flow.parameters(), lr=1e-2, eps=1e-3), *epochs("stability", size=32, epochs=20))
     return flow
 
 
-def _train_output(reduced: Tensor, labels: Tensor, flow: Flow, base_logits: Tensor) -> nn.Linear:
+def _train_output(reduced: Tensor, labels: Tensor, flow: Flow, base_logits: Tensor, epochs: _Epochs) -> nn.Linear:
     """Phase 3: the last layer, and a light touch on the flow, through the solver."""
     output = _imitate(flow, reduced, base_logits)
     groups = [
@@ -166,7 +167,7 @@ def _train_output(reduced: Tensor, labels: Tensor, flow: Flow, base_logits: Tens
     _minimise(
         lambda rows: F.cross_entropy(output(flow.solve(reduced[rows], "rk4")), labels[rows]),
         _adam(groups),
-        _batches(len(labels), "output", size=128, epochs=10),
+        *epochs("output", size=128, epochs=10),
     )
     return output
 
@@ -183,18 +184,23 @@ def _imitate(flow: Flow, reduced: Tensor, base_logits: Tensor) -> nn.Linear:
     return output
 
 
-def _batches(images: int, phase: str, size: int, epochs: int) -> list[Tensor]:
+def _batches(
+    images: int, progress: Callable[[list[Tensor], str], Iterable[Tensor]], phase: str, size: int, epochs: int
+) -> tuple[Iterable[Tensor], int]:
+    """The rows of each step, and the number of steps."""
     steps = epochs * math.ceil(max(images, MIN_EPOCH_IMAGES[phase]) / size)
     batches: list[Tensor] = []
     while len(batches) < steps:
         batches += torch.randperm(images).split(size)
-    return batches[:steps]
+    return progress(batches[:steps], f"steps of the {phase} phase"), steps
 
 
-def _minimise(loss: Callable[[Tensor], Tensor], optimizer: torch.optim.Optimizer, batches: list[Tensor]) -> None:
+def _minimise(
+    loss: Callable[[Tensor], Tensor], optimizer: torch.optim.Optimizer, batches: Iterable[Tensor], steps: int
+) -> None:
     """Ends at the mean of the last quarter's iterates: at a constant rate, any single one is noisy."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    means, first = [parameter.detach().clone() for parameter in parameters], 3 * len(batches) // 4
+    means, first = [parameter.detach().clone() for parameter in parameters], 3 * steps // 4
     for step, rows in enumerate(batches):
         optimizer.zero_grad()
         with torch.enable_grad():

@@ -15,7 +15,7 @@ EXPLANATIONS = {
     "misleading-gradients": "The gradient doesn't predict the effect of a tiny step, so gradient attacks are weakened.",
     "probabilities": "The outputs are probabilities, not logits, which weakens the standard attacks' losses.",
     "non-finite-logits": "Some logits are NaN or infinite; those predictions count as wrong.",
-    "randomized": "The output is random: it is attacked with EOT, and judged by the majority of several draws.",
+    "randomized": "The output is random: it needs attacks with EOT, and is judged by the majority of several draws.",
     "batch-dependent": "An image's output depends on the rest of its batch, so the figures depend on the batch size.",
     "near-chance": "Clean accuracy is near chance: check the labels, and whether the model expects normalised input.",
     "expects-normalised-input": "The model does far better on normalised images: put the normalisation inside it.",
@@ -26,6 +26,7 @@ EXPLANATIONS = {
     "invalid-examples": "An attack returned images outside [0, 1] or the eps ball; they were ignored.",
     "reduced-precision": "Attacks searched in TF32 or bf16, so this isn't the standard protocol; float32 judged.",
     "still-finding": "New starts were still gaining when the search ended, so it may overstate: add autoattack.",
+    "named-attacks-only": "--no-audit left out the attacks that this row's other flags call for: it may overstate.",
     "lucky-draws": "Release 0.1 judged this random defence, and let luck break images. `--redo` it for a fair count.",
     "noisy-timing": "The machine was too busy to time this row, so distrust its cost. The next run times it again.",
 }

@@ -78,11 +78,13 @@ class Row:
     approaches: dict[str, dict[str, Approach | None]] | None = None
     """What each stage declared, laid out like `stages`. None for rows from before attacks declared it."""
     audit: Audit | None = None
+    """None for rows from before there was one."""
     standard_precision: bool = False
     """Whether `precision` is what the unmodified library uses on that device."""
-    """None for rows from before there was one."""
     votes: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     """For a randomised defence, laid out like `predictions`: how many of the `DRAWS` were right."""
+    skipped: str | None = None
+    """Why the defence doesn't apply to this model. Such a row is in the notes, and in no table."""
 
     @property
     def group(self) -> tuple[str, str, str, str]:

@@ -14,7 +14,8 @@ from reports.rows import BASELINE, DRAWS, Row
 def summarise(rows: list[Row]) -> list[Record]:
     groups: dict[tuple[str, ...], list[Row]] = defaultdict(list)
     for row in rows:
-        groups[row.group].append(row)
+        if not row.skipped:
+            groups[row.group].append(row)
     records = []
     for group in groups.values():
         base = next(row for row in group if row.defense == BASELINE)

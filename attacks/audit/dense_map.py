@@ -12,6 +12,8 @@ SPARE_COLUMNS = 64
 BATCH = 128
 MAX_SPARSE = 0.03
 MAX_SUPPORT = 90
+# The share of the squared slopes that lies in each value's largest one.
+ONE_SOURCE = 0.9
 
 
 class DenseMap:
@@ -28,8 +30,14 @@ class DenseMap:
         return torch.stack([(matrix @ columns).T for matrix in self._matrices]).view(-1, len(images), *self._shape)
 
     def support(self) -> "DenseMap | None":
-        """The map with a 1 for each input that a value depends on. None where that is too many to tell apart."""
-        ones = [(matrix.to_dense() != 0).float() for matrix in self._matrices]
+        """The map with a 1 for each input that a value depends on.
+
+        None where that is too many to tell apart, or where each value has one source and so nothing to choose from.
+        """
+        squares = [matrix.to_dense().square() for matrix in self._matrices]
+        if sum(each.amax(1).sum() for each in squares) > ONE_SOURCE * sum(each.sum() for each in squares):
+            return None
+        ones = [(each != 0).float() for each in squares]
         return DenseMap(ones, self._shape) if all(each.sum(1).mean() <= MAX_SUPPORT for each in ones) else None
 
     @classmethod

@@ -133,6 +133,7 @@ class WayBack(Piece):
 class LocalWayBack(Piece):
     """The learned way back, corrected by probes at every step, for filters such as a median that adapt to the image."""
 
+    version: ClassVar = 2
     title: ClassVar = "the way back measured at each step"
     cost: ClassVar = (150 * (2 + LOCAL_PROBES), 150)
 

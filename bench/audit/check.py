@@ -19,9 +19,10 @@ from bench.models.attack_context import with_requests
 from bench.models.classifier import Classifier, Passes
 from bench.models.defended import Defended
 from bench.models.judge import as_batches
-from bench.planning import preflight
+from bench.planning import preflight, slowness
 from bench.planning.shared_work import SharedWork
 from bench.planning.training_view import TrainingView
+from bench.store.notes import Traits
 from defenses.none import NoDefense
 
 
@@ -55,10 +56,11 @@ def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) 
     yield Outcome(True, "fit returns a dict of tensors")
 
     defended = Defended(work.runtime, subject, defense, state, plugin.declared)
+    defended.traits = Traits(slow=slowness.is_slow(defended))
     flags = preflight.probe(defended).flags
     images = subject.probe.clone()
     with torch.no_grad():
-        defense.wrap(model, state)(images)
+        defense.wrap(model, state).to(subject.device)(images[: defended.batch_size])
     yield Outcome(_snapshot(model, subject.probe) == before, "leaves the model alone", "copy it before changing it")
     yield Outcome(torch.equal(images, subject.probe), "leaves its input alone", "don't write to the images in place")
     yield Outcome(
@@ -74,7 +76,11 @@ def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) 
         "lets gradients flow, or supplies a surrogate",
         "remove what cuts the gradient, or add `surrogate(model, state)`",
     )
-    yield Outcome("batch-dependent" not in flags, "is independent of the batch", "use no statistic across images")
+    if size := plugin.declared.predicts_in_batches_of:
+        yield Outcome(True, f"depends on the batch, and says so: it is judged in batches of {size}")
+    else:
+        advice = "use no statistic across images, or set `predicts_in_batches_of`"
+        yield Outcome("batch-dependent" not in flags, "is independent of the batch", advice)
 
 
 def _check_attack(plugin: AttackPlugin, work: SharedWork, threat: Threat) -> Iterator[Outcome]:

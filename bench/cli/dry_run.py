@@ -62,7 +62,8 @@ def _estimate_rows(coordinator: Coordinator, model: int, missing: bool, passes: 
         default = TEST_IMAGES.get(experiment.models[model].dataset, CIFAR_TEST_IMAGES)
         n, plan = experiment.n or default, ModelPlan.blank(experiment)
     else:
-        facts = validation.check_model(coordinator.subjects, model, coordinator.plugins.defenses)
+        required = [] if experiment.skip_unsuited else coordinator.plugins.defenses
+        facts = validation.check_model(coordinator.subjects, model, required)
         planner = coordinator.planner(manifest_of(coordinator, facts), model, dry=True)
         n, plan = facts.n, planner.recall()
     per_pass = (
@@ -109,6 +110,8 @@ def _missing(experiment: Experiment, spec: ModelSpec) -> list[str]:
 
 
 def _estimate_row(store: Store, row: RowPlan, n: int, guess: float | None) -> _Estimate:
+    if row.skipped:
+        return _Estimate(f"left out, as {row.skipped}", 0)
     if not row.columns:
         return _Estimate(
             "nothing cached; " + ("cost unknown" if guess is None else f"about {status.duration(guess)}"), guess or 0

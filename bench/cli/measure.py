@@ -55,7 +55,8 @@ def run(
     if tracker:
         tracker.attempt(manifest, with_report=True)
         if tracker.working:
-            say(f"Logged {len(rows)} run(s) to MLflow. See them with: python -m bench ui --out {shlex.quote(str(out))}")
+            logged = sum(not row.skipped for row in rows)
+            say(f"Logged {logged} run(s) to MLflow. See them with: python -m bench ui --out {shlex.quote(str(out))}")
     return formats.terminal(rows), int(any(row.failed or row.pending for row in rows))
 
 

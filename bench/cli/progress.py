@@ -4,25 +4,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
 from bench.errors import say
+from bench.machine.bars import LOG_SECONDS, new_display
 from bench.store.manifest import Manifest
 from bench.store.store import Store
 from bench.views import status
-
-LOG_SECONDS = 20
 
 
 @contextmanager
 def monitor(store: Store, manifest: Manifest, on_job_done: Callable[[], None]) -> Iterator[Callable[[], None]]:
     """Yields a function to call often. It reads the store, so it works whoever does the work."""
-    console = Console(stderr=True)
-    columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False
-    ) as bars:
+    with new_display() as bars:
         bar = bars.add_task("starting")
         started = logged = time.monotonic()
         first = status.survey(store, manifest)
@@ -42,7 +34,7 @@ def monitor(store: Store, manifest: Manifest, on_job_done: Callable[[], None]) -
             remaining = left * (now - started) / finished if finished > 0.1 * left else left / max(1, counts["running"])
             text = f"{counts['done']}/{len(progress.states)} blocks done, about {status.duration(remaining)} remaining"
             bars.update(bar, total=max(finished + left, 1e-9), completed=finished, description=text)
-            if not console.is_terminal and now - logged > max(LOG_SECONDS, (now - started) / 10):
+            if bars.disable and now - logged > max(LOG_SECONDS, (now - started) / 10):
                 say(text)
                 logged = now
             if counts["done"] > done:

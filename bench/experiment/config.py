@@ -37,9 +37,13 @@ class Strict(BaseModel):
 
 class Named(Strict):
     label: str
-    """As tables show it."""
+    """As it was typed, in its usual spelling."""
     source: str
     """As any process can load it: a file's path is absolute."""
+    title: str | None = None
+    """What the user put before `=`. Tables show it in place of the label."""
+    parts: tuple[str, ...] = ()
+    """For `A+B`, the source of each."""
 
 
 class ModelSpec(Named):
@@ -72,6 +76,8 @@ class Experiment(Strict):
     precision: Precision = "auto"
     evidence: bool = True
     audit: Literal["gains", "all", "off"] = "gains"
+    skip_unsuited: bool = False
+    """Whether a defence that doesn't apply to a model is listed with the reason, rather than refused."""
     model_dir: str = "models"
     folder: str = "."
     """The working folder, for modules and downloads that are found from there."""

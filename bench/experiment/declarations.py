@@ -2,12 +2,12 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeFloat, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeFloat, PositiveInt, ValidationError
 
 from bench.errors import InputError
 from reports.rows import Approach
 
-Need = Literal["head", "train", "threat"]
+Need = Literal["head", "train", "threat", "layers"]
 Weakness = Literal["doubtful-gradients", "randomness", "missing-gradients", "baseline-without-gradients"]
 """Reasons why the named attacks may not be enough for a row, in the order in which their remedies run."""
 Gradients = Literal["direct", "averaged", "surrogate"]
@@ -37,12 +37,37 @@ class DefenseDeclaration(_Declaration):
     keep_fit: bool = False
     """Whether a stored fit may be used without fitting again to see if it still comes out the same."""
     surrogate: Annotated[bool, BeforeValidator(callable)] = False
+    unsuited: Annotated[bool, BeforeValidator(callable)] = False
+    """These two say whether it has that method."""
+    predicts_in_batches_of: PositiveInt | None = None
+    """For a defence whose unit is a batch. Each image is then judged among the same neighbours."""
 
     def requires(self, need: Need) -> bool:
         return self.needs is not None and need in self.needs
 
     def may_use(self, need: Need) -> bool:
         return need in ({"train"} if self.needs is None else self.needs)
+
+
+class ChainDeclaration(DefenseDeclaration):
+    parts: tuple[DefenseDeclaration, ...]
+
+    @classmethod
+    def of(cls, parts: list[DefenseDeclaration], name: str) -> Self:
+        batches = {part.predicts_in_batches_of for part in parts} - {None}
+        if len(batches) > 1:
+            raise InputError(f"The parts of {name} predict in batches of different sizes. Give them the same.")
+        return cls.model_construct(
+            parts=tuple(parts),
+            needs=frozenset(need for part in parts for need in part.needs or ()),
+            randomized=any(part.randomized for part in parts),
+            keep_fit=all(part.keep_fit for part in parts),
+            surrogate=any(part.surrogate for part in parts),
+            predicts_in_batches_of=next(iter(batches), None),
+        )
+
+    def may_use(self, need: Need) -> bool:
+        return any(part.may_use(need) for part in self.parts)
 
 
 class AttackDeclaration(_Declaration):

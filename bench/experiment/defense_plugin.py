@@ -4,10 +4,12 @@ from pydantic import JsonValue
 
 from bench.experiment import registry
 from bench.experiment.config import Named
-from bench.experiment.declarations import DefenseDeclaration
+from bench.experiment.declarations import ChainDeclaration, DefenseDeclaration
 from bench.experiment.identity import content
+from bench.experiment.identity.keys import key_of
 from bench.machine import devices
 from defenses.base import Defense
+from defenses.chain import Chain
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,29 @@ class DefensePlugin:
     identity: str
     fitted_instances: dict[str, Defense] = field(default_factory=dict)
     """By classifier, where `fit` keeps what it learns on `self`."""
+    parts: tuple["DefensePlugin", ...] = ()
+    """For `A+B`."""
 
     @classmethod
     def load(cls, named: Named) -> "DefensePlugin":
-        return cls.of(_build(named.source), named.label, named.source)
+        if not named.parts:
+            return cls.of(_build(named.source), named.label, named.source)
+        parts = tuple(cls.of(_build(source), source, source) for source in named.parts)
+        chain = _chain(parts, [part.instance for part in parts])
+        return cls(
+            named.label,
+            named.source,
+            chain,
+            ChainDeclaration.of([part.declared for part in parts], named.label),
+            {
+                f"{name}.{key}": value
+                for name, part in zip(chain.parts, parts, strict=True)
+                for key, value in part.params.items()
+            },
+            key_of([part.code for part in parts]),
+            key_of(Chain.version, [part.identity for part in parts]),
+            parts=parts,
+        )
 
     @classmethod
     def of(cls, instance: Defense, label: str, source: str | None = None) -> "DefensePlugin":
@@ -36,11 +57,20 @@ class DefensePlugin:
 
     @property
     def built_in(self) -> bool:
-        return content.is_ours(self.instance)
+        return all(content.is_ours(part.instance) for part in self.parts or [self])
 
     def unfitted(self) -> Defense:
         """An instance for one fit, so that what it learns about one model can't reach the next."""
+        if self.parts:
+            return _chain(self.parts, [part.unfitted() for part in self.parts])
         return self.instance if self.source is None else _build(self.source)
+
+
+def _chain(parts: tuple[DefensePlugin, ...], instances: list[Defense]) -> Chain:
+    """A part goes by its name without a folder, and by its place too where two share a name."""
+    names = [registry.split(part.label)[0].rpartition(":")[2] for part in parts]
+    unique = [f"{name}#{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
+    return Chain(dict(zip(unique, instances, strict=True)))
 
 
 def _build(source: str) -> Defense:

@@ -66,6 +66,17 @@ class Registry:
         return imports.load_attribute(self.entries.get(name, name))
 
     def build(self, source: str) -> Any:
+        name, arguments = split(source)[0], self.arguments(source)
+        try:
+            with crashes.step(f"making {source}"):
+                instance = self.load_class(name)(**arguments)
+        except PLUGIN_ERRORS as error:
+            raise InputError(f"Can't make {source}: {one_line(error)}.") from error
+        self.require_interface(instance, name)
+        return instance
+
+    def arguments(self, source: str) -> dict[str, Any]:
+        """Its parameters, as the types that its class declares."""
         name, texts = split(source)
         factory = self.load_class(name)
         if not callable(factory):
@@ -77,13 +88,7 @@ class Registry:
                 raise unknown(f"{name} parameter", key, [parameter.name for parameter in declared.values()])
             parameter = declared[squash(key)]
             arguments[parameter.name] = _convert(text, parameter, factory, source)
-        try:
-            with crashes.step(f"making {source}"):
-                instance = factory(**arguments)
-        except PLUGIN_ERRORS as error:
-            raise InputError(f"Can't make {source}: {one_line(error)}.") from error
-        self.require_interface(instance, name)
-        return instance
+        return arguments
 
     def require_interface(self, instance: object, name: str) -> None:
         if not any(all(hasattr(instance, method) for method in methods) for methods in self.interfaces):
@@ -135,6 +140,15 @@ DEFENSES = Registry(
         "sodef": "defenses.sodef:Sodef",
         "hedge": "defenses.hedge:Hedge",
         "tte": "defenses.tte:Tte",
+        "jpeg": "defenses.jpeg:Jpeg",
+        "bit-depth": "defenses.bit_depth:BitDepth",
+        "resize-pad": "defenses.resize_pad:ResizePad",
+        "noise": "defenses.noise:Noise",
+        "ig-defense": "defenses.ig_defense:IgDefense",
+        "dent": "defenses.dent:Dent",
+        "soap": "defenses.soap:Soap",
+        "aid": "defenses.aid:Aid",
+        "diffpure": "defenses.diffpure:DiffPure",
         "logit-scale": "defenses.logit_scale:LogitScale",
         "random-subspace": "defenses.random_subspace:RandomSubspace",
     },

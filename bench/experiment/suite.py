@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field, ValidationError
 
 from bench.errors import InputError, unknown
-from bench.experiment import config, registry, wrappers
+from bench.experiment import config, grammar, registry, wrappers
 from bench.experiment.config import Experiment, ModelSpec, Named, Resources, SlurmOptions, Strict, ThreatSpec
 
 BUILT_IN = Path(__file__).parent / "suites"
@@ -75,6 +75,9 @@ class Settings(Strict):
     evidence: bool = True
     audit: bool = True
     audit_all: bool = False
+    skip_unsuited: bool = False
+    fallback: Literal["demo"] | None = None
+    """With no models named, the model, eps and n are that suite's."""
     device: str = "auto"
     batch_size: int | None = Field(default=None, ge=1)
     workers: int | None = Field(default=None, ge=1, le=256)
@@ -91,15 +94,16 @@ def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
     """Flags override the suite. Paths in a user's suite file are relative to that file."""
     flags = {key: value for key, value in flags.items() if value is not None}
     values, suite_folder = _read(suite) if suite is not None else ({}, Path.cwd())
-    validate(values, f"{suite}: ")
+    if validate(values, f"{suite}: ").fallback and "models" not in values | flags:
+        values = {key: value for key, value in _read(values["fallback"])[0].items() if key != "defenses"} | values
     slurm = values.get("slurm", {}) | {key: value for key, value in flags.get("slurm", {}).items() if value is not None}
     if flags.get("norm") and validate(flags | {"slurm": {}}).norm != (validate(values).norm or "Linf"):
         values.pop("eps", None)  # a radius in one norm means nothing in the other
     settings = validate(values | flags | {"slurm": slurm})
     folders = {key: Path.cwd() if key in flags or key not in values else suite_folder for key in Settings.model_fields}
 
-    threats = threats_of(settings)
-    cells = len(threats) * len(settings.models) * (1 + len(settings.defenses)) * max(1, len(settings.attacks))
+    threats, defenses = threats_of(settings), grammar.defenses(["none", *settings.defenses], folders["defenses"])
+    cells = len(threats) * len(settings.models) * len(defenses) * max(1, len(settings.attacks))
     if cells > MAX_CELLS:
         raise InputError(f"This experiment has {cells:,} cells; the limit is {MAX_CELLS:,}. Split it.")
     if flags.get("audit_all") and not settings.audit:
@@ -107,13 +111,13 @@ def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
     attacks = [name for name in settings.attacks if name.lower() != "none"]
     experiment = Experiment(
         models=_models(settings, folders, filter_by_dataset="dataset" in flags),
-        defenses=registry.DEFENSES.name_all(["none", *settings.defenses], folders["defenses"]),
+        defenses=defenses,
         attacks=registry.ATTACKS.name_all(attacks, folders["attacks"]),
         threats=threats,
         model_dir=_absolute(settings.model_dir, folders["model_dir"]),
         folder=str(Path.cwd()),
         audit="off" if not settings.audit else "all" if settings.audit_all else "gains",
-        **settings.model_dump(include={"n", "train_n", "seed", "precision", "evidence"}),
+        **settings.model_dump(include={"n", "train_n", "seed", "precision", "evidence", "skip_unsuited"}),
     )
     return experiment, Resources(**settings.model_dump(include=set(Resources.model_fields)))
 

@@ -2,9 +2,10 @@
 
 import copy
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -12,6 +13,7 @@ import torch._functorch.config
 from torch import Tensor, nn
 
 from bench.errors import InputError, one_line
+from defenses.base import Hook, Shape
 
 
 class Passes:
@@ -88,6 +90,21 @@ class Classifier(nn.Module):
     def head(self) -> nn.Linear:
         return cast(nn.Linear, self.network.get_submodule(self._head_path()))
 
+    @property
+    def layers(self) -> dict[str, nn.Module]:
+        return dict(self.network.named_modules())
+
+    @contextmanager
+    def hooked(self, hooks: Mapping[str, Hook]) -> Iterator[None]:
+        with ExitStack() as handles:
+            for network in (self.network, *self._backbone):
+                for name, hook in hooks.items():
+                    handles.enter_context(network.get_submodule(name).register_forward_hook(partial(_call, hook)))
+            yield
+
+    def around(self, defended: nn.Module, shape: Shape) -> "Layered":
+        return Layered(self, defended, shape)
+
     def features(self, images: Tensor) -> Tensor:
         self._head_path()
         return self._run(self._backbone[0], images)
@@ -109,6 +126,46 @@ class Classifier(nn.Module):
         if self._head.path is None:
             raise InputError(f"it needs the model's last linear layer, but {self._head.problem}")
         return self._head.path
+
+
+class Layered(nn.Module):
+    """A defended model, as the next defence around it sees it. Its layers are still the base model's."""
+
+    unhashed = ("_heads",)
+
+    def __init__(self, base: Classifier, defended: nn.Module, shape: Shape) -> None:
+        super().__init__()
+        self.defended, self.base, self._shape, self._heads = defended, base, shape, list[nn.Linear]()
+        self.hooked, self.around = base.hooked, base.around
+
+    @property
+    def layers(self) -> dict[str, nn.Module]:
+        return self.base.layers
+
+    @property
+    def head(self) -> nn.Linear:
+        if not self._heads:
+            weight = next(self.base.parameters())
+            with torch.random.fork_rng([weight.device] if weight.is_cuda else []):
+                found = find_head(self.defended, weight.new_full((2, *self._shape), 0.5))
+            if found.path is None:
+                raise InputError(f"it needs a last linear layer, but in the defence inside it {found.problem}")
+            self._heads.append(cast(nn.Linear, self.defended.get_submodule(found.path)))
+        return self._heads[0]
+
+    def features(self, images: Tensor) -> Tensor:
+        seen: list[Tensor] = []
+        with self.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            self.defended(images)
+        return seen[-1]
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.defended(images)
+        return logits
+
+
+def _call(hook: Hook, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
+    return hook(inputs[0], output)
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from defenses.base import Defense, State, WithSurrogate
 # How clear a mistake must be, as a share of the logits' range, to hold when the judge computes it again.
 TOLERANCE = {"float32": FLOAT32_TOLERANCE, "tf32": 2e-3, "bf16": 2e-2}
 RANDOM_TOLERANCE = 0.1
+SLOW_BATCH = 4
 
 
 @dataclass
@@ -43,7 +44,20 @@ class Defended:
 
     @property
     def batch_size(self) -> int:
-        return self.runtime.batch_size or self.subject.fitted_batch_size
+        if self.declared.predicts_in_batches_of:
+            return self.declared.predicts_in_batches_of
+        # A CPU gains nothing from more, and the memory that such a defence takes isn't the model's.
+        few = self.traits.slow and self.subject.device.type == "cpu"
+        return self.runtime.batch_size or (SLOW_BATCH if few else self.subject.fitted_batch_size)
+
+    @property
+    def is_judged_in_place(self) -> bool:
+        """Whether an image's output depends on its place in a batch, and so `draw_judge` judges it."""
+        return self.traits.randomized or self.declared.predicts_in_batches_of is not None
+
+    @property
+    def draws(self) -> int:
+        return RANDOM_DRAWS if self.traits.randomized else 1
 
     def anew(self, passes: Passes | None = None) -> "Defended":
         """The same classifier with its own copy of the network, and its own count of passes."""
@@ -60,11 +74,14 @@ class Defended:
     @cached_property
     def judge(self) -> Judge:
         target = Target([self.module() for _ in range(self._threads)], self.batch_size)
-        return Judge(target, RANDOM_DRAWS if self.traits.randomized else 1)
+        return Judge(target, self.draws)
 
     @cached_property
     def draw_judge(self) -> DrawJudge:
-        return DrawJudge(Target([self.module()], GROUP), self.subject, self.runtime.seed, self.traits.obeys_seed)
+        group = self.declared.predicts_in_batches_of or (1 if self.traits.slow else GROUP)
+        # The usual target would cut a batch in two, for two cores.
+        target = Target([self.module()], group, whole=self.declared.predicts_in_batches_of is not None)
+        return DrawJudge(target, self.subject, self.runtime.seed, self.traits.obeys_seed, group, self.draws)
 
     def watched(self) -> Watched:
         base = self._classifier(self._search)
@@ -90,7 +107,7 @@ class Defended:
         """`gradients` is the attack's request; None gives the defended model as it is."""
         adaptive = gradients in ("averaged", "surrogate")
         precision = "tf32" if self.tf32_convolutions else self.runtime.precision
-        tolerance = RANDOM_TOLERANCE if self.traits.randomized else TOLERANCE[precision]
+        tolerance = RANDOM_TOLERANCE if self.is_judged_in_place else TOLERANCE[precision]
         return Target(
             [self._attacked(gradients) for _ in range(self._threads)],
             self.batch_size,
@@ -110,6 +127,8 @@ class Defended:
 
     @cached_property
     def _search(self) -> tuning.Tuned:
+        if self.declared.requires("layers"):  # tuning folds some away
+            return self._original[0], Mode(bf16=self.runtime.precision == "bf16")
         network, mode = self.subject.fastest(self.runtime, self.runtime.precision == "tf32" or self.tf32_convolutions)
         network = copy.deepcopy(network)
         if self._behaves_alike((network, replace(mode, bf16=False, compile=False))):
@@ -123,7 +142,11 @@ class Defended:
         try:
             for network in (tuned, self._original):
                 with devices.seeded(0):
-                    outputs.append(self._wrap(self._classifier(network))(self.subject.probe[:8].clone()))
+                    outputs.append(
+                        self._wrap(self._classifier(network))(
+                            self.subject.probe[: 1 if self.traits.slow else 8].clone()
+                        )
+                    )
         except Exception:
             return False
         # Not all: a defence that takes signs of gradients turns rounding into a jump.

@@ -1,4 +1,7 @@
-"""Judges a randomised defence. Each test image has its own fixed draws, which no attack ever sees."""
+"""Judges a defence that is random, or whose unit is a batch.
+
+Each test image has its own fixed draws, which no attack ever sees, and its own fixed neighbours.
+"""
 
 from dataclasses import dataclass
 
@@ -24,16 +27,18 @@ class DrawJudge:
     subject: Subject
     seed: int
     obeys_seed: bool
+    group: int = GROUP
+    draws: int = RANDOM_DRAWS
 
     def predict(self, indices: Tensor, points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The majority's predictions for `points`, which stand for the test images `indices`, and the right draws."""
-        votes = labels.new_empty(RANDOM_DRAWS, len(labels))
-        for group in (indices // GROUP).unique().tolist():
-            members = (indices // GROUP == group).nonzero()[:, 0]
-            batch, _ = self.subject.batch(slice(group * GROUP, (group + 1) * GROUP))
-            places = indices[members] % GROUP
+        votes = labels.new_empty(self.draws, len(labels))
+        for group in (indices // self.group).unique().tolist():
+            members = (indices // self.group == group).nonzero()[:, 0]
+            batch, _ = self.subject.batch(slice(group * self.group, (group + 1) * self.group))
+            places = indices[members] % self.group
             batch[places] = points[members]
-            for draw in range(RANDOM_DRAWS):
+            for draw in range(self.draws):
                 with devices.seeded(2**31 + 7919 * self.seed + RANDOM_DRAWS * group + draw):
                     votes[draw, members] = predicted_classes(self.model(batch.clone()))[places]
         return majority(votes, labels), (votes == labels).sum(0)
@@ -47,14 +52,14 @@ class DrawJudge:
         )
         chosen = self._choose(deltas, images, labels)
         rows = chosen.flatten(1).any(1).nonzero()[:, 0]
-        predictions, votes = labels.clone(), torch.full_like(labels, RANDOM_DRAWS)
+        predictions, votes = labels.clone(), torch.full_like(labels, self.draws)
         if len(rows):
             points = perturbed(images[rows], chosen[rows])
             predictions[rows], votes[rows] = self.predict(indices[rows.cpu()], points, labels[rows])
             if not self.obeys_seed:
                 lead = self._right_draws(images[rows], labels[rows]) - self._right_draws(points, labels[rows])
                 lucky = rows[lead < UNSEEDED_LEAD]
-                predictions[lucky], votes[lucky] = labels[lucky], RANDOM_DRAWS
+                predictions[lucky], votes[lucky] = labels[lucky], self.draws
         kept = torch.where(per_image(predictions != labels, images), chosen, 0)
         return Verdicts(predictions, kept, int((~admitted).sum()), votes)
 
@@ -63,7 +68,7 @@ class DrawJudge:
             return deltas[0]
         merits = []
         for delta in deltas:
-            logits = [self.model(perturbed(images, delta)) for _ in range(RANDOM_DRAWS)]
+            logits = [self.model(perturbed(images, delta)) for _ in range(self.draws)]
             margins = torch.stack([losses.margin(each, labels) for each in logits]).nan_to_num(1)
             # The most wrong draws, and between equals the larger margin.
             merits.append((margins > 0).sum(0) + margins.mean(0).atan() / 4)

@@ -21,6 +21,7 @@ def assign(
     generation: Callable[[Stage], str],
     rekey: Rekey,
     in_tf32: InTf32 = lambda *_: False,
+    named_only: bool = False,
 ) -> None:
     """Fills in the cells of those of one model's rows that are fitted and probed."""
     ready = [row for row in rows if row.defended]
@@ -31,6 +32,8 @@ def assign(
             continue
         candidates = [_candidate(peer, plugins) for peer in peers]
         columns = choose(_candidate(row, plugins), candidates, plugins.attacks, plugins.remedies)
+        if named_only:
+            columns = _named_only(row, columns, plugins)
         builder = _Builder(row, baseline, plugins.hints, generation, rekey, in_tf32)
         smaller = _at_smaller_eps(row, ready)
         clean = builder.clean()
@@ -58,6 +61,15 @@ def cell_of(stage: Stage, key: str, after: str | None, identity: str) -> Cell:
         code=stage.code,
         identity=identity,
     )
+
+
+def _named_only(row: RowPlan, columns: dict[str, tuple[Stage, ...]], plugins: Plugins) -> dict[str, tuple[Stage, ...]]:
+    """Flags a row that thereby lacks an attack for its own weakness."""
+    named = {attack.label: columns[attack.label] for attack in plugins.attacks}
+    run = {stage.identity for stages in named.values() for stage in stages}
+    if row.traits.hides_gradients and any(stage.identity not in run for each in columns.values() for stage in each):
+        row.traits = row.traits.model_copy(update={"flags": [*row.traits.flags, "named-attacks-only"]})
+    return named
 
 
 def _candidate(row: RowPlan, plugins: Plugins) -> Candidate:

@@ -12,7 +12,7 @@ from bench.machine import devices
 from bench.models.defended import Defended
 from bench.models.runtime import Runtime
 from bench.models.subject import Subject
-from bench.planning import preflight, probe, redo
+from bench.planning import preflight, probe, redo, slowness
 from bench.planning.adoption import Adoption
 from bench.planning.fitter import Fit, Fitter
 from bench.planning.shared_work import SharedWork
@@ -83,6 +83,7 @@ class ClassifierFinder:
         # A built-in's version stands for what it builds, so that its code can change.
         wrapped = "" if plugin.built_in else content.of_state([defended.anew().module(), fit.defense], fit.defense)
         ingredients = ingredients.model_copy(update={"state": fit.fitted.fingerprint, "wrapped": wrapped})
+        defended = replace(defended, traits=Traits(slow=self._is_slow(ingredients, defended)))
         identity = self._recognise(ingredients, probe.observe(defended))
         base_traits = self._baseline.defended.traits if self._baseline else Traits()
         defended = replace(defended, traits=self._traits(identity, defended), base_traits=base_traits)
@@ -92,16 +93,26 @@ class ClassifierFinder:
         self._adoption.consider(plugin, found.id, ingredients, defended)
         return found
 
+    def _is_slow(self, ingredients: Ingredients, defended: Defended) -> bool:
+        """The clock decides once. After that the stored probe does, so that a busy day changes no result."""
+        if stored := self._stored_probes(ingredients):
+            return any(each.behaviour.brief for each in stored.values())
+        return self._baseline is not None and slowness.is_slow(defended)
+
+    def _stored_probes(self, ingredients: Ingredients) -> dict[str, Probe]:
+        store = self._notebook.store
+        names = sorted(file.stem for file in store.root.glob(f"probes/{ingredients.key}-*.json"))
+        return {name: stored for name in names if (stored := store.load(f"probes/{name}", Probe))}
+
     def _recognise(self, ingredients: Ingredients, behaviour: Behaviour) -> str:
         """The id of the stored classifier that has these ingredients and behaves like this, or a new one."""
         with self._notebook.lock(f"probe-{ingredients.key}"):
-            for file in sorted(self._notebook.store.root.glob(f"probes/{ingredients.key}-*.json")):
-                stored = self._notebook.store.load(f"probes/{file.stem}", Probe)
-                if stored and stored.behaviour.agrees_with(behaviour):
-                    self._notebook.load(f"probes/{file.stem}", Probe)
-                    return file.stem
+            for name, stored in self._stored_probes(ingredients).items():
+                if stored.behaviour.agrees_with(behaviour):
+                    self._notebook.load(f"probes/{name}", Probe)
+                    return name
             # The same outputs give the same id, so a lost record loses no results.
-            identity = f"{ingredients.key}-{key_of(behaviour.model_dump())[:8]}"
+            identity = f"{ingredients.key}-{key_of(behaviour.model_dump(exclude={'brief'}))[:8]}"
             self._notebook.save(f"probes/{identity}", Probe(behaviour=behaviour))
         return identity
 

@@ -10,7 +10,7 @@ from bench.experiment.config import ThreatSpec
 from bench.experiment.defense_plugin import DefensePlugin
 from bench.experiment.identity import content
 from bench.experiment.identity.keys import key_of
-from bench.machine import devices, files_read
+from bench.machine import bars, devices, files_read
 from bench.models.classifier import Classifier, Passes
 from bench.planning.shared_work import SharedWork
 from bench.planning.training_view import TrainingView
@@ -37,7 +37,8 @@ def run_fit(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Fit:
     before = content.of_state(defense)
     # Its own copy, so that a careless defence can't affect the next.
     model = Classifier(copy.deepcopy(work.subject.network), work.subject.head, Passes())
-    with files_read.recording() as paths, devices.arithmetic():
+    title = f"Fitting {plugin.label} on {work.subject.label}"
+    with bars.showing(title), files_read.recording() as paths, devices.arithmetic():
         fitted = work.timed(lambda: defense.fit(model, TrainingView(work, plugin.declared, threat)))
     files = {path: files_read.digest(path) for path in sorted(paths) if not work.is_ours(path)}
     note = FitNote(state=key_of("state", fitted.fingerprint), files=files, in_place=content.of_state(defense) != before)

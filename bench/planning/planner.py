@@ -20,6 +20,7 @@ from bench.planning import cells, changes, earlier_attacks, forecast, redo
 from bench.planning.adoption import Adoption
 from bench.planning.classifier_finder import ClassifierFinder, Found
 from bench.planning.redo import Redo
+from bench.planning.suitability import why_unsuited
 from bench.planning.timekeeper import Timekeeper
 from bench.store.manifest import Manifest
 from bench.store.notebook import Notebook
@@ -96,6 +97,7 @@ class Planner:
             self._generation,
             self._adoption.rekey,
             self._searches_in_tf32,
+            named_only=self._experiment.audit == "off",
         )
         stored = changes.rows_by_classifier(self._store)
         for row in plan.rows:
@@ -121,6 +123,9 @@ class Planner:
     def _identify(self, row: RowPlan) -> None:
         plugin = self._plugins.defenses[row.defense]
         row.params = plugin.params
+        row.skipped = why_unsuited(plugin, self._subject) if self._experiment.skip_unsuited else None
+        if row.skipped:
+            return
         try:
             with crashes.step(f"fitting and probing {self._manifest.row_name(self._model, row.defense)}"):
                 found = self._finder.find(plugin, row.threat)
@@ -195,6 +200,8 @@ def _warnings(manifest: Manifest, model: int, rows: list[RowPlan]) -> list[str]:
             if figures and flags.far_from_published(row.traits.correct, row.traits.probed, figures["clean"]):
                 names.append("far-from-published")
         lines += [f"Preflight, {where}: {name}. {flags.EXPLANATIONS[name]}" for name in names]
+        if row.skipped:
+            lines.append(f"{where} is left out: {row.skipped}.")
         if row.error:
             lines.append(f"{where} failed: {row.error}")
     return list(dict.fromkeys(lines))

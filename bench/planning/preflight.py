@@ -16,18 +16,19 @@ from bench.store.notes import Traits
 from defenses.none import NoDefense
 from reports.flags import near_chance
 
-ACCURACY_IMAGES = 200
+ACCURACY_IMAGES, SLOW_IMAGES = 200, 2
 SLOPE_STEP = 1e-4
 ROUNDING_MARGIN, MAX_ROUNDING_EFFECT = 3, 0.2
 
 
 def probe(defended: Defended) -> Traits:
-    images, labels = defended.subject.probe, defended.subject.probe_labels
+    slow, probed = defended.traits.slow, slice(SLOW_IMAGES if defended.traits.slow else None)
+    images, labels = defended.subject.probe[probed], defended.subject.probe_labels[probed]
     module = defended.module()
     # Whatever the run's batch size, so that even a run with batches of one learns if they matter.
     model = Target([module], len(images))
     before = defended.passes.forward, defended.passes.backward
-    logits = model(images.clone())
+    logits = _seeded(model, images)
     forward, backward = defended.passes.forward - before[0], defended.passes.backward - before[1]
     if logits.shape != (len(images), defended.subject.classes):
         raise TypeError(f"the defended model returns shape {tuple(logits.shape)}, not (images, classes)")
@@ -39,18 +40,24 @@ def probe(defended: Defended) -> Traits:
         flags.append("probabilities")
     if defended.declared.randomized or varies(model, images, logits):
         flags.append("randomized")
-    obeys_seed = "randomized" not in flags or _repeats_under_one_seed(model, images)
+    obeys_seed = "randomized" not in flags or all(
+        agreement(_seeded(model, images), logits, 1e-5).all() for _ in range(1 if slow else 3)
+    )
     # Noise that ignores the seed would hide any effect of the batch.
-    if obeys_seed and _depends_on_batch(defended, model, Target([module], defended.batch_size), "randomized" in flags):
+    if (defended.declared.predicts_in_batches_of or 1) > 1 or (
+        obeys_seed and _depends_on_batch(defended, module, images, logits, "randomized" in flags)
+    ):
         flags.append("batch-dependent")
     try:
-        flags += _gradient_flags(model, module, images, logits, steady=not flags)
+        flags += _gradient_flags(
+            model, module, images[: 1 if slow else None], logits[: 1 if slow else None], steady=not flags
+        )
         differentiable = True
     except Exception as error:
         if is_out_of_memory(error) or crashes.spoils_process(error):
             raise
         flags, differentiable = [*flags, "no-gradients"], False
-    if not flags and not isinstance(defended.defense, NoDefense) and _changes_nothing(defended, model):
+    if not flags and not slow and not isinstance(defended.defense, NoDefense) and _changes_nothing(defended, model):
         kept = defended.state.get("kept")
         flags += ["no-effect", "keeps-every-direction"] if kept is not None and kept.all() else ["no-effect"]
     return Traits(
@@ -59,6 +66,7 @@ def probe(defended: Defended) -> Traits:
         forward_passes=forward / len(images),
         backward_passes=backward / len(images),
         obeys_seed=obeys_seed,
+        slow=slow,
         probed=len(images),
         correct=int((predicted_classes(logits) == labels).sum()),
     )
@@ -99,31 +107,27 @@ def varies(model: Target, images: Tensor, logits: Tensor) -> bool:
     return any(not torch.equal(model(images.clone()).nan_to_num(), logits.nan_to_num()) for _ in range(2))
 
 
-def _repeats_under_one_seed(model: Target, images: Tensor) -> bool:
-    first = _seeded(model, images)
-    return all(agreement(_seeded(model, images), first, 1e-5).all() for _ in range(3))
-
-
-def _depends_on_batch(defended: Defended, small: Target, full: Target, randomized: bool) -> bool:
-    images = defended.subject.probe
+def _depends_on_batch(defended: Defended, module: nn.Module, images: Tensor, logits: Tensor, randomized: bool) -> bool:
+    small, full = Target([module], len(images)), Target([module], defended.batch_size)
+    if _depends_on_company(small, images, logits):
+        return True
+    if defended.traits.slow:
+        return False
     # Some defences adapt only to batches above a certain size, so one of the run's size is tried too.
     size = max(len(images), min(defended.batch_size, defended.subject.n, BLOCK))
     repeated = images[torch.arange(size) % len(images)]
-    if _depends_on_company(small, images):
-        return True
     if randomized:
-        return _depends_on_company(full, repeated)
-    logits = small(images.clone())[:4]
+        return _depends_on_company(full, repeated, _seeded(full, repeated))
     limit = max(1e-3, ROUNDING_MARGIN * _effect_of_rounding(small, images))
     alone = torch.cat([small(image[None].clone()) for image in images[:4]])
-    return any(agreement(other, logits, limit).float().mean() < 0.5 for other in (alone, full(repeated)[:4]))
+    return any(agreement(other, logits[:4], limit).float().mean() < 0.5 for other in (alone, full(repeated)[:4]))
 
 
-def _depends_on_company(model: Target, images: Tensor) -> bool:
+def _depends_on_company(model: Target, images: Tensor, logits: Tensor) -> bool:
     """The same place in a batch of the same size, so that rounding and noise are the same and only the rest differs."""
     others = images.clone()
     others[1::2] = 1 - others[1::2]
-    logits, changed = _seeded(model, images)[::2], _seeded(model, others)[::2]
+    logits, changed = logits[::2], _seeded(model, others)[::2]
     if agreement(changed, logits, 1e-5).all():
         return False
     return not agreement(changed, logits, ROUNDING_MARGIN * _effect_of_rounding(model, images)).all()
@@ -151,8 +155,8 @@ def _gradient_flags(model: Target, module: nn.Module, images: Tensor, logits: Te
         # Not through `model`, which hides missing and non-finite gradients from attacks.
         images = images.clone().requires_grad_()
         output = module(images.clone())
-        totals = (loss(output, predicted).sum() for loss in (losses.margin, losses.cross_entropy))
-        return tuple(torch.autograd.grad(total, images, retain_graph=True)[0] for total in totals)
+        (entropy_slopes,) = torch.autograd.grad(losses.cross_entropy(output, predicted).sum(), output)
+        return torch.autograd.grad(losses.margin(output, predicted).sum(), images)[0], entropy_slopes
 
     slopes, entropy_slopes = model.batcher.map(raw_gradients, images, predicted)
     if not slopes.isfinite().all():

@@ -37,7 +37,9 @@ def observe(defended: Defended) -> Behaviour:
             stack = np.stack([draw[name] for draw in draws])
             noise = float(np.sqrt(stack.var(0).sum())) if len(draws) > 2 else 0
             readings[name] = Reading(values=stack.mean(0).tolist(), tolerance=_tolerance(name), noise=noise)
-    return Behaviour(platform=devices.platform_of(defended.subject.device), readings=readings)
+    return Behaviour(
+        platform=devices.platform_of(defended.subject.device), readings=readings, brief=defended.traits.slow
+    )
 
 
 class _Recorder(Passes):
@@ -56,15 +58,15 @@ class _Recorder(Passes):
 def _draw(defended: Defended) -> Values:
     recorder = _Recorder()
     defended = defended.anew(recorder)
-    clean = defended.subject.probe[:IMAGES]
+    clean = defended.subject.probe[: 1 if defended.traits.slow else IMAGES]
     module = defended.module()
     values = {"clean outputs": _outputs(module, clean)}
     if recorder.outputs:
         values["inner outputs"] = torch.cat(recorder.outputs)[:MAX_INNER_ROWS]
-    optional: dict[str, Callable[[], Tensor]] = {
-        "noisy outputs": lambda: _outputs(module, _noisy(clean)),
-        "gradients": lambda: _gradients(module, clean),
-    }
+    optional: dict[str, Callable[[], Tensor]] = {}
+    if not defended.traits.slow:
+        optional["noisy outputs"] = lambda: _outputs(module, _noisy(clean))
+        optional["gradients"] = lambda: _gradients(module, clean)
     if defended.declared.surrogate:
         optional["surrogate's gradients"] = lambda: _gradients(defended.surrogate(), clean)
     for name, read in optional.items():

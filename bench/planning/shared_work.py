@@ -9,7 +9,7 @@ from torch import Tensor
 from attacks.target import Target
 from bench.data.split import Split
 from bench.experiment.identity.keys import key_of
-from bench.machine import devices
+from bench.machine import bars, devices
 from bench.models.classifier import Classifier, Passes
 from bench.models.runtime import Runtime
 from bench.models.subject import Subject
@@ -74,4 +74,5 @@ class SharedWork:
         subject, size = self.subject, self.runtime.batch_size or self.subject.fitted_batch_size
         replicas = [Classifier(subject.network, subject.head, Passes()).features for _ in range(self.runtime.threads)]
         extract, blocks = Target(replicas, size), rows.split(min(BLOCK, subject.images_at_once(size)))
-        return {"features": torch.cat([extract(train.images(block).to(subject.device)) for block in blocks])}
+        parts = [extract(train.images(block).to(subject.device)) for block in bars.track(blocks, "blocks of features")]
+        return {"features": torch.cat(parts)}

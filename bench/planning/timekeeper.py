@@ -63,6 +63,8 @@ class Timekeeper:
         model = base if classifier == self._baseline else self._models[classifier].anew().module()
         batch = self._runtime.batch_size or (anchor.batched.batch if anchor else None)
         images = self._models[classifier].subject.probe
+        if self._models[classifier].traits.slow:
+            return timing.measure_slow(base, model, images, batch, self._hardware)
         if anchor and anchor.noisy:
             # Its milliseconds rest on the baseline's, so no further attempt could mend it.
             return timing.measure_one(base, model, images, batch, self._hardware, 1).model_copy(update={"noisy": True})

@@ -47,6 +47,22 @@ def measure_one(
     return _attempt(base, model, images, batch, hardware)
 
 
+@torch.no_grad()
+def measure_slow(base: nn.Module, model: nn.Module, images: Tensor, batch: int | None, hardware: str) -> Timing:
+    """For a defence that takes seconds an image. Its calls on one image stand for a batch too."""
+    started, waited = time.perf_counter(), contention.seconds_waited()
+    large = _filled(images, batch or _large_batch(base, images))
+    times = np.array([[_clock(model, images[:1]), *_steady(base, images[:1], large)] for _ in range(MIN_REPEATS)])
+    waiting = (contention.seconds_waited() - waited) / (time.perf_counter() - started)
+    return Timing(
+        single=_summarise(times[:, [0, 1]], 1),
+        batched=_summarise(times[:, [0, 2]], 1),
+        peak_memory_mb=peak_memory(model, images[:1]) / 2**20,
+        hardware=hardware,
+        noisy=bool(contention.is_busy() or waiting > MAX_WAITING),
+    )
+
+
 def anchored(timing: Timing, anchor: Timing) -> Timing:
     """Its milliseconds become its overhead times the undefended row's, so the two columns can't disagree.
 
@@ -106,6 +122,11 @@ def _attempt(base: nn.Module, model: nn.Module, images: Tensor, batch: int | Non
         hardware=hardware,
         noisy=bool(busy or waiting > MAX_WAITING or high > MAX_SPREAD * low),
     )
+
+
+def _steady(base: nn.Module, *batches: Tensor) -> list[float]:
+    """Seconds per image, once the cache is warm again."""
+    return [min(_clock(base, batch) for _ in range(2)) / len(batch) for batch in batches]
 
 
 def _large_batch(base: nn.Module, images: Tensor) -> int:

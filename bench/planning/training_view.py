@@ -1,7 +1,8 @@
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 
+import torch
 from torch import Tensor, nn
 
 from attacks.base import Context, Threat
@@ -14,10 +15,11 @@ from bench.experiment.config import ThreatSpec
 from bench.experiment.declarations import DefenseDeclaration, Need
 from bench.experiment.identity import content
 from bench.experiment.identity.keys import key_of
+from bench.machine import bars
 from bench.models.judge import Judge
 from bench.planning.shared_work import SharedWork
 from bench.store.manifest import BLOCK
-from defenses.base import State
+from defenses.base import Model, Shape, State, T
 
 
 class TrainingView:
@@ -30,6 +32,23 @@ class TrainingView:
     def images(self) -> Tensor:
         require_memory(4 * len(self._split) * math.prod(self._split.shape), "The training set, as `train.images`,")
         return self._split.images()
+
+    def images_at(self, rows: Tensor) -> Tensor:
+        return self._split.images(rows).to(self.device)
+
+    @property
+    def image_shape(self) -> Shape:
+        return self._work.subject.test.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self._work.subject.device
+
+    def progress(self, steps: Sequence[T], name: str) -> Iterable[T]:
+        return bars.track(steps, name)
+
+    def seen_by(self, model: Model) -> "TrainingView":
+        return _ThroughAnother(self, model)
 
     @cached_property
     def labels(self) -> Tensor:
@@ -61,7 +80,7 @@ class TrainingView:
         for block in rows.split(min(BLOCK, subject.images_at_once(size))):
             images, labels = self._split.images(block).to(subject.device), self.labels[block].to(subject.device)
             hints = HighestLoss().run(base, images, labels, Context(threat, runtime.seed, subject.classes))
-            for index, candidate in enumerate(candidates):
+            for index, candidate in enumerate(bars.track(candidates, "candidates attacked")):
                 target = Target([candidate], size)
                 judge = Judge(target)
                 right = judge.predict(images, labels) == labels
@@ -82,3 +101,25 @@ class TrainingView:
     def _require(self, need: Need) -> None:
         if not self._declared.may_use(need):
             raise InputError(f'its `needs` must include "{need}", so that its cached fit depends on that')
+
+
+class _ThroughAnother(TrainingView):
+    """For an outer defence of a chain. Its model is its own, so nothing is stored or shared."""
+
+    def __init__(self, view: TrainingView, model: Model) -> None:
+        super().__init__(view._work, view._declared, view._threat)
+        self._model = model
+
+    @cached_property
+    def features(self) -> Tensor:
+        subject, runtime = self._work.subject, self._work.runtime
+        size = runtime.batch_size or subject.fitted_batch_size
+        extract = Target([self._model.features], size)
+        blocks = torch.arange(len(self._split)).split(min(BLOCK, subject.images_at_once(size)))
+        return torch.cat([extract(self.images_at(rows)) for rows in bars.track(blocks, "blocks of features")])
+
+    def feature_batches(self) -> Iterator[Tensor]:
+        yield self.features
+
+    def shared(self, name: str, compute: Callable[[], State]) -> State:
+        return compute()

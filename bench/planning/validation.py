@@ -9,6 +9,7 @@ from bench.experiment.identity.keys import key_of
 from bench.experiment.plugins import Plugins
 from bench.models.runtime import Runtime
 from bench.models.subjects import Subjects
+from bench.planning.suitability import why_unsuited
 from bench.store.manifest import Manifest, ModelFacts
 from bench.store.store import FORMAT
 
@@ -25,7 +26,7 @@ def check_all(
     sources = [stage.declared.source_model for attack in plugins.attacks for stage in attack.stages]
     models = []
     for model in range(len(experiment.models)):
-        models.append(check_model(subjects, model, plugins.defenses))
+        models.append(check_model(subjects, model, [] if experiment.skip_unsuited else plugins.defenses))
         for source in filter(None, sources):
             subjects[model].source(source)
     return Manifest(
@@ -52,6 +53,9 @@ def check_model(subjects: Subjects, model: int, defenses: list[DefensePlugin]) -
         )
     if need_train and subject.train is None:
         raise InputError(f"No training split to fit {need_train} on. Add train.npz, or run other defences.")
+    for defense in defenses:
+        if reason := why_unsuited(defense, subject):
+            raise InputError(f"Can't apply {defense.label} to {subject.label}: {reason}.")
     return ModelFacts(
         weights=subject.fingerprint,
         data=subject.test.fingerprint,

@@ -30,6 +30,8 @@ from bench.views.status import unfinished_cells
 
 Costs = dict[str, float]
 ORIGINALS_KEPT = 2
+# So that an interruption costs a slow row little. With fewer, a search has too few images to measure its gains on.
+SLOW_SPAN = 20
 
 
 class JobRunner:
@@ -81,6 +83,8 @@ class JobRunner:
         if not gaps or (audit_round and audit_round.is_checks):  # its tests need their few images together
             return gaps
         size = self._restorer.images_at_once(job.model)
+        if row.traits.slow and cell is not row.hints:
+            size = min(size, SLOW_SPAN)
         return [(first, min(first + size, stop)) for start, stop in gaps for first in range(start, stop, size)]
 
     @contextmanager
@@ -108,9 +112,10 @@ class JobRunner:
         if cell.attack == CLEAN:
             costs: Costs = {}
             with _metered(model, seed, costs):
-                if model.traits.randomized:
+                if model.is_judged_in_place:
                     predictions, votes = model.draw_judge.predict(torch.arange(*span), images, labels)
-                    return Block(_numpy(labels), _numpy(predictions), costs, _numpy(votes)), None
+                    draws = _numpy(votes) if model.traits.randomized else None
+                    return Block(_numpy(labels), _numpy(predictions), costs, draws), None
                 return Block(_numpy(labels), _numpy(model.judge.predict(images, labels)), costs), None
         points, costs = self._propose(model, cell, images, labels, context)
         indices = np.tile(np.arange(*span), len(points))
@@ -146,7 +151,7 @@ class JobRunner:
             # The audit asks things of a defence that it never promised. Its tests decide what the rest is worth.
             return Block(before.labels, before.predictions, {}, before.votes, {"error": one_line(error)}), None
         with _metered(model, context.seed + 1, costs):  # the judge's draws are not the attack's
-            if model.traits.randomized:
+            if model.is_judged_in_place:
                 indices = torch.from_numpy(standing + span[0])
                 verdicts = model.draw_judge.assess(candidates, indices, images, labels, context.threat)
             else:

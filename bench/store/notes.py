@@ -15,6 +15,8 @@ class Traits(Record):
     probed: int = 0
     correct: int = 0
     obeys_seed: bool = True
+    slow: bool = False
+    """Whether it is probed, timed and judged on as few images as can be."""
 
     @property
     def randomized(self) -> bool:
@@ -42,6 +44,19 @@ class Traits(Record):
     def handling(self) -> tuple[bool, bool, bool, bool]:
         """Those that change how attacks and the judge call it."""
         return self.randomized, self.differentiable, self.lacks_gradients, self.gives_probabilities
+
+
+class Pace(Record):
+    """What a row's forecast is made from. Times are for one image in an attack's batch, on one core or GPU."""
+
+    query: float
+    gradient: float
+    correct: float
+    """A rough share of the images that it gets right,"""
+    surviving: float
+    """and that will resist attack."""
+    audit: float = 0
+    """The audit's likely seconds, for each image of the test set."""
 
 
 class Latency(Record):

@@ -4,7 +4,7 @@ from pydantic import JsonValue
 
 from bench.experiment.config import Experiment, ThreatSpec
 from bench.experiment.identity.ingredients import Conditions, Ingredients
-from bench.store.notes import Timing, Traits
+from bench.store.notes import Pace, Timing, Traits
 from bench.store.record import Record
 from reports.rows import Approach
 
@@ -70,6 +70,13 @@ class RowPlan(Record):
     """The stages of other runs' attacks on this classifier. They count as far as they are stored."""
     audit: list[AuditRound] = []
     """Format 1 has none of these five."""
+    skipped: str | None = None
+    """Why a survey leaves this defence out."""
+    pace: Pace | None = None
+
+    @property
+    def is_planned(self) -> bool:
+        return bool(self.columns or self.error or self.skipped)
 
     @property
     def is_baseline(self) -> bool:

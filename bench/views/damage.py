@@ -33,7 +33,7 @@ def _lost_blocks(store: Store, manifest: Manifest, model: int, plan: ModelPlan, 
             continue
         name, failures = manifest.row_name(model, job.defense), store.failures(manifest, job)
         rows = [row for row in plan.rows if row.defense == job.defense]
-        if everything and not failures and any(not row.columns and not row.error for row in rows):
+        if everything and not failures and any(not row.is_planned for row in rows):
             found.append(f"{name} has no results: the run stopped before it was planned")
         for row, cell in unfinished_cells(store, plan, job, failures):
             for span in store.cell(cell.key).gaps(job.start, job.stop):

@@ -116,7 +116,10 @@ class _Reader:
             timing=cast(Timing, planned.timing.model_dump()) if planned.timing else None,
             versions=self.plan.versions,
             approaches=None if self.manifest.format == 1 else {},
+            skipped=planned.skipped,
         )
+        if planned.skipped:
+            return row
         if planned.defended:
             row.seconds["fit"] = planned.fit_seconds
             row.passes_per_prediction = {

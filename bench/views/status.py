@@ -76,7 +76,7 @@ def survey(store: Store, manifest: Manifest, plans: Sequence[ModelPlan | None] |
         progress.seconds_left[job] = sum(
             cell.expected_seconds * listing.missing_images(cell, job) for _, cell in todo if cell.key in cells
         )
-        unplanned = not plan or any(not row.columns and not row.error for row in rows)
+        unplanned = not plan or any(not row.is_planned for row in rows)
         if todo or (unplanned and not failures):
             progress.states[job] = "running" if store.is_running(manifest, job) else "left"
         else:

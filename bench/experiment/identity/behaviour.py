@@ -37,6 +37,8 @@ class Reading(BaseModel):
 class Behaviour(BaseModel):
     platform: str
     readings: dict[str, Reading]
+    brief: bool = False
+    """For a slow defence: the outputs on one image."""
 
     @property
     def repeatable(self) -> bool:

@@ -160,7 +160,7 @@ def _forget_doubtful_plans(store: Store, manifest: Manifest, dry_planner: Callab
 
 
 def _is_prepared(plan: ModelPlan) -> bool:
-    return all(row.columns or row.error for row in plan.rows)
+    return all(row.is_planned for row in plan.rows)
 
 
 def _still_holds(store: Store, plan: ModelPlan, planner: Planner) -> bool:

@@ -1,0 +1,37 @@
+"""Tells the defences that are so slow that probing, timing and judging them as usual would itself take hours."""
+
+import torch
+from torch import Tensor, nn
+
+from bench.machine import contention, devices
+from bench.models.classifier import Classifier, Passes
+from bench.models.defended import Defended
+
+# Slow is both: this many seconds for each further image in a batch, and this many times the model's own.
+MIN_SECONDS, MIN_OVERHEAD = 0.08, 20
+# On a CPU, a single image that takes this long settles it.
+CERTAIN_SECONDS = 1.0
+BATCH = 4
+
+
+def is_slow(defended: Defended) -> bool:
+    subject, module = defended.subject, defended.anew().module()
+    images = subject.probe[torch.arange(BATCH) % len(subject.probe)]
+    with devices.seeded(0):
+        single = _seconds(module, images[:1])
+        if single < MIN_SECONDS:
+            return False
+        is_certain = single > CERTAIN_SECONDS and subject.device.type == "cpu"
+        # The difference leaves out what a call costs whatever its size.
+        each = single if is_certain else (_seconds(module, images) - single) / (BATCH - 1)
+        base = Classifier(subject.network, subject.head, Passes())
+        return each > MIN_SECONDS and each > MIN_OVERHEAD * min(_seconds(base, images) for _ in range(2)) / BATCH
+
+
+@torch.no_grad()
+def _seconds(module: nn.Module, images: Tensor) -> float:
+    devices.synchronize(images.device)
+    started = contention.undisturbed_clock()
+    module(images.clone())
+    devices.synchronize(images.device)
+    return contention.undisturbed_clock() - started

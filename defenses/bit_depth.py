@@ -1,0 +1,32 @@
+"""Bit-depth reduction (Xu et al., NDSS 2018; Guo et al., ICLR 2018), with no retraining and no detector."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from defenses.base import Model, Preprocessed, State, Train
+
+
+@dataclass(frozen=True)
+class BitDepth:
+    """Rounds each pixel to the nearest of 2^bits levels."""
+
+    bits: int = 3
+
+    version: ClassVar = 1
+    needs: ClassVar = frozenset[str]()
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.bits <= 16:
+            raise ValueError("bits must be from 1 to 16")
+
+    def fit(self, model: Model, train: Train) -> State:
+        return {}
+
+    def wrap(self, model: Model, state: State) -> nn.Module:
+        return Preprocessed(self.quantise, model)
+
+    def quantise(self, images: Tensor) -> Tensor:
+        steps: int = 2**self.bits - 1
+        return (images * steps).round() / steps
