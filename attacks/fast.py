@@ -26,6 +26,8 @@ class Fast:
     relies_on: ClassVar[str] = "gradients"
     escalates_to: ClassVar[str | None] = "attacks.escalation:GrowingSquare"
     cost: ClassVar = (40, 45)
+    calls_per_block: ClassVar = 150
+    fewest_images: ClassVar = 10
     uses_hints: ClassVar = "defended"
     gradients: ClassVar = "direct"
 
@@ -48,7 +50,7 @@ class Eot(Fast):
 
     draws: int = EOT_DRAWS
 
-    unhashed: ClassVar = ("cost",)
+    unhashed: ClassVar = ("cost", "calls_per_block")
     relies_on: ClassVar = "adapted-gradients"
     added_for: ClassVar = "randomness"
     escalates_to: ClassVar = None
@@ -60,6 +62,7 @@ class Eot(Fast):
         if self.draws < 1:
             raise ValueError("draws must be at least 1")
         object.__setattr__(self, "cost", tuple(self.draws * passes for passes in Fast.cost))
+        object.__setattr__(self, "calls_per_block", self.draws * Fast.calls_per_block)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         if model.draws > 1:  # else the defence isn't random, and one draw is exact

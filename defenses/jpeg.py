@@ -1,9 +1,12 @@
 """JPEG compression (Guo et al., ICLR 2018). They also retrain the model on compressed images; we don't."""
 
+import io
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from defenses.base import Model, Preprocessed, State, Train
@@ -29,7 +32,10 @@ class Jpeg:
         return Preprocessed(self.compress, model)
 
     def compress(self, images: Tensor) -> Tensor:
-        from torchvision.io import decode_jpeg, encode_jpeg  # it takes a second to import
-
-        pixels = (255 * images.detach()).round().clamp(0, 255).to("cpu", torch.uint8).contiguous()
-        return torch.stack(decode_jpeg(encode_jpeg(list(pixels), self.quality))).to(images).contiguous() / 255
+        pixels = (255 * images.detach()).round().clamp(0, 255).to("cpu", torch.uint8).permute(0, 2, 3, 1)
+        decoded = []
+        for image in pixels.squeeze(3).numpy():
+            file = io.BytesIO()
+            Image.fromarray(image).save(file, "jpeg", quality=self.quality)
+            decoded.append(np.atleast_3d(np.asarray(Image.open(file))))
+        return torch.from_numpy(np.stack(decoded).transpose(0, 3, 1, 2).flatten()).view(images.shape).to(images) / 255

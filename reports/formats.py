@@ -34,7 +34,7 @@ def terminal(rows: list[Row]) -> str:
     if accounts := tables.accounts(records):
         lines = [f"{name}: " + "\n  ".join(texts) for name, texts in accounts.items()]
         parts.insert(2, "\n".join([tables.ACCOUNTS_TITLE, *lines]))
-    return "\n\n".join([*parts, "\n".join(tables.notes(records))]) + "\n"
+    return "\n\n".join([*parts, "\n".join(tables.notes(records, rows))]) + "\n"
 
 
 def markdown(rows: list[Row]) -> str:
@@ -48,14 +48,14 @@ def markdown(rows: list[Row]) -> str:
     lines = [[escape(column.title) for column in table.columns], ["--:" if c.numeric else ":--" for c in table.columns]]
     lines += [[escape(text) for text in row] for section in table.sections.values() for row in section]
     body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    return body + "".join(f"\n{escape(note)}\n" for note in tables.notes(records))
+    return body + "".join(f"\n{escape(note)}\n" for note in tables.notes(records, rows))
 
 
 def latex(rows: list[Row]) -> str:
     """A tabular to \\input. It needs booktabs."""
     records = summary.summarise(rows)
     table = tables.full_table(records, with_model=False)
-    notes = tables.notes(records)
+    notes = tables.notes(records, rows)
     # Flags go by number, to keep the table narrow enough for a page.
     numbers = {name: i for i, name in enumerate(dict.fromkeys(name for r in records for name in r["flags"]), 1)}
     notes = [f"({numbers[name]}) {note}" if (name := note.partition(":")[0]) in numbers else note for note in notes]

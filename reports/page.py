@@ -42,7 +42,7 @@ def bundle(rows: list[Row], provenance: Mapping[str, object]) -> dict[str, bytes
         tables=[tables.verdict_table(records), tables.accuracy_table(records), tables.cost_table(records)],
         accounts_title=tables.ACCOUNTS_TITLE,
         accounts=tables.accounts(records),
-        notes=tables.notes(records),
+        notes=tables.notes(records, rows),
         explanations=flags.EXPLANATIONS,
         plots=figures,
         examples=[(row, example) for _, row, example in examples[:MAX_EXAMPLES]],

@@ -1,12 +1,12 @@
 """What the tables say, apart from how each format draws them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from reports import account, flags, published
 from reports.records import Comparison, Record
-from reports.rows import DRAWS
+from reports.rows import DRAWS, Row
 from reports.summary import measured_columns, pick
 
 TITLES = {
@@ -103,8 +103,8 @@ def accounts(records: list[Record]) -> dict[str, list[str]]:
     return found
 
 
-def notes(records: list[Record]) -> list[str]:
-    lines = []
+def notes(records: list[Record], rows: Sequence[Row] = ()) -> list[str]:
+    lines = list(dict.fromkeys(f"Left out, {row.model} / {row.defense}: {row.skipped}." for row in rows if row.skipped))
     if any(record["published"] for record in records):
         lines.append(f"Figures in parentheses are published, not measured here: {published.SOURCE}.")
     if any(record["comparison"] for record in records):

@@ -1,5 +1,6 @@
 """The commands that run models: run, check and verify."""
 
+import contextlib
 import shlex
 import tempfile
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from bench.cli.outcome import Outcome
 from bench.errors import InputError, say, unknown
-from bench.experiment import imports, registry, suite
+from bench.experiment import grammar, imports, registry, suite
 from bench.experiment.suite import Flags
 from bench.store.store import Store
 
@@ -122,6 +123,9 @@ def _default_suite(device: str | None) -> str:
 
 def _is_attack(name: str) -> bool:
     bare = name.partition("@")[0]
+    with contextlib.suppress(InputError):
+        if any(named.parts or named.title for named in grammar.defenses([name], Path.cwd())):
+            return False
     if ":" in name or bare.endswith(".py"):
         source = registry.DEFENSES.name(name, Path.cwd()).source
         found = registry.DEFENSES.load_class(registry.split(source)[0])

@@ -74,6 +74,10 @@ class AttackDeclaration(_Declaration):
     relies_on: Approach | None = None
     cost: tuple[NonNegativeFloat, NonNegativeFloat] = (1, 0)
     """Forward and backward passes for an image that resists."""
+    calls_per_block: NonNegativeFloat | None = None
+    """Calls to the model. Default: one for each pass of `cost`."""
+    fewest_images: NonNegativeFloat = 0
+    """A block with fewer that resist costs as much as one with this many."""
     gradients: Annotated[Gradients | None, _FalseIsNone] = None
     """Whose gradients its `model` gives. Any of these also turns probabilities into logits."""
     uses_hints: Annotated[Literal["always", "defended"] | None, _FalseIsNone] = None

@@ -45,15 +45,18 @@ class Plugins:
 
     @property
     def hints(self) -> Stage:
-        return self._attack(registry.HINTS, registry.HINTS).stages[0]
+        return self.first_stage(registry.HINTS)
 
     @property
     def audit(self) -> list[Stage]:
-        return [self._attack(name, name).stages[0] for name in registry.AUDIT]
+        return [self.first_stage(name) for name in registry.AUDIT]
 
     @property
     def checks(self) -> Stage:
-        return self._attack(registry.CHECKS, registry.CHECKS).stages[0]
+        return self.first_stage(registry.CHECKS)
+
+    def first_stage(self, source: str) -> Stage:
+        return self._attack(source, source).stages[0]
 
     def stage(self, source: str, name: str) -> Stage:
         return next(stage for stage in self._attack(source, source).stages if stage.name == name)

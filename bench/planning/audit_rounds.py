@@ -69,10 +69,14 @@ def _for_fairness(row: Row, base: Row) -> Mask:
 def _add_round(row: RowPlan, images: Mask, pieces: list[Stage], is_checks: bool) -> int:
     assert row.conditions is not None
     indices, after, chain = np.flatnonzero(images).tolist(), row.columns[CLEAN][0].key, []
+    blocks = -(-len(images) // BLOCK)
+    seconds = blocks * forecast.audit_seconds(
+        row.pace or forecast.pace_from(row.timing), row.traits, len(indices) / blocks
+    )
     for piece in pieces:
         key = row.conditions.attack_key(row.defended, key_of(piece.identity, indices), after, None)
         cell = cells.cell_of(piece, key, after, piece.identity)
-        cell.expected_seconds = forecast.from_latency(row.timing, piece.declared.cost, len(indices)) / len(images)
+        cell.expected_seconds = seconds / len(pieces) / len(images)
         chain.append(cell)
         after = key
     # A round that another run left unfinished is taken up again.

@@ -153,18 +153,21 @@ class Planner:
                     continue  # the attacks will meet it too, and report it
 
     def _add_forecast(self, row: RowPlan, baseline: RowPlan) -> None:
-        threat, model = Threat(row.threat.norm, row.threat.radius), self._found[row.defended].defended
-        if len(row.columns) == 1 or not threat.eps:
-            row.columns[CLEAN][0].expected_seconds = forecast.measure_pace(model, threat, 1).query
+        attacked, n = len(row.columns) > 1, self._facts.n
+        threat = Threat(row.threat.norm, row.threat.radius if attacked else 0)
+        model, base = (self._found[each.defended].defended for each in (row, baseline))
+        row.pace = pace = forecast.measure_pace(model, threat, base)
+        row.columns[CLEAN][0].expected_seconds = forecast.clean_seconds(pace, row.traits)
+        if not threat.eps:
             return
-        pace = forecast.measure_pace(model, threat, forecast.surviving_share(model.anew(), threat))
-        for stages in row.columns.values():
-            for cell in stages:
-                cost = (1, 0) if cell.attack == CLEAN else self._plugins.stage(cell.attack, cell.stage).declared.cost
-                cell.expected_seconds = pace.seconds(cost)
+        for cell in (cell for stages in row.columns.values() for cell in stages if cell.attack != CLEAN):
+            declared = self._plugins.stage(cell.attack, cell.stage).declared
+            cell.expected_seconds = forecast.attack_seconds(pace, row.traits, declared, n)
         if row.hints:
-            pace = forecast.measure_pace(self._found[baseline.defended].defended, threat, 1)
-            row.hints.expected_seconds = pace.seconds(self._plugins.hints.declared.cost)
+            every_image = forecast.measure_pace(base, threat, base).model_copy(update={"surviving": 1})
+            row.hints.expected_seconds = forecast.attack_seconds(
+                every_image, base.traits, self._plugins.hints.declared, n
+            )
 
 
 def _fill_in(row: RowPlan, found: Found, experiment: Experiment) -> None:

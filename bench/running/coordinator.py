@@ -1,6 +1,5 @@
 """experiment -> plan -> jobs -> store -> MLflow."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,16 +12,17 @@ import torch
 from bench.errors import say
 from bench.experiment.config import Experiment, Resources
 from bench.experiment.plugins import Plugins
-from bench.machine import contention, cuda, devices
+from bench.machine import cuda, devices
 from bench.models.runtime import Runtime
 from bench.models.subjects import Subjects
-from bench.planning import audit_rounds, validation
+from bench.planning import audit_rounds, forecast, validation
 from bench.planning.planner import Planner
 from bench.planning.redo import Redo
 from bench.planning.restorer import Restorer
+from bench.running import outlook
 from bench.running.executors import local, slurm
 from bench.running.job_runner import JobRunner
-from bench.store.manifest import Manifest
+from bench.store.manifest import Job, Manifest
 from bench.store.plan import ModelPlan
 from bench.store.store import Store
 from bench.views import results, status
@@ -34,6 +34,8 @@ TRACKING_SECONDS = 5
 
 Monitor = Callable[[Store, Manifest, Callable[[], None]], AbstractContextManager[Callable[[], None]]]
 """Given what to call when a job ends, it yields a function to call often."""
+
+_Watch = Callable[[], AbstractContextManager[Callable[[], None]]]
 
 
 class Finished(NamedTuple):
@@ -100,24 +102,37 @@ class Coordinator:
         watch = partial(monitor, self.store, manifest, publish_finished_rows)
         with devices.arithmetic():
             if self.resources.executor == "slurm":
-                with watch() as refresh:
-                    slurm.execute(
-                        self.store, manifest, partial(self.planner, manifest, dry=True), redo, detach, refresh
-                    )
-                plans = self.store.plans(manifest)
+                plans = self._run_on_slurm(manifest, watch, redo, detach)
             else:
                 plans = [self.planner(manifest, model).prepare(redo) for model in range(len(manifest.models))]
-                self._execute_here(manifest, plans, watch(), bool(tracker))
-            while not detach and self._extend_audit(manifest, plans):
-                if self.resources.executor == "slurm":
-                    with watch() as refresh:
-                        slurm.execute(self.store, manifest, None, Redo(), detach, refresh)
-                else:
-                    self._execute_here(manifest, plans, watch(), False)
+                self._run_here(manifest, plans, watch, bool(tracker))
         for model, plan in enumerate(plans):
             if plan and not detach:
                 self.store.save_plan(manifest, model, plan.model_copy(update={"finished": True}))
         return Finished(manifest, plans)
+
+    def _run_on_slurm(self, manifest: Manifest, watch: _Watch, redo: Redo, detach: bool) -> list[ModelPlan | None]:
+        with watch() as refresh:
+            slurm.execute(self.store, manifest, partial(self.planner, manifest, dry=True), redo, detach, refresh)
+        plans = self.store.plans(manifest)
+        while not detach and self._extend_audit(manifest, plans):
+            with watch() as refresh:
+                slurm.execute(self.store, manifest, None, Redo(), detach, refresh)
+        return plans
+
+    def _run_here(self, manifest: Manifest, plans: list[ModelPlan | None], watch: _Watch, tracking: bool) -> None:
+        """The rows of slow defences wait until the others are finished and audited."""
+        slow = {
+            (model, row.defense) for model, plan in enumerate(plans) if plan for row in plan.rows if row.traits.slow
+        }
+        quick = [job for job in manifest.jobs() if (job.model, job.defense) not in slow]
+        waves = [quick, list(set(manifest.jobs()).difference(quick))]
+        self._announce(manifest, plans, waves, outlook.audit_ahead(manifest, plans), tracking)
+        for jobs in [quick, manifest.jobs()] if slow else [quick]:
+            self._execute_here(manifest, plans, jobs, watch)
+            while self._extend_audit(manifest, plans):
+                self._announce(manifest, plans, [jobs], [], False)
+                self._execute_here(manifest, plans, jobs, watch)
 
     def _extend_audit(self, manifest: Manifest, plans: list[ModelPlan | None]) -> bool:
         """Plans the audit's next rounds, and returns whether there are any."""
@@ -134,41 +149,47 @@ class Coordinator:
             say(f"Auditing {images:,} image(s) that have resisted so far. --no-audit skips this.")
         return images > 0
 
-    def _execute_here(
+    def _announce(
         self,
         manifest: Manifest,
         plans: list[ModelPlan | None],
-        monitor: AbstractContextManager[Callable[[], None]],
+        waves: list[list[Job]],
+        audits: list[float],
         tracking: bool,
     ) -> None:
+        """The forecast, for sets of jobs that run one after another. `audits` are seconds yet to be planned."""
         survey = status.survey(self.store, manifest, plans)
+        parts = [part for part in map(survey.only, waves) if part.unfinished]
+        if not parts:
+            return
+        counts = [self._count_workers(manifest, part) for part in parts]
+        seconds = sum(map(partial(local.expected_seconds, self.resources, self.runtime), parts, counts))
+        audit = forecast.makespan(sorted(audits, reverse=True), max(counts))
+        seconds += audit + (TRACKING_SECONDS if tracking else 0)
+        text = f"{sum(len(part.unfinished) for part in parts)} block(s) to run with {max(counts)} worker(s) on "
+        text += f"{self.runtime.device.type}: expect about {status.duration(seconds)}."
+        if audit > 0.1 * seconds:
+            text += f" Of that, {status.duration(audit)} is a guess for the audit, which depends on the images won."
+        say(text + outlook.caveats(self.plugins))
+        if advice := outlook.quicker_command(manifest, plans, self.plugins, seconds):
+            say(advice)
+
+    def _count_workers(self, manifest: Manifest, survey: status.Progress) -> int:
+        if self.subjects.in_memory_only:  # it can't be sent to another process
+            return 1
+        large_images = any(facts.large_images for facts in manifest.models)
+        return local.count_workers(self.resources, self.runtime, survey, large_images)
+
+    def _execute_here(self, manifest: Manifest, plans: list[ModelPlan | None], jobs: list[Job], watch: _Watch) -> None:
+        survey = status.survey(self.store, manifest, plans).only(jobs)
         if not survey.unfinished:
             return
-        # What exists only in this process's memory can't be sent to another.
-        workers = 1 if self.subjects.in_memory_only else local.count_workers(self.resources, self.runtime, survey)
-        if self.runtime.device.type == "cpu" and any(facts.large_images for facts in manifest.models):
-            # Each would take gigabytes, and one keeps several cores busy on such images.
-            workers = min(workers, self.resources.workers or math.ceil(self.runtime.cores / self.runtime.threads))
-        seconds = local.expected_seconds(self.resources, self.runtime, survey, workers)
-        if tracking:
-            seconds += TRACKING_SECONDS
-        say(
-            f"{len(survey.unfinished)} block(s) to run with {workers} worker(s) on {self.runtime.device.type}: "
-            f"expect about {status.duration(seconds)}.{self._caveats()}"
-        )
+        workers = self._count_workers(manifest, survey)
         work = [(job, plan) for job in survey.unfinished if (plan := plans[job.model])]
-        with monitor as refresh:
+        with watch() as refresh:
             if workers > 1:
                 self.subjects.release()
                 work = local.execute(self.store, manifest, self.runtime, work, workers, refresh)
             runner = self.job_runner(manifest)
             for job, plan in work:
                 runner.run(job, plan, refresh)
-
-    def _caveats(self) -> str:
-        """Why the forecast may be too short."""
-        text = " The machine is busy, which will make it longer." if contention.is_busy() else ""
-        for attack in self.plugins.attacks:
-            if any("cost" not in stage.declared.model_fields_set for stage in attack.stages):
-                text += f" That leaves out {attack.label}, which declares no `cost`."
-        return text

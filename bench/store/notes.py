@@ -1,5 +1,7 @@
 """What was found out about a classifier, kept for later runs."""
 
+from typing import Self
+
 from bench.experiment.identity.behaviour import Behaviour
 from bench.store.record import Record
 
@@ -46,17 +48,29 @@ class Traits(Record):
         return self.randomized, self.differentiable, self.lacks_gradients, self.gives_probabilities
 
 
-class Pace(Record):
-    """What a row's forecast is made from. Times are for one image in an attack's batch, on one core or GPU."""
+class Step(Record):
+    """The seconds of one call to a model, on one core or GPU."""
 
-    query: float
-    gradient: float
+    per_call: float = 0
+    per_image: float = 0
+
+    @classmethod
+    def between(cls, single: float, batched: float, batch: int) -> Self:
+        """From the time of a call on one image, and of one on `batch`."""
+        per_image = max(batched - single, 0.1 * batched) / (batch - 1) if batch > 1 else single
+        return cls(per_call=max(0, single - per_image), per_image=per_image)
+
+
+class Pace(Record):
+    """What a row's forecast is made from."""
+
+    query: Step
+    gradient: Step
     correct: float
-    """A rough share of the images that it gets right,"""
     surviving: float
-    """and that will resist attack."""
-    audit: float = 0
-    """The audit's likely seconds, for each image of the test set."""
+    """Rough shares of the images: those that it gets right, and those that will resist attack."""
+    gains: bool = False
+    """Whether it seems to keep more than the undefended model."""
 
 
 class Latency(Record):

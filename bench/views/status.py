@@ -1,7 +1,7 @@
 """What is done, running, failed and left, judged from the store alone."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from bench.store.cell_folder import Span, gaps_between
@@ -51,9 +51,13 @@ class Progress:
 
     @property
     def unfinished(self) -> list[Job]:
-        """A model's jobs stay together, the longest first."""
+        """A model's jobs stay together, the quickest first."""
         jobs = [job for job, state in self.states.items() if state in ("left", "running")]
-        return sorted(jobs, key=lambda job: (job.model, -self.seconds_left[job]))
+        return sorted(jobs, key=lambda job: (job.model, self.seconds_left[job]))
+
+    def only(self, jobs: Iterable[Job]) -> "Progress":
+        chosen = list(jobs)
+        return Progress({job: self.states[job] for job in chosen}, {job: self.seconds_left[job] for job in chosen})
 
     def counts(self, model: int | None = None, defense: int | None = None) -> Counter[str]:
         chosen = (

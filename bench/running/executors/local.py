@@ -1,5 +1,6 @@
 """Runs jobs on this machine, in one process per GPU or share of the cores."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -34,16 +35,19 @@ THREAD_GAIN = 0.3
 Work = tuple[Job, ModelPlan]
 
 
-def count_workers(resources: Resources, runtime: Runtime, progress: Progress) -> int:
+def count_workers(resources: Resources, runtime: Runtime, progress: Progress, large_images: bool = False) -> int:
     worthwhile = sum(progress.seconds_left.values()) >= MIN_POOL_SECONDS
     default = (len(gpus(resources, runtime)) or runtime.cores) if worthwhile else 1
+    if large_images and runtime.device.type == "cpu":
+        # Each would take gigabytes, and one keeps several cores busy on such images.
+        default = min(default, math.ceil(runtime.cores / runtime.threads))
     return max(1, min(resources.workers or default, len(progress.unfinished)))
 
 
 def expected_seconds(resources: Resources, runtime: Runtime, progress: Progress, workers: int) -> float:
     """Workers beyond the number of GPUs or cores only take turns."""
     lanes = min(workers, len(gpus(resources, runtime)) or runtime.cores)
-    seconds = forecast.makespan([progress.seconds_left[job] for job in progress.unfinished], lanes)
+    seconds = forecast.makespan(sorted(progress.seconds_left.values(), reverse=True), lanes)
     threads = replace(runtime, cores=max(1, runtime.cores // workers)).threads
     return seconds / (1 + THREAD_GAIN * (threads - 1)) + (WORKER_START_SECONDS if workers > 1 else 0)
 
@@ -81,7 +85,9 @@ def _run_pool(
     faults: Counter[tuple[Job, str]] = Counter()
     while busy or (queue and idle):
         while queue and idle:
-            (worker, process), work = idle.pop(), queue.popleft()
+            # Quick rows finish first. One worker starts from the other end, so that no long job is left for last.
+            worker, process = idle.pop()
+            work = queue.pop() if worker is slots[0] else queue.popleft()
             try:
                 busy[process.submit(worker.run, *work)] = worker, process, work
             except BrokenProcessPool:
