@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bench.api import evaluate
     from bench.errors import InputError
+    from bench.views.frames import load
 
 __version__ = "0.2.0"
-__all__ = ["InputError", "evaluate"]
+__all__ = ["InputError", "evaluate", "load"]
+_HOMES = {"InputError": "bench.errors", "evaluate": "bench.api", "load": "bench.views.frames"}
 
 
 def _claim_sibling_packages() -> None:
@@ -30,7 +32,7 @@ def __getattr__(name: str) -> Any:
     # Lazy, so that --help doesn't import torch.
     if name not in __all__:
         raise AttributeError(f"module 'bench' has no attribute {name!r}")
-    return getattr(importlib.import_module("bench.api" if name == "evaluate" else "bench.errors"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 _claim_sibling_packages()

@@ -8,7 +8,7 @@ def main() -> None:
     from bench.cli.main import run_cli
     from bench.machine import crashes
 
-    if sys.argv[1:2] in (["run"], ["check"], ["verify"]):  # these run users' code
+    if sys.argv[1:2] in (["run"], ["check"], ["verify"], ["export"]):  # these run users' code
         crashes.supervise()
     run_cli()
 

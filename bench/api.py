@@ -3,8 +3,9 @@
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import partial
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -14,19 +15,18 @@ from torch import nn
 from bench.cli import progress
 from bench.data.split import Split, make_split
 from bench.errors import InputError
-from bench.experiment import config, imports, registry, suite
+from bench.experiment import config, grammar, imports, registry, suite
 from bench.experiment.config import ModelSpec, Named
 from bench.experiment.plugins import Plugins
 from bench.machine import devices
 from bench.models.loading import frozen_copy, load_source
 from bench.models.runtime import Runtime
 from bench.models.subject import Subject
-from bench.models.subjects import Subjects
+from bench.models.subjects import Subjects, hold_out
 from bench.running.coordinator import Coordinator
 from bench.store.store import Store
-from bench.views import results
+from bench.views.frames import frame
 from defenses.base import Defense
-from reports import summary
 
 _IN_MEMORY = "<in memory>:"
 
@@ -43,18 +43,22 @@ def evaluate(
     train: tuple[Any, Any] | None = None,
     norm: str = "Linf",
     eps: float | str | Sequence[float | str] | None = None,
-    seed: int = 0,
+    seed: int | Sequence[int] = 0,
     device: str = "auto",
     batch_size: int | None = None,
     out: str | Path | None = None,
     audit: bool = True,
     audit_all: bool = False,
+    baseline: str = "none",
+    split: str = "test",
+    label: str | None = None,
 ) -> pd.DataFrame:
-    """One row per defence and eps, with the columns of `report --format csv`; accuracies are in percent.
+    """One row per defence, eps and seed, with the columns of `report --format csv`; accuracies are in percent.
 
     `images` and `labels` are tensors or arrays, as is `train`, the pair that defences are fitted on. `defenses` are
-    names as on the command line, or a mapping from labels to defence objects or names. `out` keeps the results, for
-    resuming and for `report`. Neither `model` nor any global random state is changed. Raises `InputError`.
+    names as on the command line, or a mapping from labels to defence objects or names. `label` names the model.
+    `out` keeps the results, for resuming and for `report` and `load`. Neither `model` nor any global random
+    state is changed. Raises `InputError`.
     """
     objects = dict(defenses) if isinstance(defenses, Mapping) else {}
     flags: suite.Flags = {
@@ -63,28 +67,48 @@ def evaluate(
         "attacks": attacks,
         "norm": norm,
     }
-    flags |= {"audit": audit, "audit_all": audit_all}
+    flags |= {"audit": audit, "audit_all": audit_all, "split": split}
     experiment, resources = suite.resolve(
-        None, flags | {"eps": eps, "seed": seed, "device": device, "batch_size": batch_size}
+        None,
+        flags
+        | {
+            "eps": eps,
+            "seed": seed if isinstance(seed, Integral) else list(cast(Sequence[int], seed)),
+            "device": device,
+            "batch_size": batch_size,
+        },
     )
     if "none" in objects:
         raise InputError('The label "none" is the baseline\'s. Choose another.')
-    spec = ModelSpec(label=type(model).__name__, source=_IN_MEMORY, dataset="tensors")
-    named = [Named(label=label, source=_IN_MEMORY + label) for label in objects]
-    experiment = experiment.model_copy(update={"models": (spec,), "defenses": (*experiment.defenses, *named)})
+    spec = ModelSpec(label=type(model).__name__, source=_IN_MEMORY, dataset="tensors", title=label)
+    named = (*experiment.defenses, *(row for name, item in objects.items() for row in _rows(name, item)))
+    objects = {_IN_MEMORY + name: item for name, item in objects.items()}
+    update = {"models": (spec,), "defenses": named, "baseline": grammar.baseline(baseline, named)}
+    experiment = experiment.model_copy(update=update)
     runtime = Runtime.of(experiment, resources, devices.pick(resources.device), devices.cores())
 
     with tempfile.TemporaryDirectory() as scratch, devices.seeded(0), imports.frozen():
         store = Store(Path(out or scratch))
-        plugins = Plugins(experiment, {_IN_MEMORY + label: _defense(item, label) for label, item in objects.items()})
+        plugins = Plugins(
+            experiment,
+            {each.source: _defense(objects[each.source], each.label) for each in named if each.source in objects},
+        )
         test, training = _split(images, labels, "images"), None if train is None else _split(*train, "train")
+        if experiment.split == "val":
+            test, training = hold_out(training, None)
         network, sources = frozen_copy(model, "model"), partial(load_source, dataset="cifar10", experiment=experiment)
         subject = Subject(spec.label, network, "", test, lambda: training, None, runtime.device, sources)
         subjects = Subjects(experiment, runtime.device, {_IN_MEMORY: subject})
         coordinator = Coordinator(experiment, resources, store, runtime, plugins, subjects)
-        manifest, plans = coordinator.run(monitor=progress.monitor)
-        rows = results.load(store, manifest, plans=plans)
-    return pd.DataFrame([summary.flatten(record) for record in summary.summarise(rows)])
+        return frame(coordinator.rows(coordinator.run_seeds(monitor=progress.monitor)))
+
+
+def _rows(label: str, item: Any) -> list[Named]:
+    """A name with a list of values makes several, and a chain is loaded part by part."""
+    rows = grammar.defenses([f"_={item}"], Path.cwd()) if isinstance(item, str) and "+" in item else ()
+    if len(rows) > 1 or any(row.parts for row in rows):
+        return [row.model_copy(update={"label": label + row.shown[1:], "title": None}) for row in rows]
+    return [Named(label=label, source=_IN_MEMORY + label)]
 
 
 def _defense(item: Any, label: str) -> Defense:

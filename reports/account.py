@@ -1,7 +1,9 @@
 """What became of a defence's gain under the audit, and whether what is left may be called better."""
 
+from shlex import quote
+
 from reports.records import Account, Checks
-from reports.rows import AUDIT, STORED, Row
+from reports.rows import AUDIT, BASELINE, STORED, Row
 
 SURROGATE_ADVICE = "Add a differentiable `surrogate(model, state)`, or name an attack of your own"
 
@@ -11,12 +13,18 @@ def doubt(row: Row) -> str | None:
     audit = row.audit
     if row.radius == 0:
         return None  # there is nothing to attack
+    if not row.correct["worst"].any():
+        return None  # nor here, under this seed
     if audit is None or not audit.enabled:
         return "it was not audited. Run the same command with the audit on"
     if AUDIT in row.failed:
         return f"the audit failed ({row.failed[AUDIT]}). Mend that, and run the same command again"
     if row.unaudited.any() or audit.checks is None:
-        return "the audit hasn't finished. Run the same command again"
+        if row.baseline != BASELINE:
+            return (
+                f"it wasn't audited against this baseline. Run the same command with --baseline {quote(row.baseline)}"
+            )
+        return "the audit hasn't finished. Run the same command again, with all its seeds"
     if "tests" not in audit.checks:
         return f"no gradient attack reaches through this defence. {SURROGATE_ADVICE}"
     if error := audit.errors.get(audit.checks["attack"]):
@@ -28,8 +36,8 @@ def doubt(row: Row) -> str | None:
     return None
 
 
-def of_row(row: Row, base: Row, verdict: str) -> Account | None:
-    """None where no gain was claimed, and the audit attacked nothing."""
+def of_row(row: Row, base: Row, verdict: str, reason: str | None = None) -> Account | None:
+    """None where no gain was claimed, and the audit attacked nothing. `reason` says why it is unverified."""
     kept, base_kept, named = row.correct["worst"], base.correct["worst"], row.kept_by_named_attacks
     claimed = int(named.sum() - base.kept_by_named_attacks.sum())
     audited = int(row.audit.attacked.sum()) if row.audit else 0
@@ -42,7 +50,7 @@ def of_row(row: Row, base: Row, verdict: str) -> Account | None:
             taken[title] = count
         standing = standing & ~broken
     from_baseline = int(base.kept_by_named_attacks.sum() - base_kept.sum())
-    remaining, reason = int(kept.sum() - base_kept.sum()), doubt(row) if verdict == "unverified" else None
+    remaining = int(kept.sum() - base_kept.sum())
     parts = [
         f"{claimed:+d} {'image' if abs(claimed) == 1 else 'images'}",
         *(f"{count} fell to {title}" for title, count in taken.items()),
@@ -50,7 +58,7 @@ def of_row(row: Row, base: Row, verdict: str) -> Account | None:
     if audited and not taken:
         parts.append(f"none of the {audited} audited fell")
     if from_baseline:
-        parts.append(f"{base.defense} lost {from_baseline} more too")
+        parts.append(f"{base.title or base.defense} lost {from_baseline} more too")
     parts.append(f"{remaining:+d} remain: {verdict}" + (f", as {reason}" if reason else ""))
     return {
         "claimed": claimed,

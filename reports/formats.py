@@ -4,42 +4,39 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from reports import summary, tables
+from reports.latex import latex as latex
 from reports.rows import Row
 
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': r"\texttt{\char34}",
-    "[": "{[}",
-    "*": "{*}",
-    "\n": " ",
-} | {character: f"\\{character}" for character in "&%$#_{}"}
+_CSV_FIELDS = {
+    "ms": ["latency_ms"],
+    "change": ["change", "change_low", "change_high"],
+    "won-lost": ["won", "lost"],
+    "p": ["p_adjusted"],
+}
 
 
-def terminal(rows: list[Row]) -> str:
+def terminal(rows: list[Row], columns: Sequence[str] | None = None) -> str:
     """Aligned text at its natural width, so that no figure is ever cut."""
     records = summary.summarise(rows)
     shown = [tables.accuracy_table(records), tables.cost_table(records)]
     if any(record["comparison"] or record["flags"] for record in records):
         shown.insert(1, tables.verdict_table(records))
+    if columns:
+        shown = [tables.full_table(records, False, columns)]
     parts = [_aligned(table) for table in shown]
-    if accounts := tables.accounts(records):
+    if not columns and (accounts := tables.accounts(records)):
         lines = [f"{name}: " + "\n  ".join(texts) for name, texts in accounts.items()]
         parts.insert(2, "\n".join([tables.ACCOUNTS_TITLE, *lines]))
     return "\n\n".join([*parts, "\n".join(tables.notes(records, rows))]) + "\n"
 
 
-def markdown(rows: list[Row]) -> str:
+def markdown(rows: list[Row], columns: Sequence[str] | None = None) -> str:
     records = summary.summarise(rows)
-    table = tables.full_table(records, with_model=True)
+    table = tables.full_table(records, True, columns)
 
     def escape(text: str) -> str:
         text = re.sub(r"[\\`*|~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(", r"\\\g<0>", " ".join(text.splitlines()))
@@ -51,39 +48,14 @@ def markdown(rows: list[Row]) -> str:
     return body + "".join(f"\n{escape(note)}\n" for note in tables.notes(records, rows))
 
 
-def latex(rows: list[Row]) -> str:
-    """A tabular to \\input. It needs booktabs."""
-    records = summary.summarise(rows)
-    table = tables.full_table(records, with_model=False)
-    notes = tables.notes(records, rows)
-    # Flags go by number, to keep the table narrow enough for a page.
-    numbers = {name: i for i, name in enumerate(dict.fromkeys(name for r in records for name in r["flags"]), 1)}
-    notes = [f"({numbers[name]}) {note}" if (name := note.partition(":")[0]) in numbers else note for note in notes]
-
-    def line(texts: Iterable[str]) -> str:
-        return " & ".join(text.translate(str.maketrans(_LATEX)) for text in texts) + r" \\"
-
-    def spanning(text: str, alignment: str, style: str) -> str:
-        return rf"\multicolumn{{{len(table.columns)}}}{{{alignment}}}{{{style} {line([text])[:-3]}}} \\"
-
-    lines = [
-        r"% Needs \usepackage{booktabs}",
-        rf"\begin{{tabular}}{{{''.join('r' if column.numeric else 'l' for column in table.columns)}}}",
-        r"\toprule",
-        line(column.title for column in table.columns),
-    ]
-    for heading, section in table.sections.items():
-        lines += [r"\midrule", spanning(heading, "l", r"\itshape")]
-        lines += [line([*row[:-1], ", ".join(str(numbers[n]) for n in row[-1].split(", ") if n)]) for row in section]
-    lines += [r"\bottomrule", *(spanning(note, "l", r"\footnotesize") for note in notes), r"\end{tabular}"]
-    return "\n".join(lines) + "\n"
-
-
-def spreadsheet(rows: list[Row]) -> str:
+def spreadsheet(rows: list[Row], columns: Sequence[str] | None = None) -> str:
     records = summary.summarise(rows)
     flat = [summary.flatten(record) for record in records]
     first = ["dataset", "model", "defense", "norm", "eps", "n", *summary.measured_columns(records)]
     names = list(dict.fromkeys([*first, "latency_ms", "overhead", "verdict", *(key for row in flat for key in row)]))
+    if columns:
+        chosen = [field for name in columns for field in _CSV_FIELDS.get(name, [name])]
+        names = list(dict.fromkeys([*first[:6], *chosen, "flags", "label", "model_label", "seed", "split", "setting"]))
     return _csv(names, ([row.get(name) for name in names] for row in flat))
 
 
@@ -94,14 +66,24 @@ def as_json(rows: list[Row]) -> str:
 
 
 def samples(rows: list[Row]) -> str:
+    """Further columns tell rows apart where the usual ones can't."""
+    further = [name for name in ("seed", "split", "n", "setting") if _clash(rows, name)]
     lines = (
-        (row.dataset, row.model, row.defense, row.eps, attack, index, label, prediction)
+        (row.dataset, row.model, row.defense, row.eps, attack, index, label, prediction, *_values(row, further))
         for row in rows
         if row.labels is not None
         for attack, predictions in row.predictions.items()
         for index, (label, prediction) in enumerate(zip(row.labels.tolist(), predictions.tolist(), strict=True))
     )
-    return _csv(["dataset", "model", "defense", "eps", "attack", "index", "label", "prediction"], lines)
+    return _csv(["dataset", "model", "defense", "eps", "attack", "index", "label", "prediction", *further], lines)
+
+
+def _values(row: Row, names: list[str]) -> list[object]:
+    return [" ".join(value for _, value in row.setting) if name == "setting" else getattr(row, name) for name in names]
+
+
+def _clash(rows: list[Row], name: str) -> bool:
+    return len({(row.group, getattr(row, name)) for row in rows}) > len({row.group for row in rows})
 
 
 def _csv(header: list[str], lines: Iterable[Iterable[Any]]) -> str:
@@ -132,11 +114,11 @@ def _aligned(table: tables.Table) -> str:
     return "\n".join(lines)
 
 
-TEXT_FORMATS: dict[str, Callable[[list[Row]], str]] = {
+WITH_COLUMNS: dict[str, Callable[..., str]] = {
     "table": terminal,
     "markdown": markdown,
     "latex": latex,
     "csv": spreadsheet,
-    "json": as_json,
-    "samples": samples,
 }
+"""Those that also take the names of `tables.choices`."""
+TEXT_FORMATS: dict[str, Callable[[list[Row]], str]] = {**WITH_COLUMNS, "json": as_json, "samples": samples}

@@ -3,7 +3,7 @@
 import base64
 import io
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jinja2
@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from reports import flags, formats, plots, summary, tables
-from reports.rows import Row
+from reports import flags, formats, lines, plots, summary, tables
+from reports.rows import BASELINE, Row
 
 MAX_EXAMPLES = 8
 PAGE = "report.html"
@@ -26,11 +26,19 @@ TEXT_FILES = {
 OPTIONAL_FILES = {f"{name}.{kind}" for name in plots.NAMES for kind in ("png", "pdf")}
 
 
-def bundle(rows: list[Row], provenance: Mapping[str, object]) -> dict[str, bytes]:
+def bundle(rows: list[Row], provenance: Mapping[str, object], columns: Sequence[str] | None = None) -> dict[str, bytes]:
     """File name -> content: the page, its plots as PNG and PDF, and the tables."""
     records = summary.summarise(rows)
     figures = plots.draw_all(records, rows)
-    files = {name: formats.TEXT_FORMATS[kind](rows).encode() for name, kind in TEXT_FILES.items()}
+    files = {
+        name: (
+            formats.WITH_COLUMNS[kind](rows, columns) if kind in formats.WITH_COLUMNS else formats.as_json(rows)
+        ).encode()
+        for name, kind in TEXT_FILES.items()
+    }
+    shown = [tables.verdict_table(records), tables.accuracy_table(records), tables.cost_table(records)]
+    table = lines.of(records)
+    baselines = dict.fromkeys(line.name for line in table if line.first["defense"] == line.first["baseline"])
     for plot in figures:
         files |= {f"{plot.name}.png": plot.png, f"{plot.name}.pdf": plot.pdf}
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
@@ -38,8 +46,9 @@ def bundle(rows: list[Row], provenance: Mapping[str, object]) -> dict[str, bytes
     # One from each row before a second from any.
     examples = sorted(((rank, row, item) for row in rows for rank, item in enumerate(row.examples)), key=lambda e: e[0])
     page = environment.get_template("page.html").render(
-        verdicts=Counter(record["verdict"] for record in records if record["verdict"]),
-        tables=[tables.verdict_table(records), tables.accuracy_table(records), tables.cost_table(records)],
+        verdicts=Counter(line.verdict for line in table if line.verdict),
+        baseline=", ".join("the undefended model" if name == BASELINE else name for name in baselines),
+        tables=[tables.full_table(records, False, columns)] if columns else shown,
         accounts_title=tables.ACCOUNTS_TITLE,
         accounts=tables.accounts(records),
         notes=tables.notes(records, rows),

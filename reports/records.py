@@ -30,6 +30,16 @@ class Comparison(TypedDict):
     p_adjusted: float
 
 
+class Joint(TypedDict):
+    """The comparison over all of a row's seeds. `won` and `lost` are means."""
+
+    seeds: list[int]
+    change: float
+    interval: list[float]
+    won: float
+    lost: float
+
+
 class Test(TypedDict):
     passed: bool | None
     """None where it can't be built for this defence."""
@@ -99,3 +109,13 @@ class Record(TypedDict):
     id: str
     audit: Account | None
     draws: dict[str, Draws] | None
+    label: str
+    model_label: str
+    split: str
+    baseline: str
+    joint: Joint | None
+    comparisons: int
+    """How many the p-values of its group are corrected for."""
+    setting: str
+    """What tells its group from another in the same table that has the same model, eps and n."""
+    train_n: int | None

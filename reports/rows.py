@@ -85,11 +85,28 @@ class Row:
     """For a randomised defence, laid out like `predictions`: how many of the `DRAWS` were right."""
     skipped: str | None = None
     """Why the defence doesn't apply to this model. Such a row is in the notes, and in no table."""
+    title: str | None = None
+    model_title: str | None = None
+    """The labels that the user gave."""
+    split: str = "test"
+    baseline: str = BASELINE
+    """The `defense` of the row that its verdict compares with."""
+    setting: tuple[tuple[str, str], ...] = ()
+    """What else must be equal for two rows to be compared, as pairs of a name and a value."""
+    other_values: frozenset[str] = frozenset()
+    """This defence with each set of parameters that the folder has tried on these images."""
+    fitted_on: int | None = None
+    """How many training images, where that was limited."""
 
     @property
     def group(self) -> tuple[str, str, str, str]:
         """Rows of one group share a baseline."""
         return self.dataset, self.model, self.norm, self.eps
+
+    @property
+    def comparable(self) -> tuple[object, ...]:
+        """Equal for rows that may be paired image by image."""
+        return *self.group, self.n, self.split, self.setting
 
     @property
     def correct(self) -> dict[str, Mask]:

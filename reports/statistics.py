@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from statistics import NormalDist
 
+import numpy as np
+from numpy.typing import NDArray
 from scipy import optimize, special
 
 ALPHA = 0.05
 
 
-def wilson(correct: int, n: int, alpha: float = ALPHA) -> tuple[float, float]:
+def wilson(correct: float, n: int, alpha: float = ALPHA) -> tuple[float, float]:
     z, share = NormalDist().inv_cdf(1 - alpha / 2), correct / n
     centre = share + z**2 / (2 * n)
     half = z * math.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
@@ -17,7 +19,7 @@ def wilson(correct: int, n: int, alpha: float = ALPHA) -> tuple[float, float]:
     return (0.0 if correct == 0 else low), (1.0 if correct == n else high)
 
 
-def paired_interval(won: int, lost: int, n: int) -> tuple[float, float]:
+def paired_interval(won: float, lost: float, n: int) -> tuple[float, float]:
     """Tango's score interval for (won - lost) / n. It stays honest where few images differ, or none."""
     z = NormalDist().inv_cdf(1 - ALPHA / 2)
 
@@ -35,6 +37,23 @@ def paired_interval(won: int, lost: int, n: int) -> tuple[float, float]:
 def mcnemar(won: int, lost: int) -> float:
     """The exact two-sided p-value."""
     return min(1.0, 2 * float(special.bdtr(min(won, lost), won + lost, 0.5)))
+
+
+def sign_flip(differences: NDArray[np.int64]) -> float:
+    """The exact two-sided p-value of their sum, if each was as likely to have the other sign.
+
+    Each is one image's, summed over the seeds, so seeds that agree add nothing. With one seed it is `mcnemar`.
+    """
+    sizes, counts = np.unique(np.abs(differences[differences != 0]), return_counts=True)
+    won = int(differences[differences > 0].sum())
+    rarer = min(won, int(sizes @ counts) - won)
+    # The chance of each total of the positive ones, up to `rarer`.
+    chances = np.ones(1)
+    for size, count in zip(sizes, counts, strict=True):
+        of_size = np.zeros(rarer + 1)
+        of_size[::size] = np.diff(special.bdtr(np.arange(rarer // size + 1).clip(max=count), count, 0.5), prepend=0)
+        chances = np.convolve(chances, of_size)[: rarer + 1]
+    return min(1.0, 2 * float(chances.sum()))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -1,58 +1,56 @@
 """Turns per-image results into one record per table row, each compared with its baseline."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 import numpy as np
 
-from reports import account, flags, published, statistics
-from reports.records import Comparison, Draws
+from reports import account, flags, published, statistics, verdicts
+from reports.records import Draws
 from reports.records import Record as Record
 from reports.rows import BASELINE, DRAWS, Row
 
 
 def summarise(rows: list[Row]) -> list[Record]:
-    groups: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    groups: dict[object, list[Row]] = defaultdict(list)
     for row in rows:
         if not row.skipped:
-            groups[row.group].append(row)
+            groups[row.comparable].append(row)
+    settings = _distinguishing([group[0] for group in groups.values()])
     records = []
-    for group in groups.values():
-        base = next(row for row in group if row.defense == BASELINE)
-        comparisons = _compare(base, [row for row in group if row is not base])
-        records += [_record(row, base, comparisons.get(row.defense)) for row in group]
+    for group, setting in zip(groups.values(), settings, strict=True):
+        by_defense: dict[str, dict[int, Row]] = defaultdict(dict)
+        for row in group:
+            by_defense[row.defense][row.seed] = row
+        judged, tests = verdicts.of_group(by_defense, group[0].baseline)
+        for name, seeds in by_defense.items():
+            for seed, row in seeds.items():
+                record = _record(row, by_defense.get(BASELINE, {}).get(seed, row), setting, tests)
+                if name in judged and seed in judged[name].comparisons:
+                    _add_verdict(record, row, by_defense[row.baseline][seed], judged[name])
+                records.append(record)
     return records
 
 
-def _compare(base: Row, defended: list[Row]) -> dict[str, Comparison]:
-    """Every defence in the group counts toward the correction, finished or not."""
-    reference = base.correct.get("worst")
-    comparisons: dict[str, Comparison] = {}
-    for row in defended:
-        worst = row.correct.get("worst")
-        if reference is not None and worst is not None:
-            won, lost = int((worst & ~reference).sum()), int((reference & ~worst).sum())
-            comparisons[row.defense] = {
-                "change": (won - lost) / row.n,
-                "interval": list(statistics.paired_interval(won, lost, row.n)),
-                "won": won,
-                "lost": lost,
-                "p": statistics.mcnemar(won, lost),
-                "p_adjusted": 1.0,
-            }
-    p_values = [comparisons[row.defense]["p"] if row.defense in comparisons else 1.0 for row in defended]
-    for row, adjusted in zip(defended, statistics.holm(p_values), strict=True):
-        if row.defense in comparisons:
-            comparisons[row.defense]["p_adjusted"] = adjusted
-    return comparisons
+def unverified(rows: list[Row]) -> set[str]:
+    """The ids of the rows whose gain the audit has yet to vouch for."""
+    return {record["id"] for record in summarise(rows) if record["verdict"] == "unverified"}
 
 
-def _verdict(row: Row, comparison: Comparison) -> str:
-    if comparison["p_adjusted"] > statistics.ALPHA:
-        return "no evidence"
-    if comparison["change"] < 0:
-        return "worse"
-    return "unverified" if account.doubt(row) else "better"
+def _distinguishing(firsts: list[Row]) -> list[str]:
+    """For each group: the parts of its setting that differ from a group that would otherwise look the same."""
+    keys = [
+        [((row.group, row.n, row.split, row.setting[:place]), *pair) for place, pair in enumerate(row.setting)]
+        for row in firsts
+    ]
+    # Each part is compared only among the groups that agree on the parts before it.
+    values = Counter(agreed for agreed, _, _ in {key for each in keys for key in each})
+    return [", ".join(f"{name} {value}" for agreed, name, value in each if values[agreed] > 1) for each in keys]
+
+
+def _add_verdict(record: Record, row: Row, base: Row, judged: verdicts.Judged) -> None:
+    record["verdict"], record["comparison"] = judged.verdict, judged.comparisons[row.seed]
+    record["joint"], record["audit"] = judged.joint, account.of_row(row, base, judged.verdict, judged.doubt)
 
 
 def _draws(row: Row) -> dict[str, Draws] | None:
@@ -72,10 +70,9 @@ def _draws(row: Row) -> dict[str, Draws] | None:
     }
 
 
-def _record(row: Row, base: Row, comparison: Comparison | None) -> Record:
+def _record(row: Row, undefended: Row, setting: str, tests: int) -> Record:
     correct = {name: int(mask.sum()) for name, mask in row.correct.items()}
     figures = published.lookup(row.dataset, row.model, row.defense, row.norm, row.radius) if row.from_zoo else None
-    verdict = _verdict(row, comparison) if comparison else None
     return {
         "dataset": row.dataset,
         "model": row.model,
@@ -90,9 +87,9 @@ def _record(row: Row, base: Row, comparison: Comparison | None) -> Record:
         "seconds": row.seconds,
         "latency_ms": row.timing["batched"]["median_ms"] if row.timing else None,
         "overhead": row.timing["batched"]["overhead"] if row.timing else None,
-        "flags": flags.of_row(row, base, figures),
-        "verdict": verdict,
-        "comparison": comparison,
+        "flags": flags.of_row(row, undefended, figures),
+        "verdict": None,
+        "comparison": None,
         "intervals": {name: list(statistics.wilson(count, row.n)) for name, count in correct.items()},
         "stages": {
             name: {stage: int(mask.sum()) for stage, mask in stages.items()}
@@ -109,8 +106,16 @@ def _record(row: Row, base: Row, comparison: Comparison | None) -> Record:
         "precision": row.precision,
         "versions": row.versions,
         "id": row.id,
-        "audit": account.of_row(row, base, verdict) if verdict else None,
+        "audit": None,
         "draws": _draws(row),
+        "label": row.title or row.defense,
+        "model_label": row.model_title or row.model,
+        "split": row.split,
+        "baseline": row.baseline,
+        "joint": None,
+        "comparisons": tests,
+        "setting": setting,
+        "train_n": row.fitted_on,
     }
 
 
@@ -134,7 +139,7 @@ def flatten(record: Record) -> dict[str, object]:
         flat[f"{name}_worst_draw"] = 100 * draws["worst"] / record["n"]
     if record["audit"]:
         flat["audit_account"] = record["audit"]["text"]
-    return flat
+    return flat | pick(record, "label", "model_label", "seed", "split", "baseline", "setting")
 
 
 def pick(record: Mapping[str, object], *keys: str) -> dict[str, object]:

@@ -1,12 +1,13 @@
 """What the tables say, apart from how each format draws them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from reports import account, flags, published
-from reports.records import Comparison, Record
-from reports.rows import DRAWS, Row
+from reports import account, lines
+from reports.lines import Line
+from reports.notes import notes as notes
+from reports.records import Joint, Record
 from reports.summary import measured_columns, pick
 
 TITLES = {
@@ -26,13 +27,20 @@ TITLES = {
     "fit": "Fit",
 }
 
-ACCOUNTS_TITLE = "The audit: each gain over none, from the claim to the verdict"
+ACCOUNTS_TITLE = "The audit: each row's lead over the baseline, before and after"
 
 
 class Column(NamedTuple):
     title: str
     text: Callable[[Record], str]
     numeric: bool = True
+    over_seeds: Callable[[Line], str] | None = None
+    """Without it, a line shows the `text` of its first seed."""
+    merit: Callable[[Line], float | None] | None = None
+    """Higher is better."""
+
+    def of(self, line: Line) -> str:
+        return self.over_seeds(line) if self.over_seeds else self.text(line.first)
 
 
 @dataclass(frozen=True)
@@ -41,17 +49,33 @@ class Table:
     columns: list[Column]
     sections: dict[str, list[list[str]]]
     """The rows of each model and threat, under its heading."""
+    lines: dict[str, list[Line]] = field(default_factory=dict)
+    """Laid out like `sections`."""
 
     @classmethod
     def of(cls, title: str, columns: list[Column], records: list[Record]) -> "Table":
-        sections: dict[str, list[list[str]]] = {}
-        for record in records:
-            sections.setdefault(heading(record), []).append([column.text(record) for column in columns])
-        return cls(title, columns, sections)
+        grouped: dict[str, list[Line]] = {}
+        for line in lines.of(records):
+            grouped.setdefault(heading(line.first), []).append(line)
+        texts = {name: [[column.of(line) for column in columns] for line in each] for name, each in grouped.items()}
+        return cls(title, columns, texts, grouped)
+
+    def without_empty_columns(self) -> "Table":
+        rows = [row for section in self.sections.values() for row in section]
+        used = [place for place in range(len(self.columns)) if any(row[place] for row in rows)]
+        sections = {name: [[row[place] for place in used] for row in each] for name, each in self.sections.items()}
+        return Table(self.title, [self.columns[place] for place in used], sections, self.lines)
 
 
 def heading(record: Record) -> str:
-    return f"{record['model']} on {record['dataset']}, {record['norm']} {record['eps']}, n = {record['n']:,}"
+    text = f"{record['model_label']} on {record['dataset']}, {record['norm']} {record['eps']}, n = {record['n']:,}"
+    return text + context(record)
+
+
+def context(record: Record) -> str:
+    """What a reader must know besides the model, eps and n."""
+    parts = ["validation split" if record["split"] == "val" else "", record["setting"]]
+    return "".join(f", {part}" for part in parts if part)
 
 
 def accuracy_table(records: list[Record]) -> Table:
@@ -59,10 +83,8 @@ def accuracy_table(records: list[Record]) -> Table:
 
 
 def verdict_table(records: list[Record]) -> Table:
-    worst = Column("Worst case [95%]", lambda record: _with_interval(record, "worst"))
-    tally = Column("Won/lost", _compared(lambda comparison: f"{comparison['won']}/{comparison['lost']}"))
-    p = Column("p", _compared(lambda comparison: f"{comparison['p_adjusted']:.2g}"))
-    return Table.of("Does it help?", [DEFENSE, worst, CHANGE, tally, p, VERDICT, FLAGS], records)
+    worst = _column("Worst case [95%]", lambda line: _with_interval(line, "worst"))
+    return Table.of("Does it help?", [DEFENSE, worst, CHANGE, TALLY, P, VERDICT, FLAGS], records)
 
 
 def cost_table(records: list[Record]) -> Table:
@@ -78,100 +100,105 @@ def cost_table(records: list[Record]) -> Table:
         Column("Batch", lambda record: str(record["timing"]["batched"]["batch"]) if record["timing"] else ""),
         Column("Passes", _passes),
         Column("Peak MB", lambda record: f"{record['timing']['peak_memory_mb']:.1f}" if record["timing"] else ""),
-        *(Column(f"{TITLES.get(name, name)} s", _seconds(name)) for name in ["fit", *names]),
+        *(_seconds(name) for name in ["fit", *names]),
     ]
     return Table.of(
         "Cost: median ms per image (IQR), forward+backward passes per prediction, seconds", columns, records
     )
 
 
-def full_table(records: list[Record], with_model: bool) -> Table:
-    """Table 3 with the answer beside it, for documents."""
-    context = [("Dataset", "dataset"), ("Model", "model"), ("Norm", "norm"), ("eps", "eps"), ("n", "n")]
-    left = [Column(title, _field(key), numeric=False) for title, key in context if with_model]
-    return Table.of("Accuracy (%)", [*left, DEFENSE, *_accuracies(records), *CLOCK, CHANGE, VERDICT, FLAGS], records)
+def full_table(records: list[Record], with_model: bool, chosen: Sequence[str] | None = None) -> Table:
+    """Table 3 with the answer beside it, for documents. `chosen` are names from `choices`."""
+    left = [
+        Column("Dataset", lambda record: record["dataset"], numeric=False),
+        Column("Model", lambda record: record["model_label"] + context(record), numeric=False),
+        *(Column(title, _field(title.lower()), numeric=False) for title in ("Norm", "eps", "n")),
+    ]
+    available = choices(records)
+    names = chosen or [*_measured(records), "ms", "overhead", "change", "verdict"]
+    # Flags always show: a figure without its warning would mislead.
+    columns = [*(left if with_model else []), DEFENSE, *(available[name] for name in names if name != "flags"), FLAGS]
+    table = Table.of("Accuracy (%)", columns, records)
+    return table if chosen else table.without_empty_columns()
+
+
+def choices(records: list[Record]) -> dict[str, Column]:
+    """What `--columns` may name."""
+    accuracies = {name: _accuracy(name) for name in measured_columns(records)}
+    rest = {"ms": CLOCK[0], "overhead": CLOCK[1], "change": CHANGE, "won-lost": TALLY, "p": P, "verdict": VERDICT}
+    return accuracies | rest | {"flags": FLAGS}
 
 
 def accounts(records: list[Record]) -> dict[str, list[str]]:
-    """For each row that claimed a gain: what the audit made of it, then the tests of its attack."""
+    """For each row that was audited or claimed a gain: what the audit made of it, then the tests of its attack."""
     found, several = {}, len({heading(record) for record in records}) > 1
-    for record in records:
-        if audit := record["audit"]:
-            name = f"{record['defense']} ({heading(record)})" if several else record["defense"]
-            tests, attack = account.describe_tests(audit["checks"]), (audit["checks"] or {}).get("attack")
-            found[name] = [audit["text"], *(f"Test of {attack}, {test}" for test in tests)]
+    for line in lines.of(records):
+        for record in line.records:
+            if audit := record["audit"]:
+                name = line.name + (f", seed {record['seed']}" if len(line.records) > 1 else "")
+                tests, attack = account.describe_tests(audit["checks"]), (audit["checks"] or {}).get("attack")
+                texts = [audit["text"], *(f"Test of {attack}, {test}" for test in tests)]
+                found[f"{name} ({heading(record)})" if several else name] = texts
     return found
 
 
-def notes(records: list[Record], rows: Sequence[Row] = ()) -> list[str]:
-    lines = list(dict.fromkeys(f"Left out, {row.model} / {row.defense}: {row.skipped}." for row in rows if row.skipped))
-    if any(record["published"] for record in records):
-        lines.append(f"Figures in parentheses are published, not measured here: {published.SOURCE}.")
-    if any(record["comparison"] for record in records):
-        lines.append(
-            "Change: worst case minus that of none, in points. Verdict: exact McNemar test, Holm-corrected, at 5%."
-        )
-    if any(record["verdict"] == "unverified" for record in records):
-        lines.append("unverified: a gain that the audit could neither remove nor vouch for.")
-    for record in records:
-        if draws := (record["draws"] or {}).get("worst"):
-            mean, majority, worst = (
-                100 * count / record["n"] for count in (draws["mean"], draws["majority"], draws["worst"])
-            )
-            lines.append(
-                f"{record['model']} / {record['defense']} at {record['eps']}, worst case over {DRAWS} draws: "
-                f"{mean:.1f} on average, {worst:.1f} in all, and {majority:.1f} by majority, which the verdict uses."
-            )
-    hardware = dict.fromkeys(record["timing"]["hardware"] for record in records if record["timing"])
-    lines += [f"Timed on {name}." for name in hardware]
-    lines += [
-        f"{name}: {text}" for name, text in flags.EXPLANATIONS.items() if any(name in r["flags"] for r in records)
+def _measured(records: list[Record]) -> list[str]:
+    """The columns that some row ran, or is yet to run."""
+    ran = {name for record in records for name in (*record["correct"], *record["failed"], *record["pending"])}
+    return [
+        name for name in measured_columns(records) if name in ran or (name == "worst" and ran - {"clean", "timing"})
     ]
-    for record in records:
-        for cause in dict.fromkeys(record["failed"].values()):
-            names = ", ".join(name for name, other in record["failed"].items() if other == cause)
-            lines.append(f"Failed: {record['model']} / {record['defense']} / {names}: {cause}")
-    if any(record["pending"] for record in records):
-        lines.append("Some cells are unfinished and so empty. The same command resumes them.")
-    return lines
 
 
 def _accuracies(records: list[Record]) -> list[Column]:
-    return [Column(TITLES.get(name, name), _accuracy(name)) for name in measured_columns(records)]
+    return [_accuracy(name) for name in _measured(records)]
 
 
-def _accuracy(name: str) -> Callable[[Record], str]:
-    def text(record: Record) -> str:
-        if name not in record["correct"]:
-            return "failed" if name in record["failed"] else ""
-        figure = (record["published"] or {}).get(name)
-        return f"{100 * record['correct'][name] / record['n']:.2f}" + (f" ({figure:.2f})" if figure else "")
-
-    return text
+def _column(title: str, text: Callable[[Line], str], numeric: bool = True) -> Column:
+    return Column(title, lambda record: text(lines.of([record])[0]), numeric, text)
 
 
-def _with_interval(record: Record, name: str) -> str:
-    if name not in record["intervals"]:
+def _accuracy(name: str) -> Column:
+    def text(line: Line) -> str:
+        if not (values := line.percents(name)):
+            return "failed" if any(name in record["failed"] for record in line.records) else ""
+        figure = (line.first["published"] or {}).get(name)
+        return lines.with_spread(values, 2) + (f" ({figure:.2f})" if figure else "")
+
+    return _column(TITLES.get(name, name), text)._replace(merit=lambda line: line.percent(name))
+
+
+def _with_interval(line: Line, name: str) -> str:
+    if not (values := line.percents(name)):
         return ""
-    low, high = record["intervals"][name]
-    return f"{100 * record['correct'][name] / record['n']:.1f} [{100 * low:.1f}, {100 * high:.1f}]"
+    low, high = line.interval(name)
+    return f"{lines.with_spread(values, 1)} [{low:.1f}, {high:.1f}]"
 
 
-def _change(comparison: Comparison) -> str:
-    low, high = comparison["interval"]
-    return f"{100 * comparison['change']:+.1f} [{100 * low:+.1f}, {100 * high:+.1f}]"
+def _change(change: Joint) -> str:
+    low, high = change["interval"]
+    return f"{100 * change['change']:+.1f} [{100 * low:+.1f}, {100 * high:+.1f}]"
 
 
-def _compared(text: Callable[[Comparison], str]) -> Callable[[Record], str]:
-    return lambda record: text(record["comparison"]) if record["comparison"] else ""
+def _compared(text: Callable[[Joint], str]) -> Callable[[Line], str]:
+    return lambda line: text(line.change) if line.change else ""
+
+
+def _p(line: Line) -> str:
+    comparison = line.compared["comparison"] if line.compared else None
+    return f"{comparison['p_adjusted']:.2g}" if comparison else ""
 
 
 def _field(key: str) -> Callable[[Record], str]:
     return lambda record: str(pick(record, key)[key])
 
 
-def _seconds(name: str) -> Callable[[Record], str]:
-    return lambda record: f"{record['seconds'][name]:,.1f}" if name in record["seconds"] else ""
+def _mean(title: str, value: Callable[[Record], float | None], text: Callable[[float], str]) -> Column:
+    return _column(title, lambda line: "" if (mean := line.mean(value)) is None else text(mean))
+
+
+def _seconds(name: str) -> Column:
+    return _mean(f"{TITLES.get(name, name)} s", lambda record: record["seconds"].get(name), "{:,.1f}".format)
 
 
 def _milliseconds(value: float) -> str:
@@ -190,16 +217,18 @@ def _passes(record: Record) -> str:
     return f"{passes['forward']:g}+{passes['backward']:g}" if passes else ""
 
 
-def _defense(record: Record) -> str:
-    chosen = record["fitted"].get("k")
-    return str(record["defense"]) + (f" (k={chosen})" if chosen else "")
+def _defense(line: Line) -> str:
+    chosen = dict.fromkeys(str(k) for record in line.records if (k := record["fitted"].get("k")))
+    return line.name + (f" (k={'/'.join(chosen)})" if chosen and line.name == line.first["defense"] else "")
 
 
-DEFENSE = Column("Defence", _defense, numeric=False)
+DEFENSE = _column("Defence", _defense, numeric=False)
 CLOCK = [
-    Column("Wall-clock ms", lambda record: _milliseconds(record["latency_ms"]) if record["latency_ms"] else ""),
-    Column("Overhead", lambda record: f"{record['overhead']:.2f}x" if record["timing"] else ""),
+    _mean("Wall-clock ms", lambda record: record["latency_ms"], _milliseconds),
+    _mean("Overhead", lambda record: record["overhead"], "{:.2f}x".format),
 ]
-CHANGE = Column("Change [95%]", _compared(_change))
-VERDICT = Column("Verdict", lambda record: record["verdict"] or "", numeric=False)
-FLAGS = Column("Flags", lambda record: ", ".join(record["flags"]), numeric=False)
+CHANGE = _column("Change [95%]", _compared(_change))
+TALLY = _column("Won/lost", _compared(lambda change: f"{round(change['won'], 1):g}/{round(change['lost'], 1):g}"))
+P = _column("p", _p)
+VERDICT = _column("Verdict", lambda line: line.verdict or "", numeric=False)
+FLAGS = _column("Flags", lambda line: ", ".join(line.flags), numeric=False)

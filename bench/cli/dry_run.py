@@ -40,11 +40,14 @@ def describe(coordinator: Coordinator, redo: Redo = Redo()) -> str:
     with devices.arithmetic():
         for model, spec in enumerate(experiment.models):
             missing = _missing(experiment, spec)
-            lines += ["", f"{spec.label} on {spec.dataset}", *(f"  {line}" for line in missing)]
+            lines += ["", f"{spec.shown} on {spec.dataset}", *(f"  {line}" for line in missing)]
             passes = forward + forecast.BACKWARD_COST * backward
             for estimate in _estimate_rows(coordinator, model, bool(missing), passes, redo):
                 lines.append(f"  {estimate.text}")
                 seconds += estimate.seconds
+    if experiment.seeds:
+        lines += ["", f"That is for seed {experiment.seed}. The total takes {len(experiment.seeds)} times as much."]
+        seconds *= len(experiment.seeds)
     hardware = devices.describe(runtime.device, 1)
     lines += ["", f"Expected cost: about {status.duration(seconds)} on {hardware}, and the time to fit."]
     lines.append("A row that is not yet fitted is costed as the undefended model, with every image resisting.")
@@ -72,13 +75,13 @@ def _estimate_rows(coordinator: Coordinator, model: int, missing: bool, passes: 
     guess = None if per_pass is None else n * per_pass * passes
     estimates = []
     for row in plan.rows:
-        label = experiment.defenses[row.defense].label
-        if redo.attacks or redo.defenses & {label, experiment.defenses[0].label}:
+        named = experiment.defenses[row.defense]
+        if redo.attacks or redo.defenses & {named.label, experiment.defenses[0].label}:
             row.columns = {}
         text, seconds = _estimate_row(coordinator.store, row, n, guess)
         if row.columns and planner and not planner.is_confirmed(row):
             text += ", if its fit still comes out the same"
-        estimates.append(_Estimate(f"{label}, {row.threat.norm} {row.threat.eps}, n = {n:,}: {text}", seconds))
+        estimates.append(_Estimate(f"{named.shown}, {row.threat.norm} {row.threat.eps}, n = {n:,}: {text}", seconds))
     return estimates
 
 

@@ -36,17 +36,19 @@ Norm = Annotated[str | None, option("Linf (default), L2 or L1.")]
 Seed = Annotated[int | None, option("Default 0.")]
 Device = Annotated[str | None, option("cpu, cuda or cuda:N. Default: CUDA where there is one.")]
 TrackingUri = Annotated[str | None, option("Default: MLFLOW_TRACKING_URI, else SQLite in the results folder.")]
+Everything = Annotated[bool, option("Every experiment in the folder.", "--all")]
+Experiment = Annotated[str | None, option("An id from `list experiments`, or its start. Default: the last.")]
 RESULTS = Path("results")
 
 
 @app.command()
 def run(
     defenses: Annotated[
-        str | None, option("A comma list, such as rfi,rfi@k=20,FILE.py:Class. none always runs.")
+        str | None, option("A comma list, such as rfi@k=10+20,jpeg+rfi,Ours=FILE.py:Class. none always runs.")
     ] = None,
     models: Models = None,
     suite: Annotated[
-        str | None, option("demo, table1, table2, table3, figure2, or a TOML file. Flags override it.")
+        str | None, option("demo, survey, table1, table2, table3, figure2, or a TOML file. Flags override it.")
     ] = None,
     dataset: Dataset = None,
     data: Data = None,
@@ -59,7 +61,7 @@ def run(
     eps: Annotated[
         str | None, option("A fraction, decimal or comma list. Default: 8/255; ImageNet 4/255; L2 0.5; L1 12.")
     ] = None,
-    seed: Seed = None,
+    seed: Annotated[str | None, option("One, or a comma list for mean ± sd. Default 0.")] = None,
     device: Device = None,
     batch_size: Annotated[
         int | None, option("Images through the model at once. Default: fitted to the device.")
@@ -90,6 +92,8 @@ def run(
         str | None, option("Res256Crop224, BicubicRes256Crop224, Res224 or Crop288. Default: the model's own.")
     ] = None,
     train_n: Annotated[int | None, option("Fit defences on this many training images. Default: all.")] = None,
+    split: Annotated[str | None, option("test (default), or val: held-out training images, for tuning.")] = None,
+    baseline: Annotated[str | None, option("The defence that verdicts compare with. Default: none.")] = None,
 ) -> None:
     """Evaluate defences. The same command again resumes."""
     flags = dict(locals())
@@ -105,11 +109,25 @@ def run(
 def report(
     out: Out = RESULTS,
     format: Annotated[str, option("table, markdown, latex, csv, html, json or samples.")] = "table",
+    everything: Everything = False,
+    experiment: Experiment = None,
+    baseline: Annotated[str | None, option("The defence that verdicts compare with, by its label or name.")] = None,
+    columns: Annotated[str | None, option("A comma list, such as clean,worst,overhead,change,verdict.")] = None,
 ) -> None:
-    """Show the last experiment, from the stored results alone."""
+    """Show the last experiment, or several, from the stored results alone."""
     from bench.cli import inspect
 
-    _finish(inspect.report, out, format)
+    _finish(inspect.report, out, format, everything, experiment, baseline, columns)
+
+
+@app.command()
+def export(
+    bundle: Annotated[Path, typer.Argument(help="The zip file to write.")], out: Out = RESULTS, device: Device = None
+) -> None:
+    """Pack the results with the evidence, images, models and plugins that a reviewer needs to verify them."""
+    from bench.cli import measure
+
+    _finish(measure.export, out, bundle, device)
 
 
 @app.command()
@@ -125,11 +143,14 @@ def ui(
 
 
 @app.command("list")
-def list_names(kind: Annotated[str | None, typer.Argument(help="defenses, attacks, suites or models.")] = None) -> None:
-    """List the defences, attacks and suites, or RobustBench's models."""
+def list_names(
+    kind: Annotated[str | None, typer.Argument(help="defenses, attacks, suites, models or experiments.")] = None,
+    out: Out = RESULTS,
+) -> None:
+    """List the defences, attacks and suites, RobustBench's models, or a folder's experiments."""
     from bench.cli import listing
 
-    _finish(listing.show, kind)
+    _finish(listing.show, kind, out)
 
 
 @app.command()
@@ -147,11 +168,13 @@ def check(
 
 
 @app.command()
-def verify(out: Out = RESULTS, device: Device = None) -> None:
+def verify(
+    out: Out = RESULTS, device: Device = None, everything: Everything = False, experiment: Experiment = None
+) -> None:
     """Check the last experiment again: every record, and each adversarial image's bounds and prediction."""
     from bench.cli import measure
 
-    _finish(measure.verify, out, device)
+    _finish(measure.verify, out, device, everything, experiment)
 
 
 @app.command()

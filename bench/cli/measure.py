@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import sys
 import tempfile
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -37,24 +38,24 @@ def run(
     from bench.machine import devices
     from bench.planning.redo import Redo
     from bench.running.coordinator import Coordinator
-    from bench.views import results
     from bench.views.tracker import Tracker
     from reports import formats
 
     again, store = Redo.parse(list(redo), experiment), Store(out)
     devices.keep_freed_memory()
     coordinator = Coordinator.of(experiment, resources, store)
+    coordinator.command = ["python", "-m", "bench", *sys.argv[1:]] if sys.argv[1:2] == ["run"] else []
     with imports.frozen():
         if dry_run:
             return describe(coordinator, again), 0
         tracker = Tracker(store, tracking_uri) if tracking else None
-        manifest, plans = coordinator.run(tracker, progress.monitor, again, detach)
+        finished = coordinator.run_seeds(tracker, progress.monitor, again, detach)
     if detach:
         say("`status` follows it. The same command without --detach waits for it, and logs it to MLflow.")
         return "", 0
-    rows = results.load(store, manifest, plans=plans)
+    rows = coordinator.rows(finished)
     if tracker:
-        tracker.attempt(manifest, with_report=True)
+        tracker.attempt(finished[0].manifest, with_report=True)
         if tracker.working:
             logged = sum(not row.skipped for row in rows)
             say(f"Logged {logged} run(s) to MLflow. See them with: python -m bench ui --out {shlex.quote(str(out))}")
@@ -79,21 +80,27 @@ def check(name: str, flags: Flags) -> Outcome:
     return "".join(lines), int(not all(outcome.passed for outcome in outcomes))
 
 
-def verify(out: Path, device: str | None) -> Outcome:
+def export(out: Path, bundle: Path, device: str | None) -> Outcome:
     store = Store(out)
-    manifest = store.latest()
-    from bench.audit.verify import verify as run_checks
-    from bench.experiment.plugins import Plugins
+    store.latest()
+    from bench.audit import export as exporting
     from bench.machine import devices
-    from bench.models.runtime import Runtime
-    from bench.models.subjects import Subjects
-    from bench.planning.restorer import Restorer
 
-    experiment = manifest.experiment
-    runtime = Runtime.of(experiment, manifest.resources, devices.pick(device or "auto"), devices.cores())
-    restorer = Restorer(store, manifest, Plugins(experiment), Subjects(experiment, runtime.device), runtime)
-    with imports.frozen():
-        findings = run_checks(store, manifest, restorer)
+    contents = exporting.write(store, bundle, devices.pick(device or "auto"))
+    return f"Wrote {bundle}, {bundle.stat().st_size / 1e6:,.1f} MB.\n\n{contents.text}", int(not contents.complete)
+
+
+def verify(out: Path, device: str | None, everything: bool = False, experiment: str | None = None) -> Outcome:
+    store = Store(out)
+    manifests = [manifest for seeds in store.chosen(experiment, everything) for manifest in seeds]
+    from bench.audit.verify import verify_all
+    from bench.machine import devices
+
+    findings = verify_all(store, manifests, devices.pick(device or "auto"))
+    if everything:
+        findings.problems += [
+            f"the manifest of experiment {name} can't be read" for name in store.unreadable_experiments()
+        ]
     if findings.without_evidence and not findings.checked and not findings.problems:
         raise InputError("No adversarial images were kept. Run it in another --out without --no-evidence.")
     lines = [

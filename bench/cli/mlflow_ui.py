@@ -10,6 +10,7 @@ import time
 from http.client import HTTPConnection, HTTPException
 
 from bench.errors import InputError, say
+from bench.views.mlflow_charts import VIEW
 from bench.views.tracker import Tracker
 
 HOST = "127.0.0.1"
@@ -17,10 +18,9 @@ DEFAULT_PORT = 5000
 
 
 def charts_link(server: str, experiment_id: str) -> str:
-    """The UI's front page is an empty one about language models; this one has a bar chart per metric."""
-    return (
-        f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?workflowType=machine_learning&compareRunsMode=CHART"
-    )
+    """The UI's front page is an empty one about language models."""
+    query = f"workflowType=machine_learning&compareRunsMode=CHART&viewStateShareKey={VIEW}"
+    return f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?{query}"
 
 
 def serve(tracker: Tracker, port: int | None) -> int:

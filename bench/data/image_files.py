@@ -63,8 +63,11 @@ class FileSplit(Split):
 
     def subset(self, count: int) -> Self:
         """Its order already takes from every class in turn."""
-        files = replace(self.files, paths=self.files.paths[:count], class_folders=self.files.class_folders[:count])
-        return type(self)(files, self._numbers)
+        return self.picked(torch.arange(min(count, len(self))))
+
+    def picked(self, rows: Tensor) -> Self:
+        paths, folders = ([each[row] for row in rows.tolist()] for each in (self.files.paths, self.files.class_folders))
+        return type(self)(replace(self.files, paths=paths, class_folders=folders), self._numbers)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -40,7 +40,14 @@ class Split:
 
     def subset(self, count: int) -> "Split":
         """A fixed sample: an array may be sorted by class."""
-        rows = torch.from_numpy(np.sort(np.random.RandomState(0).permutation(len(self))[:count]))
+        return self.picked(torch.from_numpy(np.sort(np.random.RandomState(0).permutation(len(self))[:count])))
+
+    def hold_out(self, count: int) -> tuple["Split", "Split"]:
+        """A fixed sample in a fixed random order, and the rest. A larger sample begins with the smaller one."""
+        order = torch.from_numpy(np.random.RandomState(1).permutation(len(self)))
+        return self.picked(order[:count]), self.picked(order[count:].sort().values)
+
+    def picked(self, rows: Tensor) -> "Split":
         return Split(self.pixels[rows], self.labels[rows])
 
     def images(self, rows: slice | Tensor = slice(None)) -> Tensor:

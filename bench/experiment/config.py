@@ -45,6 +45,10 @@ class Named(Strict):
     parts: tuple[str, ...] = ()
     """For `A+B`, the source of each."""
 
+    @property
+    def shown(self) -> str:
+        return self.title or self.label
+
 
 class ModelSpec(Named):
     dataset: str
@@ -78,9 +82,17 @@ class Experiment(Strict):
     audit: Literal["gains", "all", "off"] = "gains"
     skip_unsuited: bool = False
     """Whether a defence that doesn't apply to a model is listed with the reason, rather than refused."""
+    seeds: tuple[int, ...] = ()
+    """Where the command named several: all of them. Each is an experiment of its own, with that `seed`."""
+    split: Literal["test", "val"] = "test"
+    baseline: str = "none"
+    """The label of the defence that verdicts compare with."""
     model_dir: str = "models"
     folder: str = "."
     """The working folder, for modules and downloads that are found from there."""
+
+    def for_each_seed(self) -> list["Experiment"]:
+        return [self.model_copy(update={"seed": seed}) for seed in self.seeds or [self.seed]]
 
     @property
     def nominal_precision(self) -> Precision:

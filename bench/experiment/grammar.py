@@ -5,20 +5,23 @@ Paths and values may hold `+` and `=` too. So text that reads as one plain defen
 
 import itertools
 import math
+import os
 import re
 from collections.abc import Callable, Iterable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TypeVar
 
-from bench.errors import InputError
+from bench.errors import InputError, unknown
 from bench.experiment.config import Named
-from bench.experiment.registry import DEFENSES, split
+from bench.experiment.registry import DEFENSES, split, squash
 
 MAX_ROWS, MAX_PLUSES, MAX_PARTS = 1000, 1000, 8
 _BETWEEN_NUMBERS = re.compile(r"(?<![\d.][eE])\+")
 _BEFORE_NAME = re.compile(r"\+(?![\s\d./eE+-]*\d\.?\s*(?:[+@]|$))")
 
+N = TypeVar("N", bound=Named)
 Part = list[Named]
 """One defence of a chain, once for each value of its lists."""
 
@@ -28,21 +31,48 @@ def defenses(texts: Iterable[str], folder: Path) -> tuple[Named, ...]:
     rows: dict[str, Named] = {}
     for named in (named for text in texts for named in _rows(text, folder)):
         rows[named.source] = merged(rows.get(named.source), named)
-    require_distinct([named.title or named.label for named in rows.values()], "defences")
+    require_distinct([named.shown for named in rows.values()], "defences")
     return tuple(rows.values())
 
 
-def without_label(text: str, exists: Callable[[str], bool]) -> tuple[str | None, str]:
-    """The label and the rest. `exists` says whether a text begins with the name of a file."""
+def find(name: str, candidates: Iterable[Named]) -> set[str]:
+    """The labels of those that a user means by `name`: its title, the text typed, or else a class's name alone."""
+    choices = list(candidates)
+    spellings: list[Callable[[Named], bool]] = [
+        lambda named: name.strip() == named.shown,
+        lambda named: name.strip() == named.label,
+        lambda named: squash(name) in (squash(named.shown), squash(named.label)),
+        lambda named: squash(name) == squash(named.label.rpartition(":")[2]),
+    ]
+    for matches in spellings:
+        if found := {named.label for named in choices if matches(named)}:
+            return found
+    return set()
+
+
+def baseline(name: str, candidates: Iterable[Named]) -> str:
+    choices = list(candidates)
+    found = find(name, choices)
+    if len(found) > 1:
+        raise InputError(f"--baseline {name} could be {' or '.join(sorted(found)[:3])}. Give one of these.")
+    if not found:
+        raise unknown("baseline", name, [named.shown for named in choices])
+    return found.pop()
+
+
+def without_label(text: str, folder: Path) -> tuple[str | None, str]:
+    """The label and the rest."""
     label, equals, rest = text.partition("=")
-    if not equals or "@" in label or exists(text) or ("/" in label and not exists(rest.strip())):
+    if not equals or "@" in label or _starts_with_file(text, folder):
         return None, text
+    if "/" in label and ".py:" in rest and not _starts_with_file(rest.strip(), folder):
+        return None, text  # more likely a misspelt path
     if not label.strip() or not rest.strip():
         raise InputError(f"In {text!r}, write a label as LABEL=NAME.")
     return " ".join(label.split()), rest.strip()
 
 
-def merged(earlier: Named | None, named: Named) -> Named:
+def merged(earlier: N | None, named: N) -> N:
     """For a name that is typed twice."""
     if earlier and earlier.title and named.title and earlier.title != named.title:
         raise InputError(f"{named.label} has two labels, {earlier.title} and {named.title}. Give it one.")
@@ -55,7 +85,7 @@ def require_distinct(names: list[str], kind: str) -> None:
 
 
 def _rows(text: str, folder: Path) -> list[Named]:
-    title, text = without_label(text, lambda text: _starts_with_file(text, folder))
+    title, text = without_label(text, folder)
     if text.count("+") > MAX_PLUSES:
         raise InputError(f"A defence has over {MAX_PLUSES:,} plus signs, which is the limit. Split it.")
     parts = _chain(text, folder) if "+" in text else [[DEFENSES.name(text, folder)]]
@@ -137,7 +167,8 @@ def _values(name: str, key: str, text: str) -> list[str]:
 
 
 def _starts_with_file(text: str, folder: Path) -> bool:
-    return any((folder / Path(text[: end.end() - 1]).expanduser()).is_file() for end in re.finditer(r"\.py:", text))
+    names = [text, *(text[: end.end() - 1] for end in re.finditer(r"\.py:", text))]
+    return any(os.path.isfile(folder / os.path.expanduser(name)) for name in names)
 
 
 def _require_few_rows(count: int, text: str) -> None:

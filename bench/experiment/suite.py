@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from bench.errors import InputError, unknown
 from bench.experiment import config, grammar, registry, wrappers
@@ -36,6 +36,7 @@ def _spelling(choices: Any) -> BeforeValidator:
 
 Items = Annotated[list[str], BeforeValidator(_items)]
 Norm = Annotated[config.Norm, _spelling(config.Norm)]
+SplitName = Literal["test", "val"]
 DatasetName = Literal["cifar10", "cifar100", "digits", "imagenet"]
 Dataset = Annotated[DatasetName, _spelling(DatasetName)]
 Preprocess = Annotated[config.Preprocess, _spelling(config.Preprocess)]
@@ -43,6 +44,7 @@ Preprocess = Annotated[config.Preprocess, _spelling(config.Preprocess)]
 
 class SuiteModel(Strict):
     name: str
+    label: str | None = None
     dataset: Dataset | None = None
     preprocess: Preprocess | None = None
 
@@ -71,6 +73,10 @@ class Settings(Strict):
     n: int | None = None
     train_n: int | None = Field(default=None, ge=1)
     seed: int = Field(default=0, ge=0, lt=2**32)
+    """The first, where the key lists several."""
+    seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] = Field(default=[], max_length=100)
+    split: Annotated[SplitName, _spelling(SplitName)] = "test"
+    baseline: str = "none"
     precision: Annotated[config.Precision, _spelling(config.Precision)] = "auto"
     evidence: bool = True
     audit: bool = True
@@ -84,6 +90,16 @@ class Settings(Strict):
     compile: bool = False
     executor: Literal["local", "slurm"] = "local"
     slurm: SlurmOptions = SlurmOptions()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _list_of_seeds(cls, values: Flags) -> Flags:
+        if "seeds" in values:
+            raise ValueError("write several seeds as seed = [0, 1, 2]")
+        if not isinstance(values.get("seed"), str | list | tuple):
+            return values
+        seeds = _items(values["seed"])
+        return values | {"seed": seeds[0] if seeds else "", "seeds": seeds}
 
 
 def built_in_suites() -> dict[str, Path]:
@@ -102,8 +118,10 @@ def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
     settings = validate(values | flags | {"slurm": slurm})
     folders = {key: Path.cwd() if key in flags or key not in values else suite_folder for key in Settings.model_fields}
 
+    settings = settings.model_copy(update={"models": [_labelled(each, folders["models"]) for each in settings.models]})
     threats, defenses = threats_of(settings), grammar.defenses(["none", *settings.defenses], folders["defenses"])
-    cells = len(threats) * len(settings.models) * len(defenses) * max(1, len(settings.attacks))
+    seeds = tuple(dict.fromkeys(settings.seeds))
+    cells = max(1, len(seeds)) * len(threats) * len(settings.models) * len(defenses) * max(1, len(settings.attacks))
     if cells > MAX_CELLS:
         raise InputError(f"This experiment has {cells:,} cells; the limit is {MAX_CELLS:,}. Split it.")
     if flags.get("audit_all") and not settings.audit:
@@ -114,10 +132,12 @@ def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
         defenses=defenses,
         attacks=registry.ATTACKS.name_all(attacks, folders["attacks"]),
         threats=threats,
+        seeds=seeds if len(seeds) > 1 else (),
+        baseline=grammar.baseline(settings.baseline, defenses),
         model_dir=_absolute(settings.model_dir, folders["model_dir"]),
         folder=str(Path.cwd()),
         audit="off" if not settings.audit else "all" if settings.audit_all else "gains",
-        **settings.model_dump(include={"n", "train_n", "seed", "precision", "evidence", "skip_unsuited"}),
+        **settings.model_dump(include={"n", "train_n", "seed", "split", "precision", "evidence", "skip_unsuited"}),
     )
     return experiment, Resources(**settings.model_dump(include=set(Resources.model_fields)))
 
@@ -147,6 +167,8 @@ def validate(values: Flags, where: str = "") -> Settings:
         tables: dict[str, type[Strict]] = {"slurm": SlurmOptions, "models": SuiteModel, "threats": SuiteThreat}
         table = tables[keys[0]] if len(keys) > 1 else Settings
         raise InputError(f"{where}{unknown('key', keys[-1], table.model_fields)}")
+    if not keys:
+        raise InputError(f"{where}{problem['msg'].removeprefix('Value error, ')}.")
     raise InputError(f"{where}{'.'.join(keys)} = {reprlib.repr(problem['input']):.80}: {problem['msg']}.")
 
 
@@ -183,6 +205,11 @@ def is_from_hub(name: str) -> bool:
     return ":" in name and name.partition(":")[0] in config.HUBS
 
 
+def _labelled(entry: SuiteModel, folder: Path) -> SuiteModel:
+    label, name = grammar.without_label(entry.name, folder)
+    return entry.model_copy(update={"name": name, "label": entry.label or label})
+
+
 def _models(settings: Settings, folders: dict[str, Path], filter_by_dataset: bool) -> tuple[ModelSpec, ...]:
     entries = [entry for entry in settings.models if not filter_by_dataset or entry.dataset in (None, settings.dataset)]
     if not entries:
@@ -192,8 +219,11 @@ def _models(settings: Settings, folders: dict[str, Path], filter_by_dataset: boo
     for entry in entries:
         named = name_model(entry.name, folders["models"])
         dataset, data = _data(entry, named.source, settings, folders["data"], several=len(datasets) > 1)
+        named = named.model_copy(update={"title": entry.label})
         spec = ModelSpec(**dict(named), dataset=dataset, data=data, preprocess=entry.preprocess or settings.preprocess)
-        specs.setdefault((named.source, dataset), spec)
+        specs[named.source, dataset] = grammar.merged(specs.get((named.source, dataset)), spec)
+    for dataset in {spec.dataset for spec in specs.values()}:
+        grammar.require_distinct([s.title for s in specs.values() if s.title and s.dataset == dataset], "models")
     labels = Counter((spec.label, spec.dataset) for spec in specs.values())
     return tuple(
         spec.model_copy(update={"label": spec.source}) if labels[spec.label, spec.dataset] > 1 else spec

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import pickle
 import platform
 import random
 import re
@@ -122,6 +123,12 @@ def seeded(seed: int) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def generator_states() -> bytes:
+    """It changes when any global generator is drawn from."""
+    states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [])]
+    return pickle.dumps([random.getstate(), np.random.get_state(), [state.numpy() for state in states]])
 
 
 @contextmanager

@@ -39,7 +39,8 @@ def _install_hook() -> None:
             path, _, flags = arguments
             path = Path(os.fsdecode(path)).absolute()
             if flags & os.O_ACCMODE == os.O_RDONLY and _is_data(path):
-                _listeners[-1].add(str(path))
+                for paths in _listeners:
+                    paths.add(str(path))
 
     sys.addaudithook(on_event)
 

@@ -1,5 +1,7 @@
 """Decides, from the results so far, which images the audit attacks next."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from bench.experiment.attack_plugin import Stage
@@ -35,6 +37,21 @@ def extend(plan: ModelPlan, rows: list[Row], plugins: Plugins, everything: bool)
     return sum(added)
 
 
+def vouch_for(plan: ModelPlan, rows: list[Row], plugins: Plugins, wanted: Collection[str]) -> int:
+    """Like `extend`, for the rows with the ids `wanted`: every image that they keep, and then the tests.
+
+    They are those whose gain shows only over several seeds together, or over another baseline.
+    """
+    added = 0
+    for planned, row in zip(plan.rows, rows, strict=True):
+        if row.id in wanted and row.radius and _can_audit(row):
+            if row.unaudited.any():
+                added += _add_round(planned, row.unaudited, plugins.audit, False)
+            elif (sample := _sample_to_check(row)).any():
+                added += _add_round(planned, sample, [plugins.checks], True)
+    return added
+
+
 def _can_audit(row: Row) -> bool:
     return row.audit is not None and "worst" in row.correct and "audit" not in row.failed
 
@@ -49,13 +66,17 @@ def _next_for(row: Row, base: Row, everything: bool) -> tuple[Mask, bool]:
         return row.unaudited, False
     won, lost = int((kept & ~base_kept).sum()), int((base_kept & ~kept).sum())
     might_be_better = won > lost and statistics.mcnemar(won, lost) <= statistics.ALPHA
-    sample = np.zeros(row.n, bool)
-    if might_be_better and row.audit and row.audit.checks is None:
+    return _sample_to_check(row) if might_be_better else np.zeros(row.n, bool), True
+
+
+def _sample_to_check(row: Row) -> Mask:
+    sample, kept = np.zeros(row.n, bool), row.correct["worst"]
+    if row.audit and row.audit.checks is None and kept.any():
         # From one block, so that one job sees them all.
         indices = np.flatnonzero(kept)
         block = np.bincount(indices // BLOCK).argmax()
         sample[indices[indices // BLOCK == block][:CHECKED_IMAGES]] = True
-    return sample, True
+    return sample
 
 
 def _for_fairness(row: Row, base: Row) -> Mask:

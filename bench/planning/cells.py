@@ -35,7 +35,7 @@ def assign(
         if named_only:
             columns = _named_only(row, columns, plugins)
         builder = _Builder(row, baseline, plugins.hints, generation, rekey, in_tf32)
-        smaller = _at_smaller_eps(row, ready)
+        smaller = [other for other in ready if other.leads_up_to(row)]
         clean = builder.clean()
         row.columns = {CLEAN: [clean]}
         for label, stages in columns.items():
@@ -43,7 +43,7 @@ def assign(
             # What a thorough attack broke at a smaller eps needs no second search.
             thorough = any(stage.declared.escalates_to for stage in stages)
             row.columns[label] = builder.chain(stages, inherited[-1] if thorough and inherited else clean.key)
-            row.inherited[label] = inherited
+            row.inherited[label] = inherited[-1:]
         if any(cell.uses_hints for cell in row.cells()):
             row.hints = builder.hints()
 
@@ -74,15 +74,6 @@ def _named_only(row: RowPlan, columns: dict[str, tuple[Stage, ...]], plugins: Pl
 
 def _candidate(row: RowPlan, plugins: Plugins) -> Candidate:
     return Candidate(row.traits, row.is_baseline, plugins.defenses[row.defense].declared.surrogate)
-
-
-def _at_smaller_eps(row: RowPlan, rows: list[RowPlan]) -> list[RowPlan]:
-    return [
-        other
-        for other in rows
-        if (other.defense, other.defended, other.threat.norm) == (row.defense, row.defended, row.threat.norm)
-        and other.threat.radius < row.threat.radius
-    ]
 
 
 @dataclass(frozen=True)

@@ -35,12 +35,18 @@ class ClassifierFinder:
     """For one model. The baseline must come first. With a notebook that doesn't write, nothing is fitted."""
 
     def __init__(
-        self, notebook: Notebook, subject: Subject, facts: ModelFacts, runtime: Runtime, adoption: Adoption
+        self,
+        notebook: Notebook,
+        subject: Subject,
+        facts: ModelFacts,
+        runtime: Runtime,
+        adoption: Adoption,
+        fits: dict[str, Fit],
     ) -> None:
         self._notebook, self._subject, self._facts, self._runtime = notebook, subject, facts, runtime
-        self._adoption = adoption
+        self._adoption, self._fits = adoption, fits
         self._baseline: Found | None = None
-        self._fitter = Fitter(notebook, SharedWork(notebook, subject, runtime, facts.weights))
+        self._fitter = Fitter(notebook, SharedWork(notebook, subject, runtime, facts.weights), fits)
         self._found: dict[str, Found | None] = {}
 
     def find(self, plugin: DefensePlugin, threat: ThreatSpec) -> Found | None:
@@ -51,7 +57,8 @@ class ClassifierFinder:
         found = self._found[ingredients.fit_key]
         if self._baseline is None and found:
             self._baseline = found
-            self._fitter = Fitter(self._notebook, SharedWork(self._notebook, self._subject, self._runtime, found.id))
+            work = SharedWork(self._notebook, self._subject, self._runtime, found.id)
+            self._fitter = Fitter(self._notebook, work, self._fits)
         return found
 
     def _ingredients(self, plugin: DefensePlugin, threat: ThreatSpec) -> Ingredients:
@@ -74,8 +81,10 @@ class ClassifierFinder:
         inherited = self._adoption.fit_for(plugin, threat, ingredients)
         needs_no_work = plugin.built_in and not plugin.declared.may_use("train")
         if self._notebook.writes or needs_no_work:
-            fit, confirmed = self._fitter.fit(plugin, threat, ingredients.fit_key, inherited), True
-        elif (stored := self._fitter.stored(plugin, ingredients.fit_key, inherited)) and not stored.note.in_place:
+            fit, confirmed = self._fitter.fit(plugin, threat, ingredients, inherited), True
+        elif (
+            stored := self._fitter.stored(plugin, self._fitter.key_for(ingredients), inherited)
+        ) and not stored.note.in_place:
             fit, confirmed = stored, self._fitter.can_trust(plugin, stored)
         else:
             return None

@@ -15,11 +15,15 @@ def carry_over(
         return  # with no attack named, there is no worst case
     # What this plan has at a smaller eps reaches the row by itself.
     known = {cell.key for other in plan.rows if other.defense == row.defense for cell in other.cells()}
+    known |= {cell.key for other in plan.rows if other.leads_up_to(row) for cell in other.stored}
     for other in earlier:
         # The same clean cell means the same judge, and the same batch size where that matters.
         if other.columns[CLEAN][0].key != row.columns[CLEAN][0].key or other.threat.norm != row.threat.norm:
             continue
         if other.threat.radius > row.threat.radius:
+            continue
+        # Each seed stands alone, or the order in which they ran would change their results.
+        if other.conditions and row.conditions and other.conditions.seed != row.conditions.seed:
             continue
         cells = [*(cell for stages in other.columns.values() for cell in stages), *other.stored]
         for each in other.audit:

@@ -9,6 +9,7 @@ from bench.errors import say
 from bench.experiment.config import ThreatSpec
 from bench.experiment.defense_plugin import DefensePlugin
 from bench.experiment.identity import content
+from bench.experiment.identity.ingredients import Ingredients
 from bench.experiment.identity.keys import key_of
 from bench.machine import bars, devices, files_read
 from bench.models.classifier import Classifier, Passes
@@ -34,7 +35,7 @@ class Fit:
 def run_fit(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Fit:
     """Calls `fit`, whatever is stored."""
     defense = plugin.unfitted()
-    before = content.of_state(defense)
+    before, draws = content.of_state(defense), work.draws
     # Its own copy, so that a careless defence can't affect the next.
     model = Classifier(copy.deepcopy(work.subject.network), work.subject.head, Passes())
     title = f"Fitting {plugin.label} on {work.subject.label}"
@@ -42,17 +43,35 @@ def run_fit(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Fit:
         fitted = work.timed(lambda: defense.fit(model, TrainingView(work, plugin.declared, threat)))
     files = {path: files_read.digest(path) for path in sorted(paths) if not work.is_ours(path)}
     note = FitNote(state=key_of("state", fitted.fingerprint), files=files, in_place=content.of_state(defense) != before)
-    return Fit(defense, fitted, note)
+    return Fit(defense, fitted, note.model_copy(update={"seedless": work.draws == draws}))
 
 
 class Fitter:
     """A built-in's fit reads only what its key covers. A user's may read anything, so each run fits it again."""
 
-    def __init__(self, notebook: Notebook, work: SharedWork) -> None:
-        self._notebook, self._work = notebook, work
+    def __init__(self, notebook: Notebook, work: SharedWork, earlier_seeds: dict[str, Fit]) -> None:
+        """`earlier_seeds` collects the fits of this command that serve every seed."""
+        self._notebook, self._work, self._earlier_seeds = notebook, work, earlier_seeds
 
-    def fit(self, plugin: DefensePlugin, threat: ThreatSpec, key: str, inherited: str | None = None) -> Fit:
+    def key_for(self, ingredients: Ingredients) -> str:
+        note = self._notebook.store.load(f"notes/{ingredients.seedless_fit_key}", FitNote)
+        return ingredients.seedless_fit_key if note and note.seedless else ingredients.fit_key
+
+    def fit(self, plugin: DefensePlugin, threat: ThreatSpec, ingredients: Ingredients, inherited: str | None) -> Fit:
         """`inherited` is the key of a state that a store of format 1 holds for this fit."""
+        key, shared = self.key_for(ingredients), ingredients.seedless_fit_key
+        if shared in self._earlier_seeds:
+            fit = self._earlier_seeds[shared]
+            self._notebook.load_state(fit.note.state, self._work.runtime.device)  # so that this plan lists it too
+            return fit
+        fit = self._fit(plugin, threat, key, inherited)
+        if fit.note.seedless:
+            self._earlier_seeds[shared] = fit
+            if key != shared:
+                self._notebook.save(f"notes/{shared}", fit.note)
+        return fit
+
+    def _fit(self, plugin: DefensePlugin, threat: ThreatSpec, key: str, inherited: str | None) -> Fit:
         with self._notebook.lock(f"fit-{key}"):
             stored = self.stored(plugin, key, inherited)
             if stored and self.can_trust(plugin, stored):

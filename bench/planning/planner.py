@@ -19,6 +19,7 @@ from bench.models.subject import Subject
 from bench.planning import cells, changes, earlier_attacks, forecast, redo
 from bench.planning.adoption import Adoption
 from bench.planning.classifier_finder import ClassifierFinder, Found
+from bench.planning.fitter import Fit
 from bench.planning.redo import Redo
 from bench.planning.suitability import why_unsuited
 from bench.planning.timekeeper import Timekeeper
@@ -32,7 +33,10 @@ LIBRARIES = ("pyautoattack", "robustbench", "torchdiffeq")
 
 
 class Planner:
-    """With `dry`, it plans as far as the store already knows, and fits, times and writes nothing."""
+    """With `dry`, it plans as far as the store already knows, and fits, times and writes nothing.
+
+    `fits` is shared by the seeds of one command.
+    """
 
     def __init__(
         self,
@@ -43,12 +47,14 @@ class Planner:
         plugins: Plugins,
         runtime: Runtime,
         dry: bool = False,
+        fits: dict[str, Fit] | None = None,
     ) -> None:
         self._store, self._manifest, self._model, self._plugins = store, manifest, model, plugins
         self._experiment, self._facts = manifest.experiment, manifest.models[model]
         self._subject, self._runtime, self._notebook = subject, runtime, Notebook(store, writes=not dry)
         self._adoption = Adoption(self._notebook, self._experiment.models[model], subject, runtime.seed)
-        self._finder = ClassifierFinder(self._notebook, subject, self._facts, runtime, self._adoption)
+        fits = {} if fits is None or dry else fits
+        self._finder = ClassifierFinder(self._notebook, subject, self._facts, runtime, self._adoption, fits)
         self._found: dict[str, Found] = {}
 
     def prepare(self, again: Redo = Redo()) -> ModelPlan:
@@ -186,6 +192,7 @@ def conditions_of(row: RowPlan, experiment: Experiment, batch_size: int | None) 
         precision=experiment.nominal_precision,
         batch_size=batch_size if row.traits.batch_dependent else None,
         handling=row.traits.handling,
+        seed=experiment.seed,
     )
 
 
@@ -198,7 +205,7 @@ def _warnings(manifest: Manifest, model: int, rows: list[RowPlan]) -> list[str]:
     spec, lines = manifest.experiment.models[model], []
     for row in rows:
         names, where = list(row.traits.flags), manifest.row_name(model, row.defense)
-        if row.is_baseline and manifest.models[model].from_zoo:
+        if row.is_baseline and manifest.has_published_figures(model):
             figures = published.lookup(spec.dataset, spec.label, "none", row.threat.norm, published.RADIUS)
             if figures and flags.far_from_published(row.traits.correct, row.traits.probed, figures["clean"]):
                 names.append("far-from-published")

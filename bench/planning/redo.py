@@ -36,6 +36,11 @@ class Redo:
             attacks |= found_attacks
         return cls(TIMING in map(str.lower, names), frozenset(defenses), frozenset(attacks))
 
+    @property
+    def after_first_seed(self) -> "Redo":
+        """A new generation serves every seed. A timing is kept for each fit."""
+        return Redo(self.timing)
+
     def __bool__(self) -> bool:
         return self.timing or bool(self.defenses or self.attacks)
 
@@ -59,4 +64,4 @@ def _labels(text: str, names: registry.Registry, candidates: tuple[Named, ...]) 
         source = names.name(text, Path.cwd()).source
     except InputError:
         source = None
-    return {named.label for named in candidates if named.label == text or named.source == source}
+    return {named.label for named in candidates if text in (named.label, named.title) or named.source == source}

@@ -30,6 +30,9 @@ class SharedWork:
         self._done: dict[str, Fitted] = {}
         self.seconds_saved = 0.0
         """What reused work took when it was done. A fit's time counts it, whichever fit came first."""
+        self.draws = 0
+        """How many pieces of work, done or reused, have drawn random numbers."""
+        self._drew: set[str] = set()
 
     def features(self, train: Split) -> State:
         return {"features": torch.cat(list(self.feature_batches(train)))}
@@ -53,8 +56,11 @@ class SharedWork:
         """Never stored: `compute` may read anything."""
         if key in self._done:
             self.seconds_saved += self._done[key].seconds
+            self.draws += key in self._drew
         else:
-            self._done[key] = self.timed(compute)
+            before, self._done[key] = self.draws, self.timed(compute)
+            if self.draws > before:
+                self._drew.add(key)
         return {name: tensor.clone() for name, tensor in self._done[key].state.items()}
 
     def forget(self) -> None:
@@ -67,7 +73,9 @@ class SharedWork:
     def timed(self, compute: Callable[[], State]) -> Fitted:
         started = time.perf_counter() + self.seconds_saved
         with devices.seeded(self.runtime.seed):
+            before = devices.generator_states()
             state = compute()
+            self.draws += devices.generator_states() != before
         return Fitted.of(state, time.perf_counter() + self.seconds_saved - started, self.runtime.device)
 
     def _extract(self, train: Split, rows: Tensor) -> State:

@@ -29,8 +29,13 @@ def check_all(
         models.append(check_model(subjects, model, [] if experiment.skip_unsuited else plugins.defenses))
         for source in filter(None, sources):
             subjects[model].source(source)
+    ids = {
+        each.seed: key_of(each.model_dump(), [facts.model_dump() for facts in models], defenses, attacks)
+        for each in experiment.for_each_seed()
+    }
     return Manifest(
-        id=key_of(experiment.model_dump(), [facts.model_dump() for facts in models], defenses, attacks),
+        id=ids[experiment.seed],
+        siblings=ids if experiment.seeds else {},
         started=time.time(),
         experiment=experiment,
         resources=resources,

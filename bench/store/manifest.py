@@ -44,6 +44,23 @@ class Manifest(Record):
     attacks: list[str]
     """These two are hashes."""
     format: int = 1
+    command: list[str] = []
+    """The arguments that it was run with. Empty for the Python API, and in format 1."""
+    siblings: dict[int, str] = {}
+    """Where the command named several seeds: the id of each one's experiment, this one's too."""
+
+    def for_seed(self, seed: int) -> "Manifest":
+        """The same command's experiment under another of its seeds."""
+        experiment = self.experiment.model_copy(update={"seed": seed})
+        return self.model_copy(update={"id": self.siblings.get(seed, self.id), "experiment": experiment})
+
+    @property
+    def command_id(self) -> str:
+        """What `--experiment` takes: the id of its first seed."""
+        return next(iter(self.siblings.values()), self.id)
+
+    def has_published_figures(self, model: int) -> bool:
+        return self.models[model].from_zoo and self.experiment.split == "test"
 
     def jobs(self) -> list[Job]:
         return [
@@ -54,7 +71,7 @@ class Manifest(Record):
         ]
 
     def row_name(self, model: int, defense: int) -> str:
-        return f"{self.experiment.models[model].label} / {self.experiment.defenses[defense].label}"
+        return f"{self.experiment.models[model].shown} / {self.experiment.defenses[defense].shown}"
 
 
 def block_seed(seed: int, start: int) -> int:

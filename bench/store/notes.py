@@ -100,6 +100,8 @@ class FitNote(Record):
     """A hash of each file that `fit` was seen to read."""
     in_place: bool = False
     """Whether `fit` changed the defence itself, so that every process has to call it."""
+    seedless: bool = False
+    """Whether it drew no random number, and so serves every seed."""
 
 
 class Probe(Record):

@@ -61,7 +61,8 @@ class RowPlan(Record):
     columns: dict[str, list[Cell]] = {}
     """The clean cell first, then each attack's stages in order."""
     inherited: dict[str, list[str]] = {}
-    """For each attack, its last cells at smaller eps, whose examples count here too."""
+    """For each attack, its last cell at the next smaller eps, whose examples count here too, as do those that it
+    inherits. Earlier releases list all of them, the smallest eps first."""
     hints: Cell | None = None
     ingredients: Ingredients | None = None
     conditions: Conditions | None = None
@@ -81,6 +82,11 @@ class RowPlan(Record):
     @property
     def is_baseline(self) -> bool:
         return self.defense == 0
+
+    def leads_up_to(self, other: "RowPlan") -> bool:
+        """Whether this is the same classifier at a smaller eps."""
+        same = (self.defense, self.defended, self.threat.norm) == (other.defense, other.defended, other.threat.norm)
+        return same and self.threat.radius < other.threat.radius
 
     def cells(self) -> list[Cell]:
         """In the order to run them. The hints come as late as they can: another job may have made them by then."""

@@ -109,6 +109,29 @@ class Store:
             raise self._lost_manifest(unreadable[0])
         return self.manifests()[-1]
 
+    def with_other_seeds(self, manifest: Manifest) -> list[Manifest]:
+        """The experiments of its command, one for each seed."""
+        return [manifest.for_seed(seed) for seed in manifest.siblings] or [manifest]
+
+    def commands(self) -> list[list[Manifest]]:
+        """The experiments of each command that was run here, oldest first."""
+        return [self.with_other_seeds(each) for each in {each.command_id: each for each in self.manifests()}.values()]
+
+    def chosen(self, experiment: str | None = None, everything: bool = False) -> list[list[Manifest]]:
+        """The commands that `--experiment` or `--all` selects. By default, the last."""
+        if everything and experiment is not None:
+            raise InputError("--all and --experiment contradict each other. Give one.")
+        if everything:
+            return self.commands()
+        if experiment is None:
+            return [self.with_other_seeds(self.latest())]
+        start = experiment.strip().lower()
+        found = [seeds for seeds in self.commands() if any(each.id.startswith(start) for each in seeds)]
+        if len(found) != 1:
+            problem = "Several experiments begin" if found else "No experiment begins"
+            raise InputError(f"{problem} with {experiment!r} in {self.root}. `list experiments` shows their ids.")
+        return found
+
     def unreadable_experiments(self) -> list[str]:
         folders = {file.parent.name for file in self.root.glob("experiments/*/*.json")}
         return sorted(name for name in folders if self.manifest(name) is None)

@@ -12,6 +12,9 @@ def find(store: Store, manifest: Manifest, thorough: bool = False) -> list[str]:
     found = []
     if store.load("store", Header) is None:
         found.append(f"{store.path('store')} is {missing_or_damaged(store.path('store'))}")
+    if manifest.siblings and store.manifest(manifest.id) is None:  # it was made from another seed's
+        path = store.path(f"experiments/{manifest.id}/manifest")
+        found.append(f"{path} is {missing_or_damaged(path)}")
     for model, plan in enumerate(store.plans(manifest)):
         if plan is None:
             path = store.path(store.plan_name(manifest, model))

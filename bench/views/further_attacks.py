@@ -1,24 +1,34 @@
 """Adds to a row what the audit, and other runs' attacks, have found beyond the attacks that were named."""
 
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bench.store.cell_folder import Block
-from bench.store.plan import CLEAN, WHOLE_JOB, Cell, ModelPlan, RowPlan
+from bench.store.plan import CLEAN, WHOLE_JOB, Cell, RowPlan
 from bench.store.store import Store
 from reports.records import Checks
 from reports.rows import AUDIT, STORED, Audit, Mask, Row
 
 
-def add_to(row: Row, store: Store, plan: ModelPlan, planned: RowPlan, failures: dict[str, str], enabled: bool) -> None:
+class Found(NamedTuple):
+    stored: "_Column"
+    audit: "_Column"
+
+
+def add_to(
+    row: Row, store: Store, planned: RowPlan, failures: dict[str, str], enabled: bool, smaller: Found | None
+) -> Found | None:
+    """`smaller` is what this returned for the same classifier at the next smaller eps."""
     row.audit = Audit(enabled, np.zeros(row.n, bool))
     if CLEAN not in row.predictions or len(planned.columns) < 2:
-        return
+        return smaller
     stored = _Column(row, store, STORED)
     for cell in planned.stored:
         stored.add(cell)
+    if smaller:
+        stored.take_over(smaller.stored)
     stored.show()
     audit = _Column(row, store, AUDIT)
     for audit_round in planned.audit:
@@ -38,14 +48,10 @@ def add_to(row: Row, store: Store, plan: ModelPlan, planned: RowPlan, failures: 
             row.audit.attacked |= images
         elif images.any() and (audit_round.active or images.sum() == len(audit_round.images)):
             row.audit.checks = cast(Checks, {key: findings[key] for key in ("attack", "tests") if key in findings})
-    smaller = np.zeros(row.n, bool)
-    for other in plan.rows:
-        same_classifier = (other.defense, other.defended) == (planned.defense, planned.defended)
-        if same_classifier and other.threat.norm == row.norm and other.threat.radius < row.radius:
-            for cell in (cell for audit_round in other.audit for cell in audit_round.cells):
-                smaller |= audit.add(cell)[1]
-    row.audit.taken["the audit at a smaller eps"] = smaller
+    if smaller:
+        row.audit.taken["the audit at a smaller eps"] = audit.take_over(smaller.audit)
     audit.show()
+    return Found(stored, audit)
 
 
 class _Column:
@@ -72,6 +78,14 @@ class _Column:
                 if counts_cost:
                     self._count(block)
         return covered, broken, findings
+
+    def take_over(self, other: "_Column") -> Mask:
+        """Returns the images that only `other` has broken."""
+        broken: Mask = (self._predictions == self._row.labels) & (other._predictions != self._row.labels)
+        self._predictions = np.where(broken, other._predictions, self._predictions)
+        if self._votes is not None and other._votes is not None:
+            self._votes = np.minimum(self._votes, other._votes)
+        return broken
 
     def show(self) -> None:
         row = self._row

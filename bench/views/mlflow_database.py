@@ -3,6 +3,7 @@
 import contextlib
 import sqlite3
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 from bench.errors import say
@@ -39,6 +40,12 @@ def follow_move(database: Path, experiment: str, artifacts: str) -> None:
             connection.execute(
                 "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", (artifacts, identifier)
             )
+
+
+def share_artifacts(database: Path, run_ids: Iterable[str], folder: str) -> None:
+    """MLflow has no call to give several runs one folder."""
+    with contextlib.closing(sqlite3.connect(database, timeout=30)) as connection, connection:
+        connection.executemany("UPDATE runs SET artifact_uri = ? WHERE run_uuid = ?", [(folder, id) for id in run_ids])
 
 
 def set_aside_if_damaged(database: Path) -> None:

@@ -1,9 +1,10 @@
 """Reads an experiment from the store into the rows that reports are made from. No torch."""
 
 import contextlib
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import safetensors.numpy
@@ -28,19 +29,28 @@ def load(
     rows = []
     for model, stored in enumerate(store.plans(manifest) if plans is None else plans):
         plan = stored or ModelPlan.blank(manifest.experiment)
-        for planned in plan.rows:
-            reader = _Reader(store, manifest, model, plan, planned)
+        last: dict[object, _Reader] = {}
+        for planned in plan.rows:  # the smallest eps comes first
+            sweep = planned.defense, planned.defended, planned.threat.norm
+            last[sweep] = reader = _Reader(store, manifest, model, plan, planned, last.get(sweep))
             rows.append(reader.row())
             if with_pictures:
                 reader.add_pictures(rows[-1])
     return rows
 
 
-def report_files(store: Store, manifest: Manifest, rows: list[Row]) -> dict[str, bytes]:
-    """The page, its plots and the tables, by file name."""
+def report_files(
+    store: Store, manifest: Manifest | None, rows: list[Row], columns: Sequence[str] | None = None
+) -> dict[str, bytes]:
+    """The page, its plots and the tables, by file name. With no manifest, the rows are those of the whole folder."""
     from reports import page  # Matplotlib takes a second to import
 
-    return page.bundle(rows, _provenance(store, manifest))
+    if manifest:
+        return page.bundle(rows, _provenance(store, manifest), columns)
+    lines = {seeds[0].command_id: _provenance(store, seeds[0]) for seeds in store.commands()}
+    return page.bundle(
+        rows, {name: "; ".join(f"{k}: {v}" for k, v in each.items()) for name, each in lines.items()}, columns
+    )
 
 
 def save_report(files: dict[str, bytes], folder: Path) -> Path:
@@ -62,25 +72,51 @@ def _provenance(store: Store, manifest: Manifest) -> dict[str, object]:
     experiment = manifest.experiment
     versions = next((plan.versions for plan in store.plans(manifest) if plan), {})
     return {
-        "experiment": manifest.id,
+        "experiment": manifest.command_id,
+        **({"command": shlex.join(manifest.command)} if manifest.command else {}),
         "started": str(np.datetime64(int(manifest.started), "s")) + " UTC",
         "attacks": ", ".join(named.label for named in experiment.attacks) or "none",
         "training images for fits": experiment.train_n or "all",
-        "seed": experiment.seed,
+        "seed": ", ".join(map(str, experiment.seeds or [experiment.seed])),
         "search precision": experiment.precision,
         **versions,
         **{
-            f"{spec.dataset} / {spec.label}": f"weights {facts.weights[:12]}, test data {facts.data[:12]}"
+            f"{spec.dataset} / {spec.label}": f"weights {facts.weights[:12]}, {experiment.split} data {facts.data[:12]}"
             for spec, facts in zip(experiment.models, manifest.models, strict=True)
         },
     }
 
 
+class _Sweep(NamedTuple):
+    """What one attack has found on one classifier, at each eps so far."""
+
+    keys: tuple[str, ...] = ()
+    """Its last cell at each."""
+    found: Block | None = None
+    """Each image's mistake at the smallest eps that has one. None where a cell is missing."""
+
+    def then(self, key: str, block: Block | None) -> "_Sweep":
+        if block is None or (self.keys and self.found is None):
+            return _Sweep((*self.keys, key))
+        return _Sweep((*self.keys, key), _first_mistakes(self.found, block) if self.found else block)
+
+
+def _first_mistakes(first: Block, second: Block) -> Block:
+    votes = [each.votes for each in (first, second) if each.votes is not None]
+    predictions = np.where(first.predictions == first.labels, second.predictions, first.predictions)
+    return Block(first.labels, predictions, votes=np.minimum.reduce(votes) if votes else None)
+
+
 class _Reader:
-    def __init__(self, store: Store, manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan) -> None:
+    def __init__(
+        self, store: Store, manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan, smaller: "_Reader | None"
+    ) -> None:
+        """`smaller` has read the same classifier at the next smaller eps."""
         self.store, self.manifest, self.model, self.plan, self.planned = store, manifest, model, plan, planned
         self.facts = manifest.models[model]
         self._blocks: dict[str, Block | None] = {}
+        self._sweeps: dict[str, _Sweep] = dict(smaller._sweeps) if smaller else {}
+        self._further: further_attacks.Found | None = smaller._further if smaller else None
 
     def row(self) -> Row:
         experiment, planned = self.manifest.experiment, self.planned
@@ -96,7 +132,9 @@ class _Reader:
                 planned.threat.norm,
                 self.facts.n,
                 keys,
-                planned.inherited,
+                {name: self._sweeps[name].keys if name in self._sweeps else () for name in planned.inherited},
+                # Where no attack's key holds the seed.
+                *([experiment.seed] if experiment.seed and len(keys) < 2 and self.manifest.format > 1 else []),
             ),
             dataset=spec.dataset,
             model=spec.label,
@@ -109,7 +147,7 @@ class _Reader:
             seed=experiment.seed,
             precision="tf32" if in_tf32 else experiment.nominal_precision,
             standard_precision=experiment.precision == "auto",
-            from_zoo=self.facts.from_zoo,
+            from_zoo=self.manifest.has_published_figures(self.model),
             params=planned.params,
             fitted=planned.fitted,
             flags=list(planned.traits.flags),
@@ -117,6 +155,11 @@ class _Reader:
             versions=self.plan.versions,
             approaches=None if self.manifest.format == 1 else {},
             skipped=planned.skipped,
+            title=experiment.defenses[planned.defense].title,
+            model_title=spec.title,
+            split=experiment.split,
+            baseline=experiment.baseline,
+            fitted_on=experiment.train_n,
         )
         if planned.skipped:
             return row
@@ -135,7 +178,8 @@ class _Reader:
         elif planned.error:
             row.failed["timing"] = planned.error
         if self.manifest.format > 1:
-            further_attacks.add_to(row, self.store, self.plan, planned, failures, experiment.audit != "off")
+            enabled = experiment.audit != "off"
+            self._further = further_attacks.add_to(row, self.store, planned, failures, enabled, self._further)
         return row
 
     def add_pictures(self, row: Row) -> None:
@@ -156,21 +200,19 @@ class _Reader:
 
     def _add_column(self, row: Row, name: str, cells: list[Cell], failures: dict[str, str]) -> None:
         hints = [self.planned.hints.key] if self.planned.hints and any(cell.uses_hints for cell in cells) else []
-        own, inherited = [cell.key for cell in cells], self.planned.inherited.get(name, [])
-        blocks = {key: block for key in own + hints + inherited if (block := self._read(key))}
-        if not blocks.keys() >= {*own, *inherited}:
+        own = [cell.key for cell in cells]
+        blocks = {key: block for key in own + hints if (block := self._read(key))}
+        smaller = self._sweeps.get(name, _Sweep()) if self.planned.inherited.get(name) else _Sweep()
+        self._sweeps[name] = smaller.then(own[-1], blocks.get(own[-1]))
+        if not blocks.keys() >= set(own) or (smaller.keys and smaller.found is None):
             # What it starts from may itself rest on a cell that failed, at a smaller eps.
-            suspects = [*own, *hints, *inherited, *self._ancestors([*own, *inherited]), WHOLE_JOB]
+            suspects = [*own, *hints, *self._ancestors([*own, *smaller.keys]), WHOLE_JOB] if failures else []
             causes = [failures[key] for key in suspects if key in failures]
             return self._add_missing(row, name, causes[0] if causes else None)
-        row.labels = blocks[own[0]].labels
-        predictions = blocks[own[-1]].predictions
-        for key in inherited:
-            predictions = np.where(predictions == row.labels, blocks[key].predictions, predictions)
-        row.predictions[name] = predictions
-        votes = [blocks[key].votes for key in (own[-1], *inherited)]
-        if known := [each for each in votes if each is not None]:
-            row.votes[name] = np.minimum.reduce(known)
+        found = _first_mistakes(blocks[own[-1]], smaller.found) if smaller.found else blocks[own[-1]]
+        row.labels, row.predictions[name] = found.labels, found.predictions
+        if found.votes is not None:
+            row.votes[name] = found.votes
         row.stages[name] = {cell.stage: blocks[cell.key].predictions == row.labels for cell in cells}
         if row.approaches is not None:
             row.approaches[name] = {cell.stage: cell.approach for cell in cells}

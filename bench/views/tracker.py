@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import tempfile
 import time
 from pathlib import Path
@@ -13,11 +12,16 @@ from bench.experiment.identity.keys import key_of
 from bench.machine.files import lock_beside, scratch_for
 from bench.store.manifest import Manifest
 from bench.store.store import Store
-from bench.views import mlflow_database, results
-from reports import account, flags, summary
+from bench.views import mlflow_charts, mlflow_database, mlflow_fields, results, selection
+from reports import summary
+from reports.colours import colour
 from reports.records import Record
 
 EXPERIMENT = "defense-bench"
+COLOUR = "mlflow.runColor"
+RUNS_AT_ONCE, MAX_NAME = 500, 250
+# Runs on a server can't share a folder. Past this many, only the first gets the report.
+MAX_COPIES = 40
 # Read when MLflow is imported. By default it sends telemetry, and waits four minutes for a dead server.
 QUIET_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -39,6 +43,7 @@ class Tracker:
         self.embedded = self.uri == mlflow_database.uri_of(self.database)
         self.working = True
         self._client: Any = None
+        self._colours: dict[str, str] = {}
         self.experiment_id = ""
 
     def attempt(self, manifest: Manifest | None = None, with_report: bool = False) -> None:
@@ -83,41 +88,53 @@ class Tracker:
     def publish(self, manifests: list[Manifest], with_report: bool = True) -> int:
         """Logs the finished rows, and returns their number. Doing it again changes nothing."""
         seen: set[str] = set()
+        if not manifests:
+            return 0
         with lock_beside(self.folder / "locks" / "mlflow"):
-            # Newest first: a row that two experiments share shows its latest comparison.
-            for manifest in reversed(manifests):
-                rows = results.load(self.store, manifest, with_pictures=with_report)
-                records = [r for r in summary.summarise(rows) if not r["pending"] and r["id"] not in seen]
-                seen |= {record["id"] for record in records}
-                digest = key_of(records, with_report)
-                stale = [(record, run) for record in records if _digest(run := self._run_of(record)) != digest]
-                with tempfile.TemporaryDirectory() as folder:
-                    if stale and with_report:
-                        results.write_report(self.store, manifest, rows, Path(folder))
-                    for record, run in stale:
-                        self._log(record, run, folder if with_report else None, digest)
+            runs, tried = self._runs(), selection.values_tried(self.store)
+            colours = {run.data.params.get("defense"): run.data.tags.get(COLOUR) for run in runs.values()}
+            self._colours = {defense: shade for defense, shade in colours.items() if shade}
+            # Newest first: a row that two commands share shows its latest comparison.
+            for manifest in {each.command_id: each for each in reversed(manifests)}.values():
+                seeds = self.store.with_other_seeds(manifest)
+                rows = selection.load(self.store, [seeds], with_pictures=with_report, tried=tried)
+                everything = summary.summarise(rows)
+                records = {r["id"]: r for r in everything if not r["pending"] and r["id"] not in seen}
+                seen |= records.keys()
+                digest, names = key_of(records, with_report), mlflow_fields.names(everything)
+                stale = [row for row in records if row not in runs or _digest(runs[row]) != digest]
+                for row in stale:
+                    runs[row] = runs.get(row) or self._client.create_run(self.experiment_id, tags={"row": row})
+                    self._log(records[row], runs[row], names[row])
+                if stale and with_report:
+                    files = results.report_files(self.store, seeds[0], rows)
+                    self._attach(files, [runs[row] for row in stale], manifest.command_id)
+                # Last, so that a run cut short anywhere above is logged again.
+                for row in stale:
+                    self._client.set_tag(runs[row].info.run_id, "digest", digest)
+            self._client.set_experiment_tag(self.experiment_id, mlflow_charts.VIEW_TAG, mlflow_charts.view(len(runs)))
         return len(seen)
 
-    def _run_of(self, record: Record) -> Any:
-        # The tag is a hash, so no user's text enters the filter.
-        found = self._client.search_runs([self.experiment_id], f"tags.row = '{record['id']}'", max_results=1)
-        name = f"{record['model']} / {record['defense']}"
-        return (
-            found[0]
-            if found
-            else self._client.create_run(self.experiment_id, tags={"row": record["id"]}, run_name=name)
-        )
+    def _runs(self) -> dict[str, Any]:
+        """Ours, by their row's id."""
+        runs, token = [], None
+        while True:
+            page = self._client.search_runs([self.experiment_id], max_results=RUNS_AT_ONCE, page_token=token)
+            runs += page
+            if not (token := page.token):
+                return {run.data.tags["row"]: run for run in runs if "row" in run.data.tags}
 
-    def _log(self, record: Record, run: Any, artifacts: str | None, digest: str) -> None:
+    def _log(self, record: Record, run: Any, name: str) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
-        now, run_id = int(1000 * time.time()), run.info.run_id
-        metrics = {_safe(name): value for name, value in _metrics(record).items()}
-        params = {_safe(name): str(value)[:500] for name, value in _params(record).items()}
-        tags = {_safe(name): value for name, value in _tags(record).items()}
-        for name in run.data.tags.keys() - tags.keys():
-            if name.startswith(("flag.", "failed.", "audit")):  # since mended
-                self._client.delete_tag(run_id, name)
+        now, run_id, safe = int(1000 * time.time()), run.info.run_id, mlflow_fields.safe
+        metrics = {safe(name): value for name, value in mlflow_fields.metrics(record).items()}
+        params = {safe(name): str(value)[:500] for name, value in mlflow_fields.params(record).items()}
+        tags = {safe(name): value for name, value in mlflow_fields.tags(record).items()}
+        tags[COLOUR] = self._colours.setdefault(record["defense"], colour(len(self._colours)))
+        for tag in run.data.tags.keys() - tags.keys():
+            if tag.startswith(("flag.", "failed.", "audit")):  # since mended
+                self._client.delete_tag(run_id, tag)
         self._client.log_batch(
             run_id,
             [Metric(name, value, now, 0) for name, value in metrics.items() if run.data.metrics.get(name) != value],
@@ -125,69 +142,29 @@ class Tracker:
             [Param(name, value) for name, value in params.items() if name not in run.data.params],
             [RunTag(name, value) for name, value in tags.items()],
         )
-        if artifacts:
-            self._client.log_artifacts(run_id, artifacts)
+        self._client.update_run(run_id, name=name[:MAX_NAME])
         self._client.set_terminated(run_id, "FAILED" if record["failed"] else "FINISHED")
-        # Last, so that a run cut short anywhere above is logged again.
-        self._client.set_tag(run_id, "digest", digest)
+
+    def _attach(self, files: dict[str, bytes], runs: list[Any], command_id: str) -> None:
+        """A copy of the report for each run would take room by the square of the rows."""
+        if self.embedded:
+            shared = self.folder / "mlflow-artifacts" / "reports"
+            results.save_report(files, shared / command_id)
+            # One that has files of its own, from an earlier release or from its user, keeps its folder.
+            own = [run for run in runs if (shared.parent / run.info.run_id).exists()]
+            ids = {run.info.run_id for run in runs} - {run.info.run_id for run in own}
+            mlflow_database.share_artifacts(self.database, ids, (shared / command_id).as_uri())
+            runs = own
+        with tempfile.TemporaryDirectory() as folder:
+            if runs:
+                results.save_report(files, Path(folder))
+            for place, run in enumerate(runs):
+                if place == 0 or len(runs) <= MAX_COPIES:
+                    self._client.log_artifacts(run.info.run_id, folder)
+                else:
+                    self._client.set_tag(run.info.run_id, "report_in_run", runs[0].info.run_id)
 
 
 def _digest(run: Any) -> str | None:
     digest: str | None = run.data.tags.get("digest")
     return digest
-
-
-def _params(record: Record) -> dict[str, object]:
-    params = summary.pick(record, "dataset", "model", "defense", "norm", "eps", "n", "seed", "precision")
-    params |= {f"params.{name}": value for name, value in record["params"].items()}
-    return params | {f"fitted.{name}": value for name, value in record["fitted"].items()}
-
-
-def _metrics(record: Record) -> dict[str, float]:
-    metrics = {f"accuracy/{name}": 100 * count / record["n"] for name, count in record["correct"].items()}
-    if timing := record["timing"]:
-        batched, single = timing["batched"], timing["single"]
-        metrics |= {
-            "cost/latency_ms": batched["median_ms"],
-            "cost/overhead": batched["overhead"],
-            "cost/latency_iqr_ms": batched["iqr_ms"],
-            "cost/peak_memory_mb": timing["peak_memory_mb"],
-            "cost/batch1_median_ms": single["median_ms"],
-            "cost/batch1_iqr_ms": single["iqr_ms"],
-            "cost/batch1_overhead": single["overhead"],
-        }
-    metrics |= {f"cost/{name}_passes": count for name, count in (record["passes_per_prediction"] or {}).items()}
-    if comparison := record["comparison"]:
-        metrics |= {
-            "change/points": 100 * comparison["change"],
-            "change/low": 100 * comparison["interval"][0],
-            "change/high": 100 * comparison["interval"][1],
-            "change/won": comparison["won"],
-            "change/lost": comparison["lost"],
-            "change/p_adjusted": comparison["p_adjusted"],
-        }
-    if audit := record["audit"]:
-        metrics |= {"audit/claimed": audit["claimed"], "audit/remaining": audit["remaining"]}
-        metrics |= {f"audit/fell to {title}": count for title, count in audit["taken"].items()}
-    for name, draws in (record["draws"] or {}).items():
-        metrics[f"draws/{name} mean"] = 100 * draws["mean"] / record["n"]
-        metrics[f"draws/{name} worst"] = 100 * draws["worst"] / record["n"]
-    metrics |= {f"passes/{name}": sum(counts.values()) for name, counts in record["passes"].items()}
-    metrics |= {f"published/{name}": figure for name, figure in (record["published"] or {}).items()}
-    return metrics | {f"seconds/{name}": seconds for name, seconds in record["seconds"].items()}
-
-
-def _tags(record: Record) -> dict[str, str]:
-    tags = {"verdict": record["verdict"] or "", "flags": ", ".join(record["flags"])}
-    tags["hardware"] = record["timing"]["hardware"] if record["timing"] else ""
-    if audit := record["audit"]:
-        tags |= {"audit": audit["text"], "audit.tests": "\n".join(account.describe_tests(audit["checks"]))}
-    tags |= {f"flag.{name}": flags.EXPLANATIONS.get(name, "") for name in record["flags"]}
-    tags |= {f"failed.{name}": cause for name, cause in record["failed"].items()}
-    return tags | {f"version.{name}": version for name, version in record["versions"].items()}
-
-
-def _safe(name: str) -> str:
-    """MLflow rejects most punctuation in a name, and anything that reads as a relative path."""
-    section, slash, rest = name.partition("/")
-    return re.sub(r"[^\w. -]|\.\.", "_", section) + slash + re.sub(r"[^\w. -]|\.\.", "_", rest)[-200:]

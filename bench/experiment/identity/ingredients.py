@@ -15,6 +15,7 @@ class Ingredients(BaseModel):
     model: str = Field(description="the model's code, or a value that it holds, changed")
     data: str = Field(description="the test data changed")
     seed: int = Field(description="the seed changed")
+    """It reaches the classifier only through `state` and `wrapped`. So equal fits share all that needs no attack."""
     baseline: str = Field(default="", description="the undefended model's results are new")
     defense_code: str = Field(description="the defence's code changed")
     defense: str = Field(description="an argument of the defence, or a value that it holds, changed")
@@ -28,9 +29,14 @@ class Ingredients(BaseModel):
         return key_of("fit", self.model_dump(exclude={"state", "wrapped"}))
 
     @property
+    def seedless_fit_key(self) -> str:
+        """For a fit that draws no random number."""
+        return self.model_copy(update={"seed": 0}).fit_key
+
+    @property
     def key(self) -> str:
         """Classifiers that share it differ only in what the probe sees. An equal fit serves every eps."""
-        return key_of("classifier", self.model_dump(exclude={"train", "fitted_for"}))
+        return key_of("classifier", self.model_dump(exclude={"train", "fitted_for"}) | {"seed": 0})
 
     def change_since(self, earlier: Self) -> str | None:
         """The first difference, in words."""
@@ -49,10 +55,12 @@ class Conditions(BaseModel):
     """Only for a classifier whose output depends on the batch."""
     handling: tuple[bool, bool, bool, bool]
     """What the preflight found that changes how it is called."""
+    seed: int = 0
 
     def changes_since(self, earlier: Self) -> list[str]:
         changes = {
             "eps or the norm changed": self.threat != earlier.threat,
+            "the seed changed": self.seed != earlier.seed,
             "the precision changed": self.precision != earlier.precision,
             "the batch size changed, and its output depends on the batch": self.batch_size != earlier.batch_size,
             "the preflight found it changed": self.handling != earlier.handling,
@@ -60,8 +68,12 @@ class Conditions(BaseModel):
         return [text for text, changed in changes.items() if changed]
 
     def clean_key(self, classifier: str) -> str:
-        return key_of("clean", classifier, self.batch_size, self.handling)
+        randomized = self.handling[0]
+        draws = [self.seed] if randomized and self.seed else []
+        return key_of("clean", classifier, self.batch_size, self.handling, *draws)
 
     def attack_key(self, classifier: str, attack: str, after: str | None, hints: str | None) -> str:
         """`after` and `hints` are the keys of the cells that the attack starts from."""
-        return key_of("attack", classifier, self.model_dump(), attack, after, hints)
+        return key_of(
+            "attack", classifier, self.model_dump(exclude=None if self.seed else {"seed"}), attack, after, hints
+        )

@@ -1,0 +1,46 @@
+"""Which of the files that users' code reads belong in a bundle."""
+
+import re
+import sys
+import zipfile
+from pathlib import Path
+
+import torch
+
+import bench
+from bench.data.class_folders import IMAGE_SUFFIXES
+from bench.experiment.identity import source
+
+SYSTEM = "/proc", "/sys", "/dev", "/etc", "/usr/share", "/usr/lib", f"{sys.prefix}/lib", f"{sys.base_prefix}/lib"
+PRIVATE_FOLDERS, PRIVATE_SUFFIXES = {".ssh", ".aws", ".config"}, {".pem", ".crt", ".key", ".env"}
+CIFAR_BATCH = re.compile(r"train|test|meta|batches\.meta|data_batch_\d|test_batch")
+LABEL_ARRAYS = {"labels.npy", "y_test.npy", "y_train.npy"}
+
+
+def is_users(path: Path) -> bool:
+    """A file that is neither the system's, a library's nor ours."""
+    ours = [Path(bench.__file__).parent.with_name(name) for name in source.OUR_PACKAGES]
+    installed = not source.INSTALL_FOLDERS.isdisjoint(path.parts) or path.suffix == ".pyc"
+    return path.is_file() and not installed and not any(map(path.is_relative_to, [*map(Path, SYSTEM), *ours]))
+
+
+def is_published(path: Path) -> bool:
+    """In a model hub's cache, where the reviewer's own download will put it. Its token is kept there too."""
+    from huggingface_hub import constants
+
+    caches = constants.HF_HOME, constants.HF_HUB_CACHE, constants.HF_TOKEN_PATH, torch.hub.get_dir()
+    return any(map(path.is_relative_to, caches))
+
+
+def may_be_secret(path: Path) -> bool:
+    return path.name.startswith(".") or path.suffix in PRIVATE_SUFFIXES or not PRIVATE_FOLDERS.isdisjoint(path.parts)
+
+
+def is_data_set(path: Path, folder: Path) -> bool:
+    """Weights may lie in the data's folder too."""
+    if not path.is_relative_to(folder):
+        return False
+    if path.suffix == ".npz" and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as arrays:
+            return not LABEL_ARRAYS.isdisjoint(arrays.namelist())
+    return path.suffix.lower() in IMAGE_SUFFIXES or bool(CIFAR_BATCH.fullmatch(path.name))
