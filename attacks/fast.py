@@ -10,6 +10,8 @@ from attacks.search import CAUTION, STEPS_PER_SURVIVOR, Search
 from attacks.target import Target
 
 EOT_DRAWS = 8
+# What a surviving image takes under noise, where the search runs close to its limit.
+NOISY_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Fast:
     escalates_to: ClassVar[str | None] = "attacks.escalation:GrowingSquare"
     cost: ClassVar = (40, 45)
     calls_per_block: ClassVar = 150
-    fewest_images: ClassVar = 10
+    fewest_images: ClassVar = 16
     uses_hints: ClassVar = "defended"
     gradients: ClassVar = "direct"
 
@@ -54,14 +56,14 @@ class Eot(Fast):
     relies_on: ClassVar = "adapted-gradients"
     added_for: ClassVar = "randomness"
     escalates_to: ClassVar = None
-    cost: ClassVar = (320, 360)
+    cost: ClassVar = (800, 800)
     gradients: ClassVar = "averaged"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.draws < 1:
             raise ValueError("draws must be at least 1")
-        object.__setattr__(self, "cost", tuple(self.draws * passes for passes in Fast.cost))
+        object.__setattr__(self, "cost", (self.draws * NOISY_STEPS,) * 2)
         object.__setattr__(self, "calls_per_block", self.draws * Fast.calls_per_block)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:

@@ -24,7 +24,6 @@ from bench.store.store import Store
 from bench.views import damage, results, selection
 
 
-
 class Summary(NamedTuple):
     text: str
     complete: bool

@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 
 import bench
+from bench.data.array_files import IMAGE_WORDS, LABEL_WORDS
 from bench.data.class_folders import IMAGE_SUFFIXES
 from bench.experiment.identity import source
 
 SYSTEM = "/proc", "/sys", "/dev", "/etc", "/usr/share", "/usr/lib", f"{sys.prefix}/lib", f"{sys.base_prefix}/lib"
 PRIVATE_FOLDERS, PRIVATE_SUFFIXES = {".ssh", ".aws", ".config"}, {".pem", ".crt", ".key", ".env"}
 CIFAR_BATCH = re.compile(r"train|test|meta|batches\.meta|data_batch_\d|test_batch")
-LABEL_ARRAYS = {"labels.npy", "y_test.npy", "y_train.npy"}
 
 
 def is_users(path: Path) -> bool:
@@ -42,5 +42,6 @@ def is_data_set(path: Path, folder: Path) -> bool:
         return False
     if path.suffix == ".npz" and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as arrays:
-            return not LABEL_ARRAYS.isdisjoint(arrays.namelist())
+            words = {word for name in arrays.namelist() for word in re.split(r"[_\W]+", name.lower())}
+        return not (words.isdisjoint(IMAGE_WORDS) or words.isdisjoint(LABEL_WORDS))
     return path.suffix.lower() in IMAGE_SUFFIXES or bool(CIFAR_BATCH.fullmatch(path.name))

@@ -1,0 +1,139 @@
+"""A bundle, checked where none of the author's files exist."""
+
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import bench
+from tests import helpers, models
+from tests.diffusion import save_tiny_ddpm
+from tests.helpers import cli, finish, refusal, run, start
+
+NETS = """
+from pathlib import Path
+import torch
+from safetensors.torch import load_file
+from layers import build
+
+def beside():
+    return build(load_file(Path(__file__).parent / "beside.safetensors"))
+
+def absolute():
+    assert Path({absolute!r}).exists()
+    Path(".token").read_text()
+    return build(torch.load({absolute!r}))
+
+def relative():
+    return build(torch.load("data/relative.pt"))
+"""
+LAYERS = """
+from torch import nn
+
+def build(weights):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(36, 10))
+    model.load_state_dict(weights)
+    return model
+"""
+MINE = """
+import numpy as np
+import torch
+
+class Centre:
+    def fit(self, model, train):
+        self.mean = train.images.mean(0)
+
+    def wrap(self, model, state):
+        share = float(np.load("code/share.npy"))
+        model.register_forward_pre_hook(lambda _, x: x[0].lerp(self.mean, share))
+        return model
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The author's working folder. Its weights are found in three ways, and one lies outside it."""
+    folder, outside = tmp_path / "author/my project", tmp_path / "author/checkpoints/absolute.pt"
+    helpers.write_toy_data(folder / "data")
+    for each in (outside.parent, folder / "code"):
+        each.mkdir()
+    monkeypatch.chdir(folder)
+    Path("code/nets.py").write_text(NETS.format(absolute=str(outside)))
+    Path("code/layers.py").write_text(LAYERS)
+    Path("code/mine.py").write_text(MINE)
+    Path(".token").write_text("secret")
+    np.save("code/share.npy", 0.3)
+    save_file(models.linear().state_dict(), "code/beside.safetensors")
+    torch.save(models.fragile().state_dict(), outside)
+    torch.save(models.linear(needless=1).state_dict(), "data/relative.pt")
+    return ["--data", "data", "--eps", 0.03, "--n", 30, "--attacks", "pgd", "--no-audit"]
+
+
+def unpack(tmp_path, monkeypatch):
+    zipfile.ZipFile("bundle.zip").extractall(tmp_path / "reviewer/déballé")
+    monkeypatch.chdir(tmp_path / "reviewer/déballé")
+    shutil.rmtree(tmp_path / "author")
+
+
+@pytest.mark.slow
+def test_a_bundle_reports_and_verifies_after_the_original_is_deleted(project, tmp_path, monkeypatch):
+    Path("code/nets.py").write_text(Path("code/nets.py").read_text().replace('Path(".token").read_text()', ""))
+    save_tiny_ddpm(tmp_path / "author/ddpm")
+    nets = ",".join(f"code/nets.py:{name}" for name in ("beside", "absolute", "relative"))
+    run(*project, "--models", "code/nets.py:beside", "--defenses", "rfi@k=1+2", "--split", "val")
+    defenses = f"jpeg+code/mine.py:Centre,rfi,diffpure@steps=1@model={tmp_path}/author/ddpm"
+    run(*project, "--models", nets, "--defenses", defenses, "--seed", "0,1")
+    before, checked = cli("report", "--all").out, cli("verify", "--all").out
+    result = finish(start("export", "bundle.zip"))  # in this process, the diffusion model is already loaded
+    assert result.status == 0, result
+    said = ("the 30 clean images", "my project/code/layers.py", "checkpoints/absolute.pt", "--seed 0,1", "torch 2.")
+    assert all(text in result.out for text in said), result.out
+    assert "test.npz" not in result.out
+
+    unpack(tmp_path, monkeypatch)
+    assert cli("report", "--all", "--out", ".").out == before
+    assert Path("report/report.html").exists()
+    elsewhere = finish(start("verify", "--all", "--out", Path.cwd(), cwd=tmp_path))
+    assert (elsewhere.status, elsewhere.out) == (0, checked), elsewhere
+    assert not checked.startswith("0 ")
+
+    for pattern in ("files/**/share.npy", "cells/*/*.examples.parquet"):
+        file = next(Path().glob(pattern))
+        content = file.read_bytes()
+        file.write_bytes(content + b" ")
+        result = cli("verify", "--all", "--out", ".")
+        assert (result.status, file.name in result.out) == (1, True)
+        file.write_bytes(content)
+    helpers.flip_a_byte(next(file for file in Path("images").iterdir() if "train" not in file.name))
+    assert cli("verify", "--all", "--out", ".").status == 1
+
+
+def test_the_demos_weights_are_local_and_so_are_packed(project, tmp_path, monkeypatch):
+    run("--suite", "demo", "--n", 20, "--defenses", "rfi", "--attacks", "pgd", "--no-audit")
+    assert cli("export", "bundle.zip").status == 0
+    unpack(tmp_path, monkeypatch)
+    monkeypatch.setenv("DEFENSE_BENCH_CACHE", str(tmp_path / "empty"))
+    assert cli("verify", "--out", ".").status == 0
+    assert not (tmp_path / "empty").exists()
+    assert "bundle already" in refusal("export", "again.zip", "--out", ".")
+
+
+def test_export_says_what_it_leaves_out_and_overwrites_only_a_bundle(project):
+    run(*project, "--models", "code/nets.py:absolute", "--defenses", "code/mine.py:Centre")
+    assert ".token: it may hold a secret" in cli("export", "bundle.zip").out
+    assert not any("token" in name for name in zipfile.ZipFile("bundle.zip").namelist())
+    np.save("code/share.npy", 0.6)
+    result = cli("export", "bundle.zip")
+    assert (result.status, "no longer gives the outputs" in result.out) == (1, True)
+    bench.evaluate(models.linear(), *models.toy_data(5), attacks="pgd", eps=0.03, out="api")
+    assert "as an object" in cli("export", "api.zip", "--out", "api").out
+
+    Path("thesis.zip").write_text("mine")
+    assert "is no bundle" in refusal("export", "thesis.zip")
+    assert ".zip file" in refusal("export", "code")
+    next(Path("results").glob("cells/*/0-30.parquet")).unlink()
+    assert "is missing" in refusal("export", "other.zip")
