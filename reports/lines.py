@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from reports import statistics
 from reports.records import Joint, Record
-from reports.rows import AUDIT, STORED
 
 
 @dataclass(frozen=True)
@@ -45,14 +44,9 @@ class Line:
 
     def percents(self, column: str) -> list[float]:
         """One for each seed. Empty until every seed has it."""
-        # Where these two broke nothing further they are left out, and count as the worst case.
-        is_extra = column in (AUDIT, STORED) and any(column in record["correct"] for record in self.records)
-        counts = [
-            record["correct"].get(column, record["correct"].get("worst") if is_extra else None)
-            for record in self.records
-        ]
-        known = [100 * count / self.first["n"] for count in counts if count is not None]
-        return known if len(known) == len(counts) else []
+        if not all(column in record["correct"] for record in self.records):
+            return []
+        return [100 * record["correct"][column] / record["n"] for record in self.records]
 
     def percent(self, column: str) -> float | None:
         return spread.fmean(values) if (values := self.percents(column)) else None

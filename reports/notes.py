@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from reports import flags, lines, published
 from reports.lines import Line
 from reports.records import Record
-from reports.rows import DRAWS, Row
+from reports.rows import AUDIT, DRAWS, STORED, Row
 
 
 def notes(records: list[Record], rows: Sequence[Row] = ()) -> list[str]:
@@ -27,6 +27,9 @@ def on_method(records: list[Record], rows: Sequence[Row] = ()) -> list[str]:
     found += [f"Defences were fitted on {count:,} training images." for r in records if (count := r["train_n"])]
     if any(record["published"] for record in records):
         found.append(f"Figures in parentheses are published, not measured here: {published.SOURCE}.")
+    for name, what in ((AUDIT, "the audit"), (STORED, "attacks that earlier runs stored")):
+        if any(name in record["correct"] for record in records):
+            found.append(f"The worst case also counts {what}, so it can be lower than every other column.")
     found += [*_on_seeds(table), *_on_comparisons(table), *_on_draws(table)]
     found += [f"Timed on {record['timing']['hardware']}." for record in records if record["timing"]]
     return list(dict.fromkeys(found))

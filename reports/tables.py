@@ -8,6 +8,7 @@ from reports import account, lines
 from reports.lines import Line
 from reports.notes import notes as notes
 from reports.records import Joint, Record
+from reports.rows import AUDIT, STORED
 from reports.summary import measured_columns, pick
 
 TITLES = {
@@ -143,8 +144,9 @@ def accounts(records: list[Record]) -> dict[str, list[str]]:
 
 
 def _measured(records: list[Record]) -> list[str]:
-    """The columns that some row ran, or is yet to run."""
+    """The attacks that some row ran, or is yet to run. The audit meets only some images, so it has no accuracy."""
     ran = {name for record in records for name in (*record["correct"], *record["failed"], *record["pending"])}
+    ran -= {AUDIT, STORED}
     return [
         name for name in measured_columns(records) if name in ran or (name == "worst" and ran - {"clean", "timing"})
     ]

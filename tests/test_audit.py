@@ -221,6 +221,7 @@ def test_other_rounding_neither_flags_antiadv_nor_fails_its_examples(shared, mon
     assert cli("verify").status == 0
 
 
+@pytest.mark.slow
 def test_a_mirror_and_a_hard_shift_on_real_images_are_not_better(shared):
     model = ["--models", f"{shared}/models/nets.py:cnn_plain", "--data", shared / "data/cifar10", "--eps", "4/255"]
     defenses = ",".join(f"{false_defenses.__file__}:{name}" for name in ("Mirror", "HardShift"))

@@ -47,6 +47,7 @@ def test_a_renamed_benchmark_fails_until_it_is_recorded(baseline):
     assert Gate("cpu", baseline).regressions("renamed", FIGURES) == []
 
 
+@pytest.mark.slow
 def test_the_gpu_checks_pass_in_rehearsal_on_the_cpu(monkeypatch, capsys):
     monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", dict.fromkeys(sodef.MIN_EPOCH_IMAGES, 1))
     monkeypatch.setattr("sys.argv", ["gpu", "--device", "cpu", "--small", "--n", "4"])

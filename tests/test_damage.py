@@ -133,6 +133,7 @@ def test_sync_rebuilds_a_truncated_database(toy, size):
     assert len(helpers.mlflow_runs(f"sqlite:///{shutil.copy(database, Path('copy.db').absolute())}")[1]) == 2
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_can_be_reported_synced_and_verified(toy, tmp_path):
     # A mount, as permissions don't hold for root.
     mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c"]

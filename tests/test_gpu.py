@@ -21,6 +21,7 @@ from bench.models.classifier import Classifier, Head, Mode, Passes
 from benchmarks.emulated_gpu import emulated_gpu
 from defenses import sodef
 from tests import helpers, models
+from tests.diffusion import save_tiny_ddpm
 from tests.helpers import attacked, cli, finish, refusal, run, samples, start, verdicts
 
 FAULTS = helpers.ROOT / "tests/faults.py"
@@ -51,7 +52,10 @@ def test_the_emulation_refuses_and_counts_what_cuda_would(gpu):
 
 def test_every_defence_runs_and_its_evidence_holds_on_the_cpu(toy, monkeypatch):
     monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", dict.fromkeys(sodef.MIN_EPOCH_IMAGES, 1))
-    defenses = ",".join(registry.DEFENSES.built_in).replace("hedge", "hedge@steps=1")
+    save_tiny_ddpm("ddpm")
+    quick = {"hedge": "hedge@steps=1", "soap": "soap@steps=1", "diffpure": "diffpure@model=ddpm@steps=2"}
+    defenses = ",".join(quick.get(name, name) for name in registry.DEFENSES.built_in)
+    toy += ["--models", f"{helpers.MODELS}:convolutional"]
     with emulated_gpu(count=2):
         rows = on_gpu(*toy, "--n", 8, "--defenses", defenses, "--attacks", "pgd@steps=2,transfer", "--no-audit")
     assert len(rows) == len(registry.DEFENSES.built_in)
@@ -70,6 +74,7 @@ def test_every_attack_runs_and_none_beats_the_closed_form(toy, gpu, norm, eps):
 
 
 @pytest.mark.parametrize("defense", ["Blinkers", "NoisyBlinkers"])
+@pytest.mark.slow
 def test_the_audit_runs_to_its_verdict(gpu, toy, defense):
     flags = ["--models", f"{helpers.MODELS}:fragile", "--n", 16, "--attacks", "pgd@steps=5"]
     row = on_gpu(*toy, *flags, "--defenses", f"{helpers.PLUGINS}:{defense}")[defense]
@@ -190,6 +195,7 @@ def test_each_face_of_running_out_of_memory_shrinks_the_batch(message):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_a_fault_that_spoils_the_process_gets_a_fresh_one_and_fails_only_its_own_cell(toy, workers):
     attacks = f"{FAULTS}:Spoiling@once=true,{FAULTS}:Spoiling,pgd"
     flags = [*toy, "--models", f"{FAULTS}:spoilable", "--n", 20, "--defenses", "logit-scale", "--no-audit"]

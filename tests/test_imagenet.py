@@ -165,6 +165,7 @@ def test_with_no_network_and_no_cache_a_hub_model_says_what_to_fetch(name):
     assert f"hf download {name.replace('hf:', '').replace(':', '/')}" in result.err
 
 
+@pytest.mark.slow
 def test_timms_resnet18_on_real_photographs(shared):
     flags = ["--models", "timm:resnet18.a1_in1k", "--data", shared / "data/imagenet", "--preprocess", "Res256Crop224"]
     assert run(*flags, "--attacks", "none")["none"]["correct"] == {"clean": 168}
@@ -192,6 +193,7 @@ def model():
 """
 
 
+@pytest.mark.slow
 def test_memory_does_not_follow_the_number_of_images():
     Path("net.py").write_text(TINY)
     photograph("one.jpg", (224, 224))

@@ -51,6 +51,7 @@ def test_the_table3_suite_is_the_papers_forty_rows():
 
 
 @pytest.mark.parametrize(("dataset", "name"), TABLE_3_HEADS)
+@pytest.mark.slow
 def test_table3_architectures_load_from_the_cache_and_run_under_each_defence(dataset, name, monkeypatch):
     entry, original = zoo.ZooModel.find(name, dataset, "Linf", Path("models")), architecture(name, dataset)
     (path,) = entry.files
@@ -81,6 +82,7 @@ def test_table3_architectures_load_from_the_cache_and_run_under_each_defence(dat
         assert logits.isfinite().all()
 
 
+@pytest.mark.slow
 def test_a_zoo_model_runs_end_to_end_beside_its_published_figures(cifar):
     torch.save(architecture().state_dict(), CHECKPOINT)
     rows = run(*SMALLEST, "--defenses", "rfi,rfi@k=150,rfi@k=7")

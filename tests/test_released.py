@@ -105,6 +105,7 @@ def test_every_released_name_still_imports_and_takes_the_same_arguments(release)
     assert broken == []
 
 
+@pytest.mark.slow
 def test_the_releases_own_benchmark_script_still_runs(release, toy):
     shutil.copytree(release / "benchmarks", "benchmarks")
     command = [sys.executable, "-m", "benchmarks.compare", *map(str, toy), "--n", "6", "--device", "cpu"]
@@ -113,6 +114,7 @@ def test_the_releases_own_benchmark_script_still_runs(release, toy):
     assert len({line[28:35] for line in result.stdout.splitlines()[2:]}) == 1  # all three leave as many images
 
 
+@pytest.mark.slow
 def test_a_store_that_the_release_wrote_verifies_and_resumes_with_only_changed_attacks_run_again(release, toy):
     Path("mine.py").write_text(PLUGINS)
     defenses = f"rfi,rfi-opt,antiadv,hedge@steps=1,mine.py:Shift@shift=0.2,{helpers.PLUGINS}:BatchMean"

@@ -42,6 +42,7 @@ def test_each_row_is_one_flat_run_and_syncing_adds_nothing(toy):
     assert len(client.get_metric_history(runs[0].info.run_id, "accuracy/clean")) == 1
 
 
+@pytest.mark.slow
 def test_a_moved_folder_still_opens_its_charts_in_a_browser(toy):
     assert finish(start("run", *toy, *QUICK, "--out", "before")).status == 0
     Path("before").rename("déplacé ici")
@@ -74,6 +75,7 @@ def mlflow_server(port):
         server.wait()
 
 
+@pytest.mark.slow
 def test_a_server_that_dies_in_mid_run_costs_one_warning_and_sync_completes_the_record(toy):
     port = helpers.free_port()
     uri = f"http://127.0.0.1:{port}"

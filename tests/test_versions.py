@@ -20,6 +20,7 @@ from bench.experiment.identity.content import version_of
 from bench.machine import devices
 from bench.models.classifier import Classifier, Head, Passes
 from tests import models
+from tests.diffusion import save_tiny_ddpm
 
 # Name -> its versions, and the mean and spread of the margins that it gives.
 DEFENSES = {
@@ -31,6 +32,15 @@ DEFENSES = {
     "sodef": ([1], [-2.5528, 1.2411]),
     "hedge": ([1], [-2.0465, 1.0225]),
     "tte": ([1], [2.9934, 2.5585]),
+    "jpeg": ([1], [-0.82363, 0.6682]),
+    "bit-depth": ([1], [-1.156, 0.79615]),
+    "resize-pad": ([1], [0.35312, 2.4603]),
+    "noise": ([1], [-6.4894, 2.912]),
+    "ig-defense": ([1], [-1.8699, 0.82708]),
+    "dent": ([1], [-1.3193, 0.86004]),
+    "soap": ([1], [-0.54043, 0.6122]),
+    "aid": ([1], [-1.2709, 0.63933]),
+    "diffpure": ([1], [1.1959, 2.2129]),
     "logit-scale": ([1], [-1211.7, 616.95]),
     "random-subspace": ([1, 1], [0.12649, 0.67456]),
 }
@@ -51,7 +61,7 @@ ATTACKS = {
     ("supplied", "supplied"): ([1], [1456, 0.59434, 1351, 0.61002]),
     ("inner", "inner"): ([1], [1496, 0.59434, 1391, 0.61002]),
     ("way-back", "way-back"): ([1], [2488, 0.56057, 2488, 0.58756]),
-    ("local-way-back", "local-way-back"): ([1], [1612, -0.84175, 1612, -0.81172]),
+    ("local-way-back", "local-way-back"): ([2, 1], [1612, -0.84175, 1612, -0.81172]),
     ("smooth", "smooth"): ([1], [12276, 0.53039, 11148, 0.48109]),
     ("rays", "rays"): ([1], [3178, 0.054848, 3932, -0.06565]),
     ("attacks.transfer:HighestLoss", "HighestLoss"): ([1], [2920, 0.37201, 2891, 0.39247]),
@@ -60,6 +70,7 @@ ATTACKS = {
 }
 # By default these would keep every direction of so small a network.
 SETTINGS = {"rfi": "rfi@k=1", "random-subspace": "random-subspace@k=1", "rfi-opt": "rfi-opt@grid=1+2+16"}
+SETTINGS["diffpure"] = "diffpure@model=ddpm"
 
 
 def network():
@@ -75,15 +86,28 @@ def network():
     return Classifier(layers, Head("3"), Passes())
 
 
+def with_convolutions():
+    """The same network, behind layers that change little."""
+    front = [nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1), nn.Conv2d(1, 1, 1)]
+    for layer in front:
+        layer.weight.data.fill_(1)
+        layer.bias.data.zero_()
+    return Classifier(nn.Sequential(*front, *network().network).requires_grad_(False), Head("6"), Passes())
+
+
 def defense_figures(name):
+    if name == "diffpure":
+        save_tiny_ddpm("ddpm")
     model, (images, labels), defense = (
-        network(),
+        with_convolutions() if name in ("dent", "aid") else network(),
         models.toy_data(200),
         registry.DEFENSES.build(SETTINGS.get(name, name)),
     )
     train = SimpleNamespace(
         features=model.features(images),
         labels=labels,
+        images_at=images.__getitem__,
+        progress=lambda steps, name: steps,
         threat=("Linf", 0.03),
         shared=lambda name, compute: compute(),
         count_robust=lambda candidates, rows: [1, 2, 0][: len(candidates)],
@@ -134,7 +158,7 @@ def built_in_stages():
 @pytest.mark.parametrize("name", registry.DEFENSES.built_in)
 def test_a_defence_gives_what_its_version_gave(name):
     versions, figures = DEFENSES[name]
-    assert defense_figures(name) == (versions, pytest.approx(figures, rel=0.02 if name == "sodef" else 1e-3))
+    assert defense_figures(name) == (versions, pytest.approx(figures, rel=0.02 if name in ("sodef", "jpeg") else 1e-3))
 
 
 @pytest.mark.parametrize(("source", "stage"), built_in_stages())

@@ -128,7 +128,7 @@ def _describe(store: Store, commands: list[list[Manifest]], latest: Manifest, ne
         f"The results of {len(commands)} experiment(s), image by image, with the adversarial images that were kept.",
         "report/report.html: the last experiment's tables and plots.",
         *(
-            f"{contents.images[whole]}: the {len(split):,} clean images that were attacked."
+            f"{contents.images[whole]}: the {len(split):,} clean images that were attacked, with their labels."
             for whole, split in needs.images.items()
         ),
         *(

@@ -8,10 +8,15 @@ from bench.store.plan import CLEAN, RowPlan
 from bench.store.store import Store
 
 
-def earlier_rows(store: Store, label: str) -> list[tuple[str, RowPlan]]:
-    """The planned rows of every model called `label`, newest first, each with its defence's label."""
-    found = []
+def earlier_rows(store: Store, now: Manifest, label: str) -> list[tuple[str, RowPlan]]:
+    """The planned rows of every model called `label`, newest first, each with its defence's label.
+
+    Those of another split, or of this command's other seeds, aren't what a user would take these for.
+    """
+    found, other_seeds = [], set(now.experiment.seeds) - {now.experiment.seed}
     for manifest in reversed(store.whole_manifests()):
+        if manifest.experiment.split != now.experiment.split or manifest.experiment.seed in other_seeds:
+            continue
         for model, spec in enumerate(manifest.experiment.models):
             if spec.label == label and (plan := store.plan(manifest, model)):
                 found += [(manifest.experiment.defenses[row.defense].label, row) for row in plan.rows if row.columns]
@@ -40,7 +45,7 @@ def describe(
         before = _predecessor(row, label, labels, earlier)
         if before and (causes := _causes(store, row, before)):
             affected["; ".join(causes)].append(label)
-    name = manifest.experiment.models[model].label
+    name = manifest.experiment.models[model].shown
     return [f"Computing {name} / {', '.join(dict.fromkeys(rows))} afresh: {cause}." for cause, rows in affected.items()]
 
 
@@ -68,7 +73,9 @@ def _causes(store: Store, row: RowPlan, before: RowPlan) -> list[str]:
             return [f"{', '.join(new)} has changed since the release that stored it, or its settings have"]
         return ["the results that an earlier release stored can't be shown to hold for it today"]
     causes = row.conditions.changes_since(before.conditions) if row.defended == before.defended else []
-    if row.defended != before.defended:
+    if row.defended != before.defended and row.conditions.seed != before.conditions.seed:
+        causes.append("the seed changed")
+    elif row.defended != before.defended:
         causes.append(
             row.ingredients.change_since(before.ingredients)
             or "its outputs on the probe images changed, so something that it reads or holds has"

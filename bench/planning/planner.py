@@ -59,7 +59,7 @@ class Planner:
 
     def prepare(self, again: Redo = Redo()) -> ModelPlan:
         """Plans, tells the user what was found, and stores the plan."""
-        earlier = changes.earlier_rows(self._store, self._subject.label)
+        earlier = changes.earlier_rows(self._store, self._manifest, self._subject.label)
         self._renew(again)
         with devices.using(self._runtime.device, self._store.root):
             plan = self._identify_rows()

@@ -17,7 +17,7 @@ from bench.store.manifest import Job, Manifest
 from bench.store.plan import Failures, ModelPlan
 from bench.store.record import Record
 
-FORMAT = 2
+FORMAT = 3
 R = TypeVar("R", bound=Record)
 
 
