@@ -1,7 +1,8 @@
 """All the GPU checks, with no network and no MLflow: python -m benchmarks.gpu
 
-It runs every defence but diffpure, which needs a download, and most attacks on the device, and verifies evidence on the CPU. Then it compares speeds and
-overheads on WRN-28-10, briefly trained here on enlarged digits. `--device cpu --small` rehearses it without a GPU.
+It runs every defence but diffpure, which needs a download, and most attacks on the device, and verifies evidence on
+the CPU. Then it compares speeds and overheads on WRN-28-10, briefly trained here on enlarged digits.
+`--device cpu --small` rehearses it without a GPU.
 """
 
 import argparse

@@ -115,7 +115,9 @@ def test_the_releases_own_benchmark_script_still_runs(release, toy):
 
 
 @pytest.mark.slow
-def test_a_store_that_the_release_wrote_verifies_and_resumes_with_only_changed_attacks_run_again(release, toy):
+def test_a_store_that_the_release_wrote_verifies_and_only_changed_attacks_run_again(
+    release, toy, monkeypatch
+):
     Path("mine.py").write_text(PLUGINS)
     defenses = f"rfi,rfi-opt,antiadv,hedge@steps=1,mine.py:Shift@shift=0.2,{helpers.PLUGINS}:BatchMean"
     flags = [
@@ -131,7 +133,7 @@ def test_a_store_that_the_release_wrote_verifies_and_resumes_with_only_changed_a
     ]
     then, before = run_released(release, *flags, "--workers", 1), attacked()
     assert cli("verify").status == 0
-    flags.append("--no-audit")
+    monkeypatch.setattr("bench.planning.audit_rounds.extend", lambda *arguments: 0)  # the release had no audit
     assert cli("run", *flags).status == 0
     assert attacked().items() > before.items()
     # Only `eot`, which is added for the random defence at each eps, has changed since.
