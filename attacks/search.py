@@ -59,6 +59,7 @@ WELL_MEASURED = 12
 RUGGED_GAIN = 0.08
 # The limit, in steps for each surviving image and unit of caution. Fewer images than FEW get the limit of that many.
 STEPS_PER_SURVIVOR, FEW = 130, 16
+FEW_IF_COSTLY = 2
 # A heat has a run for this share of the surviving images, within these bounds, even if fewer are in doubt.
 WIDTH_SHARE, MIN_WIDTH, MAX_WIDTH = 0.22, 6, 32
 # It stays that full for this many steps. Only its leaders are worth more.
@@ -202,7 +203,8 @@ class Search:
         if count > 0:
             count = max(count, math.ceil(width / rung.starts))
         # A share of what is left. Near the limit, the long rungs break the most for their cost.
-        left = (self._allowance * max(survivors, FEW) - self._track.steps_taken) * (1 / 2 if index > 1 else 1 / 8)
+        few = FEW_IF_COSTLY if self.model.costly else FEW
+        left = (self._allowance * max(survivors, few) - self._track.steps_taken) * (1 / 2 if index > 1 else 1 / 8)
         if left < doubtful * rung.cost:
             self._at_limit = True
             self._broke_at_limit |= self._last_heat_broke

@@ -18,7 +18,7 @@ class Target:
 
     `replicas` are copies of one model, one for each thread. `draws` evaluations are averaged per call.
     `tolerance` is the share of the logits' range by which a mistake must be made to survive being judged afresh.
-    With `whole`, a batch that fits is never cut.
+    With `whole`, a batch that fits is never cut. `costly` says that an image takes it about a second.
     """
 
     def __init__(
@@ -28,8 +28,10 @@ class Target:
         draws: int = 1,
         tolerance: float = FLOAT32_TOLERANCE,
         whole: bool = False,
+        costly: bool = False,
     ) -> None:
         self.batcher, self.draws, self.tolerance = Batcher(batch_size, len(replicas), whole), draws, tolerance
+        self.costly = costly
         self._idle: SimpleQueue[Logits] = SimpleQueue()
         for replica in replicas:
             self._idle.put(replica)

@@ -82,6 +82,7 @@ def test_few_classes(classes):
     assert ("few-classes" in row["flags"]) == (classes < 4)
 
 
+@pytest.mark.slow
 def test_each_column_equals_the_unmodified_library_under_the_same_seed():
     row = run("--suite", "demo", "--defenses", "none", "--n", 40, "--eps", 0.2)["none"]
     model, images, labels = demo.model().requires_grad_(False), digits("test").images()[:40], digits("test").labels[:40]

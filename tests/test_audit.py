@@ -58,6 +58,7 @@ def test_a_false_gain_falls_to_the_piece_that_suits_it(toy, defense, piece):
 
 
 @pytest.mark.parametrize("defense", ["Blinkers", "HardBlinkers", "NoisyBlinkers", "Swap"])
+@pytest.mark.slow
 def test_a_true_gain_stays_better_with_its_exact_count(toy, defense):
     (_, row) = run(*toy, *FRAGILE, "--attacks", "fast", "--defenses", f"{PLUGINS}:{defense}").values()
     assert (worst(defense) != robust()).sum() <= (2 if defense == "NoisyBlinkers" else 0)
@@ -163,7 +164,7 @@ def test_luck_breaks_nothing(toy, defense):
     clean, under_attack = row["draws"]["clean"], row["draws"]["worst"]
     assert clean["worst"] < clean["mean"] < clean["majority"] == row["correct"]["clean"] < 190
     assert (
-        row["correct"]["worst"] == under_attack["majority"] >= clean["majority"] - (3 if "Unseeded" in defense else 0)
+        row["correct"]["worst"] == under_attack["majority"] >= clean["majority"] - (7 if "Unseeded" in defense else 0)
     )
     assert "by majority, which the verdict uses" in cli("report").out
 

@@ -52,7 +52,7 @@ def test_a_plugin_counts_as_a_gradient_attack_by_what_it_declares(toy, name, dec
 @pytest.mark.parametrize(
     ("option", "base", "declaration", "message"),
     [
-        ("--defenses", "Detach", "needs = {'trian'}", "'head', 'train' or 'threat'"),
+        ("--defenses", "Detach", "needs = {'trian'}", "'head', 'train', 'threat' or 'layers'"),
         ("--defenses", "Detach", "randomized = 'sometimes'", "declares randomized"),
         ("--attacks", "Fgsm", "cost = 100", "declares cost"),
         ("--attacks", "Fgsm", "uses_hints = True", "'always' or 'defended'"),

@@ -120,6 +120,7 @@ def test_a_bad_suite_file_is_refused(text, message):
     assert message in refusal("run", "--suite", "suite.toml")
 
 
+@pytest.mark.slow
 def test_the_working_folder_cannot_shadow_us_and_its_own_modules_still_load(toy):
     for name in ("attacks.py", "defenses/__init__.py", "reports/__init__.py", "statistics.py"):
         Path(name).parent.mkdir(exist_ok=True)
@@ -178,6 +179,7 @@ def test_check_names_the_one_broken_rule(name, claim):
     assert (result.status, claim in failure) == (1, True)
 
 
+@pytest.mark.slow
 def test_the_built_wheel_and_the_example_plugin_install_and_run(tmp_path):
     plugin = shutil.copytree(helpers.ROOT / "examples/plugin", tmp_path / "plugin")
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "-q"]

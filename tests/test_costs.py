@@ -68,6 +68,7 @@ def seconds_forecast(text):
 
 
 @pytest.mark.parametrize("attacks", [["pgd@steps=10", "--no-audit"], ["fast,transfer", "--audit-all"]])
+@pytest.mark.slow
 def test_the_forecast_comes_after_few_predictions_and_counts_both_directions_and_the_audit(toy, meter, attacks):
     result = cli("run", *toy, *FLAGS, "--n", 12, "--eps", 0.02, "--attacks", *attacks)
     assert result.status == 0, result

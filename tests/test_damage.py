@@ -57,7 +57,7 @@ SHOWN_IN_TABLES = ["header", "manifest", "plan", "baseline's clean block", "defe
 
 @pytest.mark.parametrize("damage", [flip_a_byte, cut_short, Path.unlink])
 def test_each_kind_of_damaged_file_is_named_and_made_again_with_the_same_verdicts(toy, damage):
-    run(*toy, "--n", 10, "--attacks", "none", "--seed", 1)  # an older experiment, which must never stand in
+    run(*toy, "--n", 10, "--attacks", "none", "--split", "val")  # an older experiment, which must never stand in
     run(*toy, *FLAGS)
     whole = samples()
     for kind in files_by_kind():
@@ -124,6 +124,7 @@ def test_verify_does_not_pass_a_run_that_stopped_early(toy, monkeypatch):
 
 
 @pytest.mark.parametrize("size", [0, 100, 0.5])
+@pytest.mark.slow
 def test_sync_rebuilds_a_truncated_database(toy, size):
     assert cli("run", *toy, "--n", 10, "--attacks", "none", "--defenses", "rfi").status == 0
     database = Path("results/mlflow.db")

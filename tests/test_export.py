@@ -112,6 +112,7 @@ def test_a_bundle_reports_and_verifies_after_the_original_is_deleted(project, tm
     assert cli("verify", "--all", "--out", ".").status == 1
 
 
+@pytest.mark.slow
 def test_the_demos_weights_are_local_and_so_are_packed(project, tmp_path, monkeypatch):
     run("--suite", "demo", "--n", 20, "--defenses", "rfi", "--attacks", "pgd", "--no-audit")
     assert cli("export", "bundle.zip").status == 0

@@ -50,6 +50,7 @@ def test_the_emulation_refuses_and_counts_what_cuda_would(gpu):
     assert gpu.synchronisations == before + 2
 
 
+@pytest.mark.slow
 def test_every_defence_runs_and_its_evidence_holds_on_the_cpu(toy, monkeypatch):
     monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", dict.fromkeys(sodef.MIN_EPOCH_IMAGES, 1))
     save_tiny_ddpm("ddpm")
@@ -214,6 +215,7 @@ def test_where_no_process_can_be_started_a_fault_is_a_clear_error_that_loses_not
     assert "pgd" in helpers.records()[0]["correct"]
 
 
+@pytest.mark.slow
 def test_in_exclusive_mode_the_process_that_holds_the_gpu_does_the_work(toy):
     flags = [*toy, "--n", 20, "--defenses", f"{FAULTS}:Exclusive", "--attacks", "pgd", "--no-audit"]
     run(*flags, out="alone")

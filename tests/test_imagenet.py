@@ -123,6 +123,7 @@ def write_checkpoint(entry, prefix):
         ("Xu2024MIMIR_Swin-B", ""),
     ],
 )
+@pytest.mark.slow
 def test_each_family_of_the_zoo_loads_from_the_cache(name, prefix):
     entry = zoo.ZooModel.find(name, "imagenet", "Linf", Path("models"))
     write_checkpoint(entry, prefix)
@@ -158,6 +159,7 @@ def test_torchvisions_cache_is_read_and_its_normalisation_put_inside(monkeypatch
 
 
 @pytest.mark.parametrize("name", ["timm:resnet18.a1_in1k", "hf:google/vit-base-patch16-224"])
+@pytest.mark.slow
 def test_with_no_network_and_no_cache_a_hub_model_says_what_to_fetch(name):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty", "HF_HUB_CACHE": "empty"}
     result = helpers.finish(helpers.start("run", "--models", name, "--data", ".", env=offline))
@@ -171,6 +173,7 @@ def test_timms_resnet18_on_real_photographs(shared):
     assert run(*flags, "--attacks", "none")["none"]["correct"] == {"clean": 168}
 
 
+@pytest.mark.slow
 def test_a_transformers_model_gives_its_own_pipelines_logits(shared):
     import transformers
 

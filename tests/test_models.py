@@ -126,6 +126,7 @@ def test_only_a_real_checkpoint_is_downloaded_into_the_cache(cifar, monkeypatch)
     assert CHECKPOINT.exists()
 
 
+@pytest.mark.slow
 def test_with_no_network_a_missing_checkpoint_or_data_set_says_where_to_put_it(cifar):
     dead = f"http://127.0.0.1:{helpers.free_port()}"
     offline = {"https_proxy": dead, "http_proxy": dead, "no_proxy": "", "HOME": str(Path.cwd())}

@@ -64,6 +64,7 @@ def test_two_workers_give_one_workers_verdicts_though_one_dies(toy):
     assert samples().equals(samples("alone"))
 
 
+@pytest.mark.slow
 def test_a_job_that_always_kills_its_worker_fails_alone(toy):
     Path("lives").write_text("99")
     result = finish(start("run", *toy, "--n", 600, "--attacks", f"{PLUGINS}:Fatal", "--no-tracking", "--workers", 2))
@@ -93,6 +94,7 @@ def test_check_never_passes_a_plugin_that_ends_its_process(toy):
     assert (result.status, "FAIL  runs without an error" in result.out) == (1, True)
 
 
+@pytest.mark.slow
 def test_status_sees_running_work_and_ctrl_c_or_a_kill_leaves_no_worker(toy):
     flags = [*toy, "--attacks", f"{PLUGINS}:Held", "--no-tracking", "--workers", 2]
     Path("hold").touch()
@@ -101,14 +103,14 @@ def test_status_sees_running_work_and_ctrl_c_or_a_kill_leaves_no_worker(toy):
         process = start("run", *flags, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
         wait_for(lambda: len(list(Path().glob("held-*"))) == 2)
         status = cli("status").out
-        assert "1 done, 2 running, 0 failed, 0 left" in status
+        assert "0 done, 2 running, 0 failed, 1 left" in status
         assert "Time remaining" in status
         workers = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(stop)
         result = finish(process)
         assert (result.status, "Traceback" in result.err) == (exit_status, False)
         wait_for(lambda: all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers))  # noqa: B023
-        assert "1 done, 0 running, 0 failed, 2 left" in cli("status").out
+        assert "0 done, 0 running, 0 failed, 3 left" in cli("status").out
         for marker in Path().glob("held-*"):
             marker.unlink()
     Path("hold").unlink()

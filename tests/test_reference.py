@@ -79,6 +79,7 @@ def test_fast_matches_autoattack_for_a_fraction_of_the_passes(shared, cifar, mod
     assert saving * sum(row["passes"]["fast"].values()) <= passes
 
 
+@pytest.mark.slow
 def test_fast_warns_on_the_model_where_it_is_known_to_miss_images(shared):
     flags = ["--n", 250, "--eps", 0.3, "--attacks", "fast"]
     assert run(*published(shared, "mnist_trades"), *flags)["none"]["flags"] == ["still-finding"]

@@ -115,9 +115,7 @@ def test_the_releases_own_benchmark_script_still_runs(release, toy):
 
 
 @pytest.mark.slow
-def test_a_store_that_the_release_wrote_verifies_and_only_changed_attacks_run_again(
-    release, toy, monkeypatch
-):
+def test_a_store_that_the_release_wrote_verifies_and_only_changed_attacks_run_again(release, toy, monkeypatch):
     Path("mine.py").write_text(PLUGINS)
     defenses = f"rfi,rfi-opt,antiadv,hedge@steps=1,mine.py:Shift@shift=0.2,{helpers.PLUGINS}:BatchMean"
     flags = [
@@ -150,6 +148,7 @@ def test_a_store_that_the_release_wrote_verifies_and_only_changed_attacks_run_ag
     assert {file.name.partition(".")[0] for file in attacked().keys() - before.keys()} == {"20-24"}
 
 
+@pytest.mark.slow
 def test_the_releases_weaker_fast_is_run_again_and_its_examples_still_count(release, toy):
     flags = [*toy, "--n", 40, "--attacks", "apgd-ce,fast", "--workers", 1, "--no-tracking"]
     (then,), before = run_released(release, *flags), attacked()
@@ -158,6 +157,7 @@ def test_the_releases_weaker_fast_is_run_again_and_its_examples_still_count(rele
     assert helpers.records()[0]["correct"] == then["correct"]
 
 
+@pytest.mark.slow
 def test_stale_and_borrowed_results_of_the_release_are_not_taken_over(release, toy, monkeypatch):
     Path("mine.py").write_text(PLUGINS)
     flags = [*toy, "--n", 40, "--no-tracking", "--workers", 1, "--attacks", "mine.py:Step@size=0,mine.py:Step"]

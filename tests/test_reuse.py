@@ -347,6 +347,7 @@ def test_a_result_is_computed_afresh_exactly_when_an_ingredient_changes(project,
     assert cli("verify").status == 0
 
 
+@pytest.mark.slow
 def test_neither_a_docstring_of_ours_nor_the_version_of_python_is_an_ingredient(project, tmp_path):
     flags = f"{defence('Private')},rfi --attacks apgd-ce,fast,mine.py:Step"
     command(flags)
@@ -425,6 +426,7 @@ def test_a_kept_fit_is_not_run_again(project):
     assert command(defence("KeptFitReads")).splitlines().count("fitting") == 0
 
 
+@pytest.mark.slow
 def test_a_plugin_that_is_edited_during_a_run_is_stored_as_it_ran(project):
     assert helpers.finish(helpers.start("run", *FLAGS, *defence("EditsItself").split(), "--workers", 2)).status == 0
     undefended, as_it_ran = (row["correct"] for row in helpers.records())
@@ -439,6 +441,7 @@ def test_a_checkpoint_that_is_retrained_during_a_run_fails_its_row(project):
     assert "worst" in rows["none"]["correct"]
 
 
+@pytest.mark.slow
 def test_a_fit_that_is_kept_on_self_works_in_every_worker_and_in_verify(project):
     set_number()
     defenses = "mine.py:FitsItself,mine.py:Private@shift=0.9"

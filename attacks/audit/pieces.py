@@ -53,7 +53,10 @@ class Piece:
         randomized = context.watched is not None and context.watched.randomized
         draws = max(self.draws, RANDOM_DRAWS if randomized else 1)
         return Climber(
-            Target([route], model.batcher.size, draws, model.tolerance), context.threat, context.classes, randomized
+            Target([route], model.batcher.size, draws, model.tolerance, costly=model.costly),
+            context.threat,
+            context.classes,
+            randomized,
         )
 
 

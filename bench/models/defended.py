@@ -113,6 +113,7 @@ class Defended:
             self.batch_size,
             draws=EOT_DRAWS if adaptive and self.traits.randomized else 1,
             tolerance=tolerance,
+            costly=self.traits.slow,
         )
 
     @property

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attacks import losses
 from attacks.base import Threat
+from attacks.search import FEW_IF_COSTLY
 from bench.experiment.declarations import AttackDeclaration
 from bench.machine import contention, devices
 from bench.models.defended import Defended
@@ -86,6 +87,8 @@ def clean_seconds(pace: Pace, traits: Traits) -> float:
 def attack_seconds(pace: Pace, traits: Traits, declared: AttackDeclaration, n: int) -> float:
     """For one image of the test set, with the judging."""
     block = min(n, BLOCK)
+    if traits.slow:
+        declared = declared.model_copy(update={"fewest_images": min(declared.fewest_images, FEW_IF_COSTLY)})
     searching = _seconds(pace, declared, pace.surviving * block) / block
     return searching + pace.correct * clean_seconds(pace, traits)
 
