@@ -15,7 +15,7 @@ from torch import nn
 from bench.cli import progress
 from bench.data.split import Split, make_split
 from bench.errors import InputError
-from bench.experiment import config, grammar, imports, registry, suite
+from bench.experiment import baselines, config, grammar, imports, registry, suite
 from bench.experiment.config import ModelSpec, Named
 from bench.experiment.plugins import Plugins
 from bench.machine import devices
@@ -73,7 +73,7 @@ def evaluate(
         flags
         | {
             "eps": eps,
-            "seed": seed if isinstance(seed, Integral) else list(cast(Sequence[int], seed)),
+            "seed": seed if isinstance(seed, Integral | str) else list(cast(Sequence[int], seed)),
             "device": device,
             "batch_size": batch_size,
         },
@@ -83,7 +83,7 @@ def evaluate(
     spec = ModelSpec(label=type(model).__name__, source=_IN_MEMORY, dataset="tensors", title=label)
     named = (*experiment.defenses, *(row for name, item in objects.items() for row in _rows(name, item)))
     objects = {_IN_MEMORY + name: item for name, item in objects.items()}
-    update = {"models": (spec,), "defenses": named, "baseline": grammar.baseline(baseline, named)}
+    update = {"models": (spec,), "defenses": named, "baseline": baselines.find(baseline, named)}
     experiment = experiment.model_copy(update=update)
     runtime = Runtime.of(experiment, resources, devices.pick(resources.device), devices.cores())
 

@@ -30,7 +30,8 @@ for _letter in map(chr, [*range(0x3B1, 0x3BF), 0x3C0, 0x3C1, *range(0x3C3, 0x3CA
     _SPECIAL[_letter] = f"$\\{_name.capitalize() if _letter.isupper() else _name.lower()}$"
 
 # A table of up to this many characters across fits a page of 14 cm at that size.
-SIZES = {66: r"\small", 92: r"\footnotesize", 1000: r"\scriptsize"}
+SIZES = {66: r"\small", 86: r"\footnotesize"}
+EMS_PER_CHARACTER, MIN_NOTE_EMS = 0.42, 22
 
 
 def latex(rows: list[Row], columns: Sequence[str] | None = None) -> str:
@@ -55,18 +56,22 @@ def latex(rows: list[Row], columns: Sequence[str] | None = None) -> str:
     every_line = [line for lines in table.lines.values() for line in lines]
     width = sum(2 + max([len(column.title), *(len(column.of(line)) for line in every_line)]) for column in shown)
     size = next((size for limit, size in SIZES.items() if width <= limit), r"\scriptsize")
+    # A little under the table's own width, so that a long note wraps and never stretches it.
+    across = rf"\multicolumn{{{len(shown)}}}{{p{{{max(MIN_NOTE_EMS, EMS_PER_CHARACTER * width):.0f}em}}}}"
     return "\n".join(
         [
-            r"% Needs \usepackage{booktabs}",
-            rf"\begingroup\centering{size}\setlength{{\tabcolsep}}{{0.45em}}",
+            r"% Needs \usepackage{booktabs}. With graphicx too, a table that is wider than the text shrinks to fit.",
+            rf"\begingroup{size}\setlength{{\tabcolsep}}{{0.45em}}%",
+            r"\leavevmode\setbox0=\hbox{%",
             rf"\begin{{tabular}}{{{''.join('r' if column.numeric else 'l' for column in shown)}}}",
             r"\toprule",
             " & ".join(escape(column.title) for column in shown) + r" \\",
             *body,
             r"\bottomrule",
-            r"\end{tabular}",
-            r"\par\smallskip\raggedright\scriptsize",
-            *(footnote + r"\par" for footnote in footnotes),
+            *(rf"{across}{{\raggedright\scriptsize {footnote}}} \\" for footnote in footnotes),
+            r"\end{tabular}}%",
+            r"\ifdefined\resizebox\ifdim\wd0>\linewidth\setbox0=\hbox{\resizebox{\linewidth}{!}{\copy0}}\fi\fi",
+            r"\box0",
             "\\endgroup\n",
         ]
     )
@@ -87,7 +92,7 @@ def _cell(column: tables.Column, line: Line, best: float | None) -> str:
     if column.numeric:
         text = re.sub(r"-(?=\d)(?<!e-)", "$-$", text)
     merit = column.merit(line) if column.merit else None
-    if best is None or merit is None or merit < best - 1e-9:
-        return text
-    mean, space, rest = text.partition(" ")
-    return rf"\textbf{{{mean}}}{space}{rest}"
+    if best is not None and merit is not None and merit > best - 1e-9:
+        mean, space, rest = text.partition(" ")
+        text = rf"\textbf{{{mean}}}{space}{rest}"
+    return text.replace(r" $\pm$ ", r"$\pm$") if column.numeric else text

@@ -7,15 +7,15 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
 
-from bench.errors import InputError, unknown
+from bench.errors import InputError
 from bench.experiment.config import Named
-from bench.experiment.registry import DEFENSES, split, squash
+from bench.experiment.registry import DEFENSES, split
 
 MAX_ROWS, MAX_PLUSES, MAX_PARTS = 1000, 1000, 8
 _BETWEEN_NUMBERS = re.compile(r"(?<![\d.][eE])\+")
@@ -33,31 +33,6 @@ def defenses(texts: Iterable[str], folder: Path) -> tuple[Named, ...]:
         rows[named.source] = merged(rows.get(named.source), named)
     require_distinct([named.shown for named in rows.values()], "defences")
     return tuple(rows.values())
-
-
-def find(name: str, candidates: Iterable[Named]) -> set[str]:
-    """The labels of those that a user means by `name`: its title, the text typed, or else a class's name alone."""
-    choices = list(candidates)
-    spellings: list[Callable[[Named], bool]] = [
-        lambda named: name.strip() == named.shown,
-        lambda named: name.strip() == named.label,
-        lambda named: squash(name) in (squash(named.shown), squash(named.label)),
-        lambda named: squash(name) == squash(named.label.rpartition(":")[2]),
-    ]
-    for matches in spellings:
-        if found := {named.label for named in choices if matches(named)}:
-            return found
-    return set()
-
-
-def baseline(name: str, candidates: Iterable[Named]) -> str:
-    choices = list(candidates)
-    found = find(name, choices)
-    if len(found) > 1:
-        raise InputError(f"--baseline {name} could be {' or '.join(sorted(found)[:3])}. Give one of these.")
-    if not found:
-        raise unknown("baseline", name, [named.shown for named in choices])
-    return found.pop()
 
 
 def without_label(text: str, folder: Path) -> tuple[str | None, str]:
@@ -144,9 +119,12 @@ def _part(text: str, folder: Path) -> Part:
     named = DEFENSES.name(text, folder)
     (label, _), (name, parameters) = split(named.label), split(named.source)
     module = name.rpartition(":")[0]
-    if module and not module.endswith(".py") and ("+" in module or not find_spec(module.partition(".")[0])):
+    if module and not module.endswith(".py") and ("+" in module or not find_spec(module.partition(".")[0] or "-")):
         raise InputError(f"No module {module}.")
-    DEFENSES.load_class(name)
+    from bench.machine import devices  # it imports torch, which only text with a + has to wait for
+
+    with devices.seeded(0), devices.arithmetic():  # as when the run itself imports it first
+        DEFENSES.load_class(name)
     lists = [[f"@{key}={value}" for value in _values(name, key, typed)] for key, typed in parameters.items()]
     _require_few_rows(math.prod(map(len, lists)), text)
     suffixes = map("".join, itertools.product(*lists))

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from bench.errors import InputError, unknown
-from bench.experiment import config, grammar, registry, wrappers
+from bench.experiment import baselines, config, grammar, registry, wrappers
 from bench.experiment.config import Experiment, ModelSpec, Named, Resources, SlurmOptions, Strict, ThreatSpec
 
 BUILT_IN = Path(__file__).parent / "suites"
@@ -133,7 +133,7 @@ def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
         attacks=registry.ATTACKS.name_all(attacks, folders["attacks"]),
         threats=threats,
         seeds=seeds if len(seeds) > 1 else (),
-        baseline=grammar.baseline(settings.baseline, defenses),
+        baseline=baselines.find(settings.baseline, defenses),
         model_dir=_absolute(settings.model_dir, folders["model_dir"]),
         folder=str(Path.cwd()),
         audit="off" if not settings.audit else "all" if settings.audit_all else "gains",

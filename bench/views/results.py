@@ -17,7 +17,7 @@ from bench.store.plan import CLEAN, WHOLE_JOB, Cell, ModelPlan, RowPlan
 from bench.store.store import Store
 from bench.views import further_attacks
 from reports.records import Timing
-from reports.rows import Example, Row
+from reports.rows import BASELINE, Example, Row
 
 EXAMPLES_PER_ROW = 2
 
@@ -133,6 +133,7 @@ class _Reader:
                 self.facts.n,
                 keys,
                 {name: self._sweeps[name].keys if name in self._sweeps else () for name in planned.inherited},
+                *([] if experiment.baseline == BASELINE else [experiment.baseline]),
                 # Where no attack's key holds the seed.
                 *([experiment.seed] if experiment.seed and len(keys) < 2 and self.manifest.format > 1 else []),
             ),

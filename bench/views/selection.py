@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from bench.experiment import grammar, registry
+from bench.experiment import baselines, registry
 from bench.experiment.config import Named
 from bench.experiment.identity.keys import key_of
 from bench.store.manifest import Manifest
@@ -30,7 +30,7 @@ def load(
     """
     tried = values_tried(store) if tried is None else tried
     if baseline is not None:
-        baseline = grammar.baseline(baseline, [named for seeds in commands for named in seeds[0].experiment.defenses])
+        baseline = baselines.find(baseline, [named for seeds in commands for named in seeds[0].experiment.defenses])
     rows: dict[object, Row] = {}
     for seeds in commands:
         for row in _rows_of(store, seeds, with_pictures, plans or [store.plans(each) for each in seeds], tried):
