@@ -45,7 +45,7 @@ class DiffPure:
         if find_spec("diffusers") is None:
             return "it needs diffusers: pip install 'defense-bench[diffusion]'"
         try:
-            unet, signal, _ = self._load()
+            unet, signal = self._load()
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0][:120]
             return f"{self.model} doesn't load ({cause}). Give diffpure@model=FOLDER, a copy of a DDPM from the hub"
@@ -59,11 +59,11 @@ class DiffPure:
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        unet, signal, wide_variance = self._load()
+        unet, signal = self._load()
         times = [self.t * (self.steps - step) // self.steps - 1 for step in range(self.steps)]
-        return Preprocessed(_Sampler(unet, {time: float(signal[time]) for time in times}, wide_variance), model)
+        return Preprocessed(_Sampler(unet, {time: float(signal[time]) for time in times}), model)
 
-    def _load(self) -> tuple[Any, Tensor, bool]:
+    def _load(self) -> tuple[Any, Tensor]:
         files = sorted(file for file in Path(self.model).rglob("*") if file.is_file())
         return _load(self.model, tuple((file.absolute(), file.stat().st_mtime_ns) for file in files))
 
@@ -73,10 +73,10 @@ class DiffPure:
 
 
 class _Sampler(nn.Module):
-    def __init__(self, unet: nn.Module, signals: dict[int, float], wide_variance: bool) -> None:
+    def __init__(self, unet: nn.Module, signals: dict[int, float]) -> None:
         """`signals` has the image's share of the variance at each time visited, from the noisiest."""
         super().__init__()
-        self.unet, self.signals, self.wide_variance = unet, signals, wide_variance
+        self.unet, self.signals = unet, signals
 
     def forward(self, images: Tensor) -> Tensor:
         levels = [*self.signals.values(), 1.0]
@@ -89,8 +89,8 @@ class _Sampler(nn.Module):
             clean, added = ((x - (1 - now) ** 0.5 * noise) / now**0.5).clamp(-1, 1), 1 - now / then
             x = (then**0.5 * added * clean + (1 - added) ** 0.5 * (1 - then) * x) / (1 - now)
             if then < 1:
-                variance = added if self.wide_variance else added * (1 - then) / (1 - now)
-                x = x + variance**0.5 * torch.randn_like(images)
+                # The posterior's variance. With long steps, DDPM's larger one leaves noise in the result.
+                x = x + (added * (1 - then) / (1 - now)) ** 0.5 * torch.randn_like(images)
         return ((x + 1) / 2).contiguous()
 
     def _noise_in(self, x: Tensor, time: int) -> Tensor:
@@ -99,8 +99,8 @@ class _Sampler(nn.Module):
 
 
 @lru_cache(maxsize=1)
-def _load(name: str, files: object) -> tuple[Any, Tensor, bool]:
-    """The network, the signal at each time, and which variance it samples with. New `files` load it afresh."""
+def _load(name: str, files: object) -> tuple[Any, Tensor]:
+    """The network, and the signal at each time. New `files` load it afresh."""
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
         import diffusers
 
@@ -114,4 +114,4 @@ def _load(name: str, files: object) -> tuple[Any, Tensor, bool]:
     if scheduler.config.prediction_type != "epsilon" or unet.config.in_channels != unet.config.out_channels:
         raise ValueError("only models that predict the noise alone are supported")
     unet = unet.requires_grad_(False).eval().to(memory_format=torch.channels_last)
-    return unet, scheduler.alphas_cumprod, scheduler.config.variance_type == "fixed_large"
+    return unet, scheduler.alphas_cumprod

@@ -1,7 +1,7 @@
 import torch
 
 
-def save_tiny_ddpm(folder, channels=1, side=6, seed=0, variance="fixed_large"):
+def save_tiny_ddpm(folder, channels=1, side=6, seed=0):
     """A pipeline with random weights, as diffusers saves one."""
     from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
@@ -11,6 +11,6 @@ def save_tiny_ddpm(folder, channels=1, side=6, seed=0, variance="fixed_large"):
         unet = UNet2DModel(
             side, channels, channels, layers_per_block=1, norm_num_groups=2, add_attention=False, **blocks
         )
-    pipeline = DDPMPipeline(unet.eval(), DDPMScheduler(variance_type=variance))
+    pipeline = DDPMPipeline(unet.eval(), DDPMScheduler(variance_type="fixed_small"))
     pipeline.save_pretrained(folder)
     return pipeline

@@ -197,9 +197,9 @@ def test_aid_trains_and_purifies_as_a_plain_loop_does():
     assert (module(IMAGES) - expected).abs().median() < 1e-4 < 1e-3 < (network(IMAGES) - expected).abs().median()
 
 
-@pytest.mark.parametrize(("steps", "variance"), [(10, "fixed_large"), (4, "fixed_small"), (1, "fixed_large")])
-def test_diffpure_and_its_gradient_are_those_of_the_schedulers_own_steps(steps, variance):
-    pipeline = save_tiny_ddpm("ddpm", variance=variance)
+@pytest.mark.parametrize("steps", [10, 4, 1])
+def test_diffpure_and_its_gradient_are_those_of_the_schedulers_own_steps(steps):
+    pipeline = save_tiny_ddpm("ddpm")
     scheduler, images = pipeline.scheduler, IMAGES.clone().requires_grad_()
     scheduler.set_timesteps(timesteps=list(range(99, -1, -100 // steps)))
     with devices.seeded(0):
