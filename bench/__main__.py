@@ -1,3 +1,4 @@
+import io
 import os
 import sys
 
@@ -5,6 +6,8 @@ import sys
 def main() -> None:
     # Last, not first: the working folder's modules stay importable without shadowing any library.
     sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd())] + [os.getcwd()]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # tables hold ± and users' labels
     from bench.cli.main import run_cli
     from bench.machine import crashes
 
