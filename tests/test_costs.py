@@ -90,6 +90,8 @@ def test_cheap_rows_are_reported_before_a_slow_one_starts_and_the_cheaper_comman
     assert meter.seconds < 2 * 3600
     assert list(rows["Costly"]["correct"]) == ["clean", "pgd@steps=10", "worst"]
     assert "named-attacks-only" in rows["Costly"]["flags"]
+    single, batched = (rows["Costly"]["timing"][size] for size in ("single", "batched"))
+    assert (single["median_ms"], single["batch"]) == (batched["median_ms"], batched["batch"])
 
 
 def test_a_call_costs_its_latency_once_and_each_image_its_own_time():

@@ -52,11 +52,15 @@ def measure_slow(base: nn.Module, model: nn.Module, images: Tensor, batch: int |
     """For a defence that takes seconds an image. Its calls on one image stand for a batch too."""
     started, waited = time.perf_counter(), contention.seconds_waited()
     large = _filled(images, batch or _large_batch(base, images))
-    times = np.array([[_clock(model, images[:1]), *_steady(base, images[:1], large)] for _ in range(MIN_REPEATS)])
+    # The model's quicker call of two, as the first finds the cache cold.
+    pairs = [
+        [_clock(model, images[:1]), min(_clock(base, large) for _ in range(2)) / len(large)] for _ in range(MIN_REPEATS)
+    ]
+    latency = _summarise(np.array(pairs), 1)
     waiting = (contention.seconds_waited() - waited) / (time.perf_counter() - started)
     return Timing(
-        single=_summarise(times[:, [0, 1]], 1),
-        batched=_summarise(times[:, [0, 2]], 1),
+        single=latency,
+        batched=latency,
         peak_memory_mb=peak_memory(model, images[:1]) / 2**20,
         hardware=hardware,
         noisy=bool(contention.is_busy() or waiting > MAX_WAITING),
@@ -74,6 +78,9 @@ def anchored(timing: Timing, anchor: Timing) -> Timing:
         return own.model_copy(update={"median_ms": median, "iqr_ms": own.iqr_ms * median / own.median_ms})
 
     latencies = {"single": scaled(timing.single, anchor.single), "batched": scaled(timing.batched, anchor.batched)}
+    if timing.single == timing.batched:  # from `measure_slow`: one time, so the same milliseconds in both columns
+        overhead = latencies["batched"].median_ms / anchor.single.median_ms
+        latencies["single"] = latencies["batched"].model_copy(update={"overhead": overhead})
     return timing.model_copy(update={**latencies, "noisy": timing.noisy or anchor.noisy})
 
 
@@ -122,11 +129,6 @@ def _attempt(base: nn.Module, model: nn.Module, images: Tensor, batch: int | Non
         hardware=hardware,
         noisy=bool(busy or waiting > MAX_WAITING or high > MAX_SPREAD * low),
     )
-
-
-def _steady(base: nn.Module, *batches: Tensor) -> list[float]:
-    """Seconds per image, once the cache is warm again."""
-    return [min(_clock(base, batch) for _ in range(2)) / len(batch) for batch in batches]
 
 
 def _large_batch(base: nn.Module, images: Tensor) -> int:
