@@ -90,7 +90,9 @@ def attack_seconds(pace: Pace, traits: Traits, declared: AttackDeclaration, n: i
     if traits.slow:
         declared = declared.model_copy(update={"fewest_images": min(declared.fewest_images, FEW_IF_COSTLY)})
     searching = _seconds(pace, declared, pace.surviving * block) / block
-    return searching + pace.correct * clean_seconds(pace, traits)
+    # For a random defence, the judge first tries each transferred point on draws of its own.
+    choosing = declared.cost[0] if traits.randomized and declared.uses_hints == "always" else 0
+    return searching + (1 + choosing) * pace.correct * clean_seconds(pace, traits)
 
 
 def audit_seconds(pace: Pace, traits: Traits, images: float) -> float:
