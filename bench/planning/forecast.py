@@ -26,8 +26,8 @@ TIMED_IMAGES = 64
 
 # The audit's pieces, as they run on a typical row. Most find at once that they have nothing to add.
 CLIMB = AttackDeclaration(cost=(80, 80), calls_per_block=200, fewest_images=5)
-CLIMB_ON_NOISE = AttackDeclaration(cost=(750, 750))
-RAYS = AttackDeclaration(cost=(700, 0), calls_per_block=2500)
+CLIMB_ON_NOISE = AttackDeclaration(cost=(1000, 1000))
+RAYS = AttackDeclaration(cost=(1500, 0), calls_per_block=4000)
 MAP_PROBES = 8192
 # Of the images that a defence keeps, where it seems to gain nothing: those that it wins all the same.
 WON_BY_CHANCE = 0.1
