@@ -123,6 +123,16 @@ def test_the_demos_weights_are_local_and_so_are_packed(project, tmp_path, monkey
     assert "bundle already" in refusal("export", "again.zip", "--out", ".")
 
 
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_password_for_mlflow_is_not_stored_or_packed(project, joined):
+    address = ["--tracking-uri", "postgresql://me:hunter2@localhost/mlflow"]
+    arguments = [*project, *(["=".join(address)] if joined else address), "--models", "code/nets.py:beside"]
+    run(*arguments, "--defenses", "none")
+    assert "--no-audit --models code/nets.py:beside" in cli("export", "bundle.zip").out
+    with zipfile.ZipFile("bundle.zip") as bundle:
+        assert not any(b"hunter2" in bundle.read(name) for name in bundle.namelist())
+
+
 def test_export_says_what_it_leaves_out_and_overwrites_only_a_bundle(project):
     run(*project, "--models", "code/nets.py:absolute", "--defenses", "code/mine.py:Centre")
     assert ".token: it may hold a secret" in cli("export", "bundle.zip").out

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 from bench.cli.outcome import Outcome
@@ -44,7 +45,7 @@ def run(
     again, store = Redo.parse(list(redo), experiment), Store(out)
     devices.keep_freed_memory()
     coordinator = Coordinator.of(experiment, resources, store)
-    coordinator.command = ["python", "-m", "bench", *sys.argv[1:]] if sys.argv[1:2] == ["run"] else []
+    coordinator.command = ["python", "-m", "bench", *_for_the_record(sys.argv[1:])] if sys.argv[1:2] == ["run"] else []
     with imports.frozen():
         if dry_run:
             return describe(coordinator, again), 0
@@ -112,6 +113,12 @@ def verify(out: Path, device: str | None, everything: bool = False, experiment: 
     if findings.without_evidence:
         lines.append(f"{findings.without_evidence:,} more were found under --no-evidence, and can't be checked.")
     return "\n".join(lines) + "\n", int(bool(findings.problems))
+
+
+def _for_the_record(arguments: list[str]) -> list[str]:
+    """Without MLflow's address: it may hold a password, and reports and bundles show the command."""
+    pairs = pairwise(["", *arguments])
+    return [argument for before, argument in pairs if "--tracking-uri" not in (before, argument.partition("=")[0])]
 
 
 def _default_suite(device: str | None) -> str:
