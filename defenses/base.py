@@ -1,4 +1,4 @@
-"""The defence interface. These are protocols: a plugin imports none of them."""
+"""The defence interface. Its types are protocols: a plugin need import none of them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -14,6 +14,10 @@ Shape = tuple[int, ...]
 Hook = Callable[[Tensor, Tensor], Tensor | None]
 """Gets a layer's input and output. What it returns, unless None, replaces the output."""
 T = TypeVar("T")
+
+
+class UnsuitedError(ValueError):
+    """From `fit`: the defence doesn't apply after all. A survey lists its row; in other runs that row alone fails."""
 
 
 class Model(Protocol):

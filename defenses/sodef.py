@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchdiffeq import odeint
 
-from defenses.base import Model, NewHead, State, Train, require_positive
+from defenses.base import Model, NewHead, State, Train, UnsuitedError, require_positive
 
 END_TIME = 5.0
 STEP = 0.25
@@ -37,7 +37,7 @@ class Sodef:
         classes, width = model.head.weight.shape
         dim = min(self.dim or max(64, 2 ** math.ceil(math.log2(classes))), width)
         if dim < classes - 1:
-            raise ValueError(
+            raise UnsuitedError(
                 f"SODEF needs {classes - 1} dimensions for {classes} classes, and has {dim}: it sends each class to a "
                 f"corner of a simplex, by an orthogonal map of the model's {width} features"
             )

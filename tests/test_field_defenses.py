@@ -282,3 +282,11 @@ def test_the_survey_names_every_built_in_and_lists_those_that_dont_apply(toy):
     notes = cli("report").out
     assert all(reason in notes for reason in ("rfi: it needs a training", "dent: it adapts BatchNorm", "diffpure: goo"))
     assert cli("verify").status == cli("status").status == 0
+
+
+def test_sodef_with_too_few_dimensions_is_listed_by_the_survey_and_fails_alone_elsewhere(toy):
+    flags = [*toy, "--n", 10, "--defenses", "sodef@dim=4,rfi", "--attacks", "pgd", "--no-audit"]
+    assert list(run("--suite", "survey", *flags)) == ["none", "rfi"]
+    assert "SODEF needs 9 dimensions" in cli("report").out
+    rows = run(*flags, status=1)
+    assert (bool(rows["sodef@dim=4"]["failed"]), bool(rows["rfi"]["failed"])) == (True, False)

@@ -27,6 +27,7 @@ from bench.store.manifest import Manifest
 from bench.store.notebook import Notebook
 from bench.store.plan import CLEAN, ModelPlan, RowPlan
 from bench.store.store import Store
+from defenses.base import UnsuitedError
 from reports import flags, published
 
 LIBRARIES = ("pyautoattack", "robustbench", "torchdiffeq")
@@ -140,7 +141,10 @@ class Planner:
         except PLUGIN_ERRORS as error:
             if is_disk_trouble(error):
                 raise
-            row.error = one_line(error)
+            if isinstance(error, UnsuitedError) and self._experiment.skip_unsuited:
+                row.skipped = str(error)
+            else:
+                row.error = one_line(error)
             return
         if found:
             self._found[found.id] = found
