@@ -5,7 +5,6 @@ import io
 import os
 import shlex
 import textwrap
-import uuid
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +17,7 @@ from bench.audit.needs import RECORDS, Needs
 from bench.data.split import Split
 from bench.errors import InputError
 from bench.machine import files_read
-from bench.machine.files import PARTIAL
+from bench.machine.files import replacing
 from bench.store.manifest import Manifest
 from bench.store.store import Store
 from bench.views import damage, results, selection
@@ -46,16 +45,14 @@ def write(store: Store, target: Path, device: torch.device) -> Summary:
         caches=_caches(store, commands),
     )
     text = _describe(store, commands, latest[0], needs, contents)
-    scratch = target.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
-    try:
-        with zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-            _add_results(archive, store, latest, set(contents.caches))
-            _add_needs(archive, needs, contents)
-            archive.writestr(f"{NAME}.json", contents.to_bytes())
-            archive.writestr("README.txt", text)
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with (
+        replacing(target) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
+    ):
+        _add_results(archive, store, latest, set(contents.caches))
+        _add_needs(archive, needs, contents)
+        archive.writestr(f"{NAME}.json", contents.to_bytes())
+        archive.writestr("README.txt", text)
     return Summary(text, latest[0].command_id not in needs.problems)
 
 

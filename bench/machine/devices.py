@@ -6,7 +6,7 @@ import pickle
 import platform
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 from filelock import ReadWriteLock
 
 from bench.errors import InputError, say
-from bench.machine import cuda
+from bench.machine import contention, cuda
 from bench.machine.files import scratch_for
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -58,6 +58,15 @@ def describe(device: torch.device, threads: int) -> str:
 def platform_of(device: torch.device) -> str:
     """All that decides how arithmetic rounds."""
     return f"{describe(device, 1)}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
+
+
+def undisturbed_seconds(call: Callable[[], object], device: torch.device) -> float:
+    """How long a call takes, leaving out any wait for a busy core."""
+    synchronize(device)
+    started = contention.undisturbed_clock()
+    call()
+    synchronize(device)
+    return max(0.0, contention.undisturbed_clock() - started)
 
 
 def synchronize(device: torch.device) -> None:

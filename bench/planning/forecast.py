@@ -11,7 +11,7 @@ from attacks import losses
 from attacks.base import Threat
 from attacks.search import FEW_IF_COSTLY
 from bench.experiment.declarations import AttackDeclaration
-from bench.machine import contention, devices
+from bench.machine import devices
 from bench.models.defended import Defended
 from bench.models.judge import RANDOM_DRAWS, predicted_classes
 from bench.store.manifest import BLOCK
@@ -47,10 +47,11 @@ def measure_pace(defended: Defended, threat: Threat, base: Defended) -> Pace:
         return Step.between(seconds(subject.probe[:1]), many, len(rows)) if len(rows) > 1 else Step(per_image=many)
 
     query = step(model, QUERY_STEP)
-    correct, base_surviving = base.traits.correct / max(1, base.traits.probed), surviving_share(base, threat)
+    correct = base.traits.correct / max(1, base.traits.probed)
     if not threat.eps:
         return Pace(query=query, gradient=query, correct=correct, surviving=correct)
     gradient = step(lambda x: model.gradient(x, losses.margin, subject.probe_labels[rows[: len(x)]]), GRADIENT_STEP)
+    base_surviving = surviving_share(base, threat)
     # A slow defence can't be tried out, so it is taken to keep half of what the model gets right.
     surviving = max(base_surviving, correct / 2) if slow else surviving_share(defended.anew(), threat, base)
     return Pace(query=query, gradient=gradient, correct=correct, surviving=surviving, gains=surviving > base_surviving)
@@ -137,9 +138,5 @@ def _on_one_core(defended: Defended) -> Defended:
 def _typical_seconds(call: Callable[[], object], device: torch.device, fewest: int = 2) -> float:
     times: list[float] = []
     while len(times) < fewest or (len(times) < 5 and sum(times) < MAX_TRIAL_SECONDS):
-        devices.synchronize(device)
-        started = contention.undisturbed_clock()
-        call()
-        devices.synchronize(device)
-        times.append(max(0.0, contention.undisturbed_clock() - started))
+        times.append(devices.undisturbed_seconds(call, device))
     return sorted(times)[(len(times) - 1) // 2]

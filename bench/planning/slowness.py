@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from bench.machine import contention, devices
+from bench.machine import devices
 from bench.models.classifier import Classifier, Passes
 from bench.models.defended import Defended
 
@@ -30,8 +30,4 @@ def is_slow(defended: Defended) -> bool:
 
 @torch.no_grad()
 def _seconds(module: nn.Module, images: Tensor) -> float:
-    devices.synchronize(images.device)
-    started = contention.undisturbed_clock()
-    module(images.clone())
-    devices.synchronize(images.device)
-    return contention.undisturbed_clock() - started
+    return devices.undisturbed_seconds(lambda: module(images.clone()), images.device)

@@ -57,7 +57,7 @@ class Execution:
 
     def audit(self, jobs: list[Job] | None = None, wanted: Collection[str] = ()) -> None:
         """`wanted` are the ids of rows to vouch for, even where this seed alone shows no gain over `none`."""
-        jobs = jobs or self.manifest.jobs()
+        jobs = self.manifest.jobs() if jobs is None else jobs
         while self.manifest.experiment.audit != "off" and self._extend_audit(wanted):
             if self.manifest.resources.executor == "slurm":
                 with self.watch() as refresh:
