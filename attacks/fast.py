@@ -37,6 +37,11 @@ class Fast:
         if not self.caution > 0:
             raise ValueError("caution must be above 0")
 
+    @property
+    def noisy_cost(self) -> tuple[float, float]:
+        """The search's limit, since `run` reaches it under noise."""
+        return (self.caution * STEPS_PER_SURVIVOR,) * 2
+
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         # Under noise every pair looks doubtful, so the limit is always reached, at several draws a step.
         search = Search(model, images, labels, context, self.caution, STEPS_PER_SURVIVOR / model.draws**0.5)
@@ -65,6 +70,10 @@ class Eot(Fast):
             raise ValueError("draws must be at least 1")
         object.__setattr__(self, "cost", (self.draws * NOISY_STEPS,) * 2)
         object.__setattr__(self, "calls_per_block", self.draws * Fast.calls_per_block)
+
+    @property
+    def noisy_cost(self) -> tuple[float, float]:
+        return (self.draws**0.5 * super().noisy_cost[0],) * 2
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         if model.draws > 1:  # else the defence isn't random, and one draw is exact

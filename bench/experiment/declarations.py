@@ -74,6 +74,8 @@ class AttackDeclaration(_Declaration):
     relies_on: Approach | None = None
     cost: tuple[NonNegativeFloat, NonNegativeFloat] = (1, 0)
     """Forward and backward passes for an image that resists."""
+    noisy_cost: tuple[NonNegativeFloat, NonNegativeFloat] | None = None
+    """The same on a random defence, where that differs."""
     calls_per_block: NonNegativeFloat | None = None
     """Calls to the model. Default: one for each pass of `cost`."""
     fewest_images: NonNegativeFloat = 0

@@ -88,6 +88,8 @@ def clean_seconds(pace: Pace, traits: Traits) -> float:
 def attack_seconds(pace: Pace, traits: Traits, declared: AttackDeclaration, n: int) -> float:
     """For one image of the test set, with the judging."""
     block = min(n, BLOCK)
+    if traits.randomized and declared.noisy_cost:
+        declared = declared.model_copy(update={"cost": declared.noisy_cost})
     if traits.slow:
         declared = declared.model_copy(update={"fewest_images": min(declared.fewest_images, FEW_IF_COSTLY)})
     searching = _seconds(pace, declared, pace.surviving * block) / block
