@@ -39,11 +39,11 @@ class Fast:
 
     @property
     def noisy_cost(self) -> tuple[float, float]:
-        """The search's limit, since `run` reaches it under noise."""
+        """The search's limit, which it nears where a defence's noise is strong."""
         return (self.caution * STEPS_PER_SURVIVOR,) * 2
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        # Under noise every pair looks doubtful, so the limit is always reached, at several draws a step.
+        # Under noise most pairs look doubtful, so the limit is soon reached, at several draws a step.
         search = Search(model, images, labels, context, self.caution, STEPS_PER_SURVIVOR / model.draws**0.5)
         points = search.run()
         if search.still_finding:

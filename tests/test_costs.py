@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from attacks.fast import Eot, Fast
 from bench.experiment.declarations import AttackDeclaration
 from bench.machine import bars, contention
 from bench.planning import forecast
@@ -100,6 +101,16 @@ def test_a_call_costs_its_latency_once_and_each_image_its_own_time():
     pace = Pace(query=step, gradient=step, correct=0, surviving=0.5)
     seconds = 100 * forecast.attack_seconds(pace, Traits(), AttackDeclaration(cost=(10, 10)), 100)
     assert seconds == pytest.approx(10 * (0.01 + 50 * 0.002))
+
+
+@pytest.mark.parametrize(
+    ("attack", "flags", "gradients"),
+    [(Fast(), [], 45), (Fast(), ["randomized"], 3 * 130), (Eot(draws=4, caution=1), ["randomized"], 4 * 130 / 2)],
+)
+def test_on_a_random_defence_the_search_is_forecast_at_its_limit(attack, flags, gradients):
+    pace = Pace(query=Step(), gradient=Step(per_image=1), correct=0, surviving=1)
+    declared = AttackDeclaration.read(attack, "it")
+    assert forecast.attack_seconds(pace, Traits(flags=flags), declared, 100) == pytest.approx(gradients)
 
 
 def test_a_fit_shows_a_bar_on_a_terminal_and_lines_in_a_log(toy, meter, monkeypatch):
