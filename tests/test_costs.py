@@ -83,6 +83,7 @@ def test_cheap_rows_are_reported_before_a_slow_one_starts_and_the_cheaper_comman
     result = cli("run", *toy, *FLAGS, "--n", 20, "--attacks", "fast")
     pending = next(rows for defense, rows in meter.jobs if defense == 1)
     assert [name for name, columns in pending.items() if columns] == ["costly.py:Costly"]
+    assert re.findall(r"(\S+) is too slow to try out", result.err) == ["costly.py:Costly"]
     assert "The costliest row is models.py:linear / costly.py:Costly" in result.err
 
     meter.seconds = 0

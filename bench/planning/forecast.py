@@ -31,6 +31,8 @@ RAYS = AttackDeclaration(cost=(1500, 0), calls_per_block=4000)
 MAP_PROBES = 8192
 # Of the images that a defence keeps, where it seems to gain nothing: those that it wins all the same.
 WON_BY_CHANCE = 0.1
+# A slow defence can't be tried out. This share of the correct images is within 2x of anything from an eighth to a half.
+KEPT_IF_SLOW = 0.25
 
 
 def measure_pace(defended: Defended, threat: Threat, base: Defended) -> Pace:
@@ -52,8 +54,7 @@ def measure_pace(defended: Defended, threat: Threat, base: Defended) -> Pace:
         return Pace(query=query, gradient=query, correct=correct, surviving=correct)
     gradient = step(lambda x: model.gradient(x, losses.margin, subject.probe_labels[rows[: len(x)]]), GRADIENT_STEP)
     base_surviving = surviving_share(base, threat)
-    # A slow defence can't be tried out, so it is taken to keep half of what the model gets right.
-    surviving = max(base_surviving, correct / 2) if slow else surviving_share(defended.anew(), threat, base)
+    surviving = max(base_surviving, KEPT_IF_SLOW * correct) if slow else surviving_share(defended.anew(), threat, base)
     return Pace(query=query, gradient=gradient, correct=correct, surviving=surviving, gains=surviving > base_surviving)
 
 

@@ -102,6 +102,7 @@ class Execution:
         text += f"{self.runtime.device.type}: expect about {status.duration(seconds)}."
         if audit > 0.1 * seconds:
             text += f" Of that, {status.duration(audit)} is a guess for the audit, which depends on the images won."
+        text += outlook.guessed_shares(self.manifest, self.plans, [job for part in parts for job in part.unfinished])
         say(text + outlook.caveats(self.plugins))
         if advice := outlook.quicker_command(self.manifest, self.plans, self.plugins, seconds):
             say(advice)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from bench.experiment.plugins import Plugins
 from bench.machine import contention
 from bench.planning import forecast
-from bench.store.manifest import Manifest
+from bench.store.manifest import Job, Manifest
 from bench.store.plan import ModelPlan, RowPlan
 from bench.views.status import duration
 
@@ -25,6 +25,20 @@ def audit_ahead(manifest: Manifest, plans: Sequence[ModelPlan | None]) -> list[f
         for model, row in _attacked_rows(plans)
         if row.pace and not row.audit
     ]
+
+
+def guessed_shares(manifest: Manifest, plans: Sequence[ModelPlan | None], jobs: Sequence[Job]) -> str:
+    """What the forecast assumes of the slow defences among `jobs`."""
+    ahead = {(job.model, job.defense) for job in jobs}
+    guesses = {
+        manifest.row_name(model, row.defense): row.pace.surviving
+        for model, row in _attacked_rows(plans)
+        if row.traits.slow and row.pace and not row.audit and (model, row.defense) in ahead
+    }
+    return "".join(
+        f" {name} is too slow to try out: this assumes that it keeps {share:.0%} of the images, and more take longer."
+        for name, share in guesses.items()
+    )
 
 
 def caveats(plugins: Plugins) -> str:
