@@ -16,8 +16,11 @@ from reports.rows import Mask, Row
 CHECKED_IMAGES = 48
 
 
-def extend(plan: ModelPlan, rows: list[Row], plugins: Plugins, everything: bool) -> int:
-    """Adds the next rounds to `plan`, whose results so far are `rows`. Returns how many images they attack."""
+def extend(plan: ModelPlan, rows: list[Row], plugins: Plugins, everything: bool, defenses: Collection[int]) -> int:
+    """Adds the next rounds to `plan`, whose results so far are `rows`. Returns how many images they attack.
+
+    Of the defended rows, only those of `defenses` get any.
+    """
     added = []
     for threat in dict.fromkeys(planned.threat for planned in plan.rows if planned.threat.radius):
         group = [(planned, row) for planned, row in zip(plan.rows, rows, strict=True) if planned.threat == threat]
@@ -26,7 +29,7 @@ def extend(plan: ModelPlan, rows: list[Row], plugins: Plugins, everything: bool)
             continue
         base_images = base.unaudited if everything else np.zeros(base.n, bool)
         for planned, row in defended:
-            if not _can_audit(row):
+            if planned.defense not in defenses or not _can_audit(row):
                 continue
             images, checks = _next_for(row, base, everything)
             if images.any():

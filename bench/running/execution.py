@@ -58,7 +58,7 @@ class Execution:
     def audit(self, jobs: list[Job] | None = None, wanted: Collection[str] = ()) -> None:
         """`wanted` are the ids of rows to vouch for, even where this seed alone shows no gain over `none`."""
         jobs = self.manifest.jobs() if jobs is None else jobs
-        while self.manifest.experiment.audit != "off" and self._extend_audit(wanted):
+        while self.manifest.experiment.audit != "off" and self._extend_audit(jobs, wanted):
             if self.manifest.resources.executor == "slurm":
                 with self.watch() as refresh:
                     slurm.execute(self.store, self.manifest, None, Redo(), False, refresh)
@@ -71,15 +71,16 @@ class Execution:
             if plan:
                 self.store.save_plan(self.manifest, model, plan.model_copy(update={"finished": True}))
 
-    def _extend_audit(self, wanted: Collection[str]) -> bool:
-        """Plans the audit's next rounds, and returns whether there are any."""
+    def _extend_audit(self, jobs: list[Job], wanted: Collection[str]) -> bool:
+        """Plans the audit's next rounds for the rows that `jobs` will work on, and returns whether there are any."""
         rows, images = results.load(self.store, self.manifest, plans=self.plans), 0
         per_model, everything = len(rows) // len(self.plans), self.manifest.experiment.audit == "all"
         for model, plan in enumerate(self.plans):
             if plan is None:
                 continue
             own = rows[model * per_model : (model + 1) * per_model]
-            added = audit_rounds.extend(plan, own, self.plugins, everything)
+            defenses = {job.defense for job in jobs if job.model == model}
+            added = audit_rounds.extend(plan, own, self.plugins, everything, defenses)
             added = added or audit_rounds.vouch_for(plan, own, self.plugins, wanted)
             if added:
                 self.store.save_plan(self.manifest, model, plan)
