@@ -10,7 +10,7 @@ import pytest
 from attacks.fast import Eot, Fast
 from bench.experiment.declarations import AttackDeclaration
 from bench.machine import bars, contention
-from bench.planning import forecast
+from bench.planning import audit_rounds, forecast
 from bench.running.job_runner import JobRunner
 from bench.store.notes import Pace, Step, Traits
 from tests import helpers
@@ -94,6 +94,28 @@ def test_cheap_rows_are_reported_before_a_slow_one_starts_and_the_cheaper_comman
     assert "named-attacks-only" in rows["Costly"]["flags"]
     single, batched = (rows["Costly"]["timing"][size] for size in ("single", "batched"))
     assert (single["median_ms"], single["batch"]) == (batched["median_ms"], batched["batch"])
+
+
+def test_a_run_resumes_where_only_a_slow_rows_audit_is_left(toy, meter, monkeypatch):
+    flags = [*toy, *FLAGS, "--n", 2, "--eps", 0.01, "--attacks", "pgd@steps=2", "--audit-all"]
+    run_job, extend, rounds = JobRunner.run, audit_rounds.extend, []
+
+    def until_the_slow_audit(self, job, plan, refresh):
+        if any(row.audit and row.traits.slow for row in plan.rows):
+            raise KeyboardInterrupt
+        run_job(self, job, plan, refresh)
+
+    def counted(*arguments):
+        rounds.append(extend(*arguments))
+        assert len(rounds) < 10, "a round is planned again and again, and never run"
+        return rounds[-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(JobRunner, "run", until_the_slow_audit)
+        assert cli("run", *flags).status != 0
+    monkeypatch.setattr(audit_rounds, "extend", counted)
+    assert "1 left" in cli("status").out
+    assert run(*flags)["Costly"]["audit"]["audited"] > 0
 
 
 def test_a_call_costs_its_latency_once_and_each_image_its_own_time():
