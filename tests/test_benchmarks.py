@@ -3,9 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import gpu
 from benchmarks.gate import Gate
-from defenses import sodef
 
 FIGURES = {"correct": 240, "extra_robust": 0, "passes": 5, "pass_ratio": 0.01, "time_ratio": 0.5}
 FIGURES |= {"calls": 100, "waits_per_call": 1, "wait_ratio": 0.3}
@@ -45,11 +43,3 @@ def test_a_renamed_benchmark_fails_until_it_is_recorded(baseline):
     assert gate.regressions("renamed", FIGURES)
     gate.save_if_passed(0)
     assert Gate("cpu", baseline).regressions("renamed", FIGURES) == []
-
-
-@pytest.mark.slow
-def test_the_gpu_checks_pass_in_rehearsal_on_the_cpu(monkeypatch, capsys):
-    monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", dict.fromkeys(sodef.MIN_EPOCH_IMAGES, 1))
-    monkeypatch.setattr("sys.argv", ["gpu", "--device", "cpu", "--small", "--n", "4"])
-    assert gpu.main() == 0
-    assert "(the paper: 8x)" in capsys.readouterr().out

@@ -26,6 +26,7 @@ def kill_group(process):
 
 
 @pytest.mark.slow
+@pytest.mark.first
 def test_twenty_kills_change_no_verdict_and_leave_one_finished_run_per_row(toy):
     # 24 pauses, each longer than a kill can come late: however fast the machine, 16 kills leave work to do.
     slow = f"{PLUGINS}:Slow@seconds=0.21,{PLUGINS}:Slow@seconds=0.22"

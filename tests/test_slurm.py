@@ -38,6 +38,7 @@ assert again.status == 0 and ("Submitted" not in again.err or " 0 block(s)" in a
 
 
 @pytest.mark.slow
+@pytest.mark.first
 def test_a_real_slurm_gives_the_same_verdicts_though_jobs_are_cancelled_and_preempted(toy, shared):
     if not shutil.which("slurmctld") or os.geteuid() != 0:
         pytest.skip("needs Slurm's daemons, and root to start them")
