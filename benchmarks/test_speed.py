@@ -52,6 +52,7 @@ def test_fit(benchmark, gate, contest, name, rounds):
     def fresh():
         run = contest.coordinator(defenses=name)
         subject = run.subjects[0]
+        _ = run.plugins.defenses, subject.head  # they load on first use, which is no part of the fit
         with torch.no_grad(), devices.arithmetic():
             for _ in range(5):
                 started = time.perf_counter()
