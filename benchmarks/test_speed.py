@@ -17,7 +17,9 @@ from defenses.none import NoDefense
 
 @pytest.fixture(scope="module")
 def library(contest):
-    return cache(contest.library)
+    """Times the peer afresh, except for AutoAttack, which is long enough to even out the machine's load."""
+    once = cache(contest.library)
+    return lambda attack: once(attack) if attack == "autoattack" else contest.library(attack)
 
 
 def fit(run):
@@ -69,18 +71,21 @@ def test_fit(benchmark, gate, contest, name, rounds):
 @pytest.mark.parametrize(
     ("name", "peer", "rounds"),
     [
-        ("apgd-ce", "apgd-ce", 2),
-        ("apgd-dlr", "apgd-dlr", 2),
-        ("pgd", "apgd-ce", 2),
+        ("apgd-ce", "apgd-ce", 5),
+        ("apgd-dlr", "apgd-dlr", 5),
+        ("pgd", "apgd-ce", 5),
         ("autoattack", "autoattack", 1),
         ("transfer", "autoattack", 2),
         ("fast", "autoattack", 2),
     ],
 )
 def test_attack(benchmark, gate, contest, library, name, peer, rounds):
-    scores, theirs = [], library(peer)
-    benchmark.pedantic(lambda: scores.append(contest.ours(name)), rounds=rounds)
-    ours = min(scores, key=lambda score: score.seconds)
+    our_scores, their_scores = [], []
+    # In turns, so that a change in the machine's load meets both sides.
+    benchmark.pedantic(
+        lambda: our_scores.append(contest.ours(name)), setup=lambda: their_scores.append(library(peer)), rounds=rounds
+    )
+    ours, theirs = (min(scores, key=lambda score: score.seconds) for scores in (our_scores, their_scores))
     benchmark.extra_info.update(ours=ours._asdict(), library=theirs._asdict())
     assert theirs.robust >= 10, "the workload must keep enough images to cost something"
     gate(
