@@ -162,13 +162,15 @@ class UnseededNoise(Stateless):
 
 
 class HiddenShift(Stateless):
-    """Another classifier altogether, whose weak points transfer can't find."""
+    """Another linear classifier altogether. It differs in every pixel: random starts would find a few by luck."""
+
+    WEIGHT = 3 * torch.randn(10, 36, generator=torch.Generator().manual_seed(2))
 
     def apply(self, model, images):
         return self.shifted(model, images.detach())
 
     def shifted(self, model, images):
-        return model(images) + 9 * (images[:, 0, 4:].flatten(1)[:, :10] - 0.5)
+        return model(images) + (images.flatten(1) - 0.5) @ self.WEIGHT.T
 
 
 class HiddenShiftWithSurrogate(HiddenShift):

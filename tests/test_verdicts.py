@@ -14,6 +14,7 @@ from reports import statistics, summary
 from reports.rows import Row
 from tests import helpers, models
 from tests.helpers import MODELS, PLUGINS, cli, run, verdicts
+from tests.plugins import HiddenShift
 
 IMAGES, LABELS = (part[:200] for part in models.toy_data(1200))
 
@@ -60,8 +61,8 @@ def test_a_supplied_surrogate_finds_what_the_base_models_gradients_miss(toy):
     defenses = f"{PLUGINS}:HiddenShift,{PLUGINS}:HiddenShiftWithSurrogate"
     rows = run(*toy, "--n", 200, "--attacks", "transfer", "--defenses", defenses)
     equivalent = models.linear()
-    equivalent[1].weight.data[:, 24:34] += 9 * torch.eye(10)
-    equivalent[1].bias.data -= 4.5
+    equivalent[1].weight.data += HiddenShift.WEIGHT
+    equivalent[1].bias.data -= 0.5 * HiddenShift.WEIGHT.sum(1)
     assert (verdicts("bpda", "Surrogate") == robust(equivalent)).all()
     assert rows["HiddenShift"]["correct"]["bpda"] > robust(equivalent).sum()
 
