@@ -126,7 +126,11 @@ def seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(gpus):
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        torch.manual_seed(seed)
+        if torch.accelerator.is_available():
+            torch.manual_seed(seed)
+        else:
+            # For each kind of absent accelerator, torch.manual_seed spends milliseconds on a stack trace.
+            torch.default_generator.manual_seed(seed)
         try:
             yield
         finally:
