@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 
@@ -15,6 +16,10 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("first") is None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all of PyTorch and MLflow
 
 
 @pytest.fixture(scope="session", autouse=True)

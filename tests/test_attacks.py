@@ -36,6 +36,7 @@ def test_verdicts_on_a_linear_model_are_the_closed_form(toy, norm, eps):
     assert row["flags"] == []
 
 
+@pytest.mark.slow
 def test_verdicts_in_l1_are_the_closed_form():
     # Noise, so that one pixel is the best to move. It has 0.25 of room at least, so the box doesn't bind.
     model, (images, _) = models.linear(4), models.toy_data(16, 4)

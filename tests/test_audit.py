@@ -150,7 +150,7 @@ def test_a_lost_block_of_the_audit_is_named_and_the_gain_is_unverified_until_it_
 def test_a_larger_n_audits_only_the_new_images(toy):
     flags = [*toy, *FRAGILE, "--attacks", "fast", "--defenses", f"{PLUGINS}:Blinkers"]
     run(*flags, "--n", 100)
-    result = cli("run", *flags, "--no-tracking")
+    result = cli("run", *flags, "--no-tracking", "--workers", 1)
     counts = [int(line.split()[1]) for line in result.err.splitlines() if line.startswith("Auditing")]
     assert sum(counts) == robust()[100:].sum() + robust(models.fragile())[100:].sum()
     assert helpers.records()[1]["verdict"] == "better"

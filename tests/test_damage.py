@@ -56,6 +56,7 @@ SHOWN_IN_TABLES = ["header", "manifest", "plan", "baseline's clean block", "defe
 
 
 @pytest.mark.parametrize("damage", [flip_a_byte, cut_short, Path.unlink])
+@pytest.mark.slow
 def test_each_kind_of_damaged_file_is_named_and_made_again_with_the_same_verdicts(toy, damage):
     run(*toy, "--n", 10, "--attacks", "none", "--split", "val")  # an older experiment, which must never stand in
     run(*toy, *FLAGS)

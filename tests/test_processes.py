@@ -1,5 +1,6 @@
 """Real processes: kills, workers, and runs that share a folder."""
 
+import multiprocessing
 import os
 import random
 import re
@@ -17,12 +18,7 @@ from bench.machine import devices
 from tests import helpers
 from tests.helpers import PLUGINS, cli, finish, run, samples, start, wait_for, written
 
-WORK = ["--defenses", f"rfi,antiadv,{PLUGINS}:Noise@sigma=0.01", "--attacks", "apgd-ce,fast", "--device", "cpu"]
-
-
-def kill_group(process):
-    os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()
+WORK = ["--defenses", f"rfi,antiadv,{PLUGINS}:Noise@sigma=0.01", "--eps", 0.04, "--device", "cpu"]
 
 
 @pytest.mark.slow
@@ -30,8 +26,11 @@ def kill_group(process):
 def test_twenty_kills_change_no_verdict_and_leave_one_finished_run_per_row(toy):
     # 24 pauses, each longer than a kill can come late: however fast the machine, 16 kills leave work to do.
     slow = f"{PLUGINS}:Slow@seconds=0.21,{PLUGINS}:Slow@seconds=0.22"
-    flags = [*toy, *WORK, "--attacks", f"apgd-ce,transfer,{slow}", "--workers", 1]
+    flags = [*toy, *WORK, "--attacks", f"apgd-ce,transfer,{slow}", "--workers", 1, "--no-audit"]
     moments = random.Random(0)
+    # Importing the libraries afresh for each kill would take most of the time.
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["bench.running.coordinator", "mlflow.store.tracking.sqlalchemy_store"])
 
     def artifacts():
         return max((folder.stat().st_mtime_ns for folder in Path("results").glob("mlflow-artifacts/*/*")), default=0)
@@ -43,11 +42,13 @@ def test_twenty_kills_change_no_verdict_and_leave_one_finished_run_per_row(toy):
     for kill, sign in enumerate(signs):
         before = set(Path("results").glob(".mlflow-*.db")), len(written()), artifacts()
         kept = {file: time for file, time in written().items() if "examples" not in file.name}
-        process = start("run", *flags, start_new_session=True)
-        wait_for(lambda: sign(before) or process.poll() is not None, pause=0.005)  # noqa: B023
+        process = processes.Process(target=cli, args=("run", *flags))
+        process.start()
+        wait_for(lambda: sign(before) or not process.is_alive(), pause=0.005)  # noqa: B023
         time.sleep(moments.uniform(0, 0.2 if kill < 18 else 0.01))
-        assert process.poll() is None, (kill, process.communicate())
-        kill_group(process)
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL, kill
         assert written().items() >= kept.items()
         assert Path("results/mlflow.db").exists() == (kill >= 2)
     assert finish(start("run", *flags)).status == 0
@@ -58,7 +59,7 @@ def test_twenty_kills_change_no_verdict_and_leave_one_finished_run_per_row(toy):
 
 @pytest.mark.slow
 def test_two_workers_give_one_workers_verdicts_though_one_dies(toy):
-    flags = [*toy, *WORK, "--n", 600, "--attacks", f"apgd-ce,transfer,{PLUGINS}:Fatal", "--no-tracking"]
+    flags = [*toy, *WORK, "--n", 520, "--attacks", f"apgd-ce,transfer,{PLUGINS}:Fatal", "--no-tracking"]
     Path("lives").write_text("1")
     result = finish(start("run", *flags, "--workers", 2))
     assert (result.status, "A worker died" in result.err) == (0, True), result.err

@@ -9,7 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -55,12 +55,11 @@ class Step:
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=helpers.ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", "--format=zip", RELEASE], cwd=helpers.ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip(f"needs commit {RELEASE} in the history")
     folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
+    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
     return folder
 
 

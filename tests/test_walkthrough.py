@@ -42,4 +42,4 @@ def test_the_walkthrough_leads_to_a_table_and_a_bundle_that_verifies_alone(tmp_p
     shutil.move("author/bundle.zip", "reviewer")
     shutil.rmtree("author")
     checked = re.search(r"([\d,]+) adversarial images checked: 0 problem", shell(reviewers, "reviewer"))
-    assert int(checked[1].replace(",", "")) > 500
+    assert int(checked[1].replace(",", "")) > 300

@@ -1,5 +1,6 @@
 """Whatever computes the same function gets the same figures, however it is written, wrapped or saved."""
 
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -24,11 +25,16 @@ def figures(network, defenses):
     return table[["clean", "fast"]].to_numpy().tolist(), table["apgd-ce"][0], table["flags"][0]
 
 
+@cache
+def plain_figures(*defenses):
+    return figures(models.linear(), list(defenses))
+
+
 @pytest.mark.parametrize("way", ALL_WAYS)
 def test_each_way_gets_the_plain_models_figures(way):
     defenses = [] if way in HAVE_NO_HEAD else ["rfi@k=1"]
     exact, apgd, flags = figures(ALL_WAYS[way](models.linear()), defenses)
-    expected = figures(models.linear(), defenses)
+    expected = plain_figures(*defenses)
     assert 0 < exact[0][1] < exact[0][0]
     assert (exact, apgd, flags) == (expected[0], pytest.approx(expected[1], abs=4), expected[2])
 
