@@ -84,6 +84,7 @@ def test_few_classes(classes):
 
 
 @pytest.mark.slow
+@pytest.mark.extra
 def test_each_column_equals_the_unmodified_library_under_the_same_seed():
     row = run("--suite", "demo", "--defenses", "none", "--n", 40, "--eps", 0.2)["none"]
     model, images, labels = demo.model().requires_grad_(False), digits("test").images()[:40], digits("test").labels[:40]
@@ -228,6 +229,7 @@ def test_transfer_offers_high_loss_points_where_the_attack_failed():
     assert (loss(model(points[-1]), labels) > loss(model(images), labels))[failed].all()
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_shrinks_the_batch_and_changes_no_verdict(toy):
     flags = [*toy, "--n", 40, "--attacks", "apgd-ce,fast,transfer", "--defenses", "rfi,antiadv"]
     run(*flags, out="roomy")

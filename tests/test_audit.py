@@ -46,6 +46,7 @@ def worst(defense):
         ("RoughTwin", "smoothed gradients"),
     ],
 )
+@pytest.mark.slow
 def test_a_false_gain_falls_to_the_piece_that_suits_it(toy, defense, piece):
     """Each is the same linear model with its bottom rows rearranged, so the closed form still holds."""
     base, row = run(*toy, *FRAGILE, "--attacks", "apgd-ce,transfer", "--defenses", f"{PLUGINS}:{defense}").values()
@@ -83,6 +84,7 @@ def test_the_surrogate_that_the_reason_asks_for_earns_the_verdict(toy):
     assert row["verdict"] == "better", row["audit"]
 
 
+@pytest.mark.slow
 def test_without_the_audit_a_gain_is_unverified_and_the_account_reaches_every_view(toy):
     flags = [*toy, *FRAGILE, "--attacks", "fast", "--defenses", f"{PLUGINS}:Blinkers"]
     row = run(*flags, "--no-audit")["Blinkers"]

@@ -96,6 +96,7 @@ def test_cheap_rows_are_reported_before_a_slow_one_starts_and_the_cheaper_comman
     assert (single["median_ms"], single["batch"]) == (batched["median_ms"], batched["batch"])
 
 
+@pytest.mark.slow
 def test_a_run_resumes_where_only_a_slow_rows_audit_is_left(toy, meter, monkeypatch):
     flags = [*toy, *FLAGS, "--n", 2, "--eps", 0.01, "--attacks", "pgd@steps=2", "--audit-all"]
     run_job, extend, rounds = JobRunner.run, audit_rounds.extend, []

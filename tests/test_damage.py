@@ -55,7 +55,7 @@ def files_by_kind():
 SHOWN_IN_TABLES = ["header", "manifest", "plan", "baseline's clean block", "defence's clean block", "attack's block"]
 
 
-@pytest.mark.parametrize("damage", [flip_a_byte, cut_short, Path.unlink])
+@pytest.mark.parametrize("damage", [flip_a_byte, pytest.param(cut_short, marks=pytest.mark.extra), Path.unlink])
 @pytest.mark.slow
 def test_each_kind_of_damaged_file_is_named_and_made_again_with_the_same_verdicts(toy, damage):
     run(*toy, "--n", 10, "--attacks", "none", "--split", "val")  # an older experiment, which must never stand in
@@ -124,7 +124,7 @@ def test_verify_does_not_pass_a_run_that_stopped_early(toy, monkeypatch):
         assert (cli("report").status, cli("verify").status) == (0, 1)
 
 
-@pytest.mark.parametrize("size", [0, 100, 0.5])
+@pytest.mark.parametrize("size", [0, pytest.param(100, marks=pytest.mark.extra), 0.5])
 @pytest.mark.slow
 def test_sync_rebuilds_a_truncated_database(toy, size):
     assert cli("run", *toy, "--n", 10, "--attacks", "none", "--defenses", "rfi").status == 0

@@ -65,6 +65,7 @@ def test_every_defence_runs_and_its_evidence_holds_on_the_cpu(toy, monkeypatch):
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.03), ("L2", 0.13)])
+@pytest.mark.slow
 def test_every_attack_runs_and_none_beats_the_closed_form(toy, gpu, norm, eps):
     attacks = [
         name.replace("square", "square@queries=50") for name in registry.ATTACKS.built_in if name != "autoattack"
@@ -74,7 +75,7 @@ def test_every_attack_runs_and_none_beats_the_closed_form(toy, gpu, norm, eps):
     assert row["correct"]["fast"] == row["correct"]["worst"] == robust.sum() < row["correct"]["clean"]
 
 
-@pytest.mark.parametrize("defense", ["Blinkers", "NoisyBlinkers"])
+@pytest.mark.parametrize("defense", ["Blinkers", pytest.param("NoisyBlinkers", marks=pytest.mark.extra)])
 @pytest.mark.slow
 def test_the_audit_runs_to_its_verdict(gpu, toy, defense, monkeypatch):
     # Each emulated call is slow, and two draws, targets or steps take the same path as many.
@@ -161,6 +162,7 @@ def test_the_memory_format_is_the_one_that_measures_faster(gpu, monkeypatch):
         assert trials.fastest(tuned, torch.rand(4, 1, 6, 6).cuda(), False, "net")[1].channels_last == wins
 
 
+@pytest.mark.slow
 def test_a_compiled_search_runs_to_the_end_with_the_same_verdicts(toy, monkeypatch):
     measure = trials.seconds_per_step
     # So small a network gains nothing, and would be left as it is.

@@ -118,6 +118,7 @@ def test_reading_and_storing_grow_with_the_number_of_eps_and_not_its_square(toy,
     assert max(large / small for small, large in zip(*costs, strict=True)) <= 10
 
 
+@pytest.mark.slow
 def test_mlflow_runs_have_labels_and_one_colour_per_defence_and_share_one_report(toy):
     flags = ["run", *toy, "--models", f"Net={MODELS}:linear", "--seed", "0,1", *QUICK]
     assert cli(*flags, "Draft=rfi@k=1").status == cli(*flags, "antiadv,Ours=rfi@k=1").status == 0

@@ -138,6 +138,7 @@ def test_a_seed_that_is_unfinished_leaves_no_mean_and_no_verdict():
     assert formats.terminal(rows).splitlines()[5].split() == ["d", "100.00", "±", "0.00"]
 
 
+@pytest.mark.slow
 def test_a_gain_over_another_baseline_is_better_only_once_it_is_audited_against_it(toy):
     flags = [
         *toy,
