@@ -5,15 +5,15 @@ from typing import Protocol, TypedDict
 
 from torch import Tensor
 
-from attacks.norms import L2_SLACK, LINF_SLACK, per_image, unit
 from attacks.target import Target
-from attacks.threat import Threat
+from attacks.threats.norms import L2_SLACK, LINF_SLACK, per_image, unit
+from attacks.threats.threat import Threat
 from attacks.watched import Watched
 
-__all__ = ["L2_SLACK", "LINF_SLACK", "Attack", "Context", "Findings", "Outcome", "Threat", "per_image", "unit"]
+__all__ = ["L2_SLACK", "LINF_SLACK", "Attack", "Context", "Findings", "TestResult", "Threat", "per_image", "unit"]
 
 
-class Outcome(TypedDict):
+class TestResult(TypedDict):
     passed: bool | None
     """None for a test that can't be built for this defence."""
     result: str
@@ -23,7 +23,7 @@ class Findings(TypedDict, total=False):
     still_finding: bool
     """The attack stopped at its limit while it was still breaking images."""
     attack: str
-    tests: dict[str, Outcome]
+    tests: dict[str, TestResult]
     """What the audit's tests of that attack showed."""
 
 

@@ -24,7 +24,7 @@ class Batcher:
     """
 
     def __init__(self, size: int, threads: int = 1, whole: bool = False) -> None:
-        self.size, self.threads, self._whole = size, threads, whole
+        self.size, self.threads, self.whole = size, threads, whole
 
     def map(self, function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
         while True:
@@ -32,21 +32,21 @@ class Batcher:
             try:
                 if count == 1:
                     return function(*inputs)
-                pieces = [tensor.tensor_split(count) for tensor in inputs]
+                pieces = [each.split(self.size) if self.whole else each.tensor_split(count) for each in inputs]
                 outputs: Iterator[tuple[Tensor, ...]] = (
                     _pool(self.threads).map(function, *pieces) if self.threads > 1 else map(function, *pieces)
                 )
                 return tuple(torch.cat(parts) for parts in zip(*outputs, strict=True))
             except (RuntimeError, MemoryError) as error:
                 largest = math.ceil(len(inputs[0]) / count)
-                if largest <= 1 or self._whole or not is_out_of_memory(error):
+                if largest <= 1 or self.whole or not is_out_of_memory(error):
                     raise
                 self.size = largest // 2
 
     def _count_pieces(self, batch: Tensor) -> int:
         count = max(1, math.ceil(len(batch) / self.size))
         worth_sharing = self.size // 4 if self.size >= 32 else 16
-        if batch.device.type == "cpu" and len(batch) >= worth_sharing and not self._whole:
+        if batch.device.type == "cpu" and len(batch) >= worth_sharing and not self.whole:
             count += count % 2  # an even count keeps two cores equally busy
         return min(count, max(1, len(batch)))
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from attacks.base import Context
-from attacks.search import CAUTION, STEPS_PER_SURVIVOR, Search
+from attacks.search.schedule import CAUTION, STEPS_PER_SURVIVOR, Search
 from attacks.target import Target
 
 EOT_DRAWS = 8

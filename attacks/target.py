@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attacks.batching import Batcher
-from attacks.losses import margin
+from attacks.threats.criterion import MISCLASSIFICATION, Misclassification
 
 Logits = Callable[[Tensor], Tensor]
 FLOAT32_TOLERANCE = 1e-4
@@ -18,7 +18,8 @@ class Target:
 
     `replicas` are copies of one model, one for each thread. `draws` evaluations are averaged per call.
     `tolerance` is the share of the logits' range by which a mistake must be made to survive being judged afresh.
-    With `whole`, a batch that fits is never cut. `costly` says that an image takes it about a second.
+    With `whole`, it gets whole batches of `batch_size`, then the rest.
+    `costly` says that an image takes it about a second.
     """
 
     def __init__(
@@ -29,9 +30,10 @@ class Target:
         tolerance: float = FLOAT32_TOLERANCE,
         whole: bool = False,
         costly: bool = False,
+        criterion: Misclassification = MISCLASSIFICATION,
     ) -> None:
         self.batcher, self.draws, self.tolerance = Batcher(batch_size, len(replicas), whole), draws, tolerance
-        self.costly = costly
+        self.costly, self.criterion = costly, criterion
         self._idle: SimpleQueue[Logits] = SimpleQueue()
         for replica in replicas:
             self._idle.put(replica)
@@ -60,8 +62,7 @@ class Target:
 
     def fooled(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Which images are misclassified beyond doubt, so that an attack may leave them."""
-        spread = logits.amax(1) - logits.amin(1)
-        return (margin(logits, labels) > self.tolerance * spread) | ~spread.isfinite()
+        return self.criterion.clearly_broken(logits, labels, self.tolerance)
 
     def _model(self, images: Tensor) -> Tensor:
         replica = self._idle.get()

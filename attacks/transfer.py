@@ -9,8 +9,8 @@ from torch import Tensor
 
 from attacks import losses
 from attacks.base import Context, Threat, per_image
-from attacks.heats import climb, cosine
-from attacks.search import Search
+from attacks.search.runs import climb, cosine
+from attacks.search.schedule import Search
 from attacks.target import Target
 
 TARGETED_POINTS = 3

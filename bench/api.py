@@ -20,9 +20,9 @@ from bench.experiment.config import ModelSpec, Named
 from bench.experiment.plugins import Plugins
 from bench.machine import devices
 from bench.models.loading import frozen_copy, load_source
+from bench.models.model_and_data import ModelAndData
+from bench.models.model_loader import ModelLoader, hold_out
 from bench.models.runtime import Runtime
-from bench.models.subject import Subject
-from bench.models.subjects import Subjects, hold_out
 from bench.running.coordinator import Coordinator
 from bench.store.store import Store
 from bench.views.frames import frame
@@ -97,8 +97,8 @@ def evaluate(
         if experiment.split == "val":
             test, training = hold_out(training, None)
         network, sources = frozen_copy(model, "model"), partial(load_source, dataset="cifar10", experiment=experiment)
-        subject = Subject(spec.label, network, "", test, lambda: training, None, runtime.device, sources)
-        subjects = Subjects(experiment, runtime.device, {_IN_MEMORY: subject})
+        subject = ModelAndData(spec.label, network, "", test, lambda: training, None, runtime.device, sources)
+        subjects = ModelLoader(experiment, runtime.device, {_IN_MEMORY: subject})
         coordinator = Coordinator(experiment, resources, store, runtime, plugins, subjects)
         return frame(coordinator.rows(coordinator.run_seeds(monitor=progress.monitor)))
 

@@ -14,7 +14,7 @@ from bench.running.coordinator import Coordinator
 from bench.views import results
 from benchmarks import false_defenses
 from benchmarks.contest import Contest
-from reports import summary
+from reports.analysis import summary
 
 STEPS, DRAWS = 100, 8
 

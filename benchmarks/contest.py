@@ -15,7 +15,7 @@ from bench.models.classifier import Classifier, Head, Passes
 from bench.running.coordinator import Coordinator
 from bench.store.store import Store
 from bench.views import results
-from reports import summary
+from reports.analysis import summary
 from reports.records import Record
 
 

@@ -17,7 +17,7 @@ from bench.cli import measure
 from bench.errors import InputError
 from bench.experiment import registry
 from bench.machine import devices
-from bench.models.zoo import ZooModel
+from bench.models.loaders.zoo import ZooModel
 from bench.training.networks import small
 from bench.views import results
 from benchmarks import workload

@@ -14,9 +14,9 @@ from attacks.fast import Fast
 from attacks.library import ApgdDlr, AutoAttack
 from attacks.transfer import HighestLoss
 from bench.experiment import suite
-from bench.models.zoo import ZooModel
+from bench.models.loaders.zoo import ZooModel
 from bench.store.manifest import BLOCK
-from reports import published
+from reports.analysis import published
 
 IMAGES = 10_000
 # One call of Anti-adv is five passes of the model; the other four rows take one each.

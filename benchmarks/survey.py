@@ -11,12 +11,12 @@ from attacks.base import Threat
 from bench.machine import devices
 from bench.models.classifier import Classifier, Passes
 from bench.models.defended import Defended
-from bench.planning.restorer import Restorer
+from bench.reuse.restorer import Restorer
 from bench.running.coordinator import Coordinator
 from bench.store.store import Store
 from bench.views import results
 from benchmarks.published_attacks import RECIPES, Recipe
-from reports import summary
+from reports.analysis import summary
 
 JUDGED_EVERY = 10
 

@@ -6,12 +6,12 @@ from functools import cache
 import pytest
 import torch
 
+from bench.fitting.fitter import run_fit
+from bench.fitting.shared_work import SharedWork
 from bench.machine import devices
+from bench.measuring.timing import stopwatch
 from bench.models.defended import Defended
-from bench.planning import timing
-from bench.planning.fitter import run_fit
-from bench.planning.shared_work import SharedWork
-from bench.store.notebook import Notebook
+from bench.store.cache import Cache
 from defenses.none import NoDefense
 
 
@@ -23,7 +23,7 @@ def library(contest):
 
 
 def fit(run):
-    work = SharedWork(Notebook(run.store), run.subjects[0], run.runtime, "")
+    work = SharedWork(Cache(run.store), run.subjects[0], run.runtime, "")
     with devices.arithmetic():
         return run_fit(run.plugins.defenses[-1], work, run.experiment.threats[0])
 
@@ -41,7 +41,7 @@ def test_inference(benchmark, gate, contest, name):
         correct = int((model(images).argmax(1) == labels).sum())
         passes = (defended.passes.forward + defended.passes.backward) / len(images)
         benchmark(lambda: (model(images), devices.synchronize(subject.device)))
-        (measured,) = timing.measure(base, [model], images, len(images), "")
+        (measured,) = stopwatch.measure(base, [model], images, len(images), "")
     gate(correct=correct, passes=passes, time_ratio=measured.batched.overhead)
 
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 from bench.machine import contention
-from bench.planning import timing
+from bench.measuring.timing import stopwatch
 from tests import helpers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -36,9 +36,9 @@ def _empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     # Tests run side by side, so every timing would count as disturbed. test_timing.py puts these back.
-    monkeypatch.setattr(timing, "MAX_REPEATS", 3)
-    monkeypatch.setattr(timing, "MAX_WAITING", math.inf)
-    monkeypatch.setattr(timing, "MAX_SPREAD", math.inf)
+    monkeypatch.setattr(stopwatch, "MAX_REPEATS", 3)
+    monkeypatch.setattr(stopwatch, "MAX_WAITING", math.inf)
+    monkeypatch.setattr(stopwatch, "MAX_SPREAD", math.inf)
     monkeypatch.setattr(contention, "MIN_CORE_SHARE", 0)
     monkeypatch.setattr(contention, "SPIN_SECONDS", 0)
     # Idle threads spin, which starves the tests that run beside this one.

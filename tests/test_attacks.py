@@ -7,16 +7,16 @@ from pyautoattack.autopgd_base import L1_projection
 from pyautoattack.square import SquareAttack
 
 import bench
-from attacks import projection
 from attacks.base import Context, Threat
 from attacks.escalation import GrowingSquare
 from attacks.fast import Fast
 from attacks.library import ApgdCe, ApgdDlr, ApgdTargeted, FabTargeted, Square
 from attacks.target import Target
+from attacks.threats import projection
 from attacks.transfer import HighestLoss
 from bench.data.sources import digits
 from bench.machine import devices
-from bench.models import demo
+from bench.models.loaders import demo
 from tests import helpers, models
 from tests.helpers import PLUGINS, run, verdicts
 

@@ -21,7 +21,7 @@ from bench.machine import devices
 from bench.models.classifier import Classifier, Head, Passes
 from bench.store.store import Store
 from benchmarks import false_defenses
-from reports import account
+from reports.analysis import account
 from reports.rows import Audit
 from tests import helpers, models
 from tests.helpers import MODELS, PLUGINS, attacked, cli, run, verdicts

@@ -6,7 +6,7 @@ import pytest
 
 from bench.experiment import suite
 from bench.experiment.plugins import Plugins
-from bench.planning.choice import Candidate, choose
+from bench.measuring.accuracy.choice import Candidate, choose
 from bench.store.notes import Traits
 from tests.helpers import PLUGINS, refusal, run
 

@@ -59,7 +59,7 @@ def test_help_imports_neither_torch_nor_mlflow():
     ids=lambda value: value[-30:],
 )
 def test_bad_input_is_refused_before_anything_is_written(toy, flags, message, monkeypatch):
-    monkeypatch.setattr("bench.models.zoo.ZooModel.load", lambda self: pytest.fail("a download began"))
+    monkeypatch.setattr("bench.models.loaders.zoo.ZooModel.load", lambda self: pytest.fail("a download began"))
     assert message in refusal("run", *toy, *flags.split())
     assert not Path("results").exists()
 

@@ -10,7 +10,8 @@ import pytest
 from attacks.fast import Eot, Fast
 from bench.experiment.declarations import AttackDeclaration
 from bench.machine import bars, contention
-from bench.planning import audit_rounds, forecast
+from bench.measuring.accuracy import forecast
+from bench.planning import audit_rounds
 from bench.running.job_runner import JobRunner
 from bench.store.notes import Pace, Step, Traits
 from tests import helpers

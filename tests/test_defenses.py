@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from bench.data.sources import digits
 from bench.machine import devices
-from bench.models import demo
 from bench.models.classifier import Classifier, Passes, find_head
+from bench.models.loaders import demo
 from defenses import rfi, sodef
 from defenses.antiadv import AntiAdv
 from defenses.hedge import Hedge

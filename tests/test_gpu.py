@@ -16,8 +16,9 @@ from attacks.library import ApgdCe, ApgdTargeted, FabTargeted, Square
 from attacks.target import Target
 from bench.data.sources import digits
 from bench.experiment import registry
-from bench.models import demo, trials
+from bench.models import trials
 from bench.models.classifier import Classifier, Head, Mode, Passes
+from bench.models.loaders import demo
 from benchmarks.emulated_gpu import emulated_gpu
 from defenses import sodef
 from tests import helpers, models

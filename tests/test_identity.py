@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from bench.experiment import imports
-from bench.experiment.identity import content, format1, source
+from bench.experiment.identity import content, source
 from bench.experiment.identity.behaviour import Behaviour, Reading
+from bench.store.migrations import format1_hashes
 from defenses.rfi import Rfi
 
 
@@ -149,7 +150,7 @@ def test_a_module_that_was_edited_but_not_reloaded_is_not_taken_for_the_new_code
 def test_an_installed_one_file_module_does_not_count_other_projects_as_its_source():
     import isympy  # one file in site-packages, which imports all of SymPy
 
-    assert len(source.of_module(vars(isympy))) == len(format1.sources_of(isympy.main)) == 1
+    assert len(source.of_module(vars(isympy))) == len(format1_hashes.sources_of(isympy.main)) == 1
 
 
 def behaviour(values, platform="here", noise=0):

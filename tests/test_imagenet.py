@@ -16,10 +16,10 @@ from bench.data import class_names, sources
 from bench.data.preprocessing import NAMED
 from bench.errors import InputError
 from bench.experiment import suite
-from bench.models import hubs, zoo
+from bench.fitting import shared_work
 from bench.models.classifier import find_head
+from bench.models.loaders import hubs, zoo
 from bench.models.loading import frozen_copy
-from bench.planning import shared_work
 from tests import helpers, models
 from tests.helpers import refusal, run
 

@@ -9,8 +9,9 @@ from torch import nn
 
 import bench
 from bench.experiment import registry, suite
-from bench.models import checkpoints, tuning, zoo
+from bench.models import tuning
 from bench.models.classifier import Classifier, Passes, find_head
+from bench.models.loaders import checkpoints, zoo
 from defenses import sodef
 from tests import helpers, models
 from tests.helpers import MODELS, PLUGINS, refusal, run

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from reports import formats, page, published, summary
+from reports.analysis import published, summary
+from reports.render import formats, page
 from reports.rows import Row
 from tests import helpers
 from tests.browser import open_page

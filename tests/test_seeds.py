@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import bench
 from bench.data.split import Split
-from reports import formats, statistics, summary
+from reports.analysis import statistics, summary
+from reports.render import formats
 from reports.rows import Row
 from tests import helpers, models
 from tests.helpers import MODELS, PLUGINS, cli, records, refusal, run

@@ -18,7 +18,7 @@ RELEASED = sorted((helpers.ROOT / "tests/stores").glob("format-*"))
 
 def test_a_repeat_computes_nothing(toy, monkeypatch):
     first, files = run(*toy, *QUICK, "--n", 50, "--defenses", "rfi"), written()
-    for costly in ("planning.timing.measure_one", "planning.preflight.probe", "planning.fitter.run_fit"):
+    for costly in ("measuring.timing.stopwatch.measure_one", "measuring.preflight.probe", "fitting.fitter.run_fit"):
         monkeypatch.setattr(f"bench.{costly}", lambda *arguments: pytest.fail("computed again"))
     assert run(*toy, *QUICK, "--n", 50, "--defenses", "rfi") == first
     assert written() == files

@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from bench.machine import contention
-from bench.planning import forecast, timing
+from bench.measuring.accuracy import forecast
+from bench.measuring.timing import stopwatch
 from tests import helpers
 from tests.helpers import cli, run
 
 # Read before the fixture in conftest.py relaxes them.
 THRESHOLDS = [
-    (timing, "MAX_WAITING"),
-    (timing, "MAX_SPREAD"),
+    (stopwatch, "MAX_WAITING"),
+    (stopwatch, "MAX_SPREAD"),
     (contention, "MIN_CORE_SHARE"),
     (contention, "SPIN_SECONDS"),
 ]
@@ -28,8 +29,8 @@ class Machine:
 
     def __init__(self, monkeypatch):
         self.pace, self.busy, self.calls = 1.0, False, 0
-        monkeypatch.setattr(timing, "_clock", self.clock)
-        monkeypatch.setattr(timing, "PAUSE_SECONDS", 0)
+        monkeypatch.setattr(stopwatch, "_clock", self.clock)
+        monkeypatch.setattr(stopwatch, "PAUSE_SECONDS", 0)
         monkeypatch.setattr(contention, "is_busy", lambda: self.busy)
 
     def clock(self, model, images):
@@ -58,8 +59,8 @@ def test_overhead_is_the_ratio_to_the_base_model_timed_beside_it(monkeypatch):
         calls.append(model)
         return len(images) * (1e-6 if model is base else 3e-6)
 
-    monkeypatch.setattr(timing, "_clock", clock)
-    plain, defended = timing.measure(base, [base, slow], torch.rand(4, 1024), 64, "test")
+    monkeypatch.setattr(stopwatch, "_clock", clock)
+    plain, defended = stopwatch.measure(base, [base, slow], torch.rand(4, 1024), 64, "test")
     assert (plain.batched.overhead, defended.batched.overhead) == (1, pytest.approx(3))
     assert (defended.single.batch, defended.batched.batch, defended.batched.median_ms) == (1, 64, pytest.approx(0.003))
     assert (plain.peak_memory_mb, defended.peak_memory_mb) == (0, 64 * 1024 * 4 / 2**20)
@@ -99,8 +100,10 @@ def test_waiting_for_a_core_or_an_unsteady_baseline_counts_as_disturbed(toy, mac
         patch.setattr(contention, "seconds_waited", lambda threads="": 1e3 * machine.calls)
         assert run(*toy, *FLAGS, "none")["none"]["flags"] == ["noisy-timing"]
     monkeypatch.setattr(*STRICT[1])
-    monkeypatch.setattr(timing, "MAX_REPEATS", 10)
-    monkeypatch.setattr(timing, "_clock", lambda model, images: machine.clock(model, images) * 5 ** (machine.calls % 2))
+    monkeypatch.setattr(stopwatch, "MAX_REPEATS", 10)
+    monkeypatch.setattr(
+        stopwatch, "_clock", lambda model, images: machine.clock(model, images) * 5 ** (machine.calls % 2)
+    )
     assert run(*toy, *FLAGS, "none")["none"]["flags"] == ["noisy-timing"]
 
 

@@ -10,7 +10,7 @@ from scipy import stats
 from attacks.base import Threat
 from attacks.target import Target
 from bench.models.judge import Judge
-from reports import statistics, summary
+from reports.analysis import statistics, summary
 from reports.rows import Row
 from tests import helpers, models
 from tests.helpers import MODELS, PLUGINS, cli, run, verdicts

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from attacks import losses
 from attacks.base import Context, Threat
-from attacks.heats import climb, cosine
-from attacks.search import CAUTION, Search
+from attacks.search.runs import climb, cosine
+from attacks.search.schedule import CAUTION, Search
 from attacks.target import Target
 
 OPENING_STEPS, TRIAL_STEPS, FINAL_STEPS = 30, 5, 50

@@ -10,7 +10,7 @@ from attacks import losses
 from attacks.audit import planting
 from attacks.audit.ascent import OPENING_STEPS, Climber
 from attacks.audit.pieces import Ascent, Inner, LocalWayBack, Piece, Routes, Smooth, Supplied, UncutAscent, WayBack
-from attacks.base import Context, Outcome, Threat, per_image
+from attacks.base import Context, TestResult, Threat, per_image
 from attacks.batching import is_out_of_memory
 from attacks.target import Target
 
@@ -65,7 +65,7 @@ class Checks:
 
 def _test(
     piece: Piece, routes: Routes, model: Target, images: Tensor, labels: Tensor, context: Context
-) -> tuple[dict[str, Outcome], Tensor]:
+) -> tuple[dict[str, TestResult], Tensor]:
     """Stops at the first test that fails."""
     assert context.watched is not None
     climber, sample = piece.climber(routes(None), model, context), (images[:SAMPLE], labels[:SAMPLE])
@@ -98,7 +98,7 @@ def _test(
     return tests, longer
 
 
-def _outcome(passed: bool | None, text: str) -> Outcome:
+def _outcome(passed: bool | None, text: str) -> TestResult:
     return {"passed": passed, "result": text}
 
 

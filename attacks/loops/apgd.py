@@ -11,8 +11,8 @@ from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
 from torch import Tensor
 
 from attacks import losses
-from attacks.norms import per_image, to_device
 from attacks.target import Target
+from attacks.threats.norms import per_image, to_device
 
 DLR_MIN_CLASSES = 4
 NEW_STEP_WEIGHT = 0.75

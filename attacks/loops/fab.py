@@ -7,8 +7,9 @@ from pyautoattack.fab_base import FABAttack
 from pyautoattack.fab_projections import projection_l1
 from torch import Tensor
 
-from attacks import losses, projection
+from attacks import losses
 from attacks.target import Target
+from attacks.threats import projection
 
 _PROJECTIONS = {"Linf": projection.project_linf, "L2": projection.project_l2, "L1": projection_l1}
 

@@ -9,8 +9,8 @@ from pyautoattack.square import SquareAttack
 from torch import Tensor
 
 from attacks import losses
-from attacks.norms import per_image, to_device
 from attacks.target import FLOAT32_TOLERANCE
+from attacks.threats.norms import per_image, to_device
 
 TILES = 5
 

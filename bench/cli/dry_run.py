@@ -9,9 +9,12 @@ from bench.data import sources
 from bench.experiment.config import DEMO_MODEL, Experiment, ModelSpec
 from bench.experiment.plugins import Plugins
 from bench.machine import devices
-from bench.models import demo, loading
-from bench.planning import forecast, timing, validation
-from bench.planning.redo import Redo
+from bench.measuring.accuracy import forecast
+from bench.measuring.timing import stopwatch
+from bench.models import loading
+from bench.models.loaders import demo
+from bench.planning import validation
+from bench.reuse.redo import Redo
 from bench.running.coordinator import Coordinator
 from bench.store.manifest import Manifest, ModelFacts
 from bench.store.plan import ModelPlan, RowPlan
@@ -135,10 +138,12 @@ def _estimate_row(store: Store, row: RowPlan, n: int, guess: float | None) -> _E
 def _seconds_per_pass(coordinator: Coordinator, model: int, missing: bool) -> float | None:
     """A zoo architecture costs the same with random weights."""
     if not missing:
-        return timing.seconds_per_image(coordinator.subjects[model].network, coordinator.subjects[model].probe)
+        return stopwatch.seconds_per_image(coordinator.subjects[model].network, coordinator.subjects[model].probe)
     entry = loading.zoo_entry(coordinator.experiment.models[model], coordinator.experiment)
     if entry is None or not entry.files:
         return None
     device = coordinator.runtime.device
     side = 224 if entry.dataset == "imagenet" else 32
-    return timing.seconds_per_image(entry.architecture().eval().to(device), torch.rand(2, 3, side, side, device=device))
+    return stopwatch.seconds_per_image(
+        entry.architecture().eval().to(device), torch.rand(2, 3, side, side, device=device)
+    )

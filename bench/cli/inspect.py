@@ -3,16 +3,17 @@
 from pathlib import Path
 
 from bench.cli.mlflow_ui import serve
-from bench.cli.outcome import Outcome
+from bench.cli.output import Output
 from bench.errors import InputError, one_line, say, unknown
 from bench.experiment.registry import squash
 from bench.store.manifest import BLOCK, Manifest
 from bench.store.store import Store
 from bench.views import damage, results, selection
 from bench.views import status as progress
-from bench.views.tracker import Tracker
-from reports import summary, tables
-from reports.formats import TEXT_FORMATS, WITH_COLUMNS
+from bench.views.mlflow.tracker import Tracker
+from reports.analysis import summary
+from reports.render import tables
+from reports.render.formats import TEXT_FORMATS, WITH_COLUMNS
 from reports.rows import Row
 
 DAMAGED = 2
@@ -27,7 +28,7 @@ def report(
     experiment: str | None = None,
     baseline: str | None = None,
     columns: str | None = None,
-) -> Outcome:
+) -> Output:
     format = format.lower()
     if format not in (*TEXT_FORMATS, "html"):
         raise unknown("format", format, [*TEXT_FORMATS, "html"])
@@ -45,7 +46,7 @@ def report(
     return text, DAMAGED if _name_damage(store, [each for seeds in commands for each in seeds]) or lost else 0
 
 
-def status(out: Path) -> Outcome:
+def status(out: Path) -> Output:
     store = Store(out)
     (seeds,) = store.chosen()
     lines, failed = [], False
@@ -59,7 +60,7 @@ def status(out: Path) -> Outcome:
     return "\n".join(lines) + "\n", DAMAGED if _name_damage(store, seeds) else int(failed)
 
 
-def sync(out: Path, tracking_uri: str | None) -> Outcome:
+def sync(out: Path, tracking_uri: str | None) -> Output:
     store = Store(out)
     manifests, tracker = store.manifests(), Tracker(store, tracking_uri)
     try:
@@ -120,7 +121,7 @@ def _describe_progress(store: Store, manifest: Manifest, survey: progress.Progre
 
 
 def _page(store: Store, manifest: Manifest | None, rows: list[Row], columns: list[str] | None) -> str:
-    from reports.page import PAGE  # Matplotlib takes a second to import
+    from reports.render.page import PAGE  # Matplotlib takes a second to import
 
     files = results.report_files(store, manifest, rows, columns)
     try:

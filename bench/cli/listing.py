@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from bench.cli.outcome import Outcome
+from bench.cli.output import Output
 from bench.errors import InputError, unknown
 from bench.experiment import registry
 from bench.experiment.suite import built_in_suites
@@ -13,7 +13,7 @@ from bench.experiment.suite import built_in_suites
 Entries = Iterator[tuple[str, str]]
 
 
-def show(kind: str | None, out: Path = Path("results")) -> Outcome:
+def show(kind: str | None, out: Path = Path("results")) -> Output:
     kinds: dict[str, Callable[[], Entries]] = {
         "defenses": lambda: _registered(registry.DEFENSES),
         "attacks": lambda: _registered(registry.ATTACKS),
@@ -70,7 +70,7 @@ def _experiments(out: Path) -> Entries:
 
 
 def _models() -> Entries:
-    from bench.models import zoo
+    from bench.models.loaders import zoo
 
     for dataset in zoo.DATASETS:
         for threat, entries in zoo.catalogue(dataset).items():

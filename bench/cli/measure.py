@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
-from bench.cli.outcome import Outcome
+from bench.cli.output import Output
 from bench.errors import InputError, say, unknown
 from bench.experiment import grammar, imports, registry, suite
 from bench.experiment.suite import Flags
@@ -25,7 +25,7 @@ def run(
     detach: bool,
     dry_run: bool,
     redo: Sequence[str] = (),
-) -> Outcome:
+) -> Output:
     if name is None and flags["models"] is None:
         name = _default_suite(flags["device"])
     experiment, resources = suite.resolve(name, flags)
@@ -37,10 +37,10 @@ def run(
     from bench.cli import progress
     from bench.cli.dry_run import describe
     from bench.machine import devices
-    from bench.planning.redo import Redo
+    from bench.reuse.redo import Redo
     from bench.running.coordinator import Coordinator
-    from bench.views.tracker import Tracker
-    from reports import formats
+    from bench.views.mlflow.tracker import Tracker
+    from reports.render import formats
 
     again, store = Redo.parse(list(redo), experiment), Store(out)
     devices.keep_freed_memory()
@@ -63,11 +63,11 @@ def run(
     return formats.terminal(rows), int(any(row.failed or row.pending for row in rows))
 
 
-def check(name: str, flags: Flags) -> Outcome:
-    from bench.audit.check import check as run_checks
-    from bench.planning.shared_work import SharedWork
+def check(name: str, flags: Flags) -> Output:
+    from bench.checking.check import check as run_checks
+    from bench.fitting.shared_work import SharedWork
     from bench.running.coordinator import Coordinator
-    from bench.store.notebook import Notebook
+    from bench.store.cache import Cache
 
     is_attack = _is_attack(name)
     flags |= {"defenses": [] if is_attack else [name], "attacks": [name] if is_attack else []}
@@ -75,26 +75,26 @@ def check(name: str, flags: Flags) -> Outcome:
     with tempfile.TemporaryDirectory() as scratch, imports.frozen():
         loaded = Coordinator.of(experiment, resources, Store(Path(scratch)))
         loaded.check()
-        work = SharedWork(Notebook(loaded.store), loaded.subjects[0], loaded.runtime, "")
+        work = SharedWork(Cache(loaded.store), loaded.subjects[0], loaded.runtime, "")
         outcomes = run_checks(loaded.plugins, work, experiment.threats[0])
     lines = [f"ok    {claim}\n" if passed else f"FAIL  {claim}: {advice}\n" for passed, claim, advice in outcomes]
     return "".join(lines), int(not all(outcome.passed for outcome in outcomes))
 
 
-def export(out: Path, bundle: Path, device: str | None) -> Outcome:
+def export(out: Path, bundle: Path, device: str | None) -> Output:
     store = Store(out)
     store.latest()
-    from bench.audit import export as exporting
+    from bench.checking import export as exporting
     from bench.machine import devices
 
     contents = exporting.write(store, bundle, devices.pick(device or "auto"))
     return f"Wrote {bundle}, {bundle.stat().st_size / 1e6:,.1f} MB.\n\n{contents.text}", int(not contents.complete)
 
 
-def verify(out: Path, device: str | None, everything: bool = False, experiment: str | None = None) -> Outcome:
+def verify(out: Path, device: str | None, everything: bool = False, experiment: str | None = None) -> Output:
     store = Store(out)
     manifests = [manifest for seeds in store.chosen(experiment, everything) for manifest in seeds]
-    from bench.audit.verify import verify_all
+    from bench.checking.verify import verify_all
     from bench.machine import devices
 
     findings = verify_all(store, manifests, devices.pick(device or "auto"))

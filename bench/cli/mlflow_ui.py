@@ -10,8 +10,8 @@ import time
 from http.client import HTTPConnection, HTTPException
 
 from bench.errors import InputError, say
-from bench.views.mlflow_charts import VIEW
-from bench.views.tracker import Tracker
+from bench.views.mlflow.charts import VIEW
+from bench.views.mlflow.tracker import Tracker
 
 HOST = "127.0.0.1"
 DEFAULT_PORT = 5000

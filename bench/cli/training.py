@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from bench.cli.outcome import Outcome
+from bench.cli.output import Output
 from bench.data import sources
 from bench.data.split import Split
 from bench.errors import InputError
@@ -14,7 +14,7 @@ from bench.training import loop
 from bench.training.checkpoint import Training
 
 
-def train(flags: suite.Flags) -> Outcome:
+def train(flags: suite.Flags) -> Output:
     shared: suite.Flags = {
         name: flags.pop(name) for name in ("dataset", "data", "norm", "eps", "device") if name in flags
     }

@@ -18,8 +18,8 @@ from bench.models import tuning
 from bench.models.classifier import Classifier, Mode, Passes
 from bench.models.draw_judge import GROUP, DrawJudge
 from bench.models.judge import RANDOM_DRAWS, Judge
+from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
-from bench.models.subject import Subject
 from bench.store.notes import Traits
 from defenses.base import Defense, State, WithSurrogate
 
@@ -32,7 +32,7 @@ SLOW_BATCH = 4
 @dataclass
 class Defended:
     runtime: Runtime
-    subject: Subject
+    subject: ModelAndData
     defense: Defense
     state: State
     declared: DefenseDeclaration = field(default_factory=DefenseDeclaration)

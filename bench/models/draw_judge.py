@@ -13,7 +13,7 @@ from attacks.base import Threat, per_image
 from attacks.target import Target
 from bench.machine import devices
 from bench.models.judge import RANDOM_DRAWS, Verdicts, as_batches, majority, perturbed, predicted_classes
-from bench.models.subject import Subject
+from bench.models.model_and_data import ModelAndData
 
 # An image is always judged in the same place of the same small batch, so that a seed gives it the same noise.
 GROUP = 25
@@ -24,7 +24,7 @@ UNSEEDED_LEAD = 8
 @dataclass(frozen=True)
 class DrawJudge:
     model: Target
-    subject: Subject
+    subject: ModelAndData
     seed: int
     obeys_seed: bool
     group: int = GROUP

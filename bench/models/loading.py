@@ -18,8 +18,8 @@ from bench.experiment.config import DEMO_MODEL, Experiment, ModelSpec
 from bench.experiment.identity import content
 from bench.experiment.suite import CHECKPOINT_SUFFIX, is_from_hub, is_from_zoo, is_torchscript, name_model
 from bench.machine import crashes, devices
-from bench.models import hubs
-from bench.models.zoo import ZooModel
+from bench.models.loaders import hubs
+from bench.models.loaders.zoo import ZooModel
 
 
 def zoo_entry(spec: ModelSpec, experiment: Experiment) -> ZooModel | None:
@@ -33,7 +33,7 @@ def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
     if entry := zoo_entry(spec, experiment):
         return entry.load(), ""
     if spec.source == DEMO_MODEL:
-        from bench.models import demo
+        from bench.models.loaders import demo
 
         return demo.model(), ""
     if spec.source.endswith(CHECKPOINT_SUFFIX):

@@ -7,10 +7,10 @@ import numpy as np
 from bench.experiment.attack_plugin import Stage
 from bench.experiment.identity.keys import key_of
 from bench.experiment.plugins import Plugins
-from bench.planning import cells, forecast
+from bench.measuring.accuracy import cells, forecast
 from bench.store.manifest import BLOCK
 from bench.store.plan import CLEAN, AuditRound, ModelPlan, RowPlan
-from reports import statistics
+from reports.analysis import statistics
 from reports.rows import Mask, Row
 
 CHECKED_IMAGES = 48

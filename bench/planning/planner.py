@@ -12,23 +12,24 @@ from bench.experiment.attack_plugin import Stage
 from bench.experiment.config import Experiment
 from bench.experiment.identity.ingredients import Conditions
 from bench.experiment.plugins import Plugins
+from bench.fitting.fitter import Fit
+from bench.fitting.suitability import why_unsuited
 from bench.machine import crashes, cuda, devices
 from bench.machine.files import is_disk_trouble
+from bench.measuring.accuracy import cells, forecast
+from bench.measuring.timing.timekeeper import Timekeeper
+from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
-from bench.models.subject import Subject
-from bench.planning import cells, changes, earlier_attacks, forecast, redo
-from bench.planning.adoption import Adoption
-from bench.planning.classifier_finder import ClassifierFinder, Found
-from bench.planning.fitter import Fit
-from bench.planning.redo import Redo
-from bench.planning.suitability import why_unsuited
-from bench.planning.timekeeper import Timekeeper
+from bench.reuse import changes, earlier_attacks, redo
+from bench.reuse.adoption import Adoption
+from bench.reuse.classifier_finder import ClassifierFinder, Found
+from bench.reuse.redo import Redo
+from bench.store.cache import Cache
 from bench.store.manifest import Manifest
-from bench.store.notebook import Notebook
 from bench.store.plan import CLEAN, ModelPlan, RowPlan
 from bench.store.store import Store
 from defenses.base import UnsuitedError
-from reports import flags, published
+from reports.analysis import flags, published
 
 LIBRARIES = ("pyautoattack", "robustbench", "torchdiffeq")
 
@@ -44,7 +45,7 @@ class Planner:
         store: Store,
         manifest: Manifest,
         model: int,
-        subject: Subject,
+        subject: ModelAndData,
         plugins: Plugins,
         runtime: Runtime,
         dry: bool = False,
@@ -52,10 +53,10 @@ class Planner:
     ) -> None:
         self._store, self._manifest, self._model, self._plugins = store, manifest, model, plugins
         self._experiment, self._facts = manifest.experiment, manifest.models[model]
-        self._subject, self._runtime, self._notebook = subject, runtime, Notebook(store, writes=not dry)
-        self._adoption = Adoption(self._notebook, self._experiment.models[model], subject, runtime.seed)
+        self._subject, self._runtime, self._cache = subject, runtime, Cache(store, writes=not dry)
+        self._adoption = Adoption(self._cache, self._experiment.models[model], subject, runtime.seed)
         fits = {} if fits is None or dry else fits
-        self._finder = ClassifierFinder(self._notebook, subject, self._facts, runtime, self._adoption, fits)
+        self._finder = ClassifierFinder(self._cache, subject, self._facts, runtime, self._adoption, fits)
         self._found: dict[str, Found] = {}
 
     def prepare(self, again: Redo = Redo()) -> ModelPlan:
@@ -71,7 +72,7 @@ class Planner:
         if damaged := self._store.discard_damaged(plan):
             say(f"{damaged} damaged block(s) of {self._subject.label} will be computed again.")
         self._add_costs(plan, again.timing)
-        plan.versions, plan.files = _versions(), self._notebook.used
+        plan.versions, plan.files = _versions(), self._cache.used
         self._store.save_plan(self._manifest, self._model, plan)
         return plan
 
@@ -90,7 +91,7 @@ class Planner:
             if attack.label in again.attacks:
                 identities += [stage.identity for stage in attack.stages]
         for identity in identities:
-            redo.renew(self._notebook, self._facts.weights, identity)
+            redo.renew(self._cache, self._facts.weights, identity)
 
     def _identify_rows(self) -> ModelPlan:
         plan = ModelPlan.blank(self._experiment)
@@ -123,7 +124,7 @@ class Planner:
 
     def _generation(self, stage: Stage) -> str:
         """What tells a stage's results apart besides the stage itself."""
-        redone = redo.generation(self._notebook, self._facts.weights, stage.identity)
+        redone = redo.generation(self._cache, self._facts.weights, stage.identity)
         source = stage.declared.source_model
         return redone + (self._subject.source(source).fingerprint if source else "")
 
@@ -152,7 +153,7 @@ class Planner:
 
     def _add_costs(self, plan: ModelPlan, redo_timing: bool) -> None:
         models = {classifier: found.defended for classifier, found in self._found.items()}
-        Timekeeper(self._notebook, models, plan.baseline.defended).add_to(plan.rows, redo_timing)
+        Timekeeper(self._cache, models, plan.baseline.defended).add_to(plan.rows, redo_timing)
         for row in plan.rows:
             if any(self._store.cell(cell.key).gaps(0, self._facts.n) for cell in row.cells()):
                 name = self._manifest.row_name(self._model, row.defense)

@@ -7,15 +7,15 @@ from bench.experiment.config import Experiment, Resources
 from bench.experiment.defense_plugin import DefensePlugin
 from bench.experiment.identity.keys import key_of
 from bench.experiment.plugins import Plugins
+from bench.fitting.suitability import why_unsuited
+from bench.models.model_loader import ModelLoader
 from bench.models.runtime import Runtime
-from bench.models.subjects import Subjects
-from bench.planning.suitability import why_unsuited
 from bench.store.manifest import Manifest, ModelFacts
 from bench.store.store import FORMAT
 
 
 def check_all(
-    experiment: Experiment, resources: Resources, runtime: Runtime, plugins: Plugins, subjects: Subjects
+    experiment: Experiment, resources: Resources, runtime: Runtime, plugins: Plugins, subjects: ModelLoader
 ) -> Manifest:
     if experiment.precision == "tf32" and runtime.device.type != "cuda" and resources.executor == "local":
         raise InputError("--precision tf32 exists only on CUDA. Use float32 or bf16.")
@@ -46,7 +46,7 @@ def check_all(
     )
 
 
-def check_model(subjects: Subjects, model: int, defenses: list[DefensePlugin]) -> ModelFacts:
+def check_model(subjects: ModelLoader, model: int, defenses: list[DefensePlugin]) -> ModelFacts:
     """Loads a model, and refuses the defences that it can't serve."""
     subject = subjects[model]
     need_head = ", ".join(defense.label for defense in defenses if defense.declared.requires("head"))

@@ -10,9 +10,9 @@ import torch
 from bench.experiment.config import Experiment, Resources
 from bench.experiment.plugins import Plugins
 from bench.machine import devices
+from bench.models.model_and_data import ModelAndData
+from bench.models.model_loader import ModelLoader
 from bench.models.runtime import Runtime
-from bench.models.subject import Subject
-from bench.models.subjects import Subjects
 from bench.planning import validation
 from bench.running.coordinator import Coordinator
 from bench.store.manifest import Manifest, ModelFacts
@@ -28,7 +28,7 @@ class Session:
     device: torch.device
     cores: int = field(default_factory=devices.cores)
     provided: dict[str, Any] = field(default_factory=dict)
-    """Subjects and defences that exist only in memory, by source."""
+    """ModelLoader and defences that exist only in memory, by source."""
 
     @classmethod
     def resume(cls, store: Store, manifest: Manifest, device: str, cores: int) -> "Session":
@@ -37,7 +37,7 @@ class Session:
     @cached_property
     def parts(self) -> Coordinator:
         experiment, runtime = self.experiment, Runtime.of(self.experiment, self.resources, self.device, self.cores)
-        plugins, subjects = Plugins(experiment, self.provided), Subjects(experiment, self.device, self.provided)
+        plugins, subjects = Plugins(experiment, self.provided), ModelLoader(experiment, self.device, self.provided)
         return Coordinator(experiment, self.resources, self.store, runtime, plugins, subjects)
 
     @property
@@ -53,16 +53,16 @@ class Session:
         plugins = self.parts.plugins
         return [defense.identity for defense in plugins.defenses], [attack.identity for attack in plugins.attacks]
 
-    def batch_size(self, subject: Subject) -> int:
+    def batch_size(self, subject: ModelAndData) -> int:
         return self.resources.batch_size or subject.fitted_batch_size
 
-    def subject(self, model: int) -> Subject:
+    def subject(self, model: int) -> ModelAndData:
         return self.parts.subjects[model]
 
     def release(self) -> None:
         self.parts.subjects.release()
 
-    def same_subject(self, manifest: Manifest, model: int) -> Subject:
+    def same_subject(self, manifest: Manifest, model: int) -> ModelAndData:
         return self.parts.subjects.unchanged(model, manifest.models[model])
 
     def check_model(self, model: int) -> ModelFacts:

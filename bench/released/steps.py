@@ -3,34 +3,35 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.audit import check as checking
-from bench.audit import verify as verifying
+from bench.checking import check as checking
+from bench.checking import verify as verifying
 from bench.cli import dry_run, progress
 from bench.experiment.config import Experiment, Resources, ThreatSpec
 from bench.experiment.declarations import DefenseDeclaration
 from bench.experiment.defense_plugin import DefensePlugin
 from bench.experiment.identity.keys import key_of
+from bench.fitting import fitter, training_view
+from bench.fitting.shared_work import SharedWork
+from bench.measuring.accuracy import cells
 from bench.models import defended
 from bench.models.classifier import Passes
-from bench.models.subject import Subject
-from bench.planning import cells, fitter, training_view
-from bench.planning.evidence import Findings
+from bench.models.model_and_data import ModelAndData
 from bench.planning.planner import conditions_of
-from bench.planning.redo import Redo
-from bench.planning.restorer import Restorer
-from bench.planning.shared_work import SharedWork
 from bench.released.session import Session
+from bench.reuse.evidence import Findings
+from bench.reuse.redo import Redo
+from bench.reuse.restorer import Restorer
 from bench.running import coordinator
 from bench.running.executors import local, slurm
+from bench.store.cache import Cache
 from bench.store.manifest import Job, Manifest, ModelFacts
-from bench.store.notebook import Notebook
 from bench.store.notes import Traits
 from bench.store.plan import ModelPlan, RowPlan
 from bench.store.record import Record
 from bench.store.states import Fitted
 from bench.store.store import Store
+from bench.views.mlflow.tracker import Tracker
 from bench.views.status import Progress
-from bench.views.tracker import Tracker
 from defenses.base import Defense, State
 
 ESCALATION_SQUARE = "attacks.escalation:GrowingSquare"
@@ -44,7 +45,7 @@ class Defended(defended.Defended):
     def __init__(
         self,
         session: Session,
-        subject: Subject,
+        subject: ModelAndData,
         defense: Defense,
         state: State,
         traits: Traits | None = None,
@@ -61,7 +62,7 @@ class Defended(defended.Defended):
 
 
 class TrainingView(training_view.TrainingView):
-    def __init__(self, session: Session, subject: Subject, defense: Defense, threat: ThreatSpec) -> None:
+    def __init__(self, session: Session, subject: ModelAndData, defense: Defense, threat: ThreatSpec) -> None:
         super().__init__(_work(session, subject), DefenseDeclaration.read(defense, type(defense).__name__), threat)
 
     @property
@@ -96,7 +97,7 @@ def assign(session: Session, facts: ModelFacts, rows: list[RowPlan], surviving: 
     cells.assign(rows, session.parts.plugins, lambda stage: "", lambda row, cell, stage, hints: cell.key)
 
 
-def fit_key(session: Session, subject: Subject, defense: Defense, threat: ThreatSpec) -> str:
+def fit_key(session: Session, subject: ModelAndData, defense: Defense, threat: ThreatSpec) -> str:
     plugin = DefensePlugin.of(defense, type(defense).__name__)
     train = subject.train if plugin.declared.may_use("train") else None
     fitted_for = (threat.norm, threat.radius) if plugin.declared.may_use("threat") else None
@@ -105,7 +106,7 @@ def fit_key(session: Session, subject: Subject, defense: Defense, threat: Threat
     )
 
 
-def fit(session: Session, subject: Subject, defense: Defense, threat: ThreatSpec) -> Fitted:
+def fit(session: Session, subject: ModelAndData, defense: Defense, threat: ThreatSpec) -> Fitted:
     key = fit_key(session, subject, defense, threat)
     fitted = fitter.run_fit(DefensePlugin.of(defense, type(defense).__name__), _work(session, subject), threat).fitted
     fitted.save(session.store.state_file(key))
@@ -148,7 +149,7 @@ def execute_on_slurm(session: Session, manifest: Manifest, detach: bool, refresh
     )
 
 
-def check(session: Session) -> list[checking.Outcome]:
+def check(session: Session) -> list[checking.Claim]:
     session.check_all()
     return checking.check(session.parts.plugins, _work(session, session.subject(0)), session.experiment.threats[0])
 
@@ -157,8 +158,8 @@ def verify(session: Session, manifest: Manifest) -> Findings:
     return verifying.verify(session.store, manifest, _restorer(session, manifest))
 
 
-def _work(session: Session, subject: Subject) -> SharedWork:
-    return SharedWork(Notebook(session.store), subject, session.parts.runtime, subject.fingerprint)
+def _work(session: Session, subject: ModelAndData) -> SharedWork:
+    return SharedWork(Cache(session.store), subject, session.parts.runtime, subject.fingerprint)
 
 
 def _restorer(session: Session, manifest: Manifest) -> Restorer:

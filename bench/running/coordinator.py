@@ -12,14 +12,14 @@ import torch
 from bench.errors import say
 from bench.experiment.config import Experiment, Resources
 from bench.experiment.plugins import Plugins
+from bench.fitting.fitter import Fit
 from bench.machine import cuda, devices
+from bench.models.model_loader import ModelLoader
 from bench.models.runtime import Runtime
-from bench.models.subjects import Subjects
 from bench.planning import validation
-from bench.planning.fitter import Fit
 from bench.planning.planner import Planner
-from bench.planning.redo import Redo
-from bench.planning.restorer import Restorer
+from bench.reuse.redo import Redo
+from bench.reuse.restorer import Restorer
 from bench.running.execution import Execution
 from bench.running.executors import slurm
 from bench.running.job_runner import JobRunner
@@ -27,8 +27,8 @@ from bench.store.manifest import Manifest
 from bench.store.plan import ModelPlan
 from bench.store.store import Store
 from bench.views import selection
-from bench.views.tracker import Tracker
-from reports import summary
+from bench.views.mlflow.tracker import Tracker
+from reports.analysis import summary
 from reports.rows import BASELINE, Row
 
 PUBLISH_SECONDS = 120
@@ -63,14 +63,14 @@ class Coordinator:
     store: Store
     runtime: Runtime
     plugins: Plugins
-    subjects: Subjects
+    subjects: ModelLoader
     command: list[str] = field(default_factory=list)
     _fits: dict[str, Fit] = field(default_factory=dict)
 
     @classmethod
     def of(cls, experiment: Experiment, resources: Resources, store: Store) -> "Coordinator":
         runtime = Runtime.of(experiment, resources, device_for(resources, store), devices.cores())
-        return cls(experiment, resources, store, runtime, Plugins(experiment), Subjects(experiment, runtime.device))
+        return cls(experiment, resources, store, runtime, Plugins(experiment), ModelLoader(experiment, runtime.device))
 
     def check(self) -> Manifest:
         cuda.claim(self.runtime.device)

@@ -7,13 +7,13 @@ from functools import partial
 
 from bench.errors import say
 from bench.experiment.plugins import Plugins
+from bench.measuring.accuracy import forecast
+from bench.models.model_loader import ModelLoader
 from bench.models.runtime import Runtime
-from bench.models.subjects import Subjects
-from bench.planning import audit_rounds, forecast
+from bench.planning import audit_rounds, time_estimate
 from bench.planning.planner import Planner
-from bench.planning.redo import Redo
-from bench.planning.restorer import Restorer
-from bench.running import outlook
+from bench.reuse.redo import Redo
+from bench.reuse.restorer import Restorer
 from bench.running.executors import local, slurm
 from bench.running.job_runner import JobRunner
 from bench.store.manifest import Job, Manifest
@@ -31,7 +31,7 @@ class Execution:
     manifest: Manifest
     runtime: Runtime
     plugins: Plugins
-    subjects: Subjects
+    subjects: ModelLoader
     watch: Callable[[], AbstractContextManager[Callable[[], None]]]
     """Yields a function to call often."""
     plans: list[ModelPlan | None] = field(default_factory=list)
@@ -50,7 +50,7 @@ class Execution:
         slow_rows = {(model, row.defense) for model, plan in enumerate(planned) for row in plan.rows if row.traits.slow}
         quick = [job for job in jobs if (job.model, job.defense) not in slow_rows]
         slow = [job for job in jobs if (job.model, job.defense) in slow_rows]
-        self._announce([quick, slow], outlook.audit_ahead(self.manifest, self.plans), tracking)
+        self._announce([quick, slow], time_estimate.audit_ahead(self.manifest, self.plans), tracking)
         for wave in [quick, jobs] if slow else [jobs]:
             self._execute_here(wave)
             self.audit(wave)
@@ -103,9 +103,11 @@ class Execution:
         text += f"{self.runtime.device.type}: expect about {status.duration(seconds)}."
         if audit > 0.1 * seconds:
             text += f" Of that, {status.duration(audit)} is a guess for the audit, which depends on the images won."
-        text += outlook.guessed_shares(self.manifest, self.plans, [job for part in parts for job in part.unfinished])
-        say(text + outlook.caveats(self.plugins))
-        if advice := outlook.quicker_command(self.manifest, self.plans, self.plugins, seconds):
+        text += time_estimate.guessed_shares(
+            self.manifest, self.plans, [job for part in parts for job in part.unfinished]
+        )
+        say(text + time_estimate.caveats(self.plugins))
+        if advice := time_estimate.quicker_command(self.manifest, self.plans, self.plugins, seconds):
             say(advice)
 
     def _count_workers(self, survey: status.Progress) -> int:

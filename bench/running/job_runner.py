@@ -18,10 +18,10 @@ from bench.errors import PLUGIN_ERRORS, one_line
 from bench.experiment.plugins import Plugins
 from bench.machine import crashes, cuda, devices
 from bench.machine.files import is_disk_trouble
-from bench.models.attack_context import with_requests
+from bench.measuring.accuracy.attack_context import with_requests
 from bench.models.defended import Defended
 from bench.models.judge import Verdicts, as_batches, perturbed
-from bench.planning.restorer import ChangedError, Restorer
+from bench.reuse.restorer import ChangedError, Restorer
 from bench.store.cell_folder import Block, DamagedError, Examples, Ints, Span
 from bench.store.manifest import Job, Manifest, block_seed
 from bench.store.plan import CLEAN, Cell, ModelPlan, RowPlan

@@ -7,7 +7,7 @@ import pandas as pd
 from bench.errors import InputError
 from bench.store.store import Store
 from bench.views import damage, selection
-from reports import summary
+from reports.analysis import summary
 from reports.rows import Row
 
 

@@ -11,11 +11,11 @@ import safetensors.numpy
 
 from bench.experiment.identity.keys import key_of
 from bench.machine.files import write_atomically
+from bench.measuring.accuracy import further_attacks
 from bench.store.cell_folder import Block, DamagedError
 from bench.store.manifest import Manifest
 from bench.store.plan import CLEAN, WHOLE_JOB, Cell, ModelPlan, RowPlan
 from bench.store.store import Store
-from bench.views import further_attacks
 from reports.records import Timing
 from reports.rows import BASELINE, Example, Row
 
@@ -43,7 +43,7 @@ def report_files(
     store: Store, manifest: Manifest | None, rows: list[Row], columns: Sequence[str] | None = None
 ) -> dict[str, bytes]:
     """The page, its plots and the tables, by file name. With no manifest, the rows are those of the whole folder."""
-    from reports import page  # Matplotlib takes a second to import
+    from reports.render import page  # Matplotlib takes a second to import
 
     if manifest:
         return page.bundle(rows, _provenance(store, manifest), columns)
@@ -55,7 +55,7 @@ def report_files(
 
 def save_report(files: dict[str, bytes], folder: Path) -> Path:
     """Returns the page's path."""
-    from reports import page
+    from reports.render import page
 
     for name in page.OPTIONAL_FILES - files.keys():
         (folder / name).unlink(missing_ok=True)

@@ -17,8 +17,8 @@ from bench.errors import say
 from bench.experiment import imports
 from bench.experiment.config import Resources
 from bench.machine import crashes, cuda
+from bench.measuring.accuracy import forecast
 from bench.models.runtime import Runtime
-from bench.planning import forecast
 from bench.running.executors.worker import Worker
 from bench.store.manifest import Job, Manifest
 from bench.store.plan import WHOLE_JOB, ModelPlan

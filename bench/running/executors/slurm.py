@@ -19,10 +19,10 @@ import bench
 from bench.errors import InputError, one_line, say
 from bench.experiment import imports
 from bench.planning.planner import Planner
-from bench.planning.redo import Redo
+from bench.reuse.redo import Redo
 from bench.running.executors.worker import Worker
+from bench.store.cache import Cache
 from bench.store.manifest import Job, Manifest
-from bench.store.notebook import Notebook
 from bench.store.plan import WHOLE_JOB, ModelPlan
 from bench.store.record import Record
 from bench.store.store import Store
@@ -166,7 +166,7 @@ def _is_prepared(plan: ModelPlan) -> bool:
 def _still_holds(store: Store, plan: ModelPlan, planner: Planner) -> bool:
     if any(row.error for row in plan.rows):
         return False
-    return not Notebook(store).unreadable(plan.files) and all(
+    return not Cache(store).unreadable(plan.files) and all(
         planner.is_confirmed(now) and [cell.key for cell in now.cells()] == [cell.key for cell in then.cells()]
         for now, then in zip(planner.recall().rows, plan.rows, strict=True)
     )

@@ -12,11 +12,11 @@ from bench.errors import InputError
 from bench.experiment import imports
 from bench.experiment.plugins import Plugins
 from bench.machine import cuda, devices, streams
+from bench.models.model_loader import ModelLoader
 from bench.models.runtime import Runtime
-from bench.models.subjects import Subjects
 from bench.planning.planner import Planner
-from bench.planning.redo import Redo
-from bench.planning.restorer import Restorer
+from bench.reuse.redo import Redo
+from bench.reuse.restorer import Restorer
 from bench.running.job_runner import JobRunner
 from bench.store.manifest import Job, Manifest
 from bench.store.plan import ModelPlan
@@ -28,7 +28,7 @@ class _Loaded(NamedTuple):
     manifest: Manifest
     runtime: Runtime
     plugins: Plugins
-    subjects: Subjects
+    subjects: ModelLoader
 
 
 @dataclass(frozen=True)
@@ -74,4 +74,4 @@ def _load(worker: Worker) -> _Loaded:
         Plugins(experiment),
     )
     _ = plugins.defenses, plugins.attacks  # before the model, as in the coordinator
-    return _Loaded(store, manifest, runtime, plugins, Subjects(experiment, device))
+    return _Loaded(store, manifest, runtime, plugins, ModelLoader(experiment, device))

@@ -1,0 +1,1 @@
+"""The search behind `fast`, `transfer` and the audit."""

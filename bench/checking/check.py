@@ -1,0 +1,116 @@
+"""Tests one defence or attack against its interface."""
+
+import copy
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from attacks.base import Context, Threat
+from attacks.transfer import HighestLoss
+from bench.errors import PLUGIN_ERRORS, InputError, one_line
+from bench.experiment.attack_plugin import AttackPlugin
+from bench.experiment.config import ThreatSpec
+from bench.experiment.defense_plugin import DefensePlugin
+from bench.experiment.identity import content
+from bench.experiment.plugins import Plugins
+from bench.fitting.shared_work import SharedWork
+from bench.fitting.training_view import TrainingView
+from bench.machine import crashes, devices
+from bench.measuring import preflight, slowness
+from bench.measuring.accuracy.attack_context import with_requests
+from bench.models.classifier import Classifier, Passes
+from bench.models.defended import Defended
+from bench.models.judge import as_batches
+from bench.store.notes import Traits
+from defenses.none import NoDefense
+
+
+class Claim(NamedTuple):
+    passed: bool
+    claim: str
+    advice: str = ""
+
+
+def check(plugins: Plugins, work: SharedWork, threat: ThreatSpec) -> list[Claim]:
+    """Checks the experiment's attack if it has one, else its last defence, on the model of `work`."""
+    outcomes: list[Claim] = []
+    try:
+        with devices.arithmetic(), devices.seeded(0), crashes.step("checking the plugin"):
+            if plugins.attacks:
+                outcomes += _check_attack(plugins.attacks[0], work, Threat(threat.norm, threat.radius))
+            else:
+                outcomes += _check_defense(plugins.defenses[-1], work, threat)
+    except InputError:
+        raise
+    except PLUGIN_ERRORS as error:
+        outcomes.append(Claim(False, "runs without an error", one_line(error)))
+    return outcomes
+
+
+def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Iterator[Claim]:
+    subject, defense = work.subject, plugin.instance
+    model = Classifier(copy.deepcopy(subject.network), subject.head, Passes())
+    before = _snapshot(model, subject.probe)
+    state = work.timed(lambda: defense.fit(model, TrainingView(work, plugin.declared, threat))).state
+    yield Claim(True, "fit returns a dict of tensors")
+
+    defended = Defended(work.runtime, subject, defense, state, plugin.declared)
+    defended.traits = Traits(slow=slowness.is_slow(defended))
+    flags = preflight.probe(defended).flags
+    images = subject.probe.clone()
+    with torch.no_grad():
+        defense.wrap(model, state).to(subject.device)(images[: defended.batch_size])
+    yield Claim(_snapshot(model, subject.probe) == before, "leaves the model alone", "copy it before changing it")
+    yield Claim(torch.equal(images, subject.probe), "leaves its input alone", "don't write to the images in place")
+    yield Claim(
+        {"non-finite-logits", "probabilities"}.isdisjoint(flags), "returns finite logits", "no softmax, NaN or infinity"
+    )
+    yield Claim(
+        "randomized" not in flags or plugin.declared.randomized,
+        "is deterministic, or says that it isn't",
+        "set `randomized = True` on the class",
+    )
+    yield Claim(
+        {"no-gradients", "non-finite-gradients"}.isdisjoint(flags) or plugin.declared.surrogate,
+        "lets gradients flow, or supplies a surrogate",
+        "remove what cuts the gradient, or add `surrogate(model, state)`",
+    )
+    if size := plugin.declared.predicts_in_batches_of:
+        yield Claim(True, f"depends on the batch, and says so: it is judged in batches of {size}")
+    else:
+        advice = "use no statistic across images, or set `predicts_in_batches_of`"
+        yield Claim("batch-dependent" not in flags, "is independent of the batch", advice)
+
+
+def _check_attack(plugin: AttackPlugin, work: SharedWork, threat: Threat) -> Iterator[Claim]:
+    subject = work.subject
+    model = Defended(work.runtime, subject, NoDefense(), {})
+    originals, labels = subject.probe, subject.probe_labels
+    hints = HighestLoss().run(model.target("direct"), originals, labels, Context(threat, 0, subject.classes))
+    context = Context(threat, 0, subject.classes, tuple(hints))
+    for stage in plugin.stages:
+        attack, results, images = stage.build(), [], originals.clone()
+        for _ in range(2):
+            with devices.seeded(0):
+                target = model.target(stage.declared.gradients)
+                results.append(
+                    as_batches(
+                        attack.run(target, images, labels.clone(), with_requests(context, stage.declared, model)),
+                        originals,
+                    ).clone()
+                )
+        admitted = all(threat.admits(batch, originals).all() for batch in results[0])
+        yield Claim(admitted, f"{stage.name} stays inside [0, 1] and the eps ball", "use context.threat.project")
+        yield Claim(torch.equal(images, originals), f"{stage.name} leaves its input alone", "clone the images first")
+        yield Claim(
+            torch.equal(*results), f"{stage.name} repeats under one seed", "use torch's generator, or context.seed"
+        )
+
+
+@torch.no_grad()
+def _snapshot(model: Classifier, images: torch.Tensor) -> tuple[object, ...]:
+    """The outputs too, as a hook changes no weight."""
+    trainable = [parameter.requires_grad for parameter in model.parameters()]
+    with devices.seeded(0):
+        return content.of_weights(model.network), trainable, content.of_tensors({"": model(images.clone())})

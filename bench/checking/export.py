@@ -1,0 +1,166 @@
+"""Writes a bundle: a results folder, with all that a reviewer needs to run `report` and `verify` on it."""
+
+import hashlib
+import io
+import os
+import shlex
+import textwrap
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from bench.checking.bundle import NAME, Contents
+from bench.checking.needs import RECORDS, Needs
+from bench.data.split import Split
+from bench.errors import InputError
+from bench.machine import files_read
+from bench.machine.files import replacing
+from bench.store.manifest import Manifest
+from bench.store.store import Store
+from bench.views import damage, results, selection
+
+
+class Summary(NamedTuple):
+    text: str
+    complete: bool
+    """Whether the last experiment can be verified from it."""
+
+
+def write(store: Store, target: Path, device: torch.device) -> Summary:
+    target = target.expanduser().absolute()
+    _require_exportable(store, target)
+    commands, latest, needs = store.commands(), store.with_other_seeds(store.latest()), Needs()
+    for manifest in (manifest for seeds in commands for manifest in seeds):
+        needs.add(store, manifest, device)
+    contents = Contents(
+        experiments=[manifest.id for seeds in commands for manifest in seeds],
+        places=_places(needs),
+        sources=needs.sources,
+        import_roots=sorted(map(str, needs.import_roots)),
+        images={whole: f"images/{whole[:12]}.npz" for whole in needs.images},
+        training={name: f"images/train-{split.fingerprint[:12]}.npz" for name, split in needs.training.items()},
+        caches=_caches(store, commands),
+    )
+    text = _describe(store, commands, latest[0], needs, contents)
+    with (
+        replacing(target) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
+    ):
+        _add_results(archive, store, latest, set(contents.caches))
+        _add_needs(archive, needs, contents)
+        archive.writestr(f"{NAME}.json", contents.to_bytes())
+        archive.writestr("README.txt", text)
+    return Summary(text, latest[0].command_id not in needs.problems)
+
+
+def _require_exportable(store: Store, target: Path) -> None:
+    if target.suffix.lower() != ".zip" or target.is_dir() or not target.parent.is_dir():
+        raise InputError(f"{target} must name a .zip file in a folder that exists.")
+    if target.exists() and not _is_bundle(target):
+        raise InputError(f"{target} exists, and is no bundle. Choose another name.")
+    if store.path(NAME).exists():
+        raise InputError(f"{store.root} is a bundle already. Pass on the zip that it came from.")
+    seeds = store.with_other_seeds(store.latest())
+    if problems := [problem for manifest in seeds for problem in damage.find(store, manifest, thorough=True)]:
+        raise InputError(f"{problems[0]}.\nThe same `run` command finishes or mends the experiment. Export it then.")
+
+
+def _is_bundle(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return f"{NAME}.json" in archive.namelist()
+
+
+def _places(needs: Needs) -> dict[str, str]:
+    """Files keep their places relative to each other and to the working folder, as code may find them that way."""
+    root = Path(os.path.commonpath([*(file.parent for file in needs.files), *needs.folders, *needs.import_roots]))
+    paths = {each for path in needs.files | needs.folders | needs.import_roots for each in (path, *path.parents)}
+    return {str(path): str("files" / path.relative_to(root)) for path in sorted(paths) if path.is_relative_to(root)}
+
+
+def _caches(store: Store, commands: list[list[Manifest]]) -> list[str]:
+    """The training features: every stored state that is no row's fit."""
+    plans = [plan for seeds in commands for manifest in seeds for plan in store.plans(manifest) if plan]
+    fits = {store.state_file(row.fit_key) for plan in plans for row in plan.rows}
+    listed = {store.root / file for plan in plans for file in plan.files if file.startswith("fitted/")}
+    return sorted(str(file.relative_to(store.root)) for file in (listed | {*store.root.glob("fitted/*")}) - fits)
+
+
+def _add_results(archive: zipfile.ZipFile, store: Store, latest: list[Manifest], caches: set[str]) -> None:
+    for path in [store.path("store"), *(path for name in RECORDS for path in sorted((store.root / name).rglob("*")))]:
+        name = str(path.relative_to(store.root))
+        if path.is_file() and not path.name.startswith(".") and name not in caches:
+            archive.write(path, name)
+    rows = selection.load(store, [latest], with_pictures=True)
+    for name, content in results.report_files(store, latest[0], rows).items():
+        archive.writestr(f"report/{name}", content)
+
+
+def _add_needs(archive: zipfile.ZipFile, needs: Needs, contents: Contents) -> None:
+    for path, place in contents.places.items():
+        if Path(path) in needs.files:
+            archive.write(path, place)
+            contents.checksums[place] = files_read.digest(path)
+        else:
+            archive.mkdir(place)
+    splits = {contents.images[whole]: split for whole, split in needs.images.items()}
+    for place, split in (splits | {contents.training[name]: split for name, split in needs.training.items()}).items():
+        archive.writestr(place, content := _as_npz(split))
+        contents.checksums[place] = hashlib.sha256(content).hexdigest()
+
+
+def _as_npz(split: Split) -> bytes:
+    file = io.BytesIO()
+    np.savez(file, images=split.pixels.numpy(), labels=split.labels.numpy())
+    return file.getvalue()
+
+
+def _describe(store: Store, commands: list[list[Manifest]], latest: Manifest, needs: Needs, contents: Contents) -> str:
+    versions = next((plan.versions for plan in store.plans(latest) if plan), {})
+    holds = [
+        f"The results of {len(commands)} experiment(s), image by image, with the adversarial images that were kept.",
+        "report/report.html: the last experiment's tables and plots.",
+        *(
+            f"{contents.images[whole]}: the {len(split):,} clean images that were attacked, with their labels."
+            for whole, split in needs.images.items()
+        ),
+        *(
+            f"{place}: training images, for a defence that must be fitted again."
+            for place in {*contents.training.values()}
+        ),
+        *(contents.places[str(file)] for file in sorted(needs.files)),
+    ]
+    left_out = [
+        *(f"{name}: published. `verify` needs it downloaded or installed." for name in sorted(needs.by_name)),
+        *(f"{file}: it may hold a secret." for file in sorted(needs.secrets)),
+        *(
+            f"What it takes to verify experiment {name}: {'; '.join(dict.fromkeys(causes))}."
+            for name, causes in needs.problems.items()
+        ),
+        *(
+            f"The adversarial images of experiment {seeds[0].command_id}: it ran with --no-evidence."
+            for seeds in commands
+            if not seeds[0].experiment.evidence
+        ),
+        "The rest of the data sets, the cached training features, and MLflow's database, which `ui` rebuilds.",
+    ]
+    sections = {
+        "Unpack it anywhere, install defense-bench, and in that folder run": [
+            "python -m bench report --out .",
+            "python -m bench verify --out .    (this runs the code under files/: read it first)",
+            "Both take the last experiment. Add --all for every one.",
+        ],
+        "It holds": holds,
+        "It leaves out": left_out,
+        "The commands, whose records name the author's folders": [
+            f"{seeds[0].command_id}: {shlex.join(seeds[0].command) or 'not recorded'}" for seeds in commands
+        ],
+        "The last one ran with": [", ".join(f"{name} {version}" for name, version in versions.items())],
+    }
+    return (
+        "\n\n".join(f"{title}:\n" + textwrap.indent("\n".join(lines), "  ") for title, lines in sections.items()) + "\n"
+    )

@@ -1,2 +1,0 @@
-Outcome = tuple[str, int]
-"""What a command returns: the text for standard output, and its exit status."""

@@ -1,0 +1,1 @@
+"""Fits defences, and extracts the training features that they share."""

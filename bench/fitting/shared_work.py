@@ -1,0 +1,86 @@
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from attacks.target import Target
+from bench.data.split import Split
+from bench.experiment.identity.keys import key_of
+from bench.machine import bars, devices
+from bench.models.classifier import Classifier, Passes
+from bench.models.model_and_data import ModelAndData
+from bench.models.runtime import Runtime
+from bench.store.cache import Cache
+from bench.store.manifest import BLOCK
+from bench.store.states import Fitted
+from defenses.base import State
+
+FEATURES_AT_ONCE = 2**23
+
+
+class SharedWork:
+    """What the fits on one model have in common. `model` identifies it, by its behaviour too."""
+
+    def __init__(self, cache: Cache, subject: ModelAndData, runtime: Runtime, model: str) -> None:
+        self.subject, self.runtime = subject, runtime
+        self._cache, self._model = cache, model
+        self._done: dict[str, Fitted] = {}
+        self.seconds_saved = 0.0
+        """What reused work took when it was done. A fit's time counts it, whichever fit came first."""
+        self.draws = 0
+        """How many pieces of work, done or reused, have drawn random numbers."""
+        self._drew: set[str] = set()
+
+    def features(self, train: Split) -> State:
+        return {"features": torch.cat(list(self.feature_batches(train)))}
+
+    def feature_batches(self, train: Split) -> Iterator[Tensor]:
+        """Each is kept on disk, and only one is in memory."""
+        width = Classifier(self.subject.network, self.subject.head, Passes()).head.in_features
+        size = max(1, FEATURES_AT_ONCE // width // 1024) * 1024
+        for start in range(0, len(train), size):
+            rows = torch.arange(start, min(start + size, len(train)))
+            key = key_of("features", self._model, train.fingerprint, start, size)
+            with self._cache.lock(f"fit-{key}"):
+                if fitted := self._cache.load_state(key, self.runtime.device):
+                    self.seconds_saved += fitted.seconds
+                else:
+                    fitted = self.timed(partial(self._extract, train, rows))
+                    self._cache.save_state(key, fitted)
+            yield fitted.state["features"]
+
+    def once(self, key: str, compute: Callable[[], State]) -> State:
+        """Never stored: `compute` may read anything."""
+        if key in self._done:
+            self.seconds_saved += self._done[key].seconds
+            self.draws += key in self._drew
+        else:
+            before, self._done[key] = self.draws, self.timed(compute)
+            if self.draws > before:
+                self._drew.add(key)
+        return {name: tensor.clone() for name, tensor in self._done[key].state.items()}
+
+    def forget(self) -> None:
+        self._done.clear()
+
+    def is_ours(self, path: str) -> bool:
+        """Whether a file lies in the results folder."""
+        return Path(path).is_relative_to(self._cache.store.root)
+
+    def timed(self, compute: Callable[[], State]) -> Fitted:
+        started = time.perf_counter() + self.seconds_saved
+        with devices.seeded(self.runtime.seed):
+            before = devices.generator_states()
+            state = compute()
+            self.draws += devices.generator_states() != before
+        return Fitted.of(state, time.perf_counter() + self.seconds_saved - started, self.runtime.device)
+
+    def _extract(self, train: Split, rows: Tensor) -> State:
+        subject, size = self.subject, self.runtime.batch_size or self.subject.fitted_batch_size
+        replicas = [Classifier(subject.network, subject.head, Passes()).features for _ in range(self.runtime.threads)]
+        extract, blocks = Target(replicas, size), rows.split(min(BLOCK, subject.images_at_once(size)))
+        parts = [extract(train.images(block).to(subject.device)) for block in bars.track(blocks, "blocks of features")]
+        return {"features": torch.cat(parts)}

@@ -1,0 +1,178 @@
+"""Cheap probes for the ways in which a model can make attacks fail without being robust."""
+
+import torch
+from torch import Tensor, nn
+
+from attacks import losses
+from attacks.batching import is_out_of_memory
+from attacks.target import Target
+from bench.machine import crashes, devices
+from bench.models.classifier import Classifier, Passes
+from bench.models.defended import Defended
+from bench.models.judge import predicted_classes, rounded_otherwise
+from bench.models.tuning import agreement
+from bench.store.manifest import BLOCK
+from bench.store.notes import Traits
+from defenses.none import NoDefense
+from reports.analysis.flags import near_chance
+
+ACCURACY_IMAGES, SLOW_IMAGES = 200, 2
+SLOPE_STEP = 1e-4
+ROUNDING_MARGIN, MAX_ROUNDING_EFFECT = 3, 0.2
+
+
+def probe(defended: Defended) -> Traits:
+    slow, probed = defended.traits.slow, slice(SLOW_IMAGES if defended.traits.slow else None)
+    images, labels = defended.subject.probe[probed], defended.subject.probe_labels[probed]
+    module = defended.module()
+    # Whatever the run's batch size, so that even a run with batches of one learns if they matter.
+    model = Target([module], len(images))
+    before = defended.passes.forward, defended.passes.backward
+    logits = _seeded(model, images)
+    forward, backward = defended.passes.forward - before[0], defended.passes.backward - before[1]
+    if logits.shape != (len(images), defended.subject.classes):
+        raise TypeError(f"the defended model returns shape {tuple(logits.shape)}, not (images, classes)")
+
+    flags = []
+    if not logits.isfinite().all():
+        flags.append("non-finite-logits")
+    if logits.min() >= 0 and ((logits.sum(1) - 1).abs() < 1e-4).all():
+        flags.append("probabilities")
+    if defended.declared.randomized or varies(model, images, logits):
+        flags.append("randomized")
+    obeys_seed = "randomized" not in flags or all(
+        agreement(_seeded(model, images), logits, 1e-5).all() for _ in range(1 if slow else 3)
+    )
+    # Noise that ignores the seed would hide any effect of the batch.
+    if (defended.declared.predicts_in_batches_of or 1) > 1 or (
+        obeys_seed and _depends_on_batch(defended, module, images, logits, "randomized" in flags)
+    ):
+        flags.append("batch-dependent")
+    try:
+        flags += _gradient_flags(
+            model, module, images[: 1 if slow else None], logits[: 1 if slow else None], steady=not flags
+        )
+        differentiable = True
+    except Exception as error:
+        if is_out_of_memory(error) or crashes.spoils_process(error):
+            raise
+        flags, differentiable = [*flags, "no-gradients"], False
+    if not flags and not slow and not isinstance(defended.defense, NoDefense) and _changes_nothing(defended, model):
+        kept = defended.state.get("kept")
+        flags += ["no-effect", "keeps-every-direction"] if kept is not None and kept.all() else ["no-effect"]
+    return Traits(
+        flags=flags,
+        differentiable=differentiable,
+        forward_passes=forward / len(images),
+        backward_passes=backward / len(images),
+        obeys_seed=obeys_seed,
+        slow=slow,
+        probed=len(images),
+        correct=int((predicted_classes(logits) == labels).sum()),
+    )
+
+
+def probe_accuracy(defended: Defended) -> Traits:
+    """For the undefended model: a first look at its accuracy, and whether it was meant for normalised input."""
+    subject, traits = defended.subject, defended.traits
+    images, labels = subject.batch(slice(min(subject.n, ACCURACY_IMAGES)))
+    correct = int((defended.judge.predict(images, labels) == labels).sum())
+    flags = list(traits.flags)
+    if correct < 0.8 * len(images):
+        mean, deviation = images.mean((0, 2, 3), keepdim=True), images.std((0, 2, 3), keepdim=True)
+        normalised = int((defended.judge.predict((images - mean) / deviation.clamp_min(1e-6), labels) == labels).sum())
+        if normalised - correct >= max(5, 0.15 * len(images)):
+            flags.append("expects-normalised-input")
+    if near_chance(correct, len(images), subject.classes):
+        flags.append("near-chance")
+    return traits.model_copy(update={"flags": flags, "probed": len(images), "correct": correct})
+
+
+def _changes_nothing(defended: Defended, model: Target) -> bool:
+    """On clean images, on ever more distant ones across the boundary, and on noise."""
+    subject = defended.subject
+    base, points = Target([Classifier(subject.network, subject.head, Passes())], len(subject.probe)), subject.probe
+
+    def agrees(images: Tensor) -> bool:
+        return bool(agreement(model(images), base(images), 1e-4).all())
+
+    if not agrees(points):
+        return False
+    direction = base.gradient(points, losses.margin, subject.probe_labels)[2].sign()
+    trials = [(points + size * direction).clamp(0, 1) for size in (1 / 255, 4 / 255, 16 / 255, 0.3)]
+    return all(map(agrees, [*trials, torch.rand_like(points)]))
+
+
+def varies(model: Target, images: Tensor, logits: Tensor) -> bool:
+    return any(not torch.equal(model(images.clone()).nan_to_num(), logits.nan_to_num()) for _ in range(2))
+
+
+def _depends_on_batch(defended: Defended, module: nn.Module, images: Tensor, logits: Tensor, randomized: bool) -> bool:
+    small, full = Target([module], len(images)), Target([module], defended.batch_size)
+    if _depends_on_company(small, images, logits):
+        return True
+    if defended.traits.slow:
+        return False
+    # Some defences adapt only to batches above a certain size, so one of the run's size is tried too.
+    size = max(len(images), min(defended.batch_size, defended.subject.n, BLOCK))
+    repeated = images[torch.arange(size) % len(images)]
+    if randomized:
+        return _depends_on_company(full, repeated, _seeded(full, repeated))
+    limit = max(1e-3, ROUNDING_MARGIN * _effect_of_rounding(small, images))
+    alone = torch.cat([small(image[None].clone()) for image in images[:4]])
+    return any(agreement(other, logits[:4], limit).float().mean() < 0.5 for other in (alone, full(repeated)[:4]))
+
+
+def _depends_on_company(model: Target, images: Tensor, logits: Tensor) -> bool:
+    """The same place in a batch of the same size, so that rounding and noise are the same and only the rest differs."""
+    others = images.clone()
+    others[1::2] = 1 - others[1::2]
+    logits, changed = logits[::2], _seeded(model, others)[::2]
+    if agreement(changed, logits, 1e-5).all():
+        return False
+    return not agreement(changed, logits, ROUNDING_MARGIN * _effect_of_rounding(model, images)).all()
+
+
+def _effect_of_rounding(model: Target, images: Tensor) -> float:
+    """The most that rounding moves an image's logits, as a share of them. A defence that takes signs amplifies it."""
+    logits = _seeded(model, images).nan_to_num()
+    moved = torch.stack([_seeded(model, rounded_otherwise(images)).nan_to_num() for _ in range(3)])
+    shares = (moved - logits).norm(dim=2) / logits.norm(dim=1).clamp_min(1e-30)
+    # A hard output that happens to flip says nothing about the rest.
+    return float(shares.masked_fill(shares > MAX_ROUNDING_EFFECT, 0).max())
+
+
+def _seeded(model: Target, images: Tensor) -> Tensor:
+    with devices.seeded(0):
+        return model(images.clone())
+
+
+def _gradient_flags(model: Target, module: nn.Module, images: Tensor, logits: Tensor, steady: bool) -> list[str]:
+    predicted = logits.argmax(1)
+
+    @torch.enable_grad()
+    def raw_gradients(images: Tensor, predicted: Tensor) -> tuple[Tensor, ...]:
+        # Not through `model`, which hides missing and non-finite gradients from attacks.
+        images = images.clone().requires_grad_()
+        output = module(images.clone())
+        (entropy_slopes,) = torch.autograd.grad(losses.cross_entropy(output, predicted).sum(), output)
+        return torch.autograd.grad(losses.margin(output, predicted).sum(), images)[0], entropy_slopes
+
+    slopes, entropy_slopes = model.batcher.map(raw_gradients, images, predicted)
+    if not slopes.isfinite().all():
+        return ["non-finite-gradients"]
+    if _share_flat(slopes) >= 0.25:
+        return ["no-gradients"]
+    flags = ["saturated-loss"] if _share_flat(entropy_slopes) >= 0.25 else []
+    if steady:
+        # A true gradient predicts what a tiny step does; one that skips part of the defence doesn't.
+        step = (images + SLOPE_STEP * slopes.sign()).clamp(0, 1) - images
+        moved = losses.margin(model(images + step), predicted) - losses.margin(logits, predicted)
+        error = (moved / (slopes * step).flatten(1).sum(1) - 1).abs()
+        if (error > 0.5).float().mean() >= 0.25:
+            flags.append("misleading-gradients")
+    return flags
+
+
+def _share_flat(gradients: Tensor) -> float:
+    return float((~gradients.flatten(1).any(1)).float().mean())

@@ -1,0 +1,142 @@
+"""One model with its data, checked and on its device."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from attacks.target import Target
+from bench.data.split import Split
+from bench.errors import InputError
+from bench.experiment.identity import content
+from bench.experiment.identity.keys import key_of
+from bench.machine import devices
+from bench.models import trials, tuning
+from bench.models.classifier import Classifier, Head, Passes, find_head, shallow_copy
+from bench.models.conforming import conform
+from bench.models.loaders.hubs import Published
+from bench.models.runtime import Runtime
+from bench.store.manifest import BLOCK
+
+PROBE_IMAGES, FEWEST_PROBED, TIMED_IMAGES = 16, 4, 128
+# Pieces of this many bytes of activations stay in a CPU's cache.
+CPU_BATCH_BYTES = 2**25
+MAX_CPU_BATCH_BYTES, PIXELS_AT_ONCE = 2**28, 2**22
+# Where layers can't be watched, in sizes of the image. A ResNet-18 has 55.
+UNSEEN_ACTIVATIONS = 100
+# Room for a backward pass, and for a defence that runs the model several times.
+GPU_MEMORY_SHARE = 1 / 8
+
+
+class ModelAndData:
+    def __init__(
+        self,
+        label: str,
+        network: nn.Module,
+        code: str,
+        test: Split,
+        load_train: Callable[[], Split | None],
+        n: int | None,
+        device: torch.device,
+        load_source: Callable[[str], tuple[nn.Module, str]] | None = None,
+    ) -> None:
+        self._load_source, self._sources = load_source, dict[str, ModelAndData]()
+        self._fastest: dict[tuple[Runtime, bool], tuning.Tuned] = {}
+        self.label, self.test, self.device, self._load_train = label, test, device, load_train
+        self.n = len(test) if n is None else n
+        if not 1 <= self.n <= len(test):
+            raise InputError(f"--n {n} is out of range: the test set has {len(test):,} images. Use 1 to {len(test)}.")
+        self.weights, self.fingerprint = content.of_weights(network), key_of(code, content.of_object(network))
+        # Each goes through the model a hundred times before any attack starts.
+        probed = min(PROBE_IMAGES, max(FEWEST_PROBED, self.images_at_once(1) // 6))
+        self.probe = test.images(slice(probed)).to(device)
+        self._class_numbers = network.class_numbers if isinstance(network, Published) else None
+        network, pair = network.to(device), self.probe[torch.arange(2) % len(self.probe)]
+        self.network = conform(network, shallow_copy(network), pair, label)
+        self.classes, self._activation_bytes = self._inspect()
+        self.test = test.labelled_for(self.classes, self._class_numbers)
+        self.test.require_labels_below(self.classes, "test")
+        self.probe_labels = self.test.labels[:probed].to(device)
+
+    def batch(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
+        return self.test.images(rows).to(self.device), self.test.labels[rows].to(self.device)
+
+    def source(self, name: str) -> "ModelAndData":
+        """Another model on the same data, named as in --models, for attacks that transfer from it."""
+        if name not in self._sources:
+            assert self._load_source is not None
+            other = ModelAndData(name, *self._load_source(name), self.test, lambda: None, self.n, self.device)
+            if other.classes != self.classes:
+                raise InputError(f"The source {name} has {other.classes} classes, and {self.label} {self.classes}.")
+            self._sources[name] = other
+        return self._sources[name]
+
+    def as_target(self, batch_size: int | None) -> Target:
+        """The tuned network, undefended. Its passes aren't counted."""
+        network, mode = self.tuned
+        return Target([Classifier(network, self.head, Passes(), mode)], batch_size or self.fitted_batch_size)
+
+    @cached_property
+    def train(self) -> Split | None:
+        train = self._load_train()
+        if train is not None:
+            train = train.labelled_for(self.classes, self._class_numbers)
+            train.require_labels_below(self.classes, "training")
+            if train.shape != self.test.shape:
+                raise InputError(f"The training images are {train.shape} but the test images are {self.test.shape}.")
+        return train
+
+    @cached_property
+    def head(self) -> Head:
+        return find_head(self.network, self.probe[:2])
+
+    @cached_property
+    def tuned(self) -> tuning.Tuned:
+        return tuning.tune(self.network, self.probe[:8])
+
+    def fastest(self, runtime: Runtime, tf32: bool) -> tuning.Tuned:
+        """The tuned network, in the form that runs fastest on this device in a search's arithmetic."""
+        if (runtime, tf32) not in self._fastest:
+            size = min(self.n, runtime.batch_size or self.fitted_batch_size, TIMED_IMAGES)
+            images = self.probe[torch.arange(size) % len(self.probe)]
+            network, mode = self.tuned
+            with devices.arithmetic(tf32_convolutions=tf32):
+                tuned = network, replace(mode, bf16=runtime.precision == "bf16")
+                self._fastest[runtime, tf32] = trials.fastest(tuned, images, runtime.compile, self.label)
+        return self._fastest[runtime, tf32]
+
+    @cached_property
+    def fitted_batch_size(self) -> int:
+        """From the size of the activations, not from timing or free memory, so that it is the same in every run."""
+        if self.device.type == "cuda":
+            budget = torch.cuda.get_device_properties(self.device).total_memory * GPU_MEMORY_SHARE
+            return int(max(1, min(BLOCK, budget // self._activation_bytes)))
+        if self.has_large_images:
+            return min(max(1, MAX_CPU_BATCH_BYTES // self._activation_bytes), self.images_at_once(1))
+        return max(32, CPU_BATCH_BYTES // self._activation_bytes)
+
+    def images_at_once(self, batch_size: int) -> int:
+        """How many images an attack gets together. It holds some tens of copies of each."""
+        fitting = (BLOCK // parts for parts in (1, 2, 5, 10, 20, 50, 100))
+        return max(
+            batch_size, next((size for size in fitting if size * math.prod(self.test.shape) <= PIXELS_AT_ONCE), 1)
+        )
+
+    @property
+    def has_large_images(self) -> bool:
+        return self.images_at_once(1) < BLOCK
+
+    @torch.no_grad()
+    def _inspect(self) -> tuple[int, int]:
+        """The number of classes, and the bytes of activations per image."""
+        images, watched = self.probe[:2].clone(), shallow_copy(self.network)
+        sizes = [images.nbytes]
+        for layer in watched.modules():
+            if not list(layer.children()) and not isinstance(layer, torch.jit.ScriptModule):
+                layer.register_forward_hook(lambda _, __, output: sizes.append(getattr(output, "nbytes", 0)))
+        classes = watched(images).shape[1]
+        hidden = any(isinstance(layer, torch.jit.ScriptModule) for layer in watched.modules())
+        return classes, (sum(sizes) + hidden * UNSEEN_ACTIVATIONS * sizes[0]) // len(images)

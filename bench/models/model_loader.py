@@ -1,0 +1,118 @@
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from bench.data import sources
+from bench.data.image_files import FileSplit
+from bench.data.preprocessing import NAMED
+from bench.data.split import Split
+from bench.errors import InputError
+from bench.experiment.config import Experiment, ModelSpec
+from bench.machine import cuda, devices
+from bench.models import loading
+from bench.models.model_and_data import ModelAndData
+from bench.store.manifest import ModelFacts
+
+MAX_VALIDATION = 5000
+
+Data = tuple[Split, Callable[[], Split | None]]
+"""The images to evaluate on, and how to load those to fit on."""
+
+
+class ModelLoader:
+    """An experiment's models, with one in memory at a time. `objects` are those that have no source to load."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        device: torch.device,
+        objects: Mapping[str, ModelAndData] | None = None,
+        data: Callable[[int], Data] | None = None,
+    ) -> None:
+        """`data` gives each model's images, where they aren't to be read from the experiment's folders."""
+        self._data = data
+        self._experiment, self._device, self._objects = experiment, device, objects or {}
+        self._loaded: dict[int, ModelAndData] = {}
+
+    def __getitem__(self, model: int) -> ModelAndData:
+        if model not in self._loaded:
+            self._loaded.clear()
+            cuda.claim(self._device)
+            with devices.seeded(0), devices.arithmetic():
+                self._loaded[model] = self._load(model)
+        return self._loaded[model]
+
+    @property
+    def in_memory_only(self) -> bool:
+        return bool(self._objects)
+
+    def unchanged(self, model: int, facts: ModelFacts) -> ModelAndData:
+        """For loading a model again after the experiment began."""
+        subject = self[model]
+        if subject.test.fingerprint != facts.data or facts.tensors not in ("", subject.weights):
+            raise InputError(f"{subject.label} or its data changed after this experiment began. Run it again.")
+        return subject
+
+    def is_from_zoo(self, model: int) -> bool:
+        """Refuses an unknown ID."""
+        spec = self._experiment.models[model]
+        return spec.source not in self._objects and loading.zoo_entry(spec, self._experiment) is not None
+
+    def release(self) -> None:
+        """Leaves the device's memory to the workers."""
+        self._loaded.clear()
+        torch.cuda.empty_cache()
+
+    def _load(self, model: int) -> ModelAndData:
+        spec = self._experiment.models[model]
+        if spec.source in self._objects:
+            return self._objects[spec.source]
+        network, code = loading.load(spec, self._experiment)
+        test, load_train = self._data(model) if self._data else self._read_data(spec, network)
+        return ModelAndData(
+            spec.label,
+            loading.frozen_copy(network, spec.label),
+            code,
+            test,
+            load_train,
+            self._experiment.n,
+            self._device,
+            partial(loading.load_source, dataset=spec.dataset, experiment=self._experiment),
+        )
+
+    def _read_data(self, spec: ModelSpec, network: nn.Module) -> Data:
+        folder = Path(self._experiment.folder)
+        wanted = (
+            NAMED[spec.preprocess] if spec.preprocess else loading.own_preprocessing(spec, self._experiment, network)
+        )
+        test = sources.load(spec.dataset, spec.data, "test", folder, wanted)
+        assert test is not None
+        if spec.preprocess and not isinstance(test, FileSplit):
+            raise InputError("--preprocess is for images in files. Arrays are used as they are.")
+
+        as_test = test.files.preprocessing if isinstance(test, FileSplit) else None
+        read_train = partial(sources.load, spec.dataset, spec.data, "train", folder, as_test)
+        if self._experiment.split == "val":
+            test, rest = hold_out(read_train(), self._experiment.n)
+
+        def load_train() -> Split | None:
+            train, count = rest if self._experiment.split == "val" else read_train(), self._experiment.train_n
+            if train is None or count is None:
+                return train
+            if count > len(train):
+                raise InputError(f"--train-n {count} is out of range: the training set has {len(train):,} images.")
+            return train.subset(count)
+
+        return test, load_train
+
+
+def hold_out(train: Split | None, n: int | None) -> tuple[Split, Split]:
+    """The validation images, and those that are left for fits."""
+    if train is None or len(train) < 2:
+        raise InputError("--split val needs training images, and there are none. Add train.npz or a train/ folder.")
+    if n is not None and not 1 <= n <= len(train) // 2:
+        raise InputError(f"--n {n} is out of range: --split val takes 1 to {len(train) // 2:,} of the training images.")
+    return train.hold_out(max(n or 1, min(len(train) // 5, MAX_VALIDATION)))

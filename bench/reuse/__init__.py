@@ -1,0 +1,1 @@
+"""What is stored already, and whether it still holds."""

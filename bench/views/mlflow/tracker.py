@@ -1,0 +1,173 @@
+"""MLflow as a view of the store: one flat run per table row."""
+
+import logging
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from bench.errors import one_line, say
+from bench.experiment.identity.keys import key_of
+from bench.machine.files import lock_beside, scratch_for
+from bench.store.manifest import Manifest
+from bench.store.store import Store
+from bench.views import results, selection
+from bench.views.mlflow import charts as mlflow_charts
+from bench.views.mlflow import database as mlflow_database
+from bench.views.mlflow import fields as mlflow_fields
+from reports.analysis import summary
+from reports.records import Record
+from reports.render.colours import colour
+
+EXPERIMENT = "defense-bench"
+COLOUR = "mlflow.runColor"
+RUNS_AT_ONCE, MAX_NAME = 500, 250
+# Runs on a server can't share a folder. Past this many, only the first gets the report.
+MAX_COPIES = 40
+# Read when MLflow is imported. By default it sends telemetry, and waits four minutes for a dead server.
+QUIET_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "5",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+
+
+class Tracker:
+    def __init__(self, store: Store, uri: str | None) -> None:
+        self.store = store
+        self.folder = scratch_for(store.root) if store.read_only else store.root
+        """Where the database, the artifacts and the lock are."""
+        self.database = self.folder / "mlflow.db"
+        self.uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or mlflow_database.uri_of(self.database)
+        self.embedded = self.uri == mlflow_database.uri_of(self.database)
+        self.working = True
+        self._client: Any = None
+        self._colours: dict[str, str] = {}
+        self.experiment_id = ""
+
+    def attempt(self, manifest: Manifest | None = None, with_report: bool = False) -> None:
+        """Connects, and publishes an experiment. A run is worth more than its record: trouble is one warning."""
+        try:
+            if self.working:
+                self.connect()
+                self.publish([manifest] if manifest else [], with_report)
+        except Exception as error:
+            self.working = False
+            say(f"Warning: MLflow is out of reach ({one_line(error)[:120]}). The run goes on; `sync` uploads it later.")
+
+    def connect(self) -> None:
+        if self._client is not None:
+            return
+        for name, value in QUIET_DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        from mlflow import MlflowClient
+
+        for name in ("mlflow", "alembic", "urllib3"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+        with lock_beside(self.folder / "locks" / "mlflow"):
+            if self.embedded:
+                mlflow_database.set_aside_if_damaged(self.database)
+            if self.uri.startswith("sqlite:///"):
+                mlflow_database.create(self.database if self.embedded else Path(self.uri.removeprefix("sqlite:///")))
+            artifacts = (self.folder / "mlflow-artifacts").as_uri()
+            if self.embedded:
+                mlflow_database.follow_move(self.database, EXPERIMENT, artifacts)
+            client = MlflowClient(self.uri)
+            experiment = client.get_experiment_by_name(EXPERIMENT)
+            if experiment is None:
+                # A server keeps artifacts itself; with a database they would follow the working folder.
+                location = artifacts if self.uri.startswith("sqlite:") else None
+                self.experiment_id = client.create_experiment(EXPERIMENT, location)
+            else:
+                self.experiment_id = experiment.experiment_id
+                if experiment.lifecycle_stage == "deleted":
+                    client.restore_experiment(self.experiment_id)
+            self._client = client
+
+    def publish(self, manifests: list[Manifest], with_report: bool = True) -> int:
+        """Logs the finished rows, and returns their number. Doing it again changes nothing."""
+        seen: set[str] = set()
+        if not manifests:
+            return 0
+        with lock_beside(self.folder / "locks" / "mlflow"):
+            runs, tried = self._runs(), selection.values_tried(self.store)
+            colours = {run.data.params.get("defense"): run.data.tags.get(COLOUR) for run in runs.values()}
+            self._colours = {defense: shade for defense, shade in colours.items() if shade}
+            # Newest first: a row that two commands share shows its latest comparison.
+            for manifest in {each.command_id: each for each in reversed(manifests)}.values():
+                seeds = self.store.with_other_seeds(manifest)
+                rows = selection.load(self.store, [seeds], with_pictures=with_report, tried=tried)
+                everything = summary.summarise(rows)
+                records = {r["id"]: r for r in everything if not r["pending"] and r["id"] not in seen}
+                seen |= records.keys()
+                digest, names = key_of(records, with_report), mlflow_fields.names(everything)
+                stale = [row for row in records if row not in runs or _digest(runs[row]) != digest]
+                for row in stale:
+                    runs[row] = runs.get(row) or self._client.create_run(self.experiment_id, tags={"row": row})
+                    self._log(records[row], runs[row], names[row])
+                if stale and with_report:
+                    files = results.report_files(self.store, seeds[0], rows)
+                    self._attach(files, [runs[row] for row in stale], manifest.command_id)
+                # Last, so that a run cut short anywhere above is logged again.
+                for row in stale:
+                    self._client.set_tag(runs[row].info.run_id, "digest", digest)
+            self._client.set_experiment_tag(self.experiment_id, mlflow_charts.VIEW_TAG, mlflow_charts.view(len(runs)))
+        return len(seen)
+
+    def _runs(self) -> dict[str, Any]:
+        """Ours, by their row's id."""
+        runs, token = [], None
+        while True:
+            page = self._client.search_runs([self.experiment_id], max_results=RUNS_AT_ONCE, page_token=token)
+            runs += page
+            if not (token := page.token):
+                return {run.data.tags["row"]: run for run in runs if "row" in run.data.tags}
+
+    def _log(self, record: Record, run: Any, name: str) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        now, run_id, safe = int(1000 * time.time()), run.info.run_id, mlflow_fields.safe
+        metrics = {safe(name): value for name, value in mlflow_fields.metrics(record).items()}
+        params = {safe(name): str(value)[:500] for name, value in mlflow_fields.params(record).items()}
+        tags = {safe(name): value for name, value in mlflow_fields.tags(record).items()}
+        tags[COLOUR] = self._colours.setdefault(record["defense"], colour(len(self._colours)))
+        for tag in run.data.tags.keys() - tags.keys():
+            if tag.startswith(("flag.", "failed.", "audit")):  # since mended
+                self._client.delete_tag(run_id, tag)
+        self._client.log_batch(
+            run_id,
+            [Metric(name, value, now, 0) for name, value in metrics.items() if run.data.metrics.get(name) != value],
+            # Sending a changed parameter would drop the whole batch.
+            [Param(name, value) for name, value in params.items() if name not in run.data.params],
+            [RunTag(name, value) for name, value in tags.items()],
+        )
+        self._client.update_run(run_id, name=name[:MAX_NAME])
+        self._client.set_terminated(run_id, "FAILED" if record["failed"] else "FINISHED")
+
+    def _attach(self, files: dict[str, bytes], runs: list[Any], command_id: str) -> None:
+        """A copy of the report for each run would take room by the square of the rows."""
+        if self.embedded:
+            shared = self.folder / "mlflow-artifacts" / "reports"
+            results.save_report(files, shared / command_id)
+            # One that has files of its own, from an earlier release or from its user, keeps its folder.
+            own = [run for run in runs if (shared.parent / run.info.run_id).exists()]
+            ids = {run.info.run_id for run in runs} - {run.info.run_id for run in own}
+            mlflow_database.share_artifacts(self.database, ids, (shared / command_id).as_uri())
+            runs = own
+        with tempfile.TemporaryDirectory() as folder:
+            if runs:
+                results.save_report(files, Path(folder))
+            for place, run in enumerate(runs):
+                if place == 0 or len(runs) <= MAX_COPIES:
+                    self._client.log_artifacts(run.info.run_id, folder)
+                else:
+                    self._client.set_tag(run.info.run_id, "report_in_run", runs[0].info.run_id)
+
+
+def _digest(run: Any) -> str | None:
+    digest: str | None = run.data.tags.get("digest")
+    return digest

@@ -1,0 +1,1 @@
+"""From per-image results to counts, intervals, flags and verdicts."""

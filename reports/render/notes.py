@@ -1,0 +1,93 @@
+"""The lines under a table."""
+
+from collections.abc import Iterator, Sequence
+
+from reports.analysis import flags, lines, published
+from reports.analysis.lines import Line
+from reports.records import Record
+from reports.rows import AUDIT, DRAWS, STORED, Row
+
+
+def notes(records: list[Record], rows: Sequence[Row] = ()) -> list[str]:
+    return [*on_method(records, rows), *on_flags(records).values(), *on_failures(records)]
+
+
+def on_method(records: list[Record], rows: Sequence[Row] = ()) -> list[str]:
+    found = [
+        f"Left out, {row.model_title or row.model} / {row.title or row.defense}: {row.skipped}."
+        for row in rows
+        if row.skipped
+    ]
+    table = lines.of(records)
+    if any(record["split"] == "val" for record in records):
+        found.append(
+            "Validation split: training images that no defence was fitted on. The model itself may have been trained "
+            "on them, so use these figures to choose parameters, and report those of the test split."
+        )
+    found += [f"Defences were fitted on {count:,} training images." for r in records if (count := r["train_n"])]
+    if any(record["published"] for record in records):
+        found.append(f"Figures in parentheses are published, not measured here: {published.SOURCE}.")
+    for name, what in ((AUDIT, "the audit"), (STORED, "attacks that earlier runs stored")):
+        if any(name in record["correct"] for record in records):
+            found.append(f"The worst case also counts {what}, so it can be lower than every other column.")
+    found += [*_on_seeds(table), *_on_comparisons(table), *_on_draws(table)]
+    found += [f"Timed on {record['timing']['hardware']}." for record in records if record["timing"]]
+    return list(dict.fromkeys(found))
+
+
+def on_flags(records: list[Record]) -> dict[str, str]:
+    raised = {name for record in records for name in record["flags"]}
+    return {name: f"{name}: {text}" for name, text in flags.EXPLANATIONS.items() if name in raised}
+
+
+def on_failures(records: list[Record]) -> list[str]:
+    found = []
+    for record in records:
+        for cause in dict.fromkeys(record["failed"].values()):
+            names = ", ".join(name for name, other in record["failed"].items() if other == cause)
+            found.append(f"Failed: {record['model_label']} / {record['label']} / {names}: {cause}")
+    if any(record["pending"] for record in records):
+        found.append("Some cells are unfinished and so empty. The same command resumes them.")
+    return list(dict.fromkeys(found))
+
+
+def _on_seeds(table: list[Line]) -> Iterator[str]:
+    seeds = [", ".join(str(seed) for seed in sorted(record["seed"] for record in line.records)) for line in table]
+    if len(set(seeds)) > 1:
+        for each in dict.fromkeys(seeds):
+            names = dict.fromkeys(line.name for line, own in zip(table, seeds, strict=True) if own == each)
+            yield f"Seeds {each}: {', '.join(names)}."
+        yield "Figures are the mean ± sd over a row's seeds. A comparison uses the seeds that both rows have."
+    elif table and len(table[0].records) > 1:
+        yield f"Figures are the mean ± sd over seeds {seeds[0]}."
+
+
+def _on_comparisons(table: list[Line]) -> Iterator[str]:
+    groups: dict[object, list[Line]] = {}
+    for line in table:
+        groups.setdefault(lines.group_of(line.first), []).append(line)
+    for group in groups.values():
+        first = group[0].first
+        base = next((line for line in group if line.first["defense"] == first["baseline"]), None)
+        if base is None:
+            yield f"Rows with no verdict lack a {first['baseline']} that ran on the same images and attacks."
+        elif any(line.compared for line in group):
+            several = any(line.compared and line.compared["joint"] for line in group)
+            test = "exact sign-flip test over images, all seeds together" if several else "exact McNemar test"
+            yield f"Change: worst case minus that of {base.name}, in points. Verdict: {test}, Holm-corrected, at 5%."
+            if extra := first["comparisons"] - (len(group) - 1):
+                yield f"The correction also counts {extra} other value(s) of these defences, tried on the same split."
+    if any(line.verdict == "unverified" for line in table):
+        yield "unverified: a gain that the audit could neither remove nor vouch for."
+
+
+def _on_draws(table: list[Line]) -> Iterator[str]:
+    for line in table:
+        draws = [each for record in line.records if (each := (record["draws"] or {}).get("worst"))]
+        if len(draws) == len(line.records):
+            totals = zip(*((each["mean"], each["majority"], each["worst"]) for each in draws), strict=True)
+            mean, majority, worst = (100 * sum(counts) / len(draws) / line.first["n"] for counts in totals)
+            yield (
+                f"{line.first['model_label']} / {line.name} at {line.first['eps']}, worst case over {DRAWS} draws: "
+                f"{mean:.1f} on average, {worst:.1f} in all, and {majority:.1f} by majority, which the verdict uses."
+            )
