@@ -7,7 +7,8 @@ def main() -> None:
     # Last, not first: the working folder's modules stay importable without shadowing any library.
     sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd())] + [os.getcwd()]
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # tables hold ± and users' labels
+        # Buffered even under PYTHONUNBUFFERED, where Python ignores a short write. Tables hold ± and users' labels.
+        sys.stdout = open(sys.stdout.fileno(), "w", 1, sys.stdout.encoding, "backslashreplace", closefd=False)  # noqa: SIM115
     from bench.cli.main import run_cli
     from bench.machine import crashes
 

@@ -52,11 +52,13 @@ def evaluate(
     baseline: str = "none",
     split: str = "test",
     label: str | None = None,
+    timing: bool = True,
 ) -> pd.DataFrame:
     """One row per defence, eps and seed, with the columns of `report --format csv`; accuracies are in percent.
 
     `images` and `labels` are tensors or arrays, as is `train`, the pair that defences are fitted on. `defenses` are
     names as on the command line, or a mapping from labels to defence objects or names. `label` names the model.
+    Without `timing` the cost columns stay empty, which is quicker.
     `out` keeps the results, for resuming and for `report` and `load`. Neither `model` nor any global random
     state is changed. Raises `InputError`.
     """
@@ -67,7 +69,7 @@ def evaluate(
         "attacks": attacks,
         "norm": norm,
     }
-    flags |= {"audit": audit, "audit_all": audit_all, "split": split}
+    flags |= {"audit": audit, "audit_all": audit_all, "split": split, "timing": timing}
     experiment, resources = suite.resolve(
         None,
         flags

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attacks.base import Threat
 from bench.machine import devices
-from bench.models.classifier import Classifier, Passes
+from bench.measuring.judge import Judge
 from bench.models.defended import Defended
 from bench.reuse.restorer import Restorer
 from bench.running.coordinator import Coordinator
@@ -26,7 +26,7 @@ def by_hand(model: Defended, recipe: Recipe, threat: Threat, standing: Tensor, s
 
     The harness's judge decides, so that a random defence has the same draws as in the survey.
     """
-    base = Classifier(model.subject.network, model.subject.head, Passes())
+    base, judge = model.subject.undefended(), Judge.of(model)
     defended = model.defense.wrap(base, model.state).to(model.subject.device)
     for loss in (F.cross_entropy, _margin):
         images, labels = model.subject.batch(standing)
@@ -45,10 +45,7 @@ def by_hand(model: Defended, recipe: Recipe, threat: Threat, standing: Tensor, s
             points = threat.project(points + size * threat.steepest(gradient, points), images)
             # A random defence is judged once: trying again and again would break it by luck.
             if step == steps - 1 or (not model.traits.randomized and step % JUDGED_EVERY == 0):
-                if model.is_judged_in_place:
-                    right = model.draw_judge.predict(standing, points, labels)[0] == labels
-                else:
-                    right = model.judge.predict(points, labels) == labels
+                right = judge.predict(points, labels, standing) == labels
                 standing, images, labels, points = standing[right.cpu()], images[right], labels[right], points[right]
     return len(standing)
 

@@ -1,6 +1,6 @@
 """The `json` format, from which every table, plot and MLflow run is made. docs/commands.md explains each key."""
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from pydantic import JsonValue
 
@@ -63,6 +63,8 @@ class Account(TypedDict):
     audited: int
     checks: Checks | None
     errors: dict[str, str]
+    pieces: NotRequired[dict[str, str]]
+    """By title: "ran", "didn't apply" or "failed"."""
     reason: str | None
     """Why the gain is unverified."""
     text: str
@@ -74,6 +76,12 @@ class Draws(TypedDict):
     mean: float
     majority: int
     worst: int
+
+
+class Figure(TypedDict):
+    title: str
+    format: str
+    value: float | None
 
 
 class Record(TypedDict):
@@ -119,3 +127,9 @@ class Record(TypedDict):
     setting: str
     """What tells its group from another in the same table that has the same model, eps and n."""
     train_n: int | None
+    key: NotRequired[dict[str, Any]]
+    """The fields of its `RowKey`."""
+    variant: NotRequired[str]
+    """What tells it from another row of its group that has the same defence."""
+    invalid: NotRequired[dict[str, int]]
+    figures: NotRequired[dict[str, Figure]]

@@ -1,12 +1,13 @@
 """What a report is made from."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import JsonValue
 
+from reports.key import RowKey
 from reports.records import Checks, Timing
 
 Mask = NDArray[np.bool_]
@@ -27,6 +28,15 @@ class Example(NamedTuple):
     delta: NDArray[np.float32]
 
 
+class Figure(NamedTuple):
+    """A column of a further kind of result. It has no value until its cells are stored."""
+
+    title: str
+    format: str
+    value: float | None
+    per_image: NDArray[Any] | None = None
+
+
 @dataclass
 class Audit:
     """What the audit has done to a row."""
@@ -38,7 +48,12 @@ class Audit:
     """By each piece's title, the images that it broke."""
     checks: Checks | None = None
     errors: dict[str, str] = field(default_factory=dict)
-    """By title, the pieces that the defence made raise."""
+    """By title, the pieces that raised, as they attacked or as they were tested."""
+    inapplicable: set[str] = field(default_factory=set)
+    """The pieces that found nothing to work with in this defence."""
+    tested: int = 0
+    fell_when_tested: int = 0
+    """How many images the `checks` had, and how many of those their longer runs broke."""
 
 
 @dataclass
@@ -76,9 +91,8 @@ class Row:
     spectrum: tuple[NDArray[np.float64], Mask] | None = None
     examples: list[Example] = field(default_factory=list)
     approaches: dict[str, dict[str, Approach | None]] | None = None
-    """What each stage declared, laid out like `stages`. None for rows from before attacks declared it."""
+    """What each stage declared, laid out like `stages`. Without it, the stages' names decide."""
     audit: Audit | None = None
-    """None for rows from before there was one."""
     standard_precision: bool = False
     """Whether `precision` is what the unmodified library uses on that device."""
     votes: dict[str, NDArray[np.int64]] = field(default_factory=dict)
@@ -97,22 +111,33 @@ class Row:
     """This defence with each set of parameters that the folder has tried on these images."""
     fitted_on: int | None = None
     """How many training images, where that was limited."""
+    identity: RowKey | None = None
+    figures: dict[str, Figure] = field(default_factory=dict)
+    invalid: dict[str, int] = field(default_factory=dict)
+    """The attacks whose examples all broke the threat model, with their number."""
+
+    @property
+    def key(self) -> RowKey:
+        """A row that was made by hand has only its names to go by."""
+        group = self.dataset, self.split, self.n, self.model, str(self.setting), self.norm, self.radius, "", ""
+        return self.identity or RowKey(*group, self.defense, "", self.seed)
 
     @property
     def group(self) -> tuple[str, str, str, str]:
-        """Rows of one group share a baseline."""
+        """As a table names it."""
         return self.dataset, self.model, self.norm, self.eps
 
     @property
     def comparable(self) -> tuple[object, ...]:
         """Equal for rows that may be paired image by image."""
-        return *self.group, self.n, self.split, self.setting
+        return self.key.group
 
     @property
     def correct(self) -> dict[str, Mask]:
         masks: dict[str, Mask] = {name: predictions == self.labels for name, predictions in self.predictions.items()}
         # With an attack missing, a worst case would overstate robustness.
-        if "clean" in masks and len(masks) > 1 and not self.pending and not self.failed.keys() - {"timing", AUDIT}:
+        missing = {*self.pending, *self.failed} - {"timing", AUDIT, *self.figures}
+        if "clean" in masks and len(masks) > 1 and not missing:
             masks["worst"] = np.logical_and.reduce(list(masks.values()))
         return masks
 
@@ -121,6 +146,13 @@ class Row:
         masks = [mask for name, mask in self.correct.items() if name not in (AUDIT, STORED, "worst")]
         kept: Mask = np.logical_and.reduce(masks)
         return kept
+
+    def lacks(self, column: str, cause: str | None) -> None:
+        """It has failed, or without a cause is yet to run."""
+        if cause:
+            self.failed[column] = cause
+        elif column not in self.pending:
+            self.pending.append(column)
 
     @property
     def unaudited(self) -> Mask:

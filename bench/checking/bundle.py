@@ -15,7 +15,7 @@ import torch
 from bench.data.split import Split
 from bench.errors import InputError
 from bench.experiment.config import Named
-from bench.machine import files_read, redirection
+from bench.machine import files_read
 from bench.models.model_loader import Data
 from bench.store.manifest import Manifest
 from bench.store.record import Record
@@ -98,7 +98,7 @@ class Unpacked:
         before = list(sys.path)
         sys.path += roots
         try:
-            with contextlib.chdir(folder if os.path.isdir(folder) else self.root), redirection.through(self._file):
+            with contextlib.chdir(folder if os.path.isdir(folder) else self.root), files_read.through(self._file):
                 yield
         finally:
             sys.path[:] = before

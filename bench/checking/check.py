@@ -18,16 +18,17 @@ from bench.fitting.shared_work import SharedWork
 from bench.fitting.training_view import TrainingView
 from bench.machine import crashes, devices
 from bench.measuring import preflight, slowness
-from bench.measuring.accuracy.attack_context import with_requests
+from bench.measuring.accuracy.attacking import with_requests
+from bench.measuring.judge import as_batches
 from bench.models.classifier import Classifier, Passes
 from bench.models.defended import Defended
-from bench.models.judge import as_batches
 from bench.store.notes import Traits
 from defenses.none import NoDefense
 
 
 class Claim(NamedTuple):
-    passed: bool
+    passed: bool | None
+    """None where it can't be tested; `advice` then says why."""
     claim: str
     advice: str = ""
 
@@ -57,7 +58,8 @@ def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) 
 
     defended = Defended(work.runtime, subject, defense, state, plugin.declared)
     defended.traits = Traits(slow=slowness.is_slow(defended))
-    flags = preflight.probe(defended).flags
+    traits = preflight.probe(defended)
+    flags = traits.flags
     images = subject.probe.clone()
     with torch.no_grad():
         defense.wrap(model, state).to(subject.device)(images[: defended.batch_size])
@@ -78,6 +80,8 @@ def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) 
     )
     if size := plugin.declared.predicts_in_batches_of:
         yield Claim(True, f"depends on the batch, and says so: it is judged in batches of {size}")
+    elif "batch-dependent" not in flags and (why := preflight.why_batch_untested(traits)):
+        yield Claim(None, "is independent of the batch", why)
     else:
         advice = "use no statistic across images, or set `predicts_in_batches_of`"
         yield Claim("batch-dependent" not in flags, "is independent of the batch", advice)

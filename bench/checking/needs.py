@@ -1,7 +1,6 @@
 """Finds what it takes to check an experiment elsewhere, by loading it as `verify` would and watching."""
 
 import math
-import os
 import sys
 from contextlib import chdir, suppress
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from bench.experiment import imports, registry, suite
 from bench.experiment.config import DEMO_MODEL, ModelSpec
 from bench.experiment.identity import source
 from bench.experiment.plugins import Plugins
-from bench.machine import devices, files_read, redirection
+from bench.machine import devices, files_read
 from bench.models import loading
 from bench.models.loaders import demo
 from bench.models.model_and_data import PROBE_IMAGES
@@ -49,14 +48,9 @@ class Needs:
     """By command id: why it can't be checked."""
 
     def add(self, store: Store, manifest: Manifest, device: torch.device) -> None:
-        experiment, opened = manifest.experiment, set[str]()
+        experiment = manifest.experiment
         folder = Path(experiment.folder)
         self.folders.add(folder)
-
-        def note(path: str) -> str:
-            opened.add(os.path.abspath(path))
-            return path
-
         runtime = Runtime.of(experiment, manifest.resources, device, 1)
         modules = set(sys.modules)
         sys.path.append(str(folder))
@@ -65,8 +59,7 @@ class Needs:
                 chdir(folder if folder.is_dir() else "."),
                 imports.frozen(),
                 devices.arithmetic(),
-                files_read.recording() as read,
-                redirection.through(note, with_lookups=False),
+                files_read.recording(with_code=True) as read,
             ):
                 plugins, subjects = Plugins(experiment), ModelLoader(experiment, device)
                 restorer = Restorer(store, manifest, plugins, subjects, runtime)
@@ -81,7 +74,7 @@ class Needs:
                 self._add_modules(set(sys.modules) - modules)
         finally:
             sys.path.remove(str(folder))
-        for path in map(Path, opened | read):
+        for path in map(Path, read):
             self._add_file(path, store, manifest)
 
     def _add_problem(self, manifest: Manifest, text: str) -> None:
@@ -116,8 +109,11 @@ class Needs:
         subject = subjects.unchanged(model, facts)
         self._add_weights(spec)
         # A stored block may reach past n, and is checked whole.
-        cells = [cell for row in plan.rows for cell in (*row.cells(), *row.borrowed_cells())]
+        cells = [cell for row in plan.rows for cell in row.all_cells()]
         stops = [stop for cell in cells for _, stop in store.cell(cell.key).covering(0, facts.n)]
+        # So is the last batch of a defence that depends on it.
+        sizes = {row.conditions.batch_size for row in plan.rows if row.conditions}
+        stops += [-(-stop // size) * size for stop in stops for size in sizes if size]
         count = min(len(subject.test), max(PROBE_IMAGES, facts.n, *stops))
         if count > len(self.images.get(facts.data, ())):
             self.images[facts.data] = subject.test.picked(torch.arange(count))

@@ -88,7 +88,7 @@ def _check_row(
 ) -> list[str]:
     """`seen` holds the cells that other rows have had checked."""
     defended, problems = restorer.restore(model, plan, row), []
-    for cell in (*row.cells(), *row.borrowed_cells()):
+    for cell in row.all_cells():
         if cell is not row.hints and cell.key not in seen:
             seen.add(cell.key)
             for problem in evidence.problems_in(store, defended, row, cell, manifest.models[model].n, findings):

@@ -1,10 +1,12 @@
 """The list command."""
 
+import ast
 import inspect
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import bench
 from bench.cli.output import Output
 from bench.errors import InputError, unknown
 from bench.experiment import registry
@@ -36,12 +38,30 @@ def show(kind: str | None, out: Path = Path("results")) -> Output:
 def _registered(names: registry.Registry) -> Entries:
     for name in names.entries:
         try:
-            found = names.load_class(name)
+            summary, parameters = _read(names.built_in[name]) if name in names.built_in else _load(names, name)
         except InputError as error:
-            yield name, f"Broken: {error}"
-            continue
-        parameters = ", ".join(inspect.signature(found).parameters)
-        yield name, (found.__doc__ or "").strip().partition("\n")[0] + (f" [{parameters}]" if parameters else "")
+            summary, parameters = f"Broken: {error}", []
+        yield name, summary.strip().partition("\n")[0] + (f" [{', '.join(parameters)}]" if parameters else "")
+
+
+def _load(names: registry.Registry, name: str) -> tuple[str, list[str]]:
+    found = names.load_class(name)
+    return found.__doc__ or "", list(inspect.signature(found).parameters)
+
+
+def _read(target: str) -> tuple[str, list[str]]:
+    """A built-in dataclass's docstring and fields, from its source: importing it would wait for torch."""
+    module, _, name = target.partition(":")
+    tree = ast.parse(Path(bench.__file__).parent.parent.joinpath(*module.split(".")).with_suffix(".py").read_bytes())
+    homes = {each.name: node.module for node in tree.body if isinstance(node, ast.ImportFrom) for each in node.names}
+    (found,) = (node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name)
+    fields = [
+        field for base in map(ast.unparse, found.bases) for field in _read(f"{homes.get(base, module)}:{base}")[1]
+    ]
+    for node in found.body:
+        if isinstance(node, ast.AnnAssign) and not ast.unparse(node.annotation).startswith("ClassVar"):
+            fields.append(ast.unparse(node.target))
+    return ast.get_docstring(found) or "", list(dict.fromkeys(fields))
 
 
 def _suites() -> Entries:

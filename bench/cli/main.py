@@ -94,6 +94,7 @@ def run(
     train_n: Annotated[int | None, option("Fit defences on this many training images. Default: all.")] = None,
     split: Annotated[str | None, option("test (default), or val: held-out training images, for tuning.")] = None,
     baseline: Annotated[str | None, option("The defence that verdicts compare with. Default: none.")] = None,
+    timing: Annotated[bool | None, option("Time each row (default). Without it the cost columns stay empty.")] = None,
 ) -> None:
     """Evaluate defences. The same command again resumes."""
     flags = dict(locals())

@@ -77,8 +77,9 @@ def check(name: str, flags: Flags) -> Output:
         loaded.check()
         work = SharedWork(Cache(loaded.store), loaded.subjects[0], loaded.runtime, "")
         outcomes = run_checks(loaded.plugins, work, experiment.threats[0])
-    lines = [f"ok    {claim}\n" if passed else f"FAIL  {claim}: {advice}\n" for passed, claim, advice in outcomes]
-    return "".join(lines), int(not all(outcome.passed for outcome in outcomes))
+    forms = {True: "ok    {}\n", False: "FAIL  {}: {}\n", None: "not tested: {}, as {}\n"}
+    lines = [forms[passed].format(claim, advice) for passed, claim, advice in outcomes]
+    return "".join(lines), int(any(outcome.passed is False for outcome in outcomes))
 
 
 def export(out: Path, bundle: Path, device: str | None) -> Output:
@@ -109,7 +110,8 @@ def verify(out: Path, device: str | None, everything: bool = False, experiment: 
         f"{findings.checked:,} adversarial images checked: {len(findings.problems)} problem(s).",
     ]
     if findings.bounds_only:
-        lines.append(f"{findings.bounds_only:,} of them only for their bounds, as their model depends on the batch.")
+        cause = "their model depends on the batch, and an earlier release judged them"
+        lines.append(f"{findings.bounds_only:,} of them only for their bounds, as {cause}. `run` judges them afresh.")
     if findings.without_evidence:
         lines.append(f"{findings.without_evidence:,} more were found under --no-evidence, and can't be checked.")
     return "\n".join(lines) + "\n", int(bool(findings.problems))

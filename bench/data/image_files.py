@@ -1,9 +1,10 @@
 """A split whose images stay on disk, and are decoded when a batch is asked for."""
 
 import hashlib
+import io
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -36,6 +37,14 @@ class Files:
     """Every class folder of both splits, sorted."""
     preprocessing: Preprocessing | None
     mode: str
+    hashes: dict[str, bytes] = field(default_factory=dict, compare=False)
+    """Of each file as it was first read, so that what is hashed is what is attacked."""
+
+    def read(self, path: str) -> bytes:
+        content = (self.folder / path).read_bytes()
+        if self.hashes.setdefault(path, digest := hashlib.sha256(content).digest()) != digest:
+            raise InputError(f"{self.folder / path} changed during the run. Leave the images alone, and run it again.")
+        return content
 
 
 class FileSplit(Split):
@@ -74,7 +83,7 @@ class FileSplit(Split):
         if self.files.preprocessing:  # reading photographs is far quicker than decoding them
             digest = hashlib.sha256(self.labels.numpy().tobytes())
             for path in self.files.paths:
-                digest.update(hashlib.sha256((self.files.folder / path).read_bytes()).digest())
+                digest.update(hashlib.sha256(self.files.read(path)).digest())
             return key_of(digest.hexdigest(), tuple(self.files.preprocessing))
         # What the same images give as an array.
         digest = hashlib.sha256(f"labels torch.int64 {(len(self),)}".encode() + self.labels.numpy().tobytes())
@@ -98,7 +107,7 @@ class _Decoded(Dataset[Tensor]):
     def __getitem__(self, index: int) -> Tensor:
         path = self._files.folder / self._files.paths[index]
         try:
-            with Image.open(path) as stored:
+            with Image.open(io.BytesIO(self._files.read(self._files.paths[index]))) as stored:
                 _require_bytes(stored, path)
                 image = stored.convert(self._files.mode)
         except (OSError, Image.DecompressionBombError) as error:

@@ -117,6 +117,8 @@ class Resources(Strict):
     compile: bool = False
     executor: Literal["local", "slurm"] = "local"
     slurm: SlurmOptions = SlurmOptions()
+    timing: bool = True
+    """Whether to time each row. It is here as it changes no accuracy, and so not the experiment's id."""
 
     @property
     def slurm_gpus(self) -> int:

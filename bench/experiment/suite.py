@@ -88,6 +88,7 @@ class Settings(Strict):
     batch_size: int | None = Field(default=None, ge=1)
     workers: int | None = Field(default=None, ge=1, le=256)
     compile: bool = False
+    timing: bool = True
     executor: Literal["local", "slurm"] = "local"
     slurm: SlurmOptions = SlurmOptions()
 

@@ -10,11 +10,9 @@ from attacks.target import Target
 from bench.data.split import Split
 from bench.experiment.identity.keys import key_of
 from bench.machine import bars, devices
-from bench.models.classifier import Classifier, Passes
 from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
 from bench.store.cache import Cache
-from bench.store.manifest import BLOCK
 from bench.store.states import Fitted
 from defenses.base import State
 
@@ -39,7 +37,7 @@ class SharedWork:
 
     def feature_batches(self, train: Split) -> Iterator[Tensor]:
         """Each is kept on disk, and only one is in memory."""
-        width = Classifier(self.subject.network, self.subject.head, Passes()).head.in_features
+        width = self.subject.undefended().head.in_features
         size = max(1, FEATURES_AT_ONCE // width // 1024) * 1024
         for start in range(0, len(train), size):
             rows = torch.arange(start, min(start + size, len(train)))
@@ -79,8 +77,11 @@ class SharedWork:
         return Fitted.of(state, time.perf_counter() + self.seconds_saved - started, self.runtime.device)
 
     def _extract(self, train: Split, rows: Tensor) -> State:
-        subject, size = self.subject, self.runtime.batch_size or self.subject.fitted_batch_size
-        replicas = [Classifier(subject.network, subject.head, Passes()).features for _ in range(self.runtime.threads)]
-        extract, blocks = Target(replicas, size), rows.split(min(BLOCK, subject.images_at_once(size)))
+        subject = self.subject
+        replicas = [subject.undefended().features for _ in range(self.runtime.threads)]
+        extract, blocks = (
+            Target(replicas, subject.batch_size(self.runtime)),
+            rows.split(subject.span_size(self.runtime)),
+        )
         parts = [extract(train.images(block).to(subject.device)) for block in bars.track(blocks, "blocks of features")]
         return {"features": torch.cat(parts)}

@@ -2,7 +2,6 @@
 
 from bench.errors import PLUGIN_ERRORS, one_line
 from bench.experiment.defense_plugin import DefensePlugin
-from bench.models.classifier import Classifier, Passes
 from bench.models.model_and_data import ModelAndData
 
 
@@ -13,7 +12,7 @@ def why_unsuited(plugin: DefensePlugin, subject: ModelAndData) -> str | None:
         return "it needs a training split, and there is none"
     for part in plugin.parts or [plugin]:
         if part.declared.unsuited:
-            model = Classifier(subject.network, subject.head, Passes())
+            model = subject.undefended()
             try:
                 reason = part.instance.unsuited(model, subject.test.shape)  # type: ignore[attr-defined]
             except PLUGIN_ERRORS as error:

@@ -17,8 +17,7 @@ from bench.experiment.identity import content
 from bench.experiment.identity.keys import key_of
 from bench.fitting.shared_work import SharedWork
 from bench.machine import bars
-from bench.models.judge import Judge
-from bench.store.manifest import BLOCK
+from bench.measuring.judge import Judge
 from defenses.base import Model, Shape, State, T
 
 
@@ -74,10 +73,10 @@ class TrainingView:
     def count_robust(self, candidates: Sequence[nn.Module], rows: Tensor) -> list[int]:
         """One search of the undefended model warm-starts every candidate."""
         subject, runtime, threat = self._work.subject, self._work.runtime, Threat(*self.threat)
-        size = runtime.batch_size or subject.fitted_batch_size
+        size = subject.batch_size(runtime)
         base = subject.as_target(size)
         counts = [0] * len(candidates)
-        for block in rows.split(min(BLOCK, subject.images_at_once(size))):
+        for block in rows.split(subject.span_size(runtime)):
             images, labels = self._split.images(block).to(subject.device), self.labels[block].to(subject.device)
             hints = HighestLoss().run(base, images, labels, Context(threat, runtime.seed, subject.classes))
             for index, candidate in enumerate(bars.track(candidates, "candidates attacked")):
@@ -113,9 +112,8 @@ class _ThroughAnother(TrainingView):
     @cached_property
     def features(self) -> Tensor:
         subject, runtime = self._work.subject, self._work.runtime
-        size = runtime.batch_size or subject.fitted_batch_size
-        extract = Target([self._model.features], size)
-        blocks = torch.arange(len(self._split)).split(min(BLOCK, subject.images_at_once(size)))
+        extract = Target([self._model.features], subject.batch_size(runtime))
+        blocks = torch.arange(len(self._split)).split(subject.span_size(runtime))
         return torch.cat([extract(self.images_at(rows)) for rows in bars.track(blocks, "blocks of features")])
 
     def feature_batches(self) -> Iterator[Tensor]:

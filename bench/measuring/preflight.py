@@ -7,9 +7,8 @@ from attacks import losses
 from attacks.batching import is_out_of_memory
 from attacks.target import Target
 from bench.machine import crashes, devices
-from bench.models.classifier import Classifier, Passes
+from bench.measuring.judge import Judge, predicted_classes, rounded_otherwise
 from bench.models.defended import Defended
-from bench.models.judge import predicted_classes, rounded_otherwise
 from bench.models.tuning import agreement
 from bench.store.manifest import BLOCK
 from bench.store.notes import Traits
@@ -17,6 +16,7 @@ from defenses.none import NoDefense
 from reports.analysis.flags import near_chance
 
 ACCURACY_IMAGES, SLOW_IMAGES = 200, 2
+COPIES = 4
 SLOPE_STEP = 1e-4
 ROUNDING_MARGIN, MAX_ROUNDING_EFFECT = 3, 0.2
 
@@ -72,15 +72,24 @@ def probe(defended: Defended) -> Traits:
     )
 
 
+def why_batch_untested(traits: Traits) -> str | None:
+    """Why `probe`, which gave these traits, could have missed an effect of the batch."""
+    if not traits.obeys_seed:
+        return "its noise ignores the seed, and would hide any effect; draw it from torch's global generator"
+    if traits.probed < 2:
+        return "there is only one test image"
+    return "it is so slow that it was only tried on two images" if traits.slow else None
+
+
 def probe_accuracy(defended: Defended) -> Traits:
     """For the undefended model: a first look at its accuracy, and whether it was meant for normalised input."""
-    subject, traits = defended.subject, defended.traits
+    subject, traits, judge = defended.subject, defended.traits, Judge(defended.deployed(), defended.draws)
     images, labels = subject.batch(slice(min(subject.n, ACCURACY_IMAGES)))
-    correct = int((defended.judge.predict(images, labels) == labels).sum())
+    correct = int((judge.predict(images, labels) == labels).sum())
     flags = list(traits.flags)
     if correct < 0.8 * len(images):
         mean, deviation = images.mean((0, 2, 3), keepdim=True), images.std((0, 2, 3), keepdim=True)
-        normalised = int((defended.judge.predict((images - mean) / deviation.clamp_min(1e-6), labels) == labels).sum())
+        normalised = int((judge.predict((images - mean) / deviation.clamp_min(1e-6), labels) == labels).sum())
         if normalised - correct >= max(5, 0.15 * len(images)):
             flags.append("expects-normalised-input")
     if near_chance(correct, len(images), subject.classes):
@@ -91,7 +100,7 @@ def probe_accuracy(defended: Defended) -> Traits:
 def _changes_nothing(defended: Defended, model: Target) -> bool:
     """On clean images, on ever more distant ones across the boundary, and on noise."""
     subject = defended.subject
-    base, points = Target([Classifier(subject.network, subject.head, Passes())], len(subject.probe)), subject.probe
+    base, points = Target([subject.undefended()], len(subject.probe)), subject.probe
 
     def agrees(images: Tensor) -> bool:
         return bool(agreement(model(images), base(images), 1e-4).all())
@@ -118,9 +127,25 @@ def _depends_on_batch(defended: Defended, module: nn.Module, images: Tensor, log
     repeated = images[torch.arange(size) % len(images)]
     if randomized:
         return _depends_on_company(full, repeated, _seeded(full, repeated))
+    if _depends_on_place(defended, module, images[0]):
+        return True
     limit = max(1e-3, ROUNDING_MARGIN * _effect_of_rounding(small, images))
     alone = torch.cat([small(image[None].clone()) for image in images[:4]])
     return any(agreement(other, logits[:4], limit).float().mean() < 0.5 for other in (alone, full(repeated)[:4]))
+
+
+@torch.no_grad()
+def _depends_on_place(defended: Defended, module: nn.Module, image: Tensor) -> bool:
+    """Whether the model is first handed something else for each copy of one image, as under noise with a fixed seed.
+
+    The outputs may hide that: the noise may be small, or the output a one-hot.
+    """
+    with defended.passes.recording() as calls:
+        module(torch.stack([image] * COPIES))
+    if not calls or len(calls[0]) < COPIES:
+        return False
+    views = calls[0].detach()
+    return int(agreement(views, views[:1].expand_as(views), 1e-5).sum()) == 1
 
 
 def _depends_on_company(model: Target, images: Tensor, logits: Tensor) -> bool:

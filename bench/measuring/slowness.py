@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from bench.machine import devices
-from bench.models.classifier import Classifier, Passes
 from bench.models.defended import Defended
 
 # Slow is both: this many seconds for each further image in a batch, and this many times the model's own.
@@ -24,7 +23,7 @@ def is_slow(defended: Defended) -> bool:
         is_certain = single > CERTAIN_SECONDS and subject.device.type == "cpu"
         # The difference leaves out what a call costs whatever its size.
         each = single if is_certain else (_seconds(module, images) - single) / (BATCH - 1)
-        base = Classifier(subject.network, subject.head, Passes())
+        base = subject.undefended()
         return each > MIN_SECONDS and each > MIN_OVERHEAD * min(_seconds(base, images) for _ in range(2)) / BATCH
 
 

@@ -11,17 +11,17 @@ from torch import nn
 from attacks import adapters
 from attacks.fast import EOT_DRAWS
 from attacks.target import FLOAT32_TOLERANCE, Logits, Target
+from attacks.threats.criterion import MISCLASSIFICATION, Misclassification
 from attacks.watched import Watched
 from bench.experiment.declarations import DefenseDeclaration
 from bench.machine import devices
 from bench.models import tuning
 from bench.models.classifier import Classifier, Mode, Passes
-from bench.models.draw_judge import GROUP, DrawJudge
-from bench.models.judge import RANDOM_DRAWS, Judge
 from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
 from bench.store.notes import Traits
 from defenses.base import Defense, State, WithSurrogate
+from reports.rows import DRAWS
 
 # How clear a mistake must be, as a share of the logits' range, to hold when the judge computes it again.
 TOLERANCE = {"float32": FLOAT32_TOLERANCE, "tf32": 2e-3, "bf16": 2e-2}
@@ -47,17 +47,22 @@ class Defended:
         if self.declared.predicts_in_batches_of:
             return self.declared.predicts_in_batches_of
         # A CPU gains nothing from more, and the memory that such a defence takes isn't the model's.
-        few = self.traits.slow and self.subject.device.type == "cpu"
-        return self.runtime.batch_size or (SLOW_BATCH if few else self.subject.fitted_batch_size)
+        if self.traits.slow and self.subject.device.type == "cpu":
+            return self.runtime.batch_size or SLOW_BATCH
+        return self.subject.batch_size(self.runtime)
 
     @property
     def is_judged_in_place(self) -> bool:
-        """Whether an image's output depends on its place in a batch, and so `draw_judge` judges it."""
-        return self.traits.randomized or self.declared.predicts_in_batches_of is not None
+        """Whether an image's output depends on its place in a batch."""
+        return self.traits.randomized or self.traits.batch_dependent or bool(self.declared.predicts_in_batches_of)
+
+    @property
+    def criterion(self) -> Misclassification:
+        return MISCLASSIFICATION
 
     @property
     def draws(self) -> int:
-        return RANDOM_DRAWS if self.traits.randomized else 1
+        return DRAWS if self.traits.randomized else 1
 
     def anew(self, passes: Passes | None = None) -> "Defended":
         """The same classifier with its own copy of the network, and its own count of passes."""
@@ -71,17 +76,8 @@ class Defended:
         """As a user would deploy it."""
         return self._wrap(self._classifier(self._original))
 
-    @cached_property
-    def judge(self) -> Judge:
-        target = Target([self.module() for _ in range(self._threads)], self.batch_size)
-        return Judge(target, self.draws)
-
-    @cached_property
-    def draw_judge(self) -> DrawJudge:
-        group = self.declared.predicts_in_batches_of or (1 if self.traits.slow else GROUP)
-        # The usual target would cut a batch in two, for two cores.
-        target = Target([self.module()], group, whole=self.declared.predicts_in_batches_of is not None)
-        return DrawJudge(target, self.subject, self.runtime.seed, self.traits.obeys_seed, group, self.draws)
+    def deployed(self) -> Target:
+        return Target([self.module() for _ in range(self._threads)], self.batch_size, criterion=self.criterion)
 
     def watched(self) -> Watched:
         base = self._classifier(self._search)
@@ -113,7 +109,9 @@ class Defended:
             self.batch_size,
             draws=EOT_DRAWS if adaptive and self.traits.randomized else 1,
             tolerance=tolerance,
+            whole=self.declared.predicts_in_batches_of is not None,
             costly=self.traits.slow,
+            criterion=self.criterion,
         )
 
     @property

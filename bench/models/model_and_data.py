@@ -100,13 +100,24 @@ class ModelAndData:
     def fastest(self, runtime: Runtime, tf32: bool) -> tuning.Tuned:
         """The tuned network, in the form that runs fastest on this device in a search's arithmetic."""
         if (runtime, tf32) not in self._fastest:
-            size = min(self.n, runtime.batch_size or self.fitted_batch_size, TIMED_IMAGES)
+            size = min(self.n, self.batch_size(runtime), TIMED_IMAGES)
             images = self.probe[torch.arange(size) % len(self.probe)]
             network, mode = self.tuned
             with devices.arithmetic(tf32_convolutions=tf32):
                 tuned = network, replace(mode, bf16=runtime.precision == "bf16")
                 self._fastest[runtime, tf32] = trials.fastest(tuned, images, runtime.compile, self.label)
         return self._fastest[runtime, tf32]
+
+    def batch_size(self, runtime: Runtime) -> int:
+        return runtime.batch_size or self.fitted_batch_size
+
+    def span_size(self, runtime: Runtime) -> int:
+        """How many images are read, attacked and stored together."""
+        return min(BLOCK, self.images_at_once(self.batch_size(runtime)))
+
+    def undefended(self) -> Classifier:
+        """On the network's own weights, for a look at it that changes nothing."""
+        return Classifier(self.network, self.head, Passes())
 
     @cached_property
     def fitted_batch_size(self) -> int:

@@ -4,29 +4,29 @@ from collections.abc import Collection
 
 import numpy as np
 
+from bench.errors import say
 from bench.experiment.attack_plugin import Stage
 from bench.experiment.identity.keys import key_of
 from bench.experiment.plugins import Plugins
 from bench.measuring.accuracy import cells, forecast
+from bench.measuring.accuracy.further_attacks import sample_to_check
+from bench.measuring.kind import Pair
 from bench.store.manifest import BLOCK
-from bench.store.plan import CLEAN, AuditRound, ModelPlan, RowPlan
+from bench.store.plan import CLEAN, AuditRound, RowPlan
 from reports.analysis import statistics
 from reports.rows import Mask, Row
 
-CHECKED_IMAGES = 48
 
-
-def extend(plan: ModelPlan, rows: list[Row], plugins: Plugins, everything: bool, defenses: Collection[int]) -> int:
-    """Adds the next rounds to `plan`, whose results so far are `rows`. Returns how many images they attack.
+def pursue_gains(pairs: list[Pair], plugins: Plugins, everything: bool, defenses: Collection[int]) -> int:
+    """Adds the next rounds to one model's rows. Returns how many images they attack.
 
     Of the defended rows, only those of `defenses` get any.
     """
     added = []
-    for threat in dict.fromkeys(planned.threat for planned in plan.rows if planned.threat.radius):
-        group = [(planned, row) for planned, row in zip(plan.rows, rows, strict=True) if planned.threat == threat]
-        (base_plan, base), *defended = group
-        if not _can_audit(base):
+    for base_plan, base in pairs:
+        if not (base_plan.is_baseline and base.radius and _can_audit(base)):
             continue
+        defended = [pair for pair in pairs if pair[1].key.group == base.key.group and not pair[0].is_baseline]
         base_images = base.unaudited if everything else np.zeros(base.n, bool)
         for planned, row in defended:
             if planned.defense not in defenses or not _can_audit(row):
@@ -40,13 +40,13 @@ def extend(plan: ModelPlan, rows: list[Row], plugins: Plugins, everything: bool,
     return sum(added)
 
 
-def vouch_for(plan: ModelPlan, rows: list[Row], plugins: Plugins, wanted: Collection[str]) -> int:
-    """Like `extend`, for the rows with the ids `wanted`: every image that they keep, and then the tests.
+def pursue_rows(pairs: list[Pair], plugins: Plugins, wanted: Collection[str]) -> int:
+    """Likewise for the rows with the ids `wanted`: every image that they keep, and then the tests.
 
     They are those whose gain shows only over several seeds together, or over another baseline.
     """
     added = 0
-    for planned, row in zip(plan.rows, rows, strict=True):
+    for planned, row in pairs:
         if row.id in wanted and row.radius and _can_audit(row):
             if row.unaudited.any():
                 added += _add_round(planned, row.unaudited, plugins.audit, False)
@@ -73,13 +73,7 @@ def _next_for(row: Row, base: Row, everything: bool) -> tuple[Mask, bool]:
 
 
 def _sample_to_check(row: Row) -> Mask:
-    sample, kept = np.zeros(row.n, bool), row.correct["worst"]
-    if row.audit and row.audit.checks is None and kept.any():
-        # From one block, so that one job sees them all.
-        indices = np.flatnonzero(kept)
-        block = np.bincount(indices // BLOCK).argmax()
-        sample[indices[indices // BLOCK == block][:CHECKED_IMAGES]] = True
-    return sample
+    return sample_to_check(row.correct["worst"] & bool(row.audit and row.audit.checks is None))
 
 
 def _for_fairness(row: Row, base: Row) -> Mask:
@@ -103,6 +97,8 @@ def _add_round(row: RowPlan, images: Mask, pieces: list[Stage], is_checks: bool)
         cell.expected_seconds = seconds / len(pieces) / len(images)
         chain.append(cell)
         after = key
+    if is_checks and any(each.is_checks and len(each.images) < len(indices) for each in row.audit):
+        say("The audit's tests run again, as this --n gives them more images than they had.")
     # A round that another run left unfinished is taken up again.
     row.audit = [each for each in row.audit if each.cells[0].key != chain[0].key]
     row.audit.append(AuditRound(images=indices, n=len(images), cells=chain, is_checks=is_checks))

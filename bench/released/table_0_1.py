@@ -24,7 +24,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "bench.fingerprints": ("bench.experiment.identity.format1",),
     "bench.fitting": ("bench.store.states",),
     "bench.imports": ("bench.experiment.imports", "bench.experiment.identity.format1"),
-    "bench.jobs": ("bench.running.job_runner",),
+    "bench.jobs": ("bench.running.job_runner", "bench.store.manifest"),
     "bench.judge": ("bench.models.judge",),
     "bench.keys": ("bench.experiment.identity.keys",),
     "bench.plan": ("bench.store.plan", "bench.store.manifest", "bench.store.notes"),

@@ -15,7 +15,10 @@ MOVED: dict[str, tuple[str, ...]] = {
     "bench.audit.verify": ("bench.checking.verify",),
     "bench.cli.outcome": ("bench.cli.output",),
     "bench.experiment.identity.format1": ("bench.store.migrations.format1_hashes",),
-    "bench.models.attack_context": ("bench.measuring.accuracy.attack_context",),
+    "bench.machine.redirection": ("bench.machine.files_read",),
+    "bench.models.attack_context": ("bench.measuring.accuracy.attacking",),
+    "bench.models.draw_judge": ("bench.released.judges", "bench.measuring.judge"),
+    "bench.models.judge": ("bench.measuring.judge",),
     "bench.models.checkpoints": ("bench.models.loaders.checkpoints",),
     "bench.models.demo": ("bench.models.loaders.demo",),
     "bench.models.hubs": ("bench.models.loaders.hubs",),
@@ -61,6 +64,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "reports.statistics": ("reports.analysis.statistics",),
     "reports.summary": ("reports.analysis.summary",),
     "reports.tables": ("reports.render.tables",),
+    "reports.undeclared": ("reports.analysis.undeclared",),
     "reports.verdicts": ("reports.analysis.verdicts",),
 }
 
@@ -71,6 +75,15 @@ RENAMED = {
     "bench.models.subject.Subject": "bench.models.model_and_data:ModelAndData",
     "bench.models.subjects.Subjects": "bench.models.model_loader:ModelLoader",
     "bench.store.notebook.Notebook": "bench.store.cache:Cache",
+    "bench.planning.audit_rounds.CHECKED_IMAGES": "bench.measuring.accuracy.further_attacks:CHECKED_IMAGES",
+    "bench.planning.audit_rounds.extend": "bench.released.functions:extend",
+    "bench.planning.audit_rounds.vouch_for": "bench.released.functions:vouch_for",
+    "bench.planning.evidence.TIE": "bench.measuring.judge:TIE",
+    "bench.running.job_runner.Costs": "bench.measuring.accuracy.attacking:Costs",
+    "bench.running.job_runner.ORIGINALS_KEPT": "bench.measuring.accuracy.attacking:ORIGINALS_KEPT",
+    "bench.store.record.has_right_checksum": "bench.released.functions:has_right_checksum",
+    "bench.views.results.write_report": "bench.released.functions:write_report",
+    "reports.account.SURROGATE_ADVICE": "reports.analysis.audit_verdict:SURROGATE_ADVICE",
     **{
         f"bench.planning.{module}.{name}": f"bench.released.notebooks:{name}"
         for module, name in [
@@ -87,4 +100,6 @@ RENAMED = {
 
 MEMBERS: dict[str, str] = {
     # Today's class and a member that it had -> the function or property that stands for it.
+    "bench.models.defended.Defended.draw_judge": "bench.released.judges:draw_judge",
+    "bench.models.defended.Defended.judge": "bench.released.judges:judge",
 }

@@ -67,7 +67,7 @@ class Adoption:
 
     def consider(self, plugin: DefensePlugin, classifier: str, ingredients: Ingredients, defended: Defended) -> None:
         """Lets `classifier` adopt each old one that has its ingredients, and whose stored predictions it repeats."""
-        candidates = self._candidates(plugin, ingredients)
+        candidates = [] if defended.traits.batch_dependent else self._candidates(plugin, ingredients)
         adopted = self._adopted.setdefault(classifier, [])
         for old_id in dict.fromkeys(old.plan.defended for old in candidates):
             rows = [old for old in candidates if old.plan.defended == old_id]
@@ -92,8 +92,6 @@ class Adoption:
         assert row.conditions is not None
         for old in self._adopted.get(row.defended, []):
             if old.plan.traits.handling != row.traits.handling:
-                continue
-            if row.traits.batch_dependent and self._batch_size(old) != row.conditions.batch_size:
                 continue
             if stage is None:
                 return old.plan.columns[CLEAN][0].key
@@ -177,21 +175,20 @@ class Adoption:
     def _replay(self, defended: Defended, rows: list[_OldRow], findings: evidence.Findings) -> bool:
         seen, n = set(), len(self._subject.test)
         for old in rows:
-            model = replace(defended.anew(), runtime=replace(defended.runtime, batch_size=self._batch_size(old)))
+            model = replace(
+                defended.anew(), runtime=replace(defended.runtime, batch_size=old.manifest.resources.batch_size)
+            )
             for cell in old.plan.cells():
                 if cell.key in seen or cell is old.plan.hints:
                     continue
                 seen.add(cell.key)
-                needs_replay = cell.attack == CLEAN and (model.traits.randomized or model.traits.batch_dependent)
+                needs_replay = cell.attack == CLEAN and model.traits.randomized
                 if needs_replay and not evidence.repeats_exactly(self._store, model, cell, n):
                     return False
                 with devices.seeded(self._seed):
                     if any(evidence.problems_in(self._store, model, old.plan, cell, n, findings)):
                         return False
         return True
-
-    def _batch_size(self, old: _OldRow) -> int:
-        return old.manifest.resources.batch_size or self._subject.fitted_batch_size
 
     def _key_of_same_cell(self, old: _OldRow, cell: Cell, stage: Stage, hints: str | None) -> str | None:
         attack = stage.build()

@@ -30,6 +30,8 @@ class Found:
     defended: Defended
     confirmed: bool
     """False where its fit was taken from the store, though only fitting again can show that it still holds."""
+    recipe: str = ""
+    """Its id, unless that depends on the seed."""
 
 
 class ClassifierFinder:
@@ -91,7 +93,10 @@ class ClassifierFinder:
             return None
         defended = Defended(self._runtime, self._subject, fit.defense, fit.fitted.state, plugin.declared)
         # A built-in's version stands for what it builds, so that its code can change.
-        wrapped = "" if plugin.built_in else content.of_state([defended.anew().module(), fit.defense], fit.defense)
+        wrapped, seedless = "", fit.note.seedless
+        if not plugin.built_in:
+            wrapped = _built(defended, self._runtime.seed)
+            seedless = seedless and wrapped == _built(defended, self._runtime.seed + 1)
         ingredients = ingredients.model_copy(update={"state": fit.fitted.fingerprint, "wrapped": wrapped})
         defended = replace(defended, traits=Traits(slow=self._is_slow(ingredients, defended)))
         identity = self._recognise(ingredients, probe.observe(defended))
@@ -99,7 +104,8 @@ class ClassifierFinder:
         defended = replace(defended, traits=self._traits(identity, defended), base_traits=base_traits)
         if fit.note.in_place:
             plugin.fitted_instances[identity] = fit.defense
-        found = Found(identity, ingredients, fit, defended, confirmed)
+        recipe = identity if seedless else ingredients.recipe(fit.note.files)
+        found = Found(identity, ingredients, fit, defended, confirmed, recipe)
         self._adoption.consider(plugin, found.id, ingredients, defended)
         return found
 
@@ -136,3 +142,9 @@ class ClassifierFinder:
                 return traits if self._baseline else preflight.probe_accuracy(replace(defended, traits=traits))
 
         return self._cache.recall(f"notes/{key_of('traits', identity, sizes)}", Traits, compute)
+
+
+def _built(defended: Defended, seed: int) -> str:
+    """A hash of what `wrap` builds under that seed."""
+    module = replace(defended.anew(), runtime=replace(defended.runtime, seed=seed)).module()
+    return content.of_state([module, defended.defense], defended.defense)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from bench.errors import PLUGIN_ERRORS
 from bench.experiment.defense_plugin import DefensePlugin
 from bench.experiment.identity.behaviour import Behaviour
@@ -38,13 +40,15 @@ class Restorer:
         if fitted is None:
             raise DamagedError(f"{file} is {missing_or_damaged(file)}; the same `run` command makes it again")
 
+        batch_size = row.conditions.batch_size if row.conditions else None
+        runtime = replace(self._runtime, batch_size=batch_size or self._runtime.batch_size)
+
         def build() -> Defended:
             defense = plugin.fitted_instances.get(row.defended, plugin.instance)
             base_traits = plan.baseline.traits
-            return Defended(self._runtime, subject, defense, fitted.state, plugin.declared, row.traits, base_traits)
+            return Defended(runtime, subject, defense, fitted.state, plugin.declared, row.traits, base_traits)
 
-        # Format 1 doesn't say whether `fit` keeps anything on `self`.
-        unfitted = row.fits_in_place is not False and row.defended not in plugin.fitted_instances
+        unfitted = row.fits_in_place and row.defended not in plugin.fitted_instances
         if not plugin.built_in:
             if not unfitted and self._behaves_as_planned(build(), row):
                 return build()
@@ -54,8 +58,7 @@ class Restorer:
         return build()
 
     def images_at_once(self, model: int) -> int:
-        subject = self._subjects[model]
-        return subject.images_at_once(self._runtime.batch_size or subject.fitted_batch_size)
+        return self._subjects[model].span_size(self._runtime)
 
     def require_unchanged(self, defended: Defended, row: RowPlan) -> None:
         planned = self._planned_behaviour(row)
@@ -73,7 +76,7 @@ class Restorer:
         return True
 
     def _planned_behaviour(self, row: RowPlan) -> Behaviour | None:
-        """None where there is nothing to hold it to: format 1 has no probes, and noise may differ by design."""
+        """None where there is nothing to hold it to: its probe may be missing, and noise may differ by design."""
         stored = self._store.load(f"probes/{row.defended}", Probe)
         if stored is None or not stored.behaviour.repeatable:
             return None

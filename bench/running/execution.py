@@ -69,19 +69,19 @@ class Execution:
     def mark_finished(self) -> None:
         for model, plan in enumerate(self.plans):
             if plan:
-                self.store.save_plan(self.manifest, model, plan.model_copy(update={"finished": True}))
+                plan.finished = True
+                self.store.save_plan(self.manifest, model, plan)
 
     def _extend_audit(self, jobs: list[Job], wanted: Collection[str]) -> bool:
         """Plans the audit's next rounds for the rows that `jobs` will work on, and returns whether there are any."""
-        rows, images = results.load(self.store, self.manifest, plans=self.plans), 0
-        per_model, everything = len(rows) // len(self.plans), self.manifest.experiment.audit == "all"
+        images, everything = 0, self.manifest.experiment.audit == "all"
         for model, plan in enumerate(self.plans):
             if plan is None:
                 continue
-            own = rows[model * per_model : (model + 1) * per_model]
+            pairs = results.of_model(self.store, self.manifest, model, plan)
             defenses = {job.defense for job in jobs if job.model == model}
-            added = audit_rounds.extend(plan, own, self.plugins, everything, defenses)
-            added = added or audit_rounds.vouch_for(plan, own, self.plugins, wanted)
+            added = audit_rounds.pursue_gains(pairs, self.plugins, everything, defenses)
+            added = added or audit_rounds.pursue_rows(pairs, self.plugins, wanted)
             if added:
                 self.store.save_plan(self.manifest, model, plan)
                 images += added

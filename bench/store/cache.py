@@ -1,16 +1,15 @@
+"""Fits, probes and timings, kept for later runs."""
+
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
 from bench.store import states
-from bench.store.record import Record, has_right_checksum
+from bench.store.record import Record
 from bench.store.states import Fitted
-from bench.store.store import Store
-
-R = TypeVar("R", bound=Record)
+from bench.store.store import R, Store
 
 
 class Cache:
@@ -63,7 +62,7 @@ class Cache:
 
         def is_whole(path: Path) -> bool:
             if path.suffix == ".json":
-                return path.exists() and has_right_checksum(path.read_bytes())
+                return self.store.load(str(path.relative_to(self.store.root).with_suffix("")), Record) is not None
             return states.load(path, torch.device("cpu")) is not None
 
         return [path for path in map(self.store.root.joinpath, files) if not is_whole(path)]

@@ -1,11 +1,12 @@
-"""Per-image results on disk: one checksummed Parquet file per range of images, and one for its examples."""
+"""Per-image results on disk: one Parquet file per range of images, and one for its examples."""
 
 import hashlib
 import json
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict, cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +15,11 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from bench.machine.files import write_atomically
+from bench.store import migrations, seal
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
 Span = tuple[int, int]
-_SEAL, _BLANK_SEAL = re.compile(rb"seal:[0-9a-f]{64}"), b"seal:" + b"0" * 64
 
 
 class DamagedError(Exception):
@@ -31,11 +32,13 @@ class Block:
     predictions: Ints
     """-1 where the logits were not finite."""
     costs: dict[str, float] = field(default_factory=dict)
-    """seconds, forward, backward, and rejected: candidates outside the threat model."""
+    """seconds, forward, backward; and the candidates that the threat model `admitted` and `rejected`."""
     votes: Ints | None = None
     """For a randomised defence, how many of its draws were right."""
     findings: dict[str, JsonValue] = field(default_factory=dict)
     """What the attack itself reported."""
+    values: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """What another kind of result keeps: by name, one number for each image."""
 
 
 @dataclass
@@ -48,12 +51,12 @@ class Examples:
 
 
 class _Notes(TypedDict):
+    place: str
+    """So that a block that is moved or renamed counts as damaged."""
     costs: dict[str, float]
+    findings: dict[str, JsonValue]
     examples: str | None
-    """The checksum of the examples' file, where there is one."""
-    sealed: NotRequired[bool]
-    """Whether the file holds a hash of all its bytes, Parquet's own among them. In format 1 it doesn't."""
-    findings: NotRequired[dict[str, JsonValue]]
+    """The SHA-256 of the examples' file, where there is one. It is kept here, as the two belong together."""
 
 
 class CellFolder:
@@ -76,39 +79,33 @@ class CellFolder:
         return gaps_between(self.spans(), start, stop)
 
     def write(self, span: Span, block: Block, examples: Examples | None) -> None:
-        notes: _Notes = {"costs": block.costs, "examples": None, "sealed": True}
+        notes = _Notes(place=self._place(span), costs=block.costs, findings=block.findings, examples=None)
         if examples is not None:
             content = _encode(examples)
             write_atomically(self._examples_file(span), content)
             notes["examples"] = hashlib.sha256(content).hexdigest()
-        table = pa.table({"index": np.arange(*span), "label": block.labels, "prediction": block.predictions})
-        if block.votes is not None:
-            table = table.append_column("votes", pa.array(block.votes))
-        if block.findings:
-            notes["findings"] = block.findings
-        write_atomically(
-            self.file(span), _sealed(_parquet(table, {**notes, "checksum": self._checksum(span, table, notes)}))
-        )
+        columns = {"index": np.arange(*span), "label": block.labels, "prediction": block.predictions, **block.values}
+        table = pa.table(columns if block.votes is None else columns | {"votes": block.votes})
+        write_atomically(self.file(span), seal.sealed(_parquet(table, dict(notes), {"seal": seal.BLANK})))
 
     def read(self, start: int, stop: int) -> Block | None:
         """The range as one block, or None if part of it is missing. A block used in part costs in proportion."""
-        if self.gaps(start, stop):
+        spans = self.covering(start, stop)
+        if gaps_between(spans, start, stop):
             return None
-        result = Block(np.empty(stop - start, np.int64), np.empty(stop - start, np.int64))
-        votes = np.full(stop - start, -1)
-        for span in self.covering(start, stop):
-            table, notes = self._read(span)
-            first, last = max(span[0], start), min(span[1], stop)
-            source, place = slice(first - span[0], last - span[0]), slice(first - start, last - start)
-            result.labels[place] = table["label"].to_numpy()[source]
-            result.predictions[place] = table["prediction"].to_numpy()[source]
-            if "votes" in table.column_names:
-                votes[place] = table["votes"].to_numpy()[source]
-            result.findings |= notes.get("findings", {})
+        parts, costs, findings = defaultdict(list), defaultdict[str, float](float), dict[str, JsonValue]()
+        for first, last in spans:
+            table, notes = self._read((first, last))
+            used = table.slice(start - first, max(0, min(last, stop) - start))
+            start += len(used)
+            for name in used.column_names:
+                parts[name].append(used[name].to_numpy())
             for name, cost in notes["costs"].items():
-                result.costs[name] = result.costs.get(name, 0) + cost * (last - first) / (span[1] - span[0])
-        result.votes = votes if (votes >= 0).all() else None
-        return result
+                costs[name] += cost * len(used) / len(table)
+            findings |= notes["findings"]
+        values = {name: np.concatenate(each) for name, each in parts.items() if len(each) == len(spans)}
+        _, labels, predictions, votes = (values.pop(name, None) for name in ("index", "label", "prediction", "votes"))
+        return Block(cast(Ints, labels), cast(Ints, predictions), dict(costs), votes, findings, values)
 
     def read_if_whole(self, start: int, stop: int) -> Block | None:
         """For readers that can't repair anything: damage counts as not yet run."""
@@ -153,15 +150,16 @@ class CellFolder:
     def _read(self, span: Span) -> tuple[pa.Table, _Notes]:
         try:
             table, notes = _unpack(content := self.file(span).read_bytes())
-            untouched = not notes.get("sealed") or _is_sealed(content)
-            if untouched and notes.pop("checksum") == self._checksum(span, table, notes):
+            if not seal.is_sealed(content):
+                notes = migrations.block(self.file(span), content, table, notes)
+            if notes["place"] == self._place(span):
                 return table, notes
         except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
             pass
         raise DamagedError(f"{self.file(span)} is damaged")
 
-    def _checksum(self, span: Span, table: pa.Table, notes: _Notes) -> str:
-        return hashlib.sha256(json.dumps([self.path.name, span, table.to_pydict(), notes]).encode()).hexdigest()
+    def _place(self, span: Span) -> str:
+        return f"{self.path.name}/{self.file(span).name}"
 
     def _examples_file(self, span: Span) -> Path:
         return self.file(span).with_suffix(".examples.parquet")
@@ -184,7 +182,7 @@ def _encode(examples: Examples) -> bytes:
         "delta": pa.array([delta.tobytes() for delta in examples.deltas], pa.large_binary()),
         "original": pa.array(originals + [None] * (len(examples.indices) - len(originals)), pa.large_binary()),
     }
-    return _parquet(pa.table(columns), {"shape": examples.deltas.shape[1:]})
+    return _parquet(pa.table(columns), {"shape": examples.deltas.shape[1:]}, {})
 
 
 def _decode(content: bytes) -> Examples:
@@ -198,22 +196,13 @@ def _decode(content: bytes) -> Examples:
     return Examples(table["index"].to_numpy().copy(), images("delta"), images("original"))
 
 
-def _parquet(table: pa.Table, notes: dict[str, object]) -> bytes:
+def _parquet(table: pa.Table, notes: dict[str, object], metadata: dict[str, str]) -> bytes:
     sink = pa.BufferOutputStream()
     table = table.replace_schema_metadata({"bench": json.dumps(notes)})
     with pq.ParquetWriter(sink, table.schema, compression="zstd", use_dictionary=False, write_statistics=False) as file:
         file.write_table(table)
-        file.add_key_value_metadata({"seal": _BLANK_SEAL})
+        file.add_key_value_metadata(metadata)
     return bytes(sink.getvalue())
-
-
-def _is_sealed(content: bytes) -> bool:
-    blanked, seals = _SEAL.subn(_BLANK_SEAL, content)
-    return seals > 0 and _sealed(blanked) == content
-
-
-def _sealed(content: bytes) -> bytes:
-    return content.replace(_BLANK_SEAL, b"seal:" + hashlib.sha256(content).hexdigest().encode())
 
 
 def _unpack(content: bytes) -> tuple[pa.Table, Any]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from bench.experiment.config import Experiment, Resources
 from bench.store.record import Record
+from bench.store.seal import FORMAT
 
 BLOCK = 500
 """Images are attacked in fixed ranges of this many, each with its own seed."""
@@ -17,7 +18,7 @@ class ModelFacts(Record):
     classes: int
     from_zoo: bool
     tensors: str = ""
-    """A hash of its tensors alone. Format 1 has none."""
+    """A hash of its tensors alone, where that is known."""
     large_images: bool = False
 
 
@@ -43,9 +44,10 @@ class Manifest(Record):
     defenses: list[str]
     attacks: list[str]
     """These two are hashes."""
-    format: int = 1
+    format: int = FORMAT
+    """The one that it was written in."""
     command: list[str] = []
-    """The arguments that it was run with. Empty for the Python API, and in format 1."""
+    """The arguments that it was run with. Empty for the Python API."""
     siblings: dict[int, str] = {}
     """Where the command named several seeds: the id of each one's experiment, this one's too."""
 

@@ -104,6 +104,11 @@ class FitNote(Record):
     """Whether it drew no random number, and so serves every seed."""
 
 
+class FilesRead(Record):
+    hashes: dict[str, str] = {}
+    """Of each file that an attack was seen to read, by its path from the working folder."""
+
+
 class Probe(Record):
     behaviour: Behaviour
 

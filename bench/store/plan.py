@@ -1,4 +1,4 @@
-"""What each of a model's rows consists of. Format 1 lacks the fields that say so, and reads with their defaults."""
+"""What each of a model's rows consists of."""
 
 from pydantic import JsonValue
 
@@ -28,9 +28,11 @@ class Cell(Record):
     title: str = ""
     code: str = ""
     identity: str = ""
-    """What its stage declared, and that stage's hashes. Format 1 has none of these five."""
+    """What its stage declared, and that stage's hashes."""
     tf32_convolutions: bool = False
     """Whether it searches as PyTorch does by default on a recent GPU."""
+    kind: str = "accuracy"
+    """The kind of result that runs it."""
 
 
 class AuditRound(Record):
@@ -62,7 +64,7 @@ class RowPlan(Record):
     """The clean cell first, then each attack's stages in order."""
     inherited: dict[str, list[str]] = {}
     """For each attack, its last cell at the next smaller eps, whose examples count here too, as do those that it
-    inherits. Earlier releases list all of them, the smallest eps first."""
+    inherits."""
     hints: Cell | None = None
     ingredients: Ingredients | None = None
     conditions: Conditions | None = None
@@ -70,10 +72,13 @@ class RowPlan(Record):
     stored: list[Cell] = []
     """The stages of other runs' attacks on this classifier. They count as far as they are stored."""
     audit: list[AuditRound] = []
-    """Format 1 has none of these five."""
     skipped: str | None = None
     """Why a survey leaves this defence out."""
     pace: Pace | None = None
+    recipe: str = ""
+    """Identifies the classifier but for the seed: rows that share it are seeds of one defence."""
+    further: dict[str, Cell] = {}
+    """By name, the cell of each further kind of result."""
 
     @property
     def is_planned(self) -> bool:
@@ -83,10 +88,14 @@ class RowPlan(Record):
     def is_baseline(self) -> bool:
         return self.defense == 0
 
+    @property
+    def sweep(self) -> tuple[int, str, str]:
+        """Equal for one classifier at each eps of one norm."""
+        return self.defense, self.defended, self.threat.norm
+
     def leads_up_to(self, other: "RowPlan") -> bool:
         """Whether this is the same classifier at a smaller eps."""
-        same = (self.defense, self.defended, self.threat.norm) == (other.defense, other.defended, other.threat.norm)
-        return same and self.threat.radius < other.threat.radius
+        return self.sweep == other.sweep and self.threat.radius < other.threat.radius
 
     def cells(self) -> list[Cell]:
         """In the order to run them. The hints come as late as they can: another job may have made them by then."""
@@ -97,11 +106,14 @@ class RowPlan(Record):
                     ordered.setdefault(self.hints.key, self.hints)
                 ordered.setdefault(cell.key, cell)
         audit = [cell for audit_round in self.audit if audit_round.active for cell in audit_round.cells]
-        return [*ordered.values(), *audit]
+        return [*ordered.values(), *self.further.values(), *audit]
 
     def borrowed_cells(self) -> list[Cell]:
         """Those that count, but that this run doesn't have to complete."""
         return [*self.stored, *(cell for each in self.audit if not each.active for cell in each.cells)]
+
+    def all_cells(self) -> list[Cell]:
+        return [*self.cells(), *self.borrowed_cells()]
 
     def round_of(self, cell: Cell) -> AuditRound | None:
         return next((each for each in self.audit if any(cell.key == other.key for other in each.cells)), None)

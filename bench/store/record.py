@@ -1,41 +1,23 @@
-"""The JSON files of the store. Each carries a checksum, so that a changed digit is damage and not another result."""
+"""The JSON files of the store."""
 
-import hashlib
 import json
+from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict
+
+from bench.store import migrations, seal
 
 
 class Record(BaseModel):
     model_config = ConfigDict(protected_namespaces=())
 
     def to_bytes(self) -> bytes:
-        fields = json.loads(self.model_dump_json())
-        return json.dumps(fields | {"checksum": _checksum(fields)}, indent=1).encode()
+        return seal.sealed(json.dumps(json.loads(self.model_dump_json()) | {"seal": seal.BLANK}, indent=1).encode())
 
     @classmethod
-    def from_bytes(cls, content: bytes) -> Self:
-        """Raises ValueError for a damaged one."""
-        fields = json.loads(content)
-        if not isinstance(fields, dict):
-            raise ValueError("not a record")
-        if "checksum" in fields:
-            whole = has_right_checksum(content)
-        else:  # format 1 has none
-            whole = bool(fields) and fields.keys() <= cls.model_fields.keys()
-        if not whole:
-            raise ValueError("changed after it was written")
-        return cls.model_validate(fields)
-
-
-def has_right_checksum(content: bytes) -> bool:
-    try:
-        fields = json.loads(content)
-    except ValueError:
-        return False
-    return isinstance(fields, dict) and fields.pop("checksum", None) == _checksum(fields)
-
-
-def _checksum(fields: object) -> str:
-    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:24]
+    def from_bytes(cls, content: bytes, folder: Path | None = None) -> Self:
+        """Raises ValueError for a damaged one. `folder` is the store that it comes from."""
+        if seal.is_sealed(content):
+            return cls.model_validate(json.loads(content))
+        return cls.model_validate(migrations.record(cls, content, folder))

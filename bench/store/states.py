@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bench.experiment.identity.content import of_tensors
 from bench.machine.files import write_atomically
+from bench.store import migrations, seal
 from defenses.base import State
 
 
@@ -25,8 +26,8 @@ class Fitted:
         return cls({name: tensor.to(device) for name, tensor in tensors.items()}, of_tensors(tensors), seconds)
 
     def save(self, path: Path) -> None:
-        notes = {"fingerprint": self.fingerprint, "seconds": str(self.seconds)}
-        write_atomically(path, safetensors.torch.save(checked_state(self.state), notes))
+        notes = {"seconds": str(self.seconds), "seal": seal.BLANK}
+        write_atomically(path, seal.sealed(safetensors.torch.save(checked_state(self.state), notes)))
 
 
 def checked_state(state: object) -> State:
@@ -43,6 +44,7 @@ def load(path: Path, device: torch.device) -> Fitted | None:
         with safetensors.safe_open(path, "pt") as file:
             state, notes = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
         fitted = Fitted.of(state, float(notes["seconds"]), device)
-        return fitted if fitted.fingerprint == notes["fingerprint"] else None
+        is_whole = seal.is_sealed(path.read_bytes()) or migrations.is_whole_state(notes, fitted.fingerprint)
+        return fitted if is_whole else None
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
         return None

@@ -16,15 +16,15 @@ from bench.store.cell_folder import CellFolder
 from bench.store.manifest import Job, Manifest
 from bench.store.plan import Failures, ModelPlan
 from bench.store.record import Record
+from bench.store.seal import FORMAT as FORMAT
 
-FORMAT = 3
 R = TypeVar("R", bound=Record)
 
 
 class Header(Record):
     format: int
     latest: str | None = None
-    """The experiment that began last. Format 1 doesn't say."""
+    """The experiment that began last."""
 
 
 class Store:
@@ -50,7 +50,7 @@ class Store:
     def load(self, name: str, kind: type[R]) -> R | None:
         """None where the record is missing or damaged: every one of them can be made again."""
         try:
-            return kind.from_bytes(self.path(name).read_bytes())
+            return kind.from_bytes(self.path(name).read_bytes(), self.root)
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
 
@@ -178,7 +178,7 @@ class Store:
         return False
 
     def discard_damaged(self, plan: ModelPlan) -> int:
-        keys = {cell.key for row in plan.rows for cell in (*row.cells(), *row.borrowed_cells())}
+        keys = {cell.key for row in plan.rows for cell in row.all_cells()}
         return sum(self.cell(key).discard_damaged() for key in keys)
 
     def _lost_manifest(self, experiment_id: str) -> InputError:

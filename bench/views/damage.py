@@ -22,7 +22,7 @@ def find(store: Store, manifest: Manifest, thorough: bool = False) -> list[str]:
                 f"{path}, the plan of {manifest.experiment.models[model].label}, is {missing_or_damaged(path)}"
             )
             continue
-        for key in dict.fromkeys(cell.key for row in plan.rows for cell in (*row.cells(), *row.borrowed_cells())):
+        for key in dict.fromkeys(cell.key for row in plan.rows for cell in row.all_cells()):
             damaged = store.cell(key).damage(with_examples=thorough)
             found += [problem for span, problem in damaged.items() if span[0] < manifest.models[model].n]
         found += _lost_blocks(store, manifest, model, plan, everything=thorough or plan.finished)

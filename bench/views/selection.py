@@ -10,6 +10,7 @@ from bench.store.manifest import Manifest
 from bench.store.plan import ModelPlan
 from bench.store.store import Store
 from bench.views import results
+from reports.key import RowKey
 from reports.rows import BASELINE, Row
 
 Plans = Sequence[ModelPlan | None]
@@ -31,16 +32,16 @@ def load(
     tried = values_tried(store) if tried is None else tried
     if baseline is not None:
         baseline = baselines.find(baseline, [named for seeds in commands for named in seeds[0].experiment.defenses])
-    rows: dict[object, Row] = {}
-    for seeds in commands:
-        for row in _rows_of(store, seeds, with_pictures, plans or [store.plans(each) for each in seeds], tried):
-            if baseline is not None or len(commands) > 1:
-                row.baseline = baseline or BASELINE
-            key = row.comparable, row.defense, row.seed
-            if row.pending and key in rows and not rows[key].pending and not row.predictions:
-                continue  # a run that was stopped before it began hides nothing
-            rows[key] = row
-    return _with_latest_titles(list(rows.values()), commands)
+    rows = [
+        row
+        for seeds in commands
+        for row in _rows_of(store, seeds, with_pictures, plans or [store.plans(each) for each in seeds], tried)
+    ]
+    if baseline is not None or len(commands) > 1:
+        for row in rows:
+            row.baseline = baseline or BASELINE
+    _give_latest_names(rows, commands)
+    return _latest_versions(rows)
 
 
 def values_tried(store: Store) -> Tried:
@@ -65,37 +66,60 @@ def _trial(manifest: Manifest, model: int, norm: str, radius: float, named: Name
 def _rows_of(
     store: Store, seeds: Sequence[Manifest], with_pictures: bool, plans: Sequence[Plans], tried: Tried
 ) -> list[Row]:
-    found = []
-    settings = [_setting(seeds[0], model, [each[model] for each in plans]) for model in range(len(seeds[0].models))]
+    rows, attacks = [], "+".join(sorted(named.label for named in seeds[0].experiment.attacks)) or "none"
     for manifest, own in zip(seeds, plans, strict=True):
-        rows, defenses = results.load(store, manifest, with_pictures, own), manifest.experiment.defenses
-        for place, row in enumerate(rows):
-            model, named = place // (len(rows) // len(settings)), defenses[place % len(defenses)]
-            row.setting = settings[model]
-            if manifest.format > 1:  # a released report stays as it was
+        for model, plan in enumerate(own):
+            for planned, row in results.of_model(store, manifest, model, plan, with_pictures):
+                named = manifest.experiment.defenses[planned.defense]
                 row.other_values = frozenset(tried.get(_trial(manifest, model, row.norm, row.radius, named), ()))
-        found += rows
-    return found
+                rows.append(row)
+    # A seed that has failed, or has yet to start, still belongs with the command's others.
+    behaviours = {row.key.model: row.key.behaviour for row in rows if row.key.behaviour}
+    recipes = {_unfitted(row.key): row.key.recipe for row in rows if row.key.recipe}
+    for row in rows:
+        key = row.key._replace(behaviour=behaviours.get(row.key.model, ""), recipe=recipes.get(_unfitted(row.key), ""))
+        row.identity, row.setting = (
+            key,
+            (
+                ("data", key.data[:6]),
+                ("model", key_of(key.model, key.behaviour)[:6]),
+                ("attacks", attacks),
+                ("attack code", key.attacks[:6]),
+                ("precision", key.precision),
+            ),
+        )
+    return rows
 
 
-def _setting(manifest: Manifest, model: int, plans: Plans) -> tuple[tuple[str, str], ...]:
-    facts, experiment = manifest.models[model], manifest.experiment
-    # What the model does too, as no hash sees everything. Format 1 has no record of that.
-    behaviour = next((plan.baseline.defended for plan in plans if plan and plan.baseline.defended), "")
-    return (
-        ("data", facts.data[:6]),
-        ("model", key_of(facts.weights, behaviour if manifest.format > 1 else "", facts.data)[:6]),
-        ("attacks", "+".join(sorted(named.label for named in experiment.attacks)) or "none"),
-        ("attack code", key_of(sorted(manifest.attacks))[:6]),
-        ("precision", experiment.nominal_precision),
-    )
+def _unfitted(key: RowKey) -> RowKey:
+    return key.line._replace(behaviour="", recipe="")
 
 
-def _with_latest_titles(rows: list[Row], commands: Sequence[Sequence[Manifest]]) -> list[Row]:
-    """A label that any of the commands gave serves in all."""
-    experiments = [seeds[0].experiment for seeds in commands]
+def _latest_versions(rows: list[Row]) -> list[Row]:
+    """A defence that was changed, and run again under the same name and seed, replaces its earlier self.
+
+    A row with no results hides nothing: one that failed stands beside the other, and one that never began is dropped.
+    """
+    shown: dict[tuple[RowKey, bool], Row] = {}
+    measured = set()
+    for row in rows:
+        slot = row.key._replace(defense=row.defense, recipe=str(row.fitted_on))
+        unprobed = slot._replace(behaviour="")
+        for outdated in (slot, unprobed):
+            shown.pop((outdated, False), None)
+        if row.predictions or not row.pending or unprobed not in measured:
+            shown[slot, bool(row.predictions)] = row
+        if row.predictions:
+            measured.add(unprobed)
+    return list({row.key: row for row in shown.values()}.values())
+
+
+def _give_latest_names(rows: list[Row], commands: Sequence[Sequence[Manifest]]) -> None:
+    """A group goes by its latest names, and a label that any of the commands gave serves in all."""
+    experiments, latest = [seeds[0].experiment for seeds in commands], {row.key.group: row for row in rows}
     defenses = {named.label: named.title for each in experiments for named in each.defenses if named.title}
     models = {(spec.dataset, spec.label): spec.title for each in experiments for spec in each.models if spec.title}
     for row in rows:
+        for name in ("dataset", "model", "eps", "setting", "from_zoo"):
+            setattr(row, name, getattr(latest[row.key.group], name))
         row.title, row.model_title = defenses.get(row.defense), models.get((row.dataset, row.model))
-    return rows

@@ -2,38 +2,21 @@
 
 from shlex import quote
 
+from reports.analysis import audit_verdict
 from reports.records import Account, Checks
-from reports.rows import AUDIT, BASELINE, STORED, Row
-
-SURROGATE_ADVICE = "Add a differentiable `surrogate(model, state)`, or name an attack of your own"
+from reports.rows import AUDIT, BASELINE, STORED, Audit, Row
 
 
 def doubt(row: Row) -> str | None:
     """Why a gain of this row's can't be vouched for, and what to do next. None where it can."""
-    audit = row.audit
-    if row.radius == 0:
-        return None  # there is nothing to attack
-    if not row.correct["worst"].any():
-        return None  # nor here, under this seed
-    if audit is None or not audit.enabled:
-        return "it was not audited. Run the same command with the audit on"
+    if row.radius == 0 or not row.correct["worst"].any():
+        return None  # there is nothing to attack, at least under this seed
     if AUDIT in row.failed:
         return f"the audit failed ({row.failed[AUDIT]}). Mend that, and run the same command again"
-    if row.unaudited.any() or audit.checks is None:
-        if row.baseline != BASELINE:
-            return (
-                f"it wasn't audited against this baseline. Run the same command with --baseline {quote(row.baseline)}"
-            )
-        return "the audit hasn't finished. Run the same command again, with all its seeds"
-    if "tests" not in audit.checks:
-        return f"no gradient attack reaches through this defence. {SURROGATE_ADVICE}"
-    if error := audit.errors.get(audit.checks["attack"]):
-        return f"the attack by {audit.checks['attack']} raised on some images ({error}). Mend that, and `--redo` it"
-    for name, test in audit.checks["tests"].items():
-        if test["passed"] is False:
-            advice = "Name stronger attacks, such as apgd-ce@steps=1000" if name == "converged" else SURROGATE_ADVICE
-            return f'the best attack, {audit.checks["attack"]}, failed the test "{name}": {test["result"]}. {advice}'
-    return None
+    reason = audit_verdict.doubt(row.audit or Audit(False, row.unaudited), int(row.unaudited.sum()))
+    if reason == audit_verdict.UNFINISHED and row.baseline != BASELINE:
+        return f"it wasn't audited against this baseline. Run the same command with --baseline {quote(row.baseline)}"
+    return reason
 
 
 def of_row(row: Row, base: Row, verdict: str, reason: str | None = None) -> Account | None:
@@ -68,6 +51,7 @@ def of_row(row: Row, base: Row, verdict: str, reason: str | None = None) -> Acco
         "audited": audited,
         "checks": row.audit.checks if row.audit else None,
         "errors": row.audit.errors if row.audit else {},
+        "pieces": audit_verdict.pieces(row.audit) if row.audit else {},
         "reason": reason,
         "text": "; ".join(parts) + ".",
     }

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from reports import undeclared
-from reports.analysis import statistics
+from reports.analysis import statistics, undeclared
+from reports.analysis.undeclared import GRADIENT_STAGES as GRADIENT_STAGES
 from reports.rows import BASELINE, Approach, Mask, Row
-from reports.undeclared import GRADIENT_STAGES as GRADIENT_STAGES
 
 EXPLANATIONS = {
     "transfer-beats-direct": "Examples made for the undefended model beat direct attacks: trust the worst case.",
@@ -30,6 +29,8 @@ EXPLANATIONS = {
     "named-attacks-only": "--no-audit left out the attacks that this row's other flags call for: it may overstate.",
     "lucky-draws": "Release 0.1 judged this random defence, and let luck break images. `--redo` it for a fair count.",
     "noisy-timing": "The machine was too busy to time this row, so distrust its cost. The next run times it again.",
+    "audit-error": "A piece of the audit raised an error, so the worst case may overstate.",
+    "unfinished": "The run hasn't finished, so the worst case may still fall. The same command resumes it.",
 }
 # The AutoAttack library's own threshold for its warning about Square.
 SQUARE_SHARE = 0.002
@@ -58,6 +59,8 @@ def of_row(row: Row, base: Row, published: dict[str, float] | None) -> list[str]
         "few-classes": row.approaches is None and undeclared.had_too_few_classes(row),
         "reduced-precision": row.precision != "float32" and not row.standard_precision and len(row.predictions) > 1,
         "noisy-timing": row.timing and row.timing.get("noisy"),
+        "audit-error": row.audit and row.audit.errors,
+        "unfinished": row.pending,
     }
     return [name for name in EXPLANATIONS if name in row.flags or found.get(name)]
 

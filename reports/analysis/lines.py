@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from reports.analysis import statistics
+from reports.key import RowKey
 from reports.records import Joint, Record
 
 
@@ -62,29 +63,35 @@ class Line:
 
 
 def of(records: Iterable[Record]) -> list[Line]:
-    seeds: dict[tuple[object, str], list[Record]] = defaultdict(list)
+    seeds: dict[RowKey, list[Record]] = defaultdict(list)
     for record in records:
-        seeds[group_of(record), record["defense"]].append(record)
+        seeds[key_of(record).line].append(record)
     # Separate runs may have given one label to different defences.
-    uses = Counter((group, each[0]["label"]) for (group, _), each in seeds.items())
-    return [
-        Line(each, each[0]["label"] + (f" ({defense})" if uses[group, each[0]["label"]] > 1 else ""))
-        for (group, defense), each in seeds.items()
-    ]
+    uses = Counter(
+        label for label, _ in {((key.group, each[0]["label"]), each[0]["defense"]) for key, each in seeds.items()}
+    )
+    found = []
+    for key, (first, *others) in seeds.items():
+        details = [first["defense"] if uses[key.group, first["label"]] > 1 else "", first.get("variant", "")]
+        found.append(Line([first, *others], first["label"] + "".join(f" ({each})" for each in details if each)))
+    return found
+
+
+def key_of(record: Record) -> RowKey:
+    """A record that was made by hand has only its names to go by."""
+    if "key" in record:
+        return RowKey(**record["key"])
+    model = record["dataset"], record["split"], record["n"], record["model"], record["setting"]
+    return RowKey(*model, record["norm"], record["radius"], "", "", record["defense"], "", record["seed"])
 
 
 def group_of(record: Record) -> tuple[object, ...]:
-    return (
-        record["dataset"],
-        record["model"],
-        record["norm"],
-        record["eps"],
-        record["n"],
-        record["split"],
-        record["setting"],
-    )
+    return key_of(record).group
 
 
 def with_spread(values: list[float], digits: int) -> str:
-    text = f"{spread.fmean(values):.{digits}f}"
-    return text + (f" ± {spread.stdev(values):.{digits}f}" if len(values) > 1 else "")
+    return mean_and_spread(values, f".{digits}f")
+
+
+def mean_and_spread(values: list[float], format: str) -> str:
+    return f"{spread.fmean(values):{format}}" + (f" ± {spread.stdev(values):{format}}" if len(values) > 1 else "")

@@ -5,31 +5,51 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from reports.analysis import account, flags, published, statistics, verdicts
+from reports.analysis import account, figures, flags, published, statistics, verdicts
+from reports.key import RowKey
 from reports.records import Draws
 from reports.records import Record as Record
 from reports.rows import BASELINE, DRAWS, Row
 
 
 def summarise(rows: list[Row]) -> list[Record]:
-    groups: dict[object, list[Row]] = defaultdict(list)
+    groups: dict[RowKey, list[Row]] = defaultdict(list)
     for row in rows:
         if not row.skipped:
-            groups[row.comparable].append(row)
+            groups[row.key.group].append(row)
     settings = _distinguishing([group[0] for group in groups.values()])
-    records = []
-    for group, setting in zip(groups.values(), settings, strict=True):
-        by_defense: dict[str, dict[int, Row]] = defaultdict(dict)
-        for row in group:
-            by_defense[row.defense][row.seed] = row
-        judged, tests = verdicts.of_group(by_defense, group[0].baseline)
-        for name, seeds in by_defense.items():
-            for seed, row in seeds.items():
-                record = _record(row, by_defense.get(BASELINE, {}).get(seed, row), setting, tests)
-                if name in judged and seed in judged[name].comparisons:
-                    _add_verdict(record, row, by_defense[row.baseline][seed], judged[name])
-                records.append(record)
+    return [
+        record for group, setting in zip(groups.values(), settings, strict=True) for record in _of_group(group, setting)
+    ]
+
+
+def _of_group(group: list[Row], setting: str) -> list[Record]:
+    defenses: dict[str, dict[int, Row]] = defaultdict(dict)
+    for row in group:
+        defenses[str(row.key.line)][row.seed] = row
+    # Users name the baseline. Of several rows that go by one name, that is the latest with results.
+    named = {row.defense: str(row.key.line) for row in sorted(group, key=lambda row: bool(row.predictions))}
+    baseline, undefended = named.get(group[0].baseline, ""), defenses.get(named.get(BASELINE, ""), {})
+    (judged, tests), records = verdicts.of_group(defenses, baseline), []
+    for name, seeds in defenses.items():
+        for seed, row in seeds.items():
+            record = _record(row, undefended.get(seed, row), setting, tests)
+            record["variant"] = _variant(row, group)
+            if name in judged and seed in judged[name].comparisons:
+                _add_verdict(record, row, defenses[baseline][seed], judged[name])
+            records.append(record)
     return records
+
+
+def _variant(row: Row, group: list[Row]) -> str:
+    """What tells it from its namesakes, if it has any."""
+    sizes = {other.key.line: other.fitted_on for other in group if other.defense == row.defense}
+    if len(sizes) == 1:
+        return ""
+    size = sizes[row.key.line]
+    if list(sizes.values()).count(size) == 1:
+        return f"train-n {size or 'all'}"
+    return f"version {list(sizes).index(row.key.line) + 1}"
 
 
 def unverified(rows: list[Row]) -> set[str]:
@@ -40,12 +60,18 @@ def unverified(rows: list[Row]) -> set[str]:
 def _distinguishing(firsts: list[Row]) -> list[str]:
     """For each group: the parts of its setting that differ from a group that would otherwise look the same."""
     keys = [
-        [((row.group, row.n, row.split, row.setting[:place]), *pair) for place, pair in enumerate(row.setting)]
+        [((_look(row, name), row.setting[:place]), name, value) for place, (name, value) in enumerate(row.setting)]
         for row in firsts
     ]
     # Each part is compared only among the groups that agree on the parts before it.
     values = Counter(agreed for agreed, _, _ in {key for each in keys for key in each})
     return [", ".join(f"{name} {value}" for agreed, name, value in each if values[agreed] > 1) for each in keys]
+
+
+def _look(row: Row, part: str) -> object:
+    """Other data, or another model, under one name would be taken for the same even at another n or eps."""
+    names = row.dataset, row.model_title or row.model, row.split
+    return names if part in ("data", "model") else (names, row.norm, row.radius, row.n)
 
 
 def _add_verdict(record: Record, row: Row, base: Row, judged: verdicts.Judged) -> None:
@@ -72,7 +98,7 @@ def _draws(row: Row) -> dict[str, Draws] | None:
 
 def _record(row: Row, undefended: Row, setting: str, tests: int) -> Record:
     correct = {name: int(mask.sum()) for name, mask in row.correct.items()}
-    figures = published.lookup(row.dataset, row.model, row.defense, row.norm, row.radius) if row.from_zoo else None
+    paper = published.lookup(row.dataset, row.model, row.defense, row.norm, row.radius) if row.from_zoo else None
     return {
         "dataset": row.dataset,
         "model": row.model,
@@ -87,7 +113,7 @@ def _record(row: Row, undefended: Row, setting: str, tests: int) -> Record:
         "seconds": row.seconds,
         "latency_ms": row.timing["batched"]["median_ms"] if row.timing else None,
         "overhead": row.timing["batched"]["overhead"] if row.timing else None,
-        "flags": flags.of_row(row, undefended, figures),
+        "flags": flags.of_row(row, undefended, paper),
         "verdict": None,
         "comparison": None,
         "intervals": {name: list(statistics.wilson(count, row.n)) for name, count in correct.items()},
@@ -96,7 +122,7 @@ def _record(row: Row, undefended: Row, setting: str, tests: int) -> Record:
             for name, stages in row.stages.items()
             if len(stages) > 1
         },
-        "published": figures,
+        "published": paper,
         "timing": row.timing,
         "passes_per_prediction": row.passes_per_prediction,
         "failed": row.failed,
@@ -116,30 +142,23 @@ def _record(row: Row, undefended: Row, setting: str, tests: int) -> Record:
         "comparisons": tests,
         "setting": setting,
         "train_n": row.fitted_on,
+        "key": row.key._asdict(),
+        "invalid": row.invalid,
+        "figures": {
+            name: {"title": each.title, "format": each.format, "value": each.value}
+            for name, each in row.figures.items()
+        },
     }
 
 
 def flatten(record: Record) -> dict[str, object]:
     """One level deep, for spreadsheets and DataFrames. Accuracies and changes are in percent."""
-    flat = pick(record, "dataset", "model", "defense", "norm", "eps", "n")
-    flat |= {name: 100 * count / record["n"] for name, count in record["correct"].items()}
-    flat |= dict.fromkeys(record["failed"], "failed")
-    flat |= pick(record, "latency_ms", "overhead", "verdict")
-    if comparison := record["comparison"]:
-        low, high = comparison["interval"]
-        flat |= {"change": 100 * comparison["change"], "change_low": 100 * low, "change_high": 100 * high}
-        flat |= pick(comparison, "won", "lost", "p_adjusted")
-    flat["flags"] = " ".join(record["flags"])
-    for name, (low, high) in record["intervals"].items():
-        flat |= {f"{name}_low": 100 * low, f"{name}_high": 100 * high}
-    flat |= {f"published_{name}": figure for name, figure in (record["published"] or {}).items()}
-    flat |= {f"{name}_seconds": seconds for name, seconds in record["seconds"].items()}
-    for name, draws in (record["draws"] or {}).items():
-        flat[f"{name}_mean_draw"] = 100 * draws["mean"] / record["n"]
-        flat[f"{name}_worst_draw"] = 100 * draws["worst"] / record["n"]
-    if record["audit"]:
-        flat["audit_account"] = record["audit"]["text"]
-    return flat | pick(record, "label", "model_label", "seed", "split", "baseline", "setting")
+    numbers = sorted((each for each in figures.of(record) if each.field), key=lambda each: each.is_detail)
+    flat = pick(record, "dataset", "model", "defense", "norm", "eps", "n") | {
+        each.field: each.value for each in numbers
+    }
+    flat |= pick(record, "label", "model_label", "seed", "split", "baseline", "setting")
+    return flat | (pick(record, "variant") if record.get("variant") else {})
 
 
 def pick(record: Mapping[str, object], *keys: str) -> dict[str, object]:
@@ -148,6 +167,6 @@ def pick(record: Mapping[str, object], *keys: str) -> dict[str, object]:
 
 def measured_columns(records: list[Record]) -> list[str]:
     """The paper's columns, whether run or not, then any others, then the worst case."""
-    names = [name for record in records for name in (*record["correct"], *record["failed"], *record["pending"])]
-    others = [name for name in dict.fromkeys(names) if name not in (*published.COLUMNS, "worst", "timing")]
+    names = dict.fromkeys(name for record in records for name in figures.attempted(record))
+    others = [name for name in names if name not in (*published.COLUMNS, "worst")]
     return [*published.COLUMNS, *others, "worst"]

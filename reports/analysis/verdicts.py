@@ -28,8 +28,9 @@ def of_group(defenses: Mapping[str, Seeds], baseline: str) -> tuple[dict[str, Ju
     """
     if baseline not in defenses:
         return {}, 0
-    tried = {value for seeds in defenses.values() for row in seeds.values() for value in row.other_values}
-    tests = len((defenses.keys() | tried) - {baseline})
+    rows = [row for seeds in defenses.values() for row in seeds.values()]
+    tried = {value for row in rows for value in row.other_values} - {row.defense for row in rows}
+    tests = len(defenses) - 1 + len(tried)
     paired = {name: _differences(seeds, defenses[baseline]) for name, seeds in defenses.items() if name != baseline}
     finished = {name: differences for name, differences in paired.items() if differences}
     p_values = [statistics.sign_flip(np.sum(list(each.values()), 0)) for each in finished.values()]

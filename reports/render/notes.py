@@ -46,7 +46,10 @@ def on_failures(records: list[Record]) -> list[str]:
         for cause in dict.fromkeys(record["failed"].values()):
             names = ", ".join(name for name, other in record["failed"].items() if other == cause)
             found.append(f"Failed: {record['model_label']} / {record['label']} / {names}: {cause}")
-    if any(record["pending"] for record in records):
+        for name, count in record.get("invalid", {}).items():
+            where = f"{record['model_label']} / {record['label']} / {name}"
+            found.append(f"Invalid: {where}: all its {count:,} examples lie outside [0, 1] or the eps ball.")
+    if any(set(record["pending"]) - {AUDIT} for record in records):
         found.append("Some cells are unfinished and so empty. The same command resumes them.")
     return list(dict.fromkeys(found))
 
@@ -68,7 +71,7 @@ def _on_comparisons(table: list[Line]) -> Iterator[str]:
         groups.setdefault(lines.group_of(line.first), []).append(line)
     for group in groups.values():
         first = group[0].first
-        base = next((line for line in group if line.first["defense"] == first["baseline"]), None)
+        base = next((line for line in reversed(group) if line.first["defense"] == first["baseline"]), None)
         if base is None:
             yield f"Rows with no verdict lack a {first['baseline']} that ran on the same images and attacks."
         elif any(line.compared for line in group):

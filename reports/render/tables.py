@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from reports.analysis import account, lines
+from reports.analysis import account, figures, lines
 from reports.analysis.lines import Line
 from reports.analysis.summary import measured_columns, pick
-from reports.records import Joint, Record
+from reports.records import Figure, Joint, Record
 from reports.render.notes import notes as notes
 from reports.rows import AUDIT, STORED
 
@@ -80,7 +80,7 @@ def context(record: Record) -> str:
 
 
 def accuracy_table(records: list[Record]) -> Table:
-    return Table.of("Accuracy (%) and wall-clock time per image", [DEFENSE, *_accuracies(records), *CLOCK], records)
+    return Table.of("Accuracy (%) and wall-clock time per image", [DEFENSE, *_results(records).values()], records)
 
 
 def verdict_table(records: list[Record]) -> Table:
@@ -116,7 +116,7 @@ def full_table(records: list[Record], with_model: bool, chosen: Sequence[str] | 
         *(Column(title, _field(title.lower()), numeric=False) for title in ("Norm", "eps", "n")),
     ]
     available = choices(records)
-    names = chosen or [*_measured(records), "ms", "overhead", "change", "verdict"]
+    names = chosen or [*_results(records), "change", "verdict"]
     # Flags always show: a figure without its warning would mislead.
     columns = [*(left if with_model else []), DEFENSE, *(available[name] for name in names if name != "flags"), FLAGS]
     table = Table.of("Accuracy (%)", columns, records)
@@ -126,8 +126,8 @@ def full_table(records: list[Record], with_model: bool, chosen: Sequence[str] | 
 def choices(records: list[Record]) -> dict[str, Column]:
     """What `--columns` may name."""
     accuracies = {name: _accuracy(name) for name in measured_columns(records)}
-    rest = {"ms": CLOCK[0], "overhead": CLOCK[1], "change": CHANGE, "won-lost": TALLY, "p": P, "verdict": VERDICT}
-    return accuracies | rest | {"flags": FLAGS}
+    rest = {"change": CHANGE, "won-lost": TALLY, "p": P, "verdict": VERDICT}
+    return accuracies | _results(records) | rest | {"flags": FLAGS}
 
 
 def accounts(records: list[Record]) -> dict[str, list[str]]:
@@ -145,15 +145,31 @@ def accounts(records: list[Record]) -> dict[str, list[str]]:
 
 def _measured(records: list[Record]) -> list[str]:
     """The attacks that some row ran, or is yet to run. The audit meets only some images, so it has no accuracy."""
-    ran = {name for record in records for name in (*record["correct"], *record["failed"], *record["pending"])}
-    ran -= {AUDIT, STORED}
-    return [
-        name for name in measured_columns(records) if name in ran or (name == "worst" and ran - {"clean", "timing"})
-    ]
+    ran = {name for record in records for name in figures.attempted(record)} - {AUDIT, STORED}
+    return [name for name in measured_columns(records) if name in ran or (name == "worst" and ran - {"clean"})]
 
 
-def _accuracies(records: list[Record]) -> list[Column]:
-    return [_accuracy(name) for name in _measured(records)]
+def _results(records: list[Record]) -> dict[str, Column]:
+    """The columns of each kind of result: accuracy, any further ones, and timing."""
+    further = {name: figure for record in records for name, figure in record.get("figures", {}).items()}
+    columns = {name: _accuracy(name) for name in _measured(records)}
+    columns |= {name: _further(name, figure) for name, figure in further.items()}
+    return columns | {"ms": CLOCK[0], "overhead": CLOCK[1]}
+
+
+def _further(name: str, figure: Figure) -> Column:
+    def text(line: Line) -> str:
+        values = [record.get("figures", {}).get(name, figure | {"value": None})["value"] for record in line.records]
+        known = [value for value in values if value is not None]
+        return lines.mean_and_spread(known, figure["format"]) if known == values else _why_missing(line, name)
+
+    return _column(figure["title"], text)
+
+
+def _why_missing(line: Line, name: str) -> str:
+    if invalid := sum(record.get("invalid", {}).get(name, 0) for record in line.records):
+        return f"invalid ({invalid:,})"
+    return "failed" if any(name in record["failed"] for record in line.records) else ""
 
 
 def _column(title: str, text: Callable[[Line], str], numeric: bool = True) -> Column:
@@ -163,7 +179,7 @@ def _column(title: str, text: Callable[[Line], str], numeric: bool = True) -> Co
 def _accuracy(name: str) -> Column:
     def text(line: Line) -> str:
         if not (values := line.percents(name)):
-            return "failed" if any(name in record["failed"] for record in line.records) else ""
+            return _why_missing(line, name)
         figure = (line.first["published"] or {}).get(name)
         return lines.with_spread(values, 2) + (f" ({figure:.2f})" if figure else "")
 

@@ -85,8 +85,8 @@ def public_definitions(body):
 def broken_promises(owner, body, where):
     for name, node in public_definitions(body):
         if isinstance(node, ast.AnnAssign) and isinstance(owner, type):
-            fields = inspect.get_annotations(owner) if issubclass(owner, dict) else inspect.signature(owner).parameters
-            if not hasattr(owner, name) and name not in fields:
+            is_declared = any(name in inspect.get_annotations(each) for each in owner.__mro__)
+            if not (hasattr(owner, name) or is_declared or name in inspect.signature(owner).parameters):
                 yield f"{where}.{name} is gone"
         elif not hasattr(owner, name):
             yield f"{where}.{name} is gone"

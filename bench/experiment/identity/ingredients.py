@@ -38,6 +38,10 @@ class Ingredients(BaseModel):
         """Classifiers that share it differ only in what the probe sees. An equal fit serves every eps."""
         return key_of("classifier", self.model_dump(exclude={"train", "fitted_for"}) | {"seed": 0})
 
+    def recipe(self, files_read: dict[str, str]) -> str:
+        """Equal for the seeds of a defence that draws random numbers as it is fitted or built."""
+        return key_of("recipe", self.seedless_fit_key, sorted(files_read.values()))
+
     def change_since(self, earlier: Self) -> str | None:
         """The first difference, in words."""
         for name, field in type(self).model_fields.items():
@@ -56,6 +60,8 @@ class Conditions(BaseModel):
     handling: tuple[bool, bool, bool, bool]
     """What the preflight found that changes how it is called."""
     seed: int = 0
+    replayable: bool = False
+    """For a classifier whose output depends on the batch: whether each example was judged alone among clean images."""
 
     def changes_since(self, earlier: Self) -> list[str]:
         changes = {
@@ -64,16 +70,17 @@ class Conditions(BaseModel):
             "the precision changed": self.precision != earlier.precision,
             "the batch size changed, and its output depends on the batch": self.batch_size != earlier.batch_size,
             "the preflight found it changed": self.handling != earlier.handling,
+            "it depends on the batch, and each example is now judged in its clean image's place": self.replayable
+            > earlier.replayable,
         }
         return [text for text, changed in changes.items() if changed]
 
     def clean_key(self, classifier: str) -> str:
         randomized = self.handling[0]
         draws = [self.seed] if randomized and self.seed else []
-        return key_of("clean", classifier, self.batch_size, self.handling, *draws)
+        return key_of("clean", classifier, self.batch_size, self.handling, *draws, *([True] if self.replayable else []))
 
     def attack_key(self, classifier: str, attack: str, after: str | None, hints: str | None) -> str:
         """`after` and `hints` are the keys of the cells that the attack starts from."""
-        return key_of(
-            "attack", classifier, self.model_dump(exclude=None if self.seed else {"seed"}), attack, after, hints
-        )
+        # Without what is at its default, so that a new condition leaves the other keys as they are.
+        return key_of("attack", classifier, self.model_dump(exclude_defaults=True), attack, after, hints)

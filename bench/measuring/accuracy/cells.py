@@ -2,17 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from bench.experiment.attack_plugin import Stage
 from bench.experiment.identity.keys import key_of
 from bench.experiment.plugins import Plugins
+from bench.machine import cuda
 from bench.measuring.accuracy.choice import Candidate, choose
+from bench.measuring.kind import Planning
 from bench.store.plan import CLEAN, Cell, RowPlan
 
 Rekey = Callable[[RowPlan, Cell, Stage | None, str | None], str]
 """Given a row, a cell, its stage and its hints' key: the key to keep the cell under."""
 InTf32 = Callable[[str, str], bool]
 """Given a cell's keys in float32 and with TF32 convolutions: whether to use the second."""
+
+
+def add_to(planning: Planning) -> None:
+    in_tf32, named_only = partial(_searches_in_tf32, planning), planning.manifest.experiment.audit == "off"
+    assign(planning.plan.rows, planning.plugins, planning.generation, planning.rekey, in_tf32, named_only)
 
 
 def assign(
@@ -63,6 +71,18 @@ def cell_of(stage: Stage, key: str, after: str | None, identity: str) -> Cell:
     )
 
 
+def identity_of(stage: Stage, generation: str) -> str:
+    return key_of(stage.identity, generation) if generation else stage.identity
+
+
+def _searches_in_tf32(planning: Planning, float32_key: str, tf32_key: str) -> bool:
+    """Under `auto`, what is stored in either form is taken up. Otherwise the device decides."""
+    store, device = planning.cache.store, planning.classifiers[planning.plan.baseline.defended].runtime.device
+    if planning.manifest.experiment.precision != "auto" or store.cell(float32_key).spans():
+        return False
+    return bool(store.cell(tf32_key).spans()) or cuda.has_tf32(device)
+
+
 def _named_only(row: RowPlan, columns: dict[str, tuple[Stage, ...]], plugins: Plugins) -> dict[str, tuple[Stage, ...]]:
     """Flags a row that thereby lacks an attack for its own weakness."""
     named = {attack.label: columns[attack.label] for attack in plugins.attacks}
@@ -106,7 +126,7 @@ class _Builder:
     def _cell(self, row: RowPlan, stage: Stage, after: str | None, hints: str | None) -> Cell:
         assert row.conditions is not None
         generation = self._generation(stage)
-        identity = key_of(stage.identity, generation) if generation else stage.identity
+        identity = identity_of(stage, generation)
         cell = cell_of(stage, row.conditions.attack_key(row.defended, identity, after, hints), after, identity)
         cell.uses_hints = hints is not None
         if not generation:

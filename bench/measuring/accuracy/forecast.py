@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -10,12 +11,15 @@ from torch import Tensor
 from attacks import losses
 from attacks.base import Threat
 from attacks.search.schedule import FEW_IF_COSTLY
+from bench.errors import PLUGIN_ERRORS
 from bench.experiment.declarations import AttackDeclaration
-from bench.machine import devices
+from bench.machine import crashes, devices
+from bench.measuring.judge import RANDOM_DRAWS, predicted_classes
+from bench.measuring.kind import Planning
 from bench.models.defended import Defended
-from bench.models.judge import RANDOM_DRAWS, predicted_classes
 from bench.store.manifest import BLOCK
 from bench.store.notes import Pace, Step, Timing, Traits
+from bench.store.plan import CLEAN, RowPlan
 
 # A backward pass through a frozen network, in forward passes, where it can't be measured.
 BACKWARD_COST = 1.5
@@ -33,6 +37,31 @@ MAP_PROBES = 8192
 WON_BY_CHANCE = 0.1
 # A slow defence can't be tried out. This share of the correct images is within 2x of anything from an eighth to a half.
 KEPT_IF_SLOW = 0.25
+
+
+def add_to(planning: Planning) -> None:
+    """Gives the cells of each unfinished row their expected seconds."""
+    n = planning.manifest.models[planning.model].n
+    for row in planning.plan.rows:
+        if any(planning.cache.store.cell(cell.key).gaps(0, n) for cell in row.cells()):
+            step = crashes.step(f"forecasting {planning.manifest.row_name(planning.model, row.defense)}")
+            with suppress(*PLUGIN_ERRORS), step, devices.seeded(0):  # the attacks will meet it too, and report it
+                _add_to_row(planning, row, n)
+
+
+def _add_to_row(planning: Planning, row: RowPlan, n: int) -> None:
+    threat = Threat(row.threat.norm, row.threat.radius if len(row.columns) > 1 else 0)
+    model, base = (planning.classifiers[each.defended] for each in (row, planning.plan.baseline))
+    row.pace = pace = measure_pace(model, threat, base)
+    row.columns[CLEAN][0].expected_seconds = clean_seconds(pace, row.traits)
+    if not threat.eps:
+        return
+    for cell in (cell for stages in row.columns.values() for cell in stages if cell.attack != CLEAN):
+        declared = planning.plugins.stage(cell.attack, cell.stage).declared
+        cell.expected_seconds = attack_seconds(pace, row.traits, declared, n)
+    if row.hints:
+        every_image = measure_pace(base, threat, base).model_copy(update={"surviving": 1})
+        row.hints.expected_seconds = attack_seconds(every_image, base.traits, planning.plugins.hints.declared, n)
 
 
 def measure_pace(defended: Defended, threat: Threat, base: Defended) -> Pace:

@@ -6,10 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.store.cell_folder import Block
-from bench.store.plan import CLEAN, WHOLE_JOB, Cell, RowPlan
+from bench.store.manifest import BLOCK
+from bench.store.plan import CLEAN, WHOLE_JOB, AuditRound, Cell, RowPlan
 from bench.store.store import Store
 from reports.records import Checks
 from reports.rows import AUDIT, STORED, Audit, Mask, Row
+
+CHECKED_IMAGES = 48
 
 
 class Found(NamedTuple):
@@ -32,26 +35,44 @@ def add_to(
     stored.show()
     audit = _Column(row, store, AUDIT)
     for audit_round in planned.audit:
-        images = np.zeros(row.n, bool)
-        images[[index for index in audit_round.images if index < row.n]] = True
-        for cell in audit_round.cells:
-            covered, broken, findings = audit.add(cell, counts_cost=True)
-            row.audit.taken[cell.title] = row.audit.taken.get(cell.title, broken) | broken
-            images &= covered
-            if "error" in findings:
-                row.audit.errors[cell.title] = str(findings["error"])
-            if audit_round.active and (cause := failures.get(cell.key)):
-                row.failed[AUDIT] = cause
-        if audit_round.active and WHOLE_JOB in failures and not covered.all():
-            row.failed[AUDIT] = failures[WHOLE_JOB]
-        if not audit_round.is_checks:
-            row.audit.attacked |= images
-        elif images.any() and (audit_round.active or images.sum() == len(audit_round.images)):
-            row.audit.checks = cast(Checks, {key: findings[key] for key in ("attack", "tests") if key in findings})
+        _add_round(row, row.audit, audit, audit_round, failures)
     if smaller:
         row.audit.taken["the audit at a smaller eps"] = audit.take_over(smaller.audit)
     audit.show()
+    if "worst" in row.correct and row.audit.tested < sample_to_check(row.correct["worst"]).sum():
+        row.audit.checks = None  # they ran at a smaller n, and say too little of these images
     return Found(stored, audit)
+
+
+def sample_to_check(kept: Mask) -> Mask:
+    """The images for the audit's tests. They come from one block, so that one job sees them all."""
+    sample, indices = np.zeros_like(kept), np.flatnonzero(kept)
+    block = np.bincount(indices // BLOCK, minlength=1).argmax()
+    sample[indices[indices // BLOCK == block][:CHECKED_IMAGES]] = True
+    return sample
+
+
+def _add_round(row: Row, audit: Audit, column: "_Column", audit_round: AuditRound, failures: dict[str, str]) -> None:
+    wanted = np.isin(np.arange(row.n), audit_round.images)
+    done = wanted.copy()
+    for cell in audit_round.cells:
+        covered, broken, findings = column.add(cell, counts_cost=True)
+        audit.taken[cell.title] = audit.taken.get(cell.title, broken) | broken
+        done &= covered
+        audit.errors |= cast(dict[str, str], findings.get("errors", {}))
+        if "error" in findings:
+            audit.errors[cell.title] = str(findings["error"])
+        if findings.get("applied") is False:
+            audit.inapplicable.add(cell.title)
+        if audit_round.active and (cause := failures.get(cell.key)):
+            row.failed[AUDIT] = cause
+    if audit_round.active and (done != wanted).any():
+        row.lacks(AUDIT, row.failed.get(AUDIT) or failures.get(WHOLE_JOB))
+    if not audit_round.is_checks:
+        audit.attacked |= done
+    elif done.sum() == len(audit_round.images) >= audit.tested:
+        audit.checks = cast(Checks, {key: findings[key] for key in ("attack", "tests") if key in findings})
+        audit.tested, audit.fell_when_tested = len(audit_round.images), int(broken.sum())
 
 
 class _Column:

@@ -126,7 +126,7 @@ def execute(
                 if dry_planner and is_first:
                     _forget_doubtful_plans(store, manifest, dry_planner, redo)
                     fewest = float("inf")
-                if not _submit(store, manifest, redo, retime=is_first):
+                if not _submit(store, manifest, redo, retime=is_first and manifest.resources.timing):
                     return
                 checked, redo = True, Redo()
         if detach:
@@ -173,7 +173,7 @@ def _still_holds(store: Store, plan: ModelPlan, planner: Planner) -> bool:
 
 
 def _needs_timing(plan: ModelPlan, redo: Redo) -> bool:
-    return redo.timing or any(row.timing and row.timing.noisy for row in plan.rows)
+    return redo.timing or any(row.timing is None or row.timing.noisy for row in plan.rows if row.columns)
 
 
 def _submit(store: Store, manifest: Manifest, redo: Redo, retime: bool) -> bool:

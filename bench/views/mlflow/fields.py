@@ -2,7 +2,8 @@
 
 import re
 
-from reports.analysis import account, flags, summary
+from bench.experiment.identity.keys import key_of
+from reports.analysis import account, figures, flags, lines, summary
 from reports.records import Record
 
 
@@ -32,42 +33,20 @@ def params(record: Record) -> dict[str, object]:
 
 
 def metrics(record: Record) -> dict[str, float]:
-    found = {f"accuracy/{name}": 100 * count / record["n"] for name, count in record["correct"].items()}
-    if timing := record["timing"]:
-        batched, single = timing["batched"], timing["single"]
-        found |= {
-            "cost/latency_ms": batched["median_ms"],
-            "cost/overhead": batched["overhead"],
-            "cost/latency_iqr_ms": batched["iqr_ms"],
-            "cost/peak_memory_mb": timing["peak_memory_mb"],
-            "cost/batch1_median_ms": single["median_ms"],
-            "cost/batch1_iqr_ms": single["iqr_ms"],
-            "cost/batch1_overhead": single["overhead"],
-        }
-    found |= {f"cost/{name}_passes": count for name, count in (record["passes_per_prediction"] or {}).items()}
-    if comparison := record["comparison"]:
-        found |= {
-            "change/points": 100 * comparison["change"],
-            "change/low": 100 * comparison["interval"][0],
-            "change/high": 100 * comparison["interval"][1],
-            "change/won": comparison["won"],
-            "change/lost": comparison["lost"],
-            "change/p_adjusted": comparison["p_adjusted"],
-        }
-    if audit := record["audit"]:
-        found |= {"audit/claimed": audit["claimed"], "audit/remaining": audit["remaining"]}
-        found |= {f"audit/fell to {title}": count for title, count in audit["taken"].items()}
-    for name, draws in (record["draws"] or {}).items():
-        found[f"draws/{name} mean"] = 100 * draws["mean"] / record["n"]
-        found[f"draws/{name} worst"] = 100 * draws["worst"] / record["n"]
-    found |= {f"passes/{name}": sum(counts.values()) for name, counts in record["passes"].items()}
-    found |= {f"published/{name}": figure for name, figure in (record["published"] or {}).items()}
-    return found | {f"seconds/{name}": seconds for name, seconds in record["seconds"].items()}
+    return {
+        each.metric: each.value for each in figures.of(record) if each.metric and isinstance(each.value, int | float)
+    }
+
+
+def key(record: Record) -> str:
+    """One run stands for a row under one baseline."""
+    return key_of(lines.key_of(record), record["baseline"])
 
 
 def tags(record: Record) -> dict[str, str]:
     found = {"verdict": record["verdict"] or "", "flags": ", ".join(record["flags"])}
     found |= {"label": record["label"], "model_label": record["model_label"], "baseline": record["baseline"]}
+    found |= {"row": record["id"], "key": key(record)}
     found["hardware"] = record["timing"]["hardware"] if record["timing"] else ""
     if audit := record["audit"]:
         found |= {"audit": audit["text"], "audit.tests": "\n".join(account.describe_tests(audit["checks"]))}

@@ -19,6 +19,7 @@ from bench.views.mlflow import fields as mlflow_fields
 from reports.analysis import summary
 from reports.records import Record
 from reports.render.colours import colour
+from reports.rows import AUDIT
 
 EXPERIMENT = "defense-bench"
 COLOUR = "mlflow.runColor"
@@ -90,7 +91,7 @@ class Tracker:
 
     def publish(self, manifests: list[Manifest], with_report: bool = True) -> int:
         """Logs the finished rows, and returns their number. Doing it again changes nothing."""
-        seen: set[str] = set()
+        seen, logged = set[str](), 0
         if not manifests:
             return 0
         with lock_beside(self.folder / "locks" / "mlflow"):
@@ -102,30 +103,37 @@ class Tracker:
                 seeds = self.store.with_other_seeds(manifest)
                 rows = selection.load(self.store, [seeds], with_pictures=with_report, tried=tried)
                 everything = summary.summarise(rows)
-                records = {r["id"]: r for r in everything if not r["pending"] and r["id"] not in seen}
-                seen |= records.keys()
-                digest, names = key_of(records, with_report), mlflow_fields.names(everything)
-                stale = [row for row in records if row not in runs or _digest(runs[row]) != digest]
-                for row in stale:
-                    runs[row] = runs.get(row) or self._client.create_run(self.experiment_id, tags={"row": row})
-                    self._log(records[row], runs[row], names[row])
+                records = [each for each in everything if set(each["pending"]) <= {AUDIT} and not _tags(each) & seen]
+                seen |= {tag for record in records for tag in _tags(record)}
+                logged += len(records)
+                digest, names, stale = key_of(records, with_report), mlflow_fields.names(everything), []
+                for record in records:
+                    run = self._run_for(record, runs)
+                    if run.data.tags.get("digest") != digest:
+                        self._log(record, run, names[record["id"]])
+                        stale.append(run)
                 if stale and with_report:
-                    files = results.report_files(self.store, seeds[0], rows)
-                    self._attach(files, [runs[row] for row in stale], manifest.command_id)
+                    self._attach(results.report_files(self.store, seeds[0], rows), stale, manifest.command_id)
                 # Last, so that a run cut short anywhere above is logged again.
-                for row in stale:
-                    self._client.set_tag(runs[row].info.run_id, "digest", digest)
-            self._client.set_experiment_tag(self.experiment_id, mlflow_charts.VIEW_TAG, mlflow_charts.view(len(runs)))
-        return len(seen)
+                for run in stale:
+                    self._client.set_tag(run.info.run_id, "digest", digest)
+            count = len({run.info.run_id for run in runs.values()})
+            self._client.set_experiment_tag(self.experiment_id, mlflow_charts.VIEW_TAG, mlflow_charts.view(count))
+        return logged
+
+    def _run_for(self, record: Record, runs: dict[str, Any]) -> Any:
+        key, row = mlflow_fields.key(record), record["id"]
+        runs[key] = runs.get(key) or runs.get(row) or self._client.create_run(self.experiment_id, tags={"row": row})
+        return runs[key]
 
     def _runs(self) -> dict[str, Any]:
-        """Ours, by their row's id."""
+        """Ours, by their row's key, and by its id too: earlier releases logged no key."""
         runs, token = [], None
         while True:
             page = self._client.search_runs([self.experiment_id], max_results=RUNS_AT_ONCE, page_token=token)
             runs += page
             if not (token := page.token):
-                return {run.data.tags["row"]: run for run in runs if "row" in run.data.tags}
+                return {run.data.tags[tag]: run for run in runs for tag in ("row", "key") if tag in run.data.tags}
 
     def _log(self, record: Record, run: Any, name: str) -> None:
         from mlflow.entities import Metric, Param, RunTag
@@ -168,6 +176,5 @@ class Tracker:
                     self._client.set_tag(run.info.run_id, "report_in_run", runs[0].info.run_id)
 
 
-def _digest(run: Any) -> str | None:
-    digest: str | None = run.data.tags.get("digest")
-    return digest
+def _tags(record: Record) -> set[str]:
+    return {mlflow_fields.key(record), record["id"]}

@@ -1,0 +1,141 @@
+"""One block of one cell: attack it, and have the judge assess what the attack proposes."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import JsonValue
+from torch import Tensor
+
+from attacks.base import Context, Threat
+from attacks.batching import is_out_of_memory
+from bench.errors import PLUGIN_ERRORS, one_line
+from bench.experiment.declarations import AttackDeclaration
+from bench.experiment.identity import content
+from bench.machine import crashes, devices
+from bench.machine.files import is_disk_trouble
+from bench.measuring.accuracy import attack_files
+from bench.measuring.judge import as_batches, perturbed
+from bench.measuring.kind import Task
+from bench.models.defended import Defended
+from bench.store.cell_folder import Block, CellFolder, DamagedError, Examples, Ints
+from bench.store.plan import CLEAN
+
+Costs = dict[str, float]
+ORIGINALS_KEPT = 2
+
+
+def run(task: Task) -> tuple[Block, Examples | None]:
+    context = Context(Threat(task.row.threat.norm, task.row.threat.radius), task.seed, task.model.subject.classes)
+    if task.cell.attack != CLEAN and task.cell is not task.row.hints:
+        return _attack(task, context)
+    (images, labels, indices), costs = task.clean(), Costs()
+    if task.cell.attack == CLEAN:
+        judge = task.judge
+        with _metered(task.model, task.seed, costs):
+            predictions, votes = judge.vote(images, labels, indices)
+        return Block(_numpy(labels), _numpy(predictions), costs, _numpy(votes) if judge.draws > 1 else None), None
+    points = _propose(task, images, labels, context, costs)
+    hints = Examples(np.tile(indices, len(points)), _numpy((points - images).flatten(0, 1)), _numpy(images[:0]))
+    return Block(_numpy(labels), _numpy(labels), costs), hints
+
+
+def with_requests(context: Context, declared: AttackDeclaration, model: Defended) -> Context:
+    """`context` with what an attack has declared that it needs."""
+    if declared.watches_base:
+        context = replace(context, watched=model.watched())
+    if declared.source_model:
+        source = model.subject.source(declared.source_model)
+        context = replace(context, source=source.as_target(model.runtime.batch_size))
+    return context
+
+
+def _attack(task: Task, context: Context) -> tuple[Block, Examples | None]:
+    before = task.store.cell(task.cell.after or "").read(*task.span)
+    if before is None:
+        raise DamagedError("the stage before this one is missing")
+    block = Block(before.labels, before.predictions, votes=before.votes)
+    standing, audit_round = np.flatnonzero(block.predictions == block.labels), task.row.round_of(task.cell)
+    if audit_round:
+        standing = standing[np.isin(standing + task.span[0], audit_round.images)]
+    if not len(standing) or context.threat.eps == 0:
+        return block, None
+    indices = standing + task.span[0]
+    images, labels = task.model.subject.batch(torch.from_numpy(indices))
+    if task.cell.uses_hints and task.row.hints:
+        hints = _hints(task.store.cell(task.row.hints.key), indices).to(images)
+        context = replace(context, hints=tuple(perturbed(images, deltas) for deltas in hints))
+    try:
+        candidates = _propose(task, images, labels, context, block.costs)
+    except PLUGIN_ERRORS as error:
+        if audit_round is None or is_disk_trouble(error) or is_out_of_memory(error) or crashes.spoils_process(error):
+            raise
+        # The other pieces may still break these images. The verdict is told that this one failed.
+        return replace(block, findings={"error": one_line(error)}), None
+    judge = task.judge
+    with _metered(task.model, context.seed + 1, block.costs):  # the judge's draws are not the attack's
+        verdicts = judge.assess(candidates, images, labels, context.threat, torch.from_numpy(indices))
+    if block.votes is not None and verdicts.votes is not None:
+        block.votes[standing] = np.minimum(block.votes[standing], _numpy(verdicts.votes))
+    block.predictions[standing] = _numpy(verdicts.predictions)
+    block.costs |= {"rejected": verdicts.rejected, "admitted": verdicts.admitted}
+    block.findings = cast(dict[str, JsonValue], context.findings)
+    if not task.manifest.experiment.evidence:
+        return block, None
+    broken = judge.broken(verdicts.predictions, labels)
+    originals = images[broken][:ORIGINALS_KEPT]
+    return block, Examples(indices[_numpy(broken)], _numpy(verdicts.deltas[broken]), _numpy(originals))
+
+
+def _propose(task: Task, images: Tensor, labels: Tensor, context: Context, costs: Costs) -> Tensor:
+    if context.threat.eps == 0:
+        return images[None]
+    cell, experiment = task.cell, task.manifest.experiment
+    stage = task.plugins.stage(cell.attack, cell.stage)
+    if cell.code not in ("", stage.code):
+        raise RuntimeError("the attack's code was edited after the run began")
+    model = task.model.with_tf32_convolutions if cell.tf32_convolutions else task.model
+    attack, target = stage.build(), model.target(stage.declared.gradients)
+    context = with_requests(context, stage.declared, model)
+    with (
+        nullcontext() if content.is_ours(attack) else attack_files.noting(task.store, cell.identity, experiment.folder),
+        _metered(model, context.seed, costs),
+        devices.arithmetic(1, experiment.precision == "tf32", cell.tf32_convolutions),
+    ):
+        # Copies, so that the judge's images are beyond the attack's reach.
+        return as_batches(attack.run(target, images.clone(), labels.clone(), context), images)
+
+
+def _hints(folder: CellFolder, indices: Ints) -> Tensor:
+    """Deltas of shape (points, images, ...)."""
+    parts = []
+    for start, stop in folder.covering(indices[0], indices[-1] + 1):
+        examples = folder.examples((start, stop))
+        assert examples is not None
+        deltas = torch.from_numpy(examples.deltas).unflatten(0, (-1, stop - start))
+        parts.append(deltas[:, indices[(start <= indices) & (indices < stop)] - start])
+    return torch.cat(parts, 1)
+
+
+@contextmanager
+def _metered(model: Defended, seed: int, costs: Costs) -> Iterator[None]:
+    """Seeds a piece of work, and adds its time and passes to `costs`."""
+
+    def read() -> Costs:
+        devices.synchronize(model.subject.device)
+        return {"seconds": time.perf_counter(), "forward": model.passes.forward, "backward": model.passes.backward}
+
+    before = read()
+    with devices.seeded(seed), devices.arithmetic():
+        yield
+    for name, value in read().items():
+        costs[name] = costs.get(name, 0) + value - before[name]
+
+
+def _numpy(tensor: Tensor) -> NDArray[Any]:
+    return tensor.cpu().numpy()

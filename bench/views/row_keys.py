@@ -1,0 +1,53 @@
+"""What tells one row from another."""
+
+from collections.abc import Sequence
+
+from bench.experiment.identity.keys import key_of
+from bench.store.manifest import Manifest
+from bench.store.plan import ModelPlan, RowPlan
+from reports.key import RowKey
+from reports.rows import BASELINE
+
+
+def key_of_row(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan) -> RowKey:
+    experiment, facts, conditions = manifest.experiment, manifest.models[model], planned.conditions
+    batches = (conditions.batch_size, conditions.replayable) if conditions else None
+    return RowKey(
+        data=facts.data,
+        split=experiment.split,
+        n=facts.n,
+        model=_numbered([key_of(each.weights, each.data) for each in manifest.models], model),
+        behaviour=plan.baseline.recipe,
+        norm=planned.threat.norm,
+        radius=planned.threat.radius,
+        attacks=key_of(sorted(manifest.attacks)),
+        precision=experiment.nominal_precision,
+        defense=_numbered(manifest.defenses, planned.defense),
+        recipe=planned.recipe and key_of(planned.recipe, batches),
+        seed=experiment.seed,
+    )
+
+
+def id_of(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan) -> str:
+    """JSON's `id`: the row as it was named, with the very cells that it shows. Programs keep it, so it can't change."""
+    experiment, spec = manifest.experiment, manifest.experiment.models[model]
+    keys = {name: [cell.key for cell in cells] for name, cells in planned.columns.items()}
+    smaller = [other.columns for other in plan.rows if other.leads_up_to(planned)]
+    return key_of(
+        spec.label,
+        spec.dataset,
+        experiment.defenses[planned.defense].label,
+        planned.threat.eps,
+        planned.threat.norm,
+        manifest.models[model].n,
+        keys,
+        {name: [columns[name][-1].key for columns in smaller if name in columns] for name in planned.inherited},
+        *([] if experiment.baseline == BASELINE else [experiment.baseline]),
+        *([experiment.seed] if experiment.seed and len(keys) < 2 else []),  # no attack's key holds it
+    )
+
+
+def _numbered(identities: Sequence[str], place: int) -> str:
+    """A command that names the same thing in two ways gets a row for each."""
+    earlier = identities[:place].count(identities[place])
+    return f"{identities[place]}-{earlier}" if earlier else identities[place]
