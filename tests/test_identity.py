@@ -15,7 +15,7 @@ from torch import nn
 from bench.experiment import imports
 from bench.experiment.identity import content, source
 from bench.experiment.identity.behaviour import Behaviour, Reading
-from bench.store.migrations import format1_hashes
+from bench.released import format1_hashes
 from defenses.rfi import Rfi
 
 

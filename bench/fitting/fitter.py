@@ -58,7 +58,7 @@ class Fitter:
         return ingredients.seedless_fit_key if note and note.seedless else ingredients.fit_key
 
     def fit(self, plugin: DefensePlugin, threat: ThreatSpec, ingredients: Ingredients, inherited: str | None) -> Fit:
-        """`inherited` is the key of a state that a store of format 1 holds for this fit."""
+        """`inherited` is the key of a state that an earlier release stored for this fit."""
         key, shared = self.key_for(ingredients), ingredients.seedless_fit_key
         if shared in self._earlier_seeds:
             fit = self._earlier_seeds[shared]

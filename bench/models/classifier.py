@@ -70,19 +70,19 @@ class Mode:
 
 
 class Classifier(nn.Module):
-    unhashed = ("passes", "_head", "_mode", "_backbone", "_is_recurrent")
+    unhashed = ("passes", "_head", "_mode", "_backbone", "_source", "_is_recurrent")
     """A defended model's identity rests on the network alone, so that this class can change."""
 
     def __init__(self, network: nn.Module, head: Head, passes: Passes, mode: Mode = Mode()) -> None:
         super().__init__()
         self.network, self.passes, self._head, self._mode = shallow_copy(network), passes, head, mode
-        # In a list, so that its shared weights aren't registered twice.
-        self._backbone = [] if head.path is None else [_without(self.network, head.path)]
+        # In lists, so that their shared weights aren't registered twice.
+        self._source, self._backbone = [network], list[nn.Module]()
         self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in network.modules())
         if mode.compile:
             # Attacks take several gradients from one forward pass, so none may consume its buffers.
             torch._functorch.config.donated_buffer = False
-            for part in (self.network, *self._backbone):
+            for part in (self.network, *self._backbones()):
                 part.compile(dynamic=True)
         self.eval()
 
@@ -97,7 +97,7 @@ class Classifier(nn.Module):
     @contextmanager
     def hooked(self, hooks: Mapping[str, Hook]) -> Iterator[None]:
         with ExitStack() as handles:
-            for network in (self.network, *self._backbone):
+            for network in (self.network, *self._backbones()):
                 for name, hook in hooks.items():
                     handles.enter_context(network.get_submodule(name).register_forward_hook(partial(_call, hook)))
             yield
@@ -107,7 +107,7 @@ class Classifier(nn.Module):
 
     def features(self, images: Tensor) -> Tensor:
         self._head_path()
-        return self._run(self._backbone[0], images)
+        return self._run(self._backbones()[0], images)
 
     def forward(self, images: Tensor) -> Tensor:
         return self._run(self.network, images)
@@ -121,6 +121,12 @@ class Classifier(nn.Module):
                 with torch.autocast(images.device.type, torch.bfloat16):
                     return self.passes.count(network(images).float())
             return self.passes.count(network(images))
+
+    def _backbones(self) -> list[nn.Module]:
+        """The network without its head, if it has one. Made at first use, as most defences need none."""
+        if not self._backbone and self._head.path is not None:
+            self._backbone.append(_without(self._source[0], self._head.path).eval())
+        return self._backbone
 
     def _head_path(self) -> str:
         if self._head.path is None:

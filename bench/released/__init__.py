@@ -1,4 +1,4 @@
-"""Keeps the module paths and names of earlier releases working. `table` lists them; our own code uses none."""
+"""Keeps the module paths and names of earlier releases working. `table` lists them."""
 
 import importlib
 import pkgutil

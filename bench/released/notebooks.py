@@ -6,7 +6,8 @@ from typing import Any
 
 from bench.fitting import fitter, shared_work
 from bench.measuring.timing import timekeeper
-from bench.reuse import adoption, classifier_finder, redo
+from bench.released import adoption
+from bench.reuse import classifier_finder, redo
 
 
 def _taking_notebook(today: Any) -> Any:

@@ -1,6 +1,7 @@
 """Works out which classifier a model and a defence make today, and so whose stored results are its own."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from bench.experiment.config import ThreatSpec
 from bench.experiment.defense_plugin import DefensePlugin
@@ -16,10 +17,12 @@ from bench.models.defended import Defended
 from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
 from bench.reuse import probe, redo
-from bench.reuse.adoption import Adoption
 from bench.store.cache import Cache
 from bench.store.manifest import BLOCK, ModelFacts
 from bench.store.notes import Probe, Traits
+
+if TYPE_CHECKING:
+    from bench.released.adoption import Adoption
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class ClassifierFinder:
         subject: ModelAndData,
         facts: ModelFacts,
         runtime: Runtime,
-        adoption: Adoption,
+        adoption: "Adoption",
         fits: dict[str, Fit],
     ) -> None:
         self._cache, self._subject, self._facts, self._runtime = cache, subject, facts, runtime

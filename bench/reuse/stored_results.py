@@ -9,8 +9,8 @@ from bench.measuring.accuracy import attack_files
 from bench.measuring.accuracy.cells import identity_of
 from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
+from bench.released.adoption import Adoption
 from bench.reuse import changes, earlier_attacks, redo
-from bench.reuse.adoption import Adoption
 from bench.reuse.classifier_finder import ClassifierFinder
 from bench.store.cache import Cache
 from bench.store.manifest import Manifest

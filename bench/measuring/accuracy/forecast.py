@@ -52,7 +52,8 @@ def add_to(planning: Planning) -> None:
 def _add_to_row(planning: Planning, row: RowPlan, n: int) -> None:
     threat = Threat(row.threat.norm, row.threat.radius if len(row.columns) > 1 else 0)
     model, base = (planning.classifiers[each.defended] for each in (row, planning.plan.baseline))
-    row.pace = pace = measure_pace(model, threat, base)
+    known = next((each.pace for each in planning.plan.rows if each.is_baseline and each.threat == row.threat), None)
+    row.pace = pace = measure_pace(model, threat, base, known)
     row.columns[CLEAN][0].expected_seconds = clean_seconds(pace, row.traits)
     if not threat.eps:
         return
@@ -60,11 +61,13 @@ def _add_to_row(planning: Planning, row: RowPlan, n: int) -> None:
         declared = planning.plugins.stage(cell.attack, cell.stage).declared
         cell.expected_seconds = attack_seconds(pace, row.traits, declared, n)
     if row.hints:
-        every_image = measure_pace(base, threat, base).model_copy(update={"surviving": 1})
+        every_image = (pace if row.is_baseline else known or measure_pace(base, threat, base)).model_copy(
+            update={"surviving": 1}
+        )
         row.hints.expected_seconds = attack_seconds(every_image, base.traits, planning.plugins.hints.declared, n)
 
 
-def measure_pace(defended: Defended, threat: Threat, base: Defended) -> Pace:
+def measure_pace(defended: Defended, threat: Threat, base: Defended, base_pace: Pace | None = None) -> Pace:
     subject, slow = defended.subject, defended.traits.slow
     model = _on_one_core(defended).target("direct")
     rows = torch.arange(1 if slow else min(TIMED_IMAGES, subject.n, defended.batch_size)) % len(subject.probe)
@@ -82,7 +85,9 @@ def measure_pace(defended: Defended, threat: Threat, base: Defended) -> Pace:
     if not threat.eps:
         return Pace(query=query, gradient=query, correct=correct, surviving=correct)
     gradient = step(lambda x: model.gradient(x, losses.margin, subject.probe_labels[rows[: len(x)]]), GRADIENT_STEP)
-    base_surviving = surviving_share(base, threat)
+    base_surviving = base_pace.surviving if base_pace else surviving_share(base, threat)
+    if defended is base:
+        return Pace(query=query, gradient=gradient, correct=correct, surviving=base_surviving)
     surviving = max(base_surviving, KEPT_IF_SLOW * correct) if slow else surviving_share(defended.anew(), threat, base)
     return Pace(query=query, gradient=gradient, correct=correct, surviving=surviving, gains=surviving > base_surviving)
 

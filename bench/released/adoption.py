@@ -18,11 +18,11 @@ from bench.experiment.identity.keys import key_of
 from bench.machine import devices
 from bench.models.defended import Defended
 from bench.models.model_and_data import ModelAndData
+from bench.released import format1_hashes
 from bench.reuse import evidence
 from bench.store import states
 from bench.store.cache import Cache
 from bench.store.manifest import Manifest, ModelFacts
-from bench.store.migrations import format1_hashes
 from bench.store.notes import Token
 from bench.store.plan import CLEAN, Cell, RowPlan
 
