@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from bench.machine import contention
 from bench.measuring.timing import stopwatch
+from benchmarks.emulated_gpu import emulated_gpu
 from tests import helpers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -57,3 +58,9 @@ def shared():
     if not helpers.SHARED.is_dir():
         pytest.skip("needs the CIFAR images, models and reference results in ../shared")
     return helpers.SHARED
+
+
+@pytest.fixture
+def gpu():
+    with emulated_gpu(count=2) as emulated:
+        yield emulated

@@ -14,9 +14,11 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 
 from bench.cli.main import run_cli
 from bench.data import sources
+from reports.rows import Row
 from tests import models
 
 ROOT = Path(__file__).parent.parent
@@ -149,3 +151,35 @@ def shared_model(name):
 def shared_images(dataset, n):
     split = sources.load(dataset, str(SHARED / "data" / dataset), "test", Path())
     return split.images(slice(n)), split.labels[:n]
+
+
+FAULTS = ROOT / "tests/faults.py"
+
+
+def on_gpu(*arguments, **options):
+    return run(*arguments, "--device", "cuda:1", **options)
+
+
+def photograph(path, size=(300, 400), seed=0, mode="RGB"):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    coarse = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (9, 9, 3), np.uint8))
+    coarse.resize(size, Image.Resampling.BICUBIC).convert(mode).save(path, "JPEG")
+
+
+class Payload:
+    def __reduce__(self):
+        return Path.touch, (Path("executed"),)
+
+
+IMAGES, LABELS = (part[:200] for part in models.toy_data(1200))
+
+
+def robust(model=None):
+    return provably_robust((model or models.linear())[1], IMAGES, LABELS, "Linf", 0.03)
+
+
+def row_of(defense, **correct):
+    predictions = {name: (~np.asarray(mask)).astype(int) for name, mask in correct.items()}
+    n = len(predictions["clean"])
+    labels = np.zeros(n, int)
+    return Row(defense, "data", "model", defense, "Linf", "0.1", 0.1, n, 10, labels=labels, predictions=predictions)

@@ -1,0 +1,42 @@
+from pathlib import Path
+
+from bench.experiment import registry, suite
+from tests.helpers import MODELS, PLUGINS, cli, refusal, run
+
+
+def test_without_a_training_split_only_the_defences_that_need_one_are_refused(toy):
+    Path("toy/train.npz").unlink()
+    flags = [*toy, "--n", 10, "--attacks", "none", "--no-tracking", "--defenses"]
+    assert "to fit rfi, sodef on" in refusal("run", *flags, "rfi,antiadv,sodef")
+    assert "NeedsTraining" in refusal("run", *flags, f"{PLUGINS}:NeedsTraining")
+    assert list(run(*flags, f"antiadv,{PLUGINS}:Detach")) == ["none", "antiadv", "Detach"]
+
+
+def test_the_survey_names_every_built_in_and_lists_those_that_dont_apply(toy):
+
+    experiment = suite.resolve("survey", {})[0]
+    assert [named.label for named in experiment.defenses] == list(registry.DEFENSES.built_in)
+    assert (experiment.models[0].label, experiment.threats[0].eps) == ("digits-cnn", "0.15")
+    assert suite.resolve("survey", {"models": "nets.py:mine"})[0].threats[0].eps == "8/255"
+
+    Path("toy/train.npz").unlink()
+    assert "shows none" in refusal("run", *toy, "--defenses", "dent")
+    flags = ["--suite", "survey", *toy, "--n", 10, "--defenses", "jpeg,rfi,dent,diffpure", "--no-audit"]
+    assert list(run(*flags)) == ["none", "jpeg"]
+    notes = cli("report").out
+    assert all(reason in notes for reason in ("rfi: it needs a training", "dent: it adapts BatchNorm", "diffpure: goo"))
+    assert cli("verify").status == cli("status").status == 0
+
+
+def test_sodef_with_too_few_dimensions_is_listed_by_the_survey_and_fails_alone_elsewhere(toy):
+    flags = [*toy, "--n", 10, "--defenses", "sodef@dim=4,rfi", "--attacks", "pgd", "--no-audit"]
+    assert list(run("--suite", "survey", *flags)) == ["none", "rfi"]
+    assert "SODEF needs 9 dimensions" in cli("report").out
+    rows = run(*flags, status=1)
+    assert (bool(rows["sodef@dim=4"]["failed"]), bool(rows["rfi"]["failed"])) == (True, False)
+
+
+def test_defences_that_need_a_head_are_refused_by_name_and_others_run(toy):
+    flags = [*toy, "--models", f"{MODELS}:softmax", "--n", 10, "--attacks", "none"]
+    assert "Can't apply rfi, sodef to" in refusal("run", *flags, "--defenses", "rfi,antiadv,sodef")
+    assert "antiadv" in run(*flags, "--defenses", "antiadv")

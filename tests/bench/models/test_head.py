@@ -1,0 +1,35 @@
+import pytest
+import torch
+from torch import nn
+
+from bench.models.classifier import find_head
+
+
+class Forward(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.last, self.first, self.unused = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def rewrites(model, x):
+    model.last.weight.data = nn.functional.normalize(model.last.weight.data)
+    return model.last(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "path"),
+    [
+        (lambda model, x: model.last(model.first(x)), "last"),
+        (lambda model, x: [model.last(x), model.unused(x)][0], "last"),
+        (lambda model, x: (model.last(x) + model.first(x)) / 2, None),
+        (lambda model, x: model.last(x).relu_(), None),
+        (lambda model, x: model.last(model.last(x)), None),
+        (rewrites, None),
+    ],
+)
+def test_the_head_is_found_by_watching(function, path):
+    assert find_head(Forward(function), torch.randn(4, 8)).path == path

@@ -1,0 +1,64 @@
+import pytest
+import torch
+from torch import nn
+
+from bench.models import trials, tuning
+from bench.models.classifier import Mode
+from tests import models
+from tests.helpers import cli, verdicts
+
+
+def test_the_memory_format_is_the_one_that_measures_faster(gpu, monkeypatch):
+    tuned = models.convolutional().eval().cuda(), Mode(channels_last=True)
+    for wins in (True, False):
+        monkeypatch.setattr(trials, "seconds_per_step", lambda form, _, wins=wins: 2 - (form[1].channels_last == wins))
+        assert trials.fastest(tuned, torch.rand(4, 1, 6, 6).cuda(), False, "net")[1].channels_last == wins
+
+
+@pytest.mark.slow
+def test_a_compiled_search_runs_to_the_end_with_the_same_verdicts(toy, monkeypatch):
+    measure = trials.seconds_per_step
+    # So small a network gains nothing, and would be left as it is.
+    monkeypatch.setattr(trials, "seconds_per_step", lambda form, x: measure(form, x) * (1 if form[1].compile else 1e6))
+    flags = ["run", *toy, "--n", 30, "--attacks", "fast,apgd-ce", "--defenses", "rfi", "--no-audit", "--no-tracking"]
+    result = cli(*flags, "--compile", "--workers", 1)
+    assert result.status == 0, result
+    assert "--compile is used" in result.err
+    cli(*flags, "--out", "plain", "--workers", 1)
+    for attack in ("fast", "apgd-ce"):
+        assert (verdicts(attack) == verdicts(attack, out="plain")).all()
+
+
+class Branching(nn.Module):
+    """One BatchNorm can be folded. The other's input has a second use, and `view` rules out channels-last."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.a_norm, self.b, self.b_norm = (
+            nn.Conv2d(3, 4, 3),
+            nn.BatchNorm2d(4),
+            nn.Conv2d(4, 4, 1),
+            nn.BatchNorm2d(4),
+        )
+        self.relu = nn.ReLU()
+
+    def forward(self, x):
+        x = self.b(self.a_norm(self.a(x)))
+        x = self.b_norm(x) + x
+        return (self.relu(x) + x).view(len(x), -1)
+
+
+def test_tuning_keeps_only_the_changes_that_alter_nothing():
+    network, images = Branching(), torch.rand(8, 3, 6, 6)
+    network(images)
+    tuned, mode = tuning.tune(network.eval().requires_grad_(False), images)
+    assert (type(tuned.a_norm), type(tuned.b_norm), type(network.a_norm)) == (
+        nn.Identity,
+        nn.BatchNorm2d,
+        nn.BatchNorm2d,
+    )
+    assert not tuned.relu.inplace
+    assert not mode.channels_last
+    torch.testing.assert_close(tuned(images), network(images))
+    plain, mode = tuning.tune(models.convolutional().eval().requires_grad_(False), images[:, :1])
+    assert (type(plain[1]), plain[2].inplace, mode.channels_last) == (nn.Identity, True, True)

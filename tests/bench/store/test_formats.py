@@ -1,0 +1,37 @@
+import io
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from bench.store.store import FORMAT
+from tests import helpers
+from tests.helpers import cli, refusal, samples
+
+RELEASED = sorted((helpers.ROOT / "tests/stores").glob("format-*"))
+
+
+def test_a_newer_format_is_refused(toy):
+    Path("results").mkdir()
+    Path("results/store.json").write_text('{"format": 99}')
+    assert "format 99" in refusal("run", *toy)
+
+
+@pytest.mark.parametrize("stored", RELEASED, ids=lambda path: path.name)
+def test_results_of_every_released_format_open_whole(stored):
+    shutil.copytree(stored / "results", "results")
+    assert samples().equals(pd.read_csv(io.StringIO((stored / "samples.csv").read_text())))
+    for now, then in zip(helpers.records(), json.loads((stored / "table.json").read_text()), strict=True):
+        for key in ("defense", "params", "fitted", "eps", "correct", "passes", "seconds", "latency_ms", "flags"):
+            assert now[key] == then[key]
+        assert now["verdict"] == then["verdict"]
+    assert "adversarial image" in cli("report", "--format", "html").out
+    assert "0 failed, 0 left" in cli("status").out
+    assert cli("sync").status == 0
+    assert len(helpers.mlflow_runs()[1]) == len(helpers.records())
+
+
+def test_the_current_format_has_a_kept_store():
+    assert f"format-{FORMAT}" in [path.name for path in RELEASED]

@@ -1,0 +1,51 @@
+import errno
+import os
+
+import pytest
+
+from tests.helpers import cli, run, samples, written
+
+QUICK = ["--attacks", "apgd-ce,transfer", "--no-audit"]
+
+
+def test_a_repeat_computes_nothing(toy, monkeypatch):
+    first, files = run(*toy, *QUICK, "--n", 50, "--defenses", "rfi"), written()
+    for costly in ("measuring.timing.stopwatch.measure_one", "measuring.preflight.probe", "fitting.fitter.run_fit"):
+        monkeypatch.setattr(f"bench.{costly}", lambda *arguments: pytest.fail("computed again"))
+    assert run(*toy, *QUICK, "--n", 50, "--defenses", "rfi") == first
+    assert written() == files
+
+
+@pytest.mark.parametrize(("fewer", "more", "new"), [(500, 1000, {"500-1000"}), (70, 600, {"70-500", "500-600"})])
+def test_a_larger_n_or_one_more_defence_computes_only_what_is_new(toy, fewer, more, new):
+    run(*toy, *QUICK, "--n", fewer)
+    first, before = samples(), written()
+    run(*toy, *QUICK, "--n", more)
+    assert written().items() >= before.items()
+    assert {file.name.partition(".")[0] for file in written().keys() - before.keys()} == new
+    assert samples().query("index < @fewer").reset_index(drop=True).equals(first)
+    before = written()
+    run(*toy, *QUICK, "--n", more, "--defenses", "rfi")
+    assert written().items() > before.items()
+    before = written()
+    assert run(*toy, *QUICK, "--n", 30)["none"]["n"] == 30
+    assert written() == before
+
+
+@pytest.mark.parametrize("writes", [1, 3, 6, 13, 17, 22])
+def test_a_full_disk_stops_the_run_clearly_and_loses_nothing(toy, monkeypatch, writes):
+    flags, room = [*toy, *QUICK, "--n", 30, "--defenses", "rfi", "--no-tracking"], iter(range(writes))
+
+    def fsync(descriptor):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        result = cli("run", *flags)
+    assert (result.status, "No space left" in result.err) == (1, True)
+    before = written()
+    run(*flags)
+    run(*flags, out="unbroken")
+    assert samples().equals(samples("unbroken"))
+    assert all(written()[file] == time for file, time in before.items() if "examples" not in file.name)

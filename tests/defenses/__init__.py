@@ -1,0 +1,1 @@
+"""Each defence beside something that shares none of its code."""

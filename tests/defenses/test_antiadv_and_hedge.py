@@ -1,0 +1,31 @@
+import torch
+import torch.nn.functional as F
+
+from bench.data.sources import digits
+from bench.machine import devices
+from defenses.antiadv import AntiAdv
+from defenses.hedge import Hedge
+
+IMAGES = digits("test").images()[:32]
+
+
+def test_antiadv_takes_two_unclamped_steps_in_three_forward_passes(model):
+    predicted, delta = model(IMAGES).argmax(1), torch.zeros_like(IMAGES)
+    for _ in range(2):
+        point = (IMAGES + delta).requires_grad_()
+        delta -= 0.15 * torch.autograd.grad(F.cross_entropy(model(point), predicted), point)[0].sign()
+    assert (IMAGES + delta).min() < 0
+    before = model.passes.forward, model.passes.backward
+    with torch.no_grad():
+        logits = AntiAdv().wrap(model, {})(IMAGES)
+    assert (model.passes.forward - before[0], model.passes.backward - before[1]) == (3 * 32, 2 * 32)
+    torch.testing.assert_close(logits, model(IMAGES + delta))
+
+
+def test_hedge_raises_the_summed_loss_inside_the_ball(model, train):
+    seen = []
+    with model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach())), devices.seeded(0):
+        logits = Hedge().wrap(model, Hedge().fit(model, train))(IMAGES)
+    assert len(seen) == 21
+    assert all((point - IMAGES).abs().max() <= 0.1 + 1e-6 and point.min() >= 0 and point.max() <= 1 for point in seen)
+    assert (logits.log_softmax(1).sum(1) < model(IMAGES).log_softmax(1).sum(1)).all()

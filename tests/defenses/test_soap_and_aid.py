@@ -1,0 +1,63 @@
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from bench.experiment import registry
+from bench.machine import devices
+from bench.models.classifier import Classifier, Head, Passes
+from tests import models
+from tests.defenses.building import IMAGES, defended, smooth_network
+
+
+def test_soap_is_eleven_separate_runs():
+    network = nn.Sequential(nn.Flatten(), nn.Linear(256, 16), nn.Tanh(), nn.Linear(16, 10)).double()
+    images, step = torch.rand(4, 1, 16, 16).double(), 4 / 255
+
+    def loss(x):
+        crop = F.interpolate(x[..., 1:15, 1:15].flip(3), 16, mode="bilinear")
+        return F.mse_loss(network(x), network(crop))
+
+    defense = registry.DEFENSES.build("soap").wrap(Classifier(network, Head("3"), Passes()), {})
+    for image, result in zip(images[:, None], defense(images), strict=True):
+        ends = []
+        for budget in range(11):
+            delta = torch.zeros_like(image)
+            for _ in range(5):
+                gradient = torch.autograd.grad(loss(image + delta.requires_grad_()), delta)[0]
+                delta = (delta.detach() - step * gradient.sign()).clamp(-budget * step, budget * step)
+                delta = (image + delta).clamp(0, 1) - image
+            ends.append(image + delta)
+        assert torch.allclose(result, network(min(ends, key=loss))[0])
+        assert not torch.allclose(result, network(image)[0])
+
+
+def test_aid_trains_and_purifies_as_a_plain_loop_does():
+    network, (images, labels), radius = smooth_network(), models.toy_data(300), 8 / 255
+    with devices.seeded(0):
+        module, state = defended("aid", network, (images, labels))
+
+    def read(x):
+        return torch.cat([network[:3](x).mean((2, 3)), network[:6](x).mean((2, 3))], 1)
+
+    def climb(score, x, step):
+        delta = torch.zeros_like(x)
+        for _ in range(10):
+            gradient = torch.autograd.grad(score(x + delta.requires_grad_()).sum(), delta)[0]
+            delta = (delta.detach() + step * gradient.sign()).clamp(-radius, radius)
+        return delta
+
+    with devices.seeded(0):
+        batches = torch.randperm(300).split(128)
+        centre, scale = read(images[batches[0]]).mean(0), read(images[batches[0]]).std(0, correction=0)
+        mlp = nn.Sequential(nn.Linear(7, 128), nn.ReLU(), nn.Linear(128, 1))
+        optimizer = torch.optim.SGD(mlp.parameters(), lr=0.01, momentum=0.9)
+        for rows in batches:
+            x, y, u = images[rows], labels[rows], torch.rand(len(rows), 1, 1, 1)
+            d = climb(lambda x, y=y: F.cross_entropy(network(x), y), x, 1 / 255)
+            scores = mlp((read(u * x + (1 - u) * (x + 1.5 * d).clamp(0, 1)) - centre) / scale)
+            optimizer.zero_grad()
+            F.binary_cross_entropy(scores.sigmoid().flatten(), u.flatten()).backward()
+            optimizer.step()
+    assert torch.allclose(state["mlp.2.weight"], mlp[2].weight, atol=1e-5)
+    expected = network(IMAGES + climb(lambda x: mlp((read(x) - centre) / scale), IMAGES, 2 / 255))
+    assert (module(IMAGES) - expected).abs().median() < 1e-4 < 1e-3 < (network(IMAGES) - expected).abs().median()
