@@ -10,7 +10,7 @@ import pytest
 
 from bench.store.cell_folder import Block
 from bench.store.store import Store
-from tests import helpers
+from tests import helpers, stores
 from tests.helpers import cli, flip_a_byte, run, samples
 
 FLAGS = ["--n", 30, "--attacks", "apgd-ce,transfer", "--no-audit", "--defenses", "rfi"]
@@ -101,7 +101,7 @@ def test_a_changed_digit_in_a_record_is_damage_and_not_another_result(toy):
 
 @pytest.mark.parametrize("lost", ["manifest", "plan", "clean block"])
 def test_damage_to_a_store_of_format_1_is_named(lost):
-    shutil.copytree(helpers.ROOT / "tests/stores/format-1/results", "results")
+    stores.unpack("format-1")
     (folder,) = Path("results/experiments").iterdir()
     clean = json.loads((folder / "model-0.json").read_text())["rows"][0]["columns"]["clean"][0]["key"]
     files = {"manifest": folder / "manifest.json", "plan": folder / "model-0.json"}

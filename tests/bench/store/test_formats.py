@@ -1,16 +1,12 @@
-import io
 import json
-import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from bench.store.store import FORMAT
-from tests import helpers
+from tests import helpers, stores
 from tests.helpers import cli, refusal, samples
-
-RELEASED = sorted((helpers.ROOT / "tests/stores").glob("format-*"))
 
 
 def test_a_newer_format_is_refused(toy):
@@ -19,11 +15,11 @@ def test_a_newer_format_is_refused(toy):
     assert "format 99" in refusal("run", *toy)
 
 
-@pytest.mark.parametrize("stored", RELEASED, ids=lambda path: path.name)
+@pytest.mark.parametrize("stored", stores.FORMATS)
 def test_results_of_every_released_format_open_whole(stored):
-    shutil.copytree(stored / "results", "results")
-    assert samples().equals(pd.read_csv(io.StringIO((stored / "samples.csv").read_text())))
-    for now, then in zip(helpers.records(), json.loads((stored / "table.json").read_text()), strict=True):
+    stores.unpack(stored)
+    assert samples().equals(pd.read_csv("samples.csv"))
+    for now, then in zip(helpers.records(), json.loads(Path("table.json").read_text()), strict=True):
         for key in ("defense", "params", "fitted", "eps", "correct", "passes", "seconds", "latency_ms", "flags"):
             assert now[key] == then[key]
         assert now["verdict"] == then["verdict"]
@@ -34,4 +30,4 @@ def test_results_of_every_released_format_open_whole(stored):
 
 
 def test_the_current_format_has_a_kept_store():
-    assert f"format-{FORMAT}" in [path.name for path in RELEASED]
+    assert f"format-{FORMAT}" in stores.FORMATS
