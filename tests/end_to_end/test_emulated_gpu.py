@@ -60,7 +60,7 @@ def test_every_attack_runs_and_none_beats_the_closed_form(toy, gpu, norm, eps):
     assert row["correct"]["fast"] == row["correct"]["worst"] == robust.sum() < row["correct"]["clean"]
 
 
-@pytest.mark.parametrize("defense", ["Blinkers", pytest.param("NoisyBlinkers", marks=pytest.mark.extra)])
+@pytest.mark.parametrize("defense", ["Blinkers", "NoisyBlinkers"])
 @pytest.mark.slow
 def test_the_audit_runs_to_its_verdict(gpu, toy, defense, monkeypatch):
     # Each emulated call is slow, and two draws, targets or steps take the same path as many.

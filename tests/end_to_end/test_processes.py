@@ -53,7 +53,6 @@ def test_twenty_kills_change_no_verdict_and_leave_one_finished_run_per_row(toy):
 
 
 @pytest.mark.slow
-@pytest.mark.extra
 def test_two_workers_give_one_workers_verdicts_though_one_dies(toy):
     flags = [*toy, *WORK, "--n", 520, "--attacks", f"apgd-ce,transfer,{PLUGINS}:Fatal", "--no-tracking"]
     Path("lives").write_text("1")

@@ -80,7 +80,6 @@ def unpack(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.extra
 def test_a_bundle_reports_and_verifies_after_the_original_is_deleted(project, tmp_path, monkeypatch):
     Path("code/nets.py").write_text(Path("code/nets.py").read_text().replace('Path(".token").read_text()', ""))
     save_tiny_ddpm(tmp_path / "author/ddpm")

@@ -87,7 +87,6 @@ def model():
 
 
 @pytest.mark.slow
-@pytest.mark.extra
 def test_memory_does_not_follow_the_number_of_images():
     Path("net.py").write_text(TINY)
     photograph("one.jpg", (224, 224))

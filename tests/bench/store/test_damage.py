@@ -54,7 +54,7 @@ def files_by_kind():
 SHOWN_IN_TABLES = ["header", "manifest", "plan", "baseline's clean block", "defence's clean block", "attack's block"]
 
 
-@pytest.mark.parametrize("damage", [flip_a_byte, pytest.param(cut_short, marks=pytest.mark.extra), Path.unlink])
+@pytest.mark.parametrize("damage", [flip_a_byte, cut_short, Path.unlink])
 @pytest.mark.slow
 def test_each_kind_of_damaged_file_is_named_and_made_again_with_the_same_verdicts(toy, damage):
     run(*toy, "--n", 10, "--attacks", "none", "--split", "val")  # an older experiment, which must never stand in

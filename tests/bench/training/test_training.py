@@ -14,7 +14,6 @@ SMALL = ["--arch", "small", "--dataset", "digits", "--eps", 0.2, "--steps", 4, "
 
 
 @pytest.mark.slow
-@pytest.mark.extra
 def test_each_recipe_trains_and_the_adversarial_ones_are_clearly_more_robust():
     for recipe in ("standard", "pgd", "iat", "cw", "robust-features"):
         result = cli("train", "--recipe", recipe, *SMALL, "--epochs", 10, "--inversion-steps", 60)

@@ -17,7 +17,7 @@ UNAUDITED = ["--n", 40, "--attacks", "pgd", "--no-audit", "--defenses"]
 QUICK = ["--n", 40, "--attacks", "pgd", "--defenses", "rfi"]
 
 
-@pytest.mark.parametrize("size", [0, pytest.param(100, marks=pytest.mark.extra), 0.5])
+@pytest.mark.parametrize("size", [0, 100, 0.5])
 @pytest.mark.slow
 def test_sync_rebuilds_a_truncated_database(toy, size):
     assert cli("run", *toy, "--n", 10, "--attacks", "none", "--defenses", "rfi").status == 0
