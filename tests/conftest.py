@@ -1,13 +1,18 @@
+import functools
 import gc
 import math
 import os
+import shutil
 
 import pytest
 import torch
+import typer.main
 from hypothesis import settings
 
 from bench.machine import contention
+from bench.measuring.accuracy import forecast
 from bench.measuring.timing import stopwatch
+from bench.views.mlflow import database
 from benchmarks.emulated_gpu import emulated_gpu
 from tests import helpers
 
@@ -30,6 +35,7 @@ def _private_cache(tmp_path_factory):
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     torch.set_num_threads(1)
+    typer.main.get_command = functools.cache(typer.main.get_command)  # or each call of `cli` builds every command again
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +48,7 @@ def _empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(stopwatch, "MAX_SPREAD", math.inf)
     monkeypatch.setattr(contention, "MIN_CORE_SHARE", 0)
     monkeypatch.setattr(contention, "SPIN_SECONDS", 0)
+    monkeypatch.setattr(forecast, "MAX_TRIAL_SECONDS", 0)
     # Idle threads spin, which starves the tests that run beside this one.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
@@ -49,8 +56,32 @@ def _empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def toy(tmp_path):
     """Flags for a linear model on its own data."""
-    helpers.write_toy_data(tmp_path / "toy")
-    return ["--models", f"{helpers.MODELS}:linear", "--data", str(tmp_path / "toy"), "--eps", "0.03"]
+    return helpers.toy_flags(tmp_path / "toy")
+
+
+@pytest.fixture
+def no_forecast(monkeypatch):
+    """For tests that aren't about it: on a toy model, the forecast's trials cost as much as the attacks."""
+    monkeypatch.setattr(forecast, "measure_pace", lambda *_: forecast.pace_from(None))
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    monkeypatch.setattr("reports.render.plots.draw_all", lambda *_: [])
+
+
+@pytest.fixture(scope="session")
+def _empty_database(tmp_path_factory):
+    file = tmp_path_factory.mktemp("mlflow") / "mlflow.db"
+    database.create(file)
+    return file
+
+
+@pytest.fixture
+def mlflow_database(_empty_database, tmp_path):
+    """An empty one in `results`, as MLflow takes over a second to build its tables."""
+    (tmp_path / "results").mkdir(exist_ok=True)
+    shutil.copy(_empty_database, tmp_path / "results")
 
 
 @pytest.fixture

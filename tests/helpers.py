@@ -134,6 +134,12 @@ def write_toy_data(folder, classes=10, n=1200):
         np.savez(folder / f"{name}.npz", images=images.numpy(), labels=labels.numpy())
 
 
+def toy_flags(folder):
+    """Writes the data, for a linear model whose answers are known."""
+    write_toy_data(folder)
+    return ["--models", f"{MODELS}:linear", "--data", str(folder), "--eps", "0.03"]
+
+
 def provably_robust(layer, images, labels, norm, eps):
     """The closed form for a linear classifier whose eps ball lies inside [0, 1]."""
     weight, logits = layer.weight.detach().double(), layer(images.flatten(1)).detach().double()

@@ -10,7 +10,9 @@ from torch import nn
 import bench
 from tests import models
 from tests.helpers import MODELS, PLUGINS, run
-from tests.plugins import Blinkers
+from tests.plugins import Blinkers, Detach
+
+pytestmark = pytest.mark.usefixtures("no_forecast")
 
 
 def test_the_api_evaluates_in_eval_mode_and_leaves_the_caller_alone():
@@ -18,7 +20,9 @@ def test_the_api_evaluates_in_eval_mode_and_leaves_the_caller_alone():
     labels = model.eval()(images).argmax(1)
     wrapped, weights = nn.DataParallel(model.train()), [tensor.clone() for tensor in model.state_dict().values()]
     before = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate(), images.clone()
-    table = bench.evaluate(wrapped, images, labels, defenses=["rfi", "antiadv"], attacks="pgd", train=(images, labels))
+    table = bench.evaluate(
+        wrapped, images, labels, defenses=["rfi", "antiadv"], attacks="pgd@steps=5", train=(images, labels), audit=False
+    )
     assert table.defense.tolist() == ["none", "rfi", "antiadv"]
     assert table.clean[0] == 100
     assert model.training
@@ -41,7 +45,19 @@ def test_the_api_takes_defence_objects_and_refuses_bad_input():
 
 
 def test_the_python_api_gives_what_the_command_gives(toy):
-    flags = ["--n", 60, "--attacks", "pgd", "--seed", "0,1", "--baseline", "Rival", "--split", "val", "--no-audit"]
+    flags = [
+        "--n",
+        60,
+        "--attacks",
+        "pgd@steps=2",
+        "--seed",
+        "0,1",
+        "--baseline",
+        "Rival",
+        "--split",
+        "val",
+        "--no-audit",
+    ]
     run(
         *toy,
         "--models",
@@ -50,14 +66,12 @@ def test_the_python_api_gives_what_the_command_gives(toy):
         "--defenses",
         f"Rival=rfi@k=1,Ours=jpeg+rfi@k=1+2,Own={PLUGINS}:Detach",
     )
-    from tests.plugins import Detach
-
     table = bench.evaluate(
         models.linear(),
         *models.toy_data(5),
         train=models.toy_data(300, seed=1),
         defenses={"Rival": "rfi@k=1", "Ours": "jpeg+rfi@k=1+2", "Own": Detach()},
-        attacks="pgd",
+        attacks="pgd@steps=2",
         eps=0.03,
         seed=range(2),
         baseline="Rival",

@@ -9,6 +9,7 @@ import torch
 from tests import helpers, models
 from tests.helpers import PLUGINS, cli, refusal, run
 
+pytestmark = pytest.mark.usefixtures("no_forecast")
 OWN = """
 from torch import nn
 
@@ -72,12 +73,12 @@ def test_a_part_that_changes_nothing_leaves_the_others_result(toy):
 
 def test_a_chain_declares_what_its_parts_do_and_follows_an_edit(toy):
     shutil.copy(PLUGINS, "plugins.py")
-    flags = [*toy, "--n", 10, "--attacks", "transfer", "--defenses"]
+    flags = [*toy, "--n", 10, "--attacks", "transfer", "--no-tracking", "--defenses"]
     assert "bpda" in run(*flags, "tte@pad=1+plugins.py:HiddenShiftWithSurrogate")["HiddenShiftWithSurrogate"]["correct"]
     assert "used more than once" in refusal("run", *flags, "rfi+antiadv")
     run(*flags, "own.py:Dim+rfi")
     Path("own.py").write_text(OWN.replace("images / 2", "images / 1.5"))
-    assert "code changed" in cli("run", *flags, "own.py:Dim+rfi", "--no-tracking").err
+    assert "code changed" in cli("run", *flags, "own.py:Dim+rfi").err
     Path("toy/train.npz").unlink()
     assert "No training split" in refusal("run", *flags, "jpeg+rfi")
 

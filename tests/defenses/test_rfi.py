@@ -9,6 +9,7 @@ from defenses.rfi_classwise import RfiClasswise
 from tests import helpers
 from tests.helpers import run
 
+pytestmark = pytest.mark.usefixtures("no_forecast")
 IMAGES = digits("test").images()[:32]
 
 
@@ -53,7 +54,7 @@ def test_rfi_opt_takes_the_k_that_is_most_robust_on_training_images_alone(toy, t
 
 def test_rfi_opt_takes_a_smaller_k_where_that_is_more_robust(toy):
     # The training images never vary in the bottom rows, so only the full rank keeps the weights that an attack uses.
-    flags = [*toy, "--models", f"{helpers.MODELS}:fragile", "--n", 100, "--attacks", "fast"]
+    flags = [*toy, "--models", f"{helpers.MODELS}:fragile", "--n", 100, "--attacks", "fast", "--no-audit"]
     rows = run(*flags, "--defenses", "rfi-opt@grid=1+10+36")
     assert rows["rfi-opt@grid=1+10+36"]["fitted"]["k"] == 10
     assert rows["rfi-opt@grid=1+10+36"]["correct"]["fast"] > rows["none"]["correct"]["fast"] + 5

@@ -1,6 +1,5 @@
 """Real processes: kills, workers, and runs that share a folder."""
 
-import multiprocessing
 import random
 import re
 import signal
@@ -10,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests import helpers
+from tests import fresh_process, helpers
 from tests.helpers import PLUGINS, cli, finish, run, samples, start, wait_for, written
 
 WORK = ["--defenses", f"rfi,antiadv,{PLUGINS}:Noise@sigma=0.01", "--eps", 0.04, "--device", "cpu"]
@@ -24,8 +23,7 @@ def test_twenty_kills_change_no_verdict_and_leave_one_finished_run_per_row(toy):
     flags = [*toy, *WORK, "--attacks", f"apgd-ce,transfer,{slow}", "--workers", 1, "--no-audit"]
     moments = random.Random(0)
     # Importing the libraries afresh for each kill would take most of the time.
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["bench.running.coordinator", "mlflow.store.tracking.sqlalchemy_store"])
+    processes = fresh_process.prepared("mlflow.store.tracking.sqlalchemy_store")
 
     def artifacts():
         return max((folder.stat().st_mtime_ns for folder in Path("results").glob("mlflow-artifacts/*/*")), default=0)

@@ -12,6 +12,7 @@ from bench.data.split import Split
 from tests import helpers, models
 from tests.helpers import cli, records, refusal, run
 
+pytestmark = pytest.mark.usefixtures("no_forecast")
 COUNTING = """
 import torch
 from pathlib import Path
@@ -105,7 +106,7 @@ def test_the_validation_images_are_training_images_that_no_fit_sees(toy):
     images, labels = models.toy_data(300, seed=1)
     held, rest = Split(images, labels).hold_out(60)
     assert len(torch.cat([held.pixels, rest.pixels]).unique(dim=0)) == 300
-    flags = [*toy, "--attacks", "pgd", "--defenses", "mine.py:Steady"]
+    flags = [*toy, "--attacks", "pgd@steps=5", "--defenses", "mine.py:Steady"]
     tuned = run(*flags, "--split", "val")["Steady"]
     assert (tuned["n"], tuned["split"]) == (60, "val")
     assert tuned["fitted"]["sum"] == pytest.approx(float(images.double().sum() - held.pixels.double().sum()))
@@ -121,7 +122,7 @@ def test_the_validation_images_are_training_images_that_no_fit_sees(toy):
 
 
 def test_the_correction_counts_every_value_tried_on_that_split_in_any_run(toy):
-    flags = [*toy, "--n", 60, "--attacks", "pgd", "--no-audit", "--defenses"]
+    flags = [*toy, "--n", 60, "--attacks", "pgd@steps=5", "--no-audit", "--defenses"]
     alone = run(*flags, "random-subspace@k=1")["random-subspace@k=1"]
     run(*flags, "random-subspace@k=2+3+4", "--split", "val")
     run(*flags, "random-subspace@k=5+6,rfi")

@@ -14,6 +14,7 @@ from tests import helpers, models
 from tests.diffusion import save_tiny_ddpm
 from tests.helpers import cli, finish, refusal, run, start
 
+pytestmark = pytest.mark.usefixtures("no_forecast")
 NETS = """
 from pathlib import Path
 import torch
@@ -124,7 +125,7 @@ def test_the_demos_weights_are_local_and_so_are_packed(project, tmp_path, monkey
 
 
 @pytest.mark.parametrize("joined", [False, True])
-def test_a_password_for_mlflow_is_not_stored_or_packed(project, joined):
+def test_a_password_for_mlflow_is_not_stored_or_packed(project, no_plots, joined):
     address = ["--tracking-uri", "postgresql://me:hunter2@localhost/mlflow"]
     arguments = [*project, *(["=".join(address)] if joined else address), "--models", "code/nets.py:beside"]
     run(*arguments, "--defenses", "none")
@@ -133,7 +134,7 @@ def test_a_password_for_mlflow_is_not_stored_or_packed(project, joined):
         assert not any(b"hunter2" in bundle.read(name) for name in bundle.namelist())
 
 
-def test_export_says_what_it_leaves_out_and_overwrites_only_a_bundle(project):
+def test_export_says_what_it_leaves_out_and_overwrites_only_a_bundle(project, no_plots):
     run(*project, "--models", "code/nets.py:absolute", "--defenses", "code/mine.py:Centre")
     assert ".token: it may hold a secret" in cli("export", "bundle.zip").out
     assert not any("token" in name for name in zipfile.ZipFile("bundle.zip").namelist())

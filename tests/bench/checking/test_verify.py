@@ -5,6 +5,8 @@ import pytest
 from bench.store.store import Store
 from tests.helpers import cli, flip_a_byte, refusal, run
 
+pytestmark = pytest.mark.usefixtures("no_forecast")
+
 
 @pytest.mark.parametrize(("scale", "complaint"), [(1.5, "outside"), (0, "prediction"), (None, "was changed")])
 def test_verify_catches_a_tampered_image(toy, scale, complaint):

@@ -1,4 +1,5 @@
 import io
+import resource
 import zipfile
 from pathlib import Path
 
@@ -8,8 +9,9 @@ import pytest
 from bench.data import sources
 from bench.data.folders import read_split
 from bench.errors import InputError
+from tests import fresh_process
 from tests.bench.data.sample import IMAGES, LABELS, NCHW, assert_same, from_npz
-from tests.helpers import finish, start
+from tests.helpers import cli
 
 
 @pytest.mark.parametrize("images", [IMAGES, NCHW, IMAGES / 255, np.float32(NCHW / 255), IMAGES.astype(">i4")])
@@ -72,6 +74,11 @@ def test_rounding_past_the_pixel_range_is_accepted():
     assert_same(from_npz(np.where(IMAGES == 255, 1.0000001, np.where(IMAGES == 0, -1e-7, IMAGES / 255))))
 
 
+def cli_under_a_cap(size, *arguments):
+    resource.setrlimit(resource.RLIMIT_DATA, (size, size))
+    return cli(*arguments)
+
+
 def test_an_npz_too_large_for_a_cap_on_the_process_is_refused_at_once(toy):
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (10**6, 1, 32, 32)})
@@ -79,6 +86,6 @@ def test_an_npz_too_large_for_a_cap_on_the_process_is_refused_at_once(toy):
         archive.writestr("images.npy", header.getvalue())
         with archive.open("labels.npy", "w") as labels:
             np.save(labels, np.zeros(10**6, np.uint8))
-    result = finish(start("run", *toy, prefix=["prlimit", f"--data={3 * 2**30}"]))
+    result = fresh_process.call(cli_under_a_cap, 3 * 2**30, "run", *toy)
     assert result.status == 2
     assert "the limit is the cap on this process, 3.0 GiB" in result.err

@@ -7,6 +7,8 @@ from bench.experiment import suite
 from tests import helpers
 from tests.helpers import MODELS, refusal, run
 
+pytestmark = pytest.mark.usefixtures("no_forecast")
+
 
 def test_names_are_read_as_people_type_them():
     experiment, _ = suite.resolve("demo", {"defenses": " RFI, Anti-adv,,rfi,None,", "attacks": "APGD_CE", "norm": "l2"})

@@ -9,6 +9,8 @@ from defenses import rfi
 from tests import helpers, models
 from tests.helpers import refusal, run
 
+pytestmark = pytest.mark.usefixtures("no_forecast")
+
 
 def test_features_and_their_spectrum_are_computed_once(toy, monkeypatch):
     calls, spectrum = [], rfi.accumulated_spectrum

@@ -1,7 +1,11 @@
 from pathlib import Path
 
+import pytest
+
 from bench.experiment import registry, suite
 from tests.helpers import MODELS, PLUGINS, cli, refusal, run
+
+pytestmark = pytest.mark.usefixtures("no_forecast")
 
 
 def test_without_a_training_split_only_the_defences_that_need_one_are_refused(toy):
@@ -22,6 +26,7 @@ def test_the_survey_names_every_built_in_and_lists_those_that_dont_apply(toy):
     Path("toy/train.npz").unlink()
     assert "shows none" in refusal("run", *toy, "--defenses", "dent")
     flags = ["--suite", "survey", *toy, "--n", 10, "--defenses", "jpeg,rfi,dent,diffpure", "--no-audit"]
+    flags += ["--attacks", "pgd@steps=1"]
     assert list(run(*flags)) == ["none", "jpeg"]
     notes = cli("report").out
     assert all(reason in notes for reason in ("rfi: it needs a training", "dent: it adapts BatchNorm", "diffpure: goo"))
@@ -29,7 +34,7 @@ def test_the_survey_names_every_built_in_and_lists_those_that_dont_apply(toy):
 
 
 def test_sodef_with_too_few_dimensions_is_listed_by_the_survey_and_fails_alone_elsewhere(toy):
-    flags = [*toy, "--n", 10, "--defenses", "sodef@dim=4,rfi", "--attacks", "pgd", "--no-audit"]
+    flags = [*toy, "--n", 10, "--defenses", "sodef@dim=4,rfi", "--attacks", "pgd@steps=1", "--no-audit"]
     assert list(run("--suite", "survey", *flags)) == ["none", "rfi"]
     assert "SODEF needs 9 dimensions" in cli("report").out
     rows = run(*flags, status=1)

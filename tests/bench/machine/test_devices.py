@@ -1,23 +1,25 @@
-import os
-import sys
 import threading
 from pathlib import Path
 
-import psutil
 import torch
 
 from bench.machine import devices
-from tests import helpers
+from tests import fresh_process
+
+
+def use_the_cpu(working, done):
+    with devices.using(torch.device("cpu"), Path.cwd()):
+        working.set()
+        done.wait()
 
 
 def test_timing_waits_until_nothing_else_of_ours_uses_the_device():
     events, cpu = [], torch.device("cpu")
-    script = "import sys, torch, pathlib; from bench.machine import devices\n"
-    script += "with devices.using(torch.device('cpu'), pathlib.Path.cwd()): print(flush=True); input()"
-    worker = psutil.Popen(
-        [sys.executable, "-c", script], stdin=-1, stdout=-1, env=os.environ | {"PYTHONPATH": helpers.ROOT}
-    )
-    worker.stdout.readline()
+    processes = fresh_process.prepared()
+    working, done = processes.Event(), processes.Event()
+    worker = processes.Process(target=use_the_cpu, args=(working, done), daemon=True)
+    worker.start()
+    working.wait(60)
 
     def clock():
         with devices.using(cpu, Path.cwd(), alone=True):
@@ -29,6 +31,7 @@ def test_timing_waits_until_nothing_else_of_ours_uses_the_device():
     thread.start()
     thread.join(0.5)
     events.append("worker ends")
-    worker.communicate(b"\n")
+    done.set()
+    worker.join()
     thread.join()
     assert events == ["shared", "worker ends", "timed"]

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.emulated_gpu import emulated_gpu
-from tests.helpers import FAULTS, attacked, finish, on_gpu, run, start
+from tests import fresh_process
+from tests.helpers import FAULTS, attacked, cli, on_gpu, run
 
 
 def test_auto_searches_as_the_library_would_and_reuses_float32(toy):
@@ -39,6 +40,7 @@ def test_auto_searches_as_the_library_would_and_reuses_float32(toy):
 )
 def test_what_a_users_file_sets_reaches_no_judge_and_crashes_nothing(toy, setting):
     Path("net.py").write_text(f"import torch\nfrom tests.faults import recording\n{setting}\n")
-    result = finish(start("run", *toy, "--models", "net.py:recording", "--n", 5, "--attacks", "pgd", "--no-tracking"))
+    flags = ["--models", "net.py:recording", "--n", 5, "--attacks", "pgd", "--no-tracking"]
+    result = fresh_process.call(cli, "run", *toy, *flags)
     assert result.status == 0, result
     assert Path("judged").read_text() == "convolutions ieee, products ieee, benchmark False"

@@ -1,9 +1,13 @@
+import pytest
+
 from tests import helpers
 from tests.helpers import LABELS, MODELS, PLUGINS, cli, run
 
+pytestmark = pytest.mark.usefixtures("no_forecast")
+
 
 def test_nan_logits_are_never_correct_and_batch_dependence_is_flagged(toy):
-    rows = run(*toy, "--n", 60, "--attacks", "pgd", "--defenses", f"{PLUGINS}:NanLogits,{PLUGINS}:BatchMean")
+    rows = run(*toy, "--n", 60, "--attacks", "pgd@steps=5", "--defenses", f"{PLUGINS}:NanLogits,{PLUGINS}:BatchMean")
     assert 0 in LABELS[:60]
     assert set(rows["NanLogits"]["correct"].values()) == {0}
     assert rows["NanLogits"]["verdict"] == "worse"
@@ -12,7 +16,16 @@ def test_nan_logits_are_never_correct_and_batch_dependence_is_flagged(toy):
 
 
 def test_a_model_for_normalised_input_is_named_before_any_attack(toy):
-    flags = ["--models", f"{MODELS}:expects_normalised", "--n", 100, "--attacks", "pgd", "--no-tracking"]
+    flags = [
+        "--models",
+        f"{MODELS}:expects_normalised",
+        "--n",
+        100,
+        "--attacks",
+        "pgd@steps=1",
+        "--no-audit",
+        "--no-tracking",
+    ]
     before_attacks, _, _ = cli("run", *toy, *flags).err.partition("expect about")
     assert "expects-normalised-input" in before_attacks
     assert "near-chance" in before_attacks

@@ -12,6 +12,7 @@ from bench.measuring.timing import stopwatch
 from tests import helpers
 from tests.helpers import cli, run
 
+pytestmark = pytest.mark.usefixtures("no_forecast")
 # Read before the fixture in conftest.py relaxes them.
 THRESHOLDS = [
     (stopwatch, "MAX_WAITING"),
@@ -75,7 +76,7 @@ def test_milliseconds_and_overhead_agree_though_a_row_is_timed_later_on_a_slower
     assert (rows["none"], rows["tte"]) == ((3, 1, []), (30, 10, []))
 
 
-def test_a_disturbed_timing_is_flagged_and_the_next_run_mends_it_in_mlflow_too(toy, machine):
+def test_a_disturbed_timing_is_flagged_and_the_next_run_mends_it_in_mlflow_too(toy, machine, mlflow_database):
     machine.pace, machine.busy = 50, True
     assert "noisy-timing" in cli("run", *toy, *FLAGS, "tte").out
     assert all("flag.noisy-timing" in run.data.tags for run in helpers.mlflow_runs()[1])

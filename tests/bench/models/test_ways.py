@@ -11,9 +11,10 @@ from tests import models
 from tests.helpers import refusal, run
 from tests.ways import WAYS, exported
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore:None of the inputs", "ignore::FutureWarning"
-)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:None of the inputs", "ignore::FutureWarning"),
+    pytest.mark.usefixtures("no_forecast"),
+]
 HAVE_NO_HEAD = {"masked class", "squeeze, then softmax", "scripted", "frozen script", "script inside", "exported"}
 ALL_WAYS = WAYS | {"exported": lambda network: exported(network, models.SHAPE)}
 

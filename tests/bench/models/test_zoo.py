@@ -14,6 +14,7 @@ from defenses import sodef
 from tests import helpers, models
 from tests.helpers import MODELS, Payload, refusal, run
 
+pytestmark = pytest.mark.usefixtures("no_forecast")
 TABLE_3_HEADS = {
     ("cifar10", "Carmon2019Unlabeled"): ("fc", 640),
     ("cifar10", "Engstrom2019Robustness"): ("linear", 2048),
@@ -25,6 +26,7 @@ TABLE_3_HEADS = {
     ("cifar100", "Wang2023Better_WRN-28-10"): ("logits", 640),
 }
 SMALLEST = ["--models", "Rice2020Overfitting", "--dataset", "cifar100", "--data", "cifar", "--attacks", "none"]
+SMALLEST += ["--batch-size", 2]  # or it is timed on hundreds of images
 CHECKPOINT = Path("models/cifar100/Linf/Rice2020Overfitting.pt")
 
 

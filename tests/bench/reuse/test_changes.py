@@ -15,7 +15,8 @@ import bench
 from tests import helpers, models
 from tests.helpers import attacked, cli, run, samples
 
-FLAGS = ["--models", "net.py:plain", "--data", "toy", "--n", 40, "--eps", 0.03, "--attacks", "pgd"]
+pytestmark = pytest.mark.usefixtures("no_forecast")
+FLAGS = ["--models", "net.py:plain", "--data", "toy", "--n", 40, "--eps", 0.03, "--attacks", "pgd@steps=5"]
 FLAGS += ["--no-audit", "--no-tracking", "--workers", 1, "--device", "cpu"]
 
 NET = """
@@ -306,7 +307,7 @@ CHANGES = {
     "the same, with noise": (f"{defence('NoisyBatchwise')} --batch-size 4", "--batch-size 8", "batch size"),
     "a variable that an attack reads": ("--attacks mine.py:Step", set_variable, "the attack mine.py:Step changed"),
     "--redo of a defence": ("--defenses rfi", "--redo RFI", "it was named in --redo"),
-    "--redo of an attack": ("", "--redo pgd", "named in --redo"),
+    "--redo of an attack": ("", "--redo pgd@steps=5", "named in --redo"),
     "a comment": (defence("Private"), edit("mine.py", "import os", "import os  # why\n\n"), None),
     "a user's docstring": (defence("Private"), edit("mine.py", "each hide", "hide"), None),
     "the folder's path": (
@@ -356,7 +357,7 @@ def test_neither_a_docstring_of_ours_nor_the_version_of_python_is_an_ingredient(
         shutil.copytree(helpers.ROOT / package, tmp_path / "upgraded" / package)
         for file in (tmp_path / "upgraded" / package).rglob("*.py"):
             file.write_text(file.read_text().replace('"""', '""" ', 1) + "\nUPGRADED = True\n")
-    # The hashes that rest on Python's parser are pinned for every version in test_identity.py.
+    # The hashes that rest on Python's parser are pinned for every version in experiment/test_identity.py.
     (tmp_path / "upgraded/sitecustomize.py").write_text("import platform\nplatform.python_version = lambda: '3.99.0'\n")
     upgraded = {"PYTHONPATH": str(tmp_path / "upgraded")}
     for arguments in (["run", *FLAGS, *flags.split()], ["verify"]):
@@ -402,7 +403,9 @@ def test_objects_with_other_weights_get_their_own_results():
         return Purify(layer.requires_grad_(False))
 
     def clean(**defenses):
-        return bench.evaluate(models.linear(), *models.toy_data(40), defenses=defenses, attacks="pgd", out="out").clean
+        return bench.evaluate(
+            models.linear(), *models.toy_data(40), defenses=defenses, attacks="pgd@steps=1", out="out"
+        ).clean
 
     base, kept, inverted = clean(first=purifier(1), second=purifier(-1))
     assert base == kept > 90 > 10 > inverted

@@ -1,6 +1,9 @@
+import pytest
+
 from tests import helpers
 from tests.helpers import PLUGINS, cli, run
 
+pytestmark = pytest.mark.usefixtures("no_forecast")
 QUICK = ["--attacks", "apgd-ce,transfer", "--no-audit"]
 
 
@@ -8,7 +11,17 @@ def test_the_order_of_defences_does_not_matter_even_beside_a_vandal(toy):
     defenses = [f"{PLUGINS}:Vandal", f"{PLUGINS}:Noise@sigma=0.02", "rfi"]
     tables = []
     for out, order in (("forward", defenses), ("backward", defenses[::-1])):
-        run(*toy, "--n", 40, "--attacks", "pgd", "--defenses", ",".join(order), out=out)
+        run(
+            *toy,
+            "--n",
+            40,
+            "--attacks",
+            "pgd@steps=5,transfer,eot@draws=2",
+            "--no-audit",
+            "--defenses",
+            ",".join(order),
+            out=out,
+        )
         tables.append(helpers.samples(out).sort_values(["defense", "attack", "index"]).reset_index(drop=True))
     assert tables[0].equals(tables[1])
     assert helpers.verdicts("clean", "none", "forward").mean() > 0.9

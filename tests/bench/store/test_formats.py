@@ -16,7 +16,7 @@ def test_a_newer_format_is_refused(toy):
 
 
 @pytest.mark.parametrize("stored", stores.FORMATS)
-def test_results_of_every_released_format_open_whole(stored):
+def test_results_of_every_released_format_open_whole(stored, mlflow_database, request):
     stores.unpack(stored)
     assert samples().equals(pd.read_csv("samples.csv"))
     for now, then in zip(helpers.records(), json.loads(Path("table.json").read_text()), strict=True):
@@ -25,6 +25,7 @@ def test_results_of_every_released_format_open_whole(stored):
         assert now["verdict"] == then["verdict"]
     assert "adversarial image" in cli("report", "--format", "html").out
     assert "0 failed, 0 left" in cli("status").out
+    request.getfixturevalue("no_plots")  # `report` has drawn the same ones
     assert cli("sync").status == 0
     assert len(helpers.mlflow_runs()[1]) == len(helpers.records())
 

@@ -3,9 +3,11 @@ import os
 
 import pytest
 
+from tests import helpers
 from tests.helpers import cli, run, samples, written
 
-QUICK = ["--attacks", "apgd-ce,transfer", "--no-audit"]
+pytestmark = pytest.mark.usefixtures("no_forecast")
+QUICK = ["--attacks", "pgd@steps=5,transfer", "--no-audit"]
 
 
 def test_a_repeat_computes_nothing(toy, monkeypatch):
@@ -32,8 +34,15 @@ def test_a_larger_n_or_one_more_defence_computes_only_what_is_new(toy, fewer, mo
     assert written() == before
 
 
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    run(*helpers.toy_flags(folder / "toy"), *QUICK, "--n", 30, "--defenses", "rfi", out=folder / "results")
+    return folder / "results"
+
+
 @pytest.mark.parametrize("writes", [1, 3, 6, 13, 17, 22])
-def test_a_full_disk_stops_the_run_clearly_and_loses_nothing(toy, monkeypatch, writes):
+def test_a_full_disk_stops_the_run_clearly_and_loses_nothing(toy, unbroken, monkeypatch, writes):
     flags, room = [*toy, *QUICK, "--n", 30, "--defenses", "rfi", "--no-tracking"], iter(range(writes))
 
     def fsync(descriptor):
@@ -46,6 +55,5 @@ def test_a_full_disk_stops_the_run_clearly_and_loses_nothing(toy, monkeypatch, w
     assert (result.status, "No space left" in result.err) == (1, True)
     before = written()
     run(*flags)
-    run(*flags, out="unbroken")
-    assert samples().equals(samples("unbroken"))
+    assert samples().equals(samples(unbroken))
     assert all(written()[file] == time for file, time in before.items() if "examples" not in file.name)

@@ -10,7 +10,8 @@ from bench.store.cell_folder import CellFolder
 from tests import helpers
 from tests.helpers import cli, refusal, run
 
-QUICK = ["--n", 40, "--attacks", "pgd", "--no-audit", "--defenses"]
+pytestmark = pytest.mark.usefixtures("no_forecast")
+QUICK = ["--n", 40, "--attacks", "pgd@steps=5", "--no-audit", "--defenses"]
 
 
 def everything(*flags):

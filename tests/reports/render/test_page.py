@@ -7,6 +7,8 @@ from tests.browser import open_page
 from tests.helpers import cli, run
 from tests.reports.sample import NASTY, nasty_rows, synthetic_table3
 
+pytestmark = pytest.mark.usefixtures("no_forecast")
+
 
 @pytest.mark.parametrize(("rows", "plots"), [(synthetic_table3, 3), (nasty_rows, 2)])
 def test_the_page_needs_no_network_and_raises_no_error(rows, plots):
