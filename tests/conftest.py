@@ -3,12 +3,14 @@ import gc
 import math
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 import typer.main
 from hypothesis import settings
 
+from attacks.search import schedule
 from bench.machine import contention
 from bench.measuring.accuracy import forecast
 from bench.measuring.timing import stopwatch
@@ -63,6 +65,12 @@ def toy(tmp_path):
 def no_forecast(monkeypatch):
     """For tests that aren't about it: on a toy model, the forecast's trials cost as much as the attacks."""
     monkeypatch.setattr(forecast, "measure_pace", lambda *_: forecast.pace_from(None))
+
+
+@pytest.fixture
+def short_search(monkeypatch):
+    """For `fast`, its adaptive forms and the hints. On a linear model their first step is already exact."""
+    monkeypatch.setattr(schedule, "LADDER", tuple(replace(rung, steps=2, cuts=()) for rung in schedule.LADDER))
 
 
 @pytest.fixture

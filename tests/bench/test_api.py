@@ -12,7 +12,7 @@ from tests import models
 from tests.helpers import MODELS, PLUGINS, run
 from tests.plugins import Blinkers, Detach
 
-pytestmark = pytest.mark.usefixtures("no_forecast")
+pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
 
 
 def test_the_api_evaluates_in_eval_mode_and_leaves_the_caller_alone():

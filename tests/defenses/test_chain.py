@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import helpers, models
+from tests import fresh_process, helpers, models
 from tests.helpers import PLUGINS, cli, refusal, run
 
-pytestmark = pytest.mark.usefixtures("no_forecast")
+pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
 OWN = """
 from torch import nn
 
@@ -53,7 +53,8 @@ def test_the_input_meets_the_first_defence_first(toy):
     assert rows["Dim"]["params"] == {"bit-depth.bits": 4}
 
 
-def test_each_part_is_fitted_on_what_lies_inside_it_in_any_process(toy):
+def test_each_part_is_fitted_on_what_lies_inside_it_in_any_process(toy, monkeypatch):
+    monkeypatch.setattr("multiprocessing.get_context", lambda _: fresh_process.prepared())
     defenses = "own.py:Mean+own.py:Dim,own.py:Dim+own.py:Mean"
     flags = ["--n", 10, "--attacks", "pgd@steps=1", "--no-audit", "--no-tracking", "--workers", 2]
     assert cli("run", *toy, *flags, "--defenses", defenses).status == 0

@@ -20,7 +20,7 @@ from tests.plugins import HiddenShift
     ],
     ids=lambda value: value.rpartition(":")[2],
 )
-def test_masking_is_flagged_and_never_better_even_under_one_weak_attack(toy, defense, flag, adaptive):
+def test_masking_is_flagged_and_never_better_even_under_one_weak_attack(toy, short_search, defense, flag, adaptive):
     base, row = run(*toy, "--n", 200, "--attacks", "apgd-ce", "--defenses", defense).values()
     assert flag in row["flags"]
     assert base["correct"]["worst"] == robust().sum()
@@ -35,7 +35,7 @@ def test_flags_name_the_attack_that_beat_the_gradients(toy):
     assert row["flags"] == ["transfer-beats-direct", "square-beats-gradients", "no-gradients"]
 
 
-def test_fast_escalates_when_gradients_are_missing(toy):
+def test_fast_escalates_when_gradients_are_missing(toy, short_search):
     base, row = run(*toy, "--n", 200, "--attacks", "fast", "--defenses", f"{PLUGINS}:Detach").values()
     assert list(row["stages"]["fast"]) == ["bpda", "fast", "square"]
     assert "fast" not in base["stages"]
@@ -53,7 +53,7 @@ def test_a_supplied_surrogate_finds_what_the_base_models_gradients_miss(toy):
 
 
 @pytest.mark.parametrize(("model", "flag"), [("softmax", "probabilities"), ("scaled", "saturated-loss")])
-def test_a_base_model_that_masks_is_flagged_and_its_worst_case_is_right(toy, model, flag):
+def test_a_base_model_that_masks_is_flagged_and_its_worst_case_is_right(toy, short_search, model, flag):
     row = run(*toy, "--models", f"{MODELS}:{model}", "--n", 200, "--attacks", "apgd-ce")["none"]
     assert flag in row["flags"]
     assert row["correct"]["worst"] == robust().sum()

@@ -7,8 +7,8 @@ from tests import fresh_process
 from tests.helpers import FAULTS, attacked, cli, on_gpu, run
 
 
-def test_auto_searches_as_the_library_would_and_reuses_float32(toy):
-    flags = [*toy, "--models", f"{FAULTS}:recording", "--n", 20, "--attacks", "apgd-ce"]
+def test_auto_searches_as_the_library_would_and_reuses_float32(toy, no_forecast):
+    flags = [*toy, "--models", f"{FAULTS}:recording", "--n", 20, "--attacks", "pgd@steps=2"]
     with emulated_gpu(count=2):
         row = on_gpu(*flags)["none"]
         assert (row["precision"], row["flags"]) == ("tf32", [])

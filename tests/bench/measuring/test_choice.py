@@ -10,7 +10,7 @@ from bench.measuring.accuracy.choice import Candidate, choose
 from bench.store.notes import Traits
 from tests.helpers import PLUGINS, run
 
-pytestmark = pytest.mark.usefixtures("no_forecast")
+pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
 SOUND, BASELINE = Candidate(Traits()), Candidate(Traits(), is_baseline=True)
 RANDOM, FLAT = Candidate(Traits(flags=["randomized"])), Candidate(Traits(flags=["no-gradients"]))
 FLAT_BASELINE, SURROGATE = FLAT._replace(is_baseline=True), SOUND._replace(has_surrogate=True)

@@ -3,7 +3,7 @@ import pytest
 from tests import helpers
 from tests.helpers import LABELS, MODELS, PLUGINS, cli, run
 
-pytestmark = pytest.mark.usefixtures("no_forecast")
+pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
 
 
 def test_nan_logits_are_never_correct_and_batch_dependence_is_flagged(toy):

@@ -17,7 +17,7 @@ def test_the_judge_counts_only_candidates_inside_the_ball_and_the_box():
     assert judge.assess(candidates, images, labels, Threat("Linf", 0.9)).predictions.tolist() == [1, 1, 0, 0]
 
 
-def test_eot_averages_its_gradients_and_the_judge_takes_several_draws(toy):
+def test_eot_averages_its_gradients_and_the_judge_takes_several_draws(toy, no_forecast, short_search):
     flags = ["--n", 50, "--attacks", "eot@draws=1,eot@draws=3", "--defenses", f"{PLUGINS}:HonestNoise@sigma=0"]
     passes = run(*toy, *flags)["HonestNoise@sigma=0"]["passes"]
     assert passes["clean"]["forward"] == 9 * 50

@@ -13,7 +13,7 @@ from tests.ways import WAYS, exported
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:None of the inputs", "ignore::FutureWarning"),
-    pytest.mark.usefixtures("no_forecast"),
+    pytest.mark.usefixtures("no_forecast", "short_search"),
 ]
 HAVE_NO_HEAD = {"masked class", "squeeze, then softmax", "scripted", "frozen script", "script inside", "exported"}
 ALL_WAYS = WAYS | {"exported": lambda network: exported(network, models.SHAPE)}

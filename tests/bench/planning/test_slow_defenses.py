@@ -76,7 +76,7 @@ def test_the_forecast_comes_after_few_predictions_and_counts_both_directions_and
     assert cli("verify").status == 0
 
 
-def test_cheap_rows_are_reported_before_a_slow_one_starts_and_the_cheaper_command_works(toy, meter):
+def test_cheap_rows_are_reported_before_a_slow_one_starts_and_the_cheaper_command_works(toy, meter, short_search):
     result = cli("run", *toy, *FLAGS, "--n", 20, "--attacks", "fast", "--no-audit")
     pending = next(rows for defense, rows in meter.jobs if defense == 1)
     assert [name for name, columns in pending.items() if columns] == ["costly.py:Costly"]

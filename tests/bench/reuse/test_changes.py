@@ -15,7 +15,7 @@ import bench
 from tests import helpers, models
 from tests.helpers import attacked, cli, run, samples
 
-pytestmark = pytest.mark.usefixtures("no_forecast")
+pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
 FLAGS = ["--models", "net.py:plain", "--data", "toy", "--n", 40, "--eps", 0.03, "--attacks", "pgd@steps=5"]
 FLAGS += ["--no-audit", "--no-tracking", "--workers", 1, "--device", "cpu"]
 

@@ -3,7 +3,7 @@ import pytest
 from tests import helpers
 from tests.helpers import PLUGINS, cli, run
 
-pytestmark = pytest.mark.usefixtures("no_forecast")
+pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
 QUICK = ["--attacks", "apgd-ce,transfer", "--no-audit"]
 
 

@@ -13,7 +13,7 @@ from bench.store.store import Store
 from tests import helpers, stores
 from tests.helpers import cli, flip_a_byte, run, samples
 
-pytestmark = pytest.mark.usefixtures("no_forecast")
+pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
 FLAGS = ["--n", 30, "--attacks", "apgd-ce,transfer", "--no-audit", "--defenses", "rfi"]
 
 

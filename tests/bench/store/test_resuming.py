@@ -6,7 +6,7 @@ import pytest
 from tests import helpers
 from tests.helpers import cli, run, samples, written
 
-pytestmark = pytest.mark.usefixtures("no_forecast")
+pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
 QUICK = ["--attacks", "pgd@steps=5,transfer", "--no-audit"]
 
 

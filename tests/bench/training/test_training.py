@@ -1,5 +1,4 @@
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
@@ -56,9 +55,10 @@ def test_resnet18_has_the_cifar_forms_size():
     assert model(torch.rand(2, 3, 32, 32)).shape == (2, 10)
 
 
-def test_the_ntk_script_finds_what_the_algebra_says():
+def test_the_ntk_script_finds_what_the_algebra_says(capsysbinary):
     # The change is |u.w| / d for a linear network's own outputs, and goes as 1 / sqrt(eigenvalue) for random labels.
-    own, labels = subprocess.check_output([sys.executable, helpers.ROOT / "examples/ntk_features.py"]).splitlines()
+    runpy.run_path(str(helpers.ROOT / "examples/ntk_features.py"), run_name="__main__")
+    own, labels = capsysbinary.readouterr().out.splitlines()
     assert b"does not fall as" in own
     assert b"falls as" in labels
     assert Path("ntk-features.png").exists()

@@ -13,7 +13,7 @@ from tests import helpers
 from tests.browser import open_page
 from tests.helpers import MODELS, PLUGINS, cli, finish, mlflow_runs, start, wait_for
 
-pytestmark = pytest.mark.usefixtures("no_forecast")
+pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
 UNAUDITED = ["--n", 40, "--attacks", "pgd", "--no-audit", "--defenses"]
 QUICK = ["--n", 40, "--attacks", "pgd", "--defenses", "rfi"]
 

@@ -13,7 +13,7 @@ from tests import helpers
 from tests.helpers import MODELS, PLUGINS, cli, refusal, run
 from tests.reports.sample import NASTY, nasty_rows, synthetic_table3
 
-pytestmark = pytest.mark.usefixtures("no_forecast", "no_plots")
+pytestmark = pytest.mark.usefixtures("no_forecast", "short_search", "no_plots")
 UNAUDITED = ["--n", 40, "--attacks", "pgd", "--no-audit", "--defenses"]
 
 
