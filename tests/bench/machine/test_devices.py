@@ -1,0 +1,37 @@
+import threading
+from pathlib import Path
+
+import torch
+
+from bench.machine import devices
+from tests import fresh_process
+
+
+def use_the_cpu(working, done):
+    with devices.using(torch.device("cpu"), Path.cwd()):
+        working.set()
+        done.wait()
+
+
+def test_timing_waits_until_nothing_else_of_ours_uses_the_device():
+    events, cpu = [], torch.device("cpu")
+    processes = fresh_process.prepared()
+    working, done = processes.Event(), processes.Event()
+    worker = processes.Process(target=use_the_cpu, args=(working, done), daemon=True)
+    worker.start()
+    working.wait(60)
+
+    def clock():
+        with devices.using(cpu, Path.cwd(), alone=True):
+            events.append("timed")
+
+    with devices.using(cpu, Path.cwd()):
+        events.append("shared")
+    thread = threading.Thread(target=clock)
+    thread.start()
+    thread.join(0.5)
+    events.append("worker ends")
+    done.set()
+    worker.join()
+    thread.join()
+    assert events == ["shared", "worker ends", "timed"]
