@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from bench.errors import InputError
     from bench.views.frames import load
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["InputError", "evaluate", "load"]
 _HOMES = {"InputError": "bench.errors", "evaluate": "bench.api", "load": "bench.views.frames"}
 

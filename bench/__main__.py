@@ -1,4 +1,4 @@
-import io
+import contextlib
 import os
 import sys
 
@@ -6,15 +6,16 @@ import sys
 def main() -> None:
     # Last, not first: the working folder's modules stay importable without shadowing any library.
     sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd())] + [os.getcwd()]
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # Buffered even under PYTHONUNBUFFERED, where Python ignores a short write. Tables hold ± and users' labels.
-        sys.stdout = open(sys.stdout.fileno(), "w", 1, sys.stdout.encoding, "backslashreplace", closefd=False)  # noqa: SIM115
     from bench.cli.main import run_cli
     from bench.machine import crashes
 
     if sys.argv[1:2] in (["run"], ["check"], ["verify"], ["export"]):  # these run users' code
         crashes.supervise()
-    run_cli()
+    if sys.stdout is not sys.__stdout__:
+        return run_cli()
+    # Buffered even under PYTHONUNBUFFERED, where Python ignores a short write. Tables hold ± and users' labels.
+    with contextlib.redirect_stdout(open(1, "w", 1, sys.stdout.encoding, "backslashreplace", closefd=False)):
+        run_cli()
 
 
 if __name__ == "__main__":

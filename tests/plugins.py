@@ -73,6 +73,29 @@ class BatchMean(Stateless):
         return model(images - 0.1 * (images.mean(0) - 0.5))
 
 
+@dataclass(frozen=True)
+class FixedNoise(Stateless):
+    """The same noise in every call, so an image's share of it depends on its place in the batch."""
+
+    sigma: float = 0.1
+    hard: bool = False
+
+    def apply(self, model, images):
+        torch.manual_seed(7)
+        logits = model(images + self.sigma * torch.randn_like(images))
+        return torch.eye(10)[logits.argmax(1)] if self.hard else logits
+
+
+class WholeBatches(BatchMean):
+    """With UNDO_ATTACKS it answers otherwise in whole batches, which the probe's few images never fill."""
+
+    predicts_in_batches_of = 32
+
+    def apply(self, model, images):
+        undoes = os.environ.get("UNDO_ATTACKS") and len(images) == 32
+        return super().apply(model, images).roll(1 if undoes else 0, 1)
+
+
 class NanLogits(Stateless):
     def apply(self, model, images):
         return model(images) * torch.nan
@@ -129,6 +152,11 @@ class SealedWithSurrogate(Sealed):
 def rearranged(images):
     """The bottom rows mirrored. They are blank in clean images, so only an attack notices."""
     return torch.cat([images[:, :, :4], images[:, :, 4:].flip(2, 3)], 2)
+
+
+class Mirror(Stateless):
+    def apply(self, model, images):
+        return model(images.flip(-1))
 
 
 class Twin(Stateless):

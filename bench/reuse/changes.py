@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from bench.experiment import registry
+from bench.experiment.identity.ingredients import JUDGED_IN_PLACE
 from bench.store.manifest import Manifest
 from bench.store.plan import CLEAN, RowPlan
 from bench.store.store import Store
@@ -69,6 +70,8 @@ def _causes(store: Store, row: RowPlan, before: RowPlan) -> list[str]:
     if not new or row.ingredients is None or row.conditions is None:
         return []
     if before.ingredients is None or before.conditions is None:
+        if row.conditions.replayable:
+            return [JUDGED_IN_PLACE]
         if CLEAN not in new and before.threat == row.threat:
             return [f"{', '.join(new)} has changed since the release that stored it, or its settings have"]
         return ["the results that an earlier release stored can't be shown to hold for it today"]

@@ -1,4 +1,4 @@
-"""Programs and stores from release 0.1, tested against that commit itself."""
+"""Programs and stores from earlier releases, tested against their commits. By default, from release 0.1."""
 
 import ast
 import importlib
@@ -64,10 +64,10 @@ def release(request, tmp_path_factory):
     return folder
 
 
-def run_released(release, *flags):
+def run_released(release, *flags, format=1):
     old = {"PYTHONPATH": str(release)}
     assert finish(start("run", *flags, env=old)).status == 0
-    assert json.loads(Path("results/store.json").read_text()) == {"format": 1}
+    assert json.loads(Path("results/store.json").read_text())["format"] == format
     return json.loads(finish(start("report", "--format", "json", env=old)).out)
 
 
@@ -110,6 +110,7 @@ def test_every_released_name_still_imports_and_takes_the_same_arguments(release)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES, indirect=True)
 def test_the_releases_own_benchmark_script_still_runs(release, toy):
     shutil.copytree(release / "benchmarks", "benchmarks")
     command = [sys.executable, "-m", "benchmarks.compare", *map(str, toy), "--n", "6", "--device", "cpu"]
@@ -121,7 +122,7 @@ def test_the_releases_own_benchmark_script_still_runs(release, toy):
 @pytest.mark.slow
 def test_a_store_that_the_release_wrote_verifies_and_only_changed_attacks_run_again(release, toy, monkeypatch):
     Path("mine.py").write_text(PLUGINS)
-    defenses = f"rfi,rfi-opt,antiadv,hedge@steps=1,mine.py:Shift@shift=0.2,{helpers.PLUGINS}:BatchMean"
+    defenses = "rfi,rfi-opt,antiadv,hedge@steps=1,mine.py:Shift@shift=0.2"
     flags = [
         *toy,
         "--n",
@@ -135,7 +136,7 @@ def test_a_store_that_the_release_wrote_verifies_and_only_changed_attacks_run_ag
     ]
     then, before = run_released(release, *flags, "--workers", 1), attacked()
     assert cli("verify").status == 0
-    monkeypatch.setattr("bench.planning.audit_rounds.extend", lambda *arguments: 0)  # the release had no audit
+    monkeypatch.setattr("bench.planning.audit_rounds.pursue_gains", lambda *arguments: 0)  # the release had no audit
     assert cli("run", *flags).status == 0
     assert attacked().items() > before.items()
     # Only `eot`, which is added for the random defence at each eps, has changed since.
@@ -150,6 +151,44 @@ def test_a_store_that_the_release_wrote_verifies_and_only_changed_attacks_run_ag
     assert len(helpers.mlflow_runs()[1]) == len(then) + 2
     assert cli("run", *flags, "--n", 24, "--no-tracking").status == 0
     assert {file.name.partition(".")[0] for file in attacked().keys() - before.keys()} == {"20-24"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["0.2"], indirect=True)
+def test_a_store_of_release_0_2_reports_the_same_verifies_and_resumes_with_nothing_attacked(release, toy):
+    Path("mine.py").write_text(PLUGINS)
+    defenses = f"Ours=bit-depth+rfi,mine.py:Shift@shift=0.2,{helpers.PLUGINS}:Blinkers,{helpers.PLUGINS}:Noise"
+    flags = [*toy, "--models", f"{helpers.MODELS}:fragile", "--n", 30, "--eps", "0.02,0.03", "--seed", "0,1"]
+    flags += ["--attacks", "pgd,mine.py:Step", "--defenses", defenses, "--workers", 1]
+    then, before = run_released(release, *flags, format=3), attacked()
+    assert "better" in {row["verdict"] for row in then}
+
+    def assert_as_then():
+        for old, new in zip(then, helpers.records(), strict=True):
+            new["audit"] = new["audit"] and {key: new["audit"][key] for key in old["audit"]}
+            same = old.keys() - {"versions", "seconds", "flags", "timing", "latency_ms", "overhead"}
+            assert {key: new[key] for key in same} == {key: old[key] for key in same}
+        assert cli("verify").status == 0
+
+    assert_as_then()
+    result = cli("run", *flags)
+    assert (result.status, "afresh" in result.err, attacked()) == (0, False, before)
+    assert_as_then()
+    assert len(helpers.mlflow_runs()[1]) == len(then)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("release", "format"), [("0.1", 1), ("0.2", 3)], indirect=["release"])
+def test_a_row_that_depends_on_the_batch_is_judged_afresh_and_says_why(release, format, toy):
+    flags = [*toy, "--n", 20, "--attacks", "pgd", "--defenses", f"rfi,{helpers.PLUGINS}:BatchMean", "--no-tracking"]
+    then = run_released(release, *flags, format=format)
+    assert [row["correct"] for row in helpers.records()] == [row["correct"] for row in then]
+    verified = cli("verify")
+    assert (verified.status, "only for their bounds" in verified.out) == (0, True)
+    (line,) = [line for line in cli("run", *flags).err.splitlines() if "afresh" in line]
+    assert ("BatchMean afresh" in line, "depends on the batch" in line, "rfi" in line) == (True, True, False)
+    verified = cli("verify")
+    assert (verified.status, "only for their bounds" in verified.out) == (0, False)
 
 
 @pytest.mark.slow

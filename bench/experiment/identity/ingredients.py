@@ -6,6 +6,8 @@ from pydantic import BaseModel, Field
 
 from bench.experiment.identity.keys import key_of
 
+JUDGED_IN_PLACE = "it depends on the batch, and each example is now judged alone, in its clean image's place"
+
 
 class Ingredients(BaseModel):
     """What makes a defended classifier the one it is. A cause comes before what it changes in turn."""
@@ -70,8 +72,7 @@ class Conditions(BaseModel):
             "the precision changed": self.precision != earlier.precision,
             "the batch size changed, and its output depends on the batch": self.batch_size != earlier.batch_size,
             "the preflight found it changed": self.handling != earlier.handling,
-            "it depends on the batch, and each example is now judged in its clean image's place": self.replayable
-            > earlier.replayable,
+            JUDGED_IN_PLACE: self.replayable > earlier.replayable,
         }
         return [text for text, changed in changes.items() if changed]
 

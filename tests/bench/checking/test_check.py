@@ -53,3 +53,9 @@ def test_check_passes_or_names_what_is_true(name, status, line):
 def test_check_never_passes_a_plugin_that_ends_its_process(toy):
     result = finish(start("check", f"{PLUGINS}:Crash@how=hard@when=fit", *toy[:4]))
     assert (result.status, "FAIL  runs without an error" in result.out) == (1, True)
+
+
+def test_check_does_not_pass_a_test_that_it_had_to_skip():
+    lines = cli("check", f"{PLUGINS}:UnseededNoise").out.splitlines()
+    (line,) = [line for line in lines if "independent of the batch" in line]
+    assert (line.startswith("not tested"), "ignores the seed" in line) == (True, True)

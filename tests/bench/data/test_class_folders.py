@@ -4,6 +4,7 @@ import pytest
 from PIL import Image
 
 from bench.data.folders import read_split
+from bench.data.preprocessing import Preprocessing
 from bench.errors import InputError
 from tests.bench.data.sample import IMAGES, LABELS, assert_same, from_npz
 
@@ -65,3 +66,16 @@ def test_a_file_that_is_left_out_is_named(capsys):
     Path("test/0/phone.heic").touch()
     assert len(read_split(Path.cwd(), "test", "cifar10")) == 1
     assert "1 file(s) are not images in class folders, and are left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("preprocessing", [None, Preprocessing(8, 8)])
+def test_an_image_that_changes_after_it_was_hashed_is_never_read(preprocessing):
+    class_folders(["0", "1"])
+    split = read_split(Path.cwd(), "test", "cifar10", preprocessing)
+    _, before, file = split.fingerprint, split.images(), Path("test/1/1.png")
+    original = file.read_bytes()
+    Image.fromarray(IMAGES[1]).save(file)
+    with pytest.raises(InputError, match=r"1\.png changed during the run"):
+        split.labelled_for(2).subset(2).images()
+    file.write_bytes(original)
+    assert split.images().equal(before)
