@@ -22,9 +22,13 @@ class TestResult(TypedDict):
 class Findings(TypedDict, total=False):
     still_finding: bool
     """The attack stopped at its limit while it was still breaking images."""
+    applied: bool
+    """False from a piece of the audit that doesn't apply to this defence. One that ran leaves it out."""
     attack: str
     tests: dict[str, TestResult]
     """What the audit's tests of that attack showed."""
+    errors: dict[str, str]
+    """The title of each piece whose tests raised, and the error in one line."""
 
 
 @dataclass(frozen=True)

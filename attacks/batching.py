@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -49,6 +50,13 @@ class Batcher:
         if batch.device.type == "cpu" and len(batch) >= worth_sharing and not self.whole:
             count += count % 2  # an even count keeps two cores equally busy
         return min(count, max(1, len(batch)))
+
+
+class RowsOfTensors:
+    """A base for dataclasses whose fields are all tensors, with one row for each run of an attack."""
+
+    def only(self, kept: Tensor) -> Self:
+        return type(self)(**{name: tensor[kept] for name, tensor in vars(self).items()})
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -60,8 +60,12 @@ class Target:
         """What a search climbs. Here the logits themselves."""
         return outputs
 
+    def broken(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Which images these logits break, however narrowly."""
+        return self.criterion.broken(self.criterion.predictions(logits), labels)
+
     def fooled(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Which images are misclassified beyond doubt, so that an attack may leave them."""
+        """Which images are broken beyond doubt, so that an attack may leave them."""
         return self.criterion.clearly_broken(logits, labels, self.tolerance)
 
     def _model(self, images: Tensor) -> Tensor:

@@ -23,18 +23,30 @@ Route = Callable[[Tensor], Tensor]
 """Images -> for each, scores to climb (with a gradient), followed by the defence's own logits (without)."""
 
 
-class _Routed(Target):
-    """A route as `Search` sees it."""
+class RouteTarget(Target):
+    """A route, batched and judged as `like` is. Its scores are climbed, and the defence's logits say what is broken."""
 
-    def __init__(self, route: Target, classes: int) -> None:
-        vars(self).update(vars(route))
+    def __init__(self, route: Route, classes: int, like: Target, draws: int = 1) -> None:
+        batcher = like.batcher
+        super().__init__([route], batcher.size, draws, like.tolerance, batcher.whole, like.costly, like.criterion)
         self._classes = classes
+
+    @classmethod
+    def of(cls, target: Target, classes: int) -> "RouteTarget":
+        """From any target whose model is a route."""
+        return target if isinstance(target, cls) else cls(target._model, classes, target, target.draws)
 
     def scores(self, outputs: Tensor) -> Tensor:
         return outputs[:, : -self._classes]
 
+    def logits(self, outputs: Tensor) -> Tensor:
+        return outputs[:, -self._classes :]
+
+    def broken(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return super().broken(self.logits(logits), labels)
+
     def fooled(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return super().fooled(logits[:, -self._classes :], labels)
+        return super().fooled(self.logits(logits), labels)
 
 
 @dataclass(frozen=True)
@@ -47,16 +59,13 @@ class Climber:
     randomized: bool
     effort: float = 1
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "route", RouteTarget.of(self.route, self.classes))
+
     def attack(self, images: Tensor, labels: Tensor) -> Tensor:
         """A stack of candidates. One run on the cross-entropy, and then the targets."""
         chunks = zip(images.split(self.route.batcher.size), labels.split(self.route.batcher.size), strict=True)
         return torch.cat([self._attack(*chunk) for chunk in chunks], 1)
-
-    def scores(self, outputs: Tensor) -> Tensor:
-        return outputs[:, : -self.classes]
-
-    def logits(self, outputs: Tensor) -> Tensor:
-        return outputs[:, -self.classes :]
 
     def run(
         self, images: Tensor, start: Tensor, labels: Tensor, steps: int, loss: Callable[..., Tensor], *arguments: Tensor
@@ -66,11 +75,13 @@ class Climber:
         best, highest = start.clone(), start.new_full((len(start),), -torch.inf)
         rows, streak = torch.arange(len(start), device=start.device), torch.zeros_like(labels)
         points, velocity, needed = start, torch.zeros_like(start), STREAK if self.randomized else 1
+
+        def loss_of_scores(outputs: Tensor, *arguments: Tensor) -> Tensor:
+            return loss(self.route.scores(outputs), *arguments)
+
         for size in (0.5 if self.randomized else 1.0) * cosine(torch.linspace(0, 1, steps + 1, device=start.device)):
-            outputs, values, gradient = self.route.gradient(
-                points, lambda outputs, *rest: loss(self.scores(outputs), *rest), *(each[rows] for each in arguments)
-            )
-            fooled = self.route.fooled(self.logits(outputs), labels[rows])
+            outputs, values, gradient = self.route.gradient(points, loss_of_scores, *(each[rows] for each in arguments))
+            fooled = self.route.fooled(outputs, labels[rows])
             streak[rows] = torch.where(fooled, streak[rows] + 1, 0)
             # Among noisy losses the highest is only the luckiest, so there the last point is kept.
             keep = torch.ones_like(fooled) if self.randomized else fooled | (values > highest[rows])
@@ -83,13 +94,13 @@ class Climber:
         return best, highest, streak >= needed
 
     def _attack(self, images: Tensor, labels: Tensor) -> Tensor:
-        clean = self.scores(self.route(images))
+        clean = self.route.scores(self.route(images))
         opening, _, done = self.run(images, images, labels, OPENING_STEPS, _scaled_entropy, labels, _spread(clean))
         if self.randomized:
             return self._aim_through_noise(images, labels, clean, opening, done)
         if len(rows := (~done).nonzero()[:, 0]):
-            route, context = _Routed(self.route, self.classes), Context(self.threat, 0, self.classes, (opening[rows],))
-            search = Search(route, images[rows], labels[rows], context, CAUTION * self.effort, STEPS_PER_SURVIVOR)
+            context = Context(self.threat, 0, self.classes, (opening[rows],))
+            search = Search(self.route, images[rows], labels[rows], context, CAUTION * self.effort, STEPS_PER_SURVIVOR)
             opening[rows] = search.run()
         return opening[None]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from attacks import losses
 from attacks.audit import planting
 from attacks.audit.ascent import OPENING_STEPS, Climber
+from attacks.audit.faults import one_line, spoils_process
 from attacks.audit.pieces import Ascent, Inner, LocalWayBack, Piece, Routes, Smooth, Supplied, UncutAscent, WayBack
 from attacks.base import Context, TestResult, Threat, per_image
 from attacks.batching import is_out_of_memory
@@ -25,12 +26,15 @@ MAX_GAP_AT_BOUNDARY = 0.35
 MIN_PLANTS_FOUND = 0.75
 MAX_LATE_BREAKS = 0.05
 
+Tests = dict[str, TestResult]
+
 
 @dataclass(frozen=True)
 class Checks:
     """Tries the gradient pieces in turn until one passes every test, and puts its results in `context.findings`.
 
-    If none passes, they are those of the piece that came furthest. The candidates are those of the longer run.
+    A failure of `converged` stands, whatever passes after it. Where none passes, the results are those of the piece
+    that came furthest. The candidates are those of the longer runs.
     """
 
     version: ClassVar = 1
@@ -42,7 +46,7 @@ class Checks:
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         assert context.watched is not None
-        candidates, furthest = [images[None]], -1
+        candidates, tested = [images[None]], dict[str, Tests]()
         for piece in PIECES:
             try:
                 routes = piece.routes(context.watched, images, context)
@@ -50,55 +54,66 @@ class Checks:
                     continue
                 tests, longer = _test(piece, routes, model, images, labels, context)
             except Exception as error:
-                if is_out_of_memory(error):
+                if is_out_of_memory(error) or spoils_process(error):
                     raise
-                continue  # a route that this defence doesn't allow
+                context.findings.setdefault("errors", {})[piece.title] = one_line(error)
+                continue
             candidates.append(longer)
-            passed = sum(test["passed"] is not False for test in tests.values())
-            if passed > furthest:
-                furthest = passed
-                context.findings.update({"attack": piece.title, "tests": tests})
-            if all(test["passed"] is not False for test in tests.values()):
+            tested[piece.title] = tests
+            if not _failed(tests):
                 break
+        if tested:
+            title = _deciding_piece(tested)
+            context.findings.update({"attack": title, "tests": tested[title]})
         return torch.cat(candidates)
+
+
+def _failed(tests: Tests) -> list[str]:
+    return [name for name, test in tests.items() if test["passed"] is False]
+
+
+def _deciding_piece(tested: dict[str, Tests]) -> str:
+    """A piece that didn't converge shows that images were left to break, which no weaker piece can take back."""
+    for title, tests in tested.items():
+        if "converged" in _failed(tests):
+            return title
+    return max(tested, key=lambda title: len(tested[title]) - len(_failed(tested[title])))
 
 
 def _test(
     piece: Piece, routes: Routes, model: Target, images: Tensor, labels: Tensor, context: Context
-) -> tuple[dict[str, TestResult], Tensor]:
+) -> tuple[Tests, Tensor]:
     """Stops at the first test that fails."""
     assert context.watched is not None
     climber, sample = piece.climber(routes(None), model, context), (images[:SAMPLE], labels[:SAMPLE])
     points, broken = _unbounded(climber, *sample)
     standing = int((~broken).sum())
-    tests = {"unbounded": _outcome(standing == 0, f"{standing} of {len(broken)} images resist it with eps unbounded")}
+    tests = {"unbounded": _result(standing == 0, f"{standing} of {len(broken)} images resist it with eps unbounded")}
     if standing:
         return tests, images[None]
     gap = _gap_at_boundary(climber, *sample, points)
-    tests["faithful"] = _outcome(
+    tests["faithful"] = _result(
         gap <= MAX_GAP_AT_BOUNDARY, f"where the decision flips, its loss is off by {gap:.0%} of the clean margin"
     )
     if gap > MAX_GAP_AT_BOUNDARY:
         return tests, images[None]
     search = planting.search(routes, climber, context.watched, sample[0])
     if search is None:
-        tests["planted"] = _outcome(None, "no example can be planted on this defence's features or outputs")
+        tests["planted"] = _result(None, "no example can be planted on this defence's features or outputs")
     else:
         text = f"it finds {search.found} of {search.planted} examples planted on the {search.place}"
         text += f", and chance finds {search.by_chance}"
-        tests["planted"] = _outcome(search.found >= MIN_PLANTS_FOUND * search.planted, text)
+        tests["planted"] = _result(search.found >= MIN_PLANTS_FOUND * search.planted, text)
     if tests["planted"]["passed"] is False:
         return tests, images[None]
     longer = replace(climber, effort=LONGER).attack(images, labels)
-    late = int(
-        torch.stack([climber.route.fooled(climber.logits(climber.route(each)), labels) for each in longer]).any(0).sum()
-    )
+    late = int(torch.stack([climber.route.fooled(climber.route(each), labels) for each in longer]).any(0).sum())
     text = f"{LONGER} times the effort breaks {late} more of {len(images)} images"
-    tests["converged"] = _outcome(late <= max(1, MAX_LATE_BREAKS * len(images)), text)
+    tests["converged"] = _result(late <= max(1, MAX_LATE_BREAKS * len(images)), text)
     return tests, longer
 
 
-def _outcome(passed: bool | None, text: str) -> TestResult:
+def _result(passed: bool | None, text: str) -> TestResult:
     return {"passed": passed, "result": text}
 
 
@@ -126,7 +141,8 @@ def _gap_at_boundary(climber: Climber, images: Tensor, labels: Tensor, examples:
     low, high = images.new_zeros(len(images)), images.new_ones(len(images))
     for _ in range(BISECTIONS):
         middle = (low + high) / 2
-        wrong = climber.logits(between(middle)).argmax(1) != labels
+        wrong = climber.route.broken(between(middle), labels)
         low, high = torch.where(wrong, low, middle), torch.where(wrong, middle, high)
-    clean, near = (losses.margin(climber.scores(between(share)), labels) for share in (torch.zeros_like(low), low))
+    clean = losses.margin(climber.route.scores(between(torch.zeros_like(low))), labels)
+    near = losses.margin(climber.route.scores(between(low)), labels)
     return float((near / clean).abs().nan_to_num(1).median())

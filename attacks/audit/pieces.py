@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from attacks import losses
-from attacks.audit.ascent import Climber, Route
+from attacks.audit.ascent import Climber, Route, RouteTarget
 from attacks.audit.dense_map import MAX_INPUTS, DenseMap
+from attacks.audit.faults import spoils_process
 from attacks.audit.traced_map import TracedMap
 from attacks.audit.uncut import Uncut
 from attacks.base import Context, unit
@@ -31,7 +32,7 @@ Routes = Callable[[Logits | None], Route]
 
 @dataclass(frozen=True)
 class Piece:
-    """Where it has nothing to add to the pieces before it, it returns the images as they are, at little cost."""
+    """Where it has no route, or none that the pieces before it lack, it says so and returns the images as they are."""
 
     version: ClassVar = 1
     title: ClassVar[str]
@@ -47,17 +48,16 @@ class Piece:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         assert context.watched is not None
         routes = self.routes(context.watched, images, context)
-        return images if routes is None else self.climber(routes(None), model, context).attack(images, labels)
+        if routes is None:
+            context.findings["applied"] = False
+            return images
+        return self.climber(routes(None), model, context).attack(images, labels)
 
     def climber(self, route: Route, model: Target, context: Context) -> Climber:
         randomized = context.watched is not None and context.watched.randomized
         draws = max(self.draws, RANDOM_DRAWS if randomized else 1)
-        return Climber(
-            Target([route], model.batcher.size, draws, model.tolerance, costly=model.costly),
-            context.threat,
-            context.classes,
-            randomized,
-        )
+        target = RouteTarget(route, context.classes, like=model, draws=draws)
+        return Climber(target, context.threat, context.classes, randomized)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,8 @@ class Supplied(Piece):
         if watched.surrogate is None:
             return None
         inner = _through(watched, watched.surrogate)
-        return lambda read: _answered_by(watched, lambda images: inner(read)(images)[:, : -context.classes])
+        # A copy, as the surrogate may work in place, and the defence gets the same images after it.
+        return lambda read: _answered_by(watched, lambda images: inner(read)(images.clone())[:, : -context.classes])
 
 
 @dataclass(frozen=True)
@@ -195,7 +196,7 @@ def _through(watched: Watched, defended: Logits) -> Routes:
     def routes(read: Logits | None) -> Route:
         def route(images: Tensor) -> Tensor:
             with watched.recording() as calls:
-                logits = defended(images.clone())
+                logits = defended(images)
             views = None if read is None else watched.views_in(calls, len(images))
             return torch.cat([logits if read is None or views is None else _mean(read, views), logits.detach()], 1)
 
@@ -248,7 +249,7 @@ def _slopes(watched: Watched, routes: Routes, images: Tensor, context: Context) 
         with watched.seeded(0):
             return Target([routes(None)], SAMPLE).gradient(images, losses.targeted_margin, pairs, pairs + 1)[2]
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or spoils_process(error):
             raise
         return torch.zeros_like(images)
 

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attacks.audit.ascent import FINAL_STEPS, Climber, Route
+from attacks.audit.ascent import FINAL_STEPS, Climber, Route, RouteTarget
 from attacks.audit.pieces import Routes
 from attacks.base import Threat, per_image
-from attacks.target import Target
 from attacks.watched import Watched
 
 INNER_DRAWS, EDGE_DRAWS = 299, 16
@@ -48,11 +47,10 @@ def _one_draw(route: Route, watched: Watched) -> Route:
 
 
 def _search_on(place: str, route: Route, climber: Climber, images: Tensor) -> Search | None:
-    threat, target = climber.threat, Target([route], climber.route.batcher.size, climber.route.draws)
-    single = Target([route], climber.route.batcher.size)
+    threat, single = climber.threat, RouteTarget(route, climber.classes, like=climber.route)
 
     def read(points: Tensor) -> Tensor:
-        return climber.scores(single(points)).double().nan_to_num()
+        return single.scores(single(points)).double().nan_to_num()
 
     inside = Threat(threat.norm, 0.95 * threat.eps)
     inner = torch.stack([read(images), *(read(_within(inside, images)) for _ in range(INNER_DRAWS))], 1)
@@ -67,7 +65,8 @@ def _search_on(place: str, route: Route, climber: Climber, images: Tensor) -> Se
         return (scores * weights).sum(1)
 
     # No image leaves the batch: the defence's own mistakes are not what is sought here.
-    endless = replace(climber, route=_NeverFooled([route], target.batcher.size, target.draws), randomized=False)
+    never_fooled = _NeverFooled(route, climber.classes, like=climber.route, draws=climber.route.draws)
+    endless = replace(climber, route=never_fooled, randomized=False)
     labels = torch.zeros(len(images), dtype=torch.long, device=images.device)
     points, _, _ = endless.run(images, images, labels, FINAL_STEPS, height, weights.float())
     found = height(read(points), weights) > threshold
@@ -77,7 +76,7 @@ def _search_on(place: str, route: Route, climber: Climber, images: Tensor) -> Se
     )
 
 
-class _NeverFooled(Target):
+class _NeverFooled(RouteTarget):
     def fooled(self, logits: Tensor, labels: Tensor) -> Tensor:
         return torch.zeros_like(labels, dtype=torch.bool)
 

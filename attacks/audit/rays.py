@@ -35,7 +35,8 @@ class RayS:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         threat = context.threat
         if context.watched and context.watched.randomized:
-            return images  # a label that varies can't guide a bisection
+            context.findings["applied"] = False  # a label that varies can't guide a bisection
+            return images
         needed = threat.eps / float(threat.geometry.length(torch.ones_like(images[:1])))
         signs, radius = torch.ones_like(images).flatten(1), images.new_full((len(images),), torch.inf)
         rows, spent = torch.arange(len(images), device=images.device), torch.zeros_like(labels)

@@ -11,6 +11,7 @@ from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
 from torch import Tensor
 
 from attacks import losses
+from attacks.batching import RowsOfTensors
 from attacks.target import Target
 from attacks.threats.norms import per_image, to_device
 
@@ -22,7 +23,7 @@ _SILENT = logging.Logger("autoattack", logging.CRITICAL)
 
 
 @dataclass
-class _Runs:
+class _Runs(RowsOfTensors):
     """One row for each image that is still standing."""
 
     rows: Tensor
@@ -41,9 +42,6 @@ class _Runs:
     """Steps since the last checkpoint that raised the loss."""
     best_at_checkpoint: Tensor
     was_halved: Tensor
-
-    def only(self, kept: Tensor) -> "_Runs":
-        return _Runs(**{name: tensor[kept] for name, tensor in vars(self).items()})
 
     def record(self, loss: Tensor) -> None:
         better = loss > self.best_loss
@@ -95,7 +93,7 @@ class _Loop:
                 runs.best_gradient, runs.best_loss, runs.best_at_checkpoint = runs.gradient, loss, loss
             # A narrow mistake counts, but the run goes on for one that the judge is sure to accept.
             fooled = self._target.fooled(logits, runs.classes[:, 0])
-            wrong = fooled | (logits.argmax(1) != runs.classes[:, 0])
+            wrong = fooled | self._target.broken(logits, runs.classes[:, 0])
             stood[runs.rows] &= ~wrong
             examples[runs.rows] = torch.where(per_image(wrong, images), runs.points, examples[runs.rows])
             standing = (~fooled).nonzero()[:, 0]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attacks import losses
 from attacks.base import Threat, per_image, unit
+from attacks.batching import RowsOfTensors
 from attacks.target import Target
 
 MOMENTUM = 0.6
@@ -47,7 +48,7 @@ def best_of_each(groups: Tensor, scores: Tensor, count: int) -> Tensor:
 
 
 @dataclass
-class Runs:
+class Runs(RowsOfTensors):
     """One row for each run."""
 
     pairs: Tensor
@@ -67,11 +68,8 @@ class Runs:
         margins = points.new_full((len(points),), -torch.inf)
         return cls(pairs, rows, targets, points, torch.zeros_like(points), points, margins, margins > 0)
 
-    def only(self, kept: Tensor) -> "Runs":
-        return Runs(**{name: tensor[kept] for name, tensor in vars(self).items()})
-
-    def leaders(self, count: int) -> "Runs":
-        """The best `count` of each pair."""
+    def best_per_pair(self, count: int) -> "Runs":
+        """The `count` runs of each pair with the highest margins."""
         order = self.margins.argsort(descending=True, stable=True)
         order = order[self.pairs[order].argsort(stable=True)]
         pairs = self.pairs[order]
@@ -79,7 +77,7 @@ class Runs:
         return self.only(order[(place < count).nonzero()[:, 0]])
 
 
-class Track:
+class MarginAscent:
     """Steps runs on `images`, and keeps each image's first clear mistake, or else the point that came closest."""
 
     def __init__(self, model: Target, images: Tensor, labels: Tensor, threat: Threat) -> None:
@@ -132,10 +130,10 @@ class Track:
         if inside is not None:
             margins = margins.masked_fill(~inside, -torch.inf)
         # Every run of an image writes the same point, so the order of the writes doesn't matter.
-        winners = best_of_each(rows, margins, len(self.images))
-        closer = margins[winners] > self.closest_margin[rows]
-        self.closest[rows] = torch.where(per_image(closer, points), points[winners], self.closest[rows])
-        self.closest_margin[rows] = torch.maximum(margins[winners], self.closest_margin[rows])
+        best = best_of_each(rows, margins, len(self.images))
+        closer = margins[best] > self.closest_margin[rows]
+        self.closest[rows] = torch.where(per_image(closer, points), points[best], self.closest[rows])
+        self.closest_margin[rows] = torch.maximum(margins[best], self.closest_margin[rows])
         return scores
 
     def _standing(self, runs: Runs) -> Runs:
