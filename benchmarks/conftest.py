@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from bench.machine import devices
+from bench.machine import contention, devices
 from benchmarks.contest import Contest
 from benchmarks.gate import Gate
 from benchmarks.gpu import trained_flags
@@ -25,22 +25,23 @@ def pytest_sessionfinish(session, exitstatus):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    for name, figures in config.stash[GATE].measured.items():
-        terminalreporter.write_line(f"{name}: " + ", ".join(f"{kind} {value:g}" for kind, value in figures.items()))
+    for line in config.stash[GATE].summary():
+        terminalreporter.write_line(line)
 
 
 @pytest.fixture(scope="session")
 def contest(tmp_path_factory):
     devices.keep_freed_memory()  # for every benchmark alike, whichever runs first
     flags = trained_flags("small", tmp_path_factory.mktemp("workload"), devices.pick("auto"), batches=300)
-    return Contest(flags | {"n": 60})
+    return Contest(flags | {"n": 60}, contention.undisturbed_clock)
 
 
 @pytest.fixture
 def gate(request, benchmark):
-    def check(**figures):
-        benchmark.extra_info.update(figures)
-        allow_new = request.config.getoption("--update-baseline")
-        assert not request.config.stash[GATE].regressions(request.node.name, figures, allow_new)
+    def check(measure_time_ratio=None, **figures):
+        name, allow_new = request.node.name, request.config.getoption("--update-baseline")
+        regressions = request.config.stash[GATE].regressions(name, figures, allow_new, measure_time_ratio)
+        benchmark.extra_info.update(request.config.stash[GATE].measured[name])
+        assert not regressions
 
     return check

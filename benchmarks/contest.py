@@ -3,6 +3,7 @@
 import copy
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ class Score(NamedTuple):
 class Contest:
     flags: suite.Flags
     """As `run` takes them."""
+    clock: Callable[[], float] = time.perf_counter
 
     def __post_init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory()
@@ -51,10 +53,10 @@ class Contest:
         with devices.arithmetic():
             plan = run.planner(manifest, 0).prepare()
         del run.subjects[0].tuned
-        started, runner = time.perf_counter(), run.job_runner(manifest)
+        started, runner = self.clock(), run.job_runner(manifest)
         for job in manifest.jobs():
             runner.run(job, plan)
-        seconds = time.perf_counter() - started
+        seconds = self.clock() - started
         (record,) = summary.summarise(results.load(run.store, manifest))
         if record["failed"]:
             raise RuntimeError(record["failed"])
@@ -71,7 +73,7 @@ class Contest:
             peer.apgd.n_restarts = 1
         images, labels = subject.batch(slice(subject.n))
         with devices.arithmetic(run.runtime.cores, tf32, tf32_convolutions=True), devices.seeded(0):
-            started = time.perf_counter()
+            started = self.clock()
             _, predictions = peer.run_standard_evaluation(images, labels, batch_size=250)
             robust = int((predictions == labels).sum())
-            return Score(robust, passes.forward + passes.backward, time.perf_counter() - started)
+            return Score(robust, passes.forward + passes.backward, self.clock() - started)

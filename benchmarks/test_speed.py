@@ -1,7 +1,6 @@
 """`tox -e bench`. Each figure is a count, or a ratio to a peer that is measured in the same test."""
 
-import time
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -9,17 +8,22 @@ import torch
 from bench.fitting.fitter import run_fit
 from bench.fitting.shared_work import SharedWork
 from bench.machine import devices
-from bench.measuring.timing import stopwatch
 from bench.models.defended import Defended
 from bench.store.cache import Cache
-from defenses.none import NoDefense
+from benchmarks import timing
+from defenses import sodef
+
+
+@pytest.fixture(autouse=True)
+def _shorter_sodef(monkeypatch):
+    """A third of its steps, so that a change in their number still shows."""
+    monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", {name: n // 3 for name, n in sodef.MIN_EPOCH_IMAGES.items()})
 
 
 @pytest.fixture(scope="module")
-def library(contest):
-    """Times the peer afresh, except for AutoAttack, which is long enough to even out the machine's load."""
-    once = cache(contest.library)
-    return lambda attack: once(attack) if attack == "autoattack" else contest.library(attack)
+def first_library_run(contest):
+    """Its counts are the same every time."""
+    return cache(contest.library)
 
 
 def fit(run):
@@ -28,68 +32,78 @@ def fit(run):
         return run_fit(run.plugins.defenses[-1], work, run.experiment.threats[0])
 
 
-@pytest.mark.benchmark(group="inference", max_time=0.5)
-@pytest.mark.parametrize("name", ["none", "rfi", "rfi-classwise", "sodef", "antiadv", "tte", "hedge"])
+def timed(device, function, *arguments):
+    return partial(devices.undisturbed_seconds, partial(function, *arguments), device)
+
+
+@pytest.mark.benchmark(group="inference")
+@pytest.mark.parametrize("name", timing.PASSES)
 def test_inference(benchmark, gate, contest, name):
     run = contest.coordinator(defenses=name)
     subject = run.subjects[0]
     fitted = fit(run)
     defended = Defended(run.runtime, subject, fitted.defense, fitted.fitted.state)
-    model, base = defended.module(), Defended(run.runtime, subject, NoDefense(), {}).module()
-    images, labels = subject.batch(slice(250))
+    model, (images, labels) = defended.module(), subject.batch(slice(250))
     with torch.no_grad(), devices.arithmetic(), devices.seeded(0):
         correct = int((model(images).argmax(1) == labels).sum())
         passes = (defended.passes.forward + defended.passes.backward) / len(images)
-        benchmark(lambda: (model(images), devices.synchronize(subject.device)))
-        (measured,) = stopwatch.measure(base, [model], images, len(images), "")
-    gate(correct=correct, passes=passes, time_ratio=measured.batched.overhead)
+        ours = timed(subject.device, model, images)
+        peer = timed(subject.device, timing.bare_prediction, name, subject.network, images)
+        benchmark.pedantic(ours, rounds=2)
+        turns = max(3, round(41 / passes))
+        gate(correct=correct, passes=passes, measure_time_ratio=partial(timing.time_ratio, ours, peer, turns))
 
 
 @pytest.mark.benchmark(group="fit")
-@pytest.mark.parametrize(("name", "rounds"), [("rfi", 5), ("sodef", 1)])
-def test_fit(benchmark, gate, contest, name, rounds):
-    """The peer is one pass of the model over the training split."""
-    peer = []
+@pytest.mark.parametrize(("name", "turns"), [("rfi", 5), ("sodef", 1)])
+def test_fit(benchmark, gate, contest, name, turns):
+    """RFI's peer is one pass of the model over the training split."""
+    subject = contest.coordinator().subjects[0]
 
-    def fresh():
+    @torch.no_grad()
+    def one_pass():
+        for images in subject.train.images().split(250):
+            subject.network(images.to(subject.device)).cpu()
+
+    def fresh_run():
         run = contest.coordinator(defenses=name)
-        subject = run.subjects[0]
-        _ = run.plugins.defenses, subject.head  # they load on first use, which is no part of the fit
-        with torch.no_grad(), devices.arithmetic():
-            for _ in range(5):
-                started = time.perf_counter()
-                for images in subject.train.images().split(250):
-                    subject.network(images.to(subject.device)).cpu()
-                peer.append(time.perf_counter() - started)
-        return (run,), {}
+        # They load on first use, which is no part of the fit.
+        _ = run.plugins.defenses, run.subjects[0].head, run.subjects[0].train.images()
+        return run
 
-    benchmark.pedantic(fit, setup=fresh, rounds=rounds)
-    gate(time_ratio=benchmark.stats["min"] / min(peer))
+    def ours():
+        return timed(subject.device, fit, fresh_run())()
+
+    peer = timed(subject.device, one_pass if name == "rfi" else partial(timing.small_training, subject.device))
+    with devices.arithmetic():
+        benchmark.pedantic(fit, (fresh_run(),))
+        gate(measure_time_ratio=partial(timing.time_ratio, ours, peer, turns))
 
 
 @pytest.mark.benchmark(group="attacks")
 @pytest.mark.parametrize(
-    ("name", "peer", "rounds"),
+    ("name", "peer", "timed_beside", "turns"),
     [
-        ("apgd-ce", "apgd-ce", 5),
-        ("apgd-dlr", "apgd-dlr", 5),
-        ("pgd", "apgd-ce", 5),
-        ("autoattack", "autoattack", 1),
-        ("transfer", "autoattack", 2),
-        ("fast", "autoattack", 2),
+        pytest.param("apgd-ce", "apgd-ce", "apgd-ce", 3, id="apgd-ce"),
+        pytest.param("apgd-dlr", "apgd-dlr", "apgd-dlr", 3, id="apgd-dlr"),
+        pytest.param("pgd", "apgd-ce", "apgd-ce", 3, id="pgd"),
+        pytest.param("autoattack", "autoattack", "autoattack", 1, id="autoattack"),
+        # AutoAttack takes too long to run in turns with these.
+        pytest.param("transfer", "autoattack", "apgd-ce", 3, id="transfer"),
+        pytest.param("fast", "autoattack", "apgd-ce", 3, id="fast"),
     ],
 )
-def test_attack(benchmark, gate, contest, library, name, peer, rounds):
-    our_scores, their_scores = [], []
-    # In turns, so that a change in the machine's load meets both sides.
-    benchmark.pedantic(
-        lambda: our_scores.append(contest.ours(name)), setup=lambda: their_scores.append(library(peer)), rounds=rounds
-    )
-    ours, theirs = (min(scores, key=lambda score: score.seconds) for scores in (our_scores, their_scores))
+def test_attack(benchmark, gate, contest, first_library_run, name, peer, timed_beside, turns):
+    theirs, ours = first_library_run(peer), benchmark.pedantic(contest.ours, (name,))
     benchmark.extra_info.update(ours=ours._asdict(), library=theirs._asdict())
     assert theirs.robust >= 10, "the workload must keep enough images to cost something"
+    # Where one turn takes minutes, the runs that gave the counts serve as the first measurement.
+    known = {"time_ratio": ours.seconds / theirs.seconds} if turns == 1 else {}
     gate(
         extra_robust=ours.robust - theirs.robust,
         pass_ratio=ours.passes / theirs.passes,
-        time_ratio=ours.seconds / theirs.seconds,
+        **known,
+        measure_time_ratio=lambda: timing.time_ratio(
+            lambda: contest.ours(name).seconds, lambda: contest.library(timed_beside).seconds, turns
+        ),
     )
