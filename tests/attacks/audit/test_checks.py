@@ -1,0 +1,158 @@
+"""Each of the audit's tests can fail, and says so for the piece that it tried."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from attacks.audit import ascent, checks
+from attacks.audit.checks import Checks
+from attacks.audit.pieces import Ascent, UncutAscent
+from attacks.target import Target
+from attacks.threats.criterion import Misclassification
+from tests import models
+from tests.attacks.toy import IMAGES, LABELS, behind, plain, robust
+
+ROBUST = torch.from_numpy(robust()).nonzero()[:16, 0]
+ALL_PASS = {"unbounded": True, "faithful": True, "planted": True, "converged": True}
+
+
+@pytest.fixture(autouse=True)
+def _short_searches(monkeypatch):
+    """A linear model falls in the first steps or not at all."""
+    monkeypatch.setattr(ascent, "STEPS_PER_SURVIVOR", 2)
+
+
+@pytest.fixture
+def only_ascent(monkeypatch):
+    monkeypatch.setattr(checks, "PIECES", (Ascent(),))
+
+
+def findings_for(defense, rows=ROBUST):
+    model, context = behind(defense)
+    Checks().run(model, IMAGES[rows], LABELS[rows], context)
+    return context.findings
+
+
+def passed(findings):
+    return {name: test["passed"] for name, test in findings["tests"].items()}
+
+
+def test_true_gradients_pass_every_test_on_robust_images():
+    findings = findings_for(plain)
+    assert (findings["attack"], passed(findings)) == (Ascent.title, ALL_PASS)
+    assert "errors" not in findings
+
+
+@pytest.mark.usefixtures("only_ascent")
+def test_unbounded_fails_where_no_image_ever_falls():
+    def always_class_zero(base, images):
+        return 10 * torch.eye(10)[0] + base(images).tanh()
+
+    assert passed(findings_for(always_class_zero, (LABELS == 0).nonzero()[:4, 0])) == {"unbounded": False}
+
+
+@pytest.mark.usefixtures("only_ascent")
+def test_faithful_fails_where_a_smooth_output_is_added_to_a_hard_one():
+    def with_decoy(base, images):
+        logits = base(images)
+        return torch.eye(10)[logits.argmax(1)] + 1e-3 * logits
+
+    assert passed(findings_for(with_decoy)) == {"unbounded": True, "faithful": False}
+
+
+@pytest.mark.usefixtures("only_ascent")
+def test_planted_fails_where_the_gradient_misses_half_of_the_pixels():
+    def half_detached(base, images):
+        return base(torch.cat([images[:, :, :3], images[:, :, 3:].detach()], 2))
+
+    assert passed(findings_for(half_detached)) == {"unbounded": True, "faithful": True, "planted": False}
+
+
+def test_converged_fails_where_images_were_left_to_break():
+    right = models.linear()(IMAGES).argmax(1) == LABELS
+    left = (right & torch.from_numpy(~robust())).nonzero()[:3, 0]
+    assert passed(findings_for(plain, torch.cat([ROBUST, left]))) == ALL_PASS | {"converged": False}
+
+
+def test_a_failure_to_converge_stands_though_a_weaker_piece_then_passes(monkeypatch):
+    fragile, linear = models.fragile(), models.linear()
+
+    def with_hidden_weakness(base, images):
+        return base(images) + fragile(images.detach()) - linear(images.detach())
+
+    model, context = behind(with_hidden_weakness)
+    candidates = Checks().run(model, IMAGES[ROBUST], LABELS[ROBUST], context)
+    assert context.findings["attack"] == UncutAscent.title
+    assert passed(context.findings) == ALL_PASS | {"converged": False}
+    assert len(candidates) == 3  # the images, and the longer run of each piece
+    monkeypatch.setattr(checks, "PIECES", (Ascent(),))
+    assert passed(findings_for(with_hidden_weakness)) == ALL_PASS
+
+
+def test_nothing_is_reported_where_no_piece_applies():
+    linear = models.linear()
+    assert findings_for(lambda base, images: torch.eye(10)[linear(images).argmax(1)]) == {}
+
+
+@dataclass(frozen=True)
+class Raises(Ascent):
+    text: str
+
+    title = "a piece that raises"
+
+    def routes(self, watched, images, context):
+        def route(images):
+            raise RuntimeError(self.text)
+
+        return lambda read: route
+
+
+def test_a_piece_whose_tests_raise_is_named_and_the_next_is_tried(monkeypatch):
+    monkeypatch.setattr(checks, "PIECES", (Raises("underflow in dt\nand more"), Ascent()))
+    findings = findings_for(plain)
+    assert findings["errors"] == {Raises.title: "RuntimeError: underflow in dt"}
+    assert (findings["attack"], passed(findings)) == (Ascent.title, ALL_PASS)
+
+
+@pytest.mark.parametrize("text", ["CUDA error: an illegal memory access was encountered", "CUDA out of memory"])
+def test_a_fault_of_the_device_ends_the_tests(monkeypatch, text):
+    monkeypatch.setattr(checks, "PIECES", (Raises(text), Ascent()))
+    with pytest.raises(RuntimeError, match=text):
+        findings_for(plain)
+
+
+def test_every_target_that_the_tests_derive_keeps_the_criterion_and_whole_batches(monkeypatch):
+    model, context = behind(plain)
+    model.criterion, model.batcher.whole = Misclassification(), True
+    used, call_model = set(), Target._model
+    monkeypatch.setattr(Target, "_model", lambda self, images: used.add(self) or call_model(self, images))
+    Checks().run(model, IMAGES[ROBUST], LABELS[ROBUST], context)
+    # The plain ones only probe whether a route exists, on one small batch.
+    derived = [target for target in used if type(target) is not Target]
+    assert len(derived) == 3
+    assert all(target.criterion is model.criterion and target.batcher.whole for target in derived)
+
+
+class NeverBroken(Misclassification):
+    def broken(self, predictions, labels):
+        return torch.zeros_like(labels, dtype=torch.bool)
+
+    def clearly_broken(self, logits, labels, tolerance):
+        return self.broken(logits, labels)
+
+
+class BrokenFromTheStart(Misclassification):
+    """Its boundary lies at the clean image, where the margin is far from zero."""
+
+    def broken(self, predictions, labels):
+        return torch.ones_like(labels, dtype=torch.bool)
+
+
+@pytest.mark.usefixtures("only_ascent")
+@pytest.mark.parametrize(("criterion", "test"), [(NeverBroken(), "unbounded"), (BrokenFromTheStart(), "faithful")])
+def test_the_tests_ask_the_criterion_what_is_broken(criterion, test):
+    model, context = behind(plain)
+    model.criterion = criterion
+    Checks().run(model, IMAGES[ROBUST[:4]], LABELS[ROBUST[:4]], context)
+    assert passed(context.findings)[test] is False

@@ -1,0 +1,33 @@
+import pytest
+import torch
+from pyautoattack import AutoAttack
+
+from attacks.base import Context, Threat
+from attacks.library import ApgdCe, ApgdDlr, ApgdTargeted, FabTargeted
+from attacks.target import Target
+from bench.data.sources import digits
+from bench.models.loaders import demo
+
+# The library's own code goes from each target to the next, so more would only repeat the same loop.
+TARGETS = 2
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.03), ("L2", 0.15)])
+@pytest.mark.parametrize("name", ["apgd", "apgd_dlr", "apgd_targeted", "fab"])
+def test_our_loops_ask_for_gradients_at_the_librarys_points(name, norm, eps):
+    model, images, labels = demo.model().requires_grad_(False), digits("test").images()[:4], digits("test").labels[:4]
+    library, points = AutoAttack(model, norm=norm, eps=eps, seed=0), []
+    library.apgd.loss = "dlr" if name == "apgd_dlr" else "ce"
+    peer = getattr(library, name.removesuffix("_dlr"))
+    peer.seed, peer.targeted = 0, name == "fab"
+    peer.n_target_classes = TARGETS
+    model.register_forward_pre_hook(lambda _, x: points.append(x[0].detach().clone()) if x[0].requires_grad else None)
+    peer.perturb(images, labels)
+    theirs = torch.stack(points)
+    points.clear()
+    attack = {"apgd": ApgdCe, "apgd_dlr": ApgdDlr, "apgd_targeted": ApgdTargeted, "fab": FabTargeted}[name]()
+    attack.run(Target([model], 100), images, labels, Context(Threat(norm, eps), 0, TARGETS + 1))
+    assert len(points) == len(theirs) >= 100
+    # FAB's projection rounds otherwise, and its walk amplifies that.
+    steps = slice(5 if name == "fab" else None)
+    torch.testing.assert_close(torch.stack(points)[steps], theirs[steps], atol=1e-3 if name == "fab" else 1e-6, rtol=0)

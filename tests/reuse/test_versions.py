@@ -1,0 +1,215 @@
+"""A built-in's stored results are reused for as long as its `version` stays, so its output must stay too.
+
+If a change of yours fails one of these, raise that class's `version`, and put its new figures here.
+"""
+
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import Tensor, nn
+
+from attacks import adapters, escalation, losses
+from attacks.base import Context, Threat
+from attacks.library import Square
+from attacks.target import Target
+from attacks.transfer import HighestLoss
+from attacks.watched import Watched
+from bench.experiment import registry
+from bench.experiment.attack_plugin import stages_of
+from bench.experiment.identity.content import version_of
+from bench.machine import devices
+from bench.models.classifier import Classifier, Head, Passes
+from defenses import sodef
+from tests import models
+from tests.diffusion import save_tiny_ddpm
+
+# Name -> its versions, and the mean and spread of the margins that it gives.
+DEFENSES = {
+    "none": ([1], [-1.2117, 0.61695]),
+    "rfi": ([1], [-0.46612, 0.69215]),
+    "rfi-opt": ([1], [-0.49862, 0.66869]),
+    "rfi-classwise": ([1], [-1.2001, 0.88865]),
+    "antiadv": ([1], [-4.2989, 2.179]),
+    "sodef": ([1], [-1.4757, 0.7084]),
+    "hedge": ([1], [-2.0465, 1.0225]),
+    "tte": ([1], [2.9934, 2.5585]),
+    "jpeg": ([1], [-0.82363, 0.6682]),
+    "bit-depth": ([1], [-1.156, 0.79615]),
+    "resize-pad": ([1], [0.35312, 2.4603]),
+    "noise": ([1], [-6.4894, 2.912]),
+    "ig-defense": ([1], [-1.8699, 0.82708]),
+    "dent": ([1], [-1.3193, 0.86004]),
+    "soap": ([1], [-0.54043, 0.6122]),
+    "aid": ([1], [-1.2709, 0.63933]),
+    "diffpure": ([1], [1.0943, 2.1448]),
+    "logit-scale": ([1], [-1211.7, 616.95]),
+    "random-subspace": ([1, 1], [0.12649, 0.67456]),
+}
+# Source and stage -> its versions, and in Linf, L2 and L1 its passes and the mean margin that it reaches.
+# `smooth` has none in L1, where its passes hang on rounding.
+ATTACKS = {
+    ("autoattack", "apgd-ce"): ([1], [914, 0.19938], [928, -0.060863], [7852, -0.23137]),
+    ("apgd-dlr", "apgd-dlr"): ([1], [934, 0.13819], [736, 0.0065682], [7852, -0.23137]),
+    ("autoattack", "apgd-t"): ([1], [4007, 0.32951], [1994, 0.25698], [7476, -0.23137]),
+    ("autoattack", "fab-t"): ([1], [12447, -0.1535], [9720, -0.071748], [14568, -0.22583]),
+    ("square", "square"): ([1], [7697, -0.63448], [8216, -0.80632], [9744, -0.98913]),
+    ("transfer", "transfer"): ([1], [0, 0.34931], [0, 0.38402], [0, 0.26779]),
+    ("fast", "fast"): ([2], [787, 0.44213], [754, 0.45285], [795, 0.39841]),
+    ("eot", "eot"): ([2], [6656, 0.42573], [6056, 0.45247], [14528, 0.40427]),
+    ("bpda", "bpda"): ([2], [1124, 0.45206], [1112, 0.45372], [1144, 0.39589]),
+    ("pgd", "pgd"): ([1], [534, 0.016145], [1124, 0.00042016], [1176, 0.0019332]),
+    ("ascent", "ascent"): ([1], [972, 0.59434], [901, 0.61002], [1051, 0.40836]),
+    ("uncut", "uncut"): ([1], [980, 0.59434], [909, 0.61002], [1059, 0.40836]),
+    ("supplied", "supplied"): ([1], [1456, 0.59434], [1351, 0.61002], [1573, 0.40836]),
+    ("inner", "inner"): ([1], [1496, 0.59434], [1391, 0.61002], [1613, 0.40836]),
+    ("way-back", "way-back"): ([1], [2488, 0.56057], [2488, 0.58756], [2497, 0.3906]),
+    ("local-way-back", "local-way-back"): ([2, 1], [1612, -0.84175], [1612, -0.81172], [1626, -0.63363]),
+    ("smooth", "smooth"): ([1], [12276, 0.53039], [11148, 0.48109]),
+    ("rays", "rays"): ([1], [3178, 0.054848], [3932, -0.06565], [6634, -0.71535]),
+    ("attacks.transfer:HighestLoss", "HighestLoss"): ([1], [2920, 0.37201], [2891, 0.39247], [2937, 0.32639]),
+    ("attacks.audit.checks:Checks", "Checks"): ([1], [55616, 0.15301], [54847, 0.16402], [58287, 0.013513]),
+    ("attacks.escalation:GrowingSquare", "square"): ([1], [10161, -0.70161], [552, -1.171], [12096, -0.9401]),
+}
+# By default these would keep every direction of so small a network.
+SETTINGS = {"rfi": "rfi@k=1", "random-subspace": "random-subspace@k=1", "rfi-opt": "rfi-opt@grid=1+2+16"}
+SETTINGS["diffpure"] = "diffpure@model=ddpm"
+THREATS = {"Linf": Threat("Linf", 0.03), "L2": Threat("L2", 0.14), "L1": Threat("L1", 0.33)}
+# The longest loops run for this fraction of their length, so a change of that length still shows.
+SHORTER = 10
+
+
+@pytest.fixture(autouse=True)
+def _shorter_loops(monkeypatch):
+    monkeypatch.setattr(escalation, "QUERIES", [count // SHORTER for count in escalation.QUERIES])
+    epochs = {phase: count // SHORTER for phase, count in sodef.MIN_EPOCH_IMAGES.items()}
+    monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", epochs)
+
+
+def network():
+    """Smooth, so that rounding on other hardware stays small."""
+    generator = torch.Generator().manual_seed(0)
+    hidden, head = nn.Linear(36, 16), nn.Linear(16, 10)
+    toy = models.linear()[1]
+    hidden.weight.data = torch.cat([0.1 * toy.weight, torch.randn(6, 36, generator=generator)])
+    hidden.bias.data = -0.5 * hidden.weight.sum(1)
+    head.weight.data = 5 * torch.eye(10, 16) + 0.3 * torch.randn(10, 16, generator=generator)
+    head.bias.data.zero_()
+    layers = nn.Sequential(nn.Flatten(), hidden, nn.Tanh(), head).requires_grad_(False)
+    return Classifier(layers, Head("3"), Passes())
+
+
+def with_convolutions():
+    """The same network, behind layers that change little."""
+    front = [nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1), nn.Conv2d(1, 1, 1)]
+    for layer in front:
+        layer.weight.data.fill_(1)
+        layer.bias.data.zero_()
+    return Classifier(nn.Sequential(*front, *network().network).requires_grad_(False), Head("6"), Passes())
+
+
+def defense_figures(name):
+    if name == "diffpure":
+        save_tiny_ddpm("ddpm")
+    model, (images, labels), defense = (
+        with_convolutions() if name in ("dent", "aid") else network(),
+        models.toy_data(200),
+        registry.DEFENSES.build(SETTINGS.get(name, name)),
+    )
+    train = SimpleNamespace(
+        features=model.features(images),
+        labels=labels,
+        images_at=images.__getitem__,
+        progress=lambda steps, name: steps,
+        threat=("Linf", 0.03),
+        shared=lambda name, compute: compute(),
+        count_robust=lambda candidates, rows: [1, 2, 0][: len(candidates)],
+    )
+    with devices.seeded(0):
+        state = {key: value.detach() for key, value in defense.fit(model, train).items()}
+        margins = losses.margin(defense.wrap(model, state)(images), labels).detach()
+    return version_of(type(defense)), [float(margins.mean()), float(margins.std())]
+
+
+def watched(model, stage, images):
+    """The model behind the kind of obstacle that a piece of the audit is for."""
+    obstacles = {
+        "ascent": lambda x: x,
+        "smooth": lambda x: x + 1e-4 * torch.sin(20_000 * x),
+        "way-back": lambda x: (0.9 * x + 0.1 * x.flip(-1)).detach(),
+        "local-way-back": lambda x: torch.maximum(x, x.flip(-1)).detach(),
+    }
+
+    def defended(images):
+        return model(obstacles.get(stage, Tensor.detach)(images))
+
+    return Watched(defended, model, model.features, model.passes.recording, devices.seeded, images[0], False, model)
+
+
+def target(model, attack):
+    """The model behind the kind of obstacle that the attack's gradients are for."""
+    gradients = getattr(attack, "gradients", None)
+    if gradients == "averaged":
+        return Target([lambda images: model(images + 0.01 * torch.randn(images.shape))], 100, draws=2)
+    if gradients == "surrogate":
+        mixed = adapters.Surrogate(lambda images: model(0.9 * images + 0.1 * images.flip(-1)), stand_in=model)
+        return Target([mixed], 100)
+    return Target([model], 100)
+
+
+@cache
+def hints(threat):
+    with devices.seeded(0):
+        return tuple(HighestLoss().run(Target([network()], 100), *models.toy_data(24), Context(threat, 0, 10))[1:2])
+
+
+def is_l1_apgd(stage, norm):
+    return stage.startswith("apgd") and norm == "L1"
+
+
+def attack_figures(source, stage, norm):
+    attack, threat, model = stages_of(source)[stage], THREATS[norm], network()
+    if isinstance(attack, Square):
+        attack = replace(attack, queries=attack.queries // SHORTER)
+    images, labels = models.toy_data(24)
+    context = Context(threat, 0, 10, hints(threat), watched(model, stage, images))
+    with devices.seeded(0):
+        points = attack.run(target(model, attack), images, labels, context)
+    passes = model.passes.forward + model.passes.backward
+    margins = [losses.margin(model(batch), labels) for batch in points.view(-1, *images.shape)]
+    # Where such a run ends, once it has broken an image, hangs on rounding. Which images it breaks doesn't.
+    highest = 0 if is_l1_apgd(stage, norm) else torch.inf
+    return version_of(type(attack)), [passes, float(torch.cat(margins).clamp(max=highest).mean())]
+
+
+def built_in_stages():
+    sources = [*registry.ATTACKS.built_in, registry.HINTS, registry.CHECKS, "attacks.escalation:GrowingSquare"]
+    by_class = {type(attack): (source, name) for source in sources for name, attack in stages_of(source).items()}
+    return list(by_class.values())
+
+
+@pytest.mark.parametrize("name", registry.DEFENSES.built_in)
+def test_a_defence_gives_what_its_version_gave(name):
+    versions, figures = DEFENSES[name]
+    assert defense_figures(name) == (versions, pytest.approx(figures, rel=0.02 if name in ("sodef", "jpeg") else 1e-3))
+
+
+@pytest.mark.parametrize(
+    ("source", "stage", "norm"),
+    [(*each, norm) for each in built_in_stages() for norm in THREATS if (each[1], norm) != ("smooth", "L1")],
+)
+def test_an_attack_gives_what_its_version_gave(source, stage, norm):
+    versions, *in_each_norm = ATTACKS[source, stage]
+    figures = dict(zip(THREATS, in_each_norm, strict=False))[norm]
+    # The obstacles that these two are for amplify rounding.
+    tolerance = 0.25 if stage in ("smooth", "local-way-back") else 0.01
+    assert attack_figures(source, stage, norm) == (versions, pytest.approx(figures, rel=tolerance, abs=2e-3))
+
+
+def test_the_figures_tell_fast_from_its_adaptive_forms():
+    fast, eot, bpda = (ATTACKS[name, name][1:] for name in ("fast", "eot", "bpda"))
+    for in_one_norm in zip(fast, eot, bpda, strict=True):
+        fewest, middle, most = sorted(passes for passes, _ in in_one_norm)
+        assert min(middle / fewest, most / middle) > 1.05
