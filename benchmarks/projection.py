@@ -1,19 +1,32 @@
-"""Projects Table 3's cost from counted FLOPs and the published accuracies: python -m benchmarks.projection"""
+"""Projects Table 3's cost from counted FLOPs and the published accuracies: python -m benchmarks.projection
 
-from collections.abc import Sequence
+With `--device cuda` it first times each architecture there, and projects from those speeds, not the assumed ones.
+"""
+
+import argparse
+import copy
+import timeit
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from attacks import losses
 from attacks.audit.pieces import Ascent, Inner
 from attacks.audit.rays import RayS
 from attacks.escalation import GrowingSquare
 from attacks.fast import Fast
 from attacks.library import ApgdDlr, AutoAttack
+from attacks.target import Target
 from attacks.transfer import HighestLoss
+from bench.errors import InputError
 from bench.experiment import suite
+from bench.machine import devices
+from bench.models import tuning
+from bench.models.classifier import Classifier, Head, Mode, Passes
 from bench.models.zoo import ZooModel
 from bench.store.manifest import BLOCK
 from reports import published
@@ -25,6 +38,12 @@ CALLS = (5, 1, 1, 1, 1)
 FLOP_RATE, LAUNCH_SECONDS, WON_SHARE = 50e12, 0.002, 0.02
 # A search's calls on a block, whatever its number of images. `fast` makes under 300.
 SEARCH_CALLS = 300
+BATCHES, PRECISIONS = (250, 500), ("float32", "tf32", "bf16")
+
+
+class Speed(NamedTuple):
+    flop_rate: float
+    launch_seconds: float
 
 
 class Work(NamedTuple):
@@ -57,23 +76,84 @@ def modes(robust: float) -> dict[str, list[Work]]:
     }
 
 
+def shortest(call: Callable[[], object], device: torch.device, repeats: int) -> float:
+    def finish() -> None:
+        call()
+        devices.synchronize(device)
+
+    devices.synchronize(device)
+    return min(timeit.repeat(finish, number=1, repeat=repeats))
+
+
+def time_passes(network: nn.Module, mode: Mode, batch: int, device: torch.device) -> tuple[float, float]:
+    """Seconds for a forward pass, and for an attack's step, which adds a backward one."""
+    layout = torch.channels_last if mode.channels_last else torch.contiguous_format
+    target = Target([Classifier(copy.deepcopy(network).to(memory_format=layout), Head(None), Passes(), mode)], batch)
+    images, labels = torch.rand(batch, 3, 32, 32, device=device), torch.zeros(batch, dtype=torch.long, device=device)
+    # The first step picks the kernels of both passes.
+    repeats = 20 if batch == 1 else 2
+    step = shortest(lambda: target.gradient(images, losses.margin, labels), device, 1 + repeats)
+    return shortest(lambda: target(images), device, repeats), step
+
+
+def measure(model: nn.Module, flops: int, device: torch.device) -> Speed:
+    """Prints every form's speed, and returns that of the one which `--precision auto` searches on."""
+    with devices.arithmetic():
+        network, _ = tuning.tune(model.to(device).requires_grad_(False), torch.rand(8, 3, 32, 32, device=device))
+    speeds = []
+    for precision in PRECISIONS:
+        for channels_last in (False, True):
+            mode = Mode(channels_last, bf16=precision == "bf16")
+            with devices.arithmetic(tf32_convolutions=precision == "tf32"):
+                seconds = {batch: time_passes(network, mode, batch, device) for batch in (1, *BATCHES)}
+            rates = [
+                f"{batch}: {batch / seconds[batch][0]:7,.0f} {batch / seconds[batch][1]:7,.0f}" for batch in BATCHES
+            ]
+            single = f"1: {1000 * seconds[1][0]:.1f} ms {1000 * seconds[1][1]:.1f} ms"
+            print(
+                f"  {precision:8}{'channels-last' if channels_last else '':14}", *rates, single, sep="   ", flush=True
+            )
+            if precision == "tf32":
+                # A step is two passes.
+                speeds.append(Speed(2 * flops * BATCHES[0] / seconds[BATCHES[0]][1], seconds[1][1] / 2))
+    return max(speeds)
+
+
 def main() -> None:
-    totals = {mode: torch.zeros(3, dtype=torch.float64) for mode in modes(0)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", help="the GPU to time")
+    name = parser.parse_args().device
+    try:
+        device = devices.pick(name) if name else None
+    except InputError as error:
+        parser.error(str(error))
+    if device:
+        print(f"{devices.describe(device, 1)}. By batch size, images a second forward, then forward and backward.")
+    totals = {mode: torch.zeros(5, dtype=torch.float64) for mode in modes(0)}
+    speeds: dict[tuple[type, int], Speed] = {}
     for spec in suite.resolve("table3", {})[0].models:
         model = ZooModel.find(spec.source, spec.dataset, "Linf", Path()).architecture().eval()
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             model(torch.rand(1, 3, 32, 32))
+        flops = counter.get_total_flops()
+        # Models that differ only in their number of classes are timed once.
+        architecture = type(model), round(flops, -8)
+        if device and architecture not in speeds:
+            print(f"{spec.dataset} {spec.source}, {flops / 1e9:.1f} GFLOP an image")
+            speeds[architecture] = measure(model, flops, device)
+        speed = speeds.get(architecture, Speed(FLOP_RATE, LAUNCH_SECONDS))
         figures = published.lookup(spec.dataset, spec.source, "none", "Linf", 8 / 255)
         assert figures is not None
         for mode, parts in modes(figures["autoattack"] / 100).items():
             for part in parts:
-                totals[mode] += torch.tensor([part.passes, part.launches, part.passes * counter.get_total_flops()])
+                seconds = part.passes * flops / speed.flop_rate, part.launches * speed.launch_seconds
+                totals[mode] += torch.tensor([part.passes, part.launches, part.passes * flops, *seconds])
     for mode, total in totals.items():
-        count, launches, flops = total.tolist()
-        hours = (flops / FLOP_RATE + launches * LAUNCH_SECONDS) / 3600
+        count, launches, flops, computing, launching = total.tolist()
         print(
             f"{mode}: {count / 1e6:,.0f} million passes in {launches / 1e6:.1f} million calls, "
-            f"{flops / 1e18:.1f} EFLOP, {hours:.1f} h"
+            f"{flops / 1e18:.1f} EFLOP, {(computing + launching) / 3600:.1f} h "
+            f"at {flops / computing / 1e12:.0f} TFLOP/s and {1000 * launching / launches:.1f} ms a call"
         )
 
 
