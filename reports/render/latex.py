@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from reports.analysis import summary
 from reports.analysis.lines import Line
@@ -39,8 +39,7 @@ def latex(rows: list[Row], columns: Sequence[str] | None = None) -> str:
     records = summary.summarise(rows)
     table, explained = tables.full_table(records, False, columns), notes.on_flags(records)
     shown = [column for column in table.columns if column is not tables.FLAGS]
-    marks = {name: rf"\textsuperscript{{{number}}}" for number, name in enumerate(explained, 1)}
-    numbers = {name: str(number) for number, name in enumerate(explained, 1)}
+    numbers = {name: number for number, name in enumerate(explained, 1)}
 
     body = []
     for heading, lines in table.lines.items():
@@ -49,13 +48,12 @@ def latex(rows: list[Row], columns: Sequence[str] | None = None) -> str:
         for line in lines:
             cells = [_cell(column, line, top) for column, top in zip(shown, best, strict=True)]
             if line.flags:
-                cells[0] += rf"\textsuperscript{{{','.join(sorted(map(numbers.__getitem__, line.flags), key=int))}}}"
+                cells[0] += _marks(numbers[name] for name in line.flags)
             body.append(" & ".join(cells) + r" \\")
 
-    footnotes = [marks[name] + escape(text) for name, text in explained.items()]
+    footnotes = [_marks([numbers[name]]) + escape(text) for name, text in explained.items()]
     footnotes += map(escape, [*notes.on_method(records, rows), *notes.on_failures(records)])
-    every_line = [line for lines in table.lines.values() for line in lines]
-    width = sum(2 + max([len(column.title), *(len(column.of(line)) for line in every_line)]) for column in shown)
+    width = sum(2 + table.width(column) for column in shown)
     size = next((size for limit, size in SIZES.items() if width <= limit), r"\scriptsize")
     # A little under the table's own width, so that a long note wraps and never stretches it.
     across = rf"\multicolumn{{{len(shown)}}}{{p{{{max(MIN_NOTE_EMS, EMS_PER_CHARACTER * width):.0f}em}}}}"
@@ -80,6 +78,10 @@ def latex(rows: list[Row], columns: Sequence[str] | None = None) -> str:
 
 def escape(text: str) -> str:
     return text.translate(str.maketrans(_SPECIAL))
+
+
+def _marks(footnotes: Iterable[int]) -> str:
+    return rf"\textsuperscript{{{','.join(map(str, sorted(footnotes)))}}}"
 
 
 def _best(column: tables.Column, lines: list[Line]) -> float | None:

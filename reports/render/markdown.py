@@ -2,7 +2,7 @@ import re
 from collections.abc import Sequence
 
 from reports.analysis import summary
-from reports.render import tables
+from reports.render import notes, tables
 from reports.rows import Row
 
 
@@ -15,6 +15,7 @@ def markdown(rows: list[Row], columns: Sequence[str] | None = None) -> str:
         return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
     lines = [[escape(column.title) for column in table.columns], ["--:" if c.numeric else ":--" for c in table.columns]]
-    lines += [[escape(text) for text in row] for section in table.sections.values() for row in section]
+    for section in table.lines.values():
+        lines += [[escape(column.of(line)) for column in table.columns] for line in section]
     body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    return body + "".join(f"\n{escape(note)}\n" for note in tables.notes(records, rows))
+    return body + "".join(f"\n{escape(note)}\n" for note in notes.notes(records, rows))

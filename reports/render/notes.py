@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from reports.analysis import flags, lines, published
 from reports.analysis.lines import Line
 from reports.records import Record
+from reports.render.tables import grouped
 from reports.rows import AUDIT, DRAWS, STORED, Row
 
 
@@ -66,10 +67,7 @@ def _on_seeds(table: list[Line]) -> Iterator[str]:
 
 
 def _on_comparisons(table: list[Line]) -> Iterator[str]:
-    groups: dict[object, list[Line]] = {}
-    for line in table:
-        groups.setdefault(lines.group_of(line.first), []).append(line)
-    for group in groups.values():
+    for group in grouped(table, lambda line: lines.group_of(line.first)).values():
         first = group[0].first
         base = next((line for line in reversed(group) if line.first["defense"] == first["baseline"]), None)
         if base is None:

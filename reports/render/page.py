@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from reports.analysis import flags, lines, summary
-from reports.render import formats, plots, tables
+from reports.render import formats, notes, plots, tables
 from reports.rows import BASELINE, Row
 
 MAX_EXAMPLES = 8
@@ -31,12 +31,10 @@ def bundle(rows: list[Row], provenance: Mapping[str, object], columns: Sequence[
     """File name -> content: the page, its plots as PNG and PDF, and the tables."""
     records = summary.summarise(rows)
     figures = plots.draw_all(records, rows)
-    files = {
-        name: (
-            formats.WITH_COLUMNS[kind](rows, columns) if kind in formats.WITH_COLUMNS else formats.as_json(rows)
-        ).encode()
-        for name, kind in TEXT_FILES.items()
-    }
+    files = {}
+    for name, kind in TEXT_FILES.items():
+        text = formats.WITH_COLUMNS[kind](rows, columns) if kind in formats.WITH_COLUMNS else formats.as_json(rows)
+        files[name] = text.encode()
     shown = [tables.verdict_table(records), tables.accuracy_table(records), tables.cost_table(records)]
     table = lines.of(records)
     baselines = dict.fromkeys(line.name for line in table if line.first["defense"] == line.first["baseline"])
@@ -52,7 +50,7 @@ def bundle(rows: list[Row], provenance: Mapping[str, object], columns: Sequence[
         tables=[tables.full_table(records, False, columns)] if columns else shown,
         accounts_title=tables.ACCOUNTS_TITLE,
         accounts=tables.accounts(records),
-        notes=tables.notes(records, rows),
+        notes=notes.notes(records, rows),
         explanations=flags.EXPLANATIONS,
         plots=figures,
         examples=[(row, example) for _, row, example in examples[:MAX_EXAMPLES]],

@@ -2,7 +2,6 @@
 
 import io
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,13 +16,20 @@ from reports.analysis import lines
 from reports.analysis.lines import Line
 from reports.analysis.published import COLUMNS
 from reports.records import Record
-from reports.render.colours import COLOURS as COLOURS
-from reports.render.colours import colour
-from reports.render.tables import TITLES, context
+from reports.render.colours import COLOURS, colour
+from reports.render.tables import TITLES, context, grouped
 from reports.rows import AUDIT, BASELINE, STORED, Mask, Row
 
 MARKERS = "os^Dv<>PX*"
-NAMES = ("tradeoff", "stages", "published", "eps-sweep", "k-sweep", "spectrum")
+CAPTIONS = {
+    "tradeoff": "Worst-case accuracy, with its 95% interval, against overhead",
+    "stages": "Accuracy after each attack stage, counting all stages before it",
+    "published": "Measured against published accuracy: points on the diagonal agree",
+    "eps-sweep": "Worst-case accuracy against eps",
+    "k-sweep": "RFI's clean and worst-case accuracy against K; dashed lines are the undefended model's",
+    "spectrum": "The spectrum of the training features, with the directions that RFI keeps",
+}
+NAMES = tuple(CAPTIONS)
 PANELS_ACROSS = 4
 MAX_PANELS, MAX_TICKS = 24, 12
 LEGEND_LINES_PER_PANEL, MAX_LEGEND_COLUMNS = 16, 3
@@ -53,53 +59,35 @@ class _Painter:
 
     def plots(self) -> Iterator[Plot]:
         attacked = [line for line in self.lines if line.percents("worst")]
-        several_sizes = len({(line.first["dataset"], line.first["n"]) for line in attacked}) > len(
-            {line.first["dataset"] for line in attacked}
-        )
+        sizes = {(line.first["dataset"], line.first["n"]) for line in attacked}
+        several_sizes = len(sizes) > len({dataset for dataset, _ in sizes})
 
         def title(line: Line, eps: str) -> str:
             first = line.first
             more = (f", n = {first['n']:,}" if several_sizes else "") + context(first)
             return f"{first['model_label']}\n{first['dataset']}, {first['norm']}{eps}" + more.replace(", ", "\n", 1)
 
-        by_threat = _grouped(attacked, lambda line: title(line, f" {line.first['eps']}"))
-        by_norm = _grouped(attacked, lambda line: title(line, ""))
+        by_threat = grouped(attacked, lambda line: title(line, f" {line.first['eps']}"))
+        by_norm = grouped(attacked, lambda line: title(line, ""))
+        over_eps = {title: group for title, group in by_norm.items() if len({x.first["eps"] for x in group}) > 1}
+        over_k = {title: group for title, group in by_threat.items() if len(_by_k(group)) > 1}
         with_figures = [line for line in self.lines if line.first["published"]]
-        spectra = _grouped(
+        by_column = {TITLES[c]: pairs for c in COLUMNS if (pairs := [(x, c) for x in with_figures if x.percents(c)])}
+        spectra = grouped(
             [row for row in self.rows.values() if row.spectrum],
             lambda row: f"{row.model_title or row.model}\n{row.dataset}",
         )
-        figures: list[tuple[str, str, Panels, Callable[[Axes, list[Any]], None]]] = [
-            ("tradeoff", "Worst-case accuracy, with its 95% interval, against overhead", by_threat, self._tradeoff),
-            ("stages", "Accuracy after each attack stage, counting all stages before it", by_threat, self._stages),
-            (
-                "published",
-                "Measured against published accuracy: points on the diagonal agree",
-                {TITLES[c]: pairs for c in COLUMNS if (pairs := [(x, c) for x in with_figures if x.percents(c)])},
-                self._published,
-            ),
-            (
-                "eps-sweep",
-                "Worst-case accuracy against eps",
-                {title: group for title, group in by_norm.items() if len({x.first["eps"] for x in group}) > 1},
-                self._eps_sweep,
-            ),
-            (
-                "k-sweep",
-                "RFI's clean and worst-case accuracy against K; dashed lines are the undefended model's",
-                {title: group for title, group in by_threat.items() if len(_by_k(group)) > 1},
-                _k_sweep,
-            ),
-            (
-                "spectrum",
-                "The spectrum of the training features, with the directions that RFI keeps",
-                spectra,
-                _spectrum,
-            ),
+        figures: list[tuple[str, Panels, Callable[[Axes, list[Any]], None]]] = [
+            ("tradeoff", by_threat, self._tradeoff),
+            ("stages", by_threat, self._stages),
+            ("published", by_column, self._published),
+            ("eps-sweep", over_eps, self._eps_sweep),
+            ("k-sweep", over_k, _k_sweep),
+            ("spectrum", spectra, _spectrum),
         ]
-        for name, caption, panels, paint in figures:
+        for name, panels, paint in figures:
             if panels:
-                yield _grid(name, caption, panels, paint)
+                yield _grid(name, CAPTIONS[name], panels, paint)
 
     def _style(self, line: Line) -> dict[str, Any]:
         index = self.places[line.name]
@@ -139,7 +127,7 @@ class _Painter:
         axes.set(xlabel="Published (%)", ylabel="Measured (%)")
 
     def _eps_sweep(self, axes: Axes, group: list[Line]) -> None:
-        for sweep in _grouped(sorted(group, key=lambda line: line.first["radius"]), lambda line: line.name).values():
+        for sweep in grouped(sorted(group, key=lambda line: line.first["radius"]), lambda line: line.name).values():
             radii = [line.first["radius"] for line in sweep]
             axes.plot(radii, [_percent(line, "worst") for line in sweep], markersize=4, **self._style(sweep[0]))
         ticks = {line.first["radius"]: line.first["eps"] for line in group}
@@ -193,13 +181,6 @@ def _spectrum(axes: Axes, rows: list[Row]) -> None:
 
 def _percent(line: Line, column: str) -> float:
     return line.percent(column) or 0
-
-
-def _grouped(items: list[Any], key: Callable[[Any], str]) -> Panels:
-    groups: Panels = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
 
 
 def _grid(name: str, caption: str, panels: Panels, paint: Callable[[Axes, list[Any]], None]) -> Plot:

@@ -1,14 +1,13 @@
 """What the tables say, apart from how each format draws them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 from reports.analysis import account, figures, lines
 from reports.analysis.lines import Line
-from reports.analysis.summary import measured_columns, pick
-from reports.records import Figure, Joint, Record
-from reports.render.notes import notes as notes
+from reports.analysis.summary import measured_columns
+from reports.records import Figure, Joint, Latency, Record, Timing
 from reports.rows import AUDIT, STORED
 
 TITLES = {
@@ -30,42 +29,45 @@ TITLES = {
 
 ACCOUNTS_TITLE = "The audit: each row's lead over the baseline, before and after"
 
+Item = TypeVar("Item")
+Key = TypeVar("Key")
+
 
 class Column(NamedTuple):
     title: str
-    text: Callable[[Record], str]
+    of: Callable[[Line], str]
+    """Its text on a line."""
     numeric: bool = True
-    over_seeds: Callable[[Line], str] | None = None
-    """Without it, a line shows the `text` of its first seed."""
     merit: Callable[[Line], float | None] | None = None
     """Higher is better."""
-
-    def of(self, line: Line) -> str:
-        return self.over_seeds(line) if self.over_seeds else self.text(line.first)
 
 
 @dataclass(frozen=True)
 class Table:
     title: str
     columns: list[Column]
-    sections: dict[str, list[list[str]]]
-    """The rows of each model and threat, under its heading."""
-    lines: dict[str, list[Line]] = field(default_factory=dict)
-    """Laid out like `sections`."""
+    lines: dict[str, list[Line]]
+    """Those of each model and threat, under its heading."""
 
     @classmethod
     def of(cls, title: str, columns: list[Column], records: list[Record]) -> "Table":
-        grouped: dict[str, list[Line]] = {}
-        for line in lines.of(records):
-            grouped.setdefault(heading(line.first), []).append(line)
-        texts = {name: [[column.of(line) for column in columns] for line in each] for name, each in grouped.items()}
-        return cls(title, columns, texts, grouped)
+        return cls(title, columns, grouped(lines.of(records), lambda line: heading(line.first)))
+
+    def texts(self, column: Column) -> list[str]:
+        return [column.of(line) for section in self.lines.values() for line in section]
+
+    def width(self, column: Column) -> int:
+        return max(map(len, [column.title, *self.texts(column)]))
 
     def without_empty_columns(self) -> "Table":
-        rows = [row for section in self.sections.values() for row in section]
-        used = [place for place in range(len(self.columns)) if any(row[place] for row in rows)]
-        sections = {name: [[row[place] for place in used] for row in each] for name, each in self.sections.items()}
-        return Table(self.title, [self.columns[place] for place in used], sections, self.lines)
+        return replace(self, columns=[column for column in self.columns if any(self.texts(column))])
+
+
+def grouped(items: list[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def heading(record: Record) -> str:
@@ -84,23 +86,19 @@ def accuracy_table(records: list[Record]) -> Table:
 
 
 def verdict_table(records: list[Record]) -> Table:
-    worst = _column("Worst case [95%]", lambda line: _with_interval(line, "worst"))
-    return Table.of("Does it help?", [DEFENSE, worst, CHANGE, TALLY, P, VERDICT, FLAGS], records)
+    return Table.of("Does it help?", [DEFENSE, WORST, CHANGE, TALLY, P, VERDICT, FLAGS], records)
 
 
 def cost_table(records: list[Record]) -> Table:
-    names = [
-        name
-        for name in dict.fromkeys([*measured_columns(records)[1:], "audit"])
-        if any(name in record["seconds"] for record in records)
-    ]
+    spent_on = {name for record in records for name in record["seconds"]}
+    names = [name for name in dict.fromkeys([*measured_columns(records)[1:], "audit"]) if name in spent_on]
     columns = [
         DEFENSE,
-        Column("ms, batch 1", lambda record: _latency(record, "single")),
-        Column("ms, batched", lambda record: _latency(record, "batched")),
-        Column("Batch", lambda record: str(record["timing"]["batched"]["batch"]) if record["timing"] else ""),
+        _timed("ms, batch 1", lambda timing: _latency(timing["single"])),
+        _timed("ms, batched", lambda timing: _latency(timing["batched"])),
+        _timed("Batch", lambda timing: str(timing["batched"]["batch"])),
         Column("Passes", _passes),
-        Column("Peak MB", lambda record: f"{record['timing']['peak_memory_mb']:.1f}" if record["timing"] else ""),
+        _timed("Peak MB", lambda timing: f"{timing['peak_memory_mb']:.1f}"),
         *(_seconds(name) for name in ["fit", *names]),
     ]
     return Table.of(
@@ -111,9 +109,11 @@ def cost_table(records: list[Record]) -> Table:
 def full_table(records: list[Record], with_model: bool, chosen: Sequence[str] | None = None) -> Table:
     """Table 3 with the answer beside it, for documents. `chosen` are names from `choices`."""
     left = [
-        Column("Dataset", lambda record: record["dataset"], numeric=False),
-        Column("Model", lambda record: record["model_label"] + context(record), numeric=False),
-        *(Column(title, _field(title.lower()), numeric=False) for title in ("Norm", "eps", "n")),
+        Column("Dataset", lambda line: line.first["dataset"], numeric=False),
+        Column("Model", lambda line: line.first["model_label"] + context(line.first), numeric=False),
+        Column("Norm", lambda line: line.first["norm"], numeric=False),
+        Column("eps", lambda line: line.first["eps"], numeric=False),
+        Column("n", lambda line: str(line.first["n"]), numeric=False),
     ]
     available = choices(records)
     names = chosen or [*_results(records), "change", "verdict"]
@@ -163,17 +163,13 @@ def _further(name: str, figure: Figure) -> Column:
         known = [value for value in values if value is not None]
         return lines.mean_and_spread(known, figure["format"]) if known == values else _why_missing(line, name)
 
-    return _column(figure["title"], text)
+    return Column(figure["title"], text)
 
 
 def _why_missing(line: Line, name: str) -> str:
     if invalid := sum(record.get("invalid", {}).get(name, 0) for record in line.records):
         return f"invalid ({invalid:,})"
     return "failed" if any(name in record["failed"] for record in line.records) else ""
-
-
-def _column(title: str, text: Callable[[Line], str], numeric: bool = True) -> Column:
-    return Column(title, lambda record: text(lines.of([record])[0]), numeric, text)
 
 
 def _accuracy(name: str) -> Column:
@@ -183,13 +179,13 @@ def _accuracy(name: str) -> Column:
         figure = (line.first["published"] or {}).get(name)
         return lines.with_spread(values, 2) + (f" ({figure:.2f})" if figure else "")
 
-    return _column(TITLES.get(name, name), text)._replace(merit=lambda line: line.percent(name))
+    return Column(TITLES.get(name, name), text, merit=lambda line: line.percent(name))
 
 
-def _with_interval(line: Line, name: str) -> str:
-    if not (values := line.percents(name)):
+def _worst(line: Line) -> str:
+    if not (values := line.percents("worst")):
         return ""
-    low, high = line.interval(name)
+    low, high = line.interval("worst")
     return f"{lines.with_spread(values, 1)} [{low:.1f}, {high:.1f}]"
 
 
@@ -198,8 +194,8 @@ def _change(change: Joint) -> str:
     return f"{100 * change['change']:+.1f} [{100 * low:+.1f}, {100 * high:+.1f}]"
 
 
-def _compared(text: Callable[[Joint], str]) -> Callable[[Line], str]:
-    return lambda line: text(line.change) if line.change else ""
+def _compared(title: str, text: Callable[[Joint], str]) -> Column:
+    return Column(title, lambda line: text(line.change) if line.change else "")
 
 
 def _p(line: Line) -> str:
@@ -207,12 +203,12 @@ def _p(line: Line) -> str:
     return f"{comparison['p_adjusted']:.2g}" if comparison else ""
 
 
-def _field(key: str) -> Callable[[Record], str]:
-    return lambda record: str(pick(record, key)[key])
+def _timed(title: str, text: Callable[[Timing], str]) -> Column:
+    return Column(title, lambda line: text(line.first["timing"]) if line.first["timing"] else "")
 
 
 def _mean(title: str, value: Callable[[Record], float | None], text: Callable[[float], str]) -> Column:
-    return _column(title, lambda line: "" if (mean := line.mean(value)) is None else text(mean))
+    return Column(title, lambda line: "" if (mean := line.mean(value)) is None else text(mean))
 
 
 def _seconds(name: str) -> Column:
@@ -223,15 +219,12 @@ def _milliseconds(value: float) -> str:
     return f"{value:.3g}" if 1e-4 <= value < 1000 else f"{value:.5f}" if value < 1 else f"{value:,.0f}"
 
 
-def _latency(record: Record, size: Literal["single", "batched"]) -> str:
-    if not record["timing"]:
-        return ""
-    latency = record["timing"][size]
+def _latency(latency: Latency) -> str:
     return f"{_milliseconds(latency['median_ms'])} ({100 * latency['iqr_ms'] / latency['median_ms']:.0f}%)"
 
 
-def _passes(record: Record) -> str:
-    passes = record["passes_per_prediction"]
+def _passes(line: Line) -> str:
+    passes = line.first["passes_per_prediction"]
     return f"{passes['forward']:g}+{passes['backward']:g}" if passes else ""
 
 
@@ -240,13 +233,14 @@ def _defense(line: Line) -> str:
     return line.name + (f" (k={'/'.join(chosen)})" if chosen and line.name == line.first["defense"] else "")
 
 
-DEFENSE = _column("Defence", _defense, numeric=False)
+DEFENSE = Column("Defence", _defense, numeric=False)
 CLOCK = [
     _mean("Wall-clock ms", lambda record: record["latency_ms"], _milliseconds),
     _mean("Overhead", lambda record: record["overhead"], "{:.2f}x".format),
 ]
-CHANGE = _column("Change [95%]", _compared(_change))
-TALLY = _column("Won/lost", _compared(lambda change: f"{round(change['won'], 1):g}/{round(change['lost'], 1):g}"))
-P = _column("p", _p)
-VERDICT = _column("Verdict", lambda line: line.verdict or "", numeric=False)
-FLAGS = _column("Flags", lambda line: ", ".join(line.flags), numeric=False)
+WORST = Column("Worst case [95%]", _worst)
+CHANGE = _compared("Change [95%]", _change)
+TALLY = _compared("Won/lost", lambda change: f"{round(change['won'], 1):g}/{round(change['lost'], 1):g}")
+P = Column("p", _p)
+VERDICT = Column("Verdict", lambda line: line.verdict or "", numeric=False)
+FLAGS = Column("Flags", lambda line: ", ".join(line.flags), numeric=False)

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
 from reports.analysis import summary
-from reports.render import tables
+from reports.render import notes, tables
 from reports.rows import Row
 
 
@@ -17,20 +17,18 @@ def terminal(rows: list[Row], columns: Sequence[str] | None = None) -> str:
     if not columns and (accounts := tables.accounts(records)):
         lines = [f"{name}: " + "\n  ".join(texts) for name, texts in accounts.items()]
         parts.insert(2, "\n".join([tables.ACCOUNTS_TITLE, *lines]))
-    return "\n\n".join([*parts, "\n".join(tables.notes(records, rows))]) + "\n"
+    return "\n\n".join([*parts, "\n".join(notes.notes(records, rows))]) + "\n"
 
 
 def _aligned(table: tables.Table) -> str:
-    titles = [column.title for column in table.columns]
-    widths = [
-        max(map(len, texts)) for texts in zip(titles, *(r for s in table.sections.values() for r in s), strict=True)
-    ]
+    widths = [table.width(column) for column in table.columns]
 
-    def line(texts: list[str]) -> str:
+    def padded(texts: list[str]) -> str:
         cells = zip(texts, widths, table.columns, strict=True)
         return "  ".join(text.rjust(width) if c.numeric else text.ljust(width) for text, width, c in cells).rstrip()
 
-    lines = [table.title, line(titles), line(["-" * width for width in widths])]
-    for heading, section in table.sections.items():
-        lines += [f"{heading}:", *map(line, section)]
-    return "\n".join(lines)
+    shown = [table.title, padded([column.title for column in table.columns]), padded(["-" * width for width in widths])]
+    for heading, lines in table.lines.items():
+        shown.append(f"{heading}:")
+        shown += [padded([column.of(line) for column in table.columns]) for line in lines]
+    return "\n".join(shown)
