@@ -16,6 +16,7 @@ from bench.errors import InputError, one_line
 
 Arrays = tuple[NDArray[Any], NDArray[Any]]
 IMAGE_WORDS, LABEL_WORDS = {"images", "x", "data", "imgs"}, {"labels", "y", "targets"}
+_NUMPY_BUILDERS = {"ndarray", "dtype", "_reconstruct", "_frombuffer", "scalar"}
 
 
 def read_npz(file: Path, split_names: tuple[str, ...], named_for_split: bool) -> Split | None:
@@ -70,13 +71,7 @@ class _ArraysOnly(pickle.Unpickler):
     """CIFAR's batches are pickles. Nothing in one may be anything but an array."""
 
     def find_class(self, module: str, name: str) -> Any:
-        arrays = module.split(".")[0] == "numpy" and name in (
-            "ndarray",
-            "dtype",
-            "_reconstruct",
-            "_frombuffer",
-            "scalar",
-        )
+        arrays = module.split(".")[0] == "numpy" and name in _NUMPY_BUILDERS
         if not arrays and (module, name) != ("_codecs", "encode"):
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
         return super().find_class(module.replace("numpy.core", "numpy._core"), name)

@@ -3,8 +3,6 @@
 from pathlib import Path
 
 from bench.data import array_files, class_folders, class_names
-from bench.data.array_files import Arrays as Arrays
-from bench.data.class_folders import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from bench.data.preprocessing import Preprocessing
 from bench.data.split import Split, make_split
 from bench.errors import InputError

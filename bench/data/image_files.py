@@ -2,8 +2,9 @@
 
 import hashlib
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from bench.data import class_names
 from bench.data.preprocessing import Preprocessing
@@ -93,42 +93,27 @@ class FileSplit(Split):
         return digest.hexdigest()
 
     def _bytes(self, rows: slice | Tensor) -> Tensor:
-        indices = torch.arange(len(self))[rows].tolist()
-        # A generator of its own, or it would draw from the one that attacks use.
-        loader = DataLoader(_Decoded(self.files), batch_sampler=[indices], generator=torch.Generator())
-        batch: Tensor = next(iter(loader))
-        return batch
+        files = self.files
+        paths = [files.paths[row] for row in torch.arange(len(self))[rows].tolist()]
+        transform = files.preprocessing.transform() if files.preprocessing else None
 
+        def decode(path: str) -> Tensor:
+            with _reading(files.folder / path), Image.open(io.BytesIO(files.read(path))) as stored:
+                _require_bytes(stored, files.folder / path)
+                image = stored.convert(files.mode)
+            pixels = np.atleast_3d(np.asarray(transform(image) if transform else image))
+            return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
 
-class _Decoded(Dataset[Tensor]):
-    def __init__(self, files: Files) -> None:
-        self._files, self._transform = files, files.preprocessing.transform() if files.preprocessing else None
-
-    def __getitem__(self, index: int) -> Tensor:
-        path = self._files.folder / self._files.paths[index]
-        try:
-            with Image.open(io.BytesIO(self._files.read(self._files.paths[index]))) as stored:
-                _require_bytes(stored, path)
-                image = stored.convert(self._files.mode)
-        except (OSError, Image.DecompressionBombError) as error:
-            raise _unreadable(path, error) from None
-        pixels = np.atleast_3d(np.asarray(self._transform(image) if self._transform else image))
-        return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
-
-    def __getitems__(self, indices: list[int]) -> list[Tensor]:
         # Threads: Pillow lets them run side by side, and worker processes would need shared memory.
         with ThreadPoolExecutor(devices.cores()) as pool:
-            return list(pool.map(self.__getitem__, indices))
+            return torch.stack(list(pool.map(decode, paths)))
 
 
 def size_and_mode(path: Path) -> tuple[tuple[int, int], str]:
     """From its header. The mode is "L" or "RGB"."""
-    try:
-        with Image.open(path) as image:
-            _require_bytes(image, path)
-            return image.size, "L" if image.mode in GREY_MODES else "RGB"
-    except (OSError, Image.DecompressionBombError) as error:
-        raise _unreadable(path, error) from None
+    with _reading(path), Image.open(path) as image:
+        _require_bytes(image, path)
+        return image.size, "L" if image.mode in GREY_MODES else "RGB"
 
 
 def _require_bytes(image: Image.Image, path: Path) -> None:
@@ -136,5 +121,9 @@ def _require_bytes(image: Image.Image, path: Path) -> None:
         raise InputError(f"{path} has more than 8 bits a pixel. Save the images in an .npz as floats in [0, 1].")
 
 
-def _unreadable(path: Path, error: Exception) -> InputError:
-    return InputError(f"{path} is not a readable image ({one_line(error)}). Replace or remove it.")
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path} is not a readable image ({one_line(error)}). Replace or remove it.") from None
