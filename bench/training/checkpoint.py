@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import safetensors.torch
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from bench.errors import InputError, one_line, say
@@ -12,11 +12,7 @@ from bench.machine.files import write_atomically
 from bench.training.networks import ARCHITECTURES, Shape
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class Training(_Strict):
+class Training(BaseModel, extra="forbid", frozen=True):
     """The defaults are those of the paper's appendix B.1, except the momentum, which it prints as 0.1."""
 
     recipe: Literal["standard", "pgd", "iat", "cw", "robust-features"]
@@ -34,7 +30,7 @@ class Training(_Strict):
     seed: int = Field(default=0, ge=0, lt=2**32)
 
 
-class Header(_Strict):
+class Header(BaseModel, extra="forbid", frozen=True):
     format: Literal[1] = 1
     training: Training
     shape: Shape

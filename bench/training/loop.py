@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol, Self
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -16,31 +16,15 @@ from bench.training import checkpoint, recipes
 from bench.training.checkpoint import Checkpoint, Header, Training
 from bench.training.networks import ARCHITECTURES
 
+if TYPE_CHECKING:  # training stays apart from the harness
+    from bench.data.split import Split
+
 CROP_PAD = 4
 INVERSION_BATCH = 500
 
 
-class TrainingSet(Protocol):
-    @property
-    def pixels(self) -> Tensor: ...
-
-    @property
-    def labels(self) -> Tensor: ...
-
-    @property
-    def fingerprint(self) -> str: ...
-
-    def __len__(self) -> int: ...
-
-    def images(self, rows: slice | Tensor) -> Tensor: ...
-
-    def with_pixels(self, pixels: Tensor) -> Self: ...
-
-    def require_labels_below(self, classes: int, name: str) -> None: ...
-
-
 def train(
-    training: Training, data: TrainingSet, path: Path, device: torch.device, log: Callable[[str], None] = say
+    training: Training, data: "Split", path: Path, device: torch.device, log: Callable[[str], None] = say
 ) -> None:
     classes = int(data.labels.max()) + 1
     data.require_labels_below(classes, "training")
@@ -91,7 +75,7 @@ def _epoch(
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer,
     training: Training,
-    data: TrainingSet,
+    data: "Split",
     epoch: int,
     device: torch.device,
 ) -> float:
@@ -124,8 +108,8 @@ def _augment(images: Tensor) -> Tensor:
 
 
 def _robust_data(
-    header: Header, data: TrainingSet, path: Path, device: torch.device, log: Callable[[str], None]
-) -> TrainingSet:
+    header: Header, data: "Split", path: Path, device: torch.device, log: Callable[[str], None]
+) -> "Split":
     """The backbone and each batch of images are kept in a folder beside the checkpoint, so that this resumes too."""
     training, folder = header.training, path.with_suffix(".parts")
     backbone = folder / "backbone.safetensors"
