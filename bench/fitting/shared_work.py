@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from attacks.target import Target
+from attacks.target import Logits, Target
 from bench.data.split import Split
 from bench.experiment.identity.keys import key_of
 from bench.machine import bars, devices
@@ -25,12 +25,12 @@ class SharedWork:
     def __init__(self, cache: Cache, subject: ModelAndData, runtime: Runtime, model: str) -> None:
         self.subject, self.runtime = subject, runtime
         self._cache, self._model = cache, model
-        self._done: dict[str, Fitted] = {}
+        self._done: dict[str, tuple[Fitted, bool]] = {}
+        """Each result, and whether it drew random numbers."""
         self.seconds_saved = 0.0
         """What reused work took when it was done. A fit's time counts it, whichever fit came first."""
         self.draws = 0
         """How many pieces of work, done or reused, have drawn random numbers."""
-        self._drew: set[str] = set()
 
     def features(self, train: Split) -> State:
         return {"features": torch.cat(list(self.feature_batches(train)))}
@@ -53,13 +53,13 @@ class SharedWork:
     def once(self, key: str, compute: Callable[[], State]) -> State:
         """Never stored: `compute` may read anything."""
         if key in self._done:
-            self.seconds_saved += self._done[key].seconds
-            self.draws += key in self._drew
+            fitted, drew = self._done[key]
+            self.seconds_saved += fitted.seconds
+            self.draws += drew
         else:
-            before, self._done[key] = self.draws, self.timed(compute)
-            if self.draws > before:
-                self._drew.add(key)
-        return {name: tensor.clone() for name, tensor in self._done[key].state.items()}
+            before, fitted = self.draws, self.timed(compute)
+            self._done[key] = fitted, self.draws > before
+        return {name: tensor.clone() for name, tensor in fitted.state.items()}
 
     def forget(self) -> None:
         self._done.clear()
@@ -76,12 +76,12 @@ class SharedWork:
             self.draws += devices.generator_states() != before
         return Fitted.of(state, time.perf_counter() + self.seconds_saved - started, self.runtime.device)
 
+    def outputs(self, replicas: list[Logits], train: Split, rows: Tensor) -> Tensor:
+        """Of one function, with a copy for each thread, on those images."""
+        target = Target(replicas, self.subject.batch_size(self.runtime))
+        blocks = bars.track(rows.split(self.subject.span_size(self.runtime)), "blocks of features")
+        return torch.cat([target(train.images(block).to(self.subject.device)) for block in blocks])
+
     def _extract(self, train: Split, rows: Tensor) -> State:
-        subject = self.subject
-        replicas = [subject.undefended().features for _ in range(self.runtime.threads)]
-        extract, blocks = (
-            Target(replicas, subject.batch_size(self.runtime)),
-            rows.split(subject.span_size(self.runtime)),
-        )
-        parts = [extract(train.images(block).to(subject.device)) for block in bars.track(blocks, "blocks of features")]
-        return {"features": torch.cat(parts)}
+        replicas: list[Logits] = [self.subject.undefended().features for _ in range(self.runtime.threads)]
+        return {"features": self.outputs(replicas, train, rows)}

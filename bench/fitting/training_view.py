@@ -111,10 +111,7 @@ class _ThroughAnother(TrainingView):
 
     @cached_property
     def features(self) -> Tensor:
-        subject, runtime = self._work.subject, self._work.runtime
-        extract = Target([self._model.features], subject.batch_size(runtime))
-        blocks = torch.arange(len(self._split)).split(subject.span_size(runtime))
-        return torch.cat([extract(self.images_at(rows)) for rows in bars.track(blocks, "blocks of features")])
+        return self._work.outputs([self._model.features], self._split, torch.arange(len(self._split)))
 
     def feature_batches(self) -> Iterator[Tensor]:
         yield self.features
