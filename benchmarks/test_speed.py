@@ -41,7 +41,7 @@ def test_inference(benchmark, gate, contest, name):
         correct = int((model(images).argmax(1) == labels).sum())
         passes = (defended.passes.forward + defended.passes.backward) / len(images)
         benchmark(lambda: (model(images), devices.synchronize(subject.device)))
-        (measured,) = stopwatch.measure(base, [model], images, len(images), "")
+        measured = stopwatch.measure_one(base, model, images, len(images), "")
     gate(correct=correct, passes=passes, time_ratio=measured.batched.overhead)
 
 

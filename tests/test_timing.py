@@ -60,7 +60,7 @@ def test_overhead_is_the_ratio_to_the_base_model_timed_beside_it(monkeypatch):
         return len(images) * (1e-6 if model is base else 3e-6)
 
     monkeypatch.setattr(stopwatch, "_clock", clock)
-    plain, defended = stopwatch.measure(base, [base, slow], torch.rand(4, 1024), 64, "test")
+    plain, defended = (stopwatch.measure_one(base, model, torch.rand(4, 1024), 64, "test") for model in (base, slow))
     assert (plain.batched.overhead, defended.batched.overhead) == (1, pytest.approx(3))
     assert (defended.single.batch, defended.batched.batch, defended.batched.median_ms) == (1, 64, pytest.approx(0.003))
     assert (plain.peak_memory_mb, defended.peak_memory_mb) == (0, 64 * 1024 * 4 / 2**20)

@@ -1,9 +1,8 @@
 """Chooses among forms of one network by timing them on the device."""
 
 import copy
-import math
-import time
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,14 +29,8 @@ def fastest(tuned: Tuned, images: Tensor, may_compile: bool, label: str) -> Tune
 def seconds_per_step(tuned: Tuned, images: Tensor) -> float:
     """For an attack's step. The first call, which compiles and picks kernels, isn't the shortest."""
     model, labels = _as_target(tuned, images), images.new_zeros(len(images), dtype=torch.long)
-    shortest = math.inf
-    for _ in range(1 + REPEATS):
-        devices.synchronize(images.device)
-        started = time.perf_counter()
-        model.gradient(images, losses.margin, labels)
-        devices.synchronize(images.device)
-        shortest = min(shortest, time.perf_counter() - started)
-    return shortest
+    step = partial(model.gradient, images, losses.margin, labels)
+    return min(devices.undisturbed_seconds(step, images.device) for _ in range(1 + REPEATS))
 
 
 def _compiled_if_faster(tuned: Tuned, images: Tensor, label: str) -> Tuned:

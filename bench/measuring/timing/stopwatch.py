@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -23,17 +22,6 @@ ATTEMPTS, PAUSE_SECONDS = 3, 0.5
 MAX_WAITING = 0.1
 # or if the undefended model's own batched times have quartiles further apart than this factor.
 MAX_SPREAD = 2.0
-
-
-def measure(
-    base: nn.Module, models: Sequence[nn.Module], images: Tensor, batch: int | None, hardware: str
-) -> list[Timing]:
-    """A model that is `base` itself has an overhead of exactly 1."""
-    anchor = measure_one(base, base, images, batch, hardware)
-    return [
-        anchor if model is base else anchored(measure_one(base, model, images, anchor.batched.batch, hardware), anchor)
-        for model in models
-    ]
 
 
 def measure_one(
