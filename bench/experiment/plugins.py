@@ -31,12 +31,12 @@ class Plugins:
     @cached_property
     def attacks(self) -> list[AttackPlugin]:
         """Those that the experiment names."""
-        return [self._attack(named.source, named.label) for named in self._experiment.attacks]
+        return [replace(self._attack(named.source), label=named.label) for named in self._experiment.attacks]
 
     @cached_property
     def remedies(self) -> dict[Weakness, AttackPlugin]:
         """For each weakness, the built-in attack that says it is `added_for` it."""
-        built_in = [self._attack(name, name) for name in registry.ATTACKS.built_in]
+        built_in = [self._attack(name) for name in registry.ATTACKS.built_in]
         return {
             weakness: attack
             for attack in built_in
@@ -56,13 +56,13 @@ class Plugins:
         return self.first_stage(registry.CHECKS)
 
     def first_stage(self, source: str) -> Stage:
-        return self._attack(source, source).stages[0]
+        return self._attack(source).stages[0]
 
     def stage(self, source: str, name: str) -> Stage:
-        return next(stage for stage in self._attack(source, source).stages if stage.name == name)
+        return next(stage for stage in self._attack(source).stages if stage.name == name)
 
-    def _attack(self, source: str, label: str) -> AttackPlugin:
+    def _attack(self, source: str) -> AttackPlugin:
         if source not in self._attacks:
             with devices.arithmetic():
-                self._attacks[source] = AttackPlugin.load(Named(label=label, source=source))
-        return replace(self._attacks[source], label=label)
+                self._attacks[source] = AttackPlugin.load(Named(label=source, source=source))
+        return self._attacks[source]

@@ -236,9 +236,7 @@ def name_model(name: str, folder: Path) -> Named:
     file, _, function = name.rpartition(":")
     if file.endswith(".py"):
         return Named(label=f"{Path(file).name}:{function}", source=f"{_absolute(file, folder)}:{function}")
-    if name.endswith(CHECKPOINT_SUFFIX):
-        return Named(label=Path(name).name, source=_absolute(name, folder))
-    if is_torchscript(Path(_absolute(name, folder))):
+    if name.endswith(CHECKPOINT_SUFFIX) or is_torchscript(Path(_absolute(name, folder))):
         return Named(label=Path(name).name, source=_absolute(name, folder))
     if not is_from_hub(name) and (cure := wrappers.FOR_FILES.get(Path(name).suffix.lower())):
         raise InputError(

@@ -137,15 +137,11 @@ class Defended:
     @torch.no_grad()
     def _behaves_alike(self, tuned: tuning.Tuned) -> bool:
         """A defence may reach into layers that tuning removed."""
-        outputs = []
+        images, outputs = self.subject.probe[: 1 if self.traits.slow else 8], []
         try:
             for network in (tuned, self._original):
                 with devices.seeded(0):
-                    outputs.append(
-                        self._wrap(self._classifier(network))(
-                            self.subject.probe[: 1 if self.traits.slow else 8].clone()
-                        )
-                    )
+                    outputs.append(self._wrap(self._classifier(network))(images.clone()))
         except Exception:
             return False
         # Not all: a defence that takes signs of gradients turns rounding into a jump.

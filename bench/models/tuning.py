@@ -2,7 +2,6 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -61,22 +60,19 @@ def _fold_batch_norms(network: nn.Module, mode: Mode, images: Tensor) -> Tuned:
 @torch.enable_grad()
 def _foldable_pairs(network: nn.Module, images: Tensor) -> list[tuple[str, str]]:
     """Convolutions whose output goes to one BatchNorm and nowhere else, read off the autograd graph."""
+    paths = {layer: path for path, layer in network.named_modules() if type(layer) in (nn.Conv2d, nn.BatchNorm2d)}
     made: dict[object, str] = {}
     normalised: dict[str, object] = {}
     calls: Counter[str] = Counter()
 
-    def watch(path: str) -> Callable[[nn.Module, tuple[Tensor, ...], Tensor], None]:
-        def hook(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-            calls[path] += 1
-            if isinstance(layer, nn.Conv2d):
-                made[output.grad_fn] = path
-            else:
-                normalised[path] = inputs[0].grad_fn
+    def watch(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        calls[paths[layer]] += 1
+        if isinstance(layer, nn.Conv2d):
+            made[output.grad_fn] = paths[layer]
+        else:
+            normalised[paths[layer]] = inputs[0].grad_fn
 
-        return hook
-
-    layers = [(path, layer) for path, layer in network.named_modules() if type(layer) in (nn.Conv2d, nn.BatchNorm2d)]
-    hooks = [layer.register_forward_hook(watch(path)) for path, layer in layers]
+    hooks = [layer.register_forward_hook(watch) for layer in paths]
     queue = [network(images.clone().requires_grad_()).grad_fn]
     for hook in hooks:
         hook.remove()
