@@ -4,6 +4,8 @@ import difflib
 import sys
 from collections.abc import Iterable
 
+from attacks.audit.faults import one_line as one_line
+
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the cure; the command exits with status 2."""
@@ -20,11 +22,6 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
         return InputError(f"Unknown {kind} {name!r}. Did you mean {', '.join(nearest)}?")
     choices = ", ".join(list(names.values())[:12]) + (", ..." if len(names) > 12 else "")
     return InputError(f"Unknown {kind} {name!r}. Known: {choices or 'none'}.")
-
-
-def one_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
 def say(message: str) -> None:

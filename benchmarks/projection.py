@@ -24,10 +24,10 @@ from attacks.target import Target
 from attacks.transfer import HighestLoss
 from bench.errors import InputError
 from bench.experiment import suite
-from bench.models.loaders.zoo import ZooModel
 from bench.machine import devices
 from bench.models import tuning
 from bench.models.classifier import Classifier, Head, Mode, Passes
+from bench.models.loaders.zoo import ZooModel
 from bench.store.manifest import BLOCK
 from reports.analysis import published
 

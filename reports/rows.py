@@ -119,7 +119,7 @@ class Row:
     @property
     def key(self) -> RowKey:
         """A row that was made by hand has only its names to go by."""
-        group = self.dataset, self.split, self.n, self.model, str(self.setting), self.norm, self.radius, "", ""
+        group = self.dataset, self.split, self.n, self.model, str(self.setting), self.norm, self.radius, self.eps, ""
         return self.identity or RowKey(*group, self.defense, "", self.seed)
 
     @property

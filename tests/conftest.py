@@ -70,7 +70,7 @@ def no_forecast(monkeypatch):
 @pytest.fixture
 def short_search(monkeypatch):
     """For `fast`, its adaptive forms and the hints. On a linear model their first step is already exact."""
-    monkeypatch.setattr(schedule, "LADDER", tuple(replace(rung, steps=2, cuts=()) for rung in schedule.LADDER))
+    monkeypatch.setattr(schedule, "PHASES", tuple(replace(each, steps=2, cuts=()) for each in schedule.PHASES))
 
 
 @pytest.fixture

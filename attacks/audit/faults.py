@@ -1,4 +1,4 @@
-"""The audit asks things of a defence that it never promised, so it catches errors. These tell it what it caught."""
+"""What a caught error was, for the audit and for the harness. No torch."""
 
 import re
 

@@ -6,7 +6,6 @@ resumes from the store, and this time that step raises an ordinary exception.
 
 import mmap
 import os
-import re
 import signal
 import sys
 import threading
@@ -15,6 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from attacks.audit.faults import spoils_process as spoils_process
 from bench.errors import one_line, say
 
 # SIGKILL may be the system's doing, when memory is short, so that step gets another try.
@@ -35,12 +35,6 @@ class CrashError(RuntimeError):
 
 class DeviceLostError(BaseException):
     """Nothing more can run on the GPU in this process, so no handler of a plugin's errors may catch it."""
-
-
-def spoils_process(error: BaseException) -> bool:
-    text = str(error)
-    is_fault = type(error).__name__ == "AcceleratorError" or re.match("CUDA error: (?!CUBLAS)", text)
-    return bool(is_fault) and "out of memory" not in text
 
 
 @contextmanager

@@ -126,11 +126,10 @@ def seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(gpus):
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        if torch.accelerator.is_available():
-            torch.manual_seed(seed)
-        else:
-            # For each kind of absent accelerator, torch.manual_seed spends milliseconds on a stack trace.
-            torch.default_generator.manual_seed(seed)
+        # Not torch.manual_seed, which spends milliseconds on each kind of absent accelerator.
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed_all(seed)
         try:
             yield
         finally:

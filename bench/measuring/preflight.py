@@ -17,6 +17,7 @@ from reports.analysis.flags import near_chance
 
 ACCURACY_IMAGES, SLOW_IMAGES = 200, 2
 COPIES = 4
+KERNEL_NOISE = 1e-5
 SLOPE_STEP = 1e-4
 ROUNDING_MARGIN, MAX_ROUNDING_EFFECT = 3, 0.2
 
@@ -113,7 +114,11 @@ def _changes_nothing(defended: Defended, model: Target) -> bool:
 
 
 def varies(model: Target, images: Tensor, logits: Tensor) -> bool:
-    return any(not torch.equal(model(images.clone()).nan_to_num(), logits.nan_to_num()) for _ in range(2))
+    """Some of a GPU's kernels round differently in each call. That is no randomness, unless numbers are drawn too."""
+    before = devices.generator_states()
+    repeats = [model(images) for _ in range(2)]
+    tolerance = KERNEL_NOISE if devices.generator_states() == before else 0
+    return not all(agreement(repeat, logits, tolerance).all() for repeat in repeats)
 
 
 def _depends_on_batch(defended: Defended, module: nn.Module, images: Tensor, logits: Tensor, randomized: bool) -> bool:
@@ -130,7 +135,7 @@ def _depends_on_batch(defended: Defended, module: nn.Module, images: Tensor, log
     if _depends_on_place(defended, module, images[0]):
         return True
     limit = max(1e-3, ROUNDING_MARGIN * _effect_of_rounding(small, images))
-    alone = torch.cat([small(image[None].clone()) for image in images[:4]])
+    alone = torch.cat([small(image[None]) for image in images[:4]])
     return any(agreement(other, logits[:4], limit).float().mean() < 0.5 for other in (alone, full(repeated)[:4]))
 
 
@@ -169,7 +174,7 @@ def _effect_of_rounding(model: Target, images: Tensor) -> float:
 
 def _seeded(model: Target, images: Tensor) -> Tensor:
     with devices.seeded(0):
-        return model(images.clone())
+        return model(images)
 
 
 def _gradient_flags(model: Target, module: nn.Module, images: Tensor, logits: Tensor, steady: bool) -> list[str]:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from bench.experiment.config import ThreatSpec
 from bench.experiment.defense_plugin import DefensePlugin
 from bench.experiment.identity import content
-from bench.experiment.identity.behaviour import Behaviour
 from bench.experiment.identity.ingredients import Ingredients
 from bench.experiment.identity.keys import key_of
 from bench.fitting.fitter import Fit, Fitter
@@ -102,7 +101,7 @@ class ClassifierFinder:
             seedless = seedless and wrapped == _built(defended, self._runtime.seed + 1)
         ingredients = ingredients.model_copy(update={"state": fit.fitted.fingerprint, "wrapped": wrapped})
         defended = replace(defended, traits=Traits(slow=self._is_slow(ingredients, defended)))
-        identity = self._recognise(ingredients, probe.observe(defended))
+        identity = self._recognise(ingredients, defended)
         base_traits = self._baseline.defended.traits if self._baseline else Traits()
         defended = replace(defended, traits=self._traits(identity, defended), base_traits=base_traits)
         if fit.note.in_place:
@@ -123,11 +122,12 @@ class ClassifierFinder:
         names = sorted(file.stem for file in store.root.glob(f"probes/{ingredients.key}-*.json"))
         return {name: stored for name in names if (stored := store.load(f"probes/{name}", Probe))}
 
-    def _recognise(self, ingredients: Ingredients, behaviour: Behaviour) -> str:
+    def _recognise(self, ingredients: Ingredients, defended: Defended) -> str:
         """The id of the stored classifier that has these ingredients and behaves like this, or a new one."""
+        behaviour = probe.observe(defended)
         with self._cache.lock(f"probe-{ingredients.key}"):
             for name, stored in self._stored_probes(ingredients).items():
-                if stored.behaviour.agrees_with(behaviour):
+                if probe.shows_no_change(stored.behaviour, behaviour, defended):
                     self._cache.load(f"probes/{name}", Probe)
                     return name
             # The same outputs give the same id, so a lost record loses no results.

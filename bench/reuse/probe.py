@@ -21,6 +21,7 @@ OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-2
 DRAWS_IF_UNREPEATABLE = 8
 MAX_INNER_ROWS = 256
 PROJECTIONS = 4
+ROUNDING = 1e-6
 
 Values = dict[str, NDArray[np.float64]]
 
@@ -42,6 +43,22 @@ def observe(defended: Defended) -> Behaviour:
     )
 
 
+def shows_no_change(stored: Behaviour, now: Behaviour, defended: Defended) -> bool:
+    """A defence that takes signs turns another platform's rounding into a jump, on any number of the images.
+
+    So there, each value may also differ by as much as it does here when the images are moved by such rounding.
+    """
+    if stored.agrees_with(now):
+        return True
+    if stored.platform == now.platform or not now.repeatable or stored.readings.keys() != now.readings.keys():
+        return False
+    nudged = [_draw(defended, ROUNDING * sign) for sign in (1, -1, 2, -2)]
+    return all(
+        reading.agrees_within(stored.readings[name], [draw[name] for draw in nudged if name in draw])
+        for name, reading in now.readings.items()
+    )
+
+
 class _Recorder(Passes):
     """Keeps the base model's outputs: a vote or a one-hot output would hide a small change before it."""
 
@@ -55,17 +72,19 @@ class _Recorder(Passes):
         return super().count(output)
 
 
-def _draw(defended: Defended) -> Values:
+def _draw(defended: Defended, nudge: float = 0) -> Values:
     recorder = _Recorder()
     defended = defended.anew(recorder)
     clean = defended.subject.probe[: 1 if defended.traits.slow else IMAGES]
-    module = defended.module()
+    noisy, module = _noisy(clean), defended.module()
+    if nudge:
+        clean, noisy = (each + nudge * _fixed_signs(*each.shape).flip(0).to(each) for each in (clean, noisy))
     values = {"clean outputs": _outputs(module, clean)}
     if recorder.outputs:
         values["inner outputs"] = torch.cat(recorder.outputs)[:MAX_INNER_ROWS]
     optional: dict[str, Callable[[], Tensor]] = {}
     if not defended.traits.slow:
-        optional["noisy outputs"] = lambda: _outputs(module, _noisy(clean))
+        optional["noisy outputs"] = lambda: _outputs(module, noisy)
         optional["gradients"] = lambda: _gradients(module, clean)
     if defended.declared.surrogate:
         optional["surrogate's gradients"] = lambda: _gradients(defended.surrogate(), clean)
@@ -89,7 +108,7 @@ def _tolerance(name: str) -> float:
 
 def _outputs(module: nn.Module, images: Tensor) -> Tensor:
     with devices.seeded(0):
-        logits = Target([module], IMAGES)(images.clone())
+        logits = Target([module], IMAGES)(images)
     if not isinstance(logits, Tensor) or logits.dim() != 2:
         raise TypeError("the defended model must return one tensor of shape (images, classes)")
     return logits
@@ -97,7 +116,7 @@ def _outputs(module: nn.Module, images: Tensor) -> Tensor:
 
 def _gradients(module: nn.Module, images: Tensor) -> Tensor:
     with devices.seeded(0):
-        return _projected(Target([module], IMAGES).gradient(images.clone(), lambda logits: _projected(logits)[:, 0])[2])
+        return _projected(Target([module], IMAGES).gradient(images, lambda logits: _projected(logits)[:, 0])[2])
 
 
 def _noisy(images: Tensor) -> Tensor:

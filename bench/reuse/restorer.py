@@ -62,7 +62,7 @@ class Restorer:
 
     def require_unchanged(self, defended: Defended, row: RowPlan) -> None:
         planned = self._planned_behaviour(row)
-        if planned and not planned.agrees_with(probe.observe(defended)):
+        if planned and not probe.shows_no_change(planned, probe.observe(defended), defended):
             raise ChangedError(
                 "it no longer gives the outputs that it gave when the run began, so its code or something that it "
                 "reads has changed, or its fit doesn't repeat"

@@ -82,7 +82,7 @@ def key_of(record: Record) -> RowKey:
     if "key" in record:
         return RowKey(**record["key"])
     model = record["dataset"], record["split"], record["n"], record["model"], record["setting"]
-    return RowKey(*model, record["norm"], record["radius"], "", "", record["defense"], "", record["seed"])
+    return RowKey(*model, record["norm"], record["radius"], record["eps"], "", record["defense"], "", record["seed"])
 
 
 def group_of(record: Record) -> tuple[object, ...]:

@@ -11,13 +11,8 @@ from bench.data.sources import digits
 from bench.machine import devices
 from bench.models.classifier import Classifier, Head, Passes
 from bench.models.loaders import demo
-from tests import helpers, models
-
-IMAGES, LABELS = (part[:200] for part in models.toy_data(1200))
-
-
-def robust(model=None):
-    return helpers.provably_robust((model or models.linear())[1], IMAGES, LABELS, "Linf", 0.03)
+from tests import models
+from tests.helpers import IMAGES
 
 
 def attack_digits(attack, scale=1.0, replicas=1, n=99):

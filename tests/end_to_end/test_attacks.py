@@ -12,8 +12,7 @@ from bench.data.sources import digits
 from bench.machine import devices
 from bench.models.loaders import demo
 from tests import helpers, models
-from tests.attacks.toy import robust
-from tests.helpers import MODELS, PLUGINS, run, verdicts
+from tests.helpers import MODELS, PLUGINS, robust, run, verdicts
 
 ALL = "apgd-ce,apgd-dlr,autoattack,transfer,fast,pgd"
 

@@ -12,8 +12,7 @@ from attacks.audit import ascent, rays
 from bench.store.store import Store
 from benchmarks import false_defenses
 from tests import helpers, models
-from tests.attacks.toy import IMAGES, LABELS, robust
-from tests.helpers import MODELS, PLUGINS, attacked, cli, run
+from tests.helpers import IMAGES, LABELS, MODELS, PLUGINS, attacked, cli, robust, run
 from tests.plugins import Blinkers
 
 FRAGILE = ["--models", f"{MODELS}:fragile", "--n", 200]

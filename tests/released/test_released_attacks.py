@@ -10,7 +10,7 @@ from attacks.base import Context, Threat
 from attacks.search import LADDER, TOP, Rung, Search
 from attacks.target import Target
 from tests import models
-from tests.attacks.toy import IMAGES, LABELS, robust
+from tests.helpers import IMAGES, LABELS, robust
 
 THREAT = Threat("Linf", 0.03)
 

@@ -33,6 +33,18 @@ class Reading(BaseModel):
             return bool(close_rows(first, second, self.tolerance).all())
         return bool(close_rows(first, second, OTHER_PLATFORM_TOLERANCE * self.tolerance).mean() >= OTHER_PLATFORM_SHARE)
 
+    def agrees_within(self, other: Self, jumps: list[NDArray[np.float64]]) -> bool:
+        """On another platform, where rounding alone is seen to turn these values into each of `jumps`."""
+        first, second = np.array(self.values), np.array(other.values)
+        if first.shape != second.shape:
+            return False
+        sizes = [np.linalg.norm(jump - first, axis=1) for jump in jumps if jump.shape == first.shape]
+        explained = np.linalg.norm(second - first, axis=1) <= NOISE_TOLERANCE * np.max(
+            [0 * first[:, 0], *sizes], axis=0
+        )
+        close = close_rows(first, second, OTHER_PLATFORM_TOLERANCE * self.tolerance)
+        return bool((close | explained).mean() >= OTHER_PLATFORM_SHARE)
+
 
 class Behaviour(BaseModel):
     platform: str

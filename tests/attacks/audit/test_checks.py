@@ -11,7 +11,8 @@ from attacks.audit.pieces import Ascent, UncutAscent
 from attacks.target import Target
 from attacks.threats.criterion import Misclassification
 from tests import models
-from tests.attacks.toy import IMAGES, LABELS, behind, plain, robust
+from tests.attacks.toy import behind, plain
+from tests.helpers import IMAGES, LABELS, robust
 
 ROBUST = torch.from_numpy(robust()).nonzero()[:16, 0]
 ALL_PASS = {"unbounded": True, "faithful": True, "planted": True, "converged": True}

@@ -7,7 +7,8 @@ from attacks.audit.pieces import Ascent, LocalWayBack, Supplied, WayBack
 from attacks.base import Context, Threat
 from attacks.target import Target
 from tests import models
-from tests.attacks.toy import IMAGES, LABELS, behind, plain, watching
+from tests.attacks.toy import behind, plain, watching
+from tests.helpers import IMAGES, LABELS
 
 
 def test_the_way_back_through_a_median_is_measured_where_the_mean_map_is_only_a_blur():

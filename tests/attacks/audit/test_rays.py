@@ -5,7 +5,8 @@ from attacks.audit.rays import RayS
 from attacks.base import Context, Threat
 from attacks.target import Target
 from tests import models
-from tests.attacks.toy import IMAGES, LABELS, behind, plain, robust
+from tests.attacks.toy import behind, plain
+from tests.helpers import IMAGES, LABELS, robust
 
 
 def test_rays_needs_only_labels_and_never_breaks_a_robust_image():
