@@ -15,14 +15,11 @@ from bench.errors import PLUGIN_ERRORS, InputError, one_line
 from bench.experiment import imports, registry, suite
 from bench.experiment.config import DEMO_MODEL, ModelSpec
 from bench.experiment.identity import source
-from bench.experiment.plugins import Plugins
 from bench.machine import devices, files_read
 from bench.models import loading
 from bench.models.loaders import demo
 from bench.models.model_and_data import PROBE_IMAGES
-from bench.models.model_loader import ModelLoader
-from bench.models.runtime import Runtime
-from bench.reuse.restorer import Restorer
+from bench.running.loaded_experiment import LoadedExperiment, load_experiment
 from bench.store.manifest import Manifest
 from bench.store.notes import FitNote
 from bench.store.plan import ModelPlan
@@ -51,7 +48,7 @@ class Needs:
         experiment = manifest.experiment
         folder = Path(experiment.folder)
         self.folders.add(folder)
-        runtime = Runtime.of(experiment, manifest.resources, device, 1)
+        loaded = load_experiment(store, manifest, device, cores=1)
         modules = set(sys.modules)
         sys.path.append(str(folder))
         try:
@@ -61,12 +58,10 @@ class Needs:
                 devices.arithmetic(),
                 files_read.recording(with_code=True) as read,
             ):
-                plugins, subjects = Plugins(experiment), ModelLoader(experiment, device)
-                restorer = Restorer(store, manifest, plugins, subjects, runtime)
                 for model, plan in enumerate(store.plans(manifest)):
                     try:
                         if plan:
-                            self._add_model(store, manifest, model, plan, plugins, subjects, restorer)
+                            self._add_model(loaded, model, plan)
                     except PLUGIN_ERRORS as error:
                         self._add_problem(manifest, f"{experiment.models[model].shown}: {_cause(error)}")
                 self._add_plugins(manifest)
@@ -93,20 +88,12 @@ class Needs:
         ):
             (self.secrets if may_be_secret(path) else self.files).add(path)
 
-    def _add_model(
-        self,
-        store: Store,
-        manifest: Manifest,
-        model: int,
-        plan: ModelPlan,
-        plugins: Plugins,
-        subjects: ModelLoader,
-        restorer: Restorer,
-    ) -> None:
+    def _add_model(self, loaded: LoadedExperiment, model: int, plan: ModelPlan) -> None:
+        store, manifest, plugins = loaded.store, loaded.manifest, loaded.plugins
         spec, facts = manifest.experiment.models[model], manifest.models[model]
         if any(named.source.startswith("<") for named in (spec, *manifest.experiment.defenses)):
             raise InputError("it was passed to `evaluate` as an object, so no file holds it")
-        subject = subjects.unchanged(model, facts)
+        subject = loaded.subjects.unchanged(model, facts)
         self._add_weights(spec)
         # A stored block may reach past n, and is checked whole.
         cells = [cell for row in plan.rows for cell in row.all_cells()]
@@ -120,7 +107,7 @@ class Needs:
         for row in {row.defended: row for row in plan.rows if row.columns}.values():
             plugin = plugins.defenses[row.defense]
             try:
-                restorer.restore(model, plan, row)
+                loaded.restorer.restore(model, plan, row)
                 if row.ingredients and row.ingredients.defense_code != plugin.code:
                     raise InputError("its code was edited after the run")
             except PLUGIN_ERRORS as error:

@@ -7,17 +7,16 @@ import torch
 from bench.checking.bundle import Unpacked
 from bench.errors import PLUGIN_ERRORS, InputError, one_line
 from bench.experiment import imports
-from bench.experiment.plugins import Plugins
 from bench.machine import crashes, devices
-from bench.models.model_loader import ModelLoader
-from bench.models.runtime import Runtime
+from bench.models.defended import Defended
 from bench.reuse import evidence
 from bench.reuse.evidence import Findings
 from bench.reuse.restorer import Restorer
+from bench.running.loaded_experiment import load_experiment
 from bench.store.cache import Cache
 from bench.store.cell_folder import DamagedError
 from bench.store.manifest import Manifest
-from bench.store.plan import ModelPlan, RowPlan
+from bench.store.plan import RowPlan
 from bench.store.store import Store, missing_or_damaged
 from bench.views import damage
 
@@ -31,10 +30,8 @@ def verify_all(store: Store, manifests: list[Manifest], device: torch.device) ->
         with packed.redirected(manifest) if packed else nullcontext(), imports.frozen():
             if packed:
                 manifest = packed.relocated(manifest)
-            experiment = manifest.experiment
-            subjects = ModelLoader(experiment, device, data=packed.data(manifest) if packed else None)
-            runtime = Runtime.of(experiment, manifest.resources, device, devices.cores())
-            restorer = Restorer(store, manifest, Plugins(experiment), subjects, runtime)
+            data = packed.data(manifest) if packed else None
+            restorer = load_experiment(store, manifest, device, devices.cores(), data).restorer
             try:
                 _add_findings(store, manifest, restorer, findings, seen, packed.contents.caches if packed else [])
             except InputError as error:
@@ -68,7 +65,8 @@ def _add_findings(
                     continue
                 try:
                     with crashes.step(f"verifying {where}"):
-                        problems = _check_row(store, manifest, model, plan, row, restorer, findings, seen)
+                        defended = restorer.restore(model, plan, row)
+                        problems = _check_row(store, defended, row, manifest.models[model].n, findings, seen)
                 except InputError:
                     raise
                 except PLUGIN_ERRORS as error:
@@ -76,21 +74,12 @@ def _add_findings(
                 findings.problems += [where + problem for problem in problems]
 
 
-def _check_row(
-    store: Store,
-    manifest: Manifest,
-    model: int,
-    plan: ModelPlan,
-    row: RowPlan,
-    restorer: Restorer,
-    findings: Findings,
-    seen: set[str],
-) -> list[str]:
+def _check_row(store: Store, defended: Defended, row: RowPlan, n: int, findings: Findings, seen: set[str]) -> list[str]:
     """`seen` holds the cells that other rows have had checked."""
-    defended, problems = restorer.restore(model, plan, row), []
+    problems = []
     for cell in row.all_cells():
         if cell is not row.hints and cell.key not in seen:
             seen.add(cell.key)
-            for problem in evidence.problems_in(store, defended, row, cell, manifest.models[model].n, findings):
+            for problem in evidence.problems_in(store, defended, row, cell, n, findings):
                 problems.append(f" / {cell.stage} at {row.threat.eps}: {problem}")
     return problems

@@ -19,10 +19,10 @@ from bench.models.runtime import Runtime
 from bench.planning import validation
 from bench.planning.planner import Planner
 from bench.reuse.redo import Redo
-from bench.reuse.restorer import Restorer
 from bench.running.execution import Execution
 from bench.running.executors import slurm
 from bench.running.job_runner import JobRunner
+from bench.running.loaded_experiment import LoadedExperiment
 from bench.store.manifest import Manifest
 from bench.store.plan import ModelPlan
 from bench.store.store import Store
@@ -82,8 +82,7 @@ class Coordinator:
         return Planner(self.store, manifest, model, subject, self.plugins, self._runtime_of(manifest), dry, self._fits)
 
     def job_runner(self, manifest: Manifest) -> JobRunner:
-        restorer = Restorer(self.store, manifest, self.plugins, self.subjects, self.runtime)
-        return JobRunner(self.store, manifest, self.plugins, restorer)
+        return LoadedExperiment(self.store, manifest, self.runtime, self.plugins, self.subjects).job_runner()
 
     def run(
         self, tracker: Tracker | None = None, monitor: Monitor = _silently, redo: Redo = Redo(), detach: bool = False

@@ -6,19 +6,14 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from bench.errors import say
-from bench.experiment.plugins import Plugins
 from bench.measuring.accuracy import forecast
-from bench.models.model_loader import ModelLoader
-from bench.models.runtime import Runtime
 from bench.planning import audit_rounds, time_estimate
 from bench.planning.planner import Planner
 from bench.reuse.redo import Redo
-from bench.reuse.restorer import Restorer
 from bench.running.executors import local, slurm
-from bench.running.job_runner import JobRunner
-from bench.store.manifest import Job, Manifest
+from bench.running.loaded_experiment import LoadedExperiment
+from bench.store.manifest import Job
 from bench.store.plan import ModelPlan
-from bench.store.store import Store
 from bench.views import results, status
 
 # Drawing the report, and logging it to MLflow.
@@ -26,12 +21,7 @@ TRACKING_SECONDS = 5
 
 
 @dataclass
-class Execution:
-    store: Store
-    manifest: Manifest
-    runtime: Runtime
-    plugins: Plugins
-    subjects: ModelLoader
+class Execution(LoadedExperiment):
     watch: Callable[[], AbstractContextManager[Callable[[], None]]]
     """Yields a function to call often."""
     plans: list[ModelPlan | None] = field(default_factory=list)
@@ -117,8 +107,7 @@ class Execution:
         return local.count_workers(self.manifest.resources, self.runtime, survey, large_images)
 
     def _execute_here(self, jobs: list[Job]) -> None:
-        store, manifest = self.store, self.manifest
-        survey = status.survey(store, manifest, self.plans).only(jobs)
+        survey = status.survey(self.store, self.manifest, self.plans).only(jobs)
         if not survey.unfinished:
             return
         workers = self._count_workers(survey)
@@ -126,8 +115,7 @@ class Execution:
         with self.watch() as refresh:
             if workers > 1:
                 self.subjects.release()
-                work = local.execute(store, manifest, self.runtime, work, workers, refresh)
-            restorer = Restorer(store, manifest, self.plugins, self.subjects, self.runtime)
-            runner = JobRunner(store, manifest, self.plugins, restorer)
+                work = local.execute(self.store, self.manifest, self.runtime, work, workers, refresh)
+            runner = self.job_runner()
             for job, plan in work:
                 runner.run(job, plan, refresh)
