@@ -18,7 +18,7 @@ from bench.reuse.redo import Redo
 from bench.running.coordinator import Coordinator
 from bench.store.manifest import Manifest, ModelFacts
 from bench.store.plan import ModelPlan, RowPlan
-from bench.store.store import FORMAT, Store
+from bench.store.store import Store
 from bench.views import status
 
 CIFAR_TEST_IMAGES = 10_000
@@ -99,7 +99,6 @@ def manifest_of(coordinator: Coordinator, facts: ModelFacts) -> Manifest:
         models=[facts] * len(experiment.models),
         defenses=[],
         attacks=[],
-        format=FORMAT,
     )
 
 

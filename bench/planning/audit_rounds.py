@@ -5,7 +5,6 @@ from collections.abc import Collection
 import numpy as np
 
 from bench.errors import say
-from bench.experiment.attack_plugin import Stage
 from bench.experiment.identity.keys import key_of
 from bench.experiment.plugins import Plugins
 from bench.measuring.accuracy import cells, forecast
@@ -22,7 +21,7 @@ def pursue_gains(pairs: list[Pair], plugins: Plugins, everything: bool, defenses
 
     Of the defended rows, only those of `defenses` get any.
     """
-    added = []
+    added = 0
     for base_plan, base in pairs:
         if not (base_plan.is_baseline and base.radius and _can_audit(base)):
             continue
@@ -31,13 +30,11 @@ def pursue_gains(pairs: list[Pair], plugins: Plugins, everything: bool, defenses
         for planned, row in defended:
             if planned.defense not in defenses or not _can_audit(row):
                 continue
-            images, checks = _next_for(row, base, everything)
-            if images.any():
-                added.append(_add_round(planned, images, [plugins.checks] if checks else plugins.audit, checks))
+            images, is_checks = _next_for(row, base, everything)
+            added += _add_round(planned, images, plugins, is_checks)
             base_images = base_images | _for_fairness(row, base)
-        if base_images.any():
-            added.append(_add_round(base_plan, base_images, plugins.audit, False))
-    return sum(added)
+        added += _add_round(base_plan, base_images, plugins, is_checks=False)
+    return added
 
 
 def pursue_rows(pairs: list[Pair], plugins: Plugins, wanted: Collection[str]) -> int:
@@ -49,9 +46,9 @@ def pursue_rows(pairs: list[Pair], plugins: Plugins, wanted: Collection[str]) ->
     for planned, row in pairs:
         if row.id in wanted and row.radius and _can_audit(row):
             if row.unaudited.any():
-                added += _add_round(planned, row.unaudited, plugins.audit, False)
-            elif (sample := _sample_to_check(row)).any():
-                added += _add_round(planned, sample, [plugins.checks], True)
+                added += _add_round(planned, row.unaudited, plugins, is_checks=False)
+            else:
+                added += _add_round(planned, _sample_to_check(row), plugins, is_checks=True)
     return added
 
 
@@ -84,8 +81,11 @@ def _for_fairness(row: Row, base: Row) -> Mask:
     return base.unaudited & row.kept_by_named_attacks & ~kept
 
 
-def _add_round(row: RowPlan, images: Mask, pieces: list[Stage], is_checks: bool) -> int:
+def _add_round(row: RowPlan, images: Mask, plugins: Plugins, is_checks: bool) -> int:
+    if not images.any():
+        return 0
     assert row.conditions is not None
+    pieces = [plugins.checks] if is_checks else plugins.audit
     indices, after, chain = np.flatnonzero(images).tolist(), row.columns[CLEAN][0].key, []
     blocks = -(-len(images) // BLOCK)
     seconds = blocks * forecast.audit_seconds(

@@ -11,7 +11,6 @@ from bench.fitting.suitability import why_unsuited
 from bench.models.model_loader import ModelLoader
 from bench.models.runtime import Runtime
 from bench.store.manifest import Manifest, ModelFacts
-from bench.store.store import FORMAT
 
 
 def check_all(
@@ -42,7 +41,6 @@ def check_all(
         models=models,
         defenses=defenses,
         attacks=attacks,
-        format=FORMAT,
     )
 
 

@@ -68,19 +68,20 @@ class Progress:
 
 def survey(store: Store, manifest: Manifest, plans: Sequence[ModelPlan | None] | None = None) -> Progress:
     plans = store.plans(manifest) if plans is None else plans
+    blank = ModelPlan.blank(manifest.experiment)
     progress, listing = Progress(), _Listing(store)
     counted: set[tuple[str, int]] = set()
     for job in manifest.jobs():
-        plan, failures = plans[job.model], store.failures(manifest, job)
-        rows = [row for row in plan.rows if row.defense == job.defense] if plan else []
-        todo = unfinished_cells(store, plan, job, failures, listing) if plan else []
+        plan, failures = plans[job.model] or blank, store.failures(manifest, job)
+        rows = [row for row in plan.rows if row.defense == job.defense]
+        todo = unfinished_cells(store, plan, job, failures, listing)
         cells = {cell.key: cell for row in rows for cell in row.cells() if (cell.key, job.start) not in counted}
         counted |= {(key, job.start) for key in cells}
         progress.seconds_in_all += sum(cell.expected_seconds for cell in cells.values()) * (job.stop - job.start)
         progress.seconds_left[job] = sum(
             cell.expected_seconds * listing.missing_images(cell, job) for _, cell in todo if cell.key in cells
         )
-        unplanned = not plan or any(not row.is_planned for row in rows)
+        unplanned = any(not row.is_planned for row in rows)
         if todo or (unplanned and not failures):
             progress.states[job] = "running" if store.is_running(manifest, job) else "left"
         else:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, TypeGuard
 
 import bench
 from bench.errors import InputError, one_line, say
@@ -107,7 +107,7 @@ def execute(
 
     With `dry_planner`, the stored plans are checked first.
     """
-    fruitless, fewest, checked = 0, float("inf"), False
+    fruitless, fewest = 0, float("inf")
     for plan in filter(None, store.plans(manifest)):
         store.discard_damaged(plan)
     while True:
@@ -122,13 +122,12 @@ def execute(
                             manifest, job, {WHOLE_JOB: f"its Slurm jobs ended early; see {_logs(store)}"}
                         )
                     return
-                is_first = dry_planner is not None and not checked
-                if dry_planner and is_first:
+                if dry_planner:
                     _forget_doubtful_plans(store, manifest, dry_planner, redo)
                     fewest = float("inf")
-                if not _submit(store, manifest, redo, retime=is_first and manifest.resources.timing):
+                if not _submit(store, manifest, redo, retime=dry_planner is not None and manifest.resources.timing):
                     return
-                checked, redo = True, Redo()
+                dry_planner, redo = None, Redo()  # both are for the first round
         if detach:
             return
         while queued(store, manifest):
@@ -149,18 +148,12 @@ def queued(store: Store, manifest: Manifest) -> bool:
 def _forget_doubtful_plans(store: Store, manifest: Manifest, dry_planner: Callable[[int], Planner], redo: Redo) -> None:
     """A stored plan stands only if this node, which fits nothing, finds the same. Else the cluster makes it again."""
     for model, plan in enumerate(store.plans(manifest)):
-        if (
-            plan is None
-            or redo.defenses
-            or redo.attacks
-            or not _is_prepared(plan)
-            or not _still_holds(store, plan, dry_planner(model))
-        ):
+        if not _is_prepared(plan) or redo.defenses or redo.attacks or not _still_holds(store, plan, dry_planner(model)):
             store.save_plan(manifest, model, ModelPlan.blank(manifest.experiment))
 
 
-def _is_prepared(plan: ModelPlan) -> bool:
-    return all(row.is_planned for row in plan.rows)
+def _is_prepared(plan: ModelPlan | None) -> TypeGuard[ModelPlan]:
+    return plan is not None and all(row.is_planned for row in plan.rows)
 
 
 def _still_holds(store: Store, plan: ModelPlan, planner: Planner) -> bool:
@@ -181,7 +174,7 @@ def _submit(store: Store, manifest: Manifest, redo: Redo, retime: bool) -> bool:
     unprepared = [
         model
         for model, plan in enumerate(store.plans(manifest))
-        if plan is None or not _is_prepared(plan) or (retime and _needs_timing(plan, redo))
+        if not _is_prepared(plan) or (retime and _needs_timing(plan, redo))
     ]
     worker = Worker(store.root, manifest.id, manifest.resources.device, files=tuple(imports.files_run().items()))
     ids: list[str] = []
@@ -207,21 +200,20 @@ def _submit_array(store: Store, manifest: Manifest, tasks: list[Task], after: st
     setup = ["export PYTHONSAFEPATH=1"]
     if "site-packages" not in root:
         setup.append(f"export PYTHONPATH={root}${{PYTHONPATH:+:$PYTHONPATH}}")
-    settings = {
-        "job_name": _job_name(manifest),
-        "time": options.minutes,
-        "partition": options.partition,
-        "account": options.account,
-        "gpus_per_node": manifest.resources.slurm_gpus or None,
-        "cpus_per_task": options.cpus,
-        "mem": f"{options.memory_gb}G" if options.memory_gb else None,
-        "array_parallelism": options.array_size,
-        "dependency": f"afterany:{after}" if after else None,
-        "signal_delay_s": 30,
-        "setup": setup,
-        "additional_parameters": {"requeue": True},
-    }
-    executor.update_parameters(**{key: value for key, value in settings.items() if value is not None})
+    executor.update_parameters(
+        job_name=_job_name(manifest),
+        time=options.minutes,
+        partition=options.partition,
+        account=options.account,
+        gpus_per_node=manifest.resources.slurm_gpus or None,
+        cpus_per_task=options.cpus,
+        mem=f"{options.memory_gb}G" if options.memory_gb else None,
+        array_parallelism=options.array_size,
+        dependency=f"afterany:{after}" if after else None,
+        signal_delay_s=30,
+        setup=setup,
+        additional_parameters={"requeue": True},
+    )
     try:
         return str(executor.submit_array(tasks)[0].job_id).partition("_")[0]
     except submitit.core.utils.FailedJobError as error:
