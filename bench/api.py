@@ -68,18 +68,16 @@ def evaluate(
         "defenses": [] if objects else defenses or [],
         "attacks": attacks,
         "norm": norm,
+        "audit": audit,
+        "audit_all": audit_all,
+        "split": split,
+        "timing": timing,
+        "eps": eps,
+        "seed": seed if isinstance(seed, Integral | str) else list(cast(Sequence[int], seed)),
+        "device": device,
+        "batch_size": batch_size,
     }
-    flags |= {"audit": audit, "audit_all": audit_all, "split": split, "timing": timing}
-    experiment, resources = suite.resolve(
-        None,
-        flags
-        | {
-            "eps": eps,
-            "seed": seed if isinstance(seed, Integral | str) else list(cast(Sequence[int], seed)),
-            "device": device,
-            "batch_size": batch_size,
-        },
-    )
+    experiment, resources = suite.resolve(None, flags)
     if "none" in objects:
         raise InputError('The label "none" is the baseline\'s. Choose another.')
     spec = ModelSpec(label=type(model).__name__, source=_IN_MEMORY, dataset="tensors", title=label)
@@ -114,15 +112,15 @@ def _rows(label: str, item: Any) -> list[Named]:
 
 
 def _defense(item: Any, label: str) -> Defense:
-    defense: Defense = (
-        registry.DEFENSES.build(registry.DEFENSES.name(item, Path.cwd()).source) if isinstance(item, str) else item
-    )
-    registry.DEFENSES.require_interface(defense, label)
-    return defense
+    if isinstance(item, str):
+        item = registry.DEFENSES.build(registry.DEFENSES.name(item, Path.cwd()).source)
+    registry.DEFENSES.require_interface(item, label)
+    return cast(Defense, item)
 
 
 def _split(images: Any, labels: Any, origin: str) -> Split:
-    arrays = (
-        item.detach().cpu().numpy() if isinstance(item, torch.Tensor) else np.asarray(item) for item in (images, labels)
-    )
-    return make_split(next(arrays), next(arrays), origin)
+    return make_split(_array(images), _array(labels), origin)
+
+
+def _array(values: Any) -> np.ndarray:
+    return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)

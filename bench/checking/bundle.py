@@ -91,12 +91,9 @@ class Unpacked:
     @contextlib.contextmanager
     def redirected(self, manifest: Manifest) -> Iterator[None]:
         """As if in the author's working folder, with the author's files where they were."""
-        roots, folder = (
-            [self._local(root) for root in self.contents.import_roots],
-            self._local(manifest.experiment.folder),
-        )
+        folder = self._local(manifest.experiment.folder)
         before = list(sys.path)
-        sys.path += roots
+        sys.path += [self._local(root) for root in self.contents.import_roots]
         try:
             with contextlib.chdir(folder if os.path.isdir(folder) else self.root), files_read.through(self._file):
                 yield

@@ -98,12 +98,8 @@ def _check_attack(plugin: AttackPlugin, work: SharedWork, threat: Threat) -> Ite
         for _ in range(2):
             with devices.seeded(0):
                 target = model.target(stage.declared.gradients)
-                results.append(
-                    as_batches(
-                        attack.run(target, images, labels.clone(), with_requests(context, stage.declared, model)),
-                        originals,
-                    ).clone()
-                )
+                found = attack.run(target, images, labels.clone(), with_requests(context, stage.declared, model))
+                results.append(as_batches(found, originals).clone())
         admitted = all(threat.admits(batch, originals).all() for batch in results[0])
         yield Claim(admitted, f"{stage.name} stays inside [0, 1] and the eps ball", "use context.threat.project")
         yield Claim(torch.equal(images, originals), f"{stage.name} leaves its input alone", "clone the images first")

@@ -33,16 +33,17 @@ def write(store: Store, target: Path, device: torch.device) -> Summary:
     target = target.expanduser().absolute()
     _require_exportable(store, target)
     commands, latest, needs = store.commands(), store.with_other_seeds(store.latest()), Needs()
-    for manifest in (manifest for seeds in commands for manifest in seeds):
+    manifests = [manifest for seeds in commands for manifest in seeds]
+    for manifest in manifests:
         needs.add(store, manifest, device)
     contents = Contents(
-        experiments=[manifest.id for seeds in commands for manifest in seeds],
+        experiments=[manifest.id for manifest in manifests],
         places=_places(needs),
         sources=needs.sources,
         import_roots=sorted(map(str, needs.import_roots)),
         images={whole: f"images/{whole[:12]}.npz" for whole in needs.images},
         training={name: f"images/train-{split.fingerprint[:12]}.npz" for name, split in needs.training.items()},
-        caches=_caches(store, commands),
+        caches=_caches(store, manifests),
     )
     text = _describe(store, commands, latest[0], needs, contents)
     with (
@@ -82,9 +83,9 @@ def _places(needs: Needs) -> dict[str, str]:
     return {str(path): str("files" / path.relative_to(root)) for path in sorted(paths) if path.is_relative_to(root)}
 
 
-def _caches(store: Store, commands: list[list[Manifest]]) -> list[str]:
+def _caches(store: Store, manifests: list[Manifest]) -> list[str]:
     """The training features: every stored state that is no row's fit."""
-    plans = [plan for seeds in commands for manifest in seeds for plan in store.plans(manifest) if plan]
+    plans = [plan for manifest in manifests for plan in store.plans(manifest) if plan]
     fits = {store.state_file(row.fit_key) for plan in plans for row in plan.rows}
     listed = {store.root / file for plan in plans for file in plan.files if file.startswith("fitted/")}
     return sorted(str(file.relative_to(store.root)) for file in (listed | {*store.root.glob("fitted/*")}) - fits)

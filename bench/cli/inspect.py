@@ -64,7 +64,6 @@ def sync(out: Path, tracking_uri: str | None) -> Output:
     store = Store(out)
     manifests, tracker = store.manifests(), Tracker(store, tracking_uri)
     try:
-        tracker.connect()
         rows = tracker.publish(manifests)
     except Exception as error:
         say(f"Error: MLflow is out of reach ({one_line(error)[:200]}). Nothing is lost: `sync` again later.")
@@ -80,7 +79,6 @@ def ui(out: Path, port: int | None, tracking_uri: str | None) -> int:
     store = Store(out)
     manifests, tracker = store.manifests(), Tracker(store, tracking_uri)
     try:
-        tracker.connect()
         tracker.publish(manifests)
     except Exception as error:
         raise InputError(f"Can't open MLflow ({one_line(error)[:200]}). Check --tracking-uri.") from None

@@ -222,11 +222,11 @@ def train(
     _finish(training.train, flags)
 
 
-def _finish(command: Any, *arguments: Any, **keywords: Any) -> None:
+def _finish(command: Any, *arguments: Any) -> None:
     """A command returns its result and exit status. Whatever else is printed, by us or a plugin, goes to stderr."""
     try:
         with streams.stdout_to_stderr(), crashes.step("the command"):
-            text, exit_status = command(*arguments, **keywords)
+            text, exit_status = command(*arguments)
     except KeyboardInterrupt:
         say("Interrupted. Finished work is kept: the same command resumes.")
         raise typer.Exit(130) from None

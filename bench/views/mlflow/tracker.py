@@ -13,9 +13,7 @@ from bench.machine.files import lock_beside, scratch_for
 from bench.store.manifest import Manifest
 from bench.store.store import Store
 from bench.views import results, selection
-from bench.views.mlflow import charts as mlflow_charts
-from bench.views.mlflow import database as mlflow_database
-from bench.views.mlflow import fields as mlflow_fields
+from bench.views.mlflow import charts, database, fields
 from reports.analysis import summary
 from reports.records import Record
 from reports.render.colours import colour
@@ -43,18 +41,17 @@ class Tracker:
         self.folder = scratch_for(store.root) if store.read_only else store.root
         """Where the database, the artifacts and the lock are."""
         self.database = self.folder / "mlflow.db"
-        self.uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or mlflow_database.uri_of(self.database)
-        self.embedded = self.uri == mlflow_database.uri_of(self.database)
+        self.uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or database.uri_of(self.database)
+        self.embedded = self.uri == database.uri_of(self.database)
         self.working = True
         self._client: Any = None
         self._colours: dict[str, str] = {}
         self.experiment_id = ""
 
     def attempt(self, manifest: Manifest | None = None, with_report: bool = False) -> None:
-        """Connects, and publishes an experiment. A run is worth more than its record: trouble is one warning."""
+        """Publishes an experiment, if it can. A run is worth more than its record: trouble is one warning."""
         try:
             if self.working:
-                self.connect()
                 self.publish([manifest] if manifest else [], with_report)
         except Exception as error:
             self.working = False
@@ -71,12 +68,12 @@ class Tracker:
             logging.getLogger(name).setLevel(logging.ERROR)
         with lock_beside(self.folder / "locks" / "mlflow"):
             if self.embedded:
-                mlflow_database.set_aside_if_damaged(self.database)
+                database.set_aside_if_damaged(self.database)
             if self.uri.startswith("sqlite:///"):
-                mlflow_database.create(self.database if self.embedded else Path(self.uri.removeprefix("sqlite:///")))
+                database.create(self.database if self.embedded else Path(self.uri.removeprefix("sqlite:///")))
             artifacts = (self.folder / "mlflow-artifacts").as_uri()
             if self.embedded:
-                mlflow_database.follow_move(self.database, EXPERIMENT, artifacts)
+                database.follow_move(self.database, EXPERIMENT, artifacts)
             client = MlflowClient(self.uri)
             experiment = client.get_experiment_by_name(EXPERIMENT)
             if experiment is None:
@@ -90,7 +87,8 @@ class Tracker:
             self._client = client
 
     def publish(self, manifests: list[Manifest], with_report: bool = True) -> int:
-        """Logs the finished rows, and returns their number. Doing it again changes nothing."""
+        """Connects, logs the finished rows, and returns their number. Doing it again changes nothing."""
+        self.connect()
         seen, logged = set[str](), 0
         if not manifests:
             return 0
@@ -106,7 +104,7 @@ class Tracker:
                 records = [each for each in everything if set(each["pending"]) <= {AUDIT} and not _tags(each) & seen]
                 seen |= {tag for record in records for tag in _tags(record)}
                 logged += len(records)
-                digest, names, stale = key_of(records, with_report), mlflow_fields.names(everything), []
+                digest, names, stale = key_of(records, with_report), fields.names(everything), []
                 for record in records:
                     run = self._run_for(record, runs)
                     if run.data.tags.get("digest") != digest:
@@ -118,11 +116,11 @@ class Tracker:
                 for run in stale:
                     self._client.set_tag(run.info.run_id, "digest", digest)
             count = len({run.info.run_id for run in runs.values()})
-            self._client.set_experiment_tag(self.experiment_id, mlflow_charts.VIEW_TAG, mlflow_charts.view(count))
+            self._client.set_experiment_tag(self.experiment_id, charts.VIEW_TAG, charts.view(count))
         return logged
 
     def _run_for(self, record: Record, runs: dict[str, Any]) -> Any:
-        key, row = mlflow_fields.key(record), record["id"]
+        key, row = fields.key(record), record["id"]
         runs[key] = runs.get(key) or runs.get(row) or self._client.create_run(self.experiment_id, tags={"row": row})
         return runs[key]
 
@@ -138,10 +136,10 @@ class Tracker:
     def _log(self, record: Record, run: Any, name: str) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
-        now, run_id, safe = int(1000 * time.time()), run.info.run_id, mlflow_fields.safe
-        metrics = {safe(name): value for name, value in mlflow_fields.metrics(record).items()}
-        params = {safe(name): str(value)[:500] for name, value in mlflow_fields.params(record).items()}
-        tags = {safe(name): value for name, value in mlflow_fields.tags(record).items()}
+        now, run_id, safe = int(1000 * time.time()), run.info.run_id, fields.safe
+        metrics = {safe(name): value for name, value in fields.metrics(record).items()}
+        params = {safe(name): str(value)[:500] for name, value in fields.params(record).items()}
+        tags = {safe(name): value for name, value in fields.tags(record).items()}
         tags[COLOUR] = self._colours.setdefault(record["defense"], colour(len(self._colours)))
         for tag in run.data.tags.keys() - tags.keys():
             if tag.startswith(("flag.", "failed.", "audit")):  # since mended
@@ -164,7 +162,7 @@ class Tracker:
             # One that has files of its own, from an earlier release or from its user, keeps its folder.
             own = [run for run in runs if (shared.parent / run.info.run_id).exists()]
             ids = {run.info.run_id for run in runs} - {run.info.run_id for run in own}
-            mlflow_database.share_artifacts(self.database, ids, (shared / command_id).as_uri())
+            database.share_artifacts(self.database, ids, (shared / command_id).as_uri())
             runs = own
         with tempfile.TemporaryDirectory() as folder:
             if runs:
@@ -177,4 +175,4 @@ class Tracker:
 
 
 def _tags(record: Record) -> set[str]:
-    return {mlflow_fields.key(record), record["id"]}
+    return {fields.key(record), record["id"]}
