@@ -21,17 +21,10 @@ from reports.rows import Example, Row
 EXAMPLES_PER_ROW = 2
 
 
-def load(
-    store: Store, manifest: Manifest, with_pictures: bool = False, plans: Sequence[ModelPlan | None] | None = None
-) -> list[Row]:
-    """What is missing or damaged reads as unfinished. `plans` are the stored ones by default."""
-    numbered = enumerate(store.plans(manifest) if plans is None else plans)
-    return [row for model, plan in numbered for _, row in of_model(store, manifest, model, plan, with_pictures)]
-
-
 def of_model(
     store: Store, manifest: Manifest, model: int, plan: ModelPlan | None, with_pictures: bool = False
 ) -> list[Pair]:
+    """What is missing or damaged reads as unfinished."""
     plan = plan or ModelPlan.blank(manifest.experiment)
     pairs = [(planned, _empty_row(manifest, model, plan, planned)) for planned in plan.rows]
     stored = Stored(store, manifest, model, plan, [pair for pair in pairs if not pair[0].skipped])
