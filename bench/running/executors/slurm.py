@@ -147,8 +147,9 @@ def queued(store: Store, manifest: Manifest) -> bool:
 
 def _forget_doubtful_plans(store: Store, manifest: Manifest, dry_planner: Callable[[int], Planner], redo: Redo) -> None:
     """A stored plan stands only if this node, which fits nothing, finds the same. Else the cluster makes it again."""
+    is_redone = bool(redo.defenses or redo.attacks)
     for model, plan in enumerate(store.plans(manifest)):
-        if not _is_prepared(plan) or redo.defenses or redo.attacks or not _still_holds(store, plan, dry_planner(model)):
+        if is_redone or not _is_prepared(plan) or not _still_holds(store, plan, dry_planner(model)):
             store.save_plan(manifest, model, ModelPlan.blank(manifest.experiment))
 
 
