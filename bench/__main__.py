@@ -11,8 +11,6 @@ def main() -> None:
 
     if sys.argv[1:2] in (["run"], ["check"], ["verify"], ["export"]):  # these run users' code
         crashes.supervise()
-    if sys.stdout is not sys.__stdout__:
-        return run_cli()
     # Buffered even under PYTHONUNBUFFERED, where Python ignores a short write. Tables hold ± and users' labels.
     with contextlib.redirect_stdout(open(1, "w", 1, sys.stdout.encoding, "backslashreplace", closefd=False)):
         run_cli()

@@ -1,4 +1,4 @@
-"""Keeps the module paths and names of earlier releases working. `table` lists them."""
+"""Keeps the module paths and names of earlier releases working. Each has a `table` of them."""
 
 import importlib
 import pkgutil
@@ -12,8 +12,10 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from bench.released.table import MEMBERS, MOVED, RENAMED
+from bench.released import table as v0_1
+from bench.released.v0_2 import table as v0_2
 
+MOVED, RENAMED, MEMBERS = v0_1.MOVED | v0_2.MOVED, v0_1.RENAMED | v0_2.RENAMED, v0_2.MEMBERS
 NOW_PACKAGES = ("attacks.search", "bench.cli", "bench.fitting", "bench.store")
 """Modules whose name a package has taken."""
 _STILL_THERE = {

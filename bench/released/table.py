@@ -1,7 +1,72 @@
-"""Every released module and name that our own code no longer has in that place."""
+"""Where each module and name of release 0.1 (commit 67d5679) lived in release 0.2, whose own table leads on."""
 
-from bench.released import table_0_1, table_0_2, table_attacks
+MOVED: dict[str, tuple[str, ...]] = {
+    # A released module -> the modules that hold its names, in the order to look.
+    "bench.blocks": ("bench.store.cell_folder",),
+    "bench.cells": ("bench.store.plan", "bench.planning.forecast"),
+    "bench.check": ("bench.audit.check",),
+    "bench.cli": ("bench.cli.main",),
+    "bench.commands": ("bench.cli.outcome",),
+    "bench.commands.inspect": ("bench.cli.inspect",),
+    "bench.commands.listing": ("bench.cli.listing",),
+    "bench.commands.measure": ("bench.cli.measure",),
+    "bench.commands.training": ("bench.cli.training",),
+    "bench.config": ("bench.experiment.config",),
+    "bench.defended": ("bench.models.defended",),
+    "bench.demo": ("bench.models.demo",),
+    "bench.devices": ("bench.machine.devices",),
+    "bench.dry_run": ("bench.cli.dry_run",),
+    "bench.executors": (),
+    "bench.executors.local": ("bench.running.executors.local",),
+    "bench.executors.slurm": ("bench.running.executors.slurm",),
+    "bench.executors.worker": ("bench.running.executors.worker",),
+    "bench.files": ("bench.machine.files",),
+    "bench.fingerprints": ("bench.experiment.identity.format1",),
+    "bench.fitting": ("bench.store.states",),
+    "bench.imports": ("bench.experiment.imports", "bench.experiment.identity.format1"),
+    "bench.jobs": ("bench.running.job_runner", "bench.store.manifest"),
+    "bench.judge": ("bench.models.judge",),
+    "bench.keys": ("bench.experiment.identity.keys",),
+    "bench.plan": ("bench.store.plan", "bench.store.manifest", "bench.store.notes"),
+    "bench.preflight": ("bench.planning.preflight", "bench.planning.forecast"),
+    "bench.prepare": ("bench.planning.planner",),
+    "bench.progress": ("bench.cli.progress",),
+    "bench.registry": ("bench.experiment.registry",),
+    "bench.results": ("bench.views.results",),
+    "bench.runner": ("bench.running.coordinator",),
+    "bench.session": ("bench.released.session", "bench.experiment.attack_plugin", "bench.models.runtime"),
+    "bench.status": ("bench.views.status",),
+    "bench.store": ("bench.store.store",),
+    "bench.subject": ("bench.models.subject",),
+    "bench.suite": ("bench.experiment.suite",),
+    "bench.timing": ("bench.planning.timing",),
+    "bench.tracking": ("bench.views.tracker",),
+    "bench.ui": ("bench.cli.mlflow_ui",),
+    "bench.verify": ("bench.audit.verify", "bench.planning.evidence"),
+}
 
-MOVED = table_0_1.MOVED | table_0_2.MOVED
-RENAMED = table_0_1.RENAMED | table_0_2.RENAMED | table_attacks.RENAMED
-MEMBERS = table_0_2.MEMBERS | table_attacks.MEMBERS
+RENAMED = {
+    # A released name -> what stands for it. Most took a `Session`, which the steps no longer do.
+    "bench.cells.ESCALATION_SQUARE": "bench.released.steps:ESCALATION_SQUARE",
+    "bench.cells.HINTS": "bench.experiment.registry:HINTS",
+    "bench.cells.assign": "bench.released.steps:assign",
+    "bench.check.check": "bench.released.steps:check",
+    "bench.defended.Defended": "bench.released.steps:Defended",
+    "bench.dry_run.describe": "bench.released.steps:describe",
+    "bench.executors.local.count_workers": "bench.released.steps:count_workers",
+    "bench.executors.local.execute": "bench.released.steps:execute_locally",
+    "bench.executors.local.parallelism": "bench.released.steps:parallelism",
+    "bench.executors.slurm.execute": "bench.released.steps:execute_on_slurm",
+    "bench.fitting.TrainingView": "bench.released.steps:TrainingView",
+    "bench.fitting.fit": "bench.released.steps:fit",
+    "bench.fitting.fit_key": "bench.released.steps:fit_key",
+    "bench.jobs.load_defended": "bench.released.steps:load_defended",
+    "bench.jobs.run_job": "bench.released.steps:run_job",
+    "bench.prepare.R": "bench.store.store:R",
+    "bench.prepare.Share": "bench.released.steps:Share",
+    "bench.prepare.prepare": "bench.released.steps:prepare",
+    "bench.prepare.recall": "bench.released.steps:recall",
+    "bench.runner.open_session": "bench.released.steps:open_session",
+    "bench.runner.run": "bench.released.steps:run",
+    "bench.verify.verify": "bench.released.steps:verify",
+}

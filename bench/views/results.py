@@ -21,6 +21,14 @@ from reports.rows import Example, Row
 EXAMPLES_PER_ROW = 2
 
 
+def load(
+    store: Store, manifest: Manifest, with_pictures: bool = False, plans: Sequence[ModelPlan | None] | None = None
+) -> list[Row]:
+    """Every model's rows. `plans` are the stored ones by default."""
+    numbered = enumerate(store.plans(manifest) if plans is None else plans)
+    return [row for model, plan in numbered for _, row in of_model(store, manifest, model, plan, with_pictures)]
+
+
 def of_model(
     store: Store, manifest: Manifest, model: int, plan: ModelPlan | None, with_pictures: bool = False
 ) -> list[Pair]:

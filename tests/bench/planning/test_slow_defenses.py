@@ -96,7 +96,7 @@ def test_cheap_rows_are_reported_before_a_slow_one_starts_and_the_cheaper_comman
 @pytest.mark.slow
 def test_a_run_resumes_where_only_a_slow_rows_audit_is_left(toy, meter, monkeypatch):
     flags = [*toy, *FLAGS, "--n", 2, "--eps", 0.01, "--attacks", "pgd@steps=2", "--audit-all"]
-    run_job, extend, rounds = JobRunner.run, audit_rounds.extend, []
+    run_job, extend, rounds = JobRunner.run, audit_rounds.pursue_gains, []
 
     def until_the_slow_audit(self, job, plan, refresh):
         if any(row.audit and row.traits.slow for row in plan.rows):
@@ -111,7 +111,7 @@ def test_a_run_resumes_where_only_a_slow_rows_audit_is_left(toy, meter, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(JobRunner, "run", until_the_slow_audit)
         assert cli("run", *flags).status != 0
-    monkeypatch.setattr(audit_rounds, "extend", counted)
+    monkeypatch.setattr(audit_rounds, "pursue_gains", counted)
     assert "1 left" in cli("status").out
     assert run(*flags)["Costly"]["audit"]["audited"] > 0
 

@@ -1,12 +1,12 @@
 """Where each module and name of release 0.2 (commit 5d6055f) lives now."""
 
 MOVED: dict[str, tuple[str, ...]] = {
-    "bench.audit": (),
     "attacks.heats": ("attacks.search.runs",),
     "attacks.norms": ("attacks.threats.norms",),
     "attacks.projection": ("attacks.threats.projection",),
     "attacks.search": ("attacks.search.schedule",),
     "attacks.threat": ("attacks.threats.threat",),
+    "bench.audit": (),
     "bench.audit.bundle": ("bench.checking.bundle",),
     "bench.audit.check": ("bench.checking.check",),
     "bench.audit.export": ("bench.checking.export",),
@@ -17,11 +17,11 @@ MOVED: dict[str, tuple[str, ...]] = {
     "bench.experiment.identity.format1": ("bench.released.format1_hashes",),
     "bench.machine.redirection": ("bench.machine.files_read",),
     "bench.models.attack_context": ("bench.measuring.accuracy.attacking",),
-    "bench.models.draw_judge": ("bench.released.judges", "bench.measuring.judge"),
-    "bench.models.judge": ("bench.measuring.judge",),
     "bench.models.checkpoints": ("bench.models.loaders.checkpoints",),
     "bench.models.demo": ("bench.models.loaders.demo",),
+    "bench.models.draw_judge": ("bench.released.v0_2.judges", "bench.measuring.judge"),
     "bench.models.hubs": ("bench.models.loaders.hubs",),
+    "bench.models.judge": ("bench.measuring.judge",),
     "bench.models.subject": ("bench.models.model_and_data",),
     "bench.models.subjects": ("bench.models.model_loader",),
     "bench.models.zoo": ("bench.models.loaders.zoo",),
@@ -70,22 +70,36 @@ MOVED: dict[str, tuple[str, ...]] = {
 
 RENAMED = {
     "attacks.base.Outcome": "attacks.base:TestResult",
+    "attacks.heats.Track": "attacks.search.runs:MarginAscent",
+    "attacks.search.HEAT_PIXELS": "attacks.search.schedule:MAX_BATCH_PIXELS",
+    "attacks.search.LADDER": "bench.released.v0_2.attacks:LADDER",
+    "attacks.search.MOMENTUM": "attacks.search.runs:MOMENTUM",
+    "attacks.search.Rung": "bench.released.v0_2.attacks:Rung",
+    "attacks.search.TOP": "attacks.search.schedule:LAST",
+    "attacks.search.climb": "attacks.search.runs:climb",
     "bench.audit.check.Outcome": "bench.checking.check:Claim",
     "bench.cli.outcome.Outcome": "bench.cli.output:Output",
+    "bench.data.folders.Arrays": "bench.data.array_files:Arrays",
+    "bench.data.folders.IMAGE_SUFFIXES": "bench.data.class_folders:IMAGE_SUFFIXES",
     "bench.models.subject.Subject": "bench.models.model_and_data:ModelAndData",
     "bench.models.subjects.Subjects": "bench.models.model_loader:ModelLoader",
-    "bench.store.notebook.Notebook": "bench.store.cache:Cache",
     "bench.planning.audit_rounds.CHECKED_IMAGES": "bench.measuring.accuracy.further_attacks:CHECKED_IMAGES",
-    "bench.planning.audit_rounds.extend": "bench.released.functions:extend",
-    "bench.planning.audit_rounds.vouch_for": "bench.released.functions:vouch_for",
+    "bench.planning.audit_rounds.extend": "bench.released.v0_2.functions:extend",
+    "bench.planning.audit_rounds.vouch_for": "bench.released.v0_2.functions:vouch_for",
     "bench.planning.evidence.TIE": "bench.measuring.judge:TIE",
+    "bench.planning.timing.measure": "bench.released.v0_2.models:measure",
     "bench.running.job_runner.Costs": "bench.measuring.accuracy.attacking:Costs",
     "bench.running.job_runner.ORIGINALS_KEPT": "bench.measuring.accuracy.attacking:ORIGINALS_KEPT",
-    "bench.store.record.has_right_checksum": "bench.released.functions:has_right_checksum",
-    "bench.views.results.write_report": "bench.released.functions:write_report",
+    "bench.store.notebook.Notebook": "bench.store.cache:Cache",
+    "bench.store.record.has_right_checksum": "bench.released.v0_2.functions:has_right_checksum",
+    "bench.training.loop.TrainingSet": "bench.released.v0_2.models:TrainingSet",
+    "bench.views.results.write_report": "bench.released.v0_2.functions:write_report",
     "reports.account.SURROGATE_ADVICE": "reports.analysis.audit_verdict:SURROGATE_ADVICE",
+    "reports.tables.Column": "bench.released.v0_2.models:Column",
+    "reports.tables.Table": "bench.released.v0_2.models:Table",
+    "reports.tables.notes": "reports.render.notes:notes",
     **{
-        f"bench.planning.{module}.{name}": f"bench.released.notebooks:{name}"
+        f"bench.planning.{module}.{name}": f"bench.released.v0_2.notebooks:{name}"
         for module, name in [
             ("adoption", "Adoption"),
             ("classifier_finder", "ClassifierFinder"),
@@ -100,6 +114,13 @@ RENAMED = {
 
 MEMBERS: dict[str, str] = {
     # Today's class and a member that it had -> the function or property that stands for it.
-    "bench.models.defended.Defended.draw_judge": "bench.released.judges:draw_judge",
-    "bench.models.defended.Defended.judge": "bench.released.judges:judge",
+    "attacks.audit.ascent.Climber.logits": "bench.released.v0_2.attacks:logits",
+    "attacks.audit.ascent.Climber.scores": "bench.released.v0_2.attacks:scores",
+    "attacks.search.runs.Runs.leaders": "attacks.search.runs:Runs.best_per_pair",
+    "attacks.search.schedule.Search.rungs": "bench.released.v0_2.attacks:rungs",
+    "bench.models.defended.Defended.draw_judge": "bench.released.v0_2.judges:draw_judge",
+    "bench.models.defended.Defended.judge": "bench.released.v0_2.judges:judge",
+    "reports.render.tables.Column.over_seeds": "bench.released.v0_2.models:over_seeds",
+    "reports.render.tables.Column.text": "bench.released.v0_2.models:text",
+    "reports.render.tables.Table.sections": "bench.released.v0_2.models:sections",
 }
