@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -52,11 +53,13 @@ def shows_no_change(stored: Behaviour, now: Behaviour, defended: Defended) -> bo
         return True
     if stored.platform == now.platform or not now.repeatable or stored.readings.keys() != now.readings.keys():
         return False
-    nudged = [_draw(defended, ROUNDING * sign) for sign in (1, -1, 2, -2)]
-    return all(
-        reading.agrees_within(stored.readings[name], [draw[name] for draw in nudged if name in draw])
-        for name, reading in now.readings.items()
-    )
+    jumps: dict[str, list[NDArray[np.float64]]] = {name: [] for name in now.readings}
+    for size in (1, -1, 2, -2):
+        for name, values in _draw(defended, size * ROUNDING).items():
+            jumps.setdefault(name, []).append(values)
+        if all(reading.agrees_within(stored.readings[name], jumps[name]) for name, reading in now.readings.items()):
+            return True
+    return False
 
 
 class _Recorder(Passes):
@@ -131,6 +134,7 @@ def _projected(batch: Tensor) -> Tensor:
     return flat @ _fixed_signs(flat.shape[1], PROJECTIONS).to(flat)
 
 
+@lru_cache(maxsize=8)
 def _fixed_signs(*shape: int) -> Tensor:
     # NumPy promises that this generator gives the same numbers in every release.
     return torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], shape))
