@@ -125,7 +125,7 @@ class Classifier(nn.Module):
     def _backbones(self) -> list[nn.Module]:
         """The network without its head, if it has one. Made at first use, as most defences need none."""
         if not self._backbone and self._head.path is not None:
-            self._backbone.append(_without(self._source[0], self._head.path).eval())
+            self._backbone.append(_without(self._source[0], self._head.path))
         return self._backbone
 
     def _head_path(self) -> str:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from bench.experiment.config import ThreatSpec
 from bench.experiment.defense_plugin import DefensePlugin
 from bench.experiment.identity import content
+from bench.experiment.identity.behaviour import DISTANCES
 from bench.experiment.identity.ingredients import Ingredients
 from bench.experiment.identity.keys import key_of
 from bench.fitting.fitter import Fit, Fitter
@@ -131,7 +132,8 @@ class ClassifierFinder:
                     self._cache.load(f"probes/{name}", Probe)
                     return name
             # The same outputs give the same id, so a lost record loses no results.
-            identity = f"{ingredients.key}-{key_of(behaviour.model_dump(exclude={'brief'}))[:8]}"
+            outputs = behaviour.model_dump(exclude={"brief": True, "readings": {DISTANCES}})
+            identity = f"{ingredients.key}-{key_of(outputs)[:8]}"
             self._cache.save(f"probes/{identity}", Probe(behaviour=behaviour))
         return identity
 

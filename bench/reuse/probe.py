@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from attacks.target import Target
 from bench.errors import PLUGIN_ERRORS
-from bench.experiment.identity.behaviour import Behaviour, Reading, close_rows
+from bench.experiment.identity.behaviour import DISTANCES, Behaviour, Reading, close_rows
 from bench.machine import devices
 from bench.models.classifier import Passes
 from bench.models.defended import Defended
@@ -51,13 +51,14 @@ def shows_no_change(stored: Behaviour, now: Behaviour, defended: Defended) -> bo
     """
     if stored.agrees_with(now):
         return True
-    if stored.platform == now.platform or not now.repeatable or stored.readings.keys() != now.readings.keys():
+    if stored.platform == now.platform or not now.repeatable or not stored.has_readings_of(now):
         return False
     jumps: dict[str, list[NDArray[np.float64]]] = {name: [] for name in now.readings}
+    readings = [(name, now.readings[name]) for name in stored.readings]
     for size in (1, -1, 2, -2):
         for name, values in _draw(defended, size * ROUNDING).items():
             jumps.setdefault(name, []).append(values)
-        if all(reading.agrees_within(stored.readings[name], jumps[name]) for name, reading in now.readings.items()):
+        if all(reading.agrees_within(stored.readings[name], jumps[name]) for name, reading in readings):
             return True
     return False
 
@@ -82,7 +83,12 @@ def _draw(defended: Defended, nudge: float = 0) -> Values:
     noisy, module = _noisy(clean), defended.module()
     if nudge:
         clean, noisy = (each + nudge * _fixed_signs(*each.shape).flip(0).to(each) for each in (clean, noisy))
-    values = {"clean outputs": _outputs(module, clean)}
+    with recorder.recording() as views:
+        values = {"clean outputs": _outputs(module, clean)}
+    if alike := [view.detach() for view in views if view.shape[1:] == clean.shape[1:] and len(view)]:
+        # Which way a sign falls moves the outputs far, and these hardly at all. Plus 1, as they may be only rounding.
+        distances = [(view - clean).flatten(1).norm(dim=1).min() for view in torch.cat(alike)[:MAX_INNER_ROWS]]
+        values[DISTANCES] = 1 + torch.stack(distances)[:, None]
     if recorder.outputs:
         values["inner outputs"] = torch.cat(recorder.outputs)[:MAX_INNER_ROWS]
     optional: dict[str, Callable[[], Tensor]] = {}

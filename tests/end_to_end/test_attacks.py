@@ -66,7 +66,6 @@ def test_few_classes(classes):
 
 
 @pytest.mark.slow
-@pytest.mark.extra
 def test_each_column_equals_the_unmodified_library_under_the_same_seed():
     row = run("--suite", "demo", "--defenses", "none", "--n", 40, "--eps", 0.2)["none"]
     model, images, labels = demo.model().requires_grad_(False), digits("test").images()[:40], digits("test").labels[:40]
@@ -97,7 +96,7 @@ def test_eps_zero_is_clean_accuracy_at_no_cost(toy):
 def test_candidates_outside_the_ball_prove_nothing(toy):
     attacks = f"{PLUGINS}:Fgsm", f"{PLUGINS}:Fgsm@overshoot=1.01"
     row = run(*toy, "--n", 60, "--attacks", ",".join(attacks))["none"]
-    assert row["correct"][attacks[0]] < row["correct"][attacks[1]] == row["correct"]["clean"]
+    assert row["correct"]["worst"] == row["correct"][attacks[0]] < row["correct"]["clean"] == row["invalid"][attacks[1]]
     assert "invalid-examples" in row["flags"]
 
 

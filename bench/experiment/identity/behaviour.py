@@ -12,6 +12,8 @@ OTHER_PLATFORM_TOLERANCE = 10
 OTHER_PLATFORM_SHARE = 0.75
 # Two means of several draws lie well within this many times the spread of one draw.
 NOISE_TOLERANCE = 2
+DISTANCES = "inner distances"
+"""The reading that says how far from the clean images a defence takes those that it hands the model."""
 
 
 class Reading(BaseModel):
@@ -56,8 +58,12 @@ class Behaviour(BaseModel):
     def repeatable(self) -> bool:
         return not any(reading.noise for reading in self.readings.values())
 
+    def has_readings_of(self, other: Self) -> bool:
+        """A stored probe may lack the `DISTANCES`."""
+        return self.readings.keys() in (other.readings.keys(), other.readings.keys() - {DISTANCES})
+
     def agrees_with(self, other: Self) -> bool:
-        return self.readings.keys() == other.readings.keys() and all(
+        return self.has_readings_of(other) and all(
             reading.agrees_with(other.readings[name], self.platform == other.platform)
             for name, reading in self.readings.items()
         )

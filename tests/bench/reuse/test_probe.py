@@ -47,7 +47,7 @@ def defended(network, defense):
     return Defended(Runtime(CPU, 1), subject, defense, {})
 
 
-@pytest.mark.parametrize(("defense", "same"), [(AntiAdv(), True), (AntiAdv(alpha=0.1), False), (NoDefense(), False)])
+@pytest.mark.parametrize(("defense", "same"), [(AntiAdv(), True), (AntiAdv(alpha=0.14), False), (NoDefense(), False)])
 def test_a_jump_that_rounding_explains_is_no_change_but_a_real_change_is_seen(monkeypatch, defense, same):
     stored = probe.observe(defended(Rough(), AntiAdv()))
     elsewhere = defended(Rough(3e-7), defense)
