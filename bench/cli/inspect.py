@@ -36,7 +36,7 @@ def report(
         raise InputError(f"--format {format} always has every column. Leave out --columns.")
     store = Store(out)
     commands = store.chosen(experiment, everything)
-    rows = selection.load(store, commands, baseline, with_pictures=format == "html")
+    rows = selection.load(store, commands, baseline, with_pictures=format == "html", everything=everything)
     chosen = None if columns is None else _columns(columns, rows)
     if format == "html":
         text = _page(store, None if everything else commands[0][0], rows, chosen)

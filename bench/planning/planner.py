@@ -73,6 +73,10 @@ class Planner:
         for kind in KINDS:
             kind.prepare(planning)
         plan.versions, plan.files = _versions(), self._cache.used
+        stored = self._store.plan(self._manifest, self._model)
+        if stored and stored.baseline.defended == plan.baseline.defended:
+            pairs = zip(stored.before_failures().rows, plan.rows, strict=True)
+            plan.last_results = [then for then, now in pairs if then.columns and not now.columns]
         self._store.save_plan(self._manifest, self._model, plan)
         return plan
 

@@ -133,12 +133,18 @@ class ModelPlan(Record):
     """The notes and fits that it rests on, relative to the results folder."""
     finished: bool = False
     """Once it is, a block that is neither there nor failed has been lost."""
+    last_results: list[RowPlan] = []
+    """For each row that now fails before it has cells: the row as the same command last planned it."""
 
     @classmethod
     def blank(cls, experiment: Experiment) -> "ModelPlan":
         """Every row, with nothing yet known about it."""
         defenses = range(len(experiment.defenses))
         return cls(rows=[RowPlan(defense=i, threat=t) for t in experiment.threats for i in defenses], versions={})
+
+    def before_failures(self) -> "ModelPlan":
+        earlier = {(row.defense, row.threat): row for row in self.last_results}
+        return self.model_copy(update={"rows": [earlier.get((row.defense, row.threat), row) for row in self.rows]})
 
     @property
     def baseline(self) -> RowPlan:

@@ -24,7 +24,7 @@ def load(
     problems += [f"the manifest of experiment {name} can't be read" for name in store.unreadable_experiments() if all]
     if problems:
         raise InputError(f"{problems[0]}. The same `run` command makes it again.")
-    return frame(selection.load(store, commands, baseline))
+    return frame(selection.load(store, commands, baseline, everything=all))
 
 
 def frame(rows: list[Row]) -> pd.DataFrame:

@@ -24,19 +24,23 @@ def load(
     with_pictures: bool = False,
     plans: Sequence[Plans] | None = None,
     tried: Tried | None = None,
+    everything: bool = False,
 ) -> list[Row]:
     """`commands` are oldest first, each with its seeds. Of two versions of a row, the later one stands.
 
     `plans` are for the seeds of a single command, in place of the stored ones.
+    With `everything`, a row whose fit has failed also shows the results that it had before.
     """
     tried = values_tried(store) if tried is None else tried
     if baseline is not None:
         baseline = baselines.find(baseline, [named for seeds in commands for named in seeds[0].experiment.defenses])
-    rows = [
-        row
-        for seeds in commands
-        for row in _rows_of(store, seeds, with_pictures, plans or [store.plans(each) for each in seeds], tried)
-    ]
+    rows = []
+    for seeds in commands:
+        latest = plans or [store.plans(each) for each in seeds]
+        if everything and any(plan and plan.last_results for own in latest for plan in own):
+            earlier = [[plan and plan.before_failures() for plan in own] for own in latest]
+            rows += _rows_of(store, seeds, with_pictures, earlier, tried)
+        rows += _rows_of(store, seeds, with_pictures, latest, tried)
     if baseline is not None or len(commands) > 1:
         for row in rows:
             row.baseline = baseline or BASELINE

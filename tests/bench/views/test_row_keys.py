@@ -115,11 +115,13 @@ def test_one_command_that_names_a_defence_in_two_ways_shows_both(toy):
     assert len(run(*toy, *QUICK, "--defenses", "logit-scale,logit-scale@scale=1000")) == 3
 
 
-def test_a_later_fit_that_fails_hides_no_finished_row(toy, monkeypatch):
+@pytest.mark.parametrize("later", [["--defenses", "mine.py:Mine,rfi"], []], ids=["another command", "the same"])
+def test_a_later_fit_that_fails_hides_no_finished_row(toy, monkeypatch, later):
     flags = [*toy, *QUICK, *write_mine()]
     finished = run(*flags)["Mine"]
     monkeypatch.setenv("FAIL", "1")
-    run(*flags, "--defenses", "mine.py:Mine,rfi", status=1)
+    for _ in range(2):
+        assert run(*flags, *later, status=1)["Mine"]["failed"]
     mine = [(row["correct"], bool(row["failed"])) for row in everything() if row["defense"] == "mine.py:Mine"]
     assert mine == [(finished["correct"], False), ({}, True)]
 
