@@ -6,6 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from attacks.base import Context
+from attacks.search.persistence import persist
 from attacks.search.schedule import CAUTION, STEPS_PER_SURVIVOR, Search
 from attacks.target import Target
 
@@ -45,10 +46,11 @@ class Fast:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         # Under noise most pairs look doubtful, so the limit is soon reached, at several draws a step.
         search = Search(model, images, labels, context, self.caution, STEPS_PER_SURVIVOR / model.draws**0.5)
-        points = search.run()
+        search.run()
+        persist(search, context)
         if search.still_finding:
             context.findings["still_finding"] = True
-        return points
+        return search.closest
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The model under attack, as attacks see it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from queue import SimpleQueue
 
 import torch
@@ -10,6 +11,7 @@ from attacks.batching import Batcher
 from attacks.threats.criterion import MISCLASSIFICATION, Misclassification
 
 Logits = Callable[[Tensor], Tensor]
+Around = Callable[[], AbstractContextManager[object]]
 FLOAT32_TOLERANCE = 1e-4
 
 
@@ -19,7 +21,8 @@ class Target:
     `replicas` are copies of one model, one for each thread. `draws` evaluations are averaged per call.
     `tolerance` is the share of the logits' range by which a mistake must be made to survive being judged afresh.
     With `whole`, it gets whole batches of `batch_size`, then the rest.
-    `costly` says that an image takes it about a second.
+    `costly` says that an image takes it about a second. `misleading` says that its gradients can't be trusted.
+    `rough` is the same model in a faster and less precise arithmetic, if there is one.
     """
 
     def __init__(
@@ -31,9 +34,11 @@ class Target:
         whole: bool = False,
         costly: bool = False,
         criterion: Misclassification = MISCLASSIFICATION,
+        misleading: bool = False,
+        rough: "Target | None" = None,
     ) -> None:
         self.batcher, self.draws, self.tolerance = Batcher(batch_size, len(replicas), whole), draws, tolerance
-        self.costly, self.criterion = costly, criterion
+        self.costly, self.criterion, self.misleading, self.rough = costly, criterion, misleading, rough
         self._idle: SimpleQueue[Logits] = SimpleQueue()
         for replica in replicas:
             self._idle.put(replica)
@@ -45,12 +50,15 @@ class Target:
         return self.batcher.map(self._logits, images)[0]
 
     def gradient(
-        self, images: Tensor, loss: Callable[..., Tensor], *arguments: Tensor
+        self, images: Tensor, loss: Callable[..., Tensor], *arguments: Tensor, around: Around = nullcontext
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits, `loss(logits, *arguments)` and its gradient. A loss with k columns gives k gradients an image."""
+        """Logits, `loss(logits, *arguments)` and its gradient. A loss with k columns gives k gradients an image.
+
+        Each forward pass runs inside `around()`, on whichever thread it runs.
+        """
 
         def piece(images: Tensor, *arguments: Tensor) -> tuple[Tensor, ...]:
-            draws = [self._differentiate(images, loss, arguments) for _ in range(self.draws)]
+            draws = [self._differentiate(images, loss, arguments, around) for _ in range(self.draws)]
             return tuple(_mean(list(parts)) for parts in zip(*draws, strict=True))
 
         logits, losses, gradients = self.batcher.map(piece, images, *arguments)
@@ -81,10 +89,11 @@ class Target:
 
     @torch.enable_grad()
     def _differentiate(
-        self, images: Tensor, loss: Callable[..., Tensor], arguments: tuple[Tensor, ...]
+        self, images: Tensor, loss: Callable[..., Tensor], arguments: tuple[Tensor, ...], around: Around
     ) -> tuple[Tensor, Tensor, Tensor]:
         images = images.detach().requires_grad_()
-        logits = self._model(images)
+        with around():
+            logits = self._model(images)
         losses = loss(logits, *arguments)
         totals = losses.sum(0).view(-1)
         gradients = [_backward(total, images, keep_graph=len(totals) > 1) for total in totals]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attacks import losses
 from attacks.base import Context, Threat, per_image
+from attacks.search.persistence import persist
 from attacks.search.runs import climb, cosine
 from attacks.search.schedule import Search
 from attacks.target import Target
@@ -52,8 +53,9 @@ class HighestLoss:
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         search = Search(model, images, labels, context)
-        closest = search.run(rank_all=True)
-        points = [_ascend(model, context.threat, images, closest, losses.margin, labels)]
+        search.run(rank_all=True)
+        persist(search, context)
+        points = [_ascend(model, context.threat, images, search.closest, losses.margin, labels)]
         rows = torch.arange(len(images), device=images.device)
         for pairs in search.margins.argsort(1, descending=True)[:, 1:TARGETED_POINTS].unbind(1):
             start, targets = search.points[rows, pairs], search.targets[rows, pairs]

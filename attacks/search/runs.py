@@ -1,6 +1,8 @@
 """Many runs of margin ascent in one batch. The device is asked one thing a step: which images still stand."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,11 +10,13 @@ from torch import Tensor
 from attacks import losses
 from attacks.base import Threat, per_image, unit
 from attacks.batching import RowsOfTensors
+from attacks.search.slopes import SoftSlopes
 from attacks.target import Target
 
 MOMENTUM = 0.6
-# A widened ball is back at eps when the step has faded to this share.
-NARROW_FROM = 0.35
+# A run explores until its step has faded to this share: in a wider ball, on soft slopes, in rough arithmetic.
+# Then it settles on the problem as it is.
+SETTLE_FROM = 0.35
 
 
 def climb(
@@ -61,7 +65,7 @@ class Runs(RowsOfTensors):
     margins: Tensor
     """The target's, at `best`."""
     counts: Tensor
-    """In a widened ball, whether `best` lies within eps. Until then it is only the latest point."""
+    """Whether `best` lies within eps, with an exact margin. Until then it is only the latest point."""
 
     @classmethod
     def starting(cls, pairs: Tensor, rows: Tensor, targets: Tensor, points: Tensor) -> "Runs":
@@ -93,25 +97,42 @@ class MarginAscent:
         """Their scores."""
         return self._record(rows, points, self.model(points))
 
-    def advance(self, runs: Runs, fading: list[float], size: float, noise: float) -> Runs:
+    def advance(self, runs: Runs, fading: list[float], size: float, noise: float, softness: float = 0) -> Runs:
         """A step for each entry of `fading`, which scales its size and noise. The runs of a broken image leave."""
         for share in fading:
             if not len(runs.rows):
                 break
-            outputs, margins, gradient = self.model.gradient(
-                runs.points, self.targeted_margin, self.labels[runs.rows], runs.targets
+            exploring = max(0, share - SETTLE_FROM) / (1 - SETTLE_FROM)
+            model = self.model.rough or self.model if exploring else self.model
+            slopes = partial(SoftSlopes, softness * exploring) if softness * exploring else nullcontext
+            outputs, margins, gradient = model.gradient(
+                runs.points, self.targeted_margin, self.labels[runs.rows], runs.targets, around=slopes
             )
             self.steps_taken += len(margins)
             images, threat, inside = self.images[runs.rows], self.threat, None
             if noise and threat.geometry.widening > 1:
-                extra = (threat.geometry.widening - 1) * max(0, share - NARROW_FROM) / (1 - NARROW_FROM)
-                threat, inside = Threat(threat.norm, threat.eps * (1 + extra)), threat.admits(runs.points, images)
-            self._record(runs.rows, runs.points, outputs, inside)
-            _keep_best(runs, margins, inside)
+                wider = Threat(threat.norm, threat.eps * (1 + (threat.geometry.widening - 1) * exploring))
+                threat, inside = wider, threat.admits(runs.points, images)
+            if model is self.model:
+                self._record(runs.rows, runs.points, outputs, inside)
+                _keep_best(runs, margins, inside)
+                may_have_broken = True
+            else:
+                may_have_broken = self._confirm(runs, outputs, inside)
+                runs.best, runs.margins, runs.counts = runs.points, margins, torch.zeros_like(runs.counts)
             step, shake = images.new_full((1,), share * size), share * noise if inside is None else 0
             runs.points = climb(threat, images, runs.points, runs.velocity, gradient, step, shake)
-            runs = self._standing(runs)
+            if may_have_broken:
+                runs = self._standing(runs)
         return runs
+
+    def _confirm(self, runs: Runs, rough_outputs: Tensor, inside: Tensor | None) -> bool:
+        """Shows the model itself what its rough form gets wrong. Returns whether there was any."""
+        wrong = self.model.broken(rough_outputs, self.labels[runs.rows])
+        suspects = (wrong if inside is None else wrong & inside).nonzero()[:, 0]
+        if len(suspects):
+            self.look_at(runs.rows[suspects], runs.points[suspects])
+        return len(suspects) > 0
 
     def finish(self, runs: Runs) -> Runs:
         """The last point needs no gradient."""
@@ -142,8 +163,7 @@ class MarginAscent:
 
 
 def _keep_best(runs: Runs, margins: Tensor, inside: Tensor | None = None) -> None:
-    better = margins > runs.margins
-    if inside is not None:
-        better, runs.counts = better | ~(inside & runs.counts), inside
+    counts = torch.ones_like(runs.counts) if inside is None else inside
+    better, runs.counts = (margins > runs.margins) | ~(counts & runs.counts), counts
     runs.best = torch.where(per_image(better, runs.points), runs.points, runs.best)
     runs.margins = torch.where(better, margins, runs.margins)

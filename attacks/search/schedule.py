@@ -31,6 +31,8 @@ class Phase:
     """The length of a random move in each step, as a share of the step's. It fades with the step."""
     cuts: tuple[tuple[int, int], ...] = ()
     """After this many steps, only this many of a pair's starts go on."""
+    softness: float = 0
+    """Of the rectifiers' slopes at the first step. It fades with the step."""
 
     @property
     def cost(self) -> int:
@@ -42,13 +44,15 @@ class Phase:
 
 PHASES = (
     Phase(steps=3, first_step=1.0, restart=False, sample_size=32),
-    Phase(steps=10, first_step=2.0, restart=True, sample_size=12, starts=3, cuts=((4, 1),)),
-    Phase(steps=30, first_step=2.0, restart=True, sample_size=6, starts=6, noise=1.4, cuts=((10, 2),)),
-    Phase(
-        steps=70, first_step=2.0, restart=True, sample_size=0, starts=12, noise=1.4, cuts=((12, 6), (24, 3), (32, 2))
-    ),
+    Phase(steps=10, first_step=1.0, restart=False, sample_size=12),
+    Phase(steps=12, first_step=2.0, restart=False, sample_size=12, softness=0.6),
+    Phase(30, 2.0, restart=True, sample_size=6, starts=3, noise=0.7, cuts=((8, 2), (16, 1)), softness=0.15),
+    Phase(50, 2.0, restart=True, sample_size=0, starts=6, noise=0.7, cuts=((10, 3), (20, 2), (36, 1)), softness=0.15),
 )
 LAST = len(PHASES) - 1
+FIRST_RESTART = [phase.restart for phase in PHASES].index(True)
+# No one softness suits every model, so each further round multiplies it by the next of these.
+SOFTNESS_BY_ROUND = (1, 4, 0)
 TARGETS = 9
 QUANTILE = 0.9
 CAUTION = 3.0
@@ -63,7 +67,7 @@ FEW_IF_COSTLY = 2
 # A batch has a run for this share of the surviving images, within these bounds, even if fewer are in doubt.
 WIDTH_SHARE, MIN_WIDTH, MAX_WIDTH = 0.22, 6, 32
 # It stays that full for this many steps. Only the best runs of each pair are worth more.
-FULL_STEPS = 32
+FULL_STEPS = 16
 MAX_BATCH_PIXELS = 2**23
 
 
@@ -83,13 +87,12 @@ class Search:
         self.hints, self._allowance = context.hints, caution * steps_per_survivor * context.threat.geometry.widening
         self._ascent = MarginAscent(model, images, labels, context.threat)
         scores = self._ascent.look_at(torch.arange(len(images), device=images.device), images)
-        rivals = scores.nan_to_num().scatter(1, labels[:, None], -torch.inf)
-        self.targets = rivals.topk(min(TARGETS, context.classes - 1)).indices
-        self.clean_margins = losses.targeted_margin(scores, labels, self.targets)
-        self.margins = self.clean_margins.clone()
-        self.points = images[:, None].repeat_interleave(self.targets.shape[1], 1)
-        self.phases_done = torch.zeros_like(self.targets)
-        """For each pair. The last phase can be repeated."""
+        self._clean_scores, self._classes = scores, context.classes
+        self.targets = self.phases_done = labels.new_empty(len(images), 0)
+        """Both for each pair. The last phase can be repeated."""
+        self.margins = self.clean_margins = scores.new_empty(len(images), 0)
+        self.points = images.new_empty(len(images), 0, *images.shape[1:])
+        self._add_targets()
         self.still_finding = False
         """Whether more starts would probably break more images."""
         self._gains = [images.new_empty(0) for _ in PHASES]
@@ -98,6 +101,7 @@ class Search:
         """How many images each batch of runs broke, after a zero for the start."""
         self._limit_met_after: int | None = None
         """The batch after which the limit on steps first held a pair back."""
+        self._round, self._round_limit = 0, math.inf
 
     @property
     def done(self) -> Tensor:
@@ -111,27 +115,69 @@ class Search:
     def closest_margin(self) -> Tensor:
         return self._ascent.closest_margin
 
+    @property
+    def steps_taken(self) -> int:
+        return self._ascent.steps_taken
+
+    @property
+    def limit(self) -> float:
+        """On `steps_taken`."""
+        few = FEW_IF_COSTLY if self.model.costly else FEW
+        return self._round_limit if self._round else self._allowance * max(int((~self.done).sum()), few)
+
     def run(self, rank_all: bool = False) -> Tensor:
         """For each image, the first misclassified point, or else the one that came closest.
 
         `rank_all` estimates every target even of the images that fall at once.
         """
         for hint in self.hints:
-            self._try_hint(hint)
+            self.try_points(hint)
         if not rank_all:
             # One step towards the runner-up breaks most of what can be broken, and saves the other targets' gradients.
             self._estimate(slice(1))
-            self._try_hint(self.points[:, 0])
+            self.try_points(self.points[:, 0])
         self._estimate(slice(0 if rank_all else 1, None))
         rows = self._standing()
         self._run_phase(0, rows * self.targets.shape[1] + self._need()[rows].argmin(1))
+        self._run_phases()
+        self.still_finding = self._was_cut_short() or self._is_rugged()
+        return self.closest
+
+    def go_on(self, steps: float) -> None:
+        """After `run`: a round of at most `steps` more, with twice the caution, more targets and another softness."""
+        self._round, self._round_limit = self._round + 1, self.steps_taken + steps
+        self.caution *= 2
+        known = self.targets.shape[1]
+        self._add_targets()
+        self._estimate(slice(known, None))
+        self._run_phases()
+
+    def try_points(self, points: Tensor, rows: Tensor | None = None) -> None:
+        """Takes up those that beat a pair's best. There is one for each image, and `rows` says which to look at."""
+        if len(rows := self._standing() if rows is None else rows):
+            scores = self._ascent.look_at(rows, points[rows])
+            margins = losses.targeted_margin(scores, self.labels[rows], self.targets[rows])
+            self._offer(rows, slice(None), points[rows, None], margins)
+
+    def _add_targets(self) -> None:
+        """The likeliest wrong classes that aren't targets yet."""
+        taken = torch.cat([self.labels[:, None], self.targets], 1)
+        rivals = self._clean_scores.nan_to_num().scatter(1, taken, -torch.inf)
+        targets = rivals.topk(min(TARGETS, self._classes - taken.shape[1])).indices
+        if not targets.shape[1]:
+            return
+        margins = losses.targeted_margin(self._clean_scores, self.labels, targets)
+        self.targets = torch.cat([self.targets, targets], 1)
+        self.phases_done = torch.cat([self.phases_done, torch.zeros_like(targets)], 1)
+        self.margins, self.clean_margins = (torch.cat([old, margins], 1) for old in (self.margins, self.clean_margins))
+        self.points = torch.cat([self.points, self.images[:, None].expand(*targets.shape, *self.points.shape[2:])], 1)
+
+    def _run_phases(self) -> None:
         going = True
         while going:
             going = False
             for index in range(len(PHASES)):
                 going |= self._run_phase(index, self._next_pairs(index))
-        self.still_finding = self._was_cut_short() or self._is_rugged()
-        return self.closest
 
     def _was_cut_short(self) -> bool:
         """Whether images were still falling at the limit on steps, and more are within reach."""
@@ -147,19 +193,13 @@ class Search:
     def _standing(self) -> Tensor:
         return (~self.done).nonzero()[:, 0]
 
-    def _try_hint(self, hint: Tensor) -> None:
-        if len(rows := self._standing()):
-            scores = self._ascent.look_at(rows, hint[rows])
-            margins = losses.targeted_margin(scores, self.labels[rows], self.targets[rows])
-            self._offer(rows, slice(None), hint[rows, None], margins)
-
     def _estimate(self, columns: slice) -> None:
         """Ranks the targets by gradient: one forward pass, then a backward pass for each."""
         rows = self._standing()
         images, targets = self.images[rows], self.targets[rows, columns]
         if not targets.numel():
             return
-        _, margins, gradients = self.model.gradient(images, self._ascent.targeted_margin, self.labels[rows], targets)
+        _, margins, gradients = (self.model.rough or self.model).gradient(images, self._ascent.targeted_margin, self.labels[rows], targets)
         for column, gradient in enumerate(gradients.unbind(1)):
             corner = self.threat.project(images + self.threat.eps * self.threat.steepest(gradient, images), images)
             margins[:, column] += (gradient * (corner - images)).flatten(1).sum(1)
@@ -175,21 +215,23 @@ class Search:
     def _need(self) -> Tensor:
         need = -self.margins / (self.margins - self.clean_margins).clamp_min(1e-30)
         # A flat start says nothing about the rest of the ball. Once random starts are flat too, the runner-up goes on.
-        flat = NEAR_MISS * (0.5 + torch.arange(need.shape[1], device=need.device)) * (self.phases_done > 1)
+        flat = NEAR_MISS * (0.5 + torch.arange(need.shape[1], device=need.device)) * (self.phases_done > FIRST_RESTART)
         need = torch.where(self.margins > self.clean_margins, need.clamp(max=1e30), flat)
         return need.masked_fill(self.done[:, None], torch.inf)
 
     def _reach(self) -> Tensor:
         """For each pair, the share by which the phases ahead might still multiply its progress."""
         gains = [self._likely_gain(index) for index in range(len(PHASES))]
-        for index in range(2, len(PHASES)):
+        below = torch.stack(gains[1:FIRST_RESTART]).max()
+        for index in range(FIRST_RESTART, len(PHASES)):
             if len(self._gains[index]) < WELL_MEASURED:
-                gains[index] = torch.maximum(gains[index], gains[index - 1] / 3)
+                gains[index] = torch.maximum(gains[index], below / 3)
+            below = gains[index]
         ahead = (1 + torch.stack(gains)).flip(0).cumprod(0).flip(0) - 1
         repeats = (self.phases_done - LAST).clamp_min(0)
         again = ahead[LAST] / (1 + repeats) ** 2
         if not self._breaks[-1]:
-            again = again.masked_fill(repeats > 1, -torch.inf)
+            again = again.masked_fill(repeats > self._round, -torch.inf)
         return torch.where(repeats > 0, again, ahead[self.phases_done.clamp(max=LAST)].clamp_min(NEAR_MISS))
 
     def _likely_gain(self, index: int) -> Tensor:
@@ -212,8 +254,7 @@ class Search:
         if count > 0:
             count = max(count, math.ceil(width / phase.starts))
         # A share of what is left. Near the limit, the long phases break the most for their cost.
-        few = FEW_IF_COSTLY if self.model.costly else FEW
-        left = (self._allowance * max(survivors, few) - self._ascent.steps_taken) * (1 / 2 if index > 1 else 1 / 8)
+        left = (self.limit - self.steps_taken) * (1 / 2 if index > 1 else 1 / 8)
         if left < doubtful * phase.cost and self._limit_met_after is None:
             self._limit_met_after = len(self._breaks) - 1
         fitting = max(1, MAX_BATCH_PIXELS // (phase.starts * self.images[0].numel()))
@@ -229,9 +270,10 @@ class Search:
         phase, columns, survivors = PHASES[index], self.targets.shape[1], int((~self.done).sum())
         margins, clean, need = self.margins.view(-1), self.clean_margins.view(-1), self._need().view(-1)[pairs]
         runs, step = self._starts(phase, pairs), 0
+        softness = phase.softness * (SOFTNESS_BY_ROUND[self._round % len(SOFTNESS_BY_ROUND)] if phase.restart else 1)
         fading = cosine(torch.arange(phase.steps) / phase.steps).tolist()
         for stop, count in (*phase.cuts, (phase.steps, phase.starts)):
-            runs, step = self._ascent.advance(runs, fading[step:stop], phase.first_step, phase.noise), stop
+            runs, step = self._ascent.advance(runs, fading[step:stop], phase.first_step, phase.noise, softness), stop
             filling = math.ceil(self._width(survivors) / len(pairs)) if step < FULL_STEPS else 0
             runs = runs.best_per_pair(max(count, filling))
         best_runs = self._ascent.finish(runs).best_per_pair(1)
