@@ -40,8 +40,13 @@ class Batcher:
                 return tuple(torch.cat(parts) for parts in zip(*outputs, strict=True))
             except (RuntimeError, MemoryError) as error:
                 largest = math.ceil(len(inputs[0]) / count)
-                if largest <= 1 or self.whole or not is_out_of_memory(error):
+                if largest <= 1 or not is_out_of_memory(error):
                     raise
+                if self.whole:
+                    raise MemoryError(
+                        f"out of memory on a batch of {min(self.size, len(inputs[0]))}, and a smaller one would change "
+                        "this defence. Lower its own batch, as in dent@batch=32, or else --batch-size"
+                    ) from error
                 self.size = largest // 2
 
     def _count_pieces(self, batch: Tensor) -> int:

@@ -53,12 +53,14 @@ def evaluate(
     split: str = "test",
     label: str | None = None,
     timing: bool = True,
+    budget: str | None = None,
 ) -> pd.DataFrame:
     """One row per defence, eps and seed, with the columns of `report --format csv`; accuracies are in percent.
 
     `images` and `labels` are tensors or arrays, as is `train`, the pair that defences are fitted on. `defenses` are
     names as on the command line, or a mapping from labels to defence objects or names. `label` names the model.
-    Without `timing` the cost columns stay empty, which is quicker.
+    Without `timing` the cost columns stay empty, which is quicker. After a `budget`, such as "2h", it
+    returns the table so far.
     `out` keeps the results, for resuming and for `report` and `load`. Neither `model` nor any global random
     state is changed. Raises `InputError`.
     """
@@ -72,6 +74,7 @@ def evaluate(
         "audit_all": audit_all,
         "split": split,
         "timing": timing,
+        "budget": budget,
         "eps": eps,
         "seed": seed if isinstance(seed, Integral | str) else list(cast(Sequence[int], seed)),
         "device": device,

@@ -133,3 +133,5 @@ class Record(TypedDict):
     """What tells it from another row of its group that has the same defence."""
     invalid: NotRequired[dict[str, int]]
     figures: NotRequired[dict[str, Figure]]
+    planned_n: NotRequired[int | None]
+    """Where `n` is only the images that are finished so far."""

@@ -15,6 +15,8 @@ BASELINE = "none"
 AUDIT, STORED = "audit", "stored"
 """Two columns that a row has only where they broke an image that the named attacks left."""
 DRAWS = 9
+BLOCK = 500
+"""Images are attacked in fixed ranges of this many, each with its own seed."""
 Approach = Literal["gradients", "adapted-gradients", "queries", "transfer"]
 """What an attack relies on: the defence's own gradients, averaged or surrogate ones, its outputs, or another model."""
 
@@ -115,6 +117,8 @@ class Row:
     figures: dict[str, Figure] = field(default_factory=dict)
     invalid: dict[str, int] = field(default_factory=dict)
     """The attacks whose examples all broke the threat model, with their number."""
+    planned_n: int | None = None
+    """Where `n` is only the images that are finished so far."""
 
     @property
     def key(self) -> RowKey:

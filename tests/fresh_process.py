@@ -1,7 +1,11 @@
 """Processes that have imported our code and run none of it. They cost a fork, where a new interpreter costs seconds."""
 
-import multiprocessing
+import multiprocessing.forkserver
+import os
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+from tests.helpers import ROOT
 
 CONTEXT = multiprocessing.get_context("forkserver")
 
@@ -9,6 +13,9 @@ CONTEXT = multiprocessing.get_context("forkserver")
 def prepared(*modules):
     """The context, whose server imports `modules` too if it hasn't started yet."""
     CONTEXT.set_forkserver_preload(["tests.helpers", "bench.running.coordinator", *modules])
+    # The server doesn't get our sys.path, and one of robustbench's dependencies installs a `tests` of its own.
+    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
+        multiprocessing.forkserver.ensure_running()
     return CONTEXT
 
 

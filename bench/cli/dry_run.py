@@ -121,7 +121,7 @@ def _estimate_row(store: Store, row: RowPlan, n: int, guess: float | None) -> _E
         return _Estimate(
             "nothing cached; " + ("cost unknown" if guess is None else f"about {status.duration(guess)}"), guess or 0
         )
-    missing = {cell.key: sum(stop - start for start, stop in store.cell(cell.key).gaps(0, n)) for cell in row.cells()}
+    missing = store.missing_images(row, n)
     if not any(missing.values()):
         return _Estimate("all cached", 0)
     cached = 1 - sum(missing.values()) / (len(missing) * n)

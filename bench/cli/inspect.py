@@ -28,6 +28,7 @@ def report(
     experiment: str | None = None,
     baseline: str | None = None,
     columns: str | None = None,
+    so_far: bool = False,
 ) -> Output:
     format = format.lower()
     if format not in (*TEXT_FORMATS, "html"):
@@ -36,7 +37,9 @@ def report(
         raise InputError(f"--format {format} always has every column. Leave out --columns.")
     store = Store(out)
     commands = store.chosen(experiment, everything)
-    rows = selection.load(store, commands, baseline, with_pictures=format == "html", everything=everything)
+    rows = selection.load(
+        store, commands, baseline, with_pictures=format == "html", everything=everything, so_far=so_far
+    )
     chosen = None if columns is None else _columns(columns, rows)
     if format == "html":
         text = _page(store, None if everything else commands[0][0], rows, chosen)
@@ -111,7 +114,7 @@ def _describe_progress(store: Store, manifest: Manifest, survey: progress.Progre
     lines.append(", ".join(f"{counts[state]} {state}" for state in progress.STATES) + ".")
     if survey.unfinished:
         workers = max(1, counts["running"])
-        seconds = sum(survey.seconds_left.values()) * progress.pace(store, manifest) / workers
+        seconds = progress.time_remaining(store, manifest, survey, workers)
         planned = all(plan and plan.baseline.columns for plan in store.plans(manifest))
         unknown_part = "" if planned else ", and the models that are not yet fitted and timed"
         lines.append(f"Time remaining: about {progress.duration(seconds)} with {workers} worker(s){unknown_part}.")

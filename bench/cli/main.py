@@ -95,6 +95,9 @@ def run(
     split: Annotated[str | None, option("test (default), or val: held-out training images, for tuning.")] = None,
     baseline: Annotated[str | None, option("The defence that verdicts compare with. Default: none.")] = None,
     timing: Annotated[bool | None, option("Time each row (default). Without it the cost columns stay empty.")] = None,
+    budget: Annotated[
+        str | None, option("Stop after this long, such as 90m or 2h, and print the table so far.")
+    ] = None,
 ) -> None:
     """Evaluate defences. The same command again resumes."""
     flags = dict(locals())
@@ -114,11 +117,14 @@ def report(
     experiment: Experiment = None,
     baseline: Annotated[str | None, option("The defence that verdicts compare with, by its label or name.")] = None,
     columns: Annotated[str | None, option("A comma list, such as clean,worst,overhead,change,verdict.")] = None,
+    so_far: Annotated[
+        bool, option("Only the images that every row of an unfinished run has finished.", "--so-far")
+    ] = False,
 ) -> None:
     """Show the last experiment, or several, from the stored results alone."""
     from bench.cli import inspect
 
-    _finish(inspect.report, out, format, everything, experiment, baseline, columns)
+    _finish(inspect.report, out, format, everything, experiment, baseline, columns, so_far)
 
 
 @app.command()

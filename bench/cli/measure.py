@@ -4,6 +4,7 @@ import contextlib
 import shlex
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from importlib.util import find_spec
 from itertools import pairwise
@@ -26,6 +27,7 @@ def run(
     dry_run: bool,
     redo: Sequence[str] = (),
 ) -> Output:
+    started = time.time()
     if name is None and flags["models"] is None:
         name = _default_suite(flags["device"])
     experiment, resources = suite.resolve(name, flags)
@@ -46,6 +48,7 @@ def run(
     devices.keep_freed_memory()
     coordinator = Coordinator.of(experiment, resources, store)
     coordinator.command = ["python", "-m", "bench", *_for_the_record(sys.argv[1:])] if sys.argv[1:2] == ["run"] else []
+    coordinator.started = started
     with imports.frozen():
         if dry_run:
             return describe(coordinator, again), 0
@@ -58,9 +61,11 @@ def run(
     if tracker:
         tracker.attempt(finished[0].manifest, with_report=True)
         if tracker.working:
-            logged = sum(not row.skipped for row in rows)
+            logged = sum(not row.skipped and bool(row.predictions or row.failed) for row in rows)
             say(f"Logged {logged} run(s) to MLflow. See them with: python -m bench ui --out {shlex.quote(str(out))}")
-    return formats.terminal(rows), int(any(row.failed or row.pending for row in rows))
+    if coordinator.out_of_time:
+        say("The budget is spent. The same command goes on from here.")
+    return formats.terminal(rows), int(any(row.failed or (row.pending and not coordinator.out_of_time) for row in rows))
 
 
 def check(name: str, flags: Flags) -> Output:
@@ -131,7 +136,10 @@ def _default_suite(device: str | None) -> str:
     if device != "cpu" and (problem := cuda.problem()):
         raise InputError(f"{problem}\nFor the demo on the CPU, add --device cpu.")
     if device != "cpu" and torch.cuda.is_available():
-        say("Suite table3, since CUDA is available. It takes days; `--suite demo` takes minutes and no download.")
+        say("Suite table3, since CUDA is available. It takes days, and shows a first table on 500 images early on.")
+        say(
+            "`--attacks fast,transfer --budget 1h` gives verdicts sooner; `--suite demo` takes minutes and no download."
+        )
         return "table3"
     say("Suite demo, since no CUDA device is in use. `--suite table3` runs the paper's models.")
     return "demo"

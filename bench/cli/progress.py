@@ -17,7 +17,7 @@ def monitor(store: Store, manifest: Manifest, on_job_done: Callable[[], None]) -
     with new_display() as bars:
         bar = bars.add_task("starting")
         started = logged = time.monotonic()
-        first = status.survey(store, manifest)
+        first = _survey(store, manifest)
         skipped, done = first.seconds_in_all - sum(first.seconds_left.values()), first.counts()["done"]
         surveyed = started
 
@@ -26,7 +26,7 @@ def monitor(store: Store, manifest: Manifest, on_job_done: Callable[[], None]) -
             now = time.monotonic()
             if now < surveyed:
                 return
-            progress = status.survey(store, manifest)
+            progress = _survey(store, manifest)
             surveyed = now + max(0.5, 20 * (time.monotonic() - now))  # a large store is listed less often
             left, counts = sum(progress.seconds_left.values()), progress.counts()
             finished = progress.seconds_in_all - skipped - left
@@ -42,3 +42,15 @@ def monitor(store: Store, manifest: Manifest, on_job_done: Callable[[], None]) -
                 on_job_done()
 
         yield refresh
+
+
+def _survey(store: Store, manifest: Manifest) -> status.Progress:
+    """Of all the command's seeds together."""
+    whole = status.Progress()
+    for seed, each in enumerate(store.with_other_seeds(manifest)):
+        part = status.survey(store, each)
+        whole.seconds_in_all += part.seconds_in_all
+        for job, state in part.states.items():
+            own = job._replace(model=seed * len(manifest.models) + job.model)
+            whole.states[own], whole.seconds_left[own] = state, part.seconds_left[job]
+    return whole

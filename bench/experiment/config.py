@@ -1,6 +1,7 @@
 """What to measure (an experiment) and what with (resources). Neither imports torch."""
 
 import math
+import re
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
@@ -119,6 +120,8 @@ class Resources(Strict):
     slurm: SlurmOptions = SlurmOptions()
     timing: bool = True
     """Whether to time each row. It is here as it changes no accuracy, and so not the experiment's id."""
+    budget: float | None = None
+    """The seconds after which a run stops."""
 
     @property
     def slurm_gpus(self) -> int:
@@ -129,6 +132,18 @@ def parse_number(text: str) -> float:
     """A decimal, or a fraction such as 8/255."""
     numerator, slash, denominator = text.partition("/")
     return float(numerator) / float(denominator if slash else 1)
+
+
+def parse_duration(text: object) -> float:
+    """In seconds. A bare number could be in any unit, so it is refused."""
+    units, amount = {"s": 1, "m": 60, "h": 3600, "d": 86400}, r"(\d*\.?\d+)(s|sec|m|min|h|d)"
+    typed = "".join(str(text).lower().split())
+    if not re.fullmatch(f"({amount})+", typed):
+        raise ValueError("give a time with its unit, s, m, h or d, such as 90m or 2h")
+    seconds = sum(float(number) * units[unit[0]] for number, unit in re.findall(amount, typed))
+    if not seconds:
+        raise ValueError("it must be more than 0")
+    return seconds
 
 
 def parse_threat(norm: Norm, eps: str) -> ThreatSpec:

@@ -89,6 +89,7 @@ class Settings(Strict):
     workers: int | None = Field(default=None, ge=1, le=256)
     compile: bool = False
     timing: bool = True
+    budget: Annotated[float, BeforeValidator(config.parse_duration)] | None = None
     executor: Literal["local", "slurm"] = "local"
     slurm: SlurmOptions = SlurmOptions()
 
@@ -168,9 +169,10 @@ def validate(values: Flags, where: str = "") -> Settings:
         tables: dict[str, type[Strict]] = {"slurm": SlurmOptions, "models": SuiteModel, "threats": SuiteThreat}
         table = tables[keys[0]] if len(keys) > 1 else Settings
         raise InputError(f"{where}{unknown('key', keys[-1], table.model_fields)}")
+    cause = problem["msg"].removeprefix("Value error, ")
     if not keys:
-        raise InputError(f"{where}{problem['msg'].removeprefix('Value error, ')}.")
-    raise InputError(f"{where}{'.'.join(keys)} = {reprlib.repr(problem['input']):.80}: {problem['msg']}.")
+        raise InputError(f"{where}{cause}.")
+    raise InputError(f"{where}{'.'.join(keys)} = {reprlib.repr(problem['input']):.80}: {cause}.")
 
 
 def threats_of(settings: Settings) -> tuple[ThreatSpec, ...]:

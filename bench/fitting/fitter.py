@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from attacks.batching import is_out_of_memory
 from bench.errors import say
 from bench.experiment.config import ThreatSpec
 from bench.experiment.defense_plugin import DefensePlugin
@@ -40,7 +41,15 @@ def run_fit(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Fit:
     model = Classifier(copy.deepcopy(work.subject.network), work.subject.head, Passes())
     title = f"Fitting {plugin.label} on {work.subject.label}"
     with bars.showing(title), files_read.recording() as paths, devices.arithmetic():
-        fitted = work.timed(lambda: defense.fit(model, TrainingView(work, plugin.declared, threat)))
+        try:
+            fitted = work.timed(lambda: defense.fit(model, TrainingView(work, plugin.declared, threat)))
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise MemoryError(
+                f"its fit ran out of memory on {work.runtime.device}, and chooses its own batches. "
+                "Use a device with more memory"
+            ) from error
     files = {path: files_read.digest(path) for path in sorted(paths) if not work.is_ours(path)}
     note = FitNote(state=key_of("state", fitted.fingerprint), files=files, in_place=content.of_state(defense) != before)
     return Fit(defense, fitted, note.model_copy(update={"seedless": work.draws == draws}))

@@ -86,6 +86,8 @@ class Stored:
     model: int
     plan: ModelPlan
     pairs: list[Pair]
+    span: Span
+    """The images that the rows stand for."""
 
     def failures(self, planned: RowPlan) -> dict[str, str]:
         return self.store.failures_of_row(self.manifest, self.model, planned.defense)
@@ -139,7 +141,7 @@ class PerImage(Kind):
     def read(self, stored: Stored) -> None:
         for planned, row in stored.pairs:
             if cell := planned.further.get(self.name):
-                block, failures = stored.store.cell(cell.key).read_if_whole(0, row.n), stored.failures(planned)
+                block, failures = stored.store.cell(cell.key).read_if_whole(*stored.span), stored.failures(planned)
                 for name, title in self.columns.items():
                     values = block.values[name] if block else None
                     value = None if values is None else self.summarise(name, values)

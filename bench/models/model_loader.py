@@ -17,13 +17,15 @@ from bench.models.model_and_data import ModelAndData
 from bench.store.manifest import ModelFacts
 
 MAX_VALIDATION = 5000
+# A run comes back to each model for each block. Loading a larger one again costs little beside that block.
+MAX_KEPT, MAX_KEPT_WEIGHTS = 4, 2**22
 
 Data = tuple[Split, Callable[[], Split | None]]
 """The images to evaluate on, and how to load those to fit on."""
 
 
 class ModelLoader:
-    """An experiment's models, with one in memory at a time. `objects` are those that have no source to load."""
+    """An experiment's models, with one large one in memory at a time. `objects` have no source to load."""
 
     def __init__(
         self,
@@ -39,7 +41,7 @@ class ModelLoader:
 
     def __getitem__(self, model: int) -> ModelAndData:
         if model not in self._loaded:
-            self._loaded.clear()
+            self._loaded = dict([pair for pair in self._loaded.items() if _is_small(pair[1])][:MAX_KEPT])
             cuda.claim(self._device)
             with devices.seeded(0), devices.arithmetic():
                 self._loaded[model] = self._load(model)
@@ -107,6 +109,13 @@ class ModelLoader:
             return train.subset(count)
 
         return test, load_train
+
+
+def _is_small(subject: ModelAndData) -> bool:
+    weights = sum(
+        tensor.numel() for tensor in subject.network.state_dict().values() if isinstance(tensor, torch.Tensor)
+    )
+    return weights <= MAX_KEPT_WEIGHTS and not subject.has_large_images
 
 
 def hold_out(train: Split | None, n: int | None) -> tuple[Split, Split]:

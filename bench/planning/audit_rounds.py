@@ -10,16 +10,45 @@ from bench.experiment.plugins import Plugins
 from bench.measuring.accuracy import cells, forecast
 from bench.measuring.accuracy.further_attacks import sample_to_check
 from bench.measuring.kind import Pair
-from bench.store.manifest import BLOCK
-from bench.store.plan import CLEAN, AuditRound, RowPlan
+from bench.store.cell_folder import Span
+from bench.store.manifest import BLOCK, Manifest
+from bench.store.plan import CLEAN, AuditRound, ModelPlan, RowPlan
+from bench.store.store import Store
+from bench.views import results
 from reports.analysis import statistics
 from reports.rows import Mask, Row
 
 
-def pursue_gains(pairs: list[Pair], plugins: Plugins, everything: bool, defenses: Collection[int]) -> int:
+def goes_by_blocks(manifest: Manifest, model: int) -> bool:
+    """Whether each block is audited as it finishes, before the final audit of them all together."""
+    return manifest.experiment.audit != "off" and manifest.models[model].n > BLOCK
+
+
+def pursue_block(
+    store: Store,
+    manifest: Manifest,
+    model: int,
+    plan: ModelPlan,
+    plugins: Plugins,
+    block: Span,
+    defenses: Collection[int],
+) -> int:
+    """Adds the next rounds for one finished block, as if it were the whole test set.
+
+    No other block plays a part, so neither do the order in which blocks finish, nor where a run was stopped.
+    """
+    rows = [row for _, row in results.of_model(store, manifest, model, plan.without_final_audit(), span=block)]
+    past_that = {row.defense for row in plan.rows if any(each.is_final for each in row.audit)}
+    pairs, everything = list(zip(plan.rows, rows, strict=True)), manifest.experiment.audit == "all"
+    return pursue_gains(pairs, plugins, everything, set(defenses) - past_that, block)
+
+
+def pursue_gains(
+    pairs: list[Pair], plugins: Plugins, everything: bool, defenses: Collection[int], block: Span | None = None
+) -> int:
     """Adds the next rounds to one model's rows. Returns how many images they attack.
 
-    Of the defended rows, only those of `defenses` get any.
+    Of the defended rows, only those of `defenses` get any. `block` is what the rows stand for, if not every image.
     """
     added = 0
     for base_plan, base in pairs:
@@ -31,9 +60,11 @@ def pursue_gains(pairs: list[Pair], plugins: Plugins, everything: bool, defenses
             if planned.defense not in defenses or not _can_audit(row):
                 continue
             images, is_checks = _next_for(row, base, everything)
-            added += _add_round(planned, images, plugins, is_checks)
+            if not (is_checks and block and block[0]):  # the tests need only one sample
+                added += _add_round(planned, images, plugins, is_checks, block)
             base_images = base_images | _for_fairness(row, base)
-        added += _add_round(base_plan, base_images, plugins, is_checks=False)
+        if block is None or base_plan.defense in defenses:
+            added += _add_round(base_plan, base_images, plugins, False, block)
     return added
 
 
@@ -81,25 +112,26 @@ def _for_fairness(row: Row, base: Row) -> Mask:
     return base.unaudited & row.kept_by_named_attacks & ~kept
 
 
-def _add_round(row: RowPlan, images: Mask, plugins: Plugins, is_checks: bool) -> int:
+def _add_round(row: RowPlan, images: Mask, plugins: Plugins, is_checks: bool, block: Span | None = None) -> int:
     if not images.any():
         return 0
     assert row.conditions is not None
     pieces = [plugins.checks] if is_checks else plugins.audit
-    indices, after, chain = np.flatnonzero(images).tolist(), row.columns[CLEAN][0].key, []
-    blocks = -(-len(images) // BLOCK)
+    start, stop = block or (0, len(images))
+    indices, after, chain = (start + np.flatnonzero(images)).tolist(), row.columns[CLEAN][0].key, []
+    blocks = len({index // BLOCK for index in indices})
     seconds = blocks * forecast.audit_seconds(
         row.pace or forecast.pace_from(row.timing), row.traits, len(indices) / blocks
     )
     for piece in pieces:
         key = row.conditions.attack_key(row.defended, key_of(piece.identity, indices), after, None)
         cell = cells.cell_of(piece, key, after, piece.identity)
-        cell.expected_seconds = seconds / len(pieces) / len(images)
+        cell.expected_seconds = seconds / len(pieces) / min(len(images), blocks * BLOCK)
         chain.append(cell)
         after = key
     if is_checks and any(each.is_checks and len(each.images) < len(indices) for each in row.audit):
-        say("The audit's tests run again, as this --n gives them more images than they had.")
+        say("The audit's tests run again, as there are now more images to try them on.")
     # A round that another run left unfinished is taken up again.
     row.audit = [each for each in row.audit if each.cells[0].key != chain[0].key]
-    row.audit.append(AuditRound(images=indices, n=len(images), cells=chain, is_checks=is_checks))
+    row.audit.append(AuditRound(images=indices, n=stop, cells=chain, is_checks=is_checks, of_block=bool(block)))
     return len(indices)

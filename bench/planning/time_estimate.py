@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from bench.experiment.plugins import Plugins
 from bench.machine import contention
 from bench.measuring.accuracy import forecast
-from bench.store.manifest import Job, Manifest
+from bench.store.manifest import BLOCK, Job, Manifest
 from bench.store.plan import ModelPlan, RowPlan
 from bench.views.status import duration
 
@@ -55,8 +55,17 @@ def quicker_command(manifest: Manifest, plans: Sequence[ModelPlan | None], plugi
     rows = [(model, row) for model, row in _attacked_rows(plans) if row.pace]
     if seconds < OUT_OF_REACH_SECONDS or not rows:
         return ""
-    model, costliest = max(rows, key=lambda pair: sum(cell.expected_seconds for cell in pair[1].cells()))
     most = min(facts.n for facts in manifest.models)
+    if any(named.source == "autoattack" for named in manifest.experiment.attacks):
+        n = min(most, BLOCK)
+        if (first := sum(_fast_with_audit(row, plugins, n) for _, row in rows)) <= TRIAL_SECONDS:
+            return (
+                f"For a whole table with verdicts on {n} images in about {duration(first)}, which then sharpens, "
+                "run the same command with: --attacks fast,transfer --budget 1h"
+            )
+    elif seconds * BLOCK / most <= TRIAL_SECONDS:
+        return ""  # its first whole table is within reach
+    model, costliest = max(rows, key=lambda pair: sum(cell.expected_seconds for cell in pair[1].cells()))
     for attack in QUICKER:
         # Where a row is random, `fast` begins with `eot`.
         costs = [(row, "eot" if attack == "fast" and row.traits.randomized else attack) for _, row in rows]
@@ -74,6 +83,13 @@ def quicker_command(manifest: Manifest, plans: Sequence[ModelPlan | None], plugi
 def _attacked_rows(plans: Sequence[ModelPlan | None]) -> list[tuple[int, RowPlan]]:
     rows = [(model, row) for model, plan in enumerate(plans) if plan for row in plan.rows]
     return [(model, row) for model, row in rows if len(row.columns) > 1 and row.threat.radius]
+
+
+def _fast_with_audit(row: RowPlan, plugins: Plugins, n: int) -> float:
+    assert row.pace is not None
+    attacking = _per_image(row, "eot" if row.traits.randomized else "fast", plugins, n)
+    hints = row.hints.expected_seconds if row.hints and row.is_baseline else 0
+    return n * (attacking + hints) + forecast.likely_audit_seconds(row.pace, row.traits, n, everything=False)
 
 
 def _per_image(row: RowPlan, source: str, plugins: Plugins, n: int) -> float:

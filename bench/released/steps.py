@@ -18,6 +18,7 @@ from bench.models.classifier import Passes
 from bench.models.model_and_data import ModelAndData
 from bench.planning.planner import conditions_of
 from bench.released.session import Session
+from bench.released.v0_2 import functions
 from bench.reuse.evidence import Findings
 from bench.reuse.redo import Redo
 from bench.reuse.restorer import Restorer
@@ -140,7 +141,7 @@ def execute_locally(
         return
     session.release()
     work = [(job, plan) for job in jobs if (plan := session.store.plan(manifest, job.model))]
-    local.execute(session.store, manifest, session.parts.runtime, work, workers, refresh)
+    functions.execute(session.store, manifest, session.parts.runtime, work, workers, refresh)
 
 
 def execute_on_slurm(session: Session, manifest: Manifest, detach: bool, refresh: Callable[[], None]) -> None:

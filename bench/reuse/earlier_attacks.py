@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from bench.experiment.plugins import Plugins
+from bench.store.manifest import BLOCK
 from bench.store.plan import CLEAN, AuditRound, ModelPlan, RowPlan
 from bench.store.store import Store
 
@@ -31,7 +32,8 @@ def carry_over(
                 cells += each.cells
             elif each.cells[0].key not in known:
                 known |= {cell.key for cell in each.cells}
-                row.audit.append(each.model_copy(update={"active": auditing and each.n == n}))
+                is_ours = each.n == n or (each.of_block and each.n < n and each.n % BLOCK == 0)
+                row.audit.append(each.model_copy(update={"active": auditing and is_ours}))
         for cell in cells:
             if cell.key not in known and store.cell(cell.key).covering(0, n):
                 known.add(cell.key)

@@ -23,6 +23,7 @@ DRAWS_IF_UNREPEATABLE = 8
 MAX_INNER_ROWS = 256
 PROJECTIONS = 4
 ROUNDING = 1e-6
+OTHER_SEEDS = 12
 
 Values = dict[str, NDArray[np.float64]]
 
@@ -47,7 +48,8 @@ def observe(defended: Defended) -> Behaviour:
 def shows_no_change(stored: Behaviour, now: Behaviour, defended: Defended) -> bool:
     """A defence that takes signs turns another platform's rounding into a jump, on any number of the images.
 
-    So there, each value may also differ by as much as it does here when the images are moved by such rounding.
+    So there, each value may also differ by as much as it does here when the images are moved by such rounding,
+    or when the seed is another: a GPU draws other numbers from the same one.
     """
     if stored.agrees_with(now):
         return True
@@ -55,8 +57,9 @@ def shows_no_change(stored: Behaviour, now: Behaviour, defended: Defended) -> bo
         return False
     jumps: dict[str, list[NDArray[np.float64]]] = {name: [] for name in now.readings}
     readings = [(name, now.readings[name]) for name in stored.readings]
-    for size in (1, -1, 2, -2):
-        for name, values in _draw(defended, size * ROUNDING).items():
+    nudges = [(size * ROUNDING, 0) for size in (1, -1, 2, -2)]
+    for nudge, seed in [*nudges, *((0, 1 + each) for each in range(OTHER_SEEDS))]:
+        for name, values in _draw(defended, nudge, seed).items():
             jumps.setdefault(name, []).append(values)
         if all(reading.agrees_within(stored.readings[name], jumps[name]) for name, reading in readings):
             return True
@@ -76,7 +79,7 @@ class _Recorder(Passes):
         return super().count(output)
 
 
-def _draw(defended: Defended, nudge: float = 0) -> Values:
+def _draw(defended: Defended, nudge: float = 0, seed: int = 0) -> Values:
     recorder = _Recorder()
     defended = defended.anew(recorder)
     clean = defended.subject.probe[: 1 if defended.traits.slow else IMAGES]
@@ -84,7 +87,7 @@ def _draw(defended: Defended, nudge: float = 0) -> Values:
     if nudge:
         clean, noisy = (each + nudge * _fixed_signs(*each.shape).flip(0).to(each) for each in (clean, noisy))
     with recorder.recording() as views:
-        values = {"clean outputs": _outputs(module, clean)}
+        values = {"clean outputs": _outputs(module, clean, seed)}
     if alike := [view.detach() for view in views if view.shape[1:] == clean.shape[1:] and len(view)]:
         # Which way a sign falls moves the outputs far, and these hardly at all. Plus 1, as they may be only rounding.
         distances = [(view - clean).flatten(1).norm(dim=1).min() for view in torch.cat(alike)[:MAX_INNER_ROWS]]
@@ -93,10 +96,10 @@ def _draw(defended: Defended, nudge: float = 0) -> Values:
         values["inner outputs"] = torch.cat(recorder.outputs)[:MAX_INNER_ROWS]
     optional: dict[str, Callable[[], Tensor]] = {}
     if not defended.traits.slow:
-        optional["noisy outputs"] = lambda: _outputs(module, noisy)
-        optional["gradients"] = lambda: _gradients(module, clean)
+        optional["noisy outputs"] = lambda: _outputs(module, noisy, seed)
+        optional["gradients"] = lambda: _gradients(module, clean, seed)
     if defended.declared.surrogate:
-        optional["surrogate's gradients"] = lambda: _gradients(defended.surrogate(), clean)
+        optional["surrogate's gradients"] = lambda: _gradients(defended.surrogate(), clean, seed)
     for name, read in optional.items():
         with contextlib.suppress(*PLUGIN_ERRORS):  # that it fails is part of its behaviour
             values[name] = read()
@@ -115,16 +118,16 @@ def _tolerance(name: str) -> float:
     return GRADIENT_TOLERANCE if name.endswith("gradients") else OUTPUT_TOLERANCE
 
 
-def _outputs(module: nn.Module, images: Tensor) -> Tensor:
-    with devices.seeded(0):
+def _outputs(module: nn.Module, images: Tensor, seed: int) -> Tensor:
+    with devices.seeded(seed):
         logits = Target([module], IMAGES)(images)
     if not isinstance(logits, Tensor) or logits.dim() != 2:
         raise TypeError("the defended model must return one tensor of shape (images, classes)")
     return logits
 
 
-def _gradients(module: nn.Module, images: Tensor) -> Tensor:
-    with devices.seeded(0):
+def _gradients(module: nn.Module, images: Tensor, seed: int) -> Tensor:
+    with devices.seeded(seed):
         return _projected(Target([module], IMAGES).gradient(images, lambda logits: _projected(logits)[:, 0])[2])
 
 

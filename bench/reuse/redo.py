@@ -20,6 +20,8 @@ class Redo:
     defenses: frozenset[str] = frozenset()
     attacks: frozenset[str] = frozenset()
     """These two are labels."""
+    generation: str = ""
+    """Where it may be carried out several times, as by a requeued job, and must count once."""
 
     @classmethod
     def parse(cls, texts: list[str], experiment: Experiment) -> "Redo":
@@ -51,8 +53,8 @@ def generation(cache: Cache, model: str, plugin: str) -> str:
     return token.value if token else ""
 
 
-def renew(cache: Cache, model: str, plugin: str) -> None:
-    cache.save(_name(model, plugin), Token(value=uuid.uuid4().hex))
+def renew(cache: Cache, model: str, plugin: str, generation: str = "") -> None:
+    cache.save(_name(model, plugin), Token(value=generation or uuid.uuid4().hex))
 
 
 def _name(model: str, plugin: str) -> str:

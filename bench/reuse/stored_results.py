@@ -38,7 +38,7 @@ class StoredResults:
             stage.identity for each in plugins.attacks if each.label in again.attacks for stage in each.stages
         ]
         for identity in identities:
-            redo.renew(self._cache, self._facts.weights, identity)
+            redo.renew(self._cache, self._facts.weights, identity, again.generation)
 
     def generation(self, stage: Stage) -> str:
         """What tells a stage's results apart besides the stage itself: `--redo`, its source model, and its files."""

@@ -1,8 +1,9 @@
 """experiment -> plan -> jobs -> store -> MLflow."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -19,10 +20,14 @@ from bench.models.runtime import Runtime
 from bench.planning import validation
 from bench.planning.planner import Planner
 from bench.reuse.redo import Redo
+from bench.running.budget import Budget, OutOfTimeError
+from bench.running.early_tables import EarlyTables
 from bench.running.execution import Execution
 from bench.running.executors import slurm
 from bench.running.job_runner import JobRunner
 from bench.running.loaded_experiment import LoadedExperiment
+from bench.running.local_run import LocalRun
+from bench.running.slurm_run import SlurmRun
 from bench.store.manifest import Manifest
 from bench.store.plan import ModelPlan
 from bench.store.store import Store
@@ -48,6 +53,19 @@ def _silently(store: Store, manifest: Manifest, on_job_done: Callable[[], None])
     yield on_job_done
 
 
+def _publisher(tracker: Tracker | None, manifest: Manifest) -> Callable[[bool], None]:
+    """Logs the table so far: at once if it is told to, and otherwise every few minutes."""
+    published = time.monotonic()
+
+    def publish(at_once: bool) -> None:
+        nonlocal published
+        if tracker and (at_once or time.monotonic() - published > PUBLISH_SECONDS):
+            tracker.attempt(manifest)
+            published = time.monotonic()
+
+    return publish
+
+
 def device_for(resources: Resources, store: Store) -> torch.device:
     """On a cluster the nodes pick their device; the login node only checks the input."""
     if resources.executor == "slurm":
@@ -66,6 +84,9 @@ class Coordinator:
     subjects: ModelLoader
     command: list[str] = field(default_factory=list)
     _fits: dict[str, Fit] = field(default_factory=dict)
+    started: float = field(default_factory=time.time)
+    """The budget counts from here."""
+    out_of_time: bool = False
 
     @classmethod
     def of(cls, experiment: Experiment, resources: Resources, store: Store) -> "Coordinator":
@@ -93,41 +114,44 @@ class Coordinator:
     def run_seeds(
         self, tracker: Tracker | None = None, monitor: Monitor = _silently, redo: Redo = Redo(), detach: bool = False
     ) -> list[Finished]:
-        """Computes whatever the store lacks, a seed at a time."""
-        first, published = self.check().model_copy(update={"command": self.command}), time.monotonic()
-        manifests = self.store.with_other_seeds(first)
-
-        def publish_finished_rows() -> None:
-            nonlocal published
-            if tracker and time.monotonic() - published > PUBLISH_SECONDS:
-                tracker.attempt(first)
-                published = time.monotonic()
-
+        """Computes whatever the store lacks, as far as the budget goes."""
+        manifests = self.store.with_other_seeds(self.check().model_copy(update={"command": self.command}))
+        budget, self.out_of_time = Budget(self.started + (self.resources.budget or math.inf)), False
         self._fits.clear()
         for manifest in manifests:
             self.store.begin(manifest)
         if tracker:
             tracker.attempt()
-        seeds = []
-        with devices.arithmetic():
-            for place, manifest in enumerate(manifests):
-                if len(manifests) > 1:
-                    say(f"Seed {manifest.experiment.seed}, {place + 1} of {len(manifests)}. Each has its own forecast.")
-                runtime, again = self._runtime_of(manifest), redo.after_first_seed if place else redo
-                watch = partial(monitor, self.store, manifest, publish_finished_rows)
-                seeds.append(seed := Execution(self.store, manifest, runtime, self.plugins, self.subjects, watch))
-                if self.resources.executor == "slurm":
-                    seed.run_on_slurm(partial(self.planner, manifest, dry=True), again, detach)
-                else:
-                    seed.run_here(partial(self.planner, manifest), again, bool(tracker))
-            if not detach:
-                self._audit_joint_gains(seeds)
-                for seed in seeds:
-                    seed.mark_finished()
+        run = SlurmRun(budget, detach) if self.resources.executor == "slurm" else LocalRun(budget)
+        seeds = [
+            Execution(self.store, each, self._runtime_of(each), self.plugins, self.subjects, run.execute)
+            for each in manifests
+        ]
+        publish, tables = _publisher(tracker, manifests[0]), EarlyTables(self.store, manifests)
+
+        def show_progress(workers: int) -> None:
+            publish(tables.update([seed.plans for seed in seeds], workers))
+
+        try:
+            with devices.arithmetic(), closing(run):
+                for place, seed in enumerate(seeds):
+                    if len(seeds) > 1:
+                        say(f"Seed {seed.manifest.experiment.seed}, {place + 1} of {len(seeds)}.")
+                    again = redo.after_first_seed if place else redo
+                    run.begin(seed, partial(self.planner, seed.manifest), again, bool(tracker))
+                if not detach:
+                    with monitor(self.store, manifests[0], partial(publish, False)) as run.refresh:
+                        run.run(seeds, show_progress)
+                        self._audit_joint_gains(seeds)
+                    for seed in seeds:
+                        seed.mark_finished()
+        except OutOfTimeError:
+            self.out_of_time = True
         return [Finished(seed.manifest, seed.plans) for seed in seeds]
 
     def rows(self, seeds: Sequence[Finished | Execution]) -> list[Row]:
-        return selection.load(self.store, [[seed.manifest for seed in seeds]], plans=[seed.plans for seed in seeds])
+        manifests, plans = [seed.manifest for seed in seeds], [seed.plans for seed in seeds]
+        return selection.load(self.store, [manifests], plans=plans, so_far=self.out_of_time)
 
     def _runtime_of(self, manifest: Manifest) -> Runtime:
         return replace(self.runtime, seed=manifest.experiment.seed)

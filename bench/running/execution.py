@@ -1,75 +1,82 @@
-"""Gets one seed's jobs done, on this machine or on Slurm, and then its audit's."""
+"""One seed's experiment as it is worked through: its plans, its blocks and its audit."""
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from bench.errors import say
-from bench.measuring.accuracy import forecast
-from bench.planning import audit_rounds, time_estimate
-from bench.planning.planner import Planner
-from bench.reuse.redo import Redo
-from bench.running.executors import local, slurm
+from bench.planning import audit_rounds
 from bench.running.loaded_experiment import LoadedExperiment
-from bench.store.manifest import Job
+from bench.store.manifest import BLOCK, Job
 from bench.store.plan import ModelPlan
-from bench.views import results, status
-
-# Drawing the report, and logging it to MLflow.
-TRACKING_SECONDS = 5
+from bench.views import results
 
 
 @dataclass
 class Execution(LoadedExperiment):
-    watch: Callable[[], AbstractContextManager[Callable[[], None]]]
-    """Yields a function to call often."""
-    plans: list[ModelPlan | None] = field(default_factory=list)
+    execute: Callable[["Execution", list[Job], bool], None]
+    """Gets these jobs done, or only their cheap columns. Raises `OutOfTimeError`."""
+    plans: list[ModelPlan | None] = field(init=False)
 
-    def run_on_slurm(self, dry_planner: Callable[[int], Planner], redo: Redo, detach: bool) -> None:
-        with self.watch() as refresh:
-            slurm.execute(self.store, self.manifest, dry_planner, redo, detach, refresh)
-        self.plans = self.store.plans(self.manifest)
-        if not detach:
-            self.audit()
+    def __post_init__(self) -> None:
+        self.plans = [None] * len(self.manifest.models)
 
-    def run_here(self, planner: Callable[[int], Planner], redo: Redo, tracking: bool) -> None:
-        """The rows of slow defences wait until the others are finished and audited."""
-        planned = [planner(model).prepare(redo) for model in range(len(self.manifest.models))]
-        self.plans, jobs = list(planned), self.manifest.jobs()
-        slow_rows = {(model, row.defense) for model, plan in enumerate(planned) for row in plan.rows if row.traits.slow}
-        quick = [job for job in jobs if (job.model, job.defense) not in slow_rows]
-        slow = [job for job in jobs if (job.model, job.defense) in slow_rows]
-        self._announce([quick, slow], time_estimate.audit_ahead(self.manifest, self.plans), tracking)
-        for wave in [quick, jobs] if slow else [jobs]:
-            self._execute_here(wave)
-            self.audit(wave)
+    def stages(self, start: int) -> list[list[Job]]:
+        """A block's jobs: first without the slow defences, whose rows wait until the others are audited."""
+        jobs = [job for job in self.manifest.jobs() if job.start == start]
+        slow = {(model, row.defense) for model, plan in self._planned() for row in plan.rows if row.traits.slow}
+        return [[job for job in jobs if (job.model, job.defense) not in slow], *([jobs] if slow else [])]
+
+    def run_cheap_columns(self) -> None:
+        """Those of the first block, where it has dear ones too."""
+        if any(cell.dear for _, plan in self._planned() for row in plan.rows for cell in row.cells()):
+            self.execute(self, self.stages(0)[0], True)
+
+    def run_block(self, start: int) -> None:
+        for jobs in self.stages(start):
+            self.execute(self, jobs, False)
+            self.audit_blocks(jobs)
+            # For these, the block is the whole test set.
+            self.audit([job for job in jobs if self.manifest.models[job.model].n <= BLOCK])
+
+    def audit_blocks(self, jobs: Sequence[Job]) -> None:
+        """Each block of `jobs` by itself."""
+        while self._extend_blocks(jobs):
+            self.execute(self, list(jobs), False)
 
     def audit(self, jobs: list[Job] | None = None, wanted: Collection[str] = ()) -> None:
-        """`wanted` are the ids of rows to vouch for, even where this seed alone shows no gain over `none`."""
+        """The final audit. `wanted` are ids of rows to vouch for, even if this seed alone shows no gain over `none`."""
         jobs = self.manifest.jobs() if jobs is None else jobs
         while self.manifest.experiment.audit != "off" and self._extend_audit(jobs, wanted):
-            if self.manifest.resources.executor == "slurm":
-                with self.watch() as refresh:
-                    slurm.execute(self.store, self.manifest, None, Redo(), False, refresh)
-            else:
-                self._announce([jobs], [], tracking=False)
-                self._execute_here(jobs)
+            self.execute(self, jobs, False)
 
     def mark_finished(self) -> None:
-        for model, plan in enumerate(self.plans):
-            if plan:
-                plan.finished = True
+        for model, plan in self._planned():
+            plan.finished = True
+            self.store.save_plan(self.manifest, model, plan)
+
+    def _planned(self) -> list[tuple[int, ModelPlan]]:
+        return [(model, plan) for model, plan in enumerate(self.plans) if plan]
+
+    def _extend_blocks(self, jobs: Sequence[Job]) -> bool:
+        is_extended = False
+        for model, plan in self._planned():
+            own = [job for job in jobs if job.model == model and audit_rounds.goes_by_blocks(self.manifest, model)]
+            defenses = {job.defense for job in own}
+            if sum(
+                audit_rounds.pursue_block(self.store, self.manifest, model, plan, self.plugins, block, defenses)
+                for block in sorted({job.span for job in own})
+            ):
                 self.store.save_plan(self.manifest, model, plan)
+                is_extended = True
+        return is_extended
 
     def _extend_audit(self, jobs: list[Job], wanted: Collection[str]) -> bool:
         """Plans the audit's next rounds for the rows that `jobs` will work on, and returns whether there are any."""
         images, everything = 0, self.manifest.experiment.audit == "all"
-        for model, plan in enumerate(self.plans):
-            if plan is None:
+        for model, plan in self._planned():
+            if not (defenses := {job.defense for job in jobs if job.model == model}):
                 continue
             pairs = results.of_model(self.store, self.manifest, model, plan)
-            defenses = {job.defense for job in jobs if job.model == model}
             added = audit_rounds.pursue_gains(pairs, self.plugins, everything, defenses)
             added = added or audit_rounds.pursue_rows(pairs, self.plugins, wanted)
             if added:
@@ -78,44 +85,3 @@ class Execution(LoadedExperiment):
         if images:
             say(f"Auditing {images:,} image(s) that have resisted so far. --no-audit skips this.")
         return images > 0
-
-    def _announce(self, waves: list[list[Job]], audits: list[float], tracking: bool) -> None:
-        """The forecast, for sets of jobs that run one after another. `audits` are seconds yet to be planned."""
-        survey = status.survey(self.store, self.manifest, self.plans)
-        parts = [part for part in map(survey.only, waves) if part.unfinished]
-        if not parts:
-            return
-        counts = [self._count_workers(part) for part in parts]
-        seconds = sum(map(partial(local.expected_seconds, self.manifest.resources, self.runtime), parts, counts))
-        audit = forecast.makespan(sorted(audits, reverse=True), max(counts))
-        seconds += audit + (TRACKING_SECONDS if tracking else 0)
-        text = f"{sum(len(part.unfinished) for part in parts)} block(s) to run with {max(counts)} worker(s) on "
-        text += f"{self.runtime.device.type}: expect about {status.duration(seconds)}."
-        if audit > 0.1 * seconds:
-            text += f" Of that, {status.duration(audit)} is a guess for the audit, which depends on the images won."
-        text += time_estimate.guessed_shares(
-            self.manifest, self.plans, [job for part in parts for job in part.unfinished]
-        )
-        say(text + time_estimate.caveats(self.plugins))
-        if advice := time_estimate.quicker_command(self.manifest, self.plans, self.plugins, seconds):
-            say(advice)
-
-    def _count_workers(self, survey: status.Progress) -> int:
-        if self.subjects.in_memory_only:  # it can't be sent to another process
-            return 1
-        large_images = any(facts.large_images for facts in self.manifest.models)
-        return local.count_workers(self.manifest.resources, self.runtime, survey, large_images)
-
-    def _execute_here(self, jobs: list[Job]) -> None:
-        survey = status.survey(self.store, self.manifest, self.plans).only(jobs)
-        if not survey.unfinished:
-            return
-        workers = self._count_workers(survey)
-        work = [(job, plan) for job in survey.unfinished if (plan := self.plans[job.model])]
-        with self.watch() as refresh:
-            if workers > 1:
-                self.subjects.release()
-                work = local.execute(self.store, self.manifest, self.runtime, work, workers, refresh)
-            runner = self.job_runner()
-            for job, plan in work:
-                runner.run(job, plan, refresh)

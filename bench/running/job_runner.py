@@ -1,5 +1,7 @@
 """Runs one job: each cell that it lacks, by that cell's kind, into the store."""
 
+import math
+import time
 from collections.abc import Callable
 
 from bench.errors import PLUGIN_ERRORS, one_line
@@ -26,17 +28,24 @@ class JobRunner:
         self._models: dict[str, Defended] = {}
         self._changed: dict[str, ChangedError] = {}
 
-    def run(self, job: Job, plan: ModelPlan, after_each: Callable[[], None] = lambda: None) -> None:
-        """A cell that raises is recorded as failed, and the others go on."""
+    def run(
+        self,
+        job: Job,
+        plan: ModelPlan,
+        after_each: Callable[[], None] = lambda: None,
+        cheap_only: bool = False,
+        deadline: float = math.inf,
+    ) -> None:
+        """A cell that raises is recorded as failed, and the others go on. It stops once it stores a result late."""
         store, manifest = self.store, self.manifest
         with store.job_lock(manifest, job), devices.arithmetic():
             failures = store.failures(manifest, job)
-            while todo := unfinished_cells(store, plan, job, failures):
+            while todo := unfinished_cells(store, plan, job, failures, cheap_only=cheap_only):
                 row, cell = todo[0]
                 where = f"{manifest.row_name(job.model, job.defense)} / {cell.attack} {cell.stage} at {row.threat.eps}"
                 try:
                     with crashes.step(where):
-                        self._complete(job, plan, row, cell)
+                        self._complete(job, plan, row, cell, deadline)
                 except crashes.DeviceLostError as error:
                     raise crashes.DeviceLostError(error.args[0], cell.key) from error
                 except PLUGIN_ERRORS as error:
@@ -46,9 +55,11 @@ class JobRunner:
                         failures[cell.key] = one_line(error)
                         store.save_failures(manifest, job, failures)
                 after_each()
+                if time.time() > deadline:
+                    break
         self._models.clear()
 
-    def _complete(self, job: Job, plan: ModelPlan, row: RowPlan, cell: Cell) -> None:
+    def _complete(self, job: Job, plan: ModelPlan, row: RowPlan, cell: Cell, deadline: float) -> None:
         attacked = plan.baseline if cell is row.hints else row
         if attacked.defended in self._changed:
             raise self._changed[attacked.defended]
@@ -59,6 +70,8 @@ class JobRunner:
                     with devices.using(self._restorer.device, self.store.root):
                         model = self._model(job.model, plan, attacked)
                         self._run_task(Task(self.store, self.manifest, self._plugins, row, cell, span, model), attacked)
+                    if time.time() > deadline:
+                        break
         except ChangedError as error:
             self._changed[attacked.defended] = error  # so that its other cells fail at once
             raise

@@ -1,7 +1,7 @@
 """A stored experiment, with all that it takes to run its models in this process."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -25,6 +25,10 @@ class LoadedExperiment:
     @property
     def restorer(self) -> Restorer:
         return Restorer(self.store, self.manifest, self.plugins, self.subjects, self.runtime)
+
+    def for_seed(self, seed: int) -> "LoadedExperiment":
+        """Another of the same command's experiments, with the models that are loaded already."""
+        return replace(self, manifest=self.manifest.for_seed(seed), runtime=replace(self.runtime, seed=seed))
 
     def job_runner(self) -> JobRunner:
         return JobRunner(self.store, self.manifest, self.plugins, self.restorer)

@@ -5,9 +5,7 @@ from typing import NamedTuple
 from bench.experiment.config import Experiment, Resources
 from bench.store.record import Record
 from bench.store.seal import FORMAT
-
-BLOCK = 500
-"""Images are attacked in fixed ranges of this many, each with its own seed."""
+from reports.rows import BLOCK as BLOCK
 
 
 class ModelFacts(Record):
@@ -33,6 +31,10 @@ class Job(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.model}-{self.defense}-{self.start}"
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.start, self.stop
 
 
 class Manifest(Record):
@@ -66,14 +68,18 @@ class Manifest(Record):
 
     def jobs(self) -> list[Job]:
         return [
-            Job(model, defense, start, min(start + BLOCK, facts.n))
+            Job(model, defense, *block)
             for model, facts in enumerate(self.models)
             for defense in range(len(self.defenses))
-            for start in range(0, facts.n, BLOCK)
+            for block in blocks(facts.n)
         ]
 
     def row_name(self, model: int, defense: int) -> str:
         return f"{self.experiment.models[model].shown} / {self.experiment.defenses[defense].shown}"
+
+
+def blocks(n: int) -> list[tuple[int, int]]:
+    return [(start, min(start + BLOCK, n)) for start in range(0, n, BLOCK)]
 
 
 def block_seed(seed: int, start: int) -> int:

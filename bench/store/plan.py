@@ -1,9 +1,12 @@
 """What each of a model's rows consists of."""
 
+from bisect import bisect_left
+
 from pydantic import JsonValue
 
 from bench.experiment.config import Experiment, ThreatSpec
 from bench.experiment.identity.ingredients import Conditions, Ingredients
+from bench.store.cell_folder import Span
 from bench.store.notes import Pace, Timing, Traits
 from bench.store.record import Record
 from reports.rows import Approach
@@ -33,6 +36,8 @@ class Cell(Record):
     """Whether it searches as PyTorch does by default on a recent GPU."""
     kind: str = "accuracy"
     """The kind of result that runs it."""
+    dear: bool = False
+    """Whether it waits until every row has its cheap columns on the first block."""
 
 
 class AuditRound(Record):
@@ -45,6 +50,17 @@ class AuditRound(Record):
     """Whether it tests the attacks. Its images don't count as audited."""
     active: bool = True
     """False for one that a run with another n, or this run without the audit, takes as far as it is stored."""
+    of_block: bool = False
+    """Whether it was planned from one block's results alone. `n` is then where that block ends."""
+
+    def touches(self, span: Span | None) -> bool:
+        """Its cells have results only for the blocks that hold some of its images."""
+        return span is None or bisect_left(self.images, span[0]) < bisect_left(self.images, span[1])
+
+    @property
+    def is_final(self) -> bool:
+        """Whether this run planned it once every block was finished."""
+        return self.active and not self.of_block
 
 
 class RowPlan(Record):
@@ -97,15 +113,18 @@ class RowPlan(Record):
         """Whether this is the same classifier at a smaller eps."""
         return self.sweep == other.sweep and self.threat.radius < other.threat.radius
 
-    def cells(self) -> list[Cell]:
-        """In the order to run them. The hints come as late as they can: another job may have made them by then."""
+    def cells(self, span: Span | None = None) -> list[Cell]:
+        """Those that these images need, in the order to run them.
+
+        The hints come as late as they can: another job may have made them by then.
+        """
         ordered: dict[str, Cell] = {}
         for stages in self.columns.values():
             for cell in stages:
                 if cell.uses_hints and self.hints:
                     ordered.setdefault(self.hints.key, self.hints)
                 ordered.setdefault(cell.key, cell)
-        audit = [cell for audit_round in self.audit if audit_round.active for cell in audit_round.cells]
+        audit = [cell for each in self.audit if each.active and each.touches(span) for cell in each.cells]
         return [*ordered.values(), *self.further.values(), *audit]
 
     def borrowed_cells(self) -> list[Cell]:
@@ -145,6 +164,12 @@ class ModelPlan(Record):
     def before_failures(self) -> "ModelPlan":
         earlier = {(row.defense, row.threat): row for row in self.last_results}
         return self.model_copy(update={"rows": [earlier.get((row.defense, row.threat), row) for row in self.rows]})
+
+    def without_final_audit(self) -> "ModelPlan":
+        rows = [
+            row.model_copy(update={"audit": [each for each in row.audit if not each.is_final]}) for row in self.rows
+        ]
+        return self.model_copy(update={"rows": rows})
 
     @property
     def baseline(self) -> RowPlan:

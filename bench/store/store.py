@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import time
+from collections import Counter
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,8 +14,8 @@ from pydantic import ValidationError
 from bench.errors import InputError
 from bench.machine.files import PARTIAL, lock_beside, write_atomically
 from bench.store.cell_folder import CellFolder
-from bench.store.manifest import Job, Manifest
-from bench.store.plan import Failures, ModelPlan
+from bench.store.manifest import Job, Manifest, blocks
+from bench.store.plan import Failures, ModelPlan, RowPlan
 from bench.store.record import Record
 from bench.store.seal import FORMAT as FORMAT
 
@@ -162,6 +163,9 @@ class Store:
     def save_failures(self, manifest: Manifest, job: Job, messages: dict[str, str]) -> None:
         self.save(f"experiments/{manifest.id}/failures/{job.name}", Failures(messages=messages))
 
+    def add_failure(self, manifest: Manifest, job: Job, key: str, cause: str) -> None:
+        self.save_failures(manifest, job, self.failures(manifest, job) | {key: cause})
+
     def job_lock(self, manifest: Manifest, job: Job) -> FileLock:
         return self.lock(f"job-{manifest.id}-{job.name}")
 
@@ -176,6 +180,14 @@ class Store:
         except Timeout:
             return True
         return False
+
+    def missing_images(self, row: RowPlan, n: int) -> Counter[str]:
+        """By the key of each of its cells."""
+        missing = Counter[str]()
+        for block in blocks(n):
+            for cell in row.cells(block):
+                missing[cell.key] += sum(stop - start for start, stop in self.cell(cell.key).gaps(*block))
+        return missing
 
     def discard_damaged(self, plan: ModelPlan) -> int:
         keys = {cell.key for row in plan.rows for cell in row.all_cells()}

@@ -12,11 +12,17 @@ from reports.rows import Row
 
 
 def load(
-    out: str | Path = "results", *, all: bool = False, experiment: str | None = None, baseline: str | None = None
+    out: str | Path = "results",
+    *,
+    all: bool = False,
+    experiment: str | None = None,
+    baseline: str | None = None,
+    so_far: bool = False,
 ) -> pd.DataFrame:
     """A results folder's last experiment, with the columns of `report --format csv`; accuracies are in percent.
 
-    `all`, `experiment` and `baseline` are `report`'s options. Raises `InputError`, also for a damaged folder.
+    `all`, `experiment`, `baseline` and `so_far` are `report`'s options.
+    Raises `InputError`, also for a damaged folder.
     """
     store = Store(Path(out))
     commands = store.chosen(experiment, all)
@@ -24,7 +30,7 @@ def load(
     problems += [f"the manifest of experiment {name} can't be read" for name in store.unreadable_experiments() if all]
     if problems:
         raise InputError(f"{problems[0]}. The same `run` command makes it again.")
-    return frame(selection.load(store, commands, baseline, everything=all))
+    return frame(selection.load(store, commands, baseline, everything=all, so_far=so_far))
 
 
 def frame(rows: list[Row]) -> pd.DataFrame:

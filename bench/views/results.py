@@ -11,7 +11,7 @@ import safetensors.numpy
 from bench.machine.files import write_atomically
 from bench.measuring.kind import Pair, Stored
 from bench.measuring.kinds import KINDS
-from bench.store.cell_folder import DamagedError
+from bench.store.cell_folder import DamagedError, Span
 from bench.store.manifest import Manifest
 from bench.store.plan import ModelPlan, RowPlan
 from bench.store.store import Store
@@ -30,12 +30,17 @@ def load(
 
 
 def of_model(
-    store: Store, manifest: Manifest, model: int, plan: ModelPlan | None, with_pictures: bool = False
+    store: Store,
+    manifest: Manifest,
+    model: int,
+    plan: ModelPlan | None,
+    with_pictures: bool = False,
+    span: Span | None = None,
 ) -> list[Pair]:
-    """What is missing or damaged reads as unfinished."""
-    plan = plan or ModelPlan.blank(manifest.experiment)
-    pairs = [(planned, _empty_row(manifest, model, plan, planned)) for planned in plan.rows]
-    stored = Stored(store, manifest, model, plan, [pair for pair in pairs if not pair[0].skipped])
+    """What is missing or damaged reads as unfinished. `span` is some whole blocks, in place of all the images."""
+    plan, span = plan or ModelPlan.blank(manifest.experiment), span or (0, manifest.models[model].n)
+    pairs = [(planned, _empty_row(manifest, model, plan, planned, span[1] - span[0])) for planned in plan.rows]
+    stored = Stored(store, manifest, model, plan, [pair for pair in pairs if not pair[0].skipped], span)
     for kind in KINDS:
         kind.read(stored)
     for planned, row in stored.pairs if with_pictures else ():
@@ -87,12 +92,12 @@ def _provenance(store: Store, manifest: Manifest) -> dict[str, object]:
     }
 
 
-def _empty_row(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan) -> Row:
+def _empty_row(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan, n: int) -> Row:
     experiment, facts, traits = manifest.experiment, manifest.models[model], planned.traits
     spec, defense = experiment.models[model], experiment.defenses[planned.defense]
     row = Row(
         id=row_keys.id_of(manifest, model, plan, planned),
-        identity=row_keys.key_of_row(manifest, model, plan, planned),
+        identity=row_keys.key_of_row(manifest, model, plan, planned)._replace(n=n),
         dataset=spec.dataset,
         model=spec.label,
         model_title=spec.title,
@@ -101,7 +106,8 @@ def _empty_row(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan
         norm=planned.threat.norm,
         eps=planned.threat.eps,
         radius=planned.threat.radius,
-        n=facts.n,
+        n=n,
+        planned_n=facts.n if n < facts.n else None,
         classes=facts.classes,
         seed=experiment.seed,
         split=experiment.split,

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from bench.experiment import baselines, registry
 from bench.experiment.config import Named
 from bench.experiment.identity.keys import key_of
-from bench.store.manifest import Manifest
+from bench.store.manifest import BLOCK, Manifest
 from bench.store.plan import ModelPlan
 from bench.store.store import Store
-from bench.views import results
+from bench.views import results, status
 from reports.key import RowKey
 from reports.rows import BASELINE, Row
 
@@ -25,11 +25,13 @@ def load(
     plans: Sequence[Plans] | None = None,
     tried: Tried | None = None,
     everything: bool = False,
+    so_far: bool = False,
 ) -> list[Row]:
     """`commands` are oldest first, each with its seeds. Of two versions of a row, the later one stands.
 
     `plans` are for the seeds of a single command, in place of the stored ones.
     With `everything`, a row whose fit has failed also shows the results that it had before.
+    With `so_far`, a command's rows stand for the images that they have all finished, or else for the first block.
     """
     tried = values_tried(store) if tried is None else tried
     if baseline is not None:
@@ -37,10 +39,11 @@ def load(
     rows = []
     for seeds in commands:
         latest = plans or [store.plans(each) for each in seeds]
+        limit = max(BLOCK, status.finished_images(store, seeds, latest)) if so_far else None
         if everything and any(plan and plan.last_results for own in latest for plan in own):
             earlier = [[plan and plan.before_failures() for plan in own] for own in latest]
-            rows += _rows_of(store, seeds, with_pictures, earlier, tried)
-        rows += _rows_of(store, seeds, with_pictures, latest, tried)
+            rows += _rows_of(store, seeds, with_pictures, earlier, tried, limit)
+        rows += _rows_of(store, seeds, with_pictures, latest, tried, limit)
     if baseline is not None or len(commands) > 1:
         for row in rows:
             row.baseline = baseline or BASELINE
@@ -68,12 +71,18 @@ def _trial(manifest: Manifest, model: int, norm: str, radius: float, named: Name
 
 
 def _rows_of(
-    store: Store, seeds: Sequence[Manifest], with_pictures: bool, plans: Sequence[Plans], tried: Tried
+    store: Store,
+    seeds: Sequence[Manifest],
+    with_pictures: bool,
+    plans: Sequence[Plans],
+    tried: Tried,
+    limit: int | None,
 ) -> list[Row]:
     rows, attacks = [], "+".join(sorted(named.label for named in seeds[0].experiment.attacks)) or "none"
     for manifest, own in zip(seeds, plans, strict=True):
         for model, plan in enumerate(own):
-            for planned, row in results.of_model(store, manifest, model, plan, with_pictures):
+            span = (0, min(limit, manifest.models[model].n)) if limit else None
+            for planned, row in results.of_model(store, manifest, model, plan, with_pictures, span):
                 named = manifest.experiment.defenses[planned.defense]
                 row.other_values = frozenset(tried.get(_trial(manifest, model, row.norm, row.radius, named), ()))
                 rows.append(row)

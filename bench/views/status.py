@@ -26,7 +26,12 @@ class _Listing(dict[str, list[Span]]):
 
 
 def unfinished_cells(
-    store: Store, plan: ModelPlan, job: Job, failures: dict[str, str], listing: _Listing | None = None
+    store: Store,
+    plan: ModelPlan,
+    job: Job,
+    failures: dict[str, str],
+    listing: _Listing | None = None,
+    cheap_only: bool = False,
 ) -> list[tuple[RowPlan, Cell]]:
     """In the order to run them, without those that failed or that rest on one that did."""
     listing = _Listing(store) if listing is None else listing
@@ -34,12 +39,34 @@ def unfinished_cells(
         return []
     blocked, todo = set(failures), []
     for row in (row for row in plan.rows if row.defense == job.defense):
-        for cell in row.cells():
-            if not blocked.isdisjoint(row.inputs_of(cell)):
+        for cell in row.cells(job.span):
+            if not blocked.isdisjoint(row.inputs_of(cell)) or (cheap_only and (cell.dear or row.round_of(cell))):
                 blocked.add(cell.key)
             if cell.key not in blocked and listing.missing_images(cell, job):
                 todo.append((row, cell))
     return todo
+
+
+def finished_images(
+    store: Store, seeds: Sequence[Manifest], plans: Sequence[Sequence[ModelPlan | None]], cheap_only: bool = False
+) -> int:
+    """How many of the first images every row has finished or failed on, with the audit of their blocks."""
+    finished, listing = max(facts.n for facts in seeds[0].models), _Listing(store)
+    for manifest, own in zip(seeds, plans, strict=True):
+        early = [(plan or ModelPlan.blank(manifest.experiment)).without_final_audit() for plan in own]
+        for job in sorted(manifest.jobs(), key=lambda job: job.start):
+            if job.start < finished and _is_unfinished(
+                store, early[job.model], job, store.failures(manifest, job), listing, cheap_only
+            ):
+                finished = job.start
+    return finished
+
+
+def _is_unfinished(
+    store: Store, plan: ModelPlan, job: Job, failures: dict[str, str], listing: _Listing, cheap_only: bool
+) -> bool:
+    unplanned = not failures and any(not row.is_planned for row in plan.rows if row.defense == job.defense)
+    return unplanned or bool(unfinished_cells(store, plan, job, failures, listing, cheap_only))
 
 
 @dataclass
@@ -51,9 +78,9 @@ class Progress:
 
     @property
     def unfinished(self) -> list[Job]:
-        """A model's jobs stay together, the quickest first."""
+        """Breadth first. Within a block a model's jobs stay together, the quickest first."""
         jobs = [job for job, state in self.states.items() if state in ("left", "running")]
-        return sorted(jobs, key=lambda job: (job.model, self.seconds_left[job]))
+        return sorted(jobs, key=lambda job: (job.start, job.model, self.seconds_left[job]))
 
     def only(self, jobs: Iterable[Job]) -> "Progress":
         chosen = list(jobs)
@@ -75,7 +102,7 @@ def survey(store: Store, manifest: Manifest, plans: Sequence[ModelPlan | None] |
         plan, failures = plans[job.model] or blank, store.failures(manifest, job)
         rows = [row for row in plan.rows if row.defense == job.defense]
         todo = unfinished_cells(store, plan, job, failures, listing)
-        cells = {cell.key: cell for row in rows for cell in row.cells() if (cell.key, job.start) not in counted}
+        cells = {cell.key: cell for row in rows for cell in row.cells(job.span) if (cell.key, job.start) not in counted}
         counted |= {(key, job.start) for key in cells}
         progress.seconds_in_all += sum(cell.expected_seconds for cell in cells.values()) * (job.stop - job.start)
         progress.seconds_left[job] = sum(
@@ -100,6 +127,10 @@ def pace(store: Store, manifest: Manifest) -> float:
             measured += block.costs.get("seconds", 0) if block else 0
             expected += cell.expected_seconds * (span[1] - span[0])
     return measured / expected if measured and expected else 1.0
+
+
+def time_remaining(store: Store, manifest: Manifest, progress: Progress, workers: int) -> float:
+    return sum(progress.seconds_left.values()) * pace(store, manifest) / workers
 
 
 def duration(seconds: float) -> str:

@@ -60,7 +60,7 @@ def of_row(row: Row, base: Row, published: dict[str, float] | None) -> list[str]
         "reduced-precision": row.precision != "float32" and not row.standard_precision and len(row.predictions) > 1,
         "noisy-timing": row.timing and row.timing.get("noisy"),
         "audit-error": row.audit and row.audit.errors,
-        "unfinished": row.pending,
+        "unfinished": row.pending or row.planned_n,
     }
     return [name for name in EXPLANATIONS if name in row.flags or found.get(name)]
 

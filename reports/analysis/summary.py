@@ -144,6 +144,7 @@ def _record(row: Row, undefended: Row, setting: str, tests: int) -> Record:
         "train_n": row.fitted_on,
         "key": row.key._asdict(),
         "invalid": row.invalid,
+        "planned_n": row.planned_n,
         "figures": {
             name: {"title": each.title, "format": each.format, "value": each.value}
             for name, each in row.figures.items()

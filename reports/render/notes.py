@@ -6,7 +6,7 @@ from reports.analysis import flags, lines, published
 from reports.analysis.lines import Line
 from reports.records import Record
 from reports.render.tables import grouped
-from reports.rows import AUDIT, DRAWS, STORED, Row
+from reports.rows import AUDIT, BLOCK, DRAWS, STORED, Row
 
 
 def notes(records: list[Record], rows: Sequence[Row] = ()) -> list[str]:
@@ -20,6 +20,9 @@ def on_method(records: list[Record], rows: Sequence[Row] = ()) -> list[str]:
         if row.skipped
     ]
     table = lines.of(records)
+    found += [
+        f"So far: the first {r['n']:,} of {planned:,} images." for r in records if (planned := r.get("planned_n"))
+    ]
     if any(record["split"] == "val" for record in records):
         found.append(
             "Validation split: training images that no defence was fitted on. The model itself may have been trained "
@@ -52,6 +55,8 @@ def on_failures(records: list[Record]) -> list[str]:
             found.append(f"Invalid: {where}: all its {count:,} examples lie outside [0, 1] or the eps ball.")
     if any(set(record["pending"]) - {AUDIT} for record in records):
         found.append("Some cells are unfinished and so empty. The same command resumes them.")
+        if any(record["n"] > BLOCK for record in records):
+            found.append("`report --so-far` shows the images that every row has finished.")
     return list(dict.fromkeys(found))
 
 

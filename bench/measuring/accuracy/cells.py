@@ -12,6 +12,9 @@ from bench.measuring.accuracy.choice import Candidate, choose
 from bench.measuring.kind import Planning
 from bench.store.plan import CLEAN, Cell, RowPlan
 
+# For an image that resists. One run of APGD takes 203, and the next stage of AutoAttack nine times as many.
+MAX_CHEAP_PASSES = 500
+
 Rekey = Callable[[RowPlan, Cell, Stage | None, str | None], str]
 """Given a row, a cell, its stage and its hints' key: the key to keep the cell under."""
 InTf32 = Callable[[str, str], bool]
@@ -68,6 +71,7 @@ def cell_of(stage: Stage, key: str, after: str | None, identity: str) -> Cell:
         title=declared.title,
         code=stage.code,
         identity=identity,
+        dear=sum(declared.cost) > MAX_CHEAP_PASSES,
     )
 
 

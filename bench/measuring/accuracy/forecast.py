@@ -43,7 +43,7 @@ def add_to(planning: Planning) -> None:
     """Gives the cells of each unfinished row their expected seconds."""
     n = planning.manifest.models[planning.model].n
     for row in planning.plan.rows:
-        if any(planning.cache.store.cell(cell.key).gaps(0, n) for cell in row.cells()):
+        if planning.cache.store.missing_images(row, n).total():
             step = crashes.step(f"forecasting {planning.manifest.row_name(planning.model, row.defense)}")
             with suppress(*PLUGIN_ERRORS), step, devices.seeded(0):  # the attacks will meet it too, and report it
                 _add_to_row(planning, row, n)

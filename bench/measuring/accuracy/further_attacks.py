@@ -21,21 +21,31 @@ class Found(NamedTuple):
 
 
 def add_to(
-    row: Row, store: Store, planned: RowPlan, failures: dict[str, str], enabled: bool, smaller: Found | None
+    row: Row,
+    store: Store,
+    planned: RowPlan,
+    failures: dict[str, str],
+    enabled: bool,
+    smaller: Found | None,
+    start: int = 0,
 ) -> Found | None:
-    """`smaller` is what this returned for the same classifier at the next smaller eps."""
+    """`smaller` is what this returned for the same classifier at the next smaller eps.
+
+    `start` is the index of the row's first image.
+    """
     row.audit = Audit(enabled, np.zeros(row.n, bool))
     if CLEAN not in row.predictions or len(planned.columns) < 2:
         return smaller
-    stored = _Column(row, store, STORED)
+    stored = _Column(row, store, STORED, start)
     for cell in planned.stored:
         stored.add(cell)
     if smaller:
         stored.take_over(smaller.stored)
     stored.show()
-    audit = _Column(row, store, AUDIT)
+    audit = _Column(row, store, AUDIT, start)
     for audit_round in planned.audit:
-        _add_round(row, row.audit, audit, audit_round, failures)
+        if audit_round.touches((start, start + row.n)):
+            _add_round(row, row.audit, audit, audit_round, failures)
     if smaller:
         row.audit.taken["the audit at a smaller eps"] = audit.take_over(smaller.audit)
     audit.show()
@@ -53,7 +63,7 @@ def sample_to_check(kept: Mask) -> Mask:
 
 
 def _add_round(row: Row, audit: Audit, column: "_Column", audit_round: AuditRound, failures: dict[str, str]) -> None:
-    wanted = np.isin(np.arange(row.n), audit_round.images)
+    wanted = np.isin(column.start + np.arange(row.n), audit_round.images)
     done = wanted.copy()
     for cell in audit_round.cells:
         covered, broken, findings = column.add(cell, counts_cost=True)
@@ -78,8 +88,8 @@ def _add_round(row: Row, audit: Audit, column: "_Column", audit_round: AuditRoun
 class _Column:
     """The clean predictions, with every mistake that some cells have caused, as far as those are stored."""
 
-    def __init__(self, row: Row, store: Store, name: str) -> None:
-        self._row, self._store, self._name = row, store, name
+    def __init__(self, row: Row, store: Store, name: str, start: int) -> None:
+        self._row, self._store, self._name, self.start = row, store, name, start
         self._predictions = row.predictions[CLEAN].copy()
         self._votes = row.votes[CLEAN].copy() if CLEAN in row.votes else None
 
@@ -87,9 +97,9 @@ class _Column:
         """The images for which the cell has results, those of them that it is the first to break, and its findings."""
         row, folder = self._row, self._store.cell(cell.key)
         covered, broken, findings = np.zeros(row.n, bool), np.zeros(row.n, bool), dict[str, object]()
-        for start, stop in folder.covering(0, row.n):
-            place = slice(start, min(stop, row.n))
-            if block := folder.read_if_whole(place.start, place.stop):
+        for start, stop in folder.covering(self.start, self.start + row.n):
+            place = slice(start - self.start, min(stop - self.start, row.n))
+            if block := folder.read_if_whole(start, self.start + place.stop):
                 covered[place] = True
                 broken[place] = (self._predictions[place] == block.labels) & (block.predictions != block.labels)
                 self._predictions[place] = np.where(broken[place], block.predictions, self._predictions[place])

@@ -29,7 +29,7 @@ def add_to(stored: Stored) -> None:
         failures, sweep = stored.failures(planned), sweeps.setdefault(planned.sweep, _Sweep())
         keys = {cell.key for stages in planned.columns.values() for cell in stages}
         keys |= {planned.hints.key} if planned.hints else set()
-        blocks = {key: block for key in keys if (block := stored.store.cell(key).read_if_whole(0, row.n))}
+        blocks = {key: block for key in keys if (block := stored.store.cell(key).read_if_whole(*stored.span))}
         for name, cells in planned.columns.items():
             if found := _extend(sweep, planned, name, blocks):
                 _add_column(row, name, found, cells, blocks, _hints_of(planned, name))
@@ -39,7 +39,9 @@ def add_to(stored: Stored) -> None:
             for name in [CLEAN, *(named.label for named in experiment.attacks)]:
                 row.lacks(name, planned.error or failures.get(WHOLE_JOB))
         auditing = experiment.audit != "off"
-        sweep.further = further_attacks.add_to(row, stored.store, planned, failures, auditing, sweep.further)
+        sweep.further = further_attacks.add_to(
+            row, stored.store, planned, failures, auditing, sweep.further, stored.span[0]
+        )
         # Until the run ends, the audit may come back to any image that is kept.
         if auditing and row.radius and not stored.plan.finished and np.any(row.correct.get("worst")):
             row.lacks(AUDIT, row.failed.get(AUDIT))

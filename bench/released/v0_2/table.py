@@ -88,6 +88,8 @@ RENAMED = {
     "bench.planning.audit_rounds.vouch_for": "bench.released.v0_2.functions:vouch_for",
     "bench.planning.evidence.TIE": "bench.measuring.judge:TIE",
     "bench.planning.timing.measure": "bench.released.v0_2.models:measure",
+    "bench.running.executors.local.Work": "bench.released.v0_2.functions:Work",
+    "bench.running.executors.local.execute": "bench.released.v0_2.functions:execute",
     "bench.running.job_runner.Costs": "bench.measuring.accuracy.attacking:Costs",
     "bench.running.job_runner.ORIGINALS_KEPT": "bench.measuring.accuracy.attacking:ORIGINALS_KEPT",
     "bench.store.notebook.Notebook": "bench.store.cache:Cache",

@@ -6,10 +6,11 @@ import os
 import signal
 import threading
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 
@@ -19,6 +20,7 @@ from bench.experiment.config import Resources
 from bench.machine import crashes, cuda
 from bench.measuring.accuracy import forecast
 from bench.models.runtime import Runtime
+from bench.running.budget import Budget
 from bench.running.executors.worker import Worker
 from bench.store.manifest import Job, Manifest
 from bench.store.plan import WHOLE_JOB, ModelPlan
@@ -32,7 +34,17 @@ WORKER_START_SECONDS = 5
 # What each further thread of one worker adds, in cores. An attack's own steps and its small batches use only one.
 THREAD_GAIN = 0.3
 
-Work = tuple[Job, ModelPlan]
+
+@dataclass(frozen=True, eq=False)
+class Assignment:
+    manifest: Manifest
+    job: Job
+    plan: ModelPlan
+    cheap_only: bool = False
+
+    @property
+    def id(self) -> tuple[str, Job]:
+        return self.manifest.id, self.job
 
 
 def count_workers(resources: Resources, runtime: Runtime, progress: Progress, large_images: bool = False) -> int:
@@ -60,69 +72,104 @@ def gpus(resources: Resources, runtime: Runtime) -> list[str]:
     return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
 
 
-def execute(
-    store: Store, manifest: Manifest, runtime: Runtime, work: list[Work], workers: int, refresh: Callable[[], None]
-) -> list[Work]:
-    """Returns the work that is left for this process, if the GPUs admit no other."""
-    names, cores = gpus(manifest.resources, runtime) or ["cpu"], max(1, runtime.cores // workers)
-    files = tuple(imports.files_run().items())
-    slots = [Worker(store.root, manifest.id, names[slot % len(names)], cores, files) for slot in range(workers)]
-    others = set(multiprocessing.active_children())
-    try:
-        return _run_pool(store, manifest, deque(work), slots, refresh)
-    finally:
-        for child in set(multiprocessing.active_children()) - others:
+class Pool:
+    """Worker processes for all of a command's seeds. They keep their models from one call of `run` to the next."""
+
+    def __init__(self, store: Store, manifest: Manifest, runtime: Runtime, workers: int, budget: Budget) -> None:
+        names, cores = gpus(manifest.resources, runtime) or ["cpu"], max(1, runtime.cores // workers)
+        files = tuple(imports.files_run().items())
+        self.slots = [
+            Worker(store.root, manifest.id, names[slot % len(names)], cores, files) for slot in range(workers)
+        ]
+        self._store, self._budget, self._others = store, budget, set(multiprocessing.active_children())
+        # An executor for each worker: one death breaks a whole executor, and shouldn't cost the others their work.
+        self._idle = [(worker, _new_process()) for worker in self.slots]
+        self._busy: dict[Future[None], tuple[Worker, ProcessPoolExecutor, Assignment]] = {}
+        self._queue = deque[Assignment]()
+        self._deaths, self._faults = Counter[object](), Counter[object]()
+
+    def run(
+        self, work: Sequence[Assignment], refresh: Callable[[], None], later: Sequence[Assignment] = ()
+    ) -> list[Assignment]:
+        """Returns what is left, if the budget is spent or the GPUs admit no other process.
+
+        A worker that would be idle starts on `later`, and may still be at it when this returns.
+        """
+        wanted, ahead = {each.id for each in work}, deque(later)
+        self._queue.extend(work)
+        while True:
+            self._hand_out(ahead)
+            if not self._busy or (wanted.isdisjoint(self._running) and not self._queue):
+                left, self._queue = list(self._queue), deque()
+                return left
+            self._collect()
+            refresh()
+
+    def finish(self) -> None:
+        """Waits for what is in flight."""
+        while self._busy:
+            self._collect()
+
+    def close(self) -> None:
+        for child in set(multiprocessing.active_children()) - self._others:
             child.kill()
 
+    @property
+    def _running(self) -> set[tuple[str, Job]]:
+        return {each.id for _, _, each in self._busy.values()}
 
-def _run_pool(
-    store: Store, manifest: Manifest, queue: deque[Work], slots: list[Worker], refresh: Callable[[], None]
-) -> list[Work]:
-    # A pool for each worker: one death breaks a whole pool, and shouldn't cost the others their work.
-    idle = [(worker, _new_process()) for worker in slots]
-    busy: dict[Future[None], tuple[Worker, ProcessPoolExecutor, Work]] = {}
-    deaths: Counter[Job] = Counter()
-    faults: Counter[tuple[Job, str]] = Counter()
-    while busy or (queue and idle):
-        while queue and idle:
+    def _hand_out(self, ahead: deque[Assignment]) -> None:
+        while self._idle and not self._budget.is_spent:
+            worker, process = self._idle[-1]
             # Quick rows finish first. One worker starts from the other end, so that no long job is left for last.
-            worker, process = idle.pop()
-            work = queue.pop() if worker is slots[0] else queue.popleft()
+            waiting, running = reversed(self._queue) if worker is self.slots[0] else self._queue, self._running
+            each = next((each for each in chain(waiting, ahead) if each.id not in running), None)
+            if each is None:
+                return
+            arguments = each.job, each.plan, each.cheap_only, self._budget.deadline, each.manifest.experiment.seed
             try:
-                busy[process.submit(worker.run, *work)] = worker, process, work
+                self._busy[process.submit(worker.run, *arguments)] = worker, process, each
             except BrokenProcessPool:
-                queue.appendleft(work)
-                idle.append((worker, _new_process()))
-        for future in wait(busy, timeout=0.5, return_when=FIRST_COMPLETED).done:
-            worker, process, (job, plan) = busy.pop(future)
+                self._idle[-1] = worker, _new_process()
+                continue
+            self._idle.pop()
+            (self._queue if each in self._queue else ahead).remove(each)
+
+    def _collect(self) -> None:
+        for future in wait(self._busy, timeout=0.5, return_when=FIRST_COMPLETED).done:
+            worker, process, each = self._busy.pop(future)
             try:
                 future.result()
+                self._budget.has_progressed = True
             except cuda.BusyError:
                 say(f"{worker.device} admits no further process, so there is one worker fewer.")
                 process.shutdown()
-                queue.appendleft((job, plan))
+                self._queue.appendleft(each)
                 continue
             except crashes.DeviceLostError as error:
-                cause, cell = (*error.args, WHOLE_JOB)[:2]
-                say(f"A worker's GPU failed ({cause}); starting another.")
                 process.shutdown()
                 process = _new_process()
-                faults[job, cell] += 1
-                if faults[job, cell] == crashes.MAX_FAULTS:
-                    store.save_failures(manifest, job, store.failures(manifest, job) | {cell: cause})
-                if cell != WHOLE_JOB or faults[job, cell] < crashes.MAX_FAULTS:
-                    queue.append((job, plan))
+                self._after_fault(each, *error.args)
             except BrokenProcessPool:
-                say("A worker died; starting another.")
                 process = _new_process()
-                deaths[job] += 1
-                if deaths[job] < MAX_DEATHS:
-                    queue.append((job, plan))
-                else:
-                    store.save_failures(manifest, job, {WHOLE_JOB: f"its worker died {MAX_DEATHS} times"})
-            idle.append((worker, process))
-        refresh()
-    return list(queue)
+                self._after_death(each)
+            self._idle.append((worker, process))
+
+    def _after_fault(self, each: Assignment, cause: str, cell: str = WHOLE_JOB) -> None:
+        say(f"A worker's GPU failed ({cause}); starting another.")
+        self._faults[each.id, cell] += 1
+        if self._faults[each.id, cell] == crashes.MAX_FAULTS:
+            self._store.add_failure(each.manifest, each.job, cell, cause)
+        if cell != WHOLE_JOB or self._faults[each.id, cell] < crashes.MAX_FAULTS:
+            self._queue.append(each)
+
+    def _after_death(self, each: Assignment) -> None:
+        say("A worker died; starting another.")
+        self._deaths[each.id] += 1
+        if self._deaths[each.id] < MAX_DEATHS:
+            self._queue.append(each)
+        else:
+            self._store.add_failure(each.manifest, each.job, WHOLE_JOB, f"its worker died {MAX_DEATHS} times")
 
 
 def _new_process() -> ProcessPoolExecutor:

@@ -1,28 +1,27 @@
 """Runs jobs as Slurm arrays, through submitit. Progress is judged by the store: not every cluster has `sacct`."""
 
 import getpass
+import math
 import shlex
 import shutil
-import signal
 import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from types import FrameType
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import bench
 from bench.errors import InputError, one_line, say
 from bench.experiment import imports
 from bench.planning.planner import Planner
 from bench.reuse.redo import Redo
+from bench.running.executors.slurm_task import Task
 from bench.running.executors.worker import Worker
 from bench.store.cache import Cache
-from bench.store.manifest import Job, Manifest
+from bench.store.manifest import BLOCK, Job, Manifest
 from bench.store.plan import WHOLE_JOB, ModelPlan
 from bench.store.record import Record
 from bench.store.store import Store
@@ -35,55 +34,6 @@ MAX_REQUEUES = 1000
 
 class Submission(Record):
     job_ids: list[str] = []
-
-
-@dataclass(frozen=True)
-class Task:
-    """One element of an array. Running it again repeats nothing that it finished."""
-
-    worker: Worker
-    model: int | None = None
-    jobs: tuple[Job, ...] = ()
-    redo: Redo = Redo()
-
-    def __call__(self) -> None:
-        with _preemption_passes_through():
-            if self.model is not None:
-                self.worker.prepare(self.model, self.redo)
-            for job in self.jobs:
-                self.worker.run(job)
-
-    def checkpoint(self) -> Any:
-        """submitit calls this at pre-emption or the time limit, and requeues what it returns."""
-        from submitit.helpers import DelayedSubmission
-
-        return DelayedSubmission(self)
-
-
-class _Preempted(BaseException):
-    pass
-
-
-@contextmanager
-def _preemption_passes_through() -> Iterator[None]:
-    """submitit's signal handler ends with `sys.exit`, which a job would record as a plugin's failure."""
-    from submitit import JobEnvironment
-
-    number = signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]
-    requeue = signal.getsignal(number)
-
-    def handle(received: int, frame: FrameType | None) -> None:
-        try:
-            if callable(requeue):
-                requeue(received, frame)
-        except SystemExit:
-            raise _Preempted from None
-
-    signal.signal(number, handle)
-    try:
-        yield
-    except _Preempted:
-        sys.exit(-1)
 
 
 def require_cluster(results: Path) -> None:
@@ -102,10 +52,11 @@ def execute(
     redo: Redo,
     detach: bool,
     refresh: Callable[[], None],
+    deadline: float = math.inf,
 ) -> None:
     """Submits what is unfinished, and again whatever a lost or cancelled job leaves.
 
-    With `dry_planner`, the stored plans are checked first.
+    With `dry_planner`, the stored plans are checked first. After `deadline`, nothing more begins.
     """
     fruitless, fewest = 0, float("inf")
     for plan in filter(None, store.plans(manifest)):
@@ -125,12 +76,15 @@ def execute(
                 if dry_planner:
                     _forget_doubtful_plans(store, manifest, dry_planner, redo)
                     fewest = float("inf")
-                if not _submit(store, manifest, redo, retime=dry_planner is not None and manifest.resources.timing):
+                retime = dry_planner is not None and manifest.resources.timing
+                if time.time() > deadline or not _submit(store, manifest, redo, retime, deadline):
                     return
                 dry_planner, redo = None, Redo()  # both are for the first round
         if detach:
             return
         while queued(store, manifest):
+            if time.time() > deadline:
+                subprocess.run(["scancel", "--state=PENDING", *_ours(manifest)], capture_output=True, check=False)
             refresh()
             time.sleep(POLL_SECONDS)
 
@@ -140,7 +94,7 @@ def queued(store: Store, manifest: Manifest) -> bool:
     submission = store.load(f"experiments/{manifest.id}/slurm", Submission)
     if submission is None:
         return False
-    command = ["squeue", "--noheader", "--format=%F", f"--user={getpass.getuser()}", f"--name={_job_name(manifest)}"]
+    command = ["squeue", "--noheader", "--format=%F", *_ours(manifest)]
     answer = subprocess.run(command, capture_output=True, text=True, check=False)
     return answer.returncode != 0 or not set(submission.job_ids).isdisjoint(answer.stdout.split())
 
@@ -170,25 +124,46 @@ def _needs_timing(plan: ModelPlan, redo: Redo) -> bool:
     return redo.timing or any(row.timing is None or row.timing.noisy for row in plan.rows if row.columns)
 
 
-def _submit(store: Store, manifest: Manifest, redo: Redo, retime: bool) -> bool:
-    size, jobs = manifest.resources.slurm.array_size, status.survey(store, manifest).unfinished
+def _submit(store: Store, manifest: Manifest, redo: Redo, retime: bool, deadline: float) -> bool:
+    resources, jobs = manifest.resources, status.survey(store, manifest).unfinished
     unprepared = [
         model
         for model, plan in enumerate(store.plans(manifest))
-        if not _is_prepared(plan) or (retime and _needs_timing(plan, redo))
+        if (retime and _needs_timing(plan, redo) if _is_prepared(plan) else any(job.model == model for job in jobs))
     ]
-    worker = Worker(store.root, manifest.id, manifest.resources.device, files=tuple(imports.files_run().items()))
+    # By name, so that a node whose CUDA fails doesn't go on with one core.
+    device = "cuda" if resources.slurm_gpus and resources.device.strip().lower() == "auto" else resources.device
+    worker = Worker(store.root, manifest.id, device, files=tuple(imports.files_run().items()))
+    once = replace(redo, generation=uuid.uuid4().hex)
+    arrays = [[Task(worker, model, redo=once) for model in unprepared]]
+    arrays += [
+        [
+            Task(worker, jobs=part, cheap_only=cheap, deadline=deadline)
+            for part in _dealt(each, resources.slurm.array_size)
+        ]
+        for each, cheap in _in_order(manifest, jobs)
+    ]
     ids: list[str] = []
-    for tasks in (
-        [Task(worker, model, redo=redo) for model in unprepared],
-        [Task(worker, jobs=tuple(jobs[element::size])) for element in range(min(size, len(jobs)))],
-    ):
-        if tasks:
-            ids.append(_submit_array(store, manifest, tasks, after=ids[-1] if ids else None))
-            store.save(f"experiments/{manifest.id}/slurm", Submission(job_ids=ids))
+    for tasks in filter(None, arrays):
+        ids.append(_submit_array(store, manifest, tasks, after=ids[0] if ids and unprepared else None))
+        store.save(f"experiments/{manifest.id}/slurm", Submission(job_ids=ids))
     if ids:
         say(f"Submitted Slurm job {' and '.join(ids)}: {len(unprepared)} model(s) to prepare, {len(jobs)} block(s).")
     return bool(ids)
+
+
+def _in_order(manifest: Manifest, jobs: list[Job]) -> list[tuple[list[Job], bool]]:
+    """The jobs of each array, and whether it runs only their cheap columns. Slurm starts arrays in this order."""
+    if all(facts.n <= BLOCK for facts in manifest.models):
+        return [(jobs, False)]
+    first = [job for job in jobs if job.start == 0]
+    return [(first, True), (first, False), (jobs[len(first) :], False)]
+
+
+def _dealt(jobs: list[Job], elements: int) -> list[tuple[Job, ...]]:
+    """In consecutive runs, so that the order holds on a cluster that starts few elements at a time."""
+    count = min(elements, len(jobs))
+    return [tuple(jobs[len(jobs) * each // count : len(jobs) * (each + 1) // count]) for each in range(count)]
 
 
 def _submit_array(store: Store, manifest: Manifest, tasks: list[Task], after: str | None) -> str:
@@ -219,6 +194,10 @@ def _submit_array(store: Store, manifest: Manifest, tasks: list[Task], after: st
         return str(executor.submit_array(tasks)[0].job_id).partition("_")[0]
     except submitit.core.utils.FailedJobError as error:
         raise InputError(f"Slurm refused the job ({one_line(error)}). Check the --slurm-* options.") from None
+
+
+def _ours(manifest: Manifest) -> list[str]:
+    return [f"--user={getpass.getuser()}", f"--name={_job_name(manifest)}"]
 
 
 def _job_name(manifest: Manifest) -> str:

@@ -22,12 +22,15 @@ def names(records: list[Record]) -> dict[str, str]:
             parts.append(f"seed {record['seed']}")
         if record["split"] == "val":
             parts.append("val")
+        if record.get("planned_n"):
+            parts.append(f"first {record['n']}")
         found[record["id"]] = ", ".join(parts)
     return found
 
 
 def params(record: Record) -> dict[str, object]:
     found = summary.pick(record, "dataset", "model", "defense", "norm", "eps", "n", "seed", "precision", "split")
+    found["n"] = _final_n(record)  # a parameter can't change
     found |= {f"params.{name}": value for name, value in record["params"].items()}
     return found | {f"fitted.{name}": value for name, value in record["fitted"].items()}
 
@@ -40,7 +43,11 @@ def metrics(record: Record) -> dict[str, float]:
 
 def key(record: Record) -> str:
     """One run stands for a row under one baseline."""
-    return key_of(lines.key_of(record), record["baseline"])
+    return key_of(lines.key_of(record)._replace(n=_final_n(record)), record["baseline"])
+
+
+def _final_n(record: Record) -> int:
+    return record.get("planned_n") or record["n"]
 
 
 def tags(record: Record) -> dict[str, str]:
@@ -48,6 +55,8 @@ def tags(record: Record) -> dict[str, str]:
     found |= {"label": record["label"], "model_label": record["model_label"], "baseline": record["baseline"]}
     found |= {"row": record["id"], "key": key(record)}
     found["hardware"] = record["timing"]["hardware"] if record["timing"] else ""
+    if record.get("planned_n"):
+        found["so_far"] = f"the first {record['n']} of {_final_n(record)} images"
     if audit := record["audit"]:
         found |= {"audit": audit["text"], "audit.tests": "\n".join(account.describe_tests(audit["checks"]))}
     found |= {f"flag.{name}": flags.EXPLANATIONS.get(name, "") for name in record["flags"]}

@@ -87,7 +87,7 @@ class Tracker:
             self._client = client
 
     def publish(self, manifests: list[Manifest], with_report: bool = True) -> int:
-        """Connects, logs the finished rows, and returns their number. Doing it again changes nothing."""
+        """Connects, logs each row as far as it is, and returns how many are finished. A repeat changes nothing."""
         self.connect()
         seen, logged = set[str](), 0
         if not manifests:
@@ -101,9 +101,14 @@ class Tracker:
                 seeds = self.store.with_other_seeds(manifest)
                 rows = selection.load(self.store, [seeds], with_pictures=with_report, tried=tried)
                 everything = summary.summarise(rows)
-                records = [each for each in everything if set(each["pending"]) <= {AUDIT} and not _tags(each) & seen]
+                if not all(map(_is_finished, everything)):
+                    rows = selection.load(self.store, [seeds], with_pictures=with_report, tried=tried, so_far=True)
+                    pairs = zip(everything, summary.summarise(rows), strict=True)
+                    everything = [whole if _is_finished(whole) else part for whole, part in pairs]
+                shown = [each for each in everything if _is_finished(each) or (each["planned_n"] and each["correct"])]
+                records = [each for each in shown if not _tags(each) & seen]
                 seen |= {tag for record in records for tag in _tags(record)}
-                logged += len(records)
+                logged += sum(map(_is_finished, records))
                 digest, names, stale = key_of(records, with_report), fields.names(everything), []
                 for record in records:
                     run = self._run_for(record, runs)
@@ -142,7 +147,8 @@ class Tracker:
         tags = {safe(name): value for name, value in fields.tags(record).items()}
         tags[COLOUR] = self._colours.setdefault(record["defense"], colour(len(self._colours)))
         for tag in run.data.tags.keys() - tags.keys():
-            if tag.startswith(("flag.", "failed.", "audit")):  # since mended
+            # A row that fails keeps the metrics that it had so far.
+            if tag.startswith(("flag.", "failed.", "audit")) or (tag == "so_far" and not record["failed"]):
                 self._client.delete_tag(run_id, tag)
         self._client.log_batch(
             run_id,
@@ -151,8 +157,9 @@ class Tracker:
             [Param(name, value) for name, value in params.items() if name not in run.data.params],
             [RunTag(name, value) for name, value in tags.items()],
         )
-        self._client.update_run(run_id, name=name[:MAX_NAME])
-        self._client.set_terminated(run_id, "FAILED" if record["failed"] else "FINISHED")
+        self._client.update_run(run_id, "RUNNING", name[:MAX_NAME])
+        if _is_finished(record):
+            self._client.set_terminated(run_id, "FAILED" if record["failed"] else "FINISHED")
 
     def _attach(self, files: dict[str, bytes], runs: list[Any], command_id: str) -> None:
         """A copy of the report for each run would take room by the square of the rows."""
@@ -172,6 +179,10 @@ class Tracker:
                     self._client.log_artifacts(run.info.run_id, folder)
                 else:
                     self._client.set_tag(run.info.run_id, "report_in_run", runs[0].info.run_id)
+
+
+def _is_finished(record: Record) -> bool:
+    return set(record["pending"]) <= {AUDIT} and not record["planned_n"]
 
 
 def _tags(record: Record) -> set[str]:

@@ -94,3 +94,32 @@ def test_a_driver_that_is_too_old_is_never_passed_over_in_silence(toy, monkeypat
     assert "too old" in refusal("run", "--no-tracking")
     assert "too old" in refusal("run", *toy, "--device", "cuda")
     assert "Warning: running on the CPU" in cli("run", *toy, "--n", 5, "--attacks", "none", "--no-tracking").err
+
+
+HUNGRY = """
+import torch
+from tests.plugins import WholeBatches
+
+class Fit(WholeBatches):
+    def fit(self, model, train):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+class Judged(WholeBatches):
+    predicts_in_batches_of = 32
+
+    def wrap(self, model, state):
+        def check(_, inputs):
+            if len(inputs[0]) > 16:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+        model.register_forward_pre_hook(check)
+        return model
+"""
+
+
+def test_running_out_of_memory_where_no_batch_can_shrink_names_the_cure(toy):
+    Path("hungry.py").write_text(HUNGRY)
+    flags = ["--defenses", "hungry.py:Fit,hungry.py:Judged", "--attacks", "none", "--n", 40, "--no-timing"]
+    rows = helpers.run(*toy, *flags, status=1)
+    assert "Use a device with more memory" in rows["Fit"]["failed"]["clean"]
+    assert "a batch of 32, and a smaller one would change this defence" in rows["Judged"]["failed"]["clean"]

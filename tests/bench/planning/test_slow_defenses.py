@@ -98,10 +98,10 @@ def test_a_run_resumes_where_only_a_slow_rows_audit_is_left(toy, meter, monkeypa
     flags = [*toy, *FLAGS, "--n", 2, "--eps", 0.01, "--attacks", "pgd@steps=2", "--audit-all"]
     run_job, extend, rounds = JobRunner.run, audit_rounds.pursue_gains, []
 
-    def until_the_slow_audit(self, job, plan, refresh):
+    def until_the_slow_audit(self, job, plan, *others):
         if any(row.audit and row.traits.slow for row in plan.rows):
             raise KeyboardInterrupt
-        run_job(self, job, plan, refresh)
+        run_job(self, job, plan, *others)
 
     def counted(*arguments):
         rounds.append(extend(*arguments))

@@ -61,3 +61,19 @@ def test_a_jump_that_rounding_explains_is_no_change_but_a_real_change_is_seen(mo
 def test_rounding_that_varies_between_calls_is_no_randomness_but_the_faintest_noise_is():
     assert "randomized" not in preflight.probe(defended(Unrepeatable(*models.linear()), NoDefense())).flags
     assert "randomized" in preflight.probe(defended(models.linear(), Noise(sigma=1e-7))).flags
+
+
+class OtherDraws(Noise):
+    """As on a GPU, where the same seed gives other numbers."""
+
+    def apply(self, model, images):
+        return super().apply(model, images + 0 * torch.rand(()))
+
+
+@pytest.mark.parametrize(("sigma", "same"), [(0.05, True), (0.1, False)])
+def test_another_devices_draws_are_no_change_but_other_noise_is(monkeypatch, sigma, same):
+    stored = probe.observe(defended(models.linear(), Noise(sigma=0.05)))
+    elsewhere = defended(models.linear(), OtherDraws(sigma=sigma))
+    assert not probe.shows_no_change(stored, probe.observe(elsewhere), elsewhere)
+    monkeypatch.setattr(devices, "platform_of", lambda device: "another")
+    assert probe.shows_no_change(stored, probe.observe(elsewhere), elsewhere) == same
