@@ -19,7 +19,7 @@ from attacks.audit.pieces import Ascent, Inner
 from attacks.audit.rays import RayS
 from attacks.escalation import GrowingSquare
 from attacks.fast import Fast
-from attacks.library import ApgdDlr, AutoAttack
+from attacks.library import ApgdCe, ApgdDlr, AutoAttack
 from attacks.target import Target
 from attacks.transfer import HighestLoss
 from bench.errors import InputError
@@ -29,15 +29,19 @@ from bench.models import tuning
 from bench.models.classifier import Classifier, Head, Mode, Passes
 from bench.models.loaders.zoo import ZooModel
 from bench.store.manifest import BLOCK
+from defenses.rfi_opt import GRID_PER_CLASS, RfiOpt
 from reports.analysis import published
 
-IMAGES = 10_000
+IMAGES, TRAINING_IMAGES = 10_000, 50_000
 # One call of Anti-adv is five passes of the model; the other four rows take one each.
 CALLS = (5, 1, 1, 1, 1)
 # Assumptions: a GPU's rate, the time to launch one pass of any size, and the share of images that a row wins.
 FLOP_RATE, LAUNCH_SECONDS, WON_SHARE = 50e12, 0.002, 0.02
 # A search's calls on a block, whatever its number of images. `fast` makes under 300.
 SEARCH_CALLS = 300
+# SODEF's head trains for 32,824 small steps, and 3,910 through its solver, each of which counts as ten.
+SODEF_LAUNCHES = 32_824 + 10 * 3_910
+FITS, CHEAP, DEFAULT, FAST, AUDIT = "fits", "APGD and transfer", "default attacks", "fast,transfer", "the audit"
 BATCHES, PRECISIONS = (250, 500), ("float32", "tf32", "bf16")
 
 
@@ -66,12 +70,21 @@ def work(attacks: Sequence[Any], share: float, rows: Sequence[int] = CALLS) -> W
     return Work(IMAGES * share * passes(attacks, rows), IMAGES / BLOCK * launches)
 
 
+def fits(robust: float) -> list[Work]:
+    """The training features, SODEF's head, and `rfi-opt`'s search for each k on its held-out images."""
+    choosing = work([HighestLoss()], 1, [1]), work([Fast()], robust, [1] * len(GRID_PER_CLASS))
+    held_out = [Work(*(count * RfiOpt.holdout / IMAGES for count in each)) for each in choosing]
+    return [Work(TRAINING_IMAGES, TRAINING_IMAGES / BLOCK + SODEF_LAUNCHES), *held_out]
+
+
 def modes(robust: float) -> dict[str, list[Work]]:
     hints, pieces = work([HighestLoss()], 1, [1]), [Ascent(), Inner(), RayS()]
     return {
-        "default attacks": [hints, work([*AutoAttack().stages().values(), ApgdDlr()], robust)],
-        "fast,transfer": [hints, work([Fast()], robust), work([GrowingSquare()], robust, CALLS[:1])],
-        "the audit of each row's wins": [work(pieces, WON_SHARE)],
+        FITS: fits(robust),
+        CHEAP: [hints, work([ApgdCe(), ApgdDlr()], robust)],
+        DEFAULT: [hints, work([*AutoAttack().stages().values(), ApgdDlr()], robust)],
+        FAST: [hints, work([Fast()], robust), work([GrowingSquare()], robust, CALLS[:1])],
+        AUDIT: [work(pieces, WON_SHARE)],
         "--audit-all": [work(pieces, robust)],
     }
 
@@ -154,6 +167,14 @@ def main() -> None:
             f"{mode}: {count / 1e6:,.0f} million passes in {launches / 1e6:.1f} million calls, "
             f"{flops / 1e18:.1f} EFLOP, {(computing + launching) / 3600:.1f} h "
             f"at {flops / computing / 1e12:.0f} TFLOP/s and {1000 * launching / launches:.1f} ms a call"
+        )
+    hours, first = {mode: float(total[3:].sum()) / 3600 for mode, total in totals.items()}, BLOCK / IMAGES
+    print(f"The clean, APGD and wall-clock columns on {BLOCK} images: {hours[FITS] + first * hours[CHEAP]:.1f} h")
+    for mode in (DEFAULT, FAST):
+        attacking = hours[mode] + hours[AUDIT]
+        print(
+            f"{mode}: the first whole table after {hours[FITS] + first * attacking:.1f} h, "
+            f"and the last after {hours[FITS] + attacking:.1f} h"
         )
 
 

@@ -46,7 +46,8 @@ class LocalRun:
 
     def execute(self, seed: Execution, jobs: list[Job], cheap_only: bool) -> None:
         survey = status.survey(seed.store, seed.manifest, seed.plans)
-        if not (work := _assignments(seed, survey.only(jobs).unfinished, cheap_only)):
+        work = [each for each in _assignments(seed, survey.only(jobs).unfinished, cheap_only) if _has_work(seed, each)]
+        if not work:
             return
         self._require_time()
         if self._pool is None and (workers := _count_workers(seed, survey)) > 1:
@@ -61,7 +62,7 @@ class LocalRun:
         runner = seed.job_runner()
         for each in work:
             self._require_time()
-            runner.run(each.job, each.plan, self.refresh, cheap_only, self.budget.deadline)
+            runner.run(each.job, each.plan, self.refresh, each.cheap_only, self.budget.deadline)
             self.budget.has_progressed = True
         if self.budget.is_spent and status.survey(seed.store, seed.manifest, seed.plans).only(jobs).unfinished:
             self._require_time()
@@ -113,3 +114,8 @@ def _count_workers(seed: Execution, survey: status.Progress) -> int:
 
 def _assignments(seed: Execution, jobs: list[Job], cheap_only: bool) -> list[local.Assignment]:
     return [local.Assignment(seed.manifest, job, plan, cheap_only) for job in jobs if (plan := seed.plans[job.model])]
+
+
+def _has_work(seed: Execution, each: local.Assignment) -> bool:
+    failures = seed.store.failures(seed.manifest, each.job)
+    return bool(status.unfinished_cells(seed.store, each.plan, each.job, failures, cheap_only=each.cheap_only))

@@ -1,6 +1,7 @@
 """The order of the work, `--budget` and the table so far. The clock moves a second for each block that is stored."""
 
 import json
+import math
 import time
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import pytest
 
 import bench
 from bench.experiment.config import parse_duration
-from bench.running import early_tables
+from bench.running import coordinator, early_tables
 from bench.store.cell_folder import CellFolder
 from tests import helpers, models
 from tests.helpers import MODELS, PLUGINS, cli, records, refusal, run, samples
@@ -27,6 +28,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(CellFolder, "write", counted)
     monkeypatch.setattr(time, "time", lambda: started + len(clock.stored))
+    monkeypatch.setattr(coordinator, "PUBLISH_SECONDS", math.inf)
     return clock
 
 
@@ -70,7 +72,7 @@ def test_a_budget_leaves_the_table_of_a_run_on_fewer_images_and_the_same_command
 
 def test_a_budget_too_short_for_anything_still_gets_further_each_time():
     images, labels = models.toy_data(8)
-    options = {"attacks": "pgd@steps=1", "eps": 0.03, "audit": False, "timing": False, "out": "results"}
+    options = {"attacks": "pgd@steps=501", "eps": 0.3, "audit": False, "timing": False, "out": "results"}
     tables = [bench.evaluate(models.linear(), images, labels, budget="0.001s", **options) for _ in range(3)]
     assert [("clean" in table, "worst" in table) for table in tables] == [(False, False), (True, False), (True, True)]
 
