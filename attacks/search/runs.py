@@ -82,7 +82,10 @@ class Runs(RowsOfTensors):
 
 
 class MarginAscent:
-    """Steps runs on `images`, and keeps each image's first clear mistake, or else the point that came closest."""
+    """Steps runs on `images`, and keeps each image's first clear mistake, or else the point that came closest.
+
+    Where the model has a rough form, runs explore on that. Only the model itself says that an image is broken.
+    """
 
     def __init__(self, model: Target, images: Tensor, labels: Tensor, threat: Threat) -> None:
         self.model, self.images, self.labels, self.threat = model, images, labels, threat
@@ -99,71 +102,64 @@ class MarginAscent:
 
     def advance(self, runs: Runs, fading: list[float], size: float, noise: float, softness: float = 0) -> Runs:
         """A step for each entry of `fading`, which scales its size and noise. The runs of a broken image leave."""
+        images = self.images[runs.rows]
         for share in fading:
             if not len(runs.rows):
                 break
             exploring = max(0, share - SETTLE_FROM) / (1 - SETTLE_FROM)
-            model = self.model.rough or self.model if exploring else self.model
+            model = (self.model.rough or self.model) if exploring else self.model
             slopes = partial(SoftSlopes, softness * exploring) if softness * exploring else nullcontext
             outputs, margins, gradient = model.gradient(
                 runs.points, self.targeted_margin, self.labels[runs.rows], runs.targets, around=slopes
             )
             self.steps_taken += len(margins)
-            images, threat, inside = self.images[runs.rows], self.threat, None
+            threat, inside, shake = self.threat, torch.ones_like(runs.counts), share * noise
             if noise and threat.geometry.widening > 1:
-                wider = Threat(threat.norm, threat.eps * (1 + (threat.geometry.widening - 1) * exploring))
-                threat, inside = wider, threat.admits(runs.points, images)
-            if model is self.model:
-                self._record(runs.rows, runs.points, outputs, inside)
-                _keep_best(runs, margins, inside)
-                may_have_broken = True
-            else:
-                may_have_broken = self._confirm(runs, outputs, inside)
-                runs.best, runs.margins, runs.counts = runs.points, margins, torch.zeros_like(runs.counts)
-            step, shake = images.new_full((1,), share * size), share * noise if inside is None else 0
+                inside, shake = threat.admits(runs.points, images), 0
+                threat = Threat(threat.norm, threat.eps * (1 + (threat.geometry.widening - 1) * exploring))
+            wrong = (model.broken(outputs, self.labels[runs.rows]) & inside).nonzero()[:, 0]
+            if len(wrong):
+                points = runs.points[wrong]
+                self._record(runs.rows[wrong], points, outputs[wrong] if model is self.model else self.model(points))
+            _keep_best(runs, margins, inside & (model is self.model))
+            step = images.new_full((1,), share * size)
             runs.points = climb(threat, images, runs.points, runs.velocity, gradient, step, shake)
-            if may_have_broken:
+            if len(wrong):
                 runs = self._standing(runs)
+                images = self.images[runs.rows]
         return runs
-
-    def _confirm(self, runs: Runs, rough_outputs: Tensor, inside: Tensor | None) -> bool:
-        """Shows the model itself what its rough form gets wrong. Returns whether there was any."""
-        wrong = self.model.broken(rough_outputs, self.labels[runs.rows])
-        suspects = (wrong if inside is None else wrong & inside).nonzero()[:, 0]
-        if len(suspects):
-            self.look_at(runs.rows[suspects], runs.points[suspects])
-        return len(suspects) > 0
 
     def finish(self, runs: Runs) -> Runs:
         """The last point needs no gradient."""
         if len(runs.rows):
             scores = self.look_at(runs.rows, runs.points)
-            _keep_best(runs, losses.targeted_margin(scores, self.labels[runs.rows], runs.targets))
+            margins = losses.targeted_margin(scores, self.labels[runs.rows], runs.targets)
+            _keep_best(runs, margins, torch.ones_like(runs.counts))
+            self._keep_closest(runs.rows, runs.best, runs.margins.nan_to_num(-torch.inf))
         return self._standing(runs)
 
     def targeted_margin(self, outputs: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
         return losses.targeted_margin(self.model.scores(outputs), labels, targets)
 
-    def _record(self, rows: Tensor, points: Tensor, outputs: Tensor, inside: Tensor | None = None) -> Tensor:
+    def _record(self, rows: Tensor, points: Tensor, outputs: Tensor) -> Tensor:
         scores, labels = self.model.scores(outputs), self.labels[rows]
         margins = losses.margin(scores, labels).nan_to_num(-torch.inf)
-        margins = margins.masked_fill(self.model.fooled(outputs, labels), torch.inf)
-        if inside is not None:
-            margins = margins.masked_fill(~inside, -torch.inf)
+        self._keep_closest(rows, points, margins.masked_fill(self.model.fooled(outputs, labels), torch.inf))
+        return scores
+
+    def _keep_closest(self, rows: Tensor, points: Tensor, margins: Tensor) -> None:
         # Every run of an image writes the same point, so the order of the writes doesn't matter.
         best = best_of_each(rows, margins, len(self.images))
         closer = margins[best] > self.closest_margin[rows]
         self.closest[rows] = torch.where(per_image(closer, points), points[best], self.closest[rows])
         self.closest_margin[rows] = torch.maximum(margins[best], self.closest_margin[rows])
-        return scores
 
     def _standing(self, runs: Runs) -> Runs:
         kept = (~self.done[runs.rows]).nonzero()[:, 0]
         return runs if len(kept) == len(runs.rows) else runs.only(kept)
 
 
-def _keep_best(runs: Runs, margins: Tensor, inside: Tensor | None = None) -> None:
-    counts = torch.ones_like(runs.counts) if inside is None else inside
+def _keep_best(runs: Runs, margins: Tensor, counts: Tensor) -> None:
     better, runs.counts = (margins > runs.margins) | ~(counts & runs.counts), counts
     runs.best = torch.where(per_image(better, runs.points), runs.points, runs.best)
     runs.margins = torch.where(better, margins, runs.margins)
