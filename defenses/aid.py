@@ -26,21 +26,25 @@ class Aid:
     radius: float = 8 / 255
     """In Linf: of the training attack, and of the purification."""
 
-    version: ClassVar = 1
+    version: ClassVar = 2
     needs: ClassVar = {"layers", "train"}
 
     def __post_init__(self) -> None:
         require_positive(radius=self.radius)
 
     def unsuited(self, model: Model, shape: Shape) -> str | None:
-        return None if _convolutions(model) else "it reads convolutional layers, and the model shows none"
+        if not _convolutions(model):
+            return "it reads convolutional layers, and the model shows none"
+        if _reads_only_the_image(model, shape):
+            return "it reads inner convolutional layers, and the model's get only the image, as in a vision transformer"
+        return None
 
     def fit(self, model: Model, train: Train) -> State:
         batches = torch.randperm(len(train.labels)).split(BATCH)
         first = _read(model, train.images_at(batches[0]))
         discriminator = _Discriminator(first.shape[1]).to(first.device)
         discriminator.centre, discriminator.scale = first.mean(0), first.std(0, correction=0).clamp_min(1e-6)
-        optimizer = torch.optim.SGD(discriminator.parameters(), lr=0.01, momentum=0.9)
+        optimizer = torch.optim.SGD(discriminator.parameters(), lr=0.01, momentum=0.9, weight_decay=2e-4)
         for rows in train.progress(batches, "batches"):
             images, labels = train.images_at(rows), train.labels[rows].to(first.device)
             attacked = _ascend(partial(_cross_entropy, model, labels), images, self.radius, self.radius / 8)
@@ -86,6 +90,18 @@ def _convolutions(model: Model) -> list[str]:
 
 
 def _read(model: Model, images: Tensor) -> Tensor:
+    return torch.cat(_means(model, images), 1)
+
+
+def _reads_only_the_image(model: Model, shape: Shape) -> bool:
+    """The discriminator would then see nothing but the mean colour, which these two images share."""
+    flat = next(model.layers[_convolutions(model)[0]].parameters()).new_full(shape, 0.5, dtype=torch.float32)
+    ramp = torch.linspace(0, 1, shape[2], device=flat.device).expand(shape)
+    means = _means(model, torch.stack([flat, ramp]))
+    return all(len(first) == shape[0] and torch.allclose(first, second, atol=1e-3) for first, second in means)
+
+
+def _means(model: Model, images: Tensor) -> list[Tensor]:
     """The spatial means of what two convolutions receive: after an activation, where a perturbation shifts a mean."""
     names, means = _convolutions(model), []
 
@@ -94,7 +110,7 @@ def _read(model: Model, images: Tensor) -> Tensor:
 
     with model.hooked({names[round(depth * len(names))]: keep for depth in DEPTHS}):
         model(images)
-    return torch.cat(means, 1)
+    return means
 
 
 def _cross_entropy(model: Model, labels: Tensor, images: Tensor) -> Tensor:

@@ -12,14 +12,17 @@ from torch import Tensor, nn
 
 from defenses.base import Model, Preprocessed, State, Train
 
+# Their code pads with 0, on pixels in [-1, 1].
+GREY = 0.5
+
 
 @dataclass(frozen=True)
 class ResizePad:
-    """Shrinks each image at random, by up to `factor`, and pads it with zeros at a random offset."""
+    """Shrinks each image at random, by up to `factor`, and pads it with mid-grey at a random offset."""
 
     factor: float = 1.1
 
-    version: ClassVar = 1
+    version: ClassVar = 2
     needs: ClassVar = frozenset[str]()
     randomized: ClassVar = True
 
@@ -45,4 +48,4 @@ class ResizePad:
         lost = (shrink * (side - max(1, int(side / self.factor)) + 1)).long()
         place = torch.arange(side, device=images.device) - (offset * (lost + 1)).long()
         source = (place * side // (side - lost))[:, None, None].expand_as(images)
-        return images.gather(3, source.clamp(0, side - 1)) * ((source >= 0) & (source < side))
+        return images.gather(3, source.clamp(0, side - 1)).where((source >= 0) & (source < side), GREY)

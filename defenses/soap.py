@@ -21,7 +21,7 @@ class Soap:
     step_size: float = 4 / 255
     """The budgets are 0 to 10 times this."""
 
-    version: ClassVar = 1
+    version: ClassVar = 2
     needs: ClassVar = frozenset[str]()
 
     def __post_init__(self) -> None:
@@ -62,4 +62,4 @@ class _Purified(nn.Module):
         height, width = images.shape[2:]
         top, left = (round(side * (1 - CROP) / 2) for side in (height, width))
         crop = images[..., top : height - top, left : width - left].flip(3)
-        return (self.model(images) - self.model(F.interpolate(crop, (height, width), mode="bilinear"))).square().mean(1)
+        return (self.model(images) - self.model(F.interpolate(crop, (height, width), mode="nearest"))).square().mean(1)

@@ -50,7 +50,7 @@ def test_bit_depth_gives_the_nearest_of_eight_levels():
 def test_resize_pad_draws_every_size_and_offset_that_interpolate_and_pad_give():
     image = torch.rand(1, 3, 32, 32)
     allowed = {
-        F.pad(F.interpolate(image, side), (left, 32 - side - left, top, 32 - side - top)).numpy().tobytes()
+        F.pad(F.interpolate(image, side), (left, 32 - side - left, top, 32 - side - top), value=0.5).numpy().tobytes()
         for side in range(29, 33)
         for top, left in itertools.product(range(33 - side), repeat=2)
     }

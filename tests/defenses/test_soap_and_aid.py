@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -6,7 +7,7 @@ from bench.experiment import registry
 from bench.machine import devices
 from bench.models.classifier import Classifier, Head, Passes
 from tests import models
-from tests.defenses.building import IMAGES, defended, smooth_network
+from tests.defenses.building import IMAGES, as_model, defended, smooth_network
 
 
 def test_soap_is_eleven_separate_runs():
@@ -14,7 +15,7 @@ def test_soap_is_eleven_separate_runs():
     images, step = torch.rand(4, 1, 16, 16).double(), 4 / 255
 
     def loss(x):
-        crop = F.interpolate(x[..., 1:15, 1:15].flip(3), 16, mode="bilinear")
+        crop = F.interpolate(x[..., 1:15, 1:15].flip(3), 16)
         return F.mse_loss(network(x), network(crop))
 
     defense = registry.DEFENSES.build("soap").wrap(Classifier(network, Head("3"), Passes()), {})
@@ -50,7 +51,7 @@ def test_aid_trains_and_purifies_as_a_plain_loop_does():
         batches = torch.randperm(300).split(128)
         centre, scale = read(images[batches[0]]).mean(0), read(images[batches[0]]).std(0, correction=0)
         mlp = nn.Sequential(nn.Linear(7, 128), nn.ReLU(), nn.Linear(128, 1))
-        optimizer = torch.optim.SGD(mlp.parameters(), lr=0.01, momentum=0.9)
+        optimizer = torch.optim.SGD(mlp.parameters(), lr=0.01, momentum=0.9, weight_decay=2e-4)
         for rows in batches:
             x, y, u = images[rows], labels[rows], torch.rand(len(rows), 1, 1, 1)
             d = climb(lambda x, y=y: F.cross_entropy(network(x), y), x, 1 / 255)
@@ -59,5 +60,32 @@ def test_aid_trains_and_purifies_as_a_plain_loop_does():
             F.binary_cross_entropy(scores.sigmoid().flatten(), u.flatten()).backward()
             optimizer.step()
     assert torch.allclose(state["mlp.2.weight"], mlp[2].weight, atol=1e-5)
+    # Three steps of the weight decay shrink it by 1.1e-5.
+    assert float(state["mlp.0.weight"].norm() / mlp[0].weight.detach().norm()) == pytest.approx(1, abs=4e-6)
     expected = network(IMAGES + climb(lambda x: mlp((read(x) - centre) / scale), IMAGES, 2 / 255))
     assert (module(IMAGES) - expected).abs().median() < 1e-4 < 1e-3 < (network(IMAGES) - expected).abs().median()
+
+
+class TwoPatchSizes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.small, self.large = nn.Conv2d(1, 10, 2, 2), nn.Conv2d(1, 10, 3, 3)
+
+    def forward(self, images):
+        return self.small(images).amax((2, 3)) + self.large(5 * F.interpolate(images, 12, mode="bicubic")).amax((2, 3))
+
+
+@pytest.mark.parametrize(
+    ("layers", "refused"),
+    [
+        ([nn.Conv2d(1, 4, 3, 3), nn.Flatten(2), nn.TransformerEncoderLayer(4, 1, 4, batch_first=True)], True),
+        ([nn.Conv2d(1, 1, 1), nn.Conv2d(1, 4, 3, 3)], True),  # a normalisation, then patches
+        ([TwoPatchSizes()], True),
+        ([nn.Conv2d(1, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 3)], False),
+        ([nn.Conv2d(1, 1, 1), nn.InstanceNorm2d(1), nn.ReLU(), nn.Conv2d(1, 4, 3)], False),
+    ],
+)
+def test_aid_refuses_a_model_whose_convolutions_show_it_only_the_mean_colour(layers, refused):
+    model = as_model(nn.Sequential(*layers, nn.Flatten()).eval())
+    reason = registry.DEFENSES.build("aid").unsuited(model, (1, 6, 6))
+    assert ("vision transformer" in reason) if refused else reason is None
