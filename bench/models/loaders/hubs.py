@@ -11,24 +11,45 @@ from torch import Tensor, nn
 
 from bench.data.preprocessing import Preprocessing
 from bench.errors import InputError, one_line, unknown
-
-PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
+from bench.models.loaders.processors import Processor
 
 
 class Published(nn.Module):
     """With its normalisation inside."""
 
     version: ClassVar = 1
+    unhashed = ("_preprocessing",)
+    """The resizing in use belongs to the data's identity. Correcting it leaves results on other images valid."""
 
-    def __init__(self, model: nn.Module, mean: Sequence[float], std: Sequence[float], own: Preprocessing) -> None:
+    def __init__(
+        self, model: nn.Module, mean: Sequence[float], std: Sequence[float], own: Preprocessing | None
+    ) -> None:
         super().__init__()
-        self.model, self.preprocessing, self.class_numbers = model, own, dict[str, int]()
+        self.model, self._preprocessing, self.class_numbers = model, own, dict[str, int]()
         self.mean, self.std = (nn.Buffer(torch.tensor(values).view(-1, 1, 1)) for values in (mean, std))
+        vars(self)["preprocessing"] = own  # stored results hash it under this name
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        return self._preprocessing
+
+    @preprocessing.setter
+    def preprocessing(self, corrected: Preprocessing | None) -> None:
+        self._preprocessing = corrected
 
     def forward(self, images: Tensor) -> Tensor:
         output = self.model((images - self.mean) / self.std)
         logits: Tensor = getattr(output, "logits", output)
         return logits
+
+
+class _Bgr(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Any:
+        return self.model(images.flip(1))
 
 
 def load(source: str) -> Published:
@@ -46,9 +67,13 @@ def _timm(name: str) -> Published:
         raise unknown("timm model", name, published)
     settings: Any = timm.get_pretrained_cfg(name)
     repository = settings.hf_hub_id
+    # Those with a file of their own are the image encoders of larger models, such as CLIP.
+    if not settings.num_classes or settings.hf_hub_filename:
+        raise InputError(f"timm:{name} is not a trained classifier: it gives features. Take one fine-tuned on classes.")
     try:
         # The timm that RobustBench pins can't import today's huggingface_hub, so it is handed the file.
-        overlay = {"file": _hub_file(repository, "model.safetensors")} if repository else None
+        # `custom_load` is for the authors' original file, and not for the hub's.
+        overlay = {"file": _hub_file(repository, "model.safetensors"), "custom_load": False} if repository else None
         model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay)
     except Exception as error:
         cure = _hub_cure(repository) if repository else _torch_cure(settings.url)
@@ -91,34 +116,21 @@ def _transformers(name: str) -> Published:
         model, report = transformers.AutoModelForImageClassification.from_pretrained(
             name, trust_remote_code=False, output_loading_info=True
         )
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"Can't load hf:{name} ({one_line(error)[:120]}).\n{_hub_cure(name)}") from None
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"hf:{name} is not a trained classifier: it has no weights for {missing[0]}.")
-    # Its processor multiplies bytes by a factor, where our pixels are bytes over 255.
-    scale = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
-    normalises = processor.get("do_normalize", True)
-    mean, std = (processor["image_mean"], processor["image_std"]) if normalises else ([0.0], [1.0])
-    if processor.get("do_flip_channel_order") or processor.get("rescale_offset") or processor.get("include_top"):
-        raise InputError(f"hf:{name} does more to its input than resize and normalise. Wrap it in a FILE.py:function.")
-    published = Published(model, [each / scale for each in mean], [each / scale for each in std], _resizing(processor))
+    published = with_processor(model, Processor(f"hf:{name}", processor, getattr(model.config, "num_channels", 3)))
     published.class_numbers = {label: number for number, label in model.config.id2label.items()}
     return published
 
 
-def _resizing(processor: dict[str, Any]) -> Preprocessing:
-    size, crop = processor["size"], processor.get("crop_size") if processor.get("do_center_crop") else None
-    interpolation = PILLOW_FILTERS[int(processor.get("resample", 2))]
-    window = crop and (crop["height"], crop["width"])
-    if not (side := size.get("shortest_edge")):
-        return Preprocessing((size["height"], size["width"]), window, interpolation)
-    if window or not processor.get("crop_pct"):
-        return Preprocessing(side, window or side, interpolation)
-    # ConvNeXt's processor, which ResNets share, crops only below 384 pixels.
-    if side >= 384:
-        return Preprocessing((side, side), None, interpolation)
-    return Preprocessing(int(side / processor["crop_pct"]), side, interpolation)
+def with_processor(model: nn.Module, processor: Processor) -> Published:
+    mean, std, bgr = processor.normalisation
+    published = Published(_Bgr(model) if bgr else model, mean, std, processor.stated_resizing)
+    published.preprocessing = processor.resizing()
+    return published
 
 
 def _hub_file(repository: str, name: str) -> str:
