@@ -1,11 +1,15 @@
 """Writes a bundle: a results folder, with all that a reviewer needs to run `report` and `verify` on it."""
 
+import fcntl
 import hashlib
 import io
 import os
+import re
 import shlex
 import textwrap
+import time
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,14 +17,18 @@ import numpy as np
 import torch
 
 from bench.checking.bundle import NAME, Contents
+from bench.checking.file_kinds import is_code_weights_or_data
 from bench.checking.needs import RECORDS, Needs
+from bench.checking.privacy import SECRET_IN_TEXT, has_private_name
 from bench.data.split import Split
-from bench.errors import InputError
+from bench.errors import InputError, say
 from bench.machine import files_read
-from bench.machine.files import replacing
+from bench.machine.files import PARTIAL, replacing
 from bench.store.manifest import Manifest
 from bench.store.store import Store
 from bench.views import damage, results, selection
+
+RECORD_SUFFIXES = ".json", ".parquet", ".safetensors"
 
 
 class Summary(NamedTuple):
@@ -30,7 +38,7 @@ class Summary(NamedTuple):
 
 
 def write(store: Store, target: Path, device: torch.device) -> Summary:
-    target = target.expanduser().absolute()
+    target, started = target.expanduser().absolute(), time.time()
     _require_exportable(store, target)
     commands, latest, needs = store.commands(), store.with_other_seeds(store.latest()), Needs()
     manifests = [manifest for seeds in commands for manifest in seeds]
@@ -46,14 +54,19 @@ def write(store: Store, target: Path, device: torch.device) -> Summary:
         caches=_caches(store, manifests),
     )
     text = _describe(store, commands, latest[0], needs, contents)
+    _remove_leftovers(target.parent, started)
     with (
         replacing(target) as file,
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
     ):
+        with suppress(OSError):  # not every file system has locks
+            fcntl.flock(file, fcntl.LOCK_EX)
         _add_results(archive, store, latest, set(contents.caches))
         _add_needs(archive, needs, contents)
         archive.writestr(f"{NAME}.json", contents.to_bytes())
         archive.writestr("README.txt", text)
+    for warning in _warnings(manifests, needs):
+        say(f"Warning: {warning} Read it before you send the bundle.")
     return Summary(text, latest[0].command_id not in needs.problems)
 
 
@@ -76,6 +89,28 @@ def _is_bundle(path: Path) -> bool:
         return f"{NAME}.json" in archive.namelist()
 
 
+def _remove_leftovers(folder: Path, before: float) -> None:
+    """Those of killed exports. A living one holds a lock on its file."""
+    for path in folder.glob(f".{'[0-9a-f]' * 32}{PARTIAL}"):
+        with suppress(OSError), path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if path.stat().st_mtime < before:
+                path.unlink()
+
+
+def _warnings(manifests: list[Manifest], needs: Needs) -> list[str]:
+    others = [file for file in sorted(needs.files) if not is_code_weights_or_data(file)]
+    settings = {each.command_id: f"{each.command} {each.experiment}" for each in manifests}
+    return [
+        *(f"{file} is packed, as your code reads it, and isn't plainly code, weights or data." for file in others),
+        *(
+            f"the command of experiment {name} is packed, and seems to hold a password or a key."
+            for name, text in settings.items()
+            if re.search(SECRET_IN_TEXT, text)
+        ),
+    ]
+
+
 def _places(needs: Needs) -> dict[str, str]:
     """Files keep their places relative to each other and to the working folder, as code may find them that way."""
     root = Path(os.path.commonpath([*(file.parent for file in needs.files), *needs.folders, *needs.import_roots]))
@@ -94,7 +129,9 @@ def _caches(store: Store, manifests: list[Manifest]) -> list[str]:
 def _add_results(archive: zipfile.ZipFile, store: Store, latest: list[Manifest], caches: set[str]) -> None:
     for path in [store.path("store"), *(path for name in RECORDS for path in sorted((store.root / name).rglob("*")))]:
         name = str(path.relative_to(store.root))
-        if path.is_file() and not path.name.startswith(".") and name not in caches:
+        # A user's own file may have strayed in among the records.
+        is_record = path.is_file() and path.suffix in RECORD_SUFFIXES and not has_private_name(path, store.root)
+        if is_record and name not in caches:
             archive.write(path, name)
     rows = selection.load(store, [latest], with_pictures=True)
     for name, content in results.report_files(store, latest[0], rows).items():
@@ -120,11 +157,16 @@ def _as_npz(split: Split) -> bytes:
     return file.getvalue()
 
 
+def _link(file: Path) -> str:
+    return f": a copy of {file.resolve()}, which it links to." if file.is_symlink() else ""
+
+
 def _describe(store: Store, commands: list[list[Manifest]], latest: Manifest, needs: Needs, contents: Contents) -> str:
     versions = next((plan.versions for plan in store.plans(latest) if plan), {})
     holds = [
-        f"The results of {len(commands)} experiment(s), image by image, with the adversarial images that were kept.",
-        "report/report.html: the last experiment's tables and plots.",
+        f"The results of {len(commands)} experiment(s), image by image, with the adversarial images that were kept:",
+        f"  store.json, {NAME}.json, {', '.join(f'{name}/' for name in RECORDS)}",
+        "report/report.html: the last experiment's tables and plots, which are also beside it.",
         *(
             f"{contents.images[whole]}: the {len(split):,} clean images that were attacked, with their labels."
             for whole, split in needs.images.items()
@@ -133,7 +175,7 @@ def _describe(store: Store, commands: list[list[Manifest]], latest: Manifest, ne
             f"{place}: training images, for a defence that must be fitted again."
             for place in {*contents.training.values()}
         ),
-        *(contents.places[str(file)] for file in sorted(needs.files)),
+        *(contents.places[str(file)] + _link(file) for file in sorted(needs.files)),
     ]
     left_out = [
         *(f"{name}: published. `verify` needs it downloaded or installed." for name in sorted(needs.by_name)),

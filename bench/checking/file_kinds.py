@@ -13,7 +13,8 @@ from bench.data.class_folders import IMAGE_SUFFIXES
 from bench.experiment.identity import source
 
 SYSTEM = "/proc", "/sys", "/dev", "/etc", "/usr/share", "/usr/lib", f"{sys.prefix}/lib", f"{sys.base_prefix}/lib"
-PRIVATE_FOLDERS, PRIVATE_SUFFIXES = {".ssh", ".aws", ".config"}, {".pem", ".crt", ".key", ".env"}
+WEIGHT_SUFFIXES = {".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".bin", ".onnx", ".th", ".ts", ".jit", ".msgpack"}
+DATA_SUFFIXES = {".npy", ".npz", ".h5", ".hdf5", ".mat", ".parquet"}
 CIFAR_BATCH = re.compile(r"train|test|meta|batches\.meta|data_batch_\d|test_batch")
 
 
@@ -32,15 +33,17 @@ def is_published(path: Path) -> bool:
     return any(map(path.is_relative_to, caches))
 
 
-def may_be_secret(path: Path) -> bool:
-    return path.name.startswith(".") or path.suffix in PRIVATE_SUFFIXES or not PRIVATE_FOLDERS.isdisjoint(path.parts)
+def is_code_weights_or_data(path: Path) -> bool:
+    """Text and pickles could hold anything."""
+    suffix = Path(path.name.lower().removesuffix(".tar")).suffix
+    return suffix in {".py", *WEIGHT_SUFFIXES, *DATA_SUFFIXES, *IMAGE_SUFFIXES}
 
 
 def is_data_set(path: Path, folder: Path) -> bool:
     """Weights may lie in the data's folder too."""
     if not path.is_relative_to(folder):
         return False
-    if path.suffix == ".npz" and zipfile.is_zipfile(path):
+    if path.suffix.lower() == ".npz" and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as arrays:
             words = {word for name in arrays.namelist() for word in re.split(r"[_\W]+", name.lower())}
         return not (words.isdisjoint(IMAGE_WORDS) or words.isdisjoint(LABEL_WORDS))

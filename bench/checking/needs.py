@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from bench.checking.file_kinds import is_data_set, is_published, is_users, may_be_secret
+from bench.checking.file_kinds import is_data_set, is_published, is_users
+from bench.checking.privacy import may_be_secret
 from bench.data.split import Split
 from bench.errors import PLUGIN_ERRORS, InputError, one_line
 from bench.experiment import imports, registry, suite
@@ -49,7 +50,7 @@ class Needs:
         folder = Path(experiment.folder)
         self.folders.add(folder)
         loaded = load_experiment(store, manifest, device, cores=1)
-        modules = set(sys.modules)
+        modules, earlier, self.files = set(sys.modules), self.files, set()
         sys.path.append(str(folder))
         try:
             with (
@@ -71,6 +72,12 @@ class Needs:
             sys.path.remove(str(folder))
         for path in map(Path, read):
             self._add_file(path, store, manifest)
+        secrets = {path for path in self.files if may_be_secret(path, folder)}
+        self.secrets |= secrets
+        self.files = (earlier | self.files) - self.secrets
+        for path in sorted(secrets):
+            if path.suffix == ".py":
+                self._add_problem(manifest, f"{path} is left out. Keep any secret in a file of its own")
 
     def _add_problem(self, manifest: Manifest, text: str) -> None:
         self.problems.setdefault(manifest.command_id, []).append(text)
@@ -86,7 +93,7 @@ class Needs:
             and not any(is_data_set(path, Path(spec.data or downloads)) for spec in models)
             and not any(path in _zoo_files(spec, manifest) for spec in models)
         ):
-            (self.secrets if may_be_secret(path) else self.files).add(path)
+            self.files.add(path)
 
     def _add_model(self, loaded: LoadedExperiment, model: int, plan: ModelPlan) -> None:
         store, manifest, plugins = loaded.store, loaded.manifest, loaded.plugins

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import bench
+from bench.checking import export
 from tests import helpers, models
 from tests.diffusion import save_tiny_ddpm
 from tests.helpers import cli, finish, refusal, run, start
@@ -149,3 +150,67 @@ def test_export_says_what_it_leaves_out_and_overwrites_only_a_bundle(project, no
     assert ".zip file" in refusal("export", "code")
     next(Path("results").glob("cells/*/0-30.parquet")).unlink()
     assert "is missing" in refusal("export", "other.zip")
+
+
+READER = """
+from pathlib import Path
+
+class Reader:
+    def __init__(self, api_key=""):
+        pass
+
+    def fit(self, model, train):
+        return {{}}
+
+    def wrap(self, model, state):
+        for name in {names}:
+            Path(name).read_bytes()
+        return model
+"""
+
+
+def test_a_bundle_holds_what_its_readme_lists_and_nothing_private(project, no_plots):
+    private = ["keys/id_rsa", ".kaggle/kaggle.json", "credentials.json", "my.PEM", "../.ssh/config"]
+    strays = ["results/notes/ideas.txt", "results/notes/credentials.json"]
+    for name in (*private, *strays):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text("dummy secret")
+    Path("table.npy").symlink_to(private.pop())
+    Path("classes.txt").write_text("cat")
+    Path("reader.py").write_text(READER.format(names=[*private, "table.npy", "classes.txt"]))
+    run(*project, "--models", "code/nets.py:beside", "--defenses", "reader.py:Reader@api_key=abcdef12")
+    result = cli("export", "bundle.zip")
+    assert result.status == 0
+    assert all(f"{name}: it may hold a secret" in result.out for name in (*private, "table.npy"))
+    first, second = [line for line in result.err.splitlines() if line.startswith("Warning")]
+    assert ("classes.txt is packed" in first, "command of experiment" in second) == (True, True)
+    with zipfile.ZipFile("bundle.zip") as bundle:
+        assert not any(b"dummy secret" in bundle.read(name) for name in bundle.namelist())
+        listed = bundle.read("README.txt").decode().partition("It holds")[2].partition("It leaves out")[0]
+        files = [name for name in bundle.namelist() if not name.endswith("/") and name != "README.txt"]
+    assert all((name if name.startswith(("files", "images")) else name.partition("/")[0]) in listed for name in files)
+
+
+def test_code_that_holds_a_key_is_left_out_and_the_bundle_is_incomplete(project, no_plots):
+    Path("code/keys.py").write_text("API_KEY = 'dummy-0123'")
+    Path("code/mine.py").write_text(MINE.replace("import torch", "import keys"))
+    run(*project, "--models", "code/nets.py:beside", "--defenses", "code/mine.py:Centre")
+    result = cli("export", "bundle.zip")
+    assert (result.status, "keys.py is left out" in result.out) == (1, True)
+    assert not any(name.endswith("keys.py") for name in zipfile.ZipFile("bundle.zip").namelist())
+
+
+def test_export_removes_what_a_killed_one_left_and_spares_a_living_one(project, no_plots, monkeypatch):
+    run(*project, "--models", "code/nets.py:beside", "--defenses", "none")
+    killed, others = Path(f".{'a' * 32}.partial"), Path(".download.partial")
+    killed.write_bytes(b"PK"), others.touch()
+    add_needs = export._add_needs
+
+    def with_another_export_meanwhile(*arguments):
+        monkeypatch.setattr(export, "_add_needs", add_needs)
+        assert cli("export", "second.zip").status == 0
+        add_needs(*arguments)
+
+    monkeypatch.setattr(export, "_add_needs", with_another_export_meanwhile)
+    assert cli("export", "first.zip").status == 0
+    assert [*Path().glob(".*.partial")] == [others]
