@@ -2,6 +2,8 @@
 
 import io
 import math
+import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +18,7 @@ from reports.analysis import lines
 from reports.analysis.lines import Line
 from reports.analysis.published import COLUMNS
 from reports.records import Record
+from reports.render import fonts
 from reports.render.colours import COLOURS, colour
 from reports.render.tables import TITLES, context, grouped
 from reports.rows import AUDIT, BASELINE, STORED, Mask, Row
@@ -32,7 +35,9 @@ CAPTIONS = {
 NAMES = tuple(CAPTIONS)
 PANELS_ACROSS = 4
 MAX_PANELS, MAX_TICKS = 24, 12
-LEGEND_LINES_PER_PANEL, MAX_LEGEND_COLUMNS = 16, 3
+LEGEND_LINES_PER_PANEL, MAX_LEGEND_COLUMNS, LEGEND_WIDTH = 16, 3, 24
+# Matplotlib leaves out of a legend any label that starts with "_".
+GUARD = " "
 STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
 Panels = dict[str, list[Any]]
@@ -48,8 +53,10 @@ class Plot:
 
 
 def draw_all(records: list[Record], rows: list[Row]) -> list[Plot]:
-    with matplotlib.rc_context(STYLE):
-        return list(_Painter(records, rows).plots())
+    painter = _Painter(records, rows)
+    names = [*painter.places, *(line.first["model_label"] + line.first["dataset"] for line in painter.lines)]
+    with matplotlib.rc_context(STYLE), fonts.covering("".join(names)):
+        return list(painter.plots())
 
 
 class _Painter:
@@ -91,7 +98,7 @@ class _Painter:
 
     def _style(self, line: Line) -> dict[str, Any]:
         index = self.places[line.name]
-        return {"color": colour(index), "marker": MARKERS[index % len(MARKERS)], "label": line.name}
+        return {"color": colour(index), "marker": MARKERS[index % len(MARKERS)], "label": GUARD + line.name}
 
     def _tradeoff(self, axes: Axes, group: list[Line]) -> None:
         timed = [(line, overhead) for line in group if (overhead := line.mean(lambda record: record["overhead"]))]
@@ -183,6 +190,16 @@ def _percent(line: Line, column: str) -> float:
     return line.percent(column) or 0
 
 
+def _fitted(labels: list[str]) -> list[str]:
+    """Each long one by its end, or on several lines if another ends alike."""
+    short = [label if len(label) <= LEGEND_WIDTH else "..." + label[3 - LEGEND_WIDTH :] for label in labels]
+    counts = Counter(short)
+    return [
+        end if counts[end] == 1 else textwrap.fill(label, LEGEND_WIDTH)
+        for label, end in zip(labels, short, strict=True)
+    ]
+
+
 def _grid(name: str, caption: str, panels: Panels, paint: Callable[[Axes, list[Any]], None]) -> Plot:
     if len(panels) > MAX_PANELS:
         caption += f" (the first {MAX_PANELS} of {len(panels)} panels)"
@@ -202,9 +219,10 @@ def _grid(name: str, caption: str, panels: Panels, paint: Callable[[Axes, list[A
     if len(named) < len(legend):
         caption += f" (the legend has the first {len(named)} of {len(legend)} rows)"
     if legend:
-        labels = [label if len(label) <= 24 else "..." + label[-21:] for label in named]
         handles = [legend[label] for label in named]
-        figure.legend(handles, labels, loc="outside right upper", frameon=False, fontsize=8, ncols=columns)
+        box = figure.legend(handles, named, loc="outside right upper", frameon=False, fontsize=8, ncols=columns)
+        for text, label in zip(box.get_texts(), _fitted([label.removeprefix(GUARD) for label in named]), strict=True):
+            text.set_text(label)
     png, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(png, format="png", dpi=140)
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
