@@ -35,7 +35,8 @@ def _private_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     os.environ["DEFENSE_BENCH_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    for name in ("TRACKING_URI", "EXPERIMENT_NAME", "EXPERIMENT_ID"):
+        os.environ.pop(f"MLFLOW_{name}", None)
     torch.set_num_threads(1)
     typer.main.get_command = functools.cache(typer.main.get_command)  # or each call of `cli` builds every command again
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from bench.cli.mlflow_ui import serve
 from bench.cli.output import Output
-from bench.errors import InputError, one_line, say, unknown
+from bench.errors import InputError, say, unknown
 from bench.experiment.registry import squash
 from bench.store.manifest import BLOCK, Manifest
 from bench.store.store import Store
@@ -69,7 +69,7 @@ def sync(out: Path, tracking_uri: str | None) -> Output:
     try:
         rows = tracker.publish(manifests)
     except Exception as error:
-        say(f"Error: MLflow is out of reach ({one_line(error)[:200]}). Nothing is lost: `sync` again later.")
+        say(f"Error: {tracker.explain(error)} Nothing is lost: `sync` again later.")
         return "", 1
     if tracker.embedded and store.read_only:
         say(f"{out} is read-only, so MLflow's database is {tracker.database}. `ui` opens that one.")
@@ -84,7 +84,7 @@ def ui(out: Path, port: int | None, tracking_uri: str | None) -> int:
     try:
         tracker.publish(manifests)
     except Exception as error:
-        raise InputError(f"Can't open MLflow ({one_line(error)[:200]}). Check --tracking-uri.") from None
+        raise InputError(f"Can't open MLflow. Check --tracking-uri.\n{tracker.explain(error)}") from None
     return serve(tracker, port)
 
 

@@ -1,6 +1,7 @@
 """Serves the MLflow UI for a results folder, on this machine alone."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -20,7 +21,7 @@ DEFAULT_PORT = 5000
 def charts_link(server: str, experiment_id: str) -> str:
     """The UI's front page is an empty one about language models."""
     query = f"workflowType=machine_learning&compareRunsMode=CHART&viewStateShareKey={VIEW}"
-    return f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?{query}"
+    return f"{re.sub(r'//[^/]*@', '//', server).rstrip('/')}/#/experiments/{experiment_id}/runs?{query}"
 
 
 def serve(tracker: Tracker, port: int | None) -> int:
@@ -28,10 +29,11 @@ def serve(tracker: Tracker, port: int | None) -> int:
         print(charts_link(tracker.uri, tracker.experiment_id))
         return 0
     port = _free_port(port)
-    command = [sys.executable, "-P", "-m", "mlflow", "server", "--backend-store-uri", tracker.uri]
+    command = [sys.executable, "-P", "-m", "mlflow", "server"]
     # One worker and no job runner: a sixth of the memory, and half the wait.
     command += ["--host", HOST, "--port", str(port), "--workers", "1"]
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONSAFEPATH": "1"}
+    environment["MLFLOW_BACKEND_STORE_URI"] = tracker.uri  # as an argument, its password would show in `ps`
     say("Starting MLflow. Ctrl-C stops it.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryFile("w+") as log:

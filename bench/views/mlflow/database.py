@@ -1,4 +1,4 @@
-"""The SQLite file behind MLflow: making it safely, noticing damage, and following a folder that was moved."""
+"""The database behind MLflow: making our SQLite file safely, noticing damage, and saying where the artifacts are."""
 
 import contextlib
 import sqlite3
@@ -7,6 +7,19 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from bench.errors import say
+
+ARTIFACTS = "mlflow-artifacts"
+
+
+def is_database(uri: str) -> bool:
+    return uri.partition(":")[0].partition("+")[0] in ("sqlite", "postgresql", "mysql", "mssql")
+
+
+def require_reachable(uri: str) -> None:
+    """MLflow would try for 100 s, even with a wrong password."""
+    from sqlalchemy import NullPool, create_engine
+
+    create_engine(uri, poolclass=NullPool).connect().close()
 
 
 def uri_of(database: Path) -> str:
@@ -34,6 +47,7 @@ def follow_move(database: Path, experiment: str, artifacts: str) -> None:
     """MLflow stores absolute paths, and has no call to change them once the folder is moved."""
     with contextlib.closing(sqlite3.connect(database, timeout=30)) as connection, connection:
         query = "SELECT experiment_id, artifact_location FROM experiments WHERE name = ? AND artifact_location != ?"
+        query += f" AND artifact_location LIKE '%/{ARTIFACTS}'"  # any other is a user's own choice
         for identifier, old in connection.execute(query, (experiment, artifacts)).fetchall():
             update = "UPDATE runs SET artifact_uri = replace(artifact_uri, ?, ?) WHERE experiment_id = ?"
             connection.execute(update, (old, artifacts, identifier))
@@ -42,10 +56,16 @@ def follow_move(database: Path, experiment: str, artifacts: str) -> None:
             )
 
 
-def share_artifacts(database: Path, run_ids: Iterable[str], folder: str) -> None:
-    """MLflow has no call to give several runs one folder."""
-    with contextlib.closing(sqlite3.connect(database, timeout=30)) as connection, connection:
-        connection.executemany("UPDATE runs SET artifact_uri = ? WHERE run_uuid = ?", [(folder, id) for id in run_ids])
+def share_artifacts(database: Path | str, run_ids: Iterable[str], folder: str) -> None:
+    """In a file, or at a URI. MLflow has no call to give several runs one folder."""
+    from sqlalchemy import NullPool, create_engine, text
+
+    uri = uri_of(database) if isinstance(database, Path) else database
+    options = {"timeout": 30} if uri.startswith("sqlite") else {}
+    update = text("UPDATE runs SET artifact_uri = :folder WHERE run_uuid = :id")
+    with create_engine(uri, poolclass=NullPool, connect_args=options).begin() as connection:
+        for run_id in run_ids:
+            connection.execute(update, {"folder": folder, "id": run_id})
 
 
 def set_aside_if_damaged(database: Path) -> None:

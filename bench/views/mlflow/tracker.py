@@ -6,14 +6,15 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
-from bench.errors import one_line, say
+from bench.errors import InputError, say
 from bench.experiment.identity.keys import key_of
 from bench.machine.files import lock_beside, scratch_for
 from bench.store.manifest import Manifest
 from bench.store.store import Store
 from bench.views import results, selection
-from bench.views.mlflow import charts, database, fields
+from bench.views.mlflow import causes, charts, database, fields
 from reports.analysis import summary
 from reports.records import Record
 from reports.render.colours import colour
@@ -21,6 +22,8 @@ from reports.rows import AUDIT
 
 EXPERIMENT = "defense-bench"
 COLOUR = "mlflow.runColor"
+# The experiment may hold any number of other runs.
+OURS = "tags.`row` LIKE '%'"
 RUNS_AT_ONCE, MAX_NAME = 500, 250
 # Runs on a server can't share a folder. Past this many, only the first gets the report.
 MAX_COPIES = 40
@@ -46,7 +49,8 @@ class Tracker:
         self.working = True
         self._client: Any = None
         self._colours: dict[str, str] = {}
-        self.experiment_id = ""
+        self._artifacts, self._keeps_artifacts = self.folder / database.ARTIFACTS, False
+        self.experiment_id, self._name = "", EXPERIMENT
 
     def attempt(self, manifest: Manifest | None = None, with_report: bool = False) -> None:
         """Publishes an experiment, if it can. A run is worth more than its record: trouble is one warning."""
@@ -55,7 +59,7 @@ class Tracker:
                 self.publish([manifest] if manifest else [], with_report)
         except Exception as error:
             self.working = False
-            say(f"Warning: MLflow is out of reach ({one_line(error)[:120]}). The run goes on; `sync` uploads it later.")
+            say(f"Warning: {self.explain(error)} The run goes on; `sync` uploads it later.")
 
     def connect(self) -> None:
         if self._client is not None:
@@ -71,20 +75,36 @@ class Tracker:
                 database.set_aside_if_damaged(self.database)
             if self.uri.startswith("sqlite:///"):
                 database.create(self.database if self.embedded else Path(self.uri.removeprefix("sqlite:///")))
-            artifacts = (self.folder / "mlflow-artifacts").as_uri()
-            if self.embedded:
-                database.follow_move(self.database, EXPERIMENT, artifacts)
+            elif database.is_database(self.uri):
+                database.require_reachable(self.uri)
             client = MlflowClient(self.uri)
-            experiment = client.get_experiment_by_name(EXPERIMENT)
-            if experiment is None:
-                # A server keeps artifacts itself; with a database they would follow the working folder.
-                location = artifacts if self.uri.startswith("sqlite:") else None
-                self.experiment_id = client.create_experiment(EXPERIMENT, location)
-            else:
-                self.experiment_id = experiment.experiment_id
-                if experiment.lifecycle_stage == "deleted":
-                    client.restore_experiment(self.experiment_id)
-            self._client = client
+            experiment = self._find_experiment(client)
+            if self.embedded:
+                database.follow_move(self.database, experiment.name, self._artifacts.as_uri())
+            # A server keeps artifacts itself, and so may a bucket that the experiment names.
+            self._keeps_artifacts = database.is_database(self.uri) and _is_ours_or_unset(experiment.artifact_location)
+            self.experiment_id, self._client = experiment.experiment_id, client
+
+    def explain(self, error: Exception) -> str:
+        return causes.of(error, self._name)
+
+    def _find_experiment(self, client: Any) -> Any:
+        """By MLflow's own variables, else ours. One that is named and missing is made."""
+        name, number = (os.environ.get(f"MLFLOW_EXPERIMENT_{kind}") for kind in ("NAME", "ID"))
+        self._name = name or number or EXPERIMENT
+        experiment = client.get_experiment(number) if number else client.get_experiment_by_name(self._name)
+        if experiment is None:
+            # With a database they would follow the working folder.
+            location = self._artifacts.as_uri() if database.is_database(self.uri) else None
+            return client.get_experiment(client.create_experiment(self._name, location))
+        self._name = experiment.name
+        if name and name != experiment.name and number:
+            raise InputError(f"MLFLOW_EXPERIMENT_ID names {experiment.name!r}, and not {name!r}. Unset one of the two.")
+        if experiment.lifecycle_stage == "deleted":
+            if experiment.name != EXPERIMENT:  # restoring it would bring back other people's runs
+                raise InputError(f"MLflow's experiment {experiment.name!r} was deleted. Restore it, or name another.")
+            client.restore_experiment(experiment.experiment_id)
+        return experiment
 
     def publish(self, manifests: list[Manifest], with_report: bool = True) -> int:
         """Connects, logs each row as far as it is, and returns how many are finished. A repeat changes nothing."""
@@ -119,7 +139,7 @@ class Tracker:
                     self._attach(results.report_files(self.store, seeds[0], rows), stale, manifest.command_id)
                 # Last, so that a run cut short anywhere above is logged again.
                 for run in stale:
-                    self._client.set_tag(run.info.run_id, "digest", digest)
+                    self._client.set_tag(run.info.run_id, "digest", digest, synchronous=True)
             count = len({run.info.run_id for run in runs.values()})
             self._client.set_experiment_tag(self.experiment_id, charts.VIEW_TAG, charts.view(count))
         return logged
@@ -133,7 +153,7 @@ class Tracker:
         """Ours, by their row's key, and by its id too: earlier releases logged no key."""
         runs, token = [], None
         while True:
-            page = self._client.search_runs([self.experiment_id], max_results=RUNS_AT_ONCE, page_token=token)
+            page = self._client.search_runs([self.experiment_id], OURS, max_results=RUNS_AT_ONCE, page_token=token)
             runs += page
             if not (token := page.token):
                 return {run.data.tags[tag]: run for run in runs for tag in ("row", "key") if tag in run.data.tags}
@@ -156,6 +176,7 @@ class Tracker:
             # Sending a changed parameter would drop the whole batch.
             [Param(name, value) for name, value in params.items() if name not in run.data.params],
             [RunTag(name, value) for name, value in tags.items()],
+            synchronous=True,  # even with MLFLOW_ENABLE_ASYNC_LOGGING, so that a failure is seen
         )
         self._client.update_run(run_id, "RUNNING", name[:MAX_NAME])
         if _is_finished(record):
@@ -163,13 +184,13 @@ class Tracker:
 
     def _attach(self, files: dict[str, bytes], runs: list[Any], command_id: str) -> None:
         """A copy of the report for each run would take room by the square of the rows."""
-        if self.embedded:
-            shared = self.folder / "mlflow-artifacts" / "reports"
+        if self._keeps_artifacts:
+            shared = self._artifacts / "reports"
             results.save_report(files, shared / command_id)
             # One that has files of its own, from an earlier release or from its user, keeps its folder.
-            own = [run for run in runs if (shared.parent / run.info.run_id).exists()]
+            own = [run for run in runs if _has_own_files(run)]
             ids = {run.info.run_id for run in runs} - {run.info.run_id for run in own}
-            database.share_artifacts(self.database, ids, (shared / command_id).as_uri())
+            database.share_artifacts(self.uri, ids, (shared / command_id).as_uri())
             runs = own
         with tempfile.TemporaryDirectory() as folder:
             if runs:
@@ -178,11 +199,22 @@ class Tracker:
                 if place == 0 or len(runs) <= MAX_COPIES:
                     self._client.log_artifacts(run.info.run_id, folder)
                 else:
-                    self._client.set_tag(run.info.run_id, "report_in_run", runs[0].info.run_id)
+                    self._client.set_tag(run.info.run_id, "report_in_run", runs[0].info.run_id, synchronous=True)
 
 
 def _is_finished(record: Record) -> bool:
     return set(record["pending"]) <= {AUDIT} and not record["planned_n"]
+
+
+def _is_ours_or_unset(location: str) -> bool:
+    """Unset, MLflow takes mlruns/ID in the folder where the experiment was made."""
+    scheme, _, path, *_ = urlsplit(location)
+    return scheme in ("", "file") and (Path(path).name == database.ARTIFACTS or Path(path).parent.name == "mlruns")
+
+
+def _has_own_files(run: Any) -> bool:
+    folder = Path(unquote(urlsplit(run.info.artifact_uri).path))
+    return run.info.run_id in folder.parts and folder.exists()
 
 
 def _tags(record: Record) -> set[str]:
