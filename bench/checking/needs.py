@@ -137,6 +137,8 @@ class Needs:
         if spec.source == DEMO_MODEL:
             self.sources[DEMO_MODEL] = str(demo.checkpoint())
             self.files.add(demo.checkpoint())
+        elif spec.source.startswith("hf:") and Path(spec.source.removeprefix("hf:")).is_dir():
+            return  # its files were seen as it loaded
         elif suite.is_from_hub(spec.source) or suite.is_from_zoo(spec.source):
             self.by_name.add(spec.source)
         elif Path(spec.source).is_file():

@@ -214,3 +214,18 @@ def test_export_removes_what_a_killed_one_left_and_spares_a_living_one(project, 
     monkeypatch.setattr(export, "_add_needs", with_another_export_meanwhile)
     assert cli("export", "first.zip").status == 0
     assert [*Path().glob(".*.partial")] == [others]
+
+
+@pytest.mark.slow
+def test_a_folder_that_transformers_saved_is_packed_and_not_called_published(project, no_plots, tmp_path, monkeypatch):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.ViTConfig(**sizes, image_size=6, patch_size=3, num_channels=1, num_labels=10)
+    transformers.ViTForImageClassification(config).save_pretrained("tuned")
+    transformers.ViTImageProcessor(size=6, image_mean=[0.5], image_std=[0.5]).save_pretrained("tuned")
+    run(*project, "--models", f"hf:{Path('tuned').absolute()}", "--defenses", "none")
+    assert "published" not in cli("export", "bundle.zip").out
+    unpack(tmp_path, monkeypatch)
+    result = cli("verify", "--out", ".")
+    assert (result.status, result.out.startswith("0 ")) == (0, False), result
