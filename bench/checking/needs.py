@@ -1,6 +1,7 @@
 """Finds what it takes to check an experiment elsewhere, by loading it as `verify` would and watching."""
 
 import math
+import os
 import sys
 from contextlib import chdir, suppress
 from dataclasses import dataclass, field
@@ -137,8 +138,9 @@ class Needs:
         if spec.source == DEMO_MODEL:
             self.sources[DEMO_MODEL] = str(demo.checkpoint())
             self.files.add(demo.checkpoint())
-        elif spec.source.startswith("hf:") and Path(spec.source.removeprefix("hf:")).is_dir():
-            return  # its files were seen as it loaded
+        elif spec.source.startswith("hf:") and (folder := Path(spec.source.removeprefix("hf:"))).is_dir():
+            # Its other files are seen as it loads.
+            self.files |= {Path(os.path.abspath(file)) for file in folder.glob("model*.safetensors")}
         elif suite.is_from_hub(spec.source) or suite.is_from_zoo(spec.source):
             self.by_name.add(spec.source)
         elif Path(spec.source).is_file():

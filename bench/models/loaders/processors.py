@@ -115,7 +115,8 @@ def _stated_normalisation(settings: dict[str, Any]) -> Normalisation | None:
         mean, std = [0.0], [1.0]
     if mean is None or std is None:
         return None
-    return Normalisation(*([float(each) / scale for each in np.atleast_1d(values)] for values in (mean, std)))
+    mean, std = ([float(each) / scale for each in np.atleast_1d(values)] for values in (mean, std))
+    return Normalisation(mean, std)
 
 
 def _stated_resizing(settings: dict[str, Any]) -> Preprocessing | None:

@@ -221,10 +221,11 @@ def test_a_folder_that_transformers_saved_is_packed_and_not_called_published(pro
     import transformers
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    sizes["initializer_range"] = 1.0  # so that its answers vary, and some are right
     config = transformers.ViTConfig(**sizes, image_size=6, patch_size=3, num_channels=1, num_labels=10)
     transformers.ViTForImageClassification(config).save_pretrained("tuned")
     transformers.ViTImageProcessor(size=6, image_mean=[0.5], image_std=[0.5]).save_pretrained("tuned")
-    run(*project, "--models", f"hf:{Path('tuned').absolute()}", "--defenses", "none")
+    run(*project, "--models", f"hf:{Path('tuned').absolute()}", "--defenses", "none", "--n", 100)
     assert "published" not in cli("export", "bundle.zip").out
     unpack(tmp_path, monkeypatch)
     result = cli("verify", "--out", ".")
