@@ -10,8 +10,8 @@ from bench.planning import time_estimate
 from bench.planning.planner import Planner
 from bench.reuse.redo import Redo
 from bench.running.budget import Budget, OutOfTimeError
-from bench.running.execution import Execution
 from bench.running.executors import local
+from bench.running.seed_run import SeedRun
 from bench.store.manifest import BLOCK, Job
 from bench.views import status
 
@@ -25,14 +25,14 @@ class LocalRun:
     refresh: Callable[[], None] = lambda: None
     _pool: local.Pool | None = field(default=None, init=False)
 
-    def begin(self, seed: Execution, planner: Callable[[int], Planner], redo: Redo, tracking: bool) -> None:
+    def begin(self, seed: SeedRun, planner: Callable[[int], Planner], redo: Redo, tracking: bool) -> None:
         for model, stored in enumerate(seed.store.plans(seed.manifest)):
             self.budget.require_time()
             seed.plans[model] = planner(model).prepare(redo)
             self.budget.has_progressed |= stored is None or not stored.baseline.is_planned
         _announce(seed, tracking)
 
-    def run(self, seeds: list[Execution], after_each: Callable[[int], None]) -> None:
+    def run(self, seeds: list[SeedRun], after_each: Callable[[int], None]) -> None:
         """`after_each` is told the number of workers, whenever the table so far has grown."""
         for seed in seeds:
             seed.run_cheap_columns()
@@ -44,7 +44,7 @@ class LocalRun:
         for seed in seeds:
             seed.audit()
 
-    def execute(self, seed: Execution, jobs: list[Job], cheap_only: bool) -> None:
+    def execute(self, seed: SeedRun, jobs: list[Job], cheap_only: bool) -> None:
         survey = status.survey(seed.store, seed.manifest, seed.plans)
         work = [each for each in _assignments(seed, survey.only(jobs).unfinished, cheap_only) if _has_work(seed, each)]
         if not work:
@@ -82,7 +82,7 @@ class LocalRun:
             raise OutOfTimeError
 
 
-def _announce(seed: Execution, tracking: bool) -> None:
+def _announce(seed: SeedRun, tracking: bool) -> None:
     """The forecast for one seed."""
     manifest, survey = seed.manifest, status.survey(seed.store, seed.manifest, seed.plans)
     if not survey.unfinished:
@@ -105,17 +105,17 @@ def _announce(seed: Execution, tracking: bool) -> None:
         say(advice)
 
 
-def _count_workers(seed: Execution, survey: status.Progress) -> int:
+def _count_workers(seed: SeedRun, survey: status.Progress) -> int:
     if seed.subjects.in_memory_only:  # it can't be sent to another process
         return 1
     large_images = any(facts.large_images for facts in seed.manifest.models)
     return local.count_workers(seed.manifest.resources, seed.runtime, survey, large_images)
 
 
-def _assignments(seed: Execution, jobs: list[Job], cheap_only: bool) -> list[local.Assignment]:
+def _assignments(seed: SeedRun, jobs: list[Job], cheap_only: bool) -> list[local.Assignment]:
     return [local.Assignment(seed.manifest, job, plan, cheap_only) for job in jobs if (plan := seed.plans[job.model])]
 
 
-def _has_work(seed: Execution, each: local.Assignment) -> bool:
+def _has_work(seed: SeedRun, each: local.Assignment) -> bool:
     failures = seed.store.failures(seed.manifest, each.job)
     return bool(status.unfinished_cells(seed.store, each.plan, each.job, failures, cheap_only=each.cheap_only))

@@ -8,8 +8,8 @@ from functools import partial
 from bench.planning.planner import Planner
 from bench.reuse.redo import Redo
 from bench.running.budget import Budget, OutOfTimeError
-from bench.running.execution import Execution
 from bench.running.executors import slurm
+from bench.running.seed_run import SeedRun
 from bench.store.manifest import Job
 from bench.views import status
 
@@ -24,7 +24,7 @@ class SlurmRun:
     _first_rounds: list[Callable[[bool, Callable[[], None]], None]] = field(default_factory=list)
     _takes_turns: bool = False
 
-    def begin(self, seed: Execution, planner: Callable[..., Planner], redo: Redo, tracking: bool) -> None:
+    def begin(self, seed: SeedRun, planner: Callable[..., Planner], redo: Redo, tracking: bool) -> None:
         dry, deadline = partial(planner, dry=True), self.budget.deadline
         self._first_rounds.append(partial(slurm.execute, seed.store, seed.manifest, dry, redo, deadline=deadline))
         # Seeds share the queue from the start, unless the others must wait for `--redo` to take effect.
@@ -32,7 +32,7 @@ class SlurmRun:
         if self.detach or not self._takes_turns:
             self._first_rounds[-1](True, self.refresh)
 
-    def run(self, seeds: list[Execution], after_each: Callable[[int], None]) -> None:
+    def run(self, seeds: list[SeedRun], after_each: Callable[[int], None]) -> None:
         """`after_each` is told the number of workers, whenever the table so far may have grown."""
         looked = time.monotonic()
 
@@ -52,7 +52,7 @@ class SlurmRun:
             seed.audit_blocks(seed.manifest.jobs())  # where a job ended before it could
             seed.audit()
 
-    def execute(self, seed: Execution, jobs: list[Job], cheap_only: bool) -> None:
+    def execute(self, seed: SeedRun, jobs: list[Job], cheap_only: bool) -> None:
         slurm.execute(seed.store, seed.manifest, None, Redo(), False, self.refresh, self.budget.deadline)
         self._require_time(_reread(seed))
 
@@ -64,7 +64,7 @@ class SlurmRun:
             raise OutOfTimeError
 
 
-def _reread(seed: Execution) -> status.Progress:
+def _reread(seed: SeedRun) -> status.Progress:
     """The cluster's jobs make the plans, and add to them."""
     seed.plans = seed.store.plans(seed.manifest)
     return status.survey(seed.store, seed.manifest, seed.plans)
