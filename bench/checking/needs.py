@@ -1,6 +1,7 @@
 """Finds what it takes to check an experiment elsewhere, by loading it as `verify` would and watching."""
 
 import math
+import os
 import sys
 from contextlib import chdir, suppress
 from dataclasses import dataclass, field
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import torch
 
-from bench.checking.file_kinds import is_data_set, is_published, is_users, may_be_secret
+from bench.checking.file_kinds import is_data_set, is_published, is_users
+from bench.checking.privacy import may_be_secret
 from bench.data.split import Split
 from bench.errors import PLUGIN_ERRORS, InputError, one_line
 from bench.experiment import imports, registry, suite
@@ -49,7 +51,7 @@ class Needs:
         folder = Path(experiment.folder)
         self.folders.add(folder)
         loaded = load_experiment(store, manifest, device, cores=1)
-        modules = set(sys.modules)
+        modules, earlier, self.files = set(sys.modules), self.files, set()
         sys.path.append(str(folder))
         try:
             with (
@@ -71,6 +73,12 @@ class Needs:
             sys.path.remove(str(folder))
         for path in map(Path, read):
             self._add_file(path, store, manifest)
+        secrets = {path for path in self.files if may_be_secret(path, folder)}
+        self.secrets |= secrets
+        self.files = (earlier | self.files) - self.secrets
+        for path in sorted(secrets):
+            if path.suffix == ".py":
+                self._add_problem(manifest, f"{path} is left out. Keep any secret in a file of its own")
 
     def _add_problem(self, manifest: Manifest, text: str) -> None:
         self.problems.setdefault(manifest.command_id, []).append(text)
@@ -86,7 +94,7 @@ class Needs:
             and not any(is_data_set(path, Path(spec.data or downloads)) for spec in models)
             and not any(path in _zoo_files(spec, manifest) for spec in models)
         ):
-            (self.secrets if may_be_secret(path) else self.files).add(path)
+            self.files.add(path)
 
     def _add_model(self, loaded: LoadedExperiment, model: int, plan: ModelPlan) -> None:
         store, manifest, plugins = loaded.store, loaded.manifest, loaded.plugins
@@ -130,6 +138,9 @@ class Needs:
         if spec.source == DEMO_MODEL:
             self.sources[DEMO_MODEL] = str(demo.checkpoint())
             self.files.add(demo.checkpoint())
+        elif spec.source.startswith("hf:") and (folder := Path(spec.source.removeprefix("hf:"))).is_dir():
+            # Its other files are seen as it loads.
+            self.files |= {Path(os.path.abspath(file)) for file in folder.glob("model*.safetensors")}
         elif suite.is_from_hub(spec.source) or suite.is_from_zoo(spec.source):
             self.by_name.add(spec.source)
         elif Path(spec.source).is_file():
