@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attacks.base import Context
 from attacks.library import ApgdCe, ApgdTargeted, FabTargeted, Square
+from attacks.loops.square import TILES
 from attacks.search.schedule import CAUTION, Search
 
 # A step is a forward and a backward pass.
@@ -31,8 +32,7 @@ def persist(search: Search, context: Context) -> None:
         if left < steps / 2:
             return  # so short a round would prove nothing
         steps = min(steps, left)
-        # In L2 and L1, Square is far weaker than gradients of any kind.
-        count = int(steps / 2 / SQUARE_STEPS) if context.threat.norm == "Linf" else 0
+        count = int(steps / 2 / SQUARE_STEPS) if context.threat.norm == "Linf" or search.images.shape[2] >= TILES else 0
         search.go_on(steps - count * SQUARE_STEPS)
         _query_closest(search, context, queried, count)
         search.still_finding = 0 < int((~search.done).sum()) < survivors

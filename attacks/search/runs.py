@@ -10,7 +10,7 @@ from torch import Tensor
 from attacks import losses
 from attacks.base import Threat, per_image, unit
 from attacks.batching import RowsOfTensors
-from attacks.search.slopes import SoftSlopes
+from attacks.search.slopes import soft_slopes
 from attacks.target import Target
 
 MOMENTUM = 0.6
@@ -102,13 +102,14 @@ class MarginAscent:
 
     def advance(self, runs: Runs, fading: list[float], size: float, noise: float, softness: float = 0) -> Runs:
         """A step for each entry of `fading`, which scales its size and noise. The runs of a broken image leave."""
-        images = self.images[runs.rows]
+        # Soft slopes are kept for every layer, which would undo the checkpointing of a diffusion model.
+        images, softness = self.images[runs.rows], 0 if self.model.costly else softness
         for share in fading:
             if not len(runs.rows):
                 break
             exploring = max(0, share - SETTLE_FROM) / (1 - SETTLE_FROM)
             model = (self.model.rough or self.model) if exploring else self.model
-            slopes = partial(SoftSlopes, softness * exploring) if softness * exploring else nullcontext
+            slopes = partial(soft_slopes, softness * exploring) if softness * exploring else nullcontext
             outputs, margins, gradient = model.gradient(
                 runs.points, self.targeted_margin, self.labels[runs.rows], runs.targets, around=slopes
             )
@@ -117,7 +118,7 @@ class MarginAscent:
             if noise and threat.geometry.widening > 1:
                 inside, shake = threat.admits(runs.points, images), 0
                 threat = Threat(threat.norm, threat.eps * (1 + (threat.geometry.widening - 1) * exploring))
-            wrong = (model.broken(outputs, self.labels[runs.rows]) & inside).nonzero()[:, 0]
+            wrong = (self.model.broken(outputs, self.labels[runs.rows]) & inside).nonzero()[:, 0]
             if len(wrong):
                 points = runs.points[wrong]
                 self._record(runs.rows[wrong], points, outputs[wrong] if model is self.model else self.model(points))

@@ -15,7 +15,7 @@ from attacks.threats.criterion import MISCLASSIFICATION, Misclassification
 from attacks.watched import Watched
 from bench.experiment.declarations import DefenseDeclaration
 from bench.machine import devices
-from bench.models import tuning
+from bench.models import mixed_precision, tuning
 from bench.models.classifier import Classifier, Mode, Passes
 from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
@@ -105,14 +105,33 @@ class Defended:
         precision = "tf32" if self.tf32_convolutions else self.runtime.precision
         tolerance = RANDOM_TOLERANCE if self.is_judged_in_place else TOLERANCE[precision]
         return Target(
-            [self._attacked(gradients) for _ in range(self._threads)],
+            [self._attacked(gradients, self._search) for _ in range(self._threads)],
             self.batch_size,
             draws=EOT_DRAWS if adaptive and self.traits.randomized else 1,
             tolerance=tolerance,
             whole=self.declared.predicts_in_batches_of is not None,
             costly=self.traits.slow,
             criterion=self.criterion,
+            misleading=self.traits.hides_gradients,
+            rough=self._direct(self._rough, self._threads) if gradients == "direct" and self._rough else None,
         )
+
+    def _direct(self, form: tuning.Tuned, threads: int = 1) -> Target:
+        return Target([self._attacked("direct", form) for _ in range(threads)], self.batch_size)
+
+    @cached_property
+    def _rough(self) -> tuning.Tuned | None:
+        """The network in bf16, if the defence on top of it behaves as it does in float32."""
+        is_plain = not (self.traits.hides_gradients or self.traits.slow or self.is_judged_in_place)
+        if not self.runtime.mixed or not is_plain or self.declared.requires("layers"):
+            return None
+        subject = self.subject
+        if (form := subject.in_bf16(self.runtime, self.tf32_convolutions)) is None:
+            return None
+        form = copy.deepcopy(form[0]), form[1]
+        with devices.seeded(0), devices.arithmetic():
+            agrees = mixed_precision.agrees(self._direct, form, self._search, subject.probe[:8], subject.probe_labels[:8])
+        return form if agrees else None
 
     @property
     def _threads(self) -> int:
@@ -162,8 +181,8 @@ class Defended:
         supplied: nn.Module = cast(WithSurrogate, self.defense).surrogate(base, self.state)
         return supplied.to(self.subject.device).eval()
 
-    def _attacked(self, gradients: str | None) -> Logits:
-        base = self._classifier(self._search)
+    def _attacked(self, gradients: str | None, form: tuning.Tuned) -> Logits:
+        base = self._classifier(form)
         model: Logits = self._wrap(base)
         if gradients is not None and self.traits.gives_probabilities:
             model = adapters.LogProbabilities(model)

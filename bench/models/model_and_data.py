@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from attacks.target import Target
 from bench.data.split import Split
-from bench.errors import InputError
+from bench.errors import InputError, say
 from bench.experiment.identity import content
 from bench.experiment.identity.keys import key_of
 from bench.machine import devices
-from bench.models import trials, tuning
+from bench.models import mixed_precision, trials, tuning
 from bench.models.classifier import Classifier, Head, Passes, find_head, shallow_copy
 from bench.models.conforming import conform
 from bench.models.loaders.hubs import Published
@@ -45,6 +45,7 @@ class ModelAndData:
     ) -> None:
         self._load_source, self._sources = load_source, dict[str, ModelAndData]()
         self._fastest: dict[tuple[Runtime, bool], tuning.Tuned] = {}
+        self._in_bf16: dict[bool, tuning.Tuned | None] = {}
         self.label, self.test, self.device, self._load_train = label, test, device, load_train
         self.n = len(test) if n is None else n
         if not 1 <= self.n <= len(test):
@@ -107,6 +108,15 @@ class ModelAndData:
                 tuned = network, replace(mode, bf16=runtime.precision == "bf16")
                 self._fastest[runtime, tf32] = trials.fastest(tuned, images, runtime.compile, self.label)
         return self._fastest[runtime, tf32]
+
+    def in_bf16(self, runtime: Runtime, tf32: bool) -> tuning.Tuned | None:
+        """`fastest` in bf16, if that is faster still."""
+        if tf32 not in self._in_bf16:
+            with devices.arithmetic(tf32_convolutions=tf32):
+                self._in_bf16[tf32] = mixed_precision.faster_form(self.fastest(runtime, tf32), self.head, self.probe)
+            if self._in_bf16[tf32]:
+                say(f"{self.label}: fast and transfer explore in bf16 where its gradients agree, and end in float32.")
+        return self._in_bf16[tf32]
 
     def batch_size(self, runtime: Runtime) -> int:
         return runtime.batch_size or self.fitted_batch_size

@@ -19,12 +19,13 @@ class Runtime:
     batch_size: int | None = None
     """None fits it to each model."""
     compile: bool = False
+    mixed: bool = False
+    """Whether our search may explore in bf16."""
 
     @classmethod
     def of(cls, experiment: Experiment, resources: Resources, device: torch.device, cores: int) -> "Runtime":
-        return cls(
-            device, cores, experiment.seed, experiment.nominal_precision, resources.batch_size, resources.compile
-        )
+        precision, mixed = experiment.nominal_precision, experiment.precision == "auto" and not resources.compile
+        return cls(device, cores, experiment.seed, precision, resources.batch_size, resources.compile, mixed)
 
     @property
     def threads(self) -> int:

@@ -169,7 +169,7 @@ def _seconds(pace: Pace, declared: AttackDeclaration, survivors: float) -> float
 
 
 def _on_one_core(defended: Defended) -> Defended:
-    return replace(defended.anew(), runtime=replace(defended.runtime, cores=1, compile=False))
+    return replace(defended.anew(), runtime=replace(defended.runtime, cores=1, compile=False, mixed=False))
 
 
 def _typical_seconds(call: Callable[[], object], device: torch.device, fewest: int = 2) -> float:

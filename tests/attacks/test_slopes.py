@@ -1,0 +1,68 @@
+import sys
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from attacks.search.slopes import soft_slopes
+from attacks.target import Target
+from tests import fresh_process
+
+# Each row's root mean square is 2, and then 20.
+INPUTS = torch.tensor([[-2.0, 2.0], [20.0, -20.0]])
+SOFT = torch.tensor([[-2.0, 2.0], [2.0, -2.0]]).sigmoid()
+
+
+def values_and_slopes(model, threads=1):
+    target = Target([model] * threads, 1)
+    values, _, slopes = target.gradient(INPUTS, lambda outputs: outputs.sum(1), around=partial(soft_slopes, 0.5))
+    return values, slopes
+
+
+@pytest.mark.parametrize(
+    "rectifier",
+    [
+        *(torch.relu, F.relu, torch.Tensor.relu_, nn.ReLU(inplace=True), nn.ReLU6(), nn.LeakyReLU(), nn.ELU()),
+        *(nn.GELU(), nn.SiLU(inplace=True), nn.Mish(), nn.Hardswish()),
+        lambda x: checkpoint(torch.relu, x, use_reentrant=False),
+    ],
+)
+def test_a_rectifier_keeps_its_value_and_gets_a_sigmoid_for_its_slope(rectifier):
+    values, slopes = values_and_slopes(rectifier, threads=2)
+    assert torch.equal(values, rectifier(INPUTS.clone()))
+    torch.testing.assert_close(slopes, SOFT)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_it_sees_into_torchscript_that_has_been_optimised():
+    model = torch.jit.script(nn.Sequential(nn.ReLU(), nn.Hardtanh(-99.0, 99.0), nn.Hardtanh(-99.0, 99.0)))
+    for _ in range(4):
+        model(INPUTS.clone().requires_grad_())
+    torch.testing.assert_close(values_and_slopes(model)[1], SOFT)
+
+
+def test_what_follows_in_place_keeps_its_own_slope():
+    torch.testing.assert_close(values_and_slopes(lambda x: F.leaky_relu(x).mul_(3))[1], 3 * SOFT)
+
+
+def test_a_rectifier_in_place_on_a_view_stays_exact():
+    def half(x):
+        x[:, :1].relu_()
+        return x
+
+    assert values_and_slopes(half)[1].tolist() == [[0, 1], [1, 1]]
+
+
+def test_a_purifiers_own_gradient_stays_exact():
+    def purified(x):
+        return x + torch.autograd.grad(x.relu().sum(), x)[0]
+
+    assert torch.equal(values_and_slopes(purified)[0], INPUTS + (INPUTS > 0))
+
+
+def imports_the_compiler():
+    values_and_slopes(torch.relu)
+    return "torch._dynamo" in sys.modules
