@@ -1,11 +1,13 @@
 """The Python API: a model and tensors in, a DataFrame out."""
 
+import itertools
+import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
 from functools import partial
-from numbers import Integral
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,10 +15,11 @@ import torch
 from torch import nn
 
 from bench.cli import progress
-from bench.data.split import Split, make_split
-from bench.errors import InputError
+from bench.data import in_memory
+from bench.errors import InputError, one_line
 from bench.experiment import baselines, config, grammar, imports, registry, suite
-from bench.experiment.config import ModelSpec, Named
+from bench.experiment.config import ModelSpec
+from bench.experiment.given_plugins import IN_MEMORY, GivenPlugins
 from bench.experiment.plugins import Plugins
 from bench.machine import devices
 from bench.models.loading import frozen_copy, load_source
@@ -26,9 +29,6 @@ from bench.models.runtime import Runtime
 from bench.running.coordinator import Coordinator
 from bench.store.store import Store
 from bench.views.frames import frame
-from defenses.base import Defense
-
-_IN_MEMORY = "<in memory>:"
 
 
 @torch.inference_mode(False)
@@ -36,15 +36,15 @@ _IN_MEMORY = "<in memory>:"
 def evaluate(
     model: nn.Module,
     images: Any,
-    labels: Any,
+    labels: Any = None,
     *,
-    defenses: str | Sequence[str] | Mapping[str, Any] = (),
-    attacks: str | Sequence[str] = config.DEFAULT_ATTACKS,
-    train: tuple[Any, Any] | None = None,
+    defenses: str | Sequence[Any] | Mapping[str, Any] = (),
+    attacks: str | Sequence[Any] | Mapping[str, Any] = config.DEFAULT_ATTACKS,
+    train: Any = None,
     norm: str = "Linf",
     eps: float | str | Sequence[float | str] | None = None,
     seed: int | Sequence[int] = 0,
-    device: str = "auto",
+    device: str | torch.device = "auto",
     batch_size: int | None = None,
     out: str | Path | None = None,
     audit: bool = True,
@@ -56,71 +56,74 @@ def evaluate(
 ) -> pd.DataFrame:
     """One row per defence, eps and seed, with the columns of `report --format csv`; accuracies are in percent.
 
-    `images` and `labels` are tensors or arrays, as is `train`, the pair that defences are fitted on. `defenses` are
-    names as on the command line, or a mapping from labels to defence objects or names. `label` names the model.
+    `images` and `labels` are tensors or arrays, or `images` is a Dataset or DataLoader of both. `train`, which defences
+    are fitted on, is such a pair, Dataset or DataLoader. `defenses` and `attacks` are names as on the command line,
+    objects, or a mapping from labels to either. `label` names the model.
     Without `timing` the cost columns stay empty, which is quicker.
     `out` keeps the results, for resuming and for `report` and `load`. Neither `model` nor any global random
     state is changed. Raises `InputError`.
     """
-    objects = dict(defenses) if isinstance(defenses, Mapping) else {}
-    flags: suite.Flags = {
-        "models": _IN_MEMORY,
-        "defenses": [] if objects else defenses or [],
-        "attacks": attacks,
-        "norm": norm,
-        "audit": audit,
-        "audit_all": audit_all,
-        "split": split,
-        "timing": timing,
-        "eps": eps,
-        "seed": seed if isinstance(seed, Integral | str) else list(cast(Sequence[int], seed)),
-        "device": device,
-        "batch_size": batch_size,
-    }
-    experiment, resources = suite.resolve(None, flags)
-    if "none" in objects:
-        raise InputError('The label "none" is the baseline\'s. Choose another.')
-    spec = ModelSpec(label=type(model).__name__, source=_IN_MEMORY, dataset="tensors", title=label)
-    named = (*experiment.defenses, *(row for name, item in objects.items() for row in _rows(name, item)))
-    objects = {_IN_MEMORY + name: item for name, item in objects.items()}
-    update = {"models": (spec,), "defenses": named, "baseline": baselines.find(baseline, named)}
-    experiment = experiment.model_copy(update=update)
-    runtime = Runtime.of(experiment, resources, devices.pick(resources.device), devices.cores())
+    with tempfile.TemporaryDirectory() as scratch, devices.seeded(0), devices.arithmetic(), imports.frozen():
+        _require_types(norm=(norm, str | None), label=(label, str | None), baseline=(baseline, str))
+        _require_types(out=(out, str | os.PathLike | None))
+        own_defenses, own_attacks = GivenPlugins(defenses, registry.DEFENSES), GivenPlugins(attacks, registry.ATTACKS)
+        flags: suite.Flags = {
+            "models": IN_MEMORY,
+            "defenses": own_defenses.names,
+            "attacks": own_attacks.names,
+            "norm": norm,
+            "audit": audit,
+            "audit_all": audit_all,
+            "split": split,
+            "timing": timing,
+            "eps": _plain(eps),
+            "seed": _plain(seed),
+            "device": _plain(device),
+            "batch_size": _plain(batch_size),
+        }
+        experiment, resources = suite.resolve(None, flags)
+        spec = ModelSpec(label=type(model).__name__, source=IN_MEMORY, dataset="tensors", title=label)
+        named = tuple({each.source: each for each in (*experiment.defenses, *own_defenses.rows)}.values())
+        grammar.require_distinct([each.shown for each in named], "defences")
+        update = {"models": (spec,), "defenses": named, "attacks": (*experiment.attacks, *own_attacks.rows)}
+        experiment = experiment.model_copy(update=update | {"baseline": baselines.find(baseline, named)})
+        runtime = Runtime.of(experiment, resources, devices.pick(resources.device), devices.cores())
 
-    with tempfile.TemporaryDirectory() as scratch, devices.seeded(0), imports.frozen():
-        store = Store(Path(out or scratch))
-        plugins = Plugins(
-            experiment,
-            {each.source: _defense(objects[each.source], each.label) for each in named if each.source in objects},
-        )
-        test, training = _split(images, labels, "images"), None if train is None else _split(*train, "train")
+        plugins = Plugins(experiment, own_defenses.by_source, own_attacks.by_source)
+        test = in_memory.read(images, labels, "images")
+        training = None if train is None else in_memory.read(train, None, "train")
         if experiment.split == "val":
             test, training = hold_out(training, None)
         network, sources = frozen_copy(model, "model"), partial(load_source, dataset="cifar10", experiment=experiment)
         subject = ModelAndData(spec.label, network, "", test, lambda: training, None, runtime.device, sources)
-        subjects = ModelLoader(experiment, runtime.device, {_IN_MEMORY: subject})
-        coordinator = Coordinator(experiment, resources, store, runtime, plugins, subjects)
+        subjects = ModelLoader(experiment, runtime.device, {IN_MEMORY: subject})
+        coordinator = Coordinator(experiment, resources, _store_in(out or scratch), runtime, plugins, subjects)
         return frame(coordinator.rows(coordinator.run_seeds(monitor=progress.monitor)))
 
 
-def _rows(label: str, item: Any) -> list[Named]:
-    """A name with a list of values makes several, and a chain is loaded part by part."""
-    rows = grammar.defenses([f"_={item}"], Path.cwd()) if isinstance(item, str) and "+" in item else ()
-    if len(rows) > 1 or any(row.parts for row in rows):
-        return [row.model_copy(update={"label": label + row.shown[1:], "title": None}) for row in rows]
-    return [Named(label=label, source=_IN_MEMORY + label)]
+def _require_types(**arguments: tuple[object, Any]) -> None:
+    for name, (value, kind) in arguments.items():
+        if not isinstance(value, kind):
+            raise InputError(f"{name} is of type {type(value).__name__}. Give text.")
 
 
-def _defense(item: Any, label: str) -> Defense:
-    if isinstance(item, str):
-        item = registry.DEFENSES.build(registry.DEFENSES.name(item, Path.cwd()).source)
-    registry.DEFENSES.require_interface(item, label)
-    return cast(Defense, item)
+def _plain(value: Any) -> Any:
+    """As a suite file would have it: Python's own numbers, lists and text."""
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        return value if getattr(value, "is_meta", False) else value.tolist()
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        return [_plain(each) for each in itertools.islice(value, suite.MAX_CELLS + 1)]
+    return str(value) if isinstance(value, Fraction | torch.device) else value
 
 
-def _split(images: Any, labels: Any, origin: str) -> Split:
-    return make_split(_array(images), _array(labels), origin)
-
-
-def _array(values: Any) -> np.ndarray:
-    return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+def _store_in(folder: str | Path) -> Store:
+    try:
+        store = Store(Path(folder))
+        store.root.mkdir(parents=True, exist_ok=True)
+    except InputError:
+        raise
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"out can't be made a folder ({one_line(error)}). Choose another.") from None
+    if store.read_only:
+        raise InputError(f"{store.root} is read-only. Choose another `out`.")
+    return store

@@ -132,4 +132,5 @@ class Record(TypedDict):
     variant: NotRequired[str]
     """What tells it from another row of its group that has the same defence."""
     invalid: NotRequired[dict[str, int]]
+    ties: NotRequired[int | None]
     figures: NotRequired[dict[str, Figure]]

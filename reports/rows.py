@@ -115,6 +115,8 @@ class Row:
     figures: dict[str, Figure] = field(default_factory=dict)
     invalid: dict[str, int] = field(default_factory=dict)
     """The attacks whose examples all broke the threat model, with their number."""
+    ties: int | None = None
+    """On how many clean images the largest logits are equal. None where that wasn't recorded."""
 
     @property
     def key(self) -> RowKey:

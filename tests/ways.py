@@ -2,6 +2,7 @@
 
 import warnings
 from collections import namedtuple
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -53,6 +54,64 @@ def exported(network, shape):
     return torch.export.export(network.eval(), (torch.rand(2, *shape),), dynamic_shapes=batch).module()
 
 
+def under(context):
+    def call(network, images):
+        with context():
+            return network(images)
+
+    return call
+
+
+def with_own_gradient(network, images):
+    """As written by someone who never calls it under `no_grad`."""
+    point = images.detach().requires_grad_()
+    return network(images + 0 * torch.autograd.grad(network(point).sum(), point)[0])
+
+
+def leaving_gradients_on(network, images):
+    torch.set_grad_enabled(True)
+    return network(images.requires_grad_())
+
+
+def mean_probability(network, images):
+    return torch.stack([(10 * network(images)).softmax(1)] * 2).mean(0).log()
+
+
+class Ensemble(nn.Module):
+    """`keep` puts its members where `nn.Module` doesn't look, and `members` takes them out."""
+
+    def __init__(self, network, keep, members):
+        super().__init__()
+        layers = nn.Dropout(), nn.BatchNorm1d(10, eps=1e-12)
+        self.kept, self.members = keep([nn.Sequential(network, *layers).train()] * 2), members
+
+    def forward(self, images):
+        return sum(member(images) for member in self.members(self.kept)) / 2
+
+
+autocast = partial(torch.autocast, "cpu", torch.bfloat16)
+# Each can be written inside a model, or by a defence around it.
+CALLS = {
+    "logits in float64": lambda network, x: network(x).double(),
+    "images in float64": lambda network, x: network(x.double()),
+    "enable_grad": under(torch.enable_grad),
+    "leaves gradients on": leaving_gradients_on,
+    "takes a gradient": with_own_gradient,
+    "log of softmax": lambda network, x: torch.log(F.softmax(10 * network(x), dim=1)),
+    "log of softmax, in place": lambda network, x: (10 * network(x)).softmax(-1).clone().log_(),
+    "log of nn.Softmax": lambda network, x: nn.Softmax(1)(1000 * network(x)).log(),
+    "log of the mean softmax": mean_probability,
+    "masks its worst class": lambda network, x: (z := network(x)).scatter(1, z.argmin(1, True), -torch.inf),
+}
+# A defence is run with these as they are, and so has rounding or no gradients. A model isn't.
+LOSSY_CALLS = {
+    "autocast": under(autocast),
+    "autocast, then float": lambda network, x: under(autocast)(network, x).float(),
+    "logits in float16": lambda network, x: network(x).half(),
+    "images in float16": lambda network, x: network(x.to(dtype=torch.float16)),
+    "no_grad": under(torch.no_grad),
+    "inference_mode": under(torch.inference_mode),
+}
 Outputs = namedtuple("Outputs", "logits aux")
 WAYS = {
     "in place": around(lambda network, x: network(x.sub_(0.5).div_(0.25).mul(0.25).add(0.5))),
@@ -72,4 +131,9 @@ WAYS = {
     "frozen script": lambda network: torch.jit.freeze(torch.jit.script(network.eval())),
     "script inside": lambda network: nn.Sequential(nn.Identity(), torch.jit.script(network)),
     "double": lambda network: network.double(),
+    "half weights": lambda network: Around(network.half(), lambda network, x: network(x.half())),
+    "members in a list": lambda network: Ensemble(network, list, list),
+    "members in a dict": lambda network: Ensemble(network.double(), lambda each: dict(enumerate(each)), dict.values),
+    "members in an object": lambda network: Ensemble(network, lambda each: SimpleNamespace(all=each), lambda x: x.all),
+    **{name: around(call) for name, call in (CALLS | LOSSY_CALLS).items()},
 }

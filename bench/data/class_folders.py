@@ -1,7 +1,8 @@
 """Lists the images of a split that has a folder for each class."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +32,14 @@ def read(folder: Path, other_splits: Sequence[Path], wanted: Preprocessing | Non
     class_folders, paths = zip(*entries, strict=True)
     mode = "RGB"
     if wanted is None:
-        sizes, modes = map(set, zip(*{size_and_mode(folder / path) for path in paths}, strict=True))
+        examples = {size_and_mode(folder / path): path for path in paths}
+        sizes = {size: path for (size, _), path in examples.items()}
         if len(sizes) == 1:
-            mode = "RGB" if "RGB" in modes else "L"
+            mode = "RGB" if (*sizes, "RGB") in examples else "L"
         else:
-            say(f"{folder} has images of {len(sizes):,} sizes, so they get {preprocessing.USUAL}. See --preprocess.")
+            some = ", ".join(f"{path} is {width}x{height}" for (width, height), path in list(sizes.items())[:2])
+            usual = preprocessing.USUAL
+            say(f"{folder} has images of {len(sizes):,} sizes ({some}), so they get {usual}. See --preprocess.")
             wanted = preprocessing.NAMED[preprocessing.USUAL]
     return FileSplit(Files(folder, paths, class_folders, sorted(names | set(class_folders)), wanted, mode))
 
@@ -54,16 +58,32 @@ def _interleaved(folder: Path) -> list[tuple[str, str]]:
     classes = sorted(subfolders(folder))
     if all(path.name.isdecimal() for path in classes):
         classes.sort(key=lambda path: int(path.name))
-    entries, skipped = [], [path for path in folder.glob("[!.]*") if path.suffix.lower() in IMAGE_SUFFIXES]
+    entries = []
+    skipped = [path for path in folder.glob("[!.]*") if path.suffix.lower() in IMAGE_SUFFIXES or not path.exists()]
     for order, class_folder in enumerate(classes):
-        found = [file for file in class_folder.rglob("[!.]*") if "/." not in f"/{file.relative_to(class_folder)}"]
+        found = list(_files_under(class_folder, [class_folder.resolve()]))
         images = sorted((file for file in found if file.suffix.lower() in IMAGE_SUFFIXES), key=_natural)
-        skipped += [file for file in set(found) - set(images) if file.is_file() and file.name.lower() not in CLUTTER]
+        skipped += [file for file in set(found) - set(images) if file.name.lower() not in CLUTTER]
         for rank, file in enumerate(images):
             entries.append((rank / len(images), order, class_folder.name, str(file.relative_to(folder))))
     if skipped and entries:
         say(f"Warning: {len(skipped):,} file(s) are not images in class folders, and are left out: {min(skipped)}")
     return [entry[2:] for entry in sorted(entries)]
+
+
+def _files_under(folder: Path, listed: list[Path]) -> Iterator[Path]:
+    """Through links too. `listed` are the real folders so far: a link into one, or above it, is passed over."""
+    found = [path for path in folder.rglob("[!.]*") if "/." not in f"/{path.relative_to(folder)}"]
+    for path in sorted([folder, *found], key=Path.is_dir):
+        if not path.is_dir():
+            yield path
+        elif not os.access(path, os.R_OK | os.X_OK):
+            raise InputError(f"{path} can't be read. Change its permissions, or move it out.")
+        elif path.is_symlink():
+            target = path.resolve()
+            if not any(target.is_relative_to(each) or each.is_relative_to(target) for each in listed):
+                listed.append(target)
+                yield from _files_under(path, listed)
 
 
 def _natural(path: Path) -> list[Any]:

@@ -15,15 +15,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from bench.data import class_names
+from bench.data import class_names, viewing
 from bench.data.preprocessing import Preprocessing
 from bench.data.split import Split, require_memory
+from bench.data.viewing import GREY_MODES as GREY_MODES
 from bench.errors import InputError, one_line
 from bench.experiment.identity.keys import key_of
 from bench.machine import devices
 
 HASHED_AT_ONCE = 32
-GREY_MODES = ("1", "L", "LA")
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ class Files:
         if self.hashes.setdefault(path, digest := hashlib.sha256(content).digest()) != digest:
             raise InputError(f"{self.folder / path} changed during the run. Leave the images alone, and run it again.")
         return content
+
+    @contextmanager
+    def opened(self, path: str) -> Iterator[Image.Image]:
+        with _reading(self.folder / path), Image.open(io.BytesIO(self.read(path))) as stored:
+            yield stored
 
 
 class FileSplit(Split):
@@ -70,6 +75,12 @@ class FileSplit(Split):
     def labelled_for(self, classes: int, models_own: Mapping[str, int] | None = None) -> Self:
         return type(self)(self.files, class_names.numbers(self.files.names, classes, self.files.folder, models_own))
 
+    def recoloured(self) -> Self | None:
+        first = self._bytes(slice(HASHED_AT_ONCE))
+        if 2 * (first == first[:, :1]).flatten(1).all(1).sum() <= len(first):
+            return None
+        return type(self)(replace(self.files, mode="L" if self.files.mode == "RGB" else "RGB"), self._numbers)
+
     def subset(self, count: int) -> Self:
         """Its order already takes from every class in turn."""
         return self.picked(torch.arange(min(count, len(self))))
@@ -83,8 +94,12 @@ class FileSplit(Split):
         if self.files.preprocessing:  # reading photographs is far quicker than decoding them
             digest = hashlib.sha256(self.labels.numpy().tobytes())
             for path in self.files.paths:
-                digest.update(hashlib.sha256(self.files.read(path)).digest())
-            return key_of(digest.hexdigest(), tuple(self.files.preprocessing))
+                with self.files.opened(path) as stored:
+                    digest.update(self.files.hashes[path])
+                    if viewing.as_shown(stored, self.files.folder / path) is not stored:
+                        digest.update(b"as shown")
+            grey = ["grey"] if self.files.mode == "L" else []
+            return key_of(digest.hexdigest(), tuple(self.files.preprocessing), *grey)
         # What the same images give as an array.
         digest = hashlib.sha256(f"labels torch.int64 {(len(self),)}".encode() + self.labels.numpy().tobytes())
         digest.update(f"pixels torch.uint8 {(len(self), *self.shape)}".encode())
@@ -98,9 +113,8 @@ class FileSplit(Split):
         transform = files.preprocessing.transform() if files.preprocessing else None
 
         def decode(path: str) -> Tensor:
-            with _reading(files.folder / path), Image.open(io.BytesIO(files.read(path))) as stored:
-                _require_bytes(stored, files.folder / path)
-                image = stored.convert(files.mode)
+            with files.opened(path) as stored:
+                image = viewing.as_shown(stored, files.folder / path).convert(files.mode)
             pixels = np.atleast_3d(np.asarray(transform(image) if transform else image))
             return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
 
@@ -110,20 +124,17 @@ class FileSplit(Split):
 
 
 def size_and_mode(path: Path) -> tuple[tuple[int, int], str]:
-    """From its header. The mode is "L" or "RGB"."""
-    with _reading(path), Image.open(path) as image:
-        _require_bytes(image, path)
-        return image.size, "L" if image.mode in GREY_MODES else "RGB"
-
-
-def _require_bytes(image: Image.Image, path: Path) -> None:
-    if image.mode.startswith(("I", "F")):
-        raise InputError(f"{path} has more than 8 bits a pixel. Save the images in an .npz as floats in [0, 1].")
+    """As it is shown. The mode is "L" or "RGB"."""
+    # Given a path, Pillow maps a turned TIFF into memory with the wrong size.
+    with _reading(path), path.open("rb") as file, Image.open(file) as stored:
+        return viewing.as_shown(stored, path).size, "L" if stored.mode in GREY_MODES else "RGB"
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, Image.DecompressionBombError) as error:
+    except InputError:
+        raise
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{path} is not a readable image ({one_line(error)}). Replace or remove it.") from None

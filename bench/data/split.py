@@ -38,6 +38,14 @@ class Split:
         """With the labels of a model that has this many outputs. Only named folders leave them in doubt."""
         return self
 
+    def recoloured(self) -> "Split | None":
+        """With one channel for three, or three for one. Only files of grey pictures can be read either way."""
+        return None
+
+    def describe(self) -> str:
+        size = "x".join(map(str, self.shape))
+        return f"{len(self):,} image(s) of {size} in {len(self.labels.unique()):,} class(es)"
+
     def subset(self, count: int) -> "Split":
         """A fixed sample: an array may be sorted by class."""
         return self.picked(torch.from_numpy(np.sort(np.random.RandomState(0).permutation(len(self))[:count])))

@@ -1,4 +1,5 @@
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, field
 
 from attacks.base import Attack
 from bench.experiment import registry
@@ -18,10 +19,12 @@ class Stage:
     declared: AttackDeclaration
     code: str
     identity: str
+    instance: Attack | None = field(default=None, compare=False)
+    """For an object that was passed to `evaluate`."""
 
     def build(self) -> Attack:
         """A new instance each time, so that nothing carries over between blocks."""
-        return stages_of(self.source)[self.name]
+        return stages_of(self.source)[self.name] if self.instance is None else copy.deepcopy(self.instance)
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,8 @@ class AttackPlugin:
     """The stages of the attack that it `escalates_to`."""
 
     @classmethod
-    def load(cls, named: Named) -> "AttackPlugin":
-        stages = _read_stages(named.source)
+    def load(cls, named: Named, instance: Attack | None = None) -> "AttackPlugin":
+        stages = _read_stages(named.source, instance)
         follower = stages[0].declared.escalates_to
         return cls(named.label, stages, _read_stages(follower) if follower else ())
 
@@ -50,12 +53,15 @@ def stages_of(source: str) -> dict[str, Attack]:
     with devices.seeded(0):
         registry.ATTACKS.load_class(name)
     with devices.seeded(0):
-        attack = registry.ATTACKS.build(source)
-        stages: dict[str, Attack] = attack.stages() if hasattr(attack, "stages") else {name.rpartition(":")[2]: attack}
-    return stages
+        return _stages(registry.ATTACKS.build(source), name)
 
 
-def _read_stages(source: str) -> tuple[Stage, ...]:
+def _stages(attack: Attack, name: str) -> dict[str, Attack]:
+    return attack.stages() if hasattr(attack, "stages") else {name.rpartition(":")[2]: attack}
+
+
+def _read_stages(source: str, instance: Attack | None = None) -> tuple[Stage, ...]:
+    stages = stages_of(source) if instance is None else _stages(instance, source)
     # No probe watches an attack, so the environment variables that it names count too.
     return tuple(
         Stage(
@@ -64,6 +70,7 @@ def _read_stages(source: str) -> tuple[Stage, ...]:
             AttackDeclaration.read(attack, source),
             content.of_code(attack),
             content.of_object(attack, environment=True),
+            None if instance is None else attack,
         )
-        for name, attack in stages_of(source).items()
+        for name, attack in stages.items()
     )

@@ -2,6 +2,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
+from attacks.base import Attack
 from bench.experiment import registry
 from bench.experiment.attack_plugin import AttackPlugin, Stage
 from bench.experiment.config import Experiment, Named
@@ -12,10 +13,16 @@ from defenses.base import Defense
 
 
 class Plugins:
-    """An experiment's defences and attacks, each loaded once. `objects` are defences that have no source to load."""
+    """An experiment's defences and attacks, each loaded once."""
 
-    def __init__(self, experiment: Experiment, objects: Mapping[str, Defense] | None = None) -> None:
-        self._experiment, self._objects = experiment, objects or {}
+    def __init__(
+        self,
+        experiment: Experiment,
+        objects: Mapping[str, Defense] | None = None,
+        attack_objects: Mapping[str, Attack] | None = None,
+    ) -> None:
+        """`objects` are the defences that have no source to load, and `attack_objects` such attacks."""
+        self._experiment, self._objects, self._attack_objects = experiment, objects or {}, attack_objects or {}
         self._attacks: dict[str, AttackPlugin] = {}
 
     @cached_property
@@ -64,5 +71,7 @@ class Plugins:
     def _attack(self, source: str) -> AttackPlugin:
         if source not in self._attacks:
             with devices.arithmetic():
-                self._attacks[source] = AttackPlugin.load(Named(label=source, source=source))
+                self._attacks[source] = AttackPlugin.load(
+                    Named(label=source, source=source), self._attack_objects.get(source)
+                )
         return self._attacks[source]

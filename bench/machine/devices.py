@@ -84,20 +84,28 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def arithmetic(threads: int = 1, tf32: bool = False, tf32_convolutions: bool = False) -> Iterator[None]:
-    """Repeatable float32, whatever a user's file has set. What is set inside is undone at the end.
+    """Repeatable float32, whatever the caller or a user's file has set. What is set inside is undone at the end.
 
     `tf32_convolutions` is PyTorch's default on a GPU. `tf32` adds matrix products.
     """
     cudnn = torch.backends.cudnn
     before = torch.get_num_threads(), cudnn.deterministic, cudnn.benchmark
+    default_dtype = torch.get_default_dtype()
     precisions = [kernels.fp32_precision for kernels in _kernel_families()]
     convolutions, products = ("tf32" if allowed else "ieee" for allowed in (tf32 or tf32_convolutions, tf32))
     torch.set_num_threads(threads)
     cudnn.deterministic, cudnn.benchmark = True, False
     _set_precisions([convolutions, convolutions, products, products, "ieee", "ieee"])
+    torch.set_default_dtype(torch.float32)
     try:
-        yield
+        with (
+            torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda", enabled=False),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+        ):
+            yield
     finally:
+        torch.set_default_dtype(default_dtype)
         torch.set_num_threads(before[0])
         cudnn.deterministic, cudnn.benchmark = before[1:]
         _set_precisions(precisions)

@@ -99,7 +99,13 @@ class Judge:
 
     def vote(self, points: Tensor, labels: Tensor, indices: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The majority's predictions, and how many of the draws were right."""
-        draws = (self.logits(points, indices, draw) for draw in range(self.draws))
+        return self.tally(self.drawn(points, indices), labels)
+
+    def drawn(self, points: Tensor, indices: Tensor | None = None) -> list[Tensor]:
+        """The logits of each draw."""
+        return [self.logits(points, indices, draw) for draw in range(self.draws)]
+
+    def tally(self, draws: list[Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
         votes = torch.stack([self.model.criterion.predictions(logits) for logits in draws])
         return majority(votes, labels), (~self.broken(votes, labels)).sum(0)
 
@@ -169,6 +175,12 @@ def majority(votes: Tensor, labels: Tensor) -> Tensor:
     agreement = (votes[:, None] == votes[None]).sum(0).masked_fill(votes == labels, 0)
     mistakes = votes.gather(0, agreement.argmax(0, keepdim=True))[0]
     return torch.where(2 * (votes == labels).sum(0) > len(votes), labels, mistakes)
+
+
+def tied(draws: list[Tensor]) -> Tensor:
+    """The images whose two largest logits are equal in most draws."""
+    best = torch.stack(draws).topk(2).values
+    return 2 * (best[..., 0] - best[..., 1] == 0).sum(0) > len(draws)
 
 
 def perturbed(images: Tensor, deltas: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from attacks.target import Target
 from bench.machine import crashes, devices
 from bench.measuring.judge import Judge, predicted_classes, rounded_otherwise
 from bench.models.defended import Defended
+from bench.models.torch_modes import Watching
 from bench.models.tuning import agreement
 from bench.store.manifest import BLOCK
 from bench.store.notes import Traits
@@ -49,6 +50,8 @@ def probe(defended: Defended) -> Traits:
         obeys_seed and _depends_on_batch(defended, module, images, logits, "randomized" in flags)
     ):
         flags.append("batch-dependent")
+    if _is_left_in_train_mode(defended, model, images, flags):
+        flags.append("train-mode")
     try:
         flags += _gradient_flags(
             model, module, images[: 1 if slow else None], logits[: 1 if slow else None], steady=not flags
@@ -96,6 +99,16 @@ def probe_accuracy(defended: Defended) -> Traits:
     if near_chance(correct, len(images), subject.classes):
         flags.append("near-chance")
     return traits.model_copy(update={"flags": flags, "probed": len(images), "correct": correct})
+
+
+def _is_left_in_train_mode(defended: Defended, model: Target, images: Tensor, flags: list[str]) -> bool:
+    """Whether that explains a randomness, or an effect of the batch, that nobody declared."""
+    declared = {"randomized": defended.declared.randomized, "batch-dependent": defended.declared.predicts_in_batches_of}
+    if not any(name in flags and not said for name, said in declared.items()):
+        return False
+    with Watching() as seen:
+        _seeded(model, images[:2])
+    return seen.used_train_mode
 
 
 def _changes_nothing(defended: Defended, model: Target) -> bool:

@@ -13,6 +13,7 @@ import torch._functorch.config
 from torch import Tensor, nn
 
 from bench.errors import InputError, one_line
+from bench.models.boundary import Boundary, as_logits
 from defenses.base import Hook, Shape
 
 
@@ -38,7 +39,7 @@ class Passes:
 
     def see(self, images: Tensor) -> None:
         if self._recordings:
-            self._recordings[-1].append(images.clone())
+            self._recordings[-1].append(images.to(torch.float32, copy=True))
 
     def count(self, output: Tensor) -> Tensor:
         with self._lock:
@@ -92,14 +93,15 @@ class Classifier(nn.Module):
 
     @property
     def layers(self) -> dict[str, nn.Module]:
-        return dict(self.network.named_modules())
+        return dict(_as_written(self.network).named_modules())
 
     @contextmanager
     def hooked(self, hooks: Mapping[str, Hook]) -> Iterator[None]:
         with ExitStack() as handles:
             for network in (self.network, *self._backbones()):
                 for name, hook in hooks.items():
-                    handles.enter_context(network.get_submodule(name).register_forward_hook(partial(_call, hook)))
+                    layer = _as_written(network).get_submodule(name)
+                    handles.enter_context(layer.register_forward_hook(partial(_call, hook)))
             yield
 
     def around(self, defended: nn.Module, shape: Shape) -> "Layered":
@@ -114,6 +116,13 @@ class Classifier(nn.Module):
 
     def _run(self, network: nn.Module, images: Tensor) -> Tensor:
         self.passes.see(images)
+        if images.dtype == torch.float32 or not images.is_floating_point():
+            return self._pass(network, images)
+        # A defence may hand over any float type, and may have converted its own copy of the weights.
+        own = next((each.dtype for each in network.parameters() if each.is_floating_point()), torch.float32)
+        return self._pass(network, images.to(own)).to(torch.promote_types(own, images.dtype))
+
+    def _pass(self, network: nn.Module, images: Tensor) -> Tensor:
         if self._mode.channels_last:
             images = images.contiguous(memory_format=torch.channels_last)
         with _without_cudnn() if self._is_recurrent and images.is_cuda else nullcontext():
@@ -166,8 +175,11 @@ class Layered(nn.Module):
         return seen[-1]
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.defended(images)
-        return logits
+        return as_logits(self.defended(images))
+
+
+def _as_written(network: nn.Module) -> nn.Module:
+    return network.stands_for if isinstance(network, Boundary) else network
 
 
 def _call(hook: Hook, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
@@ -219,7 +231,7 @@ def find_head(network: nn.Module, images: Tensor) -> Head:
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+    return first.shape == second.shape and torch.allclose(first.float(), second.float(), rtol=0, atol=0, equal_nan=True)
 
 
 def _without(network: nn.Module, path: str) -> nn.Module:

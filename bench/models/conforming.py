@@ -13,9 +13,8 @@ from torch.utils.checkpoint import CheckpointFunction
 from bench.errors import PLUGIN_ERRORS, InputError, one_line
 from bench.experiment import wrappers
 from bench.machine import crashes
-
-# So far below the other logits, a masked class has no probability in float32.
-MASKED_GAP = 30.0
+from bench.models.boundary import MASKED_GAP as MASKED_GAP
+from bench.models.boundary import around_model, logits_of, unmasked
 
 _inside = threading.local()
 
@@ -45,40 +44,36 @@ class Conforming(nn.Module):
         doubled = self.quirks.needs_two_images and len(images) == 1
         _inside.skipping = self.quirks.checkpoints
         try:
-            logits: Tensor = _logits_of(self.inner(torch.cat([images, images]) if doubled else images.clone()))
+            logits: Tensor = logits_of(self.inner(torch.cat([images, images]) if doubled else images.clone()))
         finally:
             _inside.skipping = False
         if self.quirks.masks_classes:
-            masked = logits == -torch.inf
-            floor = logits.masked_fill(masked, torch.inf).amin(1, keepdim=True) - MASKED_GAP
-            logits = torch.where(masked, floor, logits)
+            logits = unmasked(logits)
         return logits[:1] if doubled else logits
 
 
 def conform(network: nn.Module, trial: nn.Module, images: Tensor, label: str) -> nn.Module:
-    """`trial` is a copy of `network` to try out. Refuses one that gives no logits."""
+    """`trial` is a copy of `network` to try out, on two images at a time. Refuses one that gives no logits."""
+    further, images = images[2:], images[:2]
     given = images.clone()
     try:
         with torch.no_grad(), crashes.step(f"first call of {label}"):
+            network, trial = around_model(network, trial, images)
             output = trial(given)
+            # Only some images may have a class masked.
+            outputs = [output, *(trial(pair.clone()) for pair in further.split(2) if len(pair) == 2)]
     except PLUGIN_ERRORS as error:
         raise InputError(f"{label} fails on images of shape {tuple(images.shape)}: {one_line(error)}") from error
-    logits = _logits_of(output)
+    logits = logits_of(output)
     _require_logits(logits, len(images), label)
     quirks = Quirks(
         writes_to_input=given._version > 0 or not torch.equal(given, images),
         wraps_logits=logits is not output,
         needs_two_images=not _takes_one_image(trial, images[:1]),
-        masks_classes=bool((logits == -torch.inf).any()),
+        masks_classes=any(logits_of(each).isneginf().any() for each in outputs),
         checkpoints=_checkpoints(trial, images),
     )
     return network if quirks == Quirks() else Conforming(network, quirks)
-
-
-def _logits_of(output: Any) -> Any:
-    if isinstance(output, Mapping):
-        return output.get("logits", output)
-    return getattr(output, "logits", output)
 
 
 def _require_logits(logits: object, count: int, label: str) -> None:
@@ -97,7 +92,7 @@ def _require_logits(logits: object, count: int, label: str) -> None:
 @torch.no_grad()
 def _takes_one_image(network: nn.Module, image: Tensor) -> bool:
     try:
-        logits = _logits_of(network(image.clone()))
+        logits = logits_of(network(image.clone()))
         return bool(logits.dim() == 2 and len(logits) == 1)
     except PLUGIN_ERRORS:
         return False
@@ -107,7 +102,7 @@ def _takes_one_image(network: nn.Module, image: Tensor) -> bool:
 def _checkpoints(network: nn.Module, images: Tensor) -> bool:
     images = images.clone().requires_grad_()
     try:
-        torch.autograd.grad(_logits_of(network(images.clone()))[:, 0].sum(), images)
+        torch.autograd.grad(logits_of(network(images.clone()))[:, 0].sum(), images)
     except PLUGIN_ERRORS as error:  # the preflight reports any other
         return "checkpoint" in str(error).lower()
     return False

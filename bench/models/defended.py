@@ -14,13 +14,16 @@ from attacks.target import FLOAT32_TOLERANCE, Logits, Target
 from attacks.threats.criterion import MISCLASSIFICATION, Misclassification
 from attacks.watched import Watched
 from bench.experiment.declarations import DefenseDeclaration
+from bench.experiment.identity import content
 from bench.machine import devices
 from bench.models import tuning
+from bench.models.boundary import Boundary, Remedies, remedies_for_defense
 from bench.models.classifier import Classifier, Mode, Passes
 from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
 from bench.store.notes import Traits
 from defenses.base import Defense, State, WithSurrogate
+from defenses.chain import Chain
 from reports.rows import DRAWS
 
 # How clear a mistake must be, as a share of the logits' range, to hold when the judge computes it again.
@@ -41,6 +44,8 @@ class Defended:
     passes: Passes = field(default_factory=Passes)
     tf32_convolutions: bool = False
     """Whether attacks will search with them."""
+    _found_remedies: list[Remedies] = field(default_factory=list)
+    """Filled at first use. A list, so that copies share it."""
 
     @property
     def batch_size(self) -> int:
@@ -55,6 +60,11 @@ class Defended:
     def is_judged_in_place(self) -> bool:
         """Whether an image's output depends on its place in a batch."""
         return self.traits.randomized or self.traits.batch_dependent or bool(self.declared.predicts_in_batches_of)
+
+    @property
+    def ends_in_logarithm(self) -> bool:
+        inner = [layer.remedies for layer in self.subject.network.modules() if isinstance(layer, Boundary)]
+        return any(remedies and remedies.log_classes for remedies in (self._remedies, *inner))
 
     @property
     def criterion(self) -> Misclassification:
@@ -73,8 +83,16 @@ class Defended:
         return replace(self, tf32_convolutions=True)
 
     def module(self) -> nn.Module:
-        """As a user would deploy it."""
+        """Untuned, as a user would deploy it."""
         return self._wrap(self._classifier(self._original))
+
+    def as_written(self) -> nn.Module:
+        """What `wrap` builds, with nothing of ours around it, and never yet called."""
+        return self._build(self._classifier(self._original))
+
+    def timed(self) -> nn.Module:
+        """Without our boundary's microseconds, unless it can't run without."""
+        return self.module() if self._remedies and self._remedies.grad_mode else self.as_written()
 
     def deployed(self) -> Target:
         return Target([self.module() for _ in range(self._threads)], self.batch_size, criterion=self.criterion)
@@ -150,7 +168,24 @@ class Defended:
     def _classifier(self, tuned: tuning.Tuned) -> Classifier:
         return Classifier(tuned[0], self.subject.head, self.passes, tuned[1])
 
+    @property
+    def _remedies(self) -> Remedies | None:
+        """None for a built-in defence, which needs no boundary."""
+        parts = self.defense.parts.values() if isinstance(self.defense, Chain) else [self.defense]
+        if all(map(content.is_ours, parts)):
+            return None
+        if not self._found_remedies:
+            with devices.seeded(0):
+                self._found_remedies.append(remedies_for_defense(self.anew().as_written(), self.subject.probe[:1]))
+        return self._found_remedies[0]
+
+    def _bounded(self, module: nn.Module) -> nn.Module:
+        return Boundary(module, self._remedies) if self._remedies else module
+
     def _wrap(self, base: Classifier) -> nn.Module:
+        return self._bounded(self._build(base))
+
+    def _build(self, base: Classifier) -> nn.Module:
         # Seeded, so that every copy is the same classifier even if `wrap` draws numbers.
         with devices.seeded(self.runtime.seed), devices.arithmetic():
             module = self.defense.wrap(base, {name: tensor.clone() for name, tensor in self.state.items()})
@@ -160,7 +195,7 @@ class Defended:
 
     def _surrogate(self, base: Classifier) -> nn.Module:
         supplied: nn.Module = cast(WithSurrogate, self.defense).surrogate(base, self.state)
-        return supplied.to(self.subject.device).eval()
+        return self._bounded(supplied.to(self.subject.device).eval())
 
     def _attacked(self, gradients: str | None) -> Logits:
         base = self._classifier(self._search)

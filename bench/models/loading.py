@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
@@ -18,6 +19,7 @@ from bench.experiment.config import DEMO_MODEL, Experiment, ModelSpec
 from bench.experiment.identity import content
 from bench.experiment.suite import CHECKPOINT_SUFFIX, is_from_hub, is_from_zoo, is_torchscript, name_model
 from bench.machine import crashes, devices
+from bench.models.classifier import shallow_copy
 from bench.models.loaders import hubs
 from bench.models.loaders.zoo import ZooModel
 
@@ -90,6 +92,34 @@ def frozen_copy(network: object, label: str) -> nn.Module:
         return frozen.eval()
     except Exception as error:
         raise InputError(f"{label} can't be copied and frozen: {one_line(error)}") from error
+
+
+def with_unregistered_modules_frozen(network: nn.Module, images: Tensor) -> nn.Module:
+    """`eval` and `to` miss the modules that it keeps in a plain list, a dict or another object. A deep copy doesn't."""
+    if isinstance(network, torch.jit.ScriptModule):
+        return network
+    memo: dict[int, object] = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
+    copied = copy.deepcopy(network, memo)
+    registered = set(map(id, copied.modules()))
+    missed = [each for each in memo.values() if isinstance(each, nn.Module) and id(each) not in registered]
+    if not missed:
+        return network
+    for module in missed:
+        for parameter in module.float().to(images.device).parameters():
+            parameter.detach_()
+    as_given = shallow_copy(copied)
+    for module in missed:
+        module.training = False
+    # The mode is hashed, so a change that has no effect would cost it its stored results.
+    return as_given if _is_same_function(as_given, copied, images) else copied
+
+
+@torch.no_grad()
+def _is_same_function(first: nn.Module, second: nn.Module, images: Tensor) -> bool:
+    with devices.seeded(0), suppress(*PLUGIN_ERRORS):
+        before = devices.generator_states()
+        return torch.equal(first(images.clone()), second(images.clone())) and devices.generator_states() == before
+    return False
 
 
 def _bake_in_weights(layer: nn.Module) -> None:

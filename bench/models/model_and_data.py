@@ -18,8 +18,10 @@ from bench.models import trials, tuning
 from bench.models.classifier import Classifier, Head, Passes, find_head, shallow_copy
 from bench.models.conforming import conform
 from bench.models.loaders.hubs import Published
+from bench.models.loading import with_unregistered_modules_frozen
 from bench.models.runtime import Runtime
 from bench.store.manifest import BLOCK
+from reports.analysis.flags import is_skewed
 
 PROBE_IMAGES, FEWEST_PROBED, TIMED_IMAGES = 16, 4, 128
 # Pieces of this many bytes of activations stay in a CPU's cache.
@@ -54,8 +56,9 @@ class ModelAndData:
         probed = min(PROBE_IMAGES, max(FEWEST_PROBED, self.images_at_once(1) // 6))
         self.probe = test.images(slice(probed)).to(device)
         self._class_numbers = network.class_numbers if isinstance(network, Published) else None
-        network, pair = network.to(device), self.probe[torch.arange(2) % len(self.probe)]
-        self.network = conform(network, shallow_copy(network), pair, label)
+        tried = self.probe[torch.arange(max(2, len(self.probe))) % len(self.probe)]
+        network = with_unregistered_modules_frozen(network.to(device), tried[:2])
+        self.network = conform(network, shallow_copy(network), tried, label)
         self.classes, self._activation_bytes = self._inspect()
         self.test = test.labelled_for(self.classes, self._class_numbers)
         self.test.require_labels_below(self.classes, "test")
@@ -83,11 +86,24 @@ class ModelAndData:
     def train(self) -> Split | None:
         train = self._load_train()
         if train is not None:
+            if train.shape[0] != self.test.shape[0]:
+                train = train.recoloured() or train
             train = train.labelled_for(self.classes, self._class_numbers)
             train.require_labels_below(self.classes, "training")
             if train.shape != self.test.shape:
                 raise InputError(f"The training images are {train.shape} but the test images are {self.test.shape}.")
         return train
+
+    @cached_property
+    def is_sample_skewed(self) -> bool:
+        """Whether the classes of the first n images are far from the whole test set's."""
+        return is_skewed(self.test.labels.numpy(), self.n)
+
+    def describe_images(self, with_train: bool) -> str:
+        found = f"{self.label}: found {self.test.describe()} to evaluate on"
+        if self.n < len(self.test):
+            found += f"; the first {self.n:,} are used, in {len(self.test.labels[: self.n].unique()):,} class(es)"
+        return f"{found}. To fit on: {self.train.describe()}." if with_train and self.train else f"{found}."
 
     @cached_property
     def head(self) -> Head:

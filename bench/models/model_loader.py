@@ -1,4 +1,5 @@
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -70,18 +71,23 @@ class ModelLoader:
         spec = self._experiment.models[model]
         if spec.source in self._objects:
             return self._objects[spec.source]
-        network, code = loading.load(spec, self._experiment)
+        with devices.arithmetic():  # so that what its file sets ends here
+            network, code = loading.load(spec, self._experiment)
         test, load_train = self._data(model) if self._data else self._read_data(spec, network)
-        return ModelAndData(
-            spec.label,
-            loading.frozen_copy(network, spec.label),
-            code,
-            test,
-            load_train,
-            self._experiment.n,
-            self._device,
-            partial(loading.load_source, dataset=spec.dataset, experiment=self._experiment),
-        )
+        load_source = partial(loading.load_source, dataset=spec.dataset, experiment=self._experiment)
+
+        def on(images: Split) -> ModelAndData:
+            frozen, n = loading.frozen_copy(network, spec.label), self._experiment.n
+            return ModelAndData(spec.label, frozen, code, images, load_train, n, self._device, load_source)
+
+        try:
+            return on(test)
+        except InputError:
+            # Image files don't say whether the model takes grey pictures with one channel or three.
+            if recoloured := test.recoloured():
+                with suppress(InputError):
+                    return on(recoloured)
+            raise
 
     def _read_data(self, spec: ModelSpec, network: nn.Module) -> Data:
         folder = Path(self._experiment.folder)

@@ -2,7 +2,7 @@
 
 import time
 
-from bench.errors import InputError
+from bench.errors import InputError, say
 from bench.experiment.config import Experiment, Resources
 from bench.experiment.defense_plugin import DefensePlugin
 from bench.experiment.identity.keys import key_of
@@ -59,6 +59,7 @@ def check_model(subjects: ModelLoader, model: int, defenses: list[DefensePlugin]
     for defense in defenses:
         if reason := why_unsuited(defense, subject):
             raise InputError(f"Can't apply {defense.label} to {subject.label}: {reason}.")
+    say(subject.describe_images(with_train=bool(need_train)))
     return ModelFacts(
         weights=subject.fingerprint,
         data=subject.test.fingerprint,

@@ -16,7 +16,7 @@ from bench.measuring import preflight, slowness
 from bench.models.defended import Defended
 from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
-from bench.reuse import probe, redo
+from bench.reuse import probe, redo, underflow
 from bench.store.cache import Cache
 from bench.store.manifest import BLOCK, ModelFacts
 from bench.store.notes import Probe, Traits
@@ -103,6 +103,9 @@ class ClassifierFinder:
         ingredients = ingredients.model_copy(update={"state": fit.fitted.fingerprint, "wrapped": wrapped})
         defended = replace(defended, traits=Traits(slow=self._is_slow(ingredients, defended)))
         identity = self._recognise(ingredients, defended)
+        if defended.ends_in_logarithm and underflow.spoilt_results_of(self._cache, identity):
+            ingredients = ingredients.model_copy(update={"wrapped": key_of(wrapped, "without underflow")})
+            identity = self._recognise(ingredients, defended)
         base_traits = self._baseline.defended.traits if self._baseline else Traits()
         defended = replace(defended, traits=self._traits(identity, defended), base_traits=base_traits)
         if fit.note.in_place:
@@ -146,10 +149,13 @@ class ClassifierFinder:
                 traits = preflight.probe(defended.anew())
                 return traits if self._baseline else preflight.probe_accuracy(replace(defended, traits=traits))
 
-        return self._cache.recall(f"notes/{key_of('traits', identity, sizes)}", Traits, compute)
+        traits = self._cache.recall(f"notes/{key_of('traits', identity, sizes)}", Traits, compute)
+        if self._baseline is None and subject.is_sample_skewed:  # not stored, as it depends on n
+            return traits.model_copy(update={"flags": [*traits.flags, "skewed-sample"]})
+        return traits
 
 
 def _built(defended: Defended, seed: int) -> str:
     """A hash of what `wrap` builds under that seed."""
-    module = replace(defended.anew(), runtime=replace(defended.runtime, seed=seed)).module()
+    module = replace(defended.anew(), runtime=replace(defended.runtime, seed=seed)).as_written()
     return content.of_state([module, defended.defense], defended.defense)

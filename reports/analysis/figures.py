@@ -30,6 +30,8 @@ def _accuracy(record: Record) -> Iterator[Flat]:
     yield from (Flat("failed", name) for name in record["failed"])
     for name, count in record.get("invalid", {}).items():
         yield from (Flat("invalid", name), Flat(count, f"{name}_invalid", f"invalid/{name}", True))
+    if "tied-logits" in record["flags"]:
+        yield Flat(record.get("ties"), "ties", is_detail=True)
     for name, (low, high) in record["intervals"].items():
         yield from (Flat(100 * low, f"{name}_low", is_detail=True), Flat(100 * high, f"{name}_high", is_detail=True))
     for name, figure in (record["published"] or {}).items():

@@ -1,6 +1,7 @@
 """Reasons to distrust a row's figures, each explained in a line."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from reports.analysis import statistics, undeclared
 from reports.analysis.undeclared import GRADIENT_STAGES as GRADIENT_STAGES
@@ -17,6 +18,9 @@ EXPLANATIONS = {
     "non-finite-logits": "Some logits are NaN or infinite; those predictions count as wrong.",
     "randomized": "The output is random: it needs attacks with EOT, and is judged by the majority of several draws.",
     "batch-dependent": "An image's output depends on the rest of its batch, so the figures depend on the batch size.",
+    "train-mode": "Dropout or BatchNorm runs in train mode: eval() misses F.dropout, and layers in lists or closures.",
+    "skewed-sample": "The first --n images' classes are far from the whole set's. If it is sorted by class, shuffle it.",
+    "tied-logits": "On some clean images the top logits are equal. The lowest class then wins, and may count as right.",
     "near-chance": "Clean accuracy is near chance: check the labels, and whether the model expects normalised input.",
     "expects-normalised-input": "The model does far better on normalised images: put the normalisation inside it.",
     "far-from-published": "Clean accuracy is far from the published figure: check the checkpoint and the data.",
@@ -34,6 +38,9 @@ EXPLANATIONS = {
 }
 # The AutoAttack library's own threshold for its warning about Square.
 SQUARE_SHARE = 0.002
+TIED_SHARE = 0.002
+# The share of a sample that would have to change class, below which nobody needs to be told.
+MIN_SKEW, RANDOM_SAMPLES = 0.1, 999
 
 
 def near_chance(correct: int, n: int, classes: int) -> bool:
@@ -48,12 +55,25 @@ def far_from_published(correct: int, n: int, percent: float) -> bool:
     return not low - 0.01 <= percent / 100 <= high + 0.01
 
 
+def is_skewed(labels: NDArray[np.int64], n: int) -> bool:
+    """Whether the classes of the first n are far from those of all, and further than in any of many random samples."""
+    _, classes, whole = np.unique(labels, return_inverse=True, return_counts=True)
+    seen, expected = np.bincount(classes[:n], minlength=len(whole)), whole * n / len(labels)
+    if np.abs(seen - expected).sum() / 2 <= MIN_SKEW * n:
+        return False
+    drawn = np.random.default_rng(0).multivariate_hypergeometric(whole, n, RANDOM_SAMPLES)
+    ours, *others = ((np.vstack([seen, drawn]) - expected) ** 2 / expected).sum(1)
+    return bool(ours > max(others) + 1e-6)
+
+
 def of_row(row: Row, base: Row, published: dict[str, float] | None) -> list[str]:
     clean = int(row.correct["clean"].sum()) if "clean" in row.predictions else None
     found = {
         "transfer-beats-direct": row.defense != BASELINE and _transfer_wins(row, base),
         "square-beats-gradients": _only_by(row, "queries").sum() > SQUARE_SHARE * row.n,
         "non-finite-logits": any((predictions < 0).any() for predictions in row.predictions.values()),
+        "skewed-sample": "skewed-sample" in base.flags,
+        "tied-logits": (row.ties or 0) > TIED_SHARE * row.n,
         "near-chance": clean is not None and near_chance(clean, row.n, row.classes),
         "far-from-published": clean is not None and published and far_from_published(clean, row.n, published["clean"]),
         "few-classes": row.approaches is None and undeclared.had_too_few_classes(row),

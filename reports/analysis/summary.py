@@ -114,6 +114,7 @@ def _record(row: Row, undefended: Row, setting: str, tests: int) -> Record:
         "latency_ms": row.timing["batched"]["median_ms"] if row.timing else None,
         "overhead": row.timing["batched"]["overhead"] if row.timing else None,
         "flags": flags.of_row(row, undefended, paper),
+        "ties": row.ties,
         "verdict": None,
         "comparison": None,
         "intervals": {name: list(statistics.wilson(count, row.n)) for name, count in correct.items()},

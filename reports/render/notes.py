@@ -38,7 +38,11 @@ def on_method(records: list[Record], rows: Sequence[Row] = ()) -> list[str]:
 
 def on_flags(records: list[Record]) -> dict[str, str]:
     raised = {name for record in records for name in record["flags"]}
-    return {name: f"{name}: {text}" for name, text in flags.EXPLANATIONS.items() if name in raised}
+    found = {name: f"{name}: {text}" for name, text in flags.EXPLANATIONS.items() if name in raised}
+    if tied := [record for record in records if "tied-logits" in record["flags"]]:
+        counts = (f"{each['model_label']} / {each['label']}, {each.get('ties')} of {each['n']}" for each in tied)
+        found["tied-logits"] += f" Ties: {'; '.join(dict.fromkeys(counts))}."
+    return found
 
 
 def on_failures(records: list[Record]) -> list[str]:

@@ -125,6 +125,8 @@ class _Hasher:
             return repr(value)
         if isinstance(value, str | PurePath):
             return ["text", self._portable(str(value))]
+        if isinstance(value, nn.Module) and is_ours(value):
+            value = getattr(value, "stands_for", value)
         if id(value) not in self.seen:
             self.seen[id(value)] = value, "cycle"
             self.seen[id(value)] = value, key_of(self._parts(value))

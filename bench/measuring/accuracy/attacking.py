@@ -20,7 +20,7 @@ from bench.experiment.identity import content
 from bench.machine import crashes, devices
 from bench.machine.files import is_disk_trouble
 from bench.measuring.accuracy import attack_files
-from bench.measuring.judge import as_batches, perturbed
+from bench.measuring.judge import as_batches, perturbed, tied
 from bench.measuring.kind import Task
 from bench.models.defended import Defended
 from bench.store.cell_folder import Block, CellFolder, DamagedError, Examples, Ints
@@ -38,8 +38,9 @@ def run(task: Task) -> tuple[Block, Examples | None]:
     if task.cell.attack == CLEAN:
         judge = task.judge
         with _metered(task.model, task.seed, costs):
-            predictions, votes = judge.vote(images, labels, indices)
-        return Block(_numpy(labels), _numpy(predictions), costs, _numpy(votes) if judge.draws > 1 else None), None
+            predictions, votes = judge.tally(draws := judge.drawn(images, indices), labels)
+        block = Block(_numpy(labels), _numpy(predictions), costs, _numpy(votes) if judge.draws > 1 else None)
+        return replace(block, values={"tied": _numpy(tied(draws))}), None
     points = _propose(task, images, labels, context, costs)
     hints = Examples(np.tile(indices, len(points)), _numpy((points - images).flatten(0, 1)), _numpy(images[:0]))
     return Block(_numpy(labels), _numpy(labels), costs), hints

@@ -80,6 +80,8 @@ def _add_column(
             row.invalid[name] = max(1, round(total["rejected"]))  # it hasn't attacked at all
             return
     row.labels, row.predictions[name] = found.labels, found.predictions
+    if "tied" in found.values:
+        row.ties = int(found.values["tied"].sum())
     if found.votes is not None:
         row.votes[name] = found.votes
     row.stages[name] = {cell.stage: blocks[cell.key].predictions == row.labels for cell in cells}

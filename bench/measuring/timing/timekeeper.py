@@ -59,8 +59,8 @@ class Timekeeper:
                 self._keep(classifier, fresh)
 
     def _measure(self, classifier: str, anchor: Timing | None) -> Timing:
-        base = self._models[self._baseline].anew().module()
-        model = base if classifier == self._baseline else self._models[classifier].anew().module()
+        base = self._models[self._baseline].anew().timed()
+        model = base if classifier == self._baseline else self._models[classifier].anew().timed()
         batch = self._runtime.batch_size or (anchor.batched.batch if anchor else None)
         images = self._models[classifier].subject.probe
         if self._models[classifier].traits.slow:

@@ -1,7 +1,14 @@
+import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
 
-from tests import helpers
+import bench
+from tests import helpers, models
 from tests.helpers import LABELS, MODELS, PLUGINS, cli, run
+from tests.plugins import Stateless
+from tests.ways import Around
 
 pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
 
@@ -37,3 +44,37 @@ def test_a_defence_that_changes_nothing_is_flagged_with_the_cause(toy):
     assert rows["rfi@k=36"]["flags"] == ["no-effect", "keeps-every-direction"]
     assert rows["logit-scale@scale=1"]["flags"] == ["no-effect"]
     assert "no-effect" not in rows["rfi@k=1"]["flags"] + rows["none"]["flags"]
+
+
+def test_a_sample_of_a_set_that_is_sorted_by_class_is_flagged_before_any_attack_and_in_every_row(toy):
+    order = LABELS.argsort()
+    np.savez("toy/test.npz", images=helpers.IMAGES[order], labels=LABELS[order])
+    flags = [*toy, "--attacks", "none", "--defenses", "jpeg", "--no-timing"]
+    assert "skewed-sample. The first --n" in cli("run", *flags, "--n", 30, "--no-tracking").err
+    assert all("skewed-sample" in row["flags"] for row in helpers.records())
+    assert not any("skewed-sample" in row["flags"] for row in run(*flags).values())
+
+
+def test_ties_go_to_the_lowest_class_and_are_counted():
+    images, labels = helpers.IMAGES[:40], LABELS[:40]
+    blank = Stateless()
+    blank.apply = lambda model, x: model(x) * (x[:, 0, 0, :1] < 0.5)
+    table = bench.evaluate(
+        models.linear(), images, labels, defenses=[blank], attacks="none", timing=False, out="results"
+    )
+    tied = images[:, 0, 0, 0] >= 0.5
+    right = torch.where(tied, 0, models.linear()(images).argmax(1)) == labels
+    assert table.clean[1] == 100 * int(right.sum()) / 40
+    assert ["tied-logits" in flags for flags in table["flags"]] == [False, True]
+    assert [row["ties"] for row in helpers.records()] == [0, int(tied.sum())]
+    assert f"Stateless, {int(tied.sum())} of 40" in cli("report", "--format", "markdown").out
+
+
+@pytest.mark.parametrize(
+    ("layer", "flagged"),
+    [(nn.Dropout(), True), (nn.BatchNorm2d(1), True), (F.dropout, True), (lambda x: x + torch.rand_like(x), False)],
+)
+def test_train_mode_that_eval_cannot_reach_is_named(layer, flagged):
+    network = Around(models.linear(), lambda net, x: net(layer(x)))
+    table = bench.evaluate(network, helpers.IMAGES[:8], LABELS[:8], attacks="none", timing=False)
+    assert ("train-mode" in table["flags"][0]) == flagged
