@@ -53,13 +53,15 @@ def evaluate(
     split: str = "test",
     label: str | None = None,
     timing: bool = True,
+    budget: str | None = None,
 ) -> pd.DataFrame:
     """One row per defence, eps and seed, with the columns of `report --format csv`; accuracies are in percent.
 
     `images` and `labels` are tensors or arrays, or `images` is a Dataset or DataLoader of both. `train`, which defences
     are fitted on, is such a pair, Dataset or DataLoader. `defenses` and `attacks` are names as on the command line,
     objects, or a mapping from labels to either. `label` names the model.
-    Without `timing` the cost columns stay empty, which is quicker.
+    Without `timing` the cost columns stay empty, which is quicker. After a `budget`, such as "2h", it
+    returns the table so far.
     `out` keeps the results, for resuming and for `report` and `load`. Neither `model` nor any global random
     state is changed. Raises `InputError`.
     """
@@ -76,6 +78,7 @@ def evaluate(
             "audit_all": audit_all,
             "split": split,
             "timing": timing,
+            "budget": budget,
             "eps": _plain(eps),
             "seed": _plain(seed),
             "device": _plain(device),

@@ -134,3 +134,5 @@ class Record(TypedDict):
     invalid: NotRequired[dict[str, int]]
     ties: NotRequired[int | None]
     figures: NotRequired[dict[str, Figure]]
+    planned_n: NotRequired[int | None]
+    """Where `n` is only the images that are finished so far."""

@@ -94,10 +94,9 @@ class ModelAndData:
                 raise InputError(f"The training images are {train.shape} but the test images are {self.test.shape}.")
         return train
 
-    @cached_property
-    def is_sample_skewed(self) -> bool:
+    def is_sample_skewed(self, n: int) -> bool:
         """Whether the classes of the first n images are far from the whole test set's."""
-        return is_skewed(self.test.labels.numpy(), self.n)
+        return is_skewed(self.test.labels.numpy(), n)
 
     def describe_images(self, with_train: bool) -> str:
         found = f"{self.label}: found {self.test.describe()} to evaluate on"

@@ -150,9 +150,12 @@ class ClassifierFinder:
                 return traits if self._baseline else preflight.probe_accuracy(replace(defended, traits=traits))
 
         traits = self._cache.recall(f"notes/{key_of('traits', identity, sizes)}", Traits, compute)
-        if self._baseline is None and subject.is_sample_skewed:  # not stored, as it depends on n
-            return traits.model_copy(update={"flags": [*traits.flags, "skewed-sample"]})
-        return traits
+        if self._baseline:
+            return traits
+        # Not in the note, as it depends on n.
+        flags = [*traits.flags, "skewed-sample"] if subject.is_sample_skewed(subject.n) else traits.flags
+        starts_skewed = subject.is_sample_skewed(min(subject.n, BLOCK))
+        return traits.model_copy(update={"flags": flags, "starts_skewed": starts_skewed})
 
 
 def _built(defended: Defended, seed: int) -> str:

@@ -19,7 +19,7 @@ EXPLANATIONS = {
     "randomized": "The output is random: it needs attacks with EOT, and is judged by the majority of several draws.",
     "batch-dependent": "An image's output depends on the rest of its batch, so the figures depend on the batch size.",
     "train-mode": "Dropout or BatchNorm runs in train mode: eval() misses F.dropout, and layers in lists or closures.",
-    "skewed-sample": "The first --n images' classes are far from the whole set's. If it is sorted by class, shuffle it.",
+    "skewed-sample": "These first images' classes are far from the whole set's. If it is sorted by class, shuffle it.",
     "tied-logits": "On some clean images the top logits are equal. The lowest class then wins, and may count as right.",
     "near-chance": "Clean accuracy is near chance: check the labels, and whether the model expects normalised input.",
     "expects-normalised-input": "The model does far better on normalised images: put the normalisation inside it.",
@@ -80,7 +80,7 @@ def of_row(row: Row, base: Row, published: dict[str, float] | None) -> list[str]
         "reduced-precision": row.precision != "float32" and not row.standard_precision and len(row.predictions) > 1,
         "noisy-timing": row.timing and row.timing.get("noisy"),
         "audit-error": row.audit and row.audit.errors,
-        "unfinished": row.pending,
+        "unfinished": row.pending or row.planned_n,
     }
     return [name for name in EXPLANATIONS if name in row.flags or found.get(name)]
 

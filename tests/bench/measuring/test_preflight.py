@@ -50,7 +50,7 @@ def test_a_sample_of_a_set_that_is_sorted_by_class_is_flagged_before_any_attack_
     order = LABELS.argsort()
     np.savez("toy/test.npz", images=helpers.IMAGES[order], labels=LABELS[order])
     flags = [*toy, "--attacks", "none", "--defenses", "jpeg", "--no-timing"]
-    assert "skewed-sample. The first --n" in cli("run", *flags, "--n", 30, "--no-tracking").err
+    assert "skewed-sample. These first" in cli("run", *flags, "--n", 30, "--no-tracking").err
     assert all("skewed-sample" in row["flags"] for row in helpers.records())
     assert not any("skewed-sample" in row["flags"] for row in run(*flags).values())
 
