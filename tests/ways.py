@@ -74,7 +74,7 @@ def leaving_gradients_on(network, images):
 
 
 def mean_probability(network, images):
-    return torch.stack([(10 * network(images)).softmax(1)] * 2).mean(0).log()
+    return torch.stack([(40 * network(images)).softmax(1)] * 2).mean(0).log()
 
 
 class Ensemble(nn.Module):
@@ -97,9 +97,10 @@ CALLS = {
     "enable_grad": under(torch.enable_grad),
     "leaves gradients on": leaving_gradients_on,
     "takes a gradient": with_own_gradient,
-    "log of softmax": lambda network, x: torch.log(F.softmax(10 * network(x), dim=1)),
-    "log of softmax, in place": lambda network, x: (10 * network(x)).softmax(-1).clone().log_(),
+    "log of softmax": lambda network, x: torch.log(F.softmax(40 * network(x), dim=1)),
+    "log of softmax, in place": lambda network, x: (40 * network(x)).softmax(-1).clone().log_(),
     "log of nn.Softmax": lambda network, x: nn.Softmax(1)(1000 * network(x)).log(),
+    "log of exponentials": lambda network, x: (40 * network(x)).log_softmax(1).exp().log(),
     "log of the mean softmax": mean_probability,
     "masks its worst class": lambda network, x: (z := network(x)).scatter(1, z.argmin(1, True), -torch.inf),
 }

@@ -75,7 +75,8 @@ def _items(source: Any) -> Iterator[Any]:
         return iter(_whole_and_in_order(source))
     if isinstance(source, Dataset) and not isinstance(source, IterableDataset) and _length(source):
         return (source[index] for index in range(_length(source)))  # not all raise IndexError at their end
-    return iter(source)
+    items: Iterator[Any] = iter(source)
+    return items
 
 
 def _whole_and_in_order(loader: DataLoader[Any]) -> Iterable[Any]:
@@ -144,7 +145,7 @@ def _is_batch(source: Any, image: Array, label: Array | None) -> bool:
 def _array(values: Any) -> Array:
     if isinstance(values, Tensor):
         values = values.detach().cpu().to_dense()
-        return (values.float() if values.is_floating_point() else values).numpy()
+        values = (values.float() if values.is_floating_point() else values).numpy()
     if isinstance(values, Image.Image):
         shown = viewing.as_shown(values, Path(getattr(values, "filename", "") or "An image"))
         return np.asarray(shown.convert("L" if values.mode in viewing.GREY_MODES else "RGB"))

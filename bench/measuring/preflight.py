@@ -106,7 +106,7 @@ def _is_left_in_train_mode(defended: Defended, model: Target, images: Tensor, fl
     declared = {"randomized": defended.declared.randomized, "batch-dependent": defended.declared.predicts_in_batches_of}
     if not any(name in flags and not said for name, said in declared.items()):
         return False
-    with Watching() as seen:
+    with (seen := Watching()):
         _seeded(model, images[:2])
     return seen.used_train_mode
 

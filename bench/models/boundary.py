@@ -1,5 +1,6 @@
 """Where users' code ends. Whatever a model or a defence does with dtypes and grad mode, float32 logits come out."""
 
+import copy
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -45,6 +46,8 @@ class Boundary(nn.Module):
 def around_model(network: nn.Module, trial: nn.Module, images: Tensor) -> tuple[nn.Module, nn.Module]:
     """The network and its copy `trial`, as they are if they need no boundary. Their gradients are let through."""
     remedies, output = _try_out(trial, images, may_cast=True)
+    if output is None and (narrow := _with_16_bit_weights(network, images)):
+        return around_model(narrow, copy.deepcopy(narrow), images)
     if not isinstance(output, Tensor):
         return network, trial
     if not _has_gradients(trial, images, remedies) and _has_gradients(trial, images, replace(remedies, gradients=True)):
@@ -123,6 +126,17 @@ def _try_out(module: nn.Module, images: Tensor, may_cast: bool) -> tuple[Remedie
     if seen.took_log and ((output <= 0).all() or output.isneginf().any()):
         remedies = _if_it_runs(module, images, replace(remedies, log_classes=output.shape[1])) or remedies
     return remedies, output
+
+
+@torch.no_grad()
+def _with_16_bit_weights(network: nn.Module, images: Tensor) -> nn.Module | None:
+    """As they were before they were made float32, for TorchScript whose casts are out of our reach."""
+    for dtype in (torch.float16, torch.bfloat16):
+        if all(weight.to(dtype).float().equal(weight) for weight in network.parameters()):
+            narrow = copy.deepcopy(network).to(dtype)
+            if _if_it_runs(narrow, images, Remedies()):
+                return narrow
+    return None
 
 
 def _if_it_runs(module: nn.Module, images: Tensor, remedies: Remedies) -> Remedies | None:

@@ -86,8 +86,8 @@ class WithoutUnderflow(_Mode):
         self._last_softmax: tuple[Tensor, int, Callable[[], Tensor]] | None = None
 
     def call(self, name: str, function: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
-        if name == "softmax" and args and args[0].dim() <= 3 and args[0].shape[-1] == self._classes:
-            # In float64, for an ensemble that averages them first.
+        if name in ("softmax", "exp") and args and args[0].dim() <= 3 and args[0].shape[-1] == self._classes:
+            # In float64, for a softmax that is written out, or an ensemble that averages several first.
             scores = args[0].double()
             result = function(scores, *args[1:], **kwargs)
             if exact := LOG_SOFTMAX.get(function):

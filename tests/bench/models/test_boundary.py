@@ -42,6 +42,14 @@ def test_a_plain_model_is_left_as_it_is():
     assert network is frozen
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_with_half_weights_and_a_cast_inside_runs_as_it_was_saved():
+    traced = torch.jit.trace(Around(models.linear().half(), lambda net, x: net(x.half())), IMAGES)
+    logits = conformed(traced)[1](IMAGES)
+    assert logits.dtype == torch.float32
+    assert logits.equal(traced(IMAGES).float())
+
+
 def test_a_boundary_changes_neither_a_models_hash_nor_the_names_of_its_layers():
     frozen, network = conformed(Around(models.linear(), lambda net, x: net(x).softmax(1).log()))
     bare, bounded = (Classifier(each, Head(None), Passes()) for each in (frozen, network))

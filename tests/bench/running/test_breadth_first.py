@@ -4,6 +4,7 @@ import json
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import bench
@@ -50,6 +51,14 @@ def test_the_cheap_columns_of_every_row_are_shown_before_a_dear_one_starts(toy, 
     assert [(list(row["correct"]), row["pending"]) for row in so_far()] == [
         (["clean", "apgd-ce@steps=2"], ["autoattack"])
     ] * 2
+
+
+def test_the_table_so_far_of_a_set_that_is_sorted_by_class_is_flagged_and_the_whole_one_is_not(toy, clock):
+    images, labels = models.toy_data(1000)
+    np.savez("toy/test.npz", images=images[labels.argsort()], labels=labels.sort().values)
+    cli("run", *toy, *QUICK, "--no-audit", "--budget", "4.5s")
+    assert [(row["n"], "skewed-sample" in row["flags"]) for row in so_far()] == [(500, True)] * 2
+    assert not any("skewed-sample" in row["flags"] for row in run(*toy, *QUICK, "--no-audit").values())
 
 
 def test_a_budget_leaves_the_table_of_a_run_on_fewer_images_and_the_same_command_goes_on(toy, clock):
