@@ -77,7 +77,7 @@ class FileSplit(Split):
 
     def recoloured(self) -> Self | None:
         first = self._bytes(slice(HASHED_AT_ONCE))
-        if 2 * (first == first[:, :1]).flatten(1).all(1).sum() <= len(first):
+        if 2 * (first == first[:, :1]).flatten(1).all(1).sum() < len(first):
             return None
         return type(self)(replace(self.files, mode="L" if self.files.mode == "RGB" else "RGB"), self._numbers)
 
