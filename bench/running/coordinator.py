@@ -22,11 +22,11 @@ from bench.planning.planner import Planner
 from bench.reuse.redo import Redo
 from bench.running.budget import Budget, OutOfTimeError
 from bench.running.early_tables import EarlyTables
-from bench.running.execution import Execution
 from bench.running.executors import slurm
 from bench.running.job_runner import JobRunner
 from bench.running.loaded_experiment import LoadedExperiment
 from bench.running.local_run import LocalRun
+from bench.running.seed_run import SeedRun
 from bench.running.slurm_run import SlurmRun
 from bench.store.manifest import Manifest
 from bench.store.plan import ModelPlan
@@ -124,7 +124,7 @@ class Coordinator:
             tracker.attempt()
         run = SlurmRun(budget, detach) if self.resources.executor == "slurm" else LocalRun(budget)
         seeds = [
-            Execution(self.store, each, self._runtime_of(each), self.plugins, self.subjects, run.execute)
+            SeedRun(self.store, each, self._runtime_of(each), self.plugins, self.subjects, run.execute)
             for each in manifests
         ]
         publish, tables = _publisher(tracker, manifests[0]), EarlyTables(self.store, manifests)
@@ -149,14 +149,14 @@ class Coordinator:
             self.out_of_time = True
         return [Finished(seed.manifest, seed.plans) for seed in seeds]
 
-    def rows(self, seeds: Sequence[Finished | Execution]) -> list[Row]:
+    def rows(self, seeds: Sequence[Finished | SeedRun]) -> list[Row]:
         manifests, plans = [seed.manifest for seed in seeds], [seed.plans for seed in seeds]
         return selection.load(self.store, [manifests], plans=plans, so_far=self.out_of_time)
 
     def _runtime_of(self, manifest: Manifest) -> Runtime:
         return replace(self.runtime, seed=manifest.experiment.seed)
 
-    def _audit_joint_gains(self, seeds: list[Execution]) -> None:
+    def _audit_joint_gains(self, seeds: list[SeedRun]) -> None:
         """Those that no seed's own comparison with `none` has led the audit to."""
         if len(seeds) == 1 and self.experiment.baseline == BASELINE:
             return

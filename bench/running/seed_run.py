@@ -12,8 +12,8 @@ from bench.views import results
 
 
 @dataclass
-class Execution(LoadedExperiment):
-    execute: Callable[["Execution", list[Job], bool], None]
+class SeedRun(LoadedExperiment):
+    execute: Callable[["SeedRun", list[Job], bool], None]
     """Gets these jobs done, or only their cheap columns. Raises `OutOfTimeError`."""
     plans: list[ModelPlan | None] = field(init=False)
 
