@@ -136,9 +136,9 @@ def _default_suite(device: str | None) -> str:
     if device != "cpu" and (problem := cuda.problem()):
         raise InputError(f"{problem}\nFor the demo on the CPU, add --device cpu.")
     if device != "cpu" and torch.cuda.is_available():
-        say("Suite table3, since CUDA is available. It takes days, and shows a first table on 500 images early on.")
+        say("Suite table3, since CUDA is available. It takes days; `--suite demo` takes minutes and no download.")
         say(
-            "`--attacks fast,transfer --budget 1h` gives verdicts sooner; `--suite demo` takes minutes and no download."
+            "A first table, on 500 images, comes early on. `--attacks fast,transfer --budget 1h` gives verdicts sooner."
         )
         return "table3"
     say("Suite demo, since no CUDA device is in use. `--suite table3` runs the paper's models.")

@@ -22,8 +22,11 @@ class Execution(LoadedExperiment):
     plans: list[ModelPlan | None] = field(default_factory=list)
 
     def run_on_slurm(self, dry_planner: Callable[[int], Planner], redo: Redo, detach: bool) -> None:
+        def planner(model: int, dry: bool = True) -> Planner:
+            return dry_planner(model)
+
         with self._through(SlurmRun(Budget(), detach)) as (run, seed):
-            run.begin(seed, lambda model, dry=True: dry_planner(model), redo, False)
+            run.begin(seed, planner, redo, False)
             seed.plans = self.store.plans(self.manifest)
             if not detach:
                 run.run([seed], lambda workers: None)
