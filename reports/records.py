@@ -132,6 +132,7 @@ class Record(TypedDict):
     variant: NotRequired[str]
     """What tells it from another row of its group that has the same defence."""
     invalid: NotRequired[dict[str, int]]
+    ties: NotRequired[int | None]
     figures: NotRequired[dict[str, Figure]]
     planned_n: NotRequired[int | None]
     """Where `n` is only the images that are finished so far."""

@@ -199,7 +199,9 @@ class Search:
         images, targets = self.images[rows], self.targets[rows, columns]
         if not targets.numel():
             return
-        _, margins, gradients = (self.model.rough or self.model).gradient(images, self._ascent.targeted_margin, self.labels[rows], targets)
+        _, margins, gradients = (self.model.rough or self.model).gradient(
+            images, self._ascent.targeted_margin, self.labels[rows], targets
+        )
         for column, gradient in enumerate(gradients.unbind(1)):
             corner = self.threat.project(images + self.threat.eps * self.threat.steepest(gradient, images), images)
             margins[:, column] += (gradient * (corner - images)).flatten(1).sum(1)

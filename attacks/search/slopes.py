@@ -25,8 +25,7 @@ def soft_slopes(softness: float) -> Iterator[None]:
     purifier's, stays exact, so no output changes.
     """
     mode = _UncompiledRectifiers if "torch._dynamo" in sys.modules else _Rectifiers
-    # TorchScript's optimiser would merge the layers into one node of the graph.
-    with torch.jit.optimized_execution(False), mode(softness) as rectifiers:
+    with mode(softness) as rectifiers:
         yield
     rectifiers.note_node()
     for node, slopes in rectifiers.nodes:

@@ -14,12 +14,14 @@ from bench.errors import InputError, say
 from bench.experiment.identity import content
 from bench.experiment.identity.keys import key_of
 from bench.machine import devices
-from bench.models import mixed_precision, trials, tuning
+from bench.models import trials, tuning
 from bench.models.classifier import Classifier, Head, Passes, find_head, shallow_copy
 from bench.models.conforming import conform
 from bench.models.loaders.hubs import Published
+from bench.models.loading import with_unregistered_modules_frozen
 from bench.models.runtime import Runtime
 from bench.store.manifest import BLOCK
+from reports.analysis.flags import is_skewed
 
 PROBE_IMAGES, FEWEST_PROBED, TIMED_IMAGES = 16, 4, 128
 # Pieces of this many bytes of activations stay in a CPU's cache.
@@ -55,8 +57,9 @@ class ModelAndData:
         probed = min(PROBE_IMAGES, max(FEWEST_PROBED, self.images_at_once(1) // 6))
         self.probe = test.images(slice(probed)).to(device)
         self._class_numbers = network.class_numbers if isinstance(network, Published) else None
-        network, pair = network.to(device), self.probe[torch.arange(2) % len(self.probe)]
-        self.network = conform(network, shallow_copy(network), pair, label)
+        tried = self.probe[torch.arange(max(2, len(self.probe))) % len(self.probe)]
+        network = with_unregistered_modules_frozen(network.to(device), tried[:2])
+        self.network = conform(network, shallow_copy(network), tried, label)
         self.classes, self._activation_bytes = self._inspect()
         self.test = test.labelled_for(self.classes, self._class_numbers)
         self.test.require_labels_below(self.classes, "test")
@@ -84,11 +87,23 @@ class ModelAndData:
     def train(self) -> Split | None:
         train = self._load_train()
         if train is not None:
+            if train.shape[0] != self.test.shape[0]:
+                train = train.recoloured() or train
             train = train.labelled_for(self.classes, self._class_numbers)
             train.require_labels_below(self.classes, "training")
             if train.shape != self.test.shape:
                 raise InputError(f"The training images are {train.shape} but the test images are {self.test.shape}.")
         return train
+
+    def is_sample_skewed(self, n: int) -> bool:
+        """Whether the classes of the first n images are far from the whole test set's."""
+        return is_skewed(self.test.labels.numpy(), n)
+
+    def describe_images(self, with_train: bool) -> str:
+        found = f"{self.label}: found {self.test.describe()} to evaluate on"
+        if self.n < len(self.test):
+            found += f"; the first {self.n:,} are used, in {len(self.test.labels[: self.n].unique()):,} class(es)"
+        return f"{found}. To fit on: {self.train.describe()}." if with_train and self.train else f"{found}."
 
     @cached_property
     def head(self) -> Head:
@@ -113,7 +128,7 @@ class ModelAndData:
         """`fastest` in bf16, if that is faster still."""
         if tf32 not in self._in_bf16:
             with devices.arithmetic(tf32_convolutions=tf32):
-                self._in_bf16[tf32] = mixed_precision.faster_form(self.fastest(runtime, tf32), self.head, self.probe)
+                self._in_bf16[tf32] = trials.in_bf16_if_faster(self.fastest(runtime, tf32), self.head, self.probe)
             if self._in_bf16[tf32]:
                 say(f"{self.label}: fast and transfer explore in bf16 where its gradients agree, and end in float32.")
         return self._in_bf16[tf32]

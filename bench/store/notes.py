@@ -19,6 +19,8 @@ class Traits(Record):
     obeys_seed: bool = True
     slow: bool = False
     """Whether it is probed, timed and judged on as few images as can be."""
+    starts_skewed: bool = False
+    """Whether the classes of the first block are far from the whole set's, which spoils a table of the part so far."""
 
     @property
     def randomized(self) -> bool:

@@ -118,7 +118,7 @@ def _empty_row(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan
         from_zoo=manifest.has_published_figures(model),
         params=planned.params,
         fitted=planned.fitted,
-        flags=list(traits.flags),
+        flags=[*traits.flags, "skewed-sample"] if traits.starts_skewed and n < facts.n else list(traits.flags),
         versions=plan.versions,
         skipped=planned.skipped,
     )

@@ -1,4 +1,3 @@
-import sys
 from functools import partial
 
 import pytest
@@ -9,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attacks.search.slopes import soft_slopes
 from attacks.target import Target
-from tests import fresh_process
+from bench.models.classifier import Classifier, Head, Passes
 
 # Each row's root mean square is 2, and then 20.
 INPUTS = torch.tensor([[-2.0, 2.0], [20.0, -20.0]])
@@ -37,10 +36,11 @@ def test_a_rectifier_keeps_its_value_and_gets_a_sigmoid_for_its_slope(rectifier)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
-def test_it_sees_into_torchscript_that_has_been_optimised():
-    model = torch.jit.script(nn.Sequential(nn.ReLU(), nn.Hardtanh(-99.0, 99.0), nn.Hardtanh(-99.0, 99.0)))
-    for _ in range(4):
-        model(INPUTS.clone().requires_grad_())
+def test_it_sees_into_torchscript_however_often_that_has_run():
+    script = torch.jit.script(nn.Sequential(nn.ReLU(), nn.Hardtanh(-99.0, 99.0), nn.Hardtanh(-99.0, 99.0)))
+    model = Classifier(script, Head(None), Passes())
+    for requires_grad in [False] * 3 + [True] * 4:
+        model(INPUTS.clone().requires_grad_(requires_grad))
     torch.testing.assert_close(values_and_slopes(model)[1], SOFT)
 
 
@@ -61,8 +61,3 @@ def test_a_purifiers_own_gradient_stays_exact():
         return x + torch.autograd.grad(x.relu().sum(), x)[0]
 
     assert torch.equal(values_and_slopes(purified)[0], INPUTS + (INPUTS > 0))
-
-
-def imports_the_compiler():
-    values_and_slopes(torch.relu)
-    return "torch._dynamo" in sys.modules
