@@ -25,7 +25,7 @@ class Fast:
     The limit on steps grows with it.
     """
 
-    version: ClassVar = 2
+    version: ClassVar = 3
     relies_on: ClassVar[str] = "gradients"
     escalates_to: ClassVar[str | None] = "attacks.escalation:GrowingSquare"
     cost: ClassVar = (40, 45)

@@ -47,7 +47,7 @@ class Transfer:
 class HighestLoss:
     """Makes the hints: a point for the margin, for each runner-up target, and for the cross-entropy."""
 
-    version: ClassVar = 1
+    version: ClassVar = 2
     cost: ClassVar = (90, 90)
     gradients: ClassVar = "direct"
 

@@ -2,7 +2,6 @@
 
 import argparse
 
-from bench.machine import devices
 from benchmarks.contest import Contest, Score
 
 
@@ -15,14 +14,17 @@ def print_scores(scores: dict[str, Score]) -> None:
         print(f"{name:28}{score.robust:7}{score.passes:12,}{score.seconds:9.1f}{ratios}", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("models", "dataset", "data", "model-dir", "norm", "eps", "device"):
+def contest_from_arguments(description: str | None, names: tuple[str, ...]) -> Contest:
+    parser = argparse.ArgumentParser(description=description)
+    for name in names:
         parser.add_argument(f"--{name}", required=name == "models")
     parser.add_argument("--n", type=int, default=200)
-    contest = Contest(vars(parser.parse_args()))
-    runtime = contest.coordinator().runtime
-    print(devices.describe(runtime.device, runtime.cores))
+    return Contest(vars(parser.parse_args()))
+
+
+def main() -> None:
+    contest = contest_from_arguments(__doc__, ("models", "dataset", "data", "model-dir", "norm", "eps", "device"))
+    print(contest.describe())
     scores = {"library autoattack": contest.library("autoattack")}
     print_scores(scores | {attack: contest.ours(attack) for attack in ("autoattack", "fast")})
 

@@ -8,16 +8,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pandas  # noqa: F401  (pyarrow imports it at its first write, which is no part of an attack)
+import torch
 from pyautoattack import AutoAttack
+from torch import Tensor, nn
 
+from attacks.base import Threat
 from bench.experiment import suite
 from bench.machine import devices
 from bench.models.classifier import Classifier, Head, Passes
+from bench.models.defended import Defended
 from bench.running.coordinator import Coordinator
 from bench.store.store import Store
 from bench.views import results
 from reports.analysis import summary
 from reports.records import Record
+
+Peer = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
+"""The model, images, labels and eps -> examples."""
+PEER_BATCH = 250
 
 
 class Score(NamedTuple):
@@ -39,6 +48,13 @@ class Contest:
         """On an empty store, so that nothing is reused."""
         store = Store(Path(tempfile.mkdtemp(dir=self._folder.name)))
         return Coordinator.of(*suite.resolve(None, self.flags | {"workers": 1} | flags), store)
+
+    def describe(self) -> str:
+        """The device, and what `fast` explores in there."""
+        run = self.coordinator()
+        undefended = Defended(run.runtime, run.subjects[0], run.plugins.defenses[0].instance, {})
+        precision = "bf16" if undefended.target("direct").rough else run.runtime.precision
+        return f"{devices.describe(run.runtime.device, run.runtime.cores)}; fast explores in {precision}"
 
     def records(self, **flags: Any) -> list[Record]:
         run = self.coordinator(**flags)
@@ -74,6 +90,22 @@ class Contest:
         images, labels = subject.batch(slice(subject.n))
         with devices.arithmetic(run.runtime.cores, tf32, tf32_convolutions=True), devices.seeded(0):
             started = self.clock()
-            _, predictions = peer.run_standard_evaluation(images, labels, batch_size=250)
+            _, predictions = peer.run_standard_evaluation(images, labels, batch_size=PEER_BATCH)
             robust = int((predictions == labels).sum())
             return Score(robust, passes.forward + passes.backward, self.clock() - started)
+
+    def other(self, peer: Peer) -> Score:
+        """Another library's attack, under the same conditions. It gets the images that are right when clean."""
+        run, passes = self.coordinator(), Passes()
+        subject, spec = run.subjects[0], run.experiment.threats[0]
+        model = Classifier(copy.deepcopy(subject.network).requires_grad_(), Head(None), passes)
+        images, labels = subject.batch(slice(subject.n))
+        with devices.arithmetic(run.runtime.cores, tf32_convolutions=True), devices.seeded(0):
+            right, started = subject.network(images).argmax(1) == labels, self.clock()
+            images, labels = images[right], labels[right]
+            batches = zip(images.split(PEER_BATCH), labels.split(PEER_BATCH), strict=True)
+            points = torch.cat([peer(model, *batch, spec.radius).detach() for batch in batches])
+            broken = (subject.network(points).argmax(1) != labels) & Threat(spec.norm, spec.radius).admits(
+                points, images
+            )
+            return Score(int((~broken).sum()), passes.forward + passes.backward, self.clock() - started)

@@ -37,7 +37,7 @@ class Checks:
     that came furthest. The candidates are those of the longer runs.
     """
 
-    version: ClassVar = 1
+    version: ClassVar = 2
     relies_on: ClassVar = "adapted-gradients"
     gradients: ClassVar = "direct"
     watches_base: ClassVar = True

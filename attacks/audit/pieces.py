@@ -34,7 +34,7 @@ Routes = Callable[[Logits | None], Route]
 class Piece:
     """Where it has no route, or none that the pieces before it lack, it says so and returns the images as they are."""
 
-    version: ClassVar = 1
+    version: ClassVar = 2
     title: ClassVar[str]
     relies_on: ClassVar = "adapted-gradients"
     gradients: ClassVar = "direct"

@@ -8,10 +8,13 @@ from pyautoattack.fab_projections import projection_l1
 from torch import Tensor
 
 from attacks import losses
-from attacks.target import Target
+from attacks.target import FLOAT32_TOLERANCE, Target
 from attacks.threats import projection
+from attacks.threats.norms import per_image
 
 _PROJECTIONS = {"Linf": projection.project_linf, "L2": projection.project_l2, "L1": projection_l1}
+# How much further from its image a mistake is tried, where it is too narrow for the arithmetic.
+STRETCHES = (1.01, 1.1, 2.0)
 
 
 class Fab(FABAttack):  # type: ignore[misc]
@@ -26,7 +29,24 @@ class Fab(FABAttack):  # type: ignore[misc]
         if not len(rows):
             return images
         targets = self._target(images).argsort(dim=1)[:, -self.target_class]
-        return images.index_copy(0, rows, self._walk(images[rows], labels[rows], targets[rows]))
+        found = self._walk(images[rows], labels[rows], targets[rows])
+        if self._target.tolerance > FLOAT32_TOLERANCE:  # in float32 it stays the library's
+            found = self._clearer(found, images[rows], labels[rows])
+        return images.index_copy(0, rows, found)
+
+    def _clearer(self, found: Tensor, images: Tensor, labels: Tensor) -> Tensor:
+        """FAB ends on the boundary, where the judge may round the other way. So its finds move outwards, within eps."""
+        lengths = self._length((found - images).flatten(1))[:, 0]
+        rows = ((lengths > 0) & (lengths <= self.eps)).nonzero()[:, 0]
+        if not len(rows):
+            return found
+        # Just short of eps, as the library drops a point that rounding carries past it.
+        room = ((1 - 1e-5) * self.eps / lengths[rows]).clamp_min(1)
+        clean, deltas = images[rows], found[rows] - images[rows]
+        further = [(clean + per_image(room.clamp(max=each), deltas) * deltas).clamp(0, 1) for each in STRETCHES]
+        points = torch.stack([found[rows], *further])
+        margins = torch.stack([losses.margin(self._target(each), labels[rows]) for each in points])
+        return found.index_copy(0, rows, points[margins.argmax(0), torch.arange(len(rows), device=rows.device)])
 
     def _walk(self, images: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
         clean = points = nearest = images.flatten(1)

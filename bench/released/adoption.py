@@ -228,7 +228,7 @@ def _is_same_built_in(old: Cell, stage: Stage) -> bool:
 
 
 def _is_first_version(plugin: object) -> bool:
-    return set(content.version_of(type(plugin))) <= {1}
+    return set(content.keyed_version_of(type(plugin))) <= {1}
 
 
 def _without_folder(source: str) -> str:

@@ -39,6 +39,14 @@ OPAQUE = (
 # A scheduler sets these anew for every job.
 JOB_VARIABLES = ("SLURM_", "CUDA_", "OMP_")
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# A class and its versions -> the earlier versions whose stored results it goes on from. These share the search of
+# `fast`, and only became stronger with it. Where `fast` is run again, the audit meets each image that a row then wins.
+RESULTS_STILL_COUNT: dict[tuple[object, ...], list[int]] = {
+    **{(name, 3): [2] for name in ("Eot", "Bpda")},
+    **{(name, 2): [1] for name in ("HighestLoss", "Checks", "Piece", "Ascent", "UncutAscent", "Supplied")},
+    **{(name, 2): [1] for name in ("Inner", "WayBack", "Smooth")},
+    ("LocalWayBack", 2, 2): [2, 1],
+}
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers"}
 
 
@@ -86,6 +94,12 @@ def is_ours(value: object) -> bool:
 def version_of(kind: type) -> list[int]:
     """The versions of the built-in classes that `kind` is made from."""
     return [vars(base)["version"] for base in kind.__mro__ if is_ours(base) and "version" in vars(base)]
+
+
+def keyed_version_of(kind: type) -> list[int]:
+    """The versions that its results are stored under."""
+    versions = version_of(kind)
+    return RESULTS_STILL_COUNT.get((kind.__qualname__, *versions), versions)
 
 
 def _package_of(value: object) -> str:
@@ -228,7 +242,7 @@ class _Hasher:
     def _class(self, kind: type) -> object:
         if self.is_library(kind.__module__) or issubclass(kind, enum.Enum):
             # Without its module, which an upgrade may rename.
-            return [_package_of(kind), kind.__qualname__, version_of(kind)]
+            return [_package_of(kind), kind.__qualname__, keyed_version_of(kind)]
         # Python adds special names of its own, such as a dataclass's methods, and they differ between its versions.
         written = {
             name: item

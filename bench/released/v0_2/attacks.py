@@ -20,6 +20,7 @@ class Rung:
     starts: int = 1
     noise: float = 0
     cuts: tuple[tuple[int, int], ...] = ()
+    softness: float = 0
 
     @property
     def cost(self) -> int:

@@ -71,6 +71,7 @@ MOVED: dict[str, tuple[str, ...]] = {
 
 RENAMED = {
     "attacks.base.Outcome": "attacks.base:TestResult",
+    "attacks.heats.NARROW_FROM": "attacks.search.runs:SETTLE_FROM",
     "attacks.heats.Track": "attacks.search.runs:MarginAscent",
     "attacks.search.HEAT_PIXELS": "attacks.search.schedule:MAX_BATCH_PIXELS",
     "attacks.search.LADDER": "bench.released.v0_2.attacks:LADDER",
