@@ -2,12 +2,14 @@
 
 `adv-lib` and `torchattacks` are no dependencies. Put them on the path first:
 
-    pip install --no-deps --target peers adv-lib torchattacks visdom
+    pip install --no-deps --target peers adv-lib torchattacks
 """
 
 import importlib
 import math
+import sys
 from collections.abc import Callable
+from types import ModuleType
 
 from torch import Tensor, nn
 
@@ -32,8 +34,9 @@ PEERS: dict[str, Peer] = {"adv_lib": adv_lib, "torchattacks": torchattacks}
 
 def main() -> None:
     contest = contest_from_arguments(__doc__, ("models", "dataset", "data", "model-dir", "eps", "device"))
-    for package in PEERS:
-        importlib.import_module(package)  # before anything is timed
+    sys.modules["visdom"] = ModuleType("visdom")  # adv-lib imports it for plots, and it no longer builds
+    for module in ("adv_lib.attacks", "torchattacks"):
+        importlib.import_module(module)  # before anything is timed
     print(contest.describe())
     scores = {"library apgd-t": contest.library("apgd-t")}
     scores |= {f"{package} apgd-t": contest.other(peer) for package, peer in PEERS.items()}

@@ -101,7 +101,7 @@ class Search:
         """How many images each batch of runs broke, after a zero for the start."""
         self._limit_met_after: int | None = None
         """The batch after which the limit on steps first held a pair back."""
-        self._round, self._round_limit = 0, math.inf
+        self._round, self._round_limit, self._last_phase_broke = 0, math.inf, False
 
     @property
     def done(self) -> Tensor:
@@ -187,7 +187,7 @@ class Search:
 
     def _is_rugged(self) -> bool:
         """Where new starts add this much to the typical pair, a few add enough to pairs that seemed out of reach."""
-        gains = self._gains[LAST - 1]
+        gains = self._gains[FIRST_RESTART]
         return len(gains) >= WELL_MEASURED and float(gains.median()) > RUGGED_GAIN and not self.done.all()
 
     def _standing(self) -> Tensor:
@@ -231,9 +231,11 @@ class Search:
             below = gains[index]
         ahead = (1 + torch.stack(gains)).flip(0).cumprod(0).flip(0) - 1
         repeats = (self.phases_done - LAST).clamp_min(0)
-        again = ahead[LAST] / (1 + repeats) ** 2
-        if not self._breaks[-1]:
-            again = again.masked_fill(repeats > self._round, -torch.inf)
+        # The last phase is repeated while it breaks images, and once a round for a near miss.
+        again = ahead[LAST].clamp_min(NEAR_MISS) if self._last_phase_broke or self._round else NEAR_MISS
+        again = (again / (1 + repeats) ** 2).masked_fill(
+            (repeats > self._round + 1) & (not self._last_phase_broke), -torch.inf
+        )
         return torch.where(repeats > 0, again, ahead[self.phases_done.clamp(max=LAST)].clamp_min(NEAR_MISS))
 
     def _likely_gain(self, index: int) -> Tensor:
@@ -296,6 +298,8 @@ class Search:
         broken = smallest.masked_fill(~self.done | (smallest == torch.inf), 0)
         self._largest_need_met[index] = torch.maximum(self._largest_need_met[index], broken.max())
         self._breaks.append(survivors - int((~self.done).sum()))
+        if index == LAST:
+            self._last_phase_broke = self._breaks[-1] > 0
         return True
 
     def _starts(self, phase: Phase, pairs: Tensor) -> Runs:
@@ -306,5 +310,7 @@ class Search:
             images, place = self.images[rows], torch.arange(len(pairs), device=pairs.device) % phase.starts
             edge = self.threat.project(images + self.threat.eps * random_direction(self.threat, images), images)
             fresh = torch.where(per_image(place % 2 == 0, images), edge, self.threat.random_start(images))
-            points = torch.where(per_image(place == 0, images), points, fresh)
+            # In a repeat the best point is a known optimum, which would only win the cuts again.
+            warm = (place == 0) & (self.phases_done.view(-1)[pairs] <= LAST)
+            points = torch.where(per_image(warm, images), points, fresh)
         return Runs.starting(pairs, rows, self.targets.view(-1)[pairs], points)

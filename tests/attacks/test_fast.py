@@ -1,9 +1,13 @@
+import pytest
 import torch
 
 from attacks.base import Context, Threat
 from attacks.fast import Fast
 from attacks.target import Target
+from bench.models.classifier import Classifier, Head, Passes
+from tests import models
 from tests.attacks.toy import attack_digits
+from tests.helpers import IMAGES, LABELS, robust
 
 
 def test_fast_is_blind_to_the_scale_of_the_logits():
@@ -11,19 +15,29 @@ def test_fast_is_blind_to_the_scale_of_the_logits():
     assert torch.equal(attack_digits(Fast(), 2.0**-10)[0], attack_digits(Fast(), 2.0**10)[0])
 
 
-def needles(images):
-    """Class 1 wins only where three given pixels are all at their highest, and no gradient leads there."""
-    found = (images.flatten(1)[:, :3] > 0.59).all(1).float()
-    return torch.stack([torch.full_like(found, 0.5), found], 1)
+def test_fast_finds_what_lies_behind_an_inactive_unit():
+    def gated(images):
+        """The unit wakes only once most pixels have risen, and the true gradient lowers them."""
+        rise = images.flatten(1).mean(1) - 0.5
+        return torch.stack([torch.ones_like(rise), 100 * (rise - 0.08).relu() - rise], 1)
+
+    images, labels = torch.full((4, 1, 10, 10), 0.5), torch.zeros(4, dtype=torch.long)
+    context = Context(Threat("Linf", 0.1), 0, 2)
+    assert gated(Fast().run(Target([gated], 100), images, labels, context)).argmax(1).all()
+    # A costly model gets only true gradients.
+    assert not gated(Fast().run(Target([gated], 100, costly=True), images, labels, context)).argmax(1).any()
 
 
-def test_fast_says_when_its_limit_ends_a_search_that_is_still_finding():
-    images, labels = torch.full((400, 1, 2, 2), 0.5), torch.zeros(400, dtype=torch.long)
-    left = {}
-    for caution in (0.1, 3):
-        context = Context(Threat("Linf", 0.1), 0, 2)
-        points = Fast(caution).run(Target([needles], 500), images, labels, context)
-        left[caution] = int((needles(points).argmax(1) == 0).sum()), context.findings
-    assert left[0.1][0] > 100
-    assert left[0.1][1] == {"still_finding": True}
-    assert left[3][0] < 100
+@pytest.mark.parametrize("error", [-0.2, 0.2])
+def test_a_rough_model_takes_most_steps_and_decides_nothing(error):
+    """It errs towards or against the label, by more than many margins."""
+    exact, rough = (Classifier(models.linear(), Head(None), Passes()) for _ in range(2))
+
+    def biased(images):
+        logits = rough(images)
+        return logits + error * torch.eye(10)[logits.argmax(1)]
+
+    images, labels, context = IMAGES[:100], LABELS[:100], Context(Threat("Linf", 0.03), 0, 10)
+    points = Fast().run(Target([exact], 100, rough=Target([biased], 100)), images, labels, context)
+    assert rough.passes.backward > 2 * exact.passes.backward > 0
+    assert (exact(points).argmax(1) == labels).tolist() == robust()[:100].tolist()

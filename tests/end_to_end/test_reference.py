@@ -62,7 +62,7 @@ def published(shared, model):
     [
         ("cnn10", "8/255", 100),
         ("cnn100", "8/255", 100),
-        ("resnet20", "1/255", 18),
+        ("resnet20", "1/255", 30),
         ("cifar_mix", "2/255", 100),
         ("mnist_adv", "0.3", 25),
     ],
@@ -79,10 +79,11 @@ def test_fast_matches_autoattack_for_a_fraction_of_the_passes(shared, cifar, mod
     assert saving * sum(row["passes"]["fast"].values()) <= passes
 
 
+@pytest.mark.parametrize(("norm", "eps", "n", "theirs"), [("L1", 10, 200, 20), ("L2", 1.5, 50, 25)])
 @pytest.mark.slow
-def test_fast_warns_on_the_model_where_it_is_known_to_miss_images(shared):
-    flags = ["--n", 250, "--eps", 0.3, "--attacks", "fast"]
-    assert run(*published(shared, "mnist_trades"), *flags)["none"]["flags"] == ["still-finding"]
+def test_fast_beats_autoattack_where_inactive_units_hide_the_way(shared, norm, eps, n, theirs):
+    row = run(*published(shared, "mnist_adv"), "--n", n, "--norm", norm, "--eps", eps, "--attacks", "fast")["none"]
+    assert row["correct"]["fast"] < theirs
 
 
 def test_fast_leaves_exactly_the_images_that_a_verifier_proves_robust(shared):

@@ -192,10 +192,11 @@ def test_a_row_that_depends_on_the_batch_is_judged_afresh_and_says_why(release, 
 
 
 @pytest.mark.slow
-def test_the_releases_weaker_fast_is_run_again_and_its_examples_still_count(release, toy):
+@pytest.mark.parametrize(("release", "format"), [("0.1", 1), ("0.2", 3)], indirect=["release"])
+def test_the_releases_weaker_fast_is_run_again_and_its_examples_still_count(release, format, toy):
     flags = [*toy, "--n", 40, "--attacks", "apgd-ce,fast", "--workers", 1, "--no-tracking"]
-    (then,), before = run_released(release, *flags), attacked()
-    assert "afresh: fast has changed since" in cli("run", *flags).err
+    (then,), before = run_released(release, *flags, format=format), attacked()
+    assert ("afresh: fast has changed since" if format == 1 else "the attack fast changed") in cli("run", *flags).err
     assert len({file.parent for file in attacked().keys() - before.keys()}) == 1
     assert helpers.records()[0]["correct"] == then["correct"]
 

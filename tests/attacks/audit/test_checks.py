@@ -77,6 +77,7 @@ def test_converged_fails_where_images_were_left_to_break():
 
 
 def test_a_failure_to_converge_stands_though_a_weaker_piece_then_passes(monkeypatch):
+    monkeypatch.setattr(ascent, "STEPS_PER_SURVIVOR", 1)  # too few for the random starts that would find it by luck
     fragile, linear = models.fragile(), models.linear()
 
     def with_hidden_weakness(base, images):

@@ -31,3 +31,21 @@ def test_our_loops_ask_for_gradients_at_the_librarys_points(name, norm, eps):
     # FAB's projection rounds otherwise, and its walk amplifies that.
     steps = slice(5 if name == "fab" else None)
     torch.testing.assert_close(torch.stack(points)[steps], theirs[steps], atol=1e-3 if name == "fab" else 1e-6, rtol=0)
+
+
+def test_under_reduced_precision_fab_leaves_the_boundary_so_that_float32_agrees():
+    exact, threat = demo.model().requires_grad_(False), Threat("Linf", 0.3)
+    images = digits("test").images()[:40]
+    labels = exact(images).argmax(1)
+
+    def rounded(images):
+        return exact(images + (images.half().float() - images).detach())  # to TF32's ten bits
+
+    rejected = {}
+    for tolerance in (1e-4, 2e-3):
+        points = FabTargeted().run(Target([rounded], 100, tolerance=tolerance), images, labels, Context(threat, 0, 2))
+        found = (points != images).flatten(1).any(1)
+        assert found.sum() > 10
+        assert threat.admits(points, images).all()
+        rejected[tolerance] = int((found & (exact(points).argmax(1) == labels)).sum())
+    assert rejected[1e-4] > rejected[2e-3] == 0
