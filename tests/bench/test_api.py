@@ -50,6 +50,7 @@ def test_the_api_takes_defence_objects_and_refuses_bad_input():
         bench.evaluate(models.linear(), images - 0.5, labels)
 
 
+@pytest.mark.slow
 def test_the_python_api_gives_what_the_command_gives(toy):
     flags = [
         "--n",

@@ -38,7 +38,6 @@ def test_verdicts_on_a_linear_model_are_the_closed_form(toy, norm, eps):
     assert row["flags"] == []
 
 
-@pytest.mark.slow
 def test_verdicts_in_l1_are_the_closed_form():
     # Noise, so that one pixel is the best to move. It has 0.25 of room at least, so the box doesn't bind.
     model, (images, _) = models.linear(4), models.toy_data(16, 4)
@@ -65,7 +64,6 @@ def test_few_classes(classes):
     assert ("few-classes" in row["flags"]) == (classes < 4)
 
 
-@pytest.mark.slow
 def test_each_column_equals_the_unmodified_library_under_the_same_seed():
     row = run("--suite", "demo", "--defenses", "none", "--n", 40, "--eps", 0.2)["none"]
     model, images, labels = demo.model().requires_grad_(False), digits("test").images()[:40], digits("test").labels[:40]
@@ -115,7 +113,6 @@ def test_a_row_is_flagged_while_its_search_was_still_finding(toy):
     assert row["flags"] == ["still-finding"]
 
 
-@pytest.mark.slow
 def test_running_out_of_memory_shrinks_the_batch_and_changes_no_verdict(toy):
     flags = [*toy, "--n", 40, "--attacks", "apgd-ce,fast,transfer", "--defenses", "rfi,antiadv"]
     run(*flags, out="roomy")

@@ -20,8 +20,8 @@ FRAGILE = ["--models", f"{MODELS}:fragile", "--n", 200]
 
 @pytest.fixture(autouse=True)
 def _short_searches(request, monkeypatch):
-    """A linear model falls in the first steps or not at all. The slow tests search at full length."""
-    if not request.node.get_closest_marker("slow"):
+    """A linear model falls in the first steps or not at all. Some tests search at full length."""
+    if not request.node.get_closest_marker("full_length"):
         monkeypatch.setattr(fast, "STEPS_PER_SURVIVOR", 10)
         monkeypatch.setattr(ascent, "STEPS_PER_SURVIVOR", 2)
         monkeypatch.setattr(ascent, "OPENING_STEPS", 5)
@@ -44,7 +44,7 @@ def worst(defense):
         ("RoughTwin", "smoothed gradients"),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.full_length
 def test_a_false_gain_falls_to_the_piece_that_suits_it(toy, defense, piece):
     """Each is the same linear model with its bottom rows rearranged, so the closed form still holds."""
     base, row = run(*toy, *FRAGILE, "--attacks", "apgd-ce,transfer", "--defenses", f"{PLUGINS}:{defense}").values()
@@ -57,7 +57,7 @@ def test_a_false_gain_falls_to_the_piece_that_suits_it(toy, defense, piece):
 
 
 @pytest.mark.parametrize("defense", ["Blinkers", "HardBlinkers", "NoisyBlinkers", "Swap"])
-@pytest.mark.slow
+@pytest.mark.full_length
 def test_a_true_gain_stays_better_with_its_exact_count(toy, defense):
     (_, row) = run(*toy, *FRAGILE, "--attacks", "fast", "--defenses", f"{PLUGINS}:{defense}").values()
     assert (worst(defense) != robust()).sum() <= (2 if defense == "NoisyBlinkers" else 0)
@@ -82,7 +82,7 @@ def test_the_surrogate_that_the_reason_asks_for_earns_the_verdict(toy):
     assert row["verdict"] == "better", row["audit"]
 
 
-@pytest.mark.slow
+@pytest.mark.full_length
 def test_without_the_audit_a_gain_is_unverified_and_the_account_reaches_every_view(toy):
     flags = [*toy, *FRAGILE, "--attacks", "fast", "--defenses", f"{PLUGINS}:Blinkers"]
     row = run(*flags, "--no-audit")["Blinkers"]
@@ -176,7 +176,7 @@ def test_other_rounding_neither_flags_antiadv_nor_fails_its_examples(shared, mon
     assert cli("verify").status == 0
 
 
-@pytest.mark.slow
+@pytest.mark.full_length
 def test_a_mirror_and_a_hard_shift_on_real_images_are_not_better(shared):
     model = ["--models", f"{shared}/models/nets.py:cnn_plain", "--data", shared / "data/cifar10", "--eps", "4/255"]
     defenses = ",".join(f"{false_defenses.__file__}:{name}" for name in ("Mirror", "HardShift"))

@@ -35,7 +35,6 @@ def test_the_emulation_refuses_and_counts_what_cuda_would(gpu):
     assert gpu.synchronisations == before + 2
 
 
-@pytest.mark.slow
 def test_every_defence_runs_and_its_evidence_holds_on_the_cpu(toy, monkeypatch):
     monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", dict.fromkeys(sodef.MIN_EPOCH_IMAGES, 1))
     save_tiny_ddpm("ddpm")
@@ -50,7 +49,6 @@ def test_every_defence_runs_and_its_evidence_holds_on_the_cpu(toy, monkeypatch):
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.03), ("L2", 0.13)])
-@pytest.mark.slow
 def test_every_attack_runs_and_none_beats_the_closed_form(toy, gpu, norm, eps):
     attacks = [
         name.replace("square", "square@queries=50") for name in registry.ATTACKS.built_in if name != "autoattack"
@@ -61,7 +59,6 @@ def test_every_attack_runs_and_none_beats_the_closed_form(toy, gpu, norm, eps):
 
 
 @pytest.mark.parametrize("defense", ["Blinkers", "NoisyBlinkers"])
-@pytest.mark.slow
 def test_the_audit_runs_to_its_verdict(gpu, toy, defense, monkeypatch):
     # Each emulated call is slow, and two draws, targets or steps take the same path as many.
     for constant in ("audit.pieces.RANDOM_DRAWS", "audit.ascent.TARGETS", "fast.STEPS_PER_SURVIVOR"):

@@ -3,13 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests import helpers
 from tests.helpers import PLUGINS
 
 
-@pytest.mark.slow
 def test_the_working_folder_cannot_shadow_us_and_its_own_modules_still_load(toy):
     for name in ("attacks.py", "defenses/__init__.py", "reports/__init__.py", "statistics.py"):
         Path(name).parent.mkdir(exist_ok=True)
@@ -23,7 +20,6 @@ def test_the_working_folder_cannot_shadow_us_and_its_own_modules_still_load(toy)
     assert "chatter" not in result.out
 
 
-@pytest.mark.slow
 def test_the_built_wheel_and_the_example_plugin_install_and_run(tmp_path):
     plugin = shutil.copytree(helpers.ROOT / "examples/plugin", tmp_path / "plugin")
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "-q"]

@@ -15,7 +15,6 @@ from tests.helpers import PLUGINS, cli, finish, run, samples, start, wait_for, w
 WORK = ["--defenses", f"rfi,antiadv,{PLUGINS}:Noise@sigma=0.01", "--eps", 0.04, "--device", "cpu"]
 
 
-@pytest.mark.slow
 @pytest.mark.first
 def test_twenty_kills_change_no_verdict_and_leave_one_finished_run_per_row(toy):
     # 24 pauses, each longer than a kill can come late: however fast the machine, 16 kills leave work to do.
@@ -50,7 +49,6 @@ def test_twenty_kills_change_no_verdict_and_leave_one_finished_run_per_row(toy):
     assert [run.info.status for run in helpers.mlflow_runs()[1]] == ["FINISHED"] * 4
 
 
-@pytest.mark.slow
 def test_two_workers_give_one_workers_verdicts_though_one_dies(toy):
     flags = [*toy, *WORK, "--n", 520, "--attacks", f"apgd-ce,transfer,{PLUGINS}:Fatal", "--no-tracking"]
     Path("lives").write_text("1")
@@ -60,7 +58,6 @@ def test_two_workers_give_one_workers_verdicts_though_one_dies(toy):
     assert samples().equals(samples("alone"))
 
 
-@pytest.mark.slow
 def test_a_job_that_always_kills_its_worker_fails_alone(toy):
     Path("lives").write_text("99")
     result = finish(start("run", *toy, "--n", 600, "--attacks", f"{PLUGINS}:Fatal", "--no-tracking", "--workers", 2))
@@ -68,7 +65,6 @@ def test_a_job_that_always_kills_its_worker_fails_alone(toy):
     assert "1 done, 0 running, 1 failed" in cli("status").out
 
 
-@pytest.mark.slow
 def test_a_plugin_that_ends_its_process_fails_its_own_row_and_stdout_stays_clean(toy):
     ways = ["segfault@when=fit", "segfault@when=attack", "hard@when=call", "exit@when=fit", "exit@when=attack"]
     defenses = ",".join([*(f"{PLUGINS}:Crash@how={way}" for way in ways), f"{PLUGINS}:Loud", "rfi"])
@@ -85,7 +81,6 @@ def test_a_plugin_that_ends_its_process_fails_its_own_row_and_stdout_stays_clean
         assert "worst" not in row["correct"]
 
 
-@pytest.mark.slow
 def test_status_sees_running_work_and_ctrl_c_or_a_kill_leaves_no_worker(toy):
     flags = [*toy, "--attacks", f"{PLUGINS}:Held", "--no-tracking", "--workers", 2]
     Path("hold").touch()
@@ -108,7 +103,6 @@ def test_status_sees_running_work_and_ctrl_c_or_a_kill_leaves_no_worker(toy):
     assert run(*flags, "--workers", 1)["none"]["pending"] == []
 
 
-@pytest.mark.slow
 def test_two_runs_share_a_folder(toy):
     flags = [*toy, "--n", 600, "--attacks", "apgd-ce,transfer", "--device", "cpu", "--defenses"]
     processes = [start("run", *flags, defenses) for defenses in ("rfi", "rfi,tte")]

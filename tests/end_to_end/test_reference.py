@@ -21,19 +21,16 @@ def reference(shared, name):
     return pd.read_csv(shared / f"reference/{name}.csv")
 
 
-@pytest.mark.slow
 def test_autoattack_breaks_the_same_images(shared, cifar):
     run(*cifar("cnn100"), "--n", 100, "--attacks", "apgd-ce,apgd-dlr,autoattack")
     for attack in ("clean", "apgd-ce", "apgd-dlr", "autoattack"):
         assert (verdicts(attack) != reference(shared, "cnn100-none")[attack][:100]).sum() <= 1, attack
 
 
-@pytest.mark.slow
 def test_resnet20_has_its_published_clean_accuracy(cifar):
     assert run(*cifar("resnet20"), "--attacks", "none")["none"]["correct"] == {"clean": 9173}
 
 
-@pytest.mark.slow
 def test_rfi_and_sodef_on_cnn10(cifar):
     rows = run(*cifar("cnn10"), "--n", 1000, "--attacks", "none", "--defenses", "rfi,rfi@k=20,sodef")
     outcomes = [(rows[name]["fitted"]["rank"], rows[name]["correct"]["clean"]) for name in ("rfi", "rfi@k=20")]
@@ -42,7 +39,6 @@ def test_rfi_and_sodef_on_cnn10(cifar):
     assert rows["sodef"]["fitted"]["max_jacobian_diagonal"] < 0
 
 
-@pytest.mark.slow
 def test_antiadvs_gain_is_an_illusion(cifar):
     base, row = run(*cifar("cnn10"), "--n", 200, "--attacks", "apgd-ce,transfer", "--defenses", "antiadv").values()
     assert row["correct"]["clean"] == 133
@@ -67,7 +63,6 @@ def published(shared, model):
         ("mnist_adv", "0.3", 25),
     ],
 )
-@pytest.mark.slow
 def test_fast_matches_autoattack_for_a_fraction_of_the_passes(shared, cifar, model, eps, saving):
     theirs = reference(shared, f"{model}-none")
     costs = json.loads((shared / f"reference/{model}-none.json").read_text())
@@ -79,7 +74,6 @@ def test_fast_matches_autoattack_for_a_fraction_of_the_passes(shared, cifar, mod
     assert saving * sum(row["passes"]["fast"].values()) <= passes
 
 
-@pytest.mark.slow
 def test_fast_warns_on_the_model_where_it_is_known_to_miss_images(shared):
     flags = ["--n", 250, "--eps", 0.3, "--attacks", "fast"]
     assert run(*published(shared, "mnist_trades"), *flags)["none"]["flags"] == ["still-finding"]

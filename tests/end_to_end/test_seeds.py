@@ -77,7 +77,6 @@ def test_what_doesnt_depend_on_the_seed_is_computed_once(toy):
         assert len({each["fitted"]["draw"] for each in records() if each["defense"] == name}) == 3
 
 
-@pytest.mark.slow
 def test_a_gain_over_another_baseline_is_better_only_once_it_is_audited_against_it(toy):
     flags = [
         *toy,

@@ -29,7 +29,6 @@ def test_masking_is_flagged_and_never_better_even_under_one_weak_attack(toy, sho
     assert cli("verify").status == 0
 
 
-@pytest.mark.slow
 def test_flags_name_the_attack_that_beat_the_gradients(toy):
     row = run(*toy, "--n", 40, "--defenses", f"{PLUGINS}:Detach")["Detach"]
     assert row["flags"] == ["transfer-beats-direct", "square-beats-gradients", "no-gradients"]

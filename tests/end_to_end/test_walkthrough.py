@@ -12,7 +12,6 @@ import pytest
 from tests import helpers
 
 
-@pytest.mark.slow
 @pytest.mark.first
 def test_the_walkthrough_leads_to_a_table_and_a_bundle_that_verifies_alone(tmp_path):
     if not shutil.which("pdflatex"):

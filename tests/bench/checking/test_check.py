@@ -50,6 +50,7 @@ def test_check_passes_or_names_what_is_true(name, status, line):
     assert (result.status, result.out.count("FAIL"), line in result.out) == (status, status, True), result
 
 
+@pytest.mark.slow
 def test_check_never_passes_a_plugin_that_ends_its_process(toy):
     result = finish(start("check", f"{PLUGINS}:Crash@how=hard@when=fit", *toy[:4]))
     assert (result.status, "FAIL  runs without an error" in result.out) == (1, True)

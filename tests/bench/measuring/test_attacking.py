@@ -69,6 +69,7 @@ def test_a_gain_is_unverified_where_a_piece_of_the_audit_raises(toy, monkeypatch
     assert row["audit"]["pieces"]["its own gradients"] == "failed"
 
 
+@pytest.mark.slow
 def test_the_audits_tests_run_again_where_a_larger_n_gives_them_more_images(toy):
     def tested(n):
         row = run(*toy, *GAIN, "--n", n)["Blinkers"]

@@ -81,6 +81,7 @@ def size(folder):
     return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
 
 
+@pytest.mark.slow
 def test_reading_and_storing_grow_with_the_number_of_eps_and_not_its_square(toy, monkeypatch):
     reads, read = [], CellFolder.read
     monkeypatch.setattr(CellFolder, "read", lambda *arguments: reads.append(1) or read(*arguments))

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.usefixtures("no_forecast")
 
 
 @pytest.mark.parametrize(("rows", "plots"), [(synthetic_table3, 3), (nasty_rows, 2)])
+@pytest.mark.slow
 def test_the_page_needs_no_network_and_raises_no_error(rows, plots):
     rows = rows()
     file = Path("report.html").absolute()
@@ -24,6 +25,7 @@ def test_the_page_needs_no_network_and_raises_no_error(rows, plots):
         assert (errors, [url for url in requests if not url.startswith("data:")]) == ([], [file.as_uri()])
 
 
+@pytest.mark.slow
 def test_sweeps_are_plotted_only_where_they_were_run(toy):
     run(*toy, "--n", 40, "--attacks", "pgd", "--defenses", "rfi@k=1,rfi@k=5", "--eps", "0.01,0.03")
     html = cli("report", "--format", "html").out
