@@ -36,7 +36,7 @@ class _Rectifiers(TorchDispatchMode):
     """Collects each one's node of the graph, with its soft slopes. This level sees into TorchScript too."""
 
     def __init__(self, softness: float) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._softness, self.nodes = softness, list[tuple[torch.autograd.graph.Node, Tensor]]()
         self._last: tuple[Tensor, Tensor] | None = None
 
@@ -64,7 +64,7 @@ class _Rectifiers(TorchDispatchMode):
 class _UncompiledRectifiers(_Rectifiers):
     """For a process that has the compiler, which would otherwise trace the mode itself."""
 
-    __torch_dispatch__ = torch._disable_dynamo(_Rectifiers.__torch_dispatch__)
+    __torch_dispatch__ = torch._disable_dynamo(_Rectifiers.__torch_dispatch__)  # type: ignore[attr-defined]
 
 
 @torch.no_grad()

@@ -128,7 +128,7 @@ class Classifier(nn.Module):
         with (
             _without_cudnn() if self._is_recurrent and images.is_cuda else nullcontext(),
             # TorchScript would merge layers into one node of the graph, and so hide its rectifiers from the search.
-            torch.jit.optimized_execution(False) if images.requires_grad else nullcontext(),
+            torch.jit.optimized_execution(False) if images.requires_grad else nullcontext(),  # type: ignore[attr-defined]
         ):
             if self._mode.bf16:
                 with torch.autocast(images.device.type, torch.bfloat16):
