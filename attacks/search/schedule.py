@@ -47,7 +47,7 @@ PHASES = (
     Phase(steps=10, first_step=1.0, restart=False, sample_size=12),
     Phase(steps=12, first_step=2.0, restart=False, sample_size=12, softness=0.6),
     Phase(30, 2.0, restart=True, sample_size=6, starts=3, noise=0.7, cuts=((8, 2), (16, 1)), softness=0.15),
-    Phase(50, 2.0, restart=True, sample_size=0, starts=6, noise=0.7, cuts=((10, 3), (20, 2), (36, 1)), softness=0.15),
+    Phase(50, 2.0, restart=True, sample_size=0, starts=6, noise=0.7, cuts=((10, 3), (24, 2), (36, 1)), softness=0.15),
 )
 LAST = len(PHASES) - 1
 FIRST_RESTART = [phase.restart for phase in PHASES].index(True)
@@ -65,7 +65,7 @@ RUGGED_GAIN = 0.08
 STEPS_PER_SURVIVOR, FEW = 130, 16
 FEW_IF_COSTLY = 2
 # A batch has a run for this share of the surviving images, within these bounds, even if fewer are in doubt.
-WIDTH_SHARE, MIN_WIDTH, MAX_WIDTH = 0.22, 6, 32
+WIDTH_SHARE, MIN_WIDTH, MAX_WIDTH = 0.22, 6, 36
 # It stays that full for this many steps. Only the best runs of each pair are worth more.
 FULL_STEPS = 16
 MAX_BATCH_PIXELS = 2**23

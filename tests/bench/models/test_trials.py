@@ -91,7 +91,7 @@ def test_only_our_search_explores_in_it_and_its_verdicts_are_float32s(toy, monke
 @pytest.mark.usefixtures("native")
 def test_on_a_real_model_it_leaves_no_more_than_autoattack_and_repeats_exactly(shared):
     flags = ["--models", f"{shared}/models/nets.py:cnn10", "--data", shared / "data/cifar10", "--attacks", "fast"]
-    result = cli("run", *flags, "--n", 200, "--no-tracking")
+    result = cli("run", *flags, "--n", 200, "--no-tracking", "--workers", 1)
     assert "explore in bf16" in result.err
     (first,), second = helpers.records(), run(*flags, "--n", 200, out="again")["none"]
     assert first["correct"]["fast"] <= 54
