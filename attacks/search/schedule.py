@@ -47,7 +47,7 @@ PHASES = (
     Phase(steps=10, first_step=1.0, restart=False, sample_size=12),
     Phase(steps=12, first_step=2.0, restart=False, sample_size=12, softness=0.6),
     Phase(30, 2.0, restart=True, sample_size=6, starts=3, noise=0.7, cuts=((8, 2), (16, 1)), softness=0.15),
-    Phase(50, 2.0, restart=True, sample_size=0, starts=6, noise=0.7, cuts=((10, 3), (24, 2), (36, 1)), softness=0.15),
+    Phase(50, 2.0, restart=True, sample_size=0, starts=6, noise=0.7, cuts=((10, 3), (20, 2), (36, 1)), softness=0.15),
 )
 LAST = len(PHASES) - 1
 FIRST_RESTART = [phase.restart for phase in PHASES].index(True)
@@ -66,7 +66,7 @@ STEPS_PER_SURVIVOR, FEW = 130, 16
 FEW_IF_COSTLY = 2
 # A batch has a run for this share of the surviving images, within these bounds, even if fewer are in doubt.
 WIDTH_SHARE, MIN_WIDTH, MAX_WIDTH = 0.22, 6, 36
-# It stays that full for this many steps. Only the best runs of each pair are worth more.
+# It stays that full for this many steps, or for half its width. Only the best runs of each pair are worth more.
 FULL_STEPS = 16
 MAX_BATCH_PIXELS = 2**23
 
@@ -273,12 +273,12 @@ class Search:
             return False
         phase, columns, survivors = PHASES[index], self.targets.shape[1], int((~self.done).sum())
         margins, clean, need = self.margins.view(-1), self.clean_margins.view(-1), self._need().view(-1)[pairs]
-        runs, step = self._starts(phase, pairs), 0
+        runs, step, width = self._starts(phase, pairs), 0, self._width(survivors)
         softness = phase.softness * (SOFTNESS_BY_ROUND[self._round % len(SOFTNESS_BY_ROUND)] if phase.restart else 1)
         fading = cosine(torch.arange(phase.steps) / phase.steps).tolist()
         for stop, count in (*phase.cuts, (phase.steps, phase.starts)):
             runs, step = self._ascent.advance(runs, fading[step:stop], phase.first_step, phase.noise, softness), stop
-            filling = math.ceil(self._width(survivors) / len(pairs)) if step < FULL_STEPS else 0
+            filling = math.ceil(width / len(pairs)) if step < max(FULL_STEPS, width // 2) else 0
             runs = runs.best_per_pair(max(count, filling))
         best_runs = self._ascent.finish(runs).best_per_pair(1)
 

@@ -18,7 +18,7 @@ THREAT = Threat("Linf", 0.03)
 def test_the_search_keeps_its_released_names():
     assert [rung.scouts for rung in LADDER] == [32, 12, 12, 6, 0]
     assert LADDER[1] == Rung(steps=10, first_step=1.0, restart=False, scouts=12, starts=1, cuts=())
-    assert replace(LADDER[TOP], scouts=1).cost == 6 * 10 + 3 * 14 + 2 * 12 + 14
+    assert replace(LADDER[TOP], scouts=1).cost == 6 * 10 + 3 * 10 + 2 * 16 + 14
     model = Target([models.linear()], 100)
     assert Search(model, IMAGES[:2], LABELS[:2], Context(THREAT, 0, 10)).rungs.shape == (2, 9)
     zeros = torch.zeros(2, dtype=torch.long)
