@@ -73,14 +73,19 @@ class EmulatedGpu(TorchFunctionMode):
 
 
 def _place(tensor: Tensor) -> torch.device:
-    place: torch.device = getattr(tensor.untyped_storage(), "emulated_device", CPU)
+    place: torch.device = getattr(_memory(tensor), "emulated_device", CPU)
     return place
+
+
+def _memory(tensor: Tensor) -> object:
+    """A sparse tensor shows no storage."""
+    return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
 def _tag(result: Any, place: torch.device) -> None:
     for leaf in tree_leaves(result):
         if isinstance(leaf, Tensor):
-            vars(leaf.untyped_storage())["emulated_device"] = place
+            vars(_memory(leaf))["emulated_device"] = place
 
 
 def _values_are_at(place: torch.device, name: str, args: Any) -> bool:

@@ -39,13 +39,17 @@ def test_every_defence_runs_and_its_evidence_holds_on_the_cpu(toy, monkeypatch):
     monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", dict.fromkeys(sodef.MIN_EPOCH_IMAGES, 1))
     save_tiny_ddpm("ddpm")
     quick = {"hedge": "hedge@steps=1", "soap": "soap@steps=1", "diffpure": "diffpure@model=ddpm@steps=2"}
-    defenses = ",".join(quick.get(name, name) for name in registry.DEFENSES.built_in)
+    defenses = ",".join(quick.get(name, name) for name in registry.DEFENSES.built_in if name != "aid")
     toy += ["--models", f"{helpers.MODELS}:convolutional"]
+    flags = ["--n", 8, "--attacks", "pgd@steps=2,transfer", "--no-audit"]
+    demo.model()
     with emulated_gpu(count=2):
-        rows = on_gpu(*toy, "--n", 8, "--defenses", defenses, "--attacks", "pgd@steps=2,transfer", "--no-audit")
+        rows = on_gpu(*toy, *flags, "--defenses", defenses)
+        # It needs an inner convolution.
+        rows |= on_gpu("--suite", "demo", *flags, "--defenses", "aid", "--train-n", 16)
     assert len(rows) == len(registry.DEFENSES.built_in)
     assert {row["timing"]["hardware"] for row in rows.values()} == {"Emulated GPU"}
-    assert cli("verify", "--device", "cpu").status == 0
+    assert cli("verify", "--all", "--device", "cpu").status == 0
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.03), ("L2", 0.13)])
