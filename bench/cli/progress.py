@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from bench.errors import say
+from bench.machine import crashes
 from bench.machine.bars import LOG_SECONDS, new_display
 from bench.store.manifest import Manifest
 from bench.store.store import Store
@@ -23,6 +24,7 @@ def monitor(store: Store, manifest: Manifest, on_job_done: Callable[[], None]) -
 
         def refresh() -> None:
             nonlocal logged, done, surveyed
+            crashes.stop_if_interrupted()
             now = time.monotonic()
             if now < surveyed:
                 return

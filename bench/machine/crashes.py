@@ -27,6 +27,7 @@ _current = mmap.mmap(-1, 1024)
 _fault = mmap.mmap(-1, 400)
 _fatal: dict[str, str] = {}
 _supervised = threading.Event()
+_interrupted = threading.Event()
 
 
 class CrashError(RuntimeError):
@@ -86,6 +87,12 @@ def supervise() -> None:
         _interrupt_once_per_key_press()
 
 
+def stop_if_interrupted() -> None:
+    """A KeyboardInterrupt is lost if it falls while an extension module imports another."""
+    if _interrupted.is_set():
+        raise KeyboardInterrupt
+
+
 def _wait_for(child: int, interruptible: bool) -> int:
     if interruptible:
         signal.signal(signal.SIGINT, lambda *_: os.kill(child, signal.SIGINT))
@@ -105,6 +112,7 @@ def _interrupt_once_per_key_press() -> None:
         nonlocal last
         if time.monotonic() - last > 1:
             last = time.monotonic()
+            _interrupted.set()
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGINT, interrupt)

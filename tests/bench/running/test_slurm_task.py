@@ -1,5 +1,6 @@
 """An element of a Slurm array, called here as submitit would call it."""
 
+import json
 import time
 from functools import partial
 from pathlib import Path
@@ -100,15 +101,17 @@ def test_a_node_whose_cuda_fails_says_so_and_computes_nothing(submit, monkeypatc
 @pytest.mark.slow
 @pytest.mark.usefixtures("short_search")
 def test_whoever_finishes_a_block_audits_it_as_a_local_run_would(submit, toy):
-    defense = f"{helpers.PLUGINS}:Mirror"
-    (prepare,), _, first, rest = submit(device="cpu", n=520, defenses=defense, attacks="fast")
+    defense = f"{helpers.PLUGINS}:Blinkers"
+    model = f"{helpers.MODELS}:fragile"
+    (prepare,), _, first, rest = submit(device="cpu", n=520, models=model, defenses=defense, attacks="fast")
     for task in [prepare, *first]:
         task()
-    assert '"audited": 0' not in cli("report", "--so-far", "--format", "json").out
+    early = json.loads(cli("report", "--so-far", "--format", "json").out)[1]
+    assert (early["n"], early["verdict"]) == (500, "better")
     for task in rest:
         task()
-    flags = [*toy, "--n", 520, "--defenses", defense, "--attacks", "fast", "--no-timing"]
-    assert helpers.run(*flags, out="local")["Mirror"]["audit"]["audited"] > 0
+    flags = [*toy, "--models", model, "--n", 520, "--defenses", defense, "--attacks", "fast", "--no-timing"]
+    helpers.run(*flags, out="local")
     assert helpers.attacked().keys() <= helpers.attacked("local").keys()
     helpers.run(*flags)
     assert helpers.samples().equals(helpers.samples("local"))
