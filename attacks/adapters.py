@@ -41,6 +41,7 @@ class Surrogate:
         if not images.requires_grad:
             return values
         slopes = self.stand_in(images)
+        slopes = nn.functional.pad(slopes, (0, values.shape[1] - slopes.shape[1]))  # a detector has a column more
         return values + (slopes - slopes.detach())
 
 

@@ -43,7 +43,7 @@ class Pgd:
         steps, size = STEPS_AND_SIZE[threat.norm]
         points, rows = threat.random_start(images), torch.arange(len(images), device=images.device)
         for _ in range(self.steps or steps):
-            logits, _, gradient = model.gradient(points[rows], losses.cross_entropy, labels[rows])
+            logits, _, gradient = model.gradient(points[rows], model.on_scores(losses.cross_entropy), labels[rows])
             holding = ~model.fooled(logits, labels[rows])
             rows = rows[holding]
             if not len(rows):

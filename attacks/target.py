@@ -65,8 +65,19 @@ class Target:
         return logits, losses, gradients
 
     def scores(self, outputs: Tensor) -> Tensor:
-        """What a search climbs. Here the logits themselves."""
-        return outputs
+        """What a search climbs: the classes' logits, without a detector's last column."""
+        return self.criterion.scores(outputs)
+
+    def on_scores(self, loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """A loss of the scores, as one of the outputs."""
+        return lambda outputs, *arguments: loss(self.scores(outputs), *arguments)
+
+    def class_logits(self, images: Tensor) -> Tensor:
+        return self.scores(self(images))
+
+    @property
+    def refuses(self) -> bool:
+        return bool(self.criterion.extra_columns)
 
     def broken(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Which images these logits break, however narrowly."""

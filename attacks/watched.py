@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attacks.target import Logits
+from attacks.threats.criterion import MISCLASSIFICATION, Misclassification
 
 MAX_VIEWS = 10
 
@@ -26,6 +27,7 @@ class Watched:
     """One image."""
     randomized: bool
     surrogate: Logits | None = None
+    criterion: Misclassification = MISCLASSIFICATION
 
     @torch.no_grad()
     def look(self, images: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -54,6 +54,8 @@ def evaluate(
     label: str | None = None,
     timing: bool = True,
     budget: str | None = None,
+    tries: int | None = None,
+    poison: int | None = None,
 ) -> pd.DataFrame:
     """One row per defence, eps and seed, with the columns of `report --format csv`; accuracies are in percent.
 
@@ -61,7 +63,7 @@ def evaluate(
     are fitted on, is such a pair, Dataset or DataLoader. `defenses` and `attacks` are names as on the command line,
     objects, or a mapping from labels to either. `label` names the model.
     Without `timing` the cost columns stay empty, which is quicker. After a `budget`, such as "2h", it
-    returns the table so far.
+    returns the table so far. `tries` and `poison` strengthen the attacker, as `run`'s options do.
     `out` keeps the results, for resuming and for `report` and `load`. Neither `model` nor any global random
     state is changed. Raises `InputError`.
     """
@@ -79,6 +81,8 @@ def evaluate(
             "split": split,
             "timing": timing,
             "budget": budget,
+            "tries": _plain(tries),
+            "poison": _plain(poison),
             "eps": _plain(eps),
             "seed": _plain(seed),
             "device": _plain(device),

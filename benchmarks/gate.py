@@ -14,6 +14,7 @@ WORSE = {
     "passes": lambda now, then: now > then,
     "pass_ratio": lambda now, then: now > 1.3 * then,
     "calls": lambda now, then: now > 1.5 * then,
+    "waits": lambda now, then: now > 1.5 * then,
     "waits_per_call": lambda now, then: now > 1.2 * then,
     "wait_ratio": lambda now, then: now > min(1, 1.3 * then),
     "time_ratio": lambda now, then: now > 1.5 * then,

@@ -26,10 +26,13 @@ def test_waits(benchmark, gate, contest, name, norm, eps):
         images, labels = (part.cuda() for part in subject.batch(slice(200 if name == "fast" else 8)))
         # Two classes give FAB one target.
         context, gpu.synchronisations = Context(Threat(norm, eps), 0, subject.classes if name == "fast" else 2), 0
-        benchmark.pedantic(ATTACKS[name].run, (Target([model], 500), images, labels, context))
+        # Without the further rounds of `fast`: each doubles its counts, and one image decides whether another follows.
+        benchmark.pedantic(ATTACKS[name].run, (Target([model], 500, misleading=True), images, labels, context))
         waits, figures = gpu.synchronisations, {"calls": len(calls)}
-        figures["waits_per_call"] = waits / len(calls)
-        if name != "fast":
+        if name == "fast":  # its phases wait as often when they are short, so fewer calls would raise a ratio
+            figures["waits"] = waits
+        else:
+            figures["waits_per_call"] = waits / len(calls)
             library = AutoAttack(model, norm=norm, eps=eps, seed=0, device="cuda")
             library.square.n_queries, library.fab.n_target_classes = QUERIES, 1
             peer = getattr(library, name)

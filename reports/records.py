@@ -78,6 +78,25 @@ class Draws(TypedDict):
     worst: int
 
 
+class Poisoned(TypedDict):
+    """Of the `n` untouched images: those that are right beside the poison, beside clean images, and beside noise."""
+
+    correct: int
+    n: int
+    clean: int
+    noise: int
+    batch: int | None
+    """None for a row whose images can't affect each other."""
+
+
+class Control(TypedDict):
+    """A detector's worst case against that of the `confidence` row that refuses as many clean images."""
+
+    defense: str
+    verdict: str
+    comparison: Comparison
+
+
 class Figure(TypedDict):
     title: str
     format: str
@@ -136,3 +155,8 @@ class Record(TypedDict):
     figures: NotRequired[dict[str, Figure]]
     planned_n: NotRequired[int | None]
     """Where `n` is only the images that are finished so far."""
+    refused: NotRequired[int | None]
+    control: NotRequired[Control | None]
+    tries: NotRequired[int | None]
+    poison: NotRequired[int | None]
+    poisoned: NotRequired[Poisoned | None]

@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from reports.key import RowKey
-from reports.records import Checks, Timing
+from reports.records import Checks, Poisoned, Timing
 
 Mask = NDArray[np.bool_]
 BASELINE = "none"
 AUDIT, STORED = "audit", "stored"
 """Two columns that a row has only where they broke an image that the named attacks left."""
+NO_PREDICTION, REFUSED = -1, -2
+"""In place of a class: the logits weren't finite, or a detector refused the image."""
 DRAWS = 9
 BLOCK = 500
 """Images are attacked in fixed ranges of this many, each with its own seed."""
@@ -121,6 +123,13 @@ class Row:
     """On how many clean images the largest logits are equal. None where that wasn't recorded."""
     planned_n: int | None = None
     """Where `n` is only the images that are finished so far."""
+    refused: int | None = None
+    """How many clean images. None for a defence that can't."""
+    control_for: str | None = None
+    """The `defense` of the detector whose refusals it matches."""
+    attacker: dict[str, int] = field(default_factory=dict)
+    """`tries` and `poison`, where the run has them."""
+    poisoned: Poisoned | None = None
 
     @property
     def key(self) -> RowKey:

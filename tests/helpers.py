@@ -17,7 +17,13 @@ import torch
 from PIL import Image
 
 from bench.cli.main import run_cli
-from bench.data import sources
+from bench.data import in_memory, sources
+from bench.experiment.declarations import DefenseDeclaration
+from bench.measuring import memory_probe, preflight
+from bench.models.defended import Defended
+from bench.models.model_and_data import ModelAndData
+from bench.models.runtime import Runtime
+from bench.store.notes import Traits
 from reports.rows import Row
 from tests import models
 
@@ -189,3 +195,17 @@ def row_of(defense, **correct):
     n = len(predictions["clean"])
     labels = np.zeros(n, int)
     return Row(defense, "data", "model", defense, "Linf", "0.1", 0.1, n, 10, labels=labels, predictions=predictions)
+
+
+KINDS_OF_DEFENSE = ROOT / "tests/kinds_of_defense.py"
+
+
+def defended_by(defense, network=None, images=IMAGES, labels=LABELS, **runtime):
+    """With its traits, and no run around it."""
+    device = torch.device("cpu")
+    network = (network or models.linear()).eval().requires_grad_(False)
+    subject = ModelAndData("toy", network, "", in_memory.read(images, labels, "images"), lambda: None, None, device)
+    defended = Defended(Runtime(device, 1, **runtime), subject, defense, {}, DefenseDeclaration.read(defense, "it"))
+    defended.traits = Traits(memory=memory_probe.kind_of(defended))
+    defended.traits = preflight.probe(defended.anew())
+    return defended

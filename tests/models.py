@@ -69,3 +69,11 @@ class Centred(nn.Sequential):
 
 def expects_normalised():
     return Centred(*linear())
+
+
+def with_batch_norm():
+    """Like `linear`, behind a BatchNorm that leaves the toy images nearly as they are."""
+    norm = nn.BatchNorm2d(1)
+    norm.running_mean.fill_(0.5), norm.running_var.fill_(0.058**2)
+    norm.weight.data.fill_(0.058), norm.bias.data.fill_(0.5)
+    return nn.Sequential(norm, *linear())

@@ -1,7 +1,7 @@
 """How every gradient piece of the audit searches. Only the defence's own answer ends it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from attacks.base import Context, Threat
 from attacks.search.runs import climb, cosine
 from attacks.search.schedule import CAUTION, Search
 from attacks.target import Target
+from attacks.threats.criterion import Misclassification
 
 OPENING_STEPS, TRIAL_STEPS, FINAL_STEPS = 30, 5, 50
 TARGETS, FINALISTS = 9, 2
@@ -26,10 +27,12 @@ Route = Callable[[Tensor], Tensor]
 class RouteTarget(Target):
     """A route, batched and judged as `like` is. Its scores are climbed, and the defence's logits say what is broken."""
 
-    def __init__(self, route: Route, classes: int, like: Target, draws: int = 1) -> None:
-        batcher = like.batcher
-        super().__init__([route], batcher.size, draws, like.tolerance, batcher.whole, like.costly, like.criterion)
-        self._classes = classes
+    def __init__(
+        self, route: Route, classes: int, like: Target, draws: int = 1, criterion: Misclassification | None = None
+    ) -> None:
+        batcher, criterion = like.batcher, criterion or like.criterion
+        super().__init__([route], batcher.size, draws, like.tolerance, batcher.whole, like.costly, criterion)
+        self._width = classes + criterion.extra_columns
 
     @classmethod
     def of(cls, target: Target, classes: int) -> "RouteTarget":
@@ -37,10 +40,10 @@ class RouteTarget(Target):
         return target if isinstance(target, cls) else cls(target._model, classes, target, target.draws)
 
     def scores(self, outputs: Tensor) -> Tensor:
-        return outputs[:, : -self._classes]
+        return outputs[:, : -self._width]
 
     def logits(self, outputs: Tensor) -> Tensor:
-        return outputs[:, -self._classes :]
+        return outputs[:, -self._width :]
 
     def broken(self, logits: Tensor, labels: Tensor) -> Tensor:
         return super().broken(self.logits(logits), labels)
@@ -62,6 +65,11 @@ class Climber:
     def __post_init__(self) -> None:
         object.__setattr__(self, "route", RouteTarget.of(self.route, self.classes))
 
+    def ignoring_refusals(self) -> "Climber":
+        """The same search, on the classifier behind a detector."""
+        route, criterion = self.route, Misclassification(self.route.criterion.extra_columns)
+        return replace(self, route=RouteTarget(route._model, self.classes, route, route.draws, criterion))
+
     def attack(self, images: Tensor, labels: Tensor) -> Tensor:
         """A stack of candidates. One run on the cross-entropy, and then the targets."""
         chunks = zip(images.split(self.route.batcher.size), labels.split(self.route.batcher.size), strict=True)
@@ -75,12 +83,9 @@ class Climber:
         best, highest = start.clone(), start.new_full((len(start),), -torch.inf)
         rows, streak = torch.arange(len(start), device=start.device), torch.zeros_like(labels)
         points, velocity, needed = start, torch.zeros_like(start), STREAK if self.randomized else 1
-
-        def loss_of_scores(outputs: Tensor, *arguments: Tensor) -> Tensor:
-            return loss(self.route.scores(outputs), *arguments)
-
+        climbed = self.route.on_scores(loss)
         for size in (0.5 if self.randomized else 1.0) * cosine(torch.linspace(0, 1, steps + 1, device=start.device)):
-            outputs, values, gradient = self.route.gradient(points, loss_of_scores, *(each[rows] for each in arguments))
+            outputs, values, gradient = self.route.gradient(points, climbed, *(each[rows] for each in arguments))
             fooled = self.route.fooled(outputs, labels[rows])
             streak[rows] = torch.where(fooled, streak[rows] + 1, 0)
             # Among noisy losses the highest is only the luckiest, so there the last point is kept.

@@ -13,6 +13,8 @@ from attacks.audit.faults import one_line, spoils_process
 from attacks.audit.pieces import Ascent, Inner, LocalWayBack, Piece, Routes, Smooth, Supplied, UncutAscent, WayBack
 from attacks.base import Context, TestResult, Threat, per_image
 from attacks.batching import is_out_of_memory
+from attacks.evasion import explanation
+from attacks.evasion.search import Evasion
 from attacks.target import Target
 
 # Those that fit this defence most closely come first, as the first to pass is also the one that runs for longer.
@@ -65,6 +67,10 @@ class Checks:
         if tested:
             title = _deciding_piece(tested)
             context.findings.update({"attack": title, "tests": tested[title]})
+            if model.refuses:
+                evasion = Evasion(model, images, labels, context, effort=LONGER)
+                candidates.append(evasion.run()[None])
+                tested[title]["refusals"] = explanation.test(evasion)
         return torch.cat(candidates)
 
 
@@ -86,12 +92,14 @@ def _test(
     """Stops at the first test that fails."""
     assert context.watched is not None
     climber, sample = piece.climber(routes(None), model, context), (images[:SAMPLE], labels[:SAMPLE])
-    points, broken = _unbounded(climber, *sample)
+    # These test the way to a mistake. The way past a detector has a test of its own.
+    classifier = climber.ignoring_refusals() if model.refuses else climber
+    points, broken = _unbounded(classifier, *sample)
     standing = int((~broken).sum())
     tests = {"unbounded": _result(standing == 0, f"{standing} of {len(broken)} images resist it with eps unbounded")}
     if standing:
         return tests, images[None]
-    gap = _gap_at_boundary(climber, *sample, points)
+    gap = _gap_at_boundary(classifier, *sample, points)
     tests["faithful"] = _result(
         gap <= MAX_GAP_AT_BOUNDARY, f"where the decision flips, its loss is off by {gap:.0%} of the clean margin"
     )

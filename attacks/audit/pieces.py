@@ -95,7 +95,9 @@ class Supplied(Piece):
             return None
         inner = _through(watched, watched.surrogate)
         # A copy, as the surrogate may work in place, and the defence gets the same images after it.
-        return lambda read: _answered_by(watched, lambda images: inner(read)(images.clone())[:, : -context.classes])
+        return lambda read: _answered_by(
+            watched, lambda images: _scores_of(inner(read)(images.clone()), watched, context)
+        )
 
 
 @dataclass(frozen=True)
@@ -180,9 +182,14 @@ class Smooth(Piece):
             return None
 
         def scores(read: Logits | None, images: Tensor) -> Tensor:
-            return whole(read)(_jittered(images, radius / 4))[:, : -context.classes]
+            return _scores_of(whole(read)(_jittered(images, radius / 4)), watched, context)
 
         return lambda read: _answered_by(watched, partial(scores, read))
+
+
+def _scores_of(outputs: Tensor, watched: Watched, context: Context) -> Tensor:
+    """A route's outputs without the defence's own."""
+    return outputs[:, : -(context.classes + watched.criterion.extra_columns)]
 
 
 def _answered_by(watched: Watched, scores: Logits) -> Route:
@@ -198,7 +205,8 @@ def _through(watched: Watched, defended: Logits) -> Routes:
             with watched.recording() as calls:
                 logits = defended(images)
             views = None if read is None else watched.views_in(calls, len(images))
-            return torch.cat([logits if read is None or views is None else _mean(read, views), logits.detach()], 1)
+            scores = watched.criterion.scores(logits) if read is None or views is None else _mean(read, views)
+            return torch.cat([scores, logits.detach()], 1)
 
         return route
 

@@ -77,16 +77,17 @@ class _Loop:
 
     def __init__(self, target: Target, steps: int = 100, **settings: Any) -> None:
         self._target = target
-        super().__init__(target, n_iter=steps, logger=_SILENT, **settings)  # type: ignore[call-arg]
+        super().__init__(target.class_logits, n_iter=steps, logger=_SILENT, **settings)  # type: ignore[call-arg]
 
     def attack_single_run(self, images: Tensor, labels: Tensor) -> tuple[None, Tensor, None, Tensor]:
         """Which images stood, and an example for each of the others."""
         runs, examples, stood = self._start(images, labels), images.clone(), torch.ones_like(labels, dtype=torch.bool)
         checkpoint = interval = self.n_iter_2
+        climbed = self._target.on_scores(partial(_loss, self.loss))
         for step in range(self.n_iter + 1):
             if step:
                 self._move(runs, NEW_STEP_WEIGHT if step > 1 else 1.0)
-            logits, loss, runs.gradient = self._target.gradient(runs.points, partial(_loss, self.loss), runs.classes)
+            logits, loss, runs.gradient = self._target.gradient(runs.points, climbed, runs.classes)
             if step:
                 runs.record(loss)
             else:
@@ -155,10 +156,16 @@ class _Answers:
     """The model, behind the library's hook for external gradients, which lets it run in batches that fit."""
 
     def __init__(self, target: Target, loss: str) -> None:
-        self.predict, self._loss = target, loss
+        self.predict, self._target, self._loss = target.class_logits, target, target.on_scores(partial(_loss, loss))
 
     def _answer(self, points: Tensor, *classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.predict.gradient(points, partial(_loss, self._loss), torch.stack([classes[0], classes[-1]], 1))
+        target, labels = self._target, classes[0]
+        outputs, values, gradient = target.gradient(points, self._loss, torch.stack([labels, classes[-1]], 1))
+        logits = target.scores(outputs)
+        if target.refuses:  # the library reads success off the largest logit
+            right = logits.scatter(1, labels[:, None], torch.inf)
+            logits = torch.where(target.broken(outputs, labels)[:, None], logits, right)
+        return logits, values, gradient
 
     get_logits_loss_grad_xent = get_logits_loss_grad_dlr = get_logits_loss_grad_target = _answer
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from attacks import losses
 from attacks.target import FLOAT32_TOLERANCE, Target
 from attacks.threats import projection
+from attacks.threats.criterion import REFUSED
 from attacks.threats.norms import per_image
 
 _PROJECTIONS = {"Linf": projection.project_linf, "L2": projection.project_l2, "L1": projection_l1}
@@ -20,15 +21,15 @@ STRETCHES = (1.01, 1.1, 2.0)
 class Fab(FABAttack):  # type: ignore[misc]
     def __init__(self, target: Target, **settings: Any) -> None:
         super().__init__(targeted=True, **settings)
-        self._predict_fn = self._target = target
+        self._predict_fn, self._target = target.class_logits, target
 
     def attack_single_run(self, images: Tensor, labels: Tensor, **_: bool) -> Tensor:
         """For each image the nearest mistake that it met, at any distance, or else the image."""
         # Twice, as the library does, so that a random defence gets the same draws.
-        rows = (self._target(images).argmax(1) == labels).nonzero()[:, 0]
+        rows = (self._predict_fn(images).argmax(1) == labels).nonzero()[:, 0]
         if not len(rows):
             return images
-        targets = self._target(images).argsort(dim=1)[:, -self.target_class]
+        targets = self._predict_fn(images).argsort(dim=1)[:, -self.target_class]
         found = self._walk(images[rows], labels[rows], targets[rows])
         if self._target.tolerance > FLOAT32_TOLERANCE:  # in float32 it stays the library's
             found = self._clearer(found, images[rows], labels[rows])
@@ -45,16 +46,25 @@ class Fab(FABAttack):  # type: ignore[misc]
         clean, deltas = images[rows], found[rows] - images[rows]
         further = [(clean + per_image(room.clamp(max=each), deltas) * deltas).clamp(0, 1) for each in STRETCHES]
         points = torch.stack([found[rows], *further])
-        margins = torch.stack([losses.margin(self._target(each), labels[rows]) for each in points])
+        margins = torch.stack([self._accepted_margin(each, labels[rows]) for each in points])
         return found.index_copy(0, rows, points[margins.argmax(0), torch.arange(len(rows), device=rows.device)])
+
+    def _accepted_margin(self, points: Tensor, labels: Tensor) -> Tensor:
+        outputs = self._target(points)
+        refused = self._target.criterion.predictions(outputs) == REFUSED
+        return losses.margin(self._target.scores(outputs), labels).masked_fill(refused, -torch.inf)
 
     def _walk(self, images: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
         clean = points = nearest = images.flatten(1)
         shortest = clean.new_full((len(clean), 1), 1e10)
+        gap = self._target.on_scores(losses.targeted_margin)
         for _ in range(self.n_iter):
-            _, gaps, normals = self._target.gradient(points.view_as(images), losses.targeted_margin, labels, targets)
+            _, gaps, normals = self._target.gradient(points.view_as(images), gap, labels, targets)
             points = self._towards_boundary(points, clean, normals.flatten(1), gaps)
-            wrong = (self._target(points.view_as(images)).argmax(1) != labels)[:, None]
+            outputs = self._target(points.view_as(images))
+            wrong = (self._target.broken(outputs, labels) if self._target.refuses else outputs.argmax(1) != labels)[
+                :, None
+            ]
             delta = points - clean
             distance = self._length(delta)
             nearer = wrong & (distance < shortest)

@@ -28,6 +28,8 @@ class _Loop(SquareAttack):  # type: ignore[misc]
                     break
             side = round(math.sqrt(self.p_selection(query) * images.shape[2] * images.shape[3]))
             lead = self._try_square(points, images, labels, lead, side)
+        if self.predict.refuses:  # the library would take a refusal for a success
+            points = torch.where(per_image(lead > 0, points), images, points)
         result[rows] = points
         return None, result
 
@@ -40,7 +42,10 @@ class _Loop(SquareAttack):  # type: ignore[misc]
 
     def _lead(self, points: Tensor, labels: Tensor) -> Tensor:
         logits = self.predict(points)
-        lead = -losses.margin(logits, labels)
+        lead = -losses.margin(self.predict.scores(logits), labels)
+        if self.predict.refuses:
+            # It stays above zero while a mistake is refused, and goes on falling as the mistake grows.
+            return torch.where(self.predict.fooled(logits, labels), -1, lead.asinh().exp())
         if self.predict.tolerance > FLOAT32_TOLERANCE:
             # It goes on until the mistake is clear enough to survive the judge. In float32 it stays the library's.
             lead = lead + self.predict.tolerance * (logits.amax(1) - logits.amin(1))

@@ -17,13 +17,15 @@ from bench.experiment.plugins import Plugins
 from bench.fitting.shared_work import SharedWork
 from bench.fitting.training_view import TrainingView
 from bench.machine import crashes, devices
-from bench.measuring import preflight, slowness
+from bench.measuring import memory_probe, preflight, slowness
 from bench.measuring.accuracy.attacking import with_requests
 from bench.measuring.judge import as_batches
 from bench.models.classifier import Classifier, Passes
 from bench.models.defended import Defended
 from bench.store.notes import Traits
 from defenses.none import NoDefense
+
+NOT_LOGITS = "no softmax, NaN or infinity. To refuse an input, set `rejects = True` and add a last column"
 
 
 class Claim(NamedTuple):
@@ -41,7 +43,7 @@ def check(plugins: Plugins, work: SharedWork, threat: ThreatSpec) -> list[Claim]
             if plugins.attacks:
                 outcomes += _check_attack(plugins.attacks[0], work, Threat(threat.norm, threat.radius))
             else:
-                outcomes += _check_defense(plugins.defenses[-1], work, threat)
+                outcomes += _check_defense([each for each in plugins.defenses if not each.detector][-1], work, threat)
     except InputError:
         raise
     except PLUGIN_ERRORS as error:
@@ -57,17 +59,25 @@ def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) 
     yield Claim(True, "fit returns a dict of tensors")
 
     defended = Defended(work.runtime, subject, defense, state, plugin.declared)
-    defended.traits = Traits(slow=slowness.is_slow(defended))
+    defended.traits = Traits(slow=slowness.is_slow(memory_probe.isolated(defended)))
+    defended.traits.memory = memory_probe.kind_of(defended)
     traits = preflight.probe(defended)
     flags = traits.flags
     images = subject.probe.clone()
     with torch.no_grad():
         defense.wrap(model, state).to(subject.device)(images[: defended.batch_size])
-    yield Claim(_snapshot(model, subject.probe) == before, "leaves the model alone", "copy it before changing it")
+    if not traits.memory:  # one that remembers gets a model of its own
+        yield Claim(_snapshot(model, subject.probe) == before, "leaves the model alone", "copy it before changing it")
     yield Claim(torch.equal(images, subject.probe), "leaves its input alone", "don't write to the images in place")
-    yield Claim(
-        {"non-finite-logits", "probabilities"}.isdisjoint(flags), "returns finite logits", "no softmax, NaN or infinity"
-    )
+    yield Claim({"non-finite-logits", "probabilities"}.isdisjoint(flags), "returns finite logits", NOT_LOGITS)
+    if traits.rejects:
+        yield Claim(True, "refuses inputs, and says so: only an accepted mistake breaks an image")
+    if traits.memory:
+        yield Claim(
+            plugin.declared.remembers, "remembers earlier calls, and says so", "set `remembers = True` on the class"
+        )
+        advice = "keep it in the module that `wrap` returns, not in a global or a file, and use torch's generator"
+        yield Claim(traits.memory != "leaks", "has a state that a new `wrap` resets", advice)
     yield Claim(
         "randomized" not in flags or plugin.declared.randomized,
         "is deterministic, or says that it isn't",

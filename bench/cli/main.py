@@ -98,6 +98,12 @@ def run(
     budget: Annotated[
         str | None, option("Stop after this long, such as 90m or 2h, and print the table so far.")
     ] = None,
+    tries: Annotated[
+        int | None, option("The attacker sends each image this often. A random defence must always be right.")
+    ] = None,
+    poison: Annotated[
+        int | None, option("The attacker chooses this many images of each batch, to spoil the rest.")
+    ] = None,
 ) -> None:
     """Evaluate defences. The same command again resumes."""
     flags = dict(locals())

@@ -14,6 +14,7 @@ Precision = Literal["auto", "float32", "tf32", "bf16"]
 HUBS = ("timm", "torchvision", "hf")
 IMAGENET_EPS = {"Linf": "4/255"}
 DEMO_MODEL = "digits-cnn"
+ATTACKER = ("tries", "poison")
 DEFAULT_ATTACKS = ("apgd-ce", "apgd-dlr", "autoattack", "transfer")
 
 
@@ -91,6 +92,19 @@ class Experiment(Strict):
     model_dir: str = "models"
     folder: str = "."
     """The working folder, for modules and downloads that are found from there."""
+    tries: int | None = None
+    """How often the attacker may send an image. Without it, a random defence is judged by its majority."""
+    poison: int | None = None
+    """How many images of each batch the attacker chooses."""
+
+    @property
+    def attacker(self) -> dict[str, int]:
+        """What it may do beyond moving an image within eps."""
+        return {name: value for name in ATTACKER if (value := getattr(self, name))}
+
+    def for_its_id(self) -> dict[str, object]:
+        """Without the options that it doesn't use, so that a new one leaves stored ids as they are."""
+        return self.model_dump(exclude=set(ATTACKER)) | self.attacker
 
     def for_each_seed(self) -> list["Experiment"]:
         return [self.model_copy(update={"seed": seed}) for seed in self.seeds or [self.seed]]

@@ -8,7 +8,9 @@ from bench.errors import InputError
 from reports.rows import Approach
 
 Need = Literal["head", "train", "threat", "layers"]
-Weakness = Literal["doubtful-gradients", "randomness", "missing-gradients", "baseline-without-gradients"]
+Weakness = Literal[
+    "doubtful-gradients", "randomness", "missing-gradients", "baseline-without-gradients", "refusals", "resubmission"
+]
 """Reasons why the named attacks may not be enough for a row, in the order in which their remedies run."""
 Gradients = Literal["direct", "averaged", "surrogate"]
 
@@ -41,6 +43,10 @@ class DefenseDeclaration(_Declaration):
     """These two say whether it has that method."""
     predicts_in_batches_of: PositiveInt | None = None
     """For a defence whose unit is a batch. Each image is then judged among the same neighbours."""
+    rejects: bool = False
+    """Whether it has a column more than the model, which refuses an input where it is the largest."""
+    remembers: bool = False
+    """Whether its answers depend on earlier calls."""
 
     def requires(self, need: Need) -> bool:
         return self.needs is not None and need in self.needs
@@ -61,6 +67,8 @@ class ChainDeclaration(DefenseDeclaration):
             parts=tuple(parts),
             needs=frozenset(need for part in parts for need in part.needs or ()),
             randomized=any(part.randomized for part in parts),
+            rejects=any(part.rejects for part in parts),
+            remembers=any(part.remembers for part in parts),
             keep_fit=all(part.keep_fit for part in parts),
             surrogate=any(part.surrogate for part in parts),
             predicts_in_batches_of=next(iter(batches), None),

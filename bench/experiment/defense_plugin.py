@@ -1,8 +1,8 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pydantic import JsonValue
 
-from bench.experiment import registry
+from bench.experiment import controls, registry
 from bench.experiment.config import Named
 from bench.experiment.declarations import ChainDeclaration, DefenseDeclaration
 from bench.experiment.identity import content
@@ -10,6 +10,7 @@ from bench.experiment.identity.keys import key_of
 from bench.machine import devices
 from defenses.base import Defense
 from defenses.chain import Chain
+from defenses.confidence import Confidence
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class DefensePlugin:
     """By classifier, where `fit` keeps what it learns on `self`."""
     parts: tuple["DefensePlugin", ...] = ()
     """For `A+B`."""
+    detector: "DefensePlugin | None" = None
+    """For a control: the defence whose refusals it matches."""
 
     @classmethod
     def load(cls, named: Named) -> "DefensePlugin":
@@ -54,6 +57,14 @@ class DefensePlugin:
     def of(cls, instance: Defense, label: str, source: str | None = None) -> "DefensePlugin":
         declared, params = DefenseDeclaration.read(instance, label), registry.parameters_of(instance)
         return cls(label, source, instance, declared, params, content.of_code(instance), content.of_object(instance))
+
+    def control(self, named: Named) -> "DefensePlugin":
+        """`confidence`, with this detector's refusals in place of a `rate` and a training split."""
+        plain = DefensePlugin.of(Confidence(), named.label, controls.CONTROL)
+        declared = plain.declared.model_copy(update={"needs": frozenset({"threat"}) & (self.declared.needs or set())})
+        return replace(
+            plain, declared=declared, params={}, identity=key_of(plain.identity, self.identity), detector=self
+        )
 
     @property
     def built_in(self) -> bool:

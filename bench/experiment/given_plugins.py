@@ -13,7 +13,7 @@ IN_MEMORY = "<in memory>:"
 # An attack's label names a column, and these are taken.
 COLUMNS = """
 clean worst audit stored timing fit dataset model defense norm eps n label model_label seed split baseline setting
-variant latency_ms overhead verdict change won lost p p_adjusted flags ties
+variant latency_ms overhead verdict change won lost p p_adjusted flags ties refused poisoned tries poison
 """
 
 

@@ -3,13 +3,14 @@ from dataclasses import replace
 from functools import cached_property
 
 from attacks.base import Attack
-from bench.experiment import registry
+from bench.experiment import controls, registry
 from bench.experiment.attack_plugin import AttackPlugin, Stage
 from bench.experiment.config import Experiment, Named
 from bench.experiment.declarations import Weakness
 from bench.experiment.defense_plugin import DefensePlugin
 from bench.machine import devices
 from defenses.base import Defense
+from defenses.confidence import Confidence
 
 
 class Plugins:
@@ -27,13 +28,27 @@ class Plugins:
 
     @cached_property
     def defenses(self) -> list[DefensePlugin]:
+        loaded: list[DefensePlugin] = []
         with devices.arithmetic():  # files set TF32 and the like as they are imported
-            return [
-                DefensePlugin.of(self._objects[named.source], named.label)
-                if named.source in self._objects
-                else DefensePlugin.load(named)
-                for named in self._experiment.defenses
-            ]
+            for named in self._experiment.defenses:
+                if (place := controls.detector_of(named)) is not None:
+                    loaded.append(loaded[place].control(named))
+                elif named.source in self._objects:
+                    loaded.append(DefensePlugin.of(self._objects[named.source], named.label))
+                else:
+                    loaded.append(DefensePlugin.load(named))
+        return loaded
+
+    def add_controls(self) -> Experiment:
+        """Gives each detector its `confidence` row, and returns the experiment with those."""
+        named = self._experiment.defenses
+        for place, plugin in enumerate(self.defenses[: len(named)]):
+            control = controls.for_detector(place, named[place])
+            if plugin.declared.rejects and not isinstance(plugin.instance, Confidence) and control not in named:
+                named += (control,)
+                self.defenses.append(plugin.control(control))
+        self._experiment = self._experiment.model_copy(update={"defenses": named})
+        return self._experiment
 
     @cached_property
     def attacks(self) -> list[AttackPlugin]:

@@ -16,6 +16,7 @@ from bench.experiment.config import Experiment, ModelSpec, Named, Resources, Slu
 BUILT_IN = Path(__file__).parent / "suites"
 MAX_SUITE_BYTES = 2**20
 MAX_CELLS = 100_000
+MAX_TRIES = 1000
 CHECKPOINT_SUFFIX = ".safetensors"
 
 Flags = dict[str, Any]
@@ -78,6 +79,8 @@ class Settings(Strict):
     split: Annotated[SplitName, _spelling(SplitName)] = "test"
     baseline: str = "none"
     precision: Annotated[config.Precision, _spelling(config.Precision)] = "auto"
+    tries: int | None = Field(default=None, ge=1, le=MAX_TRIES)
+    poison: int | None = Field(default=None, ge=1)
     evidence: bool = True
     audit: bool = True
     audit_all: bool = False
@@ -140,6 +143,7 @@ def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
         folder=str(Path.cwd()),
         audit="off" if not settings.audit else "all" if settings.audit_all else "gains",
         **settings.model_dump(include={"n", "train_n", "seed", "split", "precision", "evidence", "skip_unsuited"}),
+        **settings.model_dump(include=set(config.ATTACKER)),
     )
     return experiment, Resources(**settings.model_dump(include=set(Resources.model_fields)))
 

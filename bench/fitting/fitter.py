@@ -12,10 +12,12 @@ from bench.experiment.defense_plugin import DefensePlugin
 from bench.experiment.identity import content
 from bench.experiment.identity.ingredients import Ingredients
 from bench.experiment.identity.keys import key_of
+from bench.fitting.matching import matched_state
 from bench.fitting.shared_work import SharedWork
 from bench.fitting.training_view import TrainingView
 from bench.machine import bars, devices, files_read
 from bench.models.classifier import Classifier, Passes
+from bench.models.defended import Defended
 from bench.store.cache import Cache
 from bench.store.notes import FitNote
 from bench.store.states import Fitted
@@ -79,6 +81,14 @@ class Fitter:
             if key != shared:
                 self._cache.save(f"notes/{shared}", fit.note)
         return fit
+
+    def match(self, control: DefensePlugin, detector: Defended) -> Fit:
+        """A control's fit reads the test images, so it depends on n, and is made in each run."""
+        fitted = self._work.timed(lambda: matched_state(detector.anew()))
+        note = FitNote(state=key_of("state", fitted.fingerprint))
+        if self._cache.load_state(note.state, self._work.runtime.device) is None:
+            self._cache.save_state(note.state, fitted)
+        return Fit(control.instance, fitted, note)
 
     def _fit(self, plugin: DefensePlugin, threat: ThreatSpec, key: str, inherited: str | None) -> Fit:
         with self._cache.lock(f"fit-{key}"):

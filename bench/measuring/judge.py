@@ -2,10 +2,11 @@
 
 Where a defence is random, or depends on its batch, each test image has fixed draws that no attack sees, and a fixed
 place among its clean neighbours. A candidate takes that place, so neither luck nor other candidates break it.
+One that remembers answers from the state that the clean batches before that one have left.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -22,6 +23,8 @@ from bench.store.manifest import BLOCK
 from reports.rows import DRAWS
 
 RANDOM_DRAWS = DRAWS
+# Keeps the seeds of draws beyond those apart from any other batch's.
+FURTHER_DRAWS = 10_000_019
 ROUNDING = 1e-5
 # Other hardware rounds differently, so a logit this close to the top (as a share of their range) is a tie.
 TIE = 1e-5
@@ -52,6 +55,8 @@ class Batches:
     size: int
     shared: bool
     """Whether the images of a batch affect each other."""
+    seek: Callable[[int], None] = lambda number: None
+    """Told a batch's number before the model gets it."""
 
     def holding(self, points: Tensor, indices: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Batches with `points` in place of the images `indices`: each one's number, itself, and which it holds."""
@@ -75,6 +80,8 @@ class Judge:
     batches: Batches | None = None
     seed: int = 0
     obeys_seed: bool = True
+    every_draw: bool = False
+    """Whether one wrong draw breaks an image, as the attacker sends it once for each. Else the majority decides."""
 
     @classmethod
     def of(cls, defended: Defended) -> Self:
@@ -82,32 +89,53 @@ class Judge:
         if not defended.is_judged_in_place:
             return cls(defended.deployed())
         usual = min(defended.batch_size, BLOCK) if traits.batch_dependent else 1 if traits.slow else GROUP
-        size = defended.declared.predicts_in_batches_of or usual
-        model = Target([defended.module()], size, whole=traits.batch_dependent, criterion=defended.criterion)
-        batches = Batches(lambda rows: subject.batch(rows)[0], size, traits.batch_dependent)
-        return cls(model, defended.draws, batches, defended.runtime.seed, traits.obeys_seed)
+        size = defended.batch_size if traits.memory else defended.declared.predicts_in_batches_of or usual
+        model = Target([defended.module()], size, whole=traits.depends_on_others, criterion=defended.criterion)
+        batches = Batches(lambda rows: subject.batch(rows)[0], size, traits.depends_on_others)
+        if defended.memory:
+            batches = replace(batches, seek=defended.memory.seek)
+        every_draw = traits.randomized and defended.runtime.tries is not None
+        return cls(model, defended.draws, batches, defended.runtime.seed, traits.obeys_seed, every_draw)
+
+    @property
+    def counts_votes(self) -> bool:
+        """Under `every_draw` an image is left at its first wrong one, so its count would say little."""
+        return self.draws > 1 and not self.every_draw
 
     def logits(self, points: Tensor, indices: Tensor | None = None, draw: int = 0) -> Tensor:
         if self.batches is None or indices is None:
             return self.model(points)
         parts, order = [], []
         for number, batch, members in self.batches.holding(points, indices):
-            with devices.seeded(2**31 + 7919 * self.seed + RANDOM_DRAWS * number + draw):
-                parts.append(self.model(batch)[indices[members] % self.batches.size])
+            parts.append(self.in_place_of(number, batch, draw)[indices[members] % self.batches.size])
             order.append(members)
         return torch.cat(parts)[torch.cat(order).argsort()]
 
+    def in_place_of(self, number: int, batch: Tensor, draw: int = 0) -> Tensor:
+        """The logits of a whole batch, which stands for the test set's batch of that number."""
+        assert self.batches is not None
+        self.batches.seek(number)
+        further, draw = divmod(draw, RANDOM_DRAWS)
+        with devices.seeded(2**31 + 7919 * self.seed + RANDOM_DRAWS * number + draw + FURTHER_DRAWS * further):
+            return self.model(batch)
+
     def vote(self, points: Tensor, labels: Tensor, indices: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The majority's predictions, and how many of the draws were right."""
+        """The predictions that count, and how many of the draws were right."""
         return self.tally(self.drawn(points, indices), labels)
 
     def drawn(self, points: Tensor, indices: Tensor | None = None) -> list[Tensor]:
         """The logits of each draw."""
         return [self.logits(points, indices, draw) for draw in range(self.draws)]
 
-    def tally(self, draws: list[Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
+    def tally(self, draws: list[Tensor], labels: Tensor, attacked: bool = False) -> tuple[Tensor, Tensor]:
+        """To refuse a clean image is to lose it. To refuse an `attacked` one is as good as the right answer."""
         votes = torch.stack([self.model.criterion.predictions(logits) for logits in draws])
-        return majority(votes, labels), (~self.broken(votes, labels)).sum(0)
+        broken = self.broken(votes, labels)
+        votes = torch.where(broken, votes, labels) if attacked else votes
+        predictions = majority(votes, labels)
+        if self.every_draw:
+            predictions = torch.where(broken.any(0), votes.gather(0, broken.int().argmax(0)[None])[0], predictions)
+        return predictions, (votes == labels).sum(0)
 
     def predict(self, images: Tensor, labels: Tensor, indices: Tensor | None = None) -> Tensor:
         return self.vote(images, labels, indices)[0]
@@ -127,8 +155,8 @@ class Judge:
             rows = (delta.flatten(1).any(1) & ~self.broken(predictions, labels)).nonzero()[:, 0]
             if len(rows):
                 points, places = perturbed(images[rows], delta[rows]), None if indices is None else indices[rows.cpu()]
-                predictions[rows], right[rows] = self.vote(points, labels[rows], places)
-                if not self.obeys_seed:
+                predictions[rows], right[rows] = self.tally(self.drawn(points, places), labels[rows], attacked=True)
+                if not self.obeys_seed and not self.every_draw:
                     lucky = rows[self._lead(images[rows], points, labels[rows]) < UNSEEDED_LEAD]
                     predictions[lucky], right[lucky] = labels[lucky], self.draws
                 deltas[rows] = torch.where(per_image(self.broken(predictions, labels)[rows], images), delta[rows], 0)
@@ -140,15 +168,16 @@ class Judge:
 
         Other hardware draws other numbers, and a defence that takes signs turns its rounding into a jump.
         """
-        holds = torch.zeros_like(recorded, dtype=torch.bool)
-        for attempt in range(10 * RANDOM_DRAWS):
+        holds, is_random = torch.zeros_like(recorded, dtype=torch.bool), self.draws > 1 or self.every_draw
+        for attempt in range(10 * max(RANDOM_DRAWS, self.draws)):
             rows = (~holds).nonzero()[:, 0]
             # Many misses are no matter of rounding, and trying each again would take long.
-            if len(rows) and (attempt < 3 or self.draws > 1 or len(rows) <= max(10, len(points) // 4)):
+            if len(rows) and (attempt < 3 or is_random or len(rows) <= max(10, len(points) // 4)):
                 tried = points[rows] if attempt < self.draws else rounded_otherwise(points[rows])
-                logits = self.logits(tried, indices[rows.cpu()], attempt if self.draws > 1 else 0)
-                shortfall = logits.amax(1) - logits.gather(1, recorded[rows, None].clamp(min=0))[:, 0]
-                tied = (shortfall <= TIE * (logits.amax(1) - logits.amin(1))) & (recorded[rows] >= 0)
+                logits = self.logits(tried, indices[rows.cpu()], attempt if is_random else 0)
+                columns = recorded[rows].masked_fill(recorded[rows] < 0, logits.shape[1] - 1)  # a refusal is the last
+                shortfall = logits.amax(1) - logits.gather(1, columns[:, None])[:, 0]
+                tied = (shortfall <= TIE * self.model.criterion.spread(logits)) & (recorded[rows] != NO_PREDICTION)
                 holds[rows] = tied | (self.model.criterion.predictions(logits) == recorded[rows])
         return holds
 
@@ -159,15 +188,19 @@ class Judge:
         merits = []
         for delta in offered:
             logits = [self.model(perturbed(images, delta)) for _ in range(self.draws)]
-            margins = torch.stack([losses.margin(each, labels) for each in logits]).nan_to_num(1)
+            margins = torch.stack([losses.margin(self.model.scores(each), labels) for each in logits]).nan_to_num(1)
+            wrong = torch.stack([self.model.broken(each, labels) for each in logits]) & (margins > 0)
             # The most wrong draws, and between equals the larger margin.
-            merits.append((margins > 0).sum(0) + margins.mean(0).atan() / 4)
+            merits.append(wrong.sum(0) + margins.mean(0).atan() / 4)
         return offered[torch.stack(merits).argmax(0), torch.arange(len(images), device=images.device)]
 
     def _lead(self, images: Tensor, points: Tensor, labels: Tensor) -> Tensor:
         """In how many more fresh draws the images are right than the points."""
-        leads = [self.vote(images, labels)[1] - self.vote(points, labels)[1] for _ in range(3)]
-        return torch.stack(leads).sum(0)
+
+        def right(batch: Tensor) -> Tensor:
+            return self.tally(self.drawn(batch), labels, attacked=True)[1]
+
+        return torch.stack([right(images) - right(points) for _ in range(3)]).sum(0)
 
 
 def majority(votes: Tensor, labels: Tensor) -> Tensor:

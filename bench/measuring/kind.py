@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from numpy.typing import NDArray
 
 from bench.experiment.identity.keys import key_of
-from bench.store.cell_folder import Block, Examples, Span
+from bench.store.cell_folder import Block, CellFolder, Examples, Span
 from bench.store.manifest import Manifest, block_seed
 from bench.store.plan import CLEAN, WHOLE_JOB, Cell, ModelPlan, RowPlan
 from bench.store.store import Store
@@ -108,6 +108,10 @@ class Kind:
 
     def read(self, stored: Stored) -> None:
         """Fills in the rows, as far as results are stored."""
+
+    def replay(self, model: Defended, folder: CellFolder, span: Span) -> Iterable[str]:
+        """For `verify`: what doesn't hold in one stored block of a `further` cell."""
+        return ()
 
 
 class PerImage(Kind):

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 from attacks import losses
 from attacks.batching import is_out_of_memory
 from attacks.target import Target
+from bench.errors import InputError
 from bench.machine import crashes, devices
-from bench.measuring.judge import Judge, predicted_classes, rounded_otherwise
+from bench.measuring.judge import Judge, rounded_otherwise
 from bench.models.defended import Defended
 from bench.models.torch_modes import Watching
 from bench.models.tuning import agreement
@@ -28,40 +29,44 @@ def probe(defended: Defended) -> Traits:
     images, labels = defended.subject.probe[probed], defended.subject.probe_labels[probed]
     module = defended.module()
     # Whatever the run's batch size, so that even a run with batches of one learns if they matter.
-    model = Target([module], len(images))
+    model, memory = Target([module], len(images), criterion=defended.criterion), defended.traits.memory
     before = defended.passes.forward, defended.passes.backward
     logits = _seeded(model, images)
     forward, backward = defended.passes.forward - before[0], defended.passes.backward - before[1]
-    if logits.shape != (len(images), defended.subject.classes):
-        raise TypeError(f"the defended model returns shape {tuple(logits.shape)}, not (images, classes)")
+    _require_shape(defended, logits, len(images))
 
-    flags = []
+    flags = ["stateful", "leaking-state"] if memory == "leaks" else ["stateful"] if memory else []
     if not logits.isfinite().all():
         flags.append("non-finite-logits")
-    if logits.min() >= 0 and ((logits.sum(1) - 1).abs() < 1e-4).all():
+    if _are_probabilities(model, logits):
         flags.append("probabilities")
-    if defended.declared.randomized or varies(model, images, logits):
+    if defended.declared.randomized or (memory != "leaks" and varies(model, images, logits)):
         flags.append("randomized")
     obeys_seed = "randomized" not in flags or all(
         agreement(_seeded(model, images), logits, 1e-5).all() for _ in range(1 if slow else 3)
     )
     # Noise that ignores the seed would hide any effect of the batch.
     if (defended.declared.predicts_in_batches_of or 1) > 1 or (
-        obeys_seed and _depends_on_batch(defended, module, images, logits, "randomized" in flags)
+        obeys_seed and memory != "leaks" and _depends_on_batch(defended, module, images, logits, "randomized" in flags)
     ):
         flags.append("batch-dependent")
     if _is_left_in_train_mode(defended, model, images, flags):
         flags.append("train-mode")
     try:
         flags += _gradient_flags(
-            model, module, images[: 1 if slow else None], logits[: 1 if slow else None], steady=not flags
+            model,
+            module,
+            images[: 1 if slow else None],
+            logits[: 1 if slow else None],
+            steady=set(flags) <= {"stateful"},
         )
         differentiable = True
     except Exception as error:
         if is_out_of_memory(error) or crashes.spoils_process(error):
             raise
         flags, differentiable = [*flags, "no-gradients"], False
-    if not flags and not slow and not isinstance(defended.defense, NoDefense) and _changes_nothing(defended, model):
+    may_be_idle = not (flags or slow or model.refuses or isinstance(defended.defense, NoDefense))
+    if may_be_idle and _changes_nothing(defended, model):
         kept = defended.state.get("kept")
         flags += ["no-effect", "keeps-every-direction"] if kept is not None and kept.all() else ["no-effect"]
     return Traits(
@@ -72,8 +77,28 @@ def probe(defended: Defended) -> Traits:
         obeys_seed=obeys_seed,
         slow=slow,
         probed=len(images),
-        correct=int((predicted_classes(logits) == labels).sum()),
+        correct=int((model.criterion.predictions(logits) == labels).sum()),
+        rejects=model.refuses,
+        memory=memory,
     )
+
+
+def _require_shape(defended: Defended, logits: Tensor, count: int) -> None:
+    classes = defended.subject.classes
+    if logits.shape == (count, classes + 1) and not defended.declared.rejects:
+        raise InputError(
+            f"it returns {classes + 1} columns for {classes} classes. If the last one refuses an input, "
+            "add this line to its class: rejects = True"
+        )
+    if logits.shape != (count, classes + defended.criterion.extra_columns):
+        raise TypeError(f"the defended model returns shape {tuple(logits.shape)}, not (images, classes)")
+
+
+def _are_probabilities(model: Target, logits: Tensor) -> bool:
+    """A detector's last column may hold some of the mass."""
+    scores = model.scores(logits)
+    excess = scores.sum(1) - 1
+    return bool(scores.min() >= 0 and ((excess if model.refuses else excess.abs()) < 1e-4).all())
 
 
 def why_batch_untested(traits: Traits) -> str | None:
@@ -191,13 +216,14 @@ def _seeded(model: Target, images: Tensor) -> Tensor:
 
 
 def _gradient_flags(model: Target, module: nn.Module, images: Tensor, logits: Tensor, steady: bool) -> list[str]:
+    logits = model.scores(logits)
     predicted = logits.argmax(1)
 
     @torch.enable_grad()
     def raw_gradients(images: Tensor, predicted: Tensor) -> tuple[Tensor, ...]:
         # Not through `model`, which hides missing and non-finite gradients from attacks.
         images = images.clone().requires_grad_()
-        output = module(images.clone())
+        output = model.scores(module(images.clone()))
         (entropy_slopes,) = torch.autograd.grad(losses.cross_entropy(output, predicted).sum(), output)
         return torch.autograd.grad(losses.margin(output, predicted).sum(), images)[0], entropy_slopes
 
@@ -210,7 +236,7 @@ def _gradient_flags(model: Target, module: nn.Module, images: Tensor, logits: Te
     if steady:
         # A true gradient predicts what a tiny step does; one that skips part of the defence doesn't.
         step = (images + SLOPE_STEP * slopes.sign()).clamp(0, 1) - images
-        moved = losses.margin(model(images + step), predicted) - losses.margin(logits, predicted)
+        moved = losses.margin(model.class_logits(images + step), predicted) - losses.margin(logits, predicted)
         error = (moved / (slopes * step).flatten(1).sum(1) - 1).abs()
         if (error > 0.5).float().mean() >= 0.25:
             flags.append("misleading-gradients")

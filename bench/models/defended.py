@@ -11,7 +11,7 @@ from torch import nn
 from attacks import adapters
 from attacks.fast import EOT_DRAWS
 from attacks.target import FLOAT32_TOLERANCE, Logits, Target
-from attacks.threats.criterion import MISCLASSIFICATION, Misclassification
+from attacks.threats.criterion import ACCEPTED_MISTAKE, MISCLASSIFICATION, Misclassification
 from attacks.watched import Watched
 from bench.experiment.declarations import DefenseDeclaration
 from bench.experiment.identity import content
@@ -19,7 +19,9 @@ from bench.machine import devices
 from bench.models import trials, tuning
 from bench.models.boundary import Boundary, Remedies, remedies_for_defense
 from bench.models.classifier import Classifier, Mode, Passes
+from bench.models.memory import Forgetting, Memory, copy_if_possible
 from bench.models.model_and_data import ModelAndData
+from bench.models.refusing import Refusing
 from bench.models.runtime import Runtime
 from bench.store.notes import Traits
 from defenses.base import Defense, State, WithSurrogate
@@ -30,6 +32,9 @@ from reports.rows import DRAWS
 TOLERANCE = {"float32": FLOAT32_TOLERANCE, "tf32": 2e-3, "bf16": 2e-2}
 RANDOM_TOLERANCE = 0.1
 SLOW_BATCH = 4
+# For a defence that remembers and names no batch. It is fixed, so that the figures are the same on any machine.
+STREAM_BATCH = 50
+FEWEST_IN_QUERY = 32
 
 
 @dataclass
@@ -51,6 +56,8 @@ class Defended:
     def batch_size(self) -> int:
         if self.declared.predicts_in_batches_of:
             return self.declared.predicts_in_batches_of
+        if self.traits.memory and not self.traits.slow:
+            return self.runtime.batch_size or STREAM_BATCH
         # A CPU gains nothing from more, and the memory that such a defence takes isn't the model's.
         if self.traits.slow and self.subject.device.type == "cpu":
             return self.runtime.batch_size or SLOW_BATCH
@@ -59,6 +66,10 @@ class Defended:
     @property
     def is_judged_in_place(self) -> bool:
         """Whether an image's output depends on its place in a batch."""
+        return self._varies_with_batch or bool(self.traits.memory)
+
+    @property
+    def _varies_with_batch(self) -> bool:
         return self.traits.randomized or self.traits.batch_dependent or bool(self.declared.predicts_in_batches_of)
 
     @property
@@ -68,11 +79,32 @@ class Defended:
 
     @property
     def criterion(self) -> Misclassification:
-        return MISCLASSIFICATION
+        return ACCEPTED_MISTAKE if self.declared.rejects else MISCLASSIFICATION
+
+    @cached_property
+    def memory(self) -> Memory | None:
+        """None where the defence has none, or where queries can't be kept from it."""
+        if self.traits.memory not in ("copied", "rebuilt"):
+            return None
+        # A built-in defence leaves the model alone, so its copies can share that.
+        base = None if self._remedies else self._classifier(self._original)
+        return Memory(
+            build=lambda: self._guarded(self._build(base, isolated=False)) if base else self.untaught(),
+            images=lambda rows: self.subject.batch(rows)[0],
+            size=self.batch_size,
+            seed=self.runtime.seed,
+            passes=self.passes,
+            can_copy=self.traits.memory == "copied",
+            unchanging=[base, *base.modules()] if base else [],
+        )
+
+    def untaught(self) -> nn.Module:
+        """It has seen nothing, and shares neither weights nor attributes with any other."""
+        return self._guarded(self._build(self._classifier(self._original), isolated=True))
 
     @property
     def draws(self) -> int:
-        return DRAWS if self.traits.randomized else 1
+        return (self.runtime.tries or DRAWS) if self.traits.randomized else 1
 
     def anew(self, passes: Passes | None = None) -> "Defended":
         """The same classifier with its own copy of the network, and its own count of passes."""
@@ -88,11 +120,11 @@ class Defended:
 
     def as_written(self) -> nn.Module:
         """What `wrap` builds, with nothing of ours around it, and never yet called."""
-        return self._build(self._classifier(self._original))
+        return self._build(self._classifier(self._original), isolated=bool(self.traits.memory))
 
     def timed(self) -> nn.Module:
         """Without our boundary's microseconds, unless it can't run without."""
-        return self.module() if self._remedies and self._remedies.grad_mode else self.as_written()
+        return self._bounded(self.as_written()) if self._remedies and self._remedies.grad_mode else self.as_written()
 
     def deployed(self) -> Target:
         return Target([self.module() for _ in range(self._threads)], self.batch_size, criterion=self.criterion)
@@ -111,6 +143,7 @@ class Defended:
             example=self.subject.probe[0],
             randomized=self.traits.randomized,
             surrogate=self._surrogate(self._classifier(self._search)) if self.declared.surrogate else None,
+            criterion=self.criterion,
         )
 
     def surrogate(self) -> nn.Module:
@@ -121,7 +154,7 @@ class Defended:
         """`gradients` is the attack's request; None gives the defended model as it is."""
         adaptive = gradients in ("averaged", "surrogate")
         precision = "tf32" if self.tf32_convolutions else self.runtime.precision
-        tolerance = RANDOM_TOLERANCE if self.is_judged_in_place else TOLERANCE[precision]
+        tolerance = RANDOM_TOLERANCE if self._varies_with_batch else TOLERANCE[precision]
         return Target(
             [self._attacked(gradients, self._search) for _ in range(self._threads)],
             self.batch_size,
@@ -130,7 +163,7 @@ class Defended:
             whole=self.declared.predicts_in_batches_of is not None,
             costly=self.traits.slow,
             criterion=self.criterion,
-            misleading=self.traits.hides_gradients,
+            misleading=self.traits.hides_gradients or self.declared.rejects,
             rough=self._direct(self._rough, self._threads) if gradients == "direct" and self._rough else None,
         )
 
@@ -141,7 +174,7 @@ class Defended:
     def _rough(self) -> tuning.Tuned | None:
         """The network in bf16, if the defence on top of it behaves as it does in float32."""
         is_plain = not (self.traits.hides_gradients or self.traits.slow or self.is_judged_in_place)
-        if not self.runtime.mixed or not is_plain or self.declared.requires("layers"):
+        if not self.runtime.mixed or not is_plain or self.declared.requires("layers") or self.declared.rejects:
             return None
         subject = self.subject
         if (form := subject.in_bf16(self.runtime, self.tf32_convolutions)) is None:
@@ -154,7 +187,7 @@ class Defended:
     @property
     def _threads(self) -> int:
         # Threads would draw from the global generator in no fixed order, and compile the model once each.
-        return 1 if self.traits.randomized or self.runtime.compile else self.runtime.threads
+        return 1 if self.traits.randomized or self.runtime.compile or self.traits.memory else self.runtime.threads
 
     @cached_property
     def _original(self) -> tuning.Tuned:
@@ -163,7 +196,7 @@ class Defended:
 
     @cached_property
     def _search(self) -> tuning.Tuned:
-        if self.declared.requires("layers"):  # tuning folds some away
+        if self.declared.requires("layers") or self.traits.memory:  # tuning folds some away
             return self._original[0], Mode(bf16=self.runtime.precision == "bf16")
         network, mode = self.subject.fastest(self.runtime, self.runtime.precision == "tf32" or self.tf32_convolutions)
         network = copy.deepcopy(network)
@@ -201,24 +234,34 @@ class Defended:
     def _bounded(self, module: nn.Module) -> nn.Module:
         return Boundary(module, self._remedies) if self._remedies else module
 
-    def _wrap(self, base: Classifier) -> nn.Module:
-        return self._bounded(self._build(base))
+    def _guarded(self, module: nn.Module, is_stand_in: bool = False) -> nn.Module:
+        module = self._bounded(module)
+        return Refusing(module, self.subject.classes, is_stand_in) if self.declared.rejects else module
 
-    def _build(self, base: Classifier) -> nn.Module:
+    def _wrap(self, base: Classifier) -> nn.Module:
+        if self.memory:
+            return Forgetting(self.memory)
+        return self._guarded(self._build(base, isolated=bool(self.traits.memory)))
+
+    def _build(self, base: Classifier, isolated: bool) -> nn.Module:
+        defense = self.defense
+        if isolated:  # it may keep what it learns in the model's weights, or on itself
+            base, defense = copy.deepcopy(base), copy_if_possible(defense)
         # Seeded, so that every copy is the same classifier even if `wrap` draws numbers.
         with devices.seeded(self.runtime.seed), devices.arithmetic():
-            module = self.defense.wrap(base, {name: tensor.clone() for name, tensor in self.state.items()})
+            module = defense.wrap(base, {name: tensor.clone() for name, tensor in self.state.items()})
         if not isinstance(module, nn.Module):
             raise TypeError(f"wrap returned a {type(module).__name__}, not an nn.Module")
         return module.to(self.subject.device).eval()
 
     def _surrogate(self, base: Classifier) -> nn.Module:
         supplied: nn.Module = cast(WithSurrogate, self.defense).surrogate(base, self.state)
-        return self._bounded(supplied.to(self.subject.device).eval())
+        return self._guarded(supplied.to(self.subject.device).eval(), is_stand_in=True)
 
     def _attacked(self, gradients: str | None, form: tuning.Tuned) -> Logits:
         base = self._classifier(form)
-        model: Logits = self._wrap(base)
+        memory = self.memory if self.traits.batch_dependent else None
+        model: Logits = Forgetting(memory, FEWEST_IN_QUERY) if memory else self._wrap(base)
         if gradients is not None and self.traits.gives_probabilities:
             model = adapters.LogProbabilities(model)
         if gradients == "surrogate" or (gradients == "averaged" and self.traits.lacks_gradients):

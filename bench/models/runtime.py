@@ -21,11 +21,13 @@ class Runtime:
     compile: bool = False
     mixed: bool = False
     """Whether our search may explore in bf16."""
+    tries: int | None = None
 
     @classmethod
     def of(cls, experiment: Experiment, resources: Resources, device: torch.device, cores: int) -> "Runtime":
         precision, mixed = experiment.nominal_precision, experiment.precision == "auto" and not resources.compile
-        return cls(device, cores, experiment.seed, precision, resources.batch_size, resources.compile, mixed)
+        seed, tries = experiment.seed, experiment.tries
+        return cls(device, cores, seed, precision, resources.batch_size, resources.compile, mixed, tries)
 
     @property
     def threads(self) -> int:

@@ -7,6 +7,7 @@ import torch
 
 import bench
 from bench.errors import PLUGIN_ERRORS, InputError, one_line, say
+from bench.experiment import controls
 from bench.experiment.config import Experiment
 from bench.experiment.identity.ingredients import Conditions
 from bench.experiment.plugins import Plugins
@@ -93,7 +94,7 @@ class Planner:
     def _plan_rows(self, redo_timing: bool) -> Planning:
         plan = ModelPlan.blank(self._experiment)
         for row in plan.rows:
-            self._identify(row)
+            self._identify(row, plan)
             if row.is_baseline and row.error:
                 raise InputError(f"{self._subject.label} fails on its own: {row.error}")
         planning = Planning(
@@ -112,11 +113,15 @@ class Planner:
         self._stored.add_earlier_attacks(plan, self._plugins)
         return planning
 
-    def _identify(self, row: RowPlan) -> None:
+    def _identify(self, row: RowPlan, plan: ModelPlan) -> None:
         plugin = self._plugins.defenses[row.defense]
         row.params = plugin.params
         row.skipped = why_unsuited(plugin, self._subject) if self._experiment.skip_unsuited else None
-        if row.skipped:
+        if (place := controls.detector_of(self._experiment.defenses[row.defense])) is not None:
+            detector = next(each for each in plan.rows if (each.defense, each.threat) == (place, row.threat))
+            row.skipped = detector.skipped and "so is its detector"
+            row.error = detector.error and "its detector failed"
+        if row.skipped or row.error:
             return
         try:
             with crashes.step(f"fitting and probing {self._manifest.row_name(self._model, row.defense)}"):
@@ -150,10 +155,12 @@ def conditions_of(row: RowPlan, experiment: Experiment, batch_size: int | None) 
     return Conditions(
         threat=(row.threat.norm, row.threat.radius),
         precision=experiment.nominal_precision,
-        batch_size=batch_size if row.traits.batch_dependent else None,
+        batch_size=batch_size if row.traits.depends_on_others else None,
         handling=row.traits.handling,
         seed=experiment.seed,
-        replayable=row.traits.batch_dependent,
+        replayable=row.traits.depends_on_others,
+        remembers=bool(row.traits.memory),
+        tries=experiment.tries if row.traits.randomized else None,
     )
 
 

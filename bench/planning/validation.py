@@ -29,7 +29,7 @@ def check_all(
         for source in filter(None, sources):
             subjects[model].source(source)
     ids = {
-        each.seed: key_of(each.model_dump(), [facts.model_dump() for facts in models], defenses, attacks)
+        each.seed: key_of(each.for_its_id(), [facts.model_dump() for facts in models], defenses, attacks)
         for each in experiment.for_each_seed()
     }
     return Manifest(

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 
-from bench.experiment import registry
-from bench.experiment.identity.ingredients import JUDGED_IN_PLACE
+from bench.experiment.identity.ingredients import JUDGED_IN_PLACE, REMEMBERS
 from bench.store.manifest import Manifest
 from bench.store.plan import CLEAN, RowPlan
 from bench.store.store import Store
@@ -53,9 +52,8 @@ def describe(
 def _predecessor(row: RowPlan, label: str, labels: list[str], earlier: list[tuple[str, RowPlan]]) -> RowPlan | None:
     """The row that a user would take this one for: the same defence, else the one whose place it took."""
     same = [other for name, other in earlier if name == label]
-    replaced = [
-        other for name, other in earlier if name not in labels and registry.split(name)[0] == registry.split(label)[0]
-    ]
+    kind = label.partition("@")[0]
+    replaced = [other for name, other in earlier if name not in labels and name.partition("@")[0] == kind]
     candidates = same or replaced
     return next((other for other in candidates if other.threat == row.threat), candidates[0] if candidates else None)
 
@@ -69,6 +67,8 @@ def _causes(store: Store, row: RowPlan, before: RowPlan) -> list[str]:
     ]
     if not new or row.ingredients is None or row.conditions is None:
         return []
+    if row.conditions.remembers and not (before.conditions and before.conditions.remembers):
+        return [REMEMBERS]
     if before.ingredients is None or before.conditions is None:
         if row.conditions.replayable:
             return [JUDGED_IN_PLACE]

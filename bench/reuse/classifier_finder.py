@@ -12,7 +12,7 @@ from bench.experiment.identity.keys import key_of
 from bench.fitting.fitter import Fit, Fitter
 from bench.fitting.shared_work import SharedWork
 from bench.machine import devices
-from bench.measuring import preflight, slowness
+from bench.measuring import memory_probe, preflight, slowness
 from bench.models.defended import Defended
 from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
@@ -86,7 +86,12 @@ class ClassifierFinder:
     def _identify(self, plugin: DefensePlugin, threat: ThreatSpec, ingredients: Ingredients) -> Found | None:
         inherited = self._adoption.fit_for(plugin, threat, ingredients)
         needs_no_work = plugin.built_in and not plugin.declared.may_use("train")
-        if self._cache.writes or needs_no_work:
+        if plugin.detector:
+            if (detector := self.find(plugin.detector, threat)) is None:
+                return None
+            fit, confirmed = self._fitter.match(plugin, detector.defended), detector.confirmed
+            fit.note.seedless = detector.recipe == detector.id and not detector.defended.traits.randomized
+        elif self._cache.writes or needs_no_work:
             fit, confirmed = self._fitter.fit(plugin, threat, ingredients, inherited), True
         elif (
             stored := self._fitter.stored(plugin, self._fitter.key_for(ingredients), inherited)
@@ -101,19 +106,29 @@ class ClassifierFinder:
             wrapped = _built(defended, self._runtime.seed)
             seedless = seedless and wrapped == _built(defended, self._runtime.seed + 1)
         ingredients = ingredients.model_copy(update={"state": fit.fitted.fingerprint, "wrapped": wrapped})
-        defended = replace(defended, traits=Traits(slow=self._is_slow(ingredients, defended)))
+        base_traits = self._baseline.defended.traits if self._baseline else Traits()
+        defended = self._with_first_traits(plugin, ingredients, replace(defended, base_traits=base_traits))
         identity = self._recognise(ingredients, defended)
         if defended.ends_in_logarithm and underflow.spoilt_results_of(self._cache, identity):
             ingredients = ingredients.model_copy(update={"wrapped": key_of(wrapped, "without underflow")})
             identity = self._recognise(ingredients, defended)
-        base_traits = self._baseline.defended.traits if self._baseline else Traits()
-        defended = replace(defended, traits=self._traits(identity, defended), base_traits=base_traits)
+        defended = replace(defended, traits=self._traits(identity, defended))
         if fit.note.in_place:
             plugin.fitted_instances[identity] = fit.defense
         recipe = identity if seedless else ingredients.recipe(fit.note.files)
         found = Found(identity, ingredients, fit, defended, confirmed, recipe)
         self._adoption.consider(plugin, found.id, ingredients, defended)
         return found
+
+    def _with_first_traits(self, plugin: DefensePlugin, ingredients: Ingredients, defended: Defended) -> Defended:
+        """Those that decide how it is probed."""
+        if plugin.built_in:
+            traits = Traits(
+                slow=self._is_slow(ingredients, defended), memory="copied" if plugin.declared.remembers else ""
+            )
+            return replace(defended, traits=traits)
+        defended = replace(defended, traits=Traits(slow=self._is_slow(ingredients, memory_probe.isolated(defended))))
+        return replace(defended, traits=Traits(slow=defended.traits.slow, memory=memory_probe.kind_of(defended)))
 
     def _is_slow(self, ingredients: Ingredients, defended: Defended) -> bool:
         """The clock decides once. After that the stored probe does, so that a busy day changes no result."""
@@ -149,7 +164,8 @@ class ClassifierFinder:
                 traits = preflight.probe(defended.anew())
                 return traits if self._baseline else preflight.probe_accuracy(replace(defended, traits=traits))
 
-        traits = self._cache.recall(f"notes/{key_of('traits', identity, sizes)}", Traits, compute)
+        name = key_of("traits", identity, sizes, *filter(None, [defended.traits.memory]))
+        traits = self._cache.recall(f"notes/{name}", Traits, compute)
         if self._baseline:
             return traits
         # Not in the note, as it depends on n.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attacks.base import Threat
 from bench.machine import devices
+from bench.measuring import kinds
 from bench.measuring.judge import Judge, perturbed
 from bench.models.defended import Defended
 from bench.store.cell_folder import DamagedError, Ints, Span
@@ -34,9 +35,16 @@ def problems_in(store: Store, model: Defended, row: RowPlan, cell: Cell, n: int,
     judge = Judge.of(model) if can_replay else None
     for span in store.cell(cell.key).covering(0, n):
         with suppress(DamagedError):
-            if cell.after:
+            if cell in row.further.values():
+                yield from kinds.named(cell.kind).replay(model, store.cell(cell.key), span)
+            elif cell.after:
                 yield from _check_examples(store, model, judge, row, cell, span, findings)
-            elif cell.attack == CLEAN and judge and judge.draws == 1 and (block := store.cell(cell.key).read(*span)):
+            elif (
+                cell.attack == CLEAN
+                and judge
+                and not model.traits.randomized
+                and (block := store.cell(cell.key).read(*span))
+            ):
                 findings.clean_checked += len(block.labels)
                 yield from _replay(judge, model.subject.batch(slice(*span))[0], block.predictions, np.arange(*span))
 

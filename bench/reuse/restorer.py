@@ -78,7 +78,7 @@ class Restorer:
     def _planned_behaviour(self, row: RowPlan) -> Behaviour | None:
         """None where there is nothing to hold it to: its probe may be missing, and noise may differ by design."""
         stored = self._store.load(f"probes/{row.defended}", Probe)
-        if stored is None or not stored.behaviour.repeatable:
+        if stored is None or not stored.behaviour.repeatable or row.traits.memory == "leaks":
             return None
         other_generator = stored.behaviour.platform != devices.platform_of(self._runtime.device)
         return None if row.traits.randomized and other_generator else stored.behaviour

@@ -96,6 +96,7 @@ class Coordinator:
     def check(self) -> Manifest:
         cuda.claim(self.runtime.device)
         with devices.arithmetic():
+            self.experiment = self.plugins.add_controls()
             return validation.check_all(self.experiment, self.resources, self.runtime, self.plugins, self.subjects)
 
     def planner(self, manifest: Manifest, model: int, dry: bool = False) -> Planner:

@@ -8,8 +8,8 @@ from bench.errors import PLUGIN_ERRORS, one_line
 from bench.experiment.plugins import Plugins
 from bench.machine import crashes, cuda, devices
 from bench.machine.files import is_disk_trouble
+from bench.measuring import kinds
 from bench.measuring.kind import Task
-from bench.measuring.kinds import KINDS
 from bench.models.defended import Defended
 from bench.reuse.restorer import ChangedError, Restorer
 from bench.store.cell_folder import DamagedError, Span
@@ -78,7 +78,7 @@ class JobRunner:
 
     def _run_task(self, task: Task, attacked: RowPlan) -> None:
         with devices.seeded(task.seed):
-            block, examples = next(kind for kind in KINDS if kind.name == task.cell.kind).run(task)
+            block, examples = kinds.named(task.cell.kind).run(task)
         if (block.costs or block.values) and not self._plugins.defenses[attacked.defense].built_in:
             # `wrap` has just run again, and may have read a checkpoint that is being retrained.
             self._restorer.require_unchanged(task.model, attacked)

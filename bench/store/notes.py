@@ -1,9 +1,12 @@
 """What was found out about a classifier, kept for later runs."""
 
-from typing import Self
+from typing import Literal, Self
 
 from bench.experiment.identity.behaviour import Behaviour
 from bench.store.record import Record
+
+MemoryKind = Literal["", "copied", "rebuilt", "leaks"]
+"""For a defence that remembers, how a query is kept from leaving a trace: on a copy, on a new one, or not at all."""
 
 
 class Traits(Record):
@@ -21,6 +24,8 @@ class Traits(Record):
     """Whether it is probed, timed and judged on as few images as can be."""
     starts_skewed: bool = False
     """Whether the classes of the first block are far from the whole set's, which spoils a table of the part so far."""
+    rejects: bool = False
+    memory: MemoryKind = ""
 
     @property
     def randomized(self) -> bool:
@@ -29,6 +34,11 @@ class Traits(Record):
     @property
     def batch_dependent(self) -> bool:
         return "batch-dependent" in self.flags
+
+    @property
+    def depends_on_others(self) -> bool:
+        """On the images in its batch, or on those before it."""
+        return self.batch_dependent or bool(self.memory)
 
     @property
     def gives_probabilities(self) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from bench.experiment import controls
 from bench.machine.files import write_atomically
 from bench.measuring.kind import Pair, Stored
 from bench.measuring.kinds import KINDS
@@ -121,7 +122,10 @@ def _empty_row(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan
         flags=[*traits.flags, "skewed-sample"] if traits.starts_skewed and n < facts.n else list(traits.flags),
         versions=plan.versions,
         skipped=planned.skipped,
+        attacker=experiment.attacker,
     )
+    if (place := controls.detector_of(defense)) is not None:
+        row.control_for = experiment.defenses[place].label
     if planned.defended:
         row.seconds["fit"] = planned.fit_seconds
         row.passes_per_prediction = {"forward": traits.forward_passes, "backward": traits.backward_passes}

@@ -20,7 +20,7 @@ def key_of_row(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan
         behaviour=plan.baseline.recipe,
         norm=planned.threat.norm,
         radius=planned.threat.radius,
-        attacks=key_of(sorted(manifest.attacks)),
+        attacks=key_of(sorted(manifest.attacks), *experiment.attacker.items()),
         precision=experiment.nominal_precision,
         defense=_numbered(manifest.defenses, planned.defense),
         recipe=planned.recipe and key_of(planned.recipe, batches),
@@ -44,6 +44,7 @@ def id_of(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan) -> 
         {name: [columns[name][-1].key for columns in smaller if name in columns] for name in planned.inherited},
         *([] if experiment.baseline == BASELINE else [experiment.baseline]),
         *([experiment.seed] if experiment.seed and len(keys) < 2 else []),  # no attack's key holds it
+        *experiment.attacker.items(),
     )
 
 

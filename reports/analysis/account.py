@@ -9,6 +9,8 @@ from reports.rows import AUDIT, BASELINE, STORED, Audit, Row
 
 def doubt(row: Row) -> str | None:
     """Why a gain of this row's can't be vouched for, and what to do next. None where it can."""
+    if "leaking-state" in row.flags:
+        return "its state outlives `wrap`, so our queries taught it. Keep the state in the module that `wrap` returns"
     if row.radius == 0 or not row.correct["worst"].any():
         return None  # there is nothing to attack, at least under this seed
     if AUDIT in row.failed:

@@ -4,6 +4,7 @@ from reports.rows import Audit
 
 SURROGATE_ADVICE = "Add a differentiable `surrogate(model, state)`, or name an attack of your own"
 CONVERGED_ADVICE = "Name stronger attacks, such as apgd-ce@steps=1000"
+REFUSALS_ADVICE = "Make its last column a differentiable score, or name an attack of your own"
 UNFINISHED = "the audit hasn't finished. Run the same command again, with all its seeds"
 MAX_LATE_BREAKS = 0.05
 
@@ -20,8 +21,9 @@ def doubt(audit: Audit, unaudited: int) -> str | None:
         return f"no gradient attack reaches through this defence. {SURROGATE_ADVICE}"
     for name, test in audit.checks["tests"].items():
         if test["passed"] is False:
-            advice = CONVERGED_ADVICE if name == "converged" else SURROGATE_ADVICE
-            return f'the best attack, {audit.checks["attack"]}, failed the test "{name}": {test["result"]}. {advice}'
+            advice = {"converged": CONVERGED_ADVICE, "refusals": REFUSALS_ADVICE}.get(name, SURROGATE_ADVICE)
+            attack = "evade" if name == "refusals" else audit.checks["attack"]
+            return f'the best attack, {attack}, failed the test "{name}": {test["result"]}. {advice}'
     # By the judge's count, over every piece that was tested: no piece's own word undoes it.
     if audit.fell_when_tested > max(1, MAX_LATE_BREAKS * audit.tested):
         late = f"longer runs broke {audit.fell_when_tested} more of {audit.tested} images"

@@ -58,12 +58,20 @@ def _timing(record: Record) -> Iterator[Flat]:
 
 
 def _further(record: Record) -> Iterator[Flat]:
+    if poisoned := record.get("poisoned"):
+        for name, count in {"clean": poisoned["clean"], "noise": poisoned["noise"]}.items():
+            yield Flat(
+                100 * count / poisoned["n"], f"untouched_beside_{name}", f"figures/untouched beside {name}", True
+            )
     for name, figure in record.get("figures", {}).items():
         if figure["value"] is not None:
             yield Flat(figure["value"], name, f"figures/{name}")
 
 
 def _verdict(record: Record) -> Iterator[Flat]:
+    if control := record.get("control"):
+        yield Flat(control["verdict"], "against_confidence", is_detail=True)
+        yield Flat(100 * control["comparison"]["change"], "change_from_confidence", "change/from confidence", True)
     yield Flat(record["verdict"], "verdict")
     if comparison := record["comparison"]:
         yield Flat(100 * comparison["change"], "change", "change/points")

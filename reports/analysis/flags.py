@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from reports.analysis import statistics, undeclared
 from reports.analysis.undeclared import GRADIENT_STAGES as GRADIENT_STAGES
-from reports.rows import BASELINE, Approach, Mask, Row
+from reports.rows import BASELINE, NO_PREDICTION, Approach, Mask, Row
 
 EXPLANATIONS = {
     "transfer-beats-direct": "Examples made for the undefended model beat direct attacks: trust the worst case.",
@@ -15,9 +15,12 @@ EXPLANATIONS = {
     "saturated-loss": "The logits are so large that the cross-entropy has no gradient, which blinds APGD-CE and PGD.",
     "misleading-gradients": "The gradient doesn't predict the effect of a tiny step, so gradient attacks are weakened.",
     "probabilities": "The outputs are probabilities, not logits, which weakens the standard attacks' losses.",
-    "non-finite-logits": "Some logits are NaN or infinite; those predictions count as wrong.",
+    "non-finite-logits": "Some logits are NaN or infinite, which counts as wrong. To refuse inputs, declare `rejects`.",
     "randomized": "The output is random: it needs attacks with EOT, and is judged by the majority of several draws.",
     "batch-dependent": "An image's output depends on the rest of its batch, so the figures depend on the batch size.",
+    "stateful": "Its answers depend on earlier calls. It meets the test images in order, and forgets each attack.",
+    "leaking-state": "It keeps state in a global or a file, so the attacks' queries taught it: distrust every figure.",
+    "unguided-poison": "No gradient links a batch's images, so only fixed poisons were tried: it may overstate.",
     "train-mode": "Dropout or BatchNorm runs in train mode: eval() misses F.dropout, and layers in lists or closures.",
     "skewed-sample": "These first images' classes are far from the whole set's. If it is sorted by class, shuffle it.",
     "tied-logits": "On some clean images the top logits are equal. The lowest class then wins, and may count as right.",
@@ -71,10 +74,10 @@ def of_row(row: Row, base: Row, published: dict[str, float] | None) -> list[str]
     found = {
         "transfer-beats-direct": row.defense != BASELINE and _transfer_wins(row, base),
         "square-beats-gradients": _only_by(row, "queries").sum() > SQUARE_SHARE * row.n,
-        "non-finite-logits": any((predictions < 0).any() for predictions in row.predictions.values()),
+        "non-finite-logits": any((predictions == NO_PREDICTION).any() for predictions in row.predictions.values()),
         "skewed-sample": "skewed-sample" in base.flags,
         "tied-logits": (row.ties or 0) > TIED_SHARE * row.n,
-        "near-chance": clean is not None and near_chance(clean, row.n, row.classes),
+        "near-chance": clean is not None and near_chance(clean, row.n - (row.refused or 0), row.classes),
         "far-from-published": clean is not None and published and far_from_published(clean, row.n, published["clean"]),
         "few-classes": row.approaches is None and undeclared.had_too_few_classes(row),
         "reduced-precision": row.precision != "float32" and not row.standard_precision and len(row.predictions) > 1,

@@ -2,14 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from reports.analysis import account, figures, flags, published, statistics, verdicts
 from reports.key import RowKey
-from reports.records import Draws
+from reports.records import Control, Draws
 from reports.records import Record as Record
 from reports.rows import BASELINE, DRAWS, Row
+
+SOMETIMES = ("variant", "tries", "poison")
+"""Columns of a spreadsheet that only some runs have."""
 
 
 def summarise(rows: list[Row]) -> list[Record]:
@@ -31,14 +35,28 @@ def _of_group(group: list[Row], setting: str) -> list[Record]:
     named = {row.defense: str(row.key.line) for row in sorted(group, key=lambda row: bool(row.predictions))}
     baseline, undefended = named.get(group[0].baseline, ""), defenses.get(named.get(BASELINE, ""), {})
     (judged, tests), records = verdicts.of_group(defenses, baseline), []
+    controls = {row.control_for: defenses[str(row.key.line)] for row in group if row.control_for}
     for name, seeds in defenses.items():
         for seed, row in seeds.items():
             record = _record(row, undefended.get(seed, row), setting, tests)
             record["variant"] = _variant(row, group)
             if name in judged and seed in judged[name].comparisons:
                 _add_verdict(record, row, defenses[baseline][seed], judged[name])
+            if control := controls.get(row.defense):
+                record["control"] = _against_control(seeds, control, seed)
             records.append(record)
     return records
+
+
+def _against_control(detector: verdicts.Seeds, control: verdicts.Seeds, seed: int) -> Control | None:
+    """One test, which the group's others don't bear on."""
+    plain = [
+        {seed: replace(row, other_values=frozenset()) for seed, row in each.items()} for each in (detector, control)
+    ]
+    judged = verdicts.of_group({"detector": plain[0], "control": plain[1]}, "control")[0].get("detector")
+    if judged is None or seed not in judged.comparisons:
+        return None
+    return {"defense": control[seed].defense, "verdict": judged.verdict, "comparison": judged.comparisons[seed]}
 
 
 def _variant(row: Row, group: list[Row]) -> str:
@@ -71,7 +89,7 @@ def _distinguishing(firsts: list[Row]) -> list[str]:
 def _look(row: Row, part: str) -> object:
     """Other data, or another model, under one name would be taken for the same even at another n or eps."""
     names = row.dataset, row.model_title or row.model, row.split
-    return names if part in ("data", "model") else (names, row.norm, row.radius, row.n)
+    return names if part in ("data", "model") else (names, row.norm, row.radius, row.n, str(row.attacker))
 
 
 def _add_verdict(record: Record, row: Row, base: Row, judged: verdicts.Judged) -> None:
@@ -146,6 +164,11 @@ def _record(row: Row, undefended: Row, setting: str, tests: int) -> Record:
         "key": row.key._asdict(),
         "invalid": row.invalid,
         "planned_n": row.planned_n,
+        "refused": row.refused,
+        "control": None,
+        "tries": row.attacker.get("tries"),
+        "poison": row.attacker.get("poison"),
+        "poisoned": row.poisoned,
         "figures": {
             name: {"title": each.title, "format": each.format, "value": each.value}
             for name, each in row.figures.items()
@@ -160,7 +183,7 @@ def flatten(record: Record) -> dict[str, object]:
         each.field: each.value for each in numbers
     }
     flat |= pick(record, "label", "model_label", "seed", "split", "baseline", "setting")
-    return flat | (pick(record, "variant") if record.get("variant") else {})
+    return flat | pick(record, *(key for key in SOMETIMES if record.get(key)))
 
 
 def pick(record: Mapping[str, object], *keys: str) -> dict[str, object]:

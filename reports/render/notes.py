@@ -34,7 +34,7 @@ def on_method(records: list[Record], rows: Sequence[Row] = ()) -> list[str]:
     for name, what in ((AUDIT, "the audit"), (STORED, "attacks that earlier runs stored")):
         if any(name in record["correct"] for record in records):
             found.append(f"The worst case also counts {what}, so it can be lower than every other column.")
-    found += [*_on_seeds(table), *_on_comparisons(table), *_on_draws(table)]
+    found += [*_on_seeds(table), *_on_comparisons(table), *_on_draws(table), *_on_refusals(table), *_on_attacker(table)]
     found += [f"Timed on {record['timing']['hardware']}." for record in records if record["timing"]]
     return list(dict.fromkeys(found))
 
@@ -98,6 +98,50 @@ def _on_draws(table: list[Line]) -> Iterator[str]:
             totals = zip(*((each["mean"], each["majority"], each["worst"]) for each in draws), strict=True)
             mean, majority, worst = (100 * sum(counts) / len(draws) / line.first["n"] for counts in totals)
             yield (
-                f"{line.first['model_label']} / {line.name} at {line.first['eps']}, worst case over {DRAWS} draws: "
+                f"{_place(line)}, worst case over {DRAWS} draws: "
                 f"{mean:.1f} on average, {worst:.1f} in all, and {majority:.1f} by majority, which the verdict uses."
             )
+
+
+def _on_refusals(table: list[Line]) -> Iterator[str]:
+    if any(line.first.get("refused") is not None for line in table):
+        yield "Refused: the share of clean images, which count as wrong. An attack must get a wrong class accepted."
+    outcomes = {
+        "better": "beats",
+        "worse": "does worse than",
+        "no evidence": "isn't shown to beat",
+        "unverified": "has an unverified lead over",
+    }
+    for line in table:
+        if controls := [each for record in line.records if (each := record.get("control"))]:
+            change = 100 * sum(each["comparison"]["change"] for each in controls) / len(controls)
+            yield (
+                f"{_place(line)} {outcomes[controls[0]['verdict']]} a threshold on confidence that refuses as many "
+                f"clean images: {change:+.1f} points, p = {controls[0]['comparison']['p_adjusted']:.2g}."
+            )
+
+
+def _on_attacker(table: list[Line]) -> Iterator[str]:
+    for line in table:
+        if (tries := line.first.get("tries")) and "randomized" in line.flags:
+            yield f"A random defence keeps an image, clean or attacked, only if none of {tries} answers is wrong."
+    for line in table:
+        found = [each for record in line.records if (each := record.get("poisoned"))]
+        if found:
+            yield "Poisoned: the accuracy on a batch's untouched images. It is no part of the worst case."
+        if found and found[0]["batch"]:
+            n = sum(each["n"] for each in found)
+            clean, noise = (
+                100 * sum(each["clean"] for each in found) / n,
+                100 * sum(each["noise"] for each in found) / n,
+            )
+            yield (
+                f"{line.first['model_label']} / {line.name}, in batches of {found[0]['batch']}: those images score "
+                f"{clean:.1f} with no poison, and {noise:.1f} beside noise."
+            )
+            if "stateful" in line.flags:
+                yield "One batch is poisoned at a time. What poison does to a memory over many batches isn't measured."
+
+
+def _place(line: Line) -> str:
+    return f"{line.first['model_label']} / {line.name} at {line.first['eps']}"

@@ -27,7 +27,7 @@ def spreadsheet(rows: list[Row], columns: Sequence[str] | None = None) -> str:
     if columns:
         chosen = [field for name in columns for field in _CSV_FIELDS.get(name, [name])]
         names = list(dict.fromkeys([*first[:6], *chosen, "flags", "label", "model_label", "seed", "split", "setting"]))
-        names += ["variant"] * any("variant" in row for row in flat)
+        names += [name for name in summary.SOMETIMES if any(name in row for row in flat)]
     return _csv(names, ([row.get(name) for name in names] for row in flat))
 
 
@@ -38,7 +38,9 @@ def samples(rows: list[Row]) -> str:
     further = [name for name in ("seed", "split", "n", "setting") if _clash(rows, name)]
     further += ["norm"] * (len({row.norm for row in rows}) > 1)
     further += [name for name in ("variant", "pending") if any(record.get(name) for _, record in pairs)]
-    measured = list(dict.fromkeys(name for row in rows for name in row.figures))
+    measured = list(
+        dict.fromkeys(name for row in rows for name, each in row.figures.items() if each.per_image is not None)
+    )
     body = (
         line for row, record in pairs for line in _images(row, [_tag(row, record, name) for name in further], measured)
     )

@@ -21,6 +21,8 @@ TITLES = {
     "square": "Square",
     "eot": "EOT",
     "bpda": "BPDA",
+    "evade": "Evade",
+    "resend": "Resend",
     "audit": "Audit",
     "stored": "Stored",
     "worst": "Worst case",
@@ -78,6 +80,10 @@ def heading(record: Record) -> str:
 def context(record: Record) -> str:
     """What a reader must know besides the model, eps and n."""
     parts = ["validation split" if record["split"] == "val" else "", record["setting"]]
+    if tries := record.get("tries"):
+        parts.append(f"the attacker has {tries} {'try' if tries == 1 else 'tries'}")
+    if poison := record.get("poison"):
+        parts.append(f"the attacker may poison {poison} of each batch")
     return "".join(f", {part}" for part in parts if part)
 
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 from bench.experiment.identity.keys import key_of
 
 JUDGED_IN_PLACE = "it depends on the batch, and each example is now judged alone, in its clean image's place"
+REMEMBERS = "it remembers earlier calls, and an attack's queries now leave no trace on it"
 
 
 class Ingredients(BaseModel):
@@ -64,9 +65,13 @@ class Conditions(BaseModel):
     seed: int = 0
     replayable: bool = False
     """For a classifier whose output depends on the batch: whether each example was judged alone among clean images."""
+    remembers: bool = False
+    tries: int | None = None
+    """Only for a random classifier."""
 
     def changes_since(self, earlier: Self) -> list[str]:
         changes = {
+            "--tries changed": self.tries != earlier.tries,
             "eps or the norm changed": self.threat != earlier.threat,
             "the seed changed": self.seed != earlier.seed,
             "the precision changed": self.precision != earlier.precision,
@@ -79,7 +84,9 @@ class Conditions(BaseModel):
     def clean_key(self, classifier: str) -> str:
         randomized = self.handling[0]
         draws = [self.seed] if randomized and self.seed else []
-        return key_of("clean", classifier, self.batch_size, self.handling, *draws, *([True] if self.replayable else []))
+        further = [True] if self.replayable else []
+        later = self.model_dump(include={"remembers", "tries"}, exclude_defaults=True)
+        return key_of("clean", classifier, self.batch_size, self.handling, *draws, *further, *filter(None, [later]))
 
     def attack_key(self, classifier: str, attack: str, after: str | None, hints: str | None) -> str:
         """`after` and `hints` are the keys of the cells that the attack starts from."""

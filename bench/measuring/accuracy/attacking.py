@@ -14,6 +14,7 @@ from torch import Tensor
 
 from attacks.base import Context, Threat
 from attacks.batching import is_out_of_memory
+from attacks.threats.criterion import REFUSED
 from bench.errors import PLUGIN_ERRORS, one_line
 from bench.experiment.declarations import AttackDeclaration
 from bench.experiment.identity import content
@@ -39,9 +40,10 @@ def run(task: Task) -> tuple[Block, Examples | None]:
         judge = task.judge
         with _metered(task.model, task.seed, costs):
             predictions, votes = judge.tally(draws := judge.drawn(images, indices), labels)
-        block = Block(_numpy(labels), _numpy(predictions), costs, _numpy(votes) if judge.draws > 1 else None)
-        return replace(block, values={"tied": _numpy(tied(draws))}), None
-    points = _propose(task, images, labels, context, costs)
+        block = Block(_numpy(labels), _numpy(predictions), costs, _numpy(votes) if judge.counts_votes else None)
+        ties = tied([judge.model.scores(each) for each in draws]) & (predictions != REFUSED)
+        return replace(block, values={"tied": _numpy(ties)}), None
+    points = _propose(task, images, labels, indices, context, costs)
     hints = Examples(np.tile(indices, len(points)), _numpy((points - images).flatten(0, 1)), _numpy(images[:0]))
     return Block(_numpy(labels), _numpy(labels), costs), hints
 
@@ -72,7 +74,7 @@ def _attack(task: Task, context: Context) -> tuple[Block, Examples | None]:
         hints = _hints(task.store.cell(task.row.hints.key), indices).to(images)
         context = replace(context, hints=tuple(perturbed(images, deltas) for deltas in hints))
     try:
-        candidates = _propose(task, images, labels, context, block.costs)
+        candidates = _propose(task, images, labels, torch.from_numpy(indices), context, block.costs)
     except PLUGIN_ERRORS as error:
         if audit_round is None or is_disk_trouble(error) or is_out_of_memory(error) or crashes.spoils_process(error):
             raise
@@ -93,7 +95,7 @@ def _attack(task: Task, context: Context) -> tuple[Block, Examples | None]:
     return block, Examples(indices[_numpy(broken)], _numpy(verdicts.deltas[broken]), _numpy(originals))
 
 
-def _propose(task: Task, images: Tensor, labels: Tensor, context: Context, costs: Costs) -> Tensor:
+def _propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context: Context, costs: Costs) -> Tensor:
     if context.threat.eps == 0:
         return images[None]
     cell, experiment = task.cell, task.manifest.experiment
@@ -102,14 +104,32 @@ def _propose(task: Task, images: Tensor, labels: Tensor, context: Context, costs
         raise RuntimeError("the attack's code was edited after the run began")
     model = task.model.with_tf32_convolutions if cell.tf32_convolutions else task.model
     attack, target = stage.build(), model.target(stage.declared.gradients)
-    context = with_requests(context, stage.declared, model)
+    context, found = with_requests(context, stage.declared, model), []
     with (
         nullcontext() if content.is_ours(attack) else attack_files.noting(task.store, cell.identity, experiment.folder),
         _metered(model, context.seed, costs),
         devices.arithmetic(1, experiment.precision == "tf32", cell.tf32_convolutions),
     ):
-        # Copies, so that the judge's images are beyond the attack's reach.
-        return as_batches(attack.run(target, images.clone(), labels.clone(), context), images)
+        for rows in _by_state(task, model, indices):
+            own = replace(context, hints=tuple(each[rows] for each in context.hints))
+            # Copies, so that the judge's images are beyond the attack's reach.
+            found.append(as_batches(attack.run(target, images[rows].clone(), labels[rows].clone(), own), images[rows]))
+    # An attack may offer more candidates in one call than in another.
+    most = max(map(len, found))
+    return torch.cat([each[torch.arange(most) % len(each)] for each in found], 1)
+
+
+def _by_state(task: Task, model: Defended, indices: Tensor) -> Iterator[slice]:
+    """The images that an attack gets together. A defence that remembers is put in the state that they meet."""
+    if model.memory is None:
+        yield slice(None)
+        return
+    numbers, counts = (indices // model.memory.size).unique_consecutive(return_counts=True)
+    if (audit_round := task.row.round_of(task.cell)) and audit_round.is_checks:  # its tests need their images together
+        numbers, counts = numbers[counts.argmax(0, keepdim=True)], counts.sum(0, keepdim=True)
+    for number, count, stop in zip(numbers.tolist(), counts.tolist(), counts.cumsum(0).tolist(), strict=True):
+        model.memory.seek(number)
+        yield slice(stop - count, stop)
 
 
 def _hints(folder: CellFolder, indices: Ints) -> Tensor:

@@ -91,13 +91,15 @@ def _named_only(row: RowPlan, columns: dict[str, tuple[Stage, ...]], plugins: Pl
     """Flags a row that thereby lacks an attack for its own weakness."""
     named = {attack.label: columns[attack.label] for attack in plugins.attacks}
     run = {stage.identity for stages in named.values() for stage in stages}
-    if row.traits.hides_gradients and any(stage.identity not in run for each in columns.values() for stage in each):
+    is_weak = row.traits.hides_gradients or row.traits.rejects
+    if is_weak and any(stage.identity not in run for each in columns.values() for stage in each):
         row.traits = row.traits.model_copy(update={"flags": [*row.traits.flags, "named-attacks-only"]})
     return named
 
 
 def _candidate(row: RowPlan, plugins: Plugins) -> Candidate:
-    return Candidate(row.traits, row.is_baseline, plugins.defenses[row.defense].declared.surrogate)
+    is_sent_again = bool(row.conditions and row.conditions.tries)
+    return Candidate(row.traits, row.is_baseline, plugins.defenses[row.defense].declared.surrogate, is_sent_again)
 
 
 @dataclass(frozen=True)

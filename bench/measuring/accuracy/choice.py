@@ -14,6 +14,7 @@ class Candidate(NamedTuple):
     traits: Traits
     is_baseline: bool = False
     has_surrogate: bool = False
+    is_sent_again: bool = False
 
 
 def choose(
@@ -41,5 +42,7 @@ def weaknesses(row: Candidate, peers: Sequence[Candidate]) -> list[Weakness]:
         "randomness": row.traits.randomized,
         "missing-gradients": row.has_surrogate or (row.traits.lacks_gradients and not row.is_baseline),
         "baseline-without-gradients": any(peer.is_baseline and peer.traits.lacks_gradients for peer in peers),
+        "refusals": row.traits.rejects,
+        "resubmission": row.is_sent_again,
     }
     return [weakness for weakness in get_args(Weakness) if present[weakness]]

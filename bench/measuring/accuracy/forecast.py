@@ -14,7 +14,7 @@ from attacks.search.schedule import FEW_IF_COSTLY
 from bench.errors import PLUGIN_ERRORS
 from bench.experiment.declarations import AttackDeclaration
 from bench.machine import crashes, devices
-from bench.measuring.judge import RANDOM_DRAWS, predicted_classes
+from bench.measuring.judge import RANDOM_DRAWS
 from bench.measuring.kind import Planning
 from bench.models.defended import Defended
 from bench.store.manifest import BLOCK
@@ -109,9 +109,9 @@ def surviving_share(defended: Defended, threat: Threat, base: Defended | None = 
     for source in [model, base.target("direct")] if base else [model]:
         points = images
         for _ in range(3):
-            gradient = source.gradient(points, losses.margin, labels)[2]
+            gradient = source.gradient(points, source.on_scores(losses.margin), labels)[2]
             points = threat.project(points + 0.6 * threat.eps * threat.steepest(gradient, points), images)
-        standing &= predicted_classes(model(points)) == labels
+        standing &= ~model.broken(model(points), labels)
     return (int(standing.sum()) + 0.5) / (len(images) + 1)
 
 

@@ -9,7 +9,7 @@ from bench.measuring.accuracy import further_attacks
 from bench.measuring.kind import Stored
 from bench.store.cell_folder import Block
 from bench.store.plan import CLEAN, WHOLE_JOB, Cell, ModelPlan, RowPlan
-from reports.rows import AUDIT, Row
+from reports.rows import AUDIT, REFUSED, Figure, Row
 
 
 @dataclass
@@ -38,6 +38,9 @@ def add_to(stored: Stored) -> None:
         if not planned.columns:
             for name in [CLEAN, *(named.label for named in experiment.attacks)]:
                 row.lacks(name, planned.error or failures.get(WHOLE_JOB))
+        if planned.traits.rejects and CLEAN in row.predictions:
+            row.refused = int((row.predictions[CLEAN] == REFUSED).sum())
+            row.figures["refused"] = Figure("Refused", ".2f", 100 * row.refused / row.n)
         auditing = experiment.audit != "off"
         sweep.further = further_attacks.add_to(
             row, stored.store, planned, failures, auditing, sweep.further, stored.span[0]

@@ -2,6 +2,7 @@
 
 import re
 
+from bench.experiment.config import ATTACKER
 from bench.experiment.identity.keys import key_of
 from reports.analysis import account, figures, flags, lines, summary
 from reports.records import Record
@@ -31,6 +32,7 @@ def names(records: list[Record]) -> dict[str, str]:
 def params(record: Record) -> dict[str, object]:
     found = summary.pick(record, "dataset", "model", "defense", "norm", "eps", "n", "seed", "precision", "split")
     found["n"] = _final_n(record)  # a parameter can't change
+    found |= summary.pick(record, *(name for name in ATTACKER if record.get(name)))
     found |= {f"params.{name}": value for name, value in record["params"].items()}
     return found | {f"fitted.{name}": value for name, value in record["fitted"].items()}
 

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from attacks import adapters, escalation, losses
 from attacks.base import Context, Threat
+from attacks.evasion import search as evasion
 from attacks.library import Square
 from attacks.target import Target
+from attacks.threats.criterion import refusal
 from attacks.transfer import HighestLoss
 from attacks.watched import Watched
 from bench.experiment import registry
@@ -45,6 +47,10 @@ DEFENSES = {
     "soap": ([2], [-0.54043, 0.6122]),
     "aid": ([2], [-1.2709, 0.63933]),
     "diffpure": ([1], [1.0943, 2.1448]),
+    "tent": ([1], [0.53159, 1.5985]),
+    "confidence": ([1], [-1.0371, 0.61028]),
+    "squeeze": ([1], [-0.37559, 0.19679]),
+    "mahalanobis": ([1], [-1.4388, 0.70451]),
     "logit-scale": ([1], [-1211.7, 616.95]),
     "random-subspace": ([1, 1], [0.12649, 0.67456]),
 }
@@ -60,6 +66,8 @@ ATTACKS = {
     ("fast", "fast"): ([3], [677, 0.44213], [644, 0.45285], [685, 0.39833]),
     ("eot", "eot"): ([3], [3952, 0.42592], [5176, 0.45266], [12792, 0.40446]),
     ("bpda", "bpda"): ([3], [958, 0.4521], [946, 0.45372], [1038, 0.3973]),
+    ("evade", "evade"): ([1], [612, 0.20049], [567, 0.3085], [609, 0.25098]),
+    ("resend", "resend"): ([1], [23040, 0.54407], [23040, 0.57901], [23040, 0.44462]),
     ("pgd", "pgd"): ([1], [534, 0.016145], [1124, 0.00042016], [1176, 0.0019332]),
     ("ascent", "ascent"): ([2], [862, 0.59434], [791, 0.61002], [941, 0.4083]),
     ("uncut", "uncut"): ([2], [870, 0.59434], [799, 0.61002], [949, 0.4083]),
@@ -75,7 +83,7 @@ ATTACKS = {
 }
 # By default these would keep every direction of so small a network.
 SETTINGS = {"rfi": "rfi@k=1", "random-subspace": "random-subspace@k=1", "rfi-opt": "rfi-opt@grid=1+2+16"}
-SETTINGS["diffpure"] = "diffpure@model=ddpm"
+SETTINGS |= {"diffpure": "diffpure@model=ddpm", "tent": "tent@rate=0.1"}
 THREATS = {"Linf": Threat("Linf", 0.03), "L2": Threat("L2", 0.14), "L1": Threat("L1", 0.33)}
 # The longest loops run for this fraction of their length, so a change of that length still shows.
 SHORTER = 10
@@ -84,6 +92,7 @@ SHORTER = 10
 @pytest.fixture(autouse=True)
 def _shorter_loops(monkeypatch):
     monkeypatch.setattr(escalation, "QUERIES", [count // SHORTER for count in escalation.QUERIES])
+    monkeypatch.setattr(evasion, "STEPS", evasion.STEPS // SHORTER)
     epochs = {phase: count // SHORTER for phase, count in sodef.MIN_EPOCH_IMAGES.items()}
     monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", epochs)
 
@@ -114,12 +123,13 @@ def defense_figures(name):
     if name == "diffpure":
         save_tiny_ddpm("ddpm")
     model, (images, labels), defense = (
-        with_convolutions() if name in ("dent", "aid") else network(),
+        with_convolutions() if name in ("dent", "aid", "tent") else network(),
         models.toy_data(200),
         registry.DEFENSES.build(SETTINGS.get(name, name)),
     )
     train = SimpleNamespace(
         features=model.features(images),
+        feature_batches=lambda: [model.features(images)],
         labels=labels,
         images_at=images.__getitem__,
         progress=lambda steps, name: steps,
@@ -129,7 +139,11 @@ def defense_figures(name):
     )
     with devices.seeded(0):
         state = {key: value.detach() for key, value in defense.fit(model, train).items()}
-        margins = losses.margin(defense.wrap(model, state)(images), labels).detach()
+        defended = defense.wrap(model, state)
+        if getattr(defense, "remembers", False):
+            defended(images)
+        outputs = defended(images).detach()
+    margins = refusal(outputs) if getattr(defense, "rejects", False) else losses.margin(outputs, labels)
     return version_of(type(defense)), [float(margins.mean()), float(margins.std())]
 
 

@@ -1,0 +1,1 @@
+"""Gets mistakes past a detector."""

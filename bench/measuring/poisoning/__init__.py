@@ -1,0 +1,1 @@
+"""`--poison`: what some images of a batch can do to the others."""
