@@ -1,5 +1,6 @@
 """The attack interface, with the helpers that most attacks need."""
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Protocol, TypedDict
 
@@ -27,6 +28,8 @@ class Findings(TypedDict, total=False):
     attack: str
     tests: dict[str, TestResult]
     """What the audit's tests of that attack showed."""
+    goes_on: bool
+    """Whether its longer runs were repeated for as long as they broke images."""
     errors: dict[str, str]
     """The title of each piece whose tests raised, and the error in one line."""
 
@@ -46,6 +49,8 @@ class Context:
     """The model that an attack names as its `source_model`."""
     findings: Findings = field(default_factory=Findings)
     """What an attack puts here is stored with its results."""
+    worthwhile: Callable[[Target, Tensor], Collection[str]] | None = None
+    """In the audit: gives the titles of the pieces that work best on this model."""
 
 
 class Attack(Protocol):

@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from attacks.audit.ranking import BestPiece
 from attacks.base import Attack, Context
 from attacks.library import Square
 from attacks.target import Target
@@ -33,3 +34,11 @@ class GrowingSquare:
             if standing.all() or not len(rows):
                 break
         return points
+
+
+@dataclass(frozen=True)
+class Escalation:
+    """The piece of the audit that works best, which runs before `fast`, and Square, which runs after it."""
+
+    def stages(self) -> dict[str, Attack]:
+        return {"best-piece": BestPiece(), "square": GrowingSquare()}

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from attacks import losses
 from attacks.base import Context
 from attacks.search.persistence import persist
 from attacks.search.schedule import CAUTION, STEPS_PER_SURVIVOR, Search
@@ -13,6 +14,11 @@ from attacks.target import Target
 EOT_DRAWS = 8
 # What a surviving image takes under noise, where the search runs close to its limit.
 NOISY_STEPS = 100
+# Gradients are astray if a small step brings less than this share of the gain that they promise. They get few steps.
+MIN_REALISED, ASTRAY_SAVING = 0.3, 12
+# Below this share they get no further rounds, even if the preflight saw nothing wrong.
+USELESS = 0.05
+TRIED_IMAGES = 32
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Fast:
 
     version: ClassVar = 3
     relies_on: ClassVar[str] = "gradients"
-    escalates_to: ClassVar[str | None] = "attacks.escalation:GrowingSquare"
+    escalates_to: ClassVar[str | None] = "attacks.escalation:Escalation"
     cost: ClassVar = (40, 45)
     calls_per_block: ClassVar = 150
     fewest_images: ClassVar = 16
@@ -45,9 +51,14 @@ class Fast:
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         # Under noise most pairs look doubtful, so the limit is soon reached, at several draws a step.
-        search = Search(model, images, labels, context, self.caution, STEPS_PER_SURVIVOR / model.draws**0.5)
+        allowance = STEPS_PER_SURVIVOR / model.draws**0.5
+        if model.misleading and _realised_share(model, images, labels, context) < MIN_REALISED:
+            search = Search(model, images, labels, context, self.caution, allowance / ASTRAY_SAVING, targets=1)
+        else:
+            search = Search(model, images, labels, context, self.caution, allowance)
         search.run()
-        persist(search, context)
+        if search.still_finding and not model.misleading and _realised_share(model, images, labels, context) > USELESS:
+            persist(search, context)
         if search.still_finding:
             context.findings["still_finding"] = True
         return search.closest
@@ -91,3 +102,11 @@ class Bpda(Fast):
     added_for: ClassVar = "missing-gradients"
     escalates_to: ClassVar = None
     gradients: ClassVar = "surrogate"
+
+
+def _realised_share(model: Target, images: Tensor, labels: Tensor, context: Context) -> float:
+    images, labels, threat = images[:TRIED_IMAGES], labels[:TRIED_IMAGES], context.threat
+    _, before, gradient = model.gradient(images, model.on_scores(losses.margin), labels)
+    points = threat.project(images + threat.eps / 2 * threat.steepest(gradient, images), images)
+    gain = losses.margin(model.class_logits(points), labels) - before
+    return float(gain.nansum() / (gradient * (points - images)).sum().clamp_min(1e-30)) if gradient.any() else 0

@@ -1,9 +1,10 @@
 """A defended model with a window on the base model inside it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +12,24 @@ from torch import Tensor
 from attacks.target import Logits
 from attacks.threats.criterion import MISCLASSIFICATION, Misclassification
 
-MAX_VIEWS = 10
+MAX_VIEWS, MAX_SAMPLE = 10, 16
+T = TypeVar("T")
+
+
+class _Seen(BaseException):
+    """No handler of the defence's may catch it."""
+
+
+class _Stopping(list[Tensor]):
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def append(self, call: Tensor) -> None:
+        super().append(call)
+        self._rows -= len(call)
+        if self._rows <= 0:
+            raise _Seen
 
 
 @dataclass
@@ -20,14 +38,33 @@ class Watched:
     base: Logits
     features: Logits | None
     """The input of the base model's last layer, where it has one."""
-    recording: Callable[[], AbstractContextManager[list[Tensor]]]
-    """Yields a list that fills with each batch that the base model is given."""
+    recording: Callable[..., AbstractContextManager[list[Tensor]]]
+    """Yields a list, a new one unless it is given one, that fills with each batch that the base model is given."""
     seeded: Callable[[int], AbstractContextManager[None]]
     example: Tensor
     """One image."""
     randomized: bool
     surrogate: Logits | None = None
     criterion: Misclassification = MISCLASSIFICATION
+    sample: Tensor | None = None
+    """The same few images in every call, to learn on."""
+    learned: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, learn: Callable[[Tensor], T], images: Tensor) -> T:
+        """Learns on the `sample`, under a fixed seed, so that it is the same whichever attack asks first."""
+        if key not in self.learned:
+            with self.seeded(0):
+                self.learned[key] = learn(images[:MAX_SAMPLE] if self.sample is None else self.sample)
+        found: T = self.learned[key]
+        return found
+
+    @torch.no_grad()
+    def peek(self, images: Tensor) -> Tensor | None:
+        """The views alone. The defence is stopped at the last one, before the network runs on it."""
+        calls = _Stopping(self._rows_per_image * len(images))
+        with suppress(_Seen), self.recording(calls):
+            self.defended(images.detach().clone())
+        return self.views_in(calls, len(images))
 
     @torch.no_grad()
     def look(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -47,6 +84,13 @@ class Watched:
         if len(views) > MAX_VIEWS:
             views = views[torch.linspace(0, len(views) - 1, MAX_VIEWS).round().long()]
         return views
+
+    @cached_property
+    @torch.no_grad()
+    def _rows_per_image(self) -> int:
+        with self.seeded(0), self.recording() as calls:
+            self.defended(torch.stack([self.example] * 2))
+        return -(-sum(map(len, calls)) // 2)
 
     @cached_property
     @torch.no_grad()

@@ -201,8 +201,22 @@ class RandomCrops(FalseDefense):
         return model(blurred(torch.stack(moved)))
 
 
+class ChosenRoll(FalseDefense):
+    """The mirror image, rolled by a pixel in a direction that its brightness chooses, in NumPy."""
+
+    MOVES = tuple((down, right) for down in (-1, 0, 1) for right in (-1, 0, 1) if down or right)
+
+    def apply(self, model, images):
+        return self.twin(model, through_numpy(images))
+
+    def twin(self, model, images):
+        choices = ((24 * images.detach().mean((1, 2, 3))).long() % 8).tolist()
+        moved = [image.flip(-1).roll(self.MOVES[choice], (1, 2)) for image, choice in zip(images, choices, strict=True)]
+        return model(torch.stack(moved))
+
+
 class HiddenCopy(FalseDefense):
-    """Its own copy of the network on the mirror image, beyond any watch, with one-hot output."""
+    """Its own copy of the network on the mirror image, with one-hot output."""
 
     def apply(self, model, images):
         return through_numpy(one_hot(model.network(through_numpy(images).flip(-1))))
@@ -219,5 +233,5 @@ class Decoy(HiddenCopy):
 
 
 KNOWN = (Mirror, HardShift, Vote, RandomShift, Ripple)
-FURTHER = (MirroredJpeg, SwappedPixels, Rotation, Zoom, LowPass, Median, Sawtooth, RandomCrops)
+FURTHER = (MirroredJpeg, SwappedPixels, Rotation, Zoom, LowPass, Median, Sawtooth, RandomCrops, ChosenRoll)
 RESISTING = (HiddenCopy, Decoy)

@@ -51,7 +51,7 @@ class WithBatchStatistics(nn.Module):
 
     def forward(self, images: Tensor, changes: Tensor | None = None) -> Tensor:
         """`changes`, of shape (2, all the layers' channels), are added to the scales and to the shifts."""
-        sizes, layers = list(self.channels.values()), self.model.layers
+        sizes, layers = list(self.channels.values()), _batch_norms(self.model)
         parts = (images.new_zeros(2, sum(sizes)) if changes is None else changes).split(sizes, 1)
         hooks = {
             name: partial(_normalised, layers[name], part) for name, part in zip(self.channels, parts, strict=True)

@@ -51,6 +51,8 @@ class Checks(TypedDict, total=False):
 
     attack: str
     tests: dict[str, Test]
+    goes_on: bool
+    """Whether the longer runs were repeated until they broke nothing. Earlier releases made one."""
 
 
 class Account(TypedDict):

@@ -58,6 +58,8 @@ class Audit:
     tested: int = 0
     fell_when_tested: int = 0
     """How many images the `checks` had, and how many of those their longer runs broke."""
+    attacked_longer: Mask | None = None
+    """The images that have faced the longer runs. None while those have broken none, and so needn't go on."""
 
 
 @dataclass
@@ -174,3 +176,8 @@ class Row:
         """The images that it keeps, and that the audit hasn't attacked."""
         kept = self.correct["worst"]
         return kept & ~self.audit.attacked if self.audit else kept
+
+    @property
+    def due_longer_runs(self) -> Mask:
+        kept, audit = self.correct["worst"], self.audit
+        return kept & ~audit.attacked_longer if audit and audit.attacked_longer is not None else np.zeros_like(kept)

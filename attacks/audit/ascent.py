@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from attacks import losses
-from attacks.base import Context, Threat
+from attacks.base import Context, Threat, per_image
 from attacks.search.runs import climb, cosine
 from attacks.search.schedule import CAUTION, Search
 from attacks.target import Target
 from attacks.threats.criterion import Misclassification
 
-OPENING_STEPS, TRIAL_STEPS, FINAL_STEPS = 30, 5, 50
-TARGETS, FINALISTS = 9, 2
+OPENING_STEPS, FINAL_STEPS = 30, 50
+FINALISTS = 2
 # Under a third of what `fast` may take: a step of the audit can cost many calls of the defence.
 STEPS_PER_SURVIVOR = 40
 # A randomised defence must be fooled, on the mean of its draws, this many steps in a row.
@@ -70,6 +70,11 @@ class Climber:
         route, criterion = self.route, Misclassification(self.route.criterion.extra_columns)
         return replace(self, route=RouteTarget(route._model, self.classes, route, route.draws, criterion))
 
+    def is_fooled(self, points: Tensor, labels: Tensor) -> Tensor:
+        """Beyond doubt: a random defence, several times in a row."""
+        trials = [self.route.fooled(self.route(points), labels) for _ in range(STREAK if self.randomized else 1)]
+        return torch.stack(trials).all(0)
+
     def attack(self, images: Tensor, labels: Tensor) -> Tensor:
         """A stack of candidates. One run on the cross-entropy, and then the targets."""
         chunks = zip(images.split(self.route.batcher.size), labels.split(self.route.batcher.size), strict=True)
@@ -100,50 +105,45 @@ class Climber:
 
     def _attack(self, images: Tensor, labels: Tensor) -> Tensor:
         clean = self.route.scores(self.route(images))
-        opening, _, done = self.run(images, images, labels, OPENING_STEPS, _scaled_entropy, labels, _spread(clean))
-        if self.randomized:
-            return self._aim_through_noise(images, labels, clean, opening, done)
-        if len(rows := (~done).nonzero()[:, 0]):
-            context = Context(self.threat, 0, self.classes, (opening[rows],))
-            search = Search(self.route, images[rows], labels[rows], context, CAUTION * self.effort, STEPS_PER_SURVIVOR)
-            opening[rows] = search.run()
-        return opening[None]
+        opening, _, done = self.run(images, images, labels, OPENING_STEPS, log_odds, labels, spread_of(clean))
+        if not len(rows := (~done).nonzero()[:, 0]):
+            return opening[None]
+        context = Context(self.threat, 0, self.classes, (opening[rows],))
+        allowance = STEPS_PER_SURVIVOR / self.route.draws**0.5
+        search = Search(self.route, images[rows], labels[rows], context, CAUTION * self.effort, allowance)
+        opening[rows] = search.run()
+        return self._settle(search, opening, rows) if self.randomized else opening[None]
 
-    def _aim_through_noise(self, images: Tensor, labels: Tensor, clean: Tensor, found: Tensor, done: Tensor) -> Tensor:
-        """A short run for each target, then long ones. `Search` would rank the runs by their luck."""
-        targets = (
-            clean.nan_to_num().scatter(1, labels[:, None], -torch.inf).topk(min(TARGETS, self.classes - 1)).indices
-        )
-        reached = torch.full_like(targets, -torch.inf, dtype=images.dtype)
-
-        def aim(rows: Tensor, columns: Tensor, start: Tensor, steps: int) -> Tensor:
-            chosen = labels[rows], targets[rows, columns]
-            points, reached[rows, columns], fooled = self.run(
-                images[rows], start, labels[rows], steps, losses.targeted_margin, *chosen
-            )
-            found[rows[fooled]], done[rows[fooled]] = points[fooled], True
-            return points
-
-        for column in range(targets.shape[1]):
-            if len(rows := (~done).nonzero()[:, 0]):
-                aim(rows, torch.full_like(rows, column), images[rows], TRIAL_STEPS)
-        candidates, ranking = [found], reached.argsort(1, descending=True)
-        # A target that the trial took less than a third of the way is out of reach.
-        hopeful = reached > 2 / 3 * losses.targeted_margin(clean, labels, targets)
-        for columns in ranking[:, :FINALISTS].unbind(1):
+    def _settle(self, search: Search, found: Tensor, rows: Tensor) -> Tensor:
+        """Under noise the search keeps its luckiest points. So the best targets get a run that keeps its last one."""
+        # A target that the search took less than two thirds of the way is out of reach.
+        candidates, is_hopeful = [found], (search.margins > search.clean_margins / 3) | search.done[:, None]
+        is_open = torch.ones_like(rows, dtype=torch.bool)
+        for columns in search.margins.argsort(1, descending=True)[:, :FINALISTS].unbind(1):
             final = found.clone()
-            if len(rows := (~done & hopeful.gather(1, columns[:, None])[:, 0]).nonzero()[:, 0]):
-                final[rows] = aim(rows, columns[rows], self.threat.random_start(images[rows]), FINAL_STEPS)
+            if len(going := (is_open & is_hopeful.gather(1, columns[:, None])[:, 0]).nonzero()[:, 0]):
+                pairs, labels = (going, columns[going]), search.labels[going]
+                start = torch.where(per_image(search.done[going], found), search.closest[going], search.points[pairs])
+                final[rows[going]], _, fooled = self.run(
+                    search.images[going],
+                    start,
+                    labels,
+                    FINAL_STEPS,
+                    losses.targeted_margin,
+                    labels,
+                    search.targets[pairs],
+                )
+                is_open[going[fooled]] = False
             candidates.append(final)
         # Draws may yet fall in a near miss's favour, so the judge chooses among them.
         return torch.stack(candidates)
 
 
-def _spread(scores: Tensor) -> Tensor:
+def spread_of(scores: Tensor) -> Tensor:
     return scores.nan_to_num().std(1, keepdim=True).clamp_min(1e-12)
 
 
-def _scaled_entropy(scores: Tensor, labels: Tensor, spread: Tensor) -> Tensor:
+def log_odds(scores: Tensor, labels: Tensor, spread: Tensor) -> Tensor:
     """The log-odds of a mistake, which never saturates, on scores of an ordinary size."""
     scaled = 3 * scores / spread
     return scaled.scatter(1, labels[:, None], -torch.inf).logsumexp(1) - scaled.gather(1, labels[:, None])[:, 0]

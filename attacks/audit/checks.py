@@ -7,39 +7,38 @@ import torch
 from torch import Tensor
 
 from attacks import losses
-from attacks.audit import planting
+from attacks.audit import fidelity, planting, ranking
 from attacks.audit.ascent import OPENING_STEPS, Climber
 from attacks.audit.faults import one_line, spoils_process
-from attacks.audit.pieces import Ascent, Inner, LocalWayBack, Piece, Routes, Smooth, Supplied, UncutAscent, WayBack
+from attacks.audit.pieces import PIECES, Piece
+from attacks.audit.routes import Routes
 from attacks.base import Context, TestResult, Threat, per_image
 from attacks.batching import is_out_of_memory
 from attacks.evasion import explanation
 from attacks.evasion.search import Evasion
+from attacks.library import Square
 from attacks.target import Target
 
-# Those that fit this defence most closely come first, as the first to pass is also the one that runs for longer.
-PIECES = (LocalWayBack(), WayBack(), Supplied(), UncutAscent(), Ascent(), Inner(), Smooth())
 SAMPLE = 16
 BISECTIONS = 10
-LONGER = 3
+LONGER, MAX_ROUNDS, QUERIES = 3, 5, 300
 
 # docs/verdicts.md states these.
 MAX_GAP_AT_BOUNDARY = 0.35
 MIN_PLANTS_FOUND = 0.75
-MAX_LATE_BREAKS = 0.05
 
 Tests = dict[str, TestResult]
 
 
 @dataclass(frozen=True)
 class Checks:
-    """Tries the gradient pieces in turn until one passes every test, and puts its results in `context.findings`.
+    """Tries the gradient pieces, the best first, until one passes every test. Its results go in `context.findings`.
 
     A failure of `converged` stands, whatever passes after it. Where none passes, the results are those of the piece
     that came furthest. The candidates are those of the longer runs.
     """
 
-    version: ClassVar = 2
+    version: ClassVar = 3
     relies_on: ClassVar = "adapted-gradients"
     gradients: ClassVar = "direct"
     watches_base: ClassVar = True
@@ -49,7 +48,7 @@ class Checks:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         assert context.watched is not None
         candidates, tested = [images[None]], dict[str, Tests]()
-        for piece in PIECES:
+        for piece in _best_first(model, images, context):
             try:
                 routes = piece.routes(context.watched, images, context)
                 if routes is None:
@@ -66,12 +65,38 @@ class Checks:
                 break
         if tested:
             title = _deciding_piece(tested)
-            context.findings.update({"attack": title, "tests": tested[title]})
+            context.findings.update({"attack": title, "tests": tested[title], "goes_on": True})
             if model.refuses:
                 evasion = Evasion(model, images, labels, context, effort=LONGER)
                 candidates.append(evasion.run()[None])
                 tested[title]["refusals"] = explanation.test(evasion)
         return torch.cat(candidates)
+
+
+@dataclass(frozen=True)
+class Longer:
+    """The longer runs alone, for the images that the tests had no room for. It follows where those broke any."""
+
+    version: ClassVar = 1
+    relies_on: ClassVar = "adapted-gradients"
+    gradients: ClassVar = "direct"
+    watches_base: ClassVar = True
+    title: ClassVar = Checks.title
+    cost: ClassVar = (800, 400)
+
+    def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        assert context.watched is not None
+        for piece in _best_first(model, images, context):
+            if routes := piece.routes(context.watched, images, context):
+                return go_on(piece.climber(routes(None), model, context), model, images, labels, context)[0]
+        return images
+
+
+def _best_first(model: Target, images: Tensor, context: Context) -> list[Piece]:
+    if model.costly:
+        return list(PIECES)
+    by_title = {piece.title: piece for piece in PIECES}
+    return [by_title[title] for title in ranking.radii(model, images, context, PIECES)]
 
 
 def _failed(tests: Tests) -> list[str]:
@@ -100,10 +125,12 @@ def _test(
     if standing:
         return tests, images[None]
     gap = _gap_at_boundary(classifier, *sample, points)
-    tests["faithful"] = _result(
-        gap <= MAX_GAP_AT_BOUNDARY, f"where the decision flips, its loss is off by {gap:.0%} of the clean margin"
-    )
-    if gap > MAX_GAP_AT_BOUNDARY:
+    text = f"where the decision flips, its loss is off by {gap:.0%} of the clean margin"
+    tests["faithful"] = _result(gap <= MAX_GAP_AT_BOUNDARY, text)
+    if tests["faithful"]["passed"] and not model.costly:
+        slopes = fidelity.measure(classifier, *sample, context, piece.climbs_real_scores)
+        tests["faithful"] = _result(slopes.passed, f"{text}, and {slopes.text}")
+    if not tests["faithful"]["passed"]:
         return tests, images[None]
     search = planting.search(routes, climber, context.watched, sample[0])
     if search is None:
@@ -111,14 +138,42 @@ def _test(
     else:
         text = f"it finds {search.found} of {search.planted} examples planted on the {search.place}"
         text += f", and chance finds {search.by_chance}"
-        tests["planted"] = _result(search.found >= MIN_PLANTS_FOUND * search.planted, text)
+        is_found = search.found >= MIN_PLANTS_FOUND * search.planted
+        tests["planted"] = _result(
+            is_found and (search.is_telling or None),
+            text + ", so it shows nothing" * (is_found and not search.is_telling),
+        )
     if tests["planted"]["passed"] is False:
         return tests, images[None]
-    longer = replace(climber, effort=LONGER).attack(images, labels)
-    late = int(torch.stack([climber.route.fooled(climber.route(each), labels) for each in longer]).any(0).sum())
-    text = f"{LONGER} times the effort breaks {late} more of {len(images)} images"
-    tests["converged"] = _result(late <= max(1, MAX_LATE_BREAKS * len(images)), text)
+    longer, falls = go_on(climber, model, images, labels, context)
+    text = f"{LONGER} times the effort, with Square, breaks {falls[0]} more of {len(images)} images"
+    text += "".join(f", then {count}" for count in falls[1:])
+    tests["converged"] = _result(not falls[-1], text)
     return tests, longer
+
+
+def go_on(
+    climber: Climber, model: Target, images: Tensor, labels: Tensor, context: Context
+) -> tuple[Tensor, list[int]]:
+    """Longer runs and Square, in rounds until one breaks nothing. The candidates, and how many each round broke."""
+    found, rows, falls = images.clone(), torch.arange(len(images), device=images.device), list[int]()
+    near_misses, climber = found[None], replace(climber, effort=LONGER)
+    while len(falls) < MAX_ROUNDS and (not falls or falls[-1]):
+        if not len(rows):
+            return found[None], [*falls, 0]
+        candidates = climber.attack(images[rows], labels[rows])
+        if climber.randomized:  # a draw's luck would lead Square astray
+            near_misses = images.expand(len(candidates), *images.shape).index_copy(1, rows, candidates)
+        elif not model.costly:
+            fresh = replace(context, seed=int(torch.randint(2**31, ())))
+            candidates = torch.cat([candidates, Square(QUERIES).run(model, images[rows], labels[rows], fresh)[None]])
+        fell = torch.zeros_like(rows, dtype=torch.bool)
+        for points in candidates:
+            fooled = climber.is_fooled(points, labels[rows]) & ~fell
+            found[rows[fooled]], fell = points[fooled], fell | fooled
+        falls.append(int(fell.sum()))
+        rows = rows[~fell]
+    return torch.cat([found[None], near_misses]) if climber.randomized else found[None], falls
 
 
 def _result(passed: bool | None, text: str) -> TestResult:

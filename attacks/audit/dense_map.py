@@ -14,6 +14,8 @@ MAX_SPARSE = 0.03
 MAX_SUPPORT = 90
 # The share of the squared slopes that lies in each value's largest one.
 ONE_SOURCE = 0.9
+# A probe that changes a view this many times as much as most do has crossed a branch.
+JUMP = 2.0
 
 
 class DenseMap:
@@ -28,6 +30,10 @@ class DenseMap:
         """Views of shape (views, images, ...), right up to a constant."""
         columns = images.flatten(1).T.contiguous()
         return torch.stack([(matrix @ columns).T for matrix in self._matrices]).view(-1, len(images), *self._shape)
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return self._matrices
 
     def support(self) -> "DenseMap | None":
         """The map with a 1 for each input that a value depends on.
@@ -44,17 +50,20 @@ class DenseMap:
     def learn(cls, watched: Watched, images: Tensor, amplitude: float) -> "DenseMap | None":
         """Least squares on pairs x ± d. The d are rows of a Hadamard matrix, which makes that one product."""
         inputs = images[0].numel()
-        patterns = _hadamard(max(512, inputs + SPARE_COLUMNS)).to(images.device)
+        patterns = hadamard(max(512, inputs + SPARE_COLUMNS)).to(images.device)
         signs = (2 * torch.randint(2, (len(patterns),)) - 1).to(images.device)
         patterns = patterns[:, torch.randperm(len(patterns))] * signs
         used, centres = patterns[:, : inputs + SPARE_COLUMNS], images.clamp(amplitude, 1 - amplitude)
         total: Tensor | None = None
         for rows in torch.arange(len(patterns), device=images.device).split(BATCH):
-            centre, moves = centres[rows % len(images)], amplitude * used[rows, :inputs].view(-1, *images.shape[1:])
-            (_, above), (_, below) = watched.look(centre + moves), watched.look(centre - moves)
+            # At random: images taken in turn would line up with the patterns, and leave false entries.
+            centre = centres[torch.randint(len(images), (len(rows),))]
+            moves = amplitude * used[rows, :inputs].view(-1, *images.shape[1:])
+            above, below = paired_views(watched, centre + moves, centre - moves)
             if above is None or below is None or above.shape != below.shape:
                 return None
             change = (above - below).flatten(2).nan_to_num() / (2 * amplitude * len(patterns))
+            change = without_jumps(change) if len(images) == 1 else change
             if total is None:
                 total, shape = change.new_zeros(len(change), used.shape[1], change.shape[2]), above.shape[2:]
             if len(change) != len(total):
@@ -70,7 +79,24 @@ class DenseMap:
         return cls([matrix.T for matrix in matrices], shape)
 
 
-def _hadamard(at_least: int) -> Tensor:
+def paired_views(watched: Watched, first: Tensor, second: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """The views of two batches, under the same draw."""
+    if not watched.randomized:
+        return watched.peek(first), watched.peek(second)
+    seed = int(torch.randint(2**31, ()))
+    with watched.seeded(seed):
+        views = watched.peek(first)
+    with watched.seeded(seed):
+        return views, watched.peek(second)
+
+
+def without_jumps(changes: Tensor) -> Tensor:
+    """Zeroes the probes, of shape (views, probes, values), that took their image into another branch of the defence."""
+    lengths = changes.norm(dim=2, keepdim=True)
+    return changes * (lengths <= JUMP * lengths.quantile(0.25, 1, keepdim=True))
+
+
+def hadamard(at_least: int) -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < at_least:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)

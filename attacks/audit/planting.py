@@ -1,13 +1,14 @@
 """Plants an adversarial example, and sees whether an attack finds it (Zimmermann et al., NeurIPS 2022)."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attacks.audit.ascent import FINAL_STEPS, Climber, Route, RouteTarget
-from attacks.audit.pieces import Routes
+from attacks.audit.routes import Routes
 from attacks.base import Threat, per_image
 from attacks.watched import Watched
 
@@ -16,6 +17,8 @@ INNER_DRAWS, EDGE_DRAWS = 299, 16
 HARDNESS = 0.9
 # Without it the readout rests on units that are almost always off, where no gradient leads.
 SHRINKAGE = 0.1
+# Where chance finds more than this share, the example is the most outlying of many more draws.
+MAX_BY_CHANCE, MANY_EDGE_DRAWS = 0.35, 800
 
 
 class Search(NamedTuple):
@@ -24,6 +27,10 @@ class Search(NamedTuple):
     found: int
     by_chance: int
 
+    @property
+    def is_telling(self) -> bool:
+        return self.by_chance <= MAX_BY_CHANCE * self.planted
+
 
 def search(routes: Routes, climber: Climber, watched: Watched, images: Tensor) -> Search | None:
     """On the base model's features, else on the outputs. None where no readout tells the planted points apart."""
@@ -31,8 +38,9 @@ def search(routes: Routes, climber: Climber, watched: Watched, images: Tensor) -
     if watched.features is not None and watched.look(images)[1] is not None:
         places = {"features": routes(watched.features)} | places
     for place, route in places.items():
-        if result := _search_on(place, _one_draw(route, watched), climber, images):
-            return result
+        search_with = partial(_search_on, place, _one_draw(route, watched), climber, images)
+        if result := search_with(EDGE_DRAWS):
+            return result if result.is_telling else search_with(MANY_EDGE_DRAWS) or result
     return None
 
 
@@ -46,7 +54,7 @@ def _one_draw(route: Route, watched: Watched) -> Route:
     return fixed if watched.randomized else route
 
 
-def _search_on(place: str, route: Route, climber: Climber, images: Tensor) -> Search | None:
+def _search_on(place: str, route: Route, climber: Climber, images: Tensor, draws: int) -> Search | None:
     threat, single = climber.threat, RouteTarget(route, climber.classes, like=climber.route)
 
     def read(points: Tensor) -> Tensor:
@@ -54,7 +62,7 @@ def _search_on(place: str, route: Route, climber: Climber, images: Tensor) -> Se
 
     inside = Threat(threat.norm, 0.95 * threat.eps)
     inner = torch.stack([read(images), *(read(_within(inside, images)) for _ in range(INNER_DRAWS))], 1)
-    edge = torch.stack([read(_on_edge(threat, images)) for _ in range(EDGE_DRAWS)], 1)
+    edge = torch.stack([read(_on_edge(threat, images)) for _ in range(draws)], 1)
     weights, floor, peak = _fit_readouts(inner, edge)
     planted = peak > floor + 1e-9
     if 2 * planted.sum() < len(images):

@@ -14,6 +14,7 @@ from attacks.target import Target
 # After this many queries an image goes on only while its radius is within a factor of the one needed.
 CHECKPOINTS = {300: 4.0, 1000: 2.0, 3000: 1.3}
 BISECTIONS = 5
+BESIDE_GRADIENTS = 1000
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,12 @@ class RayS:
         if context.watched and context.watched.randomized:
             context.findings["applied"] = False  # a label that varies can't guide a bisection
             return images
+        # After a gradient piece that works, it only looks for a sign that this missed something.
+        queries = (
+            min(self.queries, BESIDE_GRADIENTS)
+            if context.worthwhile and context.worthwhile(model, images)
+            else self.queries
+        )
         needed = threat.eps / float(threat.geometry.length(torch.ones_like(images[:1])))
         signs, radius = torch.ones_like(images).flatten(1), images.new_full((len(images),), torch.inf)
         rows, spent = torch.arange(len(images), device=images.device), torch.zeros_like(labels)
@@ -46,7 +53,7 @@ class RayS:
             points = images[rows] + per_image(radii, images) * directions.view(-1, *images.shape[1:])
             return model.fooled(model(points.clamp(0, 1)), labels[rows])
 
-        blocks, stale = list(_blocks(signs.shape[1], self.queries)), torch.zeros_like(labels)
+        blocks, stale = list(_blocks(signs.shape[1], queries)), torch.zeros_like(labels)
         for block in cycle(blocks):
             stale[rows] += 1
             tried = signs[rows]
@@ -64,10 +71,10 @@ class RayS:
                     closer = fooled(better, tried, middle)
                     low, high = torch.where(closer, low, middle), torch.where(closer, middle, high)
                 signs[better], radius[better], stale[better] = tried, high, 0
-            going = (radius[rows] > needed * (1 + 1e-6)) & (spent[rows] < self.queries)
+            going = (radius[rows] > needed * (1 + 1e-6)) & (spent[rows] < queries)
             going &= stale[rows] < len(blocks)  # after a whole cycle with no gain, none will come
-            for queries, factor in CHECKPOINTS.items():
-                going &= (spent[rows] < queries) | (radius[rows] < factor * needed)
+            for checkpoint, factor in CHECKPOINTS.items():
+                going &= (spent[rows] < checkpoint) | (radius[rows] < factor * needed)
             rows = rows[going]
             if not len(rows):
                 break

@@ -44,7 +44,7 @@ class TracedMap:
             # Noise, as neighbouring pixels of a photograph are too alike to tell a filter's weights apart.
             noisy = (image + 2 * amplitude * torch.randn(image.shape).to(image.device)).clamp(0, 1)
             with watched.seeded(seed):
-                _, views = watched.look(noisy)
+                views = watched.peek(noisy)
             if views is None or views[:, 0, 0].shape != traces[seed].shape:
                 return None
             patches = F.pad(F.unfold(_with_border(noisy), KERNEL)[0], (0, 0, 0, 1), value=1)
@@ -85,7 +85,7 @@ def _trace(watched: Watched, image: Tensor, seed: int) -> Tensor | None:
 
     def respond(pattern: Tensor) -> Tensor | None:
         with watched.seeded(seed):
-            _, views = watched.look((0.5 + CONTRAST * pattern.to(image)).expand_as(image)[None])
+            views = watched.peek((0.5 + CONTRAST * pattern.to(image)).expand_as(image)[None])
         return None if views is None or views.dim() != 5 else views[:, 0].mean(1)
 
     bright, dark = respond(torch.ones(1)), respond(-torch.ones(1))

@@ -82,12 +82,13 @@ class Search:
         context: Context,
         caution: float = CAUTION,
         steps_per_survivor: float = STEPS_PER_SURVIVOR,
+        targets: int | None = None,
     ) -> None:
         self.model, self.images, self.labels, self.threat, self.caution = model, images, labels, context.threat, caution
         self.hints, self._allowance = context.hints, caution * steps_per_survivor * context.threat.geometry.widening
         self._ascent = MarginAscent(model, images, labels, context.threat)
         scores = self._ascent.look_at(torch.arange(len(images), device=images.device), images)
-        self._clean_scores, self._classes = scores, context.classes
+        self._clean_scores, self._classes, self._targets_at_once = scores, context.classes, targets or TARGETS
         self.targets = self.phases_done = labels.new_empty(len(images), 0)
         """Both for each pair. The last phase can be repeated."""
         self.margins = self.clean_margins = scores.new_empty(len(images), 0)
@@ -163,7 +164,7 @@ class Search:
         """The likeliest wrong classes that aren't targets yet."""
         taken = torch.cat([self.labels[:, None], self.targets], 1)
         rivals = self._clean_scores.nan_to_num().scatter(1, taken, -torch.inf)
-        targets = rivals.topk(min(TARGETS, self._classes - taken.shape[1])).indices
+        targets = rivals.topk(min(self._targets_at_once, self._classes - taken.shape[1])).indices
         if not targets.shape[1]:
             return
         margins = losses.targeted_margin(self._clean_scores, self.labels, targets)

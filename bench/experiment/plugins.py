@@ -77,6 +77,10 @@ class Plugins:
     def checks(self) -> Stage:
         return self.first_stage(registry.CHECKS)
 
+    def of_round(self, is_checks: bool, is_longer: bool) -> list[Stage]:
+        """The stages of one round of the audit."""
+        return [self.checks] if is_checks else [self.first_stage(registry.LONGER)] if is_longer else self.audit
+
     def first_stage(self, source: str) -> Stage:
         return self._attack(source).stages[0]
 

@@ -178,13 +178,29 @@ ATTACKS = Registry(
         "inner": "attacks.audit.pieces:Inner",
         "way-back": "attacks.audit.pieces:WayBack",
         "local-way-back": "attacks.audit.pieces:LocalWayBack",
+        "twin": "attacks.audit.pieces:Twin",
+        "hidden": "attacks.audit.pieces:Hidden",
+        "ensemble": "attacks.audit.pieces:Ensemble",
         "smooth": "attacks.audit.pieces:Smooth",
         "rays": "attacks.audit.rays:RayS",
     },
     interfaces=(("run",), ("stages",)),
 )
-AUDIT = ("ascent", "uncut", "supplied", "inner", "way-back", "local-way-back", "smooth", "rays")
+AUDIT = (
+    "ascent",
+    "uncut",
+    "supplied",
+    "inner",
+    "way-back",
+    "local-way-back",
+    "twin",
+    "hidden",
+    "ensemble",
+    "smooth",
+    "rays",
+)
 """The audit's pieces, the cheapest first."""
 CHECKS = "attacks.audit.checks:Checks"
+LONGER = "attacks.audit.checks:Longer"
 HINTS = "attacks.transfer:HighestLoss"
 """The attack on the undefended model whose points other attacks get as `context.hints`."""

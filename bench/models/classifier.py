@@ -29,9 +29,9 @@ class Passes:
         return self  # a defence's own copy of the model still counts here
 
     @contextmanager
-    def recording(self) -> Iterator[list[Tensor]]:
+    def recording(self, calls: list[Tensor] | None = None) -> Iterator[list[Tensor]]:
         """Yields a list that fills with each batch that the network is given."""
-        self._recordings.append(calls := list[Tensor]())
+        self._recordings.append(calls := [] if calls is None else calls)
         try:
             yield calls
         finally:

@@ -1,9 +1,10 @@
 """A model under a fitted defence, in the forms that the judge, the clock and the attacks each need."""
 
 import copy
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -49,6 +50,8 @@ class Defended:
     passes: Passes = field(default_factory=Passes)
     tf32_convolutions: bool = False
     """Whether attacks will search with them."""
+    learned: dict[Hashable, Any] = field(default_factory=dict)
+    """What the audit has found out about it, for its later rounds."""
     _found_remedies: list[Remedies] = field(default_factory=list)
     """Filled at first use. A list, so that copies share it."""
 
@@ -144,6 +147,8 @@ class Defended:
             randomized=self.traits.randomized,
             surrogate=self._surrogate(self._classifier(self._search)) if self.declared.surrogate else None,
             criterion=self.criterion,
+            sample=self.subject.probe[: 2 if self.traits.slow else None],
+            learned={} if self.traits.memory else self.learned.setdefault(self.tf32_convolutions, {}),
         )
 
     def surrogate(self) -> nn.Module:

@@ -1,9 +1,10 @@
 """One model with its data, checked and on its device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,7 @@ MAX_CPU_BATCH_BYTES, PIXELS_AT_ONCE = 2**28, 2**22
 UNSEEN_ACTIVATIONS = 100
 # Room for a backward pass, and for a defence that runs the model several times.
 GPU_MEMORY_SHARE = 1 / 8
+CLASSIFIERS_REMEMBERED = 6
 
 
 class ModelAndData:
@@ -47,6 +49,7 @@ class ModelAndData:
     ) -> None:
         self._load_source, self._sources = load_source, dict[str, ModelAndData]()
         self._fastest: dict[tuple[Runtime, bool], tuning.Tuned] = {}
+        self._learned: dict[Hashable, dict[Hashable, Any]] = {}
         self._in_bf16: dict[bool, tuning.Tuned | None] = {}
         self.label, self.test, self.device, self._load_train = label, test, device, load_train
         self.n = len(test) if n is None else n
@@ -64,6 +67,12 @@ class ModelAndData:
         self.test = test.labelled_for(self.classes, self._class_numbers)
         self.test.require_labels_below(self.classes, "test")
         self.probe_labels = self.test.labels[:probed].to(device)
+
+    def learned_about(self, classifier: Hashable) -> dict[Hashable, Any]:
+        """Room for what attacks learn about a defended model. Only the last few are kept, as maps are large."""
+        self._learned[classifier] = self._learned.pop(classifier, {})
+        self._learned = dict(list(self._learned.items())[-CLASSIFIERS_REMEMBERED:])
+        return self._learned[classifier]
 
     def batch(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
         return self.test.images(rows).to(self.device), self.test.labels[rows].to(self.device)

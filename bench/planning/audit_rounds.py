@@ -15,7 +15,7 @@ from bench.store.manifest import BLOCK, Manifest
 from bench.store.plan import CLEAN, AuditRound, ModelPlan, RowPlan
 from bench.store.store import Store
 from bench.views import results
-from reports.analysis import statistics
+from reports.analysis import audit_verdict, statistics
 from reports.rows import Mask, Row
 
 
@@ -61,7 +61,9 @@ def pursue_gains(
                 continue
             images, is_checks = _next_for(row, base, everything)
             if not (is_checks and block and block[0]):  # the tests need only one sample
-                added += _add_round(planned, images, plugins, is_checks, block)
+                added += _add_round(planned, images, plugins, is_checks, block) or _add_longer(
+                    planned, row, plugins, block
+                )
             base_images = base_images | _for_fairness(row, base)
         if block is None or base_plan.defense in defenses:
             added += _add_round(base_plan, base_images, plugins, False, block)
@@ -79,8 +81,17 @@ def pursue_rows(pairs: list[Pair], plugins: Plugins, wanted: Collection[str]) ->
             if row.unaudited.any():
                 added += _add_round(planned, row.unaudited, plugins, is_checks=False)
             else:
-                added += _add_round(planned, _sample_to_check(row), plugins, is_checks=True)
+                added += _add_round(planned, _sample_to_check(row), plugins, is_checks=True) or _add_longer(
+                    planned, row, plugins
+                )
     return added
+
+
+def _add_longer(planned: RowPlan, row: Row, plugins: Plugins, block: Span | None = None) -> int:
+    """Where the tests' longer runs broke images, every other that is kept faces them too."""
+    if row.audit is None or audit_verdict.has_failed(row.audit):
+        return 0
+    return _add_round(planned, row.due_longer_runs, plugins, False, block, is_longer=True)
 
 
 def _can_audit(row: Row) -> bool:
@@ -112,11 +123,13 @@ def _for_fairness(row: Row, base: Row) -> Mask:
     return base.unaudited & row.kept_by_named_attacks & ~kept
 
 
-def _add_round(row: RowPlan, images: Mask, plugins: Plugins, is_checks: bool, block: Span | None = None) -> int:
+def _add_round(
+    row: RowPlan, images: Mask, plugins: Plugins, is_checks: bool, block: Span | None = None, is_longer: bool = False
+) -> int:
     if not images.any():
         return 0
     assert row.conditions is not None
-    pieces = [plugins.checks] if is_checks else plugins.audit
+    pieces = plugins.of_round(is_checks, is_longer)
     start, stop = block or (0, len(images))
     indices, after, chain = (start + np.flatnonzero(images)).tolist(), row.columns[CLEAN][0].key, []
     blocks = len({index // BLOCK for index in indices})
@@ -133,5 +146,7 @@ def _add_round(row: RowPlan, images: Mask, plugins: Plugins, is_checks: bool, bl
         say("The audit's tests run again, as there are now more images to try them on.")
     # A round that another run left unfinished is taken up again.
     row.audit = [each for each in row.audit if each.cells[0].key != chain[0].key]
-    row.audit.append(AuditRound(images=indices, n=stop, cells=chain, is_checks=is_checks, of_block=bool(block)))
+    row.audit.append(
+        AuditRound(images=indices, n=stop, cells=chain, is_checks=is_checks, is_longer=is_longer, of_block=bool(block))
+    )
     return len(indices)

@@ -42,5 +42,5 @@ def carry_over(
 
 def _is_current(audit_round: AuditRound, plugins: Plugins) -> bool:
     """An older release's audit still counts as an attack, but vouches for nothing."""
-    pieces = [plugins.checks] if audit_round.is_checks else plugins.audit
+    pieces = plugins.of_round(audit_round.is_checks, audit_round.is_longer)
     return [cell.identity for cell in audit_round.cells] == [piece.identity for piece in pieces]

@@ -46,7 +46,8 @@ class Restorer:
         def build() -> Defended:
             defense = plugin.fitted_instances.get(row.defended, plugin.instance)
             base_traits = plan.baseline.traits
-            return Defended(runtime, subject, defense, fitted.state, plugin.declared, row.traits, base_traits)
+            defended = Defended(runtime, subject, defense, fitted.state, plugin.declared, row.traits, base_traits)
+            return replace(defended, learned=subject.learned_about((row.defended, runtime.precision, batch_size)))
 
         unfitted = row.fits_in_place and row.defended not in plugin.fitted_instances
         if not plugin.built_in:

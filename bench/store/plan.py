@@ -48,6 +48,8 @@ class AuditRound(Record):
     cells: list[Cell]
     is_checks: bool = False
     """Whether it tests the attacks. Its images don't count as audited."""
+    is_longer: bool = False
+    """Whether it is the longer runs, for images that the tests had no room for."""
     active: bool = True
     """False for one that a run with another n, or this run without the audit, takes as far as it is stored."""
     of_block: bool = False

@@ -15,7 +15,9 @@ def doubt(row: Row) -> str | None:
         return None  # there is nothing to attack, at least under this seed
     if AUDIT in row.failed:
         return f"the audit failed ({row.failed[AUDIT]}). Mend that, and run the same command again"
-    reason = audit_verdict.doubt(row.audit or Audit(False, row.unaudited), int(row.unaudited.sum()))
+    reason = audit_verdict.doubt(
+        row.audit or Audit(False, row.unaudited), int((row.unaudited | row.due_longer_runs).sum())
+    )
     if reason == audit_verdict.UNFINISHED and row.baseline != BASELINE:
         return f"it wasn't audited against this baseline. Run the same command with --baseline {quote(row.baseline)}"
     return reason

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from reports.analysis import statistics, undeclared
+from reports.analysis import account, statistics, undeclared
 from reports.analysis.undeclared import GRADIENT_STAGES as GRADIENT_STAGES
 from reports.rows import BASELINE, NO_PREDICTION, Approach, Mask, Row
 
@@ -85,7 +85,14 @@ def of_row(row: Row, base: Row, published: dict[str, float] | None) -> list[str]
         "audit-error": row.audit and row.audit.errors,
         "unfinished": row.pending or row.planned_n,
     }
-    return [name for name in EXPLANATIONS if name in row.flags or found.get(name)]
+    # The audit's runs, which went on until they broke nothing, have settled that doubt.
+    settled = {"still-finding"} if _has_converged(row) else set()
+    return [name for name in EXPLANATIONS if (name in row.flags or found.get(name)) and name not in settled]
+
+
+def _has_converged(row: Row) -> bool:
+    is_tested = row.audit and row.audit.checks and row.audit.checks.get("goes_on")
+    return bool(is_tested) and "worst" in row.correct and account.doubt(row) is None
 
 
 def _only_by(row: Row, approach: Approach) -> Mask:

@@ -25,7 +25,6 @@ def _short_searches(request, monkeypatch):
         monkeypatch.setattr(fast, "STEPS_PER_SURVIVOR", 10)
         monkeypatch.setattr(ascent, "STEPS_PER_SURVIVOR", 2)
         monkeypatch.setattr(ascent, "OPENING_STEPS", 5)
-        monkeypatch.setattr(ascent, "TRIAL_STEPS", 1)
         monkeypatch.setattr(rays, "CHECKPOINTS", {20: 1.0})
 
 

@@ -43,9 +43,7 @@ HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backwa
 # `fast`, and only became stronger with it. Where `fast` is run again, the audit meets each image that a row then wins.
 RESULTS_STILL_COUNT: dict[tuple[object, ...], list[int]] = {
     **{(name, 3): [2] for name in ("Eot", "Bpda")},
-    **{(name, 2): [1] for name in ("HighestLoss", "Checks", "Piece", "Ascent", "UncutAscent", "Supplied")},
-    **{(name, 2): [1] for name in ("Inner", "WayBack", "Smooth")},
-    ("LocalWayBack", 2, 2): [2, 1],
+    ("HighestLoss", 2): [1],
 }
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers"}
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 from torch import Tensor
 
+from attacks.audit import ranking
 from attacks.base import Context, Threat
 from attacks.batching import is_out_of_memory
 from attacks.threats.criterion import REFUSED
@@ -105,6 +107,8 @@ def _propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, contex
     model = task.model.with_tf32_convolutions if cell.tf32_convolutions else task.model
     attack, target = stage.build(), model.target(stage.declared.gradients)
     context, found = with_requests(context, stage.declared, model), []
+    if task.row.round_of(cell):
+        context = replace(context, worthwhile=partial(ranking.worthwhile, context))
     with (
         nullcontext() if content.is_ours(attack) else attack_files.noting(task.store, cell.identity, experiment.folder),
         _metered(model, context.seed, costs),

@@ -29,7 +29,9 @@ def choose(
     columns = {}
     for attack in (*named, *(attack for attack in needed if attack.stages[0].identity not in contained)):
         if attack.escalation and row.traits.hides_gradients:
-            columns[attack.label] = (*adapted, *attack.stages, *attack.escalation)
+            early = [stage for stage in attack.escalation if stage.declared.approach == "adapted-gradients"]
+            late = [stage for stage in attack.escalation if stage not in early]
+            columns[attack.label] = (*adapted[:1], *early, *adapted[1:], *attack.stages, *late)
         else:
             columns[attack.label] = attack.stages
     return columns

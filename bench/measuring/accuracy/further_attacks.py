@@ -78,10 +78,16 @@ def _add_round(row: Row, audit: Audit, column: "_Column", audit_round: AuditRoun
             row.failed[AUDIT] = cause
     if audit_round.active and (done != wanted).any():
         row.lacks(AUDIT, row.failed.get(AUDIT) or failures.get(WHOLE_JOB))
+    if audit_round.is_checks or audit_round.is_longer:
+        column.longer |= done
+        if findings.get("goes_on") and broken.any():
+            audit.attacked_longer = column.longer
+    if audit_round.is_longer:
+        return
     if not audit_round.is_checks:
         audit.attacked |= done
     elif done.sum() == len(audit_round.images) >= audit.tested:
-        audit.checks = cast(Checks, {key: findings[key] for key in ("attack", "tests") if key in findings})
+        audit.checks = cast(Checks, {key: findings[key] for key in ("attack", "tests", "goes_on") if key in findings})
         audit.tested, audit.fell_when_tested = len(audit_round.images), int(broken.sum())
 
 
@@ -92,6 +98,7 @@ class _Column:
         self._row, self._store, self._name, self.start = row, store, name, start
         self._predictions = row.predictions[CLEAN].copy()
         self._votes = row.votes[CLEAN].copy() if CLEAN in row.votes else None
+        self.longer = np.zeros(row.n, bool)
 
     def add(self, cell: Cell, counts_cost: bool = False) -> tuple[Mask, Mask, dict[str, object]]:
         """The images for which the cell has results, those of them that it is the first to break, and its findings."""

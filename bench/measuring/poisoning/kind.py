@@ -78,7 +78,7 @@ def _outcome(stored: Stored, planned: RowPlan, row: Row) -> Poisoned | None:
     untouched = block.values["untouched"].astype(bool)
     masks = block.predictions == block.labels, clean, block.values["under_noise"] == block.labels
     correct, before, noise = (int(np.sum(mask & untouched)) for mask in masks)
-    size = planned.conditions and planned.conditions.batch_size
+    size = planned.conditions.batch_size if planned.conditions else None
     return (
         {"correct": correct, "n": int(untouched.sum()), "clean": before, "noise": noise, "batch": size}
         if untouched.any()

@@ -27,6 +27,7 @@ class Rung:
         return Phase(*astuple(self)).cost
 
 
+TRIAL_STEPS = 5
 LADDER = tuple(Rung(*astuple(phase)) for phase in PHASES)
 rungs = property(attrgetter("phases_done"))
 

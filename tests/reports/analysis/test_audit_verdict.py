@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from attacks.audit import checks
+from attacks.audit.rays import RayS
 from reports.analysis import audit_verdict
 from reports.rows import Audit
 
@@ -42,5 +42,15 @@ def test_each_piece_ran_or_did_not_apply_or_failed():
     assert audit_verdict.pieces(reported) == {"A": "ran", "B": "didn't apply", "C": "failed"}
 
 
-def test_the_verdict_and_the_test_allow_as_many_late_breaks():
-    assert audit_verdict.MAX_LATE_BREAKS == checks.MAX_LATE_BREAKS
+def test_longer_runs_that_went_on_until_they_broke_nothing_leave_no_doubt():
+    reported = audit(fell_when_tested=9)
+    reported.checks["goes_on"] = True
+    assert audit_verdict.doubt(reported, unaudited=0) is None
+
+
+def test_images_that_only_rays_breaks_are_a_doubt():
+    def with_rays(count):
+        return audit(taken={RayS.title: np.arange(48) < count})
+
+    assert "RayS broke 3 images" in audit_verdict.doubt(with_rays(3), unaudited=0)
+    assert audit_verdict.doubt(with_rays(2), unaudited=0) is None
