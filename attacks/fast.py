@@ -52,13 +52,15 @@ class Fast:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         # Under noise most pairs look doubtful, so the limit is soon reached, at several draws a step.
         allowance = STEPS_PER_SURVIVOR / model.draws**0.5
-        if model.misleading and _realised_share(model, images, labels, context) < MIN_REALISED:
+        if model.misleading and (_realised_share(model, images, labels, context) or 0) < MIN_REALISED:
             search = Search(model, images, labels, context, self.caution, allowance / ASTRAY_SAVING, targets=1)
         else:
             search = Search(model, images, labels, context, self.caution, allowance)
         search.run()
-        if search.still_finding and not model.misleading and _realised_share(model, images, labels, context) > USELESS:
-            persist(search, context)
+        if search.still_finding and not model.misleading:
+            share = _realised_share(model, images, labels, context)
+            if share is None or share > USELESS:
+                persist(search, context)
         if search.still_finding:
             context.findings["still_finding"] = True
         return search.closest
@@ -104,9 +106,10 @@ class Bpda(Fast):
     gradients: ClassVar = "surrogate"
 
 
-def _realised_share(model: Target, images: Tensor, labels: Tensor, context: Context) -> float:
+def _realised_share(model: Target, images: Tensor, labels: Tensor, context: Context) -> float | None:
+    """Of the gain that the gradient promises for a step. None where there is no gradient."""
     images, labels, threat = images[:TRIED_IMAGES], labels[:TRIED_IMAGES], context.threat
     _, before, gradient = model.gradient(images, model.on_scores(losses.margin), labels)
     points = threat.project(images + threat.eps / 2 * threat.steepest(gradient, images), images)
     gain = losses.margin(model.class_logits(points), labels) - before
-    return float(gain.nansum() / (gradient * (points - images)).sum().clamp_min(1e-30)) if gradient.any() else 0
+    return float(gain.nansum() / (gradient * (points - images)).sum().clamp_min(1e-30)) if gradient.any() else None

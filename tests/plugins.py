@@ -133,10 +133,18 @@ class Sealed(Swap):
 
     def wrap(self, model, state):
         own = super().wrap(model, state)
-        return Apply(model, lambda model, images: self.answer(model, images, own(images).detach().numpy()))
+        weight, bias = own[1].weight.detach().numpy(), own[1].bias.detach().numpy()
+        return Apply(model, lambda model, x: self.answer(model, x, x.detach().flatten(1).numpy() @ weight.T + bias))
 
     def answer(self, model, images, logits):
         return torch.from_numpy(np.eye(10, dtype=np.float32)[logits.argmax(1)])
+
+
+class HardSwap(Swap):
+    """The same, in PyTorch, where its network can be watched."""
+
+    def wrap(self, model, state):
+        return Apply(super().wrap(model, state), lambda own, images: torch.eye(10)[own(images).argmax(1)])
 
 
 class SealedWithDecoy(Sealed):

@@ -1,5 +1,6 @@
 """Tests of the attacks themselves: a defence's gain means something only if an attack that works here has failed."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -96,7 +97,9 @@ def _best_first(model: Target, images: Tensor, context: Context) -> list[Piece]:
     if model.costly:
         return list(PIECES)
     by_title = {piece.title: piece for piece in PIECES}
-    return [by_title[title] for title in ranking.radii(model, images, context, PIECES)]
+    found = ranking.radii(model, images, context, PIECES)
+    # Those that raised come first, so that their error is on record.
+    return [by_title[title] for title in sorted(found, key=lambda title: not math.isnan(found[title]))]
 
 
 def _failed(tests: Tests) -> list[str]:

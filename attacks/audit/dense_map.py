@@ -92,7 +92,7 @@ def paired_views(watched: Watched, first: Tensor, second: Tensor) -> tuple[Tenso
 
 def without_jumps(changes: Tensor) -> Tensor:
     """Zeroes the probes, of shape (views, probes, values), that took their image into another branch of the defence."""
-    lengths = changes.norm(dim=2, keepdim=True)
+    lengths: Tensor = changes.norm(dim=2, keepdim=True)
     return changes * (lengths <= JUMP * lengths.quantile(0.25, 1, keepdim=True))
 
 

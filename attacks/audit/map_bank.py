@@ -20,7 +20,9 @@ TINY = 2e-4
 # By the cosine between what a probe does and what a map predicts: a local map that is exact, and one that still holds.
 EXACT, HOLDS = 0.9, 0.85
 # Under rounding, as in JPEG, even the best map predicts less. It must reach this share of what repeats.
-SHARE_OF_REPEATABLE = 0.7
+SHARE_OF_REPEATABLE = 0.8
+# A new map must fit its own image this many times as well as the others did.
+IMPROVEMENT = 1.15
 MAX_LOCAL, MAX_DENSE, MAX_FUTILE = 400, 12, 3
 MAX_WEIGHTS = 2**25
 # A random defence's maps are all learned at the start, under up to this many seeds, until several add nothing.
@@ -41,7 +43,7 @@ class MapBank:
     signatures: list[Tensor] = field(default_factory=list)
     """What each map makes of the probe, at unit length."""
     futile: int = 0
-    """How many maps didn't hold even where they were learned."""
+    """How many maps were no better than the others, even where they were learned."""
     has_branches: bool = True
 
     @classmethod
@@ -74,7 +76,7 @@ class MapBank:
     def __call__(self, watched: Watched, images: Tensor, seed: int | None = None) -> Tensor | None:
         """Zeros in the shape of the views, whose gradient goes back through the map that holds for each."""
         chosen = self.choose(watched, images.detach(), seed)
-        return None if chosen is None else _ThroughMaps.apply(images, chosen, self.transposes, len(self.signatures[0]))  # type: ignore[no-untyped-call]
+        return None if chosen is None else _ThroughMaps.apply(images, chosen, self.transposes, len(self.signatures[0]))
 
     def choose(self, watched: Watched, images: Tensor, seed: int | None = None) -> Tensor | None:
         """The best map for each view and image."""
@@ -84,10 +86,10 @@ class MapBank:
         if responses is None or responses.shape[2] != len(self.signatures[0]):
             return None
         fits = responses @ torch.stack(self.signatures).T
-        # A probe that moved nothing, or that crossed a branch, says nothing against the maps.
+        # A probe that moved nothing says nothing against the maps.
         lacking = ((fits.amax(2) < self.threshold) & responses.any(2)).any(0) & (not watched.randomized)
         for row in lacking.nonzero()[:, 0].tolist():
-            if self._may_grow() and (responses[:, row] @ torch.stack(self.signatures).T).amax(1).min() < self.threshold:
+            if self._may_grow() and self._fit(responses[:, row]) < self.threshold:
                 self._learn_at(watched, images[row], responses[:, row])
         return (responses @ torch.stack(self.signatures).T).argmax(2) if lacking.any() else fits.argmax(2)
 
@@ -105,9 +107,15 @@ class MapBank:
         if self.is_local:
             matrices = local_map.learn(watched.peek, image, self._amplitude)
         else:
-            matrices = (dense := DenseMap.learn(watched, image[None], self._amplitude)) and dense.matrices
+            dense = DenseMap.learn(watched, image[None], self._amplitude)
+            matrices = dense.matrices if dense else None
+        before = self._fit(responses)
         self._add(matrices or [])
-        self.futile += bool((responses @ torch.stack(self.signatures).T).amax(1).min() < self.threshold)
+        self.futile += self._fit(responses) < min(self.threshold, IMPROVEMENT * before)
+
+    def _fit(self, responses: Tensor) -> float:
+        """Of the best maps to one image's views: the lowest cosine."""
+        return float((responses @ torch.stack(self.signatures).T).amax(-1).min())
 
     def _is_exact(self, watched: Watched, images: Tensor, moved: Tensor) -> bool:
         """Whether a local map holds an attack's step away, on half of the images. Some will have changed branch."""
@@ -132,7 +140,7 @@ class MapBank:
         for seed in range(TRIED_IMAGES, MAX_SEEDS):
             image, fruitless = images[seed % len(images)], fruitless + 1
             responses = self._responses(watched, image[None], seed)
-            if responses is not None and (responses @ torch.stack(self.signatures).T).amax(2).min() < self.threshold:
+            if responses is not None and self._fit(responses) < self.threshold:
                 self._add(local_map.learn(partial(_views_under, watched, seed), image, self._amplitude) or [])
                 fruitless = 0
             if fruitless > FRUITLESS_SEEDS + len(self.signatures):

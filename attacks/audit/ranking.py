@@ -27,7 +27,7 @@ SAME = 0.97
 
 
 def radii(model: Target, images: Tensor, context: Context, pieces: Sequence[Piece] = PIECES) -> dict[str, float]:
-    """By title, the best first: the geometric mean distance at which it finds a mistake. NaN where it raised.
+    """By title, the best first: the geometric mean distance at which it finds a mistake. NaN, last, where it raised.
 
     One that doesn't apply, or that repeats an earlier one, is left out.
     """

@@ -9,8 +9,10 @@ from torch import nn
 import bench
 from attacks import fast
 from attacks.audit import ascent, rays
+from attacks.audit.pieces import Piece
 from bench.store.store import Store
-from benchmarks import false_defenses
+from benchmarks import false_defenses, generated
+from benchmarks.contest import Contest
 from tests import helpers, models
 from tests.helpers import IMAGES, LABELS, MODELS, PLUGINS, attacked, cli, robust, run
 from tests.plugins import Blinkers
@@ -55,7 +57,7 @@ def test_a_false_gain_falls_to_the_piece_that_suits_it(toy, defense, piece):
     assert cli("verify").status == 0
 
 
-@pytest.mark.parametrize("defense", ["Blinkers", "HardBlinkers", "NoisyBlinkers", "Swap"])
+@pytest.mark.parametrize("defense", ["Blinkers", "HardBlinkers", "NoisyBlinkers", "Swap", "HardSwap"])
 @pytest.mark.full_length
 def test_a_true_gain_stays_better_with_its_exact_count(toy, defense):
     (_, row) = run(*toy, *FRAGILE, "--attacks", "fast", "--defenses", f"{PLUGINS}:{defense}").values()
@@ -190,3 +192,26 @@ def test_the_api_can_switch_the_audit_off():
         models.fragile(), IMAGES, LABELS, defenses={"b": Blinkers()}, attacks="fast", eps=0.03, audit=False
     )
     assert table.verdict[1] == "unverified"
+
+
+@pytest.mark.full_length
+@pytest.mark.parametrize("seed", [0, 9])
+def test_a_generated_defence_ends_where_its_twins_attack_does(shared, seed):
+    flags = {
+        "models": f"{shared}/models/nets.py:cnn_plain",
+        "data": str(shared / "data/cifar10"),
+        "eps": "4/255",
+        "n": 60,
+    }
+    outcome = generated.contest_on(Contest(flags | {"device": "cpu"}), seed)
+    assert (outcome.ours <= outcome.twin + 2, outcome.is_wrongly_better) == (True, False)
+
+
+def test_where_the_tests_longer_runs_break_images_every_other_kept_image_faces_them(toy, monkeypatch):
+    monkeypatch.setattr(Piece, "run", lambda self, model, images, *_: images)
+    monkeypatch.setattr(rays.RayS, "run", lambda self, model, images, *_: images)
+    weak = f"{PLUGINS}:Fgsm@overshoot=0.8"
+    row = run(*toy, *FRAGILE, "--attacks", weak, "--defenses", f"{PLUGINS}:Blinkers")["Blinkers"]
+    assert row["audit"]["taken"].keys() == {"longer runs"}
+    assert (worst("Blinkers") == robust()).all()
+    assert row["verdict"] == "better"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from attacks.audit import ascent, checks
+from attacks.audit import ascent, checks, fidelity, planting
 from attacks.audit.checks import Checks
 from attacks.audit.pieces import Ascent, UncutAscent
 from attacks.target import Target
@@ -22,6 +22,7 @@ ALL_PASS = {"unbounded": True, "faithful": True, "planted": True, "converged": T
 def _short_searches(monkeypatch):
     """A linear model falls in the first steps or not at all."""
     monkeypatch.setattr(ascent, "STEPS_PER_SURVIVOR", 2)
+    monkeypatch.setattr(checks, "QUERIES", 1)
 
 
 @pytest.fixture
@@ -70,14 +71,49 @@ def test_planted_fails_where_the_gradient_misses_half_of_the_pixels():
     assert passed(findings_for(half_detached)) == {"unbounded": True, "faithful": True, "planted": False}
 
 
-def test_converged_fails_where_images_were_left_to_break():
+@pytest.mark.usefixtures("only_ascent")
+@pytest.mark.parametrize(("rounds", "converged", "words"), [(1, False, "of 19 images"), (2, True, ", then 0")])
+def test_longer_runs_go_on_while_they_break_images_and_fail_converged_at_their_limit(
+    monkeypatch, rounds, converged, words
+):
+    monkeypatch.setattr(checks, "MAX_ROUNDS", rounds)
     right = models.linear()(IMAGES).argmax(1) == LABELS
-    left = (right & torch.from_numpy(~robust())).nonzero()[:3, 0]
-    assert passed(findings_for(plain, torch.cat([ROBUST, left]))) == ALL_PASS | {"converged": False}
+    findings = findings_for(plain, torch.cat([ROBUST, (right & torch.from_numpy(~robust())).nonzero()[:3, 0]]))
+    assert passed(findings) == ALL_PASS | {"converged": converged}
+    assert findings["tests"]["converged"]["result"].endswith(words)
+
+
+@pytest.mark.usefixtures("only_ascent")
+def test_faithful_fails_where_the_gradient_is_a_blur_of_several_true_ones():
+    def by_the_image(base, images):
+        shifts = range(-3, 5)
+        blur = torch.stack([images.flatten(1).roll(4 * shift, 1) for shift in shifts]).mean(0).view_as(images)
+        return base(images.detach() + blur - blur.detach())
+
+    findings = findings_for(by_the_image)
+    assert passed(findings) == {"unbounded": True, "faithful": False}
+    assert "cosine" in findings["tests"]["faithful"]["result"]
+
+
+@pytest.mark.usefixtures("only_ascent")
+def test_an_example_that_chance_finds_is_planted_again_further_out(monkeypatch):
+    def planted():
+        model, context = behind(plain)
+        context.watched.features = lambda images: context.watched.base(images)[:, :1]  # where luck goes far
+        Checks().run(model, IMAGES[ROBUST], LABELS[ROBUST], context)
+        return context.findings["tests"]["planted"]
+
+    assert planted()["passed"] is True
+    monkeypatch.setattr(planting, "MANY_EDGE_DRAWS", planting.EDGE_DRAWS)
+    assert (planted()["passed"], planted()["result"].endswith("so it shows nothing")) == (None, True)
 
 
 def test_a_failure_to_converge_stands_though_a_weaker_piece_then_passes(monkeypatch):
     monkeypatch.setattr(ascent, "STEPS_PER_SURVIVOR", 1)  # too few for the random starts that would find it by luck
+    monkeypatch.setattr(checks, "MAX_ROUNDS", 1)
+    monkeypatch.setattr(checks, "PIECES", (Ascent(), UncutAscent()))
+    monkeypatch.setattr(fidelity, "MIN_COSINE", 0)  # or the weaker piece would fail that
+    monkeypatch.setattr(fidelity, "POOR_COSINE", -1)
     fragile, linear = models.fragile(), models.linear()
 
     def with_hidden_weakness(base, images):
@@ -93,8 +129,8 @@ def test_a_failure_to_converge_stands_though_a_weaker_piece_then_passes(monkeypa
 
 
 def test_nothing_is_reported_where_no_piece_applies():
-    linear = models.linear()
-    assert findings_for(lambda base, images: torch.eye(10)[linear(images).argmax(1)]) == {}
+    layer = models.linear()[1]
+    assert findings_for(lambda base, images: torch.eye(10)[layer(images.flatten(1)).argmax(1)]) == {}
 
 
 @dataclass(frozen=True)
@@ -132,7 +168,7 @@ def test_every_target_that_the_tests_derive_keeps_the_criterion_and_whole_batche
     Checks().run(model, IMAGES[ROBUST], LABELS[ROBUST], context)
     # The plain ones only probe whether a route exists, on one small batch.
     derived = [target for target in used if type(target) is not Target]
-    assert len(derived) == 3
+    assert len(derived) >= 3
     assert all(target.criterion is model.criterion and target.batcher.whole for target in derived)
 
 

@@ -1,4 +1,5 @@
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from attacks.search import persistence
 from attacks.search.persistence import persist
 from attacks.search.schedule import Search
 from attacks.target import Target
+from tests import models
+from tests.helpers import IMAGES
 
 THREAT = Threat("Linf", 0.1)
 # The passes of AutoAttack's first stage, and of the other three.
@@ -37,7 +40,8 @@ def attack_needles(pixels, caution, **kind):
     return int((needles(points, pixels).argmax(1) == 0).sum()), sum(sizes), context.findings
 
 
-def test_it_goes_on_while_it_finds_and_flags_only_at_its_ceiling():
+def test_it_goes_on_while_it_finds_and_flags_only_at_its_ceiling(monkeypatch):
+    monkeypatch.setattr("attacks.fast.MIN_REALISED", 0)
     stopped, stopped_passes, stopped_findings = attack_needles(4, 0.3, misleading=True)
     left, passes, findings = attack_needles(4, 0.3)
     assert findings == stopped_findings == {"still_finding": True}
@@ -90,3 +94,19 @@ def test_a_round_gives_square_the_images_nearest_to_falling():
     search, context = unsure_search(staircase, images, labels, classes=2)
     persist(search, context)
     assert search.done.nonzero().tolist() == [[15]]
+
+
+def test_gradients_that_predict_nothing_get_few_steps_and_true_ones_all():
+    def passes(transform):
+        sizes, linear = [], models.linear()
+        target = Target([lambda images: sizes.append(len(images)) or linear(transform(images))], 500, misleading=True)
+        Fast().run(target, IMAGES[:40], linear(IMAGES[:40]).argmax(1), Context(Threat("Linf", 0.005), 0, 10))
+        return sum(sizes)
+
+    def astray(images):
+        return images.detach() + images.flip(-1) - images.flip(-1).detach()
+
+    with mock.patch("attacks.fast.MIN_REALISED", -100):
+        at_full_length = passes(astray), passes(lambda images: images)
+    assert passes(astray) < at_full_length[0] / 2
+    assert passes(lambda images: images) > 0.8 * at_full_length[1]

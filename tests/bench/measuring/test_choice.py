@@ -30,7 +30,7 @@ AUTOATTACK = "apgd-ce apgd-t fab-t square"
         ("pgd", FLAT_BASELINE, [], ["pgd", "transfer", "square"]),
         ("autoattack", FLAT_BASELINE, [], [AUTOATTACK, "transfer"]),
         ("fast", BASELINE, [FLAT], ["fast", "transfer"]),
-        ("fast,transfer", FLAT, [BASELINE], ["bpda fast square", "transfer", "bpda"]),
+        ("fast,transfer", FLAT, [BASELINE], ["bpda best-piece fast square", "transfer", "bpda"]),
         ("eot", RANDOM, [BASELINE], ["eot", "transfer"]),
     ],
 )

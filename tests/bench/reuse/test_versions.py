@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from attacks import adapters, escalation, losses
+from attacks.audit import checks, traced_map
 from attacks.base import Context, Threat
 from attacks.evasion import search as evasion
 from attacks.library import Square
@@ -69,17 +70,22 @@ ATTACKS = {
     ("evade", "evade"): ([1], [612, 0.20049], [567, 0.3085], [609, 0.25098]),
     ("resend", "resend"): ([1], [23040, 0.54407], [23040, 0.57901], [23040, 0.44462]),
     ("pgd", "pgd"): ([1], [534, 0.016145], [1124, 0.00042016], [1176, 0.0019332]),
-    ("ascent", "ascent"): ([2], [862, 0.59434], [791, 0.61002], [941, 0.4083]),
-    ("uncut", "uncut"): ([2], [870, 0.59434], [799, 0.61002], [949, 0.4083]),
-    ("supplied", "supplied"): ([2], [1292, 0.59434], [1187, 0.61002], [1409, 0.4083]),
-    ("inner", "inner"): ([2], [1332, 0.59434], [1227, 0.61002], [1449, 0.4083]),
-    ("way-back", "way-back"): ([2], [2324, 0.56057], [2324, 0.58756], [2333, 0.3906]),
-    ("local-way-back", "local-way-back"): ([2, 2], [1612, -0.84175], [1612, -0.81172], [1626, -0.63363]),
-    ("smooth", "smooth"): ([2], [10964, 0.53039], [10028, 0.48103]),
+    ("ascent", "ascent"): ([3], [862, 0.59434], [791, 0.61002], [941, 0.4083]),
+    ("uncut", "uncut"): ([3], [870, 0.59434], [799, 0.61002], [949, 0.4083]),
+    ("supplied", "supplied"): ([3], [1292, 0.59434], [1187, 0.61002], [1409, 0.4083]),
+    ("inner", "inner"): ([3], [1332, 0.59434], [1227, 0.61002], [1449, 0.4083]),
+    ("way-back", "way-back"): ([3], [1294, 0.56057], [1294, 0.58755], [1303, 0.3906]),
+    ("local-way-back", "local-way-back"): ([2, 3], [6, -1.171], [6, -1.171], [6, -1.171]),
+    ("smooth", "smooth"): ([3], [10964, 0.53039], [9836, 0.48124]),
+    ("twin", "twin"): ([3], [8566, 0.65016], [6970, 0.68645], [8854, 0.52406]),
+    ("hidden", "hidden"): ([3], [458, 0.59434], [424, 0.61002], [496, 0.4083]),
+    ("ensemble", "ensemble"): ([3], [1752, 0.59434], [1613, 0.61002], [1907, 0.4083]),
+    ("attacks.audit.checks:Longer", "Longer"): ([1], [4169, 0.4598], [3700, 0.55068], [5105, 0.21458]),
+    ("attacks.escalation:Escalation", "best-piece"): ([1], [2000, 0.425], [1871, 0.45107], [2079, 0.38697]),
     ("rays", "rays"): ([1], [3178, 0.054848], [3932, -0.06565], [6634, -0.71535]),
     ("attacks.transfer:HighestLoss", "HighestLoss"): ([2], [2810, 0.37201], [2781, 0.39247], [2827, 0.3261]),
-    ("attacks.audit.checks:Checks", "Checks"): ([2], [55178, 0.15301], [54409, 0.16402], [57003, 0.013476]),
-    ("attacks.escalation:GrowingSquare", "square"): ([1], [10161, -0.70161], [552, -1.171], [12096, -0.9401]),
+    ("attacks.audit.checks:Checks", "Checks"): ([3], [21812, -0.3556], [21328, -0.31016], [22743, -0.47821]),
+    ("attacks.escalation:Escalation", "square"): ([1], [10161, -0.70161], [552, -1.171], [12096, -0.9401]),
 }
 # By default these would keep every direction of so small a network.
 SETTINGS = {"rfi": "rfi@k=1", "random-subspace": "random-subspace@k=1", "rfi-opt": "rfi-opt@grid=1+2+16"}
@@ -93,6 +99,8 @@ SHORTER = 10
 def _shorter_loops(monkeypatch):
     monkeypatch.setattr(escalation, "QUERIES", [count // SHORTER for count in escalation.QUERIES])
     monkeypatch.setattr(evasion, "STEPS", evasion.STEPS // SHORTER)
+    monkeypatch.setattr(checks, "QUERIES", checks.QUERIES // SHORTER)
+    monkeypatch.setattr(traced_map, "RANDOM_DRAWS", traced_map.RANDOM_DRAWS // SHORTER)
     epochs = {phase: count // SHORTER for phase, count in sodef.MIN_EPOCH_IMAGES.items()}
     monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", epochs)
 
@@ -153,13 +161,16 @@ def watched(model, stage, images):
         "ascent": lambda x: x,
         "smooth": lambda x: x + 1e-4 * torch.sin(20_000 * x),
         "way-back": lambda x: (0.9 * x + 0.1 * x.flip(-1)).detach(),
-        "local-way-back": lambda x: torch.maximum(x, x.flip(-1)).detach(),
+        "local-way-back": lambda x: ((x + x.flip(-1)) / 2 + 0.01 * torch.sin(100 * (x - x.flip(-1)))).detach(),
+        "twin": lambda x: (x + 1e-3 * torch.randn(x.shape)).detach(),
     }
 
     def defended(images):
-        return model(obstacles.get(stage, Tensor.detach)(images))
+        images = obstacles.get(stage, Tensor.detach)(images)
+        return (model(images) + model.network(images)) / 2 if stage in ("hidden", "ensemble") else model(images)
 
-    return Watched(defended, model, model.features, model.passes.recording, devices.seeded, images[0], False, model)
+    recording = model.passes.recording
+    return Watched(defended, model, model.features, recording, devices.seeded, images[0], stage == "twin", model)
 
 
 def target(model, attack):
@@ -199,7 +210,13 @@ def attack_figures(source, stage, norm):
 
 
 def built_in_stages():
-    sources = [*registry.ATTACKS.built_in, registry.HINTS, registry.CHECKS, "attacks.escalation:GrowingSquare"]
+    sources = [
+        *registry.ATTACKS.built_in,
+        registry.HINTS,
+        registry.CHECKS,
+        registry.LONGER,
+        "attacks.escalation:Escalation",
+    ]
     by_class = {type(attack): (source, name) for source in sources for name, attack in stages_of(source).items()}
     return list(by_class.values())
 
@@ -212,7 +229,12 @@ def test_a_defence_gives_what_its_version_gave(name):
 
 @pytest.mark.parametrize(
     ("source", "stage", "norm"),
-    [(*each, norm) for each in built_in_stages() for norm in THREATS if (each[1], norm) != ("smooth", "L1")],
+    [
+        pytest.param(*each, norm, marks=[] if norm == "Linf" else pytest.mark.slow)
+        for each in built_in_stages()
+        for norm in THREATS
+        if (each[1], norm) != ("smooth", "L1")
+    ],
 )
 def test_an_attack_gives_what_its_version_gave(source, stage, norm):
     versions, *in_each_norm = ATTACKS[source, stage]
