@@ -15,7 +15,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from attacks import losses
-from attacks.audit.pieces import Ascent, Inner
+from attacks.audit.pieces import Ascent
+from attacks.audit.ranking import BestPiece
 from attacks.audit.rays import RayS
 from attacks.escalation import GrowingSquare
 from attacks.fast import Fast
@@ -64,7 +65,7 @@ def passes(attacks: Sequence[object], rows: Sequence[int] = CALLS) -> int:
 
 def work(attacks: Sequence[Any], share: float, rows: Sequence[int] = CALLS) -> Work:
     """On `share` of the images. A search gives each image few passes, but spreads them over many calls."""
-    searches = [attack for attack in attacks if isinstance(attack, Fast | HighestLoss | Ascent | Inner)]
+    searches = [attack for attack in attacks if isinstance(attack, Fast | HighestLoss | Ascent | BestPiece)]
     launches = passes([attack for attack in attacks if attack not in searches], rows)
     launches += len(searches) * SEARCH_CALLS * sum(calls + 1 for calls in rows)
     return Work(IMAGES * share * passes(attacks, rows), IMAGES / BLOCK * launches)
@@ -78,12 +79,12 @@ def fits(robust: float) -> list[Work]:
 
 
 def modes(robust: float) -> dict[str, list[Work]]:
-    hints, pieces = work([HighestLoss()], 1, [1]), [Ascent(), Inner(), RayS()]
+    hints, pieces = work([HighestLoss()], 1, [1]), [Ascent(), RayS()]
     return {
         FITS: fits(robust),
         CHEAP: [hints, work([ApgdCe(), ApgdDlr()], robust)],
         DEFAULT: [hints, work([*AutoAttack().stages().values(), ApgdDlr()], robust)],
-        FAST: [hints, work([Fast()], robust), work([GrowingSquare()], robust, CALLS[:1])],
+        FAST: [hints, work([Fast()], robust), work([BestPiece(), GrowingSquare()], robust, CALLS[:1])],
         AUDIT: [work(pieces, WON_SHARE)],
         "--audit-all": [work(pieces, robust)],
     }

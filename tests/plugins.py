@@ -189,7 +189,8 @@ class DetachedTwin(Twin):
 
 class RoughTwin(Twin):
     def apply(self, model, images):
-        return model.network(rearranged(images + 2e-5 * torch.sin(200_000 * images + 1)))
+        rough = rearranged(images + 2e-5 * torch.sin(200_000 * images + 1))
+        return nn.functional.linear(rough.flatten(1), model.head.weight, model.head.bias)
 
 
 class UnseededNoise(Stateless):

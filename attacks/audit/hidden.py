@@ -20,6 +20,7 @@ MAX_NETWORKS = 4
 class _Call:
     in_base: bool
     holds_network: bool = False
+    runs_weights: bool = False
 
 
 @torch.no_grad()
@@ -35,9 +36,12 @@ def windows(watched: Watched, classes: int) -> list[Watched]:
     def leave(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         call = stack.pop()
         gives_logits = isinstance(output, Tensor) and output.shape[1:] == (classes,)
-        is_network = gives_logits and _are_images(inputs, images) and any(True for _ in module.parameters())
+        # TorchScript's layers call no hooks.
+        call.runs_weights |= any(True for _ in module.parameters(isinstance(module, torch.jit.ScriptModule)))
+        is_network = gives_logits and call.runs_weights and _are_images(inputs, images)
         if is_network and not (call.in_base or call.holds_network):
             found.append(module)
+        stack[-1].runs_weights |= call.runs_weights
         stack[-1].holds_network |= is_network or call.in_base or call.holds_network
 
     with (

@@ -247,7 +247,7 @@ PIECES = (
     WayBack(),
     LocalWayBack(),
     Twin(),
+    Smooth(),
     Hidden(),
     Ensemble(),
-    Smooth(),
 )

@@ -194,9 +194,9 @@ AUDIT = (
     "way-back",
     "local-way-back",
     "twin",
+    "smooth",
     "hidden",
     "ensemble",
-    "smooth",
     "rays",
 )
 """The audit's pieces, the cheapest first."""

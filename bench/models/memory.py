@@ -36,6 +36,9 @@ class Memory:
 
     def seek(self, number: int) -> None:
         self.number = number
+        if self.can_copy:  # now, and not under whatever mode an attack calls it in
+            with self._unwatched():
+                self._state(number)
 
     def batch(self, number: int) -> Tensor:
         return self.images(slice(number * self.size, (number + 1) * self.size))
@@ -68,8 +71,8 @@ class Memory:
 
     @contextmanager
     def _unwatched(self) -> Iterator[None]:
-        """An attack neither sees nor alters how the state came about."""
-        with self.passes.recording(), torch._C.DisableTorchFunction(), torch.no_grad():
+        """An attack doesn't see how the state came about."""
+        with self.passes.recording(), torch.no_grad():
             yield
 
 

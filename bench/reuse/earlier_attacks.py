@@ -40,6 +40,11 @@ def carry_over(
                 row.stored.append(cell)
 
 
+def has_only_an_old_audit(row: RowPlan, earlier: Iterable[RowPlan]) -> bool:
+    """After `carry_over`."""
+    return not row.audit and any(each.audit and each.conditions == row.conditions for each in earlier)
+
+
 def _is_current(audit_round: AuditRound, plugins: Plugins) -> bool:
     """An older release's audit still counts as an attack, but vouches for nothing."""
     pieces = plugins.of_round(audit_round.is_checks, audit_round.is_longer)

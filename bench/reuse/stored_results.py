@@ -2,6 +2,7 @@
 
 import itertools
 
+from bench.errors import say
 from bench.experiment.attack_plugin import Stage
 from bench.experiment.plugins import Plugins
 from bench.fitting.fitter import Fit
@@ -58,5 +59,15 @@ class StoredResults:
             adopted = self._adoption.rows_of(row.defended)
             earlier = [*stored.get(row.defended, []), *adopted]
             earlier_attacks.carry_over(store, plan, row, earlier, plugins, self._facts.n, auditing)
+            if (
+                auditing
+                and self._cache.writes
+                and not row.is_baseline
+                and earlier_attacks.has_only_an_old_audit(row, earlier)
+            ):
+                name = self._manifest.experiment.defenses[row.defense].shown
+                say(
+                    f"What {self._subject.label} / {name} wins is audited afresh: the earlier audit could overstate it."
+                )
             if row.traits.randomized and adopted:
                 row.traits = row.traits.model_copy(update={"flags": [*row.traits.flags, "lucky-draws"]})

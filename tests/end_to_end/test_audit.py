@@ -207,6 +207,7 @@ def test_a_generated_defence_ends_where_its_twins_attack_does(shared, seed):
     assert (outcome.ours <= outcome.twin + 2, outcome.is_wrongly_better) == (True, False)
 
 
+@pytest.mark.full_length
 def test_where_the_tests_longer_runs_break_images_every_other_kept_image_faces_them(toy, monkeypatch):
     monkeypatch.setattr(Piece, "run", lambda self, model, images, *_: images)
     monkeypatch.setattr(rays.RayS, "run", lambda self, model, images, *_: images)

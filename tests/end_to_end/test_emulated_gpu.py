@@ -47,7 +47,7 @@ def test_every_defence_runs_and_its_evidence_holds_on_the_cpu(toy, monkeypatch):
         rows = on_gpu(*toy, *flags, "--defenses", defenses)
         # It needs an inner convolution.
         rows |= on_gpu("--suite", "demo", *flags, "--defenses", "aid", "--train-n", 16)
-    assert len(rows) == len(registry.DEFENSES.built_in)
+    assert len(rows) == len(registry.DEFENSES.built_in) + 2  # the controls of two detectors
     assert {row["timing"]["hardware"] for row in rows.values()} == {"Emulated GPU"}
     assert cli("verify", "--all", "--device", "cpu").status == 0
 
@@ -124,3 +124,18 @@ def test_rounding_that_depends_on_the_batch_size_raises_no_flag_and_a_bare_cuda_
     row = on_gpu(*toy, "--models", f"{FAULTS}:rounding_by_batch", "--n", 40, "--attacks", "fast")["none"]
     assert row["flags"] == []
     assert cli("verify", "--device", "cuda:1").status == 0
+
+
+@pytest.mark.usefixtures("short_search")
+def test_detectors_memory_poison_tries_and_the_audit_of_each_run(toy, gpu, monkeypatch):
+    monkeypatch.setattr("attacks.evasion.search.STEPS", 6)
+    monkeypatch.setattr("attacks.poison.STEPS", 2)
+    monkeypatch.setattr("attacks.resend.STEPS", 2)
+    monkeypatch.setattr("attacks.escalation.QUERIES", [5])
+    monkeypatch.setattr("attacks.audit.rays.CHECKPOINTS", {20: 1.0})
+    flags = ["--models", f"{helpers.MODELS}:with_batch_norm", "--n", 6, "--attacks", "fast", "--no-timing"]
+    defenses = "squeeze,tent@batch=6,resize-pad"
+    rows = on_gpu(*toy, *flags, "--defenses", defenses, "--poison", 2, "--tries", 3, "--audit-all")
+    assert [name for name, row in rows.items() if "audit-error" in row["flags"]] == []
+    assert rows["tent@batch=6"]["poisoned"]["n"] == 4
+    assert cli("verify", "--device", "cpu").status == 0

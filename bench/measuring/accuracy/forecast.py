@@ -30,9 +30,8 @@ TIMED_IMAGES = 64
 
 # The audit's pieces, as they run on a typical row. Most find at once that they have nothing to add.
 CLIMB = AttackDeclaration(cost=(80, 80), calls_per_block=200, fewest_images=5)
-CLIMB_ON_NOISE = AttackDeclaration(cost=(1000, 1000))
-RAYS = AttackDeclaration(cost=(1500, 0), calls_per_block=4000)
-MAP_PROBES = 8192
+CLIMB_ON_NOISE = AttackDeclaration(cost=(600, 600))
+RAYS = AttackDeclaration(cost=(700, 0), calls_per_block=2000)
 # Of the images that a defence keeps, where it seems to gain nothing: those that it wins all the same.
 WON_BY_CHANCE = 0.1
 # A slow defence can't be tried out. This share of the correct images is within 2x of anything from an eighth to a half.
@@ -135,11 +134,10 @@ def attack_seconds(pace: Pace, traits: Traits, declared: AttackDeclaration, n: i
 
 def audit_seconds(pace: Pace, traits: Traits, images: float) -> float:
     """For that many images of one block. A defence that does more than call the model once has more ways through it."""
-    routes = 3 if traits.hides_gradients or traits.forward_passes > 1 else 1
+    routes = 2 if traits.hides_gradients or traits.forward_passes > 1 else 1
     if traits.randomized:
-        return (routes - 1) * (_seconds(pace, CLIMB_ON_NOISE, images) + 4 * images * clean_seconds(pace, traits))
-    learning = 2 * MAP_PROBES * pace.query.per_image if routes > 1 else 0
-    return routes * _seconds(pace, CLIMB, images) + _seconds(pace, RAYS, images) + learning
+        return _seconds(pace, CLIMB_ON_NOISE, images) + 4 * images * clean_seconds(pace, traits)
+    return routes * _seconds(pace, CLIMB, images) + _seconds(pace, RAYS, images)
 
 
 def likely_audit_seconds(pace: Pace, traits: Traits, n: int, everything: bool) -> float:

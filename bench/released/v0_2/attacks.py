@@ -27,7 +27,7 @@ class Rung:
         return Phase(*astuple(self)).cost
 
 
-TRIAL_STEPS = 5
+TRIAL_STEPS, MAP_PROBES = 5, 8192
 LADDER = tuple(Rung(*astuple(phase)) for phase in PHASES)
 rungs = property(attrgetter("phases_done"))
 

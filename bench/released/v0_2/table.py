@@ -102,6 +102,7 @@ RENAMED = {
     "attacks.audit.ascent.TARGETS": "attacks.search.schedule:TARGETS",
     "attacks.audit.pieces.NONLINEAR": "attacks.audit.routes:NONLINEAR",
     "attacks.audit.checks.MAX_LATE_BREAKS": "reports.analysis.audit_verdict:MAX_LATE_BREAKS",
+    "bench.planning.forecast.MAP_PROBES": "bench.released.v0_2.attacks:MAP_PROBES",
     "reports.account.SURROGATE_ADVICE": "reports.analysis.audit_verdict:SURROGATE_ADVICE",
     "reports.tables.Column": "bench.released.v0_2.models:Column",
     "reports.tables.Table": "bench.released.v0_2.models:Table",

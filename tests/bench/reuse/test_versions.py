@@ -75,7 +75,7 @@ ATTACKS = {
     ("supplied", "supplied"): ([3], [1292, 0.59434], [1187, 0.61002], [1409, 0.4083]),
     ("inner", "inner"): ([3], [1332, 0.59434], [1227, 0.61002], [1449, 0.4083]),
     ("way-back", "way-back"): ([3], [1294, 0.56057], [1294, 0.58755], [1303, 0.3906]),
-    ("local-way-back", "local-way-back"): ([2, 3], [6, -1.171], [6, -1.171], [6, -1.171]),
+    ("local-way-back", "local-way-back"): ([2, 3], [712, -0.57635], [216, -0.65699], [1635, -0.58774]),
     ("smooth", "smooth"): ([3], [10964, 0.53039], [9836, 0.48124]),
     ("twin", "twin"): ([3], [8566, 0.65016], [6970, 0.68645], [8854, 0.52406]),
     ("hidden", "hidden"): ([3], [458, 0.59434], [424, 0.61002], [496, 0.4083]),
@@ -161,7 +161,7 @@ def watched(model, stage, images):
         "ascent": lambda x: x,
         "smooth": lambda x: x + 1e-4 * torch.sin(20_000 * x),
         "way-back": lambda x: (0.9 * x + 0.1 * x.flip(-1)).detach(),
-        "local-way-back": lambda x: ((x + x.flip(-1)) / 2 + 0.01 * torch.sin(100 * (x - x.flip(-1)))).detach(),
+        "local-way-back": lambda x: ((x + x.flip(-1)) / 2 + 0.02 * torch.sin(80 * (x - x.flip(-1)))).detach(),
         "twin": lambda x: (x + 1e-3 * torch.randn(x.shape)).detach(),
     }
 
