@@ -52,7 +52,8 @@ class Fast:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         # Under noise most pairs look doubtful, so the limit is soon reached, at several draws a step.
         allowance = STEPS_PER_SURVIVOR / model.draws**0.5
-        if model.misleading and (_realised_share(model, images, labels, context) or 0) < MIN_REALISED:
+        is_tried = model.misleading and not model.costly  # a few images would say little
+        if is_tried and (_realised_share(model, images, labels, context) or 0) < MIN_REALISED:
             search = Search(model, images, labels, context, self.caution, allowance / ASTRAY_SAVING, targets=1)
         else:
             search = Search(model, images, labels, context, self.caution, allowance)

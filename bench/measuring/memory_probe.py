@@ -30,6 +30,8 @@ def kind_of(defended: Defended) -> MemoryKind:
     """Before anything else has called it."""
     trial = _Trial(isolated(defended))
     untouched, declared = trial.defended.as_written(), defended.declared
+    if defended.traits.slow and not declared.remembers and not trial.changes_when_called():
+        return ""
     before = content.of_object(untouched)
     with files_read.hashing() as files:
         first = trial.answer([])
@@ -59,6 +61,12 @@ class _Trial:
 
     def answer(self, history: Sequence[Tensor]) -> Tensor:
         return self._ask(self._taught(history))
+
+    def changes_when_called(self) -> bool:
+        module = self.defended.untaught()
+        before = content.of_state(module, self.defended.defense)
+        self._ask(module)
+        return content.of_state(module, self.defended.defense) != before
 
     def history_matters(self, untouched: nn.Module) -> bool:
         """Two histories of one shape, so that a generator or a counter of its own isn't taken for memory."""

@@ -147,6 +147,14 @@ def _add_round(
     # A round that another run left unfinished is taken up again.
     row.audit = [each for each in row.audit if each.cells[0].key != chain[0].key]
     row.audit.append(
-        AuditRound(images=indices, n=stop, cells=chain, is_checks=is_checks, is_longer=is_longer, of_block=bool(block))
+        AuditRound(
+            images=indices,
+            n=stop,
+            cells=chain,
+            is_checks=is_checks,
+            is_longer=is_longer,
+            is_from_0_2=False,
+            of_block=bool(block),
+        )
     )
     return len(indices)

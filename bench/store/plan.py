@@ -50,6 +50,8 @@ class AuditRound(Record):
     """Whether it tests the attacks. Its images don't count as audited."""
     is_longer: bool = False
     """Whether it is the longer runs, for images that the tests had no room for."""
+    is_from_0_2: bool = True
+    """That release didn't write this field."""
     active: bool = True
     """False for one that a run with another n, or this run without the audit, takes as far as it is stored."""
     of_block: bool = False

@@ -36,7 +36,7 @@ def test_flags_name_the_attack_that_beat_the_gradients(toy):
 
 def test_fast_escalates_when_gradients_are_missing(toy, short_search):
     base, row = run(*toy, "--n", 200, "--attacks", "fast", "--defenses", f"{PLUGINS}:Detach").values()
-    assert list(row["stages"]["fast"]) == ["bpda", "fast", "square"]
+    assert list(row["stages"]["fast"]) == ["bpda", "best-piece", "fast", "square"]
     assert "fast" not in base["stages"]
     assert row["correct"]["fast"] == robust().sum()
 

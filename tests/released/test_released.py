@@ -178,6 +178,28 @@ def test_a_store_of_release_0_2_reports_the_same_verifies_and_resumes_with_nothi
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("release", ["0.2"], indirect=True)
+def test_a_gain_of_release_0_2_behind_hidden_gradients_is_audited_again_once(release, toy):
+    flags = [
+        *toy,
+        "--models",
+        f"{helpers.MODELS}:fragile",
+        "--n",
+        30,
+        "--attacks",
+        "pgd",
+        "--no-tracking",
+        "--workers",
+        1,
+    ]
+    flags += ["--defenses", f"{helpers.PLUGINS}:HardBlinkers"]
+    assert run_released(release, *flags, format=3)[1]["verdict"] == "better"
+    assert ["audited afresh" in cli("run", *flags).err for _ in range(2)] == [True, False]
+    row = helpers.records()[1]
+    assert (row["verdict"], row["audit"]["checks"]["goes_on"]) == ("better", True)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "format"), [("0.1", 1), ("0.2", 3)], indirect=["release"])
 def test_a_row_that_depends_on_the_batch_is_judged_afresh_and_says_why(release, format, toy):
     flags = [*toy, "--n", 20, "--attacks", "pgd", "--defenses", f"rfi,{helpers.PLUGINS}:BatchMean", "--no-tracking"]

@@ -31,6 +31,7 @@ def choose(
         if attack.escalation and row.traits.hides_gradients:
             early = [stage for stage in attack.escalation if stage.declared.approach == "adapted-gradients"]
             late = [stage for stage in attack.escalation if stage not in early]
+            early = [] if row.traits.slow else early  # it gets no trial
             columns[attack.label] = (*adapted[:1], *early, *adapted[1:], *attack.stages, *late)
         else:
             columns[attack.label] = attack.stages
