@@ -20,12 +20,16 @@ from tests import helpers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# Nearly every test in these makes several whole runs, as those in end_to_end do.
+WHOLE_RUNS = {
+    f"test_{name}.py" for name in ("export", "breadth_first", "isolation", "resuming", "slow_defenses", "many_runs")
+}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name == "end_to_end":
+        if item.path.parent.name == "end_to_end" or item.path.name in WHOLE_RUNS:
             item.add_marker("slow")
     items.sort(key=lambda item: item.get_closest_marker("first") is None)
 

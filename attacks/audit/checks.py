@@ -51,7 +51,7 @@ class Checks:
         candidates, tested = [images[None]], dict[str, Tests]()
         for piece in _best_first(model, images, context):
             try:
-                routes = piece.routes(context.watched, images, context)
+                routes = piece.routes_for(images, context)
                 if routes is None:
                     continue
                 tests, longer = _test(piece, routes, model, images, labels, context)
@@ -88,7 +88,7 @@ class Longer:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         assert context.watched is not None
         for piece in _best_first(model, images, context):
-            if routes := piece.routes(context.watched, images, context):
+            if routes := piece.routes_for(images, context):
                 return go_on(piece.climber(routes(None), model, context), model, images, labels, context)[0]
         return images
 

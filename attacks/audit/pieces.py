@@ -63,11 +63,18 @@ class Piece:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         assert context.watched is not None
         is_wanted = context.worthwhile is None or self.title in context.worthwhile(model, images)
-        routes = self.routes(context.watched, images, context) if is_wanted else None
+        routes = self.routes_for(images, context) if is_wanted else None
         if routes is None:
             context.findings["applied"] = False
             return images
         return self.climber(routes(None), model, context).attack(images, labels)
+
+    def routes_for(self, images: Tensor, context: Context) -> Routes | None:
+        """It applies if these images show that, or those of its trial did."""
+        watched = context.watched
+        assert watched is not None
+        routes = self.routes(watched, images, context)
+        return routes if routes or watched.sample is None else self.routes(watched, watched.sample, context)
 
     def climber(self, route: Route, model: Target, context: Context) -> Climber:
         randomized = context.watched is not None and context.watched.randomized

@@ -4,7 +4,7 @@ from functools import partial
 import torch
 
 from attacks.audit import ranking
-from attacks.audit.pieces import Inner, WayBack
+from attacks.audit.pieces import Inner, UncutAscent, WayBack
 from tests.attacks.toy import behind
 from tests.helpers import IMAGES, LABELS
 
@@ -32,3 +32,16 @@ def test_what_was_learned_before_changes_no_result():
         found.append(ranking.BestPiece().run(model, IMAGES[20:30], labels, context))
     assert torch.equal(*found)
     assert model.fooled(model(found[0][0]), labels).any()
+
+
+def test_a_piece_that_won_its_trial_runs_on_images_that_would_not_have_shown_its_need():
+    def cut_for_class_zero(base, images):
+        logits = base(images)
+        return torch.where(logits.argmax(1, keepdim=True) == 0, logits.detach(), logits)
+
+    model, context = behind(cut_for_class_zero)
+    predicted = model(IMAGES).argmax(1)
+    others = IMAGES[predicted == 5][:8]
+    assert UncutAscent().routes_for(others, context) is None
+    context.watched.sample = IMAGES[predicted == 0][:8]
+    assert UncutAscent().routes_for(others, context) is not None
