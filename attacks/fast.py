@@ -15,7 +15,7 @@ EOT_DRAWS = 8
 # What a surviving image takes under noise, where the search runs close to its limit.
 NOISY_STEPS = 100
 # Gradients are astray if a small step brings less than this share of the gain that they promise. They get few steps.
-MIN_REALISED, ASTRAY_SAVING = 0.3, 12
+MIN_REALISED, ASTRAY_SAVING = 0.3, 40
 # Below this share they get no further rounds, even if the preflight saw nothing wrong.
 USELESS = 0.05
 TRIED_IMAGES = 32
