@@ -9,8 +9,8 @@ from torch import Tensor
 
 from attacks.audit import hidden
 from attacks.audit.ascent import Climber, Route, RouteTarget
-from attacks.audit.dense_map import MAX_INPUTS
-from attacks.audit.map_bank import dense_mean
+from attacks.audit.maps.dense_map import MAX_INPUTS
+from attacks.audit.maps.map_bank import dense_mean
 from attacks.audit.routes import (
     SAMPLE,
     Routes,

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from attacks import losses
 from attacks.audit.ascent import Route
-from attacks.audit.dense_map import MAX_INPUTS
 from attacks.audit.faults import spoils_process
-from attacks.audit.map_bank import MapBank
-from attacks.audit.traced_map import TracedMap
+from attacks.audit.maps.dense_map import MAX_INPUTS
+from attacks.audit.maps.map_bank import MapBank
+from attacks.audit.maps.traced_map import TracedMap
 from attacks.audit.uncut import Uncut
 from attacks.base import Context, unit
 from attacks.batching import is_out_of_memory

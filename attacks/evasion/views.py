@@ -5,9 +5,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from attacks.audit.dense_map import MAX_INPUTS, DenseMap
 from attacks.audit.faults import spoils_process
-from attacks.audit.traced_map import TracedMap
+from attacks.audit.maps.dense_map import MAX_INPUTS, DenseMap
+from attacks.audit.maps.traced_map import TracedMap
 from attacks.audit.uncut import Uncut
 from attacks.batching import is_out_of_memory
 from attacks.target import Logits

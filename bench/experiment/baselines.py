@@ -1,10 +1,13 @@
-"""Finds the row that a user names as the baseline."""
+"""The rows that others are compared with: the baseline that a user names, and each detector's control."""
 
 from collections.abc import Callable, Iterable
 
 from bench.errors import InputError, unknown
 from bench.experiment.config import Named
 from bench.experiment.registry import squash
+
+CONTROL = "confidence"
+_SOURCE = f"{CONTROL}@like="
 
 
 def find(name: str, candidates: Iterable[Named]) -> str:
@@ -23,3 +26,15 @@ def find(name: str, candidates: Iterable[Named]) -> str:
         if found:
             return found[0]
     raise unknown("baseline", name, [named.shown for named in choices])
+
+
+def control_for(place: int, detector: Named) -> Named:
+    """A threshold on confidence that refuses as many clean images as the defence at that `place`."""
+    title = detector.title and f"{CONTROL} (like {detector.title})"
+    return Named(label=f"{CONTROL} (like {detector.label})", source=f"{_SOURCE}{place}", title=title)
+
+
+def detector_of(named: Named) -> int | None:
+    """The place of the detector that this row is the control for."""
+    is_control = named.source.startswith(_SOURCE) and named.label.startswith(f"{CONTROL} (like ")
+    return int(named.source.removeprefix(_SOURCE)) if is_control else None

@@ -2,7 +2,7 @@ from dataclasses import dataclass, field, replace
 
 from pydantic import JsonValue
 
-from bench.experiment import controls, registry
+from bench.experiment import baselines, registry
 from bench.experiment.config import Named
 from bench.experiment.declarations import ChainDeclaration, DefenseDeclaration
 from bench.experiment.identity import content
@@ -60,7 +60,7 @@ class DefensePlugin:
 
     def control(self, named: Named) -> "DefensePlugin":
         """`confidence`, with this detector's refusals in place of a `rate` and a training split."""
-        plain = DefensePlugin.of(Confidence(), named.label, controls.CONTROL)
+        plain = DefensePlugin.of(Confidence(), named.label, baselines.CONTROL)
         declared = plain.declared.model_copy(update={"needs": frozenset({"threat"}) & (self.declared.needs or set())})
         return replace(
             plain, declared=declared, params={}, identity=key_of(plain.identity, self.identity), detector=self

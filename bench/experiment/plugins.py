@@ -3,7 +3,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from attacks.base import Attack
-from bench.experiment import controls, registry
+from bench.experiment import baselines, registry
 from bench.experiment.attack_plugin import AttackPlugin, Stage
 from bench.experiment.config import Experiment, Named
 from bench.experiment.declarations import Weakness
@@ -31,7 +31,7 @@ class Plugins:
         loaded: list[DefensePlugin] = []
         with devices.arithmetic():  # files set TF32 and the like as they are imported
             for named in self._experiment.defenses:
-                if (place := controls.detector_of(named)) is not None:
+                if (place := baselines.detector_of(named)) is not None:
                     loaded.append(loaded[place].control(named))
                 elif named.source in self._objects:
                     loaded.append(DefensePlugin.of(self._objects[named.source], named.label))
@@ -43,7 +43,7 @@ class Plugins:
         """Gives each detector its `confidence` row, and returns the experiment with those."""
         named = self._experiment.defenses
         for place, plugin in enumerate(self.defenses[: len(named)]):
-            control = controls.for_detector(place, named[place])
+            control = baselines.control_for(place, named[place])
             if plugin.declared.rejects and not isinstance(plugin.instance, Confidence) and control not in named:
                 named += (control,)
                 self.defenses.append(plugin.control(control))

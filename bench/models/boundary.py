@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bench.errors import PLUGIN_ERRORS
+from attacks.threats.criterion import refusal
+from bench.errors import PLUGIN_ERRORS, InputError
 from bench.models.torch_modes import InFloat32, Watching, WithGradients, WithoutUnderflow
 
 # So far below the other logits, a masked class has no probability in float32.
@@ -41,6 +42,27 @@ class Boundary(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return as_logits(_call(self.inner, images, self.remedies))
+
+
+class Refusing(nn.Module):
+    """A detector, whose last column of ±1e9 or ±inf is brought near the others. No answer changes."""
+
+    def __init__(self, detector: nn.Module, classes: int, is_stand_in: bool = False) -> None:
+        super().__init__()
+        self.detector, self.classes, self.is_stand_in = detector, classes, is_stand_in
+
+    def forward(self, images: Tensor) -> Tensor:
+        outputs: Tensor = self.detector(images)
+        shape = tuple(getattr(outputs, "shape", ()))
+        if self.is_stand_in and shape[1:] == (self.classes,):
+            return torch.cat([outputs, outputs.amax(1, keepdim=True) - 1], 1)
+        if shape[1:] != (self.classes + 1,):
+            raise InputError(
+                f"it declares `rejects`, so it must return {self.classes + 1} columns, the {self.classes} classes' and "
+                f"then the refusal's, but it returns shape {shape}"
+            )
+        logits, lead = outputs[:, :-1], refusal(outputs).clamp(-1e9, 1e9).asinh()
+        return torch.cat([logits, (logits.amax(1) + lead)[:, None]], 1)
 
 
 def around_model(network: nn.Module, trial: nn.Module, images: Tensor) -> tuple[nn.Module, nn.Module]:

@@ -18,11 +18,10 @@ from bench.experiment.declarations import DefenseDeclaration
 from bench.experiment.identity import content
 from bench.machine import devices
 from bench.models import trials, tuning
-from bench.models.boundary import Boundary, Remedies, remedies_for_defense
+from bench.models.boundary import Boundary, Refusing, Remedies, remedies_for_defense
 from bench.models.classifier import Classifier, Mode, Passes
 from bench.models.memory import Forgetting, Memory, copy_if_possible
 from bench.models.model_and_data import ModelAndData
-from bench.models.refusing import Refusing
 from bench.models.runtime import Runtime
 from bench.store.notes import Traits
 from defenses.base import Defense, State, WithSurrogate

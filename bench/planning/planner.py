@@ -7,7 +7,7 @@ import torch
 
 import bench
 from bench.errors import PLUGIN_ERRORS, InputError, one_line, say
-from bench.experiment import controls
+from bench.experiment import baselines
 from bench.experiment.config import Experiment
 from bench.experiment.identity.ingredients import Conditions
 from bench.experiment.plugins import Plugins
@@ -117,7 +117,7 @@ class Planner:
         plugin = self._plugins.defenses[row.defense]
         row.params = plugin.params
         row.skipped = why_unsuited(plugin, self._subject) if self._experiment.skip_unsuited else None
-        if (place := controls.detector_of(self._experiment.defenses[row.defense])) is not None:
+        if (place := baselines.detector_of(self._experiment.defenses[row.defense])) is not None:
             detector = next(each for each in plan.rows if (each.defense, each.threat) == (place, row.threat))
             row.skipped = detector.skipped and "so is its detector"
             row.error = detector.error and "its detector failed"

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from bench.experiment import controls
+from bench.experiment import baselines
 from bench.machine.files import write_atomically
 from bench.measuring.kind import Pair, Stored
 from bench.measuring.kinds import KINDS
@@ -124,7 +124,7 @@ def _empty_row(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan
         skipped=planned.skipped,
         attacker=experiment.attacker,
     )
-    if (place := controls.detector_of(defense)) is not None:
+    if (place := baselines.detector_of(defense)) is not None:
         row.control_for = experiment.defenses[place].label
     if planned.defended:
         row.seconds["fit"] = planned.fit_seconds

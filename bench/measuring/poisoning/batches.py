@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attacks import poison
 from attacks.batching import Batcher
 from attacks.target import Target
 from bench.machine import devices
 from bench.measuring.judge import Batches, Judge, perturbed
 from bench.measuring.kind import Task
+from bench.measuring.poisoning import crafting
 from bench.models.defended import Defended
 from bench.store.cell_folder import Block, CellFolder, Examples, Span
 from bench.store.manifest import block_seed
@@ -31,7 +31,7 @@ def run(task: Task) -> tuple[Block, Examples | None]:
         with devices.seeded(block_seed(task.manifest.experiment.seed, rows.start)):
             noise = torch.rand(chosen.shape).to(images)
             crafted, guided = (
-                poison.craft(model, stand_ins, images, labels, count) if len(images) > count else (noise, True)
+                crafting.craft(model, stand_ins, images, labels, count) if len(images) > count else (noise, True)
             )
         is_guided &= guided
         places.append(rows.start + np.arange(len(chosen)))

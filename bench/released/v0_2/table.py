@@ -6,6 +6,8 @@ MOVED: dict[str, tuple[str, ...]] = {
     "attacks.projection": ("attacks.threats.projection",),
     "attacks.search": ("attacks.search.schedule",),
     "attacks.threat": ("attacks.threats.threat",),
+    "attacks.audit.dense_map": ("attacks.audit.maps.dense_map",),
+    "attacks.audit.traced_map": ("attacks.audit.maps.traced_map",),
     "bench.audit": (),
     "bench.audit.bundle": ("bench.checking.bundle",),
     "bench.audit.check": ("bench.checking.check",),

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from attacks.audit.dense_map import DenseMap
-from attacks.audit.traced_map import TracedMap
+from attacks.audit.maps.dense_map import DenseMap
+from attacks.audit.maps.traced_map import TracedMap
 from tests.attacks.toy import watching
 
 

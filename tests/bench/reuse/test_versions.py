@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from attacks import adapters, escalation, losses
-from attacks.audit import checks, traced_map
+from attacks.audit import checks
+from attacks.audit.maps import traced_map
 from attacks.base import Context, Threat
 from attacks.evasion import search as evasion
 from attacks.library import Square

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from attacks.audit.dense_map import NEGLIGIBLE, SIGNIFICANCE, hadamard, without_jumps
+from attacks.audit.maps.dense_map import NEGLIGIBLE, SIGNIFICANCE, hadamard, without_jumps
 
 # Pixels this far apart share a probe, so a value's sources must fit in a window of this side.
 WINDOW = 7

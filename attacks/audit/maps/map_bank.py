@@ -11,8 +11,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from attacks.audit import local_map
-from attacks.audit.dense_map import MAX_INPUTS, DenseMap, paired_views
+from attacks.audit.maps import local_map
+from attacks.audit.maps.dense_map import MAX_INPUTS, DenseMap, paired_views
 from attacks.watched import Watched
 
 # Too small to leave a branch, and far above rounding in float32.
