@@ -31,6 +31,7 @@ class _Estimate(NamedTuple):
 
 
 def describe(coordinator: Coordinator, redo: Redo = Redo()) -> str:
+    coordinator.experiment = coordinator.plugins.add_controls()
     experiment, runtime = coordinator.experiment, coordinator.runtime
     forward, backward = _passes_per_survivor(coordinator.plugins)
     sizes = len(experiment.models), len(coordinator.plugins.defenses), len(experiment.threats)

@@ -16,3 +16,8 @@ def test_a_dry_run_says_what_is_cached_and_what_to_download_and_writes_nothing(t
     assert sorted(Path("results").rglob("*")) == before
     plan = cli("run", "--models", "Rice2020Overfitting", "--dataset", "cifar100", "--dry-run").out
     assert all(part in plan for part in ("Linf/Rice2020Overfitting.pt", "cifar-100-python", "Expected cost"))
+
+
+def test_a_detectors_control_is_part_of_the_plan(toy):
+    result = cli("run", *toy, "--n", 20, "--defenses", "squeeze", "--attacks", "pgd", "--dry-run")
+    assert ("x 3 defence(s)" in result.out, "confidence (like squeeze)" in result.out) == (True, True), result
