@@ -25,5 +25,6 @@ def stdout_to_stderr() -> Iterator[None]:
 
 
 def _flush() -> None:
-    sys.stdout.flush()
+    for stream in filter(None, (sys.stdout, sys.__stdout__)):
+        stream.flush()
     ctypes.CDLL(None).fflush(None)

@@ -65,7 +65,8 @@ def test_a_job_that_always_kills_its_worker_fails_alone(toy):
     assert "1 done, 0 running, 1 failed" in cli("status").out
 
 
-def test_a_plugin_that_ends_its_process_fails_its_own_row_and_stdout_stays_clean(toy):
+def test_a_plugin_that_ends_its_process_fails_its_own_row_and_stdout_stays_clean(toy, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     ways = ["segfault@when=fit", "segfault@when=attack", "hard@when=call", "exit@when=fit", "exit@when=attack"]
     defenses = ",".join([*(f"{PLUGINS}:Crash@how={way}" for way in ways), f"{PLUGINS}:Loud", "rfi"])
     flags = [*toy, "--n", 40, "--attacks", "pgd", "--defenses", defenses, "--no-tracking", "--workers", 1]
