@@ -51,6 +51,8 @@ class Context:
     """What an attack puts here is stored with its results."""
     worthwhile: Callable[[Target, Tensor], Collection[str]] | None = None
     """In the audit: gives the titles of the pieces that work best on this model."""
+    indices: Tensor | None = None
+    """Of the images in the test set."""
 
 
 class Attack(Protocol):

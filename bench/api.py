@@ -41,7 +41,7 @@ def evaluate(
     defenses: str | Sequence[Any] | Mapping[str, Any] = (),
     attacks: str | Sequence[Any] | Mapping[str, Any] = config.DEFAULT_ATTACKS,
     train: Any = None,
-    norm: str = "Linf",
+    norm: str | Sequence[str] = "Linf",
     eps: float | str | Sequence[float | str] | None = None,
     seed: int | Sequence[int] = 0,
     device: str | torch.device = "auto",
@@ -56,6 +56,8 @@ def evaluate(
     budget: str | None = None,
     tries: int | None = None,
     poison: int | None = None,
+    curve: bool = False,
+    corruptions: str | Path | None = None,
 ) -> pd.DataFrame:
     """One row per defence, eps and seed, with the columns of `report --format csv`; accuracies are in percent.
 
@@ -63,12 +65,12 @@ def evaluate(
     are fitted on, is such a pair, Dataset or DataLoader. `defenses` and `attacks` are names as on the command line,
     objects, or a mapping from labels to either. `label` names the model.
     Without `timing` the cost columns stay empty, which is quicker. After a `budget`, such as "2h", it
-    returns the table so far. `tries` and `poison` strengthen the attacker, as `run`'s options do.
+    returns the table so far. `tries`, `poison`, `curve` and `corruptions` are `run`'s options.
     `out` keeps the results, for resuming and for `report` and `load`. Neither `model` nor any global random
     state is changed. Raises `InputError`.
     """
     with tempfile.TemporaryDirectory() as scratch, devices.seeded(0), devices.arithmetic(), imports.frozen():
-        _require_types(norm=(norm, str | None), label=(label, str | None), baseline=(baseline, str))
+        _require_types(norm=(norm, str | list | tuple | None), label=(label, str | None), baseline=(baseline, str))
         _require_types(out=(out, str | os.PathLike | None))
         own_defenses, own_attacks = GivenPlugins(defenses, registry.DEFENSES), GivenPlugins(attacks, registry.ATTACKS)
         flags: suite.Flags = {
@@ -83,6 +85,8 @@ def evaluate(
             "budget": budget,
             "tries": _plain(tries),
             "poison": _plain(poison),
+            "curve": curve,
+            "corruptions": _plain(corruptions),
             "eps": _plain(eps),
             "seed": _plain(seed),
             "device": _plain(device),
@@ -120,7 +124,7 @@ def _plain(value: Any) -> Any:
         return value if getattr(value, "is_meta", False) else value.tolist()
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
         return [_plain(each) for each in itertools.islice(value, suite.MAX_CELLS + 1)]
-    return str(value) if isinstance(value, Fraction | torch.device) else value
+    return str(value) if isinstance(value, Fraction | torch.device | Path) else value
 
 
 def _store_in(folder: str | Path) -> Store:

@@ -96,6 +96,10 @@ class Contest:
 
     def other(self, peer: Peer) -> Score:
         """Another library's attack, under the same conditions. It gets the images that are right when clean."""
+        return self.radii(peer)[1]
+
+    def radii(self, peer: Peer) -> tuple[Tensor, Score]:
+        """Also the length of each of its examples: infinite for one that isn't misclassified."""
         run, passes = self.coordinator(), Passes()
         subject, spec = run.subjects[0], run.experiment.threats[0]
         model = Classifier(copy.deepcopy(subject.network).requires_grad_(), Head(None), passes)
@@ -105,7 +109,7 @@ class Contest:
             images, labels = images[right], labels[right]
             batches = zip(images.split(PEER_BATCH), labels.split(PEER_BATCH), strict=True)
             points = torch.cat([peer(model, *batch, spec.radius).detach() for batch in batches])
-            broken = (subject.network(points).argmax(1) != labels) & Threat(spec.norm, spec.radius).admits(
-                points, images
-            )
-            return Score(int((~broken).sum()), passes.forward + passes.backward, self.clock() - started)
+            wrong, threat = subject.network(points).argmax(1) != labels, Threat(spec.norm, spec.radius)
+            robust = int((~(wrong & threat.admits(points, images))).sum())
+            score = Score(robust, passes.forward + passes.backward, self.clock() - started)
+            return threat.distance(points, images).masked_fill(~wrong, torch.inf), score

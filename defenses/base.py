@@ -116,6 +116,12 @@ class WithSurrogate(Defense, Protocol):
         ...
 
 
+class WithCertificate(Defense, Protocol):
+    def certify(self, model: Model, state: State, images: Tensor) -> tuple[Tensor, Tensor]:
+        """For each image a class, and the radius within which no other is accepted. It is 0 where nothing is proven."""
+        ...
+
+
 class Preprocessed(nn.Module):
     """The model behind a transformation of its input."""
 

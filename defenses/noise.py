@@ -1,6 +1,7 @@
 """The prediction of randomised smoothing (Cohen et al., ICML 2019).
 
-They train with the noise, take thousands of draws, and abstain or certify. We do none of these, so sigma is small.
+They train with the noise, take thousands of draws, and abstain or certify. This does none of these, so sigma is small.
+`smoothing` is the whole method.
 """
 
 from dataclasses import dataclass

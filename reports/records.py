@@ -99,10 +99,42 @@ class Control(TypedDict):
     comparison: Comparison
 
 
+class FigureComparison(TypedDict):
+    """Over all of a row's seeds, with the image as the unit."""
+
+    verdict: str
+    change: float
+    interval: list[float]
+    p_adjusted: float
+
+
 class Figure(TypedDict):
     title: str
     format: str
     value: float | None
+    suffix: NotRequired[str]
+    note: NotRequired[str]
+    remark: NotRequired[str]
+    comparison: NotRequired[FigureComparison]
+
+
+class Curve(TypedDict):
+    median: float | None
+    """None where over half of the images resist the largest eps."""
+    area: float
+    """Under the share of images kept, from 0 to `up_to`. It is the mean radius, with each cut off there."""
+    up_to: str
+    eps: list[float]
+    correct: list[int]
+    audited: dict[str, list[int]]
+    """At each eps that the audit ran at: how many of the images kept it attacked, and how many are kept."""
+
+
+class ClassCounts(TypedDict):
+    label: int
+    name: str
+    n: int
+    correct: dict[str, int]
 
 
 class Record(TypedDict):
@@ -162,3 +194,10 @@ class Record(TypedDict):
     tries: NotRequired[int | None]
     poison: NotRequired[int | None]
     poisoned: NotRequired[Poisoned | None]
+    ignored: NotRequired[dict[str, int]]
+    curve: NotRequired[Curve | None]
+    certified: NotRequired[int | None]
+    certified_confidence: NotRequired[float | None]
+    corrupted: NotRequired[dict[str, dict[str, int]] | None]
+    per_class: NotRequired[list[ClassCounts]]
+    worst_class: NotRequired[ClassCounts | None]

@@ -14,6 +14,8 @@ Mask = NDArray[np.bool_]
 BASELINE = "none"
 AUDIT, STORED = "audit", "stored"
 """Two columns that a row has only where they broke an image that the named attacks left."""
+CURVE = "curve"
+SEVERITIES = (1, 2, 3, 4, 5)
 NO_PREDICTION, REFUSED = -1, -2
 """In place of a class: the logits weren't finite, or a detector refused the image."""
 DRAWS = 9
@@ -39,6 +41,15 @@ class Figure(NamedTuple):
     format: str
     value: float | None
     per_image: NDArray[Any] | None = None
+    suffix: str = ""
+    """Shown after the value, or in its place."""
+    note: str = ""
+    remark: str = ""
+    """Lines for under the table: one about the column, and one about this row."""
+    out_of: int = 0
+    """If `per_image` counts successes out of this many, the figure gets a verdict against the baseline's."""
+    doubt: str | None = None
+    """Why a gain in it would be unverified."""
 
 
 @dataclass
@@ -132,6 +143,14 @@ class Row:
     attacker: dict[str, int] = field(default_factory=dict)
     """`tries` and `poison`, where the run has them."""
     poisoned: Poisoned | None = None
+    ignored: dict[str, int] = field(default_factory=dict)
+    """By attack, how many of its examples broke the threat model."""
+    radii: NDArray[np.float64] | None = None
+    """Each image's smallest breaking eps: 0 where it is wrong when clean, and infinite where nothing broke it."""
+    certified: Mask | None = None
+    class_names: dict[int, str] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+    """Keys that further kinds of result add to its JSON record."""
 
     @property
     def key(self) -> RowKey:

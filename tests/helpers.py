@@ -146,14 +146,17 @@ def toy_flags(folder):
     return ["--models", f"{MODELS}:linear", "--data", str(folder), "--eps", "0.03"]
 
 
-def provably_robust(layer, images, labels, norm, eps):
-    """The closed form for a linear classifier whose eps ball lies inside [0, 1]."""
-    weight, logits = layer.weight.detach().double(), layer(images.flatten(1)).detach().double()
+def exact_radii(layer, images, labels, norm):
+    """The closed form for a linear classifier, where the box [0, 1] doesn't bind."""
+    weight = layer.weight.detach().double()
+    logits = images.flatten(1).double() @ weight.T + layer.bias.detach().double()
     lead = logits.gather(1, labels[:, None]) - logits
-    reach = eps * torch.linalg.vector_norm(
-        weight[labels][:, None] - weight, {"Linf": 1, "L2": 2, "L1": np.inf}[norm], dim=2
-    )
-    return ((lead - reach).scatter(1, labels[:, None], 1) > 0).all(1).numpy()
+    slope = torch.linalg.vector_norm(weight[labels][:, None] - weight, {"Linf": 1, "L2": 2, "L1": np.inf}[norm], dim=2)
+    return (lead / slope).scatter(1, labels[:, None], torch.inf).amin(1).clamp_min(0).numpy()
+
+
+def provably_robust(layer, images, labels, norm, eps):
+    return exact_radii(layer, images, labels, norm) > eps
 
 
 def shared_model(name):

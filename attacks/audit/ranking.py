@@ -67,6 +67,13 @@ def worthwhile(context: Context, model: Target, images: Tensor) -> list[str]:
     ]
 
 
+def best_piece(model: Target, images: Tensor, context: Context) -> Piece | None:
+    """None where none works. A slow defence gets no trial."""
+    found = {} if model.costly else radii(model, images, context)
+    working = [title for title, radius in found.items() if not math.isnan(radius)]
+    return next(piece for piece in PIECES if piece.title == working[0]) if working else None
+
+
 @dataclass(frozen=True)
 class BestPiece:
     """The one piece of the audit that does best in a trial on a few images."""
@@ -86,10 +93,8 @@ class BestPiece:
             if len(rows := standing.nonzero()[:, 0]):
                 fooled = rows[model.fooled(model(hint[rows]), labels[rows])]
                 points[fooled], standing[fooled] = hint[fooled], False
-        found = {} if model.costly or not standing.any() else radii(model, images, context)
-        if not found or math.isnan(next(iter(found.values()))):
+        if not standing.any() or (piece := best_piece(model, images, context)) is None:
             return points
-        piece = next(piece for piece in PIECES if piece.title == next(iter(found)))
         candidates = piece.run(model, images[standing], labels[standing], replace(context, findings={}))
         candidates = candidates.view(-1, *images[standing].shape)
         stack = points.expand(len(candidates), *points.shape).clone()

@@ -60,7 +60,7 @@ CAUTION = 3.0
 NEAR_MISS = 0.005
 # With fewer measurements, a phase is taken to add at least a third of what the one below does.
 WELL_MEASURED = 12
-RUGGED_GAIN = 0.08
+RUGGED_GAIN = 0.03
 # The limit, in steps for each surviving image and unit of caution. Fewer images than FEW get the limit of that many.
 STEPS_PER_SURVIVOR, FEW = 130, 16
 FEW_IF_COSTLY = 2

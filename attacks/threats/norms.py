@@ -12,6 +12,9 @@ L1_BISECTIONS = 22
 # How far a full step takes the steepest pixel before the projection: in pixel ranges, or in eps if that is less.
 L1_STRIDE = 2.0
 
+Eps = float | Tensor
+"""One for all, or one for each image, shaped by `per_image`."""
+
 
 class Norm(Protocol):
     widening: float
@@ -23,11 +26,11 @@ class Norm(Protocol):
         """How far past eps rounding may carry a point."""
         ...
 
-    def project(self, points: Tensor, images: Tensor, eps: float) -> Tensor:
+    def project(self, points: Tensor, images: Tensor, eps: Eps) -> Tensor:
         """The points, moved into [0, 1] and to within eps of their images."""
         ...
 
-    def steepest(self, gradient: Tensor, points: Tensor, eps: float) -> Tensor:
+    def steepest(self, gradient: Tensor, points: Tensor, eps: Eps) -> Tensor:
         """The move from `points`, in units of eps, that a linear loss rewards most once it is projected."""
         ...
 
@@ -45,10 +48,10 @@ class Linf:
     def slack(self, eps: float) -> float:
         return LINF_SLACK
 
-    def project(self, points: Tensor, images: Tensor, eps: float) -> Tensor:
+    def project(self, points: Tensor, images: Tensor, eps: Eps) -> Tensor:
         return points.clamp(images - eps, images + eps).clamp_(0, 1)
 
-    def steepest(self, gradient: Tensor, points: Tensor, eps: float) -> Tensor:
+    def steepest(self, gradient: Tensor, points: Tensor, eps: Eps) -> Tensor:
         return gradient.sign()
 
     def noise(self, shape: torch.Size) -> Tensor:
@@ -65,13 +68,13 @@ class L2:
     def slack(self, eps: float) -> float:
         return L2_SLACK * max(1.0, eps)
 
-    def project(self, points: Tensor, images: Tensor, eps: float) -> Tensor:
+    def project(self, points: Tensor, images: Tensor, eps: Eps) -> Tensor:
         # Clamp first, so that no budget goes to moves that the box would undo.
         delta = points.clamp(0, 1) - images
         shrink = (eps / _nonzero_length(delta)).clamp(max=1)
         return (images + delta * shrink).clamp_(0, 1)
 
-    def steepest(self, gradient: Tensor, points: Tensor, eps: float) -> Tensor:
+    def steepest(self, gradient: Tensor, points: Tensor, eps: Eps) -> Tensor:
         return unit(_unblocked(gradient, points))
 
     def noise(self, shape: torch.Size) -> Tensor:
@@ -87,7 +90,7 @@ class L1:
     def slack(self, eps: float) -> float:
         return L2_SLACK * max(1.0, eps)
 
-    def project(self, points: Tensor, images: Tensor, eps: float) -> Tensor:
+    def project(self, points: Tensor, images: Tensor, eps: Eps) -> Tensor:
         """Every pixel's move shrinks by one amount, found by bisection, and then stops at the box."""
         delta = points - images
         sizes, room = delta.abs().flatten(1), torch.where(delta > 0, 1 - images, images).flatten(1)
@@ -95,7 +98,7 @@ class L1:
         def moves(shrink: Tensor) -> Tensor:
             return torch.minimum((sizes - shrink).clamp_min_(0), room)
 
-        high = sizes.amax(1, keepdim=True)
+        high, eps = sizes.amax(1, keepdim=True), eps.flatten(1) if isinstance(eps, Tensor) else eps
         low = torch.zeros_like(high)
         high = high * (moves(low).sum(1, keepdim=True) > eps)
         for _ in range(L1_BISECTIONS):
@@ -104,11 +107,11 @@ class L1:
             low, high = torch.where(fits, low, middle), torch.where(fits, middle, high)
         return (images + delta.sign() * moves(high).view_as(images)).clamp_(0, 1)
 
-    def steepest(self, gradient: Tensor, points: Tensor, eps: float) -> Tensor:
+    def steepest(self, gradient: Tensor, points: Tensor, eps: Eps) -> Tensor:
         """A long step along the gradient. The projection then keeps the few pixels that it moved furthest."""
         free = _unblocked(gradient, points)
         largest = per_image(free.flatten(1).abs().amax(1), free).clamp_min(torch.finfo(free.dtype).tiny)
-        return free / largest * (L1_STRIDE / max(1.0, eps))
+        return free / largest * (L1_STRIDE / (eps.clamp_min(1) if isinstance(eps, Tensor) else max(1.0, eps)))
 
     def noise(self, shape: torch.Size) -> Tensor:
         draws = torch.randn(shape) ** 9  # a few pixels take most of it, as in an L1 attack

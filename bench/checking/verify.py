@@ -1,6 +1,7 @@
 """Checks an experiment again: that each of its records is whole, and that each stored prediction holds."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -12,7 +13,7 @@ from bench.models.defended import Defended
 from bench.reuse import evidence
 from bench.reuse.evidence import Findings
 from bench.reuse.restorer import Restorer
-from bench.running.loaded_experiment import load_experiment
+from bench.running.loaded_experiment import LoadedExperiment, load_experiment
 from bench.store.cache import Cache
 from bench.store.cell_folder import DamagedError
 from bench.store.manifest import Manifest
@@ -21,19 +22,24 @@ from bench.store.store import Store, missing_or_damaged
 from bench.views import damage
 
 
-def verify_all(store: Store, manifests: list[Manifest], device: torch.device) -> Findings:
+@contextmanager
+def opened(store: Store, manifest: Manifest, device: torch.device) -> Iterator[LoadedExperiment]:
     """In a bundle, with the files and images that it holds in place of the author's."""
+    bundle = Unpacked.at(store)
+    packed = bundle if bundle and manifest.id in bundle.contents.experiments else None
+    with packed.redirected(manifest) if packed else nullcontext(), imports.frozen():
+        manifest = packed.relocated(manifest) if packed else manifest
+        yield load_experiment(store, manifest, device, devices.cores(), packed.data(manifest) if packed else None)
+
+
+def verify_all(store: Store, manifests: list[Manifest], device: torch.device) -> Findings:
     findings, seen, bundle = Findings(), set[str](), Unpacked.at(store)
     findings.problems += bundle.damage() if bundle else []
     for manifest in manifests:
-        packed = bundle if bundle and manifest.id in bundle.contents.experiments else None
-        with packed.redirected(manifest) if packed else nullcontext(), imports.frozen():
-            if packed:
-                manifest = packed.relocated(manifest)
-            data = packed.data(manifest) if packed else None
-            restorer = load_experiment(store, manifest, device, devices.cores(), data).restorer
+        with opened(store, manifest, device) as loaded:
+            left_out = bundle.contents.caches if bundle and manifest.id in bundle.contents.experiments else []
             try:
-                _add_findings(store, manifest, restorer, findings, seen, packed.contents.caches if packed else [])
+                _add_findings(store, loaded.manifest, loaded.restorer, findings, seen, left_out)
             except InputError as error:
                 if len({each.command_id for each in manifests}) == 1:
                     raise
@@ -78,7 +84,7 @@ def _check_row(store: Store, defended: Defended, row: RowPlan, n: int, findings:
     """`seen` holds the cells that other rows have had checked."""
     problems = []
     for cell in row.all_cells():
-        if cell is not row.hints and cell.key not in seen:
+        if not row.runs_undefended(cell) and cell.key not in seen:
             seen.add(cell.key)
             for problem in evidence.problems_in(store, defended, row, cell, n, findings):
                 problems.append(f" / {cell.stage} at {row.threat.eps}: {problem}")

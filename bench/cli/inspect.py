@@ -32,7 +32,7 @@ def report(
 ) -> Output:
     format = format.lower()
     if format not in (*TEXT_FORMATS, "html"):
-        raise unknown("format", format, [*TEXT_FORMATS, "html"])
+        raise unknown("format", format, [*TEXT_FORMATS, "html", "examples"])
     if columns is not None and format not in (*WITH_COLUMNS, "html"):
         raise InputError(f"--format {format} always has every column. Leave out --columns.")
     store = Store(out)
@@ -40,6 +40,8 @@ def report(
     rows = selection.load(
         store, commands, baseline, with_pictures=format == "html", everything=everything, so_far=so_far
     )
+    if format == "radii" and not any(manifest.experiment.curve for seeds in commands for manifest in seeds):
+        raise InputError("This experiment has no radii. Run the same command with --curve.")
     chosen = None if columns is None else _columns(columns, rows)
     if format == "html":
         text = _page(store, None if everything else commands[0][0], rows, chosen)

@@ -57,7 +57,7 @@ def run(
         str | None, option("Default: apgd-ce,apgd-dlr,autoattack,transfer. Also fast, pgd, none.")
     ] = None,
     n: Annotated[int | None, option("The first n test images. Default: all.", "--n")] = None,
-    norm: Norm = None,
+    norm: Annotated[str | None, option("Linf (default), L2 or L1. A comma list runs each at its default eps.")] = None,
     eps: Annotated[
         str | None, option("A fraction, decimal or comma list. Default: 8/255; ImageNet 4/255; L2 0.5; L1 12.")
     ] = None,
@@ -104,6 +104,8 @@ def run(
     poison: Annotated[
         int | None, option("The attacker chooses this many images of each batch, to spoil the rest.")
     ] = None,
+    curve: Annotated[bool | None, option("Find each image's smallest breaking eps, up to the run's largest.")] = None,
+    corruptions: Annotated[str | None, option("A folder in CIFAR-10-C's or ImageNet-C's layout, or generate.")] = None,
 ) -> None:
     """Evaluate defences. The same command again resumes."""
     flags = dict(locals())
@@ -118,7 +120,7 @@ def run(
 @app.command()
 def report(
     out: Out = RESULTS,
-    format: Annotated[str, option("table, markdown, latex, csv, html, json or samples.")] = "table",
+    format: Annotated[str, option("table, markdown, latex, csv, html, json, samples, radii or examples.")] = "table",
     everything: Everything = False,
     experiment: Experiment = None,
     baseline: Annotated[str | None, option("The defence that verdicts compare with, by its label or name.")] = None,
@@ -128,8 +130,10 @@ def report(
     ] = False,
 ) -> None:
     """Show the last experiment, or several, from the stored results alone."""
-    from bench.cli import inspect
+    from bench.cli import inspect, measure
 
+    if format.lower() == "examples":  # it needs the clean images, and so PyTorch
+        _finish(measure.write_examples, out, everything, experiment)
     _finish(inspect.report, out, format, everything, experiment, baseline, columns, so_far)
 
 
@@ -208,7 +212,7 @@ def sync(out: Out = RESULTS, tracking_uri: TrackingUri = None) -> None:
 
 @app.command()
 def train(
-    recipe: Annotated[str, option("standard, pgd, iat, cw or robust-features.")],
+    recipe: Annotated[str, option("standard, pgd, iat, cw, robust-features or noise.")],
     arch: Annotated[str | None, option("resnet18 (default) or small.")] = None,
     dataset: Dataset = None,
     data: Data = None,
@@ -222,12 +226,13 @@ def train(
     eps: Annotated[str | None, option("Default: 8/255; 0.5 in L2.")] = None,
     steps: Annotated[int | None, option("Attack steps per batch. Default 10.")] = None,
     inversion_steps: Annotated[int | None, option("Steps per image for robust-features. Default 1000.")] = None,
+    sigma: Annotated[float | None, option("Of the Gaussian noise in the recipe noise. Default 0.25.")] = None,
     augment: Annotated[bool | None, option("Random crops and flips (default, except for digits).")] = None,
     seed: Seed = None,
     device: Device = None,
     out: Annotated[Path, option("A .safetensors file, or a folder for RECIPE.safetensors.")] = Path("checkpoints"),
 ) -> None:
-    """Train one of Table 1's models. The same command again resumes."""
+    """Train one of Table 1's models, or one to smooth. The same command again resumes."""
     flags = {name: value for name, value in locals().items() if value is not None}
     from bench.cli import training
 

@@ -97,6 +97,14 @@ def export(out: Path, bundle: Path, device: str | None) -> Output:
     return f"Wrote {bundle}, {bundle.stat().st_size / 1e6:,.1f} MB.\n\n{contents.text}", int(not contents.complete)
 
 
+def write_examples(out: Path, everything: bool, experiment: str | None) -> Output:
+    store = Store(out)
+    manifests = [manifest for seeds in store.chosen(experiment, everything) for manifest in seeds]
+    from bench.checking import examples
+
+    return "".join(f"{path}\n" for path in examples.write(store, manifests)), 0
+
+
 def verify(out: Path, device: str | None, everything: bool = False, experiment: str | None = None) -> Output:
     store = Store(out)
     manifests = [manifest for seeds in store.chosen(experiment, everything) for manifest in seeds]

@@ -29,7 +29,7 @@ def read_npz(file: Path, split_names: tuple[str, ...], named_for_split: bool) ->
                 raise InputError(f"{file} holds {', '.join(names) or 'nothing'}; it needs `images` and `labels`.")
             if keys is None:
                 return None
-            require_memory(sum(_declared_bytes(archive, name, file) for name in keys), file)
+            require_memory(sum(declared_bytes(archive, name, file) for name in keys), file)
         with np.load(file, allow_pickle=False) as arrays:
             return make_split(arrays[keys[0]], arrays[keys[1]], str(file))
     except InputError:
@@ -55,7 +55,7 @@ def _keys(names: list[str], split_names: tuple[str, ...]) -> tuple[str, str] | N
     return None
 
 
-def _declared_bytes(archive: zipfile.ZipFile, name: str, file: Path) -> int:
+def declared_bytes(archive: zipfile.ZipFile, name: str, file: Path) -> int:
     formats = np.lib.format
     with archive.open(f"{name}.npy") as member:
         read_header = (

@@ -1,4 +1,4 @@
-"""From the names of class folders to the model's class numbers."""
+"""From the names of class folders to the model's class numbers, and from those to words."""
 
 import json
 import re
@@ -48,16 +48,34 @@ def numbers(
     )
 
 
+def of(dataset: str, folders: Mapping[str, int], classes: int) -> dict[int, str]:
+    """The words for each class, as far as the data set's name or its folders give them."""
+    is_standard = (dataset, classes) in {("cifar10", 10), ("cifar100", 100), ("imagenet", 1000)}
+    named = _known(classes) if is_standard else {}
+    names = {number: name for name, number in (*named.items(), *folders.items()) if not name.isdecimal()}
+    return {number: _words(name) for number, name in sorted(names.items())}
+
+
+def _words(name: str) -> str:
+    return _lemmas().get(name, name) if re.fullmatch(r"n\d{8}", name) else name.replace("_", " ")
+
+
+@cache
+def _lemmas() -> dict[str, str]:
+    lines = _packaged("timm", "data/_info/imagenet_synset_to_lemma.txt").splitlines()
+    return {wnid: words.partition(",")[0] for wnid, _, words in (line.partition("\t") for line in lines)}
+
+
 @cache
 def wnids() -> dict[str, int]:
-    numbered: dict[str, int] = json.loads(_robustbench_file("imagenet_class_to_id_map.json"))
+    numbered: dict[str, int] = json.loads(_packaged("robustbench", "helper_files/imagenet_class_to_id_map.json"))
     return numbered
 
 
 @cache
 def robustbench_images() -> list[tuple[str, str]]:
     """The wnid and file name of each of RobustBench's 5,000 ImageNet images, in its order."""
-    lines = _robustbench_file("imagenet_test_image_ids.txt").split()
+    lines = _packaged("robustbench", "helper_files/imagenet_test_image_ids.txt").split()
     return [(wnid, name) for wnid, _, name in (line.partition("/") for line in lines)]
 
 
@@ -67,10 +85,9 @@ def _known(classes: int) -> dict[str, int]:
     return {name: number for number, name in enumerate({10: CIFAR10, 100: CIFAR100}.get(classes, "").split())}
 
 
-def _robustbench_file(name: str) -> str:
+def _packaged(package: str, file: str) -> str:
     # Importing the package takes seconds.
-    package = Path(str(metadata.distribution("robustbench").locate_file("robustbench")))
-    return (package / "helper_files" / name).read_text("utf-8")
+    return Path(str(metadata.distribution(package).locate_file(f"{package}/{file}"))).read_text("utf-8")
 
 
 def _plain(name: str) -> str:

@@ -72,6 +72,10 @@ class FileSplit(Split):
     def images(self, rows: slice | Tensor = slice(None)) -> Tensor:
         return self._bytes(rows).float().div_(255)
 
+    @property
+    def folders(self) -> Mapping[str, int]:
+        return self._numbers
+
     def labelled_for(self, classes: int, models_own: Mapping[str, int] | None = None) -> Self:
         return type(self)(self.files, class_names.numbers(self.files.names, classes, self.files.folder, models_own))
 

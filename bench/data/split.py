@@ -34,6 +34,11 @@ class Split:
         """Of one image."""
         return tuple(self.pixels.shape[1:])
 
+    @property
+    def folders(self) -> Mapping[str, int]:
+        """The label of each class folder, where it has any."""
+        return {}
+
     def labelled_for(self, classes: int, models_own: Mapping[str, int] | None = None) -> "Split":
         """With the labels of a model that has this many outputs. Only named folders leave them in doubt."""
         return self

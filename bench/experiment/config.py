@@ -15,6 +15,8 @@ HUBS = ("timm", "torchvision", "hf")
 IMAGENET_EPS = {"Linf": "4/255"}
 DEMO_MODEL = "digits-cnn"
 ATTACKER = ("tries", "poison")
+LATER_OPTIONS = (*ATTACKER, "curve", "corruptions")
+GENERATE = "generate"
 DEFAULT_ATTACKS = ("apgd-ce", "apgd-dlr", "autoattack", "transfer")
 
 
@@ -96,6 +98,9 @@ class Experiment(Strict):
     """How often the attacker may send an image. Without it, a random defence is judged by its majority."""
     poison: int | None = None
     """How many images of each batch the attacker chooses."""
+    curve: bool = False
+    corruptions: str | None = None
+    """A folder, or `GENERATE`."""
 
     @property
     def attacker(self) -> dict[str, int]:
@@ -104,7 +109,7 @@ class Experiment(Strict):
 
     def for_its_id(self) -> dict[str, object]:
         """Without the options that it doesn't use, so that a new one leaves stored ids as they are."""
-        return self.model_dump(exclude=set(ATTACKER)) | self.attacker
+        return self.model_dump(exclude={name for name in LATER_OPTIONS if not getattr(self, name)})
 
     def for_each_seed(self) -> list["Experiment"]:
         return [self.model_copy(update={"seed": seed}) for seed in self.seeds or [self.seed]]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveInt, ValidationError
 
 from bench.errors import InputError
 from reports.rows import Approach
@@ -40,7 +40,11 @@ class DefenseDeclaration(_Declaration):
     """Whether a stored fit may be used without fitting again to see if it still comes out the same."""
     surrogate: Annotated[bool, BeforeValidator(callable)] = False
     unsuited: Annotated[bool, BeforeValidator(callable)] = False
-    """These two say whether it has that method."""
+    certify: Annotated[bool, BeforeValidator(callable)] = False
+    """These three say whether it has that method."""
+    certified_norm: Literal["Linf", "L2", "L1"] = "L2"
+    certificate_alpha: float = Field(default=0, ge=0, lt=0.5)
+    """The chance that one of its certificates is wrong."""
     predicts_in_batches_of: PositiveInt | None = None
     """For a defence whose unit is a batch. Each image is then judged among the same neighbours."""
     rejects: bool = False

@@ -54,6 +54,11 @@ class Registry:
         usual = name if colon else {squash(entry): entry for entry in self.entries}.get(squash(name))
         if usual is None:
             raise unknown(self.kind, name, self.entries)
+        if usual in self.built_in and "file" in parameters:
+            return Named(
+                label=usual + suffix,
+                source=f"{usual}@file={(folder / Path(parameters['file']).expanduser()).resolve()}",
+            )
         return Named(label=usual + suffix, source=usual + suffix)
 
     def name_all(self, texts: Iterable[str], folder: Path) -> tuple[Named, ...]:
@@ -150,6 +155,7 @@ DEFENSES = Registry(
         "aid": "defenses.aid:Aid",
         "diffpure": "defenses.diffpure:DiffPure",
         "tent": "defenses.tent:Tent",
+        "smoothing": "defenses.smoothing:Smoothing",
         "confidence": "defenses.confidence:Confidence",
         "squeeze": "defenses.squeeze:Squeeze",
         "mahalanobis": "defenses.mahalanobis:Mahalanobis",
@@ -172,6 +178,7 @@ ATTACKS = Registry(
         "evade": "attacks.evasion.search:Evade",
         "resend": "attacks.resend:Resend",
         "pgd": "attacks.pgd:Pgd",
+        "examples": "bench.measuring.accuracy.given_examples:GivenExamples",
         "ascent": "attacks.audit.pieces:Ascent",
         "uncut": "attacks.audit.pieces:UncutAscent",
         "supplied": "attacks.audit.pieces:Supplied",
@@ -202,5 +209,6 @@ AUDIT = (
 """The audit's pieces, the cheapest first."""
 CHECKS = "attacks.audit.checks:Checks"
 LONGER = "attacks.audit.checks:Longer"
+CURVE = "attacks.search.smallest:Smallest"
 HINTS = "attacks.transfer:HighestLoss"
 """The attack on the undefended model whose points other attacks get as `context.hints`."""

@@ -69,6 +69,8 @@ class Settings(Strict):
     defenses: Items = []
     attacks: Items = list(config.DEFAULT_ATTACKS)
     norm: Norm | None = None
+    """The first, where the key lists several."""
+    norms: list[Norm] = []
     eps: Items | None = None
     threats: list[SuiteThreat] = []
     n: int | None = None
@@ -81,6 +83,8 @@ class Settings(Strict):
     precision: Annotated[config.Precision, _spelling(config.Precision)] = "auto"
     tries: int | None = Field(default=None, ge=1, le=MAX_TRIES)
     poison: int | None = Field(default=None, ge=1)
+    curve: bool = False
+    corruptions: str | None = Field(default=None, min_length=1)
     evidence: bool = True
     audit: bool = True
     audit_all: bool = False
@@ -98,13 +102,14 @@ class Settings(Strict):
 
     @model_validator(mode="before")
     @classmethod
-    def _list_of_seeds(cls, values: Flags) -> Flags:
-        if "seeds" in values:
-            raise ValueError("write several seeds as seed = [0, 1, 2]")
-        if not isinstance(values.get("seed"), str | list | tuple):
-            return values
-        seeds = _items(values["seed"])
-        return values | {"seed": seeds[0] if seeds else "", "seeds": seeds}
+    def _lists(cls, values: Flags) -> Flags:
+        for key, example in {"seed": "[0, 1, 2]", "norm": '["Linf", "L2"]'}.items():
+            if f"{key}s" in values:
+                raise ValueError(f"write several {key}s as {key} = {example}")
+            if isinstance(values.get(key), str | list | tuple):
+                items = _items(values[key])
+                values = values | {key: items[0] if items else "", f"{key}s": items}
+        return values
 
 
 def built_in_suites() -> dict[str, Path]:
@@ -118,7 +123,7 @@ def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
     if validate(values, f"{suite}: ").fallback and "models" not in values | flags:
         values = {key: value for key, value in _read(values["fallback"])[0].items() if key != "defenses"} | values
     slurm = values.get("slurm", {}) | {key: value for key, value in flags.get("slurm", {}).items() if value is not None}
-    if flags.get("norm") and validate(flags | {"slurm": {}}).norm != (validate(values).norm or "Linf"):
+    if flags.get("norm") and validate(flags | {"slurm": {}}).norms != (validate(values).norms or ["Linf"]):
         values.pop("eps", None)  # a radius in one norm means nothing in the other
     settings = validate(values | flags | {"slurm": slurm})
     folders = {key: Path.cwd() if key in flags or key not in values else suite_folder for key in Settings.model_fields}
@@ -143,9 +148,16 @@ def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
         folder=str(Path.cwd()),
         audit="off" if not settings.audit else "all" if settings.audit_all else "gains",
         **settings.model_dump(include={"n", "train_n", "seed", "split", "precision", "evidence", "skip_unsuited"}),
-        **settings.model_dump(include=set(config.ATTACKER)),
+        **settings.model_dump(include={*config.ATTACKER, "curve"}),
+        corruptions=_corruptions(settings.corruptions, folders["corruptions"]),
     )
     return experiment, Resources(**settings.model_dump(include=set(Resources.model_fields)))
+
+
+def _corruptions(text: str | None, folder: Path) -> str | None:
+    if text is None or text.strip().lower() == config.GENERATE:
+        return text and config.GENERATE
+    return _absolute(text, folder)
 
 
 def _read(suite: str) -> tuple[Flags, Path]:
@@ -180,10 +192,17 @@ def validate(values: Flags, where: str = "") -> Settings:
 
 
 def threats_of(settings: Settings) -> tuple[ThreatSpec, ...]:
-    groups = [(threat.norm, threat.eps) for threat in settings.threats if settings.norm in (None, threat.norm)]
-    if settings.eps is not None or not groups:
-        norm = settings.norm or (groups[0][0] if groups else "Linf")
-        groups = [(norm, [_default_eps(settings, norm)] if settings.eps is None else settings.eps)]
+    groups = [
+        (threat.norm, threat.eps) for threat in settings.threats if threat.norm in (settings.norms or config.NORMS)
+    ]
+    norms = list(dict.fromkeys(settings.norms)) or [groups[0][0] if groups else "Linf"]
+    if settings.eps is not None and len(norms) > 1:
+        raise InputError(
+            "One eps can't serve several norms. Leave it out for each norm's default, or list `threats` in a suite."
+        )
+    if settings.eps is not None:
+        groups = [(norms[0], settings.eps)]
+    groups += [(norm, [_default_eps(settings, norm)]) for norm in norms if norm not in dict(groups)]
     distinct: dict[tuple[int, float], ThreatSpec] = {}
     for norm, radii in groups:
         for threat in (config.parse_threat(norm, eps) for eps in radii or [""]):

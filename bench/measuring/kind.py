@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from numpy.typing import NDArray
 
+from bench.experiment.config import Experiment
 from bench.experiment.identity.keys import key_of
 from bench.store.cell_folder import Block, CellFolder, Examples, Span
 from bench.store.manifest import Manifest, block_seed
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from bench.measuring.accuracy.cells import Rekey
     from bench.measuring.judge import Judge
     from bench.models.defended import Defended
+    from bench.models.model_and_data import ModelAndData
     from bench.store.cache import Cache
 
 Pair = tuple[RowPlan, Row]
@@ -92,9 +94,25 @@ class Stored:
     def failures(self, planned: RowPlan) -> dict[str, str]:
         return self.store.failures_of_row(self.manifest, self.model, planned.defense)
 
+    def block(self, planned: RowPlan, row: Row, cell: Cell, name: str) -> Block | None:
+        """Where it is missing, the row is told that it lacks the figure `name`, and why."""
+        block = self.store.cell(cell.key).read_if_whole(*self.span)
+        if block is None:
+            failures = self.failures(planned)
+            row.lacks(name, failures.get(cell.key) or failures.get(WHOLE_JOB))
+        return block
+
+    def sweep(self, planned: RowPlan) -> list[Pair]:
+        """That classifier's rows in the same norm."""
+        return [pair for pair in self.pairs if pair[0].sweep == planned.sweep]
+
 
 class Kind:
     name: ClassVar[str]
+
+    def check_inputs(self, experiment: Experiment, subject: ModelAndData) -> dict[str, str]:
+        """Before any long work: refuses bad input. Returns a hash of each thing that it reads besides the test set."""
+        return {}
 
     def add_cells(self, planning: Planning) -> None:
         """Gives the rows the work that executors will run."""
@@ -145,10 +163,8 @@ class PerImage(Kind):
     def read(self, stored: Stored) -> None:
         for planned, row in stored.pairs:
             if cell := planned.further.get(self.name):
-                block, failures = stored.store.cell(cell.key).read_if_whole(*stored.span), stored.failures(planned)
                 for name, title in self.columns.items():
+                    block = stored.block(planned, row, cell, name)
                     values = block.values[name] if block else None
                     value = None if values is None else self.summarise(name, values)
                     row.figures[name] = Figure(title, self.format, value, values)
-                    if block is None:
-                        row.lacks(name, failures.get(cell.key) or failures.get(WHOLE_JOB))

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from attacks import adapters
 from attacks.fast import EOT_DRAWS
@@ -24,7 +24,7 @@ from bench.models.memory import Forgetting, Memory, copy_if_possible
 from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
 from bench.store.notes import Traits
-from defenses.base import Defense, State, WithSurrogate
+from defenses.base import Defense, State, WithCertificate, WithSurrogate
 from defenses.chain import Chain
 from reports.rows import DRAWS
 
@@ -153,6 +153,15 @@ class Defended:
     def surrogate(self) -> nn.Module:
         """The stand-in that the defence supplies."""
         return self._surrogate(self._classifier(self._original))
+
+    def certify(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The defence's own claims: a class for each image, and the radius within which it gives no other."""
+        state = {name: tensor.clone() for name, tensor in self.state.items()}
+        claims = cast(WithCertificate, self.defense).certify(self._classifier(self._original), state, images.clone())
+        classes, radii = (torch.as_tensor(each).detach() for each in claims)
+        if classes.shape != radii.shape or classes.shape != images.shape[:1]:
+            raise TypeError("certify must return two tensors with one number for each image: classes and radii")
+        return classes, radii
 
     def target(self, gradients: str | None) -> Target:
         """`gradients` is the attack's request; None gives the defended model as it is."""

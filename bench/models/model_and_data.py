@@ -1,5 +1,6 @@
 """One model with its data, checked and on its device."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -76,6 +77,12 @@ class ModelAndData:
 
     def batch(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
         return self.test.images(rows).to(self.device), self.test.labels[rows].to(self.device)
+
+    def on(self, test: Split) -> "ModelAndData":
+        """The same model on other test images."""
+        other = copy.copy(self)
+        other.test = test
+        return other
 
     def source(self, name: str) -> "ModelAndData":
         """Another model on the same data, named as in --models, for attacks that transfer from it."""

@@ -37,7 +37,7 @@ class ModelLoader:
     ) -> None:
         """`data` gives each model's images, where they aren't to be read from the experiment's folders."""
         self._data = data
-        self._experiment, self._device, self._objects = experiment, device, objects or {}
+        self.experiment, self._device, self._objects = experiment, device, objects or {}
         self._loaded: dict[int, ModelAndData] = {}
 
     def __getitem__(self, model: int) -> ModelAndData:
@@ -61,8 +61,8 @@ class ModelLoader:
 
     def is_from_zoo(self, model: int) -> bool:
         """Refuses an unknown ID."""
-        spec = self._experiment.models[model]
-        return spec.source not in self._objects and loading.zoo_entry(spec, self._experiment) is not None
+        spec = self.experiment.models[model]
+        return spec.source not in self._objects and loading.zoo_entry(spec, self.experiment) is not None
 
     def release(self) -> None:
         """Leaves the device's memory to the workers."""
@@ -70,16 +70,16 @@ class ModelLoader:
         torch.cuda.empty_cache()
 
     def _load(self, model: int) -> ModelAndData:
-        spec = self._experiment.models[model]
+        spec = self.experiment.models[model]
         if spec.source in self._objects:
             return self._objects[spec.source]
         with devices.arithmetic():  # so that what its file sets ends here
-            network, code = loading.load(spec, self._experiment)
+            network, code = loading.load(spec, self.experiment)
         test, load_train = self._data(model) if self._data else self._read_data(spec, network)
-        load_source = partial(loading.load_source, dataset=spec.dataset, experiment=self._experiment)
+        load_source = partial(loading.load_source, dataset=spec.dataset, experiment=self.experiment)
 
         def on(images: Split) -> ModelAndData:
-            frozen, n = loading.frozen_copy(network, spec.label), self._experiment.n
+            frozen, n = loading.frozen_copy(network, spec.label), self.experiment.n
             return ModelAndData(spec.label, frozen, code, images, load_train, n, self._device, load_source)
 
         try:
@@ -92,9 +92,9 @@ class ModelLoader:
             raise
 
     def _read_data(self, spec: ModelSpec, network: nn.Module) -> Data:
-        folder = Path(self._experiment.folder)
+        folder = Path(self.experiment.folder)
         wanted = (
-            NAMED[spec.preprocess] if spec.preprocess else loading.own_preprocessing(spec, self._experiment, network)
+            NAMED[spec.preprocess] if spec.preprocess else loading.own_preprocessing(spec, self.experiment, network)
         )
         test = sources.load(spec.dataset, spec.data, "test", folder, wanted)
         assert test is not None
@@ -103,11 +103,11 @@ class ModelLoader:
 
         as_test = test.files.preprocessing if isinstance(test, FileSplit) else None
         read_train = partial(sources.load, spec.dataset, spec.data, "train", folder, as_test)
-        if self._experiment.split == "val":
-            test, rest = hold_out(read_train(), self._experiment.n)
+        if self.experiment.split == "val":
+            test, rest = hold_out(read_train(), self.experiment.n)
 
         def load_train() -> Split | None:
-            train, count = rest if self._experiment.split == "val" else read_train(), self._experiment.train_n
+            train, count = rest if self.experiment.split == "val" else read_train(), self.experiment.train_n
             if train is None or count is None:
                 return train
             if count > len(train):

@@ -6,6 +6,7 @@ from importlib import metadata
 import torch
 
 import bench
+from bench.data import class_names
 from bench.errors import PLUGIN_ERRORS, InputError, one_line, say
 from bench.experiment import baselines
 from bench.experiment.config import Experiment
@@ -74,6 +75,9 @@ class Planner:
         for kind in KINDS:
             kind.prepare(planning)
         plan.versions, plan.files = _versions(), self._cache.used
+        plan.class_names = class_names.of(
+            self._experiment.models[self._model].dataset, self._subject.test.folders, self._subject.classes
+        )
         stored = self._store.plan(self._manifest, self._model)
         if stored and stored.baseline.defended == plan.baseline.defended:
             pairs = zip(stored.before_failures().rows, plan.rows, strict=True)

@@ -8,6 +8,8 @@ from bench.experiment.defense_plugin import DefensePlugin
 from bench.experiment.identity.keys import key_of
 from bench.experiment.plugins import Plugins
 from bench.fitting.suitability import why_unsuited
+from bench.measuring.accuracy import given_examples
+from bench.measuring.kinds import KINDS
 from bench.models.model_loader import ModelLoader
 from bench.models.runtime import Runtime
 from bench.store.manifest import Manifest, ModelFacts
@@ -28,8 +30,9 @@ def check_all(
         models.append(check_model(subjects, model, [] if experiment.skip_unsuited else plugins.defenses))
         for source in filter(None, sources):
             subjects[model].source(source)
+        given_examples.check_files(experiment, subjects[model])
     ids = {
-        each.seed: key_of(each.for_its_id(), [facts.model_dump() for facts in models], defenses, attacks)
+        each.seed: key_of(each.for_its_id(), [facts.for_an_id() for facts in models], defenses, attacks)
         for each in experiment.for_each_seed()
     }
     return Manifest(
@@ -68,4 +71,5 @@ def check_model(subjects: ModelLoader, model: int, defenses: list[DefensePlugin]
         from_zoo=subjects.is_from_zoo(model),
         tensors=subject.weights,
         large_images=subject.has_large_images,
+        inputs={kind.name: found for kind in KINDS if (found := kind.check_inputs(subjects.experiment, subject))},
     )

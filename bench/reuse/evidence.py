@@ -13,7 +13,7 @@ from bench.machine import devices
 from bench.measuring import kinds
 from bench.measuring.judge import Judge, perturbed
 from bench.models.defended import Defended
-from bench.store.cell_folder import DamagedError, Ints, Span
+from bench.store.cell_folder import RADIUS, DamagedError, Ints, Span
 from bench.store.manifest import block_seed
 from bench.store.plan import CLEAN, Cell, RowPlan
 from bench.store.store import Store
@@ -37,7 +37,7 @@ def problems_in(store: Store, model: Defended, row: RowPlan, cell: Cell, n: int,
         with suppress(DamagedError):
             if cell in row.further.values():
                 yield from kinds.named(cell.kind).replay(model, store.cell(cell.key), span)
-            elif cell.after:
+            elif cell.after or cell.up_to:
                 yield from _check_examples(store, model, judge, row, cell, span, findings)
             elif (
                 cell.attack == CLEAN
@@ -71,10 +71,13 @@ def _check_examples(
     store: Store, model: Defended, judge: Judge | None, row: RowPlan, cell: Cell, span: Span, findings: Findings
 ) -> Iterator[str]:
     folder = store.cell(cell.key)
-    block, examples, before = folder.read(*span), folder.examples(span), store.cell(cell.after or "").read(*span)
+    block, examples = folder.read(*span), folder.examples(span)
+    before = store.cell(cell.after).read(*span) if cell.after else block
     if block is None or before is None:
         return
-    claimed = span[0] + np.flatnonzero((before.predictions == before.labels) & (block.predictions != block.labels))
+    radii = block.values.get(RADIUS, np.full(len(block.labels), row.threat.radius))
+    was_right = before.predictions == before.labels if cell.after else radii > 0
+    claimed = span[0] + np.flatnonzero(was_right & (block.predictions != block.labels))
     if examples is None:
         findings.without_evidence += len(claimed)
         return
@@ -85,7 +88,9 @@ def _check_examples(
         return
     images, _ = model.subject.batch(torch.from_numpy(claimed))
     points = perturbed(images, torch.from_numpy(examples.deltas).to(images.device))
-    inside = Threat(row.threat.norm, row.threat.radius).admits(points, images).cpu().numpy()
+    threat = Threat(row.threat.norm, cell.up_to or row.threat.radius)
+    excess = threat.distance(points, images).cpu().numpy() - radii[claimed - span[0]]
+    inside = threat.admits(points, images).cpu().numpy() & (excess <= threat.geometry.slack(threat.eps))
     for index in claimed[~inside]:
         yield f"image {index} is outside [0, 1] or the eps ball"
     findings.checked += len(claimed)

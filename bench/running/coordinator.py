@@ -158,8 +158,9 @@ class Coordinator:
         return replace(self.runtime, seed=manifest.experiment.seed)
 
     def _audit_joint_gains(self, seeds: list[SeedRun]) -> None:
-        """Those that no seed's own comparison with `none` has led the audit to."""
-        if len(seeds) == 1 and self.experiment.baseline == BASELINE:
+        """Those that no comparison with `none`, under one seed and in one norm, has led the audit to."""
+        norms = {threat.norm for threat in self.experiment.threats}
+        if len(seeds) == len(norms) == 1 and self.experiment.baseline == BASELINE:
             return
         audited: set[str] = set()
         # Images that a baseline loses can make another row's gain significant.

@@ -60,7 +60,7 @@ class JobRunner:
         self._models.clear()
 
     def _complete(self, job: Job, plan: ModelPlan, row: RowPlan, cell: Cell, deadline: float) -> None:
-        attacked = plan.baseline if cell is row.hints else row
+        attacked = plan.baseline if row.runs_undefended(cell) else row
         if attacked.defended in self._changed:
             raise self._changed[attacked.defended]
         try:
@@ -79,7 +79,8 @@ class JobRunner:
     def _run_task(self, task: Task, attacked: RowPlan) -> None:
         with devices.seeded(task.seed):
             block, examples = kinds.named(task.cell.kind).run(task)
-        if (block.costs or block.values) and not self._plugins.defenses[attacked.defense].built_in:
+        has_run = block.costs or task.cell in task.row.further.values()
+        if has_run and not self._plugins.defenses[attacked.defense].built_in:
             # `wrap` has just run again, and may have read a checkpoint that is being retrained.
             self._restorer.require_unchanged(task.model, attacked)
         self.store.cell(task.cell.key).write(task.span, block, examples)
@@ -90,7 +91,7 @@ class JobRunner:
         if not gaps or (audit_round and audit_round.is_checks):  # its tests need their few images together
             return gaps
         size = self._restorer.images_at_once(job.model)
-        if row.traits.slow and cell is not row.hints:
+        if row.traits.slow and not row.runs_undefended(cell):
             size = min(size, SLOW_SPAN)
         return [(first, min(first + size, stop)) for start, stop in gaps for first in range(start, stop, size)]
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
@@ -16,10 +16,13 @@ from pydantic import JsonValue
 
 from bench.machine.files import write_atomically
 from bench.store import migrations, seal
+from reports.rows import DRAWS
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
 Span = tuple[int, int]
+RADIUS = "radius"
+"""In a block's `values`: the length of the example that this cell found. NaN where it found none."""
 
 
 class DamagedError(Exception):
@@ -39,6 +42,14 @@ class Block:
     """What the attack itself reported."""
     values: dict[str, NDArray[Any]] = field(default_factory=dict)
     """What another kind of result keeps: by name, one number for each image."""
+
+    def within(self, eps: float) -> "Block":
+        """Without the mistakes that it takes more than `eps` to cause."""
+        if RADIUS not in self.values:
+            return self
+        beyond = self.values[RADIUS] > eps
+        votes = None if self.votes is None else np.where(beyond, DRAWS, self.votes)
+        return replace(self, predictions=np.where(beyond, self.labels, self.predictions), votes=votes)
 
 
 @dataclass

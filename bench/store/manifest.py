@@ -18,6 +18,11 @@ class ModelFacts(Record):
     tensors: str = ""
     """A hash of its tensors alone, where that is known."""
     large_images: bool = False
+    inputs: dict[str, dict[str, str]] = {}
+    """For each kind of result that reads more than the test set: a hash of each thing that it reads."""
+
+    def for_an_id(self) -> dict[str, object]:
+        return self.model_dump(exclude=set() if self.inputs else {"inputs"})
 
 
 class Job(NamedTuple):

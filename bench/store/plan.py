@@ -38,6 +38,12 @@ class Cell(Record):
     """The kind of result that runs it."""
     dear: bool = False
     """Whether it waits until every row has its cheap columns on the first block."""
+    up_to: float = 0
+    """For one that serves every eps up to this. It runs with the row that has the largest."""
+    needs: list[str] = []
+    """The keys of the row's other cells whose results it reads."""
+    guide: "Cell | None" = None
+    """A cell of the undefended model whose results it reads. Whichever job comes first runs it."""
 
 
 class AuditRound(Record):
@@ -124,10 +130,9 @@ class RowPlan(Record):
         """
         ordered: dict[str, Cell] = {}
         for stages in self.columns.values():
-            for cell in stages:
-                if cell.uses_hints and self.hints:
-                    ordered.setdefault(self.hints.key, self.hints)
-                ordered.setdefault(cell.key, cell)
+            for cell in (cell for cell in stages if cell.up_to <= self.threat.radius):
+                for each in filter(None, (self._guide_of(cell), cell)):
+                    ordered.setdefault(each.key, each)
         audit = [cell for each in self.audit if each.active and each.touches(span) for cell in each.cells]
         return [*ordered.values(), *self.further.values(), *audit]
 
@@ -143,10 +148,19 @@ class RowPlan(Record):
 
     def inputs_of(self, cell: Cell) -> list[str]:
         """The keys of the cells that `cell` starts from."""
-        keys = [cell.after] if cell.after else []
-        if cell.uses_hints and self.hints:
-            keys.append(self.hints.key)
-        return keys
+        guide = self._guide_of(cell)
+        return [*filter(None, [cell.after, guide.key if guide else None]), *cell.needs]
+
+    def runs_undefended(self, cell: Cell) -> bool:
+        return cell is self.hints or any(cell is each.guide for stages in self.columns.values() for each in stages)
+
+    def attack_cells(self) -> list[Cell]:
+        """Every cell whose mistakes count against this row, but for those of a smaller eps."""
+        named = [cell for name, stages in self.columns.items() if name != CLEAN for cell in stages]
+        return [*named, *self.stored, *(cell for each in self.audit for cell in each.cells)]
+
+    def _guide_of(self, cell: Cell) -> Cell | None:
+        return self.hints if cell.uses_hints else cell.guide
 
 
 class ModelPlan(Record):
@@ -158,6 +172,7 @@ class ModelPlan(Record):
     """Once it is, a block that is neither there nor failed has been lost."""
     last_results: list[RowPlan] = []
     """For each row that now fails before it has cells: the row as the same command last planned it."""
+    class_names: dict[int, str] = {}
 
     @classmethod
     def blank(cls, experiment: Experiment) -> "ModelPlan":

@@ -15,7 +15,7 @@ from bench.training.networks import ARCHITECTURES, Shape
 class Training(BaseModel, extra="forbid", frozen=True):
     """The defaults are those of the paper's appendix B.1, except the momentum, which it prints as 0.1."""
 
-    recipe: Literal["standard", "pgd", "iat", "cw", "robust-features"]
+    recipe: Literal["standard", "pgd", "iat", "cw", "robust-features", "noise"]
     arch: Literal["resnet18", "small"] = "resnet18"
     epochs: int = Field(default=200, ge=1)
     batch_size: int = Field(default=128, ge=2)
@@ -26,6 +26,7 @@ class Training(BaseModel, extra="forbid", frozen=True):
     eps: float = 8 / 255
     steps: int = Field(default=10, ge=1)
     inversion_steps: int = Field(default=1000, ge=1)
+    sigma: float = Field(default=0.25, gt=0, allow_inf_nan=False)
     augment: bool = True
     seed: int = Field(default=0, ge=0, lt=2**32)
 

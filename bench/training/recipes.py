@@ -33,7 +33,12 @@ def iat(model: nn.Module, images: Tensor, labels: Tensor, training: Training) ->
     return (_mixup(model, images, labels) + _mixup(model, attacked, labels)) / 2
 
 
-LOSSES = {"standard": standard, "pgd": pgd, "iat": iat, "cw": cw, "robust-features": standard}
+def noise(model: nn.Module, images: Tensor, labels: Tensor, training: Training) -> Tensor:
+    """For randomised smoothing (Cohen et al. 2019). The noise is not clipped."""
+    return F.cross_entropy(model(images + training.sigma * torch.randn(images.shape).to(images)), labels)
+
+
+LOSSES = {"standard": standard, "pgd": pgd, "iat": iat, "cw": cw, "robust-features": standard, "noise": noise}
 
 
 def robustify(features: nn.Module, images: Tensor, steps: int) -> Tensor:

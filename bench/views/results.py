@@ -123,6 +123,7 @@ def _empty_row(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan
         versions=plan.versions,
         skipped=planned.skipped,
         attacker=experiment.attacker,
+        class_names=plan.class_names,
     )
     if (place := baselines.detector_of(defense)) is not None:
         row.control_for = experiment.defenses[place].label

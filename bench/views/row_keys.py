@@ -20,7 +20,7 @@ def key_of_row(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan
         behaviour=plan.baseline.recipe,
         norm=planned.threat.norm,
         radius=planned.threat.radius,
-        attacks=key_of(sorted(manifest.attacks), *experiment.attacker.items()),
+        attacks=key_of(sorted(manifest.attacks), *experiment.attacker.items(), *_further(manifest, model)),
         precision=experiment.nominal_precision,
         defense=_numbered(manifest.defenses, planned.defense),
         recipe=planned.recipe and key_of(planned.recipe, batches),
@@ -45,7 +45,13 @@ def id_of(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan) -> 
         *([] if experiment.baseline == BASELINE else [experiment.baseline]),
         *([experiment.seed] if experiment.seed and len(keys) < 2 else []),  # no attack's key holds it
         *experiment.attacker.items(),
+        *_further(manifest, model),
     )
+
+
+def _further(manifest: Manifest, model: int) -> list[object]:
+    """What else the run measured. Empty for the runs of earlier releases."""
+    return list(filter(None, [manifest.experiment.curve, manifest.models[model].inputs]))
 
 
 def _numbered(identities: Sequence[str], place: int) -> str:

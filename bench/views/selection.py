@@ -78,7 +78,9 @@ def _rows_of(
     tried: Tried,
     limit: int | None,
 ) -> list[Row]:
-    rows, attacks = [], "+".join(sorted(named.label for named in seeds[0].experiment.attacks)) or "none"
+    rows, experiment = [], seeds[0].experiment
+    attacks = "+".join(sorted(named.label for named in experiment.attacks)) or "none"
+    attacks += "".join(f" and {name}" for name in ("curve", "corruptions") if getattr(experiment, name))
     for manifest, own in zip(seeds, plans, strict=True):
         for model, plan in enumerate(own):
             span = (0, min(limit, manifest.models[model].n)) if limit else None

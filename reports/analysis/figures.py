@@ -24,6 +24,19 @@ def attempted(record: Record) -> list[str]:
     return [name for name in names if name != "timing" and name not in record.get("figures", ())]
 
 
+def verdicts(record: Record) -> dict[str, str]:
+    """Those of its further figures."""
+    return {
+        name: each["comparison"]["verdict"] for name, each in record.get("figures", {}).items() if "comparison" in each
+    }
+
+
+def by_corruption(record: Record) -> dict[str, float]:
+    """The mean over the severities."""
+    corrupted = record.get("corrupted") or {}
+    return {name: 100 * sum(counts.values()) / len(counts) / record["n"] for name, counts in corrupted.items()}
+
+
 def _accuracy(record: Record) -> Iterator[Flat]:
     for name, count in record["correct"].items():
         yield Flat(100 * count / record["n"], name, f"accuracy/{name}")
@@ -66,6 +79,15 @@ def _further(record: Record) -> Iterator[Flat]:
     for name, figure in record.get("figures", {}).items():
         if figure["value"] is not None:
             yield Flat(figure["value"], name, f"figures/{name}")
+        if comparison := figure.get("comparison"):
+            yield Flat(comparison["verdict"], f"{name}_verdict")
+            yield Flat(100 * comparison["change"], f"{name}_change", f"change/{name}", True)
+    if curve := record.get("curve"):
+        yield Flat(curve["area"], "curve_area", "figures/curve_area", True)
+    if confidence := record.get("certified_confidence"):
+        yield Flat(confidence, "certified_confidence", is_detail=True)
+    for name, percent in by_corruption(record).items():
+        yield Flat(percent, f"corrupted_{name}", f"corrupted/{name}", True)
 
 
 def _verdict(record: Record) -> Iterator[Flat]:

@@ -37,6 +37,8 @@ EXPLANATIONS = {
     "lucky-draws": "Release 0.1 judged this random defence, and let luck break images. `--redo` it for a fair count.",
     "noisy-timing": "The machine was too busy to time this row, so distrust its cost. The next run times it again.",
     "audit-error": "A piece of the audit raised an error, so the worst case may overstate.",
+    "false-certificate": "Attacks broke more of its certified images than its confidence allows: the proof is wrong.",
+    "loose-curve": "Other attacks broke images that the curve's search missed, so it holds only at the run's own eps.",
     "unfinished": "The run hasn't finished, so the worst case may still fall. The same command resumes it.",
 }
 # The AutoAttack library's own threshold for its warning about Square.

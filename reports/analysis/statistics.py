@@ -34,6 +34,14 @@ def paired_interval(won: float, lost: float, n: int) -> tuple[float, float]:
     return low, high
 
 
+def mean_interval(values: NDArray[np.float64]) -> tuple[float, float]:
+    """Student's, for a mean of changes between -1 and 1."""
+    if len(values) < 2:
+        return -1.0, 1.0
+    half = special.stdtrit(len(values) - 1, 1 - ALPHA / 2) * values.std(ddof=1) / math.sqrt(len(values))
+    return max(-1.0, float(values.mean() - half)), min(1.0, float(values.mean() + half))
+
+
 def mcnemar(won: int, lost: int) -> float:
     """The exact two-sided p-value."""
     return min(1.0, 2 * float(special.bdtr(min(won, lost), won + lost, 0.5)))
@@ -44,15 +52,15 @@ def sign_flip(differences: NDArray[np.int64]) -> float:
 
     Each is one image's, summed over the seeds, so seeds that agree add nothing. With one seed it is `mcnemar`.
     """
-    sizes, counts = np.unique(np.abs(differences[differences != 0]), return_counts=True)
-    won = int(differences[differences > 0].sum())
-    rarer = min(won, int(sizes @ counts) - won)
-    # The chance of each total of the positive ones, up to `rarer`.
-    chances = np.ones(1)
-    for size, count in zip(sizes, counts, strict=True):
-        of_size = np.zeros(rarer + 1)
-        of_size[::size] = np.diff(special.bdtr(np.arange(rarer // size + 1).clip(max=count), count, 0.5), prepend=0)
-        chances = np.convolve(chances, of_size)[: rarer + 1]
+    sizes, won = np.abs(differences[differences != 0]), int(differences[differences > 0].sum())
+    if len(set(sizes.tolist())) < 2:
+        return mcnemar(int(np.sum(differences > 0)), int(np.sum(differences < 0)))
+    # The chance of each total of the positive ones, up to the rarer of the two.
+    chances = np.zeros(min(won, int(sizes.sum()) - won) + 1)
+    chances[0] = 1
+    for size in sizes.tolist():
+        chances[size:] += chances[:-size]
+        chances /= 2
     return min(1.0, 2 * float(chances.sum()))
 
 

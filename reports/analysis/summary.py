@@ -3,14 +3,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
-from reports.analysis import account, figures, flags, published, statistics, verdicts
+from reports.analysis import account, figures, flags, per_class, published, statistics, verdicts
 from reports.key import RowKey
 from reports.records import Control, Draws
+from reports.records import Figure as FigureRecord
 from reports.records import Record as Record
-from reports.rows import BASELINE, DRAWS, Row
+from reports.rows import BASELINE, DRAWS, Figure, Row
 
 SOMETIMES = ("variant", "tries", "poison")
 """Columns of a spreadsheet that only some runs have."""
@@ -36,12 +38,16 @@ def _of_group(group: list[Row], setting: str) -> list[Record]:
     baseline, undefended = named.get(group[0].baseline, ""), defenses.get(named.get(BASELINE, ""), {})
     (judged, tests), records = verdicts.of_group(defenses, baseline), []
     controls = {row.control_for: defenses[str(row.key.line)] for row in group if row.control_for}
+    compared = {name for row in group for name, figure in row.figures.items() if figure.out_of}
+    further = {figure: verdicts.of_figure(defenses, baseline, tests, figure) for figure in compared}
     for name, seeds in defenses.items():
         for seed, row in seeds.items():
             record = _record(row, undefended.get(seed, row), setting, tests)
             record["variant"] = _variant(row, group)
             if name in judged and seed in judged[name].comparisons:
                 _add_verdict(record, row, defenses[baseline][seed], judged[name])
+            for figure in (figure for figure in row.figures if name in further.get(figure, ())):
+                record["figures"][figure]["comparison"] = further[figure][name]
             if control := controls.get(row.defense):
                 record["control"] = _against_control(seeds, control, seed)
             records.append(record)
@@ -72,7 +78,11 @@ def _variant(row: Row, group: list[Row]) -> str:
 
 def unverified(rows: list[Row]) -> set[str]:
     """The ids of the rows whose gain the audit has yet to vouch for."""
-    return {record["id"] for record in summarise(rows) if record["verdict"] == "unverified"}
+    return {
+        record["id"]
+        for record in summarise(rows)
+        if "unverified" in (record["verdict"], *figures.verdicts(record).values())
+    }
 
 
 def _distinguishing(firsts: list[Row]) -> list[str]:
@@ -117,7 +127,8 @@ def _draws(row: Row) -> dict[str, Draws] | None:
 def _record(row: Row, undefended: Row, setting: str, tests: int) -> Record:
     correct = {name: int(mask.sum()) for name, mask in row.correct.items()}
     paper = published.lookup(row.dataset, row.model, row.defense, row.norm, row.radius) if row.from_zoo else None
-    return {
+    classes = per_class.counts(row)
+    record: Record = {
         "dataset": row.dataset,
         "model": row.model,
         "defense": row.defense,
@@ -169,11 +180,22 @@ def _record(row: Row, undefended: Row, setting: str, tests: int) -> Record:
         "tries": row.attacker.get("tries"),
         "poison": row.attacker.get("poison"),
         "poisoned": row.poisoned,
-        "figures": {
-            name: {"title": each.title, "format": each.format, "value": each.value}
-            for name, each in row.figures.items()
-        },
+        "figures": {name: _figure(each) for name, each in row.figures.items()},
+        "ignored": row.ignored,
+        "certified": None if row.certified is None else int(row.certified.sum()),
+        "certified_confidence": None,
+        "curve": None,
+        "corrupted": None,
+        "per_class": classes,
+        "worst_class": per_class.worst(classes),
     }
+    record.update(cast(Record, row.details))
+    return record
+
+
+def _figure(figure: Figure) -> FigureRecord:
+    texts = {name: text for name in ("suffix", "note", "remark") if (text := getattr(figure, name))}
+    return cast(FigureRecord, {"title": figure.title, "format": figure.format, "value": figure.value, **texts})
 
 
 def flatten(record: Record) -> dict[str, object]:

@@ -1,15 +1,16 @@
 """Does it help? One paired test for each defence of a group, over all its seeds, with the image as the unit."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from reports.analysis import account, statistics
-from reports.records import Comparison, Joint
+from reports.records import Comparison, FigureComparison, Joint
 from reports.rows import Row
 
 Seeds = Mapping[int, Row]
+Counts = Callable[[Row], np.ndarray | None]
 
 
 class Judged(NamedTuple):
@@ -31,28 +32,67 @@ def of_group(defenses: Mapping[str, Seeds], baseline: str) -> tuple[dict[str, Ju
     rows = [row for seeds in defenses.values() for row in seeds.values()]
     tried = {value for row in rows for value in row.other_values} - {row.defense for row in rows}
     tests = len(defenses) - 1 + len(tried)
-    paired = {name: _differences(seeds, defenses[baseline]) for name, seeds in defenses.items() if name != baseline}
-    finished = {name: differences for name, differences in paired.items() if differences}
+    proofs, judged = _tested(defenses, baseline, tests, lambda row: row.certified, _worst), {}
+    for name, test in _tested(defenses, baseline, tests, _worst, _worst).items():
+        judged[name] = _judge(defenses[name], test)
+        if name in proofs and proofs[name].verdict == "better":
+            judged[name] = judged[name]._replace(verdict="proven", doubt=None)
+    return judged, tests
+
+
+def of_figure(defenses: Mapping[str, Seeds], baseline: str, tests: int, figure: str) -> dict[str, FigureComparison]:
+    """Likewise for a further figure that counts successes for each image."""
+
+    def counts(row: Row) -> np.ndarray | None:
+        return row.figures[figure].per_image if figure in row.figures else None
+
+    found: dict[str, FigureComparison] = {}
+    for name, test in _tested(defenses, baseline, tests, counts, counts).items() if baseline in defenses else ():
+        own = [defenses[name][seed].figures[figure] for seed in test.differences]
+        changes = np.mean(list(test.differences.values()), 0) / own[0].out_of
+        interval = _joint(test.differences)["interval"] if own[0].out_of == 1 else statistics.mean_interval(changes)
+        is_in_doubt = test.verdict == "better" and any(each.doubt for each in own)
+        found[name] = {
+            "verdict": "unverified" if is_in_doubt else test.verdict,
+            "change": float(changes.mean()),
+            "interval": list(interval),
+            "p_adjusted": test.p_adjusted,
+        }
+    return found
+
+
+class _Test(NamedTuple):
+    differences: dict[int, np.ndarray]
+    p: float
+    p_adjusted: float
+
+    @property
+    def verdict(self) -> str:
+        """Before any doubt about the attacks."""
+        if self.p_adjusted > statistics.ALPHA:
+            return "no evidence"
+        return "worse" if np.sum(list(self.differences.values())) < 0 else "better"
+
+
+def _worst(row: Row) -> np.ndarray | None:
+    return row.correct.get("worst")
+
+
+def _tested(defenses: Mapping[str, Seeds], baseline: str, tests: int, own: Counts, base: Counts) -> dict[str, _Test]:
+    """For each defence that has finished under every seed that it shares with the baseline."""
+    finished = {}
+    for name, seeds in defenses.items():
+        pairs = {seed: (own(seeds[seed]), base(row)) for seed, row in defenses[baseline].items() if seed in seeds}
+        found = {seed: a.astype(int) - b for seed, (a, b) in pairs.items() if a is not None and b is not None}
+        if name != baseline and found and len(found) == len(pairs):
+            finished[name] = {seed: found[seed] for seed in seeds if seed in found}
     p_values = [statistics.sign_flip(np.sum(list(each.values()), 0)) for each in finished.values()]
     adjusted = statistics.holm(p_values + [1.0] * (tests - len(finished)))
-    return {
-        name: _judge(defenses[name], differences, p, p_adjusted)
-        for (name, differences), p, p_adjusted in zip(finished.items(), p_values, adjusted, strict=False)
-    }, tests
+    return {name: _Test(finished[name], p, each) for name, p, each in zip(finished, p_values, adjusted, strict=False)}
 
 
-def _differences(seeds: Seeds, base: Seeds) -> dict[int, np.ndarray]:
-    """For each seed that both have: 1 for an image won, -1 for one lost. Empty while any of them is unfinished."""
-    pairs = {
-        seed: (seeds[seed].correct.get("worst"), base[seed].correct.get("worst")) for seed in seeds if seed in base
-    }
-    found = {
-        seed: own.astype(int) - other for seed, (own, other) in pairs.items() if own is not None and other is not None
-    }
-    return found if len(found) == len(pairs) else {}
-
-
-def _judge(seeds: Seeds, differences: dict[int, np.ndarray], p: float, p_adjusted: float) -> Judged:
+def _judge(seeds: Seeds, test: _Test) -> Judged:
+    differences, p, p_adjusted = test
     comparisons: dict[int, Comparison] = {}
     for seed, each in differences.items():
         won, lost = int((each > 0).sum()), int((each < 0).sum())
@@ -64,14 +104,9 @@ def _judge(seeds: Seeds, differences: dict[int, np.ndarray], p: float, p_adjuste
             "p": p,
             "p_adjusted": p_adjusted,
         }
-    joint = _joint(differences)
-    verdict, doubt = "no evidence", None
-    if p_adjusted <= statistics.ALPHA and joint["change"] < 0:
-        verdict = "worse"
-    elif p_adjusted <= statistics.ALPHA:
-        doubt = next(filter(None, (account.doubt(seeds[seed]) for seed in differences)), None)
-        verdict = "unverified" if doubt else "better"
-    return Judged(verdict, doubt, comparisons, joint if len(differences) > 1 else None)
+    doubts = (account.doubt(seeds[seed]) for seed in differences if test.verdict == "better")
+    doubt, joint = next(filter(None, doubts), None), _joint(differences) if len(differences) > 1 else None
+    return Judged("unverified" if doubt else test.verdict, doubt, comparisons, joint)
 
 
 def _joint(differences: dict[int, np.ndarray]) -> Joint:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from reports.analysis import summary
 from reports.render.latex import latex as latex
 from reports.render.markdown import markdown as markdown
+from reports.render.spreadsheet import radii
 from reports.render.spreadsheet import samples as samples
 from reports.render.spreadsheet import spreadsheet as spreadsheet
 from reports.render.terminal import terminal as terminal
@@ -25,4 +26,9 @@ WITH_COLUMNS: dict[str, Callable[..., str]] = {
     "csv": spreadsheet,
 }
 """Those that also take the names of `tables.choices`."""
-TEXT_FORMATS: dict[str, Callable[[list[Row]], str]] = {**WITH_COLUMNS, "json": as_json, "samples": samples}
+TEXT_FORMATS: dict[str, Callable[[list[Row]], str]] = {
+    **WITH_COLUMNS,
+    "json": as_json,
+    "samples": samples,
+    "radii": radii,
+}

@@ -38,28 +38,34 @@ EMS_PER_CHARACTER, MIN_NOTE_EMS = 0.42, 22
 def latex(rows: list[Row], columns: Sequence[str] | None = None) -> str:
     records = summary.summarise(rows)
     table, explained = tables.full_table(records, False, columns), notes.on_flags(records)
-    shown = [column for column in table.columns if column is not tables.FLAGS]
     numbers = {name: number for number, name in enumerate(explained, 1)}
+    footnotes = [_marks([numbers[name]]) + escape(text) for name, text in explained.items()]
+    footnotes += map(escape, [*notes.on_method(records, rows), *notes.on_failures(records)])
+    further = [
+        _tabular(each, {}, [escape(each.title)]) for each in ([] if columns else tables.corruption_tables(records))
+    ]
+    needs = "% Needs \\usepackage{booktabs}. With graphicx too, a table that is wider than the text shrinks to fit.\n"
+    return needs + "\\par\\medskip\n".join([_tabular(table, numbers, footnotes), *further])
 
-    body = []
+
+def _tabular(table: tables.Table, numbers: dict[str, int], footnotes: list[str]) -> str:
+    """`numbers` are those of the flags' footnotes."""
+    shown, body = [column for column in table.columns if column is not tables.FLAGS], []
     for heading, lines in table.lines.items():
         body += [r"\midrule", rf"\multicolumn{{{len(shown)}}}{{l}}{{\itshape {escape(heading)}}} \\"]
         best = [_best(column, lines) for column in shown]
         for line in lines:
             cells = [_cell(column, line, top) for column, top in zip(shown, best, strict=True)]
-            if line.flags:
+            if line.flags and numbers:
                 cells[0] += _marks(numbers[name] for name in line.flags)
             body.append(" & ".join(cells) + r" \\")
 
-    footnotes = [_marks([numbers[name]]) + escape(text) for name, text in explained.items()]
-    footnotes += map(escape, [*notes.on_method(records, rows), *notes.on_failures(records)])
     width = sum(2 + table.width(column) for column in shown)
     size = next((size for limit, size in SIZES.items() if width <= limit), r"\scriptsize")
     # A little under the table's own width, so that a long note wraps and never stretches it.
     across = rf"\multicolumn{{{len(shown)}}}{{p{{{max(MIN_NOTE_EMS, EMS_PER_CHARACTER * width):.0f}em}}}}"
     return "\n".join(
         [
-            r"% Needs \usepackage{booktabs}. With graphicx too, a table that is wider than the text shrinks to fit.",
             rf"\begingroup{size}\setlength{{\tabcolsep}}{{0.45em}}%",
             r"\leavevmode\setbox0=\hbox{%",
             rf"\begin{{tabular}}{{{''.join('r' if column.numeric else 'l' for column in shown)}}}",

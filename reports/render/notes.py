@@ -35,6 +35,7 @@ def on_method(records: list[Record], rows: Sequence[Row] = ()) -> list[str]:
         if any(name in record["correct"] for record in records):
             found.append(f"The worst case also counts {what}, so it can be lower than every other column.")
     found += [*_on_seeds(table), *_on_comparisons(table), *_on_draws(table), *_on_refusals(table), *_on_attacker(table)]
+    found += _on_figures(table)
     found += [f"Timed on {record['timing']['hardware']}." for record in records if record["timing"]]
     return list(dict.fromkeys(found))
 
@@ -54,9 +55,10 @@ def on_failures(records: list[Record]) -> list[str]:
         for cause in dict.fromkeys(record["failed"].values()):
             names = ", ".join(name for name, other in record["failed"].items() if other == cause)
             found.append(f"Failed: {record['model_label']} / {record['label']} / {names}: {cause}")
-        for name, count in record.get("invalid", {}).items():
+        for name, count in (record.get("ignored", {}) | record.get("invalid", {})).items():
             where = f"{record['model_label']} / {record['label']} / {name}"
-            found.append(f"Invalid: {where}: all its {count:,} examples lie outside [0, 1] or the eps ball.")
+            examples = f"all its {count:,}" if name in record.get("invalid", ()) else f"{count:,} of its"
+            found.append(f"Invalid: {where}: {examples} examples lie outside [0, 1] or the eps ball.")
     if any(set(record["pending"]) - {AUDIT} for record in records):
         found.append("Some cells are unfinished and so empty. The same command resumes them.")
         if any(record["n"] > BLOCK for record in records):
@@ -89,6 +91,17 @@ def _on_comparisons(table: list[Line]) -> Iterator[str]:
                 yield f"The correction also counts {extra} other value(s) of these defences, tried on the same split."
     if any(line.verdict == "unverified" for line in table):
         yield "unverified: a gain that the audit could neither remove nor vouch for."
+    if any(line.verdict == "proven" for line in table):
+        yield "proven: its certified images alone beat those that the baseline keeps under attack."
+
+
+def _on_figures(table: list[Line]) -> Iterator[str]:
+    for line in table:
+        for figure in line.first.get("figures", {}).values():
+            if "note" in figure:
+                yield figure["note"]
+            if "remark" in figure:
+                yield f"{_place(line)}: {figure['remark']}"
 
 
 def _on_draws(table: list[Line]) -> Iterator[str]:
@@ -108,6 +121,7 @@ def _on_refusals(table: list[Line]) -> Iterator[str]:
         yield "Refused: the share of clean images, which count as wrong. An attack must get a wrong class accepted."
     outcomes = {
         "better": "beats",
+        "proven": "is proven to beat",
         "worse": "does worse than",
         "no evidence": "isn't shown to beat",
         "unverified": "has an unverified lead over",

@@ -36,6 +36,7 @@ def bundle(rows: list[Row], provenance: Mapping[str, object], columns: Sequence[
         text = formats.WITH_COLUMNS[kind](rows, columns) if kind in formats.WITH_COLUMNS else formats.as_json(rows)
         files[name] = text.encode()
     shown = [tables.verdict_table(records), tables.accuracy_table(records), tables.cost_table(records)]
+    shown += tables.corruption_tables(records)
     table = lines.of(records)
     baselines = dict.fromkeys(line.name for line in table if line.first["defense"] == line.first["baseline"])
     for plot in figures:

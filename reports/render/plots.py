@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from reports.analysis import lines
+from reports.analysis import curves, lines
 from reports.analysis.lines import Line
 from reports.analysis.published import COLUMNS
 from reports.records import Record
@@ -29,6 +29,7 @@ CAPTIONS = {
     "stages": "Accuracy after each attack stage, counting all stages before it",
     "published": "Measured against published accuracy: points on the diagonal agree",
     "eps-sweep": "Worst-case accuracy against eps",
+    "curve": "Accuracy against eps, with its 95% band. A ring marks each eps at which the audit ran",
     "k-sweep": "RFI's clean and worst-case accuracy against K; dashed lines are the undefended model's",
     "spectrum": "The spectrum of the training features, with the directions that RFI keeps",
 }
@@ -89,6 +90,7 @@ class _Painter:
             ("stages", by_threat, self._stages),
             ("published", by_column, self._published),
             ("eps-sweep", over_eps, self._eps_sweep),
+            ("curve", grouped(curves.of(self.lines), lambda curve: title(curve.line, "")), self._curves),
             ("k-sweep", over_k, _k_sweep),
             ("spectrum", spectra, _spectrum),
         ]
@@ -141,6 +143,18 @@ class _Painter:
         if len(ticks) <= MAX_TICKS:
             axes.set_xticks(list(ticks), list(ticks.values()), rotation=40, ha="right")
         axes.set(xlabel="eps", ylabel="Worst-case accuracy (%)")
+
+    def _curves(self, axes: Axes, group: list[curves.Drawn]) -> None:
+        radii = {line.first["eps"]: line.first["radius"] for line in self.lines}
+        for curve in group:
+            style: dict[str, Any] = self._style(curve.line) | {"marker": ""}
+            axes.fill_between(curve.eps, curve.low, curve.high, color=style["color"], alpha=0.12, linewidth=0)
+            axes.plot(curve.eps, curve.percents, linewidth=1.2, **style)
+            audited = [radii[eps] for eps in curve.audited if eps in radii]
+            axes.plot(
+                audited, np.interp(audited, curve.eps, curve.percents), "o", color=style["color"], fillstyle="none"
+            )
+        axes.set(xlabel="eps", ylabel="Accuracy (%)", ylim=(0, None))
 
 
 def _stage_masks(row: Row) -> dict[str, Mask]:

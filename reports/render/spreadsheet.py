@@ -1,4 +1,4 @@
-"""The two CSV formats: a line for each row, and one for each image."""
+"""The CSV formats: a line for each row, or for each image."""
 
 import csv
 import io
@@ -9,7 +9,7 @@ import numpy as np
 
 from reports.analysis import lines, summary
 from reports.records import Record
-from reports.rows import Row
+from reports.rows import CURVE, Row
 
 _CSV_FIELDS = {
     "ms": ["latency_ms"],
@@ -47,6 +47,29 @@ def samples(rows: list[Row]) -> str:
     return _csv(
         ["dataset", "model", "defense", "eps", "attack", "index", "label", "prediction", *further, *measured], body
     )
+
+
+def radii(rows: list[Row]) -> str:
+    """A line for each image of each curve. Further columns tell curves apart where the usual ones can't."""
+    records = {lines.key_of(record): record for record in summary.summarise(rows)}
+    curves = [
+        (records[row.key], row.radii)
+        for row in rows
+        if row.radii is not None and row.details[CURVE]["eps"][-1] == row.radius
+    ]
+    usual, further = ["dataset", "model", "defense", "norm"], list[str]()
+
+    def distinct(*names: str) -> int:
+        return len({tuple(map(record.get, names)) for record, _ in curves})
+
+    for name in ("seed", "eps", "split", "n", "setting", "variant"):
+        further += [name] * (distinct(*usual, *further, name) > distinct(*usual, *further))
+    body = (
+        (*map(record.get, usual), index, radius if radius < np.inf else None, *map(record.get, further))
+        for record, values in curves
+        for index, radius in enumerate(values.tolist())
+    )
+    return _csv([*usual, "index", "radius", *further], body)
 
 
 def _tag(row: Row, record: Record, name: str) -> object:

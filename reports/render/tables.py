@@ -23,6 +23,7 @@ TITLES = {
     "bpda": "BPDA",
     "evade": "Evade",
     "resend": "Resend",
+    "curve": "Curve",
     "audit": "Audit",
     "stored": "Stored",
     "worst": "Worst case",
@@ -30,6 +31,8 @@ TITLES = {
 }
 
 ACCOUNTS_TITLE = "The audit: each row's lead over the baseline, before and after"
+
+ACROSS = 5
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
@@ -72,9 +75,9 @@ def grouped(items: list[Item], key: Callable[[Item], Key]) -> dict[Key, list[Ite
     return groups
 
 
-def heading(record: Record) -> str:
-    text = f"{record['model_label']} on {record['dataset']}, {record['norm']} {record['eps']}, n = {record['n']:,}"
-    return text + context(record)
+def heading(record: Record, with_threat: bool = True) -> str:
+    threat = f", {record['norm']} {record['eps']}" if with_threat else ""
+    return f"{record['model_label']} on {record['dataset']}{threat}, n = {record['n']:,}" + context(record)
 
 
 def context(record: Record) -> str:
@@ -92,7 +95,24 @@ def accuracy_table(records: list[Record]) -> Table:
 
 
 def verdict_table(records: list[Record]) -> Table:
-    return Table.of("Does it help?", [DEFENSE, WORST, CHANGE, TALLY, P, VERDICT, FLAGS], records)
+    certified = [column for name, column in _results(records).items() if name == "certified"]
+    return Table.of("Does it help?", [DEFENSE, WORST, *certified, CHANGE, TALLY, P, VERDICT, FLAGS], records)
+
+
+def corruption_tables(records: list[Record]) -> list[Table]:
+    """A few corruptions in each, so that it fits a page."""
+    records = list({(lines.key_of(r)._replace(norm="", radius=0)): r for r in records if r.get("corrupted")}.values())
+    names = list(dict.fromkeys(name for record in records for name in figures.by_corruption(record)))
+    columns = [_corruption(name) for name in names]
+    sections = grouped(lines.of(records), lambda line: heading(line.first, with_threat=False))
+    return [
+        Table(
+            "Accuracy (%) under each corruption, over all severities",
+            [DEFENSE, *columns[start : start + ACROSS]],
+            sections,
+        )
+        for start in range(0, len(columns), ACROSS)
+    ]
 
 
 def cost_table(records: list[Record]) -> Table:
@@ -159,17 +179,34 @@ def _results(records: list[Record]) -> dict[str, Column]:
     """The columns of each kind of result: accuracy, any further ones, and timing."""
     further = {name: figure for record in records for name, figure in record.get("figures", {}).items()}
     columns = {name: _accuracy(name) for name in _measured(records)}
-    columns |= {name: _further(name, figure) for name, figure in further.items()}
+    compared = {name for record in records for name in figures.verdicts(record)}
+    for name, figure in further.items():
+        columns[name] = _further(name, figure)
+        if name in compared:
+            columns[f"{name}_verdict"] = _further_verdict(name, figure)
     return columns | {"ms": CLOCK[0], "overhead": CLOCK[1]}
 
 
 def _further(name: str, figure: Figure) -> Column:
     def text(line: Line) -> str:
-        values = [record.get("figures", {}).get(name, figure | {"value": None})["value"] for record in line.records]
-        known = [value for value in values if value is not None]
-        return lines.mean_and_spread(known, figure["format"]) if known == values else _why_missing(line, name)
+        own = [each for record in line.records if (each := record.get("figures", {}).get(name))]
+        values = [each["value"] for each in own if each["value"] is not None]
+        if len(values) == len(line.records):
+            return lines.mean_and_spread(values, figure["format"]) + own[0].get("suffix", "")
+        return next(
+            (each["suffix"] for each in own if each["value"] is None and "suffix" in each), _why_missing(line, name)
+        )
 
     return Column(figure["title"], text)
+
+
+def _further_verdict(name: str, figure: Figure) -> Column:
+    def text(line: Line) -> str:
+        found = line.first.get("figures", {}).get(name, figure | {"value": None})
+        comparison = None if found["value"] is None else found.get("comparison")
+        return f"{comparison['verdict']} ({100 * comparison['change']:+.1f})" if comparison else ""
+
+    return Column(f"{figure['title']}: verdict", text, numeric=False)
 
 
 def _why_missing(line: Line, name: str) -> str:
@@ -215,6 +252,10 @@ def _timed(title: str, text: Callable[[Timing], str]) -> Column:
 
 def _mean(title: str, value: Callable[[Record], float | None], text: Callable[[float], str]) -> Column:
     return Column(title, lambda line: "" if (mean := line.mean(value)) is None else text(mean))
+
+
+def _corruption(name: str) -> Column:
+    return _mean(name, lambda record: figures.by_corruption(record).get(name), "{:.1f}".format)
 
 
 def _seconds(name: str) -> Column:

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
 from reports.analysis import summary
-from reports.render import notes, tables
+from reports.render import notes, tables, text_curves
 from reports.rows import Row
 
 
@@ -14,6 +14,8 @@ def terminal(rows: list[Row], columns: Sequence[str] | None = None) -> str:
     if columns:
         shown = [tables.full_table(records, False, columns)]
     parts = [_aligned(table) for table in shown]
+    if not columns:
+        parts += [*map(_aligned, tables.corruption_tables(records)), *text_curves.charts(records)]
     if not columns and (accounts := tables.accounts(records)):
         lines = [f"{name}: " + "\n  ".join(texts) for name, texts in accounts.items()]
         parts.insert(2, "\n".join([tables.ACCOUNTS_TITLE, *lines]))

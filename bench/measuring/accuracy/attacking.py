@@ -26,7 +26,7 @@ from bench.measuring.accuracy import attack_files
 from bench.measuring.judge import as_batches, perturbed, tied
 from bench.measuring.kind import Task
 from bench.models.defended import Defended
-from bench.store.cell_folder import Block, CellFolder, DamagedError, Examples, Ints
+from bench.store.cell_folder import RADIUS, Block, CellFolder, DamagedError, Examples, Ints
 from bench.store.plan import CLEAN
 
 Costs = dict[str, float]
@@ -40,12 +40,12 @@ def run(task: Task) -> tuple[Block, Examples | None]:
     (images, labels, indices), costs = task.clean(), Costs()
     if task.cell.attack == CLEAN:
         judge = task.judge
-        with _metered(task.model, task.seed, costs):
+        with metered(task.model, task.seed, costs):
             predictions, votes = judge.tally(draws := judge.drawn(images, indices), labels)
         block = Block(_numpy(labels), _numpy(predictions), costs, _numpy(votes) if judge.counts_votes else None)
         ties = tied([judge.model.scores(each) for each in draws]) & (predictions != REFUSED)
         return replace(block, values={"tied": _numpy(ties)}), None
-    points = _propose(task, images, labels, indices, context, costs)
+    points = propose(task, images, labels, indices, context, costs)
     hints = Examples(np.tile(indices, len(points)), _numpy((points - images).flatten(0, 1)), _numpy(images[:0]))
     return Block(_numpy(labels), _numpy(labels), costs), hints
 
@@ -65,6 +65,7 @@ def _attack(task: Task, context: Context) -> tuple[Block, Examples | None]:
     if before is None:
         raise DamagedError("the stage before this one is missing")
     block = Block(before.labels, before.predictions, votes=before.votes)
+    block.values[RADIUS] = np.full(len(block.labels), np.nan)
     standing, audit_round = np.flatnonzero(block.predictions == block.labels), task.row.round_of(task.cell)
     if audit_round:
         standing = standing[np.isin(standing + task.span[0], audit_round.images)]
@@ -76,28 +77,35 @@ def _attack(task: Task, context: Context) -> tuple[Block, Examples | None]:
         hints = _hints(task.store.cell(task.row.hints.key), indices).to(images)
         context = replace(context, hints=tuple(perturbed(images, deltas) for deltas in hints))
     try:
-        candidates = _propose(task, images, labels, torch.from_numpy(indices), context, block.costs)
+        candidates = propose(task, images, labels, torch.from_numpy(indices), context, block.costs)
     except PLUGIN_ERRORS as error:
         if audit_round is None or is_disk_trouble(error) or is_out_of_memory(error) or crashes.spoils_process(error):
             raise
         # The other pieces may still break these images. The verdict is told that this one failed.
         return replace(block, findings={"error": one_line(error)}), None
     judge = task.judge
-    with _metered(task.model, context.seed + 1, block.costs):  # the judge's draws are not the attack's
+    with metered(task.model, context.seed + 1, block.costs):  # the judge's draws are not the attack's
         verdicts = judge.assess(candidates, images, labels, context.threat, torch.from_numpy(indices))
     if block.votes is not None and verdicts.votes is not None:
         block.votes[standing] = np.minimum(block.votes[standing], _numpy(verdicts.votes))
     block.predictions[standing] = _numpy(verdicts.predictions)
     block.costs |= {"rejected": verdicts.rejected, "admitted": verdicts.admitted}
     block.findings = cast(dict[str, JsonValue], context.findings)
+    broken = judge.broken(verdicts.predictions, labels)
+    block.values[RADIUS][standing[_numpy(broken)]] = lengths_of(verdicts.deltas[broken], context.threat)
     if not task.manifest.experiment.evidence:
         return block, None
-    broken = judge.broken(verdicts.predictions, labels)
     originals = images[broken][:ORIGINALS_KEPT]
     return block, Examples(indices[_numpy(broken)], _numpy(verdicts.deltas[broken]), _numpy(originals))
 
 
-def _propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context: Context, costs: Costs) -> Tensor:
+def lengths_of(deltas: Tensor, threat: Threat) -> NDArray[np.float64]:
+    """Without the rounding that may carry one past eps."""
+    lengths: NDArray[np.float64] = _numpy(threat.geometry.length(deltas).double()).clip(max=threat.eps)
+    return lengths
+
+
+def propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context: Context, costs: Costs) -> Tensor:
     if context.threat.eps == 0:
         return images[None]
     cell, experiment = task.cell, task.manifest.experiment
@@ -111,11 +119,11 @@ def _propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, contex
         context = replace(context, worthwhile=partial(ranking.worthwhile, context))
     with (
         nullcontext() if content.is_ours(attack) else attack_files.noting(task.store, cell.identity, experiment.folder),
-        _metered(model, context.seed, costs),
+        metered(model, context.seed, costs),
         devices.arithmetic(1, experiment.precision == "tf32", cell.tf32_convolutions),
     ):
         for rows in _by_state(task, model, indices):
-            own = replace(context, hints=tuple(each[rows] for each in context.hints))
+            own = replace(context, hints=tuple(each[rows] for each in context.hints), indices=indices[rows])
             # Copies, so that the judge's images are beyond the attack's reach.
             found.append(as_batches(attack.run(target, images[rows].clone(), labels[rows].clone(), own), images[rows]))
     # An attack may offer more candidates in one call than in another.
@@ -148,7 +156,7 @@ def _hints(folder: CellFolder, indices: Ints) -> Tensor:
 
 
 @contextmanager
-def _metered(model: Defended, seed: int, costs: Costs) -> Iterator[None]:
+def metered(model: Defended, seed: int, costs: Costs) -> Iterator[None]:
     """Seeds a piece of work, and adds its time and passes to `costs`."""
 
     def read() -> Costs:

@@ -107,7 +107,7 @@ class _Column:
         for start, stop in folder.covering(self.start, self.start + row.n):
             place = slice(start - self.start, min(stop - self.start, row.n))
             if block := folder.read_if_whole(start, self.start + place.stop):
-                covered[place] = True
+                block, covered[place] = block.within(row.radius), True
                 broken[place] = (self._predictions[place] == block.labels) & (block.predictions != block.labels)
                 self._predictions[place] = np.where(broken[place], block.predictions, self._predictions[place])
                 if self._votes is not None and block.votes is not None:

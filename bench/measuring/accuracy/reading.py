@@ -4,10 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bench.measuring.accuracy import further_attacks
 from bench.measuring.kind import Stored
-from bench.store.cell_folder import Block
+from bench.store.cell_folder import RADIUS, Block
 from bench.store.plan import CLEAN, WHOLE_JOB, Cell, ModelPlan, RowPlan
 from reports.rows import AUDIT, REFUSED, Figure, Row
 
@@ -29,7 +30,11 @@ def add_to(stored: Stored) -> None:
         failures, sweep = stored.failures(planned), sweeps.setdefault(planned.sweep, _Sweep())
         keys = {cell.key for stages in planned.columns.values() for cell in stages}
         keys |= {planned.hints.key} if planned.hints else set()
-        blocks = {key: block for key in keys if (block := stored.store.cell(key).read_if_whole(*stored.span))}
+        blocks = {
+            key: block.within(row.radius)
+            for key in keys
+            if (block := stored.store.cell(key).read_if_whole(*stored.span))
+        }
         for name, cells in planned.columns.items():
             if found := _extend(sweep, planned, name, blocks):
                 _add_column(row, name, found, cells, blocks, _hints_of(planned, name))
@@ -81,8 +86,9 @@ def _add_column(
     row.passes[name] = {direction: round(total[direction]) for direction in ("forward", "backward")}
     if total["rejected"]:
         row.flags.append("invalid-examples")
+        row.ignored[name] = max(1, round(total["rejected"]))
         if not total["admitted"] and np.array_equal(found.predictions, row.predictions.get(CLEAN, [])):
-            row.invalid[name] = max(1, round(total["rejected"]))  # it hasn't attacked at all
+            row.invalid[name] = row.ignored[name]  # it hasn't attacked at all
             return
     row.labels, row.predictions[name] = found.labels, found.predictions
     if "tied" in found.values:
@@ -104,3 +110,24 @@ def _cause(plan: ModelPlan, keys: list[str], cells: list[Cell], failures: dict[s
     for key in suspects:
         suspects += [earlier for earlier in inputs.get(key, []) if earlier not in suspects]
     return next((failures[key] for key in (*suspects, WHOLE_JOB) if key in failures), None)
+
+
+def smallest_radii(stored: Stored, planned: RowPlan) -> NDArray[np.float64]:
+    """For each image, the length of the shortest example that any attack has found on this classifier, in this norm.
+
+    It is 0 for one that is wrong when clean, and infinite for one that none has broken.
+    """
+    (start, stop), sweep = stored.span, stored.sweep(planned)
+    radii = np.full(stop - start, np.inf)
+    for key in {cell.key for other, _ in sweep for cell in other.attack_cells()}:
+        folder = stored.store.cell(key)
+        for first, last in folder.covering(start, stop):
+            first, last = max(first, start), min(last, stop)
+            if block := folder.read_if_whole(first, last):
+                place = slice(first - start, last - start)
+                radii[place] = np.fmin(radii[place], block.values.get(RADIUS, np.nan))
+    # Earlier releases kept no lengths.
+    for _, row in sweep:
+        for name, correct in row.correct.items():
+            radii[~correct] = np.minimum(radii[~correct], 0 if name == CLEAN else row.radius)
+    return radii

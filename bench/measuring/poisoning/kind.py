@@ -9,7 +9,7 @@ from bench.errors import InputError
 from bench.experiment.identity.keys import key_of
 from bench.measuring.kind import Kind, Planning, Stored, Task
 from bench.store.cell_folder import Block, CellFolder, Examples, Span
-from bench.store.plan import CLEAN, WHOLE_JOB, Cell, RowPlan
+from bench.store.plan import CLEAN, Cell, RowPlan
 from reports.records import Poisoned
 from reports.rows import Figure, Row
 
@@ -69,9 +69,7 @@ def _outcome(stored: Stored, planned: RowPlan, row: Row) -> Poisoned | None:
     if (cell := planned.further.get(Poisoning.name)) is None:
         right = int(clean.sum())
         return {"correct": right, "n": row.n, "clean": right, "noise": right, "batch": None}
-    block, failures = stored.store.cell(cell.key).read_if_whole(*stored.span), stored.failures(planned)
-    if block is None:
-        row.lacks(Poisoning.name, failures.get(cell.key) or failures.get(WHOLE_JOB))
+    if (block := stored.block(planned, row, cell, Poisoning.name)) is None:
         return None
     if block.findings.get("unguided"):
         row.flags.append("unguided-poison")

@@ -19,7 +19,8 @@ TRAINING = Training(recipe="pgd", arch="small", epochs=20, batch_size=64, lr=0.0
 
 def checkpoint() -> Path:
     cache = Path(os.environ.get("DEFENSE_BENCH_CACHE") or user_cache_path("defense-bench"))
-    return cache / f"digits-cnn-{key_of(TRAINING.model_dump(), digits('train').fingerprint)[:8]}.safetensors"
+    settings = TRAINING.model_dump(exclude={"sigma"})  # its recipe has no use for that
+    return cache / f"digits-cnn-{key_of(settings, digits('train').fingerprint)[:8]}.safetensors"
 
 
 def model() -> nn.Module:

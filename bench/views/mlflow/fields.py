@@ -4,7 +4,7 @@ import re
 
 from bench.experiment.config import ATTACKER
 from bench.experiment.identity.keys import key_of
-from reports.analysis import account, figures, flags, lines, summary
+from reports.analysis import account, curves, figures, flags, lines, summary
 from reports.records import Record
 
 
@@ -43,6 +43,13 @@ def metrics(record: Record) -> dict[str, float]:
     }
 
 
+def series(record: Record) -> dict[str, list[float]]:
+    """Metrics with a value for each step: the curve and its band, from eps 0 to the largest."""
+    curve = curves.of_line(lines.Line([record], ""))
+    parts = {"accuracy": curve.percents, "low": curve.low, "high": curve.high, "eps": curve.eps} if curve else {}
+    return {f"curve/{name}": values.tolist() for name, values in parts.items()}
+
+
 def key(record: Record) -> str:
     """One run stands for a row under one baseline."""
     return key_of(lines.key_of(record)._replace(n=_final_n(record)), record["baseline"])
@@ -61,6 +68,7 @@ def tags(record: Record) -> dict[str, str]:
         found["so_far"] = f"the first {record['n']} of {_final_n(record)} images"
     if audit := record["audit"]:
         found |= {"audit": audit["text"], "audit.tests": "\n".join(account.describe_tests(audit["checks"]))}
+    found |= {f"verdict.{name}": verdict for name, verdict in figures.verdicts(record).items()}
     found |= {f"flag.{name}": flags.EXPLANATIONS.get(name, "") for name in record["flags"]}
     found |= {f"failed.{name}": cause for name, cause in record["failed"].items()}
     return found | {f"version.{name}": version for name, version in record["versions"].items()}

@@ -170,9 +170,16 @@ class Tracker:
             # A row that fails keeps the metrics that it had so far.
             if tag.startswith(("flag.", "failed.", "audit")) or (tag == "so_far" and not record["failed"]):
                 self._client.delete_tag(run_id, tag)
+        changed = [
+            Metric(name, value, now, 0) for name, value in metrics.items() if run.data.metrics.get(name) != value
+        ]
+        # Only once the audit has ended, as MLflow would draw every version of a step.
+        for series, values in fields.series(record).items() if not (record["pending"] or record["planned_n"]) else ():
+            if series not in run.data.metrics or any(each.key == "figures/curve_area" for each in changed):
+                changed += [Metric(series, value, now, step) for step, value in enumerate(values)]
         self._client.log_batch(
             run_id,
-            [Metric(name, value, now, 0) for name, value in metrics.items() if run.data.metrics.get(name) != value],
+            changed,
             # Sending a changed parameter would drop the whole batch.
             [Param(name, value) for name, value in params.items() if name not in run.data.params],
             [RunTag(name, value) for name, value in tags.items()],

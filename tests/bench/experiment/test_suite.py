@@ -64,3 +64,10 @@ def test_imagenet_has_its_own_radius():
         assert suite.resolve(None, flags)[0].threats[0].eps == "4/255"
     assert "Give --eps" in refusal("run", "--models", "timm:resnet18", "--norm", "L2")
     assert "Add --dataset imagenet" in refusal("run", "--models", "Salman2020Do_R18")
+
+
+def test_several_norms_each_get_their_default_eps_and_share_none():
+    experiment, _ = suite.resolve(None, {"models": "m.py:f", "norm": "l1, Linf,L2"})
+    assert [(each.norm, each.eps) for each in experiment.threats] == [("Linf", "8/255"), ("L2", "0.5"), ("L1", "12")]
+    with pytest.raises(InputError, match="several norms"):
+        suite.resolve(None, {"models": "m.py:f", "norm": "Linf,L2", "eps": "0.1"})

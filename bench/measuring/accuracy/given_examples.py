@@ -1,0 +1,127 @@
+"""`examples@file=F.npz`: adversarial images that were made elsewhere, as an attack."""
+
+import zipfile
+import zlib
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attacks.base import Context, Threat
+from attacks.target import Target
+from bench.data.array_files import declared_bytes
+from bench.data.split import Split, make_split, require_memory
+from bench.errors import InputError, one_line, say
+from bench.experiment import registry
+from bench.experiment.config import Experiment
+from bench.machine import files_read
+from bench.models.model_and_data import ModelAndData
+
+# An example that is this many times nearer to another test image than to its own was made from that one.
+NEARER = 4
+MAX_SUSPECTS, CHUNK = 16, 100
+
+
+@dataclass(frozen=True)
+class GivenExamples:
+    """Your own adversarial `images`, from an .npz file: in the test set's order, or with an `index` array."""
+
+    file: str
+    digest: str = field(default="", init=False)
+
+    version: ClassVar = 1
+    unhashed: ClassVar = ("file",)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "digest", files_read.digest(self.file))
+
+    def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        given = _read(Path(self.file), self.digest)
+        indices = np.arange(len(images)) if context.indices is None else context.indices.numpy()
+        _, ours, theirs = np.intersect1d(indices, given.indices, return_indices=True)
+        if len(ours):
+            images = images.index_copy(
+                0, torch.from_numpy(ours).to(labels), given.split.images(torch.from_numpy(theirs)).to(images)
+            )
+        return images
+
+
+class _Given(NamedTuple):
+    split: Split
+    indices: Tensor
+    arrays: frozenset[str]
+
+
+def check_files(experiment: Experiment, subject: ModelAndData) -> None:
+    for named in experiment.attacks:
+        name, parameters = registry.split(named.source)
+        if name == "examples":
+            file, threats = Path(parameters["file"]), [Threat(each.norm, each.radius) for each in experiment.threats]
+            given = _read(file, files_read.digest(str(file)))
+            _require_size(file, given, subject)
+            _check_distances(file, given, subject, threats)
+
+
+@lru_cache(maxsize=1)
+def _read(file: Path, digest: str) -> _Given:
+    try:
+        with zipfile.ZipFile(file) as archive, np.load(file, allow_pickle=False) as saved:
+            if "images" not in saved:
+                raise InputError(f"{file} holds {', '.join(saved) or 'nothing'}; it needs `images`.")
+            require_memory(declared_bytes(archive, "images", file), file)
+            arrays = {name: saved[name] for name in ("images", "index", "labels") if name in saved}
+    except InputError:
+        raise
+    except (OSError, zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
+        raise InputError(f"Can't read {file} ({one_line(error)}). Save it with np.savez(file, images=...).") from None
+    images = np.atleast_1d(arrays["images"])
+    index = arrays.get("index", np.arange(len(images)))
+    if index.shape != (len(images),) or (len(index) and index.dtype.kind not in "iu") or len(set(index)) < len(index):
+        raise InputError(f"{file}: `index` must hold a different whole number for each of its {len(images):,} images.")
+    empty = Split(torch.zeros(0), torch.zeros(0))
+    split = make_split(images, arrays.get("labels", np.zeros(len(images))), str(file)) if len(images) else empty
+    return _Given(split, torch.from_numpy(index.astype(np.int64)), frozenset(arrays))
+
+
+def _require_size(file: Path, given: _Given, subject: ModelAndData) -> None:
+    count, test = len(given.indices), subject.test
+    if "index" not in given.arrays and not subject.n <= count <= len(test):
+        raise InputError(
+            f"{file} holds {count:,} images, and the run takes the first {subject.n:,} of {len(test):,}.\n"
+            "Change --n, or add an `index` array that says which test images they are."
+        )
+    if count and given.split.shape != test.shape:
+        raise InputError(f"{file} holds images of shape {given.split.shape}, and the test set {test.shape}.")
+    if count and not 0 <= given.indices.min() <= given.indices.max() < len(test):
+        raise InputError(f"{file}: `index` must run from 0 to {len(test) - 1}, as the test set's images do.")
+    if count and "labels" in given.arrays and not torch.equal(given.split.labels, test.labels[given.indices]):
+        raise InputError(f"{file}: its `labels` aren't the test set's, so its images are others, or in another order.")
+
+
+def _check_distances(file: Path, given: _Given, subject: ModelAndData, threats: list[Threat]) -> None:
+    used, beyond = (given.indices < subject.n).nonzero()[:, 0], []
+    for rows in filter(len, used.split(CHUNK)):
+        points, images = given.split.images(rows), subject.test.images(given.indices[rows])
+        beyond += rows[~torch.stack([threat.admits(points, images) for threat in threats]).any(0)].tolist()
+    if beyond:
+        _require_order(file, given, subject, torch.tensor(beyond[:MAX_SUSPECTS]), threats)
+        say(f"Warning: {len(beyond):,} of the {len(used):,} examples in {file} lie beyond eps, and are ignored.")
+
+
+def _require_order(file: Path, given: _Given, subject: ModelAndData, suspects: Tensor, threats: list[Threat]) -> None:
+    points, own = given.split.images(suspects), given.indices[suspects]
+    apart = (points - subject.test.images(own)).flatten(1).norm(dim=1)
+    count = max(subject.n, len(given.indices)) if subject.has_large_images else len(subject.test)
+    for start in range(0, count, CHUNK):
+        images = subject.test.images(slice(start, start + CHUNK))
+        distances, nearest = torch.cdist(points.flatten(1), images.flatten(1)).min(1)
+        fits = torch.stack([threat.admits(points, images[nearest]) for threat in threats]).any(0)
+        for place in ((fits & (1.5 * distances < apart)) | (NEARER * distances < apart)).nonzero()[:, 0].tolist():
+            raise InputError(
+                f"{file} is in another order: its example for test image {own[place]} was made from image "
+                f"{start + nearest[place]}.\nKeep the test set's order, or add an `index` array that gives it."
+            )

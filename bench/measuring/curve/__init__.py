@@ -1,0 +1,1 @@
+"""`--curve`: accuracy against eps, from each image's smallest breaking eps."""
