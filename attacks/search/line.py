@@ -8,7 +8,7 @@ from torch import Tensor
 from attacks.base import per_image
 from attacks.threats.norms import Norm
 
-PRECISION, GROWTH, MAX_PROBES = 1e-3, 4, 20
+PRECISION, GROWTH, MAX_PROBES = 1e-3, 4, 28
 
 Breaks = Callable[[Tensor, Tensor], Tensor]
 """Given some rows of the images and a point for each: which of them are broken."""

@@ -47,10 +47,10 @@ def test_a_defence_that_remembers_starts_afresh_for_each_and_gets_a_verdict(toy)
     np.save("C/brightness.npy", shifted)
     np.save("C/contrast.npy", shifted)
     flags = "--models", f"{helpers.MODELS}:with_batch_norm", "--n", 200, "--attacks", "none", "--no-timing"
-    rows = run(*toy, *flags, "--corruptions", "C", "--defenses", "tent@batch=50@lr=0.02")
+    rows = run(*toy, *flags, "--corruptions", "C", "--defenses", "tent@batch=50@rate=0.02")
     base, tent = rows.values()
     alone = bench.evaluate(
-        models.with_batch_norm(), IMAGES + 0.2, LABELS, defenses="tent@batch=50@lr=0.02", attacks=[], timing=False
+        models.with_batch_norm(), IMAGES + 0.2, LABELS, defenses="tent@batch=50@rate=0.02", attacks=[], timing=False
     )
     for record, clean in zip((base, tent), alone.clean, strict=True):
         assert {count for each in record["corrupted"].values() for count in each.values()} == {round(2 * clean)}

@@ -53,12 +53,12 @@ def test_defences_that_mask_their_gradients_lie_on_the_undefended_curve(toy):
         "--eps",
         0.05,
         "--defenses",
-        f"antiadv,logit-scale,{PLUGINS}:Detached",
+        f"antiadv,logit-scale,{PLUGINS}:Detach",
         "--attacks",
         "none",
         "--no-audit",
     )
-    for defense in ("antiadv", "logit-scale", "Detached"):
+    for defense in ("antiadv", "logit-scale", "Detach"):
         assert np.all(radii(defense) <= 1.01 * radii()), defense
     assert cli("verify").status == 0
 

@@ -30,7 +30,7 @@ MAX_SUSPECTS, CHUNK = 16, 100
 class GivenExamples:
     """Your own adversarial `images`, from an .npz file: in the test set's order, or with an `index` array."""
 
-    file: str
+    file: str = ""
     digest: str = field(default="", init=False)
 
     version: ClassVar = 1
@@ -60,6 +60,8 @@ def check_files(experiment: Experiment, subject: ModelAndData) -> None:
     for named in experiment.attacks:
         name, parameters = registry.split(named.source)
         if name == "examples":
+            if "file" not in parameters:
+                raise InputError("Name the file that holds them: examples@file=F.npz.")
             file, threats = Path(parameters["file"]), [Threat(each.norm, each.radius) for each in experiment.threats]
             given = _read(file, files_read.digest(str(file)))
             _require_size(file, given, subject)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from bench.errors import InputError
 from bench.experiment import suite
 from tests import helpers
 from tests.helpers import MODELS, refusal, run
