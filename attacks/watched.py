@@ -14,6 +14,8 @@ from attacks.threats.criterion import MISCLASSIFICATION, Misclassification
 
 MAX_VIEWS, MAX_SAMPLE = 10, 16
 T = TypeVar("T")
+Interceptor = Callable[[Logits, Tensor], Tensor]
+"""Answers a call of the base model, given the function that would have answered it, and its images."""
 
 
 class _Seen(BaseException):
@@ -49,6 +51,7 @@ class Watched:
     sample: Tensor | None = None
     """The same few images in every call, to learn on."""
     learned: dict[Hashable, Any] = field(default_factory=dict)
+    intercepting: Callable[[Interceptor], AbstractContextManager[None]] | None = None
 
     def once(self, key: Hashable, learn: Callable[[Tensor], T], images: Tensor) -> T:
         """Learns on the `sample`, under a fixed seed, so that it is the same whichever attack asks first."""

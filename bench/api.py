@@ -15,13 +15,14 @@ import torch
 from torch import nn
 
 from bench.cli import progress
+from bench.cli.given_plugins import IN_MEMORY, GivenPlugins
 from bench.data import in_memory
 from bench.errors import InputError, one_line
 from bench.experiment import baselines, config, grammar, imports, registry, suite
 from bench.experiment.config import ModelSpec
-from bench.experiment.given_plugins import IN_MEMORY, GivenPlugins
 from bench.experiment.plugins import Plugins
 from bench.machine import devices
+from bench.models.loaders.zero_shot import ZeroShot
 from bench.models.loading import frozen_copy, load_source
 from bench.models.model_and_data import ModelAndData
 from bench.models.model_loader import ModelLoader, hold_out
@@ -34,7 +35,7 @@ from bench.views.frames import frame
 @torch.inference_mode(False)
 @torch.enable_grad()
 def evaluate(
-    model: nn.Module,
+    model: nn.Module | str,
     images: Any,
     labels: Any = None,
     *,
@@ -58,6 +59,8 @@ def evaluate(
     poison: int | None = None,
     curve: bool = False,
     corruptions: str | Path | None = None,
+    prompt: str | Sequence[str] | None = None,
+    classes: str | Path | Sequence[str] | None = None,
 ) -> pd.DataFrame:
     """One row per defence, eps and seed, with the columns of `report --format csv`; accuracies are in percent.
 
@@ -66,6 +69,7 @@ def evaluate(
     objects, or a mapping from labels to either. `label` names the model.
     Without `timing` the cost columns stay empty, which is quicker. After a `budget`, such as "2h", it
     returns the table so far. `tries`, `poison`, `curve` and `corruptions` are `run`'s options.
+    `model` may also be "zero-shot:ORG/NAME", with its `classes`, as names or a file, and any `prompt`.
     `out` keeps the results, for resuming and for `report` and `load`. Neither `model` nor any global random
     state is changed. Raises `InputError`.
     """
@@ -73,8 +77,11 @@ def evaluate(
         _require_types(norm=(norm, str | list | tuple | None), label=(label, str | None), baseline=(baseline, str))
         _require_types(out=(out, str | os.PathLike | None))
         own_defenses, own_attacks = GivenPlugins(defenses, registry.DEFENSES), GivenPlugins(attacks, registry.ATTACKS)
+        is_zero_shot = isinstance(model, str) and model.startswith(f"{config.ZERO_SHOT}:")
         flags: suite.Flags = {
-            "models": IN_MEMORY,
+            "models": [model if is_zero_shot else IN_MEMORY],
+            "prompt": _plain(prompt),
+            "classes": _plain(classes),
             "defenses": own_defenses.names,
             "attacks": own_attacks.names,
             "norm": norm,
@@ -93,7 +100,9 @@ def evaluate(
             "batch_size": _plain(batch_size),
         }
         experiment, resources = suite.resolve(None, flags)
-        spec = ModelSpec(label=type(model).__name__, source=IN_MEMORY, dataset="tensors", title=label)
+        given = experiment.models[0].model_copy(update={"dataset": "tensors"})
+        name = given.label if is_zero_shot else type(model).__name__
+        spec = ModelSpec(label=name, source=IN_MEMORY, dataset="tensors", title=label)
         named = tuple({each.source: each for each in (*experiment.defenses, *own_defenses.rows)}.values())
         grammar.require_distinct([each.shown for each in named], "defences")
         update = {"models": (spec,), "defenses": named, "attacks": (*experiment.attacks, *own_attacks.rows)}
@@ -105,6 +114,9 @@ def evaluate(
         training = None if train is None else in_memory.read(train, None, "train")
         if experiment.split == "val":
             test, training = hold_out(training, None)
+        if is_zero_shot:
+            model = ZeroShot(given.source.partition(":")[2])
+            model.name_classes(given, test)
         network, sources = frozen_copy(model, "model"), partial(load_source, dataset="cifar10", experiment=experiment)
         subject = ModelAndData(spec.label, network, "", test, lambda: training, None, runtime.device, sources)
         subjects = ModelLoader(experiment, runtime.device, {IN_MEMORY: subject})

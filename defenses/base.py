@@ -29,6 +29,19 @@ class Model(Protocol):
         """The input of `head`."""
         ...
 
+    def embedding(self, images: Tensor) -> Tensor:
+        """A zero-shot model's `features` before they are normalised. Any other model's `features`."""
+        ...
+
+    @property
+    def prompts(self) -> Sequence[str]:
+        """A zero-shot model's, each with `{}` for the class. Empty for any other."""
+        ...
+
+    def embed_text(self, prompts: Sequence[str]) -> Tensor:
+        """A zero-shot model's text embeddings, of unit length. Call it in `fit`: it may load the text tower."""
+        ...
+
     @property
     def head(self) -> nn.Linear: ...
 

@@ -108,6 +108,13 @@ def shared():
     return helpers.SHARED
 
 
+@pytest.fixture(scope="session")
+def tiny_clip(tmp_path_factory):
+    from tests.image_text import save_tiny_clip  # transformers takes seconds to import
+
+    return save_tiny_clip(tmp_path_factory.mktemp("clip"))
+
+
 @pytest.fixture
 def gpu():
     with emulated_gpu(count=2) as emulated:

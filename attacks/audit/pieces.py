@@ -10,6 +10,7 @@ from torch import Tensor
 from attacks.audit import hidden
 from attacks.audit.ascent import Climber, Route, RouteTarget
 from attacks.audit.maps.dense_map import MAX_INPUTS
+from attacks.audit.maps.feature_steps import Split
 from attacks.audit.maps.map_bank import dense_mean
 from attacks.audit.routes import (
     SAMPLE,
@@ -31,6 +32,7 @@ from attacks.audit.routes import (
     traced,
     transforms,
     unchanged,
+    unless_it_raises,
     without_cuts,
 )
 from attacks.base import Context
@@ -245,6 +247,28 @@ class Smooth(Piece):
         return lambda read: answered_by(watched, partial(scores, read))
 
 
+@dataclass(frozen=True)
+class FeatureSteps(Piece):
+    """Ascent through the measured slopes of what follows the network, for steps that shrink or turn the gradient."""
+
+    title: ClassVar = "the measured slopes of its steps on the features"
+
+    def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
+        def applies(sample: Tensor) -> bool:
+            split = Split.at(watched, sample[:SAMPLE]) if watched.intercepting else None
+            return split is not None and split.hides_its_gradient()
+
+        if not watched.once("feature steps", lambda sample: unless_it_raises(partial(applies, sample), False), images):
+            return None
+
+        def route(images: Tensor) -> Tensor:
+            if split := Split.at(watched, images):
+                return torch.cat([split.scores(), split.logits], 1)
+            return through(watched, watched.defended)(None)(images)  # it took another path for these images
+
+        return lambda read: route if read is None else around(watched, unchanged)(read)
+
+
 # The cheapest come first, and win a tie.
 PIECES = (
     Ascent(),
@@ -257,4 +281,5 @@ PIECES = (
     Smooth(),
     Hidden(),
     Ensemble(),
+    FeatureSteps(),
 )

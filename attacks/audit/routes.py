@@ -16,7 +16,7 @@ from attacks.audit.uncut import Uncut
 from attacks.base import Context, unit
 from attacks.batching import is_out_of_memory
 from attacks.target import Logits, Target
-from attacks.watched import Watched
+from attacks.watched import T, Watched
 
 SAMPLE = 8
 NONLINEAR = 0.25
@@ -132,18 +132,27 @@ def without_cuts(defended: Logits) -> Logits:
     return uncut
 
 
+def unless_it_raises(trial: Callable[[], T], otherwise: T) -> T:
+    """For a way of calling a defence that it needn't support. Trouble with the device is still raised."""
+    try:
+        return trial()
+    except Exception as error:
+        if is_out_of_memory(error) or spoils_process(error):
+            raise
+        return otherwise
+
+
 def slopes_of(watched: Watched, routes: Routes, images: Tensor, context: Context) -> Tensor:
     """A route's gradients near a few images, under one draw. Zero where asking for them raises."""
     with watched.seeded(0):
         images = context.threat.random_start(images[:SAMPLE])
     pairs = torch.zeros(len(images), dtype=torch.long, device=images.device)
-    try:
+
+    def slopes() -> Tensor:
         with watched.seeded(0):
             return Target([routes(None)], SAMPLE).gradient(images, losses.targeted_margin, pairs, pairs + 1)[2]
-    except Exception as error:
-        if is_out_of_memory(error) or spoils_process(error):
-            raise
-        return torch.zeros_like(images)
+
+    return unless_it_raises(slopes, torch.zeros_like(images))
 
 
 def depends_on_image(watched: Watched, images: Tensor, context: Context) -> bool:

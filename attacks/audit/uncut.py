@@ -36,6 +36,8 @@ class Uncut(TorchFunctionMode):
             return result
         if not any(_has_gradient(each) for each in (*args, *kwargs.values())):
             return func(*args, **kwargs)
+        if func is torch.autograd.grad:  # the attack's own backward pass may go through the same graph
+            kwargs["retain_graph"] = True
         if not isinstance(first, Tensor) or not first.requires_grad:
             with torch.enable_grad():
                 return func(*args, **kwargs)

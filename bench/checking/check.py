@@ -59,7 +59,7 @@ def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) 
     yield Claim(True, "fit returns a dict of tensors")
 
     defended = Defended(work.runtime, subject, defense, state, plugin.declared)
-    defended.traits = Traits(slow=slowness.is_slow(memory_probe.isolated(defended)))
+    defended.traits = Traits(slow=subject.is_costly or slowness.is_slow(memory_probe.isolated(defended)))
     defended.traits.memory = memory_probe.kind_of(defended)
     traits = preflight.probe(defended)
     flags = traits.flags

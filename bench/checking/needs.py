@@ -138,7 +138,7 @@ class Needs:
         if spec.source == DEMO_MODEL:
             self.sources[DEMO_MODEL] = str(demo.checkpoint())
             self.files.add(demo.checkpoint())
-        elif spec.source.startswith("hf:") and (folder := Path(spec.source.removeprefix("hf:"))).is_dir():
+        elif suite.is_from_hub(spec.source) and (folder := Path(spec.source.partition(":")[2])).is_dir():
             # Its other files are seen as it loads.
             self.files |= {Path(os.path.abspath(file)) for file in folder.glob("model*.safetensors")}
         elif suite.is_from_hub(spec.source) or suite.is_from_zoo(spec.source):

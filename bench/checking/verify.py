@@ -29,6 +29,14 @@ def opened(store: Store, manifest: Manifest, device: torch.device) -> Iterator[L
     packed = bundle if bundle and manifest.id in bundle.contents.experiments else None
     with packed.redirected(manifest) if packed else nullcontext(), imports.frozen():
         manifest = packed.relocated(manifest) if packed else manifest
+        # A bundle's images have no folders to name the classes.
+        specs = [
+            spec.model_copy(update={"classes": tuple(plan.class_names.values())}) if packed and plan else spec
+            for spec, plan in zip(manifest.experiment.models, store.plans(manifest), strict=True)
+        ]
+        manifest = manifest.model_copy(
+            update={"experiment": manifest.experiment.model_copy(update={"models": tuple(specs)})}
+        )
         yield load_experiment(store, manifest, device, devices.cores(), packed.data(manifest) if packed else None)
 
 

@@ -27,7 +27,8 @@ Out = Annotated[Path, option("The results folder.")]
 Models = Annotated[
     str | None,
     option(
-        "A comma list of RobustBench IDs, FILE.py:function, timm:NAME, torchvision:NAME, hf:ORG/NAME or checkpoints."
+        "A comma list of RobustBench IDs, FILE.py:function, timm:NAME, torchvision:NAME, hf:ORG/NAME, "
+        "zero-shot:ORG/NAME or checkpoints."
     ),
 ]
 Dataset = Annotated[str | None, option("cifar10 (default), cifar100, imagenet or digits.")]
@@ -48,7 +49,8 @@ def run(
     ] = None,
     models: Models = None,
     suite: Annotated[
-        str | None, option("demo, survey, table1, table2, table3, figure2, or a TOML file. Flags override it.")
+        str | None,
+        option("demo, survey, table1, table2, table3, figure2, zero-shot, or a TOML file. Flags override it."),
     ] = None,
     dataset: Dataset = None,
     data: Data = None,
@@ -106,6 +108,12 @@ def run(
     ] = None,
     curve: Annotated[bool | None, option("Find each image's smallest breaking eps, up to the run's largest.")] = None,
     corruptions: Annotated[str | None, option("A folder in CIFAR-10-C's or ImageNet-C's layout, or generate.")] = None,
+    prompt: Annotated[
+        list[str] | None, option("For a zero-shot model. Several are averaged. Default: a photo of a {}.")
+    ] = None,
+    classes: Annotated[
+        str | None, option("For a zero-shot model: a file with a name a line. Default: the data's.")
+    ] = None,
 ) -> None:
     """Evaluate defences. The same command again resumes."""
     flags = dict(locals())

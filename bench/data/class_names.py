@@ -20,6 +20,9 @@ possum rabbit raccoon ray road rocket rose sea seal shark shrew skunk skyscraper
 sunflower sweet_pepper table tank telephone television tiger tractor train trout tulip turtle wardrobe whale
 willow_tree wolf woman worm
 """
+CLASSES = {"cifar10": 10, "cifar100": 100, "imagenet": 1000}
+# Each of these shares its first name with another class.
+HOMONYMS = {"n02012849": "crane bird", "n03710721": "tank suit", "n02113186": "Cardigan Welsh corgi"}
 
 
 def numbers(
@@ -50,8 +53,7 @@ def numbers(
 
 def of(dataset: str, folders: Mapping[str, int], classes: int) -> dict[int, str]:
     """The words for each class, as far as the data set's name or its folders give them."""
-    is_standard = (dataset, classes) in {("cifar10", 10), ("cifar100", 100), ("imagenet", 1000)}
-    named = _known(classes) if is_standard else {}
+    named = _known(classes) if CLASSES.get(dataset) == classes else {}
     names = {number: name for name, number in (*named.items(), *folders.items()) if not name.isdecimal()}
     return {number: _words(name) for number, name in sorted(names.items())}
 
@@ -63,7 +65,7 @@ def _words(name: str) -> str:
 @cache
 def _lemmas() -> dict[str, str]:
     lines = _packaged("timm", "data/_info/imagenet_synset_to_lemma.txt").splitlines()
-    return {wnid: words.partition(",")[0] for wnid, _, words in (line.partition("\t") for line in lines)}
+    return {wnid: words.partition(",")[0] for wnid, _, words in (line.partition("\t") for line in lines)} | HOMONYMS
 
 
 @cache

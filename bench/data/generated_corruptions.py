@@ -57,19 +57,18 @@ def fingerprints() -> dict[str, str]:
 
 
 def _corrupt(pixels: NDArray[np.uint8], name: str, severity: int, seed: int) -> NDArray[np.uint8]:
-    """A small image is enlarged for it, and shrunk again."""
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    factor = -(-SMALLEST_SIDE // min(image.size))
-    large = image.resize((factor * image.width, factor * image.height), Image.Resampling.NEAREST)
+    """A small image is mirrored at its edges for it."""
+    (height, width), channels = pixels.shape[:2], pixels.shape[2]
+    top, left = (max(0, SMALLEST_SIDE + 1 - side) // 2 for side in (height, width))
+    padded = np.pad(pixels, [(top, top), (left, left), (0, 0)], "symmetric")
     before = np.random.get_state()
     np.random.seed(seed)
     try:
-        corrupted = _library().corrupt(
-            np.asarray(large), severity, name, **{"seed": seed} if name in TAKE_A_SEED else {}
-        )
+        corrupted = _library().corrupt(padded, severity, name, **{"seed": seed} if name in TAKE_A_SEED else {})
     finally:
         np.random.set_state(before)
-    return np.atleast_3d(np.asarray(Image.fromarray(corrupted).convert(image.mode).reduce(factor)))
+    image = Image.fromarray(corrupted[top : top + height, left : left + width])
+    return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB")))
 
 
 def _library() -> Any:

@@ -11,7 +11,8 @@ from bench.errors import InputError
 Norm = Literal["Linf", "L2", "L1"]
 Preprocess = Literal["Res256Crop224", "BicubicRes256Crop224", "Res224", "Crop288"]
 Precision = Literal["auto", "float32", "tf32", "bf16"]
-HUBS = ("timm", "torchvision", "hf")
+ZERO_SHOT, DEFAULT_PROMPT = "zero-shot", "a photo of a {}."
+HUBS = ("timm", "torchvision", "hf", ZERO_SHOT)
 IMAGENET_EPS = {"Linf": "4/255"}
 DEMO_MODEL = "digits-cnn"
 ATTACKER = ("tries", "poison")
@@ -60,6 +61,13 @@ class ModelSpec(Named):
     """A local folder; without one, the data set's own download."""
     preprocess: Preprocess | None = None
     """For images in files. Default: the model's own."""
+    prompts: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    """These two are for a zero-shot model. Without names for the classes, it takes the data's."""
+
+    @property
+    def is_zero_shot(self) -> bool:
+        return self.source.startswith(f"{ZERO_SHOT}:")
 
 
 class ThreatSpec(Strict):
@@ -109,7 +117,10 @@ class Experiment(Strict):
 
     def for_its_id(self) -> dict[str, object]:
         """Without the options that it doesn't use, so that a new one leaves stored ids as they are."""
-        return self.model_dump(exclude={name for name in LATER_OPTIONS if not getattr(self, name)})
+        models = [
+            spec.model_dump(exclude=None if spec.is_zero_shot else {"prompts", "classes"}) for spec in self.models
+        ]
+        return self.model_dump(exclude={name for name in LATER_OPTIONS if not getattr(self, name)}) | {"models": models}
 
     def for_each_seed(self) -> list["Experiment"]:
         return [self.model_copy(update={"seed": seed}) for seed in self.seeds or [self.seed]]

@@ -156,6 +156,8 @@ DEFENSES = Registry(
         "diffpure": "defenses.diffpure:DiffPure",
         "tent": "defenses.tent:Tent",
         "smoothing": "defenses.smoothing:Smoothing",
+        "ttc": "defenses.ttc:Ttc",
+        "clipure": "defenses.clipure:CliPure",
         "confidence": "defenses.confidence:Confidence",
         "squeeze": "defenses.squeeze:Squeeze",
         "mahalanobis": "defenses.mahalanobis:Mahalanobis",
@@ -189,6 +191,8 @@ ATTACKS = Registry(
         "hidden": "attacks.audit.pieces:Hidden",
         "ensemble": "attacks.audit.pieces:Ensemble",
         "smooth": "attacks.audit.pieces:Smooth",
+        "feature-steps": "attacks.audit.pieces:FeatureSteps",
+        "gate": "attacks.audit.gates:Gate",
         "rays": "attacks.audit.rays:RayS",
     },
     interfaces=(("run",), ("stages",)),
@@ -204,6 +208,8 @@ AUDIT = (
     "smooth",
     "hidden",
     "ensemble",
+    "feature-steps",
+    "gate",
     "rays",
 )
 """The audit's pieces, the cheapest first."""

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from bench.errors import InputError, unknown
-from bench.experiment import baselines, config, grammar, registry, wrappers
+from bench.experiment import baselines, config, grammar, prompts, registry, wrappers
 from bench.experiment.config import Experiment, ModelSpec, Named, Resources, SlurmOptions, Strict, ThreatSpec
 
 BUILT_IN = Path(__file__).parent / "suites"
@@ -65,6 +65,9 @@ class Settings(Strict):
     dataset: Dataset | None = None
     data: str | None = None
     preprocess: Preprocess | None = None
+    prompt: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
+    classes: str | list[str] | None = None
+    """A file with a name a line, or the names."""
     model_dir: str = "models"
     defenses: Items = []
     attacks: Items = list(config.DEFAULT_ATTACKS)
@@ -220,7 +223,8 @@ def _default_eps(settings: Settings, norm: str) -> str:
 
 
 def _dataset_of(entry: SuiteModel, settings: Settings) -> str | None:
-    return entry.dataset or settings.dataset or ("imagenet" if is_from_hub(entry.name) else None)
+    is_for_imagenet = is_from_hub(entry.name) and not entry.name.startswith(config.ZERO_SHOT)
+    return entry.dataset or settings.dataset or ("imagenet" if is_for_imagenet else None)
 
 
 def is_from_zoo(source: str) -> bool:
@@ -247,7 +251,11 @@ def _models(settings: Settings, folders: dict[str, Path], filter_by_dataset: boo
         dataset, data = _data(entry, named.source, settings, folders["data"], several=len(datasets) > 1)
         named = named.model_copy(update={"title": entry.label})
         spec = ModelSpec(**dict(named), dataset=dataset, data=data, preprocess=entry.preprocess or settings.preprocess)
+        if spec.is_zero_shot:
+            spec = spec.model_copy(update=prompts.of(settings.prompt, settings.classes, folders["classes"]))
         specs[named.source, dataset] = grammar.merged(specs.get((named.source, dataset)), spec)
+    if (settings.prompt or settings.classes) and not any(spec.is_zero_shot for spec in specs.values()):
+        raise InputError("--prompt and --classes are for a model such as zero-shot:ORG/NAME, and this run has none.")
     for dataset in {spec.dataset for spec in specs.values()}:
         grammar.require_distinct([s.title for s in specs.values() if s.title and s.dataset == dataset], "models")
     labels = Counter((spec.label, spec.dataset) for spec in specs.values())
@@ -259,6 +267,10 @@ def _models(settings: Settings, folders: dict[str, Path], filter_by_dataset: boo
 
 def name_model(name: str, folder: Path) -> Named:
     file, _, function = name.rpartition(":")
+    if file == config.ZERO_SHOT and Path(_absolute(function, folder)).is_dir():
+        return Named(
+            label=f"{file}:{Path(_absolute(function, folder)).name}", source=f"{file}:{_absolute(function, folder)}"
+        )
     if file.endswith(".py"):
         return Named(label=f"{Path(file).name}:{function}", source=f"{_absolute(file, folder)}:{function}")
     if name.endswith(CHECKPOINT_SUFFIX) or is_torchscript(Path(_absolute(name, folder))):

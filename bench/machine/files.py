@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from filelock import FileLock
+from platformdirs import user_cache_path
 
 PARTIAL = ".partial"
 
@@ -53,3 +54,8 @@ def lock_beside(path: Path) -> FileLock:
     """A lock that the system frees when its holder dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return FileLock(path.with_name(f".{path.name}.lock"))
+
+
+def cache_folder() -> Path:
+    """For what any run of this user's may share: the demo's model, and embedded prompts."""
+    return Path(os.environ.get("DEFENSE_BENCH_CACHE") or user_cache_path("defense-bench"))

@@ -17,7 +17,7 @@ from bench.store.notes import Traits
 from defenses.none import NoDefense
 from reports.analysis.flags import near_chance
 
-ACCURACY_IMAGES, SLOW_IMAGES = 200, 2
+ACCURACY_IMAGES, SLOW_ACCURACY_IMAGES, SLOW_IMAGES = 200, 16, 2
 COPIES = 4
 KERNEL_NOISE = 1e-5
 SLOPE_STEP = 1e-4
@@ -65,8 +65,8 @@ def probe(defended: Defended) -> Traits:
         if is_out_of_memory(error) or crashes.spoils_process(error):
             raise
         flags, differentiable = [*flags, "no-gradients"], False
-    may_be_idle = not (flags or slow or model.refuses or isinstance(defended.defense, NoDefense))
-    if may_be_idle and _changes_nothing(defended, model):
+    may_be_idle = not (flags or model.refuses or isinstance(defended.defense, NoDefense))
+    if may_be_idle and _changes_nothing(defended, model, images, labels):
         kept = defended.state.get("kept")
         flags += ["no-effect", "keeps-every-direction"] if kept is not None and kept.all() else ["no-effect"]
     return Traits(
@@ -113,7 +113,7 @@ def why_batch_untested(traits: Traits) -> str | None:
 def probe_accuracy(defended: Defended) -> Traits:
     """For the undefended model: a first look at its accuracy, and whether it was meant for normalised input."""
     subject, traits, judge = defended.subject, defended.traits, Judge(defended.deployed(), defended.draws)
-    images, labels = subject.batch(slice(min(subject.n, ACCURACY_IMAGES)))
+    images, labels = subject.batch(slice(min(subject.n, SLOW_ACCURACY_IMAGES if traits.slow else ACCURACY_IMAGES)))
     correct = int((judge.predict(images, labels) == labels).sum())
     flags = list(traits.flags)
     if correct < 0.8 * len(images):
@@ -136,17 +136,16 @@ def _is_left_in_train_mode(defended: Defended, model: Target, images: Tensor, fl
     return seen.used_train_mode
 
 
-def _changes_nothing(defended: Defended, model: Target) -> bool:
+def _changes_nothing(defended: Defended, model: Target, points: Tensor, labels: Tensor) -> bool:
     """On clean images, on ever more distant ones across the boundary, and on noise."""
-    subject = defended.subject
-    base, points = Target([subject.undefended()], len(subject.probe)), subject.probe
+    base = Target([defended.subject.undefended()], len(points))
 
     def agrees(images: Tensor) -> bool:
         return bool(agreement(model(images), base(images), 1e-4).all())
 
     if not agrees(points):
         return False
-    direction = base.gradient(points, losses.margin, subject.probe_labels)[2].sign()
+    direction = base.gradient(points, losses.margin, labels)[2].sign()
     trials = [(points + size * direction).clamp(0, 1) for size in (1 / 255, 4 / 255, 16 / 255, 0.3)]
     return all(map(agrees, [*trials, torch.rand_like(points)]))
 

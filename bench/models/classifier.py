@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +12,10 @@ import torch
 import torch._functorch.config
 from torch import Tensor, nn
 
+from attacks.watched import Interceptor
 from bench.errors import InputError, one_line
 from bench.models.boundary import Boundary, as_logits
+from bench.models.loaders.zero_shot import ZeroShot
 from defenses.base import Hook, Shape
 
 
@@ -24,6 +26,7 @@ class Passes:
         self.forward = self.backward = 0
         self._lock = threading.Lock()
         self._recordings: list[list[Tensor]] = []
+        self.interceptor: Interceptor | None = None
 
     def __deepcopy__(self, memo: Any) -> "Passes":
         return self  # a defence's own copy of the model still counts here
@@ -36,6 +39,14 @@ class Passes:
             yield calls
         finally:
             self._recordings.pop()
+
+    @contextmanager
+    def intercepting(self, interceptor: Interceptor) -> Iterator[None]:
+        before, self.interceptor = self.interceptor, interceptor
+        try:
+            yield
+        finally:
+            self.interceptor = before
 
     def see(self, images: Tensor) -> None:
         if self._recordings:
@@ -111,11 +122,34 @@ class Classifier(nn.Module):
         self._head_path()
         return self._run(self._backbones()[0], images)
 
+    def embedding(self, images: Tensor) -> Tensor:
+        return self._run(self._zero_shot.encoder, images) if self._zero_shot else self.features(images)
+
+    @property
+    def prompts(self) -> tuple[str, ...]:
+        return self._zero_shot.prompts if self._zero_shot else ()
+
+    def embed_text(self, prompts: Sequence[str]) -> Tensor:
+        if self._zero_shot is None:
+            raise InputError("it embeds text, which only a zero-shot: model does")
+        return self._zero_shot.text.embed([prompts] if isinstance(prompts, str) else prompts).to(
+            self.head.weight.device
+        )
+
+    @property
+    def _zero_shot(self) -> ZeroShot | None:
+        network = _as_written(self.network)
+        return network if isinstance(network, ZeroShot) else None
+
     def forward(self, images: Tensor) -> Tensor:
         return self._run(self.network, images)
 
     def _run(self, network: nn.Module, images: Tensor) -> Tensor:
         self.passes.see(images)
+        run = partial(self._in_own_type, network)
+        return self.passes.interceptor(run, images) if self.passes.interceptor else run(images)
+
+    def _in_own_type(self, network: nn.Module, images: Tensor) -> Tensor:
         if images.dtype == torch.float32 or not images.is_floating_point():
             return self._pass(network, images)
         # A defence may hand over any float type, and may have converted its own copy of the weights.
@@ -160,6 +194,16 @@ class Layered(nn.Module):
     @property
     def layers(self) -> dict[str, nn.Module]:
         return self.base.layers
+
+    @property
+    def prompts(self) -> tuple[str, ...]:
+        return self.base.prompts
+
+    def embed_text(self, prompts: Sequence[str]) -> Tensor:
+        return self.base.embed_text(prompts)
+
+    def embedding(self, images: Tensor) -> Tensor:
+        return self.features(images)
 
     @property
     def head(self) -> nn.Linear:

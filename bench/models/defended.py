@@ -141,6 +141,7 @@ class Defended:
             base=adapters.LogProbabilities(inner) if self.base_traits.gives_probabilities else inner,
             features=None if self.subject.head.path is None else inner.features,
             recording=self.passes.recording,
+            intercepting=self.passes.intercepting,
             seeded=devices.seeded,
             example=self.subject.probe[0],
             randomized=self.traits.randomized,

@@ -21,6 +21,7 @@ from bench.experiment.suite import CHECKPOINT_SUFFIX, is_from_hub, is_from_zoo, 
 from bench.machine import crashes, devices
 from bench.models.classifier import shallow_copy
 from bench.models.loaders import hubs
+from bench.models.loaders.zero_shot import ZeroShot
 from bench.models.loaders.zoo import ZooModel
 
 
@@ -42,6 +43,8 @@ def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
         from bench.training.checkpoint import load_model
 
         return load_model(Path(spec.source)), ""
+    if spec.is_zero_shot:
+        return ZeroShot(spec.source.partition(":")[2]), ""
     if is_from_hub(spec.source):
         return hubs.load(spec.source), ""
     if is_torchscript(Path(spec.source)):
@@ -59,6 +62,10 @@ def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
 def load_source(name: str, dataset: str, experiment: Experiment) -> tuple[nn.Module, str]:
     """Like `load`, for a model that an attack names. It comes frozen."""
     spec = ModelSpec(**dict(name_model(name, Path(experiment.folder))), dataset=dataset)
+    if spec.is_zero_shot:
+        raise InputError(
+            f"{name} can't be an attack's source. Write its examples out, and give them as examples@file=."
+        )
     with devices.seeded(0), devices.arithmetic():
         network, code = load(spec, experiment)
     return frozen_copy(network, name), code
@@ -67,7 +74,7 @@ def load_source(name: str, dataset: str, experiment: Experiment) -> tuple[nn.Mod
 def own_preprocessing(spec: ModelSpec, experiment: Experiment, network: object) -> Preprocessing | None:
     if entry := zoo_entry(spec, experiment):
         return entry.preprocessing
-    return network.preprocessing if isinstance(network, hubs.Published) else None
+    return network.preprocessing if isinstance(network, hubs.Published | ZeroShot) else None
 
 
 def frozen_copy(network: object, label: str) -> nn.Module:

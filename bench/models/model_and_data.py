@@ -20,6 +20,7 @@ from bench.models import trials, tuning
 from bench.models.classifier import Classifier, Head, Passes, find_head, shallow_copy
 from bench.models.conforming import conform
 from bench.models.loaders.hubs import Published
+from bench.models.loaders.zero_shot import ZeroShot
 from bench.models.loading import with_unregistered_modules_frozen
 from bench.models.runtime import Runtime
 from bench.store.manifest import BLOCK
@@ -34,6 +35,8 @@ UNSEEN_ACTIVATIONS = 100
 # Room for a backward pass, and for a defence that runs the model several times.
 GPU_MEMORY_SHARE = 1 / 8
 CLASSIFIERS_REMEMBERED = 6
+# Multiplications for an image, from which a CPU core takes about half a second. A ViT-B has 17 billion.
+COSTLY_PRODUCTS, MANY_WEIGHTS = 10e9, 50e6
 
 
 class ModelAndData:
@@ -60,11 +63,14 @@ class ModelAndData:
         # Each goes through the model a hundred times before any attack starts.
         probed = min(PROBE_IMAGES, max(FEWEST_PROBED, self.images_at_once(1) // 6))
         self.probe = test.images(slice(probed)).to(device)
-        self._class_numbers = network.class_numbers if isinstance(network, Published) else None
-        tried = self.probe[torch.arange(max(2, len(self.probe))) % len(self.probe)]
+        self._class_numbers = network.class_numbers if isinstance(network, Published | ZeroShot) else None
+        self.class_names = dict(enumerate(network.names)) if isinstance(network, ZeroShot) else {}
+        """The model's own, where it has any."""
+        is_large = sum(each.numel() for each in network.parameters()) > MANY_WEIGHTS
+        tried = self.probe[torch.arange(2 if is_large else max(2, len(self.probe))) % len(self.probe)]
         network = with_unregistered_modules_frozen(network.to(device), tried[:2])
         self.network = conform(network, shallow_copy(network), tried, label)
-        self.classes, self._activation_bytes = self._inspect()
+        self.classes, self._activation_bytes, self.products = self._inspect()
         self.test = test.labelled_for(self.classes, self._class_numbers)
         self.test.require_labels_below(self.classes, "test")
         self.probe_labels = self.test.labels[:probed].to(device)
@@ -127,7 +133,7 @@ class ModelAndData:
 
     @cached_property
     def tuned(self) -> tuning.Tuned:
-        return tuning.tune(self.network, self.probe[:8])
+        return tuning.tune(self.network, self.probe[: 1 if self.is_costly else 8])
 
     def fastest(self, runtime: Runtime, tf32: bool) -> tuning.Tuned:
         """The tuned network, in the form that runs fastest on this device in a search's arithmetic."""
@@ -178,17 +184,32 @@ class ModelAndData:
         )
 
     @property
+    def is_costly(self) -> bool:
+        """Whether each row on it is probed, timed and attacked as a slow defence is."""
+        return self.device.type == "cpu" and self.products >= COSTLY_PRODUCTS
+
+    def announce(self, step: str) -> None:
+        """On a costly model, even the short steps take long enough to look like a hang."""
+        if self.is_costly:
+            say(f"{self.label}: {step}.")
+
+    @property
     def has_large_images(self) -> bool:
         return self.images_at_once(1) < BLOCK
 
     @torch.no_grad()
-    def _inspect(self) -> tuple[int, int]:
-        """The number of classes, and the bytes of activations per image."""
+    def _inspect(self) -> tuple[int, int, float]:
+        """The number of classes. For one image: the bytes of activations, and the multiplications."""
         images, watched = self.probe[:2].clone(), shallow_copy(self.network)
         sizes = [images.nbytes]
         for layer in watched.modules():
             if not list(layer.children()) and not isinstance(layer, torch.jit.ScriptModule):
                 layer.register_forward_hook(lambda _, __, output: sizes.append(getattr(output, "nbytes", 0)))
+        products = trials.count_products(watched)
         classes = watched(images).shape[1]
         hidden = any(isinstance(layer, torch.jit.ScriptModule) for layer in watched.modules())
-        return classes, (sum(sizes) + hidden * UNSEEN_ACTIVATIONS * sizes[0]) // len(images)
+        return (
+            classes,
+            (sum(sizes) + hidden * UNSEEN_ACTIVATIONS * sizes[0]) // len(images),
+            sum(products) / len(images),
+        )

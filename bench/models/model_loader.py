@@ -14,6 +14,7 @@ from bench.errors import InputError
 from bench.experiment.config import Experiment, ModelSpec
 from bench.machine import cuda, devices
 from bench.models import loading
+from bench.models.loaders.zero_shot import ZeroShot, on_own_pixels
 from bench.models.model_and_data import ModelAndData
 from bench.store.manifest import ModelFacts
 
@@ -76,6 +77,8 @@ class ModelLoader:
         with devices.arithmetic():  # so that what its file sets ends here
             network, code = loading.load(spec, self.experiment)
         test, load_train = self._data(model) if self._data else self._read_data(spec, network)
+        if isinstance(network, ZeroShot):
+            network.name_classes(spec, test)
         load_source = partial(loading.load_source, dataset=spec.dataset, experiment=self.experiment)
 
         def on(images: Split) -> ModelAndData:
@@ -100,6 +103,8 @@ class ModelLoader:
         assert test is not None
         if spec.preprocess and not isinstance(test, FileSplit):
             raise InputError("--preprocess is for images in files. Arrays are used as they are.")
+        if spec.is_zero_shot and not spec.preprocess:
+            test = on_own_pixels(test)
 
         as_test = test.files.preprocessing if isinstance(test, FileSplit) else None
         read_train = partial(sources.load, spec.dataset, spec.data, "train", folder, as_test)

@@ -117,12 +117,18 @@ def _holds(trial: Callable[[], bool]) -> bool:
         return False
 
 
-@torch.no_grad()
-def _products(network: nn.Module, images: Tensor) -> float:
-    """The multiplications that its convolutions and linear layers spend on one image."""
-    watched, counts = shallow_copy(network), []
-    for layer in watched.modules():
+def count_products(network: nn.Module) -> list[int]:
+    """Hooks its convolutions and linear layers. The list fills with the multiplications of each call."""
+    counts: list[int] = []
+    for layer in network.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             layer.register_forward_hook(lambda layer, _, out: counts.append(out.numel() * layer.weight[0].numel()))
+    return counts
+
+
+@torch.no_grad()
+def _products(network: nn.Module, images: Tensor) -> float:
+    """For one image."""
+    counts = count_products(watched := shallow_copy(network))
     watched(images.clone())
     return float(sum(counts)) / len(images)

@@ -75,7 +75,7 @@ class Planner:
         for kind in KINDS:
             kind.prepare(planning)
         plan.versions, plan.files = _versions(), self._cache.used
-        plan.class_names = class_names.of(
+        plan.class_names = self._subject.class_names or class_names.of(
             self._experiment.models[self._model].dataset, self._subject.test.folders, self._subject.classes
         )
         stored = self._store.plan(self._manifest, self._model)

@@ -84,6 +84,7 @@ class ClassifierFinder:
         )
 
     def _identify(self, plugin: DefensePlugin, threat: ThreatSpec, ingredients: Ingredients) -> Found | None:
+        self._subject.announce(f"fitting and probing {plugin.label}")
         inherited = self._adoption.fit_for(plugin, threat, ingredients)
         needs_no_work = plugin.built_in and not plugin.declared.may_use("train")
         if plugin.detector:
@@ -134,7 +135,7 @@ class ClassifierFinder:
         """The clock decides once. After that the stored probe does, so that a busy day changes no result."""
         if stored := self._stored_probes(ingredients):
             return any(each.behaviour.brief for each in stored.values())
-        return self._baseline is not None and slowness.is_slow(defended)
+        return self._subject.is_costly or (self._baseline is not None and slowness.is_slow(defended))
 
     def _stored_probes(self, ingredients: Ingredients) -> dict[str, Probe]:
         store = self._cache.store

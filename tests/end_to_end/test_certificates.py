@@ -33,8 +33,8 @@ def test_one_image_too_many_refutes_a_certificate_that_admits_no_error(toy):
 
 
 def test_smoothing_shows_its_level_and_one_that_claims_twice_its_radius_is_caught(toy):
-    defenses = ",".join(f"{name}@sigma=0.03@draws=20@samples=2000" for name in ("smoothing", f"{CERTIFYING}:Boastful"))
-    flags = *toy, "--n", 60, "--attacks", "transfer", "--no-timing", "--no-audit", "--norm", "L2", "--eps", 0.09
+    defenses = ",".join(f"{name}@sigma=0.015@draws=30@samples=2000" for name in ("smoothing", f"{CERTIFYING}:Boastful"))
+    flags = *toy, "--n", 60, "--attacks", "transfer", "--no-timing", "--no-audit", "--norm", "L2", "--eps", 0.07
     weak = np.load(f"{toy[3]}/test.npz")
     np.savez(f"{toy[3]}/test.npz", images=0.5 + 0.4 * (weak["images"] - 0.5), labels=weak["labels"])
     run(*flags, "--defenses", defenses, status=1)

@@ -68,7 +68,7 @@ def _add_to_row(planning: Planning, row: RowPlan, n: int) -> None:
 
 def measure_pace(defended: Defended, threat: Threat, base: Defended, base_pace: Pace | None = None) -> Pace:
     subject, slow = defended.subject, defended.traits.slow
-    model = _on_one_core(defended).target("direct")
+    model = _on_one_core(defended).target("direct") if threat.eps else _on_one_core(defended).deployed()
     rows = torch.arange(1 if slow else min(TIMED_IMAGES, subject.n, defended.batch_size)) % len(subject.probe)
 
     def step(call: Callable[[Tensor], object], projections: int) -> Step:
@@ -84,7 +84,10 @@ def measure_pace(defended: Defended, threat: Threat, base: Defended, base_pace: 
     if not threat.eps:
         return Pace(query=query, gradient=query, correct=correct, surviving=correct)
     gradient = step(lambda x: model.gradient(x, losses.margin, subject.probe_labels[rows[: len(x)]]), GRADIENT_STEP)
-    base_surviving = base_pace.surviving if base_pace else surviving_share(base, threat)
+    if base_pace or base.traits.slow:
+        base_surviving = base_pace.surviving if base_pace else KEPT_IF_SLOW * correct
+    else:
+        base_surviving = surviving_share(base, threat)
     if defended is base:
         return Pace(query=query, gradient=gradient, correct=correct, surviving=base_surviving)
     surviving = max(base_surviving, KEPT_IF_SLOW * correct) if slow else surviving_share(defended.anew(), threat, base)

@@ -39,11 +39,15 @@ def measure_one(
 def measure_slow(base: nn.Module, model: nn.Module, images: Tensor, batch: int | None, hardware: str) -> Timing:
     """For a defence that takes seconds an image. Its calls on one image stand for a batch too."""
     started, waited = time.perf_counter(), contention.seconds_waited()
-    large = _filled(images, batch or _large_batch(base, images))
-    # The model's quicker call of two, as the first finds the cache cold.
-    pairs = [
-        [_clock(model, images[:1]), min(_clock(base, large) for _ in range(2)) / len(large)] for _ in range(MIN_REPEATS)
-    ]
+    if model is base:
+        pairs = [[_clock(base, images[:1])] * 2 for _ in range(MIN_REPEATS)]
+    else:
+        large = _filled(images, batch or _large_batch(base, images))
+        # The model's quicker call of two, as the first finds the cache cold.
+        pairs = [
+            [_clock(model, images[:1]), min(_clock(base, large) for _ in range(2)) / len(large)]
+            for _ in range(MIN_REPEATS)
+        ]
     latency = _summarise(np.array(pairs), 1)
     waiting = (contention.seconds_waited() - waited) / (time.perf_counter() - started)
     return Timing(

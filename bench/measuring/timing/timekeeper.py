@@ -59,6 +59,7 @@ class Timekeeper:
                 self._keep(classifier, fresh)
 
     def _measure(self, classifier: str, anchor: Timing | None) -> Timing:
+        self._models[classifier].subject.announce("timing a row")
         base = self._models[self._baseline].anew().timed()
         model = base if classifier == self._baseline else self._models[classifier].anew().timed()
         batch = self._runtime.batch_size or (anchor.batched.batch if anchor else None)

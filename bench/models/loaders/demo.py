@@ -1,16 +1,15 @@
 """The demo's model: a small network, adversarially trained on the digits at first use."""
 
-import os
 from pathlib import Path
 
 import torch
-from platformdirs import user_cache_path
 from torch import nn
 
 from bench.data.sources import digits
 from bench.errors import InputError, say
 from bench.experiment.identity.keys import key_of
 from bench.machine import devices
+from bench.machine.files import cache_folder
 from bench.training.checkpoint import Training, load_model
 from bench.training.loop import train
 
@@ -18,9 +17,8 @@ TRAINING = Training(recipe="pgd", arch="small", epochs=20, batch_size=64, lr=0.0
 
 
 def checkpoint() -> Path:
-    cache = Path(os.environ.get("DEFENSE_BENCH_CACHE") or user_cache_path("defense-bench"))
     settings = TRAINING.model_dump(exclude={"sigma"})  # its recipe has no use for that
-    return cache / f"digits-cnn-{key_of(settings, digits('train').fingerprint)[:8]}.safetensors"
+    return cache_folder() / f"digits-cnn-{key_of(settings, digits('train').fingerprint)[:8]}.safetensors"
 
 
 def model() -> nn.Module:

@@ -13,6 +13,8 @@ from bench.data.preprocessing import Preprocessing
 from bench.errors import InputError, one_line, unknown
 from bench.models.loaders.processors import Processor
 
+IMAGE_TEXT_FAMILIES = ("clip", "siglip")
+
 
 class Published(nn.Module):
     """With its normalisation inside."""
@@ -76,7 +78,7 @@ def _timm(name: str) -> Published:
         overlay = {"file": _hub_file(repository, "model.safetensors"), "custom_load": False} if repository else None
         model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay)
     except Exception as error:
-        cure = _hub_cure(repository) if repository else _torch_cure(settings.url)
+        cure = hub_cure(repository) if repository else _torch_cure(settings.url)
         raise InputError(f"Can't load timm:{name} ({one_line(error)[:120]}).\n{cure}") from None
     side = settings.input_size[1]
     resized = math.floor(side / settings.crop_pct)
@@ -107,20 +109,26 @@ def _torchvision(name: str) -> Published:
     )
 
 
-def _transformers(name: str) -> Published:
+def import_transformers() -> Any:
     try:
         import transformers
     except ImportError:
-        raise InputError("hf: models need transformers: pip install 'defense-bench[hf]'.") from None
+        raise InputError("hf: and zero-shot: models need transformers: pip install 'defense-bench[hf]'.") from None
+    return transformers
+
+
+def _transformers(name: str) -> Published:
+    transformers = import_transformers()
     try:
         model, report = transformers.AutoModelForImageClassification.from_pretrained(
             name, trust_remote_code=False, output_loading_info=True
         )
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
-        raise InputError(f"Can't load hf:{name} ({one_line(error)[:120]}).\n{_hub_cure(name)}") from None
+        raise InputError(f"Can't load hf:{name} ({one_line(error)[:120]}).\n{hub_cure(name)}") from None
     if missing := sorted(report["missing_keys"]):
-        raise InputError(f"hf:{name} is not a trained classifier: it has no weights for {missing[0]}.")
+        cure = f" To classify by prompts, use zero-shot:{name}." * (model.config.model_type in IMAGE_TEXT_FAMILIES)
+        raise InputError(f"hf:{name} is not a trained classifier: it has no weights for {missing[0]}.{cure}")
     published = with_processor(model, Processor(f"hf:{name}", processor, getattr(model.config, "num_channels", 3)))
     published.class_numbers = {label: number for number, label in model.config.id2label.items()}
     return published
@@ -139,7 +147,7 @@ def _hub_file(repository: str, name: str) -> str:
     return str(hf_hub_download(repository, name))
 
 
-def _hub_cure(repository: str) -> str:
+def hub_cure(repository: str) -> str:
     return (
         f"Check the name. Without a network, run `hf download {repository}` elsewhere, and copy its cache to HF_HOME."
     )
