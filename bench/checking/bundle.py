@@ -130,4 +130,4 @@ class Unpacked:
     def _absolute_paths(self) -> re.Pattern[str]:
         """Where one stands in a source: as its file or folder, or as a parameter's value."""
         known = "|".join(map(re.escape, sorted(self.contents.places, key=len, reverse=True))) or "(?!)"
-        return re.compile(f"(?:^|(?<==)|(?<=^hf:))(?:{known})(?=/?(?:$|[:@]))")
+        return re.compile(f"(?:^|(?<==)|(?<=^hf:)|(?<=^zero-shot:))(?:{known})(?=/?(?:$|[:@]))")

@@ -139,8 +139,11 @@ class Needs:
             self.sources[DEMO_MODEL] = str(demo.checkpoint())
             self.files.add(demo.checkpoint())
         elif suite.is_from_hub(spec.source) and (folder := Path(spec.source.partition(":")[2])).is_dir():
-            # Its other files are seen as it loads.
-            self.files |= {Path(os.path.abspath(file)) for file in folder.glob("model*.safetensors")}
+            # Native code reads these. Its other files are seen as it loads.
+            unseen = [
+                file for name in ("model*.safetensors", "tokenizer.json", "*.model") for file in folder.glob(name)
+            ]
+            self.files |= {Path(os.path.abspath(file)) for file in unseen}
         elif suite.is_from_hub(spec.source) or suite.is_from_zoo(spec.source):
             self.by_name.add(spec.source)
         elif Path(spec.source).is_file():

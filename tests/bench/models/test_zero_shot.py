@@ -38,12 +38,15 @@ def write_arrays(side=12, count=40):
     return pictures
 
 
-@pytest.mark.parametrize(("side", "tolerance"), [(16, 1e-4), (12, 0.15), (40, 0.15)])
-def test_a_tiny_clip_gives_the_librarys_logits_but_for_its_rounding_to_bytes(tiny_clip, side, tolerance):
-    theirs, subject = library_logits(tiny_clip, write_arrays(side), PROMPTS), load(tiny_clip)
+@pytest.mark.parametrize("side", [16, 12, 40])
+def test_a_tiny_clip_gives_the_librarys_logits_for_the_same_pixels(tiny_clip, side):
+    write_arrays(side)
+    subject = load(tiny_clip)
+    # As floats, or the library would round what it has resized.
+    theirs = library_logits(tiny_clip, list(255 * subject.test.images()), PROMPTS)
     ours = subject.network(subject.test.images())
     assert subject.test.shape == (3, side, side)
-    assert (ours - theirs).abs().max() < tolerance < theirs.std(0).min()
+    assert (ours - theirs).abs().max() < 1e-3 < theirs.std(0).min()
     assert torch.equal(ours.argmax(1), theirs.argmax(1))
 
 
@@ -56,7 +59,7 @@ def test_folders_name_the_classes_and_only_mixed_sizes_are_resized_outside_the_m
     theirs = library_logits(tiny_clip, pictures, [f"a photo of a {name}." for name in ("cat", "dog", "ship")])
     assert subject.test.shape == ((3, 16, 16) if len(sizes) > 1 else (3, 20, 20))
     assert (subject.class_names, subject.test.labels.tolist()) == ({0: "cat", 1: "dog", 2: "ship"}, [0, 1, 2])
-    assert (subject.network(subject.test.images()) - theirs).abs().max() < 0.2
+    assert (subject.network(subject.test.images()) - theirs).abs().max() < (1e-3 if len(sizes) > 1 else 0.3)
     Path("names.txt").write_text("ship\nbird\ndog\ncat\n")
     assert load(tiny_clip, data="pets", classes="names.txt").test.labels.tolist() == [3, 2, 0]
 
