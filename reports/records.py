@@ -201,3 +201,7 @@ class Record(TypedDict):
     corrupted: NotRequired[dict[str, dict[str, int]] | None]
     per_class: NotRequired[list[ClassCounts]]
     worst_class: NotRequired[ClassCounts | None]
+    attacks: NotRequired[str]
+    """The named ones, as a heading gives them."""
+    seconds_in_all: NotRequired[float]
+    """Of its fit, attacks and audit, with a stage that two attacks share counted once."""

@@ -32,6 +32,8 @@ class Example(NamedTuple):
     prediction: int
     image: NDArray[np.float32]
     delta: NDArray[np.float32]
+    outcome: str = ""
+    """It is `lost` where the baseline keeps this image, or `won` where the row does: the example is then the baseline's."""
 
 
 class Figure(NamedTuple):

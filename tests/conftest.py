@@ -62,6 +62,7 @@ def _empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(forecast, "MAX_TRIAL_SECONDS", 0)
     # Idle threads spin, which starves the tests that run beside this one.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("COLUMNS", "2000")  # so that no sentence of a report is wrapped
 
 
 @pytest.fixture

@@ -1,25 +1,21 @@
 """Reads an experiment from the store into the rows that reports are made from. No torch."""
 
-import contextlib
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
 from bench.experiment import baselines
 from bench.machine.files import write_atomically
 from bench.measuring.kind import Pair, Stored
 from bench.measuring.kinds import KINDS
-from bench.store.cell_folder import DamagedError, Span
+from bench.store.cell_folder import Span
 from bench.store.manifest import Manifest
 from bench.store.plan import ModelPlan, RowPlan
 from bench.store.store import Store
-from bench.views import row_keys
-from reports.rows import Example, Row
-
-EXAMPLES_PER_ROW = 2
+from bench.views import pictures, row_keys
+from reports.rows import Row
 
 
 def load(
@@ -44,8 +40,8 @@ def of_model(
     stored = Stored(store, manifest, model, plan, [pair for pair in pairs if not pair[0].skipped], span)
     for kind in KINDS:
         kind.read(stored)
-    for planned, row in stored.pairs if with_pictures else ():
-        _add_pictures(store, planned, row)
+    if with_pictures:
+        pictures.add_to(stored)
     return pairs
 
 
@@ -131,18 +127,3 @@ def _empty_row(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan
         row.seconds["fit"] = planned.fit_seconds
         row.passes_per_prediction = {"forward": traits.forward_passes, "backward": traits.backward_passes}
     return row
-
-
-def _add_pictures(store: Store, planned: RowPlan, row: Row) -> None:
-    with contextlib.suppress(OSError, safetensors.SafetensorError, KeyError, TypeError):
-        state = safetensors.numpy.load_file(store.state_file(planned.fit_key))
-        row.spectrum = state["eigenvalues"], state["kept"]
-    for name, cells in planned.columns.items():
-        folder = store.cell(cells[0].key)
-        with contextlib.suppress(DamagedError):
-            if not row.examples and (block := folder.read(0, row.n)) and (kept := folder.examples(folder.spans()[0])):
-                row.examples = [
-                    Example(name, int(index), int(block.labels[index]), int(block.predictions[index]), image, delta)
-                    for index, image, delta in zip(kept.indices, kept.originals, kept.deltas, strict=False)
-                    if index < row.n
-                ][:EXAMPLES_PER_ROW]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from reports.analysis.lines import Line
 from reports.records import ClassCounts
 from reports.rows import Row
 
@@ -31,3 +32,15 @@ def percent(counted: ClassCounts) -> float:
 def worst(classes: list[ClassCounts]) -> ClassCounts | None:
     """Of equals, the one with the most images."""
     return min(classes, key=lambda each: (percent(each), -each["n"]), default=None)
+
+
+def over_seeds(line: Line) -> list[ClassCounts]:
+    """Summed, so that each percentage is the mean."""
+    pooled = []
+    for seeds in zip(*(record["per_class"] for record in line.records if record["per_class"]), strict=True):
+        names = [name for name in seeds[0]["correct"] if all(name in each["correct"] for each in seeds)]
+        correct = {name: sum(each["correct"][name] for each in seeds) for name in names}
+        pooled.append(
+            ClassCounts(label=seeds[0]["label"], name=seeds[0]["name"], n=len(seeds) * seeds[0]["n"], correct=correct)
+        )
+    return pooled

@@ -181,6 +181,7 @@ def _record(row: Row, undefended: Row, setting: str, tests: int) -> Record:
         "poison": row.attacker.get("poison"),
         "poisoned": row.poisoned,
         "figures": {name: _figure(each) for name, each in row.figures.items()},
+        "attacks": dict(row.setting).get("attacks", ""),
         "ignored": row.ignored,
         "certified": None if row.certified is None else int(row.certified.sum()),
         "certified_confidence": None,

@@ -36,7 +36,7 @@ def on_method(records: list[Record], rows: Sequence[Row] = ()) -> list[str]:
             found.append(f"The worst case also counts {what}, so it can be lower than every other column.")
     found += [*_on_seeds(table), *_on_comparisons(table), *_on_draws(table), *_on_refusals(table), *_on_attacker(table)]
     found += _on_figures(table)
-    found += [f"Timed on {record['timing']['hardware']}." for record in records if record["timing"]]
+    found += _on_hardware(table)
     return list(dict.fromkeys(found))
 
 
@@ -93,6 +93,13 @@ def _on_comparisons(table: list[Line]) -> Iterator[str]:
         yield "unverified: a gain that the audit could neither remove nor vouch for."
     if any(line.verdict == "proven" for line in table):
         yield "proven: its certified images alone beat those that the baseline keeps under attack."
+
+
+def _on_hardware(table: list[Line]) -> Iterator[str]:
+    machines = grouped(table, lambda line: line.first["timing"]["hardware"] if line.first["timing"] else "")
+    for hardware in filter(None, machines):
+        names = dict.fromkeys(map(_place, machines[hardware]))
+        yield f"Timed on {hardware}" + (f": {'; '.join(names)}." if len(machines.keys() - {""}) > 1 else ".")
 
 
 def _on_figures(table: list[Line]) -> Iterator[str]:

@@ -35,7 +35,7 @@ CAPTIONS = {
 }
 NAMES = tuple(CAPTIONS)
 PANELS_ACROSS = 4
-MAX_PANELS, MAX_TICKS = 24, 12
+MAX_PANELS, MAX_TICKS, MAX_NAMED_POINTS = 24, 12, 8
 LEGEND_LINES_PER_PANEL, MAX_LEGEND_COLUMNS, LEGEND_WIDTH = 16, 3, 24
 # Matplotlib leaves out of a legend any label that starts with "_".
 GUARD = " "
@@ -76,7 +76,14 @@ class _Painter:
             return f"{first['model_label']}\n{first['dataset']}, {first['norm']}{eps}" + more.replace(", ", "\n", 1)
 
         by_threat = grouped(attacked, lambda line: title(line, f" {line.first['eps']}"))
-        by_norm = grouped(attacked, lambda line: title(line, ""))
+        mixed = len({lines.key_of(line.first).attacks for line in attacked}) > 1
+
+        def sweep_title(line: Line) -> str:
+            """Only points that faced the same attacks are joined."""
+            attacks = f"\nunder {line.first.get('attacks')} ({lines.key_of(line.first).attacks[:4]})"
+            return title(line, "") + attacks * mixed
+
+        by_norm = grouped(attacked, sweep_title)
         over_eps = {title: group for title, group in by_norm.items() if len({x.first["eps"] for x in group}) > 1}
         over_k = {title: group for title, group in by_threat.items() if len(_by_k(group)) > 1}
         with_figures = [line for line in self.lines if line.first["published"]]
@@ -90,7 +97,7 @@ class _Painter:
             ("stages", by_threat, self._stages),
             ("published", by_column, self._published),
             ("eps-sweep", over_eps, self._eps_sweep),
-            ("curve", grouped(curves.of(self.lines), lambda curve: title(curve.line, "")), self._curves),
+            ("curve", grouped(curves.of(self.lines), lambda curve: sweep_title(curve.line)), self._curves),
             ("k-sweep", over_k, _k_sweep),
             ("spectrum", spectra, _spectrum),
         ]
@@ -108,6 +115,16 @@ class _Painter:
             worst, (low, high) = _percent(line, "worst"), line.interval("worst")
             errors = [[max(0, worst - low)], [max(0, high - worst)]]
             axes.errorbar(overhead, worst, errors, capsize=2, linewidth=0.8, linestyle="", **self._style(line))
+            if len(timed) <= MAX_NAMED_POINTS:
+                name = _fitted([line.name])[0]
+                axes.annotate(
+                    name,
+                    (overhead, worst),
+                    (5, 3 - 10 * _crowding(line, timed)),
+                    textcoords="offset points",
+                    fontsize=7,
+                    color=self._style(line)["color"],
+                )
         overheads = [1, *(overhead for _, overhead in timed)]
         axes.set_xscale("log", base=2 if max(overheads) < 100 else 10)
         axes.set_xlim(0.8 * min(overheads), 1.3 * max(2, *overheads))
@@ -155,6 +172,16 @@ class _Painter:
                 audited, np.interp(audited, curve.eps, curve.percents), "o", color=style["color"], fillstyle="none"
             )
         axes.set(xlabel="eps", ylabel="Accuracy (%)", ylim=(0, None))
+
+
+def _crowding(line: Line, timed: list[tuple[Line, float]]) -> int:
+    """How many points before this one lie so near it that their names would overlap."""
+    place = [each for each, _ in timed].index(line)
+    span = max(each.interval("worst")[1] for each, _ in timed) - min(each.interval("worst")[0] for each, _ in timed)
+    return sum(
+        0.6 < overhead / timed[place][1] < 1.6 and abs(_percent(each, "worst") - _percent(line, "worst")) < span / 16
+        for each, overhead in timed[:place]
+    )
 
 
 def _stage_masks(row: Row) -> dict[str, Mask]:

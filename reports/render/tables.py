@@ -32,7 +32,7 @@ TITLES = {
 
 ACCOUNTS_TITLE = "The audit: each row's lead over the baseline, before and after"
 
-ACROSS = 5
+ACROSS, LONGEST_FLAG = 4, 25
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
@@ -63,6 +63,24 @@ class Table:
 
     def width(self, column: Column) -> int:
         return max(map(len, [column.title, *self.texts(column)]))
+
+    def within(self, characters: int) -> list["Table"]:
+        """In parts that are no wider, each with the names. The later ones have no title, and no empty lines."""
+        names, *others = self.columns
+        room = max(characters - self.width(names), characters // 2)
+        parts, used = [[names]], 0
+        for column in others:
+            size = 2 + (min(self.width(column), LONGEST_FLAG) if column is FLAGS else self.width(column))
+            if used and used + size > room:
+                parts, used = [*parts, [names]], 0
+            parts[-1].append(column)
+            used += size
+        later = [Table("", columns, self._filled(columns[1:])) for columns in parts[1:]]
+        return [replace(self, columns=parts[0]), *(part for part in later if part.lines)]
+
+    def _filled(self, columns: list[Column]) -> dict[str, list[Line]]:
+        kept = {name: [line for line in own if any(c.of(line) for c in columns)] for name, own in self.lines.items()}
+        return {name: own for name, own in kept.items() if own}
 
     def without_empty_columns(self) -> "Table":
         return replace(self, columns=[column for column in self.columns if any(self.texts(column))])
@@ -127,6 +145,8 @@ def cost_table(records: list[Record]) -> Table:
         _timed("Peak MB", lambda timing: f"{timing['peak_memory_mb']:.1f}"),
         *(_seconds(name) for name in ["fit", *names]),
     ]
+    if len({record["timing"]["hardware"] for record in records if record["timing"]}) > 1:
+        columns.insert(1, _timed("Timed on", lambda timing: timing["hardware"])._replace(numeric=False))
     return Table.of(
         "Cost: median ms per image (IQR), forward+backward passes per prediction, seconds", columns, records
     )

@@ -31,8 +31,8 @@ def charts(records: list[Record]) -> Iterator[str]:
         body = [f"{top * height / HEIGHT:4.0f} |{''.join(canvas[height])}".rstrip() for height in range(HEIGHT, -1, -1)]
         axis = ["     +" + "-" * canvas.shape[1], "      0" + shown[0].line.first["eps"].rjust(canvas.shape[1] - 1)]
         legend = [f"{mark}: {curve.line.name}" for mark, curve in zip(MARKS, shown, strict=False)]
-        legend += ["*: several", "dots: the 95% band of a"]
-        yield "\n".join(["Accuracy (%) against eps", f"{heading}:", *body, *axis, "   ".join(legend)])
+        legend.append("A star stands for several, and the dots are the 95% band of a.")
+        yield "\n".join(["Accuracy (%) against eps", f"{heading}:", *body, *axis, *legend])
 
 
 def _heights(percents: np.ndarray, top: float) -> list[int]:

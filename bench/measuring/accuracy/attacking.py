@@ -30,7 +30,7 @@ from bench.store.cell_folder import RADIUS, Block, CellFolder, DamagedError, Exa
 from bench.store.plan import CLEAN
 
 Costs = dict[str, float]
-ORIGINALS_KEPT = 2
+ORIGINALS_KEPT, PIXELS_KEPT = 2, 2**21
 
 
 def run(task: Task) -> tuple[Block, Examples | None]:
@@ -44,10 +44,18 @@ def run(task: Task) -> tuple[Block, Examples | None]:
             predictions, votes = judge.tally(draws := judge.drawn(images, indices), labels)
         block = Block(_numpy(labels), _numpy(predictions), costs, _numpy(votes) if judge.counts_votes else None)
         ties = tied([judge.model.scores(each) for each in draws]) & (predictions != REFUSED)
-        return replace(block, values={"tied": _numpy(ties)}), None
+        return replace(block, values={"tied": _numpy(ties)}), _originals(task, images)
     points = propose(task, images, labels, indices, context, costs)
     hints = Examples(np.tile(indices, len(points)), _numpy((points - images).flatten(0, 1)), _numpy(images[:0]))
     return Block(_numpy(labels), _numpy(labels), costs), hints
+
+
+def _originals(task: Task, images: Tensor) -> Examples | None:
+    """The first clean images, once for each model, so that a report can show those that a defence won or lost."""
+    if task.span[0] or not task.row.is_baseline or not task.manifest.experiment.evidence:
+        return None
+    kept = _numpy(images[: PIXELS_KEPT // images[0].numel()])
+    return Examples(np.arange(len(kept)), np.zeros_like(kept), kept)
 
 
 def with_requests(context: Context, declared: AttackDeclaration, model: Defended) -> Context:

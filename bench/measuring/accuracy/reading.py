@@ -50,6 +50,8 @@ def add_to(stored: Stored) -> None:
         sweep.further = further_attacks.add_to(
             row, stored.store, planned, failures, auditing, sweep.further, stored.span[0]
         )
+        spent = sum(block.costs.get("seconds", 0) for block in blocks.values())
+        row.details["seconds_in_all"] = spent + row.seconds.get("fit", 0) + row.seconds.get(AUDIT, 0)
         # Until the run ends, the audit may come back to any image that is kept.
         if auditing and row.radius and not stored.plan.finished and np.any(row.correct.get("worst")):
             row.lacks(AUDIT, row.failed.get(AUDIT))

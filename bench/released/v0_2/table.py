@@ -52,7 +52,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "bench.views.further_attacks": ("bench.measuring.accuracy.further_attacks",),
     "bench.views.mlflow_charts": ("bench.views.mlflow.charts",),
     "bench.views.mlflow_database": ("bench.views.mlflow.database",),
-    "bench.views.mlflow_fields": ("bench.views.mlflow.fields",),
+    "bench.views.mlflow_fields": ("bench.views.mlflow.fields", "bench.released.v0_2.run_names"),
     "bench.views.tracker": ("bench.views.mlflow.tracker",),
     "reports.account": ("reports.analysis.account",),
     "reports.colours": ("reports.render.colours",),

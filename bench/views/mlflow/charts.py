@@ -22,6 +22,7 @@ def view(runs: int) -> str:
         {
             "orderByKey": "attributes.start_time",
             "orderByAsc": True,
+            "selectedColumns": COLUMNS,
             "runsHiddenMode": "SHOW_ALL",
             "isAccordionReordered": True,
             "compareRunCharts": [chart | {"runsCountToCompare": max(runs, 10), "deleted": False} for chart in charts],

@@ -7,40 +7,24 @@ from bench.experiment.identity.keys import key_of
 from reports.analysis import account, curves, figures, flags, lines, summary
 from reports.records import Record
 
-
-def names(records: list[Record]) -> dict[str, str]:
-    """By row id: the model's label and the defence's, then whatever else tells the row from the others."""
-    further = {
-        "eps": len({(record["norm"], record["eps"]) for record in records}) > 1,
-        "seed": len({record["seed"] for record in records}) > 1,
-    }
-    found = {}
-    for record in records:
-        parts = [f"{record['model_label']} / {record['label']}"]
-        if further["eps"]:
-            parts.append(f"{record['norm']} {record['eps']}")
-        if further["seed"]:
-            parts.append(f"seed {record['seed']}")
-        if record["split"] == "val":
-            parts.append("val")
-        if record.get("planned_n"):
-            parts.append(f"first {record['n']}")
-        found[record["id"]] = ", ".join(parts)
-    return found
+# MLflow's own charts are in the order of their names, and this comes before `accuracy/apgd-ce`.
+FIRST = "1 Worst case/worst"
 
 
 def params(record: Record) -> dict[str, object]:
     found = summary.pick(record, "dataset", "model", "defense", "norm", "eps", "n", "seed", "precision", "split")
     found["n"] = _final_n(record)  # a parameter can't change
-    found |= summary.pick(record, *(name for name in ATTACKER if record.get(name)))
+    found |= summary.pick(record, *(name for name in (*ATTACKER, "attacks") if record.get(name)))
     found |= {f"params.{name}": value for name, value in record["params"].items()}
     return found | {f"fitted.{name}": value for name, value in record["fitted"].items()}
 
 
 def metrics(record: Record) -> dict[str, float]:
-    return {
+    found = {
         each.metric: each.value for each in figures.of(record) if each.metric and isinstance(each.value, int | float)
     }
+    found["eps"] = record["radius"]  # the parameter is text
+    return found | ({FIRST: found["accuracy/worst"]} if "accuracy/worst" in found else {})
 
 
 def series(record: Record) -> dict[str, list[float]]:

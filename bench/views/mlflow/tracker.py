@@ -14,14 +14,15 @@ from bench.machine.files import lock_beside, scratch_for
 from bench.store.manifest import Manifest
 from bench.store.store import Store
 from bench.views import results, selection
-from bench.views.mlflow import causes, charts, database, fields
+from bench.views.mlflow import causes, charts, database, fields, looks
 from reports.analysis import summary
 from reports.records import Record
-from reports.render.colours import colour
 from reports.rows import AUDIT
 
 EXPERIMENT = "defense-bench"
 COLOUR = "mlflow.runColor"
+GIVEN = "given_look"
+"""The colour and the name that we last gave a run."""
 # The experiment may hold any number of other runs.
 OURS = "tags.`row` LIKE '%'"
 RUNS_AT_ONCE, MAX_NAME = 500, 250
@@ -48,7 +49,6 @@ class Tracker:
         self.embedded = self.uri == database.uri_of(self.database)
         self.working = True
         self._client: Any = None
-        self._colours: dict[str, str] = {}
         self._artifacts, self._keeps_artifacts = self.folder / database.ARTIFACTS, False
         self.experiment_id, self._name = "", EXPERIMENT
 
@@ -114,8 +114,6 @@ class Tracker:
             return 0
         with lock_beside(self.folder / "locks" / "mlflow"):
             runs, tried = self._runs(), selection.values_tried(self.store)
-            colours = {run.data.params.get("defense"): run.data.tags.get(COLOUR) for run in runs.values()}
-            self._colours = {defense: shade for defense, shade in colours.items() if shade}
             # Newest first: a row that two commands share shows its latest comparison.
             for manifest in {each.command_id: each for each in reversed(manifests)}.values():
                 seeds = self.store.with_other_seeds(manifest)
@@ -128,44 +126,65 @@ class Tracker:
                 shown = [each for each in everything if _is_finished(each) or (each["planned_n"] and each["correct"])]
                 records = [each for each in shown if not _tags(each) & seen]
                 seen |= {tag for record in records for tag in _tags(record)}
+                records = [each for each in records if not _is_deleted(_known_run(each, runs))]
                 logged += sum(map(_is_finished, records))
-                digest, names, stale = key_of(records, with_report), fields.names(everything), []
-                for record in records:
-                    run = self._run_for(record, runs)
+                digest, stale = key_of(records, with_report), []
+                for place, record in enumerate(records):
+                    # A millisecond apart, so that they keep the table's order.
+                    run = _known_run(record, runs) or self._client.create_run(
+                        self.experiment_id, int(1000 * manifest.started) + place, {"row": record["id"]}
+                    )
+                    runs[fields.key(record)] = run
                     if run.data.tags.get("digest") != digest:
-                        self._log(record, run, names[record["id"]])
+                        self._log(record, run, manifest.command_id)
                         stale.append(run)
                 if stale and with_report:
                     self._attach(results.report_files(self.store, seeds[0], rows), stale, manifest.command_id)
                 # Last, so that a run cut short anywhere above is logged again.
                 for run in stale:
                     self._client.set_tag(run.info.run_id, "digest", digest, synchronous=True)
-            count = len({run.info.run_id for run in runs.values()})
-            self._client.set_experiment_tag(self.experiment_id, charts.VIEW_TAG, charts.view(count))
+            self._arrange()
         return logged
 
-    def _run_for(self, record: Record, runs: dict[str, Any]) -> Any:
-        key, row = fields.key(record), record["id"]
-        runs[key] = runs.get(key) or runs.get(row) or self._client.create_run(self.experiment_id, tags={"row": row})
-        return runs[key]
+    def _arrange(self) -> None:
+        """Names, colours and the prepared view, for all of our runs together. What a user has changed stays."""
+        active = {run.info.run_id: run for run in self._runs().values() if not _is_deleted(run)}
+        runs = sorted(active.values(), key=lambda run: (run.info.start_time, run.info.run_id))
+        found = looks.of([run.data.tags | run.data.params for run in runs])
+        for run, (name, shade) in zip(runs, found, strict=True):
+            tags, name = run.data.tags, name[:MAX_NAME]
+            before = tags.get(GIVEN, "").partition(" ")[::2]
+            if before != (shade, name):
+                if before[0] in ("", tags.get(COLOUR)):
+                    self._client.set_tag(run.info.run_id, COLOUR, shade, synchronous=True)
+                if before[1] in ("", run.info.run_name):
+                    self._client.set_tag(run.info.run_id, "mlflow.runName", name, synchronous=True)
+                self._client.set_tag(run.info.run_id, GIVEN, f"{shade} {name}", synchronous=True)
+        self._client.set_experiment_tag(self.experiment_id, charts.VIEW_TAG, charts.view(len(runs)))
 
     def _runs(self) -> dict[str, Any]:
-        """Ours, by their row's key, and by its id too: earlier releases logged no key."""
+        """Ours, deleted or not, by their row's key, and by its id too: earlier releases logged no key."""
+        from mlflow.entities import ViewType
+
         runs, token = [], None
         while True:
-            page = self._client.search_runs([self.experiment_id], OURS, max_results=RUNS_AT_ONCE, page_token=token)
-            runs += page
+            runs += (
+                page := self._client.search_runs(
+                    [self.experiment_id], OURS, ViewType.ALL, RUNS_AT_ONCE, page_token=token
+                )
+            )
             if not (token := page.token):
+                runs.sort(key=lambda run: not _is_deleted(run))
                 return {run.data.tags[tag]: run for run in runs for tag in ("row", "key") if tag in run.data.tags}
 
-    def _log(self, record: Record, run: Any, name: str) -> None:
+    def _log(self, record: Record, run: Any, experiment: str) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
         now, run_id, safe = int(1000 * time.time()), run.info.run_id, fields.safe
         metrics = {safe(name): value for name, value in fields.metrics(record).items()}
         params = {safe(name): str(value)[:500] for name, value in fields.params(record).items()}
         tags = {safe(name): value for name, value in fields.tags(record).items()}
-        tags[COLOUR] = self._colours.setdefault(record["defense"], colour(len(self._colours)))
+        tags["experiment"] = experiment
         for tag in run.data.tags.keys() - tags.keys():
             # A row that fails keeps the metrics that it had so far.
             if tag.startswith(("flag.", "failed.", "audit")) or (tag == "so_far" and not record["failed"]):
@@ -185,9 +204,11 @@ class Tracker:
             [RunTag(name, value) for name, value in tags.items()],
             synchronous=True,  # even with MLFLOW_ENABLE_ASYNC_LOGGING, so that a failure is seen
         )
-        self._client.update_run(run_id, "RUNNING", name[:MAX_NAME])
         if _is_finished(record):
-            self._client.set_terminated(run_id, "FAILED" if record["failed"] else "FINISHED")
+            ended = run.info.start_time + int(1000 * record.get("seconds_in_all", 0))  # which makes its Duration
+            self._client.set_terminated(run_id, "FAILED" if record["failed"] else "FINISHED", ended)
+        else:
+            self._client.update_run(run_id, "RUNNING")
 
     def _attach(self, files: dict[str, bytes], runs: list[Any], command_id: str) -> None:
         """A copy of the report for each run would take room by the square of the rows."""
@@ -207,6 +228,14 @@ class Tracker:
                     self._client.log_artifacts(run.info.run_id, folder)
                 else:
                     self._client.set_tag(run.info.run_id, "report_in_run", runs[0].info.run_id, synchronous=True)
+
+
+def _known_run(record: Record, runs: dict[str, Any]) -> Any:
+    return runs.get(fields.key(record)) or runs.get(record["id"])
+
+
+def _is_deleted(run: Any) -> bool:
+    return run is not None and run.info.lifecycle_stage == "deleted"
 
 
 def _is_finished(record: Record) -> bool:
