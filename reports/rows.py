@@ -33,7 +33,7 @@ class Example(NamedTuple):
     image: NDArray[np.float32]
     delta: NDArray[np.float32]
     outcome: str = ""
-    """It is `lost` where the baseline keeps this image, or `won` where the row does: the example is then the baseline's."""
+    """`lost` where the baseline keeps this image. `won` where the row does: the example is then the baseline's."""
 
 
 class Figure(NamedTuple):

@@ -6,7 +6,7 @@ from playwright.sync_api import sync_playwright
 
 
 @contextlib.contextmanager
-def open_page(url):
+def open_page(url, width=1400, height=1000, **options):
     """The page in Chromium, with its console errors and the addresses that it asked for."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not chromium:
@@ -14,7 +14,7 @@ def open_page(url):
     with sync_playwright() as playwright:
         local_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=chromium, args=[local_only])
-        page, errors, requests = browser.new_page(viewport={"width": 1400, "height": 1000}), [], []
+        page, errors, requests = browser.new_page(viewport={"width": width, "height": height}, **options), [], []
         page.on("console", lambda message: errors.append(message.text) if message.type == "error" else None)
         page.on("pageerror", errors.append)
         page.on("request", lambda request: requests.append(request.url))

@@ -24,9 +24,15 @@ def charts_link(server: str, experiment_id: str) -> str:
     return f"{re.sub(r'//[^/]*@', '//', server).rstrip('/')}/#/experiments/{experiment_id}/runs?{query}"
 
 
+def _show_links(server: str, experiment_id: str) -> None:
+    """Beside its charts, MLflow lists only the runs' names."""
+    print(link := charts_link(server, experiment_id), flush=True)
+    say(f"As a table, with each run's eps and verdict: {link.replace('=CHART', '=TABLE')}")
+
+
 def serve(tracker: Tracker, port: int | None) -> int:
     if tracker.uri.startswith(("http://", "https://")):
-        print(charts_link(tracker.uri, tracker.experiment_id))
+        _show_links(tracker.uri, tracker.experiment_id)
         return 0
     port = _free_port(port)
     command = [sys.executable, "-P", "-m", "mlflow", "server"]
@@ -42,7 +48,7 @@ def serve(tracker: Tracker, port: int | None) -> int:
             while server.poll() is None and not is_up(port):
                 time.sleep(0.3)
             if server.poll() is None:
-                print(charts_link(f"http://{HOST}:{port}", tracker.experiment_id), flush=True)
+                _show_links(f"http://{HOST}:{port}", tracker.experiment_id)
             server.wait()
             log.seek(0)
             say(f"MLflow stopped:\n{log.read()[-2000:]}")

@@ -115,21 +115,22 @@ class _Painter:
             worst, (low, high) = _percent(line, "worst"), line.interval("worst")
             errors = [[max(0, worst - low)], [max(0, high - worst)]]
             axes.errorbar(overhead, worst, errors, capsize=2, linewidth=0.8, linestyle="", **self._style(line))
-            if len(timed) <= MAX_NAMED_POINTS:
-                name = _fitted([line.name])[0]
-                axes.annotate(
-                    name,
-                    (overhead, worst),
-                    (5, 3 - 10 * _crowding(line, timed)),
-                    textcoords="offset points",
-                    fontsize=7,
-                    color=self._style(line)["color"],
-                )
+        if 0 < len(timed) <= MAX_NAMED_POINTS:
+            self._name_points(axes, timed)
         overheads = [1, *(overhead for _, overhead in timed)]
         axes.set_xscale("log", base=2 if max(overheads) < 100 else 10)
         axes.set_xlim(0.8 * min(overheads), 1.3 * max(2, *overheads))
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
         axes.set(xlabel="Overhead", ylabel="Worst-case accuracy (%)")
+
+    def _name_points(self, axes: Axes, timed: list[tuple[Line, float]]) -> None:
+        """From the top down. A name moves below any that it would overlap."""
+        (bottom, top), placed = axes.get_ylim(), list[tuple[float, float]]()
+        for line, overhead in sorted(timed, key=lambda each: -_percent(each[0], "worst")):
+            below = [height - (top - bottom) / 20 for other, height in placed if 0.4 < other / overhead < 2.5]
+            placed.append((overhead, min([_percent(line, "worst"), *below])))
+            style = {"fontsize": 7, "va": "center", "color": self._style(line)["color"]}
+            axes.annotate(_fitted([line.name])[0], placed[-1], (7, 0), textcoords="offset points", **style)
 
     def _stages(self, axes: Axes, group: list[Line]) -> None:
         stages = [[_stage_masks(self.rows[record["id"]]) for record in line.records] for line in group]
@@ -172,16 +173,6 @@ class _Painter:
                 audited, np.interp(audited, curve.eps, curve.percents), "o", color=style["color"], fillstyle="none"
             )
         axes.set(xlabel="eps", ylabel="Accuracy (%)", ylim=(0, None))
-
-
-def _crowding(line: Line, timed: list[tuple[Line, float]]) -> int:
-    """How many points before this one lie so near it that their names would overlap."""
-    place = [each for each, _ in timed].index(line)
-    span = max(each.interval("worst")[1] for each, _ in timed) - min(each.interval("worst")[0] for each, _ in timed)
-    return sum(
-        0.6 < overhead / timed[place][1] < 1.6 and abs(_percent(each, "worst") - _percent(line, "worst")) < span / 16
-        for each, overhead in timed[:place]
-    )
 
 
 def _stage_masks(row: Row) -> dict[str, Mask]:

@@ -24,7 +24,10 @@ STEPS = 200
 MAX_MISSED = 0.02
 ALONE = "alone"
 """In a block's `values`: the radius before the examples of the row's other attacks were tried."""
-NOTE = "Median radius: the eps that breaks half of the images. One that is wrong when clean counts as 0."
+NOTE = (
+    "Median radius: the eps that breaks half of the images, where one that is wrong when clean counts as 0. "
+    "A curve was not audited, unless a note says where."
+)
 
 
 class Curve(Kind):
@@ -101,7 +104,7 @@ def _add_to(sweep: list[Pair], radii: NDArray[np.float64], alone: NDArray[np.flo
         audited=audited,
     )
     places = [f"at {eps} ({count} of the {kept} images kept)" for eps, (count, kept) in audited.items()]
-    remark = f"its curve was audited only {' and '.join(places)}." if places else "its curve was not audited."
+    remark = f"its curve was audited only {' and '.join(places)}." if places else ""
     missed = max(int(np.sum((radii <= row.radius) & (alone > 1.01 * row.radius))) for row in rows)
     suffix = "" if curve["median"] is not None else f"> {last.eps}"
     for row in rows:

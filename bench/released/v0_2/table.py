@@ -99,6 +99,7 @@ RENAMED = {
     "bench.store.notebook.Notebook": "bench.store.cache:Cache",
     "bench.store.record.has_right_checksum": "bench.released.v0_2.functions:has_right_checksum",
     "bench.training.loop.TrainingSet": "bench.released.v0_2.models:TrainingSet",
+    "bench.views.results.EXAMPLES_PER_ROW": "bench.measuring.accuracy.attacking:ORIGINALS_KEPT",
     "bench.views.results.write_report": "bench.released.v0_2.functions:write_report",
     "attacks.audit.ascent.TRIAL_STEPS": "bench.released.v0_2.attacks:TRIAL_STEPS",
     "attacks.audit.ascent.TARGETS": "attacks.search.schedule:TARGETS",

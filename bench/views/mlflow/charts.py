@@ -5,7 +5,15 @@ import json
 VIEW = "defense-bench"
 VIEW_TAG = f"mlflow.sharedViewState.{VIEW}"
 BARS = ("accuracy/worst", "cost/overhead", "accuracy/clean", "change/points")
-MIN_HEIGHT, HEIGHT_PER_RUN, MAX_HEIGHT = 290, 18, 2000
+COLUMNS = [
+    "metrics.`accuracy/worst`",
+    "tags.`verdict`",
+    "params.`eps`",
+    "params.`attacks`",
+    "metrics.`cost/overhead`",
+    "tags.`flags`",
+]
+MIN_HEIGHT, HEIGHT_PER_RUN, MAX_HEIGHT = 360, 26, 3000
 
 
 def view(runs: int) -> str:
@@ -13,9 +21,9 @@ def view(runs: int) -> str:
     axes = {"xaxis": {"key": "cost/overhead", "type": "METRIC"}, "yaxis": {"key": "accuracy/worst", "type": "METRIC"}}
     charts: list[dict[str, object]] = [{"uuid": "points", "type": "SCATTER", "metricSectionId": "tradeoff", **axes}]
     charts += [{"uuid": key, "type": "BAR", "metricSectionId": "bars", "metricKey": key} for key in BARS]
-    height = min(max(MIN_HEIGHT, HEIGHT_PER_RUN * runs + 100), MAX_HEIGHT)
+    height = min(max(MIN_HEIGHT, HEIGHT_PER_RUN * runs + 190), MAX_HEIGHT)
     sections = [
-        {"uuid": "tradeoff", "name": "Worst case against cost", "columns": 1, "cardHeight": MIN_HEIGHT},
+        {"uuid": "tradeoff", "name": "Worst case against cost", "columns": 1, "cardHeight": 420},
         {"uuid": "bars", "name": "Each run", "columns": 2, "cardHeight": height},
     ]
     return json.dumps(

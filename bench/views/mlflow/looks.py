@@ -31,12 +31,11 @@ def of(runs: Sequence[Fields]) -> list[Look]:
     """`runs` are oldest first. A defence has one hue, and each setting a lightness."""
     columns = [_if_they_differ(form, runs) for form in SETTINGS]
     settings = [", ".join(filter(None, parts)) for parts in zip(*columns, strict=True)]
-    names = [
-        ", ".join(
-            filter(None, [f"{_label(run, 'model')} / {_label(run, 'defense')}", setting, seed, run.get("so_far", "")])
-        )
-        for run, setting, seed in zip(runs, settings, _if_they_differ("seed {seed}", runs), strict=True)
-    ]
+    # MLflow shows some twenty letters of a name, and a model that all share would take half.
+    names_model = not any(settings) or len({_label(run, "model") for run in runs}) > 1
+    rows = [f"{_label(run, 'model')} / " * names_model + _label(run, "defense") for run in runs]
+    parts = zip(rows, settings, _if_they_differ("seed {seed}", runs), (run.get("so_far") for run in runs), strict=True)
+    names = [", ".join(filter(None, each)) for each in parts]
     uses = Counter(names)
     hues = list(dict.fromkeys([BASELINE, *(run.get("defense", "") for run in runs)]))
     shades = list(dict.fromkeys(settings))

@@ -21,6 +21,8 @@ from reports.rows import AUDIT
 
 EXPERIMENT = "defense-bench"
 COLOUR = "mlflow.runColor"
+# Without it, the experiment opens on a page about language models.
+KIND = {"mlflow.experimentKind": "custom_model_development"}
 GIVEN = "given_look"
 """The colour and the name that we last gave a run."""
 # The experiment may hold any number of other runs.
@@ -96,7 +98,7 @@ class Tracker:
         if experiment is None:
             # With a database they would follow the working folder.
             location = self._artifacts.as_uri() if database.is_database(self.uri) else None
-            return client.get_experiment(client.create_experiment(self._name, location))
+            return client.get_experiment(client.create_experiment(self._name, location, KIND))
         self._name = experiment.name
         if name and name != experiment.name and number:
             raise InputError(f"MLFLOW_EXPERIMENT_ID names {experiment.name!r}, and not {name!r}. Unset one of the two.")

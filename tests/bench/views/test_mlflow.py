@@ -1,17 +1,15 @@
-import contextlib
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from bench.cli import mlflow_ui as ui
 from tests import helpers
 from tests.browser import open_page
 from tests.helpers import MODELS, PLUGINS, cli, finish, mlflow_runs, start, wait_for
+from tests.mlflow_server import mlflow_server
 
 pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
 UNAUDITED = ["--n", 40, "--attacks", "pgd", "--no-audit", "--defenses"]
@@ -87,19 +85,6 @@ def test_a_moved_folder_still_opens_its_charts_in_a_browser(toy):
         server.terminate()
         assert finish(server).status == 0
     assert not Path("before").exists()
-
-
-@contextlib.contextmanager
-def mlflow_server(port):
-    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", "sqlite:///server.db", "--workers", "1"]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    server = subprocess.Popen([*command, "--port", str(port)], env=environment, start_new_session=True)
-    try:
-        wait_for(lambda: ui.is_up(port), pause=0.3)
-        yield
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 @pytest.mark.slow

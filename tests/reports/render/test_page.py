@@ -1,10 +1,12 @@
+import re
 from pathlib import Path
 
 import pytest
 
+from reports.analysis import flags
 from reports.render import page
 from tests.browser import open_page
-from tests.helpers import cli, run
+from tests.helpers import cli, run, verdicts
 from tests.reports.sample import NASTY, nasty_rows, synthetic_table3
 
 pytestmark = pytest.mark.usefixtures("no_forecast")
@@ -31,7 +33,62 @@ def test_sweeps_are_plotted_only_where_they_were_run(toy):
     html = cli("report", "--format", "html").out
     plots = {"tradeoff", "stages", "eps-sweep", "k-sweep", "spectrum"}
     assert {file.stem for file in Path("results/report").glob("*.pdf")} == plots
-    assert (html.count('class="plot"'), html.count('alt="adversarial image"')) == (5, 8)
+    assert (html.count('class="plot"'), html.count('alt="adversarial image"') > 0) == (5, True)
     run(*toy, "--n", 40, "--attacks", "pgd")
     cli("report", "--format", "html")
     assert {file.stem for file in Path("results/report").glob("*.png")} == {"tradeoff", "stages"}
+
+
+def crowded_rows():
+    """Long names, many flags and many attacks."""
+    rows = synthetic_table3()[:5]
+    for row in rows[1:]:
+        row.title, row.flags = f"{row.defense}@{'a_long_parameter=0.001@' * 4}", list(flags.EXPLANATIONS)[:9]
+        row.predictions |= {f"my_attacks.py:Attack{each}": row.predictions["autoattack"] for each in range(8)}
+        row.seconds = dict.fromkeys(row.predictions, 123456.7)
+    return rows
+
+
+# The cells whose text lies outside the page, or outside a box that could hide it.
+OUT_OF_SIGHT = """() => [...document.querySelectorAll('td, th, li, dd, figcaption')].filter(cell => {
+    const range = document.createRange(); range.selectNodeContents(cell);
+    const text = range.getBoundingClientRect(), box = (cell.closest('.scroll') ?? document.body).getBoundingClientRect();
+    return text.width && (text.left < box.left - 1 || text.right > Math.min(box.right, innerWidth) + 1);
+}).map(cell => cell.innerText)"""
+A4_INSIDE_MARGINS = round((210 - 2 * 14) / 25.4 * 96)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [synthetic_table3, crowded_rows])
+def test_no_cell_is_cut_off_in_print_or_on_a_phone_in_light_or_dark(rows):
+    file = Path("report.html").absolute()
+    file.write_bytes(page.bundle(rows(), {"command": "x" * 300})["report.html"])
+    with open_page(file.as_uri()) as (shown, _, _):
+        cells = shown.locator("td:not(:empty)").count()
+        for media, width in [("print", A4_INSIDE_MARGINS), ("screen", 400)]:
+            for scheme in ("light", "dark"):
+                shown.emulate_media(media=media, color_scheme=scheme)
+                shown.set_viewport_size({"width": width, "height": 800})
+                assert shown.evaluate(OUT_OF_SIGHT) == []
+                assert shown.locator("td:not(:empty):visible").count() == cells
+                is_white = shown.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)"
+                assert is_white == (media == "print" or scheme == "light")
+
+
+def test_it_opens_with_a_sentence_for_each_defence_and_marks_flagged_rows(no_plots):
+    html = page.bundle(synthetic_table3()[:5], {})["report.html"].decode()
+    opening, _, accuracies = html.partition("<h2>Does it help?")
+    assert len(re.findall(r"<li[^>]*><b>[\w-]+</b> [^<]* It keeps [\d.]+% under attack, against", opening)) == 4
+    assert re.findall(r">([\w-]+) <abbr[^>]*>flagged", accuracies) == ["antiadv"]
+
+
+@pytest.mark.slow
+def test_the_pictures_are_of_images_that_were_won_or_lost(toy, no_plots):
+    run(*toy, "--n", 200, "--attacks", "pgd", "--defenses", "rfi@k=1,jpeg", "--no-audit", "--no-timing")
+    shown = re.findall(
+        r"<b>(Won|Lost)</b> by (\S+) on .*?Image (\d+) ", html := cli("report", "--format", "html").out, re.DOTALL
+    )
+    assert len(shown) == html.count('alt="adversarial image"') >= 3
+    for outcome, defense, index in shown:
+        kept = [verdicts("pgd", name)[int(index)] for name in (defense, "none")]
+        assert kept == [outcome == "Won", outcome == "Lost"]
