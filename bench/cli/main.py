@@ -31,14 +31,20 @@ Models = Annotated[
         "zero-shot:ORG/NAME or checkpoints."
     ),
 ]
-Dataset = Annotated[str | None, option("cifar10 (default), cifar100, imagenet or digits.")]
-Data = Annotated[str | None, option("A folder with test.npz and train.npz, class folders, or CIFAR's batches.")]
+Dataset = Annotated[
+    str | None, option("cifar10 (default), cifar100, imagenet or digits. A suite's other models are left out.")
+]
+Data = Annotated[
+    str | None,
+    option("A folder with test.npz and train.npz, class folders, or CIFAR's batches. Default: a download to ./data."),
+]
 Norm = Annotated[str | None, option("Linf (default), L2 or L1.")]
 Seed = Annotated[int | None, option("Default 0.")]
 Device = Annotated[str | None, option("cpu, cuda or cuda:N. Default: CUDA where there is one.")]
 TrackingUri = Annotated[str | None, option("Default: MLFLOW_TRACKING_URI, else SQLite in the results folder.")]
 Everything = Annotated[bool, option("Every experiment in the folder.", "--all")]
 Experiment = Annotated[str | None, option("An id from `list experiments`, or its start. Default: the last.")]
+SlurmSetting = Annotated[str | None, option("Default: the cluster's.")]
 RESULTS = Path("results")
 
 
@@ -50,7 +56,10 @@ def run(
     models: Models = None,
     suite: Annotated[
         str | None,
-        option("demo, survey, table1, table2, table3, figure2, zero-shot, or a TOML file. Flags override it."),
+        option(
+            "demo, survey, zero-shot, table1, table2, table3, figure2, or a TOML file. "
+            "With no --models either: table3 with CUDA, else demo."
+        ),
     ] = None,
     dataset: Dataset = None,
     data: Data = None,
@@ -73,11 +82,11 @@ def run(
     compile: Annotated[bool | None, option("Let attacks search on a torch.compile'd model.")] = None,
     evidence: Annotated[bool | None, option("Keep adversarial images for `verify` (default).")] = None,
     executor: Annotated[str | None, option("local (default) or slurm.")] = None,
-    slurm_partition: str | None = None,
-    slurm_account: str | None = None,
+    slurm_partition: SlurmSetting = None,
+    slurm_account: SlurmSetting = None,
     slurm_gpus: Annotated[int | None, option("Per job: 1 (default) or 0. Always 0 with --device cpu.")] = None,
     slurm_cpus: Annotated[int | None, option("Per job. Default 1.")] = None,
-    slurm_memory_gb: int | None = None,
+    slurm_memory_gb: Annotated[int | None, option("Per job. Default: the cluster's.")] = None,
     slurm_minutes: Annotated[int | None, option("Each job's time limit. Default 240.")] = None,
     slurm_array_size: Annotated[int | None, option("The most jobs in an array. Default 100.")] = None,
     detach: Annotated[bool, option("Submit to Slurm and return.", "--detach")] = False,
@@ -88,12 +97,17 @@ def run(
     redo: Annotated[
         list[str] | None, option("Measure again, whatever is stored: timing, a defence or an attack; a comma list.")
     ] = None,
-    audit: Annotated[bool | None, option("Attack every gain as an expert would (default).")] = None,
+    audit: Annotated[
+        bool | None,
+        option("Attack every gain further (default). Without it only the named attacks run, and a gain is unverified."),
+    ] = None,
     audit_all: Annotated[bool | None, option("Audit every image that is kept, gain or no gain.", "--audit-all")] = None,
     preprocess: Annotated[
         str | None, option("Res256Crop224, BicubicRes256Crop224, Res224 or Crop288. Default: the model's own.")
     ] = None,
-    train_n: Annotated[int | None, option("Fit defences on this many training images. Default: all.")] = None,
+    train_n: Annotated[
+        int | None, option("Fit defences on a fixed sample of this many training images. Default: all.")
+    ] = None,
     split: Annotated[str | None, option("test (default), or val: held-out training images, for tuning.")] = None,
     baseline: Annotated[str | None, option("The defence that verdicts compare with. Default: none.")] = None,
     timing: Annotated[bool | None, option("Time each row (default). Without it the cost columns stay empty.")] = None,

@@ -38,7 +38,7 @@ def filters(seen):
 def table_columns(seen):
     seen.page.goto("about:blank")
     seen.page.goto(seen.link.replace("=CHART", "=TABLE"))
-    seen.page.get_by_role("columnheader", name="verdict").wait_for(timeout=PATIENCE)
+    seen.page.get_by_role("columnheader", name="verdict").first.wait_for(timeout=PATIENCE)
     assert seen.page.get_by_role("gridcell", name="0.02", exact=True).count() == 4
     assert seen.page.get_by_role("gridcell", name="no evidence").count() > 0
 

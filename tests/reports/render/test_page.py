@@ -6,7 +6,7 @@ import pytest
 from reports.analysis import flags
 from reports.render import page
 from tests.browser import open_page
-from tests.helpers import cli, run, verdicts
+from tests.helpers import MODELS, PLUGINS, cli, run, verdicts
 from tests.reports.sample import NASTY, nasty_rows, synthetic_table3
 
 pytestmark = pytest.mark.usefixtures("no_forecast")
@@ -52,7 +52,8 @@ def crowded_rows():
 # The cells whose text lies outside the page, or outside a box that could hide it.
 OUT_OF_SIGHT = """() => [...document.querySelectorAll('td, th, li, dd, figcaption')].filter(cell => {
     const range = document.createRange(); range.selectNodeContents(cell);
-    const text = range.getBoundingClientRect(), box = (cell.closest('.scroll') ?? document.body).getBoundingClientRect();
+    const text = range.getBoundingClientRect();
+    const box = (cell.closest('.scroll') ?? document.body).getBoundingClientRect();
     return text.width && (text.left < box.left - 1 || text.right > Math.min(box.right, innerWidth) + 1);
 }).map(cell => cell.innerText)"""
 A4_INSIDE_MARGINS = round((210 - 2 * 14) / 25.4 * 96)
@@ -84,11 +85,13 @@ def test_it_opens_with_a_sentence_for_each_defence_and_marks_flagged_rows(no_plo
 
 @pytest.mark.slow
 def test_the_pictures_are_of_images_that_were_won_or_lost(toy, no_plots):
-    run(*toy, "--n", 200, "--attacks", "pgd", "--defenses", "rfi@k=1,jpeg", "--no-audit", "--no-timing")
+    flags = "--models", f"{MODELS}:fragile", "--eps", 0.02, "--n", 200, "--attacks", "pgd", "--no-audit", "--no-timing"
+    run(*toy, *flags, "--defenses", f"rfi@k=1,random-subspace,{PLUGINS}:Blinkers")
     shown = re.findall(
         r"<b>(Won|Lost)</b> by (\S+) on .*?Image (\d+) ", html := cli("report", "--format", "html").out, re.DOTALL
     )
-    assert len(shown) == html.count('alt="adversarial image"') >= 3
+    assert len(shown) == html.count('alt="adversarial image"')
+    assert {outcome for outcome, _, _ in shown} == {"Won", "Lost"}
     for outcome, defense, index in shown:
         kept = [verdicts("pgd", name)[int(index)] for name in (defense, "none")]
         assert kept == [outcome == "Won", outcome == "Lost"]
