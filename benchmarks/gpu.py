@@ -1,7 +1,7 @@
 """All the GPU checks, with no network and no MLflow: python -m benchmarks.gpu
 
-It runs every defence but diffpure, which needs a download, and most attacks on the device, and verifies evidence on
-the CPU. Then it compares speeds and overheads on WRN-28-10, briefly trained here on enlarged digits.
+It runs every defence but diffpure and clipure, which need a download, and most attacks on the device, and verifies
+evidence on the CPU. Then it compares speeds and overheads on WRN-28-10, briefly trained here on enlarged digits.
 `--device cpu --small` rehearses it without a GPU.
 """
 
@@ -50,7 +50,8 @@ def trained_flags(name: str, folder: Path, device: torch.device, batches: int) -
 
 def check_everything_runs(device: torch.device, n: int) -> list[str]:
     contest, problems = Contest({"models": "digits-cnn", "eps": workload.EPS, "n": n, "device": str(device)}), []
-    everyone = {"defenses": list(registry.DEFENSES.built_in), "skip_unsuited": True}
+    names = [name.replace("smoothing", "smoothing@draws=12@samples=50") for name in registry.DEFENSES.built_in]
+    everyone = {"defenses": names, "skip_unsuited": True}
     run = contest.coordinator(**everyone, attacks="apgd-ce@steps=10,pgd@steps=10,transfer", audit=False)
     manifest = run.run().manifest
     problems += [f"{row.defense}: {row.failed}" for row in results.load(run.store, manifest) if row.failed]

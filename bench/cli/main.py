@@ -248,11 +248,11 @@ def train(
     eps: Annotated[str | None, option("Default: 8/255; 0.5 in L2.")] = None,
     steps: Annotated[int | None, option("Attack steps per batch. Default 10.")] = None,
     inversion_steps: Annotated[int | None, option("Steps per image for robust-features. Default 1000.")] = None,
-    sigma: Annotated[float | None, option("Of the Gaussian noise in the recipe noise. Default 0.25.")] = None,
     augment: Annotated[bool | None, option("Random crops and flips (default, except for digits).")] = None,
     seed: Seed = None,
     device: Device = None,
     out: Annotated[Path, option("A .safetensors file, or a folder for RECIPE.safetensors.")] = Path("checkpoints"),
+    sigma: Annotated[float | None, option("Of the Gaussian noise in the recipe noise. Default 0.25.")] = None,
 ) -> None:
     """Train one of Table 1's models, or one to smooth. The same command again resumes."""
     flags = {name: value for name, value in locals().items() if value is not None}

@@ -1,6 +1,7 @@
 """The whole harness on an emulated GPU."""
 
 import statistics
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from defenses import sodef
 from tests import helpers, models
 from tests.diffusion import save_tiny_ddpm
 from tests.helpers import FAULTS, cli, on_gpu
+from tests.image_text import NAMES
 
 
 def test_the_emulation_refuses_and_counts_what_cuda_would(gpu):
@@ -35,11 +37,12 @@ def test_the_emulation_refuses_and_counts_what_cuda_would(gpu):
     assert gpu.synchronisations == before + 2
 
 
-def test_every_defence_runs_and_its_evidence_holds_on_the_cpu(toy, monkeypatch):
+def test_every_defence_runs_and_its_evidence_holds_on_the_cpu(toy, monkeypatch, tiny_clip):
     monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", dict.fromkeys(sodef.MIN_EPOCH_IMAGES, 1))
     save_tiny_ddpm("ddpm")
     quick = {"hedge": "hedge@steps=1", "soap": "soap@steps=1", "diffpure": "diffpure@model=ddpm@steps=2"}
-    defenses = ",".join(quick.get(name, name) for name in registry.DEFENSES.built_in if name != "aid")
+    quick["smoothing"] = "smoothing@draws=12@samples=50"
+    defenses = ",".join(quick.get(name, name) for name in registry.DEFENSES.built_in if name not in ("aid", "clipure"))
     toy += ["--models", f"{helpers.MODELS}:convolutional"]
     flags = ["--n", 8, "--attacks", "pgd@steps=2,transfer", "--no-audit"]
     demo.model()
@@ -47,7 +50,11 @@ def test_every_defence_runs_and_its_evidence_holds_on_the_cpu(toy, monkeypatch):
         rows = on_gpu(*toy, *flags, "--defenses", defenses)
         # It needs an inner convolution.
         rows |= on_gpu("--suite", "demo", *flags, "--defenses", "aid", "--train-n", 16)
-    assert len(rows) == len(registry.DEFENSES.built_in) + 2  # the controls of two detectors
+        Path("names.txt").write_text("\n".join(NAMES))
+        rows |= on_gpu(
+            *toy, *flags, "--models", f"zero-shot:{tiny_clip}", "--classes", "names.txt", "--defenses", "clipure"
+        )
+    assert len(rows) == len(registry.DEFENSES.built_in) + 3  # the controls of three detectors
     assert {row["timing"]["hardware"] for row in rows.values()} == {"Emulated GPU"}
     assert cli("verify", "--all", "--device", "cpu").status == 0
 
@@ -57,9 +64,19 @@ def test_every_attack_runs_and_none_beats_the_closed_form(toy, gpu, norm, eps):
     attacks = [
         name.replace("square", "square@queries=50") for name in registry.ATTACKS.built_in if name != "autoattack"
     ]
-    row = on_gpu(*toy, "--n", 12, "--norm", norm, "--eps", eps, "--attacks", ",".join(attacks))["none"]
+    attacks[attacks.index("examples")] += "@file=toy/test.npz"
+    further = ["--corruptions", "generate"] if norm == "L2" else []
+    row = on_gpu(*toy, "--n", 12, "--norm", norm, "--eps", eps, "--attacks", ",".join(attacks), "--curve", *further)[
+        "none"
+    ]
     robust = helpers.provably_robust(models.linear()[1], *(part[:12] for part in models.toy_data(1200)), norm, eps)
-    assert row["correct"]["fast"] == row["correct"]["worst"] == robust.sum() < row["correct"]["clean"]
+    assert (
+        row["correct"]["fast"]
+        == row["correct"]["curve"]
+        == row["correct"]["worst"]
+        == robust.sum()
+        < row["correct"]["clean"]
+    )
 
 
 @pytest.mark.parametrize("defense", ["Blinkers", "NoisyBlinkers"])

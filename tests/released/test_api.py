@@ -9,7 +9,8 @@ from tests import helpers
 
 
 def test_every_name_in_the_declared_api_exists():
-    rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (helpers.ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    page = (helpers.ROOT / "docs/api.md").read_text().partition("## Supported names")[2]
+    rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", page, re.MULTILINE)
     names = [(module, name) for module, listed in rows for name in re.findall(r"`(\w+)`", listed)]
     assert ("bench", "evaluate") in names
     assert [(module, name) for module, name in names if not hasattr(importlib.import_module(module), name)] == []

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -31,10 +31,11 @@ class GivenExamples:
     """Your own adversarial `images`, from an .npz file: in the test set's order, or with an `index` array."""
 
     file: str = ""
-    digest: str = field(default="", init=False)
 
     version: ClassVar = 1
     unhashed: ClassVar = ("file",)
+    digest: ClassVar = ""
+    """Each instance has that of its file, and goes by it."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "digest", files_read.digest(self.file))

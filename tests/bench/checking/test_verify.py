@@ -12,8 +12,9 @@ pytestmark = pytest.mark.usefixtures("no_forecast")
 def test_verify_catches_a_tampered_image(toy, scale, complaint):
     run(*toy, "--n", 50, "--attacks", "pgd")
     assert cli("verify").status == 0
-    (file,) = Path("results").glob("cells/*/*.examples.parquet")
-    folder = Store(Path("results")).cell(file.parent.name)
+    store = Store(Path("results"))
+    folder = store.cell(store.plan(store.latest(), 0).baseline.columns["pgd"][0].key)
+    (file,) = folder.path.glob("*.examples.parquet")
     examples = folder.examples((0, 50))
     if scale is None:
         flip_a_byte(file)

@@ -49,6 +49,9 @@ DEFENSES = {
     "soap": ([2], [-0.54043, 0.6122]),
     "aid": ([2], [-1.2709, 0.63933]),
     "diffpure": ([1], [1.0943, 2.1448]),
+    "smoothing": ([1], [-0.75, 2.3009]),
+    "ttc": ([1], [-1.1913, 0.62721]),
+    "clipure": ([1], [3.1342, 1.3875]),
     "tent": ([1], [0.53159, 1.5985]),
     "confidence": ([1], [-1.0371, 0.61028]),
     "squeeze": ([1], [-0.37559, 0.19679]),
@@ -83,6 +86,9 @@ ATTACKS = {
     ("ensemble", "ensemble"): ([3], [1752, 0.59434], [1613, 0.61002], [1907, 0.4083]),
     ("attacks.audit.checks:Longer", "Longer"): ([1], [4169, 0.59434], [3700, 0.60903], [5105, 0.4083]),
     ("attacks.escalation:Escalation", "best-piece"): ([1], [2000, 0.425], [1871, 0.45107], [2079, 0.38697]),
+    ("feature-steps", "feature-steps"): ([3], [854, 0.58557], [781, 0.60315], [933, 0.40684]),
+    ("gate", "gate"): ([1], [555, -0.25532], [204, 0.60789], [921, -0.35025]),
+    (registry.CURVE, "curve"): ([1], [10529, -0.032181], [10360, -0.028514], [10466, -0.027022]),
     ("rays", "rays"): ([1], [3178, 0.054848], [3932, -0.06565], [6634, -0.71535]),
     ("attacks.transfer:HighestLoss", "HighestLoss"): ([2], [2810, 0.37201], [2781, 0.39247], [2827, 0.3261]),
     ("attacks.audit.checks:Checks", "Checks"): ([3], [21812, -0.28833], [21328, -0.28099], [22743, -0.38135]),
@@ -90,7 +96,8 @@ ATTACKS = {
 }
 # By default these would keep every direction of so small a network.
 SETTINGS = {"rfi": "rfi@k=1", "random-subspace": "random-subspace@k=1", "rfi-opt": "rfi-opt@grid=1+2+16"}
-SETTINGS |= {"diffpure": "diffpure@model=ddpm", "tent": "tent@rate=0.1"}
+SETTINGS |= {"diffpure": "diffpure@model=ddpm", "tent": "tent@rate=0.1", "clipure": "clipure@steps=3"}
+SETTINGS |= {"smoothing": "smoothing@sigma=0.05@draws=20"}
 THREATS = {"Linf": Threat("Linf", 0.03), "L2": Threat("L2", 0.14), "L1": Threat("L1", 0.33)}
 # The longest loops run for this fraction of their length, so a change of that length still shows.
 SHORTER = 10
@@ -136,6 +143,10 @@ def defense_figures(name):
         models.toy_data(200),
         registry.DEFENSES.build(SETTINGS.get(name, name)),
     )
+    if name == "clipure":
+        parts = {"features": lambda x: nn.functional.normalize(model_features(x)), "head": model.head}
+        model_features, model = model.features, SimpleNamespace(**parts, prompts=["{}"])
+        model.embed_text = lambda prompts: model.head.weight[:2]
     train = SimpleNamespace(
         features=model.features(images),
         feature_batches=lambda: [model.features(images)],
@@ -164,14 +175,17 @@ def watched(model, stage, images):
         "way-back": lambda x: (0.9 * x + 0.1 * x.flip(-1)).detach(),
         "local-way-back": lambda x: ((x + x.flip(-1)) / 2 + 0.02 * torch.sin(80 * (x - x.flip(-1)))).detach(),
         "twin": lambda x: (x + 1e-3 * torch.randn(x.shape)).detach(),
+        "gate": lambda x: torch.where(x[:, :, 5:, 5:].abs() > 0.51, x.flip(-1), x),
     }
 
     def defended(images):
+        if stage == "feature-steps":
+            return model.head(model.features(images).detach().tanh())
         images = obstacles.get(stage, Tensor.detach)(images)
         return (model(images) + model.network(images)) / 2 if stage in ("hidden", "ensemble") else model(images)
 
-    recording = model.passes.recording
-    return Watched(defended, model, model.features, recording, devices.seeded, images[0], stage == "twin", model)
+    parts = defended, model, model.features, model.passes.recording, devices.seeded, images[0], stage == "twin", model
+    return Watched(*parts, intercepting=model.passes.intercepting)
 
 
 def target(model, attack):
@@ -212,7 +226,8 @@ def attack_figures(source, stage, norm):
 
 def built_in_stages():
     sources = [
-        *registry.ATTACKS.built_in,
+        *(name for name in registry.ATTACKS.built_in if name != "examples"),  # it goes by its file
+        registry.CURVE,
         registry.HINTS,
         registry.CHECKS,
         registry.LONGER,
