@@ -186,7 +186,7 @@ def _result(passed: bool | None, text: str) -> TestResult:
 
 def _unbounded(climber: Climber, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Doubles eps until every image falls, or any image is within reach. The first examples found, and which fell."""
-    threat, whole = climber.threat, float(climber.threat.geometry.length(torch.ones_like(images[:1])))
+    threat, whole = climber.threat, climber.threat.whole_range(images)
     points, broken = images.clone(), torch.zeros_like(labels, dtype=torch.bool)
     while threat.eps < whole and len(rows := (~broken).nonzero()[:, 0]):
         threat = Threat(threat.norm, min(whole, max(2 * threat.eps, whole / 1000)))

@@ -109,7 +109,7 @@ def _trial(climber: Climber, images: Tensor) -> tuple[float, Tensor]:
     outputs = route(images)
     labels = route.criterion.scores(outputs[:, -(climber.classes + route.criterion.extra_columns) :]).argmax(1)
     spread, threat = spread_of(route.scores(outputs)), climber.threat
-    whole = float(threat.geometry.length(torch.ones_like(images[:1])))
+    whole = threat.whole_range(images)
     sizes = (threat.eps * torch.logspace(math.log2(SMALLEST), math.log2(LARGEST), STEPS, 2)).clamp(max=whole).tolist()
     needed, rows = images.new_full((len(images),), 2 * sizes[-1]), torch.arange(len(images), device=images.device)
     points, velocity, first = images, torch.zeros_like(images), None

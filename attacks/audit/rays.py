@@ -44,7 +44,7 @@ class RayS:
             if context.worthwhile and context.worthwhile(model, images)
             else self.queries
         )
-        needed = threat.eps / float(threat.geometry.length(torch.ones_like(images[:1])))
+        needed = threat.eps / threat.whole_range(images)
         signs, radius = torch.ones_like(images).flatten(1), images.new_full((len(images),), torch.inf)
         rows, spent = torch.arange(len(images), device=images.device), torch.zeros_like(labels)
 

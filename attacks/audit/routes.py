@@ -190,4 +190,4 @@ def jittered(images: Tensor, radius: float) -> Tensor:
 
 def pixel_radius(context: Context, images: Tensor) -> float:
     """How far every pixel can move at once."""
-    return context.threat.eps / float(context.threat.geometry.length(torch.ones_like(images[:1])))
+    return context.threat.eps / context.threat.whole_range(images)

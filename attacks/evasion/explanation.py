@@ -34,7 +34,7 @@ def test(evasion: Evasion) -> TestResult:
 
 def _lift_eps(evasion: Evasion) -> None:
     threat = evasion.threat
-    whole = float(threat.geometry.length(torch.ones_like(evasion.images[:1])))
+    whole = threat.whole_range(evasion.images)
     while threat.eps < whole and not evasion.done.all() and (evasion.was_refused & evasion.done).sum() < SAMPLE:
         threat = Threat(threat.norm, min(whole, 2 * threat.eps))
         evasion.try_all([each for each in evasion.suspicions if each in (OWN, MARGIN) or each.guided], threat)

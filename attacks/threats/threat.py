@@ -19,6 +19,10 @@ class Threat:
     def distance(self, points: Tensor, images: Tensor) -> Tensor:
         return self.geometry.length(points - images)
 
+    def whole_range(self, images: Tensor) -> float:
+        """The eps within which any of these images can become any other."""
+        return float(self.geometry.length(images.new_ones(images[:1].shape)))
+
     def admits(self, points: Tensor, images: Tensor) -> Tensor:
         """Which points obey the threat model. NaN fails every comparison, so it never does."""
         in_box = ((points >= 0) & (points <= 1)).flatten(1).all(1)

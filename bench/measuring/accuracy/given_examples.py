@@ -33,6 +33,7 @@ class GivenExamples:
     file: str = ""
 
     version: ClassVar = 1
+    cost: ClassVar = (1, 0)
     unhashed: ClassVar = ("file",)
     digest: ClassVar = ""
     """Each instance has that of its file, and goes by it."""
