@@ -37,7 +37,7 @@ def guessed_shares(manifest: Manifest, plans: Sequence[ModelPlan | None], jobs: 
     }
     if len(guesses) > 1:
         share = max(guesses.values())
-        return f" {len(guesses)} rows are too slow to try out: this assumes that each keeps up to {share:.0%} of the images."
+        return f" {len(guesses)} rows are too slow to try out: this assumes that each keeps up to {share:.0%}."
     return "".join(
         f" {name} is too slow to try out: this assumes that it keeps {share:.0%} of the images, and more take longer."
         for name, share in guesses.items()
