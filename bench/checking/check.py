@@ -71,7 +71,12 @@ def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) 
     yield Claim(torch.equal(images, subject.probe), "leaves its input alone", "don't write to the images in place")
     yield Claim({"non-finite-logits", "probabilities"}.isdisjoint(flags), "returns finite logits", NOT_LOGITS)
     if traits.rejects:
-        yield Claim(True, "refuses inputs, and says so: only an accepted mistake breaks an image")
+        advice = "its last column stays within [0, 1]. To refuse, make it the largest: torch.where(flag, inf, -inf)"
+        yield Claim(
+            "cannot-refuse" not in flags,
+            "refuses inputs, and says so: only an accepted mistake breaks an image",
+            advice,
+        )
     if traits.memory:
         yield Claim(
             plugin.declared.remembers, "remembers earlier calls, and says so", "set `remembers = True` on the class"

@@ -31,6 +31,8 @@ def report(
     so_far: bool = False,
 ) -> Output:
     format = format.lower()
+    if format in ("pdf", "png"):
+        raise InputError(f"--format html also writes each plot as PDF and PNG, in {out / 'report'}. Use that.")
     if format not in (*TEXT_FORMATS, "html"):
         raise unknown("format", format, [*TEXT_FORMATS, "html", "examples"])
     if columns is not None and format not in (*WITH_COLUMNS, "html"):

@@ -63,6 +63,8 @@ def run(
         if tracker.working:
             logged = sum(not row.skipped and bool(row.predictions or row.failed) for row in rows)
             say(f"Logged {logged} run(s) to MLflow. See them with: python -m bench ui --out {shlex.quote(str(out))}")
+    if experiment.curve:
+        say(f"`report --format html` draws the curves, and saves them as {out / 'report/curve.pdf'}.")
     if coordinator.out_of_time:
         say("The budget is spent. The same command goes on from here.")
     return formats.terminal(rows), int(any(row.failed or (row.pending and not coordinator.out_of_time) for row in rows))

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from attacks import losses
 from attacks.batching import is_out_of_memory
 from attacks.target import Target
+from attacks.threats.criterion import refusal
 from bench.errors import InputError
 from bench.machine import crashes, devices
 from bench.measuring.judge import Judge, rounded_otherwise
@@ -65,6 +66,8 @@ def probe(defended: Defended) -> Traits:
         if is_out_of_memory(error) or crashes.spoils_process(error):
             raise
         flags, differentiable = [*flags, "no-gradients"], False
+    if model.refuses and _cannot_refuse(model, images):
+        flags.append("cannot-refuse")
     may_be_idle = not (flags or model.refuses or isinstance(defended.defense, NoDefense))
     if may_be_idle and _changes_nothing(defended, model, images, labels):
         kept = defended.state.get("kept")
@@ -99,6 +102,14 @@ def _are_probabilities(model: Target, logits: Tensor) -> bool:
     scores = model.scores(logits)
     excess = scores.sum(1) - 1
     return bool(scores.min() >= 0 and ((excess if model.refuses else excess.abs()) < 1e-4).all())
+
+
+def _cannot_refuse(model: Target, images: Tensor) -> bool:
+    """Whether its last column looks like a flag or a probability, which loses to the logits beside it."""
+    outputs = torch.cat([_seeded(model, each) for each in (images, torch.rand_like(images))])
+    top, lead = model.scores(outputs).amax(1), refusal(outputs)
+    as_returned = top + lead.sinh()  # `Refusing` has rescaled it
+    return bool(((as_returned - 0.5).abs() < 0.501).all() and top.median() > 1.01 and (lead <= 0).float().mean() > 0.9)
 
 
 def why_batch_untested(traits: Traits) -> str | None:

@@ -57,9 +57,10 @@ class Refusing(nn.Module):
         if self.is_stand_in and shape[1:] == (self.classes,):
             return torch.cat([outputs, outputs.amax(1, keepdim=True) - 1], 1)
         if shape[1:] != (self.classes + 1,):
+            found = f"shape {shape}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
             raise InputError(
                 f"it declares `rejects`, so it must return {self.classes + 1} columns, the {self.classes} classes' and "
-                f"then the refusal's, but it returns shape {shape}"
+                f"then the refusal's, but it returns {found}"
             )
         logits, lead = outputs[:, :-1], refusal(outputs).clamp(-1e9, 1e9).asinh()
         return torch.cat([logits, (logits.amax(1) + lead)[:, None]], 1)

@@ -86,4 +86,4 @@ def _causes(store: Store, row: RowPlan, before: RowPlan) -> list[str]:
     for name in new:
         if [cell.identity for cell in row.columns[name]] != [cell.identity for cell in before.columns[name]]:
             causes.append(f"the attack {name} changed, or a file that it reads, or it was named in --redo")
-    return causes or [f"what {', '.join(new)} starts from changed"]
+    return causes or [f"the results that {', '.join(new)} builds on have changed"]

@@ -83,5 +83,5 @@ class SeedRun(LoadedExperiment):
                 self.store.save_plan(self.manifest, model, plan)
                 images += added
         if images:
-            say(f"Auditing {images:,} image(s) that have resisted so far. --no-audit skips this.")
+            say(f"Auditing {images:,} image(s) that have resisted so far, over all rows. --no-audit skips this.")
         return images > 0

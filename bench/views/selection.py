@@ -57,7 +57,7 @@ def values_tried(store: Store) -> Tried:
     for manifest in store.whole_manifests():
         for model in range(len(manifest.models) if manifest.experiment.attacks else 0):
             for threat in manifest.experiment.threats:
-                for named in manifest.experiment.defenses:
+                for named in (each for each in manifest.experiment.defenses if baselines.detector_of(each) is None):
                     tried[_trial(manifest, model, threat.norm, threat.radius, named)].add(named.label)
     return tried
 

@@ -16,6 +16,7 @@ EXPLANATIONS = {
     "misleading-gradients": "The gradient doesn't predict the effect of a tiny step, so gradient attacks are weakened.",
     "probabilities": "The outputs are probabilities, not logits, which weakens the standard attacks' losses.",
     "non-finite-logits": "Some logits are NaN or infinite, which counts as wrong. To refuse inputs, declare `rejects`.",
+    "cannot-refuse": "Its last column stays within [0, 1], below the logits. It refuses only where it is the largest.",
     "randomized": "The output is random: it needs attacks with EOT, and is judged by the majority of several draws.",
     "batch-dependent": "An image's output depends on the rest of its batch, so the figures depend on the batch size.",
     "stateful": "Its answers depend on earlier calls. It meets the test images in order, and forgets each attack.",

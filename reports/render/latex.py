@@ -45,6 +45,7 @@ def latex(rows: list[Row], columns: Sequence[str] | None = None) -> str:
         _tabular(each, {}, [escape(each.title)]) for each in ([] if columns else tables.corruption_tables(records))
     ]
     needs = "% Needs \\usepackage{booktabs}. With graphicx too, a table that is wider than the text shrinks to fit.\n"
+    needs += "% It is no whole document: \\input it in one. `report --columns` makes it narrower.\n"
     return needs + "\\par\\medskip\n".join([_tabular(table, numbers, footnotes), *further])
 
 

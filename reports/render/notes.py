@@ -126,6 +126,8 @@ def _on_draws(table: list[Line]) -> Iterator[str]:
 def _on_refusals(table: list[Line]) -> Iterator[str]:
     if any(line.first.get("refused") is not None for line in table):
         yield "Refused: the share of clean images, which count as wrong. An attack must get a wrong class accepted."
+    if any(line.first["defense"].startswith("confidence (like") and line.first.get("refused") == 0 for line in table):
+        yield "A confidence row that refuses no clean image still refuses any margin below the smallest clean one."
     outcomes = {
         "better": "beats",
         "proven": "is proven to beat",

@@ -172,6 +172,8 @@ class _Painter:
             axes.plot(
                 audited, np.interp(audited, curve.eps, curve.percents), "o", color=style["color"], fillstyle="none"
             )
+        if any(curve.audited for curve in group):
+            axes.plot([], [], "o", color="grey", fillstyle="none", label="audited here")
         axes.set(xlabel="eps", ylabel="Accuracy (%)", ylim=(0, None))
 
 
@@ -223,11 +225,11 @@ def _percent(line: Line, column: str) -> float:
 
 
 def _fitted(labels: list[str]) -> list[str]:
-    """Each long one by its end, or on several lines if another ends alike."""
+    """Each long one by its end, or on several lines if it is in words or another ends alike."""
     short = [label if len(label) <= LEGEND_WIDTH else "..." + label[3 - LEGEND_WIDTH :] for label in labels]
     counts = Counter(short)
     return [
-        end if counts[end] == 1 else textwrap.fill(label, LEGEND_WIDTH)
+        end if counts[end] == 1 and " " not in label[: 2 * LEGEND_WIDTH] else textwrap.fill(label, LEGEND_WIDTH)
         for label, end in zip(labels, short, strict=True)
     ]
 

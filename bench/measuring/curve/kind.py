@@ -104,7 +104,7 @@ def _add_to(sweep: list[Pair], radii: NDArray[np.float64], alone: NDArray[np.flo
         audited=audited,
     )
     places = [f"at {eps} ({count} of the {kept} images kept)" for eps, (count, kept) in audited.items()]
-    remark = f"its curve was audited only {' and '.join(places)}." if places else ""
+    remark = f"the curve up to there was audited only {' and '.join(places)}." if places else ""
     missed = max(int(np.sum((radii <= row.radius) & (alone > 1.01 * row.radius))) for row in rows)
     suffix = "" if curve["median"] is not None else f"> {last.eps}"
     for row in rows:

@@ -6,7 +6,7 @@ from torch import nn
 
 import bench
 from tests import helpers, models
-from tests.helpers import LABELS, MODELS, PLUGINS, cli, run
+from tests.helpers import LABELS, MODELS, PLUGINS, cli, defended_by, run
 from tests.plugins import Stateless
 from tests.ways import Around
 
@@ -78,3 +78,14 @@ def test_train_mode_that_eval_cannot_reach_is_named(layer, flagged):
     network = Around(models.linear(), lambda net, x: net(layer(x)))
     table = bench.evaluate(network, helpers.IMAGES[:8], LABELS[:8], attacks="none", timing=False)
     assert ("train-mode" in table["flags"][0]) == flagged
+
+
+@pytest.mark.parametrize(("yes", "no", "is_flagged"), [(1, 0, True), (torch.inf, -torch.inf, False), (1e3, 0, False)])
+def test_a_detector_whose_flag_cannot_outweigh_the_logits_is_flagged(yes, no, is_flagged):
+    class Flagging(Stateless):
+        rejects = True
+
+        def apply(self, model, images):
+            return torch.cat([model(images), torch.where(images[:, 0, 0, :1] > 0.55, yes, no)], 1)
+
+    assert ("cannot-refuse" in defended_by(Flagging()).traits.flags) == is_flagged
