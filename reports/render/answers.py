@@ -1,6 +1,6 @@
 """The answer in words: a sentence or two for each defence."""
 
-from reports.analysis import lines
+from reports.analysis import figures, lines
 from reports.analysis.lines import Line
 from reports.records import Record
 from reports.render import tables
@@ -37,6 +37,8 @@ def _sentences(line: Line, base: Line | None) -> str:
         )
     if (overhead := line.mean(lambda record: record["overhead"])) and line.first["defense"] != BASELINE:
         text += f", and takes {overhead:,.1f} times as long"
+    for name, verdict in figures.verdicts(line.first).items():
+        text += f". {line.first['figures'][name]['title']}: {verdict}"
     if any(record["failed"] for record in line.records):
         return f"{text}. Part of it failed."
     return f"{text}." + (f" Mind its {'flag' if len(line.flags) == 1 else 'flags'}." if line.flags else "")

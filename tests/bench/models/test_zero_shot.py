@@ -185,7 +185,7 @@ def test_evaluate_takes_it_by_name(tiny_clip):
 def test_siglip_predicts_as_in_its_own_library(shared, dataset):
     if dataset == "cifar10":
         subject = load(SIGLIP, data=str(shared / "data/cifar10"))
-        pictures = [Image.fromarray(each) for each in np.load(shared / "data/cifar10/test.npz")["images"][:10]]
+        pictures = list(255 * subject.test.images(slice(10)))
     else:  # in folders that are named in words, as ImageNet's 1,000 prompts would take minutes
         words, wnids = class_names.of("imagenet", {}, 1000), class_names.wnids()
         for folder in sorted((shared / "data/imagenet/val").glob("n*"))[:60:10]:
