@@ -3,7 +3,8 @@ import textwrap
 from collections.abc import Sequence
 
 from reports.analysis import summary
-from reports.render import answers, notes, tables, text_curves
+from reports.render import answers, notes, tables
+from reports.render.terminal.curves import charts
 from reports.rows import Row
 
 MIN_WIDTH = 80
@@ -26,7 +27,7 @@ def terminal(rows: list[Row], columns: Sequence[str] | None = None) -> str:
         ]
         parts.append(_wrapped([tables.ACCOUNTS_TITLE, *lines], width))
     parts += [_aligned(table, width) for table in (tables.cost_table(records), *tables.corruption_tables(records))]
-    parts += [*text_curves.charts(records), explained]
+    parts += [*charts(records), explained]
     for heading, sentences in answers.of(records).items():
         parts.append(
             _wrapped([f"The answer for {heading}:", *(f"{line.name} {text}" for line, text in sentences)], width)
