@@ -5,11 +5,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from attacks.audit.faults import spoils_process
 from attacks.audit.maps.dense_map import MAX_INPUTS, DenseMap
 from attacks.audit.maps.traced_map import TracedMap
+from attacks.audit.routes import unless_it_raises
 from attacks.audit.uncut import Uncut
-from attacks.batching import is_out_of_memory
 from attacks.target import Logits
 from attacks.threats.threat import Threat
 from attacks.watched import Watched
@@ -81,11 +80,9 @@ class Views:
             total = (values * torch.rand_like(values)).sum()
             return bool(torch.autograd.grad(total, sample, retain_graph=True, materialize_grads=True)[0].any())
 
-        try:
+        def trial() -> list[bool]:
             outputs, views = self.uncut(sample)
             reached = [False] * count if views is None or len(views) != count else list(map(leads_back, views))
             return [leads_back(self._watched.criterion.scores(outputs)), *reached]
-        except Exception as error:
-            if is_out_of_memory(error) or spoils_process(error):
-                raise
-            return [False] * (1 + count)
+
+        return unless_it_raises(trial, [False] * (1 + count))
