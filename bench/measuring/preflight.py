@@ -18,8 +18,11 @@ from bench.store.notes import Traits
 from defenses.none import NoDefense
 from reports.analysis.flags import near_chance
 
+# Raise it when the probes can find something that they missed, so that stored traits are found again.
+VERSION = 2
 ACCURACY_IMAGES, SLOW_ACCURACY_IMAGES, SLOW_IMAGES = 200, 16, 2
 COPIES = 4
+WATCHED_CALLS = 4
 KERNEL_NOISE = 1e-5
 SLOPE_STEP = 1e-4
 ROUNDING_MARGIN, MAX_ROUNDING_EFFECT = 3, 0.2
@@ -41,11 +44,9 @@ def probe(defended: Defended) -> Traits:
         flags.append("non-finite-logits")
     if _are_probabilities(model, logits):
         flags.append("probabilities")
-    if defended.declared.randomized or (memory != "leaks" and varies(model, images, logits)):
+    if defended.declared.randomized or (memory != "leaks" and _varies(defended, model, images, logits)):
         flags.append("randomized")
-    obeys_seed = "randomized" not in flags or all(
-        agreement(_seeded(model, images), logits, 1e-5).all() for _ in range(1 if slow else 3)
-    )
+    obeys_seed = "randomized" not in flags or _obeys_seed(defended, model, images)
     # Noise that ignores the seed would hide any effect of the batch.
     if (defended.declared.predicts_in_batches_of or 1) > 1 or (
         obeys_seed and memory != "leaks" and _depends_on_batch(defended, module, images, logits, "randomized" in flags)
@@ -161,12 +162,47 @@ def _changes_nothing(defended: Defended, model: Target, points: Tensor, labels: 
     return all(map(agrees, [*trials, torch.rand_like(points)]))
 
 
-def varies(model: Target, images: Tensor, logits: Tensor) -> bool:
+def _varies(defended: Defended, model: Target, images: Tensor, logits: Tensor) -> bool:
     """Some of a GPU's kernels round differently in each call. That is no randomness, unless numbers are drawn too."""
+    first = _observe(defended, model, images)
     before = devices.generator_states()
-    repeats = [model(images) for _ in range(2)]
-    tolerance = KERNEL_NOISE if devices.generator_states() == before else 0
-    return not all(agreement(repeat, logits, tolerance).all() for repeat in repeats)
+    second = _observe(defended, model, images)
+    draws = devices.generator_states() != before
+    # Noise in a hard decision shows only on the rare image at its boundary.
+    if draws and (model.refuses or 2 * len(logits.unique()) < logits.numel()):
+        return True
+    tolerance = 0 if draws else KERNEL_NOISE
+    return not (_agree(first, second, tolerance) and _agree(first[:1], [logits], tolerance))
+
+
+def _obeys_seed(defended: Defended, model: Target, images: Tensor) -> bool:
+    def observe() -> list[Tensor]:
+        with devices.seeded(0):
+            return _observe(defended, model, images)
+
+    first = observe()
+    return all(_agree(observe(), first, KERNEL_NOISE) for _ in range(1 if defended.traits.slow else 3))
+
+
+class _FirstCalls(list[Tensor]):
+    """All the calls of a vote over many draws wouldn't fit in memory."""
+
+    def append(self, call: Tensor) -> None:
+        if len(self) < WATCHED_CALLS:
+            super().append(call.detach())
+
+
+def _observe(defended: Defended, model: Target, images: Tensor) -> list[Tensor]:
+    """The outputs, and then what the model was handed, which shows the noise that a hard output hides."""
+    with defended.passes.recording(_FirstCalls()) as calls:
+        return [model(images), *calls]
+
+
+def _agree(first: list[Tensor], second: list[Tensor], tolerance: float) -> bool:
+    return len(first) == len(second) and all(
+        one.shape == other.shape and agreement(one, other, tolerance).all()
+        for one, other in zip(first, second, strict=True)
+    )
 
 
 def _depends_on_batch(defended: Defended, module: nn.Module, images: Tensor, logits: Tensor, randomized: bool) -> bool:

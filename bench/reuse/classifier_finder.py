@@ -165,7 +165,7 @@ class ClassifierFinder:
                 traits = preflight.probe(defended.anew())
                 return traits if self._baseline else preflight.probe_accuracy(replace(defended, traits=traits))
 
-        name = key_of("traits", identity, sizes, *filter(None, [defended.traits.memory]))
+        name = key_of("traits", preflight.VERSION, identity, sizes, defended.traits.memory)
         traits = self._cache.recall(f"notes/{name}", Traits, compute)
         if self._baseline:
             return traits

@@ -89,3 +89,46 @@ def test_a_detector_whose_flag_cannot_outweigh_the_logits_is_flagged(yes, no, is
             return torch.cat([model(images), torch.where(images[:, 0, 0, :1] > 0.55, yes, no)], 1)
 
     assert ("cannot-refuse" in defended_by(Flagging()).traits.flags) == is_flagged
+
+
+def faint(values):
+    return values + 1e-3 * torch.randn_like(values)
+
+
+def faint_and_unseeded(values):
+    return values + 1e-3 * torch.from_numpy(np.random.default_rng().normal(size=values.shape)).float()
+
+
+def one_hot(logits):
+    return F.one_hot(logits.argmax(1), logits.shape[1]).float()
+
+
+@pytest.mark.parametrize(
+    ("answer", "randomized", "obeys_seed"),
+    [
+        (lambda model, x: one_hot(model(x)), False, True),
+        (lambda model, x: one_hot(model(faint(x))), True, True),
+        (lambda model, x: one_hot(faint(model(x))), True, True),
+        (lambda model, x: one_hot(model(faint_and_unseeded(x))), True, False),
+        (lambda model, x: one_hot(model(x)) + one_hot(model(faint_and_unseeded(x))), True, False),
+        (lambda model, x: model(x) + 0 * torch.rand(()), False, True),
+    ],
+    ids=["no noise", "on the image", "on the logits", "own generator", "in the second vote", "an idle draw"],
+)
+def test_noise_is_found_behind_hard_outputs(answer, randomized, obeys_seed):
+    defense = Stateless()
+    defense.apply = answer
+    traits = defended_by(defense).traits
+    assert (traits.randomized, traits.obeys_seed, traits.batch_dependent) == (randomized, obeys_seed, False)
+
+
+def test_noise_is_found_behind_a_hard_refusal():
+    class Wavering(Stateless):
+        rejects = True
+
+        def apply(self, model, images):
+            logits = model(images)
+            refuses = faint(logits).argmax(1, keepdim=True) != logits.argmax(1, keepdim=True)
+            return torch.cat([logits, torch.where(refuses, torch.inf, -torch.inf)], 1)
+
+    assert defended_by(Wavering()).traits.randomized
