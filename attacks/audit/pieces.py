@@ -145,6 +145,7 @@ class Inner(Piece):
 class WayBack(Piece):
     """BPDA through a map, learned by probing each image, from the input to what the base model receives."""
 
+    version: ClassVar = 4
     title: ClassVar = "the learned way back"
 
     def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
@@ -169,6 +170,7 @@ class Twin(Piece):
 class Hidden(Piece):
     """The way back from each network that the defence runs itself, such as its own copy of the model."""
 
+    version: ClassVar = 4
     title: ClassVar = "a hidden network"
     with_base: ClassVar = False
 

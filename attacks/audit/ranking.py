@@ -78,7 +78,7 @@ def best_piece(model: Target, images: Tensor, context: Context) -> Piece | None:
 class BestPiece:
     """The one piece of the audit that does best in a trial on a few images."""
 
-    version: ClassVar = 1
+    version: ClassVar = 2
     relies_on: ClassVar = "adapted-gradients"
     gradients: ClassVar = "direct"
     watches_base: ClassVar = True

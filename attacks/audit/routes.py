@@ -52,6 +52,7 @@ def learned_way_back(watched: Watched, images: Tensor, context: Context) -> Rout
         way = None if watched.randomized or images[0].numel() <= MAX_INPUTS else traced(watched, images, context)
         return None if way is None else around(watched, way)
     bank = shared.copy()
+    bank.cover(watched, images)
 
     def routes(read: Logits | None) -> Route:
         def route(images: Tensor) -> Tensor:

@@ -44,7 +44,9 @@ def probe(defended: Defended) -> Traits:
         flags.append("non-finite-logits")
     if _are_probabilities(model, logits):
         flags.append("probabilities")
-    if defended.declared.randomized or (memory != "leaks" and _varies(defended, model, images, logits)):
+    if defended.declared.randomized or (
+        memory != "leaks" and (varies(model, images, logits) or _hides_noise(defended, model, images, logits))
+    ):
         flags.append("randomized")
     obeys_seed = "randomized" not in flags or _obeys_seed(defended, model, images)
     # Noise that ignores the seed would hide any effect of the batch.
@@ -162,17 +164,21 @@ def _changes_nothing(defended: Defended, model: Target, points: Tensor, labels: 
     return all(map(agrees, [*trials, torch.rand_like(points)]))
 
 
-def _varies(defended: Defended, model: Target, images: Tensor, logits: Tensor) -> bool:
+def varies(model: Target, images: Tensor, logits: Tensor) -> bool:
     """Some of a GPU's kernels round differently in each call. That is no randomness, unless numbers are drawn too."""
+    before = devices.generator_states()
+    repeats = [model(images) for _ in range(2)]
+    tolerance = KERNEL_NOISE if devices.generator_states() == before else 0
+    return not all(agreement(repeat, logits, tolerance).all() for repeat in repeats)
+
+
+def _hides_noise(defended: Defended, model: Target, images: Tensor, logits: Tensor) -> bool:
+    """Noise in a hard decision changes the output only for the rare image at its boundary."""
     first = _observe(defended, model, images)
     before = devices.generator_states()
     second = _observe(defended, model, images)
-    draws = devices.generator_states() != before
-    # Noise in a hard decision shows only on the rare image at its boundary.
-    if draws and (model.refuses or 2 * len(logits.unique()) < logits.numel()):
-        return True
-    tolerance = 0 if draws else KERNEL_NOISE
-    return not (_agree(first, second, tolerance) and _agree(first[:1], [logits], tolerance))
+    is_hard = model.refuses or 2 * len(logits.unique()) < logits.numel()
+    return (is_hard and devices.generator_states() != before) or not _agree(first, second)
 
 
 def _obeys_seed(defended: Defended, model: Target, images: Tensor) -> bool:
@@ -181,7 +187,7 @@ def _obeys_seed(defended: Defended, model: Target, images: Tensor) -> bool:
             return _observe(defended, model, images)
 
     first = observe()
-    return all(_agree(observe(), first, KERNEL_NOISE) for _ in range(1 if defended.traits.slow else 3))
+    return all(_agree(observe(), first) for _ in range(1 if defended.traits.slow else 3))
 
 
 class _FirstCalls(list[Tensor]):
@@ -193,14 +199,14 @@ class _FirstCalls(list[Tensor]):
 
 
 def _observe(defended: Defended, model: Target, images: Tensor) -> list[Tensor]:
-    """The outputs, and then what the model was handed, which shows the noise that a hard output hides."""
+    """The outputs, and then what the model was handed."""
     with defended.passes.recording(_FirstCalls()) as calls:
         return [model(images), *calls]
 
 
-def _agree(first: list[Tensor], second: list[Tensor], tolerance: float) -> bool:
+def _agree(first: list[Tensor], second: list[Tensor]) -> bool:
     return len(first) == len(second) and all(
-        one.shape == other.shape and agreement(one, other, tolerance).all()
+        one.shape == other.shape and agreement(one, other, KERNEL_NOISE).all()
         for one, other in zip(first, second, strict=True)
     )
 

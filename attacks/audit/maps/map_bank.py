@@ -27,7 +27,7 @@ MAX_LOCAL, MAX_DENSE, MAX_FUTILE = 400, 12, 3
 MAX_WEIGHTS = 2**25
 # A random defence's maps are all learned at the start, under up to this many seeds, until several add nothing.
 MAX_SEEDS, FRUITLESS_SEEDS = 64, 12
-TRIED_IMAGES = 4
+TRIED_IMAGES, TRIED_DRAWS = 4, 4
 SAME = 0.99
 # Images fall into branches if some pairs respond this many times as much alike as others.
 GROUPED = 2.5
@@ -72,6 +72,22 @@ class MapBank:
     def copy(self) -> Self:
         """What an attack goes on to learn stays its own, so that no result depends on which ran first."""
         return replace(self, transposes=list(self.transposes), signatures=list(self.signatures))
+
+    def cover(self, watched: Watched, images: Tensor) -> None:
+        """A random defence may also choose by the image. It has, where no known map fits any of several draws."""
+        if not (watched.randomized and self.is_local):
+            return
+        draws = [self._responses(watched, images, seed) for seed in range(TRIED_DRAWS)]
+        known = [each for each in draws if each is not None and each.shape[2] == len(self.signatures[0])]
+
+        def is_lacking(row: int) -> bool:
+            return bool(known) and max(self._fit(each[:, row]) for each in known) < self.threshold
+
+        futile = 0
+        for row, image in enumerate(images):
+            if futile < MAX_FUTILE and self._may_grow() and is_lacking(row):
+                self._learn_draws(watched, image[None])
+                futile += is_lacking(row)
 
     def __call__(self, watched: Watched, images: Tensor, seed: int | None = None) -> Tensor | None:
         """Zeros in the shape of the views, whose gradient goes back through the map that holds for each."""

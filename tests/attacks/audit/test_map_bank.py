@@ -33,7 +33,7 @@ FAR_APART = by_image(
 )
 
 
-def likeness(transform, side=16, count=6, channels=3):
+def likeness(transform, side=16, count=6, channels=3, randomized=False):
     """Of the learned gradient and the true one, for each image."""
     means = torch.linspace(0.27, 0.69, count).view(-1, 1, 1, 1)
     images = 0.2 * torch.rand(count, channels, side, side)
@@ -41,9 +41,10 @@ def likeness(transform, side=16, count=6, channels=3):
     size = images[0].numel()
     weights = torch.randn(size)
     (exact,) = torch.autograd.grad((transform(images).flatten(1) @ weights).sum(), images)
-    watched = watching(transform, images.detach())
+    watched = watching(transform, images.detach(), randomized)
     watched.sample = images.detach()[[0, 0, -1, -1]]  # so that the others' maps are learned as they are met
-    route = WayBack().routes(watched, watched.sample, Context(Threat("Linf", 4 / 255), 0, size))(None)
+    known = images.detach() if randomized else watched.sample  # it learns only before it starts
+    route = WayBack().routes(watched, known, Context(Threat("Linf", 4 / 255), 0, size))(None)
     gradient = Target([route], 8).gradient(images, lambda outputs: outputs[:, :size] @ weights)[2]
     return torch.cosine_similarity(gradient.flatten(1), exact.flatten(1))
 
@@ -55,6 +56,11 @@ def likeness(transform, side=16, count=6, channels=3):
 )
 def test_each_image_gets_the_way_back_of_its_own_branch(transform):
     assert likeness(transform).min() > 0.95
+
+
+@pytest.mark.parametrize("transform", [ROLL, CROP, ROTATION], ids=["roll", "crop", "rotation"])
+def test_so_it_does_under_noise_where_the_sample_lacks_its_branch(transform):
+    assert likeness(lambda images: transform(images) + 0.03 * torch.randn_like(images), randomized=True).min() > 0.95
 
 
 @pytest.mark.slow
