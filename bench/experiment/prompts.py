@@ -1,5 +1,6 @@
 """A zero-shot model's prompts and class names, as users give them."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ def of(prompts: Sequence[str], classes: str | Sequence[str] | None, folder: Path
         if "{}" not in prompt:
             raise InputError(f"The prompt {prompt!r} needs {{}} where the class's name goes, as in {DEFAULT_PROMPT!r}")
     lines = _read(folder / Path(classes).expanduser()) if isinstance(classes, str) else classes or ()
-    names = tuple(filter(None, map(str.strip, lines)))
+    names = tuple(unicodedata.normalize("NFC", " ".join(line.split())) for line in lines if line.strip())
     if classes is not None:
         require_distinct(names)
     return {"prompts": tuple(dict.fromkeys(prompts)) or (DEFAULT_PROMPT,), "classes": names}

@@ -300,10 +300,11 @@ def _data(entry: SuiteModel, source: str, settings: Settings, folder: Path, seve
     if settings.data is None:
         return dataset or "cifar10", None
     data = Path(_absolute(settings.data, folder))
-    if (data / (dataset or "cifar10")).is_dir() and not any(data.glob("test*")):
-        data /= dataset or "cifar10"
+    subfolder = dataset or "cifar10"
+    if (data / subfolder).is_dir() and not any(data.glob("test*")):
+        data /= subfolder
     elif several:
-        raise InputError(f"These models need two data sets. Pick one with --dataset, or put {dataset}/ in {data}.")
+        raise InputError(f"These models need two data sets. Pick one with --dataset, or put {subfolder}/ in {data}.")
     return dataset or ("cifar10" if is_from_zoo(source) else data.name), str(data)
 
 

@@ -72,3 +72,14 @@ def test_several_norms_each_get_their_default_eps_and_share_none():
     assert [(each.norm, each.eps) for each in experiment.threats] == [("Linf", "8/255"), ("L2", "0.5"), ("L1", "12")]
     with pytest.raises(InputError, match="several norms"):
         suite.resolve(None, {"models": "m.py:f", "norm": "Linf,L2", "eps": "0.1"})
+
+
+def test_a_model_that_names_no_data_set_is_told_which_folder_it_would_read(tmp_path):
+    with pytest.raises(InputError, match="put cifar10/ in"):
+        suite.resolve(None, {"models": "zero-shot:org/name,timm:resnet18", "data": str(tmp_path), "eps": "0.1"})
+
+
+def test_class_names_are_the_same_however_their_spaces_and_accents_were_typed(tmp_path):
+    (file := tmp_path / "names.txt").write_text("tabby\u00a0cat\n\u00a0\nsea \t lion\ncafe\u0301", "utf-8")
+    experiment, _ = suite.resolve(None, {"models": "zero-shot:org/name", "classes": str(file)})
+    assert experiment.models[0].classes == ("tabby cat", "sea lion", "café")
