@@ -13,6 +13,7 @@ from torch import Tensor
 
 from attacks.audit.maps import local_map
 from attacks.audit.maps.dense_map import MAX_INPUTS, DenseMap, paired_views
+from attacks.audit.maps.transpose import Transpose
 from attacks.watched import Watched
 
 # Too small to leave a branch, and far above rounding in float32.
@@ -39,7 +40,7 @@ class MapBank:
     """The probe."""
     threshold: float
     is_local: bool = True
-    transposes: list[Tensor] = field(default_factory=list)
+    transposes: list[Transpose] = field(default_factory=list)
     signatures: list[Tensor] = field(default_factory=list)
     """What each map makes of the probe, at unit length."""
     futile: int = 0
@@ -116,7 +117,7 @@ class MapBank:
     def _may_grow(self) -> bool:
         if not self.is_local:
             return len(self.transposes) < MAX_DENSE and self.futile < MAX_FUTILE
-        has_room = len(self.transposes) < MAX_LOCAL and sum(each._nnz() for each in self.transposes) < MAX_WEIGHTS
+        has_room = len(self.transposes) < MAX_LOCAL and sum(len(each.weights) for each in self.transposes) < MAX_WEIGHTS
         return has_room and self.futile < MAX_LOCAL // 2
 
     def _learn_at(self, watched: Watched, image: Tensor, responses: Tensor) -> None:
@@ -169,7 +170,7 @@ class MapBank:
                 each.shape == signature.shape and each @ signature < SAME for each in self.signatures
             ):
                 self.signatures.append(signature)
-                self.transposes.append(matrix.T.coalesce() if matrix.is_sparse else matrix.T)
+                self.transposes.append(Transpose(matrix))
 
     def _signature(self, matrix: Tensor) -> Tensor:
         return torch.nn.functional.normalize((matrix @ self.move.view(-1, 1))[:, 0], dim=0, eps=1e-30)
@@ -214,7 +215,7 @@ def _views_under(watched: Watched, seed: int, images: Tensor) -> Tensor | None:
 
 class _ThroughMaps(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, images: Tensor, chosen: Tensor, transposes: list[Tensor], size: int) -> Tensor:
+    def forward(context: Any, images: Tensor, chosen: Tensor, transposes: list[Transpose], size: int) -> Tensor:
         context.chosen, context.transposes, context.shape = chosen, transposes, images.shape
         return images.new_zeros(*chosen.shape, size)
 

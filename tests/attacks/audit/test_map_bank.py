@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import gaussian_blur, rotate
 
+from attacks.audit.maps.transpose import Transpose
 from attacks.audit.pieces import Ensemble, Hidden, WayBack
 from attacks.base import Context, Threat
 from attacks.target import Target
@@ -66,6 +67,12 @@ def test_so_it_does_under_noise_where_the_sample_lacks_its_branch(transform):
 @pytest.mark.slow
 def test_it_works_at_224_pixels():
     assert likeness(ROTATION, side=224, count=3).min() > 0.95
+
+
+@pytest.mark.parametrize("density", [0, 0.1, 1])
+def test_a_sparse_transpose_multiplies_as_the_dense_one_does_though_rows_are_empty(density):
+    matrix, columns = torch.randn(7, 30) * (torch.rand(7, 30) < density), torch.randn(7, 3)
+    torch.testing.assert_close(Transpose(matrix.to_sparse()) @ columns, matrix.T @ columns)
 
 
 def test_a_probe_costs_no_pass_of_the_network():
