@@ -11,7 +11,7 @@ VERDICTS = {
     "better": "helps",
     "unverified": "seems to help, but the audit can't vouch for that",
     "worse": "does harm",
-    "no evidence": "makes no difference that these images can show",
+    "no evidence": "isn't shown to help or to harm",
 }
 
 

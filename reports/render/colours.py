@@ -11,13 +11,15 @@ def colour(index: int) -> str:
     """Past the palette, each hue lies far from the ones before it."""
     if index < len(COLOURS):
         return COLOURS[index]
-    shares = colorsys.hls_to_rgb((0.08 + index * GOLDEN_TURN) % 1, (0.3, 0.45, 0.62)[index % 3], 0.7)
-    return "#" + "".join(f"{round(255 * share):02X}" for share in shares)
+    return _as_hex((0.08 + index * GOLDEN_TURN) % 1, (0.3, 0.45, 0.62)[index % 3], 0.7)
 
 
 def shade(base: str, index: int) -> str:
     """The same hue: as it is for 0, and else at another lightness, within what shows on white and on black."""
     hue, lightness, saturation = colorsys.rgb_to_hls(*(byte / 255 for byte in bytes.fromhex(base[1:])))
     lightness = 0.3 + (lightness - 0.3 + 0.45 * index * GOLDEN_TURN) % 0.45
-    shares = colorsys.hls_to_rgb(hue, lightness, saturation)
-    return "#" + "".join(f"{round(255 * share):02X}" for share in shares) if index else base
+    return _as_hex(hue, lightness, saturation) if index else base
+
+
+def _as_hex(hue: float, lightness: float, saturation: float) -> str:
+    return "#" + "".join(f"{round(255 * share):02X}" for share in colorsys.hls_to_rgb(hue, lightness, saturation))
