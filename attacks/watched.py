@@ -1,7 +1,7 @@
 """A defended model with a window on the base model inside it."""
 
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -52,6 +52,7 @@ class Watched:
     """The same few images in every call, to learn on."""
     learned: dict[Hashable, Any] = field(default_factory=dict)
     intercepting: Callable[[Interceptor], AbstractContextManager[None]] | None = None
+    _draw: int | None = field(default=None, init=False)
 
     def once(self, key: Hashable, learn: Callable[[Tensor], T], images: Tensor) -> T:
         """Learns on the `sample`, under a fixed seed, so that it is the same whichever attack asks first."""
@@ -61,19 +62,30 @@ class Watched:
         found: T = self.learned[key]
         return found
 
+    @contextmanager
+    def one_draw(self) -> Iterator[None]:
+        """Inside it, every `peek` and `look` at a random defence meets the same draw."""
+        outer = self._draw
+        if self.randomized and outer is None:
+            self._draw = int(torch.randint(2**31, ()))
+        try:
+            yield
+        finally:
+            self._draw = outer
+
     @torch.no_grad()
     def peek(self, images: Tensor) -> Tensor | None:
         """The views alone. The defence is stopped at the last one, before the network runs on it."""
         calls = _Stopping(self._rows_per_image * len(images))
         with suppress(_Seen), self.recording(calls):
-            self.defended(images.detach().clone())
+            self._call(images)
         return self.views_in(calls, len(images))
 
     @torch.no_grad()
     def look(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         """The defence's logits, and the *views* that it gave the base model, of shape (views, images, ...)."""
         with self.recording() as calls:
-            logits = self.defended(images.detach().clone())
+            logits = self._call(images)
         return logits, self.views_in(calls, len(images))
 
     def views_in(self, calls: list[Tensor], count: int) -> Tensor | None:
@@ -87,6 +99,10 @@ class Watched:
         if len(views) > MAX_VIEWS:
             views = views[torch.linspace(0, len(views) - 1, MAX_VIEWS).round().long()]
         return views
+
+    def _call(self, images: Tensor) -> Tensor:
+        with nullcontext() if self._draw is None else self.seeded(self._draw):
+            return self.defended(images.detach().clone())
 
     @cached_property
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """The audit's gradient attacks. They share one search, and differ in the route that the gradient takes."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -199,33 +200,41 @@ class Ensemble(Hidden):
 class LocalWayBack(Piece):
     """The learned way back, corrected by probes at every step, for filters such as a median that adapt to the image."""
 
-    version: ClassVar = 2
+    version: ClassVar = 3
     title: ClassVar = "the way back measured at each step"
     cost: ClassVar = (150 * (2 + LOCAL_PROBES), 150)
 
     def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
-        if watched.randomized or images[0].numel() > MAX_INPUTS or not depends_on_image(watched, images, context):
+        if images[0].numel() > MAX_INPUTS or not depends_on_image(watched, images, context):
             return None
         bank = bank_of(watched, images, context)
         mean = dense_mean(watched, images, probe_amplitude(context, images)) if bank and not bank.is_local else None
         support = mean.support() if mean else None
         if mean is None or support is None:
             return None
-        step = pixel_radius(context, images) / 4
+        # A random defence's gradient is a mean over draws, which share the probes.
+        step, probes = (
+            pixel_radius(context, images) / 4,
+            math.ceil(LOCAL_PROBES / (RANDOM_DRAWS if watched.randomized else 1)),
+        )
 
         def way(images: Tensor) -> Tensor:
             """Each value depends on few inputs, so random probes of the whole image tell their slopes apart."""
             slopes, fixed = mean(images), images.detach()
             views = watched.peek(fixed)
-            for _ in range(LOCAL_PROBES):
+            for _ in range(probes):
                 move = (fixed + step * signs_like(fixed)).clamp(0, 1) - fixed
                 moved = watched.peek(fixed + move)
                 if views is not None and moved is not None and moved.shape == slopes.shape:
                     unexplained = moved - views - mean(move)
-                    slopes = slopes + unexplained * support(move * images) / (LOCAL_PROBES * step**2)
+                    slopes = slopes + unexplained * support(move * images) / (probes * step**2)
             return slopes
 
-        return around(watched, way)
+        def route(read: Logits | None, images: Tensor) -> Tensor:
+            with watched.one_draw():
+                return around(watched, way)(read)(images)
+
+        return lambda read: partial(route, read)
 
 
 @dataclass(frozen=True)

@@ -62,9 +62,7 @@ def worthwhile(context: Context, model: Target, images: Tensor) -> list[str]:
         return [piece.title for piece in PIECES]
     found = radii(model, images, context)
     best = [title for title, radius in found.items() if radius <= NEARLY_AS_GOOD * next(iter(found.values()))]
-    return best[: 1 if context.watched and context.watched.randomized else MAX_PIECES] + [
-        title for title, radius in found.items() if math.isnan(radius)
-    ]
+    return best[:MAX_PIECES] + [title for title, radius in found.items() if math.isnan(radius)]
 
 
 def best_piece(model: Target, images: Tensor, context: Context) -> Piece | None:

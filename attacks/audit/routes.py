@@ -1,7 +1,6 @@
 """The routes that a gradient can take from a defence's answer back to its input."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from attacks import losses
 from attacks.audit.ascent import Route
 from attacks.audit.faults import spoils_process
-from attacks.audit.maps.dense_map import MAX_INPUTS
+from attacks.audit.maps.dense_map import MAX_INPUTS, paired_views
 from attacks.audit.maps.map_bank import MapBank
 from attacks.audit.maps.traced_map import TracedMap
 from attacks.audit.uncut import Uncut
@@ -56,11 +55,9 @@ def learned_way_back(watched: Watched, images: Tensor, context: Context) -> Rout
 
     def routes(read: Logits | None) -> Route:
         def route(images: Tensor) -> Tensor:
-            # The probes must meet the draw that the images do.
-            seed = int(torch.randint(2**31, ())) if watched.randomized else None
-            with nullcontext() if seed is None else watched.seeded(seed):
+            with watched.one_draw():  # the probes must meet the draw that the images do
                 logits, views = watched.look(images)
-            slopes = bank(watched, images, seed) if images.requires_grad else None
+                slopes = bank(watched, images) if images.requires_grad else None
             if views is None:  # it took another path for these images
                 views = images[None]
             elif slopes is not None and slopes.numel() == views.numel():
@@ -160,12 +157,13 @@ def depends_on_image(watched: Watched, images: Tensor, context: Context) -> bool
     """Whether one move of the input changes the views in clearly different ways, at two points of the eps ball."""
     sample, changes = images[:SAMPLE], []
     move = probe_amplitude(context, images) * signs_like(sample)
-    for _ in range(2):
-        point = context.threat.random_start(sample).clamp(move.abs(), 1 - move.abs())
-        above, below = watched.peek(point + move), watched.peek(point - move)
-        if above is None or below is None or above.shape != below.shape:
-            return False
-        changes.append(above - below)
+    with watched.one_draw():
+        for _ in range(2):
+            point = context.threat.random_start(sample).clamp(move.abs(), 1 - move.abs())
+            above, below = paired_views(watched, point + move, point - move)
+            if above is None or below is None or above.shape != below.shape:
+                return False
+            changes.append(above - below)
     return changes[0].shape == changes[1].shape and bool(
         (changes[0] - changes[1]).norm() > NONLINEAR * changes[0].norm()
     )

@@ -81,13 +81,8 @@ class DenseMap:
 
 def paired_views(watched: Watched, first: Tensor, second: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """The views of two batches, under the same draw."""
-    if not watched.randomized:
+    with watched.one_draw():
         return watched.peek(first), watched.peek(second)
-    seed = int(torch.randint(2**31, ()))
-    with watched.seeded(seed):
-        views = watched.peek(first)
-    with watched.seeded(seed):
-        return views, watched.peek(second)
 
 
 def without_jumps(changes: Tensor) -> Tensor:

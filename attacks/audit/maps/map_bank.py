@@ -90,16 +90,16 @@ class MapBank:
                 self._learn_draws(watched, image[None])
                 futile += is_lacking(row)
 
-    def __call__(self, watched: Watched, images: Tensor, seed: int | None = None) -> Tensor | None:
+    def __call__(self, watched: Watched, images: Tensor) -> Tensor | None:
         """Zeros in the shape of the views, whose gradient goes back through the map that holds for each."""
-        chosen = self.choose(watched, images.detach(), seed)
+        chosen = self.choose(watched, images.detach())
         return None if chosen is None else _ThroughMaps.apply(images, chosen, self.transposes, len(self.signatures[0]))
 
-    def choose(self, watched: Watched, images: Tensor, seed: int | None = None) -> Tensor | None:
+    def choose(self, watched: Watched, images: Tensor) -> Tensor | None:
         """The best map for each view and image."""
         if not self.has_branches:  # one map for each view
             return torch.arange(len(self.transposes), device=images.device)[:, None].expand(-1, len(images))
-        responses = self._responses(watched, images, seed)
+        responses = self._responses(watched, images, None)
         if responses is None or responses.shape[2] != len(self.signatures[0]):
             return None
         fits = responses @ torch.stack(self.signatures).T

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from attacks.audit.checks import PIECES
-from attacks.audit.pieces import Ascent, LocalWayBack, Supplied, WayBack
+from attacks.audit.pieces import RANDOM_DRAWS, Ascent, LocalWayBack, Supplied, WayBack
 from attacks.base import Context, Threat
 from attacks.target import Target
 from tests import models
@@ -11,7 +11,8 @@ from tests.attacks.toy import behind, plain, watching
 from tests.helpers import IMAGES, LABELS
 
 
-def test_the_way_back_through_a_median_is_measured_where_the_mean_map_is_only_a_blur():
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_the_way_back_through_a_median_is_measured_where_the_mean_map_is_only_a_blur(noise):
     def median(images):
         return (
             nn.functional.pad(images, [1] * 4, mode="reflect").unfold(2, 3, 1).unfold(3, 3, 1).flatten(4).median(4)[0]
@@ -19,10 +20,11 @@ def test_the_way_back_through_a_median_is_measured_where_the_mean_map_is_only_a_
 
     images, weights = (0.1 + 0.8 * torch.rand(8, 1, 20, 20)).requires_grad_(), torch.randn(400)
     (exact,) = torch.autograd.grad((median(images).flatten(1) @ weights).sum(), images)
-    watched, likeness = watching(median, images.detach()), []
+    watched = watching(lambda images: median(images) + noise * torch.randn_like(images), images.detach(), noise > 0)
+    likeness, draws = [], RANDOM_DRAWS if noise else 1
     for piece in (WayBack(), LocalWayBack()):
         route = piece.routes(watched, images.detach(), Context(Threat("Linf", 0.1), 0, 400))(None)
-        gradient = Target([route], 8).gradient(images, lambda outputs: outputs[:, :400] @ weights)[2]
+        gradient = Target([route], 8, draws).gradient(images, lambda outputs: outputs[:, :400] @ weights)[2]
         likeness.append(torch.cosine_similarity(gradient.flatten(1), exact.flatten(1)).mean())
     assert likeness[0] + 0.15 < likeness[1]
 
