@@ -11,7 +11,7 @@ from attacks import losses
 from attacks.audit import fidelity, planting, ranking
 from attacks.audit.ascent import OPENING_STEPS, Climber
 from attacks.audit.faults import one_line, spoils_process
-from attacks.audit.pieces import PIECES, Piece
+from attacks.audit.pieces import PIECES, ExactWayBack, Piece
 from attacks.audit.routes import Routes
 from attacks.base import Context, TestResult, Threat, per_image
 from attacks.batching import is_out_of_memory
@@ -20,7 +20,7 @@ from attacks.evasion.search import Evasion
 from attacks.library import Square
 from attacks.target import Target
 
-SAMPLE = 16
+SAMPLE, COSTLY_SAMPLE = 16, 8
 BISECTIONS = 10
 LONGER, MAX_ROUNDS, QUERIES = 3, 5, 300
 
@@ -39,7 +39,7 @@ class Checks:
     that came furthest. The candidates are those of the longer runs.
     """
 
-    version: ClassVar = 3
+    version: ClassVar = 4
     relies_on: ClassVar = "adapted-gradients"
     gradients: ClassVar = "direct"
     watches_base: ClassVar = True
@@ -49,7 +49,7 @@ class Checks:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         assert context.watched is not None
         candidates, tested = [images[None]], dict[str, Tests]()
-        for piece in _best_first(model, images, context):
+        for piece in _best_first(model, images, labels, context):
             try:
                 routes = piece.routes_for(images, context)
                 if routes is None:
@@ -78,7 +78,7 @@ class Checks:
 class Longer:
     """The longer runs alone, for the images that the tests had no room for. It follows where those broke any."""
 
-    version: ClassVar = 1
+    version: ClassVar = 2
     relies_on: ClassVar = "adapted-gradients"
     gradients: ClassVar = "direct"
     watches_base: ClassVar = True
@@ -87,19 +87,32 @@ class Longer:
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         assert context.watched is not None
-        for piece in _best_first(model, images, context):
+        for piece in _best_first(model, images, labels, context):
             if routes := piece.routes_for(images, context):
                 return go_on(piece.climber(routes(None), model, context), model, images, labels, context)[0]
         return images
 
 
-def _best_first(model: Target, images: Tensor, context: Context) -> list[Piece]:
+def _best_first(model: Target, images: Tensor, labels: Tensor, context: Context) -> list[Piece]:
     if model.costly:
         return list(PIECES)
     by_title = {piece.title: piece for piece in PIECES}
     found = ranking.radii(model, images, context, PIECES)
+    raised = [by_title[title] for title, radius in found.items() if math.isnan(radius)]
+    working = [by_title[title] for title, radius in found.items() if not math.isnan(radius)]
+    exact = [ExactWayBack()] if _breaks_any(ExactWayBack(), model, images, labels, context) else []
     # Those that raised come first, so that their error is on record.
-    return [by_title[title] for title in sorted(found, key=lambda title: not math.isnan(found[title]))]
+    return [*raised, *exact, *working]
+
+
+def _breaks_any(piece: Piece, model: Target, images: Tensor, labels: Tensor, context: Context) -> bool:
+    """The trial of a piece that costs too much for the usual one. These images have resisted all the others."""
+    assert context.watched is not None
+    images, labels = images[:COSTLY_SAMPLE], labels[:COSTLY_SAMPLE]
+    if (routes := piece.routes(context.watched, images, context)) is None:
+        return False
+    climber = piece.climber(routes(None), model, context)
+    return any(climber.is_fooled(points, labels).any() for points in climber.attack(images, labels))
 
 
 def _failed(tests: Tests) -> list[str]:

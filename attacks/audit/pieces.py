@@ -10,9 +10,10 @@ from torch import Tensor
 
 from attacks.audit import hidden
 from attacks.audit.ascent import Climber, Route, RouteTarget
+from attacks.audit.maps import fresh_maps
 from attacks.audit.maps.dense_map import MAX_INPUTS
 from attacks.audit.maps.feature_steps import Split
-from attacks.audit.maps.map_bank import dense_mean
+from attacks.audit.maps.map_bank import TRIED_IMAGES, dense_mean
 from attacks.audit.routes import (
     SAMPLE,
     Routes,
@@ -235,6 +236,20 @@ class LocalWayBack(Piece):
                 return around(watched, way)(read)(images)
 
         return lambda read: partial(route, read)
+
+
+@dataclass(frozen=True)
+class ExactWayBack(Piece):
+    """BPDA through a new map for each image at every step. It is too slow for the trial, so only the tests use it."""
+
+    title: ClassVar = "the way back learned anew at each step"
+
+    def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
+        if watched.randomized or images[0].numel() > MAX_INPUTS or not depends_on_image(watched, images, context):
+            return None
+        points = context.threat.random_start(images[:TRIED_IMAGES])
+        exact = sum(fresh_maps.is_exact(watched, point) for point in points)
+        return around(watched, partial(fresh_maps.way, watched)) if 2 * exact >= len(points) else None
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ class MapBank:
     def __call__(self, watched: Watched, images: Tensor) -> Tensor | None:
         """Zeros in the shape of the views, whose gradient goes back through the map that holds for each."""
         chosen = self.choose(watched, images.detach())
-        return None if chosen is None else _ThroughMaps.apply(images, chosen, self.transposes, len(self.signatures[0]))
+        return None if chosen is None else ThroughMaps.apply(images, chosen, self.transposes, len(self.signatures[0]))
 
     def choose(self, watched: Watched, images: Tensor) -> Tensor | None:
         """The best map for each view and image."""
@@ -213,7 +213,7 @@ def _views_under(watched: Watched, seed: int, images: Tensor) -> Tensor | None:
     return None if any(each is None for each in views) else torch.cat(views, 1)  # type: ignore[arg-type]
 
 
-class _ThroughMaps(torch.autograd.Function):
+class ThroughMaps(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, images: Tensor, chosen: Tensor, transposes: list[Transpose], size: int) -> Tensor:
         context.chosen, context.transposes, context.shape = chosen, transposes, images.shape

@@ -1,15 +1,17 @@
 """Each of the audit's tests can fail, and says so for the piece that it tried."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
-from attacks.audit import ascent, checks, fidelity, planting
+from attacks.audit import ascent, checks, fidelity, pieces, planting
 from attacks.audit.checks import Checks
-from attacks.audit.pieces import Ascent, UncutAscent
+from attacks.audit.pieces import Ascent, ExactWayBack, UncutAscent
+from attacks.base import Threat
 from attacks.target import Target
 from attacks.threats.criterion import Misclassification
+from defenses.squeeze import median
 from tests import models
 from tests.attacks.toy import behind, plain
 from tests.helpers import IMAGES, LABELS, robust
@@ -194,3 +196,14 @@ def test_the_tests_ask_the_criterion_what_is_broken(criterion, test):
     model.criterion = criterion
     Checks().run(model, IMAGES[ROBUST[:4]], LABELS[ROBUST[:4]], context)
     assert passed(context.findings)[test] is False
+
+
+@pytest.mark.parametrize(("eps", "is_tested"), [(0.1, True), (1e-3, False)])
+def test_the_exact_way_back_is_the_one_tested_where_it_breaks_an_image_that_stood(monkeypatch, eps, is_tested):
+    monkeypatch.setattr(checks, "_test", lambda piece, routes, model, images, *_: ({}, images[None]))
+    monkeypatch.setattr(pieces, "depends_on_image", lambda *_: True)  # at so small an eps too
+    model, context = behind(lambda base, images: base(median(images.detach())))
+    logits = model(IMAGES)
+    images = IMAGES[logits.topk(2).values.diff().abs()[:, 0].argsort(descending=True)[:4]]
+    Checks().run(model, images, model(images).argmax(1), replace(context, threat=Threat("Linf", eps)))
+    assert (context.findings["attack"] == ExactWayBack.title) == is_tested

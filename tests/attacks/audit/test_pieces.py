@@ -1,11 +1,11 @@
 import pytest
 import torch
-from torch import nn
 
 from attacks.audit.checks import PIECES
-from attacks.audit.pieces import RANDOM_DRAWS, Ascent, LocalWayBack, Supplied, WayBack
+from attacks.audit.pieces import RANDOM_DRAWS, Ascent, ExactWayBack, LocalWayBack, Supplied, WayBack
 from attacks.base import Context, Threat
 from attacks.target import Target
+from defenses.squeeze import median
 from tests import models
 from tests.attacks.toy import behind, plain, watching
 from tests.helpers import IMAGES, LABELS
@@ -13,11 +13,6 @@ from tests.helpers import IMAGES, LABELS
 
 @pytest.mark.parametrize("noise", [0, 0.1])
 def test_the_way_back_through_a_median_is_measured_where_the_mean_map_is_only_a_blur(noise):
-    def median(images):
-        return (
-            nn.functional.pad(images, [1] * 4, mode="reflect").unfold(2, 3, 1).unfold(3, 3, 1).flatten(4).median(4)[0]
-        )
-
     images, weights = (0.1 + 0.8 * torch.rand(8, 1, 20, 20)).requires_grad_(), torch.randn(400)
     (exact,) = torch.autograd.grad((median(images).flatten(1) @ weights).sum(), images)
     watched = watching(lambda images: median(images) + noise * torch.randn_like(images), images.detach(), noise > 0)
@@ -27,6 +22,31 @@ def test_the_way_back_through_a_median_is_measured_where_the_mean_map_is_only_a_
         gradient = Target([route], 8, draws).gradient(images, lambda outputs: outputs[:, :400] @ weights)[2]
         likeness.append(torch.cosine_similarity(gradient.flatten(1), exact.flatten(1)).mean())
     assert likeness[0] + 0.15 < likeness[1]
+
+
+def test_the_exact_way_back_is_the_true_gradient_of_two_views_behind_a_branch_and_a_median():
+    def views(images):
+        moved = torch.where(images.mean((1, 2, 3), keepdim=True) > 0.5, images.roll(3, 2), images.flip(3))
+        return torch.cat([median(moved), median(images).flip(2)])
+
+    images, weights = (
+        (0.2 + 0.6 * torch.rand(4, 1, 20, 20) + torch.tensor([-0.1, 0.1] * 2).view(-1, 1, 1, 1)),
+        torch.randn(400),
+    )
+    (exact,) = torch.autograd.grad((views(images.requires_grad_()).flatten(1) @ weights).sum(), images)
+    route = ExactWayBack().routes(
+        watching(views, images.detach()), images.detach(), Context(Threat("Linf", 0.1), 0, 400)
+    )
+    gradient = Target([route(None)], 8).gradient(images, lambda outputs: outputs[:, :400] @ weights)[2]
+    assert torch.cosine_similarity(gradient.flatten(1), exact.flatten(1)).min() > 0.98
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda x: x.flip(3), lambda x: median((x * 7).round() / 7)], ids=["linear", "rounded"]
+)
+def test_it_is_not_paid_for_where_one_map_holds_or_small_probes_move_nothing(transform):
+    images = torch.rand(4, 1, 20, 20)
+    assert ExactWayBack().routes(watching(transform, images), images, Context(Threat("Linf", 0.1), 0, 400)) is None
 
 
 @pytest.mark.parametrize("piece", PIECES, ids=lambda piece: type(piece).__name__)
