@@ -84,14 +84,14 @@ ATTACKS = {
     ("twin", "twin"): ([3], [8566, 0.65016], [6970, 0.68645], [8854, 0.52406]),
     ("hidden", "hidden"): ([4, 3], [458, 0.59434], [424, 0.61002], [496, 0.4083]),
     ("ensemble", "ensemble"): ([4, 3], [1752, 0.59434], [1613, 0.61002], [1907, 0.4083]),
-    ("attacks.audit.checks:Longer", "Longer"): ([2], [4169, 0.59434], [3650, 0.60903], [5105, 0.4083]),
+    ("attacks.audit.checks:Longer", "Longer"): ([2], [4189, 0.59434], [3650, 0.60903], [5113, 0.4083]),
     ("attacks.escalation:Escalation", "best-piece"): ([2], [2000, 0.425], [1871, 0.45107], [2079, 0.38697]),
     ("feature-steps", "feature-steps"): ([3], [854, 0.58557], [781, 0.60315], [933, 0.40684]),
     ("gate", "gate"): ([1], [555, -0.25532], [204, 0.60789], [921, -0.35025]),
     (registry.CURVE, "curve"): ([1], [10529, -0.032181], [10360, -0.028514], [10466, -0.027022]),
     ("rays", "rays"): ([1], [3178, 0.054848], [3932, -0.06565], [6634, -0.71535]),
     ("attacks.transfer:HighestLoss", "HighestLoss"): ([2], [2810, 0.37201], [2781, 0.39247], [2827, 0.3261]),
-    ("attacks.audit.checks:Checks", "Checks"): ([4], [21812, -0.28833], [21328, -0.28099], [22743, -0.38135]),
+    ("attacks.audit.checks:Checks", "Checks"): ([4], [21809, -0.28833], [21366, -0.28099], [22754, -0.38135]),
     ("attacks.escalation:Escalation", "square"): ([1], [10161, -0.70161], [552, -1.171], [12096, -0.9401]),
 }
 # By default these would keep every direction of so small a network.
