@@ -11,12 +11,14 @@ from torch import Tensor
 
 from attacks import losses
 from attacks.audit.ascent import Climber
-from attacks.audit.routes import probe_amplitude, signs_like
+from attacks.audit.routes import depends_on_image, probe_amplitude, signs_like
 from attacks.base import Context
 
 DIRECTIONS = 48
 # docs/verdicts.md states these.
 MIN_COSINE, POOR_COSINE, MAX_POOR_SHARE = 0.5, 0.3, 0.25
+# For a random defence with a filter such as a median, where no exact way back checks on a rough one.
+MIN_COSINE_UNCHECKED = 0.75
 # Where less of a step's effect than this repeats, noise drowns it.
 MIN_REPEATING = 0.05
 # In medians. A step that changes the defence's branch has an effect far beyond the others.
@@ -74,6 +76,12 @@ def measure(climber: Climber, images: Tensor, labels: Tensor, context: Context, 
     poor = 0 if watched.randomized else int((each < POOR_COSINE).sum())
     text = f"its gradient has a cosine of {cosine:.2f} with the effect of small steps"
     text += f", and under {POOR_COSINE} on {poor} of {len(images)} images" * bool(poor)
+    if (
+        watched.randomized
+        and MIN_COSINE <= cosine < MIN_COSINE_UNCHECKED
+        and depends_on_image(watched, images, context)
+    ):
+        return Fidelity(False, f"{text}, where a random filter that adapts to the image needs {MIN_COSINE_UNCHECKED}")
     return Fidelity(cosine >= MIN_COSINE and poor <= MAX_POOR_SHARE * len(images), text)
 
 

@@ -207,3 +207,17 @@ def test_the_exact_way_back_is_the_one_tested_where_it_breaks_an_image_that_stoo
     images = IMAGES[logits.topk(2).values.diff().abs()[:, 0].argsort(descending=True)[:4]]
     Checks().run(model, images, model(images).argmax(1), replace(context, threat=Threat("Linf", eps)))
     assert (context.findings["attack"] == ExactWayBack.title) == is_tested
+
+
+@pytest.mark.parametrize(
+    ("randomized", "adapts", "passes"), [(True, True, False), (True, False, True), (False, True, True)]
+)
+def test_a_rough_gradient_is_not_enough_for_a_random_filter_that_adapts(monkeypatch, randomized, adapts, passes):
+    def roughly(base, images):
+        astray = 1.25 * base(images.flip(-1))
+        return base(images + 1e-3 * randomized * torch.randn_like(images)) + astray - astray.detach()
+
+    monkeypatch.setattr(fidelity, "depends_on_image", lambda *_: adapts)
+    model, context = behind(roughly, randomized)
+    climber = Ascent().climber(Ascent().routes(context.watched, IMAGES, context)(None), model, context)
+    assert fidelity.measure(climber, IMAGES[ROBUST], LABELS[ROBUST], context, True).passed == passes
