@@ -48,7 +48,7 @@ def main() -> None:
     for name in ("models", "data", "eps", "norm", "device"):
         parser.add_argument(f"--{name}", required=name == "models")
     parser.add_argument("--n", type=int, default=100)
-    parser.add_argument("seeds", nargs="*", type=int, default=range(100, 140), help="default: 100 to 139")
+    parser.add_argument("seeds", nargs="*", type=int, default=range(180, 220), help="default: 180 to 219")
     flags = vars(parser.parse_args())
     seeds, contest, outcomes = flags.pop("seeds"), Contest(flags), []
     devices.keep_freed_memory()
