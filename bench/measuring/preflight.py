@@ -182,12 +182,14 @@ def _hides_noise(defended: Defended, model: Target, images: Tensor, logits: Tens
 
 
 def _obeys_seed(defended: Defended, model: Target, images: Tensor) -> bool:
+    slow = defended.traits.slow
+
     def observe() -> list[Tensor]:
         with devices.seeded(0):
-            return _observe(defended, model, images)
+            return _observe(defended, model, images[: 1 if slow else None])
 
     first = observe()
-    return all(_agree(observe(), first) for _ in range(1 if defended.traits.slow else 3))
+    return all(_agree(observe(), first) for _ in range(1 if slow else 3))
 
 
 class _FirstCalls(list[Tensor]):
