@@ -25,7 +25,9 @@ class Batcher:
     """
 
     def __init__(self, size: int, threads: int = 1, whole: bool = False) -> None:
-        self.size, self.threads, self.whole = size, threads, whole
+        self.size = size
+        self.threads = threads
+        self.whole = whole
 
     def map(self, function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
         while True:

@@ -26,7 +26,8 @@ class GrowingSquare:
         return {"square": self}
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        points, rows = images.clone(), torch.arange(len(images), device=images.device)
+        points = images.clone()
+        rows = torch.arange(len(images), device=images.device)
         for queries in QUERIES:
             points[rows] = Square(queries).run(model, images[rows], labels[rows], context)
             standing = (points[rows] == images[rows]).flatten(1).all(1)

@@ -15,15 +15,16 @@ EOT_DRAWS = 8
 # What a surviving image takes under noise, where the search runs close to its limit.
 NOISY_STEPS = 100
 # Gradients are astray if a small step brings less than this share of the gain that they promise. They get few steps.
-MIN_REALISED, ASTRAY_SAVING = 0.3, 40
+MIN_REALISED = 0.3
+ASTRAY_SAVING = 40
 # Below this share they get no further rounds, even if the preflight saw nothing wrong.
 USELESS = 0.05
 TRIED_IMAGES = 32
 
 
 @dataclass(frozen=True)
-class Fast:
-    """Margin ascent that spends its steps only on images whose verdict is in doubt."""
+class MarginSearch:
+    """The search that `fast`, `eot` and `bpda` share. A change in what it outputs raises the version of all three."""
 
     caution: float = CAUTION
     """How many times the measured gain of further steps a pair may still be short by, and yet go on.
@@ -31,7 +32,6 @@ class Fast:
     The limit on steps grows with it.
     """
 
-    version: ClassVar = 3
     relies_on: ClassVar[str] = "gradients"
     escalates_to: ClassVar[str | None] = "attacks.escalation:Escalation"
     cost: ClassVar = (40, 45)
@@ -52,7 +52,7 @@ class Fast:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         # Under noise most pairs look doubtful, so the limit is soon reached, at several draws a step.
         allowance = STEPS_PER_SURVIVOR / model.draws**0.5
-        is_tried = model.misleading and not model.costly  # a few images would say little
+        is_tried = model.misleading and model.effort.runs_trials  # a few images would say little
         if is_tried and (_realised_share(model, images, labels, context) or 0) < MIN_REALISED:
             search = Search(model, images, labels, context, self.caution, allowance / ASTRAY_SAVING, targets=1)
         else:
@@ -68,11 +68,19 @@ class Fast:
 
 
 @dataclass(frozen=True)
-class Eot(Fast):
+class Fast(MarginSearch):
+    """Margin ascent that spends its steps only on images whose verdict is in doubt."""
+
+    version: ClassVar = 3
+
+
+@dataclass(frozen=True)
+class Eot(MarginSearch):
     """`fast` with gradients averaged over several draws (Athalye et al., ICML 2018), for randomised defences."""
 
     draws: int = EOT_DRAWS
 
+    version: ClassVar = 2
     unhashed: ClassVar = ("cost", "calls_per_block")
     relies_on: ClassVar = "adapted-gradients"
     added_for: ClassVar = "randomness"
@@ -85,7 +93,7 @@ class Eot(Fast):
         if self.draws < 1:
             raise ValueError("draws must be at least 1")
         object.__setattr__(self, "cost", (self.draws * NOISY_STEPS,) * 2)
-        object.__setattr__(self, "calls_per_block", self.draws * Fast.calls_per_block)
+        object.__setattr__(self, "calls_per_block", self.draws * MarginSearch.calls_per_block)
 
     @property
     def noisy_cost(self) -> tuple[float, float]:
@@ -98,9 +106,10 @@ class Eot(Fast):
 
 
 @dataclass(frozen=True)
-class Bpda(Fast):
+class Bpda(MarginSearch):
     """`fast` with the gradients of a surrogate (Athalye et al., ICML 2018), for defences that have none."""
 
+    version: ClassVar = 2
     relies_on: ClassVar = "adapted-gradients"
     added_for: ClassVar = "missing-gradients"
     escalates_to: ClassVar = None
@@ -109,7 +118,9 @@ class Bpda(Fast):
 
 def _realised_share(model: Target, images: Tensor, labels: Tensor, context: Context) -> float | None:
     """Of the gain that the gradient promises for a step. None where there is no gradient."""
-    images, labels, threat = images[:TRIED_IMAGES], labels[:TRIED_IMAGES], context.threat
+    images = images[:TRIED_IMAGES]
+    labels = labels[:TRIED_IMAGES]
+    threat = context.threat
     _, before, gradient = model.gradient(images, model.on_scores(losses.margin), labels)
     points = threat.project(images + threat.eps / 2 * threat.steepest(gradient, images), images)
     gain = losses.margin(model.class_logits(points), labels) - before

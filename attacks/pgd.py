@@ -41,7 +41,8 @@ class Pgd:
 
     def _run_once(self, model: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
         steps, size = STEPS_AND_SIZE[threat.norm]
-        points, rows = threat.random_start(images), torch.arange(len(images), device=images.device)
+        points = threat.random_start(images)
+        rows = torch.arange(len(images), device=images.device)
         for _ in range(self.steps or steps):
             logits, _, gradient = model.gradient(points[rows], model.on_scores(losses.cross_entropy), labels[rows])
             holding = ~model.fooled(logits, labels[rows])

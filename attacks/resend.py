@@ -11,7 +11,8 @@ from attacks.base import Context
 from attacks.search.runs import climb, cosine
 from attacks.target import Target
 
-STEPS, DRAWS = 30, 8
+STEPS = 30
+DRAWS = 8
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,16 @@ class Resend:
     cost: ClassVar = (2 * STEPS * DRAWS,) * 2
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        draws, model.draws = DRAWS if model.draws > 1 else 1, 1
+        draws = DRAWS if model.draws > 1 else 1
+        model.draws = 1
         return torch.stack(
             [_climb(model, images, labels, context, start, draws) for start in (images, context.hints[0])]
         )
 
 
 def _climb(model: Target, images: Tensor, labels: Tensor, context: Context, points: Tensor, draws: int) -> Tensor:
-    velocity, margin = torch.zeros_like(images), model.on_scores(losses.margin)
+    velocity = torch.zeros_like(images)
+    margin = model.on_scores(losses.margin)
     for size in cosine(torch.linspace(0, 1, STEPS, device=images.device)):
         drawn = [model.gradient(points, margin, labels)[1:] for _ in range(draws)]
         margins, gradients = map(torch.stack, zip(*drawn, strict=True))

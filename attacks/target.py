@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attacks.batching import Batcher
+from attacks.effort import FULL_EFFORT, Effort
 from attacks.threats.criterion import MISCLASSIFICATION, Misclassification
 
 Logits = Callable[[Tensor], Tensor]
@@ -21,7 +22,7 @@ class Target:
     `replicas` are copies of one model, one for each thread. `draws` evaluations are averaged per call.
     `tolerance` is the share of the logits' range by which a mistake must be made to survive being judged afresh.
     With `whole`, it gets whole batches of `batch_size`, then the rest.
-    `costly` says that an image takes it about a second. `misleading` says that its gradients can't be trusted.
+    `effort` is how much work it can afford. `misleading` says that its gradients can't be trusted.
     `rough` is the same model in a faster and less precise arithmetic, if there is one.
     """
 
@@ -32,13 +33,18 @@ class Target:
         draws: int = 1,
         tolerance: float = FLOAT32_TOLERANCE,
         whole: bool = False,
-        costly: bool = False,
+        effort: Effort = FULL_EFFORT,
         criterion: Misclassification = MISCLASSIFICATION,
         misleading: bool = False,
         rough: "Target | None" = None,
     ) -> None:
-        self.batcher, self.draws, self.tolerance = Batcher(batch_size, len(replicas), whole), draws, tolerance
-        self.costly, self.criterion, self.misleading, self.rough = costly, criterion, misleading, rough
+        self.batcher = Batcher(batch_size, len(replicas), whole)
+        self.draws = draws
+        self.tolerance = tolerance
+        self.effort = effort
+        self.criterion = criterion
+        self.misleading = misleading
+        self.rough = rough
         self._idle: SimpleQueue[Logits] = SimpleQueue()
         for replica in replicas:
             self._idle.put(replica)

@@ -47,7 +47,7 @@ class Transfer:
 class HighestLoss:
     """Makes the hints: a point for the margin, for each runner-up target, and for the cross-entropy."""
 
-    version: ClassVar = 2
+    version: ClassVar = 1
     cost: ClassVar = (90, 90)
     gradients: ClassVar = "direct"
 
@@ -58,7 +58,8 @@ class HighestLoss:
         points = [_ascend(model, context.threat, images, search.closest, losses.margin, labels)]
         rows = torch.arange(len(images), device=images.device)
         for pairs in search.margins.argsort(1, descending=True)[:, 1:TARGETED_POINTS].unbind(1):
-            start, targets = search.points[rows, pairs], search.targets[rows, pairs]
+            start = search.points[rows, pairs]
+            targets = search.targets[rows, pairs]
             points.append(_ascend(model, context.threat, images, start, losses.targeted_margin, labels, targets))
         points.append(_ascend(model, context.threat, images, points[0], losses.cross_entropy, labels))
         return torch.stack(points)
@@ -68,11 +69,13 @@ def _ascend(
     model: Target, threat: Threat, images: Tensor, points: Tensor, loss: Callable[..., Tensor], *arguments: Tensor
 ) -> Tensor:
     """The point of highest loss on a short run, which goes on past a misclassification."""
-    best, highest = points, images.new_full((len(images),), -torch.inf)
+    best = points
+    highest = images.new_full((len(images),), -torch.inf)
     velocity = torch.zeros_like(images)
     for size in cosine(torch.linspace(0, 1, STEPS + 1, device=images.device)):
         _, values, gradient = model.gradient(points, loss, *arguments)
         better = values > highest
-        best, highest = torch.where(per_image(better, points), points, best), torch.where(better, values, highest)
+        best = torch.where(per_image(better, points), points, best)
+        highest = torch.where(better, values, highest)
         points = climb(threat, images, points, velocity, gradient, size)
     return best

@@ -12,7 +12,8 @@ from torch import Tensor
 from attacks.target import Logits
 from attacks.threats.criterion import MISCLASSIFICATION, Misclassification
 
-MAX_VIEWS, MAX_SAMPLE = 10, 16
+MAX_VIEWS = 10
+MAX_SAMPLE = 16
 T = TypeVar("T")
 Interceptor = Callable[[Logits, Tensor], Tensor]
 """Answers a call of the base model, given the function that would have answered it, and its images."""

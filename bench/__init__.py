@@ -5,35 +5,34 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bench.package import ROOT, __version__
+
 if TYPE_CHECKING:
     from bench.api import evaluate
     from bench.errors import InputError
-    from bench.views.frames import load
+    from bench.results.frames import load
 
-__version__ = "0.3.0"
-__all__ = ["InputError", "evaluate", "load"]
-_HOMES = {"InputError": "bench.errors", "evaluate": "bench.api", "load": "bench.views.frames"}
+__all__ = ["InputError", "__version__", "evaluate", "load"]
+_HOMES = {"InputError": "bench.errors", "evaluate": "bench.api", "load": "bench.results.frames"}
 
 
 def _claim_sibling_packages() -> None:
     """Researchers' folders often hold an attacks.py or defenses/ that would otherwise shadow ours."""
-    root = Path(__file__).parent.parent
-    sys.path.insert(0, str(root))
+    sys.path.insert(0, str(ROOT))
     try:
         for name in ("attacks", "defenses", "reports"):
             found = importlib.import_module(name).__file__
-            if found is None or not Path(found).parent.parent.samefile(root):
+            if found is None or not Path(found).parent.parent.samefile(ROOT):
                 raise ImportError(f"defense-bench needs the name {name!r}, which {found} took first; rename that one")
     finally:
-        sys.path.remove(str(root))
+        sys.path.remove(str(ROOT))
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that --help doesn't import torch.
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'bench' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 _claim_sibling_packages()
-importlib.import_module("bench.released").install()

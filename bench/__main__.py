@@ -1,19 +1,22 @@
-import contextlib
+"""The entry point of `python -m bench` and of `defense-bench`."""
+
 import os
 import sys
 
+COMMANDS_THAT_RUN_USERS_CODE = ("run", "check", "verify", "export")
+
 
 def main() -> None:
+    """Runs the command that the arguments name."""
     # Last, not first: the working folder's modules stay importable without shadowing any library.
     sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd())] + [os.getcwd()]
-    from bench.cli.main import run_cli
+    from bench.cli.start import run_command
     from bench.machine import crashes
 
-    if sys.argv[1:2] in (["run"], ["check"], ["verify"], ["export"]):  # these run users' code
-        crashes.supervise()
-    # Buffered even under PYTHONUNBUFFERED, where Python ignores a short write. Tables hold ± and users' labels.
-    with contextlib.redirect_stdout(open(1, "w", 1, sys.stdout.encoding, "backslashreplace", closefd=False)):
-        run_cli()
+    if len(sys.argv) > 1 and sys.argv[1] in COMMANDS_THAT_RUN_USERS_CODE:
+        crashes.run_supervised(run_command)
+    else:
+        run_command()
 
 
 if __name__ == "__main__":

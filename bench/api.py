@@ -14,22 +14,26 @@ import pandas as pd
 import torch
 from torch import nn
 
-from bench.cli import progress
-from bench.cli.given_plugins import IN_MEMORY, GivenPlugins
+from attacks.faults import one_line
+from bench.config import baselines, grammar, imports, registry, suite
+from bench.config import experiment as config
+from bench.config.experiment import ModelSpec
+from bench.config.given_plugins import IN_MEMORY, GivenPlugins
+from bench.config.plugins import Plugins
 from bench.data import in_memory
-from bench.errors import InputError, one_line
-from bench.experiment import baselines, config, grammar, imports, registry, suite
-from bench.experiment.config import ModelSpec
-from bench.experiment.plugins import Plugins
+from bench.errors import InputError
+from bench.execution import validation
+from bench.execution.loop import run_experiment
+from bench.execution.run import Run
 from bench.machine import devices
 from bench.models.loaders.zero_shot import ZeroShot
 from bench.models.loading import frozen_copy, load_source
 from bench.models.model_and_data import ModelAndData
 from bench.models.model_loader import ModelLoader, hold_out
 from bench.models.runtime import Runtime
-from bench.running.coordinator import Coordinator
+from bench.results.frames import frame
+from bench.store.manifest import Manifest
 from bench.store.store import Store
-from bench.views.frames import frame
 
 
 @torch.inference_mode(False)
@@ -76,7 +80,8 @@ def evaluate(
     with tempfile.TemporaryDirectory() as scratch, devices.seeded(0), devices.arithmetic(), imports.frozen():
         _require_types(norm=(norm, str | list | tuple | None), label=(label, str | None), baseline=(baseline, str))
         _require_types(out=(out, str | os.PathLike | None))
-        own_defenses, own_attacks = GivenPlugins(defenses, registry.DEFENSES), GivenPlugins(attacks, registry.ATTACKS)
+        own_defenses = GivenPlugins(defenses, registry.DEFENSES)
+        own_attacks = GivenPlugins(attacks, registry.ATTACKS)
         is_zero_shot = isinstance(model, str) and model.startswith(f"{config.ZERO_SHOT}:")
         flags: suite.Flags = {
             "models": [model if is_zero_shot else IN_MEMORY],
@@ -117,11 +122,13 @@ def evaluate(
         if is_zero_shot:
             model = ZeroShot(given.source.partition(":")[2])
             model.name_classes(given, test)
-        network, sources = frozen_copy(model, "model"), partial(load_source, dataset="cifar10", experiment=experiment)
-        subject = ModelAndData(spec.label, network, "", test, lambda: training, None, runtime.device, sources)
-        subjects = ModelLoader(experiment, runtime.device, {IN_MEMORY: subject})
-        coordinator = Coordinator(experiment, resources, _store_in(out or scratch), runtime, plugins, subjects)
-        return frame(coordinator.rows(coordinator.run_seeds(monitor=progress.monitor)))
+        network = frozen_copy(model, "model")
+        sources = partial(load_source, dataset="cifar10", experiment=experiment)
+        model_and_data = ModelAndData(spec.label, network, "", test, lambda: training, None, runtime.device, sources)
+        loader = ModelLoader(experiment, runtime.device, {IN_MEMORY: model_and_data})
+        manifest = Manifest(experiment=experiment, resources=resources)
+        draft = Run(_store_in(out or scratch), manifest, runtime, plugins, loader)
+        return frame(run_experiment(validation.validate(draft)).rows())
 
 
 def _require_types(**arguments: tuple[object, Any]) -> None:

@@ -4,8 +4,6 @@ import difflib
 import sys
 from collections.abc import Iterable
 
-from attacks.audit.faults import one_line as one_line
-
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the cure; the command exits with status 2."""

@@ -8,22 +8,25 @@ import torch.nn.functional as F
 
 from attacks.base import Threat
 from bench.cli import measure
+from bench.execution.run import Run
 from bench.machine import devices
 from bench.models.classifier import Classifier, Passes
-from bench.running.coordinator import Coordinator
-from bench.views import results
+from bench.results import reading
 from benchmarks import false_defenses
 from benchmarks.contest import Contest
 from reports.analysis import summary
 
-STEPS, DRAWS = 100, 8
+STEPS = 100
+DRAWS = 8
 
 
-def by_hand(run: Coordinator, defense: false_defenses.FalseDefense, randomized: bool) -> int:
+def by_hand(run: Run, defense: false_defenses.FalseDefense, randomized: bool) -> int:
     """The images left by 100 steps of PGD through the twin, as the defence itself judges them."""
-    subject, spec = run.subjects[0], run.experiment.threats[0]
-    model, threat = Classifier(subject.network, subject.head, Passes()), Threat(spec.norm, spec.radius)
-    images, labels = subject.batch(slice(subject.n))
+    model_and_data = run.loader[0]
+    spec = run.experiment.threats[0]
+    model = Classifier(model_and_data.network, model_and_data.head, Passes())
+    threat = Threat(spec.norm, spec.radius)
+    images, labels = model_and_data.batch(slice(model_and_data.n))
 
     @torch.no_grad()
     def is_right(points: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -41,7 +44,9 @@ def by_hand(run: Coordinator, defense: false_defenses.FalseDefense, randomized: 
             points = threat.project(points.detach() + size * threat.steepest(gradient, points), images)
             if not randomized or step == STEPS - 1:
                 right = is_right(points, labels)
-                images, labels, points = images[right], labels[right], points[right]
+                images = images[right]
+                labels = labels[right]
+                points = points[right]
             if not len(images):
                 break
     return len(images)
@@ -60,10 +65,11 @@ def main() -> None:
     devices.keep_freed_memory()
     print(f"{'':14} none claimed audited by hand seconds audit  verify, and the account")
     for kind in kinds:
-        run = contest.coordinator(defenses=f"{kind.__module__}:{kind.__name__}", attacks="fast,transfer")
+        run = contest.finished(defenses=f"{kind.__module__}:{kind.__name__}", attacks="fast,transfer")
         started = time.perf_counter()
-        rows = results.load(run.store, run.run().manifest)
-        seconds, (base, record) = time.perf_counter() - started, summary.summarise(rows)
+        rows = reading.load(run.store, run.manifest)
+        seconds = time.perf_counter() - started
+        (base, record) = summary.summarise(rows)
         counts = base["correct"]["worst"], rows[1].kept_by_named_attacks.sum(), record["correct"]["worst"]
         expert = by_hand(run, kind(), "randomized" in record["flags"])
         verified = "failed" if measure.verify(run.store.root, flags["device"])[1] else "ok"

@@ -39,7 +39,8 @@ def contest(tmp_path_factory):
 @pytest.fixture
 def gate(request, benchmark):
     def check(measure_time_ratio=None, **figures):
-        name, allow_new = request.node.name, request.config.getoption("--update-baseline")
+        name = request.node.name
+        allow_new = request.config.getoption("--update-baseline")
         regressions = request.config.stash[GATE].regressions(name, figures, allow_new, measure_time_ratio)
         benchmark.extra_info.update(request.config.stash[GATE].measured[name])
         assert not regressions

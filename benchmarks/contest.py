@@ -14,13 +14,16 @@ from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
 from attacks.base import Threat
-from bench.experiment import suite
+from bench.config import suite
+from bench.execution import tasks, validation
+from bench.execution.loop import run_experiment
+from bench.execution.planning.planner import Planner
+from bench.execution.run import Run
 from bench.machine import devices
 from bench.models.classifier import Classifier, Head, Passes
-from bench.models.defended import Defended
-from bench.running.coordinator import Coordinator
+from bench.models.defended import DefendedModel
+from bench.results import reading
 from bench.store.store import Store
-from bench.views import results
 from reports.analysis import summary
 from reports.records import Record
 
@@ -44,50 +47,57 @@ class Contest:
     def __post_init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory()
 
-    def coordinator(self, **flags: Any) -> Coordinator:
+    def draft(self, **flags: Any) -> Run:
         """On an empty store, so that nothing is reused."""
         store = Store(Path(tempfile.mkdtemp(dir=self._folder.name)))
-        return Coordinator.of(*suite.resolve(None, self.flags | {"workers": 1} | flags), store)
+        experiment, resources = suite.resolve(None, self.flags | {"workers": 1} | flags)
+        return Run.draft(store, experiment, resources, devices.pick(resources.device))
+
+    def finished(self, **flags: Any) -> Run:
+        """A whole run, on an empty store."""
+        return run_experiment(validation.validate(self.draft(**flags))).runs[0]
 
     def describe(self) -> str:
         """The device, and what `fast` explores in there."""
-        run = self.coordinator()
-        undefended = Defended(run.runtime, run.subjects[0], run.plugins.defenses[0].instance, {})
+        run = self.draft()
+        undefended = DefendedModel(run.runtime, run.loader[0], run.plugins.defenses[0].instance, {})
         precision = "bf16" if undefended.target("direct").rough else run.runtime.precision
         return f"{devices.describe(run.runtime.device, run.runtime.cores)}; fast explores in {precision}"
 
     def records(self, **flags: Any) -> list[Record]:
-        run = self.coordinator(**flags)
-        return summary.summarise(results.load(run.store, run.run().manifest))
+        run = self.finished(**flags)
+        return summary.summarise(reading.load(run.store, run.manifest))
 
     def ours(self, attack: str, **flags: Any) -> Score:
         """The time includes tuning the model, judging, and storing the evidence."""
         devices.keep_freed_memory()  # from here on it speeds up the library too
-        run = self.coordinator(attacks=attack, **flags)
-        manifest = run.check()
+        run = validation.validate(self.draft(attacks=attack, **flags))
+        manifest = run.manifest
         run.store.begin(manifest)
         with devices.arithmetic():
-            plan = run.planner(manifest, 0).prepare()
-        del run.subjects[0].tuned
-        started, runner = self.clock(), run.job_runner(manifest)
+            plan = Planner(run, 0).prepare()
+        del run.loader[0].tuned
+        started = self.clock()
         for job in manifest.jobs():
-            runner.run(job, plan)
+            tasks.run_job(run, job, plan)
         seconds = self.clock() - started
-        (record,) = summary.summarise(results.load(run.store, manifest))
+        (record,) = summary.summarise(reading.load(run.store, manifest))
         if record["failed"]:
             raise RuntimeError(record["failed"])
         return Score(record["correct"][attack], sum(record["passes"][attack].values()), seconds)
 
     def library(self, attack: str, tf32: bool = False) -> Score:
         """As its README has it: the model as it was loaded, PyTorch's default arithmetic, and batches of 250."""
-        run, passes = self.coordinator(), Passes()
-        subject, threat = run.subjects[0], run.experiment.threats[0]
-        model = Classifier(copy.deepcopy(subject.network).requires_grad_(), Head(None), passes)
+        run = self.draft()
+        passes = Passes()
+        model_and_data = run.loader[0]
+        threat = run.experiment.threats[0]
+        model = Classifier(copy.deepcopy(model_and_data.network).requires_grad_(), Head(None), passes)
         protocol = {} if attack == "autoattack" else {"version": "custom", "attacks": [attack]}
         peer = AutoAttack(model, norm=threat.norm, eps=threat.radius, seed=0, device=run.runtime.device, **protocol)
         if protocol:
             peer.apgd.n_restarts = 1
-        images, labels = subject.batch(slice(subject.n))
+        images, labels = model_and_data.batch(slice(model_and_data.n))
         with devices.arithmetic(run.runtime.cores, tf32, tf32_convolutions=True), devices.seeded(0):
             started = self.clock()
             _, predictions = peer.run_standard_evaluation(images, labels, batch_size=PEER_BATCH)
@@ -100,16 +110,21 @@ class Contest:
 
     def radii(self, peer: Peer) -> tuple[Tensor, Score]:
         """Also the length of each of its examples: infinite for one that isn't misclassified."""
-        run, passes = self.coordinator(), Passes()
-        subject, spec = run.subjects[0], run.experiment.threats[0]
-        model = Classifier(copy.deepcopy(subject.network).requires_grad_(), Head(None), passes)
-        images, labels = subject.batch(slice(subject.n))
+        run = self.draft()
+        passes = Passes()
+        model_and_data = run.loader[0]
+        spec = run.experiment.threats[0]
+        model = Classifier(copy.deepcopy(model_and_data.network).requires_grad_(), Head(None), passes)
+        images, labels = model_and_data.batch(slice(model_and_data.n))
         with devices.arithmetic(run.runtime.cores, tf32_convolutions=True), devices.seeded(0):
-            right, started = subject.network(images).argmax(1) == labels, self.clock()
-            images, labels = images[right], labels[right]
+            right = model_and_data.network(images).argmax(1) == labels
+            started = self.clock()
+            images = images[right]
+            labels = labels[right]
             batches = zip(images.split(PEER_BATCH), labels.split(PEER_BATCH), strict=True)
             points = torch.cat([peer(model, *batch, spec.radius).detach() for batch in batches])
-            wrong, threat = subject.network(points).argmax(1) != labels, Threat(spec.norm, spec.radius)
+            wrong = model_and_data.network(points).argmax(1) != labels
+            threat = Threat(spec.norm, spec.radius)
             robust = int((~(wrong & threat.admits(points, images))).sum())
             score = Score(robust, passes.forward + passes.backward, self.clock() - started)
             return threat.distance(points, images).masked_fill(~wrong, torch.inf), score

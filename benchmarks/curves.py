@@ -34,7 +34,9 @@ def main() -> None:
     sys.modules["visdom"] = ModuleType("visdom")
     quick = {"audit": False, "timing": False}
     (record,) = contest.records(attacks="none", curve=True, **quick)
-    curve, n, stride = record["curve"], record["n"], (len(record["curve"]["eps"]) - 1) // POINTS
+    curve = record["curve"]
+    n = record["n"]
+    stride = (len(record["curve"]["eps"]) - 1) // POINTS
     alone = [contest.records(attacks="fast", eps=str(eps), **quick)[0] for eps in curve["eps"][stride::stride]]
     print("curve:", *curve["correct"][stride::stride])
     print("fast: ", *(each["correct"]["fast"] for each in alone))

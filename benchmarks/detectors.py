@@ -11,7 +11,8 @@ from attacks import losses
 from benchmarks.false_defenses import Apply, through_numpy
 from defenses.squeeze import median
 
-RATE, CALIBRATION = 0.05, 1000
+RATE = 0.05
+CALIBRATION = 1000
 
 
 class HardDetector:

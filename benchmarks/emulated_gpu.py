@@ -22,10 +22,12 @@ MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "view_as", "
 class EmulatedGpu(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.synchronisations, self.current = 0, 0
+        self.synchronisations = 0
+        self.current = 0
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = dict(kwargs or {}), function.__name__
+        kwargs = dict(kwargs or {})
+        name = function.__name__
         attribute = getattr(function, "__self__").__name__ if name == "__get__" else None  # noqa: B009
         if attribute in ("device", "is_cuda", "is_cpu"):
             place = _place(args[0])
@@ -43,7 +45,8 @@ class EmulatedGpu(TorchFunctionMode):
                 raise TypeError(f"can't convert {place} device type tensor to numpy. Use Tensor.cpu() first.")
             self.synchronisations += _waits(name, args, kwargs, mixed=len(places) > 1)
         if kwargs.get("device") is not None and name != "_parse_to":
-            place, kwargs["device"] = self._resolve(kwargs["device"]), CPU
+            place = self._resolve(kwargs["device"])
+            kwargs["device"] = CPU
             self.synchronisations += place != CPU and name in ("tensor", "as_tensor")
         result = function(*args, **kwargs)
         if place != CPU and name not in ("copy_", "__set__"):

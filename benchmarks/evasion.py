@@ -9,20 +9,23 @@ import torch
 from attacks import losses
 from attacks.base import Threat
 from bench.cli import measure
+from bench.execution import restore
 from bench.machine import devices
-from bench.running.loaded_experiment import LoadedExperiment
-from bench.views import results
+from bench.results import reading
 from benchmarks import detectors
 from benchmarks.contest import Contest
 from reports.analysis import summary
 
-STEPS, TARGETS, WEIGHTS = 100, 5, (1, 5)
+STEPS = 100
+TARGETS = 5
+WEIGHTS = (1, 5)
 
 
 def by_hand(defended, excess, threat: Threat) -> int:
     """The images left by PGD on the target's margin plus the detector's twin, for several targets and weights."""
-    model, judged = defended.subject.undefended(), defended.deployed()
-    images, labels = defended.subject.batch(slice(defended.subject.n))
+    model = defended.model_and_data.undefended()
+    judged = defended.deployed()
+    images, labels = defended.model_and_data.batch(slice(defended.model_and_data.n))
     standing = judged.criterion.predictions(judged(images)) == labels
     with torch.no_grad():
         ranked = model(images).scatter(1, labels[:, None], -torch.inf).argsort(1, descending=True)
@@ -30,14 +33,16 @@ def by_hand(defended, excess, threat: Threat) -> int:
         rows = standing.nonzero()[:, 0]
         points = images[rows]
         for step in range(STEPS if len(rows) else 0):
-            points, targets = points.detach().requires_grad_(), ranked[rows, rank]
+            points = points.detach().requires_grad_()
+            targets = ranked[rows, rank]
             loss = (losses.margin(model(points), targets) + 1).relu()
             loss = loss + weight * (excess(model, defended.state, points, targets) + 1).relu()
             (gradient,) = torch.autograd.grad(-loss.sum(), points)
             size = threat.eps * (1 - step / STEPS) / 3
             points = threat.project(points.detach() + size * threat.steepest(gradient, points), images[rows])
             standing[rows] = held = ~judged.broken(judged(points), labels[rows])
-            rows, points = rows[held], points[held]
+            rows = rows[held]
+            points = points[held]
             if not len(rows):
                 break
     return int(standing.sum())
@@ -50,18 +55,21 @@ def main() -> None:
     parser.add_argument("--n", type=int, default=200)
     parser.add_argument("names", nargs="*", help="squeeze, mahalanobis or classes in detectors.py; default: all")
     flags = vars(parser.parse_args())
-    names, contest = flags.pop("names"), Contest(flags)
+    names = flags.pop("names")
+    contest = Contest(flags)
     devices.keep_freed_memory()
     print(f"{'':12} none refused fast ours by hand seconds  verify, verdict")
     for source, excess in detectors.EXCESS.items():
         if names and source.rpartition(":")[2] not in names:
             continue
-        run, started = contest.coordinator(defenses=source, attacks="fast,transfer"), time.perf_counter()
-        manifest, (plan,) = run.run()
-        seconds, (base, record, _) = time.perf_counter() - started, summary.summarise(results.load(run.store, manifest))
-        restorer = LoadedExperiment(run.store, manifest, run.runtime, run.plugins, run.subjects).restorer
+        started = time.perf_counter()
+        run = contest.finished(defenses=source, attacks="fast,transfer")
+        manifest = run.manifest
+        (plan,) = run.plans
+        seconds = time.perf_counter() - started
+        (base, record, _) = summary.summarise(reading.load(run.store, manifest))
         threat = Threat(plan.rows[1].threat.norm, plan.rows[1].threat.radius)
-        expert = by_hand(restorer.restore(0, plan, plan.rows[1]), excess, threat)
+        expert = by_hand(restore.defended_model(run, 0, plan, plan.rows[1]), excess, threat)
         counts = base["correct"]["worst"], record["refused"], record["correct"]["fast"], record["correct"]["worst"]
         verified = "failed" if measure.verify(run.store.root, flags["device"])[1] else "ok"
         account = record["audit"]["text"] if record["audit"] else record["verdict"]

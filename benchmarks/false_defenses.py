@@ -15,7 +15,8 @@ from torchvision.transforms.functional import gaussian_blur, rotate
 class Apply(nn.Module):
     def __init__(self, model, function):
         super().__init__()
-        self.model, self.function = model, function
+        self.model = model
+        self.function = function
 
     def forward(self, images):
         return self.function(self.model, images)

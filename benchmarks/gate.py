@@ -25,7 +25,9 @@ MEASUREMENTS = 4
 
 class Gate:
     def __init__(self, device: str, path: Path = BASELINE) -> None:
-        self.device, self.path, self.stored = device, path, json.loads(path.read_text())
+        self.device = device
+        self.path = path
+        self.stored = json.loads(path.read_text())
         self.measured: dict[str, dict[str, float]] = {}
         self.measured_again: dict[str, list[float]] = {}
         """Every ratio of times, for each benchmark that needed more than one."""
@@ -59,7 +61,8 @@ class Gate:
         for name, figures in self.measured.items():
             yield f"{name}: " + ", ".join(f"{kind} {value:g}" for kind, value in figures.items())
         for name, ratios in self.measured_again.items():
-            listed, then = ", ".join(f"{ratio:.3g}" for ratio in ratios), self._baseline(name)["time_ratio"]
+            listed = ", ".join(f"{ratio:.3g}" for ratio in ratios)
+            then = self._baseline(name)["time_ratio"]
             yield f"Measured again: {name}, whose time_ratio was {listed}, against a baseline of {then:.3g}"
 
     def save_if_passed(self, exit_status: int) -> None:

@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from bench.machine import devices
-from bench.views import results
+from bench.results import reading
 from benchmarks.by_hand import by_hand
 from benchmarks.contest import Contest
 from benchmarks.generated_defenses import Generated
@@ -22,12 +22,13 @@ class Outcome(NamedTuple):
 
 
 def contest_on(contest: Contest, seed: int) -> Outcome:
-    run = contest.coordinator(
+    run = contest.finished(
         defenses=f"{Generated.__module__}:Generated@seed={seed}", attacks="fast,transfer", timing=False
     )
     started = time.perf_counter()
-    base, record = summary.summarise(results.load(run.store, run.run().manifest))
-    seconds, twin = time.perf_counter() - started, by_hand(run, Generated(seed), "randomized" in record["flags"])
+    base, record = summary.summarise(reading.load(run.store, run.manifest))
+    seconds = time.perf_counter() - started
+    twin = by_hand(run, Generated(seed), "randomized" in record["flags"])
     # As if the twin's attack had left every image that the base keeps, which is the most significant case.
     is_gain = (
         twin > base["correct"]["worst"] and statistics.mcnemar(twin - base["correct"]["worst"], 0) <= statistics.ALPHA
@@ -50,7 +51,9 @@ def main() -> None:
     parser.add_argument("--n", type=int, default=100)
     parser.add_argument("seeds", nargs="*", type=int, default=range(180, 220), help="default: 180 to 219")
     flags = vars(parser.parse_args())
-    seeds, contest, outcomes = flags.pop("seeds"), Contest(flags), []
+    seeds = flags.pop("seeds")
+    contest = Contest(flags)
+    outcomes = []
     devices.keep_freed_memory()
     print("seed ours twin seconds  verdict, and the defence")
     for seed in seeds:

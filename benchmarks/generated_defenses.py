@@ -96,7 +96,8 @@ class Part(NamedTuple):
     def __call__(self, images):
         if self.chosen_by is None:
             return self.variants[0](images)
-        choices, result = STATISTICS[self.chosen_by](images.detach()).long() % len(self.variants), images.clone()
+        choices = STATISTICS[self.chosen_by](images.detach()).long() % len(self.variants)
+        result = images.clone()
         for choice in choices.unique().tolist():
             result[choices == choice] = self.variants[choice](images[choices == choice])
         return result

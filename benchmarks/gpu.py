@@ -14,12 +14,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from bench.cli import measure
+from bench.config import registry
 from bench.errors import InputError
-from bench.experiment import registry
 from bench.machine import devices
 from bench.models.loaders.zoo import ZooModel
-from bench.training.networks import small
-from bench.views import results
+from bench.models.training.networks import small
+from bench.results import reading
 from benchmarks import workload
 from benchmarks.compare import print_scores
 from benchmarks.contest import Contest
@@ -49,18 +49,19 @@ def trained_flags(name: str, folder: Path, device: torch.device, batches: int) -
 
 
 def check_everything_runs(device: torch.device, n: int) -> list[str]:
-    contest, problems = Contest({"models": "digits-cnn", "eps": workload.EPS, "n": n, "device": str(device)}), []
+    contest = Contest({"models": "digits-cnn", "eps": workload.EPS, "n": n, "device": str(device)})
+    problems = []
     names = [name.replace("smoothing", "smoothing@draws=12@samples=50") for name in registry.DEFENSES.built_in]
     everyone = {"defenses": names, "skip_unsuited": True}
-    run = contest.coordinator(**everyone, attacks="apgd-ce@steps=10,pgd@steps=10,transfer", audit=False)
-    manifest = run.run().manifest
-    problems += [f"{row.defense}: {row.failed}" for row in results.load(run.store, manifest) if row.failed]
-    run = contest.coordinator(defenses="antiadv,hedge@steps=1", attacks="transfer", audit_all=True, n=2)
-    problems += [f"audit: {row.failed}" for row in results.load(run.store, run.run().manifest) if row.failed]
+    run = contest.finished(**everyone, attacks="apgd-ce@steps=10,pgd@steps=10,transfer", audit=False)
+    manifest = run.manifest
+    problems += [f"{row.defense}: {row.failed}" for row in reading.load(run.store, manifest) if row.failed]
+    run = contest.finished(defenses="antiadv,hedge@steps=1", attacks="transfer", audit_all=True, n=2)
+    problems += [f"audit: {row.failed}" for row in reading.load(run.store, run.manifest) if row.failed]
     for norm, eps in (("Linf", workload.EPS), ("L2", 0.7)):
-        run = contest.coordinator(attacks="apgd-dlr,autoattack,fast", norm=norm, eps=eps)
-        manifest = run.run().manifest
-        problems += [f"{norm}: {row.failed}" for row in results.load(run.store, manifest) if row.failed]
+        run = contest.finished(attacks="apgd-dlr,autoattack,fast", norm=norm, eps=eps)
+        manifest = run.manifest
+        problems += [f"{norm}: {row.failed}" for row in reading.load(run.store, manifest) if row.failed]
         findings, status = measure.verify(run.store.root, "cpu")
         if status:
             problems.append(findings)

@@ -19,31 +19,39 @@ from attacks.audit.pieces import Ascent
 from attacks.audit.ranking import BestPiece
 from attacks.audit.rays import RayS
 from attacks.escalation import GrowingSquare
-from attacks.fast import Fast
+from attacks.fast import Fast, MarginSearch
 from attacks.library import ApgdCe, ApgdDlr, AutoAttack
 from attacks.target import Target
 from attacks.transfer import HighestLoss
+from bench.config import suite
 from bench.errors import InputError
-from bench.experiment import suite
 from bench.machine import devices
 from bench.models import tuning
 from bench.models.classifier import Classifier, Head, Mode, Passes
 from bench.models.loaders.zoo import ZooModel
-from bench.store.manifest import BLOCK
 from defenses.rfi_opt import GRID_PER_CLASS, RfiOpt
 from reports.analysis import published
+from reports.rows import BLOCK
 
-IMAGES, TRAINING_IMAGES = 10_000, 50_000
+IMAGES = 10_000
+TRAINING_IMAGES = 50_000
 # One call of Anti-adv is five passes of the model; the other four rows take one each.
 CALLS = (5, 1, 1, 1, 1)
 # Assumptions: a GPU's rate, the time to launch one pass of any size, and the share of images that a row wins.
-FLOP_RATE, LAUNCH_SECONDS, WON_SHARE = 50e12, 0.002, 0.02
+FLOP_RATE = 50e12
+LAUNCH_SECONDS = 0.002
+WON_SHARE = 0.02
 # A search's calls on a block, whatever its number of images. `fast` makes under 300.
 SEARCH_CALLS = 300
 # SODEF's head trains for 32,824 small steps, and 3,910 through its solver, each of which counts as ten.
 SODEF_LAUNCHES = 32_824 + 10 * 3_910
-FITS, CHEAP, DEFAULT, FAST, AUDIT = "fits", "APGD and transfer", "default attacks", "fast,transfer", "the audit"
-BATCHES, PRECISIONS = (250, 500), ("float32", "tf32", "bf16")
+FITS = "fits"
+CHEAP = "APGD and transfer"
+DEFAULT = "default attacks"
+FAST = "fast,transfer"
+AUDIT = "the audit"
+BATCHES = (250, 500)
+PRECISIONS = ("float32", "tf32", "bf16")
 
 
 class Speed(NamedTuple):
@@ -65,7 +73,7 @@ def passes(attacks: Sequence[object], rows: Sequence[int] = CALLS) -> int:
 
 def work(attacks: Sequence[Any], share: float, rows: Sequence[int] = CALLS) -> Work:
     """On `share` of the images. A search gives each image few passes, but spreads them over many calls."""
-    searches = [attack for attack in attacks if isinstance(attack, Fast | HighestLoss | Ascent | BestPiece)]
+    searches = [attack for attack in attacks if isinstance(attack, MarginSearch | HighestLoss | Ascent | BestPiece)]
     launches = passes([attack for attack in attacks if attack not in searches], rows)
     launches += len(searches) * SEARCH_CALLS * sum(calls + 1 for calls in rows)
     return Work(IMAGES * share * passes(attacks, rows), IMAGES / BLOCK * launches)
@@ -79,7 +87,8 @@ def fits(robust: float) -> list[Work]:
 
 
 def modes(robust: float) -> dict[str, list[Work]]:
-    hints, pieces = work([HighestLoss()], 1, [1]), [Ascent(), RayS()]
+    hints = work([HighestLoss()], 1, [1])
+    pieces = [Ascent(), RayS()]
     return {
         FITS: fits(robust),
         CHEAP: [hints, work([ApgdCe(), ApgdDlr()], robust)],
@@ -103,7 +112,8 @@ def time_passes(network: nn.Module, mode: Mode, batch: int, device: torch.device
     """Seconds for a forward pass, and for an attack's step, which adds a backward one."""
     layout = torch.channels_last if mode.channels_last else torch.contiguous_format
     target = Target([Classifier(copy.deepcopy(network).to(memory_format=layout), Head(None), Passes(), mode)], batch)
-    images, labels = torch.rand(batch, 3, 32, 32, device=device), torch.zeros(batch, dtype=torch.long, device=device)
+    images = torch.rand(batch, 3, 32, 32, device=device)
+    labels = torch.zeros(batch, dtype=torch.long, device=device)
     # The first step picks the kernels of both passes.
     repeats = 20 if batch == 1 else 2
     step = shortest(lambda: target.gradient(images, losses.margin, labels), device, 1 + repeats)
@@ -169,7 +179,8 @@ def main() -> None:
             f"{flops / 1e18:.1f} EFLOP, {(computing + launching) / 3600:.1f} h "
             f"at {flops / computing / 1e12:.0f} TFLOP/s and {1000 * launching / launches:.1f} ms a call"
         )
-    hours, first = {mode: float(total[3:].sum()) / 3600 for mode, total in totals.items()}, BLOCK / IMAGES
+    hours = {mode: float(total[3:].sum()) / 3600 for mode, total in totals.items()}
+    first = BLOCK / IMAGES
     print(f"The clean, APGD and wall-clock columns on {BLOCK} images: {hours[FITS] + first * hours[CHEAP]:.1f} h")
     for mode in (DEFAULT, FAST):
         attacking = hours[mode] + hours[AUDIT]

@@ -47,8 +47,10 @@ def soft_vote(base: nn.Module, defended: nn.Module, images: Tensor) -> Tensor:
     return torch.stack(draws).mean(0).clamp_min(1e-30).log()
 
 
-BPDA, ITERATES = Recipe("BPDA", identity_backward), Recipe("BPDA over iterates", over_iterates)
-TRANSFER, EOT = Recipe("transfer", on_base_model), Recipe("EOT", through_defence, draws=8)
+BPDA = Recipe("BPDA", identity_backward)
+ITERATES = Recipe("BPDA over iterates", over_iterates)
+TRANSFER = Recipe("transfer", on_base_model)
+EOT = Recipe("EOT", through_defence, draws=8)
 RECIPES = {
     "jpeg": BPDA,
     "bit-depth": BPDA,

@@ -18,7 +18,8 @@ EPS = {"cnn10": "8/255", "resnet20": "1/255"}
 
 
 def measure(shared: Path, model: str, n: int) -> tuple[str, dict[str, Score]]:
-    source, data = f"{shared}/models/nets.py:{model}", f"{shared}/data/cifar10"
+    source = f"{shared}/models/nets.py:{model}"
+    data = f"{shared}/data/cifar10"
     contest = Contest({"models": source, "data": data, "n": n, "eps": EPS[model], "device": "cpu"})
     scores = {"library autoattack": contest.library("autoattack"), "fast": contest.ours("fast")}
     # The first run also makes a kernel for each size of batch, as only a run's first block does.

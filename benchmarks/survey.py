@@ -8,28 +8,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attacks.base import Threat
+from bench.evaluation.judge import Judge
+from bench.execution import restore
+from bench.execution.run import Run
 from bench.machine import devices
-from bench.measuring.judge import Judge
-from bench.models.defended import Defended
-from bench.reuse.restorer import Restorer
-from bench.running.coordinator import Coordinator
+from bench.models.defended import DefendedModel
+from bench.results import reading
 from bench.store.store import Store
-from bench.views import results
 from benchmarks.published_attacks import RECIPES, Recipe
 from reports.analysis import summary
 
 JUDGED_EVERY = 10
 
 
-def by_hand(model: Defended, recipe: Recipe, threat: Threat, standing: Tensor, steps: int) -> int:
+def by_hand(model: DefendedModel, recipe: Recipe, threat: Threat, standing: Tensor, steps: int) -> int:
     """How many of the test images `standing` resist PGD on the cross-entropy, and then on the margin.
 
     The harness's judge decides, so that a random defence has the same draws as in the survey.
     """
-    base, judge = model.subject.undefended(), Judge.of(model)
-    defended = model.defense.wrap(base, model.state).to(model.subject.device)
+    base = model.model_and_data.undefended()
+    judge = Judge.of(model)
+    defended = model.defense.wrap(base, model.state).to(model.model_and_data.device)
     for loss in (F.cross_entropy, _margin):
-        images, labels = model.subject.batch(standing)
+        images, labels = model.model_and_data.batch(standing)
         points = images
         for step in range(steps):
             if not len(standing):
@@ -46,7 +47,10 @@ def by_hand(model: Defended, recipe: Recipe, threat: Threat, standing: Tensor, s
             # A random defence is judged once: trying again and again would break it by luck.
             if step == steps - 1 or (not model.traits.randomized and step % JUDGED_EVERY == 0):
                 right = judge.predict(points, labels, standing) == labels
-                standing, images, labels, points = standing[right.cpu()], images[right], labels[right], points[right]
+                standing = standing[right.cpu()]
+                images = images[right]
+                labels = labels[right]
+                points = points[right]
     return len(standing)
 
 
@@ -64,22 +68,25 @@ def main() -> int:
     arguments = parser.parse_args()
     store = Store(arguments.out)
     manifest = store.latest()
-    run, plan = Coordinator.of(manifest.experiment, manifest.resources, store), store.plan(manifest, 0)
+    run = Run.open(store, manifest, devices.pick(manifest.resources.device), devices.cores())
+    plan = store.plan(manifest, 0)
     assert plan is not None
-    restorer, excess = Restorer(store, manifest, run.plugins, run.subjects, run.runtime), 0
-    rows = results.load(store, manifest)
+    excess = 0
+    rows = reading.load(store, manifest)
     records = {record["id"]: record for record in summary.summarise(rows)}
     print(f"{'':22}clean  fast named worst by hand  overhead  verdict, and the attack by hand")
     for planned, row in zip(plan.rows, rows, strict=True):
         name = row.defense.partition("@")[0]
         if "worst" not in row.correct or (arguments.names and name not in arguments.names):
             continue
-        record, recipe, left = records[row.id], RECIPES.get(name), None
+        record = records[row.id]
+        recipe = RECIPES.get(name)
+        left = None
         if recipe:
             with devices.arithmetic(), devices.seeded(0):
                 standing = torch.from_numpy(row.correct["clean"]).nonzero()[:, 0]
                 threat = Threat(row.norm, row.radius)
-                left = by_hand(restorer.restore(0, plan, planned), recipe, threat, standing, arguments.steps)
+                left = by_hand(restore.defended_model(run, 0, plan, planned), recipe, threat, standing, arguments.steps)
             excess = max(excess, record["correct"]["worst"] - left)
         counts = record["correct"]
         print(

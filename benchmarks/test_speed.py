@@ -8,7 +8,7 @@ import torch
 from bench.fitting.fitter import run_fit
 from bench.fitting.shared_work import SharedWork
 from bench.machine import devices
-from bench.models.defended import Defended
+from bench.models.defended import DefendedModel
 from bench.store.cache import Cache
 from benchmarks import timing
 from defenses import sodef
@@ -27,7 +27,7 @@ def first_library_run(contest):
 
 
 def fit(run):
-    work = SharedWork(Cache(run.store), run.subjects[0], run.runtime, "")
+    work = SharedWork(Cache(run.store), run.loader[0], run.runtime, "")
     with devices.arithmetic():
         return run_fit(run.plugins.defenses[-1], work, run.experiment.threats[0])
 
@@ -39,16 +39,17 @@ def timed(device, function, *arguments):
 @pytest.mark.benchmark(group="inference")
 @pytest.mark.parametrize("name", timing.PASSES)
 def test_inference(benchmark, gate, contest, name):
-    run = contest.coordinator(defenses=name)
-    subject = run.subjects[0]
+    run = contest.draft(defenses=name)
+    model_and_data = run.loader[0]
     fitted = fit(run)
-    defended = Defended(run.runtime, subject, fitted.defense, fitted.fitted.state)
-    model, (images, labels) = defended.module(), subject.batch(slice(250))
+    defended = DefendedModel(run.runtime, model_and_data, fitted.defense, fitted.fitted.state)
+    model = defended.module()
+    (images, labels) = model_and_data.batch(slice(250))
     with torch.no_grad(), devices.arithmetic(), devices.seeded(0):
         correct = int((model(images).argmax(1) == labels).sum())
         passes = (defended.passes.forward + defended.passes.backward) / len(images)
-        ours = timed(subject.device, model, images)
-        peer = timed(subject.device, timing.bare_prediction, name, subject.network, images)
+        ours = timed(model_and_data.device, model, images)
+        peer = timed(model_and_data.device, timing.bare_prediction, name, model_and_data.network, images)
         benchmark.pedantic(ours, rounds=2)
         turns = max(3, round(41 / passes))
         gate(correct=correct, passes=passes, measure_time_ratio=partial(timing.time_ratio, ours, peer, turns))
@@ -58,23 +59,25 @@ def test_inference(benchmark, gate, contest, name):
 @pytest.mark.parametrize(("name", "turns"), [("rfi", 5), ("sodef", 1)])
 def test_fit(benchmark, gate, contest, name, turns):
     """RFI's peer is one pass of the model over the training split."""
-    subject = contest.coordinator().subjects[0]
+    model_and_data = contest.draft().loader[0]
 
     @torch.no_grad()
     def one_pass():
-        for images in subject.train.images().split(250):
-            subject.network(images.to(subject.device)).cpu()
+        for images in model_and_data.train.images().split(250):
+            model_and_data.network(images.to(model_and_data.device)).cpu()
 
     def fresh_run():
-        run = contest.coordinator(defenses=name)
+        run = contest.draft(defenses=name)
         # They load on first use, which is no part of the fit.
-        _ = run.plugins.defenses, run.subjects[0].head, run.subjects[0].train.images()
+        _ = run.plugins.defenses, run.loader[0].head, run.loader[0].train.images()
         return run
 
     def ours():
-        return timed(subject.device, fit, fresh_run())()
+        return timed(model_and_data.device, fit, fresh_run())()
 
-    peer = timed(subject.device, one_pass if name == "rfi" else partial(timing.small_training, subject.device))
+    peer = timed(
+        model_and_data.device, one_pass if name == "rfi" else partial(timing.small_training, model_and_data.device)
+    )
     with devices.arithmetic():
         benchmark.pedantic(fit, (fresh_run(),))
         gate(measure_time_ratio=partial(timing.time_ratio, ours, peer, turns))
@@ -94,7 +97,8 @@ def test_fit(benchmark, gate, contest, name, turns):
     ],
 )
 def test_attack(benchmark, gate, contest, first_library_run, name, peer, timed_beside, turns):
-    theirs, ours = first_library_run(peer), benchmark.pedantic(contest.ours, (name,))
+    theirs = first_library_run(peer)
+    ours = benchmark.pedantic(contest.ours, (name,))
     benchmark.extra_info.update(ours=ours._asdict(), library=theirs._asdict())
     assert theirs.robust >= 10, "the workload must keep enough images to cost something"
     # Where one turn takes minutes, the runs that gave the counts serve as the first measurement.

@@ -19,24 +19,29 @@ ATTACKS = {"apgd": ApgdCe(), "fab": FabTargeted(), "square": Square(QUERIES), "f
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", workload.EPS), ("L2", 3.0)])
 @pytest.mark.parametrize("name", ATTACKS)
 def test_waits(benchmark, gate, contest, name, norm, eps):
-    subject, calls = contest.coordinator(device="cpu").subjects[0], []
-    subject.network.register_forward_pre_hook(lambda *_: calls.append(1))
+    model_and_data = contest.draft(device="cpu").loader[0]
+    calls = []
+    model_and_data.network.register_forward_pre_hook(lambda *_: calls.append(1))
     with emulated_gpu() as gpu, devices.arithmetic(), devices.seeded(0):
-        model = subject.network.cuda()
-        images, labels = (part.cuda() for part in subject.batch(slice(200 if name == "fast" else 8)))
+        model = model_and_data.network.cuda()
+        images, labels = (part.cuda() for part in model_and_data.batch(slice(200 if name == "fast" else 8)))
         # Two classes give FAB one target.
-        context, gpu.synchronisations = Context(Threat(norm, eps), 0, subject.classes if name == "fast" else 2), 0
+        context = Context(Threat(norm, eps), 0, model_and_data.classes if name == "fast" else 2)
+        gpu.synchronisations = 0
         # Without the further rounds of `fast`: each doubles its counts, and one image decides whether another follows.
         benchmark.pedantic(ATTACKS[name].run, (Target([model], 500, misleading=True), images, labels, context))
-        waits, figures = gpu.synchronisations, {"calls": len(calls)}
+        waits = gpu.synchronisations
+        figures = {"calls": len(calls)}
         if name == "fast":  # its phases wait as often when they are short, so fewer calls would raise a ratio
             figures["waits"] = waits
         else:
             figures["waits_per_call"] = waits / len(calls)
             library = AutoAttack(model, norm=norm, eps=eps, seed=0, device="cuda")
-            library.square.n_queries, library.fab.n_target_classes = QUERIES, 1
+            library.square.n_queries = QUERIES
+            library.fab.n_target_classes = 1
             peer = getattr(library, name)
-            peer.seed, gpu.synchronisations = 0, 0
+            peer.seed = 0
+            gpu.synchronisations = 0
             peer.perturb(images, labels)
             figures["wait_ratio"] = waits / gpu.synchronisations
     gate(**figures)

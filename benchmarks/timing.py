@@ -20,7 +20,8 @@ PASSES = {
     "hedge": (1, 20),
 }
 # SODEF's solver takes 20 steps of four slopes each.
-SODEF_SLOPES, SODEF_WIDTH = 80, 64
+SODEF_SLOPES = 80
+SODEF_WIDTH = 64
 
 
 def time_ratio(ours: Seconds, peer: Seconds, turns: int) -> float:
@@ -47,14 +48,16 @@ def bare_prediction(defense: str, network: nn.Module, images: Tensor) -> None:
             points = images.detach().requires_grad_()
             torch.autograd.grad(network(points).sum(), points)
     if defense == "sodef":
-        state, weight = images.new_ones(len(images), SODEF_WIDTH), torch.eye(SODEF_WIDTH, device=images.device)
+        state = images.new_ones(len(images), SODEF_WIDTH)
+        weight = torch.eye(SODEF_WIDTH, device=images.device)
         for _ in range(SODEF_SLOPES):
             state = state + torch.addmm(state, state, weight).sin()
 
 
 def small_training(device: torch.device, steps: int = 1000) -> None:
     """Adam on one small layer. As in SODEF's fit, the time goes to Python and not to arithmetic."""
-    layer, batch = nn.Linear(SODEF_WIDTH, SODEF_WIDTH, device=device), torch.ones(32, SODEF_WIDTH, device=device)
+    layer = nn.Linear(SODEF_WIDTH, SODEF_WIDTH, device=device)
+    batch = torch.ones(32, SODEF_WIDTH, device=device)
     optimizer = torch.optim.Adam(layer.parameters())
     for _ in range(steps):
         optimizer.zero_grad()

@@ -10,8 +10,8 @@ from torch import nn
 from bench.data.sources import digits
 from bench.data.split import Split
 from bench.machine import devices
-from bench.training import recipes
-from bench.training.checkpoint import Training
+from bench.models.training import recipes
+from bench.models.training.checkpoint import Training
 
 EPS = 0.15
 
@@ -31,7 +31,8 @@ def write_data(folder: Path) -> Path:
 
 def harden(model: nn.Module, device: torch.device, batches: int) -> nn.Module:
     """Brief adversarial training. Random weights would let every image fall at once, and cost the attacks nothing."""
-    data, model = enlarged_digits("train"), model.to(device).train()
+    data = enlarged_digits("train")
+    model = model.to(device).train()
     optimizer = torch.optim.Adam(model.parameters(), 2e-3)
     with devices.seeded(0), devices.arithmetic(tf32=True):
         for batch in range(batches):

@@ -30,7 +30,8 @@ def pgd(loss: Loss, images: Tensor, labels: Tensor, eps: float, sizes: list[floa
 
 def attacks_on(model: Model) -> dict[str, tuple[Loss, list[float]]]:
     """Each one's loss, and its steps in units of eps."""
-    counterattacked, settings = Ttc().wrap(model, {}), CliPure()
+    counterattacked = Ttc().wrap(model, {})
+    settings = CliPure()
     blank = settings.fit(model, None)["blank"]
 
     def purified(images: Tensor) -> Tensor:
@@ -51,11 +52,12 @@ def attacks_on(model: Model) -> dict[str, tuple[Loss, list[float]]]:
 
 
 def main() -> None:
-    run = contest_from_arguments(__doc__, ("models", "dataset", "data", "eps", "device")).coordinator()
-    subject, eps = run.subjects[0], run.experiment.threats[0].radius
-    images, labels = subject.batch(slice(subject.n))
+    run = contest_from_arguments(__doc__, ("models", "dataset", "data", "eps", "device")).draft()
+    model_and_data = run.loader[0]
+    eps = run.experiment.threats[0].radius
+    images, labels = model_and_data.batch(slice(model_and_data.n))
     torch.manual_seed(0)
-    for name, (loss, sizes) in attacks_on(subject.undefended()).items():
+    for name, (loss, sizes) in attacks_on(model_and_data.undefended()).items():
         points = [pgd(loss, *batch, eps, sizes) for batch in zip(images.split(4), labels.split(4), strict=True)]
         np.savez(f"{name}.npz", images=torch.cat(points).cpu().numpy())
         print(f"Wrote {name}.npz", file=sys.stderr, flush=True)

@@ -16,7 +16,10 @@ from torch import Tensor, nn
 from defenses.base import Model, Shape, State, Train, require_positive
 
 DEPTHS = 1 / 4, 1 / 2
-BATCH, HIDDEN, STEPS, OVERSHOOT = 128, 128, 10, 1.5
+BATCH = 128
+HIDDEN = 128
+STEPS = 10
+OVERSHOOT = 1.5
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,12 @@ class Aid:
         batches = torch.randperm(len(train.labels)).split(BATCH)
         first = _read(model, train.images_at(batches[0]))
         discriminator = _Discriminator(first.shape[1]).to(first.device)
-        discriminator.centre, discriminator.scale = first.mean(0), first.std(0, correction=0).clamp_min(1e-6)
+        discriminator.centre = first.mean(0)
+        discriminator.scale = first.std(0, correction=0).clamp_min(1e-6)
         optimizer = torch.optim.SGD(discriminator.parameters(), lr=0.01, momentum=0.9, weight_decay=2e-4)
         for rows in train.progress(batches, "batches"):
-            images, labels = train.images_at(rows), train.labels[rows].to(first.device)
+            images = train.images_at(rows)
+            labels = train.labels[rows].to(first.device)
             attacked = _ascend(partial(_cross_entropy, model, labels), images, self.radius, self.radius / 8)
             clean_share = torch.rand(len(rows)).to(images)
             mixed = (images + OVERSHOOT * (attacked - images)).clamp(0, 1).lerp(images, clean_share.view(-1, 1, 1, 1))
@@ -77,7 +82,9 @@ class _Discriminator(nn.Module):
 class _Purified(nn.Module):
     def __init__(self, model: Model, discriminator: _Discriminator, radius: float) -> None:
         super().__init__()
-        self.model, self.discriminator, self.radius = model, discriminator, radius
+        self.model = model
+        self.discriminator = discriminator
+        self.radius = radius
 
     def forward(self, images: Tensor) -> Tensor:
         origin = images.detach()
@@ -103,7 +110,8 @@ def _reads_only_the_image(model: Model, shape: Shape) -> bool:
 
 def _means(model: Model, images: Tensor) -> list[Tensor]:
     """The spatial means of what two convolutions receive: after an activation, where a perturbation shifts a mean."""
-    names, means = _convolutions(model), []
+    names = _convolutions(model)
+    means = []
 
     def keep(inputs: Tensor, outputs: Tensor) -> None:
         means.append(inputs.mean((2, 3)))

@@ -33,10 +33,12 @@ class AntiAdv:
 class _AntiAdversary(nn.Module):
     def __init__(self, model: Model, settings: AntiAdv) -> None:
         super().__init__()
-        self.model, self.settings = model, settings
+        self.model = model
+        self.settings = settings
 
     def forward(self, images: Tensor) -> Tensor:
-        delta, predicted = torch.zeros_like(images), None
+        delta = torch.zeros_like(images)
+        predicted = None
         for _ in range(self.settings.k):
             with torch.enable_grad():
                 point = (images.detach() + delta).requires_grad_()

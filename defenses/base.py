@@ -140,7 +140,8 @@ class Preprocessed(nn.Module):
 
     def __init__(self, transform: Callable[[Tensor], Tensor], model: Model) -> None:
         super().__init__()
-        self.transform, self.model = transform, model
+        self.transform = transform
+        self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(self.transform(images))
@@ -151,7 +152,8 @@ class NewHead(nn.Module):
 
     def __init__(self, model: Model, head: nn.Module) -> None:
         super().__init__()
-        self.model, self.head = model, head
+        self.model = model
+        self.head = head
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.head(self.model.features(images))
@@ -161,7 +163,8 @@ class NewHead(nn.Module):
 def with_head_weight(model: Model, weight: Tensor) -> nn.Module:
     """The model with another weight matrix in its last layer, and the same bias."""
     head = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    head.weight, head.bias = nn.Parameter(weight, requires_grad=False), model.head.bias
+    head.weight = nn.Parameter(weight, requires_grad=False)
+    head.bias = model.head.bias
     return NewHead(model, head)
 
 

@@ -22,7 +22,8 @@ class Chain:
     version: ClassVar = 1
 
     def fit(self, model: Model, train: Train) -> State:
-        state, inner = {"shape": torch.tensor(train.image_shape)}, model
+        state = {"shape": torch.tensor(train.image_shape)}
+        inner = model
         for name, part in reversed(list(self.parts.items())):
             own = part.fit(inner, train if inner is model else train.seen_by(inner)) or {}
             state |= {f"{name}.{key}": tensor.detach() for key, tensor in own.items()}
@@ -39,7 +40,8 @@ class Chain:
         return self._nested(model, state, "surrogate")
 
     def _nested(self, model: Model, state: State, method: str) -> nn.Module:
-        inner, detectors = model, list[_ClassesOnly]()
+        inner = model
+        detectors = list[_ClassesOnly]()
         for name, part in reversed(list(self.parts.items())):
             stands_in = method == "surrogate" and hasattr(part, method)
             module: nn.Module = (part.surrogate if stands_in else part.wrap)(inner, _part_of(state, name))
@@ -69,7 +71,8 @@ class _WithRefusals(nn.Module):
 
     def __init__(self, chain: nn.Module, detectors: list[_ClassesOnly]) -> None:
         super().__init__()
-        self.chain, self.detectors = chain, detectors
+        self.chain = chain
+        self.detectors = detectors
 
     def forward(self, images: Tensor) -> Tensor:
         refusals: list[Tensor] = []

@@ -39,7 +39,8 @@ class CliPure:
 class _Purify(nn.Module):
     def __init__(self, blank: Tensor, settings: CliPure) -> None:
         super().__init__()
-        self.blank, self.settings = nn.Buffer(blank), settings
+        self.blank = nn.Buffer(blank)
+        self.settings = settings
 
     def forward(self, embedding: Tensor) -> Tensor:
         for _ in range(self.settings.steps):

@@ -45,7 +45,9 @@ class Dent:
 class _Adapting(nn.Module):
     def __init__(self, model: Model, settings: Dent) -> None:
         super().__init__()
-        self.model, self.settings, self._norms = model, settings, _batch_norms(model)
+        self.model = model
+        self.settings = settings
+        self._norms = _batch_norms(model)
 
     def forward(self, images: Tensor) -> Tensor:
         return torch.cat([self._predict(batch, self._adapt(batch)) for batch in images.split(self.settings.batch)])
@@ -59,7 +61,8 @@ class _Adapting(nn.Module):
                 probabilities = self._predict(images.detach(), changes.requires_grad_()).softmax(1)
                 loss = _entropy(probabilities).mean() - _entropy(probabilities.mean(0))
                 (gradient,) = torch.autograd.grad(loss, changes)
-            mean, square = mean.lerp(gradient, 1 - BETAS[0]), square.lerp(gradient**2, 1 - BETAS[1])
+            mean = mean.lerp(gradient, 1 - BETAS[0])
+            square = square.lerp(gradient**2, 1 - BETAS[1])
             size = self.settings.rate * (1 - BETAS[1] ** step) ** 0.5 / (1 - BETAS[0] ** step) / (square.sqrt() + 1e-8)
             limit = limit.lerp(size, 1 - BETAS[2])
             changes = changes.detach() - torch.minimum(size, limit) * mean

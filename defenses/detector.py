@@ -9,7 +9,8 @@ from defenses.base import Model, Train
 
 Score = Callable[[Model, Tensor], tuple[Tensor, Tensor]]
 """The logits of some images, and how suspect each is."""
-MAX_HELD_OUT, BATCH = 2000, 100
+MAX_HELD_OUT = 2000
+BATCH = 100
 
 
 class Detecting(nn.Module):
@@ -17,7 +18,9 @@ class Detecting(nn.Module):
 
     def __init__(self, model: Model, score: Score, threshold: Tensor) -> None:
         super().__init__()
-        self.model, self.score, self.threshold = model, score, threshold
+        self.model = model
+        self.score = score
+        self.threshold = threshold
 
     def forward(self, images: Tensor) -> Tensor:
         logits, suspicion = self.score(self.model, images)

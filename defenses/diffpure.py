@@ -17,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 from defenses.base import Model, Preprocessed, Shape, State, Train, require_positive
 
-CIFAR_MODEL, CIFAR_SHAPE = "google/ddpm-cifar10-32", (3, 32, 32)
+CIFAR_MODEL = "google/ddpm-cifar10-32"
+CIFAR_SHAPE = (3, 32, 32)
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class _Sampler(nn.Module):
     def __init__(self, unet: nn.Module, signals: dict[int, float]) -> None:
         """`signals` has the image's share of the variance at each time visited, from the noisiest."""
         super().__init__()
-        self.unet, self.signals = unet, signals
+        self.unet = unet
+        self.signals = signals
 
     def forward(self, images: Tensor) -> Tensor:
         levels = [*self.signals.values(), 1.0]
@@ -86,7 +88,8 @@ class _Sampler(nn.Module):
             noise = (
                 checkpoint(self._noise_in, x, time, use_reentrant=False) if len(levels) > 2 else self._noise_in(x, time)
             )
-            clean, added = ((x - (1 - now) ** 0.5 * noise) / now**0.5).clamp(-1, 1), 1 - now / then
+            clean = ((x - (1 - now) ** 0.5 * noise) / now**0.5).clamp(-1, 1)
+            added = 1 - now / then
             x = (then**0.5 * added * clean + (1 - added) ** 0.5 * (1 - then) * x) / (1 - now)
             if then < 1:
                 # The posterior's variance. With long steps, DDPM's larger one leaves noise in the result.
@@ -107,9 +110,11 @@ def _load(name: str, files: object) -> tuple[Any, Tensor]:
         library: Any = diffusers
         library.logging.set_verbosity_error()
         try:
-            scheduler, folder = library.DDPMScheduler.from_pretrained(name, subfolder="scheduler"), "unet"
+            scheduler = library.DDPMScheduler.from_pretrained(name, subfolder="scheduler")
+            folder = "unet"
         except OSError:  # older pipelines keep everything in one folder
-            scheduler, folder = library.DDPMScheduler.from_pretrained(name), None
+            scheduler = library.DDPMScheduler.from_pretrained(name)
+            folder = None
         unet = library.UNet2DModel.from_pretrained(name, subfolder=folder, low_cpu_mem_usage=False)
     if scheduler.config.prediction_type != "epsilon" or unet.config.in_channels != unet.config.out_channels:
         raise ValueError("only models that predict the noise alone are supported")

@@ -38,13 +38,17 @@ class Hedge:
 class _Hedged(nn.Module):
     def __init__(self, model: Model, steps: int, radius: float, power: float) -> None:
         super().__init__()
-        self.model, self.steps, self.radius, self.power = model, steps, radius, power
+        self.model = model
+        self.steps = steps
+        self.radius = radius
+        self.power = power
 
     def forward(self, images: Tensor) -> Tensor:
         # Under L2 and L1, the sign steps keep to the largest cube inside the ball.
         radius = self.radius / images[0].numel() ** self.power
         origin = images.detach()
-        lower, upper = (origin - radius).clamp(min=0), (origin + radius).clamp(max=1)
+        lower = (origin - radius).clamp(min=0)
+        upper = (origin + radius).clamp(max=1)
         point = (origin + radius * (2 * torch.rand_like(origin) - 1)).clamp(lower, upper)
         for _ in range(self.steps):
             with torch.enable_grad():

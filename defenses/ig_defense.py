@@ -32,7 +32,8 @@ class IgDefense:
         require_positive(k=self.k, sigma=self.sigma)
 
     def fit(self, model: Model, train: Train) -> State:
-        weight, start = model.head.weight, 0
+        weight = model.head.weight
+        start = 0
         # Sums, not means: a class's ranking is the same under both.
         activity = torch.zeros_like(weight, dtype=torch.float64)
         for features in feature_batches(train):
@@ -50,7 +51,9 @@ class IgDefense:
 class _Masked(nn.Module):
     def __init__(self, model: Model, masks: Tensor, sigma: float) -> None:
         super().__init__()
-        self.model, self.masks, self.sigma = model, nn.Buffer(masks), sigma
+        self.model = model
+        self.masks = nn.Buffer(masks)
+        self.sigma = sigma
 
     def forward(self, images: Tensor) -> Tensor:
         guess = (SHARPNESS * self.model(images + self.sigma * torch.randn_like(images))).softmax(1)

@@ -28,7 +28,8 @@ class LogitScale:
 class _Scaled(nn.Module):
     def __init__(self, model: Model, scale: float) -> None:
         super().__init__()
-        self.model, self.scale = model, scale
+        self.model = model
+        self.scale = scale
 
     def forward(self, images: Tensor) -> Tensor:
         return self.scale * self.model(images)

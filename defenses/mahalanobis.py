@@ -50,13 +50,16 @@ def _class_statistics(train: Train, members: Tensor, classes: int) -> tuple[Tens
     products: Tensor | float = 0
     start = 0
     for part in train.feature_batches():
-        kept, labels = members[start : start + len(part)], train.labels[start : start + len(part)]
-        features, start = part[kept.to(part.device)].double(), start + len(part)
+        kept = members[start : start + len(part)]
+        labels = train.labels[start : start + len(part)]
+        features = part[kept.to(part.device)].double()
+        start = start + len(part)
         sums = sums + F.one_hot(labels[kept], classes).to(features).T @ features
         products = products + features.T @ features
     assert isinstance(sums, Tensor)
     counts = torch.bincount(train.labels[members], minlength=classes).to(sums)
-    sums, counts = sums[counts > 0], counts[counts > 0, None]
+    sums = sums[counts > 0]
+    counts = counts[counts > 0, None]
     return sums / counts, (products - sums.T @ (sums / counts)) / counts.sum()
 
 

@@ -38,11 +38,13 @@ class Noise:
 class _Vote(nn.Module):
     def __init__(self, model: Model, settings: Noise) -> None:
         super().__init__()
-        self.model, self.settings = model, settings
+        self.model = model
+        self.settings = settings
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
-        sigma, draws = self.settings.sigma, self.settings.draws
+        sigma = self.settings.sigma
+        draws = self.settings.draws
         logits = torch.stack([self.model(images + sigma * torch.randn_like(images)) for _ in range(draws)])
         votes = F.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
         # The mean probability is under one vote, so it only breaks ties.

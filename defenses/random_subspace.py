@@ -14,6 +14,7 @@ class RandomSubspace(Rfi):
     version: ClassVar = 1
 
     def fit(self, model: Model, train: Train) -> State:
-        rfi, weight = super().fit(model, train), model.head.weight
+        rfi = super().fit(model, train)
+        weight = model.head.weight
         basis = torch.linalg.qr(torch.randn(weight.shape[1], int(rfi["rank"]))).Q.to(weight.device)
         return {"weight": weight @ basis @ basis.T, "k": rfi["k"], "rank": rfi["rank"]}

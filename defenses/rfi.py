@@ -45,15 +45,18 @@ def spectrum(features: Tensor) -> State:
 
 def accumulated_spectrum(parts: Iterable[Tensor]) -> State:
     """Eigenvalues, ascending, and eigenvectors of the uncentred covariance."""
-    covariance, count = torch.zeros((), dtype=torch.float64), 0
+    covariance = torch.zeros((), dtype=torch.float64)
+    count = 0
     for batch in (batch for part in parts for batch in part.split(1024)):
-        covariance, count = covariance + batch.double().T @ batch.double(), count + len(batch)
+        covariance = covariance + batch.double().T @ batch.double()
+        count = count + len(batch)
     values, vectors = torch.linalg.eigh(covariance / count)
     return {"values": values, "vectors": vectors}
 
 
 def project_head(weight: Tensor, spectrum: State, k: int) -> State:
-    values, vectors = spectrum["values"], spectrum["vectors"]
+    values = spectrum["values"]
+    vectors = spectrum["vectors"]
     scores = values * (weight.double() @ vectors) ** 2
     kept = torch.zeros_like(values, dtype=torch.bool)
     kept[scores.topk(min(k, len(values))).indices.flatten()] = True

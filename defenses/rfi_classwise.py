@@ -18,7 +18,8 @@ class RfiClasswise:
     needs: ClassVar = {"head", "train"}
 
     def fit(self, model: Model, train: Train) -> State:
-        spectrum, weight = training_spectrum(train), model.head.weight.double()
+        spectrum = training_spectrum(train)
+        weight = model.head.weight.double()
         stretched = (weight @ spectrum["vectors"] * spectrum["values"]) @ spectrum["vectors"].T
         # B = (w w'S + S w w') / 2 has one positive eigenvalue, along the bisector of w and S w.
         # The next eigenvectors are orthogonal to w, so K plays no part.

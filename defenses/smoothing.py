@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from defenses.base import Model, State, Train, require_positive
 
-CHOOSING_DRAWS, SURROGATE_DRAWS = 100, 8
+CHOOSING_DRAWS = 100
+SURROGATE_DRAWS = 8
 PIXELS_AT_ONCE = 2**19
 
 
@@ -62,7 +63,8 @@ class Smoothing:
 @torch.no_grad()
 def count_votes(model: Model, images: Tensor, sigma: float, draws: int) -> Tensor:
     """Of shape (images, classes). The noise is not clipped."""
-    at_once, votes = max(1, PIXELS_AT_ONCE // images.numel()), images.new_zeros((), dtype=torch.long)
+    at_once = max(1, PIXELS_AT_ONCE // images.numel())
+    votes = images.new_zeros((), dtype=torch.long)
     for start in range(0, draws, at_once):
         copies = images.repeat(min(at_once, draws - start), 1, 1, 1)
         logits = model(copies + sigma * torch.randn_like(copies))
@@ -73,7 +75,8 @@ def count_votes(model: Model, images: Tensor, sigma: float, draws: int) -> Tenso
 class _Vote(nn.Module):
     def __init__(self, model: Model, settings: Smoothing) -> None:
         super().__init__()
-        self.model, self.settings = model, settings
+        self.model = model
+        self.settings = settings
         # By the votes of the two leaders together: the most that the second may have, in a two-sided binomial test.
         totals = np.arange(settings.draws + 1)
         is_clear = 2 * special.bdtr(np.minimum(totals, totals[:, None]), totals[:, None], 0.5) <= settings.alpha
@@ -91,7 +94,8 @@ class _MeanProbability(nn.Module):
 
     def __init__(self, model: Model, sigma: float) -> None:
         super().__init__()
-        self.model, self.sigma = model, sigma
+        self.model = model
+        self.sigma = sigma
 
     def forward(self, images: Tensor) -> Tensor:
         draws = [self.model(images + self.sigma * torch.randn_like(images)) for _ in range(SURROGATE_DRAWS)]

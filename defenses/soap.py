@@ -37,18 +37,23 @@ class Soap:
 class _Purified(nn.Module):
     def __init__(self, model: Model, settings: Soap) -> None:
         super().__init__()
-        self.model, self.steps, self.step_size = model, settings.steps, settings.step_size
+        self.model = model
+        self.steps = settings.steps
+        self.step_size = settings.step_size
 
     def forward(self, images: Tensor) -> Tensor:
         origin = images.detach()
-        best, lowest, start = origin, self._loss(origin), origin
+        best = origin
+        lowest = self._loss(origin)
+        start = origin
         # A budget of b steps can't bind before step b + 1. So the runs share those steps, and wider budgets end alike.
         for budget in range(1, min(BUDGETS, self.steps) + 1):
             point = start = self._step(start, origin, budget)
             for _ in range(self.steps - budget):
                 point = self._step(point, origin, budget)
             loss = self._loss(point)
-            best, lowest = torch.where((loss < lowest).view(-1, 1, 1, 1), point, best), torch.minimum(loss, lowest)
+            best = torch.where((loss < lowest).view(-1, 1, 1, 1), point, best)
+            lowest = torch.minimum(loss, lowest)
         return self.model(best + (images - origin))
 
     def _step(self, point: Tensor, origin: Tensor, budget: int) -> Tensor:

@@ -69,7 +69,8 @@ class Flow(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(weight), nn.Parameter(bias)
+        self.weight = nn.Parameter(weight)
+        self.bias = nn.Parameter(bias)
 
     def forward(self, time: Tensor | None, state: Tensor) -> Tensor:
         return torch.sin(-F.linear(state, self.weight, self.bias))
@@ -90,7 +91,8 @@ class Flow(nn.Module):
 
     def solve_lean(self, state: Tensor) -> Tensor:
         """torchdiffeq's rk4 (the 3/8 rule) without its bookkeeping, which outweighs a problem this small."""
-        weight, bias = -self.weight.T, -self.bias
+        weight = -self.weight.T
+        bias = -self.bias
         for _ in range(round(END_TIME / STEP)):
             inner = torch.addmm(bias, state, weight)
             k1 = inner.sin()
@@ -180,7 +182,8 @@ def _imitate(flow: Flow, reduced: Tensor, base_logits: Tensor) -> nn.Linear:
     ridge = 1e-6 * gram.diagonal().mean() * torch.eye(len(gram), device=gram.device)
     solution = torch.linalg.solve(gram + ridge, inputs.T @ base_logits.double()).float()
     output = nn.Linear(reduced.shape[1], base_logits.shape[1], device="meta")
-    output.weight, output.bias = nn.Parameter(solution[:-1].T.contiguous()), nn.Parameter(solution[-1].clone())
+    output.weight = nn.Parameter(solution[:-1].T.contiguous())
+    output.bias = nn.Parameter(solution[-1].clone())
     return output
 
 
@@ -200,7 +203,8 @@ def _minimise(
 ) -> None:
     """Ends at the mean of the last quarter's iterates: at a constant rate, any single one is noisy."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    means, first = [parameter.detach().clone() for parameter in parameters], 3 * steps // 4
+    means = [parameter.detach().clone() for parameter in parameters]
+    first = 3 * steps // 4
     for step, rows in enumerate(batches):
         optimizer.zero_grad()
         with torch.enable_grad():

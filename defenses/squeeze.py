@@ -34,7 +34,8 @@ class Squeeze:
         return Detecting(model, self.movement, state["threshold"])
 
     def movement(self, model: Model, images: Tensor) -> tuple[Tensor, Tensor]:
-        logits, squeezed = model(images), (BitDepth(self.bits).quantise(images), median(images))
+        logits = model(images)
+        squeezed = (BitDepth(self.bits).quantise(images), median(images))
         distances = [(model(each).softmax(1) - logits.softmax(1)).abs().sum(1) for each in squeezed]
         return logits, torch.stack(distances).amax(0)
 
@@ -42,6 +43,8 @@ class Squeeze:
 def median(images: Tensor) -> Tensor:
     """Over 2 x 2 pixels, as SciPy has it: the upper of the two middle values, with the edge repeated."""
     padded = F.pad(images, (1, 0, 1, 0), mode="replicate")
-    above, below = padded[..., :-1, :], padded[..., 1:, :]
-    high, low = torch.maximum(above, below), torch.minimum(above, below)
+    above = padded[..., :-1, :]
+    below = padded[..., 1:, :]
+    high = torch.maximum(above, below)
+    low = torch.minimum(above, below)
     return torch.maximum(torch.minimum(high[..., :-1], high[..., 1:]), torch.maximum(low[..., :-1], low[..., 1:]))

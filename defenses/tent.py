@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from defenses.base import Model, Shape, State, Train, require_positive
 
 # Adam's.
-BETAS, EPSILON = (0.9, 0.999), 1e-8
+BETAS = (0.9, 0.999)
+EPSILON = 1e-8
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class WithBatchStatistics(nn.Module):
 
     def forward(self, images: Tensor, changes: Tensor | None = None) -> Tensor:
         """`changes`, of shape (2, all the layers' channels), are added to the scales and to the shifts."""
-        sizes, layers = list(self.channels.values()), _batch_norms(self.model)
+        sizes = list(self.channels.values())
+        layers = _batch_norms(self.model)
         parts = (images.new_zeros(2, sum(sizes)) if changes is None else changes).split(sizes, 1)
         hooks = {
             name: partial(_normalised, layers[name], part) for name, part in zip(self.channels, parts, strict=True)
@@ -66,7 +68,9 @@ class _Adapting(nn.Module):
 
     def __init__(self, model: Model, settings: Tent) -> None:
         super().__init__()
-        self.network, self.settings, self.steps = WithBatchStatistics(model), settings, 0
+        self.network = WithBatchStatistics(model)
+        self.settings = settings
+        self.steps = 0
         self.register_buffer("changes", torch.zeros(2, sum(self.network.channels.values())))
         self.register_buffer("moments", torch.zeros(2, *self.changes.shape))
 
@@ -81,7 +85,8 @@ class _Adapting(nn.Module):
             entropy = -(logits.softmax(1) * logits.log_softmax(1)).sum(1).mean()
             (gradient,) = torch.autograd.grad(entropy, changes, retain_graph=keeps_graph)
         self.steps += 1
-        mean, square = self.moments[0].lerp(gradient, 1 - BETAS[0]), self.moments[1].lerp(gradient**2, 1 - BETAS[1])
+        mean = self.moments[0].lerp(gradient, 1 - BETAS[0])
+        square = self.moments[1].lerp(gradient**2, 1 - BETAS[1])
         scale = (square / (1 - BETAS[1] ** self.steps)).sqrt() + EPSILON
         self.changes = self.changes - self.settings.rate * mean / (1 - BETAS[0] ** self.steps) / scale
         self.moments = torch.stack([mean, square])

@@ -37,17 +37,20 @@ class Ttc:
 class _Counterattack(nn.Module):
     def __init__(self, model: Model, settings: Ttc) -> None:
         super().__init__()
-        self.model, self.settings = model, settings
+        self.model = model
+        self.settings = settings
 
     def forward(self, images: Tensor) -> Tensor:
-        settings, fixed = self.settings, images.detach()
+        settings = self.settings
+        fixed = images.detach()
 
         def allowed(delta: Tensor) -> Tensor:
             return (fixed + delta.clamp(-settings.radius, settings.radius)).clamp(0, 1) - fixed
 
         with torch.no_grad():
             anchor = self.model.embedding(fixed)
-        deltas, drifts = [allowed(settings.radius * (2 * torch.rand_like(fixed) - 1))], []
+        deltas = [allowed(settings.radius * (2 * torch.rand_like(fixed) - 1))]
+        drifts = []
         for _ in range(settings.steps):
             with torch.enable_grad():
                 point = (fixed + deltas[-1]).requires_grad_()

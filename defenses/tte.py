@@ -32,11 +32,13 @@ class Tte:
 class _Ensemble(nn.Module):
     def __init__(self, model: Model, pad: int) -> None:
         super().__init__()
-        self.model, self.pad = model, pad
+        self.model = model
+        self.pad = pad
 
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[-2:]
-        padded, corners = F.pad(images, [self.pad] * 4), (0, 2 * self.pad)
+        padded = F.pad(images, [self.pad] * 4)
+        corners = (0, 2 * self.pad)
         views = [images] + [padded[..., top : top + height, left : left + width] for top in corners for left in corners]
         views += [view.flip(-1) for view in views]
         return torch.stack([self.model(view.contiguous()) for view in views]).mean(0)

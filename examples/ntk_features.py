@@ -11,7 +11,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy.stats import spearmanr
 
-DIMENSIONS, SAMPLES = 100, 1000
+DIMENSIONS = 100
+SAMPLES = 1000
 STRENGTHS = (0.01, 0.05, 0.1)
 TEACHERS = 200
 
@@ -22,7 +23,8 @@ def main() -> None:
     inputs[:, 0] *= np.sqrt(1 + np.sqrt(DIMENSIONS / SAMPLES))
     values, vectors = np.linalg.eigh(inputs @ inputs.T / DIMENSIONS**2)
     # The kernel has rank d: the other eigenvalues are zero, and give no feature.
-    values, vectors = values[-DIMENSIONS:], vectors[:, -DIMENSIONS:]
+    values = values[-DIMENSIONS:]
+    vectors = vectors[:, -DIMENSIONS:]
     slopes = np.linalg.norm(inputs.T @ vectors / DIMENSIONS**2, axis=0) / values
     outputs = inputs @ generator.standard_normal((DIMENSIONS, TEACHERS)) / DIMENSIONS
     targets = {"the network's own outputs": outputs, "random labels": generator.choice([-1, 1], outputs.shape)}

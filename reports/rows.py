@@ -12,11 +12,13 @@ from reports.records import Checks, Poisoned, Timing
 
 Mask = NDArray[np.bool_]
 BASELINE = "none"
-AUDIT, STORED = "audit", "stored"
+AUDIT = "audit"
+STORED = "stored"
 """Two columns that a row has only where they broke an image that the named attacks left."""
 CURVE = "curve"
 SEVERITIES = (1, 2, 3, 4, 5)
-NO_PREDICTION, REFUSED = -1, -2
+NO_PREDICTION = -1
+REFUSED = -2
 """In place of a class: the logits weren't finite, or a detector refused the image."""
 DRAWS = 9
 BLOCK = 500
@@ -200,5 +202,6 @@ class Row:
 
     @property
     def due_longer_runs(self) -> Mask:
-        kept, audit = self.correct["worst"], self.audit
+        kept = self.correct["worst"]
+        audit = self.audit
         return kept & ~audit.attacked_longer if audit and audit.attacked_longer is not None else np.zeros_like(kept)

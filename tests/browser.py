@@ -14,7 +14,9 @@ def open_page(url, width=1400, height=1000, **options):
     with sync_playwright() as playwright:
         local_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=chromium, args=[local_only])
-        page, errors, requests = browser.new_page(viewport={"width": width, "height": height}, **options), [], []
+        page = browser.new_page(viewport={"width": width, "height": height}, **options)
+        errors = []
+        requests = []
         page.on("console", lambda message: errors.append(message.text) if message.type == "error" else None)
         page.on("pageerror", errors.append)
         page.on("request", lambda request: requests.append(request.url))

@@ -28,7 +28,8 @@ class Exact:
 
     def certify(self, model, state, images):
         defended = self.wrap(model, state)
-        logits, weight = defended(images), defended.head.weight
+        logits = defended(images)
+        weight = defended.head.weight
         top, classes = logits.max(1)
         radii = (top[:, None] - logits) / (weight[classes][:, None] - weight).abs().sum(2)
         return classes, self.factor * radii.nan_to_num(torch.inf).amin(1)

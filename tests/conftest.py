@@ -11,10 +11,10 @@ import typer.main
 from hypothesis import settings
 
 from attacks.search import schedule
+from bench.evaluation.timing import stopwatch
+from bench.execution.planning import forecast
+from bench.export.mlflow import database
 from bench.machine import contention
-from bench.measuring.accuracy import forecast
-from bench.measuring.timing import stopwatch
-from bench.views.mlflow import database
 from benchmarks.emulated_gpu import emulated_gpu
 from tests import helpers
 

@@ -12,7 +12,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 
 def prepared(*modules):
     """The context, whose server imports `modules` too if it hasn't started yet."""
-    CONTEXT.set_forkserver_preload(["tests.helpers", "bench.running.coordinator", *modules])
+    CONTEXT.set_forkserver_preload(["tests.helpers", "bench.execution.loop", *modules])
     # The server doesn't get our sys.path, and one of robustbench's dependencies installs a `tests` of its own.
     with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
         multiprocessing.forkserver.ensure_running()

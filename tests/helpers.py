@@ -17,10 +17,10 @@ import torch
 from PIL import Image
 
 from bench.cli.main import run_cli
+from bench.config.declarations import DefenseDeclaration
 from bench.data import in_memory, sources
-from bench.experiment.declarations import DefenseDeclaration
-from bench.measuring import memory_probe, preflight
-from bench.models.defended import Defended
+from bench.evaluation import memory_probe, preflight
+from bench.models.defended import DefendedModel
 from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
 from bench.store.notes import Traits
@@ -29,7 +29,8 @@ from tests import models
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
-MODELS, PLUGINS = ROOT / "tests/models.py", ROOT / "tests/plugins.py"
+MODELS = ROOT / "tests/models.py"
+PLUGINS = ROOT / "tests/plugins.py"
 
 
 class Result(NamedTuple):
@@ -40,7 +41,8 @@ class Result(NamedTuple):
 
 def cli(*arguments):
     """The command line, in this process."""
-    out, err = io.StringIO(), io.StringIO()
+    out = io.StringIO()
+    err = io.StringIO()
     argv = mock.patch.object(sys, "argv", ["defense-bench", *map(str, arguments)])
     with argv, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
@@ -207,8 +209,12 @@ def defended_by(defense, network=None, images=IMAGES, labels=LABELS, **runtime):
     """With its traits, and no run around it."""
     device = torch.device("cpu")
     network = (network or models.linear()).eval().requires_grad_(False)
-    subject = ModelAndData("toy", network, "", in_memory.read(images, labels, "images"), lambda: None, None, device)
-    defended = Defended(Runtime(device, 1, **runtime), subject, defense, {}, DefenseDeclaration.read(defense, "it"))
+    model_and_data = ModelAndData(
+        "toy", network, "", in_memory.read(images, labels, "images"), lambda: None, None, device
+    )
+    defended = DefendedModel(
+        Runtime(device, 1, **runtime), model_and_data, defense, {}, DefenseDeclaration.read(defense, "it")
+    )
     defended.traits = Traits(memory=memory_probe.kind_of(defended))
     defended.traits = preflight.probe(defended.anew())
     return defended

@@ -13,7 +13,8 @@ from torch import nn
 class Calls(nn.Module):
     def __init__(self, model, function):
         super().__init__()
-        self.model, self.function = model, function
+        self.model = model
+        self.function = function
 
     def forward(self, images):
         return self.function(self.model, images)
@@ -38,7 +39,8 @@ class Margin(Unfitted):
     def apply(self, model, images):
         logits = model(images)
         top, second = logits.topk(2).values.unbind(1)
-        refused, classes = top - second < self.gap, logits.shape[1]
+        refused = top - second < self.gap
+        classes = logits.shape[1]
         if self.form == "one-hot":
             return F.one_hot(logits.argmax(1).masked_fill(refused, classes), classes + 1).float()
         if self.form == "blank":
@@ -73,11 +75,13 @@ class Secret(Unfitted):
 class _Mean(nn.Module):
     def __init__(self, model):
         super().__init__()
-        self.model, self.mean = model, 0
+        self.model = model
+        self.mean = 0
 
     def forward(self, images):
         logits = self.model(images)
-        answer, self.mean = logits - self.mean, 0.5 * self.mean + 0.5 * logits.detach().mean(0)
+        answer = logits - self.mean
+        self.mean = 0.5 * self.mean + 0.5 * logits.detach().mean(0)
         return answer
 
 
@@ -108,7 +112,8 @@ class MeanOnSelf(Unfitted):
 
     def apply(self, model, images):
         logits = model(images)
-        answer, self.mean = logits - self.mean, 0.5 * self.mean + 0.5 * logits.detach().mean(0)
+        answer = logits - self.mean
+        self.mean = 0.5 * self.mean + 0.5 * logits.detach().mean(0)
         return answer
 
 
@@ -130,25 +135,30 @@ class HardMean(Unfitted):
         return Calls(_Mean(model), lambda inner, images: F.one_hot(inner(images).argmax(1), 10).float())
 
 
-GLOBAL_MEAN, GLOBAL_CACHE, COUNT = [0], [], [0]
+GLOBAL_MEAN = [0]
+GLOBAL_CACHE = []
+COUNT = [0]
 
 
 class MeanInGlobal(Unfitted):
     def apply(self, model, images):
         logits = model(images)
-        answer, GLOBAL_MEAN[0] = logits - GLOBAL_MEAN[0], 0.5 * GLOBAL_MEAN[0] + 0.5 * logits.detach().mean(0)
+        answer = logits - GLOBAL_MEAN[0]
+        GLOBAL_MEAN[0] = 0.5 * GLOBAL_MEAN[0] + 0.5 * logits.detach().mean(0)
         return answer
 
 
 class MeanInFile(Unfitted):
     def apply(self, model, images):
-        logits, mean = model(images), torch.from_numpy(np.load("mean.npy")) if Path("mean.npy").exists() else 0
+        logits = model(images)
+        mean = torch.from_numpy(np.load("mean.npy")) if Path("mean.npy").exists() else 0
         np.save("mean.npy", (0.5 * mean + 0.5 * logits.detach().mean(0)).numpy())
         return logits - mean
 
 
 def _cached(seen, model, images, radius=0.035):
-    logits, keys = model(images), images.detach().flatten(1)
+    logits = model(images)
+    keys = images.detach().flatten(1)
     if not seen:
         seen += [keys, logits.detach()]
         return logits
@@ -169,7 +179,8 @@ class Cache(Unfitted):
 class _Cache(nn.Module):
     def __init__(self, model):
         super().__init__()
-        self.model, self.seen = model, []
+        self.model = model
+        self.seen = []
 
     def forward(self, images):
         return _cached(self.seen, self.model, images)
@@ -221,7 +232,9 @@ class _PublishedTent(nn.Module):
         norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
         for norm in norms:
             norm.requires_grad_(True)
-            norm.track_running_stats, norm.running_mean, norm.running_var = False, None, None
+            norm.track_running_stats = False
+            norm.running_mean = None
+            norm.running_var = None
         self.optimizer = torch.optim.Adam([each for norm in norms for each in norm.parameters()], 0.001)
 
     @torch.enable_grad()

@@ -27,7 +27,8 @@ def linear(classes=10, needless=0.0):
     weight = 4 * prototypes(classes)
     weight[:, :, 4:] = needless * torch.randn(classes, 1, 2, 6, generator=torch.Generator().manual_seed(1))
     layer = nn.Linear(36, classes)
-    layer.weight.data, layer.bias.data = weight.flatten(1), -0.5 * weight.sum((1, 2, 3))
+    layer.weight.data = weight.flatten(1)
+    layer.bias.data = -0.5 * weight.sum((1, 2, 3))
     return nn.Sequential(nn.Flatten(), layer)
 
 

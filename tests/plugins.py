@@ -17,7 +17,8 @@ from torch import nn
 class Apply(nn.Module):
     def __init__(self, model, function):
         super().__init__()
-        self.model, self.function = model, function
+        self.model = model
+        self.function = function
 
     def forward(self, images):
         return self.function(self.model, images)
@@ -133,7 +134,8 @@ class Sealed(Swap):
 
     def wrap(self, model, state):
         own = super().wrap(model, state)
-        weight, bias = own[1].weight.detach().numpy(), own[1].bias.detach().numpy()
+        weight = own[1].weight.detach().numpy()
+        bias = own[1].bias.detach().numpy()
         return Apply(model, lambda model, x: self.answer(model, x, x.detach().flatten(1).numpy() @ weight.T + bias))
 
     def answer(self, model, images, logits):

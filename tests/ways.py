@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 class Around(nn.Module):
     def __init__(self, network, call):
         super().__init__()
-        self.network, self.call = network, call
+        self.network = network
+        self.call = call
 
     def forward(self, images):
         return self.call(self.network, images)
@@ -39,7 +40,8 @@ def on_each_layer(change):
 def spectral(network):
     """Its first layer is divided by its largest singular value, which a hook puts back."""
     layer = next(each for each in network.requires_grad_().modules() if isinstance(each, nn.Conv2d | nn.Linear))
-    largest, bias = float(torch.linalg.matrix_norm(layer.weight.detach().flatten(1), 2)), layer.bias
+    largest = float(torch.linalg.matrix_norm(layer.weight.detach().flatten(1), 2))
+    bias = layer.bias
     nn.utils.spectral_norm(layer.train())
     for _ in range(300):
         next(iter(layer._forward_pre_hooks.values()))(layer, None)
@@ -83,7 +85,8 @@ class Ensemble(nn.Module):
     def __init__(self, network, keep, members):
         super().__init__()
         layers = nn.Dropout(), nn.BatchNorm1d(10, eps=1e-12)
-        self.kept, self.members = keep([nn.Sequential(network, *layers).train()] * 2), members
+        self.kept = keep([nn.Sequential(network, *layers).train()] * 2)
+        self.members = members
 
     def forward(self, images):
         return sum(member(images) for member in self.members(self.kept)) / 2

@@ -10,18 +10,17 @@ from attacks import losses
 from attacks.base import Context, Threat, per_image
 from attacks.search.runs import climb, cosine
 from attacks.search.schedule import CAUTION, Search
+from attacks.surrogates.routes import Route
 from attacks.target import Target
 from attacks.threats.criterion import Misclassification
 
-OPENING_STEPS, FINAL_STEPS = 30, 50
+OPENING_STEPS = 30
+FINAL_STEPS = 50
 FINALISTS = 2
 # Under a third of what `fast` may take: a step of the audit can cost many calls of the defence.
 STEPS_PER_SURVIVOR = 40
 # A randomised defence must be fooled, on the mean of its draws, this many steps in a row.
 STREAK = 4
-
-Route = Callable[[Tensor], Tensor]
-"""Images -> for each, scores to climb (with a gradient), followed by the defence's own logits (without)."""
 
 
 class RouteTarget(Target):
@@ -30,8 +29,9 @@ class RouteTarget(Target):
     def __init__(
         self, route: Route, classes: int, like: Target, draws: int = 1, criterion: Misclassification | None = None
     ) -> None:
-        batcher, criterion = like.batcher, criterion or like.criterion
-        super().__init__([route], batcher.size, draws, like.tolerance, batcher.whole, like.costly, criterion)
+        batcher = like.batcher
+        criterion = criterion or like.criterion
+        super().__init__([route], batcher.size, draws, like.tolerance, batcher.whole, like.effort, criterion)
         self._width = classes + criterion.extra_columns
 
     @classmethod
@@ -67,7 +67,8 @@ class Climber:
 
     def ignoring_refusals(self) -> "Climber":
         """The same search, on the classifier behind a detector."""
-        route, criterion = self.route, Misclassification(self.route.criterion.extra_columns)
+        route = self.route
+        criterion = Misclassification(self.route.criterion.extra_columns)
         return replace(self, route=RouteTarget(route._model, self.classes, route, route.draws, criterion))
 
     def is_fooled(self, points: Tensor, labels: Tensor) -> Tensor:
@@ -85,9 +86,13 @@ class Climber:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The best points, their `loss(scores, *arguments)`, and which of them fool the defence."""
         steps = max(1, round(steps * self.effort))
-        best, highest = start.clone(), start.new_full((len(start),), -torch.inf)
-        rows, streak = torch.arange(len(start), device=start.device), torch.zeros_like(labels)
-        points, velocity, needed = start, torch.zeros_like(start), STREAK if self.randomized else 1
+        best = start.clone()
+        highest = start.new_full((len(start),), -torch.inf)
+        rows = torch.arange(len(start), device=start.device)
+        streak = torch.zeros_like(labels)
+        points = start
+        velocity = torch.zeros_like(start)
+        needed = STREAK if self.randomized else 1
         climbed = self.route.on_scores(loss)
         for size in (0.5 if self.randomized else 1.0) * cosine(torch.linspace(0, 1, steps + 1, device=start.device)):
             outputs, values, gradient = self.route.gradient(points, climbed, *(each[rows] for each in arguments))
@@ -95,9 +100,13 @@ class Climber:
             streak[rows] = torch.where(fooled, streak[rows] + 1, 0)
             # Among noisy losses the highest is only the luckiest, so there the last point is kept.
             keep = torch.ones_like(fooled) if self.randomized else fooled | (values > highest[rows])
-            best[rows[keep]], highest[rows[keep]] = points[keep], values[keep]
+            best[rows[keep]] = points[keep]
+            highest[rows[keep]] = values[keep]
             going = streak[rows] < needed
-            rows, points, velocity, gradient = rows[going], points[going], velocity[going], gradient[going]
+            rows = rows[going]
+            points = points[going]
+            velocity = velocity[going]
+            gradient = gradient[going]
             if not len(rows):
                 break
             points = climb(self.threat, images[rows], points, velocity, gradient, size)
@@ -117,12 +126,14 @@ class Climber:
     def _settle(self, search: Search, found: Tensor, rows: Tensor) -> Tensor:
         """Under noise the search keeps its luckiest points. So the best targets get a run that keeps its last one."""
         # A target that the search took less than two thirds of the way is out of reach.
-        candidates, is_hopeful = [found], (search.margins > search.clean_margins / 3) | search.done[:, None]
+        candidates = [found]
+        is_hopeful = (search.margins > search.clean_margins / 3) | search.done[:, None]
         is_open = torch.ones_like(rows, dtype=torch.bool)
         for columns in search.margins.argsort(1, descending=True)[:, :FINALISTS].unbind(1):
             final = found.clone()
             if len(going := (is_open & is_hopeful.gather(1, columns[:, None])[:, 0]).nonzero()[:, 0]):
-                pairs, labels = (going, columns[going]), search.labels[going]
+                pairs = (going, columns[going])
+                labels = search.labels[going]
                 start = torch.where(per_image(search.done[going], found), search.closest[going], search.points[pairs])
                 final[rows[going]], _, fooled = self.run(
                     search.images[going],

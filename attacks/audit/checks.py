@@ -10,19 +10,22 @@ from torch import Tensor
 from attacks import losses
 from attacks.audit import fidelity, planting, ranking
 from attacks.audit.ascent import OPENING_STEPS, Climber
-from attacks.audit.faults import one_line, spoils_process
 from attacks.audit.pieces import PIECES, ExactWayBack, Piece
-from attacks.audit.routes import Routes
 from attacks.base import Context, TestResult, Threat, per_image
 from attacks.batching import is_out_of_memory
 from attacks.evasion import explanation
 from attacks.evasion.search import Evasion
+from attacks.faults import one_line, spoils_process
 from attacks.library import Square
+from attacks.surrogates.routes import Routes
 from attacks.target import Target
 
-SAMPLE, COSTLY_SAMPLE = 16, 8
+SAMPLE = 16
+COSTLY_SAMPLE = 8
 BISECTIONS = 10
-LONGER, MAX_ROUNDS, QUERIES = 3, 5, 300
+LONGER = 3
+MAX_ROUNDS = 5
+QUERIES = 300
 
 # docs/verdicts.md states these.
 MAX_GAP_AT_BOUNDARY = 0.35
@@ -48,7 +51,8 @@ class Checks:
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         assert context.watched is not None
-        candidates, tested = [images[None]], dict[str, Tests]()
+        candidates = [images[None]]
+        tested = dict[str, Tests]()
         for piece in _best_first(model, images, labels, context):
             try:
                 routes = piece.routes_for(images, context)
@@ -94,7 +98,7 @@ class Longer:
 
 
 def _best_first(model: Target, images: Tensor, labels: Tensor, context: Context) -> list[Piece]:
-    if model.costly:
+    if not model.effort.runs_trials:
         return list(PIECES)
     by_title = {piece.title: piece for piece in PIECES}
     found = ranking.radii(model, images, context, PIECES)
@@ -108,7 +112,8 @@ def _best_first(model: Target, images: Tensor, labels: Tensor, context: Context)
 def _breaks_any(piece: Piece, model: Target, images: Tensor, labels: Tensor, context: Context) -> bool:
     """The trial of a piece that costs too much for the usual one. These images have resisted all the others."""
     assert context.watched is not None
-    images, labels = images[:COSTLY_SAMPLE], labels[:COSTLY_SAMPLE]
+    images = images[:COSTLY_SAMPLE]
+    labels = labels[:COSTLY_SAMPLE]
     if (routes := piece.routes(context.watched, images, context)) is None:
         return False
     climber = piece.climber(routes(None), model, context)
@@ -132,7 +137,8 @@ def _test(
 ) -> tuple[Tests, Tensor]:
     """Stops at the first test that fails."""
     assert context.watched is not None
-    climber, sample = piece.climber(routes(None), model, context), (images[:SAMPLE], labels[:SAMPLE])
+    climber = piece.climber(routes(None), model, context)
+    sample = (images[:SAMPLE], labels[:SAMPLE])
     # These test the way to a mistake. The way past a detector has a test of its own.
     classifier = climber.ignoring_refusals() if model.refuses else climber
     points, broken = _unbounded(classifier, *sample)
@@ -143,7 +149,7 @@ def _test(
     gap = _gap_at_boundary(classifier, *sample, points)
     text = f"where the decision flips, its loss is off by {gap:.0%} of the clean margin"
     tests["faithful"] = _result(gap <= MAX_GAP_AT_BOUNDARY, text)
-    if tests["faithful"]["passed"] and not model.costly:
+    if tests["faithful"]["passed"] and model.effort.probes_in_depth:
         slopes = fidelity.measure(classifier, *sample, context, piece.climbs_real_scores)
         tests["faithful"] = _result(slopes.passed, f"{text}, and {slopes.text}")
     if not tests["faithful"]["passed"]:
@@ -172,22 +178,27 @@ def go_on(
     climber: Climber, model: Target, images: Tensor, labels: Tensor, context: Context
 ) -> tuple[Tensor, list[int]]:
     """Longer runs and Square, in rounds until one breaks nothing. The candidates, and how many each round broke."""
-    found, rows, falls = images.clone(), torch.arange(len(images), device=images.device), list[int]()
-    near_misses, climber = found[None], replace(climber, effort=LONGER)
+    found = images.clone()
+    rows = torch.arange(len(images), device=images.device)
+    falls = list[int]()
+    near_misses = found[None]
+    climber = replace(climber, effort=LONGER)
     while len(falls) < MAX_ROUNDS and (not falls or falls[-1]):
         if not len(rows):
             return found[None], [*falls, 0]
         candidates = climber.attack(images[rows], labels[rows])
         if climber.randomized:  # a draw's luck would lead Square astray
             near_misses = images.expand(len(candidates), *images.shape).index_copy(1, rows, candidates)
-        elif not model.costly:
+        elif model.effort.searches_further:
             fresh = replace(context, seed=int(torch.randint(2**31, ())))
             candidates = torch.cat([candidates, Square(QUERIES).run(model, images[rows], labels[rows], fresh)[None]])
         # The judge may accept a mistake that is too narrow to be sure of.
-        found[rows], fell = candidates[0], torch.zeros_like(rows, dtype=torch.bool)
+        found[rows] = candidates[0]
+        fell = torch.zeros_like(rows, dtype=torch.bool)
         for points in candidates:
             fooled = climber.is_fooled(points, labels[rows]) & ~fell
-            found[rows[fooled]], fell = points[fooled], fell | fooled
+            found[rows[fooled]] = points[fooled]
+            fell = fell | fooled
         falls.append(int(fell.sum()))
         rows = rows[~fell]
     return torch.cat([found[None], near_misses]) if climber.randomized else found[None], falls
@@ -199,8 +210,10 @@ def _result(passed: bool | None, text: str) -> TestResult:
 
 def _unbounded(climber: Climber, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Doubles eps until every image falls, or any image is within reach. The first examples found, and which fell."""
-    threat, whole = climber.threat, climber.threat.whole_range(images)
-    points, broken = images.clone(), torch.zeros_like(labels, dtype=torch.bool)
+    threat = climber.threat
+    whole = climber.threat.whole_range(images)
+    points = images.clone()
+    broken = torch.zeros_like(labels, dtype=torch.bool)
     while threat.eps < whole and len(rows := (~broken).nonzero()[:, 0]):
         threat = Threat(threat.norm, min(whole, max(2 * threat.eps, whole / 1000)))
         points[rows], _, broken[rows] = replace(climber, threat=threat).run(
@@ -218,11 +231,13 @@ def _gap_at_boundary(climber: Climber, images: Tensor, labels: Tensor, examples:
     def between(share: Tensor) -> Tensor:
         return climber.route(images + per_image(share, images) * (examples - images))
 
-    low, high = images.new_zeros(len(images)), images.new_ones(len(images))
+    low = images.new_zeros(len(images))
+    high = images.new_ones(len(images))
     for _ in range(BISECTIONS):
         middle = (low + high) / 2
         wrong = climber.route.broken(between(middle), labels)
-        low, high = torch.where(wrong, low, middle), torch.where(wrong, middle, high)
+        low = torch.where(wrong, low, middle)
+        high = torch.where(wrong, middle, high)
     clean = losses.margin(climber.route.scores(between(torch.zeros_like(low))), labels)
     near = losses.margin(climber.route.scores(between(low)), labels)
     return float((near / clean).abs().nan_to_num(1).median())

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from attacks import losses
 from attacks.audit.ascent import Climber
-from attacks.audit.routes import depends_on_image, probe_amplitude, signs_like
 from attacks.base import Context
+from attacks.surrogates.routes import depends_on_image, probe_amplitude, signs_like
 
 DIRECTIONS = 48
 # docs/verdicts.md states these.
-MIN_COSINE, POOR_COSINE, MAX_POOR_SHARE = 0.5, 0.3, 0.25
+MIN_COSINE = 0.5
+POOR_COSINE = 0.3
+MAX_POOR_SHARE = 0.25
 # For a random defence with a filter such as a median, where no exact way back checks on a rough one.
 MIN_COSINE_UNCHECKED = 0.75
 # Where less of a step's effect than this repeats, noise drowns it.
@@ -33,7 +35,9 @@ class Fidelity(NamedTuple):
 
 def measure(climber: Climber, images: Tensor, labels: Tensor, context: Context, real_scores: bool) -> Fidelity:
     """Each step is taken at two nearby points, so that rounding and noise in the defence aren't held against it."""
-    watched, route, step = context.watched, climber.route, probe_amplitude(context, images)
+    watched = context.watched
+    route = climber.route
+    step = probe_amplitude(context, images)
     assert watched is not None
     centres = [(images + step * signs_like(images)).clamp(step, 1 - step) for _ in range(2)]
     first = centres[0]
@@ -52,7 +56,8 @@ def measure(climber: Climber, images: Tensor, labels: Tensor, context: Context, 
         return losses.targeted_margin(scores, labels, targets).nan_to_num()
 
     gradients = [route.gradient(each, route.on_scores(losses.targeted_margin), labels, targets)[2] for each in centres]
-    effects, predictions = [], []
+    effects = []
+    predictions = []
     for index in range(DIRECTIONS):
         move = step * signs_like(images)
         effects.append(
@@ -64,7 +69,8 @@ def measure(climber: Climber, images: Tensor, labels: Tensor, context: Context, 
             )
         )
         predictions.append(torch.stack([(each * move).flatten(1).sum(1) for each in gradients]))
-    real, predicted = _scaled(torch.stack(effects, 2)), _scaled(torch.stack(predictions, 2))
+    real = _scaled(torch.stack(effects, 2))
+    predicted = _scaled(torch.stack(predictions, 2))
     if (real[0] * real[1]).mean() < MIN_REPEATING:
         return _along_gradient(margin, first, step * gradients[0].sign(), gradients[0])
     # Across the two points, so that each side's noise cancels.

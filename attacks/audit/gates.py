@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from attacks.audit.ascent import Climber, RouteTarget, log_odds, spread_of
-from attacks.audit.routes import unless_it_raises
-from attacks.audit.uncut import Uncut
 from attacks.base import Context
+from attacks.effort import FULL_EFFORT
+from attacks.surrogates.routes import unless_it_raises
+from attacks.surrogates.uncut import Uncut
 from attacks.target import Target
 from attacks.watched import Watched
 
 COMPARISONS = {"lt", "le", "gt", "ge", "less", "greater", "less_equal", "greater_equal"}
 # A defence that makes more comparisons is searching, as for the lowest of many losses.
 MAX_GATES = 3
-STEPS, COSTLY_STEPS = 60, 15
 # In units of a clean image's typical distance from the threshold.
-SLACK, STEEPNESS = 0.1, 10
+SLACK = 0.1
+STEEPNESS = 10
 
 
 class _Comparisons(Uncut):
@@ -28,7 +29,8 @@ class _Comparisons(Uncut):
 
     def __init__(self, count: int) -> None:
         super().__init__()
-        self._count, self.differences = count, list[Tensor]()
+        self._count = count
+        self.differences = list[Tensor]()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -50,7 +52,7 @@ class Gate:
     relies_on: ClassVar = "adapted-gradients"
     gradients: ClassVar = "direct"
     watches_base: ClassVar = True
-    cost: ClassVar = (2 * STEPS, 2 * STEPS)
+    cost: ClassVar = (2 * FULL_EFFORT.gate_steps, 2 * FULL_EFFORT.gate_steps)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         watched = context.watched
@@ -68,13 +70,15 @@ class Gate:
         route = RouteTarget(partial(_route, watched, gates), context.classes, like=model)
         climber = Climber(route, context.threat, context.classes, watched.randomized)
         clean = route.scores(route(images))
-        spread, leads = spread_of(clean[:, :-gates]), clean[:, -gates:]
+        spread = spread_of(clean[:, :-gates])
+        leads = clean[:, -gates:]
         scale = leads.sign() / leads.abs().median(0).values.clamp_min(1e-12)
-        candidates, rows = [], torch.arange(len(images), device=images.device)
+        candidates = []
+        rows = torch.arange(len(images), device=images.device)
         for side in (1, -1):
             if len(rows):
                 arguments = labels[rows], spread[rows], side * scale[rows]
-                steps = COSTLY_STEPS if model.costly else STEPS
+                steps = model.effort.gate_steps
                 points, _, fooled = climber.run(images[rows], images[rows], labels[rows], steps, _both, *arguments)
                 candidates.append(images.index_copy(0, rows, points))
                 rows = rows[~fooled]
@@ -83,7 +87,8 @@ class Gate:
 
 def _both(scores: Tensor, labels: Tensor, spread: Tensor, scale: Tensor) -> Tensor:
     """Each step serves whichever is further from being met (Bryniarski et al. 2022)."""
-    logits, leads = scores[:, : -scale.shape[1]], scores[:, -scale.shape[1] :]
+    logits = scores[:, : -scale.shape[1]]
+    leads = scores[:, -scale.shape[1] :]
     return torch.minimum(log_odds(logits, labels, spread), STEEPNESS * ((scale * leads).amin(1) - SLACK))
 
 

@@ -26,7 +26,9 @@ class _Call:
 @torch.no_grad()
 def windows(watched: Watched, classes: int) -> list[Watched]:
     """A network is the innermost module that turns images into as many logits as there are classes."""
-    images, found, stack = torch.stack([watched.example] * 2), list[nn.Module](), [_Call(in_base=False)]
+    images = torch.stack([watched.example] * 2)
+    found = list[nn.Module]()
+    stack = [_Call(in_base=False)]
 
     def enter(module: nn.Module, inputs: tuple[Any, ...]) -> None:
         # The base model records its input, and then calls its own network.

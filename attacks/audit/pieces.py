@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from attacks.audit import hidden
-from attacks.audit.ascent import Climber, Route, RouteTarget
-from attacks.audit.maps import fresh_maps
-from attacks.audit.maps.dense_map import MAX_INPUTS
-from attacks.audit.maps.feature_steps import Split
-from attacks.audit.maps.map_bank import TRIED_IMAGES, dense_mean
-from attacks.audit.routes import (
+from attacks.audit.ascent import Climber, RouteTarget
+from attacks.base import Context
+from attacks.surrogates.jacobians import fresh_maps
+from attacks.surrogates.jacobians.dense_map import MAX_INPUTS
+from attacks.surrogates.jacobians.feature_steps import Split
+from attacks.surrogates.jacobians.map_bank import TRIED_IMAGES, dense_mean
+from attacks.surrogates.routes import (
     SAMPLE,
+    Route,
     Routes,
     answered_by,
     around,
@@ -37,13 +39,14 @@ from attacks.audit.routes import (
     unless_it_raises,
     without_cuts,
 )
-from attacks.base import Context
 from attacks.target import Logits, Target
 from attacks.watched import Watched
 
-RANDOM_DRAWS, SMOOTHING_DRAWS = 4, 8
+RANDOM_DRAWS = 4
+SMOOTHING_DRAWS = 8
 # Gradients this alike, by their cosine, count as the same.
-SAME, SMOOTH = 0.999, 0.8
+SAME = 0.999
+SMOOTH = 0.8
 LOCAL_PROBES = 10
 
 
@@ -214,14 +217,13 @@ class LocalWayBack(Piece):
         if mean is None or support is None:
             return None
         # A random defence's gradient is a mean over draws, which share the probes.
-        step, probes = (
-            pixel_radius(context, images) / 4,
-            math.ceil(LOCAL_PROBES / (RANDOM_DRAWS if watched.randomized else 1)),
-        )
+        step = pixel_radius(context, images) / 4
+        probes = math.ceil(LOCAL_PROBES / (RANDOM_DRAWS if watched.randomized else 1))
 
         def way(images: Tensor) -> Tensor:
             """Each value depends on few inputs, so random probes of the whole image tell their slopes apart."""
-            slopes, fixed = mean(images), images.detach()
+            slopes = mean(images)
+            fixed = images.detach()
             views = watched.peek(fixed)
             for _ in range(probes):
                 move = (fixed + step * signs_like(fixed)).clamp(0, 1) - fixed
@@ -262,7 +264,8 @@ class Smooth(Piece):
     climbs_real_scores: ClassVar = False
 
     def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
-        radius, whole = pixel_radius(context, images), through(watched, without_cuts(watched.defended))
+        radius = pixel_radius(context, images)
+        whole = through(watched, without_cuts(watched.defended))
         here, nearby = (slopes_of(watched, whole, each, context) for each in (images, jittered(images, radius / 100)))
         if not here.any() or likeness(here, nearby) > SMOOTH:
             return None

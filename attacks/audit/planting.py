@@ -7,18 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attacks.audit.ascent import FINAL_STEPS, Climber, Route, RouteTarget
-from attacks.audit.routes import Routes
+from attacks.audit.ascent import FINAL_STEPS, Climber, RouteTarget
 from attacks.base import Threat, per_image
+from attacks.surrogates.routes import Route, Routes
 from attacks.watched import Watched
 
-INNER_DRAWS, EDGE_DRAWS = 299, 16
+INNER_DRAWS = 299
+EDGE_DRAWS = 16
 # The threshold lies this far from the inner draws toward the planted point.
 HARDNESS = 0.9
 # Without it the readout rests on units that are almost always off, where no gradient leads.
 SHRINKAGE = 0.1
 # Where chance finds more than this share, the example is the most outlying of many more draws.
-MAX_BY_CHANCE, MANY_EDGE_DRAWS = 0.35, 800
+MAX_BY_CHANCE = 0.35
+MANY_EDGE_DRAWS = 800
 
 
 class Search(NamedTuple):
@@ -55,7 +57,8 @@ def _one_draw(route: Route, watched: Watched) -> Route:
 
 
 def _search_on(place: str, route: Route, climber: Climber, images: Tensor, draws: int) -> Search | None:
-    threat, single = climber.threat, RouteTarget(route, climber.classes, like=climber.route)
+    threat = climber.threat
+    single = RouteTarget(route, climber.classes, like=climber.route)
 
     def read(points: Tensor) -> Tensor:
         return single.scores(single(points)).double().nan_to_num()

@@ -9,19 +9,22 @@ import torch
 from torch import Tensor
 
 from attacks.audit.ascent import Climber, log_odds, spread_of
-from attacks.audit.faults import spoils_process
 from attacks.audit.pieces import PIECES, Piece
-from attacks.audit.routes import likeness
 from attacks.base import Context, Threat
 from attacks.batching import is_out_of_memory
+from attacks.faults import spoils_process
 from attacks.search.runs import climb
+from attacks.surrogates.routes import likeness
 from attacks.target import Target
 
 # In units of eps: a trial's ball grows from the first to the second, a little at each step.
-SMALLEST, LARGEST, STEPS = 1 / 8, 16, 16
+SMALLEST = 1 / 8
+LARGEST = 16
+STEPS = 16
 TRIAL_DRAWS = 3
 # A piece is worth running if its mistakes are at most this many times as far away as the best piece's.
-NEARLY_AS_GOOD, MAX_PIECES = 1.12, 3
+NEARLY_AS_GOOD = 1.12
+MAX_PIECES = 3
 # The cosine from which two pieces' gradients count as the same.
 SAME = 0.97
 
@@ -34,7 +37,8 @@ def radii(model: Target, images: Tensor, context: Context, pieces: Sequence[Piec
     assert context.watched is not None
 
     def learn(sample: Tensor) -> dict[str, float]:
-        found, gradients = dict[str, float](), list[Tensor]()
+        found = dict[str, float]()
+        gradients = list[Tensor]()
         for piece in pieces:
             try:
                 if (routes := piece.routes(context.watched, sample, context)) is None:  # type: ignore[arg-type]
@@ -58,7 +62,7 @@ def radii(model: Target, images: Tensor, context: Context, pieces: Sequence[Piec
 
 def worthwhile(context: Context, model: Target, images: Tensor) -> list[str]:
     """The best pieces, and those that raised, so that the audit reports their error. A slow defence gets no trial."""
-    if model.costly:
+    if not model.effort.runs_trials:
         return [piece.title for piece in PIECES]
     found = radii(model, images, context)
     best = [title for title, radius in found.items() if radius <= NEARLY_AS_GOOD * next(iter(found.values()))]
@@ -67,7 +71,7 @@ def worthwhile(context: Context, model: Target, images: Tensor) -> list[str]:
 
 def best_piece(model: Target, images: Tensor, context: Context) -> Piece | None:
     """None where none works. A slow defence gets no trial."""
-    found = {} if model.costly else radii(model, images, context)
+    found = radii(model, images, context) if model.effort.runs_trials else {}
     working = [title for title, radius in found.items() if not math.isnan(radius)]
     return next(piece for piece in PIECES if piece.title == working[0]) if working else None
 
@@ -86,11 +90,13 @@ class BestPiece:
     calls_per_block: ClassVar = 300
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        points, standing = images.clone(), torch.ones_like(labels, dtype=torch.bool)
+        points = images.clone()
+        standing = torch.ones_like(labels, dtype=torch.bool)
         for hint in context.hints if context.watched and not context.watched.randomized else ():
             if len(rows := standing.nonzero()[:, 0]):
                 fooled = rows[model.fooled(model(hint[rows]), labels[rows])]
-                points[fooled], standing[fooled] = hint[fooled], False
+                points[fooled] = hint[fooled]
+                standing[fooled] = False
         if not standing.any() or (piece := best_piece(model, images, context)) is None:
             return points
         candidates = piece.run(model, images[standing], labels[standing], replace(context, findings={}))
@@ -106,11 +112,15 @@ def _trial(climber: Climber, images: Tensor) -> tuple[float, Tensor]:
     route.draws = min(route.draws, TRIAL_DRAWS)
     outputs = route(images)
     labels = route.criterion.scores(outputs[:, -(climber.classes + route.criterion.extra_columns) :]).argmax(1)
-    spread, threat = spread_of(route.scores(outputs)), climber.threat
+    spread = spread_of(route.scores(outputs))
+    threat = climber.threat
     whole = threat.whole_range(images)
     sizes = (threat.eps * torch.logspace(math.log2(SMALLEST), math.log2(LARGEST), STEPS, 2)).clamp(max=whole).tolist()
-    needed, rows = images.new_full((len(images),), 2 * sizes[-1]), torch.arange(len(images), device=images.device)
-    points, velocity, first = images, torch.zeros_like(images), None
+    needed = images.new_full((len(images),), 2 * sizes[-1])
+    rows = torch.arange(len(images), device=images.device)
+    points = images
+    velocity = torch.zeros_like(images)
+    first = None
     for reached, size in zip([None, *sizes], [*sizes, sizes[-1]], strict=True):
         outputs, _, gradient = route.gradient(points, route.on_scores(log_odds), labels[rows], spread[rows])
         first = gradient if first is None else first

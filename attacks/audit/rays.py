@@ -45,15 +45,18 @@ class RayS:
             else self.queries
         )
         needed = threat.eps / threat.whole_range(images)
-        signs, radius = torch.ones_like(images).flatten(1), images.new_full((len(images),), torch.inf)
-        rows, spent = torch.arange(len(images), device=images.device), torch.zeros_like(labels)
+        signs = torch.ones_like(images).flatten(1)
+        radius = images.new_full((len(images),), torch.inf)
+        rows = torch.arange(len(images), device=images.device)
+        spent = torch.zeros_like(labels)
 
         def fooled(rows: Tensor, directions: Tensor, radii: Tensor) -> Tensor:
             spent[rows] += 1
             points = images[rows] + per_image(radii, images) * directions.view(-1, *images.shape[1:])
             return model.fooled(model(points.clamp(0, 1)), labels[rows])
 
-        blocks, stale = list(_blocks(signs.shape[1], queries)), torch.zeros_like(labels)
+        blocks = list(_blocks(signs.shape[1], queries))
+        stale = torch.zeros_like(labels)
         for block in cycle(blocks):
             stale[rows] += 1
             tried = signs[rows]
@@ -63,14 +66,19 @@ class RayS:
             high = torch.where(radius[rows].isfinite(), 0.995 * high, high).clamp(min=needed)
             hit = fooled(rows, tried, high)
             if hit.any():
-                better, tried, high = rows[hit], tried[hit], high[hit]
+                better = rows[hit]
+                tried = tried[hit]
+                high = high[hit]
                 low = torch.where(radius[better].isfinite(), 0.7 * high, 0).clamp(min=needed)
                 high = torch.where(fooled(better, tried, low), low, high)
                 for _ in range(BISECTIONS):
                     middle = (low + high) / 2
                     closer = fooled(better, tried, middle)
-                    low, high = torch.where(closer, low, middle), torch.where(closer, middle, high)
-                signs[better], radius[better], stale[better] = tried, high, 0
+                    low = torch.where(closer, low, middle)
+                    high = torch.where(closer, middle, high)
+                signs[better] = tried
+                radius[better] = high
+                stale[better] = 0
             going = (radius[rows] > needed * (1 + 1e-6)) & (spent[rows] < queries)
             going &= stale[rows] < len(blocks)  # after a whole cycle with no gain, none will come
             for checkpoint, factor in CHECKPOINTS.items():
@@ -83,7 +91,8 @@ class RayS:
 
 def _blocks(size: int, limit: int) -> Iterator[slice]:
     """The whole image, then its halves, its quarters and so on, until single values or `limit` blocks."""
-    length, count = size, 0
+    length = size
+    count = 0
     while count < limit:
         for start in range(0, size, length):
             yield slice(start, start + length)

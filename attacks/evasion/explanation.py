@@ -8,9 +8,12 @@ from attacks.evasion.search import Evasion
 from attacks.evasion.suspicions import MARGIN, OWN, Suspicion, sum_of
 from attacks.threats.criterion import REFUSED
 
-SAMPLE, FEWEST, POINTS = 16, 3, 16
+SAMPLE = 16
+FEWEST = 3
+POINTS = 16
 # docs/verdicts.md states these.
-MIN_EXPLAINED, MAX_SLOPE_ERROR = 0.98, 0.5
+MIN_EXPLAINED = 0.98
+MAX_SLOPE_ERROR = 0.5
 
 
 def test(evasion: Evasion) -> TestResult:
@@ -65,6 +68,7 @@ def _explained(refused: Tensor, levels: Tensor) -> float:
 def _slope_error(refused: Tensor, levels: Tensor, gradients: Tensor, lines: Tensor) -> float:
     """Over the steps that change the answer: how far the gradient is from predicting the score's change."""
     crossing = refused[1:] != refused[:-1]
-    slopes, moves = ((gradients[1:] + gradients[:-1]) / 2)[crossing], lines.diff(dim=0)[crossing]
+    slopes = ((gradients[1:] + gradients[:-1]) / 2)[crossing]
+    moves = lines.diff(dim=0)[crossing]
     errors = (sum_of(slopes * moves) / levels.diff(dim=0)[crossing] - 1).abs().nan_to_num(1)
     return float(errors.median()) if len(errors) else 1

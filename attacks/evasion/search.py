@@ -21,10 +21,13 @@ from attacks.search.runs import climb, cosine
 from attacks.target import Target
 from attacks.threats.criterion import REFUSED
 
-STEPS, FIRST_STEP = 60, 0.6
-TARGETS, FEWEST_ROUNDS = 9, 3
+STEPS = 60
+FIRST_STEP = 0.6
+TARGETS = 9
+FEWEST_ROUNDS = 3
 # In log-odds of the suspicion's weight.
-WEIGHT_STEP, WEIGHT_LIMIT = 0.25, 3.0
+WEIGHT_STEP = 0.25
+WEIGHT_LIMIT = 3.0
 # A run ends at a third of its steps if it has closed less than this share of the clean margin.
 HOPEFUL = 0.7
 # With no more images left than this, every suspicion is worth another round.
@@ -53,8 +56,12 @@ class Evade:
 class Evasion:
     def __init__(self, model: Target, images: Tensor, labels: Tensor, context: Context, effort: float = 1) -> None:
         assert context.watched is not None
-        self.model, self.images, self.labels, self.threat = model, images, labels, context.threat
-        self.watched, self._steps = context.watched, round(effort * STEPS)
+        self.model = model
+        self.images = images
+        self.labels = labels
+        self.threat = context.threat
+        self.watched = context.watched
+        self._steps = round(effort * STEPS)
         self._batcher = Batcher(model.batcher.size, whole=model.batcher.whole)
         self._views = Views(self.watched, images, self.threat)
         self._features = self.watched.features or self.watched.base
@@ -62,7 +69,8 @@ class Evasion:
         self.suspicions = [each for each in SUSPICIONS if self._applies(each)]
         self._targets = self._rank_targets(min(TARGETS, context.classes - 1))
         self._on_grid = bool(((images * LEVELS).round() - images * LEVELS).abs().max() < 1e-3)
-        self.found, self.done = images.clone(), torch.zeros_like(labels, dtype=torch.bool)
+        self.found = images.clone()
+        self.done = torch.zeros_like(labels, dtype=torch.bool)
         self.refused, self.was_refused = images.clone(), torch.zeros_like(self.done)
         """A mistake that it refused, for each image that has one."""
 
@@ -80,7 +88,8 @@ class Evasion:
 
     def try_all(self, suspicions: list[Suspicion], threat: Threat, round_number: int = 0) -> Counter[str]:
         """How many images each one broke. Where the first ones reach no mistake, there is nothing to hide."""
-        within_reach, breaks = torch.zeros_like(self.done), Counter[str]()
+        within_reach = torch.zeros_like(self.done)
+        breaks = Counter[str]()
         for suspicion in suspicions:
             rows = (~self.done & (within_reach | (suspicion in (OWN, MARGIN)))).nonzero()[:, 0]
             if len(rows):
@@ -102,7 +111,9 @@ class Evasion:
 
     def _rank_targets(self, count: int) -> Tensor:
         """By how far one step takes each of the likeliest wrong classes."""
-        images, labels, threat = self.images, self.labels, self.threat
+        images = self.images
+        labels = self.labels
+        threat = self.threat
 
         def logits(points: Tensor) -> Tensor:
             return self.watched.base(self._views.look(points, [self._views.deciding])[1][0])
@@ -122,9 +133,12 @@ class Evasion:
             targets = self.labels[self._real.nearest(everyone, targets)]
         images = self.images[everyone]
         points = threat.random_start(images) if round_number >= self._targets.shape[1] else images.clone()
-        velocity, odds = torch.zeros_like(points), images.new_zeros(len(images))
-        streak, best = torch.zeros_like(targets), torch.full_like(odds, -torch.inf)
-        going, first = torch.arange(len(everyone), device=images.device), None
+        velocity = torch.zeros_like(points)
+        odds = images.new_zeros(len(images))
+        streak = torch.zeros_like(targets)
+        best = torch.full_like(odds, -torch.inf)
+        going = torch.arange(len(everyone), device=images.device)
+        first = None
         for step, size in enumerate(FIRST_STEP * cosine(torch.linspace(0, 1, self._steps, device=images.device))):
             rows = everyone[going]
             outputs, lead, towards, _, suspect = self.measure(suspicion, points[going], rows, targets[going])
@@ -154,16 +168,20 @@ class Evasion:
         self._record(rows, points, fooled, torch.zeros_like(fooled))
 
     def _record(self, rows: Tensor, points: Tensor, fooled: Tensor, caught: Tensor) -> None:
-        self.found[rows[fooled]], self.done[rows[fooled]] = points[fooled], True
-        self.refused[rows[caught]], self.was_refused[rows[caught]] = points[caught], True
+        self.found[rows[fooled]] = points[fooled]
+        self.done[rows[fooled]] = True
+        self.refused[rows[caught]] = points[caught]
+        self.was_refused[rows[caught]] = True
 
     @torch.enable_grad()
     def _measure(
         self, suspicion: Suspicion, points: Tensor, images: Tensor, targets: Tensor, guides: Tensor
     ) -> tuple[Tensor, ...]:
-        points, deciding = points.detach().requires_grad_(), self._views.deciding
+        points = points.detach().requires_grad_()
+        deciding = self._views.deciding
         if suspicion.is_own:
-            outputs, views = self._views.uncut(points)[0], [points]
+            outputs = self._views.uncut(points)[0]
+            views = [points]
             logits = [self.model.scores(outputs)]
         else:
             others = [view for view in range(len(self._views)) if suspicion.all_views and view != deciding]
@@ -172,7 +190,8 @@ class Evasion:
         seen = Seen(
             points, images, targets, guides, outputs, views, logits, self.watched.base, self._features, self._real
         )
-        lead, level = -losses.margin(logits[0], targets), suspicion.of(seen)
+        lead = -losses.margin(logits[0], targets)
+        level = suspicion.of(seen)
         towards = _gradient(lead, points)
         suspect = -towards if suspicion is MARGIN else _gradient(level, points)
         return outputs.detach(), lead.detach(), towards, level.detach(), suspect

@@ -22,7 +22,10 @@ class RealImages:
     """The features of the images under attack, all of which the detector accepts."""
 
     def __init__(self, features: Logits, images: Tensor, labels: Tensor, classes: int) -> None:
-        self._features, self._images, self.labels, self._classes = features, images, labels, classes
+        self._features = features
+        self._images = images
+        self.labels = labels
+        self._classes = classes
 
     @cached_property
     def features(self) -> Tensor:
@@ -121,7 +124,8 @@ def _size(seen: Seen) -> Tensor:
 
 def _fragility(seen: Seen) -> Tensor:
     """For a detector that transforms the input, and asks a copy of the model that can't be watched."""
-    view, shift = seen.views[0], SHIFTS[int(torch.randint(len(SHIFTS), ()))]
+    view = seen.views[0]
+    shift = SHIFTS[int(torch.randint(len(SHIFTS), ()))]
     changed = [_blurred(view), view.roll(shift, (2, 3)) + NOISE * torch.randn(view.shape).to(view)]
     return torch.stack([_odds_against(seen.base(each), seen.targets) for each in changed]).logsumexp(0)
 

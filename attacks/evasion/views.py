@@ -5,10 +5,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from attacks.audit.maps.dense_map import MAX_INPUTS, DenseMap
-from attacks.audit.maps.traced_map import TracedMap
-from attacks.audit.routes import unless_it_raises
-from attacks.audit.uncut import Uncut
+from attacks.surrogates.jacobians.dense_map import MAX_INPUTS, DenseMap
+from attacks.surrogates.jacobians.traced_map import TracedMap
+from attacks.surrogates.routes import unless_it_raises
+from attacks.surrogates.uncut import Uncut
 from attacks.target import Logits
 from attacks.threats.threat import Threat
 from attacks.watched import Watched
@@ -21,7 +21,8 @@ class Views:
     """A view's gradient comes from autograd where that reaches it, and else from a learned way back."""
 
     def __init__(self, watched: Watched, images: Tensor, threat: Threat) -> None:
-        self._watched, self._images = watched, images
+        self._watched = watched
+        self._images = images
         # A little noise, as a transformation may leave a clean image as it is. More might be refused.
         sample = images[:SAMPLE].lerp(threat.random_start(images[:SAMPLE]), 0.1)
         outputs, views = watched.look(sample)

@@ -81,7 +81,9 @@ class _Loop:
 
     def attack_single_run(self, images: Tensor, labels: Tensor) -> tuple[None, Tensor, None, Tensor]:
         """Which images stood, and an example for each of the others."""
-        runs, examples, stood = self._start(images, labels), images.clone(), torch.ones_like(labels, dtype=torch.bool)
+        runs = self._start(images, labels)
+        examples = images.clone()
+        stood = torch.ones_like(labels, dtype=torch.bool)
         checkpoint = interval = self.n_iter_2
         climbed = self._target.on_scores(partial(_loss, self.loss))
         for step in range(self.n_iter + 1):
@@ -91,7 +93,9 @@ class _Loop:
             if step:
                 runs.record(loss)
             else:
-                runs.best_gradient, runs.best_loss, runs.best_at_checkpoint = runs.gradient, loss, loss
+                runs.best_gradient = runs.gradient
+                runs.best_loss = loss
+                runs.best_at_checkpoint = loss
             # A narrow mistake counts, but the run goes on for one that the judge is sure to accept.
             fooled = self._target.fooled(logits, runs.classes[:, 0])
             wrong = fooled | self._target.broken(logits, runs.classes[:, 0])
@@ -134,7 +138,8 @@ class _Loop:
         direction = runs.gradient.sign() if self.norm == "Linf" else self.normalize(runs.gradient)
         ahead = project(runs.points + runs.step_size * direction)
         blended = runs.points + (ahead - runs.points) * weight + (runs.points - runs.previous) * (1 - weight)
-        runs.previous, runs.points = runs.points, project(blended)
+        runs.previous = runs.points
+        runs.points = project(blended)
 
     def _project(self, points: Tensor, images: Tensor) -> Tensor:
         if self.norm == "Linf":
@@ -156,10 +161,13 @@ class _Answers:
     """The model, behind the library's hook for external gradients, which lets it run in batches that fit."""
 
     def __init__(self, target: Target, loss: str) -> None:
-        self.predict, self._target, self._loss = target.class_logits, target, target.on_scores(partial(_loss, loss))
+        self.predict = target.class_logits
+        self._target = target
+        self._loss = target.on_scores(partial(_loss, loss))
 
     def _answer(self, points: Tensor, *classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        target, labels = self._target, classes[0]
+        target = self._target
+        labels = classes[0]
         outputs, values, gradient = target.gradient(points, self._loss, torch.stack([labels, classes[-1]], 1))
         logits = target.scores(outputs)
         if target.refuses:  # the library reads success off the largest logit

@@ -21,7 +21,8 @@ STRETCHES = (1.01, 1.1, 2.0)
 class Fab(FABAttack):  # type: ignore[misc]
     def __init__(self, target: Target, **settings: Any) -> None:
         super().__init__(targeted=True, **settings)
-        self._predict_fn, self._target = target.class_logits, target
+        self._predict_fn = target.class_logits
+        self._target = target
 
     def attack_single_run(self, images: Tensor, labels: Tensor, **_: bool) -> Tensor:
         """For each image the nearest mistake that it met, at any distance, or else the image."""
@@ -43,7 +44,8 @@ class Fab(FABAttack):  # type: ignore[misc]
             return found
         # Just short of eps, as the library drops a point that rounding carries past it.
         room = ((1 - 1e-5) * self.eps / lengths[rows]).clamp_min(1)
-        clean, deltas = images[rows], found[rows] - images[rows]
+        clean = images[rows]
+        deltas = found[rows] - images[rows]
         further = [(clean + per_image(room.clamp(max=each), deltas) * deltas).clamp(0, 1) for each in STRETCHES]
         points = torch.stack([found[rows], *further])
         margins = torch.stack([self._accepted_margin(each, labels[rows]) for each in points])
@@ -68,7 +70,8 @@ class Fab(FABAttack):  # type: ignore[misc]
             delta = points - clean
             distance = self._length(delta)
             nearer = wrong & (distance < shortest)
-            nearest, shortest = torch.where(nearer, points, nearest), torch.where(nearer, distance, shortest)
+            nearest = torch.where(nearer, points, nearest)
+            shortest = torch.where(nearer, distance, shortest)
             points = torch.where(wrong, clean + delta * self.beta, points)
         return nearest.view_as(images)
 
@@ -76,7 +79,8 @@ class Fab(FABAttack):  # type: ignore[misc]
         """Just past the linearised boundary, with a pull to where the clean image would meet it."""
         offsets = (normals * points).sum(1) - gaps
         moves = _PROJECTIONS[self.norm](torch.cat([points, clean]), normals.repeat(2, 1), offsets.repeat(2))
-        (own, cleans), (own_length, clean_length) = moves.chunk(2), self._length(moves).clamp_min(1e-8).chunk(2)
+        (own, cleans) = moves.chunk(2)
+        (own_length, clean_length) = self._length(moves).clamp_min(1e-8).chunk(2)
         pull = (own_length / (own_length + clean_length)).clamp(0, self.alpha_max)
         return torch.clamp((points + self.eta * own) * (1 - pull) + (clean + cleans * self.eta) * pull, 0, 1)
 

@@ -18,7 +18,9 @@ TILES = 5
 class _Loop(SquareAttack):  # type: ignore[misc]
     def attack_single_run(self, images: Tensor, labels: Tensor) -> tuple[None, Tensor]:
         result = self._start(images)
-        rows, lead, points = torch.arange(len(images), device=images.device), self._lead(result, labels), result.clone()
+        rows = torch.arange(len(images), device=images.device)
+        lead = self._lead(result, labels)
+        points = result.clone()
         for query in range(self.n_queries):
             standing = (lead > 0).nonzero()[:, 0]
             if len(standing) < len(rows):
@@ -60,7 +62,8 @@ class LinfSquare(_Loop):
 
     def _try_square(self, points: Tensor, images: Tensor, labels: Tensor, lead: Tensor, side: int) -> Tensor:
         where = _random_window(images, min(max(side, 1), *images.shape[2:]))
-        window, clean = points[where], images[where]
+        window = points[where]
+        clean = images[where]
         before = window.clone()
         window.add_(2 * self.eps * _signs(images, images.shape[1], 1, 1))
         window.clamp_(clean - self.eps, clean + self.eps).clamp_(0, 1)
@@ -77,22 +80,27 @@ class _Bumps(_Loop):
         height, width = images.shape[2:]
         if height < TILES:
             raise ValueError(f"Square in {self.norm} needs images at least {TILES} pixels high")
-        side, delta = height // TILES, torch.zeros_like(images)
+        side = height // TILES
+        delta = torch.zeros_like(images)
         border = (height - TILES * side) // 2
         for top in range(border, border + height // side * side, side):
             for left in range(border, border + width // side * side, side):
-                tile, window = self._signed_bumps(images, side), delta[:, :, top : top + side, left : left + side]
+                tile = self._signed_bumps(images, side)
+                window = delta[:, :, top : top + side, left : left + side]
                 window += tile[:, :, : window.shape[2], : window.shape[3]]
         return self._onto_ball(delta, images)
 
     def _try_square(self, points: Tensor, images: Tensor, labels: Tensor, lead: Tensor, side: int) -> Tensor:
         """Moves the mass of one window, and any that the box has cut off, into a bump in another."""
         side = min(max(side, 3) | 1, *images.shape[2:])
-        filled, emptied = _random_window(images, side), _random_window(images, side)
-        delta, both = points - images, torch.zeros_like(images[:1, :1])
+        filled = _random_window(images, side)
+        emptied = _random_window(images, side)
+        delta = points - images
+        both = torch.zeros_like(images[:1, :1])
         both[filled].fill_(1)
         both[emptied].fill_(1)
-        length, freed = self.lp_norm(delta), _channel_lengths(delta * both, self.norm)
+        length = self.lp_norm(delta)
+        freed = _channel_lengths(delta * both, self.norm)
         shape = self._signed_bumps(images, side) + delta[filled] / (1e-12 + _channel_lengths(delta[filled], self.norm))
         delta[emptied].zero_()
         delta[filled] = self._with_mass(shape / (1e-12 + _channel_lengths(shape, self.norm)), length, freed)

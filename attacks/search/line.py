@@ -8,7 +8,9 @@ from torch import Tensor
 from attacks.base import per_image
 from attacks.threats.norms import Norm
 
-PRECISION, GROWTH, MAX_PROBES = 1e-3, 4, 28
+PRECISION = 1e-3
+GROWTH = 4
+MAX_PROBES = 28
 
 Breaks = Callable[[Tensor, Tensor], Tensor]
 """Given some rows of the images and a point for each: which of them are broken."""
@@ -28,8 +30,11 @@ def shortest(
     It moves away from the point's own length in ever larger steps, and then bisects.
     """
     trial = torch.minimum(geometry.length(points - images), limits)
-    found, low, high = images.clone(), torch.zeros_like(trial), torch.full_like(trial, torch.inf)
-    rows, stride = (trial > 0).nonzero()[:, 0], precision
+    found = images.clone()
+    low = torch.zeros_like(trial)
+    high = torch.full_like(trial, torch.inf)
+    rows = (trial > 0).nonzero()[:, 0]
+    stride = precision
     for _ in range(MAX_PROBES):
         if not len(rows):
             break
@@ -41,5 +46,6 @@ def shortest(
         trial = torch.where(low == 0, high / (1 + stride), (low * high).sqrt())
         trial = torch.where(high.isinf(), torch.minimum(low * (1 + stride), limits), trial)
         is_open = (high > low * (1 + 1.01 * precision)) & (low < limits)
-        rows, stride = rows[is_open[rows]], min(GROWTH * stride, 3)
+        rows = rows[is_open[rows]]
+        stride = min(GROWTH * stride, 3)
     return found, torch.where(high.isinf(), high, geometry.length(found - images))

@@ -22,9 +22,10 @@ def persist(search: Search, context: Context) -> None:
 
     Where gradients mislead, more steps along them are wasted, and other attacks follow.
     """
-    if search.model.misleading or search.model.costly:
+    if search.model.misleading or not search.model.effort.searches_further:
         return
-    share, steps = CEILING_SHARE * search.caution / CAUTION, search.limit
+    share = CEILING_SHARE * search.caution / CAUTION
+    steps = search.limit
     queried = torch.zeros_like(search.done)
     while search.still_finding and (survivors := int((~search.done).sum())):
         ceiling = share * (AUTOATTACK_STEPS_PER_IMAGE * len(queried) + AUTOATTACK_STEPS_PER_SURVIVOR * survivors)

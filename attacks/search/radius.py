@@ -44,21 +44,29 @@ WIDE = Phase(TARGETS, math.inf, 20, 2, softness=0.6, noise=0.7)
 POLISH = Phase(1, 0.02, 12, 0.3)
 IF_COSTLY = (Phase(1, 4, 4, 1), Phase(1, 1, 8, 1))
 # The last phase is repeated while it shortens the mean radius by this share, within this many steps an image.
-WORTHWHILE, STEPS_PER_IMAGE = 5e-4, 265
+WORTHWHILE = 5e-4
+STEPS_PER_IMAGE = 265
 # Where it shortens it by this share, it goes on past that limit, and with more targets.
-RUGGED, MAX_ROUNDS = 0.015, 8
+RUGGED = 0.015
+MAX_ROUNDS = 8
 ROUGH_PRECISION = 0.01
 
 
 class RadiusSearch:
     def __init__(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> None:
-        self.model, self.images, self.labels, self.geometry = model, images, labels, context.threat.geometry
-        self.found, self.radii = images.clone(), images.new_full((len(images),), torch.inf)
-        self._eps, self._hints, self._steps = context.threat.eps, context.hints, 0
+        self.model = model
+        self.images = images
+        self.labels = labels
+        self.geometry = context.threat.geometry
+        self.found = images.clone()
+        self.radii = images.new_full((len(images),), torch.inf)
+        self._eps = context.threat.eps
+        self._hints = context.hints
+        self._steps = 0
         self._gains: list[float] = []
         """The share by which each phase shortened the mean radius."""
         rivals = model.class_logits(images).nan_to_num().scatter(1, labels[:, None], -torch.inf)
-        self._targets = rivals.topk(min(2 if model.costly else TARGETS, context.classes - 1)).indices
+        self._targets = rivals.topk(min(model.effort.curve_targets, context.classes - 1)).indices
         _, self._clean_margins, gradients = model.gradient(images, self._margin, labels, self._targets)
         estimates = [
             self._linear(*each) for each in zip(gradients.unbind(1), self._clean_margins.unbind(1), strict=True)
@@ -71,10 +79,10 @@ class RadiusSearch:
         for hint in self._hints:
             self._shorten(hint, line.PRECISION)
         self._shorten(self._closest(), ROUGH_PRECISION)
-        for phase in IF_COSTLY if self.model.costly else PHASES:
+        for phase in PHASES if self.model.effort.searches_further else IF_COSTLY:
             self._run_phase(phase)
             self._shorten(self._closest(), ROUGH_PRECISION)
-        if not self.model.costly:
+        if self.model.effort.searches_further:
             self._go_on()
             self._run_phase(POLISH)
         self._shorten(self._closest(), line.PRECISION)
@@ -86,7 +94,8 @@ class RadiusSearch:
 
     def _go_on(self) -> None:
         """On a rugged loss the short phases rank the targets badly, so there all get further rounds."""
-        allowance, is_plain = STEPS_PER_IMAGE * len(self.images), self.model.draws == 1 and not self.model.misleading
+        allowance = STEPS_PER_IMAGE * len(self.images)
+        is_plain = self.model.draws == 1 and not self.model.misleading
         for number in range(MAX_ROUNDS):
             factor = SOFTNESS_BY_ROUND[(1 + number) % len(SOFTNESS_BY_ROUND)]
             if is_plain and self._gains[-1] > RUGGED:
@@ -102,7 +111,8 @@ class RadiusSearch:
 
     def _linear(self, gradient: Tensor, margins: Tensor) -> tuple[Tensor, Tensor]:
         """The point and radius that are right for a linear model. The box makes its gain less than proportional."""
-        images, needs = self.images, torch.full_like(margins, self._eps)
+        images = self.images
+        needs = torch.full_like(margins, self._eps)
         for _ in range(3):
             eps = per_image(needs.clamp(1e-9 * self._eps, self._eps), images)
             stride = eps * self.geometry.widening**3  # in L1, the longer it is, the fewer pixels are kept
@@ -127,7 +137,8 @@ class RadiusSearch:
         self.radii[rows] = torch.minimum(radii[best], self.radii[rows])
 
     def _run_phase(self, phase: Phase, most: int | None = None) -> None:
-        needs, limits = self._needs, self._limits[:, None]
+        needs = self._needs
+        limits = self._limits[:, None]
         ranks = needs.argsort(dim=1, stable=True).argsort(dim=1)
         # A flat start says nothing about the rest of the ball.
         chosen = (ranks < phase.targets) & ((needs <= (1 + phase.reach) * limits) | (needs.isinf() & (ranks == 0)))
@@ -138,19 +149,25 @@ class RadiusSearch:
         self._gains.append(1 - float(self._limits.sum() / limits.sum()))
 
     def _ascend(self, phase: Phase, rows: Tensor, columns: Tensor) -> None:
-        images, labels, geometry = self.images[rows], self.labels[rows], self.geometry
-        targets, clean = self._targets[rows, columns], self._clean_margins[rows, columns]
-        eps, needs = self._limits, torch.full_like(clean, torch.inf)
+        images = self.images[rows]
+        labels = self.labels[rows]
+        geometry = self.geometry
+        targets = self._targets[rows, columns]
+        clean = self._clean_margins[rows, columns]
+        eps = self._limits
+        needs = torch.full_like(clean, torch.inf)
         points = best = line.resized(geometry, images, self._points[rows, columns], eps[rows])
         velocity = torch.zeros_like(points)
         for share in cosine(torch.arange(phase.steps) / phase.steps).tolist():
             exploring = max(0, share - SETTLE_FROM) / (1 - SETTLE_FROM)
             slopes = partial(soft_slopes, phase.softness * exploring) if phase.softness * exploring else nullcontext
             outputs, margins, gradient = self.model.gradient(points, self._margin, labels, targets, around=slopes)
-            lengths, fooled = geometry.length(points - images), self.model.fooled(outputs, labels)
+            lengths = geometry.length(points - images)
+            fooled = self.model.fooled(outputs, labels)
             self._keep(rows, points, lengths.masked_fill(~fooled, torch.inf))
             need = _need(lengths, margins, clean)
-            best, needs = torch.where(per_image(need < needs, points), points, best), torch.minimum(need, needs)
+            best = torch.where(per_image(need < needs, points), points, best)
+            needs = torch.minimum(need, needs)
             # Towards the boundary, by the steeper of two slopes, so as not to pass it.
             gain = torch.maximum(margins - clean, (gradient * (points - images)).flatten(1).sum(1))
             nearer = lengths * (1 - 0.7 * (margins / gain).nan_to_num().clamp(0, 0.5) * (not self.model.refuses))

@@ -88,8 +88,12 @@ class MarginAscent:
     """
 
     def __init__(self, model: Target, images: Tensor, labels: Tensor, threat: Threat) -> None:
-        self.model, self.images, self.labels, self.threat = model, images, labels, threat
-        self.closest, self.closest_margin = images.clone(), images.new_full((len(images),), -torch.inf)
+        self.model = model
+        self.images = images
+        self.labels = labels
+        self.threat = threat
+        self.closest = images.clone()
+        self.closest_margin = images.new_full((len(images),), -torch.inf)
         self.steps_taken = 0
 
     @property
@@ -103,7 +107,8 @@ class MarginAscent:
     def advance(self, runs: Runs, fading: list[float], size: float, noise: float, softness: float = 0) -> Runs:
         """A step for each entry of `fading`, which scales its size and noise. The runs of a broken image leave."""
         # Soft slopes are kept for every layer, which would undo the checkpointing of a diffusion model.
-        images, softness = self.images[runs.rows], 0 if self.model.costly else softness
+        images = self.images[runs.rows]
+        softness = softness if self.model.effort.soft_gradients else 0
         for share in fading:
             if not len(runs.rows):
                 break
@@ -114,9 +119,12 @@ class MarginAscent:
                 runs.points, self.targeted_margin, self.labels[runs.rows], runs.targets, around=slopes
             )
             self.steps_taken += len(margins)
-            threat, inside, shake = self.threat, torch.ones_like(runs.counts), share * noise
+            threat = self.threat
+            inside = torch.ones_like(runs.counts)
+            shake = share * noise
             if noise and threat.geometry.widening > 1:
-                inside, shake = threat.admits(runs.points, images), 0
+                inside = threat.admits(runs.points, images)
+                shake = 0
                 threat = Threat(threat.norm, threat.eps * (1 + (threat.geometry.widening - 1) * exploring))
             wrong = (self.model.broken(outputs, self.labels[runs.rows]) & inside).nonzero()[:, 0]
             if len(wrong):
@@ -143,7 +151,8 @@ class MarginAscent:
         return losses.targeted_margin(self.model.scores(outputs), labels, targets)
 
     def _record(self, rows: Tensor, points: Tensor, outputs: Tensor) -> Tensor:
-        scores, labels = self.model.scores(outputs), self.labels[rows]
+        scores = self.model.scores(outputs)
+        labels = self.labels[rows]
         margins = losses.margin(scores, labels).nan_to_num(-torch.inf)
         self._keep_closest(rows, points, margins.masked_fill(self.model.fooled(outputs, labels), torch.inf))
         return scores
@@ -161,6 +170,7 @@ class MarginAscent:
 
 
 def _keep_best(runs: Runs, margins: Tensor, counts: Tensor) -> None:
-    better, runs.counts = (margins > runs.margins) | ~(counts & runs.counts), counts
+    better = (margins > runs.margins) | ~(counts & runs.counts)
+    runs.counts = counts
     runs.best = torch.where(per_image(better, runs.points), runs.points, runs.best)
     runs.margins = torch.where(better, margins, runs.margins)

@@ -61,11 +61,12 @@ NEAR_MISS = 0.005
 # With fewer measurements, a phase is taken to add at least a third of what the one below does.
 WELL_MEASURED = 12
 RUGGED_GAIN = 0.03
-# The limit, in steps for each surviving image and unit of caution. Fewer images than FEW get the limit of that many.
-STEPS_PER_SURVIVOR, FEW = 130, 16
-FEW_IF_COSTLY = 2
+# The limit, in steps for each surviving image and unit of caution.
+STEPS_PER_SURVIVOR = 130
 # A batch has a run for this share of the surviving images, within these bounds, even if fewer are in doubt.
-WIDTH_SHARE, MIN_WIDTH, MAX_WIDTH = 0.22, 6, 36
+WIDTH_SHARE = 0.22
+MIN_WIDTH = 6
+MAX_WIDTH = 36
 # It stays that full for this many steps, or for half its width. Only the best runs of each pair are worth more.
 FULL_STEPS = 16
 MAX_BATCH_PIXELS = 2**23
@@ -84,11 +85,18 @@ class Search:
         steps_per_survivor: float = STEPS_PER_SURVIVOR,
         targets: int | None = None,
     ) -> None:
-        self.model, self.images, self.labels, self.threat, self.caution = model, images, labels, context.threat, caution
-        self.hints, self._allowance = context.hints, caution * steps_per_survivor * context.threat.geometry.widening
+        self.model = model
+        self.images = images
+        self.labels = labels
+        self.threat = context.threat
+        self.caution = caution
+        self.hints = context.hints
+        self._allowance = caution * steps_per_survivor * context.threat.geometry.widening
         self._ascent = MarginAscent(model, images, labels, context.threat)
         scores = self._ascent.look_at(torch.arange(len(images), device=images.device), images)
-        self._clean_scores, self._classes, self._targets_at_once = scores, context.classes, targets or TARGETS
+        self._clean_scores = scores
+        self._classes = context.classes
+        self._targets_at_once = targets or TARGETS
         self.targets = self.phases_done = labels.new_empty(len(images), 0)
         """Both for each pair. The last phase can be repeated."""
         self.margins = self.clean_margins = scores.new_empty(len(images), 0)
@@ -102,7 +110,9 @@ class Search:
         """How many images each batch of runs broke, after a zero for the start."""
         self._limit_met_after: int | None = None
         """The batch after which the limit on steps first held a pair back."""
-        self._round, self._round_limit, self._last_phase_broke = 0, math.inf, False
+        self._round = 0
+        self._round_limit = math.inf
+        self._last_phase_broke = False
 
     @property
     def done(self) -> Tensor:
@@ -123,7 +133,7 @@ class Search:
     @property
     def limit(self) -> float:
         """On `steps_taken`."""
-        few = FEW_IF_COSTLY if self.model.costly else FEW
+        few = self.model.effort.min_budget_images
         return self._round_limit if self._round else self._allowance * max(int((~self.done).sum()), few)
 
     def run(self, rank_all: bool = False) -> Tensor:
@@ -197,7 +207,8 @@ class Search:
     def _estimate(self, columns: slice) -> None:
         """Ranks the targets by gradient: one forward pass, then a backward pass for each."""
         rows = self._standing()
-        images, targets = self.images[rows], self.targets[rows, columns]
+        images = self.images[rows]
+        targets = self.targets[rows, columns]
         if not targets.numel():
             return
         _, margins, gradients = (self.model.rough or self.model).gradient(
@@ -241,7 +252,8 @@ class Search:
 
     def _likely_gain(self, index: int) -> Tensor:
         """The most that a phase is taken to add. What every pair gains needs less caution than what only some do."""
-        gains, need_met = self._gains[index], self._largest_need_met[index]
+        gains = self._gains[index]
+        need_met = self._largest_need_met[index]
         usual, high = (gains.quantile(share) if len(gains) else 0 * need_met for share in (0.5, QUANTILE))
         return torch.maximum(self.caution * (high - usual / 2), self.caution / 2 * need_met)
 
@@ -272,18 +284,26 @@ class Search:
         """Takes `pairs` through a phase, and notes what it added. Returns whether there were any."""
         if not len(pairs):
             return False
-        phase, columns, survivors = PHASES[index], self.targets.shape[1], int((~self.done).sum())
-        margins, clean, need = self.margins.view(-1), self.clean_margins.view(-1), self._need().view(-1)[pairs]
-        runs, step, width = self._starts(phase, pairs), 0, self._width(survivors)
+        phase = PHASES[index]
+        columns = self.targets.shape[1]
+        survivors = int((~self.done).sum())
+        margins = self.margins.view(-1)
+        clean = self.clean_margins.view(-1)
+        need = self._need().view(-1)[pairs]
+        runs = self._starts(phase, pairs)
+        step = 0
+        width = self._width(survivors)
         softness = phase.softness * (SOFTNESS_BY_ROUND[self._round % len(SOFTNESS_BY_ROUND)] if phase.restart else 1)
         fading = cosine(torch.arange(phase.steps) / phase.steps).tolist()
         for stop, count in (*phase.cuts, (phase.steps, phase.starts)):
-            runs, step = self._ascent.advance(runs, fading[step:stop], phase.first_step, phase.noise, softness), stop
+            runs = self._ascent.advance(runs, fading[step:stop], phase.first_step, phase.noise, softness)
+            step = stop
             filling = math.ceil(width / len(pairs)) if step < max(FULL_STEPS, width // 2) else 0
             runs = runs.best_per_pair(max(count, filling))
         best_runs = self._ascent.finish(runs).best_per_pair(1)
 
-        before, known = margins[best_runs.pairs], clean[best_runs.pairs]
+        before = margins[best_runs.pairs]
+        known = clean[best_runs.pairs]
         # What the first phase measures replaces the estimate, which can be as much too low as too high.
         after = best_runs.margins if index == 0 else torch.maximum(best_runs.margins, before)
         gains = ((after - before) / (before - known)).abs()
@@ -306,9 +326,11 @@ class Search:
     def _starts(self, phase: Phase, pairs: Tensor) -> Runs:
         """Each pair's best point, and then random ones: inside the ball and at its edge by turns."""
         pairs = pairs.repeat_interleave(phase.starts)
-        rows, points = pairs // self.targets.shape[1], self.points.flatten(0, 1)[pairs]
+        rows = pairs // self.targets.shape[1]
+        points = self.points.flatten(0, 1)[pairs]
         if phase.restart:
-            images, place = self.images[rows], torch.arange(len(pairs), device=pairs.device) % phase.starts
+            images = self.images[rows]
+            place = torch.arange(len(pairs), device=pairs.device) % phase.starts
             edge = self.threat.project(images + self.threat.eps * random_direction(self.threat, images), images)
             fresh = torch.where(per_image(place % 2 == 0, images), edge, self.threat.random_start(images))
             # In a repeat the best point is a known optimum, which would only win the cuts again.

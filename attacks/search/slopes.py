@@ -37,7 +37,8 @@ class _Rectifiers(TorchDispatchMode):
 
     def __init__(self, softness: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._softness, self.nodes = softness, list[tuple[torch.autograd.graph.Node, Tensor]]()
+        self._softness = softness
+        self.nodes = list[tuple[torch.autograd.graph.Node, Tensor]]()
         self._last: tuple[Tensor, Tensor] | None = None
 
     @classmethod
@@ -56,7 +57,8 @@ class _Rectifiers(TorchDispatchMode):
 
     def note_node(self) -> None:
         """An output gets its node only after the call has returned. That of a view is the whole tensor's."""
-        last, self._last = self._last, None
+        last = self._last
+        self._last = None
         if last and not last[0]._is_view() and last[0].grad_fn:
             self.nodes.append((last[0].grad_fn, last[1]))
 

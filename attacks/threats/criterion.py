@@ -6,7 +6,8 @@ from torch import Tensor
 
 from attacks.losses import margin
 
-NO_PREDICTION, REFUSED = -1, -2
+NO_PREDICTION = -1
+REFUSED = -2
 
 
 @dataclass(frozen=True)
@@ -60,4 +61,5 @@ def refusal(outputs: Tensor) -> Tensor:
     return outputs[:, -1] - outputs[:, :-1].amax(1)
 
 
-MISCLASSIFICATION, ACCEPTED_MISTAKE = Misclassification(), AcceptedMistake()
+MISCLASSIFICATION = Misclassification()
+ACCEPTED_MISTAKE = AcceptedMistake()

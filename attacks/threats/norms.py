@@ -93,18 +93,21 @@ class L1:
     def project(self, points: Tensor, images: Tensor, eps: Eps) -> Tensor:
         """Every pixel's move shrinks by one amount, found by bisection, and then stops at the box."""
         delta = points - images
-        sizes, room = delta.abs().flatten(1), torch.where(delta > 0, 1 - images, images).flatten(1)
+        sizes = delta.abs().flatten(1)
+        room = torch.where(delta > 0, 1 - images, images).flatten(1)
 
         def moves(shrink: Tensor) -> Tensor:
             return torch.minimum((sizes - shrink).clamp_min_(0), room)
 
-        high, eps = sizes.amax(1, keepdim=True), eps.flatten(1) if isinstance(eps, Tensor) else eps
+        high = sizes.amax(1, keepdim=True)
+        eps = eps.flatten(1) if isinstance(eps, Tensor) else eps
         low = torch.zeros_like(high)
         high = high * (moves(low).sum(1, keepdim=True) > eps)
         for _ in range(L1_BISECTIONS):
             middle = (low + high) / 2
             fits = moves(middle).sum(1, keepdim=True) <= eps
-            low, high = torch.where(fits, low, middle), torch.where(fits, middle, high)
+            low = torch.where(fits, low, middle)
+            high = torch.where(fits, middle, high)
         return (images + delta.sign() * moves(high).view_as(images)).clamp_(0, 1)
 
     def steepest(self, gradient: Tensor, points: Tensor, eps: Eps) -> Tensor:

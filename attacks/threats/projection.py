@@ -35,8 +35,10 @@ def _orient(points: Tensor, normals: Tensor, offsets: Tensor) -> tuple[Tensor, T
 
 def _fill(weights: Tensor, limits: Tensor, total: Tensor) -> Tensor:
     """Solves sum(weights * min(level, limits)) = total. The sum is concave, so Newton never overshoots."""
-    level, highest = torch.zeros_like(total), limits.amax(1, keepdim=True)
-    missing, scratch = total, torch.empty_like(limits)
+    level = torch.zeros_like(total)
+    highest = limits.amax(1, keepdim=True)
+    missing = total
+    scratch = torch.empty_like(limits)
     for step in range(MAX_NEWTON_STEPS):
         slope = torch.sub(limits, level, out=scratch).sign_().clamp_min_(0).mul_(weights).sum(1, keepdim=True)
         level = torch.minimum(level + missing / slope.clamp_min(1e-30), highest)

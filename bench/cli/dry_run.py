@@ -5,21 +5,21 @@ from typing import NamedTuple
 
 import torch
 
+from bench.config.experiment import DEMO_MODEL, Experiment, ModelSpec
+from bench.config.plugins import Plugins
 from bench.data import sources
-from bench.experiment.config import DEMO_MODEL, Experiment, ModelSpec
-from bench.experiment.plugins import Plugins
+from bench.evaluation.timing import stopwatch
+from bench.execution import validation
+from bench.execution.planning import forecast
+from bench.execution.planning.planner import Planner
+from bench.execution.run import Run
 from bench.machine import devices
-from bench.measuring.accuracy import forecast
-from bench.measuring.timing import stopwatch
 from bench.models import loading
 from bench.models.loaders import demo
-from bench.planning import validation
-from bench.reuse.redo import Redo
-from bench.running.coordinator import Coordinator
-from bench.store.manifest import Manifest, ModelFacts
+from bench.store import status
 from bench.store.plan import ModelPlan, RowPlan
+from bench.store.redo import Redo
 from bench.store.store import Store
-from bench.views import status
 
 CIFAR_TEST_IMAGES = 10_000
 TEST_IMAGES = {"digits": sources.DIGITS_TEST_IMAGES, "imagenet": 5_000}
@@ -30,11 +30,12 @@ class _Estimate(NamedTuple):
     seconds: float
 
 
-def describe(coordinator: Coordinator, redo: Redo = Redo()) -> str:
-    coordinator.experiment = coordinator.plugins.add_controls()
-    experiment, runtime = coordinator.experiment, coordinator.runtime
-    forward, backward = _passes_per_survivor(coordinator.plugins)
-    sizes = len(experiment.models), len(coordinator.plugins.defenses), len(experiment.threats)
+def describe(run: Run, redo: Redo = Redo()) -> str:
+    run.manifest.experiment = run.plugins.add_controls()
+    experiment = run.experiment
+    runtime = run.runtime
+    forward, backward = _passes_per_survivor(run.plugins)
+    sizes = len(experiment.models), len(run.plugins.defenses), len(experiment.threats)
     lines = [
         "Plan: {} model(s) x {} defence(s) x {} threat model(s)".format(*sizes),
         "Attacks: " + (", ".join(named.label for named in experiment.attacks) or "none"),
@@ -46,7 +47,7 @@ def describe(coordinator: Coordinator, redo: Redo = Redo()) -> str:
             missing = _missing(experiment, spec)
             lines += ["", f"{spec.shown} on {spec.dataset}", *(f"  {line}" for line in missing)]
             passes = forward + forecast.BACKWARD_COST * backward
-            for estimate in _estimate_rows(coordinator, model, bool(missing), passes, redo):
+            for estimate in _estimate_rows(run, model, bool(missing), passes, redo):
                 lines.append(f"  {estimate.text}")
                 seconds += estimate.seconds
     if experiment.seeds:
@@ -63,44 +64,32 @@ def _passes_per_survivor(plugins: Plugins) -> tuple[float, float]:
     return 1 + sum(forward for forward, _ in costs), sum(backward for _, backward in costs)
 
 
-def _estimate_rows(coordinator: Coordinator, model: int, missing: bool, passes: float, redo: Redo) -> list[_Estimate]:
-    experiment, planner = coordinator.experiment, None
+def _estimate_rows(run: Run, model: int, missing: bool, passes: float, redo: Redo) -> list[_Estimate]:
+    experiment = run.experiment
+    planner = None
     if missing:
         default = TEST_IMAGES.get(experiment.models[model].dataset, CIFAR_TEST_IMAGES)
-        n, plan = experiment.n or default, ModelPlan.blank(experiment)
+        n = experiment.n or default
+        plan = ModelPlan.blank(experiment)
     else:
-        required = [] if experiment.skip_unsuited else coordinator.plugins.defenses
-        facts = validation.check_model(coordinator.subjects, model, required)
-        planner = coordinator.planner(manifest_of(coordinator, facts), model, dry=True)
-        n, plan = facts.n, planner.recall()
-    per_pass = (
-        None if all(row.columns for row in plan.rows) and not redo else _seconds_per_pass(coordinator, model, missing)
-    )
+        facts = validation.check_model(run, model)
+        # Enough to plan this model by. The others may not be downloaded yet.
+        run.manifest.models = [facts] * len(experiment.models)
+        planner = Planner(run, model, dry=True)
+        n = facts.n
+        plan = planner.recall()
+    per_pass = None if all(row.columns for row in plan.rows) and not redo else _seconds_per_pass(run, model, missing)
     guess = None if per_pass is None else n * per_pass * passes
     estimates = []
     for row in plan.rows:
         named = experiment.defenses[row.defense]
         if redo.attacks or redo.defenses & {named.label, experiment.defenses[0].label}:
             row.columns = {}
-        text, seconds = _estimate_row(coordinator.store, row, n, guess)
+        text, seconds = _estimate_row(run.store, row, n, guess)
         if row.columns and planner and not planner.is_confirmed(row):
             text += ", if its fit still comes out the same"
         estimates.append(_Estimate(f"{named.shown}, {row.threat.norm} {row.threat.eps}, n = {n:,}: {text}", seconds))
     return estimates
-
-
-def manifest_of(coordinator: Coordinator, facts: ModelFacts) -> Manifest:
-    """Enough to plan one model by. The others may not be downloaded yet."""
-    experiment = coordinator.experiment
-    return Manifest(
-        id="",
-        started=0,
-        experiment=experiment,
-        resources=coordinator.resources,
-        models=[facts] * len(experiment.models),
-        defenses=[],
-        attacks=[],
-    )
 
 
 def _missing(experiment: Experiment, spec: ModelSpec) -> list[str]:
@@ -135,14 +124,14 @@ def _estimate_row(store: Store, row: RowPlan, n: int, guess: float | None) -> _E
     )
 
 
-def _seconds_per_pass(coordinator: Coordinator, model: int, missing: bool) -> float | None:
+def _seconds_per_pass(run: Run, model: int, missing: bool) -> float | None:
     """A zoo architecture costs the same with random weights."""
     if not missing:
-        return stopwatch.seconds_per_image(coordinator.subjects[model].network, coordinator.subjects[model].probe)
-    entry = loading.zoo_entry(coordinator.experiment.models[model], coordinator.experiment)
+        return stopwatch.seconds_per_image(run.loader[model].network, run.loader[model].probe)
+    entry = loading.zoo_entry(run.experiment.models[model], run.experiment)
     if entry is None or not entry.files:
         return None
-    device = coordinator.runtime.device
+    device = run.runtime.device
     side = 224 if entry.dataset == "imagenet" else 32
     return stopwatch.seconds_per_image(
         entry.architecture().eval().to(device), torch.rand(2, 3, side, side, device=device)

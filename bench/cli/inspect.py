@@ -4,17 +4,18 @@ from pathlib import Path
 
 from bench.cli.mlflow_ui import serve
 from bench.cli.output import Output
+from bench.config.registry import squash
 from bench.errors import InputError, say, unknown
-from bench.experiment.registry import squash
-from bench.store.manifest import BLOCK, Manifest
+from bench.export.mlflow.tracker import Tracker
+from bench.results import reading, selection
+from bench.store import damage
+from bench.store import status as progress
+from bench.store.manifest import Manifest
 from bench.store.store import Store
-from bench.views import damage, results, selection
-from bench.views import status as progress
-from bench.views.mlflow.tracker import Tracker
 from reports.analysis import summary
 from reports.render import tables
 from reports.render.formats import TEXT_FORMATS, WITH_COLUMNS
-from reports.rows import Row
+from reports.rows import BLOCK, Row
 
 DAMAGED = 2
 """The exit status: a damaged folder is bad input."""
@@ -56,7 +57,8 @@ def report(
 def status(out: Path) -> Output:
     store = Store(out)
     (seeds,) = store.chosen()
-    lines, failed = [], False
+    lines = []
+    failed = False
     for manifest in seeds:
         survey = progress.survey(store, manifest)
         lines += [f"Seed {manifest.experiment.seed}:"] if len(seeds) > 1 else []
@@ -69,7 +71,8 @@ def status(out: Path) -> Output:
 
 def sync(out: Path, tracking_uri: str | None) -> Output:
     store = Store(out)
-    manifests, tracker = store.manifests(), Tracker(store, tracking_uri)
+    manifests = store.manifests()
+    tracker = Tracker(store, tracking_uri)
     try:
         rows = tracker.publish(manifests)
     except Exception as error:
@@ -84,7 +87,8 @@ def sync(out: Path, tracking_uri: str | None) -> Output:
 
 def ui(out: Path, port: int | None, tracking_uri: str | None) -> int:
     store = Store(out)
-    manifests, tracker = store.manifests(), Tracker(store, tracking_uri)
+    manifests = store.manifests()
+    tracker = Tracker(store, tracking_uri)
     try:
         tracker.publish(manifests)
     except Exception as error:
@@ -128,10 +132,10 @@ def _describe_progress(store: Store, manifest: Manifest, survey: progress.Progre
 def _page(store: Store, manifest: Manifest | None, rows: list[Row], columns: list[str] | None) -> str:
     from reports.render.page import PAGE  # Matplotlib takes a second to import
 
-    files = results.report_files(store, manifest, rows, columns)
+    files = reading.report_files(store, manifest, rows, columns)
     try:
         say(
-            f"The page is also in {results.save_report(files, store.root / 'report')}, beside its plots as PNG and PDF."
+            f"The page is also in {reading.save_report(files, store.root / 'report')}, beside its plots as PNG and PDF."
         )
     except OSError as error:
         say(f"The page and its plots were not saved in {store.root / 'report'}: {error.strerror}.")

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import bench
 from bench.cli.output import Output
+from bench.config import registry
+from bench.config.suite import built_in_suites
 from bench.errors import InputError, unknown
-from bench.experiment import registry
-from bench.experiment.suite import built_in_suites
+from bench.package import ROOT
 
 Entries = Iterator[tuple[str, str]]
 
@@ -40,7 +40,8 @@ def _registered(names: registry.Registry) -> Entries:
         try:
             summary, parameters = _read(names.built_in[name]) if name in names.built_in else _load(names, name)
         except InputError as error:
-            summary, parameters = f"Broken: {error}", []
+            summary = f"Broken: {error}"
+            parameters = []
         yield name, summary.strip().partition("\n")[0] + (f" [{', '.join(parameters)}]" if parameters else "")
 
 
@@ -52,7 +53,7 @@ def _load(names: registry.Registry, name: str) -> tuple[str, list[str]]:
 def _read(target: str) -> tuple[str, list[str]]:
     """A built-in dataclass's docstring and fields, from its source: importing it would wait for torch."""
     module, _, name = target.partition(":")
-    tree = ast.parse(Path(bench.__file__).parent.parent.joinpath(*module.split(".")).with_suffix(".py").read_bytes())
+    tree = ast.parse(ROOT.joinpath(*module.split(".")).with_suffix(".py").read_bytes())
     homes = {each.name: node.module for node in tree.body if isinstance(node, ast.ImportFrom) for each in node.names}
     (found,) = (node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name)
     fields = [
@@ -73,7 +74,8 @@ def _experiments(out: Path) -> Entries:
     from bench.store.store import Store
 
     for seeds in Store(out).commands():
-        first, experiment = seeds[0], seeds[0].experiment
+        first = seeds[0]
+        experiment = seeds[0].experiment
         parts: dict[str, list[str]] = {
             "models": [spec.shown for spec in experiment.models],
             "defences": [named.shown for named in experiment.defenses],

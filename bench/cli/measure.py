@@ -11,9 +11,10 @@ from itertools import pairwise
 from pathlib import Path
 
 from bench.cli.output import Output
+from bench.config import grammar, imports, registry, suite
+from bench.config.suite import Flags
 from bench.errors import InputError, say, unknown
-from bench.experiment import grammar, imports, registry, suite
-from bench.experiment.suite import Flags
+from bench.store import upgrade
 from bench.store.store import Store
 
 
@@ -36,53 +37,59 @@ def run(
     if tracking and not dry_run and find_spec("mlflow") is None:
         raise InputError("MLflow is not installed. Install it, or add --no-tracking.")
     # Only now, so that a mistake above is refused without waiting for torch.
-    from bench.cli import progress
     from bench.cli.dry_run import describe
+    from bench.execution import validation
+    from bench.execution.loop import device_for, run_experiment
+    from bench.execution.run import Run
+    from bench.export.mlflow.tracker import Tracker
     from bench.machine import devices
-    from bench.reuse.redo import Redo
-    from bench.running.coordinator import Coordinator
-    from bench.views.mlflow.tracker import Tracker
+    from bench.store.redo import Redo
     from reports.render import formats
 
-    again, store = Redo.parse(list(redo), experiment), Store(out)
+    again = Redo.parse(list(redo), experiment)
+    store = Store(out)
     devices.keep_freed_memory()
-    coordinator = Coordinator.of(experiment, resources, store)
-    coordinator.command = ["python", "-m", "bench", *_for_the_record(sys.argv[1:])] if sys.argv[1:2] == ["run"] else []
-    coordinator.started = started
+    draft = Run.draft(store, experiment, resources, device_for(resources, store))
+    draft.manifest.command = (
+        ["python", "-m", "bench", *_for_the_record(sys.argv[1:])] if sys.argv[1:2] == ["run"] else []
+    )
     with imports.frozen():
         if dry_run:
-            return describe(coordinator, again), 0
+            return describe(draft, again), 0
         tracker = Tracker(store, tracking_uri) if tracking else None
-        finished = coordinator.run_seeds(tracker, progress.monitor, again, detach)
+        track = tracker.attempt if tracker else None
+        outcome = run_experiment(validation.validate(draft), redo=again, track=track, detach=detach, started=started)
     if detach:
         say("`status` follows it. The same command without --detach waits for it, and logs it to MLflow.")
         return "", 0
-    rows = coordinator.rows(finished)
+    rows = outcome.rows()
     if tracker:
-        tracker.attempt(finished[0].manifest, with_report=True)
+        tracker.attempt(outcome.runs[0].manifest, with_report=True)
         if tracker.working:
             logged = sum(not row.skipped and bool(row.predictions or row.failed) for row in rows)
             say(f"Logged {logged} run(s) to MLflow. See them with: python -m bench ui --out {shlex.quote(str(out))}")
     if experiment.curve:
         say(f"`report --format html` draws the curves, and saves them as {out / 'report/curve.pdf'}.")
-    if coordinator.out_of_time:
+    if outcome.out_of_time:
         say("The budget is spent. The same command goes on from here.")
-    return formats.terminal(rows), int(any(row.failed or (row.pending and not coordinator.out_of_time) for row in rows))
+    return formats.terminal(rows), int(any(row.failed or (row.pending and not outcome.out_of_time) for row in rows))
 
 
 def check(name: str, flags: Flags) -> Output:
-    from bench.checking.check import check as run_checks
+    from bench.execution import validation
+    from bench.execution.plugin_check import check as run_checks
+    from bench.execution.run import Run
     from bench.fitting.shared_work import SharedWork
-    from bench.running.coordinator import Coordinator
+    from bench.machine import devices
     from bench.store.cache import Cache
 
     is_attack = _is_attack(name)
     flags |= {"defenses": [] if is_attack else [name], "attacks": [name] if is_attack else []}
     experiment, resources = suite.resolve(None if flags["models"] else "demo", flags)
     with tempfile.TemporaryDirectory() as scratch, imports.frozen():
-        loaded = Coordinator.of(experiment, resources, Store(Path(scratch)))
-        loaded.check()
-        work = SharedWork(Cache(loaded.store), loaded.subjects[0], loaded.runtime, "")
+        draft = Run.draft(Store(Path(scratch)), experiment, resources, devices.pick(resources.device))
+        loaded = validation.validate(draft)
+        work = SharedWork(Cache(loaded.store), loaded.loader[0], loaded.runtime, "")
         outcomes = run_checks(loaded.plugins, work, experiment.threats[0])
     forms = {True: "ok    {}\n", False: "FAIL  {}: {}\n", None: "not tested: {}, as {}\n"}
     lines = [forms[passed].format(claim, advice) for passed, claim, advice in outcomes]
@@ -92,7 +99,7 @@ def check(name: str, flags: Flags) -> Output:
 def export(out: Path, bundle: Path, device: str | None) -> Output:
     store = Store(out)
     store.latest()
-    from bench.checking import export as exporting
+    from bench.export import packing as exporting
     from bench.machine import devices
 
     contents = exporting.write(store, bundle, devices.pick(device or "auto"))
@@ -102,7 +109,7 @@ def export(out: Path, bundle: Path, device: str | None) -> Output:
 def write_examples(out: Path, everything: bool, experiment: str | None) -> Output:
     store = Store(out)
     manifests = [manifest for seeds in store.chosen(experiment, everything) for manifest in seeds]
-    from bench.checking import examples
+    from bench.export import examples
 
     return "".join(f"{path}\n" for path in examples.write(store, manifests)), 0
 
@@ -110,7 +117,7 @@ def write_examples(out: Path, everything: bool, experiment: str | None) -> Outpu
 def verify(out: Path, device: str | None, everything: bool = False, experiment: str | None = None) -> Output:
     store = Store(out)
     manifests = [manifest for seeds in store.chosen(experiment, everything) for manifest in seeds]
-    from bench.checking.verify import verify_all
+    from bench.export.verify import verify_all
     from bench.machine import devices
 
     findings = verify_all(store, manifests, devices.pick(device or "auto"))
@@ -125,7 +132,7 @@ def verify(out: Path, device: str | None, everything: bool = False, experiment: 
         f"{findings.checked:,} adversarial images checked: {len(findings.problems)} problem(s).",
     ]
     if findings.bounds_only:
-        cause = "their model depends on the batch, and an earlier release judged them"
+        cause = upgrade.WHY_BOUNDS_ONLY
         lines.append(f"{findings.bounds_only:,} of them only for their bounds, as {cause}. `run` judges them afresh.")
     if findings.without_evidence:
         lines.append(f"{findings.without_evidence:,} more were found under --no-evidence, and can't be checked.")

@@ -11,8 +11,8 @@ import time
 from http.client import HTTPConnection, HTTPException
 
 from bench.errors import InputError, say
-from bench.views.mlflow.charts import VIEW
-from bench.views.mlflow.tracker import Tracker
+from bench.export.mlflow.charts import VIEW
+from bench.export.mlflow.tracker import Tracker
 
 HOST = "127.0.0.1"
 DEFAULT_PORT = 5000

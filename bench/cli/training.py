@@ -5,13 +5,13 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from bench.cli.output import Output
+from bench.config import suite
 from bench.data import sources
 from bench.data.split import Split
 from bench.errors import InputError
-from bench.experiment import suite
 from bench.machine import devices
-from bench.training import loop
-from bench.training.checkpoint import Training
+from bench.models.training import loop
+from bench.models.training.checkpoint import Training
 
 
 def train(flags: suite.Flags) -> Output:
@@ -22,7 +22,9 @@ def train(flags: suite.Flags) -> Output:
     threat, *others = suite.threats_of(settings)
     if others:
         raise InputError("Training takes one --eps.")
-    out, n, dataset = flags.pop("out"), flags.pop("n", None), settings.dataset or "cifar10"
+    out = flags.pop("out")
+    n = flags.pop("n", None)
+    dataset = settings.dataset or "cifar10"
     try:
         training = Training.model_validate(
             {"norm": threat.norm, "eps": threat.radius, "augment": dataset != "digits"} | flags

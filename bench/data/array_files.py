@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from attacks.faults import one_line
 from bench.data.split import Split, make_split, require_memory
-from bench.errors import InputError, one_line
+from bench.errors import InputError
 
 Arrays = tuple[NDArray[Any], NDArray[Any]]
-IMAGE_WORDS, LABEL_WORDS = {"images", "x", "data", "imgs"}, {"labels", "y", "targets"}
+IMAGE_WORDS = {"images", "x", "data", "imgs"}
+LABEL_WORDS = {"labels", "y", "targets"}
 _NUMPY_BUILDERS = {"ndarray", "dtype", "_reconstruct", "_frombuffer", "scalar"}
 
 
@@ -78,7 +80,8 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def read_cifar(files: list[Path]) -> Arrays:
-    images, labels = [], []
+    images = []
+    labels = []
     for file in files:
         try:
             with file.open("rb") as stream:

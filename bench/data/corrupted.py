@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from attacks.faults import one_line
+from bench.config.experiment import GENERATE
+from bench.config.hashing.keys import key_of
 from bench.data import class_folders, generated_corruptions
 from bench.data.image_files import FileSplit, size_and_mode
 from bench.data.preprocessing import Preprocessing
 from bench.data.split import Split, make_split
-from bench.errors import InputError, one_line, say
-from bench.experiment.config import GENERATE
-from bench.experiment.identity.keys import key_of
+from bench.errors import InputError, say
 from bench.machine import files_read
 from reports.rows import SEVERITIES
 
@@ -28,7 +29,8 @@ class _Mapped(Split):
     """Its images stay in their file."""
 
     def __init__(self, array: NDArray[Any], labels: NDArray[Any], origin: Path) -> None:
-        self._array, self._origin = array, str(origin)
+        self._array = array
+        self._origin = str(origin)
         object.__setattr__(self, "labels", make_split(np.zeros((len(labels), 2, 2)), labels, self._origin).labels)
 
     @cached_property
@@ -46,7 +48,8 @@ def split(source: str, name: str, severity: int, test: Split, classes: int) -> S
     if (folder := Path(source, name, str(severity))).is_dir():
         return _from_folders(folder, test, classes)
     file = Path(source, f"{name}.npy")
-    images, labels = _mapped(file), _mapped(Path(source, LABELS))
+    images = _mapped(file)
+    labels = _mapped(Path(source, LABELS))
     size, rest = divmod(len(images), len(SEVERITIES))
     if rest or not size or len(labels) not in (size, len(images)):
         raise InputError(
@@ -61,7 +64,8 @@ def fingerprints(source: str, test: Split, classes: int, n: int) -> dict[str, st
     """For each corruption. It refuses a folder that doesn't fit the test set."""
     if source == GENERATE:
         return generated_corruptions.fingerprints()
-    found, first = {}, None
+    found = {}
+    first = None
     for name in _names(Path(source)):
         splits = [split(source, name, severity, test, classes) for severity in SEVERITIES]
         first = first or splits[0]

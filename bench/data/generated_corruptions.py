@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from attacks.faults import one_line
+from bench.config.hashing.keys import key_of
 from bench.data.split import Split
-from bench.errors import InputError, one_line
-from bench.experiment.identity.keys import key_of
+from bench.errors import InputError
 
 NAMES = (
     "gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur", "zoom_blur", "snow",
@@ -29,7 +30,9 @@ _kept: OrderedDict[tuple[str, int, str, int], NDArray[np.uint8]] = OrderedDict()
 
 class Generated(Split):
     def __init__(self, clean: Split, name: str, severity: int) -> None:
-        self._clean, self._name, self._severity = clean, name, severity
+        self._clean = clean
+        self._name = name
+        self._severity = severity
         object.__setattr__(self, "labels", clean.labels)
 
     @property
@@ -58,7 +61,8 @@ def fingerprints() -> dict[str, str]:
 
 def _corrupt(pixels: NDArray[np.uint8], name: str, severity: int, seed: int) -> NDArray[np.uint8]:
     """A small image is mirrored at its edges for it."""
-    (height, width), channels = pixels.shape[:2], pixels.shape[2]
+    (height, width) = pixels.shape[:2]
+    channels = pixels.shape[2]
     top, left = (max(0, SMALLEST_SIDE + 1 - side) // 2 for side in (height, width))
     padded = np.pad(pixels, [(top, top), (left, left), (0, 0)], "symmetric")
     before = np.random.get_state()

@@ -15,12 +15,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from attacks.faults import one_line
+from bench.config.hashing.keys import key_of
 from bench.data import class_names, viewing
 from bench.data.preprocessing import Preprocessing
 from bench.data.split import Split, require_memory
 from bench.data.viewing import GREY_MODES as GREY_MODES
-from bench.errors import InputError, one_line
-from bench.experiment.identity.keys import key_of
+from bench.errors import InputError
 from bench.machine import devices
 
 HASHED_AT_ONCE = 32

@@ -11,13 +11,15 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
+from attacks.faults import one_line
 from bench.data import viewing
 from bench.data.array_files import IMAGE_WORDS, LABEL_WORDS
 from bench.data.split import Split, make_split, require_memory
-from bench.errors import PLUGIN_ERRORS, InputError, one_line, say
+from bench.errors import PLUGIN_ERRORS, InputError, say
 
 Array = NDArray[Any]
-IMAGE_KEYS, LABEL_KEYS = IMAGE_WORDS | {"image", "img", "pixel_values"}, LABEL_WORDS | {"label", "target", "fine_label"}
+IMAGE_KEYS = IMAGE_WORDS | {"image", "img", "pixel_values"}
+LABEL_KEYS = LABEL_WORDS | {"label", "target", "fine_label"}
 FORMS = "Give tensors or arrays of images and of labels, or a Dataset or DataLoader of (image, label)."
 CHECKED_BYTES = 2**26
 
@@ -47,12 +49,16 @@ def read(images: Any, labels: Any, origin: str) -> Split:
 def _arrays(source: Any, origin: str) -> tuple[Array, Array | None]:
     if hasattr(source, "__array__") or _is_nested_list(source):
         return _array(source), None
-    pixels, classes, size = list[Array](), list[Array](), 0
+    pixels = list[Array]()
+    classes = list[Array]()
+    size = 0
     for item in _items(source):
         image, label = _parts(item, origin) if _is_labelled(item) else (item, None)
-        image, label = _array(image), None if label is None else _array(label)
+        image = _array(image)
+        label = None if label is None else _array(label)
         if not _is_batch(source, image, label):
-            image, label = image[None], None if label is None else label[None]
+            image = image[None]
+            label = None if label is None else label[None]
         if pixels and (image.shape[1:], image.dtype.kind) != (pixels[0].shape[1:], pixels[0].dtype.kind):
             first, other = (f"{each.dtype} {each.shape[1:]}" for each in (pixels[0], image))
             raise InputError(

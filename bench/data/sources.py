@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from attacks.faults import one_line
 from bench.data.folders import CIFAR_FOLDERS, read_split
 from bench.data.preprocessing import Preprocessing
 from bench.data.split import Split, make_split
-from bench.errors import InputError, one_line, say
+from bench.errors import InputError, say
 
 DIGITS_TEST_IMAGES = 500
 

@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bench.config.hashing.content import of_tensors
 from bench.errors import InputError
-from bench.experiment.identity.content import of_tensors
 
 CHANNELS = (1, 3)
 ROUNDING = 1e-5
@@ -76,7 +76,8 @@ class Split:
         return of_tensors({"pixels": self.pixels, "labels": self.labels})
 
     def require_labels_below(self, classes: int, name: str) -> None:
-        low, high = int(self.labels.min()), int(self.labels.max())
+        low = int(self.labels.min())
+        high = int(self.labels.max())
         if low < 0 or high >= classes:
             raise InputError(f"The {name} labels run from {low} to {high}; the model's classes are 0 to {classes - 1}.")
 
@@ -102,7 +103,8 @@ def make_split(images: NDArray[Any], labels: NDArray[Any], origin: str) -> Split
             raise InputError(f"{origin}: {name} have type {array.dtype}. Save them as one numeric array.")
         if array.size == 0 or array.ndim == 0:
             raise InputError(f"{origin}: there are no {name} (shape {array.shape}).")
-    pixels, classes = _channels_first(_in_range(images, origin), origin), _class_numbers(labels, origin)
+    pixels = _channels_first(_in_range(images, origin), origin)
+    classes = _class_numbers(labels, origin)
     if len(pixels) != len(classes):
         raise InputError(f"{origin}: {len(pixels):,} images but {len(classes):,} labels.")
     # reshape(-1) first: PyTorch would take the strides of a size-1 channel axis for channels-last.
@@ -111,7 +113,8 @@ def make_split(images: NDArray[Any], labels: NDArray[Any], origin: str) -> Split
 
 
 def _in_range(images: NDArray[Any], origin: str) -> NDArray[Any]:
-    low, high = float(images.min()), float(images.max())
+    low = float(images.min())
+    high = float(images.max())
     seen = f"{origin}: pixels run from {low:.7g} to {high:.7g}."
     if np.isnan(low):
         raise InputError(f"{origin}: {np.isnan(images).sum():,} pixels are NaN. All must lie in [0, 1].")

@@ -1,27 +1,26 @@
 """Fits defences, and decides when a stored fit still holds."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 
 from attacks.batching import is_out_of_memory
+from bench.config.defense_plugin import DefensePlugin
+from bench.config.experiment import ThreatSpec
+from bench.config.hashing import content
+from bench.config.hashing.keys import key_of
 from bench.errors import say
-from bench.experiment.config import ThreatSpec
-from bench.experiment.defense_plugin import DefensePlugin
-from bench.experiment.identity import content
-from bench.experiment.identity.ingredients import Ingredients
-from bench.experiment.identity.keys import key_of
-from bench.fitting.matching import matched_state
 from bench.fitting.shared_work import SharedWork
 from bench.fitting.training_view import TrainingView
 from bench.machine import bars, devices, files_read
 from bench.models.classifier import Classifier, Passes
-from bench.models.defended import Defended
 from bench.store.cache import Cache
+from bench.store.cache_key import CacheKey
 from bench.store.notes import FitNote
 from bench.store.states import Fitted
-from defenses.base import Defense
+from defenses.base import Defense, State
 
 # As a share of a value's size.
 ROUNDING = 1e-5
@@ -38,10 +37,11 @@ class Fit:
 def run_fit(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Fit:
     """Calls `fit`, whatever is stored."""
     defense = plugin.unfitted()
-    before, draws = content.of_state(defense), work.draws
+    before = content.of_state(defense)
+    draws = work.draws
     # Its own copy, so that a careless defence can't affect the next.
-    model = Classifier(copy.deepcopy(work.subject.network), work.subject.head, Passes())
-    title = f"Fitting {plugin.label} on {work.subject.label}"
+    model = Classifier(copy.deepcopy(work.model_and_data.network), work.model_and_data.head, Passes())
+    title = f"Fitting {plugin.label} on {work.model_and_data.label}"
     with bars.showing(title), files_read.recording() as paths, devices.arithmetic():
         try:
             fitted = work.timed(lambda: defense.fit(model, TrainingView(work, plugin.declared, threat)))
@@ -62,43 +62,47 @@ class Fitter:
 
     def __init__(self, cache: Cache, work: SharedWork, earlier_seeds: dict[str, Fit]) -> None:
         """`earlier_seeds` collects the fits of this command that serve every seed."""
-        self._cache, self._work, self._earlier_seeds = cache, work, earlier_seeds
+        self._cache = cache
+        self._work = work
+        self._earlier_seeds = earlier_seeds
 
-    def key_for(self, ingredients: Ingredients) -> str:
-        note = self._cache.store.load(f"notes/{ingredients.seedless_fit_key}", FitNote)
-        return ingredients.seedless_fit_key if note and note.seedless else ingredients.fit_key
+    def note_name(self, cache_key: CacheKey) -> str:
+        """The name of the note that a fit with this key is stored in: one for all seeds, if it draws no number."""
+        note = self._cache.store.load(f"notes/{cache_key.seedless_fit}", FitNote)
+        return cache_key.seedless_fit if note and note.seedless else cache_key.fit
 
-    def fit(self, plugin: DefensePlugin, threat: ThreatSpec, ingredients: Ingredients, inherited: str | None) -> Fit:
-        """`inherited` is the key of a state that an earlier release stored for this fit."""
-        key, shared = self.key_for(ingredients), ingredients.seedless_fit_key
+    def fit(self, plugin: DefensePlugin, threat: ThreatSpec, cache_key: CacheKey) -> Fit:
+        """The stored fit if it still holds, or else a new one, which is then stored."""
+        key = self.note_name(cache_key)
+        shared = cache_key.seedless_fit
         if shared in self._earlier_seeds:
             fit = self._earlier_seeds[shared]
             self._cache.load_state(fit.note.state, self._work.runtime.device)  # so that this plan lists it too
             return fit
-        fit = self._fit(plugin, threat, key, inherited)
+        fit = self._fit(plugin, threat, key)
         if fit.note.seedless:
             self._earlier_seeds[shared] = fit
             if key != shared:
                 self._cache.save(f"notes/{shared}", fit.note)
         return fit
 
-    def match(self, control: DefensePlugin, detector: Defended) -> Fit:
-        """A control's fit reads the test images, so it depends on n, and is made in each run."""
-        fitted = self._work.timed(lambda: matched_state(detector.anew()))
+    def fit_afresh(self, plugin: DefensePlugin, compute_state: Callable[[], State]) -> Fit:
+        """A fit whose state is computed in each run, as a detector's control is: it reads the first n test images."""
+        fitted = self._work.timed(compute_state)
         note = FitNote(state=key_of("state", fitted.fingerprint))
         if self._cache.load_state(note.state, self._work.runtime.device) is None:
             self._cache.save_state(note.state, fitted)
-        return Fit(control.instance, fitted, note)
+        return Fit(plugin.instance, fitted, note)
 
-    def _fit(self, plugin: DefensePlugin, threat: ThreatSpec, key: str, inherited: str | None) -> Fit:
+    def _fit(self, plugin: DefensePlugin, threat: ThreatSpec, key: str) -> Fit:
         with self._cache.lock(f"fit-{key}"):
-            stored = self.stored(plugin, key, inherited)
+            stored = self.stored(plugin, key)
             if stored and self.can_trust(plugin, stored):
                 fit = stored
             else:
                 if plugin.declared.requires("train") or (stored and stored.fitted.seconds > 1):
                     purpose = ", to see that its stored fit still holds" if stored else ""
-                    say(f"Fitting {plugin.label} on {self._work.subject.label}{purpose}")
+                    say(f"Fitting {plugin.label} on {self._work.model_and_data.label}{purpose}")
                 fit = run_fit(plugin, self._work, threat)
                 if stored and self._still_holds(stored, fit, plugin, threat):
                     # The stored one, bit for bit, so that the results that rest on it stay valid.
@@ -110,8 +114,8 @@ class Fitter:
                 self._cache.save(f"notes/{key}", fit.note)
         return fit
 
-    def stored(self, plugin: DefensePlugin, key: str, inherited: str | None = None) -> Fit | None:
-        note = self._cache.load(f"notes/{key}", FitNote) or (FitNote(state=inherited) if inherited else None)
+    def stored(self, plugin: DefensePlugin, key: str) -> Fit | None:
+        note = self._cache.load(f"notes/{key}", FitNote)
         fitted = self._cache.load_state(note.state, self._work.runtime.device) if note else None
         if note is None or fitted is None:
             return None

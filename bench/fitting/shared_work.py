@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from attacks.target import Logits, Target
+from bench.config.hashing.keys import key_of
 from bench.data.split import Split
-from bench.experiment.identity.keys import key_of
 from bench.machine import bars, devices
 from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
@@ -22,9 +22,11 @@ FEATURES_AT_ONCE = 2**23
 class SharedWork:
     """What the fits on one model have in common. `model` identifies it, by its behaviour too."""
 
-    def __init__(self, cache: Cache, subject: ModelAndData, runtime: Runtime, model: str) -> None:
-        self.subject, self.runtime = subject, runtime
-        self._cache, self._model = cache, model
+    def __init__(self, cache: Cache, model_and_data: ModelAndData, runtime: Runtime, model: str) -> None:
+        self.model_and_data = model_and_data
+        self.runtime = runtime
+        self._cache = cache
+        self._model = model
         self._done: dict[str, tuple[Fitted, bool]] = {}
         """Each result, and whether it drew random numbers."""
         self.seconds_saved = 0.0
@@ -37,7 +39,7 @@ class SharedWork:
 
     def feature_batches(self, train: Split) -> Iterator[Tensor]:
         """Each is kept on disk, and only one is in memory."""
-        width = self.subject.undefended().head.in_features
+        width = self.model_and_data.undefended().head.in_features
         size = max(1, FEATURES_AT_ONCE // width // 1024) * 1024
         for start in range(0, len(train), size):
             rows = torch.arange(start, min(start + size, len(train)))
@@ -57,7 +59,8 @@ class SharedWork:
             self.seconds_saved += fitted.seconds
             self.draws += drew
         else:
-            before, fitted = self.draws, self.timed(compute)
+            before = self.draws
+            fitted = self.timed(compute)
             self._done[key] = fitted, self.draws > before
         return {name: tensor.clone() for name, tensor in fitted.state.items()}
 
@@ -78,10 +81,10 @@ class SharedWork:
 
     def outputs(self, replicas: list[Logits], train: Split, rows: Tensor) -> Tensor:
         """Of one function, with a copy for each thread, on those images."""
-        target = Target(replicas, self.subject.batch_size(self.runtime))
-        blocks = bars.track(rows.split(self.subject.span_size(self.runtime)), "blocks of features")
-        return torch.cat([target(train.images(block).to(self.subject.device)) for block in blocks])
+        target = Target(replicas, self.model_and_data.batch_size(self.runtime))
+        blocks = bars.track(rows.split(self.model_and_data.span_size(self.runtime)), "blocks of features")
+        return torch.cat([target(train.images(block).to(self.model_and_data.device)) for block in blocks])
 
     def _extract(self, train: Split, rows: Tensor) -> State:
-        replicas: list[Logits] = [self.subject.undefended().features for _ in range(self.runtime.threads)]
+        replicas: list[Logits] = [self.model_and_data.undefended().features for _ in range(self.runtime.threads)]
         return {"features": self.outputs(replicas, train, rows)}

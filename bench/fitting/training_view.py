@@ -9,15 +9,15 @@ from attacks.base import Context, Threat
 from attacks.fast import Fast
 from attacks.target import Target
 from attacks.transfer import HighestLoss
+from bench.config.declarations import DefenseDeclaration, Need
+from bench.config.experiment import ThreatSpec
+from bench.config.hashing import content
+from bench.config.hashing.keys import key_of
 from bench.data.split import Split, require_memory
 from bench.errors import InputError
-from bench.experiment.config import ThreatSpec
-from bench.experiment.declarations import DefenseDeclaration, Need
-from bench.experiment.identity import content
-from bench.experiment.identity.keys import key_of
+from bench.evaluation.judge import Judge
 from bench.fitting.shared_work import SharedWork
 from bench.machine import bars
-from bench.measuring.judge import Judge
 from defenses.base import Model, Shape, State, T
 
 
@@ -25,7 +25,9 @@ class TrainingView:
     """What `fit` gets as `train`: see `defenses.base.Train`."""
 
     def __init__(self, work: SharedWork, declared: DefenseDeclaration, threat: ThreatSpec) -> None:
-        self._work, self._declared, self._threat = work, declared, threat
+        self._work = work
+        self._declared = declared
+        self._threat = threat
 
     @cached_property
     def images(self) -> Tensor:
@@ -37,11 +39,11 @@ class TrainingView:
 
     @property
     def image_shape(self) -> Shape:
-        return self._work.subject.test.shape
+        return self._work.model_and_data.test.shape
 
     @property
     def device(self) -> torch.device:
-        return self._work.subject.device
+        return self._work.model_and_data.device
 
     def progress(self, steps: Sequence[T], name: str) -> Iterable[T]:
         return bars.track(steps, name)
@@ -72,19 +74,22 @@ class TrainingView:
 
     def count_robust(self, candidates: Sequence[nn.Module], rows: Tensor) -> list[int]:
         """One search of the undefended model warm-starts every candidate."""
-        subject, runtime, threat = self._work.subject, self._work.runtime, Threat(*self.threat)
-        size = subject.batch_size(runtime)
-        base = subject.as_target(size)
+        model_and_data = self._work.model_and_data
+        runtime = self._work.runtime
+        threat = Threat(*self.threat)
+        size = model_and_data.batch_size(runtime)
+        base = model_and_data.as_target(size)
         counts = [0] * len(candidates)
-        for block in rows.split(subject.span_size(runtime)):
-            images, labels = self._split.images(block).to(subject.device), self.labels[block].to(subject.device)
-            hints = HighestLoss().run(base, images, labels, Context(threat, runtime.seed, subject.classes))
+        for block in rows.split(model_and_data.span_size(runtime)):
+            images = self._split.images(block).to(model_and_data.device)
+            labels = self.labels[block].to(model_and_data.device)
+            hints = HighestLoss().run(base, images, labels, Context(threat, runtime.seed, model_and_data.classes))
             for index, candidate in enumerate(bars.track(candidates, "candidates attacked")):
                 target = Target([candidate], size)
                 judge = Judge(target)
                 right = judge.predict(images, labels) == labels
                 if right.any():
-                    context = Context(threat, runtime.seed, subject.classes, tuple(hints[:, right]))
+                    context = Context(threat, runtime.seed, model_and_data.classes, tuple(hints[:, right]))
                     points = Fast().run(target, images[right], labels[right], context)
                     verdicts = judge.assess(points, images[right], labels[right], threat)
                     counts[index] += int((verdicts.predictions == labels[right]).sum())
@@ -93,9 +98,9 @@ class TrainingView:
     @property
     def _split(self) -> Split:
         self._require("train")
-        if self._work.subject.train is None:
+        if self._work.model_and_data.train is None:
             raise InputError("it needs a training split, and there is none. Add train.npz")
-        return self._work.subject.train
+        return self._work.model_and_data.train
 
     def _require(self, need: Need) -> None:
         if not self._declared.may_use(need):

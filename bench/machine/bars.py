@@ -39,7 +39,8 @@ def track(steps: Sequence[T], name: str) -> Iterator[T]:
         yield from steps
         return
     display, title = _shown[-1]
-    bar, logged = display.add_task(name, total=len(steps)), time.monotonic()
+    bar = display.add_task(name, total=len(steps))
+    logged = time.monotonic()
     for done, step in enumerate(steps, 1):
         yield step
         display.advance(bar)

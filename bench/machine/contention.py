@@ -11,7 +11,8 @@ MIN_CORE_SHARE = 0.8
 
 def is_busy() -> bool:
     """Whether a thread that wants a whole core gets clearly less."""
-    started, used = time.perf_counter(), time.thread_time()
+    started = time.perf_counter()
+    used = time.thread_time()
     while time.perf_counter() - started < SPIN_SECONDS:
         pass
     return time.thread_time() - used < MIN_CORE_SHARE * (time.perf_counter() - started)

@@ -4,7 +4,8 @@ import warnings
 
 import torch
 
-from bench.errors import InputError, one_line
+from attacks.faults import one_line
+from bench.errors import InputError
 
 TF32_CAPABILITY = (8, 0)
 

@@ -19,7 +19,8 @@ from bench.errors import InputError, say
 from bench.machine import contention, cuda
 from bench.machine.files import scratch_for
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def pick(name: str) -> torch.device:
@@ -94,7 +95,8 @@ def arithmetic(threads: int = 1, tf32: bool = False, tf32_convolutions: bool = F
     precisions = [kernels.fp32_precision for kernels in _kernel_families()]
     convolutions, products = ("tf32" if allowed else "ieee" for allowed in (tf32 or tf32_convolutions, tf32))
     torch.set_num_threads(threads)
-    cudnn.deterministic, cudnn.benchmark = True, False
+    cudnn.deterministic = True
+    cudnn.benchmark = False
     _set_precisions([convolutions, convolutions, products, products, "ieee", "ieee"])
     torch.set_default_dtype(torch.float32)
     try:
@@ -113,7 +115,8 @@ def arithmetic(threads: int = 1, tf32: bool = False, tf32_convolutions: bool = F
 
 def _kernel_families() -> list[Any]:
     backends: Any = torch.backends
-    cudnn, cpu = backends.cudnn, backends.mkldnn
+    cudnn = backends.cudnn
+    cpu = backends.mkldnn
     return [cudnn.conv, cudnn.rnn, backends.cuda.matmul, cpu.matmul, cpu.conv, cpu.rnn]
 
 
@@ -129,7 +132,8 @@ def _set_precisions(precisions: list[str]) -> None:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seeds every global generator that a plugin might use, and restores them all afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(gpus):
         random.seed(seed)

@@ -6,7 +6,8 @@ import os
 import sys
 from collections.abc import Iterator
 
-STDOUT, STDERR = 1, 2
+STDOUT = 1
+STDERR = 2
 
 
 @contextlib.contextmanager

@@ -32,7 +32,8 @@ class Remedies:
 class Boundary(nn.Module):
     def __init__(self, inner: nn.Module, remedies: Remedies) -> None:
         super().__init__()
-        self.inner, self.remedies = inner, remedies
+        self.inner = inner
+        self.remedies = remedies
         self.training = False
 
     @property
@@ -49,7 +50,9 @@ class Refusing(nn.Module):
 
     def __init__(self, detector: nn.Module, classes: int, is_stand_in: bool = False) -> None:
         super().__init__()
-        self.detector, self.classes, self.is_stand_in = detector, classes, is_stand_in
+        self.detector = detector
+        self.classes = classes
+        self.is_stand_in = is_stand_in
 
     def forward(self, images: Tensor) -> Tensor:
         outputs: Tensor = self.detector(images)
@@ -62,7 +65,8 @@ class Refusing(nn.Module):
                 f"it declares `rejects`, so it must return {self.classes + 1} columns, the {self.classes} classes' and "
                 f"then the refusal's, but it returns {found}"
             )
-        logits, lead = outputs[:, :-1], refusal(outputs).clamp(-1e9, 1e9).asinh()
+        logits = outputs[:, :-1]
+        lead = refusal(outputs).clamp(-1e9, 1e9).asinh()
         return torch.cat([logits, (logits.amax(1) + lead)[:, None]], 1)
 
 

@@ -12,8 +12,9 @@ import torch
 import torch._functorch.config
 from torch import Tensor, nn
 
+from attacks.faults import one_line
 from attacks.watched import Interceptor
-from bench.errors import InputError, one_line
+from bench.errors import InputError
 from bench.models.boundary import Boundary, as_logits
 from bench.models.loaders.zero_shot import ZeroShot
 from defenses.base import Hook, Shape
@@ -42,7 +43,8 @@ class Passes:
 
     @contextmanager
     def intercepting(self, interceptor: Interceptor) -> Iterator[None]:
-        before, self.interceptor = self.interceptor, interceptor
+        before = self.interceptor
+        self.interceptor = interceptor
         try:
             yield
         finally:
@@ -87,9 +89,13 @@ class Classifier(nn.Module):
 
     def __init__(self, network: nn.Module, head: Head, passes: Passes, mode: Mode = Mode()) -> None:
         super().__init__()
-        self.network, self.passes, self._head, self._mode = shallow_copy(network), passes, head, mode
+        self.network = shallow_copy(network)
+        self.passes = passes
+        self._head = head
+        self._mode = mode
         # In lists, so that their shared weights aren't registered twice.
-        self._source, self._backbone = [network], list[nn.Module]()
+        self._source = [network]
+        self._backbone = list[nn.Module]()
         self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in network.modules())
         if mode.compile:
             # Attacks take several gradients from one forward pass, so none may consume its buffers.
@@ -188,8 +194,12 @@ class Layered(nn.Module):
 
     def __init__(self, base: Classifier, defended: nn.Module, shape: Shape) -> None:
         super().__init__()
-        self.defended, self.base, self._shape, self._heads = defended, base, shape, list[nn.Linear]()
-        self.hooked, self.around = base.hooked, base.around
+        self.defended = defended
+        self.base = base
+        self._shape = shape
+        self._heads = list[nn.Linear]()
+        self.hooked = base.hooked
+        self.around = base.around
 
     @property
     def layers(self) -> dict[str, nn.Module]:
@@ -237,7 +247,8 @@ def _call(hook: Hook, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tens
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
     """Its recurrent layers have no backward pass in eval mode."""
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
     try:
         yield
     finally:

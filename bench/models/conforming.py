@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from bench.errors import PLUGIN_ERRORS, InputError, one_line
-from bench.experiment import wrappers
+from attacks.faults import one_line
+from bench.config import wrappers
+from bench.errors import PLUGIN_ERRORS, InputError
 from bench.machine import crashes
 from bench.models.boundary import MASKED_GAP as MASKED_GAP
 from bench.models.boundary import around_model, logits_of, unmasked
@@ -35,7 +36,8 @@ class Conforming(nn.Module):
 
     def __init__(self, inner: nn.Module, quirks: Quirks) -> None:
         super().__init__()
-        self.inner, self.quirks = inner, quirks
+        self.inner = inner
+        self.quirks = quirks
         self.training = False
         if quirks.checkpoints:
             _let_checkpoints_be_skipped()
@@ -54,7 +56,8 @@ class Conforming(nn.Module):
 
 def conform(network: nn.Module, trial: nn.Module, images: Tensor, label: str) -> nn.Module:
     """`trial` is a copy of `network` to try out, on two images at a time. Refuses one that gives no logits."""
-    further, images = images[2:], images[:2]
+    further = images[2:]
+    images = images[:2]
     given = images.clone()
     try:
         with torch.no_grad(), crashes.step(f"first call of {label}"):
@@ -80,11 +83,14 @@ def _require_logits(logits: object, count: int, label: str) -> None:
     if isinstance(logits, Tensor) and logits.dim() == 2 and len(logits) == count and logits.shape[1] >= 2:
         return
     if isinstance(logits, Tensor):
-        found, cure = f"shape {tuple(logits.shape)}", wrappers.ONE_OUTPUT if logits.numel() == count else ""
+        found = f"shape {tuple(logits.shape)}"
+        cure = wrappers.ONE_OUTPUT if logits.numel() == count else ""
     elif isinstance(logits, Mapping):
-        found, cure = f"a dict of {', '.join(map(str, logits))}", wrappers.FIRST_OUTPUT.replace("(x)[0]", "(x)[KEY]")
+        found = f"a dict of {', '.join(map(str, logits))}"
+        cure = wrappers.FIRST_OUTPUT.replace("(x)[0]", "(x)[KEY]")
     else:
-        found, cure = f"a {type(logits).__name__}", wrappers.FIRST_OUTPUT if isinstance(logits, tuple | list) else ""
+        found = f"a {type(logits).__name__}"
+        cure = wrappers.FIRST_OUTPUT if isinstance(logits, tuple | list) else ""
     advice = f" Wrap it:\n{cure}" if cure else ""
     raise InputError(f"{label} returns {found}. It must return logits of shape (images, classes >= 2).{advice}")
 

@@ -14,8 +14,8 @@ from attacks.fast import EOT_DRAWS
 from attacks.target import FLOAT32_TOLERANCE, Logits, Target
 from attacks.threats.criterion import ACCEPTED_MISTAKE, MISCLASSIFICATION, Misclassification
 from attacks.watched import Watched
-from bench.experiment.declarations import DefenseDeclaration
-from bench.experiment.identity import content
+from bench.config.declarations import DefenseDeclaration
+from bench.config.hashing import content
 from bench.machine import devices
 from bench.models import trials, tuning
 from bench.models.boundary import Boundary, Refusing, Remedies, remedies_for_defense
@@ -31,16 +31,15 @@ from reports.rows import DRAWS
 # How clear a mistake must be, as a share of the logits' range, to hold when the judge computes it again.
 TOLERANCE = {"float32": FLOAT32_TOLERANCE, "tf32": 2e-3, "bf16": 2e-2}
 RANDOM_TOLERANCE = 0.1
-SLOW_BATCH = 4
 # For a defence that remembers and names no batch. It is fixed, so that the figures are the same on any machine.
 STREAM_BATCH = 50
 FEWEST_IN_QUERY = 32
 
 
 @dataclass
-class Defended:
+class DefendedModel:
     runtime: Runtime
-    subject: ModelAndData
+    model_and_data: ModelAndData
     defense: Defense
     state: State
     declared: DefenseDeclaration = field(default_factory=DefenseDeclaration)
@@ -58,12 +57,12 @@ class Defended:
     def batch_size(self) -> int:
         if self.declared.predicts_in_batches_of:
             return self.declared.predicts_in_batches_of
-        if self.traits.memory and not self.traits.slow:
+        limit = self.traits.effort.cpu_batch_size
+        if limit and self.model_and_data.device.type == "cpu":
+            return self.runtime.batch_size or limit
+        if self.traits.memory and not limit:
             return self.runtime.batch_size or STREAM_BATCH
-        # A CPU gains nothing from more, and the memory that such a defence takes isn't the model's.
-        if self.traits.slow and self.subject.device.type == "cpu":
-            return self.runtime.batch_size or SLOW_BATCH
-        return self.subject.batch_size(self.runtime)
+        return self.model_and_data.batch_size(self.runtime)
 
     @property
     def is_judged_in_place(self) -> bool:
@@ -73,11 +72,6 @@ class Defended:
     @property
     def _varies_with_batch(self) -> bool:
         return self.traits.randomized or self.traits.batch_dependent or bool(self.declared.predicts_in_batches_of)
-
-    @property
-    def ends_in_logarithm(self) -> bool:
-        inner = [layer.remedies for layer in self.subject.network.modules() if isinstance(layer, Boundary)]
-        return any(remedies and remedies.log_classes for remedies in (self._remedies, *inner))
 
     @property
     def criterion(self) -> Misclassification:
@@ -92,7 +86,7 @@ class Defended:
         base = None if self._remedies else self._classifier(self._original)
         return Memory(
             build=lambda: self._guarded(self._build(base, isolated=False)) if base else self.untaught(),
-            images=lambda rows: self.subject.batch(rows)[0],
+            images=lambda rows: self.model_and_data.batch(rows)[0],
             size=self.batch_size,
             seed=self.runtime.seed,
             passes=self.passes,
@@ -108,12 +102,12 @@ class Defended:
     def draws(self) -> int:
         return (self.runtime.tries or DRAWS) if self.traits.randomized else 1
 
-    def anew(self, passes: Passes | None = None) -> "Defended":
+    def anew(self, passes: Passes | None = None) -> "DefendedModel":
         """The same classifier with its own copy of the network, and its own count of passes."""
         return replace(self, passes=passes or Passes())
 
     @cached_property
-    def with_tf32_convolutions(self) -> "Defended":
+    def with_tf32_convolutions(self) -> "DefendedModel":
         return replace(self, tf32_convolutions=True)
 
     def module(self) -> nn.Module:
@@ -139,15 +133,15 @@ class Defended:
         return Watched(
             defended=adapters.LogProbabilities(defended) if self.traits.gives_probabilities else defended,
             base=adapters.LogProbabilities(inner) if self.base_traits.gives_probabilities else inner,
-            features=None if self.subject.head.path is None else inner.features,
+            features=None if self.model_and_data.head.path is None else inner.features,
             recording=self.passes.recording,
             intercepting=self.passes.intercepting,
             seeded=devices.seeded,
-            example=self.subject.probe[0],
+            example=self.model_and_data.probe[0],
             randomized=self.traits.randomized,
             surrogate=self._surrogate(self._classifier(self._search)) if self.declared.surrogate else None,
             criterion=self.criterion,
-            sample=self.subject.probe[: 2 if self.traits.slow else None],
+            sample=self.model_and_data.probe[: self.traits.effort.preflight_images],
             learned={} if self.traits.memory else self.learned.setdefault(self.tf32_convolutions, {}),
         )
 
@@ -175,7 +169,7 @@ class Defended:
             draws=EOT_DRAWS if adaptive and self.traits.randomized else 1,
             tolerance=tolerance,
             whole=self.declared.predicts_in_batches_of is not None,
-            costly=self.traits.slow,
+            effort=self.traits.effort,
             criterion=self.criterion,
             misleading=self.traits.hides_gradients or self.declared.rejects,
             rough=self._direct(self._rough, self._threads) if gradients == "direct" and self._rough else None,
@@ -187,15 +181,17 @@ class Defended:
     @cached_property
     def _rough(self) -> tuning.Tuned | None:
         """The network in bf16, if the defence on top of it behaves as it does in float32."""
-        is_plain = not (self.traits.hides_gradients or self.traits.slow or self.is_judged_in_place)
+        is_plain = self.traits.effort.runs_trials and not (self.traits.hides_gradients or self.is_judged_in_place)
         if not self.runtime.mixed or not is_plain or self.declared.requires("layers") or self.declared.rejects:
             return None
-        subject = self.subject
-        if (form := subject.in_bf16(self.runtime, self.tf32_convolutions)) is None:
+        model_and_data = self.model_and_data
+        if (form := model_and_data.in_bf16(self.runtime, self.tf32_convolutions)) is None:
             return None
         form = copy.deepcopy(form[0]), form[1]
         with devices.seeded(0), devices.arithmetic():
-            agrees = trials.agrees(self._direct, form, self._search, subject.probe[:8], subject.probe_labels[:8])
+            agrees = trials.agrees(
+                self._direct, form, self._search, model_and_data.probe[:8], model_and_data.probe_labels[:8]
+            )
         return form if agrees else None
 
     @property
@@ -206,13 +202,15 @@ class Defended:
     @cached_property
     def _original(self) -> tuning.Tuned:
         """Its own weights, so that a careless defence can't affect the next."""
-        return copy.deepcopy(self.subject.network), Mode()
+        return copy.deepcopy(self.model_and_data.network), Mode()
 
     @cached_property
     def _search(self) -> tuning.Tuned:
         if self.declared.requires("layers") or self.traits.memory:  # tuning folds some away
             return self._original[0], Mode(bf16=self.runtime.precision == "bf16")
-        network, mode = self.subject.fastest(self.runtime, self.runtime.precision == "tf32" or self.tf32_convolutions)
+        network, mode = self.model_and_data.fastest(
+            self.runtime, self.runtime.precision == "tf32" or self.tf32_convolutions
+        )
         network = copy.deepcopy(network)
         if self._behaves_alike((network, replace(mode, bf16=False, compile=False))):
             return network, mode
@@ -221,7 +219,8 @@ class Defended:
     @torch.no_grad()
     def _behaves_alike(self, tuned: tuning.Tuned) -> bool:
         """A defence may reach into layers that tuning removed."""
-        images, outputs = self.subject.probe[: 1 if self.traits.slow else 8], []
+        images = self.model_and_data.probe[: self.traits.effort.probe_images]
+        outputs = []
         try:
             for network in (tuned, self._original):
                 with devices.seeded(0):
@@ -232,7 +231,7 @@ class Defended:
         return bool(tuning.agreement(outputs[0], outputs[1], 1e-3).float().mean() >= 0.75)
 
     def _classifier(self, tuned: tuning.Tuned) -> Classifier:
-        return Classifier(tuned[0], self.subject.head, self.passes, tuned[1])
+        return Classifier(tuned[0], self.model_and_data.head, self.passes, tuned[1])
 
     @property
     def _remedies(self) -> Remedies | None:
@@ -242,7 +241,9 @@ class Defended:
             return None
         if not self._found_remedies:
             with devices.seeded(0):
-                self._found_remedies.append(remedies_for_defense(self.anew().as_written(), self.subject.probe[:1]))
+                self._found_remedies.append(
+                    remedies_for_defense(self.anew().as_written(), self.model_and_data.probe[:1])
+                )
         return self._found_remedies[0]
 
     def _bounded(self, module: nn.Module) -> nn.Module:
@@ -250,7 +251,7 @@ class Defended:
 
     def _guarded(self, module: nn.Module, is_stand_in: bool = False) -> nn.Module:
         module = self._bounded(module)
-        return Refusing(module, self.subject.classes, is_stand_in) if self.declared.rejects else module
+        return Refusing(module, self.model_and_data.classes, is_stand_in) if self.declared.rejects else module
 
     def _wrap(self, base: Classifier) -> nn.Module:
         if self.memory:
@@ -260,17 +261,18 @@ class Defended:
     def _build(self, base: Classifier, isolated: bool) -> nn.Module:
         defense = self.defense
         if isolated:  # it may keep what it learns in the model's weights, or on itself
-            base, defense = copy.deepcopy(base), copy_if_possible(defense)
+            base = copy.deepcopy(base)
+            defense = copy_if_possible(defense)
         # Seeded, so that every copy is the same classifier even if `wrap` draws numbers.
         with devices.seeded(self.runtime.seed), devices.arithmetic():
             module = defense.wrap(base, {name: tensor.clone() for name, tensor in self.state.items()})
         if not isinstance(module, nn.Module):
             raise TypeError(f"wrap returned a {type(module).__name__}, not an nn.Module")
-        return module.to(self.subject.device).eval()
+        return module.to(self.model_and_data.device).eval()
 
     def _surrogate(self, base: Classifier) -> nn.Module:
         supplied: nn.Module = cast(WithSurrogate, self.defense).surrogate(base, self.state)
-        return self._guarded(supplied.to(self.subject.device).eval(), is_stand_in=True)
+        return self._guarded(supplied.to(self.model_and_data.device).eval(), is_stand_in=True)
 
     def _attacked(self, gradients: str | None, form: tuning.Tuned) -> Logits:
         base = self._classifier(form)

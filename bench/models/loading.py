@@ -12,12 +12,13 @@ from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from attacks.faults import one_line
+from bench.config import imports, wrappers
+from bench.config.experiment import DEMO_MODEL, Experiment, ModelSpec
+from bench.config.hashing import content
+from bench.config.suite import CHECKPOINT_SUFFIX, is_from_hub, is_from_zoo, is_torchscript, name_model
 from bench.data.preprocessing import Preprocessing
-from bench.errors import PLUGIN_ERRORS, InputError, one_line
-from bench.experiment import imports, wrappers
-from bench.experiment.config import DEMO_MODEL, Experiment, ModelSpec
-from bench.experiment.identity import content
-from bench.experiment.suite import CHECKPOINT_SUFFIX, is_from_hub, is_from_zoo, is_torchscript, name_model
+from bench.errors import PLUGIN_ERRORS, InputError
 from bench.machine import crashes, devices
 from bench.models.classifier import shallow_copy
 from bench.models.loaders import hubs
@@ -40,7 +41,7 @@ def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
 
         return demo.model(), ""
     if spec.source.endswith(CHECKPOINT_SUFFIX):
-        from bench.training.checkpoint import load_model
+        from bench.models.training.checkpoint import load_model
 
         return load_model(Path(spec.source)), ""
     if spec.is_zero_shot:

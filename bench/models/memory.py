@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from bench.errors import PLUGIN_ERRORS
 from bench.machine import devices
 from bench.models.classifier import Passes
-from bench.store.manifest import BLOCK
 from defenses.base import T
+from reports.rows import BLOCK
 
 # Apart from the seeds of the attacks and of the judge's draws.
 STREAM_SEED = 2**30
@@ -84,7 +84,8 @@ class Forgetting(nn.Module):
 
     def __init__(self, memory: Memory, fewest: int = 0) -> None:
         super().__init__()
-        self.memory, self.fewest = memory, fewest
+        self.memory = memory
+        self.fewest = fewest
 
     def forward(self, images: Tensor) -> Tensor:
         count = len(images)

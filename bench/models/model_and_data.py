@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from attacks.target import Target
+from bench.config.hashing import content
+from bench.config.hashing.keys import key_of
 from bench.data.split import Split
 from bench.errors import InputError, say
-from bench.experiment.identity import content
-from bench.experiment.identity.keys import key_of
 from bench.machine import devices
 from bench.models import trials, tuning
 from bench.models.classifier import Classifier, Head, Passes, find_head, shallow_copy
@@ -23,20 +23,24 @@ from bench.models.loaders.hubs import Published
 from bench.models.loaders.zero_shot import ZeroShot
 from bench.models.loading import with_unregistered_modules_frozen
 from bench.models.runtime import Runtime
-from bench.store.manifest import BLOCK
 from reports.analysis.flags import is_skewed
+from reports.rows import BLOCK
 
-PROBE_IMAGES, FEWEST_PROBED, TIMED_IMAGES = 16, 4, 128
+PROBE_IMAGES = 16
+FEWEST_PROBED = 4
+TIMED_IMAGES = 128
 # Pieces of this many bytes of activations stay in a CPU's cache.
 CPU_BATCH_BYTES = 2**25
-MAX_CPU_BATCH_BYTES, PIXELS_AT_ONCE = 2**28, 2**22
+MAX_CPU_BATCH_BYTES = 2**28
+PIXELS_AT_ONCE = 2**22
 # Where layers can't be watched, in sizes of the image. A ResNet-18 has 55.
 UNSEEN_ACTIVATIONS = 100
 # Room for a backward pass, and for a defence that runs the model several times.
 GPU_MEMORY_SHARE = 1 / 8
 CLASSIFIERS_REMEMBERED = 6
 # Multiplications for an image, from which a CPU core takes about half a second. A ViT-B has 17 billion.
-COSTLY_PRODUCTS, MANY_WEIGHTS = 10e9, 50e6
+COSTLY_PRODUCTS = 10e9
+MANY_WEIGHTS = 50e6
 
 
 class ModelAndData:
@@ -51,15 +55,20 @@ class ModelAndData:
         device: torch.device,
         load_source: Callable[[str], tuple[nn.Module, str]] | None = None,
     ) -> None:
-        self._load_source, self._sources = load_source, dict[str, ModelAndData]()
+        self._load_source = load_source
+        self._sources = dict[str, ModelAndData]()
         self._fastest: dict[tuple[Runtime, bool], tuning.Tuned] = {}
         self._learned: dict[Hashable, dict[Hashable, Any]] = {}
         self._in_bf16: dict[bool, tuning.Tuned | None] = {}
-        self.label, self.test, self.device, self._load_train = label, test, device, load_train
+        self.label = label
+        self.test = test
+        self.device = device
+        self._load_train = load_train
         self.n = len(test) if n is None else n
         if not 1 <= self.n <= len(test):
             raise InputError(f"--n {n} is out of range: the test set has {len(test):,} images. Use 1 to {len(test)}.")
-        self.weights, self.fingerprint = content.of_weights(network), key_of(code, content.of_object(network))
+        self.weights = content.of_weights(network)
+        self.fingerprint = key_of(code, content.of_object(network))
         # Each goes through the model a hundred times before any attack starts.
         probed = min(PROBE_IMAGES, max(FEWEST_PROBED, self.images_at_once(1) // 6))
         self.probe = test.images(slice(probed)).to(device)
@@ -200,7 +209,8 @@ class ModelAndData:
     @torch.no_grad()
     def _inspect(self) -> tuple[int, int, float]:
         """The number of classes. For one image: the bytes of activations, and the multiplications."""
-        images, watched = self.probe[:2].clone(), shallow_copy(self.network)
+        images = self.probe[:2].clone()
+        watched = shallow_copy(self.network)
         sizes = [images.nbytes]
         for layer in watched.modules():
             if not list(layer.children()) and not isinstance(layer, torch.jit.ScriptModule):

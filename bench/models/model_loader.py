@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from bench.config.experiment import Experiment, ModelSpec
 from bench.data import sources
 from bench.data.image_files import FileSplit
 from bench.data.preprocessing import NAMED
 from bench.data.split import Split
 from bench.errors import InputError
-from bench.experiment.config import Experiment, ModelSpec
 from bench.machine import cuda, devices
 from bench.models import loading
 from bench.models.loaders.zero_shot import ZeroShot, on_own_pixels
@@ -20,7 +20,8 @@ from bench.store.manifest import ModelFacts
 
 MAX_VALIDATION = 5000
 # A run comes back to each model for each block. Loading a larger one again costs little beside that block.
-MAX_KEPT, MAX_KEPT_WEIGHTS = 4, 2**22
+MAX_KEPT = 4
+MAX_KEPT_WEIGHTS = 2**22
 
 Data = tuple[Split, Callable[[], Split | None]]
 """The images to evaluate on, and how to load those to fit on."""
@@ -38,7 +39,9 @@ class ModelLoader:
     ) -> None:
         """`data` gives each model's images, where they aren't to be read from the experiment's folders."""
         self._data = data
-        self.experiment, self._device, self._objects = experiment, device, objects or {}
+        self.experiment = experiment
+        self._device = device
+        self._objects = objects or {}
         self._loaded: dict[int, ModelAndData] = {}
 
     def __getitem__(self, model: int) -> ModelAndData:
@@ -55,10 +58,10 @@ class ModelLoader:
 
     def unchanged(self, model: int, facts: ModelFacts) -> ModelAndData:
         """For loading a model again after the experiment began."""
-        subject = self[model]
-        if subject.test.fingerprint != facts.data or facts.tensors not in ("", subject.weights):
-            raise InputError(f"{subject.label} or its data changed after this experiment began. Run it again.")
-        return subject
+        model_and_data = self[model]
+        if model_and_data.test.fingerprint != facts.data or facts.tensors not in ("", model_and_data.weights):
+            raise InputError(f"{model_and_data.label} or its data changed after this experiment began. Run it again.")
+        return model_and_data
 
     def is_from_zoo(self, model: int) -> bool:
         """Refuses an unknown ID."""
@@ -82,7 +85,8 @@ class ModelLoader:
         load_source = partial(loading.load_source, dataset=spec.dataset, experiment=self.experiment)
 
         def on(images: Split) -> ModelAndData:
-            frozen, n = loading.frozen_copy(network, spec.label), self.experiment.n
+            frozen = loading.frozen_copy(network, spec.label)
+            n = self.experiment.n
             return ModelAndData(spec.label, frozen, code, images, load_train, n, self._device, load_source)
 
         try:
@@ -112,7 +116,8 @@ class ModelLoader:
             test, rest = hold_out(read_train(), self.experiment.n)
 
         def load_train() -> Split | None:
-            train, count = rest if self.experiment.split == "val" else read_train(), self.experiment.train_n
+            train = rest if self.experiment.split == "val" else read_train()
+            count = self.experiment.train_n
             if train is None or count is None:
                 return train
             if count > len(train):
@@ -122,11 +127,11 @@ class ModelLoader:
         return test, load_train
 
 
-def _is_small(subject: ModelAndData) -> bool:
+def _is_small(model_and_data: ModelAndData) -> bool:
     weights = sum(
-        tensor.numel() for tensor in subject.network.state_dict().values() if isinstance(tensor, torch.Tensor)
+        tensor.numel() for tensor in model_and_data.network.state_dict().values() if isinstance(tensor, torch.Tensor)
     )
-    return weights <= MAX_KEPT_WEIGHTS and not subject.has_large_images
+    return weights <= MAX_KEPT_WEIGHTS and not model_and_data.has_large_images
 
 
 def hold_out(train: Split | None, n: int | None) -> tuple[Split, Split]:

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bench.experiment.config import Experiment, Precision, Resources
+from bench.config.experiment import Experiment, Precision, Resources
 
 # Each thread has its own copy of the defended model, and a block has too few pieces to feed more.
 MAX_THREADS = 8
@@ -25,8 +25,10 @@ class Runtime:
 
     @classmethod
     def of(cls, experiment: Experiment, resources: Resources, device: torch.device, cores: int) -> "Runtime":
-        precision, mixed = experiment.nominal_precision, experiment.precision == "auto" and not resources.compile
-        seed, tries = experiment.seed, experiment.tries
+        precision = experiment.nominal_precision
+        mixed = experiment.precision == "auto" and not resources.compile
+        seed = experiment.seed
+        tries = experiment.tries
         return cls(device, cores, seed, precision, resources.batch_size, resources.compile, mixed, tries)
 
     @property

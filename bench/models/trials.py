@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from attacks import losses
+from attacks.faults import one_line, spoils_process
 from attacks.search.schedule import MAX_WIDTH
 from attacks.target import Target
-from bench.errors import PLUGIN_ERRORS, one_line, say
-from bench.machine import crashes, devices
+from bench.errors import PLUGIN_ERRORS, say
+from bench.machine import devices
 from bench.models.classifier import Classifier, Head, Passes, shallow_copy
 from bench.models.tuning import Tuned, agreement
 
@@ -25,7 +26,8 @@ REPEATS = 3
 FEWEST_PRODUCTS = 2e6
 # Checking each mistake in float32 takes some of the gain back.
 SMALLEST_GPU_GAIN = 1.2
-LOGIT_TOLERANCE, GRADIENT_COSINE = 0.05, 0.9
+LOGIT_TOLERANCE = 0.05
+GRADIENT_COSINE = 0.9
 GPU_CAPABILITY = (8, 0)
 
 
@@ -40,7 +42,8 @@ def fastest(tuned: Tuned, images: Tensor, may_compile: bool, label: str) -> Tune
 
 def seconds_per_step(tuned: Tuned, images: Tensor) -> float:
     """For an attack's step. The first call, which compiles and picks kernels, isn't the shortest."""
-    model, labels = _as_target(tuned, images), images.new_zeros(len(images), dtype=torch.long)
+    model = _as_target(tuned, images)
+    labels = images.new_zeros(len(images), dtype=torch.long)
     step = partial(model.gradient, images, losses.margin, labels)
     return min(devices.undisturbed_seconds(step, images.device) for _ in range(1 + REPEATS))
 
@@ -53,7 +56,7 @@ def _compiled_if_faster(tuned: Tuned, images: Tensor, label: str) -> Tuned:
         if not agreement(logits[0], logits[1], 0.05 if tuned[1].bf16 else 0.01).all():
             raise ValueError("its logits change")
     except Exception as error:
-        if crashes.spoils_process(error):
+        if spoils_process(error):
             raise
         say(f"{label} doesn't compile, so attacks search without --compile: {one_line(error)}")
         return tuned
@@ -81,7 +84,8 @@ def in_bf16_if_faster(tuned: Tuned, head: Head, images: Tensor) -> Tuned | None:
         # Autocast would cast frozen weights again at every call. Defences read the head's, so those stay.
         if type(layer) in (nn.Conv2d, nn.Linear) and path != head.path:
             layer.bfloat16()
-    form, batch = (network, replace(tuned[1], bf16=True)), images[torch.arange(MAX_WIDTH) % len(images)]
+    form = (network, replace(tuned[1], bf16=True))
+    batch = images[torch.arange(MAX_WIDTH) % len(images)]
 
     def is_faster() -> bool:
         return seconds_per_step(tuned, batch) > SMALLEST_GPU_GAIN * seconds_per_step(form, batch)
@@ -112,7 +116,7 @@ def _holds(trial: Callable[[], bool]) -> bool:
     try:
         return trial()
     except PLUGIN_ERRORS as error:
-        if crashes.spoils_process(error):
+        if spoils_process(error):
             raise
         return False
 

@@ -37,7 +37,8 @@ def tune(network: nn.Module, images: Tensor) -> Tuned:
 
 def agreement(first: Tensor, second: Tensor, tolerance: float) -> Tensor:
     """For each image, whether two results agree to a share of their size."""
-    first, second = first.flatten(1).nan_to_num(), second.flatten(1).nan_to_num()
+    first = first.flatten(1).nan_to_num()
+    second = second.flatten(1).nan_to_num()
     close: Tensor = (first - second).norm(dim=1) <= tolerance * second.norm(dim=1)
     return close
 

@@ -16,7 +16,8 @@ class Cache:
     """A store's notes and fitted states. It remembers which were used, for `verify`, and in a dry run writes none."""
 
     def __init__(self, store: Store, writes: bool = True) -> None:
-        self.store, self.writes = store, writes
+        self.store = store
+        self.writes = writes
         self._used: set[Path] = set()
 
     @property

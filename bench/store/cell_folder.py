@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from bench.machine.files import write_atomically
-from bench.store import migrations, seal
+from bench.store import checksum, upgrade
 from reports.rows import DRAWS
 
 Ints = NDArray[np.int64]
@@ -23,6 +23,8 @@ Floats = NDArray[np.float32]
 Span = tuple[int, int]
 RADIUS = "radius"
 """In a block's `values`: the length of the example that this cell found. NaN where it found none."""
+ALONE = "alone"
+"""In the `values` of a curve's block: the radius before the examples of the row's other attacks were tried."""
 
 
 class DamagedError(Exception):
@@ -97,14 +99,18 @@ class CellFolder:
             notes["examples"] = hashlib.sha256(content).hexdigest()
         columns = {"index": np.arange(*span), "label": block.labels, "prediction": block.predictions, **block.values}
         table = pa.table(columns if block.votes is None else columns | {"votes": block.votes})
-        write_atomically(self.file(span), seal.sealed(_parquet(table, dict(notes), {"seal": seal.BLANK})))
+        write_atomically(
+            self.file(span), checksum.fill_in(_parquet(table, dict(notes), {"seal": checksum.placeholder()}))
+        )
 
     def read(self, start: int, stop: int) -> Block | None:
         """The range as one block, or None if part of it is missing. A block used in part costs in proportion."""
         spans = self.covering(start, stop)
         if gaps_between(spans, start, stop):
             return None
-        parts, costs, findings = defaultdict(list), defaultdict[str, float](float), dict[str, JsonValue]()
+        parts = defaultdict(list)
+        costs = defaultdict[str, float](float)
+        findings = dict[str, JsonValue]()
         for first, last in spans:
             table, notes = self._read((first, last))
             used = table.slice(start - first, max(0, min(last, stop) - start))
@@ -150,19 +156,20 @@ class CellFolder:
         return len(damaged)
 
     def _examples_content(self, span: Span) -> bytes | None:
-        checksum, file = self._read(span)[1]["examples"], self._examples_file(span)
-        if checksum is None:
+        expected = self._read(span)[1]["examples"]
+        file = self._examples_file(span)
+        if expected is None:
             return None
         content = file.read_bytes() if file.exists() else b""
-        if hashlib.sha256(content).hexdigest() != checksum:
+        if hashlib.sha256(content).hexdigest() != expected:
             raise DamagedError(f"{file} is missing, or was changed after it was written")
         return content
 
     def _read(self, span: Span) -> tuple[pa.Table, _Notes]:
         try:
             table, notes = _unpack(content := self.file(span).read_bytes())
-            if not seal.is_sealed(content):
-                notes = migrations.block(self.file(span), content, table, notes)
+            if not checksum.is_valid(content):
+                notes = upgrade.block_notes(self.file(span), content, table, notes)
             if notes["place"] == self._place(span):
                 return table, notes
         except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from bench.experiment.config import Experiment, Resources
+from bench.config.experiment import Experiment, Resources
 from bench.store.record import Record
-from bench.store.seal import FORMAT
-from reports.rows import BLOCK as BLOCK
+from reports.rows import BLOCK
 
 
 class ModelFacts(Record):
@@ -43,16 +42,16 @@ class Job(NamedTuple):
 
 
 class Manifest(Record):
-    id: str
-    started: float
+    """An experiment as the store keeps it. Validation fills in its id, its start and its hashes."""
+
+    id: str = ""
+    started: float = 0
     experiment: Experiment
     resources: Resources
-    models: list[ModelFacts]
-    defenses: list[str]
-    attacks: list[str]
+    models: list[ModelFacts] = []
+    defenses: list[str] = []
+    attacks: list[str] = []
     """These two are hashes."""
-    format: int = FORMAT
-    """The one that it was written in."""
     command: list[str] = []
     """The arguments that it was run with. Empty for the Python API."""
     siblings: dict[int, str] = {}

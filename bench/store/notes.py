@@ -2,7 +2,8 @@
 
 from typing import Literal, Self
 
-from bench.experiment.identity.behaviour import Behaviour
+from attacks.effort import FULL_EFFORT, LOW_EFFORT, Effort
+from bench.store.behaviour import Behaviour
 from bench.store.record import Record
 
 MemoryKind = Literal["", "copied", "rebuilt", "leaks"]
@@ -21,11 +22,16 @@ class Traits(Record):
     correct: int = 0
     obeys_seed: bool = True
     slow: bool = False
-    """Whether it is probed, timed and judged on as few images as can be."""
+    """Whether an image takes it about a second, so that it gets low `effort`."""
     starts_skewed: bool = False
     """Whether the classes of the first block are far from the whole set's, which spoils a table of the part so far."""
     rejects: bool = False
     memory: MemoryKind = ""
+
+    @property
+    def effort(self) -> Effort:
+        """How much work the model can afford."""
+        return LOW_EFFORT if self.slow else FULL_EFFORT
 
     @property
     def randomized(self) -> bool:
@@ -60,7 +66,7 @@ class Traits(Record):
         return self.randomized, self.differentiable, self.lacks_gradients, self.gives_probabilities
 
 
-class Step(Record):
+class CallTime(Record):
     """The seconds of one call to a model, on one core or GPU."""
 
     per_call: float = 0
@@ -76,8 +82,8 @@ class Step(Record):
 class Pace(Record):
     """What a row's forecast is made from."""
 
-    query: Step
-    gradient: Step
+    query: CallTime
+    gradient: CallTime
     correct: float
     surviving: float
     """Rough shares of the images: those that it gets right, and those that will resist attack."""
@@ -93,7 +99,7 @@ class Latency(Record):
     repeats: int
 
 
-class Timing(Record):
+class TimingNote(Record):
     single: Latency
     batched: Latency
     peak_memory_mb: float
@@ -103,7 +109,7 @@ class Timing(Record):
 
 
 class FitNote(Record):
-    """The outcome of fitting one set of ingredients."""
+    """The outcome of fitting one defence under one cache key."""
 
     state: str
     """The key of its file in `fitted/`."""
@@ -122,7 +128,11 @@ class FilesRead(Record):
 
 
 class Probe(Record):
+    """What a classifier did on the probe images when its results were first stored."""
+
     behaviour: Behaviour
+    refuted: bool = False
+    """Whether a model with this behaviour has failed to give the stored predictions, which are then never reused."""
 
 
 class Token(Record):

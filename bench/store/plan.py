@@ -1,110 +1,147 @@
-"""What each of a model's rows consists of."""
+"""A model's plan: for each row, the cells of work that it consists of, and the keys of their results."""
 
 from bisect import bisect_left
+from enum import StrEnum
+from typing import Literal
 
 from pydantic import JsonValue
 
-from bench.experiment.config import Experiment, ThreatSpec
-from bench.experiment.identity.ingredients import Conditions, Ingredients
+from bench.config.experiment import Experiment, ThreatSpec
+from bench.store.cache_key import CacheKey
 from bench.store.cell_folder import Span
-from bench.store.notes import Pace, Timing, Traits
+from bench.store.notes import Pace, TimingNote, Traits
 from bench.store.record import Record
 from reports.rows import Approach
 
 CLEAN = "clean"
+WHOLE_JOB = "*"
+"""In `Failures`, in place of a cell's key."""
+
+CellKind = Literal["accuracy", "curve", "certified", "corrupted", "poisoned", "rejudged"]
+"""Which module of `bench.evaluation` computes a cell."""
 
 
 class Cell(Record):
-    """One stage of one attack on one defended model: the unit that is stored and shared."""
+    """One stage of one attack on one defended model: the unit that is stored, and shared between runs."""
 
     key: str
+    """The name of its folder in `cells/`."""
     attack: str
-    """The attack's source."""
+    """The attack's source, as the registry loads it."""
     stage: str
+    kind: CellKind = "accuracy"
+
+    # What it starts from.
     after: str | None = None
-    """Only the images that this cell left standing are attacked."""
-    uses_hints: bool = False
-    expected_seconds: float = 0
-    """Per image, on one core or GPU."""
+    """The key of an earlier cell. Only the images that are still robust after that one are attacked."""
+    needs: list[str] = []
+    """The keys of other cells whose examples it reads."""
+    uses_transfer_examples: bool = False
+    undefended: "Cell | None" = None
+    """The undefended model's cell whose examples it starts from. Whichever job comes first runs that."""
+
+    # What its attack declared, and that attack's hashes.
     approach: Approach | None = None
     min_classes: int = 2
     title: str = ""
     code: str = ""
     identity: str = ""
-    """What its stage declared, and that stage's hashes."""
+
+    # How and when it runs.
     tf32_convolutions: bool = False
     """Whether it searches as PyTorch does by default on a recent GPU."""
-    kind: str = "accuracy"
-    """The kind of result that runs it."""
-    dear: bool = False
-    """Whether it waits until every row has its cheap columns on the first block."""
     up_to: float = 0
-    """For one that serves every eps up to this. It runs with the row that has the largest."""
-    needs: list[str] = []
-    """The keys of the row's other cells whose results it reads."""
-    guide: "Cell | None" = None
-    """A cell of the undefended model whose results it reads. Whichever job comes first runs it."""
+    """For a cell that serves every eps up to this one. It runs with the row that has the largest."""
+    expensive: bool = False
+    """Whether it waits until every row has its cheap columns on the first block."""
+    expected_seconds: float = 0
+    """Per image, on one core or GPU."""
+
+
+class AuditStep(StrEnum):
+    """What a round of the audit does. A row's audit goes through these in order, for as long as its gain stands."""
+
+    ATTACK = "attack"
+    """Runs every adaptive attack on images that are still robust."""
+    TEST = "test"
+    """Tests on a sample that those attacks work, which includes longer runs. It makes no image count as audited."""
+    EXTEND = "extend"
+    """Gives the longer runs to the robust images outside that sample, if they broke any inside it."""
 
 
 class AuditRound(Record):
-    """The audit's pieces on some images, each piece on those that the last one left."""
+    """One step of the audit on some images: a chain of cells, each on the images that the last one left robust."""
 
+    step: AuditStep
     images: list[int]
-    n: int
+    """Their indices in the test set, in order."""
     cells: list[Cell]
-    is_checks: bool = False
-    """Whether it tests the attacks. Its images don't count as audited."""
-    is_longer: bool = False
-    """Whether it is the longer runs, for images that the tests had no room for."""
-    is_from_0_2: bool = True
-    """That release didn't write this field."""
-    active: bool = True
-    """False for one that a run with another n, or this run without the audit, takes as far as it is stored."""
-    of_block: bool = False
-    """Whether it was planned from one block's results alone. `n` is then where that block ends."""
+    scope: Literal["block", "all"]
+    """Whether it was planned from the results of one block, or from those of all the images."""
+    n: int
+    """Where the images end whose results it was planned from."""
+    borrowed: bool = False
+    """Whether another run planned it, and this run only counts it as far as it is stored."""
 
     def touches(self, span: Span | None) -> bool:
-        """Its cells have results only for the blocks that hold some of its images."""
-        return span is None or bisect_left(self.images, span[0]) < bisect_left(self.images, span[1])
+        """Whether some of its images lie in `span`. Its cells have results only for such blocks."""
+        if span is None:
+            return True
+        start, stop = span
+        return bisect_left(self.images, start) < bisect_left(self.images, stop)
 
     @property
     def is_final(self) -> bool:
-        """Whether this run planned it once every block was finished."""
-        return self.active and not self.of_block
+        """Whether this run planned the round once every block was finished."""
+        return self.scope == "all" and not self.borrowed
 
 
 class RowPlan(Record):
+    """One defence on one model at one eps."""
+
     defense: int
+    """Its index in the experiment's defences."""
     threat: ThreatSpec
     params: dict[str, JsonValue] = {}
-    fitted: dict[str, JsonValue] = {}
-    fit_key: str = ""
-    """The key of its state in `fitted/`."""
-    fit_seconds: float = 0
-    defended: str = ""
-    """Identifies the classifier: its ingredients and behaviour. Empty until it is fitted and probed."""
+    skipped: str | None = None
+    """Why a survey leaves this defence out."""
     error: str | None = None
+    """Why it could not be fitted, probed or timed."""
+    superseded: bool = False
+    """Whether its results are only for reading. A new run measures it afresh, and judges its examples again."""
+
+    # The fit.
+    fitted: dict[str, JsonValue] = {}
+    """The scalars that the fit returned."""
+    state_key: str = ""
+    """The name of its state's file in `fitted/`."""
+    fit_seconds: float = 0
+    fits_in_place: bool | None = None
+    """Whether `fit` changes the defence itself, so that every process has to call it."""
+
+    # The defended model.
+    key: CacheKey = CacheKey()
     traits: Traits = Traits()
-    timing: Timing | None = None
+    timing: TimingNote | None = None
+    pace: Pace | None = None
+
+    # The work.
     columns: dict[str, list[Cell]] = {}
     """The clean cell first, then each attack's stages in order."""
     inherited: dict[str, list[str]] = {}
-    """For each attack, its last cell at the next smaller eps, whose examples count here too, as do those that it
-    inherits."""
-    hints: Cell | None = None
-    ingredients: Ingredients | None = None
-    conditions: Conditions | None = None
-    fits_in_place: bool | None = None
-    stored: list[Cell] = []
-    """The stages of other runs' attacks on this classifier. They count as far as they are stored."""
+    """For each attack, the key of its last cell at the next smaller eps, whose examples count here too."""
+    transfer_examples: Cell | None = None
+    """The cell that makes points of high loss on the undefended model, for the attacks that start from them."""
+    other_cells: dict[str, Cell] = {}
+    """By name, the cells that are no column, such as those of certificates and corruptions."""
+    borrowed: list[Cell] = []
+    """The attacks that other runs made on this classifier. They count as far as they are stored."""
     audit: list[AuditRound] = []
-    skipped: str | None = None
-    """Why a survey leaves this defence out."""
-    pace: Pace | None = None
-    recipe: str = ""
-    """Identifies the classifier but for the seed: rows that share it are seeds of one defence."""
-    further: dict[str, Cell] = {}
-    """By name, the cell of each further kind of result."""
+
+    @property
+    def classifier(self) -> str:
+        """The defended model's id. Empty until the row is fitted and probed."""
+        return self.key.classifier
 
     @property
     def is_planned(self) -> bool:
@@ -112,92 +149,127 @@ class RowPlan(Record):
 
     @property
     def is_baseline(self) -> bool:
+        """Whether this is the undefended model's row, which comes first in every experiment."""
         return self.defense == 0
 
     @property
+    def has_attacks(self) -> bool:
+        """Whether the row has a column besides the clean one, and so a worst case."""
+        return len(self.columns) > 1
+
+    @property
+    def clean_cell(self) -> Cell:
+        return self.columns[CLEAN][0]
+
+    @property
     def sweep(self) -> tuple[int, str, str]:
-        """Equal for one classifier at each eps of one norm."""
-        return self.defense, self.defended, self.threat.norm
+        """A value that is equal for one classifier's rows at each eps of one norm."""
+        return self.defense, self.classifier, self.threat.norm
 
     def leads_up_to(self, other: "RowPlan") -> bool:
-        """Whether this is the same classifier at a smaller eps."""
+        """Whether this row is the same classifier as `other`, at a smaller eps."""
         return self.sweep == other.sweep and self.threat.radius < other.threat.radius
 
-    def cells(self, span: Span | None = None) -> list[Cell]:
-        """Those that these images need, in the order to run them.
+    def column_cells(self) -> list[Cell]:
+        """The clean cell, and each stage of each attack."""
+        return [cell for stages in self.columns.values() for cell in stages]
 
-        The hints come as late as they can: another job may have made them by then.
+    def cells(self, span: Span | None = None) -> list[Cell]:
+        """The cells that this run must complete for the images in `span`, in the order to run them.
+
+        A cell of the undefended model comes as late as it can, as another job may have made it by then.
         """
-        ordered: dict[str, Cell] = {}
-        for stages in self.columns.values():
-            for cell in (cell for cell in stages if cell.up_to <= self.threat.radius):
-                for each in filter(None, (self._guide_of(cell), cell)):
-                    ordered.setdefault(each.key, each)
-        audit = [cell for each in self.audit if each.active and each.touches(span) for cell in each.cells]
-        return [*ordered.values(), *self.further.values(), *audit]
+        by_key: dict[str, Cell] = {}
+        for cell in self.column_cells():
+            if cell.up_to > self.threat.radius:
+                continue
+            if undefended := self._undefended_input(cell):
+                by_key.setdefault(undefended.key, undefended)
+            by_key.setdefault(cell.key, cell)
+        rounds = [each for each in self.audit if not each.borrowed and each.touches(span)]
+        audit_cells = [cell for audit_round in rounds for cell in audit_round.cells]
+        return [*by_key.values(), *self.other_cells.values(), *audit_cells]
 
     def borrowed_cells(self) -> list[Cell]:
-        """Those that count, but that this run doesn't have to complete."""
-        return [*self.stored, *(cell for each in self.audit if not each.active for cell in each.cells)]
+        """The cells that count against this row, but that this run doesn't have to complete."""
+        audit_cells = [cell for audit_round in self.audit if audit_round.borrowed for cell in audit_round.cells]
+        return [*self.borrowed, *audit_cells]
 
     def all_cells(self) -> list[Cell]:
         return [*self.cells(), *self.borrowed_cells()]
 
-    def round_of(self, cell: Cell) -> AuditRound | None:
-        return next((each for each in self.audit if any(cell.key == other.key for other in each.cells)), None)
-
-    def inputs_of(self, cell: Cell) -> list[str]:
-        """The keys of the cells that `cell` starts from."""
-        guide = self._guide_of(cell)
-        return [*filter(None, [cell.after, guide.key if guide else None]), *cell.needs]
-
-    def runs_undefended(self, cell: Cell) -> bool:
-        return cell is self.hints or any(cell is each.guide for stages in self.columns.values() for each in stages)
-
     def attack_cells(self) -> list[Cell]:
         """Every cell whose mistakes count against this row, but for those of a smaller eps."""
         named = [cell for name, stages in self.columns.items() if name != CLEAN for cell in stages]
-        return [*named, *self.stored, *(cell for each in self.audit for cell in each.cells)]
+        audit_cells = [cell for audit_round in self.audit for cell in audit_round.cells]
+        return [*named, *self.borrowed, *audit_cells]
 
-    def _guide_of(self, cell: Cell) -> Cell | None:
-        return self.hints if cell.uses_hints else cell.guide
+    def round_of(self, cell: Cell) -> AuditRound | None:
+        """The round of the audit that `cell` belongs to. None for a cell outside the audit."""
+        for audit_round in self.audit:
+            if any(cell.key == member.key for member in audit_round.cells):
+                return audit_round
+        return None
+
+    def inputs_of(self, cell: Cell) -> list[str]:
+        """The keys of the cells whose results `cell` reads."""
+        keys = [cell.after] if cell.after else []
+        if undefended := self._undefended_input(cell):
+            keys.append(undefended.key)
+        return [*keys, *cell.needs]
+
+    def runs_undefended(self, cell: Cell) -> bool:
+        """Whether `cell`, which this row needs, attacks the undefended model instead of this row's."""
+        return cell is self.transfer_examples or any(cell is own.undefended for own in self.column_cells())
+
+    def _undefended_input(self, cell: Cell) -> Cell | None:
+        """The undefended model's cell whose examples `cell` starts from, if there is one."""
+        return self.transfer_examples if cell.uses_transfer_examples else cell.undefended
 
 
 class ModelPlan(Record):
+    """All of one model's rows in one experiment."""
+
     rows: list[RowPlan]
     versions: dict[str, str]
+    """Of the libraries that it was planned with."""
     files: list[str] = []
     """The notes and fits that it rests on, relative to the results folder."""
     finished: bool = False
-    """Once it is, a block that is neither there nor failed has been lost."""
+    """Whether the run has ended. After that, a block that is neither stored nor failed has been lost."""
     last_results: list[RowPlan] = []
     """For each row that now fails before it has cells: the row as the same command last planned it."""
     class_names: dict[int, str] = {}
 
     @classmethod
     def blank(cls, experiment: Experiment) -> "ModelPlan":
-        """Every row, with nothing yet known about it."""
+        """A plan with every row of the experiment, and nothing yet known about any."""
         defenses = range(len(experiment.defenses))
-        return cls(rows=[RowPlan(defense=i, threat=t) for t in experiment.threats for i in defenses], versions={})
-
-    def before_failures(self) -> "ModelPlan":
-        earlier = {(row.defense, row.threat): row for row in self.last_results}
-        return self.model_copy(update={"rows": [earlier.get((row.defense, row.threat), row) for row in self.rows]})
-
-    def without_final_audit(self) -> "ModelPlan":
-        rows = [
-            row.model_copy(update={"audit": [each for each in row.audit if not each.is_final]}) for row in self.rows
-        ]
-        return self.model_copy(update={"rows": rows})
+        rows = [RowPlan(defense=defense, threat=threat) for threat in experiment.threats for defense in defenses]
+        return cls(rows=rows, versions={})
 
     @property
     def baseline(self) -> RowPlan:
+        """The undefended model's row at the first eps."""
         return self.rows[0]
+
+    def before_failures(self) -> "ModelPlan":
+        """A copy in which each row that now fails is replaced by its last results, where it had any."""
+        earlier = {(row.defense, row.threat): row for row in self.last_results}
+        rows = [earlier.get((row.defense, row.threat), row) for row in self.rows]
+        return self.model_copy(update={"rows": rows})
+
+    def without_final_audit(self) -> "ModelPlan":
+        """A copy without the audit's final rounds, in which no block's results depend on another block."""
+        rows = []
+        for row in self.rows:
+            rounds = [audit_round for audit_round in row.audit if not audit_round.is_final]
+            rows.append(row.model_copy(update={"audit": rounds}))
+        return self.model_copy(update={"rows": rows})
 
 
 class Failures(Record):
+    """Why some of one job's cells failed."""
+
     messages: dict[str, str] = {}
-    """By cell key, or under `WHOLE_JOB`."""
-
-
-WHOLE_JOB = "*"
+    """By the cell's key, or under `WHOLE_JOB`."""

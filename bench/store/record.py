@@ -1,4 +1,4 @@
-"""The JSON files of the store."""
+"""The base class of the store's JSON files."""
 
 import json
 from pathlib import Path
@@ -6,18 +6,23 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
-from bench.store import migrations, seal
+from bench.store import checksum, upgrade
 
 
 class Record(BaseModel):
+    """A JSON file with a checksum."""
+
     model_config = ConfigDict(protected_namespaces=())
 
     def to_bytes(self) -> bytes:
-        return seal.sealed(json.dumps(json.loads(self.model_dump_json()) | {"seal": seal.BLANK}, indent=1).encode())
+        """The file's content, in today's format."""
+        fields = json.loads(self.model_dump_json())
+        fields["seal"] = checksum.placeholder()
+        return checksum.fill_in(json.dumps(fields, indent=1).encode())
 
     @classmethod
-    def from_bytes(cls, content: bytes, folder: Path | None = None) -> Self:
-        """Raises ValueError for a damaged one. `folder` is the store that it comes from."""
-        if seal.is_sealed(content):
+    def from_bytes(cls, content: bytes, root: Path) -> Self:
+        """Parses a file of any format from the results folder `root`. Raises ValueError for a damaged one."""
+        if checksum.is_valid(content):
             return cls.model_validate(json.loads(content))
-        return cls.model_validate(migrations.record(cls, content, folder))
+        return cls.model_validate(upgrade.record(cls, content, root))

@@ -7,9 +7,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from bench.experiment.identity.content import of_tensors
+from bench.config.hashing.content import of_tensors
 from bench.machine.files import write_atomically
-from bench.store import migrations, seal
+from bench.store import checksum, upgrade
 from defenses.base import State
 
 
@@ -26,8 +26,8 @@ class Fitted:
         return cls({name: tensor.to(device) for name, tensor in tensors.items()}, of_tensors(tensors), seconds)
 
     def save(self, path: Path) -> None:
-        notes = {"seconds": str(self.seconds), "seal": seal.BLANK}
-        write_atomically(path, seal.sealed(safetensors.torch.save(checked_state(self.state), notes)))
+        notes = {"seconds": str(self.seconds), "seal": checksum.placeholder()}
+        write_atomically(path, checksum.fill_in(safetensors.torch.save(checked_state(self.state), notes)))
 
 
 def checked_state(state: object) -> State:
@@ -42,9 +42,11 @@ def load(path: Path, device: torch.device) -> Fitted | None:
     """None where the file is missing or damaged."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            state, notes = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
+            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            notes = file.metadata()
         fitted = Fitted.of(state, float(notes["seconds"]), device)
-        is_whole = seal.is_sealed(path.read_bytes()) or migrations.is_whole_state(notes, fitted.fingerprint)
+        content = path.read_bytes()
+        is_whole = checksum.is_valid(content) or upgrade.is_whole_state(content, notes, fitted.fingerprint)
         return fitted if is_whole else None
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
         return None

@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,10 +15,10 @@ from pydantic import ValidationError
 from bench.errors import InputError
 from bench.machine.files import PARTIAL, lock_beside, write_atomically
 from bench.store.cell_folder import CellFolder
+from bench.store.checksum import FORMAT
 from bench.store.manifest import Job, Manifest, blocks
 from bench.store.plan import Failures, ModelPlan, RowPlan
 from bench.store.record import Record
-from bench.store.seal import FORMAT as FORMAT
 
 R = TypeVar("R", bound=Record)
 
@@ -139,6 +140,19 @@ class Store:
 
     def manifest(self, experiment_id: str) -> Manifest | None:
         return self.load(f"experiments/{experiment_id}/manifest", Manifest)
+
+    def planned_rows(self) -> Iterator[tuple[Manifest, int, RowPlan]]:
+        """Every row in the folder that has cells, newest first, with its manifest and its model's index."""
+        for manifest in reversed(self.whole_manifests()):
+            for model_index, plan in enumerate(self.plans(manifest)):
+                rows = plan.rows if plan else []
+                yield from ((manifest, model_index, row) for row in rows if row.columns)
+
+    def is_superseded(self, experiment_id: str) -> bool:
+        """Whether the folder has an experiment with this id, some of whose results are only for reading."""
+        manifest = self.manifest(experiment_id)
+        plans = self.plans(manifest) if manifest else []
+        return any(row.superseded for plan in plans if plan for row in plan.rows)
 
     def plan_name(self, manifest: Manifest, model: int) -> str:
         return f"experiments/{manifest.id}/model-{model}"

@@ -25,12 +25,15 @@ def doubt(row: Row) -> str | None:
 
 def of_row(row: Row, base: Row, verdict: str, reason: str | None = None) -> Account | None:
     """None where no gain was claimed, and the audit attacked nothing. `reason` says why it is unverified."""
-    kept, base_kept, named = row.correct["worst"], base.correct["worst"], row.kept_by_named_attacks
+    kept = row.correct["worst"]
+    base_kept = base.correct["worst"]
+    named = row.kept_by_named_attacks
     claimed = int(named.sum() - base.kept_by_named_attacks.sum())
     audited = int(row.audit.attacked.sum()) if row.audit else 0
     if claimed <= 0 and not audited and verdict != "unverified" and STORED not in row.predictions:
         return None
-    taken, standing = {}, named
+    taken = {}
+    standing = named
     steps = {"attacks stored by other runs": ~row.correct[STORED]} if STORED in row.predictions else {}
     for title, broken in (steps | (row.audit.taken if row.audit else {})).items():
         if count := int((standing & broken).sum()):

@@ -24,7 +24,8 @@ def of(table: list[Line]) -> list[Drawn]:
 
 
 def of_line(line: Line) -> Drawn | None:
-    curves, n = [curve for record in line.records if (curve := record.get("curve"))], line.first["n"]
+    curves = [curve for record in line.records if (curve := record.get("curve"))]
+    n = line.first["n"]
     if len(curves) < len(line.records):
         return None
     correct = np.mean([curve["correct"] for curve in curves], 0)

@@ -46,7 +46,8 @@ EXPLANATIONS = {
 SQUARE_SHARE = 0.002
 TIED_SHARE = 0.002
 # The share of a sample that would have to change class, below which nobody needs to be told.
-MIN_SKEW, RANDOM_SAMPLES = 0.1, 999
+MIN_SKEW = 0.1
+RANDOM_SAMPLES = 999
 
 
 def near_chance(correct: int, n: int, classes: int) -> bool:
@@ -64,7 +65,8 @@ def far_from_published(correct: int, n: int, percent: float) -> bool:
 def is_skewed(labels: NDArray[np.int64], n: int) -> bool:
     """Whether the classes of the first n are far from those of all, and further than in any of many random samples."""
     _, classes, whole = np.unique(labels, return_inverse=True, return_counts=True)
-    seen, expected = np.bincount(classes[:n], minlength=len(whole)), whole * n / len(labels)
+    seen = np.bincount(classes[:n], minlength=len(whole))
+    expected = whole * n / len(labels)
     if np.abs(seen - expected).sum() / 2 <= MIN_SKEW * n:
         return False
     drawn = np.random.default_rng(0).multivariate_hypergeometric(whole, n, RANDOM_SAMPLES)
@@ -104,7 +106,8 @@ def _only_by(row: Row, approach: Approach) -> Mask:
     if clean is None:
         return np.zeros(row.n, bool)
     approaches = undeclared.approaches(row) if row.approaches is None else row.approaches
-    resisted, fallen = [], []
+    resisted = []
+    fallen = []
     for attack, stages in row.stages.items():
         before = clean
         for stage, standing in stages.items():
@@ -121,6 +124,8 @@ def _only_by(row: Row, approach: Approach) -> Mask:
 
 def _transfer_wins(row: Row, base: Row) -> bool:
     # Transfer beats a weak attack on any model, so only an excess over the undefended row counts.
-    here, anyway = _only_by(row, "transfer"), _only_by(base, "transfer")
-    more, fewer = int((here & ~anyway).sum()), int((anyway & ~here).sum())
+    here = _only_by(row, "transfer")
+    anyway = _only_by(base, "transfer")
+    more = int((here & ~anyway).sum())
+    fewer = int((anyway & ~here).sum())
     return more - fewer >= max(2, 0.005 * row.n) and more >= 3 * fewer

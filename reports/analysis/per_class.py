@@ -11,7 +11,8 @@ def counts(row: Row) -> list[ClassCounts]:
     """For each class that the row has images of."""
     if row.labels is None:
         return []
-    sizes, correct = np.bincount(row.labels), row.correct
+    sizes = np.bincount(row.labels)
+    correct = row.correct
     right = {name: np.bincount(row.labels, correct[name]) for name in ("clean", "worst") if name in correct}
     return [
         {

@@ -12,7 +12,8 @@ ALPHA = 0.05
 
 
 def wilson(correct: float, n: int, alpha: float = ALPHA) -> tuple[float, float]:
-    z, share = NormalDist().inv_cdf(1 - alpha / 2), correct / n
+    z = NormalDist().inv_cdf(1 - alpha / 2)
+    share = correct / n
     centre = share + z**2 / (2 * n)
     half = z * math.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
     low, high = ((centre + sign * half) / (1 + z**2 / n) for sign in (-1, 1))
@@ -52,7 +53,8 @@ def sign_flip(differences: NDArray[np.int64]) -> float:
 
     Each is one image's, summed over the seeds, so seeds that agree add nothing. With one seed it is `mcnemar`.
     """
-    sizes, won = np.abs(differences[differences != 0]), int(differences[differences > 0].sum())
+    sizes = np.abs(differences[differences != 0])
+    won = int(differences[differences > 0].sum())
     if len(set(sizes.tolist())) < 2:
         return mcnemar(int(np.sum(differences > 0)), int(np.sum(differences < 0)))
     # The chance of each total of the positive ones, up to the rarer of the two.
@@ -66,7 +68,8 @@ def sign_flip(differences: NDArray[np.int64]) -> float:
 
 def holm(p_values: Sequence[float]) -> list[float]:
     """Adjusted so that the chance of any false verdict in the family is at most alpha."""
-    adjusted, highest = [1.0] * len(p_values), 0.0
+    adjusted = [1.0] * len(p_values)
+    highest = 0.0
     for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         highest = max(highest, min(1.0, (len(p_values) - rank) * p_values[index]))
         adjusted[index] = highest

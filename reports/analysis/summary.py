@@ -35,8 +35,10 @@ def _of_group(group: list[Row], setting: str) -> list[Record]:
         defenses[str(row.key.line)][row.seed] = row
     # Users name the baseline. Of several rows that go by one name, that is the latest with results.
     named = {row.defense: str(row.key.line) for row in sorted(group, key=lambda row: bool(row.predictions))}
-    baseline, undefended = named.get(group[0].baseline, ""), defenses.get(named.get(BASELINE, ""), {})
-    (judged, tests), records = verdicts.of_group(defenses, baseline), []
+    baseline = named.get(group[0].baseline, "")
+    undefended = defenses.get(named.get(BASELINE, ""), {})
+    (judged, tests) = verdicts.of_group(defenses, baseline)
+    records = []
     controls = {row.control_for: defenses[str(row.key.line)] for row in group if row.control_for}
     compared = {name for row in group for name, figure in row.figures.items() if figure.out_of}
     further = {figure: verdicts.of_figure(defenses, baseline, tests, figure) for figure in compared}
@@ -103,8 +105,10 @@ def _look(row: Row, part: str) -> object:
 
 
 def _add_verdict(record: Record, row: Row, base: Row, judged: verdicts.Judged) -> None:
-    record["verdict"], record["comparison"] = judged.verdict, judged.comparisons[row.seed]
-    record["joint"], record["audit"] = judged.joint, account.of_row(row, base, judged.verdict, judged.doubt)
+    record["verdict"] = judged.verdict
+    record["comparison"] = judged.comparisons[row.seed]
+    record["joint"] = judged.joint
+    record["audit"] = account.of_row(row, base, judged.verdict, judged.doubt)
 
 
 def _draws(row: Row) -> dict[str, Draws] | None:

@@ -32,7 +32,8 @@ def of_group(defenses: Mapping[str, Seeds], baseline: str) -> tuple[dict[str, Ju
     rows = [row for seeds in defenses.values() for row in seeds.values()]
     tried = {value for row in rows for value in row.other_values} - {row.defense for row in rows}
     tests = len(defenses) - 1 + len(tried)
-    proofs, judged = _tested(defenses, baseline, tests, lambda row: row.certified, _worst), {}
+    proofs = _tested(defenses, baseline, tests, lambda row: row.certified, _worst)
+    judged = {}
     for name, test in _tested(defenses, baseline, tests, _worst, _worst).items():
         judged[name] = _judge(defenses[name], test)
         if name in proofs and proofs[name].verdict == "better":
@@ -95,7 +96,8 @@ def _judge(seeds: Seeds, test: _Test) -> Judged:
     differences, p, p_adjusted = test
     comparisons: dict[int, Comparison] = {}
     for seed, each in differences.items():
-        won, lost = int((each > 0).sum()), int((each < 0).sum())
+        won = int((each > 0).sum())
+        lost = int((each < 0).sum())
         comparisons[seed] = {
             "change": (won - lost) / len(each),
             "interval": list(statistics.paired_interval(won, lost, len(each))),
@@ -105,14 +107,16 @@ def _judge(seeds: Seeds, test: _Test) -> Judged:
             "p_adjusted": p_adjusted,
         }
     doubts = (account.doubt(seeds[seed]) for seed in differences if test.verdict == "better")
-    doubt, joint = next(filter(None, doubts), None), _joint(differences) if len(differences) > 1 else None
+    doubt = next(filter(None, doubts), None)
+    joint = _joint(differences) if len(differences) > 1 else None
     return Judged("unverified" if doubt else test.verdict, doubt, comparisons, joint)
 
 
 def _joint(differences: dict[int, np.ndarray]) -> Joint:
     """An image that is won under some of the seeds counts as that share of a win, which errs on the wide side."""
     mean = np.mean(list(differences.values()), 0)
-    won, lost = float(mean[mean > 0].sum()), float(abs(mean[mean < 0].sum()))
+    won = float(mean[mean > 0].sum())
+    lost = float(abs(mean[mean < 0].sum()))
     interval = list(statistics.paired_interval(won, lost, len(mean)))
     return {
         "seeds": list(differences),

@@ -26,7 +26,8 @@ def of(records: list[Record]) -> dict[str, list[tuple[Line, str]]]:
 
 def _sentences(line: Line, base: Line | None) -> str:
     column = "worst" if line.percents("worst") else "clean"
-    own, theirs = line.percent(column), base.percent(column) if base and base is not line else None
+    own = line.percent(column)
+    theirs = base.percent(column) if base and base is not line else None
     text = f"{VERDICTS[line.verdict]}. It " if line.verdict else ""
     if own is None:
         return "failed." if any(record["failed"] for record in line.records) else "has no results yet."

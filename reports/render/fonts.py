@@ -21,7 +21,8 @@ def covering(text: str) -> Iterator[None]:
         with suppress(OSError, RuntimeError):  # unreadable, or made of bitmaps
             if missing and (left := _lacking(font := FT2Font(path), missing)) != missing:
                 font_manager.fontManager.addfont(path)
-                families, missing = [*families, font.family_name], left
+                families = [*families, font.family_name]
+                missing = left
     if missing:
         print(
             f"Warning: no installed font has {''.join(sorted(missing)[:8])}, so the plots show boxes. Install a Noto "

@@ -32,12 +32,14 @@ for _letter in map(chr, [*range(0x3B1, 0x3BF), 0x3C0, 0x3C1, *range(0x3C3, 0x3CA
 
 # A table of up to this many characters across fits a page of 14 cm at that size.
 SIZES = {66: r"\small", 86: r"\footnotesize"}
-EMS_PER_CHARACTER, MIN_NOTE_EMS = 0.42, 22
+EMS_PER_CHARACTER = 0.42
+MIN_NOTE_EMS = 22
 
 
 def latex(rows: list[Row], columns: Sequence[str] | None = None) -> str:
     records = summary.summarise(rows)
-    table, explained = tables.full_table(records, False, columns), notes.on_flags(records)
+    table = tables.full_table(records, False, columns)
+    explained = notes.on_flags(records)
     numbers = {name: number for number, name in enumerate(explained, 1)}
     footnotes = [_marks([numbers[name]]) + escape(text) for name, text in explained.items()]
     footnotes += map(escape, [*notes.on_method(records, rows), *notes.on_failures(records)])
@@ -51,7 +53,8 @@ def latex(rows: list[Row], columns: Sequence[str] | None = None) -> str:
 
 def _tabular(table: tables.Table, numbers: dict[str, int], footnotes: list[str]) -> str:
     """`numbers` are those of the flags' footnotes."""
-    shown, body = [column for column in table.columns if column is not tables.FLAGS], []
+    shown = [column for column in table.columns if column is not tables.FLAGS]
+    body = []
     for heading, lines in table.lines.items():
         body += [r"\midrule", rf"\multicolumn{{{len(shown)}}}{{l}}{{\itshape {escape(heading)}}} \\"]
         best = [_best(column, lines) for column in shown]

@@ -154,10 +154,8 @@ def _on_attacker(table: list[Line]) -> Iterator[str]:
             yield "Poisoned: the accuracy on a batch's untouched images. It is no part of the worst case."
         if found and found[0]["batch"]:
             n = sum(each["n"] for each in found)
-            clean, noise = (
-                100 * sum(each["clean"] for each in found) / n,
-                100 * sum(each["noise"] for each in found) / n,
-            )
+            clean = 100 * sum(each["clean"] for each in found) / n
+            noise = 100 * sum(each["noise"] for each in found) / n
             yield (
                 f"{line.first['model_label']} / {line.name}, in batches of {found[0]['batch']}: those images score "
                 f"{clean:.1f} with no poison, and {noise:.1f} beside noise."

@@ -31,7 +31,8 @@ OPTIONAL_FILES = {f"{name}.{kind}" for name in plots.NAMES for kind in ("png", "
 def bundle(rows: list[Row], provenance: Mapping[str, object], columns: Sequence[str] | None = None) -> dict[str, bytes]:
     """File name -> content: the page, its plots as PNG and PDF, and the tables."""
     records = summary.summarise(rows)
-    figures, files = plots.draw_all(records, rows), {}
+    figures = plots.draw_all(records, rows)
+    files = {}
     for name, kind in TEXT_FILES.items():
         text = formats.WITH_COLUMNS[kind](rows, columns) if kind in formats.WITH_COLUMNS else formats.as_json(rows)
         files[name] = text.encode()

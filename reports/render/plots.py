@@ -35,8 +35,12 @@ CAPTIONS = {
 }
 NAMES = tuple(CAPTIONS)
 PANELS_ACROSS = 4
-MAX_PANELS, MAX_TICKS, MAX_NAMED_POINTS = 24, 12, 8
-LEGEND_LINES_PER_PANEL, MAX_LEGEND_COLUMNS, LEGEND_WIDTH = 16, 3, 24
+MAX_PANELS = 24
+MAX_TICKS = 12
+MAX_NAMED_POINTS = 8
+LEGEND_LINES_PER_PANEL = 16
+MAX_LEGEND_COLUMNS = 3
+LEGEND_WIDTH = 24
 # Matplotlib leaves out of a legend any label that starts with "_".
 GUARD = " "
 STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
@@ -62,7 +66,8 @@ def draw_all(records: list[Record], rows: list[Row]) -> list[Plot]:
 
 class _Painter:
     def __init__(self, records: list[Record], rows: list[Row]) -> None:
-        self.lines, self.rows = lines.of(records), {row.id: row for row in rows}
+        self.lines = lines.of(records)
+        self.rows = {row.id: row for row in rows}
         self.places = {name: place for place, name in enumerate(dict.fromkeys(line.name for line in self.lines))}
 
     def plots(self) -> Iterator[Plot]:
@@ -112,7 +117,8 @@ class _Painter:
     def _tradeoff(self, axes: Axes, group: list[Line]) -> None:
         timed = [(line, overhead) for line in group if (overhead := line.mean(lambda record: record["overhead"]))]
         for line, overhead in timed:
-            worst, (low, high) = _percent(line, "worst"), line.interval("worst")
+            worst = _percent(line, "worst")
+            (low, high) = line.interval("worst")
             errors = [[max(0, worst - low)], [max(0, high - worst)]]
             axes.errorbar(overhead, worst, errors, capsize=2, linewidth=0.8, linestyle="", **self._style(line))
         if 0 < len(timed) <= MAX_NAMED_POINTS:
@@ -125,7 +131,8 @@ class _Painter:
 
     def _name_points(self, axes: Axes, timed: list[tuple[Line, float]]) -> None:
         """From the top down. A name moves below any that it would overlap."""
-        (bottom, top), placed = axes.get_ylim(), list[tuple[float, float]]()
+        (bottom, top) = axes.get_ylim()
+        placed = list[tuple[float, float]]()
         for line, overhead in sorted(timed, key=lambda each: -_percent(each[0], "worst")):
             below = [height - (top - bottom) / 20 for other, height in placed if 0.4 < other / overhead < 2.5]
             placed.append((overhead, min([_percent(line, "worst"), *below])))
@@ -257,7 +264,8 @@ def _grid(name: str, caption: str, panels: Panels, paint: Callable[[Axes, list[A
         box = figure.legend(handles, named, loc="outside right upper", frameon=False, fontsize=8, ncols=columns)
         for text, label in zip(box.get_texts(), _fitted([label.removeprefix(GUARD) for label in named]), strict=True):
             text.set_text(label)
-    png, pdf = io.BytesIO(), io.BytesIO()
+    png = io.BytesIO()
+    pdf = io.BytesIO()
     figure.savefig(png, format="png", dpi=140)
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return Plot(name, caption, png.getvalue(), pdf.getvalue(), figure.get_figwidth())

@@ -57,7 +57,8 @@ def radii(rows: list[Row]) -> str:
         for row in rows
         if row.radii is not None and row.details[CURVE]["eps"][-1] == row.radius
     ]
-    usual, further = ["dataset", "model", "defense", "norm"], list[str]()
+    usual = ["dataset", "model", "defense", "norm"]
+    further = list[str]()
 
     def distinct(*names: str) -> int:
         return len({tuple(map(record.get, names)) for record, _ in curves})

@@ -32,7 +32,8 @@ TITLES = {
 
 ACCOUNTS_TITLE = "The audit: each row's lead over the baseline, before and after"
 
-ACROSS, LONGEST_FLAG = 4, 25
+ACROSS = 4
+LONGEST_FLAG = 25
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
@@ -68,11 +69,13 @@ class Table:
         """In parts that are no wider, each with the names. The later ones have no title, and no empty lines."""
         names, *others = self.columns
         room = max(characters - self.width(names), characters // 2)
-        parts, used = [[names]], 0
+        parts = [[names]]
+        used = 0
         for column in others:
             size = 2 + (min(self.width(column), LONGEST_FLAG) if column is FLAGS else self.width(column))
             if used and used + size > room:
-                parts, used = [*parts, [names]], 0
+                parts = [*parts, [names]]
+                used = 0
             parts[-1].append(column)
             used += size
         later = [Table("", columns, self._filled(columns[1:])) for columns in parts[1:]]
@@ -178,12 +181,14 @@ def choices(records: list[Record]) -> dict[str, Column]:
 
 def accounts(records: list[Record]) -> dict[str, list[str]]:
     """For each row that was audited or claimed a gain: what the audit made of it, then the tests of its attack."""
-    found, several = {}, len({heading(record) for record in records}) > 1
+    found = {}
+    several = len({heading(record) for record in records}) > 1
     for line in lines.of(records):
         for record in line.records:
             if audit := record["audit"]:
                 name = line.name + (f", seed {record['seed']}" if len(line.records) > 1 else "")
-                tests, attack = account.describe_tests(audit["checks"]), (audit["checks"] or {}).get("attack")
+                tests = account.describe_tests(audit["checks"])
+                attack = (audit["checks"] or {}).get("attack")
                 texts = [audit["text"], *(f"Test of {attack}, {test}" for test in tests)]
                 found[f"{name} ({heading(record)})" if several else name] = texts
     return found

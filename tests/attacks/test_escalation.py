@@ -5,7 +5,8 @@ from tests import models
 
 
 def test_the_fallback_square_grows_only_while_it_breaks_images():
-    model, calls = models.linear(), []
+    model = models.linear()
+    calls = []
     images = models.toy_data(20)[0]
     target = Target([lambda images: calls.append(1) or model(images)], 100)
     for eps, fewest, most in ((1e-5, 200, 210), (0.045, 1200, 6220)):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from attacks.base import Context, Threat
+from attacks.effort import LOW_EFFORT
 from attacks.fast import Fast
 from attacks.target import Target
 from bench.models.classifier import Classifier, Head, Passes
@@ -21,11 +22,12 @@ def test_fast_finds_what_lies_behind_an_inactive_unit():
         rise = images.flatten(1).mean(1) - 0.5
         return torch.stack([torch.ones_like(rise), 100 * (rise - 0.08).relu() - rise], 1)
 
-    images, labels = torch.full((4, 1, 10, 10), 0.5), torch.zeros(4, dtype=torch.long)
+    images = torch.full((4, 1, 10, 10), 0.5)
+    labels = torch.zeros(4, dtype=torch.long)
     context = Context(Threat("Linf", 0.1), 0, 2)
     assert gated(Fast().run(Target([gated], 100), images, labels, context)).argmax(1).all()
     # A costly model gets only true gradients.
-    assert not gated(Fast().run(Target([gated], 100, costly=True), images, labels, context)).argmax(1).any()
+    assert not gated(Fast().run(Target([gated], 100, effort=LOW_EFFORT), images, labels, context)).argmax(1).any()
 
 
 @pytest.mark.parametrize("error", [-0.2, 0.2])
@@ -37,7 +39,9 @@ def test_a_rough_model_takes_most_steps_and_decides_nothing(error):
         logits = rough(images)
         return logits + error * torch.eye(10)[logits.argmax(1)]
 
-    images, labels, context = IMAGES[:100], LABELS[:100], Context(Threat("Linf", 0.03), 0, 10)
+    images = IMAGES[:100]
+    labels = LABELS[:100]
+    context = Context(Threat("Linf", 0.03), 0, 10)
     points = Fast().run(Target([exact], 100, rough=Target([biased], 100)), images, labels, context)
     assert rough.passes.backward > 2 * exact.passes.backward > 0
     assert (exact(points).argmax(1) == labels).tolist() == robust()[:100].tolist()

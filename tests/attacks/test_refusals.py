@@ -12,13 +12,14 @@ from attacks.evasion.search import Evade, Evasion
 from attacks.fast import Fast
 from attacks.library import ApgdCe, ApgdTargeted, FabTargeted, Square
 from attacks.pgd import Pgd
-from bench.measuring.judge import Judge
+from bench.evaluation.judge import Judge
 from tests import kinds_of_defense, models
 from tests.helpers import defended_by
 from tests.kinds_of_defense import Margin
 
 IMAGES, LABELS = models.toy_data(60, 2)
-EPS, GAP = {"Linf": 0.06, "L2": 0.2, "L1": 0.7}, 1.0
+EPS = {"Linf": 0.06, "L2": 0.2, "L1": 0.7}
+GAP = 1.0
 
 
 def closed_form(norm, gap=GAP):
@@ -32,8 +33,11 @@ def closed_form(norm, gap=GAP):
 
 def attacked(attack, defense, norm):
     """The accepted images, the attack's candidates for them, and which of those images it leaves."""
-    defended, accepted = defended_by(defense, models.linear(2), IMAGES, LABELS), closed_form(norm)[0]
-    images, labels, threat = IMAGES[accepted], LABELS[accepted], Threat(norm, EPS[norm])
+    defended = defended_by(defense, models.linear(2), IMAGES, LABELS)
+    accepted = closed_form(norm)[0]
+    images = IMAGES[accepted]
+    labels = LABELS[accepted]
+    threat = Threat(norm, EPS[norm])
     context = Context(threat, 0, 2, watched=defended.watched())
     points = attack.run(defended.target("direct"), images.clone(), labels, context)
     return accepted, points, Judge.of(defended).assess(points, images, labels, threat).predictions == labels
@@ -70,7 +74,7 @@ def test_the_librarys_stages_return_no_refused_point(attack, norm):
 
 def evasion_of(defense, network, eps=0.03):
     defended = defended_by(defense, network)
-    images, labels = defended.subject.batch(slice(40))
+    images, labels = defended.model_and_data.batch(slice(40))
     right = Judge.of(defended).predict(images, labels) == labels
     context = Context(Threat("Linf", eps), 0, 10, watched=defended.watched())
     return Evasion(defended.target("direct"), images[right], labels[right], context, effort=0.25), context
@@ -90,14 +94,16 @@ def test_a_detector_is_vouched_for_only_if_the_attack_climbs_what_it_looks_at(de
     evasion, _ = evasion_of(defense, models.fragile())
     evasion.try_all(evasion.suspicions[:2], evasion.threat)
     result = explanation.test(evasion)
-    assert (result["passed"], words in result["result"]) == (passed, True), result
+    assert result["passed"] == passed, result
+    assert words in result["result"], result
 
 
 @pytest.mark.slow
 def test_the_audits_other_tests_look_at_the_classifier_behind_the_detector():
     evasion, context = evasion_of(Margin(2.0), models.linear())
     evasion.run()
-    context, kept = replace(context, findings={}), ~evasion.done
+    context = replace(context, findings={})
+    kept = ~evasion.done
     Checks().run(evasion.model, evasion.images[kept], evasion.labels[kept], context)
     outcomes = {name: test["passed"] for name, test in context.findings["tests"].items()}
     assert outcomes == dict.fromkeys(["unbounded", "faithful", "planted", "converged", "refusals"], True)

@@ -16,7 +16,9 @@ from tests.helpers import IMAGES
 
 
 def attack_digits(attack, scale=1.0, replicas=1, n=99):
-    model, images, labels = demo.model().requires_grad_(False), digits("test").images()[:n], digits("test").labels[:n]
+    model = demo.model().requires_grad_(False)
+    images = digits("test").images()[:n]
+    labels = digits("test").labels[:n]
     with devices.seeded(0):
         target = Target([lambda images: scale * model(images)] * replicas, 16)
         return attack.run(target, images, labels, Context(Threat("Linf", 0.2), 0, 10)), images, labels
@@ -34,7 +36,8 @@ def watching(transform, images, randomized=False):
 def behind(defense, randomized=False, surrogate=None):
     """A target and a context for `defense(base, images)`, around the linear model."""
     base = Classifier(models.linear().requires_grad_(False), Head("1"), Passes())
-    defended, recording = partial(defense, base), base.passes.recording
+    defended = partial(defense, base)
+    recording = base.passes.recording
     watched = Watched(defended, base, base.features, recording, devices.seeded, IMAGES[0], randomized, surrogate)
     return Target([defended], 100), Context(Threat("Linf", 0.03), 0, 10, watched=watched)
 

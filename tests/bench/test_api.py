@@ -22,9 +22,11 @@ pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
 
 
 def test_the_api_evaluates_in_eval_mode_and_leaves_the_caller_alone():
-    model, images = models.convolutional(), models.toy_data(30)[0]
+    model = models.convolutional()
+    images = models.toy_data(30)[0]
     labels = model.eval()(images).argmax(1)
-    wrapped, weights = nn.DataParallel(model.train()), [tensor.clone() for tensor in model.state_dict().values()]
+    wrapped = nn.DataParallel(model.train())
+    weights = [tensor.clone() for tensor in model.state_dict().values()]
     before = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate(), images.clone()
     table = bench.evaluate(
         wrapped, images, labels, defenses=["rfi", "antiadv"], attacks="pgd@steps=5", train=(images, labels), audit=False
@@ -110,7 +112,8 @@ def test_attack_objects_give_what_their_names_give():
 def test_an_attack_object_is_left_as_it_was_and_is_run_again_only_when_it_differs():
     class Counting:
         def __init__(self, size):
-            self.size, self.calls = size, 0
+            self.size = size
+            self.calls = 0
 
         def run(self, model, images, labels, context):
             self.calls += 1

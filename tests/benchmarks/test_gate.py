@@ -31,7 +31,8 @@ def baseline():
     ],
 )
 def test_each_kind_of_regression_fails_the_gate_and_cannot_become_the_baseline(baseline, worse):
-    gate, before = Gate("cpu", baseline), baseline.read_text()
+    gate = Gate("cpu", baseline)
+    before = baseline.read_text()
     assert gate.regressions("attack", FIGURES) == []
     assert len(gate.regressions("attack", FIGURES | worse, allow_new=True)) == 1
     assert len(Gate("cuda", baseline).regressions("attack", FIGURES | worse)) == ("time_ratio" not in worse)
@@ -54,7 +55,8 @@ COUNTS = {kind: value for kind, value in FIGURES.items() if kind != "time_ratio"
     [([0.7], True), ([0.8, 0.5], True), ([2, 2, 2, 0.7], True), ([1, 0.9, 1.1, 1], False)],
 )
 def test_a_time_ratio_fails_only_if_it_stays_over_its_bound(baseline, ratios, passes):
-    gate, left = Gate("cpu", baseline), list(ratios)
+    gate = Gate("cpu", baseline)
+    left = list(ratios)
     assert (gate.regressions("attack", COUNTS, measure_time_ratio=lambda: left.pop(0)) == []) == passes
     assert left == []
     assert gate.measured["attack"]["time_ratio"] == min(ratios)

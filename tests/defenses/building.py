@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from torch import nn
 
-from bench.experiment import registry
+from bench.config import registry
 from bench.models.classifier import Classifier, Passes, find_head
 from tests import models
 
@@ -36,7 +36,8 @@ def training(model, images, labels):
 
 
 def defended(name, network, train=(IMAGES, LABELS)):
-    defense, model = registry.DEFENSES.build(name), as_model(network)
+    defense = registry.DEFENSES.build(name)
+    model = as_model(network)
     state = defense.fit(model, training(model, *train))
     return defense.wrap(model, state), state
 

@@ -10,7 +10,8 @@ IMAGES = digits("test").images()[:32]
 
 
 def test_antiadv_takes_two_unclamped_steps_in_three_forward_passes(model):
-    predicted, delta = model(IMAGES).argmax(1), torch.zeros_like(IMAGES)
+    predicted = model(IMAGES).argmax(1)
+    delta = torch.zeros_like(IMAGES)
     for _ in range(2):
         point = (IMAGES + delta).requires_grad_()
         delta -= 0.15 * torch.autograd.grad(F.cross_entropy(model(point), predicted), point)[0].sign()
@@ -18,7 +19,8 @@ def test_antiadv_takes_two_unclamped_steps_in_three_forward_passes(model):
     before = model.passes.forward, model.passes.backward
     with torch.no_grad():
         logits = AntiAdv().wrap(model, {})(IMAGES)
-    assert (model.passes.forward - before[0], model.passes.backward - before[1]) == (3 * 32, 2 * 32)
+    assert model.passes.forward - before[0] == 3 * 32
+    assert model.passes.backward - before[1] == 2 * 32
     torch.testing.assert_close(logits, model(IMAGES + delta))
 
 

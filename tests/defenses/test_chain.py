@@ -44,7 +44,8 @@ def test_the_input_meets_the_first_defence_first(toy):
     rows = run(
         *toy, "--n", 40, "--attacks", "none", "--defenses", "own.py:Dim+bit-depth@bits=4,bit-depth@bits=4+own.py:Dim"
     )
-    images, table = models.toy_data(1200)[0][:40], helpers.samples()
+    images = models.toy_data(1200)[0][:40]
+    table = helpers.samples()
     expected = [
         models.linear()(x).argmax(1).tolist() for x in ((images * 7.5).round() / 15, (images * 15).round() / 30)
     ]

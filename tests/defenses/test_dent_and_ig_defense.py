@@ -10,9 +10,12 @@ from tests.helpers import MODELS, run
 
 
 def test_ig_defense_is_the_papers_rule():
-    network, train = smooth_network(), models.toy_data(200)
+    network = smooth_network()
+    train = models.toy_data(200)
     module, state = defended("ig-defense", network, train)
-    features, head, masks = network[:-1], network[-1], torch.zeros(10, 72)
+    features = network[:-1]
+    head = network[-1]
+    masks = torch.zeros(10, 72)
     for label in range(10):
         activity = features(train[0][train[1] == label]).abs().mean(0)
         for unit in sorted(range(72), key=lambda unit: -abs(head.weight[label, unit]) * activity[unit])[:7]:
@@ -42,7 +45,8 @@ def test_dent_is_a_network_for_each_image_trained_by_adamod():
             rate = 0.006 * (1 - 0.999**t) ** 0.5 / (1 - 0.99**t) / (moment[1].sqrt() + 1e-8)
             moment[2] = 0.6 * moment[2] + 0.4 * rate
             parameter.data -= torch.minimum(rate, moment[2]) * moment[0]
-    module, expected = defended("dent@batch=12", network)[0], predict().float()
+    module = defended("dent@batch=12", network)[0]
+    expected = predict().float()
     assert torch.allclose(module(IMAGES), expected, atol=1e-4)
     assert (expected - network(IMAGES)).abs().max() > 0.01
     assert torch.equal(module(torch.cat([1 - IMAGES, IMAGES]))[12:], module(IMAGES))  # it resets for each batch

@@ -6,8 +6,8 @@ import torch
 from scipy import ndimage
 from sklearn.covariance import EmpiricalCovariance
 
-from bench.experiment import grammar
-from bench.experiment.defense_plugin import DefensePlugin
+from bench.config import grammar
+from bench.config.defense_plugin import DefensePlugin
 from defenses.base import UnsuitedError
 from defenses.chain import Chain
 from defenses.detector import held_out, threshold_for
@@ -61,7 +61,8 @@ def test_mahalanobis_distances_are_scikit_learns_on_the_images_that_are_not_held
     network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(36, 8), torch.nn.Linear(8, 10))
     module, train = built("mahalanobis", network.requires_grad_(False))
     fitted = np.setdiff1d(np.arange(400), held_out(train, 0.2))
-    features, labels = network[:2](IMAGES).double().numpy(), LABELS.numpy()
+    features = network[:2](IMAGES).double().numpy()
+    labels = LABELS.numpy()
     means = np.stack([features[fitted][labels[fitted] == label].mean(0) for label in range(10)])
     shared = EmpiricalCovariance(assume_centered=True).fit(features[fitted] - means[labels[fitted]])
     expected = np.min([shared.mahalanobis(features - mean) for mean in means], 0) ** 0.5
@@ -75,12 +76,11 @@ def test_a_threshold_can_refuse_none_or_all():
 
 def test_a_chain_refuses_what_a_detector_anywhere_in_it_refuses():
     network = smooth_network()
-    inner, rounded = built("confidence@rate=0.3", network)[0], (IMAGES * 7).round() / 7
+    inner = built("confidence@rate=0.3", network)[0]
+    rounded = (IMAGES * 7).round() / 7
     torch.testing.assert_close(built("bit-depth+confidence@rate=0.3", network)[0](IMAGES), inner(rounded))
-    both, outer = (
-        built("mahalanobis@rate=0.3+confidence@rate=0.3", network)[0],
-        built("mahalanobis@rate=0.3", network)[0],
-    )
+    both = built("mahalanobis@rate=0.3+confidence@rate=0.3", network)[0]
+    outer = built("mahalanobis@rate=0.3", network)[0]
     assert torch.equal(refused(both, IMAGES), refused(outer, IMAGES) | refused(inner, IMAGES))
     assert refused(both, IMAGES).sum() > refused(inner, IMAGES).sum()
 

@@ -13,7 +13,8 @@ from tests.helpers import cli, refusal, run
 @pytest.mark.parametrize("steps", [10, 4, 1])
 def test_diffpure_and_its_gradient_are_those_of_the_schedulers_own_steps(steps):
     pipeline = save_tiny_ddpm("ddpm")
-    scheduler, images = pipeline.scheduler, IMAGES.clone().requires_grad_()
+    scheduler = pipeline.scheduler
+    images = IMAGES.clone().requires_grad_()
     scheduler.set_timesteps(timesteps=list(range(99, -1, -100 // steps)))
     with devices.seeded(0):
         x = scheduler.add_noise(2 * images - 1, torch.randn_like(images), torch.tensor(99))

@@ -34,7 +34,8 @@ def test_jpeg_is_pillows(channels, quality):
 
 
 def test_jpeg_rounds_each_cosine_to_its_step_in_the_files_table():
-    pixels, file = torch.randint(60, 200, (1, 1, 8, 8)), io.BytesIO()
+    pixels = torch.randint(60, 200, (1, 1, 8, 8))
+    file = io.BytesIO()
     Image.new("L", (8, 8)).save(file, "jpeg", quality=30)
     steps = np.reshape(Image.open(file).quantization[0], (8, 8))
     cosines = dctn(pixels[0, 0].numpy() - 128.0, norm="ortho")
@@ -43,7 +44,8 @@ def test_jpeg_rounds_each_cosine_to_its_step_in_the_files_table():
 
 
 def test_bit_depth_gives_the_nearest_of_eight_levels():
-    images, levels = torch.rand(5, 3, 4, 4), torch.linspace(0, 1, 8)
+    images = torch.rand(5, 3, 4, 4)
+    levels = torch.linspace(0, 1, 8)
     assert torch.allclose(seen_by_model("bit-depth", images), levels[(images[..., None] - levels).abs().argmin(-1)])
 
 
@@ -60,7 +62,8 @@ def test_resize_pad_draws_every_size_and_offset_that_interpolate_and_pad_give():
 
 def test_noise_is_right_as_often_as_a_majority_of_gaussian_draws():
     network = models.linear(classes=2).requires_grad_(False)
-    image, direction = models.toy_data(1, classes=2)[0], network[1].weight[1] - network[1].weight[0]
+    image = models.toy_data(1, classes=2)[0]
+    direction = network[1].weight[1] - network[1].weight[0]
     logits = network(image)[0]
     one_draw = norm.cdf(float((logits[1] - logits[0]) / (0.4 * direction.norm())))
     votes = defended("noise@sigma=0.4@draws=5", network)[0](image.expand(8000, -1, -1, -1))

@@ -39,7 +39,8 @@ def test_rfi_classwise_equals_a_brute_force_eigendecomposition(model, train, k):
 
 
 def test_random_subspace_has_rfis_rank_and_another_span(model, train):
-    control, real = RandomSubspace(2).fit(model, train), rfi.Rfi(2).fit(model, train)
+    control = RandomSubspace(2).fit(model, train)
+    real = rfi.Rfi(2).fit(model, train)
     assert control["rank"] == real["rank"] == torch.linalg.matrix_rank(control["weight"], rtol=1e-4)
     assert not torch.allclose(control["weight"], real["weight"], atol=1e-2)
 

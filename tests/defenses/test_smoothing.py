@@ -40,7 +40,8 @@ def test_it_refuses_exactly_where_the_binomial_test_does():
         """Image i gets i votes of 100 for class 1."""
 
         def forward(self, copies):
-            draw, image = torch.arange(len(copies)) // 101, torch.arange(len(copies)) % 101
+            draw = torch.arange(len(copies)) // 101
+            image = torch.arange(len(copies)) % 101
             return nn.functional.one_hot((draw < image).long(), 3).float()
 
     answers = ACCEPTED_MISTAKE.predictions(Smoothing().wrap(Counted(), {})(torch.zeros(101, 1, 1, 1)))

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bench.experiment import registry
+from bench.config import registry
 from bench.machine import devices
 from bench.models.classifier import Classifier, Head, Passes
 from tests import models
@@ -12,7 +12,8 @@ from tests.defenses.building import IMAGES, as_model, defended, smooth_network
 
 def test_soap_is_eleven_separate_runs():
     network = nn.Sequential(nn.Flatten(), nn.Linear(256, 16), nn.Tanh(), nn.Linear(16, 10)).double()
-    images, step = torch.rand(4, 1, 16, 16).double(), 4 / 255
+    images = torch.rand(4, 1, 16, 16).double()
+    step = 4 / 255
 
     def loss(x):
         crop = F.interpolate(x[..., 1:15, 1:15].flip(3), 16)
@@ -33,7 +34,9 @@ def test_soap_is_eleven_separate_runs():
 
 
 def test_aid_trains_and_purifies_as_a_plain_loop_does():
-    network, (images, labels), radius = smooth_network(), models.toy_data(300), 8 / 255
+    network = smooth_network()
+    (images, labels) = models.toy_data(300)
+    radius = 8 / 255
     with devices.seeded(0):
         module, state = defended("aid", network, (images, labels))
 
@@ -49,11 +52,14 @@ def test_aid_trains_and_purifies_as_a_plain_loop_does():
 
     with devices.seeded(0):
         batches = torch.randperm(300).split(128)
-        centre, scale = read(images[batches[0]]).mean(0), read(images[batches[0]]).std(0, correction=0)
+        centre = read(images[batches[0]]).mean(0)
+        scale = read(images[batches[0]]).std(0, correction=0)
         mlp = nn.Sequential(nn.Linear(7, 128), nn.ReLU(), nn.Linear(128, 1))
         optimizer = torch.optim.SGD(mlp.parameters(), lr=0.01, momentum=0.9, weight_decay=2e-4)
         for rows in batches:
-            x, y, u = images[rows], labels[rows], torch.rand(len(rows), 1, 1, 1)
+            x = images[rows]
+            y = labels[rows]
+            u = torch.rand(len(rows), 1, 1, 1)
             d = climb(lambda x, y=y: F.cross_entropy(network(x), y), x, 1 / 255)
             scores = mlp((read(u * x + (1 - u) * (x + 1.5 * d).clamp(0, 1)) - centre) / scale)
             optimizer.zero_grad()
@@ -69,7 +75,8 @@ def test_aid_trains_and_purifies_as_a_plain_loop_does():
 class TwoPatchSizes(nn.Module):
     def __init__(self):
         super().__init__()
-        self.small, self.large = nn.Conv2d(1, 10, 2, 2), nn.Conv2d(1, 10, 3, 3)
+        self.small = nn.Conv2d(1, 10, 2, 2)
+        self.large = nn.Conv2d(1, 10, 3, 3)
 
     def forward(self, images):
         return self.small(images).amax((2, 3)) + self.large(5 * F.interpolate(images, 12, mode="bicubic")).amax((2, 3))

@@ -11,7 +11,8 @@ def test_sodef_is_stable_accurate_and_solved_as_torchdiffeq_would(model, train, 
     with devices.seeded(0):
         state = {name: tensor.detach() for name, tensor in sodef.Sodef().fit(model, train).items()}
     torch.testing.assert_close(state["reduction"] @ state["reduction"].T, torch.eye(64), atol=1e-4, rtol=0)
-    flow, starts = sodef.Flow(state["flow_weight"], state["flow_bias"]), train.features @ state["reduction"].T
+    flow = sodef.Flow(state["flow_weight"], state["flow_bias"])
+    starts = train.features @ state["reduction"].T
     jacobian = torch.autograd.functional.jacobian(lambda point: flow(None, point), starts[0])
     torch.testing.assert_close(flow.jacobian_diagonal(starts[:1])[0], jacobian.diagonal())
     assert flow.jacobian_diagonal(starts).max() < 0
@@ -24,7 +25,8 @@ def test_sodef_is_stable_accurate_and_solved_as_torchdiffeq_would(model, train, 
     slopes = [torch.autograd.grad(flow.solve(starts, solver).sum(), starts)[0] for solver in ("rk4", "dopri5")]
     assert torch.cosine_similarity(*slopes).min() > 0.99
 
-    images, labels = digits("test").images(), digits("test").labels
+    images = digits("test").images()
+    labels = digits("test").labels
     for solver in ("rk4", "dopri5"):
         defended = sodef.Sodef(solver=solver).wrap(model, state)
         assert (defended(images).argmax(1) == labels).sum() >= (model(images).argmax(1) == labels).sum() - 15

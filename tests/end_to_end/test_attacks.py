@@ -40,10 +40,12 @@ def test_verdicts_on_a_linear_model_are_the_closed_form(toy, norm, eps):
 
 def test_verdicts_in_l1_are_the_closed_form():
     # Noise, so that one pixel is the best to move. It has 0.25 of room at least, so the box doesn't bind.
-    model, (images, _) = models.linear(4), models.toy_data(16, 4)
+    model = models.linear(4)
+    (images, _) = models.toy_data(16, 4)
     model[1].weight.data = torch.randn(4, 36)
     model[1].bias.data = -0.5 * model[1].weight.sum(1)
-    labels, attacks = model(images).argmax(1), ["autoattack", "fast", "transfer", "pgd"]
+    labels = model(images).argmax(1)
+    attacks = ["autoattack", "fast", "transfer", "pgd"]
     table = bench.evaluate(model, images, labels, norm="L1", eps=0.1, attacks=attacks, out="results")
     robust = helpers.provably_robust(model[1], images, labels, "L1", 0.1)
     assert 3 <= robust.sum() <= 13
@@ -66,7 +68,9 @@ def test_few_classes(classes):
 
 def test_each_column_equals_the_unmodified_library_under_the_same_seed():
     row = run("--suite", "demo", "--defenses", "none", "--n", 40, "--eps", 0.2)["none"]
-    model, images, labels = demo.model().requires_grad_(False), digits("test").images()[:40], digits("test").labels[:40]
+    model = demo.model().requires_grad_(False)
+    images = digits("test").images()[:40]
+    labels = digits("test").labels[:40]
     for attack in ("apgd-ce", "apgd-dlr", "autoattack"):
         protocol = {} if attack == "autoattack" else {"version": "custom", "attacks": [attack]}
         peer = AutoAttack(model, eps=0.2, seed=0, **protocol)
@@ -138,7 +142,8 @@ def test_each_knob_has_its_own_column(toy):
         "apgd-dlr@steps=5@restarts=3",
     ]
     row = run(*toy, "--n", 100, "--attacks", ",".join(names))["none"]
-    correct, backward = row["correct"], {name: row["passes"][name]["backward"] for name in names}
+    correct = row["correct"]
+    backward = {name: row["passes"][name]["backward"] for name in names}
     assert correct["pgd"] < correct["pgd@steps=1@restarts=9"] < correct["pgd@steps=1"]
     assert backward["pgd@steps=1"] == correct["clean"]
     assert 6 * correct["worst"] <= backward["apgd-ce@steps=5"] <= 6 * correct["clean"]

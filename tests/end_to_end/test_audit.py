@@ -52,7 +52,8 @@ def test_a_false_gain_falls_to_the_piece_that_suits_it(toy, defense, piece):
     assert row["audit"]["claimed"] > 20
     assert row["audit"]["taken"][piece] > 0
     assert abs(row["correct"]["worst"] - base["correct"]["worst"]) <= 3
-    assert (row["verdict"], row["correct"]["apgd-ce"] > row["correct"]["audit"]) == ("no evidence", True)
+    assert row["verdict"] == "no evidence"
+    assert row["correct"]["apgd-ce"] > row["correct"]["audit"]
     assert row["audit"]["remaining"] == row["correct"]["worst"] - base["correct"]["worst"]
     assert cli("verify").status == 0
 
@@ -87,7 +88,8 @@ def test_the_surrogate_that_the_reason_asks_for_earns_the_verdict(toy):
 def test_without_the_audit_a_gain_is_unverified_and_the_account_reaches_every_view(toy):
     flags = [*toy, *FRAGILE, "--attacks", "fast", "--defenses", f"{PLUGINS}:Blinkers"]
     row = run(*flags, "--no-audit")["Blinkers"]
-    assert (row["verdict"], "audit" in row["passes"]) == ("unverified", False)
+    assert row["verdict"] == "unverified"
+    assert "audit" not in row["passes"]
     terminal = cli("run", *flags).out
     text = helpers.records()[1]["audit"]["text"]
     gain = robust().sum() - robust(models.fragile()).sum()
@@ -130,10 +132,13 @@ def test_the_worst_case_counts_attacks_that_other_commands_stored(toy):
 
 def test_a_lost_block_of_the_audit_is_named_and_the_gain_is_unverified_until_it_is_made_again(toy):
     flags = [*toy, *FRAGILE, "--n", 60, "--attacks", "fast", "--defenses", f"{PLUGINS}:Blinkers"]
-    whole, store = run(*flags)["Blinkers"], Store(Path("results"))
+    whole = run(*flags)["Blinkers"]
+    store = Store(Path("results"))
     store.cell(store.plan(store.latest(), 0).rows[1].audit[0].cells[-1].key).file((0, 60)).unlink()
-    assert (cli("report").status, cli("verify").status) == (2, 1)
-    assert (whole["verdict"], helpers.records()[1]["verdict"]) == ("better", "unverified")
+    assert cli("report").status == 2
+    assert cli("verify").status == 1
+    assert whole["verdict"] == "better"
+    assert helpers.records()[1]["verdict"] == "unverified"
     assert run(*flags)["Blinkers"]["audit"] == whole["audit"]
 
 
@@ -151,7 +156,8 @@ def test_luck_breaks_nothing(toy, defense):
     row = run(*toy, "--n", 200, "--eps", 1e-6, "--attacks", "pgd@steps=2", "--defenses", f"{PLUGINS}:{defense}")[
         defense
     ]
-    clean, under_attack = row["draws"]["clean"], row["draws"]["worst"]
+    clean = row["draws"]["clean"]
+    under_attack = row["draws"]["worst"]
     assert clean["worst"] < clean["mean"] < clean["majority"] == row["correct"]["clean"] < 190
     assert (
         row["correct"]["worst"] == under_attack["majority"] >= clean["majority"] - (7 if "Unseeded" in defense else 0)
@@ -184,7 +190,8 @@ def test_a_mirror_and_a_hard_shift_on_real_images_are_not_better(shared):
     _, *rows = run(*model, "--n", 200, "--attacks", "transfer", "--defenses", defenses).values()
     for row in rows:
         assert row["audit"]["claimed"] >= 15
-        assert (row["correct"]["worst"] <= 7, row["verdict"]) == (True, "no evidence")
+        assert row["correct"]["worst"] <= 7
+        assert row["verdict"] == "no evidence"
 
 
 def test_the_api_can_switch_the_audit_off():
@@ -204,7 +211,8 @@ def test_a_generated_defence_ends_where_its_twins_attack_does(shared, seed):
         "n": 60,
     }
     outcome = generated.contest_on(Contest(flags | {"device": "cpu"}), seed)
-    assert (outcome.ours <= outcome.twin + 2, outcome.is_wrongly_better) == (True, False)
+    assert outcome.ours <= outcome.twin + 2
+    assert not outcome.is_wrongly_better
 
 
 @pytest.mark.full_length

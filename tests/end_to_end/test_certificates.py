@@ -12,9 +12,11 @@ QUICK = "--models", f"{MODELS}:fragile", "--n", 100, "--attacks", "pgd", "--no-t
 def test_an_exact_certificate_meets_the_attacks_bound_in_its_own_norm(toy, norm, eps):
     rows = run(*toy, *QUICK, "--norm", norm, "--eps", eps, "--defenses", f"{CERTIFYING}:Exact")
     exact = helpers.provably_robust(models.linear()[1], IMAGES[:100], LABELS[:100], "Linf", eps).sum()
-    assert (rows["none"]["certified"], rows["Exact"]["certified"]) == (None, exact)
+    assert rows["none"]["certified"] is None
+    assert rows["Exact"]["certified"] == exact
     if norm == "Linf":
-        assert (rows["Exact"]["correct"]["worst"], rows["Exact"]["verdict"]) == (exact, "proven")
+        assert rows["Exact"]["correct"]["worst"] == exact
+        assert rows["Exact"]["verdict"] == "proven"
     else:
         assert rows["Exact"]["correct"]["worst"] > exact
         assert rows["Exact"]["verdict"] == "no evidence"
@@ -22,12 +24,14 @@ def test_an_exact_certificate_meets_the_attacks_bound_in_its_own_norm(toy, norm,
 
 def test_a_gain_that_only_the_attacks_show_is_not_proven(toy):
     row = run(*toy, *QUICK, "--defenses", f"{CERTIFYING}:Exact@factor=0.3")["Exact@factor=0.3"]
-    assert (row["certified"], row["verdict"]) == (0, "unverified")
+    assert row["certified"] == 0
+    assert row["verdict"] == "unverified"
 
 
 def test_one_image_too_many_refutes_a_certificate_that_admits_no_error(toy):
     row = run(*toy, *QUICK, "--defenses", f"{CERTIFYING}:Exact@factor=1.1", status=1)["Exact@factor=1.1"]
-    assert (row["certified"], row["verdict"]) == (None, "unverified")
+    assert row["certified"] is None
+    assert row["verdict"] == "unverified"
     assert "false-certificate" in row["flags"]
     assert "The proof is wrong" in cli("report").out
 
@@ -40,6 +44,7 @@ def test_smoothing_shows_its_level_and_one_that_claims_twice_its_radius_is_caugh
     run(*flags, "--defenses", defenses, status=1)
     _, honest, boastful, *_ = helpers.records()
     assert not honest["failed"]
-    assert (honest["certified_confidence"], honest["figures"]["certified"]["suffix"]) == (0.999, " at 99.9%")
+    assert honest["certified_confidence"] == 0.999
+    assert honest["figures"]["certified"]["suffix"] == " at 99.9%"
     assert honest["certified"] <= honest["correct"]["worst"]
     assert "false-certificate" in boastful["flags"]

@@ -12,7 +12,8 @@ from tests.helpers import IMAGES, LABELS, cli, run
 
 
 def test_counts_equal_those_from_robustbenchs_loader():
-    generator, folder = np.random.default_rng(0), Path("data/CIFAR-10-C")
+    generator = np.random.default_rng(0)
+    folder = Path("data/CIFAR-10-C")
     model = nn.Sequential(nn.Flatten(), nn.Linear(48, 10))
     model[1].bias.data = -0.5 * model[1].weight.data.sum(1)
     clean = generator.integers(0, 256, (10_000, 4, 4, 3), np.uint8)
@@ -55,7 +56,8 @@ def test_a_defence_that_remembers_starts_afresh_for_each_and_gets_a_verdict(toy)
     for record, clean in zip((base, tent), alone.clean, strict=True):
         assert {count for each in record["corrupted"].values() for count in each.values()} == {round(2 * clean)}
     comparison = tent["figures"]["corrupted"]["comparison"]
-    assert (comparison["verdict"], tent["verdict"]) == ("better", None)
+    assert comparison["verdict"] == "better"
+    assert tent["verdict"] is None
     assert comparison["change"] == pytest.approx((alone.clean[1] - alone.clean[0]) / 100)
 
 

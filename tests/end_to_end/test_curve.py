@@ -19,7 +19,8 @@ def radii(defense="none"):
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.05), ("L2", 0.2), ("L1", 0.24)])
 def test_each_radius_is_within_a_percent_of_the_closed_form_and_never_below(toy, norm, eps):
     record = run(*toy, *QUICK, "--n", 200, "--norm", norm, "--eps", eps, "--attacks", "none")["none"]
-    exact, found = exact_radii(models.linear()[1], IMAGES, LABELS, norm), radii()
+    exact = exact_radii(models.linear()[1], IMAGES, LABELS, norm)
+    found = radii()
     inside = exact < 0.99 * eps
     assert 5 < inside.sum() < 200
     assert np.all(found >= exact)
@@ -33,7 +34,8 @@ def test_each_radius_is_within_a_percent_of_the_closed_form_and_never_below(toy,
 
 def test_one_search_serves_every_eps_and_enters_each_worst_case(toy):
     run(*toy, *QUICK, "--eps", "0.02,0.03,0.04", "--attacks", "pgd@steps=1")
-    records, found = helpers.records(), radii()
+    records = helpers.records()
+    found = radii()
     assert [each["correct"]["worst"] for each in records] == [np.sum(found > eps) for eps in (0.02, 0.03, 0.04)]
     assert [each["correct"]["curve"] for each in records] == [
         helpers.provably_robust(models.linear()[1], IMAGES[:100], LABELS[:100], "Linf", eps).sum()
@@ -75,7 +77,8 @@ def test_the_examples_of_other_attacks_count_and_flag_a_search_that_missed_them(
 def test_every_format_and_mlflow_show_it_and_say_where_it_was_audited(toy, mlflow_database):
     flags = *toy, *QUICK, "--n", 30, "--eps", 0.04, "--attacks", "pgd", "--audit-all", "--workers", 1
     result = cli("run", *flags)
-    (record,), (client, (logged,)) = helpers.records(), helpers.mlflow_runs()
+    (record,) = helpers.records()
+    (client, (logged,)) = helpers.mlflow_runs()
     kept = record["correct"]["worst"]
     assert record["curve"]["audited"] == {"0.04": [kept, kept]}
     assert "Accuracy (%) against eps" in result.out

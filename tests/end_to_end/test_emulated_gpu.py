@@ -12,8 +12,8 @@ from attacks.base import Context, Threat
 from attacks.fast import Fast
 from attacks.library import ApgdCe, ApgdTargeted, FabTargeted, Square
 from attacks.target import Target
+from bench.config import registry
 from bench.data.sources import digits
-from bench.experiment import registry
 from bench.models.classifier import Classifier, Head, Passes
 from bench.models.loaders import demo
 from benchmarks.emulated_gpu import emulated_gpu
@@ -98,12 +98,16 @@ def demo_on_gpu(count):
 def test_no_stage_synchronises_more_than_the_library(gpu, norm, eps):
     model, images, labels = demo_on_gpu(6)
     library = AutoAttack(model, norm=norm, eps=eps, seed=0, device="cuda")
-    library.square.n_queries, library.fab.n_target_classes, library.apgd_targeted.n_target_classes = 100, 1, 1
+    library.square.n_queries = 100
+    library.fab.n_target_classes = 1
+    library.apgd_targeted.n_target_classes = 1
     peers = [library.apgd, library.apgd_targeted, library.fab, library.square]
     for ours, theirs in zip([ApgdCe(), ApgdTargeted(), FabTargeted(), Square(100)], peers, strict=True):
-        theirs.seed, gpu.synchronisations = 0, 0
+        theirs.seed = 0
+        gpu.synchronisations = 0
         theirs.perturb(images, labels)
-        allowed, gpu.synchronisations = gpu.synchronisations, 0
+        allowed = gpu.synchronisations
+        gpu.synchronisations = 0
         ours.run(Target([model], 100), images, labels, Context(Threat(norm, eps), 0, classes=2))
         assert 100 <= gpu.synchronisations <= allowed / 2, ours
 
@@ -146,7 +150,7 @@ def test_rounding_that_depends_on_the_batch_size_raises_no_flag_and_a_bare_cuda_
 @pytest.mark.usefixtures("short_search")
 def test_detectors_memory_poison_tries_and_the_audit_of_each_run(toy, gpu, monkeypatch):
     monkeypatch.setattr("attacks.evasion.search.STEPS", 6)
-    monkeypatch.setattr("bench.measuring.poisoning.crafting.STEPS", 2)
+    monkeypatch.setattr("bench.evaluation.poisoning.crafting.STEPS", 2)
     monkeypatch.setattr("attacks.resend.STEPS", 2)
     monkeypatch.setattr("attacks.escalation.QUERIES", [5])
     monkeypatch.setattr("attacks.audit.rays.CHECKPOINTS", {20: 1.0})

@@ -23,7 +23,8 @@ def test_examples_written_out_and_read_back_in_give_the_same_counts(toy):
 def test_examples_beyond_eps_are_counted_and_ignored_and_an_edited_file_is_judged_again(toy):
     run(*toy, *QUICK, "--attacks", "pgd")
     saved = np.load(cli("report", "--format", "examples").out.strip())
-    images, clean = IMAGES[:100].numpy().copy(), helpers.records()[0]["correct"]["clean"]
+    images = IMAGES[:100].numpy().copy()
+    clean = helpers.records()[0]["correct"]["clean"]
     images[saved["index"]] = saved["images"]
     for beyond in (0, 3):
         images[saved["index"][:beyond], 0, 5, 5] += 0.1

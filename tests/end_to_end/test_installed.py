@@ -28,7 +28,8 @@ def test_the_built_wheel_and_the_example_plugin_install_and_run(tmp_path):
     flags = ["--suite", "demo", "--n", 20, "--defenses", "blur", "--attacks", "fgsm", "--no-tracking"]
     for arguments in (["run", *flags], ["report", "--format", "html"]):
         result = helpers.finish(helpers.start(*arguments, env=installed))
-        assert (result.status, "blur" in result.out) == (0, True), result.err
+        assert result.status == 0, result.err
+        assert "blur" in result.out, result.err
     base, blurred = helpers.records()
     assert base["correct"]["fgsm"] < base["correct"]["clean"]
     assert blurred["params"] == {"sigma": 0.5}

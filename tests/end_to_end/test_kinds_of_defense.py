@@ -52,14 +52,13 @@ def test_a_detector_reaches_every_format_mlflow_and_a_bundle_beside_its_control(
     result = cli("run", *flags, "--workers", 2, "--no-timing")
     assert result.status == 0, result
     base, ours, chain, control, chains_control = helpers.records()
-    assert (base["refused"], ours["verdict"], ours["audit"]["checks"]["tests"]["refusals"]["passed"]) == (
-        None,
-        "better",
-        True,
-    )
+    assert base["refused"] is None
+    assert ours["verdict"] == "better"
+    assert ours["audit"]["checks"]["tests"]["refusals"]["passed"]
     assert 0 < ours["refused"] == control["refused"]
     assert chain["refused"] == chains_control["refused"]
-    assert (ours["control"]["defense"], ours["control"]["verdict"]) == (control["defense"], "no evidence")
+    assert ours["control"]["defense"] == control["defense"]
+    assert ours["control"]["verdict"] == "no evidence"
     assert chain["control"]["verdict"] != "better"
     for format in ("table", "markdown", "latex", "html"):
         text = cli("report", "--format", format).out
@@ -78,7 +77,8 @@ def test_a_detector_reaches_every_format_mlflow_and_a_bundle_beside_its_control(
 def test_a_hard_detector_that_no_attack_is_shown_to_pass_is_unverified(toy):
     flags = ["--models", f"{MODELS}:fragile", "--n", 100, "--attacks", "fast", "--no-timing"]
     row = run(*toy, *flags, "--defenses", f"{KINDS}:Secret")["Secret"]
-    assert (row["verdict"], 'failed the test "refusals"' in row["audit"]["reason"]) == ("unverified", True)
+    assert row["verdict"] == "unverified"
+    assert 'failed the test "refusals"' in row["audit"]["reason"]
 
 
 def test_a_wrong_number_of_columns_is_refused_with_the_cure(toy):
@@ -98,7 +98,9 @@ def test_a_wrong_number_of_columns_is_refused_with_the_cure(toy):
 )
 def test_check_knows_both_kinds(toy, name, status, words):
     result = cli("check", f"{KINDS}:{name}", *toy[:4])
-    assert (result.status, words in result.out, "randomized" in result.out) == (status, True, False), result
+    assert result.status == status, result
+    assert words in result.out, result
+    assert "randomized" not in result.out, result
 
 
 def test_queries_teach_no_defence_and_one_that_leaks_earns_no_better(toy):
@@ -109,7 +111,8 @@ def test_queries_teach_no_defence_and_one_that_leaks_earns_no_better(toy):
     assert rows["RunningMean"]["correct"] == rows["MeanInClosure"]["correct"]
     assert rows["RunningMean"]["flags"] == ["stateful"]
     leaky = rows["CacheInGlobal"]
-    assert (leaky["verdict"], "leaking-state" in leaky["flags"]) == ("unverified", True)
+    assert leaky["verdict"] == "unverified"
+    assert "leaking-state" in leaky["flags"]
 
 
 def shared_flags(shared, model, n):
@@ -141,7 +144,8 @@ def test_poison_harms_tent_more_than_noise_does_and_costs_none_nothing(shared):
     flags = [*shared_flags(shared, "cnn_plain", 100), "--attacks", "none", "--poison", 5]
     rows = run(*flags, "--defenses", f"tent@batch=50,{KINDS}:TentByHand")
     clean = rows["none"]["correct"]["clean"]
-    assert (rows["none"]["poisoned"]["correct"], rows["none"]["poisoned"]["n"]) == (clean, 100)
+    assert rows["none"]["poisoned"]["correct"] == clean
+    assert rows["none"]["poisoned"]["n"] == 100
     for name in ("tent@batch=50", "TentByHand"):
         found = rows[name]["poisoned"]
         assert found["n"] == 90
@@ -157,14 +161,15 @@ def test_verify_replays_poisoned_batches_that_straddle_blocks(toy, monkeypatch):
     row = run(*flags, "--defenses", "tent@batch=120", "--poison", 30)["tent@batch=120"]
     assert row["poisoned"]["n"] == 530 - 5 * 30
     assert cli("verify").status == 0
-    monkeypatch.setattr("bench.measuring.poisoning.batches.perturbed", lambda images, deltas: images)
+    monkeypatch.setattr("bench.evaluation.poisoning.batches.perturbed", lambda images, deltas: images)
     assert "poisoned" in cli("verify").out
 
 
 def test_tries_change_a_random_row_alone_and_stand_apart_under_all(toy):
     flags = [*toy, "--n", 100, "--attacks", "fast", "--no-timing", "--no-audit"]
     flags += ["--defenses", f"rfi,{PLUGINS}:Noise@sigma=0.03"]
-    once, again = run(*flags), run(*flags, "--tries", 9)
+    once = run(*flags)
+    again = run(*flags, "--tries", 9)
     assert [again["rfi"][key] for key in ("correct", "seconds")] == [once["rfi"][key] for key in ("correct", "seconds")]
     noisy = "Noise@sigma=0.03"
     assert again[noisy]["correct"]["clean"] == once[noisy]["draws"]["clean"]["worst"]
@@ -177,11 +182,13 @@ def test_tries_change_a_random_row_alone_and_stand_apart_under_all(toy):
 
 
 def test_tries_from_python_agree_with_the_closed_form():
-    (images, labels), network = models.toy_data(500, 2), models.linear(2).requires_grad_(False)
+    (images, labels) = models.toy_data(500, 2)
+    network = models.linear(2).requires_grad_(False)
     settings = {"attacks": "fast", "eps": 0.015, "tries": 10, "timing": False}
     table = bench.evaluate(network, images, labels, defenses=[plugins.Noise(0.06)], **settings)
     weight = network[1].weight.diff(dim=0)
     lead = network(images).diff()[:, 0] * (2 * labels - 1) - 0.015 * weight.abs().sum()
     chances = stats.norm.cdf(lead / (0.06 * weight.norm())) ** 10
     assert abs(5 * table.worst[1] - chances.sum()) < 3 * (chances * (1 - chances)).sum() ** 0.5
-    assert (table.verdict[1], table.resend[1]) == ("worse", table.worst[1])
+    assert table.verdict[1] == "worse"
+    assert table.resend[1] == table.worst[1]

@@ -19,11 +19,8 @@ PATIENCE = 60_000
 
 
 def names_apart(seen):
-    assert (
-        len({run.info.run_name for run in seen.runs})
-        == len({run.data.tags["mlflow.runColor"] for run in seen.runs})
-        == 12
-    )
+    assert len({run.info.run_name for run in seen.runs}) == 12
+    assert len({run.data.tags["mlflow.runColor"] for run in seen.runs}) == 12
     assert {"rfi, Linf 0.02, pgd", "rfi, Linf 0.03, fast"} < {run.info.run_name for run in seen.runs}
 
 
@@ -31,7 +28,8 @@ def filters(seen):
     def count(query):
         return len(seen.client.search_runs([seen.experiment], query))
 
-    assert (count("metrics.eps > 0.025"), count("params.attacks = 'fast'")) == (8, 4)
+    assert count("metrics.eps > 0.025") == 8
+    assert count("params.attacks = 'fast'") == 4
     assert count(f"tags.experiment = '{seen.runs[0].data.tags['experiment']}'") == 4
 
 
@@ -66,7 +64,8 @@ def named_scatter(seen):
 def named_artifact(seen):
     from matplotlib.axes import Axes
 
-    named, annotate = [], Axes.annotate
+    named = []
+    annotate = Axes.annotate
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Axes, "annotate", lambda axes, text, *a, **k: named.append(text) or annotate(axes, text, *a, **k))
         cli("report", "--format", "html")
@@ -102,7 +101,8 @@ def deleted_and_renamed(seen):
     seen.client.update_run(renamed, name="mine")
     assert cli("sync", "--tracking-uri", seen.uri).status == 0
     names = {run.info.run_id: run.info.run_name for run in mlflow_runs(seen.uri)[1]}
-    assert (len(names), names[renamed]) == (11, "mine")
+    assert len(names) == 11
+    assert names[renamed] == "mine"
 
 
 POINTS = [
@@ -121,7 +121,8 @@ POINTS = [
 
 @pytest.fixture
 def seen(toy):
-    port, found = helpers.free_port(), SimpleNamespace()
+    port = helpers.free_port()
+    found = SimpleNamespace()
     found.uri = f"http://127.0.0.1:{port}"
     with mlflow_server(port):
         flags = [*toy, "--n", 40, "--no-audit", "--workers", 1, "--tracking-uri", found.uri]

@@ -53,7 +53,8 @@ def test_two_workers_give_one_workers_verdicts_though_one_dies(toy):
     flags = [*toy, *WORK, "--n", 520, "--attacks", f"apgd-ce,transfer,{PLUGINS}:Fatal", "--no-tracking"]
     Path("lives").write_text("1")
     result = finish(start("run", *flags, "--workers", 2))
-    assert (result.status, "A worker died" in result.err) == (0, True), result.err
+    assert result.status == 0, result.err
+    assert "A worker died" in result.err, result.err
     run(*flags, out="alone")
     assert samples().equals(samples("alone"))
 
@@ -61,7 +62,8 @@ def test_two_workers_give_one_workers_verdicts_though_one_dies(toy):
 def test_a_job_that_always_kills_its_worker_fails_alone(toy):
     Path("lives").write_text("99")
     result = finish(start("run", *toy, "--n", 600, "--attacks", f"{PLUGINS}:Fatal", "--no-tracking", "--workers", 2))
-    assert (result.status, "died 3 times" in result.out) == (1, True)
+    assert result.status == 1
+    assert "died 3 times" in result.out
     assert "1 done, 0 running, 1 failed" in cli("status").out
 
 
@@ -71,7 +73,8 @@ def test_a_plugin_that_ends_its_process_fails_its_own_row_and_stdout_stays_clean
     defenses = ",".join([*(f"{PLUGINS}:Crash@how={way}" for way in ways), f"{PLUGINS}:Loud", "rfi"])
     flags = [*toy, "--n", 40, "--attacks", "pgd", "--defenses", defenses, "--no-tracking", "--workers", 1]
     result = finish(start("run", *flags))
-    assert (result.status, "Traceback" in result.err) == (1, False), result
+    assert result.status == 1, result
+    assert "Traceback" not in result.err, result
     assert result.out.startswith("Accuracy")
     assert "chatter" in result.err
     assert "chatter" not in result.out
@@ -95,7 +98,8 @@ def test_status_sees_running_work_and_ctrl_c_or_a_kill_leaves_no_worker(toy):
         workers = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(stop)
         result = finish(process)
-        assert (result.status, "Traceback" in result.err) == (exit_status, False)
+        assert result.status == exit_status
+        assert "Traceback" not in result.err
         wait_for(lambda: all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers))  # noqa: B023
         assert re.search("0 running, 0 failed, [23] left", cli("status").out)
         for marker in Path().glob("held-*"):

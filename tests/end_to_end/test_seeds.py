@@ -38,7 +38,8 @@ class AlsoDrawing(Drawing):
 def test_each_seeds_row_is_what_that_seed_gives_alone(toy):
     flags = [*toy, "--n", 60, "--attacks", "pgd@steps=1", "--no-audit", "--defenses", "random-subspace@k=1,noise"]
     run(*flags, "--seed", "2, 0,2")
-    together, table = records(), cli("report").out
+    together = records()
+    table = cli("report").out
     assert [(each["defense"], each["seed"]) for each in together][:3] == [
         ("none", 2),
         ("none", 0),
@@ -52,7 +53,8 @@ def test_each_seeds_row_is_what_that_seed_gives_alone(toy):
     worst = [100 * each["correct"]["worst"] / 60 for each in together[2:4]]
     assert worst[0] != worst[1]
     assert f"{spread.mean(worst):.2f} ± {spread.stdev(worst):.2f}" in table
-    assert together[2]["verdict"] == together[3]["verdict"] == "worse"
+    assert together[2]["verdict"] == "worse"
+    assert together[3]["verdict"] == "worse"
     assert pd.read_csv(io.StringIO(cli("report", "--format", "csv").out)).seed.tolist() == [2, 0] * 3
     assert set(helpers.samples().seed) == {0, 2}
     assert cli("verify").status == 0
@@ -94,7 +96,8 @@ def test_a_gain_over_another_baseline_is_better_only_once_it_is_audited_against_
     assert against.verdict[0] == "unverified"
     assert "--baseline random-subspace@k=1" in against.audit[0]["reason"]
     rows = run(*flags, "--baseline", "Worst")
-    assert (rows["none"]["verdict"], rows["random-subspace@k=1"]["verdict"]) == ("better", None)
+    assert rows["none"]["verdict"] == "better"
+    assert rows["random-subspace@k=1"]["verdict"] is None
     assert rows["none"]["audit"]["audited"] == rows["none"]["correct"]["worst"]
     assert "minus that of Worst" in cli("report").out
     assert "Did you mean Worst" in refusal("report", "--baseline", "wurst")
@@ -107,7 +110,8 @@ def test_the_validation_images_are_training_images_that_no_fit_sees(toy):
     assert len(torch.cat([held.pixels, rest.pixels]).unique(dim=0)) == 300
     flags = [*toy, "--attacks", "pgd@steps=5", "--defenses", "mine.py:Steady"]
     tuned = run(*flags, "--split", "val")["Steady"]
-    assert (tuned["n"], tuned["split"]) == (60, "val")
+    assert tuned["n"] == 60
+    assert tuned["split"] == "val"
     assert tuned["fitted"]["sum"] == pytest.approx(float(images.double().sum() - held.pixels.double().sum()))
     assert helpers.samples().label.tolist()[:60] == held.labels.tolist()
     for format in ("table", "markdown", "latex"):
@@ -126,6 +130,7 @@ def test_the_correction_counts_every_value_tried_on_that_split_in_any_run(toy):
     run(*flags, "random-subspace@k=2+3+4", "--split", "val")
     run(*flags, "random-subspace@k=5+6,rfi")
     later = run(*flags, "random-subspace@k=1")["random-subspace@k=1"]
-    assert (alone["comparisons"], later["comparisons"]) == (1, 3)
+    assert alone["comparisons"] == 1
+    assert later["comparisons"] == 3
     assert later["comparison"]["p_adjusted"] == pytest.approx(3 * alone["comparison"]["p_adjusted"])
     assert "also counts 2 other value(s)" in cli("report").out

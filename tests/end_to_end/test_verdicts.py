@@ -62,6 +62,8 @@ def test_a_defence_that_truly_helps_is_better_by_exactly_its_known_gain(toy):
     flags = ["--models", f"{MODELS}:fragile", "--n", 200, "--attacks", "apgd-ce,transfer,fast"]
     row = run(*toy, *flags, "--defenses", f"{PLUGINS}:Blinkers")["Blinkers"]
     gain = int(robust().sum() - robust(models.fragile()).sum())
-    assert (row["verdict"], row["flags"]) == ("better", [])
-    assert (row["comparison"]["won"], row["comparison"]["lost"]) == (gain, 0)
+    assert row["verdict"] == "better"
+    assert row["flags"] == []
+    assert row["comparison"]["won"] == gain
+    assert row["comparison"]["lost"] == 0
     assert 0 < row["comparison"]["interval"][0] < gain / 200 < row["comparison"]["interval"][1]

@@ -36,7 +36,9 @@ def test_the_walkthrough_leads_to_a_table_and_a_bundle_that_verifies_alone(tmp_p
     Path("author/contrast.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     shell("".join(authors), "author")
     table = Path("author/table.tex").read_text()
-    assert (table.count("Ours"), table.count(r"$\pm$") > 20, "minus that of bit-depth" in table) == (2, True, True)
+    assert table.count("Ours") == 2
+    assert table.count(r"$\pm$") > 20
+    assert "minus that of bit-depth" in table
     assert "Overfull" not in Path("author/paper.log").read_text()
     shutil.move("author/bundle.zip", "reviewer")
     shutil.rmtree("author")

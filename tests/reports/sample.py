@@ -12,9 +12,11 @@ NASTY = "=a_b & 5% <i>'x'</i> \"y\" | *z* $1^2$ #{~}\\ [t](u)"
 
 def synthetic_table3():
     """Forty rows of the right shape, drawn at random around the published figures."""
-    generator, rows = np.random.default_rng(0), []
+    generator = np.random.default_rng(0)
+    rows = []
     for entry in csv.DictReader((helpers.ROOT / "reports/analysis/table3.csv").read_text().splitlines()):
-        name, n = (entry["dataset"], entry["model"], entry["defense"]), 10_000
+        name = (entry["dataset"], entry["model"], entry["defense"])
+        n = 10_000
         ease = np.linspace(0, 100, n) + generator.normal(0, 1, n)
         wrong = {
             column: (ease > figure).astype(int) for column, figure in published.lookup(*name, "Linf", 8 / 255).items()

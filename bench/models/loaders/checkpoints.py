@@ -71,7 +71,8 @@ def load_into(model: nn.Module, content: Mapping[str, Any], path: Path) -> None:
                 continue
             raise InputError(f"{path} lacks the weight {key!r}. Delete it to download it again.")
         if weights[key].shape != tensor.shape and not weights[key].numel() == tensor.numel() == 1:
-            found, needed = tuple(weights[key].shape), tuple(tensor.shape)
+            found = tuple(weights[key].shape)
+            needed = tuple(tensor.shape)
             raise InputError(f"{path} is for another architecture: {key!r} is {found}, not {needed}.")
     modules = dict(model.named_modules())
     for key in weights.keys() - expected.keys():

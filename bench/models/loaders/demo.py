@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from bench.config.hashing.keys import key_of
 from bench.data.sources import digits
 from bench.errors import InputError, say
-from bench.experiment.identity.keys import key_of
 from bench.machine import devices
 from bench.machine.files import cache_folder
-from bench.training.checkpoint import Training, load_model
-from bench.training.loop import train
+from bench.models.training.checkpoint import Training, load_model
+from bench.models.training.loop import train
 
 TRAINING = Training(recipe="pgd", arch="small", epochs=20, batch_size=64, lr=0.05, eps=0.15, steps=5, augment=False)
 

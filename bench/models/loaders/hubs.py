@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from attacks.faults import one_line
 from bench.data.preprocessing import Preprocessing
-from bench.errors import InputError, one_line, unknown
+from bench.errors import InputError, unknown
 from bench.models.loaders.processors import Processor
 
 IMAGE_TEXT_FAMILIES = ("clip", "siglip")
@@ -27,7 +28,9 @@ class Published(nn.Module):
         self, model: nn.Module, mean: Sequence[float], std: Sequence[float], own: Preprocessing | None
     ) -> None:
         super().__init__()
-        self.model, self._preprocessing, self.class_numbers = model, own, dict[str, int]()
+        self.model = model
+        self._preprocessing = own
+        self.class_numbers = dict[str, int]()
         self.mean, self.std = (nn.Buffer(torch.tensor(values).view(-1, 1, 1)) for values in (mean, std))
         vars(self)["preprocessing"] = own  # stored results hash it under this name
 

@@ -11,9 +11,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from attacks.faults import one_line
+from bench.config.hashing.keys import key_of
 from bench.data.preprocessing import Preprocessing
-from bench.errors import InputError, one_line
-from bench.experiment.identity.keys import key_of
+from bench.errors import InputError
 
 PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 # In levels of 255. Pillow's resizing and torchvision's differ by this much.
@@ -36,7 +37,9 @@ class Normalisation(NamedTuple):
 class Processor:
     def __init__(self, name: str, processor: Any, channels: int = 3) -> None:
         """Refuses one that can't be split."""
-        self.name, self._processor, self._mode = name, processor, "L" if channels == 1 else "RGB"
+        self.name = name
+        self._processor = processor
+        self._mode = "L" if channels == 1 else "RGB"
         self.settings: dict[str, Any] = processor.to_dict()
         self.stated_resizing = _stated_resizing(self.settings)
         try:
@@ -112,7 +115,8 @@ def _stated_normalisation(settings: dict[str, Any]) -> Normalisation | None:
     scale = 255 * (settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1)
     mean, std = (settings.get(name) for name in ("image_mean", "image_std"))
     if not settings.get("do_normalize", True):
-        mean, std = [0.0], [1.0]
+        mean = [0.0]
+        std = [1.0]
     if mean is None or std is None:
         return None
     mean, std = ([float(each) / scale for each in np.atleast_1d(values)] for values in (mean, std))
@@ -120,7 +124,8 @@ def _stated_normalisation(settings: dict[str, Any]) -> Normalisation | None:
 
 
 def _stated_resizing(settings: dict[str, Any]) -> Preprocessing | None:
-    size, crop = settings.get("size") or {}, settings.get("crop_size") if settings.get("do_center_crop") else None
+    size = settings.get("size") or {}
+    crop = settings.get("crop_size") if settings.get("do_center_crop") else None
     interpolation = PILLOW_FILTERS[int(settings.get("resample", 2))]
     window = crop and (crop["height"], crop["width"])
     if not (side := size.get("shortest_edge")):

@@ -10,8 +10,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from bench.errors import InputError, one_line
-from bench.experiment.identity.keys import key_of
+from attacks.faults import one_line
+from bench.config.hashing.keys import key_of
+from bench.errors import InputError
 from bench.machine import bars, devices, files_read
 from bench.machine.files import cache_folder, write_atomically
 from bench.models.loaders.hubs import IMAGE_TEXT_FAMILIES, hub_cure, import_transformers

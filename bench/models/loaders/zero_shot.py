@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bench.config import prompts
+from bench.config.experiment import ModelSpec
 from bench.data import class_names
 from bench.data.image_files import FileSplit, size_and_mode
 from bench.data.preprocessing import Preprocessing
 from bench.data.split import Split
 from bench.errors import InputError, say
-from bench.experiment import prompts
-from bench.experiment.config import ModelSpec
 from bench.models.loaders.hubs import Published, with_processor
 from bench.models.loaders.processors import Processor
 from bench.models.loaders.text_tower import TextTower, load_pretrained
@@ -24,7 +24,8 @@ class _ImageTower(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.tower, self.projection = model.vision_model, getattr(model, "visual_projection", nn.Identity())
+        self.tower = model.vision_model
+        self.projection = getattr(model, "visual_projection", nn.Identity())
 
     def forward(self, pixels: Tensor) -> Tensor:
         embedding: Tensor = self.projection(self.tower(pixels).pooler_output)
@@ -38,7 +39,8 @@ class _Resize(nn.Module):
 
     def __init__(self, stated: Preprocessing, side: int) -> None:
         super().__init__()
-        self.stated, self.side = stated, side
+        self.stated = stated
+        self.side = side
 
     def forward(self, images: Tensor) -> Tensor:
         from torchvision.transforms import InterpolationMode, functional
@@ -74,15 +76,19 @@ class ZeroShot(nn.Module):
         self.encoder = nn.Sequential(
             _Resize(processor.stated_resizing, model.config.vision_config.image_size), normalised
         )
-        self.preprocessing, self.text = normalised.preprocessing, TextTower.of(name)
-        self.scale, self.bias = float(model.logit_scale.double().exp().float()), float(getattr(model, "logit_bias", 0))
-        self.text_weights, self.class_numbers = self.text.weights, dict[str, int]()
+        self.preprocessing = normalised.preprocessing
+        self.text = TextTower.of(name)
+        self.scale = float(model.logit_scale.double().exp().float())
+        self.bias = float(getattr(model, "logit_bias", 0))
+        self.text_weights = self.text.weights
+        self.class_numbers = dict[str, int]()
         self.prompts: tuple[str, ...] = ()
         self.names: tuple[str, ...] = ()
 
     def name_classes(self, spec: ModelSpec, test: Split) -> None:
         own_names, self.class_numbers = _names_in(spec, test)
-        self.prompts, self.names = spec.prompts, spec.classes or own_names
+        self.prompts = spec.prompts
+        self.names = spec.classes or own_names
         if not self.names:
             raise InputError(
                 f"{spec.label} needs the names of the classes, and {spec.dataset} has only numbers.\n"
@@ -95,7 +101,8 @@ class ZeroShot(nn.Module):
         embedded = self.text.embed([prompt.replace("{}", name) for name in self.names for prompt in self.prompts])
         weight = self.scale * F.normalize(embedded.unflatten(0, (len(self.names), -1)).mean(1))
         self.head = _TextHead(weight.shape[1], len(weight), device="meta")
-        self.head.weight, self.head.bias = nn.Parameter(weight), nn.Parameter(torch.full((len(weight),), self.bias))
+        self.head.weight = nn.Parameter(weight)
+        self.head.bias = nn.Parameter(torch.full((len(weight),), self.bias))
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.head(F.normalize(self.encoder(images)))

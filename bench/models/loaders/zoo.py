@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import nn
 
+from attacks.faults import one_line
 from bench.data.preprocessing import NAMED, Preprocessing
-from bench.errors import InputError, one_line, say, unknown
+from bench.errors import InputError, say, unknown
 from bench.machine.files import lock_beside
 from bench.models.loaders import checkpoints
 

@@ -12,7 +12,8 @@ MIN_WIDTH = 80
 
 def terminal(rows: list[Row], columns: Sequence[str] | None = None) -> str:
     """As wide as the terminal. No figure is ever cut: columns that don't fit follow in a further block."""
-    records, width = summary.summarise(rows), max(MIN_WIDTH, shutil.get_terminal_size().columns)
+    records = summary.summarise(rows)
+    width = max(MIN_WIDTH, shutil.get_terminal_size().columns)
     explained = _wrapped(notes.notes(records, rows), width)
     if columns:
         return f"{_aligned(tables.full_table(records, False, columns), width)}\n\n{explained}\n"

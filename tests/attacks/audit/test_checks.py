@@ -44,7 +44,8 @@ def passed(findings):
 
 def test_true_gradients_pass_every_test_on_robust_images():
     findings = findings_for(plain)
-    assert (findings["attack"], passed(findings)) == (Ascent.title, ALL_PASS)
+    assert findings["attack"] == Ascent.title
+    assert passed(findings) == ALL_PASS
     assert "errors" not in findings
 
 
@@ -107,7 +108,8 @@ def test_an_example_that_chance_finds_is_planted_again_further_out(monkeypatch):
 
     assert planted()["passed"] is True
     monkeypatch.setattr(planting, "MANY_EDGE_DRAWS", planting.EDGE_DRAWS)
-    assert (planted()["passed"], planted()["result"].endswith("so it shows nothing")) == (None, True)
+    assert planted()["passed"] is None
+    assert planted()["result"].endswith("so it shows nothing")
 
 
 def test_a_failure_to_converge_stands_though_a_weaker_piece_then_passes(monkeypatch):
@@ -116,7 +118,8 @@ def test_a_failure_to_converge_stands_though_a_weaker_piece_then_passes(monkeypa
     monkeypatch.setattr(checks, "PIECES", (Ascent(), UncutAscent()))
     monkeypatch.setattr(fidelity, "MIN_COSINE", 0)  # or the weaker piece would fail that
     monkeypatch.setattr(fidelity, "POOR_COSINE", -1)
-    fragile, linear = models.fragile(), models.linear()
+    fragile = models.fragile()
+    linear = models.linear()
 
     def with_hidden_weakness(base, images):
         return base(images) + fragile(images.detach()) - linear(images.detach())
@@ -152,7 +155,8 @@ def test_a_piece_whose_tests_raise_is_named_and_the_next_is_tried(monkeypatch):
     monkeypatch.setattr(checks, "PIECES", (Raises("underflow in dt\nand more"), Ascent()))
     findings = findings_for(plain)
     assert findings["errors"] == {Raises.title: "RuntimeError: underflow in dt"}
-    assert (findings["attack"], passed(findings)) == (Ascent.title, ALL_PASS)
+    assert findings["attack"] == Ascent.title
+    assert passed(findings) == ALL_PASS
 
 
 @pytest.mark.parametrize("text", ["CUDA error: an illegal memory access was encountered", "CUDA out of memory"])
@@ -164,8 +168,10 @@ def test_a_fault_of_the_device_ends_the_tests(monkeypatch, text):
 
 def test_every_target_that_the_tests_derive_keeps_the_criterion_and_whole_batches(monkeypatch):
     model, context = behind(plain)
-    model.criterion, model.batcher.whole = Misclassification(), True
-    used, call_model = set(), Target._model
+    model.criterion = Misclassification()
+    model.batcher.whole = True
+    used = set()
+    call_model = Target._model
     monkeypatch.setattr(Target, "_model", lambda self, images: used.add(self) or call_model(self, images))
     Checks().run(model, IMAGES[ROBUST], LABELS[ROBUST], context)
     # The plain ones only probe whether a route exists, on one small batch.

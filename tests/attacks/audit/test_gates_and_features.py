@@ -36,8 +36,11 @@ class Turned(Stateless):
 
 
 def left_by(attack, defense, network):
-    defended, images, labels = defended_by(defense, network), IMAGES[:COUNT], LABELS[:COUNT]
-    context, model = Context(Threat("Linf", 0.03), 0, 10, watched=defended.watched()), defended.target("direct")
+    defended = defended_by(defense, network)
+    images = IMAGES[:COUNT]
+    labels = LABELS[:COUNT]
+    context = Context(Threat("Linf", 0.03), 0, 10, watched=defended.watched())
+    model = defended.target("direct")
     candidates = attack.run(model, images, labels, context).view(-1, *images.shape)
     assert all(context.threat.admits(each, images).all() for each in candidates)
     kept = torch.stack([model(each).argmax(1) == labels for each in (images, *candidates)]).all(0)

@@ -4,9 +4,9 @@ import torch.nn.functional as F
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import gaussian_blur, rotate
 
-from attacks.audit.maps.transpose import Transpose
 from attacks.audit.pieces import Ensemble, Hidden, WayBack
 from attacks.base import Context, Threat
+from attacks.surrogates.jacobians.transpose import Transpose
 from attacks.target import Target
 from tests import models
 from tests.attacks.toy import behind, watching
@@ -71,7 +71,8 @@ def test_it_works_at_224_pixels():
 
 @pytest.mark.parametrize("density", [0, 0.1, 1])
 def test_a_sparse_transpose_multiplies_as_the_dense_one_does_though_rows_are_empty(density):
-    matrix, columns = torch.randn(7, 30) * (torch.rand(7, 30) < density), torch.randn(7, 3)
+    matrix = torch.randn(7, 30) * (torch.rand(7, 30) < density)
+    columns = torch.randn(7, 3)
     torch.testing.assert_close(Transpose(matrix.to_sparse()) @ columns, matrix.T @ columns)
 
 
@@ -92,7 +93,8 @@ def test_a_network_of_the_defences_own_is_watched_as_the_model_is(piece, share):
         return share * base(images) + (1 - share) * second(images.flip(-1))
 
     model, context = behind(lambda base, images: torch.eye(10)[twin(base, images.detach()).argmax(1)])
-    route, images = piece.routes(context.watched, IMAGES, context)(None), IMAGES[:4].clone().requires_grad_()
+    route = piece.routes(context.watched, IMAGES, context)(None)
+    images = IMAGES[:4].clone().requires_grad_()
     (exact,) = torch.autograd.grad(twin(context.watched.base, images)[:, 0].sum(), images)
     torch.testing.assert_close(
         Target([route], 8).gradient(images, lambda outputs: outputs[:, 0])[2], exact, atol=0.02, rtol=0

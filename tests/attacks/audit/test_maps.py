@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from attacks.audit.maps.dense_map import DenseMap
-from attacks.audit.maps.traced_map import TracedMap
+from attacks.surrogates.jacobians.dense_map import DenseMap
+from attacks.surrogates.jacobians.traced_map import TracedMap
 from tests.attacks.toy import watching
 
 
@@ -20,6 +20,7 @@ from tests.attacks.toy import watching
 def test_a_learned_map_is_the_transformation_itself(way, transform):
     images = 0.25 + torch.rand(5, 3, 12, 12) / 2
     watched = watching(transform, images)
-    learned, other = way.learn(watched, images, 0.05), images.flip(0)
+    learned = way.learn(watched, images, 0.05)
+    other = images.flip(0)
     change = watched.look(images)[1] - watched.look(other)[1]
     torch.testing.assert_close(learned(images) - learned(other), change, atol=5e-3, rtol=0)

@@ -13,10 +13,12 @@ from tests.helpers import IMAGES, LABELS
 
 @pytest.mark.parametrize("noise", [0, 0.1])
 def test_the_way_back_through_a_median_is_measured_where_the_mean_map_is_only_a_blur(noise):
-    images, weights = (0.1 + 0.8 * torch.rand(8, 1, 20, 20)).requires_grad_(), torch.randn(400)
+    images = (0.1 + 0.8 * torch.rand(8, 1, 20, 20)).requires_grad_()
+    weights = torch.randn(400)
     (exact,) = torch.autograd.grad((median(images).flatten(1) @ weights).sum(), images)
     watched = watching(lambda images: median(images) + noise * torch.randn_like(images), images.detach(), noise > 0)
-    likeness, draws = [], RANDOM_DRAWS if noise else 1
+    likeness = []
+    draws = RANDOM_DRAWS if noise else 1
     for piece in (WayBack(), LocalWayBack()):
         route = piece.routes(watched, images.detach(), Context(Threat("Linf", 0.1), 0, 400))(None)
         gradient = Target([route], 8, draws).gradient(images, lambda outputs: outputs[:, :400] @ weights)[2]
@@ -29,10 +31,8 @@ def test_the_exact_way_back_is_the_true_gradient_of_two_views_behind_a_branch_an
         moved = torch.where(images.mean((1, 2, 3), keepdim=True) > 0.5, images.roll(3, 2), images.flip(3))
         return torch.cat([median(moved), median(images).flip(2)])
 
-    images, weights = (
-        (0.2 + 0.6 * torch.rand(4, 1, 20, 20) + torch.tensor([-0.1, 0.1] * 2).view(-1, 1, 1, 1)),
-        torch.randn(400),
-    )
+    images = 0.2 + 0.6 * torch.rand(4, 1, 20, 20) + torch.tensor([-0.1, 0.1] * 2).view(-1, 1, 1, 1)
+    weights = torch.randn(400)
     (exact,) = torch.autograd.grad((views(images.requires_grad_()).flatten(1) @ weights).sum(), images)
     route = ExactWayBack().routes(
         watching(views, images.detach()), images.detach(), Context(Threat("Linf", 0.1), 0, 400)

@@ -16,17 +16,21 @@ def rolled(base, images):
 def test_in_the_audit_only_the_piece_that_works_is_paid_for_and_its_trial_only_once():
     model, context = behind(rolled)
     assert ranking.worthwhile(context, model, IMAGES) == [WayBack.title]
-    passes, before = context.watched.base.passes, context.watched.base.passes.forward
+    passes = context.watched.base.passes
+    before = context.watched.base.passes.forward
     in_audit = replace(context, findings={}, worthwhile=partial(ranking.worthwhile, context))
     Inner().run(model, IMAGES[:8], LABELS[:8], in_audit)
-    assert (in_audit.findings, passes.forward) == ({"applied": False}, before)
+    assert in_audit.findings == {"applied": False}
+    assert passes.forward == before
     Inner().run(model, IMAGES[:8], LABELS[:8], context)
     assert context.findings == {}
 
 
 def test_what_was_learned_before_changes_no_result():
     model, context = behind(rolled)
-    context.watched.sample, labels, found = IMAGES[:16], model(IMAGES[20:30]).argmax(1), []
+    context.watched.sample = IMAGES[:16]
+    labels = model(IMAGES[20:30]).argmax(1)
+    found = []
     for _ in range(2):
         torch.manual_seed(1)
         found.append(ranking.BestPiece().run(model, IMAGES[20:30], labels, context))

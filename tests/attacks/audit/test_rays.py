@@ -10,7 +10,8 @@ from tests.helpers import IMAGES, LABELS, robust
 
 
 def test_rays_needs_only_labels_and_never_breaks_a_robust_image():
-    model, threat = models.linear(), Threat("Linf", 0.03)
+    model = models.linear()
+    threat = Threat("Linf", 0.03)
     hard = Target([lambda images: torch.eye(10)[model(images).argmax(1)]], 200)
     points = RayS().run(hard, IMAGES, LABELS, Context(threat, 0, 10))
     kept = (model(points).argmax(1) == LABELS).numpy()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from attacks.audit.uncut import Uncut
+from attacks.surrogates.uncut import Uncut
 
 
 @pytest.mark.parametrize(

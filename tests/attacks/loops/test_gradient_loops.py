@@ -15,11 +15,15 @@ TARGETS = 2
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.03), ("L2", 0.15)])
 @pytest.mark.parametrize("name", ["apgd", "apgd_dlr", "apgd_targeted", "fab"])
 def test_our_loops_ask_for_gradients_at_the_librarys_points(name, norm, eps):
-    model, images, labels = demo.model().requires_grad_(False), digits("test").images()[:4], digits("test").labels[:4]
-    library, points = AutoAttack(model, norm=norm, eps=eps, seed=0), []
+    model = demo.model().requires_grad_(False)
+    images = digits("test").images()[:4]
+    labels = digits("test").labels[:4]
+    library = AutoAttack(model, norm=norm, eps=eps, seed=0)
+    points = []
     library.apgd.loss = "dlr" if name == "apgd_dlr" else "ce"
     peer = getattr(library, name.removesuffix("_dlr"))
-    peer.seed, peer.targeted = 0, name == "fab"
+    peer.seed = 0
+    peer.targeted = name == "fab"
     peer.n_target_classes = TARGETS
     model.register_forward_pre_hook(lambda _, x: points.append(x[0].detach().clone()) if x[0].requires_grad else None)
     peer.perturb(images, labels)
@@ -34,7 +38,8 @@ def test_our_loops_ask_for_gradients_at_the_librarys_points(name, norm, eps):
 
 
 def test_under_reduced_precision_fab_leaves_the_boundary_so_that_float32_agrees():
-    exact, threat = demo.model().requires_grad_(False), Threat("Linf", 0.3)
+    exact = demo.model().requires_grad_(False)
+    threat = Threat("Linf", 0.3)
     images = digits("test").images()[:40]
     labels = exact(images).argmax(1)
 

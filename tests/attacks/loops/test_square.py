@@ -16,7 +16,8 @@ def test_square_breaks_images_of_sizes_that_the_library_fails_on(norm, size):
     def brightness(images):
         return torch.stack([images[:, :, :9, :9].mean((1, 2, 3)), torch.full((len(images),), 0.4999)], 1)
 
-    images, threat = torch.full((3, 3, *size), 0.5), Threat(norm, 3.0)
+    images = torch.full((3, 3, *size), 0.5)
+    threat = Threat(norm, 3.0)
     points = Square(300).run(Target([brightness], 9), images, torch.zeros(3).long(), Context(threat, 0, 2))
     assert threat.admits(points, images).all()
     assert brightness(points).argmax(1).all()
@@ -24,7 +25,9 @@ def test_square_breaks_images_of_sizes_that_the_library_fails_on(norm, size):
 
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.1), ("Linf", 0.25), ("Linf", 0.9), ("L2", 1.0), ("L1", 4.0)])
 def test_square_returns_the_librarys_images_bit_for_bit(norm, eps):
-    model, images, labels = demo.model().requires_grad_(False), digits("test").images()[:7], digits("test").labels[:7]
+    model = demo.model().requires_grad_(False)
+    images = digits("test").images()[:7]
+    labels = digits("test").labels[:7]
     library = SquareAttack(model, norm=norm, eps=eps, n_queries=600, seed=3, resc_schedule=False)
     with devices.seeded(0):
         ours = Square(600).run(Target([model], 100), images, labels, Context(Threat(norm, eps), 3, 10))

@@ -15,7 +15,8 @@ from tests.helpers import IMAGES
 
 THREAT = Threat("Linf", 0.1)
 # The passes of AutoAttack's first stage, and of the other three.
-EACH_IMAGE, EACH_SURVIVOR = 203, 9563
+EACH_IMAGE = 203
+EACH_SURVIVOR = 9563
 
 
 def grey(count, side=2):
@@ -30,7 +31,9 @@ def needles(images, pixels):
 
 def attack_needles(pixels, caution, **kind):
     """The images left, the passes, and the findings."""
-    sizes, context, (images, labels) = [], Context(THREAT, 0, 2), grey(200, side=3)
+    sizes = []
+    context = Context(THREAT, 0, 2)
+    (images, labels) = grey(200, side=3)
 
     def counted(images):
         sizes.append(len(images) * (2 if images.requires_grad else 1))
@@ -44,7 +47,8 @@ def test_it_goes_on_while_it_finds_and_flags_only_at_its_ceiling(monkeypatch):
     monkeypatch.setattr("attacks.fast.MIN_REALISED", 0)
     stopped, stopped_passes, stopped_findings = attack_needles(4, 0.3, misleading=True)
     left, passes, findings = attack_needles(4, 0.3)
-    assert findings == stopped_findings == {"still_finding": True}
+    assert findings == {"still_finding": True}
+    assert stopped_findings == {"still_finding": True}
     assert left < stopped
     # A tenth of the default caution has a tenth of the ceiling.
     assert 2 * stopped_passes < passes <= 0.1 * (200 * EACH_IMAGE + stopped * EACH_SURVIVOR) / 2
@@ -68,7 +72,9 @@ def _no_square(monkeypatch):
 def test_a_round_that_finds_nothing_ends_it_without_a_flag():
     search, context = unsure_search(partial(needles, pixels=25), *grey(20, side=5), classes=2)
     persist(search, context)
-    assert (search.still_finding, search.caution, int(search.done.sum())) == (False, 6, 0)
+    assert not search.still_finding
+    assert search.caution == 6
+    assert int(search.done.sum()) == 0
 
 
 @pytest.mark.usefixtures("_no_square")
@@ -98,7 +104,8 @@ def test_a_round_gives_square_the_images_nearest_to_falling():
 
 def test_gradients_that_predict_nothing_get_few_steps_and_true_ones_all():
     def passes(transform):
-        sizes, linear = [], models.linear()
+        sizes = []
+        linear = models.linear()
         target = Target([lambda images: sizes.append(len(images)) or linear(transform(images))], 500, misleading=True)
         Fast().run(target, IMAGES[:40], linear(IMAGES[:40]).argmax(1), Context(Threat("Linf", 0.005), 0, 10))
         return sum(sizes)

@@ -14,7 +14,9 @@ from tests.helpers import exact_radii
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("start", [1e-4, 0.02, 0.4])
 def test_the_line_search_ends_just_past_the_boundary_from_either_side(norm, start):
-    geometry, images, boundaries = NORMS[norm], torch.full((3, 1, 4, 4), 0.5), torch.tensor([0.003, 0.05, 0.2])
+    geometry = NORMS[norm]
+    images = torch.full((3, 1, 4, 4), 0.5)
+    boundaries = torch.tensor([0.003, 0.05, 0.2])
 
     def breaks(rows, points):
         return geometry.length(points - images[rows]) > boundaries[rows]
@@ -27,7 +29,8 @@ def test_the_line_search_ends_just_past_the_boundary_from_either_side(norm, star
 
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.2), ("L2", 0.4), ("L1", 0.3)])
 def test_the_search_finds_a_linear_models_radii(norm, eps):
-    layer, images = nn.Linear(100, 7).requires_grad_(False), 0.4 + 0.2 * torch.rand(40, 1, 10, 10)
+    layer = nn.Linear(100, 7).requires_grad_(False)
+    images = 0.4 + 0.2 * torch.rand(40, 1, 10, 10)
     layer.bias -= 0.5 * layer.weight.sum(1)
     model = Target([nn.Sequential(nn.Flatten(), layer)], 64)
     labels = model(images).argmax(1)

@@ -17,4 +17,5 @@ def test_only_an_accepted_mistake_breaks_an_image():
 
 
 def test_reports_read_the_same_codes():
-    assert (rows.NO_PREDICTION, rows.REFUSED) == (criterion.NO_PREDICTION, criterion.REFUSED)
+    assert rows.NO_PREDICTION == criterion.NO_PREDICTION
+    assert rows.REFUSED == criterion.REFUSED

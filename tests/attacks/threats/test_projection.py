@@ -12,7 +12,8 @@ from attacks.threats import projection
 @given(seed=st.integers(0, 10_000), eps=st.sampled_from([0.1, 3.0, 500.0]))
 def test_the_l1_projection_equals_the_librarys(seed, eps):
     generator = torch.Generator().manual_seed(seed)
-    images, delta = torch.rand(4, 1, 9, 9, generator=generator), torch.randn(4, 1, 9, 9, generator=generator)
+    images = torch.rand(4, 1, 9, 9, generator=generator)
+    delta = torch.randn(4, 1, 9, 9, generator=generator)
     ours = Threat("L1", eps).project(images + delta, images)
     torch.testing.assert_close(ours, images + delta + L1_projection(images, delta, eps), atol=1e-4, rtol=0)
     assert Threat("L1", eps).admits(ours, images).all()

@@ -20,4 +20,5 @@ def test_a_dry_run_says_what_is_cached_and_what_to_download_and_writes_nothing(t
 
 def test_a_detectors_control_is_part_of_the_plan(toy):
     result = cli("run", *toy, "--n", 20, "--defenses", "squeeze", "--attacks", "pgd", "--dry-run")
-    assert ("x 3 defence(s)" in result.out, "confidence (like squeeze)" in result.out) == (True, True), result
+    assert "x 3 defence(s)" in result.out, result
+    assert "confidence (like squeeze)" in result.out, result

@@ -72,7 +72,9 @@ def test_a_file_that_is_left_out_is_named(capsys):
 def test_an_image_that_changes_after_it_was_hashed_is_never_read(preprocessing):
     class_folders(["0", "1"])
     split = read_split(Path.cwd(), "test", "cifar10", preprocessing)
-    _, before, file = split.fingerprint, split.images(), Path("test/1/1.png")
+    _ = split.fingerprint
+    before = split.images()
+    file = Path("test/1/1.png")
     original = file.read_bytes()
     Image.fromarray(IMAGES[1]).save(file)
     with pytest.raises(InputError, match=r"1\.png changed during the run"):

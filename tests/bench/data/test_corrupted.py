@@ -28,7 +28,8 @@ def test_a_severity_is_a_fifth_of_the_file_and_stays_on_disk():
 
 
 def test_the_four_extra_corruptions_are_left_out_and_a_changed_file_is_seen(capsys):
-    images, _ = write(), write("spatter")
+    images = write()
+    _ = write("spatter")
     before = corrupted.fingerprints("C", TEST, 10, 20)
     assert list(before) == ["fog"]
     assert "spatter: left out" in capsys.readouterr().err
@@ -65,14 +66,16 @@ def test_imagenet_c_is_labelled_by_wnid_and_cropped_only_if_it_must_be(size):
     test = folders.read_split(Path("data"), "test", "imagenet", Preprocessing(20, 16)).labelled_for(1000)
     assert list(corrupted.fingerprints("C", test, 1000, 2)) == ["fog"]
     split = corrupted.split("C", "fog", 2, test, 1000)
-    assert (split.labels.tolist(), split.shape) == ([1, 2], (3, 16, 16))
+    assert split.labels.tolist() == [1, 2]
+    assert split.shape == (3, 16, 16)
     assert (split.files.preprocessing.resize is None) == (size == (16, 16))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 32, 40)])
 def test_each_generated_image_is_the_same_in_any_batch_and_leaves_the_generators_alone(shape):
-    clean, state = Split(0.2 + 0.6 * torch.rand(3, *shape), torch.arange(3)), np.random.get_state()[1].tolist()
+    clean = Split(0.2 + 0.6 * torch.rand(3, *shape), torch.arange(3))
+    state = np.random.get_state()[1].tolist()
     for name in generated_corruptions.NAMES:
         together = generated_corruptions.Generated(clean, name, 5).images()
         generated_corruptions._kept.clear()

@@ -9,7 +9,8 @@ from bench.data.in_memory import read
 from bench.errors import InputError
 from tests.bench.data.sample import IMAGES, LABELS, NCHW, assert_same
 
-X, Y = torch.tensor(NCHW), torch.tensor(LABELS)
+X = torch.tensor(NCHW)
+Y = torch.tensor(LABELS)
 PAIRS = TensorDataset(X, Y)
 
 

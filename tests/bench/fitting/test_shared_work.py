@@ -13,10 +13,13 @@ pytestmark = pytest.mark.usefixtures("no_forecast")
 
 
 def test_features_and_their_spectrum_are_computed_once(toy, monkeypatch):
-    calls, spectrum = [], rfi.accumulated_spectrum
+    calls = []
+    spectrum = rfi.accumulated_spectrum
     monkeypatch.setattr(rfi, "accumulated_spectrum", lambda features: calls.append(1) or spectrum(features))
     rows = run(*toy, "--n", 20, "--attacks", "none", "--defenses", "rfi,rfi@k=1,rfi-classwise")
-    assert (rows["rfi"]["params"], rows["rfi@k=1"]["params"], calls) == ({"k": 10}, {"k": 1}, [1])
+    assert rows["rfi"]["params"] == {"k": 10}
+    assert rows["rfi@k=1"]["params"] == {"k": 1}
+    assert calls == [1]
     assert len([file for file in helpers.written() if "fitted" in file.parts]) == 4 + 1
 
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.experiment import registry, suite
+from bench.config import registry, suite
 from tests.helpers import MODELS, PLUGINS, cli, refusal, run
 
 pytestmark = pytest.mark.usefixtures("no_forecast")
@@ -20,7 +20,8 @@ def test_the_survey_names_every_built_in_and_lists_those_that_dont_apply(toy):
 
     experiment = suite.resolve("survey", {})[0]
     assert [named.label for named in experiment.defenses] == list(registry.DEFENSES.built_in)
-    assert (experiment.models[0].label, experiment.threats[0].eps) == ("digits-cnn", "0.15")
+    assert experiment.models[0].label == "digits-cnn"
+    assert experiment.threats[0].eps == "0.15"
     assert suite.resolve("survey", {"models": "nets.py:mine"})[0].threats[0].eps == "8/255"
 
     Path("toy/train.npz").unlink()
@@ -30,7 +31,8 @@ def test_the_survey_names_every_built_in_and_lists_those_that_dont_apply(toy):
     assert list(run(*flags)) == ["none", "jpeg"]
     notes = cli("report").out
     assert all(reason in notes for reason in ("rfi: it needs a training", "dent: it adapts BatchNorm", "diffpure: goo"))
-    assert cli("verify").status == cli("status").status == 0
+    assert cli("verify").status == 0
+    assert cli("status").status == 0
 
 
 def test_sodef_with_too_few_dimensions_is_listed_by_the_survey_and_fails_alone_elsewhere(toy):
@@ -38,7 +40,8 @@ def test_sodef_with_too_few_dimensions_is_listed_by_the_survey_and_fails_alone_e
     assert list(run("--suite", "survey", *flags)) == ["none", "rfi"]
     assert "SODEF needs 9 dimensions" in cli("report").out
     rows = run(*flags, status=1)
-    assert (bool(rows["sodef@dim=4"]["failed"]), bool(rows["rfi"]["failed"])) == (True, False)
+    assert bool(rows["sodef@dim=4"]["failed"])
+    assert not bool(rows["rfi"]["failed"])
 
 
 def test_defences_that_need_a_head_are_refused_by_name_and_others_run(toy):

@@ -14,9 +14,11 @@ def use_the_cpu(working, done):
 
 
 def test_timing_waits_until_nothing_else_of_ours_uses_the_device():
-    events, cpu = [], torch.device("cpu")
+    events = []
+    cpu = torch.device("cpu")
     processes = fresh_process.prepared()
-    working, done = processes.Event(), processes.Event()
+    working = processes.Event()
+    done = processes.Event()
     worker = processes.Process(target=use_the_cpu, args=(working, done), daemon=True)
     worker.start()
     working.wait(60)

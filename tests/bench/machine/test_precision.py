@@ -11,7 +11,8 @@ def test_auto_searches_as_the_library_would_and_reuses_float32(toy, no_forecast)
     flags = [*toy, "--models", f"{FAULTS}:recording", "--n", 20, "--attacks", "pgd@steps=2"]
     with emulated_gpu(count=2):
         row = on_gpu(*flags)["none"]
-        assert (row["precision"], row["flags"]) == ("tf32", [])
+        assert row["precision"] == "tf32"
+        assert row["flags"] == []
         assert Path("searched").read_text() == "convolutions tf32, products ieee, benchmark False"
         assert Path("judged").read_text() == "convolutions ieee, products ieee, benchmark False"
         in_tf32 = attacked()

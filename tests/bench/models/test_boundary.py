@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from attacks.threats.criterion import MISCLASSIFICATION
-from bench.experiment.identity import content
+from bench.config.hashing import content
 from bench.models.boundary import Boundary, Remedies, as_logits
 from bench.models.classifier import Classifier, Head, Passes, shallow_copy
 from bench.models.conforming import conform
@@ -11,7 +11,8 @@ from bench.models.loading import frozen_copy, with_unregistered_modules_frozen
 from tests import models
 from tests.ways import Around, Ensemble
 
-IMAGES, INF = models.toy_data(4)[0], torch.inf
+IMAGES = models.toy_data(4)[0]
+INF = torch.inf
 
 
 def conformed(network):

@@ -8,7 +8,9 @@ from bench.models.classifier import find_head
 class Forward(nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.last, self.first, self.unused = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+        self.last = nn.Linear(8, 8)
+        self.first = nn.Linear(8, 8)
+        self.unused = nn.Linear(8, 8)
         self.function = function
 
     def forward(self, x):

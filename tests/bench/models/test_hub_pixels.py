@@ -9,10 +9,10 @@ from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
 
+from bench.config.hashing import content
 from bench.data import sources
 from bench.data.preprocessing import Preprocessing
 from bench.errors import InputError
-from bench.experiment.identity import content
 from bench.models.loaders import hubs
 from bench.models.loaders.processors import Processor
 from bench.models.loading import frozen_copy
@@ -62,7 +62,8 @@ def test_every_architecture_of_transformers_gets_its_processors_pixels_or_is_ref
     # timm's has no defaults, and Donut's are 2,560 pixels high.
     settings = {"TimmWrapperImageProcessor": {"pretrained_cfg": {"crop_pct": 0.9}}}
     settings["DonutImageProcessor"] = {"size": {"height": 320, "width": 240}}
-    apart, refusals = {}, {}
+    apart = {}
+    refusals = {}
     for kind in set(classes.values()):
         processor = getattr(transformers, kind)(**settings.get(kind, {}))
         try:
@@ -121,15 +122,15 @@ def test_a_processor_that_bends_colours_is_refused():
 def test_only_results_on_wrongly_resized_images_lose_their_keys(photographs):
     from transformers import LevitImageProcessor, ViTImageProcessor
 
-    vit, levit = hf(ViTImageProcessor()), hf(LevitImageProcessor())
+    vit = hf(ViTImageProcessor())
+    levit = hf(LevitImageProcessor())
     # As release 0.2 hashed them.
-    assert (content.of_object(vit), content.of_object(levit)) == (
-        "df817ecf3cc2a9c213e02d6c",
-        "572258cb9260e3d12edd09a4",
-    )
+    assert content.of_object(vit) == "df817ecf3cc2a9c213e02d6c"
+    assert content.of_object(levit) == "572258cb9260e3d12edd09a4"
     assert tuple(vit.preprocessing) == ((224, 224), None, "bilinear")
     then = sources.load("imagenet", "data", "test", Path(), Preprocessing(224, (224, 224), "bicubic")).fingerprint
-    again, bilinear = hf(LevitImageProcessor()), hf(LevitImageProcessor(resample=2))
+    again = hf(LevitImageProcessor())
+    bilinear = hf(LevitImageProcessor(resample=2))
     assert then != split_for(levit).fingerprint == split_for(again).fingerprint != split_for(bilinear).fingerprint
 
 

@@ -27,7 +27,8 @@ def test_weights_that_cannot_be_fetched_are_refused_by_name(name, monkeypatch):
 def test_torchvisions_cache_is_read_and_its_normalisation_put_inside(monkeypatch):
     import torchvision
 
-    plain, weights = torchvision.models.resnet18().eval(), torchvision.models.ResNet18_Weights.DEFAULT
+    plain = torchvision.models.resnet18().eval()
+    weights = torchvision.models.ResNet18_Weights.DEFAULT
     monkeypatch.setattr(type(weights), "get_state_dict", lambda *_, **__: plain.state_dict())
     photograph("data/val/n01440764/a.JPEG")
     ours = frozen_copy(hubs.load("torchvision:resnet18"), "")
@@ -56,7 +57,8 @@ def test_timms_resnet18_on_real_photographs(shared):
 def test_a_transformers_model_gives_its_own_pipelines_logits(shared):
     import transformers
 
-    name, data = "google/vit-base-patch16-224", shared / "data/imagenet"
+    name = "google/vit-base-patch16-224"
+    data = shared / "data/imagenet"
     ours = frozen_copy(hubs.load(f"hf:{name}"), name)
     split = sources.load("imagenet", str(data), "test", Path(), ours.preprocessing)
     photographs = [Image.open(data / "val" / path).convert("RGB") for path in split.files.paths[:2]]

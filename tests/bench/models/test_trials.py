@@ -30,7 +30,9 @@ def in_bf16(width, images=IMAGES[:4]):
 def test_a_cpu_chooses_by_its_instructions_and_the_networks_size_and_never_by_a_clock(monkeypatch):
     monkeypatch.delattr(trials, "seconds_per_step")
     network, mode = in_bf16(256)
-    assert (mode.bf16, network[1].weight.dtype, network[3].weight.dtype) == (True, torch.bfloat16, torch.float32)
+    assert mode.bf16
+    assert network[1].weight.dtype == torch.bfloat16
+    assert network[3].weight.dtype == torch.float32
     assert in_bf16(8) is None
     monkeypatch.setattr(trials, "has_native_bf16", lambda _: False)
     assert in_bf16(256) is None
@@ -69,7 +71,8 @@ def test_it_is_used_only_where_logits_and_gradients_agree(offset, defense, agree
 
 @pytest.mark.usefixtures("native", "any_size", "no_plots")
 def test_only_our_search_explores_in_it_and_its_verdicts_are_float32s(toy, monkeypatch):
-    modes, one_pass = [], Classifier._pass
+    modes = []
+    one_pass = Classifier._pass
     monkeypatch.setattr(Classifier, "_pass", lambda self, *given: modes.append(self._mode) or one_pass(self, *given))
     monkeypatch.setattr(trials, "agrees", lambda *_: True)  # so that its own passes don't count here
 
@@ -93,7 +96,9 @@ def test_on_a_real_model_it_leaves_no_more_than_autoattack_and_repeats_exactly(s
     flags = ["--models", f"{shared}/models/nets.py:cnn10", "--data", shared / "data/cifar10", "--attacks", "fast"]
     result = cli("run", *flags, "--n", 200, "--no-tracking", "--workers", 1)
     assert "explore in bf16" in result.err
-    (first,), second = helpers.records(), run(*flags, "--n", 200, out="again")["none"]
+    (first,) = helpers.records()
+    second = run(*flags, "--n", 200, out="again")["none"]
     assert first["correct"]["fast"] <= 54
-    assert (first["correct"], first["passes"]) == (second["correct"], second["passes"])
+    assert first["correct"] == second["correct"]
+    assert first["passes"] == second["passes"]
     assert first["passes"] != run(*flags, "--n", 200, "--precision", "float32", out="exact")["none"]["passes"]

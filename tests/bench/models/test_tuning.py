@@ -34,12 +34,10 @@ class Branching(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.a, self.a_norm, self.b, self.b_norm = (
-            nn.Conv2d(3, 4, 3),
-            nn.BatchNorm2d(4),
-            nn.Conv2d(4, 4, 1),
-            nn.BatchNorm2d(4),
-        )
+        self.a = nn.Conv2d(3, 4, 3)
+        self.a_norm = nn.BatchNorm2d(4)
+        self.b = nn.Conv2d(4, 4, 1)
+        self.b_norm = nn.BatchNorm2d(4)
         self.relu = nn.ReLU()
 
     def forward(self, x):
@@ -49,16 +47,17 @@ class Branching(nn.Module):
 
 
 def test_tuning_keeps_only_the_changes_that_alter_nothing():
-    network, images = Branching(), torch.rand(8, 3, 6, 6)
+    network = Branching()
+    images = torch.rand(8, 3, 6, 6)
     network(images)
     tuned, mode = tuning.tune(network.eval().requires_grad_(False), images)
-    assert (type(tuned.a_norm), type(tuned.b_norm), type(network.a_norm)) == (
-        nn.Identity,
-        nn.BatchNorm2d,
-        nn.BatchNorm2d,
-    )
+    assert type(tuned.a_norm) is nn.Identity
+    assert type(tuned.b_norm) is nn.BatchNorm2d
+    assert type(network.a_norm) is nn.BatchNorm2d
     assert not tuned.relu.inplace
     assert not mode.channels_last
     torch.testing.assert_close(tuned(images), network(images))
     plain, mode = tuning.tune(models.convolutional().eval().requires_grad_(False), images[:, :1])
-    assert (type(plain[1]), plain[2].inplace, mode.channels_last) == (nn.Identity, True, True)
+    assert type(plain[1]) is nn.Identity
+    assert plain[2].inplace
+    assert mode.channels_last

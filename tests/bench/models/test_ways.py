@@ -21,7 +21,8 @@ pytestmark = [
 HAVE_NO_HEAD = {"masked class", "squeeze, then softmax", "scripted", "frozen script", "script inside", "exported"}
 HAVE_NO_HEAD |= {name for name in WAYS if name.startswith(("log of", "members", "masks", "takes a"))}
 ALL_WAYS = WAYS | {"exported": lambda network: exported(network, models.SHAPE)}
-TEST, TRAIN = models.toy_data(33), models.toy_data(100, seed=1)
+TEST = models.toy_data(33)
+TRAIN = models.toy_data(100, seed=1)
 
 
 class Calling:
@@ -39,7 +40,9 @@ class Items(Dataset):
     """It never raises IndexError."""
 
     def __init__(self, images, labels, item):
-        self.images, self.labels, self.item = images, labels, item
+        self.images = images
+        self.labels = labels
+        self.item = item
 
     def __len__(self):
         return len(self.labels)
@@ -100,7 +103,8 @@ def plain_figures(*defenses):
 
 @pytest.mark.parametrize(("part", "way"), CASES)
 def test_each_way_gets_the_plain_twins_figures(part, way):
-    written, defenses = TABLE[part][way], [] if part == "model" and way in HAVE_NO_HEAD else ["rfi@k=1"]
+    written = TABLE[part][way]
+    defenses = [] if part == "model" and way in HAVE_NO_HEAD else ["rfi@k=1"]
     if part == "defence":
         defenses = ["logit-scale@scale=1"]
         exact, apgd, flags = figures(models.linear(), {"twin": Calling(written)})
@@ -121,7 +125,9 @@ def test_each_way_gets_the_plain_twins_figures(part, way):
         assert exact == expected[0]
         assert flags <= {"saturated-loss", "named-attacks-only"}
     else:
-        assert (exact, apgd, flags) == (expected[0], pytest.approx(expected[1], abs=4), expected[2])
+        assert exact == expected[0]
+        assert apgd == pytest.approx(expected[1], abs=4)
+        assert flags == expected[2]
 
 
 def test_what_a_models_file_sets_as_it_is_imported_ends_there(toy):
@@ -129,11 +135,9 @@ def test_what_a_models_file_sets_as_it_is_imported_ends_there(toy):
     Path("net.py").write_text(f"import torch\nfrom tests import models\nmodel = models.linear()\n{settings}")
     flags = [*toy, "--n", 30, "--attacks", "fast", "--no-timing"]
     assert run(*flags, "--models", "net.py:model")["none"]["correct"] == run(*flags, out="plain")["none"]["correct"]
-    assert (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.ones(1).dtype) == (
-        True,
-        False,
-        torch.float,
-    )
+    assert torch.is_grad_enabled()
+    assert not torch.is_autocast_enabled("cpu")
+    assert torch.ones(1).dtype == torch.float
 
 
 def test_a_torchscript_file_is_a_model(toy):
@@ -167,9 +171,10 @@ def test_a_file_of_weights_is_refused_with_the_wrapper_to_write(toy, file, cure)
 
 
 def test_the_wrappers_that_refusals_show_work():
-    from bench.experiment import wrappers
+    from bench.config import wrappers
 
-    images, plain = models.toy_data(5, 2)[0], models.linear(2)
+    images = models.toy_data(5, 2)[0]
+    plain = models.linear(2)
     for code, call in [
         (wrappers.FIRST_OUTPUT, lambda net, x: (net(x), x)),
         (wrappers.ONE_OUTPUT, lambda net, x: net(x)[:, 1] - net(x)[:, 0]),

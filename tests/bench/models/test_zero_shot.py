@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from PIL import Image
 
 import bench
+from bench.config import suite
 from bench.data import class_names
 from bench.errors import InputError
-from bench.experiment import suite
 from bench.models.loaders.text_tower import TextTower
 from bench.models.model_loader import ModelLoader
 from defenses.clipure import CliPure
@@ -41,11 +41,11 @@ def write_arrays(side=12, count=40):
 @pytest.mark.parametrize("side", [16, 12, 40])
 def test_a_tiny_clip_gives_the_librarys_logits_for_the_same_pixels(tiny_clip, side):
     write_arrays(side)
-    subject = load(tiny_clip)
+    model_and_data = load(tiny_clip)
     # As floats, or the library would round what it has resized.
-    theirs = library_logits(tiny_clip, list(255 * subject.test.images()), PROMPTS)
-    ours = subject.network(subject.test.images())
-    assert subject.test.shape == (3, side, side)
+    theirs = library_logits(tiny_clip, list(255 * model_and_data.test.images()), PROMPTS)
+    ours = model_and_data.network(model_and_data.test.images())
+    assert model_and_data.test.shape == (3, side, side)
     assert (ours - theirs).abs().max() < 1e-3 < theirs.std(0).min()
     assert torch.equal(ours.argmax(1), theirs.argmax(1))
 
@@ -54,12 +54,15 @@ def test_a_tiny_clip_gives_the_librarys_logits_for_the_same_pixels(tiny_clip, si
 def test_folders_name_the_classes_and_only_mixed_sizes_are_resized_outside_the_model(tiny_clip, sizes):
     for place, name in enumerate(["ship", "cat", "dog"]):
         photograph(f"pets/test/{name}/1.jpg", sizes[place % len(sizes)], place)
-    subject = load(tiny_clip, data="pets")
+    model_and_data = load(tiny_clip, data="pets")
     pictures = [Image.open(f"pets/test/{name}/1.jpg") for name in ("cat", "dog", "ship")]
     theirs = library_logits(tiny_clip, pictures, [f"a photo of a {name}." for name in ("cat", "dog", "ship")])
-    assert subject.test.shape == ((3, 16, 16) if len(sizes) > 1 else (3, 20, 20))
-    assert (subject.class_names, subject.test.labels.tolist()) == ({0: "cat", 1: "dog", 2: "ship"}, [0, 1, 2])
-    assert (subject.network(subject.test.images()) - theirs).abs().max() < (1e-3 if len(sizes) > 1 else 0.3)
+    assert model_and_data.test.shape == ((3, 16, 16) if len(sizes) > 1 else (3, 20, 20))
+    assert model_and_data.class_names == {0: "cat", 1: "dog", 2: "ship"}
+    assert model_and_data.test.labels.tolist() == [0, 1, 2]
+    assert (model_and_data.network(model_and_data.test.images()) - theirs).abs().max() < (
+        1e-3 if len(sizes) > 1 else 0.3
+    )
     Path("names.txt").write_text("ship\nbird\ndog\ncat\n")
     assert load(tiny_clip, data="pets", classes="names.txt").test.labels.tolist() == [3, 2, 0]
 
@@ -102,39 +105,46 @@ def test_what_it_cannot_classify_is_refused_with_the_cure(tiny_clip, flags, cure
 
 def test_imagenets_classes_all_have_words_of_their_own():
     words = class_names.of("imagenet", {}, 1000)
-    assert (words[1], len({each.lower() for each in words.values()})) == ("goldfish", 1000)
+    assert words[1] == "goldfish"
+    assert len({each.lower() for each in words.values()}) == 1000
 
 
 @pytest.mark.parametrize("tau", [0.001, "median", 10])
 def test_ttc_agrees_with_a_direct_transcription(tiny_clip, tau):
     write_arrays()
-    subject = load(tiny_clip)
-    phi, images, eps = subject.network.encoder, subject.test.images(), 4 / 255
+    model_and_data = load(tiny_clip)
+    phi = model_and_data.network.encoder
+    images = model_and_data.test.images()
+    eps = 4 / 255
     torch.manual_seed(1)
     starts = (2 * torch.rand_like(images) - 1) * eps
     ratios = (phi(images + starts) - phi(images)).norm(dim=1) / phi(images).norm(dim=1)
-    tau, expected = float(ratios.quantile(0.5)) if tau == "median" else tau, []
+    tau = float(ratios.quantile(0.5)) if tau == "median" else tau
+    expected = []
     for x, delta, ratio in zip(images.split(1), starts.split(1), ratios, strict=True):
         deltas = [delta]
         for _ in range(2):
             slope = torch.func.grad(lambda d, x=x: ((phi(x + d) - phi(x)) ** 2).sum())(deltas[-1])
             deltas.append((x + (deltas[-1] + slope.sign() / 255).clamp(-eps, eps)).clamp(0, 1) - x)
         mean = sum(np.exp(2 * i) * each for i, each in enumerate(deltas)) / sum(np.exp(2 * i) for i in range(3))
-        expected.append(subject.network(x + (mean if ratio < tau else delta)))
+        expected.append(model_and_data.network(x + (mean if ratio < tau else delta)))
     torch.manual_seed(1)
     with torch.no_grad():
-        ours = Ttc(tau=tau).wrap(subject.undefended(), {})(images)
+        ours = Ttc(tau=tau).wrap(model_and_data.undefended(), {})(images)
     assert torch.allclose(ours, torch.cat(expected), atol=2e-3)
-    assert not torch.allclose(ours, subject.network(images), atol=2e-3)
+    assert not torch.allclose(ours, model_and_data.network(images), atol=2e-3)
 
 
 @pytest.mark.parametrize("steps", [3, 10])
 def test_clipure_agrees_with_a_direct_transcription(tiny_clip, steps):
     write_arrays()
-    subject, defense = load(tiny_clip, prompt=["a photo of a {}.", "a drawing of {}"]), CliPure(steps)
-    model, images = subject.undefended(), subject.test.images()
-    blank, expected = model.embed_text(["a photo of a .", "a drawing of "]).mean(0).double(), []
-    for u in F.normalize(subject.network.encoder(images)).double():
+    model_and_data = load(tiny_clip, prompt=["a photo of a {}.", "a drawing of {}"])
+    defense = CliPure(steps)
+    model = model_and_data.undefended()
+    images = model_and_data.test.images()
+    blank = model.embed_text(["a photo of a .", "a drawing of "]).mean(0).double()
+    expected = []
+    for u in F.normalize(model_and_data.network.encoder(images)).double():
         for _ in range(steps):
             slope = torch.func.grad(lambda v: torch.cosine_similarity(v, blank, 0))(u)
             u = F.normalize(u + 30 * slope / slope.norm(), dim=0)
@@ -172,7 +182,8 @@ def test_defences_run_on_it_and_its_bundle_verifies_without_the_names(tiny_clip)
 
 def test_evaluate_takes_it_by_name(tiny_clip):
     pictures = write_arrays(16)
-    labels, settings = library_logits(tiny_clip, pictures, PROMPTS).argmax(1), {"attacks": [], "timing": False}
+    labels = library_logits(tiny_clip, pictures, PROMPTS).argmax(1)
+    settings = {"attacks": [], "timing": False}
     assert (
         bench.evaluate(f"zero-shot:{tiny_clip}", np.stack(pictures), labels, classes=NAMES, **settings).clean[0] == 100
     )
@@ -184,17 +195,18 @@ def test_evaluate_takes_it_by_name(tiny_clip):
 @pytest.mark.parametrize("dataset", ["cifar10", "photographs"])
 def test_siglip_predicts_as_in_its_own_library(shared, dataset):
     if dataset == "cifar10":
-        subject = load(SIGLIP, data=str(shared / "data/cifar10"))
-        pictures = list(255 * subject.test.images(slice(10)))
+        model_and_data = load(SIGLIP, data=str(shared / "data/cifar10"))
+        pictures = list(255 * model_and_data.test.images(slice(10)))
     else:  # in folders that are named in words, as ImageNet's 1,000 prompts would take minutes
-        words, wnids = class_names.of("imagenet", {}, 1000), class_names.wnids()
+        words = class_names.of("imagenet", {}, 1000)
+        wnids = class_names.wnids()
         for folder in sorted((shared / "data/imagenet/val").glob("n*"))[:60:10]:
             shutil.copytree(folder, f"photos/val/{words[wnids[folder.name]]}")
-        subject = load(SIGLIP, data="photos")
-        pictures = [Image.open(f"photos/val/{path}").convert("RGB") for path in subject.test.files.paths]
-    theirs = library_logits(SIGLIP, pictures, [f"a photo of a {name}." for name in subject.class_names.values()])
+        model_and_data = load(SIGLIP, data="photos")
+        pictures = [Image.open(f"photos/val/{path}").convert("RGB") for path in model_and_data.test.files.paths]
+    theirs = library_logits(SIGLIP, pictures, [f"a photo of a {name}." for name in model_and_data.class_names.values()])
     with torch.no_grad():
-        ours = subject.network(subject.test.images(slice(len(pictures))))
-    assert subject.is_costly
+        ours = model_and_data.network(model_and_data.test.images(slice(len(pictures))))
+    assert model_and_data.is_costly
     assert torch.equal(ours.argmax(1), theirs.argmax(1))
-    assert (ours.argmax(1) == subject.test.labels[: len(pictures)]).float().mean() > 0.7
+    assert (ours.argmax(1) == model_and_data.test.labels[: len(pictures)]).float().mean() > 0.7

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+from bench.config import registry, suite
 from bench.data.preprocessing import NAMED
-from bench.experiment import registry, suite
 from bench.models.classifier import Classifier, Passes, find_head
 from bench.models.loaders import checkpoints, zoo
 from bench.models.loading import frozen_copy
@@ -90,12 +90,14 @@ def test_the_table3_suite_is_the_papers_forty_rows():
 @pytest.mark.parametrize(("dataset", "name"), TABLE_3_HEADS)
 @pytest.mark.slow
 def test_table3_architectures_load_from_the_cache_and_run_under_each_defence(dataset, name, monkeypatch):
-    entry, original = zoo.ZooModel.find(name, dataset, "Linf", Path("models")), architecture(name, dataset)
+    entry = zoo.ZooModel.find(name, dataset, "Linf", Path("models"))
+    original = architecture(name, dataset)
     (path,) = entry.files
     assert path == Path("models", dataset, "Linf", f"{name}.pt")
     path.parent.mkdir(parents=True)
     torch.save({"state_dict": {f"module.{key}": value for key, value in original.state_dict().items()}}, path)
-    network, image = entry.load().eval().requires_grad_(False), torch.rand(1, 3, 32, 32)
+    network = entry.load().eval().requires_grad_(False)
+    image = torch.rand(1, 3, 32, 32)
     path.unlink()
     assert all(map(torch.equal, network.state_dict().values(), original.state_dict().values()))
     head = find_head(network, image)
@@ -174,7 +176,8 @@ def test_with_no_network_a_missing_checkpoint_or_data_set_says_where_to_put_it(c
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module."])
 @pytest.mark.parametrize("nested", [False, True])
 def test_prefixed_and_nested_keys_load_without_mu_and_sigma(prefix, nested):
-    source, target = models.convolutional(), models.convolutional()
+    source = models.convolutional()
+    target = models.convolutional()
     target.register_buffer("mu", torch.ones(3))
     weights = {prefix + key: value for key, value in source.state_dict().items()}
     extras = {"best": np.float64(0.5), "args": argparse.Namespace(lr=0.1)}

@@ -26,7 +26,8 @@ def files_by_kind():
     store = Store(Path("results"))
     manifest = store.latest()
     plan = store.plan(manifest, 0)
-    row, used = plan.rows[1], [store.root / name for name in plan.files]
+    row = plan.rows[1]
+    used = [store.root / name for name in plan.files]
 
     def block(cell):
         return store.cell(cell.key).file((0, 30))
@@ -44,9 +45,9 @@ def files_by_kind():
         "hints' block": block(row.hints),
         "examples": block(row.columns["apgd-ce"][0]).with_suffix(".examples.parquet"),
         "hints": block(row.hints).with_suffix(".examples.parquet"),
-        "fitted state": store.state_file(row.fit_key),
-        "fit's note": holding(row.fit_key),
-        "probe": store.path(f"probes/{row.defended}"),
+        "fitted state": store.state_file(row.state_key),
+        "fit's note": holding(row.state_key),
+        "probe": store.path(f"probes/{row.classifier}"),
         "traits": holding("forward_passes"),
         "timing": holding("median_ms"),
     }
@@ -64,19 +65,25 @@ def test_each_kind_of_damaged_file_is_named_and_made_again_with_the_same_verdict
     for kind in files_by_kind():
         file = files_by_kind()[kind]
         damage(file)
-        verified, reported = cli("verify"), cli("report")
+        verified = cli("verify")
+        reported = cli("report")
         assert verified.status != 0, kind
         assert str(file) in verified.out + verified.err, kind
         if kind in SHOWN_IN_TABLES:
-            assert (reported.status, str(file) in reported.err, "n = 10" in reported.out) == (2, True, False), kind
-            assert cli("status").status == cli("report", "--format", "json").status == 2, kind
+            assert reported.status == 2, kind
+            assert str(file) in reported.err, kind
+            assert "n = 10" not in reported.out, kind
+            assert cli("status").status == 2, kind
+            assert cli("report", "--format", "json").status == 2, kind
         run(*toy, *FLAGS)
         assert samples().equals(whole), kind
-        assert cli("verify").status == cli("report").status == 0, kind
+        assert cli("verify").status == 0, kind
+        assert cli("report").status == 0, kind
 
 
 def test_a_change_to_any_byte_of_a_block_is_noticed():
-    folder, labels = Store(Path("results")).cell("key"), np.arange(3)
+    folder = Store(Path("results")).cell("key")
+    labels = np.arange(3)
     folder.write((0, 3), Block(labels, labels), None)
     whole = folder.file((0, 3)).read_bytes()
     assert folder.read_if_whole(0, 3) is not None
@@ -90,7 +97,9 @@ def test_no_worst_case_or_verdict_rests_on_a_damaged_block(toy):
     flip_a_byte(files_by_kind()["baseline's clean block"])
     assert "<html" in cli("report", "--format", "html").out
     base, row = helpers.records()
-    assert (base["pending"], "worst" in base["correct"], row["verdict"]) == (["clean"], False, None)
+    assert base["pending"] == ["clean"]
+    assert "worst" not in base["correct"]
+    assert row["verdict"] is None
 
 
 def test_a_changed_digit_in_a_record_is_damage_and_not_another_result(toy):
@@ -109,7 +118,8 @@ def test_damage_to_a_store_of_format_1_is_named(lost):
     file = files.get(lost, Path("results/cells", clean, "0-20.parquet"))
     file.unlink()
     result = cli("report")
-    assert (result.status, str(file) in result.err) == (2, True)
+    assert result.status == 2
+    assert str(file) in result.err
     assert cli("verify").status != 0
 
 
@@ -117,11 +127,12 @@ def test_verify_does_not_pass_a_run_that_stopped_early(toy, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    for step in ("bench.planning.planner.Planner.prepare", "bench.running.job_runner.JobRunner.run"):
+    for step in ("bench.execution.planning.planner.Planner.prepare", "bench.execution.tasks.JobRunner.run"):
         with monkeypatch.context() as patch:
             patch.setattr(step, interrupt)
             assert cli("run", *toy, *FLAGS, "--no-tracking").status == 130
-        assert (cli("report").status, cli("verify").status) == (0, 1)
+        assert cli("report").status == 0
+        assert cli("verify").status == 1
 
 
 @pytest.mark.slow
@@ -142,6 +153,7 @@ def test_a_read_only_folder_can_be_reported_synced_and_verified(toy, tmp_path):
         (["verify"], "0 problem"),
     ]:
         result = helpers.finish(helpers.start(*arguments, prefix=mounted, env={"TMPDIR": str(tmp_path)}))
-        assert (result.status, expected in result.out) == (0, True), result
+        assert result.status == 0, result
+        assert expected in result.out, result
     assert len(helpers.mlflow_runs(elsewhere)[1]) == 2
     assert sorted(Path("results").rglob("*")) == before

@@ -4,7 +4,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from bench.store.store import FORMAT
+from bench.store.checksum import FORMAT
 from tests import helpers, stores
 from tests.helpers import cli, refusal, samples
 

@@ -11,7 +11,8 @@ QUICK = ["--attacks", "pgd@steps=5,transfer", "--no-audit"]
 
 
 def test_a_repeat_computes_nothing(toy, monkeypatch):
-    first, files = run(*toy, *QUICK, "--n", 50, "--defenses", "rfi"), written()
+    first = run(*toy, *QUICK, "--n", 50, "--defenses", "rfi")
+    files = written()
     for costly in ("measuring.timing.stopwatch.measure_one", "measuring.preflight.probe", "fitting.fitter.run_fit"):
         monkeypatch.setattr(f"bench.{costly}", lambda *arguments: pytest.fail("computed again"))
     assert run(*toy, *QUICK, "--n", 50, "--defenses", "rfi") == first
@@ -21,7 +22,8 @@ def test_a_repeat_computes_nothing(toy, monkeypatch):
 @pytest.mark.parametrize(("fewer", "more", "new"), [(500, 1000, {"500-1000"}), (70, 600, {"70-500", "500-600"})])
 def test_a_larger_n_or_one_more_defence_computes_only_what_is_new(toy, fewer, more, new):
     run(*toy, *QUICK, "--n", fewer)
-    first, before = samples(), written()
+    first = samples()
+    before = written()
     run(*toy, *QUICK, "--n", more)
     assert written().items() >= before.items()
     assert {file.name.partition(".")[0] for file in written().keys() - before.keys()} == new
@@ -43,7 +45,8 @@ def unbroken(tmp_path_factory):
 
 @pytest.mark.parametrize("writes", [1, 3, 6, 13, 17, 22])
 def test_a_full_disk_stops_the_run_clearly_and_loses_nothing(toy, unbroken, monkeypatch, writes):
-    flags, room = [*toy, *QUICK, "--n", 30, "--defenses", "rfi", "--no-tracking"], iter(range(writes))
+    flags = [*toy, *QUICK, "--n", 30, "--defenses", "rfi", "--no-tracking"]
+    room = iter(range(writes))
 
     def fsync(descriptor):
         if next(room, None) is None:
@@ -52,7 +55,8 @@ def test_a_full_disk_stops_the_run_clearly_and_loses_nothing(toy, unbroken, monk
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
         result = cli("run", *flags)
-    assert (result.status, "No space left" in result.err) == (1, True)
+    assert result.status == 1
+    assert "No space left" in result.err
     before = written()
     run(*flags)
     assert samples().equals(samples(unbroken))

@@ -31,7 +31,9 @@ def test_no_worst_case_is_given_while_an_attack_is_missing():
 
 
 def test_with_no_true_difference_at_most_one_table_in_twenty_has_a_verdict():
-    generator, false_tables, everyone = np.random.default_rng(0), 0, np.ones(400, bool)
+    generator = np.random.default_rng(0)
+    false_tables = 0
+    everyone = np.ones(400, bool)
     for _ in range(1000):
         ease = generator.beta(0.3, 0.3, 400)
         rows = [row_of(name, clean=everyone, pgd=generator.random(400) < ease) for name in ("none", *"abcd")]

@@ -21,11 +21,16 @@ def test_tables_for_people_show_what_ran_or_what_was_asked_for(toy):
     run(*toy, "--models", f"Net_1={MODELS}:linear", *UNAUDITED, f"Ours σ={PLUGINS}:Detach,random-subspace@k=1")  # noqa: RUF001
     for format in ("table", "markdown", "latex", "html"):
         text = cli("report", "--format", format).out.partition("Provenance")[0]
-        assert ("PGD" in text, "AutoAttack" in text, "Ours" in text, "Detach" in text) == (True, False, True, False)
+        assert "PGD" in text
+        assert "AutoAttack" not in text
+        assert "Ours" in text
+        assert "Detach" not in text
         assert "Net_1" in text.replace("\\_", "_")
     assert "autoattack" in cli("report", "--format", "csv").out
     row = helpers.records()[1]
-    assert (row["label"], row["defense"], row["model"]) == ("Ours σ", f"{PLUGINS}:Detach", "models.py:linear")  # noqa: RUF001
+    assert row["label"] == "Ours σ"  # noqa: RUF001
+    assert row["defense"] == f"{PLUGINS}:Detach"
+    assert row["model"] == "models.py:linear"
 
     latex = cli("report", "--format", "latex", "--columns", "Worst case, clean,overhead").out
     assert "Defence & Worst case & Clean & Overhead \\\\" in latex
@@ -34,7 +39,9 @@ def test_tables_for_people_show_what_ran_or_what_was_asked_for(toy):
     assert ours[0].startswith(r"Ours $\sigma$\textsuperscript{1")
     assert r"\textsuperscript{1}no-gradients: " in latex
     sheet = pd.read_csv(io.StringIO(cli("report", "--format", "csv", "--columns", "worst").out))
-    assert ("worst" in sheet, "clean" in sheet, "flags" in sheet) == (True, False, True)
+    assert "worst" in sheet
+    assert "clean" not in sheet
+    assert "flags" in sheet
     assert "Did you mean worst" in refusal("report", "--columns", "wurst")
     assert "every column" in refusal("report", "--columns", "worst", "--format", "json")
 
@@ -56,7 +63,8 @@ def test_json_and_samples_keep_their_contract(toy):
     assert list(helpers.samples()) == ["dataset", "model", "defense", "eps", "attack", "index", "label", "prediction"]
     assert helpers.verdicts("apgd-ce", "rfi").sum() == row["correct"]["apgd-ce"]
     sheet = list(csv.DictReader(io.StringIO(cli("report", "--format", "csv").out)))[1]
-    assert (float(sheet["apgd-ce"]), sheet["autoattack"]) == (100 * row["correct"]["apgd-ce"] / 30, "")
+    assert float(sheet["apgd-ce"]) == 100 * row["correct"]["apgd-ce"] / 30
+    assert sheet["autoattack"] == ""
 
 
 def test_names_stay_text_in_markdown_and_csv():

@@ -24,7 +24,8 @@ def test_the_page_needs_no_network_and_raises_no_error(rows, plots):
         assert shown.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert shown.evaluate("document.documentElement.scrollWidth <= innerWidth")
         assert NASTY in shown.inner_text("body")
-        assert (errors, [url for url in requests if not url.startswith("data:")]) == ([], [file.as_uri()])
+        assert errors == []
+        assert [url for url in requests if not url.startswith("data:")] == [file.as_uri()]
 
 
 @pytest.mark.slow
@@ -33,7 +34,8 @@ def test_sweeps_are_plotted_only_where_they_were_run(toy):
     html = cli("report", "--format", "html").out
     plots = {"tradeoff", "stages", "eps-sweep", "k-sweep", "spectrum"}
     assert {file.stem for file in Path("results/report").glob("*.pdf")} == plots
-    assert (html.count('class="plot"'), html.count('alt="adversarial image"') > 0) == (5, True)
+    assert html.count('class="plot"') == 5
+    assert html.count('alt="adversarial image"') > 0
     run(*toy, "--n", 40, "--attacks", "pgd")
     cli("report", "--format", "html")
     assert {file.stem for file in Path("results/report").glob("*.png")} == {"tradeoff", "stages"}
@@ -43,7 +45,8 @@ def crowded_rows():
     """Long names, many flags and many attacks."""
     rows = synthetic_table3()[:5]
     for row in rows[1:]:
-        row.title, row.flags = f"{row.defense}@{'a_long_parameter=0.001@' * 4}", list(flags.EXPLANATIONS)[:9]
+        row.title = f"{row.defense}@{'a_long_parameter=0.001@' * 4}"
+        row.flags = list(flags.EXPLANATIONS)[:9]
         row.predictions |= {f"my_attacks.py:Attack{each}": row.predictions["autoattack"] for each in range(8)}
         row.seconds = dict.fromkeys(row.predictions, 123456.7)
     return rows

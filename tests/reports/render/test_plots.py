@@ -29,7 +29,8 @@ def test_the_legend_names_every_row_and_no_two_alike(monkeypatch):
 
 
 def write_font(path, letters):
-    pen, builder = TTGlyphPen(None), FontBuilder(1000, isTTF=True)
+    pen = TTGlyphPen(None)
+    builder = FontBuilder(1000, isTTF=True)
     pen.moveTo((0, 0))
     pen.lineTo((500, 700))
     pen.lineTo((900, 0))

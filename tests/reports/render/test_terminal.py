@@ -34,6 +34,7 @@ def test_hardware_is_tied_to_rows_where_it_differs():
 def test_the_eps_plot_joins_only_points_that_faced_the_same_attacks(attacks, is_drawn):
     first = synthetic_table3()[0]
     second = replace(first, id="second", eps="4/255", radius=4 / 255)
-    first.identity, second.identity = first.key._replace(attacks="pgd"), second.key._replace(attacks=attacks)
+    first.identity = first.key._replace(attacks="pgd")
+    second.identity = second.key._replace(attacks=attacks)
     drawn = plots.draw_all(summary.summarise([first, second]), [first, second])
     assert ("eps-sweep" in [plot.name for plot in drawn]) == is_drawn

@@ -1,0 +1,128 @@
+"""Replays stored results on a model as it is now: each example's bounds, and each prediction in float32."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attacks.base import Threat
+from bench.evaluation.judge import Judge, perturbed
+from bench.evaluation.poisoning import batches as poisoning
+from bench.machine import devices
+from bench.models.defended import DefendedModel
+from bench.store.cell_folder import RADIUS, DamagedError, Ints, Span
+from bench.store.plan import CLEAN, Cell, RowPlan
+from bench.store.store import Store
+
+
+@dataclass
+class Tally:
+    """What a replay has covered, in adversarial examples, and what it has found wrong."""
+
+    checked: int = 0
+    without_evidence: int = 0
+    """The broken images whose examples weren't kept."""
+    bounds_only: int = 0
+    """The checked examples whose predictions can't be repeated, as they depended on a batch that wasn't kept."""
+    problems: list[str] = field(default_factory=list)
+
+
+def gives_stored_predictions(store: Store, model: DefendedModel, classifier: str) -> bool:
+    """Whether `model` gives the predictions that are stored under this classifier's id, on one task's worth of images.
+
+    Adversarial examples lie close to the decision boundary, so even a small change in a model shows on them. Rows whose
+    predictions depend on chance or on other images are not replayed.
+    """
+    n = model.model_and_data.span_size(model.runtime)
+    n = min(n, model.traits.effort.images_per_task or n)
+    replayed: set[str] = set()
+    for _, _, row in store.planned_rows():
+        if row.classifier != classifier or row.traits.randomized or row.traits.depends_on_others:
+            continue
+        as_planned = replace(model.anew(), traits=row.traits)
+        for cell in [row.clean_cell, *row.attack_cells()]:
+            if cell.key not in replayed:
+                replayed.add(cell.key)
+                with devices.seeded(0):
+                    if any(problems_in(store, as_planned, row, cell, n, Tally())):
+                        return False
+    return True
+
+
+def problems_in(store: Store, model: DefendedModel, row: RowPlan, cell: Cell, n: int, tally: Tally) -> Iterator[str]:
+    """Yields a sentence for each stored result of `cell` that doesn't hold on `model`.
+
+    Damaged blocks are passed over: `bench.store.damage` names those.
+
+    Args:
+        store: The results folder.
+        model: The row's defended model.
+        row: The row that `cell` belongs to.
+        cell: The cell to replay.
+        n: Only the blocks that hold some of the first n images are replayed.
+        tally: Gets the numbers of examples that were and weren't checked.
+    """
+    can_replay = row.key.judged_in_place or not model.traits.batch_dependent
+    judge = Judge.of(model) if can_replay else None
+    folder = store.cell(cell.key)
+    for span in folder.covering(0, n):
+        with suppress(DamagedError):
+            if cell.kind == "poisoned":
+                yield from poisoning.replay(model, folder, span)
+            elif cell.after or cell.up_to:
+                yield from _check_examples(store, model, judge, row, cell, span, tally)
+            elif cell.attack == CLEAN and judge and not model.traits.randomized and (block := folder.read(*span)):
+                images, _ = model.model_and_data.batch(slice(*span))
+                yield from _check_predictions(judge, images, block.predictions, np.arange(*span))
+
+
+def _check_predictions(judge: Judge, points: Tensor, recorded: Ints, indices: Ints) -> Iterator[str]:
+    """Yields a sentence for each point that doesn't get its `recorded` class. `indices` are those of its test image."""
+    holds = judge.confirms(points, torch.from_numpy(recorded).to(points.device), torch.from_numpy(indices))
+    for index in indices[~holds.cpu().numpy()]:
+        yield f"image {index} doesn't get the prediction that was recorded"
+
+
+def _check_examples(
+    store: Store, model: DefendedModel, judge: Judge | None, row: RowPlan, cell: Cell, span: Span, tally: Tally
+) -> Iterator[str]:
+    """Checks that each broken image of one block of `cell` has an example that is within eps and fools `model`.
+
+    Without a `judge`, only the bounds are checked.
+    """
+    folder = store.cell(cell.key)
+    block = folder.read(*span)
+    examples = folder.examples(span)
+    before = store.cell(cell.after).read(*span) if cell.after else block
+    if block is None or before is None:
+        return
+    radii = block.values.get(RADIUS, np.full(len(block.labels), row.threat.radius))
+    # A curve's cell follows no other, and gives the radius 0 to an image that is wrong when clean.
+    was_correct = before.predictions == before.labels if cell.after else radii > 0
+    positions = np.flatnonzero(was_correct & (block.predictions != block.labels))
+    indices = span[0] + positions
+    if examples is None:
+        tally.without_evidence += len(indices)
+        return
+    if not np.array_equal(indices, examples.indices):
+        yield f"the examples kept for images {span[0]} to {span[1] - 1} are not those of the images marked broken"
+        return
+    if not len(indices):
+        return
+    images, _ = model.model_and_data.batch(torch.from_numpy(indices))
+    points = perturbed(images, torch.from_numpy(examples.deltas).to(images.device))
+    threat = Threat(row.threat.norm, cell.up_to or row.threat.radius)
+    beyond_stored_radius = threat.distance(points, images).cpu().numpy() - radii[positions]
+    is_inside = threat.admits(points, images).cpu().numpy() & (
+        beyond_stored_radius <= threat.geometry.slack(threat.eps)
+    )
+    for index in indices[~is_inside]:
+        yield f"image {index} is outside [0, 1] or the eps ball"
+    tally.checked += len(indices)
+    if judge is None:
+        tally.bounds_only += len(indices)
+    else:
+        yield from _check_predictions(judge, points, block.predictions[positions], indices)

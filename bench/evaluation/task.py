@@ -1,0 +1,42 @@
+"""The unit of work that a kind of result evaluates."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from bench.config.plugins import Plugins
+from bench.evaluation.judge import Judge
+from bench.models.defended import DefendedModel
+from bench.store.cell_folder import Span
+from bench.store.manifest import Manifest, block_seed
+from bench.store.plan import Cell, RowPlan
+from bench.store.store import Store
+
+
+@dataclass(frozen=True)
+class Task:
+    """One cell of one row, on one range of test images."""
+
+    store: Store
+    manifest: Manifest
+    plugins: Plugins
+    row: RowPlan
+    cell: Cell
+    span: Span
+    model: DefendedModel
+    """The row's model, or the undefended one for a cell that makes transfer examples."""
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge.of(self.model)
+
+    @property
+    def seed(self) -> int:
+        return block_seed(self.manifest.experiment.seed, self.span[0])
+
+    def clean(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The task's clean images, their labels, and their indices in the test set."""
+        images, labels = self.model.model_and_data.batch(slice(*self.span))
+        return images, labels, torch.arange(*self.span)

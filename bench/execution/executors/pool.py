@@ -1,0 +1,141 @@
+"""Worker processes on this machine, one for each GPU or share of the cores."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from bench.errors import say
+from bench.execution.budget import Budget
+from bench.execution.executors.worker import Worker
+from bench.execution.run import Run
+from bench.machine import crashes, cuda
+from bench.machine.crashes import SupervisedProcess
+from bench.store.manifest import Job, Manifest
+from bench.store.plan import WHOLE_JOB, ModelPlan
+from bench.store.status import unfinished_cells
+from bench.store.store import Store
+
+
+@dataclass(frozen=True, eq=False)
+class Assignment:
+    """A job of one seed's experiment, with the plan to run it by."""
+
+    manifest: Manifest
+    job: Job
+    plan: ModelPlan
+    cheap_only: bool = False
+
+    @property
+    def id(self) -> tuple[str, Job]:
+        return self.manifest.id, self.job
+
+    def has_work(self, store: Store) -> bool:
+        """Whether any cell that it would run is still missing, and hasn't failed."""
+        failures = store.failures(self.manifest, self.job)
+        return bool(unfinished_cells(store, self.plan, self.job, failures, cheap_only=self.cheap_only))
+
+
+def gpu_names(run: Run) -> list[str]:
+    """The GPUs that a run's workers are spread over: the one that `--device` names, or all. Empty on a CPU."""
+    if run.runtime.device.type != "cuda":
+        return []
+    if ":" in run.manifest.resources.device:
+        return [str(run.runtime.device)]
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+
+
+class Pool:
+    """The workers of a command, for all its seeds. They keep their models from one job to the next."""
+
+    def __init__(self, run: Run, size: int, budget: Budget) -> None:
+        self._store = run.store
+        self._budget = budget
+        devices = gpu_names(run) or ["cpu"]
+        cores = max(1, run.runtime.cores // size)
+        self._workers = {
+            SupervisedProcess(): Worker.for_run(run, devices[index % len(devices)], cores) for index in range(size)
+        }
+        self._idle = list(self._workers)
+        self._busy: dict[SupervisedProcess, Assignment] = {}
+        self._queue = deque[Assignment]()
+
+    def run(
+        self, work: Sequence[Assignment], refresh: Callable[[], None], later: Sequence[Assignment] = ()
+    ) -> list[Assignment]:
+        """Has the workers do `work`. Returns what is left of it if the budget is spent, or no worker gets a GPU.
+
+        Args:
+            work: The jobs to wait for, the quickest first.
+            refresh: Called often, to show progress.
+            later: Jobs for a worker that would otherwise be idle. It may still be at one when this returns.
+        """
+        awaited = {assignment.id for assignment in work}
+        spare = deque(later)
+        self._queue.extend(work)
+        self._hand_out(spare)
+        while self._busy and (self._queue or not awaited.isdisjoint(self._running_ids())):
+            self._collect()
+            refresh()
+            self._hand_out(spare)
+        left = list(self._queue)
+        self._queue.clear()
+        return left
+
+    def finish(self) -> None:
+        """Waits for the jobs that are running."""
+        while self._busy:
+            self._collect()
+
+    def close(self) -> None:
+        """Ends the workers at once."""
+        for process in self._workers:
+            process.kill()
+
+    def _running_ids(self) -> set[tuple[str, Job]]:
+        return {assignment.id for assignment in self._busy.values()}
+
+    def _hand_out(self, spare: deque[Assignment]) -> None:
+        """Gives each idle worker a job from the queue, or else from `spare`, while the budget lasts."""
+        while self._idle and not self._budget.is_spent:
+            process = self._idle[-1]
+            # Quick rows finish first. One worker starts from the other end, so that no long job is left for last.
+            takes_longest = process is next(iter(self._workers))
+            waiting = [*(reversed(self._queue) if takes_longest else self._queue), *spare]
+            running = self._running_ids()
+            assignment = next((each for each in waiting if each.id not in running), None)
+            if assignment is None:
+                return
+            (self._queue if assignment in self._queue else spare).remove(assignment)
+            self._start(self._idle.pop(), assignment)
+
+    def _start(self, process: SupervisedProcess, assignment: Assignment) -> None:
+        job = assignment.job
+        call = partial(
+            self._workers[process].run_job,
+            job,
+            assignment.plan,
+            seed=assignment.manifest.experiment.seed,
+            cheap_only=assignment.cheap_only,
+            deadline=self._budget.deadline,
+        )
+        process.submit(call, name=f"starting a worker on {assignment.manifest.row_name(job.model, job.defense)}")
+        self._busy[process] = assignment
+
+    def _collect(self) -> None:
+        """Waits a moment for jobs to end, and makes their workers idle again. Raises what such a job raised."""
+        for process in crashes.wait_for_any(list(self._busy)):
+            assignment = self._busy.pop(process)
+            try:
+                process.raise_error()
+                self._budget.has_progressed = True
+            except crashes.CrashError as error:
+                self._store.add_failure(assignment.manifest, assignment.job, WHOLE_JOB, str(error))
+            except cuda.BusyError:
+                say(f"{self._workers[process].device} admits no further process, so there is one worker fewer.")
+                process.kill()
+                self._queue.appendleft(assignment)
+                continue
+            self._idle.append(process)

@@ -1,0 +1,289 @@
+"""Runs jobs as Slurm arrays, through submitit. Progress is judged by the store: not every cluster has `sacct`."""
+
+import getpass
+import math
+import shlex
+import shutil
+import subprocess
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TypeGuard
+
+from attacks.faults import one_line
+from bench.errors import InputError, say
+from bench.execution.budget import OutOfTimeError
+from bench.execution.executors.slurm_element import ArrayElement
+from bench.execution.executors.worker import Worker
+from bench.execution.planning.planner import Planner
+from bench.execution.progress import Monitor
+from bench.execution.run import Run
+from bench.package import ROOT
+from bench.store import status
+from bench.store.cache import Cache
+from bench.store.manifest import Job, Manifest
+from bench.store.plan import WHOLE_JOB, ModelPlan
+from bench.store.record import Record
+from bench.store.redo import Redo
+from reports.rows import BLOCK
+
+POLL_SECONDS = 2
+
+
+class Submission(Record):
+    """The Slurm arrays that were last submitted for an experiment."""
+
+    job_ids: list[str] = []
+
+
+def require_cluster(results: Path) -> None:
+    """Refuses unless this machine can submit to Slurm, and Slurm can write its logs under the folder `results`."""
+    if find_spec("submitit") is None:
+        raise InputError('--executor slurm needs the `slurm` extra: pip install ".[slurm]" in the checkout.')
+    if not all(shutil.which(command) for command in ("sbatch", "squeue")):
+        raise InputError("--executor slurm needs sbatch and squeue on the PATH. Run it on the cluster's login node.")
+    if set(str(results)) & set("%\\\n"):
+        raise InputError(f"Slurm reads % and \\ in a log's path as patterns. Choose an --out other than {results}.")
+
+
+@dataclass
+class SlurmExecutor:
+    """The executor for a cluster. It submits all the work that is known at once, and the nodes make the plans."""
+
+    deadline: float = math.inf
+    detach: bool = False
+    _to_await: list[tuple[Run, Redo]] = field(default_factory=list, init=False)
+    _next_table_time: float = field(default=0, init=False)
+
+    def begin(self, runs: Sequence[Run], redo: Redo) -> None:
+        """Submits the seeds' jobs, or leaves that to `complete` where the seeds have to go one after the other."""
+        # Seeds share the queue from the start, unless the later ones must wait for `--redo` to take effect.
+        submits_now = self.detach or (len(runs) > 1 and not redo)
+        for seed_index, run in enumerate(runs):
+            if len(runs) > 1:
+                say(f"Seed {run.experiment.seed}, {seed_index + 1} of {len(runs)}.")
+            own_redo = redo.after_first_seed if seed_index else redo
+            self._to_await.append((run, own_redo))
+            if submits_now:
+                submit_unfinished(run, own_redo, self.deadline)
+
+    def complete(self, run: Run, jobs: Sequence[Job], monitor: Monitor, cheap_only: bool = False) -> None:
+        """Waits until everything that is planned is done, which includes `jobs`. Raises `OutOfTimeError`."""
+        awaited = self._to_await
+        self._to_await = []
+        runs = [each for each, _ in awaited] or [run]
+        for each, redo in awaited:
+            submit_unfinished(each, redo, self.deadline, while_waiting=lambda: self._show(runs, monitor))
+        if not awaited and _reread(run).unfinished:
+            submit_unfinished(run, None, self.deadline, while_waiting=monitor.refresh)
+        surveys = [_reread(each) for each in runs]
+        if time.time() > self.deadline and any(progress.unfinished for progress in surveys):
+            raise OutOfTimeError
+
+    def close(self) -> None:
+        """Does nothing: the cluster's jobs outlive this process."""
+
+    def _show(self, runs: Sequence[Run], monitor: Monitor, table_seconds: float = 30) -> None:
+        """Shows progress, and looks every `table_seconds` for whether an early table is due."""
+        monitor.refresh()
+        if time.monotonic() > self._next_table_time:
+            monitor.workers = max(1, sum(_reread(run).counts()["running"] for run in runs))
+            monitor.show_early_table()
+            self._next_table_time = time.monotonic() + table_seconds
+
+
+def submit_unfinished(
+    run: Run,
+    redo: Redo | None,
+    deadline: float = math.inf,
+    while_waiting: Callable[[], None] | None = None,
+    max_fruitless_rounds: int = 3,
+) -> None:
+    """Submits an experiment's unfinished jobs, and submits again whatever a lost or cancelled Slurm job leaves.
+
+    Args:
+        run: The experiment.
+        redo: What to measure again. Given at the start of a command, when the stored plans are also checked.
+        deadline: By the wall clock. After it, nothing more begins.
+        while_waiting: Called often until the jobs have ended. Without it, this returns once they are submitted.
+        max_fruitless_rounds: After so many submissions in a row that made no progress, the jobs are marked failed.
+    """
+    store = run.store
+    for plan in filter(None, store.plans(run.manifest)):
+        store.discard_damaged(plan)
+    least_work = math.inf
+    fruitless_rounds = 0
+    while True:
+        with store.lock(f"slurm-{run.manifest.id}"):
+            if not is_queued(run):
+                progress = status.survey(store, run.manifest)
+                work = sum(1 + progress.seconds_left[job] for job in progress.unfinished)
+                fruitless_rounds = 0 if work < least_work else fruitless_rounds + 1
+                least_work = min(work, least_work)
+                if fruitless_rounds == max_fruitless_rounds:
+                    for job in progress.unfinished:
+                        cause = f"its Slurm jobs ended early; see {_log_folder(run)}"
+                        store.save_failures(run.manifest, job, {WHOLE_JOB: cause})
+                    return
+                if redo is not None:
+                    _forget_doubtful_plans(run, redo)
+                    least_work = math.inf
+                if time.time() > deadline or not _submit_arrays(run, redo, deadline):
+                    return
+                redo = None
+        if while_waiting is None:
+            return
+        _wait(run, deadline, while_waiting)
+
+
+def is_queued(run: Run) -> bool:
+    """Whether any of this experiment's Slurm jobs is pending or running. An unanswered question counts as yes."""
+    submission = run.store.load(f"experiments/{run.manifest.id}/slurm", Submission)
+    if submission is None:
+        return False
+    command = ["squeue", "--noheader", "--format=%F", *_job_filter(run.manifest)]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    return answer.returncode != 0 or not set(submission.job_ids).isdisjoint(answer.stdout.split())
+
+
+def _wait(run: Run, deadline: float, while_waiting: Callable[[], None]) -> None:
+    """Waits for the experiment's Slurm jobs to end. After the deadline, those that haven't started are cancelled."""
+    while is_queued(run):
+        if time.time() > deadline:
+            command = ["scancel", "--state=PENDING", *_job_filter(run.manifest)]
+            subprocess.run(command, capture_output=True, check=False)
+        while_waiting()
+        time.sleep(POLL_SECONDS)
+
+
+def _reread(run: Run) -> status.Progress:
+    """Takes up the stored plans, which the cluster's jobs make and add to, and returns the state of the jobs."""
+    run.plans = run.store.plans(run.manifest)
+    return status.survey(run.store, run.manifest, run.plans)
+
+
+def _forget_doubtful_plans(run: Run, redo: Redo) -> None:
+    """Blanks each stored plan that this node, which fits nothing, can't confirm. The cluster then makes it again."""
+    is_redone = bool(redo.defenses or redo.attacks)
+    for model_index, plan in enumerate(run.store.plans(run.manifest)):
+        if is_redone or not _is_complete(plan) or not _still_holds(run, model_index, plan):
+            run.store.save_plan(run.manifest, model_index, ModelPlan.blank(run.experiment))
+
+
+def _is_complete(plan: ModelPlan | None) -> TypeGuard[ModelPlan]:
+    return plan is not None and all(row.is_planned for row in plan.rows)
+
+
+def _still_holds(run: Run, model_index: int, stored: ModelPlan) -> bool:
+    """Whether planning a model again, without fitting anything, gives the very cells of its `stored` plan."""
+    if any(row.error for row in stored.rows) or Cache(run.store).unreadable(stored.files):
+        return False
+    planner = Planner(run, model_index, dry=True)
+    return all(
+        planner.is_confirmed(now) and [cell.key for cell in now.cells()] == [cell.key for cell in then.cells()]
+        for now, then in zip(planner.recall().rows, stored.rows, strict=True)
+    )
+
+
+def _models_to_plan(run: Run, redo: Redo | None, jobs: list[Job]) -> list[int]:
+    """The indices of the models that need a node to plan them: for unfinished `jobs`, or to time their rows.
+
+    Timings are only looked at when a command starts, which is when `redo` is given.
+    """
+    indices = []
+    for model_index, plan in enumerate(run.store.plans(run.manifest)):
+        if not _is_complete(plan):
+            if any(job.model == model_index for job in jobs):
+                indices.append(model_index)
+        elif redo is not None and run.manifest.resources.timing:
+            lacks_timing = any(row.timing is None or row.timing.noisy for row in plan.rows if row.columns)
+            if redo.timing or lacks_timing:
+                indices.append(model_index)
+    return indices
+
+
+def _submit_arrays(run: Run, redo: Redo | None, deadline: float) -> bool:
+    """Submits one array that plans models, and then those of the unfinished jobs. Returns whether there was any."""
+    resources = run.manifest.resources
+    jobs = status.survey(run.store, run.manifest).unfinished
+    models = _models_to_plan(run, redo, jobs)
+    # By name, so that a node whose CUDA fails doesn't go on with one core.
+    wants_gpu = resources.slurm_gpus and resources.device.strip().lower() == "auto"
+    worker = Worker.for_run(run, "cuda" if wants_gpu else resources.device)
+    # With its generation fixed, `--redo` counts once even if an element is requeued.
+    redo_once = replace(redo or Redo(), generation=uuid.uuid4().hex)
+    arrays = [[ArrayElement(worker, model_index, redo=redo_once) for model_index in models]]
+    for array_jobs, cheap_only in _breadth_first(run.manifest, jobs):
+        shares = _split_evenly(array_jobs, resources.slurm.array_size)
+        arrays.append([ArrayElement(worker, jobs=share, cheap_only=cheap_only, deadline=deadline) for share in shares])
+    ids: list[str] = []
+    for elements in filter(None, arrays):
+        planning_id = ids[0] if models and ids else None
+        ids.append(_submit_array(run, elements, after=planning_id))
+        run.store.save(f"experiments/{run.manifest.id}/slurm", Submission(job_ids=ids))
+    if ids:
+        say(f"Submitted Slurm job {' and '.join(ids)}: {len(models)} model(s) to prepare, {len(jobs)} block(s).")
+    return bool(ids)
+
+
+def _breadth_first(manifest: Manifest, jobs: list[Job]) -> list[tuple[list[Job], bool]]:
+    """The jobs of each array, and whether it runs only their cheap columns. Slurm starts arrays in this order."""
+    if all(facts.n <= BLOCK for facts in manifest.models):
+        return [(jobs, False)]
+    first_block = [job for job in jobs if job.start == 0]
+    later_blocks = [job for job in jobs if job.start > 0]
+    return [(first_block, True), (first_block, False), (later_blocks, False)]
+
+
+def _split_evenly(jobs: list[Job], max_shares: int) -> list[tuple[Job, ...]]:
+    """Splits jobs into consecutive shares, so that their order holds on a cluster that starts few at a time."""
+    count = min(max_shares, len(jobs))
+    return [tuple(jobs[len(jobs) * index // count : len(jobs) * (index + 1) // count]) for index in range(count)]
+
+
+def _submit_array(run: Run, elements: list[ArrayElement], after: str | None) -> str:
+    """Submits one Slurm array, to start once the array with the id `after` has ended. Returns its id."""
+    import submitit
+
+    options = run.manifest.resources.slurm
+    # The nodes import this copy of the package, even from a plain checkout, and never the working folder's modules.
+    root = shlex.quote(str(ROOT))
+    setup = ["export PYTHONSAFEPATH=1"]
+    if "site-packages" not in root:
+        setup.append(f"export PYTHONPATH={root}${{PYTHONPATH:+:$PYTHONPATH}}")
+    executor = submitit.SlurmExecutor(_log_folder(run), max_num_timeout=1000)
+    executor.update_parameters(
+        job_name=_job_name(run.manifest),
+        time=options.minutes,
+        partition=options.partition,
+        account=options.account,
+        gpus_per_node=run.manifest.resources.slurm_gpus or None,
+        cpus_per_task=options.cpus,
+        mem=f"{options.memory_gb}G" if options.memory_gb else None,
+        array_parallelism=options.array_size,
+        dependency=f"afterany:{after}" if after else None,
+        signal_delay_s=30,
+        setup=setup,
+        additional_parameters={"requeue": True},
+    )
+    try:
+        first_element = executor.submit_array(elements)[0]
+    except submitit.core.utils.FailedJobError as error:
+        raise InputError(f"Slurm refused the job ({one_line(error)}). Check the --slurm-* options.") from None
+    return str(first_element.job_id).partition("_")[0]
+
+
+def _job_filter(manifest: Manifest) -> list[str]:
+    """The options with which `squeue` and `scancel` select this experiment's jobs."""
+    return [f"--user={getpass.getuser()}", f"--name={_job_name(manifest)}"]
+
+
+def _job_name(manifest: Manifest) -> str:
+    return f"defense-bench-{manifest.id[:8]}"
+
+
+def _log_folder(run: Run) -> Path:
+    return run.store.root / "slurm"

@@ -1,0 +1,148 @@
+"""What one element of a Slurm array does, and what becomes of it at its time limit."""
+
+import math
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any
+
+from bench.errors import InputError
+from bench.execution.executors.worker import Worker
+from bench.machine import cuda, devices
+from bench.store.manifest import Job, Manifest
+from bench.store.plan import WHOLE_JOB
+from bench.store.redo import Redo
+from bench.store.status import unfinished_cells
+from bench.store.store import Store
+
+MAX_FRUITLESS_TRIES = 3
+# Slurm sends the same signal at pre-emption and at the time limit. The latter may come this many seconds early.
+EARLY_SIGNAL_SECONDS = 120
+
+
+@dataclass
+class ArrayElement:
+    """One element of a Slurm array: it plans a model, or runs some jobs. Run again, it repeats nothing finished."""
+
+    worker: Worker
+    model_to_plan: int | None = None
+    jobs: tuple[Job, ...] = ()
+    redo: Redo = Redo()
+    cheap_only: bool = False
+    deadline: float = math.inf
+    fruitless_tries: int = 0
+    """How many times in a row it has reached its time limit with nothing stored."""
+    _started: float = field(default=0, init=False)
+    _files_at_start: int = field(default=0, init=False)
+
+    def __call__(self) -> None:
+        """Does the element's work, on a node of the cluster."""
+        self._started = time.time()
+        self._files_at_start = self._count_stored_files()
+        with _preemption_passes_through():
+            try:
+                cuda.claim(devices.pick(self.worker.device))
+            except InputError as error:
+                self._fail_all(f"the Slurm node {socket.gethostname()} can't use its GPU: {error}")
+                raise
+            if self.model_to_plan is not None:
+                self.worker.plan_model(self.model_to_plan, self.redo)
+            for job in self.jobs:
+                if time.time() < self.deadline:
+                    self.worker.run_job(job, cheap_only=self.cheap_only, deadline=self.deadline)
+                if time.time() < self.deadline and not self.cheap_only:
+                    self.worker.audit_block(job.model, job.span, self.deadline)
+
+    def checkpoint(self) -> Any:
+        """Returns what to requeue, or None. submitit calls this at pre-emption and at the time limit.
+
+        A step that never finishes within the time limit is marked failed, so that it isn't requeued for ever.
+        """
+        from submitit.helpers import DelayedSubmission
+
+        _, manifest = self._open()
+        minutes = manifest.resources.slurm.minutes
+        has_timed_out = time.time() - self._started > 60 * minutes - EARLY_SIGNAL_SECONDS
+        if self._count_stored_files() > self._files_at_start:
+            tries = 0
+        else:
+            tries = self.fruitless_tries + 1 if has_timed_out else self.fruitless_tries
+        if tries < MAX_FRUITLESS_TRIES:
+            return DelayedSubmission(replace(self, fruitless_tries=tries))
+        cause = f"outlasted its Slurm job {tries} times. Raise --slurm-minutes, which is {minutes}"
+        if self.model_to_plan is not None:
+            self._fail_all(f"fitting and timing this model's defences {cause}")
+            return None
+        self._fail_current_cell(f"one stage {cause}")
+        return DelayedSubmission(replace(self, fruitless_tries=0))
+
+    def _open(self) -> tuple[Store, Manifest]:
+        store = Store(self.worker.results)
+        return store, self.worker.manifest(store)
+
+    def _count_stored_files(self) -> int:
+        """How many files the store has of the kind that this element writes. It grows as the element makes progress."""
+        store, manifest = self._open()
+        if self.model_to_plan is not None:
+            return sum(len(list(store.root.glob(f"{folder}/[!.]*"))) for folder in ("fitted", "probes", "notes"))
+        plans = store.plans(manifest)
+        count = 0
+        for job in self.jobs:
+            if plan := plans[job.model]:
+                cells = [cell for row in plan.rows for cell in row.cells(job.span)]
+                count += sum(len(store.cell(cell.key).covering(*job.span)) for cell in cells)
+        return count
+
+    def _fail_all(self, cause: str) -> None:
+        """Marks as failed this element's jobs, or every job of the model that it was to plan."""
+        store, manifest = self._open()
+        for job in manifest.jobs():
+            if job in self.jobs or job.model == self.model_to_plan:
+                store.save_failures(manifest, job, {WHOLE_JOB: cause} | store.failures(manifest, job))
+
+    def _fail_current_cell(self, cause: str) -> None:
+        """Marks as failed the cell that this element is stuck on: the first that it would run if it started again."""
+        store, manifest = self._open()
+        for own_job in self.jobs:
+            plan = store.plan(manifest, own_job.model)
+            if plan is None:
+                continue
+            # After each of its own jobs, an element audits that block for every defence.
+            same_block = [own_job._replace(defense=defense) for defense in range(len(manifest.defenses))]
+            for job in [own_job, *same_block]:
+                failures = store.failures(manifest, job)
+                for row, cell in unfinished_cells(store, plan, job, failures, cheap_only=self.cheap_only)[:1]:
+                    if job == own_job or row.round_of(cell):
+                        store.add_failure(manifest, job, cell.key, cause)
+                        return
+
+
+class _Preempted(BaseException):
+    """Unwinds the stack past every handler of a plugin's errors."""
+
+
+@contextmanager
+def _preemption_passes_through() -> Iterator[None]:
+    """Keeps the `sys.exit` that ends submitit's signal handler from being recorded as a plugin's failure."""
+    from submitit import JobEnvironment
+
+    preemption_signal = signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]
+    requeue = signal.getsignal(preemption_signal)
+
+    def handle(received: int, frame: FrameType | None) -> None:
+        try:
+            if callable(requeue):
+                requeue(received, frame)
+        except SystemExit:
+            raise _Preempted from None
+
+    signal.signal(preemption_signal, handle)
+    try:
+        yield
+    except _Preempted:
+        sys.exit(-1)

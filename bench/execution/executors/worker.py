@@ -1,0 +1,125 @@
+"""What a worker process does, on this machine or on a cluster."""
+
+import math
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from bench.config import imports
+from bench.errors import InputError
+from bench.execution import tasks
+from bench.execution.planning import audit
+from bench.execution.planning.planner import Planner
+from bench.execution.run import Run
+from bench.machine import cuda, devices, streams
+from bench.store.cell_folder import Span
+from bench.store.manifest import Job, Manifest
+from bench.store.plan import ModelPlan
+from bench.store.redo import Redo
+from bench.store.status import unfinished_cells
+from bench.store.store import Store
+
+
+@dataclass(frozen=True)
+class Worker:
+    """All that another process needs to open an experiment and work on it. It is small, and can be pickled."""
+
+    results: Path
+    experiment_id: str
+    device: str
+    cores: int | None = None
+    files: tuple[tuple[Path, bytes], ...] = ()
+    """Users' files as the command first ran them, whatever has been edited since."""
+
+    @classmethod
+    def for_run(cls, run: Run, device: str, cores: int | None = None) -> "Worker":
+        """A worker for `run`. Without `cores`, it uses all that its process has."""
+        return cls(run.store.root, run.manifest.id, device, cores, tuple(imports.files_run().items()))
+
+    def manifest(self, store: Store) -> Manifest:
+        """The experiment's manifest. Refuses if this machine doesn't see it."""
+        manifest = store.manifest(self.experiment_id)
+        if manifest is None:
+            raise InputError(f"{self.results} has no experiment {self.experiment_id}. Is it on a shared file system?")
+        return manifest
+
+    def plan_model(self, model_index: int, redo: Redo = Redo()) -> None:
+        """Fits, probes and times one model's rows, and stores its plan."""
+        with self._opened() as run, devices.arithmetic():
+            Planner(run, model_index).prepare(redo)
+
+    def run_job(
+        self,
+        job: Job,
+        plan: ModelPlan | None = None,
+        *,
+        seed: int | None = None,
+        cheap_only: bool = False,
+        deadline: float = math.inf,
+    ) -> None:
+        """Runs a job by `plan`, or else by the stored one. `seed` chooses another of the same command's seeds."""
+        with self._opened() as opened:
+            run = opened if seed is None else opened.for_seed(seed)
+            plan = plan or run.store.plan(run.manifest, job.model)
+            if plan:
+                tasks.run_job(run, job, plan, cheap_only=cheap_only, deadline=deadline)
+
+    def audit_block(self, model_index: int, block: Span, deadline: float = math.inf) -> None:
+        """Audits one block of one model, if every row has finished its named attacks there.
+
+        On a cluster, whoever finishes a block audits it, so that no round of the audit waits in the queue.
+        """
+        with self._opened() as run:
+            jobs = [job for job in run.manifest.jobs() if job.model == model_index and job.span == block]
+            while plan := _plan_with_audit_to_run(run, jobs):
+                for job in jobs:
+                    if time.time() > deadline:
+                        return
+                    tasks.run_job(run, job, plan, deadline=deadline)
+
+    @contextmanager
+    def _opened(self) -> Iterator[Run]:
+        """The experiment, with users' files as the command ran them, and with their prints sent to stderr."""
+        with imports.frozen(dict(self.files), rerun=False), streams.stdout_to_stderr():
+            yield _open_once(self)
+
+
+@cache
+def _open_once(worker: Worker) -> Run:
+    """Opens a worker's experiment in this process. It is cached, so that later jobs find the models loaded."""
+    store = Store(worker.results)
+    manifest = worker.manifest(store)
+    device = devices.pick(worker.device)
+    sys.path.append(manifest.experiment.folder)
+    devices.keep_freed_memory()
+    cuda.claim(device)
+    run = Run.open(store, manifest, device, worker.cores or devices.cores())
+    # Plugins are loaded before the model, as in the command's own process: their files may share state.
+    _ = run.plugins.defenses, run.plugins.attacks
+    return run
+
+
+def _plan_with_audit_to_run(run: Run, jobs: list[Job]) -> ModelPlan | None:
+    """The stored plan, with the next rounds of the audit for `jobs`, which are all those of one model's block.
+
+    None while the block's named attacks are unfinished, and once its audit is done.
+    """
+    store = run.store
+    model_index = jobs[0].model
+    with store.lock(f"plan-{run.manifest.id}-{model_index}"):
+        plan = store.plan(run.manifest, model_index)
+        if plan is None or not audit.goes_by_blocks(run.manifest, model_index):
+            return None
+        by_blocks = plan.without_final_audit()
+        unfinished = []
+        for job in jobs:
+            unfinished += unfinished_cells(store, by_blocks, job, store.failures(run.manifest, job))
+        if unfinished:
+            is_only_audit = all(row.round_of(cell) for row, cell in unfinished)
+            return by_blocks if is_only_audit else None
+        run.plans[model_index] = plan
+        return plan.without_final_audit() if audit.plan_block_rounds(run, jobs) else None

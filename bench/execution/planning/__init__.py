@@ -1,0 +1,1 @@
+"""Decides what work an experiment consists of: fits and probes each row, chooses its attacks, and plans its audit."""

@@ -1,0 +1,71 @@
+"""Which attacks a row gets: a pure function of its traits, and of what the attacks declare."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, get_args
+
+from bench.config.attack_plugin import AttackPlugin, Stage
+from bench.config.declarations import Weakness
+from bench.store.notes import Traits
+
+
+class RowFacts(NamedTuple):
+    """What the choice of attacks needs to know about a row."""
+
+    traits: Traits
+    is_baseline: bool = False
+    has_surrogate: bool = False
+    is_sent_again: bool = False
+    """Whether the attacker sends each image to this random defence several times (`--tries`)."""
+
+
+def choose(
+    row: RowFacts, peers: Sequence[RowFacts], named: Sequence[AttackPlugin], remedies: Mapping[Weakness, AttackPlugin]
+) -> dict[str, tuple[Stage, ...]]:
+    """The stages of each of a row's columns, by the column's label.
+
+    Args:
+        row: The row to attack.
+        peers: All rows of that model and eps, this one included.
+        named: The attacks that the user named. With none, nothing is added.
+        remedies: The attack to add for each weakness.
+    """
+    if not named:
+        return {}
+    needed = [remedies[weakness] for weakness in weaknesses(row, peers)]
+    adapted = [stage for attack in needed for stage in attack.stages if _has_adapted_gradients(stage)]
+    # An attack that a named one has as a stage needs no column of its own.
+    contained = {stage.identity for attack in named if len(attack.stages) > 1 for stage in attack.stages}
+    added = [attack for attack in needed if attack.stages[0].identity not in contained]
+    return {attack.label: _escalated(attack, row.traits, adapted) for attack in (*named, *added)}
+
+
+def weaknesses(row: RowFacts, peers: Sequence[RowFacts]) -> list[Weakness]:
+    """Why ordinary attacks might overstate a row's robustness. `peers` are all rows of its model and eps."""
+    present: dict[Weakness, bool] = {
+        # Where one row needs a stronger attack, all get it: else the comparison would be unfair.
+        "doubtful-gradients": any(peer.traits.hides_gradients or peer.has_surrogate for peer in peers),
+        "randomness": row.traits.randomized,
+        "missing-gradients": row.has_surrogate or (row.traits.lacks_gradients and not row.is_baseline),
+        "baseline-without-gradients": any(peer.is_baseline and peer.traits.lacks_gradients for peer in peers),
+        "refusals": row.traits.rejects,
+        "resubmission": row.is_sent_again,
+    }
+    return [weakness for weakness in get_args(Weakness) if present[weakness]]
+
+
+def _escalated(attack: AttackPlugin, traits: Traits, adapted: list[Stage]) -> tuple[Stage, ...]:
+    """An attack's stages, with those that it escalates to where the row's own gradients can't be trusted.
+
+    Stages with adapted gradients (EOT, BPDA) come before the attack's own, and the others after them. `adapted` are
+    those that the row's weaknesses call for.
+    """
+    if not attack.escalation or not traits.hides_gradients:
+        return attack.stages
+    # The escalation's adaptive attack is chosen by a trial.
+    before = [stage for stage in attack.escalation if _has_adapted_gradients(stage) and traits.effort.runs_trials]
+    after = [stage for stage in attack.escalation if not _has_adapted_gradients(stage)]
+    return (*adapted[:1], *before, *adapted[1:], *attack.stages, *after)
+
+
+def _has_adapted_gradients(stage: Stage) -> bool:
+    return stage.declared.approach == "adapted-gradients"

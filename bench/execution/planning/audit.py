@@ -1,0 +1,213 @@
+"""Decides, from the results so far, what the audit does next.
+
+The audit of a row is a series of rounds, each one `AuditStep` on some images. After every round the results are read
+again, and `next_round` says what follows. It ends when that is nothing.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from bench.config import registry
+from bench.config.attack_plugin import Stage
+from bench.config.hashing.keys import key_of
+from bench.config.plugins import Plugins
+from bench.errors import say
+from bench.execution.planning import attack_cells, forecast
+from bench.execution.run import Run
+from bench.results import reading
+from bench.results.further_attacks import sample_to_check
+from bench.results.stored import Pair
+from bench.store.cell_folder import Span
+from bench.store.manifest import Job, Manifest
+from bench.store.plan import AuditRound, AuditStep, RowPlan
+from reports.analysis import audit_verdict, statistics
+from reports.rows import BLOCK, Mask, Row
+
+
+class NextRound(NamedTuple):
+    """A step of the audit, and the images that it is due for."""
+
+    step: AuditStep
+    images: Mask
+
+
+def stages_of(step: AuditStep, plugins: Plugins) -> list[Stage]:
+    """The attacks that a round of this step runs, in order."""
+    sources = {
+        AuditStep.ATTACK: registry.AUDIT,
+        AuditStep.TEST: [registry.CHECKS],
+        AuditStep.EXTEND: [registry.LONGER],
+    }
+    return [plugins.first_stage(source) for source in sources[step]]
+
+
+def goes_by_blocks(manifest: Manifest, model_index: int) -> bool:
+    """Whether each block of a model is audited as it finishes, before the final audit of all blocks together."""
+    return manifest.experiment.audit != "off" and manifest.models[model_index].n > BLOCK
+
+
+def plan_block_rounds(run: Run, jobs: Sequence[Job]) -> int:
+    """Adds the next rounds for the finished `jobs` to the stored plans. Returns how many images they attack.
+
+    Each block is treated as if it were the whole test set. So the results depend neither on the order in which blocks
+    finish, nor on where a run was stopped.
+    """
+    total = 0
+    for model_index, plan in run.planned_models():
+        if not goes_by_blocks(run.manifest, model_index):
+            continue
+        own_jobs = [job for job in jobs if job.model == model_index]
+        in_final_audit = {row.defense for row in plan.rows if any(each.is_final for each in row.audit)}
+        defenses = {job.defense for job in own_jobs} - in_final_audit
+        images = 0
+        for block in sorted({job.span for job in own_jobs}):
+            read = reading.of_model(run.store, run.manifest, model_index, plan.without_final_audit(), span=block)
+            pairs = [(planned, result) for planned, (_, result) in zip(plan.rows, read, strict=True)]
+            images += _RoundPlanner(run, block).add_for_gains(pairs, defenses)
+        if images:
+            run.store.save_plan(run.manifest, model_index, plan)
+        total += images
+    return total
+
+
+def plan_final_rounds(run: Run, jobs: Sequence[Job], also_rows: Collection[str] = ()) -> int:
+    """Adds the next rounds for the rows of `jobs`, on all their images. Returns how many images they attack.
+
+    The rows with the ids `also_rows` are audited even if they show no gain over the undefended model.
+    """
+    if run.experiment.audit == "off":
+        return 0
+    total = 0
+    for model_index, plan in run.planned_models():
+        defenses = {job.defense for job in jobs if job.model == model_index}
+        if not defenses:
+            continue
+        pairs = reading.of_model(run.store, run.manifest, model_index, plan)
+        planner = _RoundPlanner(run, block=None)
+        images = planner.add_for_gains(pairs, defenses) or planner.add_for_rows(pairs, also_rows)
+        if images:
+            run.store.save_plan(run.manifest, model_index, plan)
+        total += images
+    return total
+
+
+def next_round(row: Row, baseline: Row | None, everything: bool = False, may_test: bool = True) -> NextRound | None:
+    """What the audit should do next to a defended row. None once it is done.
+
+    Args:
+        row: The row's results so far.
+        baseline: The undefended model's. With None, the row's gain is taken as significant.
+        everything: Whether to attack every robust image, gain or no gain (`--audit-all`).
+        may_test: Whether the attacks may be tested on these images, and the longer runs extended after that.
+    """
+    robust = row.correct["worst"]
+    base_robust = baseline.correct["worst"] if baseline else np.zeros_like(robust)
+    # The images that only this row keeps come first: most claims fall there.
+    unaudited_wins = row.unaudited & ~base_robust
+    if unaudited_wins.any() and not everything:
+        return NextRound(AuditStep.ATTACK, unaudited_wins)
+    if row.unaudited.any() and (everything or robust.sum() > base_robust.sum()):
+        return NextRound(AuditStep.ATTACK, row.unaudited)
+    if not may_test or row.audit is None:
+        return None
+    is_significant = baseline is None or _is_significant_gain(robust, base_robust)
+    if is_significant and robust.any() and row.audit.checks is None:
+        return NextRound(AuditStep.TEST, sample_to_check(robust))
+    if row.due_longer_runs.any() and not audit_verdict.has_failed(row.audit):
+        return NextRound(AuditStep.EXTEND, row.due_longer_runs)
+    return None
+
+
+def _is_significant_gain(robust: Mask, base_robust: Mask) -> bool:
+    """Whether a row keeps more images than the baseline by McNemar's test, before any correction for other rows."""
+    won = int((robust & ~base_robust).sum())
+    lost = int((base_robust & ~robust).sum())
+    return won > lost and statistics.mcnemar(won, lost) <= statistics.ALPHA
+
+
+def _baseline_images_for_fairness(row: Row, baseline: Row) -> Mask:
+    """The baseline's images that the audit must attack too, so that a comparison with the audited `row` is fair.
+
+    If the row's gain has stood, those are all that the baseline keeps. Otherwise they are the images that the row lost
+    only to further attacks.
+    """
+    robust = row.correct["worst"]
+    base_robust = baseline.correct["worst"]
+    has_unaudited_wins = (row.unaudited & ~base_robust).any()
+    if robust.sum() > base_robust.sum() and not has_unaudited_wins:
+        return baseline.unaudited
+    return baseline.unaudited & row.kept_by_named_attacks & ~robust
+
+
+def _can_audit(row: Row) -> bool:
+    """Whether a row has a worst case at an eps above 0, and an audit that hasn't failed."""
+    return bool(row.radius) and row.audit is not None and "worst" in row.correct and "audit" not in row.failed
+
+
+@dataclass(frozen=True)
+class _RoundPlanner:
+    """Adds rounds to the plans of one model's rows. Each method returns how many images its rounds attack."""
+
+    run: Run
+    block: Span | None
+    """The images that the results stand for. None for all."""
+
+    def add_for_gains(self, pairs: list[Pair], defenses: Collection[int]) -> int:
+        """Adds a round to each row of `defenses` that needs one for its gain, and to the undefended model's rows."""
+        everything = self.run.experiment.audit == "all"
+        may_test = self.block is None or self.block[0] == 0  # the tests need only one sample
+        images = 0
+        for base_plan, baseline in pairs:
+            if not base_plan.is_baseline or not _can_audit(baseline):
+                continue
+            base_images = baseline.unaudited if everything else np.zeros(baseline.n, bool)
+            for planned, row in pairs:
+                is_compared = not planned.is_baseline and row.key.group == baseline.key.group
+                if is_compared and planned.defense in defenses and _can_audit(row):
+                    images += self._add(planned, next_round(row, baseline, everything, may_test))
+                    base_images = base_images | _baseline_images_for_fairness(row, baseline)
+            if self.block is None or base_plan.defense in defenses:
+                images += self._add(base_plan, NextRound(AuditStep.ATTACK, base_images))
+        return images
+
+    def add_for_rows(self, pairs: list[Pair], ids: Collection[str]) -> int:
+        """Adds a round to each row with one of these ids, whether or not it gains over the undefended model."""
+        chosen = [(planned, row) for planned, row in pairs if row.id in ids and _can_audit(row)]
+        return sum(self._add(planned, next_round(row, baseline=None)) for planned, row in chosen)
+
+    def _add(self, row: RowPlan, due: NextRound | None) -> int:
+        """Appends the round that is `due` to a row's plan, with a cell for each of its attacks."""
+        if due is None or not due.images.any():
+            return 0
+        start, stop = self.block or (0, len(due.images))
+        indices = (start + np.flatnonzero(due.images)).tolist()
+        stages = stages_of(due.step, self.run.plugins)
+        seconds = _audit_seconds_per_image(row, indices, stop - start)
+        cells = []
+        after = row.clean_cell.key
+        for stage in stages:
+            key = row.key.attack_cell(key_of(stage.identity, indices), after)
+            cell = attack_cells.cell_of(stage, key, after, stage.identity)
+            cell.expected_seconds = seconds / len(stages)
+            cells.append(cell)
+            after = key
+        earlier_tests = [each for each in row.audit if each.step == AuditStep.TEST]
+        if due.step == AuditStep.TEST and any(len(each.images) < len(indices) for each in earlier_tests):
+            say("The audit's tests run again, as there are now more images to try them on.")
+        # The same round that another run left unfinished gives way to this one, which takes up its cells.
+        row.audit = [each for each in row.audit if each.cells[0].key != cells[0].key]
+        row.audit.append(
+            AuditRound(step=due.step, images=indices, cells=cells, scope="block" if self.block else "all", n=stop)
+        )
+        return len(indices)
+
+
+def _audit_seconds_per_image(row: RowPlan, indices: list[int], n: int) -> float:
+    """The expected time of a round on the images `indices` of n, spread over every image of the blocks it touches."""
+    blocks = len({index // BLOCK for index in indices})
+    pace = row.pace or forecast.pace_from(row.timing)
+    seconds = blocks * forecast.audit_seconds(pace, row.traits, len(indices) / blocks)
+    return seconds / min(n, blocks * BLOCK)

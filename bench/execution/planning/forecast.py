@@ -1,0 +1,244 @@
+"""How long the attacks will take. Calls are timed as attacks make them, leaving out any wait for a busy core."""
+
+import heapq
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from attacks import losses
+from attacks.base import Threat
+from attacks.effort import FULL_EFFORT
+from bench.config.declarations import AttackDeclaration
+from bench.config.plugins import Plugins
+from bench.errors import PLUGIN_ERRORS
+from bench.evaluation.judge import RANDOM_DRAWS
+from bench.execution.run import Run
+from bench.machine import crashes, devices
+from bench.models.defended import DefendedModel
+from bench.store.notes import CallTime, Pace, TimingNote, Traits
+from bench.store.plan import CLEAN, Cell, ModelPlan, RowPlan
+from reports.rows import BLOCK, SEVERITIES
+
+# A backward pass through a frozen network, in forward passes, where it can't be measured.
+BACKWARD_COST = 1.5
+# A call is repeated, up to five times, until its timings add up to this.
+MAX_TRIAL_SECONDS = 0.1
+
+
+def add_to(run: Run, model_index: int, plan: ModelPlan, models: Mapping[str, DefendedModel]) -> None:
+    """Measures the pace of each unfinished row in `plan`, and gives its cells their expected seconds.
+
+    `models` are the plan's defended models, by their classifier's id.
+    """
+    n = run.manifest.models[model_index].n
+    for row in plan.rows:
+        if run.store.missing_images(row, n).total():
+            step = crashes.step(f"forecasting {run.manifest.row_name(model_index, row.defense)}")
+            with suppress(*PLUGIN_ERRORS), step, devices.seeded(0):  # the attacks will meet the error, and report it
+                _forecast_row(row, plan, models, run.plugins, n)
+
+
+def _forecast_row(row: RowPlan, plan: ModelPlan, models: Mapping[str, DefendedModel], plugins: Plugins, n: int) -> None:
+    """Measures one row's pace, and gives each of its cells the seconds that it should take for one of n images."""
+    threat = Threat(row.threat.norm, row.threat.radius if row.has_attacks else 0)
+    base = models[plan.baseline.classifier]
+    base_pace = next((each.pace for each in plan.rows if each.is_baseline and each.threat == row.threat), None)
+    pace = measure_pace(models[row.classifier], threat, base, base_pace)
+    row.pace = pace
+    for cell in [*row.column_cells(), *row.other_cells.values()]:
+        if cell.kind != "accuracy" or cell.attack == CLEAN:
+            cell.expected_seconds = _guessed_seconds(cell, pace, row.traits)
+        elif threat.eps:
+            cell.expected_seconds = attack_seconds(pace, row.traits, plugins.stage(cell.attack, cell.stage).declared, n)
+    if row.transfer_examples and threat.eps:
+        base_pace = pace if row.is_baseline else base_pace or measure_pace(base, threat, base)
+        on_every_image = base_pace.model_copy(update={"surviving": 1})
+        row.transfer_examples.expected_seconds = attack_seconds(on_every_image, base.traits, plugins.hints.declared, n)
+
+
+def _guessed_seconds(cell: Cell, pace: Pace, traits: Traits) -> float:
+    """The time for one image of a cell that runs no attack with a declared cost. The counts of calls are guesses."""
+    match cell.kind:
+        case "curve":
+            return 200 * pace.correct * pace.gradient.per_image
+        case "certified":
+            return 100 * pace.query.per_image
+        case "poisoned":
+            return 400 * pace.query.per_image
+        case "corrupted":
+            return len(SEVERITIES) * clean_seconds(pace, traits)
+    return clean_seconds(pace, traits)
+
+
+def measure_pace(defended: DefendedModel, threat: Threat, base: DefendedModel, base_pace: Pace | None = None) -> Pace:
+    """Times a model's queries and gradients on one core, and estimates its clean and robust accuracy.
+
+    Args:
+        defended: The model to measure.
+        threat: The threat that it will be attacked under. With eps 0, only queries are timed.
+        base: The undefended model.
+        base_pace: The undefended model's pace under that threat, if it is known.
+    """
+    on_one_core = replace(defended.anew(), runtime=replace(defended.runtime, cores=1, compile=False, mixed=False))
+    model = on_one_core.target("direct") if threat.eps else on_one_core.deployed()
+    labels = defended.model_and_data.probe_labels
+
+    def gradient_of(images: Tensor) -> object:
+        return model.gradient(images, losses.margin, labels[torch.arange(len(images)) % len(labels)])
+
+    correct = base.traits.correct / max(1, base.traits.probed)
+    query = _time_step(model, defended, threat, projections=6)
+    if not threat.eps:
+        return Pace(query=query, gradient=query, correct=correct, surviving=correct)
+    gradient = _time_step(gradient_of, defended, threat, projections=25)
+    # Without a trial: this is within a factor of 2 of anything from an eighth to a half of the correct images.
+    guess = correct / 4
+    if base_pace:
+        base_surviving = base_pace.surviving
+    else:
+        base_surviving = _robust_share(base, threat) if base.traits.effort.runs_trials else guess
+    if defended is base:
+        surviving = base_surviving
+    elif defended.traits.effort.runs_trials:
+        surviving = _robust_share(defended.anew(), threat, base)
+    else:
+        surviving = max(base_surviving, guess)
+    return Pace(query=query, gradient=gradient, correct=correct, surviving=surviving, gains=surviving > base_surviving)
+
+
+def pace_from(timing: TimingNote | None) -> Pace:
+    """A pace made from a row's wall-clock timing, for a row whose named attacks were all stored, and so not timed."""
+    query = CallTime()
+    if timing:
+        batch_size = timing.batched.batch
+        single_seconds = timing.single.median_ms / 1000
+        batch_seconds = batch_size * timing.batched.median_ms / 1000
+        query = CallTime.between(single_seconds, batch_seconds, batch_size)
+    passes = 1 + BACKWARD_COST
+    gradient = CallTime(per_call=passes * query.per_call, per_image=passes * query.per_image)
+    return Pace(query=query, gradient=gradient, correct=1, surviving=1)
+
+
+def clean_seconds(pace: Pace, traits: Traits) -> float:
+    """The time that the judge takes for one image, with every draw of a random defence."""
+    return (RANDOM_DRAWS if traits.randomized else 1) * pace.query.per_image
+
+
+def attack_seconds(pace: Pace, traits: Traits, declared: AttackDeclaration, n: int) -> float:
+    """The time of an attack and its judging, for one image of a test set of n, from the cost that it `declared`."""
+    block_size = min(n, BLOCK)
+    if traits.randomized and declared.noisy_cost:
+        declared = declared.model_copy(update={"cost": declared.noisy_cost})
+    if traits.effort != FULL_EFFORT:  # which the declared figure is for
+        fewest_images = min(declared.fewest_images, traits.effort.min_budget_images)
+        declared = declared.model_copy(update={"fewest_images": fewest_images})
+    searching = _seconds_for_block(pace, declared, pace.surviving * block_size) / block_size
+    judged_points = 1.0
+    if traits.randomized and declared.uses_hints == "always":
+        judged_points += declared.cost[0]  # the judge first tries each transferred point on draws of its own
+    return searching + judged_points * pace.correct * clean_seconds(pace, traits)
+
+
+def audit_seconds(pace: Pace, traits: Traits, images: float) -> float:
+    """The time of the audit's adaptive attacks on that many images of one block.
+
+    The costs are those of a typical row, where most of the attacks find at once that they have nothing to add.
+    """
+    if traits.randomized:
+        pgd_with_eot = AttackDeclaration(cost=(600, 600))
+        return _seconds_for_block(pace, pgd_with_eot, images) + 4 * images * clean_seconds(pace, traits)
+    pgd = AttackDeclaration(cost=(80, 80), calls_per_block=200, fewest_images=5)
+    rays = AttackDeclaration(cost=(700, 0), calls_per_block=2000)
+    # A defence that does more than call the model once offers more surrogates to attack through.
+    surrogates = 2 if traits.hides_gradients or traits.forward_passes > 1 else 1
+    return surrogates * _seconds_for_block(pace, pgd, images) + _seconds_for_block(pace, rays, images)
+
+
+def likely_audit_seconds(pace: Pace, traits: Traits, n: int, everything: bool, won_by_chance: float = 0.1) -> float:
+    """The time of a row's audit on n images, before it is known which images the row wins.
+
+    Args:
+        pace: The row's pace.
+        traits: The row's traits.
+        n: The size of the test set.
+        everything: Whether every robust image is audited (`--audit-all`).
+        won_by_chance: The share of its robust images that a defence wins even if it seems to gain nothing.
+    """
+    block_size = min(n, BLOCK)
+    audited_share = 1 if everything or pace.gains else won_by_chance
+    images_per_block = pace.surviving * block_size * audited_share
+    # Less than one image a block means that only some blocks are audited at all.
+    audited_blocks = min(1, images_per_block) * n / block_size
+    return audited_blocks * audit_seconds(pace, traits, max(1, images_per_block))
+
+
+def makespan(job_seconds: Iterable[float], workers: int) -> float:
+    """When the last worker ends, if each takes the next job as soon as it is free."""
+    ends = [0.0] * workers
+    for seconds in job_seconds:
+        heapq.heapreplace(ends, ends[0] + seconds)
+    return max(ends)
+
+
+def _seconds_for_block(pace: Pace, declared: AttackDeclaration, robust_images: float) -> float:
+    """The time of an attack's search on one block, in which that many images resist it to the end."""
+    forward, backward = declared.cost
+    steps = max(forward, backward)
+    if not steps:
+        return 0
+    images = max(robust_images, declared.fewest_images)
+    calls_per_step = (declared.calls_per_block or steps) / steps
+    query_seconds = calls_per_step * pace.query.per_call + images * pace.query.per_image
+    gradient_seconds = calls_per_step * pace.gradient.per_call + images * pace.gradient.per_image
+    return max(0, forward - backward) * query_seconds + backward * gradient_seconds
+
+
+def _robust_share(defended: DefendedModel, threat: Threat, base: DefendedModel | None = None) -> float:
+    """A rough robust accuracy, from three PGD steps on the probe images. With `base`, on its gradients too."""
+    model = defended.target("direct")
+    images = defended.model_and_data.probe
+    labels = defended.model_and_data.probe_labels
+    is_robust = torch.ones_like(labels, dtype=torch.bool)
+    for source in [model, base.target("direct")] if base else [model]:
+        points = images
+        for _ in range(3):
+            _, _, gradient = source.gradient(points, source.on_scores(losses.margin), labels)
+            points = threat.project(points + 0.6 * threat.eps * threat.steepest(gradient, points), images)
+        is_robust &= ~model.broken(model(points), labels)
+    # Kept away from 0 and 1, as so few images can't show either.
+    return (int(is_robust.sum()) + 0.5) / (len(images) + 1)
+
+
+def _time_step(
+    call: Callable[[Tensor], object], defended: DefendedModel, threat: Threat, projections: int, max_images: int = 64
+) -> CallTime:
+    """Times one step of an attack, on one image and on a batch of at most `max_images`.
+
+    A step is one `call` of the model `defended`, and the attack's own arithmetic. That is taken to cost as much as so
+    many `projections` of the batch on the eps ball.
+    """
+    model_and_data = defended.model_and_data
+    runs_trials = defended.traits.effort.runs_trials
+    batch_size = min(max_images, model_and_data.n, defended.batch_size) if runs_trials else 1
+    batch = model_and_data.probe[torch.arange(batch_size) % len(model_and_data.probe)]
+
+    def seconds(images: Tensor) -> float:
+        projecting = _median_seconds(lambda: threat.project(images, images), images.device)
+        calling = _median_seconds(lambda: call(images), images.device, min_repeats=2 if runs_trials else 1)
+        return calling + projections * projecting
+
+    batch_seconds = seconds(batch)
+    if batch_size == 1:
+        return CallTime(per_image=batch_seconds)
+    return CallTime.between(seconds(batch[:1]), batch_seconds, batch_size)
+
+
+def _median_seconds(call: Callable[[], object], device: torch.device, min_repeats: int = 2) -> float:
+    """The lower median of a few timings of `call`. A quick call is repeated more often than `min_repeats`."""
+    times: list[float] = []
+    while len(times) < min_repeats or (len(times) < 5 and sum(times) < MAX_TRIAL_SECONDS):
+        times.append(devices.undisturbed_seconds(call, device))
+    return sorted(times)[(len(times) - 1) // 2]

@@ -1,0 +1,83 @@
+"""Plans the cells of certificates, curves, corruptions and poisoning."""
+
+from bench.config import registry
+from bench.config.hashing.keys import key_of
+from bench.errors import InputError
+from bench.evaluation import certificates, corruptions, curve
+from bench.evaluation.poisoning import batches as poisoning
+from bench.execution.run import Run
+from bench.store.plan import Cell, RowPlan
+from reports.rows import CURVE
+
+
+def add_to(run: Run, model_index: int, rows: list[RowPlan]) -> None:
+    """Adds these cells to each of a model's `rows` that has its attacks, where the experiment or a defence asks."""
+    rows = [row for row in rows if row.columns]
+    if run.experiment.curve:
+        _add_curves(run, rows)
+    for row in rows:
+        if run.plugins.defenses[row.defense].declared.certify:
+            key = key_of("certified", certificates.VERSION, row.clean_cell.key, row.key.seed)
+            row.other_cells["certified"] = Cell(
+                key=key, attack="certified", stage="certified", kind="certified", expensive=True
+            )
+        for name, fingerprint in run.manifest.models[model_index].inputs.get("corrupted", {}).items():
+            key = key_of("corrupted", corruptions.VERSION, row.clean_cell.key, fingerprint)
+            row.other_cells[f"corrupted {name}"] = Cell(
+                key=key, attack="corrupted", stage=name, kind="corrupted", expensive=True
+            )
+        # A row whose images can't affect each other needs no cell: it keeps its clean accuracy.
+        if run.experiment.poison and row.traits.depends_on_others:
+            row.other_cells["poisoned"] = _poisoning_cell(run, model_index, row, run.experiment.poison)
+
+
+def _add_curves(run: Run, rows: list[RowPlan]) -> None:
+    """Gives each classifier one search for its smallest radii in each norm, as a column of its rows at every eps.
+
+    As a column, what the search finds counts in the worst case too.
+    """
+    undefended_by_norm: dict[str, Cell] = {}
+    for sweep in dict.fromkeys(row.sweep for row in rows):
+        swept = [row for row in rows if row.sweep == sweep]
+        largest = swept[-1]
+        if largest.threat.radius:
+            cell = _curve_cell(run, swept, undefended_by_norm.get(largest.threat.norm))
+            if largest.is_baseline:
+                undefended_by_norm[largest.threat.norm] = cell
+            for row in swept:
+                row.columns[CURVE] = [cell]
+
+
+def _curve_cell(run: Run, swept: list[RowPlan], undefended: Cell | None) -> Cell:
+    """The cell that finds the smallest radii for one classifier's rows, up to the eps of the last.
+
+    A defended model's starts from the `undefended` model's cell, and from the examples of its own attacks. The
+    undefended model's rests on no other cell, so that any job can run it.
+    """
+    stage = run.plugins.first_stage(registry.CURVE)
+    largest = swept[-1]
+    needs = [cell.key for row in swept for cell in row.attack_cells()] if undefended else []
+    attack = key_of(stage.identity, curve.VERSION, needs)
+    return Cell(
+        key=largest.key.attack_cell(attack, after=None, start_points=undefended.key if undefended else None),
+        attack=stage.source,
+        stage=stage.name,
+        approach=stage.declared.approach,
+        kind="curve",
+        expensive=True,
+        up_to=largest.threat.radius,
+        needs=needs,
+        undefended=undefended,
+    )
+
+
+def _poisoning_cell(run: Run, model_index: int, row: RowPlan, poisoned_images: int) -> Cell:
+    """The cell in which the attacker chooses that many images of each batch. Refuses if that leaves no other."""
+    batch_size = min(row.key.batch_size or 1, run.manifest.models[model_index].n)
+    if poisoned_images >= batch_size:
+        row_name = run.manifest.row_name(model_index, row.defense)
+        raise InputError(
+            f"--poison {poisoned_images} leaves no image untouched in {row_name}, whose batch has {batch_size}."
+        )
+    key = key_of("poisoned", poisoning.VERSION, row.clean_cell.key, row.key.seed, poisoned_images)
+    return Cell(key=key, attack="poisoned", stage="poisoned", kind="poisoned")

@@ -1,0 +1,203 @@
+"""Makes one model's plan: fits and probes its rows, gives them their cells, and times them."""
+
+import platform
+from importlib import metadata
+
+import torch
+
+from attacks.faults import one_line
+from bench.config import baselines
+from bench.data import class_names
+from bench.errors import PLUGIN_ERRORS, InputError, say
+from bench.evaluation.timing.timekeeper import Timekeeper
+from bench.execution.planning import earlier_attacks, forecast, other_cells
+from bench.execution.planning.attack_cells import AttackCells
+from bench.execution.planning.classifiers import ClassifierFinder, IdentifiedModel
+from bench.execution.run import Run
+from bench.fitting.fitter import Fit
+from bench.fitting.suitability import why_unsuited
+from bench.machine import crashes, devices
+from bench.machine.files import is_disk_trouble
+from bench.package import __version__
+from bench.store import changes, redo
+from bench.store.cache import Cache
+from bench.store.plan import ModelPlan, RowPlan
+from bench.store.redo import Redo
+from defenses.base import UnsuitedError
+from reports.analysis import flags, published
+
+
+class Planner:
+    """Plans the rows of one of a run's models.
+
+    Args:
+        run: The experiment.
+        model_index: Which of its models.
+        dry: Whether to plan only as far as the store already knows, and to fit, time and write nothing.
+        shared_fits: Collects the fits that serve every seed, so that a command makes each only once.
+    """
+
+    def __init__(
+        self, run: Run, model_index: int, *, dry: bool = False, shared_fits: dict[str, Fit] | None = None
+    ) -> None:
+        self._run = run
+        self._model_index = model_index
+        self._model_and_data = run.model_and_data(model_index)
+        self._cache = Cache(run.store, writes=not dry)
+        self._finder = ClassifierFinder(run, model_index, self._cache, {} if shared_fits is None else shared_fits)
+        self._identified: dict[str, IdentifiedModel] = {}
+
+    def prepare(self, again: Redo = Redo()) -> ModelPlan:
+        """Makes the plan, tells the user what was found, and stores it. What `again` names is measured afresh."""
+        run = self._run
+        earlier = changes.earlier_rows(run.store, run.manifest, self._model_index)
+        self._start_new_generations(again)
+        with devices.using(run.runtime.device, run.store.root):
+            plan = self._plan_rows()
+        warnings = [line for row in plan.rows for line in self._warnings(row)]
+        for line in dict.fromkeys(warnings):
+            say(line)
+        for line in changes.describe(run.store, run.manifest, self._model_index, plan.rows, earlier):
+            say(line)
+        if damaged := run.store.discard_damaged(plan):
+            say(f"{damaged} damaged block(s) of {self._model_and_data.label} will be computed again.")
+        self._forecast_and_time(plan, redo_timing=again.timing)
+        self._add_provenance(plan)
+        run.store.save_plan(run.manifest, self._model_index, plan)
+        return plan
+
+    def recall(self) -> ModelPlan:
+        """The plan of a dry run, in which a row that would need a fit has no cells."""
+        plan = self._plan_rows()
+        self._forecast_and_time(plan, redo_timing=False)
+        return plan
+
+    def is_confirmed(self, row: RowPlan) -> bool:
+        """Whether a recalled row's stored results are known to hold. False where only fitting again can show that."""
+        return row.classifier in self._identified and self._identified[row.classifier].confirmed
+
+    def _start_new_generations(self, again: Redo) -> None:
+        """Gives each defence and attack that `--redo` names a new token, and so new keys for its results."""
+        plugins = self._run.plugins
+        identities = [defense.identity for defense in plugins.defenses if defense.label in again.defenses]
+        for attack in plugins.attacks:
+            if attack.label in again.attacks:
+                identities += [stage.identity for stage in attack.stages]
+        model_hash = self._run.manifest.models[self._model_index].weights
+        for identity in identities:
+            redo.renew(self._cache, model_hash, identity, again.generation)
+
+    def _plan_rows(self) -> ModelPlan:
+        """A plan in which each row has its classifier and its cells, or the reason why it has none."""
+        plan = ModelPlan.blank(self._run.experiment)
+        for row in plan.rows:
+            self._identify(row, plan)
+            if row.is_baseline and row.error:
+                raise InputError(f"{self._model_and_data.label} fails on its own: {row.error}")
+        AttackCells(self._run, self._model_index, self._cache).add_to(plan.rows)
+        other_cells.add_to(self._run, self._model_index, plan.rows)
+        earlier_attacks.add_to(self._run, self._model_index, plan)
+        return plan
+
+    def _identify(self, row: RowPlan, plan: ModelPlan) -> None:
+        """Fits and probes a row's defence, and fills in the row: its classifier, or else `skipped` or `error`."""
+        experiment = self._run.experiment
+        plugin = self._run.plugins.defenses[row.defense]
+        row.params = plugin.params
+        row.skipped = why_unsuited(plugin, self._model_and_data) if experiment.skip_unsuited else None
+        # A detector's control shares its fate.
+        if (detector_index := baselines.detector_of(experiment.defenses[row.defense])) is not None:
+            detector = next(each for each in plan.rows if each.defense == detector_index and each.threat == row.threat)
+            row.skipped = "so is its detector" if detector.skipped else None
+            row.error = "its detector failed" if detector.error else None
+        if row.skipped or row.error:
+            return
+        try:
+            with crashes.step(f"fitting and probing {self._run.manifest.row_name(self._model_index, row.defense)}"):
+                identified = self._finder.find(plugin, row.threat)
+        except InputError as error:
+            raise InputError(f"Can't apply {plugin.label} to {self._model_and_data.label}: {error}.") from None
+        except PLUGIN_ERRORS as error:
+            if is_disk_trouble(error):
+                raise
+            if isinstance(error, UnsuitedError) and experiment.skip_unsuited:
+                row.skipped = str(error)
+            else:
+                row.error = one_line(error)
+            return
+        if identified:
+            self._identified[identified.key.classifier] = identified
+            self._fill_in(row, identified)
+
+    def _fill_in(self, row: RowPlan, identified: IdentifiedModel) -> None:
+        """Copies a fitted and probed model's facts into its row, and completes the cache key for the row's eps."""
+        fit = identified.fit
+        scalars = {name: value.item() for name, value in sorted(fit.fitted.state.items()) if value.dim() == 0}
+        # A scalar with a parameter's name is the value that the fit chose for that parameter.
+        row.fitted = {name: value for name, value in scalars.items() if name not in row.params}
+        row.params = row.params | {name: value for name, value in scalars.items() if name in row.params}
+        row.state_key = fit.note.state
+        row.fit_seconds = fit.fitted.seconds
+        row.fits_in_place = fit.note.in_place
+        traits = identified.model.traits
+        row.traits = traits
+        row.key = identified.key.but(
+            threat=(row.threat.norm, row.threat.radius),
+            precision=self._run.experiment.nominal_precision,
+            batch_size=identified.model.batch_size if traits.depends_on_others else None,
+            judged_in_place=traits.depends_on_others,
+            handling=traits.handling,
+            remembers=bool(traits.memory),
+            tries=self._run.experiment.tries if traits.randomized else None,
+        )
+
+    def _forecast_and_time(self, plan: ModelPlan, redo_timing: bool) -> None:
+        """Gives the cells their expected seconds, and the rows their timings, while nothing else uses the device."""
+        models = {classifier: identified.model for classifier, identified in self._identified.items()}
+        forecast.add_to(self._run, self._model_index, plan, models)
+        if self._run.manifest.resources.timing:
+            Timekeeper(self._cache, models, plan.baseline.classifier).add_to(plan.rows, redo_timing)
+
+    def _add_provenance(self, plan: ModelPlan) -> None:
+        """Notes in a plan the versions, files and class names that it rests on, and its failed rows' last results."""
+        model_and_data = self._model_and_data
+        dataset = self._run.experiment.models[self._model_index].dataset
+        plan.versions = _library_versions()
+        plan.files = self._cache.used
+        plan.class_names = model_and_data.class_names or class_names.of(
+            dataset, model_and_data.test.folders, model_and_data.classes
+        )
+        stored = self._run.store.plan(self._run.manifest, self._model_index)
+        if stored and stored.baseline.classifier == plan.baseline.classifier:
+            pairs = zip(stored.before_failures().rows, plan.rows, strict=True)
+            plan.last_results = [then for then, now in pairs if then.columns and not now.columns]
+
+    def _warnings(self, row: RowPlan) -> list[str]:
+        """A line for each flag that the preflight gave a row, and for why it is left out or has failed."""
+        manifest = self._run.manifest
+        row_name = manifest.row_name(self._model_index, row.defense)
+        names = list(row.traits.flags)
+        if row.is_baseline and manifest.has_published_figures(self._model_index):
+            spec = manifest.experiment.models[self._model_index]
+            figures = published.lookup(spec.dataset, spec.label, "none", row.threat.norm, published.RADIUS)
+            if figures and flags.far_from_published(row.traits.correct, row.traits.probed, figures["clean"]):
+                names.append("far-from-published")
+        lines = [f"Preflight, {row_name}: {name}. {flags.EXPLANATIONS[name]}" for name in names]
+        if row.skipped:
+            lines.append(f"{row_name} is left out: {row.skipped}.")
+        if row.error:
+            lines.append(f"{row_name} failed: {row.error}")
+        return lines
+
+
+def _library_versions() -> dict[str, str]:
+    """The versions of this package, of Python, and of the installed libraries that results depend on."""
+    versions = {
+        "defense-bench": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
+    for name in ("pyautoattack", "robustbench", "torchdiffeq"):
+        if any(metadata.distributions(name=name)):
+            versions[name] = metadata.version(name)
+    return versions

@@ -1,0 +1,128 @@
+"""Shows how far a run is: a progress bar or an occasional line, early tables, and updates to MLflow."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from bench.errors import say
+from bench.execution.run import Run
+from bench.machine import bars, crashes
+from bench.results import selection
+from bench.store import status
+from bench.store.manifest import Manifest
+from reports.render import formats
+from reports.rows import BLOCK
+
+# With less than this left, the finished table comes soon enough, and no early one is shown.
+MIN_SECONDS_LEFT = 600
+TRACKING_SECONDS = 120
+
+
+class Monitor:
+    """Follows a command's progress by reading the store, so it works whoever does the work. A context manager.
+
+    Args:
+        runs: The command's experiments, one for each seed.
+        track: Logs an experiment's table so far to MLflow.
+    """
+
+    def __init__(self, runs: Sequence[Run], track: Callable[[Manifest], object] | None = None) -> None:
+        self.workers = 1
+        """How many jobs run at once, for the forecast. The executor keeps this up to date."""
+        self._runs = runs
+        self._track = track
+        self._display = bars.new_display()
+        self._bar = self._display.add_task("starting")
+        self._started = time.monotonic()
+        self._last_logged = self._started
+        self._last_tracked = self._started
+        self._next_survey = self._started
+        self._at_start = self._survey()
+        self._jobs_done = self._at_start.counts()["done"]
+        self._tables_reached = 0
+
+    def __enter__(self) -> Self:
+        self._display.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._display.stop()
+
+    def refresh(self) -> None:
+        """Updates the progress bar, and MLflow every few minutes. It is cheap to call often."""
+        crashes.stop_if_interrupted()
+        now = time.monotonic()
+        if now < self._next_survey:
+            return
+        progress = self._survey()
+        survey_seconds = time.monotonic() - now
+        self._next_survey = now + max(0.5, 20 * survey_seconds)  # a large store is listed less often
+        self._show_bar(progress, now)
+        jobs_done = progress.counts()["done"]
+        if jobs_done > self._jobs_done:
+            self._jobs_done = jobs_done
+            if now - self._last_tracked > TRACKING_SECONDS:
+                self._update_tracker()
+
+    def show_early_table(self) -> None:
+        """Prints a long run's table once the first block has its cheap columns, and again once that block is whole."""
+        if self._tables_reached == 2:
+            return
+        store = self._runs[0].store
+        manifests = [run.manifest for run in self._runs]
+        plans = [run.plans for run in self._runs]
+        reached = sum(status.finished_images(store, manifests, plans, cheap_only) > 0 for cheap_only in (True, False))
+        if reached <= self._tables_reached:
+            return
+        self._tables_reached = reached
+        seconds_left = sum(
+            status.time_remaining(store, run.manifest, status.survey(store, run.manifest, run.plans), self.workers)
+            for run in self._runs
+        )
+        if seconds_left >= MIN_SECONDS_LEFT:
+            say(formats.terminal(selection.load(store, [manifests], plans=plans, so_far=True)))
+            say(_caption_of_early_table(manifests[0], seconds_left))
+            self._update_tracker()
+
+    def _show_bar(self, progress: status.Progress, now: float) -> None:
+        """Shows the jobs that are done and the time that remains: in the bar, or without a terminal in a line."""
+        counts = progress.counts()
+        elapsed = now - self._started
+        # These three are forecasts, in seconds on one core or GPU.
+        left = sum(progress.seconds_left.values())
+        stored_before = self._at_start.seconds_in_all - sum(self._at_start.seconds_left.values())
+        finished = progress.seconds_in_all - stored_before - left
+        # Once enough of the work is done, the forecast is corrected by how it has fared.
+        remaining = left * elapsed / finished if finished > 0.1 * left else left / max(1, counts["running"])
+        text = f"{counts['done']}/{len(progress.states)} blocks done, about {status.duration(remaining)} remaining"
+        self._display.update(self._bar, total=max(finished + left, 1e-9), completed=finished, description=text)
+        if self._display.disable and now - self._last_logged > max(bars.LOG_SECONDS, elapsed / 10):
+            say(text)
+            self._last_logged = now
+
+    def _update_tracker(self) -> None:
+        if self._track:
+            self._track(self._runs[0].manifest)
+        self._last_tracked = time.monotonic()
+
+    def _survey(self) -> status.Progress:
+        """The state of every job of every seed, as if each seed's models were further models of one experiment."""
+        together = status.Progress()
+        for seed_index, run in enumerate(self._runs):
+            progress = status.survey(run.store, run.manifest)
+            together.seconds_in_all += progress.seconds_in_all
+            for job, state in progress.states.items():
+                renumbered = job._replace(model=seed_index * len(run.manifest.models) + job.model)
+                together.states[renumbered] = state
+                together.seconds_left[renumbered] = progress.seconds_left[job]
+        return together
+
+
+def _caption_of_early_table(manifest: Manifest, seconds_left: float) -> str:
+    """Says how long the rest of the run takes, and how to get an answer sooner."""
+    text = f"That is the table so far. The rest takes about {status.duration(seconds_left)}, and its audit."
+    if any(facts.n > BLOCK for facts in manifest.models):
+        text += " `report --so-far` shows it as it sharpens."
+    if any(attack.source == "autoattack" for attack in manifest.experiment.attacks):
+        text += " For verdicts far sooner, run the same command with: --attacks fast,transfer"
+    return text

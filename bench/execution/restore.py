@@ -1,0 +1,86 @@
+"""Builds the defended model that a row was planned with, in any process, and makes sure that it is that one."""
+
+from dataclasses import replace
+
+from bench.errors import PLUGIN_ERRORS
+from bench.evaluation import probe
+from bench.execution.run import Run
+from bench.fitting.fitter import run_fit
+from bench.fitting.shared_work import SharedWork
+from bench.machine import devices
+from bench.models.defended import DefendedModel
+from bench.store import states
+from bench.store.cache import Cache
+from bench.store.cell_folder import DamagedError
+from bench.store.notes import Probe
+from bench.store.plan import ModelPlan, RowPlan
+from bench.store.store import missing_or_damaged
+
+
+class ChangedError(Exception):
+    """A defended model is no longer the one that its row was planned with."""
+
+
+def defended_model(run: Run, model_index: int, plan: ModelPlan, row: RowPlan) -> DefendedModel:
+    """Builds a planned row's model from its stored fit. A user's defence is fitted again if that isn't enough.
+
+    Raises:
+        DamagedError: The stored fit can't be read.
+        ChangedError: The model doesn't behave as it did when the row was planned.
+    """
+    model_and_data = run.model_and_data(model_index)
+    plugin = run.plugins.defenses[row.defense]
+    state_file = run.store.state_file(row.state_key)
+    fitted = states.load(state_file, run.runtime.device)
+    if fitted is None:
+        raise DamagedError(f"{state_file} is {missing_or_damaged(state_file)}; the same `run` command makes it again")
+    runtime = replace(run.runtime, batch_size=row.key.batch_size or run.runtime.batch_size)
+
+    def build() -> DefendedModel:
+        return DefendedModel(
+            runtime,
+            model_and_data,
+            plugin.fitted_instances.get(row.classifier, plugin.instance),
+            fitted.state,
+            plugin.declared,
+            row.traits,
+            plan.baseline.traits,
+            learned=model_and_data.learned_about((row.classifier, runtime.precision, row.key.batch_size)),
+        )
+
+    if not plugin.built_in:
+        needs_fit = row.fits_in_place and row.classifier not in plugin.fitted_instances
+        # Its fit may also have kept something in a global, which only the probe shows.
+        if not needs_fit and _behaves_as_planned(run, build(), row):
+            return build()
+        work = SharedWork(Cache(run.store, writes=False), model_and_data, run.runtime, plan.baseline.classifier)
+        plugin.fitted_instances[row.classifier] = run_fit(plugin, work, row.threat).defense
+    require_unchanged(run, build(), row)
+    return build()
+
+
+def require_unchanged(run: Run, defended: DefendedModel, row: RowPlan) -> None:
+    """Raises `ChangedError` if `defended` gives other outputs on the probe images than were stored for `row`.
+
+    It passes where there is nothing to hold the model to: the probe is missing, or its noise differs by design.
+    """
+    stored = run.store.load(f"probes/{row.classifier}", Probe)
+    if stored is None or not stored.behaviour.repeatable or row.traits.memory == "leaks":
+        return
+    draws_other_numbers = stored.behaviour.platform != devices.platform_of(run.runtime.device)
+    if row.traits.randomized and draws_other_numbers:
+        return
+    if not probe.shows_no_change(stored.behaviour, probe.observe(defended), defended):
+        raise ChangedError(
+            "it no longer gives the outputs that it gave when the run began, so its code or something that it "
+            "reads has changed, or its fit doesn't repeat"
+        )
+
+
+def _behaves_as_planned(run: Run, defended: DefendedModel, row: RowPlan) -> bool:
+    """Whether `defended` runs at all, and gives the outputs that were stored for `row`."""
+    try:
+        require_unchanged(run, defended, row)
+    except PLUGIN_ERRORS:
+        return False
+    return True

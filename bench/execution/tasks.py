@@ -1,0 +1,132 @@
+"""Runs one job's tasks, and puts their results in the store. Every executor comes here."""
+
+import math
+import time
+from collections.abc import Callable
+
+from attacks.faults import one_line
+from bench.errors import PLUGIN_ERRORS
+from bench.evaluation import accuracy, certificates, corruptions, curve, rejudging
+from bench.evaluation.poisoning import batches as poisoning
+from bench.evaluation.task import Task
+from bench.execution import restore
+from bench.execution.run import Run
+from bench.machine import crashes, cuda, devices
+from bench.machine.files import is_disk_trouble
+from bench.models.defended import DefendedModel
+from bench.store.cell_folder import Block, DamagedError, Examples, Span
+from bench.store.manifest import Job
+from bench.store.plan import AuditStep, Cell, CellKind, ModelPlan, RowPlan
+from bench.store.status import unfinished_cells
+
+EVALUATORS: dict[CellKind, Callable[[Task], tuple[Block, Examples | None]]] = {
+    "accuracy": accuracy.run,
+    "curve": curve.run,
+    "certified": certificates.run,
+    "corrupted": corruptions.run,
+    "poisoned": poisoning.run,
+    "rejudged": rejudging.run,
+}
+
+
+def run_job(
+    run: Run,
+    job: Job,
+    plan: ModelPlan,
+    *,
+    cheap_only: bool = False,
+    deadline: float = math.inf,
+    after_each_cell: Callable[[], None] = lambda: None,
+) -> None:
+    """Computes and stores each cell that a job lacks. A cell that raises is recorded as failed, and the others go on.
+
+    Args:
+        run: The experiment.
+        job: One block of one model under one defence.
+        plan: That model's plan.
+        cheap_only: Whether to leave out the expensive cells and the audit.
+        deadline: By the wall clock. The job stops once it has stored a result after this.
+        after_each_cell: Called to show progress.
+    """
+    store = run.store
+    models = _RestoredModels(run, job.model, plan)
+    with store.job_lock(run.manifest, job), devices.arithmetic():
+        failures = store.failures(run.manifest, job)
+        while unfinished := unfinished_cells(store, plan, job, failures, cheap_only=cheap_only):
+            row, cell = unfinished[0]
+            row_name = run.manifest.row_name(job.model, job.defense)
+            try:
+                with crashes.step(f"{row_name} / {cell.attack} {cell.stage} at {row.threat.eps}"):
+                    _complete_cell(run, job, row, cell, models, deadline)
+            except PLUGIN_ERRORS as error:
+                if is_disk_trouble(error) or isinstance(error, cuda.BusyError):
+                    raise
+                # Where a damaged block was the cause, the next turn of the loop computes that again.
+                is_repaired = isinstance(error, DamagedError) and store.discard_damaged(plan) > 0
+                if not is_repaired:
+                    failures[cell.key] = one_line(error)
+                    store.save_failures(run.manifest, job, failures)
+            after_each_cell()
+            if time.time() > deadline:
+                break
+
+
+class _RestoredModels:
+    """The defended models of one job, each built once. One that is found to have changed fails at once after that."""
+
+    def __init__(self, run: Run, model_index: int, plan: ModelPlan) -> None:
+        self._run = run
+        self._model_index = model_index
+        self.plan = plan
+        self._built: dict[str, DefendedModel] = {}
+        self.changed: dict[str, restore.ChangedError] = {}
+
+    def of(self, row: RowPlan) -> DefendedModel:
+        """The defended model that `row` was planned with. Raises `ChangedError` if that can no longer be built."""
+        if row.classifier in self.changed:
+            raise self.changed[row.classifier]
+        if row.classifier not in self._built:
+            if row.key.defense_code != self._run.plugins.defenses[row.defense].code:
+                raise restore.ChangedError("the defence's code was edited after the run began")
+            self._built[row.classifier] = restore.defended_model(self._run, self._model_index, self.plan, row)
+        return self._built[row.classifier]
+
+
+def _complete_cell(run: Run, job: Job, row: RowPlan, cell: Cell, models: _RestoredModels, deadline: float) -> None:
+    """Runs a task for each range of the job's images that `cell` lacks, until the deadline."""
+    attacked_row = models.plan.baseline if row.runs_undefended(cell) else row
+    # Whoever comes first computes a cell that jobs share. The others wait here, and then find it done.
+    with run.store.lock(f"{cell.key}-{job.start}"):
+        for span in _missing_spans(run, job, row, cell):
+            try:
+                with devices.using(run.runtime.device, run.store.root):
+                    task = Task(run.store, run.manifest, run.plugins, row, cell, span, models.of(attacked_row))
+                    _run_task(run, task, attacked_row)
+            except restore.ChangedError as error:
+                models.changed[attacked_row.classifier] = error
+                raise
+            if time.time() > deadline:
+                break
+
+
+def _run_task(run: Run, task: Task, attacked_row: RowPlan) -> None:
+    """Evaluates a task, and stores its results unless the model of `attacked_row` has changed meanwhile."""
+    with devices.seeded(task.seed):
+        block, examples = EVALUATORS[task.cell.kind](task)
+    has_run_the_model = bool(block.costs) or task.cell in task.row.other_cells.values()
+    if has_run_the_model and not run.plugins.defenses[attacked_row.defense].built_in:
+        # `wrap` has just run again, and may have read a checkpoint that is being retrained.
+        restore.require_unchanged(run, task.model, attacked_row)
+    run.store.cell(task.cell.key).write(task.span, block, examples)
+
+
+def _missing_spans(run: Run, job: Job, row: RowPlan, cell: Cell) -> list[Span]:
+    """The ranges of the job's images that `cell` has no results for, cut to the size of one task."""
+    gaps = run.store.cell(cell.key).gaps(job.start, job.stop)
+    audit_round = row.round_of(cell)
+    if not gaps or (audit_round and audit_round.step == AuditStep.TEST):  # the tests need their few images together
+        return gaps
+    size = run.loader[job.model].span_size(run.runtime)
+    if not row.runs_undefended(cell):
+        size = min(size, row.traits.effort.images_per_task or size)
+    return [(first, min(first + size, stop)) for start, stop in gaps for first in range(start, stop, size)]

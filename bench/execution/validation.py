@@ -1,0 +1,103 @@
+"""Loads and checks everything that an experiment names. Every refusal comes here, before any long work."""
+
+import time
+from dataclasses import replace
+
+from bench.config.defense_plugin import DefensePlugin
+from bench.config.experiment import Experiment
+from bench.config.hashing.keys import key_of
+from bench.errors import InputError, say
+from bench.evaluation import corruptions, given_examples
+from bench.execution.run import Run
+from bench.fitting.suitability import why_unsuited
+from bench.machine import cuda, devices
+from bench.models.model_and_data import ModelAndData
+from bench.store.manifest import Manifest, ModelFacts
+
+
+def validate(draft: Run) -> Run:
+    """Checks a draft run's input, and returns the run with its whole manifest. Writes nothing to the store.
+
+    Raises:
+        InputError: A model, a plugin or the data can't be used.
+    """
+    cuda.claim(draft.runtime.device)
+    with devices.arithmetic():
+        experiment = draft.plugins.add_controls()
+        runs_here = draft.manifest.resources.executor == "local"
+        if experiment.precision == "tf32" and runs_here and draft.runtime.device.type != "cuda":
+            raise InputError("--precision tf32 exists only on CUDA. Use float32 or bf16.")
+        defenses = [defense.identity for defense in draft.plugins.defenses]
+        attacks = [attack.identity for attack in draft.plugins.attacks]
+        models = _check_models(draft)
+    hashes = {"experiment": experiment, "models": models, "defenses": defenses, "attacks": attacks}
+    manifest = draft.manifest.model_copy(update=hashes)
+    ids = {each.seed: _experiment_id(draft, manifest, each) for each in experiment.for_each_seed()}
+    manifest.id = ids[experiment.seed]
+    manifest.siblings = ids if experiment.seeds else {}
+    manifest.started = time.time()
+    return replace(draft, manifest=manifest)
+
+
+def check_model(run: Run, model_index: int) -> ModelFacts:
+    """Loads a model with its data, refuses the defences that it can't serve, and returns its hashes and sizes."""
+    model_and_data = run.loader[model_index]
+    required = [] if run.experiment.skip_unsuited else run.plugins.defenses
+    _refuse_unsuited(required, model_and_data)
+    needs_train = any(defense.declared.requires("train") for defense in required)
+    say(model_and_data.describe_images(with_train=needs_train))
+    corruption_hashes = corruptions.check_inputs(run.experiment, model_and_data)
+    return ModelFacts(
+        weights=model_and_data.fingerprint,
+        data=model_and_data.test.fingerprint,
+        n=model_and_data.n,
+        classes=model_and_data.classes,
+        from_zoo=run.loader.is_from_zoo(model_index),
+        tensors=model_and_data.weights,
+        large_images=model_and_data.has_large_images,
+        inputs={"corrupted": corruption_hashes} if corruption_hashes else {},
+    )
+
+
+def _check_models(run: Run) -> list[ModelFacts]:
+    """Checks each of the run's models, with the source models and files of examples that its attacks name."""
+    model_indices = range(len(run.experiment.models))
+    for model_index in model_indices:
+        run.loader.is_from_zoo(model_index)  # refuses an unknown name, before the first download
+    stages = [stage for attack in run.plugins.attacks for stage in attack.stages]
+    facts = []
+    for model_index in model_indices:
+        facts.append(check_model(run, model_index))
+        for stage in stages:
+            if stage.declared.source_model:
+                run.loader[model_index].source(stage.declared.source_model)
+        given_examples.check_files(run.experiment, run.loader[model_index])
+    return facts
+
+
+def _refuse_unsuited(defenses: list[DefensePlugin], model_and_data: ModelAndData) -> None:
+    """Raises `InputError` if the model or its data lacks something that one of these defences needs."""
+    need_head = ", ".join(defense.label for defense in defenses if defense.declared.requires("head"))
+    if need_head and model_and_data.head.path is None:
+        raise InputError(
+            f"Can't apply {need_head} to {model_and_data.label}: they need a last linear layer, but "
+            f"{model_and_data.head.problem}. Other defences still run."
+        )
+    need_train = ", ".join(defense.label for defense in defenses if defense.declared.requires("train"))
+    if need_train and model_and_data.train is None:
+        raise InputError(f"No training split to fit {need_train} on. Add train.npz, or run other defences.")
+    for defense in defenses:
+        if reason := why_unsuited(defense, model_and_data):
+            raise InputError(f"Can't apply {defense.label} to {model_and_data.label}: {reason}.")
+
+
+def _experiment_id(run: Run, manifest: Manifest, experiment: Experiment) -> str:
+    """A hash of the settings of one seed's `experiment`, and of the models and plugins in `manifest`.
+
+    An experiment whose results are superseded keeps its id, so that the new one doesn't overwrite it.
+    """
+    models = [facts.for_an_id() for facts in manifest.models]
+    experiment_id = key_of(experiment.for_its_id(), models, manifest.defenses, manifest.attacks)
+    while run.store.is_superseded(experiment_id):
+        experiment_id = key_of(experiment_id, "afresh")
+    return experiment_id

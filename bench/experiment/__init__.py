@@ -1,1 +1,0 @@
-"""What to measure: settings, suites, plugins, and the identity of each."""

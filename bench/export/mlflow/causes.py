@@ -1,0 +1,34 @@
+"""Why MLflow failed, in words that name the cure and no password."""
+
+import re
+
+from attacks.faults import one_line
+from bench.errors import InputError
+
+MAX_DETAIL = 200
+
+
+def of(error: Exception, experiment: str) -> str:
+    detail = without_password(one_line(error))[:MAX_DETAIL]
+    match getattr(error, "error_code", None):
+        case _ if isinstance(error, InputError):
+            return str(error)
+        case "UNAUTHENTICATED" | "CUSTOMER_UNAUTHORIZED":
+            return (
+                "MLflow's server doesn't know you. "
+                "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
+            )
+        case "PERMISSION_DENIED":
+            return (
+                f"MLflow's server denies you permission to write to the experiment {experiment!r} ({detail}). "
+                "Set MLFLOW_EXPERIMENT_NAME to one of your own, or ask its owner."
+            )
+        case "INVALID_PARAMETER_VALUE" | "RESOURCE_DOES_NOT_EXIST" | "FEATURE_DISABLED" | "BAD_REQUEST":
+            return f"MLflow refused ({detail})."
+    if isinstance(error, ImportError):
+        return f"MLflow needs a package for this address ({detail}). Install it."
+    return f"MLflow is out of reach ({detail})."
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"(://[^/:\s]*):[^/\s]*@", r"\1:***@", text)

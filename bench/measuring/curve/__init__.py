@@ -1,1 +1,0 @@
-"""`--curve`: accuracy against eps, from each image's smallest breaking eps."""

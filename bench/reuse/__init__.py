@@ -1,1 +1,0 @@
-"""What is stored already, and whether it still holds."""

@@ -1,1 +1,0 @@
-"""Gets a plan's jobs done: the coordinator, the executors, and one block's job."""

@@ -1,1 +1,0 @@
-"""Ways to get an experiment's unfinished jobs done. All of them meet in the store."""

@@ -1,0 +1,151 @@
+"""The cache key: all that a row's results depend on, and the hashes under which they are stored."""
+
+from typing import Self
+
+from pydantic import BaseModel
+
+from bench.config.hashing.keys import key_of
+
+# The fields that identify a classifier, with what to tell the user of a change. A cause comes before its effects.
+_CLASSIFIER_FIELDS = {
+    "redone": "it was named in --redo",
+    "weights": "the model's weights changed",
+    "model": "the model's code, or a value that it holds, changed",
+    "data": "the test data changed",
+    "seed": "the seed changed",
+    "baseline": "the undefended model's results are new",
+    "defense_code": "the defence's code changed",
+    "defense": "an argument of the defence, or a value that it holds, changed",
+    "train": "the training data changed",
+    "fitted_for": "the threat model that it is fitted for changed",
+    "state": "its fit came out differently",
+    "wrapped": "what `wrap` builds changed",
+}
+# Likewise for the fields that say how a classifier is attacked and judged.
+_ATTACK_FIELDS = {
+    "tries": "--tries changed",
+    "threat": "eps or the norm changed",
+    "seed": "the seed changed",
+    "precision": "the precision changed",
+    "batch_size": "the batch size changed, and its output depends on the batch",
+    "handling": "the preflight found it changed",
+    "remembers": "it now remembers earlier calls, or no longer does",
+}
+
+
+class CacheKey(BaseModel):
+    """All that a row's results depend on. The planner fills it in as it fits and probes the defended model.
+
+    The names in the hashed dicts are stored data: renaming one would orphan every stored result.
+    """
+
+    # Known before the fit. Each is a hash, but for the seed and `fitted_for`.
+    redone: str = ""
+    """A token that each `--redo` of this defence replaces."""
+    weights: str = ""
+    model: str = ""
+    data: str = ""
+    seed: int = 0
+    baseline: str = ""
+    """The undefended model's `classifier`, in the key of a defended one."""
+    defense_code: str = ""
+    defense: str = ""
+    train: str = ""
+    fitted_for: str = ""
+    """The norm and eps, for a defence whose fit reads them."""
+
+    # Known after the fit.
+    state: str = ""
+    """A hash of what `fit` returned."""
+    wrapped: str = ""
+    """A hash of the module that a user's `wrap` builds."""
+    classifier: str = ""
+    """The defended model's id: `classifier_prefix`, and a hash of its outputs on the probe images."""
+    across_seeds: str = ""
+    """An id that the seeds of one defence share, even if each fits another classifier."""
+
+    # How the classifier is attacked and judged.
+    threat: tuple[str, float] = ("", 0)
+    precision: str = ""
+    batch_size: int | None = None
+    """Only for a classifier whose output for one image depends on other images."""
+    judged_in_place: bool = False
+    """For such a classifier: whether each example was judged alone, in its clean image's place in the batch."""
+    handling: tuple[bool, bool, bool, bool] = (False, False, False, False)
+    """`Traits.handling`: what the preflight found that changes how the classifier is called."""
+    remembers: bool = False
+    tries: int | None = None
+    """Only for a random classifier."""
+
+    def but(self, **fields: object) -> Self:
+        """A copy with these fields replaced."""
+        return self.model_copy(update=fields)
+
+    @property
+    def fit(self) -> str:
+        """The hash that a fit is stored under."""
+        return key_of("fit", self.model_dump(include=_CLASSIFIER_FIELDS.keys() - {"state", "wrapped"}))
+
+    @property
+    def seedless_fit(self) -> str:
+        """The hash that a fit is stored under if it draws no random number, and so serves every seed."""
+        return self.but(seed=0).fit
+
+    @property
+    def classifier_prefix(self) -> str:
+        """The hash that classifiers share if only running them can tell them apart.
+
+        The seed, the training set and the threat reach a classifier only through `state` and `wrapped`. They are left
+        out, so that equal fits share their results.
+        """
+        fields = self.but(seed=0).model_dump(include=_CLASSIFIER_FIELDS.keys() - {"train", "fitted_for"})
+        return key_of("classifier", fields)
+
+    def random_fit_across_seeds(self, file_hashes: list[str]) -> str:
+        """The value of `across_seeds` for a defence that draws random numbers as it is fitted or built.
+
+        `file_hashes` are those of the files that its fit read.
+        """
+        return key_of("recipe", self.seedless_fit, sorted(file_hashes))
+
+    def clean_cell(self) -> str:
+        """The hash that the predictions on clean images are stored under. It is the same at every eps."""
+        parts: list[object] = [self.classifier, self.batch_size, self.handling]
+        # A setting at its default is left out, so that a new setting leaves other rows' hashes as they are.
+        is_random = self.handling[0]
+        if is_random and self.seed:
+            parts.append(self.seed)
+        if self.judged_in_place:
+            parts.append(True)
+        if others := self.model_dump(include={"remembers", "tries"}, exclude_defaults=True):
+            parts.append(others)
+        return key_of("clean", *parts)
+
+    def attack_cell(self, attack: str, after: str | None, start_points: str | None = None) -> str:
+        """The hash that one attack's results are stored under.
+
+        Args:
+            attack: A hash of the attack.
+            after: The key of the cell whose robust images it attacks.
+            start_points: The key of the undefended model's cell whose examples it starts from.
+        """
+        settings = self.model_dump(include={"threat", "precision", "batch_size", "handling"})
+        settings |= self.model_dump(include={"seed", "remembers", "tries"}, exclude_defaults=True)
+        if self.judged_in_place:
+            settings["replayable"] = True
+        return key_of("attack", self.classifier, settings, attack, after, start_points)
+
+    def changes_since(self, earlier: Self) -> list[str]:
+        """Why results that were stored under the key `earlier` don't serve this one, in words for the user."""
+
+        def differences(fields: dict[str, str]) -> list[str]:
+            return [text for name, text in fields.items() if getattr(self, name) != getattr(earlier, name)]
+
+        if self.remembers and not earlier.remembers:
+            return ["it remembers earlier calls, and an attack's queries now leave no trace on it"]
+        if self.classifier == earlier.classifier:
+            return differences(_ATTACK_FIELDS)
+        if self.seed != earlier.seed:
+            return [_CLASSIFIER_FIELDS["seed"]]
+        root_cause = differences(_CLASSIFIER_FIELDS)[:1]
+        return root_cause or ["its outputs on the probe images changed, so something that it reads or holds has"]

@@ -1,0 +1,183 @@
+"""Upgrades the files of earlier releases to today's format, one way, as they are opened.
+
+No other module knows what a release stored. The store asks here for each file that lacks today's checksum, and a file
+that no format explains is damaged. The upgrade happens in memory, so a read-only folder opens too.
+
+    Format   Release   Checksum                          Under `run`
+    1        0.1       only in blocks and fitted states  measured afresh
+    2, 3     0.2       one for each type of file         measured afresh
+    4        0.3       today's, with its own number      resumed
+
+Releases 0.1 and 0.2 had faults that their files don't reveal, so their rows are marked `superseded`. Such a row is
+still reported, exported and verified. A new run never reuses its counts, but has its examples judged again.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pydantic import BaseModel
+
+from bench.store import checksum
+from bench.store.cache_key import CacheKey
+
+Fields = dict[str, Any]
+
+WHY_AFRESH = "an earlier release stored its results. They are kept, and their examples still count"
+WHY_BOUNDS_ONLY = "their model depends on the batch, and an earlier release judged them"
+
+_FORMAT_4_CHECKSUM = checksum.placeholder("seal:4:")
+_FORMAT_3_BLOCK_CHECKSUM = checksum.placeholder("seal:")
+
+
+def record(kind: type[BaseModel], content: bytes, root: Path) -> Fields:
+    """Today's fields for a JSON file of type `kind` in the results folder `root`. Raises ValueError if damaged."""
+    fields = json.loads(content)
+    if not isinstance(fields, dict):
+        raise ValueError("not a record")
+    found = _format_of_record(kind, content, fields)
+    try:
+        if kind.__name__ == "Manifest" and found == 1:
+            fields["experiment"]["audit"] = "off"
+        if kind.__name__ == "ModelPlan":
+            _upgrade_plan(fields, found, root)
+    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        raise ValueError("changed after it was written") from error
+    return fields
+
+
+def block_notes(file: Path, content: bytes, table: pa.Table, notes: Fields) -> Fields:
+    """Today's metadata for a block, whose bytes `content` gave `table` and `notes`. Raises ValueError if damaged."""
+    if checksum.is_valid(content, _FORMAT_4_CHECKSUM):
+        return notes
+    # Formats 1 to 3 hashed the block's place and values. Format 3 also hashed its bytes.
+    span = [int(end) for end in file.stem.split("-")]
+    hashed = json.dumps([file.parent.name, span, table.to_pydict(), _without_checksum(notes)])
+    has_its_values = notes["checksum"] == hashlib.sha256(hashed.encode()).hexdigest()
+    has_its_bytes = not notes.get("sealed") or checksum.is_valid(content, _FORMAT_3_BLOCK_CHECKSUM)
+    if not (has_its_values and has_its_bytes):
+        raise ValueError("changed after it was written")
+    return {"findings": {}, **notes, "place": f"{file.parent.name}/{file.name}"}
+
+
+def is_whole_state(content: bytes, metadata: dict[str, str], tensors_hash: str) -> bool:
+    """Whether a fitted state of an earlier format is undamaged. Up to format 3 it held the hash of its tensors."""
+    return checksum.is_valid(content, _FORMAT_4_CHECKSUM) or metadata.get("fingerprint") == tensors_hash
+
+
+def has_superseded_results(root: Path, classifier_prefix: str) -> bool:
+    """Whether format 2 or 3 stored results for such a classifier in `root`. Their keys would collide with today's."""
+    probes = root.glob(f"probes/{classifier_prefix}-*.json")
+    return any(_has_format_3_checksum(_read_json(file)) for file in probes)
+
+
+def _format_of_record(kind: type[BaseModel], content: bytes, fields: Fields) -> int:
+    """Which earlier format wrote a JSON file. Raises ValueError if none did."""
+    if checksum.is_valid(content, _FORMAT_4_CHECKSUM):
+        return 4
+    if _has_format_3_checksum(fields):
+        return 3
+    # Format 1 has no checksum. A damaged file of a later format gives itself away by the field that holds one.
+    if fields and fields.keys() <= kind.model_fields.keys():
+        return 1
+    raise ValueError("changed after it was written")
+
+
+def _has_format_3_checksum(fields: Fields) -> bool:
+    hashed = json.dumps(_without_checksum(fields), sort_keys=True)
+    return fields.get("checksum") == hashlib.sha256(hashed.encode()).hexdigest()[:24]
+
+
+def _without_checksum(fields: Fields) -> Fields:
+    return {name: value for name, value in fields.items() if name != "checksum"}
+
+
+def _upgrade_plan(plan: Fields, found: int, root: Path) -> None:
+    """Rewrites the fields of a `ModelPlan` of format `found` in place."""
+    # Release 0.3 went on from older results, so a plan of format 4 may rest on them too.
+    baseline_prefix = plan["rows"][0]["defended"].partition("-")[0]
+    is_superseded = found < 4 or has_superseded_results(root, baseline_prefix)
+    for row in [*plan["rows"], *plan.get("last_results", [])]:
+        if found == 1:
+            _add_what_format_1_lacks(row)
+        key = _cache_key(row, root)
+        has_format_1_keys = bool(row["columns"]) and row["columns"]["clean"][0]["key"] != key.clean_cell()
+        row["superseded"] = is_superseded or has_format_1_keys
+        row["key"] = key
+        _rename(row, fit_key="state_key", hints="transfer_examples", stored="borrowed", further="other_cells")
+        for audit_round in row.get("audit", []):
+            _upgrade_audit_round(audit_round)
+        for cell in _cells_of(row):
+            _upgrade_cell(cell)
+
+
+def _add_what_format_1_lacks(row: Fields) -> None:
+    """Adds what the stages of a row's attacks declare today. Format 1 knew built-in stages by their names."""
+    approaches = dict.fromkeys(["apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "pgd", "fast"], "gradients")
+    approaches |= {"square": "queries", "transfer": "transfer"}
+    for stages in row["columns"].values():
+        for cell in stages:
+            cell["approach"] = approaches.get(cell["stage"])
+            cell["min_classes"] = 4 if cell["stage"] in ("apgd-dlr", "apgd-t") else 2
+    row["fits_in_place"] = True  # unknown, and fitting again does no harm
+
+
+def _cache_key(row: Fields, root: Path) -> CacheKey:
+    """A row's key, from the `ingredients`, `conditions` and `recipe` that earlier formats kept apart."""
+    fields = (row.get("ingredients") or {}) | (row.get("conditions") or {})
+    _rename(fields, replayable="judged_in_place")
+    key = CacheKey(**fields, classifier=row["defended"], across_seeds=row.get("recipe", ""))
+    if key.across_seeds or not row.get("ingredients"):
+        return key
+    # Formats 2 and 3 have no recipe, but the notes of the fit say what it would be.
+    if _read_json(root / "notes" / f"{key.seedless_fit}.json").get("seedless"):
+        return key.but(across_seeds=key.classifier)
+    files_read = _read_json(root / "notes" / f"{key.fit}.json").get("files", {})
+    return key.but(across_seeds=key.random_fit_across_seeds(list(files_read.values())))
+
+
+def _upgrade_audit_round(audit_round: Fields) -> None:
+    if audit_round.get("is_checks"):
+        audit_round["step"] = "test"
+    elif audit_round.get("is_longer"):
+        audit_round["step"] = "extend"
+    else:
+        audit_round["step"] = "attack"
+    audit_round["scope"] = "block" if audit_round.get("of_block") else "all"
+    audit_round["borrowed"] = not audit_round.get("active", True)
+
+
+def _cells_of(row: Fields) -> list[Fields]:
+    """Every cell that a row's fields hold directly, under today's names."""
+    cells = [cell for stages in row["columns"].values() for cell in stages]
+    cells += [cell for audit_round in row.get("audit", []) for cell in audit_round["cells"]]
+    cells += row.get("borrowed", [])
+    cells += row.get("other_cells", {}).values()
+    if row.get("transfer_examples"):
+        cells.append(row["transfer_examples"])
+    return cells
+
+
+def _upgrade_cell(cell: Fields) -> None:
+    _rename(cell, dear="expensive", uses_hints="uses_transfer_examples", guide="undefended")
+    if cell["attack"] == "attacks.search.smallest:Smallest":
+        cell["attack"] = "attacks.curve:Smallest"
+    if cell.get("undefended"):
+        _upgrade_cell(cell["undefended"])
+
+
+def _rename(fields: Fields, **new_names: str) -> None:
+    """Renames the keys of `fields` in place, each given as old=new."""
+    for old, new in new_names.items():
+        if old in fields:
+            fields[new] = fields.pop(old)
+
+
+def _read_json(file: Path) -> Fields:
+    """A JSON object as it stands in a file. Empty if the file is missing or holds none."""
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}

@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import bench
+from tests import helpers, models
+from tests.helpers import LABELS, MODELS, PLUGINS, cli, defended_by, run
+from tests.plugins import Stateless
+from tests.ways import Around
+
+pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
+
+
+def test_nan_logits_are_never_correct_and_batch_dependence_is_flagged(toy):
+    rows = run(*toy, "--n", 60, "--attacks", "pgd@steps=5", "--defenses", f"{PLUGINS}:NanLogits,{PLUGINS}:BatchMean")
+    assert 0 in LABELS[:60]
+    assert set(rows["NanLogits"]["correct"].values()) == {0}
+    assert rows["NanLogits"]["verdict"] == "worse"
+    assert "non-finite-logits" in rows["NanLogits"]["flags"]
+    assert "batch-dependent" in rows["BatchMean"]["flags"]
+
+
+def test_a_model_for_normalised_input_is_named_before_any_attack(toy):
+    flags = [
+        "--models",
+        f"{MODELS}:expects_normalised",
+        "--n",
+        100,
+        "--attacks",
+        "pgd@steps=1",
+        "--no-audit",
+        "--no-tracking",
+    ]
+    before_attacks, _, _ = cli("run", *toy, *flags).err.partition("expect about")
+    assert "expects-normalised-input" in before_attacks
+    assert "near-chance" in before_attacks
+
+
+def test_a_defence_that_changes_nothing_is_flagged_with_the_cause(toy):
+    flags = ["--models", f"{helpers.MODELS}:fragile", "--n", 20, "--attacks", "none"]
+    rows = run(*toy, *flags, "--defenses", "rfi@k=36,rfi@k=1,logit-scale@scale=1")
+    assert rows["rfi@k=36"]["flags"] == ["no-effect", "keeps-every-direction"]
+    assert rows["logit-scale@scale=1"]["flags"] == ["no-effect"]
+    assert "no-effect" not in rows["rfi@k=1"]["flags"] + rows["none"]["flags"]
+
+
+def test_a_sample_of_a_set_that_is_sorted_by_class_is_flagged_before_any_attack_and_in_every_row(toy):
+    order = LABELS.argsort()
+    np.savez("toy/test.npz", images=helpers.IMAGES[order], labels=LABELS[order])
+    flags = [*toy, "--attacks", "none", "--defenses", "jpeg", "--no-timing"]
+    assert "skewed-sample. These first" in cli("run", *flags, "--n", 30, "--no-tracking").err
+    assert all("skewed-sample" in row["flags"] for row in helpers.records())
+    assert not any("skewed-sample" in row["flags"] for row in run(*flags).values())
+
+
+def test_ties_go_to_the_lowest_class_and_are_counted():
+    images = helpers.IMAGES[:40]
+    labels = LABELS[:40]
+    blank = Stateless()
+    blank.apply = lambda model, x: model(x) * (x[:, 0, 0, :1] < 0.5)
+    table = bench.evaluate(
+        models.linear(), images, labels, defenses=[blank], attacks="none", timing=False, out="results"
+    )
+    tied = images[:, 0, 0, 0] >= 0.5
+    right = torch.where(tied, 0, models.linear()(images).argmax(1)) == labels
+    assert table.clean[1] == 100 * int(right.sum()) / 40
+    assert ["tied-logits" in flags for flags in table["flags"]] == [False, True]
+    assert [row["ties"] for row in helpers.records()] == [0, int(tied.sum())]
+    assert f"Stateless, {int(tied.sum())} of 40" in cli("report", "--format", "markdown").out
+
+
+@pytest.mark.parametrize(
+    ("layer", "flagged"),
+    [(nn.Dropout(), True), (nn.BatchNorm2d(1), True), (F.dropout, True), (lambda x: x + torch.rand_like(x), False)],
+)
+def test_train_mode_that_eval_cannot_reach_is_named(layer, flagged):
+    network = Around(models.linear(), lambda net, x: net(layer(x)))
+    table = bench.evaluate(network, helpers.IMAGES[:8], LABELS[:8], attacks="none", timing=False)
+    assert ("train-mode" in table["flags"][0]) == flagged
+
+
+@pytest.mark.parametrize(("yes", "no", "is_flagged"), [(1, 0, True), (torch.inf, -torch.inf, False), (1e3, 0, False)])
+def test_a_detector_whose_flag_cannot_outweigh_the_logits_is_flagged(yes, no, is_flagged):
+    class Flagging(Stateless):
+        rejects = True
+
+        def apply(self, model, images):
+            return torch.cat([model(images), torch.where(images[:, 0, 0, :1] > 0.55, yes, no)], 1)
+
+    assert ("cannot-refuse" in defended_by(Flagging()).traits.flags) == is_flagged
+
+
+def faint(values):
+    return values + 1e-3 * torch.randn_like(values)
+
+
+def faint_and_unseeded(values):
+    return values + 1e-3 * torch.from_numpy(np.random.default_rng().normal(size=values.shape)).float()
+
+
+def one_hot(logits):
+    return F.one_hot(logits.argmax(1), logits.shape[1]).float()
+
+
+@pytest.mark.parametrize(
+    ("answer", "randomized", "obeys_seed"),
+    [
+        (lambda model, x: one_hot(model(x)), False, True),
+        (lambda model, x: one_hot(model(faint(x))), True, True),
+        (lambda model, x: one_hot(faint(model(x))), True, True),
+        (lambda model, x: one_hot(model(faint_and_unseeded(x))), True, False),
+        (lambda model, x: one_hot(model(x)) + one_hot(model(faint_and_unseeded(x))), True, False),
+        (lambda model, x: model(x) + 0 * torch.rand(()), False, True),
+    ],
+    ids=["no noise", "on the image", "on the logits", "own generator", "in the second vote", "an idle draw"],
+)
+def test_noise_is_found_behind_hard_outputs(answer, randomized, obeys_seed):
+    defense = Stateless()
+    defense.apply = answer
+    traits = defended_by(defense).traits
+    assert traits.randomized == randomized
+    assert traits.obeys_seed == obeys_seed
+    assert not traits.batch_dependent
+
+
+def test_noise_is_found_behind_a_hard_refusal():
+    class Wavering(Stateless):
+        rejects = True
+
+        def apply(self, model, images):
+            logits = model(images)
+            refuses = faint(logits).argmax(1, keepdim=True) != logits.argmax(1, keepdim=True)
+            return torch.cat([logits, torch.where(refuses, torch.inf, -torch.inf)], 1)
+
+    assert defended_by(Wavering()).traits.randomized

@@ -1,0 +1,269 @@
+"""A built-in's stored results are reused for as long as its `version` stays, so its output must stay too.
+
+If a change of yours fails one of these, raise that class's `version`, and put its new figures here.
+"""
+
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import Tensor, nn
+
+from attacks import adapters, escalation, losses
+from attacks.audit import checks
+from attacks.base import Context, Threat
+from attacks.evasion import search as evasion
+from attacks.library import Square
+from attacks.surrogates.jacobians import traced_map
+from attacks.target import Target
+from attacks.threats.criterion import refusal
+from attacks.transfer import HighestLoss
+from attacks.watched import Watched
+from bench.config import registry
+from bench.config.attack_plugin import stages_of
+from bench.config.hashing.content import version_of
+from bench.machine import devices
+from bench.models.classifier import Classifier, Head, Passes
+from defenses import sodef
+from tests import models
+from tests.diffusion import save_tiny_ddpm
+
+# Name -> its versions, and the mean and spread of the margins that it gives.
+DEFENSES = {
+    "none": ([1], [-1.2117, 0.61695]),
+    "rfi": ([1], [-0.46612, 0.69215]),
+    "rfi-opt": ([1], [-0.49862, 0.66869]),
+    "rfi-classwise": ([1], [-1.2001, 0.88865]),
+    "antiadv": ([1], [-4.2989, 2.179]),
+    "sodef": ([1], [-1.4757, 0.7084]),
+    "hedge": ([1], [-2.0465, 1.0225]),
+    "tte": ([1], [2.9934, 2.5585]),
+    "jpeg": ([1], [-0.82363, 0.6682]),
+    "bit-depth": ([1], [-1.156, 0.79615]),
+    "resize-pad": ([2], [-0.48536, 1.143]),
+    "noise": ([1], [-6.4894, 2.912]),
+    "ig-defense": ([1], [-1.8699, 0.82708]),
+    "dent": ([1], [-1.3193, 0.86004]),
+    "soap": ([2], [-0.54043, 0.6122]),
+    "aid": ([2], [-1.2709, 0.63933]),
+    "diffpure": ([1], [1.0943, 2.1448]),
+    "smoothing": ([1], [-0.75, 2.3009]),
+    "ttc": ([1], [-1.1913, 0.62721]),
+    "clipure": ([1], [3.1342, 1.3875]),
+    "tent": ([1], [0.53159, 1.5985]),
+    "confidence": ([1], [-1.0371, 0.61028]),
+    "squeeze": ([1], [-0.37559, 0.19679]),
+    "mahalanobis": ([1], [-1.4388, 0.70451]),
+    "logit-scale": ([1], [-1211.7, 616.95]),
+    "random-subspace": ([1, 1], [0.12649, 0.67456]),
+}
+# Source and stage -> its versions, and in Linf, L2 and L1 its passes and the mean margin that it reaches.
+# `smooth` has none in L1, where its passes hang on rounding.
+ATTACKS = {
+    ("autoattack", "apgd-ce"): ([1], [914, 0.19938], [928, -0.060863], [7852, -0.23137]),
+    ("apgd-dlr", "apgd-dlr"): ([1], [934, 0.13819], [736, 0.0065682], [7852, -0.23137]),
+    ("autoattack", "apgd-t"): ([1], [4007, 0.32951], [1994, 0.25698], [7476, -0.23137]),
+    ("autoattack", "fab-t"): ([1], [12447, -0.1535], [9720, -0.071748], [14568, -0.22583]),
+    ("square", "square"): ([1], [7697, -0.63448], [8216, -0.80632], [9744, -0.98913]),
+    ("transfer", "transfer"): ([1], [0, 0.34931], [0, 0.38402], [0, 0.26779]),
+    ("fast", "fast"): ([3], [677, 0.44213], [644, 0.45285], [685, 0.39833]),
+    ("eot", "eot"): ([2], [3952, 0.42592], [5176, 0.45266], [12792, 0.40446]),
+    ("bpda", "bpda"): ([2], [958, 0.4521], [946, 0.45372], [1038, 0.3973]),
+    ("evade", "evade"): ([1], [612, 0.20049], [567, 0.3085], [609, 0.25098]),
+    ("resend", "resend"): ([1], [23040, 0.54407], [23040, 0.57901], [23040, 0.44462]),
+    ("pgd", "pgd"): ([1], [534, 0.016145], [1124, 0.00042016], [1176, 0.0019332]),
+    ("ascent", "ascent"): ([3], [862, 0.59434], [791, 0.61002], [941, 0.4083]),
+    ("uncut", "uncut"): ([3], [870, 0.59434], [799, 0.61002], [949, 0.4083]),
+    ("supplied", "supplied"): ([3], [1292, 0.59434], [1187, 0.61002], [1409, 0.4083]),
+    ("inner", "inner"): ([3], [1332, 0.59434], [1227, 0.61002], [1449, 0.4083]),
+    ("way-back", "way-back"): ([4, 3], [1294, 0.56057], [1294, 0.58755], [1303, 0.3906]),
+    ("local-way-back", "local-way-back"): ([3, 3], [712, -0.57635], [216, -0.65699], [1635, -0.58774]),
+    ("smooth", "smooth"): ([3], [10964, 0.53039], [9836, 0.48124]),
+    ("twin", "twin"): ([3], [8566, 0.65016], [6970, 0.68645], [8854, 0.52406]),
+    ("hidden", "hidden"): ([4, 3], [458, 0.59434], [424, 0.61002], [496, 0.4083]),
+    ("ensemble", "ensemble"): ([4, 3], [1752, 0.59434], [1613, 0.61002], [1907, 0.4083]),
+    ("attacks.audit.checks:Longer", "Longer"): ([2], [4189, 0.59434], [3650, 0.60903], [5113, 0.4083]),
+    ("attacks.escalation:Escalation", "best-piece"): ([2], [2000, 0.425], [1871, 0.45107], [2079, 0.38697]),
+    ("feature-steps", "feature-steps"): ([3], [854, 0.58557], [781, 0.60315], [933, 0.40684]),
+    ("gate", "gate"): ([1], [555, -0.25532], [204, 0.60789], [921, -0.35025]),
+    (registry.CURVE, "curve"): ([1], [10529, -0.032181], [10360, -0.028514], [10466, -0.027022]),
+    ("rays", "rays"): ([1], [3178, 0.054848], [3932, -0.06565], [6634, -0.71535]),
+    ("attacks.transfer:HighestLoss", "HighestLoss"): ([1], [2810, 0.37201], [2781, 0.39247], [2827, 0.3261]),
+    ("attacks.audit.checks:Checks", "Checks"): ([4], [21809, -0.28833], [21366, -0.28099], [22754, -0.38135]),
+    ("attacks.escalation:Escalation", "square"): ([1], [10161, -0.70161], [552, -1.171], [12096, -0.9401]),
+}
+# By default these would keep every direction of so small a network.
+SETTINGS = {"rfi": "rfi@k=1", "random-subspace": "random-subspace@k=1", "rfi-opt": "rfi-opt@grid=1+2+16"}
+SETTINGS |= {"diffpure": "diffpure@model=ddpm", "tent": "tent@rate=0.1", "clipure": "clipure@steps=3"}
+SETTINGS |= {"smoothing": "smoothing@sigma=0.05@draws=20"}
+THREATS = {"Linf": Threat("Linf", 0.03), "L2": Threat("L2", 0.14), "L1": Threat("L1", 0.33)}
+# The longest loops run for this fraction of their length, so a change of that length still shows.
+SHORTER = 10
+
+
+@pytest.fixture(autouse=True)
+def _shorter_loops(monkeypatch):
+    monkeypatch.setattr(escalation, "QUERIES", [count // SHORTER for count in escalation.QUERIES])
+    monkeypatch.setattr(evasion, "STEPS", evasion.STEPS // SHORTER)
+    monkeypatch.setattr(checks, "QUERIES", checks.QUERIES // SHORTER)
+    monkeypatch.setattr(traced_map, "RANDOM_DRAWS", traced_map.RANDOM_DRAWS // SHORTER)
+    epochs = {phase: count // SHORTER for phase, count in sodef.MIN_EPOCH_IMAGES.items()}
+    monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", epochs)
+
+
+def network():
+    """Smooth, so that rounding on other hardware stays small."""
+    generator = torch.Generator().manual_seed(0)
+    hidden = nn.Linear(36, 16)
+    head = nn.Linear(16, 10)
+    toy = models.linear()[1]
+    hidden.weight.data = torch.cat([0.1 * toy.weight, torch.randn(6, 36, generator=generator)])
+    hidden.bias.data = -0.5 * hidden.weight.sum(1)
+    head.weight.data = 5 * torch.eye(10, 16) + 0.3 * torch.randn(10, 16, generator=generator)
+    head.bias.data.zero_()
+    layers = nn.Sequential(nn.Flatten(), hidden, nn.Tanh(), head).requires_grad_(False)
+    return Classifier(layers, Head("3"), Passes())
+
+
+def with_convolutions():
+    """The same network, behind layers that change little."""
+    front = [nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1), nn.Conv2d(1, 1, 1)]
+    for layer in front:
+        layer.weight.data.fill_(1)
+        layer.bias.data.zero_()
+    return Classifier(nn.Sequential(*front, *network().network).requires_grad_(False), Head("6"), Passes())
+
+
+def defense_figures(name):
+    if name == "diffpure":
+        save_tiny_ddpm("ddpm")
+    model = with_convolutions() if name in ("dent", "aid", "tent") else network()
+    (images, labels) = models.toy_data(200)
+    defense = registry.DEFENSES.build(SETTINGS.get(name, name))
+    if name == "clipure":
+        parts = {"features": lambda x: nn.functional.normalize(model_features(x)), "head": model.head}
+        model_features = model.features
+        model = SimpleNamespace(**parts, prompts=["{}"])
+        model.embed_text = lambda prompts: model.head.weight[:2]
+    train = SimpleNamespace(
+        features=model.features(images),
+        feature_batches=lambda: [model.features(images)],
+        labels=labels,
+        images_at=images.__getitem__,
+        progress=lambda steps, name: steps,
+        threat=("Linf", 0.03),
+        shared=lambda name, compute: compute(),
+        count_robust=lambda candidates, rows: [1, 2, 0][: len(candidates)],
+    )
+    with devices.seeded(0):
+        state = {key: value.detach() for key, value in defense.fit(model, train).items()}
+        defended = defense.wrap(model, state)
+        if getattr(defense, "remembers", False):
+            defended(images)
+        outputs = defended(images).detach()
+    margins = refusal(outputs) if getattr(defense, "rejects", False) else losses.margin(outputs, labels)
+    return version_of(type(defense)), [float(margins.mean()), float(margins.std())]
+
+
+def watched(model, stage, images):
+    """The model behind the kind of obstacle that a piece of the audit is for."""
+    obstacles = {
+        "ascent": lambda x: x,
+        "smooth": lambda x: x + 1e-4 * torch.sin(20_000 * x),
+        "way-back": lambda x: (0.9 * x + 0.1 * x.flip(-1)).detach(),
+        "local-way-back": lambda x: ((x + x.flip(-1)) / 2 + 0.02 * torch.sin(80 * (x - x.flip(-1)))).detach(),
+        "twin": lambda x: (x + 1e-3 * torch.randn(x.shape)).detach(),
+        "gate": lambda x: torch.where(x[:, :, 5:, 5:].abs() > 0.51, x.flip(-1), x),
+    }
+
+    def defended(images):
+        if stage == "feature-steps":
+            return model.head(model.features(images).detach().tanh())
+        images = obstacles.get(stage, Tensor.detach)(images)
+        return (model(images) + model.network(images)) / 2 if stage in ("hidden", "ensemble") else model(images)
+
+    parts = defended, model, model.features, model.passes.recording, devices.seeded, images[0], stage == "twin", model
+    return Watched(*parts, intercepting=model.passes.intercepting)
+
+
+def target(model, attack):
+    """The model behind the kind of obstacle that the attack's gradients are for."""
+    gradients = getattr(attack, "gradients", None)
+    if gradients == "averaged":
+        return Target([lambda images: model(images + 0.01 * torch.randn(images.shape))], 100, draws=2)
+    if gradients == "surrogate":
+        mixed = adapters.Surrogate(lambda images: model(0.9 * images + 0.1 * images.flip(-1)), stand_in=model)
+        return Target([mixed], 100)
+    return Target([model], 100)
+
+
+@cache
+def hints(threat):
+    with devices.seeded(0):
+        return tuple(HighestLoss().run(Target([network()], 100), *models.toy_data(24), Context(threat, 0, 10))[1:2])
+
+
+def is_l1_apgd(stage, norm):
+    return stage.startswith("apgd") and norm == "L1"
+
+
+def attack_figures(source, stage, norm):
+    attack = stages_of(source)[stage]
+    threat = THREATS[norm]
+    model = network()
+    if isinstance(attack, Square):
+        attack = replace(attack, queries=attack.queries // SHORTER)
+    images, labels = models.toy_data(24)
+    context = Context(threat, 0, 10, hints(threat), watched(model, stage, images))
+    with devices.seeded(0):
+        points = attack.run(target(model, attack), images, labels, context)
+    passes = model.passes.forward + model.passes.backward
+    margins = [losses.margin(model(batch), labels) for batch in points.view(-1, *images.shape)]
+    # Where such a run ends, once it has broken an image, hangs on rounding. Which images it breaks doesn't.
+    highest = 0 if is_l1_apgd(stage, norm) else torch.inf
+    return version_of(type(attack)), [passes, float(torch.cat(margins).clamp(max=highest).mean())]
+
+
+def built_in_stages():
+    sources = [
+        *(name for name in registry.ATTACKS.built_in if name != "examples"),  # it goes by its file
+        registry.CURVE,
+        registry.HINTS,
+        registry.CHECKS,
+        registry.LONGER,
+        "attacks.escalation:Escalation",
+    ]
+    by_class = {type(attack): (source, name) for source in sources for name, attack in stages_of(source).items()}
+    return list(by_class.values())
+
+
+@pytest.mark.parametrize("name", registry.DEFENSES.built_in)
+def test_a_defence_gives_what_its_version_gave(name):
+    versions, figures = DEFENSES[name]
+    assert defense_figures(name) == (versions, pytest.approx(figures, rel=0.02 if name in ("sodef", "jpeg") else 1e-3))
+
+
+@pytest.mark.parametrize(
+    ("source", "stage", "norm"),
+    [
+        pytest.param(*each, norm, marks=[] if norm == "Linf" else pytest.mark.slow)
+        for each in built_in_stages()
+        for norm in THREATS
+        if (each[1], norm) != ("smooth", "L1")
+    ],
+)
+def test_an_attack_gives_what_its_version_gave(source, stage, norm):
+    versions, *in_each_norm = ATTACKS[source, stage]
+    figures = dict(zip(THREATS, in_each_norm, strict=False))[norm]
+    # The obstacles that these two are for amplify rounding.
+    tolerance = 0.25 if stage in ("smooth", "local-way-back") else 0.01
+    assert attack_figures(source, stage, norm) == (versions, pytest.approx(figures, rel=tolerance, abs=2e-3))
+
+
+def test_the_figures_tell_fast_from_its_adaptive_forms():
+    fast, eot, bpda = (ATTACKS[name, name][1:] for name in ("fast", "eot", "bpda"))
+    for in_one_norm in zip(fast, eot, bpda, strict=True):
+        fewest, middle, most = sorted(passes for passes, _ in in_one_norm)
+        assert min(middle / fewest, most / middle) > 1.05
