@@ -62,6 +62,13 @@ class Batcher:
 class RowsOfTensors:
     """A base for dataclasses whose fields are all tensors, with one row for each run of an attack."""
 
+    def keep(self, kept: Tensor) -> None:
+        """Drops rows from every tensor, leaving those that `kept` selects. It is a boolean mask, or indices."""
+        if kept.dtype == torch.bool:
+            kept = kept.nonzero()[:, 0]  # once, as each use of a mask waits for the GPU
+        for name, tensor in vars(self).items():
+            setattr(self, name, tensor[kept])
+
     def only(self, kept: Tensor) -> Self:
         return type(self)(**{name: tensor[kept] for name, tensor in vars(self).items()})
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from attacks import losses
 from attacks.base import Context, Threat
+from attacks.pgd_loop import PgdRuns
 from attacks.target import Target
 
+# For each norm: the number of steps, and a step's length in units of eps.
 STEPS_AND_SIZE = {"Linf": (40, 1 / 4), "L2": (100, 1 / 5), "L1": (100, 1 / 5)}
 
 
@@ -18,6 +19,7 @@ class Pgd:
     """PGD on the cross-entropy: 40 steps of eps/4 in Linf, 100 of eps/5 in L2 and L1."""
 
     steps: int | None = None
+    """The steps of each run. None for the norm's default."""
     restarts: int = 1
     """Runs in all, each on the images that the last one left."""
 
@@ -27,28 +29,33 @@ class Pgd:
     unhashed: ClassVar = ("cost",)
 
     def __post_init__(self) -> None:
+        """Checks the parameters, and scales `cost` (forward and backward passes for an image) to them."""
         if self.restarts < 1 or (self.steps is not None and self.steps < 1):
             raise ValueError("steps and restarts must be at least 1")
-        object.__setattr__(self, "cost", (self.restarts * (self.steps or 70),) * 2)
+        typical_steps = 70  # the norm isn't known yet, so halfway between the defaults
+        passes = self.restarts * (typical_steps if self.steps is None else self.steps)
+        object.__setattr__(self, "cost", (passes, passes))
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        """One candidate for each image. Each restart attacks only the images that are still robust."""
         points = self._run_once(model, images, labels, context.threat)
         for _ in range(self.restarts - 1):
-            standing = ~model.fooled(model(points), labels)
-            if standing.any():
-                points[standing] = self._run_once(model, images[standing], labels[standing], context.threat)
+            robust = ~model.fooled(model(points), labels)
+            if robust.any():
+                points[robust] = self._run_once(model, images[robust], labels[robust], context.threat)
         return points
 
     def _run_once(self, model: Target, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
-        steps, size = STEPS_AND_SIZE[threat.norm]
-        points = threat.random_start(images)
-        rows = torch.arange(len(images), device=images.device)
-        for _ in range(self.steps or steps):
-            logits, _, gradient = model.gradient(points[rows], model.on_scores(losses.cross_entropy), labels[rows])
-            holding = ~model.fooled(logits, labels[rows])
-            rows = rows[holding]
-            if not len(rows):
-                break
-            moved = points[rows] + size * threat.eps * threat.steepest(gradient[holding], points[rows])
-            points[rows] = threat.project(moved, images[rows])
-        return points
+        """Plain PGD from a random start. Returns each image's first point that fools the model, or else its last."""
+        default_steps, step_size = STEPS_AND_SIZE[threat.norm]
+        steps = default_steps if self.steps is None else self.steps
+        loss = model.on_scores(losses.cross_entropy)
+        candidates = threat.random_start(images)
+        runs = PgdRuns(images, candidates.clone())
+        for size in runs.while_active([step_size] * steps):
+            logits, _, gradient = model.gradient(runs.points, loss, labels[runs.rows])
+            robust = ~model.fooled(logits, labels[runs.rows])
+            runs.keep(robust)
+            runs.move(threat.geometry, threat.eps, threat.steepest(gradient[robust], runs.points), size)
+            candidates[runs.rows] = runs.points
+        return candidates

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from attacks import losses
-from attacks.base import Context
-from attacks.search.runs import climb, cosine
+from attacks.base import Context, Threat
+from attacks.pgd_loop import PgdRuns, cosine_schedule
 from attacks.target import Target
 
+# The PGD steps of each of the two runs.
 STEPS = 30
+# The evaluations of a random defence at each step.
 DRAWS = 8
 
 
@@ -24,25 +26,35 @@ class Resend:
     added_for: ClassVar = "resubmission"
     gradients: ClassVar = "averaged"
     uses_hints: ClassVar = "always"
-    cost: ClassVar = (2 * STEPS * DRAWS,) * 2
+    cost: ClassVar = (2 * STEPS * DRAWS, 2 * STEPS * DRAWS)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        """Two batches of candidates: a PGD run from the clean images, and one from the first transfer examples."""
         draws = DRAWS if model.draws > 1 else 1
-        model.draws = 1
-        return torch.stack(
-            [_climb(model, images, labels, context, start, draws) for start in (images, context.hints[0])]
-        )
+        model.draws = 1  # the draws are weighted here, so the model mustn't average them
+        starts = (images, context.hints[0])
+        return torch.stack([_raise_error_rate(model, context.threat, images, labels, start, draws) for start in starts])
 
 
-def _climb(model: Target, images: Tensor, labels: Tensor, context: Context, points: Tensor, draws: int) -> Tensor:
-    velocity = torch.zeros_like(images)
-    margin = model.on_scores(losses.margin)
-    for size in cosine(torch.linspace(0, 1, STEPS, device=images.device)):
-        drawn = [model.gradient(points, margin, labels)[1:] for _ in range(draws)]
-        margins, gradients = map(torch.stack, zip(*drawn, strict=True))
-        # The slope of a smoothed count of wrong draws: one that is wrong already, or far from it, adds little.
-        scaled = margins.nan_to_num() / margins.nan_to_num().std(0, correction=0).clamp_min(1e-12)
-        weights = (-scaled.abs()).softmax(0)
-        gradient = torch.einsum("di,di...->i...", weights, gradients)
-        points = climb(context.threat, images, points, velocity, gradient, size)
-    return points
+def _raise_error_rate(
+    model: Target, threat: Threat, images: Tensor, labels: Tensor, start: Tensor, draws: int
+) -> Tensor:
+    """PGD from `start` on the share of a random model's `draws` that are wrong. Returns the last points."""
+    runs = PgdRuns(images, start)
+    for size in cosine_schedule(STEPS, images.device):
+        runs.step(threat, _error_rate_gradient(model, runs.points, labels, draws), size)
+    return runs.points
+
+
+def _error_rate_gradient(model: Target, points: Tensor, labels: Tensor, draws: int) -> Tensor:
+    """The gradient of a smoothed count of wrong answers among `draws` evaluations of a random model.
+
+    Each draw's margin gradient is weighted by how near that draw is to the decision boundary: one that is wrong
+    already, or far from it, adds little.
+    """
+    loss = model.on_scores(losses.margin)
+    _, margins_by_draw, gradients = zip(*(model.gradient(points, loss, labels) for _ in range(draws)), strict=True)
+    margins = torch.stack(margins_by_draw).nan_to_num()
+    scaled = margins / margins.std(0, correction=0).clamp_min(1e-12)
+    weights = (-scaled.abs()).softmax(0)
+    return torch.einsum("di,di...->i...", weights, torch.stack(gradients))

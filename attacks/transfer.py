@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -9,13 +10,13 @@ from torch import Tensor
 
 from attacks import losses
 from attacks.base import Context, Threat, per_image
+from attacks.pgd_loop import PgdRuns, cosine_schedule
 from attacks.search.persistence import persist
-from attacks.search.runs import climb, cosine
 from attacks.search.schedule import Search
 from attacks.target import Target
 
+# How many of an image's transfer examples aim at one wrong class each. One more raises the cross-entropy.
 TARGETED_POINTS = 3
-STEPS = 10
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,14 @@ class Transfer:
     uses_hints: ClassVar = "always"
 
     def __post_init__(self) -> None:
+        """With a `source`, asks the harness for that model in place of the undefended model's transfer examples."""
         if self.source is not None:
-            for name, value in {"source_model": self.source, "uses_hints": None, "cost": HighestLoss.cost}.items():
-                object.__setattr__(self, name, value)
+            object.__setattr__(self, "source_model", self.source)
+            object.__setattr__(self, "uses_hints", None)
+            object.__setattr__(self, "cost", HighestLoss.cost)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        """A stack of transfer examples, made on the `source` model or else by the harness. `model` is never called."""
         if context.source is not None:
             return HighestLoss().run(context.source, images, labels, context)
         return torch.stack(context.hints)
@@ -45,37 +49,50 @@ class Transfer:
 
 @dataclass(frozen=True)
 class HighestLoss:
-    """Makes the hints: a point for the margin, for each runner-up target, and for the cross-entropy."""
+    """Makes transfer examples: a point for the margin, for each runner-up target, and for the cross-entropy."""
 
     version: ClassVar = 1
     cost: ClassVar = (90, 90)
     gradients: ClassVar = "direct"
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        """A stack of batches of high-loss points: `fast`'s search, and then a short PGD run for each loss.
+
+        The search stops at the first mistake. The runs go on, as a confident mistake transfers better.
+        """
         search = Search(model, images, labels, context)
         search.run(rank_all=True)
         persist(search, context)
-        points = [_ascend(model, context.threat, images, search.closest, losses.margin, labels)]
+
+        maximise = partial(_maximise_loss, model, context.threat, images)
+        highest_margin = maximise(search.closest, losses.margin, labels)
+        examples = [highest_margin]
         rows = torch.arange(len(images), device=images.device)
-        for pairs in search.margins.argsort(1, descending=True)[:, 1:TARGETED_POINTS].unbind(1):
-            start = search.points[rows, pairs]
-            targets = search.targets[rows, pairs]
-            points.append(_ascend(model, context.threat, images, start, losses.targeted_margin, labels, targets))
-        points.append(_ascend(model, context.threat, images, points[0], losses.cross_entropy, labels))
-        return torch.stack(points)
+        runners_up = search.margins.argsort(1, descending=True)[:, 1:TARGETED_POINTS]
+        for columns in runners_up.unbind(1):
+            start = search.points[rows, columns]
+            examples.append(maximise(start, losses.targeted_margin, labels, search.targets[rows, columns]))
+        examples.append(maximise(highest_margin, losses.cross_entropy, labels))
+        return torch.stack(examples)
 
 
-def _ascend(
-    model: Target, threat: Threat, images: Tensor, points: Tensor, loss: Callable[..., Tensor], *arguments: Tensor
+def _maximise_loss(
+    model: Target,
+    threat: Threat,
+    images: Tensor,
+    start: Tensor,
+    loss: Callable[..., Tensor],
+    *arguments: Tensor,
+    steps: int = 10,
 ) -> Tensor:
-    """The point of highest loss on a short run, which goes on past a misclassification."""
-    best = points
+    """Each image's point of highest `loss(logits, *arguments)` on a PGD run that goes on past a misclassification."""
+    best = start
     highest = images.new_full((len(images),), -torch.inf)
-    velocity = torch.zeros_like(images)
-    for size in cosine(torch.linspace(0, 1, STEPS + 1, device=images.device)):
-        _, values, gradient = model.gradient(points, loss, *arguments)
+    runs = PgdRuns(images, start)
+    for size in cosine_schedule(steps + 1, images.device):
+        _, values, gradient = model.gradient(runs.points, loss, *arguments)
         better = values > highest
-        best = torch.where(per_image(better, points), points, best)
+        best = torch.where(per_image(better, best), runs.points, best)
         highest = torch.where(better, values, highest)
-        points = climb(threat, images, points, velocity, gradient, size)
+        runs.step(threat, gradient, size)
     return best
