@@ -33,7 +33,7 @@ MODELS = ROOT / "tests/models.py"
 PLUGINS = ROOT / "tests/plugins.py"
 
 
-class Result(NamedTuple):
+class CommandOutput(NamedTuple):
     status: int
     out: str
     err: str
@@ -48,7 +48,7 @@ def cli(*arguments):
         try:
             run_cli()
         except SystemExit as stop:
-            return Result(stop.code or 0, out.getvalue(), err.getvalue())
+            return CommandOutput(stop.code or 0, out.getvalue(), err.getvalue())
     raise AssertionError("the command line always exits")
 
 
@@ -112,7 +112,7 @@ def finish(process, timeout=400):
         out, err = process.communicate(timeout=timeout)
     finally:
         process.kill()
-    return Result(process.returncode, out, err)
+    return CommandOutput(process.returncode, out, err)
 
 
 def wait_for(condition, seconds=200, pause=0.02):

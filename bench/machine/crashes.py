@@ -151,8 +151,10 @@ class SupervisedProcess:
             os.kill(self._process.pid, signal.SIGINT)
 
     def kill(self) -> None:
+        """Ends the child at once, and waits until it has let go of its device."""
         if self._process:
             self._process.kill()
+            self._process.join()
 
     def _send(self) -> None:
         """Hands the call to the child, which is started first if there is none."""

@@ -148,4 +148,6 @@ class CacheKey(BaseModel):
         if self.seed != earlier.seed:
             return [_CLASSIFIER_FIELDS["seed"]]
         root_cause = differences(_CLASSIFIER_FIELDS)[:1]
-        return root_cause or ["its outputs on the probe images changed, so something that it reads or holds has"]
+        return root_cause or [
+            "its outputs on the probe images or on stored ones changed, so something that it reads has"
+        ]

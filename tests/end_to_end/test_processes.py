@@ -54,7 +54,7 @@ def test_two_workers_give_one_workers_verdicts_though_one_dies(toy):
     Path("lives").write_text("1")
     result = finish(start("run", *flags, "--workers", 2))
     assert result.status == 0, result.err
-    assert "A worker died" in result.err, result.err
+    assert "The process died" in result.err
     run(*flags, out="alone")
     assert samples().equals(samples("alone"))
 
@@ -63,7 +63,7 @@ def test_a_job_that_always_kills_its_worker_fails_alone(toy):
     Path("lives").write_text("99")
     result = finish(start("run", *toy, "--n", 600, "--attacks", f"{PLUGINS}:Fatal", "--no-tracking", "--workers", 2))
     assert result.status == 1
-    assert "died 3 times" in result.out
+    assert "it killed the process" in result.out
     assert "1 done, 0 running, 1 failed" in cli("status").out
 
 

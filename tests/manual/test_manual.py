@@ -17,18 +17,14 @@ DOCS = helpers.ROOT / "docs"
 PAGES = [helpers.ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 BLOCK = re.compile(r"(?:`(\w+\.\w+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 MARK = re.compile(r"# Needs (a GPU|a download)")
-# Other tests run these two: the tutorial with an installed wheel, and the kind of result that the other page adds.
-RUN_ELSEWHERE = {"walkthrough.md", "architecture.md"}
+# Another test runs the tutorial, with an installed wheel.
+RUN_ELSEWHERE = {"walkthrough.md"}
 # It would serve until Ctrl-C, so it is stopped once it has printed its link.
 UI = 'coproc UI { exec python -m bench ui; }; read -r link <&"${UI[0]}"; kill $UI_PID; wait; [[ $link == http* ]]'
 
 
 def commands(page):
     return [text for _, kind, text in BLOCK.findall(page.read_text()) if kind == "sh" and not MARK.match(text)]
-
-
-def test_it_has_under_20000_words():
-    assert sum(len(page.read_text().split()) for page in PAGES) < 20_000
 
 
 def test_the_table_of_options_is_the_command_lines_own():

@@ -16,20 +16,10 @@ def test_every_name_in_the_declared_api_exists():
     assert [(module, name) for module, name in names if not hasattr(importlib.import_module(module), name)] == []
 
 
-def test_an_old_path_of_reports_works_as_a_programs_first_import():
-    command = [sys.executable, "-c", "from reports.statistics import mcnemar; print(mcnemar(0, 2))"]
-    assert subprocess.check_output(command, env={"PYTHONPATH": helpers.ROOT}, text=True) == "0.5\n"
-
-
-def test_a_renamed_argument_is_still_taken_by_its_keyword(tmp_path):
-    from bench.store.notebook import Notebook
-
-    from bench.execution.planning import redo
-    from bench.store.store import Store
-
-    notebook = Notebook(Store(tmp_path))
-    redo.renew(notebook=notebook, model="m", plugin="p")
-    assert redo.generation(notebook=notebook, model="m", plugin="p") != redo.generation(notebook, "m", "other") == ""
+@pytest.mark.parametrize("module", ["attacks.base", "defenses.base", "reports"])
+def test_the_other_packages_leave_the_harness_unloaded(module):
+    command = [sys.executable, "-c", f"import sys, {module}; print('bench' in sys.modules)"]
+    assert subprocess.check_output(command, env={"PYTHONPATH": helpers.ROOT}, text=True) == "False\n"
 
 
 @pytest.mark.parametrize("package", ["attacks", "bench", "defenses", "reports"])

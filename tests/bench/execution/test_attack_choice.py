@@ -6,15 +6,15 @@ import pytest
 
 from bench.config import suite
 from bench.config.plugins import Plugins
-from bench.execution.planning.attack_choice import Candidate, choose
+from bench.execution.planning.attack_choice import RowFacts, choose
 from bench.store.notes import Traits
 from tests.helpers import PLUGINS, run
 
 pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
-SOUND = Candidate(Traits())
-BASELINE = Candidate(Traits(), is_baseline=True)
-RANDOM = Candidate(Traits(flags=["randomized"]))
-FLAT = Candidate(Traits(flags=["no-gradients"]))
+SOUND = RowFacts(Traits())
+BASELINE = RowFacts(Traits(), is_baseline=True)
+RANDOM = RowFacts(Traits(flags=["randomized"]))
+FLAT = RowFacts(Traits(flags=["no-gradients"]))
 FLAT_BASELINE = FLAT._replace(is_baseline=True)
 SURROGATE = SOUND._replace(has_surrogate=True)
 AUTOATTACK = "apgd-ce apgd-t fab-t square"

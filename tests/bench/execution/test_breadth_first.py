@@ -10,7 +10,7 @@ import pytest
 
 import bench
 from bench.config.experiment import parse_duration
-from bench.execution import early_tables, loop
+from bench.execution import progress
 from bench.store.cell_folder import CellFolder
 from tests import helpers, models
 from tests.helpers import MODELS, PLUGINS, cli, records, refusal, run, samples
@@ -31,7 +31,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(CellFolder, "write", counted)
     monkeypatch.setattr(time, "time", lambda: started + len(clock.stored))
-    monkeypatch.setattr(loop, "PUBLISH_SECONDS", math.inf)
+    monkeypatch.setattr(progress, "TRACKING_SECONDS", math.inf)
     return clock
 
 
@@ -45,8 +45,8 @@ def test_every_model_row_and_seed_finishes_a_block_before_the_next_begins(toy, c
     assert starts == [0] * (len(starts) // 2) + [500] * (len(starts) // 2)
 
 
-def test_the_cheap_columns_of_every_row_are_shown_before_a_dear_one_starts(toy, clock, monkeypatch):
-    monkeypatch.setattr(early_tables, "MIN_SECONDS_LEFT", 0)
+def test_the_cheap_columns_of_every_row_are_shown_before_an_expensive_one_starts(toy, clock, monkeypatch):
+    monkeypatch.setattr(progress, "MIN_SECONDS_LEFT", 0)
     flags = [*QUICK, "--attacks", "autoattack,apgd-ce@steps=2", "--no-audit", "--eps", 0.3, "--n", 510]
     result = cli("run", *toy, *flags, "--budget", "6.5s")
     assert result.status == 0

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from bench.execution import tasks
 from bench.execution.planning import audit
-from bench.execution.tasks import JobRunner
 from bench.machine import bars, contention
 from tests import helpers
 from tests.helpers import cli, run
@@ -49,14 +49,14 @@ def meter(monkeypatch):
     meter = SimpleNamespace(seconds=0.0, jobs=[], at_first_job=None)
     monkeypatch.setitem(sys.modules, "meter", meter)
     monkeypatch.setattr(contention, "undisturbed_clock", lambda: meter.seconds)
-    run_job = JobRunner.run
+    run_job = tasks.run_job
 
-    def recording(self, job, *rest):
+    def recording(run, job, plan, **options):
         meter.at_first_job = meter.at_first_job or meter.seconds
         meter.jobs.append((job.defense, {row["defense"]: row["pending"] for row in helpers.records()}))
-        return run_job(self, job, *rest)
+        return run_job(run, job, plan, **options)
 
-    monkeypatch.setattr(JobRunner, "run", recording)
+    monkeypatch.setattr(tasks, "run_job", recording)
     return meter
 
 
@@ -97,14 +97,14 @@ def test_cheap_rows_are_reported_before_a_slow_one_starts_and_the_cheaper_comman
 @pytest.mark.slow
 def test_a_run_resumes_where_only_a_slow_rows_audit_is_left(toy, meter, monkeypatch):
     flags = [*toy, *FLAGS, "--n", 2, "--eps", 0.01, "--attacks", "pgd@steps=2", "--audit-all"]
-    run_job = JobRunner.run
-    extend = audit.pursue_gains
+    run_job = tasks.run_job
+    extend = audit.plan_final_rounds
     rounds = []
 
-    def until_the_slow_audit(self, job, plan, *others):
+    def until_the_slow_audit(run, job, plan, **options):
         if any(row.audit and row.traits.slow for row in plan.rows):
             raise KeyboardInterrupt
-        run_job(self, job, plan, *others)
+        run_job(run, job, plan, **options)
 
     def counted(*arguments):
         rounds.append(extend(*arguments))
@@ -112,9 +112,9 @@ def test_a_run_resumes_where_only_a_slow_rows_audit_is_left(toy, meter, monkeypa
         return rounds[-1]
 
     with monkeypatch.context() as patch:
-        patch.setattr(JobRunner, "run", until_the_slow_audit)
+        patch.setattr(tasks, "run_job", until_the_slow_audit)
         assert cli("run", *flags).status != 0
-    monkeypatch.setattr(audit, "pursue_gains", counted)
+    monkeypatch.setattr(audit, "plan_final_rounds", counted)
     assert "1 left" in cli("status").out
     assert run(*flags)["Costly"]["audit"]["audited"] > 0
 

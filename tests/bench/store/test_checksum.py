@@ -16,10 +16,10 @@ def with_each_byte_changed(content):
 
 def test_a_change_to_any_byte_of_a_record_is_noticed():
     content = Token(value="7").to_bytes()
-    assert Token.from_bytes(content).value == "7"
+    assert Token.from_bytes(content, Path()).value == "7"
     for changed in with_each_byte_changed(content):
         with pytest.raises(ValueError):  # noqa: PT011
-            Token.from_bytes(changed)
+            Token.from_bytes(changed, Path())
 
 
 def test_a_change_to_any_byte_of_a_fitted_state_is_noticed():
@@ -32,9 +32,9 @@ def test_a_change_to_any_byte_of_a_fitted_state_is_noticed():
         assert states.load(file, cpu) is None
 
 
-def test_text_that_looks_like_a_seal_is_kept():
-    text = checksum.BLANK.replace("0", "a")
-    assert Token.from_bytes(Token(value=text).to_bytes()).value == text
+def test_text_that_looks_like_a_checksum_is_kept():
+    text = checksum.placeholder().replace("0", "a")
+    assert Token.from_bytes(Token(value=text).to_bytes(), Path()).value == text
 
 
 def test_a_block_that_is_moved_to_another_cell_is_damaged():

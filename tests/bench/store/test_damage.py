@@ -42,9 +42,9 @@ def files_by_kind():
         "baseline's clean block": block(plan.baseline.columns["clean"][0]),
         "defence's clean block": block(row.columns["clean"][0]),
         "attack's block": block(row.columns["apgd-ce"][0]),
-        "hints' block": block(row.hints),
+        "transfer examples' block": block(row.transfer_examples),
         "examples": block(row.columns["apgd-ce"][0]).with_suffix(".examples.parquet"),
-        "hints": block(row.hints).with_suffix(".examples.parquet"),
+        "transfer examples": block(row.transfer_examples).with_suffix(".examples.parquet"),
         "fitted state": store.state_file(row.state_key),
         "fit's note": holding(row.state_key),
         "probe": store.path(f"probes/{row.classifier}"),
@@ -124,10 +124,10 @@ def test_damage_to_a_store_of_format_1_is_named(lost):
 
 
 def test_verify_does_not_pass_a_run_that_stopped_early(toy, monkeypatch):
-    def interrupt(*arguments):
+    def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
-    for step in ("bench.execution.planning.planner.Planner.prepare", "bench.execution.tasks.JobRunner.run"):
+    for step in ("bench.execution.planning.planner.Planner.prepare", "bench.execution.tasks.run_job"):
         with monkeypatch.context() as patch:
             patch.setattr(step, interrupt)
             assert cli("run", *toy, *FLAGS, "--no-tracking").status == 130

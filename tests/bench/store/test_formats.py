@@ -30,5 +30,14 @@ def test_results_of_every_released_format_open_whole(stored, mlflow_database, re
     assert len(helpers.mlflow_runs()[1]) == len(helpers.records())
 
 
+@pytest.mark.parametrize("stored", stores.FORMATS)
+def test_opening_a_store_writes_nothing_to_it(stored):
+    """So a read-only folder opens too."""
+    stores.unpack(stored)
+    before = {file: file.stat().st_mtime_ns for file in Path("results").rglob("*")}
+    assert cli("report").status == 0
+    assert {file: file.stat().st_mtime_ns for file in Path("results").rglob("*")} == before
+
+
 def test_the_current_format_has_a_kept_store():
     assert f"format-{FORMAT}" in stores.FORMATS

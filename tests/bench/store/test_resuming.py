@@ -13,8 +13,8 @@ QUICK = ["--attacks", "pgd@steps=5,transfer", "--no-audit"]
 def test_a_repeat_computes_nothing(toy, monkeypatch):
     first = run(*toy, *QUICK, "--n", 50, "--defenses", "rfi")
     files = written()
-    for costly in ("measuring.timing.stopwatch.measure_one", "measuring.preflight.probe", "fitting.fitter.run_fit"):
-        monkeypatch.setattr(f"bench.{costly}", lambda *arguments: pytest.fail("computed again"))
+    for step in ("evaluation.timing.stopwatch.measure_one", "evaluation.preflight.probe", "fitting.fitter.run_fit"):
+        monkeypatch.setattr(f"bench.{step}", lambda *arguments: pytest.fail("computed again"))
     assert run(*toy, *QUICK, "--n", 50, "--defenses", "rfi") == first
     assert written() == files
 

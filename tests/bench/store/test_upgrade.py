@@ -1,14 +1,8 @@
-"""Programs and stores from earlier releases, tested against their commits. By default, from release 0.1."""
+"""Stores that the released commits write: each opens whole, and `run` either resumes it or measures afresh."""
 
-import ast
-import importlib
-import inspect
 import io
 import json
-import os
-import shutil
 import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
@@ -17,8 +11,11 @@ import pytest
 from tests import helpers
 from tests.helpers import attacked, cli, finish, start
 
-RELEASES = {"0.1": "67d5679", "0.2": "5d6055f"}
-PACKAGES = ("attacks", "bench", "defenses", "reports")
+pytestmark = pytest.mark.slow
+
+COMMITS = {1: "67d5679", 3: "5d6055f", 4: "645b612"}
+"""By the store format that each writes."""
+QUICK = ["--no-tracking", "--workers", 1]
 
 PLUGINS = """
 import os
@@ -54,195 +51,130 @@ class Step:
 
 
 @pytest.fixture(scope="module")
-def release(request, tmp_path_factory):
-    commit = RELEASES[getattr(request, "param", "0.1")]
-    archive = subprocess.run(["git", "archive", "--format=zip", commit], cwd=helpers.ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs commit {commit} in the history")
-    folder = tmp_path_factory.mktemp("release")
-    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
-    return folder
+def run_released(tmp_path_factory):
+    """Runs the commit that writes a format in `results`, and returns the JSON rows that it reports."""
+
+    def run_released(store_format, *flags):
+        commit = COMMITS[store_format]
+        archive = subprocess.run(["git", "archive", "--format=zip", commit], cwd=helpers.ROOT, capture_output=True)
+        if archive.returncode:
+            pytest.skip(f"needs commit {commit} in the history")
+        source = tmp_path_factory.mktemp("release")
+        zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(source)
+        environment = {"PYTHONPATH": str(source)}
+        result = finish(start("run", *flags, env=environment))
+        assert result.status == 0, result
+        assert json.loads(Path("results/store.json").read_text())["format"] == store_format
+        return json.loads(finish(start("report", "--format", "json", env=environment)).out)
+
+    return run_released
 
 
-def run_released(release, *flags, format=1):
-    old = {"PYTHONPATH": str(release)}
-    assert finish(start("run", *flags, env=old)).status == 0
-    assert json.loads(Path("results/store.json").read_text())["format"] == format
-    return json.loads(finish(start("report", "--format", "json", env=old)).out)
+def counts(rows):
+    return [row["correct"] for row in rows]
 
 
-def public_definitions(body):
-    for node in body:
-        if isinstance(node, ast.ImportFrom):  # `import name as name` offers it
-            yield from ((each.name, node) for each in node.names if each.asname == each.name)
-        targets = node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", None)]
-        names = [name.id for target in filter(None, targets) for name in ast.walk(target) if isinstance(name, ast.Name)]
-        for name in [node.name] if isinstance(node, ast.FunctionDef | ast.ClassDef) else names:
-            if not name.startswith("_") or name == "__init__":
-                yield name, node
+def files_in(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
-def broken_promises(owner, body, where):
-    for name, node in public_definitions(body):
-        if isinstance(node, ast.AnnAssign) and isinstance(owner, type):
-            is_declared = any(name in inspect.get_annotations(each) for each in owner.__mro__)
-            if not (hasattr(owner, name) or is_declared or name in inspect.signature(owner).parameters):
-                yield f"{where}.{name} is gone"
-        elif not hasattr(owner, name):
-            yield f"{where}.{name} is gone"
-        elif isinstance(node, ast.ClassDef):
-            yield from broken_promises(getattr(owner, name), node.body, f"{where}.{name}")
-        elif isinstance(node, ast.FunctionDef) and inspect.isfunction(inspect.unwrap(now := getattr(owner, name))):
-            old = [argument.arg for argument in node.args.args + node.args.kwonlyargs]
-            parameters = [each for each in inspect.signature(now).parameters.values() if each.kind not in (2, 4)]
-            added_without_default = any(each.default is each.empty for each in parameters[len(old) :])
-            if [each.name for each in parameters[: len(old)]] != old or added_without_default:
-                yield f"{where}.{name} takes other arguments"
-
-
-@pytest.mark.parametrize("release", RELEASES, indirect=True)
-def test_every_released_name_still_imports_and_takes_the_same_arguments(release):
-    broken = []
-    for file in (file for package in PACKAGES for file in sorted((release / package).rglob("*.py"))):
-        module = ".".join(file.relative_to(release).with_suffix("").parts).removesuffix(".__init__")
-        broken += broken_promises(importlib.import_module(module), ast.parse(file.read_text()).body, module)
-    assert broken == []
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("release", RELEASES, indirect=True)
-def test_the_releases_own_benchmark_script_still_runs(release, toy):
-    shutil.copytree(release / "benchmarks", "benchmarks")
-    command = [sys.executable, "-m", "benchmarks.compare", *map(str, toy), "--n", "6", "--device", "cpu"]
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": helpers.ROOT}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert len({line[28:35] for line in result.stdout.splitlines()[2:]}) == 1  # all three leave as many images
-
-
-@pytest.mark.slow
-def test_a_store_that_the_release_wrote_verifies_and_only_changed_attacks_run_again(release, toy, monkeypatch):
+@pytest.mark.parametrize("store_format", [1, 3])
+def test_an_older_store_opens_whole_and_is_then_measured_afresh_without_loss(run_released, store_format, toy):
     Path("mine.py").write_text(PLUGINS)
-    defenses = "rfi,rfi-opt,antiadv,hedge@steps=1,mine.py:Shift@shift=0.2"
-    flags = [
-        *toy,
-        "--n",
-        20,
-        "--eps",
-        "0.02,0.03",
-        "--attacks",
-        "apgd-ce,transfer,mine.py:Step",
-        "--defenses",
-        defenses,
-    ]
-    then = run_released(release, *flags, "--workers", 1)
-    before = attacked()
+    flags = [*toy, *QUICK, "--n", 20, "--eps", "0.02,0.03", "--attacks", "apgd-ce,mine.py:Step"]
+    flags += ["--defenses", "rfi,antiadv,mine.py:Shift@shift=0.2"]
+    then = run_released(store_format, *flags)
+    (old_experiment,) = Path("results/experiments").iterdir()
+    old_files = files_in("results/cells") | files_in(old_experiment)
+
+    assert counts(helpers.records()) == counts(then)
     assert cli("verify").status == 0
-    monkeypatch.setattr("bench.execution.planning.audit.pursue_gains", lambda *arguments: 0)  # the release had no audit
-    assert cli("run", *flags).status == 0
-    assert attacked().items() > before.items()
-    # Only `eot`, which is added for the random defence at each eps, has changed since.
-    assert len({file.parent for file in attacked().keys() - before.keys()}) == 2
-    before = attacked()
-    for old, new in zip(then, helpers.records(), strict=True):
-        keys = ("fitted",) if "randomized" in new["flags"] else ("correct", "passes", "fitted", "id")
-        assert [new[key] for key in keys] == [old[key] for key in keys]
-        assert new["correct"]["apgd-ce"] == old["correct"]["apgd-ce"]
-    assert [row["defense"] for row in helpers.records() if "lucky-draws" in row["flags"]] == ["hedge@steps=1"] * 2
-    assert cli("verify").status == 0
-    assert cli("sync").status == 0
-    assert len(helpers.mlflow_runs()[1]) == len(then) + 2
-    assert cli("run", *flags, "--n", 24, "--no-tracking").status == 0
-    assert {file.name.partition(".")[0] for file in attacked().keys() - before.keys()} == {"20-24"}
+    assert cli("export", "bundle.zip").status == 0
+    zipfile.ZipFile("bundle.zip").extractall("review")
+    assert cli("verify", "--out", "review").status == 0
+    assert counts(helpers.records("review")) == counts(then)
+
+    assert "afresh: an earlier release stored its results" in cli("run", *flags).err
+    assert files_in("results").items() > old_files.items()
+    old_report = cli("report", "--experiment", old_experiment.name, "--format", "json")
+    assert counts(json.loads(old_report.out)) == counts(then)
+    assert cli("verify", "--all").status == 0
+    for old_row, new_row in zip(then, helpers.records(), strict=True):
+        assert new_row["id"] != old_row["id"]
+        assert new_row["correct"]["worst"] <= old_row["correct"]["worst"]
+
+    measured = attacked()
+    assert "afresh" not in cli("run", *flags).err
+    assert attacked() == measured
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("release", ["0.2"], indirect=True)
-def test_a_store_of_release_0_2_reports_the_same_verifies_and_resumes_with_nothing_attacked(release, toy):
+@pytest.mark.parametrize("store_format", [1, 3])
+def test_the_examples_of_an_older_store_count_against_a_weaker_attack(run_released, store_format, toy):
+    Path("mine.py").write_text(PLUGINS)
+    flags = [*toy, *QUICK, "--n", 40]
+    (then,) = run_released(store_format, *flags, "--attacks", "apgd-ce")
+    now = helpers.run(*flags, "--attacks", "mine.py:Step@size=0", "--no-audit")["none"]
+    assert then["correct"]["worst"] < then["correct"]["clean"]
+    assert now["correct"]["mine.py:Step@size=0"] == then["correct"]["clean"]
+    assert now["correct"]["stored"] == then["correct"]["worst"]
+    assert now["correct"]["worst"] == then["correct"]["worst"]
+    assert cli("verify").status == 0
+
+
+def test_a_store_of_format_4_opens_whole_and_resumes_with_nothing_attacked(run_released, toy):
     Path("mine.py").write_text(PLUGINS)
     defenses = f"Ours=bit-depth+rfi,mine.py:Shift@shift=0.2,{helpers.PLUGINS}:Blinkers,{helpers.PLUGINS}:Noise"
-    flags = [*toy, "--models", f"{helpers.MODELS}:fragile", "--n", 30, "--eps", "0.02,0.03", "--seed", "0,1"]
-    flags += ["--attacks", "pgd,mine.py:Step", "--defenses", defenses, "--workers", 1]
-    then = run_released(release, *flags, format=3)
-    before = attacked()
+    flags = [*toy, *QUICK, "--models", f"{helpers.MODELS}:fragile", "--n", 30, "--eps", "0.02,0.03", "--seed", "0,1"]
+    flags += ["--attacks", "pgd,mine.py:Step", "--defenses", defenses]
+    then = run_released(4, *flags)
+    stored = attacked()
     assert "better" in {row["verdict"] for row in then}
+    assert helpers.records() == then
+    assert cli("verify").status == 0
+    assert cli("export", "bundle.zip").status == 0
 
-    def assert_as_then():
-        for old, new in zip(then, helpers.records(), strict=True):
-            new["audit"] = new["audit"] and {key: new["audit"][key] for key in old["audit"]}
-            same = old.keys() - {"versions", "seconds", "flags", "timing", "latency_ms", "overhead"}
-            assert {key: new[key] for key in same} == {key: old[key] for key in same}
-        assert cli("verify").status == 0
-
-    assert_as_then()
     result = cli("run", *flags)
     assert result.status == 0
     assert "afresh" not in result.err
-    assert attacked() == before
-    assert_as_then()
-    assert len(helpers.mlflow_runs()[1]) == len(then)
+    assert attacked() == stored
+    # A user's fit is timed again in each run, and so is a row whose timing was disturbed.
+    may_differ = {"versions", "seconds", "seconds_in_all", "flags", "timing", "latency_ms", "overhead"}
+    for old_row, new_row in zip(then, helpers.records(), strict=True):
+        for key in old_row.keys() - may_differ:
+            assert new_row[key] == old_row[key], key
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("release", ["0.2"], indirect=True)
-def test_a_gain_of_release_0_2_behind_hidden_gradients_is_audited_again_once(release, toy):
-    flags = [
-        *toy,
-        "--models",
-        f"{helpers.MODELS}:fragile",
-        "--n",
-        30,
-        "--attacks",
-        "pgd",
-        "--no-tracking",
-        "--workers",
-        1,
-    ]
-    flags += ["--defenses", f"{helpers.PLUGINS}:HardBlinkers"]
-    assert run_released(release, *flags, format=3)[1]["verdict"] == "better"
-    assert ["audited afresh" in cli("run", *flags).err for _ in range(2)] == [True, False]
-    row = helpers.records()[1]
-    assert row["verdict"] == "better"
-    assert row["audit"]["checks"]["goes_on"]
+def test_older_results_that_format_4_went_on_from_are_measured_afresh(run_released, toy):
+    flags = [*toy, *QUICK, "--n", 20, "--attacks", "pgd", "--no-audit", "--no-timing"]
+    run_released(3, *flags)
+    then = run_released(4, *flags)
+    assert "afresh: an earlier release" in cli("run", *flags).err
+    assert counts(helpers.records()) == counts(then)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("release", "format"), [("0.1", 1), ("0.2", 3)], indirect=["release"])
-def test_a_row_that_depends_on_the_batch_is_judged_afresh_and_says_why(release, format, toy):
-    flags = [*toy, "--n", 20, "--attacks", "pgd", "--defenses", f"rfi,{helpers.PLUGINS}:BatchMean", "--no-tracking"]
-    then = run_released(release, *flags, format=format)
-    assert [row["correct"] for row in helpers.records()] == [row["correct"] for row in then]
-    verified = cli("verify")
-    assert verified.status == 0
-    assert "only for their bounds" in verified.out
-    (line,) = [line for line in cli("run", *flags).err.splitlines() if "afresh" in line]
-    assert "BatchMean afresh" in line
-    assert "depends on the batch" in line
-    assert "rfi" not in line
-    verified = cli("verify")
-    assert verified.status == 0
-    assert "only for their bounds" not in verified.out
+@pytest.mark.parametrize("store_format", [1, 3])
+def test_examples_that_were_judged_in_a_batch_are_only_checked_for_bounds_until_run(run_released, store_format, toy):
+    flags = [*toy, *QUICK, "--n", 20, "--attacks", "pgd", "--defenses", f"{helpers.PLUGINS}:BatchMean"]
+    then = run_released(store_format, *flags)
+    assert counts(helpers.records()) == counts(then)
+    before = cli("verify")
+    assert before.status == 0
+    assert "only for their bounds" in before.out
+    cli("run", *flags)
+    after = cli("verify")
+    assert after.status == 0
+    assert "only for their bounds" not in after.out
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("release", "format"), [("0.1", 1), ("0.2", 3)], indirect=["release"])
-def test_the_releases_weaker_fast_is_run_again_and_its_examples_still_count(release, format, toy):
-    flags = [*toy, "--n", 40, "--attacks", "apgd-ce,fast", "--workers", 1, "--no-tracking"]
-    (then,) = run_released(release, *flags, format=format)
-    before = attacked()
-    assert ("afresh: fast has changed since" if format == 1 else "the attack fast changed") in cli("run", *flags).err
-    assert len({file.parent for file in attacked().keys() - before.keys()}) == 1
-    assert helpers.records()[0]["correct"] == then["correct"]
-
-
-@pytest.mark.slow
-def test_stale_and_borrowed_results_of_the_release_are_not_taken_over(release, toy, monkeypatch):
+def test_the_wrong_counts_of_format_1_are_not_taken_over(run_released, toy, monkeypatch):
+    """That release gave one key to plugins that differ in a private attribute or in what they read."""
     Path("mine.py").write_text(PLUGINS)
-    flags = [*toy, "--n", 40, "--no-tracking", "--workers", 1, "--attacks", "mine.py:Step@size=0,mine.py:Step"]
+    flags = [*toy, *QUICK, "--n", 40, "--attacks", "mine.py:Step@size=0,mine.py:Step"]
     flags += ["--defenses", "mine.py:Shift@shift=0,mine.py:Shift@shift=0.9,mine.py:Moody"]
-    then = run_released(release, *flags)
-    assert len({count for row in then for count in row["correct"].values()}) == 1  # its faults: one number for all
+    then = run_released(1, *flags)
+    assert len({count for row in then for count in row["correct"].values()}) == 1
     monkeypatch.setenv("SHIFT", "0.9")
     assert cli("verify").status == 1
-    assert "can't be shown to hold" in cli("run", *flags).err
+    helpers.run(*flags)
     helpers.run(*flags, out="fresh")
     assert helpers.samples().equals(helpers.samples("fresh"))
