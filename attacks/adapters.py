@@ -1,4 +1,4 @@
-"""Wrappers that give an attack something to climb where a model offers nothing usable."""
+"""Wrappers that give an attack a usable loss or gradient where a model offers none."""
 
 from dataclasses import dataclass
 
@@ -10,43 +10,51 @@ from attacks.target import Logits
 
 @dataclass(frozen=True)
 class WithoutGradient:
-    """For a model that raises when it is asked for one."""
+    """Wraps a `model` that raises when it is asked for a gradient. To an attack, its gradient is then zero."""
 
     model: Logits
 
     def __call__(self, images: Tensor) -> Tensor:
+        """The model's logits, computed outside autograd."""
         with torch.no_grad():
             return self.model(images.detach())
 
 
 @dataclass(frozen=True)
 class LogProbabilities:
-    """The logarithm of a softmax has the logits' margins."""
+    """Wraps a `model` that returns probabilities, whose logarithms have the same margins as its logits."""
 
     model: Logits
 
     def __call__(self, images: Tensor) -> Tensor:
+        """The logarithms of the model's probabilities, kept finite, for an attack to use as logits."""
         return self.model(images).clamp_min(torch.finfo(torch.float32).tiny).log()
 
 
 @dataclass(frozen=True)
 class Surrogate:
-    """The model's values with the stand-in's gradients."""
+    """BPDA (Athalye et al., ICML 2018): the outputs of `model`, with the gradients of a differentiable `stand_in`."""
 
     model: Logits
     stand_in: Logits
 
     def __call__(self, images: Tensor) -> Tensor:
-        values = WithoutGradient(self.model)(images)
+        """The model's outputs. A backward pass from them goes through the stand-in."""
+        outputs = WithoutGradient(self.model)(images)
         if not images.requires_grad:
-            return values
-        slopes = self.stand_in(images)
-        slopes = nn.functional.pad(slopes, (0, values.shape[1] - slopes.shape[1]))  # a detector has a column more
-        return values + (slopes - slopes.detach())
+            return outputs
+        stand_in_outputs = self.stand_in(images)
+        missing_columns = outputs.shape[1] - stand_in_outputs.shape[1]  # a detector has one more
+        stand_in_outputs = nn.functional.pad(stand_in_outputs, (0, missing_columns))
+        return outputs + (stand_in_outputs - stand_in_outputs.detach())
 
 
 class IdentityBackward:
-    """BPDA's default stand-in: the base model at the last image that the defence gave it, as if that were the input."""
+    """BPDA's default stand-in, which treats a defence's preprocessing as the identity in the backward pass.
+
+    Args:
+        base: The classifier inside the defence. A hook on it records what the defence passes to it.
+    """
 
     def __init__(self, base: nn.Module) -> None:
         self._base = base
@@ -54,10 +62,17 @@ class IdentityBackward:
         base.register_forward_pre_hook(self._remember)
 
     def _remember(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        """A forward pre-hook on the base model, which records the latest images that the defence gave it."""
         self._last = inputs[0].detach()
 
     def __call__(self, images: Tensor) -> Tensor:
-        seen = images.detach() if self._last is None or self._last.shape != images.shape else self._last
-        logits: Tensor = self._base(seen + (images - images.detach()))
+        """The base model's logits at the defence's latest preprocessed images, with their gradient sent to `images`.
+
+        If the defence gave it none of this shape, they are taken at `images`.
+        """
+        preprocessed = self._last
+        if preprocessed is None or preprocessed.shape != images.shape:
+            preprocessed = images.detach()
+        logits: Tensor = self._base(preprocessed + (images - images.detach()))
         self._last = None
         return logits

@@ -7,31 +7,37 @@ from typing import Protocol, TypedDict
 from torch import Tensor
 
 from attacks.target import Target
-from attacks.threats.norms import L2_SLACK, LINF_SLACK, per_image, unit
+from attacks.threats.norms import per_image, unit
 from attacks.threats.threat import Threat
 from attacks.watched import Watched
 
-__all__ = ["L2_SLACK", "LINF_SLACK", "Attack", "Context", "Findings", "TestResult", "Threat", "per_image", "unit"]
+__all__ = ["Attack", "Context", "Findings", "Threat", "per_image", "unit"]
 
 
 class TestResult(TypedDict):
+    """The outcome of one of the audit's tests of whether its own attacks work on a defence."""
+
     passed: bool | None
     """None for a test that can't be built for this defence."""
     result: str
+    """What the test showed, in words for the report."""
 
 
 class Findings(TypedDict, total=False):
+    """What an attack reports besides its candidates. All keys but `still_finding` are the audit's."""
+
     still_finding: bool
     """The attack stopped at its limit while it was still breaking images."""
     applied: bool
-    """False from a piece of the audit that doesn't apply to this defence. One that ran leaves it out."""
+    """False from an adaptive attack that doesn't apply to this defence. One that ran leaves it out."""
     attack: str
+    """The title of the adaptive attack that the audit tested."""
     tests: dict[str, TestResult]
     """What the audit's tests of that attack showed."""
     goes_on: bool
-    """Whether its longer runs were repeated for as long as they broke images."""
+    """Whether that attack's longer runs were repeated for as long as they broke images."""
     errors: dict[str, str]
-    """The title of each piece whose tests raised, and the error in one line."""
+    """The title of each adaptive attack whose tests raised, and the error in one line."""
 
 
 @dataclass(frozen=True)
@@ -39,20 +45,23 @@ class Context:
     """What an attack is told besides the model and the images."""
 
     threat: Threat
+    """The norm and eps that candidates must stay within."""
     seed: int
+    """For an attack that seeds a generator of its own. The global ones are seeded already."""
     classes: int
+    """The number of classes."""
     hints: tuple[Tensor, ...] = ()
-    """Batches of high-loss points from the undefended model, for attacks that set `uses_hints`."""
+    """Transfer examples: batches of high-loss points from the undefended model, for attacks that set `uses_hints`."""
     watched: Watched | None = None
-    """For attacks that set `watches_base`."""
+    """Shows what the defence hands the base model, for attacks that set `watches_base`."""
     source: Target | None = None
     """The model that an attack names as its `source_model`."""
     findings: Findings = field(default_factory=Findings)
     """What an attack puts here is stored with its results."""
     worthwhile: Callable[[Target, Tensor], Collection[str]] | None = None
-    """In the audit: gives the titles of the pieces that work best on this model."""
+    """In the audit: given a model and images, the titles of the adaptive attacks that work best on them."""
     indices: Tensor | None = None
-    """Of the images in the test set."""
+    """The images' indices in the test set."""
 
 
 class Attack(Protocol):
@@ -62,5 +71,14 @@ class Attack(Protocol):
     """
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Candidates shaped like `images`, or a stack of several such batches."""
+        """Attacks `images`, and returns candidates shaped like them, or a stack of several such batches.
+
+        The harness checks each candidate against the threat model, and classifies it afresh.
+
+        Args:
+            model: The defended model, which gives logits and gradients.
+            images: Clean images in [0, 1], which no earlier stage has broken.
+            labels: Their classes.
+            context: The threat model, and whatever else the attack has declared that it needs.
+        """
         ...

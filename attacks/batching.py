@@ -1,11 +1,10 @@
-"""Runs a function over a batch in pieces that fit the device."""
+"""Runs a function over many images in batches that fit the device, and drops finished rows from a batch."""
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -18,10 +17,14 @@ _OUT_OF_MEMORY = re.compile(
 
 
 class Batcher:
-    """Splits work into pieces of at most `size` images, and halves `size` when memory runs out.
+    """Splits work into batches, and makes them smaller when memory runs out.
 
-    A kernel's rounding depends on its thread count. So on the CPU every kernel gets one thread, and
-    `threads` pieces run side by side: results are then the same on any number of cores.
+    Args:
+        size: The most images in a batch.
+        threads: How many batches run side by side. A kernel's rounding depends on its thread count, so on the CPU every
+            kernel gets one thread: results are then the same on any number of cores.
+        whole: Whether every batch but the last must be full, for a defence whose answers depend on its batch.
+            Otherwise the batches are of about equal size.
     """
 
     def __init__(self, size: int, threads: int = 1, whole: bool = False) -> None:
@@ -30,53 +33,67 @@ class Batcher:
         self.whole = whole
 
     def map(self, function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
+        """`function(*inputs)`, computed in batches. When memory runs out, it starts again with batches half the size.
+
+        Args:
+            function: Takes some rows of each input, and returns a tuple of tensors with as many rows.
+            *inputs: Tensors with one row for each image.
+        """
+        image_count = len(inputs[0])
         while True:
-            count = self._count_pieces(inputs[0])
+            batch_count = self._count_batches(inputs[0])
             try:
-                if count == 1:
-                    return function(*inputs)
-                pieces = [each.split(self.size) if self.whole else each.tensor_split(count) for each in inputs]
-                outputs: Iterator[tuple[Tensor, ...]] = (
-                    _pool(self.threads).map(function, *pieces) if self.threads > 1 else map(function, *pieces)
-                )
-                return tuple(torch.cat(parts) for parts in zip(*outputs, strict=True))
+                return self._map_batches(function, inputs, batch_count)
             except (RuntimeError, MemoryError) as error:
-                largest = math.ceil(len(inputs[0]) / count)
-                if largest <= 1 or not is_out_of_memory(error):
+                largest_batch = math.ceil(image_count / batch_count)
+                if largest_batch <= 1 or not is_out_of_memory(error):
                     raise
                 if self.whole:
                     raise MemoryError(
-                        f"out of memory on a batch of {min(self.size, len(inputs[0]))}, and a smaller one would change "
+                        f"out of memory on a batch of {min(self.size, image_count)}, and a smaller one would change "
                         "this defence. Lower its own batch, as in dent@batch=32, or else --batch-size"
                     ) from error
-                self.size = largest // 2
+                self.size = largest_batch // 2
 
-    def _count_pieces(self, batch: Tensor) -> int:
-        count = max(1, math.ceil(len(batch) / self.size))
-        worth_sharing = self.size // 4 if self.size >= 32 else 16
-        if batch.device.type == "cpu" and len(batch) >= worth_sharing and not self.whole:
-            count += count % 2  # an even count keeps two cores equally busy
-        return min(count, max(1, len(batch)))
+    def _map_batches(
+        self, function: Callable[..., tuple[Tensor, ...]], inputs: tuple[Tensor, ...], batch_count: int
+    ) -> tuple[Tensor, ...]:
+        """Calls `function` on `batch_count` batches of `inputs`, side by side if it may, and joins the results."""
+        if batch_count == 1:
+            return function(*inputs)
+        batches = [tensor.split(self.size) if self.whole else tensor.tensor_split(batch_count) for tensor in inputs]
+        outputs = _pool(self.threads).map(function, *batches) if self.threads > 1 else map(function, *batches)
+        return tuple(torch.cat(parts) for parts in zip(*outputs, strict=True))
+
+    def _count_batches(self, images: Tensor) -> int:
+        """How many batches to split `images` into: the fewest that fit, or one more to keep two CPU cores equally busy.
+
+        The count doesn't depend on the number of threads, so neither does the rounding.
+        """
+        count = max(1, math.ceil(len(images) / self.size))
+        fewest_worth_sharing = self.size // 4 if self.size >= 32 else 16
+        if images.device.type == "cpu" and len(images) >= fewest_worth_sharing and not self.whole:
+            count += count % 2
+        return min(count, max(1, len(images)))
 
 
 class RowsOfTensors:
-    """A base for dataclasses whose fields are all tensors, with one row for each run of an attack."""
+    """A base for classes whose attributes are all tensors, with one row for each run of an attack."""
 
     def keep(self, kept: Tensor) -> None:
-        """Drops rows from every tensor, leaving those that `kept` selects. It is a boolean mask, or indices."""
+        """Drops rows from every tensor, leaving the runs that `kept` selects. It is a boolean mask, or indices."""
         if kept.dtype == torch.bool:
             kept = kept.nonzero()[:, 0]  # once, as each use of a mask waits for the GPU
         for name, tensor in vars(self).items():
             setattr(self, name, tensor[kept])
 
-    def only(self, kept: Tensor) -> Self:
-        return type(self)(**{name: tensor[kept] for name, tensor in vars(self).items()})
-
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error means that CPU or GPU memory ran out, so that a smaller batch might work."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 @cache
 def _pool(threads: int) -> ThreadPoolExecutor:
+    """A lasting pool of this many threads, which run single-threaded kernels, whose rounding ignores the core count."""
     return ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))

@@ -13,7 +13,7 @@ from attacks.target import Target
 
 @dataclass(frozen=True)
 class Smallest:
-    """Where the model's own gradients can't be trusted, it follows the piece of the audit that does best in a trial."""
+    """Searches for each image's smallest adversarial perturbation, which gives the accuracy at every eps."""
 
     version: ClassVar = 1
     relies_on: ClassVar = "adapted-gradients"
@@ -22,10 +22,25 @@ class Smallest:
     cost: ClassVar = (300, 270)
 
     def stages(self) -> dict[str, Attack]:
+        """This attack as a single stage, so that its results are named "curve"."""
         return {"curve": self}
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        piece = ranking.best_piece(model, images, context) if model.misleading else None
-        if piece and (routes := piece.routes_for(images, context)):
-            model = piece.climber(routes(None), model, context).route
+        """Each image's nearest adversarial example within eps, or else the point that came closest to being one."""
+        if model.misleading:
+            model = _with_best_surrogate(model, images, context)
         return RadiusSearch(model, images, labels, context).run()
+
+
+def _with_best_surrogate(model: Target, images: Tensor, context: Context) -> Target:
+    """The model with the gradients of the audit's adaptive attack that does best in a trial on `images`.
+
+    If no adaptive attack works on it, the model is returned as it is.
+    """
+    attack = ranking.best_piece(model, images, context)
+    if attack is None:
+        return model
+    surrogates = attack.routes_for(images, context)
+    if surrogates is None:
+        return model
+    return attack.climber(surrogates(None), model, context).route

@@ -19,7 +19,7 @@ class Effort:
     curve_targets: int = 9
     """How many target classes the search for the smallest radius tries."""
     gate_steps: int = 60
-    """The PGD steps on each side of a gate."""
+    """The PGD steps on each side of a gate: a test by which a defence chooses how to treat an image."""
 
     # The harness.
     probe_images: int = 8

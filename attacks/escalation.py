@@ -11,6 +11,7 @@ from attacks.base import Attack, Context
 from attacks.library import Square
 from attacks.target import Target
 
+# The queries for each image in each round of `GrowingSquare`.
 QUERIES = (200, 1000, 5000)
 
 
@@ -23,23 +24,26 @@ class GrowingSquare:
     cost: ClassVar = (QUERIES[0], 0)
 
     def stages(self) -> dict[str, Attack]:
+        """This attack as a single stage, so that its results are named "square"."""
         return {"square": self}
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        """Each image's adversarial example, or else the image. Each round attacks the images that the last one left."""
         points = images.clone()
         rows = torch.arange(len(images), device=images.device)
         for queries in QUERIES:
             points[rows] = Square(queries).run(model, images[rows], labels[rows], context)
-            standing = (points[rows] == images[rows]).flatten(1).all(1)
-            rows = rows[standing]
-            if standing.all() or not len(rows):
+            robust = (points[rows] == images[rows]).flatten(1).all(1)  # Square returns such an image unchanged
+            rows = rows[robust]
+            if robust.all() or not len(rows):
                 break
         return points
 
 
 @dataclass(frozen=True)
 class Escalation:
-    """The piece of the audit that works best, which runs before `fast`, and Square, which runs after it."""
+    """The audit's adaptive attack that works best, which runs before `fast`, and Square, which runs after it."""
 
     def stages(self) -> dict[str, Attack]:
+        """The two attacks that the harness adds around `fast` when a defence's gradients can't be trusted, by name."""
         return {"best-piece": BestPiece(), "square": GrowingSquare()}

@@ -1,15 +1,20 @@
-"""What a caught error was, for the audit and for the harness. No torch."""
+"""Classifies and summarises caught errors, for the audit and for the harness. It doesn't import torch."""
 
 import re
 
 
 def spoils_process(error: BaseException) -> bool:
-    """After such a CUDA error nothing more runs in this process, so it says nothing about the defence."""
+    """Whether an error is a CUDA fault after which nothing more can run in this process.
+
+    Such an error calls for a restart, and says nothing about the defence. Running out of memory isn't one.
+    """
     text = str(error)
-    is_fault = type(error).__name__ == "AcceleratorError" or re.match("CUDA error: (?!CUBLAS)", text)
-    return bool(is_fault) and "out of memory" not in text
+    is_fault = type(error).__name__ == "AcceleratorError" or re.match("CUDA error: (?!CUBLAS)", text) is not None
+    return is_fault and "out of memory" not in text
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: BaseException, max_length: int = 300) -> str:
+    """An error's type and the first line of its message, cut to `max_length` characters, for quoting to the user."""
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    kind = type(error).__name__
+    return f"{kind}: {lines[0][:max_length]}" if lines else kind

@@ -15,10 +15,13 @@ from attacks.loops.fab import Fab
 from attacks.loops.square import L1Square, L2Square, LinfSquare
 from attacks.target import Target
 
+# The most wrong classes that AutoAttack's targeted attacks try.
 MAX_TARGETS = 9
 
 
-class _Protocol(NamedTuple):
+class _StandardSetup(NamedTuple):
+    """The classes and settings that standard AutoAttack uses in one norm."""
+
     apgd: type[Any]
     targeted_apgd: type[Any]
     square: type[Any]
@@ -26,16 +29,19 @@ class _Protocol(NamedTuple):
     apgd_targets: int = MAX_TARGETS
 
 
-_PROTOCOLS = {
-    "Linf": _Protocol(Apgd, TargetedApgd, LinfSquare),
-    "L2": _Protocol(Apgd, TargetedApgd, L2Square),
-    "L1": _Protocol(L1Apgd, TargetedL1Apgd, L1Square, apgd_runs=5, apgd_targets=5),
+_SETUPS = {
+    "Linf": _StandardSetup(Apgd, TargetedApgd, LinfSquare),
+    "L2": _StandardSetup(Apgd, TargetedApgd, L2Square),
+    "L1": _StandardSetup(L1Apgd, TargetedL1Apgd, L1Square, apgd_runs=5, apgd_targets=5),
 }
 
 
 @dataclass(frozen=True)
 class _UntargetedApgd:
+    """What APGD on the cross-entropy and on the DLR loss share."""
+
     steps: int = 100
+    """The iterations of each run."""
     restarts: int = 1
     """Runs in all, each on the images that the last one left. In L1, each counts as the standard five."""
 
@@ -44,14 +50,18 @@ class _UntargetedApgd:
     unhashed: ClassVar = ("cost",)
 
     def __post_init__(self) -> None:
+        """Checks the parameters, and scales `cost` (forward and backward passes for an image) to them."""
         if self.steps < 1 or self.restarts < 1:
             raise ValueError("steps and restarts must be at least 1")
-        object.__setattr__(self, "cost", (self.restarts * (self.steps + 2), self.restarts * (self.steps + 1)))
+        forward = self.restarts * (self.steps + 2)
+        backward = self.restarts * (self.steps + 1)
+        object.__setattr__(self, "cost", (forward, backward))
 
     def _run(self, loss: str, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        protocol = _PROTOCOLS[context.threat.norm]
-        settings = _settings(context, images) | {"n_restarts": self.restarts * protocol.apgd_runs}
-        return _perturb(protocol.apgd(model, self.steps, loss=loss, **settings), images, labels)
+        """Runs untargeted APGD on the `loss` "ce" or "dlr". Returns each image's adversarial example, or the image."""
+        setup = _SETUPS[context.threat.norm]
+        settings = _library_settings(context, images, restarts=self.restarts * setup.apgd_runs)
+        return _perturb(setup.apgd(model, self.steps, loss=loss, **settings), images, labels)
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,7 @@ class ApgdCe(_UntargetedApgd):
     version: ClassVar = 1
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        """Each image's adversarial example from APGD on the cross-entropy, or else the image."""
         return self._run("ce", model, images, labels, context)
 
 
@@ -72,6 +83,7 @@ class ApgdDlr(_UntargetedApgd):
     min_classes: ClassVar = DLR_MIN_CLASSES
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        """Each image's adversarial example from APGD on the difference of logits ratio, or else the image."""
         return self._run("dlr", model, images, labels, context)
 
 
@@ -85,9 +97,10 @@ class ApgdTargeted:
     cost: ClassVar = (919, 909)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        protocol = _PROTOCOLS[context.threat.norm]
-        targets = min(protocol.apgd_targets, _targets(context))
-        attack = protocol.targeted_apgd(model, n_target_classes=targets, **_settings(context, images))
+        """Each image's adversarial example from AutoAttack's targeted APGD, or else the image."""
+        setup = _SETUPS[context.threat.norm]
+        target_count = min(setup.apgd_targets, context.classes - 1)
+        attack = setup.targeted_apgd(model, n_target_classes=target_count, **_library_settings(context, images))
         return _perturb(attack, images, labels)
 
 
@@ -100,7 +113,9 @@ class FabTargeted:
     cost: ClassVar = (1828, 900)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        attack = Fab(model, n_target_classes=_targets(context), **_settings(context, images))
+        """Each image's adversarial example within eps from AutoAttack's targeted FAB, or else the image."""
+        target_count = min(MAX_TARGETS, context.classes - 1)
+        attack = Fab(model, n_target_classes=target_count, **_library_settings(context, images))
         return _perturb(attack, images, labels)
 
 
@@ -109,6 +124,7 @@ class Square:
     """The Square attack, which needs no gradient."""
 
     queries: int = 5000
+    """The most random squares that are tried on each image."""
 
     version: ClassVar = 1
     relies_on: ClassVar = "queries"
@@ -120,11 +136,14 @@ class Square:
 
     @property
     def cost(self) -> tuple[int, int]:
+        """The forward and backward passes for a robust image. Three more score the image, the start and the result."""
         return self.queries + 3, 0
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        square = _PROTOCOLS[context.threat.norm].square
-        attack = square(model, p_init=0.8, n_queries=self.queries, resc_schedule=False, **_settings(context, images))
+        """Each image's adversarial example from the Square attack with AutoAttack's settings, or else the image."""
+        square = _SETUPS[context.threat.norm].square
+        settings = _library_settings(context, images)
+        attack = square(model, p_init=0.8, n_queries=self.queries, resc_schedule=False, **settings)
         return _perturb(attack, images, labels)
 
 
@@ -133,19 +152,23 @@ class AutoAttack:
     """Standard AutoAttack: APGD-CE, APGD-T, FAB-T and Square, each on the survivors of the last."""
 
     def stages(self) -> dict[str, Attack]:
+        """AutoAttack's four attacks by name. The harness runs each on the images that are still robust."""
         return {"apgd-ce": ApgdCe(), "apgd-t": ApgdTargeted(), "fab-t": FabTargeted(), "square": Square()}
 
 
-def _settings(context: Context, images: Tensor) -> dict[str, Any]:
-    threat = context.threat
-    return {"norm": threat.norm, "eps": threat.eps, "seed": context.seed, "n_restarts": 1, "device": images.device}
-
-
-def _targets(context: Context) -> int:
-    return min(MAX_TARGETS, context.classes - 1)
+def _library_settings(context: Context, images: Tensor, restarts: int = 1) -> dict[str, Any]:
+    """The keyword arguments that every attack class of the AutoAttack library takes."""
+    return {
+        "norm": context.threat.norm,
+        "eps": context.threat.eps,
+        "seed": context.seed,
+        "n_restarts": restarts,
+        "device": images.device,
+    }
 
 
 @torch.no_grad()
 def _perturb(attack: Any, images: Tensor, labels: Tensor) -> Tensor:
+    """Runs an attack object of the AutoAttack library, and returns its candidates inside [0, 1]."""
     candidates: Tensor = attack.perturb(images.contiguous(), labels)
-    return candidates.clamp(0, 1)  # its L1 projection can round to just outside
+    return candidates.clamp(0, 1)  # the library's L1 projection can round to just outside

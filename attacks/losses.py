@@ -1,4 +1,4 @@
-"""Per-image losses of the logits. An attack raises them."""
+"""Losses for an attack to raise. Each takes a batch of logits and its true labels, and gives one value an image."""
 
 import torch
 import torch.nn.functional as F
@@ -6,29 +6,44 @@ from torch import Tensor
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Each image's cross-entropy between its `logits` and its true class in `labels`."""
     return F.cross_entropy(logits, labels, reduction="none")
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
-    """The best wrong logit minus the label's: positive once misclassified."""
+    """Each image's best wrong logit minus that of its true class in `labels`: positive once it is misclassified."""
     rivals = logits.scatter(1, labels[:, None], -torch.inf)
-    return rivals.amax(1) - logits.gather(1, labels[:, None])[:, 0]
+    return rivals.amax(1) - _label_logits(logits, labels)
 
 
 def targeted_margin(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-    """The target's logit minus the label's. `targets` holds one class per image, or a row of them."""
+    """Each image's logit for a target class minus that of its true class in `labels`.
+
+    `targets` holds one class for each image, or a row of them. The result has its shape.
+    """
     gaps = logits - logits.gather(1, labels[:, None])
     return gaps.gather(1, targets.view(len(logits), -1)).view(targets.shape)
 
 
 def dlr(logits: Tensor, labels: Tensor) -> Tensor:
-    """AutoAttack's difference of logits ratio."""
+    """The difference of logits ratio (Croce and Hein, ICML 2020), which ignores the scale of the `logits`.
+
+    It is the margin against the true class in `labels`, over the gap between the largest and the third largest logit.
+    """
     ranked, order = logits.sort(dim=1)
     rival = torch.where(order[:, -1] == labels, ranked[:, -2], ranked[:, -1])
-    return (rival - logits.gather(1, labels[:, None])[:, 0]) / (ranked[:, -1] - ranked[:, -3] + 1e-12)
+    return (rival - _label_logits(logits, labels)) / (ranked[:, -1] - ranked[:, -3] + 1e-12)
 
 
 def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-    """AutoAttack's targeted difference of logits ratio. It needs four classes."""
+    """The targeted difference of logits ratio (Croce and Hein, ICML 2020). It needs four classes.
+
+    It is the margin of each image's class in `targets` against that in `labels`, over the spread of the top `logits`.
+    """
     ranked = logits.sort(dim=1).values
     return targeted_margin(logits, labels, targets) / (ranked[:, -1] - 0.5 * (ranked[:, -3] + ranked[:, -4]) + 1e-12)
+
+
+def _label_logits(logits: Tensor, labels: Tensor) -> Tensor:
+    """Each image's logit for its true class."""
+    return logits.gather(1, labels[:, None])[:, 0]

@@ -12,18 +12,30 @@ from attacks.effort import FULL_EFFORT, Effort
 from attacks.threats.criterion import MISCLASSIFICATION, Misclassification
 
 Logits = Callable[[Tensor], Tensor]
+"""A model: from a batch of images to its logits."""
 Around = Callable[[], AbstractContextManager[object]]
+"""Makes a context manager for a forward pass to run in."""
+
+# The share of the logits' range within which float32 rounding might change a prediction.
 FLOAT32_TOLERANCE = 1e-4
 
 
 class Target:
-    """Logits and input gradients for a batch of any size. Missing or non-finite gradients read as zero.
+    """The model under attack: logits and input gradients for a batch of any size.
 
-    `replicas` are copies of one model, one for each thread. `draws` evaluations are averaged per call.
-    `tolerance` is the share of the logits' range by which a mistake must be made to survive being judged afresh.
-    With `whole`, it gets whole batches of `batch_size`, then the rest.
-    `effort` is how much work it can afford. `misleading` says that its gradients can't be trusted.
-    `rough` is the same model in a faster and less precise arithmetic, if there is one.
+    Missing or non-finite gradients read as zero.
+
+    Args:
+        replicas: Copies of one model, one for each thread that may call it.
+        batch_size: The most images in one call of a replica. It is halved if memory runs out.
+        draws: How many evaluations of a random model are averaged in each call.
+        tolerance: The share of the logits' range by which a mistake must be made to survive being judged afresh.
+        whole: Whether the model must get full batches of `batch_size`, and then the rest, as its answers depend on
+            the batch.
+        effort: How much work the model can afford.
+        criterion: What counts as broken.
+        misleading: Whether the model's gradients can't be trusted.
+        rough: The same model in a faster and less precise arithmetic, if there is one.
     """
 
     def __init__(
@@ -45,84 +57,103 @@ class Target:
         self.criterion = criterion
         self.misleading = misleading
         self.rough = rough
-        self._idle: SimpleQueue[Logits] = SimpleQueue()
+        self._idle_replicas: SimpleQueue[Logits] = SimpleQueue()
         for replica in replicas:
-            self._idle.put(replica)
+            self._idle_replicas.put(replica)
 
     def __call__(self, images: Tensor) -> Tensor:
-        """Logits. Differentiable, in one piece, if `images` require a gradient."""
+        """The model's logits, computed in batches that fit and averaged over `draws`.
+
+        If `images` require a gradient, it is one differentiable call instead, on all of them at once.
+        """
         if images.requires_grad and torch.is_grad_enabled():
+            # The zero ties the result to the images, so a model that cuts the graph has zero gradients, not an error.
             return self._model(images) + 0 * images.flatten(1)[:, :1]
-        return self.batcher.map(self._logits, images)[0]
+        (logits,) = self.batcher.map(self._mean_logits, images)
+        return logits
 
     def gradient(
         self, images: Tensor, loss: Callable[..., Tensor], *arguments: Tensor, around: Around = nullcontext
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits, `loss(logits, *arguments)` and its gradient. A loss with k columns gives k gradients an image.
+        """The logits, the losses and their input gradients, computed in batches that fit and averaged over `draws`.
 
-        Each forward pass runs inside `around()`, on whichever thread it runs.
+        Args:
+            images: The points at which to differentiate.
+            loss: Called as `loss(logits, *arguments)`. It gives one value for each image, or k columns of them, and
+                then each image gets k gradients.
+            *arguments: Tensors with one row for each image, such as the labels.
+            around: Each forward pass runs inside `around()`, on whichever thread it runs.
         """
 
-        def piece(images: Tensor, *arguments: Tensor) -> tuple[Tensor, ...]:
-            draws = [self._differentiate(images, loss, arguments, around) for _ in range(self.draws)]
-            return tuple(_mean(list(parts)) for parts in zip(*draws, strict=True))
+        def mean_over_draws(batch: Tensor, *batch_arguments: Tensor) -> tuple[Tensor, ...]:
+            """One batch's logits, losses and gradients, each averaged over the draws of a random model."""
+            draws = [self._differentiate(batch, loss, batch_arguments, around) for _ in range(self.draws)]
+            return tuple(_mean(values) for values in zip(*draws, strict=True))
 
-        logits, losses, gradients = self.batcher.map(piece, images, *arguments)
+        logits, losses, gradients = self.batcher.map(mean_over_draws, images, *arguments)
         return logits, losses, gradients
 
     def scores(self, outputs: Tensor) -> Tensor:
-        """What a search climbs: the classes' logits, without a detector's last column."""
+        """The classes' logits among the model's `outputs`, without a detector's extra column. Losses take these."""
         return self.criterion.scores(outputs)
 
     def on_scores(self, loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """A loss of the scores, as one of the outputs."""
+        """Wraps a `loss` of the classes' logits so that it takes the model's outputs, which may have more columns."""
         return lambda outputs, *arguments: loss(self.scores(outputs), *arguments)
 
     def class_logits(self, images: Tensor) -> Tensor:
+        """Runs the model on `images`, and returns the classes' logits without a detector's extra column."""
         return self.scores(self(images))
 
     @property
     def refuses(self) -> bool:
+        """Whether the model is a detector, which may refuse an image through an extra column of its outputs."""
         return bool(self.criterion.extra_columns)
 
     def broken(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Which images these logits break, however narrowly."""
+        """Which images the model's `logits` get wrong, however narrowly. A detector's refusal isn't wrong."""
         return self.criterion.broken(self.criterion.predictions(logits), labels)
 
     def fooled(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Which images are broken beyond doubt, so that an attack may leave them."""
+        """Which images the model's `logits` get wrong by more than rounding, so that an attack may stop on them."""
         return self.criterion.clearly_broken(logits, labels, self.tolerance)
 
     def _model(self, images: Tensor) -> Tensor:
-        replica = self._idle.get()
+        """One call of a replica of the model that no other thread is using, waiting for one if need be."""
+        replica = self._idle_replicas.get()
         try:
-            return replica(images.clone())  # it may work in place
+            return replica(images.clone())  # a copy, as the model may work in place
         finally:
-            self._idle.put(replica)
+            self._idle_replicas.put(replica)
 
     @torch.no_grad()
-    def _logits(self, images: Tensor) -> tuple[Tensor]:
+    def _mean_logits(self, images: Tensor) -> tuple[Tensor]:
+        """One batch's logits, averaged over the draws of a random model. A tuple, as `Batcher.map` expects."""
         return (_mean([self._model(images) for _ in range(self.draws)]),)
 
     @torch.enable_grad()
     def _differentiate(
         self, images: Tensor, loss: Callable[..., Tensor], arguments: tuple[Tensor, ...], around: Around
     ) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, losses and input gradients of one forward pass, with a backward pass for each loss column."""
         images = images.detach().requires_grad_()
         with around():
             logits = self._model(images)
         losses = loss(logits, *arguments)
-        totals = losses.sum(0).view(-1)
-        gradients = [_backward(total, images, keep_graph=len(totals) > 1) for total in totals]
-        return logits.detach(), losses.detach(), gradients[0] if losses.dim() == 1 else torch.stack(gradients, 1)
+        column_totals = losses.sum(0).view(-1)
+        gradients = [_input_gradient(total, images, keep_graph=len(column_totals) > 1) for total in column_totals]
+        gradient = gradients[0] if losses.dim() == 1 else torch.stack(gradients, 1)
+        return logits.detach(), losses.detach(), gradient
 
 
-def _backward(total: Tensor, images: Tensor, keep_graph: bool) -> Tensor:
-    if not total.requires_grad:
+def _input_gradient(total_loss: Tensor, images: Tensor, keep_graph: bool) -> Tensor:
+    """The gradient of a loss with respect to `images`, with zeros where a defence makes it missing or non-finite."""
+    if not total_loss.requires_grad:
         return torch.zeros_like(images)
-    (gradient,) = torch.autograd.grad(total, images, retain_graph=keep_graph, materialize_grads=True)
-    return gradient.contiguous().nan_to_num(0.0, 0.0, 0.0)
+    (gradient,) = torch.autograd.grad(total_loss, images, retain_graph=keep_graph, materialize_grads=True)
+    return gradient.contiguous().nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
 
 
-def _mean(draws: list[Tensor]) -> Tensor:
-    return draws[0] if len(draws) == 1 else torch.stack(draws).mean(0)
+def _mean(draws: Sequence[Tensor]) -> Tensor:
+    """The mean of a random model's results over its draws. A single draw is returned as it is, without a copy."""
+    return draws[0] if len(draws) == 1 else torch.stack(list(draws)).mean(0)

@@ -15,23 +15,25 @@ from attacks.batching import RowsOfTensors
 from attacks.target import Target
 from attacks.threats.norms import per_image, to_device
 
+# The targeted DLR loss reads the fourth largest logit.
 DLR_MIN_CLASSES = 4
-NEW_STEP_WEIGHT = 0.75
 
 # The preflight reports zero gradients once; the library would at every run.
 _SILENT = logging.Logger("autoattack", logging.CRITICAL)
 
 
 @dataclass
-class _Runs(RowsOfTensors):
-    """One row for each image that is still standing."""
+class _ApgdRuns(RowsOfTensors):
+    """The state of APGD, with one row for each image that is still robust."""
 
     rows: Tensor
+    """Each image's place in the batch that started."""
     images: Tensor
-    classes: Tensor
-    """The label, then the target."""
+    labels: Tensor
+    targets: Tensor
+    """The target classes. In an untargeted run they are the labels, and the loss ignores them."""
     points: Tensor
-    previous: Tensor
+    previous_points: Tensor
     gradient: Tensor
     step_size: Tensor
     best: Tensor
@@ -39,11 +41,19 @@ class _Runs(RowsOfTensors):
     best_loss: Tensor
     last_loss: Tensor
     rises: Tensor
-    """Steps since the last checkpoint that raised the loss."""
-    best_at_checkpoint: Tensor
+    """How many steps since the last checkpoint raised the loss."""
+    best_loss_at_checkpoint: Tensor
     was_halved: Tensor
+    """Whether the last checkpoint halved the step size."""
+
+    def record_first(self, loss: Tensor) -> None:
+        """Takes the random start, whose `loss` and gradient are now known, as each run's best point."""
+        self.best_gradient = self.gradient
+        self.best_loss = loss
+        self.best_loss_at_checkpoint = loss
 
     def record(self, loss: Tensor) -> None:
+        """Keeps each run's point of highest `loss` with its gradient, and counts the steps that raised the loss."""
         better = loss > self.best_loss
         self.best_loss = torch.where(better, loss, self.best_loss)
         self.best = torch.where(per_image(better, self.points), self.points, self.best)
@@ -52,26 +62,44 @@ class _Runs(RowsOfTensors):
         self.last_loss = loss
 
     def halve_where_stalled(self, fewest_rises: float) -> None:
-        """Such a run goes on from its best point."""
-        stalled = (self.rises <= fewest_rises) | (~self.was_halved & (self.best_at_checkpoint >= self.best_loss))
-        self.was_halved, self.best_at_checkpoint, self.rises = stalled, self.best_loss, torch.zeros_like(self.rises)
-        stalled = per_image(stalled, self.points)
+        """APGD's checkpoint: a run that has stalled halves its step size, and goes on from its best point.
+
+        It has stalled if at most `fewest_rises` steps raised its loss, or if neither its step size nor its best loss
+        has changed since the last checkpoint.
+        """
+        oscillates = self.rises <= fewest_rises
+        has_not_improved = ~self.was_halved & (self.best_loss_at_checkpoint >= self.best_loss)
+        self.was_halved = oscillates | has_not_improved
+        self.best_loss_at_checkpoint = self.best_loss
+        self.rises = torch.zeros_like(self.rises)
+        stalled = per_image(self.was_halved, self.points)
         self.step_size = torch.where(stalled, self.step_size / 2, self.step_size)
         self.points = torch.where(stalled, self.best, self.points)
         self.gradient = torch.where(stalled, self.best_gradient, self.gradient)
 
 
-class _Loop:
-    """Replaces the run of the library's two classes. Their restarts, targets and settings stay."""
+class _ApgdLoop:
+    """Replaces the inner loop of the library's two APGD classes. Their restarts, targets and settings stay.
 
+    Args:
+        target: The model under attack.
+        steps: The iterations of each run.
+        **settings: Passed on to the library's class.
+    """
+
+    # The library's class sets these.
     eps: float
     norm: str
     loss: str
     n_iter: int
     n_iter_2: int
+    """The steps until the first checkpoint."""
     n_iter_min: int
+    """The fewest steps between checkpoints."""
     size_decr: int
+    """By how many steps each interval between checkpoints is shorter than the last."""
     thr_decr: float
+    """The share of an interval's steps that must raise the loss."""
     y_target: Tensor | None
     normalize: Callable[[Tensor], Tensor]
 
@@ -80,68 +108,80 @@ class _Loop:
         super().__init__(target.class_logits, n_iter=steps, logger=_SILENT, **settings)  # type: ignore[call-arg]
 
     def attack_single_run(self, images: Tensor, labels: Tensor) -> tuple[None, Tensor, None, Tensor]:
-        """Which images stood, and an example for each of the others."""
+        """One run of APGD, which drops each image as soon as it is clearly broken.
+
+        Returns:
+            In the library's order: None for the best points, which images stayed robust, None for the best losses, and
+            an adversarial example for each of the others.
+        """
         runs = self._start(images, labels)
         examples = images.clone()
-        stood = torch.ones_like(labels, dtype=torch.bool)
-        checkpoint = interval = self.n_iter_2
-        climbed = self._target.on_scores(partial(_loss, self.loss))
+        robust = torch.ones_like(labels, dtype=torch.bool)
+        interval = self.n_iter_2
+        next_checkpoint = interval
+        loss_function = self._target.on_scores(partial(_loss, self.loss))
         for step in range(self.n_iter + 1):
-            if step:
-                self._move(runs, NEW_STEP_WEIGHT if step > 1 else 1.0)
-            logits, loss, runs.gradient = self._target.gradient(runs.points, climbed, runs.classes)
-            if step:
-                runs.record(loss)
+            if step > 0:
+                self._move(runs, has_momentum=step > 1)
+            logits, loss, runs.gradient = self._target.gradient(runs.points, loss_function, runs.labels, runs.targets)
+            if step == 0:
+                runs.record_first(loss)
             else:
-                runs.best_gradient = runs.gradient
-                runs.best_loss = loss
-                runs.best_at_checkpoint = loss
+                runs.record(loss)
+
             # A narrow mistake counts, but the run goes on for one that the judge is sure to accept.
-            fooled = self._target.fooled(logits, runs.classes[:, 0])
-            wrong = fooled | self._target.broken(logits, runs.classes[:, 0])
-            stood[runs.rows] &= ~wrong
+            fooled = self._target.fooled(logits, runs.labels)
+            wrong = fooled | self._target.broken(logits, runs.labels)
+            robust[runs.rows] &= ~wrong
             examples[runs.rows] = torch.where(per_image(wrong, images), runs.points, examples[runs.rows])
-            standing = (~fooled).nonzero()[:, 0]
-            if not len(standing):
+            active = (~fooled).nonzero()[:, 0]
+            if not len(active):
                 break
-            if len(standing) < len(fooled):
-                runs = runs.only(standing)
-            if step == checkpoint:
+            if len(active) < len(fooled):
+                runs.keep(active)
+
+            if step == next_checkpoint:
                 runs.halve_where_stalled(interval * self.thr_decr)
                 interval = max(interval - self.size_decr, self.n_iter_min)
-                checkpoint += interval
-        return None, stood, None, examples
+                next_checkpoint += interval
+        return None, robust, None, examples
 
-    def _start(self, images: Tensor, labels: Tensor) -> _Runs:
+    def _start(self, images: Tensor, labels: Tensor) -> _ApgdRuns:
+        """APGD's state before its first step: the library's random start, and a step size of 2 eps."""
         noise = 2 * torch.rand(images.shape) - 1 if self.norm == "Linf" else torch.randn(images.shape)
         points = (images + self.eps * self.normalize(to_device(noise, images))).clamp(0, 1)
         zeros = images.new_zeros(len(images))
-        return _Runs(
+        no_gradient = torch.zeros_like(points)
+        return _ApgdRuns(
             rows=torch.arange(len(images), device=images.device),
             images=images,
-            classes=torch.stack([labels, labels if self.y_target is None else self.y_target], 1),
+            labels=labels,
+            targets=labels if self.y_target is None else self.y_target,
             points=points,
-            previous=points,
-            gradient=points,
+            previous_points=points,
+            gradient=no_gradient,
             step_size=per_image(zeros + 2 * self.eps, images),
             best=points,
-            best_gradient=points,
+            best_gradient=no_gradient,
             best_loss=zeros,
             last_loss=zeros,
             rises=torch.zeros_like(labels),
-            best_at_checkpoint=zeros,
-            was_halved=zeros == 0,
+            best_loss_at_checkpoint=zeros,
+            was_halved=torch.ones_like(labels, dtype=torch.bool),
         )
 
-    def _move(self, runs: _Runs, weight: float) -> None:
-        project = partial(self._project, images=runs.images)
+    def _move(self, runs: _ApgdRuns, has_momentum: bool, new_step_weight: float = 0.75) -> None:
+        """APGD's update: a projected gradient step, blended with the previous step as momentum, and projected again."""
+        weight = new_step_weight if has_momentum else 1.0
         direction = runs.gradient.sign() if self.norm == "Linf" else self.normalize(runs.gradient)
-        ahead = project(runs.points + runs.step_size * direction)
-        blended = runs.points + (ahead - runs.points) * weight + (runs.points - runs.previous) * (1 - weight)
-        runs.previous = runs.points
-        runs.points = project(blended)
+        new_step = self._project(runs.points + runs.step_size * direction, runs.images) - runs.points
+        previous_step = runs.points - runs.previous_points
+        blended = runs.points + new_step * weight + previous_step * (1 - weight)
+        runs.previous_points = runs.points
+        runs.points = self._project(blended, runs.images)
 
     def _project(self, points: Tensor, images: Tensor) -> Tensor:
+        """Projects onto the Linf or L2 ball and then [0, 1], rounding as the library does. May overwrite `points`."""
         if self.norm == "Linf":
             return points.clamp_(images - self.eps, images + self.eps).clamp_(0, 1)
         delta = points - images
@@ -149,57 +189,77 @@ class _Loop:
         return (images + delta / (length + 1e-12) * length.clamp(max=self.eps)).clamp_(0, 1)
 
 
-class Apgd(_Loop, APGDAttack):  # type: ignore[misc]
-    pass
+class Apgd(_ApgdLoop, APGDAttack):  # type: ignore[misc]
+    """The library's untargeted APGD in Linf or L2, with our inner loop."""
 
 
-class TargetedApgd(_Loop, APGDAttack_targeted):  # type: ignore[misc]
-    pass
+class TargetedApgd(_ApgdLoop, APGDAttack_targeted):  # type: ignore[misc]
+    """The library's targeted APGD in Linf or L2, with our inner loop."""
 
 
-class _Answers:
-    """The model, behind the library's hook for external gradients, which lets it run in batches that fit."""
+class _ExternalGradients:
+    """A `Target` in the shape of the library's hook for TensorFlow models, which lets it run in batches that fit.
+
+    Args:
+        target: The model under attack.
+        loss: The library's name of the loss to differentiate.
+    """
 
     def __init__(self, target: Target, loss: str) -> None:
         self.predict = target.class_logits
         self._target = target
         self._loss = target.on_scores(partial(_loss, loss))
 
-    def _answer(self, points: Tensor, *classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        target = self._target
-        labels = classes[0]
-        outputs, values, gradient = target.gradient(points, self._loss, torch.stack([labels, classes[-1]], 1))
-        logits = target.scores(outputs)
-        if target.refuses:  # the library reads success off the largest logit
-            right = logits.scatter(1, labels[:, None], torch.inf)
-            logits = torch.where(target.broken(outputs, labels)[:, None], logits, right)
-        return logits, values, gradient
+    def _logits_loss_and_gradient(
+        self, points: Tensor, labels: Tensor, targets: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """What the library's APGD asks for at each step. An image that a detector refuses reads as correct."""
+        model = self._target
+        outputs, loss, gradient = model.gradient(points, self._loss, labels, labels if targets is None else targets)
+        logits = model.scores(outputs)
+        if model.refuses:  # the library reads success off the largest logit
+            correct_logits = logits.scatter(1, labels[:, None], torch.inf)
+            logits = torch.where(model.broken(outputs, labels)[:, None], logits, correct_logits)
+        return logits, loss, gradient
 
-    get_logits_loss_grad_xent = get_logits_loss_grad_dlr = get_logits_loss_grad_target = _answer
+    # The library calls another method for each loss.
+    get_logits_loss_grad_xent = _logits_loss_and_gradient
+    get_logits_loss_grad_dlr = _logits_loss_and_gradient
+    get_logits_loss_grad_target = _logits_loss_and_gradient
 
 
-class _LibraryLoop:
-    """In L1 the library's own loop runs, from three times eps down to eps. Its projection outweighs its waits."""
+class _LibraryL1Loop:
+    """Sets up the library's own APGD loop for L1, which shrinks the ball from three times eps down to eps.
+
+    Its projection costs more than its waits for the GPU, so a loop of ours would gain nothing.
+
+    Args:
+        target: The model under attack.
+        steps: The iterations of each run.
+        **settings: Passed on to the library's class.
+    """
 
     def __init__(self, target: Target, steps: int = 100, **settings: Any) -> None:
-        answers = _Answers(target, settings.get("loss", "dlr-targeted"))
+        model = _ExternalGradients(target, settings.get("loss", "dlr-targeted"))
         settings |= {"n_iter": steps, "use_largereps": True, "is_tf_model": True, "logger": _SILENT}
-        super().__init__(answers, **settings)  # type: ignore[call-arg]
+        super().__init__(model, **settings)  # type: ignore[call-arg]
 
 
-class L1Apgd(_LibraryLoop, APGDAttack):  # type: ignore[misc]
-    pass
+class L1Apgd(_LibraryL1Loop, APGDAttack):  # type: ignore[misc]
+    """The library's untargeted APGD in L1."""
 
 
-class TargetedL1Apgd(_LibraryLoop, APGDAttack_targeted):  # type: ignore[misc]
-    pass
+class TargetedL1Apgd(_LibraryL1Loop, APGDAttack_targeted):  # type: ignore[misc]
+    """The library's targeted APGD in L1."""
 
 
-def _loss(name: str, logits: Tensor, classes: Tensor) -> Tensor:
-    labels, targets = classes.unbind(1)
+def _loss(name: str, logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    """The APGD loss that the library calls `name`. With too few classes for a DLR loss, the plain margin stands in."""
     if name == "ce":
         return losses.cross_entropy(logits, labels)
-    enough = logits.shape[1] >= DLR_MIN_CLASSES
+    has_enough_classes = logits.shape[1] >= DLR_MIN_CLASSES
     if name == "dlr":
-        return (losses.dlr if enough else losses.margin)(logits, labels)
-    return (losses.targeted_dlr if enough else losses.targeted_margin)(logits, labels, targets)
+        return losses.dlr(logits, labels) if has_enough_classes else losses.margin(logits, labels)
+    if has_enough_classes:
+        return losses.targeted_dlr(logits, labels, targets)
+    return losses.targeted_margin(logits, labels, targets)

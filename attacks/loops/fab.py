@@ -14,59 +14,50 @@ from attacks.threats.criterion import REFUSED
 from attacks.threats.norms import per_image
 
 _PROJECTIONS = {"Linf": projection.project_linf, "L2": projection.project_l2, "L1": projection_l1}
-# How much further from its image a mistake is tried, where it is too narrow for the arithmetic.
-STRETCHES = (1.01, 1.1, 2.0)
 
 
 class Fab(FABAttack):  # type: ignore[misc]
+    """The library's targeted FAB, with our inner loop.
+
+    Args:
+        target: The model under attack.
+        **settings: Passed on to the library's class.
+    """
+
     def __init__(self, target: Target, **settings: Any) -> None:
         super().__init__(targeted=True, **settings)
         self._predict_fn = target.class_logits
         self._target = target
 
     def attack_single_run(self, images: Tensor, labels: Tensor, **_: bool) -> Tensor:
-        """For each image the nearest mistake that it met, at any distance, or else the image."""
-        # Twice, as the library does, so that a random defence gets the same draws.
+        """One run of FAB towards each image's class of rank `target_class`, which the library sets before each call.
+
+        Returns each image's nearest mistake, at any distance, or else the image.
+        """
+        # The model is called twice, as in the library, so that a random defence gets the same draws.
         rows = (self._predict_fn(images).argmax(1) == labels).nonzero()[:, 0]
         if not len(rows):
             return images
         targets = self._predict_fn(images).argsort(dim=1)[:, -self.target_class]
-        found = self._walk(images[rows], labels[rows], targets[rows])
-        if self._target.tolerance > FLOAT32_TOLERANCE:  # in float32 it stays the library's
-            found = self._clearer(found, images[rows], labels[rows])
+        found = self._nearest_mistakes(images[rows], labels[rows], targets[rows])
+        if self._target.tolerance > FLOAT32_TOLERANCE:  # in float32 the result stays the library's
+            found = self._move_off_boundary(found, images[rows], labels[rows])
         return images.index_copy(0, rows, found)
 
-    def _clearer(self, found: Tensor, images: Tensor, labels: Tensor) -> Tensor:
-        """FAB ends on the boundary, where the judge may round the other way. So its finds move outwards, within eps."""
-        lengths = self._length((found - images).flatten(1))[:, 0]
-        rows = ((lengths > 0) & (lengths <= self.eps)).nonzero()[:, 0]
-        if not len(rows):
-            return found
-        # Just short of eps, as the library drops a point that rounding carries past it.
-        room = ((1 - 1e-5) * self.eps / lengths[rows]).clamp_min(1)
-        clean = images[rows]
-        deltas = found[rows] - images[rows]
-        further = [(clean + per_image(room.clamp(max=each), deltas) * deltas).clamp(0, 1) for each in STRETCHES]
-        points = torch.stack([found[rows], *further])
-        margins = torch.stack([self._accepted_margin(each, labels[rows]) for each in points])
-        return found.index_copy(0, rows, points[margins.argmax(0), torch.arange(len(rows), device=rows.device)])
+    def _nearest_mistakes(self, images: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+        """FAB's iterations: step just past the linearised boundary of the target class, and back after each mistake.
 
-    def _accepted_margin(self, points: Tensor, labels: Tensor) -> Tensor:
-        outputs = self._target(points)
-        refused = self._target.criterion.predictions(outputs) == REFUSED
-        return losses.margin(self._target.scores(outputs), labels).masked_fill(refused, -torch.inf)
-
-    def _walk(self, images: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-        clean = points = nearest = images.flatten(1)
+        Returns each image's nearest misclassified point, or else the image.
+        """
+        clean = images.flatten(1)
+        points = clean
+        nearest = clean
         shortest = clean.new_full((len(clean), 1), 1e10)
-        gap = self._target.on_scores(losses.targeted_margin)
+        loss = self._target.on_scores(losses.targeted_margin)
         for _ in range(self.n_iter):
-            _, gaps, normals = self._target.gradient(points.view_as(images), gap, labels, targets)
-            points = self._towards_boundary(points, clean, normals.flatten(1), gaps)
-            outputs = self._target(points.view_as(images))
-            wrong = (self._target.broken(outputs, labels) if self._target.refuses else outputs.argmax(1) != labels)[
-                :, None
-            ]
+            _, margins, gradients = self._target.gradient(points.view_as(images), loss, labels, targets)
+            points = self._step_to_boundary(points, clean, gradients.flatten(1), margins)
+            wrong = self._is_mistake(points.view_as(images), labels)[:, None]
             delta = points - clean
             distance = self._length(delta)
             nearer = wrong & (distance < shortest)
@@ -75,16 +66,59 @@ class Fab(FABAttack):  # type: ignore[misc]
             points = torch.where(wrong, clean + delta * self.beta, points)
         return nearest.view_as(images)
 
-    def _towards_boundary(self, points: Tensor, clean: Tensor, normals: Tensor, gaps: Tensor) -> Tensor:
-        """Just past the linearised boundary, with a pull to where the clean image would meet it."""
-        offsets = (normals * points).sum(1) - gaps
+    def _is_mistake(self, points: Tensor, labels: Tensor) -> Tensor:
+        """Which points are misclassified: by the library's plain argmax, or for a detector, wrong and not refused."""
+        outputs = self._target(points)
+        if self._target.refuses:
+            return self._target.broken(outputs, labels)
+        return outputs.argmax(1) != labels
+
+    def _step_to_boundary(self, points: Tensor, clean: Tensor, normals: Tensor, margins: Tensor) -> Tensor:
+        """FAB's step: just past the linearised decision boundary, with a pull to where the clean image would meet it.
+
+        The boundary is the plane on which the target's margin would be zero, given its `margins` and their gradients
+        `normals` at `points`. The images are flattened.
+        """
+        offsets = (normals * points).sum(1) - margins
         moves = _PROJECTIONS[self.norm](torch.cat([points, clean]), normals.repeat(2, 1), offsets.repeat(2))
-        (own, cleans) = moves.chunk(2)
-        (own_length, clean_length) = self._length(moves).clamp_min(1e-8).chunk(2)
-        pull = (own_length / (own_length + clean_length)).clamp(0, self.alpha_max)
-        return torch.clamp((points + self.eta * own) * (1 - pull) + (clean + cleans * self.eta) * pull, 0, 1)
+        point_move, clean_move = moves.chunk(2)
+        point_distance, clean_distance = self._length(moves).clamp_min(1e-8).chunk(2)
+        pull = (point_distance / (point_distance + clean_distance)).clamp(0, self.alpha_max)
+        from_point = points + self.eta * point_move
+        from_clean = clean + clean_move * self.eta
+        return torch.clamp(from_point * (1 - pull) + from_clean * pull, 0, 1)
+
+    def _move_off_boundary(
+        self, found: Tensor, images: Tensor, labels: Tensor, stretches: tuple[float, ...] = (1.01, 1.1, 2.0)
+    ) -> Tensor:
+        """Lengthens FAB's perturbations, within eps, by whichever of `stretches` makes the clearest mistake.
+
+        FAB ends on the decision boundary. After a search in reduced precision, the judge may round the other way there.
+        """
+        lengths = self._length((found - images).flatten(1))[:, 0]
+        rows = ((lengths > 0) & (lengths <= self.eps)).nonzero()[:, 0]
+        if not len(rows):
+            return found
+        # Just short of eps, as the library drops a point that rounding carries past it.
+        max_stretch = ((1 - 1e-5) * self.eps / lengths[rows]).clamp_min(1)
+        clean = images[rows]
+        deltas = found[rows] - clean
+        candidates = [found[rows]]
+        for stretch in stretches:
+            factor = per_image(max_stretch.clamp(max=stretch), deltas)
+            candidates.append((clean + factor * deltas).clamp(0, 1))
+        margins = torch.stack([self._accepted_margin(points, labels[rows]) for points in candidates])
+        clearest = torch.stack(candidates)[margins.argmax(0), torch.arange(len(rows), device=rows.device)]
+        return found.index_copy(0, rows, clearest)
+
+    def _accepted_margin(self, points: Tensor, labels: Tensor) -> Tensor:
+        """By how much each point is misclassified, or minus infinity where a detector refuses it."""
+        outputs = self._target(points)
+        refused = self._target.criterion.predictions(outputs) == REFUSED
+        return losses.margin(self._target.scores(outputs), labels).masked_fill(refused, -torch.inf)
 
     def _length(self, deltas: Tensor) -> Tensor:
+        """The norm of each flattened perturbation, as a column, with the library's rounding."""
         if self.norm == "Linf":
             return deltas.abs().amax(1, keepdim=True)
         if self.norm == "L1":

@@ -1,6 +1,7 @@
 """One run of the Square attack (Andriushchenko et al., ECCV 2020), draw for draw as the library makes it."""
 
 import math
+from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -9,74 +10,107 @@ from pyautoattack.square import SquareAttack
 from torch import Tensor
 
 from attacks import losses
+from attacks.batching import RowsOfTensors
 from attacks.target import FLOAT32_TOLERANCE
 from attacks.threats.norms import per_image, to_device
 
+# In L2 and L1, Square starts from a grid with this many tiles down the image.
 TILES = 5
 
 
-class _Loop(SquareAttack):  # type: ignore[misc]
+@dataclass
+class _SquareRuns(RowsOfTensors):
+    """The state of the Square attack, with one row for each image that is still robust."""
+
+    rows: Tensor
+    """Each image's place in the batch that started."""
+    images: Tensor
+    labels: Tensor
+    points: Tensor
+    lead: Tensor
+    """By how much the label leads at `points`. The search lowers it, and ends once it isn't positive."""
+
+
+class _SquareLoop(SquareAttack):  # type: ignore[misc]
+    """Replaces the inner loop of the library's Square attack. Its `predict` is a `Target`."""
+
     def attack_single_run(self, images: Tensor, labels: Tensor) -> tuple[None, Tensor]:
+        """One run of Square's random search, which drops each image as soon as it is broken.
+
+        Returns:
+            In the library's order: None for the query counts, and each image's best point.
+        """
         result = self._start(images)
         rows = torch.arange(len(images), device=images.device)
-        lead = self._lead(result, labels)
-        points = result.clone()
+        runs = _SquareRuns(rows, images, labels, points=result.clone(), lead=self._label_lead(result, labels))
+        height, width = images.shape[2:]
         for query in range(self.n_queries):
-            standing = (lead > 0).nonzero()[:, 0]
-            if len(standing) < len(rows):
-                result[rows] = points
-                rows, lead, points, images, labels = (each[standing] for each in (rows, lead, points, images, labels))
-                if not len(rows):
+            robust = (runs.lead > 0).nonzero()[:, 0]
+            if len(robust) < len(runs.rows):
+                result[runs.rows] = runs.points
+                runs.keep(robust)
+                if not len(robust):
                     break
-            side = round(math.sqrt(self.p_selection(query) * images.shape[2] * images.shape[3]))
-            lead = self._try_square(points, images, labels, lead, side)
+            share_of_pixels = self.p_selection(query)
+            self._try_square(runs, side=round(math.sqrt(share_of_pixels * height * width)))
         if self.predict.refuses:  # the library would take a refusal for a success
-            points = torch.where(per_image(lead > 0, points), images, points)
-        result[rows] = points
+            runs.points = torch.where(per_image(runs.lead > 0, runs.points), runs.images, runs.points)
+        result[runs.rows] = runs.points
         return None, result
 
     def _start(self, images: Tensor) -> Tensor:
+        """The random points that Square starts from in this norm."""
         raise NotImplementedError
 
-    def _try_square(self, points: Tensor, images: Tensor, labels: Tensor, lead: Tensor, side: int) -> Tensor:
-        """Changes `points` where that lowers the label's lead, and returns the new lead."""
+    def _try_square(self, runs: _SquareRuns, side: int) -> None:
+        """One query: changes a random square of about `side` pixels, and keeps that where the label's lead falls."""
         raise NotImplementedError
 
-    def _lead(self, points: Tensor, labels: Tensor) -> Tensor:
-        logits = self.predict(points)
-        lead = -losses.margin(self.predict.scores(logits), labels)
-        if self.predict.refuses:
-            # It stays above zero while a mistake is refused, and goes on falling as the mistake grows.
-            return torch.where(self.predict.fooled(logits, labels), -1, lead.asinh().exp())
-        if self.predict.tolerance > FLOAT32_TOLERANCE:
-            # It goes on until the mistake is clear enough to survive the judge. In float32 it stays the library's.
-            lead = lead + self.predict.tolerance * (logits.amax(1) - logits.amin(1))
+    def _label_lead(self, points: Tensor, labels: Tensor) -> Tensor:
+        """The loss that Square lowers: the label's logit minus the best other. At or below 0, the image is broken."""
+        model = self.predict
+        logits = model(points)
+        lead = -losses.margin(model.scores(logits), labels)
+        if model.refuses:
+            # This stays above zero while a mistake is refused, and goes on falling as the mistake grows.
+            return torch.where(model.fooled(logits, labels), -1, lead.asinh().exp())
+        if model.tolerance > FLOAT32_TOLERANCE:
+            # Go on until the mistake is clear enough to survive the judge. In float32 the loss stays the library's.
+            lead = lead + model.tolerance * (logits.amax(1) - logits.amin(1))
         # NaN logits are a mistake; the library would silently stop attacking the image.
         return lead.nan_to_num(-1.0)
 
 
-class LinfSquare(_Loop):
+class LinfSquare(_SquareLoop):
+    """The Square attack in Linf."""
+
     def _start(self, images: Tensor) -> Tensor:
+        """Square's start in Linf: vertical stripes, with each column of each channel moved up or down by eps."""
         count, channels, _, width = images.shape
-        return torch.clamp(images + self.eps * _signs(images, count, channels, 1, width), 0, 1)
+        return torch.clamp(images + self.eps * _random_signs(images, count, channels, 1, width), 0, 1)
 
-    def _try_square(self, points: Tensor, images: Tensor, labels: Tensor, lead: Tensor, side: int) -> Tensor:
-        where = _random_window(images, min(max(side, 1), *images.shape[2:]))
-        window = points[where]
-        clean = images[where]
+    def _try_square(self, runs: _SquareRuns, side: int) -> None:
+        """One query: sets a random square to +eps or -eps in each channel, and keeps that where the lead falls."""
+        images = runs.images
+        square = _random_square(images, min(max(side, 1), *images.shape[2:]))
+        window = runs.points[square]  # a view, so that the whole image is never copied
+        clean = images[square]
         before = window.clone()
-        window.add_(2 * self.eps * _signs(images, images.shape[1], 1, 1))
+        window.add_(2 * self.eps * _random_signs(images, images.shape[1], 1, 1))
         window.clamp_(clean - self.eps, clean + self.eps).clamp_(0, 1)
-        tried = self._lead(points, labels)
-        window.copy_(torch.where(per_image(tried < lead, window), window, before))
-        return torch.minimum(lead, tried)
+        new_lead = self._label_lead(runs.points, runs.labels)
+        window.copy_(torch.where(per_image(new_lead < runs.lead, window), window, before))
+        runs.lead = torch.minimum(runs.lead, new_lead)
 
 
-class _Bumps(_Loop):
-    """What L2 and L1 share: the perturbation is made of bumps, and mass moves between windows."""
+class _BumpSquare(_SquareLoop):
+    """What Square shares in L2 and L1: the perturbation is made of bumps, and its mass moves between squares."""
 
     def _start(self, images: Tensor) -> Tensor:
-        """A grid of bumps. One that overhangs the edge is cut off, where the library fails."""
+        """Square's start in L2 and L1: a grid of bumps with random signs, scaled to the ball.
+
+        A bump that overhangs the image's edge is cut off, where the library fails.
+        """
         height, width = images.shape[2:]
         if height < TILES:
             raise ValueError(f"Square in {self.norm} needs images at least {TILES} pixels high")
@@ -85,78 +119,122 @@ class _Bumps(_Loop):
         border = (height - TILES * side) // 2
         for top in range(border, border + height // side * side, side):
             for left in range(border, border + width // side * side, side):
-                tile = self._signed_bumps(images, side)
+                tile = self._random_bumps(images, side)
                 window = delta[:, :, top : top + side, left : left + side]
                 window += tile[:, :, : window.shape[2], : window.shape[3]]
         return self._onto_ball(delta, images)
 
-    def _try_square(self, points: Tensor, images: Tensor, labels: Tensor, lead: Tensor, side: int) -> Tensor:
-        """Moves the mass of one window, and any that the box has cut off, into a bump in another."""
-        side = min(max(side, 3) | 1, *images.shape[2:])
-        filled = _random_window(images, side)
-        emptied = _random_window(images, side)
-        delta = points - images
-        both = torch.zeros_like(images[:1, :1])
-        both[filled].fill_(1)
-        both[emptied].fill_(1)
+    def _try_square(self, runs: _SquareRuns, side: int) -> None:
+        """One query: moves the perturbation of one random square, and any unused budget, into a bump in another.
+
+        The change is kept for the images where it lowers the label's lead.
+        """
+        images = runs.images
+        odd_side = max(side, 3) | 1
+        side = min(odd_side, *images.shape[2:])
+        filled = _random_square(images, side)
+        emptied = _random_square(images, side)
+        in_either = torch.zeros_like(images[:1, :1])
+        in_either[filled].fill_(1)
+        in_either[emptied].fill_(1)
+
+        delta = runs.points - images
         length = self.lp_norm(delta)
-        freed = _channel_lengths(delta * both, self.norm)
-        shape = self._signed_bumps(images, side) + delta[filled] / (1e-12 + _channel_lengths(delta[filled], self.norm))
+        freed = _channel_lengths(delta * in_either, self.norm)
+        shape = self._random_bumps(images, side) + _unit_channels(delta[filled], self.norm)
         delta[emptied].zero_()
-        delta[filled] = self._with_mass(shape / (1e-12 + _channel_lengths(shape, self.norm)), length, freed)
+        delta[filled] = self._scale_to_budget(_unit_channels(shape, self.norm), length, freed)
+
         proposed = self._onto_ball(delta, images)
-        tried = self._lead(proposed, labels)
-        torch.where(per_image(tried < lead, points), proposed, points, out=points)
-        return torch.minimum(lead, tried)
+        new_lead = self._label_lead(proposed, runs.labels)
+        torch.where(per_image(new_lead < runs.lead, proposed), proposed, runs.points, out=runs.points)
+        runs.lead = torch.minimum(runs.lead, new_lead)
 
-    def _signed_bumps(self, images: Tensor, side: int) -> Tensor:
-        bump = _bump(side, self.norm).T.contiguous() if torch.rand(1) > 0.5 else _bump(side, self.norm)
-        return to_device(bump, images) * _signs(images, *images.shape[:2], 1, 1)
+    def _random_bumps(self, images: Tensor, side: int) -> Tensor:
+        """Square's bump of `side` pixels, transposed at random, with a random sign for each image and channel."""
+        bump = _bump(side, self.norm)
+        if torch.rand(1) > 0.5:
+            bump = bump.T.contiguous()
+        return to_device(bump, images) * _random_signs(images, *images.shape[:2], 1, 1)
 
-    def _with_mass(self, shape: Tensor, length: Tensor, freed: Tensor) -> Tensor:
+    def _scale_to_budget(self, shape: Tensor, length: Tensor, freed: Tensor) -> Tensor:
+        """Scales a square's new perturbation, of unit length in each channel, to the budget that is free for it.
+
+        Args:
+            shape: The new perturbation.
+            length: The norm of each image's whole perturbation so far, which may be short of eps.
+            freed: For each channel, the norm of the perturbation that is being replaced.
+        """
         raise NotImplementedError
 
     def _onto_ball(self, delta: Tensor, images: Tensor) -> Tensor:
+        """The perturbed images, with the perturbation `delta` fitted to the eps ball and to [0, 1]."""
         raise NotImplementedError
 
 
-class L2Square(_Bumps):
-    def _with_mass(self, shape: Tensor, length: Tensor, freed: Tensor) -> Tensor:
-        spare = (torch.full_like(length, self.eps) ** 2 - length**2).clamp_min(0)
-        return shape * torch.sqrt(spare / shape.shape[1] + freed**2)
+class L2Square(_BumpSquare):
+    """The Square attack in L2."""
+
+    def _scale_to_budget(self, shape: Tensor, length: Tensor, freed: Tensor) -> Tensor:
+        """Scales each channel of a unit `shape` to the L2 norm `freed` in it, plus its share of the unused budget."""
+        channels = shape.shape[1]
+        unused = (torch.full_like(length, self.eps) ** 2 - length**2).clamp_min(0)
+        return shape * torch.sqrt(unused / channels + freed**2)
 
     def _onto_ball(self, delta: Tensor, images: Tensor) -> Tensor:
+        """The perturbed images, with `delta` scaled to an L2 norm of eps, and then clamped to [0, 1]."""
         return torch.clamp(images + self.normalize(delta) * self.eps, 0, 1)
 
 
-class L1Square(_Bumps):
-    def _with_mass(self, shape: Tensor, length: Tensor, freed: Tensor) -> Tensor:
-        spare = (torch.full_like(length, self.eps) - length).clamp_min(0)
-        return shape * (spare / shape.shape[1] + freed) * shape.shape[1]
+class L1Square(_BumpSquare):
+    """The Square attack in L1."""
+
+    def _scale_to_budget(self, shape: Tensor, length: Tensor, freed: Tensor) -> Tensor:
+        """Scales each channel of a unit `shape` to the L1 norm `freed` in it, plus its share of the unused budget.
+
+        As in the library, that is then multiplied by the number of channels, and the projection cuts it back.
+        """
+        channels = shape.shape[1]
+        unused = (torch.full_like(length, self.eps) - length).clamp_min(0)
+        return shape * (unused / channels + freed) * channels
 
     def _onto_ball(self, delta: Tensor, images: Tensor) -> Tensor:
+        """The perturbed images, projected by the library onto [0, 1] and an L1 ball just inside eps."""
         points: Tensor = images + delta + L1_projection(images, delta, self.eps * (1 - 1e-6))
         return points
 
 
-def _signs(images: Tensor, *shape: int) -> Tensor:
+def _random_signs(images: Tensor, *shape: int) -> Tensor:
+    """Random values of +1 or -1 on the device of `images`, drawn on the CPU as the library draws them."""
     return to_device((2 * torch.rand(shape) - 1).sign(), images)
 
 
-def _random_window(images: Tensor, side: int) -> tuple[slice, ...]:
-    top, left = (int((size - side) * torch.rand(1)) for size in images.shape[2:])
+def _random_square(images: Tensor, side: int) -> tuple[slice, ...]:
+    """An index that selects one random square of `side` pixels, the same in every image and channel."""
+    height, width = images.shape[2:]
+    top = int((height - side) * torch.rand(1))
+    left = int((width - side) * torch.rand(1))
     return slice(None), slice(None), slice(top, top + side), slice(left, left + side)
 
 
 def _channel_lengths(delta: Tensor, norm: str) -> Tensor:
+    """The L1 or L2 norm of each channel of a perturbation, shaped to broadcast over its pixels."""
     if norm == "L1":
         return delta.abs().sum((-2, -1), keepdim=True)
     return delta.square().sum((-2, -1), keepdim=True).sqrt()
 
 
+def _unit_channels(delta: Tensor, norm: str) -> Tensor:
+    """A perturbation with each channel scaled to an L1 or L2 norm of 1. A channel of zeros stays so."""
+    return delta / (1e-12 + _channel_lengths(delta, norm))
+
+
 @cache
 def _bump(side: int, norm: str) -> Tensor:
-    """A hill above a hollow, of unit length. The library builds it ring by ring at every query."""
-    hill = SquareAttack(None, norm=norm, device="cpu").eta_rectangles
-    halves = torch.cat([hill(side // 2, side), -hill(side - side // 2, side)])
+    """The pattern that Square adds in L2 and L1: a positive peak above a negative one, of unit norm together.
+
+    It is cached, as the library builds it ring by ring at every query.
+    """
+    peak = SquareAttack(None, norm=norm, device="cpu").eta_rectangles
+    halves = torch.cat([peak(side // 2, side), -peak(side - side // 2, side)])
     return halves / _channel_lengths(halves, norm)

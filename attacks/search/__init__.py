@@ -1,1 +1,1 @@
-"""The search behind `fast`, `transfer` and the audit."""
+"""The searches on the margin loss behind `fast`, `transfer`, `--curve` and the audit."""

@@ -1,4 +1,4 @@
-"""What follows a search that ended while it was still finding: ever larger rounds, until one finds nothing."""
+"""What follows a search that ended while it was still breaking images: ever larger rounds, until one breaks none."""
 
 from dataclasses import replace
 
@@ -10,43 +10,61 @@ from attacks.library import ApgdCe, ApgdTargeted, FabTargeted, Square
 from attacks.loops.square import TILES
 from attacks.search.schedule import CAUTION, Search
 
-# A step is a forward and a backward pass.
+# What Square costs for one image, in gradient steps. A step is a forward and a backward pass.
 SQUARE_STEPS = sum(Square().cost) / 2
-AUTOATTACK_STEPS_PER_IMAGE = sum(ApgdCe.cost) / 2
-AUTOATTACK_STEPS_PER_SURVIVOR = sum(ApgdTargeted.cost + FabTargeted.cost) / 2 + SQUARE_STEPS
-CEILING_SHARE = 1 / 2
 
 
-def persist(search: Search, context: Context) -> None:
-    """After `search.run`. It leaves `still_finding` set only at the ceiling: half of AutoAttack's cost, by default.
+def persist(search: Search, context: Context, share_of_autoattack: float = 1 / 2) -> None:
+    """Continues a search that is `still_finding`, in rounds that double in size, until a round breaks no image.
 
-    Where gradients mislead, more steps along them are wasted, and other attacks follow.
+    Up to half of a round goes to the Square attack. A model whose gradients mislead gets no rounds: more steps along
+    them are wasted, and other attacks follow. Nor does an expensive one.
+
+    Args:
+        search: A search that has `run`. It stays `still_finding` only if it gets no rounds or meets the ceiling.
+        context: The one that the search was made with.
+        share_of_autoattack: The ceiling on the whole search's cost at the default caution. It grows with the caution.
     """
     if search.model.misleading or not search.model.effort.searches_further:
         return
-    share = CEILING_SHARE * search.caution / CAUTION
-    steps = search.limit
-    queried = torch.zeros_like(search.done)
-    while search.still_finding and (survivors := int((~search.done).sum())):
-        ceiling = share * (AUTOATTACK_STEPS_PER_IMAGE * len(queried) + AUTOATTACK_STEPS_PER_SURVIVOR * survivors)
-        left = ceiling - search.steps_taken - SQUARE_STEPS * int(queried.sum())
-        if left < steps / 2:
+    share = share_of_autoattack * search.caution / CAUTION
+    can_run_square = context.threat.norm == "Linf" or search.images.shape[2] >= TILES
+    round_steps = search.limit
+    had_square = torch.zeros_like(search.done)
+    while search.still_finding:
+        robust_before = search.robust_count
+        if not robust_before:
+            return
+        ceiling = share * _autoattack_steps(len(search.images), robust_before)
+        steps_left = ceiling - search.steps_taken - SQUARE_STEPS * int(had_square.sum())
+        if steps_left < round_steps / 2:
             return  # so short a round would prove nothing
-        steps = min(steps, left)
-        count = int(steps / 2 / SQUARE_STEPS) if context.threat.norm == "Linf" or search.images.shape[2] >= TILES else 0
-        search.go_on(steps - count * SQUARE_STEPS)
-        _query_closest(search, context, queried, count)
-        search.still_finding = 0 < int((~search.done).sum()) < survivors
-        steps *= 2
+        round_steps = min(round_steps, steps_left)
+        square_images = int(round_steps / 2 / SQUARE_STEPS) if can_run_square else 0
+        search.run_further_round(round_steps - square_images * SQUARE_STEPS)
+        _run_square_on_closest(search, context, had_square, square_images)
+        search.still_finding = 0 < search.robust_count < robust_before
+        round_steps *= 2
 
 
-def _query_closest(search: Search, context: Context, queried: Tensor, count: int) -> None:
-    """Square, on the `count` images nearest to falling that it hasn't had. It adds them to `queried`."""
-    waiting = (~search.done & ~queried).nonzero()[:, 0]
-    rows = waiting[search.closest_margin[waiting].argsort(descending=True, stable=True)[:count]]
+def _autoattack_steps(image_count: int, robust_count: int) -> float:
+    """About what AutoAttack would cost, in gradient steps: APGD-CE on all images, and the rest on the robust ones."""
+    steps_per_image = sum(ApgdCe.cost) / 2
+    steps_per_robust_image = sum(ApgdTargeted.cost + FabTargeted.cost) / 2 + SQUARE_STEPS
+    return steps_per_image * image_count + steps_per_robust_image * robust_count
+
+
+def _run_square_on_closest(search: Search, context: Context, had_square: Tensor, count: int) -> None:
+    """Runs Square on the `count` robust images nearest to a mistake, and hands its points to the search.
+
+    Images in the mask `had_square` are skipped, and those that it attacks are added to that mask.
+    """
+    waiting = (~search.done & ~had_square).nonzero()[:, 0]
+    closest_first = search.closest_margin[waiting].argsort(descending=True, stable=True)
+    rows = waiting[closest_first[:count]]
     if len(rows):
-        queried[rows] = True
+        had_square[rows] = True
         # Square reseeds the generators, which would give every later round the same starts.
-        fresh = replace(context, seed=int(torch.randint(2**31, ())))
-        found = Square().run(search.model, search.images[rows], search.labels[rows], fresh)
+        reseeded = replace(context, seed=int(torch.randint(2**31, ())))
+        found = Square().run(search.model, search.images[rows], search.labels[rows], reseeded)
         search.try_points(search.images.index_copy(0, rows, found), rows)

@@ -1,11 +1,10 @@
-"""Each image's smallest breaking perturbation.
+"""Searches for each image's smallest adversarial perturbation.
 
-Runs of margin ascent, one for each (image, target class) pair, stay inside the image's best radius so far. That
-shrinks whenever one of them breaks it. After each phase only the pairs that came closest go on.
+PGD runs on the targeted margin, one for each (image, target class) pair, stay inside the image's best radius so far.
+That shrinks whenever one of them breaks the image. After each phase only the pairs that came closest go on.
 """
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,182 +12,276 @@ import torch
 from torch import Tensor
 
 from attacks import losses
-from attacks.base import Context, per_image, unit
+from attacks.base import Context, per_image
+from attacks.pgd_loop import PgdRuns, random_direction
 from attacks.search import line
-from attacks.search.runs import MOMENTUM, SETTLE_FROM, best_of_each, cosine
-from attacks.search.schedule import MAX_BATCH_PIXELS, SOFTNESS_BY_ROUND, TARGETS
+from attacks.search.margin_pgd import best_in_group, exploration, step_shares
+from attacks.search.schedule import MAX_BATCH_PIXELS, TARGETS, softness_factor
 from attacks.search.slopes import soft_slopes
 from attacks.target import Target
 
 
-@dataclass(frozen=True)
-class Phase:
+@dataclass(frozen=True, kw_only=True)
+class RadiusPhase:
+    """The settings of one stretch of PGD in the search for the smallest radius."""
+
     targets: int
+    """The most target classes for each image."""
     reach: float
-    """It takes this many of an image's targets, of those that seem to need at most this share more than its radius."""
+    """A target takes part if it seems to need at most this share more than the image's best radius."""
     steps: int
     first_step: float
     """In units of the radius. The step falls to zero along a cosine."""
     softness: float = 0
+    """How far the slopes of ReLUs are smoothed at the first step."""
     noise: float = 0
+    """The length of a random move in the first step, as a share of the step's. In L1 it stands for a wider ball."""
+    replaces_estimates: bool = False
+    """Whether what it measures replaces the linear estimates, even where it is worse."""
 
 
 PHASES = (
-    Phase(TARGETS, 4, 3, 1),
-    Phase(4, 1, 8, 1),
-    Phase(4, 0.5, 14, 2, softness=0.6),
-    Phase(2, 0.25, 30, 2, softness=0.15, noise=0.7),
+    RadiusPhase(targets=TARGETS, reach=4, steps=3, first_step=1, replaces_estimates=True),
+    RadiusPhase(targets=4, reach=1, steps=8, first_step=1),
+    RadiusPhase(targets=4, reach=0.5, steps=14, first_step=2, softness=0.6),
+    RadiusPhase(targets=2, reach=0.25, steps=30, first_step=2, softness=0.15, noise=0.7),
 )
-AGAIN = Phase(2, 0.1, 50, 2, softness=0.15, noise=0.7)
-WIDE = Phase(TARGETS, math.inf, 20, 2, softness=0.6, noise=0.7)
-POLISH = Phase(1, 0.02, 12, 0.3)
-IF_COSTLY = (Phase(1, 4, 4, 1), Phase(1, 1, 8, 1))
-# The last phase is repeated while it shortens the mean radius by this share, within this many steps an image.
-WORTHWHILE = 5e-4
-STEPS_PER_IMAGE = 265
-# Where it shortens it by this share, it goes on past that limit, and with more targets.
-RUGGED = 0.015
-MAX_ROUNDS = 8
-ROUGH_PRECISION = 0.01
+LOW_EFFORT_PHASES = (
+    RadiusPhase(targets=1, reach=4, steps=4, first_step=1, replaces_estimates=True),
+    RadiusPhase(targets=1, reach=1, steps=8, first_step=1),
+)
+REPEATED_PHASE = RadiusPhase(targets=2, reach=0.1, steps=50, first_step=2, softness=0.15, noise=0.7)
+ALL_TARGETS_PHASE = RadiusPhase(targets=TARGETS, reach=math.inf, steps=20, first_step=2, softness=0.6, noise=0.7)
+POLISH_PHASE = RadiusPhase(targets=1, reach=0.02, steps=12, first_step=0.3)
 
 
 class RadiusSearch:
+    """Searches for each image's smallest adversarial perturbation, up to the threat model's eps.
+
+    It starts from a linear estimate for each of the likeliest wrong classes.
+
+    Args:
+        model: The model under attack.
+        images: The clean images.
+        labels: Their classes.
+        context: Gives the norm, the largest radius, the number of classes, and transfer examples to try first.
+    """
+
     def __init__(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> None:
         self.model = model
         self.images = images
         self.labels = labels
         self.geometry = context.threat.geometry
         self.found = images.clone()
+        """Each image's nearest adversarial example so far."""
         self.radii = images.new_full((len(images),), torch.inf)
+        """The distance of each of `found`. Infinite for an image that has none."""
         self._eps = context.threat.eps
-        self._hints = context.hints
-        self._steps = 0
-        self._gains: list[float] = []
-        """The share by which each phase shortened the mean radius."""
+        self._transfer_examples = context.hints
+        self._loss = model.on_scores(losses.targeted_margin)
+        self._steps_taken = 0
+        self._latest_gain = 0.0
+        """The share by which the latest phase shortened the mean radius."""
+
         rivals = model.class_logits(images).nan_to_num().scatter(1, labels[:, None], -torch.inf)
         self._targets = rivals.topk(min(model.effort.curve_targets, context.classes - 1)).indices
-        _, self._clean_margins, gradients = model.gradient(images, self._margin, labels, self._targets)
-        estimates = [
-            self._linear(*each) for each in zip(gradients.unbind(1), self._clean_margins.unbind(1), strict=True)
-        ]
-        self._points, self._needs = (torch.stack(each, 1) for each in zip(*estimates, strict=True))
-        """For each pair: its best point, and the radius at which its margin seems to close."""
+        _, self._clean_margins, gradients = model.gradient(images, self._loss, labels, self._targets)
+        estimates = map(self._linear_estimate, gradients.unbind(1), self._clean_margins.unbind(1))
+        points, needed_radii = zip(*estimates, strict=True)
+        self._points = torch.stack(points, 1)
+        """The best point of each (image, target class) pair."""
+        self._needed_radii = torch.stack(needed_radii, 1)
+        """For each pair, the radius at which its margin seems to close."""
 
-    def run(self) -> Tensor:
-        """For an image that resists, the point that came closest."""
-        for hint in self._hints:
-            self._shorten(hint, line.PRECISION)
-        self._shorten(self._closest(), ROUGH_PRECISION)
-        for phase in PHASES if self.model.effort.searches_further else IF_COSTLY:
+    def run(self, rough_precision: float = 0.01) -> Tensor:
+        """Each image's nearest adversarial example, or else the point that came closest to being one.
+
+        Args:
+            rough_precision: The relative error of the line searches between phases.
+        """
+        searches_further = self.model.effort.searches_further
+        for examples in self._transfer_examples:
+            self._line_search(examples, line.PRECISION)
+        self._line_search(self._most_promising_points(), rough_precision)
+        for phase in PHASES if searches_further else LOW_EFFORT_PHASES:
             self._run_phase(phase)
-            self._shorten(self._closest(), ROUGH_PRECISION)
-        if self.model.effort.searches_further:
-            self._go_on()
-            self._run_phase(POLISH)
-        self._shorten(self._closest(), line.PRECISION)
-        return torch.where(per_image(self.radii.isinf(), self.images), self._closest(), self.found)
+            self._line_search(self._most_promising_points(), rough_precision)
+        if searches_further:
+            self._run_further_rounds()
+            self._run_phase(POLISH_PHASE)
+        self._line_search(self._most_promising_points(), line.PRECISION)
+        is_robust = per_image(self.radii.isinf(), self.images)
+        return torch.where(is_robust, self._most_promising_points(), self.found)
 
     @property
-    def _limits(self) -> Tensor:
+    def _radii_to_beat(self) -> Tensor:
+        """The radius within which each image is searched: that of its best example, or eps if it has none."""
         return self.radii.clamp(max=self._eps)
 
-    def _go_on(self) -> None:
-        """On a rugged loss the short phases rank the targets badly, so there all get further rounds."""
-        allowance = STEPS_PER_IMAGE * len(self.images)
-        is_plain = self.model.draws == 1 and not self.model.misleading
-        for number in range(MAX_ROUNDS):
-            factor = SOFTNESS_BY_ROUND[(1 + number) % len(SOFTNESS_BY_ROUND)]
-            if is_plain and self._gains[-1] > RUGGED:
-                self._run_phase(replace(WIDE, softness=WIDE.softness * (1 + number % 2)))
+    def _run_further_rounds(
+        self, max_rounds: int = 8, steps_per_image: int = 265, min_gain: float = 5e-4, rugged_gain: float = 0.015
+    ) -> None:
+        """Repeats a long phase of PGD for as long as that shortens the mean radius.
+
+        Args:
+            max_rounds: The most repeats.
+            steps_per_image: The budget of the whole search, which the repeats stay within.
+            min_gain: It stops once a round shortens the mean radius by less than this share.
+            rugged_gain: A gain above this shows a rugged loss, on which the short phases rank the targets badly. Then
+                all targets get the next round, whatever the budget, unless the gradients are random or misleading.
+        """
+        budget = steps_per_image * len(self.images) / self.model.draws**0.5
+        has_exact_gradients = self.model.draws == 1 and not self.model.misleading
+        for round_number in range(1, max_rounds + 1):
+            if has_exact_gradients and self._latest_gain > rugged_gain:
+                factor = 1 if round_number % 2 else 2
+                self._run_phase(replace(ALL_TARGETS_PHASE, softness=factor * ALL_TARGETS_PHASE.softness))
             else:
-                left = allowance / self.model.draws**0.5 - self._steps - POLISH.steps * len(self.images)
-                self._run_phase(replace(AGAIN, softness=factor * AGAIN.softness), max(0, int(left // AGAIN.steps)))
-            if self._gains[-1] < WORTHWHILE:
+                phase = replace(REPEATED_PHASE, softness=softness_factor(round_number) * REPEATED_PHASE.softness)
+                steps_left = budget - self._steps_taken - POLISH_PHASE.steps * len(self.images)
+                self._run_phase(phase, max_pairs=max(0, int(steps_left // phase.steps)))
+            if self._latest_gain < min_gain:
                 return
 
-    def _margin(self, outputs: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-        return losses.targeted_margin(self.model.scores(outputs), labels, targets)
+    def _linear_estimate(self, gradient: Tensor, clean_margins: Tensor, iterations: int = 3) -> tuple[Tensor, Tensor]:
+        """For one target of each image: the point and the radius at which a linear model's margin would reach zero.
 
-    def _linear(self, gradient: Tensor, margins: Tensor) -> tuple[Tensor, Tensor]:
-        """The point and radius that are right for a linear model. The box makes its gain less than proportional."""
+        Clipping to [0, 1] makes the gain less than proportional to the radius, so the estimate is iterated.
+        """
         images = self.images
-        needs = torch.full_like(margins, self._eps)
-        for _ in range(3):
-            eps = per_image(needs.clamp(1e-9 * self._eps, self._eps), images)
+        radii = torch.full_like(clean_margins, self._eps)
+        for _ in range(iterations):
+            eps = per_image(radii.clamp(1e-9 * self._eps, self._eps), images)
             stride = eps * self.geometry.widening**3  # in L1, the longer it is, the fewer pixels are kept
             points = self.geometry.project(images + stride * self.geometry.steepest(gradient, images, eps), images, eps)
-            needs = _need(eps.flatten(), margins + (gradient * (points - images)).flatten(1).sum(1), margins)
-        return points, needs
+            margins = clean_margins + (gradient * (points - images)).flatten(1).sum(1)
+            radii = _extrapolated_radius(eps.flatten(), margins, clean_margins)
+        return points, radii
 
-    def _closest(self) -> Tensor:
-        return self._points[torch.arange(len(self.images), device=self.images.device), self._needs.argmin(1)]
+    def _most_promising_points(self) -> Tensor:
+        """Each image's best point for the target class that seems to need the smallest radius."""
+        rows = torch.arange(len(self.images), device=self.images.device)
+        return self._points[rows, self._needed_radii.argmin(1)]
 
-    def _shorten(self, points: Tensor, precision: float) -> None:
+    def _line_search(self, points: Tensor, precision: float) -> None:
+        """Resizes each image's perturbation until it just fools the model, and keeps it if it is the shortest yet."""
+
         def breaks(rows: Tensor, tried: Tensor) -> Tensor:
+            """Which of the points `tried`, for the images `rows`, fool the model."""
             return self.model.fooled(self.model(tried), self.labels[rows])
 
-        found, radii = line.shortest(breaks, self.geometry, self.images, points, self._limits, precision)
-        self._keep(torch.arange(len(points), device=points.device), found, radii)
+        found, radii = line.shortest(breaks, self.geometry, self.images, points, self._radii_to_beat, precision)
+        self._keep_shortest(torch.arange(len(points), device=points.device), found, radii)
 
-    def _keep(self, rows: Tensor, points: Tensor, radii: Tensor) -> None:
-        best = best_of_each(rows, -radii, len(self.images))
+    def _keep_shortest(self, rows: Tensor, points: Tensor, radii: Tensor) -> None:
+        """Updates each image's nearest adversarial example. An image may appear in `rows` several times.
+
+        A point that isn't adversarial comes with an infinite radius.
+        """
+        best = best_in_group(rows, -radii, len(self.images))
         shorter = radii[best] < self.radii[rows]
         self.found[rows] = torch.where(per_image(shorter, points), points[best], self.found[rows])
         self.radii[rows] = torch.minimum(radii[best], self.radii[rows])
 
-    def _run_phase(self, phase: Phase, most: int | None = None) -> None:
-        needs = self._needs
-        limits = self._limits[:, None]
-        ranks = needs.argsort(dim=1, stable=True).argsort(dim=1)
-        # A flat start says nothing about the rest of the ball.
-        chosen = (ranks < phase.targets) & ((needs <= (1 + phase.reach) * limits) | (needs.isinf() & (ranks == 0)))
-        order = (needs / limits).masked_fill(~chosen, torch.nan).flatten().argsort(stable=True)
-        pairs = order[: int(chosen.sum())][:most].sort().values
-        for part in filter(len, pairs.split(max(1, MAX_BATCH_PIXELS // self.images[0].numel()))):
-            self._ascend(phase, part // needs.shape[1], part % needs.shape[1])
-        self._gains.append(1 - float(self._limits.sum() / limits.sum()))
+    def _run_phase(self, phase: RadiusPhase, max_pairs: int | None = None) -> None:
+        """Runs a phase of PGD on the most promising (image, target class) pairs, and notes how far the radii shrank."""
+        radii_before = self._radii_to_beat
+        target_count = self._targets.shape[1]
+        pairs = self._choose_pairs(phase, max_pairs)
+        batch_size = max(1, MAX_BATCH_PIXELS // self.images[0].numel())
+        if len(pairs):
+            for batch in pairs.split(batch_size):
+                self._run_pgd(phase, batch // target_count, batch % target_count)
+        self._latest_gain = 1 - float(self._radii_to_beat.sum() / radii_before.sum())
 
-    def _ascend(self, phase: Phase, rows: Tensor, columns: Tensor) -> None:
+    def _choose_pairs(self, phase: RadiusPhase, max_pairs: int | None) -> Tensor:
+        """The (image, target class) pairs for a phase, as flat indices: each image's best targets within its reach.
+
+        Where there are more than `max_pairs`, those that seem nearest to beating their image's radius are taken.
+        """
+        needed = self._needed_radii
+        to_beat = self._radii_to_beat[:, None]
+        ranks = needed.argsort(dim=1, stable=True).argsort(dim=1)
+        in_reach = needed <= (1 + phase.reach) * to_beat
+        # A flat start says nothing about the rest of the ball, so such an image keeps its first target.
+        is_flat = needed.isinf() & (ranks == 0)
+        chosen = (ranks < phase.targets) & (in_reach | is_flat)
+        nearest_first = (needed / to_beat).masked_fill(~chosen, torch.nan).flatten().argsort(stable=True)  # NaN is last
+        chosen_pairs = nearest_first[: int(chosen.sum())]
+        return chosen_pairs[:max_pairs].sort().values
+
+    def _run_pgd(self, phase: RadiusPhase, rows: Tensor, columns: Tensor) -> None:
+        """One PGD run for each image in `rows` towards its target in `columns`, in a ball that shrinks as it succeeds.
+
+        It keeps each image's nearest adversarial example, and each pair's point that seems to need the least radius.
+        """
         images = self.images[rows]
         labels = self.labels[rows]
-        geometry = self.geometry
         targets = self._targets[rows, columns]
-        clean = self._clean_margins[rows, columns]
-        eps = self._limits
-        needs = torch.full_like(clean, torch.inf)
-        points = best = line.resized(geometry, images, self._points[rows, columns], eps[rows])
-        velocity = torch.zeros_like(points)
-        for share in cosine(torch.arange(phase.steps) / phase.steps).tolist():
-            exploring = max(0, share - SETTLE_FROM) / (1 - SETTLE_FROM)
-            slopes = partial(soft_slopes, phase.softness * exploring) if phase.softness * exploring else nullcontext
-            outputs, margins, gradient = self.model.gradient(points, self._margin, labels, targets, around=slopes)
-            lengths = geometry.length(points - images)
+        clean_margins = self._clean_margins[rows, columns]
+        ball_radii = self._radii_to_beat  # one for each image, which all its runs share
+        runs = PgdRuns(images, line.resized(self.geometry, images, self._points[rows, columns], ball_radii[rows]))
+        best = runs.points
+        least_needed = torch.full_like(clean_margins, torch.inf)
+        for share in step_shares(phase.steps):
+            slopes = partial(soft_slopes, phase.softness * exploration(share))
+            outputs, margins, gradient = self.model.gradient(runs.points, self._loss, labels, targets, around=slopes)
+            deltas = runs.points - images
+            lengths = self.geometry.length(deltas)
             fooled = self.model.fooled(outputs, labels)
-            self._keep(rows, points, lengths.masked_fill(~fooled, torch.inf))
-            need = _need(lengths, margins, clean)
-            best = torch.where(per_image(need < needs, points), points, best)
-            needs = torch.minimum(need, needs)
-            # Towards the boundary, by the steeper of two slopes, so as not to pass it.
-            gain = torch.maximum(margins - clean, (gradient * (points - images)).flatten(1).sum(1))
-            nearer = lengths * (1 - 0.7 * (margins / gain).nan_to_num().clamp(0, 0.5) * (not self.model.refuses))
-            eps = eps.scatter_reduce(0, rows, nearer.masked_fill(~fooled, torch.inf), "amin")
+            self._keep_shortest(rows, runs.points, lengths.masked_fill(~fooled, torch.inf))
 
-            radius = per_image(eps[rows], images)
-            direction = geometry.steepest(velocity.mul_(MOMENTUM).add_(unit(gradient)), points, radius)
-            if phase.noise and geometry.widening > 1:
-                radius = radius * (1 + (geometry.widening - 1) * exploring)
-            elif phase.noise:
-                direction += share * phase.noise * geometry.steepest(torch.rand_like(points) - 0.5, points, radius)
-            points = geometry.project(points + share * phase.first_step * radius * direction, images, radius)
-        self._steps += phase.steps * len(rows)
-        # What the first phase measures replaces the estimate.
-        better = (needs < self._needs[rows, columns]) | (phase in (PHASES[0], IF_COSTLY[0]))
+            needed = _extrapolated_radius(lengths, margins, clean_margins)
+            best = torch.where(per_image(needed < least_needed, best), runs.points, best)
+            least_needed = torch.minimum(needed, least_needed)
+
+            # A detector's boundary isn't where the margin is zero, so there the ball shrinks only to the point.
+            if not self.model.refuses:
+                lengths = lengths * _shrink_factor(deltas, gradient, margins, clean_margins)
+            ball_radii = ball_radii.scatter_reduce(0, rows, lengths.masked_fill(~fooled, torch.inf), "amin")
+            self._step(runs, phase, share, gradient, per_image(ball_radii[rows], images))
+        self._steps_taken += phase.steps * len(rows)
+
+        better = (least_needed < self._needed_radii[rows, columns]) | phase.replaces_estimates
         self._points[rows, columns] = torch.where(per_image(better, best), best, self._points[rows, columns])
-        self._needs[rows, columns] = torch.where(better, needs, self._needs[rows, columns])
+        self._needed_radii[rows, columns] = torch.where(better, least_needed, self._needed_radii[rows, columns])
+
+    def _step(self, runs: PgdRuns, phase: RadiusPhase, share: float, gradient: Tensor, radii: Tensor) -> None:
+        """One PGD step with momentum, of `share` times the phase's first, with each run in a ball of its own radius.
+
+        To leave poor optima, a noisy phase adds a random move, or in L1 widens the ball. Both fade with the step.
+        """
+        geometry = self.geometry
+        direction = geometry.steepest(runs.update_velocity(gradient), runs.points, radii)
+        if phase.noise and geometry.widening > 1:
+            radii = radii * (1 + (geometry.widening - 1) * exploration(share))
+        elif phase.noise:
+            direction += share * phase.noise * random_direction(geometry, radii, runs.points)
+        runs.move(geometry, radii, direction, share * phase.first_step)
 
 
-def _need(lengths: Tensor, margins: Tensor, clean: Tensor) -> Tensor:
-    """The length at which the margin would be zero, if it were linear between the clean image and the point."""
-    return torch.where(margins > clean, lengths * clean.abs() / (margins - clean), torch.inf).nan_to_num(
-        torch.inf, torch.inf
-    )
+def _extrapolated_radius(lengths: Tensor, margins: Tensor, clean_margins: Tensor) -> Tensor:
+    """The radius at which the margin would be zero, if it were linear from the clean image through a perturbed point.
+
+    The point lies `lengths` away and has `margins`. Where it is no better than the image, the radius is infinite.
+    """
+    radii = lengths * clean_margins.abs() / (margins - clean_margins)
+    return torch.where(margins > clean_margins, radii, torch.inf).nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+
+def _shrink_factor(
+    deltas: Tensor,
+    gradient: Tensor,
+    margins: Tensor,
+    clean_margins: Tensor,
+    damping: float = 0.7,
+    max_excess: float = 0.5,
+) -> Tensor:
+    """The factor that shortens each adversarial perturbation most of the way to the decision boundary.
+
+    The margin's slope along the perturbation is taken as the steeper of the secant's and the gradient's, so as not to
+    pass the boundary. That gives the share of the length that is in excess, of which `damping` is taken off.
+    """
+    slope = torch.maximum(margins - clean_margins, (gradient * deltas).flatten(1).sum(1))
+    excess = (margins / slope).nan_to_num().clamp(0, max_excess)
+    return 1 - damping * excess

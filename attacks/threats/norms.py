@@ -1,123 +1,152 @@
-"""The geometry of each norm. Every argument is a batch, with one image per row."""
+"""The geometry of each norm. Every tensor is a batch, with one image in each row."""
 
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-# Float32 rounding of x + eps, not extra budget.
-LINF_SLACK = 1e-6
-L2_SLACK = 1e-5
-L1_BISECTIONS = 22
-# How far a full step takes the steepest pixel before the projection: in pixel ranges, or in eps if that is less.
-L1_STRIDE = 2.0
+# How far float32 rounding may carry a sum over an image's pixels past eps, as a share of eps or of 1.
+_SUM_SLACK = 1e-5
 
 Eps = float | Tensor
-"""One for all, or one for each image, shaped by `per_image`."""
+"""One radius for all images, or one for each, shaped by `per_image`."""
 
 
 class Norm(Protocol):
-    widening: float
-    """Where it is above 1, a search leaves a poor optimum through a ball this many times wider, not by noise."""
+    """What attacks and the judge need to know of a norm."""
 
-    def length(self, deltas: Tensor) -> Tensor: ...
+    widening: float
+    """Where this is above 1, a search leaves a poor optimum through a ball so many times wider, not by noise."""
+
+    def length(self, deltas: Tensor) -> Tensor:
+        """The norm of each image's perturbation in `deltas`."""
+        ...
 
     def slack(self, eps: float) -> float:
-        """How far past eps rounding may carry a point."""
+        """How far past `eps` float32 rounding may carry a point. It isn't extra budget."""
         ...
 
     def project(self, points: Tensor, images: Tensor, eps: Eps) -> Tensor:
-        """The points, moved into [0, 1] and to within eps of their images."""
+        """The `points`, moved into [0, 1] and to within `eps` of their clean `images`."""
         ...
 
     def steepest(self, gradient: Tensor, points: Tensor, eps: Eps) -> Tensor:
-        """The move from `points`, in units of eps, that a linear loss rewards most once it is projected."""
+        """The move from `points`, in units of `eps`, that a loss with this `gradient` rewards most once projected."""
         ...
 
     def noise(self, shape: torch.Size) -> Tensor:
-        """Random moves of at most unit length. They are drawn on the CPU, so a seed means the same on every device."""
+        """Random perturbations of at most unit length, drawn on the CPU so that a seed means the same on any device."""
         ...
 
 
 class Linf:
+    """The geometry of the L-infinity norm."""
+
     widening = 1.0
 
     def length(self, deltas: Tensor) -> Tensor:
+        """The Linf norm of each image's perturbation: its largest change of a pixel."""
         return deltas.flatten(1).abs().amax(1)
 
     def slack(self, eps: float) -> float:
-        return LINF_SLACK
+        """How far past eps float32 rounding may carry a pixel. It is fixed, as pixels are at most 1."""
+        return 1e-6
 
     def project(self, points: Tensor, images: Tensor, eps: Eps) -> Tensor:
+        """The points, with each pixel clamped to within eps of the clean image's, and to [0, 1]."""
         return points.clamp(images - eps, images + eps).clamp_(0, 1)
 
     def steepest(self, gradient: Tensor, points: Tensor, eps: Eps) -> Tensor:
+        """The direction of steepest ascent in Linf: the gradient's sign."""
         return gradient.sign()
 
     def noise(self, shape: torch.Size) -> Tensor:
+        """Random perturbations that are uniform in the unit Linf ball."""
         return 2 * torch.rand(shape) - 1
 
 
 class L2:
+    """The geometry of the L2 norm."""
+
     widening = 1.0
 
     def length(self, deltas: Tensor) -> Tensor:
+        """The L2 norm of each image's perturbation."""
         length: Tensor = torch.linalg.vector_norm(deltas.flatten(1), dim=1)
         return length
 
     def slack(self, eps: float) -> float:
-        return L2_SLACK * max(1.0, eps)
+        """How far past eps float32 rounding may carry a perturbation's L2 norm."""
+        return _SUM_SLACK * max(1.0, eps)
 
     def project(self, points: Tensor, images: Tensor, eps: Eps) -> Tensor:
+        """The points, clamped to [0, 1] and then scaled towards their clean images until they are within eps in L2."""
         # Clamp first, so that no budget goes to moves that the box would undo.
         delta = points.clamp(0, 1) - images
         shrink = (eps / _nonzero_length(delta)).clamp(max=1)
         return (images + delta * shrink).clamp_(0, 1)
 
     def steepest(self, gradient: Tensor, points: Tensor, eps: Eps) -> Tensor:
-        return unit(_unblocked(gradient, points))
+        """The direction of steepest ascent in L2: the gradient at unit length, without pixels that can't follow it."""
+        return unit(_without_blocked_pixels(gradient, points))
 
     def noise(self, shape: torch.Size) -> Tensor:
+        """Random perturbations that are uniform on the unit L2 sphere."""
         return unit(torch.randn(shape))
 
 
 class L1:
+    """The geometry of the L1 norm."""
+
     widening = 3.0  # after Croce and Hein, ICML 2021
 
     def length(self, deltas: Tensor) -> Tensor:
+        """The L1 norm of each image's perturbation."""
         return deltas.flatten(1).abs().sum(1)
 
     def slack(self, eps: float) -> float:
-        return L2_SLACK * max(1.0, eps)
+        """How far past eps float32 rounding may carry a perturbation's L1 norm."""
+        return _SUM_SLACK * max(1.0, eps)
 
-    def project(self, points: Tensor, images: Tensor, eps: Eps) -> Tensor:
-        """Every pixel's move shrinks by one amount, found by bisection, and then stops at the box."""
+    def project(self, points: Tensor, images: Tensor, eps: Eps, bisections: int = 22) -> Tensor:
+        """The exact projection of the points onto the intersection of [0, 1] and the L1 ball around their images.
+
+        Every pixel's move shrinks by one threshold, and then stops at 0 or 1. The threshold is found by bisection.
+        """
         delta = points - images
         sizes = delta.abs().flatten(1)
         room = torch.where(delta > 0, 1 - images, images).flatten(1)
+        if isinstance(eps, Tensor):
+            eps = eps.flatten(1)
 
-        def moves(shrink: Tensor) -> Tensor:
-            return torch.minimum((sizes - shrink).clamp_min_(0), room)
+        def moves(threshold: Tensor) -> Tensor:
+            """The size of each pixel's move once it has shrunk by `threshold` and been stopped at 0 or 1."""
+            return torch.minimum((sizes - threshold).clamp_min_(0), room)
 
-        high = sizes.amax(1, keepdim=True)
-        eps = eps.flatten(1) if isinstance(eps, Tensor) else eps
-        low = torch.zeros_like(high)
-        high = high * (moves(low).sum(1, keepdim=True) > eps)
-        for _ in range(L1_BISECTIONS):
+        largest = sizes.amax(1, keepdim=True)
+        low = torch.zeros_like(largest)
+        is_outside = moves(low).sum(1, keepdim=True) > eps
+        high = largest * is_outside  # a point inside the ball keeps the threshold 0
+        for _ in range(bisections):
             middle = (low + high) / 2
             fits = moves(middle).sum(1, keepdim=True) <= eps
             low = torch.where(fits, low, middle)
             high = torch.where(fits, middle, high)
         return (images + delta.sign() * moves(high).view_as(images)).clamp_(0, 1)
 
-    def steepest(self, gradient: Tensor, points: Tensor, eps: Eps) -> Tensor:
-        """A long step along the gradient. The projection then keeps the few pixels that it moved furthest."""
-        free = _unblocked(gradient, points)
+    def steepest(self, gradient: Tensor, points: Tensor, eps: Eps, stride: float = 2.0) -> Tensor:
+        """The direction of a PGD step in L1: far along the gradient, so that the projection keeps only a few pixels.
+
+        A step of eps in this direction moves the steepest pixel by `stride` pixel ranges, or `stride` eps if less.
+        """
+        free = _without_blocked_pixels(gradient, points)
         largest = per_image(free.flatten(1).abs().amax(1), free).clamp_min(torch.finfo(free.dtype).tiny)
-        return free / largest * (L1_STRIDE / (eps.clamp_min(1) if isinstance(eps, Tensor) else max(1.0, eps)))
+        eps_or_one = eps.clamp_min(1) if isinstance(eps, Tensor) else max(1.0, eps)
+        return free / largest * (stride / eps_or_one)
 
     def noise(self, shape: torch.Size) -> Tensor:
-        draws = torch.randn(shape) ** 9  # a few pixels take most of it, as in an L1 attack
+        """Random perturbations of unit L1 norm. A few pixels take most of each, as in an L1 attack."""
+        draws = torch.randn(shape) ** 9
         return draws / per_image(self.length(draws), draws)
 
 
@@ -125,26 +154,30 @@ NORMS: dict[str, Norm] = {"Linf": Linf(), "L2": L2(), "L1": L1()}
 
 
 def per_image(values: Tensor, images: Tensor) -> Tensor:
-    """One value per image, shaped to broadcast over `images`."""
+    """Reshapes `values`, one for each image, so that they broadcast over the pixels of `images`."""
     return values.view(-1, *[1] * (images.dim() - 1))
 
 
 def to_device(draws: Tensor, images: Tensor) -> Tensor:
-    """Sends what the CPU drew to the images' device. A plain `to` would wait for the device to finish its work."""
+    """Sends random `draws` from the CPU to the device of `images`. A plain `to` would wait for the GPU to finish."""
     return draws.to(images.device, non_blocking=True)
 
 
 def unit(vectors: Tensor) -> Tensor:
-    """Each image scaled to L2 length 1; zero stays zero."""
+    """Scales each image's row of `vectors`, such as its gradient, to an L2 length of 1. Zero stays zero."""
     # Two steps: the squares of a tiny gradient would underflow.
     largest = per_image(vectors.flatten(1).abs().amax(1), vectors)
     scaled = vectors / largest.clamp_min(torch.finfo(vectors.dtype).tiny)
     return scaled / _nonzero_length(scaled)
 
 
-def _unblocked(gradient: Tensor, points: Tensor) -> Tensor:
-    return gradient.masked_fill(((points <= 0) & (gradient < 0)) | ((points >= 1) & (gradient > 0)), 0)
+def _without_blocked_pixels(gradient: Tensor, points: Tensor) -> Tensor:
+    """The gradient, with zeros for the pixels that it would push out of [0, 1], where a step would be wasted."""
+    blocked_below = (points <= 0) & (gradient < 0)
+    blocked_above = (points >= 1) & (gradient > 0)
+    return gradient.masked_fill(blocked_below | blocked_above, 0)
 
 
 def _nonzero_length(vectors: Tensor) -> Tensor:
+    """Each image's L2 norm, shaped to divide `vectors` by, and never quite zero."""
     return per_image(L2().length(vectors).clamp_min(1e-12), vectors)

@@ -1,0 +1,127 @@
+"""What a search knows about each pair of an image and a target class."""
+
+import torch
+from torch import Tensor
+
+from attacks import losses
+from attacks.base import Context
+from attacks.search.margin_pgd import MarginPgd
+from attacks.target import Target
+
+
+class TargetPairs:
+    """The best point so far for each (image, target class) pair. `Search` adds the choice of where to spend steps.
+
+    `points[i, t]` is image i's best point for class `targets[i, t]`. That class leads the label by `margins[i, t]`
+    there, and by `clean_margins[i, t]` at the clean image. A pair's number is its index into the flattened tables.
+
+    Args:
+        model: The model under attack.
+        images: The clean images.
+        labels: Their classes.
+        context: Gives the threat model and the number of classes.
+        target_count: How many of an image's likeliest wrong classes are targets at first, and are added each time.
+    """
+
+    def __init__(self, model: Target, images: Tensor, labels: Tensor, context: Context, target_count: int) -> None:
+        self.model = model
+        self.images = images
+        self.labels = labels
+        self.threat = context.threat
+        self._classes = context.classes
+        self._target_count = target_count
+        self._pgd = MarginPgd(model, images, labels, context.threat)
+        self._clean_scores = self._pgd.evaluate(torch.arange(len(images), device=images.device), images)
+
+        self.targets = labels.new_empty(len(images), 0)
+        self.phases_done = labels.new_empty(len(images), 0)
+        """How many phases of PGD each pair has had. Repeats of the last phase count too."""
+        self.margins = self._clean_scores.new_empty(len(images), 0)
+        self.clean_margins = self._clean_scores.new_empty(len(images), 0)
+        self.points = images.new_empty(len(images), 0, *images.shape[1:])
+        self._add_targets()
+
+    @property
+    def done(self) -> Tensor:
+        """Which images are broken beyond doubt."""
+        return self._pgd.broken
+
+    @property
+    def robust_count(self) -> int:
+        """How many images haven't been broken yet."""
+        return int((~self.done).sum())
+
+    @property
+    def closest(self) -> Tensor:
+        """Each image's adversarial example, or else its point that came closest to a mistake."""
+        return self._pgd.closest
+
+    @property
+    def closest_margin(self) -> Tensor:
+        """The margin of each image's point in `closest`: higher is nearer to a mistake, and infinite is broken."""
+        return self._pgd.closest_margin
+
+    @property
+    def steps_taken(self) -> int:
+        """The gradient steps so far, summed over all PGD runs."""
+        return self._pgd.steps_taken
+
+    def try_points(self, points: Tensor, rows: Tensor | None = None) -> None:
+        """Scores points that were found some other way, and keeps each for the targets whose best margin it beats.
+
+        Args:
+            points: One for every image.
+            rows: The images whose points to score. By default, those that are still robust.
+        """
+        if rows is None:
+            rows = self._robust_rows()
+        if len(rows):
+            scores = self._pgd.evaluate(rows, points[rows])
+            margins = losses.targeted_margin(scores, self.labels[rows], self.targets[rows])
+            self._keep_better(rows, slice(None), points[rows, None], margins)
+
+    def _robust_rows(self) -> Tensor:
+        """The indices of the images that haven't been broken yet."""
+        return (~self.done).nonzero()[:, 0]
+
+    def _add_targets(self) -> None:
+        """Adds pairs for each image's likeliest wrong classes that aren't targets yet, starting at the clean image."""
+        taken = torch.cat([self.labels[:, None], self.targets], 1)
+        rivals = self._clean_scores.nan_to_num().scatter(1, taken, -torch.inf)
+        targets = rivals.topk(min(self._target_count, self._classes - taken.shape[1])).indices
+        if not targets.shape[1]:
+            return
+        margins = losses.targeted_margin(self._clean_scores, self.labels, targets)
+        clean_points = self.images[:, None].expand(*targets.shape, *self.images.shape[1:])
+        self.targets = torch.cat([self.targets, targets], 1)
+        self.phases_done = torch.cat([self.phases_done, torch.zeros_like(targets)], 1)
+        self.margins = torch.cat([self.margins, margins], 1)
+        self.clean_margins = torch.cat([self.clean_margins, margins], 1)
+        self.points = torch.cat([self.points, clean_points], 1)
+
+    def _estimate_linearly(self, columns: slice) -> None:
+        """Gives the targets in `columns` one FGSM step each, and the margin that a linear model would have there.
+
+        That ranks the targets for one forward pass and a backward pass each, as in MALT (Melamed et al. 2024).
+        """
+        rows = self._robust_rows()
+        images = self.images[rows]
+        targets = self.targets[rows, columns]
+        if not targets.numel():
+            return
+        model = self.model if self.model.rough is None else self.model.rough
+        loss = self.model.on_scores(losses.targeted_margin)
+        _, margins, gradients = model.gradient(images, loss, self.labels[rows], targets)
+        points = gradients  # each gradient is overwritten once it is used, to save memory
+        for column, gradient in enumerate(gradients.unbind(1)):
+            stepped = self.threat.project(images + self.threat.eps * self.threat.steepest(gradient, images), images)
+            margins[:, column] += (gradient * (stepped - images)).flatten(1).sum(1)
+            points[:, column] = stepped
+        self._keep_better(rows, columns, points, margins)
+
+    def _keep_better(self, rows: Tensor, columns: slice, points: Tensor, margins: Tensor) -> None:
+        """Stores `points` and `margins` for the images `rows` and targets `columns`, wherever the margin is higher."""
+        better = margins > self.margins[rows, columns]
+        self.margins[rows, columns] = torch.where(better, margins, self.margins[rows, columns])
+        better_pixels = better.view(*better.shape, *[1] * (points.dim() - 2))
+        self.points[rows, columns] = torch.where(better_pixels, points, self.points[rows, columns])
