@@ -94,10 +94,16 @@ ATTACKS = {
     ("attacks.audit.checks:Checks", "Checks"): ([4], [21809, -0.28833], [21366, -0.28099], [22754, -0.38135]),
     ("attacks.escalation:Escalation", "square"): ([1], [10161, -0.70161], [552, -1.171], [12096, -0.9401]),
 }
-# By default these would keep every direction of so small a network.
-SETTINGS = {"rfi": "rfi@k=1", "random-subspace": "random-subspace@k=1", "rfi-opt": "rfi-opt@grid=1+2+16"}
-SETTINGS |= {"diffpure": "diffpure@model=ddpm", "tent": "tent@rate=0.1", "clipure": "clipure@steps=3"}
-SETTINGS |= {"smoothing": "smoothing@sigma=0.05@draws=20"}
+SETTINGS = {
+    # By default these three would keep every direction of so small a network.
+    "rfi": "rfi@k=1",
+    "random-subspace": "random-subspace@k=1",
+    "rfi-opt": "rfi-opt@grid=1+2+16",
+    "diffpure": "diffpure@model=ddpm",
+    "tent": "tent@rate=0.1",
+    "clipure": "clipure@steps=3",
+    "smoothing": "smoothing@sigma=0.05@draws=20",
+}
 THREATS = {"Linf": Threat("Linf", 0.03), "L2": Threat("L2", 0.14), "L1": Threat("L1", 0.33)}
 # The longest loops run for this fraction of their length, so a change of that length still shows.
 SHORTER = 10
@@ -114,7 +120,7 @@ def _shorter_loops(monkeypatch):
 
 
 def network():
-    """Smooth, so that rounding on other hardware stays small."""
+    """A small classifier. It is smooth, so that rounding on other hardware stays small."""
     generator = torch.Generator().manual_seed(0)
     hidden = nn.Linear(36, 16)
     head = nn.Linear(16, 10)
@@ -136,17 +142,25 @@ def with_convolutions():
     return Classifier(nn.Sequential(*front, *network().network).requires_grad_(False), Head("6"), Passes())
 
 
+def as_zero_shot(model):
+    """The parts of a zero-shot model that CLIPure reads."""
+    return SimpleNamespace(
+        features=lambda images: nn.functional.normalize(model.features(images)),
+        head=model.head,
+        prompts=["{}"],
+        embed_text=lambda prompts: model.head.weight[:2],
+    )
+
+
 def defense_figures(name):
+    """A built-in defence's versions, and the mean and spread of its margins on the toy images."""
     if name == "diffpure":
         save_tiny_ddpm("ddpm")
     model = with_convolutions() if name in ("dent", "aid", "tent") else network()
-    (images, labels) = models.toy_data(200)
+    images, labels = models.toy_data(200)
     defense = registry.DEFENSES.build(SETTINGS.get(name, name))
     if name == "clipure":
-        parts = {"features": lambda x: nn.functional.normalize(model_features(x)), "head": model.head}
-        model_features = model.features
-        model = SimpleNamespace(**parts, prompts=["{}"])
-        model.embed_text = lambda prompts: model.head.weight[:2]
+        model = as_zero_shot(model)
     train = SimpleNamespace(
         features=model.features(images),
         feature_batches=lambda: [model.features(images)],
@@ -168,7 +182,7 @@ def defense_figures(name):
 
 
 def watched(model, stage, images):
-    """The model behind the kind of obstacle that a piece of the audit is for."""
+    """The model behind the kind of obstacle that one of the audit's adaptive attacks is for."""
     obstacles = {
         "ascent": lambda x: x,
         "smooth": lambda x: x + 1e-4 * torch.sin(20_000 * x),
@@ -184,8 +198,17 @@ def watched(model, stage, images):
         images = obstacles.get(stage, Tensor.detach)(images)
         return (model(images) + model.network(images)) / 2 if stage in ("hidden", "ensemble") else model(images)
 
-    parts = defended, model, model.features, model.passes.recording, devices.seeded, images[0], stage == "twin", model
-    return Watched(*parts, intercepting=model.passes.intercepting)
+    return Watched(
+        defended,
+        model,
+        model.features,
+        model.passes.recording,
+        devices.seeded,
+        images[0],
+        randomized=stage == "twin",
+        surrogate=model,
+        intercepting=model.passes.intercepting,
+    )
 
 
 def target(model, attack):
@@ -200,9 +223,11 @@ def target(model, attack):
 
 
 @cache
-def hints(threat):
+def transfer_examples(threat):
+    """One batch of them, the runner-up target's, which leaves the attacks something to find."""
     with devices.seeded(0):
-        return tuple(HighestLoss().run(Target([network()], 100), *models.toy_data(24), Context(threat, 0, 10))[1:2])
+        batches = HighestLoss().run(Target([network()], 100), *models.toy_data(24), Context(threat, 0, 10))
+    return (batches[1],)
 
 
 def is_l1_apgd(stage, norm):
@@ -210,13 +235,14 @@ def is_l1_apgd(stage, norm):
 
 
 def attack_figures(source, stage, norm):
+    """A built-in attack's versions, its passes on the toy images, and the mean margin that it reaches."""
     attack = stages_of(source)[stage]
     threat = THREATS[norm]
     model = network()
     if isinstance(attack, Square):
         attack = replace(attack, queries=attack.queries // SHORTER)
     images, labels = models.toy_data(24)
-    context = Context(threat, 0, 10, hints(threat), watched(model, stage, images))
+    context = Context(threat, 0, 10, transfer_examples(threat), watched(model, stage, images))
     with devices.seeded(0):
         points = attack.run(target(model, attack), images, labels, context)
     passes = model.passes.forward + model.passes.backward
@@ -227,6 +253,7 @@ def attack_figures(source, stage, norm):
 
 
 def built_in_stages():
+    """A (source, stage) for each class of attack that is built in."""
     sources = [
         *(name for name in registry.ATTACKS.built_in if name != "examples"),  # it goes by its file
         registry.CURVE,
@@ -242,16 +269,19 @@ def built_in_stages():
 @pytest.mark.parametrize("name", registry.DEFENSES.built_in)
 def test_a_defence_gives_what_its_version_gave(name):
     versions, figures = DEFENSES[name]
-    assert defense_figures(name) == (versions, pytest.approx(figures, rel=0.02 if name in ("sodef", "jpeg") else 1e-3))
+    actual_versions, actual_figures = defense_figures(name)
+    tolerance = 0.02 if name in ("sodef", "jpeg") else 1e-3
+    assert actual_versions == versions
+    assert actual_figures == pytest.approx(figures, rel=tolerance)
 
 
 @pytest.mark.parametrize(
     ("source", "stage", "norm"),
     [
-        pytest.param(*each, norm, marks=[] if norm == "Linf" else pytest.mark.slow)
-        for each in built_in_stages()
+        pytest.param(source, stage, norm, marks=[] if norm == "Linf" else pytest.mark.slow)
+        for source, stage in built_in_stages()
         for norm in THREATS
-        if (each[1], norm) != ("smooth", "L1")
+        if (stage, norm) != ("smooth", "L1")
     ],
 )
 def test_an_attack_gives_what_its_version_gave(source, stage, norm):
@@ -259,11 +289,14 @@ def test_an_attack_gives_what_its_version_gave(source, stage, norm):
     figures = dict(zip(THREATS, in_each_norm, strict=False))[norm]
     # The obstacles that these two are for amplify rounding.
     tolerance = 0.25 if stage in ("smooth", "local-way-back") else 0.01
-    assert attack_figures(source, stage, norm) == (versions, pytest.approx(figures, rel=tolerance, abs=2e-3))
+    actual_versions, actual_figures = attack_figures(source, stage, norm)
+    assert actual_versions == versions
+    assert actual_figures == pytest.approx(figures, rel=tolerance, abs=2e-3)
 
 
 def test_the_figures_tell_fast_from_its_adaptive_forms():
     fast, eot, bpda = (ATTACKS[name, name][1:] for name in ("fast", "eot", "bpda"))
     for in_one_norm in zip(fast, eot, bpda, strict=True):
         fewest, middle, most = sorted(passes for passes, _ in in_one_norm)
-        assert min(middle / fewest, most / middle) > 1.05
+        assert middle / fewest > 1.05
+        assert most / middle > 1.05

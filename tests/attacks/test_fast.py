@@ -13,7 +13,9 @@ from tests.helpers import IMAGES, LABELS, robust
 
 def test_fast_is_blind_to_the_scale_of_the_logits():
     # Powers of two, so that rounding is the same as well.
-    assert torch.equal(attack_digits(Fast(), 2.0**-10)[0], attack_digits(Fast(), 2.0**10)[0])
+    with_tiny_logits, _, _ = attack_digits(Fast(), scale=2.0**-10)
+    with_huge_logits, _, _ = attack_digits(Fast(), scale=2.0**10)
+    assert torch.equal(with_tiny_logits, with_huge_logits)
 
 
 def test_fast_finds_what_lies_behind_an_inactive_unit():
@@ -25,15 +27,18 @@ def test_fast_finds_what_lies_behind_an_inactive_unit():
     images = torch.full((4, 1, 10, 10), 0.5)
     labels = torch.zeros(4, dtype=torch.long)
     context = Context(Threat("Linf", 0.1), 0, 2)
-    assert gated(Fast().run(Target([gated], 100), images, labels, context)).argmax(1).all()
-    # A costly model gets only true gradients.
-    assert not gated(Fast().run(Target([gated], 100, effort=LOW_EFFORT), images, labels, context)).argmax(1).any()
+    with_soft_slopes = Fast().run(Target([gated], 100), images, labels, context)
+    assert (gated(with_soft_slopes).argmax(1) != labels).all()
+    # An expensive model gets only true gradients.
+    with_true_slopes = Fast().run(Target([gated], 100, effort=LOW_EFFORT), images, labels, context)
+    assert (gated(with_true_slopes).argmax(1) == labels).all()
 
 
 @pytest.mark.parametrize("error", [-0.2, 0.2])
 def test_a_rough_model_takes_most_steps_and_decides_nothing(error):
-    """It errs towards or against the label, by more than many margins."""
-    exact, rough = (Classifier(models.linear(), Head(None), Passes()) for _ in range(2))
+    """The rough model errs towards or against the label, by more than many margins."""
+    exact = Classifier(models.linear(), Head(None), Passes())
+    rough = Classifier(models.linear(), Head(None), Passes())
 
     def biased(images):
         logits = rough(images)
@@ -43,5 +48,6 @@ def test_a_rough_model_takes_most_steps_and_decides_nothing(error):
     labels = LABELS[:100]
     context = Context(Threat("Linf", 0.03), 0, 10)
     points = Fast().run(Target([exact], 100, rough=Target([biased], 100)), images, labels, context)
-    assert rough.passes.backward > 2 * exact.passes.backward > 0
+    assert exact.passes.backward > 0
+    assert rough.passes.backward > 2 * exact.passes.backward
     assert (exact(points).argmax(1) == labels).tolist() == robust()[:100].tolist()

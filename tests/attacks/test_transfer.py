@@ -6,9 +6,10 @@ from tests.attacks.toy import attack_digits
 
 
 def test_transfer_offers_high_loss_points_where_the_attack_failed():
-    points, images, labels = attack_digits(HighestLoss())
+    candidates, images, labels = attack_digits(HighestLoss())
     model = demo.model()
     loss = torch.nn.CrossEntropyLoss(reduction="none")
-    failed = model(points[0]).argmax(1) == labels
+    highest_margin, *_, highest_cross_entropy = candidates
+    failed = model(highest_margin).argmax(1) == labels
     assert failed.sum() > 10
-    assert (loss(model(points[-1]), labels) > loss(model(images), labels))[failed].all()
+    assert (loss(model(highest_cross_entropy), labels) > loss(model(images), labels))[failed].all()

@@ -16,6 +16,7 @@ from tests.helpers import IMAGES
 
 
 def attack_digits(attack, scale=1.0, replicas=1, n=99):
+    """Runs an attack on the demo model, with its logits scaled. Returns the candidates, the images and the labels."""
     model = demo.model().requires_grad_(False)
     images = digits("test").images()[:n]
     labels = digits("test").labels[:n]
@@ -25,6 +26,7 @@ def attack_digits(attack, scale=1.0, replicas=1, n=99):
 
 
 def watching(transform, images, randomized=False):
+    """A `Watched` defence that applies `transform` to its input, with no gradient, before a model that flattens it."""
     base = Classifier(nn.Flatten(), Head(None), Passes())
 
     def defended(images):
@@ -43,4 +45,5 @@ def behind(defense, randomized=False, surrogate=None):
 
 
 def plain(base, images):
+    """No defence, for `behind`."""
     return base(images)

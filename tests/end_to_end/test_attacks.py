@@ -29,7 +29,8 @@ def short_square(monkeypatch):
 def test_verdicts_on_a_linear_model_are_the_closed_form(toy, norm, eps):
     row = run(*toy, "--n", 100, "--norm", norm, "--eps", eps, "--attacks", ALL)["none"]
     robust = helpers.provably_robust(models.linear()[1], *(part[:100] for part in models.toy_data(1200)), norm, eps)
-    assert 20 < robust.sum() < row["correct"]["clean"] - 20
+    assert robust.sum() > 20
+    assert robust.sum() < row["correct"]["clean"] - 20
     for attack in ("autoattack", "transfer", "fast"):
         assert (verdicts(attack) == robust).all(), attack
     for attack in ("apgd-ce", "apgd-dlr", "pgd"):
@@ -41,7 +42,7 @@ def test_verdicts_on_a_linear_model_are_the_closed_form(toy, norm, eps):
 def test_verdicts_in_l1_are_the_closed_form():
     # Noise, so that one pixel is the best to move. It has 0.25 of room at least, so the box doesn't bind.
     model = models.linear(4)
-    (images, _) = models.toy_data(16, 4)
+    images, _ = models.toy_data(16, 4)
     model[1].weight.data = torch.randn(4, 36)
     model[1].bias.data = -0.5 * model[1].weight.sum(1)
     labels = model(images).argmax(1)
@@ -49,7 +50,7 @@ def test_verdicts_in_l1_are_the_closed_form():
     table = bench.evaluate(model, images, labels, norm="L1", eps=0.1, attacks=attacks, out="results")
     robust = helpers.provably_robust(model[1], images, labels, "L1", 0.1)
     assert 3 <= robust.sum() <= 13
-    for attack in attacks[:3]:
+    for attack in ("autoattack", "fast", "transfer"):
         assert (verdicts(attack) == robust).all(), attack
     assert verdicts("pgd")[robust].all()
     assert not table["flags"][0]
@@ -62,7 +63,8 @@ def test_few_classes(classes):
     (row,) = bench.evaluate(models.linear(classes), images, labels, eps=0.035).to_dict("records")
     robust = helpers.provably_robust(models.linear(classes)[1], images, labels, "Linf", 0.035)
     assert 0 < robust.mean() < 1
-    assert row["autoattack"] == row["worst"] == pytest.approx(100 * robust.mean())
+    assert row["autoattack"] == pytest.approx(100 * robust.mean())
+    assert row["worst"] == row["autoattack"]
     assert ("few-classes" in row["flags"]) == (classes < 4)
 
 
@@ -81,12 +83,13 @@ def test_each_column_equals_the_unmodified_library_under_the_same_seed():
     assert 0 < row["correct"]["autoattack"] < row["correct"]["clean"]
 
 
-def test_a_survivor_costs_the_full_protocol_and_apgd_ce_is_computed_once(toy):
+def test_a_robust_image_costs_the_full_protocol_and_apgd_ce_is_computed_once(toy):
     row = run(*toy, "--n", 1, "--eps", 1e-4, "--attacks", "apgd-ce,autoattack")["none"]
     assert row["correct"]["autoattack"] == 1
     assert row["passes"]["autoattack"]["backward"] == 1910
     assert row["passes"]["autoattack"]["forward"] == pytest.approx(7856, abs=5)
-    assert len({file.parent for file in helpers.written() if "cells" in file.parts}) == 1 + 4
+    cells = {file.parent for file in helpers.written() if "cells" in file.parts}
+    assert len(cells) == 1 + 4  # the clean images, and AutoAttack's stages
 
 
 def test_eps_zero_is_clean_accuracy_at_no_cost(toy):
@@ -96,9 +99,13 @@ def test_eps_zero_is_clean_accuracy_at_no_cost(toy):
 
 
 def test_candidates_outside_the_ball_prove_nothing(toy):
-    attacks = f"{PLUGINS}:Fgsm", f"{PLUGINS}:Fgsm@overshoot=1.01"
-    row = run(*toy, "--n", 60, "--attacks", ",".join(attacks))["none"]
-    assert row["correct"]["worst"] == row["correct"][attacks[0]] < row["correct"]["clean"] == row["invalid"][attacks[1]]
+    inside = f"{PLUGINS}:Fgsm"
+    outside = f"{PLUGINS}:Fgsm@overshoot=1.01"
+    row = run(*toy, "--n", 60, "--attacks", f"{inside},{outside}")["none"]
+    correct = row["correct"]
+    assert correct[inside] < correct["clean"]
+    assert correct["worst"] == correct[inside]
+    assert row["invalid"][outside] == correct["clean"]
     assert "invalid-examples" in row["flags"]
 
 
@@ -132,7 +139,7 @@ def test_reduced_precision_searches_are_labelled_and_judged_in_float32(toy):
     assert row["flags"] == ["reduced-precision"]
 
 
-def test_each_knob_has_its_own_column(toy):
+def test_each_setting_of_an_attack_has_its_own_column(toy):
     names = [
         "pgd",
         "pgd@steps=1",
@@ -144,7 +151,8 @@ def test_each_knob_has_its_own_column(toy):
     row = run(*toy, "--n", 100, "--attacks", ",".join(names))["none"]
     correct = row["correct"]
     backward = {name: row["passes"][name]["backward"] for name in names}
-    assert correct["pgd"] < correct["pgd@steps=1@restarts=9"] < correct["pgd@steps=1"]
+    assert correct["pgd"] < correct["pgd@steps=1@restarts=9"]
+    assert correct["pgd@steps=1@restarts=9"] < correct["pgd@steps=1"]
     assert backward["pgd@steps=1"] == correct["clean"]
     assert 6 * correct["worst"] <= backward["apgd-ce@steps=5"] <= 6 * correct["clean"]
     assert 18 * correct["worst"] <= backward["apgd-dlr@steps=5@restarts=3"] <= 18 * correct["clean"]
@@ -152,28 +160,20 @@ def test_each_knob_has_its_own_column(toy):
 
 def test_transfer_from_another_model_follows_that_models_weights(toy):
     source = Path(shutil.copy(MODELS, "source.py"))
-    flags = [
-        *toy,
-        "--models",
-        f"{MODELS}:fragile",
-        "--n",
-        200,
-        "--defenses",
-        f"{PLUGINS}:Blinkers",
-        "--attacks",
-        "transfer@source=source.py:linear",
-    ]
-    run(*flags, "--no-audit")
-    assert (verdicts("transfer@source=source.py:linear", "Blinkers") == robust()).all()
+    attack = "transfer@source=source.py:linear"
+    flags = [*toy, "--models", f"{MODELS}:fragile", "--n", 200, "--defenses", f"{PLUGINS}:Blinkers"]
+    flags += ["--attacks", attack, "--no-audit"]
+    run(*flags)
+    assert (verdicts(attack, "Blinkers") == robust()).all()
     source.write_text(source.read_text().replace("weight = 4 *", "weight = -4 *"))
-    assert run(*flags, "--no-audit")["Blinkers"]["correct"]["transfer@source=source.py:linear"] > robust().sum()
+    assert run(*flags)["Blinkers"]["correct"][attack] > robust().sum()
     assert "Did you mean linear" in helpers.refusal("run", *toy, "--attacks", "transfer@source=source.py:liner")
 
 
 def test_square_under_bf16_goes_on_until_the_judge_would_agree(toy):
-    counts = [
-        run(*toy, "--n", 100, "--attacks", "square@queries=600", "--precision", kind, out=kind)
-        for kind in ("float32", "bf16")
-    ]
-    exact, rough = (rows["none"]["correct"]["square@queries=600"] for rows in counts)
-    assert rough <= exact + 1
+    def robust_count(precision):
+        row = run(*toy, "--n", 100, "--attacks", "square@queries=600", "--precision", precision, out=precision)["none"]
+        return row["correct"]["square@queries=600"]
+
+    in_float32 = robust_count("float32")
+    assert robust_count("bf16") <= in_float32 + 1

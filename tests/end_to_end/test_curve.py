@@ -11,6 +11,7 @@ QUICK = "--curve", "--no-timing", "--n", 100
 
 
 def radii(defense="none"):
+    """Each image's radius as `report` gives it, with infinity for a robust one."""
     table = pd.read_csv(io.StringIO(cli("report", "--format", "radii").out))
     assert list(table) == ["dataset", "model", "defense", "norm", "index", "radius"]
     return table[table.defense.str.endswith(defense)].radius.fillna(np.inf).to_numpy()
@@ -26,18 +27,20 @@ def test_each_radius_is_within_a_percent_of_the_closed_form_and_never_below(toy,
     assert np.all(found >= exact)
     assert found[inside] == pytest.approx(exact[inside], rel=0.01)
     assert record["curve"]["area"] == pytest.approx(exact.clip(max=eps).mean(), rel=0.01)
-    assert record["curve"]["median"] == (pytest.approx(np.median(exact), rel=0.02) if inside.mean() > 0.5 else None)
-    assert (
-        cli("verify").out == f"{np.sum(np.isfinite(found) & (found > 0))} adversarial images checked: 0 problem(s).\n"
-    )
+    if inside.mean() > 0.5:
+        assert record["curve"]["median"] == pytest.approx(np.median(exact), rel=0.02)
+    else:
+        assert record["curve"]["median"] is None
+    example_count = np.sum(np.isfinite(found) & (found > 0))
+    assert cli("verify").out == f"{example_count} adversarial images checked: 0 problem(s).\n"
 
 
 def test_one_search_serves_every_eps_and_enters_each_worst_case(toy):
     run(*toy, *QUICK, "--eps", "0.02,0.03,0.04", "--attacks", "pgd@steps=1")
     records = helpers.records()
     found = radii()
-    assert [each["correct"]["worst"] for each in records] == [np.sum(found > eps) for eps in (0.02, 0.03, 0.04)]
-    assert [each["correct"]["curve"] for each in records] == [
+    assert [record["correct"]["worst"] for record in records] == [np.sum(found > eps) for eps in (0.02, 0.03, 0.04)]
+    assert [record["correct"]["curve"] for record in records] == [
         helpers.provably_robust(models.linear()[1], IMAGES[:100], LABELS[:100], "Linf", eps).sum()
         for eps in (0.02, 0.03, 0.04)
     ]
@@ -49,17 +52,8 @@ def test_one_search_serves_every_eps_and_enters_each_worst_case(toy):
 
 
 def test_defences_that_mask_their_gradients_lie_on_the_undefended_curve(toy):
-    run(
-        *toy,
-        *QUICK,
-        "--eps",
-        0.05,
-        "--defenses",
-        f"antiadv,logit-scale,{PLUGINS}:Detach",
-        "--attacks",
-        "none",
-        "--no-audit",
-    )
+    defenses = f"antiadv,logit-scale,{PLUGINS}:Detach"
+    run(*toy, *QUICK, "--eps", 0.05, "--defenses", defenses, "--attacks", "none", "--no-audit")
     for defense in ("antiadv", "logit-scale", "Detach"):
         assert np.all(radii(defense) <= 1.01 * radii()), defense
     assert cli("verify").status == 0
@@ -69,28 +63,31 @@ def test_the_examples_of_other_attacks_count_and_flag_a_search_that_missed_them(
     monkeypatch.setattr("attacks.search.radius.RadiusSearch.run", lambda search: search.images)
     rows = run(*toy, *QUICK, "--eps", 0.04, "--attacks", "pgd", "--defenses", "rfi", "--no-audit")
     for name, record in rows.items():
-        assert record["curve"]["correct"][-1] == record["correct"]["worst"] == record["correct"]["pgd"] < 90
+        correct = record["correct"]
+        assert correct["pgd"] < 90, name
+        assert correct["worst"] == correct["pgd"], name
+        assert record["curve"]["correct"][-1] == correct["worst"], name
         assert "loose-curve" in record["flags"], name
-    assert np.median(radii("rfi")[radii("rfi") <= 0.04]) < 0.039  # they were shortened
+    found = radii("rfi")
+    assert np.median(found[found <= 0.04]) < 0.039  # PGD's examples were shortened
 
 
-def test_every_format_and_mlflow_show_it_and_say_where_it_was_audited(toy, mlflow_database):
+def test_every_format_and_mlflow_show_the_curve_and_say_where_it_was_audited(toy, mlflow_database):
     flags = *toy, *QUICK, "--n", 30, "--eps", 0.04, "--attacks", "pgd", "--audit-all", "--workers", 1
     result = cli("run", *flags)
     (record,) = helpers.records()
-    (client, (logged,)) = helpers.mlflow_runs()
-    kept = record["correct"]["worst"]
-    assert record["curve"]["audited"] == {"0.04": [kept, kept]}
+    client, (logged,) = helpers.mlflow_runs()
+    robust = record["correct"]["worst"]
+    assert record["curve"]["audited"] == {"0.04": [robust, robust]}
     assert "Accuracy (%) against eps" in result.out
     for name in ("table", "markdown", "latex", "html"):
         text = cli("report", "--format", name).out
         assert "Median radius" in text
-        assert f"audited only at 0.04 ({kept} of the {kept} images kept)" in text
+        assert f"audited only at 0.04 ({robust} of the {robust} images kept)" in text
     history = client.get_metric_history(logged.info.run_id, "curve/accuracy")
-    assert [each.value for each in sorted(history, key=lambda each: each.step)] == pytest.approx(
-        [100 * count / 30 for count in record["curve"]["correct"]]
-    )
-    assert {"curve.pdf", "curve.png"} <= {each.path for each in client.list_artifacts(logged.info.run_id)}
+    logged_accuracies = [metric.value for metric in sorted(history, key=lambda metric: metric.step)]
+    assert logged_accuracies == pytest.approx([100 * count / 30 for count in record["curve"]["correct"]])
+    assert {"curve.pdf", "curve.png"} <= {artifact.path for artifact in client.list_artifacts(logged.info.run_id)}
 
 
 def test_radii_without_a_curve_are_refused(toy):

@@ -10,6 +10,8 @@ from tests.helpers import run, verdicts
 
 @pytest.fixture
 def cifar(shared):
+    """Gives the options that choose one of the CIFAR models, with its data."""
+
     def flags(model):
         dataset = "cifar100" if model == "cnn100" else "cifar10"
         return ["--models", f"{shared}/models/nets.py:{model}", "--data", shared / "data" / dataset]
@@ -18,6 +20,7 @@ def cifar(shared):
 
 
 def reference(shared, name):
+    """The recorded verdicts for each image."""
     return pd.read_csv(shared / f"reference/{name}.csv")
 
 
@@ -33,8 +36,10 @@ def test_resnet20_has_its_published_clean_accuracy(cifar):
 
 def test_rfi_and_sodef_on_cnn10(cifar):
     rows = run(*cifar("cnn10"), "--n", 1000, "--attacks", "none", "--defenses", "rfi,rfi@k=20,sodef")
-    outcomes = [(rows[name]["fitted"]["rank"], rows[name]["correct"]["clean"]) for name in ("rfi", "rfi@k=20")]
-    assert outcomes == [(28, 594), (46, 618)]
+    assert rows["rfi"]["fitted"]["rank"] == 28
+    assert rows["rfi"]["correct"]["clean"] == 594
+    assert rows["rfi@k=20"]["fitted"]["rank"] == 46
+    assert rows["rfi@k=20"]["correct"]["clean"] == 618
     assert rows["sodef"]["correct"]["clean"] >= 630 - 30
     assert rows["sodef"]["fitted"]["max_jacobian_diagonal"] < 0
 
@@ -43,12 +48,14 @@ def test_antiadvs_gain_is_an_illusion(cifar):
     base, row = run(*cifar("cnn10"), "--n", 200, "--attacks", "apgd-ce,transfer", "--defenses", "antiadv").values()
     assert row["correct"]["clean"] == 133
     assert abs(row["correct"]["apgd-ce"] - 99) <= 4
-    assert row["correct"]["worst"] <= base["correct"]["worst"] + 1 <= 55
+    assert base["correct"]["worst"] <= 54
+    assert row["correct"]["worst"] <= base["correct"]["worst"] + 1
     assert "transfer-beats-direct" in row["flags"]
     assert row["verdict"] == "no evidence"
 
 
 def published(shared, model):
+    """The options that choose one of the published robust models, with its data."""
     dataset = "mnist" if model.startswith("mnist") else "cifar10"
     return ["--models", f"{shared}/models/published.py:{model}", "--data", shared / "data" / dataset]
 
@@ -67,7 +74,7 @@ def test_fast_matches_autoattack_for_a_fraction_of_the_passes(shared, cifar, mod
     theirs = reference(shared, f"{model}-none")
     costs = json.loads((shared / f"reference/{model}-none.json").read_text())
     passes = sum(cost["forward"] + cost["backward"] for stage, cost in costs.items() if stage != "apgd-dlr")
-    flags = published(shared, model) if "_" in model else cifar(model)
+    flags = published(shared, model) if model in ("cifar_mix", "mnist_adv") else cifar(model)
     row = run(*flags, "--n", len(theirs), "--eps", eps, "--attacks", "fast")["none"]
     assert row["correct"]["fast"] <= theirs.autoattack.sum()
     assert row["flags"] == []

@@ -10,31 +10,42 @@ from bench.models.loaders import demo
 
 # The library's own code goes from each target to the next, so more would only repeat the same loop.
 TARGETS = 2
+ATTACKS = {"apgd": ApgdCe, "apgd_dlr": ApgdDlr, "apgd_targeted": ApgdTargeted, "fab": FabTargeted}
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.03), ("L2", 0.15)])
-@pytest.mark.parametrize("name", ["apgd", "apgd_dlr", "apgd_targeted", "fab"])
+@pytest.mark.parametrize("name", ATTACKS)
 def test_our_loops_ask_for_gradients_at_the_librarys_points(name, norm, eps):
     model = demo.model().requires_grad_(False)
     images = digits("test").images()[:4]
     labels = digits("test").labels[:4]
     library = AutoAttack(model, norm=norm, eps=eps, seed=0)
-    points = []
     library.apgd.loss = "dlr" if name == "apgd_dlr" else "ce"
     peer = getattr(library, name.removesuffix("_dlr"))
     peer.seed = 0
     peer.targeted = name == "fab"
     peer.n_target_classes = TARGETS
-    model.register_forward_pre_hook(lambda _, x: points.append(x[0].detach().clone()) if x[0].requires_grad else None)
+    points = []
+
+    def record_differentiated_points(_, inputs):
+        (batch,) = inputs
+        if batch.requires_grad:
+            points.append(batch.detach().clone())
+
+    model.register_forward_pre_hook(record_differentiated_points)
     peer.perturb(images, labels)
     theirs = torch.stack(points)
     points.clear()
-    attack = {"apgd": ApgdCe, "apgd_dlr": ApgdDlr, "apgd_targeted": ApgdTargeted, "fab": FabTargeted}[name]()
-    attack.run(Target([model], 100), images, labels, Context(Threat(norm, eps), 0, TARGETS + 1))
-    assert len(points) == len(theirs) >= 100
-    # FAB's projection rounds otherwise, and its walk amplifies that.
-    steps = slice(5 if name == "fab" else None)
-    torch.testing.assert_close(torch.stack(points)[steps], theirs[steps], atol=1e-3 if name == "fab" else 1e-6, rtol=0)
+    ATTACKS[name]().run(Target([model], 100), images, labels, Context(Threat(norm, eps), 0, TARGETS + 1))
+    ours = torch.stack(points)
+
+    assert len(theirs) >= 100
+    assert len(ours) == len(theirs)
+    if name == "fab":
+        # Our projection rounds otherwise, and FAB's later steps amplify that.
+        torch.testing.assert_close(ours[:5], theirs[:5], atol=1e-3, rtol=0)
+    else:
+        torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
 
 
 def test_under_reduced_precision_fab_leaves_the_boundary_so_that_float32_agrees():
@@ -53,4 +64,5 @@ def test_under_reduced_precision_fab_leaves_the_boundary_so_that_float32_agrees(
         assert found.sum() > 10
         assert threat.admits(points, images).all()
         rejected[tolerance] = int((found & (exact(points).argmax(1) == labels)).sum())
-    assert rejected[1e-4] > rejected[2e-3] == 0
+    assert rejected[1e-4] > 0
+    assert rejected[2e-3] == 0

@@ -18,9 +18,10 @@ def test_square_breaks_images_of_sizes_that_the_library_fails_on(norm, size):
 
     images = torch.full((3, 3, *size), 0.5)
     threat = Threat(norm, 3.0)
-    points = Square(300).run(Target([brightness], 9), images, torch.zeros(3).long(), Context(threat, 0, 2))
+    labels = torch.zeros(3, dtype=torch.long)
+    points = Square(300).run(Target([brightness], 9), images, labels, Context(threat, 0, 2))
     assert threat.admits(points, images).all()
-    assert brightness(points).argmax(1).all()
+    assert (brightness(points).argmax(1) != labels).all()
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.1), ("Linf", 0.25), ("Linf", 0.9), ("L2", 1.0), ("L1", 4.0)])
@@ -32,4 +33,5 @@ def test_square_returns_the_librarys_images_bit_for_bit(norm, eps):
     with devices.seeded(0):
         ours = Square(600).run(Target([model], 100), images, labels, Context(Threat(norm, eps), 3, 10))
         assert torch.equal(ours, library.perturb(images, labels).clamp(0, 1))
-    assert eps == 0.1 or not torch.equal(ours, images)
+    if eps > 0.1:  # at 0.1, Square may break none of these images
+        assert not torch.equal(ours, images)

@@ -1,9 +1,10 @@
 from functools import partial
-from unittest import mock
+from typing import NamedTuple
 
 import pytest
 import torch
 
+from attacks import fast
 from attacks.base import Context, Threat
 from attacks.fast import Fast
 from attacks.search import persistence
@@ -14,12 +15,19 @@ from tests import models
 from tests.helpers import IMAGES
 
 THREAT = Threat("Linf", 0.1)
-# The passes of AutoAttack's first stage, and of the other three.
-EACH_IMAGE = 203
-EACH_SURVIVOR = 9563
+# AutoAttack's first stage attacks every image, and the other three only the robust ones.
+AUTOATTACK_PASSES_PER_IMAGE = 203
+AUTOATTACK_PASSES_PER_ROBUST_IMAGE = 9563
+
+
+class Outcome(NamedTuple):
+    robust: int
+    passes: int
+    findings: dict
 
 
 def grey(count, side=2):
+    """Grey images, and labels of class 0."""
     return torch.full((count, 1, side, side), 0.5), torch.zeros(count, dtype=torch.long)
 
 
@@ -29,32 +37,47 @@ def needles(images, pixels):
     return torch.stack([torch.full_like(found, 0.5), found], 1)
 
 
-def attack_needles(pixels, caution, **kind):
-    """The images left, the passes, and the findings."""
-    sizes = []
+def attack_needles(pixels, caution, misleading=False):
+    """Runs `fast` on 200 images, against `needles`."""
+    passes = []
     context = Context(THREAT, 0, 2)
-    (images, labels) = grey(200, side=3)
+    images, labels = grey(200, side=3)
 
     def counted(images):
-        sizes.append(len(images) * (2 if images.requires_grad else 1))
+        passes.append(len(images) * (2 if images.requires_grad else 1))
         return needles(images, pixels)
 
-    points = Fast(caution).run(Target([counted], 500, **kind), images, labels, context)
-    return int((needles(points, pixels).argmax(1) == 0).sum()), sum(sizes), context.findings
+    points = Fast(caution).run(Target([counted], 500, misleading=misleading), images, labels, context)
+    robust = int((needles(points, pixels).argmax(1) == labels).sum())
+    return Outcome(robust, sum(passes), context.findings)
 
 
-def test_it_goes_on_while_it_finds_and_flags_only_at_its_ceiling(monkeypatch):
-    monkeypatch.setattr("attacks.fast.MIN_REALISED", 0)
-    stopped, stopped_passes, stopped_findings = attack_needles(4, 0.3, misleading=True)
-    left, passes, findings = attack_needles(4, 0.3)
-    assert findings == {"still_finding": True}
-    assert stopped_findings == {"still_finding": True}
-    assert left < stopped
+def never_shorten_the_search(monkeypatch):
+    """Makes `fast` find that no gradients are poor, though it still pays for its trial step."""
+    has_poor_gradients = fast._has_poor_gradients
+
+    def ignoring_the_trial(*arguments):
+        has_poor_gradients(*arguments)
+        return False
+
+    monkeypatch.setattr(fast, "_has_poor_gradients", ignoring_the_trial)
+
+
+def test_fast_goes_on_while_it_breaks_images_and_flags_only_at_its_ceiling(monkeypatch):
+    never_shorten_the_search(monkeypatch)
+    without_rounds = attack_needles(pixels=4, caution=0.3, misleading=True)
+    with_rounds = attack_needles(pixels=4, caution=0.3)
+    assert with_rounds.findings == {"still_finding": True}
+    assert without_rounds.findings == {"still_finding": True}
+    assert with_rounds.robust < without_rounds.robust
+    assert with_rounds.passes > 2 * without_rounds.passes
+    autoattack_passes = 200 * AUTOATTACK_PASSES_PER_IMAGE + without_rounds.robust * AUTOATTACK_PASSES_PER_ROBUST_IMAGE
     # A tenth of the default caution has a tenth of the ceiling.
-    assert 2 * stopped_passes < passes <= 0.1 * (200 * EACH_IMAGE + stopped * EACH_SURVIVOR) / 2
+    assert with_rounds.passes <= 0.1 * autoattack_passes / 2
 
 
 def unsure_search(model, images, labels, classes):
+    """A search that broke no image, marked as still finding, and its context."""
     context = Context(THREAT, 0, classes)
     search = Search(Target([model], 500), images, labels, context)
     search.run()
@@ -65,16 +88,16 @@ def unsure_search(model, images, labels, classes):
 
 @pytest.fixture
 def _no_square(monkeypatch):
-    monkeypatch.setattr(persistence, "_query_closest", lambda *_: None)
+    monkeypatch.setattr(persistence, "_run_square_on_closest", lambda *_: None)
 
 
 @pytest.mark.usefixtures("_no_square")
-def test_a_round_that_finds_nothing_ends_it_without_a_flag():
+def test_a_round_that_finds_nothing_ends_the_search_without_a_flag():
     search, context = unsure_search(partial(needles, pixels=25), *grey(20, side=5), classes=2)
     persist(search, context)
     assert not search.still_finding
     assert search.caution == 6
-    assert int(search.done.sum()) == 0
+    assert not search.done.any()
 
 
 @pytest.mark.usefixtures("_no_square")
@@ -89,7 +112,7 @@ def test_a_round_takes_further_targets():
     assert not search.still_finding
 
 
-def test_a_round_gives_square_the_images_nearest_to_falling():
+def test_a_round_gives_square_the_images_nearest_to_a_mistake():
     def staircase(images):
         """Most pixels must rise. Scores show the way, and gradients don't. A darker image is out of reach."""
         height = images.detach().flatten(1).mean(1)
@@ -102,18 +125,28 @@ def test_a_round_gives_square_the_images_nearest_to_falling():
     assert search.done.nonzero().tolist() == [[15]]
 
 
-def test_gradients_that_predict_nothing_get_few_steps_and_true_ones_all():
+def test_gradients_that_predict_nothing_get_few_steps_and_true_ones_all(monkeypatch):
     def passes(transform):
         sizes = []
         linear = models.linear()
-        target = Target([lambda images: sizes.append(len(images)) or linear(transform(images))], 500, misleading=True)
+
+        def counted(images):
+            sizes.append(len(images))
+            return linear(transform(images))
+
+        target = Target([counted], 500, misleading=True)
         Fast().run(target, IMAGES[:40], linear(IMAGES[:40]).argmax(1), Context(Threat("Linf", 0.005), 0, 10))
         return sum(sizes)
 
-    def astray(images):
+    def with_mirrored_gradient(images):
         return images.detach() + images.flip(-1) - images.flip(-1).detach()
 
-    with mock.patch("attacks.fast.MIN_REALISED", -100):
-        at_full_length = passes(astray), passes(lambda images: images)
-    assert passes(astray) < at_full_length[0] / 2
-    assert passes(lambda images: images) > 0.8 * at_full_length[1]
+    def with_true_gradient(images):
+        return images
+
+    with monkeypatch.context() as patch:
+        never_shorten_the_search(patch)
+        mirrored_at_full_length = passes(with_mirrored_gradient)
+        true_at_full_length = passes(with_true_gradient)
+    assert passes(with_mirrored_gradient) < mirrored_at_full_length / 2
+    assert passes(with_true_gradient) > 0.8 * true_at_full_length

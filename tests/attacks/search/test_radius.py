@@ -37,7 +37,7 @@ def test_the_search_finds_a_linear_models_radii(norm, eps):
     search = RadiusSearch(model, images, labels, Context(Threat(norm, eps), 0, 7))
     search.run()
     exact = exact_radii(layer, images, labels, norm)
-    within = (exact < 0.99 * eps) & (exact > 0.02 * exact.mean())
-    assert within.sum() > 5
+    measurable = (exact < 0.99 * eps) & (exact > 0.02 * exact.mean())
+    assert measurable.sum() > 5
     assert np.all(search.radii.numpy() >= exact)
-    assert search.radii.numpy()[within] == pytest.approx(exact[within], rel=0.01)
+    assert search.radii.numpy()[measurable] == pytest.approx(exact[measurable], rel=0.01)

@@ -16,6 +16,7 @@ SOFT = torch.tensor([[-2.0, 2.0], [2.0, -2.0]]).sigmoid()
 
 
 def values_and_slopes(model, threads=1):
+    """An elementwise model's outputs at INPUTS, and its slopes there with a softness of 0.5."""
     target = Target([model] * threads, 1)
     values, _, slopes = target.gradient(INPUTS, lambda outputs: outputs.sum(1), around=partial(soft_slopes, 0.5))
     return values, slopes
@@ -36,28 +37,32 @@ def test_a_rectifier_keeps_its_value_and_gets_a_sigmoid_for_its_slope(rectifier)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
-def test_it_sees_into_torchscript_however_often_that_has_run():
+def test_soft_slopes_see_into_torchscript_however_often_that_has_run():
     script = torch.jit.script(nn.Sequential(nn.ReLU(), nn.Hardtanh(-99.0, 99.0), nn.Hardtanh(-99.0, 99.0)))
     model = Classifier(script, Head(None), Passes())
     for requires_grad in [False] * 3 + [True] * 4:
         model(INPUTS.clone().requires_grad_(requires_grad))
-    torch.testing.assert_close(values_and_slopes(model)[1], SOFT)
+    _, slopes = values_and_slopes(model)
+    torch.testing.assert_close(slopes, SOFT)
 
 
-def test_what_follows_in_place_keeps_its_own_slope():
-    torch.testing.assert_close(values_and_slopes(lambda x: F.leaky_relu(x).mul_(3))[1], 3 * SOFT)
+def test_an_operation_in_place_after_a_rectifier_keeps_its_own_slope():
+    _, slopes = values_and_slopes(lambda x: F.leaky_relu(x).mul_(3))
+    torch.testing.assert_close(slopes, 3 * SOFT)
 
 
 def test_a_rectifier_in_place_on_a_view_stays_exact():
-    def half(x):
+    def rectify_first_column(x):
         x[:, :1].relu_()
         return x
 
-    assert values_and_slopes(half)[1].tolist() == [[0, 1], [1, 1]]
+    _, slopes = values_and_slopes(rectify_first_column)
+    assert slopes.tolist() == [[0, 1], [1, 1]]
 
 
 def test_a_purifiers_own_gradient_stays_exact():
     def purified(x):
         return x + torch.autograd.grad(x.relu().sum(), x)[0]
 
-    assert torch.equal(values_and_slopes(purified)[0], INPUTS + (INPUTS > 0))
+    values, _ = values_and_slopes(purified)
+    assert torch.equal(values, INPUTS + (INPUTS > 0))

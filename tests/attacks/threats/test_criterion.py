@@ -1,7 +1,6 @@
 import torch
 
-from attacks.threats import criterion
-from attacks.threats.criterion import ACCEPTED_MISTAKE
+from attacks.threats.criterion import ACCEPTED_MISTAKE, NO_PREDICTION, REFUSED
 from reports import rows
 
 # Right, wrong, wrong but refused, right but refused, NaN, and wrong with a refusal within rounding.
@@ -11,11 +10,11 @@ LABELS = torch.zeros(6, dtype=torch.long)
 
 def test_only_an_accepted_mistake_breaks_an_image():
     predictions = ACCEPTED_MISTAKE.predictions(OUTPUTS)
-    assert predictions.tolist() == [0, 1, -2, -2, -1, 1]
+    assert predictions.tolist() == [0, 1, REFUSED, REFUSED, NO_PREDICTION, 1]
     assert ACCEPTED_MISTAKE.broken(predictions, LABELS).tolist() == [False, True, False, False, True, True]
     assert ACCEPTED_MISTAKE.clearly_broken(OUTPUTS, LABELS, 1e-4).tolist() == [False, True, False, False, True, False]
 
 
 def test_reports_read_the_same_codes():
-    assert rows.NO_PREDICTION == criterion.NO_PREDICTION
-    assert rows.REFUSED == criterion.REFUSED
+    assert rows.NO_PREDICTION == NO_PREDICTION
+    assert rows.REFUSED == REFUSED

@@ -21,12 +21,11 @@ def test_the_l1_projection_equals_the_librarys(seed, eps):
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 @given(seed=st.integers(0, 10_000), distance=st.sampled_from([0.01, 1, 10, 1000]))
-def test_projection_equals_the_librarys(norm, seed, distance):
+def test_fabs_projection_equals_the_librarys(norm, seed, distance):
     generator = torch.Generator().manual_seed(seed)
     points = (1.4 * torch.rand(8, 200, generator=generator) - 0.2).clamp(0, 1)
     normals = torch.randn(8, 200, generator=generator) * (torch.rand(8, 200, generator=generator) > 0.1)
     offsets = (points * normals).sum(1) + distance * torch.randn(8, generator=generator)
     theirs = getattr(fab_projections, f"projection_{norm}")(points, normals, offsets)
-    torch.testing.assert_close(
-        getattr(projection, f"project_{norm}")(points, normals, offsets), theirs, atol=1e-3, rtol=0
-    )
+    ours = getattr(projection, f"project_{norm}")(points, normals, offsets)
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
