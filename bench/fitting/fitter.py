@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from attacks.batching import is_out_of_memory
 from bench.config.defense_plugin import DefensePlugin
@@ -22,23 +23,30 @@ from bench.store.notes import FitNote
 from bench.store.states import Fitted
 from defenses.base import Defense, State
 
-# As a share of a value's size.
-ROUNDING = 1e-5
-
 
 @dataclass(frozen=True)
 class Fit:
+    """A defence that has been fitted to one model."""
+
     defense: Defense
     """The instance to call `wrap` on."""
     fitted: Fitted
+    """The state that `fit` returned, and the time that it took."""
     note: FitNote
+    """What is stored about the fit, beside its state."""
 
 
 def run_fit(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Fit:
-    """Calls `fit`, whatever is stored."""
+    """Calls a defence's `fit`, whatever is stored, and notes if it read files, changed itself or drew random numbers.
+
+    Args:
+        plugin: The defence.
+        work: The model to fit it to, with its training images.
+        threat: The norm and eps to fit it for.
+    """
     defense = plugin.unfitted()
-    before = content.of_state(defense)
-    draws = work.draws
+    hash_before = content.of_state(defense)
+    random_before = work.random_computations
     # Its own copy, so that a careless defence can't affect the next.
     model = Classifier(copy.deepcopy(work.model_and_data.network), work.model_and_data.head, Passes())
     title = f"Fitting {plugin.label} on {work.model_and_data.label}"
@@ -52,19 +60,31 @@ def run_fit(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Fit:
                 f"its fit ran out of memory on {work.runtime.device}, and chooses its own batches. "
                 "Use a device with more memory"
             ) from error
-    files = {path: files_read.digest(path) for path in sorted(paths) if not work.is_ours(path)}
-    note = FitNote(state=key_of("state", fitted.fingerprint), files=files, in_place=content.of_state(defense) != before)
-    return Fit(defense, fitted, note.model_copy(update={"seedless": work.draws == draws}))
+    note = FitNote(
+        state=_state_key(fitted),
+        files={path: files_read.digest(path) for path in sorted(paths) if not work.is_in_results_folder(path)},
+        in_place=content.of_state(defense) != hash_before,
+        seedless=work.random_computations == random_before,
+    )
+    return Fit(defense, fitted, note)
 
 
 class Fitter:
-    """A built-in's fit reads only what its key covers. A user's may read anything, so each run fits it again."""
+    """Fits defences to one model, and stores their fits.
 
-    def __init__(self, cache: Cache, work: SharedWork, earlier_seeds: dict[str, Fit]) -> None:
-        """`earlier_seeds` collects the fits of this command that serve every seed."""
+    A built-in defence's fit reads only what its cache key covers, so a stored one is used as it is. A user's may read
+    anything, so each run fits it again and compares.
+
+    Args:
+        cache: Where fits are stored.
+        work: The model, with its training images.
+        seedless_fits: Collects this command's fits that drew no random number, and so serve every seed.
+    """
+
+    def __init__(self, cache: Cache, work: SharedWork, seedless_fits: dict[str, Fit]) -> None:
         self._cache = cache
         self._work = work
-        self._earlier_seeds = earlier_seeds
+        self._seedless_fits = seedless_fits
 
     def note_name(self, cache_key: CacheKey) -> str:
         """The name of the note that a fit with this key is stored in: one for all seeds, if it draws no number."""
@@ -72,68 +92,86 @@ class Fitter:
         return cache_key.seedless_fit if note and note.seedless else cache_key.fit
 
     def fit(self, plugin: DefensePlugin, threat: ThreatSpec, cache_key: CacheKey) -> Fit:
-        """The stored fit if it still holds, or else a new one, which is then stored."""
-        key = self.note_name(cache_key)
-        shared = cache_key.seedless_fit
-        if shared in self._earlier_seeds:
-            fit = self._earlier_seeds[shared]
-            self._cache.load_state(fit.note.state, self._work.runtime.device)  # so that this plan lists it too
+        """A defence's fit for `threat`: the one stored under `cache_key` if it still holds, or else a new one."""
+        note_name = self.note_name(cache_key)
+        seedless_name = cache_key.seedless_fit
+        if seedless_name in self._seedless_fits:
+            fit = self._seedless_fits[seedless_name]
+            self._load_state(fit.note)  # so that this seed's plan lists the file too
             return fit
-        fit = self._fit(plugin, threat, key)
+        fit = self._load_or_fit(plugin, threat, note_name)
         if fit.note.seedless:
-            self._earlier_seeds[shared] = fit
-            if key != shared:
-                self._cache.save(f"notes/{shared}", fit.note)
+            self._seedless_fits[seedless_name] = fit
+            if note_name != seedless_name:
+                self._cache.save(f"notes/{seedless_name}", fit.note)
         return fit
 
     def fit_afresh(self, plugin: DefensePlugin, compute_state: Callable[[], State]) -> Fit:
-        """A fit whose state is computed in each run, as a detector's control is: it reads the first n test images."""
+        """A fit whose state `compute_state` makes in each run, as a detector's control's: it reads n test images."""
         fitted = self._work.timed(compute_state)
-        note = FitNote(state=key_of("state", fitted.fingerprint))
-        if self._cache.load_state(note.state, self._work.runtime.device) is None:
-            self._cache.save_state(note.state, fitted)
-        return Fit(plugin.instance, fitted, note)
-
-    def _fit(self, plugin: DefensePlugin, threat: ThreatSpec, key: str) -> Fit:
-        with self._cache.lock(f"fit-{key}"):
-            stored = self.stored(plugin, key)
-            if stored and self.can_trust(plugin, stored):
-                fit = stored
-            else:
-                if plugin.declared.requires("train") or (stored and stored.fitted.seconds > 1):
-                    purpose = ", to see that its stored fit still holds" if stored else ""
-                    say(f"Fitting {plugin.label} on {self._work.model_and_data.label}{purpose}")
-                fit = run_fit(plugin, self._work, threat)
-                if stored and self._still_holds(stored, fit, plugin, threat):
-                    # The stored one, bit for bit, so that the results that rest on it stay valid.
-                    fit = Fit(fit.defense, stored.fitted, fit.note.model_copy(update={"state": stored.note.state}))
-                elif self._cache.load_state(fit.note.state, self._work.runtime.device) is None:
-                    self._cache.save_state(fit.note.state, fit.fitted)
-                fit = replace(fit, note=fit.note.model_copy(update={"seconds": fit.fitted.seconds}))
-            if fit.note != self._cache.load(f"notes/{key}", FitNote):
-                self._cache.save(f"notes/{key}", fit.note)
+        fit = Fit(plugin.instance, fitted, FitNote(state=_state_key(fitted)))
+        self._save_state_if_new(fit)
         return fit
 
-    def stored(self, plugin: DefensePlugin, key: str) -> Fit | None:
-        note = self._cache.load(f"notes/{key}", FitNote)
-        fitted = self._cache.load_state(note.state, self._work.runtime.device) if note else None
-        if note is None or fitted is None:
+    def stored(self, plugin: DefensePlugin, note_name: str) -> Fit | None:
+        """A defence's fit as it is stored under `note_name`, unchecked. None if its note or its state is missing."""
+        note = self._cache.load(f"notes/{note_name}", FitNote)
+        if note is None:
+            return None
+        fitted = self._load_state(note)
+        if fitted is None:
             return None
         # Equal states share a file, whose time is that of the first fit to give them.
         return Fit(plugin.instance, replace(fitted, seconds=note.seconds or fitted.seconds), note)
 
     def can_trust(self, plugin: DefensePlugin, stored: Fit) -> bool:
-        """Whether a stored fit may be used without fitting again."""
-        kept = plugin.declared.keep_fit and not stored.note.in_place and _files_unchanged(stored.note)
-        return plugin.built_in or kept
+        """Whether a stored fit may be used without fitting again: a built-in's, or a user's that asks to `keep_fit`."""
+        is_kept = plugin.declared.keep_fit and not stored.note.in_place and _files_unchanged(stored.note)
+        return plugin.built_in or is_kept
+
+    def _load_or_fit(self, plugin: DefensePlugin, threat: ThreatSpec, note_name: str) -> Fit:
+        """The fit stored under `note_name` if it can be trusted, or else the result of fitting, which is then noted."""
+        with self._cache.lock(f"fit-{note_name}"):
+            stored = self.stored(plugin, note_name)
+            fit = stored
+            if fit is None or not self.can_trust(plugin, fit):
+                fit = self._fit_and_compare(plugin, threat, stored)
+            if fit.note != self._cache.load(f"notes/{note_name}", FitNote):
+                self._cache.save(f"notes/{note_name}", fit.note)
+        return fit
+
+    def _fit_and_compare(self, plugin: DefensePlugin, threat: ThreatSpec, stored: Fit | None) -> Fit:
+        """Fits a defence, and stores the new state unless the `stored` one still holds.
+
+        If it does, it is kept bit for bit, so that the results that rest on it stay valid.
+        """
+        may_take_long = plugin.declared.requires("train") or (stored is not None and stored.fitted.seconds > 1)
+        if may_take_long:
+            purpose = ", to see that its stored fit still holds" if stored else ""
+            say(f"Fitting {plugin.label} on {self._work.model_and_data.label}{purpose}")
+        fresh = run_fit(plugin, self._work, threat)
+        if stored and self._still_holds(stored, fresh, plugin, threat):
+            kept = stored
+        else:
+            kept = fresh
+            self._save_state_if_new(fresh)
+        note = fresh.note.model_copy(update={"state": kept.note.state, "seconds": kept.fitted.seconds})
+        return Fit(fresh.defense, kept.fitted, note)
 
     def _still_holds(self, stored: Fit, fresh: Fit, plugin: DefensePlugin, threat: ThreatSpec) -> bool:
-        if _agree(stored.fitted, fresh.fitted):
+        """Whether a `stored` fit is still valid, now that fitting again has given `fresh`.
+
+        It is if the two agree. If they don't and no input is seen to have changed, a third fit decides. Where that
+        differs again, the fit is just unrepeatable, and the stored one is kept with a warning.
+        """
+        if _states_agree(stored.fitted.state, fresh.fitted.state):
             return True
-        if fresh.note.in_place or sorted(fresh.note.files.values()) != sorted(stored.note.files.values()):
+        read_other_files = sorted(fresh.note.files.values()) != sorted(stored.note.files.values())
+        if fresh.note.in_place or read_other_files:
             return False
         self._work.forget()
-        if _agree(fresh.fitted, run_fit(plugin, self._work, threat).fitted):
+        third = run_fit(plugin, self._work, threat)
+        if _states_agree(fresh.fitted.state, third.fitted.state):
             return False
         say(
             f"Warning: {plugin.label}'s fit comes out differently each time, so a change in what it reads can't be "
@@ -141,19 +179,36 @@ class Fitter:
         )
         return True
 
+    def _load_state(self, note: FitNote) -> Fitted | None:
+        """The stored state that a fit's note names, on this run's device. None if it is missing or damaged."""
+        return self._cache.load_state(note.state, self._work.runtime.device)
+
+    def _save_state_if_new(self, fit: Fit) -> None:
+        """Stores a fit's state, unless an equal one, whose file it shares, is stored already."""
+        if self._load_state(fit.note) is None:
+            self._cache.save_state(fit.note.state, fit.fitted)
+
+
+def _state_key(fitted: Fitted) -> str:
+    """The name of the file that holds a fitted state. It is made from the tensors, so equal states share one."""
+    return key_of("state", fitted.fingerprint)
+
 
 def _files_unchanged(note: FitNote) -> bool:
+    """Whether every file that a fit was seen to read still has the content that it had then."""
     return all(files_read.digest(path) == digest for path, digest in note.files.items())
 
 
-def _agree(first: Fitted, second: Fitted) -> bool:
-    def close(one: torch.Tensor, other: torch.Tensor) -> bool:
-        if (one.shape, one.dtype) != (other.shape, other.dtype):
-            return False
-        if not one.is_floating_point() or not one.numel():
-            return torch.equal(one, other)
-        size = float(one.nan_to_num(0, 0, 0).abs().median())
-        return torch.allclose(one, other, rtol=ROUNDING, atol=ROUNDING * size, equal_nan=True)
+def _states_agree(first: State, second: State) -> bool:
+    """Whether two fitted states have the same tensors, up to rounding."""
+    return first.keys() == second.keys() and all(_tensors_agree(first[name], second[name]) for name in first)
 
-    same_names = first.state.keys() == second.state.keys()
-    return same_names and all(close(tensor, second.state[name]) for name, tensor in first.state.items())
+
+def _tensors_agree(first: Tensor, second: Tensor, tolerance: float = 1e-5) -> bool:
+    """Whether two tensors are equal, or for floats, within `tolerance` of each value and of the median magnitude."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if not first.is_floating_point() or not first.numel():
+        return torch.equal(first, second)
+    typical_magnitude = float(first.nan_to_num(0, 0, 0).abs().median())
+    return torch.allclose(first, second, rtol=tolerance, atol=tolerance * typical_magnitude, equal_nan=True)

@@ -7,17 +7,24 @@ from bench.models.model_and_data import ModelAndData
 
 
 def why_unsuited(plugin: DefensePlugin, model_and_data: ModelAndData) -> str | None:
+    """Why a defence can't be applied to this model and data, as a clause for a message. None if it can."""
     if plugin.declared.requires("head") and model_and_data.head.path is None:
         return f"it needs a last linear layer, but {model_and_data.head.problem}"
     if plugin.declared.requires("train") and model_and_data.train is None:
         return "it needs a training split, and there is none"
     for part in plugin.parts or [plugin]:
-        if part.declared.unsuited:
-            model = model_and_data.undefended()
-            try:
-                reason = part.instance.unsuited(model, model_and_data.test.shape)  # type: ignore[attr-defined]
-            except PLUGIN_ERRORS as error:
-                reason = f"its `unsuited` raised {one_line(error)}"
-            if reason:
-                return str(reason).rstrip(".")
+        if reason := _own_objection(part, model_and_data):
+            return reason.rstrip(".")
     return None
+
+
+def _own_objection(plugin: DefensePlugin, model_and_data: ModelAndData) -> str | None:
+    """What a defence's own `unsuited` method, if it has one, says against this model. An error in it counts too."""
+    if not plugin.declared.unsuited:
+        return None
+    model = model_and_data.undefended()
+    try:
+        reason = plugin.instance.unsuited(model, model_and_data.test.shape)  # type: ignore[attr-defined]
+    except PLUGIN_ERRORS as error:
+        return f"its `unsuited` raised {one_line(error)}"
+    return str(reason) if reason else None

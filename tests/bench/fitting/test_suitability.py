@@ -16,21 +16,28 @@ def test_without_a_training_split_only_the_defences_that_need_one_are_refused(to
     assert list(run(*flags, f"antiadv,{PLUGINS}:Detach")) == ["none", "antiadv", "Detach"]
 
 
-def test_the_survey_names_every_built_in_and_lists_those_that_dont_apply(toy):
-
-    experiment = suite.resolve("survey", {})[0]
+def test_the_survey_names_every_built_in():
+    experiment, _ = suite.resolve("survey", {})
     assert [named.label for named in experiment.defenses] == list(registry.DEFENSES.built_in)
     assert experiment.models[0].label == "digits-cnn"
     assert experiment.threats[0].eps == "0.15"
-    assert suite.resolve("survey", {"models": "nets.py:mine"})[0].threats[0].eps == "8/255"
 
+
+def test_the_survey_of_a_users_model_has_the_usual_eps():
+    experiment, _ = suite.resolve("survey", {"models": "nets.py:mine"})
+    assert experiment.threats[0].eps == "8/255"
+
+
+def test_the_survey_lists_the_defences_that_dont_apply(toy):
     Path("toy/train.npz").unlink()
     assert "shows none" in refusal("run", *toy, "--defenses", "dent")
     flags = ["--suite", "survey", *toy, "--n", 10, "--defenses", "jpeg,rfi,dent,diffpure", "--no-audit"]
     flags += ["--attacks", "pgd@steps=1"]
     assert list(run(*flags)) == ["none", "jpeg"]
     notes = cli("report").out
-    assert all(reason in notes for reason in ("rfi: it needs a training", "dent: it adapts BatchNorm", "diffpure: goo"))
+    assert "rfi: it needs a training" in notes
+    assert "dent: it adapts BatchNorm" in notes
+    assert "diffpure: goo" in notes  # the hub's name for its default model
     assert cli("verify").status == 0
     assert cli("status").status == 0
 
@@ -40,8 +47,8 @@ def test_sodef_with_too_few_dimensions_is_listed_by_the_survey_and_fails_alone_e
     assert list(run("--suite", "survey", *flags)) == ["none", "rfi"]
     assert "SODEF needs 9 dimensions" in cli("report").out
     rows = run(*flags, status=1)
-    assert bool(rows["sodef@dim=4"]["failed"])
-    assert not bool(rows["rfi"]["failed"])
+    assert rows["sodef@dim=4"]["failed"]
+    assert not rows["rfi"]["failed"]
 
 
 def test_defences_that_need_a_head_are_refused_by_name_and_others_run(toy):
