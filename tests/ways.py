@@ -1,4 +1,8 @@
-"""Ways of writing one network. Each takes an `nn.Sequential` that ends in a linear layer."""
+"""Ways of writing one network, which should all get the same figures.
+
+Each of `WAYS` takes an `nn.Sequential` that ends in a linear layer, and returns another module for the same function.
+A "call" is a function of a network and images, which does the work of a `forward`.
+"""
 
 import warnings
 from collections import namedtuple
@@ -13,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 
 class Around(nn.Module):
+    """A module whose `forward` is `call(network, images)`."""
+
     def __init__(self, network, call):
         super().__init__()
         self.network = network
@@ -23,10 +29,13 @@ class Around(nn.Module):
 
 
 def around(call):
+    """The way of writing a network that puts `call` around it."""
     return lambda network: Around(network, call)
 
 
 def on_each_layer(change):
+    """The way of writing a network that applies `change` to each convolution and linear layer."""
+
     def apply(network):
         with warnings.catch_warnings(action="ignore"):
             for layer in network.requires_grad_().modules():
@@ -37,14 +46,16 @@ def on_each_layer(change):
     return apply
 
 
-def spectral(network):
-    """Its first layer is divided by its largest singular value, which a hook puts back."""
-    layer = next(each for each in network.requires_grad_().modules() if isinstance(each, nn.Conv2d | nn.Linear))
+def with_spectral_norm(network):
+    """`network` with its first layer divided by its largest singular value, which a hook multiplies back."""
+    network.requires_grad_()
+    layer = next(module for module in network.modules() if isinstance(module, nn.Conv2d | nn.Linear))
     largest = float(torch.linalg.matrix_norm(layer.weight.detach().flatten(1), 2))
     bias = layer.bias
     nn.utils.spectral_norm(layer.train())
+    (power_iteration,) = layer._forward_pre_hooks.values()
     for _ in range(300):
-        next(iter(layer._forward_pre_hooks.values()))(layer, None)
+        power_iteration(layer, None)
     if bias is not None:
         bias.data /= largest
     layer.register_forward_hook(lambda _, __, output: output * largest)
@@ -52,11 +63,14 @@ def spectral(network):
 
 
 def exported(network, shape):
+    """`network` after `torch.export`, for any number of images of this shape."""
     batch = ({0: torch.export.Dim.DYNAMIC},)
     return torch.export.export(network.eval(), (torch.rand(2, *shape),), dynamic_shapes=batch).module()
 
 
 def under(context):
+    """The call that runs a network inside `context()`."""
+
     def call(network, images):
         with context():
             return network(images)
@@ -65,22 +79,41 @@ def under(context):
 
 
 def with_own_gradient(network, images):
-    """As written by someone who never calls it under `no_grad`."""
+    """A call that takes a gradient inside, as written by someone who never runs it under `no_grad`."""
     point = images.detach().requires_grad_()
-    return network(images + 0 * torch.autograd.grad(network(point).sum(), point)[0])
+    (gradient,) = torch.autograd.grad(network(point).sum(), point)
+    return network(images + 0 * gradient)
 
 
 def leaving_gradients_on(network, images):
+    """A call that turns gradients on, and never off again."""
     torch.set_grad_enabled(True)
     return network(images.requires_grad_())
 
 
-def mean_probability(network, images):
-    return torch.stack([(40 * network(images)).softmax(1)] * 2).mean(0).log()
+def log_of_mean_softmax(network, images):
+    """A call that averages two members' probabilities, which are sharp enough to underflow, before the logarithm."""
+    probabilities = (40 * network(images)).softmax(1)
+    return torch.stack([probabilities, probabilities]).mean(0).log()
+
+
+def masking_worst_class(network, images):
+    """A call that sets each image's lowest logit to -inf."""
+    logits = network(images)
+    return logits.scatter(1, logits.argmin(1, keepdim=True), -torch.inf)
+
+
+def writing_to_data(network, images):
+    """A call that doubles its input through `.data`, which autograd doesn't notice, and halves it for the network."""
+    images.data.mul_(2)
+    return network(images - images.data / 2)
 
 
 class Ensemble(nn.Module):
-    """`keep` puts its members where `nn.Module` doesn't look, and `members` takes them out."""
+    """The mean of two members that are left in train mode, where `nn.Module` doesn't look for layers.
+
+    `keep` puts the list of members into some container, and `members` takes them out of it.
+    """
 
     def __init__(self, network, keep, members):
         super().__init__()
@@ -104,8 +137,8 @@ CALLS = {
     "log of softmax, in place": lambda network, x: (40 * network(x)).softmax(-1).clone().log_(),
     "log of nn.Softmax": lambda network, x: nn.Softmax(1)(1000 * network(x)).log(),
     "log of exponentials": lambda network, x: (40 * network(x)).log_softmax(1).exp().log(),
-    "log of the mean softmax": mean_probability,
-    "masks its worst class": lambda network, x: (z := network(x)).scatter(1, z.argmin(1, True), -torch.inf),
+    "log of the mean softmax": log_of_mean_softmax,
+    "masks its worst class": masking_worst_class,
 }
 # A defence is run with these as they are, and so has rounding or no gradients. A model isn't.
 LOSSY_CALLS = {
@@ -119,7 +152,7 @@ LOSSY_CALLS = {
 Outputs = namedtuple("Outputs", "logits aux")
 WAYS = {
     "in place": around(lambda network, x: network(x.sub_(0.5).div_(0.25).mul(0.25).add(0.5))),
-    "in place on its data": around(lambda network, x: (x.data.mul_(2), network(x - x.data / 2))[1]),
+    "in place on its data": around(writing_to_data),
     "checkpointed": around(lambda network, x: checkpoint(network, x, use_reentrant=True)),
     "masked class": around(lambda network, x: F.pad(network(x), (0, 1), value=-torch.inf)),
     "logits attribute": around(lambda network, x: SimpleNamespace(logits=network(x))),
@@ -130,14 +163,14 @@ WAYS = {
     "weight norm": on_each_layer(nn.utils.weight_norm),
     "parametrised": on_each_layer(parametrizations.weight_norm),
     "pruned": on_each_layer(lambda layer: prune.identity(layer, "weight")),
-    "spectral norm": spectral,
+    "spectral norm": with_spectral_norm,
     "scripted": torch.jit.script,
     "frozen script": lambda network: torch.jit.freeze(torch.jit.script(network.eval())),
     "script inside": lambda network: nn.Sequential(nn.Identity(), torch.jit.script(network)),
     "double": lambda network: network.double(),
     "half weights": lambda network: Around(network.half(), lambda network, x: network(x.half())),
     "members in a list": lambda network: Ensemble(network, list, list),
-    "members in a dict": lambda network: Ensemble(network.double(), lambda each: dict(enumerate(each)), dict.values),
-    "members in an object": lambda network: Ensemble(network, lambda each: SimpleNamespace(all=each), lambda x: x.all),
+    "members in a dict": lambda network: Ensemble(network.double(), lambda both: dict(enumerate(both)), dict.values),
+    "members in an object": lambda network: Ensemble(network, lambda both: SimpleNamespace(all=both), lambda x: x.all),
     **{name: around(call) for name, call in (CALLS | LOSSY_CALLS).items()},
 }

@@ -1,1 +1,1 @@
-"""Loading a classifier, putting it under a defence, and judging its predictions."""
+"""Loads a classifier and its data (`ModelAndData`), and puts it under a defence (`DefendedModel`)."""

@@ -13,23 +13,24 @@ from attacks.threats.criterion import refusal
 from bench.errors import PLUGIN_ERRORS, InputError
 from bench.models.torch_modes import InFloat32, Watching, WithGradients, WithoutUnderflow
 
-# So far below the other logits, a masked class has no probability in float32.
-MASKED_GAP = 30.0
-
 
 @dataclass(frozen=True)
 class Remedies:
-    """What a module needs while it runs. All but the first slow each of its operations."""
+    """What a user's module needs while it runs. All but `grad_mode` slow each of its operations."""
 
     grad_mode: bool = False
-    """It takes gradients itself, and expects them to be on."""
+    """The module takes gradients itself, and expects them to be on."""
     log_classes: int = 0
-    """The number of classes, where it ends in the logarithm of probabilities."""
+    """The number of classes, if the module ends in the logarithm of probabilities, which must not underflow."""
     float32: bool = False
+    """The module casts to another float type, which is overridden."""
     gradients: bool = False
+    """The module turns gradients off, which is overridden."""
 
 
 class Boundary(nn.Module):
+    """Runs a user's model or defence, `inner`, under its `remedies`, and returns float32 logits."""
+
     def __init__(self, inner: nn.Module, remedies: Remedies) -> None:
         super().__init__()
         self.inner = inner
@@ -38,27 +39,36 @@ class Boundary(nn.Module):
 
     @property
     def stands_for(self) -> nn.Module:
-        """Hashes and the names of layers are that module's."""
+        """The user's module. Hashes and the names of layers are taken from it, so that a boundary changes neither."""
         return self.inner
 
     def forward(self, images: Tensor) -> Tensor:
-        return as_logits(_call(self.inner, images, self.remedies))
+        """The output of the user's module, called under its remedies, as float32 logits."""
+        return as_logits(_call_with_remedies(self.inner, images, self.remedies))
 
 
-class Refusing(nn.Module):
-    """A detector, whose last column of ±1e9 or ±inf is brought near the others. No answer changes."""
+class ScaledRefusal(nn.Module):
+    """A detector whose last column, the refusal, is brought from ±1e9 or ±inf near the others. No answer changes.
 
-    def __init__(self, detector: nn.Module, classes: int, is_stand_in: bool = False) -> None:
+    Args:
+        detector: Returns a column for each class and then the refusal's. Any other shape is refused.
+        classes: The number of classes.
+        is_surrogate: Whether it is a detector's surrogate, which may leave out the last column, and then never refuses.
+    """
+
+    def __init__(self, detector: nn.Module, classes: int, is_surrogate: bool = False) -> None:
         super().__init__()
         self.detector = detector
         self.classes = classes
-        self.is_stand_in = is_stand_in
+        self.is_surrogate = is_surrogate
 
     def forward(self, images: Tensor) -> Tensor:
+        """The detector's class logits, then a refusal column whose lead over them is squashed, but keeps its sign."""
         outputs: Tensor = self.detector(images)
         shape = tuple(getattr(outputs, "shape", ()))
-        if self.is_stand_in and shape[1:] == (self.classes,):
-            return torch.cat([outputs, outputs.amax(1, keepdim=True) - 1], 1)
+        if self.is_surrogate and shape[1:] == (self.classes,):
+            never_largest = outputs.amax(1, keepdim=True) - 1
+            return torch.cat([outputs, never_largest], 1)
         if shape[1:] != (self.classes + 1,):
             found = f"shape {shape}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
             raise InputError(
@@ -67,59 +77,77 @@ class Refusing(nn.Module):
             )
         logits = outputs[:, :-1]
         lead = refusal(outputs).clamp(-1e9, 1e9).asinh()
-        return torch.cat([logits, (logits.amax(1) + lead)[:, None]], 1)
+        refusal_column = logits.amax(1) + lead
+        return torch.cat([logits, refusal_column[:, None]], 1)
 
 
-def around_model(network: nn.Module, trial: nn.Module, images: Tensor) -> tuple[nn.Module, nn.Module]:
-    """The network and its copy `trial`, as they are if they need no boundary. Their gradients are let through."""
-    remedies, output = _try_out(trial, images, may_cast=True)
-    if output is None and (narrow := _with_16_bit_weights(network, images)):
-        return around_model(narrow, copy.deepcopy(narrow), images)
+def with_boundary_if_needed(network: nn.Module, trial: nn.Module, images: Tensor) -> tuple[nn.Module, nn.Module]:
+    """A user's model and its copy `trial`, each inside a `Boundary` unless they give plain float32 logits already.
+
+    The remedies are found by calling `trial` on `images`. Unlike a defence, a model is rid of its own rounding, and its
+    gradients are let through.
+    """
+    remedies, output = _find_remedies(trial, images, may_cast=True)
+    if output is None:
+        in_16_bits = _with_16_bit_weights(network, images)
+        if in_16_bits is not None:
+            return with_boundary_if_needed(in_16_bits, copy.deepcopy(in_16_bits), images)
     if not isinstance(output, Tensor):
-        return network, trial
-    if not _has_gradients(trial, images, remedies) and _has_gradients(trial, images, replace(remedies, gradients=True)):
-        remedies = replace(remedies, gradients=True)
-    if remedies == Remedies() and output.dtype == torch.float32 and not (output.requires_grad or output.is_inference()):
+        return network, trial  # the caller's next call reports what is wrong
+    forcing_gradients = replace(remedies, gradients=True)
+    if not _has_gradients(trial, images, remedies) and _has_gradients(trial, images, forcing_gradients):
+        remedies = forcing_gradients
+    is_plain_output = output.dtype == torch.float32 and not output.requires_grad and not output.is_inference()
+    if remedies == Remedies() and is_plain_output:
         return network, trial
     return Boundary(network, remedies), Boundary(trial, remedies)
 
 
 def remedies_for_defense(module: nn.Module, images: Tensor) -> Remedies:
-    """Its own rounding and cut gradients stay: they are part of what is measured."""
-    return _try_out(module, images, may_cast=False)[0]
+    """What a user's defended `module` needs to run on `images`.
+
+    Its own rounding and cut gradients get no remedy: they are part of what is measured.
+    """
+    remedies, _ = _find_remedies(module, images, may_cast=False)
+    return remedies
 
 
 def as_logits(output: Any) -> Tensor:
-    """In float32, with a finite value for a class at -inf, and with no graph where none was asked for."""
+    """A module's output as float32 logits, finite for a class at -inf, and with no graph unless one is wanted."""
     logits: Tensor = logits_of(output)
     if not isinstance(logits, Tensor) or logits.dim() != 2:
-        return logits  # whoever asked says what is wrong with it
+        return logits  # the caller says what is wrong with it
     logits = logits.float()
     if logits.requires_grad and not torch.is_grad_enabled():
         logits = logits.detach()
     if logits.is_inference():
         logits = logits.clone()
-    # Asking would make a GPU wait.
+    # Looking for -inf first would make a GPU wait.
     return unmasked(logits) if logits.is_cuda or logits.isneginf().any() else logits
 
 
 def logits_of(output: Any) -> Any:
+    """The "logits" key or attribute of a module's output, as transformers' models have, or else the output itself."""
     if isinstance(output, Mapping):
         return output.get("logits", output)
     return getattr(output, "logits", output)
 
 
-def unmasked(logits: Tensor) -> Tensor:
-    """Where every class is at -inf, there is still no prediction."""
-    masked = logits == -torch.inf
-    floor = logits.masked_fill(masked, torch.inf).amin(1, keepdim=True) - MASKED_GAP
-    return torch.where(masked, floor, logits)
+def unmasked(logits: Tensor, gap: float = 30.0) -> Tensor:
+    """Logits with each -inf raised to `gap` below the image's lowest other logit, so that losses stay finite.
+
+    So far down, a class still has no probability in float32. An image with every class at -inf still has no prediction.
+    """
+    is_masked = logits == -torch.inf
+    lowest = logits.masked_fill(is_masked, torch.inf).amin(1, keepdim=True)
+    return torch.where(is_masked, lowest - gap, logits)
 
 
-def _call(module: nn.Module, images: Tensor, remedies: Remedies) -> Any:
+def _call_with_remedies(module: nn.Module, images: Tensor, remedies: Remedies) -> Any:
+    """Calls a user's module on `images`, inside the PyTorch mode of each of its `remedies`."""
     wants_gradients = torch.is_grad_enabled()
     with ExitStack() as modes:
-        # This also undoes any change that the module makes to the mode.
+        # This also undoes any change that the module makes to the grad mode.
         modes.enter_context(torch.set_grad_enabled(wants_gradients or remedies.grad_mode))
         if remedies.gradients and wants_gradients:
             modes.enter_context(WithGradients())
@@ -131,13 +159,17 @@ def _call(module: nn.Module, images: Tensor, remedies: Remedies) -> Any:
 
 
 @torch.no_grad()
-def _try_out(module: nn.Module, images: Tensor, may_cast: bool) -> tuple[Remedies, Any]:
-    """With its output. That is None where no remedy makes it run, and the next caller then reports the error."""
+def _find_remedies(module: nn.Module, images: Tensor, may_cast: bool) -> tuple[Remedies, Any]:
+    """Calls a user's module, adding remedies until it runs, then those that its output shows it to need.
+
+    Returns the remedies and the output. The output is None where no remedy makes the module run, and its next caller
+    then reports the error. Only with `may_cast` is it forced into float32.
+    """
     remedies = Remedies()
     while True:
         try:
             with Watching() as seen:
-                output = logits_of(_call(module, images.clone(), remedies))
+                output = logits_of(_call_with_remedies(module, images.clone(), remedies))
             break
         except PLUGIN_ERRORS as error:
             if "require grad" in str(error) and not remedies.grad_mode:
@@ -148,34 +180,47 @@ def _try_out(module: nn.Module, images: Tensor, may_cast: bool) -> tuple[Remedie
                 return Remedies(), None
     if not isinstance(output, Tensor) or output.dim() != 2:
         return remedies, output
-    if may_cast and output.shape in seen.shapes_in_16_bits:
-        remedies = _if_it_runs(module, images, replace(remedies, float32=True)) or remedies
-    if seen.took_log and ((output <= 0).all() or output.isneginf().any()):
-        remedies = _if_it_runs(module, images, replace(remedies, log_classes=output.shape[1])) or remedies
+
+    was_rounded = output.shape in seen.shapes_in_16_bits
+    in_float32 = replace(remedies, float32=True)
+    if may_cast and was_rounded and _runs(module, images, in_float32):
+        remedies = in_float32
+
+    gives_log_probabilities = seen.took_log and ((output <= 0).all() or output.isneginf().any())
+    without_underflow = replace(remedies, log_classes=output.shape[1])
+    if gives_log_probabilities and _runs(module, images, without_underflow):
+        remedies = without_underflow
     return remedies, output
 
 
 @torch.no_grad()
 def _with_16_bit_weights(network: nn.Module, images: Tensor) -> nn.Module | None:
-    """As they were before they were made float32, for TorchScript whose casts are out of our reach."""
+    """A copy of `network` with its weights back in the 16-bit type they came in, if it then runs on `images`.
+
+    This is for TorchScript, whose own casts to 16 bits are out of our reach, and fail against float32 weights.
+    """
     for dtype in (torch.float16, torch.bfloat16):
-        if all(weight.to(dtype).float().equal(weight) for weight in network.parameters()):
-            narrow = copy.deepcopy(network).to(dtype)
-            if _if_it_runs(narrow, images, Remedies()):
-                return narrow
+        is_lossless = all(weight.to(dtype).float().equal(weight) for weight in network.parameters())
+        if is_lossless:
+            in_16_bits = copy.deepcopy(network).to(dtype)
+            if _runs(in_16_bits, images, Remedies()):
+                return in_16_bits
     return None
 
 
-def _if_it_runs(module: nn.Module, images: Tensor, remedies: Remedies) -> Remedies | None:
+def _runs(module: nn.Module, images: Tensor, remedies: Remedies) -> bool:
+    """Whether a user's module can be called on `images` under these remedies without raising."""
     with suppress(*PLUGIN_ERRORS):
-        _call(module, images.clone(), remedies)
-        return remedies
-    return None
+        _call_with_remedies(module, images.clone(), remedies)
+        return True
+    return False
 
 
 @torch.enable_grad()
 def _has_gradients(module: nn.Module, images: Tensor, remedies: Remedies) -> bool:
+    """Whether a user's module, under these remedies, gives logits that can be differentiated."""
     images = images.clone().requires_grad_()
     with suppress(*PLUGIN_ERRORS):
-        return bool(logits_of(_call(module, images.clone(), remedies)).requires_grad)
+        logits = logits_of(_call_with_remedies(module, images.clone(), remedies))
+        return bool(logits.requires_grad)
     return False

@@ -1,4 +1,8 @@
-"""The model as a defence sees it: callable, split at its last layer, and counting its passes."""
+"""The base model as a defence sees it: callable, split at its last layer, and counting its passes.
+
+A user's `wrap` ends up holding these objects, and is hashed with all that it holds. So the names of these classes and
+of their attributes are part of stored cache keys.
+"""
 
 import copy
 import threading
@@ -16,26 +20,34 @@ from attacks.faults import one_line
 from attacks.watched import Interceptor
 from bench.errors import InputError
 from bench.models.boundary import Boundary, as_logits
+from bench.models.copies import shallow_copy
 from bench.models.loaders.zero_shot import ZeroShot
 from defenses.base import Hook, Shape
 
 
 class Passes:
-    """Images through the base network, forward and backward."""
+    """Counts the images that go `forward` and `backward` through a base model, and lets attacks watch its calls."""
 
     def __init__(self) -> None:
-        self.forward = self.backward = 0
+        self.forward = 0
+        self.backward = 0
         self._lock = threading.Lock()
         self._recordings: list[list[Tensor]] = []
         self.interceptor: Interceptor | None = None
 
     def __deepcopy__(self, memo: Any) -> "Passes":
-        return self  # a defence's own copy of the model still counts here
+        """This same counter, so that a defence's own copy of the model still counts here."""
+        return self
 
     @contextmanager
     def recording(self, calls: list[Tensor] | None = None) -> Iterator[list[Tensor]]:
-        """Yields a list that fills with each batch that the network is given."""
-        self._recordings.append(calls := [] if calls is None else calls)
+        """Yields `calls` or a new list, which fills with each batch that the base model is given.
+
+        Where recordings are nested, only the innermost fills.
+        """
+        if calls is None:
+            calls = []
+        self._recordings.append(calls)
         try:
             yield calls
         finally:
@@ -43,6 +55,7 @@ class Passes:
 
     @contextmanager
     def intercepting(self, interceptor: Interceptor) -> Iterator[None]:
+        """Inside it, `interceptor` answers each call of the base model, so an attack can change what a defence gets."""
         before = self.interceptor
         self.interceptor = interceptor
         try:
@@ -50,11 +63,13 @@ class Passes:
         finally:
             self.interceptor = before
 
-    def see(self, images: Tensor) -> None:
+    def record(self, images: Tensor) -> None:
+        """Adds a copy of the base model's input to the innermost open recording, if there is one."""
         if self._recordings:
             self._recordings[-1].append(images.to(torch.float32, copy=True))
 
     def count(self, output: Tensor) -> Tensor:
+        """Counts the forward passes that gave `output`, and later any backward passes through it. Returns `output`."""
         with self._lock:
             self.forward += len(output)
         if output.requires_grad:
@@ -62,21 +77,23 @@ class Passes:
         return output
 
     def _count_backward(self, gradient: Tensor) -> None:
+        """A tensor hook that counts one backward pass for each image whose gradient reaches the base model."""
         with self._lock:
             self.backward += len(gradient)
 
 
 @dataclass(frozen=True)
 class Head:
-    """Where the last linear layer is, or why there is none."""
+    """Where a network's last linear layer is, or why it has none."""
 
     path: str | None
+    """For `get_submodule`."""
     problem: str = ""
 
 
 @dataclass(frozen=True)
 class Mode:
-    """How a search may run the network. The judge always uses the default."""
+    """The speed-ups with which an attack's search runs a network. The judge always uses none."""
 
     channels_last: bool = False
     bf16: bool = False
@@ -84,6 +101,15 @@ class Mode:
 
 
 class Classifier(nn.Module):
+    """The base model that a defence is given. It implements `defenses.base.Model`.
+
+    Args:
+        network: The frozen network. Its weights are shared, and its layer objects aren't.
+        head: Where its last linear layer is.
+        passes: Counts and records its calls.
+        mode: The speed-ups to run it with.
+    """
+
     unhashed = ("passes", "_head", "_mode", "_backbone", "_source", "_is_recurrent")
     """A defended model's identity rests on the network alone, so that this class can change."""
 
@@ -95,79 +121,96 @@ class Classifier(nn.Module):
         self._mode = mode
         # In lists, so that their shared weights aren't registered twice.
         self._source = [network]
-        self._backbone = list[nn.Module]()
+        self._backbone: list[nn.Module] = []
         self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in network.modules())
         if mode.compile:
             # Attacks take several gradients from one forward pass, so none may consume its buffers.
             torch._functorch.config.donated_buffer = False
-            for part in (self.network, *self._backbones()):
-                part.compile(dynamic=True)
+            for runnable in self._networks():
+                runnable.compile(dynamic=True)
         self.eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        """The network's logits, counted in `passes`."""
+        return self._run(self.network, images)
+
+    def features(self, images: Tensor) -> Tensor:
+        """The input of the last linear layer. A model without one is refused."""
+        return self._run(self._headless_network(), images)
+
+    def embedding(self, images: Tensor) -> Tensor:
+        """A zero-shot model's image embedding before it is normalised, or any other model's `features`."""
+        zero_shot = self._zero_shot
+        return self.features(images) if zero_shot is None else self._run(zero_shot.encoder, images)
 
     @property
     def head(self) -> nn.Linear:
+        """The last linear layer. A model without one is refused."""
         return cast(nn.Linear, self.network.get_submodule(self._head_path()))
 
     @property
     def layers(self) -> dict[str, nn.Module]:
-        return dict(_as_written(self.network).named_modules())
+        """The network's modules, by the names that its author gave them."""
+        return dict(_without_boundary(self.network).named_modules())
 
     @contextmanager
     def hooked(self, hooks: Mapping[str, Hook]) -> Iterator[None]:
+        """Inside it, each call of the model or of its `features` runs `hooks` after the layers that they name."""
         with ExitStack() as handles:
-            for network in (self.network, *self._backbones()):
+            for network in self._networks():
                 for name, hook in hooks.items():
-                    layer = _as_written(network).get_submodule(name)
+                    layer = _without_boundary(network).get_submodule(name)
                     handles.enter_context(layer.register_forward_hook(partial(_call, hook)))
             yield
 
     def around(self, defended: nn.Module, shape: Shape) -> "Layered":
+        """`defended`, a defence on this model for images of this `shape`, as the model for a chain's next defence."""
         return Layered(self, defended, shape)
-
-    def features(self, images: Tensor) -> Tensor:
-        self._head_path()
-        return self._run(self._backbones()[0], images)
-
-    def embedding(self, images: Tensor) -> Tensor:
-        return self._run(self._zero_shot.encoder, images) if self._zero_shot else self.features(images)
 
     @property
     def prompts(self) -> tuple[str, ...]:
-        return self._zero_shot.prompts if self._zero_shot else ()
+        """A zero-shot model's prompts, each with `{}` for the class. Empty for any other model."""
+        return () if self._zero_shot is None else self._zero_shot.prompts
 
     def embed_text(self, prompts: Sequence[str]) -> Tensor:
+        """A zero-shot model's unit-length embeddings of `prompts`, on its device. Any other model is refused."""
         if self._zero_shot is None:
             raise InputError("it embeds text, which only a zero-shot: model does")
-        return self._zero_shot.text.embed([prompts] if isinstance(prompts, str) else prompts).to(
-            self.head.weight.device
-        )
+        if isinstance(prompts, str):
+            prompts = [prompts]
+        return self._zero_shot.text.embed(prompts).to(self.head.weight.device)
 
     @property
     def _zero_shot(self) -> ZeroShot | None:
-        network = _as_written(self.network)
+        """The network if it is a zero-shot model, or else None."""
+        network = _without_boundary(self.network)
         return network if isinstance(network, ZeroShot) else None
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self._run(self.network, images)
-
     def _run(self, network: nn.Module, images: Tensor) -> Tensor:
-        self.passes.see(images)
-        run = partial(self._in_own_type, network)
+        """Calls the network or a part of it, where an adaptive attack can record the input and intercept the call."""
+        self.passes.record(images)
+        run = partial(self._run_in_weights_dtype, network)
         return self.passes.interceptor(run, images) if self.passes.interceptor else run(images)
 
-    def _in_own_type(self, network: nn.Module, images: Tensor) -> Tensor:
-        if images.dtype == torch.float32 or not images.is_floating_point():
-            return self._pass(network, images)
-        # A defence may hand over any float type, and may have converted its own copy of the weights.
-        own = next((each.dtype for each in network.parameters() if each.is_floating_point()), torch.float32)
-        return self._pass(network, images.to(own)).to(torch.promote_types(own, images.dtype))
+    def _run_in_weights_dtype(self, network: nn.Module, images: Tensor) -> Tensor:
+        """Calls `network` with `images` cast to the float type of its weights, and returns the wider of the two types.
 
-    def _pass(self, network: nn.Module, images: Tensor) -> Tensor:
+        A defence may hand over any float type, and may have converted its own copy of the weights.
+        """
+        if images.dtype == torch.float32 or not images.is_floating_point():
+            return self._run_in_mode(network, images)
+        float_dtypes = (weight.dtype for weight in network.parameters() if weight.is_floating_point())
+        weights_dtype = next(float_dtypes, torch.float32)
+        output = self._run_in_mode(network, images.to(weights_dtype))
+        return output.to(torch.promote_types(weights_dtype, images.dtype))
+
+    def _run_in_mode(self, network: nn.Module, images: Tensor) -> Tensor:
+        """Makes one counted pass through `network`, in this model's memory layout and precision."""
         if self._mode.channels_last:
             images = images.contiguous(memory_format=torch.channels_last)
         with (
             _without_cudnn() if self._is_recurrent and images.is_cuda else nullcontext(),
-            # TorchScript would merge layers into one node of the graph, and so hide its rectifiers from the search.
+            # TorchScript would merge layers into one node of the graph, and so hide its ReLUs from the search.
             torch.jit.optimized_execution(False) if images.requires_grad else nullcontext(),  # type: ignore[attr-defined]
         ):
             if self._mode.bf16:
@@ -175,20 +218,34 @@ class Classifier(nn.Module):
                     return self.passes.count(network(images).float())
             return self.passes.count(network(images))
 
-    def _backbones(self) -> list[nn.Module]:
-        """The network without its head, if it has one. Made at first use, as most defences need none."""
-        if not self._backbone and self._head.path is not None:
-            self._backbone.append(_without(self._source[0], self._head.path))
-        return self._backbone
+    def _networks(self) -> list[nn.Module]:
+        """The networks that calls of this model can run: the whole one and, if it has a head, the one without that."""
+        if self._head.path is None:
+            return [self.network]
+        return [self.network, self._headless_network()]
+
+    def _headless_network(self) -> nn.Module:
+        """The network without its last linear layer. It is made at first use, as most defences need no features."""
+        if not self._backbone:
+            (source,) = self._source
+            self._backbone.append(_without_layer(source, self._head_path()))
+        return self._backbone[0]
 
     def _head_path(self) -> str:
+        """The path of the last linear layer. If there is none, the defence that asked for it is refused."""
         if self._head.path is None:
             raise InputError(f"it needs the model's last linear layer, but {self._head.problem}")
         return self._head.path
 
 
 class Layered(nn.Module):
-    """A defended model, as the next defence around it sees it. Its layers are still the base model's."""
+    """A defended model as the next defence of a chain sees it. It implements `defenses.base.Model`.
+
+    Args:
+        base: The base model, whose layers, hooks and text side this one still offers.
+        defended: The inner defences around `base`.
+        shape: The shape of one image.
+    """
 
     unhashed = ("_heads",)
 
@@ -197,103 +254,113 @@ class Layered(nn.Module):
         self.defended = defended
         self.base = base
         self._shape = shape
-        self._heads = list[nn.Linear]()
+        self._heads: list[nn.Linear] = []  # in a list, so that the layer isn't registered twice
         self.hooked = base.hooked
         self.around = base.around
 
-    @property
-    def layers(self) -> dict[str, nn.Module]:
-        return self.base.layers
+    def forward(self, images: Tensor) -> Tensor:
+        """The inner defence's output, as float32 logits."""
+        return as_logits(self.defended(images))
 
-    @property
-    def prompts(self) -> tuple[str, ...]:
-        return self.base.prompts
-
-    def embed_text(self, prompts: Sequence[str]) -> Tensor:
-        return self.base.embed_text(prompts)
+    def features(self, images: Tensor) -> Tensor:
+        """The input of the inner defence's last linear layer, at its last call: a defence may call it several times."""
+        head_inputs: list[Tensor] = []
+        with self.head.register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0])):
+            self.defended(images)
+        return head_inputs[-1]
 
     def embedding(self, images: Tensor) -> Tensor:
+        """The inner defence's `features`: behind a defence, even a zero-shot model has no other embedding."""
         return self.features(images)
 
     @property
     def head(self) -> nn.Linear:
+        """The inner defence's last linear layer, found at first use by running it on grey images."""
         if not self._heads:
             weight = next(self.base.parameters())
+            grey_images = weight.new_full((2, *self._shape), 0.5)
             with torch.random.fork_rng([weight.device] if weight.is_cuda else []):
-                found = find_head(self.defended, weight.new_full((2, *self._shape), 0.5))
+                found = find_head(self.defended, grey_images)
             if found.path is None:
                 raise InputError(f"it needs a last linear layer, but in the defence inside it {found.problem}")
             self._heads.append(cast(nn.Linear, self.defended.get_submodule(found.path)))
         return self._heads[0]
 
-    def features(self, images: Tensor) -> Tensor:
-        seen: list[Tensor] = []
-        with self.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            self.defended(images)
-        return seen[-1]
+    @property
+    def layers(self) -> dict[str, nn.Module]:
+        """The base model's modules by name. The inner defences' own aren't among them."""
+        return self.base.layers
 
-    def forward(self, images: Tensor) -> Tensor:
-        return as_logits(self.defended(images))
+    @property
+    def prompts(self) -> tuple[str, ...]:
+        """The base model's prompts, if it is a zero-shot model."""
+        return self.base.prompts
+
+    def embed_text(self, prompts: Sequence[str]) -> Tensor:
+        """The zero-shot base model's embeddings of `prompts`, which no defence changes."""
+        return self.base.embed_text(prompts)
 
 
-def _as_written(network: nn.Module) -> nn.Module:
+@torch.no_grad()
+def find_head(network: nn.Module, images: Tensor) -> Head:
+    """Finds the linear layer whose output is a network's logits, or says why no layer can serve as its head.
+
+    It watches a forward pass on `images`, as names and the order of declaration say nothing reliable.
+    """
+    if isinstance(getattr(network, "inner", network), torch.jit.ScriptModule):
+        return Head(None, "a TorchScript model's layers can't be watched")
+    hooked = copy.deepcopy(network)
+    calls: list[tuple[str, Tensor]] = []
+    for path, layer in hooked.named_modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_hook(lambda _, __, output, path=path: calls.append((path, output.clone())))
+    logits = hooked(images.clone())
+    paths_giving_logits = [path for path, output in calls if _are_equal(output, logits)]
+    if not paths_giving_logits:
+        return Head(None, "its output doesn't come straight from one (an ensemble, a convolution or a softmax?)")
+    head_path = paths_giving_logits[-1]
+    if sum(path == head_path for path, _ in calls) > 1:
+        return Head(None, "that layer is used more than once")
+    head = cast(nn.Linear, hooked.get_submodule(head_path))
+    head_before_pass = cast(nn.Linear, network.get_submodule(head_path))
+    if not _are_equal(head.weight, head_before_pass.weight):
+        return Head(None, "a forward pass rewrites that layer's weights")
+    try:
+        features = _without_layer(hooked, head_path)(images)
+        splits = features.dim() == 2 and nn.functional.linear(features, head.weight, head.bias).shape == logits.shape
+    except Exception as error:
+        return Head(None, f"the model doesn't run without that layer ({one_line(error)})")
+    return Head(head_path) if splits else Head(None, "that layer's input isn't one vector per image")
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors have the same shape and the same values in float32, with NaN equal to NaN."""
+    return first.shape == second.shape and torch.allclose(first.float(), second.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def _without_layer(network: nn.Module, path: str) -> nn.Module:
+    """A copy of `network` on the same weights, with the layer at `path` replaced by the identity."""
+    copied = shallow_copy(network)
+    copied.set_submodule(path, nn.Identity())
+    return copied
+
+
+def _without_boundary(network: nn.Module) -> nn.Module:
+    """The user's own module inside any `Boundary`, whose layers have the names that the user knows."""
     return network.stands_for if isinstance(network, Boundary) else network
 
 
 def _call(hook: Hook, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
+    """Adapts a defence's `hook(input, output)` to the arguments of PyTorch's forward hooks."""
     return hook(inputs[0], output)
 
 
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
-    """Its recurrent layers have no backward pass in eval mode."""
+    """Turns cuDNN off, because its recurrent layers have no backward pass in eval mode."""
     before = torch.backends.cudnn.enabled
     torch.backends.cudnn.enabled = False
     try:
         yield
     finally:
         torch.backends.cudnn.enabled = before
-
-
-def shallow_copy(network: nn.Module) -> nn.Module:
-    """New layer objects over the same weights."""
-    if isinstance(network, torch.jit.ScriptModule):
-        return network
-    return copy.deepcopy(network, {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())})
-
-
-@torch.no_grad()
-def find_head(network: nn.Module, images: Tensor) -> Head:
-    """Watches a forward pass: names and the order of declaration say nothing reliable."""
-    if isinstance(getattr(network, "inner", network), torch.jit.ScriptModule):
-        return Head(None, "a TorchScript model's layers can't be watched")
-    watched = copy.deepcopy(network)
-    calls: list[tuple[str, Tensor]] = []
-    for path, layer in watched.named_modules():
-        if isinstance(layer, nn.Linear):
-            layer.register_forward_hook(lambda _, __, output, path=path: calls.append((path, output.clone())))
-    logits = watched(images.clone())
-    paths = [path for path, output in calls if _same(output, logits)]
-    if not paths:
-        return Head(None, "its output doesn't come straight from one (an ensemble, a convolution or a softmax?)")
-    if [path for path, _ in calls].count(paths[-1]) > 1:
-        return Head(None, "that layer is used more than once")
-    head = cast(nn.Linear, watched.get_submodule(paths[-1]))
-    if not _same(head.weight, cast(nn.Linear, network.get_submodule(paths[-1])).weight):
-        return Head(None, "a forward pass rewrites that layer's weights")
-    try:
-        features = _without(watched, paths[-1])(images)
-        separable = features.dim() == 2 and nn.functional.linear(features, head.weight, head.bias).shape == logits.shape
-    except Exception as error:
-        return Head(None, f"the model doesn't run without that layer ({one_line(error)})")
-    return Head(paths[-1]) if separable else Head(None, "that layer's input isn't one vector per image")
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first.float(), second.float(), rtol=0, atol=0, equal_nan=True)
-
-
-def _without(network: nn.Module, path: str) -> nn.Module:
-    backbone = shallow_copy(network)
-    backbone.set_submodule(path, nn.Identity())
-    return backbone

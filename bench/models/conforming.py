@@ -14,24 +14,29 @@ from attacks.faults import one_line
 from bench.config import wrappers
 from bench.errors import PLUGIN_ERRORS, InputError
 from bench.machine import crashes
-from bench.models.boundary import MASKED_GAP as MASKED_GAP
-from bench.models.boundary import around_model, logits_of, unmasked
+from bench.models.boundary import logits_of, unmasked, with_boundary_if_needed
 
-_inside = threading.local()
+_this_thread = threading.local()
 
 
 @dataclass(frozen=True)
 class Quirks:
+    """The ways in which a user's model differs from a plain function from images to logits."""
+
     writes_to_input: bool = False
     wraps_logits: bool = False
+    """It returns a dict or an object that holds them."""
     needs_two_images: bool = False
-    """As after a bare `.squeeze()`."""
+    """It loses the batch dimension of a single image, as after a bare `.squeeze()`."""
     masks_classes: bool = False
+    """It gives some logits of -inf."""
     checkpoints: bool = False
-    """Reentrant checkpointing, which `autograd.grad` refuses."""
+    """It uses reentrant checkpointing, which `autograd.grad` refuses."""
 
 
 class Conforming(nn.Module):
+    """A user's model, `inner`, with its `quirks` hidden."""
+
     version: ClassVar = 1
 
     def __init__(self, inner: nn.Module, quirks: Quirks) -> None:
@@ -43,60 +48,71 @@ class Conforming(nn.Module):
             _let_checkpoints_be_skipped()
 
     def forward(self, images: Tensor) -> Tensor:
-        doubled = self.quirks.needs_two_images and len(images) == 1
-        _inside.skipping = self.quirks.checkpoints
+        """The model's logits as a plain finite tensor. It gets a copy of `images`, and may get a lone one twice."""
+        is_doubled = self.quirks.needs_two_images and len(images) == 1
+        batch = torch.cat([images, images]) if is_doubled else images.clone()
+        _this_thread.skips_checkpoints = self.quirks.checkpoints
         try:
-            logits: Tensor = logits_of(self.inner(torch.cat([images, images]) if doubled else images.clone()))
+            logits: Tensor = logits_of(self.inner(batch))
         finally:
-            _inside.skipping = False
+            _this_thread.skips_checkpoints = False
         if self.quirks.masks_classes:
             logits = unmasked(logits)
-        return logits[:1] if doubled else logits
+        return logits[:1] if is_doubled else logits
 
 
 def conform(network: nn.Module, trial: nn.Module, images: Tensor, label: str) -> nn.Module:
-    """`trial` is a copy of `network` to try out, on two images at a time. Refuses one that gives no logits."""
-    further = images[2:]
-    images = images[:2]
-    given = images.clone()
+    """A user's model, wrapped only as far as it takes to behave as a plain classifier. One with no logits is refused.
+
+    Args:
+        network: The frozen model.
+        trial: A copy of it, which is called to find its quirks.
+        images: At least two. The model is given two at a time.
+        label: The model's name in messages.
+    """
+    pair = images[:2]
+    further_pairs = [further for further in images[2:].split(2) if len(further) == 2]
+    given = pair.clone()
     try:
         with torch.no_grad(), crashes.step(f"first call of {label}"):
-            network, trial = around_model(network, trial, images)
+            network, trial = with_boundary_if_needed(network, trial, pair)
             output = trial(given)
             # Only some images may have a class masked.
-            outputs = [output, *(trial(pair.clone()) for pair in further.split(2) if len(pair) == 2)]
+            further_outputs = [trial(further.clone()) for further in further_pairs]
     except PLUGIN_ERRORS as error:
-        raise InputError(f"{label} fails on images of shape {tuple(images.shape)}: {one_line(error)}") from error
+        raise InputError(f"{label} fails on images of shape {tuple(pair.shape)}: {one_line(error)}") from error
     logits = logits_of(output)
-    _require_logits(logits, len(images), label)
+    _require_logits(logits, len(pair), label)
     quirks = Quirks(
-        writes_to_input=given._version > 0 or not torch.equal(given, images),
+        writes_to_input=given._version > 0 or not torch.equal(given, pair),
         wraps_logits=logits is not output,
-        needs_two_images=not _takes_one_image(trial, images[:1]),
-        masks_classes=any(logits_of(each).isneginf().any() for each in outputs),
-        checkpoints=_checkpoints(trial, images),
+        needs_two_images=not _takes_one_image(trial, pair[:1]),
+        masks_classes=any(logits_of(result).isneginf().any() for result in (output, *further_outputs)),
+        checkpoints=_uses_reentrant_checkpoints(trial, pair),
     )
     return network if quirks == Quirks() else Conforming(network, quirks)
 
 
 def _require_logits(logits: object, count: int, label: str) -> None:
+    """Refuses a model's output unless it is a row of logits for each of `count` images. It shows a wrapper to use."""
     if isinstance(logits, Tensor) and logits.dim() == 2 and len(logits) == count and logits.shape[1] >= 2:
         return
     if isinstance(logits, Tensor):
         found = f"shape {tuple(logits.shape)}"
-        cure = wrappers.ONE_OUTPUT if logits.numel() == count else ""
+        wrapper = wrappers.ONE_OUTPUT if logits.numel() == count else ""
     elif isinstance(logits, Mapping):
         found = f"a dict of {', '.join(map(str, logits))}"
-        cure = wrappers.FIRST_OUTPUT.replace("(x)[0]", "(x)[KEY]")
+        wrapper = wrappers.FIRST_OUTPUT.replace("(x)[0]", "(x)[KEY]")
     else:
         found = f"a {type(logits).__name__}"
-        cure = wrappers.FIRST_OUTPUT if isinstance(logits, tuple | list) else ""
-    advice = f" Wrap it:\n{cure}" if cure else ""
+        wrapper = wrappers.FIRST_OUTPUT if isinstance(logits, tuple | list) else ""
+    advice = f" Wrap it:\n{wrapper}" if wrapper else ""
     raise InputError(f"{label} returns {found}. It must return logits of shape (images, classes >= 2).{advice}")
 
 
 @torch.no_grad()
 def _takes_one_image(network: nn.Module, image: Tensor) -> bool:
+    """Whether a network gives one row of logits for a batch of one image."""
     try:
         logits = logits_of(network(image.clone()))
         return bool(logits.dim() == 2 and len(logits) == 1)
@@ -105,22 +121,28 @@ def _takes_one_image(network: nn.Module, image: Tensor) -> bool:
 
 
 @torch.enable_grad()
-def _checkpoints(network: nn.Module, images: Tensor) -> bool:
+def _uses_reentrant_checkpoints(network: nn.Module, images: Tensor) -> bool:
+    """Whether `autograd.grad` fails on a network because of its gradient checkpointing."""
     images = images.clone().requires_grad_()
     try:
-        torch.autograd.grad(logits_of(network(images.clone()))[:, 0].sum(), images)
-    except PLUGIN_ERRORS as error:  # the preflight reports any other
+        logits = logits_of(network(images.clone()))
+        torch.autograd.grad(logits[:, 0].sum(), images)
+    except PLUGIN_ERRORS as error:  # the preflight reports any other error
         return "checkpoint" in str(error).lower()
     return False
 
 
 @cache
 def _let_checkpoints_be_skipped() -> None:
-    """Checkpointing only trades time for memory. Outside a `Conforming` model it goes on as before."""
+    """Patches PyTorch, once, so that reentrant checkpointing is a plain call inside a `Conforming` model.
+
+    That changes no result, as checkpointing only trades time for memory. Outside such a model it goes on as before.
+    """
     checkpointed = CheckpointFunction.apply
 
     def apply(function: Any, preserve_rng: bool, *arguments: Any) -> Any:
-        skipping = getattr(_inside, "skipping", False)
-        return function(*arguments) if skipping else checkpointed(function, preserve_rng, *arguments)
+        if getattr(_this_thread, "skips_checkpoints", False):
+            return function(*arguments)
+        return checkpointed(function, preserve_rng, *arguments)
 
     CheckpointFunction.apply = staticmethod(apply)

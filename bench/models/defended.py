@@ -1,6 +1,5 @@
-"""A model under a fitted defence, in the forms that the judge, the clock and the attacks each need."""
+"""A model under a fitted defence, in the form that each part of the harness needs."""
 
-import copy
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,279 +14,248 @@ from attacks.target import FLOAT32_TOLERANCE, Logits, Target
 from attacks.threats.criterion import ACCEPTED_MISTAKE, MISCLASSIFICATION, Misclassification
 from attacks.watched import Watched
 from bench.config.declarations import DefenseDeclaration
-from bench.config.hashing import content
 from bench.machine import devices
-from bench.models import trials, tuning
-from bench.models.boundary import Boundary, Refusing, Remedies, remedies_for_defense
-from bench.models.classifier import Classifier, Mode, Passes
-from bench.models.memory import Forgetting, Memory, copy_if_possible
+from bench.models.attack_models import AttackModels
+from bench.models.boundary import Remedies
+from bench.models.classifier import Passes
+from bench.models.memory import Memory
 from bench.models.model_and_data import ModelAndData
+from bench.models.module_builder import ModuleBuilder
 from bench.models.runtime import Runtime
 from bench.store.notes import Traits
-from defenses.base import Defense, State, WithCertificate, WithSurrogate
-from defenses.chain import Chain
+from defenses.base import Defense, State, WithCertificate
 from reports.rows import DRAWS
 
-# How clear a mistake must be, as a share of the logits' range, to hold when the judge computes it again.
-TOLERANCE = {"float32": FLOAT32_TOLERANCE, "tf32": 2e-3, "bf16": 2e-2}
-RANDOM_TOLERANCE = 0.1
-# For a defence that remembers and names no batch. It is fixed, so that the figures are the same on any machine.
-STREAM_BATCH = 50
-FEWEST_IN_QUERY = 32
+# For a defence that remembers and names no batch size. It is fixed, so that the figures are the same on any machine.
+STREAM_BATCH_SIZE = 50
 
 
 @dataclass
 class DefendedModel:
+    """A model under a fitted defence. It isn't callable itself: each user asks it for the form that it needs.
+
+    | Method       | For                  | Gives                                                                  |
+    |--------------|----------------------|------------------------------------------------------------------------|
+    | `module`     | the judge, probes    | What a user would deploy: the defence on the untuned network           |
+    | `deployed`   | the judge            | `module`, for batches of any size and on several threads               |
+    | `timed`      | timing               | `module`, without the cost of our own wrappers                         |
+    | `as_written` | hashing              | Exactly what the defence's `wrap` returns                              |
+    | `untaught`   | the test for memory  | A `module` that has seen no image and shares no state                  |
+    | `surrogate`  | probes               | The differentiable surrogate that the defence supplies                 |
+    | `target`     | attacks              | The defence on a faster network, with the gradients that they ask for  |
+    | `watched`    | adaptive attacks     | The same, with access to the base model inside the defence             |
+
+    Attacks only propose examples, so their forms may round differently. The judge's forms never do.
+    `ModuleBuilder` builds the first six, and `AttackModels` what is inside the last two.
+    No field may change after a form has been built: use `dataclasses.replace`.
+    """
+
     runtime: Runtime
     model_and_data: ModelAndData
     defense: Defense
     state: State
+    """What the defence's `fit` returned."""
     declared: DefenseDeclaration = field(default_factory=DefenseDeclaration)
+    """What the defence says about itself."""
     traits: Traits = field(default_factory=Traits)
+    """What the preflight found out about the defended model."""
     base_traits: Traits = field(default_factory=Traits)
+    """What the preflight found out about the undefended model."""
     passes: Passes = field(default_factory=Passes)
+    """Counts the base model's passes in every form."""
     tf32_convolutions: bool = False
-    """Whether attacks will search with them."""
+    """Whether attacks will search with convolutions in TF32."""
     learned: dict[Hashable, Any] = field(default_factory=dict)
-    """What the audit has found out about it, for its later rounds."""
+    """What the audit's attacks have learned about the defended model, for its later rounds."""
     _found_remedies: list[Remedies] = field(default_factory=list)
-    """Filled at first use. A list, so that copies share it."""
+    """See `ModuleBuilder.found_remedies`."""
+
+    # How the model is run and judged.
 
     @property
     def batch_size(self) -> int:
+        """How many images the defended model gets in one call. The defence's own choice comes before --batch-size."""
         if self.declared.predicts_in_batches_of:
             return self.declared.predicts_in_batches_of
-        limit = self.traits.effort.cpu_batch_size
-        if limit and self.model_and_data.device.type == "cpu":
-            return self.runtime.batch_size or limit
-        if self.traits.memory and not limit:
-            return self.runtime.batch_size or STREAM_BATCH
+        size_if_slow = self.traits.effort.cpu_batch_size
+        if size_if_slow and self.model_and_data.device.type == "cpu":
+            return self.runtime.batch_size or size_if_slow
+        if self.traits.memory and not size_if_slow:
+            return self.runtime.batch_size or STREAM_BATCH_SIZE
         return self.model_and_data.batch_size(self.runtime)
 
     @property
-    def is_judged_in_place(self) -> bool:
-        """Whether an image's output depends on its place in a batch."""
-        return self._varies_with_batch or bool(self.traits.memory)
-
-    @property
-    def _varies_with_batch(self) -> bool:
-        return self.traits.randomized or self.traits.batch_dependent or bool(self.declared.predicts_in_batches_of)
+    def draws(self) -> int:
+        """How many times the judge classifies each image: once, unless the defence is random."""
+        if not self.traits.randomized:
+            return 1
+        return self.runtime.tries or DRAWS
 
     @property
     def criterion(self) -> Misclassification:
+        """What counts as a successful attack. Against a detector, the mistake must also go unrefused."""
         return ACCEPTED_MISTAKE if self.declared.rejects else MISCLASSIFICATION
 
-    @cached_property
-    def memory(self) -> Memory | None:
-        """None where the defence has none, or where queries can't be kept from it."""
-        if self.traits.memory not in ("copied", "rebuilt"):
-            return None
-        # A built-in defence leaves the model alone, so its copies can share that.
-        base = None if self._remedies else self._classifier(self._original)
-        return Memory(
-            build=lambda: self._guarded(self._build(base, isolated=False)) if base else self.untaught(),
-            images=lambda rows: self.model_and_data.batch(rows)[0],
-            size=self.batch_size,
-            seed=self.runtime.seed,
-            passes=self.passes,
-            can_copy=self.traits.memory == "copied",
-            unchanging=[base, *base.modules()] if base else [],
-        )
-
-    def untaught(self) -> nn.Module:
-        """It has seen nothing, and shares neither weights nor attributes with any other."""
-        return self._guarded(self._build(self._classifier(self._original), isolated=True))
+    @property
+    def is_judged_in_place(self) -> bool:
+        """Whether an image's output depends on its place in the test set, so that the judge must keep it there."""
+        return self._varies_with_batch or bool(self.traits.memory)
 
     @property
-    def draws(self) -> int:
-        return (self.runtime.tries or DRAWS) if self.traits.randomized else 1
+    def memory(self) -> Memory | None:
+        """The state of a defence that remembers earlier calls, if attacks' queries can be kept out of that state."""
+        return self._builder.memory
+
+    # Copies.
 
     def anew(self, passes: Passes | None = None) -> "DefendedModel":
-        """The same classifier with its own copy of the network, and its own count of passes."""
+        """The same defended model with its own copy of the network, counting in `passes` or else from zero."""
         return replace(self, passes=passes or Passes())
 
     @cached_property
     def with_tf32_convolutions(self) -> "DefendedModel":
+        """The same defended model, for attacks that search with convolutions in TF32."""
         return replace(self, tf32_convolutions=True)
 
+    # The forms for the judge, the probes and the clock.
+
     def module(self) -> nn.Module:
-        """Untuned, as a user would deploy it."""
-        return self._wrap(self._classifier(self._original))
-
-    def as_written(self) -> nn.Module:
-        """What `wrap` builds, with nothing of ours around it, and never yet called."""
-        return self._build(self._classifier(self._original), isolated=bool(self.traits.memory))
-
-    def timed(self) -> nn.Module:
-        """Without our boundary's microseconds, unless it can't run without."""
-        return self._bounded(self.as_written()) if self._remedies and self._remedies.grad_mode else self.as_written()
+        """The defended model as a user would deploy it, on the untuned network. It returns float32 logits."""
+        return self._builder.defended(self._builder.untuned_base())
 
     def deployed(self) -> Target:
-        return Target([self.module() for _ in range(self._threads)], self.batch_size, criterion=self.criterion)
+        """`module` for the judge: it takes a batch of any size, and has a copy for each thread."""
+        replicas = [self.module() for _ in range(self._threads)]
+        return Target(replicas, self.batch_size, criterion=self.criterion)
+
+    def timed(self) -> nn.Module:
+        """The module to measure latency on. Our `Boundary` adds microseconds, so it is left out where possible."""
+        remedies = self._builder.remedies()
+        module = self.as_written()
+        fails_without_boundary = remedies is not None and remedies.grad_mode
+        return self._builder.with_boundary(module) if fails_without_boundary else module
+
+    def as_written(self) -> nn.Module:
+        """What the defence's `wrap` builds, with nothing of ours around it, and never yet called."""
+        return self._builder.as_written()
+
+    def untaught(self) -> nn.Module:
+        """A defended module that has seen no image, and shares neither weights nor attributes with any other."""
+        return self._builder.isolated()
+
+    def surrogate(self) -> nn.Module:
+        """The differentiable surrogate that the defence supplies, on the untuned network."""
+        return self._builder.supplied_surrogate(self._builder.untuned_base())
+
+    def certify(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The defence's own claims: a class for each image, and the radius within which it gives no other."""
+        state = {name: tensor.clone() for name, tensor in self.state.items()}
+        claims = cast(WithCertificate, self.defense).certify(self._builder.untuned_base(), state, images.clone())
+        classes, radii = (torch.as_tensor(claim).detach() for claim in claims)
+        if classes.shape != radii.shape or classes.shape != images.shape[:1]:
+            raise TypeError("certify must return two tensors with one number for each image: classes and radii")
+        return classes, radii
+
+    # The forms for attacks.
+
+    def target(self, gradients: str | None) -> Target:
+        """The defended model for an attack to search on.
+
+        Args:
+            gradients: The gradients that the attack declares it needs. "direct": the model's own. "averaged": the same,
+                over several draws of a random defence (EOT), or a surrogate's where there are none. "surrogate": always
+                a surrogate's (BPDA). None leaves the model as it is.
+        """
+        models = self._attack_models
+        replicas = [models.with_gradients(gradients, models.network) for _ in range(self._threads)]
+        averages_draws = gradients in ("averaged", "surrogate") and self.traits.randomized
+        return Target(
+            replicas,
+            self.batch_size,
+            draws=EOT_DRAWS if averages_draws else 1,
+            tolerance=self._mistake_tolerance,
+            whole=self.declared.predicts_in_batches_of is not None,
+            effort=self.traits.effort,
+            criterion=self.criterion,
+            misleading=self.traits.hides_gradients or self.declared.rejects,
+            rough=self._target_in_bf16() if gradients == "direct" else None,
+        )
 
     def watched(self) -> Watched:
-        base = self._classifier(self._search)
-        defended: Logits = self._wrap(base)
-        # Its own copy, beyond the reach of any hook that the defence has put on the other.
-        inner = self._classifier(self._search)
+        """The defended model for adaptive attacks, which also call the base model and see what the defence gives it."""
+        builder = self._builder
+        network = self._attack_models.network
+        defended: Logits = builder.defended(builder.base(network))
+        # A copy of its own, beyond the reach of any hook that the defence has put on the other.
+        base = builder.base(network)
+        has_head = self.model_and_data.head.path is not None
         return Watched(
             defended=adapters.LogProbabilities(defended) if self.traits.gives_probabilities else defended,
-            base=adapters.LogProbabilities(inner) if self.base_traits.gives_probabilities else inner,
-            features=None if self.model_and_data.head.path is None else inner.features,
+            base=adapters.LogProbabilities(base) if self.base_traits.gives_probabilities else base,
+            features=base.features if has_head else None,
             recording=self.passes.recording,
             intercepting=self.passes.intercepting,
             seeded=devices.seeded,
             example=self.model_and_data.probe[0],
             randomized=self.traits.randomized,
-            surrogate=self._surrogate(self._classifier(self._search)) if self.declared.surrogate else None,
+            surrogate=builder.supplied_surrogate(builder.base(network)) if self.declared.surrogate else None,
             criterion=self.criterion,
             sample=self.model_and_data.probe[: self.traits.effort.preflight_images],
+            # A defence that remembers is another function at each batch, so nothing learned about it is kept.
             learned={} if self.traits.memory else self.learned.setdefault(self.tf32_convolutions, {}),
         )
 
-    def surrogate(self) -> nn.Module:
-        """The stand-in that the defence supplies."""
-        return self._surrogate(self._classifier(self._original))
-
-    def certify(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The defence's own claims: a class for each image, and the radius within which it gives no other."""
-        state = {name: tensor.clone() for name, tensor in self.state.items()}
-        claims = cast(WithCertificate, self.defense).certify(self._classifier(self._original), state, images.clone())
-        classes, radii = (torch.as_tensor(each).detach() for each in claims)
-        if classes.shape != radii.shape or classes.shape != images.shape[:1]:
-            raise TypeError("certify must return two tensors with one number for each image: classes and radii")
-        return classes, radii
-
-    def target(self, gradients: str | None) -> Target:
-        """`gradients` is the attack's request; None gives the defended model as it is."""
-        adaptive = gradients in ("averaged", "surrogate")
-        precision = "tf32" if self.tf32_convolutions else self.runtime.precision
-        tolerance = RANDOM_TOLERANCE if self._varies_with_batch else TOLERANCE[precision]
-        return Target(
-            [self._attacked(gradients, self._search) for _ in range(self._threads)],
-            self.batch_size,
-            draws=EOT_DRAWS if adaptive and self.traits.randomized else 1,
-            tolerance=tolerance,
-            whole=self.declared.predicts_in_batches_of is not None,
-            effort=self.traits.effort,
-            criterion=self.criterion,
-            misleading=self.traits.hides_gradients or self.declared.rejects,
-            rough=self._direct(self._rough, self._threads) if gradients == "direct" and self._rough else None,
+    def _target_in_bf16(self) -> Target | None:
+        """A faster, rougher target for a search to explore on. None where bf16 is ruled out, slower or misleading."""
+        is_ruled_out = (
+            not self.runtime.mixed
+            or not self.traits.effort.runs_trials
+            or self.traits.hides_gradients
+            or self.is_judged_in_place
+            or self.declared.requires("layers")
+            or self.declared.rejects
         )
-
-    def _direct(self, form: tuning.Tuned, threads: int = 1) -> Target:
-        return Target([self._attacked("direct", form) for _ in range(threads)], self.batch_size)
-
-    @cached_property
-    def _rough(self) -> tuning.Tuned | None:
-        """The network in bf16, if the defence on top of it behaves as it does in float32."""
-        is_plain = self.traits.effort.runs_trials and not (self.traits.hides_gradients or self.is_judged_in_place)
-        if not self.runtime.mixed or not is_plain or self.declared.requires("layers") or self.declared.rejects:
+        if is_ruled_out:
             return None
-        model_and_data = self.model_and_data
-        if (form := model_and_data.in_bf16(self.runtime, self.tf32_convolutions)) is None:
-            return None
-        form = copy.deepcopy(form[0]), form[1]
-        with devices.seeded(0), devices.arithmetic():
-            agrees = trials.agrees(
-                self._direct, form, self._search, model_and_data.probe[:8], model_and_data.probe_labels[:8]
-            )
-        return form if agrees else None
+        network = self._attack_models.bf16_network
+        return None if network is None else self._attack_models.direct_target(network, self._threads)
+
+    @property
+    def _mistake_tolerance(self) -> float:
+        """How clear a mistake must be, as a share of the logits' range, to hold when the judge computes it again."""
+        if self._varies_with_batch:
+            return 0.1
+        precision = "tf32" if self.tf32_convolutions else self.runtime.precision
+        return {"float32": FLOAT32_TOLERANCE, "tf32": 2e-3, "bf16": 2e-2}[precision]
+
+    @property
+    def _varies_with_batch(self) -> bool:
+        """Whether an image's output changes with the batch that it is in: by its neighbours, or by its random draw."""
+        return self.traits.randomized or self.traits.batch_dependent or bool(self.declared.predicts_in_batches_of)
 
     @property
     def _threads(self) -> int:
+        """How many threads call the defended model, each with its own copy."""
         # Threads would draw from the global generator in no fixed order, and compile the model once each.
-        return 1 if self.traits.randomized or self.runtime.compile or self.traits.memory else self.runtime.threads
+        needs_one_thread = self.traits.randomized or self.runtime.compile or self.traits.memory
+        return 1 if needs_one_thread else self.runtime.threads
 
     @cached_property
-    def _original(self) -> tuning.Tuned:
-        """Its own weights, so that a careless defence can't affect the next."""
-        return copy.deepcopy(self.model_and_data.network), Mode()
-
-    @cached_property
-    def _search(self) -> tuning.Tuned:
-        if self.declared.requires("layers") or self.traits.memory:  # tuning folds some away
-            return self._original[0], Mode(bf16=self.runtime.precision == "bf16")
-        network, mode = self.model_and_data.fastest(
-            self.runtime, self.runtime.precision == "tf32" or self.tf32_convolutions
+    def _builder(self) -> ModuleBuilder:
+        """Builds this defended model's modules. It is kept, so that they share one copy of the weights."""
+        return ModuleBuilder(
+            runtime=self.runtime,
+            model_and_data=self.model_and_data,
+            defense=self.defense,
+            state=self.state,
+            declared=self.declared,
+            traits=self.traits,
+            passes=self.passes,
+            batch_size=self.batch_size,
+            found_remedies=self._found_remedies,
         )
-        network = copy.deepcopy(network)
-        if self._behaves_alike((network, replace(mode, bf16=False, compile=False))):
-            return network, mode
-        return self._original[0], Mode(bf16=mode.bf16)
 
-    @torch.no_grad()
-    def _behaves_alike(self, tuned: tuning.Tuned) -> bool:
-        """A defence may reach into layers that tuning removed."""
-        images = self.model_and_data.probe[: self.traits.effort.probe_images]
-        outputs = []
-        try:
-            for network in (tuned, self._original):
-                with devices.seeded(0):
-                    outputs.append(self._wrap(self._classifier(network))(images.clone()))
-        except Exception:
-            return False
-        # Not all: a defence that takes signs of gradients turns rounding into a jump.
-        return bool(tuning.agreement(outputs[0], outputs[1], 1e-3).float().mean() >= 0.75)
-
-    def _classifier(self, tuned: tuning.Tuned) -> Classifier:
-        return Classifier(tuned[0], self.model_and_data.head, self.passes, tuned[1])
-
-    @property
-    def _remedies(self) -> Remedies | None:
-        """None for a built-in defence, which needs no boundary."""
-        parts = self.defense.parts.values() if isinstance(self.defense, Chain) else [self.defense]
-        if all(map(content.is_ours, parts)):
-            return None
-        if not self._found_remedies:
-            with devices.seeded(0):
-                self._found_remedies.append(
-                    remedies_for_defense(self.anew().as_written(), self.model_and_data.probe[:1])
-                )
-        return self._found_remedies[0]
-
-    def _bounded(self, module: nn.Module) -> nn.Module:
-        return Boundary(module, self._remedies) if self._remedies else module
-
-    def _guarded(self, module: nn.Module, is_stand_in: bool = False) -> nn.Module:
-        module = self._bounded(module)
-        return Refusing(module, self.model_and_data.classes, is_stand_in) if self.declared.rejects else module
-
-    def _wrap(self, base: Classifier) -> nn.Module:
-        if self.memory:
-            return Forgetting(self.memory)
-        return self._guarded(self._build(base, isolated=bool(self.traits.memory)))
-
-    def _build(self, base: Classifier, isolated: bool) -> nn.Module:
-        defense = self.defense
-        if isolated:  # it may keep what it learns in the model's weights, or on itself
-            base = copy.deepcopy(base)
-            defense = copy_if_possible(defense)
-        # Seeded, so that every copy is the same classifier even if `wrap` draws numbers.
-        with devices.seeded(self.runtime.seed), devices.arithmetic():
-            module = defense.wrap(base, {name: tensor.clone() for name, tensor in self.state.items()})
-        if not isinstance(module, nn.Module):
-            raise TypeError(f"wrap returned a {type(module).__name__}, not an nn.Module")
-        return module.to(self.model_and_data.device).eval()
-
-    def _surrogate(self, base: Classifier) -> nn.Module:
-        supplied: nn.Module = cast(WithSurrogate, self.defense).surrogate(base, self.state)
-        return self._guarded(supplied.to(self.model_and_data.device).eval(), is_stand_in=True)
-
-    def _attacked(self, gradients: str | None, form: tuning.Tuned) -> Logits:
-        base = self._classifier(form)
-        memory = self.memory if self.traits.batch_dependent else None
-        model: Logits = Forgetting(memory, FEWEST_IN_QUERY) if memory else self._wrap(base)
-        if gradients is not None and self.traits.gives_probabilities:
-            model = adapters.LogProbabilities(model)
-        if gradients == "surrogate" or (gradients == "averaged" and self.traits.lacks_gradients):
-            return adapters.Surrogate(model, self._stand_in(base))
-        return model if self.traits.differentiable else adapters.WithoutGradient(model)
-
-    def _stand_in(self, base: Classifier) -> Logits:
-        if self.declared.surrogate:
-            return self._surrogate(base)
-        stand_in: Logits = adapters.IdentityBackward(base)
-        if not self.base_traits.differentiable:
-            return adapters.WithoutGradient(stand_in)
-        return adapters.LogProbabilities(stand_in) if self.base_traits.gives_probabilities else stand_in
+    @cached_property
+    def _attack_models(self) -> AttackModels:
+        """Builds the models that attacks search on. It is kept, so that their networks are chosen once."""
+        return AttackModels(self._builder, self.base_traits, self.tf32_convolutions)

@@ -1,16 +1,11 @@
 """From a model's name to a frozen copy of it."""
 
-import copy
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils import prune
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
+from torch import nn
 
 from attacks.faults import one_line
 from bench.config import imports, wrappers
@@ -20,20 +15,21 @@ from bench.config.suite import CHECKPOINT_SUFFIX, is_from_hub, is_from_zoo, is_t
 from bench.data.preprocessing import Preprocessing
 from bench.errors import PLUGIN_ERRORS, InputError
 from bench.machine import crashes, devices
-from bench.models.classifier import shallow_copy
+from bench.models import copies
 from bench.models.loaders import hubs
 from bench.models.loaders.zero_shot import ZeroShot
 from bench.models.loaders.zoo import ZooModel
 
 
 def zoo_entry(spec: ModelSpec, experiment: Experiment) -> ZooModel | None:
+    """The model of RobustBench's zoo that `spec` names. None if it names another kind. An unknown ID is refused."""
     if not is_from_zoo(spec.source) or spec.source.endswith(CHECKPOINT_SUFFIX):
         return None
     return ZooModel.find(spec.source, spec.dataset, experiment.threats[0].norm, Path(experiment.model_dir))
 
 
 def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
-    """The network, and a fingerprint of the user's code that built it."""
+    """The network that `spec` names, not yet frozen, and a hash of the user's code that built it ("" if none did)."""
     if entry := zoo_entry(spec, experiment):
         return entry.load(), ""
     if spec.source == DEMO_MODEL:
@@ -45,23 +41,35 @@ def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
 
         return load_model(Path(spec.source)), ""
     if spec.is_zero_shot:
-        return ZeroShot(spec.source.partition(":")[2]), ""
+        _, _, name = spec.source.partition(":")
+        return ZeroShot(name), ""
     if is_from_hub(spec.source):
         return hubs.load(spec.source), ""
     if is_torchscript(Path(spec.source)):
         return torch.jit.load(spec.source, "cpu"), ""
-    factory = imports.load_attribute(spec.source)
-    if isinstance(factory, nn.Module | Mapping):
-        return cast(nn.Module, factory), ""
+    return _load_from_code(spec)
+
+
+def _load_from_code(spec: ModelSpec) -> tuple[nn.Module, str]:
+    """The network that FILE.py:name is, or else builds when called, and a hash of the code that built it."""
+    named = imports.load_attribute(spec.source)
+    if isinstance(named, nn.Module | Mapping):
+        return cast(nn.Module, named), ""  # `frozen_copy` refuses a state dict, with advice
     try:
         with crashes.step(f"building {spec.source}"):
-            return factory(), content.of_code(factory)
+            return named(), content.of_code(named)
     except PLUGIN_ERRORS as error:
         raise InputError(f"{spec.label} failed to build a model: {one_line(error)}") from error
 
 
 def load_source(name: str, dataset: str, experiment: Experiment) -> tuple[nn.Module, str]:
-    """Like `load`, for a model that an attack names. It comes frozen."""
+    """The frozen model that an attack transfers examples from, and a hash of the user's code that built it.
+
+    Args:
+        name: The model, named as in --models.
+        dataset: Which data set's model it is, if `name` is an ID of RobustBench's.
+        experiment: Gives the folders to look in.
+    """
     spec = ModelSpec(**dict(name_model(name, Path(experiment.folder))), dataset=dataset)
     if spec.is_zero_shot:
         raise InputError(
@@ -73,83 +81,31 @@ def load_source(name: str, dataset: str, experiment: Experiment) -> tuple[nn.Mod
 
 
 def own_preprocessing(spec: ModelSpec, experiment: Experiment, network: object) -> Preprocessing | None:
+    """The resizing and cropping that a published model expects of image files. None for a model that names none."""
     if entry := zoo_entry(spec, experiment):
         return entry.preprocessing
     return network.preprocessing if isinstance(network, hubs.Published | ZeroShot) else None
 
 
 def frozen_copy(network: object, label: str) -> nn.Module:
-    """In eval mode and float32, without parallel or compiled wrappers. The caller's object is left as it is."""
+    """A copy of a user's model in eval mode and float32. The caller's object is left as it is.
+
+    Anything that isn't an `nn.Module`, or can't be copied, is refused under the name `label`.
+    """
     if not isinstance(network, nn.Module):
-        is_state = isinstance(network, Mapping)
-        cure = wrappers.STATE_DICT.format(path="PATH") if is_state else wrappers.FUNCTION if callable(network) else ""
-        advice = f" Build the model around it:\n{cure}" if cure else ""
-        raise InputError(f"{label} gave a {type(network).__name__}, not an nn.Module.{advice}")
-    bare = _unwrapped(network)
-    # weight_norm and pruning keep a computed weight on the layer, which can't be copied with its graph.
-    attributes = [value for layer in bare.modules() for value in vars(layer).values() if isinstance(value, Tensor)]
-    computed = {id(value): value.detach().clone() for value in attributes if not value.is_leaf}
+        raise InputError(f"{label} gave a {type(network).__name__}, not an nn.Module.{_advice_for(network)}")
     try:
-        frozen = _strip_wrappers(copy.deepcopy(bare, computed)).float()
-        for layer in frozen.modules():
-            if "train" in vars(layer):  # torch.export's modules refuse a change of mode, as theirs is fixed
-                del layer.train, layer.eval
-            _bake_in_weights(layer)
-        for parameter in frozen.parameters():
-            parameter.detach_()
-        return frozen.eval()
+        return copies.freeze(network)
     except Exception as error:
         raise InputError(f"{label} can't be copied and frozen: {one_line(error)}") from error
 
 
-def with_unregistered_modules_frozen(network: nn.Module, images: Tensor) -> nn.Module:
-    """`eval` and `to` miss the modules that it keeps in a plain list, a dict or another object. A deep copy doesn't."""
-    if isinstance(network, torch.jit.ScriptModule):
-        return network
-    memo: dict[int, object] = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
-    copied = copy.deepcopy(network, memo)
-    registered = set(map(id, copied.modules()))
-    missed = [each for each in memo.values() if isinstance(each, nn.Module) and id(each) not in registered]
-    if not missed:
-        return network
-    for module in missed:
-        for parameter in module.float().to(images.device).parameters():
-            parameter.detach_()
-    as_given = shallow_copy(copied)
-    for module in missed:
-        module.training = False
-    # The mode is hashed, so a change that has no effect would cost it its stored results.
-    return as_given if _is_same_function(as_given, copied, images) else copied
-
-
-@torch.no_grad()
-def _is_same_function(first: nn.Module, second: nn.Module, images: Tensor) -> bool:
-    with devices.seeded(0), suppress(*PLUGIN_ERRORS):
-        before = devices.generator_states()
-        return torch.equal(first(images.clone()), second(images.clone())) and devices.generator_states() == before
-    return False
-
-
-def _bake_in_weights(layer: nn.Module) -> None:
-    """Those that a hook computes anew at each call."""
-    for hook in list(layer._forward_pre_hooks.values()):
-        if isinstance(hook, WeightNorm):
-            nn.utils.remove_weight_norm(layer, hook.name)
-        elif isinstance(hook, SpectralNorm):
-            nn.utils.remove_spectral_norm(layer, hook.name)
-        elif isinstance(hook, prune.BasePruningMethod):
-            prune.remove(layer, hook._tensor_name)
-
-
-def _unwrapped(network: nn.Module) -> nn.Module:
-    if isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(network.module)
-    compiled = dict(network.named_children()).get("_orig_mod")
-    return network if compiled is None else _unwrapped(compiled)
-
-
-def _strip_wrappers(network: nn.Module) -> nn.Module:
-    for name, child in list(network.named_children()):
-        if (bare := _strip_wrappers(_unwrapped(child))) is not child:
-            setattr(network, name, bare)
-    return network
+def _advice_for(given: object) -> str:
+    """The end of an error message: code that makes a model of a state dict or a function, or "" for anything else."""
+    if isinstance(given, Mapping):
+        code = wrappers.STATE_DICT.format(path="PATH")
+    elif callable(given):
+        code = wrappers.FUNCTION
+    else:
+        return ""
+    return f" Build the model around it:\n{code}"

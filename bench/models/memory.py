@@ -1,4 +1,8 @@
-"""Keeps a defence that remembers in the state that the clean test images before one batch have left."""
+"""Keeps attacks' queries from leaving a trace in a defence that remembers its earlier calls.
+
+Such a defence meets the clean test set in order, a batch at a time. Each batch is attacked and judged in the state that
+the clean batches before it have left.
+"""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -8,95 +12,109 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from bench.errors import PLUGIN_ERRORS
 from bench.machine import devices
 from bench.models.classifier import Passes
-from defenses.base import T
 from reports.rows import BLOCK
 
-# Apart from the seeds of the attacks and of the judge's draws.
+# Far from the seeds of the attacks and of the judge's draws.
 STREAM_SEED = 2**30
 
 
 @dataclass
 class Memory:
+    """The state of a defence that remembers, at one point of the stream of clean test batches."""
+
     build: Callable[[], nn.Module]
     """Gives the defended model before it has seen anything."""
     images: Callable[[slice], Tensor]
+    """Gives the clean test images at some rows."""
     size: int
-    """The test set is met in order, in batches of this many."""
+    """The stream's batch size."""
     seed: int
     passes: Passes
     can_copy: bool
-    unchanging: Sequence[object] = ()
-    """What copies may share."""
-    number: int = 0
-    """The batch that is next."""
-    _states: dict[int, nn.Module] = field(default_factory=dict)
+    """Whether a deep copy of the defended model has its state. If not, each call replays the stream from the start."""
+    shared_by_copies: Sequence[object] = ()
+    """Parts of the defended model that never change, and so needn't be copied."""
+    next_batch: int = 0
+    """The present point: the defence has seen every batch before this one."""
+    _snapshots: dict[int, nn.Module] = field(default_factory=dict)
+    """The defended model before a batch, by that batch's index."""
 
-    def seek(self, number: int) -> None:
-        self.number = number
-        if self.can_copy:  # now, and not under whatever mode an attack calls it in
-            with self._unwatched():
-                self._state(number)
+    def seek(self, batch_index: int) -> None:
+        """Moves to the state in which the defence has seen every clean batch before this one."""
+        self.next_batch = batch_index
+        if self.can_copy:  # now, and not under whatever mode an attack calls the defence in
+            with self._hidden_from_attacks():
+                self._snapshot(batch_index)
 
-    def batch(self, number: int) -> Tensor:
-        return self.images(slice(number * self.size, (number + 1) * self.size))
+    def clean_batch(self, batch_index: int) -> Tensor:
+        """The clean test images of one batch of the stream."""
+        return self.images(slice(batch_index * self.size, (batch_index + 1) * self.size))
 
     def fork(self) -> nn.Module:
         """A defended model in the present state, to call once and throw away."""
-        with self._unwatched():
-            return self._copy(self._state(self.number)) if self.can_copy else self._fed(self.build(), 0, self.number)
+        with self._hidden_from_attacks():
+            if self.can_copy:
+                return self._copy(self._snapshot(self.next_batch))
+            return self._feed(self.build(), range(self.next_batch))
 
-    def _state(self, number: int) -> nn.Module:
-        """It keeps this one, and the one at the start of its block, to which each attack comes back."""
-        if number not in self._states:
-            block_start = number * self.size // BLOCK * BLOCK // self.size
-            for stop in dict.fromkeys([block_start, number]):
-                start = max((each for each in self._states if each <= stop), default=None)
-                if start != stop:
-                    earlier = self.build() if start is None else self._copy(self._states[start])
-                    self._states[stop] = self._fed(earlier, start or 0, stop)
-            self._states = {each: self._states[each] for each in (block_start, number)}
-        return self._states[number]
+    def _snapshot(self, batch_index: int) -> nn.Module:
+        """The defended model as it is just before this batch.
 
-    def _fed(self, module: nn.Module, start: int, stop: int) -> nn.Module:
-        for number in range(start, stop):
-            with devices.seeded(STREAM_SEED + 7919 * self.seed + number), devices.arithmetic():
-                module(self.batch(number))
+        Only two snapshots are kept: this one, and the one at the start of its block, to which each attack comes back.
+        """
+        if batch_index not in self._snapshots:
+            block_index = batch_index * self.size // BLOCK
+            block_start = block_index * BLOCK // self.size
+            for index in (block_start, batch_index):
+                if index not in self._snapshots:
+                    self._snapshots[index] = self._advance_to(index)
+            self._snapshots = {index: self._snapshots[index] for index in (block_start, batch_index)}
+        return self._snapshots[batch_index]
+
+    def _advance_to(self, batch_index: int) -> nn.Module:
+        """A new defended model that has seen every clean batch before this one, made from the nearest snapshot."""
+        latest = max((index for index in self._snapshots if index < batch_index), default=None)
+        if latest is None:
+            return self._feed(self.build(), range(batch_index))
+        return self._feed(self._copy(self._snapshots[latest]), range(latest, batch_index))
+
+    def _feed(self, module: nn.Module, batch_indices: range) -> nn.Module:
+        """Calls `module` on these clean batches, each under a seed of its own, and returns it in its new state."""
+        for batch_index in batch_indices:
+            with devices.seeded(STREAM_SEED + 7919 * self.seed + batch_index), devices.arithmetic():
+                module(self.clean_batch(batch_index))
         return module
 
     def _copy(self, module: nn.Module) -> nn.Module:
-        return copy.deepcopy(module, {id(each): each for each in self.unchanging})
+        """A deep copy of a defended model, which shares with it only the parts that never change."""
+        return copy.deepcopy(module, {id(part): part for part in self.shared_by_copies})
 
     @contextmanager
-    def _unwatched(self) -> Iterator[None]:
-        """An attack doesn't see how the state came about."""
+    def _hidden_from_attacks(self) -> Iterator[None]:
+        """Inside it, an attack that records the base model's calls sees none, and no gradient is tracked."""
         with self.passes.recording(), torch.no_grad():
             yield
 
 
 class Forgetting(nn.Module):
-    """Answers each call from the memory's present state, and keeps nothing of it.
+    """A defended model that answers each call from the present state of `memory`, and keeps nothing of the call.
 
-    A call with fewer images than `fewest` is filled up with clean ones, whose statistics the deployed batch has too.
+    A call with fewer images than `min_batch_size` is filled up with clean ones, whose statistics the deployed batch
+    has too.
     """
 
-    def __init__(self, memory: Memory, fewest: int = 0) -> None:
+    def __init__(self, memory: Memory, min_batch_size: int = 0) -> None:
         super().__init__()
         self.memory = memory
-        self.fewest = fewest
+        self.min_batch_size = min_batch_size
 
     def forward(self, images: Tensor) -> Tensor:
+        """The logits of a throwaway copy of the defence, on `images` and any clean ones that fill up the batch."""
         count = len(images)
-        if count < self.fewest:
-            images = torch.cat([images, self.memory.batch(self.memory.number)[count : self.fewest]])
+        if count < self.min_batch_size:
+            clean = self.memory.clean_batch(self.memory.next_batch)
+            images = torch.cat([images, clean[count : self.min_batch_size]])
         logits: Tensor = self.memory.fork()(images)
         return logits[:count]
-
-
-def copy_if_possible(value: T) -> T:
-    try:
-        return copy.deepcopy(value)
-    except PLUGIN_ERRORS:
-        return value

@@ -1,9 +1,7 @@
 """One model with its data, checked and on its device."""
 
 import copy
-import math
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,34 +14,44 @@ from bench.config.hashing.keys import key_of
 from bench.data.split import Split
 from bench.errors import InputError, say
 from bench.machine import devices
-from bench.models import trials, tuning
-from bench.models.classifier import Classifier, Head, Passes, find_head, shallow_copy
+from bench.models import sizing, trials, tuning
+from bench.models.classifier import Classifier, Head, Passes, find_head
 from bench.models.conforming import conform
+from bench.models.copies import shallow_copy, with_unregistered_modules_frozen
 from bench.models.loaders.hubs import Published
 from bench.models.loaders.zero_shot import ZeroShot
-from bench.models.loading import with_unregistered_modules_frozen
 from bench.models.runtime import Runtime
+from bench.models.tuning import Tuned
 from reports.analysis.flags import is_skewed
 from reports.rows import BLOCK
 
+# The most test images that a model is probed on.
 PROBE_IMAGES = 16
-FEWEST_PROBED = 4
-TIMED_IMAGES = 128
-# Pieces of this many bytes of activations stay in a CPU's cache.
-CPU_BATCH_BYTES = 2**25
-MAX_CPU_BATCH_BYTES = 2**28
-PIXELS_AT_ONCE = 2**22
-# Where layers can't be watched, in sizes of the image. A ResNet-18 has 55.
-UNSEEN_ACTIVATIONS = 100
-# Room for a backward pass, and for a defence that runs the model several times.
-GPU_MEMORY_SHARE = 1 / 8
-CLASSIFIERS_REMEMBERED = 6
-# Multiplications for an image, from which a CPU core takes about half a second. A ViT-B has 17 billion.
-COSTLY_PRODUCTS = 10e9
-MANY_WEIGHTS = 50e6
 
 
 class ModelAndData:
+    """An undefended model and its images, checked against each other. Every defence of that model shares one.
+
+    Args:
+        label: The model's name in messages.
+        network: The model, from `loading.frozen_copy`.
+        code: A hash of the user's code that built the model, or "".
+        test: The images to evaluate on.
+        load_train: Reads the images to fit on, or gives None. It is called at most once, when they are first needed.
+        n: How many test images are used. None for all.
+        device: Where the model runs.
+        load_source: Gives the `network` and `code` of another model by name, for attacks that transfer from it.
+
+    Attributes:
+        network: The model on its device, made to behave as a plain classifier does (see `conforming`).
+        classes: How many logits it gives.
+        class_names: The model's own names of its classes, where it has any.
+        weights: A hash of its tensors alone.
+        fingerprint: A hash of all that it holds, and of its code.
+        probe: The first few test images, on the device, on which the model and its defences are tried out.
+        probe_labels: Their labels.
+    """
+
     def __init__(
         self,
         label: str,
@@ -55,108 +63,134 @@ class ModelAndData:
         device: torch.device,
         load_source: Callable[[str], tuple[nn.Module, str]] | None = None,
     ) -> None:
-        self._load_source = load_source
-        self._sources = dict[str, ModelAndData]()
-        self._fastest: dict[tuple[Runtime, bool], tuning.Tuned] = {}
-        self._learned: dict[Hashable, dict[Hashable, Any]] = {}
-        self._in_bf16: dict[bool, tuning.Tuned | None] = {}
         self.label = label
-        self.test = test
         self.device = device
-        self._load_train = load_train
         self.n = len(test) if n is None else n
         if not 1 <= self.n <= len(test):
             raise InputError(f"--n {n} is out of range: the test set has {len(test):,} images. Use 1 to {len(test)}.")
+
         self.weights = content.of_weights(network)
         self.fingerprint = key_of(code, content.of_object(network))
-        # Each goes through the model a hundred times before any attack starts.
-        probed = min(PROBE_IMAGES, max(FEWEST_PROBED, self.images_at_once(1) // 6))
-        self.probe = test.images(slice(probed)).to(device)
-        self._class_numbers = network.class_numbers if isinstance(network, Published | ZeroShot) else None
         self.class_names = dict(enumerate(network.names)) if isinstance(network, ZeroShot) else {}
-        """The model's own, where it has any."""
-        is_large = sum(each.numel() for each in network.parameters()) > MANY_WEIGHTS
-        tried = self.probe[torch.arange(2 if is_large else max(2, len(self.probe))) % len(self.probe)]
-        network = with_unregistered_modules_frozen(network.to(device), tried[:2])
-        self.network = conform(network, shallow_copy(network), tried, label)
-        self.classes, self._activation_bytes, self.products = self._inspect()
+        self._class_numbers = network.class_numbers if isinstance(network, Published | ZeroShot) else None
+
+        probed = slice(_count_probe_images(test))
+        self.probe = test.images(probed).to(device)
+        self.network = _conforming_network(network, self.probe, label)
+        self._footprint = sizing.measure(self.network, self.probe[:2])
+        self.classes = self._footprint.classes
+
         self.test = test.labelled_for(self.classes, self._class_numbers)
         self.test.require_labels_below(self.classes, "test")
-        self.probe_labels = self.test.labels[:probed].to(device)
+        self.probe_labels = self.test.labels[probed].to(device)
 
-    def learned_about(self, classifier: Hashable) -> dict[Hashable, Any]:
-        """Room for what attacks learn about a defended model. Only the last few are kept, as maps are large."""
-        self._learned[classifier] = self._learned.pop(classifier, {})
-        self._learned = dict(list(self._learned.items())[-CLASSIFIERS_REMEMBERED:])
-        return self._learned[classifier]
+        self._load_train = load_train
+        self._load_source = load_source
+        self._sources: dict[str, ModelAndData] = {}
+        self._fastest: dict[tuple[Runtime, bool], Tuned] = {}
+        self._in_bf16: dict[bool, Tuned | None] = {}
+        self._learned: dict[Hashable, dict[Hashable, Any]] = {}
+
+    # The data.
 
     def batch(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
+        """The test images at `rows` and their labels, on the model's device."""
         return self.test.images(rows).to(self.device), self.test.labels[rows].to(self.device)
-
-    def on(self, test: Split) -> "ModelAndData":
-        """The same model on other test images."""
-        other = copy.copy(self)
-        other.test = test
-        return other
-
-    def source(self, name: str) -> "ModelAndData":
-        """Another model on the same data, named as in --models, for attacks that transfer from it."""
-        if name not in self._sources:
-            assert self._load_source is not None
-            other = ModelAndData(name, *self._load_source(name), self.test, lambda: None, self.n, self.device)
-            if other.classes != self.classes:
-                raise InputError(f"The source {name} has {other.classes} classes, and {self.label} {self.classes}.")
-            self._sources[name] = other
-        return self._sources[name]
-
-    def as_target(self, batch_size: int | None) -> Target:
-        """The tuned network, undefended. Its passes aren't counted."""
-        network, mode = self.tuned
-        return Target([Classifier(network, self.head, Passes(), mode)], batch_size or self.fitted_batch_size)
 
     @cached_property
     def train(self) -> Split | None:
+        """The images to fit defences on, with the test images' channels and class numbers. None if there are none."""
         train = self._load_train()
-        if train is not None:
-            if train.shape[0] != self.test.shape[0]:
-                train = train.recoloured() or train
-            train = train.labelled_for(self.classes, self._class_numbers)
-            train.require_labels_below(self.classes, "training")
-            if train.shape != self.test.shape:
-                raise InputError(f"The training images are {train.shape} but the test images are {self.test.shape}.")
+        if train is None:
+            return None
+        has_other_channels = train.shape[0] != self.test.shape[0]
+        if has_other_channels and (recoloured := train.recoloured()):
+            train = recoloured
+        train = train.labelled_for(self.classes, self._class_numbers)
+        train.require_labels_below(self.classes, "training")
+        if train.shape != self.test.shape:
+            raise InputError(f"The training images are {train.shape} but the test images are {self.test.shape}.")
         return train
+
+    def on(self, test: Split) -> "ModelAndData":
+        """The same model on other test images, such as corrupted ones. The probe images stay the same."""
+        other = copy.copy(self)
+        other.test = test
+        return other
 
     def is_sample_skewed(self, n: int) -> bool:
         """Whether the classes of the first n images are far from the whole test set's."""
         return is_skewed(self.test.labels.numpy(), n)
 
     def describe_images(self, with_train: bool) -> str:
-        found = f"{self.label}: found {self.test.describe()} to evaluate on"
+        """A line that tells the user which test images were found and, if `with_train`, which training images."""
+        line = f"{self.label}: found {self.test.describe()} to evaluate on"
         if self.n < len(self.test):
-            found += f"; the first {self.n:,} are used, in {len(self.test.labels[: self.n].unique()):,} class(es)"
-        return f"{found}. To fit on: {self.train.describe()}." if with_train and self.train else f"{found}."
+            classes_used = len(self.test.labels[: self.n].unique())
+            line += f"; the first {self.n:,} are used, in {classes_used:,} class(es)"
+        if with_train and self.train:
+            line += f". To fit on: {self.train.describe()}"
+        return f"{line}."
+
+    # The model.
 
     @cached_property
     def head(self) -> Head:
+        """Where the model's last linear layer is, or why it has none."""
         return find_head(self.network, self.probe[:2])
 
+    def undefended(self) -> Classifier:
+        """The base model on the network's own weights, so the caller must change nothing. Its passes aren't counted."""
+        return Classifier(self.network, self.head, Passes())
+
+    def as_target(self, batch_size: int | None) -> Target:
+        """The tuned, undefended network for an attack to search on. Its passes aren't counted."""
+        model = Classifier(self.tuned.network, self.head, Passes(), self.tuned.mode)
+        return Target([model], batch_size or self._default_batch_size)
+
+    def source(self, name: str) -> "ModelAndData":
+        """Another model on the same data, named as in --models, for attacks that transfer from it."""
+        if name not in self._sources:
+            assert self._load_source is not None
+            network, code = self._load_source(name)
+            other = ModelAndData(name, network, code, self.test, lambda: None, self.n, self.device)
+            if other.classes != self.classes:
+                raise InputError(f"The source {name} has {other.classes} classes, and {self.label} {self.classes}.")
+            self._sources[name] = other
+        return self._sources[name]
+
+    def learned_about(self, classifier: Hashable, max_kept: int = 6) -> dict[Hashable, Any]:
+        """The dict in which attacks keep what they learn about one defended model, named by `classifier`.
+
+        Only the `max_kept` most recently used dicts are kept, as learned Jacobians are large.
+        """
+        learned = self._learned.pop(classifier, {})
+        oldest_first = [*self._learned.items(), (classifier, learned)]
+        self._learned = dict(oldest_first[-max_kept:])
+        return learned
+
+    # Faster forms of the network, for attacks. Each is worked out once, for all defences.
+
     @cached_property
-    def tuned(self) -> tuning.Tuned:
+    def tuned(self) -> Tuned:
+        """The network with every speed-up that leaves its logits and gradients as they are."""
         return tuning.tune(self.network, self.probe[: 1 if self.is_costly else 8])
 
-    def fastest(self, runtime: Runtime, tf32: bool) -> tuning.Tuned:
-        """The tuned network, in the form that runs fastest on this device in a search's arithmetic."""
+    def fastest(self, runtime: Runtime, tf32: bool, max_timed_images: int = 128) -> Tuned:
+        """The tuned network in the layout, compiled or not, that runs fastest on this device.
+
+        It is timed in a search's arithmetic: at the `runtime`'s precision, and with TF32 convolutions if `tf32`.
+        """
         if (runtime, tf32) not in self._fastest:
-            size = min(self.n, self.batch_size(runtime), TIMED_IMAGES)
-            images = self.probe[torch.arange(size) % len(self.probe)]
-            network, mode = self.tuned
+            count = min(self.n, self.batch_size(runtime), max_timed_images)
+            images = sizing.repeated_to(self.probe, count)
+            tuned = self.tuned.with_mode(bf16=runtime.precision == "bf16")
             with devices.arithmetic(tf32_convolutions=tf32):
-                tuned = network, replace(mode, bf16=runtime.precision == "bf16")
                 self._fastest[runtime, tf32] = trials.fastest(tuned, images, runtime.compile, self.label)
         return self._fastest[runtime, tf32]
 
-    def in_bf16(self, runtime: Runtime, tf32: bool) -> tuning.Tuned | None:
-        """`fastest` in bf16, if that is faster still."""
+    def in_bf16(self, runtime: Runtime, tf32: bool) -> Tuned | None:
+        """The `fastest` network in bf16, if that is faster still. The user is told so the first time."""
         if tf32 not in self._in_bf16:
             with devices.arithmetic(tf32_convolutions=tf32):
                 self._in_bf16[tf32] = trials.in_bf16_if_faster(self.fastest(runtime, tf32), self.head, self.probe)
@@ -164,62 +198,50 @@ class ModelAndData:
                 say(f"{self.label}: fast and transfer explore in bf16 where its gradients agree, and end in float32.")
         return self._in_bf16[tf32]
 
+    # How much work is done at a time.
+
     def batch_size(self, runtime: Runtime) -> int:
-        return runtime.batch_size or self.fitted_batch_size
+        """How many images the undefended model gets in one call: --batch-size, or else what suits the device."""
+        return runtime.batch_size or self._default_batch_size
 
     def span_size(self, runtime: Runtime) -> int:
-        """How many images are read, attacked and stored together."""
-        return min(BLOCK, self.images_at_once(self.batch_size(runtime)))
-
-    def undefended(self) -> Classifier:
-        """On the network's own weights, for a look at it that changes nothing."""
-        return Classifier(self.network, self.head, Passes())
-
-    @cached_property
-    def fitted_batch_size(self) -> int:
-        """From the size of the activations, not from timing or free memory, so that it is the same in every run."""
-        if self.device.type == "cuda":
-            budget = torch.cuda.get_device_properties(self.device).total_memory * GPU_MEMORY_SHARE
-            return int(max(1, min(BLOCK, budget // self._activation_bytes)))
-        if self.has_large_images:
-            return min(max(1, MAX_CPU_BATCH_BYTES // self._activation_bytes), self.images_at_once(1))
-        return max(32, CPU_BATCH_BYTES // self._activation_bytes)
-
-    def images_at_once(self, batch_size: int) -> int:
-        """How many images an attack gets together. It holds some tens of copies of each."""
-        fitting = (BLOCK // parts for parts in (1, 2, 5, 10, 20, 50, 100))
-        return max(
-            batch_size, next((size for size in fitting if size * math.prod(self.test.shape) <= PIXELS_AT_ONCE), 1)
-        )
-
-    @property
-    def is_costly(self) -> bool:
-        """Whether each row on it is probed, timed and attacked as a slow defence is."""
-        return self.device.type == "cpu" and self.products >= COSTLY_PRODUCTS
-
-    def announce(self, step: str) -> None:
-        """On a costly model, even the short steps take long enough to look like a hang."""
-        if self.is_costly:
-            say(f"{self.label}: {step}.")
+        """How many images are read, attacked and stored together: at least a batch, and at most a block."""
+        return min(BLOCK, max(self.batch_size(runtime), sizing.images_per_attack(self.test.shape)))
 
     @property
     def has_large_images(self) -> bool:
-        return self.images_at_once(1) < BLOCK
+        """Whether a whole block of these images is too large for an attack to hold."""
+        return sizing.is_large_image(self.test.shape)
 
-    @torch.no_grad()
-    def _inspect(self) -> tuple[int, int, float]:
-        """The number of classes. For one image: the bytes of activations, and the multiplications."""
-        images = self.probe[:2].clone()
-        watched = shallow_copy(self.network)
-        sizes = [images.nbytes]
-        for layer in watched.modules():
-            if not list(layer.children()) and not isinstance(layer, torch.jit.ScriptModule):
-                layer.register_forward_hook(lambda _, __, output: sizes.append(getattr(output, "nbytes", 0)))
-        products = trials.count_products(watched)
-        classes = watched(images).shape[1]
-        hidden = any(isinstance(layer, torch.jit.ScriptModule) for layer in watched.modules())
-        return (
-            classes,
-            (sum(sizes) + hidden * UNSEEN_ACTIVATIONS * sizes[0]) // len(images),
-            sum(products) / len(images),
-        )
+    @property
+    def is_costly(self) -> bool:
+        """Whether the model is so slow here that each of its rows is probed, timed and attacked with low effort."""
+        return self.device.type == "cpu" and self._footprint.is_slow_on_cpu()
+
+    def announce(self, step: str) -> None:
+        """Tells the user that a step begins, if the model is so slow that even a short step would look like a hang."""
+        if self.is_costly:
+            say(f"{self.label}: {step}.")
+
+    @cached_property
+    def _default_batch_size(self) -> int:
+        """The batch size without --batch-size. It rests on no timing or free memory, so every run finds the same."""
+        if self.device.type == "cuda":
+            return self._footprint.gpu_batch_size(self.device)
+        return self._footprint.cpu_batch_size(self.test.shape)
+
+
+def _count_probe_images(test: Split, fewest: int = 4) -> int:
+    """How many test images a model is probed on. Fewer if they are large: each takes a hundred passes."""
+    return min(PROBE_IMAGES, max(fewest, sizing.images_per_attack(test.shape) // 6))
+
+
+def _conforming_network(network: nn.Module, probe: Tensor, label: str, many_weights: float = 50e6) -> nn.Module:
+    """`network` on the device of the `probe` images, made to behave as a plain classifier does on them.
+
+    A network with more than `many_weights` is tried on only two images, to save time.
+    """
+    is_large = sum(parameter.numel() for parameter in network.parameters()) > many_weights
+    images = sizing.repeated_to(probe, 2 if is_large else max(2, len(probe)))
+    network = with_unregistered_modules_frozen(network.to(probe.device), images[:2])
+    return conform(network, shallow_copy(network), images, label)

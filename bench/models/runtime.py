@@ -1,36 +1,47 @@
+"""The settings with which one process runs models."""
+
 from dataclasses import dataclass
 
 import torch
 
 from bench.config.experiment import Experiment, Precision, Resources
 
-# Each thread has its own copy of the defended model, and a block has too few pieces to feed more.
-MAX_THREADS = 8
-
 
 @dataclass(frozen=True)
 class Runtime:
-    """How this process runs models."""
+    """How this process runs models: the experiment's settings, with its own device and cores."""
 
     device: torch.device
     cores: int
     seed: int = 0
     precision: Precision = "float32"
+    """The arithmetic that attacks search in."""
     batch_size: int | None = None
-    """None fits it to each model."""
+    """None chooses one for each model."""
     compile: bool = False
+    """Whether attacks may search on a network from `torch.compile`."""
     mixed: bool = False
-    """Whether our search may explore in bf16."""
+    """Whether our own search may explore in bf16."""
     tries: int | None = None
+    """How often an attacker may send each image to a random defence (--tries)."""
+    max_threads: int = 8
+    """Each thread has its own copy of the defended model, and a block has too few batches to feed more."""
 
     @classmethod
     def of(cls, experiment: Experiment, resources: Resources, device: torch.device, cores: int) -> "Runtime":
-        precision = experiment.nominal_precision
-        mixed = experiment.precision == "auto" and not resources.compile
-        seed = experiment.seed
-        tries = experiment.tries
-        return cls(device, cores, seed, precision, resources.batch_size, resources.compile, mixed, tries)
+        """The runtime of a process that works on `experiment` with this device and this many cores."""
+        return cls(
+            device=device,
+            cores=cores,
+            seed=experiment.seed,
+            precision=experiment.nominal_precision,
+            batch_size=resources.batch_size,
+            compile=resources.compile,
+            mixed=experiment.precision == "auto" and not resources.compile,
+            tries=experiment.tries,
+        )
 
     @property
     def threads(self) -> int:
-        return min(self.cores, MAX_THREADS) if self.device.type == "cpu" else 1
+        """How many threads call a model at once: one for each core of a CPU, and one for a GPU."""
+        return min(self.cores, self.max_threads) if self.device.type == "cpu" else 1

@@ -1,7 +1,7 @@
-"""Ways to watch or change each PyTorch call that users' code makes, without touching that code."""
+"""Context managers that watch or change each PyTorch call that users' code makes, without touching that code."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,98 +12,149 @@ Function = Callable[..., Any]
 Keywords = dict[str, Any]
 
 LOGARITHMS = {"log", "log_"}
-LOG_SOFTMAX: dict[Function, Function] = {
+LOG_SOFTMAX_OF: dict[Function, Function] = {
     torch.softmax: torch.log_softmax,
     Tensor.softmax: Tensor.log_softmax,
     F.softmax: F.log_softmax,
 }
 
 
-class _Mode(TorchFunctionMode):
+class _EachCall(TorchFunctionMode):
+    """Inside it, every PyTorch call goes through the subclass's `call`."""
+
     def __torch_function__(
         self, func: Function, types: Any, args: Sequence[Any] = (), kwargs: Keywords | None = None
     ) -> Any:
-        # An exported graph calls "log.default".
-        return self.call(getattr(func, "__name__", "").partition(".")[0], func, args, kwargs or {})
+        """PyTorch's hook. It hands each call on to `call`, with the function's plain name."""
+        name, _, _ = getattr(func, "__name__", "").partition(".")  # an exported graph calls "log.default"
+        return self.call(name, func, args, kwargs or {})
 
     def call(self, name: str, function: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
+        """Stands in for `function(*args, **kwargs)`, a PyTorch call with a plain `name` such as "log"."""
         raise NotImplementedError
 
 
-class Watching(_Mode):
+class Watching(_EachCall):
+    """Changes no PyTorch call, and notes what the code inside it did.
+
+    Attributes:
+        took_log: Whether it took a logarithm.
+        used_train_mode: Whether it ran dropout or BatchNorm as in training.
+        shapes_in_16_bits: The shapes of its results in float16 or bfloat16.
+    """
+
     def __init__(self) -> None:
         super().__init__()
-        self.took_log = self.used_train_mode = False
+        self.took_log = False
+        self.used_train_mode = False
         self.shapes_in_16_bits: set[torch.Size] = set()
 
     def call(self, name: str, function: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
+        """Makes a PyTorch call unchanged, and notes any logarithm, layer in train mode or 16-bit result."""
         result = function(*args, **kwargs)
         self.took_log |= name in LOGARITHMS
         if kwargs.get("training"):
-            # A BatchNorm without running statistics has no other mode.
-            self.used_train_mode |= args[1] is not None if name == "batch_norm" else bool(kwargs.get("p"))
+            if name == "batch_norm":
+                running_mean = args[1]
+                self.used_train_mode |= running_mean is not None  # without one, BatchNorm has no other mode
+            else:
+                self.used_train_mode |= bool(kwargs.get("p"))  # dropout's probability
         if isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16):
             self.shapes_in_16_bits.add(result.shape)
         return result
 
 
-class InFloat32(_Mode):
-    """Autocast, and casts to other float types, do nothing."""
+class InFloat32(_EachCall):
+    """Inside it, autocast on `device` and casts to other float types do nothing."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device_type = device.type
 
     def call(self, name: str, function: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
+        """Makes a PyTorch call in float32, whatever precision the user's code asked for."""
         if name in ("half", "bfloat16", "double"):
             function = Tensor.float
         with torch.autocast(self._device_type, enabled=False):
-            return function(*map(_as_float32, args), **{key: _as_float32(value) for key, value in kwargs.items()})
+            args = [_as_float32(value) for value in args]
+            kwargs = {key: _as_float32(value) for key, value in kwargs.items()}
+            return function(*args, **kwargs)
 
 
 def _as_float32(value: Any) -> Any:
+    """An argument of a PyTorch call, with each float tensor and float dtype in it made float32."""
     if type(value) in (list, tuple):
         return type(value)(map(_as_float32, value))
     if isinstance(value, torch.dtype) and value.is_floating_point:
         return torch.float32
-    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.float()
+    return value
 
 
-class WithGradients(_Mode):
-    """`no_grad` and `inference_mode` do nothing."""
+class WithGradients(_EachCall):
+    """Inside it, `no_grad` and `inference_mode` do nothing."""
 
     def call(self, name: str, function: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
+        """Makes a PyTorch call with gradients on, even if the user's code has turned them off."""
         with torch.inference_mode(False), torch.enable_grad():
             return function(*args, **kwargs)
 
 
-class WithoutUnderflow(_Mode):
-    """The logarithm of a softmax keeps its margins and gradients, which a probability of 0 turns into -inf and NaN."""
+class _Softmax(NamedTuple):
+    """A softmax that was taken, with the means to get its logarithm exactly."""
+
+    probabilities: Tensor
+    version: int
+    """Shows whether `probabilities` have since been changed in place."""
+    log_softmax: Callable[[], Tensor]
+
+
+class WithoutUnderflow(_EachCall):
+    """Inside it, the logarithm of a softmax over this many `classes` keeps its margins and gradients.
+
+    A probability that underflows to 0 would turn those into -inf and NaN.
+    """
 
     def __init__(self, classes: int) -> None:
         super().__init__()
         self._classes = classes
-        self._last_softmax: tuple[Tensor, int, Callable[[], Tensor]] | None = None
+        self._last_softmax: _Softmax | None = None
 
     def call(self, name: str, function: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
-        if name in ("softmax", "exp") and args and args[0].dim() <= 3 and args[0].shape[-1] == self._classes:
-            # In float64, for a softmax that is written out, or an ensemble that averages several first.
-            scores = args[0].double()
-            result = function(scores, *args[1:], **kwargs)
-            if exact := LOG_SOFTMAX.get(function):
-                self._last_softmax = result, _version(result), lambda: exact(scores, *args[1:], **kwargs)
-            return result
+        """Makes a PyTorch call, with a safer softmax or exponential of the classes' scores, and a safer logarithm."""
+        if name in ("softmax", "exp") and args and self._could_be_scores(args[0]):
+            return self._in_float64(function, args, kwargs)
         if name in LOGARITHMS and args and not kwargs and args[0].is_floating_point():
-            return args[0].copy_(self._log(args[0].clone())) if name == "log_" else self._log(args[0])
+            values = args[0]
+            return values.copy_(self._log(values.clone())) if name == "log_" else self._log(values)
         return function(*args, **kwargs)
 
+    def _could_be_scores(self, values: Tensor) -> bool:
+        """Whether a tensor has the shape of the classes' scores, of one model or of an ensemble's members."""
+        return values.dim() <= 3 and values.shape[-1] == self._classes
+
+    def _in_float64(self, function: Function, args: Sequence[Any], kwargs: Keywords) -> Tensor:
+        """Calls a softmax or an exponential in float64, and remembers a softmax so that `_log` can be exact.
+
+        float64 serves a softmax that is written out, or an ensemble that averages several before the logarithm.
+        """
+        scores, *other_args = args
+        scores = scores.double()
+        result: Tensor = function(scores, *other_args, **kwargs)
+        if log_softmax := LOG_SOFTMAX_OF.get(function):
+            self._last_softmax = _Softmax(result, _version(result), lambda: log_softmax(scores, *other_args, **kwargs))
+        return result
+
     def _log(self, values: Tensor) -> Tensor:
-        if self._last_softmax and self._last_softmax[0] is values and self._last_softmax[1] == _version(values):
-            return self._last_softmax[2]()
+        """The logarithm: by `log_softmax` if `values` are the last softmax, or else with no gradient at 0."""
+        last = self._last_softmax
+        if last and last.probabilities is values and last.version == _version(values):
+            return last.log_softmax()
         tiny = torch.finfo(values.dtype).tiny
         return torch.where(values >= tiny, values.clamp_min(tiny).log(), values.detach().log())
 
 
 def _version(tensor: Tensor) -> int:
-    """It rises with each change in place."""
+    """PyTorch's count of a tensor's changes in place. One made under `inference_mode` has no count, and gives 0."""
     return 0 if tensor.is_inference() else tensor._version

@@ -1,11 +1,10 @@
-"""Chooses among forms of one network by trying them on the device.
+"""Chooses among forms of one network (memory layout, compiled, bf16) by trying them on the device.
 
 On a CPU only --compile rests on a clock, so a repeated run chooses alike.
 """
 
 import copy
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -17,122 +16,158 @@ from attacks.search.schedule import MAX_WIDTH
 from attacks.target import Target
 from bench.errors import PLUGIN_ERRORS, say
 from bench.machine import devices
-from bench.models.classifier import Classifier, Head, Passes, shallow_copy
-from bench.models.tuning import Tuned, agreement
+from bench.models import sizing
+from bench.models.classifier import Head
+from bench.models.tuning import Tuned, agreement, holds_for_most
 
-REPEATS = 3
-# Multiplications for each image, below which bf16 is not tried.
-# The smallest network that was measured to gain has 3 million; in a tiny one the casts cost more.
-FEWEST_PRODUCTS = 2e6
-# Checking each mistake in float32 takes some of the gain back.
-SMALLEST_GPU_GAIN = 1.2
-LOGIT_TOLERANCE = 0.05
-GRADIENT_COSINE = 0.9
-GPU_CAPABILITY = (8, 0)
+# The first NVIDIA GPUs that compute in bf16.
+AMPERE = (8, 0)
 
 
 def fastest(tuned: Tuned, images: Tensor, may_compile: bool, label: str) -> Tuned:
-    # A CPU always gets channels-last, so that its results don't rest on a clock.
-    if images.is_cuda and tuned[1].channels_last:
-        plain = copy.deepcopy(tuned[0]).to(memory_format=torch.contiguous_format)
-        forms = tuned, (plain, replace(tuned[1], channels_last=False))
-        tuned = min(forms, key=lambda form: seconds_per_step(form, images))
+    """The form of a tuned network in which an attack's step is fastest.
+
+    Args:
+        tuned: The network. On a GPU, its channels-last layout is timed against the ordinary one.
+        images: A batch to time it on, on its device.
+        may_compile: Whether to try `torch.compile` too.
+        label: The model's name in messages.
+    """
+    # A CPU always keeps channels-last, so that its results don't rest on a clock.
+    if images.is_cuda and tuned.mode.channels_last:
+        network = copy.deepcopy(tuned.network).to(memory_format=torch.contiguous_format)
+        channels_first = Tuned(network, tuned.mode).with_mode(channels_last=False)
+        tuned = min(tuned, channels_first, key=lambda form: seconds_per_step(form, images))
     return _compiled_if_faster(tuned, images, label) if may_compile else tuned
 
 
-def seconds_per_step(tuned: Tuned, images: Tensor) -> float:
-    """For an attack's step. The first call, which compiles and picks kernels, isn't the shortest."""
-    model = _as_target(tuned, images)
+def seconds_per_step(tuned: Tuned, images: Tensor, repeats: int = 3) -> float:
+    """The shortest time of a forward and backward pass on `images`. One extra call compiles and picks kernels."""
     labels = images.new_zeros(len(images), dtype=torch.long)
-    step = partial(model.gradient, images, losses.margin, labels)
-    return min(devices.undisturbed_seconds(step, images.device) for _ in range(1 + REPEATS))
+    step = partial(_as_target(tuned, images).gradient, images, losses.margin, labels)
+    return min(devices.undisturbed_seconds(step, images.device) for _ in range(1 + repeats))
 
 
 def _compiled_if_faster(tuned: Tuned, images: Tensor, label: str) -> Tuned:
-    compiled = tuned[0], replace(tuned[1], compile=True)
+    """The network under `torch.compile` if that works, keeps its logits and is faster. The user is told which."""
+    compiled = tuned.with_mode(compile=True)
+    tolerance = 0.05 if tuned.mode.bf16 else 0.01
     try:
-        gain = seconds_per_step(tuned, images) / seconds_per_step(compiled, images)
-        logits = [_as_target(form, images)(images) for form in (compiled, tuned)]
-        if not agreement(logits[0], logits[1], 0.05 if tuned[1].bf16 else 0.01).all():
+        speedup = seconds_per_step(tuned, images) / seconds_per_step(compiled, images)
+        compiled_logits = _as_target(compiled, images)(images)
+        eager_logits = _as_target(tuned, images)(images)
+        if not agreement(compiled_logits, eager_logits, tolerance).all():
             raise ValueError("its logits change")
     except Exception as error:
         if spoils_process(error):
             raise
         say(f"{label} doesn't compile, so attacks search without --compile: {one_line(error)}")
         return tuned
-    say(f"{label} runs {gain:.2f} times as fast compiled, so --compile is {'used' if gain > 1 else 'dropped'}.")
-    return compiled if gain > 1 else tuned
+    is_faster = speedup > 1
+    say(f"{label} runs {speedup:.2f} times as fast compiled, so --compile is {'used' if is_faster else 'dropped'}.")
+    return compiled if is_faster else tuned
 
 
 def _as_target(tuned: Tuned, images: Tensor) -> Target:
-    return Target([Classifier(tuned[0], Head(None), Passes(), tuned[1])], len(images))
+    """The undefended network as a target that takes all of `images` in one batch."""
+    return Target([tuned.for_trial()], len(images))
 
 
 def has_native_bf16(device: torch.device) -> bool:
+    """Whether a device has instructions for bf16, rather than emulating it slowly."""
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= GPU_CAPABILITY
-    # oneDNN can be told to use older instructions.
+        return torch.cuda.get_device_capability(device) >= AMPERE
+    # Both, because oneDNN can be told to use older instructions.
     return bool(torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def in_bf16_if_faster(tuned: Tuned, head: Head, images: Tensor) -> Tuned | None:
-    """The network in bf16, if that is faster on the device of `images`."""
-    if not has_native_bf16(images.device) or not _holds(lambda: _products(tuned[0], images[:2]) >= FEWEST_PRODUCTS):
+def in_bf16_if_faster(
+    tuned: Tuned, head: Head, images: Tensor, min_multiplications: float = 2e6, min_gpu_speedup: float = 1.2
+) -> Tuned | None:
+    """A copy of a network in bf16, or None if that wouldn't be faster. A GPU is timed, and a CPU isn't.
+
+    Args:
+        tuned: The network in float32.
+        head: Its last linear layer, which stays in float32.
+        images: Images to try it on, on its device.
+        min_multiplications: For one image. In a tiny network the casts cost more than they save. The smallest that was
+            measured to gain has 3 million.
+        min_gpu_speedup: Above 1, as checking each mistake in float32 takes some of the gain back.
+    """
+
+    def is_large_enough() -> bool:
+        return sizing.measure(tuned.network, images[:2]).multiplications >= min_multiplications
+
+    if not has_native_bf16(images.device) or not _succeeds(is_large_enough):
         return None
-    network = copy.deepcopy(tuned[0])
-    for path, layer in network.named_modules():
-        # Autocast would cast frozen weights again at every call. Defences read the head's, so those stay.
-        if type(layer) in (nn.Conv2d, nn.Linear) and path != head.path:
-            layer.bfloat16()
-    form = (network, replace(tuned[1], bf16=True))
-    batch = images[torch.arange(MAX_WIDTH) % len(images)]
+    in_bf16 = _with_bf16_weights(tuned, head)
+    if not images.is_cuda:
+        return in_bf16
+    batch = sizing.repeated_to(images, MAX_WIDTH)
 
     def is_faster() -> bool:
-        return seconds_per_step(tuned, batch) > SMALLEST_GPU_GAIN * seconds_per_step(form, batch)
+        return seconds_per_step(tuned, batch) > min_gpu_speedup * seconds_per_step(in_bf16, batch)
 
-    return form if not images.is_cuda or _holds(is_faster) else None
+    return in_bf16 if _succeeds(is_faster) else None
 
 
-def agrees(make: Callable[[Tuned], Target], rough: Tuned, exact: Tuned, images: Tensor, labels: Tensor) -> bool:
-    """Whether the model that `make` builds around each form has about the same logits and gradients."""
+def _with_bf16_weights(tuned: Tuned, head: Head) -> Tuned:
+    """A copy of a network for bf16 autocast, with its weights cast now: autocast would cast them again at every call.
+
+    Defences read the head's weights, so those stay in float32.
+    """
+    in_bf16 = tuned.with_own_weights().with_mode(bf16=True)
+    for path, layer in in_bf16.network.named_modules():
+        if type(layer) in (nn.Conv2d, nn.Linear) and path != head.path:
+            layer.bfloat16()
+    return in_bf16
+
+
+def agrees_in_bf16(
+    make_target: Callable[[Tuned], Target],
+    in_bf16: Tuned,
+    exact: Tuned,
+    images: Tensor,
+    labels: Tensor,
+    logit_tolerance: float = 0.05,
+    min_cosine: float = 0.9,
+) -> bool:
+    """Whether a defended model has about the same logits and margin gradients in bf16 as in float32, on most images.
+
+    Args:
+        make_target: Builds the defended model around a network.
+        in_bf16: The network in bf16.
+        exact: The network in float32.
+        images: The images to compare them on.
+        labels: The images' classes.
+        logit_tolerance: How far the logits may differ, as a share of their norm.
+        min_cosine: The least cosine similarity between an image's two gradients.
+    """
 
     def is_alike() -> bool:
-        model = make(exact)
-        logits, _, gradients = model.gradient(images, losses.margin, labels)
-        # One rival for both, as rounding can swap two that are level.
-        rivals = logits.scatter(1, labels[:, None], -torch.inf).argmax(1)
-        rough_logits, _, rough_gradients = make(rough).gradient(images, losses.targeted_margin, labels, rivals)
-        cosines = torch.cosine_similarity(rough_gradients.flatten(1), gradients.flatten(1), eps=1e-30)
-        # Around their mean: a large offset that all share would hide that rounding has drowned their differences.
-        centred = [each - each.mean(1, keepdim=True) for each in (rough_logits, logits)]
-        close = agreement(centred[0], centred[1], LOGIT_TOLERANCE) & (cosines >= GRADIENT_COSINE)
-        return bool(close.float().mean() >= 0.75)
+        logits, _, gradients = make_target(exact).gradient(images, losses.margin, labels)
+        # One runner-up for both, as rounding can swap two classes that are level.
+        runners_up = logits.scatter(1, labels[:, None], -torch.inf).argmax(1)
+        bf16_target = make_target(in_bf16)
+        bf16_logits, _, bf16_gradients = bf16_target.gradient(images, losses.targeted_margin, labels, runners_up)
+        cosines = torch.cosine_similarity(bf16_gradients.flatten(1), gradients.flatten(1), eps=1e-30)
+        # Centred: a large offset that all logits share would hide that rounding has drowned their differences.
+        has_close_logits = agreement(_centred(bf16_logits), _centred(logits), logit_tolerance)
+        return holds_for_most(has_close_logits & (cosines >= min_cosine))
 
-    return _holds(is_alike)
+    return _succeeds(is_alike)
 
 
-def _holds(trial: Callable[[], bool]) -> bool:
-    """Users' code needn't work in bf16."""
+def _centred(logits: Tensor) -> Tensor:
+    """Each image's logits less their mean."""
+    return logits - logits.mean(1, keepdim=True)
+
+
+def _succeeds(trial: Callable[[], bool]) -> bool:
+    """The result of `trial`, or False if the user's code in it raises: that code needn't work in bf16."""
     try:
         return trial()
     except PLUGIN_ERRORS as error:
         if spoils_process(error):
             raise
         return False
-
-
-def count_products(network: nn.Module) -> list[int]:
-    """Hooks its convolutions and linear layers. The list fills with the multiplications of each call."""
-    counts: list[int] = []
-    for layer in network.modules():
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            layer.register_forward_hook(lambda layer, _, out: counts.append(out.numel() * layer.weight[0].numel()))
-    return counts
-
-
-@torch.no_grad()
-def _products(network: nn.Module, images: Tensor) -> float:
-    """For one image."""
-    counts = count_products(watched := shallow_copy(network))
-    watched(images.clone())
-    return float(sum(counts)) / len(images)

@@ -1,8 +1,9 @@
-"""A faster form of a network for attacks to search on. A change is kept only if it alters nothing."""
+"""Makes a faster form of a network for attacks to search on. A change is kept only if it alters no result."""
 
 import copy
 from collections import Counter
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,91 +11,142 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from bench.models.classifier import Classifier, Head, Mode, Passes
 
-Tuned = tuple[nn.Module, Mode]
+
+class Tuned(NamedTuple):
+    """A network, with the mode to run it in."""
+
+    network: nn.Module
+    mode: Mode
+
+    def with_mode(self, **changes: bool) -> "Tuned":
+        """The same network, with these fields of its mode changed."""
+        return Tuned(self.network, replace(self.mode, **changes))
+
+    def with_own_weights(self) -> "Tuned":
+        """A deep copy of the network, in the same mode."""
+        return Tuned(copy.deepcopy(self.network), self.mode)
+
+    def for_trial(self) -> Classifier:
+        """The network as a model that runs in this mode. It has no head, and its passes aren't counted."""
+        return Classifier(self.network, Head(None), Passes(), self.mode)
 
 
-def tune(network: nn.Module, images: Tensor) -> Tuned:
-    """The choice rests on equality, never on timing, so every worker makes the same one."""
-    best: Tuned = network, Mode()
+def tune(network: nn.Module, images: Tensor, logit_tolerance: float = 1e-4, gradient_tolerance: float = 1e-2) -> Tuned:
+    """`network` with BatchNorm folded away, ReLUs in place and channels last, as far as each changes no result.
+
+    The choice rests on equality, never on timing, so every worker makes the same one.
+
+    Args:
+        network: It is left as it is.
+        images: The images on which each change is checked.
+        logit_tolerance: How far every image's logits may move, as a share of their norm.
+        gradient_tolerance: The same for most images' input gradients. A ReLU on the edge of zero may round either way,
+            which moves a gradient but no logit.
+    """
+    best = Tuned(network, Mode())
     try:
-        original = _behaviour(best, images)
+        original_logits, original_gradients = _logits_and_gradients(best, images)
     except Exception:
         return best
     for change in (_fold_batch_norms, _relu_in_place, _channels_last):
         try:
-            candidate = change(copy.deepcopy(best[0]), best[1], images)
-            logits, gradients = _behaviour(candidate, images)
+            candidate = change(best.with_own_weights(), images)
+            logits, gradients = _logits_and_gradients(candidate, images)
         except Exception:
             continue  # such as a .view() that channels-last can't serve
-        # A ReLU on the edge of zero may round either way, which moves a gradient but no logit.
-        if (
-            agreement(logits, original[0], 1e-4).all()
-            and agreement(gradients, original[1], 1e-2).float().mean() >= 0.75
-        ):
+        has_same_logits = agreement(logits, original_logits, logit_tolerance).all()
+        if has_same_logits and holds_for_most(agreement(gradients, original_gradients, gradient_tolerance)):
             best = candidate
     return best
 
 
 def agreement(first: Tensor, second: Tensor, tolerance: float) -> Tensor:
-    """For each image, whether two results agree to a share of their size."""
+    """For each image, whether two results differ by at most `tolerance` times the L2 norm of the second."""
     first = first.flatten(1).nan_to_num()
     second = second.flatten(1).nan_to_num()
     close: Tensor = (first - second).norm(dim=1) <= tolerance * second.norm(dim=1)
     return close
 
 
+def holds_for_most(per_image: Tensor, min_share: float = 0.75) -> bool:
+    """Whether a check, with one boolean for each image, passed on at least `min_share` of them."""
+    return bool(per_image.float().mean() >= min_share)
+
+
 @torch.enable_grad()
-def _behaviour(tuned: Tuned, images: Tensor) -> tuple[Tensor, Tensor]:
+def _logits_and_gradients(tuned: Tuned, images: Tensor) -> tuple[Tensor, Tensor]:
+    """A network's logits, and the input gradient of its first logit: what tuning must leave unchanged."""
     images = images.clone().requires_grad_()
-    logits = Classifier(tuned[0], Head(None), Passes(), tuned[1])(images)
-    return logits.detach(), torch.autograd.grad(logits[:, 0].sum(), images)[0]
+    logits = tuned.for_trial()(images)
+    (gradients,) = torch.autograd.grad(logits[:, 0].sum(), images)
+    return logits.detach(), gradients
 
 
-def _fold_batch_norms(network: nn.Module, mode: Mode, images: Tensor) -> Tuned:
-    for convolution, norm in _foldable_pairs(network, images[:1]):
-        fused = fuse_conv_bn_eval(network.get_submodule(convolution), network.get_submodule(norm))  # type: ignore[arg-type, type-var]
-        network.set_submodule(convolution, fused.requires_grad_(False))
-        network.set_submodule(norm, nn.Identity())
-    return network, mode
+def _fold_batch_norms(tuned: Tuned, images: Tensor) -> Tuned:
+    """Merges each BatchNorm into the convolution before it, in place, where nothing else reads that convolution."""
+    network = tuned.network
+    for convolution_path, norm_path in _foldable_pairs(network, images[:1]):
+        convolution: Any = network.get_submodule(convolution_path)
+        norm: Any = network.get_submodule(norm_path)
+        network.set_submodule(convolution_path, fuse_conv_bn_eval(convolution, norm).requires_grad_(False))
+        network.set_submodule(norm_path, nn.Identity())
+    return tuned
 
 
 @torch.enable_grad()
 def _foldable_pairs(network: nn.Module, images: Tensor) -> list[tuple[str, str]]:
-    """Convolutions whose output goes to one BatchNorm and nowhere else, read off the autograd graph."""
+    """The paths of each convolution whose output goes to one BatchNorm and nowhere else, and of that BatchNorm.
+
+    They are read off the autograd graph of a pass on `images`. A layer that is called twice can't be folded.
+    """
     paths = {layer: path for path, layer in network.named_modules() if type(layer) in (nn.Conv2d, nn.BatchNorm2d)}
-    made: dict[object, str] = {}
-    normalised: dict[str, object] = {}
+    convolution_by_node: dict[object, str] = {}
+    input_node_by_norm: dict[str, object] = {}
     calls: Counter[str] = Counter()
 
-    def watch(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         calls[paths[layer]] += 1
         if isinstance(layer, nn.Conv2d):
-            made[output.grad_fn] = paths[layer]
+            convolution_by_node[output.grad_fn] = paths[layer]
         else:
-            normalised[paths[layer]] = inputs[0].grad_fn
+            input_node_by_norm[paths[layer]] = inputs[0].grad_fn
 
-    hooks = [layer.register_forward_hook(watch) for layer in paths]
-    queue = [network(images.clone().requires_grad_()).grad_fn]
+    hooks = [layer.register_forward_hook(record) for layer in paths]
+    logits = network(images.clone().requires_grad_())
     for hook in hooks:
         hook.remove()
-    consumers: Counter[object] = Counter()
-    while queue:
-        for parent, _ in queue.pop().next_functions:
-            consumers[parent] += 1
-            if parent is not None and consumers[parent] == 1:
-                queue.append(parent)
-    pairs = [(made[node], norm) for norm, node in normalised.items() if node in made and consumers[node] == 1]
-    return [pair for pair in pairs if calls[pair[0]] == calls[pair[1]] == 1]
+    uses = _count_uses(logits.grad_fn)
+    pairs = []
+    for norm, node in input_node_by_norm.items():
+        convolution = convolution_by_node.get(node)
+        if convolution is not None and uses[node] == 1 and calls[convolution] == calls[norm] == 1:
+            pairs.append((convolution, norm))
+    return pairs
 
 
-def _relu_in_place(network: nn.Module, mode: Mode, images: Tensor) -> Tuned:
-    for layer in network.modules():
+def _count_uses(last_node: Any) -> Counter[object]:
+    """For each node of the autograd graph that leads to `last_node`, how many operations read its result."""
+    uses: Counter[object] = Counter()
+    unvisited = [last_node]
+    while unvisited:
+        for node, _ in unvisited.pop().next_functions:
+            uses[node] += 1
+            if node is not None and uses[node] == 1:
+                unvisited.append(node)
+    return uses
+
+
+def _relu_in_place(tuned: Tuned, images: Tensor) -> Tuned:
+    """Makes each ReLU of a network overwrite its input, which saves allocating an output."""
+    for layer in tuned.network.modules():
         if isinstance(layer, nn.ReLU):
             layer.inplace = True
-    return network, mode
+    return tuned
 
 
-def _channels_last(network: nn.Module, mode: Mode, images: Tensor) -> Tuned:
-    if not any(isinstance(layer, nn.Conv2d) for layer in network.modules()):
-        return network, mode
-    return network.to(memory_format=torch.channels_last), replace(mode, channels_last=True)
+def _channels_last(tuned: Tuned, images: Tensor) -> Tuned:
+    """Moves a network to the channels-last memory layout, in which convolutions are faster, if it has any."""
+    if not any(isinstance(layer, nn.Conv2d) for layer in tuned.network.modules()):
+        return tuned
+    network = tuned.network.to(memory_format=torch.channels_last)
+    return Tuned(network, replace(tuned.mode, channels_last=True))

@@ -17,11 +17,14 @@ TRAINING = Training(recipe="pgd", arch="small", epochs=20, batch_size=64, lr=0.0
 
 
 def checkpoint() -> Path:
-    settings = TRAINING.model_dump(exclude={"sigma"})  # its recipe has no use for that
-    return cache_folder() / f"digits-cnn-{key_of(settings, digits('train').fingerprint)[:8]}.safetensors"
+    """Where the demo model's weights are cached. The name changes with its training settings and images."""
+    settings = TRAINING.model_dump(exclude={"sigma"})  # PGD training has no use for that
+    key = key_of(settings, digits("train").fingerprint)
+    return cache_folder() / f"digits-cnn-{key[:8]}.safetensors"
 
 
 def model() -> nn.Module:
+    """The demo's model. It is trained on the CPU first, unless the cache has a finished checkpoint."""
     path = checkpoint()
     if not path.exists():
         say(f"Training the demo model, once, into {path.parent}")

@@ -17,29 +17,42 @@ from bench.data.preprocessing import Preprocessing
 from bench.errors import InputError
 
 PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
-# In levels of 255. Pillow's resizing and torchvision's differ by this much.
-ROUNDING = 2
-ORANGE = 200, 90, 30
+# Its three channels differ, so it shows their order.
+ORANGE = (200, 90, 30)
 
 
 class Normalisation(NamedTuple):
+    """What a processor does to each channel of pixels in [0, 1]: it subtracts `mean`, and divides by `std`."""
+
     mean: Sequence[float]
     std: Sequence[float]
     bgr: bool = False
     """Whether the channels are then reversed."""
 
     def undo(self, values: Tensor) -> Tensor:
-        """To levels from 0 to 255."""
-        mean, std = (torch.tensor(each).view(-1, 1, 1) for each in (self.mean, self.std))
-        return 255 * ((values.flip(0) if self.bgr else values) * std + mean)
+        """One normalised image, channels first, as RGB levels from 0 to 255 again."""
+        mean = torch.tensor(self.mean).view(-1, 1, 1)
+        std = torch.tensor(self.std).view(-1, 1, 1)
+        in_rgb_order = values.flip(0) if self.bgr else values
+        return 255 * (in_rgb_order * std + mean)
 
 
 class Processor:
+    """A transformers image processor, split into its resizing and its normalisation. One that does more is refused.
+
+    Args:
+        name: The model's name in messages.
+        processor: transformers' own object.
+        channels: How many the model takes: 1 or 3.
+
+    Attributes:
+        stated_resizing: What the processor's settings seem to say. `resizing` gives what it really does.
+    """
+
     def __init__(self, name: str, processor: Any, channels: int = 3) -> None:
-        """Refuses one that can't be split."""
         self.name = name
         self._processor = processor
-        self._mode = "L" if channels == 1 else "RGB"
+        self._pillow_mode = "L" if channels == 1 else "RGB"
         self.settings: dict[str, Any] = processor.to_dict()
         self.stated_resizing = _stated_resizing(self.settings)
         try:
@@ -50,58 +63,79 @@ class Processor:
                 "Wrap it in a FILE.py:function."
             ) from None
 
-    def resizing(self) -> Preprocessing | None:
-        """None if it leaves images as they are."""
+    def resizing(self, usual_side: int = 256) -> Preprocessing | None:
+        """How the processor resizes images, found by trying it on noise of several shapes.
+
+        That is the stated resizing if it gives the same pixels, None if images are left as they are, and otherwise one
+        that calls the processor itself. The noise is `usual_side` high unless the settings state a shorter side.
+        """
         stated = self.stated_resizing
-        probes = _probes(stated.resize if stated and isinstance(stated.resize, int) else 256)
-        results = [(probe, self.resized(probe)) for probe in probes]
-        if stated and all(_is_close(stated.transform()(probe), result) for probe, result in results):
+        side = stated.resize if stated and isinstance(stated.resize, int) else usual_side
+        pairs = [(image, self.resized(image)) for image in _noise_images(side)]
+        if stated and all(_is_close(stated.transform()(image), resized) for image, resized in pairs):
             return stated
-        if all(_is_close(probe.convert(self._mode), result) for probe, result in results):
+        if all(_is_close(image.convert(self._pillow_mode), resized) for image, resized in pairs):
             return None
-        sizes = {(result.height, result.width) for _, result in results}
-        return _ByProcessor.of(self, sizes.pop() if len(sizes) == 1 else None)
+        sizes = {(resized.height, resized.width) for _, resized in pairs}
+        fixed_size = sizes.pop() if len(sizes) == 1 else None
+        return _ByProcessor.of(self, fixed_size)
 
     def resized(self, image: Image.Image) -> Image.Image:
-        levels = self.normalisation.undo(self._values(image)).round().clamp(0, 255)
-        return Image.fromarray(levels.byte().permute(1, 2, 0).squeeze(2).numpy())
+        """`image` as the processor resizes it: the processor's output, with the normalisation undone, in bytes."""
+        levels = self.normalisation.undo(self._processed(image)).round().clamp(0, 255)
+        channels_last = levels.byte().permute(1, 2, 0)
+        return Image.fromarray(channels_last.squeeze(2).numpy())
 
-    def _values(self, image: Image.Image) -> Tensor:
-        outputs = self._processor(image.convert(self._mode), return_tensors="pt")
+    def _processed(self, image: Image.Image) -> Tensor:
+        """The resized and normalised tensor that transformers' processor makes of one image."""
+        outputs = self._processor(image.convert(self._pillow_mode), return_tensors="pt")
         if list(outputs) != ["pixel_values"] or outputs["pixel_values"].dim() != 4:
             raise ValueError(f"its processor gives {' and '.join(outputs)}, and not one image")
         values: Tensor = outputs["pixel_values"][0].float()
         return values
 
-    def _find_normalisation(self) -> Normalisation:
-        """From what becomes of plain colours."""
-        plain = [Image.new("RGB", (64, 64), colour).convert(self._mode) for colour in ("black", "white", ORANGE)]
-        given = [torch.tensor(image.getpixel((0, 0))).view(-1, 1, 1) for image in plain]
-        values = [_centre(self._values(image)) for image in plain]
-        std = 1 / (values[1] - values[0]).flatten()
-        mean = -values[0].flatten() * std
-        measured = Normalisation(mean.tolist(), std.tolist())
-        reversed_ = Normalisation(mean.flip(0).tolist(), std.flip(0).tolist(), bgr=True)
-        for candidate in filter(None, (_stated_normalisation(self.settings), measured, reversed_)):
-            if all(
-                (candidate.undo(each) - colour).abs().max() < 0.01 for each, colour in zip(values, given, strict=True)
-            ):
+    def _find_normalisation(self, tolerance: float = 0.01) -> Normalisation:
+        """The processor's normalisation: the first candidate that explains its output for black, white and orange.
+
+        The candidates are the stated one, one that is measured from black and white, and that with reversed channels.
+        `tolerance` is in levels of 255.
+        """
+        colours = ("black", "white", ORANGE)
+        plain_images = [Image.new("RGB", (64, 64), colour).convert(self._pillow_mode) for colour in colours]
+        inputs = [torch.tensor(image.getpixel((0, 0))).view(-1, 1, 1) for image in plain_images]
+        outputs = [_centre_pixel(self._processed(image)) for image in plain_images]
+        black, white, _ = outputs
+        std = 1 / (white - black).flatten()
+        mean = -black.flatten() * std
+        candidates = (
+            _stated_normalisation(self.settings),
+            Normalisation(mean.tolist(), std.tolist()),
+            Normalisation(mean.flip(0).tolist(), std.flip(0).tolist(), bgr=True),
+        )
+        for candidate in candidates:
+            if candidate is None:
+                continue
+            errors = (candidate.undo(output) - given for output, given in zip(outputs, inputs, strict=True))
+            if all(error.abs().max() < tolerance for error in errors):
                 return candidate
         raise ValueError("its processor changes colours in another way")
 
 
 class _ByProcessor(Preprocessing):
-    """Its fields only tell its pixels from another's."""
+    """A resizing that calls transformers' processor itself. Its fields serve only to tell its pixels from another's."""
 
     processor: Processor
 
     @classmethod
     def of(cls, processor: Processor, size: tuple[int, int] | None) -> "_ByProcessor":
-        made = cls(None, size, key_of(sorted((name, str(value)) for name, value in processor.settings.items())))
-        made.processor = processor
-        return made
+        """The resizing by `processor`, whose images all have this height and width, or have no one size if None."""
+        settings_hash = key_of(sorted((name, str(value)) for name, value in processor.settings.items()))
+        resizing = cls(resize=None, crop=size, interpolation=settings_hash)
+        resizing.processor = processor
+        return resizing
 
     def transform(self) -> Callable[[Image.Image], Image.Image]:
+        """The function that resizes an image as the processor does. A processor with no one output size is refused."""
         if self.crop is None:
             raise InputError(
                 f"{self.processor.name} resizes each image to a shape of its own, and a batch needs one shape.\n"
@@ -111,44 +145,59 @@ class _ByProcessor(Preprocessing):
 
 
 def _stated_normalisation(settings: dict[str, Any]) -> Normalisation | None:
-    # The processor multiplies bytes by a factor, where our pixels are bytes over 255.
-    scale = 255 * (settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1)
-    mean, std = (settings.get(name) for name in ("image_mean", "image_std"))
-    if not settings.get("do_normalize", True):
-        mean = [0.0]
-        std = [1.0]
+    """The normalisation that a processor's `settings` state, for pixels in [0, 1]. None if they state none."""
+    if settings.get("do_normalize", True):
+        mean = settings.get("image_mean")
+        std = settings.get("image_std")
+    else:
+        mean = 0.0
+        std = 1.0
     if mean is None or std is None:
         return None
-    mean, std = ([float(each) / scale for each in np.atleast_1d(values)] for values in (mean, std))
-    return Normalisation(mean, std)
+    # The processor multiplies bytes by this factor, where our pixels are bytes over 255.
+    factor = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+    scale = 255 * factor
+    return Normalisation(
+        mean=[float(value) / scale for value in np.atleast_1d(mean)],
+        std=[float(value) / scale for value in np.atleast_1d(std)],
+    )
 
 
 def _stated_resizing(settings: dict[str, Any]) -> Preprocessing | None:
+    """The resizing and centre crop that a processor's `settings` state. None if they state no size."""
     size = settings.get("size") or {}
-    crop = settings.get("crop_size") if settings.get("do_center_crop") else None
     interpolation = PILLOW_FILTERS[int(settings.get("resample", 2))]
-    window = crop and (crop["height"], crop["width"])
-    if not (side := size.get("shortest_edge")):
-        return Preprocessing((size["height"], size["width"]), window, interpolation) if "height" in size else None
-    if window or not settings.get("crop_pct"):
-        return Preprocessing(side, window or side, interpolation)
+    crop_size = settings.get("crop_size") if settings.get("do_center_crop") else None
+    crop = (crop_size["height"], crop_size["width"]) if crop_size else None
+    side = size.get("shortest_edge")
+    if not side:
+        return Preprocessing((size["height"], size["width"]), crop, interpolation) if "height" in size else None
+    if crop or not settings.get("crop_pct"):
+        return Preprocessing(side, crop or side, interpolation)
     # ConvNeXt's processor, which ResNets share, crops only below 384 pixels.
     if side >= 384:
         return Preprocessing((side, side), None, interpolation)
     return Preprocessing(int(side / settings["crop_pct"]), side, interpolation)
 
 
-def _probes(side: int) -> list[Image.Image]:
-    """Noise, in which a shift of one pixel shows. Libraries centre a crop differently, by its margin modulo 4."""
-    shapes = [(side, 2 * side + extra) for extra in range(4)] + [(side + 1, side), (375, 500), (500, 333), (32, 32)]
+def _noise_images(side: int) -> list[Image.Image]:
+    """Fixed images of noise, in which a shift of one pixel shows, for comparing two resizings to a shorter `side`."""
+    # Libraries centre a crop differently, by its margin modulo 4.
+    shapes = [(side, 2 * side + extra) for extra in range(4)]
+    shapes += [(side + 1, side), (375, 500), (500, 333), (32, 32)]
     generator = np.random.default_rng(0)
     return [Image.fromarray(generator.integers(64, 192, (*shape, 3), np.uint8)) for shape in shapes]
 
 
-def _centre(values: Tensor) -> Tensor:
-    return values[:, values.shape[1] // 2, values.shape[2] // 2].view(-1, 1, 1)
+def _centre_pixel(image: Tensor) -> Tensor:
+    """The pixel at the centre of a channels-first image, away from any padding, as an image of 1x1."""
+    _, height, width = image.shape
+    return image[:, height // 2, width // 2].view(-1, 1, 1)
 
 
-def _is_close(first: Image.Image, second: Image.Image) -> bool:
-    is_alike = (first.size, first.mode) == (second.size, second.mode)
-    return is_alike and bool(np.abs(np.asarray(first, int) - np.asarray(second, int)).max() <= ROUNDING)
+def _is_close(first: Image.Image, second: Image.Image, max_levels: int = 2) -> bool:
+    """Whether two images match to `max_levels` of 255, by which Pillow's resizing and torchvision's can differ."""
+    if first.size != second.size or first.mode != second.mode:
+        return False
+    difference = np.asarray(first, int) - np.asarray(second, int)
+    return bool(np.abs(difference).max() <= max_levels)

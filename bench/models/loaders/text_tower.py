@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,70 +14,88 @@ from bench.config.hashing.keys import key_of
 from bench.errors import InputError
 from bench.machine import bars, devices, files_read
 from bench.machine.files import cache_folder, write_atomically
-from bench.models.loaders.hubs import IMAGE_TEXT_FAMILIES, hub_cure, import_transformers
-
-BATCH = 32
+from bench.models.loaders.hubs import IMAGE_TEXT_FAMILIES, hub_download_advice, import_transformers
 
 
-def load_pretrained(name: str, part: str = "AutoModel") -> Any:
-    """`part` is one of transformers' Auto classes."""
-    load = partial(getattr(import_transformers(), part).from_pretrained, name, trust_remote_code=False)
+def load_pretrained(name: str, auto_class: str, **options: Any) -> Any:
+    """A part of a zero-shot model, from `transformers.<auto_class>.from_pretrained`. No code of the hub's is run.
+
+    Args:
+        name: ORG/NAME on the Hugging Face hub, or a folder.
+        auto_class: Such as "AutoTokenizer".
+        options: Further arguments of `from_pretrained`.
+    """
+    loader = getattr(import_transformers(), auto_class)
     try:
-        if part != "AutoModel":
-            return load()
-        family = load_pretrained(name, "AutoConfig").model_type
-        if family not in IMAGE_TEXT_FAMILIES:
-            raise InputError(f"zero-shot: takes CLIP and SigLIP models, and {name} is a {family}. Try hf:{name}.")
-        model, report = load(dtype=torch.float32, output_loading_info=True)
-    except InputError:
-        raise
+        return loader.from_pretrained(name, trust_remote_code=False, **options)
     except ImportError as error:
         raise InputError(f"Can't load {name} ({one_line(error)[:120]}).\npip install 'defense-bench[hf]'") from None
     except Exception as error:
-        raise InputError(f"Can't load zero-shot:{name} ({one_line(error)[:120]}).\n{hub_cure(name)}") from None
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{name} is not a whole image-text model: it has no weights for {missing[0]}.")
+        advice = hub_download_advice(name)
+        raise InputError(f"Can't load zero-shot:{name} ({one_line(error)[:120]}).\n{advice}") from None
+
+
+def load_image_text_model(name: str) -> Any:
+    """Both towers of the CLIP or SigLIP model with this name, frozen and in float32. Any other model is refused."""
+    family = load_pretrained(name, "AutoConfig").model_type
+    if family not in IMAGE_TEXT_FAMILIES:
+        raise InputError(f"zero-shot: takes CLIP and SigLIP models, and {name} is a {family}. Try hf:{name}.")
+    model, report = load_pretrained(name, "AutoModel", dtype=torch.float32, output_loading_info=True)
+    if report["missing_keys"]:
+        raise InputError(
+            f"{name} is not a whole image-text model: it has no weights for {min(report['missing_keys'])}."
+        )
     return model.eval().requires_grad_(False)
 
 
 @dataclass(frozen=True)
 class TextTower:
+    """Embeds prompts with the text side of the image-text model `name`. It holds no weights itself."""
+
     name: str
     weights: str
     """A hash of the model's files."""
 
     @classmethod
     def of(cls, name: str) -> "TextTower":
-        """After the model has been fetched."""
+        """The text tower of a model that has been fetched already, identified by a hash of its config and weights."""
         folder = Path(import_transformers().utils.cached_file(name, "config.json")).parent
-        files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-        return cls(name, key_of([files_read.digest(str(file)) for file in (folder / "config.json", *files)]))
+        weight_files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+        digests = [files_read.digest(str(file)) for file in (folder / "config.json", *weight_files)]
+        return cls(name, key_of(digests))
 
     def embed(self, prompts: Sequence[str]) -> Tensor:
-        """Of unit length, on the CPU."""
-        config, tokenizer = (load_pretrained(self.name, part) for part in ("AutoConfig", "AutoTokenizer"))
-        # SigLIP reads its last position, and so was trained on text that is padded to its full length.
-        padding = "max_length" if config.model_type == "siglip" else "longest"
-        length = config.text_config.max_position_embeddings
-        tokens = tokenizer(list(prompts), padding=padding, truncation=True, max_length=length, return_tensors="pt")
+        """An embedding of unit length for each prompt, on the CPU. The result is cached on disk."""
+        tokens = self._tokenize(prompts)
         file = cache_folder() / f"text-{key_of(self.weights, tokens['input_ids'].tolist())}.safetensors"
         try:
             return safetensors.torch.load(file.read_bytes())["embeddings"]
         except (FileNotFoundError, safetensors.SafetensorError):
-            embeddings = self._run(tokens)
+            embeddings = self._encode(tokens)
         write_atomically(file, safetensors.torch.save({"embeddings": embeddings}))
         return embeddings
 
+    def _tokenize(self, prompts: Sequence[str]) -> Any:
+        """The text tower's inputs for `prompts`, padded as the model was trained."""
+        config = load_pretrained(self.name, "AutoConfig")
+        tokenizer = load_pretrained(self.name, "AutoTokenizer")
+        # SigLIP reads its last position, and so was trained on text that is padded to its full length.
+        padding = "max_length" if config.model_type == "siglip" else "longest"
+        length = config.text_config.max_position_embeddings
+        return tokenizer(list(prompts), padding=padding, truncation=True, max_length=length, return_tensors="pt")
+
     @torch.no_grad()
-    def _run(self, tokens: Any) -> Tensor:
+    def _encode(self, tokens: Any, batch_size: int = 32) -> Tensor:
+        """Loads the model, and returns its text embeddings of tokenized prompts, scaled to unit length."""
+        embeddings = []
         with (
             devices.seeded(0),
             devices.arithmetic(devices.cores()),
             bars.showing(f"Embedding prompts with {self.name}"),
         ):
-            model = load_pretrained(self.name)
-            batches = [
-                model.get_text_features(**{name: each[start : start + BATCH] for name, each in tokens.items()})
-                for start in bars.track(range(0, len(tokens["input_ids"]), BATCH), "batches of prompts")
-            ]
-        return torch.nn.functional.normalize(torch.cat([getattr(each, "pooler_output", each) for each in batches]))
+            model = load_image_text_model(self.name)
+            for start in bars.track(range(0, len(tokens["input_ids"]), batch_size), "batches of prompts"):
+                batch = {name: values[start : start + batch_size] for name, values in tokens.items()}
+                output = model.get_text_features(**batch)
+                embeddings.append(getattr(output, "pooler_output", output))
+        return torch.nn.functional.normalize(torch.cat(embeddings))

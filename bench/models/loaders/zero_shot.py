@@ -14,26 +14,29 @@ from bench.data.image_files import FileSplit, size_and_mode
 from bench.data.preprocessing import Preprocessing
 from bench.data.split import Split
 from bench.errors import InputError, say
-from bench.models.loaders.hubs import Published, with_processor
+from bench.models.loaders.hubs import with_processor
 from bench.models.loaders.processors import Processor
-from bench.models.loaders.text_tower import TextTower, load_pretrained
+from bench.models.loaders.text_tower import TextTower, load_image_text_model, load_pretrained
 
 
 class _ImageTower(nn.Module):
+    """The image side of a CLIP or SigLIP `model`, without its text side."""
+
     version: ClassVar = 1
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.tower = model.vision_model
-        self.projection = getattr(model, "visual_projection", nn.Identity())
+        self.projection = getattr(model, "visual_projection", nn.Identity())  # SigLIP has none
 
     def forward(self, pixels: Tensor) -> Tensor:
+        """The embeddings of normalised images in the space that they share with text, not yet of unit length."""
         embedding: Tensor = self.projection(self.tower(pixels).pooler_output)
         return embedding
 
 
 class _Resize(nn.Module):
-    """As the model's processor does, but without rounding to bytes, which would cut the gradient."""
+    """Resizes images as the model's processor has `stated`, but without rounding to bytes, which cuts the gradient."""
 
     version: ClassVar = 1
 
@@ -43,6 +46,7 @@ class _Resize(nn.Module):
         self.side = side
 
     def forward(self, images: Tensor) -> Tensor:
+        """`images` resized and cropped to the square that the image tower takes, with three channels even if grey."""
         from torchvision.transforms import InterpolationMode, functional
 
         if images.shape[2:] != (self.side, self.side):
@@ -52,43 +56,49 @@ class _Resize(nn.Module):
 
 
 class _TextHead(nn.Linear):
-    """It goes by what it was made from, as another machine would round its weights differently."""
+    """A linear layer whose rows are the classes' text embeddings.
+
+    Another machine would round its weights differently, so they aren't hashed. What they were made from is.
+    """
 
     unhashed = ("_parameters",)
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
-        pass
+        """Keeps this layer's weights out of the model's state dict, and so out of the hash of the model's weights."""
 
 
 class ZeroShot(nn.Module):
-    """It has no head until `name_classes`."""
+    """A CLIP or SigLIP model that classifies by an image's similarity to each class's prompts (Radford et al. 2021).
+
+    `name` is ORG/NAME on the Hugging Face hub, or a folder. It can't be called until `name_classes` has made its head.
+    """
 
     version: ClassVar = 1
     unhashed = ("text", "preprocessing", "class_numbers")
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        model = load_pretrained(name)
+        model = load_image_text_model(name)
         processor = Processor(f"zero-shot:{name}", load_pretrained(name, "AutoImageProcessor"))
-        if processor.stated_resizing is None or processor.stated_resizing.interpolation not in ("bilinear", "bicubic"):
+        resizing = processor.stated_resizing
+        if resizing is None or resizing.interpolation not in ("bilinear", "bicubic"):
             raise InputError(f"{name} resizes images in a way that has no gradient. Wrap it in a FILE.py:function.")
-        normalised: Published = with_processor(_ImageTower(model), processor)
-        self.encoder = nn.Sequential(
-            _Resize(processor.stated_resizing, model.config.vision_config.image_size), normalised
-        )
-        self.preprocessing = normalised.preprocessing
+        image_tower = with_processor(_ImageTower(model), processor)
+        self.encoder = nn.Sequential(_Resize(resizing, model.config.vision_config.image_size), image_tower)
+        self.preprocessing = image_tower.preprocessing
         self.text = TextTower.of(name)
+        self.text_weights = self.text.weights  # hashed in place of `text`, whose name may be a path
         self.scale = float(model.logit_scale.double().exp().float())
         self.bias = float(getattr(model, "logit_bias", 0))
-        self.text_weights = self.text.weights
-        self.class_numbers = dict[str, int]()
+        self.class_numbers: dict[str, int] = {}
         self.prompts: tuple[str, ...] = ()
         self.names: tuple[str, ...] = ()
 
     def name_classes(self, spec: ModelSpec, test: Split) -> None:
-        own_names, self.class_numbers = _names_in(spec, test)
+        """Makes the head from the prompts of `spec`, and from its class names or else those of the `test` images."""
         self.prompts = spec.prompts
-        self.names = spec.classes or own_names
+        names_in_data, self.class_numbers = _classes_in_data(spec, test)
+        self.names = spec.classes or names_in_data
         if not self.names:
             raise InputError(
                 f"{spec.label} needs the names of the classes, and {spec.dataset} has only numbers.\n"
@@ -97,31 +107,45 @@ class ZeroShot(nn.Module):
         prompts.require_distinct(self.names)
         if spec.classes:
             self.class_numbers = {name: number for number, name in enumerate(spec.classes)}
-        say(f"{spec.label}: {len(self.names):,} classes, as in {self.prompts[0].replace('{}', self.names[0])!r}.")
-        embedded = self.text.embed([prompt.replace("{}", name) for name in self.names for prompt in self.prompts])
-        weight = self.scale * F.normalize(embedded.unflatten(0, (len(self.names), -1)).mean(1))
-        self.head = _TextHead(weight.shape[1], len(weight), device="meta")
-        self.head.weight = nn.Parameter(weight)
-        self.head.bias = nn.Parameter(torch.full((len(weight),), self.bias))
+        example = self.prompts[0].replace("{}", self.names[0])
+        say(f"{spec.label}: {len(self.names):,} classes, as in {example!r}.")
+        self.head = self._text_head()
+
+    def _text_head(self) -> nn.Linear:
+        """A last layer whose row for each class is the mean embedding of its prompts, at the model's logit scale."""
+        texts = [prompt.replace("{}", name) for name in self.names for prompt in self.prompts]
+        by_class = self.text.embed(texts).unflatten(0, (len(self.names), -1))
+        weight = self.scale * F.normalize(by_class.mean(1))
+        classes, width = weight.shape
+        head = _TextHead(width, classes, device="meta")
+        head.weight = nn.Parameter(weight)
+        head.bias = nn.Parameter(torch.full((classes,), self.bias))
+        return head
 
     def forward(self, images: Tensor) -> Tensor:
+        """Zero-shot logits: the scaled cosine similarity of each image's embedding to each class's prompts."""
         logits: Tensor = self.head(F.normalize(self.encoder(images)))
         return logits
 
 
-def on_own_pixels(test: Split) -> Split:
-    """Image files of one size are resized inside the model, as arrays are."""
+def unresized_if_one_size(test: Split) -> Split:
+    """Image files at their own size if they all share one, so that a zero-shot model resizes them inside, as arrays."""
     if not isinstance(test, FileSplit):
         return test
-    sizes = (size_and_mode(test.files.folder / path)[0] for path in test.files.paths)
-    first = next(sizes)
-    return FileSplit(replace(test.files, preprocessing=None)) if all(size == first for size in sizes) else test
+    sizes_and_modes = (size_and_mode(test.files.folder / path) for path in test.files.paths)
+    first_size, _ = next(sizes_and_modes)
+    if all(size == first_size for size, _ in sizes_and_modes):
+        return FileSplit(replace(test.files, preprocessing=None))
+    return test
 
 
-def _names_in(spec: ModelSpec, test: Split) -> tuple[tuple[str, ...], dict[str, int]]:
-    """The names that the data gives, if it names every class, and the class of each folder."""
+def _classes_in_data(spec: ModelSpec, test: Split) -> tuple[tuple[str, ...], dict[str, int]]:
+    """The class names that the test images come with, or () unless every class has one, and each folder's class."""
     is_imagenet = bool(test.folders) and test.folders.keys() <= class_names.wnids().keys()
     folders = class_names.wnids() if is_imagenet else dict(test.folders)
+    # A known data set's names serve only where no folder has a name of its own.
     dataset = spec.dataset if all(name.isdecimal() for name in folders) else ""
-    named = class_names.of(dataset, folders, class_names.CLASSES.get(dataset, 0))
-    return tuple(named.values()) if list(named) == list(range(len(named))) else (), folders
+    name_by_class = class_names.of(dataset, folders, class_names.CLASSES.get(dataset, 0))
+    names_every_class = list(name_by_class) == list(range(len(name_by_class)))
+    names = tuple(name_by_class.values()) if names_every_class else ()
+    return names, folders

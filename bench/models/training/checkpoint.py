@@ -10,13 +10,18 @@ from torch import Tensor, nn
 from attacks.faults import one_line
 from bench.errors import InputError, say
 from bench.machine.files import write_atomically
-from bench.models.training.networks import ARCHITECTURES, Shape
+from bench.models.training.networks import ARCHITECTURES, ImageShape
 
 
 class Training(BaseModel, extra="forbid", frozen=True):
-    """The defaults are those of the paper's appendix B.1, except the momentum, which it prints as 0.1."""
+    """The settings of a training run.
+
+    The defaults are those of the RFI paper's appendix B.1 (Singh et al., arXiv 2307.11672v1), except the momentum,
+    which it prints as 0.1.
+    """
 
     recipe: Literal["standard", "pgd", "iat", "cw", "robust-features", "noise"]
+    """The training method: see `recipes`."""
     arch: Literal["resnet18", "small"] = "resnet18"
     epochs: int = Field(default=200, ge=1)
     batch_size: int = Field(default=128, ge=2)
@@ -26,41 +31,53 @@ class Training(BaseModel, extra="forbid", frozen=True):
     norm: Literal["Linf", "L2"] = "Linf"
     eps: float = 8 / 255
     steps: int = Field(default=10, ge=1)
+    """The steps of PGD in adversarial training, whose ball has that `norm` and `eps`."""
     inversion_steps: int = Field(default=1000, ge=1)
+    """The steps that make each image for "robust-features"."""
     sigma: float = Field(default=0.25, gt=0, allow_inf_nan=False)
+    """The standard deviation for "noise"."""
     augment: bool = True
+    """Whether images are cropped and flipped at random."""
     seed: int = Field(default=0, ge=0, lt=2**32)
 
 
-class Header(BaseModel, extra="forbid", frozen=True):
+class CheckpointHeader(BaseModel, extra="forbid", frozen=True):
+    """What a checkpoint says about itself: enough to rebuild its network, and to resume its training."""
+
     format: Literal[1] = 1
     training: Training
-    shape: Shape
+    shape: ImageShape
     classes: int
     data: str
+    """The fingerprint of the training images."""
     epochs_done: int = 0
 
 
 class Checkpoint(NamedTuple):
-    header: Header
+    """The content of a file that `train` writes."""
+
+    header: CheckpointHeader
     tensors: dict[str, Tensor]
 
     def part(self, name: str) -> dict[str, Tensor]:
-        return {
-            key.removeprefix(f"{name}."): value for key, value in self.tensors.items() if key.startswith(f"{name}.")
-        }
+        """The tensors that were saved under one prefix, "model" or "momentum", by their names without it."""
+        prefix = f"{name}."
+        return {key.removeprefix(prefix): tensor for key, tensor in self.tensors.items() if key.startswith(prefix)}
 
     def save(self, path: Path) -> None:
+        """Writes the checkpoint as safetensors, with the header as its metadata. No reader sees half a file."""
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
         write_atomically(path, safetensors.torch.save(tensors, {"bench": self.header.model_dump_json()}))
 
 
 def read(path: Path) -> Checkpoint:
+    """The checkpoint that `train` wrote at `path`. A missing, damaged or foreign file is refused, with advice."""
     if not path.is_file():
         raise InputError(f"No checkpoint {path}. `python -m bench train --recipe NAME` makes one.")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return Checkpoint(Header.model_validate_json(file.metadata()["bench"]), safetensors.torch.load_file(path))
+            header = CheckpointHeader.model_validate_json(file.metadata()["bench"])
+        return Checkpoint(header, safetensors.torch.load_file(path))
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{path} is not a whole checkpoint from `train` ({one_line(error)}).\n"
@@ -69,6 +86,7 @@ def read(path: Path) -> Checkpoint:
 
 
 def load_model(path: Path) -> nn.Sequential:
+    """The network in the checkpoint at `path`, in eval mode. It warns if the training hasn't finished."""
     checkpoint = read(path)
     header = checkpoint.header
     if header.epochs_done < header.training.epochs:

@@ -7,123 +7,163 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from bench.errors import InputError, say
 from bench.machine import devices
 from bench.machine.files import lock_beside
 from bench.models.training import checkpoint, recipes
-from bench.models.training.checkpoint import Checkpoint, Header, Training
+from bench.models.training.checkpoint import Checkpoint, CheckpointHeader, Training
 from bench.models.training.networks import ARCHITECTURES
 
 if TYPE_CHECKING:  # training stays apart from the harness
     from bench.data.split import Split
 
-CROP_PAD = 4
-INVERSION_BATCH = 500
+# How far apart the seeds of two training runs' epochs and batches lie.
+SEED_STRIDE = 1_000_003
+
+Log = Callable[[str], None]
 
 
-def train(
-    training: Training, data: "Split", path: Path, device: torch.device, log: Callable[[str], None] = say
-) -> None:
-    classes = int(data.labels.max()) + 1
-    data.require_labels_below(classes, "training")
-    if classes < 2:
-        raise InputError("Training needs images of at least two classes.")
-    header = Header.model_validate(
-        {"training": training, "shape": data.pixels.shape[1:], "classes": classes, "data": data.fingerprint}
-    )
+def train(training: Training, data: "Split", path: Path, device: torch.device, log: Log = say) -> None:
+    """Trains a network into the checkpoint at `path`, going on from any epochs that the file already has.
+
+    Args:
+        training: The recipe and its settings. A checkpoint with other settings or images is refused.
+        data: The training images.
+        path: The checkpoint, which is written after every epoch.
+        device: Where to train.
+        log: Gets a line of progress after every epoch.
+    """
+    header = _header_for(training, data)
     with lock_beside(path), devices.seeded(training.seed):
-        saved = _resume(path, header)
-        if saved and saved.header.epochs_done == training.epochs:
+        saved = _read_if_same_run(path, header)
+        epochs_done = saved.header.epochs_done if saved else 0
+        if epochs_done == training.epochs:
             return
         if training.recipe == "robust-features":
             data = _robust_data(header, data, path, device, log)
-        model = ARCHITECTURES[training.arch](header.shape, classes).to(device)
+        model = ARCHITECTURES[training.arch](header.shape, header.classes).to(device)
         optimizer = torch.optim.SGD(
             model.parameters(), training.lr, training.momentum, weight_decay=training.weight_decay
         )
         if saved:
-            model.load_state_dict(saved.part("model"))
-            for name, buffer in saved.part("momentum").items():
-                optimizer.state[model.get_parameter(name)]["momentum_buffer"] = buffer.to(device)
-        for epoch in range(saved.header.epochs_done if saved else 0, training.epochs):
+            _restore(model, optimizer, saved, device)
+        for epoch in range(epochs_done, training.epochs):
             started = time.monotonic()
-            with devices.seeded(training.seed * 1_000_003 + epoch + 1):
-                loss = _epoch(model, optimizer, training, data, epoch, device)
-            tensors = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
-            for name, parameter in model.named_parameters():
-                if (buffer := optimizer.state[parameter].get("momentum_buffer")) is not None:
-                    tensors[f"momentum.{name}"] = buffer
-            Checkpoint(header.model_copy(update={"epochs_done": epoch + 1}), tensors).save(path)
-            minutes = (time.monotonic() - started) * (training.epochs - epoch - 1) / 60
-            log(f"{path.stem}: epoch {epoch + 1}/{training.epochs}, loss {loss:.3f}, {minutes:.1f} min remaining")
+            epochs_done = epoch + 1
+            with devices.seeded(training.seed * SEED_STRIDE + epochs_done):
+                loss = _train_one_epoch(model, optimizer, training, data, epoch, device)
+            Checkpoint(header.model_copy(update={"epochs_done": epochs_done}), _tensors_of(model, optimizer)).save(path)
+            minutes = (time.monotonic() - started) * (training.epochs - epochs_done) / 60
+            log(f"{path.stem}: epoch {epochs_done}/{training.epochs}, loss {loss:.3f}, {minutes:.1f} min remaining")
 
 
-def _resume(path: Path, header: Header) -> Checkpoint | None:
-    saved = checkpoint.read(path) if path.exists() else None
-    if saved:
-        old, new = (dict(each.training) | {"data": each.data} for each in (saved.header, header))
-        if changed := [name for name in new if old[name] != new[name]]:
-            raise InputError(
-                f"{path} was trained with another {', '.join(changed)}. Choose another --out, or delete it."
-            )
+def _header_for(training: Training, data: "Split") -> CheckpointHeader:
+    """The header of a checkpoint that has had no epoch yet. Images of fewer than two classes are refused."""
+    classes = int(data.labels.max()) + 1
+    data.require_labels_below(classes, "training")
+    if classes < 2:
+        raise InputError("Training needs images of at least two classes.")
+    return CheckpointHeader.model_validate(
+        {"training": training, "shape": data.pixels.shape[1:], "classes": classes, "data": data.fingerprint}
+    )
+
+
+def _read_if_same_run(path: Path, header: CheckpointHeader) -> Checkpoint | None:
+    """The checkpoint at `path`, or None if there is none. One with other settings or data than `header` is refused."""
+    if not path.exists():
+        return None
+    saved = checkpoint.read(path)
+    changed = [name for name, value in header.training if getattr(saved.header.training, name) != value]
+    if saved.header.data != header.data:
+        changed.append("data")
+    if changed:
+        raise InputError(f"{path} was trained with another {', '.join(changed)}. Choose another --out, or delete it.")
     return saved
 
 
-def _epoch(
-    model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
-    training: Training,
-    data: "Split",
-    epoch: int,
-    device: torch.device,
+def _tensors_of(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+    """All the tensors that a checkpoint needs for training to resume: the model's state and SGD's momentum."""
+    tensors = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
+    for name, parameter in model.named_parameters():
+        momentum = optimizer.state[parameter].get("momentum_buffer")
+        if momentum is not None:
+            tensors[f"momentum.{name}"] = momentum
+    return tensors
+
+
+def _restore(model: nn.Module, optimizer: Optimizer, saved: Checkpoint, device: torch.device) -> None:
+    """Loads a checkpoint's weights into `model`, and its momentum into `optimizer`, so that training resumes."""
+    model.load_state_dict(saved.part("model"))
+    for name, momentum in saved.part("momentum").items():
+        optimizer.state[model.get_parameter(name)]["momentum_buffer"] = momentum.to(device)
+
+
+def _train_one_epoch(
+    model: nn.Module, optimizer: Optimizer, training: Training, data: "Split", epoch: int, device: torch.device
 ) -> float:
-    drops = (epoch >= training.epochs / 2) + (epoch >= 3 * training.epochs / 4)
+    """Makes one shuffled pass of SGD over `data` with the recipe's loss, and returns the mean loss.
+
+    The learning rate drops tenfold after half of the epochs, and again after three quarters.
+    """
+    drops = sum(epoch >= share * training.epochs for share in (1 / 2, 3 / 4))
     optimizer.param_groups[0]["lr"] = training.lr * 0.1**drops
-    total = torch.zeros((), device=device)
+    recipe_loss = recipes.LOSSES[training.recipe]
     # Even batches: BatchNorm can't train on a last batch of one.
-    batches = torch.randperm(len(data)).tensor_split(max(1, round(len(data) / training.batch_size)))
-    for rows in batches:
-        images = _augment(data.images(rows)) if training.augment else data.images(rows)
-        loss = recipes.LOSSES[training.recipe](model, images.to(device), data.labels[rows].to(device), training)
+    batch_count = max(1, round(len(data) / training.batch_size))
+    total = torch.zeros((), device=device)
+    for rows in torch.randperm(len(data)).tensor_split(batch_count):
+        images = data.images(rows)
+        if training.augment:
+            images = _crop_and_flip(images)
+        loss = recipe_loss(model, images.to(device), data.labels[rows].to(device), training)
         optimizer.zero_grad()
         torch.autograd.backward(loss)
         optimizer.step()
         total += loss.detach()
     if not total.isfinite():
         raise InputError(f"Training diverged in epoch {epoch + 1}. Lower --lr.")
-    return float(total) / len(batches)
+    return float(total) / batch_count
 
 
-def _augment(images: Tensor) -> Tensor:
-    """A random crop and flip for each image."""
+def _crop_and_flip(images: Tensor, padding: int = 4) -> Tensor:
+    """The usual CIFAR augmentation: each image is padded with zeros, cropped at random, and mirrored half the time."""
     height, width = images.shape[2:]
-    padded = F.pad(images, [CROP_PAD] * 4)
-    corners = torch.randint(2 * CROP_PAD + 1, (len(images), 2)).tolist()
+    padded = F.pad(images, [padding] * 4)
+    corners = torch.randint(2 * padding + 1, (len(images), 2)).tolist()
     crops = torch.stack(
-        [image[:, y : y + height, x : x + width] for image, (y, x) in zip(padded, corners, strict=True)]
+        [image[:, top : top + height, left : left + width] for image, (top, left) in zip(padded, corners, strict=True)]
     )
-    return torch.where(torch.rand(len(images), 1, 1, 1) < 0.5, crops.flip(-1), crops)
+    is_flipped = torch.rand(len(images), 1, 1, 1) < 0.5
+    return torch.where(is_flipped, crops.flip(-1), crops)
 
 
 def _robust_data(
-    header: Header, data: "Split", path: Path, device: torch.device, log: Callable[[str], None]
+    header: CheckpointHeader, data: "Split", path: Path, device: torch.device, log: Log, batch_size: int = 500
 ) -> "Split":
-    """The backbone and each batch of images are kept in a folder beside the checkpoint, so that this resumes too."""
+    """The robust data set of Ilyas et al. 2019: `data`, remade with only the features that an L2-robust model sees.
+
+    That model is trained first. It and each batch of images are kept in a folder beside the checkpoint at `path`, so
+    that this resumes too.
+    """
     training = header.training
     folder = path.with_suffix(".parts")
-    backbone = folder / "backbone.safetensors"
-    train(training.model_copy(update={"recipe": "pgd", "norm": "L2", "eps": 0.25}), data, backbone, device, log)
+    backbone_path = folder / "backbone.safetensors"
+    adversarial_training = training.model_copy(update={"recipe": "pgd", "norm": "L2", "eps": 0.25})
+    train(adversarial_training, data, backbone_path, device, log)
     with devices.seeded(training.seed):
-        features = checkpoint.load_model(backbone)[:-1].to(device).requires_grad_(False)
-    parts = []
-    for start in range(0, len(data), INVERSION_BATCH):
+        without_head = checkpoint.load_model(backbone_path)[:-1]
+    features = without_head.to(device).requires_grad_(False)
+    batches = []
+    for start in range(0, len(data), batch_size):
         file = folder / f"images-{start}.safetensors"
-        if not _resume(file, header):
-            with devices.seeded(training.seed * 1_000_003 + start):
-                images = data.images(slice(start, start + INVERSION_BATCH)).to(device)
-                Checkpoint(header, {"images": recipes.robustify(features, images, training.inversion_steps)}).save(file)
+        if _read_if_same_run(file, header) is None:
+            with devices.seeded(training.seed * SEED_STRIDE + start):
+                images = data.images(slice(start, start + batch_size)).to(device)
+                robust_images = recipes.robustify(features, images, training.inversion_steps)
+            Checkpoint(header, {"images": robust_images}).save(file)
             log(f"{path.stem}: {start + len(images):,} of {len(data):,} robust images")
-        parts.append(checkpoint.read(file).tensors["images"])
-    return data.with_pixels(torch.cat(parts))
+        batches.append(checkpoint.read(file).tensors["images"])
+    return data.with_pixels(torch.cat(batches))

@@ -5,17 +5,19 @@ from torch import nn
 from attacks.threats.criterion import MISCLASSIFICATION
 from bench.config.hashing import content
 from bench.models.boundary import Boundary, Remedies, as_logits
-from bench.models.classifier import Classifier, Head, Passes, shallow_copy
+from bench.models.classifier import Classifier, Head, Passes
 from bench.models.conforming import conform
-from bench.models.loading import frozen_copy, with_unregistered_modules_frozen
+from bench.models.copies import shallow_copy, with_unregistered_modules_frozen
+from bench.models.loading import frozen_copy
 from tests import models
 from tests.ways import Around, Ensemble
 
-IMAGES = models.toy_data(4)[0]
+IMAGES, _ = models.toy_data(4)
 INF = torch.inf
 
 
 def conformed(network):
+    """A frozen copy of `network`, and what `conform` makes of that copy."""
     frozen = frozen_copy(network, "")
     return frozen, conform(frozen, shallow_copy(frozen), IMAGES, "")
 
@@ -30,12 +32,13 @@ def test_probabilities_that_are_all_zero_are_no_prediction():
     assert MISCLASSIFICATION.predictions(nothing(IMAGES)).tolist() == [-1] * 4
 
 
-@pytest.mark.parametrize("copy", [lambda p: p, lambda p: (p + p) / 2])
-def test_log_probabilities_have_the_values_and_gradients_of_log_softmax(copy):
+@pytest.mark.parametrize("combine", [lambda p: p, lambda p: (p + p) / 2], ids=["one softmax", "an ensemble's mean"])
+def test_log_probabilities_have_the_values_and_gradients_of_log_softmax(combine):
     scores = torch.tensor([[0.0, -300, -500]], requires_grad=True)
-    found = Boundary(Around(nn.Softmax(1), lambda net, x: copy(net(x)).log()), Remedies(log_classes=3))(scores)
+    found = Boundary(Around(nn.Softmax(1), lambda net, x: combine(net(x)).log()), Remedies(log_classes=3))(scores)
     assert found.tolist() == [[0, -300, -500]]
-    assert torch.autograd.grad(found[0, 1], scores)[0][0].tolist() == pytest.approx([-1, 1, 0])
+    (gradient,) = torch.autograd.grad(found[0, 1], scores)
+    assert gradient.flatten().tolist() == pytest.approx([-1, 1, 0])
 
 
 def test_a_plain_model_is_left_as_it_is():
@@ -46,14 +49,16 @@ def test_a_plain_model_is_left_as_it_is():
 @pytest.mark.filterwarnings("ignore")
 def test_torchscript_with_half_weights_and_a_cast_inside_runs_as_it_was_saved():
     traced = torch.jit.trace(Around(models.linear().half(), lambda net, x: net(x.half())), IMAGES)
-    logits = conformed(traced)[1](IMAGES)
+    _, network = conformed(traced)
+    logits = network(IMAGES)
     assert logits.dtype == torch.float32
     assert logits.equal(traced(IMAGES).float())
 
 
 def test_a_boundary_changes_neither_a_models_hash_nor_the_names_of_its_layers():
     frozen, network = conformed(Around(models.linear(), lambda net, x: net(x).softmax(1).log()))
-    bare, bounded = (Classifier(each, Head(None), Passes()) for each in (frozen, network))
+    bare = Classifier(frozen, Head(None), Passes())
+    bounded = Classifier(network, Head(None), Passes())
     assert isinstance(network, Boundary)
     assert content.of_state(bounded) == content.of_state(bare)
     assert bounded.layers.keys() == bare.layers.keys()
@@ -61,11 +66,18 @@ def test_a_boundary_changes_neither_a_models_hash_nor_the_names_of_its_layers():
         assert bounded(IMAGES).unique().numel() == 1
 
 
-def test_members_in_a_plain_list_change_their_mode_only_where_it_matters_and_never_in_the_callers_model():
+def test_members_in_a_plain_list_are_put_in_eval_mode_but_never_in_the_callers_model():
     given = Ensemble(models.linear(), list, list)
-    assert not with_unregistered_modules_frozen(frozen_copy(given, ""), IMAGES).kept[0][1].training
-    assert given.kept[0][1].training
-    assert given.kept[0][2].num_batches_tracked == 0
+    frozen = with_unregistered_modules_frozen(frozen_copy(given, ""), IMAGES)
+    _, frozen_dropout, _ = frozen.kept[0]
+    _, given_dropout, given_batch_norm = given.kept[0]
+    assert not frozen_dropout.training
+    assert given_dropout.training
+    assert given_batch_norm.num_batches_tracked == 0
+
+
+def test_members_in_a_plain_list_keep_their_hash_where_their_mode_has_no_effect():
+    given = Ensemble(models.linear(), list, list)
     given.kept = [models.linear()] * 2
     frozen = frozen_copy(given, "")
     assert content.of_object(with_unregistered_modules_frozen(frozen, IMAGES)) == content.of_object(frozen)

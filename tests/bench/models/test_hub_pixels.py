@@ -38,18 +38,23 @@ def split_for(published):
 
 
 def levels_apart(published, theirs):
-    """`published` holds an nn.Identity, so it gives what its network would get."""
+    """The largest difference, in levels of 255, between `theirs` and the input that `published` gives its network.
+
+    That network is an nn.Identity, so `published` returns its input.
+    """
     ours = frozen_copy(published, "")(split_for(published).images())
     assert ours.shape == theirs.shape
     std = published.std if isinstance(published.model, nn.Identity) else published.std.flip(0)
     return 255 * float(((ours - theirs).abs() * std).max())
 
 
-def hf(processor, name="hf:org/name", channels=3):
+def published_with(processor, name="hf:org/name", channels=3):
+    """An hf: model that has this image processor, and no network."""
     return hubs.with_processor(nn.Identity(), Processor(name, processor, channels))
 
 
-def by(processor, images):
+def processed_by(processor, images):
+    """The input that transformers itself would give the network."""
     return torch.cat([processor(image, return_tensors="pt")["pixel_values"] for image in images])
 
 
@@ -58,7 +63,7 @@ def test_every_architecture_of_transformers_gets_its_processors_pixels_or_is_ref
     from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES as PROCESSORS
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
 
-    classes = {name: max(PROCESSORS[name].items())[1] for name in CLASSIFIERS if name in PROCESSORS}
+    classes = {name: PROCESSORS[name][max(PROCESSORS[name])] for name in CLASSIFIERS if name in PROCESSORS}
     # timm's has no defaults, and Donut's are 2,560 pixels high.
     settings = {"TimmWrapperImageProcessor": {"pretrained_cfg": {"crop_pct": 0.9}}}
     settings["DonutImageProcessor"] = {"size": {"height": 320, "width": 240}}
@@ -67,12 +72,12 @@ def test_every_architecture_of_transformers_gets_its_processors_pixels_or_is_ref
     for kind in set(classes.values()):
         processor = getattr(transformers, kind)(**settings.get(kind, {}))
         try:
-            published = hf(processor, f"hf:{kind}")
+            published = published_with(processor, f"hf:{kind}")
             split_for(published).images()
         except InputError as error:
             refusals[kind] = str(error)
         else:
-            apart[kind] = levels_apart(published, by(processor, photographs))
+            apart[kind] = levels_apart(published, processed_by(processor, photographs))
     refused = {name for name, kind in classes.items() if kind in refusals}
     print(f"{len(classes) - len(refused)} equal within {max(apart.values()):.2f} levels; refused: {sorted(refused)}")
     assert {kind: levels for kind, levels in apart.items() if not levels < 2.01} == {}
@@ -93,19 +98,24 @@ def test_every_architecture_of_transformers_gets_its_processors_pixels_or_is_ref
         ("BitImageProcessor", {"do_resize": False}),
     ],
 )
-def test_so_does_a_processor_with_other_settings(photographs, kind, settings):
+def test_a_processor_with_other_settings_gives_its_own_pixels_too(photographs, kind, settings):
     import transformers
 
     processor = getattr(transformers, kind)(**settings)
-    assert levels_apart(hf(processor), by(processor, photographs)) < 2.01
+    assert levels_apart(published_with(processor), processed_by(processor, photographs)) < 2.01
 
 
 def test_a_grey_model_gets_grey_images_and_one_that_resizes_nothing_gets_them_as_they_are(photographs):
     from transformers import ViTImageProcessor
 
     grey = ViTImageProcessor(image_mean=[0.1], image_std=[0.3], size={"height": 28, "width": 28})
-    assert levels_apart(hf(grey, channels=1), by(grey, [image.convert("L") for image in photographs])) < 0.01
-    assert hf(ViTImageProcessor(do_resize=False)).preprocessing is None
+    assert (
+        levels_apart(
+            published_with(grey, channels=1), processed_by(grey, [image.convert("L") for image in photographs])
+        )
+        < 0.01
+    )
+    assert published_with(ViTImageProcessor(do_resize=False)).preprocessing is None
 
 
 def test_a_processor_that_bends_colours_is_refused():
@@ -116,22 +126,25 @@ def test_a_processor_that_bends_colours_is_refused():
             return {"pixel_values": super().__call__(*arguments, **keywords)["pixel_values"] ** 2.2}
 
     with pytest.raises(InputError, match=r"hf:org/name does more .* changes colours"):
-        hf(Gamma(do_normalize=False))
+        published_with(Gamma(do_normalize=False))
 
 
 def test_only_results_on_wrongly_resized_images_lose_their_keys(photographs):
     from transformers import LevitImageProcessor, ViTImageProcessor
 
-    vit = hf(ViTImageProcessor())
-    levit = hf(LevitImageProcessor())
-    # As release 0.2 hashed them.
+    vit = published_with(ViTImageProcessor())
+    levit = published_with(LevitImageProcessor())
+    # The hashes in stored results.
     assert content.of_object(vit) == "df817ecf3cc2a9c213e02d6c"
     assert content.of_object(levit) == "572258cb9260e3d12edd09a4"
     assert tuple(vit.preprocessing) == ((224, 224), None, "bilinear")
-    then = sources.load("imagenet", "data", "test", Path(), Preprocessing(224, (224, 224), "bicubic")).fingerprint
-    again = hf(LevitImageProcessor())
-    bilinear = hf(LevitImageProcessor(resample=2))
-    assert then != split_for(levit).fingerprint == split_for(again).fingerprint != split_for(bilinear).fingerprint
+    as_stated = sources.load("imagenet", "data", "test", Path(), Preprocessing(224, (224, 224), "bicubic"))
+    again = published_with(LevitImageProcessor())
+    bilinear = published_with(LevitImageProcessor(resample=2))
+    fingerprint = split_for(levit).fingerprint
+    assert fingerprint != as_stated.fingerprint
+    assert fingerprint == split_for(again).fingerprint
+    assert fingerprint != split_for(bilinear).fingerprint
 
 
 def test_each_way_in_which_timm_reads_images_gives_its_pixels(photographs, monkeypatch):
@@ -142,17 +155,17 @@ def test_each_way_in_which_timm_reads_images_gives_its_pixels(photographs, monke
     names = timm.list_pretrained()
     monkeypatch.setattr(timm, "list_pretrained", lambda: names)
     configs = {name: timm.get_pretrained_cfg(name).to_dict() for name in names}
-    classifiers = [name for name, each in configs.items() if each["num_classes"] and "hf_hub_filename" not in each]
+    classifiers = [name for name, cfg in configs.items() if cfg["num_classes"] and "hf_hub_filename" not in cfg]
     ways = {name: timm.data.resolve_data_config(pretrained_cfg=configs[name]) for name in classifiers}
-    sample = list({str(way): name for name, way in ways.items()}.values())
-    for name in sample:
+    one_model_per_way = {str(way): name for name, way in ways.items()}
+    for name in one_model_per_way.values():
         theirs = torch.stack([timm.data.create_transform(**ways[name])(image) for image in photographs])
         assert levels_apart(hubs.load(f"timm:{name}"), theirs) < 0.01, name
     for name in configs.keys() - {*classifiers}:
         with pytest.raises(InputError, match=f"timm:{name} is not a trained classifier"):
             hubs.load(f"timm:{name}")
-    print(f"{len(sample)} ways, for {len(classifiers)} of {len(configs)} models")
-    assert len(sample) > 50
+    print(f"{len(one_model_per_way)} ways, for {len(classifiers)} of {len(configs)} models")
+    assert len(one_model_per_way) > 50
 
 
 def test_a_timm_model_whose_authors_had_another_file_format_loads_the_hubs_file(monkeypatch):
@@ -160,6 +173,7 @@ def test_a_timm_model_whose_authors_had_another_file_format_loads_the_hubs_file(
 
     name = "vit_tiny_patch16_224"
     assert timm.get_pretrained_cfg(name).custom_load
-    save_file(weights := timm.create_model(name).state_dict(), "model.safetensors")
+    weights = timm.create_model(name).state_dict()
+    save_file(weights, "model.safetensors")
     monkeypatch.setattr(hubs, "_hub_file", lambda _, file: file)
     torch.testing.assert_close(hubs.load(f"timm:{name}").model.state_dict(), weights)

@@ -21,7 +21,8 @@ def test_weights_that_cannot_be_fetched_are_refused_by_name(name, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", "empty")
     message = refusal("run", "--models", name, "--dataset", "imagenet", "--data", ".")
     assert name in message
-    assert ":" not in name or "resnet18-f37072fd.pth in empty/hub/checkpoints" in message
+    if name.startswith("torchvision:"):
+        assert "resnet18-f37072fd.pth in empty/hub/checkpoints" in message
 
 
 def test_torchvisions_cache_is_read_and_its_normalisation_put_inside(monkeypatch):
@@ -38,13 +39,19 @@ def test_torchvisions_cache_is_read_and_its_normalisation_put_inside(monkeypatch
     assert find_head(ours, images).path == "model.fc"
 
 
-@pytest.mark.parametrize("name", ["timm:resnet18.a1_in1k", "hf:google/vit-base-patch16-224"])
+@pytest.mark.parametrize(
+    ("name", "repository"),
+    [
+        ("timm:resnet18.a1_in1k", "timm/resnet18.a1_in1k"),
+        ("hf:google/vit-base-patch16-224", "google/vit-base-patch16-224"),
+    ],
+)
 @pytest.mark.slow
-def test_with_no_network_and_no_cache_a_hub_model_says_what_to_fetch(name):
+def test_with_no_network_and_no_cache_a_hub_model_says_what_to_fetch(name, repository):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty", "HF_HUB_CACHE": "empty"}
     result = helpers.finish(helpers.start("run", "--models", name, "--data", ".", env=offline))
     assert result.status == 2
-    assert f"hf download {name.replace('hf:', '').replace(':', '/')}" in result.err
+    assert f"hf download {repository}" in result.err
 
 
 @pytest.mark.slow

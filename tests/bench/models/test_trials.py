@@ -1,12 +1,15 @@
 """The choice of bf16. Any CPU can compute in it, so the tests say that this one does so quickly."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 from attacks.target import Target
 from bench.models import trials
-from bench.models.classifier import Classifier, Head, Mode, Passes
+from bench.models.classifier import Classifier, Head, Mode
+from bench.models.tuning import Tuned
 from tests import helpers, models
 from tests.helpers import IMAGES, LABELS, cli, robust, run, verdicts
 
@@ -18,12 +21,13 @@ def native(monkeypatch):
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(trials, "FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(trials, "in_bf16_if_faster", partial(trials.in_bf16_if_faster, min_multiplications=0))
 
 
 def in_bf16(width, images=IMAGES[:4]):
+    """A small CNN of this width in bf16, or None if that is not chosen for it."""
     network = nn.Sequential(nn.Conv2d(1, width, 1), nn.Conv2d(width, width, 1), nn.Flatten(), nn.Linear(36 * width, 2))
-    return trials.in_bf16_if_faster((network.to(images.device), Mode()), Head("3"), images)
+    return trials.in_bf16_if_faster(Tuned(network.to(images.device), Mode()), Head("3"), images)
 
 
 @pytest.mark.usefixtures("native")
@@ -40,13 +44,18 @@ def test_a_cpu_chooses_by_its_instructions_and_the_networks_size_and_never_by_a_
 
 @pytest.mark.parametrize(("seconds", "chosen"), [(0.5, True), (0.95, False)])
 @pytest.mark.usefixtures("gpu", "any_size")
-def test_a_gpu_chooses_it_if_it_measures_clearly_faster(monkeypatch, seconds, chosen):
-    monkeypatch.setattr(trials, "seconds_per_step", lambda form, _: seconds if form[1].bf16 else 1)
+def test_a_gpu_chooses_bf16_if_it_measures_clearly_faster(monkeypatch, seconds, chosen):
+    monkeypatch.setattr(trials, "seconds_per_step", lambda form, _: seconds if form.mode.bf16 else 1)
     assert (in_bf16(8, IMAGES[:4].cuda()) is not None) == chosen
 
 
 def raising_in_bf16(base):
-    return lambda images: base(images) if not base._mode.bf16 else 1 / 0
+    def defended(images):
+        if base._mode.bf16:
+            raise TypeError("no kernel for bf16")
+        return base(images)
+
+    return defended
 
 
 @pytest.mark.parametrize(
@@ -59,22 +68,28 @@ def raising_in_bf16(base):
     ],
     ids=["plain", "logits with a large offset", "gradients that hang on rounding", "code that can't run in it"],
 )
-def test_it_is_used_only_where_logits_and_gradients_agree(offset, defense, agrees):
+def test_bf16_is_used_only_where_logits_and_gradients_agree(offset, defense, agrees):
     network = models.linear().requires_grad_(False)
     network[1].bias += offset
 
-    def make(form):
-        return Target([defense(Classifier(form[0], Head(None), Passes(), form[1]))], 8)
+    def make_target(form):
+        return Target([defense(form.for_trial())], 8)
 
-    assert trials.agrees(make, (network, Mode(bf16=True)), (network, Mode()), IMAGES[:8], LABELS[:8]) == agrees
+    exact = Tuned(network, Mode())
+    assert trials.agrees_in_bf16(make_target, exact.with_mode(bf16=True), exact, IMAGES[:8], LABELS[:8]) == agrees
 
 
 @pytest.mark.usefixtures("native", "any_size", "no_plots")
-def test_only_our_search_explores_in_it_and_its_verdicts_are_float32s(toy, monkeypatch):
+def test_only_our_search_explores_in_bf16_and_its_verdicts_are_float32s(toy, monkeypatch):
     modes = []
-    one_pass = Classifier._pass
-    monkeypatch.setattr(Classifier, "_pass", lambda self, *given: modes.append(self._mode) or one_pass(self, *given))
-    monkeypatch.setattr(trials, "agrees", lambda *_: True)  # so that its own passes don't count here
+    run_in_mode = Classifier._run_in_mode
+
+    def noting_the_mode(self, network, images):
+        modes.append(self._mode)
+        return run_in_mode(self, network, images)
+
+    monkeypatch.setattr(Classifier, "_run_in_mode", noting_the_mode)
+    monkeypatch.setattr(trials, "agrees_in_bf16", lambda *_: True)  # so that its own passes don't count here
 
     def uses_bf16(*flags):
         modes.clear()
@@ -92,7 +107,7 @@ def test_only_our_search_explores_in_it_and_its_verdicts_are_float32s(toy, monke
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("native")
-def test_on_a_real_model_it_leaves_no_more_than_autoattack_and_repeats_exactly(shared):
+def test_on_a_real_model_bf16_leaves_no_more_than_autoattack_and_repeats_exactly(shared):
     flags = ["--models", f"{shared}/models/nets.py:cnn10", "--data", shared / "data/cifar10", "--attacks", "fast"]
     result = cli("run", *flags, "--n", 200, "--no-tracking", "--workers", 1)
     assert "explore in bf16" in result.err

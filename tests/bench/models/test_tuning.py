@@ -8,18 +8,23 @@ from tests import models
 from tests.helpers import cli, verdicts
 
 
-def test_the_memory_format_is_the_one_that_measures_faster(gpu, monkeypatch):
-    tuned = models.convolutional().eval().cuda(), Mode(channels_last=True)
-    for wins in (True, False):
-        monkeypatch.setattr(trials, "seconds_per_step", lambda form, _, wins=wins: 2 - (form[1].channels_last == wins))
-        assert trials.fastest(tuned, torch.rand(4, 1, 6, 6).cuda(), False, "net")[1].channels_last == wins
+@pytest.mark.parametrize("is_faster", [True, False])
+def test_a_gpu_keeps_channels_last_only_if_it_measures_faster(gpu, monkeypatch, is_faster):
+    monkeypatch.setattr(trials, "seconds_per_step", lambda form, _: 1 if form.mode.channels_last == is_faster else 2)
+    tuned = tuning.Tuned(models.convolutional().eval().cuda(), Mode(channels_last=True))
+    fastest = trials.fastest(tuned, torch.rand(4, 1, 6, 6).cuda(), may_compile=False, label="net")
+    assert fastest.mode.channels_last == is_faster
 
 
 @pytest.mark.slow
 def test_a_compiled_search_runs_to_the_end_with_the_same_verdicts(toy, monkeypatch):
     measure = trials.seconds_per_step
-    # So small a network gains nothing, and would be left as it is.
-    monkeypatch.setattr(trials, "seconds_per_step", lambda form, x: measure(form, x) * (1 if form[1].compile else 1e6))
+
+    def favouring_compiled(form, images):
+        """So small a network gains nothing, and would be left as it is."""
+        return measure(form, images) * (1 if form.mode.compile else 1e6)
+
+    monkeypatch.setattr(trials, "seconds_per_step", favouring_compiled)
     flags = ["run", *toy, "--n", 30, "--attacks", "fast,apgd-ce", "--defenses", "rfi", "--no-audit", "--no-tracking"]
     result = cli(*flags, "--compile", "--workers", 1)
     assert result.status == 0, result
@@ -49,7 +54,7 @@ class Branching(nn.Module):
 def test_tuning_keeps_only_the_changes_that_alter_nothing():
     network = Branching()
     images = torch.rand(8, 3, 6, 6)
-    network(images)
+    network(images)  # in train mode, so that BatchNorm has statistics to fold
     tuned, mode = tuning.tune(network.eval().requires_grad_(False), images)
     assert type(tuned.a_norm) is nn.Identity
     assert type(tuned.b_norm) is nn.BatchNorm2d
@@ -57,7 +62,11 @@ def test_tuning_keeps_only_the_changes_that_alter_nothing():
     assert not tuned.relu.inplace
     assert not mode.channels_last
     torch.testing.assert_close(tuned(images), network(images))
-    plain, mode = tuning.tune(models.convolutional().eval().requires_grad_(False), images[:, :1])
-    assert type(plain[1]) is nn.Identity
-    assert plain[2].inplace
+
+
+def test_a_plain_network_gets_every_change():
+    tuned, mode = tuning.tune(models.convolutional().eval().requires_grad_(False), torch.rand(8, 1, 6, 6))
+    _, batch_norm, relu, *_ = tuned
+    assert type(batch_norm) is nn.Identity
+    assert relu.inplace
     assert mode.channels_last

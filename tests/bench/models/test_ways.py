@@ -4,6 +4,7 @@ import copy
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -26,6 +27,8 @@ TRAIN = models.toy_data(100, seed=1)
 
 
 class Calling:
+    """A defence whose module is `call(model, images)`."""
+
     def __init__(self, call):
         self.call = call
 
@@ -37,7 +40,7 @@ class Calling:
 
 
 class Items(Dataset):
-    """It never raises IndexError."""
+    """A data set whose items are `item(image, label)`. It never raises IndexError, so only its length ends it."""
 
     def __init__(self, images, labels, item):
         self.images = images
@@ -61,6 +64,7 @@ class Stream(IterableDataset):
 
 @contextmanager
 def default_dtype(dtype):
+    """Sets PyTorch's default float type, and checks at the end that the code inside has left it so."""
     torch.set_default_dtype(dtype)
     try:
         yield
@@ -82,52 +86,87 @@ CALLERS = {
     "inference_mode": torch.inference_mode,
     "float64 by default": lambda: default_dtype(torch.float64),
 }
-TABLE = {"model": ALL_WAYS, "defence": CALLS | LOSSY_CALLS, "data": DATA, "caller": CALLERS}
-QUICK = WAYS.keys() - TABLE["defence"].keys() | {"exported", "autocast", "log of softmax", "shuffled DataLoader"}
-CASES = [
-    pytest.param(part, way, marks=() if way in QUICK else pytest.mark.slow) for part in TABLE for way in TABLE[part]
-]
+DEFENSE_CALLS = CALLS | LOSSY_CALLS
+QUICK = (WAYS.keys() - DEFENSE_CALLS.keys()) | {"exported", "autocast", "log of softmax", "shuffled DataLoader"}
+# In points of accuracy: one of the 33 test images.
+ONE_IMAGE = 4
 
 
-def figures(network, defenses, test=TEST, train=TRAIN):
+def cases(ways):
+    """The names of `ways` as parameters, of which only the `QUICK` ones are not slow."""
+    return [pytest.param(way, marks=() if way in QUICK else pytest.mark.slow) for way in ways]
+
+
+class Figures(NamedTuple):
+    """What an evaluation found."""
+
+    exact: list
+    """Each row's clean accuracy and its accuracy under `fast`, which no way of writing may change."""
+    apgd: float
+    """The last row's accuracy under APGD-CE, which rounding can move."""
+    flags: set
+    """The last row's flags."""
+
+
+def evaluate(network, defenses, test=TEST, train=TRAIN):
     options = {"attacks": ["apgd-ce", "fast"], "defenses": defenses, "train": train, "audit": False, "timing": False}
     table = bench.evaluate(network, test, eps=0.035, batch_size=32, **options)
+    exact = table[["clean", "fast"]].to_numpy().tolist()
+    clean, robust = exact[0]
+    assert 0 < robust < clean, "the attack must break some images and leave others, or the figures show nothing"
     flags = set(table["flags"].iloc[-1].split()) - {"no-effect"}
-    return table[["clean", "fast"]].to_numpy().tolist(), table["apgd-ce"].iloc[-1], flags
+    return Figures(exact, table["apgd-ce"].iloc[-1], flags)
 
 
 @cache
 def plain_figures(*defenses):
-    return figures(models.linear(), list(defenses))
+    """The figures of the network as it is plainly written."""
+    return evaluate(models.linear(), list(defenses))
 
 
-@pytest.mark.parametrize(("part", "way"), CASES)
-def test_each_way_gets_the_plain_twins_figures(part, way):
-    written = TABLE[part][way]
-    defenses = [] if part == "model" and way in HAVE_NO_HEAD else ["rfi@k=1"]
-    if part == "defence":
-        defenses = ["logit-scale@scale=1"]
-        exact, apgd, flags = figures(models.linear(), {"twin": Calling(written)})
-    elif part == "caller":
-        network = models.linear()
-        with written():
-            exact, apgd, flags = figures(copy.deepcopy(network), defenses)
-    elif part == "data":
-        exact, apgd, flags = figures(models.linear(), defenses, written(*TEST), written(*TRAIN))
+def assert_same_figures(found, expected, way):
+    assert found.exact == expected.exact
+    if way.startswith("log of"):  # their logits are scaled up, which blinds the cross-entropy
+        assert found.flags <= {"saturated-loss", "named-attacks-only"}
     else:
-        exact, apgd, flags = figures(written(models.linear()), defenses)
-    expected = plain_figures(*defenses)
-    assert 0 < exact[0][1] < exact[0][0]
-    if part == "defence" and way in LOSSY_CALLS:
-        assert exact[1] == pytest.approx(expected[0][1], abs=4)  # one image
-        assert flags <= {"misleading-gradients", "no-gradients", "tied-logits", "named-attacks-only"}
-    elif way.startswith("log of"):  # their logits are scaled up, which blinds the cross-entropy
-        assert exact == expected[0]
-        assert flags <= {"saturated-loss", "named-attacks-only"}
-    else:
-        assert exact == expected[0]
-        assert apgd == pytest.approx(expected[1], abs=4)
-        assert flags == expected[2]
+        assert found.apgd == pytest.approx(expected.apgd, abs=ONE_IMAGE)
+        assert found.flags == expected.flags
+
+
+@pytest.mark.parametrize("way", cases(ALL_WAYS))
+def test_each_way_of_writing_a_model_gets_the_plain_ones_figures(way):
+    defenses = [] if way in HAVE_NO_HEAD else ["rfi@k=1"]
+    found = evaluate(ALL_WAYS[way](models.linear()), defenses)
+    assert_same_figures(found, plain_figures(*defenses), way)
+
+
+@pytest.mark.parametrize("way", cases(CALLS))
+def test_each_way_of_writing_a_defence_that_does_nothing_gets_the_plain_ones_figures(way):
+    found = evaluate(models.linear(), {"twin": Calling(CALLS[way])})
+    assert_same_figures(found, plain_figures("logit-scale@scale=1"), way)
+
+
+@pytest.mark.parametrize("way", cases(LOSSY_CALLS))
+def test_a_defence_that_only_rounds_or_cuts_gradients_gains_at_most_one_image(way):
+    found = evaluate(models.linear(), {"twin": Calling(LOSSY_CALLS[way])})
+    _, defended_row = found.exact
+    _, plain_row = plain_figures("logit-scale@scale=1").exact
+    assert defended_row == pytest.approx(plain_row, abs=ONE_IMAGE)
+    assert found.flags <= {"misleading-gradients", "no-gradients", "tied-logits", "named-attacks-only"}
+
+
+@pytest.mark.parametrize("way", cases(DATA))
+def test_each_way_of_giving_the_data_gets_the_plain_ones_figures(way):
+    found = evaluate(models.linear(), ["rfi@k=1"], DATA[way](*TEST), DATA[way](*TRAIN))
+    assert_same_figures(found, plain_figures("rfi@k=1"), way)
+
+
+@pytest.mark.parametrize("way", cases(CALLERS))
+def test_no_mode_of_the_callers_changes_the_figures(way):
+    network = models.linear()
+    with CALLERS[way]():
+        found = evaluate(copy.deepcopy(network), ["rfi@k=1"])
+    assert_same_figures(found, plain_figures("rfi@k=1"), way)
 
 
 def test_what_a_models_file_sets_as_it_is_imported_ends_there(toy):
@@ -147,7 +186,7 @@ def test_a_torchscript_file_is_a_model(toy):
 
 
 @pytest.mark.parametrize(
-    ("returned", "cure"),
+    ("returned", "advice"),
     [
         ("Around(linear(), lambda net, x: (net(x), x))", "self[0](x)[0]"),
         ("Around(linear(), lambda net, x: {'scores': net(x)})", "self[0](x)[KEY]"),
@@ -157,27 +196,31 @@ def test_a_torchscript_file_is_a_model(toy):
         ("lambda x: x", "class Logits(nn.Module)"),
     ],
 )
-def test_what_is_almost_a_model_is_refused_with_the_wrapper_to_write(toy, returned, cure):
+def test_what_is_almost_a_model_is_refused_with_the_wrapper_to_write(toy, returned, advice):
     Path("net.py").write_text(
         f"from tests.models import linear\nfrom tests.ways import Around\nmodel = lambda: {returned}"
     )
-    assert cure in refusal("run", *toy, "--models", "net.py:model")
+    assert advice in refusal("run", *toy, "--models", "net.py:model")
 
 
-@pytest.mark.parametrize(("file", "cure"), [("net.onnx", "onnx2torch.convert('net.onnx')"), ("net.pth", "load_state")])
-def test_a_file_of_weights_is_refused_with_the_wrapper_to_write(toy, file, cure):
+@pytest.mark.parametrize(
+    ("file", "advice"), [("net.onnx", "onnx2torch.convert('net.onnx')"), ("net.pth", "load_state")]
+)
+def test_a_file_of_weights_is_refused_with_the_wrapper_to_write(toy, file, advice):
     torch.save(models.linear().state_dict(), file)
-    assert cure in refusal("run", *toy, "--models", file)
+    assert advice in refusal("run", *toy, "--models", file)
 
 
 def test_the_wrappers_that_refusals_show_work():
     from bench.config import wrappers
 
-    images = models.toy_data(5, 2)[0]
+    images, _ = models.toy_data(5, 2)
     plain = models.linear(2)
     for code, call in [
         (wrappers.FIRST_OUTPUT, lambda net, x: (net(x), x)),
         (wrappers.ONE_OUTPUT, lambda net, x: net(x)[:, 1] - net(x)[:, 0]),
     ]:
-        exec(code, names := {"nn": torch.nn, "F": torch.nn.functional})
-        assert torch.equal(names["Logits"](Around(plain, call))(images).argmax(1), plain(images).argmax(1))
+        names = {"nn": torch.nn, "F": torch.nn.functional}
+        exec(code, names)
+        wrapped = names["Logits"](Around(plain, call))
+        assert torch.equal(wrapped(images).argmax(1), plain(images).argmax(1))

@@ -31,15 +31,12 @@ CHECKPOINT = Path("models/cifar100/Linf/Rice2020Overfitting.pt")
 
 
 def write_checkpoint(entry, prefix):
-    """Every number of a tensor is the same, so that the file is tiny."""
-    weights = entry.architecture().state_dict()
-    constant = {
-        prefix + key.removeprefix("model."): torch.tensor(0.01).expand(value.shape)
-        if value.is_floating_point()
-        else value
-        for key, value in weights.items()
-        if not key.startswith("normalize.")
-    }
+    """Puts a checkpoint for a zoo model in the cache. Every weight is 0.01, so that the file is tiny."""
+    constant = {}
+    for key, value in entry.architecture().state_dict().items():
+        if not key.startswith("normalize."):
+            name = prefix + key.removeprefix("model.")
+            constant[name] = torch.tensor(0.01).expand(value.shape) if value.is_floating_point() else value
     (file,) = entry.files
     file.parent.mkdir(parents=True, exist_ok=True)
     torch.save({"state_dict": constant}, file)
@@ -69,6 +66,7 @@ def test_each_family_of_the_zoo_loads_from_the_cache(name, prefix):
 
 @pytest.fixture
 def cifar():
+    """Five random images in each split of the folder cifar, and an empty cache for `CHECKPOINT`."""
     Path("cifar").mkdir()
     for name in ("train", "test"):
         images = np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8)
@@ -125,7 +123,9 @@ def test_table3_architectures_load_from_the_cache_and_run_under_each_defence(dat
 def test_a_zoo_model_runs_end_to_end_beside_its_published_figures(cifar):
     torch.save(architecture().state_dict(), CHECKPOINT)
     rows = run(*SMALLEST, "--defenses", "rfi,rfi@k=150,rfi@k=7")
-    assert [row["published"] and row["published"]["clean"] for row in rows.values()] == [53.83, 53.70, 53.75, None]
+    *in_the_paper, not_in_the_paper = rows.values()
+    assert [row["published"]["clean"] for row in in_the_paper] == [53.83, 53.70, 53.75]
+    assert not_in_the_paper["published"] is None
     table = helpers.cli("report").out
     assert "(53.83)" in table
     assert "published, not measured" in table
@@ -136,10 +136,12 @@ def test_a_zoo_model_runs_end_to_end_beside_its_published_figures(cifar):
     ("content", "cause"),
     [(b"", "empty"), (b"\n<!DOCTYPE html><html>Quota", "web page"), (b"PK\x03\x04" + bytes(99), "cut short")],
 )
-def test_a_bad_checkpoint_is_named_with_its_cure(cifar, content, cause):
+def test_a_bad_checkpoint_is_named_with_what_to_do(cifar, content, cause):
     CHECKPOINT.write_bytes(content)
     message = refusal("run", *SMALLEST)
-    assert all(part in message for part in (str(CHECKPOINT), cause, "Delete it"))
+    assert str(CHECKPOINT) in message
+    assert cause in message
+    assert "Delete it" in message
     assert "weights_only" not in message
 
 
@@ -153,7 +155,9 @@ def test_only_a_real_checkpoint_is_downloaded_into_the_cache(cifar, monkeypatch)
     gdown = zoo._robustbench().utils.gdown
     monkeypatch.setattr(gdown, "download", lambda id, output: Path(output).write_text("<html>Quota exceeded"))
     message = refusal("run", *SMALLEST)
-    assert all(part in message for part in (str(CHECKPOINT), "by hand", "--suite demo"))
+    assert str(CHECKPOINT) in message
+    assert "by hand" in message
+    assert "--suite demo" in message
     assert not list(CHECKPOINT.parent.glob("Rice*"))
     monkeypatch.setattr(gdown, "download", lambda id, output: torch.save(architecture().state_dict(), output))
     assert run(*SMALLEST)["none"]["n"] == 5

@@ -20,7 +20,8 @@ def test_each_recipe_trains_and_the_adversarial_ones_are_clearly_more_robust():
     helpers.run("--suite", "table1", "--dataset", "digits", "--n", 200, "--eps", 0.2)
     correct = {row["model"].partition(".")[0]: row["correct"] for row in helpers.records() if row["defense"] == "none"}
     assert all(counts["clean"] > 170 for counts in correct.values()), correct
-    assert min(correct[recipe]["pgd"] for recipe in ("pgd", "iat", "cw")) > correct["standard"]["pgd"] + 40, correct
+    for recipe in ("pgd", "iat", "cw"):
+        assert correct[recipe]["pgd"] > correct["standard"]["pgd"] + 40, correct
 
 
 def test_an_interrupted_training_ends_as_an_unbroken_one():
@@ -38,7 +39,7 @@ def test_an_interrupted_training_ends_as_an_unbroken_one():
     lines = []
     train("broken.safetensors", lines.append)
     train("whole.safetensors", print)
-    assert len(lines) == 2
+    assert len(lines) == 2  # one for each epoch that was left
     assert Path("broken.safetensors").read_bytes() == Path("whole.safetensors").read_bytes()
 
 
@@ -46,6 +47,9 @@ def test_other_settings_never_overwrite_a_checkpoint():
     flags = ["train", "--recipe", "standard", *SMALL, "--epochs", 1]
     assert cli(*flags).status == 0
     assert "another momentum" in refusal(*flags, "--momentum", 0.1)
+
+
+def test_a_misspelt_recipe_is_refused_with_the_known_ones():
     assert "'pgd'" in refusal("train", "--recipe", "pdg")
 
 

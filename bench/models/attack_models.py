@@ -1,0 +1,113 @@
+"""The defended model as attacks search on it: on the fastest network that suits the defence, with usable gradients."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from attacks import adapters
+from attacks.target import Logits, Target
+from bench.machine import devices
+from bench.models import trials, tuning
+from bench.models.classifier import Classifier
+from bench.models.memory import Forgetting
+from bench.models.module_builder import ModuleBuilder
+from bench.models.tuning import Tuned
+from bench.store.notes import Traits
+
+
+@dataclass
+class AttackModels:
+    """Chooses the networks under one `DefendedModel`'s targets, and builds the models that go inside those targets."""
+
+    builder: ModuleBuilder
+    base_traits: Traits
+    """What the preflight found out about the undefended model."""
+    tf32_convolutions: bool
+    """Whether attacks will search with convolutions in TF32."""
+
+    @cached_property
+    def network(self) -> Tuned:
+        """The network that attacks search on: the tuned one if the defence works on it, or else the untuned one."""
+        builder = self.builder
+        runtime = builder.runtime
+        # Tuning folds some layers away, and such a defence may reach for them.
+        needs_every_layer = builder.declared.requires("layers") or builder.traits.memory
+        if not needs_every_layer:
+            uses_tf32 = runtime.precision == "tf32" or self.tf32_convolutions
+            fastest = builder.model_and_data.fastest(runtime, uses_tf32).with_own_weights()
+            if self._defense_behaves_alike_on(fastest.with_mode(bf16=False, compile=False)):
+                return fastest
+        return builder.untuned.with_mode(bf16=runtime.precision == "bf16")
+
+    @cached_property
+    def bf16_network(self) -> Tuned | None:
+        """`network` in bf16, if that is faster and the defended model keeps about the same logits and gradients."""
+        model_and_data = self.builder.model_and_data
+        in_bf16 = model_and_data.in_bf16(self.builder.runtime, self.tf32_convolutions)
+        if in_bf16 is None:
+            return None
+        in_bf16 = in_bf16.with_own_weights()
+        images = model_and_data.probe[:8]
+        labels = model_and_data.probe_labels[:8]
+        with devices.seeded(0), devices.arithmetic():
+            agrees = trials.agrees_in_bf16(self.direct_target, in_bf16, self.network, images, labels)
+        return in_bf16 if agrees else None
+
+    def direct_target(self, network: Tuned, threads: int = 1) -> Target:
+        """A target with the defended model's own gradients, on `network`."""
+        replicas = [self.with_gradients("direct", network) for _ in range(threads)]
+        return Target(replicas, self.builder.batch_size)
+
+    def with_gradients(self, gradients: str | None, network: Tuned) -> Logits:
+        """The defended model on `network`, with the `gradients` that an attack asks for: see `DefendedModel.target`."""
+        traits = self.builder.traits
+        base = self.builder.base(network)
+        model = self._queried_model(base)
+        if gradients is not None and traits.gives_probabilities:
+            model = adapters.LogProbabilities(model)
+        if gradients == "surrogate" or (gradients == "averaged" and traits.lacks_gradients):
+            return adapters.Surrogate(model, self._surrogate(base))
+        return model if traits.differentiable else adapters.WithoutGradient(model)
+
+    def _queried_model(self, base: Classifier, min_batch_size: int = 32) -> Logits:
+        """The defended model that answers an attack's queries.
+
+        Where it both remembers and uses its batch's statistics, a query is filled up to `min_batch_size` with clean
+        images, so that those statistics are like the deployed batch's.
+        """
+        memory = self.builder.memory if self.builder.traits.batch_dependent else None
+        return Forgetting(memory, min_batch_size) if memory else self.builder.defended(base)
+
+    def _surrogate(self, base: Classifier) -> Logits:
+        """The model whose gradients replace the defended model's: the defence's own surrogate, or BPDA's identity."""
+        if self.builder.declared.surrogate:
+            return self.builder.supplied_surrogate(base)
+        surrogate: Logits = adapters.IdentityBackward(base)
+        if not self.base_traits.differentiable:
+            return adapters.WithoutGradient(surrogate)
+        return adapters.LogProbabilities(surrogate) if self.base_traits.gives_probabilities else surrogate
+
+    def _defense_behaves_alike_on(self, tuned: Tuned, tolerance: float = 1e-3) -> bool:
+        """Whether the defence gives the same outputs on `tuned` as on the untuned network, for most probe images.
+
+        A defence may reach into layers that tuning removed. Not all images need agree, as one that takes signs of
+        gradients turns rounding into a jump.
+        """
+        untuned = self.builder.untuned
+        try:
+            on_tuned = self._probe_outputs(tuned)
+            on_untuned = self._probe_outputs(untuned)
+        except Exception:
+            return False
+        return tuning.holds_for_most(tuning.agreement(on_tuned, on_untuned, tolerance))
+
+    @torch.no_grad()
+    def _probe_outputs(self, network: Tuned) -> Tensor:
+        """The outputs of the defence around `network` on the probe images, under a fixed seed."""
+        builder = self.builder
+        images = builder.model_and_data.probe[: builder.traits.effort.probe_images]
+        with devices.seeded(0):
+            outputs: Tensor = builder.defended(builder.base(network))(images.clone())
+        return outputs

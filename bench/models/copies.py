@@ -1,0 +1,125 @@
+"""Copies of a user's network: cheap ones that share its weights, and frozen ones that the harness can rely on."""
+
+import copy
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from bench.errors import PLUGIN_ERRORS
+from bench.machine import devices
+from defenses.base import T
+
+
+def shallow_copy(network: nn.Module) -> nn.Module:
+    """New layer objects over the same weights, so that hooks leave `network` alone. TorchScript isn't copied."""
+    if isinstance(network, torch.jit.ScriptModule):
+        return network
+    return copy.deepcopy(network, _memo_sharing_weights(network))
+
+
+def copy_if_possible(value: T) -> T:
+    """A deep copy of a user's object, or the object itself if it can't be copied."""
+    try:
+        return copy.deepcopy(value)
+    except PLUGIN_ERRORS:
+        return value
+
+
+def freeze(network: nn.Module) -> nn.Module:
+    """A deep copy of `network` in eval mode and float32, with no gradients and no parallel or compiled wrappers."""
+    bare = _unwrapped(network)
+    frozen = copy.deepcopy(bare, _memo_detaching_computed_weights(bare))
+    _unwrap_layers(frozen)
+    frozen = frozen.float()
+    for layer in frozen.modules():
+        if "train" in vars(layer):  # torch.export's modules refuse a change of mode, as theirs is fixed
+            del layer.train, layer.eval
+        _bake_in_weights(layer)
+    for parameter in frozen.parameters():
+        parameter.detach_()
+    return frozen.eval()
+
+
+def with_unregistered_modules_frozen(network: nn.Module, images: Tensor) -> nn.Module:
+    """`network`, or a copy in which the modules that it keeps in a plain list, a dict or another object are frozen too.
+
+    `eval` and `to` miss such modules, but a deep copy meets them. They move to the device of `images`, which also show
+    whether their mode matters.
+    """
+    if isinstance(network, torch.jit.ScriptModule):
+        return network
+    memo = _memo_sharing_weights(network)
+    copied = copy.deepcopy(network, memo)
+    registered = {id(module) for module in copied.modules()}
+    unregistered = [made for made in memo.values() if isinstance(made, nn.Module) and id(made) not in registered]
+    if not unregistered:
+        return network
+    for module in unregistered:
+        for parameter in module.float().to(images.device).parameters():
+            parameter.detach_()
+    in_given_mode = shallow_copy(copied)
+    for module in unregistered:
+        module.training = False
+    # The mode is hashed, so a change that has no effect would cost the model its stored results.
+    return in_given_mode if _is_same_function(in_given_mode, copied, images) else copied
+
+
+def _memo_sharing_weights(network: nn.Module) -> dict[int, Any]:
+    """A memo with which `copy.deepcopy` shares a network's parameters and buffers, instead of copying them."""
+    return {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
+
+
+def _memo_detaching_computed_weights(network: nn.Module) -> dict[int, Any]:
+    """A memo with which `copy.deepcopy` can copy a network that uses weight_norm or pruning.
+
+    Those keep a computed weight on the layer, which can't be copied with its graph.
+    """
+    return {
+        id(value): value.detach().clone()
+        for layer in network.modules()
+        for value in vars(layer).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+
+
+@torch.no_grad()
+def _is_same_function(first: nn.Module, second: nn.Module, images: Tensor) -> bool:
+    """Whether two networks give equal outputs on `images`, and neither draws a random number or raises."""
+    with devices.seeded(0), suppress(*PLUGIN_ERRORS):
+        generators_before = devices.generator_states()
+        are_equal = torch.equal(first(images.clone()), second(images.clone()))
+        return are_equal and devices.generator_states() == generators_before
+    return False
+
+
+def _bake_in_weights(layer: nn.Module) -> None:
+    """Turns the weights that a hook computes at each call (weight norm, spectral norm, pruning) into plain ones."""
+    for hook in list(layer._forward_pre_hooks.values()):
+        if isinstance(hook, WeightNorm):
+            nn.utils.remove_weight_norm(layer, hook.name)
+        elif isinstance(hook, SpectralNorm):
+            nn.utils.remove_spectral_norm(layer, hook.name)
+        elif isinstance(hook, prune.BasePruningMethod):
+            prune.remove(layer, hook._tensor_name)
+
+
+def _unwrapped(network: nn.Module) -> nn.Module:
+    """The module inside any DataParallel, DistributedDataParallel and torch.compile wrappers around `network`."""
+    if isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(network.module)
+    uncompiled = dict(network.named_children()).get("_orig_mod")
+    return network if uncompiled is None else _unwrapped(uncompiled)
+
+
+def _unwrap_layers(network: nn.Module) -> None:
+    """Replaces each parallel or compiled wrapper among a network's layers, at any depth, by the module inside."""
+    for name, child in list(network.named_children()):
+        bare = _unwrapped(child)
+        _unwrap_layers(bare)
+        if bare is not child:
+            setattr(network, name, bare)
