@@ -1,4 +1,4 @@
-"""The files that a user's attack reads while it runs. Its results hold for as long as those stay as they were."""
+"""Tracks the files that a user's attack reads while it runs. Its stored results hold only while those are unchanged."""
 
 import os
 from collections.abc import Iterator
@@ -10,27 +10,41 @@ from bench.machine import files_read
 from bench.store.notes import FilesRead
 from bench.store.store import Store
 
-MIXED = "it changed while the attack ran"
+_NO_SINGLE_HASH = "it changed while the attack ran"
+"""Stored for a file that was seen with two hashes. No hash equals it, so the file always counts as changed."""
 
 
 @contextmanager
 def noting(store: Store, identity: str, folder: str) -> Iterator[None]:
-    """A file in the working `folder` goes by its path from there, so that the project can move."""
-    with files_read.hashing() as read:
+    """Stores the hash of each file that an attack reads inside the `with` block, for `have_changed`.
+
+    Args:
+        store: The results folder.
+        identity: The attack's hash.
+        folder: The user's working folder. A file in it is noted by its relative path, so that the project can move.
+    """
+    with files_read.hashing() as digests:
         yield
-    if read:
-        with store.lock(f"files-{identity}"):
-            note = store.load(_name(identity), FilesRead) or FilesRead()
-            for path, digest in read.items():
-                place = os.path.relpath(path, folder) if Path(path).is_relative_to(folder) else path
-                note.hashes[place] = digest if note.hashes.get(place, digest) == digest else MIXED
-            store.save(_name(identity), note)
+    if not digests:
+        return
+    with store.lock(f"files-{identity}"):
+        note = store.load(_note_name(identity), FilesRead) or FilesRead()
+        for path, digest in digests.items():
+            noted_path = os.path.relpath(path, folder) if Path(path).is_relative_to(folder) else path
+            earlier_digest = note.hashes.get(noted_path, digest)
+            note.hashes[noted_path] = digest if digest == earlier_digest else _NO_SINGLE_HASH
+        store.save(_note_name(identity), note)
 
 
 def have_changed(store: Store, identity: str, folder: str) -> bool:
-    note = store.load(_name(identity), FilesRead) or FilesRead()
+    """Whether a file that the attack with the hash `identity` once read has changed, which outdates its results.
+
+    Relative paths start from the working `folder`.
+    """
+    note = store.load(_note_name(identity), FilesRead) or FilesRead()
     return any(files_read.digest(os.path.join(folder, path)) != digest for path, digest in note.hashes.items())
 
 
-def _name(identity: str) -> str:
+def _note_name(identity: str) -> str:
+    """The name of the store's record of the files that the attack with this hash has read."""
     return f"notes/{key_of('files', identity)}"

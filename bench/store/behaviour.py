@@ -1,4 +1,7 @@
-"""What a defended model does on a few images. No hash sees everything, so this must agree too."""
+"""What a defended model computes on a few fixed images.
+
+No hash sees all that a plugin depends on. So stored results are reused only if the model also behaves as it did then.
+"""
 
 from typing import Self
 
@@ -6,18 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-# Other hardware, or another release of PyTorch, rounds differently, and a defence that takes signs turns that into
+# Other hardware, or another version of PyTorch, rounds differently, and a defence that takes signs turns that into
 # a jump on some images. So there the tolerance is wider, and not every image has to agree.
 OTHER_PLATFORM_TOLERANCE = 10
+"""The factor by which a reading's tolerance is widened on another platform."""
 OTHER_PLATFORM_SHARE = 0.75
-# Two means of several draws lie well within this many times the spread of one draw.
+"""The share of the images that must agree on another platform."""
 NOISE_TOLERANCE = 2
+"""Two means of several draws lie well within this many times the spread of one draw."""
+
 DISTANCES = "inner distances"
-"""The reading that says how far from the clean images a defence takes those that it hands the model."""
+"""The name of the reading that says how far the base model's inputs lie from the clean images."""
 
 
 class Reading(BaseModel):
-    """One quantity, such as the logits, with a row per image."""
+    """One quantity that was measured on the probe images, such as the logits, with a row for each image."""
 
     values: list[list[float]]
     tolerance: float
@@ -26,53 +32,78 @@ class Reading(BaseModel):
     """How far draws under one seed lie from their mean, where seeding doesn't make them repeat."""
 
     def agrees_with(self, other: Self, same_platform: bool) -> bool:
-        first = np.array(self.values)
-        second = np.array(other.values)
-        if first.shape != second.shape:
+        """Whether two measurements of one quantity differ by no more than noise or rounding explains.
+
+        Unless both come from the `same_platform`, the tolerance is wider and a few images may differ.
+        """
+        own_values = np.array(self.values)
+        other_values = np.array(other.values)
+        if own_values.shape != other_values.shape:
             return False
-        if np.linalg.norm(first - second) <= NOISE_TOLERANCE * max(self.noise, other.noise):
+        noise = max(self.noise, other.noise)
+        if np.linalg.norm(own_values - other_values) <= NOISE_TOLERANCE * noise:
             return True
         if same_platform:
-            return bool(close_rows(first, second, self.tolerance).all())
-        return bool(close_rows(first, second, OTHER_PLATFORM_TOLERANCE * self.tolerance).mean() >= OTHER_PLATFORM_SHARE)
+            return bool(close_rows(own_values, other_values, self.tolerance).all())
+        is_close = close_rows(own_values, other_values, OTHER_PLATFORM_TOLERANCE * self.tolerance)
+        return bool(is_close.mean() >= OTHER_PLATFORM_SHARE)
 
     def agrees_within(self, other: Self, jumps: list[NDArray[np.float64]]) -> bool:
-        """On another platform, where rounding alone is seen to turn these values into each of `jumps`."""
-        first = np.array(self.values)
-        second = np.array(other.values)
-        if first.shape != second.shape:
+        """Whether a reading from another platform agrees with this one, for a model that magnifies rounding errors.
+
+        Args:
+            other: The reading from the other platform.
+            jumps: What this reading's values became here when the input was nudged by a rounding error, or the seed
+                was changed. On each image, `other` may differ by about as much as the largest of these did.
+        """
+        own_values = np.array(self.values)
+        other_values = np.array(other.values)
+        if own_values.shape != other_values.shape:
             return False
-        sizes = [np.linalg.norm(jump - first, axis=1) for jump in jumps if jump.shape == first.shape]
-        explained = np.linalg.norm(second - first, axis=1) <= NOISE_TOLERANCE * np.max(
-            [0 * first[:, 0], *sizes], axis=0
-        )
-        close = close_rows(first, second, OTHER_PLATFORM_TOLERANCE * self.tolerance)
-        return bool((close | explained).mean() >= OTHER_PLATFORM_SHARE)
+        largest_jump = np.zeros(len(own_values))
+        for jumped in jumps:
+            if jumped.shape == own_values.shape:
+                largest_jump = np.maximum(largest_jump, np.linalg.norm(jumped - own_values, axis=1))
+        is_explained = np.linalg.norm(other_values - own_values, axis=1) <= NOISE_TOLERANCE * largest_jump
+        is_close = close_rows(own_values, other_values, OTHER_PLATFORM_TOLERANCE * self.tolerance)
+        return bool((is_close | is_explained).mean() >= OTHER_PLATFORM_SHARE)
 
 
 class Behaviour(BaseModel):
+    """All that was measured of one defended model on the probe images."""
+
     platform: str
+    """The hardware and software that it was measured on."""
     readings: dict[str, Reading]
+    """By the name of the quantity."""
     brief: bool = False
-    """For a slow defence: the outputs on one image."""
+    """Whether it holds only the outputs on one image, as the defence is slow."""
 
     @property
     def repeatable(self) -> bool:
+        """Whether the model gave the same values each time that it ran under one seed."""
         return not any(reading.noise for reading in self.readings.values())
 
     def has_readings_of(self, other: Self) -> bool:
-        """A stored probe may lack the `DISTANCES`."""
-        return self.readings.keys() in (other.readings.keys(), other.readings.keys() - {DISTANCES})
+        """Whether this stored behaviour has the same quantities as the new one, `other`. It may lack `DISTANCES`."""
+        own_names = set(self.readings)
+        other_names = set(other.readings)
+        return own_names in (other_names, other_names - {DISTANCES})
 
     def agrees_with(self, other: Self) -> bool:
-        return self.has_readings_of(other) and all(
-            reading.agrees_with(other.readings[name], self.platform == other.platform)
-            for name, reading in self.readings.items()
-        )
+        """Whether this stored behaviour and the new one, `other`, agree in every reading, as those of one model do."""
+        if not self.has_readings_of(other):
+            return False
+        same_platform = self.platform == other.platform
+        return all(reading.agrees_with(other.readings[name], same_platform) for name, reading in self.readings.items())
 
 
 def close_rows(first: NDArray[np.float64], second: NDArray[np.float64], tolerance: float) -> NDArray[np.bool_]:
-    """A value's size is its own plus its row's typical one. The median, so that one huge value hides nothing."""
-    size = np.abs(first) + np.median(np.abs(first), axis=1, keepdims=True)
-    close: NDArray[np.bool_] = np.asarray((np.abs(first - second) <= tolerance * size).all(axis=1))
-    return close
+    """For each row of two matrices, whether all its values are equal within a relative `tolerance`.
+
+    The tolerance is relative to a value's own size plus its row's typical size, so that values near zero may round.
+    The typical size is the median, so that one huge value doesn't hide changes in the others.
+    """
+    typical_size = np.median(np.abs(first), axis=1, keepdims=True)
+    is_close = np.abs(first - second) <= tolerance * (np.abs(first) + typical_size)
+    return np.asarray(is_close.all(axis=1))

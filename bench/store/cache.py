@@ -9,11 +9,16 @@ import torch
 from bench.store import states
 from bench.store.record import Record
 from bench.store.states import Fitted
-from bench.store.store import R, Store
+from bench.store.store import RecordT, Store
 
 
 class Cache:
-    """A store's notes and fitted states. It remembers which were used, for `verify`, and in a dry run writes none."""
+    """Reads and writes a store's notes and fitted states, and keeps a list of the files used, for `verify`.
+
+    Args:
+        store: The results folder.
+        writes: False in a dry run, which reads what is cached and changes nothing.
+    """
 
     def __init__(self, store: Store, writes: bool = True) -> None:
         self.store = store
@@ -22,25 +27,30 @@ class Cache:
 
     @property
     def used(self) -> list[str]:
+        """The files that were loaded or saved through this cache, relative to the results folder."""
         return sorted(str(path.relative_to(self.store.root)) for path in self._used)
 
-    def load(self, name: str, kind: type[R]) -> R | None:
+    def load(self, name: str, kind: type[RecordT]) -> RecordT | None:
+        """Reads the record `name` as a `kind`, and lists its file as used. None if it is missing or damaged."""
         record = self.store.load(name, kind)
         if record is not None:
             self._used.add(self.store.path(name))
         return record
 
     def save(self, name: str, record: Record) -> None:
+        """Stores `record` under `name`, and lists its file as used. A dry run does neither."""
         if self.writes:
             self.store.save(name, record)
             self._used.add(self.store.path(name))
 
     def discard(self, name: str) -> None:
+        """Deletes the record `name`, so that it will be computed again. A dry run leaves it."""
         if self.writes:
             self.store.path(name).unlink(missing_ok=True)
             self._used.discard(self.store.path(name))
 
-    def recall(self, name: str, kind: type[R], compute: Callable[[], R]) -> R:
+    def recall(self, name: str, kind: type[RecordT], compute: Callable[[], RecordT]) -> RecordT:
+        """The cached record `name`, of the class `kind`. If there is none, `compute` makes it and it is stored."""
         record = self.load(name, kind)
         if record is None:
             record = compute()
@@ -48,25 +58,30 @@ class Cache:
         return record
 
     def load_state(self, key: str, device: torch.device) -> Fitted | None:
-        fitted = states.load(self.store.state_file(key), device)
+        """Loads the fitted state stored under `key` onto `device`, and lists its file as used. None if unreadable."""
+        file = self.store.state_file(key)
+        fitted = states.load(file, device)
         if fitted is not None:
-            self._used.add(self.store.state_file(key))
+            self._used.add(file)
         return fitted
 
     def save_state(self, key: str, fitted: Fitted) -> None:
+        """Stores a defence's `fitted` state under `key`, and lists its file as used. A dry run does neither."""
         if self.writes:
-            fitted.save(self.store.state_file(key))
-            self._used.add(self.store.state_file(key))
+            file = self.store.state_file(key)
+            fitted.save(file)
+            self._used.add(file)
 
     def unreadable(self, files: list[str]) -> list[Path]:
-        """Those of `files`, as `used` lists them, that are missing or damaged."""
-
-        def is_whole(path: Path) -> bool:
-            if path.suffix == ".json":
-                return self.store.load(str(path.relative_to(self.store.root).with_suffix("")), Record) is not None
-            return states.load(path, torch.device("cpu")) is not None
-
-        return [path for path in map(self.store.root.joinpath, files) if not is_whole(path)]
+        """The paths of the cached `files` that are missing or damaged. They are named as `used` names them."""
+        return [self.store.root / file for file in files if not self._is_readable(file)]
 
     def lock(self, name: str) -> AbstractContextManager[object]:
+        """A lock, so that only one process computes the entry `name`. A dry run takes none, as a lock is a file."""
         return self.store.lock(name) if self.writes else nullcontext()
+
+    def _is_readable(self, file: str) -> bool:
+        """Whether a record or a fitted state, given by its path in the results folder, exists and is undamaged."""
+        if file.endswith(".json"):
+            return self.store.load(file.removesuffix(".json"), Record) is not None
+        return states.load(self.store.root / file, torch.device("cpu")) is not None

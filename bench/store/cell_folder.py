@@ -1,4 +1,4 @@
-"""Per-image results on disk: one Parquet file per range of images, and one for its examples."""
+"""Per-image results on disk: a Parquet file for each range of images, and another for its adversarial examples."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -21,51 +21,64 @@ from reports.rows import DRAWS
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
 Span = tuple[int, int]
+"""A range of the test set: the first image's index, and the index after the last."""
+
 RADIUS = "radius"
-"""In a block's `values`: the length of the example that this cell found. NaN where it found none."""
+"""In a block's `values`: the norm of the perturbation that this cell found. NaN where it found none."""
 ALONE = "alone"
 """In the `values` of a curve's block: the radius before the examples of the row's other attacks were tried."""
 
 
 class DamagedError(Exception):
-    pass
+    """A file of results is unreadable, or was changed after it was written."""
 
 
 @dataclass
 class Block:
+    """One cell's results on a range of images. Each array has an entry for each image."""
+
     labels: Ints
     predictions: Ints
     """-1 where the logits were not finite."""
     costs: dict[str, float] = field(default_factory=dict)
-    """seconds, forward, backward; and the candidates that the threat model `admitted` and `rejected`."""
+    """`seconds`, `forward` and `backward` passes, and the candidates that the threat `admitted` and `rejected`."""
     votes: Ints | None = None
     """For a randomised defence, how many of its draws were right."""
     findings: dict[str, JsonValue] = field(default_factory=dict)
     """What the attack itself reported."""
     values: dict[str, NDArray[Any]] = field(default_factory=dict)
-    """What another kind of result keeps: by name, one number for each image."""
+    """Further numbers by name, for results other than accuracy, such as the `RADIUS`."""
 
     def within(self, eps: float) -> "Block":
-        """Without the mistakes that it takes more than `eps` to cause."""
+        """These results as they stand at `eps`: an image counts as correct if it took a larger perturbation to break.
+
+        Only a minimum-norm attack stores radii. Any other block is returned as it is.
+        """
         if RADIUS not in self.values:
             return self
-        beyond = self.values[RADIUS] > eps
-        votes = None if self.votes is None else np.where(beyond, DRAWS, self.votes)
-        return replace(self, predictions=np.where(beyond, self.labels, self.predictions), votes=votes)
+        is_beyond_eps = self.values[RADIUS] > eps
+        predictions = np.where(is_beyond_eps, self.labels, self.predictions)
+        votes = None if self.votes is None else np.where(is_beyond_eps, DRAWS, self.votes)
+        return replace(self, predictions=predictions, votes=votes)
 
 
 @dataclass
 class Examples:
+    """The adversarial examples of one block, kept as evidence."""
+
     indices: Ints
+    """The index of each one's image in the test set."""
     deltas: Floats
     """clamp(image + delta, 0, 1) is exactly the image that was judged."""
     originals: Floats
     """The clean images of the first few, so that a report needs no data set."""
 
 
-class _Notes(TypedDict):
+class _BlockNotes(TypedDict):
+    """What a block's file holds besides its table."""
+
     place: str
-    """So that a block that is moved or renamed counts as damaged."""
+    """The names of its folder and its file, so that a block that is moved or renamed counts as damaged."""
     costs: dict[str, float]
     findings: dict[str, JsonValue]
     examples: str | None
@@ -73,156 +86,201 @@ class _Notes(TypedDict):
 
 
 class CellFolder:
-    """The blocks of one cell."""
+    """The folder at `path` that holds one cell's results, as a block for each range of images."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def file(self, span: Span) -> Path:
-        return self.path / f"{span[0]}-{span[1]}.parquet"
+        """The path of the block of results for the images in `span`."""
+        start, stop = span
+        return self.path / f"{start}-{stop}.parquet"
 
     def spans(self) -> list[Span]:
+        """The ranges of images that have a stored block, in order, as the files' names give them."""
         matches = [re.fullmatch(r"(\d+)-(\d+)\.parquet", file.name) for file in self.path.glob("*.parquet")]
         return sorted((int(match[1]), int(match[2])) for match in matches if match)
 
     def covering(self, start: int, stop: int) -> list[Span]:
-        return [span for span in self.spans() if span[0] < stop and span[1] > start]
+        """The ranges of the stored blocks that hold any of the images from `start` to `stop`."""
+        return [(first, end) for first, end in self.spans() if first < stop and end > start]
 
     def gaps(self, start: int, stop: int) -> list[Span]:
+        """The ranges of images from `start` to `stop` that have no stored results yet."""
         return gaps_between(self.spans(), start, stop)
 
     def write(self, span: Span, block: Block, examples: Examples | None) -> None:
-        notes = _Notes(place=self._place(span), costs=block.costs, findings=block.findings, examples=None)
+        """Stores the `block` of results for the images in `span`, and its adversarial `examples` if there are any."""
+        notes = _BlockNotes(place=self._place(span), costs=block.costs, findings=block.findings, examples=None)
+        # The examples go first, so that a block that exists is complete.
         if examples is not None:
-            content = _encode(examples)
+            content = _encode_examples(examples)
             write_atomically(self._examples_file(span), content)
             notes["examples"] = hashlib.sha256(content).hexdigest()
         columns = {"index": np.arange(*span), "label": block.labels, "prediction": block.predictions, **block.values}
-        table = pa.table(columns if block.votes is None else columns | {"votes": block.votes})
-        write_atomically(
-            self.file(span), checksum.fill_in(_parquet(table, dict(notes), {"seal": checksum.placeholder()}))
-        )
+        if block.votes is not None:
+            columns["votes"] = block.votes
+        content = _to_parquet(pa.table(columns), dict(notes), footer={"seal": checksum.placeholder()})
+        write_atomically(self.file(span), checksum.fill_in(content))
 
     def read(self, start: int, stop: int) -> Block | None:
-        """The range as one block, or None if part of it is missing. A block used in part costs in proportion."""
+        """The results for the images from `start` to `stop`, joined from the stored blocks. None if some are missing.
+
+        A stored block that is used in part contributes that share of its costs. Raises DamagedError.
+        """
         spans = self.covering(start, stop)
         if gaps_between(spans, start, stop):
             return None
-        parts = defaultdict(list)
-        costs = defaultdict[str, float](float)
-        findings = dict[str, JsonValue]()
-        for first, last in spans:
-            table, notes = self._read((first, last))
-            used = table.slice(start - first, max(0, min(last, stop) - start))
-            start += len(used)
+        pieces_by_column = defaultdict(list)
+        costs: dict[str, float] = defaultdict(float)
+        findings: dict[str, JsonValue] = {}
+        next_image = start  # stored blocks may overlap
+        for first, end in spans:
+            table, notes = self._read_file((first, end))
+            used = table.slice(offset=next_image - first, length=max(0, min(end, stop) - next_image))
+            next_image += len(used)
             for name in used.column_names:
-                parts[name].append(used[name].to_numpy())
+                pieces_by_column[name].append(used[name].to_numpy())
             for name, cost in notes["costs"].items():
                 costs[name] += cost * len(used) / len(table)
             findings |= notes["findings"]
-        values = {name: np.concatenate(each) for name, each in parts.items() if len(each) == len(spans)}
-        _, labels, predictions, votes = (values.pop(name, None) for name in ("index", "label", "prediction", "votes"))
-        return Block(cast(Ints, labels), cast(Ints, predictions), dict(costs), votes, findings, values)
+        # A column that some of the blocks lack is left out.
+        columns = {
+            name: np.concatenate(pieces) for name, pieces in pieces_by_column.items() if len(pieces) == len(spans)
+        }
+        columns.pop("index", None)
+        no_images = np.zeros(0, np.int64)
+        labels = columns.pop("label", no_images)
+        predictions = columns.pop("prediction", no_images)
+        votes = columns.pop("votes", None)
+        return Block(labels, predictions, dict(costs), votes, findings, values=columns)
 
     def read_if_whole(self, start: int, stop: int) -> Block | None:
-        """For readers that can't repair anything: damage counts as not yet run."""
+        """The results for the images from `start` to `stop`. None if some are missing or damaged.
+
+        This is for readers that can't repair anything, to whom a damaged block is one that hasn't been run yet.
+        """
         try:
             return self.read(start, stop)
         except DamagedError:
             return None
 
     def examples(self, span: Span) -> Examples | None:
-        """None where none were kept."""
-        content = self._examples_content(span)
-        return None if content is None else _decode(content)
+        """The adversarial examples of the stored block `span`. None where none were kept. Raises DamagedError."""
+        content = self._read_examples_file(span)
+        return None if content is None else _decode_examples(content)
 
     def damage(self, with_examples: bool) -> dict[Span, str]:
-        """What is wrong with each block that is damaged."""
-        found = {}
+        """A message for each stored block that is damaged. `with_examples` also checks the files of examples."""
+        problems = {}
         for span in self.spans():
             try:
                 if with_examples:
-                    self._examples_content(span)
+                    self._read_examples_file(span)
                 else:
-                    self._read(span)
+                    self._read_file(span)
             except DamagedError as error:
-                found[span] = str(error)
-        return found
+                problems[span] = str(error)
+        return problems
 
     def discard_damaged(self) -> int:
+        """Deletes the damaged blocks, so that a run computes them again. Returns how many there were."""
         damaged = self.damage(with_examples=True)
         for span in damaged:
             self.file(span).unlink(missing_ok=True)
         return len(damaged)
 
-    def _examples_content(self, span: Span) -> bytes | None:
-        expected = self._read(span)[1]["examples"]
-        file = self._examples_file(span)
-        if expected is None:
+    def _read_examples_file(self, span: Span) -> bytes | None:
+        """The bytes of a block's file of adversarial examples, checked against the hash in the block. None if no file.
+
+        Raises DamagedError if the block or its examples are damaged.
+        """
+        _, notes = self._read_file(span)
+        if notes["examples"] is None:
             return None
+        file = self._examples_file(span)
         content = file.read_bytes() if file.exists() else b""
-        if hashlib.sha256(content).hexdigest() != expected:
+        if hashlib.sha256(content).hexdigest() != notes["examples"]:
             raise DamagedError(f"{file} is missing, or was changed after it was written")
         return content
 
-    def _read(self, span: Span) -> tuple[pa.Table, _Notes]:
+    def _read_file(self, span: Span) -> tuple[pa.Table, _BlockNotes]:
+        """The table and the notes of one stored block. Raises DamagedError if it is unreadable, changed or moved."""
+        file = self.file(span)
         try:
-            table, notes = _unpack(content := self.file(span).read_bytes())
+            content = file.read_bytes()
+            table, notes = _from_parquet(content)
             if not checksum.is_valid(content):
-                notes = upgrade.block_notes(self.file(span), content, table, notes)
+                notes = upgrade.block_notes(file, content, table, notes)
             if notes["place"] == self._place(span):
                 return table, notes
         except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
             pass
-        raise DamagedError(f"{self.file(span)} is damaged")
+        raise DamagedError(f"{file} is damaged")
 
     def _place(self, span: Span) -> str:
+        """The folder and file name that a block stores inside itself, by which a moved or renamed file is noticed."""
         return f"{self.path.name}/{self.file(span).name}"
 
     def _examples_file(self, span: Span) -> Path:
+        """The path of the adversarial examples that belong to the block `span`."""
         return self.file(span).with_suffix(".examples.parquet")
 
 
 def gaps_between(spans: list[Span], start: int, stop: int) -> list[Span]:
+    """The parts of the range from `start` to `stop` that none of the sorted `spans` covers."""
     gaps = []
-    for first, last in [*spans, (stop, stop)]:
-        if start < min(first, stop):
-            gaps.append((start, min(first, stop)))
-        start = max(start, last)
+    covered_up_to = start
+    for first, end in spans:
+        gap_end = min(first, stop)
+        if covered_up_to < gap_end:
+            gaps.append((covered_up_to, gap_end))
+        covered_up_to = max(covered_up_to, end)
+    if covered_up_to < stop:
+        gaps.append((covered_up_to, stop))
     return gaps
 
 
-def _encode(examples: Examples) -> bytes:
+def _encode_examples(examples: Examples) -> bytes:
+    """Adversarial examples as a Parquet file: a row for each, with its perturbation and clean image as raw bytes."""
     # Most pixels of a delta are +eps or -eps, so zstd shrinks it severalfold with no loss.
+    deltas = [delta.tobytes() for delta in examples.deltas]
     originals: list[bytes | None] = [image.tobytes() for image in examples.originals]
+    originals += [None] * (len(examples.indices) - len(originals))  # only the first few have one
     columns = {
         "index": examples.indices,
-        "delta": pa.array([delta.tobytes() for delta in examples.deltas], pa.large_binary()),
-        "original": pa.array(originals + [None] * (len(examples.indices) - len(originals)), pa.large_binary()),
+        "delta": pa.array(deltas, pa.large_binary()),
+        "original": pa.array(originals, pa.large_binary()),
     }
-    return _parquet(pa.table(columns), {"shape": examples.deltas.shape[1:]}, {})
+    return _to_parquet(pa.table(columns), notes={"shape": examples.deltas.shape[1:]}, footer={})
 
 
-def _decode(content: bytes) -> Examples:
-    table, notes = _unpack(content)
+def _decode_examples(content: bytes) -> Examples:
+    """The adversarial examples in the bytes of a Parquet file that `_encode_examples` made."""
+    table, notes = _from_parquet(content)
 
-    def images(column: str) -> Floats:
-        return np.frombuffer(bytearray().join(table[column].drop_null().to_pylist()), "<f4").reshape(
-            -1, *notes["shape"]
-        )
+    def images_in(column: str) -> Floats:
+        """A column of raw float32 bytes, as one writable array of images."""
+        raw = bytearray().join(table[column].drop_null().to_pylist())
+        return np.frombuffer(raw, "<f4").reshape(-1, *notes["shape"])
 
-    return Examples(table["index"].to_numpy().copy(), images("delta"), images("original"))
+    return Examples(table["index"].to_numpy().copy(), images_in("delta"), images_in("original"))
 
 
-def _parquet(table: pa.Table, notes: dict[str, object], metadata: dict[str, str]) -> bytes:
+def _to_parquet(table: pa.Table, notes: dict[str, object], footer: dict[str, str]) -> bytes:
+    """The bytes of a compressed Parquet file of `table`, with `notes` as JSON in its schema's metadata.
+
+    The entries of `footer` are stored once and as plain text, so that a checksum among them can be filled in later.
+    """
     sink = pa.BufferOutputStream()
     table = table.replace_schema_metadata({"bench": json.dumps(notes)})
     with pq.ParquetWriter(sink, table.schema, compression="zstd", use_dictionary=False, write_statistics=False) as file:
         file.write_table(table)
-        file.add_key_value_metadata(metadata)
+        file.add_key_value_metadata(footer)
     return bytes(sink.getvalue())
 
 
-def _unpack(content: bytes) -> tuple[pa.Table, Any]:
+def _from_parquet(content: bytes) -> tuple[pa.Table, Any]:
+    """The table and the JSON notes in the bytes of a file that `_to_parquet` made."""
     table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
     return table, json.loads(table.schema.metadata[b"bench"])

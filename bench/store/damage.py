@@ -4,49 +4,71 @@ from bench.store.cell_folder import Span
 from bench.store.manifest import Manifest
 from bench.store.plan import Cell, ModelPlan, RowPlan
 from bench.store.status import unfinished_cells
-from bench.store.store import Header, Store, missing_or_damaged
+from bench.store.store import Header, Store, describe_unreadable, missing_or_damaged
 
 
 def find(store: Store, manifest: Manifest, thorough: bool = False) -> list[str]:
-    """What a table would lack. `thorough` also reads the evidence, and doesn't excuse a run that is unfinished."""
-    found = []
+    """A message for each damaged or lost file that an experiment's table needs.
+
+    Args:
+        store: The results folder.
+        manifest: The experiment.
+        thorough: Whether to check the adversarial examples too, and to count an unfinished run's gaps as lost.
+    """
+    problems = []
     if store.load("store", Header) is None:
-        found.append(f"{store.path('store')} is {missing_or_damaged(store.path('store'))}")
-    if manifest.siblings and store.manifest(manifest.id) is None:  # it was made from another seed's
-        path = store.path(f"experiments/{manifest.id}/manifest")
-        found.append(f"{path} is {missing_or_damaged(path)}")
-    for model, plan in enumerate(store.plans(manifest)):
+        problems.append(describe_unreadable(store.path("store")))
+    # With several seeds, `manifest` may have been made from another seed's, and its own file never read.
+    if manifest.siblings and store.manifest(manifest.id) is None:
+        problems.append(describe_unreadable(store.path(store.manifest_name(manifest.id))))
+    for model_index, plan in enumerate(store.plans(manifest)):
         if plan is None:
-            path = store.path(store.plan_name(manifest, model))
-            found.append(
-                f"{path}, the plan of {manifest.experiment.models[model].label}, is {missing_or_damaged(path)}"
-            )
+            path = store.path(store.plan_name(manifest, model_index))
+            label = manifest.experiment.models[model_index].label
+            problems.append(f"{path}, the plan of {label}, is {missing_or_damaged(path)}")
             continue
-        for key in dict.fromkeys(cell.key for row in plan.rows for cell in row.all_cells()):
-            damaged = store.cell(key).damage(with_examples=thorough)
-            found += [problem for span, problem in damaged.items() if span[0] < manifest.models[model].n]
-        found += _lost_blocks(store, manifest, model, plan, everything=thorough or plan.finished)
-    return list(dict.fromkeys(found))
+        problems += _damaged_blocks(store, plan, manifest.models[model_index].n, with_examples=thorough)
+        problems += _lost_blocks(store, manifest, model_index, plan, must_be_complete=thorough or plan.finished)
+    return list(dict.fromkeys(problems))
 
 
-def _lost_blocks(store: Store, manifest: Manifest, model: int, plan: ModelPlan, everything: bool) -> list[str]:
-    found = []
+def _damaged_blocks(store: Store, plan: ModelPlan, n: int, with_examples: bool) -> list[str]:
+    """A message for each damaged block of one model's results on the first n images. Later ones are another run's."""
+    keys = dict.fromkeys(cell.key for row in plan.rows for cell in row.all_cells())
+    problems = []
+    for key in keys:
+        for (start, _), problem in store.cell(key).damage(with_examples).items():
+            if start < n:
+                problems.append(problem)
+    return problems
+
+
+def _lost_blocks(
+    store: Store, manifest: Manifest, model_index: int, plan: ModelPlan, must_be_complete: bool
+) -> list[str]:
+    """A message for each block of one model's results that should be stored, and isn't.
+
+    If the results `must_be_complete`, that is any block that is neither stored nor failed. Otherwise the run may just
+    not have reached a block, so it counts as lost only if a later stage was built on it.
+    """
+    problems = []
     for job in manifest.jobs():
-        if job.model != model:
+        if job.model != model_index:
             continue
-        name = manifest.row_name(model, job.defense)
+        name = manifest.row_name(model_index, job.defense)
         failures = store.failures(manifest, job)
-        rows = [row for row in plan.rows if row.defense == job.defense]
-        if everything and not failures and any(not row.is_planned for row in rows):
-            found.append(f"{name} has no results: the run stopped before it was planned")
+        is_planned = all(row.is_planned for row in plan.rows if row.defense == job.defense)
+        if must_be_complete and not failures and not is_planned:
+            problems.append(f"{name} has no results: the run stopped before it was planned")
         for row, cell in unfinished_cells(store, plan, job, failures):
-            for span in store.cell(cell.key).gaps(job.start, job.stop):
-                if everything or _was_used(store, row, cell, span):
-                    file = store.cell(cell.key).file(span)
-                    found.append(f"{file}, the {cell.stage} results of {name}, is missing")
-    return found
+            folder = store.cell(cell.key)
+            for span in folder.gaps(job.start, job.stop):
+                if must_be_complete or _later_stage_has_results(store, row, cell, span):
+                    problems.append(f"{folder.file(span)}, the {cell.stage} results of {name}, is missing")
+    return problems
 
 
-def _was_used(store: Store, row: RowPlan, cell: Cell, span: Span) -> bool:
-    """Whether a later stage has results for these images, which shows that this one had them too."""
-    return any(cell.key in row.inputs_of(later) and store.cell(later.key).covering(*span) for later in row.cells())
+def _later_stage_has_results(store: Store, row: RowPlan, cell: Cell, span: Span) -> bool:
+    """Whether a stage that reads `cell` has results for the images in `span`, which shows that `cell` once had too."""
+    readers = [later for later in row.cells() if cell.key in row.inputs_of(later)]
+    return any(store.cell(reader.key).covering(*span) for reader in readers)

@@ -1,4 +1,4 @@
-"""What an experiment consists of."""
+"""The manifest: an experiment's settings and hashes as the store keeps them, and the jobs that it divides into."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,17 @@ from reports.rows import BLOCK
 
 
 class ModelFacts(Record):
+    """What validation found out about one of an experiment's models and its test set."""
+
     weights: str
     """A hash of the whole model: its tensors, settings and code."""
     data: str
+    """A hash of the test set."""
     n: int
+    """How many of its first images are evaluated."""
     classes: int
     from_zoo: bool
+    """Whether it is one of RobustBench's models."""
     tensors: str = ""
     """A hash of its tensors alone, where that is known."""
     large_images: bool = False
@@ -21,23 +26,28 @@ class ModelFacts(Record):
     """For each kind of result that reads more than the test set: a hash of each thing that it reads."""
 
     def for_an_id(self) -> dict[str, object]:
+        """The fields that are hashed into the experiment's id. An empty `inputs` is left out, so stored ids hold."""
         return self.model_dump(exclude=set() if self.inputs else {"inputs"})
 
 
 class Job(NamedTuple):
-    """One block of one model under one defence, at every eps and under every attack."""
+    """A worker's unit of work: one block of images, for one model and defence, at every eps and under every attack."""
 
     model: int
+    """An index into the experiment's models."""
     defense: int
+    """An index into the experiment's defences."""
     start: int
     stop: int
 
     @property
     def name(self) -> str:
+        """The job's name within its experiment, for the files of its lock and its failures."""
         return f"{self.model}-{self.defense}-{self.start}"
 
     @property
     def span(self) -> tuple[int, int]:
+        """The range of test images that the job covers."""
         return self.start, self.stop
 
 
@@ -50,42 +60,50 @@ class Manifest(Record):
     resources: Resources
     models: list[ModelFacts] = []
     defenses: list[str] = []
+    """A hash of each defence."""
     attacks: list[str] = []
-    """These two are hashes."""
+    """A hash of each attack."""
     command: list[str] = []
     """The arguments that it was run with. Empty for the Python API."""
     siblings: dict[int, str] = {}
-    """Where the command named several seeds: the id of each one's experiment, this one's too."""
+    """Where the command named several seeds: the id of each seed's experiment, this one's too."""
 
     def for_seed(self, seed: int) -> "Manifest":
-        """The same command's experiment under another of its seeds."""
+        """The manifest of the same command's experiment under another of its seeds."""
         experiment = self.experiment.model_copy(update={"seed": seed})
         return self.model_copy(update={"id": self.siblings.get(seed, self.id), "experiment": experiment})
 
     @property
     def command_id(self) -> str:
-        """What `--experiment` takes: the id of its first seed."""
+        """The id that all the seeds of one command share, and that `--experiment` takes. It is the first seed's."""
         return next(iter(self.siblings.values()), self.id)
 
-    def has_published_figures(self, model: int) -> bool:
-        return self.models[model].from_zoo and self.experiment.split == "test"
+    def has_published_figures(self, model_index: int) -> bool:
+        """Whether a model's results can be compared with published ones: it is RobustBench's, on the test split."""
+        return self.models[model_index].from_zoo and self.experiment.split == "test"
 
     def jobs(self) -> list[Job]:
-        return [
-            Job(model, defense, *block)
-            for model, facts in enumerate(self.models)
-            for defense in range(len(self.defenses))
-            for block in blocks(facts.n)
-        ]
+        """All the experiment's work, as a job for each model, defence and block of images."""
+        jobs = []
+        for model_index, facts in enumerate(self.models):
+            for defense_index in range(len(self.defenses)):
+                jobs += [Job(model_index, defense_index, start, stop) for start, stop in blocks(facts.n)]
+        return jobs
 
-    def row_name(self, model: int, defense: int) -> str:
-        return f"{self.experiment.models[model].shown} / {self.experiment.defenses[defense].shown}"
+    def row_name(self, model_index: int, defense_index: int) -> str:
+        """What messages call one model under one defence, such as "resnet20 / rfi"."""
+        return f"{self.experiment.models[model_index].shown} / {self.experiment.defenses[defense_index].shown}"
 
 
 def blocks(n: int) -> list[tuple[int, int]]:
+    """Divides the first n test images into the ranges that jobs work on, of up to `BLOCK` images each."""
     return [(start, min(start + BLOCK, n)) for start in range(0, n, BLOCK)]
 
 
 def block_seed(seed: int, start: int) -> int:
-    """The first block uses the seed itself, and so draws the same noise as the library would."""
+    """The random seed for the block that begins at image `start`, in a run with this `seed`.
+
+    Each block has its own, so results don't depend on the order of the work. The first block uses the run's seed
+    itself, and so draws the same noise as the AutoAttack library would.
+    """
     return seed + 1_000_003 * start

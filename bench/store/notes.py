@@ -1,4 +1,4 @@
-"""What was found out about a classifier, kept for later runs."""
+"""The small records in which the store keeps what was found out about a defended model, for later runs."""
 
 from typing import Literal, Self
 
@@ -7,105 +7,134 @@ from bench.store.behaviour import Behaviour
 from bench.store.record import Record
 
 MemoryKind = Literal["", "copied", "rebuilt", "leaks"]
-"""For a defence that remembers, how a query is kept from leaving a trace: on a copy, on a new one, or not at all."""
+"""How an attack's queries are kept from changing a defence that remembers earlier calls: they go to a copy, or to a
+newly built one, or nothing helps. Empty for a defence with no memory."""
 
 
 class Traits(Record):
-    """What the preflight found out about a defended model."""
+    """What the preflight found out about a defended model, by trying it on a few images."""
 
     flags: list[str] = []
+    """The warnings that reports show beside its row."""
     differentiable: bool = True
     """False where asking for a gradient raises, or reaches no input."""
     forward_passes: float = 1
+    """The base model's forward passes for one prediction."""
     backward_passes: float = 0
+    """The base model's backward passes for one prediction."""
     probed: int = 0
+    """How many images it was tried on."""
     correct: int = 0
+    """How many of those it got right."""
     obeys_seed: bool = True
+    """Whether its outputs repeat under one seed."""
     slow: bool = False
     """Whether an image takes it about a second, so that it gets low `effort`."""
     starts_skewed: bool = False
     """Whether the classes of the first block are far from the whole set's, which spoils a table of the part so far."""
     rejects: bool = False
+    """Whether it is a detector, which may refuse an input."""
     memory: MemoryKind = ""
 
     @property
     def effort(self) -> Effort:
-        """How much work the model can afford."""
+        """How much work attacks and checks may spend on the model: less, if it is slow."""
         return LOW_EFFORT if self.slow else FULL_EFFORT
 
     @property
     def randomized(self) -> bool:
+        """Whether the model's output on one image varies from call to call."""
         return "randomized" in self.flags
 
     @property
     def batch_dependent(self) -> bool:
+        """Whether the model's output on one image depends on the other images in its batch."""
         return "batch-dependent" in self.flags
 
     @property
     def depends_on_others(self) -> bool:
-        """On the images in its batch, or on those before it."""
+        """Whether the model's output on one image depends on other images: those in its batch, or earlier ones."""
         return self.batch_dependent or bool(self.memory)
 
     @property
     def gives_probabilities(self) -> bool:
+        """Whether the model returns probabilities in place of logits."""
         return "probabilities" in self.flags
 
     @property
     def lacks_gradients(self) -> bool:
-        return not {"no-gradients", "non-finite-gradients"}.isdisjoint(self.flags)
+        """Whether the model's input gradients are missing or not finite, and so of no use to an attack."""
+        return "no-gradients" in self.flags or "non-finite-gradients" in self.flags
 
     @property
     def hides_gradients(self) -> bool:
-        """Whether attacks on its own gradients might overstate its robustness."""
-        doubts = {"randomized", "saturated-loss", "misleading-gradients", "probabilities", "batch-dependent"}
-        return self.lacks_gradients or not doubts.isdisjoint(self.flags)
+        """Whether the model shows a sign of gradient masking, so that gradient attacks may overstate its robustness."""
+        signs = ("randomized", "saturated-loss", "misleading-gradients", "probabilities", "batch-dependent")
+        return self.lacks_gradients or any(sign in self.flags for sign in signs)
 
     @property
     def handling(self) -> tuple[bool, bool, bool, bool]:
-        """Those that change how attacks and the judge call it."""
+        """The traits that change how attacks and the judge call the model, and so are part of the cache key."""
         return self.randomized, self.differentiable, self.lacks_gradients, self.gives_probabilities
 
 
 class CallTime(Record):
-    """The seconds of one call to a model, on one core or GPU."""
+    """The seconds of one call to a model on one core or GPU, as a fixed part and a part for each image."""
 
     per_call: float = 0
     per_image: float = 0
 
     @classmethod
-    def between(cls, single: float, batched: float, batch: int) -> Self:
-        """From the time of a call on one image, and of one on `batch`."""
-        per_image = max(batched - single, 0.1 * batched) / (batch - 1) if batch > 1 else single
+    def between(cls, single: float, batched: float, batch: int, min_image_share: float = 0.1) -> Self:
+        """Splits a call's time into its fixed and per-image parts, by a line through two timings.
+
+        Args:
+            single: The seconds of a call on one image.
+            batched: The seconds of a call on `batch` images.
+            batch: The size of that batch.
+            min_image_share: The least share of `batched` that is put down to its further images, so that noisy timings
+                don't make images seem free.
+        """
+        if batch <= 1:
+            return cls(per_call=0, per_image=single)
+        further_images_seconds = max(batched - single, min_image_share * batched)
+        per_image = further_images_seconds / (batch - 1)
         return cls(per_call=max(0, single - per_image), per_image=per_image)
 
 
 class Pace(Record):
-    """What a row's forecast is made from."""
+    """A defended model's speed and rough accuracy, from which the time of its attacks is forecast."""
 
     query: CallTime
     gradient: CallTime
     correct: float
+    """About what share of the clean images it gets right."""
     surviving: float
-    """Rough shares of the images: those that it gets right, and those that will resist attack."""
+    """About what share of the images will prove robust."""
     gains: bool = False
-    """Whether it seems to keep more than the undefended model."""
+    """Whether it seems more robust than the undefended model."""
 
 
 class Latency(Record):
+    """The wall-clock time that a defended model takes for an image, at one batch size."""
+
     batch: int
     median_ms: float
     iqr_ms: float
     overhead: float
+    """Its time as a multiple of the undefended model's."""
     repeats: int
 
 
 class TimingNote(Record):
+    """What a defended model's predictions cost, in time and memory."""
+
     single: Latency
     batched: Latency
     peak_memory_mb: float
     hardware: str
     noisy: bool = False
-    """Other work disturbed every attempt. Such a timing is shown with a flag, and never reused."""
+    """Whether other work disturbed every attempt. Such a timing is shown with a flag, and never reused."""
 
 
 class FitNote(Record):
@@ -123,12 +152,14 @@ class FitNote(Record):
 
 
 class FilesRead(Record):
+    """The files that one attack was seen to read."""
+
     hashes: dict[str, str] = {}
-    """Of each file that an attack was seen to read, by its path from the working folder."""
+    """Each file's hash, by its path from the working folder."""
 
 
 class Probe(Record):
-    """What a classifier did on the probe images when its results were first stored."""
+    """What a defended model did on the probe images when its results were first stored."""
 
     behaviour: Behaviour
     refuted: bool = False
@@ -136,4 +167,6 @@ class Probe(Record):
 
 
 class Token(Record):
+    """The random text that `--redo` last put into the cache keys of one defence or attack."""
+
     value: str

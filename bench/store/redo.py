@@ -1,4 +1,4 @@
-"""`--redo`. Nothing is deleted: what is redone gets a new generation, and so new keys."""
+"""`--redo`. Nothing is deleted: what is redone gets a new generation, a token that gives it new cache keys."""
 
 import uuid
 from dataclasses import dataclass
@@ -11,60 +11,83 @@ from bench.errors import InputError, unknown
 from bench.store.cache import Cache
 from bench.store.notes import Token
 
-TIMING = "timing"
-
 
 @dataclass(frozen=True)
 class Redo:
+    """What `--redo` asks to measure again, whatever is stored."""
+
     timing: bool = False
     defenses: frozenset[str] = frozenset()
+    """The labels of the defences."""
     attacks: frozenset[str] = frozenset()
-    """These two are labels."""
+    """The labels of the attacks."""
     generation: str = ""
-    """Where it may be carried out several times, as by a requeued job, and must count once."""
+    """A fixed token, where the request may be carried out several times, as by a requeued job, and must count once."""
 
     @classmethod
     def parse(cls, texts: list[str], experiment: Experiment) -> "Redo":
-        """Each text is a comma list. A defence or an attack goes by its label, or as `run` takes it."""
-        names = [name.strip() for text in texts for name in text.split(",") if name.strip()]
-        defenses = set()
-        attacks = set()
+        """Reads the values of `--redo`. Raises InputError for a name that `experiment` doesn't have.
+
+        Each of `texts` is a comma list of `timing`, defences and attacks, by their labels or as `run` takes them.
+        """
+        names = [name.strip() for name in ",".join(texts).split(",") if name.strip()]
+        timing = False
+        defenses: set[str] = set()
+        attacks: set[str] = set()
         for name in names:
-            found_defenses = _labels(name, registry.DEFENSES, experiment.defenses)
-            found_attacks = _labels(name, registry.ATTACKS, experiment.attacks)
-            if not (found_defenses or found_attacks or name.lower() == TIMING):
+            means_timing = name.lower() == "timing"
+            defense_labels = _labels_meant_by(name, registry.DEFENSES, experiment.defenses)
+            attack_labels = _labels_meant_by(name, registry.ATTACKS, experiment.attacks)
+            if not (means_timing or defense_labels or attack_labels):
                 labels = [named.label for named in (*experiment.defenses, *experiment.attacks)]
-                raise unknown("--redo part", name, [TIMING, *labels])
-            defenses |= found_defenses
-            attacks |= found_attacks
-        return cls(TIMING in map(str.lower, names), frozenset(defenses), frozenset(attacks))
+                raise unknown("--redo part", name, ["timing", *labels])
+            timing |= means_timing
+            defenses |= defense_labels
+            attacks |= attack_labels
+        return cls(timing, frozenset(defenses), frozenset(attacks))
 
     @property
     def after_first_seed(self) -> "Redo":
-        """A new generation serves every seed. A timing is kept for each fit."""
-        return Redo(self.timing)
+        """What is left of this request for a command's later seeds: only the timing, which is stored for each fit.
+
+        The new cache keys that the first seed gave the defences and attacks serve every seed.
+        """
+        return Redo(timing=self.timing)
 
     def __bool__(self) -> bool:
+        """Whether anything is to be measured again."""
         return self.timing or bool(self.defenses or self.attacks)
 
 
-def generation(cache: Cache, model: str, plugin: str) -> str:
-    """Empty until that defence or attack stage is first redone on that model."""
-    token = cache.load(_name(model, plugin), Token)
+def generation(cache: Cache, model_hash: str, plugin_hash: str) -> str:
+    """The token that `--redo` last gave a defence or attack stage on a model. Empty if it was never redone there.
+
+    The token is part of the cache key, so results from before the last `--redo` are no longer found.
+    """
+    token = cache.load(_token_name(model_hash, plugin_hash), Token)
     return token.value if token else ""
 
 
-def renew(cache: Cache, model: str, plugin: str, generation: str = "") -> None:
-    cache.save(_name(model, plugin), Token(value=generation or uuid.uuid4().hex))
+def renew(cache: Cache, model_hash: str, plugin_hash: str, generation: str = "") -> None:
+    """Gives a defence or attack stage a new token in its cache keys on one model, so that it is measured again.
+
+    The token is `generation` if that is given, and otherwise random.
+    """
+    cache.save(_token_name(model_hash, plugin_hash), Token(value=generation or uuid.uuid4().hex))
 
 
-def _name(model: str, plugin: str) -> str:
-    return f"notes/{key_of('generation', model, plugin)}"
+def _token_name(model_hash: str, plugin_hash: str) -> str:
+    """The name of the store's record that holds the `--redo` token of one defence or attack stage on one model."""
+    return f"notes/{key_of('generation', model_hash, plugin_hash)}"
 
 
-def _labels(text: str, names: registry.Registry, candidates: tuple[Named, ...]) -> set[str]:
+def _labels_meant_by(text: str, known: registry.Registry, candidates: tuple[Named, ...]) -> set[str]:
+    """The labels of the defences or attacks among `candidates` that a user means by `text`.
+
+    The text may be a label, a title, or any spelling of a name that the registry `known` accepts.
+    """
     try:
-        source = names.name(text, Path.cwd()).source
+        source = known.name(text, Path.cwd()).source
     except InputError:
         source = None
     return {named.label for named in candidates if text in (named.label, named.title) or named.source == source}

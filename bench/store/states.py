@@ -1,4 +1,4 @@
-"""Fitted tensors on disk. This is the one part of the store that needs torch."""
+"""The tensors that a defence's `fit` returned, on disk."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,38 +15,49 @@ from defenses.base import State
 
 @dataclass(frozen=True)
 class Fitted:
+    """The outcome of a fit."""
+
     state: State
     fingerprint: str
+    """A hash of the state's tensors."""
     seconds: float
-    """Includes the shared work that it used, whoever did that first."""
+    """How long the fit took. That includes the shared work that it used, whichever defence did that first."""
 
     @classmethod
     def of(cls, state: object, seconds: float, device: torch.device) -> "Fitted":
-        tensors = checked_state(state)
-        return cls({name: tensor.to(device) for name, tensor in tensors.items()}, of_tensors(tensors), seconds)
+        """Checks and hashes the `state` that a fit returned after so many `seconds`, and copies it to `device`."""
+        tensors = _saveable_copy(state)
+        on_device = {name: tensor.to(device) for name, tensor in tensors.items()}
+        return cls(on_device, of_tensors(tensors), seconds)
 
     def save(self, path: Path) -> None:
-        notes = {"seconds": str(self.seconds), "seal": checksum.placeholder()}
-        write_atomically(path, checksum.fill_in(safetensors.torch.save(checked_state(self.state), notes)))
-
-
-def checked_state(state: object) -> State:
-    """A copy that safetensors can save. A defence with nothing to learn may return None."""
-    state = {} if state is None else state
-    if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
-        raise TypeError("fit must return a dict of tensors")
-    return {name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
+        """Writes the fitted tensors to `path` as a safetensors file, with the fit's time and a checksum."""
+        metadata = {"seconds": str(self.seconds), "seal": checksum.placeholder()}
+        content = safetensors.torch.save(_saveable_copy(self.state), metadata)
+        write_atomically(path, checksum.fill_in(content))
 
 
 def load(path: Path, device: torch.device) -> Fitted | None:
-    """None where the file is missing or damaged."""
+    """Reads the fitted state at `path` onto `device`. None if the file is missing or damaged."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            notes = file.metadata()
-        fitted = Fitted.of(state, float(notes["seconds"]), device)
+            metadata = file.metadata()
+        fitted = Fitted.of(state, float(metadata["seconds"]), device)
         content = path.read_bytes()
-        is_whole = checksum.is_valid(content) or upgrade.is_whole_state(content, notes, fitted.fingerprint)
-        return fitted if is_whole else None
+        is_whole = checksum.is_valid(content) or upgrade.is_whole_state(content, metadata, fitted.fingerprint)
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
         return None
+    return fitted if is_whole else None
+
+
+def _saveable_copy(state: object) -> State:
+    """A copy of what a defence's `fit` returned, as the contiguous CPU tensors that safetensors can save.
+
+    A defence with nothing to learn may return None. Anything else but a dict of tensors raises TypeError.
+    """
+    if state is None:
+        return {}
+    if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
+        raise TypeError("fit must return a dict of tensors")
+    return {name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}

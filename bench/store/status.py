@@ -1,4 +1,4 @@
-"""What is done, running, failed and left, judged from the store alone."""
+"""Which of an experiment's jobs are done, running, failed and left, judged from the store alone."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,19 +10,22 @@ from bench.store.plan import WHOLE_JOB, Cell, ModelPlan, RowPlan
 from bench.store.store import Store
 
 STATES = ("done", "running", "failed", "left")
+"""What a job can be."""
 
 
-class _Listing(dict[str, list[Span]]):
-    """Lists each cell's folder once."""
+class _StoredSpans:
+    """The ranges of images that each cell has results for. A cell's folder is listed once, however many jobs ask."""
 
     def __init__(self, store: Store) -> None:
-        self.store = store
-
-    def __missing__(self, key: str) -> list[Span]:
-        return self.setdefault(key, self.store.cell(key).spans())
+        self._store = store
+        self._by_cell_key: dict[str, list[Span]] = {}
 
     def missing_images(self, cell: Cell, job: Job) -> int:
-        return sum(stop - start for start, stop in gaps_between(self[cell.key], job.start, job.stop))
+        """How many of the images in the block of `job` have no stored result in `cell`."""
+        if cell.key not in self._by_cell_key:
+            self._by_cell_key[cell.key] = self._store.cell(cell.key).spans()
+        gaps = gaps_between(self._by_cell_key[cell.key], job.start, job.stop)
+        return sum(stop - start for start, stop in gaps)
 
 
 def unfinished_cells(
@@ -30,118 +33,177 @@ def unfinished_cells(
     plan: ModelPlan,
     job: Job,
     failures: dict[str, str],
-    listing: _Listing | None = None,
     cheap_only: bool = False,
+    stored: _StoredSpans | None = None,
 ) -> list[tuple[RowPlan, Cell]]:
-    """In the order to run them, without those that failed or that rest on one that did."""
-    listing = _Listing(store) if listing is None else listing
+    """The cells that a job still has to compute, each with its row, in the order to run them.
+
+    Args:
+        store: The results folder.
+        plan: The plan of the job's model.
+        job: The job.
+        failures: The job's failures, by cell key. Those cells are left out, and so is every cell that rests on one.
+        cheap_only: Whether to leave out the expensive cells and the audit likewise.
+        stored: A listing of the store to reuse, for a caller that asks about many jobs.
+    """
     if WHOLE_JOB in failures:
         return []
-    blocked = set(failures)
-    todo = []
-    for row in (row for row in plan.rows if row.defense == job.defense):
+    if stored is None:
+        stored = _StoredSpans(store)
+    left_out = set(failures)
+    unfinished = []
+    for row in _rows_of(plan, job):
         for cell in row.cells(job.span):
-            if not blocked.isdisjoint(row.inputs_of(cell)) or (cheap_only and (cell.expensive or row.round_of(cell))):
-                blocked.add(cell.key)
-            if cell.key not in blocked and listing.missing_images(cell, job):
-                todo.append((row, cell))
-    return todo
+            lacks_an_input = any(key in left_out for key in row.inputs_of(cell))
+            is_postponed = cheap_only and (cell.expensive or row.round_of(cell) is not None)
+            if lacks_an_input or is_postponed:
+                left_out.add(cell.key)
+            if cell.key not in left_out and stored.missing_images(cell, job):
+                unfinished.append((row, cell))
+    return unfinished
 
 
 def finished_images(
     store: Store, seeds: Sequence[Manifest], plans: Sequence[Sequence[ModelPlan | None]], cheap_only: bool = False
 ) -> int:
-    """How many of the first images every row has finished or failed on, with the audit of their blocks."""
+    """How many of the first test images every row has finished or failed on: the n of the table so far.
+
+    A block counts once its own audit is done. The final audit of all blocks together isn't waited for.
+
+    Args:
+        store: The results folder.
+        seeds: One command's experiments, one for each seed.
+        plans: For each of `seeds`, the plan of each model.
+        cheap_only: Whether a block counts without its expensive cells and its audit.
+    """
     finished = max(facts.n for facts in seeds[0].models)
-    listing = _Listing(store)
-    for manifest, own in zip(seeds, plans, strict=True):
-        early = [(plan or ModelPlan.blank(manifest.experiment)).without_final_audit() for plan in own]
+    stored = _StoredSpans(store)
+    for manifest, model_plans in zip(seeds, plans, strict=True):
+        blank = ModelPlan.blank(manifest.experiment)
+        block_plans = [(plan or blank).without_final_audit() for plan in model_plans]
         for job in sorted(manifest.jobs(), key=lambda job: job.start):
-            if job.start < finished and _is_unfinished(
-                store, early[job.model], job, store.failures(manifest, job), listing, cheap_only
-            ):
+            if job.start >= finished:
+                break
+            plan = block_plans[job.model]
+            failures = store.failures(manifest, job)
+            if _awaits_plan(plan, job, failures) or unfinished_cells(store, plan, job, failures, cheap_only, stored):
                 finished = job.start
     return finished
 
 
-def _is_unfinished(
-    store: Store, plan: ModelPlan, job: Job, failures: dict[str, str], listing: _Listing, cheap_only: bool
-) -> bool:
-    unplanned = not failures and any(not row.is_planned for row in plan.rows if row.defense == job.defense)
-    return unplanned or bool(unfinished_cells(store, plan, job, failures, listing, cheap_only))
+def _rows_of(plan: ModelPlan, job: Job) -> list[RowPlan]:
+    """The rows of a model's plan that a job works on: those of its defence, one for each eps."""
+    return [row for row in plan.rows if row.defense == job.defense]
+
+
+def _awaits_plan(plan: ModelPlan, job: Job, failures: dict[str, str]) -> bool:
+    """Whether a job has work that no cell shows yet, as one of its rows is still to be planned and nothing failed."""
+    return not failures and any(not row.is_planned for row in _rows_of(plan, job))
 
 
 @dataclass
 class Progress:
+    """How far an experiment has come, job by job. Its times are forecasts, for one core or GPU."""
+
     states: dict[Job, str] = field(default_factory=dict)
+    """One of `STATES` for each job."""
     seconds_left: dict[Job, float] = field(default_factory=dict)
     seconds_in_all: float = 0
-    """Both by the forecast, for one core or GPU."""
+    """The time of the whole experiment, finished work included."""
 
     @property
     def unfinished(self) -> list[Job]:
-        """Breadth first. Within a block a model's jobs stay together, the quickest first."""
+        """The jobs that are left or running, in the order to run them.
+
+        Earlier blocks come first, so that a table of every row comes soon. Within a block one model's jobs stay
+        together, the quickest first.
+        """
         jobs = [job for job, state in self.states.items() if state in ("left", "running")]
         return sorted(jobs, key=lambda job: (job.start, job.model, self.seconds_left[job]))
 
     def only(self, jobs: Iterable[Job]) -> "Progress":
-        chosen = list(jobs)
-        return Progress({job: self.states[job] for job in chosen}, {job: self.seconds_left[job] for job in chosen})
+        """The states and remaining times of these `jobs` alone."""
+        subset = Progress()
+        for job in jobs:
+            subset.states[job] = self.states[job]
+            subset.seconds_left[job] = self.seconds_left[job]
+        return subset
 
-    def counts(self, model: int | None = None, defense: int | None = None) -> Counter[str]:
-        chosen = (
-            state for job, state in self.states.items() if model in (None, job.model) and defense in (None, job.defense)
-        )
-        return Counter(chosen)
+    def counts(self) -> Counter[str]:
+        """How many jobs are done, running, failed and left."""
+        return Counter(self.states.values())
 
 
 def survey(store: Store, manifest: Manifest, plans: Sequence[ModelPlan | None] | None = None) -> Progress:
-    plans = store.plans(manifest) if plans is None else plans
+    """Reads from the store which state each job of an experiment is in, and forecasts the time that it still needs.
+
+    Args:
+        store: The results folder.
+        manifest: The experiment.
+        plans: The plan of each model. By default, the stored ones.
+    """
+    if plans is None:
+        plans = store.plans(manifest)
     blank = ModelPlan.blank(manifest.experiment)
     progress = Progress()
-    listing = _Listing(store)
-    counted: set[tuple[str, int]] = set()
+    stored = _StoredSpans(store)
+    # Jobs on one block may share a cell. Its time is charged to the first of them.
+    charged: set[tuple[str, int]] = set()
     for job in manifest.jobs():
         plan = plans[job.model] or blank
+        rows = _rows_of(plan, job)
         failures = store.failures(manifest, job)
-        rows = [row for row in plan.rows if row.defense == job.defense]
-        todo = unfinished_cells(store, plan, job, failures, listing)
-        cells = {cell.key: cell for row in rows for cell in row.cells(job.span) if (cell.key, job.start) not in counted}
-        counted |= {(key, job.start) for key in cells}
-        progress.seconds_in_all += sum(cell.expected_seconds for cell in cells.values()) * (job.stop - job.start)
+        unfinished = unfinished_cells(store, plan, job, failures, stored=stored)
+
+        cells = [cell for row in rows for cell in row.cells(job.span)]
+        own_cells = {cell.key: cell for cell in cells if (cell.key, job.start) not in charged}
+        charged |= {(key, job.start) for key in own_cells}
+        seconds_per_image = sum(cell.expected_seconds for cell in own_cells.values())
+        progress.seconds_in_all += seconds_per_image * (job.stop - job.start)
         progress.seconds_left[job] = sum(
-            cell.expected_seconds * listing.missing_images(cell, job) for _, cell in todo if cell.key in cells
+            cell.expected_seconds * stored.missing_images(cell, job) for _, cell in unfinished if cell.key in own_cells
         )
-        unplanned = any(not row.is_planned for row in rows)
-        if todo or (unplanned and not failures):
+
+        if unfinished or _awaits_plan(plan, job, failures):
             progress.states[job] = "running" if store.is_running(manifest, job) else "left"
+        elif failures or any(row.error for row in rows):
+            progress.states[job] = "failed"
         else:
-            progress.states[job] = "failed" if failures or any(row.error for row in rows) else "done"
+            progress.states[job] = "done"
     return progress
 
 
-def pace(store: Store, manifest: Manifest) -> float:
-    """Measured seconds per estimated second, over the blocks that are finished."""
-    cells = {cell.key: cell for plan in store.plans(manifest) if plan for row in plan.rows for cell in row.cells()}
-    measured = expected = 0.0
-    for key, cell in cells.items():
-        folder = store.cell(key)
-        for span in folder.spans()[:2] if cell.expected_seconds else []:
-            block = folder.read_if_whole(*span)
-            measured += block.costs.get("seconds", 0) if block else 0
-            expected += cell.expected_seconds * (span[1] - span[0])
-    return measured / expected if measured and expected else 1.0
-
-
 def time_remaining(store: Store, manifest: Manifest, progress: Progress, workers: int) -> float:
-    return sum(progress.seconds_left.values()) * pace(store, manifest) / workers
+    """The seconds that `workers` still need for an experiment: its forecast, corrected by how that has held so far."""
+    return sum(progress.seconds_left.values()) * _forecast_correction(store, manifest) / workers
+
+
+def _forecast_correction(store: Store, manifest: Manifest, blocks_per_cell: int = 2) -> float:
+    """The ratio of measured to forecast time, on the first stored blocks of each cell. 1 while nothing is stored."""
+    rows = [row for plan in store.plans(manifest) if plan for row in plan.rows]
+    cells = {cell.key: cell for row in rows for cell in row.cells()}
+    measured = 0.0
+    forecast = 0.0
+    for key, cell in cells.items():
+        if not cell.expected_seconds:
+            continue
+        folder = store.cell(key)
+        for start, stop in folder.spans()[:blocks_per_cell]:
+            forecast += cell.expected_seconds * (stop - start)
+            if block := folder.read_if_whole(start, stop):
+                measured += block.costs.get("seconds", 0)
+    return measured / forecast if measured and forecast else 1.0
 
 
 def duration(seconds: float) -> str:
+    """A time as short text for the user, in the unit that suits it, such as "45 s" or "2.5 h"."""
+    minute = 60
+    hour = 60 * minute
+    day = 24 * hour
     if seconds < 200:
         return f"{seconds:.0f} s"
-    if seconds < 6000:
-        return f"{seconds / 60:.0f} min"
-    if seconds < 2 * 86400:
-        return f"{seconds / 3600:.1f} h"
-    return f"{seconds / 86400:,.1f} days"
+    if seconds < 100 * minute:
+        return f"{seconds / minute:.0f} min"
+    if seconds < 2 * day:
+        return f"{seconds / hour:.1f} h"
+    return f"{seconds / day:,.1f} days"

@@ -1,4 +1,13 @@
-"""The results folder: the one source of truth for tables, plots and MLflow."""
+"""The results folder: the one source of truth for tables, plots and MLflow.
+
+store.json                          the format, and which experiment began last
+experiments/ID/manifest.json        an experiment's settings, under one seed
+experiments/ID/model-N.json         the plan of each of its models
+experiments/ID/failures/JOB.json    why a job's cells failed
+cells/KEY/                          per-image results, shared by all experiments
+fitted/, notes/, probes/            cached fits, timings and probes
+locks/
+"""
 
 import contextlib
 import os
@@ -20,126 +29,195 @@ from bench.store.manifest import Job, Manifest, blocks
 from bench.store.plan import Failures, ModelPlan, RowPlan
 from bench.store.record import Record
 
-R = TypeVar("R", bound=Record)
+RECORD_FOLDERS = ("experiments", "cells", "fitted", "notes", "probes")
+"""The subfolders that hold results and cached work."""
+
+RecordT = TypeVar("RecordT", bound=Record)
 
 
 class Header(Record):
+    """The content of store.json."""
+
     format: int
     latest: str | None = None
-    """The experiment that began last."""
+    """The id of the experiment that began last."""
 
 
 class Store:
-    """Holds no path to itself, so the folder can be moved."""
+    """The results folder at `root`, which need not exist yet. No file in it holds its path, so it can be moved.
+
+    Raises InputError if `root` is a file, or has a newer format than this program reads.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root.expanduser().absolute()
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"{root} is a file. --out names a folder.")
-        # Read loosely: a later format may check its records in another way.
+        # The checksum is ignored here: a later format may check its records in another way.
         with contextlib.suppress(OSError, ValidationError):
-            found = Header.model_validate_json(self.path("store").read_bytes()).format
-            if found > FORMAT:
-                raise InputError(f"{root} has store format {found}; this version reads up to {FORMAT}. Upgrade.")
+            header = Header.model_validate_json(self.path("store").read_bytes())
+            if header.format > FORMAT:
+                raise InputError(
+                    f"{root} has store format {header.format}; this version reads up to {FORMAT}. Upgrade."
+                )
+
+    # Files
 
     @property
     def read_only(self) -> bool:
+        """Whether the results folder exists and this user may not write to it."""
         return self.root.exists() and not os.access(self.root, os.W_OK)
 
     def path(self, name: str) -> Path:
+        """The JSON file of the record `name`, which is a path in the results folder without its suffix."""
         return self.root / f"{name}.json"
 
-    def load(self, name: str, kind: type[R]) -> R | None:
-        """None where the record is missing or damaged: every one of them can be made again."""
+    def load(self, name: str, kind: type[RecordT]) -> RecordT | None:
+        """Reads the record `name` as a `kind`. None if it is missing or damaged, as every record can be made again."""
         try:
             return kind.from_bytes(self.path(name).read_bytes(), self.root)
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
 
     def save(self, name: str, record: Record) -> None:
+        """Writes `record` as the JSON file `name`, atomically, so that no reader sees half of it."""
         write_atomically(self.path(name), record.to_bytes())
 
     def lock(self, name: str) -> FileLock:
+        """The lock called `name`, which all processes that use this results folder share. It isn't yet acquired."""
         return lock_beside(self.root / "locks" / name)
 
     def cell(self, key: str) -> CellFolder:
+        """The folder of per-image results for the cell with this cache `key`."""
         return CellFolder(self.root / "cells" / key)
 
     def state_file(self, key: str) -> Path:
+        """The path of the fitted state that is stored under `key`."""
         return self.root / "fitted" / f"{key}.safetensors"
 
+    # Experiments
+
     def begin(self, manifest: Manifest) -> None:
-        """Makes this the folder's last experiment, and gives its failed cells another try."""
+        """Records that an experiment starts or resumes. It becomes the latest, and its failed cells get another try."""
         try:
-            self.save(f"experiments/{manifest.id}/manifest", manifest)
+            self.save(self.manifest_name(manifest.id), manifest)
         except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
             raise InputError(f"Can't write to {self.root}: {error.strerror}. Choose another --out.") from None
         # From here on each model has a plan, so a missing one is damage.
-        for model, plan in enumerate(self.plans(manifest)):
-            if plan is None or plan.finished:
-                unfinished = (plan or ModelPlan.blank(manifest.experiment)).model_copy(update={"finished": False})
-                self.save_plan(manifest, model, unfinished)
+        for model_index, plan in enumerate(self.plans(manifest)):
+            if plan is None:
+                self.save_plan(manifest, model_index, ModelPlan.blank(manifest.experiment))
+            elif plan.finished:
+                self.save_plan(manifest, model_index, plan.model_copy(update={"finished": False}))
         self.save("store", Header(format=FORMAT, latest=manifest.id))
         shutil.rmtree(self.root / "experiments" / manifest.id / "failures", ignore_errors=True)
-        for scratch in self.root.rglob(f".*{PARTIAL}"):
-            # A newer one may belong to another run that is writing it now.
-            with contextlib.suppress(FileNotFoundError):
-                if time.time() - scratch.stat().st_mtime > 3600:
-                    scratch.unlink()
+        self._remove_abandoned_files()
 
-    def manifests(self) -> list[Manifest]:
-        """Those that are whole, oldest first."""
-        manifests = self.whole_manifests()
-        if not manifests and (unreadable := self.unreadable_experiments()):
-            raise self._lost_manifest(unreadable[0])
-        if not manifests:
-            raise InputError(f"No results in {self.root}. Use `run` first, or name the folder with --out.")
-        return manifests
+    def _remove_abandoned_files(self, min_age_seconds: float = 3600) -> None:
+        """Deletes the half-written files that killed processes left. A recent one may be another run's, and stays."""
+        for partial_file in self.root.rglob(f".*{PARTIAL}"):
+            with contextlib.suppress(FileNotFoundError):
+                if time.time() - partial_file.stat().st_mtime > min_age_seconds:
+                    partial_file.unlink()
+
+    def manifest_name(self, experiment_id: str) -> str:
+        """The name of the record that holds an experiment's manifest, for `load` and `save`."""
+        return f"experiments/{experiment_id}/manifest"
+
+    def manifest(self, experiment_id: str) -> Manifest | None:
+        """The manifest of the experiment with this id. None if it is missing or damaged."""
+        return self.load(self.manifest_name(experiment_id), Manifest)
 
     def whole_manifests(self) -> list[Manifest]:
-        found = [self.manifest(folder.name) for folder in self.root.glob("experiments/*")]
-        return sorted(filter(None, found), key=lambda manifest: manifest.started)
+        """The undamaged manifests of the folder's experiments, oldest first. There may be none."""
+        manifests = [self.manifest(folder.name) for folder in self.root.glob("experiments/*")]
+        return sorted(filter(None, manifests), key=lambda manifest: manifest.started)
+
+    def manifests(self) -> list[Manifest]:
+        """The undamaged manifests of the folder's experiments, oldest first. Raises InputError if there is none."""
+        if manifests := self.whole_manifests():
+            return manifests
+        if unreadable := self.unreadable_experiments():
+            raise self._lost_manifest_error(unreadable[0])
+        raise InputError(f"No results in {self.root}. Use `run` first, or name the folder with --out.")
+
+    def unreadable_experiments(self) -> list[str]:
+        """The ids of the experiments that have records in the folder, but whose manifest is missing or damaged."""
+        experiment_ids = {file.parent.name for file in self.root.glob("experiments/*/*.json")}
+        return sorted(experiment_id for experiment_id in experiment_ids if self.manifest(experiment_id) is None)
 
     def latest(self) -> Manifest:
-        """The experiment that began last. Where that one can't be read, no older one takes its place."""
+        """The experiment that began last. Raises InputError if that can't be read, rather than give an older one."""
         header = self.load("store", Header)
         if header and header.latest:
             if manifest := self.manifest(header.latest):
                 return manifest
-            raise self._lost_manifest(header.latest)
+            raise self._lost_manifest_error(header.latest)
+        # With no header to say which was last, it may have been any that is unreadable.
         if unreadable := self.unreadable_experiments():
-            raise self._lost_manifest(unreadable[0])
+            raise self._lost_manifest_error(unreadable[0])
         return self.manifests()[-1]
 
+    def _lost_manifest_error(self, experiment_id: str) -> InputError:
+        """The error to raise for an experiment whose manifest is missing or damaged."""
+        path = self.path(self.manifest_name(experiment_id))
+        return InputError(f"{describe_unreadable(path)}.\nThe same `run` command makes it again.")
+
     def with_other_seeds(self, manifest: Manifest) -> list[Manifest]:
-        """The experiments of its command, one for each seed."""
-        return [manifest.for_seed(seed) for seed in manifest.siblings] or [manifest]
+        """All the experiments of the command that `manifest` came from: one for each of its seeds."""
+        if not manifest.siblings:
+            return [manifest]
+        return [manifest.for_seed(seed) for seed in manifest.siblings]
 
     def commands(self) -> list[list[Manifest]]:
-        """The experiments of each command that was run here, oldest first."""
-        return [self.with_other_seeds(each) for each in {each.command_id: each for each in self.manifests()}.values()]
+        """For each `run` command in this folder, oldest first: its experiments, one for each seed."""
+        one_per_command = {manifest.command_id: manifest for manifest in self.manifests()}
+        return [self.with_other_seeds(manifest) for manifest in one_per_command.values()]
 
     def chosen(self, experiment: str | None = None, everything: bool = False) -> list[list[Manifest]]:
-        """The commands that `--experiment` or `--all` selects. By default, the last."""
+        """The `run` commands that the user selects, each as its seeds' experiments. By default, the last one.
+
+        Args:
+            experiment: `--experiment`: an id, or the start of one. Raises InputError unless it fits one command.
+            everything: `--all`: every command in the folder.
+        """
         if everything and experiment is not None:
             raise InputError("--all and --experiment contradict each other. Give one.")
         if everything:
             return self.commands()
         if experiment is None:
             return [self.with_other_seeds(self.latest())]
-        start = experiment.strip().lower()
-        found = [seeds for seeds in self.commands() if any(each.id.startswith(start) for each in seeds)]
-        if len(found) != 1:
-            problem = "Several experiments begin" if found else "No experiment begins"
+        prefix = experiment.strip().lower()
+        matching = [seeds for seeds in self.commands() if any(manifest.id.startswith(prefix) for manifest in seeds)]
+        if len(matching) != 1:
+            problem = "Several experiments begin" if matching else "No experiment begins"
             raise InputError(f"{problem} with {experiment!r} in {self.root}. `list experiments` shows their ids.")
-        return found
+        return matching
 
-    def unreadable_experiments(self) -> list[str]:
-        folders = {file.parent.name for file in self.root.glob("experiments/*/*.json")}
-        return sorted(name for name in folders if self.manifest(name) is None)
+    def is_superseded(self, experiment_id: str) -> bool:
+        """Whether the folder has an experiment with this id, some of whose results may be read but not resumed."""
+        manifest = self.manifest(experiment_id)
+        if manifest is None:
+            return False
+        return any(row.superseded for plan in self.plans(manifest) if plan for row in plan.rows)
 
-    def manifest(self, experiment_id: str) -> Manifest | None:
-        return self.load(f"experiments/{experiment_id}/manifest", Manifest)
+    # Plans
+
+    def plan_name(self, manifest: Manifest, model_index: int) -> str:
+        """The name of the record that holds the plan of one of an experiment's models, for `load` and `save`."""
+        return f"experiments/{manifest.id}/model-{model_index}"
+
+    def plan(self, manifest: Manifest, model_index: int) -> ModelPlan | None:
+        """The stored plan of one of an experiment's models. None if it is missing or damaged."""
+        return self.load(self.plan_name(manifest, model_index), ModelPlan)
+
+    def plans(self, manifest: Manifest) -> list[ModelPlan | None]:
+        """The stored plan of each of an experiment's models, with None for one that is missing or damaged."""
+        return [self.plan(manifest, model_index) for model_index in range(len(manifest.models))]
+
+    def save_plan(self, manifest: Manifest, model_index: int, plan: ModelPlan) -> None:
+        """Stores the plan of one of an experiment's models, in place of any earlier one."""
+        self.save(self.plan_name(manifest, model_index), plan)
 
     def planned_rows(self) -> Iterator[tuple[Manifest, int, RowPlan]]:
         """Every row in the folder that has cells, newest first, with its manifest and its model's index."""
@@ -148,69 +226,70 @@ class Store:
                 rows = plan.rows if plan else []
                 yield from ((manifest, model_index, row) for row in rows if row.columns)
 
-    def is_superseded(self, experiment_id: str) -> bool:
-        """Whether the folder has an experiment with this id, some of whose results are only for reading."""
-        manifest = self.manifest(experiment_id)
-        plans = self.plans(manifest) if manifest else []
-        return any(row.superseded for plan in plans if plan for row in plan.rows)
-
-    def plan_name(self, manifest: Manifest, model: int) -> str:
-        return f"experiments/{manifest.id}/model-{model}"
-
-    def plan(self, manifest: Manifest, model: int) -> ModelPlan | None:
-        return self.load(self.plan_name(manifest, model), ModelPlan)
-
-    def plans(self, manifest: Manifest) -> list[ModelPlan | None]:
-        return [self.plan(manifest, model) for model in range(len(manifest.models))]
-
-    def save_plan(self, manifest: Manifest, model: int, plan: ModelPlan) -> None:
-        self.save(self.plan_name(manifest, model), plan)
-
-    def failures(self, manifest: Manifest, job: Job) -> dict[str, str]:
-        return (self.load(f"experiments/{manifest.id}/failures/{job.name}", Failures) or Failures()).messages
-
-    def failures_of_row(self, manifest: Manifest, model: int, defense: int) -> dict[str, str]:
-        """Those of all its blocks together."""
-        jobs = [job for job in manifest.jobs() if (job.model, job.defense) == (model, defense)]
-        return {key: message for job in jobs for key, message in self.failures(manifest, job).items()}
-
-    def save_failures(self, manifest: Manifest, job: Job, messages: dict[str, str]) -> None:
-        self.save(f"experiments/{manifest.id}/failures/{job.name}", Failures(messages=messages))
-
-    def add_failure(self, manifest: Manifest, job: Job, key: str, cause: str) -> None:
-        self.save_failures(manifest, job, self.failures(manifest, job) | {key: cause})
-
-    def job_lock(self, manifest: Manifest, job: Job) -> FileLock:
-        return self.lock(f"job-{manifest.id}-{job.name}")
-
-    def is_running(self, manifest: Manifest, job: Job) -> bool:
-        if self.read_only:
-            return False
-        lock = self.job_lock(manifest, job)
-        try:
-            if Path(lock.lock_file).exists():
-                with lock.acquire(blocking=False):
-                    pass
-        except Timeout:
-            return True
-        return False
-
     def missing_images(self, row: RowPlan, n: int) -> Counter[str]:
-        """By the key of each of its cells."""
+        """For each cell of `row`, by its key: how many of the first n images have no stored result yet."""
         missing = Counter[str]()
         for block in blocks(n):
             for cell in row.cells(block):
-                missing[cell.key] += sum(stop - start for start, stop in self.cell(cell.key).gaps(*block))
+                gaps = self.cell(cell.key).gaps(*block)
+                missing[cell.key] += sum(stop - start for start, stop in gaps)
         return missing
 
     def discard_damaged(self, plan: ModelPlan) -> int:
+        """Deletes the damaged blocks of a plan's cells, so that a run computes them again. Returns how many."""
         keys = {cell.key for row in plan.rows for cell in row.all_cells()}
         return sum(self.cell(key).discard_damaged() for key in keys)
 
-    def _lost_manifest(self, experiment_id: str) -> InputError:
-        path = self.path(f"experiments/{experiment_id}/manifest")
-        return InputError(f"{path} is {missing_or_damaged(path)}.\nThe same `run` command makes it again.")
+    # Jobs
+
+    def failures(self, manifest: Manifest, job: Job) -> dict[str, str]:
+        """Why cells of one `job` failed, by the cell's key or under `WHOLE_JOB`. Empty if none did."""
+        record = self.load(self._failures_name(manifest, job), Failures)
+        return record.messages if record else {}
+
+    def failures_of_row(self, manifest: Manifest, model_index: int, defense_index: int) -> dict[str, str]:
+        """Why cells of one model under one defence failed, by the cell's key, over all its blocks of images."""
+        messages: dict[str, str] = {}
+        for job in manifest.jobs():
+            if job.model == model_index and job.defense == defense_index:
+                messages |= self.failures(manifest, job)
+        return messages
+
+    def save_failures(self, manifest: Manifest, job: Job, messages: dict[str, str]) -> None:
+        """Stores why cells of one `job` failed, as `messages` by the cell's key, in place of any earlier ones."""
+        self.save(self._failures_name(manifest, job), Failures(messages=messages))
+
+    def add_failure(self, manifest: Manifest, job: Job, key: str, cause: str) -> None:
+        """Adds to a job's stored failures that the cell with this `key` failed, so that this run won't try it again."""
+        self.save_failures(manifest, job, self.failures(manifest, job) | {key: cause})
+
+    def _failures_name(self, manifest: Manifest, job: Job) -> str:
+        """The name of the record that holds the causes of one job's failures."""
+        return f"experiments/{manifest.id}/failures/{job.name}"
+
+    def job_lock(self, manifest: Manifest, job: Job) -> FileLock:
+        """The lock that a process holds while it works on `job`, so that no other does the same work."""
+        return self.lock(f"job-{manifest.id}-{job.name}")
+
+    def is_running(self, manifest: Manifest, job: Job) -> bool:
+        """Whether some process is working on `job` now, which shows in that it holds the job's lock."""
+        if self.read_only:
+            return False
+        lock = self.job_lock(manifest, job)
+        if not Path(lock.lock_file).exists():  # trying the lock would create its file
+            return False
+        try:
+            with lock.acquire(blocking=False):
+                return False
+        except Timeout:
+            return True
 
 
 def missing_or_damaged(path: Path) -> str:
+    """The word for a file that couldn't be read: "damaged" if it exists, else "missing"."""
     return "damaged" if path.exists() else "missing"
+
+
+def describe_unreadable(path: Path) -> str:
+    """Tells the user, without a full stop, that a file that couldn't be read is missing or damaged."""
+    return f"{path} is {missing_or_damaged(path)}"
