@@ -13,26 +13,30 @@ if TYPE_CHECKING:
     from bench.results.frames import load
 
 __all__ = ["InputError", "__version__", "evaluate", "load"]
-_HOMES = {"InputError": "bench.errors", "evaluate": "bench.api", "load": "bench.results.frames"}
+_MODULE_OF = {"InputError": "bench.errors", "evaluate": "bench.api", "load": "bench.results.frames"}
 
 
 def _claim_sibling_packages() -> None:
-    """Researchers' folders often hold an attacks.py or defenses/ that would otherwise shadow ours."""
+    """Imports our packages `attacks`, `defenses` and `reports` before anything else can take those names.
+
+    Researchers' folders often hold an attacks.py or a defenses/ that would shadow ours. Raises ImportError if such a
+    module was imported first.
+    """
     sys.path.insert(0, str(ROOT))
     try:
         for name in ("attacks", "defenses", "reports"):
-            found = importlib.import_module(name).__file__
-            if found is None or not Path(found).parent.parent.samefile(ROOT):
-                raise ImportError(f"defense-bench needs the name {name!r}, which {found} took first; rename that one")
+            file = importlib.import_module(name).__file__
+            if file is None or not Path(file).parent.parent.samefile(ROOT):
+                raise ImportError(f"defense-bench needs the name {name!r}, which {file} took first; rename that one")
     finally:
         sys.path.remove(str(ROOT))
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, so that --help doesn't import torch.
-    if name not in _HOMES:
+    """Imports a public name, such as `bench.evaluate`, when it is first used, so that `--help` doesn't load torch."""
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'bench' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 
 _claim_sibling_packages()

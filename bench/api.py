@@ -17,10 +17,11 @@ from torch import nn
 from attacks.faults import one_line
 from bench.config import baselines, grammar, imports, registry, suite
 from bench.config import experiment as config
-from bench.config.experiment import ModelSpec
+from bench.config.experiment import Experiment, ModelSpec
 from bench.config.given_plugins import IN_MEMORY, GivenPlugins
 from bench.config.plugins import Plugins
 from bench.data import in_memory
+from bench.data.split import Split
 from bench.errors import InputError
 from bench.execution import validation
 from bench.execution.loop import run_experiment
@@ -66,87 +67,159 @@ def evaluate(
     prompt: str | Sequence[str] | None = None,
     classes: str | Path | Sequence[str] | None = None,
 ) -> pd.DataFrame:
-    """One row per defence, eps and seed, with the columns of `report --format csv`; accuracies are in percent.
+    """Attacks a model with and without each defence, and says whether the defence makes it more robust.
 
-    `images` and `labels` are tensors or arrays, or `images` is a Dataset or DataLoader of both. `train`, which defences
-    are fitted on, is such a pair, Dataset or DataLoader. `defenses` and `attacks` are names as on the command line,
-    objects, or a mapping from labels to either. `label` names the model.
-    Without `timing` the cost columns stay empty, which is quicker. After a `budget`, such as "2h", it
-    returns the table so far. `tries`, `poison`, `curve` and `corruptions` are `run`'s options.
-    `model` may also be "zero-shot:ORG/NAME", with its `classes`, as names or a file, and any `prompt`.
-    `out` keeps the results, for resuming and for `report` and `load`. Neither `model` nor any global random
-    state is changed. Raises `InputError`.
+    Neither `model` nor any global random state is changed.
+
+    Args:
+        model: A module from images in [0, 1] to logits, with any normalisation inside it. It is evaluated in eval mode.
+            Or "zero-shot:ORG/NAME", for a model such as CLIP, which classifies by the names of the `classes`.
+        images: The test images, as a tensor, an array or a list. Or a `Dataset` or `DataLoader` of images and labels,
+            which is read into memory once, ignoring `shuffle` and `drop_last`.
+        labels: Each image's class index. Leave it out if `images` holds the labels too.
+        defenses: Names as on the command line, such as "jpeg+rfi@k=20"; or defence objects; or a mapping from the
+            rows' labels to either. The undefended model, "none", is always evaluated too.
+        attacks: Names, attack objects, or a mapping from the columns' labels to either. "none" runs no attack.
+        train: The data that defences are fitted on: an (images, labels) pair, a `Dataset` or a `DataLoader`.
+        norm: "Linf", "L2" or "L1". With a list, each runs at its default eps.
+        eps: The largest perturbation, for pixels in [0, 1]: a number, a fraction such as "8/255", or a list of those.
+            The default is 8/255 in Linf, 0.5 in L2 and 12 in L1.
+        seed: The seed of the fits, the attacks and random defences. With a list, the experiment runs under each.
+        device: "cpu", "cuda" or "cuda:N". "auto" takes CUDA where there is one.
+        batch_size: How many images go through the model at once. By default it is fitted to the device.
+        out: A folder to keep the results in, for resuming and for `report`, `sync` and `load`. By default none is kept.
+        audit: Whether a defence that seems to gain is attacked further, with adaptive attacks. Without that only
+            `attacks` run, and a gain's verdict is "unverified".
+        audit_all: Whether to audit every robust image, even of a defence that shows no gain.
+        baseline: The label or name of the defence that the verdicts compare with.
+        split: "test" evaluates on `images`. "val" evaluates on a held-out part of `train`, for tuning.
+        label: What tables call the model. By default, the name of its class.
+        timing: Whether to time each defence. Without that the cost columns stay empty, which is quicker.
+        budget: A time limit, such as "90m" or "2h", after which the table so far is returned.
+        tries: How often the attacker may send each image to a random defence, which must be right every time.
+        poison: How many images of each batch the attacker chooses freely, to spoil the predictions on the rest.
+        curve: Whether to find the smallest eps that breaks each image, up to the largest `eps`.
+        corruptions: A folder in CIFAR-10-C's or ImageNet-C's layout, or "generate", to add the accuracy under common
+            corruptions.
+        prompt: For a zero-shot model: a text with {} in place of the class name. Several are averaged. The default is
+            "a photo of a {}.".
+        classes: For a zero-shot model: the class names in the order of their indices, or a file with one on each line.
+
+    Returns:
+        A row for each defence, eps and seed, with the columns of `report --format csv`. Accuracies are in percent.
+
+    Raises:
+        InputError: For bad input. Its message names the cause and the cure.
     """
     with tempfile.TemporaryDirectory() as scratch, devices.seeded(0), devices.arithmetic(), imports.frozen():
-        _require_types(norm=(norm, str | list | tuple | None), label=(label, str | None), baseline=(baseline, str))
-        _require_types(out=(out, str | os.PathLike | None))
-        own_defenses = GivenPlugins(defenses, registry.DEFENSES)
-        own_attacks = GivenPlugins(attacks, registry.ATTACKS)
+        _require_type("norm", norm, str | list | tuple | None)
+        _require_type("label", label, str | None)
+        _require_type("baseline", baseline, str)
+        _require_type("out", out, str | os.PathLike | None)
+        given_defenses = GivenPlugins(defenses, registry.DEFENSES)
+        given_attacks = GivenPlugins(attacks, registry.ATTACKS)
         is_zero_shot = isinstance(model, str) and model.startswith(f"{config.ZERO_SHOT}:")
+
+        # What the command line could say too is checked as it is there.
         flags: suite.Flags = {
             "models": [model if is_zero_shot else IN_MEMORY],
-            "prompt": _plain(prompt),
-            "classes": _plain(classes),
-            "defenses": own_defenses.names,
-            "attacks": own_attacks.names,
+            "prompt": _as_suite_value(prompt),
+            "classes": _as_suite_value(classes),
+            "defenses": given_defenses.names,
+            "attacks": given_attacks.names,
             "norm": norm,
             "audit": audit,
             "audit_all": audit_all,
             "split": split,
             "timing": timing,
             "budget": budget,
-            "tries": _plain(tries),
-            "poison": _plain(poison),
+            "tries": _as_suite_value(tries),
+            "poison": _as_suite_value(poison),
             "curve": curve,
-            "corruptions": _plain(corruptions),
-            "eps": _plain(eps),
-            "seed": _plain(seed),
-            "device": _plain(device),
-            "batch_size": _plain(batch_size),
+            "corruptions": _as_suite_value(corruptions),
+            "eps": _as_suite_value(eps),
+            "seed": _as_suite_value(seed),
+            "device": _as_suite_value(device),
+            "batch_size": _as_suite_value(batch_size),
         }
         experiment, resources = suite.resolve(None, flags)
-        given = experiment.models[0].model_copy(update={"dataset": "tensors"})
-        name = given.label if is_zero_shot else type(model).__name__
-        spec = ModelSpec(label=name, source=IN_MEMORY, dataset="tensors", title=label)
-        named = tuple({each.source: each for each in (*experiment.defenses, *own_defenses.rows)}.values())
-        grammar.require_distinct([each.shown for each in named], "defences")
-        update = {"models": (spec,), "defenses": named, "attacks": (*experiment.attacks, *own_attacks.rows)}
-        experiment = experiment.model_copy(update=update | {"baseline": baselines.find(baseline, named)})
+        resolved_model = experiment.models[0].model_copy(update={"dataset": "tensors"})
+        model_name = resolved_model.label if is_zero_shot else type(model).__name__
+        spec = ModelSpec(label=model_name, source=IN_MEMORY, dataset="tensors", title=label)
+        experiment = _with_objects(experiment, spec, given_defenses, given_attacks, baseline)
         runtime = Runtime.of(experiment, resources, devices.pick(resources.device), devices.cores())
+        plugins = Plugins(experiment, given_defenses.by_source, given_attacks.by_source)
 
-        plugins = Plugins(experiment, own_defenses.by_source, own_attacks.by_source)
-        test = in_memory.read(images, labels, "images")
-        training = None if train is None else in_memory.read(train, None, "train")
+        test_split = in_memory.read(images, labels, "images")
+        train_split = None if train is None else in_memory.read(train, None, "train")
         if experiment.split == "val":
-            test, training = hold_out(training, None)
+            test_split, train_split = hold_out(train_split, None)
         if is_zero_shot:
-            model = ZeroShot(given.source.partition(":")[2])
-            model.name_classes(given, test)
-        network = frozen_copy(model, "model")
-        sources = partial(load_source, dataset="cifar10", experiment=experiment)
-        model_and_data = ModelAndData(spec.label, network, "", test, lambda: training, None, runtime.device, sources)
-        loader = ModelLoader(experiment, runtime.device, {IN_MEMORY: model_and_data})
+            model = ZeroShot(resolved_model.source.removeprefix(f"{config.ZERO_SHOT}:"))
+            model.name_classes(resolved_model, test_split)
+        loader = _loader_for(frozen_copy(model, "model"), test_split, train_split, experiment, runtime.device)
+
         manifest = Manifest(experiment=experiment, resources=resources)
-        draft = Run(_store_in(out or scratch), manifest, runtime, plugins, loader)
-        return frame(run_experiment(validation.validate(draft)).rows())
+        draft = Run(_writable_store(out or scratch), manifest, runtime, plugins, loader)
+        outcome = run_experiment(validation.validate(draft))
+        return frame(outcome.rows())
 
 
-def _require_types(**arguments: tuple[object, Any]) -> None:
-    for name, (value, kind) in arguments.items():
-        if not isinstance(value, kind):
-            raise InputError(f"{name} is of type {type(value).__name__}. Give text.")
+def _require_type(name: str, value: object, allowed: Any) -> None:
+    """Raises InputError unless the `value` of the argument `name`, which takes text, has one of the `allowed` types."""
+    if not isinstance(value, allowed):
+        raise InputError(f"{name} is of type {type(value).__name__}. Give text.")
 
 
-def _plain(value: Any) -> Any:
-    """As a suite file would have it: Python's own numbers, lists and text."""
+def _as_suite_value(value: Any) -> Any:
+    """An argument of `evaluate` as a suite file would hold it: in Python's own numbers, lists and text.
+
+    A value that can't be converted is returned as it is, for the suite's validation to refuse.
+    """
+    if isinstance(value, torch.Tensor) and value.is_meta:
+        return value
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
-        return value if getattr(value, "is_meta", False) else value.tolist()
+        return value.tolist()
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
-        return [_plain(each) for each in itertools.islice(value, suite.MAX_CELLS + 1)]
-    return str(value) if isinstance(value, Fraction | torch.device | Path) else value
+        # It may be endless. One item more than a run may have is enough for it to be refused.
+        return [_as_suite_value(item) for item in itertools.islice(value, suite.MAX_CELLS + 1)]
+    if isinstance(value, Fraction | torch.device | Path):
+        return str(value)
+    return value
 
 
-def _store_in(folder: str | Path) -> Store:
+def _with_objects(
+    experiment: Experiment, model: ModelSpec, defenses: GivenPlugins, attacks: GivenPlugins, baseline: str
+) -> Experiment:
+    """A copy of `experiment` with what no command line can name: the model, defences and attacks given as objects.
+
+    The `baseline` is looked up only now, as it may be one of those defences.
+    """
+    by_source = {named.source: named for named in (*experiment.defenses, *defenses.rows)}
+    all_defenses = tuple(by_source.values())
+    grammar.require_distinct([named.shown for named in all_defenses], "defences")
+    changes = {
+        "models": (model,),
+        "defenses": all_defenses,
+        "attacks": (*experiment.attacks, *attacks.rows),
+        "baseline": baselines.find(baseline, all_defenses),
+    }
+    return experiment.model_copy(update=changes)
+
+
+def _loader_for(
+    network: nn.Module, test: Split, train: Split | None, experiment: Experiment, device: torch.device
+) -> ModelLoader:
+    """A loader that serves the user's own `network` and images as the experiment's one model, and reads no file."""
+    (spec,) = experiment.models
+    # For a transfer attack that names another model. Tensors belong to no data set, so it is taken to be CIFAR-10's.
+    load_source_model = partial(load_source, dataset="cifar10", experiment=experiment)
+    model_and_data = ModelAndData(spec.label, network, "", test, lambda: train, None, device, load_source_model)
+    return ModelLoader(experiment, device, {IN_MEMORY: model_and_data})
+
+
+def _writable_store(folder: str | Path) -> Store:
+    """Opens `folder` as a results folder, and creates it if need be. Raises InputError if it can't be written."""
     try:
         store = Store(Path(folder))
         store.root.mkdir(parents=True, exist_ok=True)

@@ -1,1 +1,1 @@
-"""The command line: each command, the dry run, the progress bar and the MLflow UI."""
+"""The command line. `main` declares the commands, and the other modules carry them out."""

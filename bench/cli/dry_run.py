@@ -1,4 +1,4 @@
-"""What `run` would do. Downloads, trains, fits and writes nothing."""
+"""`run --dry-run`: what `run` would do. It downloads, trains, fits and writes nothing."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -16,123 +16,173 @@ from bench.execution.run import Run
 from bench.machine import devices
 from bench.models import loading
 from bench.models.loaders import demo
-from bench.store import status
 from bench.store.plan import ModelPlan, RowPlan
 from bench.store.redo import Redo
+from bench.store.status import duration
 from bench.store.store import Store
 
-CIFAR_TEST_IMAGES = 10_000
-TEST_IMAGES = {"digits": sources.DIGITS_TEST_IMAGES, "imagenet": 5_000}
+TEST_SET_SIZES = {"digits": sources.DIGITS_TEST_IMAGES, "imagenet": 5_000}
+"""For data that isn't downloaded yet. Any other is taken to be as large as CIFAR's."""
+CIFAR_TEST_SET_SIZE = 10_000
 
 
 class _Estimate(NamedTuple):
+    """What is left to do for one row: in words, and as an expected time."""
+
     text: str
     seconds: float
 
 
-def describe(run: Run, redo: Redo = Redo()) -> str:
+def describe(run: Run, redo: Redo) -> str:
+    """The text of a dry run: the plan, what must be downloaded, what is cached for each row, and the expected time.
+
+    `run` is a draft that hasn't been validated. What `redo` names counts as not cached.
+    """
     run.manifest.experiment = run.plugins.add_controls()
     experiment = run.experiment
-    runtime = run.runtime
-    forward, backward = _passes_per_survivor(run.plugins)
-    sizes = len(experiment.models), len(run.plugins.defenses), len(experiment.threats)
+    forward, backward = _passes_per_robust_image(run.plugins)
+    passes_per_image = forward + forecast.BACKWARD_COST * backward
+    attacks = ", ".join(named.label for named in experiment.attacks)
     lines = [
-        "Plan: {} model(s) x {} defence(s) x {} threat model(s)".format(*sizes),
-        "Attacks: " + (", ".join(named.label for named in experiment.attacks) or "none"),
+        f"Plan: {len(experiment.models)} model(s) x {len(run.plugins.defenses)} defence(s) x "
+        f"{len(experiment.threats)} threat model(s)",
+        f"Attacks: {attacks or 'none'}",
         f"An image that resists them all costs about {forward:,.0f} forward and {backward:,.0f} backward passes.",
     ]
     seconds = 0.0
     with devices.arithmetic():
-        for model, spec in enumerate(experiment.models):
-            missing = _missing(experiment, spec)
-            lines += ["", f"{spec.shown} on {spec.dataset}", *(f"  {line}" for line in missing)]
-            passes = forward + forecast.BACKWARD_COST * backward
-            for estimate in _estimate_rows(run, model, bool(missing), passes, redo):
-                lines.append(f"  {estimate.text}")
-                seconds += estimate.seconds
+        for model_index, spec in enumerate(experiment.models):
+            missing = _missing_files(experiment, spec)
+            if missing:
+                estimates = _estimate_missing_model(run, spec, passes_per_image)
+            else:
+                estimates = _estimate_available_model(run, model_index, passes_per_image, redo)
+            lines += ["", f"{spec.shown} on {spec.dataset}"]
+            lines += [f"  {line}" for line in missing]
+            lines += [f"  {estimate.text}" for estimate in estimates]
+            seconds += sum(estimate.seconds for estimate in estimates)
     if experiment.seeds:
         lines += ["", f"That is for seed {experiment.seed}. The total takes {len(experiment.seeds)} times as much."]
         seconds *= len(experiment.seeds)
-    hardware = devices.describe(runtime.device, 1)
-    lines += ["", f"Expected cost: about {status.duration(seconds)} on {hardware}, and the time to fit."]
+    hardware = devices.describe(run.runtime.device, 1)
+    lines += ["", f"Expected cost: about {duration(seconds)} on {hardware}, and the time to fit."]
     lines.append("A row that is not yet fitted is costed as the undefended model, with every image resisting.")
     return "\n".join(lines) + "\n"
 
 
-def _passes_per_survivor(plugins: Plugins) -> tuple[float, float]:
-    costs = {stage.identity: stage.declared.cost for attack in plugins.attacks for stage in attack.stages}.values()
-    return 1 + sum(forward for forward, _ in costs), sum(backward for _, backward in costs)
+def _passes_per_robust_image(plugins: Plugins) -> tuple[float, float]:
+    """The forward and backward passes that an image costs if it resists every attack, by the attacks' own figures."""
+    # A stage that several attacks share runs once.
+    costs = {stage.identity: stage.declared.cost for attack in plugins.attacks for stage in attack.stages}
+    clean_pass = 1
+    forward_passes = clean_pass + sum(forward for forward, _ in costs.values())
+    backward_passes = sum(backward for _, backward in costs.values())
+    return forward_passes, backward_passes
 
 
-def _estimate_rows(run: Run, model: int, missing: bool, passes: float, redo: Redo) -> list[_Estimate]:
-    experiment = run.experiment
-    planner = None
-    if missing:
-        default = TEST_IMAGES.get(experiment.models[model].dataset, CIFAR_TEST_IMAGES)
-        n = experiment.n or default
-        plan = ModelPlan.blank(experiment)
-    else:
-        facts = validation.check_model(run, model)
-        # Enough to plan this model by. The others may not be downloaded yet.
-        run.manifest.models = [facts] * len(experiment.models)
-        planner = Planner(run, model, dry=True)
-        n = facts.n
-        plan = planner.recall()
-    per_pass = None if all(row.columns for row in plan.rows) and not redo else _seconds_per_pass(run, model, missing)
-    guess = None if per_pass is None else n * per_pass * passes
-    estimates = []
-    for row in plan.rows:
-        named = experiment.defenses[row.defense]
-        if redo.attacks or redo.defenses & {named.label, experiment.defenses[0].label}:
-            row.columns = {}
-        text, seconds = _estimate_row(run.store, row, n, guess)
-        if row.columns and planner and not planner.is_confirmed(row):
-            text += ", if its fit still comes out the same"
-        estimates.append(_Estimate(f"{named.shown}, {row.threat.norm} {row.threat.eps}, n = {n:,}: {text}", seconds))
-    return estimates
-
-
-def _missing(experiment: Experiment, spec: ModelSpec) -> list[str]:
-    entry = loading.zoo_entry(spec, experiment)
-    files = [path for path in (entry.files if entry else ()) if not path.exists()]
-    data = sources.missing_download(spec.dataset, spec.data, Path(experiment.folder))
-    lines = [f"to download: {path}" for path in [*files, *filter(None, [data])]]
-    if entry and not entry.files:
+def _missing_files(experiment: Experiment, spec: ModelSpec) -> list[str]:
+    """A line for each thing that must be downloaded or trained before the model `spec` can be evaluated."""
+    zoo_entry = loading.zoo_entry(spec, experiment)
+    weight_files = zoo_entry.files if zoo_entry else ()
+    lines = [f"to download: {path}" for path in weight_files if not path.exists()]
+    if data := sources.missing_download(spec.dataset, spec.data, Path(experiment.folder)):
+        lines.append(f"to download: {data}")
+    if zoo_entry and not zoo_entry.files:
         lines.append("to download unless timm has it cached: its weights")
     if spec.source == DEMO_MODEL and not demo.checkpoint().exists():
         lines.append(f"to train: {demo.checkpoint()}")
     return lines
 
 
-def _estimate_row(store: Store, row: RowPlan, n: int, guess: float | None) -> _Estimate:
-    if row.skipped:
-        return _Estimate(f"left out, as {row.skipped}", 0)
-    if not row.columns:
-        return _Estimate(
-            "nothing cached; " + ("cost unknown" if guess is None else f"about {status.duration(guess)}"), guess or 0
-        )
+def _estimate_missing_model(run: Run, spec: ModelSpec, passes_per_image: float) -> list[_Estimate]:
+    """An estimate for each row of a model whose weights or data aren't here yet, so that nothing can be cached.
+
+    Every image is taken to cost `passes_per_image` forward passes of the undefended model.
+    """
+    experiment = run.experiment
+    n = experiment.n or TEST_SET_SIZES.get(spec.dataset, CIFAR_TEST_SET_SIZE)
+    seconds_per_pass = _time_zoo_architecture(run, spec)
+    seconds = None if seconds_per_pass is None else n * seconds_per_pass * passes_per_image
+    rows = ModelPlan.blank(experiment).rows
+    return [_with_row_name(_nothing_cached(seconds), experiment, row, n) for row in rows]
+
+
+def _time_zoo_architecture(run: Run, spec: ModelSpec) -> float | None:
+    """The seconds of one image's forward pass through a RobustBench model, timed with random weights.
+
+    Those cost the same as the real ones, and need no download. None for a model that can't be built without its files.
+    """
+    zoo_entry = loading.zoo_entry(spec, run.experiment)
+    if zoo_entry is None or not zoo_entry.files:
+        return None
+    device = run.runtime.device
+    side = 224 if zoo_entry.dataset == "imagenet" else 32
+    network = zoo_entry.architecture().eval().to(device)
+    return stopwatch.seconds_per_image(network, torch.rand(2, 3, side, side, device=device))
+
+
+def _estimate_available_model(run: Run, model_index: int, passes_per_image: float, redo: Redo) -> list[_Estimate]:
+    """An estimate for each row of a model that can be loaded, given what the results folder has cached.
+
+    In a row that was never fitted, or that `redo` affects, every image is taken to cost `passes_per_image` forward
+    passes of the undefended model.
+    """
+    experiment = run.experiment
+    facts = validation.check_model(run, model_index)
+    # The planner reads only this model's facts. The other models may not be downloaded yet.
+    run.manifest.models = [facts] * len(experiment.models)
+    planner = Planner(run, model_index, dry=True)
+    plan = planner.recall()
+
+    uncached_seconds = None
+    if redo or not all(row.columns for row in plan.rows):
+        model_and_data = run.loader[model_index]
+        seconds_per_pass = stopwatch.seconds_per_image(model_and_data.network, model_and_data.probe)
+        uncached_seconds = facts.n * seconds_per_pass * passes_per_image
+
+    estimates = []
+    for row in plan.rows:
+        if row.skipped:
+            estimate = _Estimate(f"left out, as {row.skipped}", 0)
+        elif not row.columns or _is_redone(row, experiment, redo):
+            estimate = _nothing_cached(uncached_seconds)
+        else:
+            estimate = _estimate_from_store(run.store, row, facts.n)
+            if not planner.is_confirmed(row):
+                estimate = _Estimate(f"{estimate.text}, if its fit still comes out the same", estimate.seconds)
+        estimates.append(_with_row_name(estimate, experiment, row, facts.n))
+    return estimates
+
+
+def _is_redone(row: RowPlan, experiment: Experiment, redo: Redo) -> bool:
+    """Whether `--redo` affects a row: it names an attack, or the row's defence, or the undefended model."""
+    own_label = experiment.defenses[row.defense].label
+    undefended_label = experiment.defenses[0].label
+    return bool(redo.attacks) or own_label in redo.defenses or undefended_label in redo.defenses
+
+
+def _nothing_cached(seconds: float | None) -> _Estimate:
+    """The estimate for a row that has no stored results, and takes so many `seconds`. None if that is unknown."""
+    if seconds is None:
+        return _Estimate("nothing cached; cost unknown", 0)
+    return _Estimate(f"nothing cached; about {duration(seconds)}", seconds)
+
+
+def _estimate_from_store(store: Store, row: RowPlan, n: int) -> _Estimate:
+    """How much of a planned row's results on n images is stored, which columns are left, and how long they take."""
     missing = store.missing_images(row, n)
     if not any(missing.values()):
         return _Estimate("all cached", 0)
-    cached = 1 - sum(missing.values()) / (len(missing) * n)
+    cached_share = 1 - sum(missing.values()) / (len(missing) * n)
     seconds = sum(cell.expected_seconds * missing[cell.key] for cell in row.cells())
-    if not cached:
-        return _Estimate(f"nothing cached; about {status.duration(seconds)}", seconds)
-    left = ", ".join(name for name, stages in row.columns.items() if any(missing[cell.key] for cell in stages))
-    return _Estimate(
-        f"fit and {cached:.0%} of the results cached; to run: {left}; about {status.duration(seconds)}", seconds
-    )
+    if not cached_share:
+        return _nothing_cached(seconds)
+    columns_left = [name for name, cells in row.columns.items() if any(missing[cell.key] for cell in cells)]
+    text = f"fit and {cached_share:.0%} of the results cached; to run: {', '.join(columns_left)}"
+    return _Estimate(f"{text}; about {duration(seconds)}", seconds)
 
 
-def _seconds_per_pass(run: Run, model: int, missing: bool) -> float | None:
-    """A zoo architecture costs the same with random weights."""
-    if not missing:
-        return stopwatch.seconds_per_image(run.loader[model].network, run.loader[model].probe)
-    entry = loading.zoo_entry(run.experiment.models[model], run.experiment)
-    if entry is None or not entry.files:
-        return None
-    device = run.runtime.device
-    side = 224 if entry.dataset == "imagenet" else 32
-    return stopwatch.seconds_per_image(
-        entry.architecture().eval().to(device), torch.rand(2, 3, side, side, device=device)
-    )
+def _with_row_name(estimate: _Estimate, experiment: Experiment, row: RowPlan, n: int) -> _Estimate:
+    """`estimate`, with its row's defence, threat model and number of images in front of its text."""
+    name = f"{experiment.defenses[row.defense].shown}, {row.threat.norm} {row.threat.eps}, n = {n:,}"
+    return _Estimate(f"{name}: {estimate.text}", estimate.seconds)

@@ -1,4 +1,4 @@
-"""The commands that read the store: report, status, sync and ui. None imports torch."""
+"""The commands that only read the store: `report`, `status`, `sync` and `ui`. None imports torch."""
 
 from pathlib import Path
 
@@ -9,8 +9,8 @@ from bench.errors import InputError, say, unknown
 from bench.export.mlflow.tracker import Tracker
 from bench.results import reading, selection
 from bench.store import damage
-from bench.store import status as progress
 from bench.store.manifest import Manifest
+from bench.store.status import STATES, Progress, duration, survey, time_remaining
 from bench.store.store import Store
 from reports.analysis import summary
 from reports.render import tables
@@ -18,8 +18,7 @@ from reports.render.formats import TEXT_FORMATS, WITH_COLUMNS
 from reports.rows import BLOCK, Row
 
 DAMAGED = 2
-"""The exit status: a damaged folder is bad input."""
-MAX_NAMED = 10
+"""The exit status for a damaged folder, which counts as bad input."""
 
 
 def report(
@@ -31,61 +30,153 @@ def report(
     columns: str | None = None,
     so_far: bool = False,
 ) -> Output:
+    """Renders stored results as a table, a page or data. A damaged folder shows what it can, with exit status 2.
+
+    Args:
+        out: The results folder.
+        format: A text format's name, or "html".
+        everything: Whether to show every experiment in the folder.
+        experiment: The id of the experiment to show, or its start. By default, the last.
+        baseline: The defence that verdicts compare with. By default, the experiment's own choice.
+        columns: A comma list of the columns to show. By default, the format's usual ones.
+        so_far: Whether to show only the images that every row of an unfinished run has finished.
+    """
     format = format.lower()
+    _require_valid_format(format, columns, out)
+    is_html = format == "html"
+    store = Store(out)
+    commands = store.chosen(experiment, everything)
+    manifests = [manifest for seeds in commands for manifest in seeds]
+    rows = selection.load(store, commands, baseline, with_pictures=is_html, everything=everything, so_far=so_far)
+    if format == "radii" and not any(manifest.experiment.curve for manifest in manifests):
+        raise InputError("This experiment has no radii. Run the same command with --curve.")
+    column_names = None if columns is None else _parse_columns(columns, rows)
+    if is_html:
+        text = _html_page(store, None if everything else manifests[0], rows, column_names)
+    elif column_names:
+        text = WITH_COLUMNS[format](rows, column_names)
+    else:
+        text = TEXT_FORMATS[format](rows)
+    has_lost_experiments = everything and _warn_of_lost_experiments(store)
+    is_damaged = _warn_of_damage(store, manifests)
+    return Output(text, exit_status=DAMAGED if is_damaged or has_lost_experiments else 0)
+
+
+def _require_valid_format(format: str, columns: str | None, out: Path) -> None:
+    """Raises InputError unless `report` has this `format`, and the format can show a choice of `columns` if given."""
     if format in ("pdf", "png"):
         raise InputError(f"--format html also writes each plot as PDF and PNG, in {out / 'report'}. Use that.")
     if format not in (*TEXT_FORMATS, "html"):
         raise unknown("format", format, [*TEXT_FORMATS, "html", "examples"])
     if columns is not None and format not in (*WITH_COLUMNS, "html"):
         raise InputError(f"--format {format} always has every column. Leave out --columns.")
-    store = Store(out)
-    commands = store.chosen(experiment, everything)
-    rows = selection.load(
-        store, commands, baseline, with_pictures=format == "html", everything=everything, so_far=so_far
-    )
-    if format == "radii" and not any(manifest.experiment.curve for seeds in commands for manifest in seeds):
-        raise InputError("This experiment has no radii. Run the same command with --curve.")
-    chosen = None if columns is None else _columns(columns, rows)
-    if format == "html":
-        text = _page(store, None if everything else commands[0][0], rows, chosen)
-    else:
-        text = WITH_COLUMNS[format](rows, chosen) if chosen else TEXT_FORMATS[format](rows)
-    lost = everything and _name_lost_experiments(store)
-    return text, DAMAGED if _name_damage(store, [each for seeds in commands for each in seeds]) or lost else 0
+
+
+def _parse_columns(text: str, rows: list[Row]) -> list[str]:
+    """The names of the table's columns that the value of `--columns` asks for. Raises InputError for an unknown one.
+
+    `text` is a comma list. A column may be given by its name or its title, ignoring case, spaces, _ and -.
+    """
+    available = tables.choices(summary.summarise(rows))
+    name_by_spelling = {}
+    for name, column in available.items():
+        title_without_unit, _, _ = column.title.partition(" [")
+        name_by_spelling[squash(title_without_unit)] = name
+    name_by_spelling["latencyms"] = "ms"  # as CSV and JSON call it
+    name_by_spelling |= {squash(name): name for name in available}
+
+    requested = [part.strip() for part in text.split(",") if part.strip()]
+    for spelling in requested or [text]:  # an empty list is refused too
+        if squash(spelling) not in name_by_spelling:
+            raise unknown("column", spelling, available)
+    return list(dict.fromkeys(name_by_spelling[squash(spelling)] for spelling in requested))
+
+
+def _html_page(store: Store, manifest: Manifest | None, rows: list[Row], columns: list[str] | None) -> str:
+    """The HTML report of `rows`. It is also saved with its plots in the results folder, if that can be written.
+
+    `manifest` is the experiment that the page describes, or None if it shows all of them.
+    """
+    from reports.render.page import PAGE  # Matplotlib takes a second to import
+
+    files = reading.report_files(store, manifest, rows, columns)
+    folder = store.root / "report"
+    try:
+        page = reading.save_report(files, folder)
+        say(f"The page is also in {page}, beside its plots as PNG and PDF.")
+    except OSError as error:
+        say(f"The page and its plots were not saved in {folder}: {error.strerror}.")
+    return files[PAGE].decode()
 
 
 def status(out: Path) -> Output:
+    """Shows how far the last `run` in the results folder `out` has come. The exit status is 1 if a job has failed."""
     store = Store(out)
     (seeds,) = store.chosen()
     lines = []
-    failed = False
+    has_failed = False
     for manifest in seeds:
-        survey = progress.survey(store, manifest)
-        lines += [f"Seed {manifest.experiment.seed}:"] if len(seeds) > 1 else []
-        lines += _describe_progress(store, manifest, survey)
-        failed |= bool(survey.counts()["failed"])
-    if failed:
+        progress = survey(store, manifest)
+        if len(seeds) > 1:
+            lines.append(f"Seed {manifest.experiment.seed}:")
+        lines += _progress_table(manifest, progress)
+        if progress.unfinished:
+            lines.append(_describe_time_remaining(store, manifest, progress))
+        has_failed |= progress.counts()["failed"] > 0
+    if has_failed:
         lines.append("`report` gives the cause of each failure. The same `run` command tries them again.")
-    return "\n".join(lines) + "\n", DAMAGED if _name_damage(store, seeds) else int(failed)
+    is_damaged = _warn_of_damage(store, seeds)
+    return Output("\n".join(lines) + "\n", exit_status=DAMAGED if is_damaged else int(has_failed))
+
+
+def _progress_table(manifest: Manifest, progress: Progress) -> list[str]:
+    """The lines that count the blocks that are done, running, failed and left: by model and defence, then in all."""
+    experiment = manifest.experiment
+    heading = "".join(f"{state:>8}" for state in STATES)
+    lines = [f"{heading}  blocks of up to {BLOCK} images"]
+    for model_index, spec in enumerate(experiment.models):
+        for defense_index, defense in enumerate(experiment.defenses):
+            jobs = [job for job in progress.states if job.model == model_index and job.defense == defense_index]
+            counts = progress.only(jobs).counts()
+            numbers = "".join(f"{counts[state]:>8}" for state in STATES)
+            lines.append(f"{numbers}  {spec.dataset} / {spec.shown} / {defense.shown}")
+    totals = progress.counts()
+    lines.append(", ".join(f"{totals[state]} {state}" for state in STATES) + ".")
+    return lines
+
+
+def _describe_time_remaining(store: Store, manifest: Manifest, progress: Progress) -> str:
+    """A sentence on how long an unfinished experiment will still take, with as many workers as are running now."""
+    workers = max(1, progress.counts()["running"])
+    seconds = time_remaining(store, manifest, progress, workers)
+    is_all_planned = all(plan and plan.baseline.columns for plan in store.plans(manifest))
+    caveat = "" if is_all_planned else ", and the models that are not yet fitted and timed"
+    return f"Time remaining: about {duration(seconds)} with {workers} worker(s){caveat}."
 
 
 def sync(out: Path, tracking_uri: str | None) -> Output:
+    """Logs every experiment in the results folder `out` to the MLflow at `tracking_uri`, or to the default one."""
     store = Store(out)
     manifests = store.manifests()
     tracker = Tracker(store, tracking_uri)
     try:
-        rows = tracker.publish(manifests)
+        row_count = tracker.publish(manifests)
     except Exception as error:
         say(f"Error: {tracker.explain(error)} Nothing is lost: `sync` again later.")
-        return "", 1
+        return Output("", exit_status=1)
     if tracker.embedded and store.read_only:
         say(f"{out} is read-only, so MLflow's database is {tracker.database}. `ui` opens that one.")
-    lost = _name_lost_experiments(store)
-    damaged = _name_damage(store, store.with_other_seeds(manifests[-1])) or lost
-    return f"MLflow holds {rows} finished row(s) from {out}.\n", DAMAGED if damaged else 0
+    has_lost_experiments = _warn_of_lost_experiments(store)
+    is_damaged = _warn_of_damage(store, store.with_other_seeds(manifests[-1]))
+    text = f"MLflow holds {row_count} finished row(s) from {out}.\n"
+    return Output(text, exit_status=DAMAGED if is_damaged or has_lost_experiments else 0)
 
 
 def ui(out: Path, port: int | None, tracking_uri: str | None) -> int:
+    """Brings MLflow up to date with the results folder `out`, and serves its UI until stopped. Returns the exit status.
+
+    With no `port` a free one is chosen, and with no `tracking_uri` the default MLflow is used.
+    """
     store = Store(out)
     manifests = store.manifests()
     tracker = Tracker(store, tracking_uri)
@@ -96,62 +187,18 @@ def ui(out: Path, port: int | None, tracking_uri: str | None) -> int:
     return serve(tracker, port)
 
 
-def _columns(text: str, rows: list[Row]) -> list[str]:
-    """Each goes by its name or its title."""
-    available = tables.choices(summary.summarise(rows))
-    usual = {squash(column.title.partition(" [")[0]): name for name, column in available.items()}
-    usual |= {"latencyms": "ms"} | {squash(name): name for name in available}
-    typed = [name.strip() for name in text.split(",") if name.strip()]
-    for name in typed or [text]:
-        if squash(name) not in usual:
-            raise unknown("column", name, available)
-    return list(dict.fromkeys(usual[squash(name)] for name in typed))
-
-
-def _describe_progress(store: Store, manifest: Manifest, survey: progress.Progress) -> list[str]:
-    experiment = manifest.experiment
-    lines = ["".join(f"{state:>8}" for state in progress.STATES) + f"  blocks of up to {BLOCK} images"]
-    for model, spec in enumerate(experiment.models):
-        for defense, named in enumerate(experiment.defenses):
-            counts = survey.counts(model, defense)
-            lines.append(
-                "".join(f"{counts[state]:>8}" for state in progress.STATES)
-                + f"  {spec.dataset} / {spec.shown} / {named.shown}"
-            )
-    counts = survey.counts()
-    lines.append(", ".join(f"{counts[state]} {state}" for state in progress.STATES) + ".")
-    if survey.unfinished:
-        workers = max(1, counts["running"])
-        seconds = progress.time_remaining(store, manifest, survey, workers)
-        planned = all(plan and plan.baseline.columns for plan in store.plans(manifest))
-        unknown_part = "" if planned else ", and the models that are not yet fitted and timed"
-        lines.append(f"Time remaining: about {progress.duration(seconds)} with {workers} worker(s){unknown_part}.")
-    return lines
-
-
-def _page(store: Store, manifest: Manifest | None, rows: list[Row], columns: list[str] | None) -> str:
-    from reports.render.page import PAGE  # Matplotlib takes a second to import
-
-    files = reading.report_files(store, manifest, rows, columns)
-    try:
-        say(
-            f"The page is also in {reading.save_report(files, store.root / 'report')}, beside its plots as PNG and PDF."
-        )
-    except OSError as error:
-        say(f"The page and its plots were not saved in {store.root / 'report'}: {error.strerror}.")
-    return files[PAGE].decode()
-
-
-def _name_lost_experiments(store: Store) -> bool:
-    for name in (lost := store.unreadable_experiments()):
-        say(f"Warning: the manifest of experiment {name} can't be read, so its rows may be left out.")
+def _warn_of_lost_experiments(store: Store) -> bool:
+    """Warns of each experiment in the results folder whose manifest can't be read. Returns whether there is any."""
+    lost = store.unreadable_experiments()
+    for experiment_id in lost:
+        say(f"Warning: the manifest of experiment {experiment_id} can't be read, so its rows may be left out.")
     return bool(lost)
 
 
-def _name_damage(store: Store, manifests: list[Manifest]) -> bool:
-    """Returns whether there is any."""
+def _warn_of_damage(store: Store, manifests: list[Manifest], max_named: int = 10) -> bool:
+    """Tells the user which files of these experiments are damaged or lost. Returns whether there is any."""
     problems = list(dict.fromkeys(problem for manifest in manifests for problem in damage.find(store, manifest)))
-    for problem in problems[:MAX_NAMED]:
+    for problem in problems[:max_named]:
         say(f"Error: {problem}.")
     if problems:
         say(f"{len(problems)} record(s) can't be read. The same `run` command makes them again.")

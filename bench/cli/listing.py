@@ -1,10 +1,11 @@
-"""The list command."""
+"""The `list` command. It imports PyTorch only for `list models` and for installed plugins, so that it is quick."""
 
 import ast
 import inspect
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from bench.cli.output import Output
 from bench.config import registry
@@ -13,87 +14,130 @@ from bench.errors import InputError, unknown
 from bench.package import ROOT
 
 Entries = Iterator[tuple[str, str]]
+"""The lines of a section of the listing, each as a name and its description."""
 
 
-def show(kind: str | None, out: Path = Path("results")) -> Output:
-    kinds: dict[str, Callable[[], Entries]] = {
-        "defenses": lambda: _registered(registry.DEFENSES),
-        "attacks": lambda: _registered(registry.ATTACKS),
+class _PluginHelp(NamedTuple):
+    """What the class of a defence or an attack says about itself."""
+
+    docstring: str
+    parameters: list[str]
+
+
+def show(kind: str | None, out: Path) -> Output:
+    """Lists the names of one `kind`, each with a description. With None: the defences, the attacks and the suites.
+
+    `out` is the results folder, for the kind "experiments".
+    """
+    entries_of: dict[str, Callable[[], Entries]] = {
+        "defenses": lambda: _plugins(registry.DEFENSES),
+        "attacks": lambda: _plugins(registry.ATTACKS),
         "suites": _suites,
-        "models": _models,
+        "models": _zoo_models,
         "experiments": lambda: _experiments(out),
     }
-    if kind is not None and kind not in kinds:
-        raise unknown("list", kind, kinds)
-    sections = []
-    for name in [kind] if kind else ["defenses", "attacks", "suites"]:
-        entries = list(kinds[name]())
-        width = max(len(entry) for entry, _ in entries)
-        sections.append("\n".join([f"{name}:", *(f"  {entry:{width}}  {text}" for entry, text in entries)]))
     if kind is None:
+        sections = [_section(title, entries_of[title]()) for title in ("defenses", "attacks", "suites")]
         sections.append("`list models` shows RobustBench's IDs, and `list experiments` what a results folder holds.")
-    return "\n\n".join(sections) + "\n", 0
+    elif kind in entries_of:
+        sections = [_section(kind, entries_of[kind]())]
+    else:
+        raise unknown("list", kind, entries_of)
+    return Output("\n\n".join(sections) + "\n")
 
 
-def _registered(names: registry.Registry) -> Entries:
-    for name in names.entries:
+def _section(title: str, entries: Entries) -> str:
+    """A `title`, and under it the names and descriptions of `entries` in two aligned columns."""
+    pairs = list(entries)
+    width = max(len(name) for name, _ in pairs)
+    lines = [f"  {name:{width}}  {description}" for name, description in pairs]
+    return "\n".join([f"{title}:", *lines])
+
+
+def _plugins(known: registry.Registry) -> Entries:
+    """Each defence or attack in the registry `known`, described by its docstring's first line and its parameters."""
+    for name in known.entries:
         try:
-            summary, parameters = _read(names.built_in[name]) if name in names.built_in else _load(names, name)
+            if name in known.built_in:
+                docstring, parameters = _help_from_source(known.built_in[name])
+            else:
+                docstring, parameters = _help_by_importing(known, name)
         except InputError as error:
-            summary = f"Broken: {error}"
+            docstring = f"Broken: {error}"
             parameters = []
-        yield name, summary.strip().partition("\n")[0] + (f" [{', '.join(parameters)}]" if parameters else "")
+        description, _, _ = docstring.strip().partition("\n")
+        if parameters:
+            description += f" [{', '.join(parameters)}]"
+        yield name, description
 
 
-def _load(names: registry.Registry, name: str) -> tuple[str, list[str]]:
-    found = names.load_class(name)
-    return found.__doc__ or "", list(inspect.signature(found).parameters)
+def _help_by_importing(known: registry.Registry, name: str) -> _PluginHelp:
+    """The docstring and parameters of the defence or attack `name` in the registry `known`, from its imported class."""
+    plugin_class = known.load_class(name)
+    return _PluginHelp(plugin_class.__doc__ or "", list(inspect.signature(plugin_class).parameters))
 
 
-def _read(target: str) -> tuple[str, list[str]]:
-    """A built-in dataclass's docstring and fields, from its source: importing it would wait for torch."""
-    module, _, name = target.partition(":")
-    tree = ast.parse(ROOT.joinpath(*module.split(".")).with_suffix(".py").read_bytes())
-    homes = {each.name: node.module for node in tree.body if isinstance(node, ast.ImportFrom) for each in node.names}
-    (found,) = (node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name)
-    fields = [
-        field for base in map(ast.unparse, found.bases) for field in _read(f"{homes.get(base, module)}:{base}")[1]
-    ]
-    for node in found.body:
+def _help_from_source(target: str) -> _PluginHelp:
+    """The docstring and fields of the built-in dataclass `target`, given as "module:Class", with inherited fields.
+
+    They are parsed from its source, because importing it would wait for torch.
+    """
+    module, _, class_name = target.partition(":")
+    file = ROOT.joinpath(*module.split(".")).with_suffix(".py")
+    statements = ast.parse(file.read_bytes()).body
+    (definition,) = (node for node in statements if isinstance(node, ast.ClassDef) and node.name == class_name)
+    imports = [node for node in statements if isinstance(node, ast.ImportFrom)]
+    module_of_imported = {alias.name: node.module for node in imports for alias in node.names}
+
+    fields = []
+    for base in map(ast.unparse, definition.bases):
+        base_module = module_of_imported.get(base, module)
+        fields += _help_from_source(f"{base_module}:{base}").parameters
+    for node in definition.body:
         if isinstance(node, ast.AnnAssign) and not ast.unparse(node.annotation).startswith("ClassVar"):
             fields.append(ast.unparse(node.target))
-    return ast.get_docstring(found) or "", list(dict.fromkeys(fields))
+    return _PluginHelp(ast.get_docstring(definition) or "", list(dict.fromkeys(fields)))
 
 
 def _suites() -> Entries:
+    """Each built-in suite, described by the comment on the first line of its file."""
     for name, path in built_in_suites().items():
-        yield name, path.read_text("utf-8").partition("\n")[0].removeprefix("# ")
+        first_line, _, _ = path.read_text("utf-8").partition("\n")
+        yield name, first_line.removeprefix("# ")
 
 
 def _experiments(out: Path) -> Entries:
+    """The id of each `run` command in the results folder `out`, described by when it started and what it ran."""
     from bench.store.store import Store
 
     for seeds in Store(out).commands():
-        first = seeds[0]
-        experiment = seeds[0].experiment
-        parts: dict[str, list[str]] = {
+        manifest = seeds[0]
+        experiment = manifest.experiment
+        settings: dict[str, list[str]] = {
             "models": [spec.shown for spec in experiment.models],
             "defences": [named.shown for named in experiment.defenses],
             "attacks": [named.label for named in experiment.attacks] or ["none"],
             "eps": [f"{threat.norm} {threat.eps}" for threat in experiment.threats],
-            "n": list(dict.fromkeys(str(facts.n) for facts in first.models)),
-            "seeds": [str(each.experiment.seed) for each in seeds],
+            "n": list(dict.fromkeys(str(facts.n) for facts in manifest.models)),
+            "seeds": [str(sibling.experiment.seed) for sibling in seeds],
             "split": [experiment.split],
         }
-        text = "; ".join(
-            f"{name} {', '.join(items[:6])}{', ...' if items[6:] else ''}" for name, items in parts.items()
-        )
-        yield first.command_id, f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(first.started))}  {text}"
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(manifest.started))
+        description = "; ".join(f"{name} {_first_few(values)}" for name, values in settings.items())
+        yield manifest.command_id, f"{started}  {description}"
 
 
-def _models() -> Entries:
+def _first_few(values: list[str], limit: int = 6) -> str:
+    """A comma list of the first `limit` of `values`, which ends in "..." if there are more."""
+    text = ", ".join(values[:limit])
+    return f"{text}, ..." if len(values) > limit else text
+
+
+def _zoo_models() -> Entries:
+    """The ID of each RobustBench model, described by its data set and threat model."""
     from bench.models.loaders import zoo
 
     for dataset in zoo.DATASETS:
-        for threat, entries in zoo.catalogue(dataset).items():
-            yield from ((name, f"{dataset}, {threat}") for name in entries)
+        for threat, model_ids in zoo.catalogue(dataset).items():
+            for model_id in model_ids:
+                yield model_id, f"{dataset}, {threat}"

@@ -1,11 +1,16 @@
-"""The commands. Each imports what it needs when it runs, so that --help is quick."""
+"""Declares the commands and their options, and hands each command to the module that carries it out.
+
+A command's docstring is its `--help` text. Each imports its module only when it runs, so that `--help` is quick.
+"""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn, ParamSpec
 
 import typer
 
+from bench.cli.output import Output
 from bench.errors import InputError, say
 from bench.machine import crashes, streams
 
@@ -20,9 +25,11 @@ app = typer.Typer(
 
 
 def option(help: str, *names: str, **settings: Any) -> Any:
+    """A `typer.Option` with its help text first, which keeps the declarations of the commands short."""
     return typer.Option(*names, help=help, **settings)
 
 
+# The options that several commands share.
 Out = Annotated[Path, option("The results folder.")]
 Models = Annotated[
     str | None,
@@ -45,7 +52,9 @@ TrackingUri = Annotated[str | None, option("Default: MLFLOW_TRACKING_URI, else S
 Everything = Annotated[bool, option("Every experiment in the folder.", "--all")]
 Experiment = Annotated[str | None, option("An id from `list experiments`, or its start. Default: the last.")]
 SlurmSetting = Annotated[str | None, option("Default: the cluster's.")]
+
 RESULTS = Path("results")
+"""The default results folder."""
 
 
 @app.command()
@@ -130,13 +139,33 @@ def run(
     ] = None,
 ) -> None:
     """Evaluate defences. The same command again resumes."""
-    flags = dict(locals())
-    for name in ("suite", "detach", "dry_run", "out", "tracking_uri", "tracking", "redo"):
-        del flags[name]
-    flags["slurm"] = {name.removeprefix("slurm_"): flags.pop(name) for name in list(flags) if name.startswith("slurm_")}
-    from bench.cli import measure
+    flags = _as_suite_keys(locals())  # first, while the options are the only local names
+    from bench.cli import running
 
-    _finish(measure.run, suite, flags, out, tracking, tracking_uri, detach, dry_run, redo or [])
+    _run_and_exit(
+        running.run,
+        suite,
+        flags,
+        out,
+        tracking=tracking,
+        tracking_uri=tracking_uri,
+        detach=detach,
+        dry_run=dry_run,
+        redo=redo or [],
+    )
+
+
+def _as_suite_keys(options: dict[str, Any]) -> dict[str, Any]:
+    """The options of `run` that a suite file can also set, laid out as there: each `--slurm-X` as X under `slurm`."""
+    command_line_only = ("suite", "detach", "dry_run", "out", "tracking_uri", "tracking", "redo")
+    flags = {}
+    slurm = {}
+    for name, value in options.items():
+        if name.startswith("slurm_"):
+            slurm[name.removeprefix("slurm_")] = value
+        elif name not in command_line_only:
+            flags[name] = value
+    return flags | {"slurm": slurm}
 
 
 @app.command()
@@ -155,8 +184,9 @@ def report(
     from bench.cli import inspect, measure
 
     if format.lower() == "examples":  # it needs the clean images, and so PyTorch
-        _finish(measure.write_examples, out, everything, experiment)
-    _finish(inspect.report, out, format, everything, experiment, baseline, columns, so_far)
+        _run_and_exit(measure.write_examples, out, everything, experiment)
+    else:
+        _run_and_exit(inspect.report, out, format, everything, experiment, baseline, columns, so_far)
 
 
 @app.command()
@@ -166,7 +196,7 @@ def export(
     """Pack the results with the evidence, images, models and plugins that a reviewer needs to verify them."""
     from bench.cli import measure
 
-    _finish(measure.export, out, bundle, device)
+    _run_and_exit(measure.export, out, bundle, device)
 
 
 @app.command()
@@ -189,7 +219,7 @@ def list_names(
     """List the defences, attacks and suites, RobustBench's models, or a folder's experiments."""
     from bench.cli import listing
 
-    _finish(listing.show, kind, out)
+    _run_and_exit(listing.show, kind, out)
 
 
 @app.command()
@@ -201,9 +231,9 @@ def check(
     device: Device = None,
 ) -> None:
     """Test a defence or an attack against its interface."""
-    from bench.cli import measure
+    from bench.cli import checking
 
-    _finish(measure.check, name, {"models": models, "dataset": dataset, "data": data, "device": device})
+    _run_and_exit(checking.check, name, {"models": models, "dataset": dataset, "data": data, "device": device})
 
 
 @app.command()
@@ -213,7 +243,7 @@ def verify(
     """Check the last experiment again: every record, and each adversarial image's bounds and prediction."""
     from bench.cli import measure
 
-    _finish(measure.verify, out, device, everything, experiment)
+    _run_and_exit(measure.verify, out, device, everything, experiment)
 
 
 @app.command()
@@ -221,7 +251,7 @@ def status(out: Out = RESULTS) -> None:
     """Show what is done, running, failed and left."""
     from bench.cli import inspect
 
-    _finish(inspect.status, out)
+    _run_and_exit(inspect.status, out)
 
 
 @app.command()
@@ -229,7 +259,7 @@ def sync(out: Out = RESULTS, tracking_uri: TrackingUri = None) -> None:
     """Rebuild MLflow from the stored results. Repeating it adds nothing."""
     from bench.cli import inspect
 
-    _finish(inspect.sync, out, tracking_uri)
+    _run_and_exit(inspect.sync, out, tracking_uri)
 
 
 @app.command()
@@ -255,27 +285,38 @@ def train(
     sigma: Annotated[float | None, option("Of the Gaussian noise in the recipe noise. Default 0.25.")] = None,
 ) -> None:
     """Train one of Table 1's models, or one to smooth. The same command again resumes."""
-    flags = {name: value for name, value in locals().items() if value is not None}
+    flags = {name: value for name, value in locals().items() if value is not None}  # the options that were given
     from bench.cli import training
 
-    _finish(training.train, flags)
+    _run_and_exit(training.train, flags)
 
 
-def _finish(command: Any, *arguments: Any) -> None:
-    """A command returns its result and exit status. Whatever else is printed, by us or a plugin, goes to stderr."""
+Arguments = ParamSpec("Arguments")
+
+
+def _run_and_exit(command: Callable[Arguments, Output], *args: Arguments.args, **kwargs: Arguments.kwargs) -> NoReturn:
+    """Calls a `command`, prints the text that it returns to stdout, and exits with the status that it returns.
+
+    Whatever else is printed meanwhile, by us or by a plugin, goes to stderr, so that stdout holds only the result.
+    """
     try:
         with streams.stdout_to_stderr(), crashes.step("the command"):
-            text, exit_status = command(*arguments)
+            output = command(*args, **kwargs)
     except KeyboardInterrupt:
         say("Interrupted. Finished work is kept: the same command resumes.")
-        raise typer.Exit(130) from None
-    print(text, end="", flush=True)
-    raise typer.Exit(exit_status)
+        raise typer.Exit(130) from None  # the shell's status for Ctrl-C
+    print(output.text, end="", flush=True)
+    raise typer.Exit(output.exit_status)
 
 
 def run_cli() -> None:
+    """Runs the command in `sys.argv`. An expected error ends it with one message and an exit status, not a traceback.
+
+    The status is 2 for bad input, and 1 for a crash, a lost GPU or an error of the operating system.
+    """
+    is_run_as_module = Path(sys.argv[0]).name == "__main__.py"
     try:
-        app(prog_name="python -m bench" if Path(sys.argv[0]).name == "__main__.py" else None)
+        app(prog_name="python -m bench" if is_run_as_module else None)
     except InputError as error:
         say(f"Error: {error}")
         sys.exit(2)

@@ -9,49 +9,41 @@ import sys
 import tempfile
 import time
 from http.client import HTTPConnection, HTTPException
+from typing import IO
 
 from bench.errors import InputError, say
 from bench.export.mlflow.charts import VIEW
 from bench.export.mlflow.tracker import Tracker
 
 HOST = "127.0.0.1"
-DEFAULT_PORT = 5000
+"""The address that the UI listens on, which no other machine can reach."""
 
 
-def charts_link(server: str, experiment_id: str) -> str:
-    """The UI's front page is an empty one about language models."""
-    query = f"workflowType=machine_learning&compareRunsMode=CHART&viewStateShareKey={VIEW}"
-    return f"{re.sub(r'//[^/]*@', '//', server).rstrip('/')}/#/experiments/{experiment_id}/runs?{query}"
+def serve(tracker: Tracker, port: int | None, poll_seconds: float = 0.3, log_tail: int = 2000) -> int:
+    """Runs MLflow's UI until Ctrl-C or SIGTERM, and prints the link to the charts. Returns the exit status.
 
-
-def _show_links(server: str, experiment_id: str) -> None:
-    """Beside its charts, MLflow lists only the runs' names."""
-    print(link := charts_link(server, experiment_id), flush=True)
-    say(f"As a table, with each run's eps and verdict: {link.replace('=CHART', '=TABLE')}")
-
-
-def serve(tracker: Tracker, port: int | None) -> int:
+    Args:
+        tracker: The MLflow to show. If that is a remote server, it has a UI already, and only the link is printed.
+        port: The port to listen on. With None, the usual one or else any that is free.
+        poll_seconds: How long to wait between asking whether the server is up.
+        log_tail: How many characters of the server's log to show if it stops by itself.
+    """
     if tracker.uri.startswith(("http://", "https://")):
-        _show_links(tracker.uri, tracker.experiment_id)
+        _print_links(tracker.uri, tracker.experiment_id)
         return 0
     port = _free_port(port)
-    command = [sys.executable, "-P", "-m", "mlflow", "server"]
-    # One worker and no job runner: a sixth of the memory, and half the wait.
-    command += ["--host", HOST, "--port", str(port), "--workers", "1"]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONSAFEPATH": "1"}
-    environment["MLFLOW_BACKEND_STORE_URI"] = tracker.uri  # as an argument, its password would show in `ps`
     say("Starting MLflow. Ctrl-C stops it.")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that the server is stopped too
     with tempfile.TemporaryFile("w+") as log:
-        server = subprocess.Popen(command, env=environment, cwd=tracker.folder, stdout=log, stderr=log)
+        server = _start_server(tracker, port, log)
         try:
             while server.poll() is None and not is_up(port):
-                time.sleep(0.3)
+                time.sleep(poll_seconds)
             if server.poll() is None:
-                _show_links(f"http://{HOST}:{port}", tracker.experiment_id)
+                _print_links(f"http://{HOST}:{port}", tracker.experiment_id)
             server.wait()
             log.seek(0)
-            say(f"MLflow stopped:\n{log.read()[-2000:]}")
+            say(f"MLflow stopped:\n{log.read()[-log_tail:]}")
             return 1
         except KeyboardInterrupt:
             return 0
@@ -60,8 +52,38 @@ def serve(tracker: Tracker, port: int | None) -> int:
             server.wait()
 
 
-def is_up(port: int) -> bool:
-    connection = HTTPConnection(HOST, port, timeout=2)
+def _start_server(tracker: Tracker, port: int, log: IO[str]) -> "subprocess.Popen[bytes]":
+    """Starts `mlflow server` on the database of `tracker`, as a child process that writes its output to `log`."""
+    # One worker and no job runner: a sixth of the memory, and half the wait.
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
+    environment = os.environ | {
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "PYTHONSAFEPATH": "1",  # like -P: nothing is imported from the folder that it runs in
+        "MLFLOW_BACKEND_STORE_URI": tracker.uri,  # as an argument, its password would show in `ps`
+    }
+    return subprocess.Popen(command, env=environment, cwd=tracker.folder, stdout=log, stderr=log)
+
+
+def charts_link(server: str, experiment_id: str) -> str:
+    """The link to an experiment's comparison charts on the MLflow `server`, without any user name or password.
+
+    A link is needed because the UI's front page is an empty one about language models.
+    """
+    without_login = re.sub(r"//[^/]*@", "//", server).rstrip("/")
+    query = f"workflowType=machine_learning&compareRunsMode=CHART&viewStateShareKey={VIEW}"
+    return f"{without_login}/#/experiments/{experiment_id}/runs?{query}"
+
+
+def _print_links(server: str, experiment_id: str) -> None:
+    """Prints the link to an experiment's charts in MLflow, and one to its table, as the charts list only run names."""
+    link = charts_link(server, experiment_id)
+    print(link, flush=True)
+    say(f"As a table, with each run's eps and verdict: {link.replace('=CHART', '=TABLE')}")
+
+
+def is_up(port: int, timeout_seconds: float = 2) -> bool:
+    """Whether an MLflow server on this machine's `port` answers its health check within `timeout_seconds`."""
+    connection = HTTPConnection(HOST, port, timeout=timeout_seconds)
     try:
         connection.request("GET", "/health")
         return connection.getresponse().status == 200
@@ -71,11 +93,15 @@ def is_up(port: int) -> bool:
         connection.close()
 
 
-def _free_port(wanted: int | None) -> int:
-    for port in (DEFAULT_PORT, 0) if wanted is None else (wanted,):
+def _free_port(wanted: int | None, usual: int = 5000) -> int:
+    """A port for the UI to listen on: the `wanted` one, or else InputError. With None, the `usual` one or any other."""
+    any_free_port = 0
+    candidates = [usual, any_free_port] if wanted is None else [wanted]
+    for candidate in candidates:
         try:
-            with socket.create_server((HOST, port)) as probe:
-                return int(probe.getsockname()[1])
+            with socket.create_server((HOST, candidate)) as trial:
+                _, port = trial.getsockname()
+                return int(port)
         except OSError:
             continue
     raise InputError(f"Port {wanted} is in use or not allowed. Choose another --port.")

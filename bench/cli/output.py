@@ -1,2 +1,12 @@
-Output = tuple[str, int]
-"""What a command returns: the text for standard output, and its exit status."""
+"""What every command returns."""
+
+from typing import NamedTuple
+
+
+class Output(NamedTuple):
+    """The result of a command."""
+
+    text: str
+    """For standard output."""
+    exit_status: int = 0
+    """0 when done, 1 if an attack, a defence or a check failed, and 2 for bad input."""

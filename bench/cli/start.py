@@ -9,7 +9,8 @@ def run_command() -> NoReturn:
     """Parses the arguments, runs the command, and exits with its status."""
     from bench.cli.main import run_cli
 
-    # Buffered even under PYTHONUNBUFFERED, where Python ignores a short write. Tables hold ± and users' labels.
+    # Standard output is opened anew for two reasons. It must be buffered: under PYTHONUNBUFFERED Python ignores a short
+    # write, as on a full disk. And tables hold ± and users' labels, which its encoding may lack.
     with (
         open(1, "w", buffering=1, encoding=sys.stdout.encoding, errors="backslashreplace", closefd=False) as stdout,
         contextlib.redirect_stdout(stdout),

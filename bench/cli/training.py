@@ -1,4 +1,4 @@
-"""The train command."""
+"""The `train` command."""
 
 from pathlib import Path
 
@@ -15,33 +15,39 @@ from bench.models.training.checkpoint import Training
 
 
 def train(flags: suite.Flags) -> Output:
-    shared: suite.Flags = {
-        name: flags.pop(name) for name in ("dataset", "data", "norm", "eps", "device") if name in flags
-    }
-    settings = suite.validate(shared)
-    threat, *others = suite.threats_of(settings)
-    if others:
+    """Trains a model, or resumes its training, and returns its checkpoint's path. `flags` are the options given."""
+    # The options that `run` has too are checked as they are there.
+    shared_names = ("dataset", "data", "norm", "eps", "device")
+    settings = suite.validate({name: flags[name] for name in shared_names if name in flags})
+    threat, *other_threats = suite.threats_of(settings)
+    if other_threats:
         raise InputError("Training takes one --eps.")
-    out = flags.pop("out")
-    n = flags.pop("n", None)
     dataset = settings.dataset or "cifar10"
-    try:
-        training = Training.model_validate(
-            {"norm": threat.norm, "eps": threat.radius, "augment": dataset != "digits"} | flags
-        )
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InputError(
-            f"--{str(problem['loc'][0]).replace('_', '-')} {problem['input']}: {problem['msg']}."
-        ) from None
+    defaults = {"norm": threat.norm, "eps": threat.radius, "augment": dataset != "digits"}
+    hyperparameters = {name: value for name, value in flags.items() if name not in (*shared_names, "out", "n")}
+    training = _validated(defaults | hyperparameters)
+
     device = devices.pick(settings.device)
     data = sources.load(dataset, settings.data, "train", Path.cwd())
     if data is None:
         raise InputError(f"{settings.data} has no training split. Add train.npz.")
+    n = flags.get("n")
     if n is not None and not 2 <= n <= len(data):
         raise InputError(f"--n {n} is out of range: the training set has {len(data):,} images.")
+
+    out = flags["out"]
     path = out if out.suffix == suite.CHECKPOINT_SUFFIX else out / f"{training.recipe}{suite.CHECKPOINT_SUFFIX}"
     devices.keep_freed_memory()
     with devices.arithmetic(devices.cores(), tf32=True):
         loop.train(training, Split(data.pixels[:n], data.labels[:n]), path, device)
-    return f"{path}\n", 0
+    return Output(f"{path}\n")
+
+
+def _validated(hyperparameters: suite.Flags) -> Training:
+    """The settings of a training run. Raises an InputError that names the first bad value by its option."""
+    try:
+        return Training.model_validate(hyperparameters)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field_name = str(problem["loc"][0])
+        raise InputError(f"--{field_name.replace('_', '-')} {problem['input']}: {problem['msg']}.") from None

@@ -1,4 +1,4 @@
-"""Tests one defence or attack against its interface."""
+"""Tests one defence or attack against its interface, for the `check` command."""
 
 import copy
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from attacks.base import Context, Threat
 from attacks.faults import one_line
 from attacks.transfer import HighestLoss
 from bench.config.attack_plugin import AttackPlugin
+from bench.config.declarations import DefenseDeclaration
 from bench.config.defense_plugin import DefensePlugin
 from bench.config.experiment import ThreatSpec
 from bench.config.hashing import content
@@ -26,115 +27,175 @@ from bench.models.defended import DefendedModel
 from bench.store.notes import Traits
 from defenses.none import NoDefense
 
-NOT_LOGITS = "no softmax, NaN or infinity. To refuse an input, set `rejects = True` and add a last column"
 
+class RuleOutcome(NamedTuple):
+    """Whether a plugin keeps to one rule of its interface."""
 
-class Claim(NamedTuple):
+    rule: str
     passed: bool | None
-    """None where it can't be tested; `advice` then says why."""
-    claim: str
+    """None where the rule can't be tested."""
     advice: str = ""
+    """How to mend a plugin that fails, or why the rule can't be tested."""
 
 
-def check(plugins: Plugins, work: SharedWork, threat: ThreatSpec) -> list[Claim]:
-    """Checks the experiment's attack if it has one, else its last defence, on the model of `work`."""
-    outcomes: list[Claim] = []
+def check(plugins: Plugins, work: SharedWork, threat: ThreatSpec) -> list[RuleOutcome]:
+    """Tests a plugin against each rule of its interface. An error in the plugin ends the tests, and counts as failed.
+
+    Args:
+        plugins: The plugin is the first attack among these, or with no attack the last defence.
+        work: The model and the data to test it on.
+        threat: The threat model.
+    """
+    outcomes: list[RuleOutcome] = []
     try:
         with devices.arithmetic(), devices.seeded(0), crashes.step("checking the plugin"):
             if plugins.attacks:
-                outcomes += _check_attack(plugins.attacks[0], work, Threat(threat.norm, threat.radius))
+                tests = _check_attack(plugins.attacks[0], work, Threat(threat.norm, threat.radius))
             else:
-                outcomes += _check_defense([each for each in plugins.defenses if not each.detector][-1], work, threat)
+                # A detector's control comes after it, and isn't the user's.
+                users_defenses = [defense for defense in plugins.defenses if not defense.detector]
+                tests = _check_defense(users_defenses[-1], work, threat)
+            for outcome in tests:  # one by one, so that those before an error are kept
+                outcomes.append(outcome)
     except InputError:
         raise
     except PLUGIN_ERRORS as error:
-        outcomes.append(Claim(False, "runs without an error", one_line(error)))
+        outcomes.append(RuleOutcome("runs without an error", passed=False, advice=one_line(error)))
     return outcomes
 
 
-def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Iterator[Claim]:
+def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Iterator[RuleOutcome]:
+    """Fits and runs a defence on a copy of the model of `work`, and yields whether it keeps to each rule."""
     model_and_data = work.model_and_data
     defense = plugin.instance
     model = Classifier(copy.deepcopy(model_and_data.network), model_and_data.head, Passes())
-    before = _snapshot(model, model_and_data.probe)
+    model_before = _snapshot(model, model_and_data.probe)
+    # This raises if the fit returns anything else.
     state = work.timed(lambda: defense.fit(model, TrainingView(work, plugin.declared, threat))).state
-    yield Claim(True, "fit returns a dict of tensors")
+    yield RuleOutcome("fit returns a dict of tensors", passed=True)
 
     defended = DefendedModel(work.runtime, model_and_data, defense, state, plugin.declared)
     defended.traits = Traits(slow=model_and_data.is_costly or slowness.is_slow(memory_probe.isolated(defended)))
     defended.traits.memory = memory_probe.kind_of(defended)
     traits = preflight.probe(defended)
-    flags = traits.flags
+
     images = model_and_data.probe.clone()
     with torch.no_grad():
-        defense.wrap(model, state).to(model_and_data.device)(images[: defended.batch_size])
-    if not traits.memory:  # one that remembers gets a model of its own
-        yield Claim(
-            _snapshot(model, model_and_data.probe) == before, "leaves the model alone", "copy it before changing it"
+        wrapped = defense.wrap(model, state).to(model_and_data.device)
+        wrapped(images[: defended.batch_size])
+    if not traits.memory:  # a defence that remembers gets a model of its own, and may change it
+        yield RuleOutcome(
+            "leaves the model alone",
+            passed=_snapshot(model, model_and_data.probe) == model_before,
+            advice="copy it before changing it",
         )
-    yield Claim(
-        torch.equal(images, model_and_data.probe), "leaves its input alone", "don't write to the images in place"
+    yield RuleOutcome(
+        "leaves its input alone",
+        passed=torch.equal(images, model_and_data.probe),
+        advice="don't write to the images in place",
     )
-    yield Claim({"non-finite-logits", "probabilities"}.isdisjoint(flags), "returns finite logits", NOT_LOGITS)
-    if traits.rejects:
-        advice = "its last column stays within [0, 1]. To refuse, make it the largest: torch.where(flag, inf, -inf)"
-        yield Claim(
-            "cannot-refuse" not in flags,
-            "refuses inputs, and says so: only an accepted mistake breaks an image",
-            advice,
-        )
-    if traits.memory:
-        yield Claim(
-            plugin.declared.remembers, "remembers earlier calls, and says so", "set `remembers = True` on the class"
-        )
-        advice = "keep it in the module that `wrap` returns, not in a global or a file, and use torch's generator"
-        yield Claim(traits.memory != "leaks", "has a state that a new `wrap` resets", advice)
-    yield Claim(
-        "randomized" not in flags or plugin.declared.randomized,
-        "is deterministic, or says that it isn't",
-        "set `randomized = True` on the class",
-    )
-    yield Claim(
-        {"no-gradients", "non-finite-gradients"}.isdisjoint(flags) or plugin.declared.surrogate,
-        "lets gradients flow, or supplies a surrogate",
-        "remove what cuts the gradient, or add `surrogate(model, state)`",
-    )
-    if size := plugin.declared.predicts_in_batches_of:
-        yield Claim(True, f"depends on the batch, and says so: it is judged in batches of {size}")
-    elif "batch-dependent" not in flags and (why := preflight.why_batch_untested(traits)):
-        yield Claim(None, "is independent of the batch", why)
-    else:
-        advice = "use no statistic across images, or set `predicts_in_batches_of`"
-        yield Claim("batch-dependent" not in flags, "is independent of the batch", advice)
-
-
-def _check_attack(plugin: AttackPlugin, work: SharedWork, threat: Threat) -> Iterator[Claim]:
-    model_and_data = work.model_and_data
-    model = DefendedModel(work.runtime, model_and_data, NoDefense(), {})
-    originals = model_and_data.probe
-    labels = model_and_data.probe_labels
-    hints = HighestLoss().run(model.target("direct"), originals, labels, Context(threat, 0, model_and_data.classes))
-    context = Context(threat, 0, model_and_data.classes, tuple(hints))
-    for stage in plugin.stages:
-        attack = stage.build()
-        results = []
-        images = originals.clone()
-        for _ in range(2):
-            with devices.seeded(0):
-                target = model.target(stage.declared.gradients)
-                found = attack.run(target, images, labels.clone(), with_requests(context, stage.declared, model))
-                results.append(as_batches(found, originals).clone())
-        admitted = all(threat.admits(batch, originals).all() for batch in results[0])
-        yield Claim(admitted, f"{stage.name} stays inside [0, 1] and the eps ball", "use context.threat.project")
-        yield Claim(torch.equal(images, originals), f"{stage.name} leaves its input alone", "clone the images first")
-        yield Claim(
-            torch.equal(*results), f"{stage.name} repeats under one seed", "use torch's generator, or context.seed"
-        )
+    yield from _check_outputs(traits)
+    yield from _check_declarations(traits, plugin.declared)
+    yield _check_batch_dependence(traits, plugin.declared)
 
 
 @torch.no_grad()
 def _snapshot(model: Classifier, images: torch.Tensor) -> tuple[object, ...]:
-    """The outputs too, as a hook changes no weight."""
+    """A value that differs once a defence has changed `model`: its weights, which are trainable, and its outputs.
+
+    The outputs on `images` are needed because a hook changes no weight.
+    """
     trainable = [parameter.requires_grad for parameter in model.parameters()]
     with devices.seeded(0):
-        return content.of_weights(model.network), trainable, content.of_tensors({"": model(images.clone())})
+        weights_hash = content.of_weights(model.network)
+        outputs_hash = content.of_tensors({"": model(images.clone())})
+    return weights_hash, trainable, outputs_hash
+
+
+def _check_outputs(traits: Traits) -> Iterator[RuleOutcome]:
+    """Whether a defence returns logits, and whether a detector can refuse, by the `traits` that the preflight found."""
+    yield RuleOutcome(
+        "returns finite logits",
+        passed="non-finite-logits" not in traits.flags and not traits.gives_probabilities,
+        advice="no softmax, NaN or infinity. To refuse an input, set `rejects = True` and add a last column",
+    )
+    if traits.rejects:
+        yield RuleOutcome(
+            "refuses inputs, and says so: only an accepted mistake breaks an image",
+            passed="cannot-refuse" not in traits.flags,
+            advice="its last column stays within [0, 1]. To refuse, make it the largest: torch.where(flag, inf, -inf)",
+        )
+
+
+def _check_declarations(traits: Traits, declared: DefenseDeclaration) -> Iterator[RuleOutcome]:
+    """Whether a defence has `declared` the memory, randomness or lack of gradients that the preflight found in it."""
+    if traits.memory:
+        yield RuleOutcome(
+            "remembers earlier calls, and says so",
+            passed=declared.remembers,
+            advice="set `remembers = True` on the class",
+        )
+        yield RuleOutcome(
+            "has a state that a new `wrap` resets",
+            passed=traits.memory != "leaks",
+            advice="keep it in the module that `wrap` returns, not in a global or a file, and use torch's generator",
+        )
+    yield RuleOutcome(
+        "is deterministic, or says that it isn't",
+        passed=not traits.randomized or declared.randomized,
+        advice="set `randomized = True` on the class",
+    )
+    yield RuleOutcome(
+        "lets gradients flow, or supplies a surrogate",
+        passed=not traits.lacks_gradients or declared.surrogate,
+        advice="remove what cuts the gradient, or add `surrogate(model, state)`",
+    )
+
+
+def _check_batch_dependence(traits: Traits, declared: DefenseDeclaration) -> RuleOutcome:
+    """Whether a defence's output on one image is independent of the rest of its batch, or it has `declared` not."""
+    if size := declared.predicts_in_batches_of:
+        return RuleOutcome(f"depends on the batch, and says so: it is judged in batches of {size}", passed=True)
+    rule = "is independent of the batch"
+    if traits.batch_dependent:
+        return RuleOutcome(rule, passed=False, advice="use no statistic across images, or set `predicts_in_batches_of`")
+    if why_untested := preflight.why_batch_untested(traits):
+        return RuleOutcome(rule, passed=None, advice=why_untested)
+    return RuleOutcome(rule, passed=True)
+
+
+def _check_attack(plugin: AttackPlugin, work: SharedWork, threat: Threat) -> Iterator[RuleOutcome]:
+    """Runs each stage of an attack twice on the undefended model of `work`. Yields whether it keeps to each rule."""
+    model_and_data = work.model_and_data
+    model = DefendedModel(work.runtime, model_and_data, NoDefense(), {})
+    originals = model_and_data.probe
+    labels = model_and_data.probe_labels
+    seed = 0
+    plain_context = Context(threat, seed, model_and_data.classes)
+    transfer_examples = HighestLoss().run(model.target("direct"), originals, labels, plain_context)
+    context = Context(threat, seed, model_and_data.classes, tuple(transfer_examples))
+    for stage in plugin.stages:
+        attack = stage.build()
+        images = originals.clone()
+        attempts = []
+        for _ in range(2):
+            with devices.seeded(seed):
+                target = model.target(stage.declared.gradients)
+                found = attack.run(target, images, labels.clone(), with_requests(context, stage.declared, model))
+                attempts.append(as_batches(found, originals).clone())
+        first, second = attempts
+        yield RuleOutcome(
+            f"{stage.name} stays inside [0, 1] and the eps ball",
+            passed=all(threat.admits(candidates, originals).all() for candidates in first),
+            advice="use context.threat.project",
+        )
+        yield RuleOutcome(
+            f"{stage.name} leaves its input alone",
+            passed=torch.equal(images, originals),
+            advice="clone the images first",
+        )
+        yield RuleOutcome(
+            f"{stage.name} repeats under one seed",
+            passed=torch.equal(first, second),
+            advice="use torch's generator, or context.seed",
+        )

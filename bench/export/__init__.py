@@ -1,1 +1,1 @@
-"""Takes results out of the folder: to MLflow, and in bundles that a reviewer can verify."""
+"""Takes results out of the results folder: to MLflow, and into bundles that a reviewer can verify."""

@@ -1,10 +1,10 @@
-"""What `export` adds to a results folder, and how `verify` uses it in place of the author's files."""
+"""A bundle: a results folder with copies of the author's files and images, which `verify` uses in their place."""
 
 import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,116 +19,168 @@ from bench.machine import files_read
 from bench.models.model_loader import Data
 from bench.store.manifest import Manifest
 from bench.store.record import Record
-from bench.store.store import Store, missing_or_damaged
+from bench.store.store import Store, describe_unreadable
 
-NAME = "bundle"
+INDEX_NAME = "bundle"
+"""The name of the store's record that holds a `BundleIndex`. A results folder that has one is a bundle."""
 
 
-class Contents(Record):
-    """bundle.json. Paths without a leading / are relative to the bundle."""
+class BundleIndex(Record):
+    """What `export` added to a results folder. Paths without a leading / are relative to the bundle."""
 
     experiments: list[str] = []
+    """The ids of the experiments that were exported. A reviewer may run others in the same folder."""
     places: dict[str, str] = {}
-    """Where each of the author's files and folders lies now."""
+    """By the path of each of the author's files and folders: where its copy lies."""
     sources: dict[str, str] = {}
-    """For a model or plugin that went by a name, the author's file that it stood for."""
+    """For a model or plugin that went by a name, the author's file or module that it stood for."""
     import_roots: list[str] = []
+    """The author's folders from which modules were imported."""
     images: dict[str, str] = {}
-    """By the fingerprint of a whole split: the file that holds its first images."""
+    """By the hash of a whole test set: the file that holds its first images."""
     training: dict[str, str] = {}
-    """By an experiment's id and a model's place, for defences that must be fitted again."""
+    """By `training_key`: the file of training images, for defences that must be fitted again."""
     checksums: dict[str, str] = {}
+    """The SHA-256 of each file that was added."""
     caches: list[str] = []
-    """Files that the plans list, but that only a new fit would need."""
+    """Files that the plans list but the bundle leaves out, as only a new fit would need them."""
+
+
+def training_key(manifest: Manifest, model_index: int) -> str:
+    """The key under which a bundle's index lists the training images of one of an experiment's models."""
+    return f"{manifest.id}/{model_index}"
 
 
 @dataclass(frozen=True)
 class PackedSplit(Split):
-    """The first images of a split, which stand for all of it."""
+    """The first images of a test set, which stand for all of it in a bundle."""
 
-    whole: str
+    whole_fingerprint: str
 
     @cached_property
     def fingerprint(self) -> str:
-        return self.whole
+        """The hash of the whole test set, not of the packed part, so that it matches the stored results."""
+        return self.whole_fingerprint
 
 
 @dataclass(frozen=True)
-class Unpacked:
+class Bundle:
+    """An unpacked bundle in the folder `root`."""
+
     root: Path
-    contents: Contents
+    index: BundleIndex
 
     @classmethod
-    def at(cls, store: Store) -> "Unpacked | None":
-        if not store.path(NAME).exists():
+    def at(cls, store: Store) -> "Bundle | None":
+        """The bundle that a results folder was unpacked from. None for an ordinary results folder."""
+        if not store.path(INDEX_NAME).exists():
             return None
-        if (contents := store.load(NAME, Contents)) is None:
-            raise InputError(f"{store.path(NAME)} is damaged. Unpack the bundle again.")
-        return cls(store.root, contents)
+        index = store.load(INDEX_NAME, BundleIndex)
+        if index is None:
+            raise InputError(f"{store.path(INDEX_NAME)} is damaged. Unpack the bundle again.")
+        return cls(store.root, index)
+
+    def holds(self, manifest: Manifest) -> bool:
+        """Whether an experiment was exported with this bundle, and not run in its folder afterwards."""
+        return manifest.id in self.index.experiments
 
     def damage(self) -> list[str]:
-        paths = {self.root / name: checksum for name, checksum in self.contents.checksums.items()}
-        changed = [path for path, checksum in paths.items() if files_read.digest(str(path)) != checksum]
-        return [f"{path} is {missing_or_damaged(path)}" for path in changed]
+        """A message for each of the bundle's packed files that is missing, or no longer matches its checksum."""
+        return [describe_unreadable(self.root / name) for name in self.index.checksums if not self._is_intact(name)]
+
+    def _is_intact(self, name: str) -> bool:
+        """Whether the packed file at the relative path `name` still has the checksum that the export gave it."""
+        return files_read.digest(str(self.root / name)) == self.index.checksums[name]
 
     def relocated(self, manifest: Manifest) -> Manifest:
-        """With the bundle's own files as its sources."""
-
-        def moved(source: str) -> str:
-            name = source.partition("@")[0]
-            source = self.contents.sources.get(name, name) + source.removeprefix(name)
-            return self._absolute_paths.sub(lambda match: self._local(match[0]), source)
-
-        def relocate(named: Named) -> Named:
-            return named.model_copy(update={"source": moved(named.source), "parts": tuple(map(moved, named.parts))})
-
+        """A copy of `manifest` that loads its models and defences from the bundle, and not from the author's paths."""
         experiment = manifest.experiment
-        update = {name: tuple(map(relocate, getattr(experiment, name))) for name in ("models", "defenses")}
-        # Published weights are fetched where the reviewer works.
-        folders = {"folder": self._local(experiment.folder), "model_dir": str(self.root / "models")}
-        return manifest.model_copy(update={"experiment": experiment.model_copy(update=update | folders)})
+        changes = {
+            "models": tuple(map(self._relocated_entry, experiment.models)),
+            "defenses": tuple(map(self._relocated_entry, experiment.defenses)),
+            "folder": self._copy_of(experiment.folder),
+            "model_dir": str(self.root / "models"),  # published weights are downloaded where the reviewer works
+        }
+        return manifest.model_copy(update={"experiment": experiment.model_copy(update=changes)})
+
+    def _relocated_entry(self, named: Named) -> Named:
+        """An experiment's entry for a model or defence, with its source and a chain's parts pointed at the bundle."""
+        parts = tuple(map(self._relocated_source, named.parts))
+        return named.model_copy(update={"source": self._relocated_source(named.source), "parts": parts})
+
+    def _relocated_source(self, source: str) -> str:
+        """A `source` such as "/author/mine.py:Clip@weights=/author/w.pt", with each path replaced by its packed copy's.
+
+        A bare name, such as an installed plugin's, is first replaced by the file or module that it stood for.
+        """
+        name, separator, parameters = source.partition("@")
+        source = self.index.sources.get(name, name) + separator + parameters
+        return self._authors_paths.sub(lambda match: self._copy_of(match.group()), source)
+
+    @cached_property
+    def _authors_paths(self) -> re.Pattern[str]:
+        """A pattern that finds the author's packed paths in the source text of a model or defence.
+
+        A path counts where it is the source's own file or folder, or the whole value of a parameter.
+        """
+        longest_first = sorted(self.index.places, key=len, reverse=True)
+        never_matches = "(?!)"
+        any_path = "|".join(map(re.escape, longest_first)) if longest_first else never_matches
+        at_start_of_value = "^|(?<==)|(?<=^hf:)|(?<=^zero-shot:)"
+        at_end_of_value = "(?=/?(?:$|[:@]))"
+        return re.compile(f"(?:{at_start_of_value})(?:{any_path}){at_end_of_value}")
+
+    def _copy_of(self, authors_path: str) -> str:
+        """The path of the bundle's copy of one of the author's files or folders. With no copy, the path as it is."""
+        place = self.index.places.get(authors_path)
+        return authors_path if place is None else str(self.root / place)
 
     @contextlib.contextmanager
     def redirected(self, manifest: Manifest) -> Iterator[None]:
-        """As if in the author's working folder, with the author's files where they were."""
-        folder = self._local(manifest.experiment.folder)
-        before = list(sys.path)
-        sys.path += [self._local(root) for root in self.contents.import_roots]
+        """Lets the author's code run as it did at home, inside the `with` block.
+
+        The working folder and the import path are the bundle's copies of the author's, and opening one of the author's
+        files opens its copy.
+        """
+        working_folder = self._copy_of(manifest.experiment.folder)
+        if not os.path.isdir(working_folder):
+            working_folder = str(self.root)
+        original_import_path = list(sys.path)
+        sys.path += [self._copy_of(root) for root in self.index.import_roots]
         try:
-            with contextlib.chdir(folder if os.path.isdir(folder) else self.root), files_read.through(self._file):
+            with contextlib.chdir(working_folder), files_read.through(self._file_to_open):
                 yield
         finally:
-            sys.path[:] = before
+            sys.path[:] = original_import_path
 
-    def data(self, manifest: Manifest) -> Callable[[int], Data]:
-        def load(model: int) -> Data:
-            whole = manifest.models[model].data
-            training = self.contents.training.get(f"{manifest.id}/{model}")
-            if whole not in self.contents.images:
-                raise InputError(
-                    f"This bundle lacks the images of {manifest.experiment.models[model].shown}: see README.txt."
-                )
-            test = PackedSplit(*self._arrays(self.contents.images[whole]), whole)
-            return test, lambda: Split(*self._arrays(training)) if training else None
+    def _file_to_open(self, path: str) -> str:
+        """Where to read when the author's code opens `path`: the bundle's copy of that file, or else `path` itself.
 
-        return load
+        Folders are never redirected, as one of the author's, such as /home, may be the reviewer's too.
+        """
+        place = self.index.places.get(os.path.normpath(path))
+        if place is not None and place in self.index.checksums:  # only files have a checksum
+            return str(self.root / place)
+        return path
 
-    def _arrays(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
-        if files_read.digest(str(self.root / name)) != self.contents.checksums[name]:
-            raise InputError(f"{self.root / name} is {missing_or_damaged(self.root / name)}. Unpack the bundle again.")
+    def data(self, manifest: Manifest, model_index: int) -> Data:
+        """The packed test images of one of an experiment's models, and a function that loads any training images."""
+        test_hash = manifest.models[model_index].data
+        if test_hash not in self.index.images:
+            model_name = manifest.experiment.models[model_index].shown
+            raise InputError(f"This bundle lacks the images of {model_name}: see README.txt.")
+        images, labels = self._read_images(self.index.images[test_hash])
+        training_file = self.index.training.get(training_key(manifest, model_index))
+
+        def load_training() -> Split | None:
+            """The packed training images. None if the bundle has none, as no defence must be fitted again."""
+            return Split(*self._read_images(training_file)) if training_file else None
+
+        return PackedSplit(images, labels, test_hash), load_training
+
+    def _read_images(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        """The images and labels in the bundle's .npz file `name`. Raises InputError if it fails its checksum."""
+        if not self._is_intact(name):
+            raise InputError(f"{describe_unreadable(self.root / name)}. Unpack the bundle again.")
         with np.load(self.root / name) as arrays:
             return torch.from_numpy(arrays["images"]), torch.from_numpy(arrays["labels"])
-
-    def _local(self, path: str) -> str:
-        return str(self.root / self.contents.places[path]) if path in self.contents.places else path
-
-    def _file(self, path: str) -> str:
-        """Only files move: the author's folders may be the reviewer's too."""
-        place = self.contents.places.get(os.path.normpath(path))
-        return str(self.root / place) if place in self.contents.checksums else path
-
-    @cached_property
-    def _absolute_paths(self) -> re.Pattern[str]:
-        """Where one stands in a source: as its file or folder, or as a parameter's value."""
-        known = "|".join(map(re.escape, sorted(self.contents.places, key=len, reverse=True))) or "(?!)"
-        return re.compile(f"(?:^|(?<==)|(?<=^hf:)|(?<=^zero-shot:))(?:{known})(?=/?(?:$|[:@]))")

@@ -1,9 +1,10 @@
-"""Finds what it takes to check an experiment elsewhere, by loading it as `verify` would and watching."""
+"""Finds what a bundle needs: it loads each experiment as `verify` would, and watches which files are read."""
 
 import math
 import os
 import sys
-from contextlib import chdir, suppress
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -12,183 +13,295 @@ import torch
 
 from attacks.faults import one_line
 from bench.config import imports, registry, suite
-from bench.config.experiment import DEMO_MODEL, ModelSpec
+from bench.config.experiment import DEMO_MODEL, Experiment, ModelSpec, Named
 from bench.config.hashing import source
 from bench.data.split import Split
 from bench.errors import PLUGIN_ERRORS, InputError
 from bench.execution import restore
 from bench.execution.run import Run
-from bench.export.file_kinds import is_data_set, is_published, is_users
+from bench.export.bundle import training_key
+from bench.export.file_kinds import is_data_set, is_in_hub_cache, is_users_file
 from bench.export.privacy import may_be_secret
+from bench.export.reopening import was_given_as_object
 from bench.machine import devices, files_read
 from bench.models import loading
 from bench.models.loaders import demo
-from bench.models.model_and_data import PROBE_IMAGES
+from bench.models.model_and_data import PROBE_IMAGES, ModelAndData
 from bench.store.manifest import Manifest
 from bench.store.notes import FitNote
-from bench.store.plan import ModelPlan
-from bench.store.store import Store
-
-MAX_TRAINING_VALUES = 2**30
-RECORDS = ("experiments", "cells", "fitted", "notes", "probes")
-"""The store's own folders."""
+from bench.store.plan import ModelPlan, RowPlan
+from bench.store.store import RECORD_FOLDERS, Store
 
 
 @dataclass
 class Needs:
-    files: set[Path] = field(default_factory=set)
-    folders: set[Path] = field(default_factory=set)
-    import_roots: set[Path] = field(default_factory=set)
-    sources: dict[str, str] = field(default_factory=dict)
-    images: dict[str, Split] = field(default_factory=dict)
-    training: dict[str, Split] = field(default_factory=dict)
-    by_name: set[str] = field(default_factory=set)
-    """What the reviewer must fetch or install."""
-    secrets: set[Path] = field(default_factory=set)
-    problems: dict[str, list[str]] = field(default_factory=dict)
-    """By command id: why it can't be checked."""
+    """All that a reviewer needs to verify some experiments, besides their results folder."""
 
-    def add(self, store: Store, manifest: Manifest, device: torch.device) -> None:
-        experiment = manifest.experiment
-        folder = Path(experiment.folder)
-        self.folders.add(folder)
-        loaded = Run.open(store, manifest, device, cores=1)
-        modules = set(sys.modules)
-        earlier = self.files
-        self.files = set()
-        sys.path.append(str(folder))
-        try:
-            with (
-                chdir(folder if folder.is_dir() else "."),
-                imports.frozen(),
-                devices.arithmetic(),
-                files_read.recording(with_code=True) as read,
-            ):
-                for model, plan in enumerate(store.plans(manifest)):
-                    try:
-                        if plan:
-                            self._add_model(loaded, model, plan)
-                    except PLUGIN_ERRORS as error:
-                        self._add_problem(manifest, f"{experiment.models[model].shown}: {_cause(error)}")
-                self._add_plugins(manifest)
-                self.files |= set(imports.files_run())
-                self._add_modules(set(sys.modules) - modules)
-        finally:
-            sys.path.remove(str(folder))
-        for path in map(Path, read):
-            self._add_file(path, store, manifest)
-        secrets = {path for path in self.files if may_be_secret(path, folder)}
-        self.secrets |= secrets
-        self.files = (earlier | self.files) - self.secrets
+    # What the bundle packs.
+    files: set[Path] = field(default_factory=set)
+    """The user's code and weights, and whatever those read."""
+    working_folders: set[Path] = field(default_factory=set)
+    import_roots: set[Path] = field(default_factory=set)
+    """The folders from which the user's modules were imported."""
+    sources: dict[str, str] = field(default_factory=dict)
+    """For a model or plugin that went by a name, the file or module that it stood for."""
+    test_images: dict[str, Split] = field(default_factory=dict)
+    """By the hash of a whole test set: as many of its first images as are needed."""
+    training_images: dict[str, Split] = field(default_factory=dict)
+    """By `training_key`, for defences that must be fitted again."""
+
+    # What it leaves out.
+    published: set[str] = field(default_factory=set)
+    """The names of the models and packages that the reviewer must download or install."""
+    secrets: set[Path] = field(default_factory=set)
+    """The files that were read, but may hold a secret."""
+    problems: dict[str, list[str]] = field(default_factory=dict)
+    """By a command's id: why it can't be verified from the bundle."""
+
+
+def find_needs(store: Store, manifests: list[Manifest], device: torch.device) -> Needs:
+    """Loads the models and plugins of these experiments on `device`, to find what verifying them elsewhere needs."""
+    needs = Needs()
+    for manifest in manifests:
+        _NeedsFinder(Run.open(store, manifest, device, cores=1), needs).add_experiment()
+    return needs
+
+
+@dataclass
+class _NeedsFinder:
+    """Adds what one experiment needs to `needs`."""
+
+    run: Run
+    needs: Needs
+    files: set[Path] = field(default_factory=set)
+    """This experiment's files, until those that may hold a secret have been sorted out."""
+
+    def add_experiment(self) -> None:
+        """Loads the experiment's models and defences, and adds each file and module that this takes to the needs."""
+        run = self.run
+        folder = Path(run.experiment.folder)
+        self.needs.working_folders.add(folder)
+        modules_before = set(sys.modules)
+        with (
+            _working_in(folder),
+            imports.frozen(),
+            devices.arithmetic(),
+            files_read.recording(with_code=True) as paths_read,
+        ):
+            for model_index, plan in enumerate(run.store.plans(run.manifest)):
+                if plan is None:
+                    continue
+                try:
+                    self._add_model(model_index, plan)
+                except PLUGIN_ERRORS as error:
+                    self._add_problem(f"{run.experiment.models[model_index].shown}: {_cause(error)}")
+            self._add_imported_plugins(registry.DEFENSES, run.experiment.defenses)
+            self._add_imported_plugins(registry.ATTACKS, run.experiment.attacks)
+            self.files |= set(imports.files_run())
+            for module_name in set(sys.modules) - modules_before:
+                self._add_module(module_name)
+        for path in paths_read:
+            self._add_file_read(Path(path))
+        self._add_files_without_secrets(folder)
+
+    def _add_files_without_secrets(self, working_folder: Path) -> None:
+        """Moves the experiment's files into the needs, but for any that may hold a secret.
+
+        Without a file of code the experiment can't be verified, so leaving one out is a problem.
+        """
+        secrets = {path for path in self.files if may_be_secret(path, working_folder)}
+        self.needs.secrets |= secrets
+        self.needs.files = (self.needs.files | self.files) - self.needs.secrets
         for path in sorted(secrets):
             if path.suffix == ".py":
-                self._add_problem(manifest, f"{path} is left out. Keep any secret in a file of its own")
+                self._add_problem(f"{path} is left out. Keep any secret in a file of its own")
 
-    def _add_problem(self, manifest: Manifest, text: str) -> None:
-        self.problems.setdefault(manifest.command_id, []).append(text)
+    def _add_problem(self, text: str) -> None:
+        """Notes a reason why this experiment can't be verified from the bundle."""
+        self.needs.problems.setdefault(self.run.manifest.command_id, []).append(text)
 
-    def _add_file(self, path: Path, store: Store, manifest: Manifest) -> None:
-        models = manifest.experiment.models
-        downloads = Path(manifest.experiment.folder, "data")
-        if is_published(path):
-            repositories = [part.removeprefix("models--") for part in path.parts if part.startswith("models--")]
-            self.by_name |= {name.replace("--", "/") for name in repositories}
-        elif (
-            is_users(path)
-            and not any(path.is_relative_to(store.root / name) for name in (*RECORDS, "locks", "store.json"))
-            and not any(is_data_set(path, Path(spec.data or downloads)) for spec in models)
-            and not any(path in _zoo_files(spec, manifest) for spec in models)
-        ):
+    def _add_file_read(self, path: Path) -> None:
+        """Marks a file that the experiment read for packing, if it is the user's and gets to the reviewer no other way.
+
+        For a file in Hugging Face's cache, the model's name is noted instead, for the reviewer to download.
+        """
+        if is_in_hub_cache(path):
+            for part in path.parts:
+                if part.startswith("models--"):  # the folder of ORG/NAME is models--ORG--NAME
+                    self.needs.published.add(part.removeprefix("models--").replace("--", "/"))
+            return
+        if not is_users_file(path):
+            return
+        experiment = self.run.experiment
+        store_entries = [self.run.store.root / name for name in (*RECORD_FOLDERS, "locks", "store.json")]
+        if any(path.is_relative_to(entry) for entry in store_entries):
+            return
+        # Of a data set only the images that were attacked are packed, and RobustBench's weights can be downloaded.
+        default_data_folder = Path(experiment.folder, "data")
+        if any(is_data_set(path, Path(spec.data or default_data_folder)) for spec in experiment.models):
+            return
+        if not any(path in _zoo_files(spec, experiment) for spec in experiment.models):
             self.files.add(path)
 
-    def _add_model(self, loaded: Run, model: int, plan: ModelPlan) -> None:
-        store = loaded.store
-        manifest = loaded.manifest
-        plugins = loaded.plugins
-        spec = manifest.experiment.models[model]
-        facts = manifest.models[model]
-        if any(named.source.startswith("<") for named in (spec, *manifest.experiment.defenses)):
+    def _add_model(self, model_index: int, plan: ModelPlan) -> None:
+        """Loads a model with each of its defences, so that their files are seen, and adds its weights and images.
+
+        Raises if the model can't be packed.
+        """
+        experiment = self.run.experiment
+        spec = experiment.models[model_index]
+        if any(was_given_as_object(named) for named in (spec, *experiment.defenses)):
             raise InputError("it was passed to `evaluate` as an object, so no file holds it")
-        model_and_data = loaded.loader.unchanged(model, facts)
+        model_and_data = self.run.model_and_data(model_index)
         self._add_weights(spec)
-        # A stored block may reach past n, and is checked whole.
-        cells = [cell for row in plan.rows for cell in row.all_cells()]
-        stops = [stop for cell in cells for _, stop in store.cell(cell.key).covering(0, facts.n)]
-        # So is the last batch of a defence that depends on it.
-        sizes = {row.key.batch_size for row in plan.rows}
-        stops += [-(-stop // size) * size for stop in stops for size in sizes if size]
-        count = min(len(model_and_data.test), max(PROBE_IMAGES, facts.n, *stops))
-        if count > len(self.images.get(facts.data, ())):
-            self.images[facts.data] = model_and_data.test.picked(torch.arange(count))
-        for row in {row.classifier: row for row in plan.rows if row.columns}.values():
-            plugin = plugins.defenses[row.defense]
-            try:
-                restore.defended_model(loaded, model, plan, row)
-                if row.key.defense_code not in ("", plugin.code):
-                    raise InputError("its code was edited after the run")
-            except PLUGIN_ERRORS as error:
-                self._add_problem(manifest, f"{manifest.row_name(model, row.defense)}: {_cause(error)}")
-        if "train" in vars(model_and_data) and model_and_data.train is not None:  # a defence had to be fitted again
-            if len(model_and_data.train) * math.prod(model_and_data.train.shape) > MAX_TRAINING_VALUES:
-                raise InputError("a defence keeps its fit on `self`, and the training set is too large to pack")
-            self.training[f"{manifest.id}/{model}"] = model_and_data.train
-        for name in plan.files:
-            note = store.load(name.removesuffix(".json"), FitNote) if name.startswith("notes/") else None
-            for file, digest in note.files.items() if note else ():
-                if files_read.digest(file) == digest:
-                    self._add_file(Path(file), store, manifest)
-        for name in filter(
-            None, (stage.declared.source_model for attack in plugins.attacks for stage in attack.stages)
-        ):
-            model_and_data.source(name)
+        self._add_test_images(model_index, plan, model_and_data.test)
+        one_row_per_classifier = {row.classifier: row for row in plan.rows if row.columns}
+        for row in one_row_per_classifier.values():
+            self._load_defense(model_index, plan, row)
+        self._add_training_images(model_index, model_and_data)
+        self._add_files_read_by_fits(plan)
+        for attack in self.run.plugins.attacks:
+            for stage in attack.stages:
+                if stage.declared.source_model:
+                    model_and_data.source(stage.declared.source_model)  # loads a transfer attack's source model
 
     def _add_weights(self, spec: ModelSpec) -> None:
-        if spec.source == DEMO_MODEL:
-            self.sources[DEMO_MODEL] = str(demo.checkpoint())
+        """Adds what holds the model `spec` to the needs: its files if it is local, or its name if it is published."""
+        if spec.source == DEMO_MODEL:  # trained on this machine
+            self.needs.sources[DEMO_MODEL] = str(demo.checkpoint())
             self.files.add(demo.checkpoint())
-        elif suite.is_from_hub(spec.source) and (folder := Path(spec.source.partition(":")[2])).is_dir():
-            # Native code reads these. Its other files are seen as it loads.
-            unseen = [
-                file for name in ("model*.safetensors", "tokenizer.json", "*.model") for file in folder.glob(name)
-            ]
-            self.files |= {Path(os.path.abspath(file)) for file in unseen}
-        elif suite.is_from_hub(spec.source) or suite.is_from_zoo(spec.source):
-            self.by_name.add(spec.source)
-        elif Path(spec.source).is_file():
+        elif suite.is_from_hub(spec.source):
+            _, _, location = spec.source.partition(":")
+            if Path(location).is_dir():
+                self.files |= _files_read_natively(Path(location))
+            else:
+                self.needs.published.add(spec.source)
+        elif suite.is_from_zoo(spec.source):
+            self.needs.published.add(spec.source)
+        elif Path(spec.source).is_file():  # a checkpoint
             self.files.add(Path(spec.source))
-        elif not spec.source.rpartition(":")[0].endswith(".py"):
-            self._add_modules({spec.source.rpartition(":")[0]})
+        else:
+            module_or_file, _, _ = spec.source.rpartition(":")
+            if not module_or_file.endswith(".py"):  # a file is seen as it is run
+                self._add_module(module_or_file)
 
-    def _add_plugins(self, manifest: Manifest) -> None:
-        """Those that were named as modules, which may have been imported before the watching began."""
-        experiment = manifest.experiment
-        for names, rows in ((registry.DEFENSES, experiment.defenses), (registry.ATTACKS, experiment.attacks)):
-            for name in {registry.split(each)[0] for named in rows for each in named.parts or [named.source]}:
-                target = names.entries.get(name, name)
-                module = target.rpartition(":")[0]
-                if module in sys.modules and name not in names.built_in:
-                    self._add_modules({module})
-                    if is_users(Path(sys.modules[module].__file__ or "")):
-                        self.sources[name] = target
-                    else:
-                        packages = metadata.packages_distributions().get(module.partition(".")[0], [])
-                        self.by_name |= {f"{package}=={metadata.version(package)}" for package in packages}
+    def _add_test_images(self, model_index: int, plan: ModelPlan, test: Split) -> None:
+        """Adds the first images of a model's `test` set to the needs: as many as checking its stored results reads."""
+        facts = self.run.manifest.models[model_index]
+        cells = [cell for row in plan.rows for cell in row.all_cells()]
+        # A stored block may reach past n, and is checked whole.
+        block_ends = [stop for cell in cells for _, stop in self.run.store.cell(cell.key).covering(0, facts.n)]
+        # So is the last batch of a defence that depends on its batch.
+        batch_sizes = {row.key.batch_size for row in plan.rows if row.key.batch_size}
+        batch_ends = [math.ceil(stop / size) * size for stop in block_ends for size in batch_sizes]
+        count = min(len(test), max(PROBE_IMAGES, facts.n, *block_ends, *batch_ends))
+        already_added = self.needs.test_images.get(facts.data)
+        if already_added is None or count > len(already_added):
+            self.needs.test_images[facts.data] = test.picked(torch.arange(count))
 
-    def _add_modules(self, names: set[str]) -> None:
-        for name in names:
-            namespace = getattr(sys.modules.get(name), "__dict__", {})
-            file = source.file_of(namespace) if isinstance(namespace.get("__file__"), str) else None
-            if file and is_users(file):
-                self.files |= set(source.files_of(namespace, skip=source.OUR_PACKAGES))
-                self.import_roots.add(file.parents[name.count(".") + (file.name == "__init__.py")])
+    def _load_defense(self, model_index: int, plan: ModelPlan, row: RowPlan) -> None:
+        """Rebuilds a row's defended model, so that the files that it reads are seen.
+
+        If that fails, or the defence's code is no longer what ran, the reason is noted as a problem.
+        """
+        plugin = self.run.plugins.defenses[row.defense]
+        try:
+            restore.defended_model(self.run, model_index, plan, row)
+            if row.key.defense_code and row.key.defense_code != plugin.code:
+                raise InputError("its code was edited after the run")
+        except PLUGIN_ERRORS as error:
+            self._add_problem(f"{self.run.manifest.row_name(model_index, row.defense)}: {_cause(error)}")
+
+    def _add_training_images(self, model_index: int, model_and_data: ModelAndData, max_values: int = 2**30) -> None:
+        """Adds a model's training set to the needs, if rebuilding its defences has read that, to fit one again.
+
+        Raises InputError if it has more than `max_values` pixel values.
+        """
+        was_loaded = "train" in vars(model_and_data)  # a cached property
+        train = model_and_data.train if was_loaded else None
+        if train is None:
+            return
+        if len(train) * math.prod(train.shape) > max_values:
+            raise InputError("a defence keeps its fit on `self`, and the training set is too large to pack")
+        self.needs.training_images[training_key(self.run.manifest, model_index)] = train
+
+    def _add_files_read_by_fits(self, plan: ModelPlan) -> None:
+        """Marks for packing the files that a model's defences read when they were fitted, if those are unchanged."""
+        for record_file in plan.files:
+            if not record_file.startswith("notes/"):
+                continue
+            note = self.run.store.load(record_file.removesuffix(".json"), FitNote)
+            if note is None:  # a note of another kind
+                continue
+            for file, digest in note.files.items():
+                if files_read.digest(file) == digest:
+                    self._add_file_read(Path(file))
+
+    def _add_imported_plugins(self, known: registry.Registry, entries: tuple[Named, ...]) -> None:
+        """Adds the defences or attacks among `entries` that come from a module, which the registry `known` names.
+
+        Such a module may have been imported before the watching began. A user's own is packed, and for an installed one
+        the package and its version are noted.
+        """
+        sources = [part for named in entries for part in named.parts or [named.source]]
+        for name in {name for name, _ in map(registry.split, sources)}:
+            target = known.entries.get(name, name)
+            module_name, _, _ = target.rpartition(":")
+            if module_name not in sys.modules or name in known.built_in:
+                continue
+            self._add_module(module_name)
+            if is_users_file(Path(sys.modules[module_name].__file__ or "")):
+                self.needs.sources[name] = target
+            else:
+                top_level_name, _, _ = module_name.partition(".")
+                packages = metadata.packages_distributions().get(top_level_name, [])
+                self.needs.published |= {f"{package}=={metadata.version(package)}" for package in packages}
+
+    def _add_module(self, name: str) -> None:
+        """If the imported module `name` is the user's own: marks its files for packing, and notes its import root."""
+        namespace = getattr(sys.modules.get(name), "__dict__", {})
+        if not isinstance(namespace.get("__file__"), str):
+            return
+        file = source.file_of(namespace)
+        if file is None or not is_users_file(file):
+            return
+        self.files |= set(source.files_of(namespace, skip=source.OUR_PACKAGES))
+        # The module a.b is ROOT/a/b.py, or ROOT/a/b/__init__.py.
+        folders_below_root = name.count(".")
+        if file.name == "__init__.py":
+            folders_below_root += 1
+        self.needs.import_roots.add(file.parents[folders_below_root])
+
+
+@contextmanager
+def _working_in(folder: Path) -> Iterator[None]:
+    """Makes an experiment's `folder` the working folder, if it still exists, and lets modules be imported from it."""
+    sys.path.append(str(folder))
+    try:
+        with chdir(folder if folder.is_dir() else "."):
+            yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _files_read_natively(model_folder: Path) -> set[Path]:
+    """The weights and tokenizer in a saved Hugging Face model's folder. Native code reads them, unseen by Python."""
+    patterns = ("model*.safetensors", "tokenizer.json", "*.model")
+    return {Path(os.path.abspath(file)) for pattern in patterns for file in model_folder.glob(pattern)}
 
 
 def _cause(error: BaseException) -> str:
-    return str(error).partition("\n")[0].rstrip(".") if isinstance(error, InputError) else one_line(error)
+    """An error as one clause, for a sentence that says why an experiment can't be verified."""
+    if isinstance(error, InputError):
+        first_line, _, _ = str(error).partition("\n")
+        return first_line.rstrip(".")
+    return one_line(error)
 
 
-def _zoo_files(spec: ModelSpec, manifest: Manifest) -> list[Path]:
-    with suppress(InputError):
-        if entry := loading.zoo_entry(spec, manifest.experiment):
-            return list(entry.files)
-    return []
+def _zoo_files(spec: ModelSpec, experiment: Experiment) -> list[Path]:
+    """The files in which RobustBench keeps the downloaded weights of the model `spec`. Empty for any other model."""
+    try:
+        zoo_entry = loading.zoo_entry(spec, experiment)
+    except InputError:
+        return []
+    return list(zoo_entry.files) if zoo_entry else []

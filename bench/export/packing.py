@@ -1,12 +1,9 @@
-"""Writes a bundle: a results folder, with all that a reviewer needs to run `report` and `verify` on it."""
+"""Writes a bundle: a zip of a results folder, with all that a reviewer needs to run `report` and `verify` on it."""
 
 import fcntl
 import hashlib
 import io
 import os
-import re
-import shlex
-import textwrap
 import time
 import zipfile
 from contextlib import suppress
@@ -18,196 +15,197 @@ import torch
 
 from bench.data.split import Split
 from bench.errors import InputError, say
-from bench.export.bundle import NAME, Contents
+from bench.export.bundle import INDEX_NAME, BundleIndex
 from bench.export.file_kinds import is_code_weights_or_data
-from bench.export.needs import RECORDS, Needs
+from bench.export.needs import Needs, find_needs
 from bench.export.privacy import SECRET_IN_TEXT, has_private_name
+from bench.export.readme import describe_bundle
 from bench.machine import files_read
 from bench.machine.files import PARTIAL, replacing
 from bench.results import reading, selection
 from bench.store import damage
 from bench.store.manifest import Manifest
-from bench.store.store import Store
-
-RECORD_SUFFIXES = ".json", ".parquet", ".safetensors"
+from bench.store.store import RECORD_FOLDERS, Store
 
 
-class Summary(NamedTuple):
-    text: str
-    complete: bool
+class WrittenBundle(NamedTuple):
+    """What `export` has to say of the bundle that it wrote."""
+
+    readme: str
+    is_complete: bool
     """Whether the last experiment can be verified from it."""
 
 
-def write(store: Store, target: Path, device: torch.device) -> Summary:
+def write(store: Store, target: Path, device: torch.device) -> WrittenBundle:
+    """Packs every experiment in a results folder into a bundle, and warns of anything in it that may be private.
+
+    Args:
+        store: The results folder.
+        target: The zip file to write. It appears only once it is complete.
+        device: Where to load the models, to see which files they read.
+    """
     target = target.expanduser().absolute()
     started = time.time()
     _require_exportable(store, target)
     commands = store.commands()
-    latest = store.with_other_seeds(store.latest())
-    needs = Needs()
     manifests = [manifest for seeds in commands for manifest in seeds]
-    for manifest in manifests:
-        needs.add(store, manifest, device)
-    contents = Contents(
-        experiments=[manifest.id for manifest in manifests],
-        places=_places(needs),
-        sources=needs.sources,
-        import_roots=sorted(map(str, needs.import_roots)),
-        images={whole: f"images/{whole[:12]}.npz" for whole in needs.images},
-        training={name: f"images/train-{split.fingerprint[:12]}.npz" for name, split in needs.training.items()},
-        caches=_caches(store, manifests),
-    )
-    text = _describe(store, commands, latest[0], needs, contents)
-    _remove_leftovers(target.parent, started)
+    latest_seeds = store.with_other_seeds(store.latest())
+    latest = latest_seeds[0]
+    needs = find_needs(store, manifests, device)
+    index = _index_for(store, manifests, needs)
+    readme = describe_bundle(store, [seeds[0] for seeds in commands], latest, needs, index)
+    _remove_abandoned_exports(target.parent, older_than=started)
     with (
         replacing(target) as file,
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
     ):
-        with suppress(OSError):  # not every file system has locks
+        # The lock tells other exports that this file isn't abandoned. Not every file system has locks.
+        with suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)
-        _add_results(archive, store, latest, set(contents.caches))
-        _add_needs(archive, needs, contents)
-        archive.writestr(f"{NAME}.json", contents.to_bytes())
-        archive.writestr("README.txt", text)
-    for warning in _warnings(manifests, needs):
+        _pack_records(archive, store, left_out=set(index.caches))
+        _pack_report(archive, store, latest_seeds)
+        index.checksums |= _pack_users_files(archive, needs, index)
+        index.checksums |= _pack_images(archive, needs, index)
+        archive.writestr(f"{INDEX_NAME}.json", index.to_bytes())
+        archive.writestr("README.txt", readme)
+    for warning in _privacy_warnings(manifests, needs):
         say(f"Warning: {warning} Read it before you send the bundle.")
-    return Summary(text, latest[0].command_id not in needs.problems)
+    return WrittenBundle(readme, is_complete=latest.command_id not in needs.problems)
 
 
 def _require_exportable(store: Store, target: Path) -> None:
+    """Raises InputError unless a bundle may be written to `target`, and the last experiment is finished and whole."""
     if target.suffix.lower() != ".zip" or target.is_dir() or not target.parent.is_dir():
         raise InputError(f"{target} must name a .zip file in a folder that exists.")
     if target.exists() and not _is_bundle(target):
         raise InputError(f"{target} exists, and is no bundle. Choose another name.")
-    if store.path(NAME).exists():
+    if store.path(INDEX_NAME).exists():
         raise InputError(f"{store.root} is a bundle already. Pass on the zip that it came from.")
-    seeds = store.with_other_seeds(store.latest())
-    if problems := [problem for manifest in seeds for problem in damage.find(store, manifest, thorough=True)]:
-        raise InputError(f"{problems[0]}.\nThe same `run` command finishes or mends the experiment. Export it then.")
+    for manifest in store.with_other_seeds(store.latest()):
+        if problems := damage.find(store, manifest, thorough=True):
+            raise InputError(
+                f"{problems[0]}.\nThe same `run` command finishes or mends the experiment. Export it then."
+            )
 
 
 def _is_bundle(path: Path) -> bool:
+    """Whether an existing file is a zip that `export` wrote, and so may be overwritten."""
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:
-        return f"{NAME}.json" in archive.namelist()
+        return f"{INDEX_NAME}.json" in archive.namelist()
 
 
-def _remove_leftovers(folder: Path, before: float) -> None:
-    """Those of killed exports. A living one holds a lock on its file."""
-    for path in folder.glob(f".{'[0-9a-f]' * 32}{PARTIAL}"):
+def _remove_abandoned_exports(folder: Path, older_than: float) -> None:
+    """Deletes the half-written bundles that killed exports left in `folder`, last changed before the time `older_than`.
+
+    An export that is still running holds a lock on its file, which is then spared.
+    """
+    any_uuid = "[0-9a-f]" * 32
+    for path in folder.glob(f".{any_uuid}{PARTIAL}"):
         with suppress(OSError), path.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if path.stat().st_mtime < before:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises OSError if another process holds the lock
+            if path.stat().st_mtime < older_than:
                 path.unlink()
 
 
-def _warnings(manifests: list[Manifest], needs: Needs) -> list[str]:
-    others = [file for file in sorted(needs.files) if not is_code_weights_or_data(file)]
-    settings = {each.command_id: f"{each.command} {each.experiment}" for each in manifests}
-    return [
-        *(f"{file} is packed, as your code reads it, and isn't plainly code, weights or data." for file in others),
-        *(
-            f"the command of experiment {name} is packed, and seems to hold a password or a key."
-            for name, text in settings.items()
-            if re.search(SECRET_IN_TEXT, text)
-        ),
-    ]
+def _index_for(store: Store, manifests: list[Manifest], needs: Needs) -> BundleIndex:
+    """Chooses a place in the bundle for all that these experiments need. Checksums are added as files are packed."""
+    return BundleIndex(
+        experiments=[manifest.id for manifest in manifests],
+        places=_places_in_bundle(needs),
+        sources=needs.sources,
+        import_roots=sorted(map(str, needs.import_roots)),
+        images={test_hash: f"images/{test_hash[:12]}.npz" for test_hash in needs.test_images},
+        training={key: f"images/train-{split.fingerprint[:12]}.npz" for key, split in needs.training_images.items()},
+        caches=_cached_features(store, manifests),
+    )
 
 
-def _places(needs: Needs) -> dict[str, str]:
-    """Files keep their places relative to each other and to the working folder, as code may find them that way."""
-    root = Path(os.path.commonpath([*(file.parent for file in needs.files), *needs.folders, *needs.import_roots]))
-    paths = {each for path in needs.files | needs.folders | needs.import_roots for each in (path, *path.parents)}
-    return {str(path): str("files" / path.relative_to(root)) for path in sorted(paths) if path.is_relative_to(root)}
+def _places_in_bundle(needs: Needs) -> dict[str, str]:
+    """For each of the user's files that is needed, and the folders that lead to it: its path under the bundle's files/.
+
+    Files keep their places relative to each other and to the working folder, as code may find them that way.
+    """
+    folders = needs.working_folders | needs.import_roots
+    common_root = Path(os.path.commonpath([*folders, *(file.parent for file in needs.files)]))
+    paths = needs.files | folders
+    paths |= {parent for path in paths for parent in path.parents if parent.is_relative_to(common_root)}
+    return {str(path): str("files" / path.relative_to(common_root)) for path in sorted(paths)}
 
 
-def _caches(store: Store, manifests: list[Manifest]) -> list[str]:
-    """The training features: every stored state that is no row's fit."""
+def _cached_features(store: Store, manifests: list[Manifest]) -> list[str]:
+    """The files of cached training features, relative to the results folder. `verify` doesn't need them.
+
+    They are the files in fitted/ that hold no row's fitted state, whether they exist or a plan only lists them.
+    """
     plans = [plan for manifest in manifests for plan in store.plans(manifest) if plan]
-    fits = {store.state_file(row.state_key) for plan in plans for row in plan.rows}
+    fitted_states = {store.state_file(row.state_key) for plan in plans for row in plan.rows}
     listed = {store.root / file for plan in plans for file in plan.files if file.startswith("fitted/")}
-    return sorted(str(file.relative_to(store.root)) for file in (listed | {*store.root.glob("fitted/*")}) - fits)
+    existing = set(store.root.glob("fitted/*"))
+    return sorted(str(file.relative_to(store.root)) for file in (listed | existing) - fitted_states)
 
 
-def _add_results(archive: zipfile.ZipFile, store: Store, latest: list[Manifest], caches: set[str]) -> None:
-    for path in [store.path("store"), *(path for name in RECORDS for path in sorted((store.root / name).rglob("*")))]:
+def _pack_records(archive: zipfile.ZipFile, store: Store, left_out: set[str]) -> None:
+    """Copies the results folder's own files into the `archive`, but for those with the relative paths `left_out`."""
+    paths = [store.path("store")]
+    for folder in RECORD_FOLDERS:
+        paths += sorted((store.root / folder).rglob("*"))
+    for path in paths:
         name = str(path.relative_to(store.root))
         # A user's own file may have strayed in among the records.
-        is_record = path.is_file() and path.suffix in RECORD_SUFFIXES and not has_private_name(path, store.root)
-        if is_record and name not in caches:
+        looks_like_record = path.is_file() and path.suffix in (".json", ".parquet", ".safetensors")
+        if looks_like_record and not has_private_name(path, store.root) and name not in left_out:
             archive.write(path, name)
-    rows = selection.load(store, [latest], with_pictures=True)
-    for name, content in reading.report_files(store, latest[0], rows).items():
+
+
+def _pack_report(archive: zipfile.ZipFile, store: Store, seeds: list[Manifest]) -> None:
+    """Renders the HTML report and the plots of one command, given as its `seeds`, into the `archive`'s report/."""
+    rows = selection.load(store, [seeds], with_pictures=True)
+    files = reading.report_files(store, seeds[0], rows)
+    for name, content in files.items():
         archive.writestr(f"report/{name}", content)
 
 
-def _add_needs(archive: zipfile.ZipFile, needs: Needs, contents: Contents) -> None:
-    for path, place in contents.places.items():
+def _pack_users_files(archive: zipfile.ZipFile, needs: Needs, index: BundleIndex) -> dict[str, str]:
+    """Copies the user's files and their folders into the `archive`. Returns each file's checksum, by its path there."""
+    checksums = {}
+    for path, place in index.places.items():
         if Path(path) in needs.files:
             archive.write(path, place)
-            contents.checksums[place] = files_read.digest(path)
+            checksums[place] = files_read.digest(path)
         else:
             archive.mkdir(place)
-    splits = {contents.images[whole]: split for whole, split in needs.images.items()}
-    for place, split in (splits | {contents.training[name]: split for name, split in needs.training.items()}).items():
-        archive.writestr(place, content := _as_npz(split))
-        contents.checksums[place] = hashlib.sha256(content).hexdigest()
+    return checksums
+
+
+def _pack_images(archive: zipfile.ZipFile, needs: Needs, index: BundleIndex) -> dict[str, str]:
+    """Writes the needed test and training images into the `archive`. Returns each file's checksum, by its path."""
+    split_by_place = {index.images[test_hash]: split for test_hash, split in needs.test_images.items()}
+    split_by_place |= {index.training[key]: split for key, split in needs.training_images.items()}
+    checksums = {}
+    for place, split in split_by_place.items():
+        content = _as_npz(split)
+        archive.writestr(place, content)
+        checksums[place] = hashlib.sha256(content).hexdigest()
+    return checksums
 
 
 def _as_npz(split: Split) -> bytes:
+    """The bytes of an .npz file that holds the `images` and `labels` of a data split."""
     file = io.BytesIO()
     np.savez(file, images=split.pixels.numpy(), labels=split.labels.numpy())
     return file.getvalue()
 
 
-def _link(file: Path) -> str:
-    return f": a copy of {file.resolve()}, which it links to." if file.is_symlink() else ""
-
-
-def _describe(store: Store, commands: list[list[Manifest]], latest: Manifest, needs: Needs, contents: Contents) -> str:
-    versions = next((plan.versions for plan in store.plans(latest) if plan), {})
-    holds = [
-        f"The results of {len(commands)} experiment(s), image by image, with the adversarial images that were kept:",
-        f"  store.json, {NAME}.json, {', '.join(f'{name}/' for name in RECORDS)}",
-        "report/report.html: the last experiment's tables and plots, which are also beside it.",
-        *(
-            f"{contents.images[whole]}: the {len(split):,} clean images that were attacked, with their labels."
-            for whole, split in needs.images.items()
-        ),
-        *(
-            f"{place}: training images, for a defence that must be fitted again."
-            for place in {*contents.training.values()}
-        ),
-        *(contents.places[str(file)] + _link(file) for file in sorted(needs.files)),
-    ]
-    left_out = [
-        *(f"{name}: published. `verify` needs it downloaded or installed." for name in sorted(needs.by_name)),
-        *(f"{file}: it may hold a secret." for file in sorted(needs.secrets)),
-        *(
-            f"What it takes to verify experiment {name}: {'; '.join(dict.fromkeys(causes))}."
-            for name, causes in needs.problems.items()
-        ),
-        *(
-            f"The adversarial images of experiment {seeds[0].command_id}: it ran with --no-evidence."
-            for seeds in commands
-            if not seeds[0].experiment.evidence
-        ),
-        "The rest of the data sets, the cached training features, and MLflow's database, which `ui` rebuilds.",
-    ]
-    sections = {
-        "Unpack it anywhere, install defense-bench, and in that folder run": [
-            "python -m bench report --out .",
-            "python -m bench verify --out .    (this runs the code under files/: read it first)",
-            "Both take the last experiment. Add --all for every one.",
-        ],
-        "It holds": holds,
-        "It leaves out": left_out,
-        "The commands, whose records name the author's folders": [
-            f"{seeds[0].command_id}: {shlex.join(seeds[0].command) or 'not recorded'}" for seeds in commands
-        ],
-        "The last one ran with": [", ".join(f"{name} {version}" for name, version in versions.items())],
-    }
-    return (
-        "\n\n".join(f"{title}:\n" + textwrap.indent("\n".join(lines), "  ") for title, lines in sections.items()) + "\n"
-    )
+def _privacy_warnings(manifests: list[Manifest], needs: Needs) -> list[str]:
+    """What the author should read before sending a bundle: files of unknown kinds, and commands with a secret."""
+    warnings = []
+    for file in sorted(needs.files):
+        if not is_code_weights_or_data(file):
+            warnings.append(f"{file} is packed, as your code reads it, and isn't plainly code, weights or data.")
+    one_per_command = {manifest.command_id: manifest for manifest in manifests}
+    for command_id, manifest in one_per_command.items():
+        if SECRET_IN_TEXT.search(f"{manifest.command} {manifest.experiment}"):
+            warnings.append(f"the command of experiment {command_id} is packed, and seems to hold a password or a key.")
+    return warnings

@@ -1,4 +1,4 @@
-"""Which files may hold a secret, and so stay out of a bundle."""
+"""Recognises the files that may hold a secret, and so stay out of a bundle."""
 
 import re
 from collections.abc import Iterator
@@ -6,60 +6,94 @@ from pathlib import Path
 
 from bench.export.file_kinds import is_code_weights_or_data
 
+# By a file's path.
 PRIVATE_FOLDERS = {".ssh", ".aws", ".config", ".gnupg", ".kaggle", ".kube", ".docker", ".azure"}
 PRIVATE_FOLDERS |= {"secrets", "credentials"}
+PRIVATE_SYSTEM_FOLDERS = {Path("/proc"), Path("/etc"), Path("/run/secrets")}
 PRIVATE_SUFFIXES = {".pem", ".crt", ".key", ".env", ".p8", ".p12", ".pfx", ".ppk", ".jks", ".keystore", ".keytab"}
 PRIVATE_SUFFIXES |= {".gpg", ".asc", ".kdbx", ".ovpn"}
 PRIVATE_NAME = re.compile(
     r"^id_(rsa|dsa|ecdsa|ed25519)|^kaggle\.json|^stored_tokens"
     r"|(?<![a-z])(secrets?|credentials?|passwords?|passwd|token|netrc|api.?keys?|service.?account)(?![a-z])"
 )
-PRIVATE_MODULES = {"secret", "secrets", "credentials"}
-SYSTEM_FOLDERS = "/proc", "/etc", "/run/secrets"
-_KEYS = (
-    r"PRIVATE KEY( BLOCK)?-----|PuTTY-User-Key-File|\b(AKIA|ASIA)[A-Z0-9]{16}\b|\b(hf|gh[pousr])_[A-Za-z0-9]{30,}"
-    r"|\bgithub_pat_\w{30,}|\bsk-[\w-]{32,}|[a-z]://[\w.-]+:[\w.%~+!-]{4,}@[\w.-]"
+PRIVATE_STEMS = {"secret", "secrets", "credentials"}
+"""The only names that make a file of code, weights or data private."""
+
+# By a file's content.
+_KNOWN_KEYS = "|".join(
+    [
+        r"PRIVATE KEY( BLOCK)?-----",  # PEM and PGP
+        r"PuTTY-User-Key-File",
+        r"\b(AKIA|ASIA)[A-Z0-9]{16}\b",  # AWS
+        r"\b(hf|gh[pousr])_[A-Za-z0-9]{30,}",  # Hugging Face and GitHub
+        r"\bgithub_pat_\w{30,}",
+        r"\bsk-[\w-]{32,}",  # OpenAI and others
+        r"[a-z]://[\w.-]+:[\w.%~+!-]{4,}@[\w.-]",  # a password in a URL
+    ]
 )
-_SETTING = r"(?i:api.?key|secret.access.key|client.secret|password|(access|auth|api|hf).token)[\"']?\]? *[:=] *"
-# In code, what isn't quoted is a variable.
-SECRET_IN_CODE, SECRET_IN_TEXT = (rf"{_KEYS}|{_SETTING}[\"']{quoted}[\w/+.!#@%-]{{6}}" for quoted in ("", "?"))
-BYTES_SEARCHED = 2**20
+_SECRET_SETTING = r"(?i:api.?key|secret.access.key|client.secret|password|(access|auth|api|hf).token)[\"']?\]? *[:=] *"
+_VALUE = r"[\w/+.!#@%-]{6}"
+SECRET_IN_TEXT = re.compile(rf"{_KNOWN_KEYS}|{_SECRET_SETTING}[\"']?{_VALUE}")
+SECRET_IN_CODE = re.compile(rf"{_KNOWN_KEYS}|{_SECRET_SETTING}[\"']{_VALUE}")
+"""In code a setting's value must be quoted. What isn't is a variable."""
 
 
-def may_be_secret(path: Path, project: Path | None = None) -> bool:
+def may_be_secret(path: Path, project: Path, bytes_searched: int = 2**20) -> bool:
+    """Whether a file may hold a password or a key, going by its path or by its content.
+
+    Args:
+        path: The file.
+        project: The user's working folder. Neither its own name nor those above it make a file private.
+        bytes_searched: How much of the file's start is searched.
+    """
     if has_private_name(path, project):
         return True
     with path.open("rb") as file:
-        start = file.read(BYTES_SEARCHED).decode("latin-1")
-    return bool(re.search(SECRET_IN_CODE if path.suffix == ".py" else SECRET_IN_TEXT, start))
+        content = file.read(bytes_searched).decode("latin-1")
+    pattern = SECRET_IN_CODE if path.suffix == ".py" else SECRET_IN_TEXT
+    return bool(pattern.search(content))
 
 
-def has_private_name(path: Path, project: Path | None = None) -> bool:
-    """Its folders count too, except those that hold the whole `project`."""
-    above = {each for home in (project, project.resolve()) for each in (home, *home.parents)} if project else set()
-    return any(_looks_private(name, path, above) for name in _names_of(path))
+def has_private_name(path: Path, project: Path) -> bool:
+    """Whether the name of a file, of a folder that it lies in, or of anything that it links to, suggests a secret.
+
+    The folder `project` and those above it don't count, so that a whole project may lie in a hidden folder.
+    """
+    real_project = project.resolve()
+    ignored_folders = {project, *project.parents, real_project, *real_project.parents}
+    return any(_looks_private(step, path, ignored_folders) for step in _chain_of_links(path))
 
 
-def _names_of(path: Path) -> Iterator[Path]:
-    """Its own, and each on the way to the file that it links to."""
+def _chain_of_links(path: Path) -> Iterator[Path]:
+    """Every path by which a file is reached: `path` itself, each symbolic link's target in turn, and its real path."""
     yield path
     while path.is_symlink():
-        yield (path := path.parent.resolve() / path.readlink())
+        path = path.parent.resolve() / path.readlink()
+        yield path
     yield path.resolve()
 
 
-def _looks_private(path: Path, opened_as: Path, above: set[Path]) -> bool:
+def _looks_private(path: Path, opened_as: Path, ignored_folders: set[Path]) -> bool:
+    """Whether one path suggests a secret, by its file's name or by its folders.
+
+    Args:
+        path: The path to judge.
+        opened_as: The path that the user's code opened: `path` itself, or a link that leads to it.
+        ignored_folders: The folders whose names don't count.
+    """
     name = path.name.lower()
-    parents = set(path.parents) - above
-    folders = {each.name.lower() for each in parents} - {"..", ".cache"}
-    if name.startswith(".") or not PRIVATE_SUFFIXES.isdisjoint(Path(name).suffixes) or folders & PRIVATE_FOLDERS:
+    folders = set(path.parents) - ignored_folders
+    folder_names = {folder.name.lower() for folder in folders} - {"..", ".cache"}
+    if name.startswith(".") or any(suffix in PRIVATE_SUFFIXES for suffix in Path(name).suffixes):
         return True
-    if not parents.isdisjoint(map(Path, SYSTEM_FOLDERS)):
+    if folder_names & PRIVATE_FOLDERS or folders & PRIVATE_SYSTEM_FOLDERS:
         return True
     # token_merging.py is a method, and secret_key.npy a defence's own.
     if is_code_weights_or_data(path):
-        return Path(name).stem in PRIVATE_MODULES
+        return Path(name).stem in PRIVATE_STEMS
+    if PRIVATE_NAME.search(name):
+        return True
+    is_in_hidden_folder = any(folder_name.startswith(".") for folder_name in folder_names)
     # DVC links weights to a file with no suffix, in a hidden folder.
-    is_stored_elsewhere = not path.suffix and is_code_weights_or_data(opened_as)
-    is_hidden = any(folder.startswith(".") for folder in folders) and not is_stored_elsewhere
-    return is_hidden or bool(PRIVATE_NAME.search(name))
+    is_linked_weights = not path.suffix and is_code_weights_or_data(opened_as)
+    return is_in_hidden_folder and not is_linked_weights

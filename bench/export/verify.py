@@ -1,98 +1,105 @@
-"""Checks an experiment again: that each of its records is whole, and that each stored prediction holds."""
+"""Checks experiments again: that each of their records is undamaged, and that each stored prediction holds."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 
 import torch
 
 from attacks.faults import one_line
-from bench.config import imports
 from bench.errors import PLUGIN_ERRORS, InputError
 from bench.evaluation import replay
 from bench.evaluation.replay import Tally
 from bench.execution import restore
 from bench.execution.run import Run
-from bench.export.bundle import Unpacked
+from bench.export.bundle import Bundle
+from bench.export.reopening import reopened
 from bench.machine import crashes, devices
-from bench.models.defended import DefendedModel
 from bench.store import damage
 from bench.store.cache import Cache
 from bench.store.cell_folder import DamagedError
 from bench.store.manifest import Manifest
-from bench.store.plan import RowPlan
-from bench.store.store import Store, missing_or_damaged
-
-
-@contextmanager
-def opened(store: Store, manifest: Manifest, device: torch.device) -> Iterator[Run]:
-    """In a bundle, with the files and images that it holds in place of the author's."""
-    bundle = Unpacked.at(store)
-    packed = bundle if bundle and manifest.id in bundle.contents.experiments else None
-    with packed.redirected(manifest) if packed else nullcontext(), imports.frozen():
-        manifest = packed.relocated(manifest) if packed else manifest
-        # A bundle's images have no folders to name the classes.
-        specs = [
-            spec.model_copy(update={"classes": tuple(plan.class_names.values())}) if packed and plan else spec
-            for spec, plan in zip(manifest.experiment.models, store.plans(manifest), strict=True)
-        ]
-        manifest = manifest.model_copy(
-            update={"experiment": manifest.experiment.model_copy(update={"models": tuple(specs)})}
-        )
-        yield Run.open(store, manifest, device, devices.cores(), packed.data(manifest) if packed else None)
+from bench.store.plan import ModelPlan, RowPlan
+from bench.store.store import Store, describe_unreadable
 
 
 def verify_all(store: Store, manifests: list[Manifest], device: torch.device) -> Tally:
-    findings = Tally()
-    seen = set[str]()
-    bundle = Unpacked.at(store)
-    findings.problems += bundle.damage() if bundle else []
+    """Checks the records of these experiments, and has their models judge each stored adversarial example again.
+
+    Returns how many examples were checked, and every problem. An experiment that can't be loaded raises InputError if
+    it is the only command asked for. Among several, it is one more problem.
+
+    Args:
+        store: A results folder, or an unpacked bundle.
+        manifests: The experiments.
+        device: Where to run their models.
+    """
+    verifier = _Verifier()
+    tally = verifier.tally
+    bundle = Bundle.at(store)
+    if bundle:
+        tally.problems += bundle.damage()
+    is_one_command = len({manifest.command_id for manifest in manifests}) == 1
     for manifest in manifests:
-        with opened(store, manifest, device) as loaded:
-            left_out = bundle.contents.caches if bundle and manifest.id in bundle.contents.experiments else []
+        not_packed = bundle.index.caches if bundle and bundle.holds(manifest) else []
+        with reopened(store, manifest, device, bundle) as run:
             try:
-                _add_findings(loaded, findings, seen, left_out)
+                verifier.check_experiment(run, not_packed)
             except InputError as error:
-                if len({each.command_id for each in manifests}) == 1:
+                if is_one_command:
                     raise
-                findings.problems.append(f"experiment {manifest.command_id} can't be checked: {error}")
-    findings.problems = list(dict.fromkeys(findings.problems))
-    return findings
+                tally.problems.append(f"experiment {manifest.command_id} can't be checked: {error}")
+    tally.problems = list(dict.fromkeys(tally.problems))
+    return tally
 
 
-def _add_findings(run: Run, findings: Tally, seen: set[str], left_out: list[str]) -> None:
-    store = run.store
-    manifest = run.manifest
-    findings.problems += damage.find(store, manifest, thorough=True)
-    with devices.arithmetic(), devices.seeded(manifest.experiment.seed):
-        for model, plan in enumerate(store.plans(manifest)):
-            if plan is None:
-                continue
-            unreadable = Cache(store).unreadable([file for file in plan.files if file not in left_out])
-            findings.problems += [f"{path} is {missing_or_damaged(path)}" for path in unreadable]
-            for row in plan.rows:
-                where = manifest.row_name(model, row.defense)
-                where += f", seed {manifest.experiment.seed}" if manifest.siblings else ""
-                if not row.columns or store.state_file(row.state_key) in unreadable:
+@dataclass
+class _Verifier:
+    """Checks one experiment after another, and gathers what it finds in `tally`."""
+
+    tally: Tally = field(default_factory=Tally)
+    checked_cells: set[str] = field(default_factory=set)
+    """The keys of the cells so far. Rows and experiments share cells, and each is checked once."""
+
+    def check_experiment(self, run: Run, not_packed: list[str]) -> None:
+        """Adds to the tally an experiment's damaged files, and the stored predictions that its models don't repeat.
+
+        `not_packed` are the cached files that a bundle leaves out on purpose, and that so aren't missed.
+        """
+        store = run.store
+        self.tally.problems += damage.find(store, run.manifest, thorough=True)
+        with devices.arithmetic(), devices.seeded(run.experiment.seed):
+            for model_index, plan in enumerate(store.plans(run.manifest)):
+                if plan is None:
                     continue
-                try:
-                    with crashes.step(f"verifying {where}"):
-                        defended = restore.defended_model(run, model, plan, row)
-                        problems = _check_row(store, defended, row, manifest.models[model].n, findings, seen)
-                except InputError:
-                    raise
-                except PLUGIN_ERRORS as error:
-                    problems = [f": {error if isinstance(error, DamagedError) else one_line(error)}"]
-                findings.problems += [where + problem for problem in problems]
+                unreadable = Cache(store).unreadable([file for file in plan.files if file not in not_packed])
+                self.tally.problems += map(describe_unreadable, unreadable)
+                for row in plan.rows:
+                    if row.columns and store.state_file(row.state_key) not in unreadable:
+                        problems = self._check_row(run, model_index, plan, row)
+                        self.tally.problems += problems
 
+    def _check_row(self, run: Run, model_index: int, plan: ModelPlan, row: RowPlan) -> list[str]:
+        """Rebuilds a row's defended model, and replays the row's stored results on it. Returns what doesn't hold.
 
-def _check_row(
-    store: Store, defended: DefendedModel, row: RowPlan, n: int, findings: Tally, seen: set[str]
-) -> list[str]:
-    """`seen` holds the cells that other rows have had checked."""
-    problems = []
-    for cell in row.all_cells():
-        if not row.runs_undefended(cell) and cell.key not in seen:
-            seen.add(cell.key)
-            for problem in replay.problems_in(store, defended, row, cell, n, findings):
-                problems.append(f" / {cell.stage} at {row.threat.eps}: {problem}")
-    return problems
+        If the model raises an error, or a file is damaged, that is the row's one problem.
+        """
+        row_name = run.manifest.row_name(model_index, row.defense)
+        if run.manifest.siblings:
+            row_name += f", seed {run.experiment.seed}"
+        n = run.manifest.models[model_index].n
+        problems = []
+        try:
+            with crashes.step(f"verifying {row_name}"):
+                defended = restore.defended_model(run, model_index, plan, row)
+                for cell in row.all_cells():
+                    if row.runs_undefended(cell) or cell.key in self.checked_cells:
+                        continue
+                    self.checked_cells.add(cell.key)
+                    for problem in replay.problems_in(run.store, defended, row, cell, n, self.tally):
+                        problems.append(f"{row_name} / {cell.stage} at {row.threat.eps}: {problem}")
+        except InputError:
+            raise
+        except DamagedError as error:
+            return [f"{row_name}: {error}"]
+        except PLUGIN_ERRORS as error:
+            return [f"{row_name}: {one_line(error)}"]
+        return problems

@@ -3,19 +3,30 @@ from pathlib import Path
 from tests.helpers import cli, run
 
 
-def test_a_dry_run_says_what_is_cached_and_what_to_download_and_writes_nothing(toy):
-    flags = [*toy, "--attacks", "pgd", "--n", 20]
-    assert "nothing cached; about" in cli("run", *flags, "--dry-run").out
+def test_a_dry_run_makes_no_results_folder(toy):
+    plan = cli("run", *toy, "--attacks", "pgd", "--n", 20, "--dry-run").out
+    assert "nothing cached; about" in plan
     assert not Path("results").exists()
+
+
+def test_a_dry_run_says_what_is_cached_and_writes_nothing(toy):
+    flags = [*toy, "--attacks", "pgd", "--n", 20]
     run(*flags)
-    before = sorted(Path("results").rglob("*"))
-    plan = cli("run", *flags, "--defenses", "rfi", "--dry-run").out
-    assert "none, Linf 0.03, n = 20: all cached" in plan
-    assert "rfi, Linf 0.03, n = 20: nothing cached" in plan
-    assert "50% of the results cached" in cli("run", *flags, "--n", 40, "--dry-run").out
-    assert sorted(Path("results").rglob("*")) == before
+    files_before = sorted(Path("results").rglob("*"))
+
+    with_another_defense = cli("run", *flags, "--defenses", "rfi", "--dry-run").out
+    assert "none, Linf 0.03, n = 20: all cached" in with_another_defense
+    assert "rfi, Linf 0.03, n = 20: nothing cached" in with_another_defense
+    with_more_images = cli("run", *flags, "--n", 40, "--dry-run").out
+    assert "50% of the results cached" in with_more_images
+    assert sorted(Path("results").rglob("*")) == files_before
+
+
+def test_a_dry_run_says_what_to_download():
     plan = cli("run", "--models", "Rice2020Overfitting", "--dataset", "cifar100", "--dry-run").out
-    assert all(part in plan for part in ("Linf/Rice2020Overfitting.pt", "cifar-100-python", "Expected cost"))
+    assert "Linf/Rice2020Overfitting.pt" in plan
+    assert "cifar-100-python" in plan
+    assert "Expected cost" in plan
 
 
 def test_a_detectors_control_is_part_of_the_plan(toy):

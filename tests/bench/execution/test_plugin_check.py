@@ -13,7 +13,7 @@ def test_check_passes_what_keeps_to_the_interface(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "claim"),
+    ("name", "rule"),
     [
         ("Vandal", "leaves the model alone"),
         ("Noise", "is deterministic"),
@@ -24,15 +24,15 @@ def test_check_passes_what_keeps_to_the_interface(name):
         ("Fgsm@overshoot=2", "stays inside"),
     ],
 )
-def test_check_names_the_one_broken_rule(name, claim):
+def test_check_names_the_one_broken_rule(name, rule):
     result = cli("check", f"{PLUGINS}:{name}")
     (failure,) = [line for line in result.out.splitlines() if line.startswith("FAIL")]
     assert result.status == 1
-    assert claim in failure
+    assert rule in failure
 
 
 @pytest.mark.parametrize(
-    ("name", "status", "line"),
+    ("name", "failures", "line"),
     [
         ("resize-pad", 0, "ok"),
         ("ig-defense", 0, "ok"),
@@ -46,18 +46,19 @@ def test_check_names_the_one_broken_rule(name, claim):
         ("resize-pad+rfi", 0, "ok"),
     ],
 )
-def test_check_passes_or_names_what_is_true(name, status, line):
+def test_check_fails_a_built_in_defence_only_for_cutting_gradients(name, failures, line):
     if "ddpm" in name:
         save_tiny_ddpm("ddpm", side=8)
     result = cli("check", name)
-    assert result.status == status, result
-    assert result.out.count("FAIL") == status, result
+    assert result.status == failures, result
+    assert result.out.count("FAIL") == failures, result
     assert line in result.out, result
 
 
 @pytest.mark.slow
 def test_check_never_passes_a_plugin_that_ends_its_process(toy):
-    result = finish(start("check", f"{PLUGINS}:Crash@how=hard@when=fit", *toy[:4]))
+    model_and_data_flags = toy[:4]
+    result = finish(start("check", f"{PLUGINS}:Crash@how=hard@when=fit", *model_and_data_flags))
     assert result.status == 1
     assert "FAIL  runs without an error" in result.out
 

@@ -58,12 +58,15 @@ class Centre:
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    """The author's working folder. Its weights are found in three ways, and one lies outside it."""
+    """Enters the author's working folder, and returns flags for `run`.
+
+    Its three models find their weights beside their code, by a relative path, and by an absolute one outside it.
+    """
     folder = tmp_path / "author/my project"
     outside = tmp_path / "author/checkpoints/absolute.pt"
     helpers.write_toy_data(folder / "data")
-    for each in (outside.parent, folder / "code"):
-        each.mkdir()
+    outside.parent.mkdir()
+    (folder / "code").mkdir()
     monkeypatch.chdir(folder)
     Path("code/nets.py").write_text(NETS.format(absolute=str(outside)))
     Path("code/layers.py").write_text(LAYERS)
@@ -76,7 +79,8 @@ def project(tmp_path, monkeypatch):
     return ["--data", "data", "--eps", 0.03, "--n", 30, "--attacks", "pgd", "--no-audit"]
 
 
-def unpack(tmp_path, monkeypatch):
+def become_the_reviewer(tmp_path, monkeypatch):
+    """Unpacks bundle.zip in another folder, enters that, and deletes all the author's files."""
     zipfile.ZipFile("bundle.zip").extractall(tmp_path / "reviewer/déballé")
     monkeypatch.chdir(tmp_path / "reviewer/déballé")
     shutil.rmtree(tmp_path / "author")
@@ -84,27 +88,29 @@ def unpack(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_bundle_reports_and_verifies_after_the_original_is_deleted(project, tmp_path, monkeypatch):
-    Path("code/nets.py").write_text(Path("code/nets.py").read_text().replace('Path(".token").read_text()', ""))
+    code = Path("code/nets.py")
+    code.write_text(code.read_text().replace('Path(".token").read_text()', ""))  # a bundle would leave that file out
     save_tiny_ddpm(tmp_path / "author/ddpm")
     nets = ",".join(f"code/nets.py:{name}" for name in ("beside", "absolute", "relative"))
     run(*project, "--models", "code/nets.py:beside", "--defenses", "rfi@k=1+2", "--split", "val")
     defenses = f"jpeg+code/mine.py:Centre,rfi,diffpure@steps=1@model={tmp_path}/author/ddpm"
     run(*project, "--models", nets, "--defenses", defenses, "--seed", "0,1")
-    before = cli("report", "--all").out
-    checked = cli("verify", "--all").out
+    authors_report = cli("report", "--all").out
+    authors_verification = cli("verify", "--all").out
     result = finish(start("export", "bundle.zip"))  # in this process, the diffusion model is already loaded
     assert result.status == 0, result
-    said = ("the 30 clean images", "my project/code/layers.py", "checkpoints/absolute.pt", "--seed 0,1", "torch 2.")
-    assert all(text in result.out for text in said), result.out
+    listed = ("the 30 clean images", "my project/code/layers.py", "checkpoints/absolute.pt", "--seed 0,1", "torch 2.")
+    for text in listed:
+        assert text in result.out
     assert "test.npz" not in result.out
 
-    unpack(tmp_path, monkeypatch)
-    assert cli("report", "--all", "--out", ".").out == before
+    become_the_reviewer(tmp_path, monkeypatch)
+    assert cli("report", "--all", "--out", ".").out == authors_report
     assert Path("report/report.html").exists()
     elsewhere = finish(start("verify", "--all", "--out", Path.cwd(), cwd=tmp_path))
     assert elsewhere.status == 0, elsewhere
-    assert elsewhere.out == checked, elsewhere
-    assert not checked.startswith("0 ")
+    assert elsewhere.out == authors_verification, elsewhere
+    assert not authors_verification.startswith("0 ")
 
     for pattern in ("files/**/share.npy", "cells/*/*.examples.parquet"):
         file = next(Path().glob(pattern))
@@ -114,7 +120,8 @@ def test_a_bundle_reports_and_verifies_after_the_original_is_deleted(project, tm
         assert result.status == 1
         assert file.name in result.out
         file.write_bytes(content)
-    helpers.flip_a_byte(next(file for file in Path("images").iterdir() if "train" not in file.name))
+    test_images = next(file for file in Path("images").iterdir() if "train" not in file.name)
+    helpers.flip_a_byte(test_images)
     assert cli("verify", "--all", "--out", ".").status == 1
 
 
@@ -122,18 +129,21 @@ def test_a_bundle_reports_and_verifies_after_the_original_is_deleted(project, tm
 def test_the_demos_weights_are_local_and_so_are_packed(project, tmp_path, monkeypatch):
     run("--suite", "demo", "--n", 20, "--defenses", "rfi", "--attacks", "pgd", "--no-audit")
     assert cli("export", "bundle.zip").status == 0
-    unpack(tmp_path, monkeypatch)
+    become_the_reviewer(tmp_path, monkeypatch)
     monkeypatch.setenv("DEFENSE_BENCH_CACHE", str(tmp_path / "empty"))
     assert cli("verify", "--out", ".").status == 0
     assert not (tmp_path / "empty").exists()
     assert "bundle already" in refusal("export", "again.zip", "--out", ".")
 
 
-@pytest.mark.parametrize("joined", [False, True])
-def test_a_password_for_mlflow_is_not_stored_or_packed(project, no_plots, joined):
-    address = ["--tracking-uri", "postgresql://me:hunter2@localhost/mlflow"]
-    arguments = [*project, *(["=".join(address)] if joined else address), "--models", "code/nets.py:beside"]
-    run(*arguments, "--defenses", "none")
+ADDRESS = "postgresql://me:hunter2@localhost/mlflow"
+
+
+@pytest.mark.parametrize(
+    "option", [["--tracking-uri", ADDRESS], [f"--tracking-uri={ADDRESS}"]], ids=["apart", "joined"]
+)
+def test_a_password_for_mlflow_is_not_stored_or_packed(project, no_plots, option):
+    run(*project, *option, "--models", "code/nets.py:beside", "--defenses", "none")
     assert "--no-audit --models code/nets.py:beside" in cli("export", "bundle.zip").out
     with zipfile.ZipFile("bundle.zip") as bundle:
         assert not any(b"hunter2" in bundle.read(name) for name in bundle.namelist())
@@ -143,10 +153,12 @@ def test_export_says_what_it_leaves_out_and_overwrites_only_a_bundle(project, no
     run(*project, "--models", "code/nets.py:absolute", "--defenses", "code/mine.py:Centre")
     assert ".token: it may hold a secret" in cli("export", "bundle.zip").out
     assert not any("token" in name for name in zipfile.ZipFile("bundle.zip").namelist())
-    np.save("code/share.npy", 0.6)
+
+    np.save("code/share.npy", 0.6)  # changes the defence after its run
     result = cli("export", "bundle.zip")
     assert result.status == 1
     assert "no longer gives the outputs" in result.out
+
     bench.evaluate(models.linear(), *models.toy_data(5), attacks="pgd", eps=0.03, out="api")
     assert "as an object" in cli("export", "api.zip", "--out", "api").out
 
@@ -175,26 +187,32 @@ class Reader:
 
 
 def test_a_bundle_holds_what_its_readme_lists_and_nothing_private(project, no_plots):
-    private = ["keys/id_rsa", ".kaggle/kaggle.json", "credentials.json", "my.PEM", "../.ssh/config"]
+    private = ["keys/id_rsa", ".kaggle/kaggle.json", "credentials.json", "my.PEM"]
+    link_target = "../.ssh/config"
     strays = ["results/notes/ideas.txt", "results/notes/credentials.json"]
-    for name in (*private, *strays):
+    for name in (*private, link_target, *strays):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text("dummy secret")
-    Path("table.npy").symlink_to(private.pop())
+    Path("table.npy").symlink_to(link_target)
     Path("classes.txt").write_text("cat")
     Path("reader.py").write_text(READER.format(names=[*private, "table.npy", "classes.txt"]))
     run(*project, "--models", "code/nets.py:beside", "--defenses", "reader.py:Reader@api_key=abcdef12")
     result = cli("export", "bundle.zip")
     assert result.status == 0
-    assert all(f"{name}: it may hold a secret" in result.out for name in (*private, "table.npy"))
-    first, second = [line for line in result.err.splitlines() if line.startswith("Warning")]
-    assert "classes.txt is packed" in first
-    assert "command of experiment" in second
+    for name in (*private, "table.npy"):
+        assert f"{name}: it may hold a secret" in result.out
+    file_warning, command_warning = [line for line in result.err.splitlines() if line.startswith("Warning")]
+    assert "classes.txt is packed" in file_warning
+    assert "command of experiment" in command_warning
     with zipfile.ZipFile("bundle.zip") as bundle:
         assert not any(b"dummy secret" in bundle.read(name) for name in bundle.namelist())
-        listed = bundle.read("README.txt").decode().partition("It holds")[2].partition("It leaves out")[0]
+        readme = bundle.read("README.txt").decode()
         files = [name for name in bundle.namelist() if not name.endswith("/") and name != "README.txt"]
-    assert all((name if name.startswith(("files", "images")) else name.partition("/")[0]) in listed for name in files)
+    listed = readme[readme.index("It holds") : readme.index("It leaves out")]
+    for name in files:
+        # The user's files and the images are listed one by one, and the records by their folder.
+        expected = name if name.startswith(("files", "images")) else Path(name).parts[0]
+        assert expected in listed
 
 
 def test_code_that_holds_a_key_is_left_out_and_the_bundle_is_incomplete(project, no_plots):
@@ -209,19 +227,20 @@ def test_code_that_holds_a_key_is_left_out_and_the_bundle_is_incomplete(project,
 
 def test_export_removes_what_a_killed_one_left_and_spares_a_living_one(project, no_plots, monkeypatch):
     run(*project, "--models", "code/nets.py:beside", "--defenses", "none")
-    killed = Path(f".{'a' * 32}.partial")
-    others = Path(".download.partial")
-    killed.write_bytes(b"PK"), others.touch()
-    add_needs = packing._add_needs
+    left_by_a_killed_export = Path(f".{'a' * 32}.partial")
+    left_by_a_killed_export.write_bytes(b"PK")
+    another_programs = Path(".download.partial")
+    another_programs.touch()
+    pack_images = packing._pack_images
 
     def with_another_export_meanwhile(*arguments):
-        monkeypatch.setattr(packing, "_add_needs", add_needs)
+        monkeypatch.setattr(packing, "_pack_images", pack_images)
         assert cli("export", "second.zip").status == 0
-        add_needs(*arguments)
+        return pack_images(*arguments)
 
-    monkeypatch.setattr(packing, "_add_needs", with_another_export_meanwhile)
+    monkeypatch.setattr(packing, "_pack_images", with_another_export_meanwhile)
     assert cli("export", "first.zip").status == 0
-    assert [*Path().glob(".*.partial")] == [others]
+    assert list(Path().glob(".*.partial")) == [another_programs]
 
 
 @pytest.mark.slow
@@ -235,7 +254,7 @@ def test_a_folder_that_transformers_saved_is_packed_and_not_called_published(pro
     transformers.ViTImageProcessor(size=6, image_mean=[0.5], image_std=[0.5]).save_pretrained("tuned")
     run(*project, "--models", f"hf:{Path('tuned').absolute()}", "--defenses", "none", "--n", 100)
     assert "published" not in cli("export", "bundle.zip").out
-    unpack(tmp_path, monkeypatch)
+    become_the_reviewer(tmp_path, monkeypatch)
     result = cli("verify", "--out", ".")
     assert result.status == 0, result
     assert not result.out.startswith("0 "), result

@@ -10,7 +10,8 @@ TOKEN = "hf_" + "a1B" * 11
 
 
 def write(name, text="dummy"):
-    (path := Path(name).absolute()).parent.mkdir(parents=True, exist_ok=True)
+    path = Path(name).absolute()
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     return path
 
@@ -42,7 +43,7 @@ def test_a_secret_is_known_by_its_name_or_folder_in_any_case(name):
         *((name, "dummy", False) for name in (".cache/net/config.json", ".checkpoints/best.PTH.tar")),
     ],
 )
-def test_or_by_what_it_holds(name, text, secret):
+def test_a_file_with_a_harmless_name_is_judged_by_its_content(name, text, secret):
     assert may_be_secret(write(name, text), Path.cwd()) == secret
 
 
@@ -56,12 +57,17 @@ def test_a_link_counts_as_what_it_points_to(target, secret):
     assert may_be_secret(Path("weights.pt").absolute(), Path.cwd()) == secret
 
 
-def test_so_does_a_linked_folder_and_a_private_one_that_is_itself_a_link():
-    write(".ssh/config"), write("dotfiles/aws/config")
+def test_a_link_to_a_private_folder_is_private():
+    write(".ssh/config")
     Path("settings").symlink_to(".ssh")
+    assert may_be_secret(Path("settings/config").absolute(), Path.cwd())
+
+
+def test_a_private_folder_that_is_itself_a_link_stays_private():
+    write("dotfiles/aws/config")
     Path(".aws").symlink_to("dotfiles/aws")
     Path("mine").symlink_to(".aws/config")
-    assert all(may_be_secret(Path(name).absolute(), Path.cwd()) for name in ("settings/config", "mine"))
+    assert may_be_secret(Path("mine").absolute(), Path.cwd())
 
 
 def test_a_project_may_lie_in_a_hidden_folder():

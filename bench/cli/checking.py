@@ -1,0 +1,75 @@
+"""The `check` command."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bench.cli.output import Output
+from bench.config import grammar, imports, registry, suite
+from bench.errors import InputError, unknown
+from bench.store.store import Store
+
+if TYPE_CHECKING:
+    from bench.execution.plugin_check import RuleOutcome
+
+
+def check(name: str, flags: suite.Flags) -> Output:
+    """Tests a defence or an attack against its interface, and returns a line for each rule. Nothing is stored.
+
+    Args:
+        name: The defence or attack, as `run` takes it.
+        flags: The options that choose the model, data and device. With no model, the demo's is used.
+    """
+    # Here, so that Ctrl-C during the long wait for torch is handled as at any other time.
+    from bench.execution import plugin_check, validation
+    from bench.execution.run import Run
+    from bench.fitting.shared_work import SharedWork
+    from bench.machine import devices
+    from bench.store.cache import Cache
+
+    if _is_attack(name):
+        flags = flags | {"defenses": [], "attacks": [name]}
+    else:
+        flags = flags | {"defenses": [name], "attacks": []}
+    suite_name = None if flags["models"] else "demo"
+    experiment, resources = suite.resolve(suite_name, flags)
+    with tempfile.TemporaryDirectory() as scratch, imports.frozen():
+        draft = Run.draft(Store(Path(scratch)), experiment, resources, devices.pick(resources.device))
+        run = validation.validate(draft)
+        work = SharedWork(Cache(run.store), run.loader[0], run.runtime, "")
+        outcomes = plugin_check.check(run.plugins, work, experiment.threats[0])
+    has_failed = any(outcome.passed is False for outcome in outcomes)
+    return Output("".join(map(_line_for, outcomes)), exit_status=int(has_failed))
+
+
+def _line_for(outcome: "RuleOutcome") -> str:
+    """The line that `check` prints for one rule of a plugin's interface: passed, failed with advice, or not tested."""
+    if outcome.passed is None:
+        return f"not tested: {outcome.rule}, as {outcome.advice}\n"
+    if outcome.passed:
+        return f"ok    {outcome.rule}\n"
+    return f"FAIL  {outcome.rule}: {outcome.advice}\n"
+
+
+def _is_attack(name: str) -> bool:
+    """Whether the `name` that `check` was given is an attack's, and not a defence's. Raises InputError if neither."""
+    # Only defences can be chained or given a label.
+    with contextlib.suppress(InputError):
+        if any(named.parts or named.title for named in grammar.defenses([name], Path.cwd())):
+            return False
+
+    bare_name, _, _ = name.partition("@")
+    is_users_class = ":" in name or bare_name.endswith(".py")
+    if is_users_class:
+        source = registry.DEFENSES.name(name, Path.cwd()).source
+        class_name, _ = registry.split(source)
+        plugin_class = registry.DEFENSES.load_class(class_name)
+        return hasattr(plugin_class, "run") or hasattr(plugin_class, "stages")
+
+    normalised = registry.squash(bare_name)
+    if normalised in map(registry.squash, registry.DEFENSES.entries):
+        return False
+    if normalised in map(registry.squash, registry.ATTACKS.entries):
+        return True
+    raise unknown("defense or attack", bare_name, [*registry.DEFENSES.entries, *registry.ATTACKS.entries])

@@ -1,0 +1,123 @@
+"""The `run` command. PyTorch is imported late, so that a mistake in the options is refused without waiting for it."""
+
+import shlex
+import sys
+import time
+from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
+
+from bench.cli.output import Output
+from bench.config import imports, suite
+from bench.errors import InputError, say
+from bench.store.store import Store
+
+
+def run(
+    suite_name: str | None,
+    flags: suite.Flags,
+    out: Path,
+    *,
+    tracking: bool,
+    tracking_uri: str | None,
+    detach: bool,
+    dry_run: bool,
+    redo: list[str],
+) -> Output:
+    """Runs or resumes an experiment, and returns its table. The exit status is 1 if a row failed or was left undone.
+
+    Args:
+        suite_name: A built-in suite or a TOML file. With None and no models, the default suite for this machine.
+        flags: The options that describe the experiment. They override the suite's.
+        out: The results folder.
+        tracking: Whether to log the results to MLflow.
+        tracking_uri: MLflow's address. None for the default.
+        detach: Whether to return once the jobs are submitted to Slurm.
+        dry_run: Whether only to describe the plan and its cost.
+        redo: The values of `--redo`: what to measure again, whatever is stored.
+    """
+    started = time.time()
+    if suite_name is None and flags["models"] is None:
+        suite_name = _default_suite(flags["device"])
+    experiment, resources = suite.resolve(suite_name, flags)
+    if detach and resources.executor != "slurm":
+        raise InputError("--detach needs --executor slurm.")
+    if tracking and not dry_run and find_spec("mlflow") is None:
+        raise InputError("MLflow is not installed. Install it, or add --no-tracking.")
+
+    # Only now, so that a mistake above is refused without waiting for torch.
+    from bench.cli.dry_run import describe
+    from bench.execution import validation
+    from bench.execution.loop import device_for, run_experiment
+    from bench.execution.run import Run
+    from bench.export.mlflow.tracker import Tracker
+    from bench.machine import devices
+    from bench.store.redo import Redo
+    from reports.render import formats
+
+    to_redo = Redo.parse(redo, experiment)
+    store = Store(out)
+    devices.keep_freed_memory()
+    draft = Run.draft(store, experiment, resources, device_for(resources, store))
+    draft.manifest.command = _command_to_record(sys.argv[1:])
+    with imports.frozen():
+        if dry_run:
+            return Output(describe(draft, to_redo))
+        tracker = Tracker(store, tracking_uri) if tracking else None
+        track = tracker.attempt if tracker else None
+        outcome = run_experiment(validation.validate(draft), redo=to_redo, track=track, detach=detach, started=started)
+    if detach:
+        say("`status` follows it. The same command without --detach waits for it, and logs it to MLflow.")
+        return Output("")
+
+    rows = outcome.rows()
+    if tracker:
+        tracker.attempt(outcome.runs[0].manifest, with_report=True)
+    if tracker and tracker.working:
+        logged = [row for row in rows if not row.skipped and (row.predictions or row.failed)]
+        say(f"Logged {len(logged)} run(s) to MLflow. See them with: python -m bench ui --out {shlex.quote(str(out))}")
+    if experiment.curve:
+        say(f"`report --format html` draws the curves, and saves them as {out / 'report/curve.pdf'}.")
+    if outcome.out_of_time:
+        say("The budget is spent. The same command goes on from here.")
+    has_failed = any(row.failed for row in rows)
+    is_left_undone = any(row.pending for row in rows) and not outcome.out_of_time
+    return Output(formats.terminal(rows), exit_status=int(has_failed or is_left_undone))
+
+
+def _command_to_record(arguments: list[str]) -> list[str]:
+    """The command line to store with an experiment. Empty unless the process's `arguments` are those of a `run`.
+
+    `--tracking-uri` and its value are left out: it may hold a password, and reports and bundles show the command.
+    """
+    if arguments[:1] != ["run"]:
+        return []
+    command = ["python", "-m", "bench"]
+    for previous, argument in pairwise(["", *arguments]):
+        option, _, _ = argument.partition("=")
+        if option != "--tracking-uri" and previous != "--tracking-uri":
+            command.append(argument)
+    return command
+
+
+def _default_suite(device: str | None) -> str:
+    """The suite for a `run` that names neither suite nor models: table3 with CUDA, else demo. Tells the user which.
+
+    A GPU that is there but unusable raises InputError, unless the `device` is "cpu".
+    """
+    import torch
+
+    from bench.machine import cuda
+
+    if device != "cpu":
+        if problem := cuda.problem():
+            raise InputError(f"{problem}\nFor the demo on the CPU, add --device cpu.")
+        if torch.cuda.is_available():
+            say("Suite table3, since CUDA is available. It takes days; `--suite demo` takes minutes and no download.")
+            say(
+                "A first table, on 500 images, comes early on. "
+                "`--attacks fast,transfer --budget 1h` gives verdicts sooner."
+            )
+            return "table3"
+    say("Suite demo, since no CUDA device is in use. `--suite table3` runs the paper's models.")
+    return "demo"
