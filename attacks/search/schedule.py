@@ -7,6 +7,7 @@ have been seen to gain for other pairs. Both are ratios, so the logits' scale ca
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -52,30 +53,13 @@ class SearchPhase:
         return total + runs * (self.steps - step)
 
 
+_phase_with_restarts = partial(SearchPhase, first_step=2.0, restart=True, noise=0.7, softness=0.15)
 PHASES = (
     SearchPhase(steps=3, first_step=1.0, restart=False, sample_size=32),
     SearchPhase(steps=10, first_step=1.0, restart=False, sample_size=12),
     SearchPhase(steps=12, first_step=2.0, restart=False, sample_size=12, softness=0.6),
-    SearchPhase(
-        steps=30,
-        first_step=2.0,
-        restart=True,
-        sample_size=6,
-        starts=3,
-        noise=0.7,
-        cuts=((8, 2), (16, 1)),
-        softness=0.15,
-    ),
-    SearchPhase(
-        steps=50,
-        first_step=2.0,
-        restart=True,
-        sample_size=0,
-        starts=6,
-        noise=0.7,
-        cuts=((10, 3), (20, 2), (36, 1)),
-        softness=0.15,
-    ),
+    _phase_with_restarts(steps=30, sample_size=6, starts=3, cuts=((8, 2), (16, 1))),
+    _phase_with_restarts(steps=50, sample_size=0, starts=6, cuts=((10, 3), (20, 2), (36, 1))),
 )
 LAST_PHASE = len(PHASES) - 1
 FIRST_RESTART_PHASE = [phase.restart for phase in PHASES].index(True)
