@@ -270,18 +270,13 @@ def _extrapolated_radius(lengths: Tensor, margins: Tensor, clean_margins: Tensor
 
 
 def _shrink_factor(
-    deltas: Tensor,
-    gradient: Tensor,
-    margins: Tensor,
-    clean_margins: Tensor,
-    damping: float = 0.7,
-    max_excess: float = 0.5,
+    deltas: Tensor, gradient: Tensor, margins: Tensor, clean_margins: Tensor, damping: float = 0.7
 ) -> Tensor:
     """The factor that shortens each adversarial perturbation most of the way to the decision boundary.
 
     The margin's slope along the perturbation is taken as the steeper of the secant's and the gradient's, so as not to
-    pass the boundary. That gives the share of the length that is in excess, of which `damping` is taken off.
+    pass the boundary. That gives the share of the length that is in excess, at most half. `damping` of that goes.
     """
     slope = torch.maximum(margins - clean_margins, (gradient * deltas).flatten(1).sum(1))
-    excess = (margins / slope).nan_to_num().clamp(0, max_excess)
+    excess = (margins / slope).nan_to_num().clamp(0, 0.5)
     return 1 - damping * excess
