@@ -1,8 +1,4 @@
-"""AID-Purifier (Hwang et al., arXiv 2107.06456).
-
-They pick two layers of a WideResNet, and their discriminator has a branch for each. We read the convolutions a quarter
-and half of the way through any network, into one small MLP with standardised inputs.
-"""
+"""AID-Purifier: purification by a discriminator of clean from adversarial images."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,19 +11,20 @@ from torch import Tensor, nn
 
 from defenses.base import Model, Shape, State, Train, require_positive
 
-DEPTHS = 1 / 4, 1 / 2
-BATCH = 128
-HIDDEN = 128
-STEPS = 10
-OVERSHOOT = 1.5
-
 
 @dataclass(frozen=True)
 class Aid:
-    """Trains a discriminator of clean from attacked images on inner layers, and moves each image up its score."""
+    """Trains a discriminator of clean from attacked images on inner layers, and moves each image up its score.
+
+    This is AID-Purifier (Hwang et al., arXiv 2107.06456). The authors pick two layers of a WideResNet, and their
+    discriminator has a branch for each. We read the convolutions a quarter and half of the way through any network,
+    into one small MLP with standardised inputs.
+
+    Args:
+        radius: The Linf radius of both the attack that the discriminator is trained on and the purification.
+    """
 
     radius: float = 8 / 255
-    """In Linf: of the training attack, and of the purification."""
 
     version: ClassVar = 2
     needs: ClassVar = {"layers", "train"}
@@ -36,50 +33,42 @@ class Aid:
         require_positive(radius=self.radius)
 
     def unsuited(self, model: Model, shape: Shape) -> str | None:
-        if not _convolutions(model):
+        """Why the model has no inner convolutions for the discriminator to read, or None if it has."""
+        if not _convolution_names(model):
             return "it reads convolutional layers, and the model shows none"
-        if _reads_only_the_image(model, shape):
+        if _convolutions_get_only_the_image(model, shape):
             return "it reads inner convolutional layers, and the model's get only the image, as in a vision transformer"
         return None
 
     def fit(self, model: Model, train: Train) -> State:
-        batches = torch.randperm(len(train.labels)).split(BATCH)
-        first = _read(model, train.images_at(batches[0]))
-        discriminator = _Discriminator(first.shape[1]).to(first.device)
-        discriminator.centre = first.mean(0)
-        discriminator.scale = first.std(0, correction=0).clamp_min(1e-6)
-        optimizer = torch.optim.SGD(discriminator.parameters(), lr=0.01, momentum=0.9, weight_decay=2e-4)
-        for rows in train.progress(batches, "batches"):
-            images = train.images_at(rows)
-            labels = train.labels[rows].to(first.device)
-            attacked = _ascend(partial(_cross_entropy, model, labels), images, self.radius, self.radius / 8)
-            clean_share = torch.rand(len(rows)).to(images)
-            mixed = (images + OVERSHOOT * (attacked - images)).clamp(0, 1).lerp(images, clean_share.view(-1, 1, 1, 1))
-            optimizer.zero_grad()
-            with torch.enable_grad():
-                F.binary_cross_entropy_with_logits(discriminator(_read(model, mixed)), clean_share).backward()
-            optimizer.step()
-        return dict(discriminator.state_dict())
+        """Trains the discriminator, and returns its weights."""
+        return dict(_train_discriminator(model, train, self.radius).state_dict())
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model behind a purifier that follows the trained discriminator."""
         discriminator = _Discriminator(len(state["centre"]))
         discriminator.load_state_dict(state)
         return _Purified(model, discriminator.requires_grad_(False), self.radius)
 
 
 class _Discriminator(nn.Module):
-    def __init__(self, width: int) -> None:
+    """An MLP that scores how clean an image is, from `width` channel means of the model's inner activations."""
+
+    def __init__(self, width: int, hidden: int = 128) -> None:
         super().__init__()
         self.centre: Tensor = nn.Buffer(torch.zeros(width))
         self.scale: Tensor = nn.Buffer(torch.ones(width))
-        self.mlp = nn.Sequential(nn.Linear(width, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 1))
+        self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, 1))
 
-    def forward(self, readings: Tensor) -> Tensor:
-        scores: Tensor = self.mlp((readings - self.centre) / self.scale)
+    def forward(self, channel_means: Tensor) -> Tensor:
+        """One logit for each image: the higher, the cleaner."""
+        scores: Tensor = self.mlp((channel_means - self.centre) / self.scale)
         return scores[:, 0]
 
 
 class _Purified(nn.Module):
+    """The model behind AID's purifier."""
+
     def __init__(self, model: Model, discriminator: _Discriminator, radius: float) -> None:
         super().__init__()
         self.model = model
@@ -87,49 +76,105 @@ class _Purified(nn.Module):
         self.radius = radius
 
     def forward(self, images: Tensor) -> Tensor:
+        """Moves each image, by PGD, to where the discriminator finds it cleanest, and classifies it there."""
+
+        def cleanness(points: Tensor) -> Tensor:
+            scores: Tensor = self.discriminator(_discriminator_input(self.model, points))
+            return scores
+
         origin = images.detach()
-        point = _ascend(lambda x: self.discriminator(_read(self.model, x)), origin, self.radius, self.radius / 4)
-        return self.model(point + (images - origin))
+        purified = _maximise_by_pgd(cleanness, origin, self.radius, step_size=self.radius / 4)
+        # The difference is zero. It passes gradients to the input as if the purifying change were a constant.
+        return self.model(purified + (images - origin))
 
 
-def _convolutions(model: Model) -> list[str]:
+def _train_discriminator(
+    model: Model, train: Train, radius: float, batch_size: int = 128, overshoot: float = 1.5
+) -> _Discriminator:
+    """Trains AID's discriminator for one epoch on random mixtures of clean and adversarial training images.
+
+    The soft label of a mixture is its clean share. The adversarial end is a PGD perturbation of Linf size `radius`,
+    lengthened by the factor `overshoot`.
+    """
+    batches = torch.randperm(len(train.labels)).split(batch_size)
+    # The first batch sets how the inputs are standardised.
+    first_inputs = _discriminator_input(model, train.images_at(batches[0]))
+    device = first_inputs.device
+    discriminator = _Discriminator(first_inputs.shape[1]).to(device)
+    discriminator.centre = first_inputs.mean(0)
+    discriminator.scale = first_inputs.std(0, correction=0).clamp_min(1e-6)
+
+    optimizer = torch.optim.SGD(discriminator.parameters(), lr=0.01, momentum=0.9, weight_decay=2e-4)
+    for rows in train.progress(batches, "batches"):
+        images = train.images_at(rows)
+        labels = train.labels[rows].to(device)
+        adversarial = _maximise_by_pgd(partial(_cross_entropy, model, labels), images, radius, step_size=radius / 8)
+        overshot = (images + overshoot * (adversarial - images)).clamp(0, 1)
+        clean_share = torch.rand(len(rows)).to(images)
+        mixed = overshot.lerp(images, clean_share.view(-1, 1, 1, 1))
+        optimizer.zero_grad()
+        with torch.enable_grad():
+            scores = discriminator(_discriminator_input(model, mixed))
+            F.binary_cross_entropy_with_logits(scores, clean_share).backward()
+        optimizer.step()
+    return discriminator
+
+
+def _convolution_names(model: Model) -> list[str]:
     return [name for name, layer in model.layers.items() if isinstance(layer, nn.Conv2d)]
 
 
-def _read(model: Model, images: Tensor) -> Tensor:
-    return torch.cat(_means(model, images), 1)
+def _discriminator_input(model: Model, images: Tensor) -> Tensor:
+    """What AID's discriminator reads: for each image, the channel means of the chosen inner layers, joined."""
+    return torch.cat(_channel_means(model, images), 1)
 
 
-def _reads_only_the_image(model: Model, shape: Shape) -> bool:
-    """The discriminator would then see nothing but the mean colour, which these two images share."""
-    flat = next(model.layers[_convolutions(model)[0]].parameters()).new_full(shape, 0.5, dtype=torch.float32)
-    ramp = torch.linspace(0, 1, shape[2], device=flat.device).expand(shape)
-    means = _means(model, torch.stack([flat, ramp]))
-    return all(len(first) == shape[0] and torch.allclose(first, second, atol=1e-3) for first, second in means)
+def _channel_means(model: Model, images: Tensor, depths: tuple[float, ...] = (1 / 4, 1 / 2)) -> list[Tensor]:
+    """The spatial mean of each input channel of the convolutions that lie `depths` of the way through the model.
 
-
-def _means(model: Model, images: Tensor) -> list[Tensor]:
-    """The spatial means of what two convolutions receive: after an activation, where a perturbation shifts a mean."""
-    names = _convolutions(model)
+    Inputs are read, and not outputs, because they follow an activation, where a perturbation shifts the mean.
+    """
+    names = _convolution_names(model)
     means = []
 
-    def keep(inputs: Tensor, outputs: Tensor) -> None:
+    def record_means(inputs: Tensor, outputs: Tensor) -> None:
         means.append(inputs.mean((2, 3)))
 
-    with model.hooked({names[round(depth * len(names))]: keep for depth in DEPTHS}):
+    with model.hooked({names[round(depth * len(names))]: record_means for depth in depths}):
         model(images)
     return means
 
 
+def _convolutions_get_only_the_image(model: Model, shape: Shape) -> bool:
+    """Whether the convolutions that AID reads get the image itself, as a vision transformer's patch embedding does.
+
+    The discriminator would then see nothing but the mean colour. The test is whether a flat grey image and a ramp of
+    the same mean colour look alike to it.
+    """
+    channels, _, width = shape
+    first_convolution = model.layers[_convolution_names(model)[0]]
+    flat = next(first_convolution.parameters()).new_full(shape, 0.5, dtype=torch.float32)
+    ramp = torch.linspace(0, 1, width, device=flat.device).expand(shape)
+    return all(
+        len(flat_means) == channels and torch.allclose(flat_means, ramp_means, atol=1e-3)
+        for flat_means, ramp_means in _channel_means(model, torch.stack([flat, ramp]))
+    )
+
+
 def _cross_entropy(model: Model, labels: Tensor, images: Tensor) -> Tensor:
+    """The model's cross-entropy loss on each image."""
     return F.cross_entropy(model(images), labels, reduction="none")
 
 
-def _ascend(score: Callable[[Tensor], Tensor], origin: Tensor, radius: float, step_size: float) -> Tensor:
+def _maximise_by_pgd(
+    score: Callable[[Tensor], Tensor], origin: Tensor, radius: float, step_size: float, steps: int = 10
+) -> Tensor:
+    """Raises each image's `score` by Linf PGD with no random start, within `radius` of `origin` and within [0, 1]."""
     point = origin
-    for _ in range(STEPS):
+    for _ in range(steps):
         with torch.enable_grad():
             point = point.detach().requires_grad_()
             (gradient,) = torch.autograd.grad(score(point).sum(), point)
-        point = (point.detach() + step_size * gradient.sign()).clamp(origin - radius, origin + radius).clamp(0, 1)
+        point = point.detach() + step_size * gradient.sign()
+        point = point.clamp(origin - radius, origin + radius).clamp(0, 1)
     return point

@@ -1,4 +1,4 @@
-"""The anti-adversary layer (Alfarra et al., AAAI 2022)."""
+"""The anti-adversary layer: an attack in reverse, which makes the model's own prediction more confident."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -12,7 +12,14 @@ from defenses.base import Model, State, Train, require_positive
 
 @dataclass(frozen=True)
 class AntiAdv:
-    """Anti-adv: moves the input k sign steps of alpha toward the class that the model predicts."""
+    """Anti-adv: moves the input k sign steps of alpha toward the class that the model predicts.
+
+    This is the anti-adversary layer of Alfarra et al. (AAAI 2022).
+
+    Args:
+        k: The number of steps.
+        alpha: How far a step moves each pixel.
+    """
 
     k: int = 2
     alpha: float = 0.15
@@ -24,28 +31,35 @@ class AntiAdv:
         require_positive(k=self.k, alpha=self.alpha)
 
     def fit(self, model: Model, train: Train) -> State:
+        """This defence learns nothing."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model behind the anti-adversary layer."""
         return _AntiAdversary(model, self)
 
 
 class _AntiAdversary(nn.Module):
+    """The model behind the anti-adversary layer."""
+
     def __init__(self, model: Model, settings: AntiAdv) -> None:
         super().__init__()
         self.model = model
         self.settings = settings
 
     def forward(self, images: Tensor) -> Tensor:
+        """Classifies each image after sign steps that lower the loss of the class first predicted for it."""
         delta = torch.zeros_like(images)
         predicted = None
         for _ in range(self.settings.k):
             with torch.enable_grad():
                 point = (images.detach() + delta).requires_grad_()
                 logits = self.model(point)
-                predicted = logits.argmax(1) if predicted is None else predicted
+                if predicted is None:
+                    predicted = logits.argmax(1)
                 # A sum, so that one image's step doesn't depend on the batch's size.
-                (gradient,) = torch.autograd.grad(F.cross_entropy(logits, predicted, reduction="sum"), point)
+                loss = F.cross_entropy(logits, predicted, reduction="sum")
+                (gradient,) = torch.autograd.grad(loss, point)
             delta = delta - self.settings.alpha * gradient.sign()
         # The method clamps neither delta nor the image.
         return self.model(images + delta)

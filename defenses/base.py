@@ -1,4 +1,10 @@
-"""The defence interface. Its types are protocols: a plugin need import none of them."""
+"""The interface between a defence and the harness, and a few building blocks for defences.
+
+A defence is any object with the two methods of `Defense`. The harness calls `fit` with the classifier (`Model`) and
+the training split (`Train`), passes the result to `wrap`, and attacks the module that `wrap` returns.
+
+The types are protocols, so a plugin need not import them. docs/extending.md has examples.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -8,42 +14,55 @@ import torch
 from torch import Tensor, nn
 
 State = dict[str, Tensor]
-"""What `fit` learns. Its scalars are reported as the row's `fitted` values."""
+"""The tensors that `fit` learns and `wrap` receives. Scalars among them are reported as the row's `fitted` values."""
+
 Shape = tuple[int, ...]
-"""Of one image: channels, height, width."""
+"""The shape of one image: channels, height, width."""
+
 Hook = Callable[[Tensor, Tensor], Tensor | None]
-"""Gets a layer's input and output. What it returns, unless None, replaces the output."""
+"""A function of a layer's input and output. What it returns, unless None, replaces the output."""
+
 T = TypeVar("T")
 
 
 class UnsuitedError(ValueError):
-    """From `fit`: the defence doesn't apply after all. A survey lists its row; in other runs that row alone fails."""
+    """Raised by `fit` when the defence turns out not to apply to this model or data. The message says why.
+
+    A survey lists the defence's row with that reason. In any other run the row fails, and the others go on.
+    """
 
 
 class Model(Protocol):
-    """The frozen classifier, an `nn.Module` in eval mode: pixels in [0, 1] in, logits out."""
+    """The classifier to defend: a frozen `nn.Module` in eval mode, with any normalisation inside it."""
 
-    def __call__(self, images: Tensor) -> Tensor: ...
+    def __call__(self, images: Tensor) -> Tensor:
+        """The logits, of shape (N, classes), for NCHW `images` with pixels in [0, 1]."""
+        ...
 
     def features(self, images: Tensor) -> Tensor:
-        """The input of `head`."""
+        """The input of `head` for these images, of shape (N, width): `head(features(images))` gives the logits."""
         ...
 
     def embedding(self, images: Tensor) -> Tensor:
-        """A zero-shot model's `features` before they are normalised. Any other model's `features`."""
+        """A zero-shot model's image embeddings before they are normalised. For any other model, its `features`."""
         ...
 
     @property
     def prompts(self) -> Sequence[str]:
-        """A zero-shot model's, each with `{}` for the class. Empty for any other."""
+        """A zero-shot model's prompt templates, each with `{}` for the class's name. Empty for any other model."""
         ...
 
     def embed_text(self, prompts: Sequence[str]) -> Tensor:
-        """A zero-shot model's text embeddings, of unit length. Call it in `fit`: it may load the text tower."""
+        """A zero-shot model's text embedding of each prompt, as rows of unit length.
+
+        Call this in `fit`, since it may have to load the text encoder.
+        """
         ...
 
     @property
-    def head(self) -> nn.Linear: ...
+    def head(self) -> nn.Linear:
+        """The last linear layer, for a defence that lists "head" in its `needs`. Not every model has one."""
+        ...
 
     @property
     def layers(self) -> Mapping[str, nn.Module]:
@@ -51,92 +70,155 @@ class Model(Protocol):
         ...
 
     def hooked(self, hooks: Mapping[str, Hook]) -> AbstractContextManager[None]:
-        """Inside it, each call of the model runs these hooks after the layers that they name."""
+        """A context in which every call of the model runs the given hooks, to read or change inner activations.
+
+        Args:
+            hooks: Maps a name in `layers` to the function to run after that layer.
+        """
         ...
 
     def around(self, defended: nn.Module, shape: Shape) -> "Model":
-        """`defended`, which was built on this model, as the model for a further defence."""
+        """Presents a defended classifier as a `Model`, so that a further defence can be put around it.
+
+        Args:
+            defended: What a defence's `wrap` built on this model.
+            shape: The shape of one input image, with which the last linear layer of `defended` is found.
+        """
         ...
 
 
 class Train(Protocol):
-    """The training split. No test image is reachable from it."""
+    """The training split, and services for fitting on it. No test image is reachable from it."""
 
     @property
     def images(self) -> Tensor:
-        """Float32 NCHW in [0, 1], on the CPU."""
+        """All training images: float32 NCHW in [0, 1], on the CPU. For a large set, use `images_at`."""
         ...
 
     def images_at(self, rows: Tensor) -> Tensor:
-        """Those images alone, on the model's device."""
+        """The training images with the indices `rows`, on the model's device. No other image is loaded."""
         ...
 
     @property
-    def labels(self) -> Tensor: ...
+    def labels(self) -> Tensor:
+        """The class number of every training image, on the CPU."""
+        ...
 
     @property
     def image_shape(self) -> Shape:
-        """It and `device` are known even where there is no training split."""
+        """The shape of one image. It is known even where there is no training split."""
         ...
 
     @property
-    def device(self) -> torch.device: ...
+    def device(self) -> torch.device:
+        """The model's device. It is known even where there is no training split."""
+        ...
 
     @property
     def features(self) -> Tensor:
-        """`model.features` of every image, extracted once for all defences, on the model's device."""
+        """`model.features` of every training image, on the model's device. They are extracted once for all defences."""
         ...
 
     def feature_batches(self) -> Iterator[Tensor]:
-        """`features` in order, a part at a time, for a training set too large to hold."""
+        """Yields the rows of `features` in order, a batch at a time, for a training set too large to hold."""
         ...
 
     @property
     def threat(self) -> tuple[str, float]:
-        """The norm and eps, for a defence that lists "threat" in its `needs`."""
+        """The run's norm ("Linf", "L2" or "L1") and eps, for a defence that lists "threat" in its `needs`."""
         ...
 
     def shared(self, name: str, compute: Callable[[], State]) -> State:
-        """Runs `compute` once per model and run, whichever defence asks."""
+        """Runs `compute` once per model and run, and gives its result to every defence that asks for it.
+
+        Args:
+            name: What is computed, such as "spectrum".
+            compute: The computation. Two calls share a result only if their functions and closures are equal too.
+        """
         ...
 
     def count_robust(self, candidates: Sequence[nn.Module], rows: Tensor) -> list[int]:
-        """How many of the training images at `rows` each candidate keeps under the `fast` attack. Needs "threat"."""
+        """Counts the training images on which each candidate is robust to the `fast` attack, to tune a parameter.
+
+        The defence must list "threat" in its `needs`.
+
+        Args:
+            candidates: Defended classifiers, such as `wrap` returns.
+            rows: The indices of the training images to attack.
+        """
         ...
 
     def progress(self, steps: Sequence[T], name: str) -> Iterable[T]:
-        """Yields `steps`, and moves the fit's progress bar."""
+        """Yields `steps` while it moves a progress bar. `name` says what they are, such as "batches"."""
         ...
 
     def seen_by(self, model: Model) -> "Train":
-        """The same images, with another model's features."""
+        """The same training split, with the `features` of another `model`, such as one from `Model.around`."""
         ...
 
 
 class Defense(Protocol):
-    """docs/extending.md lists what it may declare, such as its `needs`."""
+    """A test-time defence. Its parameters are its constructor's arguments, which users set as `name@key=value`.
 
-    def fit(self, model: Model, train: Train) -> State: ...
+    It may also declare how it must be treated, by attributes such as `needs`, `randomized`, `rejects` and
+    `remembers`. docs/extending.md lists them all.
+    """
+
+    def fit(self, model: Model, train: Train) -> State:
+        """Learns whatever the defence needs before it sees a test image.
+
+        Args:
+            model: The classifier to defend.
+            train: The training split.
+
+        Returns:
+            The tensors for `wrap`: `{}` if there is nothing to learn.
+        """
+        ...
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The defended classifier. Never changes `model`."""
+        """Builds the defended classifier, which maps images in [0, 1] to logits.
+
+        Args:
+            model: The classifier to defend. It must be left unchanged.
+            state: What `fit` returned.
+        """
         ...
 
 
 class WithSurrogate(Defense, Protocol):
+    """A defence that lets no gradient through, and offers attacks a differentiable approximation of itself."""
+
     def surrogate(self, model: Model, state: State) -> nn.Module:
-        """A differentiable stand-in for what `wrap` returns."""
+        """A differentiable stand-in for the module that `wrap` builds from the same `model` and `state`."""
         ...
 
 
 class WithCertificate(Defense, Protocol):
+    """A defence that can prove its robustness, in the norm that its `certified_norm` names (by default "L2")."""
+
     def certify(self, model: Model, state: State, images: Tensor) -> tuple[Tensor, Tensor]:
-        """For each image a class, and the radius within which no other is accepted. It is 0 where nothing is proven."""
+        """Certifies each image of a batch.
+
+        Args:
+            model: The classifier to defend.
+            state: What `fit` returned.
+            images: The clean images.
+
+        Returns:
+            Each image's class, and the radius within which the defence accepts no other class. The radius is 0 where
+            nothing is proven.
+        """
         ...
 
 
 class Preprocessed(nn.Module):
-    """The model behind a transformation of its input."""
+    """A classifier that transforms its input before the model sees it.
+
+    Args:
+        transform: A function or module from a batch of images to a batch of images.
+        model: The classifier to defend.
+    """
 
     def __init__(self, transform: Callable[[Tensor], Tensor], model: Model) -> None:
         super().__init__()
@@ -148,7 +230,12 @@ class Preprocessed(nn.Module):
 
 
 class NewHead(nn.Module):
-    """The model's features under another head."""
+    """A classifier that keeps the model's features and replaces its last linear layer.
+
+    Args:
+        model: The classifier to defend.
+        head: A module from `model.features` to logits.
+    """
 
     def __init__(self, model: Model, head: nn.Module) -> None:
         super().__init__()
@@ -161,14 +248,20 @@ class NewHead(nn.Module):
 
 
 def with_head_weight(model: Model, weight: Tensor) -> nn.Module:
-    """The model with another weight matrix in its last layer, and the same bias."""
-    head = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    """A classifier like `model`, with `weight` (classes, width) in its last linear layer and the same bias."""
+    classes, width = weight.shape
+    # On the meta device, so that no random weights are drawn only to be replaced.
+    head = nn.Linear(width, classes, bias=False, device="meta")
     head.weight = nn.Parameter(weight, requires_grad=False)
     head.bias = model.head.bias
     return NewHead(model, head)
 
 
 def require_positive(**parameters: float | None) -> None:
+    """Checks a defence's parameters: raises a ValueError that names the first one that isn't finite and above 0.
+
+    None passes, as it stands for a default. Call this in `__post_init__`: `require_positive(steps=self.steps)`.
+    """
     for name, value in parameters.items():
         if value is not None and not 0 < value < float("inf"):
             raise ValueError(f"{name} must be above 0")

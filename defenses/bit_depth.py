@@ -1,4 +1,4 @@
-"""Bit-depth reduction (Xu et al., NDSS 2018; Guo et al., ICLR 2018), with no retraining and no detector."""
+"""Bit-depth reduction of the input."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -10,7 +10,13 @@ from defenses.base import Model, Preprocessed, State, Train
 
 @dataclass(frozen=True)
 class BitDepth:
-    """Rounds each pixel to the nearest of 2^bits levels."""
+    """Rounds each pixel to the nearest of 2^bits levels.
+
+    This is bit-depth reduction (Xu et al., NDSS 2018; Guo et al., ICLR 2018), with no retraining and no detector.
+
+    Args:
+        bits: The bits kept of each channel, from 1 to 16.
+    """
 
     bits: int = 3
 
@@ -22,11 +28,14 @@ class BitDepth:
             raise ValueError("bits must be from 1 to 16")
 
     def fit(self, model: Model, train: Train) -> State:
+        """This defence learns nothing."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model behind the rounding of its input."""
         return Preprocessed(self.quantise, model)
 
     def quantise(self, images: Tensor) -> Tensor:
-        steps: int = 2**self.bits - 1
-        return (images * steps).round() / steps
+        """Rounds each pixel to the nearest of 2^bits evenly spaced levels from 0 to 1."""
+        top_level: int = 2**self.bits - 1
+        return (images * top_level).round() / top_level

@@ -12,9 +12,12 @@ from defenses.base import Model, State, Train, UnsuitedError
 
 @dataclass(frozen=True)
 class Chain:
-    """The input meets the first part first. The last part is fitted first, and each other on what lies inside it.
+    """Several defences, each around the next. The input meets the first part first.
 
-    Each part's state is kept under its name: `rfi.rank`. A part sees only the class logits of a detector inside it.
+    A part sees only the class logits of a detector inside it. The chain refuses what any of its detectors refuses.
+
+    Args:
+        parts: The defences by name, from the outermost to the innermost.
     """
 
     parts: Mapping[str, Any]
@@ -22,37 +25,58 @@ class Chain:
     version: ClassVar = 1
 
     def fit(self, model: Model, train: Train) -> State:
+        """Fits the chain's parts from the innermost outward, each on the model as the parts inside it defend it.
+
+        Each part's tensors are returned under its name, as in `rfi.rank`.
+        """
         state = {"shape": torch.tensor(train.image_shape)}
         inner = model
-        for name, part in reversed(list(self.parts.items())):
-            own = part.fit(inner, train if inner is model else train.seen_by(inner)) or {}
-            state |= {f"{name}.{key}": tensor.detach() for key, tensor in own.items()}
-            device = train.device
-            module = part.wrap(inner, {key: tensor.to(device) for key, tensor in _part_of(state, name).items()})
-            inner = model.around(_classes_of(part, module).to(device).eval(), train.image_shape)
+        for name, part in self._innermost_first():
+            inner_train = train if inner is model else train.seen_by(inner)
+            fitted = part.fit(inner, inner_train) or {}
+            state |= {f"{name}.{key}": tensor.detach() for key, tensor in fitted.items()}
+            part_state = {key: tensor.to(train.device) for key, tensor in _state_of_part(state, name).items()}
+            module = part.wrap(inner, part_state)
+            if _is_detector(part):
+                module = _ClassesOnly(module)
+            inner = model.around(module.to(train.device).eval(), train.image_shape)
         return state
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        return self._nested(model, state, "wrap")
+        """The model inside all of the chain's defences."""
+        return self._nest(model, state, use_surrogates=False)
 
     def surrogate(self, model: Model, state: State) -> nn.Module:
-        """With its stand-in in place of each part that has one."""
-        return self._nested(model, state, "surrogate")
+        """The chain with each part that has a differentiable surrogate replaced by that surrogate."""
+        return self._nest(model, state, use_surrogates=True)
 
-    def _nested(self, model: Model, state: State, method: str) -> nn.Module:
+    def _innermost_first(self) -> list[tuple[str, Any]]:
+        """The name and the defence of each part of the chain, starting with the one next to the model."""
+        return list(reversed(list(self.parts.items())))
+
+    def _nest(self, model: Model, state: State, use_surrogates: bool) -> nn.Module:
+        """Wraps the model in each part of the chain in turn. If any is a detector, the result has a refusal column."""
+        device = state["shape"].device
+        image_shape = tuple(state["shape"].tolist())
         inner = model
-        detectors = list[_ClassesOnly]()
-        for name, part in reversed(list(self.parts.items())):
-            stands_in = method == "surrogate" and hasattr(part, method)
-            module: nn.Module = (part.surrogate if stands_in else part.wrap)(inner, _part_of(state, name))
-            module = module if stands_in else _classes_of(part, module)
-            detectors += [module] if isinstance(module, _ClassesOnly) else []
-            inner = model.around(module.to(state["shape"].device).eval(), tuple(state["shape"].tolist()))
+        detectors = []
+        module: nn.Module
+        for name, part in self._innermost_first():
+            part_state = _state_of_part(state, name)
+            if use_surrogates and hasattr(part, "surrogate"):
+                module = part.surrogate(inner, part_state)
+            elif _is_detector(part):
+                module = _ClassesOnly(part.wrap(inner, part_state))
+            else:
+                module = part.wrap(inner, part_state)
+            if isinstance(module, _ClassesOnly):
+                detectors.append(module)
+            inner = model.around(module.to(device).eval(), image_shape)
         return _WithRefusals(module, detectors) if detectors else module
 
 
 class _ClassesOnly(nn.Module):
-    """A detector without its last column. While `refusals` is a list, each call adds by how much that column led."""
+    """A detector without its refusal column, so that the defence around it sees an ordinary classifier."""
 
     def __init__(self, detector: nn.Module) -> None:
         super().__init__()
@@ -60,6 +84,7 @@ class _ClassesOnly(nn.Module):
         self.refusals: list[Tensor] | None = None
 
     def forward(self, images: Tensor) -> Tensor:
+        """The detector's class logits. While `refusals` is a list, the refusal column's lead is appended to it."""
         outputs: Tensor = self.detector(images)
         if self.refusals is not None:
             self.refusals.append(outputs[:, -1] - outputs[:, :-1].amax(1))
@@ -67,7 +92,7 @@ class _ClassesOnly(nn.Module):
 
 
 class _WithRefusals(nn.Module):
-    """Refuses an input if a detector refuses any image that it is handed for it."""
+    """A chain that refuses an input if any detector in it refuses any image that it is handed for that input."""
 
     def __init__(self, chain: nn.Module, detectors: list[_ClassesOnly]) -> None:
         super().__init__()
@@ -75,22 +100,27 @@ class _WithRefusals(nn.Module):
         self.detectors = detectors
 
     def forward(self, images: Tensor) -> Tensor:
-        refusals: list[Tensor] = []
+        """The chain's logits, and a refusal column that leads them by as much as in the most suspicious detector."""
+        refusal_leads: list[Tensor] = []
         for detector in self.detectors:
-            detector.refusals = refusals
+            detector.refusals = refusal_leads
         logits: Tensor = self.chain(images)
         for detector in self.detectors:
             detector.refusals = None  # they hold a graph, which can't be copied
-        if not refusals or any(len(each) != len(images) for each in refusals):
+        if not refusal_leads or any(len(leads) != len(images) for leads in refusal_leads):
             raise UnsuitedError(
                 "the part before its detector doesn't hand it one image for each input. Put the detector first"
             )
-        return torch.cat([logits, (logits.amax(1) + torch.stack(refusals).amax(0))[:, None]], 1)
+        refusal = logits.amax(1) + torch.stack(refusal_leads).amax(0)
+        return torch.cat([logits, refusal[:, None]], 1)
 
 
-def _classes_of(part: object, module: nn.Module) -> nn.Module:
-    return _ClassesOnly(module) if getattr(part, "rejects", False) else module
+def _is_detector(defense: object) -> bool:
+    """Whether a defence declares that it may refuse inputs, by an extra column of its output."""
+    return bool(getattr(defense, "rejects", False))
 
 
-def _part_of(state: State, name: str) -> State:
-    return {key.removeprefix(f"{name}."): tensor.clone() for key, tensor in state.items() if key.startswith(f"{name}.")}
+def _state_of_part(state: State, name: str) -> State:
+    """Copies of the tensors that a chain's `state` holds for the part `name`, under that part's own keys."""
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): tensor.clone() for key, tensor in state.items() if key.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""A threshold on the model's own margin: what any other detector has to beat (Tramèr, ICML 2022)."""
+"""The simplest detector: a threshold on the model's own confidence."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,12 +7,18 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from defenses.base import Model, State, Train
-from defenses.detector import Detecting, fit_threshold, held_out, require_rate
+from defenses.detector import Detecting, fit_threshold, held_out_rows, require_rate
 
 
 @dataclass(frozen=True)
 class Confidence:
-    """Refuses an input where the two largest logits are close."""
+    """Refuses an input where the two largest logits are close.
+
+    By the measure of Tramèr (ICML 2022) this is a true gain on a robust model, so any other detector has to beat it.
+
+    Args:
+        rate: The share of clean training images to refuse, which sets the threshold.
+    """
 
     rate: float = 0.05
 
@@ -24,12 +30,16 @@ class Confidence:
         require_rate(self.rate)
 
     def fit(self, model: Model, train: Train) -> State:
-        return {"threshold": fit_threshold(model, closeness, train, held_out(train), self.rate)}
+        """Finds the threshold on the gap between the top two logits that refuses `rate` of the training images."""
+        return {"threshold": fit_threshold(model, closeness, train, held_out_rows(train), self.rate)}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model with an extra output, which refuses inputs whose top two logits are too close."""
         return Detecting(model, closeness, state["threshold"])
 
 
 def closeness(model: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits, and a detector score for each image: its second largest logit minus its largest, so 0 at a tie."""
     logits = model(images)
-    return logits, logits.topk(2).values.diff()[:, 0]
+    top_two = logits.topk(2).values
+    return logits, top_two.diff()[:, 0]

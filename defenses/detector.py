@@ -8,13 +8,11 @@ from torch import Tensor, nn
 from defenses.base import Model, Train
 
 Score = Callable[[Model, Tensor], tuple[Tensor, Tensor]]
-"""The logits of some images, and how suspect each is."""
-MAX_HELD_OUT = 2000
-BATCH = 100
+"""From a model and images to their logits and their detector scores. A higher score is more likely an attack."""
 
 
 class Detecting(nn.Module):
-    """The model's logits, and a last column that is the largest where the score is above the threshold."""
+    """A classifier that refuses an input whose detector `score` is above `threshold`."""
 
     def __init__(self, model: Model, score: Score, threshold: Tensor) -> None:
         super().__init__()
@@ -23,29 +21,47 @@ class Detecting(nn.Module):
         self.threshold = threshold
 
     def forward(self, images: Tensor) -> Tensor:
-        logits, suspicion = self.score(self.model, images)
-        return torch.cat([logits, (logits.amax(1) + (suspicion - self.threshold))[:, None]], 1)
+        """The logits, and a refusal column that is the largest exactly where the score is above the threshold."""
+        logits, scores = self.score(self.model, images)
+        refusal = logits.amax(1) + (scores - self.threshold)
+        return torch.cat([logits, refusal[:, None]], 1)
 
 
-def held_out(train: Train, share: float = 1) -> Tensor:
-    """The training images that set the threshold. They are evenly spaced, as a split may be sorted by class."""
+def held_out_rows(train: Train, share: float = 1, at_most: int = 2000) -> Tensor:
+    """The indices of the training images on which a detector's threshold is set: `share` of them, up to `at_most`.
+
+    They are evenly spaced, as a split may be sorted by class.
+    """
     size = len(train.labels)
-    return torch.linspace(0, size - 1, max(1, min(MAX_HELD_OUT, int(share * size)))).round().long()
+    count = max(1, min(at_most, int(share * size)))
+    return torch.linspace(0, size - 1, count).round().long()
 
 
 @torch.no_grad()
-def fit_threshold(model: Model, score: Score, train: Train, rows: Tensor, rate: float) -> Tensor:
-    return threshold_for(torch.cat([score(model, train.images_at(part))[1] for part in rows.split(BATCH)]), rate)
+def fit_threshold(model: Model, score: Score, train: Train, rows: Tensor, rate: float, batch_size: int = 100) -> Tensor:
+    """The threshold on a detector's `score` that refuses the share `rate` of the training images at `rows`."""
+    scores = []
+    for batch_rows in rows.split(batch_size):
+        _, batch_scores = score(model, train.images_at(batch_rows))
+        scores.append(batch_scores)
+    return threshold_for(torch.cat(scores), rate)
 
 
 def threshold_for(scores: Tensor, rate: float) -> Tensor:
-    """Halfway between two scores, so that rounding refuses neither more nor fewer than `rate` of them."""
-    ordered = scores.sort(descending=True).values
-    ends = torch.cat([ordered[:1] + 1e-4 * ordered[:1].abs(), ordered, ordered[-1:] - 1])
+    """The threshold above which the share `rate` of a detector's `scores` lie.
+
+    It is halfway between two neighbouring scores, so that rounding refuses neither more images nor fewer.
+    """
+    descending = scores.sort(descending=True).values
+    # With a value beyond each end, rates of 0 and 1 have two neighbours as well.
+    above_all = descending[:1] + 1e-4 * descending[:1].abs()
+    below_all = descending[-1:] - 1
+    padded = torch.cat([above_all, descending, below_all])
     refused = round(rate * len(scores))
-    return ends[refused : refused + 2].mean()
+    return padded[refused : refused + 2].mean()
 
 
 def require_rate(rate: float) -> None:
+    """Raises a ValueError unless `rate` can be a detector's share of clean images to refuse."""
     if not 0 <= rate < 1:
         raise ValueError("rate is the share of clean images to refuse, from 0 to below 1, such as 0.05")

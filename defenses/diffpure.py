@@ -1,13 +1,10 @@
-"""DiffPure (Nie et al., ICML 2022), with a DDPM from diffusers.
-
-They solve a score model's reverse SDE in 100 steps. We take `steps` steps of the DDPM sampler, and one step is the
-one-shot denoiser of Carlini et al. (ICLR 2023). Gradients go through the sampler itself, by checkpointing.
-"""
+"""DiffPure: purification by a diffusion model."""
 
 import warnings
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -23,12 +20,20 @@ CIFAR_SHAPE = (3, 32, 32)
 
 @dataclass(frozen=True)
 class DiffPure:
-    """Adds the noise of diffusion step t, and denoises with a diffusion model."""
+    """Adds the noise of diffusion step t, and denoises with a diffusion model.
+
+    This is DiffPure (Nie et al., ICML 2022), with a DDPM from diffusers. The authors solve a score model's reverse SDE
+    in 100 steps, where we take steps of the DDPM sampler. Gradients go through the sampler itself, by checkpointing.
+
+    Args:
+        t: The diffusion step whose noise is added. The default model has 1,000.
+        steps: The number of denoising steps. 1 gives the one-shot denoiser of Carlini et al. (ICLR 2023).
+        model: The diffusion model: a name on the model hub, or a folder that diffusers saved.
+    """
 
     t: int = 100
     steps: int = 10
     model: str = CIFAR_MODEL
-    """A name on the model hub, or a folder that diffusers saved."""
 
     version: ClassVar = 1
     needs: ClassVar = frozenset[str]()
@@ -40,70 +45,94 @@ class DiffPure:
             raise ValueError("steps can't be more than t")
 
     def unsuited(self, model: Model, shape: Shape) -> str | None:
+        """Why the diffusion model can't be loaded, or can't purify images of this shape. None if it can."""
         # The default's shape is known, so that other data is refused with no download.
         if self.model == CIFAR_MODEL and shape != CIFAR_SHAPE:
-            return self._wrong_shape(CIFAR_SHAPE, shape)
+            return self._wrong_shape_message(CIFAR_SHAPE, shape)
         if find_spec("diffusers") is None:
             return "it needs diffusers: pip install 'defense-bench[diffusion]'"
         try:
-            unet, signal = self._load()
+            unet, alpha_bars = _load_ddpm(self.model)
         except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0][:120]
+            first_line, _, _ = str(error).strip().partition("\n")
+            cause = first_line[:120]
             return f"{self.model} doesn't load ({cause}). Give diffpure@model=FOLDER, a copy of a DDPM from the hub"
+        if self.t > len(alpha_bars):
+            return f"t is {self.t}, and {self.model} has {len(alpha_bars)} steps"
         size = unet.config.sample_size
-        made_for = unet.config.in_channels, *((size, size) if isinstance(size, int) else size)
-        if self.t > len(signal):
-            return f"t is {self.t}, and {self.model} has {len(signal)} steps"
-        return None if shape == made_for else self._wrong_shape(made_for, shape)
+        sides = (size, size) if isinstance(size, int) else size
+        made_for = (unet.config.in_channels, *sides)
+        return None if shape == made_for else self._wrong_shape_message(made_for, shape)
 
     def fit(self, model: Model, train: Train) -> State:
+        """DiffPure learns nothing: its diffusion model is already trained."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        unet, signal = self._load()
-        times = [self.t * (self.steps - step) // self.steps - 1 for step in range(self.steps)]
-        return Preprocessed(_Sampler(unet, {time: float(signal[time]) for time in times}), model)
+        """The model behind a DDPM sampler that visits `steps` evenly spaced times, from step `t` down."""
+        unet, alpha_bars = _load_ddpm(self.model)
+        times = [self.t * steps_left // self.steps - 1 for steps_left in range(self.steps, 0, -1)]
+        return Preprocessed(_Sampler(unet, {time: float(alpha_bars[time]) for time in times}), model)
 
-    def _load(self) -> tuple[Any, Tensor]:
-        files = sorted(file for file in Path(self.model).rglob("*") if file.is_file())
-        return _load(self.model, tuple((file.absolute(), file.stat().st_mtime_ns) for file in files))
-
-    def _wrong_shape(self, made_for: tuple[int, ...], shape: Shape) -> str:
-        sizes = ["x".join(map(str, each)) for each in (made_for, shape)]
-        return f"{self.model} was made for images of {sizes[0]}, and these are {sizes[1]}. Give diffpure@model=NAME"
+    def _wrong_shape_message(self, made_for: Shape, shape: Shape) -> str:
+        """Tells the user that the diffusion model was trained on images of another shape than the data's."""
+        expected = "x".join(map(str, made_for))
+        found = "x".join(map(str, shape))
+        return f"{self.model} was made for images of {expected}, and these are {found}. Give diffpure@model=NAME"
 
 
 class _Sampler(nn.Module):
+    """DiffPure's purifier: forward diffusion in one jump, and then DDPM's reverse steps.
+
+    Args:
+        unet: The network that predicts the noise in an image.
+        signals: DDPM's alpha-bar, the image's share of the variance, at each time to visit, from the noisiest.
+    """
+
     def __init__(self, unet: nn.Module, signals: dict[int, float]) -> None:
-        """`signals` has the image's share of the variance at each time visited, from the noisiest."""
         super().__init__()
         self.unet = unet
         self.signals = signals
 
     def forward(self, images: Tensor) -> Tensor:
-        levels = [*self.signals.values(), 1.0]
-        x: Tensor = levels[0] ** 0.5 * (2 * images - 1) + (1 - levels[0]) ** 0.5 * torch.randn_like(images)
-        for time, now, then in zip(self.signals, levels, levels[1:], strict=False):
-            # Only one step's activations are held at a time.
-            noise = (
-                checkpoint(self._noise_in, x, time, use_reentrant=False) if len(levels) > 2 else self._noise_in(x, time)
-            )
-            clean = ((x - (1 - now) ** 0.5 * noise) / now**0.5).clamp(-1, 1)
-            added = 1 - now / then
-            x = (then**0.5 * added * clean + (1 - added) ** 0.5 * (1 - then) * x) / (1 - now)
-            if then < 1:
+        """Adds diffusion noise to images in [0, 1], and denoises them step by step. The DDPM works in [-1, 1]."""
+        alpha_bars = [*self.signals.values(), 1.0]  # 1 is the clean image
+        noisiest = alpha_bars[0]
+        x: Tensor = noisiest**0.5 * (2 * images - 1) + (1 - noisiest) ** 0.5 * torch.randn_like(images)
+        for time, (alpha_bar, next_alpha_bar) in zip(self.signals, pairwise(alpha_bars), strict=True):
+            if len(self.signals) > 1:
+                # So that only one step's activations are held at a time.
+                noise = checkpoint(self._predict_noise, x, time, use_reentrant=False)
+            else:
+                noise = self._predict_noise(x, time)
+            clean_estimate = ((x - (1 - alpha_bar) ** 0.5 * noise) / alpha_bar**0.5).clamp(-1, 1)
+            # The mean of the posterior at the next time, given x and the clean image (Ho et al. 2020).
+            beta = 1 - alpha_bar / next_alpha_bar
+            clean_weight = next_alpha_bar**0.5 * beta
+            noisy_weight = (1 - beta) ** 0.5 * (1 - next_alpha_bar)
+            x = (clean_weight * clean_estimate + noisy_weight * x) / (1 - alpha_bar)
+            if next_alpha_bar < 1:
                 # The posterior's variance. With long steps, DDPM's larger one leaves noise in the result.
-                x = x + (added * (1 - then) / (1 - now)) ** 0.5 * torch.randn_like(images)
+                variance = beta * (1 - next_alpha_bar) / (1 - alpha_bar)
+                x = x + variance**0.5 * torch.randn_like(images)
         return ((x + 1) / 2).contiguous()
 
-    def _noise_in(self, x: Tensor, time: int) -> Tensor:
+    def _predict_noise(self, x: Tensor, time: int) -> Tensor:
+        """The diffusion model's estimate of the noise in `x` at diffusion step `time`."""
         noise: Tensor = self.unet(x, time).sample
         return noise
 
 
+def _load_ddpm(name: str) -> tuple[Any, Tensor]:
+    """A DDPM's U-Net and its alpha-bar at every time, from the hub or a folder. A changed folder is loaded afresh."""
+    files = sorted(file for file in Path(name).rglob("*") if file.is_file())
+    file_times = tuple((file.absolute(), file.stat().st_mtime_ns) for file in files)
+    return _load_ddpm_cached(name, file_times)
+
+
 @lru_cache(maxsize=1)
-def _load(name: str, files: object) -> tuple[Any, Tensor]:
-    """The network, and the signal at each time. New `files` load it afresh."""
+def _load_ddpm_cached(name: str, file_times: object) -> tuple[Any, Tensor]:
+    """Reads a DDPM's frozen U-Net and its alpha-bars with diffusers. `file_times` serves only as the cache's key."""
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
         import diffusers
 
@@ -111,11 +140,11 @@ def _load(name: str, files: object) -> tuple[Any, Tensor]:
         library.logging.set_verbosity_error()
         try:
             scheduler = library.DDPMScheduler.from_pretrained(name, subfolder="scheduler")
-            folder = "unet"
+            unet_folder = "unet"
         except OSError:  # older pipelines keep everything in one folder
             scheduler = library.DDPMScheduler.from_pretrained(name)
-            folder = None
-        unet = library.UNet2DModel.from_pretrained(name, subfolder=folder, low_cpu_mem_usage=False)
+            unet_folder = None
+        unet = library.UNet2DModel.from_pretrained(name, subfolder=unet_folder, low_cpu_mem_usage=False)
     if scheduler.config.prediction_type != "epsilon" or unet.config.in_channels != unet.config.out_channels:
         raise ValueError("only models that predict the noise alone are supported")
     unet = unet.requires_grad_(False).eval().to(memory_format=torch.channels_last)

@@ -1,4 +1,4 @@
-"""Hedge defence (Wu et al. 2021)."""
+"""Hedge defence: a second attack, on all classes at once, that is meant to undo the first."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -8,12 +8,17 @@ from torch import Tensor, nn
 
 from defenses.base import Model, State, Train, require_positive
 
-EUCLIDEAN = {"Linf": False, "L2": True, "L1": False}
-
 
 @dataclass(frozen=True)
 class Hedge:
-    """From a random start, sign ascent on the cross-entropy summed over all classes, inside the eps ball."""
+    """From a random start, sign ascent on the cross-entropy summed over all classes, inside the eps ball.
+
+    This is the Hedge defence of Wu et al. (2021), which is defined for Linf. Under L2 and L1, its sign steps keep to
+    the largest cube inside the ball.
+
+    Args:
+        steps: The number of sign steps, each of half the radius.
+    """
 
     steps: int = 20
 
@@ -25,17 +30,28 @@ class Hedge:
         require_positive(steps=self.steps)
 
     def fit(self, model: Model, train: Train) -> State:
+        """Records the run's eps and norm, which bound Hedge's own perturbation. Nothing is learned."""
         norm, eps = train.threat
-        state = {"radius": torch.tensor(eps, dtype=torch.float64), "euclidean": torch.tensor([EUCLIDEAN[norm]])}
-        return state | ({"manhattan": torch.tensor([True])} if norm == "L1" else {})
+        state = {"radius": torch.tensor(eps, dtype=torch.float64), "euclidean": torch.tensor([norm == "L2"])}
+        if norm == "L1":
+            state["manhattan"] = torch.tensor([True])
+        return state
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        return _Hedged(
-            model, self.steps, float(state["radius"]), 1 if "manhattan" in state else 0.5 * bool(state["euclidean"])
-        )
+        """The model behind Hedge's perturbation, within the Lp ball that `state` records. `power` is 1/p."""
+        power: float
+        if "manhattan" in state:
+            power = 1
+        elif state["euclidean"]:
+            power = 0.5
+        else:
+            power = 0.0
+        return _Hedged(model, self.steps, float(state["radius"]), power)
 
 
 class _Hedged(nn.Module):
+    """The model behind Hedge's perturbation, which stays in the Lp ball of `radius`. `power` is 1/p."""
+
     def __init__(self, model: Model, steps: int, radius: float, power: float) -> None:
         super().__init__()
         self.model = model
@@ -44,15 +60,17 @@ class _Hedged(nn.Module):
         self.power = power
 
     def forward(self, images: Tensor) -> Tensor:
-        # Under L2 and L1, the sign steps keep to the largest cube inside the ball.
-        radius = self.radius / images[0].numel() ** self.power
+        """Classifies each image after PGD, from a random start, has raised its cross-entropy over all classes."""
+        # The largest cube inside the Lp ball.
+        cube_radius = self.radius / images[0].numel() ** self.power
         origin = images.detach()
-        lower = (origin - radius).clamp(min=0)
-        upper = (origin + radius).clamp(max=1)
-        point = (origin + radius * (2 * torch.rand_like(origin) - 1)).clamp(lower, upper)
+        lower = (origin - cube_radius).clamp(min=0)
+        upper = (origin + cube_radius).clamp(max=1)
+        point = (origin + cube_radius * (2 * torch.rand_like(origin) - 1)).clamp(lower, upper)
         for _ in range(self.steps):
             with torch.enable_grad():
                 loss = -self.model(point.requires_grad_()).log_softmax(1).sum()
                 (gradient,) = torch.autograd.grad(loss, point)
-            point = (point.detach() + radius / 2 * gradient.sign()).clamp(lower, upper)
+            point = (point.detach() + cube_radius / 2 * gradient.sign()).clamp(lower, upper)
+        # The difference is zero. It passes gradients to the input as if Hedge's perturbation were a constant.
         return self.model(point + (images - origin))

@@ -1,7 +1,4 @@
-"""IG-Defense with the LO-IR ranking (Kulkarni and Weng, ECCV 2024).
-
-They keep 50 of 512 features for each class. We keep that share of any width, and rank on the frozen last layer.
-"""
+"""IG-Defense: masks the features that matter little to the likely class."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -11,15 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from defenses.base import Model, State, Train, require_positive
-from defenses.rfi import feature_batches
-
-KEPT_SHARE = 50 / 512
-SHARPNESS = 100
 
 
 @dataclass(frozen=True)
 class IgDefense:
-    """Guesses the class from a noisy copy, then masks all but that class's k most important features."""
+    """Guesses the class from a noisy copy, then masks all but that class's k most important features.
+
+    This is IG-Defense with the LO-IR ranking (Kulkarni and Weng, ECCV 2024). We rank on the frozen last layer.
+
+    Args:
+        k: The number of features kept for each class. By default the authors' share, 50 of 512, of any width.
+        sigma: The standard deviation of the Gaussian noise on the copy from which the class is guessed.
+    """
 
     k: int | None = None
     sigma: float = 4 / 255
@@ -32,30 +32,55 @@ class IgDefense:
         require_positive(k=self.k, sigma=self.sigma)
 
     def fit(self, model: Model, train: Train) -> State:
+        """Finds each class's mask: its k features with the largest |weight| times activity on that class's images."""
         weight = model.head.weight
-        start = 0
-        # Sums, not means: a class's ranking is the same under both.
-        activity = torch.zeros_like(weight, dtype=torch.float64)
-        for features in feature_batches(train):
-            labels = train.labels[start : start + len(features)].to(weight.device)
-            activity += F.one_hot(labels, len(weight)).double().T @ features.abs().double()
-            start += len(features)
-        k = min(self.k or max(1, round(KEPT_SHARE * weight.shape[1])), weight.shape[1])
-        important = (weight.abs() * activity).topk(k).indices
-        return {"masks": torch.zeros_like(weight).scatter(1, important, 1), "k": torch.tensor(k)}
+        k = self._features_to_keep(width=weight.shape[1])
+        importance = weight.abs() * _activity_by_class(train, weight)
+        masks = torch.zeros_like(weight).scatter(1, importance.topk(k).indices, 1)
+        return {"masks": masks, "k": torch.tensor(k)}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model with its features masked for the class that it guesses."""
         return _Masked(model, state["masks"], self.sigma)
+
+    def _features_to_keep(self, width: int, default_share: float = 50 / 512) -> int:
+        """How many of the model's `width` features each class's mask keeps: the user's `k`, or the paper's share."""
+        if self.k is None:
+            return max(1, round(default_share * width))
+        return min(self.k, width)
 
 
 class _Masked(nn.Module):
+    """The model under IG-Defense. `masks` has a row for each class, with 1 for each feature that the class keeps."""
+
     def __init__(self, model: Model, masks: Tensor, sigma: float) -> None:
         super().__init__()
         self.model = model
         self.masks = nn.Buffer(masks)
         self.sigma = sigma
 
-    def forward(self, images: Tensor) -> Tensor:
-        guess = (SHARPNESS * self.model(images + self.sigma * torch.randn_like(images))).softmax(1)
-        logits: Tensor = self.model.head(self.model.features(images) * (guess @ self.masks))
+    def forward(self, images: Tensor, sharpness: float = 100) -> Tensor:
+        """Classifies each image from its features, masked for the class that the model gives a noisy copy of it.
+
+        The guess is a softmax of `sharpness` times the logits: almost one-hot, but differentiable.
+        """
+        noisy = images + self.sigma * torch.randn_like(images)
+        guess = (sharpness * self.model(noisy)).softmax(1)
+        masked_features = self.model.features(images) * (guess @ self.masks)
+        logits: Tensor = self.model.head(masked_features)
         return logits
+
+
+def _activity_by_class(train: Train, weight: Tensor) -> Tensor:
+    """The sum of each feature's absolute value over each class's training images, shaped like the head's `weight`.
+
+    The paper takes means, which rank a class's features in the same order.
+    """
+    classes = len(weight)
+    activity = torch.zeros_like(weight, dtype=torch.float64)
+    start = 0
+    for features in train.feature_batches():
+        labels = train.labels[start : start + len(features)].to(weight.device)
+        activity += F.one_hot(labels, classes).double().T @ features.abs().double()
+        start += len(features)
+    return activity

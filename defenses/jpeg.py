@@ -1,4 +1,4 @@
-"""JPEG compression (Guo et al., ICLR 2018). They also retrain the model on compressed images; we don't."""
+"""JPEG compression of the input."""
 
 import io
 from dataclasses import dataclass
@@ -14,7 +14,13 @@ from defenses.base import Model, Preprocessed, State, Train
 
 @dataclass(frozen=True)
 class Jpeg:
-    """Saves the image as a JPEG, and classifies what comes back."""
+    """Saves the image as a JPEG, and classifies what comes back.
+
+    This is the defence of Guo et al. (ICLR 2018). They also retrain the model on compressed images; we don't.
+
+    Args:
+        quality: JPEG's quality setting, from 1 to 100.
+    """
 
     quality: int = 75
 
@@ -26,16 +32,23 @@ class Jpeg:
             raise ValueError("quality must be from 1 to 100")
 
     def fit(self, model: Model, train: Train) -> State:
+        """This defence learns nothing."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model behind JPEG compression."""
         return Preprocessed(self.compress, model)
 
     def compress(self, images: Tensor) -> Tensor:
-        pixels = (255 * images.detach()).round().clamp(0, 255).to("cpu", torch.uint8).permute(0, 2, 3, 1)
+        """Encodes each image as a JPEG with Pillow, and decodes it again. No gradient passes."""
+        pixels = (255 * images.detach()).round().clamp(0, 255).to("cpu", torch.uint8)
+        # Pillow takes channels last, and grey images without that axis.
+        pictures = pixels.permute(0, 2, 3, 1).squeeze(3).numpy()
         decoded = []
-        for image in pixels.squeeze(3).numpy():
+        for picture in pictures:
             file = io.BytesIO()
-            Image.fromarray(image).save(file, "jpeg", quality=self.quality)
+            Image.fromarray(picture).save(file, "jpeg", quality=self.quality)
             decoded.append(np.atleast_3d(np.asarray(Image.open(file))))
-        return torch.from_numpy(np.stack(decoded).transpose(0, 3, 1, 2).flatten()).view(images.shape).to(images) / 255
+        # Flattened and viewed again, so that the result has ordinary NCHW strides.
+        flat = np.stack(decoded).transpose(0, 3, 1, 2).flatten()
+        return torch.from_numpy(flat).view(images.shape).to(images) / 255

@@ -1,3 +1,5 @@
+"""A control that masks gradients and changes no prediction."""
+
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,7 +10,13 @@ from defenses.base import Model, State, Train, require_positive
 
 @dataclass(frozen=True)
 class LogitScale:
-    """A control that multiplies the logits. It changes no decision, so any gain shown for it is an illusion."""
+    """A control that multiplies the logits. It changes no decision, so any gain shown for it is an illusion.
+
+    Large logits saturate the softmax, so that the gradient of the cross-entropy rounds to zero and weak attacks fail.
+
+    Args:
+        scale: The factor on the logits.
+    """
 
     scale: float = 1000.0
 
@@ -19,13 +27,17 @@ class LogitScale:
         require_positive(scale=self.scale)
 
     def fit(self, model: Model, train: Train) -> State:
+        """This control learns nothing."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model with its logits multiplied by `scale`."""
         return _Scaled(model, self.scale)
 
 
 class _Scaled(nn.Module):
+    """The model with its logits multiplied by `scale`."""
+
     def __init__(self, model: Model, scale: float) -> None:
         super().__init__()
         self.model = model

@@ -1,4 +1,4 @@
-"""Lee et al. (NeurIPS 2018), on the last layer alone, with no step on the input."""
+"""A detector by the Mahalanobis distance of the features from the nearest class."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -9,16 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from defenses.base import Model, State, Train, UnsuitedError
-from defenses.detector import Detecting, fit_threshold, held_out, require_rate
-
-HELD_OUT_SHARE = 0.2
-# As a share of the mean variance, so that a unit that never fired in training still counts, but not without limit.
-RIDGE = 1e-4
+from defenses.detector import Detecting, fit_threshold, held_out_rows, require_rate
 
 
 @dataclass(frozen=True)
 class Mahalanobis:
-    """Refuses an input whose features are far from every class's mean, under one covariance."""
+    """Refuses an input whose features are far from every class's mean, under one covariance.
+
+    This is the detector of Lee et al. (NeurIPS 2018), on the last layer alone, and with no step on the input.
+
+    Args:
+        rate: The share of held-out clean training images to refuse, which sets the threshold.
+    """
 
     rate: float = 0.05
 
@@ -30,42 +32,62 @@ class Mahalanobis:
         require_rate(self.rate)
 
     def fit(self, model: Model, train: Train) -> State:
-        rows = held_out(train, HELD_OUT_SHARE)
-        members = torch.ones(len(train.labels), dtype=torch.bool).index_fill(0, rows, False)
-        if members.sum() <= len(train.labels.unique()):
+        """Estimates the class means and their shared covariance, and sets the threshold on held-out images."""
+        held_out = held_out_rows(train, share=0.2)
+        is_fitted_on = torch.ones(len(train.labels), dtype=torch.bool).index_fill(0, held_out, False)
+        if is_fitted_on.sum() <= len(train.labels.unique()):
             raise UnsuitedError("it needs more training images than classes")
-        means, covariance = _class_statistics(train, members, model.head.out_features)
-        variances, directions = torch.linalg.eigh(covariance)
-        whitening = directions * (variances.clamp_min(0) + RIDGE * variances.mean()).clamp_min(1e-30).rsqrt()
+        means, covariance = _class_statistics(train, is_fitted_on, model.head.out_features)
+        whitening = whitening_matrix(covariance)
         state = {"centres": (means @ whitening).float(), "whitening": whitening.float()}
-        return state | {"threshold": fit_threshold(model, partial(_distance, state), train, rows, self.rate)}
+        threshold = fit_threshold(model, partial(_distance, state), train, held_out, self.rate)
+        return state | {"threshold": threshold}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model with an extra output, which refuses inputs whose features are too far from every class."""
         return Detecting(model, partial(_distance, state), state["threshold"])
 
 
-def _class_statistics(train: Train, members: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """The mean of each class that has images, and the covariance about those means."""
-    sums: Tensor | float = 0
-    products: Tensor | float = 0
+def whitening_matrix(covariance: Tensor, ridge: float = 1e-4) -> Tensor:
+    """The matrix after which Euclidean distance is Mahalanobis distance under `covariance`.
+
+    `ridge` times the mean variance is added to each variance, so that a unit that never fired in training still
+    counts, but not without limit.
+    """
+    variances, directions = torch.linalg.eigh(covariance)
+    regularised = variances.clamp_min(0) + ridge * variances.mean()
+    whitening: Tensor = directions * regularised.clamp_min(1e-30).rsqrt()
+    return whitening
+
+
+def _class_statistics(train: Train, is_fitted_on: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """The mean features of each class that has images, and the covariance about those means, pooled over classes.
+
+    Only the training images that the mask `is_fitted_on` marks count. Their features are read a batch at a time.
+    """
+    class_sums = torch.zeros((), dtype=torch.float64)
+    outer_products = torch.zeros((), dtype=torch.float64)
     start = 0
-    for part in train.feature_batches():
-        kept = members[start : start + len(part)]
-        labels = train.labels[start : start + len(part)]
-        features = part[kept.to(part.device)].double()
-        start = start + len(part)
-        sums = sums + F.one_hot(labels[kept], classes).to(features).T @ features
-        products = products + features.T @ features
-    assert isinstance(sums, Tensor)
-    counts = torch.bincount(train.labels[members], minlength=classes).to(sums)
-    sums = sums[counts > 0]
-    counts = counts[counts > 0, None]
-    return sums / counts, (products - sums.T @ (sums / counts)) / counts.sum()
+    for batch in train.feature_batches():
+        stop = start + len(batch)
+        is_used = is_fitted_on[start:stop]
+        labels = train.labels[start:stop][is_used]
+        features = batch[is_used.to(batch.device)].double()
+        class_sums = class_sums + F.one_hot(labels, classes).to(features).T @ features
+        outer_products = outer_products + features.T @ features
+        start = stop
+    counts = torch.bincount(train.labels[is_fitted_on], minlength=classes).to(class_sums)
+    has_images = counts > 0
+    class_sums = class_sums[has_images]
+    counts = counts[has_images, None]
+    means = class_sums / counts
+    covariance = (outer_products - class_sums.T @ means) / counts.sum()
+    return means, covariance
 
 
 def _distance(state: State, model: Model, images: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits, and a detector score for each image: its features' Mahalanobis distance to the nearest class mean."""
     features = model.features(images)
-    distances = torch.cdist(
-        features @ state["whitening"], state["centres"], compute_mode="donot_use_mm_for_euclid_dist"
-    )
+    whitened = features @ state["whitening"]
+    distances = torch.cdist(whitened, state["centres"], compute_mode="donot_use_mm_for_euclid_dist")
     return model.head(features), distances.amin(1)

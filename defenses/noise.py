@@ -1,8 +1,4 @@
-"""The prediction of randomised smoothing (Cohen et al., ICML 2019).
-
-They train with the noise, take thousands of draws, and abstain or certify. This does none of these, so sigma is small.
-`smoothing` is the whole method.
-"""
+"""A majority vote under Gaussian noise, without a certificate."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -16,7 +12,15 @@ from defenses.base import Model, State, Train, require_positive
 
 @dataclass(frozen=True)
 class Noise:
-    """The majority over copies of the image with Gaussian noise added."""
+    """The majority over copies of the image with Gaussian noise added.
+
+    This is the prediction of randomised smoothing (Cohen et al., ICML 2019). They train with the noise, take thousands
+    of draws, and abstain or certify. This does none of these, so sigma is small. `smoothing` is the whole method.
+
+    Args:
+        sigma: The standard deviation of the noise.
+        draws: The number of noisy copies that vote.
+    """
 
     sigma: float = 0.05
     draws: int = 8
@@ -29,13 +33,17 @@ class Noise:
         require_positive(sigma=self.sigma, draws=self.draws)
 
     def fit(self, model: Model, train: Train) -> State:
+        """This defence learns nothing."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """A classifier that lets the model vote on noisy copies of each image."""
         return _Vote(model, self)
 
 
 class _Vote(nn.Module):
+    """The model's majority vote on noisy copies of each image."""
+
     def __init__(self, model: Model, settings: Noise) -> None:
         super().__init__()
         self.model = model
@@ -43,9 +51,11 @@ class _Vote(nn.Module):
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
+        """Each class's votes over noisy copies of each image, in place of logits. No gradient passes."""
         sigma = self.settings.sigma
         draws = self.settings.draws
         logits = torch.stack([self.model(images + sigma * torch.randn_like(images)) for _ in range(draws)])
-        votes = F.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
+        classes = logits.shape[2]
+        votes = F.one_hot(logits.argmax(2), classes).sum(0)
         # The mean probability is under one vote, so it only breaks ties.
         return votes + logits.softmax(2).mean(0)

@@ -1,3 +1,5 @@
+"""The undefended model, in the form of a defence."""
+
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
@@ -14,7 +16,9 @@ class NoDefense:
     needs: ClassVar = frozenset[str]()
 
     def fit(self, model: Model, train: Train) -> State:
+        """The baseline learns nothing."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The undefended model itself."""
         return cast(nn.Module, model)

@@ -1,3 +1,5 @@
+"""A control for RFI, which shows whether its choice of subspace matters or only its rank."""
+
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,12 +11,18 @@ from defenses.rfi import Rfi
 
 @dataclass(frozen=True)
 class RandomSubspace(Rfi):
-    """A control for RFI: projects the last layer on a random subspace of the rank that RFI keeps."""
+    """A control for RFI: projects the last layer on a random subspace of the rank that RFI keeps.
+
+    Args:
+        k: As for RFI, where it decides that rank. By default the number of classes.
+    """
 
     version: ClassVar = 1
 
     def fit(self, model: Model, train: Train) -> State:
+        """Fits RFI only to learn its rank, and projects the last layer's weights on a random subspace of that rank."""
         rfi = super().fit(model, train)
         weight = model.head.weight
-        basis = torch.linalg.qr(torch.randn(weight.shape[1], int(rfi["rank"]))).Q.to(weight.device)
+        random_directions = torch.randn(weight.shape[1], int(rfi["rank"]))
+        basis = torch.linalg.qr(random_directions).Q.to(weight.device)
         return {"weight": weight @ basis @ basis.T, "k": rfi["k"], "rank": rfi["rank"]}

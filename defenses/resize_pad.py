@@ -1,7 +1,4 @@
-"""Random resizing and padding (Xie et al., ICLR 2018).
-
-They enlarge by up to 1.1 times. We shrink by as much and pad back, as most models take one size.
-"""
+"""Random resizing and padding of the input."""
 
 import math
 from dataclasses import dataclass
@@ -12,13 +9,17 @@ from torch import Tensor, nn
 
 from defenses.base import Model, Preprocessed, State, Train
 
-# Their code pads with 0, on pixels in [-1, 1].
-GREY = 0.5
-
 
 @dataclass(frozen=True)
 class ResizePad:
-    """Shrinks each image at random, by up to `factor`, and pads it with mid-grey at a random offset."""
+    """Shrinks each image at random, by up to `factor`, and pads it with mid-grey at a random offset.
+
+    This is the randomisation of Xie et al. (ICLR 2018). They enlarge by up to 1.1 times. We shrink by as much and pad
+    back, as most models take one size.
+
+    Args:
+        factor: The largest ratio of an image's side to its shrunken side.
+    """
 
     factor: float = 1.1
 
@@ -31,21 +32,34 @@ class ResizePad:
             raise ValueError("factor must be above 1")
 
     def fit(self, model: Model, train: Train) -> State:
+        """This defence learns nothing."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model behind random resizing and padding."""
         return Preprocessed(self.transform, model)
 
     def transform(self, images: Tensor) -> Tensor:
-        shrink, *offsets = torch.rand(3, len(images), 1, device=images.device)
-        for axis, offset in zip((2, 3), offsets, strict=True):
-            images = self._along_last_axis(images.transpose(axis, 3), shrink, offset).transpose(axis, 3)
-        return images.contiguous()
+        """Shrinks each image by a random amount of its own, and pads it back to size at a random offset."""
+        shrink, vertical_offset, horizontal_offset = torch.rand(3, len(images), 1, device=images.device)
+        images = self._shrink_and_pad_width(images.transpose(2, 3), shrink, vertical_offset).transpose(2, 3)
+        return self._shrink_and_pad_width(images, shrink, horizontal_offset).contiguous()
 
-    def _along_last_axis(self, images: Tensor, shrink: Tensor, offset: Tensor) -> Tensor:
-        """By nearest neighbour. `shrink` and `offset` are uniform draws, one for each image."""
-        side = images.shape[3]
-        lost = (shrink * (side - max(1, int(side / self.factor)) + 1)).long()
-        place = torch.arange(side, device=images.device) - (offset * (lost + 1)).long()
-        source = (place * side // (side - lost))[:, None, None].expand_as(images)
-        return images.gather(3, source.clamp(0, side - 1)).where((source >= 0) & (source < side), GREY)
+    def _shrink_and_pad_width(self, images: Tensor, shrink: Tensor, offset: Tensor, fill: float = 0.5) -> Tensor:
+        """Shrinks the last axis of each image by nearest neighbour, and pads it back, in one gather for the batch.
+
+        Args:
+            images: A batch with four axes.
+            shrink: A uniform draw from [0, 1) for each image, which chooses how many pixels it loses.
+            offset: Another, which chooses how much of the padding comes first.
+            fill: The padding's value. The authors' code pads with 0, on pixels in [-1, 1].
+        """
+        width = images.shape[3]
+        smallest_width = max(1, int(width / self.factor))
+        padding = (shrink * (width - smallest_width + 1)).long()
+        left_padding = (offset * (padding + 1)).long()
+        shrunken_column = torch.arange(width, device=images.device) - left_padding
+        source_column = shrunken_column * width // (width - padding)
+        source_column = source_column[:, None, None].expand_as(images)
+        is_inside = (source_column >= 0) & (source_column < width)
+        return images.gather(3, source_column.clamp(0, width - 1)).where(is_inside, fill)

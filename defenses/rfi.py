@@ -1,4 +1,4 @@
-"""Robust Feature Inference (Singh et al., arXiv 2307.11672v1, Algorithm 1)."""
+"""Robust Feature Inference (RFI), and the eigendecomposition that its variants share."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +12,14 @@ from defenses.base import Model, State, Train, require_positive, with_head_weigh
 
 @dataclass(frozen=True)
 class Rfi:
-    """RFI: projects the last layer on each class's top k eigenvectors (default: the number of classes)."""
+    """RFI: projects the last layer on each class's top k eigenvectors (default: the number of classes).
+
+    This is Robust Feature Inference (Singh et al., arXiv 2307.11672v1, Algorithm 1). The eigenvectors are those of the
+    training features' covariance. The result is an ordinary linear layer, so a prediction costs nothing extra.
+
+    Args:
+        k: The number of eigenvectors that each class chooses. The union of their choices is kept.
+    """
 
     k: int | None = None
 
@@ -23,43 +30,54 @@ class Rfi:
         require_positive(k=self.k)
 
     def fit(self, model: Model, train: Train) -> State:
-        return project_head(model.head.weight, training_spectrum(train), self.k or model.head.out_features)
+        """Projects the last layer's weights on the most robust eigenvectors of the training features' covariance."""
+        k = model.head.out_features if self.k is None else self.k
+        return project_head(model.head.weight, training_spectrum(train), k)
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model with RFI's projected weights in its last layer."""
         return with_head_weight(model, state["weight"])
 
 
 def training_spectrum(train: Train) -> State:
-    """One eigendecomposition serves every k."""
-    return train.shared("spectrum", lambda: accumulated_spectrum(feature_batches(train)))
+    """The eigendecomposition of the training features' covariance, computed once for every k and variant of RFI."""
+    return train.shared("spectrum", lambda: accumulated_spectrum(train.feature_batches()))
 
 
-def feature_batches(train: Train) -> Iterable[Tensor]:
-    # A caller's own `train` may offer only the whole.
-    return train.feature_batches() if hasattr(train, "feature_batches") else [train.features]
+def accumulated_spectrum(feature_batches: Iterable[Tensor], rows_at_once: int = 1024) -> State:
+    """The eigenvalues (`values`, ascending) and eigenvectors (`vectors`) of the features' uncentred covariance.
 
-
-def spectrum(features: Tensor) -> State:
-    return accumulated_spectrum([features])
-
-
-def accumulated_spectrum(parts: Iterable[Tensor]) -> State:
-    """Eigenvalues, ascending, and eigenvectors of the uncentred covariance."""
-    covariance = torch.zeros((), dtype=torch.float64)
+    The covariance is summed in float64, `rows_at_once` images at a time, so memory doesn't grow with their number.
+    """
+    outer_products = torch.zeros((), dtype=torch.float64)
     count = 0
-    for batch in (batch for part in parts for batch in part.split(1024)):
-        covariance = covariance + batch.double().T @ batch.double()
-        count = count + len(batch)
-    values, vectors = torch.linalg.eigh(covariance / count)
+    for batch in feature_batches:
+        for features in batch.split(rows_at_once):
+            outer_products = outer_products + features.double().T @ features.double()
+            count += len(features)
+    values, vectors = torch.linalg.eigh(outer_products / count)
     return {"values": values, "vectors": vectors}
 
 
 def project_head(weight: Tensor, spectrum: State, k: int) -> State:
+    """RFI's Algorithm 1: projects a last layer on the union of each class's k best-scoring eigenvectors.
+
+    An eigenvector's robustness score for a class is its eigenvalue times its squared product with the class's weights.
+
+    Args:
+        weight: The last layer's weights, of shape (classes, width).
+        spectrum: The `values` and `vectors` of the features' covariance.
+        k: The number of eigenvectors that each class chooses.
+
+    Returns:
+        The projected `weight`, and for reports `k`, the `rank`, all `eigenvalues`, and a mask of those that are `kept`.
+    """
     values = spectrum["values"]
     vectors = spectrum["vectors"]
     scores = values * (weight.double() @ vectors) ** 2
+    chosen = scores.topk(min(k, len(values))).indices
     kept = torch.zeros_like(values, dtype=torch.bool)
-    kept[scores.topk(min(k, len(values))).indices.flatten()] = True
+    kept[chosen.flatten()] = True
     basis = vectors[:, kept]
     return {
         "weight": (weight.double() @ basis @ basis.T).float(),

@@ -1,4 +1,4 @@
-"""The class-wise variant of RFI (Singh et al., arXiv 2307.11672v1, appendix A.3)."""
+"""The variant of RFI that gives each class a subspace of its own."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -12,19 +12,27 @@ from defenses.rfi import training_spectrum
 
 @dataclass(frozen=True)
 class RfiClasswise:
-    """Projects each class's weights on that class's own most robust direction."""
+    """Projects each class's weights on that class's own most robust direction.
+
+    This is the class-wise variant of RFI (Singh et al., arXiv 2307.11672v1, appendix A.3).
+    """
 
     version: ClassVar = 1
     needs: ClassVar = {"head", "train"}
 
     def fit(self, model: Model, train: Train) -> State:
+        """Projects each class's weights w on the top eigenvector of (w w'S + S w w') / 2, S being the covariance.
+
+        That matrix has one positive eigenvalue, whose eigenvector bisects w and S w, so no class needs a decomposition
+        of its own. The next eigenvectors are orthogonal to w, so the paper's K plays no part.
+        """
         spectrum = training_spectrum(train)
         weight = model.head.weight.double()
-        stretched = (weight @ spectrum["vectors"] * spectrum["values"]) @ spectrum["vectors"].T
-        # B = (w w'S + S w w') / 2 has one positive eigenvalue, along the bisector of w and S w.
-        # The next eigenvectors are orthogonal to w, so K plays no part.
-        top = F.normalize(F.normalize(weight) + F.normalize(stretched))
-        return {"weight": ((weight * top).sum(1, keepdim=True) * top).float()}
+        weight_times_covariance = (weight @ spectrum["vectors"] * spectrum["values"]) @ spectrum["vectors"].T
+        bisector = F.normalize(F.normalize(weight) + F.normalize(weight_times_covariance))
+        projected = (weight * bisector).sum(1, keepdim=True) * bisector
+        return {"weight": projected.float()}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model with the projected weights in its last layer."""
         return with_head_weight(model, state["weight"])

@@ -1,6 +1,6 @@
-"""RFI with K chosen on held-out training images: the "opt. K" row of the paper's Table 3."""
+"""RFI with k tuned for robust accuracy."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,19 +8,25 @@ import torch
 from torch import Tensor, nn
 
 from defenses.base import Model, State, Train, require_positive, with_head_weight
-from defenses.rfi import accumulated_spectrum, feature_batches, project_head
+from defenses.rfi import accumulated_spectrum, project_head
 
 GRID_PER_CLASS = (0.5, 1, 1.5, 2, 3, 5)
+"""The values of k that are tried by default, as multiples of the number of classes."""
 
 
 @dataclass(frozen=True)
 class RfiOpt:
-    """RFI with the k that is most robust on training images held out from the fit."""
+    """RFI with the k that is most robust on training images held out from the fit.
+
+    This is the "opt. K" row of Table 3 in Singh et al. (arXiv 2307.11672v1), who don't say what data chose K.
+
+    Args:
+        grid: The values of k to try. By default, from 0.5 to 5 times the number of classes.
+        holdout: The number of training images on which they are attacked, up to a fifth of the split.
+    """
 
     grid: tuple[int, ...] = ()
-    """Default: 0.5 to 5 times the number of classes."""
     holdout: int = 1000
-    """At most a fifth of the training split."""
 
     version: ClassVar = 1
     needs: ClassVar = {"head", "train", "threat"}
@@ -29,25 +35,39 @@ class RfiOpt:
         require_positive(holdout=self.holdout, grid=min(self.grid, default=None))
 
     def fit(self, model: Model, train: Train) -> State:
-        order = torch.randperm(len(train.labels))
-        held_out = max(1, min(self.holdout, len(order) // 5))
-        rest = accumulated_spectrum(_without(order[:held_out], feature_batches(train)))
-        grid = self.grid or [max(1, round(share * model.head.out_features)) for share in GRID_PER_CLASS]
+        """Fits RFI for each k of the grid, and returns the fit that is most robust on held-out training images.
+
+        Among equals, the smallest k wins.
+        """
+        size = len(train.labels)
+        held_out_count = max(1, min(self.holdout, size // 5))
+        held_out = torch.randperm(size)[:held_out_count]
+        spectrum = accumulated_spectrum(_without_rows(train.feature_batches(), held_out))
         # The subspaces are nested, so equal ranks mean the same classifier: attack it once.
         by_rank: dict[int, State] = {}
-        for k in sorted(grid):
-            state = project_head(model.head.weight, rest, k)
+        for k in sorted(self._values_of_k(model.head.out_features)):
+            state = project_head(model.head.weight, spectrum, k)
             by_rank.setdefault(int(state["rank"]), state)
         states = list(by_rank.values())
-        robust = train.count_robust([self.wrap(model, state) for state in states], order[:held_out])
-        return states[robust.index(max(robust))] | {"holdout": torch.tensor(held_out)}
+        robust_counts = train.count_robust([self.wrap(model, state) for state in states], held_out)
+        best = states[robust_counts.index(max(robust_counts))]
+        return best | {"holdout": torch.tensor(held_out_count)}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model with RFI's projected weights in its last layer."""
         return with_head_weight(model, state["weight"])
 
+    def _values_of_k(self, classes: int) -> Sequence[int]:
+        """The values of RFI's k to try: the user's grid, or else fixed multiples of the number of classes."""
+        if self.grid:
+            return self.grid
+        return [max(1, round(multiple * classes)) for multiple in GRID_PER_CLASS]
 
-def _without(rows: Tensor, parts: Iterable[Tensor]) -> Iterator[Tensor]:
+
+def _without_rows(batches: Iterable[Tensor], rows: Tensor) -> Iterator[Tensor]:
+    """Yields each batch without the held-out `rows`, which index all the batches joined end to end."""
     start = 0
-    for part in parts:
-        yield part[~torch.isin(torch.arange(start, start + len(part)), rows)]
-        start += len(part)
+    for batch in batches:
+        is_held_out = torch.isin(torch.arange(start, start + len(batch)), rows)
+        yield batch[~is_held_out]
+        start += len(batch)

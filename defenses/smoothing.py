@@ -1,4 +1,4 @@
-"""Randomised smoothing (Cohen et al., ICML 2019). They certify with 100,000 draws, where our default is a tenth."""
+"""Randomised smoothing, with abstention and certificates."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -11,19 +11,23 @@ from torch import Tensor, nn
 
 from defenses.base import Model, State, Train, require_positive
 
-CHOOSING_DRAWS = 100
-SURROGATE_DRAWS = 8
-PIXELS_AT_ONCE = 2**19
-
 
 @dataclass(frozen=True)
 class Smoothing:
-    """The majority under Gaussian noise, with a certified L2 radius. It refuses where the vote is unclear."""
+    """The majority under Gaussian noise, with a certified L2 radius. It refuses where the vote is unclear.
+
+    This is randomised smoothing (Cohen et al., ICML 2019).
+
+    Args:
+        sigma: The standard deviation of the noise.
+        draws: The number of noisy copies that vote for a prediction.
+        samples: The number of noisy copies for a certificate. The authors take 100,000.
+        alpha: The chance that a certificate is wrong, and the level of the test that a vote must pass.
+    """
 
     sigma: float = 0.25
     draws: int = 100
     samples: int = 10_000
-    """The draws for a prediction, and for a certificate."""
     alpha: float = 0.001
 
     version: ClassVar = 1
@@ -36,67 +40,97 @@ class Smoothing:
         require_positive(sigma=self.sigma, draws=self.draws, samples=self.samples)
         if not 0 < self.alpha < 0.5:
             raise ValueError("alpha is the chance of a wrong certificate, such as 0.001")
-        if 2 ** (1 - self.draws) > self.alpha:
+        unanimous_p_value = 2 ** (1 - self.draws)
+        if unanimous_p_value > self.alpha:
             raise ValueError("with so few draws, even a unanimous vote is unclear")
 
     @property
     def certificate_alpha(self) -> float:
+        """Tells the harness the chance that any one certificate is wrong."""
         return self.alpha
 
     def fit(self, model: Model, train: Train) -> State:
+        """This defence learns nothing."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The smoothed classifier, which votes under noise and refuses an unclear vote."""
         return _Vote(model, self)
 
     def surrogate(self, model: Model, state: State) -> nn.Module:
+        """A differentiable stand-in for the vote: the model's probabilities, averaged over noise."""
         return _MeanProbability(model, self.sigma)
 
-    def certify(self, model: Model, state: State, images: Tensor) -> tuple[Tensor, Tensor]:
-        classes = count_votes(model, images, self.sigma, CHOOSING_DRAWS).argmax(1)
-        wins = count_votes(model, images, self.sigma, self.samples).gather(1, classes[:, None])[:, 0].cpu().numpy()
-        # Clopper and Pearson's one-sided bound.
-        lowest = np.nan_to_num(special.betaincinv(wins, self.samples - wins + 1, self.alpha))
-        return classes, torch.from_numpy(self.sigma * special.ndtri(lowest.clip(min=0.5)))
+    def certify(self, model: Model, state: State, images: Tensor, choosing_draws: int = 100) -> tuple[Tensor, Tensor]:
+        """Cohen et al.'s CERTIFY: each image's smoothed class, and its certified L2 radius (0 if there is none).
+
+        The class is chosen on `choosing_draws` noisy copies, and its probability is then bounded on fresh ones.
+        """
+        classes = count_votes(model, images, self.sigma, choosing_draws).argmax(1)
+        votes = count_votes(model, images, self.sigma, self.samples)
+        wins = votes.gather(1, classes[:, None])[:, 0].cpu().numpy()
+        # Clopper and Pearson's one-sided bound. With no wins it is 0, where SciPy gives NaN.
+        lowest_probability = np.nan_to_num(special.betaincinv(wins, self.samples - wins + 1, self.alpha))
+        radii = self.sigma * special.ndtri(lowest_probability.clip(min=0.5))
+        return classes, torch.from_numpy(radii)
 
 
 @torch.no_grad()
-def count_votes(model: Model, images: Tensor, sigma: float, draws: int) -> Tensor:
-    """Of shape (images, classes). The noise is not clipped."""
-    at_once = max(1, PIXELS_AT_ONCE // images.numel())
+def count_votes(model: Model, images: Tensor, sigma: float, draws: int, pixels_at_once: int = 2**19) -> Tensor:
+    """How often the model predicts each class on `draws` noisy copies of each image, of shape (images, classes).
+
+    The noise is Gaussian and isn't clipped. Several copies of the batch go through together, up to `pixels_at_once`.
+    """
+    draws_at_once = max(1, pixels_at_once // images.numel())
     votes = images.new_zeros((), dtype=torch.long)
-    for start in range(0, draws, at_once):
-        copies = images.repeat(min(at_once, draws - start), 1, 1, 1)
+    for done in range(0, draws, draws_at_once):
+        copies = images.repeat(min(draws_at_once, draws - done), 1, 1, 1)
         logits = model(copies + sigma * torch.randn_like(copies))
-        votes = votes + F.one_hot(logits.argmax(1), logits.shape[1]).unflatten(0, (-1, len(images))).sum(0)
+        predictions = F.one_hot(logits.argmax(1), logits.shape[1])
+        votes = votes + predictions.unflatten(0, (-1, len(images))).sum(0)
     return votes
 
 
 class _Vote(nn.Module):
+    """Cohen et al.'s PREDICT: the majority under noise, refused unless a binomial test finds a clear winner."""
+
     def __init__(self, model: Model, settings: Smoothing) -> None:
         super().__init__()
         self.model = model
         self.settings = settings
-        # By the votes of the two leaders together: the most that the second may have, in a two-sided binomial test.
-        totals = np.arange(settings.draws + 1)
-        is_clear = 2 * special.bdtr(np.minimum(totals, totals[:, None]), totals[:, None], 0.5) <= settings.alpha
-        self.most = nn.Buffer(torch.from_numpy(is_clear.sum(1) - 1))
+        self.most = nn.Buffer(_most_runner_up_votes(settings.draws, settings.alpha))
 
     def forward(self, images: Tensor) -> Tensor:
+        """Each class's votes under noise, and a refusal column that beats the winner's where the vote is unclear."""
         votes = count_votes(self.model, images, self.settings.sigma, self.settings.draws)
-        first, second = votes.topk(2).values.unbind(1)
-        refusal = first + second - self.most[first + second] - 0.5
+        winner, runner_up = votes.topk(2).values.unbind(1)
+        total = winner + runner_up
+        votes_for_a_clear_win = total - self.most[total]
+        refusal = votes_for_a_clear_win - 0.5
         return torch.cat([votes, refusal[:, None]], 1).float()
 
 
+def _most_runner_up_votes(draws: int, alpha: float) -> Tensor:
+    """A table of the most votes that the runner-up may have if a two-sided binomial test is to pass at level `alpha`.
+
+    Its index is the sum of the winner's and the runner-up's votes, from 0 to `draws`. -1 means that no split passes.
+    """
+    counts = np.arange(draws + 1)
+    totals = counts[:, None]
+    runner_up_votes = np.minimum(counts, totals)
+    is_clear = 2 * special.bdtr(runner_up_votes, totals, 0.5) <= alpha
+    return torch.from_numpy(is_clear.sum(1) - 1)
+
+
 class _MeanProbability(nn.Module):
-    """What Salman et al. (NeurIPS 2019) attack."""
+    """The soft smoothed classifier that Salman et al. (NeurIPS 2019) attack in place of the vote."""
 
     def __init__(self, model: Model, sigma: float) -> None:
         super().__init__()
         self.model = model
         self.sigma = sigma
 
-    def forward(self, images: Tensor) -> Tensor:
-        draws = [self.model(images + self.sigma * torch.randn_like(images)) for _ in range(SURROGATE_DRAWS)]
-        return torch.stack(draws).log_softmax(2).logsumexp(0)
+    def forward(self, images: Tensor, draws: int = 8) -> Tensor:
+        """Logits whose softmax is the model's mean probabilities over `draws` noisy copies of each image."""
+        logits = [self.model(images + self.sigma * torch.randn_like(images)) for _ in range(draws)]
+        return torch.stack(logits).log_softmax(2).logsumexp(0)

@@ -1,4 +1,4 @@
-"""SOAP with the label-consistency task (Shi et al., ICLR 2021). They train the classifier with that loss; we don't."""
+"""SOAP: purification by a self-supervised loss."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,17 +9,21 @@ from torch import Tensor, nn
 
 from defenses.base import Model, State, Train, require_positive
 
-BUDGETS = 10
-CROP = 7 / 8
-
 
 @dataclass(frozen=True)
 class Soap:
-    """Moves the image until it gets the same logits as its mirrored centre crop, under the budget that does best."""
+    """Moves the image until it gets the same logits as its mirrored centre crop, under the budget that does best.
+
+    This is SOAP with the label-consistency task (Shi et al., ICLR 2021). They train the classifier with that loss; we
+    don't. They choose one budget for a batch, and we choose one for each image.
+
+    Args:
+        steps: The number of sign steps under each budget.
+        step_size: How far a step moves each pixel. The budgets are Linf radii of 0 to 10 times this.
+    """
 
     steps: int = 5
     step_size: float = 4 / 255
-    """The budgets are 0 to 10 times this."""
 
     version: ClassVar = 2
     needs: ClassVar = frozenset[str]()
@@ -28,13 +32,17 @@ class Soap:
         require_positive(steps=self.steps, step_size=self.step_size)
 
     def fit(self, model: Model, train: Train) -> State:
+        """This defence learns nothing."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model behind SOAP's purifier."""
         return _Purified(model, self)
 
 
 class _Purified(nn.Module):
+    """The model behind SOAP's purifier."""
+
     def __init__(self, model: Model, settings: Soap) -> None:
         super().__init__()
         self.model = model
@@ -42,29 +50,48 @@ class _Purified(nn.Module):
         self.step_size = settings.step_size
 
     def forward(self, images: Tensor) -> Tensor:
+        """Classifies each image after SOAP has purified it."""
         origin = images.detach()
+        # The difference is zero. It passes gradients to the input as if the purifying change were a constant.
+        return self.model(self._purify(origin) + (images - origin))
+
+    def _purify(self, origin: Tensor, largest_budget: int = 10) -> Tensor:
+        """Lowers SOAP's consistency loss by PGD under each budget, and returns each image's lowest end point.
+
+        A budget is an Linf radius, counted in steps. A budget of b can't bind before step b + 1. So each run takes
+        over its first steps from the run before, and all budgets beyond the number of steps end alike.
+        """
         best = origin
-        lowest = self._loss(origin)
-        start = origin
-        # A budget of b steps can't bind before step b + 1. So the runs share those steps, and wider budgets end alike.
-        for budget in range(1, min(BUDGETS, self.steps) + 1):
-            point = start = self._step(start, origin, budget)
+        lowest_loss = self._consistency_loss(origin)
+        shared_start = origin
+        for budget in range(1, min(largest_budget, self.steps) + 1):
+            shared_start = self._step(shared_start, origin, budget)
+            point = shared_start
             for _ in range(self.steps - budget):
                 point = self._step(point, origin, budget)
-            loss = self._loss(point)
-            best = torch.where((loss < lowest).view(-1, 1, 1, 1), point, best)
-            lowest = torch.minimum(loss, lowest)
-        return self.model(best + (images - origin))
+            loss = self._consistency_loss(point)
+            best = torch.where((loss < lowest_loss).view(-1, 1, 1, 1), point, best)
+            lowest_loss = torch.minimum(loss, lowest_loss)
+        return best
 
     def _step(self, point: Tensor, origin: Tensor, budget: int) -> Tensor:
+        """One sign step down SOAP's consistency loss, kept within `budget` step sizes of `origin` and within [0, 1]."""
         with torch.enable_grad():
             point = point.detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(self._loss(point).sum(), point)
+            (gradient,) = torch.autograd.grad(self._consistency_loss(point).sum(), point)
         radius = budget * self.step_size
-        return (point.detach() - self.step_size * gradient.sign()).clamp(origin - radius, origin + radius).clamp(0, 1)
+        point = point.detach() - self.step_size * gradient.sign()
+        return point.clamp(origin - radius, origin + radius).clamp(0, 1)
 
-    def _loss(self, images: Tensor) -> Tensor:
+    def _consistency_loss(self, images: Tensor, crop_share: float = 7 / 8) -> Tensor:
+        """SOAP's loss: the mean squared difference between the logits of each image and of its mirrored centre crop.
+
+        The crop has `crop_share` of each side, and is enlarged to the image's size.
+        """
         height, width = images.shape[2:]
-        top, left = (round(side * (1 - CROP) / 2) for side in (height, width))
-        crop = images[..., top : height - top, left : width - left].flip(3)
-        return (self.model(images) - self.model(F.interpolate(crop, (height, width), mode="nearest"))).square().mean(1)
+        top = round(height * (1 - crop_share) / 2)
+        left = round(width * (1 - crop_share) / 2)
+        mirrored_crop = images[..., top : height - top, left : width - left].flip(3)
+        logits = self.model(images)
+        crop_logits = self.model(F.interpolate(mirrored_crop, (height, width), mode="nearest"))
+        return (logits - crop_logits).square().mean(1)

@@ -1,9 +1,8 @@
-"""SODEF (Kang et al., NeurIPS 2021): a neural ODE with stable equilibria between the features and the logits."""
+"""SODEF: a neural ODE with stable equilibria between the features and the logits."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar, Literal
 
 import torch
@@ -14,17 +13,29 @@ from torchdiffeq import odeint
 from defenses.base import Model, NewHead, State, Train, UnsuitedError, require_positive
 
 END_TIME = 5.0
+"""The ODE is solved from time 0 to this."""
+
 STEP = 0.25
-# The published epochs suit 50,000 images. In each phase, a smaller set is repeated to make an epoch this long.
+"""The step of the rk4 solvers, and the first step of dopri5."""
+
 MIN_EPOCH_IMAGES = {"reduction": 50_000, "stability": 10_000, "output": 5_000}
+"""The published epochs suit 50,000 images. In each phase, a smaller set is repeated to make an epoch this long."""
 
 
 @dataclass(frozen=True)
 class Sodef:
-    """SODEF: a stable neural ODE head, trained on the frozen model's features."""
+    """SODEF: a stable neural ODE head, trained on the frozen model's features.
+
+    This is the head of Kang et al. (NeurIPS 2021): an orthogonal reduction of the features, an ODE that should pull
+    perturbed features back to an equilibrium, and a linear layer. We train it on cached features, so without the
+    authors' augmentation and mixup.
+
+    Args:
+        dim: The dimension of the ODE. By default 64, or 128 for 100 classes. It is never more than the features' width.
+        solver: The ODE solver at test time. The authors' "dopri5" makes an image's logits depend on its batch.
+    """
 
     dim: int | None = None
-    """Default: 64, or 128 for 100 classes, and never more than the features' width."""
     solver: Literal["rk4", "dopri5"] = "rk4"
 
     version: ClassVar = 1
@@ -34,22 +45,16 @@ class Sodef:
         require_positive(dim=self.dim)
 
     def fit(self, model: Model, train: Train) -> State:
+        """Trains SODEF's head in its three phases: the reduction, the ODE's stability, and the output layer."""
         classes, width = model.head.weight.shape
-        dim = min(self.dim or max(64, 2 ** math.ceil(math.log2(classes))), width)
-        if dim < classes - 1:
-            raise UnsuitedError(
-                f"SODEF needs {classes - 1} dimensions for {classes} classes, and has {dim}: it sends each class to a "
-                f"corner of a simplex, by an orthogonal map of the model's {width} features"
-            )
+        dim = self._ode_dimension(classes, width)
         features = train.features
         labels = train.labels.to(features.device)
-        anchors = _simplex(classes, dim).to(features.device)
-        # A caller's own `train` may have no progress bar.
-        epochs = partial(_batches, len(labels), getattr(train, "progress", lambda steps, name: steps))
-        reduction = _train_reduction(features, labels, anchors, epochs)
+        corners = _simplex_corners(classes, dim).to(features.device)
+        reduction = _train_reduction(train, features, labels, corners)
         reduced = features @ reduction.T
-        flow = _train_stability(reduced, epochs)
-        output = _train_output(reduced, labels, flow, model.head(features), epochs)
+        flow = _train_stability(train, reduced)
+        output = _train_output(train, reduced, labels, flow, base_logits=model.head(features))
         return {
             "reduction": reduction,
             "flow_weight": flow.weight,
@@ -61,11 +66,24 @@ class Sodef:
         }
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model with SODEF's trained head in place of its last layer."""
         return NewHead(model, _Head(state, self.solver))
+
+    def _ode_dimension(self, classes: int, width: int) -> int:
+        """The dimension of SODEF's ODE for a model with `width` features. Raises if it is too small for the classes."""
+        next_power_of_two: int = 2 ** math.ceil(math.log2(classes))
+        wanted = max(64, next_power_of_two) if self.dim is None else self.dim
+        dim = min(wanted, width)
+        if dim < classes - 1:
+            raise UnsuitedError(
+                f"SODEF needs {classes - 1} dimensions for {classes} classes, and has {dim}: it sends each class to a "
+                f"corner of a simplex, by an orthogonal map of the model's {width} features"
+            )
+        return dim
 
 
 class Flow(nn.Module):
-    """dz/dt = sin(-(Wz + b))."""
+    """SODEF's ODE, dz/dt = sin(-(Wz + b)), with `weight` W and `bias` b."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
@@ -73,12 +91,15 @@ class Flow(nn.Module):
         self.bias = nn.Parameter(bias)
 
     def forward(self, time: Tensor | None, state: Tensor) -> Tensor:
+        """The ODE's derivative dz/dt at `state`. torchdiffeq also passes the time, on which it doesn't depend."""
         return torch.sin(-F.linear(state, self.weight, self.bias))
 
     def jacobian_diagonal(self, state: Tensor) -> Tensor:
+        """The diagonal of the Jacobian of dz/dt at each row of `state`, in closed form. Stability needs it negative."""
         return -torch.cos(F.linear(state, self.weight, self.bias)) * self.weight.diagonal()
 
     def solve(self, start: Tensor, solver: str) -> Tensor:
+        """The ODE's state at `END_TIME`, from `start`, by torchdiffeq's `solver`: "rk4" or "dopri5"."""
         times = start.new_tensor([0.0, END_TIME])
         if solver == "dopri5":
             # Not the published adjoint: run backward, a stable flow diverges, and its gradients are noise.
@@ -89,129 +110,161 @@ class Flow(nn.Module):
             path = odeint(self, start, times, method="rk4", options={"step_size": STEP})
         return path[-1]
 
-    def solve_lean(self, state: Tensor) -> Tensor:
-        """torchdiffeq's rk4 (the 3/8 rule) without its bookkeeping, which outweighs a problem this small."""
+    def solve_inline_rk4(self, state: Tensor) -> Tensor:
+        """The ODE's state at `END_TIME`, by the Runge-Kutta 3/8 rule written out with fused operations.
+
+        This is torchdiffeq's "rk4" without its bookkeeping, which takes longer than a problem this small.
+        """
         weight = -self.weight.T
         bias = -self.bias
         for _ in range(round(END_TIME / STEP)):
-            inner = torch.addmm(bias, state, weight)
-            k1 = inner.sin()
-            k2 = torch.addmm(inner, k1, weight, alpha=STEP / 3).sin()
-            k3 = torch.addmm(inner, k2.sub(k1, alpha=1 / 3), weight, alpha=STEP).sin()
-            k4 = torch.addmm(inner, k1 - k2 + k3, weight, alpha=STEP).sin()
+            # The sine's argument is linear in the state, so each stage only adds its own offset to it.
+            argument = torch.addmm(bias, state, weight)
+            k1 = argument.sin()
+            k2 = torch.addmm(argument, k1, weight, alpha=STEP / 3).sin()
+            k3 = torch.addmm(argument, k2.sub(k1, alpha=1 / 3), weight, alpha=STEP).sin()
+            k4 = torch.addmm(argument, k1 - k2 + k3, weight, alpha=STEP).sin()
             state = state.add((k1 + k4).add_(k2 + k3, alpha=3), alpha=STEP / 8)
         return state
 
 
 class _Head(nn.Module):
+    """SODEF's trained head, built from what `Sodef.fit` returned."""
+
     def __init__(self, state: State, solver: str) -> None:
         super().__init__()
         self.flow = Flow(state["flow_weight"], state["flow_bias"]).requires_grad_(False)
-        self.reduction, self.weight, self.bias = (nn.Buffer(state[name]) for name in ("reduction", "weight", "bias"))
+        self.reduction = nn.Buffer(state["reduction"])
+        self.weight = nn.Buffer(state["weight"])
+        self.bias = nn.Buffer(state["bias"])
         self.solver = solver
 
     def forward(self, features: Tensor) -> Tensor:
+        """SODEF's logits: reduces the features, solves the ODE from there, and applies the output layer."""
         start = F.linear(features, self.reduction)
-        end = self.flow.solve_lean(start) if self.solver == "rk4" else self.flow.solve(start, self.solver)
+        end = self.flow.solve_inline_rk4(start) if self.solver == "rk4" else self.flow.solve(start, self.solver)
         return F.linear(end, self.weight, self.bias)
 
 
-_Epochs = Callable[..., tuple[Iterable[Tensor], int]]
-_adam = partial(torch.optim.Adam, amsgrad=True)
+def _simplex_corners(classes: int, dim: int) -> Tensor:
+    """One unit row of length `dim` for each class, as far apart as they can be, in a random orientation."""
+    centred_one_hot = torch.eye(classes) - 1 / classes
+    corners = torch.linalg.qr(centred_one_hot).Q[:, : classes - 1]
+    orientation = torch.linalg.qr(torch.randn(dim, classes - 1)).Q
+    return F.normalize(corners @ orientation.T)
 
 
-def _simplex(classes: int, dim: int) -> Tensor:
-    """Unit rows that are as far apart as they can be, in a random orientation."""
-    corners = torch.linalg.qr(torch.eye(classes) - 1 / classes).Q[:, : classes - 1]
-    return F.normalize(corners @ torch.linalg.qr(torch.randn(dim, classes - 1)).Q.T)
+def _train_reduction(train: Train, features: Tensor, labels: Tensor, corners: Tensor) -> Tensor:
+    """SODEF's phase 1: learns an orthogonal map, of shape (dim, width), that sends each class toward its own corner.
+
+    `corners` are those of a simplex, and act as a fixed classifier on the reduced features.
+    """
+    width = features.shape[1]
+    dim = corners.shape[1]
+    unconstrained = nn.Parameter(torch.randn(width, dim).to(features.device))
+
+    def loss(rows: Tensor) -> Tensor:
+        logits = features[rows] @ (corners @ _orthonormal_rows(unconstrained)).T
+        return F.cross_entropy(logits, labels[rows])
+
+    optimizer = torch.optim.Adam([unconstrained], lr=0.1, eps=1e-2, amsgrad=True)
+    _run_phase("reduction", train, loss, optimizer, batch_size=128, epochs=4)
+    return _orthonormal_rows(unconstrained).detach()
 
 
-def _train_reduction(features: Tensor, labels: Tensor, anchors: Tensor, epochs: _Epochs) -> Tensor:
-    """Phase 1: an orthogonal map that sends each class toward its corner of the simplex."""
-    free = nn.Parameter(torch.randn(features.shape[1], anchors.shape[1]).to(features.device))
-
-    def orthogonal() -> Tensor:
-        basis, triangle = torch.linalg.qr(free)
-        # QR may flip a column's sign from one step to the next.
-        rows: Tensor = (basis * triangle.diagonal().sign()).T
-        return rows
-
-    _minimise(
-        lambda rows: F.cross_entropy(features[rows] @ (anchors @ orthogonal()).T, labels[rows]),
-        _adam([free], lr=0.1, eps=1e-2),
-        *epochs("reduction", size=128, epochs=4),
-    )
-    return orthogonal().detach()
+def _orthonormal_rows(matrix: Tensor) -> Tensor:
+    """Orthonormal rows that span the columns of `matrix`, and vary smoothly with it, so that it can be trained."""
+    basis, triangle = torch.linalg.qr(matrix)
+    # QR alone may flip a column's sign from one step to the next.
+    rows: Tensor = (basis * triangle.diagonal().sign()).T
+    return rows
 
 
-def _train_stability(reduced: Tensor, epochs: _Epochs) -> Flow:
-    """Phase 2: makes each training feature an equilibrium, with a negative Jacobian diagonal."""
-    # From zero, every unit starts in the stable trough of its sine; from random, large features strand some in others.
+def _train_stability(train: Train, reduced: Tensor) -> Flow:
+    """SODEF's phase 2: trains the ODE so that each of the `reduced` training features is a stable equilibrium."""
     dim = reduced.shape[1]
+    # From zero, every unit starts in the stable trough of its sine; from random, large features strand some in others.
     flow = Flow(reduced.new_zeros(dim, dim), reduced.new_zeros(dim))
 
     def loss(rows: Tensor) -> Tensor:
+        """The authors' penalties, with their weights: on dz/dt, and on a Jacobian diagonal that isn't negative."""
         batch = reduced[rows]
         drift: Tensor = (50 * flow(None, batch)).square().mean()
-        return 0.1 * drift + 10 * (flow.jacobian_diagonal(batch) + 1).exp().mean()
+        instability = (flow.jacobian_diagonal(batch) + 1).exp().mean()
+        return 0.1 * drift + 10 * instability
 
-    _minimise(loss, _adam(flow.parameters(), lr=1e-2, eps=1e-3), *epochs("stability", size=32, epochs=20))
+    optimizer = torch.optim.Adam(flow.parameters(), lr=1e-2, eps=1e-3, amsgrad=True)
+    _run_phase("stability", train, loss, optimizer, batch_size=32, epochs=20)
     return flow
 
 
-def _train_output(reduced: Tensor, labels: Tensor, flow: Flow, base_logits: Tensor, epochs: _Epochs) -> nn.Linear:
-    """Phase 3: the last layer, and a light touch on the flow, through the solver."""
-    output = _imitate(flow, reduced, base_logits)
+def _train_output(train: Train, reduced: Tensor, labels: Tensor, flow: Flow, base_logits: Tensor) -> nn.Linear:
+    """SODEF's phase 3: trains the output layer through the ODE solver, and fine-tunes `flow` in place at a low rate.
+
+    The layer starts as a match to the undefended model's `base_logits`: from random weights, it ends worse.
+    """
+    output = _least_squares_output(flow, reduced, base_logits)
+
+    def loss(rows: Tensor) -> Tensor:
+        logits = output(flow.solve(reduced[rows], "rk4"))
+        return F.cross_entropy(logits, labels[rows])
+
     groups = [
         {"params": output.parameters(), "lr": 1e-2, "eps": 1e-4},
         {"params": flow.parameters(), "lr": 1e-5, "eps": 1e-6},
     ]
-    _minimise(
-        lambda rows: F.cross_entropy(output(flow.solve(reduced[rows], "rk4")), labels[rows]),
-        _adam(groups),
-        *epochs("output", size=128, epochs=10),
-    )
+    _run_phase("output", train, loss, torch.optim.Adam(groups, amsgrad=True), batch_size=128, epochs=10)
     return output
 
 
 @torch.no_grad()
-def _imitate(flow: Flow, reduced: Tensor, base_logits: Tensor) -> nn.Linear:
-    """The last layer starts as the least-squares match to the model's own logits: from random, it ends worse."""
-    inputs = F.pad(flow.solve_lean(reduced), (0, 1), value=1).double()
+def _least_squares_output(flow: Flow, reduced: Tensor, base_logits: Tensor, ridge: float = 1e-6) -> nn.Linear:
+    """The linear layer that best maps the ODE's end states to the undefended model's logits, by ridge regression."""
+    # A column of ones gives the bias.
+    inputs = F.pad(flow.solve_inline_rk4(reduced), (0, 1), value=1).double()
     gram = inputs.T @ inputs
-    ridge = 1e-6 * gram.diagonal().mean() * torch.eye(len(gram), device=gram.device)
-    solution = torch.linalg.solve(gram + ridge, inputs.T @ base_logits.double()).float()
+    penalty = ridge * gram.diagonal().mean() * torch.eye(len(gram), device=gram.device)
+    solution = torch.linalg.solve(gram + penalty, inputs.T @ base_logits.double()).float()
     output = nn.Linear(reduced.shape[1], base_logits.shape[1], device="meta")
     output.weight = nn.Parameter(solution[:-1].T.contiguous())
     output.bias = nn.Parameter(solution[-1].clone())
     return output
 
 
-def _batches(
-    images: int, progress: Callable[[list[Tensor], str], Iterable[Tensor]], phase: str, size: int, epochs: int
-) -> tuple[Iterable[Tensor], int]:
-    """The rows of each step, and the number of steps."""
-    steps = epochs * math.ceil(max(images, MIN_EPOCH_IMAGES[phase]) / size)
-    batches: list[Tensor] = []
-    while len(batches) < steps:
-        batches += torch.randperm(images).split(size)
-    return progress(batches[:steps], f"steps of the {phase} phase"), steps
-
-
-def _minimise(
-    loss: Callable[[Tensor], Tensor], optimizer: torch.optim.Optimizer, batches: Iterable[Tensor], steps: int
+def _run_phase(
+    phase: str,
+    train: Train,
+    loss: Callable[[Tensor], Tensor],
+    optimizer: torch.optim.Optimizer,
+    batch_size: int,
+    epochs: int,
 ) -> None:
-    """Ends at the mean of the last quarter's iterates: at a constant rate, any single one is noisy."""
+    """Runs one phase of SODEF's training, which minimises `loss`, a function of a batch's training indices.
+
+    The optimiser's parameters end at their mean over the last quarter of the steps: at a constant learning rate, any
+    single step's are noisy.
+    """
+    images = len(train.labels)
+    steps = epochs * math.ceil(max(images, MIN_EPOCH_IMAGES[phase]) / batch_size)
+    batches = _shuffled_batches(images, batch_size, steps)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     means = [parameter.detach().clone() for parameter in parameters]
-    first = 3 * steps // 4
-    for step, rows in enumerate(batches):
+    first_averaged_step = 3 * steps // 4
+    for step, rows in enumerate(train.progress(batches, f"steps of the {phase} phase")):
         optimizer.zero_grad()
         with torch.enable_grad():
             torch.autograd.backward(loss(rows))
         optimizer.step()
-        if step >= first:
+        if step >= first_averaged_step:
             for mean, parameter in zip(means, parameters, strict=True):
-                mean.lerp_(parameter.detach(), 1 / (step - first + 1))
+                mean.lerp_(parameter.detach(), 1 / (step - first_averaged_step + 1))
     for mean, parameter in zip(means, parameters, strict=True):
         parameter.data = mean
+
+
+def _shuffled_batches(images: int, batch_size: int, count: int) -> list[Tensor]:
+    """`count` batches of indices into a set of that many `images`, which is shuffled anew each time it runs out."""
+    batches: list[Tensor] = []
+    while len(batches) < count:
+        batches += torch.randperm(images).split(batch_size)
+    return batches[:count]

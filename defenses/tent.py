@@ -1,4 +1,4 @@
-"""Continual Tent (Wang et al., ICLR 2021), with its code's CIFAR-10 settings."""
+"""Tent: test-time entropy minimisation that carries on from batch to batch."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -9,14 +9,17 @@ from torch import Tensor, nn
 
 from defenses.base import Model, Shape, State, Train, require_positive
 
-# Adam's.
-BETAS = (0.9, 0.999)
-EPSILON = 1e-8
-
 
 @dataclass(frozen=True)
 class Tent:
-    """BatchNorm uses each batch's statistics, and keeps learning scales and shifts that make predictions confident."""
+    """BatchNorm uses each batch's statistics, and keeps learning scales and shifts that make predictions confident.
+
+    This is continual Tent (Wang et al., ICLR 2021), with its code's CIFAR-10 settings. It is never reset.
+
+    Args:
+        rate: The learning rate of Adam, which takes one step after each batch.
+        batch: The number of images in a batch.
+    """
 
     rate: float = 0.001
     batch: int = 200
@@ -30,20 +33,24 @@ class Tent:
 
     @property
     def predicts_in_batches_of(self) -> int:
+        """Tells the harness that a prediction depends on the other images in a batch of this size."""
         return self.batch
 
     def unsuited(self, model: Model, shape: Shape) -> str | None:
+        """The reason why Tent can't run on a model without BatchNorm. None for a model with it."""
         return None if _batch_norms(model) else "it adapts BatchNorm2d layers, and the model shows none"
 
     def fit(self, model: Model, train: Train) -> State:
+        """Tent learns nothing ahead of time: it adapts as it predicts."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """A classifier that adapts the model to every batch that it sees, and remembers the change."""
         return _Adapting(model, self)
 
 
 class WithBatchStatistics(nn.Module):
-    """The model, with each BatchNorm2d on the statistics of the batch."""
+    """The model with each BatchNorm2d on the statistics of the current batch, in place of its running statistics."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -51,20 +58,31 @@ class WithBatchStatistics(nn.Module):
         self.channels = {name: norm.num_features for name, norm in _batch_norms(model).items()}
 
     def forward(self, images: Tensor, changes: Tensor | None = None) -> Tensor:
-        """`changes`, of shape (2, all the layers' channels), are added to the scales and to the shifts."""
-        sizes = list(self.channels.values())
-        layers = _batch_norms(self.model)
-        parts = (images.new_zeros(2, sum(sizes)) if changes is None else changes).split(sizes, 1)
+        """The model's logits when its BatchNorm layers use the statistics of `images`.
+
+        Args:
+            images: The batch.
+            changes: What to add to the layers' scales and to their shifts, of shape (2, all layers' channels).
+        """
+        channels = list(self.channels.values())
+        if changes is None:
+            changes = images.new_zeros(2, sum(channels))
+        norms = _batch_norms(self.model)
         hooks = {
-            name: partial(_normalised, layers[name], part) for name, part in zip(self.channels, parts, strict=True)
+            name: partial(_normalise_by_batch, norms[name], change)
+            for name, change in zip(self.channels, changes.split(channels, 1), strict=True)
         }
         with self.model.hooked(hooks):
             return self.model(images)
 
 
 class _Adapting(nn.Module):
+    """The model under Tent. What it learns is kept in this module, so the model's own weights never change."""
+
     changes: Tensor
+    """What has been added so far to the BatchNorm scales and shifts, of shape (2, all layers' channels)."""
     moments: Tensor
+    """Adam's running means of the gradient and of its square, stacked."""
 
     def __init__(self, model: Model, settings: Tent) -> None:
         super().__init__()
@@ -75,29 +93,52 @@ class _Adapting(nn.Module):
         self.register_buffer("moments", torch.zeros(2, *self.changes.shape))
 
     def forward(self, images: Tensor) -> Tensor:
+        """Classifies the images in Tent's batches, in order, and learns from each batch before the next."""
         return torch.cat([self._predict_and_learn(batch) for batch in images.split(self.settings.batch)])
 
     def _predict_and_learn(self, images: Tensor) -> Tensor:
-        keeps_graph = images.requires_grad and torch.is_grad_enabled()
+        """Returns one batch's logits, and then updates the BatchNorm scales and shifts to lower their entropy."""
+        caller_needs_gradients = images.requires_grad and torch.is_grad_enabled()
         with torch.enable_grad():
             changes = self.changes.detach().requires_grad_()
             logits: Tensor = self.network(images, changes)
             entropy = -(logits.softmax(1) * logits.log_softmax(1)).sum(1).mean()
-            (gradient,) = torch.autograd.grad(entropy, changes, retain_graph=keeps_graph)
+            (gradient,) = torch.autograd.grad(entropy, changes, retain_graph=caller_needs_gradients)
+        self._adam_step(gradient)
+        return logits if caller_needs_gradients else logits.detach()
+
+    def _adam_step(self, gradient: Tensor, beta1: float = 0.9, beta2: float = 0.999, epsilon: float = 1e-8) -> None:
+        """Takes one Adam step on `changes`, Tent's running adjustment of the BatchNorm scales and shifts."""
         self.steps += 1
-        mean = self.moments[0].lerp(gradient, 1 - BETAS[0])
-        square = self.moments[1].lerp(gradient**2, 1 - BETAS[1])
-        scale = (square / (1 - BETAS[1] ** self.steps)).sqrt() + EPSILON
-        self.changes = self.changes - self.settings.rate * mean / (1 - BETAS[0] ** self.steps) / scale
+        mean, square = self.moments
+        mean = mean.lerp(gradient, 1 - beta1)
+        square = square.lerp(gradient**2, 1 - beta2)
+        denominator = (square / (1 - beta2**self.steps)).sqrt() + epsilon
+        self.changes = self.changes - self.settings.rate * mean / (1 - beta1**self.steps) / denominator
         self.moments = torch.stack([mean, square])
-        return logits if keeps_graph else logits.detach()
 
 
-def _normalised(norm: nn.BatchNorm2d, change: Tensor, inputs: Tensor, outputs: Tensor) -> Tensor:
-    scale, shift = (norm.weight + change[0], norm.bias + change[1]) if norm.affine else (None, None)
+def _normalise_by_batch(norm: nn.BatchNorm2d, change: Tensor, inputs: Tensor, outputs: Tensor) -> Tensor:
+    """A hook that redoes `norm` on the batch's statistics, with `change` added to its scale and to its shift."""
+    scale = None
+    shift = None
+    if norm.affine:
+        scale = norm.weight + change[0]
+        shift = norm.bias + change[1]
     # Not F.batch_norm, which refuses a single value for each channel.
-    return torch.batch_norm(inputs, scale, shift, None, None, True, 0, norm.eps, torch.backends.cudnn.enabled)
+    return torch.batch_norm(
+        inputs,
+        scale,
+        shift,
+        running_mean=None,
+        running_var=None,
+        training=True,
+        momentum=0,
+        eps=norm.eps,
+        cudnn_enabled=torch.backends.cudnn.enabled,
+    )
 
 
 def _batch_norms(model: Model) -> dict[str, nn.BatchNorm2d]:
+    """The model's BatchNorm2d layers by name: the layers that Tent adapts."""
     return {name: layer for name, layer in model.layers.items() if isinstance(layer, nn.BatchNorm2d)}

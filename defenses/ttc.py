@@ -1,4 +1,4 @@
-"""Test-time counterattacks (Xing et al., CVPR 2025)."""
+"""Test-time counterattacks (TTC) on a model's image embedding."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,18 @@ from defenses.base import Model, State, Train, require_positive
 
 @dataclass(frozen=True)
 class Ttc:
-    """TTC: if noise hardly moves an image's embedding, it takes that for an attack, and pushes the embedding away."""
+    """TTC: if noise hardly moves an image's embedding, it takes that for an attack, and pushes the embedding away.
+
+    These are the test-time counterattacks of Xing et al. (CVPR 2025). They were made for CLIP at 224 pixels, so `tau`
+    isn't calibrated for smaller images.
+
+    Args:
+        radius: The Linf radius of the noise and of the counterattack.
+        steps: The number of the counterattack's sign steps.
+        step_size: How far a step moves each pixel.
+        tau: An image counts as attacked if noise moves its embedding by less than this share of its length.
+        beta: The counterattack is a mean of the perturbations at all steps, with weight exp(beta * step).
+    """
 
     radius: float = 4 / 255
     steps: int = 2
@@ -28,38 +39,54 @@ class Ttc:
         require_positive(radius=self.radius, steps=self.steps, step_size=self.step_size, tau=self.tau, beta=self.beta)
 
     def fit(self, model: Model, train: Train) -> State:
+        """This defence learns nothing."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model behind TTC's counterattack."""
         return _Counterattack(model, self)
 
 
 class _Counterattack(nn.Module):
+    """The model behind TTC's counterattack."""
+
     def __init__(self, model: Model, settings: Ttc) -> None:
         super().__init__()
         self.model = model
         self.settings = settings
 
     def forward(self, images: Tensor) -> Tensor:
+        """Classifies each image with TTC's counterattack added if it seems attacked, and otherwise with noise alone.
+
+        The counterattack is PGD from that noise, and pushes the embedding away from the image's own.
+        """
         settings = self.settings
-        fixed = images.detach()
-
-        def allowed(delta: Tensor) -> Tensor:
-            return (fixed + delta.clamp(-settings.radius, settings.radius)).clamp(0, 1) - fixed
-
+        origin = images.detach()
         with torch.no_grad():
-            anchor = self.model.embedding(fixed)
-        deltas = [allowed(settings.radius * (2 * torch.rand_like(fixed) - 1))]
-        drifts = []
+            anchor = self.model.embedding(origin)
+        noise = self._project(settings.radius * (2 * torch.rand_like(origin) - 1), origin)
+        deltas = [noise]
+        squared_drifts = []
         for _ in range(settings.steps):
             with torch.enable_grad():
-                point = (fixed + deltas[-1]).requires_grad_()
-                drifts.append((self.model.embedding(point) - anchor).square().sum(1))
-                (gradient,) = torch.autograd.grad(drifts[-1].sum(), point)
-            deltas.append(allowed(deltas[-1] + settings.step_size * gradient.sign()))
-        weights = [math.exp(settings.beta * (step - settings.steps)) for step in range(len(deltas))]
-        counterattack = torch.stack([weight * delta for weight, delta in zip(weights, deltas, strict=True)]).sum(
-            0
-        ) / sum(weights)
-        is_suspect = drifts[0].detach().sqrt() / anchor.norm(dim=1) < settings.tau
-        return self.model(images + torch.where(is_suspect.view(-1, 1, 1, 1), counterattack, deltas[0]))
+                point = (origin + deltas[-1]).requires_grad_()
+                squared_drift = (self.model.embedding(point) - anchor).square().sum(1)
+                (gradient,) = torch.autograd.grad(squared_drift.sum(), point)
+            squared_drifts.append(squared_drift)
+            deltas.append(self._project(deltas[-1] + settings.step_size * gradient.sign(), origin))
+        counterattack = self._weighted_mean(deltas)
+        drift_under_noise = squared_drifts[0].detach().sqrt() / anchor.norm(dim=1)
+        seems_attacked = drift_under_noise < settings.tau
+        return self.model(images + torch.where(seems_attacked.view(-1, 1, 1, 1), counterattack, noise))
+
+    def _project(self, delta: Tensor, origin: Tensor) -> Tensor:
+        """Clips a perturbation to the counterattack's Linf radius, and so that `origin + delta` stays in [0, 1]."""
+        radius = self.settings.radius
+        return (origin + delta.clamp(-radius, radius)).clamp(0, 1) - origin
+
+    def _weighted_mean(self, deltas: list[Tensor]) -> Tensor:
+        """The mean of the counterattack's perturbations at all steps, with weights that grow as exp(beta * step)."""
+        # Counted from the last step, so that no weight overflows.
+        weights = [math.exp(self.settings.beta * (step - self.settings.steps)) for step in range(len(deltas))]
+        weighted = [weight * delta for weight, delta in zip(weights, deltas, strict=True)]
+        return torch.stack(weighted).sum(0) / sum(weights)

@@ -1,4 +1,4 @@
-"""Test-time transformation ensembling (Pérez et al. 2021)."""
+"""Test-time transformation ensembling (TTE)."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -12,7 +12,13 @@ from defenses.base import Model, State, Train, require_positive
 
 @dataclass(frozen=True)
 class Tte:
-    """Averages the logits of the image, four corner crops of it padded, and the mirror images of all five."""
+    """Averages the logits of the image, four corner crops of it padded, and the mirror images of all five.
+
+    This is test-time transformation ensembling (Pérez et al. 2021), with fixed crops in place of random ones.
+
+    Args:
+        pad: The width of the black border that is added before cropping, and so how far a crop shifts the image.
+    """
 
     pad: int = 4
 
@@ -23,22 +29,28 @@ class Tte:
         require_positive(pad=self.pad)
 
     def fit(self, model: Model, train: Train) -> State:
+        """This defence learns nothing."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model, averaged over ten shifted and mirrored copies of each image."""
         return _Ensemble(model, self.pad)
 
 
 class _Ensemble(nn.Module):
+    """The model, averaged over ten shifted and mirrored copies of each image."""
+
     def __init__(self, model: Model, pad: int) -> None:
         super().__init__()
         self.model = model
         self.pad = pad
 
     def forward(self, images: Tensor) -> Tensor:
+        """The mean logits of each image, the four corner crops of the padded image, and their mirror images."""
         height, width = images.shape[-2:]
         padded = F.pad(images, [self.pad] * 4)
-        corners = (0, 2 * self.pad)
-        views = [images] + [padded[..., top : top + height, left : left + width] for top in corners for left in corners]
-        views += [view.flip(-1) for view in views]
-        return torch.stack([self.model(view.contiguous()) for view in views]).mean(0)
+        offsets = (0, 2 * self.pad)
+        crops = [padded[..., top : top + height, left : left + width] for top in offsets for left in offsets]
+        copies = [images, *crops]
+        copies += [copy.flip(-1) for copy in copies]
+        return torch.stack([self.model(copy.contiguous()) for copy in copies]).mean(0)

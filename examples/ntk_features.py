@@ -9,42 +9,65 @@ Writes the paper's Figure 2, plots 3 and 4, as ntk-features.png and ntk-features
 
 import numpy as np
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 from scipy.stats import spearmanr
 
-DIMENSIONS = 100
-SAMPLES = 1000
-STRENGTHS = (0.01, 0.05, 0.1)
-TEACHERS = 200
+Array = NDArray[np.float64]
+
+
+def feature_sensitivities(
+    dimensions: int = 100, samples: int = 1000, target_draws: int = 200
+) -> tuple[Array, dict[str, Array]]:
+    """How far a perturbation of unit L2 length can move each NTK feature of a linear network on Gaussian inputs.
+
+    Args:
+        dimensions: The dimension d of the inputs.
+        samples: The number of training inputs.
+        target_draws: How many draws of the targets Y to average over, as one draw's v_i'Y is mostly noise.
+
+    Returns:
+        The NTK's eigenvalues, ascending, and for each choice of Y the largest change in each eigenvalue's feature.
+    """
+    generator = np.random.default_rng(0)
+    inputs = generator.standard_normal((samples, dimensions))
+    inputs[:, 0] *= np.sqrt(1 + np.sqrt(dimensions / samples))  # a spiked covariance
+    eigenvalues, eigenvectors = np.linalg.eigh(inputs @ inputs.T / dimensions**2)
+    # The kernel has rank d: the other eigenvalues are zero, and give no feature.
+    eigenvalues = eigenvalues[-dimensions:]
+    eigenvectors = eigenvectors[:, -dimensions:]
+    # The length of each feature's gradient in x, but for its factor v_i'Y.
+    slopes = np.linalg.norm(inputs.T @ eigenvectors / dimensions**2, axis=0) / eigenvalues
+
+    outputs = inputs @ generator.standard_normal((dimensions, target_draws)) / dimensions
+    choices = {"the network's own outputs": outputs, "random labels": generator.choice([-1, 1], outputs.shape)}
+    sensitivities = {name: slopes * np.abs(eigenvectors.T @ targets).mean(1) for name, targets in choices.items()}
+    return eigenvalues, sensitivities
+
+
+def plot(eigenvalues: Array, sensitivities: dict[str, Array], radii: tuple[float, ...] = (0.01, 0.05, 0.1)) -> Figure:
+    """Plots each NTK feature's largest change at these L2 `radii` against its eigenvalue, and then the spectrum."""
+    figure = Figure((11, 3.2), layout="constrained")
+    *panels, spectrum = figure.subplots(1, len(sensitivities) + 1)
+    for axes, (name, sensitivity) in zip(panels, sensitivities.items(), strict=True):
+        for radius in radii:
+            axes.plot(eigenvalues, radius * sensitivity, ".", label=f"perturbation {radius}")
+        axes.set(title=f"Y: {name}", xlabel="Eigenvalue", ylabel="Largest change in the feature", yscale="log")
+    panels[0].legend()
+    spectrum.plot(eigenvalues)
+    spectrum.set(title="NTK spectrum", xlabel="Feature, ascending", ylabel="Eigenvalue")
+    return figure
 
 
 def main() -> None:
-    generator = np.random.default_rng(0)
-    inputs = generator.standard_normal((SAMPLES, DIMENSIONS))
-    inputs[:, 0] *= np.sqrt(1 + np.sqrt(DIMENSIONS / SAMPLES))
-    values, vectors = np.linalg.eigh(inputs @ inputs.T / DIMENSIONS**2)
-    # The kernel has rank d: the other eigenvalues are zero, and give no feature.
-    values = values[-DIMENSIONS:]
-    vectors = vectors[:, -DIMENSIONS:]
-    slopes = np.linalg.norm(inputs.T @ vectors / DIMENSIONS**2, axis=0) / values
-    outputs = inputs @ generator.standard_normal((DIMENSIONS, TEACHERS)) / DIMENSIONS
-    targets = {"the network's own outputs": outputs, "random labels": generator.choice([-1, 1], outputs.shape)}
-
-    figure = Figure((11, 3.2), layout="constrained")
-    *panels, spectrum = figure.subplots(1, len(targets) + 1)
-    for axes, (name, labels) in zip(panels, targets.items(), strict=True):
-        # The mean over many draws of Y, as one draw's v_i'Y is mostly noise.
-        sensitivity = slopes * np.abs(vectors.T @ labels).mean(1)
-        for strength in STRENGTHS:
-            axes.plot(values, strength * sensitivity, ".", label=f"perturbation {strength}")
-        axes.set(title=f"Y: {name}", xlabel="Eigenvalue", ylabel="Largest change in the feature", yscale="log")
-        correlation, p = spearmanr(values, sensitivity)
+    """Prints whether NTK features of larger eigenvalue change less under a perturbation, and saves the figure."""
+    eigenvalues, sensitivities = feature_sensitivities()
+    for name, sensitivity in sensitivities.items():
+        correlation, p = spearmanr(eigenvalues, sensitivity)
         finding = "falls" if correlation < 0 and p < 0.01 else "does not fall"
         print(f"Y = {name}: the change {finding} as the eigenvalue grows (Spearman {correlation:+.2f}, p = {p:.2g}).")
-    panels[0].legend()
-    spectrum.plot(values)
-    spectrum.set(title="NTK spectrum", xlabel="Feature, ascending", ylabel="Eigenvalue")
-    for kind in ("png", "pdf"):
-        figure.savefig(f"ntk-features.{kind}")
+    figure = plot(eigenvalues, sensitivities)
+    for suffix in ("png", "pdf"):
+        figure.savefig(f"ntk-features.{suffix}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from defenses.smoothing import Smoothing
 
 @dataclass(frozen=True)
 class Exact:
-    """It drops the weights of the bottom rows, and claims `factor` times the closed form's Linf radius."""
+    """A defence that ignores the image's bottom rows, and certifies `factor` times the true Linf radius."""
 
     factor: float = 1.0
     needs = frozenset({"head"})
@@ -31,12 +31,16 @@ class Exact:
         logits = defended(images)
         weight = defended.head.weight
         top, classes = logits.max(1)
-        radii = (top[:, None] - logits) / (weight[classes][:, None] - weight).abs().sum(2)
+        margins = top[:, None] - logits
+        # An Linf step of 1 closes a margin by the L1 distance between the two classes' weights.
+        radii = margins / (weight[classes][:, None] - weight).abs().sum(2)
         return classes, self.factor * radii.nan_to_num(torch.inf).amin(1)
 
 
 @dataclass(frozen=True)
 class Boastful(Smoothing):
+    """Randomised smoothing that claims twice the radius that it has proven."""
+
     def certify(self, model, state, images):
         classes, radii = super().certify(model, state, images)
         return classes, 2 * radii

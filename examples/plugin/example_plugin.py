@@ -1,4 +1,4 @@
-"""A defence and an attack for defense-bench. Neither imports it."""
+"""An example of a defence and an attack for defense-bench, as a package of their own. Neither imports defense-bench."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,18 +10,26 @@ from torchvision.transforms.functional import gaussian_blur
 
 @dataclass(frozen=True)
 class Blur:
-    """Blurs each image before the model sees it."""
+    """Blurs each image before the model sees it.
+
+    Args:
+        sigma: The standard deviation of the 3 x 3 Gaussian kernel, in pixels.
+    """
 
     sigma: float = 0.5
 
     def fit(self, model: nn.Module, train: Any) -> dict[str, Tensor]:
+        """Returns what the defence learns from the training split: here, nothing."""
         return {}
 
     def wrap(self, model: nn.Module, state: dict[str, Tensor]) -> nn.Sequential:
+        """Returns the defended classifier: the blur, and then the unchanged model."""
         return nn.Sequential(_Blurring(self.sigma), model)
 
 
 class _Blurring(nn.Module):
+    """A 3 x 3 Gaussian blur, as a layer."""
+
     def __init__(self, sigma: float) -> None:
         super().__init__()
         self.sigma = sigma
@@ -32,12 +40,29 @@ class _Blurring(nn.Module):
 
 @dataclass(frozen=True)
 class Fgsm:
-    """One step along the gradient of the cross-entropy."""
+    """One step along the gradient of the cross-entropy.
+
+    In Linf this is the fast gradient sign method (Goodfellow et al., ICLR 2015).
+    """
 
     relies_on = "gradients"
-    cost = (1, 1)
+    cost = (1, 1)  # forward and backward passes for each image, for the forecast of a run's time
 
     def run(self, model: Any, images: Tensor, labels: Tensor, context: Any) -> Tensor:
+        """Returns a candidate for each image: one step of length eps up the loss, in the run's norm.
+
+        Args:
+            model: The defended classifier, which also gives gradients.
+            images: The clean images.
+            labels: Their true classes.
+            context: The run's settings. Its `threat` knows the norm and eps.
+        """
         threat = context.threat
-        _, _, gradient = model.gradient(images, lambda logits, y: F.cross_entropy(logits, y, reduction="none"), labels)
-        return threat.project(images + threat.eps * threat.steepest(gradient, images), images)
+        _logits, _losses, gradient = model.gradient(images, _cross_entropy, labels)
+        step = threat.eps * threat.steepest(gradient, images)
+        return threat.project(images + step, images)
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """The cross-entropy loss of each image."""
+    return F.cross_entropy(logits, labels, reduction="none")

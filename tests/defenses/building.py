@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import torch
 from torch import nn
 
 from bench.config import registry
@@ -12,8 +13,9 @@ IMAGES, LABELS = models.toy_data(12)
 
 
 def smooth_network():
-    layers = [nn.Conv2d(1, 3, 3, padding=1), nn.BatchNorm2d(3), nn.Tanh()]
-    for inputs, outputs in ((3, 4), (4, 5), (5, 2)):
+    """A random network of four convolutions with BatchNorm, and tanh so that rounding errors stay small."""
+    layers = []
+    for inputs, outputs in ((1, 3), (3, 4), (4, 5), (5, 2)):
         layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.Tanh()]
     network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(72, 10))
     for layer in network:
@@ -26,21 +28,35 @@ def smooth_network():
 
 
 def as_model(network):
+    """The network as the harness hands it to a defence."""
     return Classifier(network, find_head(network, IMAGES[:2]), Passes())
 
 
-def training(model, images, labels):
+def as_train(model, images, labels, batch_size=150):
+    """A stand-in for the training split that the harness hands to `fit`."""
+    features = model.features(images)
     return SimpleNamespace(
-        features=model.features(images), labels=labels, images_at=images.__getitem__, progress=lambda steps, _: steps
+        labels=labels,
+        images_at=images.__getitem__,
+        image_shape=tuple(images.shape[1:]),
+        device=torch.device("cpu"),
+        features=features,
+        feature_batches=lambda: iter(features.split(batch_size)),
+        threat=("Linf", 0.1),
+        shared=lambda name, compute: compute(),
+        progress=lambda steps, name: steps,
+        seen_by=lambda other: as_train(other, images, labels),
     )
 
 
 def defended(name, network, train=(IMAGES, LABELS)):
+    """The network behind the defence `name`, fitted on the images and labels `train`, and the fitted state."""
     defense = registry.DEFENSES.build(name)
     model = as_model(network)
-    state = defense.fit(model, training(model, *train))
+    state = defense.fit(model, as_train(model, *train))
     return defense.wrap(model, state), state
 
 
 def seen_by_model(name, images):
+    """What the input transformation `name` hands to the model for these images."""
     return registry.DEFENSES.build(name).wrap(nn.Identity(), {})(images)

@@ -14,13 +14,15 @@ def test_antiadv_takes_two_unclamped_steps_in_three_forward_passes(model):
     delta = torch.zeros_like(IMAGES)
     for _ in range(2):
         point = (IMAGES + delta).requires_grad_()
-        delta -= 0.15 * torch.autograd.grad(F.cross_entropy(model(point), predicted), point)[0].sign()
-    assert (IMAGES + delta).min() < 0
-    before = model.passes.forward, model.passes.backward
+        (gradient,) = torch.autograd.grad(F.cross_entropy(model(point), predicted), point)
+        delta -= 0.15 * gradient.sign()
+    assert (IMAGES + delta).min() < 0  # so clamping would show
+    forward_before = model.passes.forward
+    backward_before = model.passes.backward
     with torch.no_grad():
         logits = AntiAdv().wrap(model, {})(IMAGES)
-    assert model.passes.forward - before[0] == 3 * 32
-    assert model.passes.backward - before[1] == 2 * 32
+    assert model.passes.forward - forward_before == 3 * len(IMAGES)
+    assert model.passes.backward - backward_before == 2 * len(IMAGES)
     torch.testing.assert_close(logits, model(IMAGES + delta))
 
 
@@ -28,6 +30,9 @@ def test_hedge_raises_the_summed_loss_inside_the_ball(model, train):
     seen = []
     with model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach())), devices.seeded(0):
         logits = Hedge().wrap(model, Hedge().fit(model, train))(IMAGES)
-    assert len(seen) == 21
-    assert all((point - IMAGES).abs().max() <= 0.1 + 1e-6 and point.min() >= 0 and point.max() <= 1 for point in seen)
+    points = torch.stack(seen)
+    assert len(points) == 21
+    assert (points - IMAGES).abs().max() <= 0.1 + 1e-6
+    assert points.min() >= 0
+    assert points.max() <= 1
     assert (logits.log_softmax(1).sum(1) < model(IMAGES).log_softmax(1).sum(1)).all()

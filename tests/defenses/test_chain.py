@@ -10,7 +10,7 @@ from tests import fresh_process, helpers, models
 from tests.helpers import PLUGINS, cli, refusal, run
 
 pytestmark = pytest.mark.usefixtures("no_forecast", "short_search")
-OWN = """
+OWN_PLUGINS = """
 from torch import nn
 
 class Halve(nn.Module):
@@ -37,20 +37,20 @@ class Mean:
 
 @pytest.fixture(autouse=True)
 def _own_plugins():
-    Path("own.py").write_text(OWN)
+    Path("own.py").write_text(OWN_PLUGINS)
 
 
 def test_the_input_meets_the_first_defence_first(toy):
-    rows = run(
-        *toy, "--n", 40, "--attacks", "none", "--defenses", "own.py:Dim+bit-depth@bits=4,bit-depth@bits=4+own.py:Dim"
-    )
-    images = models.toy_data(1200)[0][:40]
-    table = helpers.samples()
-    expected = [
-        models.linear()(x).argmax(1).tolist() for x in ((images * 7.5).round() / 15, (images * 15).round() / 30)
-    ]
-    assert [table.prediction.tolist()[start : start + 40] for start in (40, 80)] == expected
-    assert expected[0] != expected[1]
+    defenses = "own.py:Dim+bit-depth@bits=4,bit-depth@bits=4+own.py:Dim"
+    rows = run(*toy, "--n", 40, "--attacks", "none", "--defenses", defenses)
+    images, _ = models.toy_data(1200)
+    images = images[:40]
+    halved_first = models.linear()((images * 7.5).round() / 15).argmax(1)
+    rounded_first = models.linear()((images * 15).round() / 30).argmax(1)
+    _, first_row, second_row = torch.tensor(helpers.samples().prediction).split(40)
+    assert not halved_first.equal(rounded_first)
+    assert first_row.equal(halved_first)
+    assert second_row.equal(rounded_first)
     assert rows["Dim"]["params"] == {"bit-depth.bits": 4}
 
 
@@ -59,15 +59,17 @@ def test_each_part_is_fitted_on_what_lies_inside_it_in_any_process(toy, monkeypa
     defenses = "own.py:Mean+own.py:Dim,own.py:Dim+own.py:Mean"
     flags = ["--n", 10, "--attacks", "pgd@steps=1", "--no-audit", "--no-tracking", "--workers", 2]
     assert cli("run", *toy, *flags, "--defenses", defenses).status == 0
-    mean = float(models.toy_data(300, seed=1)[0].mean())
+    training_images, _ = models.toy_data(300, seed=1)
+    mean = float(training_images.mean())
     assert [row["fitted"]["Mean.feature"] for row in helpers.records()[1:]] == pytest.approx([mean / 2, mean])
 
 
 def test_a_part_that_changes_nothing_leaves_the_others_result(toy):
     defenses = "rfi@k=1,none+rfi@k=1,rfi@k=1+none,rfi@k=36+rfi@k=1"
     rows = run(*toy, "--n", 60, "--attacks", "fast", "--no-audit", "--defenses", defenses)
-    base, *chains = (row["correct"] for row in rows.values())
-    assert all(each == chains[0] != base for each in chains)
+    undefended, rfi_alone, *chains = (row["correct"] for row in rows.values())
+    assert rfi_alone != undefended
+    assert chains == [rfi_alone] * 3
     assert rows["none+rfi@k=1"]["params"] == {"rfi.k": 1}
     assert rows["rfi@k=36+rfi@k=1"]["fitted"]["rfi#2.rank"] == rows["rfi@k=1"]["fitted"]["rank"]
     assert cli("verify").status == 0
@@ -76,10 +78,11 @@ def test_a_part_that_changes_nothing_leaves_the_others_result(toy):
 def test_a_chain_declares_what_its_parts_do_and_follows_an_edit(toy):
     shutil.copy(PLUGINS, "plugins.py")
     flags = [*toy, "--n", 10, "--attacks", "transfer", "--no-tracking", "--defenses"]
-    assert "bpda" in run(*flags, "tte@pad=1+plugins.py:HiddenShiftWithSurrogate")["HiddenShiftWithSurrogate"]["correct"]
+    rows = run(*flags, "tte@pad=1+plugins.py:HiddenShiftWithSurrogate")
+    assert "bpda" in rows["HiddenShiftWithSurrogate"]["correct"]
     assert "used more than once" in refusal("run", *flags, "rfi+antiadv")
     run(*flags, "own.py:Dim+rfi")
-    Path("own.py").write_text(OWN.replace("images / 2", "images / 1.5"))
+    Path("own.py").write_text(OWN_PLUGINS.replace("images / 2", "images / 1.5"))
     assert "code changed" in cli("run", *flags, "own.py:Dim+rfi").err
     Path("toy/train.npz").unlink()
     assert "No training split" in refusal("run", *flags, "jpeg+rfi")
@@ -89,4 +92,5 @@ def test_hooks_reach_the_layers_behind_another_defence(toy):
     flags = [*toy, "--models", f"{helpers.MODELS}:convolutional", "--n", 40, "--attacks", "none", "--defenses"]
     run(*flags, "dent@rate=0.3,dent@rate=0.3+rfi@k=64")
     base, alone, chained = torch.tensor(helpers.samples().prediction).split(40)
-    assert (alone == chained).sum() >= 38 > (alone == base).sum()
+    assert (alone == chained).sum() >= 38
+    assert (alone == base).sum() < 38

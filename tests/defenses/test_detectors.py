@@ -1,4 +1,4 @@
-from types import SimpleNamespace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,35 +8,29 @@ from sklearn.covariance import EmpiricalCovariance
 
 from bench.config import grammar
 from bench.config.defense_plugin import DefensePlugin
+from defenses import mahalanobis
 from defenses.base import UnsuitedError
 from defenses.chain import Chain
-from defenses.detector import held_out, threshold_for
+from defenses.detector import held_out_rows, threshold_for
 from defenses.squeeze import median
 from tests import models
-from tests.defenses.building import as_model, smooth_network
+from tests.defenses.building import as_model, as_train, smooth_network
 from tests.kinds_of_defense import Margin, Unfitted
 
 IMAGES, LABELS = models.toy_data(400)
 
 
-def built(text, network):
+def fitted(text, network):
+    """The network behind the detector or chain that `text` names, and the training split that it was fitted on."""
     model = as_model(network)
-
-    def train(model):
-        return SimpleNamespace(
-            labels=LABELS,
-            images_at=IMAGES.__getitem__,
-            feature_batches=lambda: iter(model.features(IMAGES).split(150)),
-            image_shape=models.SHAPE,
-            device=torch.device("cpu"),
-            seen_by=train,
-        )
-
-    defense = DefensePlugin.load(grammar.defenses([text], None)[0]).instance
-    return defense.wrap(model, defense.fit(model, train(model))), train(model)
+    train = as_train(model, IMAGES, LABELS)
+    (named,) = grammar.defenses([text], None)
+    defense = DefensePlugin.load(named).instance
+    return defense.wrap(model, defense.fit(model, train)), train
 
 
 def refused(module, images):
+    """A mask of the images for which the last output, the refusal, is the largest."""
     outputs = module(images)
     return outputs.argmax(1) == outputs.shape[1] - 1
 
@@ -45,8 +39,8 @@ def refused(module, images):
 @pytest.mark.parametrize("rate", [0, 0.1])
 def test_a_detector_refuses_its_rate_of_the_held_out_images_and_keeps_the_logits(name, share, rate):
     network = smooth_network()
-    module, train = built(f"{name}@rate={rate}", network)
-    images = IMAGES[held_out(train, share)]
+    module, train = fitted(f"{name}@rate={rate}", network)
+    images = IMAGES[held_out_rows(train, share)]
     assert refused(module, images).sum() == rate * len(images)
     torch.testing.assert_close(module(images)[:, :-1], network(images))
 
@@ -57,30 +51,34 @@ def test_the_median_is_scipys():
 
 
 def test_mahalanobis_distances_are_scikit_learns_on_the_images_that_are_not_held_out(monkeypatch):
-    monkeypatch.setattr("defenses.mahalanobis.RIDGE", 0)
+    monkeypatch.setattr(mahalanobis, "whitening_matrix", partial(mahalanobis.whitening_matrix, ridge=0))
     network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(36, 8), torch.nn.Linear(8, 10))
-    module, train = built("mahalanobis", network.requires_grad_(False))
-    fitted = np.setdiff1d(np.arange(400), held_out(train, 0.2))
+    module, train = fitted("mahalanobis", network.requires_grad_(False))
+    rows = np.setdiff1d(np.arange(400), held_out_rows(train, 0.2))
     features = network[:2](IMAGES).double().numpy()
     labels = LABELS.numpy()
-    means = np.stack([features[fitted][labels[fitted] == label].mean(0) for label in range(10)])
-    shared = EmpiricalCovariance(assume_centered=True).fit(features[fitted] - means[labels[fitted]])
+    means = np.stack([features[rows][labels[rows] == label].mean(0) for label in range(10)])
+    shared = EmpiricalCovariance(assume_centered=True).fit(features[rows] - means[labels[rows]])
     expected = np.min([shared.mahalanobis(features - mean) for mean in means], 0) ** 0.5
-    np.testing.assert_allclose(module.score(module.model, IMAGES)[1], expected, rtol=1e-3)
+    _, distances = module.score(module.model, IMAGES)
+    np.testing.assert_allclose(distances, expected, rtol=1e-3)
 
 
-def test_a_threshold_can_refuse_none_or_all():
+@pytest.mark.parametrize(("rate", "count"), [(0, 0), (1 / 3, 1), (1, 3)])
+def test_a_threshold_can_refuse_none_or_all(rate, count):
     scores = torch.tensor([-3.0, -1.0, -2.0])
-    assert [int((scores > threshold_for(scores, rate)).sum()) for rate in (0, 1 / 3, 1)] == [0, 1, 3]
+    assert (scores > threshold_for(scores, rate)).sum() == count
 
 
 def test_a_chain_refuses_what_a_detector_anywhere_in_it_refuses():
     network = smooth_network()
-    inner = built("confidence@rate=0.3", network)[0]
+    inner, _ = fitted("confidence@rate=0.3", network)
+    behind_rounding, _ = fitted("bit-depth+confidence@rate=0.3", network)
     rounded = (IMAGES * 7).round() / 7
-    torch.testing.assert_close(built("bit-depth+confidence@rate=0.3", network)[0](IMAGES), inner(rounded))
-    both = built("mahalanobis@rate=0.3+confidence@rate=0.3", network)[0]
-    outer = built("mahalanobis@rate=0.3", network)[0]
+    torch.testing.assert_close(behind_rounding(IMAGES), inner(rounded))
+
+    both, _ = fitted("mahalanobis@rate=0.3+confidence@rate=0.3", network)
+    outer, _ = fitted("mahalanobis@rate=0.3", network)
     assert torch.equal(refused(both, IMAGES), refused(outer, IMAGES) | refused(inner, IMAGES))
     assert refused(both, IMAGES).sum() > refused(inner, IMAGES).sum()
 

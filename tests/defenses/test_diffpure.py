@@ -25,7 +25,9 @@ def test_diffpure_and_its_gradient_are_those_of_the_schedulers_own_steps(steps):
     with devices.seeded(0):
         purified = seen_by_model(f"diffpure@model=ddpm@steps={steps}", images)
     assert torch.allclose(purified, expected, atol=1e-4)
-    assert torch.allclose(*(torch.autograd.grad(each.sum(), images)[0] for each in (purified, expected)), atol=1e-3)
+    (gradient,) = torch.autograd.grad(purified.sum(), images)
+    (expected_gradient,) = torch.autograd.grad(expected.sum(), images)
+    assert torch.allclose(gradient, expected_gradient, atol=1e-3)
 
 
 def test_diffpure_refuses_other_data_and_notices_new_weights(toy):
@@ -43,7 +45,7 @@ def test_diffpure_refuses_other_data_and_notices_new_weights(toy):
 
 @pytest.mark.slow
 def test_the_real_diffusion_model_takes_most_of_the_noise_out_of_real_images(shared):
-    images = helpers.shared_images("cifar10", 4)[0]
+    images, _ = helpers.shared_images("cifar10", 4)
     with torch.no_grad():
         error = (seen_by_model("diffpure@steps=2", images) - images).square().mean().sqrt()
     assert error < 0.06  # the noise at step 100 is 0.17

@@ -22,8 +22,14 @@ def covariance(train):
 def test_rfi_is_algorithm_1(model, train, k):
     values, vectors = np.linalg.eigh(covariance(train))
     weight = model.head.weight.double().numpy()
-    kept = sorted({i for row in weight for i in np.argsort(-values * (row @ vectors) ** 2)[: k or 10]})
-    expected = model.features(IMAGES).numpy() @ (weight @ vectors[:, kept] @ vectors[:, kept].T).T
+    per_class = 10 if k is None else k
+    chosen = set()
+    for row in weight:
+        scores = values * (row @ vectors) ** 2
+        chosen.update(np.argsort(-scores)[:per_class])
+    kept = sorted(chosen)
+    projected = weight @ vectors[:, kept] @ vectors[:, kept].T
+    expected = model.features(IMAGES).numpy() @ projected.T
     state = rfi.Rfi(k).fit(model, train)
     assert state["rank"] == len(kept)
     np.testing.assert_allclose(rfi.Rfi(k).wrap(model, state)(IMAGES), expected + model.head.bias.numpy(), atol=1e-4)
@@ -34,14 +40,15 @@ def test_rfi_classwise_equals_a_brute_force_eigendecomposition(model, train, k):
     state = RfiClasswise().fit(model, train)
     for row, ours in zip(model.head.weight.double().numpy(), state["weight"], strict=True):
         product = np.outer(row, row) @ covariance(train)
-        top = np.linalg.eigh((product + product.T) / 2)[1][:, -k:]
+        top = np.linalg.eigh((product + product.T) / 2).eigenvectors[:, -k:]
         np.testing.assert_allclose(ours, top @ top.T @ row, atol=1e-5)
 
 
 def test_random_subspace_has_rfis_rank_and_another_span(model, train):
     control = RandomSubspace(2).fit(model, train)
     real = rfi.Rfi(2).fit(model, train)
-    assert control["rank"] == real["rank"] == torch.linalg.matrix_rank(control["weight"], rtol=1e-4)
+    assert control["rank"] == real["rank"]
+    assert control["rank"] == torch.linalg.matrix_rank(control["weight"], rtol=1e-4)
     assert not torch.allclose(control["weight"], real["weight"], atol=1e-2)
 
 

@@ -25,7 +25,7 @@ def test_soap_is_eleven_separate_runs():
         for budget in range(11):
             delta = torch.zeros_like(image)
             for _ in range(5):
-                gradient = torch.autograd.grad(loss(image + delta.requires_grad_()), delta)[0]
+                (gradient,) = torch.autograd.grad(loss(image + delta.requires_grad_()), delta)
                 delta = (delta.detach() - step * gradient.sign()).clamp(-budget * step, budget * step)
                 delta = (image + delta).clamp(0, 1) - image
             ends.append(image + delta)
@@ -35,41 +35,43 @@ def test_soap_is_eleven_separate_runs():
 
 def test_aid_trains_and_purifies_as_a_plain_loop_does():
     network = smooth_network()
-    (images, labels) = models.toy_data(300)
+    images, labels = models.toy_data(300)
     radius = 8 / 255
     with devices.seeded(0):
         module, state = defended("aid", network, (images, labels))
 
-    def read(x):
+    def channel_means(x):
         return torch.cat([network[:3](x).mean((2, 3)), network[:6](x).mean((2, 3))], 1)
 
-    def climb(score, x, step):
+    def pgd(score, x, step):
         delta = torch.zeros_like(x)
         for _ in range(10):
-            gradient = torch.autograd.grad(score(x + delta.requires_grad_()).sum(), delta)[0]
+            (gradient,) = torch.autograd.grad(score(x + delta.requires_grad_()).sum(), delta)
             delta = (delta.detach() + step * gradient.sign()).clamp(-radius, radius)
         return delta
 
     with devices.seeded(0):
         batches = torch.randperm(300).split(128)
-        centre = read(images[batches[0]]).mean(0)
-        scale = read(images[batches[0]]).std(0, correction=0)
+        centre = channel_means(images[batches[0]]).mean(0)
+        scale = channel_means(images[batches[0]]).std(0, correction=0)
         mlp = nn.Sequential(nn.Linear(7, 128), nn.ReLU(), nn.Linear(128, 1))
         optimizer = torch.optim.SGD(mlp.parameters(), lr=0.01, momentum=0.9, weight_decay=2e-4)
         for rows in batches:
             x = images[rows]
             y = labels[rows]
-            u = torch.rand(len(rows), 1, 1, 1)
-            d = climb(lambda x, y=y: F.cross_entropy(network(x), y), x, 1 / 255)
-            scores = mlp((read(u * x + (1 - u) * (x + 1.5 * d).clamp(0, 1)) - centre) / scale)
+            clean_share = torch.rand(len(rows), 1, 1, 1)
+            delta = pgd(lambda x, y=y: F.cross_entropy(network(x), y), x, 1 / 255)
+            mixed = clean_share * x + (1 - clean_share) * (x + 1.5 * delta).clamp(0, 1)
+            scores = mlp((channel_means(mixed) - centre) / scale)
             optimizer.zero_grad()
-            F.binary_cross_entropy(scores.sigmoid().flatten(), u.flatten()).backward()
+            F.binary_cross_entropy(scores.sigmoid().flatten(), clean_share.flatten()).backward()
             optimizer.step()
     assert torch.allclose(state["mlp.2.weight"], mlp[2].weight, atol=1e-5)
     # Three steps of the weight decay shrink it by 1.1e-5.
     assert float(state["mlp.0.weight"].norm() / mlp[0].weight.detach().norm()) == pytest.approx(1, abs=4e-6)
-    expected = network(IMAGES + climb(lambda x: mlp((read(x) - centre) / scale), IMAGES, 2 / 255))
-    assert (module(IMAGES) - expected).abs().median() < 1e-4 < 1e-3 < (network(IMAGES) - expected).abs().median()
+    expected = network(IMAGES + pgd(lambda x: mlp((channel_means(x) - centre) / scale), IMAGES, 2 / 255))
+    assert (module(IMAGES) - expected).abs().median() < 1e-4
+    assert (network(IMAGES) - expected).abs().median() > 1e-3  # so the purification shows
 
 
 class TwoPatchSizes(nn.Module):
@@ -95,4 +97,7 @@ class TwoPatchSizes(nn.Module):
 def test_aid_refuses_a_model_whose_convolutions_show_it_only_the_mean_colour(layers, refused):
     model = as_model(nn.Sequential(*layers, nn.Flatten()).eval())
     reason = registry.DEFENSES.build("aid").unsuited(model, (1, 6, 6))
-    assert ("vision transformer" in reason) if refused else reason is None
+    if refused:
+        assert "vision transformer" in reason
+    else:
+        assert reason is None

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from bench.data.sources import digits
@@ -5,28 +6,62 @@ from bench.machine import devices
 from defenses import sodef
 
 
-def test_sodef_is_stable_accurate_and_solved_as_torchdiffeq_would(model, train, monkeypatch):
-    monkeypatch.setitem(sodef.MIN_EPOCH_IMAGES, "stability", 1)
-    monkeypatch.setitem(sodef.MIN_EPOCH_IMAGES, "output", 1)
-    with devices.seeded(0):
-        state = {name: tensor.detach() for name, tensor in sodef.Sodef().fit(model, train).items()}
+@pytest.fixture(scope="module")
+def state(model, train):
+    """SODEF fitted on the digits, with its last two phases cut short."""
+    with pytest.MonkeyPatch.context() as patch, devices.arithmetic(), devices.seeded(0):
+        patch.setitem(sodef.MIN_EPOCH_IMAGES, "stability", 1)
+        patch.setitem(sodef.MIN_EPOCH_IMAGES, "output", 1)
+        return {name: tensor.detach() for name, tensor in sodef.Sodef().fit(model, train).items()}
+
+
+@pytest.fixture
+def flow(state):
+    return sodef.Flow(state["flow_weight"], state["flow_bias"])
+
+
+@pytest.fixture
+def reduced(state, train):
+    """The training features, as the ODE starts from them."""
+    return train.features @ state["reduction"].T
+
+
+def gradient_of_sum(outputs, inputs):
+    (gradient,) = torch.autograd.grad(outputs.sum(), inputs)
+    return gradient
+
+
+def test_the_reduction_is_orthogonal(state):
     torch.testing.assert_close(state["reduction"] @ state["reduction"].T, torch.eye(64), atol=1e-4, rtol=0)
-    flow = sodef.Flow(state["flow_weight"], state["flow_bias"])
-    starts = train.features @ state["reduction"].T
-    jacobian = torch.autograd.functional.jacobian(lambda point: flow(None, point), starts[0])
-    torch.testing.assert_close(flow.jacobian_diagonal(starts[:1])[0], jacobian.diagonal())
-    assert flow.jacobian_diagonal(starts).max() < 0
 
-    starts = starts[:16].requires_grad_()
-    ends = flow.solve_lean(starts), flow.solve(starts, "rk4")
-    torch.testing.assert_close(*ends, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(*(torch.autograd.grad(end.sum(), starts)[0] for end in ends), atol=1e-3, rtol=1e-3)
 
-    slopes = [torch.autograd.grad(flow.solve(starts, solver).sum(), starts)[0] for solver in ("rk4", "dopri5")]
-    assert torch.cosine_similarity(*slopes).min() > 0.99
+def test_the_jacobians_diagonal_is_autograds(flow, reduced):
+    jacobian = torch.autograd.functional.jacobian(lambda point: flow(None, point), reduced[0])
+    torch.testing.assert_close(flow.jacobian_diagonal(reduced[:1])[0], jacobian.diagonal())
 
+
+def test_the_flow_is_stable_at_every_training_image(flow, reduced):
+    assert flow.jacobian_diagonal(reduced).max() < 0
+
+
+def test_the_inline_solver_and_its_gradient_are_torchdiffeqs(flow, reduced):
+    starts = reduced[:16].requires_grad_()
+    ours = flow.solve_inline_rk4(starts)
+    theirs = flow.solve(starts, "rk4")
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(gradient_of_sum(ours, starts), gradient_of_sum(theirs, starts), atol=1e-3, rtol=1e-3)
+
+
+def test_both_solvers_give_gradients_in_the_same_direction(flow, reduced):
+    starts = reduced[:16].requires_grad_()
+    by_rk4 = gradient_of_sum(flow.solve(starts, "rk4"), starts)
+    by_dopri5 = gradient_of_sum(flow.solve(starts, "dopri5"), starts)
+    assert torch.cosine_similarity(by_rk4, by_dopri5).min() > 0.99
+
+
+@pytest.mark.parametrize("solver", ["rk4", "dopri5"])
+def test_sodef_is_almost_as_accurate_as_the_model(model, state, solver):
     images = digits("test").images()
     labels = digits("test").labels
-    for solver in ("rk4", "dopri5"):
-        defended = sodef.Sodef(solver=solver).wrap(model, state)
-        assert (defended(images).argmax(1) == labels).sum() >= (model(images).argmax(1) == labels).sum() - 15
+    defended = sodef.Sodef(solver=solver).wrap(model, state)
+    assert (defended(images).argmax(1) == labels).sum() >= (model(images).argmax(1) == labels).sum() - 15
