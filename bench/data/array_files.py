@@ -15,26 +15,41 @@ from attacks.faults import one_line
 from bench.data.split import Split, make_split, require_memory
 from bench.errors import InputError
 
-Arrays = tuple[NDArray[Any], NDArray[Any]]
 IMAGE_WORDS = {"images", "x", "data", "imgs"}
+"""What people call an array of images."""
+
 LABEL_WORDS = {"labels", "y", "targets"}
+"""What people call an array of labels."""
+
 _NUMPY_BUILDERS = {"ndarray", "dtype", "_reconstruct", "_frombuffer", "scalar"}
+"""The names in NumPy that a pickle needs to rebuild an array."""
 
 
 def read_npz(file: Path, split_names: tuple[str, ...], named_for_split: bool) -> Split | None:
-    """None where a file that may hold any split doesn't hold this one."""
+    """Reads one split from an .npz file, after checking that it fits in memory.
+
+    Args:
+        file: The .npz file.
+        split_names: The words that may mark the split's arrays, as "test" does in `x_test`, in order of preference.
+        named_for_split: Whether the file is known to be this split's, as `test.npz` is. Its arrays then need no such
+            word, and it is an error if they are missing.
+
+    Returns:
+        The split, or None if a file that isn't named for it doesn't hold it.
+    """
     try:
         with zipfile.ZipFile(file) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist()]
-            keys = _keys(names, (*split_names, "") if named_for_split else split_names)
+            keys = _image_and_label_keys(names, split_names, named_for_split)
             if keys is None and named_for_split:
                 raise InputError(f"{file} holds {', '.join(names) or 'nothing'}; it needs `images` and `labels`.")
             if keys is None:
                 return None
-            require_memory(sum(declared_bytes(archive, name, file) for name in keys), file)
+            require_memory(sum(declared_bytes(archive, key, file) for key in keys), file)
+        image_key, label_key = keys
         with np.load(file, allow_pickle=False) as arrays:
-            return make_split(arrays[keys[0]], arrays[keys[1]], str(file))
-    except InputError:
+            return make_split(arrays[image_key], arrays[label_key], str(file))
+    except InputError:  # a ValueError, which would be reworded below
         raise
     except MemoryError:
         raise InputError(f"{file} doesn't fit in memory. Save its images in class folders, which stream.") from None
@@ -42,44 +57,63 @@ def read_npz(file: Path, split_names: tuple[str, ...], named_for_split: bool) ->
         raise InputError(f"{file} is not a whole .npz file ({one_line(error)}). Save it again with np.savez.") from None
 
 
-def _keys(names: list[str], split_names: tuple[str, ...]) -> tuple[str, str] | None:
-    """Such as `images` and `labels`, or `x_test` and `y_test`."""
-    if "" in split_names and {"images", "labels"} <= set(names):
+def _image_and_label_keys(
+    names: list[str], split_names: tuple[str, ...], accept_unmarked: bool
+) -> tuple[str, str] | None:
+    """Which of an .npz file's array `names` are a split's images and its labels, such as `x_test` and `y_test`.
+
+    With `accept_unmarked`, names without one of the `split_names` will do too, such as `x` and `y`. None if there is
+    no single such pair.
+    """
+    if accept_unmarked and {"images", "labels"} <= set(names):
         return "images", "labels"
-    words = {name: set(re.split(r"[_\W]+", name.lower())) for name in names}
-    for split in split_names:
-        images, labels = (
-            [name for name in names if any(words[name] == {word, split} - {""} for word in kind)]
-            for kind in (IMAGE_WORDS, LABEL_WORDS)
-        )
-        if len(images) == len(labels) == 1:
-            return images[0], labels[0]
+    markers = [{split_name} for split_name in split_names]
+    if accept_unmarked:
+        markers.append(set())
+    for marker in markers:
+        image_keys = [name for name in names if _is_made_of(name, IMAGE_WORDS, marker)]
+        label_keys = [name for name in names if _is_made_of(name, LABEL_WORDS, marker)]
+        if len(image_keys) == len(label_keys) == 1:
+            return image_keys[0], label_keys[0]
     return None
 
 
+def _is_made_of(array_name: str, synonyms: set[str], marker: set[str]) -> bool:
+    """Whether an array's name, such as `X_test`, is exactly one of the `synonyms` and the words of `marker`."""
+    words = set(re.split(r"[_\W]+", array_name.lower()))
+    return any(words == {synonym} | marker for synonym in synonyms)
+
+
 def declared_bytes(archive: zipfile.ZipFile, name: str, file: Path) -> int:
-    formats = np.lib.format
+    """The memory that the array `name` of an open .npz `archive` would take, read from its header without loading it.
+
+    An object array, which only pickle could load, is refused. `file` is the archive's path, for that message.
+    """
     with archive.open(f"{name}.npy") as member:
-        read_header = (
-            formats.read_array_header_1_0 if formats.read_magic(member) == (1, 0) else formats.read_array_header_2_0
-        )
-        shape, _, dtype = read_header(member)
+        if np.lib.format.read_magic(member) == (1, 0):
+            shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(member)
     if dtype.hasobject:
         raise InputError(f"{file}: `{name}` is an object array. Stack it into one numeric array and save that.")
     return math.prod(shape) * dtype.itemsize
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """CIFAR's batches are pickles. Nothing in one may be anything but an array."""
+    """An unpickler for CIFAR's batches that builds NumPy arrays and plain values, so that a file can't run code."""
 
     def find_class(self, module: str, name: str) -> Any:
-        arrays = module.split(".")[0] == "numpy" and name in _NUMPY_BUILDERS
-        if not arrays and (module, name) != ("_codecs", "encode"):
+        """Lets a pickle import only what it takes to rebuild arrays and bytes, and raises for anything else."""
+        builds_an_array = module.split(".")[0] == "numpy" and name in _NUMPY_BUILDERS
+        builds_bytes = (module, name) == ("_codecs", "encode")
+        if not builds_an_array and not builds_bytes:
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+        # NumPy 2 renamed the module that CIFAR's files refer to.
         return super().find_class(module.replace("numpy.core", "numpy._core"), name)
 
 
-def read_cifar(files: list[Path]) -> Arrays:
+def read_cifar(files: list[Path]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The NCHW images and the labels in CIFAR-10's or CIFAR-100's pickled batch `files`, joined in order."""
     images = []
     labels = []
     for file in files:

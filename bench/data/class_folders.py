@@ -4,87 +4,137 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from bench.data import class_names, preprocessing
 from bench.data.image_files import Files, FileSplit, size_and_mode
 from bench.data.preprocessing import Preprocessing
 from bench.errors import InputError, say
 
-IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".pjpeg", ".bmp", ".ppm", ".pgm", ".pbm", ".pnm"}
-IMAGE_SUFFIXES |= {".tif", ".tiff", ".webp", ".gif", ".avif", ".jp2", ".tga"}
+IMAGE_SUFFIXES = {
+    ".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".pjpeg", ".bmp", ".ppm", ".pgm", ".pbm", ".pnm",
+    ".tif", ".tiff", ".webp", ".gif", ".avif", ".jp2", ".tga",
+}  # fmt: skip
+
 CLUTTER = {"thumbs.db", "desktop.ini"}
+"""Files that Windows leaves in folders of pictures. They are skipped without a warning."""
 
 
-def subfolders(split: Path) -> list[Path]:
-    return [path for path in split.glob("*") if path.is_dir() and not path.name.startswith((".", "__MACOSX"))]
+class _ListedImage(NamedTuple):
+    """One image file of a split."""
+
+    class_folder: str
+    path: str
+    """Relative to the split's folder."""
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """The folders directly inside `folder`, without hidden ones and what macOS adds to archives."""
+    return [path for path in folder.glob("*") if path.is_dir() and not path.name.startswith((".", "__MACOSX"))]
 
 
 def holds_a_split(folder: Path) -> bool:
-    return bool(subfolders(folder) or _robustbench_list(folder))
+    """Whether a folder can give labelled images: it has class folders, or RobustBench's ImageNet files."""
+    return bool(subfolders(folder) or _robustbench_images_in(folder))
 
 
 def read(folder: Path, other_splits: Sequence[Path], wanted: Preprocessing | None) -> FileSplit:
-    entries = _robustbench_list(folder) or _interleaved(folder)
-    if not entries:
+    """Lists a split's class folders as a `FileSplit`, which decodes its images only when they are used.
+
+    Args:
+        folder: The split's folder.
+        other_splits: The folders of the data set's other splits. Their classes count too, so that all agree on labels.
+        wanted: How to resize and crop. With None, images of one size are used as they are.
+    """
+    listed = _robustbench_images_in(folder)
+    if not listed:
+        listed = _interleaved_images(folder)
+    if not listed:
         raise InputError(f"{folder} holds no images in class folders, such as {folder.name}/cat/1.png.")
+    class_folders, paths = zip(*listed, strict=True)
     names = {path.name for split in (folder, *other_splits) for path in subfolders(split)}
-    class_folders, paths = zip(*entries, strict=True)
     mode = "RGB"
     if wanted is None:
-        examples = {size_and_mode(folder / path): path for path in paths}
-        sizes = {size: path for (size, _), path in examples.items()}
-        if len(sizes) == 1:
-            mode = "RGB" if (*sizes, "RGB") in examples else "L"
-        else:
-            some = ", ".join(f"{path} is {width}x{height}" for (width, height), path in list(sizes.items())[:2])
-            usual = preprocessing.USUAL
-            say(f"{folder} has images of {len(sizes):,} sizes ({some}), so they get {usual}. See --preprocess.")
-            wanted = preprocessing.NAMED[preprocessing.USUAL]
+        wanted, mode = _default_preprocessing_and_mode(folder, paths)
     return FileSplit(Files(folder, paths, class_folders, sorted(names | set(class_folders)), wanted, mode))
 
 
-def _robustbench_list(folder: Path) -> list[tuple[str, str]]:
-    """Its 5,000 ImageNet images, if they are all there: in folders by wnid, or loose as the archive has them."""
-    listed = class_names.robustbench_images()
-    for pattern in ("{0}/{1}", "{1}"):
-        if all((folder / pattern.format(*entry)).is_file() for entry in listed):
-            return [(entry[0], pattern.format(*entry)) for entry in listed]
+def _default_preprocessing_and_mode(folder: Path, paths: Sequence[str]) -> tuple[Preprocessing | None, str]:
+    """The preprocessing and Pillow mode for image files where neither the user nor the model asks for any.
+
+    Images of one size get no preprocessing, and stay grey if all are. Mixed sizes get ImageNet's usual, in RGB.
+    """
+    example_by_format = {size_and_mode(folder / path): path for path in paths}
+    example_by_size = {size: path for (size, _), path in example_by_format.items()}
+    if len(example_by_size) == 1:
+        has_colour = any(mode == "RGB" for _, mode in example_by_format)
+        return None, "RGB" if has_colour else "L"
+    two_examples = list(example_by_size.items())[:2]
+    examples = ", ".join(f"{path} is {width}x{height}" for (width, height), path in two_examples)
+    usual = preprocessing.USUAL
+    say(f"{folder} has images of {len(example_by_size):,} sizes ({examples}), so they get {usual}. See --preprocess.")
+    return preprocessing.NAMED[usual], "RGB"
+
+
+def _robustbench_images_in(folder: Path) -> list[_ListedImage]:
+    """RobustBench's 5,000 ImageNet images in its order, if `folder` has them all, and otherwise nothing.
+
+    They may lie in a folder for each WordNet id, or loose, as ImageNet's archive has them.
+    """
+    wanted = class_names.robustbench_images()
+    for layout in ("{wnid}/{name}", "{name}"):
+        if all((folder / layout.format(wnid=wnid, name=name)).is_file() for wnid, name in wanted):
+            return [_ListedImage(wnid, layout.format(wnid=wnid, name=name)) for wnid, name in wanted]
     return []
 
 
-def _interleaved(folder: Path) -> list[tuple[str, str]]:
-    """Class folders and paths, in an order whose first n images hold every class in proportion."""
-    classes = sorted(subfolders(folder))
-    if all(path.name.isdecimal() for path in classes):
-        classes.sort(key=lambda path: int(path.name))
-    entries = []
-    skipped = [path for path in folder.glob("[!.]*") if path.suffix.lower() in IMAGE_SUFFIXES or not path.exists()]
-    for order, class_folder in enumerate(classes):
-        found = list(_files_under(class_folder, [class_folder.resolve()]))
-        images = sorted((file for file in found if file.suffix.lower() in IMAGE_SUFFIXES), key=_natural)
-        skipped += [file for file in set(found) - set(images) if file.name.lower() not in CLUTTER]
+def _interleaved_images(folder: Path) -> list[_ListedImage]:
+    """All images in a split's class folders, in an order whose first n hold every class in proportion, for any n.
+
+    It warns of the files that it leaves out.
+    """
+    class_folders = sorted(subfolders(folder))
+    if all(path.name.isdecimal() for path in class_folders):
+        class_folders.sort(key=lambda path: int(path.name))
+    # Images outside any class folder, and broken links.
+    skipped = [path for path in folder.glob("[!.]*") if _is_image(path) or not path.exists()]
+    ranked = []
+    for class_index, class_folder in enumerate(class_folders):
+        files = list(_files_under(class_folder, visited=[class_folder.resolve()]))
+        images = sorted(filter(_is_image, files), key=_natural_sort_key)
+        skipped += [file for file in set(files) - set(images) if file.name.lower() not in CLUTTER]
         for rank, file in enumerate(images):
-            entries.append((rank / len(images), order, class_folder.name, str(file.relative_to(folder))))
-    if skipped and entries:
+            share_of_class = rank / len(images)
+            listed = _ListedImage(class_folder.name, str(file.relative_to(folder)))
+            ranked.append((share_of_class, class_index, listed))
+    if skipped and ranked:
         say(f"Warning: {len(skipped):,} file(s) are not images in class folders, and are left out: {min(skipped)}")
-    return [entry[2:] for entry in sorted(entries)]
+    return [listed for _, _, listed in sorted(ranked)]
 
 
-def _files_under(folder: Path, listed: list[Path]) -> Iterator[Path]:
-    """Through links too. `listed` are the real folders so far: a link into one, or above it, is passed over."""
-    found = [path for path in folder.rglob("[!.]*") if "/." not in f"/{path.relative_to(folder)}"]
-    for path in sorted([folder, *found], key=Path.is_dir):
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def _files_under(folder: Path, visited: list[Path]) -> Iterator[Path]:
+    """Yields every file under `folder` that isn't hidden, following links to other folders.
+
+    `visited` holds the real folders listed so far, and grows. A link that leads into one of them, or above one, is
+    passed over, so that no file comes twice and no loop is followed.
+    """
+    visible = [path for path in folder.rglob("[!.]*") if "/." not in f"/{path.relative_to(folder)}"]
+    for path in sorted([folder, *visible], key=Path.is_dir):
         if not path.is_dir():
             yield path
         elif not os.access(path, os.R_OK | os.X_OK):
             raise InputError(f"{path} can't be read. Change its permissions, or move it out.")
         elif path.is_symlink():
             target = path.resolve()
-            if not any(target.is_relative_to(each) or each.is_relative_to(target) for each in listed):
-                listed.append(target)
-                yield from _files_under(path, listed)
+            if not any(target.is_relative_to(seen) or seen.is_relative_to(target) for seen in visited):
+                visited.append(target)
+                yield from _files_under(path, visited)
 
 
-def _natural(path: Path) -> list[Any]:
+def _natural_sort_key(path: Path) -> list[int | str]:
+    """A sort key that compares the numbers in file names by value, so that 2.png comes before 10.png."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name)]

@@ -20,81 +20,124 @@ possum rabbit raccoon ray road rocket rose sea seal shark shrew skunk skyscraper
 sunflower sweet_pepper table tank telephone television tiger tractor train trout tulip turtle wardrobe whale
 willow_tree wolf woman worm
 """
+
 CLASSES = {"cifar10": 10, "cifar100": 100, "imagenet": 1000}
-# Each of these shares its first name with another class.
+"""The number of classes in each known data set."""
+
 HOMONYMS = {"n02012849": "crane bird", "n03710721": "tank suit", "n02113186": "Cardigan Welsh corgi"}
+"""Distinct words for the ImageNet classes whose first name is also another class's."""
 
 
-def numbers(
-    names: Sequence[str], classes: int, where: Path, models_own: Mapping[str, int] | None = None
+def label_of_each_folder(
+    names: Sequence[str], classes: int, where: Path, model_labels: Mapping[str, int] | None = None
 ) -> dict[str, int]:
-    """`names` are those of both splits, sorted. Raises where nothing says which output a folder stands for."""
+    """Decides which of the model's outputs each class folder stands for, and raises where that would be a guess.
+
+    Numbers stand for themselves, and known names for their class. Other names count in sorted order, provided that
+    there is exactly one folder for each output.
+
+    Args:
+        names: The class folders of all splits, sorted.
+        classes: The number of the model's outputs.
+        where: The split's folder, for messages.
+        model_labels: The class names that the model itself comes with, and their outputs.
+    """
     if all(name.isdecimal() for name in names):
         return {name: int(name) for name in names}
-    known = {_plain(name): number for name, number in (*_known(classes).items(), *(models_own or {}).items())}
-    strangers = [name for name in names if _plain(name) not in known]
-    if not strangers:
-        return {name: known[_plain(name)] for name in names}
-    if sum(name.isdecimal() for name in names) > len(names) / 2:
-        strangers = [name for name in names if not name.isdecimal()]
+    known = {_normalised(name): label for name, label in _standard_labels(classes).items()}
+    if model_labels:
+        known |= {_normalised(name): label for name, label in model_labels.items()}
+    unknown = [name for name in names if _normalised(name) not in known]
+    if not unknown:
+        return {name: known[_normalised(name)] for name in names}
+
+    is_mostly_numbered = sum(name.isdecimal() for name in names) > len(names) / 2
+    if is_mostly_numbered:
+        unknown = [name for name in names if not name.isdecimal()]
     elif len(names) == classes:
-        if len(strangers) < len(names) / 2:
-            say(f"Warning: {_some(strangers)} in {where} is no known class, so the folders count in sorted order.")
-        return {name: number for number, name in enumerate(names)}
-    if len(strangers) < len(names):
+        if len(unknown) < len(names) / 2:
+            say(f"Warning: {_listed(unknown)} in {where} is no known class, so the folders count in sorted order.")
+        return {name: label for label, name in enumerate(names)}
+    if len(unknown) < len(names):
         raise InputError(
-            f"{where} has class folders that fit no class of the model: {_some(strangers)}. Move them out."
+            f"{where} has class folders that fit no class of the model: {_listed(unknown)}. Move them out."
         )
     raise InputError(
-        f"{where} has {len(names)} class folders ({_some(names)}), but the model has {classes} outputs.\n"
+        f"{where} has {len(names)} class folders ({_listed(names)}), but the model has {classes} outputs.\n"
         "Name each folder by its class's number, or keep exactly one folder for each class."
     )
 
 
 def of(dataset: str, folders: Mapping[str, int], classes: int) -> dict[int, str]:
-    """The words for each class, as far as the data set's name or its folders give them."""
-    named = _known(classes) if CLASSES.get(dataset) == classes else {}
-    names = {number: name for name, number in (*named.items(), *folders.items()) if not name.isdecimal()}
-    return {number: _words(name) for number, name in sorted(names.items())}
+    """The name in words of each class, by label, as far as the data set's name or its class folders give one.
+
+    Args:
+        dataset: The data set's name. A known one gives its standard names, if the model has as many classes.
+        folders: The label of each class folder. A folder's name wins over the standard one, unless it is a number.
+        classes: The number of the model's outputs.
+    """
+    standard = _standard_labels(classes) if CLASSES.get(dataset) == classes else {}
+    names = {label: name for name, label in (*standard.items(), *folders.items()) if not name.isdecimal()}
+    return {label: _in_words(name) for label, name in sorted(names.items())}
 
 
-def _words(name: str) -> str:
-    return _lemmas().get(name, name) if re.fullmatch(r"n\d{8}", name) else name.replace("_", " ")
+def _in_words(name: str) -> str:
+    """A class's name as people would write it: "tench" for the WordNet id n01440764, "oak tree" for oak_tree."""
+    if re.fullmatch(r"n\d{8}", name):
+        return _words_by_wnid().get(name, name)
+    return name.replace("_", " ")
 
 
 @cache
-def _lemmas() -> dict[str, str]:
-    lines = _packaged("timm", "data/_info/imagenet_synset_to_lemma.txt").splitlines()
-    return {wnid: words.partition(",")[0] for wnid, _, words in (line.partition("\t") for line in lines)} | HOMONYMS
+def _words_by_wnid() -> dict[str, str]:
+    """The first English name of each of ImageNet's WordNet ids, from the table that timm ships."""
+    words = {}
+    for line in _read_package_file("timm", "data/_info/imagenet_synset_to_lemma.txt").splitlines():
+        wnid, _, synonyms = line.partition("\t")
+        words[wnid], _, _ = synonyms.partition(",")
+    return words | HOMONYMS
 
 
 @cache
 def wnids() -> dict[str, int]:
-    numbered: dict[str, int] = json.loads(_packaged("robustbench", "helper_files/imagenet_class_to_id_map.json"))
-    return numbered
+    """The label of each of ImageNet's 1,000 WordNet ids, such as n01440764, as RobustBench numbers them."""
+    text = _read_package_file("robustbench", "helper_files/imagenet_class_to_id_map.json")
+    labels: dict[str, int] = json.loads(text)
+    return labels
 
 
 @cache
 def robustbench_images() -> list[tuple[str, str]]:
-    """The wnid and file name of each of RobustBench's 5,000 ImageNet images, in its order."""
-    lines = _packaged("robustbench", "helper_files/imagenet_test_image_ids.txt").split()
-    return [(wnid, name) for wnid, _, name in (line.partition("/") for line in lines)]
+    """The WordNet id and file name of each of RobustBench's 5,000 ImageNet images, in its order."""
+    images = []
+    for path in _read_package_file("robustbench", "helper_files/imagenet_test_image_ids.txt").split():
+        wnid, _, name = path.partition("/")
+        images.append((wnid, name))
+    return images
 
 
-def _known(classes: int) -> dict[str, int]:
+def _standard_labels(classes: int) -> dict[str, int]:
+    """The label of each class name in CIFAR-10, CIFAR-100 or ImageNet, whichever has that many classes, if any."""
     if classes == len(wnids()):
         return wnids()
-    return {name: number for number, name in enumerate({10: CIFAR10, 100: CIFAR100}.get(classes, "").split())}
+    names = {10: CIFAR10, 100: CIFAR100}.get(classes, "").split()
+    return {name: label for label, name in enumerate(names)}
 
 
-def _packaged(package: str, file: str) -> str:
-    # Importing the package takes seconds.
-    return Path(str(metadata.distribution(package).locate_file(f"{package}/{file}"))).read_text("utf-8")
+def _read_package_file(package: str, file: str) -> str:
+    """The text of a data file in an installed package, read without importing the package, which takes seconds."""
+    path = metadata.distribution(package).locate_file(f"{package}/{file}")
+    return Path(str(path)).read_text("utf-8")
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
+    """A class name in lower case with single spaces, so that `Maple-Tree` matches `maple_tree`."""
     return re.sub(r"[\s_-]+", " ", name).strip().lower()
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(f"{name}/" for name in names[:12]) + (", ..." if len(names) > 12 else "")
+def _listed(folder_names: Sequence[str], at_most: int = 12) -> str:
+    """The first few folder names for a message, as in "cat/, dog/, ..."."""
+    shown = [f"{name}/" for name in folder_names[:at_most]]
+    if len(folder_names) > at_most:
+        shown.append("...")
+    return ", ".join(shown)

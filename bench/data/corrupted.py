@@ -20,84 +20,125 @@ from bench.errors import InputError, say
 from bench.machine import files_read
 from reports.rows import SEVERITIES
 
-# The folders hold these for tuning, and RobustBench leaves them out.
-EXTRA = ("gaussian_blur", "saturate", "spatter", "speckle_noise")
-LABELS = "labels.npy"
+TUNING_CORRUPTIONS = ("gaussian_blur", "saturate", "spatter", "speckle_noise")
+"""The published folders hold these for tuning, and RobustBench leaves them out."""
+
+LABELS_FILE = "labels.npy"
 
 
-class _Mapped(Split):
-    """Its images stay in their file."""
+class _MemoryMappedSplit(Split):
+    """A split whose images stay in their .npy file, and are read and checked a batch at a time."""
 
     def __init__(self, array: NDArray[Any], labels: NDArray[Any], origin: Path) -> None:
         self._array = array
         self._origin = str(origin)
-        object.__setattr__(self, "labels", make_split(np.zeros((len(labels), 2, 2)), labels, self._origin).labels)
+        # `make_split` checks the labels. It gets placeholder images, so that the real ones aren't read.
+        placeholders = np.zeros((len(labels), 2, 2))
+        object.__setattr__(self, "labels", make_split(placeholders, labels, self._origin).labels)
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
+        """The channels, height and width of one image."""
         return tuple(self.images(slice(1)).shape[1:])
 
     def images(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        chosen = torch.arange(len(self))[rows].numpy()
-        return make_split(self._array[chosen], np.zeros(len(chosen)), self._origin).images()
+        """Reads the images at `rows` from the mapped file, and converts them to float32 NCHW in [0, 1]."""
+        indices = torch.arange(len(self))[rows].numpy()
+        placeholder_labels = np.zeros(len(indices))
+        return make_split(self._array[indices], placeholder_labels, self._origin).images()
 
 
 def split(source: str, name: str, severity: int, test: Split, classes: int) -> Split:
+    """The test set under one corruption at one severity.
+
+    Args:
+        source: The value of `--corruptions`: a folder in ImageNet-C's or CIFAR-C's layout, or the word to generate.
+        name: The corruption, such as "fog".
+        severity: From 1 to 5.
+        test: The clean test set.
+        classes: The number of the model's outputs.
+    """
     if source == GENERATE:
-        return generated_corruptions.Generated(test, name, severity)
-    if (folder := Path(source, name, str(severity))).is_dir():
-        return _from_folders(folder, test, classes)
-    file = Path(source, f"{name}.npy")
-    images = _mapped(file)
-    labels = _mapped(Path(source, LABELS))
-    size, rest = divmod(len(images), len(SEVERITIES))
-    if rest or not size or len(labels) not in (size, len(images)):
-        raise InputError(
-            f"{file} holds {len(images):,} images, for {len(labels):,} labels. "
-            "It needs the test set five times, at severities 1 to 5 in turn."
-        )
-    start = (severity - 1) * size
-    return _Mapped(images[start : start + size], np.array(labels[start % len(labels) :][:size]), file)
+        return generated_corruptions.GeneratedSplit(test, name, severity)
+    folder = Path(source, name, str(severity))
+    if folder.is_dir():
+        return _read_imagenet_c(folder, test, classes)
+    return _read_cifar_c(Path(source), name, severity)
 
 
 def fingerprints(source: str, test: Split, classes: int, n: int) -> dict[str, str]:
-    """For each corruption. It refuses a folder that doesn't fit the test set."""
+    """A hash of the data of each corruption in `source`, by name. Raises if the data doesn't fit the test set.
+
+    Args:
+        source: The value of `--corruptions`.
+        test: The clean test set.
+        classes: The number of the model's outputs.
+        n: The number of images that the run needs at each severity.
+    """
     if source == GENERATE:
         return generated_corruptions.fingerprints()
-    found = {}
+    by_name = {}
     first = None
-    for name in _names(Path(source)):
+    for name in _corruption_names(Path(source)):
         splits = [split(source, name, severity, test, classes) for severity in SEVERITIES]
-        first = first or splits[0]
-        for each in splits:
-            _require_fit(each, first, test, n, f"{source}: {name}")
-        found[name] = _fingerprint(Path(source), name, splits)
+        if first is None:
+            first = splits[0]
+        for corrupted in splits:
+            _require_consistent(corrupted, first, test, n, f"{source}: {name}")
+        by_name[name] = _fingerprint(Path(source), name, splits)
     assert first is not None
     first.require_labels_below(classes, "corrupted images'")
     if not torch.equal(first.labels[:n], test.labels[:n]):
         if len(first.labels.unique()) <= len(test.labels.unique()) / 2:
             raise InputError(f"{source} has far fewer classes than the test set. Is it for another data set?")
         say(f"Warning: the labels in {source} aren't the test set's, so these are other images, or in another order.")
-    return found
+    return by_name
 
 
-def _names(folder: Path) -> list[str]:
-    names = {path.stem for path in folder.glob("[!.]*.npy") if path.name != LABELS}
-    names |= {path.name for path in class_folders.subfolders(folder) if (path / "1").is_dir()}
-    if not names:
+def _corruption_names(folder: Path) -> list[str]:
+    """The corruptions in a folder to evaluate on, sorted. It tells the user how they differ from RobustBench's 15.
+
+    Those meant for tuning are left out, unless the folder holds no others.
+    """
+    found = {path.stem for path in folder.glob("[!.]*.npy") if path.name != LABELS_FILE}
+    found |= {path.name for path in class_folders.subfolders(folder) if (path / "1").is_dir()}
+    if not found:
         raise InputError(
             f"--corruptions {folder} holds neither CORRUPTION.npy files nor CORRUPTION/SEVERITY/CLASS/ folders.\n"
             f"Name the folder that does, or give --corruptions {GENERATE}."
         )
-    kept = sorted(names - set(EXTRA) or names)
-    if left_out := sorted(names - set(kept)):
+    used = found - set(TUNING_CORRUPTIONS)
+    if not used:
+        used = found
+    if left_out := sorted(found - used):
         say(f"{', '.join(left_out)}: left out, as in RobustBench.")
-    if missing := [name for name in generated_corruptions.NAMES if name not in names]:
+    if missing := [name for name in generated_corruptions.NAMES if name not in found]:
         say(f"Warning: {folder} lacks {len(missing)} of RobustBench's 15 corruptions, such as {missing[0]}.")
-    return kept
+    return sorted(used)
 
 
-def _mapped(file: Path) -> NDArray[Any]:
+def _read_cifar_c(folder: Path, name: str, severity: int) -> Split:
+    """One severity of a corruption in CIFAR-C's layout, where `name`.npy holds the test set at each severity in turn.
+
+    The labels may be stored once, or repeated for each severity.
+    """
+    file = folder / f"{name}.npy"
+    images = _memory_map(file)
+    labels = _memory_map(folder / LABELS_FILE)
+    size, remainder = divmod(len(images), len(SEVERITIES))
+    if remainder or not size or len(labels) not in (size, len(images)):
+        raise InputError(
+            f"{file} holds {len(images):,} images, for {len(labels):,} labels. "
+            "It needs the test set five times, at severities 1 to 5 in turn."
+        )
+    rows = slice((severity - 1) * size, severity * size)
+    if len(labels) > size:
+        labels = labels[rows]
+    return _MemoryMappedSplit(images[rows], np.array(labels), file)
+
+
+def _memory_map(file: Path) -> NDArray[Any]:
+    """Opens a corruption's .npy file without reading it into memory. A missing or damaged file is an `InputError`."""
     try:
         array: NDArray[Any] = np.atleast_1d(np.load(file, mmap_mode="r", allow_pickle=False))
     except FileNotFoundError:
@@ -107,16 +148,30 @@ def _mapped(file: Path) -> NDArray[Any]:
     return array
 
 
-def _from_folders(folder: Path, test: Split, classes: int) -> Split:
-    """ImageNet-C's images are cropped already, so those of the model's size are used as they are."""
-    found = class_folders.read(folder, [], Preprocessing(None, None))
-    if isinstance(test, FileSplit) and size_and_mode(folder / found.files.paths[0])[0] != test.shape[:0:-1]:
-        found = class_folders.read(folder, [], test.files.preprocessing)
-    labelled = found.labelled_for(classes, test.folders)
-    return labelled if labelled.shape[0] == test.shape[0] else labelled.recoloured() or labelled
+def _read_imagenet_c(folder: Path, test: Split, classes: int) -> Split:
+    """One severity of a corruption in ImageNet-C's class folders, with the labels and channels of the `test` set.
+
+    ImageNet-C's images are cropped already. So they get the test set's preprocessing only if their size differs.
+    """
+    as_stored = Preprocessing(resize=None, crop=None)
+    corrupted = class_folders.read(folder, [], as_stored)
+    if isinstance(test, FileSplit):
+        stored_size, _ = size_and_mode(folder / corrupted.files.paths[0])
+        _, height, width = test.shape
+        if stored_size != (width, height):
+            corrupted = class_folders.read(folder, [], test.files.preprocessing)
+    labelled = corrupted.labelled_for(classes, test.folders)
+    if labelled.shape[0] == test.shape[0]:
+        return labelled
+    recoloured = labelled.recoloured()
+    return labelled if recoloured is None else recoloured
 
 
-def _require_fit(corrupted: Split, first: Split, test: Split, n: int, where: str) -> None:
+def _require_consistent(corrupted: Split, first: Split, test: Split, n: int, where: str) -> None:
+    """Raises unless a corrupted split has the test set's image shape, at least n images, and the `first` one's labels.
+
+    `where` names the corruption in the message.
+    """
     if corrupted.shape != test.shape:
         raise InputError(f"{where} has images of shape {corrupted.shape}, and the test set {test.shape}.")
     if len(corrupted) < n:
@@ -126,8 +181,15 @@ def _require_fit(corrupted: Split, first: Split, test: Split, n: int, where: str
 
 
 def _fingerprint(folder: Path, name: str, splits: list[Split]) -> str:
-    """Image files go by their names and sizes: ImageNet-C has too many to read for each run."""
-    if not (listed := [each for each in splits if isinstance(each, FileSplit)]):
-        return key_of([files_read.digest(str(folder / file)) for file in (f"{name}.npy", LABELS)])
-    sizes = [(path, (each.files.folder / path).stat().st_size) for each in listed for path in each.files.paths]
-    return key_of(name, sizes, listed[0].labels.tolist())
+    """A hash of one corruption's data at all severities (`splits`), by which stored results notice a change.
+
+    Arrays count by their content. Image files count by their names and sizes: ImageNet-C has too many to read.
+    """
+    file_splits = [severity for severity in splits if isinstance(severity, FileSplit)]
+    if not file_splits:
+        return key_of([files_read.digest(str(folder / file)) for file in (f"{name}.npy", LABELS_FILE)])
+    sizes = []
+    for severity in file_splits:
+        files = severity.files
+        sizes += [(path, (files.folder / path).stat().st_size) for path in files.paths]
+    return key_of(name, sizes, file_splits[0].labels.tolist())

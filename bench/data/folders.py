@@ -8,44 +8,86 @@ from bench.data.split import Split, make_split
 from bench.errors import InputError
 
 CIFAR_FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
-# In order of preference, in any case.
+"""The folder that each CIFAR archive unpacks to."""
+
+CIFAR10_BATCHES = {"test": ["test_batch"], "train": [f"data_batch_{number}" for number in range(1, 6)]}
+"""The files of each split of CIFAR-10. CIFAR-100 has one file for each, with the split's name."""
+
 SPLIT_NAMES = {"test": ("test", "testing", "val", "valid", "validation"), "train": ("train", "training")}
+"""What a split's file or folder may be called, in any case, in order of preference."""
+
 KAGGLE_IMAGENET = "ILSVRC/Data/CLS-LOC"
+"""Where the splits lie in Kaggle's archive of ImageNet."""
 
 
 def read_split(folder: Path, name: str, dataset: str, preprocessing: Preprocessing | None = None) -> Split | None:
-    """The "train" or "test" split, or None where the folder has none. Arrays are never preprocessed."""
+    """Reads one split from the user's data, in whichever supported layout it has. None if there is no such split.
+
+    Args:
+        folder: The value of `--data`: a folder, or one .npz file.
+        name: "train" or "test".
+        dataset: The data set's name, which decides where a folder holds both CIFAR-10 and CIFAR-100.
+        preprocessing: How to resize and crop image files. Arrays are never preprocessed.
+    """
     if folder.suffix.lower() == ".npz" and folder.is_file():
         return array_files.read_npz(folder, SPLIT_NAMES[name], named_for_split=name == "test")
     if not folder.is_dir():
         raise InputError(f"--data {folder} is not a folder. Name the folder that holds test.npz.")
-    if place := _place_of(folder, name):
-        if place.is_file():
-            return array_files.read_npz(place, SPLIT_NAMES[name], named_for_split=True)
-        splits = [other for split in SPLIT_NAMES if (other := _place_of(folder, split)) and other.is_dir()]
-        return class_folders.read(place, splits, preprocessing)
-    batches = [folder / "test_batch"] if name == "test" else [folder / f"data_batch_{i}" for i in range(1, 6)]
-    if files := [file for file in [*batches, folder / name] if file.is_file()]:
-        return make_split(*array_files.read_cifar(files), str(folder))
-    inner = [folder / inner for inner in (*CIFAR_FOLDERS.values(), KAGGLE_IMAGENET) if (folder / inner).is_dir()]
-    if inner:
-        chosen = folder / CIFAR_FOLDERS.get(dataset, inner[0].name) if inner[1:] else inner[0]
-        return read_split(chosen, name, dataset, preprocessing)
-    if len(archives := list(folder.glob("[!.]*.npz"))) == 1:
-        return array_files.read_npz(archives[0], SPLIT_NAMES[name], named_for_split=False)
-    return class_folders.read(folder, [], preprocessing) if name == "test" and _is_a_test_split(folder) else None
+
+    if path := _path_of_split(folder, name):
+        if path.is_file():
+            return array_files.read_npz(path, SPLIT_NAMES[name], named_for_split=True)
+        return class_folders.read(path, _split_folders(folder), preprocessing)
+
+    cifar_files = [folder / file for file in (*CIFAR10_BATCHES[name], name) if (folder / file).is_file()]
+    if cifar_files:
+        images, labels = array_files.read_cifar(cifar_files)
+        return make_split(images, labels, str(folder))
+
+    if unpacked := _unpacked_archive(folder, dataset):
+        return read_split(unpacked, name, dataset, preprocessing)
+
+    npz_files = list(folder.glob("[!.]*.npz"))
+    if len(npz_files) == 1:
+        return array_files.read_npz(npz_files[0], SPLIT_NAMES[name], named_for_split=False)
+
+    if name == "test" and _is_a_test_split(folder):
+        return class_folders.read(folder, [], preprocessing)
+    return None
 
 
-def _place_of(folder: Path, name: str) -> Path | None:
-    """Its .npz file or folder. ImageNet's own `test/` has no labels, and gives way to `val/`."""
-    entries = {path.name.lower(): path for path in sorted(folder.glob("[!.]*"))}
-    found = [entries[key] for word in SPLIT_NAMES[name] for key in (f"{word}.npz", word) if key in entries]
-    found = [path for path in found if path.is_dir() or path.suffix]
-    usable = [path for path in found if path.is_file() or class_folders.holds_a_split(path)]
-    return next(iter(usable or found), None)
+def _path_of_split(folder: Path, name: str) -> Path | None:
+    """The .npz file or subfolder that is named for the "train" or "test" split of a data folder, if there is one.
+
+    One that can give labels is preferred: ImageNet's own `test/` has none, and gives way to `val/`.
+    """
+    by_lower_case = {path.name.lower(): path for path in sorted(folder.glob("[!.]*"))}
+    candidates = []
+    for word in SPLIT_NAMES[name]:
+        candidates += [by_lower_case[entry] for entry in (f"{word}.npz", word) if entry in by_lower_case]
+    # A file without a suffix is one of CIFAR-100's batches.
+    candidates = [path for path in candidates if path.is_dir() or path.suffix]
+    labelled = [path for path in candidates if path.is_file() or class_folders.holds_a_split(path)]
+    if labelled:
+        return labelled[0]
+    return candidates[0] if candidates else None
+
+
+def _split_folders(folder: Path) -> list[Path]:
+    """The subfolders of a data folder that hold its test and training images, as far as it has them."""
+    paths = [_path_of_split(folder, name) for name in SPLIT_NAMES]
+    return [path for path in paths if path is not None and path.is_dir()]
+
+
+def _unpacked_archive(folder: Path, dataset: str) -> Path | None:
+    """The subfolder in which an unpacked CIFAR or Kaggle ImageNet keeps its splits. Among several, `dataset`'s."""
+    found = [folder / inner for inner in (*CIFAR_FOLDERS.values(), KAGGLE_IMAGENET) if (folder / inner).is_dir()]
+    if len(found) > 1 and dataset in CIFAR_FOLDERS:
+        return folder / CIFAR_FOLDERS[dataset]
+    return found[0] if found else None
 
 
 def _is_a_test_split(folder: Path) -> bool:
-    """Whether --data names the split itself."""
+    """Whether `--data` names the test split itself: a folder of ImageNet's classes, or one with a name like `val`."""
     has_wnids = any(path.name in class_names.wnids() for path in class_folders.subfolders(folder))
     return has_wnids or (folder.name.lower() in SPLIT_NAMES["test"] and class_folders.holds_a_split(folder))

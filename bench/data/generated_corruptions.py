@@ -20,15 +20,18 @@ NAMES = (
     "gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur", "zoom_blur", "snow",
     "frost", "fog", "brightness", "contrast", "elastic_transform", "pixelate", "jpeg_compression",
 )  # fmt: skip
-# These two don't draw from NumPy's global generator.
+"""The 15 corruptions that RobustBench averages."""
+
 TAKE_A_SEED = ("impulse_noise", "glass_blur")
-SMALLEST_SIDE = 32
-MAX_KEPT_BYTES = 2**28
-# Every row of a block gets the same images, and making them costs more than a small network does.
-_kept: OrderedDict[tuple[str, int, str, int], NDArray[np.uint8]] = OrderedDict()
+"""The corruptions that take a seed as an argument, as they don't draw from NumPy's global generator."""
+
+_recent_images: OrderedDict[tuple[str, int, str, int], NDArray[np.uint8]] = OrderedDict()
+"""Corrupted images, oldest first, by the clean split's fingerprint, the index, the corruption and the severity."""
 
 
-class Generated(Split):
+class GeneratedSplit(Split):
+    """The split `clean` under the corruption `name` at `severity`. Each image is corrupted when it is asked for."""
+
     def __init__(self, clean: Split, name: str, severity: int) -> None:
         self._clean = clean
         self._name = name
@@ -37,45 +40,62 @@ class Generated(Split):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The channels, height and width of one image, which a corruption doesn't change."""
         return self._clean.shape
 
     def images(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        pixels = np.stack([self._image(index) for index in torch.arange(len(self))[rows].tolist()])
+        """The corrupted images at `rows`, as float32 NCHW in [0, 1]."""
+        indices = torch.arange(len(self))[rows].tolist()
+        pixels = np.stack([self._corrupted_image(index) for index in indices])
         return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous().float().div_(255)
 
-    def _image(self, index: int) -> NDArray[np.uint8]:
-        key = self._clean.fingerprint, index, self._name, self._severity
-        if key not in _kept:
-            clean = (255 * self._clean.images(slice(index, index + 1))[0]).round().byte().permute(1, 2, 0).numpy()
-            seed = int.from_bytes(hashlib.sha256(str(key[1:]).encode()).digest()[:4])
-            while len(_kept) * clean.nbytes > MAX_KEPT_BYTES:
-                _kept.popitem(last=False)
-            _kept[key] = _corrupt(clean, self._name, self._severity, seed)
-        return _kept[key]
+    def _corrupted_image(self, index: int, cache_bytes: int = 2**28) -> NDArray[np.uint8]:
+        """One corrupted image as HWC bytes. Its seed depends only on its index, the corruption and the severity.
+
+        Recent images are cached: every defence gets the same ones, and making them costs more than a small network.
+        """
+        key = (self._clean.fingerprint, index, self._name, self._severity)
+        if key not in _recent_images:
+            (image,) = self._clean.images(slice(index, index + 1))
+            clean = (255 * image).round().byte().permute(1, 2, 0).numpy()
+            digest = hashlib.sha256(str((index, self._name, self._severity)).encode()).digest()
+            seed = int.from_bytes(digest[:4])
+            while len(_recent_images) * clean.nbytes > cache_bytes:
+                _recent_images.popitem(last=False)
+            _recent_images[key] = _corrupt(clean, self._name, self._severity, seed)
+        return _recent_images[key]
 
 
 def fingerprints() -> dict[str, str]:
-    _library()
+    """A hash for each generated corruption, which changes with the library's version. Raises if that is missing."""
+    _import_library()
     return {name: key_of("generated", name, metadata.version("imagecorruptions-imaug")) for name in NAMES}
 
 
-def _corrupt(pixels: NDArray[np.uint8], name: str, severity: int, seed: int) -> NDArray[np.uint8]:
-    """A small image is mirrored at its edges for it."""
-    (height, width) = pixels.shape[:2]
-    channels = pixels.shape[2]
-    top, left = (max(0, SMALLEST_SIDE + 1 - side) // 2 for side in (height, width))
+def _corrupt(
+    pixels: NDArray[np.uint8], name: str, severity: int, seed: int, smallest_side: int = 32
+) -> NDArray[np.uint8]:
+    """Applies one of ImageNet-C's corruptions to an HWC image under `seed`, and leaves NumPy's generator as it was.
+
+    The library needs sides of at least `smallest_side`, so a smaller image is mirrored at its edges and cropped back.
+    """
+    height, width, channels = pixels.shape
+    top = max(0, smallest_side + 1 - height) // 2
+    left = max(0, smallest_side + 1 - width) // 2
     padded = np.pad(pixels, [(top, top), (left, left), (0, 0)], "symmetric")
-    before = np.random.get_state()
+    options = {"seed": seed} if name in TAKE_A_SEED else {}
+    generator_state = np.random.get_state()
     np.random.seed(seed)
     try:
-        corrupted = _library().corrupt(padded, severity, name, **{"seed": seed} if name in TAKE_A_SEED else {})
+        corrupted = _import_library().corrupt(padded, severity, name, **options)
     finally:
-        np.random.set_state(before)
+        np.random.set_state(generator_state)
     image = Image.fromarray(corrupted[top : top + height, left : left + width])
     return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB")))
 
 
-def _library() -> Any:
+def _import_library() -> Any:
+    """The optional `imagecorruptions` module, or an `InputError` that says how to install it."""
     try:
         import imagecorruptions
     except ImportError as error:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -20,126 +21,172 @@ from bench.config.hashing.keys import key_of
 from bench.data import class_names, viewing
 from bench.data.preprocessing import Preprocessing
 from bench.data.split import Split, require_memory
-from bench.data.viewing import GREY_MODES as GREY_MODES
 from bench.errors import InputError
 from bench.machine import devices
-
-HASHED_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
 class Files:
+    """The image files of one split, in order, and how to decode them."""
+
     folder: Path
     paths: Sequence[str]
-    """Relative to `folder`. As text: a million `Path`s would take a gigabyte."""
+    """Relative to `folder`. They are text, as a million `Path`s would take a gigabyte."""
     class_folders: Sequence[str]
-    """For each image."""
+    """The name of each image's class folder."""
     names: Sequence[str]
-    """Every class folder of both splits, sorted."""
+    """The names of all class folders of both splits, sorted."""
     preprocessing: Preprocessing | None
     mode: str
+    """Pillow's mode to convert to: "L" or "RGB"."""
     hashes: dict[str, bytes] = field(default_factory=dict, compare=False)
-    """Of each file as it was first read, so that what is hashed is what is attacked."""
+    """The SHA-256 of each file as it was first read."""
 
     def read(self, path: str) -> bytes:
+        """The bytes of one image file. Raises if they changed since the first read: what is hashed is what is used."""
         content = (self.folder / path).read_bytes()
-        if self.hashes.setdefault(path, digest := hashlib.sha256(content).digest()) != digest:
+        digest = hashlib.sha256(content).digest()
+        first_digest = self.hashes.setdefault(path, digest)
+        if digest != first_digest:
             raise InputError(f"{self.folder / path} changed during the run. Leave the images alone, and run it again.")
         return content
 
     @contextmanager
     def opened(self, path: str) -> Iterator[Image.Image]:
-        with _reading(self.folder / path), Image.open(io.BytesIO(self.read(path))) as stored:
+        """Opens one image file with Pillow. A failure to decode it inside the block becomes an `InputError`."""
+        with _naming_unreadable_image(self.folder / path), Image.open(io.BytesIO(self.read(path))) as stored:
             yield stored
 
 
 class FileSplit(Split):
-    def __init__(self, files: Files, numbers: Mapping[str, int] | None = None) -> None:
-        """Until a model says otherwise, numbered folders give their number and others count in sorted order."""
-        numbered = all(name.isdecimal() for name in files.names)
-        self._numbers = numbers or {name: int(name) if numbered else rank for rank, name in enumerate(files.names)}
+    """A split of image files in class folders, which are decoded anew for each batch.
+
+    Args:
+        files: The files.
+        folder_labels: The label of each class folder. By default, numbered folders give their number, and others count
+            in sorted order. `labelled_for` corrects that once the model is known.
+    """
+
+    def __init__(self, files: Files, folder_labels: Mapping[str, int] | None = None) -> None:
         self.files = files
-        object.__setattr__(self, "labels", torch.tensor([self._numbers[name] for name in files.class_folders]))
+        self._folder_labels = _default_labels(files.names) if folder_labels is None else folder_labels
+        labels = torch.tensor([self._folder_labels[name] for name in files.class_folders])
+        object.__setattr__(self, "labels", labels)
 
     @cached_property
     def pixels(self) -> Tensor:
-        require_memory(len(self) * int(np.prod(self.shape)), self.files.folder)
-        return self._bytes(slice(None))
+        """All images, decoded into memory as NCHW bytes. Raises if they wouldn't fit."""
+        require_memory(len(self) * math.prod(self.shape), self.files.folder)
+        return self._decode(slice(None))
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self._bytes(slice(1)).shape[1:])
+        """The channels, height and width of one image after preprocessing."""
+        return tuple(self._decode(slice(1)).shape[1:])
 
     def images(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        return self._bytes(rows).float().div_(255)
+        """Decodes the image files at `rows`, to float32 NCHW in [0, 1]."""
+        return self._decode(rows).float().div_(255)
 
     @property
     def folders(self) -> Mapping[str, int]:
-        return self._numbers
+        """The label of each class folder, by its name."""
+        return self._folder_labels
 
-    def labelled_for(self, classes: int, models_own: Mapping[str, int] | None = None) -> Self:
-        return type(self)(self.files, class_names.numbers(self.files.names, classes, self.files.folder, models_own))
+    def labelled_for(self, classes: int, model_labels: Mapping[str, int] | None = None) -> Self:
+        """The same files, labelled for a model with `classes` outputs and perhaps class names of its own."""
+        labels = class_names.label_of_each_folder(self.files.names, classes, self.files.folder, model_labels)
+        return type(self)(self.files, labels)
 
-    def recoloured(self) -> Self | None:
-        first = self._bytes(slice(HASHED_AT_ONCE))
-        if 2 * (first == first[:, :1]).flatten(1).all(1).sum() < len(first):
+    def recoloured(self, sample_size: int = 32) -> Self | None:
+        """The same files, decoded to one channel in place of three, or the reverse, for a model that needs that.
+
+        None if most of the first `sample_size` images are in colour: colour pictures are never made grey.
+        """
+        sample = self._decode(slice(sample_size))
+        is_grey = (sample == sample[:, :1]).flatten(1).all(1)
+        if 2 * is_grey.sum() < len(sample):
             return None
-        return type(self)(replace(self.files, mode="L" if self.files.mode == "RGB" else "RGB"), self._numbers)
+        other_mode = "L" if self.files.mode == "RGB" else "RGB"
+        return type(self)(replace(self.files, mode=other_mode), self._folder_labels)
 
     def subset(self, count: int) -> Self:
-        """Its order already takes from every class in turn."""
+        """A sample of `count` images: the first ones, as the files are listed so as to take from each class in turn."""
         return self.picked(torch.arange(min(count, len(self))))
 
     def picked(self, rows: Tensor) -> Self:
-        paths, folders = ([each[row] for row in rows.tolist()] for each in (self.files.paths, self.files.class_folders))
-        return type(self)(replace(self.files, paths=paths, class_folders=folders), self._numbers)
+        """A split of only the files at the indices `rows`, in that order. Nothing is decoded."""
+        indices = rows.tolist()
+        paths = [self.files.paths[index] for index in indices]
+        class_folders = [self.files.class_folders[index] for index in indices]
+        return type(self)(replace(self.files, paths=paths, class_folders=class_folders), self._folder_labels)
 
     @cached_property
     def fingerprint(self) -> str:
-        if self.files.preprocessing:  # reading photographs is far quicker than decoding them
-            digest = hashlib.sha256(self.labels.numpy().tobytes())
-            for path in self.files.paths:
-                with self.files.opened(path) as stored:
-                    digest.update(self.files.hashes[path])
-                    if viewing.as_shown(stored, self.files.folder / path) is not stored:
-                        digest.update(b"as shown")
-            grey = ["grey"] if self.files.mode == "L" else []
-            return key_of(digest.hexdigest(), tuple(self.files.preprocessing), *grey)
-        # What the same images give as an array.
+        """A hash of the images and labels, by which stored results are tied to their data."""
+        if self.files.preprocessing:
+            return self._hash_of_files(self.files.preprocessing)
+        return self._hash_of_pixels()
+
+    def _hash_of_files(self, preprocessing: Preprocessing) -> str:
+        """A hash of the labels, the files' bytes and how they are decoded: far quicker than decoding photographs."""
+        digest = hashlib.sha256(self.labels.numpy().tobytes())
+        for path in self.files.paths:
+            with self.files.opened(path) as stored:
+                digest.update(self.files.hashes[path])
+                # Equal bytes can give other pixels: only files that aren't ImageNet's are turned upright, for one.
+                if viewing.as_shown(stored, self.files.folder / path) is not stored:
+                    digest.update(b"as shown")
+        grey = ["grey"] if self.files.mode == "L" else []
+        return key_of(digest.hexdigest(), tuple(preprocessing), *grey)
+
+    def _hash_of_pixels(self, batch_size: int = 32) -> str:
+        """The fingerprint that the decoded images and labels would have as arrays, computed a batch at a time."""
         digest = hashlib.sha256(f"labels torch.int64 {(len(self),)}".encode() + self.labels.numpy().tobytes())
         digest.update(f"pixels torch.uint8 {(len(self), *self.shape)}".encode())
-        for start in range(0, len(self), HASHED_AT_ONCE):
-            digest.update(self._bytes(slice(start, start + HASHED_AT_ONCE)).numpy().tobytes())
+        for start in range(0, len(self), batch_size):
+            digest.update(self._decode(slice(start, start + batch_size)).numpy().tobytes())
         return digest.hexdigest()
 
-    def _bytes(self, rows: slice | Tensor) -> Tensor:
+    def _decode(self, rows: slice | Tensor) -> Tensor:
+        """Decodes and preprocesses the image files at `rows`, side by side, to NCHW bytes."""
         files = self.files
-        paths = [files.paths[row] for row in torch.arange(len(self))[rows].tolist()]
+        paths = [files.paths[index] for index in torch.arange(len(self))[rows].tolist()]
         transform = files.preprocessing.transform() if files.preprocessing else None
 
-        def decode(path: str) -> Tensor:
+        def decode_file(path: str) -> Tensor:
             with files.opened(path) as stored:
                 image = viewing.as_shown(stored, files.folder / path).convert(files.mode)
-            pixels = np.atleast_3d(np.asarray(transform(image) if transform else image))
+            if transform is not None:
+                image = transform(image)
+            pixels = np.atleast_3d(np.asarray(image))
             return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
 
         # Threads: Pillow lets them run side by side, and worker processes would need shared memory.
         with ThreadPoolExecutor(devices.cores()) as pool:
-            return torch.stack(list(pool.map(decode, paths)))
+            return torch.stack(list(pool.map(decode_file, paths)))
+
+
+def _default_labels(folder_names: Sequence[str]) -> dict[str, int]:
+    """Labels for class folders before a model is known: their numbers if all have one, or else their positions."""
+    if all(name.isdecimal() for name in folder_names):
+        return {name: int(name) for name in folder_names}
+    return {name: position for position, name in enumerate(folder_names)}
 
 
 def size_and_mode(path: Path) -> tuple[tuple[int, int], str]:
-    """As it is shown. The mode is "L" or "RGB"."""
+    """An image file's (width, height) once it is upright, and "L" if it is stored as grey, or else "RGB"."""
     # Given a path, Pillow maps a turned TIFF into memory with the wrong size.
-    with _reading(path), path.open("rb") as file, Image.open(file) as stored:
-        return viewing.as_shown(stored, path).size, "L" if stored.mode in GREY_MODES else "RGB"
+    with _naming_unreadable_image(path), path.open("rb") as file, Image.open(file) as stored:
+        return viewing.as_shown(stored, path).size, viewing.grey_or_rgb(stored)
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _naming_unreadable_image(path: Path) -> Iterator[None]:
+    """Turns whatever Pillow raises for a damaged image into an `InputError` that names the file."""
     try:
         yield
-    except InputError:
+    except InputError:  # a ValueError, which would be reworded below
         raise
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{path} is not a readable image ({one_line(error)}). Replace or remove it.") from None

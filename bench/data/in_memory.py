@@ -18,80 +18,118 @@ from bench.data.split import Split, make_split, require_memory
 from bench.errors import PLUGIN_ERRORS, InputError, say
 
 Array = NDArray[Any]
+
 IMAGE_KEYS = IMAGE_WORDS | {"image", "img", "pixel_values"}
+"""The keys under which a dict may hold an image or images."""
+
 LABEL_KEYS = LABEL_WORDS | {"label", "target", "fine_label"}
-FORMS = "Give tensors or arrays of images and of labels, or a Dataset or DataLoader of (image, label)."
-CHECKED_BYTES = 2**26
+"""The keys under which a dict may hold a label or labels."""
+
+ACCEPTED_FORMS = "Give tensors or arrays of images and of labels, or a Dataset or DataLoader of (image, label)."
 
 
 def read(images: Any, labels: Any, origin: str) -> Split:
-    """With `labels` None, `images` holds both."""
-    if labels is None and (isinstance(images, Mapping) or _is_whole_pair(images)):
-        images, labels = _parts(images, origin)
+    """Reads the data that a user passed to the Python API into a checked `Split` in memory.
+
+    Args:
+        images: A tensor, an array or a list of images. Or images with their labels: a pair, a dict, a `Dataset` or a
+            `DataLoader`.
+        labels: Their labels, or None if `images` holds them too.
+        origin: The argument's name, for messages.
+    """
+    if labels is None and (isinstance(images, Mapping) or _is_pair_of_images_and_labels(images)):
+        images, labels = _image_and_label(images, origin)
     if isinstance(images, str | bytes | os.PathLike):
-        raise InputError(f"{origin} is a path or text. {FORMS} `python -m bench run --data` reads folders.")
+        raise InputError(f"{origin} is a path or text. {ACCEPTED_FORMS} `python -m bench run --data` reads folders.")
     try:
-        pixels, own_labels = _arrays(images, origin)
-        given = None if labels is None else _array(labels)
+        pixels, included_labels = _read_all(images, origin)
+        separate_labels = None if labels is None else _as_array(labels)
     except InputError:
         raise
     except PLUGIN_ERRORS as error:
-        raise InputError(f"{origin} can't be read ({one_line(error)}). {FORMS}") from error
-    classes = given if own_labels is None else own_labels
-    if classes is None:
-        raise InputError(f"{origin} has no labels. {FORMS}")
-    split = make_split(pixels, classes, origin)
-    if given is not None and given is not classes and not make_split(pixels, given, origin).labels.equal(split.labels):
+        raise InputError(f"{origin} can't be read ({one_line(error)}). {ACCEPTED_FORMS}") from error
+
+    if included_labels is None:
+        if separate_labels is None:
+            raise InputError(f"{origin} has no labels. {ACCEPTED_FORMS}")
+        return make_split(pixels, separate_labels, origin)
+    split = make_split(pixels, included_labels, origin)
+    if separate_labels is not None and not make_split(pixels, separate_labels, origin).labels.equal(split.labels):
         raise InputError(f"{origin} has labels of its own, and `labels` differs from them. Leave `labels` out.")
     return split
 
 
-def _arrays(source: Any, origin: str) -> tuple[Array, Array | None]:
+def _read_all(source: Any, origin: str, check_every_bytes: int = 2**26) -> tuple[Array, Array | None]:
+    """All images of an array, list, `Dataset` or `DataLoader` as one array, and their labels if it includes them.
+
+    It checks that they will fit in memory at the first image, and again after every `check_every_bytes`.
+    """
     if hasattr(source, "__array__") or _is_nested_list(source):
-        return _array(source), None
-    pixels = list[Array]()
-    classes = list[Array]()
-    size = 0
+        return _as_array(source), None
+    image_batches: list[Array] = []
+    label_batches: list[Array] = []
+    bytes_read = 0
     for item in _items(source):
-        image, label = _parts(item, origin) if _is_labelled(item) else (item, None)
-        image = _array(image)
-        label = None if label is None else _array(label)
-        if not _is_batch(source, image, label):
-            image = image[None]
-            label = None if label is None else label[None]
-        if pixels and (image.shape[1:], image.dtype.kind) != (pixels[0].shape[1:], pixels[0].dtype.kind):
-            first, other = (f"{each.dtype} {each.shape[1:]}" for each in (pixels[0], image))
-            raise InputError(
-                f"{origin}: image {sum(map(len, pixels))} is {other}, and the first {first}. Make them alike."
-            )
-        if not pixels or size // CHECKED_BYTES < (size + image.nbytes) // CHECKED_BYTES:
-            # Twice, as they are joined into one array.
-            require_memory(2 * max(size, image.nbytes * _length(source)), f"{origin}, as it is read,")
-        size += image.nbytes
+        images, labels = _as_batch(item, source, origin)
+        if image_batches:
+            _require_alike(images, image_batches, origin)
+        is_check_due = bytes_read // check_every_bytes < (bytes_read + images.nbytes) // check_every_bytes
+        if is_check_due or not image_batches:
+            expected_bytes = max(bytes_read, images.nbytes * _length(source))
+            # Twice, as the batches are then joined into one array.
+            require_memory(2 * expected_bytes, f"{origin}, as it is read,")
+        bytes_read += images.nbytes
         # Copies, as a loader may fill one buffer again and again.
-        pixels.append(image.copy())
-        classes += [] if label is None else [label.copy()]
-    if not pixels:
+        image_batches.append(images.copy())
+        if labels is not None:
+            label_batches.append(labels.copy())
+    if not image_batches:
         raise InputError(f"{origin}: there are no images.")
-    return np.concatenate(pixels), np.concatenate(classes) if classes else None
+    return np.concatenate(image_batches), np.concatenate(label_batches) if label_batches else None
+
+
+def _as_batch(item: Any, source: Any, origin: str) -> tuple[Array, Array | None]:
+    """One item of a list, `Dataset` or `DataLoader` as arrays with a batch axis: its images, and its labels if any."""
+    image, label = _image_and_label(item, origin) if _is_labelled(item) else (item, None)
+    images = _as_array(image)
+    labels = None if label is None else _as_array(label)
+    if _has_batch_axis(source, images, labels):
+        return images, labels
+    return images[None], None if labels is None else labels[None]
+
+
+def _require_alike(batch: Array, earlier_batches: list[Array], origin: str) -> None:
+    """Raises unless a batch's images have the shape and the kind of number of those that were read before it."""
+    first = earlier_batches[0]
+    if batch.shape[1:] != first.shape[1:] or batch.dtype.kind != first.dtype.kind:
+        index = sum(map(len, earlier_batches))
+        raise InputError(
+            f"{origin}: image {index} is {batch.dtype} {batch.shape[1:]}, "
+            f"and the first {first.dtype} {first.shape[1:]}. Make them alike."
+        )
 
 
 def _items(source: Any) -> Iterator[Any]:
+    """Iterates once over all items of a `DataLoader`, a `Dataset` or any other iterable."""
     if isinstance(source, DataLoader):
-        return iter(_whole_and_in_order(source))
+        return iter(_without_shuffle_or_drop(source))
     if isinstance(source, Dataset) and not isinstance(source, IterableDataset) and _length(source):
         return (source[index] for index in range(_length(source)))  # not all raise IndexError at their end
     items: Iterator[Any] = iter(source)
     return items
 
 
-def _whole_and_in_order(loader: DataLoader[Any]) -> Iterable[Any]:
-    """`drop_last` would lose images, and `shuffle` would make each call's data another."""
+def _without_shuffle_or_drop(loader: DataLoader[Any]) -> Iterable[Any]:
+    """A loader like the user's, but without `shuffle` and `drop_last`.
+
+    `drop_last` would lose images, and `shuffle` would give other data in each call, so that no run could resume.
+    A sampler that chooses images is kept.
+    """
     sampler = loader.sampler
     shuffles = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source)
     if not shuffles and not loader.drop_last:
         return loader
-    if type(loader) is not DataLoader:  # it may do more to its batches than its settings say
+    if type(loader) is not DataLoader:  # a subclass may do more to its batches than its settings say
         if loader.drop_last:
             say(f"Warning: this {type(loader).__name__} has drop_last set, and may leave images out.")
         return loader
@@ -107,54 +145,68 @@ def _whole_and_in_order(loader: DataLoader[Any]) -> Iterable[Any]:
 
 
 def _length(source: Any) -> int:
-    """0 where it doesn't say."""
+    """`len(source)`, or 0 for an iterable that doesn't know its length."""
     try:
         return len(source)
     except TypeError:
         return 0
 
 
-def _is_whole_pair(source: Any) -> bool:
-    """All the images and all the labels, rather than two labelled images."""
+def _is_pair_of_images_and_labels(source: Any) -> bool:
+    """Whether `source` is (all the images, all the labels), as opposed to a list of two labelled images."""
     return isinstance(source, tuple | list) and len(source) == 2 and not _is_labelled(source[1])
 
 
 def _is_nested_list(source: Any) -> bool:
+    """Whether `source` is images as plain lists of numbers, such as `array.tolist()` gives."""
     return isinstance(source, list | tuple) and all(isinstance(row, list) and not _is_labelled(row) for row in source)
 
 
 def _is_labelled(item: Any) -> bool:
+    """Whether a data set's item holds more than a bare image: it is a dict, or a sequence that starts with an image."""
     if isinstance(item, tuple | list) and item:
         return isinstance(item[0], Image.Image) or getattr(item[0], "ndim", 0) >= 2
     return isinstance(item, Mapping)
 
 
-def _parts(item: Any, origin: str) -> tuple[Any, Any]:
-    """The image and the label. What follows them, such as an index, is left out."""
+def _image_and_label(item: Any, origin: str) -> tuple[Any, Any]:
+    """The image and the label (or batches of them) in a tuple or dict. Anything else, such as an index, is left out."""
     if not isinstance(item, Mapping):
-        return item[0], item[1] if len(item) > 1 else None
-    images, labels = ([key for key in item if key in known] for known in (IMAGE_KEYS, LABEL_KEYS))
-    if len(images) != 1 or len(labels) != 1:
+        label = item[1] if len(item) > 1 else None
+        return item[0], label
+    image_keys = [key for key in item if key in IMAGE_KEYS]
+    label_keys = [key for key in item if key in LABEL_KEYS]
+    if len(image_keys) != 1 or len(label_keys) != 1:
         raise InputError(f"{origin} has the keys {', '.join(map(str, item))}. It needs one `image` and one `label`.")
-    return item[images[0]], item[labels[0]]
+    return item[image_keys[0]], item[label_keys[0]]
 
 
-def _is_batch(source: Any, image: Array, label: Array | None) -> bool:
-    """Three axes are one image, or a batch of grey ones."""
-    if image.ndim != 3 or isinstance(source, Dataset):
-        return image.ndim > 3
+def _has_batch_axis(source: Any, images: Array, labels: Array | None) -> bool:
+    """Whether an item that `source` gave is a batch of images, as opposed to a single one.
+
+    Only three axes are in doubt: they may be one image with channels, or a batch of grey ones. The kind of source
+    then decides, or else whether there is a label for each entry of the first axis.
+    """
+    if images.ndim != 3 or isinstance(source, Dataset):
+        return images.ndim > 3
     if isinstance(source, DataLoader):
         return source.batch_sampler is not None
-    return label is not None and label.shape[:1] == image.shape[:1] and len(image) != 3
+    has_a_label_each = labels is not None and labels.shape[:1] == images.shape[:1]
+    may_be_rgb = len(images) == 3
+    return has_a_label_each and not may_be_rgb
 
 
-def _array(values: Any) -> Array:
+def _as_array(values: Any) -> Array:
+    """Converts a tensor, a Pillow image, a list of tensors or anything array-like to a NumPy array."""
     if isinstance(values, Tensor):
-        values = values.detach().cpu().to_dense()
-        values = (values.float() if values.is_floating_point() else values).numpy()
+        tensor = values.detach().cpu().to_dense()
+        if tensor.is_floating_point():
+            tensor = tensor.float()  # NumPy lacks some of PyTorch's float types
+        return tensor.numpy()
     if isinstance(values, Image.Image):
-        shown = viewing.as_shown(values, Path(getattr(values, "filename", "") or "An image"))
-        return np.asarray(shown.convert("L" if values.mode in viewing.GREY_MODES else "RGB"))
+        file_name = getattr(values, "filename", "")
+        shown = viewing.as_shown(values, Path(file_name if file_name else "An image"))
+        return np.asarray(shown.convert(viewing.grey_or_rgb(values)))
     if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
-        return np.stack([_array(each) for each in values])
+        return np.stack([_as_array(tensor) for tensor in values])
     return np.asarray(values)

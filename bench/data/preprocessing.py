@@ -7,12 +7,16 @@ from PIL import Image
 
 
 class Preprocessing(NamedTuple):
+    """A resize and then a centre crop, as in torchvision. None leaves a step out."""
+
     resize: int | tuple[int, int] | None
     """The shorter side, or the height and width."""
     crop: int | tuple[int, int] | None
+    """The side of a square, or the height and width."""
     interpolation: str = "bilinear"
 
     def transform(self) -> Callable[[Image.Image], Image.Image]:
+        """The torchvision transform that resizes and crops a Pillow image in this way."""
         from torchvision import transforms
 
         steps = []
@@ -24,11 +28,13 @@ class Preprocessing(NamedTuple):
         return composed
 
 
-# RobustBench's names.
 NAMED = {
     "Res256Crop224": Preprocessing(256, 224),
     "BicubicRes256Crop224": Preprocessing(256, 224, "bicubic"),
     "Res224": Preprocessing((224, 224), None),
     "Crop288": Preprocessing(None, 288),
 }
+"""RobustBench's preprocessings, under its names."""
+
 USUAL = "Res256Crop224"
+"""What images of mixed sizes get unless the user or the model asks for another."""

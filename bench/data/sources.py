@@ -1,4 +1,4 @@
-"""Where each data set comes from."""
+"""Where each data set comes from: the user's folder, a download, or scikit-learn."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -6,53 +6,78 @@ from pathlib import Path
 import numpy as np
 
 from attacks.faults import one_line
-from bench.data.folders import CIFAR_FOLDERS, read_split
+from bench.data.folders import CIFAR10_BATCHES, CIFAR_FOLDERS, read_split
 from bench.data.preprocessing import Preprocessing
 from bench.data.split import Split, make_split
 from bench.errors import InputError, say
 
 DIGITS_TEST_IMAGES = 500
+"""How many of scikit-learn's 1,797 digits form the test split."""
 
 
 def load(
     dataset: str, data: str | None, name: str, folder: Path, preprocessing: Preprocessing | None = None
 ) -> Split | None:
-    """The "train" or "test" split. Only a training split may be missing."""
+    """Loads one split of a data set, and downloads CIFAR if it must. Only a training split may be missing (None).
+
+    Args:
+        dataset: The data set's name, such as "cifar10".
+        data: The value of `--data`, if the user gave one.
+        name: "train" or "test".
+        folder: The folder under whose `data/` downloads are kept.
+        preprocessing: How to resize and crop image files.
+    """
     if data is None and dataset == "digits":
         return digits(name)
     if data is None and dataset == "imagenet":
         raise InputError("ImageNet can't be downloaded. Give --data, the folder that holds val/.")
-    place = Path(data) if data else _cifar(dataset, folder)
-    split = read_split(place, name, dataset, preprocessing)
+    data_folder = Path(data) if data else _downloaded_cifar(dataset, folder)
+    split = read_split(data_folder, name, dataset, preprocessing)
     if split is None and name == "test":
-        found = sorted(path.name + "/" * path.is_dir() for path in place.glob("[!.]*"))
         raise InputError(
             f"{data} has no test split: no test.npz, test/ or val/ folder of classes, or CIFAR test batch.\n"
-            f"It holds {', '.join(found[:8]) or 'nothing'}{', ...' if found[8:] else '.'}"
+            + _describe_contents(data_folder)
         )
     return split
 
 
+def _describe_contents(folder: Path, at_most: int = 8) -> str:
+    """A sentence for an error message that lists the first few entries of a folder."""
+    entries = sorted(f"{path.name}/" if path.is_dir() else path.name for path in folder.glob("[!.]*"))
+    if not entries:
+        return "It holds nothing."
+    ending = ", ..." if len(entries) > at_most else "."
+    return f"It holds {', '.join(entries[:at_most])}{ending}"
+
+
 def missing_download(dataset: str, data: str | None, folder: Path) -> Path | None:
+    """Where CIFAR would be downloaded to under `folder`, if a run needs it and it isn't all there. Otherwise None.
+
+    A run needs it if `dataset` is a CIFAR, and the user gave no `data` of their own.
+    """
     if data is not None or dataset not in CIFAR_FOLDERS:
         return None
     path = folder / "data" / CIFAR_FOLDERS[dataset]
-    needed = ["train", "test"] if dataset == "cifar100" else ["test_batch", *(f"data_batch_{i}" for i in range(1, 6))]
-    return None if all((path / name).exists() for name in needed) else path
+    files = ["train", "test"] if dataset == "cifar100" else CIFAR10_BATCHES["test"] + CIFAR10_BATCHES["train"]
+    return None if all((path / file).exists() for file in files) else path
 
 
 @lru_cache
 def digits(name: str) -> Split:
-    """scikit-learn's copy of the UCI optical digits (E. Alpaydin and C. Kaynak), in a fixed shuffle."""
+    """The "train" or "test" split of the UCI optical digits (E. Alpaydin and C. Kaynak), in a fixed shuffle.
+
+    scikit-learn ships them, so they need no download.
+    """
     from sklearn.datasets import load_digits
 
-    bundle = load_digits()
-    order = np.random.RandomState(0).permutation(len(bundle.target))
+    loaded = load_digits()
+    order = np.random.RandomState(0).permutation(len(loaded.target))
     rows = order[:DIGITS_TEST_IMAGES] if name == "test" else order[DIGITS_TEST_IMAGES:]
-    return make_split(bundle.images[rows] / 16, bundle.target[rows], "digits")
+    return make_split(loaded.images[rows] / 16, loaded.target[rows], "digits")
 
 
-def _cifar(dataset: str, folder: Path) -> Path:
+def _downloaded_cifar(dataset: str, folder: Path) -> Path:
+    """The folder of CIFAR-10's or CIFAR-100's batches under `folder`. torchvision downloads them if any is missing."""
     if path := missing_download(dataset, None, folder):
         from torchvision import datasets
 

@@ -17,13 +17,15 @@ from bench.config.hashing.content import of_tensors
 from bench.errors import InputError
 
 CHANNELS = (1, 3)
-ROUNDING = 1e-5
+"""The numbers of channels that an image may have."""
 
 
 @dataclass(frozen=True)
 class Split:
+    """Labelled images in memory. Subclasses keep their images elsewhere, and load them in `images`."""
+
     pixels: Tensor
-    """NCHW. Bytes stay bytes until they are used, at a quarter of the memory."""
+    """NCHW: float32 in [0, 1], or bytes, which stay bytes until they are used, at a quarter of the memory."""
     labels: Tensor
 
     def __len__(self) -> int:
@@ -31,51 +33,68 @@ class Split:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one image."""
+        """The channels, height and width of one image."""
         return tuple(self.pixels.shape[1:])
 
     @property
     def folders(self) -> Mapping[str, int]:
-        """The label of each class folder, where it has any."""
+        """The label of each class folder, by its name. A split that wasn't read from class folders has none."""
         return {}
 
-    def labelled_for(self, classes: int, models_own: Mapping[str, int] | None = None) -> "Split":
-        """With the labels of a model that has this many outputs. Only named folders leave them in doubt."""
+    def labelled_for(self, classes: int, model_labels: Mapping[str, int] | None = None) -> "Split":
+        """This split, labelled for a model with `classes` outputs and perhaps class names of its own.
+
+        Only the labels of named class folders depend on the model. Those of arrays stay as they are.
+        """
         return self
 
     def recoloured(self) -> "Split | None":
-        """With one channel for three, or three for one. Only files of grey pictures can be read either way."""
+        """This split with one channel in place of three, or the reverse, for a model that needs that.
+
+        Only files of grey pictures can be read either way, so for arrays the answer is None.
+        """
         return None
 
     def describe(self) -> str:
+        """The split's size for a message, as in "500 image(s) of 1x8x8 in 10 class(es)"."""
         size = "x".join(map(str, self.shape))
         return f"{len(self):,} image(s) of {size} in {len(self.labels.unique()):,} class(es)"
 
     def subset(self, count: int) -> "Split":
-        """A fixed sample: an array may be sorted by class."""
-        return self.picked(torch.from_numpy(np.sort(np.random.RandomState(0).permutation(len(self))[:count])))
+        """A random sample of `count` images, the same in every run. The first ones might all be of one class."""
+        sample = np.random.RandomState(0).permutation(len(self))[:count]
+        return self.picked(torch.from_numpy(np.sort(sample)))
 
     def hold_out(self, count: int) -> tuple["Split", "Split"]:
-        """A fixed sample in a fixed random order, and the rest. A larger sample begins with the smaller one."""
+        """Divides the split into a random sample of `count` images, in random order, and the rest.
+
+        The sample is the same in every run, and a larger one begins with the smaller one.
+        """
         order = torch.from_numpy(np.random.RandomState(1).permutation(len(self)))
-        return self.picked(order[:count]), self.picked(order[count:].sort().values)
+        held_out = order[:count]
+        rest = order[count:].sort().values
+        return self.picked(held_out), self.picked(rest)
 
     def picked(self, rows: Tensor) -> "Split":
+        """A split of only the images at the indices `rows`, in that order."""
         return Split(self.pixels[rows], self.labels[rows])
 
     def images(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        """A float32 copy in [0, 1]."""
+        """A copy of the images at `rows`, as float32 NCHW in [0, 1]."""
         chosen = self.pixels[rows]
         return chosen.float().div_(255) if chosen.dtype == torch.uint8 else chosen.clone()
 
     def with_pixels(self, pixels: Tensor) -> "Split":
+        """A split with the same labels and other images."""
         return Split(pixels, self.labels)
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the images and labels, by which stored results are tied to their data."""
         return of_tensors({"pixels": self.pixels, "labels": self.labels})
 
     def require_labels_below(self, classes: int, name: str) -> None:
+        """Raises unless every label is one of a model's `classes`. `name`, such as "test", goes in the message."""
         low = int(self.labels.min())
         high = int(self.labels.max())
         if low < 0 or high >= classes:
@@ -83,65 +102,98 @@ class Split:
 
 
 def require_memory(size: int, origin: Path | str) -> None:
-    limits = {"this machine's memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")}
-    for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
-        if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            limits["the cap on this process"] = min(cap, limits.get("the cap on this process", cap))
-    if (job := Path("/sys/fs/cgroup/memory.max")).is_file() and job.read_text().strip().isdecimal():
-        limits["the cap on this job"] = int(job.read_text())
-    name = min(limits, key=limits.__getitem__)
-    if size > limits[name]:
+    """Raises an `InputError` that names `origin` if `size` bytes of data can't fit in this process's memory.
+
+    Called before loading, it gives a clear message where the system would kill the process.
+    """
+    limits = _memory_limits()
+    tightest = min(limits, key=limits.__getitem__)
+    if size > limits[tightest]:
         raise InputError(
-            f"{origin} holds {size / 2**30:,.1f} GiB; the limit is {name}, {limits[name] / 2**30:.1f} GiB.\n"
+            f"{origin} holds {size / 2**30:,.1f} GiB; the limit is {tightest}, {limits[tightest] / 2**30:.1f} GiB.\n"
             "Class folders stream from disk, and --train-n fits on fewer images."
         )
 
 
+def _memory_limits() -> dict[str, int]:
+    """Each limit on this process's memory in bytes, by its name in messages: the RAM, `ulimit` and the cgroup."""
+    limits = {"this machine's memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")}
+    process_caps = []
+    for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
+        soft_limit, _ = resource.getrlimit(kind)
+        if soft_limit != resource.RLIM_INFINITY:
+            process_caps.append(soft_limit)
+    if process_caps:
+        limits["the cap on this process"] = min(process_caps)
+    cgroup_cap = Path("/sys/fs/cgroup/memory.max")
+    if cgroup_cap.is_file() and cgroup_cap.read_text().strip().isdecimal():
+        limits["the cap on this job"] = int(cgroup_cap.read_text())
+    return limits
+
+
 def make_split(images: NDArray[Any], labels: NDArray[Any], origin: str) -> Split:
+    """Checks a user's arrays, and converts them to a `Split`. Whatever is wrong or ambiguous is an `InputError`.
+
+    Args:
+        images: NCHW, NHWC or NHW, as integers from 0 to 255 or floats in [0, 1].
+        labels: Whole numbers, or one-hot rows.
+        origin: Where the arrays came from, for messages.
+    """
     for name, array in (("images", images), ("labels", labels)):
         if array.dtype.kind not in "biuf":
             raise InputError(f"{origin}: {name} have type {array.dtype}. Save them as one numeric array.")
         if array.size == 0 or array.ndim == 0:
             raise InputError(f"{origin}: there are no {name} (shape {array.shape}).")
-    pixels = _channels_first(_in_range(images, origin), origin)
-    classes = _class_numbers(labels, origin)
-    if len(pixels) != len(classes):
-        raise InputError(f"{origin}: {len(pixels):,} images but {len(classes):,} labels.")
-    # reshape(-1) first: PyTorch would take the strides of a size-1 channel axis for channels-last.
+    pixels = _channels_first(_checked_pixels(images, origin), origin)
+    class_numbers = _class_numbers(labels, origin)
+    if len(pixels) != len(class_numbers):
+        raise InputError(f"{origin}: {len(pixels):,} images but {len(class_numbers):,} labels.")
+    # Flattened first: PyTorch would take the strides of a size-1 channel axis for channels-last.
     flat = np.require(pixels, requirements=["C", "W"]).reshape(-1)
-    return Split(torch.from_numpy(flat).view(pixels.shape), torch.from_numpy(classes))
+    return Split(torch.from_numpy(flat).view(pixels.shape), torch.from_numpy(class_numbers))
 
 
-def _in_range(images: NDArray[Any], origin: str) -> NDArray[Any]:
+def _checked_pixels(images: NDArray[Any], origin: str, tolerance: float = 1e-5) -> NDArray[Any]:
+    """The images as bytes or as float32 in [0, 1]. Raises if their values suggest any other scale.
+
+    Floats that rounding has put outside [0, 1], by up to `tolerance`, are clipped.
+    """
     low = float(images.min())
     high = float(images.max())
-    seen = f"{origin}: pixels run from {low:.7g} to {high:.7g}."
+    observed = f"{origin}: pixels run from {low:.7g} to {high:.7g}."
     if np.isnan(low):
         raise InputError(f"{origin}: {np.isnan(images).sum():,} pixels are NaN. All must lie in [0, 1].")
     if images.dtype.kind in "iu":
+        # Integers that peak at 1 were meant as [0, 1], and would be read as almost black.
         if low < 0 or high > 255 or high == 1:
-            raise InputError(f"{seen} Integers are read as 0 to 255; save any other scale as floats in [0, 1].")
+            raise InputError(f"{observed} Integers are read as 0 to 255; save any other scale as floats in [0, 1].")
         return images.astype(np.uint8, copy=False)
     if low >= 0 and high > 1.5:
-        raise InputError(f"{seen} Floats must lie in [0, 1]: divide by 255, or save them as uint8.")
-    if low < -ROUNDING or high > 1 + ROUNDING:
-        raise InputError(f"{seen} Floats must lie in [0, 1]: normalisation belongs inside the model.")
-    return (images.clip(0, 1) if low < 0 or high > 1 else images).astype(np.float32, copy=False)
+        raise InputError(f"{observed} Floats must lie in [0, 1]: divide by 255, or save them as uint8.")
+    if low < -tolerance or high > 1 + tolerance:
+        raise InputError(f"{observed} Floats must lie in [0, 1]: normalisation belongs inside the model.")
+    if low < 0 or high > 1:
+        images = images.clip(0, 1)
+    return images.astype(np.float32, copy=False)
 
 
 def _channels_first(images: NDArray[Any], origin: str) -> NDArray[Any]:
+    """NCHW, NHWC or NHW images as NCHW. Raises if their shape fits none of these layouts, or two of them."""
     if images.ndim == 3:
         return images[:, None]
-    first, last = (images.ndim == 4 and images.shape[axis] in CHANNELS for axis in (1, -1))
-    if first == last:
-        problem = "could be NCHW or NHWC" if first else "are not NCHW, NHWC or NHW with 1 or 3 channels"
+    may_be_nchw = images.ndim == 4 and images.shape[1] in CHANNELS
+    may_be_nhwc = images.ndim == 4 and images.shape[3] in CHANNELS
+    if may_be_nchw == may_be_nhwc:
+        problem = "could be NCHW or NHWC" if may_be_nchw else "are not NCHW, NHWC or NHW with 1 or 3 channels"
         raise InputError(f"{origin}: images of shape {images.shape} {problem}.")
-    return images if first else images.transpose(0, 3, 1, 2)
+    return images if may_be_nchw else images.transpose(0, 3, 1, 2)
 
 
 def _class_numbers(labels: NDArray[Any], origin: str) -> NDArray[np.int64]:
+    """Labels as one int64 for each image, from whole numbers of any type or from one-hot rows. Raises otherwise."""
     if labels.ndim == 2 and labels.shape[1] > 1:
-        if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
+        is_one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()
+        if not is_one_hot:
             raise InputError(f"{origin}: labels of shape {labels.shape} are not one-hot. Give one class per image.")
         labels = labels.argmax(1)
     if labels.size != len(labels) or not np.isfinite(labels).all() or (labels % 1).any():

@@ -1,4 +1,4 @@
-"""A stored image as a viewer shows it."""
+"""Turns a stored image into what an image viewer would show."""
 
 import re
 from pathlib import Path
@@ -8,24 +8,49 @@ from PIL import ExifTags, Image, ImageOps
 
 from bench.errors import InputError
 
-# Published figures, RobustBench's too, rest on these files' pixels as they are stored.
 IMAGENET_FILE = re.compile(r"(ILSVRC2012_(val|test)_\d{8}(_n\d{8})?|n\d{8}_\d+)\.JPEG", re.IGNORECASE)
+"""The names of ImageNet's own files."""
+
 GREY_MODES = ("1", "L", "LA", "I;16", "I;16B")
-TURNED = range(2, 9)
-# A 16-bit file that stays below this holds 8 to 12 bits, and would be shown almost black.
-MIN_16_BIT_PEAK = 2**12
+"""Pillow's modes for images without colour."""
+
+TURNED_ORIENTATIONS = range(2, 9)
+"""The EXIF orientations that ask a viewer to rotate or mirror the image."""
+
+
+def grey_or_rgb(image: Image.Image) -> str:
+    """The Pillow mode in which to read an image: "L" if it is stored without colour, and otherwise "RGB"."""
+    return "L" if image.mode in GREY_MODES else "RGB"
 
 
 def as_shown(image: Image.Image, origin: Path) -> Image.Image:
-    """Upright, with 8 bits a channel, and on white where it is transparent. `image` itself if it is so already."""
+    """An image as a viewer shows it: upright, with 8 bits a channel, and on white where it is transparent.
+
+    The same object is returned if nothing changes. So it is if `origin`, the image's file, is one of ImageNet's:
+    published figures, RobustBench's too, rest on those pixels as they are stored.
+    """
     if IMAGENET_FILE.fullmatch(origin.name):
         return image
-    if image.getexif().get(ExifTags.Base.Orientation) in TURNED:
+    if image.getexif().get(ExifTags.Base.Orientation) in TURNED_ORIENTATIONS:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
-        if not image.mode.startswith("I;16") or 0 < (values := np.asarray(image)).max() < MIN_16_BIT_PEAK:
-            raise InputError(f"{origin} has more than 8 bits a pixel. Save the images in an .npz as floats in [0, 1].")
-        image = Image.fromarray((values / 257).round().astype(np.uint8))
-    if image.has_transparency_data and np.asarray((layer := image.convert("RGBA")).getchannel("A")).min() < 255:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), layer)
+        image = _reduced_to_8_bits(image, origin)
+    if image.has_transparency_data:
+        rgba = image.convert("RGBA")
+        if np.asarray(rgba.getchannel("A")).min() < 255:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), rgba)
     return image
+
+
+def _reduced_to_8_bits(image: Image.Image, origin: Path, lowest_peak: int = 2**12) -> Image.Image:
+    """Scales a 16-bit grey image to 8 bits. Raises for a deep image whose scale is unknown.
+
+    That is a 32-bit or float image, or a 16-bit one that stays below `lowest_peak`: it holds only 8 to 12 bits, and
+    would come out almost black.
+    """
+    if image.mode.startswith("I;16"):
+        values = np.asarray(image)
+        peak = values.max()
+        if peak == 0 or peak >= lowest_peak:
+            return Image.fromarray((values / 257).round().astype(np.uint8))
+    raise InputError(f"{origin} has more than 8 bits a pixel. Save the images in an .npz as floats in [0, 1].")

@@ -11,40 +11,56 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from bench.errors import say
 
 LOG_SECONDS = 20
+"""The shortest time between two lines of progress where there is no terminal."""
+
 T = TypeVar("T")
 
-_shown: list[tuple[Progress, str]] = []
+_open_displays: list[tuple[Progress, str]] = []
+"""The display and the title of each `showing` block that is open, the innermost last."""
 
 
 def new_display() -> Progress:
+    """A display of progress bars on standard error that vanishes when it ends. Without a terminal it is disabled."""
     console = Console(stderr=True)
-    columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
+    return Progress(
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        redirect_stdout=False,
+    )
 
 
 @contextmanager
 def showing(title: str) -> Iterator[None]:
-    """A bar that pulses for as long as the work lasts. `track` adds bars under it."""
+    """Shows a pulsing progress bar with this title while the block runs. Inside it, `track` adds bars below."""
     with new_display() as display:
         display.add_task(title, total=None)
-        _shown.append((display, title))
+        _open_displays.append((display, title))
         try:
             yield
         finally:
-            _shown.pop()
+            _open_displays.pop()
 
 
 def track(steps: Sequence[T], name: str) -> Iterator[T]:
-    if not _shown:
+    """Yields `steps`, and shows how many are done: as a bar called `name`, or without a terminal as occasional lines.
+
+    Outside a `showing` block nothing is shown.
+    """
+    if not _open_displays:
         yield from steps
         return
-    display, title = _shown[-1]
+    display, title = _open_displays[-1]
     bar = display.add_task(name, total=len(steps))
-    logged = time.monotonic()
+    last_logged = time.monotonic()
     for done, step in enumerate(steps, 1):
         yield step
         display.advance(bar)
-        if display.disable and time.monotonic() - logged > LOG_SECONDS:
+        if display.disable and time.monotonic() - last_logged > LOG_SECONDS:
             say(f"{title}: {done:,}/{len(steps):,} {name}")
-            logged = time.monotonic()
+            last_logged = time.monotonic()
     display.remove_task(bar)

@@ -1,32 +1,41 @@
-"""Notices when other processes keep this one from the cores."""
+"""Notices when other processes compete for the CPU, which would spoil a timing."""
 
 import contextlib
 import time
 from pathlib import Path
 
-# Long enough to span several of the scheduler's turns.
 SPIN_SECONDS = 0.05
+"""How long `is_busy` spins: long enough to span several of the scheduler's turns."""
+
 MIN_CORE_SHARE = 0.8
+"""The share of a core that a spinning thread must get for the machine to count as quiet."""
 
 
 def is_busy() -> bool:
-    """Whether a thread that wants a whole core gets clearly less."""
-    started = time.perf_counter()
-    used = time.thread_time()
-    while time.perf_counter() - started < SPIN_SECONDS:
+    """Whether other processes compete for the CPU: this thread spins briefly, and gets clearly less than a core."""
+    wall_start = time.perf_counter()
+    cpu_start = time.thread_time()
+    while time.perf_counter() - wall_start < SPIN_SECONDS:
         pass
-    return time.thread_time() - used < MIN_CORE_SHARE * (time.perf_counter() - started)
+    cpu_seconds = time.thread_time() - cpu_start
+    wall_seconds = time.perf_counter() - wall_start
+    return cpu_seconds < MIN_CORE_SHARE * wall_seconds
 
 
 def seconds_waited(threads: str = "self/task/*") -> float:
-    """How long this process's threads have been ready to run but had no core. Always 0 without Linux's counters."""
+    """How long threads have been ready to run but had no core, in total. Always 0 without Linux's counters.
+
+    Args:
+        threads: A pattern for their folders in /proc. By default, all threads of this process.
+    """
     nanoseconds = 0
-    for counters in Path("/proc").glob(f"{threads}/schedstat"):
+    for schedstat in Path("/proc").glob(f"{threads}/schedstat"):
         with contextlib.suppress(OSError):  # the thread has just ended
-            nanoseconds += int(counters.read_text().split()[1])
+            _running, waiting, *_ = schedstat.read_text().split()
+            nanoseconds += int(waiting)
     return nanoseconds / 1e9
 
 
 def undisturbed_clock() -> float:
-    """Seconds, on a clock that stands still while this thread waits for a core."""
+    """The time in seconds on a clock that stands still while this thread waits for a core, so load doesn't show."""
     return time.perf_counter() - seconds_waited("thread-self")

@@ -1,4 +1,4 @@
-"""What can keep a GPU from being used, in words that name the cure."""
+"""Finds what keeps a GPU from being used, and says so in words that name the cure."""
 
 import warnings
 
@@ -8,21 +8,28 @@ from attacks.faults import one_line
 from bench.errors import InputError
 
 TF32_CAPABILITY = (8, 0)
+"""The first compute capability with TF32 arithmetic: Ampere's."""
 
 
 class BusyError(InputError):
-    """In exclusive mode, a GPU admits one process."""
+    """The GPU is in exclusive mode, which admits one process, and another process holds it."""
 
 
 def problem() -> str | None:
-    """Why a GPU that is there can't be used. PyTorch itself only answers that none is available."""
+    """Why this machine's GPU can't be used, where PyTorch only answers that none is available.
+
+    None if CUDA works, or if there is no GPU at all.
+    """
     with warnings.catch_warnings(record=True, action="always") as caught:
         if torch.cuda.is_available():
             return None
     # The count comes from the driver's own tool, which works where CUDA doesn't start.
     if not caught and not torch.cuda.device_count():
         return None
-    cause = str(caught[0].message).splitlines()[0][:160] if caught else "its driver may be too old"
+    cause = "its driver may be too old"
+    if caught:
+        first_line = str(caught[0].message).splitlines()[0]
+        cause = first_line[:160]
     return (
         f"This machine has a GPU, but PyTorch's build for CUDA {torch.version.cuda} can't use it: {cause}. "
         "Update the driver, or install a PyTorch for the CUDA version that `nvidia-smi` shows."
@@ -30,7 +37,10 @@ def problem() -> str | None:
 
 
 def claim(device: torch.device) -> None:
-    """Makes it the GPU that a bare `.cuda()` means, and runs a first kernel on it."""
+    """Makes a GPU the one that a bare `.cuda()` means, and runs a first kernel, so that a fault shows at once.
+
+    The fault is raised as an `InputError` that names the cure. For the CPU nothing happens.
+    """
     if device.type != "cuda":
         return
     try:
@@ -50,4 +60,5 @@ def claim(device: torch.device) -> None:
 
 
 def has_tf32(device: torch.device) -> bool:
+    """Whether a device is a GPU that can do float32 products in the faster, less precise TF32 format."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= TF32_CAPABILITY

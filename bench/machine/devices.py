@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,50 +19,65 @@ from bench.errors import InputError, say
 from bench.machine import contention, cuda
 from bench.machine.files import scratch_for
 
+# The numbers of two options of glibc's `mallopt`.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 
 def pick(name: str) -> torch.device:
+    """The device that `--device` names: auto, cpu, cuda or cuda:N. Raises an `InputError` if it can't be used.
+
+    `auto` takes the first GPU if there is one that works, and otherwise the CPU.
+    """
     name = name.strip().lower()
-    if name != "cpu" and (problem := cuda.problem()):
+    if name == "cpu":
+        return torch.device("cpu")
+    if problem := cuda.problem():
         if name != "auto":
             raise InputError(f"--device {name}: {problem}")
         say(f"Warning: running on the CPU. {problem}")
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
-    match = re.fullmatch(r"cuda(?::(\d+))?", name)
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
+        name = "cuda"
+    match = re.fullmatch(r"cuda(?::(?P<index>\d+))?", name)
     if not match:
         raise InputError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
-    if int(match[1] or 0) >= torch.cuda.device_count():
+    index = int(match["index"]) if match["index"] else 0
+    if index >= torch.cuda.device_count():
         raise InputError(f"--device {name}: PyTorch sees {torch.cuda.device_count()} CUDA devices. Use --device cpu.")
-    return torch.device("cuda", int(match[1] or 0))
+    return torch.device("cuda", index)
 
 
 def cores() -> int:
-    """The cores that this process may use: OMP_NUM_THREADS if set, else those it is allowed to run on."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many cores this process may use: those that it is allowed to run on, up to OMP_NUM_THREADS if that is set."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if allowed is None:
+        return 1
     limit = os.environ.get("OMP_NUM_THREADS", "")
-    return min(allowed, int(limit)) if limit.isdigit() and int(limit) > 0 else allowed
+    if limit.isdigit() and int(limit) > 0:
+        return min(allowed, int(limit))
+    return allowed
 
 
 def describe(device: torch.device, threads: int) -> str:
+    """The hardware's name for reports: the GPU's model, or the CPU's model and the number of `threads` used on it."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    match = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{match[1] if match else platform.machine()}, {threads} {'thread' if threads == 1 else 'threads'}"
+    cpuinfo = Path("/proc/cpuinfo")
+    match = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    cpu = match[1] if match else platform.machine()
+    unit = "thread" if threads == 1 else "threads"
+    return f"{cpu}, {threads} {unit}"
 
 
 def platform_of(device: torch.device) -> str:
-    """All that decides how arithmetic rounds."""
+    """Names all that decides how arithmetic on a device rounds: its model, the CPU's instruction set, and PyTorch."""
     return f"{describe(device, 1)}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
 
 
 def undisturbed_seconds(call: Callable[[], object], device: torch.device) -> float:
-    """How long a call takes, leaving out any wait for a busy core."""
+    """How long `call` takes, with the work that it queues on `device`, and without any wait for a busy core."""
     synchronize(device)
     started = contention.undisturbed_clock()
     call()
@@ -71,13 +86,18 @@ def undisturbed_seconds(call: Callable[[], object], device: torch.device) -> flo
 
 
 def synchronize(device: torch.device) -> None:
+    """Waits until a GPU has finished its queued work, so that a clock can be read. The CPU needs no wait."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 def keep_freed_memory() -> None:
-    """By default glibc returns each large tensor to the system, and the next pass faults it in again."""
-    if platform.libc_ver()[0] == "glibc":
+    """Tells glibc's allocator to keep freed memory for reuse, which speeds up passes on the CPU.
+
+    By default it returns each large tensor to the system, and the next pass faults it in again.
+    """
+    libc_name, _ = platform.libc_ver()
+    if libc_name == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
@@ -85,19 +105,31 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def arithmetic(threads: int = 1, tf32: bool = False, tf32_convolutions: bool = False) -> Iterator[None]:
-    """Repeatable float32, whatever the caller or a user's file has set. What is set inside is undone at the end.
+    """A context with repeatable float32 arithmetic, whatever the caller or a user's file has set in PyTorch.
 
-    `tf32_convolutions` is PyTorch's default on a GPU. `tf32` adds matrix products.
+    Inside it, cuDNN is deterministic and autocast is off. At its end these settings and the grad mode are restored,
+    which also undoes what users' code set inside it.
+
+    Args:
+        threads: The number of CPU threads.
+        tf32: Whether both convolutions and matrix products may use TF32.
+        tf32_convolutions: Whether convolutions may, which is PyTorch's default on a GPU.
     """
     cudnn = torch.backends.cudnn
-    before = torch.get_num_threads(), cudnn.deterministic, cudnn.benchmark
-    default_dtype = torch.get_default_dtype()
-    precisions = [kernels.fp32_precision for kernels in _kernel_families()]
-    convolutions, products = ("tf32" if allowed else "ieee" for allowed in (tf32 or tf32_convolutions, tf32))
+    old_threads = torch.get_num_threads()
+    old_deterministic = cudnn.deterministic
+    old_benchmark = cudnn.benchmark
+    old_dtype = torch.get_default_dtype()
+    old_precisions = _Float32Precisions(*(backend.fp32_precision for backend in _precision_backends()))
+
+    convolutions = "tf32" if tf32 or tf32_convolutions else "ieee"
+    products = "tf32" if tf32 else "ieee"
     torch.set_num_threads(threads)
     cudnn.deterministic = True
     cudnn.benchmark = False
-    _set_precisions([convolutions, convolutions, products, products, "ieee", "ieee"])
+    _set_precisions(
+        _Float32Precisions(gpu_conv=convolutions, gpu_rnn=convolutions, gpu_matmul=products, cpu_matmul=products)
+    )
     torch.set_default_dtype(torch.float32)
     try:
         with (
@@ -107,31 +139,45 @@ def arithmetic(threads: int = 1, tf32: bool = False, tf32_convolutions: bool = F
         ):
             yield
     finally:
-        torch.set_default_dtype(default_dtype)
-        torch.set_num_threads(before[0])
-        cudnn.deterministic, cudnn.benchmark = before[1:]
-        _set_precisions(precisions)
+        torch.set_default_dtype(old_dtype)
+        torch.set_num_threads(old_threads)
+        cudnn.deterministic = old_deterministic
+        cudnn.benchmark = old_benchmark
+        _set_precisions(old_precisions)
 
 
-def _kernel_families() -> list[Any]:
+class _Float32Precisions(NamedTuple):
+    """PyTorch's `fp32_precision` for each kind of kernel, such as "ieee" for true float32, or "tf32"."""
+
+    gpu_conv: str
+    gpu_rnn: str
+    gpu_matmul: str
+    cpu_matmul: str
+    cpu_conv: str = "ieee"
+    cpu_rnn: str = "ieee"
+
+
+def _precision_backends() -> list[Any]:
+    """The objects in `torch.backends` that have an `fp32_precision`, in the order of `_Float32Precisions`' fields."""
     backends: Any = torch.backends
     cudnn = backends.cudnn
     cpu = backends.mkldnn
     return [cudnn.conv, cudnn.rnn, backends.cuda.matmul, cpu.matmul, cpu.conv, cpu.rnn]
 
 
-def _set_precisions(precisions: list[str]) -> None:
+def _set_precisions(precisions: _Float32Precisions) -> None:
+    """Sets how precisely each kind of PyTorch's float32 kernels computes."""
     # The older switches too: PyTorch raises in whoever reads them while they disagree with the newer ones.
-    torch.backends.cudnn.allow_tf32 = precisions[0] == "tf32"
-    torch.set_float32_matmul_precision({"tf32": "high", "bf16": "medium"}.get(precisions[3], "highest"))
-    torch.backends.cuda.matmul.allow_tf32 = precisions[2] == "tf32"
-    for kernels, precision in zip(_kernel_families(), precisions, strict=True):
-        kernels.fp32_precision = precision
+    torch.backends.cudnn.allow_tf32 = precisions.gpu_conv == "tf32"
+    torch.set_float32_matmul_precision({"tf32": "high", "bf16": "medium"}.get(precisions.cpu_matmul, "highest"))
+    torch.backends.cuda.matmul.allow_tf32 = precisions.gpu_matmul == "tf32"
+    for backend, precision in zip(_precision_backends(), precisions, strict=True):
+        backend.fp32_precision = precision
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seeds every global generator that a plugin might use, and restores them all afterwards."""
+    """Seeds every global generator that a plugin might use (Python's, NumPy's, PyTorch's), and restores them after."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
@@ -150,14 +196,23 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def generator_states() -> bytes:
-    """It changes when any global generator is drawn from."""
-    states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [])]
-    return pickle.dumps([random.getstate(), np.random.get_state(), [state.numpy() for state in states]])
+    """The state of all global random generators. Comparing two shows whether anything drew from one in between."""
+    torch_states = [torch.get_rng_state()]
+    if torch.cuda.is_initialized():
+        torch_states += torch.cuda.get_rng_state_all()
+    return pickle.dumps([random.getstate(), np.random.get_state(), [state.numpy() for state in torch_states]])
 
 
 @contextmanager
 def using(device: torch.device, results: Path, alone: bool = False) -> Iterator[None]:
-    """Work shares a device; timing waits to have it alone among the runs that write to `results`."""
+    """Holds a lock on a device, so that a timing is never disturbed by other work for the same results folder.
+
+    Args:
+        device: The device.
+        results: The results folder. Only this machine's processes that write to it see the lock.
+        alone: Whether to wait until no other process uses the device, and keep them out, as a timing does. Otherwise
+            any number share it.
+    """
     name = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
     lock = ReadWriteLock(scratch_for(results) / f"{name}.db")
     with lock.write_lock() if alone else lock.read_lock():

@@ -1,4 +1,4 @@
-"""Files that are whole or absent, whenever the process dies."""
+"""Writes files so that they are whole or absent whenever the process dies, and places locks and caches."""
 
 import errno
 import hashlib
@@ -14,48 +14,55 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 PARTIAL = ".partial"
+"""The suffix of a file that is still being written, or whose writer died."""
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Writes `content` to `path` so that no reader, and no crash, can find only a part of it there."""
     with replacing(path) as file:
         file.write(content)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once all of it is written."""
+    """Yields a temporary file to write, which atomically takes the place of `path` if the block ends without error."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
     try:
-        with scratch.open("wb") as file:
+        with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        scratch.replace(path)
+        partial.replace(path)
     finally:
-        scratch.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
 
 
 def is_disk_trouble(error: BaseException) -> bool:
-    """That stops the whole run; any other error fails only its own cell."""
+    """Whether an error means a full or read-only disk. That stops the whole run, where others fail only one result."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def scratch_for(folder: Path) -> Path:
-    """A place on this machine for what belongs to `folder` but can't be kept in it."""
-    ours = Path(tempfile.gettempdir(), f"defense-bench-{os.getuid()}")
-    ours.mkdir(mode=0o700, exist_ok=True)
-    scratch = ours / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:24]
+    """A private temporary folder on this machine for what belongs to `folder` but can't be kept in it, such as locks.
+
+    All of this user's processes get the same one for the same `folder`.
+    """
+    user_folder = Path(tempfile.gettempdir(), f"defense-bench-{os.getuid()}")
+    user_folder.mkdir(mode=0o700, exist_ok=True)
+    scratch = user_folder / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:24]
     scratch.mkdir(exist_ok=True)
     return scratch
 
 
 def lock_beside(path: Path) -> FileLock:
-    """A lock that the system frees when its holder dies."""
+    """A lock between processes for `path`, in a hidden file next to it. The system frees it if its holder dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return FileLock(path.with_name(f".{path.name}.lock"))
 
 
 def cache_folder() -> Path:
-    """For what any run of this user's may share: the demo's model, and embedded prompts."""
-    return Path(os.environ.get("DEFENSE_BENCH_CACHE") or user_cache_path("defense-bench"))
+    """The folder for what all of this user's runs share, such as the demo's model and embedded prompts."""
+    if chosen := os.environ.get("DEFENSE_BENCH_CACHE"):
+        return Path(chosen)
+    return user_cache_path("defense-bench")

@@ -1,4 +1,8 @@
-"""Sees which files a piece of code opens, and lets it read them from another place."""
+"""Sees which files users' code reads, and can make it read them from another place.
+
+The first tells when a stored result is out of date, and what a bundle must hold. The second runs the code from a
+bundle, on a machine where the files lie elsewhere.
+"""
 
 import builtins
 import hashlib
@@ -15,18 +19,26 @@ import safetensors
 import safetensors.torch
 import torch
 
-# These open their file in Rust or C++, which Python's audit hook doesn't see.
-_NATIVE_READERS: list[tuple[Any, str]] = [
+_Reader = tuple[Any, str]
+"""A function whose first argument is a path, given as its module and its name there."""
+
+_NATIVE_READERS: list[_Reader] = [
     (safetensors, "safe_open"),
     (safetensors.torch, "safe_open"),
     (torch.jit, "load"),
 ]
+"""These open their file in Rust or C++, which Python's audit hook doesn't see."""
+
 _listeners: list[Callable[[str], object]] = []
+"""The functions that the audit hook calls with the name of each file that is opened for reading."""
 
 
 @contextmanager
 def recording(with_code: bool = False) -> Iterator[set[str]]:
-    """Yields a set that fills with absolute paths."""
+    """Yields a set that fills with the absolute path of each file that the block reads, outside Python's libraries.
+
+    Python source files count only `with_code`.
+    """
     paths = set[str]()
     with _listening(paths.add, with_code):
         yield paths
@@ -34,28 +46,28 @@ def recording(with_code: bool = False) -> Iterator[set[str]]:
 
 @contextmanager
 def hashing() -> Iterator[dict[str, str]]:
-    """Yields a dict that fills with each data file's hash, as it was when it was first opened."""
+    """Yields a dict that fills with the hash of each data file that the block reads, as it was when first opened."""
     hashes: dict[str, str] = {}
 
-    def note(path: str) -> None:
+    def hash_once(path: str) -> None:
         if path not in hashes:
-            hashes[path] = ""  # hashing opens it too
+            hashes[path] = ""  # hashing opens the file too, which calls this again
             hashes[path] = digest(path)
 
-    with _listening(note, with_code=False):
+    with _listening(hash_once, with_code=False):
         yield hashes
 
 
 @contextmanager
-def through(translate: Callable[[str], str], with_lookups: bool = True) -> Iterator[None]:
-    """Inside, each path that is opened, or with `with_lookups` only looked for, first goes through `translate`."""
-    readers = [(builtins, "open"), (io, "open"), (torch, "load"), *_NATIVE_READERS]
-    with _translating([*readers, (os, "stat")] if with_lookups else readers, translate):
+def through(translate: Callable[[str], str]) -> Iterator[None]:
+    """Redirects file access: inside the block, a path that is opened or looked for is replaced by `translate(path)`."""
+    readers = [(builtins, "open"), (io, "open"), (torch, "load"), *_NATIVE_READERS, (os, "stat")]
+    with _translating_paths(readers, translate):
         yield
 
 
 def digest(path: str) -> str:
-    """Empty for a file that can't be read."""
+    """The SHA-256 of a file's content, or "" if the file can't be read."""
     try:
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -65,47 +77,65 @@ def digest(path: str) -> str:
 
 @contextmanager
 def _listening(listener: Callable[[str], None], with_code: bool) -> Iterator[None]:
-    def opened(name: str) -> str:
+    """Calls `listener` with the absolute path of each file that the block opens for reading.
+
+    The system's files and Python's libraries are left out, and so is Python source unless `with_code`.
+    """
+    ignored_folders = ("/proc", "/sys", "/dev", sys.prefix + "/lib", sys.base_prefix + "/lib")
+
+    def on_open(name: str) -> str:
+        """Tells the listener of a file that counts. The name is returned, so that this can serve as a translation."""
         path = Path(os.path.abspath(name))
-        elsewhere = "/proc", "/sys", "/dev", sys.prefix + "/lib", sys.base_prefix + "/lib"
-        is_wanted = with_code or path.suffix not in (".py", ".pyc")
-        if is_wanted and not any(map(path.is_relative_to, elsewhere)) and path.is_file():
+        is_wanted_kind = with_code or path.suffix not in (".py", ".pyc")
+        if is_wanted_kind and not any(map(path.is_relative_to, ignored_folders)) and path.is_file():
             listener(str(path))
         return name
 
-    _install_hook()
-    _listeners.append(opened)
+    _install_audit_hook()
+    _listeners.append(on_open)
     try:
-        with _translating(_NATIVE_READERS, opened):
+        with _translating_paths(_NATIVE_READERS, on_open):
             yield
     finally:
         _listeners.pop()
 
 
 @cache
-def _install_hook() -> None:
+def _install_audit_hook() -> None:
+    """Makes Python tell the `_listeners` of each file opened for reading. It runs once, as a hook can't be removed."""
+
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        is_open = _listeners and event == "open" and not isinstance(arguments[0], int)
-        for listener in _listeners if is_open and arguments[2] & os.O_ACCMODE == os.O_RDONLY else ():
-            listener(os.fsdecode(arguments[0]))
+        if not _listeners or event != "open":
+            return
+        file, _mode, flags = arguments
+        is_descriptor = isinstance(file, int)
+        if not is_descriptor and flags & os.O_ACCMODE == os.O_RDONLY:
+            for listener in _listeners:
+                listener(os.fsdecode(file))
 
     sys.addaudithook(on_event)
 
 
 @contextmanager
-def _translating(readers: list[tuple[Any, str]], translate: Callable[[str], str]) -> Iterator[None]:
-    def translated(reader: Callable[..., Any]) -> Callable[..., Any]:
-        def read(*arguments: Any, **keywords: Any) -> Any:
-            if arguments and isinstance(arguments[0], str | os.PathLike):
-                path = os.fsdecode(arguments[0])
-                if (other := translate(path)) != path:
-                    arguments = other, *arguments[1:]
-            return reader(*arguments, **keywords)
-
-        return read
-
+def _translating_paths(readers: list[_Reader], translate: Callable[[str], str]) -> Iterator[None]:
+    """Patches each of the file `readers`, for the length of the block, to pass its path through `translate` first."""
     with ExitStack() as restore:
-        for owner, name in readers:
-            restore.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, translated(getattr(owner, name)))
+        for module, name in readers:
+            original = getattr(module, name)
+            restore.callback(setattr, module, name, original)
+            setattr(module, name, _with_translated_path(original, translate))
         yield
+
+
+def _with_translated_path(reader: Callable[..., Any], translate: Callable[[str], str]) -> Callable[..., Any]:
+    """A function like `reader`, such as `open`, that first passes a path in its first argument through `translate`."""
+
+    def read(*arguments: Any, **keywords: Any) -> Any:
+        if arguments and isinstance(arguments[0], str | os.PathLike):
+            path = os.fsdecode(arguments[0])
+            translated = translate(path)
+            if translated != path:
+                arguments = (translated, *arguments[1:])
+        return reader(*arguments, **keywords)
+
+    return read

@@ -12,20 +12,25 @@ STDERR = 2
 
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Covers `print`, and also C libraries and child processes, which write to the descriptor itself."""
-    _flush()
-    saved = os.dup(STDOUT)
+    """Sends all that the block writes to standard output to standard error, so that it can't mix with results.
+
+    This covers `print`, and also C libraries and child processes, which write to the descriptor itself.
+    """
+    _flush_stdout()
+    real_stdout = os.dup(STDOUT)
     os.dup2(STDERR, STDOUT)
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
-        _flush()
-        os.dup2(saved, STDOUT)
-        os.close(saved)
+        _flush_stdout()
+        os.dup2(real_stdout, STDOUT)
+        os.close(real_stdout)
 
 
-def _flush() -> None:
-    for stream in filter(None, (sys.stdout, sys.__stdout__)):
-        stream.flush()
+def _flush_stdout() -> None:
+    """Empties Python's and C's output buffers, so that their text goes where the descriptor pointed when it came."""
+    for stream in (sys.stdout, sys.__stdout__):
+        if stream is not None:
+            stream.flush()
     ctypes.CDLL(None).fflush(None)

@@ -46,32 +46,47 @@ def test_bad_arrays_are_refused_with_what_was_seen(arrays, message):
         from_npz(**arrays)
 
 
-def test_an_npz_that_declares_more_than_memory_or_is_cut_short_is_refused():
+def npy_header(shape):
+    """The start of an .npy file that claims to hold float32 values of this shape."""
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (10**11, 3, 32, 32)})
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": shape})
+    return header.getvalue()
+
+
+def test_an_npz_that_declares_more_than_memory_is_refused():
     with zipfile.ZipFile("test.npz", "w") as archive:
         for name in ("images", "labels"):
-            archive.writestr(f"{name}.npy", header.getvalue())
+            archive.writestr(f"{name}.npy", npy_header((10**11, 3, 32, 32)))
     with pytest.raises(InputError, match="the limit is this machine's memory"):
         read_split(Path.cwd(), "test", "cifar10")
+
+
+def test_an_npz_that_is_cut_short_is_refused():
+    np.savez("test.npz", images=IMAGES, labels=LABELS)
     Path("test.npz").write_bytes(Path("test.npz").read_bytes()[:100])
     with pytest.raises(InputError, match="not a whole"):
         read_split(Path.cwd(), "test", "cifar10")
 
 
 @pytest.mark.parametrize(
-    ("file", "keys", "data"),
-    [("test.npz", "x_test y_test", "."), ("Val.npz", "X y", "."), ("mnist.npz", "x_test y_test", "mnist.npz")],
+    ("file", "images_key", "labels_key"), [("test.npz", "x_test", "y_test"), ("Val.npz", "X", "y")]
 )
-def test_arrays_under_other_usual_names(file, keys, data):
-    np.savez(file, **dict(zip(keys.split(), (IMAGES, LABELS), strict=True)), x_train=IMAGES[:2], y_train=LABELS[:2])
-    assert_same(sources.load("cifar10", data, "test", Path()))
-    if file == "mnist.npz":
-        assert len(sources.load("cifar10", ".", "train", Path())) == 2
+def test_arrays_under_other_usual_names(file, images_key, labels_key):
+    np.savez(file, **{images_key: IMAGES, labels_key: LABELS}, x_train=IMAGES[:2], y_train=LABELS[:2])
+    assert_same(sources.load("cifar10", ".", "test", Path()))
+
+
+def test_one_npz_may_hold_both_splits():
+    np.savez("mnist.npz", x_test=IMAGES, y_test=LABELS, x_train=IMAGES[:2], y_train=LABELS[:2])
+    assert_same(sources.load("cifar10", "mnist.npz", "test", Path()))
+    assert len(sources.load("cifar10", ".", "train", Path())) == 2
 
 
 def test_rounding_past_the_pixel_range_is_accepted():
-    assert_same(from_npz(np.where(IMAGES == 255, 1.0000001, np.where(IMAGES == 0, -1e-7, IMAGES / 255))))
+    images = IMAGES / 255
+    images[IMAGES == 255] = 1.0000001
+    images[IMAGES == 0] = -1e-7
+    assert_same(from_npz(images))
 
 
 def cli_under_a_cap(size, *arguments):
@@ -80,10 +95,8 @@ def cli_under_a_cap(size, *arguments):
 
 
 def test_an_npz_too_large_for_a_cap_on_the_process_is_refused_at_once(toy):
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (10**6, 1, 32, 32)})
     with zipfile.ZipFile("toy/test.npz", "w") as archive:
-        archive.writestr("images.npy", header.getvalue())
+        archive.writestr("images.npy", npy_header((10**6, 1, 32, 32)))
         with archive.open("labels.npy", "w") as labels:
             np.save(labels, np.zeros(10**6, np.uint8))
     result = fresh_process.call(cli_under_a_cap, 3 * 2**30, "run", *toy)

@@ -23,6 +23,7 @@ def test_class_folders_are_interleaved_and_stray_files_ignored(name):
 
 
 def class_folders(test, train=()):
+    """Makes class folders of these names with one image each, and reads the test split."""
     for split, names in (("test", test), ("train", train)):
         for name in names:
             Path(split, name).mkdir(parents=True)
@@ -72,7 +73,7 @@ def test_a_file_that_is_left_out_is_named(capsys):
 def test_an_image_that_changes_after_it_was_hashed_is_never_read(preprocessing):
     class_folders(["0", "1"])
     split = read_split(Path.cwd(), "test", "cifar10", preprocessing)
-    _ = split.fingerprint
+    _ = split.fingerprint  # reads and hashes the files
     before = split.images()
     file = Path("test/1/1.png")
     original = file.read_bytes()

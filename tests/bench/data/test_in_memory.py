@@ -15,6 +15,7 @@ PAIRS = TensorDataset(X, Y)
 
 
 def one_buffer():
+    """Batches whose images all arrive in the same tensor."""
     buffer = torch.empty_like(X[:8])
     return ((buffer.copy_(images), labels) for images, labels in DataLoader(PAIRS, 8))
 
@@ -40,7 +41,8 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_gives_the_same_images(form):
-    assert_same(read(*FORMS[form](), "images"))
+    images, labels = FORMS[form]()
+    assert_same(read(images, labels, "images"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.float8_e4m3fn])
@@ -60,6 +62,8 @@ def test_a_sampler_still_chooses_the_images():
 
 
 class Huge(Dataset):
+    """Claims more images than any memory holds."""
+
     def __len__(self):
         return 10**12
 

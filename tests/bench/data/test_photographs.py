@@ -18,11 +18,15 @@ from tests.helpers import photograph
 
 
 def validation_folder(pattern):
-    """RobustBench's 5,000 files and one more, as links to three photographs."""
+    """RobustBench's 5,000 files and one more, as links to three photographs.
+
+    In `pattern`, their path under data/, {0} is the WordNet id and {1} the file's name.
+    """
     for seed, (size, mode) in enumerate([((333, 500), "RGB"), ((500, 200), "L"), ((90, 120), "CMYK")]):
         photograph(f"{seed}.jpg", size, seed, mode)
     for index, entry in enumerate([*class_names.robustbench_images(), ("n01440764", "other.JPEG")]):
-        (link := Path("data", pattern.format(*entry))).parent.mkdir(parents=True, exist_ok=True)
+        link = Path("data", pattern.format(*entry))
+        link.parent.mkdir(parents=True, exist_ok=True)
         os.link(f"{index % 3}.jpg", link)
 
 
@@ -49,7 +53,8 @@ def test_pixels_and_labels_equal_those_of_robustbenchs_loader():
 )
 def test_the_validation_folder_as_people_have_it(pattern, data):
     validation_folder(pattern)
-    photograph(Path("data", pattern).parents[pattern.count("{") - 1].with_name("test") / "unlabelled.JPEG")
+    val_folder, _, _ = pattern.partition("/{")
+    photograph(Path("data", val_folder).with_name("test") / "unlabelled.JPEG")
     split = sources.load("imagenet", data, "test", Path(), NAMED["Res224"]).labelled_for(1000)
     assert split.labels.tolist() == [class_names.wnids()[wnid] for wnid, _ in class_names.robustbench_images()]
 
@@ -71,7 +76,8 @@ def test_a_changed_photograph_or_preprocessing_changes_the_fingerprint():
 
     photograph("data/val/n01440764/a.JPEG")
     before = fingerprint("Res224")
-    assert fingerprint("Res224") == before != fingerprint("Crop288")
+    assert fingerprint("Res224") == before
+    assert fingerprint("Crop288") != before
     photograph("data/val/n01440764/a.JPEG", seed=1)
     assert fingerprint("Res224") != before
 
@@ -91,7 +97,8 @@ def test_memory_does_not_follow_the_number_of_images():
     Path("net.py").write_text(TINY)
     photograph("one.jpg", (224, 224))
     for index in range(600):
-        (link := Path(f"data/test/{index % 2}/{index}.jpg")).parent.mkdir(parents=True, exist_ok=True)
+        link = Path(f"data/test/{index % 2}/{index}.jpg")
+        link.parent.mkdir(parents=True, exist_ok=True)
         os.link("one.jpg", link)
     peaks = []
     for n in (200, 600):

@@ -13,30 +13,46 @@ from bench.errors import InputError
 from tests import helpers, models
 
 GREY = np.random.default_rng(0).integers(0, 256, (4, 6, 8), np.uint8)
-UNDONE_BY = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_90"}
-UNDONE_BY |= {7: "TRANSVERSE", 8: "ROTATE_270"}
+# For each EXIF orientation, how to store an image so that a viewer shows it upright.
+UNDONE_BY = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_90,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_270,
+}
 
 
 def turned(orientation, suffix=".png"):
+    """A function that saves an image turned, with the EXIF orientation that turns it back."""
+
     def save(image, path):
-        (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
-        stored = image.transpose(Image.Transpose[UNDONE_BY[orientation]])
-        stored.save(path.with_suffix(suffix), exif=exif, **{"lossless": True} if suffix == ".webp" else {})
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        options = {"lossless": True} if suffix == ".webp" else {}
+        image.transpose(UNDONE_BY[orientation]).save(path.with_suffix(suffix), exif=exif, **options)
 
     return save
 
 
 def ink(image):
+    """A grey image as black of varying opacity, which looks the same on white."""
     return Image.merge("LA", [Image.new("L", image.size), image.point(lambda value: 255 - value)])
 
 
 def ink_in_a_palette(image, path):
-    (indexed := image.copy()).putpalette([0] * 768)
+    """Saves a grey image with a palette of blacks of varying opacity."""
+    indexed = image.copy()
+    indexed.putpalette([0] * 768)
     indexed.save(path, transparency=bytes(range(255, -1, -1)))
 
 
 def linked(image, path):
-    (elsewhere := Path("elsewhere", path.parent.name).absolute()).mkdir(parents=True)
+    """Saves an image in a folder that is linked twice from its class folder, among links that form loops."""
+    elsewhere = Path("elsewhere", path.parent.name).absolute()
+    elsewhere.mkdir(parents=True)
     image.save(elsewhere / path.name)
     (path.parent / "linked").symlink_to(elsewhere)
     (path.parent / "linked again").symlink_to(elsewhere)
@@ -60,10 +76,14 @@ WAYS = {
 
 
 def folder(save, pictures=GREY, name="{}.png", root="data", split="test"):
-    """The last picture is saved in that way."""
+    """Saves pictures in two class folders, the last one with the function `save`, and returns the data folder."""
     for index, pixels in enumerate(pictures):
-        (path := Path(root, split, str(index % 2), name.format(index))).parent.mkdir(parents=True, exist_ok=True)
-        (save if index == len(pictures) - 1 else Image.Image.save)(Image.fromarray(pixels), path)
+        path = Path(root, split, str(index % 2), name.format(index))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if index == len(pictures) - 1:
+            save(Image.fromarray(pixels), path)
+        else:
+            Image.fromarray(pixels).save(path)
     return Path(root)
 
 
@@ -71,23 +91,26 @@ def folder(save, pictures=GREY, name="{}.png", root="data", split="test"):
 @pytest.mark.parametrize("way", WAYS)
 def test_each_way_gives_the_plain_pixels(way, preprocessing):
     split = read_split(folder(WAYS[way]), "test", "", preprocessing)
-    split = split if split.shape[0] == 1 else split.recoloured()
+    if split.shape[0] == 3:
+        split = split.recoloured()
     assert split.pixels.equal(torch.tensor(GREY)[:, None])
     assert split.labels.tolist() == [0, 1, 0, 1]
 
 
 def test_imagenets_own_files_stay_as_they_are_stored():
-    splits = [
+    imagenets, others = [
         read_split(folder(turned(3, ".JPEG"), GREY[:1], name, name), "test", "", Preprocessing(None, (6, 8)))
         for name in ("ILSVRC2012_val_00000001.JPEG", "mine.JPEG")
     ]
-    assert splits[0].pixels.equal(splits[1].pixels.flip(2, 3))
+    assert imagenets.pixels.equal(others.pixels.flip(2, 3))
     # The files are equal, but results on one don't hold for the other.
-    assert splits[0].fingerprint != splits[1].fingerprint
+    assert imagenets.fingerprint != others.fingerprint
 
 
 def test_colour_pictures_are_never_made_grey():
-    assert read_split(folder(Image.Image.save, np.stack([GREY, ~GREY, GREY], -1)), "test", "").recoloured() is None
+    colourful = np.stack([GREY, ~GREY, GREY], -1)
+    split = read_split(folder(Image.Image.save, colourful), "test", "")
+    assert split.recoloured() is None
 
 
 def test_16_bit_files_that_would_be_shown_black_are_refused():
@@ -103,7 +126,8 @@ def test_a_broken_link_is_named(capsys):
 
 @pytest.mark.parametrize("odd", ["test", "train"])
 def test_one_rgb_file_among_grey_ones_changes_nothing_and_the_run_says_what_it_found(odd, no_forecast):
-    pictures = (255 * models.toy_data(8)[0][:, 0]).byte().numpy()
+    images, _ = models.toy_data(8)
+    pictures = (255 * images[:, 0]).byte().numpy()
     for split in ("test", "train"):
         folder(WAYS["RGB"] if split == odd else Image.Image.save, pictures, split=split)
     flags = ["--models", f"{helpers.MODELS}:linear", "--data", "data", "--defenses", "rfi", "--attacks", "none"]

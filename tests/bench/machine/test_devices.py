@@ -8,6 +8,7 @@ from tests import fresh_process
 
 
 def use_the_cpu(working, done):
+    """Holds the CPU's lock as a worker does, from setting `working` until `done` is set."""
     with devices.using(torch.device("cpu"), Path.cwd()):
         working.set()
         done.wait()
@@ -23,13 +24,13 @@ def test_timing_waits_until_nothing_else_of_ours_uses_the_device():
     worker.start()
     working.wait(60)
 
-    def clock():
+    def time_alone():
         with devices.using(cpu, Path.cwd(), alone=True):
             events.append("timed")
 
     with devices.using(cpu, Path.cwd()):
         events.append("shared")
-    thread = threading.Thread(target=clock)
+    thread = threading.Thread(target=time_alone)
     thread.start()
     thread.join(0.5)
     events.append("worker ends")
