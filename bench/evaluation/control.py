@@ -1,4 +1,4 @@
-"""Sets a control's threshold, so that it refuses as many of the run's clean images as its detector does."""
+"""Fits a detector's control: a plain threshold on confidence that refuses as many clean images as the detector."""
 
 import torch
 
@@ -12,7 +12,10 @@ from defenses.detector import threshold_for
 
 
 def matched_state(detector: DefendedModel) -> State:
-    """No label plays a part, and no attacked image."""
+    """The state under which the `confidence` defence refuses as large a share of clean test images as `detector` does.
+
+    Neither the labels nor any attacked image affect the threshold.
+    """
     model_and_data = detector.model_and_data
     judge = Judge.of(detector)
     base = Target([model_and_data.undefended()], model_and_data.batch_size(detector.runtime))
@@ -22,8 +25,7 @@ def matched_state(detector: DefendedModel) -> State:
     for indices in torch.arange(count).split(model_and_data.span_size(detector.runtime)):
         images, labels = model_and_data.batch(indices)
         refused += int((judge.predict(images, labels, indices) == REFUSED).sum())
-        scores.append(closeness(base, images)[1])
-    return {
-        "threshold": threshold_for(torch.cat(scores), refused / count),
-        "rate": torch.tensor(refused / count).double(),
-    }
+        _, batch_scores = closeness(base, images)
+        scores.append(batch_scores)
+    rate = refused / count
+    return {"threshold": threshold_for(torch.cat(scores), rate), "rate": torch.tensor(rate).double()}

@@ -1,23 +1,63 @@
-"""One block of a curve: the search proposes, and each example is cut to the shortest that the judge accepts."""
+"""`--curve`: each image's smallest breaking radius. A search proposes, and the judge says how far each can shrink."""
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from attacks.base import Context, Threat
 from attacks.search import line
-from bench.evaluation.accuracy import lengths_of, metered, propose
+from bench.evaluation.accuracy import lengths_of, propose
 from bench.evaluation.judge import Judge, perturbed
+from bench.evaluation.metering import Costs, metered
 from bench.evaluation.task import Task
 from bench.store.cell_folder import ALONE, RADIUS, Block, Examples
 
 VERSION = 1
-# A last step past the boundary, so that the example holds under other rounding.
-MARGIN = 5e-4
 
 
-class _Shortest:
-    """The shortest example so far for each of some images, which are right when clean."""
+def run(task: Task) -> tuple[Block, Examples | None]:
+    """Finds the shortest adversarial example for each image of a block, up to the cell's largest eps.
+
+    The stored radius is 0 for an image that is wrong when clean, and infinite for one that nothing breaks.
+    """
+    images, labels, indices = task.clean()
+    block = _clean_block(task, images, labels, indices)
+    positions = np.flatnonzero(block.predictions == block.labels)
+    if not len(positions):
+        return block, None
+    images = images[positions]
+    labels = labels[positions]
+    indices = indices[positions]
+
+    threat = Threat(task.row.threat.norm, task.cell.up_to)
+    undefended_cell = task.cell.undefended
+    transfer_examples = (_stored_examples(task, undefended_cell.key, images, indices),) if undefended_cell else ()
+    context = Context(threat, task.seed, task.model.model_and_data.classes, transfer_examples)
+    candidates = propose(task, images, labels, indices, context, block.costs)
+
+    shortest = _ShortestExamples(task.judge, images, labels, indices, threat)
+    with metered(task.model, task.seed + 1, block.costs):
+        for points in (*candidates, *transfer_examples):
+            shortest.offer(points)
+        block.values[ALONE][positions] = shortest.radii
+        for other_attack in task.cell.needs:
+            shortest.offer(_stored_examples(task, other_attack, images, indices))
+        shortest.step_past_boundary()
+    block.values[RADIUS][positions] = shortest.radii
+    block.predictions[positions] = shortest.predictions.cpu().numpy()
+    if block.votes is not None:
+        block.votes[positions] = np.minimum(block.votes[positions], shortest.votes.cpu().numpy())
+
+    # The undefended model's examples are kept even under --no-evidence, as the other rows start from them.
+    if undefended_cell and not task.manifest.experiment.evidence:
+        return block, None
+    deltas = shortest.deltas[shortest.is_broken].cpu().numpy()
+    return block, Examples(indices[shortest.is_broken.cpu()].numpy(), deltas, originals=deltas[:0])
+
+
+class _ShortestExamples:
+    """The shortest adversarial example so far for each of some images, which are all classified correctly."""
 
     def __init__(self, judge: Judge, images: Tensor, labels: Tensor, indices: Tensor, threat: Threat) -> None:
         self._judge = judge
@@ -30,76 +70,60 @@ class _Shortest:
         self.votes = torch.full_like(labels, judge.draws)
 
     @property
-    def broken(self) -> Tensor:
+    def is_broken(self) -> Tensor:
+        """Which images have an adversarial example so far."""
         return self.predictions != self._labels
 
     @property
-    def radii(self) -> np.ndarray:
-        return np.where(self.broken.cpu().numpy(), lengths_of(self.deltas, self._threat), np.inf)
+    def radii(self) -> NDArray[np.float64]:
+        """The length of each image's shortest perturbation so far, or infinity for an image that is still robust."""
+        return np.where(self.is_broken.cpu().numpy(), lengths_of(self.deltas, self._threat), np.inf)
 
     def offer(self, points: Tensor) -> None:
-        limits = torch.where(self.broken, self._threat.geometry.length(self.deltas), self._threat.eps)
+        """Searches along each point's perturbation for an example shorter than its image's best, and keeps it."""
+        limits = torch.where(self.is_broken, self._threat.geometry.length(self.deltas), self._threat.eps)
         line.shortest(self._keep_if_broken, self._threat.geometry, self._images, points, limits)
 
-    def add_margin(self) -> None:
-        if len(rows := self.broken.nonzero()[:, 0]):
+    def step_past_boundary(self, *, margin: float = 5e-4) -> None:
+        """Lengthens each example by the share `margin`, so that it still holds under other hardware's rounding."""
+        rows = self.is_broken.nonzero().flatten()
+        if len(rows):
             images = self._images[rows]
-            self._keep_if_broken(rows, self._threat.project(images + (1 + MARGIN) * self.deltas[rows], images))
+            lengthened = images + (1 + margin) * self.deltas[rows]
+            self._keep_if_broken(rows, self._threat.project(lengthened, images))
 
     def _keep_if_broken(self, rows: Tensor, points: Tensor) -> Tensor:
+        """Judges one point for each image in `rows`, and keeps those that break their image. Returns which do."""
         labels = self._labels[rows]
-        verdicts = self._judge.assess(points, self._images[rows], labels, self._threat, self._indices[rows.cpu()])
-        broken = self._judge.broken(verdicts.predictions, labels)
-        self.deltas[rows[broken]] = verdicts.deltas[broken]
-        self.predictions[rows[broken]] = verdicts.predictions[broken]
-        if verdicts.votes is not None:
-            self.votes[rows[broken]] = verdicts.votes[broken]
-        return broken
+        assessment = self._judge.assess(points, self._images[rows], labels, self._threat, self._indices[rows.cpu()])
+        is_broken = self._judge.broken(assessment.predictions, labels)
+        broken_rows = rows[is_broken]
+        self.deltas[broken_rows] = assessment.deltas[is_broken]
+        self.predictions[broken_rows] = assessment.predictions[is_broken]
+        if assessment.votes is not None:
+            self.votes[broken_rows] = assessment.votes[is_broken]
+        return is_broken
 
 
-def run(task: Task) -> tuple[Block, Examples | None]:
-    (images, labels, indices) = task.clean()
+def _clean_block(task: Task, images: Tensor, labels: Tensor, indices: Tensor) -> Block:
+    """The block that a curve starts from: the judge's predictions for the clean images, and every radius 0."""
     judge = task.judge
-    costs = dict[str, float]()
+    costs = Costs()
     with metered(task.model, task.seed, costs):
-        predictions, votes = judge.vote(images, labels, indices)
+        predictions, votes = judge.tally(judge.logits_of_draws(images, indices), labels)
     block = Block(labels.cpu().numpy(), predictions.cpu().numpy(), costs)
-    block.votes = votes.cpu().numpy() if judge.counts_votes else None
+    if judge.counts_votes:
+        block.votes = votes.cpu().numpy()
     block.values = {name: np.zeros(len(labels)) for name in (RADIUS, ALONE)}
-    if not len(right := np.flatnonzero(block.predictions == block.labels)):
-        return block, None
-    images = images[right]
-    labels = labels[right]
-    indices = indices[right]
-    threat = Threat(task.row.threat.norm, task.cell.up_to)
-    guide = task.cell.undefended
-    hints = (_examples_of(task, guide.key, images, indices),) if guide else ()
-    found = propose(
-        task, images, labels, indices, Context(threat, task.seed, task.model.model_and_data.classes, hints), costs
-    )
-    shortest = _Shortest(judge, images, labels, indices, threat)
-    with metered(task.model, task.seed + 1, costs):
-        for points in (*found, *hints):
-            shortest.offer(points)
-        block.values[ALONE][right] = shortest.radii
-        for key in task.cell.needs:
-            shortest.offer(_examples_of(task, key, images, indices))
-        shortest.add_margin()
-    block.values[RADIUS][right] = shortest.radii
-    block.predictions[right] = shortest.predictions.cpu().numpy()
-    if block.votes is not None:
-        block.votes[right] = np.minimum(block.votes[right], shortest.votes.cpu().numpy())
-    if guide and not task.manifest.experiment.evidence:  # the undefended model's are needed all the same
-        return block, None
-    deltas = shortest.deltas[shortest.broken].cpu().numpy()
-    return block, Examples(indices[shortest.broken.cpu()].numpy(), deltas, deltas[:0])
+    return block
 
 
-def _examples_of(task: Task, key: str, images: Tensor, indices: Tensor) -> Tensor:
-    """The clean image stands where that cell has none."""
-    folder = task.store.cell(key)
+def _stored_examples(task: Task, cell_key: str, images: Tensor, indices: Tensor) -> Tensor:
+    """Another cell's adversarial examples for the test images `indices`, with the clean image where it has none."""
+    folder = task.store.cell(cell_key)
     deltas = torch.zeros(images.shape)
-    for examples in filter(None, map(folder.examples, folder.covering(*task.span))):
-        _, ours, theirs = np.intersect1d(indices.numpy(), examples.indices, return_indices=True)
-        deltas[ours] = torch.from_numpy(examples.deltas[theirs])
+    for span in folder.covering(*task.span):
+        if examples := folder.examples(span):
+            _, rows, stored_rows = np.intersect1d(indices.numpy(), examples.indices, return_indices=True)
+            deltas[rows] = torch.from_numpy(examples.deltas[stored_rows])
     return perturbed(images, deltas.to(images))

@@ -5,10 +5,11 @@ import zlib
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from attacks.base import Context, Threat
@@ -22,10 +23,8 @@ from bench.errors import InputError, say
 from bench.machine import files_read
 from bench.models.model_and_data import ModelAndData
 
-# An example that is this many times nearer to another test image than to its own was made from that one.
-NEARER = 4
-MAX_SUSPECTS = 16
 CHUNK = 100
+"""How many images are in memory at once while a file is checked."""
 
 
 @dataclass(frozen=True)
@@ -38,103 +37,158 @@ class GivenExamples:
     cost: ClassVar = (1, 0)
     unhashed: ClassVar = ("file",)
     digest: ClassVar = ""
-    """Each instance has that of its file, and goes by it."""
+    """Each instance sets the hash of its file here, so that results are stored by the content and not by the path."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "digest", files_read.digest(self.file))
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        """Proposes the file's example for each image, or the clean image where the file has none."""
         given = _read(Path(self.file), self.digest)
         indices = np.arange(len(images)) if context.indices is None else context.indices.numpy()
-        _, ours, theirs = np.intersect1d(indices, given.indices, return_indices=True)
-        if len(ours):
-            images = images.index_copy(
-                0, torch.from_numpy(ours).to(labels), given.split.images(torch.from_numpy(theirs)).to(images)
-            )
-        return images
+        _, rows, rows_in_file = np.intersect1d(indices, given.indices, return_indices=True)
+        if not len(rows):
+            return images
+        examples = given.examples.images(torch.from_numpy(rows_in_file)).to(images)
+        return images.index_copy(0, torch.from_numpy(rows).to(labels), examples)
 
 
-class _Given(NamedTuple):
-    split: Split
+class _ExampleFile(NamedTuple):
+    """What a user's file of adversarial examples holds."""
+
+    path: Path
+    examples: Split
     indices: Tensor
-    arrays: frozenset[str]
+    """For each example, the index of its clean image in the test set."""
+    has_index: bool
+    """Whether the file gave those indices. Otherwise they count up from 0."""
+    has_labels: bool
 
 
 def check_files(experiment: Experiment, model_and_data: ModelAndData) -> None:
-    for named in experiment.attacks:
-        name, parameters = registry.split(named.source)
-        if name == "examples":
-            if "file" not in parameters:
-                raise InputError("Name the file that holds them: examples@file=F.npz.")
-            file = Path(parameters["file"])
-            threats = [Threat(each.norm, each.radius) for each in experiment.threats]
-            given = _read(file, files_read.digest(str(file)))
-            _require_size(file, given, model_and_data)
-            _check_distances(file, given, model_and_data, threats)
+    """Refuses, before anything runs, any `examples` attack of the experiment whose file doesn't fit the test set."""
+    threats = [Threat(threat.norm, threat.radius) for threat in experiment.threats]
+    for attack in experiment.attacks:
+        name, parameters = registry.split(attack.source)
+        if name != "examples":
+            continue
+        if "file" not in parameters:
+            raise InputError("Name the file that holds them: examples@file=F.npz.")
+        path = Path(parameters["file"])
+        given = _read(path, files_read.digest(str(path)))
+        _require_fits_test_set(given, model_and_data)
+        _check_distances(given, model_and_data, threats)
 
 
 @lru_cache(maxsize=1)
-def _read(file: Path, digest: str) -> _Given:
+def _read(path: Path, digest: str) -> _ExampleFile:
+    """Reads a file of adversarial examples. Its hash `digest` only keeps the cache from serving an older content."""
+    arrays = _load_arrays(path)
+    images = np.atleast_1d(arrays["images"])
+    count = len(images)
+    index = arrays.get("index", np.arange(count))
+    has_whole_numbers = count == 0 or index.dtype.kind in "iu"
+    if index.shape != (count,) or not has_whole_numbers or len(set(index)) < count:
+        raise InputError(f"{path}: `index` must hold a different whole number for each of its {count:,} images.")
+    if count:
+        examples = make_split(images, arrays.get("labels", np.zeros(count)), str(path))
+    else:
+        examples = Split(torch.zeros(0), torch.zeros(0))
+    indices = torch.from_numpy(index.astype(np.int64))
+    return _ExampleFile(path, examples, indices, has_index="index" in arrays, has_labels="labels" in arrays)
+
+
+def _load_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    """An .npz file's `images`, and its `index` and `labels` if it has them. Raises InputError if it can't be read."""
     try:
-        with zipfile.ZipFile(file) as archive, np.load(file, allow_pickle=False) as saved:
+        with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as saved:
             if "images" not in saved:
-                raise InputError(f"{file} holds {', '.join(saved) or 'nothing'}; it needs `images`.")
-            require_memory(declared_bytes(archive, "images", file), file)
-            arrays = {name: saved[name] for name in ("images", "index", "labels") if name in saved}
+                raise InputError(f"{path} holds {', '.join(saved) or 'nothing'}; it needs `images`.")
+            require_memory(declared_bytes(archive, "images", path), path)
+            return {name: saved[name] for name in ("images", "index", "labels") if name in saved}
     except InputError:
         raise
     except (OSError, zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
-        raise InputError(f"Can't read {file} ({one_line(error)}). Save it with np.savez(file, images=...).") from None
-    images = np.atleast_1d(arrays["images"])
-    index = arrays.get("index", np.arange(len(images)))
-    if index.shape != (len(images),) or (len(index) and index.dtype.kind not in "iu") or len(set(index)) < len(index):
-        raise InputError(f"{file}: `index` must hold a different whole number for each of its {len(images):,} images.")
-    empty = Split(torch.zeros(0), torch.zeros(0))
-    split = make_split(images, arrays.get("labels", np.zeros(len(images))), str(file)) if len(images) else empty
-    return _Given(split, torch.from_numpy(index.astype(np.int64)), frozenset(arrays))
+        raise InputError(f"Can't read {path} ({one_line(error)}). Save it with np.savez(file, images=...).") from None
 
 
-def _require_size(file: Path, given: _Given, model_and_data: ModelAndData) -> None:
+def _require_fits_test_set(given: _ExampleFile, model_and_data: ModelAndData) -> None:
+    """Raises InputError unless the number, shape, indices and labels of a file's examples fit the test set."""
+    path = given.path
     count = len(given.indices)
     test = model_and_data.test
-    if "index" not in given.arrays and not model_and_data.n <= count <= len(test):
+    if not given.has_index and not model_and_data.n <= count <= len(test):
         raise InputError(
-            f"{file} holds {count:,} images, and the run takes the first {model_and_data.n:,} of {len(test):,}.\n"
+            f"{path} holds {count:,} images, and the run takes the first {model_and_data.n:,} of {len(test):,}.\n"
             "Change --n, or add an `index` array that says which test images they are."
         )
-    if count and given.split.shape != test.shape:
-        raise InputError(f"{file} holds images of shape {given.split.shape}, and the test set {test.shape}.")
-    if count and not 0 <= given.indices.min() <= given.indices.max() < len(test):
-        raise InputError(f"{file}: `index` must run from 0 to {len(test) - 1}, as the test set's images do.")
-    if count and "labels" in given.arrays and not torch.equal(given.split.labels, test.labels[given.indices]):
-        raise InputError(f"{file}: its `labels` aren't the test set's, so its images are others, or in another order.")
+    if not count:
+        return
+    if given.examples.shape != test.shape:
+        raise InputError(f"{path} holds images of shape {given.examples.shape}, and the test set {test.shape}.")
+    if given.indices.min() < 0 or given.indices.max() >= len(test):
+        raise InputError(f"{path}: `index` must run from 0 to {len(test) - 1}, as the test set's images do.")
+    if given.has_labels and not torch.equal(given.examples.labels, test.labels[given.indices]):
+        raise InputError(f"{path}: its `labels` aren't the test set's, so its images are others, or in another order.")
 
 
-def _check_distances(file: Path, given: _Given, model_and_data: ModelAndData, threats: list[Threat]) -> None:
-    used = (given.indices < model_and_data.n).nonzero()[:, 0]
-    beyond = []
-    for rows in filter(len, used.split(CHUNK)):
-        points = given.split.images(rows)
-        images = model_and_data.test.images(given.indices[rows])
-        beyond += rows[~torch.stack([threat.admits(points, images) for threat in threats]).any(0)].tolist()
-    if beyond:
-        _require_order(file, given, model_and_data, torch.tensor(beyond[:MAX_SUSPECTS]), threats)
-        say(f"Warning: {len(beyond):,} of the {len(used):,} examples in {file} lie beyond eps, and are ignored.")
-
-
-def _require_order(
-    file: Path, given: _Given, model_and_data: ModelAndData, suspects: Tensor, threats: list[Threat]
+def _check_distances(
+    given: _ExampleFile, model_and_data: ModelAndData, threats: list[Threat], *, max_suspects: int = 16
 ) -> None:
-    points = given.split.images(suspects)
-    own = given.indices[suspects]
-    apart = (points - model_and_data.test.images(own)).flatten(1).norm(dim=1)
-    count = max(model_and_data.n, len(given.indices)) if model_and_data.has_large_images else len(model_and_data.test)
-    for start in range(0, count, CHUNK):
-        images = model_and_data.test.images(slice(start, start + CHUNK))
+    """Warns of examples that lie beyond every eps of the run, unless the first few show that the file is misordered."""
+    used_rows = (given.indices < model_and_data.n).nonzero().flatten()
+    if not len(used_rows):
+        return
+    too_far = []
+    for rows in used_rows.split(CHUNK):
+        points = given.examples.images(rows)
+        images = model_and_data.test.images(given.indices[rows])
+        too_far += rows[~_within_any(threats, points, images)].tolist()
+    if too_far:
+        _require_same_order(given, model_and_data, torch.tensor(too_far[:max_suspects]), threats)
+        counts = f"{len(too_far):,} of the {len(used_rows):,}"
+        say(f"Warning: {counts} examples in {given.path} lie beyond eps, and are ignored.")
+
+
+def _require_same_order(
+    given: _ExampleFile,
+    model_and_data: ModelAndData,
+    suspects: Tensor,
+    threats: list[Threat],
+    *,
+    nearer: float = 4,
+    nearer_within_eps: float = 1.5,
+) -> None:
+    """Raises InputError if one of some examples was evidently made from another test image than the one it stands for.
+
+    Args:
+        given: The file.
+        model_and_data: Holds the test set.
+        suspects: The rows of the file to look at.
+        threats: The run's threat models.
+        nearer: An example that is this many times nearer to another image than to its own was made from that one.
+        nearer_within_eps: The factor that is enough if the example also lies within eps of that image.
+    """
+    test = model_and_data.test
+    points = given.examples.images(suspects)
+    own_indices = given.indices[suspects]
+    own_distances = (points - test.images(own_indices)).flatten(1).norm(dim=1)
+    # Reading a whole test set of large images would take too long.
+    searched = max(model_and_data.n, len(given.indices)) if model_and_data.has_large_images else len(test)
+    for start in range(0, searched, CHUNK):
+        images = test.images(slice(start, start + CHUNK))
         distances, nearest = torch.cdist(points.flatten(1), images.flatten(1)).min(1)
-        fits = torch.stack([threat.admits(points, images[nearest]) for threat in threats]).any(0)
-        for place in ((fits & (1.5 * distances < apart)) | (NEARER * distances < apart)).nonzero()[:, 0].tolist():
+        is_far_nearer = nearer * distances < own_distances
+        is_somewhat_nearer = nearer_within_eps * distances < own_distances
+        is_misplaced = is_far_nearer | (is_somewhat_nearer & _within_any(threats, points, images[nearest]))
+        if is_misplaced.any():
+            first = int(is_misplaced.int().argmax())
             raise InputError(
-                f"{file} is in another order: its example for test image {own[place]} was made from image "
-                f"{start + nearest[place]}.\nKeep the test set's order, or add an `index` array that gives it."
+                f"{given.path} is in another order: its example for test image {own_indices[first]} was made from "
+                f"image {start + nearest[first]}.\nKeep the test set's order, or add an `index` array that gives it."
             )
+
+
+def _within_any(threats: list[Threat], points: Tensor, images: Tensor) -> Tensor:
+    """Which points are an allowed perturbation of their image under at least one of the threat models."""
+    return torch.stack([threat.admits(points, images) for threat in threats]).any(0)

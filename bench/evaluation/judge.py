@@ -1,11 +1,10 @@
-"""Decides what an attack's candidates prove. No attack's own word counts.
+"""Decides which images an attack has broken. An attack only proposes candidates, and its own word never counts.
 
 Where a defence is random, or depends on its batch, each test image has fixed draws that no attack sees, and a fixed
-place among its clean neighbours. A candidate takes that place, so neither luck nor other candidates break it.
-One that remembers answers from the state that the clean batches before that one have left.
+place among its clean neighbours. A candidate takes that place, so neither luck nor other candidates break the image.
+A defence that remembers answers from the state that the earlier clean batches have left.
 """
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -15,80 +14,65 @@ from torch import Tensor
 from attacks import losses
 from attacks.base import Threat, per_image
 from attacks.target import Target
-from attacks.threats.criterion import NO_PREDICTION as NO_PREDICTION
+from attacks.threats.criterion import NO_PREDICTION
+from bench.evaluation.clean_batches import CleanBatches
 from bench.machine import devices
 from bench.models.defended import DefendedModel
 from reports.rows import BLOCK, DRAWS
 
 RANDOM_DRAWS = DRAWS
-# Keeps the seeds of draws beyond those apart from any other batch's.
-FURTHER_DRAWS = 10_000_019
-ROUNDING = 1e-5
-# Other hardware rounds differently, so a logit this close to the top (as a share of their range) is a tie.
-TIE = 1e-5
-# Where noise ignores the seed, a mistake must also lose this many more of 3 x RANDOM_DRAWS than the clean image does.
-UNSEEDED_LEAD = 8
 
 
 @dataclass(frozen=True)
-class Verdicts:
+class Assessment:
+    """What the judge made of an attack's candidates for some images."""
+
     predictions: Tensor
+    """The wrong prediction for each broken image, and the label for the rest."""
     deltas: Tensor
-    """What was added to each misclassified image; zero for the rest."""
+    """The perturbation that broke each image; zero for the rest."""
+    votes: Tensor | None
+    """How many draws were right for each image. None unless images are judged in their places."""
     rejected: int
-    """Candidates that broke the threat model, and so proved nothing."""
-    votes: Tensor | None = None
-    """For a randomised defence, how many draws were right."""
-    admitted: int = 0
-    """Candidates that kept to it, and differ from their clean image."""
-
-
-@dataclass(frozen=True)
-class Batches:
-    """The test set, cut into batches of `size`."""
-
-    images: Callable[[slice], Tensor]
-    size: int
-    shared: bool
-    """Whether the images of a batch affect each other."""
-    seek: Callable[[int], None] = lambda number: None
-    """Told a batch's number before the model gets it."""
-
-    def holding(self, points: Tensor, indices: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Batches with `points` in place of the images `indices`: each one's number, itself, and which it holds."""
-        for number in (indices // self.size).unique().tolist():
-            clean = self.images(slice(number * self.size, (number + 1) * self.size))
-            members = (indices // self.size == number).nonzero()[:, 0]
-            alone = (points[members] != clean[indices[members] % self.size]).flatten(1).any(1).cpu() & self.shared
-            for together in filter(len, [members[~alone], *members[alone].split(1)]):
-                batch = clean.clone()
-                batch[indices[together] % self.size] = points[together]
-                yield number, batch, together
+    """How many candidates lay outside the threat model, and so proved nothing."""
+    admitted: int
+    """How many candidates lay inside the threat model, and differed from their clean image."""
 
 
 @dataclass(frozen=True)
 class Judge:
-    """`indices` say which test images the points stand for. Without them, no point has a place."""
+    """Gives a defended model's predictions that count, for clean images and for an attack's candidates.
+
+    Most methods take `indices`: for each point, the index in the test set of the image that it stands for. They fix the
+    point's neighbours and random draws. Without them the model is simply called.
+    """
 
     model: Target
     """The defended model in float32, untuned. Its `criterion` says what counts as broken."""
     draws: int = 1
-    batches: Batches | None = None
+    """How often a random defence is asked about each point."""
+    batches: CleanBatches | None = None
+    """Each test image's fixed place. None for a model whose answer depends on the image alone."""
     seed: int = 0
     obeys_seed: bool = True
+    """False for a defence whose noise no seed can fix."""
     every_draw: bool = False
-    """Whether one wrong draw breaks an image, as the attacker sends it once for each. Else the majority decides."""
+    """Whether one wrong draw breaks an image, as under `--tries`. Otherwise the majority of the draws decides."""
 
     @classmethod
     def of(cls, defended: DefendedModel) -> Self:
-        traits = defended.traits
-        model_and_data = defended.model_and_data
+        """The judge for a defended model, set up by what the preflight found out about that model."""
         if not defended.is_judged_in_place:
             return cls(defended.deployed())
-        usual = min(defended.batch_size, BLOCK) if traits.batch_dependent else traits.effort.judged_together
-        size = defended.batch_size if traits.memory else defended.declared.predicts_in_batches_of or usual
+        traits = defended.traits
+        size = _judged_batch_size(defended)
         model = Target([defended.module()], size, whole=traits.depends_on_others, criterion=defended.criterion)
-        batches = Batches(lambda rows: model_and_data.batch(rows)[0], size, traits.depends_on_others)
+
+        def load(rows: slice) -> Tensor:
+            images, _ = defended.model_and_data.batch(rows)
+            return images
+
+        batches = CleanBatches(load, size, images_interact=traits.depends_on_others)
         if defended.memory:
             batches = replace(batches, seek=defended.memory.seek)
         every_draw = traits.randomized and defended.runtime.tries is not None
@@ -96,142 +80,218 @@ class Judge:
 
     @property
     def counts_votes(self) -> bool:
-        """Under `every_draw` an image is left at its first wrong one, so its count would say little."""
+        """Whether each image's number of right draws is worth storing.
+
+        Under `every_draw` it is not: attacks leave an image at its first wrong draw, so the number would say little.
+        """
         return self.draws > 1 and not self.every_draw
 
-    def logits(self, points: Tensor, indices: Tensor | None = None, draw: int = 0) -> Tensor:
-        if self.batches is None or indices is None:
-            return self.model(points)
-        parts = []
-        order = []
-        for number, batch, members in self.batches.holding(points, indices):
-            parts.append(self.in_place_of(number, batch, draw)[indices[members] % self.batches.size])
-            order.append(members)
-        return torch.cat(parts)[torch.cat(order).argsort()]
-
-    def in_place_of(self, number: int, batch: Tensor, draw: int = 0) -> Tensor:
-        """The logits of a whole batch, which stands for the test set's batch of that number."""
-        assert self.batches is not None
-        self.batches.seek(number)
-        further, draw = divmod(draw, RANDOM_DRAWS)
-        with devices.seeded(2**31 + 7919 * self.seed + RANDOM_DRAWS * number + draw + FURTHER_DRAWS * further):
-            return self.model(batch)
-
-    def vote(self, points: Tensor, labels: Tensor, indices: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The predictions that count, and how many of the draws were right."""
-        return self.tally(self.drawn(points, indices), labels)
-
-    def drawn(self, points: Tensor, indices: Tensor | None = None) -> list[Tensor]:
-        """The logits of each draw."""
-        return [self.logits(points, indices, draw) for draw in range(self.draws)]
-
-    def tally(self, draws: list[Tensor], labels: Tensor, attacked: bool = False) -> tuple[Tensor, Tensor]:
-        """To refuse a clean image is to lose it. To refuse an `attacked` one is as good as the right answer."""
-        votes = torch.stack([self.model.criterion.predictions(logits) for logits in draws])
-        broken = self.broken(votes, labels)
-        votes = torch.where(broken, votes, labels) if attacked else votes
-        predictions = majority(votes, labels)
-        if self.every_draw:
-            predictions = torch.where(broken.any(0), votes.gather(0, broken.int().argmax(0)[None])[0], predictions)
-        return predictions, (votes == labels).sum(0)
-
     def predict(self, images: Tensor, labels: Tensor, indices: Tensor | None = None) -> Tensor:
-        return self.vote(images, labels, indices)[0]
+        """The prediction that counts for each image, over all draws. A refusal counts as a loss."""
+        predictions, _ = self.tally(self.logits_of_draws(images, indices), labels)
+        return predictions
 
     def broken(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        """Which predictions are a success for the attacker. A detector's refusal is none."""
         return self.model.criterion.broken(predictions, labels)
 
     def assess(
         self, candidates: Tensor, images: Tensor, labels: Tensor, threat: Threat, indices: Tensor | None = None
-    ) -> Verdicts:
-        """`images` are all classified correctly, so a candidate that equals its image needs no pass."""
-        stack = as_batches(candidates, images)
-        inside = torch.stack([threat.admits(batch, images) for batch in stack])
-        offered = torch.where(inside[..., None], (stack - images).flatten(2), 0).view_as(stack)
+    ) -> Assessment:
+        """Finds which images an attack's candidates break. A candidate outside the threat model is ignored.
+
+        Args:
+            candidates: One batch shaped like `images`, or a stack of such batches.
+            images: Clean images that are all classified correctly, so a candidate that equals its image needs no pass.
+            labels: Their labels.
+            threat: What the attacker may do to an image.
+            indices: The images' indices in the test set.
+        """
+        candidates = as_batches(candidates, images)
+        is_inside = torch.stack([threat.admits(batch, images) for batch in candidates])
+        offered = torch.where(is_inside[..., None], (candidates - images).flatten(2), 0).view_as(candidates)
+        # Where draws are fixed, an image is judged once: each further candidate would be another chance of luck.
+        to_judge = offered if self.batches is None else [self._most_promising(offered, images, labels)]
+
         predictions = labels.clone()
-        right = torch.full_like(labels, self.draws)
-        deltas = torch.zeros_like(images)
-        for delta in offered if self.batches is None else [self._choose(offered, images, labels)]:
-            rows = (delta.flatten(1).any(1) & ~self.broken(predictions, labels)).nonzero()[:, 0]
-            if len(rows):
-                points = perturbed(images[rows], delta[rows])
-                places = None if indices is None else indices[rows.cpu()]
-                predictions[rows], right[rows] = self.tally(self.drawn(points, places), labels[rows], attacked=True)
-                if not self.obeys_seed and not self.every_draw:
-                    lucky = rows[self._lead(images[rows], points, labels[rows]) < UNSEEDED_LEAD]
-                    predictions[lucky] = labels[lucky]
-                    right[lucky] = self.draws
-                deltas[rows] = torch.where(per_image(self.broken(predictions, labels)[rows], images), delta[rows], 0)
-        votes = None if self.batches is None else right
-        admitted = int(offered.flatten(2).any(2).sum())
-        return Verdicts(predictions, deltas, int((~inside).sum()), votes, admitted)
+        votes = torch.full_like(labels, self.draws)
+        breaking_deltas = torch.zeros_like(images)
+        for deltas in to_judge:
+            is_perturbed = deltas.flatten(1).any(1)
+            rows = (is_perturbed & ~self.broken(predictions, labels)).nonzero().flatten()
+            if not len(rows):
+                continue
+            points = perturbed(images[rows], deltas[rows])
+            draws = self.logits_of_draws(points, None if indices is None else indices[rows.cpu()])
+            predictions[rows], votes[rows] = self.tally(draws, labels[rows], attacked=True)
+            if not self.obeys_seed and not self.every_draw:
+                lucky = rows[self._may_be_luck(points, images[rows], labels[rows])]
+                predictions[lucky] = labels[lucky]
+                votes[lucky] = self.draws
+            is_broken = self.broken(predictions[rows], labels[rows])
+            breaking_deltas[rows] = torch.where(per_image(is_broken, images), deltas[rows], 0)
+        return Assessment(
+            predictions,
+            breaking_deltas,
+            votes=None if self.batches is None else votes,
+            rejected=int((~is_inside).sum()),
+            admitted=int(offered.flatten(2).any(2).sum()),
+        )
 
     def confirms(self, points: Tensor, recorded: Tensor, indices: Tensor) -> Tensor:
-        """Which points get their recorded class, in one of many draws or under one of many roundings.
+        """Which stored points get their `recorded` class again, in one of many draws or under one of many roundings.
 
-        Other hardware draws other numbers, and a defence that takes signs turns its rounding into a jump.
+        A replay is this lenient because other hardware draws other numbers, and because a defence that takes signs
+        turns that hardware's rounding into a jump.
         """
-        holds = torch.zeros_like(recorded, dtype=torch.bool)
+        is_confirmed = torch.zeros_like(recorded, dtype=torch.bool)
         is_random = self.draws > 1 or self.every_draw
-        for attempt in range(10 * max(RANDOM_DRAWS, self.draws)):
-            rows = (~holds).nonzero()[:, 0]
+        for attempt in range(10 * max(DRAWS, self.draws)):
+            rows = (~is_confirmed).nonzero().flatten()
             # Many misses are no matter of rounding, and trying each again would take long.
-            if len(rows) and (attempt < 3 or is_random or len(rows) <= max(10, len(points) // 4)):
-                tried = points[rows] if attempt < self.draws else rounded_otherwise(points[rows])
-                logits = self.logits(tried, indices[rows.cpu()], attempt if is_random else 0)
-                columns = recorded[rows].masked_fill(recorded[rows] < 0, logits.shape[1] - 1)  # a refusal is the last
-                shortfall = logits.amax(1) - logits.gather(1, columns[:, None])[:, 0]
-                tied = (shortfall <= TIE * self.model.criterion.spread(logits)) & (recorded[rows] != NO_PREDICTION)
-                holds[rows] = tied | (self.model.criterion.predictions(logits) == recorded[rows])
-        return holds
+            is_hopeless = not is_random and attempt >= 3 and len(rows) > max(10, len(points) // 4)
+            if not len(rows) or is_hopeless:
+                break
+            tried = points[rows] if attempt < self.draws else with_rounding_noise(points[rows])
+            logits = self.logits(tried, indices[rows.cpu()], draw=attempt if is_random else 0)
+            is_confirmed[rows] = self._predicts_or_ties(logits, recorded[rows])
+        return is_confirmed
 
-    def _choose(self, offered: Tensor, images: Tensor, labels: Tensor) -> Tensor:
-        """One candidate for each image, on other draws than those that will judge it."""
+    def logits_of_draws(self, points: Tensor, indices: Tensor | None = None) -> list[Tensor]:
+        """The points' logits under each of the judge's draws. A deterministic model has one draw."""
+        return [self.logits(points, indices, draw) for draw in range(self.draws)]
+
+    def logits(self, points: Tensor, indices: Tensor | None = None, draw: int = 0) -> Tensor:
+        """The points' logits under one draw, each computed in the place of the test image that `indices` gives it."""
+        if self.batches is None or indices is None:
+            return self.model(points)
+        parts = []
+        members = []
+        for batch in self.batches.filled_with(points, indices):
+            batch_logits = self.logits_of_batch(batch.number, batch.images, draw)
+            parts.append(batch_logits[batch.positions])
+            members.append(batch.members)
+        original_order = torch.cat(members).argsort()
+        return torch.cat(parts)[original_order]
+
+    def logits_of_batch(self, number: int, images: Tensor, draw: int = 0) -> Tensor:
+        """The logits of a whole batch, with the memory and the random draw of the test set's batch `number`."""
+        assert self.batches is not None
+        self.batches.seek(number)
+        with devices.seeded(_seed_of_draw(self.seed, number, draw)):
+            return self.model(images)
+
+    def tally(self, draws: list[Tensor], labels: Tensor, attacked: bool = False) -> tuple[Tensor, Tensor]:
+        """Combines the draws into one prediction for each image. Returns those, and how many draws were right.
+
+        Args:
+            draws: The logits of each draw.
+            labels: The images' labels.
+            attacked: Whether the images are an attack's. To refuse such an image is as good as the right answer, while
+                to refuse a clean one is to lose it.
+        """
+        answers = torch.stack([self.model.criterion.predictions(logits) for logits in draws])
+        is_broken = self.broken(answers, labels)
+        if attacked:
+            answers = torch.where(is_broken, answers, labels)
+        predictions = _majority(answers, labels)
+        if self.every_draw:
+            first_broken_draw = is_broken.int().argmax(0, keepdim=True)
+            first_mistakes = answers.gather(0, first_broken_draw).squeeze(0)
+            predictions = torch.where(is_broken.any(0), first_mistakes, predictions)
+        return predictions, (answers == labels).sum(0)
+
+    def _most_promising(self, offered: Tensor, images: Tensor, labels: Tensor) -> Tensor:
+        """Picks for each image the perturbation that fools the model most often, from the stack `offered`.
+
+        The choice is made on other random draws than those that will judge the perturbation.
+        """
         if len(offered) == 1:
             return offered[0]
         merits = []
-        for delta in offered:
-            logits = [self.model(perturbed(images, delta)) for _ in range(self.draws)]
-            margins = torch.stack([losses.margin(self.model.scores(each), labels) for each in logits]).nan_to_num(1)
-            wrong = torch.stack([self.model.broken(each, labels) for each in logits]) & (margins > 0)
-            # The most wrong draws, and between equals the larger margin.
-            merits.append(wrong.sum(0) + margins.mean(0).atan() / 4)
-        return offered[torch.stack(merits).argmax(0), torch.arange(len(images), device=images.device)]
+        for deltas in offered:
+            draws = [self.model(perturbed(images, deltas)) for _ in range(self.draws)]
+            margins = torch.stack([losses.margin(self.model.scores(logits), labels) for logits in draws]).nan_to_num(1)
+            is_wrong = torch.stack([self.model.broken(logits, labels) for logits in draws]) & (margins > 0)
+            tie_breaker = margins.mean(0).atan() / 4  # spans less than 1, so it never outweighs a wrong draw
+            merits.append(is_wrong.sum(0) + tie_breaker)
+        best = torch.stack(merits).argmax(0)
+        return offered[best, torch.arange(len(images), device=images.device)]
 
-    def _lead(self, images: Tensor, points: Tensor, labels: Tensor) -> Tensor:
-        """In how many more fresh draws the images are right than the points."""
+    def _may_be_luck(
+        self, points: Tensor, images: Tensor, labels: Tensor, *, repeats: int = 3, min_lead: int = 8
+    ) -> Tensor:
+        """Which perturbed `points` do no clearly worse than their clean `images`, under noise that ignores the seed.
 
-        def right(batch: Tensor) -> Tensor:
-            return self.tally(self.drawn(batch), labels, attacked=True)[1]
+        Such noise gives no fixed draws, so a mistake might be chance. To count, a point must be right in at least
+        `min_lead` fewer draws than its image, over `repeats` fresh sets of draws.
+        """
 
-        return torch.stack([right(images) - right(points) for _ in range(3)]).sum(0)
+        def right_draws(batch: Tensor) -> Tensor:
+            _, votes = self.tally(self.logits_of_draws(batch), labels, attacked=True)
+            return votes
 
+        leads = [right_draws(images) - right_draws(points) for _ in range(repeats)]
+        return torch.stack(leads).sum(0) < min_lead
 
-def majority(votes: Tensor, labels: Tensor) -> Tensor:
-    """The label, where it wins more than half of the draws; else the commonest mistake."""
-    agreement = (votes[:, None] == votes[None]).sum(0).masked_fill(votes == labels, 0)
-    mistakes = votes.gather(0, agreement.argmax(0, keepdim=True))[0]
-    return torch.where(2 * (votes == labels).sum(0) > len(votes), labels, mistakes)
+    def _predicts_or_ties(self, logits: Tensor, recorded: Tensor, *, tie: float = 1e-5) -> Tensor:
+        """Where the logits give the `recorded` prediction, or miss it only as other hardware's rounding might.
 
-
-def tied(draws: list[Tensor]) -> Tensor:
-    """The images whose two largest logits are equal in most draws."""
-    best = torch.stack(draws).topk(2).values
-    return 2 * (best[..., 0] - best[..., 1] == 0).sum(0) > len(draws)
+        A logit ties with the largest if it is within `tie` of it, as a share of the logits' range.
+        """
+        criterion = self.model.criterion
+        refusal_column = logits.shape[1] - 1
+        columns = recorded.masked_fill(recorded < 0, refusal_column)
+        shortfall = logits.amax(1) - logits.gather(1, columns[:, None]).squeeze(1)
+        is_tied = (shortfall <= tie * criterion.spread(logits)) & (recorded != NO_PREDICTION)
+        return is_tied | (criterion.predictions(logits) == recorded)
 
 
 def perturbed(images: Tensor, deltas: Tensor) -> Tensor:
-    """The one way that an example is made from what the store keeps."""
+    """The adversarial examples for stored `deltas`. All code builds them here, so that a replay is exact."""
     return (images + deltas).clamp(0, 1)
 
 
-def rounded_otherwise(images: Tensor) -> Tensor:
-    """The images moved at random by about as much as other hardware's rounding moves a network's activations."""
-    return (images + ROUNDING * torch.randn(images.shape).to(images)).clamp(0, 1)
+def with_rounding_noise(images: Tensor, *, size: float = 1e-5) -> Tensor:
+    """The images moved at random, by about as much as other hardware's rounding moves a network's activations."""
+    return (images + size * torch.randn(images.shape).to(images)).clamp(0, 1)
 
 
 def as_batches(candidates: Tensor, images: Tensor) -> Tensor:
+    """What an attack returned for `images`, as a stack of batches of their shape. Raises TypeError if it is none."""
     if not isinstance(candidates, Tensor) or candidates.shape[-images.dim() :] != images.shape:
         found = tuple(candidates.shape) if isinstance(candidates, Tensor) else type(candidates).__name__
         raise TypeError(f"the attack returned {found} for images of shape {tuple(images.shape)}")
     return candidates.detach().to(images).reshape(-1, *images.shape)
+
+
+def _judged_batch_size(defended: DefendedModel) -> int:
+    """The size of the fixed batches in which the judge runs a random, batch-dependent or remembering defence."""
+    traits = defended.traits
+    if traits.memory:
+        return defended.batch_size
+    if defended.declared.predicts_in_batches_of:
+        return defended.declared.predicts_in_batches_of
+    if traits.batch_dependent:
+        return min(defended.batch_size, BLOCK)
+    return traits.effort.judged_together
+
+
+def _seed_of_draw(run_seed: int, batch_number: int, draw: int) -> int:
+    """The seed of one of the judge's random draws on one batch. Stored results depend on this formula."""
+    # Each batch has DRAWS consecutive seeds. Further draws jump far ahead, to stay clear of other batches' seeds.
+    jumps, offset = divmod(draw, DRAWS)
+    first_seed = 2**31 + 7919 * run_seed
+    return first_seed + DRAWS * batch_number + offset + 10_000_019 * jumps
+
+
+def _majority(answers: Tensor, labels: Tensor) -> Tensor:
+    """Each image's label where more than half of the draws give it, and otherwise the commonest wrong answer.
+
+    `answers` has the shape (draws, images).
+    """
+    is_right = answers == labels
+    draws_agreeing = (answers[:, None] == answers[None]).sum(0)
+    commonest_wrong_draw = draws_agreeing.masked_fill(is_right, 0).argmax(0, keepdim=True)
+    mistakes = answers.gather(0, commonest_wrong_draw).squeeze(0)
+    return torch.where(2 * is_right.sum(0) > len(answers), labels, mistakes)

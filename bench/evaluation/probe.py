@@ -1,7 +1,9 @@
-"""Watches what a defended model does on a few fixed images."""
+"""Records what a defended model does on a few fixed images, so that a later run can tell whether it has changed.
 
-import contextlib
-from collections.abc import Callable
+No hash sees everything that a model depends on, so stored results are reused only if this behaviour agrees too.
+"""
+
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
@@ -16,136 +18,182 @@ from bench.models.classifier import Passes
 from bench.models.defended import DefendedModel
 from bench.store.behaviour import DISTANCES, Behaviour, Reading, close_rows
 
-IMAGES = 8
-NOISE_LEVELS = (0.004, 0.03, 0.03, 0.1, 0.3, 1.0)
-OUTPUT_TOLERANCE = 1e-4
-GRADIENT_TOLERANCE = 1e-2
-DRAWS_IF_UNREPEATABLE = 8
+BATCH_SIZE = 8
+"""Fixed, so that the readings don't depend on the run's batch size."""
 MAX_INNER_ROWS = 256
-PROJECTIONS = 4
-ROUNDING = 1e-6
-OTHER_SEEDS = 12
+"""The most inputs or outputs of the base model that a reading holds."""
 
-Values = dict[str, NDArray[np.float64]]
+Measurements = dict[str, NDArray[np.float64]]
+"""One look at a model: by the name of each quantity, such as "clean outputs", a matrix with a row for each image."""
 
 
-def observe(defended: DefendedModel) -> Behaviour:
-    """Its outputs on clean and noisy images, the base model's outputs inside it, and its input gradients."""
-    draws = [_draw(defended) for _ in range(2)]
-    if not _repeats(*draws):
-        draws += [_draw(defended) for _ in range(DRAWS_IF_UNREPEATABLE - 2)]
+def observe(defended: DefendedModel, *, repeats_if_noisy: int = 8) -> Behaviour:
+    """A model's outputs on clean and noisy images, the base model's outputs inside it, and its input gradients.
+
+    Where two seeded measurements differ, the mean of `repeats_if_noisy` is recorded, with their spread.
+    """
+    first = _measure(defended)
+    second = _measure(defended)
+    repeats = [first, second]
+    is_noisy = not _measurements_agree(first, second)
+    if is_noisy:
+        repeats += [_measure(defended) for _ in range(repeats_if_noisy - 2)]
     readings = {}
-    for name, first in draws[0].items():
+    for name, values in first.items():
         # How often a defence calls the base model may itself be random.
-        if all(name in draw and draw[name].shape == first.shape for draw in draws):
-            stack = np.stack([draw[name] for draw in draws])
-            noise = float(np.sqrt(stack.var(0).sum())) if len(draws) > 2 else 0
-            readings[name] = Reading(values=stack.mean(0).tolist(), tolerance=_tolerance(name), noise=noise)
-    return Behaviour(
-        platform=devices.platform_of(defended.model_and_data.device), readings=readings, brief=defended.traits.slow
-    )
+        if all(name in repeat and repeat[name].shape == values.shape for repeat in repeats):
+            stack = np.stack([repeat[name] for repeat in repeats])
+            noise = float(np.sqrt(stack.var(0).sum())) if is_noisy else 0
+            readings[name] = Reading(values=stack.mean(0).tolist(), tolerance=_tolerance_of(name), noise=noise)
+    platform = devices.platform_of(defended.model_and_data.device)
+    return Behaviour(platform=platform, readings=readings, brief=defended.traits.slow)
 
 
-def shows_no_change(stored: Behaviour, now: Behaviour, defended: DefendedModel) -> bool:
-    """A defence that takes signs turns another platform's rounding into a jump, on any number of the images.
+def shows_no_change(
+    stored: Behaviour, now: Behaviour, defended: DefendedModel, *, rounding: float = 1e-6, other_seeds: int = 12
+) -> bool:
+    """Whether a model behaves as it did when its results were stored, as far as another platform allows one to tell.
 
-    So there, each value may also differ by as much as it does here when the images are moved by such rounding,
-    or when the seed is another: a GPU draws other numbers from the same one.
+    A defence that takes signs turns another platform's rounding into a jump, on any number of the images, and a GPU
+    draws other numbers from the same seed. So across platforms, each value may also differ by as much as it does here
+    under such rounding, or under another seed.
+
+    Args:
+        stored: What `observe` gave then.
+        now: What it gives now.
+        defended: The model as it is now.
+        rounding: How far pixels are moved to imitate other rounding.
+        other_seeds: How many other seeds are tried.
     """
     if stored.agrees_with(now):
         return True
     if stored.platform == now.platform or not now.repeatable or not stored.has_readings_of(now):
         return False
-    jumps: dict[str, list[NDArray[np.float64]]] = {name: [] for name in now.readings}
-    readings = [(name, now.readings[name]) for name in stored.readings]
-    nudges = [(size * ROUNDING, 0) for size in (1, -1, 2, -2)]
-    for nudge, seed in [*nudges, *((0, 1 + each) for each in range(OTHER_SEEDS))]:
-        for name, values in _draw(defended, nudge, seed).items():
-            jumps.setdefault(name, []).append(values)
-        if all(reading.agrees_within(stored.readings[name], jumps[name]) for name, reading in readings):
+    other_roundings = [(multiple * rounding, 0) for multiple in (1, -1, 2, -2)]
+    other_draws = [(0.0, seed) for seed in range(1, other_seeds + 1)]
+    variants: dict[str, list[NDArray[np.float64]]] = {name: [] for name in now.readings}
+    for nudge, seed in [*other_roundings, *other_draws]:
+        for name, values in _measure(defended, nudge, seed).items():
+            variants.setdefault(name, []).append(values)
+        if all(now.readings[name].agrees_within(reading, variants[name]) for name, reading in stored.readings.items()):
             return True
     return False
 
 
-class _Recorder(Passes):
-    """Keeps the base model's outputs: a vote or a one-hot output would hide a small change before it."""
+class _OutputRecorder(Passes):
+    """A counter of passes that also keeps the base model's outputs, where a vote or a one-hot would hide a change."""
 
     def __init__(self) -> None:
         super().__init__()
         self.outputs: list[Tensor] = []
 
     def count(self, output: Tensor) -> Tensor:
+        """Counts a forward pass of the base model, and keeps a projection of its output until there are enough."""
         if self.forward < MAX_INNER_ROWS and len(output):
             self.outputs.append(_projected(output.detach()))
         return super().count(output)
 
 
-def _draw(defended: DefendedModel, nudge: float = 0, seed: int = 0) -> Values:
-    recorder = _Recorder()
+def _measure(defended: DefendedModel, nudge: float = 0, seed: int = 0) -> Measurements:
+    """Measures a fresh copy of a defended model once under `seed`, on the probe's images moved by ±`nudge`."""
+    recorder = _OutputRecorder()
     defended = defended.anew(recorder)
     clean = defended.model_and_data.probe[: defended.traits.effort.probe_images]
-    noisy = _noisy(clean)
+    noisy = _with_fixed_noise(clean)
     module = defended.module()
     if nudge:
-        clean, noisy = (each + nudge * _fixed_signs(*each.shape).flip(0).to(each) for each in (clean, noisy))
-    with recorder.recording() as views:
+        clean = _nudged(clean, nudge)
+        noisy = _nudged(noisy, nudge)
+
+    with recorder.recording() as base_inputs:
         values = {"clean outputs": _outputs(module, clean, seed)}
-    if alike := [view.detach() for view in views if view.shape[1:] == clean.shape[1:] and len(view)]:
-        # Which way a sign falls moves the outputs far, and these hardly at all. Plus 1, as they may be only rounding.
-        distances = [(view - clean).flatten(1).norm(dim=1).min() for view in torch.cat(alike)[:MAX_INNER_ROWS]]
-        values[DISTANCES] = 1 + torch.stack(distances)[:, None]
+    base_images = [batch.detach() for batch in base_inputs if batch.shape[1:] == clean.shape[1:] and len(batch)]
+    if base_images:
+        values[DISTANCES] = _distances_to_nearest(torch.cat(base_images)[:MAX_INNER_ROWS], clean)
     if recorder.outputs:
         values["inner outputs"] = torch.cat(recorder.outputs)[:MAX_INNER_ROWS]
-    optional: dict[str, Callable[[], Tensor]] = {}
+
+    # That one of these fails, and so is missing, is part of the model's behaviour.
     if defended.traits.effort.probes_in_depth:
-        optional["noisy outputs"] = lambda: _outputs(module, noisy, seed)
-        optional["gradients"] = lambda: _gradients(module, clean, seed)
+        with suppress(*PLUGIN_ERRORS):
+            values["noisy outputs"] = _outputs(module, noisy, seed)
+        with suppress(*PLUGIN_ERRORS):
+            values["gradients"] = _gradients(module, clean, seed)
     if defended.declared.surrogate:
-        optional["surrogate's gradients"] = lambda: _gradients(defended.surrogate(), clean, seed)
-    for name, read in optional.items():
-        with contextlib.suppress(*PLUGIN_ERRORS):  # that it fails is part of its behaviour
-            values[name] = read()
+        with suppress(*PLUGIN_ERRORS):
+            values["surrogate's gradients"] = _gradients(defended.surrogate(), clean, seed)
     return {name: tensor.double().nan_to_num(-1, 0, 0).cpu().numpy() for name, tensor in values.items()}
 
 
-def _repeats(first: Values, second: Values) -> bool:
-    return first.keys() == second.keys() and all(
-        values.shape == second[name].shape and close_rows(values, second[name], _tolerance(name)).all()
+def _distances_to_nearest(base_images: Tensor, clean: Tensor) -> Tensor:
+    """A column of 1 plus the L2 distance from each image that the base model was given to the nearest clean image.
+
+    For a defence that takes signs this is a steady reading: a flipped sign moves the outputs far, and these hardly at
+    all. The 1 is added because tolerances are relative, and a distance may be nothing but rounding.
+    """
+    distances = [(image - clean).flatten(1).norm(dim=1).min() for image in base_images]
+    return 1 + torch.stack(distances)[:, None]
+
+
+def _measurements_agree(first: Measurements, second: Measurements) -> bool:
+    """Whether two measurements hold the same quantities, and each has the same values but for rounding."""
+    if first.keys() != second.keys():
+        return False
+    return all(
+        values.shape == second[name].shape and close_rows(values, second[name], _tolerance_of(name)).all()
         for name, values in first.items()
     )
 
 
-def _tolerance(name: str) -> float:
-    # A ReLU on the edge of zero may round either way, which moves a gradient but no output.
-    return GRADIENT_TOLERANCE if name.endswith("gradients") else OUTPUT_TOLERANCE
+def _tolerance_of(name: str, *, for_outputs: float = 1e-4, for_gradients: float = 1e-2) -> float:
+    """The share by which rounding may change the measured quantity with this name.
+
+    Gradients get more room: a ReLU on the edge of zero may round either way, which moves a gradient but no output.
+    """
+    return for_gradients if name.endswith("gradients") else for_outputs
 
 
 def _outputs(module: nn.Module, images: Tensor, seed: int) -> Tensor:
+    """A module's logits under `seed`. Raises TypeError if what it returns is no matrix."""
     with devices.seeded(seed):
-        logits = Target([module], IMAGES)(images)
+        logits = Target([module], BATCH_SIZE)(images)
     if not isinstance(logits, Tensor) or logits.dim() != 2:
         raise TypeError("the defended model must return one tensor of shape (images, classes)")
     return logits
 
 
 def _gradients(module: nn.Module, images: Tensor, seed: int) -> Tensor:
+    """A few numbers for each image that stand for a module's input gradient, of one fixed mix of its logits."""
+
+    def mix_of_logits(logits: Tensor) -> Tensor:
+        return _projected(logits)[:, 0]
+
     with devices.seeded(seed):
-        return _projected(Target([module], IMAGES).gradient(images, lambda logits: _projected(logits)[:, 0])[2])
+        _, _, gradients = Target([module], BATCH_SIZE).gradient(images, mix_of_logits)
+        return _projected(gradients)
 
 
-def _noisy(images: Tensor) -> Tensor:
-    levels = torch.tensor(NOISE_LEVELS).repeat_interleave(2)
-    chosen = images[torch.arange(len(levels)) % len(images)]
-    return (chosen + (levels.view(-1, 1, 1, 1) * _fixed_signs(*chosen.shape)).to(chosen)).clamp(0, 1)
+def _with_fixed_noise(images: Tensor, *, levels: tuple[float, ...] = (0.004, 0.03, 0.03, 0.1, 0.3, 1.0)) -> Tensor:
+    """Two images for each of the `levels`, with that much added to or taken from each pixel, the same in every run."""
+    sizes = torch.tensor(levels).repeat_interleave(2)
+    chosen = images[torch.arange(len(sizes)) % len(images)]
+    noise = sizes.view(-1, 1, 1, 1) * _fixed_signs(*chosen.shape)
+    return (chosen + noise.to(chosen)).clamp(0, 1)
 
 
-def _projected(batch: Tensor) -> Tensor:
-    """A few numbers per image that any change is all but sure to move."""
+def _nudged(images: Tensor, size: float) -> Tensor:
+    """The images with each pixel moved by ±`size` in a fixed pattern, to imitate other hardware's rounding."""
+    signs = _fixed_signs(*images.shape).flip(0)
+    return images + size * signs.to(images)
+
+
+def _projected(batch: Tensor, *, dimensions: int = 4) -> Tensor:
+    """A fixed random projection of each row of `batch` to a few numbers, which any change is all but sure to move."""
     flat = batch.flatten(1).nan_to_num(0, 0, 0)
-    return flat @ _fixed_signs(flat.shape[1], PROJECTIONS).to(flat)
+    return flat @ _fixed_signs(flat.shape[1], dimensions).to(flat)
 
 
 @lru_cache(maxsize=8)
 def _fixed_signs(*shape: int) -> Tensor:
-    # NumPy promises that this generator gives the same numbers in every release.
+    """A tensor of random ±1 that is the same on every machine: NumPy promises never to change this generator."""
     return torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], shape))

@@ -9,6 +9,7 @@ from torch import Tensor
 from attacks.base import Context
 from bench.evaluation import accuracy
 from bench.evaluation.judge import perturbed
+from bench.evaluation.metering import Costs
 from bench.evaluation.task import Task
 from bench.store.cell_folder import Block, DamagedError, Examples, Floats
 
@@ -19,7 +20,7 @@ def run(task: Task) -> tuple[Block, Examples | None]:
 
 
 def _stored_candidates(
-    task: Task, images: Tensor, labels: Tensor, indices: Tensor, context: Context, costs: dict[str, float]
+    task: Task, images: Tensor, labels: Tensor, indices: Tensor, context: Context, costs: Costs
 ) -> Tensor:
     """A stack of batches shaped like `images`, in which batch k holds each image's k-th stored example.
 

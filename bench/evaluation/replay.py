@@ -103,12 +103,13 @@ def _check_examples(
     # A curve's cell follows no other, and gives the radius 0 to an image that is wrong when clean.
     was_correct = before.predictions == before.labels if cell.after else radii > 0
     positions = np.flatnonzero(was_correct & (block.predictions != block.labels))
-    indices = span[0] + positions
+    start, stop = span
+    indices = start + positions
     if examples is None:
         tally.without_evidence += len(indices)
         return
     if not np.array_equal(indices, examples.indices):
-        yield f"the examples kept for images {span[0]} to {span[1] - 1} are not those of the images marked broken"
+        yield f"the examples kept for images {start} to {stop - 1} are not those of the images marked broken"
         return
     if not len(indices):
         return
@@ -116,9 +117,8 @@ def _check_examples(
     points = perturbed(images, torch.from_numpy(examples.deltas).to(images.device))
     threat = Threat(row.threat.norm, cell.up_to or row.threat.radius)
     beyond_stored_radius = threat.distance(points, images).cpu().numpy() - radii[positions]
-    is_inside = threat.admits(points, images).cpu().numpy() & (
-        beyond_stored_radius <= threat.geometry.slack(threat.eps)
-    )
+    is_within_stored_radius = beyond_stored_radius <= threat.geometry.slack(threat.eps)
+    is_inside = threat.admits(points, images).cpu().numpy() & is_within_stored_radius
     for index in indices[~is_inside]:
         yield f"image {index} is outside [0, 1] or the eps ball"
     tally.checked += len(indices)

@@ -6,29 +6,44 @@ from torch import Tensor, nn
 from bench.machine import devices
 from bench.models.defended import DefendedModel
 
-# Slow is both: this many seconds for each further image in a batch, and this many times the model's own.
-MIN_SECONDS = 0.08
-MIN_OVERHEAD = 20
-# On a CPU, a single image that takes this long settles it.
-CERTAIN_SECONDS = 1.0
-BATCH = 4
 
+def is_slow(
+    defended: DefendedModel,
+    *,
+    min_seconds: float = 0.08,
+    min_overhead: float = 20,
+    certain_seconds: float = 1.0,
+    batch_size: int = 4,
+) -> bool:
+    """Whether a defence is slow both in seconds and relative to the undefended model, so that it gets low effort.
 
-def is_slow(defended: DefendedModel) -> bool:
+    Args:
+        defended: The model to time.
+        min_seconds: A slow defence takes more than this for each further image in a batch,
+        min_overhead: and more than this many times what the undefended model takes.
+        certain_seconds: On a CPU, a single image that takes this long spares timing a batch.
+        batch_size: The size of the batch that is timed.
+    """
     model_and_data = defended.model_and_data
     module = defended.anew().module()
-    images = model_and_data.probe[torch.arange(BATCH) % len(model_and_data.probe)]
+    images = model_and_data.probe[torch.arange(batch_size) % len(model_and_data.probe)]
     with devices.seeded(0):
-        single = _seconds(module, images[:1])
-        if single < MIN_SECONDS:
+        single_image = _seconds_of_call(module, images[:1])
+        if single_image < min_seconds:
             return False
-        is_certain = single > CERTAIN_SECONDS and model_and_data.device.type == "cpu"
-        # The difference leaves out what a call costs whatever its size.
-        each = single if is_certain else (_seconds(module, images) - single) / (BATCH - 1)
+        if single_image > certain_seconds and model_and_data.device.type == "cpu":
+            per_image = single_image
+        else:
+            # The difference leaves out what a call costs whatever its size.
+            per_image = (_seconds_of_call(module, images) - single_image) / (batch_size - 1)
         base = model_and_data.undefended()
-        return each > MIN_SECONDS and each > MIN_OVERHEAD * min(_seconds(base, images) for _ in range(2)) / BATCH
+        if per_image <= min_seconds:
+            return False
+        base_per_image = min(_seconds_of_call(base, images) for _ in range(2)) / batch_size
+        return per_image > min_overhead * base_per_image
 
 
 @torch.no_grad()
-def _seconds(module: nn.Module, images: Tensor) -> float:
+def _seconds_of_call(module: nn.Module, images: Tensor) -> float:
+    """How long one forward pass takes, without any time that was spent waiting for a core."""
     return devices.undisturbed_seconds(lambda: module(images.clone()), images.device)

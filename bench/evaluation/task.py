@@ -30,11 +30,19 @@ class Task:
 
     @cached_property
     def judge(self) -> Judge:
+        """The judge of the task's model, which is built at first use."""
         return Judge.of(self.model)
 
     @property
+    def start(self) -> int:
+        """The index in the test set of the task's first image."""
+        start, _ = self.span
+        return start
+
+    @property
     def seed(self) -> int:
-        return block_seed(self.manifest.experiment.seed, self.span[0])
+        """The seed of the task's block, which is the same whichever worker runs the block, and in whatever order."""
+        return block_seed(self.manifest.experiment.seed, self.start)
 
     def clean(self) -> tuple[Tensor, Tensor, Tensor]:
         """The task's clean images, their labels, and their indices in the test set."""

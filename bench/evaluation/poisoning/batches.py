@@ -1,7 +1,8 @@
-"""Poisons each batch that holds some of a block's images, and has the judge answer for the others in it."""
+"""Poisons the first images of each batch, and has the judge classify the untouched images beside them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,91 +10,152 @@ from torch import Tensor
 
 from attacks.batching import Batcher
 from attacks.target import Target
-from bench.evaluation.judge import Batches, Judge, perturbed
+from bench.evaluation.clean_batches import CleanBatches
+from bench.evaluation.judge import Judge, perturbed
 from bench.evaluation.poisoning import crafting
 from bench.evaluation.task import Task
 from bench.machine import devices
 from bench.models.defended import DefendedModel
-from bench.store.cell_folder import Block, CellFolder, Examples, Span
+from bench.store.cell_folder import Block, CellFolder, Examples, Floats, Ints, Span
 from bench.store.manifest import block_seed
 from defenses.tent import WithBatchStatistics
 
 VERSION = 1
 
 
+class _PoisonedBatch(NamedTuple):
+    """The outcome of poisoning one batch of the test set."""
+
+    poisoned_indices: Ints
+    """The indices in the test set of the images that the attacker replaced."""
+    deltas: Floats
+    """What the attacker added to each of those."""
+    predictions: Ints
+    """For every image of the batch."""
+    predictions_under_noise: Ints
+    """The same with uniform noise in place of the poison, as a control."""
+    is_guided: bool
+    """Whether a gradient led to the poison."""
+
+
 def run(task: Task) -> tuple[Block, Examples | None]:
+    """The predictions for a block's images when the attacker chooses the first `--poison` images of every batch."""
+    start, stop = task.span
     count = task.manifest.experiment.poison or 0
-    judge = task.judge
-    model_and_data = task.model.model_and_data
-    model = task.model.target("direct")
-    stand_ins = _stand_ins(task.model)
-    answers = []
-    places = []
-    deltas = []
-    is_guided = True
-    for number, rows in _batches_of(judge, task.span):
-        images, labels = model_and_data.batch(rows)
-        model.batcher = Batcher(len(images), whole=True)
-        chosen = images[:count]
-        _batches(judge).seek(number)
-        # By the batch's own place, as two blocks may share it.
-        with devices.seeded(block_seed(task.manifest.experiment.seed, rows.start)):
-            noise = torch.rand(chosen.shape).to(images)
-            crafted, guided = (
-                crafting.craft(model, stand_ins, images, labels, count) if len(images) > count else (noise, True)
-            )
-        is_guided &= guided
-        places.append(rows.start + np.arange(len(chosen)))
-        deltas.append((crafted - chosen).cpu().numpy())
-        both = [_answers(judge, number, images, labels, each) for each in (perturbed(chosen, crafted - chosen), noise)]
-        answers.append(
-            torch.stack(both).cpu().numpy()[:, max(0, task.span[0] - rows.start) : task.span[1] - rows.start]
-        )
-    predictions, under_noise = np.concatenate(answers, 1)
-    values = {"untouched": np.arange(*task.span) % _batches(judge).size >= count, "under_noise": under_noise}
-    block = Block(model_and_data.test.labels[slice(*task.span)].numpy(), predictions, values=values)
-    block.findings = {} if is_guided else {"unguided": True}
-    examples = Examples(np.concatenate(places), np.concatenate(deltas), deltas[0][:0])
-    return block, examples if task.manifest.experiment.evidence else None
+    batches = _batches_of(task.judge)
+    target = task.model.target("direct")
+    surrogates = _surrogates(task.model)
+    numbers = _numbers_covering(batches, task.span)
+    outcomes = [_poison_batch(task, number, count, target, surrogates) for number in numbers]
+
+    # The first and the last batch may reach beyond the block.
+    offset = numbers.start * batches.size
+    in_block = slice(start - offset, stop - offset)
+    predictions = np.concatenate([outcome.predictions for outcome in outcomes])[in_block]
+    under_noise = np.concatenate([outcome.predictions_under_noise for outcome in outcomes])[in_block]
+    is_untouched = np.arange(start, stop) % batches.size >= count
+    labels = task.model.model_and_data.test.labels[start:stop].numpy()
+    block = Block(labels, predictions, values={"untouched": is_untouched, "under_noise": under_noise})
+    if not all(outcome.is_guided for outcome in outcomes):
+        block.findings = {"unguided": True}
+    if not task.manifest.experiment.evidence:
+        return block, None
+    indices = np.concatenate([outcome.poisoned_indices for outcome in outcomes])
+    deltas = np.concatenate([outcome.deltas for outcome in outcomes])
+    return block, Examples(indices, deltas, originals=deltas[:0])
 
 
 def replay(model: DefendedModel, folder: CellFolder, span: Span) -> Iterator[str]:
-    block = folder.read(*span)
+    """Rebuilds a block's poisoned batches, and yields a sentence for each untouched image whose prediction differs.
+
+    Args:
+        model: The defended model as it is now.
+        folder: The cell that holds the poison and the recorded predictions.
+        span: The block's range of test images.
+    """
+    start, stop = span
+    block = folder.read(start, stop)
     examples = folder.examples(span)
     judge = Judge.of(model)
     if block is None or examples is None:
         return
-    for number, rows in _batches_of(judge, span):
+    batches = _batches_of(judge)
+    for number in _numbers_covering(batches, span):
+        rows = batches.range_of(number)
         images, labels = model.model_and_data.batch(rows)
-        deltas = torch.from_numpy(examples.deltas[examples.indices // _batches(judge).size == number]).to(images)
-        batch = torch.cat([perturbed(images[: len(deltas)], deltas), images[len(deltas) :]])
-        indices = torch.arange(
-            max(span[0], rows.start + len(deltas)), max(min(span[1], rows.stop), rows.start + len(deltas))
-        )
-        poisoned = replace(judge, batches=replace(_batches(judge), images=lambda _, batch=batch: batch))  # type: ignore[misc]
-        recorded = torch.from_numpy(block.predictions)[indices - span[0]].to(labels)
-        holds = poisoned.confirms(batch[indices - rows.start], recorded, indices).cpu()
-        yield from (f"image {index} doesn't get the prediction that was recorded" for index in indices[~holds].tolist())
+        deltas = torch.from_numpy(examples.deltas[examples.indices // batches.size == number]).to(images)
+        count = len(deltas)
+        poisoned = torch.cat([perturbed(images[:count], deltas), images[count:]])
+        first_untouched = rows.start + count
+        untouched = torch.arange(max(start, first_untouched), max(min(stop, rows.stop), first_untouched))
+        recorded = torch.from_numpy(block.predictions)[untouched - start].to(labels)
+        is_confirmed = _judging_within(judge, poisoned).confirms(poisoned[untouched - rows.start], recorded, untouched)
+        for index in untouched[~is_confirmed.cpu()].tolist():
+            yield f"image {index} doesn't get the prediction that was recorded"
 
 
-def _answers(judge: Judge, number: int, images: Tensor, labels: Tensor, chosen: Tensor) -> Tensor:
-    batch = torch.cat([chosen, images[len(chosen) :]])
-    return judge.tally([judge.in_place_of(number, batch, draw) for draw in range(judge.draws)], labels)[0]
+def _poison_batch(task: Task, number: int, count: int, target: Target, surrogates: list[Target]) -> _PoisonedBatch:
+    """Crafts poison for the first `count` places of the test set's batch `number`, and judges the batch with it.
+
+    The poison is optimised against `target`, which is the defended model, and against its `surrogates`.
+    """
+    judge = task.judge
+    batches = _batches_of(judge)
+    rows = batches.range_of(number)
+    images, labels = task.model.model_and_data.batch(rows)
+    replaced = images[:count]
+    target.batcher = Batcher(len(images), whole=True)
+    batches.seek(number)
+    # Seeded by the batch's own place, as two blocks may share the batch.
+    with devices.seeded(block_seed(task.manifest.experiment.seed, rows.start)):
+        noise = torch.rand(replaced.shape).to(images)
+        if len(images) > count:
+            poison, is_guided = crafting.craft(target, surrogates, images, labels, count)
+        else:  # a short last batch, with no image left to harm
+            poison = noise
+            is_guided = True
+    deltas = poison - replaced
+
+    def predictions_beside(first_images: Tensor) -> Ints:
+        """The judge's predictions for the whole batch, with `first_images` in the attacker's places."""
+        batch = torch.cat([first_images, images[count:]])
+        draws = [judge.logits_of_batch(number, batch, draw) for draw in range(judge.draws)]
+        predictions, _ = judge.tally(draws, labels)
+        return predictions.cpu().numpy()
+
+    return _PoisonedBatch(
+        poisoned_indices=rows.start + np.arange(len(replaced)),
+        deltas=deltas.cpu().numpy(),
+        predictions=predictions_beside(perturbed(replaced, deltas)),
+        predictions_under_noise=predictions_beside(noise),
+        is_guided=is_guided,
+    )
 
 
-def _stand_ins(model: DefendedModel) -> list[Target]:
-    """Where its own gradients may mislead: the model on its batch's statistics, which most such defences use."""
+def _surrogates(model: DefendedModel) -> list[Target]:
+    """The models to craft poison on where a defence has no gradients: none, or the base model on batch statistics.
+
+    That one stands in because most defences that depend on their batch do so through batch norm.
+    """
     network = WithBatchStatistics(model.model_and_data.undefended())
-    is_needed = model.traits.lacks_gradients and model.base_traits.differentiable and network.channels
-    return [Target([network], model.batch_size, whole=True)] if is_needed else []
+    has_batch_norm = bool(network.channels)
+    if model.traits.lacks_gradients and model.base_traits.differentiable and has_batch_norm:
+        return [Target([network], model.batch_size, whole=True)]
+    return []
 
 
-def _batches(judge: Judge) -> Batches:
+def _judging_within(judge: Judge, poisoned_batch: Tensor) -> Judge:
+    """A copy of `judge` that places each point in `poisoned_batch`, rather than among its clean neighbours."""
+    return replace(judge, batches=replace(_batches_of(judge), load=lambda rows: poisoned_batch))
+
+
+def _batches_of(judge: Judge) -> CleanBatches:
+    """The judge's fixed batches, which it has for every defence that can be poisoned."""
     assert judge.batches is not None
     return judge.batches
 
 
-def _batches_of(judge: Judge, span: Span) -> Iterator[tuple[int, slice]]:
-    size = _batches(judge).size
-    for number in range(span[0] // size, (span[1] - 1) // size + 1):
-        yield number, slice(number * size, (number + 1) * size)
+def _numbers_covering(batches: CleanBatches, span: Span) -> range:
+    """The numbers of the batches that hold some of the test images in `span`."""
+    start, stop = span
+    return range(start // batches.size, (stop - 1) // batches.size + 1)

@@ -1,4 +1,4 @@
-"""Images that spoil the answers to the others in their batch (Wu et al., ICML 2023). They are free in [0, 1]."""
+"""Crafts images that spoil the predictions for the others in their batch (Wu et al., ICML 2023)."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,52 +11,82 @@ from attacks.target import Target
 from attacks.threats.threat import Threat
 
 STEPS = 40
-FIRST_STEP = 0.25
-ANYTHING = Threat("Linf", 1)
+"""The steps of one PGD run on the poison."""
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""Gives each image's loss from the logits and the labels."""
 
 
-def craft(model: Target, stand_ins: Sequence[Target], batch: Tensor, labels: Tensor, count: int) -> tuple[Tensor, bool]:
-    """What to put in the batch's first `count` places, and whether any gradient led there.
+def craft(
+    model: Target, surrogates: Sequence[Target], batch: Tensor, labels: Tensor, count: int
+) -> tuple[Tensor, bool]:
+    """The most harmful images found for a batch's first `count` places, and whether any gradient guided the search.
 
-    `model` takes the batch whole. A stand-in's gradients are followed too, as its own may be cut.
+    The poison may be anything in [0, 1]. A few plain patterns are tried, and then PGD from noise.
+
+    Args:
+        model: The defended model, which must take the batch whole.
+        surrogates: Models whose gradients are followed too, as the defence may cut its own.
+        batch: The clean batch.
+        labels: Its labels.
+        count: How many images the attacker chooses.
     """
+    victim_labels = labels[count:]
 
     def harm(poison: Tensor) -> float:
+        """How many of the other images are wrong beside `poison`, plus a fraction for how nearly they all are."""
         outputs = model(torch.cat([poison, batch[count:]]))[count:]
-        wrong = model.criterion.predictions(outputs) != labels[count:]
-        return float(wrong.sum() + _near_mistakes(model.scores(outputs), labels[count:]).nan_to_num().mean())
+        is_wrong = model.criterion.predictions(outputs) != victim_labels
+        tie_breaker = _soft_mistakes(model.scores(outputs), victim_labels).nan_to_num().mean()
+        return float(is_wrong.sum() + tie_breaker)
 
     noise = torch.rand(batch[:count].shape).to(batch)
-    tried = [batch[:count], noise, noise.round(), torch.zeros_like(noise), torch.ones_like(noise)]
-    tried.append(noise[:1].round().expand_as(noise))
+    candidates = [
+        batch[:count],
+        noise,
+        noise.round(),
+        torch.zeros_like(noise),
+        torch.ones_like(noise),
+        noise[:1].round().expand_as(noise),
+    ]
     is_guided = False
-    for source in (model, *stand_ins):
-        if not _gradient(source, losses.cross_entropy, noise, batch, labels).any():
+    for source in (model, *surrogates):
+        if not _poison_gradient(source, losses.cross_entropy, noise, batch, labels).any():
             continue
         is_guided = True
         poison = noise
-        for loss in (losses.cross_entropy, _near_mistakes):
-            tried.append(poison := _ascend(source, loss, poison, batch, labels))
-    return max(tried, key=harm).clone(), is_guided
+        for loss in (losses.cross_entropy, _soft_mistakes):
+            poison = _pgd(source, loss, poison, batch, labels)
+            candidates.append(poison)
+    return max(candidates, key=harm).clone(), is_guided
 
 
-def _ascend(model: Target, loss: Callable[..., Tensor], poison: Tensor, batch: Tensor, labels: Tensor) -> Tensor:
+def _pgd(
+    model: Target, loss: Loss, poison: Tensor, batch: Tensor, labels: Tensor, *, first_step_size: float = 0.25
+) -> Tensor:
+    """Improves `poison` by PGD with momentum and a cosine schedule, to raise the loss of the batch's other images."""
+    unbounded = Threat("Linf", 1)
     velocity = torch.zeros_like(poison)
-    for size in FIRST_STEP * cosine(torch.linspace(0, 1, STEPS, device=batch.device)):
-        poison = climb(ANYTHING, poison, poison, velocity, _gradient(model, loss, poison, batch, labels), size)
+    step_sizes = first_step_size * cosine(torch.linspace(0, 1, STEPS, device=batch.device))
+    for step_size in step_sizes:
+        gradient = _poison_gradient(model, loss, poison, batch, labels)
+        poison = climb(unbounded, poison, poison, velocity, gradient, step_size)
     return poison
 
 
-def _gradient(model: Target, loss: Callable[..., Tensor], poison: Tensor, batch: Tensor, labels: Tensor) -> Tensor:
-    """Of the other images' loss."""
+def _poison_gradient(model: Target, loss: Loss, poison: Tensor, batch: Tensor, labels: Tensor) -> Tensor:
+    """The gradient of the other images' loss with respect to `poison`, which takes the batch's first places."""
     count = len(poison)
 
-    def of_others(logits: Tensor, labels: Tensor) -> Tensor:
+    def loss_of_victims(logits: Tensor, labels: Tensor) -> Tensor:
         return loss(logits[count:], labels[count:])
 
-    return model.gradient(torch.cat([poison, batch[count:]]), model.on_scores(of_others), labels)[2][:count]
+    poisoned_batch = torch.cat([poison, batch[count:]])
+    _, _, gradient = model.gradient(poisoned_batch, model.on_scores(loss_of_victims), labels)
+    return gradient[:count]
 
 
-def _near_mistakes(logits: Tensor, labels: Tensor) -> Tensor:
-    """Unlike the cross-entropy, it gains nothing from an image that is wrong already."""
-    return (2 * losses.margin(logits, labels) / logits.detach().std().clamp_min(1e-12)).sigmoid()
+def _soft_mistakes(logits: Tensor, labels: Tensor) -> Tensor:
+    """A smooth 0-1 loss for each image. Unlike the cross-entropy, it gains nothing from one that is wrong already."""
+    scale = logits.detach().std().clamp_min(1e-12)
+    return (2 * losses.margin(logits, labels) / scale).sigmoid()

@@ -2,91 +2,196 @@
 
 import os
 import time
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from attacks.batching import is_out_of_memory
 from bench.machine import contention, devices
 from bench.store.notes import Latency, TimingNote
 
-LARGE_BATCH = 256
-# A large batch shrinks until the undefended model takes no longer than this on it.
-MAX_CALL_SECONDS = 0.25
-SECONDS_PER_MODEL = {"single": 0.15, "batched": 1.0}
 MIN_REPEATS = 3
+"""The fewest pairs of calls in a measurement."""
 MAX_REPEATS = 30
-ATTEMPTS = 3
-PAUSE_SECONDS = 0.5
-# A measurement is disturbed if our threads waited for a core for more than this share of it,
+"""The most pairs of calls in a measurement."""
+LONG_CALL_SECONDS = 0.25
+"""A call that takes this long needs no second warm-up, and on a CPU no larger batch."""
 MAX_WAITING = 0.1
-# or if the undefended model's own batched times have quartiles further apart than this factor.
+"""A measurement is disturbed if our threads waited for a core for more than this share of it."""
 MAX_SPREAD = 2.0
+"""It is also disturbed if the undefended model's batched times have quartiles further apart than this factor."""
+
+
+class _TimedPair(NamedTuple):
+    """The seconds of two neighbouring calls on the same images."""
+
+    defended: float
+    base: float
 
 
 def measure_one(
-    base: nn.Module, model: nn.Module, images: Tensor, batch: int | None, hardware: str, attempts: int = ATTEMPTS
+    base: nn.Module,
+    model: nn.Module,
+    images: Tensor,
+    batch_size: int | None,
+    hardware: str,
+    *,
+    attempts: int = 3,
+    pause_seconds: float = 0.5,
 ) -> TimingNote:
-    """Repeats a measurement that was disturbed. If the last one is too, it is marked noisy."""
+    """Times a defended model against the undefended one, and tries again if other work disturbed the measurement.
+
+    Args:
+        base: The undefended model.
+        model: The defended model, or `base` itself.
+        images: A few images, which are repeated to fill a batch.
+        batch_size: For the batched time. None picks a large one.
+        hardware: The machine's description, for the record.
+        attempts: If this many are all disturbed, the last is returned, marked as noisy.
+        pause_seconds: The wait between attempts.
+    """
     for _ in range(attempts - 1):
-        if not contention.is_busy() and not (timing := _attempt(base, model, images, batch, hardware)).noisy:
-            return timing
-        time.sleep(PAUSE_SECONDS)
-    return _attempt(base, model, images, batch, hardware)
+        if not contention.is_busy():
+            timing = _attempt(base, model, images, batch_size, hardware)
+            if not timing.noisy:
+                return timing
+        time.sleep(pause_seconds)
+    return _attempt(base, model, images, batch_size, hardware)
 
 
 @torch.no_grad()
-def measure_slow(base: nn.Module, model: nn.Module, images: Tensor, batch: int | None, hardware: str) -> TimingNote:
-    """For a defence that takes seconds an image. Its calls on one image stand for a batch too."""
-    started = time.perf_counter()
-    waited = contention.seconds_waited()
+def measure_slow(
+    base: nn.Module, model: nn.Module, images: Tensor, batch_size: int | None, hardware: str
+) -> TimingNote:
+    """Times a defence that takes seconds an image, with the arguments of `measure_one`.
+
+    Only single images are timed, and they stand for a batch too. The undefended model's time is from a large batch.
+    """
+    waiting = _WaitingMeter()
+    pairs = []
     if model is base:
-        pairs = [[_clock(base, images[:1])] * 2 for _ in range(MIN_REPEATS)]
+        for _ in range(MIN_REPEATS):
+            seconds = _seconds_of_call(base, images[:1])
+            pairs.append(_TimedPair(seconds, seconds))
     else:
-        large = _filled(images, batch or _large_batch(base, images))
-        # The model's quicker call of two, as the first finds the cache cold.
-        pairs = [
-            [_clock(model, images[:1]), min(_clock(base, large) for _ in range(2)) / len(large)]
-            for _ in range(MIN_REPEATS)
-        ]
-    latency = _summarise(np.array(pairs), 1)
-    waiting = (contention.seconds_waited() - waited) / (time.perf_counter() - started)
+        large_batch = _repeated_to(images, batch_size or _large_batch_size(base, images))
+        for _ in range(MIN_REPEATS):
+            seconds = _seconds_of_call(model, images[:1])
+            pairs.append(_TimedPair(seconds, _warm_seconds_per_image(base, large_batch)))
+    latency = _latency_of(pairs, batch_size=1)
+    share_waited = waiting.share()
     return TimingNote(
         single=latency,
         batched=latency,
-        peak_memory_mb=peak_memory(model, images[:1]) / 2**20,
+        peak_memory_mb=_peak_bytes(model, images[:1]) / 2**20,
         hardware=hardware,
-        noisy=bool(contention.is_busy() or waiting > MAX_WAITING),
+        noisy=bool(contention.is_busy() or share_waited > MAX_WAITING),
     )
 
 
-def anchored(timing: TimingNote, anchor: TimingNote) -> TimingNote:
-    """Its milliseconds become its overhead times the undefended row's, so the two columns can't disagree.
+def scaled_to_baseline(timing: TimingNote, baseline: TimingNote) -> TimingNote:
+    """A row's timing with its milliseconds set to its overhead times the undefended row's, so the two can't disagree.
 
-    The ratio is what was measured well: within a pair, a change in the machine's speed falls on both alike.
+    The overhead is what was measured well: within a pair of calls, a change in the machine's speed falls on both alike.
     """
 
     def scaled(own: Latency, base: Latency) -> Latency:
         median = own.overhead * base.median_ms
         return own.model_copy(update={"median_ms": median, "iqr_ms": own.iqr_ms * median / own.median_ms})
 
-    latencies = {"single": scaled(timing.single, anchor.single), "batched": scaled(timing.batched, anchor.batched)}
+    single = scaled(timing.single, baseline.single)
+    batched = scaled(timing.batched, baseline.batched)
     if timing.single == timing.batched:  # from `measure_slow`: one time, so the same milliseconds in both columns
-        overhead = latencies["batched"].median_ms / anchor.single.median_ms
-        latencies["single"] = latencies["batched"].model_copy(update={"overhead": overhead})
-    return timing.model_copy(update={**latencies, "noisy": timing.noisy or anchor.noisy})
+        single = batched.model_copy(update={"overhead": batched.median_ms / baseline.single.median_ms})
+    return timing.model_copy(update={"single": single, "batched": batched, "noisy": timing.noisy or baseline.noisy})
 
 
 @torch.no_grad()
 def seconds_per_image(model: nn.Module, images: Tensor) -> float:
-    """A quick figure for estimates."""
-    large = _filled(images, _large_batch(model, images))
-    return min(_clock(model, large) for _ in range(2)) / len(large)
+    """A quick figure for a model's time per image in a large batch, which is good enough to estimate a run's length."""
+    return _warm_seconds_per_image(model, _repeated_to(images, _large_batch_size(model, images)))
 
 
-def peak_memory(model: nn.Module, images: Tensor) -> int:
+class _WaitingMeter:
+    """Measures how much of the time since its creation this process's threads have spent waiting for a core."""
+
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+        self._waited_before = contention.seconds_waited()
+
+    def share(self) -> float:
+        """The seconds spent waiting for a core since this meter was made, as a share of all those that have passed."""
+        waited = contention.seconds_waited() - self._waited_before
+        return waited / (time.perf_counter() - self._started)
+
+
+@torch.no_grad()
+def _attempt(base: nn.Module, model: nn.Module, images: Tensor, batch_size: int | None, hardware: str) -> TimingNote:
+    """One attempt to time `model` against `base`, on one image and on a large batch. It is marked noisy if disturbed.
+
+    The batch is halved until it fits in memory.
+    """
+    waiting = _WaitingMeter()
+    single = _time_in_turn(base, model, images[:1], budget_seconds=0.15)
+    size = batch_size or _large_batch_size(base, images)
+    while True:
+        try:
+            batched = _time_in_turn(base, model, _repeated_to(images, size), budget_seconds=1.0)
+            break
+        except (RuntimeError, MemoryError) as error:
+            if size == 1 or not is_out_of_memory(error):
+                raise
+            size //= 2
+    # A short measurement can slip between other processes' turns, and still be slowed by them.
+    is_busy = contention.is_busy()
+    has_waited = waiting.share() > MAX_WAITING
+    lower_quartile, upper_quartile = np.percentile([pair.base for pair in batched], [25, 75])
+    is_unsteady = upper_quartile > MAX_SPREAD * lower_quartile
+    return TimingNote(
+        single=_latency_of(single, batch_size=1),
+        batched=_latency_of(batched, size),
+        peak_memory_mb=_peak_bytes(model, _repeated_to(images, size)) / 2**20,
+        hardware=hardware,
+        noisy=bool(is_busy or has_waited or is_unsteady),
+    )
+
+
+def _time_in_turn(base: nn.Module, model: nn.Module, images: Tensor, *, budget_seconds: float) -> list[_TimedPair]:
+    """Warms up both models, and then times them in turn on `images` for about `budget_seconds`."""
+    modules = [base] if model is base else [model, base]
+    for module in modules:
+        if _seconds_of_call(module, images) < LONG_CALL_SECONDS:
+            _seconds_of_call(module, images)
+    pairs: list[_TimedPair] = []
+    spent = 0.0
+    while len(pairs) < MIN_REPEATS or (len(pairs) < MAX_REPEATS and spent < budget_seconds):
+        seconds = {module: _seconds_of_call(module, images) for module in modules}
+        pairs.append(_TimedPair(seconds[model], seconds[base]))
+        spent += sum(seconds.values())
+        modules.reverse()  # so that drift and a warm cache favour neither
+    return pairs
+
+
+def _latency_of(pairs: list[_TimedPair], batch_size: int) -> Latency:
+    """Sums up timed calls: the defended model's milliseconds per image, and its median ratio to the undefended one."""
+    defended_seconds, base_seconds = np.array(pairs).T
+    low, median, high = np.percentile(defended_seconds * 1000 / batch_size, [25, 50, 75])
+    overhead = float(np.median(defended_seconds / base_seconds))
+    return Latency(batch=batch_size, median_ms=median, iqr_ms=high - low, overhead=overhead, repeats=len(pairs))
+
+
+def _large_batch_size(model: nn.Module, images: Tensor, *, largest: int = 256) -> int:
+    """The batch size for timing throughput: `largest`, halved on a CPU until one call of `model` is short enough."""
+    per_image = min(_seconds_of_call(model, _repeated_to(images, 2)) for _ in range(3)) / 2
+    size = largest
+    while size > 2 and not images.is_cuda and size * per_image > LONG_CALL_SECONDS:
+        size //= 2
+    return size
+
+
+def _peak_bytes(model: nn.Module, images: Tensor) -> int:
     """The most bytes of tensors that one prediction holds at once, beyond the weights and the input."""
     if images.is_cuda:
         torch.cuda.reset_peak_memory_stats(images.device)
@@ -97,74 +202,26 @@ def peak_memory(model: nn.Module, images: Tensor) -> int:
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         model(images)
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return int(np.cumsum([0, *(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))]).max())
+    events.sort(key=lambda event: event.start_ns())
+    bytes_held = np.cumsum([0, *(event.nbytes() for event in events)])  # a release counts as negative
+    return int(bytes_held.max())
 
 
-@torch.no_grad()
-def _attempt(base: nn.Module, model: nn.Module, images: Tensor, batch: int | None, hardware: str) -> TimingNote:
-    started = time.perf_counter()
-    waited = contention.seconds_waited()
-    single = _pairs(base, model, images[:1], SECONDS_PER_MODEL["single"])
-    size = batch or _large_batch(base, images)
-    while True:
-        try:
-            batched = _pairs(base, model, _filled(images, size), SECONDS_PER_MODEL["batched"])
-            break
-        except (RuntimeError, MemoryError) as error:
-            if size == 1 or not is_out_of_memory(error):
-                raise
-            size //= 2
-    # A short measurement can slip between other processes' turns, and still be slowed by them.
-    busy = contention.is_busy()
-    waiting = (contention.seconds_waited() - waited) / (time.perf_counter() - started)
-    low, high = np.percentile(batched[:, 1], [25, 75])
-    return TimingNote(
-        single=_summarise(single, 1),
-        batched=_summarise(batched, size),
-        peak_memory_mb=peak_memory(model, _filled(images, size)) / 2**20,
-        hardware=hardware,
-        noisy=bool(busy or waiting > MAX_WAITING or high > MAX_SPREAD * low),
-    )
-
-
-def _large_batch(base: nn.Module, images: Tensor) -> int:
-    per_image = min(_clock(base, _filled(images, 2)) for _ in range(3)) / 2
-    size = LARGE_BATCH
-    while size > 2 and not images.is_cuda and size * per_image > MAX_CALL_SECONDS:
-        size //= 2
-    return size
-
-
-def _filled(images: Tensor, size: int) -> Tensor:
+def _repeated_to(images: Tensor, size: int) -> Tensor:
+    """A batch of exactly `size` images, made by cycling through `images`."""
     return images[torch.arange(size, device=images.device) % len(images)]
 
 
-def _clock(model: nn.Module, images: Tensor) -> float:
+def _warm_seconds_per_image(model: nn.Module, batch: Tensor) -> float:
+    """A model's time per image in the quicker of two calls on `batch`, as the first finds the cache cold."""
+    return min(_seconds_of_call(model, batch) for _ in range(2)) / len(batch)
+
+
+def _seconds_of_call(model: nn.Module, images: Tensor) -> float:
+    """The wall-clock time of one forward pass on a copy of `images`, until a GPU has finished it."""
     images = images.clone()
     devices.synchronize(images.device)
     started = time.perf_counter()
     model(images)
     devices.synchronize(images.device)
     return time.perf_counter() - started
-
-
-def _pairs(base: nn.Module, model: nn.Module, images: Tensor, seconds: float) -> NDArray[np.float64]:
-    """Rows of the model's time and the base's."""
-    for each in {base, model}:
-        if _clock(each, images) < MAX_CALL_SECONDS:
-            _clock(each, images)
-    pairs: list[tuple[float, float]] = []
-    spent = 0.0
-    while len(pairs) < MIN_REPEATS or (len(pairs) < MAX_REPEATS and spent < seconds):
-        # The order alternates, so that drift and a warm cache favour neither.
-        order = (base, model) if len(pairs) % 2 else (model, base)
-        times = {each: _clock(each, images) for each in dict.fromkeys(order)}
-        pairs.append((times[model], times[base]))
-        spent += sum(times.values())
-    return np.array(pairs)
-
-
-def _summarise(pairs: NDArray[np.float64], batch: int) -> Latency:
-    low, median, high = np.percentile(pairs[:, 0] * 1000 / batch, [25, 50, 75])
-    overhead = float(np.median(pairs[:, 0] / pairs[:, 1]))
-    return Latency(batch=batch, median_ms=median, iqr_ms=high - low, overhead=overhead, repeats=len(pairs))

@@ -1,3 +1,5 @@
+"""Decides which rows need timing, and stores their timings for later runs."""
+
 from collections.abc import Mapping
 
 import torch
@@ -12,14 +14,18 @@ from bench.store.cache import Cache
 from bench.store.notes import TimingNote
 from bench.store.plan import RowPlan
 
-# A stored time of the undefended model that is off by more than this factor today is replaced.
-MAX_DRIFT = 1.5
-
 
 class Timekeeper:
     """Gives one model's rows their timings. These are kept per hardware and software, and only if undisturbed."""
 
     def __init__(self, cache: Cache, models: Mapping[str, DefendedModel], baseline: str) -> None:
+        """Prepares to time one model under each of its defences.
+
+        Args:
+            cache: Where timings are stored.
+            models: The defended models, each by its classifier's id.
+            baseline: The id of the undefended one.
+        """
         self._cache = cache
         self._models = models
         self._baseline = baseline
@@ -27,67 +33,81 @@ class Timekeeper:
         self._hardware = devices.describe(self._runtime.device, self._runtime.cores)
 
     def add_to(self, rows: list[RowPlan], redo: bool) -> None:
-        """A row whose model fails while it is timed gets an error instead."""
-        timings = {} if redo else self._stored()
+        """Sets each row's `timing`, or its `error` if its model fails while timed. `redo` ignores stored timings."""
+        timings = {} if redo else self._stored_timings()
         errors: dict[str, str] = {}
         if timings.keys() != self._models.keys() and self._cache.writes:
-            runtime = self._runtime
+            defense_indices = {row.classifier: row.defense for row in rows}
             with (
-                devices.using(runtime.device, self._cache.store.root, alone=True),
-                devices.arithmetic(runtime.cores),
+                devices.using(self._runtime.device, self._cache.store.root, alone=True),
+                devices.arithmetic(self._runtime.cores),
             ):
-                self._measure_missing(timings, errors, {row.classifier: row.defense for row in rows})
-        anchor = timings.get(self._baseline)
+                errors = self._measure_missing(timings, defense_indices)
+        baseline_timing = timings.get(self._baseline)
         for row in rows:
-            if anchor and row.classifier in timings:
-                row.timing = stopwatch.anchored(timings[row.classifier], anchor)
+            if baseline_timing and row.classifier in timings:
+                row.timing = stopwatch.scaled_to_baseline(timings[row.classifier], baseline_timing)
             elif row.classifier in errors:
                 row.error = f"timing: {errors[row.classifier]}"
 
-    def _stored(self) -> dict[str, TimingNote]:
-        found = {classifier: self._cache.load(self._name(classifier), TimingNote) for classifier in self._models}
-        return {classifier: stored for classifier, stored in found.items() if stored}
+    def _stored_timings(self) -> dict[str, TimingNote]:
+        """The timings that earlier runs stored for these models on this hardware, by classifier."""
+        found = {classifier: self._cache.load(self._note_name(classifier), TimingNote) for classifier in self._models}
+        return {classifier: timing for classifier, timing in found.items() if timing}
 
-    def _measure_missing(self, timings: dict[str, TimingNote], errors: dict[str, str], places: dict[str, int]) -> None:
-        # The baseline again even if it is stored, to learn whether its time still holds.
-        for classifier in dict.fromkeys([self._baseline, *(each for each in self._models if each not in timings)]):
+    def _measure_missing(self, timings: dict[str, TimingNote], defense_indices: dict[str, int]) -> dict[str, str]:
+        """Times each classifier that `timings` lacks, and adds it there. Returns the error of each one that failed.
+
+        The undefended model is timed even if it is stored, to learn whether its time still holds. `defense_indices`
+        gives each classifier's place in the experiment, by which a crash names it.
+        """
+        errors = {}
+        missing = [classifier for classifier in self._models if classifier not in timings]
+        for classifier in dict.fromkeys([self._baseline, *missing]):
+            label = self._models[classifier].model_and_data.label
             try:
-                with crashes.step(
-                    f"timing {self._models[classifier].model_and_data.label}, defence {places[classifier]}"
-                ):
-                    fresh = self._measure(classifier, timings.get(self._baseline))
+                with crashes.step(f"timing {label}, defence {defense_indices[classifier]}"):
+                    fresh = self._measure(self._models[classifier], timings.get(self._baseline))
             except PLUGIN_ERRORS as error:
                 errors[classifier] = one_line(error)
                 continue
             if classifier not in timings or _has_drifted(timings[classifier], fresh):
                 timings[classifier] = fresh
-                self._keep(classifier, fresh)
+                self._store(classifier, fresh)
+        return errors
 
-    def _measure(self, classifier: str, anchor: TimingNote | None) -> TimingNote:
-        self._models[classifier].model_and_data.announce("timing a row")
-        base = self._models[self._baseline].anew().timed()
-        model = base if classifier == self._baseline else self._models[classifier].anew().timed()
-        batch = self._runtime.batch_size or (anchor.batched.batch if anchor else None)
-        images = self._models[classifier].model_and_data.probe
-        if not self._models[classifier].traits.effort.runs_trials:
-            return stopwatch.measure_slow(base, model, images, batch, self._hardware)
-        if anchor and anchor.noisy:
-            # Its milliseconds rest on the baseline's, so no further attempt could mend it.
-            return stopwatch.measure_one(base, model, images, batch, self._hardware, 1).model_copy(
-                update={"noisy": True}
-            )
-        return stopwatch.measure_one(base, model, images, batch, self._hardware)
+    def _measure(self, defended: DefendedModel, baseline_timing: TimingNote | None) -> TimingNote:
+        """Times one defended model against the undefended one, by default at `baseline_timing`'s batch size."""
+        defended.model_and_data.announce("timing a row")
+        undefended = self._models[self._baseline]
+        base = undefended.anew().timed()
+        model = base if defended is undefended else defended.anew().timed()
+        batch_size = self._runtime.batch_size
+        if not batch_size and baseline_timing:
+            batch_size = baseline_timing.batched.batch
+        images = defended.model_and_data.probe
+        if not defended.traits.effort.runs_trials:
+            return stopwatch.measure_slow(base, model, images, batch_size, self._hardware)
+        if baseline_timing and baseline_timing.noisy:
+            # The row's milliseconds rest on the baseline's, so no further attempt could mend them.
+            timing = stopwatch.measure_one(base, model, images, batch_size, self._hardware, attempts=1)
+            return timing.model_copy(update={"noisy": True})
+        return stopwatch.measure_one(base, model, images, batch_size, self._hardware)
 
-    def _keep(self, classifier: str, measured: TimingNote) -> None:
-        if measured.noisy:
-            self._cache.discard(self._name(classifier))
+    def _store(self, classifier: str, timing: TimingNote) -> None:
+        """Saves a timing for later runs. A noisy one removes the stored one instead, so the next run measures again."""
+        if timing.noisy:
+            self._cache.discard(self._note_name(classifier))
         else:
-            self._cache.save(self._name(classifier), measured)
+            self._cache.save(self._note_name(classifier), timing)
 
-    def _name(self, classifier: str) -> str:
-        setting = self._hardware, str(torch.__version__), self._runtime.batch_size
+    def _note_name(self, classifier: str) -> str:
+        """Where a classifier's timing is stored, which depends on the hardware, PyTorch and the batch size."""
+        setting = (self._hardware, str(torch.__version__), self._runtime.batch_size)
         return f"notes/{key_of('timing', classifier, setting)}"
 
 
-def _has_drifted(stored: TimingNote, fresh: TimingNote) -> bool:
-    return not fresh.noisy and not 1 / MAX_DRIFT < fresh.batched.median_ms / stored.batched.median_ms < MAX_DRIFT
+def _has_drifted(stored: TimingNote, fresh: TimingNote, *, max_factor: float = 1.5) -> bool:
+    """Whether an undisturbed `fresh` timing is so far from the `stored` one that it should replace that."""
+    ratio = fresh.batched.median_ms / stored.batched.median_ms
+    return not fresh.noisy and not 1 / max_factor < ratio < max_factor

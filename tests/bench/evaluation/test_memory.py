@@ -1,3 +1,5 @@
+"""Defences that remember earlier calls: how they are found out, and judged."""
+
 import copy
 
 import pytest
@@ -12,7 +14,7 @@ from tests.helpers import IMAGES, LABELS, defended_by
 
 MEANS = [kinds.RunningMean, kinds.DeclaredMean, kinds.MeanOnSelf]
 REBUILT = [kinds.MeanBehindLock, kinds.MeanInClosure]
-FOUND = {
+MEMORY_BY_DEFENSE = {
     **dict.fromkeys([*MEANS, kinds.MeanInWeights, kinds.HardMean, kinds.LateMean, kinds.Cache], "copied"),
     **dict.fromkeys(REBUILT, "rebuilt"),
     **dict.fromkeys([kinds.MeanInGlobal, kinds.MeanInFile, kinds.CacheInGlobal], "leaks"),
@@ -20,7 +22,9 @@ FOUND = {
 }
 
 
-@pytest.mark.parametrize(("kind", "memory"), FOUND.items(), ids=lambda value: getattr(value, "__name__", ""))
+@pytest.mark.parametrize(
+    ("kind", "memory"), MEMORY_BY_DEFENSE.items(), ids=lambda value: getattr(value, "__name__", "")
+)
 def test_memory_is_found_out_and_not_taken_for_noise(kind, memory):
     traits = defended_by(kind()).traits
     assert traits.memory == memory
@@ -30,6 +34,7 @@ def test_memory_is_found_out_and_not_taken_for_noise(kind, memory):
 
 
 def plain_loop(module, images, size):
+    """The logits that a user gets who feeds the module one batch after another."""
     with torch.no_grad():
         return torch.cat([module(batch).detach() for batch in images.split(size)])
 
@@ -58,11 +63,15 @@ def test_a_cache_never_learns_the_clean_image_before_its_candidate():
     bare = models.linear()
     threat = Threat("Linf", 0.03)
     rows = (judge.predict(IMAGES, LABELS, torch.arange(200)) == LABELS).nonzero()[:, 0]
-    rivals = bare(IMAGES[rows]).topk(2).indices[:, 1]
-    points = IMAGES[rows] + 0.03 * (bare[1].weight[rivals] - bare[1].weight[LABELS[rows]]).sign().view(-1, 1, 6, 6)
-    verdicts = judge.assess(points.detach(), IMAGES[rows], LABELS[rows], threat, rows)
-    assert torch.equal(verdicts.predictions, bare(points).argmax(1))
-    assert (verdicts.predictions != LABELS[rows]).sum() > 10
+    images = IMAGES[rows]
+    labels = LABELS[rows]
+    runners_up = bare(images).topk(2).indices[:, 1]
+    weight = bare[1].weight
+    towards_runner_up = (weight[runners_up] - weight[labels]).sign().view_as(images)
+    points = images + threat.eps * towards_runner_up
+    assessment = judge.assess(points.detach(), images, labels, threat, rows)
+    assert torch.equal(assessment.predictions, bare(points).argmax(1))
+    assert (assessment.predictions != labels).sum() > 10
 
 
 @pytest.mark.parametrize("defense", [Tent(batch=50), kinds.TentByHand()], ids=["ours", "by hand"])

@@ -1,3 +1,5 @@
+"""The flags that the preflight raises, and those that it must not."""
+
 import numpy as np
 import pytest
 import torch
@@ -23,27 +25,20 @@ def test_nan_logits_are_never_correct_and_batch_dependence_is_flagged(toy):
 
 
 def test_a_model_for_normalised_input_is_named_before_any_attack(toy):
-    flags = [
-        "--models",
-        f"{MODELS}:expects_normalised",
-        "--n",
-        100,
-        "--attacks",
-        "pgd@steps=1",
-        "--no-audit",
-        "--no-tracking",
-    ]
+    flags = ["--models", f"{MODELS}:expects_normalised", "--n", 100, "--attacks", "pgd@steps=1"]
+    flags += ["--no-audit", "--no-tracking"]
     before_attacks, _, _ = cli("run", *toy, *flags).err.partition("expect about")
     assert "expects-normalised-input" in before_attacks
     assert "near-chance" in before_attacks
 
 
 def test_a_defence_that_changes_nothing_is_flagged_with_the_cause(toy):
-    flags = ["--models", f"{helpers.MODELS}:fragile", "--n", 20, "--attacks", "none"]
+    flags = ["--models", f"{MODELS}:fragile", "--n", 20, "--attacks", "none"]
     rows = run(*toy, *flags, "--defenses", "rfi@k=36,rfi@k=1,logit-scale@scale=1")
     assert rows["rfi@k=36"]["flags"] == ["no-effect", "keeps-every-direction"]
     assert rows["logit-scale@scale=1"]["flags"] == ["no-effect"]
-    assert "no-effect" not in rows["rfi@k=1"]["flags"] + rows["none"]["flags"]
+    assert "no-effect" not in rows["rfi@k=1"]["flags"]
+    assert "no-effect" not in rows["none"]["flags"]
 
 
 def test_a_sample_of_a_set_that_is_sorted_by_class_is_flagged_before_any_attack_and_in_every_row(toy):
@@ -81,22 +76,24 @@ def test_train_mode_that_eval_cannot_reach_is_named(layer, flagged):
     assert ("train-mode" in table["flags"][0]) == flagged
 
 
-@pytest.mark.parametrize(("yes", "no", "is_flagged"), [(1, 0, True), (torch.inf, -torch.inf, False), (1e3, 0, False)])
-def test_a_detector_whose_flag_cannot_outweigh_the_logits_is_flagged(yes, no, is_flagged):
+@pytest.mark.parametrize(
+    ("refuse", "accept", "is_flagged"), [(1, 0, True), (torch.inf, -torch.inf, False), (1e3, 0, False)]
+)
+def test_a_detector_whose_flag_cannot_outweigh_the_logits_is_flagged(refuse, accept, is_flagged):
     class Flagging(Stateless):
         rejects = True
 
         def apply(self, model, images):
-            return torch.cat([model(images), torch.where(images[:, 0, 0, :1] > 0.55, yes, no)], 1)
+            return torch.cat([model(images), torch.where(images[:, 0, 0, :1] > 0.55, refuse, accept)], 1)
 
     assert ("cannot-refuse" in defended_by(Flagging()).traits.flags) == is_flagged
 
 
-def faint(values):
+def with_faint_noise(values):
     return values + 1e-3 * torch.randn_like(values)
 
 
-def faint_and_unseeded(values):
+def with_unseeded_noise(values):
     return values + 1e-3 * torch.from_numpy(np.random.default_rng().normal(size=values.shape)).float()
 
 
@@ -108,10 +105,10 @@ def one_hot(logits):
     ("answer", "randomized", "obeys_seed"),
     [
         (lambda model, x: one_hot(model(x)), False, True),
-        (lambda model, x: one_hot(model(faint(x))), True, True),
-        (lambda model, x: one_hot(faint(model(x))), True, True),
-        (lambda model, x: one_hot(model(faint_and_unseeded(x))), True, False),
-        (lambda model, x: one_hot(model(x)) + one_hot(model(faint_and_unseeded(x))), True, False),
+        (lambda model, x: one_hot(model(with_faint_noise(x))), True, True),
+        (lambda model, x: one_hot(with_faint_noise(model(x))), True, True),
+        (lambda model, x: one_hot(model(with_unseeded_noise(x))), True, False),
+        (lambda model, x: one_hot(model(x)) + one_hot(model(with_unseeded_noise(x))), True, False),
         (lambda model, x: model(x) + 0 * torch.rand(()), False, True),
     ],
     ids=["no noise", "on the image", "on the logits", "own generator", "in the second vote", "an idle draw"],
@@ -131,7 +128,7 @@ def test_noise_is_found_behind_a_hard_refusal():
 
         def apply(self, model, images):
             logits = model(images)
-            refuses = faint(logits).argmax(1, keepdim=True) != logits.argmax(1, keepdim=True)
+            refuses = with_faint_noise(logits).argmax(1, keepdim=True) != logits.argmax(1, keepdim=True)
             return torch.cat([logits, torch.where(refuses, torch.inf, -torch.inf)], 1)
 
     assert defended_by(Wavering()).traits.randomized

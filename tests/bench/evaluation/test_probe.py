@@ -31,7 +31,7 @@ class Rough(nn.Module):
 
 
 class Unrepeatable(nn.Sequential):
-    """As a kernel that adds in no fixed order."""
+    """A network whose rounding differs in each call, like that of a GPU kernel that adds in no fixed order."""
 
     calls = 0
 
@@ -47,33 +47,40 @@ def defended(network, defense):
     return DefendedModel(Runtime(CPU, 1), model_and_data, defense, {})
 
 
-@pytest.mark.parametrize(("defense", "same"), [(AntiAdv(), True), (AntiAdv(alpha=0.14), False), (NoDefense(), False)])
-def test_a_jump_that_rounding_explains_is_no_change_but_a_real_change_is_seen(monkeypatch, defense, same):
+@pytest.mark.parametrize(
+    ("defense", "is_unchanged"), [(AntiAdv(), True), (AntiAdv(alpha=0.14), False), (NoDefense(), False)]
+)
+def test_a_jump_that_rounding_explains_is_no_change_but_a_real_change_is_seen(monkeypatch, defense, is_unchanged):
     stored = probe.observe(defended(Rough(), AntiAdv()))
     elsewhere = defended(Rough(3e-7), defense)
     assert not probe.shows_no_change(stored, probe.observe(elsewhere), elsewhere)
     monkeypatch.setattr(devices, "platform_of", lambda device: "another")
     now = probe.observe(elsewhere)
     assert not stored.agrees_with(now)
-    assert probe.shows_no_change(stored, now, elsewhere) == same
+    assert probe.shows_no_change(stored, now, elsewhere) == is_unchanged
 
 
-def test_rounding_that_varies_between_calls_is_no_randomness_but_the_faintest_noise_is():
-    assert "randomized" not in preflight.probe(defended(Unrepeatable(*models.linear()), NoDefense())).flags
-    assert "randomized" in preflight.probe(defended(models.linear(), Noise(sigma=1e-7))).flags
+def test_rounding_that_varies_between_calls_is_no_randomness():
+    traits = preflight.probe(defended(Unrepeatable(*models.linear()), NoDefense()))
+    assert "randomized" not in traits.flags
+
+
+def test_the_faintest_noise_is_randomness():
+    traits = preflight.probe(defended(models.linear(), Noise(sigma=1e-7)))
+    assert "randomized" in traits.flags
 
 
 class OtherDraws(Noise):
-    """As on a GPU, where the same seed gives other numbers."""
+    """The same noise defence as if on a GPU, where the same seed gives other numbers."""
 
     def apply(self, model, images):
         return super().apply(model, images + 0 * torch.rand(()))
 
 
-@pytest.mark.parametrize(("sigma", "same"), [(0.05, True), (0.1, False)])
-def test_another_devices_draws_are_no_change_but_other_noise_is(monkeypatch, sigma, same):
+@pytest.mark.parametrize(("sigma", "is_unchanged"), [(0.05, True), (0.1, False)])
+def test_another_devices_draws_are_no_change_but_other_noise_is(monkeypatch, sigma, is_unchanged):
     stored = probe.observe(defended(models.linear(), Noise(sigma=0.05)))
     elsewhere = defended(models.linear(), OtherDraws(sigma=sigma))
     assert not probe.shows_no_change(stored, probe.observe(elsewhere), elsewhere)
     monkeypatch.setattr(devices, "platform_of", lambda device: "another")
-    assert probe.shows_no_change(stored, probe.observe(elsewhere), elsewhere) == same
+    assert probe.shows_no_change(stored, probe.observe(elsewhere), elsewhere) == is_unchanged

@@ -1,0 +1,88 @@
+"""Finds out whether a defended model's answer for an image depends on the batch that the image is in."""
+
+import torch
+from torch import Tensor, nn
+
+from attacks.target import Target
+from bench.evaluation.diagnostics.randomness import seeded_logits
+from bench.evaluation.judge import with_rounding_noise
+from bench.models.defended import DefendedModel
+from bench.models.tuning import agreement
+from reports.rows import BLOCK
+
+
+def depends_on_batch(
+    defended: DefendedModel, module: nn.Module, images: Tensor, logits: Tensor, *, is_random: bool
+) -> bool:
+    """Whether an image's output depends on the other images in its batch, on its place there, or on the batch's size.
+
+    Args:
+        defended: The defended model. If it is slow, only the effect of the other images is tested.
+        module: The same, as a module.
+        images: One batch to try it on.
+        logits: Its `seeded_logits` for that batch.
+        is_random: Whether it adds noise, which must obey the seed.
+    """
+    in_one_batch = Target([module], len(images))
+    in_run_batches = Target([module], defended.batch_size)
+    if _depends_on_neighbours(in_one_batch, images, logits):
+        return True
+    if not defended.traits.effort.probes_in_depth:
+        return False
+    # Some defences adapt only to batches above a certain size, so one of the run's size is tried too.
+    run_size = min(defended.batch_size, defended.model_and_data.n, BLOCK)
+    large_batch = images[torch.arange(max(len(images), run_size)) % len(images)]
+    if is_random:
+        return _depends_on_neighbours(in_run_batches, large_batch, seeded_logits(in_run_batches, large_batch))
+    if _depends_on_place(defended, module, images[0]):
+        return True
+    tolerance = max(1e-3, _rounding_tolerance(in_one_batch, images))
+    compared = slice(4)
+    when_alone = torch.cat([in_one_batch(image[None]) for image in images[compared]])
+    when_among_many = in_run_batches(large_batch)[compared]
+    shares_agreeing = [
+        agreement(other, logits[compared], tolerance).float().mean() for other in (when_alone, when_among_many)
+    ]
+    return any(share < 0.5 for share in shares_agreeing)
+
+
+def _depends_on_neighbours(model: Target, images: Tensor, logits: Tensor) -> bool:
+    """Whether the `logits` of a batch's even images change when the odd ones are inverted.
+
+    The even ones keep their places in a batch of the same size, so that their rounding and their noise are the same.
+    """
+    with_other_neighbours = images.clone()
+    with_other_neighbours[1::2] = 1 - with_other_neighbours[1::2]
+    before = logits[::2]
+    after = seeded_logits(model, with_other_neighbours)[::2]
+    if agreement(after, before, 1e-5).all():
+        return False
+    return not agreement(after, before, _rounding_tolerance(model, images)).all()
+
+
+@torch.no_grad()
+def _depends_on_place(defended: DefendedModel, module: nn.Module, image: Tensor, *, copies: int = 4) -> bool:
+    """Whether a defence hands the base model something else for each copy of one image, as noise of a fixed seed does.
+
+    The base model's input is compared, since the outputs may hide it: the noise may be small, or the output a one-hot.
+    """
+    with defended.passes.recording() as base_inputs:
+        module(torch.stack([image] * copies))
+    if not base_inputs or len(base_inputs[0]) < copies:
+        return False
+    first_batch = base_inputs[0].detach()
+    equals_first_copy = agreement(first_batch, first_batch[:1].expand_as(first_batch), 1e-5)
+    return int(equals_first_copy.sum()) == 1
+
+
+def _rounding_tolerance(model: Target, images: Tensor, *, margin: float = 3, max_effect: float = 0.2) -> float:
+    """How large a change in a model's logits, as a share of their size, could still be due to rounding.
+
+    That is `margin` times the most that simulated rounding moves them, which a defence that takes signs amplifies.
+    A change above `max_effect` is left out: a hard output that happens to flip says nothing about the rest.
+    """
+    logits = seeded_logits(model, images).nan_to_num()
+    moved = torch.stack([seeded_logits(model, with_rounding_noise(images)).nan_to_num() for _ in range(3)])
+    effects = (moved - logits).norm(dim=2) / logits.norm(dim=1).clamp_min(1e-30)
+    largest_effect = float(effects.masked_fill(effects > max_effect, 0).max())
+    return margin * largest_effect
