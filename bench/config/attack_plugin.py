@@ -1,10 +1,11 @@
+"""Loads an attack, and notes what each of its stages declares and hashes to before anything runs."""
+
 import copy
 from dataclasses import dataclass, field
 
 from attacks.base import Attack
 from bench.config import registry
 from bench.config.declarations import AttackDeclaration
-from bench.config.experiment import Named
 from bench.config.hashing import content
 from bench.config.hashing.keys import key_of
 from bench.machine import devices
@@ -12,19 +13,24 @@ from bench.machine import devices
 
 @dataclass(frozen=True)
 class Stage:
-    """One step of an attack, which runs on the images that the steps before it left standing."""
+    """One step of an attack, which runs on the images that the steps before it left robust."""
 
     source: str
+    """The whole attack's, as the registry loads it."""
     name: str
     declared: AttackDeclaration
     code: str
+    """A hash of the user's source files behind it."""
     identity: str
+    """A hash of all that it holds, which goes into its results' cache keys."""
     instance: Attack | None = field(default=None, compare=False)
-    """For an object that was passed to `evaluate`."""
+    """The stage itself, where the attack is an object that was passed to `evaluate` and has no source to load."""
 
     def build(self) -> Attack:
-        """A new instance each time, so that nothing carries over between blocks."""
-        return stages_of(self.source)[self.name] if self.instance is None else copy.deepcopy(self.instance)
+        """A new instance of the stage's attack, so that nothing carries over from one block to the next."""
+        if self.instance is not None:
+            return copy.deepcopy(self.instance)
+        return stages_of(self.source)[self.name]
 
 
 @dataclass(frozen=True)
@@ -37,40 +43,49 @@ class AttackPlugin:
     """The stages of the attack that it `escalates_to`."""
 
     @classmethod
-    def load(cls, named: Named, instance: Attack | None = None) -> "AttackPlugin":
-        stages = _read_stages(named.source, instance)
-        follower = stages[0].declared.escalates_to
-        return cls(named.label, stages, _read_stages(follower) if follower else ())
+    def load(cls, source: str, instance: Attack | None = None) -> "AttackPlugin":
+        """Loads the attack that `source` names, labelled by that source. A given `instance` is used in its place."""
+        stages = _read_stages(source, instance)
+        escalates_to = stages[0].declared.escalates_to
+        escalation = _read_stages(escalates_to) if escalates_to else ()
+        return cls(source, stages, escalation)
 
     @property
     def identity(self) -> str:
+        """A hash of all the attack's stages, which changes whenever its results might."""
         return key_of([stage.identity for stage in self.stages])
 
 
 def stages_of(source: str) -> dict[str, Attack]:
-    name = registry.split(source)[0]
+    """Builds the attack that `source` names under a fixed seed, and returns its stages by name."""
+    name = registry.split(source).name
     # Seeded apart, so that random values come out the same whether or not the file has already been run.
     with devices.seeded(0):
         registry.ATTACKS.load_class(name)
     with devices.seeded(0):
-        return _stages(registry.ATTACKS.build(source), name)
+        return _split_into_stages(registry.ATTACKS.build(source), name)
 
 
-def _stages(attack: Attack, name: str) -> dict[str, Attack]:
-    return attack.stages() if hasattr(attack, "stages") else {name.rpartition(":")[2]: attack}
+def _split_into_stages(attack: Attack, name: str) -> dict[str, Attack]:
+    """An attack's stages by name. One without a `stages` method is its own only stage, which gets its `name`."""
+    if hasattr(attack, "stages"):
+        stages: dict[str, Attack] = attack.stages()
+        return stages
+    return {registry.without_module(name): attack}
 
 
 def _read_stages(source: str, instance: Attack | None = None) -> tuple[Stage, ...]:
-    stages = stages_of(source) if instance is None else _stages(instance, source)
-    # No probe watches an attack, so the environment variables that it names count too.
+    """Reads the declarations and hashes of each stage of the attack that `source` names, or of a given `instance`."""
+    attacks = stages_of(source) if instance is None else _split_into_stages(instance, source)
     return tuple(
         Stage(
             source,
             name,
-            AttackDeclaration.read(attack, source),
-            content.of_code(attack),
-            content.of_object(attack, environment=True),
-            None if instance is None else attack,
+            declared=AttackDeclaration.read(attack, source),
+            code=content.of_code(attack),
+            # No probe watches an attack, so the environment variables that it names count too.
+            identity=content.of_object(attack, environment=True),
+            instance=None if instance is None else attack,
         )
-        for name, attack in stages.items()
+        for name, attack in attacks.items()
     )

@@ -3,38 +3,50 @@
 from collections.abc import Callable, Iterable
 
 from bench.config.experiment import Named
-from bench.config.registry import squash
+from bench.config.registry import squash, without_module
 from bench.errors import InputError, unknown
 
 CONTROL = "confidence"
-_SOURCE = f"{CONTROL}@like="
+"""The defence that serves as a detector's control: a plain threshold on the model's confidence."""
+_CONTROL_SOURCE_PREFIX = f"{CONTROL}@like="
 
 
 def find(name: str, candidates: Iterable[Named]) -> str:
-    """Its `label`. It may go by its title, by the text typed for it, or else by its class's name alone."""
-    choices = list(candidates)
-    spellings: list[Callable[[Named], bool]] = [
-        lambda named: name.strip() == named.label,
-        lambda named: name.strip() == named.shown,
-        lambda named: squash(name) in (squash(named.shown), squash(named.label)),
-        lambda named: squash(name) == squash(named.label.rpartition(":")[2]),
+    """The label of the defence among `candidates` that a user means by `--baseline NAME`.
+
+    An exact label comes first, then an exact title, then either in any spelling, and last a class's name alone.
+    Raises InputError if no defence matches, or several match equally well.
+    """
+    defenses = list(candidates)
+    rules: list[Callable[[Named], bool]] = [
+        lambda defense: name.strip() == defense.label,
+        lambda defense: name.strip() == defense.shown,
+        lambda defense: squash(name) in (squash(defense.shown), squash(defense.label)),
+        lambda defense: squash(name) == squash(without_module(defense.label)),
     ]
-    for matches in spellings:
-        found = sorted({named.label for named in choices if matches(named)})
-        if len(found) > 1:
-            raise InputError(f"--baseline {name} could be {' or '.join(found[:3])}. Give one of these.")
-        if found:
-            return found[0]
-    raise unknown("baseline", name, [named.shown for named in choices])
+    for matches in rules:
+        labels = sorted({defense.label for defense in defenses if matches(defense)})
+        if len(labels) > 1:
+            raise InputError(f"--baseline {name} could be {' or '.join(labels[:3])}. Give one of these.")
+        if labels:
+            return labels[0]
+    raise unknown("baseline", name, [defense.shown for defense in defenses])
 
 
-def control_for(place: int, detector: Named) -> Named:
-    """A threshold on confidence that refuses as many clean images as the defence at that `place`."""
-    title = detector.title and f"{CONTROL} (like {detector.title})"
-    return Named(label=f"{CONTROL} (like {detector.label})", source=f"{_SOURCE}{place}", title=title)
+def control_for(detector_index: int, detector: Named) -> Named:
+    """Names a detector's control row, a threshold on confidence that will refuse as many clean images as it does.
+
+    The control's source records `detector_index`, the detector's place among the experiment's defences.
+    """
+    return Named(
+        label=f"{CONTROL} (like {detector.label})",
+        source=f"{_CONTROL_SOURCE_PREFIX}{detector_index}",
+        title=f"{CONTROL} (like {detector.title})" if detector.title else detector.title,
+    )
 
 
 def detector_of(named: Named) -> int | None:
-    """The place of the detector that this row is the control for."""
-    is_control = named.source.startswith(_SOURCE) and named.label.startswith(f"{CONTROL} (like ")
-    return int(named.source.removeprefix(_SOURCE)) if is_control else None
+    """For a control row, its detector's index among the experiment's defences. None for any other defence."""
+    if named.source.startswith(_CONTROL_SOURCE_PREFIX) and named.label.startswith(f"{CONTROL} (like "):
+        return int(named.source.removeprefix(_CONTROL_SOURCE_PREFIX))
+    return None

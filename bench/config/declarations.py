@@ -1,4 +1,4 @@
-"""What a defence or an attack may say about itself. It is read once, here, with one set of defaults."""
+"""What a defence or an attack may say about itself in attributes. They are read once, here, with their defaults."""
 
 from typing import Annotated, Literal, Self
 
@@ -8,21 +8,28 @@ from bench.errors import InputError
 from reports.rows import Approach
 
 Need = Literal["head", "train", "threat", "layers"]
+"""What a defence may ask for: the last linear layer, the training split, the threat model, or untuned layers."""
 Weakness = Literal[
     "doubtful-gradients", "randomness", "missing-gradients", "baseline-without-gradients", "refusals", "resubmission"
 ]
-"""Reasons why the named attacks may not be enough for a row, in the order in which their remedies run."""
+"""Reasons why the named attacks may not be enough for a row, in the order in which the attacks added for them run."""
 Gradients = Literal["direct", "averaged", "surrogate"]
+"""The gradients that an attack may ask for: the defended model's own, their mean over draws, or a surrogate's."""
 
 _FalseIsNone = BeforeValidator(lambda value: None if value is False else value)
 _OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_HasMethod = Annotated[bool, BeforeValidator(callable)]
+"""Whether the plugin has a method with this field's name."""
 
 
 class _Declaration(BaseModel):
+    """Some optional attributes of a plugin, checked and with their defaults filled in."""
+
     model_config = ConfigDict(frozen=True)
 
     @classmethod
     def read(cls, plugin: object, name: str) -> Self:
+        """Reads each field from `plugin`'s attribute of that name. A wrong value's error calls the plugin `name`."""
         declared = {field: getattr(plugin, field) for field in cls.model_fields if hasattr(plugin, field)}
         try:
             return cls.model_validate(declared)
@@ -33,15 +40,16 @@ class _Declaration(BaseModel):
 
 
 class DefenseDeclaration(_Declaration):
+    """What a defence says about itself, and which optional methods it has."""
+
     needs: Annotated[frozenset[Need] | None, _OneOrMany] = None
     """None where it declares nothing. It may then read the training split, but isn't refused for lack of one."""
     randomized: bool = False
     keep_fit: bool = False
     """Whether a stored fit may be used without fitting again to see if it still comes out the same."""
-    surrogate: Annotated[bool, BeforeValidator(callable)] = False
-    unsuited: Annotated[bool, BeforeValidator(callable)] = False
-    certify: Annotated[bool, BeforeValidator(callable)] = False
-    """These three say whether it has that method."""
+    surrogate: _HasMethod = False
+    unsuited: _HasMethod = False
+    certify: _HasMethod = False
     certified_norm: Literal["Linf", "L2", "L1"] = "L2"
     certificate_alpha: float = Field(default=0, ge=0, lt=0.5)
     """The chance that one of its certificates is wrong."""
@@ -53,19 +61,26 @@ class DefenseDeclaration(_Declaration):
     """Whether its answers depend on earlier calls."""
 
     def requires(self, need: Need) -> bool:
+        """Whether the defence has declared that it can't run without `need`."""
         return self.needs is not None and need in self.needs
 
     def may_use(self, need: Need) -> bool:
-        return need in ({"train"} if self.needs is None else self.needs)
+        """Whether the defence is given `need`. One that declares no needs at all is given the training split."""
+        if self.needs is None:
+            return need == "train"
+        return need in self.needs
 
 
 class ChainDeclaration(DefenseDeclaration):
+    """The declaration of a chain of defences, `A+B`, which follows from those of its parts."""
+
     parts: tuple[DefenseDeclaration, ...]
 
     @classmethod
     def of(cls, parts: list[DefenseDeclaration], name: str) -> Self:
-        batches = {part.predicts_in_batches_of for part in parts} - {None}
-        if len(batches) > 1:
+        """Combines the declarations of the `parts` of the chain `name`. Raises InputError if batch sizes clash."""
+        batch_sizes = {part.predicts_in_batches_of for part in parts} - {None}
+        if len(batch_sizes) > 1:
             raise InputError(f"The parts of {name} predict in batches of different sizes. Give them the same.")
         return cls.model_construct(
             parts=tuple(parts),
@@ -75,26 +90,31 @@ class ChainDeclaration(DefenseDeclaration):
             remembers=any(part.remembers for part in parts),
             keep_fit=all(part.keep_fit for part in parts),
             surrogate=any(part.surrogate for part in parts),
-            predicts_in_batches_of=next(iter(batches), None),
+            predicts_in_batches_of=batch_sizes.pop() if batch_sizes else None,
         )
 
     def may_use(self, need: Need) -> bool:
+        """Whether any defence in the chain is given `need`."""
         return any(part.may_use(need) for part in self.parts)
 
 
 class AttackDeclaration(_Declaration):
+    """What an attack says about itself: how it works, what it costs, and what it must be given."""
+
     relies_on: Approach | None = None
+    """What it works from, where that doesn't follow from `gradients`."""
     cost: tuple[NonNegativeFloat, NonNegativeFloat] = (1, 0)
-    """Forward and backward passes for an image that resists."""
+    """Forward and backward passes for a robust image."""
     noisy_cost: tuple[NonNegativeFloat, NonNegativeFloat] | None = None
     """The same on a random defence, where that differs."""
     calls_per_block: NonNegativeFloat | None = None
     """Calls to the model. Default: one for each pass of `cost`."""
     fewest_images: NonNegativeFloat = 0
-    """A block with fewer that resist costs as much as one with this many."""
+    """A block with fewer robust images costs as much as one with this many."""
     gradients: Annotated[Gradients | None, _FalseIsNone] = None
     """Whose gradients its `model` gives. Any of these also turns probabilities into logits."""
     uses_hints: Annotated[Literal["always", "defended"] | None, _FalseIsNone] = None
+    """On which rows it gets the undefended model's transfer examples, as `context.hints`."""
     min_classes: int = 2
     """With fewer it departs from its published form, and the row is flagged."""
     watches_base: bool = False
@@ -107,10 +127,11 @@ class AttackDeclaration(_Declaration):
     """A built-in attack joins every row that has this weakness."""
     escalates_to: str | None = None
     """The attack that follows it where gradients can't be trusted. One that escalates tries hard enough that, in a
-    list of eps, it can skip the images that fell at a smaller one."""
+    list of eps, it can skip the images that were broken at a smaller one."""
 
     @property
     def approach(self) -> Approach | None:
+        """What the attack works from: what it says that it `relies_on`, or else the gradients that it asks for."""
         if self.relies_on is None and self.gradients is not None:
             return "gradients" if self.gradients == "direct" else "adapted-gradients"
         return self.relies_on

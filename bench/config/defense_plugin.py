@@ -1,3 +1,5 @@
+"""Loads a defence, and notes what it declares and hashes to before anything runs."""
+
 from dataclasses import dataclass, field, replace
 
 from pydantic import JsonValue
@@ -19,76 +21,100 @@ class DefensePlugin:
 
     label: str
     source: str | None
-    """None for an object that was passed to `evaluate`."""
+    """As the registry loads it. None for an object that was passed to `evaluate`."""
     instance: Defense
     declared: DefenseDeclaration
     params: dict[str, JsonValue]
+    """Its constructor's arguments, for reports."""
     code: str
+    """A hash of the user's source files behind it."""
     identity: str
+    """A hash of all that it holds, which goes into its results' cache keys."""
     fitted_instances: dict[str, Defense] = field(default_factory=dict)
     """By classifier, where `fit` keeps what it learns on `self`."""
     parts: tuple["DefensePlugin", ...] = ()
-    """For `A+B`."""
+    """For a chain, `A+B`."""
     detector: "DefensePlugin | None" = None
     """For a control: the defence whose refusals it matches."""
 
     @classmethod
     def load(cls, named: Named) -> "DefensePlugin":
+        """Builds the defence, or the chain of defences, that an experiment names."""
         if not named.parts:
             return cls.of(_build(named.source), named.label, named.source)
-        parts = tuple(cls.of(_build(source), source, source) for source in named.parts)
+        parts = tuple(cls.of(_build(source), label=source, source=source) for source in named.parts)
         chain = _chain(parts, [part.instance for part in parts])
+        params: dict[str, JsonValue] = {}
+        for part_name, part in zip(chain.parts, parts, strict=True):
+            params |= {f"{part_name}.{key}": value for key, value in part.params.items()}
         return cls(
-            named.label,
-            named.source,
-            chain,
-            ChainDeclaration.of([part.declared for part in parts], named.label),
-            {
-                f"{name}.{key}": value
-                for name, part in zip(chain.parts, parts, strict=True)
-                for key, value in part.params.items()
-            },
-            key_of([part.code for part in parts]),
-            key_of(Chain.version, [part.identity for part in parts]),
+            label=named.label,
+            source=named.source,
+            instance=chain,
+            declared=ChainDeclaration.of([part.declared for part in parts], named.label),
+            params=params,
+            code=key_of([part.code for part in parts]),
+            identity=key_of(Chain.version, [part.identity for part in parts]),
             parts=parts,
         )
 
     @classmethod
     def of(cls, instance: Defense, label: str, source: str | None = None) -> "DefensePlugin":
-        declared = DefenseDeclaration.read(instance, label)
-        params = registry.parameters_of(instance)
-        return cls(label, source, instance, declared, params, content.of_code(instance), content.of_object(instance))
+        """Reads the declarations, parameters and hashes of a defence that is already built, from `source` if given."""
+        return cls(
+            label=label,
+            source=source,
+            instance=instance,
+            declared=DefenseDeclaration.read(instance, label),
+            params=registry.parameters_of(instance),
+            code=content.of_code(instance),
+            identity=content.of_object(instance),
+        )
 
     def control(self, named: Named) -> "DefensePlugin":
-        """`confidence`, with this detector's refusals in place of a `rate` and a training split."""
-        plain = DefensePlugin.of(Confidence(), named.label, baselines.CONTROL)
-        declared = plain.declared.model_copy(update={"needs": frozenset({"threat"}) & (self.declared.needs or set())})
+        """This detector's control, called `named`: the `confidence` defence, set to refuse as many clean images.
+
+        The control needs no `rate` and no training split. It depends on the threat model only if the detector does.
+        """
+        confidence = DefensePlugin.of(Confidence(), named.label, baselines.CONTROL)
+        needs = frozenset({"threat"} if self.declared.requires("threat") else ())
         return replace(
-            plain, declared=declared, params={}, identity=key_of(plain.identity, self.identity), detector=self
+            confidence,
+            declared=confidence.declared.model_copy(update={"needs": needs}),
+            params={},
+            identity=key_of(confidence.identity, self.identity),
+            detector=self,
         )
 
     @property
     def built_in(self) -> bool:
-        return all(content.is_ours(part.instance) for part in self.parts or [self])
+        """Whether the defence, or every part of a chain, is one of this project's own."""
+        if self.parts:
+            return all(part.built_in for part in self.parts)
+        return content.is_ours(self.instance)
 
     def unfitted(self) -> Defense:
-        """An instance for one fit, so that what it learns about one model can't reach the next."""
+        """A new instance of the defence for one fit, so that what it learns about one model can't reach the next.
+
+        An object that was passed to `evaluate` can't be built again, and is returned itself.
+        """
         if self.parts:
             return _chain(self.parts, [part.unfitted() for part in self.parts])
         return self.instance if self.source is None else _build(self.source)
 
 
 def _chain(parts: tuple[DefensePlugin, ...], instances: list[Defense]) -> Chain:
-    """A part goes by its name without a folder, and by its place too where two share a name."""
-    names = [registry.split(part.label)[0].rpartition(":")[2] for part in parts]
-    unique = [f"{name}#{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
-    return Chain(dict(zip(unique, instances, strict=True)))
+    """Chains one instance of each of the `parts`. Each goes by its class's name, with `#place` where two share one."""
+    names = [registry.without_module(registry.split(part.label).name) for part in parts]
+    unique_names = [f"{name}#{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
+    return Chain(dict(zip(unique_names, instances, strict=True)))
 
 
 def _build(source: str) -> Defense:
+    """Builds the defence that `source` names under a fixed seed, so that every process gets the same one."""
     # Seeded apart, so that random weights come out the same whether or not the file has already been run.
     with devices.seeded(0):
-        registry.DEFENSES.load_class(registry.split(source)[0])
+        registry.DEFENSES.load_class(registry.split(source).name)
     with devices.seeded(0):
         defense: Defense = registry.DEFENSES.build(source)
     return defense

@@ -1,8 +1,8 @@
-"""What to measure (an experiment) and what with (resources). Neither imports torch."""
+"""What to measure (an `Experiment`) and what with (its `Resources`). Neither imports torch."""
 
 import math
 import re
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
@@ -11,37 +11,33 @@ from bench.errors import InputError
 Norm = Literal["Linf", "L2", "L1"]
 Preprocess = Literal["Res256Crop224", "BicubicRes256Crop224", "Res224", "Crop288"]
 Precision = Literal["auto", "float32", "tf32", "bf16"]
-ZERO_SHOT = "zero-shot"
-DEFAULT_PROMPT = "a photo of a {}."
-HUBS = ("timm", "torchvision", "hf", ZERO_SHOT)
-IMAGENET_EPS = {"Linf": "4/255"}
-DEMO_MODEL = "digits-cnn"
-ATTACKER = ("tries", "poison")
-LATER_OPTIONS = (*ATTACKER, "curve", "corruptions")
-GENERATE = "generate"
-DEFAULT_ATTACKS = ("apgd-ce", "apgd-dlr", "autoattack", "transfer")
-
-
-class NormRules(NamedTuple):
-    """What reading the settings needs to know of a norm. Its geometry is in `attacks.norms`, which imports torch."""
-
-    default_eps: str
-    covers_everything: float
-    """The eps from which any image can become any other."""
-
-
-NORMS = {"Linf": NormRules("8/255", 1), "L2": NormRules("0.5", math.inf), "L1": NormRules("12", math.inf)}
-DEFAULT_EPS = {name: rules.default_eps for name, rules in NORMS.items()}
-
-# These go into a batch script, so they hold nothing that a shell would read.
 SlurmWord = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.,:-]+$")]
+"""Text that goes into a batch script, and so holds nothing that a shell would read."""
+
+DEMO_MODEL = "digits-cnn"
+ZERO_SHOT = "zero-shot"
+HUBS = ("timm", "torchvision", "hf", ZERO_SHOT)
+"""The prefixes of models that are named as `HUB:NAME`."""
+DEFAULT_PROMPT = "a photo of a {}."
+DEFAULT_ATTACKS = ("apgd-ce", "apgd-dlr", "autoattack", "transfer")
+DEFAULT_EPS = {"Linf": "8/255", "L2": "0.5", "L1": "12"}
+IMAGENET_EPS = {"Linf": "4/255"}
+"""The default for ImageNet's models, in the one norm that has a standard radius there."""
+GENERATE = "generate"
+"""The value of `--corruptions` that makes the corrupted images rather than reading them."""
+ATTACKER = ("tries", "poison")
+"""The options that let the attacker do more than move an image within eps."""
 
 
 class Strict(BaseModel):
+    """An immutable record that refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
 
 
 class Named(Strict):
+    """A model, defence or attack that an experiment names."""
+
     label: str
     """As it was typed, in its usual spelling."""
     source: str
@@ -49,50 +45,64 @@ class Named(Strict):
     title: str | None = None
     """What the user put before `=`. Tables show it in place of the label."""
     parts: tuple[str, ...] = ()
-    """For `A+B`, the source of each."""
+    """For a chain of defences, `A+B`, the source of each."""
 
     @property
     def shown(self) -> str:
+        """The name that tables show: the user's own title if there is one, and otherwise the label."""
         return self.title or self.label
 
 
 class ModelSpec(Named):
+    """A model, and the data that it is tested on."""
+
     dataset: str
     data: str | None = None
     """A local folder; without one, the data set's own download."""
     preprocess: Preprocess | None = None
     """For images in files. Default: the model's own."""
     prompts: tuple[str, ...] = ()
+    """For a zero-shot model."""
     classes: tuple[str, ...] = ()
-    """These two are for a zero-shot model. Without names for the classes, it takes the data's."""
+    """For a zero-shot model, the names of the classes. Without them, it takes the data's."""
 
     @property
     def is_zero_shot(self) -> bool:
+        """Whether this is an image-text model, such as CLIP, that classifies by prompts."""
         return self.source.startswith(f"{ZERO_SHOT}:")
 
 
 class ThreatSpec(Strict):
+    """A threat model as the user typed it."""
+
     norm: Norm
     eps: str
+    """Kept as text, so that tables can show a fraction such as 8/255."""
 
     @property
     def radius(self) -> float:
+        """The threat's eps as a number."""
         return parse_number(self.eps)
 
 
 class Experiment(Strict):
+    """All that decides a run's results: every defence on every model, under every attack at every eps."""
+
     models: tuple[ModelSpec, ...]
     defenses: tuple[Named, ...]
     """The first is always `none`."""
     attacks: tuple[Named, ...]
     threats: tuple[ThreatSpec, ...]
     n: int | None = None
+    """How many of the first test images are used."""
     train_n: int | None = None
     """How many training images defences are fitted on. Default: all."""
     seed: int = 0
     precision: Precision = "auto"
     evidence: bool = True
+    """Whether adversarial examples are stored."""
     audit: Literal["gains", "all", "off"] = "gains"
+    """Which rows get the audit's adaptive attacks."""
     skip_unsuited: bool = False
     """Whether a defence that doesn't apply to a model is listed with the reason, rather than refused."""
     seeds: tuple[int, ...] = ()
@@ -108,31 +118,41 @@ class Experiment(Strict):
     poison: int | None = None
     """How many images of each batch the attacker chooses."""
     curve: bool = False
+    """Whether each image's smallest breaking radius is searched for."""
     corruptions: str | None = None
-    """A folder, or `GENERATE`."""
+    """A folder of corrupted images, or `GENERATE`."""
 
     @property
     def attacker(self) -> dict[str, int]:
-        """What it may do beyond moving an image within eps."""
-        return {name: value for name in ATTACKER if (value := getattr(self, name))}
-
-    def for_its_id(self) -> dict[str, object]:
-        """Without the options that it doesn't use, so that a new one leaves stored ids as they are."""
-        models = [
-            spec.model_dump(exclude=None if spec.is_zero_shot else {"prompts", "classes"}) for spec in self.models
-        ]
-        return self.model_dump(exclude={name for name in LATER_OPTIONS if not getattr(self, name)}) | {"models": models}
-
-    def for_each_seed(self) -> list["Experiment"]:
-        return [self.model_copy(update={"seed": seed}) for seed in self.seeds or [self.seed]]
+        """The options in use that let the attacker do more than move an image within eps, such as {"tries": 10}."""
+        return {name: getattr(self, name) for name in ATTACKER if getattr(self, name)}
 
     @property
     def nominal_precision(self) -> Precision:
-        """`auto` is float32, in which a GPU may round convolutions to TF32. Each cell says whether it may."""
+        """The precision, with `auto` read as float32. A GPU may then still use TF32 convolutions: each cell says so."""
         return "float32" if self.precision == "auto" else self.precision
+
+    def for_its_id(self) -> dict[str, object]:
+        """The fields that the experiment's id is a hash of.
+
+        Optional features are left out unless they are in use, so that adding one leaves stored ids as they are.
+        """
+        optional = (*ATTACKER, "curve", "corruptions")
+        fields = self.model_dump(exclude={name for name in optional if not getattr(self, name)})
+        fields["models"] = [
+            spec.model_dump(exclude=None if spec.is_zero_shot else {"prompts", "classes"}) for spec in self.models
+        ]
+        return fields
+
+    def for_each_seed(self) -> list["Experiment"]:
+        """One copy of the experiment for each seed that the command named."""
+        seeds = self.seeds or (self.seed,)
+        return [self.model_copy(update={"seed": seed}) for seed in seeds]
 
 
 class SlurmOptions(Strict):
+    """What each Slurm job asks for."""
+
     partition: SlurmWord | None = None
     account: SlurmWord | None = None
     gpus: int = Field(default=1, ge=0, le=1)
@@ -143,6 +163,8 @@ class SlurmOptions(Strict):
 
 
 class Resources(Strict):
+    """Where and how an experiment is run. None of it is part of the experiment's id."""
+
     device: str = "auto"
     batch_size: int | None = None
     workers: int | None = None
@@ -150,35 +172,37 @@ class Resources(Strict):
     executor: Literal["local", "slurm"] = "local"
     slurm: SlurmOptions = SlurmOptions()
     timing: bool = True
-    """Whether to time each row. It is here as it changes no accuracy, and so not the experiment's id."""
+    """Whether to time each row. It is here as it changes no accuracy."""
     budget: float | None = None
     """The seconds after which a run stops."""
 
     @property
     def slurm_gpus(self) -> int:
+        """How many GPUs each Slurm job asks for, which is none under `--device cpu`."""
         return 0 if self.device.strip().lower() == "cpu" else self.slurm.gpus
 
 
 def parse_number(text: str) -> float:
-    """A decimal, or a fraction such as 8/255."""
+    """Reads a decimal, or a fraction such as 8/255."""
     numerator, slash, denominator = text.partition("/")
-    return float(numerator) / float(denominator if slash else 1)
+    return float(numerator) / float(denominator) if slash else float(numerator)
 
 
 def parse_duration(text: object) -> float:
-    """In seconds. A bare number could be in any unit, so it is refused."""
-    units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-    amount = r"(\d*\.?\d+)(s|sec|m|min|h|d)"
-    typed = "".join(str(text).lower().split())
-    if not re.fullmatch(f"({amount})+", typed):
+    """Reads a time such as `90m` or `1h30m` as seconds. A bare number could be in any unit, so it is a ValueError."""
+    seconds_per_unit = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+    number_and_unit = r"(\d*\.?\d+)(s|sec|m|min|h|d)"
+    compact = "".join(str(text).lower().split())
+    if not re.fullmatch(f"({number_and_unit})+", compact):
         raise ValueError("give a time with its unit, s, m, h or d, such as 90m or 2h")
-    seconds = sum(float(number) * units[unit[0]] for number, unit in re.findall(amount, typed))
+    seconds = sum(float(number) * seconds_per_unit[unit] for number, unit in re.findall(number_and_unit, compact))
     if not seconds:
         raise ValueError("it must be more than 0")
     return seconds
 
 
 def parse_threat(norm: Norm, eps: str) -> ThreatSpec:
+    """Checks an `eps` that a user typed for a `norm`. Raises InputError unless it is a radius that makes sense."""
     eps = "".join(eps.split())
     try:
         radius = parse_number(eps)
@@ -186,6 +210,6 @@ def parse_threat(norm: Norm, eps: str) -> ThreatSpec:
         radius = math.nan
     if not 0 <= radius < math.inf:
         raise InputError(f"eps {eps!r} is not a number from 0 up. Write it like 8/255 or 0.031.")
-    if radius >= NORMS[norm].covers_everything:
+    if norm == "Linf" and radius >= 1:
         raise InputError(f"eps {eps} covers the whole pixel range [0, 1] in {norm}. Did you mean {radius:g}/255?")
     return ThreatSpec(norm=norm, eps=eps)

@@ -11,83 +11,114 @@ from bench.config.experiment import Named
 from bench.errors import PLUGIN_ERRORS, InputError
 
 IN_MEMORY = "<in memory>:"
-# An attack's label names a column, and these are taken.
-COLUMNS = """
+"""Starts the source of an object that no other process can load."""
+RESERVED_COLUMNS = """
 clean worst audit stored timing fit dataset model defense norm eps n label model_label seed split baseline setting
 variant latency_ms overhead verdict change won lost p p_adjusted flags ties refused poisoned tries poison
 """
+"""An attack's label names a column of the results, so it can't be one of these."""
 
 
 class GivenPlugins:
+    """Sorts the `defenses` or `attacks` argument of `evaluate` into names to load and objects to use.
+
+    Attributes:
+        names: Where only names were given: those, to be read as a suite's are.
+        rows: Otherwise an entry of the experiment for each thing that was given, in its order.
+        by_source: The objects among those, by their entry's source.
+    """
+
     def __init__(self, given: Any, kind: registry.Registry) -> None:
-        self._kind = kind
+        """Reads `given` as defences or as attacks, by which registry `kind` is. Raises InputError for bad input."""
+        self._registry = kind
         self.names: Any = []
-        """Where there are only names: those, to be read as a suite's are."""
         self.rows: list[Named] = []
-        """Otherwise all that was given, in its order."""
         self.by_source: dict[str, Any] = {}
         if given is None or isinstance(given, str):
             self.names = given
         elif isinstance(given, Mapping):
             for label, item in given.items():
-                self._add(label, item)
+                self._add_labelled(label, item)
+        elif isinstance(given, Iterable) and not kind.has_interface(given):  # a plugin may itself be iterable
+            self._add_list(list(given))
         else:
-            self._add_list(list(given) if isinstance(given, Iterable) and not self._fits(given) else [given])
+            self._add_list([given])
 
     def _add_list(self, items: list[Any]) -> None:
+        """Adds names and objects that have no labels. An object goes by its class, numbered where several share one."""
         if all(isinstance(item, str) for item in items):
             self.names = items
             return
-        classes = [type(item).__name__ for item in items]
-        for place, (name, item) in enumerate(zip(classes, items, strict=True), 1):
-            if not isinstance(item, str):
-                self._add(name if classes.count(name) == 1 else f"{name} {classes[:place].count(name)}", item)
-            elif self._kind is registry.DEFENSES:
-                self.rows += grammar.defenses([item], Path.cwd())
-            elif (named := self._kind.name(item, Path.cwd())) not in self.rows:
-                self.rows.append(named)
+        class_names = [type(item).__name__ for item in items]
+        for place, (class_name, item) in enumerate(zip(class_names, items, strict=True), 1):
+            if isinstance(item, str):
+                self._add_name(item)
+            elif class_names.count(class_name) == 1:
+                self._add_labelled(class_name, item)
+            else:
+                number = class_names[:place].count(class_name)
+                self._add_labelled(f"{class_name} {number}", item)
 
-    def _add(self, label: Any, item: Any) -> None:
+    def _add_name(self, text: str) -> None:
+        """Adds the attack, or the defences, that `text` would name on the command line."""
+        if self._registry is registry.DEFENSES:
+            self.rows += grammar.defenses([text], Path.cwd())
+            return
+        attack = self._registry.name(text, Path.cwd())
+        if attack not in self.rows:
+            self.rows.append(attack)
+
+    def _add_labelled(self, label: Any, item: Any) -> None:
+        """Adds a defence or an attack, given as a name or as an object, under a label that must be text."""
         if not isinstance(label, str) or not label.strip():
-            raise InputError(f"A label among the {self._kind.kind}s is {label!r:.40}. Give each a name, as text.")
-        if self._kind is registry.DEFENSES:
+            raise InputError(f"A label among the {self._registry.kind}s is {label!r:.40}. Give each a name, as text.")
+        if self._registry is registry.DEFENSES:
             self._add_defense(label, item)
         else:
             self._add_attack(label, item)
 
     def _add_defense(self, label: str, item: Any) -> None:
+        """Adds a defence under `label`. `item` is an object, or a name that may hold lists of values or be a chain."""
         if label == "none":
             raise InputError('The label "none" is the baseline\'s. Choose another.')
-        # A name with a list of values makes several rows, and a chain is loaded part by part.
-        rows = grammar.defenses([f"_={item}"], Path.cwd()) if isinstance(item, str) and "+" in item else ()
+        if not isinstance(item, str):
+            self._add_object(label, item)
+            return
+        # The user's label may be any text, so the grammar gets a placeholder, to which it appends each row's values.
+        placeholder = "_"
+        rows = grammar.defenses([f"{placeholder}={item}"], Path.cwd()) if "+" in item else ()
         if len(rows) > 1 or any(row.parts for row in rows):
-            self.rows += [row.model_copy(update={"label": label + row.shown[1:], "title": None}) for row in rows]
+            for row in rows:
+                listed_values = row.shown.removeprefix(placeholder)
+                self.rows.append(row.model_copy(update={"label": label + listed_values, "title": None}))
         else:
-            self._keep(label, self._kind.build(self._source(item)) if isinstance(item, str) else item)
+            self._add_object(label, self._registry.build(self._source_of(item)))
 
     def _add_attack(self, label: str, item: Any) -> None:
-        source = self._source(item) if isinstance(item, str) else None
+        """Adds an attack under `label`, which no other column may have. `item` is a name, or an object that copies."""
+        source = self._source_of(item) if isinstance(item, str) else None
         # The harness may add a built-in attack, under its own name.
-        if label in COLUMNS.split() or (label in self._kind.built_in and label != source):
+        hides_built_in = label in self._registry.built_in and label != source
+        if label in RESERVED_COLUMNS.split() or hides_built_in:
             raise InputError(f"The label {label!r} is another column's. Give that attack its own.")
         if source:
             self.rows.append(Named(label=label, source=source))
             return
-        self._keep(label, item)
+        self._add_object(label, item)
         try:
             copy.deepcopy(item)
         except PLUGIN_ERRORS as error:
             raise InputError(f"Each block gets its own copy of {label}, which fails: {one_line(error)}.") from error
 
-    def _keep(self, label: str, item: Any) -> None:
-        self._kind.require_interface(item, label)
-        if isinstance(item, type):
-            raise InputError(f"{item.__name__} is a class. Give an instance: {item.__name__}().")
-        self.rows.append(Named(label=label, source=IN_MEMORY + label))
-        self.by_source[IN_MEMORY + label] = item
+    def _add_object(self, label: str, instance: Any) -> None:
+        """Adds a defence or an attack that is already built, after checking that it is an instance of one."""
+        self._registry.require_interface(instance, label)
+        if isinstance(instance, type):
+            raise InputError(f"{instance.__name__} is a class. Give an instance: {instance.__name__}().")
+        source = IN_MEMORY + label
+        self.rows.append(Named(label=label, source=source))
+        self.by_source[source] = instance
 
-    def _source(self, name: str) -> str:
-        return self._kind.name(name, Path.cwd()).source
-
-    def _fits(self, given: object) -> bool:
-        return any(all(hasattr(given, method) for method in methods) for methods in self._kind.interfaces)
+    def _source_of(self, name: str) -> str:
+        """A typed name in the form that the registry loads, with any path resolved from the working folder."""
+        return self._registry.name(name, Path.cwd()).source

@@ -1,6 +1,7 @@
-"""Reads `LABEL=A@key=1+2+B`: a label, lists of numbers, and one defence around another.
+"""Reads what `--defenses` takes, such as `LABEL=A@key=1+2+B`: a label, lists of numbers, and a chain of defences.
 
-Paths and values may hold `+` and `=` too. So text that reads as one plain defence is one, and only other text is split.
+That example makes two rows: A with key=1 around B, and A with key=2 around B. Paths and values may hold `+` and `=`
+too. So text that reads as one plain defence is one, and only other text is split.
 """
 
 import itertools
@@ -17,142 +18,184 @@ from bench.config.experiment import Named
 from bench.config.registry import DEFENSES, split
 from bench.errors import InputError
 
-MAX_ROWS = 1000
-MAX_PLUSES = 1000
-MAX_PARTS = 8
-_BETWEEN_NUMBERS = re.compile(r"(?<![\d.][eE])\+")
-_BEFORE_NAME = re.compile(r"\+(?![\s\d./eE+-]*\d\.?\s*(?:[+@]|$))")
+# A plus that is not in an exponent, as that of 1e+3 is.
+_PLUS_BETWEEN_NUMBERS = re.compile(r"(?<![\d.][eE])\+")
+# A plus that is not followed by a number.
+_PLUS_BEFORE_NAME = re.compile(r"\+(?![\s\d./eE+-]*\d\.?\s*(?:[+@]|$))")
 
-N = TypeVar("N", bound=Named)
-Part = list[Named]
-"""One defence of a chain, once for each value of its lists."""
+NamedT = TypeVar("NamedT", bound=Named)
+Variants = list[Named]
+"""One defence of a chain, once for each combination of the values that are listed for its parameters."""
 
 
 def defenses(texts: Iterable[str], folder: Path) -> tuple[Named, ...]:
-    """Each row once, in the order typed."""
-    rows: dict[str, Named] = {}
-    for named in (named for text in texts for named in _rows(text, folder)):
-        rows[named.source] = merged(rows.get(named.source), named)
-    require_distinct([named.shown for named in rows.values()], "defences")
-    return tuple(rows.values())
+    """The defences that some typed `texts` name, each once and in the order typed. Paths are relative to `folder`."""
+    by_source: dict[str, Named] = {}
+    for text in texts:
+        for named in _expand(text, folder):
+            by_source[named.source] = merged(by_source.get(named.source), named)
+    require_distinct([named.shown for named in by_source.values()], "defences")
+    return tuple(by_source.values())
 
 
-def without_label(text: str, folder: Path) -> tuple[str | None, str]:
-    """The label and the rest."""
-    label, equals, rest = text.partition("=")
+def split_label(text: str, folder: Path) -> tuple[str | None, str]:
+    """Splits `LABEL=NAME` into the label and the name. The label is None if there is none.
+
+    An `=` also occurs in a parameter, `@key=value`, and may in the path of a file, which is looked for from `folder`.
+    """
+    label, equals, name = text.partition("=")
     if not equals or "@" in label or _starts_with_file(text, folder):
         return None, text
-    if "/" in label and ".py:" in rest and not _starts_with_file(rest.strip(), folder):
+    if "/" in label and ".py:" in name and not _starts_with_file(name.strip(), folder):
         return None, text  # more likely a misspelt path
-    if not label.strip() or not rest.strip():
+    if not label.strip() or not name.strip():
         raise InputError(f"In {text!r}, write a label as LABEL=NAME.")
-    return " ".join(label.split()), rest.strip()
+    return " ".join(label.split()), name.strip()
 
 
-def merged(earlier: N | None, named: N) -> N:
-    """For a name that is typed twice."""
-    if earlier and earlier.title and named.title and earlier.title != named.title:
+def merged(earlier: NamedT | None, named: NamedT) -> NamedT:
+    """One entry for a model or defence that may have been typed `earlier` too, with the title that either gave it.
+
+    Raises InputError if they gave it two different titles.
+    """
+    if earlier is None:
+        return named
+    if earlier.title and named.title and earlier.title != named.title:
         raise InputError(f"{named.label} has two labels, {earlier.title} and {named.title}. Give it one.")
-    return earlier.model_copy(update={"title": earlier.title or named.title}) if earlier else named
+    return earlier.model_copy(update={"title": earlier.title or named.title})
 
 
 def require_distinct(names: list[str], kind: str) -> None:
+    """Raises InputError if two rows would be shown under one name. `kind` is what they are, such as "models"."""
     if len(set(names)) < len(names):
         raise InputError(f"Two {kind} would be called {max(names, key=names.count)!r}. Give each its own label.")
 
 
-def _rows(text: str, folder: Path) -> list[Named]:
-    title, text = without_label(text, folder)
-    if text.count("+") > MAX_PLUSES:
-        raise InputError(f"A defence has over {MAX_PLUSES:,} plus signs, which is the limit. Split it.")
-    parts = _chain(text, folder) if "+" in text else [[DEFENSES.name(text, folder)]]
-    _require_few_rows(math.prod(map(len, parts)), text)
+def _expand(text: str, folder: Path, *, max_pluses: int = 1000) -> list[Named]:
+    """The rows that one typed defence or chain makes: one for each combination of the values that it lists."""
+    title, text = split_label(text, folder)
+    if text.count("+") > max_pluses:
+        raise InputError(f"A defence has over {max_pluses:,} plus signs, which is the limit. Split it.")
+    chain = _read_chain(text, folder) if "+" in text else [[DEFENSES.name(text, folder)]]
+    _require_few_rows(math.prod(map(len, chain)), text)
     rows = []
-    for chosen in itertools.product(*parts):
-        label = "+".join(part.label for part in chosen)
-        sources = tuple(part.source for part in chosen)
-        suffix = "".join(_listed_values(named, part) for named, part in zip(chosen, parts, strict=True))
-        rows.append(
-            Named(
-                label=label,
-                source="+".join(sources),
-                title=title and title + suffix,
-                parts=sources if len(sources) > 1 else (),
-            )
+    for parts in itertools.product(*chain):
+        sources = tuple(part.source for part in parts)
+        suffixes = [_distinguishing_values(part, variants) for part, variants in zip(parts, chain, strict=True)]
+        row = Named(
+            label="+".join(part.label for part in parts),
+            source="+".join(sources),
+            title=title + "".join(suffixes) if title else None,
+            parts=sources if len(sources) > 1 else (),
         )
+        rows.append(row)
     return rows
 
 
-def _listed_values(named: Named, part: Part) -> str:
-    """What tells one row of a list from the others, for their label."""
-    values = [split(other.source)[1] for other in part]
-    own = split(named.source)[1]
-    return "".join(f"@{key}={value}" for key, value in own.items() if any(other[key] != value for other in values))
+def _distinguishing_values(variant: Named, variants: Variants) -> str:
+    """The `@key=value` parameters in which one variant of a defence differs from the others, to add to their title."""
+    all_parameters = [split(other.source).parameters for other in variants]
+    suffix = ""
+    for key, value in split(variant.source).parameters.items():
+        if any(parameters[key] != value for parameters in all_parameters):
+            suffix += f"@{key}={value}"
+    return suffix
 
 
-def _chain(text: str, folder: Path) -> list[Part]:
-    """The reading whose first part is longest, and so on."""
-    cuts = [match.start() for match in _BEFORE_NAME.finditer(text)]
-    if len(cuts) >= 2 * MAX_PARTS:
+def _read_chain(text: str, folder: Path, *, max_parts: int = 8) -> list[Variants]:
+    """Splits text with plus signs into the defences of a chain, `A+B`, which may be just one.
+
+    A plus may also belong to a path or a value. Of the ways to cut the text into valid defences, the one is taken whose
+    first part is longest, then whose second is, and so on.
+    """
+    cuts = [match.start() for match in _PLUS_BEFORE_NAME.finditer(text)]
+    if len(cuts) >= 2 * max_parts:  # too many ways to try
         cuts = []
 
     @cache
-    def from_here(start: int) -> list[Part] | None:
-        for stop in [len(text), *(cut for cut in reversed(cuts) if cut > start)]:
+    def read_from(start: int) -> list[Variants] | None:
+        """The chain that the text makes from `start` on, with its first part as long as can be, or else None."""
+        later_cuts = [cut for cut in cuts if cut > start]
+        for stop in [len(text), *reversed(later_cuts)]:
             try:
-                part = _part(text[start:stop], folder)
+                first = _read_variants(text[start:stop], folder)
             except InputError:
                 continue
-            rest = [] if stop == len(text) else from_here(stop + 1)
+            rest = [] if stop == len(text) else read_from(stop + 1)
             if rest is not None:
-                return [part, *rest]
+                return [first, *rest]
         return None
 
-    # With no reading at all, the plainest one gives the clearest error.
-    pieces = _BEFORE_NAME.split(text)
-    if (parts := from_here(0)) is None and not all(piece.strip() for piece in pieces):
-        raise InputError(f"In {text!r}, a + must be followed by a number or a defence.")
-    parts = parts or [_part(piece, folder) for piece in pieces]
-    if len(parts) > MAX_PARTS:
-        raise InputError(f"{text:.80} has {len(parts)} parts; the limit is {MAX_PARTS}.")
-    return parts
+    chain = read_from(0)
+    if chain is None:
+        # Cutting at every plus is the plainest reading, and gives the clearest error.
+        texts = _PLUS_BEFORE_NAME.split(text)
+        if not all(part.strip() for part in texts):
+            raise InputError(f"In {text!r}, a + must be followed by a number or a defence.")
+        chain = [_read_variants(part, folder) for part in texts]
+    if len(chain) > max_parts:
+        raise InputError(f"{text:.80} has {len(chain)} parts; the limit is {max_parts}.")
+    return chain
 
 
-def _part(text: str, folder: Path) -> Part:
+def _read_variants(text: str, folder: Path) -> Variants:
+    """Reads one defence whose parameters may list values: `rfi@k=10+20` gives `rfi@k=10` and `rfi@k=20`.
+
+    Its class is imported, as only a parameter's type tells a list from a single value. Raises InputError if the text
+    is no valid defence.
+    """
     named = DEFENSES.name(text, folder)
-    (label, _) = split(named.label)
-    (name, parameters) = split(named.source)
-    module = name.rpartition(":")[0]
-    if module and not module.endswith(".py") and ("+" in module or not find_spec(module.partition(".")[0] or "-")):
-        raise InputError(f"No module {module}.")
+    label = split(named.label).name
+    name, parameters = split(named.source)
+    _require_module_exists(name)
     from bench.machine import devices  # it imports torch, which only text with a + has to wait for
 
     with devices.seeded(0), devices.arithmetic():  # as when the run itself imports it first
         DEFENSES.load_class(name)
-    lists = [[f"@{key}={value}" for value in _values(name, key, typed)] for key, typed in parameters.items()]
-    _require_few_rows(math.prod(map(len, lists)), text)
-    suffixes = map("".join, itertools.product(*lists))
+    choices = []
+    for key, typed in parameters.items():
+        choices.append([f"@{key}={value}" for value in _listed_values(name, key, typed)])
+    _require_few_rows(math.prod(map(len, choices)), text)
+    suffixes = ["".join(chosen) for chosen in itertools.product(*choices)]
     return [Named(label=label + suffix, source=name + suffix) for suffix in suffixes]
 
 
-def _values(name: str, key: str, text: str) -> list[str]:
-    """`text` alone if the parameter takes it whole, as a tuple or a string does. Else each number of the list."""
+def _require_module_exists(name: str) -> None:
+    """Raises InputError if `name` has the form `package.module:Class` and no such package exists. Imports nothing."""
+    module, _, _ = name.rpartition(":")
+    if not module or module.endswith(".py"):
+        return
+    package, _, _ = module.partition(".")
+    if "+" in module or not package or not find_spec(package):
+        raise InputError(f"No module {module}.")
+
+
+def _listed_values(name: str, key: str, text: str) -> list[str]:
+    """The values that `text` lists for the parameter `key` of the defence `name`, each of which gets a row.
+
+    That is `text` alone if the parameter takes it whole, as a tuple or a string does. Otherwise it must be numbers with
+    plus signs between them.
+    """
     try:
         DEFENSES.arguments(f"{name}@{key}={text}")
         return [text]
     except InputError:
-        values = list(dict.fromkeys(value.strip() for value in _BETWEEN_NUMBERS.split(text)))
-        read = [each for value in values for each in DEFENSES.arguments(f"{name}@{key}={value}").values()]
-        if not all(type(each) in (int, float) for each in read):
+        values = list(dict.fromkeys(value.strip() for value in _PLUS_BETWEEN_NUMBERS.split(text)))
+        parsed: list[object] = []
+        for value in values:
+            parsed += DEFENSES.arguments(f"{name}@{key}={value}").values()
+        if not all(type(value) in (int, float) for value in parsed):  # by `type`, as a bool is an int too
             raise
         return values
 
 
 def _starts_with_file(text: str, folder: Path) -> bool:
-    names = [text, *(text[: end.end() - 1] for end in re.finditer(r"\.py:", text))]
-    return any(os.path.isfile(folder / os.path.expanduser(name)) for name in names)
+    """Whether `text` is the path of a file, or starts with that of a Python file and a colon. `folder` is the base."""
+    python_files = [text[: match.start()] + ".py" for match in re.finditer(r"\.py:", text)]
+    return any(os.path.isfile(folder / os.path.expanduser(path)) for path in [text, *python_files])
 
 
-def _require_few_rows(count: int, text: str) -> None:
-    if count > MAX_ROWS:
-        raise InputError(f"{text:.80} makes {count:,} rows; the limit is {MAX_ROWS:,}. Shorten its lists.")
+def _require_few_rows(count: int, text: str, *, max_rows: int = 1000) -> None:
+    """Raises InputError if the lists of values in a typed defence, `text`, multiply to too large a `count` of rows."""
+    if count > max_rows:
+        raise InputError(f"{text:.80} makes {count:,} rows; the limit is {max_rows:,}. Shorten its lists.")

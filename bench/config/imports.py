@@ -1,4 +1,4 @@
-"""Loads code named as FILE.py:name or package.module:name."""
+"""Loads users' code that is named as FILE.py:name or package.module:name."""
 
 import hashlib
 import importlib
@@ -14,62 +14,78 @@ from bench.errors import PLUGIN_ERRORS, InputError, unknown
 from bench.machine import crashes
 
 _modules: dict[tuple[Path, bytes], ModuleType] = {}
-_frozen: list[dict[Path, bytes]] = []
+"""The users' files that have been run, by their path and their source at the time."""
+_snapshots: list[dict[Path, bytes]] = []
+"""For each open `frozen` block, the innermost last: the source of each file as it was first read there."""
 
 
 def load_attribute(reference: str) -> Any:
-    """Runs the file or imports the module, as Python would."""
-    place, _, name = reference.rpartition(":")
-    is_file = place.endswith(".py")
-    if is_file and not has_source(Path(place)):
-        raise InputError(f"No such file: {place}.")
-    # Cached bytecode would miss an edit to a helper that is made within the same second.
-    writes_no_bytecode = sys.dont_write_bytecode
-    sys.dont_write_bytecode = True
+    """The object that `FILE.py:name` or `package.module:name` refers to. Raises InputError if it can't be loaded."""
+    location, _, name = reference.rpartition(":")
+    is_file = location.endswith(".py")
+    if is_file and not has_source(Path(location)):
+        raise InputError(f"No such file: {location}.")
     try:
-        with crashes.step(f"importing {place}"):
-            module = _run_file(Path(place)) if is_file else importlib.import_module(place)
+        with _without_bytecode_cache(), crashes.step(f"importing {location}"):
+            module = _run_file(Path(location)) if is_file else importlib.import_module(location)
     except PLUGIN_ERRORS as error:
-        raise InputError(f"Can't import {place}: {one_line(error)}") from error
-    finally:
-        sys.dont_write_bytecode = writes_no_bytecode
+        raise InputError(f"Can't import {location}: {one_line(error)}") from error
     if not hasattr(module, name):
-        raise unknown(f"name in {Path(place).name}:", name, [key for key in vars(module) if not key.startswith("_")])
+        public_names = [key for key in vars(module) if not key.startswith("_")]
+        raise unknown(f"name in {Path(location).name}:", name, public_names)
     return getattr(module, name)
 
 
 @contextmanager
 def frozen(files: Mapping[Path, bytes] | None = None, rerun: bool = True) -> Iterator[None]:
-    """Inside, each file is read and run once, so the code that runs is the code that is hashed, whatever is edited.
+    """Reads and runs each user's file only once inside the block, so the code that runs is the code that is hashed.
 
-    A worker passes its coordinator's `files_run()`, to run the same code. Without `rerun`, a file that has been
-    run before keeps its globals.
+    Args:
+        files: Sources to use in place of what is on disk. A worker passes the main process's `files_run()`.
+        rerun: Whether files that were run before the block are run again. Otherwise they keep their globals.
     """
     if rerun:
         _modules.clear()
-    _frozen.append(dict(files or {}))
+    _snapshots.append(dict(files or {}))
     try:
         yield
     finally:
-        _frozen.pop()
+        _snapshots.pop()
 
 
 def files_run() -> dict[Path, bytes]:
+    """The source of each user's file that this process has run, as it was at the time."""
     return dict(_modules.keys())
 
 
 def has_source(path: Path) -> bool:
-    return any(path in sources for sources in _frozen) or path.is_file()
+    """Whether a file exists, or did when a `frozen` block that is still open read it."""
+    return any(path in snapshot for snapshot in _snapshots) or path.is_file()
 
 
 def read_source(path: Path) -> bytes:
-    sources = _frozen[-1] if _frozen else {}
-    if path not in sources:
-        sources[path] = path.read_bytes()
-    return sources[path]
+    """A file's content. Inside a `frozen` block, that is always what it was when first read there."""
+    if not _snapshots:
+        return path.read_bytes()
+    snapshot = _snapshots[-1]
+    if path not in snapshot:
+        snapshot[path] = path.read_bytes()
+    return snapshot[path]
+
+
+@contextmanager
+def _without_bytecode_cache() -> Iterator[None]:
+    """Keeps Python from writing .pyc files, which would hide an edit to a user's helper made within the same second."""
+    before = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = before
 
 
 def _run_file(path: Path) -> ModuleType:
+    """Runs a user's file as a module that can import its neighbours, once for each content that the file has."""
     source = read_source(path)
     if (path, source) not in _modules:
         module = ModuleType("bench_plugin_" + hashlib.sha256(source).hexdigest()[:12])

@@ -1,3 +1,5 @@
+"""Holds the defences and attacks of one experiment."""
+
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -7,80 +9,95 @@ from bench.config import baselines, registry
 from bench.config.attack_plugin import AttackPlugin, Stage
 from bench.config.declarations import Weakness
 from bench.config.defense_plugin import DefensePlugin
-from bench.config.experiment import Experiment, Named
+from bench.config.experiment import Experiment
 from bench.machine import devices
 from defenses.base import Defense
 from defenses.confidence import Confidence
 
 
 class Plugins:
-    """An experiment's defences and attacks, each loaded once."""
+    """An experiment's defences and attacks, each loaded once, at first use."""
 
     def __init__(
         self,
         experiment: Experiment,
-        objects: Mapping[str, Defense] | None = None,
+        defense_objects: Mapping[str, Defense] | None = None,
         attack_objects: Mapping[str, Attack] | None = None,
     ) -> None:
-        """`objects` are the defences that have no source to load, and `attack_objects` such attacks."""
+        """Loads nothing yet.
+
+        Args:
+            experiment: Names the defences and attacks.
+            defense_objects: The defences that were passed to `evaluate` as objects, by their source in the experiment.
+            attack_objects: The same for attacks.
+        """
         self._experiment = experiment
-        self._objects = objects or {}
+        self._defense_objects = defense_objects or {}
         self._attack_objects = attack_objects or {}
-        self._attacks: dict[str, AttackPlugin] = {}
+        self._attacks_by_source: dict[str, AttackPlugin] = {}
 
     @cached_property
     def defenses(self) -> list[DefensePlugin]:
+        """The experiment's defences, loaded, in its order."""
         loaded: list[DefensePlugin] = []
-        with devices.arithmetic():  # files set TF32 and the like as they are imported
+        with devices.arithmetic():  # undoes any change to TF32 and the like that a file makes as it is imported
             for named in self._experiment.defenses:
-                if (place := baselines.detector_of(named)) is not None:
-                    loaded.append(loaded[place].control(named))
-                elif named.source in self._objects:
-                    loaded.append(DefensePlugin.of(self._objects[named.source], named.label))
+                detector_index = baselines.detector_of(named)
+                if detector_index is not None:
+                    loaded.append(loaded[detector_index].control(named))
+                elif named.source in self._defense_objects:
+                    loaded.append(DefensePlugin.of(self._defense_objects[named.source], named.label))
                 else:
                     loaded.append(DefensePlugin.load(named))
         return loaded
 
     def add_controls(self) -> Experiment:
-        """Gives each detector its `confidence` row, and returns the experiment with those."""
-        named = self._experiment.defenses
-        for place, plugin in enumerate(self.defenses[: len(named)]):
-            control = baselines.control_for(place, named[place])
-            if plugin.declared.rejects and not isinstance(plugin.instance, Confidence) and control not in named:
-                named += (control,)
+        """Adds a control row for each detector that lacks one, and returns the experiment with those rows.
+
+        A control is a plain threshold on confidence that refuses as many clean images, which the detector should beat.
+        """
+        names = list(self._experiment.defenses)
+        for index, plugin in enumerate(list(self.defenses)):
+            is_detector = plugin.declared.rejects and not isinstance(plugin.instance, Confidence)
+            control = baselines.control_for(index, names[index])
+            if is_detector and control not in names:
+                names.append(control)
                 self.defenses.append(plugin.control(control))
-        self._experiment = self._experiment.model_copy(update={"defenses": named})
+        self._experiment = self._experiment.model_copy(update={"defenses": tuple(names)})
         return self._experiment
 
     @cached_property
     def attacks(self) -> list[AttackPlugin]:
-        """Those that the experiment names."""
+        """The attacks that the experiment names, loaded, each under its label there."""
         return [replace(self._attack(named.source), label=named.label) for named in self._experiment.attacks]
 
     @cached_property
     def remedies(self) -> dict[Weakness, AttackPlugin]:
-        """For each weakness, the built-in attack that says it is `added_for` it."""
-        built_in = [self._attack(name) for name in registry.ATTACKS.built_in]
-        return {
-            weakness: attack
-            for attack in built_in
-            if len(attack.stages) == 1 and (weakness := attack.stages[0].declared.added_for)
-        }
+        """For each weakness that a row may have, such as randomness, the built-in attack that is `added_for` it."""
+        by_weakness = {}
+        for name in registry.ATTACKS.built_in:
+            attack = self._attack(name)
+            weakness = attack.stages[0].declared.added_for
+            if weakness and len(attack.stages) == 1:
+                by_weakness[weakness] = attack
+        return by_weakness
 
     @property
     def hints(self) -> Stage:
+        """The attack on the undefended model that makes the transfer examples, which other attacks start from."""
         return self.first_stage(registry.HINTS)
 
     def first_stage(self, source: str) -> Stage:
+        """The first stage of the attack that `source` names. Most attacks have no other."""
         return self._attack(source).stages[0]
 
     def stage(self, source: str, name: str) -> Stage:
+        """The stage called `name` of the attack that `source` names."""
         return next(stage for stage in self._attack(source).stages if stage.name == name)
 
     def _attack(self, source: str) -> AttackPlugin:
-        if source not in self._attacks:
-            with devices.arithmetic():
-                self._attacks[source] = AttackPlugin.load(
-                    Named(label=source, source=source), self._attack_objects.get(source)
-                )
-        return self._attacks[source]
+        """The attack that `source` names, which is loaded and hashed only the first time."""
+        if source not in self._attacks_by_source:
+            with devices.arithmetic():  # undoes any change to TF32 and the like that a file makes as it is imported
+                self._attacks_by_source[source] = AttackPlugin.load(source, self._attack_objects.get(source))
+        return self._attacks_by_source[source]

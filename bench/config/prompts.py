@@ -8,33 +8,45 @@ from pathlib import Path
 from bench.config.experiment import DEFAULT_PROMPT
 from bench.errors import InputError
 
-MAX_FILE_BYTES = 2**20
 
-
-def of(prompts: Sequence[str], classes: str | Sequence[str] | None, folder: Path) -> dict[str, tuple[str, ...]]:
-    """The fields of its `ModelSpec`."""
+def checked_prompts(prompts: Sequence[str]) -> tuple[str, ...]:
+    """The distinct prompts that a user gave, or else the default. Raises InputError if one lacks the `{}`."""
     for prompt in prompts:
         if "{}" not in prompt:
             raise InputError(f"The prompt {prompt!r} needs {{}} where the class's name goes, as in {DEFAULT_PROMPT!r}")
-    lines = _read(folder / Path(classes).expanduser()) if isinstance(classes, str) else classes or ()
-    names = tuple(unicodedata.normalize("NFC", " ".join(line.split())) for line in lines if line.strip())
-    if classes is not None:
-        require_distinct(names)
-    return {"prompts": tuple(dict.fromkeys(prompts)) or (DEFAULT_PROMPT,), "classes": names}
+    return tuple(dict.fromkeys(prompts)) if prompts else (DEFAULT_PROMPT,)
+
+
+def class_names(classes: str | Sequence[str] | None, folder: Path) -> tuple[str, ...]:
+    """The class names from `--classes`, with their spaces and accents in one form, so that equal names hash alike.
+
+    Args:
+        classes: The names, or the path of a file with a name a line. None gives no names.
+        folder: What a relative path starts from.
+    """
+    if classes is None:
+        return ()
+    lines = _read_lines(folder / Path(classes).expanduser()) if isinstance(classes, str) else classes
+    single_spaced = [" ".join(line.split()) for line in lines if line.strip()]
+    names = tuple(unicodedata.normalize("NFC", name) for name in single_spaced)
+    require_distinct(names)
+    return names
 
 
 def require_distinct(names: Sequence[str]) -> None:
+    """Raises InputError unless there are at least two class names, and no two are the same but for case."""
     if len(names) < 2:
         raise InputError(f"Found {len(names)} class name(s). --classes takes a file with at least two, a name a line.")
-    name, count = Counter(name.lower() for name in names).most_common(1)[0]
+    [(name, count)] = Counter(name.lower() for name in names).most_common(1)
     if count > 1:
         raise InputError(f"{count} classes are named {name!r}, so no prompt tells them apart. Rename one in --classes.")
 
 
-def _read(path: Path) -> list[str]:
+def _read_lines(path: Path) -> list[str]:
+    """The lines of a file of class names. Raises InputError if it is missing, too large, or not UTF-8."""
     if not path.is_file():
         raise InputError(f"No file {path}. --classes takes a file with a name a line.")
-    if path.stat().st_size > MAX_FILE_BYTES:
+    if path.stat().st_size > 2**20:
         raise InputError(f"{path} is over the limit of 1 MiB for class names.")
     try:
         return path.read_text("utf-8-sig").splitlines()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any, NamedTuple, get_origin
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
@@ -18,61 +18,100 @@ from bench.errors import PLUGIN_ERRORS, InputError, unknown
 from bench.machine import crashes
 
 # A path may hold an @ too, so parameters are only the @key=value pairs at the end.
-_SPEC = re.compile(r"(?P<name>.*?)(?P<parameters>(?:@\s*[\w-]+\s*=[^@]*)*)", re.DOTALL)
+_NAME_AND_PARAMETERS = re.compile(r"(?P<name>.*?)(?P<parameters>(?:@\s*[\w-]+\s*=[^@]*)*)", re.DOTALL)
+
+
+class NameAndParameters(NamedTuple):
+    """The parts of a text such as `rfi@k=20`."""
+
+    name: str
+    parameters: dict[str, str]
+    """Each value as it was typed."""
+
+
+def split(text: str) -> NameAndParameters:
+    """Splits `name@key=value@key=value` into the name and the parameters. Raises InputError if a key comes twice."""
+    match = _NAME_AND_PARAMETERS.fullmatch(text.strip())
+    assert match is not None
+    _, *assignments = match["parameters"].split("@")
+    pairs = [assignment.split("=", 1) for assignment in assignments]
+    parameters = {key.strip(): value.strip() for key, value in pairs}
+    if len(parameters) < len(pairs):
+        raise InputError(f"{text!r} sets a parameter twice.")
+    return NameAndParameters(match["name"].strip(), parameters)
 
 
 def squash(name: str) -> str:
-    """Case and punctuation don't tell names apart: "Anti-adv" is "antiadv"."""
+    """The form in which names are compared, without case, spaces, hyphens or underscores: Anti-adv is antiadv."""
     return re.sub(r"[\s_-]", "", name.lower())
+
+
+def without_module(name: str) -> str:
+    """The class's name alone, from `FILE.py:Class` or `package.module:Class`. A built-in's name is left as it is."""
+    _, _, class_name = name.rpartition(":")
+    return class_name
+
+
+def absolute_path(path: str, folder: Path) -> Path:
+    """A path that a user typed, resolved. It may start with ~, or be relative to `folder`."""
+    return (folder / Path(path).expanduser()).resolve()
 
 
 @dataclass
 class Registry:
+    """The defences or the attacks that can be named, and the way from a name to an instance."""
+
     kind: str
+    """Which of the two it holds: `defense` or `attack`."""
     built_in: dict[str, str]
+    """For each built-in's name, its `module:Class`."""
     interfaces: tuple[tuple[str, ...], ...]
-    """An entry has all the methods of one of these."""
+    """An instance must have all the methods of one of these."""
 
     @cached_property
     def entries(self) -> dict[str, str]:
-        """Name -> module:Class. A plugin can't replace a built-in."""
-        plugins = {point.name: point.value for point in entry_points(group=f"defense_bench.{self.kind}s")}
+        """The `module:Class` of each built-in and each installed plugin, by name. No plugin can replace a built-in."""
         taken = {squash(name) for name in self.built_in}
-        return self.built_in | {name: target for name, target in plugins.items() if squash(name) not in taken}
+        installed = entry_points(group=f"defense_bench.{self.kind}s")
+        return self.built_in | {point.name: point.value for point in installed if squash(point.name) not in taken}
 
     def name(self, text: str, folder: Path) -> Named:
-        """`text` in its usual spelling. Imports nothing."""
+        """Reads a typed name with its parameters, and gives its usual spelling and its source. Imports nothing.
+
+        Args:
+            text: A registered name, `FILE.py:Class` or `package.module:Class`, with any `@key=value` after it.
+            folder: What relative paths in it start from.
+        """
         name, parameters = split(text)
         suffix = "".join(f"@{key}={value}" for key, value in parameters.items())
-        file, colon, attribute = name.rpartition(":")
-        if file.endswith(".py"):
-            path = (folder / Path(file).expanduser()).resolve()
-            return Named(label=name + suffix, source=f"{path}:{attribute}{suffix}")
+        location, colon, class_name = name.rpartition(":")
+        if location.endswith(".py"):
+            return Named(label=name + suffix, source=f"{absolute_path(location, folder)}:{class_name}{suffix}")
         if name.endswith(".py"):
             raise InputError(f"Name the class in that file: {name}:Class.")
         if "@" in name:
             raise InputError(f"In {text!r}, write each parameter as @key=value.")
-        usual = name if colon else {squash(entry): entry for entry in self.entries}.get(squash(name))
-        if usual is None:
-            raise unknown(self.kind, name, self.entries)
-        if usual in self.built_in and "file" in parameters:
-            return Named(
-                label=usual + suffix,
-                source=f"{usual}@file={(folder / Path(parameters['file']).expanduser()).resolve()}",
-            )
-        return Named(label=usual + suffix, source=usual + suffix)
+        if not colon:
+            name = self._usual_spelling(name)
+        if name in self.built_in and "file" in parameters:
+            return Named(label=name + suffix, source=f"{name}@file={absolute_path(parameters['file'], folder)}")
+        return Named(label=name + suffix, source=name + suffix)
 
     def name_all(self, texts: Iterable[str], folder: Path) -> tuple[Named, ...]:
-        distinct: dict[str, Named] = {}
-        for named in (self.name(text, folder) for text in texts):
-            distinct.setdefault(named.source, named)
-        return tuple(distinct.values())
+        """Reads several typed names as `name` does, in order, and drops any that repeats an earlier one."""
+        by_source: dict[str, Named] = {}
+        for text in texts:
+            named = self.name(text, folder)
+            by_source.setdefault(named.source, named)
+        return tuple(by_source.values())
 
     def load_class(self, name: str) -> Any:
+        """Imports the class for a registered name, a `FILE.py:Class` or a `package.module:Class`."""
         return imports.load_attribute(self.entries.get(name, name))
 
     def build(self, source: str) -> Any:
-        name = split(source)[0]
+        """Makes the defence or attack that a source such as `rfi@k=20` names. Raises InputError if that fails."""
+        name = split(source).name
         arguments = self.arguments(source)
         try:
             with crashes.step(f"making {source}"):
@@ -83,57 +122,71 @@ class Registry:
         return instance
 
     def arguments(self, source: str) -> dict[str, Any]:
-        """Its parameters, as the types that its class declares."""
-        name, texts = split(source)
+        """The `@key=value` parameters of a source as keyword arguments, in the types that its class declares."""
+        name, typed_values = split(source)
         factory = self.load_class(name)
         if not callable(factory):
             raise InputError(f"{name} is not a class.")
-        declared = {squash(key): value for key, value in inspect.signature(factory).parameters.items()}
+        declared = {squash(key): parameter for key, parameter in inspect.signature(factory).parameters.items()}
         arguments = {}
-        for key, text in texts.items():
+        for key, text in typed_values.items():
             if squash(key) not in declared:
                 raise unknown(f"{name} parameter", key, [parameter.name for parameter in declared.values()])
             parameter = declared[squash(key)]
-            arguments[parameter.name] = _convert(text, parameter, factory, source)
+            arguments[parameter.name] = _parse_value(text, parameter, factory, source)
         return arguments
 
+    def has_interface(self, instance: object) -> bool:
+        """Whether an object has the methods that this registry's defences, or attacks, must have."""
+        return any(all(hasattr(instance, method) for method in methods) for methods in self.interfaces)
+
     def require_interface(self, instance: object, name: str) -> None:
-        if not any(all(hasattr(instance, method) for method in methods) for methods in self.interfaces):
+        """Raises InputError, which calls the object `name`, unless it has the methods of this registry's kind."""
+        if not self.has_interface(instance):
             raise InputError(f"{name} is no {self.kind}: it needs the methods {', '.join(self.interfaces[0])}.")
+
+    def _usual_spelling(self, typed_name: str) -> str:
+        """The registered name that a user meant, whatever its case and punctuation. Raises InputError if none is."""
+        spellings = {squash(name): name for name in self.entries}
+        if squash(typed_name) not in spellings:
+            raise unknown(self.kind, typed_name, self.entries)
+        return spellings[squash(typed_name)]
 
 
 def parameters_of(instance: object) -> dict[str, JsonValue]:
-    """An instance's constructor arguments, as plain JSON values."""
+    """The constructor arguments that an instance keeps as attributes, as plain JSON values for reports."""
     names = [name for name in inspect.signature(type(instance)).parameters if hasattr(instance, name)]
     values = {name: getattr(instance, name) for name in names}
     plain: dict[str, JsonValue] = TypeAdapter(Any).dump_python(values, mode="json", fallback=repr)
     return plain
 
 
-def split(text: str) -> tuple[str, dict[str, str]]:
-    match = _SPEC.fullmatch(text.strip())
-    assert match is not None
-    pairs = [pair.split("=", 1) for pair in match["parameters"].split("@")[1:]]
-    parameters = {key.strip(): value.strip() for key, value in pairs}
-    if len(parameters) < len(pairs):
-        raise InputError(f"{text!r} sets a parameter twice.")
-    return match["name"].strip(), parameters
+def _parse_value(text: str, parameter: inspect.Parameter, factory: Any, source: str) -> Any:
+    """Converts typed `text` to the type of a `parameter` of the class `factory`. An error names the whole `source`.
 
-
-def _convert(text: str, parameter: inspect.Parameter, factory: Any, source: str) -> Any:
-    kind = parameter.annotation
-    if isinstance(kind, str):
-        kind = inspect.signature(factory, eval_str=True).parameters[parameter.name].annotation
-    if kind is parameter.empty:
-        kind = str if parameter.default in (None, parameter.empty) else type(parameter.default)
+    A tuple or a list is typed as `1+2+3`, and a float may be a fraction such as `8/255`.
+    """
+    wanted = _type_of(parameter, factory)
     try:
-        value: Any = text.split("+") if get_origin(kind) in (tuple, list) else text
-        if "/" in text and kind in (float, float | None):
+        value: Any = text
+        if get_origin(wanted) in (tuple, list):
+            value = text.split("+")
+        elif "/" in text and wanted in (float, float | None):
             value = parse_number(text)
-        return TypeAdapter(kind).validate_python(value)
+        return TypeAdapter(wanted).validate_python(value)
     except (ValueError, ZeroDivisionError) as error:
         reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else "it is not a number"
         raise InputError(f"In {source}, {parameter.name} can't be {text!r}: {reason}.") from None
+
+
+def _type_of(parameter: inspect.Parameter, factory: Any) -> Any:
+    """The type of a parameter of the class `factory`: its annotation, or else its default's type, or else `str`."""
+    annotation = parameter.annotation
+    if isinstance(annotation, str):  # as under `from __future__ import annotations`
+        annotation = inspect.signature(factory, eval_str=True).parameters[parameter.name].annotation
+    if annotation is not parameter.empty:
+        return annotation
+    return str if parameter.default in (None, parameter.empty) else type(parameter.default)
 
 
 DEFENSES = Registry(
@@ -214,9 +267,12 @@ AUDIT = (
     "gate",
     "rays",
 )
-"""The audit's pieces, the cheapest first."""
+"""The adaptive attacks that the audit runs, the cheapest first."""
 CHECKS = "attacks.audit.checks:Checks"
+"""The audit's tests of whether those attacks work on a row."""
 LONGER = "attacks.audit.checks:Longer"
+"""The audit's longer runs, for a row where the tests found that they break more images."""
 CURVE = "attacks.curve:Smallest"
+"""The search for each image's smallest breaking radius, for `--curve`."""
 HINTS = "attacks.transfer:HighestLoss"
-"""The attack on the undefended model whose points other attacks get as `context.hints`."""
+"""The attack on the undefended model that makes the transfer examples, which other attacks get as `context.hints`."""

@@ -1,11 +1,10 @@
 """Hashes a model, a defence or an attack by all that it holds: tensors, attributes, closures, hooks and code.
 
 Users' code counts by its source. Ours counts by its name and `version`, and a library's by its name alone.
+Stored results are found by these hashes, so any change to what is hashed, or in what order, orphans them.
 """
 
-import contextlib
 import dataclasses
-import dis
 import enum
 import functools
 import hashlib
@@ -19,6 +18,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -27,269 +27,330 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bench.config.hashing import source
+from bench.config.hashing import references, source
 from bench.config.hashing.keys import key_of
+from bench.config.hashing.references import is_dunder
 
 LIBRARIES = {"torch", "torchvision", "timm", "robustbench", "geotorch", "builtins"}
-# Their state says where, when or how often something ran, not what it computes.
-OPAQUE = (
-    *(io.IOBase, logging.Logger, threading.Thread, threading.Event, weakref.ref, type(os.environ)),
-    *(random.Random, np.random.Generator, np.random.RandomState, torch.Generator, torch.device),
+"""Packages that count as libraries wherever they are installed."""
+OPAQUE_TYPES = (
+    io.IOBase,
+    logging.Logger,
+    threading.Thread,
+    threading.Event,
+    weakref.ref,
+    type(os.environ),
+    random.Random,
+    np.random.Generator,
+    np.random.RandomState,
+    torch.Generator,
+    torch.device,
 )
-# A scheduler sets these anew for every job.
-JOB_VARIABLES = ("SLURM_", "CUDA_", "OMP_")
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers"}
-
-
-def of_tensors(tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def of_weights(network: nn.Module) -> str:
-    # The state dict too, as quantised weights are neither parameters nor buffers.
-    return of_object(dict(network.state_dict()) | dict(network.named_buffers()))
-
-
-def of_code(definition: object) -> str:
-    """The users' source files behind a function, a class or an instance. Unlike its state, they don't change in use."""
-    while isinstance(definition, functools.partial):
-        definition = definition.func
-    kind = definition if isinstance(definition, type) else type(definition)
-    names = [definition.__module__] if isinstance(definition, FunctionType) else [c.__module__ for c in kind.__mro__]
-    hasher = _Hasher(definition)
-    modules = [sys.modules[name] for name in names if name in sys.modules and not hasher.is_library(name)]
-    return key_of(sorted({digest for module in modules for digest in source.of_module(vars(module))}))
+"""Their state isn't hashed: it says where, when or how often something ran, and not what it computes."""
+HOOK_ATTRIBUTES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers"}
+"""PyTorch's own attributes of a module that aren't hashed as they are. Children and hooks are hashed apart."""
 
 
 def of_object(value: object, *, environment: bool = False) -> str:
-    """With the globals that its code uses. `environment` adds the variables that its code names."""
+    """A hash of all that `value` holds, and of the globals that its code reads.
+
+    With `environment`, the environment variables that its code names count too.
+    """
     return _Hasher(value, follows_globals=True, follows_environment=environment).digest(value)
 
 
 def of_state(value: object, owner: object = None, ignoring: Iterable[object] = ()) -> str:
-    """For an object that `owner`'s code made during the run. Globals are left out, as they may have been counting."""
-    hasher = _Hasher(value if owner is None else owner)
-    hasher.seen = {id(each): (each, "ignored") for each in ignoring}
-    return hasher.digest(value)
+    """A hash of all that `value` holds. Unlike `of_object` it leaves out globals, which may count calls during a run.
+
+    Args:
+        value: What to hash, such as the module that a defence's `wrap` has built.
+        owner: The plugin whose code made it, if that is not `value` itself. Its package is taken for no library.
+        ignoring: Objects whose content is left out wherever they are met.
+    """
+    root = value if owner is None else owner
+    return _Hasher(root, ignoring=ignoring).digest(value)
+
+
+def of_code(definition: object) -> str:
+    """A hash of the users' source files behind a function, class or instance. Unlike its state, it never changes."""
+    while isinstance(definition, functools.partial):
+        definition = definition.func
+    if isinstance(definition, FunctionType):
+        module_names = [definition.__module__]
+    else:
+        cls = definition if isinstance(definition, type) else type(definition)
+        module_names = [base.__module__ for base in cls.__mro__]
+    hasher = _Hasher(definition)
+    file_hashes: set[str] = set()
+    for name in module_names:
+        if name in sys.modules and not hasher.is_library(name):
+            file_hashes.update(source.of_module(vars(sys.modules[name])))
+    return key_of(sorted(file_hashes))
+
+
+def of_weights(network: nn.Module) -> str:
+    """A hash of a network's parameters and buffers, and of none of its code."""
+    # The state dict has quantised weights, which are no parameters, but lacks the buffers that aren't saved.
+    return of_object(dict(network.state_dict()) | dict(network.named_buffers()))
+
+
+def of_tensors(tensors: Mapping[str, Tensor]) -> str:
+    """The SHA-256 of some tensors' names, types, shapes and bytes, on whichever device they lie."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        flat = tensor.detach().cpu().contiguous().reshape(-1)
+        digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def is_ours(value: object) -> bool:
-    """Whether a function, a class or an instance is built in."""
+    """Whether a function, a class or an instance is defined by this project, and not by a user or a library."""
     return _package_of(value) in source.OUR_PACKAGES
 
 
 def version_of(kind: type) -> list[int]:
-    """The versions of the built-in classes that `kind` is made from."""
+    """The `version` of each of this project's classes among `kind` and its bases, which stands for their code."""
     return [vars(base)["version"] for base in kind.__mro__ if is_ours(base) and "version" in vars(base)]
 
 
-def _package_of(value: object) -> str:
-    definition = value if isinstance(value, type | FunctionType | BuiltinFunctionType) else type(value)
-    return (definition.__module__ or "").partition(".")[0]
-
-
 class _Hasher:
-    def __init__(self, root: object, follows_globals: bool = False, follows_environment: bool = False) -> None:
-        self.root = root
-        self.follows_globals = follows_globals
-        self.follows_environment = follows_environment
-        # Each object is kept beside its hash, so that no other can take its id.
-        self.seen: dict[int, tuple[object, str]] = {}
-        home = source.file_of(getattr(sys.modules.get(type(root).__module__), "__dict__", {}))
-        self.project_folders = [home.parent, Path.cwd()] if home else [Path.cwd()]
+    """Walks through all that one object holds, and turns each part into a JSON value that stands for it."""
+
+    def __init__(
+        self,
+        root: object,
+        *,
+        follows_globals: bool = False,
+        follows_environment: bool = False,
+        ignoring: Iterable[object] = (),
+    ) -> None:
+        """Prepares one walk.
+
+        Args:
+            root: The user's object. Its package is no library, and paths count relative to its file's folder.
+            follows_globals: Whether the globals that a user's function reads are hashed with it.
+            follows_environment: Whether the environment variables that it names are.
+            ignoring: Objects whose content is left out.
+        """
+        self._root_package = _package_of(root)
+        self._follows_globals = follows_globals
+        self._follows_environment = follows_environment
+        self._visited = list(ignoring)  # keeps each object alive, so that no other can take its id
+        self._hash_by_id = {id(ignored): "ignored" for ignored in self._visited}
+        root_module = sys.modules.get(type(root).__module__)
+        root_file = source.file_of(getattr(root_module, "__dict__", {}))
+        self._project_folders = [root_file.parent, Path.cwd()] if root_file else [Path.cwd()]
 
     def digest(self, value: object) -> str:
+        """The hash of `value`. One that is nested too deeply to walk gets a random hash, so that it matches nothing."""
         try:
-            return key_of(self.of(value))
+            return key_of(self._describe(value))
         except RecursionError:
-            return uuid.uuid4().hex  # too deep to know, so it matches nothing
+            return uuid.uuid4().hex
 
-    def is_library(self, module: str | None) -> bool:
-        """An installed plugin's own package is no library."""
-        package = (module or "").partition(".")[0]
+    def is_library(self, module_name: str | None) -> bool:
+        """Whether a module's code counts by name and not by source: ours, Python's, or an installed package's.
+
+        The package of the plugin that is being hashed is no library, even if it is installed.
+        """
+        package = _top_level(module_name)
         if package in LIBRARIES or package in source.OUR_PACKAGES:
             return True
         file = getattr(sys.modules.get(package), "__file__", None) or ""
-        installed = not source.INSTALL_FOLDERS.isdisjoint(Path(file).parts)
-        standard = package in sys.stdlib_module_names and (not file or Path(file).is_relative_to(sys.base_prefix))
-        return standard or (installed and package != _package_of(self.root))
+        # A user's file may have the name of a standard module.
+        if package in sys.stdlib_module_names and (not file or Path(file).is_relative_to(sys.base_prefix)):
+            return True
+        is_installed = not source.INSTALL_FOLDERS.isdisjoint(Path(file).parts)
+        return is_installed and package != self._root_package
 
-    def of(self, value: object) -> object:
-        """A JSON value that stands for `value`."""
+    def _describe(self, value: object) -> object:
+        """A JSON value that stands for `value`: a plain value spelled out, or else a hash of all that it holds."""
         if isinstance(value, enum.Enum):
-            return [type(value).__qualname__, value.name, self.of(value.value)]
+            return [type(value).__qualname__, value.name, self._describe(value.value)]
         if value is None or isinstance(value, int | float | complex | torch.dtype):
             return repr(value)
         if isinstance(value, str | PurePath):
-            return ["text", self._portable(str(value))]
+            return ["text", self._without_project_folder(str(value))]
         if isinstance(value, nn.Module) and is_ours(value):
-            value = getattr(value, "stands_for", value)
-        if id(value) not in self.seen:
-            self.seen[id(value)] = value, "cycle"
-            self.seen[id(value)] = value, key_of(self._parts(value))
-        return self.seen[id(value)][1]
+            value = getattr(value, "stands_for", value)  # a wrapper of ours counts as the module inside it
+        if id(value) not in self._hash_by_id:
+            self._visited.append(value)
+            self._hash_by_id[id(value)] = "cycle"  # for any part that refers back to it
+            self._hash_by_id[id(value)] = key_of(self._describe_content(value))
+        return self._hash_by_id[id(value)]
 
-    def _portable(self, text: str) -> str:
-        """A path inside the project is the same path after the project moves."""
-        for folder in self.project_folders:
-            if text == str(folder) or text.startswith(f"{folder}/"):
-                return text.removeprefix(str(folder))
-        return text
-
-    def _parts(self, value: Any) -> object:
+    def _describe_content(self, value: Any) -> object:
+        """A JSON value for what a compound object holds, by the rule for its type."""
         match value:
-            case _ if isinstance(value, OPAQUE):
+            case _ if isinstance(value, OPAQUE_TYPES):
                 return "opaque"
             case Tensor():
-                return self._tensor(value)
+                return self._describe_tensor(value)
             case np.ndarray() | np.generic() if not value.dtype.hasobject:
                 return [str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
             case bytes() | bytearray():
                 return hashlib.sha256(value).hexdigest()
             case type():
-                return self._class(value)
+                return self._describe_class(value)
             case FunctionType():
-                return self._function(value)
+                return self._describe_function(value)
             case BuiltinFunctionType():
-                return [value.__qualname__, self.of(value.__self__)]
+                return [value.__qualname__, self._describe(value.__self__)]
             case MethodType():
-                return [self.of(value.__func__), self.of(value.__self__)]
+                return [self._describe(value.__func__), self._describe(value.__self__)]
             case ModuleType():
                 return value.__name__ if self.is_library(value.__name__) else source.of_module(vars(value))
             case functools.partial():
-                return self.of([value.func, value.args, value.keywords])
+                return self._describe([value.func, value.args, value.keywords])
             case property():
-                return self.of(value.fget)
+                return self._describe(value.fget)
             case functools.cached_property():
-                return self.of(value.func)
+                return self._describe(value.func)
             case staticmethod() | classmethod():
-                return self.of(value.__func__)
+                return self._describe(value.__func__)
             case nn.Module():
-                return self._layer(value)
-        return [self.of(type(value)), self._items(value), self.of_attributes(self._attributes(value))]
+                return self._describe_layer(value)
+        return [
+            self._describe(type(value)),
+            self._describe_items(value),
+            self._describe_by_name(_hashed_attributes(value)),
+        ]
 
-    def of_attributes(self, attributes: Mapping[str, object]) -> object:
-        return {str(name): self.of(attributes[name]) for name in sorted(attributes, key=str)}
+    def _describe_by_name(self, attributes: Mapping[str, object]) -> object:
+        """A JSON object for named values, such as an object's attributes, which are visited in order of name."""
+        return {str(name): self._describe(attributes[name]) for name in sorted(attributes, key=str)}
 
-    def _items(self, value: Any) -> object:
+    def _describe_items(self, value: Any) -> object:
+        """A JSON value for what an object holds outside its `__dict__`: a container's items, or state in slots or in C.
+
+        The order of a dict or a set plays no part. Returns None where there is nothing, or nothing that can be read.
+        """
         if isinstance(value, dict):
-            return sorted(key_of(self.of(key), self.of(item)) for key, item in value.items())
+            return sorted(key_of(self._describe(key), self._describe(item)) for key, item in value.items())
         if isinstance(value, set | frozenset):
-            return sorted(key_of(self.of(item)) for item in value)
+            return sorted(key_of(self._describe(item)) for item in value)
         if isinstance(value, list | tuple | np.ndarray):
-            return [self.of(item) for item in value]
+            return [self._describe(item) for item in value]
         if not hasattr(value, "__dict__") or isinstance(value, torch.ScriptObject):
-            # It keeps its state in C or in slots. Where even pickle can't get at that, only the probe sees it.
-            with contextlib.suppress(Exception):
-                if isinstance(value, torch.ScriptObject):
-                    return self.of(value.__getstate__())
-                _, *state = value.__reduce_ex__(2)
-                return self.of([list(part) if hasattr(part, "__next__") else part for part in state])
+            with suppress(Exception):  # where even pickle can't get at the state, only the probe sees it
+                return self._describe(_pickled_state(value))
         return None
 
-    def _attributes(self, value: object) -> dict[str, object]:
-        held = getattr(value, "__dict__", {})
-        attributes = {name: item for name, item in held.items() if name == "__wrapped__" or not _is_special(name)}
-        if is_ours(value):
-            # So that a new parameter, at its default, leaves stored results valid.
-            fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-            unhashed = [field.name for field in fields if attributes.get(field.name) == field.default]
-            for name in (*unhashed, *getattr(value, "unhashed", ())):
-                attributes.pop(name, None)
-        return attributes
-
-    def _tensor(self, tensor: Tensor) -> object:
+    def _describe_tensor(self, tensor: Tensor) -> object:
+        """A JSON value for a tensor's numbers, be it dense, sparse, quantised, or a subclass that wraps others."""
         if tensor.is_meta or nn.parameter.is_lazy(tensor):
             return "no values"
         if hasattr(tensor, "__tensor_flatten__"):
-            return self.of_attributes(vars(tensor))
+            return self._describe_by_name(vars(tensor))
         return of_tensors({"": tensor.dequantize() if tensor.is_quantized else tensor.to_dense()})
 
-    def _layer(self, layer: nn.Module) -> object:
+    def _describe_layer(self, layer: nn.Module) -> object:
+        """A JSON value for a PyTorch module: its class or its graph, its tensors and attributes, children and hooks."""
         if isinstance(layer, torch.jit.ScriptModule | torch.fx.GraphModule):
-            graph = str(layer.inlined_graph) if hasattr(layer, "inlined_graph") else getattr(layer, "code", "")
-            # Without source locations, and the numbers that TorchScript adds to names.
-            graph = re.sub(r"#.*|___torch_mangle_\d+\.", "", graph)
-            return [graph, self.of(dict(layer.state_dict())), self.of(list(layer.named_children()))]
+            return [
+                _graph_text(layer),
+                self._describe(dict(layer.state_dict())),
+                self._describe(list(layer.named_children())),
+            ]
         if "_orig_mod" in layer._modules:
-            return self.of(layer._modules["_orig_mod"])  # torch.compile's wrapper
-        attributes = {name: item for name, item in self._attributes(layer).items() if name not in _MODULE_BOOKKEEPING}
-        hooks = [list(getattr(layer, name).values()) for name in HOOKS]
+            return self._describe(layer._modules["_orig_mod"])  # torch.compile's wrapper
+        attributes = {name: item for name, item in _hashed_attributes(layer).items() if name not in MODULE_BOOKKEEPING}
+        hooks = [list(getattr(layer, name).values()) for name in HOOK_ATTRIBUTES]
         return [
-            self.of(type(layer)),
-            self.of_attributes(attributes),
-            self.of(list(layer._modules.items())),
-            self.of(hooks),
+            self._describe(type(layer)),
+            self._describe_by_name(attributes),
+            self._describe(list(layer._modules.items())),
+            self._describe(hooks),
         ]
 
-    def _class(self, kind: type) -> object:
-        if self.is_library(kind.__module__) or issubclass(kind, enum.Enum):
+    def _describe_class(self, cls: type) -> object:
+        """A JSON value for a class: a library's or ours by name and version, and a user's by its bases and its body."""
+        if self.is_library(cls.__module__) or issubclass(cls, enum.Enum):
             # Without its module, which an upgrade may rename.
-            return [_package_of(kind), kind.__qualname__, version_of(kind)]
-        # Python adds special names of its own, such as a dataclass's methods, and they differ between its versions.
-        written = {
-            name: item
-            for name, item in vars(kind).items()
-            if not _is_special(name) or (isinstance(item, FunctionType) and self._is_written_by_user(item))
-        }
-        for name in getattr(kind, "_fields", ()):  # so do a named tuple's accessors
-            written.pop(name, None)
-        return [kind.__qualname__, self.of(kind.__bases__), self.of_attributes(written)]
+            return [_package_of(cls), cls.__qualname__, version_of(cls)]
+        # What Python adds is left out, as it differs between versions: a dataclass's methods, a named tuple's fields.
+        body = {name: item for name, item in vars(cls).items() if not is_dunder(name) or self._is_users_function(item)}
+        for name in getattr(cls, "_fields", ()):
+            body.pop(name, None)
+        return [cls.__qualname__, self._describe(cls.__bases__), self._describe_by_name(body)]
 
-    def _is_written_by_user(self, function: FunctionType) -> bool:
-        inner = getattr(function, "__wrapped__", function)
-        generated = isinstance(inner, FunctionType) and inner.__code__.co_qualname.startswith("__create_fn__")
-        return not generated and not self.is_library(getattr(inner, "__globals__", {}).get("__name__"))
+    def _is_users_function(self, member: object) -> bool:
+        """Whether a class's member is a function that a user wrote, and not one that `dataclass` or a library added."""
+        if not isinstance(member, FunctionType):
+            return False
+        inner = getattr(member, "__wrapped__", member)
+        is_from_dataclass = isinstance(inner, FunctionType) and inner.__code__.co_qualname.startswith("__create_fn__")
+        module_name = getattr(inner, "__globals__", {}).get("__name__")
+        return not is_from_dataclass and not self.is_library(module_name)
 
-    def _function(self, function: FunctionType) -> object:
+    def _describe_function(self, function: FunctionType) -> object:
+        """A JSON value for a function: a library's by name and closure, and a user's also by source and defaults."""
         code = function.__code__
         namespace = function.__globals__
-        if self.is_library(namespace.get("__name__")) and hasattr(function, "__wrapped__"):
-            return self.of(function.__wrapped__)
-        closure = {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # not yet assigned
-                closure[name] = cell.cell_contents
         if self.is_library(namespace.get("__name__")):
-            return [code.co_qualname, self.of_attributes(closure)]
-        return [
+            if hasattr(function, "__wrapped__"):  # a library's decorator, perhaps around a user's function
+                return self._describe(function.__wrapped__)
+            return [code.co_qualname, self._describe_by_name(references.closure_of(function))]
+        parts = [
             code.co_qualname,
             source.of_module(namespace),
             source.of_function(code, namespace),
-            self.of([function.__defaults__, function.__kwdefaults__, self._attributes(function)]),
-            self.of_attributes(closure),
-            self.of_attributes(_globals_used(function, self)) if self.follows_globals else None,
-            _variables_named(function) if self.follows_environment else None,
+            self._describe([function.__defaults__, function.__kwdefaults__, _hashed_attributes(function)]),
+            self._describe_by_name(references.closure_of(function)),
         ]
+        used_globals = None
+        if self._follows_globals:
+            used_globals = self._describe_by_name(references.globals_used(function, self.is_library))
+        environment = references.environment_named(function) if self._follows_environment else None
+        return [*parts, used_globals, environment]
+
+    def _without_project_folder(self, text: str) -> str:
+        """Makes a path inside the user's project relative, so that its hash is the same after the project moves."""
+        for folder in self._project_folders:
+            if text == str(folder) or text.startswith(f"{folder}/"):
+                return text.removeprefix(str(folder))
+        return text
 
 
-def _is_special(name: object) -> bool:
-    return isinstance(name, str) and name.startswith("__") and name.endswith("__")
+def _hashed_attributes(value: object) -> dict[str, object]:
+    """The instance attributes that count towards an object's hash.
+
+    An object of ours leaves out those that it lists as `unhashed`, and each dataclass field that has its default value,
+    so that adding a parameter leaves stored results valid.
+    """
+    held = getattr(value, "__dict__", {})
+    attributes = {name: item for name, item in held.items() if name == "__wrapped__" or not is_dunder(name)}
+    if is_ours(value):
+        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        at_default = [field.name for field in fields if attributes.get(field.name) == field.default]
+        for name in (*at_default, *getattr(value, "unhashed", ())):
+            attributes.pop(name, None)
+    return attributes
 
 
-def _globals_used(function: FunctionType, hasher: _Hasher) -> dict[str, object]:
-    codes = list(source.nested(function.__code__))
-    namespace = function.__globals__
-    loaded = {step.argval for code in codes for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
-    used = {name: namespace[name] for name in loaded if name in namespace and not _is_special(name)}
-    attributes = {name for code in codes for name in code.co_names if not _is_special(name)}
-    for name, value in list(used.items()):
-        if isinstance(value, ModuleType) and not hasher.is_library(value.__name__):
-            used |= {f"{name}.{attribute}": vars(value)[attribute] for attribute in attributes & vars(value).keys()}
-    return {name: value for name, value in used.items() if not _is_absolute_path(value)}
+def _pickled_state(value: Any) -> object:
+    """What pickle would save of an object that keeps its state in slots or in C, with any iterators read into lists."""
+    if isinstance(value, torch.ScriptObject):
+        return value.__getstate__()
+    _constructor, *state = value.__reduce_ex__(2)
+    return [list(part) if hasattr(part, "__next__") else part for part in state]
 
 
-def _variables_named(function: FunctionType) -> dict[str, str]:
-    texts = {text for code in source.nested(function.__code__) for text in code.co_consts if isinstance(text, str)}
-    named = {name: value for name, value in os.environ.items() if name in texts and not name.startswith(JOB_VARIABLES)}
-    return {name: value for name, value in named.items() if not _is_absolute_path(value)}
+def _graph_text(layer: nn.Module) -> str:
+    """A TorchScript or FX module's graph as text, without source locations and the numbers added to class names."""
+    graph = str(layer.inlined_graph) if hasattr(layer, "inlined_graph") else getattr(layer, "code", "")
+    return re.sub(r"#.*|___torch_mangle_\d+\.", "", graph)
 
 
-def _is_absolute_path(value: object) -> bool:
-    """Where a file lies decides nothing. What is read from it shows in the fit, the defended model or the probe."""
-    return isinstance(value, str | PurePath) and str(value).startswith("/")
+def _package_of(value: object) -> str:
+    """The top-level package that defines a function or a class, or an instance's class."""
+    definition = value if isinstance(value, type | FunctionType | BuiltinFunctionType) else type(value)
+    return _top_level(definition.__module__)
+
+
+def _top_level(module_name: str | None) -> str:
+    """The first part of a dotted module name, such as "torch" for "torch.nn". Empty for code with no module."""
+    package, _, _ = (module_name or "").partition(".")
+    return package

@@ -1,11 +1,16 @@
+"""The hash function behind every cache key."""
+
 import hashlib
 import json
 
-# Raise this when a change to the harness (judging, seeding, the preflight) could change every result.
-# A change to one defence or attack raises that one's `version` instead.
 REVISION = 1
+"""Raise it when a change to the harness (judging, seeding, the preflight) could change every result.
+
+A change to one defence or attack raises that one's `version` instead.
+"""
 
 
 def key_of(*parts: object) -> str:
-    """A short, stable hash of JSON values."""
-    return hashlib.sha256(json.dumps([REVISION, parts], sort_keys=True).encode()).hexdigest()[:24]
+    """A short hash of JSON values, which is the same on every machine. Stored results are found by such keys."""
+    text = json.dumps([REVISION, parts], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]

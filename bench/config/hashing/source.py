@@ -1,9 +1,9 @@
 """Hashes users' source files. Comments, docstrings, layout, the folder and the version of Python play no part."""
 
 import ast
-import contextlib
 import importlib.util
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import CodeType
@@ -20,112 +20,143 @@ Namespace = Mapping[str, Any]
 
 
 def of_module(namespace: Namespace) -> list[str]:
-    """Hashes of a module's file, and of those in its folder or package that it imports."""
-    return sorted(of_text(imports.read_source(path)) for path in files_of(namespace, skip=OUR_PACKAGES))
+    """Sorted hashes of the file of the module with these globals, and of the user's own files that it imports."""
+    files = files_of(namespace, skip=OUR_PACKAGES)
+    return sorted(of_text(imports.read_source(file)) for file in files)
 
 
 @cache
 def of_text(source: bytes) -> str:
+    """A hash of Python source by its syntax tree, so that comments and layout don't count. By its bytes if invalid."""
     try:
-        return key_of(_canonical(ast.parse(source)))
+        return key_of(_tree_as_json(ast.parse(source)))
     except SyntaxError:
         return key_of(source.hex())
 
 
 def of_function(code: CodeType, namespace: Namespace) -> int | str:
-    """Which of its file's functions of that name it is, as lambdas share one.
+    """Tells a function from the others of its name in its module's file, as all lambdas share a name.
 
-    In a notebook, or after an edit with no reload, no file says what runs. Its bytecode is hashed then.
+    Returns its position among them, which unlike bytecode is the same under every Python. In a notebook, or after an
+    edit with no reload, no file holds the code that runs. A hash of its bytecode is returned then.
     """
     file = file_of(namespace)
     digest = _of_bytecode(code)
-    namesakes = _bytecode_in(imports.read_source(file)).get(code.co_qualname, []) if file else []
+    if file is None:
+        return digest
+    namesakes = _bytecode_hashes_by_name(imports.read_source(file)).get(code.co_qualname, [])
     return namesakes.index(digest) if digest in namesakes else digest
 
 
 def file_of(namespace: Namespace) -> Path | None:
+    """The Python source file of the module with these globals. None if it has none, as in a notebook."""
     file = Path(namespace.get("__file__") or "")
     return file if file.suffix == ".py" and imports.has_source(file) else None
 
 
 def files_of(namespace: Namespace, skip: tuple[str, ...] = ()) -> list[Path]:
-    """A module's file, and those in its folder or package that it imports. None for a notebook."""
+    """A module's file, and every file of its own folder or package that it imports, directly or not.
+
+    Args:
+        namespace: The module's globals. A notebook's give no files.
+        skip: Top-level packages whose imports aren't followed.
+    """
     file = file_of(namespace)
-    package = namespace.get("__package__") or ""
     if file is None:
         return []
-    root = file.parents[package.count(".") + 1 if package else 0]
+    package = namespace.get("__package__") or ""
+    package_parts = package.split(".") if package else []
+    import_root = file.parents[len(package_parts)]
     # A script's neighbours are its own; those of a package, or of an installed module, are other projects.
-    is_script = not package and root.name not in INSTALL_FOLDERS
+    is_script = not package and import_root.name not in INSTALL_FOLDERS
+    own_top_level, _, _ = package.partition(".")
     found = []
-    queue = [file]
-    while queue:
-        path = queue.pop()
+    pending = [file]
+    while pending:
+        path = pending.pop()
         if path in found:
             continue
         found.append(path)
-        for name in _imported_by(imports.read_source(path), ".".join(path.parent.relative_to(root).parts)):
-            top = name.partition(".")[0]
-            stem = root.joinpath(*name.split("."))
-            if top not in skip and (is_script or top == package.partition(".")[0]):
-                queue += [each for each in (stem.with_suffix(".py"), stem / "__init__.py") if each.is_file()]
+        package_of_path = ".".join(path.parent.relative_to(import_root).parts)
+        for name in _imported_names(imports.read_source(path), package_of_path):
+            top_level, _, _ = name.partition(".")
+            if top_level not in skip and (is_script or top_level == own_top_level):
+                pending += _files_for_import(name, import_root)
     return found
 
 
-def nested(code: CodeType) -> Iterator[CodeType]:
-    """The code itself, and that of every function and class defined in it."""
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yields a code object, and then that of every function and class defined inside it, at any depth."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from nested(constant)
+            yield from nested_code(constant)
 
 
-def _canonical(node: object) -> object:
-    """The syntax tree as JSON, without the empty fields that differ between versions of Python."""
+def _files_for_import(name: str, import_root: Path) -> list[Path]:
+    """The files under `import_root` that a dotted module name may stand for: a module, or a package's `__init__.py`."""
+    stem = import_root.joinpath(*name.split("."))
+    return [file for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.is_file()]
+
+
+def _tree_as_json(node: object) -> object:
+    """A syntax tree as JSON, without docstrings, and without the empty parts that differ between versions of Python."""
     if isinstance(node, list):
-        return [_canonical(item) for item in node if not _is_docstring(item)]
+        return [_tree_as_json(item) for item in node if not _is_docstring(item)]
     if not isinstance(node, ast.AST):
         return ascii(node)
     fields = {name: value for name, value in ast.iter_fields(node) if value is not None and value != []}
-    if isinstance(node, ast.JoinedStr):
+    if isinstance(node, ast.JoinedStr):  # an f-string
         fields = {"values": [part for part in node.values if getattr(part, "value", None) != ""]}
-    return [type(node).__name__, {name: _canonical(value) for name, value in fields.items()}]
+    return [type(node).__name__, {name: _tree_as_json(value) for name, value in fields.items()}]
 
 
 def _is_docstring(node: object) -> bool:
+    """Whether a statement is a bare constant, such as a docstring, which has no effect."""
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 @cache
-def _imported_by(source: bytes, package: str) -> list[str]:
+def _imported_names(source: bytes, package: str) -> list[str]:
+    """The absolute name of every module that some `source` in `package` may import, wherever in the file it does so.
+
+    `from a import b` gives both "a" and "a.b", as b may be a module.
+    """
     try:
         tree = ast.parse(source)
     except SyntaxError:
         return []
     names = []
-    depth = len(package.split(".")) if package else 0
+    package_depth = len(package.split(".")) if package else 0
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.level <= depth:
-            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
+        elif isinstance(node, ast.ImportFrom) and node.level <= package_depth:
+            as_written = "." * node.level + (node.module or "")
+            module = importlib.util.resolve_name(as_written, package)
+            names += [module, *(f"{module}.{alias.name}" for alias in node.names)]
     return names
 
 
 @cache
-def _bytecode_in(source: bytes) -> dict[str, list[str]]:
-    by_name: dict[str, list[str]] = {}
-    with contextlib.suppress(SyntaxError):
-        for code in nested(compile(source, "", "exec", dont_inherit=True)):
-            by_name.setdefault(code.co_qualname, []).append(_of_bytecode(code))
-    return by_name
+def _bytecode_hashes_by_name(source: bytes) -> dict[str, list[str]]:
+    """Compiles a file without running it. Returns, for each qualified name, the hashes of the functions so named."""
+    hashes: dict[str, list[str]] = {}
+    with suppress(SyntaxError):
+        for code in nested_code(compile(source, "", "exec", dont_inherit=True)):
+            hashes.setdefault(code.co_qualname, []).append(_of_bytecode(code))
+    return hashes
 
 
 def _of_bytecode(code: CodeType) -> str:
+    """A hash of a code object's instructions, names and constants, but not of its file or its line numbers."""
+
     def describe(constant: object) -> object:
+        """A JSON value for a constant in bytecode. A frozenset is sorted, as its order differs between processes."""
         if isinstance(constant, CodeType):
             return _of_bytecode(constant)
-        return sorted(map(ascii, constant)) if isinstance(constant, frozenset) else ascii(constant)
+        if isinstance(constant, frozenset):
+            return sorted(map(ascii, constant))
+        return ascii(constant)
 
     return key_of(code.co_code.hex(), code.co_names, [describe(constant) for constant in code.co_consts])

@@ -7,7 +7,7 @@ import pytest
 from bench.config import grammar
 from bench.errors import InputError
 
-OWN = """
+OWN_DEFENSE = """
 from dataclasses import dataclass
 
 @dataclass
@@ -25,14 +25,15 @@ class Tagged:
 
 
 def read(*texts):
+    """The rows that the texts name, beside two files of a user's defence: one has `+` and `=` in its path."""
     for name in ("own.py", "a+b/lr=1.py"):
         Path(name).parent.mkdir(exist_ok=True)
-        Path(name).write_text(OWN)
+        Path(name).write_text(OWN_DEFENSE)
     return grammar.defenses(texts, Path.cwd())
 
 
 @pytest.mark.parametrize(
-    ("text", "rows"),
+    ("text", "chain_length_by_label"),
     [
         ("rfi-opt@grid=1+36", {"rfi-opt@grid=1+36": 0}),
         ("logit-scale@scale=1e+3", {"logit-scale@scale=1e+3": 0}),
@@ -41,10 +42,10 @@ def read(*texts):
         ("own.py:Tagged@tag=a+rfi", {"own.py:Tagged@tag=a+rfi": 0}),
         ("a+b/lr=1.py:Tagged", {"a+b/lr=1.py:Tagged": 0}),
         ("RFI@k=10+20 + 10", {"rfi@k=10": 0, "rfi@k=20": 0}),
-        ("logit-scale@scale=1e+3+.5+1/2", {f"logit-scale@scale={each}": 0 for each in ("1e+3", ".5", "1/2")}),
+        ("logit-scale@scale=1e+3+.5+1/2", {f"logit-scale@scale={scale}": 0 for scale in ("1e+3", ".5", "1/2")}),
         ("antiadv@k=1+2@alpha=1+2", {f"antiadv@k={k}@alpha={alpha}": 0 for k in (1, 2) for alpha in (1, 2)}),
         ("JPEG + rfi", {"jpeg+rfi": 2}),
-        ("jpeg@quality=5+9+rfi-opt@grid=1+36", {f"jpeg@quality={each}+rfi-opt@grid=1+36": 2 for each in (5, 9)}),
+        ("jpeg@quality=5+9+rfi-opt@grid=1+36", {f"jpeg@quality={q}+rfi-opt@grid=1+36": 2 for q in (5, 9)}),
         ("rfi-opt@grid=1+36+jpeg+jpeg", {"rfi-opt@grid=1+36+jpeg+jpeg": 3}),
         ("logit-scale@scale=1e+3+rfi", {"logit-scale@scale=1e+3+rfi": 2}),
         ("jpeg+a+b/lr=1.py:Tagged@size=2+tte", {"jpeg+a+b/lr=1.py:Tagged@size=2+tte": 3}),
@@ -52,16 +53,17 @@ def read(*texts):
         ("jpeg+defenses.rfi:Rfi", {"jpeg+defenses.rfi:Rfi": 2}),
     ],
 )
-def test_one_grammar_reads_tuples_lists_and_chains(text, rows):
-    named = read(text)
-    assert {each.label: len(each.parts) for each in named} == rows
-    assert {each.title for each in named} == {None}
+def test_one_grammar_reads_tuples_lists_and_chains(text, chain_length_by_label):
+    """A defence that is no chain has no parts."""
+    rows = read(text)
+    assert {row.label: len(row.parts) for row in rows} == chain_length_by_label
+    assert all(row.title is None for row in rows)
 
 
 def test_a_label_names_each_row_that_its_text_makes():
-    named = read("none", "Ours = a+b/lr=1.py:Tagged", "Plain=none", "K=jpeg+rfi@k=1+2", "50% & more=tte")
-    assert [each.title for each in named] == ["Plain", "Ours", "K@k=1", "K@k=2", "50% & more"]
-    assert named[1].label == "a+b/lr=1.py:Tagged"
+    rows = read("none", "Ours = a+b/lr=1.py:Tagged", "Plain=none", "K=jpeg+rfi@k=1+2", "50% & more=tte")
+    assert [row.title for row in rows] == ["Plain", "Ours", "K@k=1", "K@k=2", "50% & more"]
+    assert rows[1].label == "a+b/lr=1.py:Tagged"
 
 
 @pytest.mark.parametrize(

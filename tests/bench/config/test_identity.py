@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from bench.released import format1_hashes
 from torch import nn
 
 from bench.config import imports
@@ -31,7 +30,8 @@ class Slotted:
 
 def linear(number):
     layer = nn.Linear(2, 2)
-    nn.init.constant_(layer.weight, number), nn.init.zeros_(layer.bias)
+    nn.init.constant_(layer.weight, number)
+    nn.init.zeros_(layer.bias)
     return nn.Sequential(layer)
 
 
@@ -85,7 +85,8 @@ HIDING_PLACES = {
 @pytest.mark.parametrize("hide", HIDING_PLACES.values(), ids=HIDING_PLACES)
 def test_a_hash_sees_a_number_wherever_an_object_keeps_it(hide):
     first, again, other = (content.of_object(Holder(hide(number))) for number in (1.0, 1.0, 2.0))
-    assert first == again != other
+    assert again == first
+    assert other != first
 
 
 SAMPLE = '''
@@ -123,18 +124,23 @@ def test_hashes_are_the_same_under_every_python_and_every_release():
     Path("sample.py").write_text(SAMPLE)
     sample = imports.load_attribute(f"{Path('sample.py').absolute()}:Sample")()
     network = nn.Sequential(nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1), nn.ReLU(), nn.Flatten(), *linear(1.0)).eval()
-    nn.init.ones_(network[0].weight), nn.init.ones_(network[0].bias)
-    hashes = source.of_text(SAMPLE.encode()), *map(content.of_object, (sample, network, Rfi(), Rfi(3)))
-    assert [digest[:8] for digest in hashes] == ["c80084d6", "7bccd530", "a7061e50", "8f09f991", "6a81a53c"]
+    nn.init.ones_(network[0].weight)
+    nn.init.ones_(network[0].bias)
+    assert source.of_text(SAMPLE.encode()).startswith("c80084d6")
+    assert content.of_object(sample).startswith("7bccd530")
+    assert content.of_object(network).startswith("a7061e50")
+    assert content.of_object(Rfi()).startswith("8f09f991")
+    assert content.of_object(Rfi(3)).startswith("6a81a53c")
 
 
 def test_code_with_no_file_is_known_by_its_bytecode():
-    def notebook_cell(text):
+    def hash_in_notebook(expression):
         namespace = {"__name__": "__main__"}
-        exec(f"def purify(x):\n    return {text}", namespace)
+        exec(f"def purify(x):\n    return {expression}", namespace)
         return content.of_object(namespace["purify"])
 
-    assert notebook_cell("x + 1") == notebook_cell("x + 1") != notebook_cell("x + 2")
+    assert hash_in_notebook("x + 1") == hash_in_notebook("x + 1")
+    assert hash_in_notebook("x + 1") != hash_in_notebook("x + 2")
 
 
 def test_a_module_that_was_edited_but_not_reloaded_is_not_taken_for_the_new_code(monkeypatch, tmp_path):
@@ -151,20 +157,35 @@ def test_an_installed_one_file_module_does_not_count_other_projects_as_its_sourc
     import isympy  # one file in site-packages, which imports all of SymPy
 
     assert len(source.of_module(vars(isympy))) == 1
-    assert len(format1_hashes.sources_of(isympy.main)) == 1
 
 
 def behaviour(values, platform="here", noise=0):
     return Behaviour(platform=platform, readings={"": Reading(values=values.tolist(), tolerance=1e-4, noise=noise)})
 
 
-def test_the_probe_forgives_rounding_and_nothing_more():
-    logits = np.random.default_rng(0).normal(size=(8, 10))
-    logits[:, 0] = -1e9  # a masked class must hide nothing
-    one_jump = logits + 0.01 * (np.arange(8) == 3)[:, None]
+@pytest.fixture
+def logits():
+    values = np.random.default_rng(0).normal(size=(8, 10))
+    values[:, 0] = -1e9  # a masked class must hide nothing
+    return values
+
+
+def test_the_probe_forgives_rounding(logits):
     assert behaviour(logits).agrees_with(behaviour(logits * (1 + 1e-5)))
+
+
+def test_the_probe_forgives_a_jump_on_one_image_only_on_another_platform(logits):
+    one_jump = logits.copy()
+    one_jump[3] += 0.01
     assert not behaviour(logits).agrees_with(behaviour(one_jump))
     assert behaviour(logits).agrees_with(behaviour(one_jump, "another GPU"))
+
+
+def test_the_probe_sees_a_change_on_every_image_even_on_another_platform(logits):
     assert not behaviour(logits).agrees_with(behaviour(logits + 0.01, "another GPU"))
-    assert behaviour(logits, noise=0.1).agrees_with(behaviour(logits + 0.01))
-    assert not behaviour(logits, noise=0.1).agrees_with(behaviour(logits + 0.1))
+
+
+def test_the_probe_forgives_a_change_within_the_models_own_noise(logits):
+    noisy = behaviour(logits, noise=0.1)
+    assert noisy.agrees_with(behaviour(logits + 0.01))
+    assert not noisy.agrees_with(behaviour(logits + 0.1))

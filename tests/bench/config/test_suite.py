@@ -1,3 +1,5 @@
+"""How a suite file and flags become an experiment."""
+
 import shutil
 from pathlib import Path
 
@@ -62,14 +64,19 @@ def test_a_very_deep_toml_key_is_refused(key):
 
 def test_imagenet_has_its_own_radius():
     for flags in ({"models": "timm:resnet18"}, {"models": "Salman2020Do_R18", "dataset": "imagenet"}):
-        assert suite.resolve(None, flags)[0].threats[0].eps == "4/255"
+        experiment, _ = suite.resolve(None, flags)
+        assert experiment.threats[0].eps == "4/255"
     assert "Give --eps" in refusal("run", "--models", "timm:resnet18", "--norm", "L2")
     assert "Add --dataset imagenet" in refusal("run", "--models", "Salman2020Do_R18")
 
 
-def test_several_norms_each_get_their_default_eps_and_share_none():
+def test_several_norms_each_get_their_default_eps():
     experiment, _ = suite.resolve(None, {"models": "m.py:f", "norm": "l1, Linf,L2"})
-    assert [(each.norm, each.eps) for each in experiment.threats] == [("Linf", "8/255"), ("L2", "0.5"), ("L1", "12")]
+    threats = [(threat.norm, threat.eps) for threat in experiment.threats]
+    assert threats == [("Linf", "8/255"), ("L2", "0.5"), ("L1", "12")]
+
+
+def test_several_norms_cannot_share_one_eps():
     with pytest.raises(InputError, match="several norms"):
         suite.resolve(None, {"models": "m.py:f", "norm": "Linf,L2", "eps": "0.1"})
 
@@ -80,6 +87,7 @@ def test_a_model_that_names_no_data_set_is_told_which_folder_it_would_read(tmp_p
 
 
 def test_class_names_are_the_same_however_their_spaces_and_accents_were_typed(tmp_path):
-    (file := tmp_path / "names.txt").write_text("tabby\u00a0cat\n\u00a0\nsea \t lion\ncafe\u0301", "utf-8")
+    file = tmp_path / "names.txt"
+    file.write_text("tabby\u00a0cat\n\u00a0\nsea \t lion\ncafe\u0301", "utf-8")
     experiment, _ = suite.resolve(None, {"models": "zero-shot:org/name", "classes": str(file)})
     assert experiment.models[0].classes == ("tabby cat", "sea lion", "café")

@@ -1,0 +1,65 @@
+"""Finds what a user's function refers to outside itself: its closure, globals and environment variables."""
+
+import dis
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import PurePath
+from types import FunctionType, ModuleType
+
+from bench.config.hashing import source
+
+JOB_VARIABLE_PREFIXES = ("SLURM_", "CUDA_", "OMP_")
+"""A scheduler sets such environment variables anew for every job, so they are never hashed."""
+
+
+def closure_of(function: FunctionType) -> dict[str, object]:
+    """The variables that a function has captured from the scopes around it, by name."""
+    captured = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not yet assigned
+            captured[name] = cell.cell_contents
+    return captured
+
+
+def globals_used(function: FunctionType, is_library: Callable[[str], bool]) -> dict[str, object]:
+    """The global values that a function's code reads, by name, as a change in one of them changes what it computes.
+
+    Where such a value is a module that `is_library` denies, the attributes that the code may read from it are added
+    as "module.attribute".
+    """
+    codes = list(source.nested_code(function.__code__))
+    namespace = function.__globals__
+    instructions = [instruction for code in codes for instruction in dis.get_instructions(code)]
+    global_names = {instruction.argval for instruction in instructions if instruction.opname == "LOAD_GLOBAL"}
+    used = {name: namespace[name] for name in global_names if name in namespace and not is_dunder(name)}
+    mentioned_names = {name for code in codes for name in code.co_names if not is_dunder(name)}
+    for name, value in list(used.items()):
+        if isinstance(value, ModuleType) and not is_library(value.__name__):
+            for attribute in mentioned_names & vars(value).keys():
+                used[f"{name}.{attribute}"] = vars(value)[attribute]
+    return {name: value for name, value in used.items() if not _is_absolute_path(value)}
+
+
+def environment_named(function: FunctionType) -> dict[str, str]:
+    """The environment variables that a function may read: those whose names are string constants in its code."""
+    constants = [constant for code in source.nested_code(function.__code__) for constant in code.co_consts]
+    strings = {constant for constant in constants if isinstance(constant, str)}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in strings and not name.startswith(JOB_VARIABLE_PREFIXES) and not _is_absolute_path(value)
+    }
+
+
+def is_dunder(name: object) -> bool:
+    """Whether a name is one of Python's special ones, such as `__name__`."""
+    return isinstance(name, str) and name.startswith("__") and name.endswith("__")
+
+
+def _is_absolute_path(value: object) -> bool:
+    """Whether a value is an absolute path, which hashes leave out because where a file lies decides nothing.
+
+    What is read from the file shows in the fit, in the defended model or in the probe.
+    """
+    return isinstance(value, str | PurePath) and str(value).startswith("/")

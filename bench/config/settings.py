@@ -1,0 +1,115 @@
+"""The keys of a suite file, which are also `run`'s flags, and the forms in which users may type their values."""
+
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from bench.config.experiment import DEFAULT_ATTACKS, Norm, Precision, Preprocess, SlurmOptions, Strict, parse_duration
+from bench.config.registry import squash
+
+SplitName = Literal["test", "val"]
+DatasetName = Literal["cifar10", "cifar100", "digits", "imagenet"]
+
+
+def _as_list(value: Any) -> list[Any]:
+    """A comma list, a TOML array or a single value as a list without blanks. Numbers become text; tables stay."""
+    if isinstance(value, str):
+        items = value.split(",")
+    elif isinstance(value, list | tuple):
+        items = list(value)
+    else:
+        items = [value]
+    stripped = [str(item).strip() if isinstance(item, str | int | float) else item for item in items]
+    return [item for item in stripped if item != ""]
+
+
+def _in_any_spelling(choices: Any) -> BeforeValidator:
+    """A validator that accepts the values of the Literal type `choices` in any case and punctuation: "l2" is "L2"."""
+    spellings = {squash(choice): choice for choice in get_args(choices)}
+    return BeforeValidator(lambda value: spellings.get(squash(value), value) if isinstance(value, str) else value)
+
+
+_NameIsTable = BeforeValidator(lambda model: {"name": model} if isinstance(model, str) else model)
+_OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+TypedList = Annotated[list[str], BeforeValidator(_as_list)]
+TypedNorm = Annotated[Norm, _in_any_spelling(Norm)]
+TypedDataset = Annotated[DatasetName, _in_any_spelling(DatasetName)]
+TypedPreprocess = Annotated[Preprocess, _in_any_spelling(Preprocess)]
+
+
+class SuiteModel(Strict):
+    """One entry of `models`. A plain name stands for an entry with nothing else."""
+
+    name: str
+    label: str | None = None
+    dataset: TypedDataset | None = None
+    preprocess: TypedPreprocess | None = None
+
+
+class SuiteThreat(Strict):
+    """One entry of `threats`: a norm with its radii."""
+
+    norm: TypedNorm
+    eps: TypedList
+
+
+class Settings(Strict):
+    """The checked values of a suite file and of `run`'s flags. docs/commands.md says what each means."""
+
+    models: Annotated[list[Annotated[SuiteModel, _NameIsTable]], BeforeValidator(_as_list)] = []
+    dataset: TypedDataset | None = None
+    data: str | None = None
+    preprocess: TypedPreprocess | None = None
+    prompt: Annotated[list[str], _OneOrMany] = []
+    classes: str | list[str] | None = None
+    """A file with a name a line, or the names."""
+    model_dir: str = "models"
+    defenses: TypedList = []
+    attacks: TypedList = list(DEFAULT_ATTACKS)
+    norm: TypedNorm | None = None
+    """The first, where the key lists several."""
+    norms: list[TypedNorm] = []
+    """All that `norm` lists. It is no key of its own."""
+    eps: TypedList | None = None
+    threats: list[SuiteThreat] = []
+    n: int | None = None
+    train_n: int | None = Field(default=None, ge=1)
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """The first, where the key lists several."""
+    seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] = Field(default=[], max_length=100)
+    """All that `seed` lists. It is no key of its own."""
+    split: Annotated[SplitName, _in_any_spelling(SplitName)] = "test"
+    baseline: str = "none"
+    precision: Annotated[Precision, _in_any_spelling(Precision)] = "auto"
+    tries: int | None = Field(default=None, ge=1, le=1000)
+    poison: int | None = Field(default=None, ge=1)
+    curve: bool = False
+    corruptions: str | None = Field(default=None, min_length=1)
+    evidence: bool = True
+    audit: bool = True
+    audit_all: bool = False
+    skip_unsuited: bool = False
+    fallback: Literal["demo"] | None = None
+    """With no models named, the model, eps and n are that suite's."""
+    device: str = "auto"
+    batch_size: int | None = Field(default=None, ge=1)
+    workers: int | None = Field(default=None, ge=1, le=256)
+    compile: bool = False
+    timing: bool = True
+    budget: Annotated[float, BeforeValidator(parse_duration)] | None = None
+    executor: Literal["local", "slurm"] = "local"
+    slurm: SlurmOptions = SlurmOptions()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spread_lists(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Lets `seed` and `norm` list several values: all go to `seeds` or `norms`, and the first also stays."""
+        for key, example in {"seed": "[0, 1, 2]", "norm": '["Linf", "L2"]'}.items():
+            plural = f"{key}s"
+            if plural in values:
+                raise ValueError(f"write several {plural} as {key} = {example}")
+            if isinstance(values.get(key), str | list | tuple):
+                items = _as_list(values[key])
+                first = items[0] if items else ""
+                values = values | {key: first, plural: items}
+        return values
