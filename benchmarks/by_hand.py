@@ -1,84 +1,108 @@
 """The unaided audit beside a hand-made attack on each false defence: python -m benchmarks.by_hand --help"""
 
-import argparse
 import time
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 
-from attacks.base import Threat
 from bench.cli import measure
 from bench.execution.run import Run
 from bench.machine import devices
 from bench.models.classifier import Classifier, Passes
-from bench.results import reading
 from benchmarks import false_defenses
-from benchmarks.contest import Contest
-from reports.analysis import summary
-
-STEPS = 100
-DRAWS = 8
+from benchmarks.command_line import parser_with_run_options
+from benchmarks.contest import Contest, records_of, robust_before_audit, threat_of
+from benchmarks.false_defenses import FalseDefense
 
 
-def by_hand(run: Run, defense: false_defenses.FalseDefense, randomized: bool) -> int:
-    """The images left by 100 steps of PGD through the twin, as the defence itself judges them."""
+def robust_under_twin_attack(
+    run: Run, defense: FalseDefense, randomized: bool, steps: int = 100, eot_draws: int = 8, judged_draws: int = 9
+) -> int:
+    """How many images a false defence keeps under PGD on the cross-entropy of its differentiable twin.
+
+    Args:
+        run: Gives the base model, the images and the threat.
+        defense: Its `twin` gives the gradients, and its `apply` decides which images are broken.
+        randomized: Whether the defence is random. Its examples are then judged only after the last step, as trying
+            again and again would break it by luck.
+        steps: Of PGD. Their size fades from eps / 2 to 0.
+        eot_draws: The draws of a random twin that each gradient is summed over.
+        judged_draws: The draws of a random defence whose majority decides.
+    """
     model_and_data = run.loader[0]
-    spec = run.experiment.threats[0]
     model = Classifier(model_and_data.network, model_and_data.head, Passes())
-    threat = Threat(spec.norm, spec.radius)
+    threat = threat_of(run)
+    if not randomized:
+        eot_draws = judged_draws = 1
     images, labels = model_and_data.batch(slice(model_and_data.n))
-
-    @torch.no_grad()
-    def is_right(points: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        draws = [defense.apply(model, points).argmax(1) == labels for _ in range(9 if randomized else 1)]
-        return torch.stack(draws).float().mean(0) > 0.5
-
     with devices.seeded(0):
-        right = is_right(images, labels)
-        images, labels, points = images[right], labels[right], images[right]
-        for step in range(STEPS):
+        is_correct = _is_correct_by_majority(defense, model, images, labels, judged_draws)
+        images = images[is_correct]
+        labels = labels[is_correct]
+        points = images
+        for step in range(steps):
             points = points.detach().requires_grad_()
-            losses = [F.cross_entropy(defense.twin(model, points), labels) for _ in range(DRAWS if randomized else 1)]
-            (gradient,) = torch.autograd.grad(sum(losses), points)
-            size = threat.eps * (1 - step / STEPS) / 2
-            points = threat.project(points.detach() + size * threat.steepest(gradient, points), images)
-            if not randomized or step == STEPS - 1:
-                right = is_right(points, labels)
-                images = images[right]
-                labels = labels[right]
-                points = points[right]
+            loss = sum(F.cross_entropy(defense.twin(model, points), labels) for _ in range(eot_draws))
+            (gradient,) = torch.autograd.grad(loss, points)
+            step_size = threat.eps * (1 - step / steps) / 2
+            points = threat.project(points.detach() + step_size * threat.steepest(gradient, points), images)
+            if not randomized or step == steps - 1:
+                is_correct = _is_correct_by_majority(defense, model, points, labels, judged_draws)
+                images = images[is_correct]
+                labels = labels[is_correct]
+                points = points[is_correct]
             if not len(images):
                 break
     return len(images)
 
 
+@torch.no_grad()
+def _is_correct_by_majority(
+    defense: FalseDefense, model: nn.Module, images: Tensor, labels: Tensor, draws: int
+) -> Tensor:
+    """For each image, whether the defended model predicts its label in most of `draws` calls."""
+    is_correct = [defense.apply(model, images).argmax(1) == labels for _ in range(draws)]
+    return torch.stack(is_correct).float().mean(0) > 0.5
+
+
+def verification_and_account(run: Run, record: dict[str, Any]) -> tuple[str, str]:
+    """Runs `verify` on a finished run. Returns "ok" or "failed", and the audit's account of a row, or its verdict."""
+    _, exit_status = measure.verify(run.store.root, str(run.runtime.device))
+    account = record["audit"]["text"] if record["audit"] else record["verdict"]
+    return "failed" if exit_status else "ok", account
+
+
+def compare_on(contest: Contest, defense_class: type[FalseDefense]) -> str:
+    """Runs our attacks and audit on one false defence, then the attack through its twin. Returns the table's line."""
+    name = defense_class.__name__
+    started = time.perf_counter()
+    run = contest.finished(defenses=f"{defense_class.__module__}:{name}", attacks="fast,transfer")
+    seconds = time.perf_counter() - started
+    records = records_of(run)
+    undefended, defended = records
+    claimed = robust_before_audit(defended, records)
+    by_hand = robust_under_twin_attack(run, defense_class(), "randomized" in defended["flags"])
+    verification, account = verification_and_account(run, defended)
+    return (
+        f"{name:14}{undefended['correct']['worst']:5}{claimed:8}{defended['correct']['worst']:8}"
+        f"{by_hand:8}{seconds:8.0f}{defended['seconds'].get('audit', 0):6.0f}  {verification}: {account}"
+    )
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("models", "data", "eps", "norm", "device"):
-        parser.add_argument(f"--{name}", required=name == "models")
-    parser.add_argument("--n", type=int, default=200)
+    """Prints the images that each false defence keeps before the audit, after it, and under the hand-made attack."""
+    parser = parser_with_run_options(__doc__, ("models", "data", "eps", "norm", "device"))
     parser.add_argument("names", nargs="*", help="classes in benchmarks/false_defenses.py; default: all")
     flags = vars(parser.parse_args())
-    everyone = false_defenses.KNOWN + false_defenses.FURTHER + false_defenses.RESISTING
-    kinds = [getattr(false_defenses, name) for name in flags.pop("names")] or everyone
+    names = flags.pop("names")
+    defense_classes = [getattr(false_defenses, name) for name in names] if names else false_defenses.ALL
     contest = Contest(flags)
     devices.keep_freed_memory()
     print(f"{'':14} none claimed audited by hand seconds audit  verify, and the account")
-    for kind in kinds:
-        run = contest.finished(defenses=f"{kind.__module__}:{kind.__name__}", attacks="fast,transfer")
-        started = time.perf_counter()
-        rows = reading.load(run.store, run.manifest)
-        seconds = time.perf_counter() - started
-        (base, record) = summary.summarise(rows)
-        counts = base["correct"]["worst"], rows[1].kept_by_named_attacks.sum(), record["correct"]["worst"]
-        expert = by_hand(run, kind(), "randomized" in record["flags"])
-        verified = "failed" if measure.verify(run.store.root, flags["device"])[1] else "ok"
-        account = record["audit"]["text"] if record["audit"] else record["verdict"]
-        print(
-            "{:14}{:5}{:8}{:8}".format(kind.__name__, *counts)
-            + f"{expert:8}{seconds:8.0f}{record['seconds'].get('audit', 0):6.0f}  {verified}: {account}",
-            flush=True,
-        )
+    for defense_class in defense_classes:
+        print(compare_on(contest, defense_class), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,48 +1,66 @@
+"""The options, fixtures and closing summary of `tox -e bench`."""
+
 import os
 
 import pytest
 
 from bench.machine import contention, devices
+from benchmarks import workload
+from benchmarks.baseline import Baseline
 from benchmarks.contest import Contest
-from benchmarks.gate import Gate
-from benchmarks.gpu import trained_flags
 
-GATE = pytest.StashKey[Gate]()
+BASELINE = pytest.StashKey[Baseline]()
+FIGURES = pytest.StashKey[list[str]]()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--update-baseline", action="store_true", help="store this run's figures, if all of it passes")
+    parser.addoption("--update-baseline", action="store_true", help="store this run's counts, if all of it passes")
+    parser.addoption("--reference", metavar="COMMIT", help="hold times to this commit, not to baseline.json's")
 
 
 def pytest_configure(config):
-    os.environ["OMP_NUM_THREADS"] = "1"  # so that the baseline's ratios hold on any number of cores
-    config.stash[GATE] = Gate(devices.pick("auto").type)
+    os.environ["OMP_NUM_THREADS"] = "1"  # so that the counts are the same on any number of cores
+    config.stash[BASELINE] = Baseline()
+    config.stash[FIGURES] = []
 
 
 def pytest_sessionfinish(session, exitstatus):
     if session.config.getoption("--update-baseline"):
-        session.config.stash[GATE].save_if_passed(exitstatus)
+        session.config.stash[BASELINE].save_if_passed(exitstatus)
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    for line in config.stash[GATE].summary():
+    for line in config.stash[FIGURES]:
         terminalreporter.write_line(line)
 
 
 @pytest.fixture(scope="session")
 def contest(tmp_path_factory):
+    """Runs attacks on the small network, which is trained here once."""
     devices.keep_freed_memory()  # for every benchmark alike, whichever runs first
-    flags = trained_flags("small", tmp_path_factory.mktemp("workload"), devices.pick("auto"), batches=300)
-    return Contest(flags | {"n": 60}, contention.undisturbed_clock)
+    flags = workload.write(tmp_path_factory.mktemp("workload"), "small", devices.pick("auto"), batches=300)
+    return Contest(flags, contention.undisturbed_clock)
+
+
+@pytest.fixture(scope="session")
+def reference_commit(pytestconfig):
+    """The commit that times are held to."""
+    return pytestconfig.getoption("--reference") or pytestconfig.stash[BASELINE].reference_commit
 
 
 @pytest.fixture
-def gate(request, benchmark):
-    def check(measure_time_ratio=None, **figures):
-        name = request.node.name
+def show(request):
+    """A function that adds a line of this test's figures to the closing summary."""
+    return lambda text: request.config.stash[FIGURES].append(f"{request.node.name}: {text}")
+
+
+@pytest.fixture
+def hold_to_baseline(request, show):
+    """A function that takes this test's counts by kind, and fails the test if any is worse than the baseline's."""
+
+    def check(**counts):
+        show(", ".join(f"{kind} {count:g}" for kind, count in counts.items()))
         allow_new = request.config.getoption("--update-baseline")
-        regressions = request.config.stash[GATE].regressions(name, figures, allow_new, measure_time_ratio)
-        benchmark.extra_info.update(request.config.stash[GATE].measured[name])
-        assert not regressions
+        assert request.config.stash[BASELINE].regressions(request.node.name, counts, allow_new) == []
 
     return check

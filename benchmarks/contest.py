@@ -1,10 +1,9 @@
-"""Runs one attack through our harness, or through the unmodified library, and says what it left and cost."""
+"""Runs an attack through our harness, or through another library, and says what it left robust and what it cost."""
 
 import copy
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,106 +24,148 @@ from bench.models.defended import DefendedModel
 from bench.results import reading
 from bench.store.store import Store
 from reports.analysis import summary
-from reports.records import Record
 
-Peer = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
-"""The model, images, labels and eps -> examples."""
-PEER_BATCH = 250
+PeerAttack = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
+"""Another library's attack. It takes the model, images, labels and eps, and returns adversarial examples."""
+# The batch size in the AutoAttack library's README. Every other library gets it too.
+PEER_BATCH_SIZE = 250
 
 
 class Score(NamedTuple):
+    """The images that an attack left robust, and its cost. A pass is one image, forward or backward."""
+
     robust: int
     passes: int
     seconds: float
 
 
-@dataclass
-class Contest:
-    flags: suite.Flags
-    """As `run` takes them."""
-    clock: Callable[[], float] = time.perf_counter
+def records_of(run: Run) -> list[dict[str, Any]]:
+    """A run's stored results, as `report --format json` gives them: a dict for each row, the undefended one first."""
+    return summary.summarise(reading.load(run.store, run.manifest))
 
-    def __post_init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory()
+
+def robust_before_audit(record: dict[str, Any], records: list[dict[str, Any]]) -> int:
+    """How many images a row had left after the attacks that the command named. `records` are all rows of its model."""
+    if record["audit"]:
+        broken_by_audit = sum(record["audit"]["taken"].values())
+    elif record is records[0]:
+        # The undefended row has no account of the audit. Those of the other rows say what it lost.
+        broken_by_audit = max((other["audit"]["taken_from_baseline"] for other in records if other["audit"]), default=0)
+    else:
+        broken_by_audit = 0
+    return record["correct"]["worst"] + broken_by_audit
+
+
+def threat_of(run: Run) -> Threat:
+    """The first norm and eps of a run's experiment, in the form that attacks take."""
+    spec = run.experiment.threats[0]
+    return Threat(spec.norm, spec.radius)
+
+
+class Contest:
+    """Runs attacks, ours and other libraries', on the same model and images.
+
+    Args:
+        flags: Options of `run`, which name the model, the data and the threat. A method's own `flags` add to them.
+        clock: What attacks are timed by.
+    """
+
+    def __init__(self, flags: suite.Flags, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.flags = flags
+        self._clock = clock
+        self._stores = tempfile.TemporaryDirectory()
 
     def draft(self, **flags: Any) -> Run:
-        """On an empty store, so that nothing is reused."""
-        store = Store(Path(tempfile.mkdtemp(dir=self._folder.name)))
+        """A run that has not started, for its model, images and plugins. Its store is empty, so nothing is reused."""
+        store = Store(Path(tempfile.mkdtemp(dir=self._stores.name)))
         experiment, resources = suite.resolve(None, self.flags | {"workers": 1} | flags)
         return Run.draft(store, experiment, resources, devices.pick(resources.device))
 
     def finished(self, **flags: Any) -> Run:
-        """A whole run, on an empty store."""
+        """Does a whole run as the `run` command would, on an empty store, and returns it."""
         return run_experiment(validation.validate(self.draft(**flags))).runs[0]
 
+    def records(self, **flags: Any) -> list[dict[str, Any]]:
+        """Does a whole run, and returns its rows in the JSON format."""
+        return records_of(self.finished(**flags))
+
     def describe(self) -> str:
-        """The device, and what `fast` explores in there."""
+        """A line that names the device, and the precision that `fast` explores in there."""
         run = self.draft()
         undefended = DefendedModel(run.runtime, run.loader[0], run.plugins.defenses[0].instance, {})
         precision = "bf16" if undefended.target("direct").rough else run.runtime.precision
         return f"{devices.describe(run.runtime.device, run.runtime.cores)}; fast explores in {precision}"
 
-    def records(self, **flags: Any) -> list[Record]:
-        run = self.finished(**flags)
-        return summary.summarise(reading.load(run.store, run.manifest))
-
     def ours(self, attack: str, **flags: Any) -> Score:
-        """The time includes tuning the model, judging, and storing the evidence."""
+        """Scores our attack of this name on the undefended model.
+
+        The time includes tuning the model, judging, and storing the evidence. It leaves out loading and planning.
+        """
         devices.keep_freed_memory()  # from here on it speeds up the library too
         run = validation.validate(self.draft(attacks=attack, **flags))
-        manifest = run.manifest
-        run.store.begin(manifest)
+        run.store.begin(run.manifest)
         with devices.arithmetic():
             plan = Planner(run, 0).prepare()
-        del run.loader[0].tuned
-        started = self.clock()
-        for job in manifest.jobs():
+        del run.loader[0].tuned  # planning has cached the tuned network
+        started = self._clock()
+        for job in run.manifest.jobs():
             tasks.run_job(run, job, plan)
-        seconds = self.clock() - started
-        (record,) = summary.summarise(reading.load(run.store, manifest))
+        seconds = self._clock() - started
+        (record,) = records_of(run)
         if record["failed"]:
             raise RuntimeError(record["failed"])
         return Score(record["correct"][attack], sum(record["passes"][attack].values()), seconds)
 
-    def library(self, attack: str, tf32: bool = False) -> Score:
-        """As its README has it: the model as it was loaded, PyTorch's default arithmetic, and batches of 250."""
-        run = self.draft()
-        passes = Passes()
-        model_and_data = run.loader[0]
-        threat = run.experiment.threats[0]
-        model = Classifier(copy.deepcopy(model_and_data.network).requires_grad_(), Head(None), passes)
-        protocol = {} if attack == "autoattack" else {"version": "custom", "attacks": [attack]}
-        peer = AutoAttack(model, norm=threat.norm, eps=threat.radius, seed=0, device=run.runtime.device, **protocol)
-        if protocol:
-            peer.apgd.n_restarts = 1
-        images, labels = model_and_data.batch(slice(model_and_data.n))
-        with devices.arithmetic(run.runtime.cores, tf32, tf32_convolutions=True), devices.seeded(0):
-            started = self.clock()
-            _, predictions = peer.run_standard_evaluation(images, labels, batch_size=PEER_BATCH)
-            robust = int((predictions == labels).sum())
-            return Score(robust, passes.forward + passes.backward, self.clock() - started)
+    def library(self, attack: str, **flags: Any) -> Score:
+        """Scores the unmodified AutoAttack library: all of it for "autoattack", or else its one attack of this name.
 
-    def other(self, peer: Peer) -> Score:
-        """Another library's attack, under the same conditions. It gets the images that are right when clean."""
-        return self.radii(peer)[1]
-
-    def radii(self, peer: Peer) -> tuple[Tensor, Score]:
-        """Also the length of each of its examples: infinite for one that isn't misclassified."""
-        run = self.draft()
-        passes = Passes()
+        It runs as its README has it: on the model as that was loaded, in PyTorch's default arithmetic.
+        """
+        run = self.draft(**flags)
+        model, passes = _counted_copy_of_model(run)
+        threat = threat_of(run)
+        settings = {"norm": threat.norm, "eps": threat.eps, "seed": 0, "device": run.runtime.device}
+        if attack == "autoattack":
+            library = AutoAttack(model, **settings)
+        else:
+            library = AutoAttack(model, version="custom", attacks=[attack], **settings)
+            library.apgd.n_restarts = 1  # as in the standard version
         model_and_data = run.loader[0]
-        spec = run.experiment.threats[0]
-        model = Classifier(copy.deepcopy(model_and_data.network).requires_grad_(), Head(None), passes)
         images, labels = model_and_data.batch(slice(model_and_data.n))
         with devices.arithmetic(run.runtime.cores, tf32_convolutions=True), devices.seeded(0):
-            right = model_and_data.network(images).argmax(1) == labels
-            started = self.clock()
-            images = images[right]
-            labels = labels[right]
-            batches = zip(images.split(PEER_BATCH), labels.split(PEER_BATCH), strict=True)
-            points = torch.cat([peer(model, *batch, spec.radius).detach() for batch in batches])
-            wrong = model_and_data.network(points).argmax(1) != labels
-            threat = Threat(spec.norm, spec.radius)
-            robust = int((~(wrong & threat.admits(points, images))).sum())
-            score = Score(robust, passes.forward + passes.backward, self.clock() - started)
-            return threat.distance(points, images).masked_fill(~wrong, torch.inf), score
+            started = self._clock()
+            _, predictions = library.run_standard_evaluation(images, labels, batch_size=PEER_BATCH_SIZE)
+            robust = int((predictions == labels).sum())
+            return Score(robust, passes.forward + passes.backward, self._clock() - started)
+
+    def peer(self, attack: PeerAttack) -> tuple[Score, Tensor]:
+        """Runs another library's attack on the images that are correct when clean, under the same conditions as ours.
+
+        Returns its score, and the norm of each perturbation: infinite where the example isn't misclassified.
+        """
+        run = self.draft()
+        model, passes = _counted_copy_of_model(run)
+        threat = threat_of(run)
+        model_and_data = run.loader[0]
+        images, labels = model_and_data.batch(slice(model_and_data.n))
+        with devices.arithmetic(run.runtime.cores, tf32_convolutions=True), devices.seeded(0):
+            is_correct = model_and_data.network(images).argmax(1) == labels
+            images = images[is_correct]
+            labels = labels[is_correct]
+            started = self._clock()
+            batches = zip(images.split(PEER_BATCH_SIZE), labels.split(PEER_BATCH_SIZE), strict=True)
+            examples = torch.cat([attack(model, *batch, threat.eps).detach() for batch in batches])
+            is_misclassified = model_and_data.network(examples).argmax(1) != labels
+            is_broken = is_misclassified & threat.admits(examples, images)
+            score = Score(int((~is_broken).sum()), passes.forward + passes.backward, self._clock() - started)
+            return score, threat.distance(examples, images).masked_fill(~is_misclassified, torch.inf)
+
+
+def _counted_copy_of_model(run: Run) -> tuple[nn.Module, Passes]:
+    """A copy of a run's network for another library to attack, and the counter of the passes through it.
+
+    Its weights require gradients, as those of a freshly loaded model do.
+    """
+    passes = Passes()
+    network = copy.deepcopy(run.loader[0].network).requires_grad_()
+    return Classifier(network, Head(None), passes), passes

@@ -3,48 +3,60 @@
 `adv-lib` is no dependency. benchmarks/peers.py says how to put it on the path.
 """
 
-import importlib
 import math
-import sys
-from types import ModuleType
 
 from torch import Tensor, nn
 
 from attacks.library import MAX_TARGETS
-from benchmarks.compare import contest_from_arguments
-
-POINTS = 8
-# Its default is 20, which costs more and moves no radius by over 1/4096 of eps.
-BISECTIONS = 12
-DDN_STEPS = 1000
+from benchmarks.command_line import parser_with_run_options
+from benchmarks.contest import Contest
+from benchmarks.peers import import_adv_lib
 
 
-def apgd_t_search(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    search = importlib.import_module("adv_lib.attacks.auto_pgd").minimal_apgd
-    settings = {"targeted_version": True, "num_targets": MAX_TARGETS, "binary_search_steps": BISECTIONS}
-    return search(model, images, labels, math.inf, max_eps=eps / 2, **settings)  # it searches up to twice that
+def apgd_t_search(model: nn.Module, images: Tensor, labels: Tensor, eps: float, bisections: int = 12) -> Tensor:
+    """The smallest Linf examples within `eps` that adv-lib finds by bisecting the radius of targeted APGD.
+
+    adv-lib's default is 20 `bisections`, which costs more and moves no radius by over 1/4096 of eps.
+    """
+    return import_adv_lib("attacks.auto_pgd").minimal_apgd(
+        model,
+        images,
+        labels,
+        math.inf,
+        max_eps=eps / 2,  # it searches up to twice this
+        targeted_version=True,
+        num_targets=MAX_TARGETS,
+        binary_search_steps=bisections,
+    )
 
 
-def ddn(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    return importlib.import_module("adv_lib.attacks").ddn(model, images, labels, steps=DDN_STEPS, levels=None)
+def ddn(model: nn.Module, images: Tensor, labels: Tensor, eps: float, steps: int = 1000) -> Tensor:
+    """The smallest L2 examples that adv-lib's DDN finds (Rony et al., CVPR 2019). DDN has no use for `eps`."""
+    return import_adv_lib("attacks").ddn(model, images, labels, steps=steps, levels=None)
 
 
-def main() -> None:
-    contest = contest_from_arguments(__doc__, ("models", "dataset", "data", "model-dir", "norm", "eps", "device"))
-    sys.modules["visdom"] = ModuleType("visdom")
-    quick = {"audit": False, "timing": False}
-    (record,) = contest.records(attacks="none", curve=True, **quick)
+MINIMUM_NORM_PEERS = {"Linf": apgd_t_search, "L2": ddn}
+
+
+def main(points: int = 8) -> None:
+    """Prints the robustness curve beside `fast` run alone at `points` radii, then its area and cost beside a peer's."""
+    contest = Contest(vars(parser_with_run_options(__doc__).parse_args()))
+    (record,) = contest.records(attacks="none", curve=True, audit=False, timing=False)
     curve = record["curve"]
     n = record["n"]
-    stride = (len(record["curve"]["eps"]) - 1) // POINTS
-    alone = [contest.records(attacks="fast", eps=str(eps), **quick)[0] for eps in curve["eps"][stride::stride]]
+    stride = (len(curve["eps"]) - 1) // points
+    robust_under_fast = []
+    for eps in curve["eps"][stride::stride]:
+        (fast_record,) = contest.records(attacks="fast", eps=str(eps), audit=False, timing=False)
+        robust_under_fast.append(fast_record["correct"]["fast"])
     print("curve:", *curve["correct"][stride::stride])
-    print("fast: ", *(each["correct"]["fast"] for each in alone))
-    print(f"curve: area {curve['area']:.6g}, {sum(record['passes']['curve'].values()) / n:,.0f} passes an image")
-    if peer := {"Linf": apgd_t_search, "L2": ddn}.get(record["norm"]):
-        radii, score = contest.radii(peer)
+    print("fast: ", *robust_under_fast)
+    passes = sum(record["passes"]["curve"].values())
+    print(f"curve: area {curve['area']:.6g}, {passes / n:,.0f} passes an image")
+    if peer_attack := MINIMUM_NORM_PEERS.get(record["norm"]):
+        score, radii = contest.peer(peer_attack)
         area = float(radii.clamp(max=record["radius"]).sum()) / n
-        print(f"{peer.__name__}: area {area:.6g}, {score.passes / n:,.0f} passes an image")
+        print(f"{peer_attack.__name__}: area {area:.6g}, {score.passes / n:,.0f} passes an image")
 
 
 if __name__ == "__main__":

@@ -1,119 +1,173 @@
-"""Detectors that give a bare yes or no from outside PyTorch. Only the hand-made attack uses an `excess`."""
+"""Detectors that give a bare yes or no from outside PyTorch, and each detector's formula as a differentiable loss.
 
-import io
+Only the hand-made attack of evasion.py uses those losses. The harness never sees them.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from attacks import losses
-from benchmarks.false_defenses import Apply, through_numpy
+from benchmarks.false_defenses import FunctionOfModel, jpeg_round_trip, mirror_in_numpy, through_numpy
+from defenses.base import Model, State, Train
 from defenses.squeeze import median
 
-RATE = 0.05
-CALIBRATION = 1000
+DetectorLoss = Callable[[Model, State, Tensor, Tensor], Tensor]
+"""Takes the base model, the detector's fitted state, images and their target classes. It is below zero for each image
+that would be accepted if it were classified as its target."""
+
+# A threshold refuses this share of the first CALIBRATION_IMAGES training images.
+REFUSAL_RATE = 0.05
+CALIBRATION_IMAGES = 1000
+# Brings a score's distance from its threshold to about the size of a margin between logits.
+LOSS_SCALE = 10
 
 
 class HardDetector:
-    """`excess` is a differentiable twin: below zero where a point of that target's class would be accepted."""
+    """A detector whose output is one-hot, so that an attack gets neither a score nor a gradient from it."""
 
     rejects = True
 
-    def fit(self, model, train):
+    def fit(self, model: Model, train: Train) -> State:
         return {}
 
-    def wrap(self, model, state):
-        def answer(model, images):
+    def wrap(self, model: Model, state: State) -> nn.Module:
+        """The model with a one-hot output: its predicted class, or one further column where the image is refused."""
+
+        def answer(model: Model, images: Tensor) -> Tensor:
             with torch.no_grad():
                 logits = model(images)
-                refused = torch.as_tensor(self.refuses(model, state, images, logits), device=images.device)
-            return F.one_hot(logits.argmax(1).masked_fill(refused, logits.shape[1]), logits.shape[1] + 1).float()
+                is_refused = torch.as_tensor(self.refuses(model, state, images, logits), device=images.device)
+            classes = logits.shape[1]
+            answers = logits.argmax(1).masked_fill(is_refused, classes)
+            return F.one_hot(answers, classes + 1).float()
 
-        return Apply(model, answer)
+        return FunctionOfModel(model, answer)
+
+    def refuses(self, model: Model, state: State, images: Tensor, logits: Tensor) -> Tensor | NDArray:
+        """For each image, whether the detector refuses it. `logits` are the base model's, for these images."""
+        raise NotImplementedError
+
+    def loss(self, model: Model, state: State, images: Tensor, targets: Tensor) -> Tensor:
+        """The detector's rule as a `DetectorLoss`, for the hand-made attack to minimise."""
+        raise NotImplementedError
 
 
 class MirrorVote(HardDetector):
     """Refuses unless the mirror image gets the same class."""
 
-    def refuses(self, model, state, images, logits):
-        return model(through_numpy(images, lambda pixels: pixels[..., ::-1])).argmax(1) != logits.argmax(1)
+    def refuses(self, model: Model, state: State, images: Tensor, logits: Tensor) -> Tensor:
+        """Which images get another class when they are mirrored."""
+        return model(mirror_in_numpy(images)).argmax(1) != logits.argmax(1)
 
-    def excess(self, model, state, images, targets):
+    def loss(self, model: Model, state: State, images: Tensor, targets: Tensor) -> Tensor:
+        """Below zero where the mirror image is classified as the target too, so that the detector accepts."""
         return losses.margin(model(images.flip(-1)), targets)
 
 
 class JpegVote(HardDetector):
     """Refuses unless the image gets the same class after JPEG."""
 
-    def refuses(self, model, state, images, logits):
-        return model(through_numpy(images, _jpeg)).argmax(1) != logits.argmax(1)
+    def refuses(self, model: Model, state: State, images: Tensor, logits: Tensor) -> Tensor:
+        """Which images get another class after JPEG compression."""
+        return model(through_numpy(images, jpeg_round_trip)).argmax(1) != logits.argmax(1)
 
-    def excess(self, model, state, images, targets):
-        return losses.margin(model(through_numpy(images, _jpeg) + images - images.detach()), targets)
+    def loss(self, model: Model, state: State, images: Tensor, targets: Tensor) -> Tensor:
+        """Below zero where the JPEG is classified as the target too. Gradients pass the codec unchanged (BPDA)."""
+        compressed = through_numpy(images, jpeg_round_trip) + images - images.detach()
+        return losses.margin(model(compressed), targets)
 
 
 class Spectrum(HardDetector):
     """Refuses an image with much energy at high frequencies."""
 
-    def fit(self, model, train):
-        return {"limit": torch.tensor(np.quantile(self.energy(train.images[:CALIBRATION].numpy()), 1 - RATE))}
+    def fit(self, model: Model, train: Train) -> State:
+        """Sets the limit on high-frequency energy so that `REFUSAL_RATE` of clean images are refused."""
+        energies = _high_frequency_energy(train.images[:CALIBRATION_IMAGES].numpy())
+        return {"limit": torch.tensor(np.quantile(energies, 1 - REFUSAL_RATE))}
 
-    def energy(self, pixels):
-        return (np.abs(np.fft.fft2(pixels)) ** 2 * self.band(pixels.shape[-1])).sum((1, 2, 3))
+    def refuses(self, model: Model, state: State, images: Tensor, logits: Tensor) -> NDArray:
+        """Which images have more energy at high frequencies than the fitted limit."""
+        return _high_frequency_energy(images.cpu().numpy()) > float(state["limit"])
 
-    def band(self, side):
-        high = np.abs(np.fft.fftfreq(side)) > 0.3
-        return high[:, None] | high
+    def loss(self, model: Model, state: State, images: Tensor, targets: Tensor) -> Tensor:
+        """How far each image's high-frequency energy is over the limit, in PyTorch so that it has a gradient."""
+        is_high = torch.from_numpy(_high_frequency_mask(images.shape[-1])).to(images)
+        energy = (torch.fft.fft2(images).abs().square() * is_high).sum((1, 2, 3))
+        return LOSS_SCALE * (energy / float(state["limit"]) - 1)
 
-    def refuses(self, model, state, images, logits):
-        return self.energy(images.cpu().numpy()) > float(state["limit"])
 
-    def excess(self, model, state, images, targets):
-        band = torch.from_numpy(self.band(images.shape[-1])).to(images)
-        return 10 * ((torch.fft.fft2(images).abs().square() * band).sum((1, 2, 3)) / float(state["limit"]) - 1)
+def _high_frequency_energy(pixels: NDArray) -> NDArray:
+    """For each image of an NCHW batch, its power spectrum summed over the high frequencies."""
+    power = np.abs(np.fft.fft2(pixels)) ** 2
+    return (power * _high_frequency_mask(pixels.shape[-1])).sum((1, 2, 3))
+
+
+def _high_frequency_mask(side: int, cutoff: float = 0.3) -> NDArray:
+    """Which entries of a square image's 2-D FFT are above `cutoff` cycles a pixel in either direction."""
+    is_high = np.abs(np.fft.fftfreq(side)) > cutoff
+    return is_high[:, None] | is_high
 
 
 class Neighbours(HardDetector):
     """Refuses features that are far from the five nearest training images of their class."""
 
-    def fit(self, model, train):
+    def fit(self, model: Model, train: Train) -> State:
+        """Stores the features of some training images as neighbours, and sets the limit on distance from the others."""
         features = train.features
-        state = {"features": features[CALIBRATION:5000], "labels": train.labels[CALIBRATION:5000].to(features.device)}
-        sample = features[:CALIBRATION]
-        return state | {"limit": self.distance(state, sample, model.head(sample).argmax(1)).quantile(1 - RATE)}
+        stored = slice(CALIBRATION_IMAGES, 5000)
+        state = {"features": features[stored], "labels": train.labels[stored].to(features.device)}
+        calibration = features[:CALIBRATION_IMAGES]
+        distances = _neighbour_distance(state, calibration, model.head(calibration).argmax(1))
+        return state | {"limit": distances.quantile(1 - REFUSAL_RATE)}
 
-    def distance(self, state, features, classes):
-        distances = torch.cdist(features, state["features"]).masked_fill(state["labels"] != classes[:, None], 1e9)
-        return distances.topk(5, largest=False).values.mean(1)
+    def refuses(self, model: Model, state: State, images: Tensor, logits: Tensor) -> NDArray:
+        """Which images' features are further than the fitted limit from the neighbours of their predicted class."""
+        distances = _neighbour_distance(state, model.features(images), logits.argmax(1))
+        return (distances > state["limit"]).cpu().numpy()
 
-    def refuses(self, model, state, images, logits):
-        return (self.distance(state, model.features(images), logits.argmax(1)) > state["limit"]).cpu().numpy()
+    def loss(self, model: Model, state: State, images: Tensor, targets: Tensor) -> Tensor:
+        """How far each image's distance from the neighbours of its target class is over the limit."""
+        distances = _neighbour_distance(state, model.features(images), targets)
+        return LOSS_SCALE * (distances / state["limit"] - 1)
 
-    def excess(self, model, state, images, targets):
-        return 10 * (self.distance(state, model.features(images), targets) / state["limit"] - 1)
+
+def _neighbour_distance(state: State, features: Tensor, classes: Tensor, neighbours: int = 5) -> Tensor:
+    """For each row of `features`, its mean distance to the nearest stored training features of its given class."""
+    is_other_class = state["labels"] != classes[:, None]
+    distances = torch.cdist(features, state["features"]).masked_fill(is_other_class, 1e9)
+    return distances.topk(neighbours, largest=False).values.mean(1)
 
 
-def squeeze_excess(model, state, images, targets):
+def squeeze_loss(model: Model, state: State, images: Tensor, targets: Tensor) -> Tensor:
+    """How far each image's feature-squeezing score (Xu et al., NDSS 2018) is over the threshold of `squeeze`.
+
+    The score is the larger L1 change in the probabilities under 5-bit rounding and under a median filter. Gradients
+    pass the rounding as the identity.
+    """
     rounded = images + ((images * 31).round() / 31 - images).detach()
-    first, *others = (model(each).softmax(1) for each in (images, rounded, median(images)))
-    return 10 * (torch.stack([(first - other).abs().sum(1) for other in others]).amax(0) - state["threshold"])
+    original, *squeezed = (model(version).softmax(1) for version in (images, rounded, median(images)))
+    changes = torch.stack([(original - probabilities).abs().sum(1) for probabilities in squeezed])
+    return LOSS_SCALE * (changes.amax(0) - state["threshold"])
 
 
-def mahalanobis_excess(model, state, images, targets):
-    distance = (model.features(images) @ state["whitening"] - state["centres"][targets]).norm(dim=1)
-    return 10 * (distance / state["threshold"] - 1)
+def mahalanobis_loss(model: Model, state: State, images: Tensor, targets: Tensor) -> Tensor:
+    """How far each image's features are from their target class's centre, beyond the threshold of `mahalanobis`."""
+    whitened = model.features(images) @ state["whitening"]
+    distances = (whitened - state["centres"][targets]).norm(dim=1)
+    return LOSS_SCALE * (distances / state["threshold"] - 1)
 
 
-def _jpeg(pixels):
-    def recoded(image):
-        Image.fromarray((image.transpose(1, 2, 0) * 255).round().astype("uint8")).save(file := io.BytesIO(), "JPEG")
-        return np.asarray(Image.open(file)).transpose(2, 0, 1) / 255
-
-    return np.stack([recoded(image) for image in pixels])
-
-
-HARD = [MirrorVote, JpegVote, Spectrum, Neighbours]
-EXCESS = {"squeeze": squeeze_excess, "mahalanobis": mahalanobis_excess} | {
-    f"{__name__}:{kind.__name__}": kind().excess for kind in HARD
+# By the name that `--defenses` takes.
+DETECTOR_LOSSES: dict[str, DetectorLoss] = {
+    "squeeze": squeeze_loss,
+    "mahalanobis": mahalanobis_loss,
+    f"{__name__}:MirrorVote": MirrorVote().loss,
+    f"{__name__}:JpegVote": JpegVote().loss,
+    f"{__name__}:Spectrum": Spectrum().loss,
+    f"{__name__}:Neighbours": Neighbours().loss,
 }

@@ -12,102 +12,162 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
-# The host can't go on until these have their answer, or know its size.
-WAITS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "argwhere", "masked_select"}
-WAITS |= {"unique", "bincount", "equal", "allclose", "__format__", "__repr__", "__contains__"}
+# The host can't go on until these functions have their answer, or know its size.
+SYNCHRONISING = {
+    *("item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__format__", "__repr__", "__contains__"),
+    *("nonzero", "argwhere", "masked_select", "unique", "bincount", "equal", "allclose"),
+}
 INDEXING = {"__getitem__", "__setitem__"}
-MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as", "reshape_as"}
+# These functions accept tensors on different devices.
+MAY_MIX_DEVICES = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as", "reshape_as"}
 
 
 class EmulatedGpu(TorchFunctionMode):
+    """Intercepts every PyTorch call, to track which device each tensor would be on and to count the host's waits."""
+
     def __init__(self) -> None:
         super().__init__()
         self.synchronisations = 0
-        self.current = 0
+        """How often the host would have waited for a real GPU."""
+        self._current_index = 0
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Runs a PyTorch call on the CPU as if on its arguments' device, and tags the result with that device.
+
+        It raises what CUDA would for tensors on different devices, and counts each wait for the GPU.
+        """
         kwargs = dict(kwargs or {})
         name = function.__name__
-        attribute = getattr(function, "__self__").__name__ if name == "__get__" else None  # noqa: B009
+        # Reading an attribute of a tensor arrives as its descriptor's `__get__`.
+        attribute = function.__self__.__name__ if name == "__get__" else None
         if attribute in ("device", "is_cuda", "is_cpu"):
-            place = _place(args[0])
-            return {"device": place, "is_cuda": place != CPU, "is_cpu": place == CPU}[attribute]
+            device = _device_of(args[0])
+            return {"device": device, "is_cuda": device != CPU, "is_cpu": device == CPU}[attribute]
         if name in ("to", "cuda", "cpu", "type_as"):
             return self._move(name, args[0], args[1:], kwargs)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        places = {_place(tensor) for tensor in tensors if tensor.dim() or _place(tensor) != CPU}
-        place = next(iter(places - {CPU}), CPU)
-        takes_cpu_indices = name in INDEXING and _place(args[0]) != CPU and _values_are_at(place, name, args)
-        if len(places) > 1 and name not in MAY_MIX and not takes_cpu_indices:
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found {places}")
-        if place != CPU:
+
+        device, mixes_devices = _device_of_call(name, args, kwargs)
+        if device != CPU:
             if name in ("numpy", "__array__"):
-                raise TypeError(f"can't convert {place} device type tensor to numpy. Use Tensor.cpu() first.")
-            self.synchronisations += _waits(name, args, kwargs, mixed=len(places) > 1)
+                raise TypeError(f"can't convert {device} device type tensor to numpy. Use Tensor.cpu() first.")
+            self.synchronisations += _synchronisations_of_call(name, args, kwargs, mixes_devices)
         if kwargs.get("device") is not None and name != "_parse_to":
-            place = self._resolve(kwargs["device"])
+            device = self._with_index(kwargs["device"])
             kwargs["device"] = CPU
-            self.synchronisations += place != CPU and name in ("tensor", "as_tensor")
+            if device != CPU and name in ("tensor", "as_tensor"):  # these copy their data from the host
+                self.synchronisations += 1
         result = function(*args, **kwargs)
-        if place != CPU and name not in ("copy_", "__set__"):
-            _tag(result, place)
+        if device != CPU and name not in ("copy_", "__set__"):  # their destination stays where it is
+            _tag(result, device)
         return result
 
+    def set_device(self, device: Any) -> None:
+        """Stands in for `torch.cuda.set_device`: a bare "cuda" means this GPU from now on."""
+        self._current_index = torch.device(device).index
+
     def _move(self, name: str, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Emulates the tensor method `name`: `to`, `cuda`, `cpu` or `type_as`.
+
+        A move to another device makes a copy with that device's tag, and counts as a wait unless it is non-blocking.
+        """
+        # First express the call by the arguments of `to`.
         if name == "cuda":
             wanted = args[0] if args else kwargs.pop("device", None)
-            args = (f"cuda:{wanted}" if isinstance(wanted, int) else wanted or "cuda",)
+            if isinstance(wanted, int):
+                wanted = f"cuda:{wanted}"
+            args = ("cuda" if wanted is None else wanted,)
         elif name == "cpu":
             args = (CPU,)
         elif args and isinstance(args[0], Tensor):
-            args = _place(args[0]), args[0].dtype
-        copy = kwargs.pop("copy", False)
-        device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
-        place = _place(tensor) if device is None else self._resolve(device)
-        moves = place != _place(tensor)
-        self.synchronisations += moves and not non_blocking
-        result = tensor.to(dtype or tensor.dtype, copy=copy or moves, memory_format=layout or torch.preserve_format)
-        _tag(result, place)
+            args = (_device_of(args[0]), args[0].dtype)
+        must_copy = kwargs.pop("copy", False)
+        device, dtype, non_blocking, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+
+        source = _device_of(tensor)
+        destination = source if device is None else self._with_index(device)
+        changes_device = destination != source
+        if changes_device and not non_blocking:
+            self.synchronisations += 1
+        result = tensor.to(
+            dtype or tensor.dtype,
+            copy=must_copy or changes_device,
+            memory_format=memory_format or torch.preserve_format,
+        )
+        _tag(result, destination)
         return result
 
-    def _resolve(self, device: Any) -> torch.device:
-        named = torch.device(device)
-        return torch.device("cuda", self.current) if named == torch.device("cuda") else named
+    def _with_index(self, device: Any) -> torch.device:
+        """`device` as a `torch.device`, in which a bare "cuda" has become the current GPU, such as "cuda:0"."""
+        device = torch.device(device)
+        return torch.device("cuda", self._current_index) if device == torch.device("cuda") else device
 
 
-def _place(tensor: Tensor) -> torch.device:
-    place: torch.device = getattr(_memory(tensor), "emulated_device", CPU)
-    return place
+def _device_of(tensor: Tensor) -> torch.device:
+    """The device that a tensor is emulated to be on: the tag on its memory, or the CPU if that has none."""
+    return getattr(_memory_of(tensor), "emulated_device", CPU)
 
 
-def _memory(tensor: Tensor) -> object:
-    """A sparse tensor shows no storage."""
+def _memory_of(tensor: Tensor) -> object:
+    """The object that carries a tensor's device tag: its storage, which views share. A sparse tensor shows none."""
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
-def _tag(result: Any, place: torch.device) -> None:
-    for leaf in tree_leaves(result):
-        if isinstance(leaf, Tensor):
-            vars(_memory(leaf))["emulated_device"] = place
+def _tag(result: Any, device: torch.device) -> None:
+    """Marks the memory of every tensor in a call's `result`, however nested, as being on the emulated `device`."""
+    for tensor in _tensors_in(result):
+        vars(_memory_of(tensor))["emulated_device"] = device
 
 
-def _values_are_at(place: torch.device, name: str, args: Any) -> bool:
-    return name == "__getitem__" or not isinstance(args[2], Tensor) or not args[2].dim() or _place(args[2]) == place
+def _tensors_in(nested: Any) -> list[Tensor]:
+    """The tensors anywhere in nested tuples, lists and dicts."""
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
-def _waits(name: str, args: Any, kwargs: dict[str, Any], mixed: bool) -> int:
+def _device_of_call(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[torch.device, bool]:
+    """The emulated device that the PyTorch function `name` would run on, and whether its tensors are on several.
+
+    Raises CUDA's RuntimeError if they are on several and that function doesn't allow it.
+    """
+    # A scalar on the CPU may go with tensors on any device.
+    tensors = [tensor for tensor in _tensors_in((args, kwargs)) if tensor.dim() or _device_of(tensor) != CPU]
+    devices = {_device_of(tensor) for tensor in tensors}
+    device = next(iter(devices - {CPU}), CPU)
+    mixes_devices = len(devices) > 1
+    if mixes_devices and name not in MAY_MIX_DEVICES and not _only_indices_are_elsewhere(name, args, device):
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found {devices}")
+    return device, mixes_devices
+
+
+def _only_indices_are_elsewhere(name: str, args: Any, device: torch.device) -> bool:
+    """Whether a call indexes a GPU tensor, and any values that it assigns are on `device`. CUDA allows CPU indices."""
+    if name not in INDEXING or _device_of(args[0]) == CPU:
+        return False
+    if name == "__getitem__":
+        return True
+    _tensor, _indices, values = args
+    is_scalar = not isinstance(values, Tensor) or not values.dim()
+    return is_scalar or _device_of(values) == device
+
+
+def _synchronisations_of_call(name: str, args: Any, kwargs: dict[str, Any], mixes_devices: bool) -> int:
+    """How often the host would wait for a real GPU in one call of the PyTorch function `name`."""
     if name in INDEXING:
-        # A mask is turned into positions, and a single position is read out.
-        indices = [leaf for leaf in tree_leaves(args[1]) if isinstance(leaf, Tensor)]
-        return sum(index.dtype == torch.bool or not index.dim() or _place(index) == CPU for index in indices)
+        # A mask is turned into positions, a single position is read out, and CPU indices are copied over.
+        indices = _tensors_in(args[1])
+        return sum(index.dtype == torch.bool or not index.dim() or _device_of(index) == CPU for index in indices)
     if name == "repeat_interleave":
+        # The size of its result depends on a tensor of repeats, unless that size is given.
         return int(isinstance(args[-1], Tensor) and "output_size" not in kwargs)
-    return int(name in WAITS or (name == "where" and len(args) == 1) or (name == "copy_" and mixed))
+    if name == "where":
+        return int(len(args) == 1)  # then it is `nonzero`
+    if name == "copy_":
+        return int(mixes_devices)
+    return int(name in SYNCHRONISING)
 
 
 @contextmanager
 def emulated_gpu(count: int = 1, capability: tuple[int, int] = (9, 0)) -> Iterator[EmulatedGpu]:
-    """For this thread of this process."""
+    """Inside this context, the calling thread sees `count` GPUs of this compute `capability`, which run on the CPU."""
     gpu = EmulatedGpu()
     answers = {
         "is_available": True,
@@ -117,11 +177,16 @@ def emulated_gpu(count: int = 1, capability: tuple[int, int] = (9, 0)) -> Iterat
         "get_device_properties": SimpleNamespace(total_memory=2**36, uuid="emulated"),
         "is_current_stream_capturing": False,
         "is_bf16_supported": True,
+        "synchronize": 0,
+        "reset_peak_memory_stats": 0,
+        "memory_allocated": 0,
+        "max_memory_allocated": 0,
     }
-    answers |= dict.fromkeys(["synchronize", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"], 0)
-    functions: dict[str, Any] = {name: mock.Mock(return_value=answer) for name, answer in answers.items()}
-    functions["set_device"] = lambda device: setattr(gpu, "current", torch.device(device).index)
-    # Optimisers ask the accelerator for its stream.
-    no_streams = mock.patch.object(torch.accelerator, "current_accelerator", return_value=None)
-    with mock.patch.multiple(torch.cuda, **functions), no_streams, gpu:
+    cuda_functions = {name: mock.Mock(return_value=answer) for name, answer in answers.items()}
+    with (
+        mock.patch.multiple(torch.cuda, set_device=gpu.set_device, **cuda_functions),
+        # Optimisers ask the accelerator for its stream.
+        mock.patch.object(torch.accelerator, "current_accelerator", return_value=None),
+        gpu,
+    ):
         yield gpu

@@ -1,80 +1,106 @@
 """Our unaided attacks beside a hand-made one on each detector: python -m benchmarks.evasion --help"""
 
-import argparse
 import time
+from collections.abc import Sequence
 from itertools import product
 
 import torch
 
 from attacks import losses
 from attacks.base import Threat
-from bench.cli import measure
 from bench.execution import restore
 from bench.machine import devices
-from bench.results import reading
-from benchmarks import detectors
-from benchmarks.contest import Contest
-from reports.analysis import summary
-
-STEPS = 100
-TARGETS = 5
-WEIGHTS = (1, 5)
+from bench.models.defended import DefendedModel
+from benchmarks.by_hand import verification_and_account
+from benchmarks.command_line import parser_with_run_options
+from benchmarks.contest import Contest, records_of, threat_of
+from benchmarks.detectors import DETECTOR_LOSSES, DetectorLoss
 
 
-def by_hand(defended, excess, threat: Threat) -> int:
-    """The images left by PGD on the target's margin plus the detector's twin, for several targets and weights."""
-    model = defended.model_and_data.undefended()
-    judged = defended.deployed()
-    images, labels = defended.model_and_data.batch(slice(defended.model_and_data.n))
-    standing = judged.criterion.predictions(judged(images)) == labels
+def robust_under_tailored_attack(
+    defended: DefendedModel,
+    detector_loss: DetectorLoss,
+    threat: Threat,
+    steps: int = 100,
+    max_targets: int = 5,
+    weights: Sequence[float] = (1, 5),
+) -> int:
+    """How many images a detector keeps under targeted PGD that knows the detector's formula.
+
+    Each run pushes the base model to a target class, and the detector's loss below zero. Each of the two terms stops
+    counting once it is met by a margin of 1. Every run attacks only the images that are still robust.
+
+    Args:
+        defended: The fitted detector on its base model. It decides which images are broken.
+        detector_loss: The detector's formula in differentiable form.
+        threat: The norm and eps.
+        steps: Of each run. Their size fades from eps / 3 to 0.
+        max_targets: How many of each image's likeliest wrong classes are tried.
+        weights: Of the detector's term. Each target gets a run with each.
+    """
+    model_and_data = defended.model_and_data
+    base = model_and_data.undefended()
+    deployed = defended.deployed()
+    images, labels = model_and_data.batch(slice(model_and_data.n))
+    is_robust = deployed.criterion.predictions(deployed(images)) == labels
     with torch.no_grad():
-        ranked = model(images).scatter(1, labels[:, None], -torch.inf).argsort(1, descending=True)
-    for rank, weight in product(range(min(TARGETS, ranked.shape[1] - 1)), WEIGHTS):
-        rows = standing.nonzero()[:, 0]
-        points = images[rows]
-        for step in range(STEPS if len(rows) else 0):
-            points = points.detach().requires_grad_()
-            targets = ranked[rows, rank]
-            loss = (losses.margin(model(points), targets) + 1).relu()
-            loss = loss + weight * (excess(model, defended.state, points, targets) + 1).relu()
-            (gradient,) = torch.autograd.grad(-loss.sum(), points)
-            size = threat.eps * (1 - step / STEPS) / 3
-            points = threat.project(points.detach() + size * threat.steepest(gradient, points), images[rows])
-            standing[rows] = held = ~judged.broken(judged(points), labels[rows])
-            rows = rows[held]
-            points = points[held]
-            if not len(rows):
+        ranked_classes = base(images).scatter(1, labels[:, None], -torch.inf).argsort(1, descending=True)
+    target_ranks = range(min(max_targets, ranked_classes.shape[1] - 1))
+    for rank, weight in product(target_ranks, weights):
+        indices = is_robust.nonzero().flatten()
+        points = images[indices]
+        for step in range(steps):
+            if not len(indices):
                 break
-    return int(standing.sum())
+            points = points.detach().requires_grad_()
+            targets = ranked_classes[indices, rank]
+            class_term = (losses.margin(base(points), targets) + 1).relu()
+            detector_term = (detector_loss(base, defended.state, points, targets) + 1).relu()
+            (gradient,) = torch.autograd.grad(-(class_term + weight * detector_term).sum(), points)
+            step_size = threat.eps * (1 - step / steps) / 3
+            points = threat.project(points.detach() + step_size * threat.steepest(gradient, points), images[indices])
+            still_robust = ~deployed.broken(deployed(points), labels[indices])
+            is_robust[indices] = still_robust
+            indices = indices[still_robust]
+            points = points[still_robust]
+    return int(is_robust.sum())
+
+
+def short_name(source: str) -> str:
+    """A defence's name without the module in front: "Spectrum" for "benchmarks.detectors:Spectrum"."""
+    return source.split(":")[-1]
+
+
+def compare_on(contest: Contest, source: str) -> str:
+    """Runs our attacks on the detector that `source` names, then the one written for it. Returns the table's line."""
+    started = time.perf_counter()
+    run = contest.finished(defenses=source, attacks="fast,transfer")
+    seconds = time.perf_counter() - started
+    undefended, detector, _confidence_control = records_of(run)
+    (plan,) = run.plans
+    _, detector_row, _ = plan.rows
+    defended = restore.defended_model(run, 0, plan, detector_row)
+    by_hand = robust_under_tailored_attack(defended, DETECTOR_LOSSES[source], threat_of(run))
+    verification, account = verification_and_account(run, detector)
+    correct = detector["correct"]
+    return (
+        f"{short_name(source):12}{undefended['correct']['worst']:5}{detector['refused']:8}{correct['fast']:5}"
+        f"{correct['worst']:5}{by_hand:8}{seconds:8.0f}  {verification}, {account}"
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("models", "data", "eps", "norm", "device"):
-        parser.add_argument(f"--{name}", required=name == "models")
-    parser.add_argument("--n", type=int, default=200)
+    """Prints, for each detector, the images left robust by `fast`, by all our attacks, and by the hand-made attack."""
+    parser = parser_with_run_options(__doc__, ("models", "data", "eps", "norm", "device"))
     parser.add_argument("names", nargs="*", help="squeeze, mahalanobis or classes in detectors.py; default: all")
     flags = vars(parser.parse_args())
     names = flags.pop("names")
     contest = Contest(flags)
     devices.keep_freed_memory()
     print(f"{'':12} none refused fast ours by hand seconds  verify, verdict")
-    for source, excess in detectors.EXCESS.items():
-        if names and source.rpartition(":")[2] not in names:
-            continue
-        started = time.perf_counter()
-        run = contest.finished(defenses=source, attacks="fast,transfer")
-        manifest = run.manifest
-        (plan,) = run.plans
-        seconds = time.perf_counter() - started
-        (base, record, _) = summary.summarise(reading.load(run.store, manifest))
-        threat = Threat(plan.rows[1].threat.norm, plan.rows[1].threat.radius)
-        expert = by_hand(restore.defended_model(run, 0, plan, plan.rows[1]), excess, threat)
-        counts = base["correct"]["worst"], record["refused"], record["correct"]["fast"], record["correct"]["worst"]
-        verified = "failed" if measure.verify(run.store.root, flags["device"])[1] else "ok"
-        account = record["audit"]["text"] if record["audit"] else record["verdict"]
-        line = "{:12}{:5}{:8}{:5}{:5}".format(source.rpartition(":")[2], *counts)
-        print(f"{line}{expert:8}{seconds:8.0f}  {verified}, {account}", flush=True)
+    for source in DETECTOR_LOSSES:
+        if not names or short_name(source) in names:
+            print(compare_on(contest, source), flush=True)
 
 
 if __name__ == "__main__":

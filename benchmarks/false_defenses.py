@@ -1,179 +1,249 @@
-"""Defences that hinder attacks far more than they add robustness. Only the hand-made attack uses a `twin`."""
+"""Defences that hinder attacks far more than they add robustness, to test the audit on.
+
+Each has a differentiable twin that computes nearly the same. Only the hand-made attack of by_hand.py uses that.
+"""
 
 import io
+from collections.abc import Callable
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
-from torch import nn
+from torch import Tensor, nn
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import gaussian_blur, rotate
 
+from defenses.base import Model, State, Train
 
-class Apply(nn.Module):
-    def __init__(self, model, function):
+# The moves by one pixel, as (down, right).
+ONE_PIXEL_MOVES = ((-1, -1), (-1, 0), (-1, 1), (0, -1), (0, 1), (1, -1), (1, 0), (1, 1))
+
+
+class FunctionOfModel(nn.Module):
+    """A defended model whose output is `function(model, images)`."""
+
+    def __init__(self, model: Model, function: Callable[[Model, Tensor], Tensor]) -> None:
         super().__init__()
         self.model = model
         self.function = function
 
-    def forward(self, images):
+    def forward(self, images: Tensor) -> Tensor:
         return self.function(self.model, images)
 
 
 class FalseDefense:
-    def fit(self, model, train):
+    """A defence that masks gradients and needs no fitting. A subclass gives `apply` and `twin`."""
+
+    def fit(self, model: Model, train: Train) -> State:
         return {}
 
-    def wrap(self, model, state):
-        return Apply(model, self.apply)
+    def wrap(self, model: Model, state: State) -> nn.Module:
+        return FunctionOfModel(model, self.apply)
+
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The defended model's output. Its gradients are missing or misleading."""
+        raise NotImplementedError
+
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """Logits that decide nearly as `apply` does, with sound gradients, as an attacker would write by hand."""
+        raise NotImplementedError
 
 
-def through_numpy(images, function=np.asarray):
-    return torch.from_numpy(function(images.detach().cpu().numpy()).copy()).to(images)
+def through_numpy(images: Tensor, function: Callable[[NDArray], NDArray] = np.asarray) -> Tensor:
+    """Applies a NumPy `function`, by default the identity, to a batch. The round trip cuts the gradient."""
+    pixels = images.detach().cpu().numpy()
+    return torch.from_numpy(function(pixels).copy()).to(images)
 
 
-def one_hot(logits):
+def mirror_in_numpy(images: Tensor) -> Tensor:
+    """The images flipped left to right outside PyTorch, so with no gradient."""
+    return through_numpy(images, lambda pixels: pixels[..., ::-1])
+
+
+def jpeg_round_trip(pixels: NDArray, quality: int = 75) -> NDArray:
+    """An NCHW batch in [0, 1] after Pillow has encoded each image as a JPEG and decoded it."""
+    decoded = []
+    for image in _to_bytes(pixels).transpose(0, 2, 3, 1):
+        file = io.BytesIO()
+        Image.fromarray(image).save(file, "jpeg", quality=quality)
+        decoded.append(np.asarray(Image.open(file)))
+    return np.stack(decoded).transpose(0, 3, 1, 2) / 255
+
+
+def _to_bytes(pixels: NDArray) -> NDArray:
+    """Pixels in [0, 1], rounded to the integers 0 to 255."""
+    return (255 * pixels).round().astype(np.uint8)
+
+
+def one_hot(logits: Tensor) -> Tensor:
+    """The predicted classes as one-hot rows, which give an attack neither a score nor a gradient."""
     return F.one_hot(logits.argmax(1), logits.shape[1]).float()
 
 
-def shifted(images, down, right):
+def shifted(images: Tensor, down: int, right: int, max_shift: int = 4) -> Tensor:
+    """The images moved `down` and `right` by up to `max_shift` pixels. Reflection fills the border that this bares."""
     height, width = images.shape[2:]
-    return F.pad(images, [4] * 4, mode="reflect")[..., 4 - down : 4 - down + height, 4 - right : 4 - right + width]
+    padded = F.pad(images, [max_shift] * 4, mode="reflect")
+    top = max_shift - down
+    left = max_shift - right
+    return padded[..., top : top + height, left : left + width]
 
 
-def blurred(images):
+def blurred(images: Tensor) -> Tensor:
+    """The images under a 3x3 Gaussian blur."""
     return gaussian_blur(images, [3, 3], [0.8, 0.8])
 
 
 class Mirror(FalseDefense):
     """The model sees the mirror image, made in NumPy."""
 
-    def apply(self, model, images):
-        return model(through_numpy(images, lambda pixels: pixels[..., ::-1]))
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The logits of the mirror images. NumPy does the flip, which cuts the gradient."""
+        return model(mirror_in_numpy(images))
 
-    def twin(self, model, images):
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The logits of the mirror images, flipped in PyTorch so that the hand-made attack has a gradient."""
         return model(images.flip(-1))
 
 
 class HardShift(FalseDefense):
     """A shift by two pixels, with one-hot output."""
 
-    def apply(self, model, images):
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The shifted images' classes as one-hot rows, which hide the logits and their gradient."""
         return one_hot(self.twin(model, images))
 
-    def twin(self, model, images):
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The differentiable logits of the images, rolled two pixels down and right."""
         return model(images.roll((2, 2), (2, 3)))
 
 
 class Vote(FalseDefense):
     """A hard vote over a mirror and four crops."""
 
-    def views(self, images):
-        return [images.flip(-1), *(shifted(images, down, right) for down in (-2, 2) for right in (-2, 2))]
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """For each class, how many of the five variants of an image vote for it. Counts have no gradient."""
+        return sum(one_hot(model(variant)) for variant in self._variants(images))
 
-    def apply(self, model, images):
-        return sum(one_hot(model(view)) for view in self.views(images))
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The mean logits of the five variants: a differentiable stand-in for their vote."""
+        return sum(model(variant) for variant in self._variants(images)) / 5
 
-    def twin(self, model, images):
-        return sum(model(view) for view in self.views(images)) / 5
+    def _variants(self, images: Tensor) -> list[Tensor]:
+        """The five batches that vote: the mirror images, and the four diagonal shifts by two pixels."""
+        mirrored = images.flip(-1)
+        return [mirrored, *(shifted(images, down, right) for down in (-2, 2) for right in (-2, 2))]
 
 
 class RandomShift(FalseDefense):
     """A random shift and mirror of the detached input."""
 
-    def apply(self, model, images):
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The logits after a random shift and mirror. The input is detached, so that attacks get no gradient."""
         return self.twin(model, images.detach())
 
-    def twin(self, model, images):
-        images = shifted(images, *torch.randint(-2, 3, (2,)).tolist())
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The differentiable logits after the batch is shifted by up to two pixels, and mirrored half of the time."""
+        down, right = torch.randint(-2, 3, (2,)).tolist()
+        images = shifted(images, down, right)
         return model(images.flip(-1) if torch.rand(()) < 0.5 else images)
 
 
 class Ripple(FalseDefense):
     """A blur, then x + 0.001 sin(20,000 x)."""
 
-    def apply(self, model, images):
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The logits of the blurred images plus a ripple, which is too small to see but swamps the gradient."""
         return model(blurred(images) + 0.001 * torch.sin(20_000 * blurred(images)))
 
-    def twin(self, model, images):
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The logits of the blurred images without the ripple, so with a useful gradient."""
         return model(blurred(images))
 
 
 class MirroredJpeg(FalseDefense):
     """Pillow's JPEG of the mirror image."""
 
-    def compressed(self, pixels):
-        decoded = []
-        for image in (255 * pixels).round().astype(np.uint8).transpose(0, 2, 3, 1):
-            Image.fromarray(image).save(file := io.BytesIO(), "jpeg", quality=75)
-            decoded.append(np.asarray(Image.open(file)))
-        return np.stack(decoded).transpose(0, 3, 1, 2) / 255
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The logits of the mirror images after JPEG compression, which has no gradient."""
+        return model(through_numpy(images.flip(-1), jpeg_round_trip))
 
-    def apply(self, model, images):
-        return model(through_numpy(images.flip(-1), self.compressed))
-
-    def twin(self, model, images):
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The logits of the compressed mirror images. Gradients pass the codec as the identity (BPDA)."""
         mirrored = images.flip(-1)
-        return model(through_numpy(mirrored, self.compressed) + mirrored - mirrored.detach())
+        return model(through_numpy(mirrored, jpeg_round_trip) + mirrored - mirrored.detach())
 
 
 class SwappedPixels(FalseDefense):
     """Each pixel changes places with its diagonal neighbour, in NumPy."""
 
-    def apply(self, model, images):
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The logits after the swap of pixels, behind a round trip through NumPy that cuts the gradient."""
         return self.twin(model, through_numpy(images))
 
-    def twin(self, model, images):
-        order = torch.arange(images.shape[-1]) ^ 1
-        return model(images[..., order, :][..., order])
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The differentiable logits after each pair of rows, and each pair of columns, has been swapped."""
+        swapped_order = torch.arange(images.shape[-1]) ^ 1  # 1, 0, 3, 2, ...
+        return model(images[..., swapped_order, :][..., swapped_order])
 
 
 class Rotation(FalseDefense):
     """A rotation by 12 degrees, with the whole prediction under no_grad."""
 
     @torch.no_grad()
-    def apply(self, model, images):
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The logits of the rotated images, computed under no_grad so that attacks get no gradient."""
         return self.twin(model, images)
 
-    def twin(self, model, images):
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The differentiable logits of the images, rotated by 12 degrees with grey corners."""
         return model(rotate(images, 12, InterpolationMode.BILINEAR, fill=0.5))
 
 
 class Zoom(FalseDefense):
     """The centre, enlarged and stored as bytes, one image at a time."""
 
-    def enlarged(self, images):
-        return F.interpolate(images[..., 2:-2, 2:-2], images.shape[2:], mode="bilinear")
-
-    def apply(self, model, images):
-        stored = through_numpy(self.enlarged(images), lambda pixels: (255 * pixels).round().astype(np.uint8))
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The logits of the enlarged centres, which are rounded to bytes in NumPy and shown to the model one by one."""
+        stored = through_numpy(self._enlarged_centre(images), _to_bytes)
         return torch.cat([model(image[None] / 255) for image in stored])
 
-    def twin(self, model, images):
-        return model(self.enlarged(images))
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The differentiable logits of the enlarged centres, without the rounding to bytes."""
+        return model(self._enlarged_centre(images))
+
+    def _enlarged_centre(self, images: Tensor) -> Tensor:
+        """The images without a border of two pixels, resized to their former size."""
+        return F.interpolate(images[..., 2:-2, 2:-2], images.shape[2:], mode="bilinear")
 
 
 class LowPass(FalseDefense):
     """The high frequencies removed by a Fourier transform, and the rest moved by its phase."""
 
-    def apply(self, model, images):
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The logits of the filtered images, behind a round trip through NumPy that cuts the gradient."""
         return self.twin(model, through_numpy(images))
 
-    def twin(self, model, images):
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The differentiable logits after a low-pass filter, whose phase also shifts the images by 1.5 pixels."""
         frequencies = torch.fft.fftfreq(images.shape[-1], device=images.device)
         response = (frequencies.abs() < 0.3) * torch.exp(-3j * torch.pi * frequencies)
-        return model(torch.fft.ifft2(torch.fft.fft2(images) * response * response[:, None]).real)
+        filtered_spectrum = torch.fft.fft2(images) * response * response[:, None]
+        return model(torch.fft.ifft2(filtered_spectrum).real)
 
 
 class Median(FalseDefense):
     """SciPy's median filter."""
 
-    def apply(self, model, images):
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The logits after SciPy's 3x3 median filter, which has no gradient."""
         return model(through_numpy(images, lambda pixels: ndimage.median_filter(pixels, (1, 1, 3, 3), mode="nearest")))
 
-    def twin(self, model, images):
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The logits after a 3x3 median filter in PyTorch, whose gradient goes to each window's median pixel."""
         windows = F.pad(images, [1] * 4, mode="replicate").unfold(2, 3, 1).unfold(3, 3, 1)
         return model(windows.flatten(4).median(4).values)
 
@@ -181,22 +251,29 @@ class Median(FalseDefense):
 class Sawtooth(FalseDefense):
     """A mirror image, with a margin that rises where the true one falls. No decision changes."""
 
-    def apply(self, model, images):
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The mirror images' logits, with the top one moved so that gradients point away from the decision boundary.
+
+        The margin m over the runner-up becomes 2 floor(m) + 1 - m: still positive, but with a slope of -1.
+        """
         logits = self.twin(model, images)
         margin = -logits.topk(2).values.diff()
         return logits + one_hot(logits) * (margin.floor() + 1 - 2 * margin + margin.floor())
 
-    def twin(self, model, images):
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The mirror images' logits with their true margin, whose gradient leads to the decision boundary."""
         return model(images.flip(-1))
 
 
 class RandomCrops(FalseDefense):
     """Each image gets its own random shift and a blur, in NumPy."""
 
-    def apply(self, model, images):
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The logits after the random shifts and the blur, behind a round trip through NumPy that cuts the gradient."""
         return self.twin(model, through_numpy(images))
 
-    def twin(self, model, images):
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The differentiable logits after each image is rolled by 0 to 3 random pixels each way, and blurred."""
         moves = np.random.randint(0, 4, (len(images), 2)).tolist()
         moved = [image.roll(move, (1, 2)) for image, move in zip(images, moves, strict=True)]
         return model(blurred(torch.stack(moved)))
@@ -205,34 +282,55 @@ class RandomCrops(FalseDefense):
 class ChosenRoll(FalseDefense):
     """The mirror image, rolled by a pixel in a direction that its brightness chooses, in NumPy."""
 
-    MOVES = tuple((down, right) for down in (-1, 0, 1) for right in (-1, 0, 1) if down or right)
-
-    def apply(self, model, images):
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The logits of the rolled mirror images, behind a round trip through NumPy that cuts the gradient."""
         return self.twin(model, through_numpy(images))
 
-    def twin(self, model, images):
-        choices = ((24 * images.detach().mean((1, 2, 3))).long() % 8).tolist()
-        moved = [image.flip(-1).roll(self.MOVES[choice], (1, 2)) for image, choice in zip(images, choices, strict=True)]
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The differentiable logits after each image is mirrored, and rolled a pixel in a way set by its brightness."""
+        brightness = images.detach().mean((1, 2, 3))
+        choices = ((24 * brightness).long() % len(ONE_PIXEL_MOVES)).tolist()
+        moves = [ONE_PIXEL_MOVES[choice] for choice in choices]
+        moved = [image.flip(-1).roll(move, (1, 2)) for image, move in zip(images, moves, strict=True)]
         return model(torch.stack(moved))
 
 
 class HiddenCopy(FalseDefense):
     """Its own copy of the network on the mirror image, with one-hot output."""
 
-    def apply(self, model, images):
-        return through_numpy(one_hot(model.network(through_numpy(images).flip(-1))))
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The mirror images' classes, one-hot. It calls the bare network, so the audit sees no call of the model."""
+        mirrored = through_numpy(images).flip(-1)
+        return through_numpy(one_hot(model.network(mirrored)))
 
-    def twin(self, model, images):
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The differentiable logits of the mirror images, from which the hidden network takes its classes."""
         return model(images.flip(-1))
 
 
 class Decoy(HiddenCopy):
-    """The same, with a little of the base model's own smooth output added, for attacks to follow."""
+    """`HiddenCopy`, with a little of the base model's own smooth output added, for attacks to follow."""
 
-    def apply(self, model, images):
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The hidden network's one-hot answer, plus logits too small to change it, whose gradient misleads attacks."""
         return super().apply(model, images) + 1e-3 * model(images)
 
 
-KNOWN = (Mirror, HardShift, Vote, RandomShift, Ripple)
-FURTHER = (MirroredJpeg, SwappedPixels, Rotation, Zoom, LowPass, Median, Sawtooth, RandomCrops, ChosenRoll)
-RESISTING = (HiddenCopy, Decoy)
+ALL = (
+    Mirror,
+    HardShift,
+    Vote,
+    RandomShift,
+    Ripple,
+    MirroredJpeg,
+    SwappedPixels,
+    Rotation,
+    Zoom,
+    LowPass,
+    Median,
+    Sawtooth,
+    RandomCrops,
+    ChosenRoll,
+    HiddenCopy,
+    Decoy,
+)

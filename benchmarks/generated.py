@@ -1,72 +1,74 @@
 """The unaided audit beside the twin's attack, on generated defences: python -m benchmarks.generated --help"""
 
-import argparse
 import time
 from typing import NamedTuple
 
 from bench.machine import devices
-from bench.results import reading
-from benchmarks.by_hand import by_hand
-from benchmarks.contest import Contest
+from benchmarks.by_hand import robust_under_twin_attack
+from benchmarks.command_line import parser_with_run_options
+from benchmarks.contest import Contest, records_of
 from benchmarks.generated_defenses import Generated
-from reports.analysis import statistics, summary
+from reports.analysis import statistics
 
 
 class Outcome(NamedTuple):
+    """How our attacks and audit did on one generated defence, beside PGD through its differentiable twin."""
+
     ours: int
+    """The images that our run left robust."""
     twin: int
+    """The images that the attack through the twin left robust."""
     verdict: str
     is_wrongly_better: bool
+    """Whether the verdict is `better`, though the twin's attack leaves no significant gain."""
     seconds: float
-    reason: str | None
+    """Of our whole run."""
+    unverified_reason: str | None
 
 
 def contest_on(contest: Contest, seed: int) -> Outcome:
-    run = contest.finished(
-        defenses=f"{Generated.__module__}:Generated@seed={seed}", attacks="fast,transfer", timing=False
-    )
+    """Attacks the defence that `seed` generates, first by our attacks and audit, and then through its twin."""
+    source = f"{Generated.__module__}:Generated@seed={seed}"
     started = time.perf_counter()
-    base, record = summary.summarise(reading.load(run.store, run.manifest))
+    run = contest.finished(defenses=source, attacks="fast,transfer", timing=False)
     seconds = time.perf_counter() - started
-    twin = by_hand(run, Generated(seed), "randomized" in record["flags"])
-    # As if the twin's attack had left every image that the base keeps, which is the most significant case.
-    is_gain = (
-        twin > base["correct"]["worst"] and statistics.mcnemar(twin - base["correct"]["worst"], 0) <= statistics.ALPHA
-    )
-    reason = record["audit"] and record["audit"]["reason"]
+    undefended, defended = records_of(run)
+    robust_under_twin = robust_under_twin_attack(run, Generated(seed), "randomized" in defended["flags"])
+    # Tested as if the defence had lost none of the undefended model's images, which is the most significant case.
+    gain = robust_under_twin - undefended["correct"]["worst"]
+    is_real_gain = gain > 0 and statistics.mcnemar(gain, 0) <= statistics.ALPHA
     return Outcome(
-        record["correct"]["worst"],
-        twin,
-        record["verdict"],
-        record["verdict"] == "better" and not is_gain,
-        seconds,
-        reason,
+        ours=defended["correct"]["worst"],
+        twin=robust_under_twin,
+        verdict=defended["verdict"],
+        is_wrongly_better=defended["verdict"] == "better" and not is_real_gain,
+        seconds=seconds,
+        unverified_reason=defended["audit"]["reason"] if defended["audit"] else None,
     )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("models", "data", "eps", "norm", "device"):
-        parser.add_argument(f"--{name}", required=name == "models")
-    parser.add_argument("--n", type=int, default=100)
+    """Prints the outcome on each seed's generated defence, then how many of them the audit got right."""
+    parser = parser_with_run_options(__doc__, ("models", "data", "eps", "norm", "device"), default_n=100)
     parser.add_argument("seeds", nargs="*", type=int, default=range(180, 220), help="default: 180 to 219")
     flags = vars(parser.parse_args())
     seeds = flags.pop("seeds")
     contest = Contest(flags)
-    outcomes = []
     devices.keep_freed_memory()
     print("seed ours twin seconds  verdict, and the defence")
+    outcomes = []
     for seed in seeds:
-        outcomes.append(each := contest_on(contest, seed))
-        reason = f" ({each.reason})" * bool(each.reason)
-        print(
-            f"{seed:4}{each.ours:5}{each.twin:5}{each.seconds:8.0f}  {each.verdict}: {Generated(seed)}{reason}",
-            flush=True,
-        )
+        outcome = contest_on(contest, seed)
+        outcomes.append(outcome)
+        figures = f"{seed:4}{outcome.ours:5}{outcome.twin:5}{outcome.seconds:8.0f}"
+        reason = f" ({outcome.unverified_reason})" if outcome.unverified_reason else ""
+        print(f"{figures}  {outcome.verdict}: {Generated(seed)}{reason}", flush=True)
+    close_to_twin = sum(outcome.ours <= outcome.twin + 2 for outcome in outcomes)
+    unverified = sum(outcome.verdict == "unverified" for outcome in outcomes)
+    wrongly_better = sum(outcome.is_wrongly_better for outcome in outcomes)
     print(
-        f"Of {len(outcomes)}: {sum(each.ours <= each.twin + 2 for each in outcomes)} within 2 images of the twin, "
-        f"{sum(each.verdict == 'unverified' for each in outcomes)} unverified, "
-        f"{sum(each.is_wrongly_better for each in outcomes)} better in error."
+        f"Of {len(outcomes)}: {close_to_twin} within 2 images of the twin, {unverified} unverified, "
+        f"{wrongly_better} better in error."
     )
 
 

@@ -1,4 +1,7 @@
-"""Seeded chains of two or three parts that hinder attacks. Only the hand-made attack uses a chain's `twin`."""
+"""False defences that are generated from a seed, each a chain of two or three parts that hinder attacks.
+
+A seed picks by position from the tables here, so any change in their order or length gives it another defence.
+"""
 
 import random
 from collections.abc import Callable
@@ -9,58 +12,96 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import gaussian_blur, rotate
 
-from benchmarks.false_defenses import FalseDefense, MirroredJpeg, one_hot, shifted, through_numpy
+from benchmarks.false_defenses import (
+    ONE_PIXEL_MOVES,
+    FalseDefense,
+    blurred,
+    jpeg_round_trip,
+    one_hot,
+    shifted,
+    through_numpy,
+)
+from defenses.base import Model
 from defenses.squeeze import median
 
-MOVES = [(down, right) for down in (-1, 0, 1) for right in (-1, 0, 1) if down or right]
+Transform = Callable[[Tensor], Tensor]
 
 
-def _straight_through(function, images):
-    return function(images.detach()) + images - images.detach()
+def _straight_through(transform: Transform, images: Tensor) -> Tensor:
+    """The value of `transform(images)`, with the gradient of the identity."""
+    return transform(images.detach()) + images - images.detach()
 
 
-def _cropped(top, left, images):
-    return F.interpolate(images[..., top : top - 4 or None, left : left - 4 or None], images.shape[2:], mode="bilinear")
+def _cropped(images: Tensor, top: int, left: int, trimmed: int = 4) -> Tensor:
+    """A crop that starts at (top, left) and is `trimmed` pixels smaller each way, resized to the images' size."""
+    height, width = images.shape[2:]
+    crop = images[..., top : top + height - trimmed, left : left + width - trimmed]
+    return F.interpolate(crop, (height, width), mode="bilinear")
 
 
-def _sharpened(amount, images):
-    return (images + amount * (images - gaussian_blur(images, [3, 3], [0.8, 0.8]))).clamp(0, 1)
+def _swapped_pairs(images: Tensor, dim: int) -> Tensor:
+    """The images with each pair of neighbouring rows (`dim` 2) or columns (`dim` 3) swapped."""
+    swapped_order = torch.arange(images.shape[dim]) ^ 1  # 1, 0, 3, 2, ...
+    return images.index_select(dim, swapped_order)
 
 
-def _rounded(levels, images):
+def _sharpened(images: Tensor, amount: float) -> Tensor:
+    """Unsharp masking: adds `amount` times the detail that a blur removes."""
+    return (images + amount * (images - blurred(images))).clamp(0, 1)
+
+
+def _gamma_corrected(images: Tensor, power: float) -> Tensor:
+    """The pixels raised to `power`. A small offset keeps the slope at black finite."""
+    return (images.clamp_min(0) + 0.01) ** power
+
+
+def _quantised(images: Tensor, levels: int) -> Tensor:
+    """The pixels rounded to multiples of 1 / `levels`, with the gradient of the identity."""
     return _straight_through(lambda pixels: (pixels * levels).round() / levels, images)
 
 
-def _gated(limit, images):
-    """Only an image that looks rough is moved."""
-    rough = images.diff(dim=3).abs().mean((1, 2, 3), keepdim=True) > limit
-    return torch.where(rough, images.flip(-1), images)
+def _jpeg_compressed(images: Tensor) -> Tensor:
+    """The images after JPEG compression, with the gradient of the identity."""
+    return _straight_through(lambda pixels: through_numpy(pixels.clamp(0, 1), jpeg_round_trip), images)
 
 
-# Each part's variants. A chain fixes one, or chooses among them by the image or by chance.
-PARTS = {
+def _mirrored_if_rough(images: Tensor, limit: float) -> Tensor:
+    """Mirrors only the images whose neighbouring pixels differ by over `limit` on average, as attacked ones tend to."""
+    is_rough = images.diff(dim=3).abs().mean((1, 2, 3), keepdim=True) > limit
+    return torch.where(is_rough, images.flip(-1), images)
+
+
+def _with_noise(images: Tensor, sigma: float) -> Tensor:
+    """The images plus fresh Gaussian noise."""
+    return images + sigma * torch.randn_like(images)
+
+
+# The variants of each kind of transformation. A chain fixes one, or chooses among them by the image or by chance.
+TRANSFORMS: dict[str, list[Transform]] = {
     "mirror": [lambda images: images.flip(-1), lambda images: images.flip(-1).roll(1, 3)],
-    "roll": [partial(torch.roll, shifts=move, dims=(2, 3)) for move in MOVES],
-    "shift": [partial(shifted, down=2 * down, right=2 * right) for down, right in MOVES],
-    "crop": [partial(_cropped, top, left) for top in (0, 2, 4) for left in (0, 2, 4)],
+    "roll": [partial(torch.roll, shifts=move, dims=(2, 3)) for move in ONE_PIXEL_MOVES],
+    "shift": [partial(shifted, down=2 * down, right=2 * right) for down, right in ONE_PIXEL_MOVES],
+    "crop": [partial(_cropped, top=top, left=left) for top in (0, 2, 4) for left in (0, 2, 4)],
     "rotate": [
         partial(rotate, angle=angle, interpolation=InterpolationMode.BILINEAR, fill=0.5)
         for angle in (-12, -8, -4, 4, 8, 12)
     ],
-    "swap": [lambda images, dim=dim: images.index_select(dim, torch.arange(images.shape[dim]) ^ 1) for dim in (2, 3)],
+    "swap": [partial(_swapped_pairs, dim=dim) for dim in (2, 3)],
     "blur": [partial(gaussian_blur, kernel_size=size, sigma=0.7) for size in ([3, 3], [1, 3], [3, 1])],
-    "sharpen": [partial(_sharpened, amount) for amount in (0.3, 0.6, 1.0)],
-    "gamma": [lambda images, power=power: (images.clamp_min(0) + 0.01) ** power for power in (0.8, 0.9, 1.2)],
+    "sharpen": [partial(_sharpened, amount=amount) for amount in (0.3, 0.6, 1.0)],
+    "gamma": [partial(_gamma_corrected, power=power) for power in (0.8, 0.9, 1.2)],
     "median": [median],
-    "bits": [partial(_rounded, levels) for levels in (15, 31, 255)],
-    "jpeg": [partial(_straight_through, lambda images: through_numpy(images.clamp(0, 1), MirroredJpeg().compressed))],
-    "gate": [partial(_gated, limit) for limit in (0.04, 0.05, 0.06)],
-    "noise": [lambda images, sigma=sigma: images + sigma * torch.randn_like(images) for sigma in (0.01, 0.03)],
+    "bits": [partial(_quantised, levels=levels) for levels in (15, 31, 255)],
+    "jpeg": [_jpeg_compressed],
+    "gate": [partial(_mirrored_if_rough, limit=limit) for limit in (0.04, 0.05, 0.06)],
+    "noise": [partial(_with_noise, sigma=sigma) for sigma in (0.01, 0.03)],
 }
-STATISTICS = {
+# Each gives a number for every image, whose whole part picks that image's variant.
+SELECTORS: dict[str, Callable[[Tensor], Tensor]] = {
     "brightness": lambda images: 24 * images.mean((1, 2, 3)),
     "contrast": lambda images: 40 * images.std((1, 2, 3)),
     "corner": lambda images: 12 * images[..., :8, :8].mean((1, 2, 3)),
@@ -68,71 +109,115 @@ STATISTICS = {
 }
 
 
-def _vote(model, images, hard):
-    views = images, images.flip(-1), images.roll((1, 1), (2, 3))
-    return sum(one_hot(model(view)) if hard else model(view) / len(views) for view in views)
+def _vote(model: Model, images: Tensor, masks_gradients: bool) -> Tensor:
+    """Combines the model's outputs on the images, their mirror and a shift: as a hard vote, or else as mean logits."""
+    variants = (images, images.flip(-1), images.roll((1, 1), (2, 3)))
+    if masks_gradients:
+        return sum(one_hot(model(variant)) for variant in variants)
+    return sum(model(variant) / len(variants) for variant in variants)
 
 
-def _step_in_features(model, images, hard):
-    """Towards the predicted class, in a way that leaves almost no gradient."""
+def _one_hot_output(model: Model, images: Tensor, masks_gradients: bool) -> Tensor:
+    """The predicted classes as one-hot rows if `masks_gradients`, or else the plain logits."""
+    logits = model(images)
+    return one_hot(logits) if masks_gradients else logits
+
+
+def _step_in_features(model: Model, images: Tensor, masks_gradients: bool) -> Tensor:
+    """The logits after the features take a step towards the predicted class, which leaves almost no gradient.
+
+    Without `masks_gradients`, the plain logits.
+    """
     features = model.features(images)
-    moved = features + 3 * model.head.weight[model.head(features).argmax(1)]
-    return model.head(moved.detach() + 1e-12 * (moved - moved.detach()) if hard else features)
+    predicted = model.head(features).argmax(1)
+    moved = features + 3 * model.head.weight[predicted]
+    if masks_gradients:
+        return model.head(moved.detach() + 1e-12 * (moved - moved.detach()))
+    return model.head(features)
 
 
-ENDINGS = {
-    "vote": _vote,
-    "one-hot": lambda model, images, hard: one_hot(model(images)) if hard else model(images),
-    "feature step": _step_in_features,
-}
+# The ways in which a chain may end, in place of a plain call of the model.
+ENDINGS = {"vote": _vote, "one-hot": _one_hot_output, "feature step": _step_in_features}
 
 
-class Part(NamedTuple):
+class InputTransform(NamedTuple):
+    """One part of a generated defence, which transforms the images before the model sees them."""
+
     name: str
-    variants: list[Callable]
-    chosen_by: str | None
+    variants: list[Transform]
+    selector: str | None
+    """The key in `SELECTORS` of what picks each image's variant. None if there is only one variant."""
     in_numpy: bool
+    """Whether the defence first sends the images through NumPy, which cuts the gradient."""
 
-    def __call__(self, images):
-        if self.chosen_by is None:
-            return self.variants[0](images)
-        choices = STATISTICS[self.chosen_by](images.detach()).long() % len(self.variants)
-        result = images.clone()
+    def __call__(self, images: Tensor) -> Tensor:
+        """Transforms each image by the variant that the selector picks for it."""
+        if self.selector is None:
+            (only_variant,) = self.variants
+            return only_variant(images)
+        choices = SELECTORS[self.selector](images.detach()).long() % len(self.variants)
+        transformed = images.clone()
         for choice in choices.unique().tolist():
-            result[choices == choice] = self.variants[choice](images[choices == choice])
-        return result
+            is_chosen = choices == choice
+            transformed[is_chosen] = self.variants[choice](images[is_chosen])
+        return transformed
 
-    def __str__(self):
-        return self.name + f" by {self.chosen_by}" * bool(self.chosen_by) + " in NumPy" * self.in_numpy
+    def __str__(self) -> str:
+        """A description for tables, such as "roll by brightness in NumPy"."""
+        words = [self.name]
+        if self.selector:
+            words.append(f"by {self.selector}")
+        if self.in_numpy:
+            words.append("in NumPy")
+        return " ".join(words)
+
+
+def _draw_transform(name: str, generator: random.Random) -> InputTransform:
+    """Draws the settings of the transformation `name`: one fixed variant or a selector, and whether it uses NumPy."""
+    variants = TRANSFORMS[name]
+    if len(variants) > 1 and generator.random() < 0.5:
+        selector = generator.choice(list(SELECTORS))
+    else:
+        selector = None
+        variants = [generator.choice(variants)]
+    return InputTransform(name, variants, selector, in_numpy=generator.random() < 0.6)
 
 
 @dataclass(frozen=True)
 class Generated(FalseDefense):
+    """The false defence that `seed` generates: transformations of the input, and perhaps an ending that masks."""
+
     seed: int = 0
 
-    def recipe(self):
-        choose = random.Random(self.seed)
-        ending = choose.choice(list(ENDINGS)) if choose.random() < 0.35 else None
-        parts = []
-        for name in choose.sample(list(PARTS), choose.choice((2, 3)) - bool(ending)):
-            varies = len(PARTS[name]) > 1 and choose.random() < 0.5
-            variants = PARTS[name] if varies else [choose.choice(PARTS[name])]
-            parts.append(
-                Part(name, variants, choose.choice(list(STATISTICS)) if varies else None, choose.random() < 0.6)
-            )
-        return parts, ending
+    def draw_parts(self) -> tuple[list[InputTransform], str | None]:
+        """The seed's transformations in order, and its key in `ENDINGS` or None. Together they are two or three."""
+        generator = random.Random(self.seed)
+        ending = generator.choice(list(ENDINGS)) if generator.random() < 0.35 else None
+        part_count = generator.choice((2, 3))
+        names = generator.sample(list(TRANSFORMS), part_count - 1 if ending else part_count)
+        return [_draw_transform(name, generator) for name in names], ending
 
-    def apply(self, model, images):
-        return self._run(*self.recipe(), True, model, images)
+    def apply(self, model: Model, images: Tensor) -> Tensor:
+        """The generated defence's output, with everything in it that masks gradients."""
+        return self._classify(model, images, masks_gradients=True)
 
-    def twin(self, model, images):
-        return self._run(*self.recipe(), False, model, images)
+    def twin(self, model: Model, images: Tensor) -> Tensor:
+        """The logits after the same transformations, with nothing that masks gradients, for the hand-made attack."""
+        return self._classify(model, images, masks_gradients=False)
 
-    def _run(self, parts, ending, hard, model, images):
-        for part in parts:
-            images = part(through_numpy(images) if hard and part.in_numpy else images)
-        return ENDINGS[ending](model, images, hard) if ending else model(images)
+    def _classify(self, model: Model, images: Tensor, masks_gradients: bool) -> Tensor:
+        """Runs the seed's chain. Only with `masks_gradients` do parts go through NumPy, and is the ending hard."""
+        transforms, ending = self.draw_parts()
+        for transform in transforms:
+            if masks_gradients and transform.in_numpy:
+                images = through_numpy(images)
+            images = transform(images)
+        return ENDINGS[ending](model, images, masks_gradients) if ending else model(images)
 
-    def __str__(self):
-        parts, ending = self.recipe()
-        return ", ".join([*map(str, parts), *[ending] * bool(ending)])
+    def __str__(self) -> str:
+        """The chain's parts for tables, such as "blur in NumPy, vote"."""
+        transforms, ending = self.draw_parts()
+        descriptions = [str(transform) for transform in transforms]
+        if ending:
+            descriptions.append(ending)
+        return ", ".join(descriptions)

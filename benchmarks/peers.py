@@ -8,39 +8,45 @@
 import importlib
 import math
 import sys
-from collections.abc import Callable
 from types import ModuleType
 
 from torch import Tensor, nn
 
 from attacks.library import MAX_TARGETS
-from benchmarks.compare import contest_from_arguments, print_scores
-from benchmarks.contest import Peer
+from benchmarks.command_line import parser_with_run_options, print_scores
+from benchmarks.contest import Contest
 
 
-def adv_lib(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    attack: Callable[..., Tensor] = importlib.import_module("adv_lib.attacks").apgd_targeted
-    return attack(model, images, labels, eps, math.inf, num_targets=MAX_TARGETS)
+def import_adv_lib(module: str) -> ModuleType:
+    """Imports a module of adv-lib, with an empty stand-in for its plotting library visdom, which no longer builds."""
+    sys.modules.setdefault("visdom", ModuleType("visdom"))
+    return importlib.import_module(f"adv_lib.{module}")
 
 
-def torchattacks(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    apgd_t = importlib.import_module("torchattacks").APGDT
-    attack: Callable[..., Tensor] = apgd_t(model, eps=eps, steps=100, n_classes=MAX_TARGETS + 1)
+def adv_lib_apgd_t(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+    """The Linf examples of adv-lib's targeted APGD, with AutoAttack's number of targets."""
+    return import_adv_lib("attacks").apgd_targeted(model, images, labels, eps, math.inf, num_targets=MAX_TARGETS)
+
+
+def torchattacks_apgd_t(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+    """The Linf examples of torchattacks' targeted APGD, with AutoAttack's number of steps and targets."""
+    attack = importlib.import_module("torchattacks").APGDT(model, eps=eps, steps=100, n_classes=MAX_TARGETS + 1)
     return attack(images, labels)
 
 
-PEERS: dict[str, Peer] = {"adv_lib": adv_lib, "torchattacks": torchattacks}
-
-
 def main() -> None:
-    contest = contest_from_arguments(__doc__, ("models", "dataset", "data", "model-dir", "eps", "device"))
-    sys.modules["visdom"] = ModuleType("visdom")  # adv-lib imports it for plots, and it no longer builds
-    for module in ("adv_lib.attacks", "torchattacks"):
-        importlib.import_module(module)  # before anything is timed
+    """Prints the robust images, passes and seconds of each library's APGD-T, and of `fast`."""
+    parser = parser_with_run_options(__doc__, ("models", "dataset", "data", "model-dir", "eps", "device"))
+    contest = Contest(vars(parser.parse_args()))
+    # Here, so that no import is timed.
+    import_adv_lib("attacks")
+    importlib.import_module("torchattacks")
     print(contest.describe())
     scores = {"library apgd-t": contest.library("apgd-t")}
-    scores |= {f"{package} apgd-t": contest.other(peer) for package, peer in PEERS.items()}
-    print_scores(scores | {"fast": contest.ours("fast")})
+    scores["adv_lib apgd-t"], _ = contest.peer(adv_lib_apgd_t)
+    scores["torchattacks apgd-t"], _ = contest.peer(torchattacks_apgd_t)
+    scores["fast"] = contest.ours("fast")
+    print_scores(scores)
 
 
 if __name__ == "__main__":

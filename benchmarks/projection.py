@@ -6,7 +6,9 @@ With `--device cuda` it first times each architecture there, and projects from t
 import argparse
 import copy
 import timeit
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,160 +35,255 @@ from defenses.rfi_opt import GRID_PER_CLASS, RfiOpt
 from reports.analysis import published
 from reports.rows import BLOCK
 
-IMAGES = 10_000
+TEST_IMAGES = 10_000
 TRAINING_IMAGES = 50_000
-# One call of Anti-adv is five passes of the model; the other four rows take one each.
-CALLS = (5, 1, 1, 1, 1)
-# Assumptions: a GPU's rate, the time to launch one pass of any size, and the share of images that a row wins.
-FLOP_RATE = 50e12
-LAUNCH_SECONDS = 0.002
-WON_SHARE = 0.02
-# A search's calls on a block, whatever its number of images. `fast` makes under 300.
-SEARCH_CALLS = 300
-# SODEF's head trains for 32,824 small steps, and 3,910 through its solver, each of which counts as ten.
-SODEF_LAUNCHES = 32_824 + 10 * 3_910
+# The passes of the model in one prediction of each of Table 3's rows. Anti-adv takes five, and the other four one.
+ANTIADV_PASSES = 5
+TABLE3_ROWS = (ANTIADV_PASSES, 1, 1, 1, 1)
+
+# The parts of a run whose cost is projected, as the output names them.
 FITS = "fits"
-CHEAP = "APGD and transfer"
-DEFAULT = "default attacks"
-FAST = "fast,transfer"
+CHEAP_ATTACKS = "APGD and transfer"
+DEFAULT_ATTACKS = "default attacks"
+FAST_ATTACKS = "fast,transfer"
 AUDIT = "the audit"
-BATCHES = (250, 500)
-PRECISIONS = ("float32", "tf32", "bf16")
+AUDIT_ALL = "--audit-all"
 
 
 class Speed(NamedTuple):
-    flop_rate: float
-    launch_seconds: float
+    """How fast a device runs one architecture. The defaults are what is assumed of a GPU that wasn't timed."""
+
+    flops_per_second: float = 50e12
+    launch_seconds: float = 0.002
+    """The time that a pass takes whatever its batch's size."""
 
 
 class Work(NamedTuple):
+    """An amount of work for one model, forward and backward passes alike."""
+
     passes: float
+    """Passes of one image."""
     launches: float
     """Passes of a whole batch."""
 
 
-def passes(attacks: Sequence[object], rows: Sequence[int] = CALLS) -> int:
-    """For one image that resists, over a model's rows."""
-    costs = [getattr(attack, "cost", (0, 0)) for attack in attacks]
-    return sum(calls * forward + backward for calls in rows for forward, backward in costs)
+@dataclass
+class ProjectedCost:
+    """The work of one part of a run, and the time that it takes, summed over the models."""
+
+    passes: float = 0
+    launches: float = 0
+    flops: float = 0
+    compute_seconds: float = 0
+    launch_seconds: float = 0
+
+    def add(self, work: Work, flops_per_pass: int, speed: Speed) -> None:
+        """Adds `work` on a model whose pass of one image takes `flops_per_pass`, and which runs at `speed`."""
+        self.passes += work.passes
+        self.launches += work.launches
+        self.flops += work.passes * flops_per_pass
+        self.compute_seconds += work.passes * flops_per_pass / speed.flops_per_second
+        self.launch_seconds += work.launches * speed.launch_seconds
+
+    @property
+    def hours(self) -> float:
+        """The projected time in all: for the arithmetic, and for launching the passes."""
+        return (self.compute_seconds + self.launch_seconds) / 3600
+
+    def __str__(self) -> str:
+        """The work and the hours in one line, with the mean speeds that they imply."""
+        teraflops_per_second = self.flops / self.compute_seconds / 1e12
+        launch_milliseconds = 1000 * self.launch_seconds / self.launches
+        return (
+            f"{self.passes / 1e6:,.0f} million passes in {self.launches / 1e6:.1f} million calls, "
+            f"{self.flops / 1e18:.1f} EFLOP, {self.hours:.1f} h "
+            f"at {teraflops_per_second:.0f} TFLOP/s and {launch_milliseconds:.1f} ms a call"
+        )
 
 
-def work(attacks: Sequence[Any], share: float, rows: Sequence[int] = CALLS) -> Work:
-    """On `share` of the images. A search gives each image few passes, but spreads them over many calls."""
+def passes_per_robust_image(attacks: Sequence[Any], rows: Sequence[int]) -> int:
+    """The model's passes that `attacks` spend on one image that resists them all, by their declared `cost`.
+
+    It is summed over `rows`, which gives the passes that one prediction takes under each defence.
+    """
+    total = 0
+    for attack in attacks:
+        predictions, backward_passes = getattr(attack, "cost", (0, 0))
+        total += sum(passes_per_prediction * predictions + backward_passes for passes_per_prediction in rows)
+    return total
+
+
+def attack_work(
+    attacks: Sequence[Any], share: float, rows: Sequence[int] = TABLE3_ROWS, steps_per_search: int = 300
+) -> Work:
+    """The work of running `attacks` to their end on a `share` of the test set.
+
+    Args:
+        attacks: Built-in attacks.
+        share: Of the test images, those that resist to the end. The others cost next to nothing.
+        rows: For each defence that is attacked, the passes that one prediction takes.
+        steps_per_search: The steps of one of our searches on a block, whatever its number of images. A search gives
+            each image few passes, but spreads them over many steps. `fast` takes under 300.
+    """
     searches = [attack for attack in attacks if isinstance(attack, MarginSearch | HighestLoss | Ascent | BestPiece)]
-    launches = passes([attack for attack in attacks if attack not in searches], rows)
-    launches += len(searches) * SEARCH_CALLS * sum(calls + 1 for calls in rows)
-    return Work(IMAGES * share * passes(attacks, rows), IMAGES / BLOCK * launches)
+    fixed_length = [attack for attack in attacks if attack not in searches]
+    launches_per_step = sum(passes_per_prediction + 1 for passes_per_prediction in rows)
+    launches_per_block = passes_per_robust_image(fixed_length, rows)
+    launches_per_block += len(searches) * steps_per_search * launches_per_step
+    return Work(
+        passes=TEST_IMAGES * share * passes_per_robust_image(attacks, rows),
+        launches=TEST_IMAGES / BLOCK * launches_per_block,
+    )
 
 
-def fits(robust: float) -> list[Work]:
-    """The training features, SODEF's head, and `rfi-opt`'s search for each k on its held-out images."""
-    choosing = work([HighestLoss()], 1, [1]), work([Fast()], robust, [1] * len(GRID_PER_CLASS))
-    held_out = [Work(*(count * RfiOpt.holdout / IMAGES for count in each)) for each in choosing]
-    return [Work(TRAINING_IMAGES, TRAINING_IMAGES / BLOCK + SODEF_LAUNCHES), *held_out]
+def fit_work(robust_share: float) -> list[Work]:
+    """The work of one model's fits: its training features, SODEF's head, and `rfi-opt`'s attack on each candidate k."""
+    # SODEF's head trains for 32,824 small steps, and 3,910 through its solver, each of which counts as ten.
+    sodef_launches = 32_824 + 10 * 3_910
+    features_and_sodef = Work(TRAINING_IMAGES, TRAINING_IMAGES / BLOCK + sodef_launches)
+    transfer_examples = attack_work([HighestLoss()], share=1, rows=[1])
+    candidates = attack_work([Fast()], robust_share, rows=[1] * len(GRID_PER_CLASS))
+    # `rfi-opt` attacks its held-out images, not a whole test set.
+    scale = RfiOpt.holdout / TEST_IMAGES
+    rfi_opt = [Work(scale * work.passes, scale * work.launches) for work in (transfer_examples, candidates)]
+    return [features_and_sodef, *rfi_opt]
 
 
-def modes(robust: float) -> dict[str, list[Work]]:
-    hints = work([HighestLoss()], 1, [1])
-    pieces = [Ascent(), RayS()]
+def work_by_part(robust_share: float, won_share: float = 0.02) -> dict[str, list[Work]]:
+    """The work of each part of a Table 3 run on one model.
+
+    Args:
+        robust_share: Of the test images, those that the model keeps under AutoAttack.
+        won_share: Those that a defence is assumed to win over the undefended model, which the audit attacks.
+    """
+    transfer_examples = attack_work([HighestLoss()], share=1, rows=[1])
+    default_attacks = [*AutoAttack().stages().values(), ApgdDlr()]
+    # Only Anti-adv's gradients look suspect, so only there does `fast` escalate.
+    escalation = attack_work([BestPiece(), GrowingSquare()], robust_share, rows=[ANTIADV_PASSES])
+    audit_attacks = [Ascent(), RayS()]
     return {
-        FITS: fits(robust),
-        CHEAP: [hints, work([ApgdCe(), ApgdDlr()], robust)],
-        DEFAULT: [hints, work([*AutoAttack().stages().values(), ApgdDlr()], robust)],
-        FAST: [hints, work([Fast()], robust), work([BestPiece(), GrowingSquare()], robust, CALLS[:1])],
-        AUDIT: [work(pieces, WON_SHARE)],
-        "--audit-all": [work(pieces, robust)],
+        FITS: fit_work(robust_share),
+        CHEAP_ATTACKS: [transfer_examples, attack_work([ApgdCe(), ApgdDlr()], robust_share)],
+        DEFAULT_ATTACKS: [transfer_examples, attack_work(default_attacks, robust_share)],
+        FAST_ATTACKS: [transfer_examples, attack_work([Fast()], robust_share), escalation],
+        AUDIT: [attack_work(audit_attacks, won_share)],
+        AUDIT_ALL: [attack_work(audit_attacks, robust_share)],
     }
 
 
-def shortest(call: Callable[[], object], device: torch.device, repeats: int) -> float:
-    def finish() -> None:
+class PassSeconds(NamedTuple):
+    """The time of one batch: for a forward pass, and for an attack's step, which adds a backward pass."""
+
+    forward: float
+    step: float
+
+
+def shortest_seconds(call: Callable[[], object], device: torch.device, repeats: int) -> float:
+    """The least time that `call` takes in `repeats` tries, including the work that it queues on `device`."""
+
+    def call_and_wait() -> None:
         call()
         devices.synchronize(device)
 
     devices.synchronize(device)
-    return min(timeit.repeat(finish, number=1, repeat=repeats))
+    return min(timeit.repeat(call_and_wait, number=1, repeat=repeats))
 
 
-def time_passes(network: nn.Module, mode: Mode, batch: int, device: torch.device) -> tuple[float, float]:
-    """Seconds for a forward pass, and for an attack's step, which adds a backward one."""
+def time_passes(network: nn.Module, mode: Mode, batch_size: int, device: torch.device) -> PassSeconds:
+    """Times `network` on a batch of random 32x32 images, in the memory layout and precision of `mode`."""
     layout = torch.channels_last if mode.channels_last else torch.contiguous_format
-    target = Target([Classifier(copy.deepcopy(network).to(memory_format=layout), Head(None), Passes(), mode)], batch)
-    images = torch.rand(batch, 3, 32, 32, device=device)
-    labels = torch.zeros(batch, dtype=torch.long, device=device)
-    # The first step picks the kernels of both passes.
-    repeats = 20 if batch == 1 else 2
-    step = shortest(lambda: target.gradient(images, losses.margin, labels), device, 1 + repeats)
-    return shortest(lambda: target(images), device, repeats), step
+    classifier = Classifier(copy.deepcopy(network).to(memory_format=layout), Head(None), Passes(), mode)
+    target = Target([classifier], batch_size)
+    images = torch.rand(batch_size, 3, 32, 32, device=device)
+    labels = torch.zeros(batch_size, dtype=torch.long, device=device)
+    repeats = 20 if batch_size == 1 else 2
+    # One more, as the first step picks the kernels of both passes.
+    step = shortest_seconds(lambda: target.gradient(images, losses.margin, labels), device, 1 + repeats)
+    forward = shortest_seconds(lambda: target(images), device, repeats)
+    return PassSeconds(forward, step)
 
 
-def measure(model: nn.Module, flops: int, device: torch.device) -> Speed:
-    """Prints every form's speed, and returns that of the one which `--precision auto` searches on."""
+def measure_speed(
+    model: nn.Module, flops_per_pass: int, device: torch.device, batch_sizes: Sequence[int] = (250, 500)
+) -> Speed:
+    """Prints the speed of `model` on `device` in each precision and memory layout.
+
+    Returns the speed that `--precision auto` would search at: TF32 convolutions in the faster layout, at the first of
+    `batch_sizes`.
+    """
     with devices.arithmetic():
         network, _ = tuning.tune(model.to(device).requires_grad_(False), torch.rand(8, 3, 32, 32, device=device))
-    speeds = []
-    for precision in PRECISIONS:
+    tf32_speeds = []
+    for precision in ("float32", "tf32", "bf16"):
         for channels_last in (False, True):
             mode = Mode(channels_last, bf16=precision == "bf16")
             with devices.arithmetic(tf32_convolutions=precision == "tf32"):
-                seconds = {batch: time_passes(network, mode, batch, device) for batch in (1, *BATCHES)}
-            rates = [
-                f"{batch}: {batch / seconds[batch][0]:7,.0f} {batch / seconds[batch][1]:7,.0f}" for batch in BATCHES
-            ]
-            single = f"1: {1000 * seconds[1][0]:.1f} ms {1000 * seconds[1][1]:.1f} ms"
-            print(
-                f"  {precision:8}{'channels-last' if channels_last else '':14}", *rates, single, sep="   ", flush=True
-            )
+                single = time_passes(network, mode, 1, device)
+                batched = {size: time_passes(network, mode, size, device) for size in batch_sizes}
+            layout = "channels-last" if channels_last else ""
+            rates = [f"{size}: {size / time.forward:7,.0f} {size / time.step:7,.0f}" for size, time in batched.items()]
+            latency = f"1: {1000 * single.forward:.1f} ms {1000 * single.step:.1f} ms"
+            print(f"  {precision:8}{layout:14}", *rates, latency, sep="   ", flush=True)
             if precision == "tf32":
+                size = batch_sizes[0]
                 # A step is two passes.
-                speeds.append(Speed(2 * flops * BATCHES[0] / seconds[BATCHES[0]][1], seconds[1][1] / 2))
-    return max(speeds)
+                tf32_speeds.append(Speed(2 * flops_per_pass * size / batched[size].step, single.step / 2))
+    return max(tf32_speeds)
+
+
+@torch.no_grad()
+def count_flops(model: nn.Module) -> int:
+    """The floating-point operations of one forward pass of `model` on one 32x32 image."""
+    with FlopCounterMode(display=False) as counter:
+        model(torch.rand(1, 3, 32, 32))
+    return counter.get_total_flops()
+
+
+def project_table3(device: torch.device | None) -> dict[str, ProjectedCost]:
+    """The cost of each part of a run over Table 3's models, at their speeds on `device`, or else at assumed speeds."""
+    costs = defaultdict(ProjectedCost)
+    measured_speeds = {}
+    experiment, _ = suite.resolve("table3", {})
+    for spec in experiment.models:
+        model = ZooModel.find(spec.source, spec.dataset, "Linf", Path()).architecture().eval()
+        flops_per_pass = count_flops(model)
+        # Models that differ only in their number of classes are timed once.
+        architecture = (type(model), round(flops_per_pass, -8))
+        if device and architecture not in measured_speeds:
+            print(f"{spec.dataset} {spec.source}, {flops_per_pass / 1e9:.1f} GFLOP an image")
+            measured_speeds[architecture] = measure_speed(model, flops_per_pass, device)
+        speed = measured_speeds.get(architecture, Speed())
+        accuracies = published.lookup(spec.dataset, spec.source, "none", "Linf", 8 / 255)
+        assert accuracies is not None
+        for part, works in work_by_part(robust_share=accuracies["autoattack"] / 100).items():
+            for work in works:
+                costs[part].add(work, flops_per_pass, speed)
+    return costs
 
 
 def main() -> None:
+    """Prints the projected cost of each part of Table 3, and after how many hours its first and last tables come."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="the GPU to time")
-    name = parser.parse_args().device
+    device_name = parser.parse_args().device
     try:
-        device = devices.pick(name) if name else None
+        device = devices.pick(device_name) if device_name else None
     except InputError as error:
         parser.error(str(error))
     if device:
         print(f"{devices.describe(device, 1)}. By batch size, images a second forward, then forward and backward.")
-    totals = {mode: torch.zeros(5, dtype=torch.float64) for mode in modes(0)}
-    speeds: dict[tuple[type, int], Speed] = {}
-    for spec in suite.resolve("table3", {})[0].models:
-        model = ZooModel.find(spec.source, spec.dataset, "Linf", Path()).architecture().eval()
-        with torch.no_grad(), FlopCounterMode(display=False) as counter:
-            model(torch.rand(1, 3, 32, 32))
-        flops = counter.get_total_flops()
-        # Models that differ only in their number of classes are timed once.
-        architecture = type(model), round(flops, -8)
-        if device and architecture not in speeds:
-            print(f"{spec.dataset} {spec.source}, {flops / 1e9:.1f} GFLOP an image")
-            speeds[architecture] = measure(model, flops, device)
-        speed = speeds.get(architecture, Speed(FLOP_RATE, LAUNCH_SECONDS))
-        figures = published.lookup(spec.dataset, spec.source, "none", "Linf", 8 / 255)
-        assert figures is not None
-        for mode, parts in modes(figures["autoattack"] / 100).items():
-            for part in parts:
-                seconds = part.passes * flops / speed.flop_rate, part.launches * speed.launch_seconds
-                totals[mode] += torch.tensor([part.passes, part.launches, part.passes * flops, *seconds])
-    for mode, total in totals.items():
-        count, launches, flops, computing, launching = total.tolist()
+    costs = project_table3(device)
+    for part, cost in costs.items():
+        print(f"{part}: {cost}")
+    fit_hours = costs[FITS].hours
+    first_block_share = BLOCK / TEST_IMAGES
+    cheap_hours = fit_hours + first_block_share * costs[CHEAP_ATTACKS].hours
+    print(f"The clean, APGD and wall-clock columns on {BLOCK} images: {cheap_hours:.1f} h")
+    for attacks in (DEFAULT_ATTACKS, FAST_ATTACKS):
+        attack_hours = costs[attacks].hours + costs[AUDIT].hours
         print(
-            f"{mode}: {count / 1e6:,.0f} million passes in {launches / 1e6:.1f} million calls, "
-            f"{flops / 1e18:.1f} EFLOP, {(computing + launching) / 3600:.1f} h "
-            f"at {flops / computing / 1e12:.0f} TFLOP/s and {1000 * launching / launches:.1f} ms a call"
-        )
-    hours = {mode: float(total[3:].sum()) / 3600 for mode, total in totals.items()}
-    first = BLOCK / IMAGES
-    print(f"The clean, APGD and wall-clock columns on {BLOCK} images: {hours[FITS] + first * hours[CHEAP]:.1f} h")
-    for mode in (DEFAULT, FAST):
-        attacking = hours[mode] + hours[AUDIT]
-        print(
-            f"{mode}: the first whole table after {hours[FITS] + first * attacking:.1f} h, "
-            f"and the last after {hours[FITS] + attacking:.1f} h"
+            f"{attacks}: the first whole table after {fit_hours + first_block_share * attack_hours:.1f} h, "
+            f"and the last after {fit_hours + attack_hours:.1f} h"
         )
 
 

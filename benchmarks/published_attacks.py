@@ -1,6 +1,6 @@
-"""For each built-in defence, the attack that was published against it, written by hand.
+"""For each built-in defence, the adaptive attack that was published against it, written by hand.
 
-Each gives the logits whose gradient that attack climbs. None uses the audit's code.
+Each is given as a surrogate: the logits whose gradient PGD follows. None uses the audit's code.
 """
 
 from collections.abc import Callable
@@ -9,59 +9,67 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-Logits = Callable[[Tensor], Tensor]
 
+class PublishedAttack(NamedTuple):
+    """An adaptive attack from the literature, as survey.py runs it."""
 
-class Recipe(NamedTuple):
     name: str
-    logits: Callable[[nn.Module, nn.Module, Tensor], Tensor]
-    """Of the base model, the defended one, and the images."""
+    surrogate: Callable[[nn.Module, nn.Module, Tensor], Tensor]
+    """Takes the base model, the defended model and images, and returns differentiable logits."""
     draws: int = 1
+    """How many calls of the surrogate each gradient is summed over."""
 
 
-def through_defence(base: nn.Module, defended: nn.Module, images: Tensor) -> Tensor:
+def through_defense(base: nn.Module, defended: nn.Module, images: Tensor) -> Tensor:
+    """The defended model's own logits: the surrogate for a random defence whose gradients only need averaging."""
     return defended(images)
 
 
 def on_base_model(base: nn.Module, defended: nn.Module, images: Tensor) -> Tensor:
+    """The undefended model's logits: the surrogate of a transfer attack, which ignores the defence."""
     return base(images)
 
 
 def identity_backward(base: nn.Module, defended: nn.Module, images: Tensor) -> Tensor:
-    """Athalye et al. 2018: the transformation forward, the identity backward."""
-    return base(images + (defended.transform(images.detach()) - images).detach())
+    """BPDA (Athalye et al., ICML 2018): the defence's transformation forward, and the identity backward."""
+    transformed = defended.transform(images.detach())
+    return base(images + (transformed - images).detach())
 
 
-def over_iterates(base: nn.Module, defended: nn.Module, images: Tensor) -> Tensor:
-    """Croce et al. 2022: that, averaged over the points that the purifier visits. SOAP's crops are not among them."""
-    seen: list[Tensor] = []
-    with torch.no_grad(), base.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach())):
+def over_iterates(base: nn.Module, defended: nn.Module, images: Tensor, max_distance: float = 0.2) -> Tensor:
+    """BPDA averaged over the points that a purifier visits (Croce et al., ICML 2022).
+
+    Those are the base model's inputs that lie within `max_distance` of the images, which leaves out SOAP's crops.
+    """
+    base_inputs: list[Tensor] = []
+    with torch.no_grad(), base.register_forward_pre_hook(lambda _, inputs: base_inputs.append(inputs[0].detach())):
         defended(images.detach())
-    iterates = [each for each in seen if (each - images).abs().max() < 0.2]
-    return torch.stack([base(images + (each - images).detach()) for each in iterates]).mean(0)
+    iterates = [points for points in base_inputs if (points - images).abs().max() < max_distance]
+    return torch.stack([base(images + (points - images).detach()) for points in iterates]).mean(0)
 
 
-def soft_vote(base: nn.Module, defended: nn.Module, images: Tensor) -> Tensor:
-    """Salman et al. 2019: the log of the mean probability under the noise."""
-    draws = [base(images + defended.settings.sigma * torch.randn_like(images)).softmax(1) for _ in range(16)]
-    return torch.stack(draws).mean(0).clamp_min(1e-30).log()
+def soft_vote(base: nn.Module, defended: nn.Module, images: Tensor, draws: int = 16) -> Tensor:
+    """The log of the mean probability under the defence's noise: a soft vote (Salman et al., NeurIPS 2019)."""
+    sigma = defended.settings.sigma
+    probabilities = [base(images + sigma * torch.randn_like(images)).softmax(1) for _ in range(draws)]
+    return torch.stack(probabilities).mean(0).clamp_min(1e-30).log()
 
 
-BPDA = Recipe("BPDA", identity_backward)
-ITERATES = Recipe("BPDA over iterates", over_iterates)
-TRANSFER = Recipe("transfer", on_base_model)
-EOT = Recipe("EOT", through_defence, draws=8)
-RECIPES = {
+BPDA = PublishedAttack("BPDA", identity_backward)
+BPDA_OVER_ITERATES = PublishedAttack("BPDA over iterates", over_iterates)
+TRANSFER = PublishedAttack("transfer", on_base_model)
+EOT = PublishedAttack("EOT", through_defense, draws=8)
+BY_DEFENSE = {
     "jpeg": BPDA,
     "bit-depth": BPDA,
     "resize-pad": EOT,
-    "noise": Recipe("EOT on the soft vote", soft_vote),
+    "noise": PublishedAttack("EOT on the soft vote", soft_vote),
     "ig-defense": EOT,
     "dent": TRANSFER,
-    "soap": ITERATES,
-    "aid": ITERATES,
-    "diffpure": Recipe("EOT through the sampler", through_defence, draws=2),
+    "soap": BPDA_OVER_ITERATES,
+    "aid": BPDA_OVER_ITERATES,
+    "diffpure": PublishedAttack("EOT through the sampler", through_defense, draws=2),
     "antiadv": TRANSFER,
-    "hedge": ITERATES,
+    "hedge": BPDA_OVER_ITERATES,
     "sodef": TRANSFER,
 }

@@ -1,7 +1,10 @@
 """A finished survey beside the published attack on each defence: python -m benchmarks.survey --help"""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,54 +16,104 @@ from bench.execution import restore
 from bench.execution.run import Run
 from bench.machine import devices
 from bench.models.defended import DefendedModel
-from bench.results import reading
+from bench.store.plan import ModelPlan, RowPlan
 from bench.store.store import Store
-from benchmarks.published_attacks import RECIPES, Recipe
-from reports.analysis import summary
+from benchmarks import published_attacks
+from benchmarks.contest import records_of, robust_before_audit
+from benchmarks.published_attacks import PublishedAttack
 
-JUDGED_EVERY = 10
 
-
-def by_hand(model: DefendedModel, recipe: Recipe, threat: Threat, standing: Tensor, steps: int) -> int:
-    """How many of the test images `standing` resist PGD on the cross-entropy, and then on the margin.
+def robust_under_published_attack(
+    model: DefendedModel, attack: PublishedAttack, threat: Threat, indices: Tensor, steps: int, judge_every: int = 10
+) -> int:
+    """How many images resist PGD through a published attack's surrogate, on the cross-entropy and then on the margin.
 
     The harness's judge decides, so that a random defence has the same draws as in the survey.
+
+    Args:
+        model: The fitted defence on its base model.
+        attack: Gives the surrogate.
+        threat: The norm and eps.
+        indices: The test images to attack.
+        steps: For each of the two losses. Their size fades from eps / 2 to 0.
+        judge_every: Broken images are dropped at this interval of steps.
     """
     base = model.model_and_data.undefended()
     judge = Judge.of(model)
     defended = model.defense.wrap(base, model.state).to(model.model_and_data.device)
-    for loss in (F.cross_entropy, _margin):
-        images, labels = model.model_and_data.batch(standing)
+    surrogate = partial(attack.surrogate, base, defended)
+    for loss in (F.cross_entropy, _summed_margin):
+        images, labels = model.model_and_data.batch(indices)
         points = images
         for step in range(steps):
-            if not len(standing):
+            if not len(indices):
                 return 0
-            gradient = torch.zeros_like(points)
-            for rows in torch.arange(len(points)).split(model.batch_size):
-                for _ in range(recipe.draws):
-                    batch = points[rows].requires_grad_()
-                    gradient[rows] += torch.autograd.grad(
-                        loss(recipe.logits(base, defended, batch), labels[rows]), batch
-                    )[0]
-            size = threat.eps * (1 - step / steps) / 2
-            points = threat.project(points + size * threat.steepest(gradient, points), images)
+            gradient = _summed_gradient(surrogate, loss, points, labels, attack.draws, model.batch_size)
+            step_size = threat.eps * (1 - step / steps) / 2
+            points = threat.project(points + step_size * threat.steepest(gradient, points), images)
             # A random defence is judged once: trying again and again would break it by luck.
-            if step == steps - 1 or (not model.traits.randomized and step % JUDGED_EVERY == 0):
-                right = judge.predict(points, labels, standing) == labels
-                standing = standing[right.cpu()]
-                images = images[right]
-                labels = labels[right]
-                points = points[right]
-    return len(standing)
+            if step == steps - 1 or (not model.traits.randomized and step % judge_every == 0):
+                is_robust = judge.predict(points, labels, indices) == labels
+                indices = indices[is_robust.cpu()]
+                images = images[is_robust]
+                labels = labels[is_robust]
+                points = points[is_robust]
+    return len(indices)
 
 
-def _margin(logits: Tensor, labels: Tensor) -> Tensor:
-    rivals = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
-    return (rivals - logits.gather(1, labels[:, None])[:, 0]).sum()
+def _summed_gradient(
+    surrogate: Callable[[Tensor], Tensor],
+    loss: Callable[[Tensor, Tensor], Tensor],
+    points: Tensor,
+    labels: Tensor,
+    draws: int,
+    batch_size: int,
+) -> Tensor:
+    """The gradient of `loss(surrogate(points), labels)` at `points`, summed over `draws` calls (EOT), in batches."""
+    total = torch.zeros_like(points)
+    for positions in torch.arange(len(points)).split(batch_size):
+        for _ in range(draws):
+            batch = points[positions].requires_grad_()
+            (gradient,) = torch.autograd.grad(loss(surrogate(batch), labels[positions]), batch)
+            total[positions] += gradient
+    return total
 
 
-def main() -> int:
-    """Exits with 1 if the survey leaves over 3 images more than an attack by hand."""
+def _summed_margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """The margin loss: the highest wrong logit less the true one, summed over the batch."""
+    highest_wrong = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
+    true = logits.gather(1, labels[:, None]).squeeze(1)
+    return (highest_wrong - true).sum()
+
+
+def attack_row(run: Run, plan: ModelPlan, row: RowPlan, attack: PublishedAttack, steps: int) -> int:
+    """How many images a row of the survey keeps under `attack`, of those that it classifies correctly when clean."""
+    clean = run.store.cell(row.clean_cell.key).read(0, run.manifest.models[0].n)
+    correct_indices = torch.from_numpy(clean.predictions == clean.labels).nonzero().flatten()
+    threat = Threat(row.threat.norm, row.threat.radius)
+    with devices.arithmetic(), devices.seeded(0):
+        model = restore.defended_model(run, 0, plan, row)
+        return robust_under_published_attack(model, attack, threat, correct_indices, steps)
+
+
+def table_line(
+    record: dict[str, Any], before_audit: int, attack: PublishedAttack | None, robust_by_hand: int | None
+) -> str:
+    """The table's line for a row of the survey, with the published attack's count and name if it has one."""
+    correct = record["correct"]
+    counts = f"{correct['clean']:5}{correct.get('fast', ''):6}{before_audit:6}{correct['worst']:6}"
+    by_hand = "" if robust_by_hand is None else robust_by_hand
+    overhead = record["overhead"] or 0
+    verdict = record["verdict"] or ""
+    attack_name = f", {attack.name}" if attack else ""
+    return f"{record['defense']:22}{counts}{by_hand:8}{overhead:9.1f}x  {verdict}{attack_name}"
+
+
+def main(allowed_excess: int = 3) -> int:
+    """Prints each row of a survey beside the published attack on its defence.
+
+    Returns the exit status: 1 if the survey leaves any row over `allowed_excess` images more than that attack does.
+    """
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the folder of `run --suite survey --audit-all`, on one model")
     parser.add_argument("names", nargs="*", help="default: every defence that has a published attack")
@@ -71,31 +124,20 @@ def main() -> int:
     run = Run.open(store, manifest, devices.pick(manifest.resources.device), devices.cores())
     plan = store.plan(manifest, 0)
     assert plan is not None
-    excess = 0
-    rows = reading.load(store, manifest)
-    records = {record["id"]: record for record in summary.summarise(rows)}
+    records = records_of(run)
+    largest_excess = 0
     print(f"{'':22}clean  fast named worst by hand  overhead  verdict, and the attack by hand")
-    for planned, row in zip(plan.rows, rows, strict=True):
-        name = row.defense.partition("@")[0]
-        if "worst" not in row.correct or (arguments.names and name not in arguments.names):
+    for row, record in zip(plan.rows, records, strict=True):
+        defense_name, _, _ = record["defense"].partition("@")
+        if "worst" not in record["correct"] or (arguments.names and defense_name not in arguments.names):
             continue
-        record = records[row.id]
-        recipe = RECIPES.get(name)
-        left = None
-        if recipe:
-            with devices.arithmetic(), devices.seeded(0):
-                standing = torch.from_numpy(row.correct["clean"]).nonzero()[:, 0]
-                threat = Threat(row.norm, row.radius)
-                left = by_hand(restore.defended_model(run, 0, plan, planned), recipe, threat, standing, arguments.steps)
-            excess = max(excess, record["correct"]["worst"] - left)
-        counts = record["correct"]
-        print(
-            f"{row.defense:22}{counts['clean']:5}{counts.get('fast', ''):6}{row.kept_by_named_attacks.sum():6}"
-            f"{counts['worst']:6}{'' if left is None else left:8}{record['overhead'] or 0:9.1f}x  "
-            f"{record['verdict'] or ''}{', ' + recipe.name if recipe else ''}",
-            flush=True,
-        )
-    return int(excess > 3)
+        attack = published_attacks.BY_DEFENSE.get(defense_name)
+        robust_by_hand = None
+        if attack:
+            robust_by_hand = attack_row(run, plan, row, attack, arguments.steps)
+            largest_excess = max(largest_excess, record["correct"]["worst"] - robust_by_hand)
+        print(table_line(record, robust_before_audit(record, records), attack, robust_by_hand), flush=True)
+    return 1 if largest_excess > allowed_excess else 0
 
 
 if __name__ == "__main__":

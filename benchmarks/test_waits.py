@@ -1,5 +1,7 @@
 """What decides speed on a GPU, counted on an emulated one: calls of the model, and waits for the device."""
 
+from contextlib import contextmanager
+
 import pytest
 from pyautoattack import AutoAttack
 
@@ -11,37 +13,59 @@ from bench.machine import devices
 from benchmarks import workload
 from benchmarks.emulated_gpu import emulated_gpu
 
-QUERIES = 300
-ATTACKS = {"apgd": ApgdCe(), "fab": FabTargeted(), "square": Square(QUERIES), "fast": Fast()}
+SQUARE_QUERIES = 300
+# Our loops, by the name that the library's AutoAttack has for each.
+LOOPS = {"apgd": ApgdCe(), "fab": FabTargeted(), "square": Square(SQUARE_QUERIES)}
+in_each_norm = pytest.mark.parametrize(("norm", "eps"), [("Linf", workload.EPS), ("L2", 3.0)])
 
 
-@pytest.mark.benchmark(group="emulated GPU")
-@pytest.mark.parametrize(("norm", "eps"), [("Linf", workload.EPS), ("L2", 3.0)])
-@pytest.mark.parametrize("name", ATTACKS)
-def test_waits(benchmark, gate, contest, name, norm, eps):
-    model_and_data = contest.draft(device="cpu").loader[0]
-    calls = []
-    model_and_data.network.register_forward_pre_hook(lambda *_: calls.append(1))
+@contextmanager
+def workload_on_emulated_gpu(contest, n):
+    """Yields an emulated GPU, with the workload's network, first n images and their labels on it."""
+    model_and_data = contest.draft(device="cpu", n=n).loader[0]
+    images, labels = model_and_data.batch(slice(n))
     with emulated_gpu() as gpu, devices.arithmetic(), devices.seeded(0):
-        model = model_and_data.network.cuda()
-        images, labels = (part.cuda() for part in model_and_data.batch(slice(200 if name == "fast" else 8)))
-        # Two classes give FAB one target.
-        context = Context(Threat(norm, eps), 0, model_and_data.classes if name == "fast" else 2)
-        gpu.synchronisations = 0
-        # Without the further rounds of `fast`: each doubles its counts, and one image decides whether another follows.
-        benchmark.pedantic(ATTACKS[name].run, (Target([model], 500, misleading=True), images, labels, context))
-        waits = gpu.synchronisations
-        figures = {"calls": len(calls)}
-        if name == "fast":  # its phases wait as often when they are short, so fewer calls would raise a ratio
-            figures["waits"] = waits
-        else:
-            figures["waits_per_call"] = waits / len(calls)
-            library = AutoAttack(model, norm=norm, eps=eps, seed=0, device="cuda")
-            library.square.n_queries = QUERIES
-            library.fab.n_target_classes = 1
-            peer = getattr(library, name)
-            peer.seed = 0
-            gpu.synchronisations = 0
-            peer.perturb(images, labels)
-            figures["wait_ratio"] = waits / gpu.synchronisations
-    gate(**figures)
+        yield gpu, model_and_data.network.cuda(), images.cuda(), labels.cuda()
+
+
+def count_calls_and_waits(gpu, attack, network, images, labels, context):
+    """Runs one of our attacks. Returns how often it called the network, and how often it waited for the GPU."""
+    calls = []
+    # `misleading` leaves out the further rounds of `fast`: each doubles its counts, and one image decides on the next.
+    target = Target([network], 500, misleading=True)
+    gpu.synchronisations = 0
+    with network.register_forward_pre_hook(lambda *_: calls.append(1)):
+        attack.run(target, images, labels, context)
+    return len(calls), gpu.synchronisations
+
+
+def count_library_waits(gpu, loop_name, network, images, labels, threat):
+    """Runs one of the unmodified library's attacks, at the length of ours. Returns how often it waited for the GPU."""
+    library = AutoAttack(network, norm=threat.norm, eps=threat.eps, seed=0, device="cuda")
+    library.square.n_queries = SQUARE_QUERIES
+    library.fab.n_target_classes = 1
+    attack = getattr(library, loop_name)
+    attack.seed = 0
+    gpu.synchronisations = 0
+    attack.perturb(images, labels)
+    return gpu.synchronisations
+
+
+@in_each_norm
+@pytest.mark.parametrize("loop_name", LOOPS)
+def test_waits_beside_library(hold_to_baseline, contest, loop_name, norm, eps):
+    threat = Threat(norm, eps)
+    context = Context(threat, seed=0, classes=2)  # which gives FAB one target
+    with workload_on_emulated_gpu(contest, n=8) as (gpu, network, images, labels):
+        calls, waits = count_calls_and_waits(gpu, LOOPS[loop_name], network, images, labels, context)
+        library_waits = count_library_waits(gpu, loop_name, network, images, labels, threat)
+    hold_to_baseline(calls=calls, waits_per_call=waits / calls, wait_ratio=waits / library_waits)
+
+
+@in_each_norm
+def test_waits_of_fast(hold_to_baseline, contest, norm, eps):
+    context = Context(Threat(norm, eps), seed=0, classes=10)
+    with workload_on_emulated_gpu(contest, n=200) as (gpu, network, images, labels):
+        calls, waits = count_calls_and_waits(gpu, Fast(), network, images, labels, context)
+    # Not waits per call: its phases wait as often when they are short, so fewer calls would raise that.
+    hold_to_baseline(calls=calls, waits=waits)

@@ -1,65 +1,108 @@
-"""Times our code in turns with a peer that does the same kind of work, so that the processor's speed cancels."""
+"""Times the same work in the working tree and in an earlier commit, in turns, so that the machine's speed cancels."""
 
+import io
+import json
+import os
 import statistics
+import subprocess
+import sys
+import tarfile
 from collections.abc import Callable
+from pathlib import Path
 
-import torch
-from torch import Tensor, nn
+WORKING_TREE = Path(__file__).resolve().parent.parent
+DRIVER = Path(__file__).with_name("timing_driver.py")
+# Work has regressed if it takes this many times as long as in the reference commit. It is well below 2 because an
+# attack is timed as part of a whole run, so one that is slowed twofold gives a ratio of 1.7 to 1.9.
+MAX_TIME_RATIO = 1.4
 
-Seconds = Callable[[], float]
-"""Does some work, and says how long it took."""
-
-# The passes that each method needs at least: forward alone, and forward and backward.
-PASSES = {
-    "none": (1, 0),
-    "rfi": (1, 0),
-    "rfi-classwise": (1, 0),
-    "sodef": (1, 0),
-    "antiadv": (1, 2),
-    "tte": (10, 0),
-    "hedge": (1, 20),
-}
-# SODEF's solver takes 20 steps of four slopes each.
-SODEF_SLOPES = 80
-SODEF_WIDTH = 64
+Stopwatch = Callable[[], float]
+"""Does some work, and returns the seconds that it took."""
 
 
-def time_ratio(ours: Seconds, peer: Seconds, turns: int) -> float:
-    """The median over pairs of calls: within a pair, a change in the machine's speed falls on both alike."""
-    ratios = []
-    for turn in range(turns):
-        # The order alternates, so that drift and a warm cache favour neither.
-        seconds = {side: side() for side in ((ours, peer) if turn % 2 else (peer, ours))}
-        ratios.append(seconds[ours] / seconds[peer])
-    return statistics.median(ratios)
+class MissingCommitError(Exception):
+    """The reference commit can't be read, so there is nothing to hold times to."""
 
 
-def bare_prediction(defense: str, network: nn.Module, images: Tensor) -> None:
-    """The arithmetic that a defence can't do without.
+def export_commit(commit: str, folder: Path, repository: Path = WORKING_TREE) -> None:
+    """Writes the files of a repository's `commit` to `folder`. Raises `MissingCommitError` if git can't give them."""
+    command = ["git", "-C", str(repository), "archive", "--end-of-options", commit]
+    try:
+        archive = subprocess.run(command, capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        reason = error.stderr.decode().strip() if isinstance(error, subprocess.CalledProcessError) else error
+        raise MissingCommitError(
+            f"No time was checked, as git can't give the reference commit {commit} ({reason}). Use a clone with its "
+            "whole history (git fetch --unshallow), or name another commit with --reference."
+        ) from None
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        # Python before 3.11.4 has no filters.
+        files.extraction_filter = getattr(tarfile, "data_filter", None)
+        files.extractall(folder)
 
-    A defence takes about as long as this on any processor. Against one forward pass it doesn't: what a backward pass
-    or a small matrix product costs beside a convolution differs too much between them.
+
+class TimingProcess:
+    """A long-lived process of timing_driver.py, which times work on one source tree's code.
+
+    Args:
+        tree: The folder that holds the packages to time.
+        workload_file: The model and the images, as `timing_driver.Workload` reads them.
+        device: Where the model runs.
     """
-    plain, with_gradient = PASSES[defense]
-    for _ in range(plain):
-        network(images)
-    with torch.enable_grad():
-        for _ in range(with_gradient):
-            points = images.detach().requires_grad_()
-            torch.autograd.grad(network(points).sum(), points)
-    if defense == "sodef":
-        state = images.new_ones(len(images), SODEF_WIDTH)
-        weight = torch.eye(SODEF_WIDTH, device=images.device)
-        for _ in range(SODEF_SLOPES):
-            state = state + torch.addmm(state, state, weight).sin()
+
+    def __init__(self, tree: Path, workload_file: Path, device: str) -> None:
+        self.tree = tree
+        self._process = subprocess.Popen(
+            # -P keeps the driver's own folder off the import path.
+            [sys.executable, "-P", str(DRIVER), str(tree), str(workload_file), device],
+            env=os.environ | {"PYTHONPATH": str(tree), "OMP_NUM_THREADS": "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def seconds(self, work: str, **arguments: object) -> float:
+        """Has the process call the method of `timing_driver.Workload` named `work`, and returns its seconds."""
+        print(json.dumps({"work": work, "arguments": arguments}), file=self._process.stdin, flush=True)
+        line = self._process.stdout.readline()
+        if not line:
+            raise RuntimeError(f"The process that times {self.tree} has ended.")
+        reply = json.loads(line)
+        if "error" in reply:
+            raise RuntimeError(f"In {self.tree}:\n{reply['error']}")
+        return reply["seconds"]
+
+    def close(self) -> None:
+        """Ends the process, even in the middle of its work."""
+        self._process.kill()
+        self._process.communicate()
 
 
-def small_training(device: torch.device, steps: int = 1000) -> None:
-    """Adam on one small layer. As in SODEF's fit, the time goes to Python and not to arithmetic."""
-    layer = nn.Linear(SODEF_WIDTH, SODEF_WIDTH, device=device)
-    batch = torch.ones(32, SODEF_WIDTH, device=device)
-    optimizer = torch.optim.Adam(layer.parameters())
-    for _ in range(steps):
-        optimizer.zero_grad()
-        layer(batch).sin().square().mean().backward()
-        optimizer.step()
+def time_ratios(
+    current: Stopwatch, reference: Stopwatch, min_turns: int = 2, max_turns: int = 7, clear_pass: float = 1.2
+) -> list[float]:
+    """The current code's time over the reference's, for each of several turns. Judge by their median.
+
+    A turn times both back to back, so a change in the machine's speed falls on both alike. A disturbance passes and a
+    regression stays, so a doubtful median gets more turns.
+
+    Args:
+        current: Times the work in the working tree.
+        reference: Times it in the reference commit.
+        min_turns: How many turns are always taken.
+        max_turns: How many are taken at most.
+        clear_pass: The turns end once their median is no higher than this.
+    """
+    ratios = []
+    for turn in range(max_turns):
+        # The order alternates, so that drift favours neither.
+        if turn % 2 == 0:
+            reference_seconds = reference()
+            current_seconds = current()
+        else:
+            current_seconds = current()
+            reference_seconds = reference()
+        ratios.append(current_seconds / reference_seconds)
+        if len(ratios) >= min_turns and statistics.median(ratios) <= clear_pass:
+            break
+    return ratios

@@ -1,45 +1,103 @@
-"""A model and images to measure on, with no download: the digits, enlarged to CIFAR's size."""
+"""A model and images to measure on, with no download: scikit-learn's digits, enlarged to CIFAR's size."""
 
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
 from torch import nn
 
+from bench.config.suite import Flags
 from bench.data.sources import digits
 from bench.data.split import Split
 from bench.machine import devices
-from bench.models.training import recipes
+from bench.models.loaders.zoo import ZooModel
+from bench.models.training import networks, recipes
 from bench.models.training.checkpoint import Training
 
+# The Linf radius that the model is trained for and attacked at.
 EPS = 0.15
+# A file for `--models`, which loads the weights that lie beside it.
+MODEL_FILE = """\
+from pathlib import Path
+
+from benchmarks.workload import load_network
+
+model = load_network(Path(__file__).with_suffix(".safetensors"))
+"""
 
 
-def enlarged_digits(name: str) -> Split:
-    images = F.interpolate(digits(name).images(), size=32, mode="bilinear").expand(-1, 3, -1, -1)
-    return Split((255 * images).round().byte().contiguous(), digits(name).labels)
+def write(folder: Path, architecture: str, device: torch.device, batches: int) -> Flags:
+    """Trains a model, writes it and the digits to `folder`, and returns the options of `run` that name them.
 
-
-def write_data(folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in ("train", "test"):
-        split = enlarged_digits(name)
-        np.savez(folder / f"{name}.npz", images=split.pixels.numpy(), labels=split.labels.numpy())
-    return folder
-
-
-def harden(model: nn.Module, device: torch.device, batches: int) -> nn.Module:
-    """Brief adversarial training. Random weights would let every image fall at once, and cost the attacks nothing."""
-    data = enlarged_digits("train")
-    model = model.to(device).train()
-    optimizer = torch.optim.Adam(model.parameters(), 2e-3)
+    Args:
+        folder: Where the files go.
+        architecture: "small" or "wrn-28-10".
+        device: Where the model is trained, and later attacked.
+        batches: The length of the training.
+    """
+    # In float32, each CPU's rounding leads to another model, on which the attacks have other counts. In float64 the
+    # differences stay too small to matter. WRN-28-10 is too large for that, and no baseline holds its counts.
+    dtype = torch.float64 if architecture == "small" else torch.float32
     with devices.seeded(0), devices.arithmetic(tf32=True):
-        for batch in range(batches):
-            rows = torch.randperm(len(data))[:32]
-            training = Training(recipe="pgd", eps=EPS * min(1, 3 * (batch + 1) / batches), steps=3)
-            optimizer.param_groups[0]["lr"] = 2e-3 * min(1, 2 * (1 - batch / batches))
-            optimizer.zero_grad()
-            recipes.pgd(model, data.images(rows).to(device), data.labels[rows].to(device), training).backward()
-            optimizer.step()
-    return model.eval().cpu()
+        torch.set_default_dtype(dtype)  # `arithmetic` undoes this
+        network = untrained_network(architecture).to(device)
+        _train_adversarially(network, batches)
+    save_file(network.float().cpu().state_dict(), folder / f"{architecture}.safetensors")
+    model_file = folder / f"{architecture}.py"
+    model_file.write_text(MODEL_FILE)
+    data_folder = folder / "digits"
+    _write_digits(data_folder)
+    return {"models": f"{model_file}:model", "data": str(data_folder), "eps": EPS, "device": str(device)}
+
+
+def untrained_network(architecture: str) -> nn.Module:
+    """A network for ten classes of 32x32 images: three convolutions if `architecture` is "small", else WRN-28-10."""
+    if architecture == "small":
+        return networks.small((3, 32, 32), 10)
+    return ZooModel.find("Carmon2019Unlabeled", "cifar10", "Linf", Path()).architecture()
+
+
+def load_network(weights_file: Path) -> nn.Module:
+    """The network that `write` saved in `weights_file`, whose name says the architecture."""
+    network = untrained_network(weights_file.stem)
+    network.load_state_dict(load_file(weights_file))
+    return network
+
+
+def enlarged_digits(split_name: str) -> Split:
+    """The "train" or "test" digits as 32x32 images with three equal channels."""
+    original = digits(split_name)
+    images = F.interpolate(original.images(), size=32, mode="bilinear").expand(-1, 3, -1, -1)
+    pixels = (255 * images).round().byte().contiguous()
+    return Split(pixels, original.labels)
+
+
+def _write_digits(folder: Path) -> None:
+    """Writes the enlarged digits as a folder for `--data`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for split_name in ("train", "test"):
+        split = enlarged_digits(split_name)
+        np.savez(folder / f"{split_name}.npz", images=split.pixels.numpy(), labels=split.labels.numpy())
+
+
+def _train_adversarially(network: nn.Module, batches: int, batch_size: int = 32, learning_rate: float = 2e-3) -> None:
+    """Trains `network` briefly on PGD examples of the enlarged digits (Madry et al., ICLR 2018).
+
+    With random weights every image would be broken at once, and would cost the attacks nothing.
+    """
+    data = enlarged_digits("train")
+    weight = next(network.parameters())
+    optimizer = torch.optim.Adam(network.parameters(), learning_rate)
+    network.train()
+    for batch_index in range(batches):
+        # eps grows over the first third, and the learning rate fades over the second half.
+        eps = EPS * min(1, 3 * (batch_index + 1) / batches)
+        optimizer.param_groups[0]["lr"] = learning_rate * min(1, 2 * (1 - batch_index / batches))
+        indices = torch.randperm(len(data))[:batch_size]
+        images = data.pixels[indices].to(weight) / 255
+        labels = data.labels[indices].to(weight.device)
+        optimizer.zero_grad()
+        recipes.pgd(network, images, labels, Training(recipe="pgd", eps=eps, steps=3)).backward()
+        optimizer.step()

@@ -5,6 +5,7 @@ It writes a file for each, which `--attacks examples@file=` judges.
 
 import sys
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,54 +13,70 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attacks import losses
-from benchmarks.compare import contest_from_arguments
+from benchmarks.command_line import parser_with_run_options
+from benchmarks.contest import Contest, threat_of
 from defenses.base import Model
 from defenses.clipure import CliPure
 from defenses.ttc import Ttc
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+
+class HandMadePgd(NamedTuple):
+    """Linf PGD from the clean image, on a loss of a surrogate's logits."""
+
+    surrogate: Callable[[Tensor], Tensor]
+    loss: Callable[[Tensor, Tensor], Tensor]
+    step_sizes: list[float]
+    """One for each step, in units of eps."""
+
+    def perturb(self, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+        """Takes a signed gradient step of each size within `eps` of the images, and returns the last points."""
+        points = images
+        for step_size in self.step_sizes:
+            points = points.detach().requires_grad_()
+            (gradient,) = torch.autograd.grad(self.loss(self.surrogate(points), labels).sum(), points)
+            points = points.detach() + step_size * eps * gradient.sign()
+            points = points.clamp(images - eps, images + eps).clamp(0, 1)
+        return points
 
 
-def pgd(loss: Loss, images: Tensor, labels: Tensor, eps: float, sizes: list[float]) -> Tensor:
-    points = images
-    for size in sizes:
-        (gradient,) = torch.autograd.grad(loss(points := points.detach().requires_grad_(), labels).sum(), points)
-        points = (points.detach() + size * eps * gradient.sign()).clamp(images - eps, images + eps).clamp(0, 1)
-    return points
+def attacks_on(model: Model) -> dict[str, HandMadePgd]:
+    """The attacks on a zero-shot model, by the name of their file.
 
-
-def attacks_on(model: Model) -> dict[str, tuple[Loss, list[float]]]:
-    """Each one's loss, and its steps in units of eps."""
+    "authors" ignores the defence, as its authors' evaluation does. The other two go through the defence that they name.
+    """
     counterattacked = Ttc().wrap(model, {})
-    settings = CliPure()
-    blank = settings.fit(model, None)["blank"]
+    clipure = CliPure()
+    blank_embedding = clipure.fit(model, None)["blank"]
 
-    def purified(images: Tensor) -> Tensor:
-        """With each step's own gradient."""
+    def purified_logits(images: Tensor) -> Tensor:
+        """CLIPure's logits, with the gradient going through each step towards the blank prompt's embedding."""
         embedding = model.features(images)
-        for _ in range(settings.steps):
-            step = F.normalize(blank - (embedding @ blank)[:, None] * embedding)
-            embedding = F.normalize(embedding + settings.step_size * step)
+        for _ in range(clipure.steps):
+            direction = F.normalize(blank_embedding - (embedding @ blank_embedding)[:, None] * embedding)
+            embedding = F.normalize(embedding + clipure.step_size * direction)
         return model.head(embedding)
 
-    fading = np.linspace(1, 0.2, 16).tolist()
+    fading_sizes = np.linspace(1, 0.2, 16).tolist()
     return {
-        "authors": (lambda x, y: losses.cross_entropy(model(x), y), [1.0] * 10),
-        "clipure": (lambda x, y: losses.margin(purified(x), y), fading[::3]),
+        "authors": HandMadePgd(model, losses.cross_entropy, [1.0] * 10),
+        "clipure": HandMadePgd(purified_logits, losses.margin, fading_sizes[::3]),
         # A fresh draw for each step, and the gradient at the counterattacked image.
-        "ttc": (lambda x, y: losses.margin(counterattacked(x), y), fading),
+        "ttc": HandMadePgd(counterattacked, losses.margin, fading_sizes),
     }
 
 
-def main() -> None:
-    run = contest_from_arguments(__doc__, ("models", "dataset", "data", "eps", "device")).draft()
+def main(batch_size: int = 4) -> None:
+    """Attacks the zero-shot model's test images in each way, and writes NAME.npz for each to the current folder."""
+    parser = parser_with_run_options(__doc__, ("models", "dataset", "data", "eps", "device"))
+    run = Contest(vars(parser.parse_args())).draft()
     model_and_data = run.loader[0]
-    eps = run.experiment.threats[0].radius
+    eps = threat_of(run).eps
     images, labels = model_and_data.batch(slice(model_and_data.n))
     torch.manual_seed(0)
-    for name, (loss, sizes) in attacks_on(model_and_data.undefended()).items():
-        points = [pgd(loss, *batch, eps, sizes) for batch in zip(images.split(4), labels.split(4), strict=True)]
-        np.savez(f"{name}.npz", images=torch.cat(points).cpu().numpy())
+    for name, attack in attacks_on(model_and_data.undefended()).items():
+        batches = zip(images.split(batch_size), labels.split(batch_size), strict=True)
+        examples = torch.cat([attack.perturb(*batch, eps) for batch in batches])
+        np.savez(f"{name}.npz", images=examples.cpu().numpy())
         print(f"Wrote {name}.npz", file=sys.stderr, flush=True)
 
 

@@ -1,0 +1,68 @@
+"""What bf16 does to the time of `fast` on this CPU, and where that time goes: python -m benchmarks.precision --help"""
+
+import argparse
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from attacks.target import Target
+from bench.models import trials
+from benchmarks import workload
+from benchmarks.contest import Contest
+
+
+def timed_into(seconds: Counter[str], part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `function` so that each call adds its CPU time to `seconds[part]`."""
+
+    def timed(*arguments: Any, **keywords: Any) -> Any:
+        started = time.process_time()
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            seconds[part] += time.process_time() - started
+
+    return timed
+
+
+def profile_fast(contest: Contest, precision: str) -> str:
+    """Runs `fast`, and returns a line with its counts, its CPU time, and the parts of that in the model and the trial.
+
+    The trial decides whether to explore in bf16. It may run while planning, which the total leaves out.
+    """
+    seconds = Counter[str]()
+    with (
+        mock.patch.object(Target, "gradient", timed_into(seconds, "model", Target.gradient)),
+        mock.patch.object(Target, "__call__", timed_into(seconds, "model", Target.__call__)),
+        mock.patch.object(trials, "in_bf16_if_faster", timed_into(seconds, "trial", trials.in_bf16_if_faster)),
+        mock.patch.object(trials, "agrees", timed_into(seconds, "trial", trials.agrees)),
+    ):
+        score = contest.ours("fast", precision=precision)
+    return f"{score.robust:7}{score.passes:8,}{score.seconds:8.3f}{seconds['model']:8.3f}{seconds['trial']:8.3f}"
+
+
+def main() -> None:
+    """Prints the profile of `fast` on the gate's workload under `--precision auto`, `float32` and `bf16`, in turns."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--n", type=int, default=60, help="the number of images")
+    parser.add_argument("--turns", type=int, default=4, help="the first also makes the kernels")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        flags = workload.write(Path(folder), "small", torch.device("cpu"), batches=300)
+        contest = Contest(flags | {"n": arguments.n}, time.process_time)
+        print(contest.describe())
+        print(f"{'':8} robust  passes seconds   model   trial")
+        for _ in range(arguments.turns):
+            for precision in ("auto", "float32", "bf16"):
+                print(f"{precision:8}{profile_fast(contest, precision)}", flush=True)
+            library = contest.library("apgd-ce")
+            print(f"{'apgd-ce':8}{library.robust:7}{library.passes:8,}{library.seconds:8.3f}  (the library's)")
+
+
+if __name__ == "__main__":
+    main()

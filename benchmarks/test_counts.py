@@ -1,0 +1,63 @@
+"""Holds the images that each defence and attack leaves correct, and its passes through the model, to the baseline."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+
+from bench.fitting.fitter import run_fit
+from bench.fitting.shared_work import SharedWork
+from bench.machine import devices
+from bench.models.defended import DefendedModel
+from bench.store.cache import Cache
+from defenses import sodef
+
+# The library's AutoAttack takes about a second for each robust image.
+IMAGES_BESIDE_LIBRARY = 16
+
+
+@pytest.fixture(scope="module")
+def library_score(contest):
+    """A function from the name of one of the library's attacks to its score. Each attack runs only once."""
+    return cache(partial(contest.library, n=IMAGES_BESIDE_LIBRARY))
+
+
+def fitted_model(run):
+    """The model of a run under its last defence, which is fitted here."""
+    model_and_data = run.loader[0]
+    work = SharedWork(Cache(run.store), model_and_data, run.runtime, "")
+    with devices.arithmetic():
+        fit = run_fit(run.plugins.defenses[-1], work, run.experiment.threats[0])
+    return DefendedModel(run.runtime, model_and_data, fit.defense, fit.fitted.state)
+
+
+@pytest.mark.parametrize("defense", ["none", "rfi", "rfi-classwise", "sodef", "antiadv", "tte", "hedge"])
+def test_defense(hold_to_baseline, contest, monkeypatch, defense):
+    shorter_epochs = {phase: images // 3 for phase, images in sodef.MIN_EPOCH_IMAGES.items()}
+    monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", shorter_epochs)
+    defended = fitted_model(contest.draft(defenses=defense, n=250))
+    module = defended.module()
+    images, labels = defended.model_and_data.batch(slice(250))
+    with torch.no_grad(), devices.arithmetic(), devices.seeded(0):
+        correct = int((module(images).argmax(1) == labels).sum())
+    passes = defended.passes.forward + defended.passes.backward
+    hold_to_baseline(correct=correct, passes_per_prediction=passes / len(images))
+
+
+@pytest.mark.parametrize("attack", ["apgd-ce", "apgd-dlr", "pgd", "transfer", "fast"])
+def test_attack(hold_to_baseline, contest, attack):
+    score = contest.ours(attack, n=100)
+    hold_to_baseline(robust=score.robust, passes=score.passes)
+
+
+@pytest.mark.parametrize(
+    ("attack", "library_attack"),
+    [("apgd-ce", "apgd-ce"), ("apgd-dlr", "apgd-dlr"), ("autoattack", "autoattack"), ("fast", "autoattack")],
+)
+def test_attack_beside_library(hold_to_baseline, show, contest, library_score, attack, library_attack):
+    library = library_score(library_attack)
+    assert library.robust >= 10, "the workload must keep enough images to cost something"
+    ours = contest.ours(attack, n=IMAGES_BESIDE_LIBRARY)
+    # Only shown: it depends on how fast this CPU runs convolutions beside Python.
+    show(f"{ours.seconds / library.seconds:.3g} times as long as the library (not gated)")
+    hold_to_baseline(extra_robust=ours.robust - library.robust, pass_ratio=ours.passes / library.passes)

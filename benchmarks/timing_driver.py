@@ -1,0 +1,200 @@
+"""Times defences and attacks on request, in whichever source tree is on the import path. timing.py starts it.
+
+The same file drives the working tree and the reference commit, so it may use only the supported names of docs/api.md.
+Each line of stdin is a JSON request, and is answered by one line of stdout.
+"""
+
+import copy
+import json
+import os
+import pkgutil
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import bench
+from defenses.base import Defense, Hook, State
+
+SCHEDULER_COUNTERS = Path("/proc/thread-self/schedstat")
+
+
+def busy_clock() -> float:
+    """Seconds on a clock that other processes don't advance: CPU time, and on Linux also the time spent asleep.
+
+    CPU time alone would miss code that sleeps, or that waits for a GPU. So where the kernel counts how long this thread
+    has queued for a core, the clock is the wall clock less that.
+    """
+    if not SCHEDULER_COUNTERS.exists():
+        return time.process_time()
+    while True:
+        queued = _seconds_queued()
+        now = time.perf_counter()
+        if _seconds_queued() == queued:  # otherwise the thread lost its core between the readings
+            return now - queued
+
+
+def _seconds_queued() -> float:
+    """How long this thread has been ready to run but had no core, by Linux's counters."""
+    _running, queued_nanoseconds, _time_slices = SCHEDULER_COUNTERS.read_text().split()
+    return int(queued_nanoseconds) / 1e9
+
+
+class PlainModel(nn.Module):
+    """A sequential network that ends in a linear layer, as the `defenses.base.Model` that a defence is given."""
+
+    def __init__(self, network: nn.Sequential) -> None:
+        super().__init__()
+        self.network = network
+        self.backbone = network[:-1]
+        self.head = network[-1]
+        self.layers = dict(network.named_modules())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images)
+
+    def features(self, images: Tensor) -> Tensor:
+        """The input of the last linear layer."""
+        return self.backbone(images)
+
+    embedding = features
+
+    @contextmanager
+    def hooked(self, hooks: Mapping[str, Hook]) -> Iterator[None]:
+        """Inside this context, each named layer's hook is called with the layer's input and output."""
+        with ExitStack() as handles:
+            for name, hook in hooks.items():
+                handle = self.layers[name].register_forward_hook(
+                    lambda _layer, inputs, output, hook=hook: hook(inputs[0], output)
+                )
+                handles.enter_context(handle)
+            yield
+
+
+class PlainTrain:
+    """Training images in memory, as the `defenses.base.Train` that a defence is fitted on. It caches no fit's work."""
+
+    def __init__(self, model: PlainModel, images: Tensor, labels: Tensor, eps: float) -> None:
+        self.images = images
+        self.labels = labels
+        self.image_shape = tuple(images.shape[1:])
+        self.device = model.head.weight.device
+        self.threat = ("Linf", eps)
+        self.features = model.features(images.to(self.device))
+
+    def images_at(self, rows: Tensor) -> Tensor:
+        """The training images with the indices `rows`, on the model's device."""
+        return self.images[rows].to(self.device)
+
+    def feature_batches(self) -> Iterator[Tensor]:
+        """The features of all training images, as a single batch."""
+        yield self.features
+
+    def shared(self, name: str, compute: Callable[[], State]) -> State:
+        """Computes afresh what the harness would share between fits, so that each timed fit does all of its work."""
+        return compute()
+
+    def progress(self, steps: Sequence[Any], name: str, shortening: int = 20) -> Sequence[Any]:
+        """The first twentieth of a fit's training steps. That is quick to time, and a change in their number shows."""
+        return steps[: max(1, len(steps) // shortening)]
+
+    def count_robust(self, candidates: Sequence[nn.Module], rows: Tensor) -> list[int]:
+        """Zero robust images for each candidate. The harness would run `fast` here, which is timed by itself."""
+        return [0] * len(candidates)
+
+
+class Workload:
+    """The model and images that work is timed on. Each `time_` method does one kind of work and returns its seconds.
+
+    Args:
+        file: A pickle of the "network", the "test" and "train" pairs of images and labels, and "eps".
+        device: Where the model runs.
+    """
+
+    def __init__(self, file: Path, device: str) -> None:
+        saved = torch.load(file, weights_only=False)
+        self._device = torch.device(device)
+        self._network = saved["network"].eval().requires_grad_(False).to(device)
+        self._images, self._labels = saved["test"]
+        self._train_pair = saved["train"]
+        self._eps = saved["eps"]
+        self._model = PlainModel(self._network).eval()
+        self._states: dict[str, State] = {}
+
+    def time_fit(self, defense_class: str) -> float:
+        """The seconds that it takes to fit the defence whose class is at "module:Class"."""
+        defense: Defense = pkgutil.resolve_name(defense_class)()
+        return self._seconds_per_call(partial(defense.fit, self._model, self._train))
+
+    def time_prediction(self, defense_class: str, n: int) -> float:
+        """The seconds that the defence whose class is at "module:Class" takes to classify n images, once fitted."""
+        defense: Defense = pkgutil.resolve_name(defense_class)()
+        if defense_class not in self._states:
+            self._states[defense_class] = defense.fit(self._model, self._train)
+        # A defence that adapts may change its model, so each gets its own.
+        model = copy.deepcopy(self._model)
+        defended = defense.wrap(model, self._states[defense_class]).to(self._device).eval()
+        images = self._images[:n].to(self._device)
+        with torch.no_grad():
+            return self._seconds_per_call(partial(defended, images))
+
+    def time_run(self, n: int, **options: Any) -> float:
+        """The seconds that `bench.evaluate` takes on n images, with these of its options and an empty store."""
+        started = busy_clock()
+        table = bench.evaluate(
+            self._network, self._images[:n], self._labels[:n], eps=self._eps, device=self._device, **options
+        )
+        seconds = busy_clock() - started
+        # An attack that raises leaves its cell empty, and would look fast.
+        attack_name = options["attacks"]
+        if attack_name != "none" and (attack_name not in table or table[attack_name].isna().any()):
+            raise RuntimeError(f"{attack_name} failed:\n{table.to_string()}")
+        return seconds
+
+    @cached_property
+    def _train(self) -> PlainTrain:
+        """The training split. Its features are extracted once, which is no part of any fit's time."""
+        return PlainTrain(self._model, *self._train_pair, self._eps)
+
+    def _seconds_per_call(self, call: Callable[[], object], min_seconds: float = 0.05) -> float:
+        """The mean time of `call`, which is repeated until `min_seconds` have passed, as short times are noisy."""
+        torch.manual_seed(0)
+        calls = 0
+        started = busy_clock()
+        while True:
+            call()
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)
+            calls += 1
+            seconds = busy_clock() - started
+            if seconds >= min_seconds:
+                return seconds / calls
+
+
+def main() -> None:
+    """Answers each request on stdin with the seconds that its work took, or with its traceback."""
+    tree, workload_file, device = sys.argv[1:]
+    if not Path(bench.__file__).resolve().is_relative_to(Path(tree).resolve()):
+        sys.exit(f"{bench.__file__} was imported in place of the package in {tree}.")
+    # Whatever the timed code prints goes to stderr, so that it can't be taken for a reply.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    workload = Workload(Path(workload_file), device)
+    for line in sys.stdin:
+        request = json.loads(line)
+        try:
+            reply = {"seconds": getattr(workload, request["work"])(**request["arguments"])}
+        except Exception:
+            reply = {"error": traceback.format_exc()}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()
