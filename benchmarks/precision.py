@@ -40,7 +40,7 @@ def profile_fast(contest: Contest, precision: str) -> str:
         mock.patch.object(Target, "gradient", timed_into(seconds, "model", Target.gradient)),
         mock.patch.object(Target, "__call__", timed_into(seconds, "model", Target.__call__)),
         mock.patch.object(trials, "in_bf16_if_faster", timed_into(seconds, "trial", trials.in_bf16_if_faster)),
-        mock.patch.object(trials, "agrees", timed_into(seconds, "trial", trials.agrees)),
+        mock.patch.object(trials, "agrees_in_bf16", timed_into(seconds, "trial", trials.agrees_in_bf16)),
     ):
         score = contest.ours("fast", precision=precision)
     return f"{score.robust:7}{score.passes:8,}{score.seconds:8.3f}{seconds['model']:8.3f}{seconds['trial']:8.3f}"
