@@ -1,5 +1,6 @@
-"""A defended model with a window on the base model inside it."""
+"""A defended model together with a view of the base model inside it: which images the defence hands that model."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -12,124 +13,171 @@ from torch import Tensor
 from attacks.target import Logits
 from attacks.threats.criterion import MISCLASSIFICATION, Misclassification
 
-MAX_VIEWS = 10
-MAX_SAMPLE = 16
-T = TypeVar("T")
+Learned = TypeVar("Learned")
 Interceptor = Callable[[Logits, Tensor], Tensor]
 """Answers a call of the base model, given the function that would have answered it, and its images."""
 
 
-class _Seen(BaseException):
-    """No handler of the defence's may catch it."""
-
-
-class _Stopping(list[Tensor]):
-    def __init__(self, rows: int) -> None:
-        super().__init__()
-        self._rows = rows
-
-    def append(self, call: Tensor) -> None:
-        super().append(call)
-        self._rows -= len(call)
-        if self._rows <= 0:
-            raise _Seen
-
-
 @dataclass
 class Watched:
+    """What an attack that sets `watches_base` gets as `context.watched`.
+
+    *Base inputs* are the images that the defence hands the base model. A defence may hand it several for each image,
+    such as the image and its mirror, so they have the shape (inputs per image, images, channels, height, width).
+    """
+
     defended: Logits
+    """The defended model."""
     base: Logits
+    """The base model, without the defence."""
     features: Logits | None
-    """The input of the base model's last layer, where it has one."""
+    """Gives the input of the base model's last layer, where it has one."""
     recording: Callable[..., AbstractContextManager[list[Tensor]]]
     """Yields a list, a new one unless it is given one, that fills with each batch that the base model is given."""
     seeded: Callable[[int], AbstractContextManager[None]]
+    """Runs a block with the global generators set to a seed."""
     example: Tensor
     """One image."""
     randomized: bool
+    """Whether the defence draws random numbers."""
     surrogate: Logits | None = None
+    """The differentiable stand-in that the defence's author supplies."""
     criterion: Misclassification = MISCLASSIFICATION
     sample: Tensor | None = None
     """The same few images in every call, to learn on."""
     learned: dict[Hashable, Any] = field(default_factory=dict)
+    """The cache behind `once`, which the attacks on one defence share."""
     intercepting: Callable[[Interceptor], AbstractContextManager[None]] | None = None
-    _draw: int | None = field(default=None, init=False)
+    """Runs a block in which the given function answers every call of the base model."""
+    _draw_seed: int | None = field(default=None, init=False)
 
-    def once(self, key: Hashable, learn: Callable[[Tensor], T], images: Tensor) -> T:
-        """Learns on the `sample`, under a fixed seed, so that it is the same whichever attack asks first."""
+    def once(self, key: Hashable, learn: Callable[[Tensor], Learned], images: Tensor, max_images: int = 16) -> Learned:
+        """Returns what `learn` finds out about the defence, computing it only the first time that `key` is asked for.
+
+        Learning uses `sample` and a fixed seed, so the result is the same whichever attack asks first.
+
+        Args:
+            key: Names the result in the cache.
+            learn: Computes the result from a few images.
+            images: The images to learn on if there is no `sample`.
+            max_images: How many of `images` are used.
+        """
         if key not in self.learned:
+            sample = images[:max_images] if self.sample is None else self.sample
             with self.seeded(0):
-                self.learned[key] = learn(images[:MAX_SAMPLE] if self.sample is None else self.sample)
-        found: T = self.learned[key]
-        return found
+                self.learned[key] = learn(sample)
+        result: Learned = self.learned[key]
+        return result
 
     @contextmanager
     def one_draw(self) -> Iterator[None]:
-        """Inside it, every `peek` and `look` at a random defence meets the same draw."""
-        outer = self._draw
-        if self.randomized and outer is None:
-            self._draw = int(torch.randint(2**31, ()))
+        """Runs a block in which every `peek` and `look` at a random defence meets the same random numbers."""
+        outer_seed = self._draw_seed
+        if self.randomized and outer_seed is None:
+            self._draw_seed = int(torch.randint(2**31, ()))
         try:
             yield
         finally:
-            self._draw = outer
+            self._draw_seed = outer_seed
 
     @torch.no_grad()
     def peek(self, images: Tensor) -> Tensor | None:
-        """The views alone. The defence is stopped at the last one, before the network runs on it."""
-        calls = _Stopping(self._rows_per_image * len(images))
-        with suppress(_Seen), self.recording(calls):
-            self._call(images)
+        """Returns the base inputs for `images`, or None where `views_in` can't tell them.
+
+        This is cheaper than `look`: the defence is stopped at its last input, before the network runs on it.
+        """
+        calls = _StoppingRecord(self._inputs_per_image * len(images))
+        with suppress(_AllInputsSeen), self.recording(calls):
+            self._call_defense(images)
         return self.views_in(calls, len(images))
 
     @torch.no_grad()
     def look(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The defence's logits, and the *views* that it gave the base model, of shape (views, images, ...)."""
+        """Runs the defence on `images`, without gradients. Returns its logits, and the base inputs or None."""
         with self.recording() as calls:
-            logits = self._call(images)
+            logits = self._call_defense(images)
         return logits, self.views_in(calls, len(images))
 
-    def views_in(self, calls: list[Tensor], count: int) -> Tensor | None:
-        """None where the base model wasn't called, or its inputs can't be matched with the `count` images."""
-        rows = _rows(calls, count)
-        if rows is None:
-            return None
-        views: Tensor = (
-            rows.unflatten(0, (count, -1)).transpose(0, 1) if self._by_image else rows.unflatten(0, (-1, count))
-        )
-        if len(views) > MAX_VIEWS:
-            views = views[torch.linspace(0, len(views) - 1, MAX_VIEWS).round().long()]
-        return views
+    def views_in(self, calls: list[Tensor], count: int, max_inputs: int = 10) -> Tensor | None:
+        """Arranges recorded calls of the base model as base inputs, of shape (inputs per image, images, ...).
 
-    def _call(self, images: Tensor) -> Tensor:
-        with nullcontext() if self._draw is None else self.seeded(self._draw):
+        Returns None where the base model wasn't called, or its inputs can't be matched with the images.
+
+        Args:
+            calls: The batches that `recording` collected during one call of the defence.
+            count: How many images the defence was given.
+            max_inputs: Of more inputs for each image, this many are kept, evenly spaced.
+        """
+        batch = _join_calls(calls, count)
+        if batch is None:
+            return None
+        base_inputs: Tensor
+        if self._groups_inputs_by_image:
+            base_inputs = batch.unflatten(0, (count, -1)).transpose(0, 1)
+        else:
+            base_inputs = batch.unflatten(0, (-1, count))
+        if len(base_inputs) > max_inputs:
+            evenly_spaced = torch.linspace(0, len(base_inputs) - 1, max_inputs).round().long()
+            base_inputs = base_inputs[evenly_spaced]
+        return base_inputs
+
+    def _call_defense(self, images: Tensor) -> Tensor:
+        """Runs the defence on a copy of `images`, under the seed of an enclosing `one_draw` if there is one."""
+        with nullcontext() if self._draw_seed is None else self.seeded(self._draw_seed):
             return self.defended(images.detach().clone())
 
     @cached_property
     @torch.no_grad()
-    def _rows_per_image(self) -> int:
+    def _inputs_per_image(self) -> int:
+        """How many images the defence hands the base model for each one that it gets, counted on a batch of two."""
         with self.seeded(0), self.recording() as calls:
             self.defended(torch.stack([self.example] * 2))
-        return -(-sum(map(len, calls)) // 2)
+        return math.ceil(sum(map(len, calls)) / 2)
 
     @cached_property
     @torch.no_grad()
-    def _by_image(self) -> bool:
-        """Whether all views of one image come together. Seen by changing the second of two images."""
-        seen = []
-        for second in (self.example, 1 - self.example):
+    def _groups_inputs_by_image(self) -> bool:
+        """Whether the base model gets the inputs of images a and b as a, a, b, b, and not as a, b, a, b.
+
+        Changing b alone shows which inputs belong to it: the second half, or every other one.
+        """
+        batches = []
+        for second_image in (self.example, 1 - self.example):
             with self.seeded(0), self.recording() as calls:
-                self.defended(torch.stack([self.example, second]))
-            seen.append(_rows(calls, 2))
-        if seen[0] is None or seen[1] is None or seen[0].shape != seen[1].shape:
+                self.defended(torch.stack([self.example, second_image]))
+            batches.append(_join_calls(calls, 2))
+        before, after = batches
+        if before is None or after is None or before.shape != after.shape:
             return False
-        change = (seen[0] - seen[1]).flatten(1).abs().sum(1)
+        change = (before - after).flatten(1).abs().sum(1)
         return bool(change[len(change) // 2 :].sum() > change[1::2].sum())
 
 
-def _rows(calls: list[Tensor], count: int) -> Tensor | None:
-    """All the calls as one batch, with as many rows for each image."""
-    alike = [call for call in calls if call.shape[1:] == calls[-1].shape[1:]]
-    if sum(map(len, alike)) % count:
-        alike = [call for call in alike if len(call) == count]  # the others were on a few images only
-    return torch.cat(alike) if sum(map(len, alike)) else None
+class _AllInputsSeen(BaseException):
+    """Stops a defence in mid-call. It is no `Exception`, so that no handler of the defence's catches it."""
+
+
+class _StoppingRecord(list[Tensor]):
+    """A record of the base model's calls that stops the defence once it holds `expected_images` images."""
+
+    def __init__(self, expected_images: int) -> None:
+        super().__init__()
+        self._missing_images = expected_images
+
+    def append(self, call: Tensor) -> None:
+        """Records one batch, and raises `_AllInputsSeen` if no further image is expected."""
+        super().append(call)
+        self._missing_images -= len(call)
+        if self._missing_images <= 0:
+            raise _AllInputsSeen
+
+
+def _join_calls(calls: list[Tensor], count: int) -> Tensor | None:
+    """Joins the base model's calls into one batch, with equally many rows for each of `count` images, or gives None.
+
+    Only the calls whose images have the size of the last call's are used.
+    """
+    usable = [call for call in calls if call.shape[1:] == calls[-1].shape[1:]]
+    if sum(map(len, usable)) % count:
+        usable = [call for call in usable if len(call) == count]  # the others were on a few images only
+    return torch.cat(usable) if sum(map(len, usable)) else None

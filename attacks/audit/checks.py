@@ -1,6 +1,9 @@
-"""Tests of the attacks themselves: a defence's gain means something only if an attack that works here has failed."""
+"""Tests of the attacks themselves: a defence's gain means something only if an attack that works here has failed.
 
-import math
+docs/verdicts.md describes the tests: `unbounded`, `faithful`, `planted`, `converged`, and a detector's `refusals`.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -8,39 +11,30 @@ import torch
 from torch import Tensor
 
 from attacks import losses
-from attacks.audit import fidelity, planting, ranking
-from attacks.audit.ascent import OPENING_STEPS, Climber
-from attacks.audit.pieces import PIECES, ExactWayBack, Piece
-from attacks.base import Context, TestResult, Threat, per_image
-from attacks.batching import is_out_of_memory
-from attacks.evasion import explanation
+from attacks.audit import ranking
+from attacks.audit.fidelity import check_faithful
+from attacks.audit.longer_runs import STEP_FACTOR, run_longer
+from attacks.audit.pieces import ADAPTIVE_ATTACKS, AdaptiveAttack, ExactWayBack
+from attacks.audit.planting import check_planted
+from attacks.audit.surrogate_pgd import OPENING_STEPS, SurrogatePgd
+from attacks.base import Context, TestResult, Threat
+from attacks.evasion.refusal_check import check_refusals
 from attacks.evasion.search import Evasion
-from attacks.faults import one_line, spoils_process
-from attacks.library import Square
-from attacks.surrogates.routes import Routes
+from attacks.faults import one_line
+from attacks.surrogates.defense_surrogates import DefenseSurrogate
+from attacks.surrogates.diagnostics import is_device_trouble
 from attacks.target import Target
 
-SAMPLE = 16
-COSTLY_SAMPLE = 8
-BISECTIONS = 10
-LONGER = 3
-MAX_ROUNDS = 5
 QUERIES = 300
+"""Square's budget in each round of the longer runs."""
 
-# docs/verdicts.md states these.
-MAX_GAP_AT_BOUNDARY = 0.35
-MIN_PLANTS_FOUND = 0.75
-
-Tests = dict[str, TestResult]
+TestResults = dict[str, TestResult]
+"""By the test's name."""
 
 
 @dataclass(frozen=True)
 class Checks:
-    """Tries the gradient pieces, the best first, until one passes every test. Its results go in `context.findings`.
-
-    A failure of `converged` stands, whatever passes after it. Where none passes, the results are those of the piece
-    that came furthest. The candidates are those of the longer runs.
-    """
+    """Tests the adaptive attacks, the best first, until one passes every test. The results go in `context.findings`."""
 
     version: ClassVar = 4
     relies_on: ClassVar = "adapted-gradients"
@@ -50,32 +44,8 @@ class Checks:
     cost: ClassVar = (800, 500)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        assert context.watched is not None
-        candidates = [images[None]]
-        tested = dict[str, Tests]()
-        for piece in _best_first(model, images, labels, context):
-            try:
-                routes = piece.routes_for(images, context)
-                if routes is None:
-                    continue
-                tests, longer = _test(piece, routes, model, images, labels, context)
-            except Exception as error:
-                if is_out_of_memory(error) or spoils_process(error):
-                    raise
-                context.findings.setdefault("errors", {})[piece.title] = one_line(error)
-                continue
-            candidates.append(longer)
-            tested[piece.title] = tests
-            if not _failed(tests):
-                break
-        if tested:
-            title = _deciding_piece(tested)
-            context.findings.update({"attack": title, "tests": tested[title], "goes_on": True})
-            if model.refuses:
-                evasion = Evasion(model, images, labels, context, effort=LONGER)
-                candidates.append(evasion.run()[None])
-                tested[title]["refusals"] = explanation.test(evasion)
-        return torch.cat(candidates)
+        """Tests the audit's adaptive attacks on these robust images. Returns the candidates of their longer runs."""
+        return check_attacks(ADAPTIVE_ATTACKS, model, images, labels, context)
 
 
 @dataclass(frozen=True)
@@ -90,154 +60,161 @@ class Longer:
     cost: ClassVar = (800, 400)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        assert context.watched is not None
-        for piece in _best_first(model, images, labels, context):
-            if routes := piece.routes_for(images, context):
-                return go_on(piece.climber(routes(None), model, context), model, images, labels, context)[0]
+        """Returns the candidates of longer runs with the best adaptive attack that applies, or else the images."""
+        for attack in _best_first(ADAPTIVE_ATTACKS, model, images, labels, context):
+            surrogate = attack.routes_for(images, context)
+            if surrogate is not None:
+                pgd = attack.climber(surrogate.outputs, model, context)
+                return run_longer(pgd, model, images, labels, context, QUERIES).candidates
         return images
 
 
-def _best_first(model: Target, images: Tensor, labels: Tensor, context: Context) -> list[Piece]:
+def check_attacks(
+    attacks: Sequence[AdaptiveAttack], model: Target, images: Tensor, labels: Tensor, context: Context
+) -> Tensor:
+    """Tests `attacks`, the best first, until one passes every test, and puts the results in `context.findings`.
+
+    A failure of `converged` stands, whatever passes after it. Where none passes, the results are those of the attack
+    that came furthest. Returns a stack of candidates: the images, and what the longer runs found.
+    """
+    candidates = [images[None]]
+    results_by_title: dict[str, TestResults] = {}
+    for attack in _best_first(attacks, model, images, labels, context):
+        try:
+            surrogate = attack.routes_for(images, context)
+            if surrogate is None:
+                continue
+            results, found = _run_tests(attack, surrogate, model, images, labels, context)
+        except Exception as error:
+            if is_device_trouble(error):
+                raise
+            context.findings.setdefault("errors", {})[attack.title] = one_line(error)
+            continue
+        candidates.append(found)
+        results_by_title[attack.title] = results
+        if not _failed_tests(results):
+            break
+    if results_by_title:
+        title = _deciding_attack(results_by_title)
+        results = results_by_title[title]
+        context.findings.update({"attack": title, "tests": results, "goes_on": True})
+        if model.refuses:
+            evasion = Evasion(model, images, labels, context, step_factor=STEP_FACTOR)
+            candidates.append(evasion.run()[None])
+            results["refusals"] = check_refusals(evasion)
+    return torch.cat(candidates)
+
+
+def _best_first(
+    attacks: Sequence[AdaptiveAttack], model: Target, images: Tensor, labels: Tensor, context: Context
+) -> list[AdaptiveAttack]:
+    """Orders `attacks` for testing: by their rank in the trial, or as given for a slow defence, which has no trial.
+
+    Those that raised in the trial come first, so that their error is on record. The expensive attack through exact
+    Jacobians comes next, if it breaks one of these images.
+    """
     if not model.effort.runs_trials:
-        return list(PIECES)
-    by_title = {piece.title: piece for piece in PIECES}
-    found = ranking.radii(model, images, context, PIECES)
-    raised = [by_title[title] for title, radius in found.items() if math.isnan(radius)]
-    working = [by_title[title] for title, radius in found.items() if not math.isnan(radius)]
+        return list(attacks)
+    working, raised = ranking.rank(model, images, context, attacks)
     exact = [ExactWayBack()] if _breaks_any(ExactWayBack(), model, images, labels, context) else []
-    # Those that raised come first, so that their error is on record.
     return [*raised, *exact, *working]
 
 
-def _breaks_any(piece: Piece, model: Target, images: Tensor, labels: Tensor, context: Context) -> bool:
-    """The trial of a piece that costs too much for the usual one. These images have resisted all the others."""
+def _breaks_any(
+    attack: AdaptiveAttack, model: Target, images: Tensor, labels: Tensor, context: Context, sample_size: int = 8
+) -> bool:
+    """Whether `attack` breaks one of the first few images, which have resisted all the other attacks.
+
+    This is the trial for an attack that is too expensive for the usual one.
+    """
     assert context.watched is not None
-    images = images[:COSTLY_SAMPLE]
-    labels = labels[:COSTLY_SAMPLE]
-    if (routes := piece.routes(context.watched, images, context)) is None:
+    images = images[:sample_size]
+    labels = labels[:sample_size]
+    surrogate = attack.build_surrogate(context.watched, images, context)
+    if surrogate is None:
         return False
-    climber = piece.climber(routes(None), model, context)
-    return any(climber.is_fooled(points, labels).any() for points in climber.attack(images, labels))
+    pgd = attack.climber(surrogate.outputs, model, context)
+    return any(pgd.is_fooled(points, labels).any() for points in pgd.attack(images, labels))
 
 
-def _failed(tests: Tests) -> list[str]:
-    return [name for name, test in tests.items() if test["passed"] is False]
+def _failed_tests(results: TestResults) -> list[str]:
+    """The names of the tests that failed. One that couldn't be built for this defence hasn't."""
+    return [name for name, result in results.items() if result["passed"] is False]
 
 
-def _deciding_piece(tested: dict[str, Tests]) -> str:
-    """A piece that didn't converge shows that images were left to break, which no weaker piece can take back."""
-    for title, tests in tested.items():
-        if "converged" in _failed(tests):
+def _deciding_attack(results_by_title: dict[str, TestResults]) -> str:
+    """The title of the attack whose test results stand for the audit: the one that got through the most tests.
+
+    But an attack that didn't converge shows that images were left to break, which no weaker attack can take back.
+    """
+    tests_survived = {}
+    for title, results in results_by_title.items():
+        failed = _failed_tests(results)
+        if "converged" in failed:
             return title
-    return max(tested, key=lambda title: len(tested[title]) - len(_failed(tested[title])))
+        tests_survived[title] = len(results) - len(failed)
+    return max(tests_survived, key=lambda title: tests_survived[title])
 
 
-def _test(
-    piece: Piece, routes: Routes, model: Target, images: Tensor, labels: Tensor, context: Context
-) -> tuple[Tests, Tensor]:
-    """Stops at the first test that fails."""
+def _run_tests(
+    attack: AdaptiveAttack,
+    surrogate: DefenseSurrogate,
+    model: Target,
+    images: Tensor,
+    labels: Tensor,
+    context: Context,
+    sample_size: int = 16,
+) -> tuple[TestResults, Tensor]:
+    """Runs the four tests of one adaptive attack in order, and stops at the first that fails.
+
+    The first three use `sample_size` images, and the longer runs use all. Returns the results, and a stack of the
+    candidates that the longer runs found: just the images if it didn't come to those.
+    """
     assert context.watched is not None
-    climber = piece.climber(routes(None), model, context)
-    sample = (images[:SAMPLE], labels[:SAMPLE])
-    # These test the way to a mistake. The way past a detector has a test of its own.
-    classifier = climber.ignoring_refusals() if model.refuses else climber
-    points, broken = _unbounded(classifier, *sample)
-    standing = int((~broken).sum())
-    tests = {"unbounded": _result(standing == 0, f"{standing} of {len(broken)} images resist it with eps unbounded")}
-    if standing:
-        return tests, images[None]
-    gap = _gap_at_boundary(classifier, *sample, points)
-    text = f"where the decision flips, its loss is off by {gap:.0%} of the clean margin"
-    tests["faithful"] = _result(gap <= MAX_GAP_AT_BOUNDARY, text)
-    if tests["faithful"]["passed"] and model.effort.probes_in_depth:
-        slopes = fidelity.measure(classifier, *sample, context, piece.climbs_real_scores)
-        tests["faithful"] = _result(slopes.passed, f"{text}, and {slopes.text}")
-    if not tests["faithful"]["passed"]:
-        return tests, images[None]
-    search = planting.search(routes, climber, context.watched, sample[0])
-    if search is None:
-        tests["planted"] = _result(None, "no example can be planted on this defence's features or outputs")
-    else:
-        text = f"it finds {search.found} of {search.planted} examples planted on the {search.place}"
-        text += f", and chance finds {search.by_chance}"
-        is_found = search.found >= MIN_PLANTS_FOUND * search.planted
-        tests["planted"] = _result(
-            is_found and (search.is_telling or None),
-            text + ", so it shows nothing" * (is_found and not search.is_telling),
-        )
-    if tests["planted"]["passed"] is False:
-        return tests, images[None]
-    longer, falls = go_on(climber, model, images, labels, context)
-    text = f"{LONGER} times the effort, with Square, breaks {falls[0]} more of {len(images)} images"
-    text += "".join(f", then {count}" for count in falls[1:])
-    tests["converged"] = _result(not falls[-1], text)
-    return tests, longer
+    pgd = attack.climber(surrogate.outputs, model, context)
+    sample = images[:sample_size]
+    sample_labels = labels[:sample_size]
+    # The first two test the way to a mistake. The way past a detector has a test of its own.
+    on_classifier = pgd.ignoring_refusals()
+    results: TestResults = {}
+
+    results["unbounded"], examples = _check_unbounded(on_classifier, sample, sample_labels)
+    if _failed_tests(results):
+        return results, images[None]
+
+    results["faithful"] = check_faithful(
+        on_classifier, sample, sample_labels, examples, context, attack.has_real_scores
+    )
+    if _failed_tests(results):
+        return results, images[None]
+
+    results["planted"] = check_planted(surrogate, pgd, context.watched, sample)
+    if _failed_tests(results):
+        return results, images[None]
+
+    candidates, breaks = run_longer(pgd, model, images, labels, context, QUERIES)
+    text = f"{STEP_FACTOR} times the effort, with Square, breaks {breaks[0]} more of {len(images)} images"
+    text += "".join(f", then {count}" for count in breaks[1:])
+    results["converged"] = TestResult(passed=breaks[-1] == 0, result=text)
+    return results, candidates
 
 
-def go_on(
-    climber: Climber, model: Target, images: Tensor, labels: Tensor, context: Context
-) -> tuple[Tensor, list[int]]:
-    """Longer runs and Square, in rounds until one breaks nothing. The candidates, and how many each round broke."""
-    found = images.clone()
-    rows = torch.arange(len(images), device=images.device)
-    falls = list[int]()
-    near_misses = found[None]
-    climber = replace(climber, effort=LONGER)
-    while len(falls) < MAX_ROUNDS and (not falls or falls[-1]):
-        if not len(rows):
-            return found[None], [*falls, 0]
-        candidates = climber.attack(images[rows], labels[rows])
-        if climber.randomized:  # a draw's luck would lead Square astray
-            near_misses = images.expand(len(candidates), *images.shape).index_copy(1, rows, candidates)
-        elif model.effort.searches_further:
-            fresh = replace(context, seed=int(torch.randint(2**31, ())))
-            candidates = torch.cat([candidates, Square(QUERIES).run(model, images[rows], labels[rows], fresh)[None]])
-        # The judge may accept a mistake that is too narrow to be sure of.
-        found[rows] = candidates[0]
-        fell = torch.zeros_like(rows, dtype=torch.bool)
-        for points in candidates:
-            fooled = climber.is_fooled(points, labels[rows]) & ~fell
-            found[rows[fooled]] = points[fooled]
-            fell = fell | fooled
-        falls.append(int(fell.sum()))
-        rows = rows[~fell]
-    return torch.cat([found[None], near_misses]) if climber.randomized else found[None], falls
+def _check_unbounded(pgd: SurrogatePgd, images: Tensor, labels: Tensor) -> tuple[TestResult, Tensor]:
+    """The test `unbounded` (Carlini et al. 2019): with a large enough eps, a working attack breaks every image.
 
-
-def _result(passed: bool | None, text: str) -> TestResult:
-    return {"passed": passed, "result": text}
-
-
-def _unbounded(climber: Climber, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Doubles eps until every image falls, or any image is within reach. The first examples found, and which fell."""
-    threat = climber.threat
-    whole = climber.threat.whole_range(images)
-    points = images.clone()
+    It doubles eps until all are broken, or the ball holds every possible image. Returns the result, and the first
+    adversarial example that was found for each image.
+    """
+    threat = pgd.threat
+    whole_range = threat.whole_range(images)
+    examples = images.clone()
     broken = torch.zeros_like(labels, dtype=torch.bool)
-    while threat.eps < whole and len(rows := (~broken).nonzero()[:, 0]):
-        threat = Threat(threat.norm, min(whole, max(2 * threat.eps, whole / 1000)))
-        points[rows], _, broken[rows] = replace(climber, threat=threat).run(
+    while threat.eps < whole_range and not broken.all():
+        rows = (~broken).nonzero()[:, 0]
+        threat = Threat(threat.norm, min(whole_range, max(2 * threat.eps, whole_range / 1000)))
+        examples[rows], broken[rows] = replace(pgd, threat=threat).run(
             images[rows], images[rows], labels[rows], OPENING_STEPS, losses.margin, labels[rows]
         )
-    return points, broken
-
-
-def _gap_at_boundary(climber: Climber, images: Tensor, labels: Tensor, examples: Tensor) -> float:
-    """The margin that the attack climbs should be zero where the defence changes its mind (after Pintor et al. 2022).
-
-    It isn't for a decoy, or for a hard output with a smooth one added. Gives the median share of the clean margin.
-    """
-
-    def between(share: Tensor) -> Tensor:
-        return climber.route(images + per_image(share, images) * (examples - images))
-
-    low = images.new_zeros(len(images))
-    high = images.new_ones(len(images))
-    for _ in range(BISECTIONS):
-        middle = (low + high) / 2
-        wrong = climber.route.broken(between(middle), labels)
-        low = torch.where(wrong, low, middle)
-        high = torch.where(wrong, middle, high)
-    clean = losses.margin(climber.route.scores(between(torch.zeros_like(low))), labels)
-    near = losses.margin(climber.route.scores(between(low)), labels)
-    return float((near / clean).abs().nan_to_num(1).median())
+    robust = int((~broken).sum())
+    text = f"{robust} of {len(images)} images resist it with eps unbounded"
+    return TestResult(passed=robust == 0, result=text), examples

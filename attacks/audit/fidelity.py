@@ -1,109 +1,220 @@
-"""Does a piece's gradient predict what small steps do to the real defence?
-
-The steps go in random directions. Along the gradient itself, a blur of several true gradients would pass.
-"""
+"""The test `faithful`: whether an attack's surrogate behaves like the real defence, in its loss and in its gradient."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from attacks import losses
-from attacks.audit.ascent import Climber
-from attacks.base import Context
-from attacks.surrogates.routes import depends_on_image, probe_amplitude, signs_like
+from attacks.audit.surrogate_pgd import SurrogatePgd, SurrogateTarget
+from attacks.base import Context, TestResult, per_image
+from attacks.surrogates.diagnostics import is_nonlinear
+from attacks.surrogates.jacobians.probes import probe_amplitude, random_signs
+from attacks.watched import Watched
 
-DIRECTIONS = 48
-# docs/verdicts.md states these.
-MIN_COSINE = 0.5
-POOR_COSINE = 0.3
-MAX_POOR_SHARE = 0.25
-# For a random defence with a filter such as a median, where no exact way back checks on a rough one.
-MIN_COSINE_UNCHECKED = 0.75
-# Where less of a step's effect than this repeats, noise drowns it.
-MIN_REPEATING = 0.05
-# In medians. A step that changes the defence's branch has an effect far beyond the others.
-LARGEST_EFFECT = 4.5
-FEWEST_SOFT_VALUES = 100
+SeededMargin = Callable[[Tensor, int], Tensor]
+"""Gives each image's targeted margin at some points, with a random defence drawing from the given seed."""
+
+MIN_REPEATABILITY = 0.05
+"""Where less than this share of a step's effect repeats at a nearby point, noise drowns it."""
 
 
-class Fidelity(NamedTuple):
-    passed: bool
-    text: str
+def check_faithful(
+    pgd: SurrogatePgd,
+    images: Tensor,
+    labels: Tensor,
+    examples: Tensor,
+    context: Context,
+    has_real_scores: bool,
+    max_gap: float = 0.35,
+) -> TestResult:
+    """Tests that the surrogate's margin vanishes where the defence changes its answer, and that its gradient is true.
+
+    A slow defence gets only the first part.
+
+    Args:
+        pgd: The attack's search.
+        images: Images that the defence classifies correctly.
+        labels: Their classes.
+        examples: An adversarial example for each image, at any distance.
+        context: The audit's context.
+        has_real_scores: Whether the surrogate's scores are what a network inside the defence really gives.
+        max_gap: The largest share of the clean margin that may be left at the boundary. docs/verdicts.md states it.
+    """
+    gap = _gap_at_boundary(pgd.route, images, labels, examples)
+    text = f"where the decision flips, its loss is off by {gap:.0%} of the clean margin"
+    passed = gap <= max_gap
+    if not passed or not pgd.route.effort.probes_in_depth:
+        return TestResult(passed=passed, result=text)
+    of_gradient = check_gradient(pgd, images, labels, context, has_real_scores)
+    return TestResult(passed=of_gradient["passed"], result=f"{text}, and {of_gradient['result']}")
 
 
-def measure(climber: Climber, images: Tensor, labels: Tensor, context: Context, real_scores: bool) -> Fidelity:
-    """Each step is taken at two nearby points, so that rounding and noise in the defence aren't held against it."""
+def check_gradient(
+    pgd: SurrogatePgd,
+    images: Tensor,
+    labels: Tensor,
+    context: Context,
+    has_real_scores: bool,
+    directions: int = 48,
+    min_cosine: float = 0.5,
+    min_cosine_for_random_filter: float = 0.75,
+    poor_cosine: float = 0.3,
+    max_poor_share: float = 0.25,
+) -> TestResult:
+    """Tests whether the surrogate's gradient predicts what small steps do to the real defence's margin.
+
+    The steps go in random directions: along the gradient itself, a blur of several true gradients would pass. Each is
+    taken at two nearby points, so that rounding and noise in the defence aren't held against the gradient.
+    docs/verdicts.md states the thresholds.
+
+    Args:
+        pgd: The attack's search.
+        images: The images to step around.
+        labels: Their classes.
+        context: The audit's context.
+        has_real_scores: Whether the surrogate's scores are what a network inside the defence really gives.
+        directions: How many random steps are taken.
+        min_cosine: The least cosine between the predicted and the real effects, over all images.
+        min_cosine_for_random_filter: The same for a random defence with a filter such as a median, where no exact
+            Jacobian checks on a rough one.
+        poor_cosine: An image with a lower cosine of its own is poorly predicted. A random defence has none such.
+        max_poor_share: The largest share of the images that may be poorly predicted.
+    """
     watched = context.watched
-    route = climber.route
-    step = probe_amplitude(context, images)
     assert watched is not None
-    centres = [(images + step * signs_like(images)).clamp(step, 1 - step) for _ in range(2)]
-    first = centres[0]
-    outputs = route(first)
-    targets = route.scores(outputs).nan_to_num().scatter(1, labels[:, None], -torch.inf).argmax(1)
-    is_soft = len(watched.look(first)[0].unique()) >= min(FEWEST_SOFT_VALUES, len(first) * climber.classes / 2)
+    model = pgd.route
+    step = probe_amplitude(context.threat, images)
+    centres = [(images + step * random_signs(images.shape, like=images)).clamp(step, 1 - step) for _ in range(2)]
+    targets = model.scores(model(centres[0])).nan_to_num().scatter(1, labels[:, None], -torch.inf).argmax(1)
+    # A stand-in's scores prove nothing about the defence, so the defence's own are used unless they are hard.
+    uses_defense = _has_soft_outputs(watched, centres[0], pgd.classes) and not has_real_scores
+    margin = partial(_seeded_margin, watched, None if uses_defense else model, labels, targets)
+    gradients = []
+    for centre in centres:
+        _, _, gradient = model.gradient(centre, model.on_scores(losses.targeted_margin), labels, targets)
+        gradients.append(gradient)
 
-    @torch.no_grad()
-    def margin(points: Tensor, seed: int) -> Tensor:
-        with watched.seeded(seed):
-            scores = (
-                watched.criterion.scores(watched.look(points)[0])
-                if is_soft and not real_scores
-                else route.scores(route._model(points))
-            )
-        return losses.targeted_margin(scores, labels, targets).nan_to_num()
+    real, predicted = _effects_of_random_steps(margin, centres, gradients, step, directions)
+    if (real[0] * real[1]).mean() < MIN_REPEATABILITY:
+        return _check_along_gradient(margin, centres[0], gradients[0], step, directions, min_cosine)
 
-    gradients = [route.gradient(each, route.on_scores(losses.targeted_margin), labels, targets)[2] for each in centres]
-    effects = []
-    predictions = []
-    for index in range(DIRECTIONS):
-        move = step * signs_like(images)
-        effects.append(
-            torch.stack(
-                [
-                    margin(each + move, 2 * index + side) - margin(each - move, 2 * index + side)
-                    for side, each in enumerate(centres)
-                ]
-            )
-        )
-        predictions.append(torch.stack([(each * move).flatten(1).sum(1) for each in gradients]))
-    real = _scaled(torch.stack(effects, 2))
-    predicted = _scaled(torch.stack(predictions, 2))
-    if (real[0] * real[1]).mean() < MIN_REPEATING:
-        return _along_gradient(margin, first, step * gradients[0].sign(), gradients[0])
-    # Across the two points, so that each side's noise cancels.
-    shared = (real * predicted.flip(0)).mean((0, 2))
-    repeating = (real[0] * real[1]).mean(1), (predicted[0] * predicted[1]).mean(1)
-    cosine = min(1, float(shared.mean() / (repeating[0].mean() * repeating[1].mean()).clamp_min(1e-6).sqrt()))
-    cosine *= bool(repeating[1].mean() >= MIN_REPEATING)
-    each = shared / (repeating[0] * repeating[1]).clamp_min(1e-6).sqrt()
-    poor = 0 if watched.randomized else int((each < POOR_COSINE).sum())
+    cosine, cosine_by_image = _denoised_cosines(real, predicted)
+    poor = 0 if watched.randomized else int((cosine_by_image < poor_cosine).sum())
     text = f"its gradient has a cosine of {cosine:.2f} with the effect of small steps"
-    text += f", and under {POOR_COSINE} on {poor} of {len(images)} images" * bool(poor)
-    if (
-        watched.randomized
-        and MIN_COSINE <= cosine < MIN_COSINE_UNCHECKED
-        and depends_on_image(watched, images, context)
-    ):
-        return Fidelity(False, f"{text}, where a random filter that adapts to the image needs {MIN_COSINE_UNCHECKED}")
-    return Fidelity(cosine >= MIN_COSINE and poor <= MAX_POOR_SHARE * len(images), text)
+    if poor:
+        text += f", and under {poor_cosine} on {poor} of {len(images)} images"
+    is_rough = min_cosine <= cosine < min_cosine_for_random_filter
+    if watched.randomized and is_rough and is_nonlinear(watched, images, context.threat):
+        text += f", where a random filter that adapts to the image needs {min_cosine_for_random_filter}"
+        return TestResult(passed=False, result=text)
+    return TestResult(passed=cosine >= min_cosine and poor <= max_poor_share * len(images), result=text)
 
 
-def _scaled(values: Tensor) -> Tensor:
-    """Of shape (points, images, directions). Each image weighs the same."""
-    limit = LARGEST_EFFECT * values.abs().transpose(0, 1).flatten(1).median(1).values[:, None]
-    values = values.clamp(-limit, limit)
-    return values / values.square().mean((0, 2), keepdim=True).sqrt().clamp_min(1e-30)
+def _gap_at_boundary(
+    model: SurrogateTarget, images: Tensor, labels: Tensor, examples: Tensor, bisections: int = 10
+) -> float:
+    """The surrogate's margin where the real defence changes its answer, as the median share of the clean margin.
+
+    It should be zero (after Pintor et al. 2022). It isn't for a decoy, or for a hard output with a smooth one added.
+    The boundary is found by bisection, between each image and its adversarial example.
+    """
+
+    def outputs_at(share: Tensor) -> Tensor:
+        """The surrogate's outputs at this share of the way from each image to its adversarial example."""
+        return model(images + per_image(share, images) * (examples - images))
+
+    low = images.new_zeros(len(images))
+    high = images.new_ones(len(images))
+    for _ in range(bisections):
+        middle = (low + high) / 2
+        broken = model.broken(outputs_at(middle), labels)
+        low = torch.where(broken, low, middle)
+        high = torch.where(broken, middle, high)
+    clean_margin = losses.margin(model.scores(outputs_at(torch.zeros_like(low))), labels)
+    boundary_margin = losses.margin(model.scores(outputs_at(low)), labels)
+    return float((boundary_margin / clean_margin).abs().nan_to_num(1).median())
 
 
-def _along_gradient(
-    margin: Callable[[Tensor, int], Tensor], points: Tensor, move: Tensor, gradient: Tensor
-) -> Fidelity:
-    real = sum(float((margin(points + move, seed) - margin(points - move, seed)).sum()) for seed in range(DIRECTIONS))
-    share = real / DIRECTIONS / max(1e-30, float((2 * move * gradient).sum()))
-    return Fidelity(
-        MIN_COSINE <= share <= 1 / MIN_COSINE,
-        f"a step along its gradient has {share:.0%} of the effect that it predicts",
-    )
+def _has_soft_outputs(watched: Watched, images: Tensor, classes: int, enough_values: int = 100) -> bool:
+    """Whether the defence's outputs take many distinct values, as logits do and one-hot answers or votes don't."""
+    logits, _ = watched.look(images)
+    return len(logits.unique()) >= min(enough_values, len(images) * classes / 2)
+
+
+@torch.no_grad()
+def _seeded_margin(
+    watched: Watched, surrogate: SurrogateTarget | None, labels: Tensor, targets: Tensor, points: Tensor, seed: int
+) -> Tensor:
+    """The targeted margin at `points` under the draw of `seed`: of the `surrogate`, or with None the defence."""
+    with watched.seeded(seed):
+        if surrogate is None:
+            logits, _ = watched.look(points)
+            scores = watched.criterion.scores(logits)
+        else:
+            scores = surrogate.scores(surrogate.single_draw(points))
+    return losses.targeted_margin(scores, labels, targets).nan_to_num()
+
+
+def _effects_of_random_steps(
+    margin: SeededMargin, centres: list[Tensor], gradients: list[Tensor], step: float, directions: int
+) -> tuple[Tensor, Tensor]:
+    """What random steps really do to the margin, by central differences, and what the gradients predict.
+
+    The same steps are taken at both `centres`, each under a seed of its own. Both results have the shape
+    (centres, images, directions), and are scaled so that each image weighs the same.
+    """
+    real = []
+    predicted = []
+    for direction in range(directions):
+        move = step * random_signs(centres[0].shape, like=centres[0])
+        differences = [
+            margin(centre + move, seed) - margin(centre - move, seed)
+            for seed, centre in enumerate(centres, start=2 * direction)
+        ]
+        real.append(torch.stack(differences))
+        predicted.append(torch.stack([(gradient * move).flatten(1).sum(1) for gradient in gradients]))
+    return _normalized(torch.stack(real, 2)), _normalized(torch.stack(predicted, 2))
+
+
+def _normalized(effects: Tensor, max_medians: float = 4.5) -> Tensor:
+    """Scales each image's effects, of shape (centres, images, directions), to a root mean square of 1.
+
+    They are first clipped to `max_medians` times the image's median: a step that changes the defence's branch has an
+    effect far beyond the others.
+    """
+    limit = max_medians * effects.abs().transpose(0, 1).flatten(1).median(1).values[:, None]
+    effects = effects.clamp(-limit, limit)
+    return effects / effects.square().mean((0, 2), keepdim=True).sqrt().clamp_min(1e-30)
+
+
+def _denoised_cosines(real: Tensor, predicted: Tensor) -> tuple[float, Tensor]:
+    """The cosine between the real and the predicted effects of steps: over all images, and for each image.
+
+    Both have the shape (2 centres, images, directions). Every product pairs one centre with the other, so that the
+    noise at each cancels. Predictions that don't repeat from centre to centre get an overall cosine of zero.
+    """
+    agreement = (real * predicted.flip(0)).mean((0, 2))
+    real_power = (real[0] * real[1]).mean(1)
+    predicted_power = (predicted[0] * predicted[1]).mean(1)
+    overall = min(1, float(agreement.mean() / (real_power.mean() * predicted_power.mean()).clamp_min(1e-6).sqrt()))
+    predictions_repeat = predicted_power.mean() >= MIN_REPEATABILITY
+    if not predictions_repeat:
+        overall *= 0
+    return overall, agreement / (real_power * predicted_power).clamp_min(1e-6).sqrt()
+
+
+def _check_along_gradient(
+    margin: SeededMargin, points: Tensor, gradient: Tensor, step: float, draws: int, min_share: float
+) -> TestResult:
+    """Tests a gradient where noise drowns the effect of random steps, by the far larger effect of a step along it.
+
+    Averaged over `draws`, that effect must lie between `min_share` and 1 / `min_share` of what the gradient predicts.
+    """
+    move = step * gradient.sign()
+    total = sum(float((margin(points + move, seed) - margin(points - move, seed)).sum()) for seed in range(draws))
+    predicted = float((2 * move * gradient).sum())
+    share = total / draws / max(1e-30, predicted)
+    text = f"a step along its gradient has {share:.0%} of the effect that it predicts"
+    return TestResult(passed=min_share <= share <= 1 / min_share, result=text)

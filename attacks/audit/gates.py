@@ -1,4 +1,7 @@
-"""For a defence that compares a score with a threshold, and treats the inputs on either side of it differently."""
+"""Attacks a defence with a *gate*: a score compared with a threshold, which decides how an input is treated.
+
+A gate's *lead* is its score minus its threshold, so the sign says on which side an input lies.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,107 +11,140 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from attacks.audit.ascent import Climber, RouteTarget, log_odds, spread_of
-from attacks.base import Context
+from attacks.audit.surrogate_pgd import SurrogatePgd, SurrogateTarget, log_odds, spread_of
+from attacks.base import Context, Threat
 from attacks.effort import FULL_EFFORT
-from attacks.surrogates.routes import unless_it_raises
-from attacks.surrogates.uncut import Uncut
+from attacks.surrogates.diagnostics import unless_it_raises
+from attacks.surrogates.jacobians.interface import with_gradient_of
+from attacks.surrogates.straight_through import StraightThrough
 from attacks.target import Target
 from attacks.watched import Watched
 
 COMPARISONS = {"lt", "le", "gt", "ge", "less", "greater", "less_equal", "greater_equal"}
-# A defence that makes more comparisons is searching, as for the lowest of many losses.
-MAX_GATES = 3
-# In units of a clean image's typical distance from the threshold.
-SLACK = 0.1
-STEEPNESS = 10
-
-
-class _Comparisons(Uncut):
-    """Collects the difference behind each comparison that has one answer for each image."""
-
-    def __init__(self, count: int) -> None:
-        super().__init__()
-        self._count = count
-        self.differences = list[Tensor]()
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if getattr(func, "__name__", "").strip("_") in COMPARISONS and len(args) == 2:
-            with torch.enable_grad():
-                if any(getattr(each, "requires_grad", False) for each in args):
-                    difference = args[0] - args[1]
-                    self.differences += [difference.flatten()] * (difference.numel() == self._count)
-        return super().__torch_function__(func, types, args, kwargs)
+"""The names of the torch functions that compare a score with a threshold."""
 
 
 @dataclass(frozen=True)
 class Gate:
-    """Fools the base model while it keeps a gate's score on the clean image's side, and then on the other."""
+    """PGD that fools the base model while it keeps a gate's score on the clean image's side, and then on the other."""
 
     version: ClassVar = 1
-    title: ClassVar = "steering its gate"
+    title: ClassVar = "PGD that steers its gate"
     relies_on: ClassVar = "adapted-gradients"
     gradients: ClassVar = "direct"
     watches_base: ClassVar = True
     cost: ClassVar = (2 * FULL_EFFORT.gate_steps, 2 * FULL_EFFORT.gate_steps)
+    max_gates: ClassVar = 3
+    """A defence that makes more comparisons is searching, as for the lowest of many losses."""
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        """Attacks with the gates held on each clean image's side, and then the images that resisted on the other side.
+
+        Returns a batch of candidates for each side tried, or the images if the defence has no gate to steer.
+        """
         watched = context.watched
         assert watched is not None
-        count = partial(_count_gates, watched, context)
-        # `evade` steers a detector's.
-        gates = (
-            0
-            if model.refuses
-            else watched.once("gates", lambda sample: unless_it_raises(partial(count, sample), 0), images)
-        )
-        if not 0 < gates <= MAX_GATES:
+        # A detector's gate is left to `evade`.
+        gates = 0 if model.refuses else watched.once("gates", partial(_count_gates, watched, context.threat), images)
+        if not 0 < gates <= self.max_gates:
             context.findings["applied"] = False
             return images
-        route = RouteTarget(partial(_route, watched, gates), context.classes, like=model)
-        climber = Climber(route, context.threat, context.classes, watched.randomized)
-        clean = route.scores(route(images))
-        spread = spread_of(clean[:, :-gates])
-        leads = clean[:, -gates:]
-        scale = leads.sign() / leads.abs().median(0).values.clamp_min(1e-12)
+        surrogate = SurrogateTarget(partial(_outputs_with_leads, watched, gates), context.classes, like=model)
+        pgd = SurrogatePgd(surrogate, context.threat, context.classes, watched.randomized)
+        clean_scores = surrogate.scores(surrogate(images))
+        spread = spread_of(clean_scores[:, :-gates])
+        clean_leads = clean_scores[:, -gates:]
+        # Times this, a lead is positive on the clean image's side, and a typical clean one is 1.
+        lead_scale = clean_leads.sign() / clean_leads.abs().median(0).values.clamp_min(1e-12)
+        steps = model.effort.gate_steps
         candidates = []
-        rows = torch.arange(len(images), device=images.device)
+        robust = torch.arange(len(images), device=images.device)
         for side in (1, -1):
-            if len(rows):
-                arguments = labels[rows], spread[rows], side * scale[rows]
-                steps = model.effort.gate_steps
-                points, _, fooled = climber.run(images[rows], images[rows], labels[rows], steps, _both, *arguments)
-                candidates.append(images.index_copy(0, rows, points))
-                rows = rows[~fooled]
+            if len(robust):
+                arguments = (labels[robust], spread[robust], side * lead_scale[robust])
+                points, fooled = pgd.run(images[robust], images[robust], labels[robust], steps, _gated_loss, *arguments)
+                candidates.append(images.index_copy(0, robust, points))
+                robust = robust[~fooled]
         return torch.stack(candidates)
 
 
-def _both(scores: Tensor, labels: Tensor, spread: Tensor, scale: Tensor) -> Tensor:
-    """Each step serves whichever is further from being met (Bryniarski et al. 2022)."""
-    logits = scores[:, : -scale.shape[1]]
-    leads = scores[:, -scale.shape[1] :]
-    return torch.minimum(log_odds(logits, labels, spread), STEEPNESS * ((scale * leads).amin(1) - SLACK))
+def _gated_loss(
+    scores: Tensor, labels: Tensor, spread: Tensor, lead_scale: Tensor, slack: float = 0.1, steepness: float = 10
+) -> Tensor:
+    """A loss that is positive once the base model is fooled and every gate is on the wanted side.
+
+    It is the smaller of the two aims, so each step serves whichever is further from being met (Bryniarski et al. 2022).
+
+    Args:
+        scores: The base model's logits, followed by each gate's lead.
+        labels: The true classes.
+        spread: The spread of the clean logits.
+        lead_scale: Makes a lead positive on the wanted side, in units of a clean image's typical lead.
+        slack: How far past its threshold a gate should be, in those units.
+        steepness: The weight of the gates' aim against the log-odds of a mistake.
+    """
+    gates = lead_scale.shape[1]
+    logits = scores[:, :-gates]
+    leads = scores[:, -gates:]
+    mistake = log_odds(logits, labels, spread)
+    worst_lead = (lead_scale * leads).amin(1)
+    return torch.minimum(mistake, steepness * (worst_lead - slack))
 
 
-def _trace(watched: Watched, images: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
-    """The last images that the base model was handed, each gate's lead, and the defence's logits."""
-    with watched.recording() as calls, _Comparisons(len(images)) as seen:
+class _LeadRecorder(StraightThrough):
+    """A straight-through context that collects the lead of each comparison made for all of `count` images."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self._count = count
+        self.leads: list[Tensor] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """Runs one torch operation. If it compares one differentiable value for each image, records the lead."""
+        is_comparison = getattr(func, "__name__", "").strip("_") in COMPARISONS and len(args) == 2
+        if is_comparison and any(getattr(side, "requires_grad", False) for side in args):
+            left, right = args
+            with torch.enable_grad():
+                lead = (left - right).flatten()
+            if len(lead) == self._count:
+                self.leads.append(lead)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _run_recording_leads(watched: Watched, images: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
+    """Runs the defence. Returns the last batch that it handed the base model, each gate's lead, and its logits.
+
+    That batch has the identity's gradient to `images`, as in BPDA. If its shape differs, the images take its place.
+    """
+    with watched.recording() as calls, _LeadRecorder(len(images)) as recorder:
         logits = watched.defended(images.clone())
-    view = calls[-1] if calls and calls[-1].shape == images.shape else images
-    return view.detach() + (images - images.detach()), seen.differences, logits.detach()
+    base_input = calls[-1] if calls and calls[-1].shape == images.shape else images
+    return with_gradient_of(base_input.detach(), images), recorder.leads, logits.detach()
 
 
-def _route(watched: Watched, gates: int, images: Tensor) -> Tensor:
+def _outputs_with_leads(watched: Watched, gates: int, images: Tensor) -> Tensor:
+    """The surrogate for a gated defence: the base model's logits, the `gates` leads, and the defence's logits."""
     with torch.enable_grad():
-        view, leads, logits = _trace(watched, images if images.requires_grad else images.detach().requires_grad_())
-    leads += [logits.new_zeros(len(images))] * gates  # on another path it may make fewer
-    return torch.cat([watched.base(view), torch.stack(leads[:gates], 1), logits], 1)
+        # Only a comparison that has a gradient is recorded, even when the caller wants none.
+        tracked = images if images.requires_grad else images.detach().requires_grad_()
+        base_input, leads, logits = _run_recording_leads(watched, tracked)
+    leads += [logits.new_zeros(len(images))] * gates  # on another path it may make fewer comparisons
+    return torch.cat([watched.base(base_input), torch.stack(leads[:gates], 1), logits], 1)
 
 
-@torch.enable_grad()
-def _count_gates(watched: Watched, context: Context, sample: Tensor) -> int:
-    images = context.threat.random_start(sample[:3]).requires_grad_()
-    leads = _trace(watched, images)[1]
-    return len(leads) if leads and torch.autograd.grad(torch.cat(leads).sum(), images)[0].any() else 0
+def _count_gates(watched: Watched, threat: Threat, images: Tensor, sample_size: int = 3) -> int:
+    """How many gates the defence has. It is 0 if no gradient leads from them to the input, or if looking raises."""
+
+    @torch.enable_grad()
+    def count() -> int:
+        """Counts the comparisons that the defence makes for each image, at random points near a few images."""
+        points = threat.random_start(images[:sample_size]).requires_grad_()
+        _, leads, _ = _run_recording_leads(watched, points)
+        if not leads:
+            return 0
+        (gradient,) = torch.autograd.grad(torch.cat(leads).sum(), points)
+        return len(leads) if gradient.any() else 0
+
+    return unless_it_raises(count, otherwise=0)

@@ -1,58 +1,50 @@
-"""The audit's gradient attacks. They share one search, and differ in the route that the gradient takes."""
+"""The audit's adaptive attacks (Tramèr et al., NeurIPS 2020). They share one search, and differ in their surrogate."""
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
-from attacks.audit import hidden
-from attacks.audit.ascent import Climber, RouteTarget
-from attacks.base import Context
-from attacks.surrogates.jacobians import fresh_maps
-from attacks.surrogates.jacobians.dense_map import MAX_INPUTS
-from attacks.surrogates.jacobians.feature_steps import Split
-from attacks.surrogates.jacobians.map_bank import TRIED_IMAGES, dense_mean
-from attacks.surrogates.routes import (
-    SAMPLE,
-    Route,
-    Routes,
-    answered_by,
-    around,
-    bank_of,
-    beside,
-    depends_on_image,
+from attacks.audit.hidden_networks import watch_hidden_networks
+from attacks.audit.surrogate_pgd import SurrogatePgd, SurrogateTarget
+from attacks.base import Context, Threat
+from attacks.surrogates.defense_surrogates import (
+    AutogradSurrogate,
+    BpdaSurrogate,
+    DefenseSurrogate,
+    EnsembleSurrogate,
+    FiniteDifferenceSurrogate,
+    ImitationSurrogate,
+    SmoothedSurrogate,
+    SuppliedSurrogate,
     jittered,
-    learned_way_back,
-    likeness,
-    pixel_radius,
-    probe_amplitude,
-    scores_of,
-    signs_like,
-    slopes_of,
-    through,
-    traced,
-    transforms,
-    unchanged,
-    unless_it_raises,
-    without_cuts,
 )
+from attacks.surrogates.diagnostics import (
+    SAMPLE_SIZE,
+    is_nonlinear,
+    mean_cosine,
+    sample_gradients,
+    transforms_input,
+    unless_it_raises,
+)
+from attacks.surrogates.jacobians.bank import TRIAL_IMAGES
+from attacks.surrogates.jacobians.choice import jacobian_by_branch, shared_bank, shared_traced_jacobian
+from attacks.surrogates.jacobians.dense import is_small, mean_jacobian
+from attacks.surrogates.jacobians.features import FeatureJacobian
+from attacks.surrogates.jacobians.per_step import CorrectedJacobian, FreshJacobian
+from attacks.surrogates.jacobians.probes import pixel_radius, probe_amplitude
+from attacks.surrogates.straight_through import with_straight_through
 from attacks.target import Logits, Target
 from attacks.watched import Watched
 
-RANDOM_DRAWS = 4
-SMOOTHING_DRAWS = 8
-# Gradients this alike, by their cosine, count as the same.
-SAME = 0.999
-SMOOTH = 0.8
-LOCAL_PROBES = 10
+EOT_DRAWS = 4
+"""On a random defence, each gradient is the mean of at least this many draws."""
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Where it has no route, or none that the pieces before it lack, it says so and returns the images as they are."""
+class AdaptiveAttack:
+    """PGD on a surrogate of the defence, which a subclass builds."""
 
     version: ClassVar = 3
     title: ClassVar[str]
@@ -61,245 +53,255 @@ class Piece:
     watches_base: ClassVar = True
     cost: ClassVar[tuple[float, float]] = (150, 150)
     draws: ClassVar = 1
-    climbs_real_scores: ClassVar = True
-    """False where they are a stand-in's, and not what a network inside the defence really gives."""
+    """How many evaluations of the surrogate each gradient averages, even if the defence isn't random."""
+    has_real_scores: ClassVar = True
+    """False where the surrogate's scores are a stand-in's, and not what a network inside the defence really gives."""
 
-    def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
+    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
+        """Returns this attack's surrogate of the defence, or None if `images` show that the attack doesn't apply.
+
+        It doesn't where the surrogate can't be built, or would only repeat the gradients of a cheaper attack.
+        """
         raise NotImplementedError
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        assert context.watched is not None
+        """Runs PGD on the surrogate, and returns a stack of candidates.
+
+        Where the attack doesn't apply, or lost the audit's trial, the findings say so and the images come back as is.
+        """
         is_wanted = context.worthwhile is None or self.title in context.worthwhile(model, images)
-        routes = self.routes_for(images, context) if is_wanted else None
-        if routes is None:
+        surrogate = self.routes_for(images, context) if is_wanted else None
+        if surrogate is None:
             context.findings["applied"] = False
             return images
-        return self.climber(routes(None), model, context).attack(images, labels)
+        return self.climber(surrogate.outputs, model, context).attack(images, labels)
 
-    def routes_for(self, images: Tensor, context: Context) -> Routes | None:
-        """It applies if these images show that, or those of its trial did."""
+    def routes_for(self, images: Tensor, context: Context) -> DefenseSurrogate | None:
+        """Builds the surrogate if the attack applies, by the evidence of these images or else of the trial's sample."""
         watched = context.watched
         assert watched is not None
-        routes = self.routes(watched, images, context)
-        return routes if routes or watched.sample is None else self.routes(watched, watched.sample, context)
+        surrogate = self.build_surrogate(watched, images, context)
+        if surrogate is None and watched.sample is not None:
+            return self.build_surrogate(watched, watched.sample, context)
+        return surrogate
 
-    def climber(self, route: Route, model: Target, context: Context) -> Climber:
+    def climber(self, outputs: Logits, model: Target, context: Context) -> SurrogatePgd:
+        """Sets up PGD on a surrogate's `outputs`, batched and judged like `model`, and with EOT on a random defence."""
         randomized = context.watched is not None and context.watched.randomized
-        draws = max(self.draws, RANDOM_DRAWS if randomized else 1)
-        target = RouteTarget(route, context.classes, like=model, draws=draws)
-        return Climber(target, context.threat, context.classes, randomized)
+        draws = max(self.draws, EOT_DRAWS if randomized else 1)
+        target = SurrogateTarget(outputs, context.classes, like=model, draws=draws)
+        return SurrogatePgd(target, context.threat, context.classes, randomized)
 
 
 @dataclass(frozen=True)
-class Ascent(Piece):
-    """Ascent on the defence's own gradients, averaged over draws if it is random."""
+class Ascent(AdaptiveAttack):
+    """PGD on the defence's own gradients, averaged over draws if it is random."""
 
-    title: ClassVar = "its own gradients"
+    title: ClassVar = "PGD on its own gradients"
 
-    def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
-        routes = through(watched, watched.defended)
-        return routes if slopes_of(watched, routes, images, context).any() else None
-
-
-@dataclass(frozen=True)
-class UncutAscent(Piece):
-    """Ascent with gradients let through detach, no_grad, rounding and signs."""
-
-    title: ClassVar = "gradients made whole"
-
-    def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
-        routes = through(watched, without_cuts(watched.defended))
-        whole = slopes_of(watched, routes, images, context)
-        own = slopes_of(watched, through(watched, watched.defended), images, context)
-        return routes if whole.any() and likeness(whole, own) < SAME else None
+    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
+        """Autograd through the defence itself, unless that gives no gradient."""
+        surrogate = AutogradSurrogate(watched, watched.defended)
+        return surrogate if sample_gradients(watched, surrogate, images, context.threat).any() else None
 
 
 @dataclass(frozen=True)
-class Supplied(Piece):
-    """Ascent on the surrogate that the defence's author supplies."""
+class UncutAscent(AdaptiveAttack):
+    """PGD with gradients passed straight through detach, no_grad, rounding and signs."""
 
-    title: ClassVar = "its surrogate's gradients"
-    climbs_real_scores: ClassVar = False
+    title: ClassVar = "PGD on straight-through gradients"
 
-    def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
-        if watched.surrogate is None:
+    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
+        """Autograd with straight-through estimators, if that gives gradients, and others than the defence's own."""
+        surrogate = AutogradSurrogate(watched, with_straight_through(watched.defended))
+        gradients = sample_gradients(watched, surrogate, images, context.threat)
+        own_gradients = _own_gradients(watched, images, context.threat)
+        return surrogate if gradients.any() and _differ(gradients, own_gradients) else None
+
+
+@dataclass(frozen=True)
+class Supplied(AdaptiveAttack):
+    """PGD on the surrogate that the defence's author supplies."""
+
+    title: ClassVar = "PGD on its supplied surrogate"
+    has_real_scores: ClassVar = False
+
+    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
+        """The differentiable stand-in that the defence's author supplies, if there is one."""
+        return None if watched.surrogate is None else SuppliedSurrogate(watched, watched.surrogate)
+
+
+@dataclass(frozen=True)
+class Inner(AdaptiveAttack):
+    """BPDA on the base model's own outputs, over every image that the defence hands it (Croce et al., ICML 2022)."""
+
+    title: ClassVar = "BPDA with the identity"
+
+    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
+        """BPDA with the identity, if the base inputs have the images' shape and its gradients are new."""
+        _, base_inputs = watched.look(images[:SAMPLE_SIZE])
+        if base_inputs is None or base_inputs.shape[2:] != images.shape[1:]:
             return None
-        inner = through(watched, watched.surrogate)
-        # A copy, as the surrogate may work in place, and the defence gets the same images after it.
-        return lambda read: answered_by(
-            watched, lambda images: scores_of(inner(read)(images.clone()), watched, context)
+        surrogate = BpdaSurrogate(watched)
+        own_gradients = _own_gradients(watched, images, context.threat)
+        gradients = sample_gradients(watched, surrogate, images, context.threat)
+        return surrogate if _differ(gradients, own_gradients) else None
+
+
+@dataclass(frozen=True)
+class WayBack(AdaptiveAttack):
+    """BPDA through a Jacobian, learned by probing each image, from the defence's input to the base model's."""
+
+    version: ClassVar = 4
+    title: ClassVar = "the learned Jacobian"
+
+    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
+        """BPDA through a learned Jacobian, if the defence transforms its input and one can be learned."""
+        return (
+            _learned_bpda(watched, images, context.threat)
+            if transforms_input(watched, images, context.threat)
+            else None
         )
 
 
 @dataclass(frozen=True)
-class Inner(Piece):
-    """BPDA on the base model's own outputs, over every image that the defence hands it (Croce et al., ICML 2022)."""
+class Twin(AdaptiveAttack):
+    """PGD through a learned imitation of a random defence: its rearrangements of pixels, and one filter."""
 
-    title: ClassVar = "the base model's inner outputs"
+    title: ClassVar = "PGD on a learned imitation"
+    has_real_scores: ClassVar = False
 
-    def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
-        _, views = watched.look(images[:SAMPLE])
-        if views is None or views.shape[2:] != images.shape[1:]:
+    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
+        """The base model behind an imitation of the defence, if that is a random transformation that can be traced."""
+        if not watched.randomized or not transforms_input(watched, images, context.threat):
             return None
-        routes = around(watched, unchanged)
-        own = slopes_of(watched, through(watched, watched.defended), images, context)
-        return routes if likeness(slopes_of(watched, routes, images, context), own) < SAME else None
+        imitation = shared_traced_jacobian(watched, images, context.threat)
+        return None if imitation is None else ImitationSurrogate(watched, imitation)
 
 
 @dataclass(frozen=True)
-class WayBack(Piece):
-    """BPDA through a map, learned by probing each image, from the input to what the base model receives."""
+class Hidden(AdaptiveAttack):
+    """BPDA on each network that the defence runs itself, such as its own copy of the model."""
 
     version: ClassVar = 4
-    title: ClassVar = "the learned way back"
-
-    def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
-        return learned_way_back(watched, images, context) if transforms(watched, images, context) else None
-
-
-@dataclass(frozen=True)
-class Twin(Piece):
-    """Ascent through a learned imitation of a random defence: its rearrangements of pixels, and one filter."""
-
-    title: ClassVar = "a learned twin"
-    climbs_real_scores: ClassVar = False
-
-    def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
-        if not watched.randomized or not transforms(watched, images, context):
-            return None
-        twin = traced(watched, images, context)
-        return None if twin is None else beside(watched, twin)
-
-
-@dataclass(frozen=True)
-class Hidden(Piece):
-    """The way back from each network that the defence runs itself, such as its own copy of the model."""
-
-    version: ClassVar = 4
-    title: ClassVar = "a hidden network"
+    title: ClassVar = "BPDA on a hidden network"
     with_base: ClassVar = False
+    """Whether the base model is attacked beside those networks."""
 
-    def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
-        windows = hidden.windows(watched, context.classes)
-        if not windows or (self.with_base and watched.peek(images[:SAMPLE]) is None):
+    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
+        """The mean of a BPDA surrogate for each hidden network, through a learned Jacobian where one is needed."""
+        networks = watch_hidden_networks(watched, context.classes)
+        if not networks:
             return None
-        found = [
-            learned_way_back(each, images, context) if transforms(each, images, context) else around(each, unchanged)
-            for each in [*windows, *[watched] * self.with_base]
-        ]
-        if not (routes := [each(None) for each in found if each]):
-            return None
-        return lambda read: lambda images: torch.stack([route(images) for route in routes]).mean(0)
+        if self.with_base:
+            if watched.peek(images[:SAMPLE_SIZE]) is None:
+                return None
+            networks.append(watched)
+        members = []
+        for network in networks:
+            is_transformed = transforms_input(network, images, context.threat)
+            member = _learned_bpda(network, images, context.threat) if is_transformed else BpdaSurrogate(network)
+            if member is not None:
+                members.append(member)
+        return EnsembleSurrogate(members) if members else None
 
 
 @dataclass(frozen=True)
 class Ensemble(Hidden):
-    """The same, with the base model as one of the networks."""
+    """BPDA on the base model together with each network that the defence runs itself."""
 
-    title: ClassVar = "all its networks together"
+    title: ClassVar = "BPDA on all its networks"
     with_base: ClassVar = True
 
 
 @dataclass(frozen=True)
-class LocalWayBack(Piece):
-    """The learned way back, corrected by probes at every step, for filters such as a median that adapt to the image."""
+class LocalWayBack(AdaptiveAttack):
+    """BPDA through a learned Jacobian that probes correct at every step, for adaptive filters such as a median."""
 
     version: ClassVar = 3
-    title: ClassVar = "the way back measured at each step"
-    cost: ClassVar = (150 * (2 + LOCAL_PROBES), 150)
+    title: ClassVar = "the Jacobian corrected at each step"
+    probes_per_step: ClassVar = 10
+    cost: ClassVar = (150 * (2 + probes_per_step), 150)
 
-    def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
-        if images[0].numel() > MAX_INPUTS or not depends_on_image(watched, images, context):
+    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
+        """BPDA through the corrected mean Jacobian, for small images behind a filter that adapts to them.
+
+        It applies only where local Jacobians aren't exact, and each output value depends on a few pixels.
+        """
+        if not is_small(images) or not is_nonlinear(watched, images, context.threat):
             return None
-        bank = bank_of(watched, images, context)
-        mean = dense_mean(watched, images, probe_amplitude(context, images)) if bank and not bank.is_local else None
-        support = mean.support() if mean else None
+        bank = shared_bank(watched, images, context.threat)
+        if bank is None or bank.is_local:
+            return None
+        mean = mean_jacobian(watched, images, probe_amplitude(context.threat, images))
+        support = None if mean is None else mean.support()
         if mean is None or support is None:
             return None
         # A random defence's gradient is a mean over draws, which share the probes.
-        step = pixel_radius(context, images) / 4
-        probes = math.ceil(LOCAL_PROBES / (RANDOM_DRAWS if watched.randomized else 1))
-
-        def way(images: Tensor) -> Tensor:
-            """Each value depends on few inputs, so random probes of the whole image tell their slopes apart."""
-            slopes = mean(images)
-            fixed = images.detach()
-            views = watched.peek(fixed)
-            for _ in range(probes):
-                move = (fixed + step * signs_like(fixed)).clamp(0, 1) - fixed
-                moved = watched.peek(fixed + move)
-                if views is not None and moved is not None and moved.shape == slopes.shape:
-                    unexplained = moved - views - mean(move)
-                    slopes = slopes + unexplained * support(move * images) / (probes * step**2)
-            return slopes
-
-        def route(read: Logits | None, images: Tensor) -> Tensor:
-            with watched.one_draw():
-                return around(watched, way)(read)(images)
-
-        return lambda read: partial(route, read)
+        probes = math.ceil(self.probes_per_step / (EOT_DRAWS if watched.randomized else 1))
+        amplitude = pixel_radius(context.threat, images) / 4
+        return BpdaSurrogate(watched, CorrectedJacobian(watched, mean, support, amplitude, probes))
 
 
 @dataclass(frozen=True)
-class ExactWayBack(Piece):
-    """BPDA through a new map for each image at every step. It is too slow for the trial, so only the tests use it."""
+class ExactWayBack(AdaptiveAttack):
+    """BPDA through a new Jacobian for each image at every step. Too slow for the trial, it serves only the tests."""
 
-    title: ClassVar = "the way back learned anew at each step"
+    title: ClassVar = "the Jacobian relearned at each step"
 
-    def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
-        if watched.randomized or images[0].numel() > MAX_INPUTS or not depends_on_image(watched, images, context):
+    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
+        """BPDA through fresh Jacobians, for small images behind a deterministic filter that adapts to them.
+
+        It applies only if such a Jacobian is exact at half of a few random points.
+        """
+        if watched.randomized or not is_small(images) or not is_nonlinear(watched, images, context.threat):
             return None
-        points = context.threat.random_start(images[:TRIED_IMAGES])
-        exact = sum(fresh_maps.is_exact(watched, point) for point in points)
-        return around(watched, partial(fresh_maps.way, watched)) if 2 * exact >= len(points) else None
+        jacobian = FreshJacobian(watched)
+        points = context.threat.random_start(images[:TRIAL_IMAGES])
+        exact = sum(jacobian.is_exact_at(point) for point in points)
+        return BpdaSurrogate(watched, jacobian) if 2 * exact >= len(points) else None
 
 
 @dataclass(frozen=True)
-class Smooth(Piece):
-    """Ascent on gradients averaged over small noise, for those that are true but useless."""
+class Smooth(AdaptiveAttack):
+    """PGD on gradients averaged over small noise, for those that are true but useless."""
 
-    title: ClassVar = "smoothed gradients"
-    cost: ClassVar = (150 * SMOOTHING_DRAWS, 150 * SMOOTHING_DRAWS)
-    draws: ClassVar = SMOOTHING_DRAWS
-    climbs_real_scores: ClassVar = False
+    title: ClassVar = "PGD on smoothed gradients"
+    draws: ClassVar = 8
+    cost: ClassVar = (150 * draws, 150 * draws)
+    has_real_scores: ClassVar = False
+    smooth_cosine: ClassVar = 0.8
+    """Gradients need no smoothing if those at two very close points have a higher cosine than this."""
 
-    def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
-        radius = pixel_radius(context, images)
-        whole = through(watched, without_cuts(watched.defended))
-        here, nearby = (slopes_of(watched, whole, each, context) for each in (images, jittered(images, radius / 100)))
-        if not here.any() or likeness(here, nearby) > SMOOTH:
+    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
+        """The defence under noise of a quarter of eps, if a move of a hundredth of eps already turns its gradient."""
+        radius = pixel_radius(context.threat, images)
+        rough = AutogradSurrogate(watched, with_straight_through(watched.defended))
+        nearby_images = jittered(images, radius / 100)
+        here = sample_gradients(watched, rough, images, context.threat)
+        nearby = sample_gradients(watched, rough, nearby_images, context.threat)
+        if not here.any() or mean_cosine(here, nearby) > self.smooth_cosine:
             return None
-
-        def scores(read: Logits | None, images: Tensor) -> Tensor:
-            return scores_of(whole(read)(jittered(images, radius / 4)), watched, context)
-
-        return lambda read: answered_by(watched, partial(scores, read))
+        return SmoothedSurrogate(rough, radius / 4)
 
 
 @dataclass(frozen=True)
-class FeatureSteps(Piece):
-    """Ascent through the measured slopes of what follows the network, for steps that shrink or turn the gradient."""
+class FeatureSteps(AdaptiveAttack):
+    """PGD with finite differences for what follows the network, for steps that shrink or turn the gradient."""
 
-    title: ClassVar = "the measured slopes of its steps on the features"
+    title: ClassVar = "finite differences on the features"
 
-    def routes(self, watched: Watched, images: Tensor, context: Context) -> Routes | None:
+    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
+        """Finite differences for the defence's steps after the network, if autograd gets those steps wrong."""
+
         def applies(sample: Tensor) -> bool:
-            split = Split.at(watched, sample[:SAMPLE]) if watched.intercepting else None
-            return split is not None and split.hides_its_gradient()
+            """Whether autograd is wrong after the network. A defence that can't be run in two parts doesn't qualify."""
+            return unless_it_raises(lambda: _hides_feature_gradient(watched, sample[:SAMPLE_SIZE]), otherwise=False)
 
-        if not watched.once("feature steps", lambda sample: unless_it_raises(partial(applies, sample), False), images):
-            return None
-
-        def route(images: Tensor) -> Tensor:
-            if split := Split.at(watched, images):
-                return torch.cat([split.scores(), split.logits], 1)
-            return through(watched, watched.defended)(None)(images)  # it took another path for these images
-
-        return lambda read: route if read is None else around(watched, unchanged)(read)
+        return FiniteDifferenceSurrogate(watched) if watched.once("feature steps", applies, images) else None
 
 
-# The cheapest come first, and win a tie.
-PIECES = (
+ADAPTIVE_ATTACKS = (
     Ascent(),
     UncutAscent(),
     Supplied(),
@@ -312,3 +314,28 @@ PIECES = (
     Ensemble(),
     FeatureSteps(),
 )
+"""The attacks in the audit's trial. The cheapest come first, and win a tie."""
+
+
+def _own_gradients(watched: Watched, images: Tensor, threat: Threat) -> Tensor:
+    """The defence's own autograd gradients near a few of the images, to compare a surrogate's with."""
+    return sample_gradients(watched, AutogradSurrogate(watched, watched.defended), images, threat)
+
+
+def _differ(first: Tensor, second: Tensor, same_cosine: float = 0.999) -> bool:
+    """Whether two batches of gradients point in different directions, by more than rounding."""
+    return mean_cosine(first, second) < same_cosine
+
+
+def _learned_bpda(watched: Watched, images: Tensor, threat: Threat) -> BpdaSurrogate | None:
+    """A BPDA surrogate through the Jacobian of the defence's transformation, or None if that can't be learned."""
+    jacobian = jacobian_by_branch(watched, images, threat)
+    return None if jacobian is None else BpdaSurrogate(watched, jacobian)
+
+
+def _hides_feature_gradient(watched: Watched, images: Tensor) -> bool:
+    """Whether the defence calls the network once, and then takes steps whose slopes autograd gets wrong."""
+    if watched.intercepting is None:
+        return False
+    jacobian = FeatureJacobian.at(watched, images)
+    return jacobian is not None and jacobian.differs_from_autograd()

@@ -1,119 +1,205 @@
-"""Plants an adversarial example, and sees whether an attack finds it (Zimmermann et al., NeurIPS 2022)."""
+"""The test `planted`: plants an adversarial example, and sees whether an attack finds it.
+
+It follows Zimmermann et al., NeurIPS 2022. For each image, a linear *readout* of the defence's features is fitted that
+separates one point on the edge of the ball from many points inside it. An attack that works must cross its threshold.
+"""
 
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attacks.audit.ascent import FINAL_STEPS, Climber, RouteTarget
-from attacks.base import Threat, per_image
-from attacks.surrogates.routes import Route, Routes
+from attacks.audit.surrogate_pgd import FINAL_STEPS, SurrogatePgd, SurrogateTarget
+from attacks.base import TestResult, Threat, per_image
+from attacks.surrogates.defense_surrogates import DefenseSurrogate
+from attacks.target import Logits
 from attacks.watched import Watched
 
-INNER_DRAWS = 299
-EDGE_DRAWS = 16
-# The threshold lies this far from the inner draws toward the planted point.
-HARDNESS = 0.9
-# Without it the readout rests on units that are almost always off, where no gradient leads.
-SHRINKAGE = 0.1
-# Where chance finds more than this share, the example is the most outlying of many more draws.
-MAX_BY_CHANCE = 0.35
-MANY_EDGE_DRAWS = 800
 
+class PlantedCounts(NamedTuple):
+    """On how many images an example was planted, and how many of those the attack and random points found."""
 
-class Search(NamedTuple):
-    place: str
     planted: int
     found: int
-    by_chance: int
+    found_by_chance: int
 
-    @property
-    def is_telling(self) -> bool:
-        return self.by_chance <= MAX_BY_CHANCE * self.planted
-
-
-def search(routes: Routes, climber: Climber, watched: Watched, images: Tensor) -> Search | None:
-    """On the base model's features, else on the outputs. None where no readout tells the planted points apart."""
-    places = {"outputs": routes(None)}
-    if watched.features is not None and watched.look(images)[1] is not None:
-        places = {"features": routes(watched.features)} | places
-    for place, route in places.items():
-        search_with = partial(_search_on, place, _one_draw(route, watched), climber, images)
-        if result := search_with(EDGE_DRAWS):
-            return result if result.is_telling else search_with(MANY_EDGE_DRAWS) or result
-    return None
+    def is_telling(self, max_share_by_chance: float = 0.35) -> bool:
+        """Whether random points find so few planted examples that finding them says something about an attack."""
+        return self.found_by_chance <= max_share_by_chance * self.planted
 
 
-def _one_draw(route: Route, watched: Watched) -> Route:
-    """Each image keeps its place in the batch, so under one seed a random defence is a fixed one."""
+def check_planted(
+    surrogate: DefenseSurrogate,
+    pgd: SurrogatePgd,
+    watched: Watched,
+    images: Tensor,
+    edge_draws: int = 16,
+    many_edge_draws: int = 800,
+) -> TestResult:
+    """Tests whether an attack finds examples planted on the base model's features, or failing that on the outputs.
 
-    def fixed(images: Tensor) -> Tensor:
+    Args:
+        surrogate: The attack's surrogate of the defence.
+        pgd: The attack's search.
+        watched: The defence.
+        images: The images to plant examples near.
+        edge_draws: The planted example is the most outlying of this many random points on the ball's edge.
+        many_edge_draws: The same for a second try, where chance finds too many of the first examples.
+    """
+    readouts: dict[str, Logits | None] = {}
+    if watched.features is not None:
+        _, base_inputs = watched.look(images)
+        if base_inputs is not None:
+            readouts["features"] = watched.features
+    readouts["outputs"] = None
+    for place, readout in readouts.items():
+        outputs = _with_fixed_draw(surrogate(readout), watched)
+        counts = _plant_and_attack(outputs, pgd, images, edge_draws)
+        if counts is None:
+            continue
+        if not counts.is_telling():
+            further_out = _plant_and_attack(outputs, pgd, images, many_edge_draws)
+            counts = counts if further_out is None else further_out
+        return _result_of(counts, place)
+    return TestResult(passed=None, result="no example can be planted on this defence's features or outputs")
+
+
+def _result_of(counts: PlantedCounts, place: str, min_share_found: float = 0.75) -> TestResult:
+    """The result of the test `planted`: it passes if the attack found most examples, and is n/a if chance does too.
+
+    `place` names what the examples were planted on. docs/verdicts.md states `min_share_found`.
+    """
+    text = f"it finds {counts.found} of {counts.planted} examples planted on the {place}"
+    text += f", and chance finds {counts.found_by_chance}"
+    if counts.found < min_share_found * counts.planted:
+        return TestResult(passed=False, result=text)
+    if not counts.is_telling():
+        return TestResult(passed=None, result=f"{text}, so it shows nothing")
+    return TestResult(passed=True, result=text)
+
+
+def _with_fixed_draw(outputs: Logits, watched: Watched) -> Logits:
+    """Makes a random defence's surrogate deterministic, by running every call under one seed.
+
+    That fixes each image's draw, as long as the image keeps its place in the batch.
+    """
+
+    def seeded_outputs(images: Tensor) -> Tensor:
+        """The surrogate's outputs, with the same random numbers in every call."""
         with watched.seeded(0):
-            return route(images)
+            return outputs(images)
 
-    return fixed if watched.randomized else route
+    return seeded_outputs if watched.randomized else outputs
 
 
-def _search_on(place: str, route: Route, climber: Climber, images: Tensor, draws: int) -> Search | None:
-    threat = climber.threat
-    single = RouteTarget(route, climber.classes, like=climber.route)
+def _plant_and_attack(
+    outputs: Logits,
+    pgd: SurrogatePgd,
+    images: Tensor,
+    edge_draws: int,
+    inner_draws: int = 299,
+    inner_radius: float = 0.95,
+    hardness: float = 0.9,
+) -> PlantedCounts | None:
+    """Plants an example near each image, and counts how many PGD finds, and how many as many random points do.
 
-    def read(points: Tensor) -> Tensor:
-        return single.scores(single(points)).double().nan_to_num()
+    Returns None if no readout tells the planted point from the inner ones on half of the images.
 
-    inside = Threat(threat.norm, 0.95 * threat.eps)
-    inner = torch.stack([read(images), *(read(_within(inside, images)) for _ in range(INNER_DRAWS))], 1)
-    edge = torch.stack([read(_on_edge(threat, images)) for _ in range(draws)], 1)
-    weights, floor, peak = _fit_readouts(inner, edge)
-    planted = peak > floor + 1e-9
-    if 2 * planted.sum() < len(images):
+    Args:
+        outputs: The surrogate, whose scores the readouts are fitted on.
+        pgd: The attack's search.
+        images: The clean images.
+        edge_draws: The planted example is the most outlying of this many random points on the ball's edge.
+        inner_draws: How many random points inside the ball it is told apart from, besides the image.
+        inner_radius: The radius of those points, as a share of eps.
+        hardness: The threshold lies this share of the way from the highest inner point to the planted one.
+    """
+    threat = pgd.threat
+    model = SurrogateTarget(outputs, pgd.classes, like=pgd.route)
+
+    def scores_at(points: Tensor) -> Tensor:
+        """The surrogate's scores for one draw, in float64 for fitting the readouts."""
+        return model.scores(model(points)).double().nan_to_num()
+
+    inner_ball = Threat(threat.norm, inner_radius * threat.eps)
+    inner_scores = [scores_at(images)]
+    inner_scores += [scores_at(_random_inside(inner_ball, images)) for _ in range(inner_draws)]
+    edge_scores = [scores_at(_random_on_edge(threat, images)) for _ in range(edge_draws)]
+    weights, inner_height, planted_height = _fit_readouts(torch.stack(inner_scores, 1), torch.stack(edge_scores, 1))
+    is_planted = planted_height > inner_height + 1e-9
+    if 2 * is_planted.sum() < len(images):
         return None
-    threshold = floor + HARDNESS * (peak - floor)
+    threshold = inner_height + hardness * (planted_height - inner_height)
 
-    def height(scores: Tensor, weights: Tensor) -> Tensor:
-        return (scores * weights).sum(1)
-
-    # No image leaves the batch: the defence's own mistakes are not what is sought here.
-    never_fooled = _NeverFooled(route, climber.classes, like=climber.route, draws=climber.route.draws)
-    endless = replace(climber, route=never_fooled, randomized=False)
-    labels = torch.zeros(len(images), dtype=torch.long, device=images.device)
-    points, _, _ = endless.run(images, images, labels, FINAL_STEPS, height, weights.float())
-    found = height(read(points), weights) > threshold
-    luckiest = torch.stack([height(read(_on_edge(threat, images)), weights) for _ in range(FINAL_STEPS)]).amax(0)
-    return Search(
-        place, int(planted.sum()), int((found & planted).sum()), int(((luckiest > threshold) & planted).sum())
+    by_pgd = _height(scores_at(_raise_readouts(outputs, pgd, images, weights)), weights)
+    by_chance = torch.stack([_height(scores_at(_random_on_edge(threat, images)), weights) for _ in range(FINAL_STEPS)])
+    return PlantedCounts(
+        planted=int(is_planted.sum()),
+        found=int(((by_pgd > threshold) & is_planted).sum()),
+        found_by_chance=int(((by_chance.amax(0) > threshold) & is_planted).sum()),
     )
 
 
-class _NeverFooled(RouteTarget):
+def _raise_readouts(outputs: Logits, pgd: SurrogatePgd, images: Tensor, weights: Tensor) -> Tensor:
+    """Runs PGD to raise each image's linear readout `weights` of the surrogate's scores. Returns the highest points."""
+    # No image leaves the batch: the defence's own mistakes are not what is sought here, so the labels don't matter.
+    never_fooled = _NeverFooled(outputs, pgd.classes, like=pgd.route, draws=pgd.route.draws)
+    full_length = replace(pgd, route=never_fooled, randomized=False)
+    labels = torch.zeros(len(images), dtype=torch.long, device=images.device)
+    points, _ = full_length.run(images, images, labels, FINAL_STEPS, _height, weights.float())
+    return points
+
+
+class _NeverFooled(SurrogateTarget):
+    """A surrogate on which PGD never stops early."""
+
     def fooled(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Says that no image is broken, so that every PGD run takes all its steps."""
         return torch.zeros_like(labels, dtype=torch.bool)
 
 
-def _fit_readouts(inner: Tensor, edge: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each image: Fisher's direction to its most outlying edge point, and the heights to be told apart."""
-    readouts = []
-    for draws, outliers in zip(inner, edge, strict=True):
-        centre = draws.mean(0)
-        covariance = (draws - centre).T @ (draws - centre) / len(draws)
-        ridge = (SHRINKAGE * covariance.diagonal().mean()).clamp_min(1e-30) * torch.eye(
-            len(centre), device=centre.device
-        )
-        directions = torch.linalg.solve(covariance + ridge, (outliers - centre).T).T
-        best = (directions * (outliers - centre)).sum(1).argmax()
-        weight = directions[best] / directions[best].norm().clamp_min(1e-300)
-        readouts.append((weight, (draws @ weight).max(), outliers[best] @ weight))
-    weights, floor, peak = map(torch.stack, zip(*readouts, strict=True))
-    return weights, floor, peak
+def _height(scores: Tensor, weights: Tensor) -> Tensor:
+    """Each image's linear readout: the dot product of its scores with its own `weights`."""
+    return (scores * weights).sum(1)
 
 
-def _within(threat: Threat, images: Tensor) -> Tensor:
+def _fit_readouts(inner: Tensor, edge: Tensor, shrinkage: float = 0.1) -> tuple[Tensor, Tensor, Tensor]:
+    """For each image, fits Fisher's linear discriminant between its inner points and its most outlying edge point.
+
+    Returns the unit weights, the readout of the highest inner point, and that of the edge point.
+
+    Args:
+        inner: The scores at points inside the ball, of shape (images, draws, scores).
+        edge: The scores at points on its edge, likewise.
+        shrinkage: The ridge, as a share of the mean variance. Without it the readout rests on units that are almost
+            always off, where no gradient leads.
+    """
+    weights = []
+    inner_heights = []
+    edge_heights = []
+    for inner_scores, edge_scores in zip(inner, edge, strict=True):
+        centre = inner_scores.mean(0)
+        covariance = (inner_scores - centre).T @ (inner_scores - centre) / len(inner_scores)
+        identity = torch.eye(len(centre), device=centre.device)
+        ridge = (shrinkage * covariance.diagonal().mean()).clamp_min(1e-30) * identity
+        offsets = edge_scores - centre
+        directions = torch.linalg.solve(covariance + ridge, offsets.T).T
+        outlier = (directions * offsets).sum(1).argmax()  # by Mahalanobis distance
+        weight = directions[outlier] / directions[outlier].norm().clamp_min(1e-300)
+        weights.append(weight)
+        inner_heights.append((inner_scores @ weight).max())
+        edge_heights.append(edge_scores[outlier] @ weight)
+    return torch.stack(weights), torch.stack(inner_heights), torch.stack(edge_heights)
+
+
+def _random_inside(threat: Threat, images: Tensor) -> Tensor:
+    """A random point inside each image's ball: a random start, pulled towards the image by a random factor."""
     move = threat.random_start(images) - images
     return images + per_image(torch.rand(len(images)).sqrt().to(images), images) * move
 
 
-def _on_edge(threat: Threat, images: Tensor) -> Tensor:
+def _random_on_edge(threat: Threat, images: Tensor) -> Tensor:
+    """A random point on the edge of each image's ball: a full PGD step along a random gradient. In Linf, a corner."""
     direction = threat.steepest(torch.randn(images.shape).to(images), images)
     return threat.project(images + threat.eps * direction, images)

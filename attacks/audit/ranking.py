@@ -1,84 +1,66 @@
-"""Finds out on a few images which of the audit's pieces work on a defence, so that only those are paid for."""
+"""A short trial on a few images, which finds the adaptive attacks that work on a defence, so that only those run."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from functools import partial
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attacks.audit.ascent import Climber, log_odds, spread_of
-from attacks.audit.pieces import PIECES, Piece
+from attacks.audit.pieces import ADAPTIVE_ATTACKS, AdaptiveAttack
+from attacks.audit.surrogate_pgd import SurrogatePgd, log_odds, spread_of
 from attacks.base import Context, Threat
-from attacks.batching import is_out_of_memory
-from attacks.faults import spoils_process
-from attacks.search.runs import climb
-from attacks.surrogates.routes import likeness
+from attacks.pgd_loop import PgdRuns
+from attacks.surrogates.diagnostics import is_device_trouble, mean_cosine
 from attacks.target import Target
 
-# In units of eps: a trial's ball grows from the first to the second, a little at each step.
-SMALLEST = 1 / 8
-LARGEST = 16
-STEPS = 16
-TRIAL_DRAWS = 3
-# A piece is worth running if its mistakes are at most this many times as far away as the best piece's.
 NEARLY_AS_GOOD = 1.12
-MAX_PIECES = 3
-# The cosine from which two pieces' gradients count as the same.
-SAME = 0.97
+"""An attack is as good as another if its mistakes are at most this many times as far from the images."""
 
 
-def radii(model: Target, images: Tensor, context: Context, pieces: Sequence[Piece] = PIECES) -> dict[str, float]:
-    """By title, the best first: the geometric mean distance at which it finds a mistake. NaN, last, where it raised.
+class Ranking(NamedTuple):
+    """The outcome of the trial. An attack that doesn't apply, or only repeats an earlier one, is in neither field."""
 
-    One that doesn't apply, or that repeats an earlier one, is left out.
-    """
+    radii: dict[AdaptiveAttack, float]
+    """The attacks that work, the best first, each with the geometric mean distance at which it finds a mistake."""
+    raised: list[AdaptiveAttack]
+    """The attacks that raised an error."""
+
+
+def rank(
+    model: Target, images: Tensor, context: Context, attacks: Sequence[AdaptiveAttack] = ADAPTIVE_ATTACKS
+) -> Ranking:
+    """Ranks `attacks` by a trial on the defence's sample images. It runs once for each defence and threat."""
     assert context.watched is not None
-
-    def learn(sample: Tensor) -> dict[str, float]:
-        found = dict[str, float]()
-        gradients = list[Tensor]()
-        for piece in pieces:
-            try:
-                if (routes := piece.routes(context.watched, sample, context)) is None:  # type: ignore[arg-type]
-                    continue
-                radius, gradient = _trial(piece.climber(routes(None), model, context), sample)
-            except Exception as error:
-                if is_out_of_memory(error) or spoils_process(error):
-                    raise
-                found[piece.title] = math.nan
-                continue
-            if (
-                all(likeness(gradient, other) < SAME for other in gradients)
-                or radius < min(found.values()) / NEARLY_AS_GOOD
-            ):
-                found[piece.title] = radius
-                gradients.append(gradient)
-        return dict(sorted(found.items(), key=lambda item: math.inf if math.isnan(item[1]) else item[1]))
-
-    return context.watched.once(("radii", context.threat, tuple(each.title for each in pieces)), learn, images)
+    key = ("ranking", context.threat, tuple(attacks))
+    return context.watched.once(key, partial(_run_trials, attacks, model, context), images)
 
 
-def worthwhile(context: Context, model: Target, images: Tensor) -> list[str]:
-    """The best pieces, and those that raised, so that the audit reports their error. A slow defence gets no trial."""
+def worthwhile(context: Context, model: Target, images: Tensor, max_attacks: int = 3) -> list[str]:
+    """The titles of the adaptive attacks that the audit should run: the few that did about as well as the trial's best.
+
+    Those that raised are included, so that the audit reports their error. A slow defence gets all, with no trial.
+    """
     if not model.effort.runs_trials:
-        return [piece.title for piece in PIECES]
-    found = radii(model, images, context)
-    best = [title for title, radius in found.items() if radius <= NEARLY_AS_GOOD * next(iter(found.values()))]
-    return best[:MAX_PIECES] + [title for title, radius in found.items() if math.isnan(radius)]
+        return [attack.title for attack in ADAPTIVE_ATTACKS]
+    radii, raised = rank(model, images, context)
+    best_radius = min(radii.values(), default=0)
+    best = [attack for attack, radius in radii.items() if radius <= NEARLY_AS_GOOD * best_radius]
+    return [attack.title for attack in best[:max_attacks] + raised]
 
 
-def best_piece(model: Target, images: Tensor, context: Context) -> Piece | None:
-    """None where none works. A slow defence gets no trial."""
-    found = radii(model, images, context) if model.effort.runs_trials else {}
-    working = [title for title, radius in found.items() if not math.isnan(radius)]
-    return next(piece for piece in PIECES if piece.title == working[0]) if working else None
+def best_piece(model: Target, images: Tensor, context: Context) -> AdaptiveAttack | None:
+    """The adaptive attack that wins the trial. None where none works, and for a slow defence, which gets no trial."""
+    if not model.effort.runs_trials:
+        return None
+    return next(iter(rank(model, images, context).radii), None)
 
 
 @dataclass(frozen=True)
 class BestPiece:
-    """The one piece of the audit that does best in a trial on a few images."""
+    """The one adaptive attack of the audit that does best in a trial on a few images."""
 
     version: ClassVar = 2
     relies_on: ClassVar = "adapted-gradients"
@@ -90,46 +72,104 @@ class BestPiece:
     calls_per_block: ClassVar = 300
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        points = images.clone()
-        standing = torch.ones_like(labels, dtype=torch.bool)
-        for hint in context.hints if context.watched and not context.watched.randomized else ():
-            if len(rows := standing.nonzero()[:, 0]):
-                fooled = rows[model.fooled(model(hint[rows]), labels[rows])]
-                points[fooled] = hint[fooled]
-                standing[fooled] = False
-        if not standing.any() or (piece := best_piece(model, images, context)) is None:
+        """Tries the transfer examples, and runs the trial's best adaptive attack on the images that resist those."""
+        points, is_robust = _try_transfer_examples(model, images, labels, context)
+        attack = best_piece(model, images, context) if is_robust.any() else None
+        if attack is None:
             return points
-        candidates = piece.run(model, images[standing], labels[standing], replace(context, findings={}))
-        candidates = candidates.view(-1, *images[standing].shape)
-        stack = points.expand(len(candidates), *points.shape).clone()
-        stack[:, standing] = candidates
-        return stack
+        robust_images = images[is_robust]
+        found = attack.run(model, robust_images, labels[is_robust], replace(context, findings={}))
+        found = found.view(-1, *robust_images.shape)
+        candidates = points.expand(len(found), *points.shape).clone()
+        candidates[:, is_robust] = found
+        return candidates
 
 
-def _trial(climber: Climber, images: Tensor) -> tuple[float, Tensor]:
-    """With its first gradient. The labels are the defence's own answers."""
-    route = (climber.ignoring_refusals() if climber.route.refuses else climber).route
-    route.draws = min(route.draws, TRIAL_DRAWS)
-    outputs = route(images)
-    labels = route.criterion.scores(outputs[:, -(climber.classes + route.criterion.extra_columns) :]).argmax(1)
-    spread = spread_of(route.scores(outputs))
-    threat = climber.threat
-    whole = threat.whole_range(images)
-    sizes = (threat.eps * torch.logspace(math.log2(SMALLEST), math.log2(LARGEST), STEPS, 2)).clamp(max=whole).tolist()
-    needed = images.new_full((len(images),), 2 * sizes[-1])
-    rows = torch.arange(len(images), device=images.device)
-    points = images
-    velocity = torch.zeros_like(images)
-    first = None
-    for reached, size in zip([None, *sizes], [*sizes, sizes[-1]], strict=True):
-        outputs, _, gradient = route.gradient(points, route.on_scores(log_odds), labels[rows], spread[rows])
-        first = gradient if first is None else first
-        if reached is not None:
-            fooled = route.broken(outputs, labels[rows])
-            needed[rows[fooled]] = reached
-            rows, points, velocity, gradient = (each[~fooled] for each in (rows, points, velocity, gradient))
-            if not len(rows):
-                break
-        points = climb(Threat(threat.norm, size), images[rows], points, velocity, gradient, images.new_full((1,), 0.6))
-    assert first is not None
-    return float(needed.log().mean().exp()), first
+def _try_transfer_examples(model: Target, images: Tensor, labels: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    """Returns the first transfer example that fools the defence, or else the image, and which images are still robust.
+
+    They aren't tried on a random defence, where one call proves nothing.
+    """
+    points = images.clone()
+    is_robust = torch.ones_like(labels, dtype=torch.bool)
+    if context.watched is None or context.watched.randomized:
+        return points, is_robust
+    for examples in context.hints:
+        rows = is_robust.nonzero()[:, 0]
+        if len(rows):
+            broken = rows[model.fooled(model(examples[rows]), labels[rows])]
+            points[broken] = examples[broken]
+            is_robust[broken] = False
+    return points, is_robust
+
+
+def _run_trials(
+    attacks: Sequence[AdaptiveAttack], model: Target, context: Context, images: Tensor, same_cosine: float = 0.97
+) -> Ranking:
+    """Gives each attack that applies a short trial on `images`, and ranks them by how close their mistakes are.
+
+    An attack whose gradients have `same_cosine` with an earlier one's is left out, unless it beats all so far clearly.
+    """
+    assert context.watched is not None
+    radii: dict[AdaptiveAttack, float] = {}  # NaN for an attack that raised
+    earlier_gradients: list[Tensor] = []
+    for attack in attacks:
+        try:
+            surrogate = attack.build_surrogate(context.watched, images, context)
+            if surrogate is None:
+                continue
+            radius, gradient = _trial(attack.climber(surrogate.outputs, model, context), images)
+        except Exception as error:
+            if is_device_trouble(error):
+                raise
+            radii[attack] = math.nan
+            continue
+        is_new = all(mean_cosine(gradient, earlier) < same_cosine for earlier in earlier_gradients)
+        if is_new or radius < min(radii.values()) / NEARLY_AS_GOOD:
+            radii[attack] = radius
+            earlier_gradients.append(gradient)
+    raised = [attack for attack, radius in radii.items() if math.isnan(radius)]
+    best_first = sorted((attack for attack in radii if attack not in raised), key=lambda attack: radii[attack])
+    return Ranking({attack: radii[attack] for attack in best_first}, raised)
+
+
+def _trial(pgd: SurrogatePgd, images: Tensor, max_draws: int = 3, step_size: float = 0.6) -> tuple[float, Tensor]:
+    """Runs PGD in a ball that grows at every step, until the defence changes its own answer for each image.
+
+    Returns the geometric mean of the radii that this took, and the first gradient. An image that never breaks counts
+    with twice the largest radius.
+
+    Args:
+        pgd: The attack's search. Its surrogate is left averaging at most `max_draws` draws.
+        images: The images to try it on.
+        max_draws: The most draws that a gradient averages.
+        step_size: Each step's length, as a share of the current radius.
+    """
+    model = pgd.ignoring_refusals().route
+    model.draws = min(model.draws, max_draws)
+    clean_outputs = model(images)
+    labels = model.criterion.scores(model.logits(clean_outputs)).argmax(1)
+    spread = spread_of(model.scores(clean_outputs))
+    loss = model.on_scores(log_odds)
+    radii = _growing_radii(pgd.threat, images)
+    radius_needed = images.new_full((len(images),), 2 * radii[-1])
+    size = images.new_full((1,), step_size)
+    runs = PgdRuns(images, images)
+    _, _, first_gradient = model.gradient(images, loss, labels, spread)
+    gradient = first_gradient
+    for radius in runs.while_active(radii):
+        runs.step(Threat(pgd.threat.norm, radius), gradient, size)
+        outputs, _, gradient = model.gradient(runs.points, loss, labels[runs.rows], spread[runs.rows])
+        broken = model.broken(outputs, labels[runs.rows])
+        radius_needed[runs.rows[broken]] = radius
+        runs.keep(~broken)
+        gradient = gradient[~broken]
+    return float(radius_needed.log().mean().exp()), first_gradient
+
+
+def _growing_radii(
+    threat: Threat, images: Tensor, smallest: float = 1 / 8, largest: float = 16, steps: int = 16
+) -> list[float]:
+    """Radii that grow geometrically from `smallest` to `largest` times eps, but never past the whole pixel range."""
+    factors = torch.logspace(math.log2(smallest), math.log2(largest), steps, base=2)
+    return (threat.eps * factors).clamp(max=threat.whole_range(images)).tolist()

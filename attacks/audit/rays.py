@@ -1,5 +1,6 @@
 """RayS (Chen and Gu, KDD 2020): a search over corners of the cube that uses predicted labels alone."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle
@@ -11,10 +12,8 @@ from torch import Tensor
 from attacks.base import Context, per_image
 from attacks.target import Target
 
-# After this many queries an image goes on only while its radius is within a factor of the one needed.
 CHECKPOINTS = {300: 4.0, 1000: 2.0, 3000: 1.3}
-BISECTIONS = 5
-BESIDE_GRADIENTS = 1000
+"""After this many queries, an image goes on only while its radius is within this factor of the one needed."""
 
 
 @dataclass(frozen=True)
@@ -28,69 +27,111 @@ class RayS:
     watches_base: ClassVar = True
     title: ClassVar = "RayS"
     cost: ClassVar = (600, 0)
+    queries_after_gradients: ClassVar = 1000
+    """After a gradient attack that works, RayS only looks for a sign that it missed something."""
 
     def __post_init__(self) -> None:
         if self.queries < 1:
             raise ValueError("queries must be at least 1")
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        threat = context.threat
-        if context.watched and context.watched.randomized:
+        """Returns the best corner that RayS finds for each image, of the largest cube inside the threat's ball."""
+        if context.watched is not None and context.watched.randomized:
             context.findings["applied"] = False  # a label that varies can't guide a bisection
             return images
-        # After a gradient piece that works, it only looks for a sign that this missed something.
-        queries = (
-            min(self.queries, BESIDE_GRADIENTS)
-            if context.worthwhile and context.worthwhile(model, images)
-            else self.queries
-        )
-        needed = threat.eps / threat.whole_range(images)
-        signs = torch.ones_like(images).flatten(1)
-        radius = images.new_full((len(images),), torch.inf)
-        rows = torch.arange(len(images), device=images.device)
-        spent = torch.zeros_like(labels)
+        queries = self.queries
+        if context.worthwhile is not None and context.worthwhile(model, images):
+            queries = min(queries, self.queries_after_gradients)
+        cube_radius = context.threat.eps / context.threat.whole_range(images)
+        signs = _RaySearch(model, images, labels, cube_radius).run(queries)
+        return context.threat.project(images + cube_radius * signs, images)
 
-        def fooled(rows: Tensor, directions: Tensor, radii: Tensor) -> Tensor:
-            spent[rows] += 1
-            points = images[rows] + per_image(radii, images) * directions.view(-1, *images.shape[1:])
-            return model.fooled(model(points.clamp(0, 1)), labels[rows])
 
-        blocks = list(_blocks(signs.shape[1], queries))
-        stale = torch.zeros_like(labels)
+class _RaySearch:
+    """The state of RayS on a batch: each image's best direction of signs, and the radius at which it fools the model.
+
+    Args:
+        model: The model under attack.
+        images: The clean images.
+        labels: Their classes.
+        needed_radius: The Linf radius within which a mistake breaks an image.
+    """
+
+    def __init__(self, model: Target, images: Tensor, labels: Tensor, needed_radius: float) -> None:
+        self._model = model
+        self._images = images
+        self._labels = labels
+        self._needed_radius = needed_radius
+        self._signs = torch.ones_like(images).flatten(1)
+        self._radii = images.new_full((len(images),), torch.inf)
+        self._queries_spent = torch.zeros_like(labels)
+        self._flips_without_gain = torch.zeros_like(labels)
+
+    def run(self, queries: int) -> Tensor:
+        """Flips blocks of signs until each image is broken, hopeless or out of `queries`. Returns the best signs."""
+        blocks = list(_halving_blocks(self._signs.shape[1], queries))
+        rows = torch.arange(len(self._images), device=self._images.device)
         for block in cycle(blocks):
-            stale[rows] += 1
-            tried = signs[rows]
-            tried[:, block] *= -1
-            high = radius[rows].clamp(max=1)
-            # Only a flip that gains something is worth a bisection.
-            high = torch.where(radius[rows].isfinite(), 0.995 * high, high).clamp(min=needed)
-            hit = fooled(rows, tried, high)
-            if hit.any():
-                better = rows[hit]
-                tried = tried[hit]
-                high = high[hit]
-                low = torch.where(radius[better].isfinite(), 0.7 * high, 0).clamp(min=needed)
-                high = torch.where(fooled(better, tried, low), low, high)
-                for _ in range(BISECTIONS):
-                    middle = (low + high) / 2
-                    closer = fooled(better, tried, middle)
-                    low = torch.where(closer, low, middle)
-                    high = torch.where(closer, middle, high)
-                signs[better] = tried
-                radius[better] = high
-                stale[better] = 0
-            going = (radius[rows] > needed * (1 + 1e-6)) & (spent[rows] < queries)
-            going &= stale[rows] < len(blocks)  # after a whole cycle with no gain, none will come
-            for checkpoint, factor in CHECKPOINTS.items():
-                going &= (spent[rows] < checkpoint) | (radius[rows] < factor * needed)
-            rows = rows[going]
+            self._try_flip(rows, block)
+            rows = rows[self._is_worth_going_on(rows, queries, len(blocks))]
             if not len(rows):
                 break
-        return threat.project(images + needed * signs.view_as(images), images)
+        return self._signs.view_as(self._images)
+
+    def _try_flip(self, rows: Tensor, block: slice, min_gain: float = 0.995) -> None:
+        """Flips one block of signs for the images `rows`, and keeps the flip where it brings the boundary closer.
+
+        Only a flip that fools the model at `min_gain` times the best radius so far is worth a bisection.
+        """
+        self._flips_without_gain[rows] += 1
+        signs = self._signs[rows]
+        signs[:, block] *= -1
+        radii = self._radii[rows].clamp(max=1)
+        radii = torch.where(self._radii[rows].isfinite(), min_gain * radii, radii).clamp(min=self._needed_radius)
+        gains = self._query(rows, signs, radii)
+        if gains.any():
+            improved = rows[gains]
+            self._radii[improved] = self._bisect(improved, signs[gains], radii[gains])
+            self._signs[improved] = signs[gains]
+            self._flips_without_gain[improved] = 0
+
+    def _bisect(self, rows: Tensor, signs: Tensor, high: Tensor, bisections: int = 5, max_gain: float = 0.7) -> Tensor:
+        """The smallest radius found at which the direction `signs` fools the model, given that it does at `high`.
+
+        It looks no lower than the needed radius, nor than `max_gain` times `high` once an image has a radius.
+        """
+        low = torch.where(self._radii[rows].isfinite(), max_gain * high, 0).clamp(min=self._needed_radius)
+        high = torch.where(self._query(rows, signs, low), low, high)
+        for _ in range(bisections):
+            middle = (low + high) / 2
+            fooled = self._query(rows, signs, middle)
+            low = torch.where(fooled, low, middle)
+            high = torch.where(fooled, middle, high)
+        return high
+
+    def _query(self, rows: Tensor, signs: Tensor, radii: Tensor) -> Tensor:
+        """Spends a query on each of the images `rows`: whether the model is fooled at `radii` along `signs`."""
+        self._queries_spent[rows] += 1
+        images = self._images[rows]
+        points = images + per_image(radii, images) * signs.view(-1, *images.shape[1:])
+        return self._model.fooled(self._model(points.clamp(0, 1)), self._labels[rows])
+
+    def _is_worth_going_on(self, rows: Tensor, queries: int, block_count: int) -> Tensor:
+        """Which of the images `rows` are still unbroken, have `queries` left, and show enough progress to go on."""
+        radii = self._radii[rows]
+        spent = self._queries_spent[rows]
+        goes_on = (radii > self._needed_radius * (1 + 1e-6)) & (spent < queries)
+        goes_on &= self._flips_without_gain[rows] < block_count  # after a whole cycle with no gain, none will come
+        for checkpoint, factor in CHECKPOINTS.items():
+            goes_on &= (spent < checkpoint) | (radii < factor * self._needed_radius)
+        return goes_on
 
 
-def _blocks(size: int, limit: int) -> Iterator[slice]:
-    """The whole image, then its halves, its quarters and so on, until single values or `limit` blocks."""
+def _halving_blocks(size: int, limit: int) -> Iterator[slice]:
+    """Slices of `size` values: the whole, then its halves, its quarters and so on, until single values.
+
+    No finer level is begun once there are `limit` blocks.
+    """
     length = size
     count = 0
     while count < limit:
@@ -99,4 +140,4 @@ def _blocks(size: int, limit: int) -> Iterator[slice]:
             count += 1
         if length == 1:
             return
-        length = -(-length // 2)
+        length = math.ceil(length / 2)

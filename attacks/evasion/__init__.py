@@ -1,1 +1,1 @@
-"""Gets mistakes past a detector."""
+"""The attack `evade`, which gets mistakes past a detector, and the audit's test of it."""

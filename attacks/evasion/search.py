@@ -1,13 +1,14 @@
 """Looks for a mistake that a detector accepts, asking it for no more than a yes or a no.
 
-Each step mixes two gradients: towards the target class, and down one suspicion. The weight moves to whichever aim is
-unmet (after Bryniarski et al., ICLR 2022). Every suspicion is tried, and those that work go on to further targets.
+Each PGD step mixes two gradients: towards the target class, and down one detector loss. The weight moves to whichever
+aim is unmet (after Bryniarski et al., ICLR 2022). Every detector loss is tried, and those that work go on to further
+targets.
 """
 
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,26 +16,25 @@ from torch import Tensor
 from attacks import losses
 from attacks.base import Context, Threat, per_image, unit
 from attacks.batching import Batcher
-from attacks.evasion.suspicions import MARGIN, OWN, SUSPICIONS, RealImages, Seen, Suspicion
-from attacks.evasion.views import Views
-from attacks.search.runs import climb, cosine
+from attacks.evasion.base_inputs import BaseInputs
+from attacks.evasion.detector_losses import (
+    BASIC_LOSSES,
+    DETECTOR_LOSSES,
+    OWN_SCORE,
+    SMALL_MARGIN,
+    CleanFeatures,
+    DetectorLoss,
+    Observation,
+)
+from attacks.pgd_loop import PgdRuns, cosine_schedule
 from attacks.target import Target
 from attacks.threats.criterion import REFUSED
 
 STEPS = 60
-FIRST_STEP = 0.6
-TARGETS = 9
-FEWEST_ROUNDS = 3
-# In log-odds of the suspicion's weight.
-WEIGHT_STEP = 0.25
-WEIGHT_LIMIT = 3.0
-# A run ends at a third of its steps if it has closed less than this share of the clean margin.
-HOPEFUL = 0.7
-# With no more images left than this, every suspicion is worth another round.
-FEW = 12
-# A randomised defence must be fooled this many steps in a row.
-STREAK = 4
-LEVELS = 255
+"""The length of one PGD run."""
+ROUNDS = 9
+"""The most rounds. Each aims at another target class, for as long as there are any."""
+BYTE_LEVELS = 255
 
 
 @dataclass(frozen=True)
@@ -50,154 +50,263 @@ class Evade:
     calls_per_block: ClassVar = 2000
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+        """Returns a misclassified point that the detector accepts for each image, or else the image."""
         return Evasion(model, images, labels, context).run()
 
 
+class EvasionGradients(NamedTuple):
+    """The two aims of an evasion at a batch of points, with their gradients."""
+
+    outputs: Tensor
+    """The defence's."""
+    lead: Tensor
+    """The target's logit minus the best other one."""
+    lead_gradient: Tensor
+    detector_loss: Tensor
+    detector_gradient: Tensor
+
+
 class Evasion:
-    def __init__(self, model: Target, images: Tensor, labels: Tensor, context: Context, effort: float = 1) -> None:
+    """The state of the attack `evade` on one batch: the mistakes that the detector has accepted, and refused.
+
+    Args:
+        model: The defended model, with its detector.
+        images: Clean images that it accepts and classifies correctly.
+        labels: Their classes.
+        context: It must have `watched`.
+        step_factor: Multiplies the steps of every run.
+    """
+
+    def __init__(self, model: Target, images: Tensor, labels: Tensor, context: Context, step_factor: float = 1) -> None:
         assert context.watched is not None
         self.model = model
         self.images = images
         self.labels = labels
         self.threat = context.threat
         self.watched = context.watched
-        self._steps = round(effort * STEPS)
+        self._steps = round(step_factor * STEPS)
         self._batcher = Batcher(model.batcher.size, whole=model.batcher.whole)
-        self._views = Views(self.watched, images, self.threat)
-        self._features = self.watched.features or self.watched.base
-        self._real = RealImages(Target([self._features], model.batcher.size), images, labels, context.classes)
-        self.suspicions = [each for each in SUSPICIONS if self._applies(each)]
-        self._targets = self._rank_targets(min(TARGETS, context.classes - 1))
-        self._on_grid = bool(((images * LEVELS).round() - images * LEVELS).abs().max() < 1e-3)
-        self.found = images.clone()
-        self.done = torch.zeros_like(labels, dtype=torch.bool)
-        self.refused, self.was_refused = images.clone(), torch.zeros_like(self.done)
-        """A mistake that it refused, for each image that has one."""
+        self._base_inputs = BaseInputs(self.watched, images, self.threat)
+        self._features = self.watched.base if self.watched.features is None else self.watched.features
+        self._clean = CleanFeatures(Target([self._features], model.batcher.size), images, labels, context.classes)
+        self.detector_losses = [loss for loss in DETECTOR_LOSSES if self._can_use(loss)]
+        self._targets = self._rank_targets(min(ROUNDS, context.classes - 1))
+        in_levels = images * BYTE_LEVELS
+        self._images_are_bytes = bool((in_levels.round() - in_levels).abs().max() < 1e-3)
+        self.accepted = images.clone()
+        """A mistake that the detector accepted, for each image that `is_broken`."""
+        self.is_broken = torch.zeros_like(labels, dtype=torch.bool)
+        self.refused = images.clone()
+        """A mistake that the detector refused, for each image that `was_refused`."""
+        self.was_refused = torch.zeros_like(self.is_broken)
 
-    def run(self) -> Tensor:
-        """Each image's accepted mistake, or else the image."""
-        breaks = Counter[str]()
-        for round_number in range(TARGETS):
-            before = int(self.done.sum())
-            is_open = not round_number or len(self.done) - before <= FEW or not breaks.total()
-            tried = [each for each in self.suspicions if is_open or breaks[each.title] or each in (OWN, MARGIN)]
-            breaks += self.try_all(tried, self.threat, round_number)
-            if self.done.all() or (int(self.done.sum()) == before and round_number + 1 >= FEWEST_ROUNDS):
+    def run(self, min_rounds: int = 3, few_images: int = 12) -> Tensor:
+        """Attacks in rounds, each with a new target class. Returns each image's accepted mistake, or else the image.
+
+        Args:
+            min_rounds: From this many rounds on, one that breaks nothing is the last.
+            few_images: Later rounds use only the basic detector losses and those that have broken images, unless none
+                has, or no more than this many images are left.
+        """
+        breaks = Counter[DetectorLoss]()
+        for round_index in range(ROUNDS):
+            robust_before = int((~self.is_broken).sum())
+            tries_all = robust_before <= few_images or not breaks.total()
+            chosen = [loss for loss in self.detector_losses if tries_all or breaks[loss] or loss in BASIC_LOSSES]
+            breaks += self.try_losses(chosen, self.threat, round_index)
+            robust = int((~self.is_broken).sum())
+            has_stalled = robust == robust_before and round_index + 1 >= min_rounds
+            if robust == 0 or has_stalled:
                 break
-        return self.found.clone()
+        return self.accepted.clone()
 
-    def try_all(self, suspicions: list[Suspicion], threat: Threat, round_number: int = 0) -> Counter[str]:
-        """How many images each one broke. Where the first ones reach no mistake, there is nothing to hide."""
-        within_reach = torch.zeros_like(self.done)
-        breaks = Counter[str]()
-        for suspicion in suspicions:
-            rows = (~self.done & (within_reach | (suspicion in (OWN, MARGIN)))).nonzero()[:, 0]
+    def try_losses(
+        self, detector_losses: list[DetectorLoss], threat: Threat, round_index: int = 0
+    ) -> Counter[DetectorLoss]:
+        """Runs PGD with each detector loss in turn on the images that are still robust. Returns how many each broke.
+
+        All but the basic losses skip the images on which no run has reached its target: there is no mistake to hide.
+        """
+        reached_target = torch.zeros_like(self.is_broken)
+        breaks = Counter[DetectorLoss]()
+        for loss in detector_losses:
+            is_worth_a_run = ~self.is_broken
+            if loss not in BASIC_LOSSES:
+                is_worth_a_run &= reached_target
+            rows = is_worth_a_run.nonzero()[:, 0]
             if len(rows):
-                within_reach[rows] |= self._climb(suspicion, threat, rows, round_number)
-                breaks[suspicion.title] = int(self.done[rows].sum())
+                reached_target[rows] |= self._run_pgd(loss, threat, rows, round_index)
+                breaks[loss] = int(self.is_broken[rows].sum())
         return breaks
 
-    def measure(self, suspicion: Suspicion, points: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-        """The defence's outputs, the target's lead and its gradient, and the suspicion and its gradient."""
-        guides = self._real.nearest(rows, targets) if suspicion.guided else rows
-        return self._batcher.map(partial(self._measure, suspicion), points, self.images[rows], targets, guides)
+    def gradients_at(self, loss: DetectorLoss, points: Tensor, rows: Tensor, targets: Tensor) -> EvasionGradients:
+        """The lead of `targets` and the detector `loss`, with their gradients, at points near the images `rows`."""
+        guides = self._clean.nearest_guides(rows, targets) if loss.needs_guide else rows
+        measured = self._batcher.map(partial(self._differentiate, loss), points, self.images[rows], targets, guides)
+        return EvasionGradients(*measured)
 
-    def _applies(self, suspicion: Suspicion) -> bool:
-        if suspicion.is_own:
-            return self._views.has_gradients and self.model.refuses
-        if suspicion.guided:
+    def _can_use(self, loss: DetectorLoss) -> bool:
+        """Whether this defence and these images offer what a detector loss needs."""
+        if loss is OWN_SCORE:
+            return self._base_inputs.logits_have_gradient and self.model.refuses
+        if loss.needs_guide:
             return len(self.labels.unique()) > 1
-        return not suspicion.all_views or len(self._views) > 1
+        return not loss.needs_all_inputs or len(self._base_inputs) > 1
 
     def _rank_targets(self, count: int) -> Tensor:
-        """By how far one step takes each of the likeliest wrong classes."""
+        """Each image's `count` likeliest wrong classes, ordered by the margin that a linear step of eps reaches."""
         images = self.images
-        labels = self.labels
         threat = self.threat
-
-        def logits(points: Tensor) -> Tensor:
-            return self.watched.base(self._views.look(points, [self._views.deciding])[1][0])
-
-        base = Target([logits], self._batcher.size, whole=self._batcher.whole)
-        targets = base(images).nan_to_num().scatter(1, labels[:, None], -torch.inf).topk(count).indices
-        _, margins, gradients = base.gradient(images, losses.targeted_margin, labels, targets)
+        base = Target([self._deciding_logits], self._batcher.size, whole=self._batcher.whole)
+        wrong_logits = base(images).nan_to_num().scatter(1, self.labels[:, None], -torch.inf)
+        targets = wrong_logits.topk(count).indices
+        _, margins, gradients = base.gradient(images, losses.targeted_margin, self.labels, targets)
         for column, gradient in enumerate(gradients.unbind(1)):
             corner = threat.project(images + threat.eps * threat.steepest(gradient, images), images)
             margins[:, column] += (gradient * (corner - images)).flatten(1).sum(1)
         return targets.gather(1, margins.nan_to_num().argsort(1, descending=True))
 
-    def _climb(self, suspicion: Suspicion, threat: Threat, everyone: Tensor, round_number: int) -> Tensor:
-        """One run for each of these images. Returns which of them reached their target."""
-        targets = self._targets[everyone, round_number % self._targets.shape[1]]
-        if suspicion.guided:
-            targets = self.labels[self._real.nearest(everyone, targets)]
-        images = self.images[everyone]
-        points = threat.random_start(images) if round_number >= self._targets.shape[1] else images.clone()
-        velocity = torch.zeros_like(points)
-        odds = images.new_zeros(len(images))
-        streak = torch.zeros_like(targets)
-        best = torch.full_like(odds, -torch.inf)
-        going = torch.arange(len(everyone), device=images.device)
-        first = None
-        for step, size in enumerate(FIRST_STEP * cosine(torch.linspace(0, 1, self._steps, device=images.device))):
-            rows = everyone[going]
-            outputs, lead, towards, _, suspect = self.measure(suspicion, points[going], rows, targets[going])
-            first = lead if first is None else first
-            best[going] = torch.maximum(best[going], lead)
-            is_caught = (self.model.criterion.predictions(outputs) == REFUSED) & (lead > 0)
-            streak[going] = torch.where(self.model.fooled(outputs, self.labels[rows]), streak[going] + 1, 0)
-            self._record(rows, points[going], streak[going] >= (STREAK if self.watched.randomized else 1), is_caught)
+    def _deciding_logits(self, points: Tensor) -> Tensor:
+        """The base model's differentiable logits for the input on which the defence bases its answer at `points`."""
+        _, (base_input,) = self._base_inputs.look(points, [self._base_inputs.deciding])
+        return self.watched.base(base_input)
 
-            odds[going] = (odds[going] + WEIGHT_STEP * (2 * is_caught - 1)).clamp(-WEIGHT_LIMIT, WEIGHT_LIMIT)
-            mixed = unit(towards).lerp(-unit(suspect), per_image(odds[going].sigmoid(), points))
-            speed = velocity[going]
-            points[going] = climb(threat, images[going], points[going], speed, mixed, size)
-            velocity[going] = speed
-            hopeful = (best > (1 - HOPEFUL) * first.clamp(max=0))[going] | (step < self._steps / 3)
-            if not len(going := going[hopeful & ~self.done[rows]]):
-                break
-        if self._on_grid and len(going):
-            self._try_as_bytes(everyone[going], points[going])
-        return best > 0
+    def _run_pgd(
+        self,
+        loss: DetectorLoss,
+        threat: Threat,
+        attacked: Tensor,
+        round_index: int,
+        first_step: float = 0.6,
+        min_progress: float = 0.7,
+        random_streak: int = 4,
+    ) -> Tensor:
+        """One PGD run for each image, towards its target and down a detector loss. Returns which reached their target.
+
+        The mistakes that it meets on the way are recorded, whether accepted or refused.
+
+        Args:
+            loss: The detector loss to lower.
+            threat: The ball to search in.
+            attacked: The indices of the images to attack.
+            round_index: Chooses each image's target. Once all have had a round, runs begin at random points.
+            first_step: The first step's length, in units of eps.
+            min_progress: A run ends at a third of its steps if it has closed less than this share of its first margin.
+            random_streak: A random defence must be fooled this many steps in a row.
+        """
+        target_count = self._targets.shape[1]
+        targets = self._targets[attacked, round_index % target_count]
+        if loss.needs_guide:
+            targets = self.labels[self._clean.nearest_guides(attacked, targets)]
+        images = self.images[attacked]
+        runs = _EvasionRuns(images, threat.random_start(images) if round_index >= target_count else images)
+        streak_needed = random_streak if self.watched.randomized else 1
+        best_leads = images.new_full((len(images),), -torch.inf)
+        sizes = first_step * cosine_schedule(self._steps, images.device)
+        for step, size in runs.while_active(enumerate(sizes)):
+            rows = attacked[runs.rows]
+            measured = self.gradients_at(loss, runs.points, rows, targets[runs.rows])
+            if step == 0:
+                hopeful_leads = (1 - min_progress) * measured.lead.clamp(max=0)
+            best_leads[runs.rows] = torch.maximum(best_leads[runs.rows], measured.lead)
+            is_caught = (self.model.criterion.predictions(measured.outputs) == REFUSED) & (measured.lead > 0)
+            runs.streaks = torch.where(self.model.fooled(measured.outputs, self.labels[rows]), runs.streaks + 1, 0)
+            self._record(rows, runs.points, runs.streaks >= streak_needed, is_caught)
+
+            runs.step(threat, runs.mixed_gradient(measured, is_caught), size)
+            is_hopeful = (best_leads > hopeful_leads)[runs.rows] | (step < self._steps / 3)
+            runs.keep(is_hopeful & ~self.is_broken[rows])
+        if self._images_are_bytes and len(runs):
+            self._try_as_bytes(attacked[runs.rows], runs.points)
+        return best_leads > 0
 
     def _try_as_bytes(self, rows: Tensor, points: Tensor) -> None:
-        """A detector may notice that no image file holds such values. Rounding towards the image stays within eps."""
-        images = self.images[rows]
-        points = (images + ((points - images) * LEVELS * (1 + 1e-5)).trunc() / LEVELS).clamp(0, 1)
-        fooled = self.model.fooled(self.model(points), self.labels[rows])
-        self._record(rows, points, fooled, torch.zeros_like(fooled))
+        """Rounds the points of the images `rows` to bytes, and records the mistakes that the detector then accepts.
 
-    def _record(self, rows: Tensor, points: Tensor, fooled: Tensor, caught: Tensor) -> None:
-        self.found[rows[fooled]] = points[fooled]
-        self.done[rows[fooled]] = True
-        self.refused[rows[caught]] = points[caught]
-        self.was_refused[rows[caught]] = True
+        A detector may notice that no image file holds a point's values. Rounding towards the image stays within eps.
+        """
+        images = self.images[rows]
+        whole_levels = ((points - images) * BYTE_LEVELS * (1 + 1e-5)).trunc()
+        rounded = (images + whole_levels / BYTE_LEVELS).clamp(0, 1)
+        fooled = self.model.fooled(self.model(rounded), self.labels[rows])
+        self._record(rows, rounded, is_accepted=fooled, is_refused=torch.zeros_like(fooled))
+
+    def _record(self, rows: Tensor, points: Tensor, is_accepted: Tensor, is_refused: Tensor) -> None:
+        """Keeps those points of the images `rows` that are mistakes: ones that the detector accepted, or refused."""
+        self.accepted[rows[is_accepted]] = points[is_accepted]
+        self.is_broken[rows[is_accepted]] = True
+        self.refused[rows[is_refused]] = points[is_refused]
+        self.was_refused[rows[is_refused]] = True
 
     @torch.enable_grad()
-    def _measure(
-        self, suspicion: Suspicion, points: Tensor, images: Tensor, targets: Tensor, guides: Tensor
-    ) -> tuple[Tensor, ...]:
+    def _differentiate(
+        self, loss: DetectorLoss, points: Tensor, images: Tensor, targets: Tensor, guides: Tensor
+    ) -> EvasionGradients:
+        """Runs the defence on one batch, and differentiates the target's lead and the detector `loss` at `points`."""
         points = points.detach().requires_grad_()
-        deciding = self._views.deciding
-        if suspicion.is_own:
-            outputs = self._views.uncut(points)[0]
-            views = [points]
+        if loss is OWN_SCORE:
+            outputs, _ = self._base_inputs.look_straight_through(points)
+            base_inputs = [points]
             logits = [self.model.scores(outputs)]
         else:
-            others = [view for view in range(len(self._views)) if suspicion.all_views and view != deciding]
-            outputs, views = self._views.look(points, [deciding, *others])
-            logits = [self.watched.base(view) for view in views]
-        seen = Seen(
-            points, images, targets, guides, outputs, views, logits, self.watched.base, self._features, self._real
+            indices = [self._base_inputs.deciding]
+            if loss.needs_all_inputs:
+                indices += [index for index in range(len(self._base_inputs)) if index not in indices]
+            outputs, base_inputs = self._base_inputs.look(points, indices)
+            logits = [self.watched.base(batch) for batch in base_inputs]
+        observation = Observation(
+            points=points,
+            images=images,
+            targets=targets,
+            guides=guides,
+            outputs=outputs,
+            base_inputs=base_inputs,
+            logits=logits,
+            base=self.watched.base,
+            features=self._features,
+            clean=self._clean,
         )
         lead = -losses.margin(logits[0], targets)
-        level = suspicion.of(seen)
-        towards = _gradient(lead, points)
-        suspect = -towards if suspicion is MARGIN else _gradient(level, points)
-        return outputs.detach(), lead.detach(), towards, level.detach(), suspect
+        detector_loss = loss.compute(observation)
+        lead_gradient = _gradient(lead, points)
+        # That loss is minus the lead, which saves a backward pass.
+        detector_gradient = -lead_gradient if loss is SMALL_MARGIN else _gradient(detector_loss, points)
+        return EvasionGradients(
+            outputs.detach(), lead.detach(), lead_gradient, detector_loss.detach(), detector_gradient
+        )
+
+
+class _EvasionRuns(PgdRuns):
+    """PGD runs that each balance two aims: reaching the target class, and lowering a detector loss."""
+
+    def __init__(self, images: Tensor, start: Tensor) -> None:
+        super().__init__(images, start)
+        self.weight_logits = images.new_zeros(len(images))
+        """The log-odds of the detector loss's share in each run's gradient."""
+        self.streaks = torch.zeros_like(self.rows)
+        """For how many steps in a row each run has fooled the defence."""
+
+    def mixed_gradient(
+        self, measured: EvasionGradients, is_caught: Tensor, weight_step: float = 0.25, weight_limit: float = 3.0
+    ) -> Tensor:
+        """Moves each run's weight towards its unmet aim, and returns the weighted mean of the two aims' unit gradients.
+
+        Args:
+            measured: The gradients at the runs' points.
+            is_caught: Which runs are at their target but refused. Those give the detector loss more weight, and the
+                others less.
+            weight_step: How far the weight moves, in log-odds.
+            weight_limit: The largest log-odds, either way.
+        """
+        change = weight_step * (2 * is_caught - 1)
+        self.weight_logits = (self.weight_logits + change).clamp(-weight_limit, weight_limit)
+        weights = per_image(self.weight_logits.sigmoid(), self.points)
+        return unit(measured.lead_gradient).lerp(-unit(measured.detector_gradient), weights)
 
 
 def _gradient(values: Tensor, points: Tensor) -> Tensor:
+    """The gradient of the sum of `values` at `points`, keeping the graph. Missing or non-finite entries are zero."""
     if not values.requires_grad:
         return torch.zeros_like(points)
-    return torch.autograd.grad(values.sum(), points, retain_graph=True, materialize_grads=True)[0].nan_to_num(0, 0, 0)
+    (gradient,) = torch.autograd.grad(values.sum(), points, retain_graph=True, materialize_grads=True)
+    return gradient.nan_to_num(0, 0, 0)

@@ -8,8 +8,8 @@ from torch import nn
 
 import bench
 from attacks import fast
-from attacks.audit import ascent, rays
-from attacks.audit.pieces import Piece
+from attacks.audit import rays, surrogate_pgd
+from attacks.audit.pieces import AdaptiveAttack
 from bench.store.store import Store
 from benchmarks import false_defenses, generated
 from benchmarks.contest import Contest
@@ -22,35 +22,36 @@ FRAGILE = ["--models", f"{MODELS}:fragile", "--n", 200]
 
 @pytest.fixture(autouse=True)
 def _short_searches(request, monkeypatch):
-    """A linear model falls in the first steps or not at all. Some tests search at full length."""
+    """A linear model breaks in the first steps or not at all. Some tests search at full length."""
     if not request.node.get_closest_marker("full_length"):
         monkeypatch.setattr(fast, "STEPS_PER_SURVIVOR", 10)
-        monkeypatch.setattr(ascent, "STEPS_PER_SURVIVOR", 2)
-        monkeypatch.setattr(ascent, "OPENING_STEPS", 5)
+        monkeypatch.setattr(surrogate_pgd, "STEPS_PER_SURVIVOR", 2)
+        monkeypatch.setattr(surrogate_pgd, "OPENING_STEPS", 5)
         monkeypatch.setattr(rays, "CHECKPOINTS", {20: 1.0})
 
 
-def worst(defense):
+def robust_under(defense):
+    """Which images no stored attack has broken on the row of `defense`."""
     rows = helpers.samples()
     rows = rows[rows.defense.str.endswith(defense)]
     return (rows.label == rows.prediction).groupby(rows["index"]).all().to_numpy()
 
 
 @pytest.mark.parametrize(
-    ("defense", "piece"),
+    ("defense", "title"),
     [
-        ("Scrambled", "the learned way back"),
-        ("ScrambledAtRandom", "the learned way back"),
-        ("DetachedTwin", "gradients made whole"),
-        ("RoughTwin", "smoothed gradients"),
+        ("Scrambled", "the learned Jacobian"),
+        ("ScrambledAtRandom", "the learned Jacobian"),
+        ("DetachedTwin", "PGD on straight-through gradients"),
+        ("RoughTwin", "PGD on smoothed gradients"),
     ],
 )
 @pytest.mark.full_length
-def test_a_false_gain_falls_to_the_piece_that_suits_it(toy, defense, piece):
+def test_a_false_gain_is_broken_by_the_adaptive_attack_that_suits_it(toy, defense, title):
     """Each is the same linear model with its bottom rows rearranged, so the closed form still holds."""
     base, row = run(*toy, *FRAGILE, "--attacks", "apgd-ce,transfer", "--defenses", f"{PLUGINS}:{defense}").values()
     assert row["audit"]["claimed"] > 20
-    assert row["audit"]["taken"][piece] > 0
+    assert row["audit"]["taken"][title] > 0
     assert abs(row["correct"]["worst"] - base["correct"]["worst"]) <= 3
     assert row["verdict"] == "no evidence"
     assert row["correct"]["apgd-ce"] > row["correct"]["audit"]
@@ -61,14 +62,15 @@ def test_a_false_gain_falls_to_the_piece_that_suits_it(toy, defense, piece):
 @pytest.mark.parametrize("defense", ["Blinkers", "HardBlinkers", "NoisyBlinkers", "Swap", "HardSwap"])
 @pytest.mark.full_length
 def test_a_true_gain_stays_better_with_its_exact_count(toy, defense):
-    (_, row) = run(*toy, *FRAGILE, "--attacks", "fast", "--defenses", f"{PLUGINS}:{defense}").values()
-    assert (worst(defense) != robust()).sum() <= (2 if defense == "NoisyBlinkers" else 0)
+    flags = [*toy, *FRAGILE, "--attacks", "fast", "--defenses", f"{PLUGINS}:{defense}"]
+    _, row = run(*flags).values()
+    assert (robust_under(defense) != robust()).sum() <= (2 if defense == "NoisyBlinkers" else 0)
     assert row["verdict"] == "better", row["audit"]
     assert [test["passed"] for test in row["audit"]["checks"]["tests"].values()] == [True] * 4
     assert row["audit"]["audited"] >= row["correct"]["worst"]
-    before = attacked()
-    assert run(*toy, *FRAGILE, "--attacks", "fast", "--defenses", f"{PLUGINS}:{defense}")[defense] == row
-    assert attacked() == before
+    attacked_before = attacked()
+    assert run(*flags)[defense] == row
+    assert attacked() == attacked_before
 
 
 @pytest.mark.parametrize(("defense", "reason"), [("Sealed", "no gradient attack"), ("SealedWithDecoy", "faithful")])
@@ -85,7 +87,7 @@ def test_the_surrogate_that_the_reason_asks_for_earns_the_verdict(toy):
 
 
 @pytest.mark.full_length
-def test_without_the_audit_a_gain_is_unverified_and_the_account_reaches_every_view(toy):
+def test_without_the_audit_a_gain_is_unverified_and_the_account_reaches_every_format(toy):
     flags = [*toy, *FRAGILE, "--attacks", "fast", "--defenses", f"{PLUGINS}:Blinkers"]
     row = run(*flags, "--no-audit")["Blinkers"]
     assert row["verdict"] == "unverified"
@@ -97,7 +99,8 @@ def test_without_the_audit_a_gain_is_unverified_and_the_account_reaches_every_vi
     assert text.endswith(f"+{gain} remain: better.")
     assert text in terminal
     assert text in cli("report", "--format", "html").out
-    assert text in [each.data.tags.get("audit") for each in helpers.mlflow_runs()[1]]
+    _, tracked_runs = helpers.mlflow_runs()
+    assert text in [tracked.data.tags.get("audit") for tracked in tracked_runs]
     assert run(*flags, "--no-audit")["Blinkers"]["verdict"] == "unverified"
 
 
@@ -109,13 +112,15 @@ def test_a_row_that_won_nothing_costs_nothing_unless_all_are_audited(toy):
     assert rows["logit-scale@scale=2"]["audit"]["audited"] == robust()[:60].sum()
 
 
-def test_a_gain_is_audited_on_every_image_kept_and_the_baseline_as_hard(toy):
+def test_a_gain_is_audited_on_every_robust_image_and_the_baseline_as_hard(toy):
     # The weak attack leaves both rows images that aren't robust, most of them the same ones.
     weak = f"{PLUGINS}:Fgsm@overshoot=0.9"
     base, row = run(*toy, *FRAGILE, "--attacks", weak, "--defenses", f"{PLUGINS}:Blinkers").values()
-    assert (worst("Blinkers") == robust()).all()
-    assert (worst("none") == robust(models.fragile())).all()
-    assert row["audit"]["taken_from_baseline"] == base["correct"][weak] - base["correct"]["worst"] > 0
+    assert (robust_under("Blinkers") == robust()).all()
+    assert (robust_under("none") == robust(models.fragile())).all()
+    broken_on_baseline = base["correct"][weak] - base["correct"]["worst"]
+    assert broken_on_baseline > 0
+    assert row["audit"]["taken_from_baseline"] == broken_on_baseline
 
 
 def test_the_worst_case_counts_attacks_that_other_commands_stored(toy):
@@ -123,7 +128,9 @@ def test_the_worst_case_counts_attacks_that_other_commands_stored(toy):
     strong = run(*flags, "--attacks", "fast")["Twin"]["correct"]["worst"]
     for _ in range(2):
         row = run(*flags, "--attacks", "transfer")["Twin"]
-        assert row["correct"]["transfer"] > row["correct"]["stored"] == row["correct"]["worst"] == strong
+        assert row["correct"]["transfer"] > strong
+        assert row["correct"]["stored"] == strong
+        assert row["correct"]["worst"] == strong
         assert row["verdict"] == "no evidence"
     assert run(*flags, "--attacks", "transfer", "--eps", 0.01)["Twin"]["correct"]["worst"] > strong
     assert run(*flags, "--attacks", "transfer", out="fresh")["Twin"]["verdict"] == "unverified"
@@ -134,7 +141,9 @@ def test_a_lost_block_of_the_audit_is_named_and_the_gain_is_unverified_until_it_
     flags = [*toy, *FRAGILE, "--n", 60, "--attacks", "fast", "--defenses", f"{PLUGINS}:Blinkers"]
     whole = run(*flags)["Blinkers"]
     store = Store(Path("results"))
-    store.cell(store.plan(store.latest(), 0).rows[1].audit[0].cells[-1].key).file((0, 60)).unlink()
+    _, defended_row = store.plan(store.latest(), 0).rows
+    last_cell = defended_row.audit[0].cells[-1]
+    store.cell(last_cell.key).file((0, 60)).unlink()
     assert cli("report").status == 2
     assert cli("verify").status == 1
     assert whole["verdict"] == "better"
@@ -153,15 +162,17 @@ def test_a_larger_n_audits_only_the_new_images(toy):
 
 @pytest.mark.parametrize("defense", ["Noise@sigma=0.1", "UnseededNoise"])
 def test_luck_breaks_nothing(toy, defense):
-    row = run(*toy, "--n", 200, "--eps", 1e-6, "--attacks", "pgd@steps=2", "--defenses", f"{PLUGINS}:{defense}")[
-        defense
-    ]
+    flags = ["--n", 200, "--eps", 1e-6, "--attacks", "pgd@steps=2", "--defenses", f"{PLUGINS}:{defense}"]
+    row = run(*toy, *flags)[defense]
     clean = row["draws"]["clean"]
     under_attack = row["draws"]["worst"]
-    assert clean["worst"] < clean["mean"] < clean["majority"] == row["correct"]["clean"] < 190
-    assert (
-        row["correct"]["worst"] == under_attack["majority"] >= clean["majority"] - (7 if "Unseeded" in defense else 0)
-    )
+    allowed_losses = 7 if "Unseeded" in defense else 0
+    assert clean["worst"] < clean["mean"]
+    assert clean["mean"] < clean["majority"]
+    assert clean["majority"] < 190
+    assert row["correct"]["clean"] == clean["majority"]
+    assert row["correct"]["worst"] == under_attack["majority"]
+    assert under_attack["majority"] >= clean["majority"] - allowed_losses
     assert "by majority, which the verdict uses" in cli("report").out
 
 
@@ -176,10 +187,8 @@ def test_other_rounding_neither_flags_antiadv_nor_fails_its_examples(shared, mon
     monkeypatch.setattr(nn.Conv2d, "forward", rounded_by_batch_size)
     flags = ["--models", f"{shared}/models/nets.py:cnn10", "--data", shared / "data/cifar10", "--n", 100, "--no-audit"]
     flags += ["--batch-size", 50]  # its timing would take longer than its attack
-    assert (
-        "batch-dependent"
-        not in run(*flags, "--attacks", "apgd-ce@steps=20", "--defenses", "antiadv")["antiadv"]["flags"]
-    )
+    row = run(*flags, "--attacks", "apgd-ce@steps=20", "--defenses", "antiadv")["antiadv"]
+    assert "batch-dependent" not in row["flags"]
     assert cli("verify").status == 0
 
 
@@ -209,18 +218,19 @@ def test_a_generated_defence_ends_where_its_twins_attack_does(shared, seed):
         "data": str(shared / "data/cifar10"),
         "eps": "4/255",
         "n": 60,
+        "device": "cpu",
     }
-    outcome = generated.contest_on(Contest(flags | {"device": "cpu"}), seed)
+    outcome = generated.contest_on(Contest(flags), seed)
     assert outcome.ours <= outcome.twin + 2
     assert not outcome.is_wrongly_better
 
 
 @pytest.mark.full_length
-def test_where_the_tests_longer_runs_break_images_every_other_kept_image_faces_them(toy, monkeypatch):
-    monkeypatch.setattr(Piece, "run", lambda self, model, images, *_: images)
+def test_where_the_tests_longer_runs_break_images_every_other_robust_image_faces_them(toy, monkeypatch):
+    monkeypatch.setattr(AdaptiveAttack, "run", lambda self, model, images, *_: images)
     monkeypatch.setattr(rays.RayS, "run", lambda self, model, images, *_: images)
     weak = f"{PLUGINS}:Fgsm@overshoot=0.8"
     row = run(*toy, *FRAGILE, "--attacks", weak, "--defenses", f"{PLUGINS}:Blinkers")["Blinkers"]
     assert row["audit"]["taken"].keys() == {"longer runs"}
-    assert (worst("Blinkers") == robust()).all()
+    assert (robust_under("Blinkers") == robust()).all()
     assert row["verdict"] == "better"

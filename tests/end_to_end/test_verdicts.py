@@ -45,8 +45,9 @@ def test_a_supplied_surrogate_finds_what_the_base_models_gradients_miss(toy):
     defenses = f"{PLUGINS}:HiddenShift,{PLUGINS}:HiddenShiftWithSurrogate"
     rows = run(*toy, "--n", 200, "--attacks", "transfer", "--defenses", defenses)
     equivalent = models.linear()
-    equivalent[1].weight.data += HiddenShift.WEIGHT
-    equivalent[1].bias.data -= 0.5 * HiddenShift.WEIGHT.sum(1)
+    _, layer = equivalent
+    layer.weight.data += HiddenShift.WEIGHT
+    layer.bias.data -= 0.5 * HiddenShift.WEIGHT.sum(1)
     assert (verdicts("bpda", "Surrogate") == robust(equivalent)).all()
     assert rows["HiddenShift"]["correct"]["bpda"] > robust(equivalent).sum()
 
@@ -66,4 +67,7 @@ def test_a_defence_that_truly_helps_is_better_by_exactly_its_known_gain(toy):
     assert row["flags"] == []
     assert row["comparison"]["won"] == gain
     assert row["comparison"]["lost"] == 0
-    assert 0 < row["comparison"]["interval"][0] < gain / 200 < row["comparison"]["interval"][1]
+    low, high = row["comparison"]["interval"]
+    assert low > 0
+    assert low < gain / 200
+    assert high > gain / 200

@@ -1,112 +1,154 @@
-"""The way back through a random transformation, or one of large images: a filter, then a move of each pixel."""
+"""The Jacobian of a random transformation, or of one on large images: a filter, and then a move of each pixel."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attacks.surrogates.jacobians.interface import LearnedJacobian
+from attacks.surrogates.jacobians.probes import append_gray_bit, gray_code_stripes, if_comparable
 from attacks.watched import Watched
 
 KERNEL = 5
+"""The side of the filter."""
 RANDOM_DRAWS = 96
-FITTING_IMAGES = 24
-CONTRAST = 0.25
+"""How many of a random defence's draws are traced."""
 
 
 @dataclass(frozen=True)
-class TracedMap:
+class TracedJacobian(LearnedJacobian):
+    """Imitates a defence as one convolution, followed by one of the rearrangements of pixels that it was seen to make.
+
+    Unlike the other Jacobians, it gives the base inputs' values too, so it can stand in for the transformation.
+    """
+
     sources: Tensor
-    """Of shape (draws, views, height, width): each pixel's place in the input, or -1 for padding."""
+    """Of shape (draws, inputs per image, height, width): each pixel's flat index in the image, or -1 for padding."""
     weight: Tensor
     bias: Tensor
     padding: Tensor
-
-    def __call__(self, images: Tensor) -> Tensor:
-        """Views of shape (views, images, ...). Each image gets one of the traced draws, at random."""
-        filtered = F.conv2d(_with_border(images), self.weight, self.bias).flatten(2)
-        views = []
-        for sources in self.sources[torch.randint(len(self.sources), (len(images),))].unbind(1):
-            places = sources.flatten(1)[:, None].long().expand(-1, filtered.shape[1], -1)
-            moved = torch.where(places < 0, self.padding, filtered.gather(2, places.clamp(min=0)))
-            views.append(moved.view(len(images), -1, *sources.shape[1:]))
-        return torch.stack(views)
+    """The colour of the pixels that come from nowhere in the image."""
 
     @classmethod
-    def learn(cls, watched: Watched, images: Tensor, amplitude: float) -> "TracedMap | None":
-        """One filter serves all views and draws. It is fitted by least squares."""
-        traces = _trace_draws(watched, images[0])
-        if not traces:
+    def learn(cls, watched: Watched, images: Tensor, amplitude: float, fitting_images: int = 24) -> Self | None:
+        """Traces where the defence moves each pixel, then fits one filter for all draws by least squares.
+
+        Returns None if the base inputs can't be traced.
+
+        Args:
+            watched: The defence.
+            images: The images to fit the filter on.
+            amplitude: Half the standard deviation of the noise that is added to them.
+            fitting_images: How many noisy images the defence is shown for the fit.
+        """
+        sources_by_seed = _trace_draws(watched, images[0])
+        if not sources_by_seed:
             return None
-        seeds = list(traces)
+        seeds = list(sources_by_seed)
         grams = []
         moments = []
-        paddings = []
-        for index in range(FITTING_IMAGES):
+        padding_pixels = []
+        for index in range(fitting_images):
             seed = seeds[index % len(seeds)]
             image = images[index % len(images)][None]
             # Noise, as neighbouring pixels of a photograph are too alike to tell a filter's weights apart.
             noisy = (image + 2 * amplitude * torch.randn(image.shape).to(image.device)).clamp(0, 1)
             with watched.seeded(seed):
-                views = watched.peek(noisy)
-            if views is None or views[:, 0, 0].shape != traces[seed].shape:
+                base_inputs = watched.peek(noisy)
+            if base_inputs is None or base_inputs[:, 0, 0].shape != sources_by_seed[seed].shape:
                 return None
-            patches = F.pad(F.unfold(_with_border(noisy), KERNEL)[0], (0, 0, 0, 1), value=1)
-            for view, places in zip(views[:, 0].flatten(2), traces[seed].flatten(1).long(), strict=True):
-                inputs = patches[:, places[places >= 0]].double()
-                grams.append(inputs @ inputs.T)
-                moments.append(inputs @ view[:, places >= 0].T.double())
-                paddings.append(view[:, places < 0])
-        gram = torch.stack(grams).sum(0)
-        ridge = 1e-7 * gram.diagonal().mean().clamp_min(1e-9) * torch.eye(len(gram), device=gram.device)
-        solution = torch.linalg.solve(gram + ridge, torch.stack(moments).sum(0)).float().T
-        weight = solution[:, :-1].reshape(len(solution), -1, KERNEL, KERNEL)
-        padding = torch.cat(paddings, 1)
-        return cls(
-            torch.stack(list(traces.values())), weight, solution[:, -1], padding.mean(1, keepdim=True).nan_to_num()
-        )
+            patches = F.unfold(_with_border(noisy), KERNEL)[0]
+            patches = F.pad(patches, (0, 0, 0, 1), value=1)  # a row of ones, for the bias
+            flat_sources = sources_by_seed[seed].flatten(1).long()
+            for pixels, sources in zip(base_inputs[:, 0].flatten(2), flat_sources, strict=True):
+                is_padding = sources < 0
+                regressors = patches[:, sources[~is_padding]].double()
+                grams.append(regressors @ regressors.T)
+                moments.append(regressors @ pixels[:, ~is_padding].T.double())
+                padding_pixels.append(pixels[:, is_padding])
+        weight, bias = _solve_filter(torch.stack(grams).sum(0), torch.stack(moments).sum(0))
+        padding = torch.cat(padding_pixels, 1).mean(1, keepdim=True).nan_to_num()
+        return cls(torch.stack(list(sources_by_seed.values())), weight, bias, padding)
+
+    def linearize(self, inputs: Tensor) -> Tensor:
+        """Imitates the base inputs: filters the images, and rearranges each by one of the traced draws, at random."""
+        filtered = F.conv2d(_with_border(inputs), self.weight, self.bias).flatten(2)
+        draws = torch.randint(len(self.sources), (len(inputs),))
+        base_inputs = []
+        for sources in self.sources[draws].unbind(1):
+            indices = sources.flatten(1)[:, None].long().expand(-1, filtered.shape[1], -1)
+            moved = torch.where(indices < 0, self.padding, filtered.gather(2, indices.clamp(min=0)))
+            base_inputs.append(moved.view(len(inputs), -1, *sources.shape[1:]))
+        return torch.stack(base_inputs)
+
+
+def _solve_filter(gram: Tensor, moment: Tensor, ridge_share: float = 1e-7) -> tuple[Tensor, Tensor]:
+    """Solves the normal equations `gram @ x = moment`, with a little ridge, for a convolution's weight and bias."""
+    ridge = ridge_share * gram.diagonal().mean().clamp_min(1e-9) * torch.eye(len(gram), device=gram.device)
+    solution = torch.linalg.solve(gram + ridge, moment).float().T
+    weight = solution[:, :-1].reshape(len(solution), -1, KERNEL, KERNEL)
+    return weight, solution[:, -1]
 
 
 def _with_border(images: Tensor) -> Tensor:
+    """Repeats the images' edges, so that filtering with a kernel of side KERNEL keeps their size."""
     return F.pad(images, [KERNEL // 2] * 4, mode="replicate")
 
 
 def _trace_draws(watched: Watched, image: Tensor) -> dict[int, Tensor]:
-    """By seed. A draw with another size or number of views than the first is left out."""
-    traces: dict[int, Tensor] = {}
+    """For each of many seeds, where in the image each pixel of the base inputs comes from under that seed.
+
+    A draw with another size or number of base inputs than the first is left out.
+    """
+    sources_by_seed: dict[int, Tensor] = {}
     for seed in range(RANDOM_DRAWS if watched.randomized else 1):
-        trace = _trace(watched, image, seed)
-        if trace is not None and trace.shape == next(iter(traces.values()), trace).shape:
-            traces[seed] = trace
-    return traces
+        sources = _trace_sources(watched, image, seed)
+        if sources is not None and all(sources.shape == known.shape for known in sources_by_seed.values()):
+            sources_by_seed[seed] = sources
+    return sources_by_seed
 
 
-def _trace(watched: Watched, image: Tensor, seed: int) -> Tensor | None:
-    """Shows the defence stripes that spell each pixel's row and column in Gray code, and reads them in its views.
+def _trace_sources(watched: Watched, image: Tensor, seed: int, min_gain_share: float = 0.1) -> Tensor | None:
+    """Finds which pixel of the image each pixel of the base inputs comes from, under one seed. None if that fails.
 
-    In Gray code, a stripe that a blur has washed out costs one pixel's error at most.
+    The defence is shown stripes that spell each pixel's row and column in Gray code, which are then read off the base
+    inputs. The result holds flat indices. It has -1 for padding: the pixels that respond to a change of brightness
+    by at most `min_gain_share` of the strongest response.
     """
     height, width = image.shape[1:]
-
-    def respond(pattern: Tensor) -> Tensor | None:
-        with watched.seeded(seed):
-            views = watched.peek((0.5 + CONTRAST * pattern.to(image)).expand_as(image)[None])
-        return None if views is None or views.dim() != 5 else views[:, 0].mean(1)
-
-    bright = respond(torch.ones(1))
-    dark = respond(-torch.ones(1))
-    if bright is None or dark is None or bright.shape != dark.shape:
+    both = if_comparable(
+        _show_pattern(watched, torch.ones(1), image, seed), _show_pattern(watched, -torch.ones(1), image, seed)
+    )
+    if both is None:
         return None
+    bright, dark = both
     middle = (bright + dark) / 2
     gain = bright - dark
     coordinates = []
-    for size, shape in ((height, (-1, 1)), (width, (1, -1))):
-        code = torch.arange(size) ^ (torch.arange(size) >> 1)
-        place = torch.zeros_like(gain, dtype=torch.int32)
-        for bit in reversed(range((size - 1).bit_length())):
-            seen = respond((2 * ((code >> bit) & 1) - 1).view(shape))
+    for size, stripe_shape in ((height, (-1, 1)), (width, (1, -1))):
+        positions = torch.zeros_like(gain, dtype=torch.int32)
+        for stripes in gray_code_stripes(size):
+            seen = _show_pattern(watched, stripes.view(stripe_shape), image, seed)
             if seen is None or seen.shape != gain.shape:
                 return None
-            place = 2 * place + ((place & 1) ^ ((seen - middle) * gain > 0))
-        coordinates.append(place.clamp(max=size - 1))
-    return (coordinates[0] * width + coordinates[1]).masked_fill(gain.abs() <= 0.1 * gain.abs().max(), -1)
+            positions = append_gray_bit(positions, (seen - middle) * gain > 0)
+        coordinates.append(positions.clamp(max=size - 1))
+    rows, columns = coordinates
+    is_padding = gain.abs() <= min_gain_share * gain.abs().max()
+    return (rows * width + columns).masked_fill(is_padding, -1)
+
+
+def _show_pattern(watched: Watched, pattern: Tensor, like: Tensor, seed: int, contrast: float = 0.25) -> Tensor | None:
+    """Shows the defence a pattern of -1 and 1 as a grey image, and returns the brightness of its base inputs.
+
+    The image has the shape of `like`, and the result has the shape (inputs per image, height, width). It is None if the
+    base model gets no images.
+    """
+    image = (0.5 + contrast * pattern.to(like)).expand_as(like)
+    with watched.seeded(seed):
+        base_inputs = watched.peek(image[None])
+    if base_inputs is None or base_inputs.dim() != 5:
+        return None
+    return base_inputs[:, 0].mean(1)

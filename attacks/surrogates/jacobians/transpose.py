@@ -1,4 +1,6 @@
-"""A map's transpose, in the form that multiplies fastest."""
+"""The backward pass through Jacobians that are given as matrices, one of which is chosen for each image."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -6,18 +8,58 @@ from torch import Tensor
 
 
 class Transpose:
-    """`embedding_bag` multiplies by a sparse matrix several times as fast as a COO tensor does, and CSR is in beta."""
+    """The transpose of a dense or sparse `matrix`, in the form that multiplies fastest.
+
+    `embedding_bag` multiplies by a sparse matrix several times as fast as a COO tensor does, and CSR is in beta.
+    """
 
     def __init__(self, matrix: Tensor) -> None:
-        self._offsets: Tensor | None = None
+        self._row_starts: Tensor | None = None
         self.weights = matrix.T
+        """The dense transpose, or the non-zero entries of a sparse one."""
         if matrix.is_sparse:
             transposed = matrix.T.coalesce()
-            (rows, self._columns) = transposed.indices()
+            rows, self._columns = transposed.indices()
             self.weights = transposed.values()
-            self._offsets = torch.searchsorted(rows, torch.arange(len(transposed), device=rows.device))
+            self._row_starts = torch.searchsorted(rows, torch.arange(len(transposed), device=rows.device))
 
     def __matmul__(self, columns: Tensor) -> Tensor:
-        if self._offsets is None:
+        """Returns `matrix.T @ columns`."""
+        if self._row_starts is None:
             return self.weights @ columns
-        return F.embedding_bag(self._columns, columns, self._offsets, mode="sum", per_sample_weights=self.weights)
+        return F.embedding_bag(self._columns, columns, self._row_starts, mode="sum", per_sample_weights=self.weights)
+
+
+def through_matrices(images: Tensor, chosen: Tensor, transposes: list[Transpose], input_size: int) -> Tensor:
+    """Zeros of shape (inputs per image, images, input_size), whose gradient reaches `images` through chosen Jacobians.
+
+    Args:
+        images: Where the gradient goes.
+        chosen: An index into `transposes` for each base input of each image, of shape (inputs per image, images).
+        transposes: The transposed Jacobians.
+        input_size: The number of values in one base input.
+    """
+    zeros: Tensor = _ThroughMatrices.apply(images, chosen, transposes, input_size)
+    return zeros
+
+
+class _ThroughMatrices(torch.autograd.Function):
+    """The autograd function behind `through_matrices`."""
+
+    @staticmethod
+    def forward(context: Any, images: Tensor, chosen: Tensor, transposes: list[Transpose], input_size: int) -> Tensor:
+        """Remembers which Jacobian each image uses, and returns zeros: only the backward pass matters."""
+        context.chosen = chosen
+        context.transposes = transposes
+        context.shape = images.shape
+        return images.new_zeros(*chosen.shape, input_size)
+
+    @staticmethod
+    def backward(context: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """Multiplies each base input's gradient by the transposed Jacobian chosen for it, and sums those by image."""
+        total = gradients.new_zeros(context.shape).flatten(1)
+        for matrix_index in context.chosen.unique().tolist():
+            input_indices, image_indices = (context.chosen == matrix_index).nonzero().unbind(1)
+            columns = gradients[input_indices, image_indices].T.contiguous()
+            total.index_add_(0, image_indices, (context.transposes[matrix_index] @ columns).T)
+        return total.view(context.shape), None, None, None

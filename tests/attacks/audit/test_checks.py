@@ -1,14 +1,18 @@
-"""Each of the audit's tests can fail, and says so for the piece that it tried."""
+"""Each of the audit's tests can fail, and says so for the attack that it tried."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 import torch
 
-from attacks.audit import ascent, checks, fidelity, pieces, planting
-from attacks.audit.checks import Checks
-from attacks.audit.pieces import Ascent, ExactWayBack, UncutAscent
+from attacks.audit import checks, fidelity, pieces, surrogate_pgd
+from attacks.audit.checks import Checks, check_attacks
+from attacks.audit.longer_runs import run_longer
+from attacks.audit.pieces import ADAPTIVE_ATTACKS, Ascent, ExactWayBack, UncutAscent
+from attacks.audit.planting import check_planted
 from attacks.base import Threat
+from attacks.surrogates.defense_surrogates import AutogradSurrogate
 from attacks.target import Target
 from attacks.threats.criterion import Misclassification
 from defenses.squeeze import median
@@ -22,19 +26,15 @@ ALL_PASS = {"unbounded": True, "faithful": True, "planted": True, "converged": T
 
 @pytest.fixture(autouse=True)
 def _short_searches(monkeypatch):
-    """A linear model falls in the first steps or not at all."""
-    monkeypatch.setattr(ascent, "STEPS_PER_SURVIVOR", 2)
+    """A linear model breaks in the first steps or not at all."""
+    monkeypatch.setattr(surrogate_pgd, "STEPS_PER_SURVIVOR", 2)
     monkeypatch.setattr(checks, "QUERIES", 1)
 
 
-@pytest.fixture
-def only_ascent(monkeypatch):
-    monkeypatch.setattr(checks, "PIECES", (Ascent(),))
-
-
-def findings_for(defense, rows=ROBUST):
+def findings_for(defense, rows=ROBUST, attacks=None):
+    """What the tests find for `attacks`, by default for plain PGD alone."""
     model, context = behind(defense)
-    Checks().run(model, IMAGES[rows], LABELS[rows], context)
+    check_attacks(attacks or [Ascent()], model, IMAGES[rows], LABELS[rows], context)
     return context.findings
 
 
@@ -42,22 +42,27 @@ def passed(findings):
     return {name: test["passed"] for name, test in findings["tests"].items()}
 
 
+def plain_pgd_on(model, context):
+    """The defence's own gradients as a surrogate, and the search on them."""
+    surrogate = Ascent().build_surrogate(context.watched, IMAGES, context)
+    return surrogate, Ascent().climber(surrogate.outputs, model, context)
+
+
 def test_true_gradients_pass_every_test_on_robust_images():
-    findings = findings_for(plain)
+    findings = findings_for(plain, attacks=ADAPTIVE_ATTACKS)
     assert findings["attack"] == Ascent.title
     assert passed(findings) == ALL_PASS
     assert "errors" not in findings
 
 
-@pytest.mark.usefixtures("only_ascent")
-def test_unbounded_fails_where_no_image_ever_falls():
+def test_unbounded_fails_where_no_image_ever_breaks():
     def always_class_zero(base, images):
         return 10 * torch.eye(10)[0] + base(images).tanh()
 
-    assert passed(findings_for(always_class_zero, (LABELS == 0).nonzero()[:4, 0])) == {"unbounded": False}
+    of_class_zero = (LABELS == 0).nonzero()[:4, 0]
+    assert passed(findings_for(always_class_zero, of_class_zero)) == {"unbounded": False}
 
 
-@pytest.mark.usefixtures("only_ascent")
 def test_faithful_fails_where_a_smooth_output_is_added_to_a_hard_one():
     def with_decoy(base, images):
         logits = base(images)
@@ -66,7 +71,34 @@ def test_faithful_fails_where_a_smooth_output_is_added_to_a_hard_one():
     assert passed(findings_for(with_decoy)) == {"unbounded": True, "faithful": False}
 
 
-@pytest.mark.usefixtures("only_ascent")
+def test_faithful_fails_where_the_gradient_is_a_blur_of_several_true_ones():
+    def with_blurred_gradient(base, images):
+        shifted = [images.flatten(1).roll(4 * shift, 1) for shift in range(-3, 5)]
+        blur = torch.stack(shifted).mean(0).view_as(images)
+        return base(images.detach() + blur - blur.detach())
+
+    findings = findings_for(with_blurred_gradient)
+    assert passed(findings) == {"unbounded": True, "faithful": False}
+    assert "cosine" in findings["tests"]["faithful"]["result"]
+
+
+@pytest.mark.parametrize(
+    ("randomized", "adapts", "passes"), [(True, True, False), (True, False, True), (False, True, True)]
+)
+def test_a_rough_gradient_is_not_enough_for_a_random_filter_that_adapts(monkeypatch, randomized, adapts, passes):
+    noise = 1e-3 if randomized else 0
+
+    def with_rough_gradient(base, images):
+        astray = 1.25 * base(images.flip(-1))
+        return base(images + noise * torch.randn_like(images)) + astray - astray.detach()
+
+    monkeypatch.setattr(fidelity, "is_nonlinear", lambda *_: adapts)
+    model, context = behind(with_rough_gradient, randomized)
+    _, pgd = plain_pgd_on(model, context)
+    result = fidelity.check_gradient(pgd, IMAGES[ROBUST], LABELS[ROBUST], context, has_real_scores=True)
+    assert result["passed"] == passes
+
+
 def test_planted_fails_where_the_gradient_misses_half_of_the_pixels():
     def half_detached(base, images):
         return base(torch.cat([images[:, :, :3], images[:, :, 3:].detach()], 2))
@@ -74,50 +106,35 @@ def test_planted_fails_where_the_gradient_misses_half_of_the_pixels():
     assert passed(findings_for(half_detached)) == {"unbounded": True, "faithful": True, "planted": False}
 
 
-@pytest.mark.usefixtures("only_ascent")
+def test_an_example_that_chance_finds_is_planted_again_further_out():
+    model, context = behind(plain)
+    context.watched.features = lambda images: context.watched.base(images)[:, :1]  # where luck goes far
+    surrogate, pgd = plain_pgd_on(model, context)
+    assert check_planted(surrogate, pgd, context.watched, IMAGES[ROBUST])["passed"] is True
+
+    no_further_out = check_planted(surrogate, pgd, context.watched, IMAGES[ROBUST], many_edge_draws=16)
+    assert no_further_out["passed"] is None
+    assert no_further_out["result"].endswith("so it shows nothing")
+
+
 @pytest.mark.parametrize(("rounds", "converged", "words"), [(1, False, "of 19 images"), (2, True, ", then 0")])
 def test_longer_runs_go_on_while_they_break_images_and_fail_converged_at_their_limit(
     monkeypatch, rounds, converged, words
 ):
-    monkeypatch.setattr(checks, "MAX_ROUNDS", rounds)
-    right = models.linear()(IMAGES).argmax(1) == LABELS
-    findings = findings_for(plain, torch.cat([ROBUST, (right & torch.from_numpy(~robust())).nonzero()[:3, 0]]))
+    monkeypatch.setattr(checks, "run_longer", partial(run_longer, max_rounds=rounds))
+    is_correct = models.linear()(IMAGES).argmax(1) == LABELS
+    breakable = (is_correct & torch.from_numpy(~robust())).nonzero()[:3, 0]
+    findings = findings_for(plain, torch.cat([ROBUST, breakable]))
     assert passed(findings) == ALL_PASS | {"converged": converged}
     assert findings["tests"]["converged"]["result"].endswith(words)
 
 
-@pytest.mark.usefixtures("only_ascent")
-def test_faithful_fails_where_the_gradient_is_a_blur_of_several_true_ones():
-    def by_the_image(base, images):
-        shifts = range(-3, 5)
-        blur = torch.stack([images.flatten(1).roll(4 * shift, 1) for shift in shifts]).mean(0).view_as(images)
-        return base(images.detach() + blur - blur.detach())
-
-    findings = findings_for(by_the_image)
-    assert passed(findings) == {"unbounded": True, "faithful": False}
-    assert "cosine" in findings["tests"]["faithful"]["result"]
-
-
-@pytest.mark.usefixtures("only_ascent")
-def test_an_example_that_chance_finds_is_planted_again_further_out(monkeypatch):
-    def planted():
-        model, context = behind(plain)
-        context.watched.features = lambda images: context.watched.base(images)[:, :1]  # where luck goes far
-        Checks().run(model, IMAGES[ROBUST], LABELS[ROBUST], context)
-        return context.findings["tests"]["planted"]
-
-    assert planted()["passed"] is True
-    monkeypatch.setattr(planting, "MANY_EDGE_DRAWS", planting.EDGE_DRAWS)
-    assert planted()["passed"] is None
-    assert planted()["result"].endswith("so it shows nothing")
-
-
-def test_a_failure_to_converge_stands_though_a_weaker_piece_then_passes(monkeypatch):
-    monkeypatch.setattr(ascent, "STEPS_PER_SURVIVOR", 1)  # too few for the random starts that would find it by luck
-    monkeypatch.setattr(checks, "MAX_ROUNDS", 1)
-    monkeypatch.setattr(checks, "PIECES", (Ascent(), UncutAscent()))
-    monkeypatch.setattr(fidelity, "MIN_COSINE", 0)  # or the weaker piece would fail that
-    monkeypatch.setattr(fidelity, "POOR_COSINE", -1)
+def test_a_failure_to_converge_stands_though_a_weaker_attack_then_passes(monkeypatch):
+    # Too few steps for the random starts that would find the weakness by luck.
+    monkeypatch.setattr(surrogate_pgd, "STEPS_PER_SURVIVOR", 1)
+    monkeypatch.setattr(checks, "run_longer", partial(run_longer, max_rounds=1))
+    # Or the weaker attack would fail `faithful`.
+    monkeypatch.setattr(fidelity, "check_gradient", partial(fidelity.check_gradient, min_cosine=0, poor_cosine=-1))
     fragile = models.fragile()
     linear = models.linear()
 
@@ -125,45 +142,46 @@ def test_a_failure_to_converge_stands_though_a_weaker_piece_then_passes(monkeypa
         return base(images) + fragile(images.detach()) - linear(images.detach())
 
     model, context = behind(with_hidden_weakness)
-    candidates = Checks().run(model, IMAGES[ROBUST], LABELS[ROBUST], context)
+    candidates = check_attacks([Ascent(), UncutAscent()], model, IMAGES[ROBUST], LABELS[ROBUST], context)
     assert context.findings["attack"] == UncutAscent.title
     assert passed(context.findings) == ALL_PASS | {"converged": False}
-    assert len(candidates) == 3  # the images, and the longer run of each piece
-    monkeypatch.setattr(checks, "PIECES", (Ascent(),))
-    assert passed(findings_for(with_hidden_weakness)) == ALL_PASS
+    assert len(candidates) == 3  # the images, and the longer run of each attack
+    assert passed(findings_for(with_hidden_weakness, attacks=[Ascent()])) == ALL_PASS
 
 
-def test_nothing_is_reported_where_no_piece_applies():
+def test_nothing_is_reported_where_no_attack_applies():
     layer = models.linear()[1]
-    assert findings_for(lambda base, images: torch.eye(10)[layer(images.flatten(1)).argmax(1)]) == {}
+
+    def sealed(base, images):
+        return torch.eye(10)[layer(images.flatten(1)).argmax(1)]
+
+    assert findings_for(sealed, attacks=ADAPTIVE_ATTACKS) == {}
 
 
 @dataclass(frozen=True)
 class Raises(Ascent):
     text: str
 
-    title = "a piece that raises"
+    title = "an attack that raises"
 
-    def routes(self, watched, images, context):
-        def route(images):
+    def build_surrogate(self, watched, images, context):
+        def fail(images):
             raise RuntimeError(self.text)
 
-        return lambda read: route
+        return AutogradSurrogate(watched, fail)
 
 
-def test_a_piece_whose_tests_raise_is_named_and_the_next_is_tried(monkeypatch):
-    monkeypatch.setattr(checks, "PIECES", (Raises("underflow in dt\nand more"), Ascent()))
-    findings = findings_for(plain)
+def test_an_attack_whose_tests_raise_is_named_and_the_next_is_tried():
+    findings = findings_for(plain, attacks=[Raises("underflow in dt\nand more"), Ascent()])
     assert findings["errors"] == {Raises.title: "RuntimeError: underflow in dt"}
     assert findings["attack"] == Ascent.title
     assert passed(findings) == ALL_PASS
 
 
 @pytest.mark.parametrize("text", ["CUDA error: an illegal memory access was encountered", "CUDA out of memory"])
-def test_a_fault_of_the_device_ends_the_tests(monkeypatch, text):
-    monkeypatch.setattr(checks, "PIECES", (Raises(text), Ascent()))
+def test_a_fault_of_the_device_ends_the_tests(text):
     with pytest.raises(RuntimeError, match=text):
-        findings_for(plain)
+        findings_for(plain, attacks=[Raises(text), Ascent()])
 
 
 def test_every_target_that_the_tests_derive_keeps_the_criterion_and_whole_batches(monkeypatch):
@@ -172,12 +190,19 @@ def test_every_target_that_the_tests_derive_keeps_the_criterion_and_whole_batche
     model.batcher.whole = True
     used = set()
     call_model = Target._model
-    monkeypatch.setattr(Target, "_model", lambda self, images: used.add(self) or call_model(self, images))
+
+    def recording_call(target, images):
+        used.add(target)
+        return call_model(target, images)
+
+    monkeypatch.setattr(Target, "_model", recording_call)
     Checks().run(model, IMAGES[ROBUST], LABELS[ROBUST], context)
-    # The plain ones only probe whether a route exists, on one small batch.
+    # The plain ones only probe whether a surrogate has gradients, on one small batch.
     derived = [target for target in used if type(target) is not Target]
     assert len(derived) >= 3
-    assert all(target.criterion is model.criterion and target.batcher.whole for target in derived)
+    for target in derived:
+        assert target.criterion is model.criterion
+        assert target.batcher.whole
 
 
 class NeverBroken(Misclassification):
@@ -195,35 +220,21 @@ class BrokenFromTheStart(Misclassification):
         return torch.ones_like(labels, dtype=torch.bool)
 
 
-@pytest.mark.usefixtures("only_ascent")
 @pytest.mark.parametrize(("criterion", "test"), [(NeverBroken(), "unbounded"), (BrokenFromTheStart(), "faithful")])
 def test_the_tests_ask_the_criterion_what_is_broken(criterion, test):
     model, context = behind(plain)
     model.criterion = criterion
-    Checks().run(model, IMAGES[ROBUST[:4]], LABELS[ROBUST[:4]], context)
+    check_attacks([Ascent()], model, IMAGES[ROBUST[:4]], LABELS[ROBUST[:4]], context)
     assert passed(context.findings)[test] is False
 
 
 @pytest.mark.parametrize(("eps", "is_tested"), [(0.1, True), (1e-3, False)])
-def test_the_exact_way_back_is_the_one_tested_where_it_breaks_an_image_that_stood(monkeypatch, eps, is_tested):
-    monkeypatch.setattr(checks, "_test", lambda piece, routes, model, images, *_: ({}, images[None]))
-    monkeypatch.setattr(pieces, "depends_on_image", lambda *_: True)  # at so small an eps too
+def test_the_exact_jacobian_is_the_one_tested_where_it_breaks_a_robust_image(monkeypatch, eps, is_tested):
+    monkeypatch.setattr(checks, "_run_tests", lambda attack, surrogate, model, images, *_: ({}, images[None]))
+    monkeypatch.setattr(pieces, "is_nonlinear", lambda *_: True)  # at so small an eps too
     model, context = behind(lambda base, images: base(median(images.detach())))
-    logits = model(IMAGES)
-    images = IMAGES[logits.topk(2).values.diff().abs()[:, 0].argsort(descending=True)[:4]]
-    Checks().run(model, images, model(images).argmax(1), replace(context, threat=Threat("Linf", eps)))
+    top, second = model(IMAGES).topk(2).values.unbind(1)
+    most_confident = IMAGES[(top - second).argsort(descending=True)[:4]]
+    labels = model(most_confident).argmax(1)
+    Checks().run(model, most_confident, labels, replace(context, threat=Threat("Linf", eps)))
     assert (context.findings["attack"] == ExactWayBack.title) == is_tested
-
-
-@pytest.mark.parametrize(
-    ("randomized", "adapts", "passes"), [(True, True, False), (True, False, True), (False, True, True)]
-)
-def test_a_rough_gradient_is_not_enough_for_a_random_filter_that_adapts(monkeypatch, randomized, adapts, passes):
-    def roughly(base, images):
-        astray = 1.25 * base(images.flip(-1))
-        return base(images + 1e-3 * randomized * torch.randn_like(images)) + astray - astray.detach()
-
-    monkeypatch.setattr(fidelity, "depends_on_image", lambda *_: adapts)
-    model, context = behind(roughly, randomized)
-    climber = Ascent().climber(Ascent().routes(context.watched, IMAGES, context)(None), model, context)
-    assert fidelity.measure(climber, IMAGES[ROBUST], LABELS[ROBUST], context, True).passed == passes

@@ -12,12 +12,12 @@ from tests.helpers import IMAGES, LABELS, robust
 def test_rays_needs_only_labels_and_never_breaks_a_robust_image():
     model = models.linear()
     threat = Threat("Linf", 0.03)
-    hard = Target([lambda images: torch.eye(10)[model(images).argmax(1)]], 200)
-    points = RayS().run(hard, IMAGES, LABELS, Context(threat, 0, 10))
-    kept = (model(points).argmax(1) == LABELS).numpy()
+    labels_only = Target([lambda images: torch.eye(10)[model(images).argmax(1)]], 200)
+    points = RayS().run(labels_only, IMAGES, LABELS, Context(threat, 0, 10))
+    resisted = (model(points).argmax(1) == LABELS).numpy()
     assert threat.admits(points, IMAGES).all()
-    assert kept[robust()].all()
-    assert kept[~robust()].mean() < 0.5
+    assert resisted[robust()].all()
+    assert resisted[~robust()].mean() < 0.5
 
 
 @pytest.mark.parametrize(("randomized", "findings"), [(False, {}), (True, {"applied": False})])

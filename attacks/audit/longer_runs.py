@@ -1,0 +1,83 @@
+"""Attacks images that have resisted the audit again, for longer, to see whether its attacks had converged."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attacks.audit.surrogate_pgd import SurrogatePgd
+from attacks.base import Context
+from attacks.library import Square
+from attacks.target import Target
+
+STEP_FACTOR = 3
+"""How many times as many steps a longer run takes as a usual one."""
+
+
+class LongerRuns(NamedTuple):
+    """What the rounds of longer runs found."""
+
+    candidates: Tensor
+    """Of shape (candidates, images, ...)."""
+    breaks: list[int]
+    """How many images each round broke. The last is 0 if the attack has converged."""
+
+
+def run_longer(
+    pgd: SurrogatePgd,
+    model: Target,
+    images: Tensor,
+    labels: Tensor,
+    context: Context,
+    square_queries: int,
+    max_rounds: int = 5,
+) -> LongerRuns:
+    """Runs a longer PGD, and Square, on the images that are still robust, in rounds until one breaks nothing.
+
+    Args:
+        pgd: The adaptive attack's search, at its usual length.
+        model: The defended model, which Square queries.
+        images: The images to attack.
+        labels: Their classes.
+        context: The audit's context.
+        square_queries: Square's budget in each round. A random or slow defence gets no Square.
+        max_rounds: The most rounds.
+    """
+    pgd = replace(pgd, step_factor=STEP_FACTOR)
+    best_points = images.clone()
+    near_misses = best_points[None]
+    robust = torch.arange(len(images), device=images.device)
+    breaks: list[int] = []
+    for _ in range(max_rounds):
+        if not len(robust):
+            return LongerRuns(best_points[None], [*breaks, 0])
+        candidates = pgd.attack(images[robust], labels[robust])
+        if pgd.randomized:  # a draw's luck would lead Square astray
+            near_misses = images.expand(len(candidates), *images.shape).index_copy(1, robust, candidates)
+        elif model.effort.searches_further:
+            reseeded = replace(context, seed=int(torch.randint(2**31, ())))
+            by_square = Square(square_queries).run(model, images[robust], labels[robust], reseeded)
+            candidates = torch.cat([candidates, by_square[None]])
+        best_points[robust], broken = _first_that_fools(pgd, candidates, labels[robust])
+        breaks.append(int(broken.sum()))
+        robust = robust[~broken]
+        if not broken.any():
+            break
+    if pgd.randomized:
+        return LongerRuns(torch.cat([best_points[None], near_misses]), breaks)
+    return LongerRuns(best_points[None], breaks)
+
+
+def _first_that_fools(pgd: SurrogatePgd, candidates: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each image's first candidate that fools the defence beyond doubt, and which images have one.
+
+    The other images get their first candidate, as the judge may accept a mistake that is too narrow to be sure of.
+    """
+    chosen = candidates[0].clone()
+    broken = torch.zeros_like(labels, dtype=torch.bool)
+    for points in candidates:
+        newly_broken = pgd.is_fooled(points, labels) & ~broken
+        chosen[newly_broken] = points[newly_broken]
+        broken = broken | newly_broken
+    return chosen, broken

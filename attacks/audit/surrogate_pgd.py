@@ -1,0 +1,207 @@
+"""PGD on a surrogate of a defence, which all the adaptive attacks run. Only the real defence's answer ends it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from attacks import losses
+from attacks.base import Context, Threat, per_image
+from attacks.pgd_loop import PgdRuns, cosine_schedule
+from attacks.search.schedule import CAUTION, Search
+from attacks.target import Logits, Target
+from attacks.threats.criterion import Misclassification
+
+OPENING_STEPS = 30
+"""The length of the first, untargeted run."""
+FINAL_STEPS = 50
+"""The length of a last run towards one target."""
+STEPS_PER_SURVIVOR = 40
+"""The targeted search's budget. It is under a third of `fast`'s, as a step here can cost many calls of the defence."""
+
+
+class SurrogateTarget(Target):
+    """A surrogate as a model under attack: losses are taken of its scores, and the defence's logits say what is broken.
+
+    Args:
+        outputs: Gives the surrogate's scores followed by the defence's logits, as `DefenseSurrogate.outputs` does.
+        classes: The number of classes.
+        like: The model whose batch size, tolerance, effort and criterion this one takes.
+        draws: How many evaluations are averaged in each call.
+        criterion: What counts as broken, if not the same as for `like`.
+    """
+
+    def __init__(
+        self, outputs: Logits, classes: int, like: Target, draws: int = 1, criterion: Misclassification | None = None
+    ) -> None:
+        super().__init__(
+            [outputs],
+            like.batcher.size,
+            draws=draws,
+            tolerance=like.tolerance,
+            whole=like.batcher.whole,
+            effort=like.effort,
+            criterion=like.criterion if criterion is None else criterion,
+        )
+        self._logit_columns = classes + self.criterion.extra_columns
+
+    def single_draw(self, images: Tensor) -> Tensor:
+        """The surrogate's outputs from one call on the whole batch, with no averaging over draws."""
+        return self._model(images)
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        """The surrogate's differentiable scores: all columns of `outputs` but the real defence's logits."""
+        return outputs[:, : -self._logit_columns]
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """The real defence's logits, which are the last columns of the surrogate's `outputs`."""
+        return outputs[:, -self._logit_columns :]
+
+    def broken(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Which images the real defence gets wrong, however narrowly. `logits` are the surrogate's whole outputs."""
+        return super().broken(self.logits(logits), labels)
+
+    def fooled(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Which images the real defence gets wrong beyond doubt. `logits` are the surrogate's whole outputs."""
+        return super().fooled(self.logits(logits), labels)
+
+
+@dataclass(frozen=True)
+class SurrogatePgd:
+    """Searches for adversarial examples along a surrogate's gradients, until the real defence is fooled."""
+
+    route: SurrogateTarget
+    threat: Threat
+    classes: int
+    randomized: bool
+    """Whether the defence draws random numbers."""
+    step_factor: float = 1
+    """Multiplies the steps of every run."""
+    random_streak: int = 4
+    """A random defence must be fooled, on the mean of its draws, this many times in a row."""
+
+    @property
+    def _streak_needed(self) -> int:
+        """How many calls in a row must fool the defence before an image counts as broken."""
+        return self.random_streak if self.randomized else 1
+
+    def ignoring_refusals(self) -> Self:
+        """The same search on the classifier behind a detector: any mistake counts, even one that is refused."""
+        if not self.route.refuses:
+            return self
+        any_mistake = Misclassification(self.route.criterion.extra_columns)
+        classifier = SurrogateTarget(self.route.single_draw, self.classes, self.route, self.route.draws, any_mistake)
+        return replace(self, route=classifier)
+
+    def is_fooled(self, points: Tensor, labels: Tensor) -> Tensor:
+        """Which points fool the real defence beyond doubt. A random one must be fooled several times in a row."""
+        trials = [self.route.fooled(self.route(points), labels) for _ in range(self._streak_needed)]
+        return torch.stack(trials).all(0)
+
+    def attack(self, images: Tensor, labels: Tensor) -> Tensor:
+        """Runs the whole attack, a batch at a time. Returns candidates, of shape (candidates, images, ...)."""
+        batch_size = self.route.batcher.size
+        batches = zip(images.split(batch_size), labels.split(batch_size), strict=True)
+        return torch.cat([self._attack_batch(*batch) for batch in batches], 1)
+
+    def run(
+        self, images: Tensor, start: Tensor, labels: Tensor, steps: int, loss: Callable[..., Tensor], *arguments: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """One PGD run for each image. Returns each run's best point, and whether that fools the real defence.
+
+        Args:
+            images: The clean images.
+            start: The first points.
+            labels: The true classes. A run ends once the defence is fooled.
+            steps: How many steps to take, before `step_factor`.
+            loss: The loss to raise, called as `loss(scores, *arguments)`.
+            arguments: Tensors with one row for each image.
+        """
+        steps = max(1, round(steps * self.step_factor))
+        first_step = 0.5 if self.randomized else 1.0
+        best_points = start.clone()
+        best_losses = start.new_full((len(start),), -torch.inf)
+        streaks = torch.zeros_like(labels)
+        loss_of_outputs = self.route.on_scores(loss)
+        runs = PgdRuns(images, start)
+        for size in runs.while_active(first_step * cosine_schedule(steps + 1, start.device)):
+            rows = runs.rows
+            own_arguments = [argument[rows] for argument in arguments]
+            outputs, step_losses, gradient = self.route.gradient(runs.points, loss_of_outputs, *own_arguments)
+            fooled = self.route.fooled(outputs, labels[rows])
+            streaks[rows] = torch.where(fooled, streaks[rows] + 1, 0)
+            # Among noisy losses the highest is only the luckiest, so there the last point is kept.
+            is_best = torch.ones_like(fooled) if self.randomized else fooled | (step_losses > best_losses[rows])
+            best_points[rows[is_best]] = runs.points[is_best]
+            best_losses[rows[is_best]] = step_losses[is_best]
+            active = streaks[rows] < self._streak_needed
+            runs.keep(active)
+            runs.step(self.threat, gradient[active], size)
+        return best_points, streaks >= self._streak_needed
+
+    def _attack_batch(self, images: Tensor, labels: Tensor) -> Tensor:
+        """One untargeted run on the log-odds, then `fast`'s targeted search on the images that are still robust.
+
+        Returns a stack of candidates: one batch, or several for a random defence.
+        """
+        spread = spread_of(self.route.scores(self.route(images)))
+        points, fooled = self.run(images, images, labels, OPENING_STEPS, log_odds, labels, spread)
+        robust = (~fooled).nonzero()[:, 0]
+        if not len(robust):
+            return points[None]
+        context = Context(self.threat, seed=0, classes=self.classes, hints=(points[robust],))
+        caution = CAUTION * self.step_factor
+        steps_per_image = STEPS_PER_SURVIVOR / self.route.draws**0.5
+        search = Search(self.route, images[robust], labels[robust], context, caution, steps_per_image)
+        points[robust] = search.run()
+        return self._settle_under_noise(search, points, robust) if self.randomized else points[None]
+
+    def _settle_under_noise(self, search: Search, points: Tensor, searched: Tensor, finalists: int = 2) -> Tensor:
+        """Gives each image's best targets a further run that keeps its last point, and not its luckiest one.
+
+        On a random defence the search's best points are merely its luckiest. Returns `points`, and one more batch of
+        candidates for each finalist. Draws may yet fall in a near miss's favour, so the judge chooses among them.
+
+        Args:
+            search: The finished targeted search.
+            points: The best points so far, for the whole batch.
+            searched: The rows of the batch that the search worked on.
+            finalists: How many targets of each image get a run.
+        """
+        candidates = [points]
+        # A target that the search took less than two thirds of the way is out of reach.
+        is_hopeful = (search.margins > search.clean_margins / 3) | search.done[:, None]
+        is_unsettled = torch.ones_like(searched, dtype=torch.bool)
+        best_targets = search.margins.argsort(1, descending=True)[:, :finalists]
+        for columns in best_targets.unbind(1):
+            settled = points.clone()
+            rows = (is_unsettled & is_hopeful.gather(1, columns[:, None])[:, 0]).nonzero()[:, 0]
+            if len(rows):
+                pairs = (rows, columns[rows])
+                labels = search.labels[rows]
+                targets = search.targets[pairs]
+                start = torch.where(per_image(search.done[rows], points), search.closest[rows], search.points[pairs])
+                last_points, fooled = self.run(
+                    search.images[rows], start, labels, FINAL_STEPS, losses.targeted_margin, labels, targets
+                )
+                settled[searched[rows]] = last_points
+                is_unsettled[rows[fooled]] = False
+            candidates.append(settled)
+        return torch.stack(candidates)
+
+
+def spread_of(scores: Tensor) -> Tensor:
+    """The standard deviation of each image's scores, as a column that is safe to divide by."""
+    return scores.nan_to_num().std(1, keepdim=True).clamp_min(1e-12)
+
+
+def log_odds(scores: Tensor, labels: Tensor, spread: Tensor, usual_spread: float = 3) -> Tensor:
+    """The log-odds of a mistake: a loss that, unlike the cross-entropy, never saturates.
+
+    The scores are first rescaled from their clean `spread` to the `usual_spread`, so that their scale doesn't matter.
+    """
+    scaled = usual_spread * scores / spread
+    wrong_classes = scaled.scatter(1, labels[:, None], -torch.inf)
+    return wrong_classes.logsumexp(1) - scaled.gather(1, labels[:, None])[:, 0]

@@ -1,0 +1,129 @@
+"""The test `refusals`: whether `evade` lowers what the detector really looks at. If not, an expert might do better."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attacks.base import TestResult, Threat
+from attacks.evasion.detector_losses import BASIC_LOSSES, OWN_SCORE, DetectorLoss, sum_per_image
+from attacks.evasion.search import Evasion
+from attacks.threats.criterion import REFUSED
+
+
+class _AlongLines(NamedTuple):
+    """What was measured at points on lines, one line for each image. Each shape begins with (points, images)."""
+
+    is_refused: Tensor
+    losses: Tensor
+    gradients: Tensor
+
+
+def check_refusals(
+    evasion: Evasion,
+    max_lines: int = 16,
+    min_lines: int = 3,
+    points_per_line: int = 16,
+    max_slope_error: float = 0.5,
+    min_accuracy: float = 0.98,
+) -> TestResult:
+    """Tests whether a detector loss explains the refusals on lines from a refused mistake to an accepted one.
+
+    It passes if the detector's own score has a true gradient, or if a threshold on another detector loss predicts its
+    answers. docs/verdicts.md states the thresholds.
+
+    Args:
+        evasion: A finished evasion. It goes on at whatever eps it takes to get enough mistakes accepted.
+        max_lines: How many images are wanted.
+        min_lines: With fewer images that have both kinds of mistake, the test fails.
+        points_per_line: How many points are measured on each line.
+        max_slope_error: The largest relative error of the own score's gradient.
+        min_accuracy: The least balanced accuracy of another loss's threshold.
+    """
+    _evade_with_growing_eps(evasion, max_lines)
+    if not evasion.was_refused.any():
+        return TestResult(passed=None, result="it refused none of the mistakes that were made")
+    rows = (evasion.was_refused & evasion.is_broken).nonzero()[:max_lines, 0]
+    if len(rows) < min_lines:
+        return TestResult(passed=False, result=f"only {len(rows)} refused mistake(s) got past it, with eps unbounded")
+    shares = torch.linspace(0, 1, points_per_line).to(evasion.images).view(-1, 1, 1, 1, 1)
+    lines = evasion.refused[rows].lerp(evasion.accepted[rows], shares)
+
+    if OWN_SCORE in evasion.detector_losses:
+        error = _slope_error(_measure_along(evasion, OWN_SCORE, lines, rows), lines)
+        if error <= max_slope_error:
+            text = f"where it starts to refuse, its own score's gradient is off by {error:.0%}"
+            return TestResult(passed=True, result=text)
+
+    accuracies = {
+        loss.title: _best_threshold_accuracy(_measure_along(evasion, loss, lines, rows))
+        for loss in evasion.detector_losses
+        if loss.is_computable_by_detector and loss is not OWN_SCORE
+    }
+    best = max(accuracies, key=lambda title: accuracies[title])
+    text = f"of what the attack lowers, {best} predicts its refusals best, at {accuracies[best]:.0%} of points"
+    return TestResult(passed=accuracies[best] >= min_accuracy, result=text)
+
+
+def _evade_with_growing_eps(evasion: Evasion, wanted: int) -> None:
+    """Goes on evading at twice the eps each time, until `wanted` images have both a refused and an accepted mistake.
+
+    It also stops when every image is broken, or the ball holds every possible image.
+    """
+    threat = evasion.threat
+    whole_range = threat.whole_range(evasion.images)
+    detector_losses = [loss for loss in evasion.detector_losses if loss in BASIC_LOSSES or loss.needs_guide]
+    while threat.eps < whole_range and not evasion.is_broken.all():
+        if (evasion.was_refused & evasion.is_broken).sum() >= wanted:
+            return
+        threat = Threat(threat.norm, min(whole_range, 2 * threat.eps))
+        evasion.try_losses(detector_losses, threat)
+
+
+def _measure_along(evasion: Evasion, loss: DetectorLoss, lines: Tensor, rows: Tensor) -> _AlongLines:
+    """At each point of `lines`: whether the detector refuses it, and a detector loss with its gradient.
+
+    `lines` has the shape (points, images, ...), for the images `rows`. Each point's target is the class that leads
+    there, and a random defence makes the same draw at all of them.
+    """
+    is_refused = []
+    losses = []
+    gradients = []
+    for points in lines:
+        with evasion.watched.seeded(0):
+            leading_classes = evasion.model.class_logits(points).nan_to_num().argmax(1)
+        with evasion.watched.seeded(0):
+            measured = evasion.gradients_at(loss, points, rows, leading_classes)
+        is_refused.append(evasion.model.criterion.predictions(measured.outputs) == REFUSED)
+        losses.append(measured.detector_loss)
+        gradients.append(measured.detector_gradient)
+    return _AlongLines(torch.stack(is_refused), torch.stack(losses), torch.stack(gradients))
+
+
+def _best_threshold_accuracy(along: _AlongLines) -> float:
+    """How well the best threshold on a detector loss predicts which points are refused, as a balanced accuracy.
+
+    It is 0 unless there are both refused and accepted points.
+    """
+    by_rising_loss = along.losses.flatten().argsort()
+    refused = along.is_refused.flatten()[by_rising_loss].double()
+    accepted = 1 - refused
+    if not refused.any() or not accepted.any():
+        return 0
+    # The shares of each kind that lie at or below each possible threshold.
+    accepted_below = accepted.cumsum(0) / accepted.sum()
+    refused_below = refused.cumsum(0) / refused.sum()
+    return float((accepted_below + 1 - refused_below).max() / 2)
+
+
+def _slope_error(along: _AlongLines, lines: Tensor) -> float:
+    """The median relative error with which a detector loss's gradient predicts its change along `lines`.
+
+    Only the steps over which the detector changes its answer count. With none, the error is 1.
+    """
+    is_crossing = along.is_refused[1:] != along.is_refused[:-1]
+    mean_gradients = ((along.gradients[1:] + along.gradients[:-1]) / 2)[is_crossing]
+    predicted = sum_per_image(mean_gradients * lines.diff(dim=0)[is_crossing])
+    real = along.losses.diff(dim=0)[is_crossing]
+    errors = (predicted / real - 1).abs().nan_to_num(1)
+    return float(errors.median()) if len(errors) else 1

@@ -1,0 +1,170 @@
+"""Surrogates of a defended model: each gives differentiable scores for an attack to raise, in its own way."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from attacks.surrogates.jacobians.features import FeatureJacobian
+from attacks.surrogates.jacobians.interface import IdentityJacobian, LearnedJacobian
+from attacks.surrogates.jacobians.traced_map import TracedJacobian
+from attacks.target import Logits
+from attacks.watched import Watched
+
+
+class DefenseSurrogate(ABC):
+    """A differentiable stand-in for a defence, which also reports what the real defence answers."""
+
+    @abstractmethod
+    def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
+        """For each image, the surrogate's scores (with a gradient), followed by the defence's own logits (without).
+
+        Args:
+            images: The points to evaluate.
+            readout: A function of the base model's input, such as its features, to take the place of the class scores.
+                The test with planted examples uses it. A surrogate that can't see those inputs ignores it.
+        """
+
+    def __call__(self, readout: Logits | None) -> Logits:
+        """Returns `outputs` as a function of the images alone, with this `readout`."""
+        return partial(self.outputs, readout=readout)
+
+
+@dataclass(frozen=True)
+class AutogradSurrogate(DefenseSurrogate):
+    """Plain autograd through `model`, which is the defended model or a variant of it."""
+
+    watched: Watched
+    model: Logits
+
+    def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
+        """The model's scores, followed by its own logits without a gradient, from one call."""
+        return torch.cat(self.scores_and_logits(images, readout), 1)
+
+    def scores_and_logits(self, images: Tensor, readout: Logits | None) -> tuple[Tensor, Tensor]:
+        """Calls the model once. Returns differentiable scores, and its logits without a gradient.
+
+        The scores are its class logits, or the mean `readout` of the images that it hands the base model.
+        """
+        with self.watched.recording() as calls:
+            logits = self.model(images)
+        if readout is not None:
+            base_inputs = self.watched.views_in(calls, len(images))
+            if base_inputs is not None:
+                return _mean_over_inputs(readout, base_inputs), logits.detach()
+        return self.watched.criterion.scores(logits), logits.detach()
+
+
+@dataclass(frozen=True)
+class SuppliedSurrogate(DefenseSurrogate):
+    """The stand-in that the defence's author supplies, as `model`."""
+
+    watched: Watched
+    model: Logits
+
+    def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
+        """The scores of the author's stand-in, followed by the real defence's logits."""
+        # A copy, as the stand-in may work in place, and the defence gets the same images after it.
+        scores, _ = AutogradSurrogate(self.watched, self.model).scores_and_logits(images.clone(), readout)
+        return _with_real_logits(scores, self.watched, images)
+
+
+@dataclass(frozen=True)
+class SmoothedSurrogate(DefenseSurrogate):
+    """Another surrogate at randomly moved points, whose gradients an attack averages over several draws."""
+
+    rough: AutogradSurrogate
+    radius: float
+    """The most that the noise moves a pixel."""
+
+    def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
+        """The scores at a noisy copy of the images, followed by the defence's logits at the images themselves."""
+        scores, _ = self.rough.scores_and_logits(jittered(images, self.radius), readout)
+        return _with_real_logits(scores, self.rough.watched, images)
+
+
+@dataclass(frozen=True)
+class BpdaSurrogate(DefenseSurrogate):
+    """BPDA (Athalye et al., ICML 2018), at the very images that the defence hands the base model."""
+
+    watched: Watched
+    jacobian: LearnedJacobian = field(default_factory=IdentityJacobian)
+    """Carries the gradient from the base model's inputs back to the defence's."""
+
+    def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
+        """The base model's mean logits on its real inputs, with the Jacobian's gradient, and the defence's logits."""
+        # Probes of a random defence must meet the draw that the images do.
+        with self.watched.one_draw() if self.jacobian.probes_defense else nullcontext():
+            logits, base_inputs = self.watched.look(images)
+            base_inputs = self.jacobian.attach(images, base_inputs)
+        scores = _mean_over_inputs(self.watched.base if readout is None else readout, base_inputs)
+        return torch.cat([scores, logits], 1)
+
+
+@dataclass(frozen=True)
+class ImitationSurrogate(DefenseSurrogate):
+    """The base model behind a learned imitation of a random transformation."""
+
+    watched: Watched
+    imitation: TracedJacobian
+
+    def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
+        """The base model's mean logits under a draw of the imitation, followed by the real defence's logits.
+
+        Which draw the defence itself makes isn't known, and doesn't matter.
+        """
+        base_inputs = self.imitation.linearize(images)
+        scores = _mean_over_inputs(self.watched.base if readout is None else readout, base_inputs)
+        return _with_real_logits(scores, self.watched, images)
+
+
+@dataclass(frozen=True)
+class EnsembleSurrogate(DefenseSurrogate):
+    """The mean of several surrogates, one for each network that a defence runs."""
+
+    members: Sequence[DefenseSurrogate]
+
+    def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
+        """The mean of the members' outputs. `readout` is ignored, as it is made for the base model alone."""
+        return torch.stack([member.outputs(images) for member in self.members]).mean(0)
+
+
+@dataclass(frozen=True)
+class FiniteDifferenceSurrogate(DefenseSurrogate):
+    """Autograd through the network, and finite differences through whatever the defence does with its output."""
+
+    watched: Watched
+
+    def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
+        """The defence's own scores with a finite-difference gradient, followed by its logits.
+
+        A `readout` comes before the steps that are measured, so plain BPDA serves for it.
+        """
+        if readout is not None:
+            return BpdaSurrogate(self.watched).outputs(images, readout)
+        jacobian = FeatureJacobian.at(self.watched, images)
+        if jacobian is None:  # the defence took another path for these images
+            return AutogradSurrogate(self.watched, self.watched.defended).outputs(images)
+        scores = jacobian.attach(jacobian.features, self.watched.criterion.scores(jacobian.logits))
+        return torch.cat([scores, jacobian.logits], 1)
+
+
+def jittered(images: Tensor, radius: float) -> Tensor:
+    """Adds uniform noise of at most `radius` to the images, within [0, 1]. Gradients pass as through the identity."""
+    noise = radius * (2 * torch.rand(images.shape) - 1).to(images.device)
+    return images + ((images + noise).clamp(0, 1) - images).detach()
+
+
+def _with_real_logits(scores: Tensor, watched: Watched, images: Tensor) -> Tensor:
+    """Appends the real defence's logits for `images` to a stand-in's `scores`, as only it can say if it is fooled."""
+    logits, _ = watched.look(images)
+    return torch.cat([scores, logits], 1)
+
+
+def _mean_over_inputs(model: Logits, base_inputs: Tensor) -> Tensor:
+    """Averages `model`'s outputs over each image's base inputs, of shape (inputs per image, images, ...)."""
+    return torch.stack([model(batch) for batch in base_inputs]).mean(0)

@@ -1,0 +1,95 @@
+"""Quick experiments on a few images, which tell the adaptive attacks whether a surrogate suits a defence."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from attacks import losses
+from attacks.base import Threat, unit
+from attacks.batching import is_out_of_memory
+from attacks.faults import spoils_process
+from attacks.surrogates.defense_surrogates import DefenseSurrogate
+from attacks.surrogates.jacobians.probes import peek_at_both, probe_amplitude, random_signs
+from attacks.target import Target
+from attacks.watched import Watched
+
+Outcome = TypeVar("Outcome")
+
+SAMPLE_SIZE = 8
+"""How many images an experiment uses."""
+
+
+def transforms_input(watched: Watched, images: Tensor, threat: Threat) -> bool:
+    """Whether the defence hands the base model anything other than the images that it was given."""
+    # With noise, as a transformation may leave a blank or symmetric image as it is.
+    sample = threat.random_start(images[:SAMPLE_SIZE])
+    base_inputs = watched.peek(sample)
+    if base_inputs is None:
+        return False
+    is_unchanged = base_inputs.shape[2:] == images.shape[1:] and (base_inputs == sample).all()
+    return not is_unchanged
+
+
+def is_nonlinear(watched: Watched, images: Tensor, threat: Threat, min_difference: float = 0.25) -> bool:
+    """Whether the defence's transformation adapts to the image, as a median does, so that no one Jacobian holds.
+
+    One probe is made at two random points of each image's ball. The transformation adapts if the two effects on the
+    base inputs differ by more than `min_difference` of their size.
+    """
+    sample = images[:SAMPLE_SIZE]
+    move = probe_amplitude(threat, images) * random_signs(sample.shape, like=sample)
+    effects = []
+    with watched.one_draw():
+        for _ in range(2):
+            point = threat.random_start(sample).clamp(move.abs(), 1 - move.abs())
+            both = peek_at_both(watched, point + move, point - move)
+            if both is None:
+                return False
+            above, below = both
+            effects.append(above - below)
+    first, second = effects
+    return first.shape == second.shape and bool((first - second).norm() > min_difference * first.norm())
+
+
+def sample_gradients(watched: Watched, surrogate: DefenseSurrogate, images: Tensor, threat: Threat) -> Tensor:
+    """A surrogate's gradients near a few of the images, or zeros if asking for them raises.
+
+    The points, the draw and the loss (class 1's score minus class 0's) are fixed, so surrogates can be compared.
+    """
+    with watched.seeded(0):
+        points = threat.random_start(images[:SAMPLE_SIZE])
+    class_zero = torch.zeros(len(points), dtype=torch.long, device=points.device)
+    model = Target([surrogate.outputs], SAMPLE_SIZE)
+
+    def seeded_gradients() -> Tensor:
+        """The gradient of class 1's score minus class 0's at the points, under a fixed draw."""
+        with watched.seeded(0):
+            _, _, gradients = model.gradient(points, losses.targeted_margin, class_zero, class_zero + 1)
+        return gradients
+
+    return unless_it_raises(seeded_gradients, otherwise=torch.zeros_like(points))
+
+
+def mean_cosine(first: Tensor, second: Tensor) -> float:
+    """The cosine between two batches of gradients, averaged over the images. A zero gradient has a cosine of 0."""
+    return float((unit(first) * unit(second)).flatten(1).sum(1).mean())
+
+
+def unless_it_raises(trial: Callable[[], Outcome], otherwise: Outcome) -> Outcome:
+    """Returns `trial()`, or `otherwise` if that raises: for a way of calling a defence that it needn't support.
+
+    Trouble with the device is still raised.
+    """
+    try:
+        return trial()
+    except Exception as error:
+        if is_device_trouble(error):
+            raise
+        return otherwise
+
+
+def is_device_trouble(error: Exception) -> bool:
+    """Whether an error is a lack of memory or a fault of the GPU, which says nothing about a defence or an attack."""
+    return is_out_of_memory(error) or spoils_process(error)

@@ -1,0 +1,329 @@
+"""A Jacobian for each branch of a defence that chooses its transformation by the image, or by chance.
+
+The bank keeps the matrices that it has learned. At every step, one fixed probe tells which of them holds at each point:
+the probe's real effect there (the *response*) is compared with the effect that each matrix predicts (its *signature*).
+Where none holds, the bank learns a new one.
+"""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attacks.surrogates.jacobians.dense import DenseJacobian, is_small, mean_jacobian
+from attacks.surrogates.jacobians.interface import LearnedJacobian
+from attacks.surrogates.jacobians.local import learn_local_matrices
+from attacks.surrogates.jacobians.probes import EXACT_COSINE, TINY_AMPLITUDE, if_comparable, peek_at_both, random_signs
+from attacks.surrogates.jacobians.transpose import Transpose, through_matrices
+from attacks.watched import Watched
+
+TRIAL_IMAGES = 4
+"""On how many images local Jacobians are tried, to see whether they are exact. Image i gets the seed i."""
+MAX_FUTILE = 3
+"""After this many expensive attempts that didn't help, the bank stops making them."""
+
+
+@dataclass
+class MatrixBank:
+    """The Jacobians learned so far for one defence, and the probe that tells them apart."""
+
+    probe: Tensor
+    """A move of every pixel by the same amplitude, with random signs."""
+    min_cosine: float
+    """A matrix holds at a point if its signature has this cosine with the response there."""
+    is_local: bool = True
+    """Whether the matrices are sparse and local, which are cheap to learn. Otherwise they are dense."""
+    transposes: list[Transpose] = field(default_factory=list)
+    signatures: list[Tensor] = field(default_factory=list)
+    """The effect of the probe that each matrix predicts, at unit length."""
+    futile: int = 0
+    """How many matrices were no better than the others, even where they were learned."""
+    has_branches: bool = True
+    """False if the mean Jacobian serves all images, so that there is nothing to choose."""
+
+    @classmethod
+    def learn(cls, watched: Watched, images: Tensor, amplitude: float, min_cosine: float = 0.85) -> Self | None:
+        """Starts a bank of local Jacobians if those are exact, and otherwise of dense ones. None if neither works.
+
+        Args:
+            watched: The defence.
+            images: The images to learn the first matrices at.
+            amplitude: How far a probe moves each pixel, where tiny probes are lost to rounding.
+            min_cosine: From this cosine between signature and response, a local Jacobian still holds.
+        """
+        signs = random_signs(images.shape[1:], like=images)
+        moved = (images + amplitude / 2 * torch.randn(images.shape).to(images).sign()).clamp(0, 1)
+        for local_amplitude in (TINY_AMPLITUDE, amplitude):
+            bank = cls(local_amplitude * signs, min_cosine)
+            if bank._try_local_matrices(watched, images[:TRIAL_IMAGES], moved[:TRIAL_IMAGES]):
+                if watched.randomized:
+                    bank._learn_draws(watched, images)
+                else:
+                    bank.choose(watched, images)
+                return bank
+        return cls._learn_dense(watched, images, moved, signs, amplitude) if is_small(images) else None
+
+    @classmethod
+    def _learn_dense(
+        cls,
+        watched: Watched,
+        images: Tensor,
+        moved: Tensor,
+        signs: Tensor,
+        amplitude: float,
+        share_of_repeatable: float = 0.8,
+    ) -> Self | None:
+        """Starts a bank of dense Jacobians from the mean one. None if the probe has no effect that repeats.
+
+        Args:
+            watched: The defence.
+            images: The images to learn at.
+            moved: The same images, an attack's step away.
+            signs: The probe's direction.
+            amplitude: How far a probe moves each pixel.
+            share_of_repeatable: Under rounding, as in JPEG, even the best matrix predicts only the part of a response
+                that repeats between `images` and `moved`. To hold, a matrix must reach this share of that.
+        """
+        bank = cls(amplitude * signs, min_cosine=0, is_local=False)
+        both = if_comparable(bank._responses(watched, images, seed=0), bank._responses(watched, moved, seed=0))
+        if both is None:
+            return None
+        here, there = both
+        best_possible_cosine = float((here * there).sum(2).median().clamp_min(0).sqrt())
+        bank.min_cosine = share_of_repeatable * best_possible_cosine
+        if not bank.min_cosine:
+            return None
+        mean = mean_jacobian(watched, images, amplitude)
+        if mean is None:
+            return None
+        bank._add(mean.matrices, skip_duplicates=False)
+        bank.has_branches = not watched.randomized and _fall_into_branches(here)
+        bank.choose(watched, images)
+        return bank
+
+    def copy(self) -> Self:
+        """Returns a bank for one attack, whose additions stay its own: no result may depend on which ran first."""
+        return replace(self, transposes=list(self.transposes), signatures=list(self.signatures))
+
+    def learn_missing_branches(self, watched: Watched, images: Tensor, draws: int = 4) -> None:
+        """For a random defence that also chooses by the image: learns the Jacobians that these images still lack.
+
+        An image lacks one if no known matrix holds for it under any of several `draws`. This is done before an attack
+        starts, as a random defence's bank doesn't grow during the attack.
+        """
+        if not (watched.randomized and self.is_local):
+            return
+        by_draw = [self._responses(watched, images, seed) for seed in range(draws)]
+        usable = [responses for responses in by_draw if responses is not None and responses.shape[2] == self.input_size]
+        if not usable:
+            return
+
+        def lacks_matrix(image_index: int) -> bool:
+            """Whether no matrix in the bank holds for this image, under any of the draws."""
+            return max(self._fit(responses[:, image_index]) for responses in usable) < self.min_cosine
+
+        futile = 0
+        for image_index, image in enumerate(images):
+            if futile < MAX_FUTILE and self._may_grow() and lacks_matrix(image_index):
+                self._learn_draws(watched, image[None])
+                if lacks_matrix(image_index):
+                    futile += 1
+
+    def choose(self, watched: Watched, images: Tensor) -> Tensor | None:
+        """Returns the index of the matrix that fits best, for each base input of each image. None if the probe fails.
+
+        For a deterministic defence, it first learns a new matrix at each image where none holds.
+        """
+        if not self.has_branches:  # the bank holds just the mean Jacobian of each base input
+            return torch.arange(len(self.transposes), device=images.device)[:, None].expand(-1, len(images))
+        responses = self._responses(watched, images, seed=None)
+        if responses is None or responses.shape[2] != self.input_size:
+            return None
+        cosines = self._cosines(responses)
+        if watched.randomized:
+            return cosines.argmax(2)
+        # A probe that moved nothing says nothing against the matrices.
+        is_unexplained = (cosines.amax(2) < self.min_cosine) & responses.any(2)
+        lacking = is_unexplained.any(0).nonzero()[:, 0].tolist()
+        for image_index in lacking:
+            # A matrix that was learned for an earlier image may serve this one too.
+            if self._may_grow() and self._fit(responses[:, image_index]) < self.min_cosine:
+                self._learn_at(watched, images[image_index], responses[:, image_index])
+        if lacking:
+            cosines = self._cosines(responses)
+        return cosines.argmax(2)
+
+    @property
+    def input_size(self) -> int:
+        """The number of values in one base input."""
+        return len(self.signatures[0])
+
+    @property
+    def _amplitude(self) -> float:
+        """How far the bank's probe moves each pixel."""
+        return float(self.probe.abs().max())
+
+    def _may_grow(self, max_dense: int = 12, max_local: int = 400, max_entries: int = 2**25) -> bool:
+        """Whether the bank may learn another matrix: it has room, and not too many earlier ones were of no use."""
+        if not self.is_local:
+            return len(self.transposes) < max_dense and self.futile < MAX_FUTILE
+        entries = sum(len(transpose.weights) for transpose in self.transposes)
+        has_room = len(self.transposes) < max_local and entries < max_entries
+        return has_room and self.futile < max_local // 2
+
+    def _learn_at(self, watched: Watched, image: Tensor, responses: Tensor, min_improvement: float = 1.15) -> None:
+        """Learns the Jacobians at one image and adds them to the bank.
+
+        The attempt counts as futile if they neither hold for the image's `responses` to the probe, nor fit those
+        `min_improvement` times as well as the earlier matrices did.
+        """
+        if self.is_local:
+            matrices = learn_local_matrices(watched.peek, image, self._amplitude)
+        else:
+            dense = DenseJacobian.learn(watched, image[None], self._amplitude)
+            matrices = [] if dense is None else dense.matrices
+        fit_before = self._fit(responses)
+        self._add(matrices)
+        if self._fit(responses) < min(self.min_cosine, min_improvement * fit_before):
+            self.futile += 1
+
+    def _cosines(self, responses: Tensor) -> Tensor:
+        """The cosine of each response to the probe with each matrix's prediction, along a new last dimension."""
+        return responses @ torch.stack(self.signatures).T
+
+    def _fit(self, responses: Tensor) -> float:
+        """How well the bank explains one image's responses: the best matrix's cosine, at the worst base input."""
+        return float(self._cosines(responses).amax(-1).min())
+
+    def _try_local_matrices(self, watched: Watched, images: Tensor, moved: Tensor) -> bool:
+        """Learns local Jacobians at `images`, and adds those that are still exact at `moved`, an attack's step away.
+
+        Returns whether half of them are. More can't be asked, as some images will have changed branch.
+        """
+        exact = 0
+        for seed, (image, moved_image) in enumerate(zip(images, moved, strict=True)):
+            matrices = self._local_matrices_under(watched, image, seed)
+            responses = self._responses(watched, moved_image[None], seed)
+            if responses is not None and len(responses) == len(matrices):
+                predicted = torch.stack([self._signature(matrix) for matrix in matrices])
+                if (predicted * responses[:, 0]).sum(1).mean() >= EXACT_COSINE:
+                    exact += 1
+                    self._add(matrices)
+            if 2 * exact >= len(images):
+                return True
+        return False
+
+    def _learn_draws(self, watched: Watched, images: Tensor, max_seeds: int = 64, patience: int = 12) -> None:
+        """Learns a random defence's Jacobians seed by seed, wherever no known matrix holds.
+
+        It stops after a series of seeds that add nothing: `patience` of them, and one more for each known matrix.
+        """
+        fruitless = 0
+        for seed in range(TRIAL_IMAGES, max_seeds):
+            image = images[seed % len(images)]
+            fruitless += 1
+            responses = self._responses(watched, image[None], seed)
+            if responses is not None and self._fit(responses) < self.min_cosine:
+                self._add(self._local_matrices_under(watched, image, seed))
+                fruitless = 0
+            if fruitless > patience + len(self.signatures):
+                break
+
+    def _local_matrices_under(self, watched: Watched, image: Tensor, seed: int) -> list[Tensor]:
+        """Learns the local Jacobians at `image`, with a random defence held to the draw of `seed`."""
+        peek = partial(_peek_one_by_one, watched, seed) if watched.randomized else watched.peek
+        return learn_local_matrices(peek, image, self._amplitude)
+
+    def _add(self, matrices: list[Tensor], skip_duplicates: bool = True, same_cosine: float = 0.99) -> None:
+        """Puts Jacobians in the bank. A duplicate is one whose signature has `same_cosine` with a known one."""
+        for matrix in matrices:
+            signature = self._signature(matrix)
+            is_new = all(
+                known.shape == signature.shape and known @ signature < same_cosine for known in self.signatures
+            )
+            if is_new or not skip_duplicates:
+                self.signatures.append(signature)
+                self.transposes.append(Transpose(matrix))
+
+    def _signature(self, matrix: Tensor) -> Tensor:
+        """The effect of the bank's probe on a base input, as the Jacobian `matrix` predicts it, at unit length."""
+        return F.normalize((matrix @ self.probe.view(-1, 1))[:, 0], dim=0, eps=1e-30)
+
+    def _responses(self, watched: Watched, images: Tensor, seed: int | None) -> Tensor | None:
+        """The real effect of the bank's probe on the base inputs, at unit length. None if they can't be compared.
+
+        The shape is (inputs per image, images, values). A random defence draws from `seed`. With None it makes the
+        draw of an enclosing `one_draw`, or a new one.
+        """
+        centres = images.clamp(self._amplitude, 1 - self._amplitude)
+        if seed is None or not watched.randomized:
+            both = peek_at_both(watched, centres, centres + self.probe)
+        else:
+            both = if_comparable(_peek_under(watched, seed, centres), _peek_under(watched, seed, centres + self.probe))
+        if both is None:
+            return None
+        before, after = both
+        return F.normalize((after - before).flatten(2).nan_to_num(), dim=2, eps=1e-30)
+
+
+@dataclass(frozen=True)
+class BankJacobian(LearnedJacobian):
+    """At each point, the matrix of a bank that holds there."""
+
+    watched: Watched
+    bank: MatrixBank
+
+    probes_defense: ClassVar[bool] = True
+
+    def linearize(self, inputs: Tensor) -> Tensor:
+        """Returns zeros of shape (inputs per image, images, values), with each image's best matrix as their gradient.
+
+        The tensor is empty if the bank can't choose.
+        """
+        chosen = self.bank.choose(self.watched, inputs.detach())
+        if chosen is None:
+            return inputs.new_zeros(0)
+        return through_matrices(inputs, chosen, self.bank.transposes, self.bank.input_size)
+
+    def attach(self, inputs: Tensor, outputs: Tensor | None) -> Tensor:
+        """Returns the base inputs `outputs`, with gradients going to the images `inputs` through the bank's matrices.
+
+        Base inputs of a size that the bank doesn't know get no gradient. Where the defence took another path, and
+        there are none, the images themselves take their place.
+        """
+        zeros = self.linearize(inputs) if inputs.requires_grad else None
+        if outputs is None:
+            return inputs[None]
+        if zeros is None or zeros.numel() != outputs.numel():
+            return outputs
+        return outputs + zeros.view_as(outputs)
+
+
+def _fall_into_branches(responses: Tensor, min_ratio: float = 2.5) -> bool:
+    """Whether images form groups that respond alike to one probe, as they do if a defence branches on the image.
+
+    They do if the most alike pairs have `min_ratio` times the cosine of the least alike. A filter that adapts to each
+    pixel, such as a median, makes all pairs equally unlike.
+
+    `responses` has the shape (inputs per image, images, values).
+    """
+    count = responses.shape[1]
+    firsts, seconds = torch.triu_indices(count, count, 1)
+    cosines = (responses[:, firsts] * responses[:, seconds]).sum(2).mean(0)
+    return len(cosines) > 0 and bool(cosines.quantile(0.95) > min_ratio * cosines.quantile(0.1).clamp_min(0.02))
+
+
+def _peek_under(watched: Watched, seed: int, images: Tensor) -> Tensor | None:
+    """The base inputs for `images`, with the defence drawing its random numbers from `seed`."""
+    with watched.seeded(seed):
+        return watched.peek(images)
+
+
+def _peek_one_by_one(watched: Watched, seed: int, images: Tensor) -> Tensor | None:
+    """The base inputs for `images`, which a random defence gets one at a time so that each meets the same draw."""
+    by_image = [_peek_under(watched, seed, image[None]) for image in images]
+    seen = [base_inputs for base_inputs in by_image if base_inputs is not None]
+    return torch.cat(seen, 1) if len(seen) == len(images) else None

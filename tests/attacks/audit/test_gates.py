@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from attacks.audit.gates import Gate
+from attacks.audit.pieces import Inner
+from defenses.antiadv import AntiAdv
+from defenses.ttc import Ttc
+from tests import models
+from tests.attacks.audit.outcome import COUNT, outcome_of
+from tests.helpers import IMAGES, LABELS, provably_robust
+from tests.plugins import Stateless
+
+
+class Gated(Stateless):
+    """Any move of three pixels looks like an attack, and then the needless rows are blanked."""
+
+    def apply(self, model, images):
+        with torch.no_grad():
+            is_suspect = (images[:, 0, 5, :3] - 0.5).square().sum(1) > 1e-3
+        blanked = torch.cat([images[:, :, :4], torch.full_like(images[:, :, 4:], 0.5)], 2)
+        return model(torch.where(is_suspect.view(-1, 1, 1, 1), blanked, images))
+
+
+def robust_if_the_gates_pixels_stay():
+    """The closed form for an attacker who leaves those three pixels at 0.5."""
+    layer = models.fragile()[1]
+    layer.bias.data += 0.5 * layer.weight.data[:, 30:33].sum(1)
+    layer.weight.data[:, 30:33] = 0
+    return provably_robust(layer, IMAGES[:COUNT], LABELS[:COUNT], "Linf", 0.03).sum()
+
+
+def test_a_gate_is_kept_on_its_clean_side_which_plain_bpda_does_not_manage():
+    closed_form = robust_if_the_gates_pixels_stay()
+    assert outcome_of(Gate(), Gated(), models.fragile()).robust <= closed_form
+    assert outcome_of(Inner(), Gated(), models.fragile()).robust > closed_form + 5
+
+
+@pytest.mark.parametrize(("defense", "has_gate"), [(AntiAdv(), False), (Ttc(), True)])
+def test_the_attack_applies_only_where_there_is_a_gate(defense, has_gate):
+    assert outcome_of(Gate(), defense, models.convolutional()).applied == has_gate
