@@ -67,7 +67,7 @@ def _refuse(device):
     raise cuda.BusyError(f"{device} is held by another process")
 
 
-if multiprocessing.parent_process() and Path("exclusive-mode").exists():
+if multiprocessing.current_process().name == "Worker" and Path("exclusive-mode").exists():
     cuda.claim = _refuse
 
 

@@ -168,7 +168,8 @@ class SupervisedProcess:
     def _start(self) -> None:
         self._connection, childs_end = _SPAWN.Pipe()
         arguments = childs_end, self._journal, self._foreground, list(sys.path)
-        self._process = _SPAWN.Process(target=_serve, args=arguments)
+        name = "MainProcess" if self._foreground else "Worker"
+        self._process = _SPAWN.Process(target=_serve, args=arguments, name=name)
         # The child must import this very copy of the package, even from a checkout beside another that is installed.
         sys.path.insert(0, str(ROOT))
         try:

@@ -145,7 +145,7 @@ def test_a_store_of_format_4_opens_whole_and_resumes_with_nothing_attacked(run_r
 
 
 def test_older_results_that_format_4_went_on_from_are_measured_afresh(run_released, toy):
-    flags = [*toy, *QUICK, "--n", 20, "--attacks", "pgd", "--no-audit", "--no-timing"]
+    flags = [*toy, *QUICK, "--n", 20, "--attacks", "pgd", "--no-audit"]
     run_released(3, *flags)
     then = run_released(4, *flags)
     assert "afresh: an earlier release" in cli("run", *flags).err
