@@ -23,7 +23,7 @@ from bench.models.classifier import Classifier, Head, Passes
 from bench.models.defended import DefendedModel
 from bench.results import reading
 from bench.store.store import Store
-from reports.analysis import summary
+from reports.render.json_format import to_json_list
 
 PeerAttack = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
 """Another library's attack. It takes the model, images, labels and eps, and returns adversarial examples."""
@@ -41,7 +41,7 @@ class Score(NamedTuple):
 
 def records_of(run: Run) -> list[dict[str, Any]]:
     """A run's stored results, as `report --format json` gives them: a dict for each row, the undefended one first."""
-    return summary.summarise(reading.load(run.store, run.manifest))
+    return to_json_list(reading.load(run.store, run.manifest))
 
 
 def robust_before_audit(record: dict[str, Any], records: list[dict[str, Any]]) -> int:

@@ -24,7 +24,6 @@ from bench.models.defended import DefendedModel
 from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
 from bench.store.notes import Traits
-from reports.rows import Row
 from tests import models
 
 ROOT = Path(__file__).parent.parent
@@ -193,13 +192,6 @@ IMAGES, LABELS = (part[:200] for part in models.toy_data(1200))
 
 def robust(model=None):
     return provably_robust((model or models.linear())[1], IMAGES, LABELS, "Linf", 0.03)
-
-
-def row_of(defense, **correct):
-    predictions = {name: (~np.asarray(mask)).astype(int) for name, mask in correct.items()}
-    n = len(predictions["clean"])
-    labels = np.zeros(n, int)
-    return Row(defense, "data", "model", defense, "Linf", "0.1", 0.1, n, 10, labels=labels, predictions=predictions)
 
 
 KINDS_OF_DEFENSE = ROOT / "tests/kinds_of_defense.py"

@@ -7,15 +7,15 @@ from bench.cli.output import Output
 from bench.config.registry import squash
 from bench.errors import InputError, say, unknown
 from bench.export.mlflow.tracker import Tracker
-from bench.results import reading, selection
+from bench.results import report_folder, selection
 from bench.store import damage
 from bench.store.manifest import Manifest
 from bench.store.status import STATES, Progress, duration, survey, time_remaining
 from bench.store.store import Store
-from reports.analysis import summary
 from reports.render import tables
 from reports.render.formats import TEXT_FORMATS, WITH_COLUMNS
-from reports.rows import BLOCK, Row
+from reports.result import Result
+from reports.rows import BLOCK
 
 DAMAGED = 2
 """The exit status for a damaged folder, which counts as bad input."""
@@ -72,12 +72,12 @@ def _require_valid_format(format: str, columns: str | None, out: Path) -> None:
         raise InputError(f"--format {format} always has every column. Leave out --columns.")
 
 
-def _parse_columns(text: str, rows: list[Row]) -> list[str]:
+def _parse_columns(text: str, rows: list[Result]) -> list[str]:
     """The names of the table's columns that the value of `--columns` asks for. Raises InputError for an unknown one.
 
     `text` is a comma list. A column may be given by its name or its title, ignoring case, spaces, _ and -.
     """
-    available = tables.choices(summary.summarise(rows))
+    available = tables.choices(rows)
     name_by_spelling = {}
     for name, column in available.items():
         title_without_unit, _, _ = column.title.partition(" [")
@@ -92,17 +92,17 @@ def _parse_columns(text: str, rows: list[Row]) -> list[str]:
     return list(dict.fromkeys(name_by_spelling[squash(spelling)] for spelling in requested))
 
 
-def _html_page(store: Store, manifest: Manifest | None, rows: list[Row], columns: list[str] | None) -> str:
+def _html_page(store: Store, manifest: Manifest | None, rows: list[Result], columns: list[str] | None) -> str:
     """The HTML report of `rows`. It is also saved with its plots in the results folder, if that can be written.
 
     `manifest` is the experiment that the page describes, or None if it shows all of them.
     """
     from reports.render.page import PAGE  # Matplotlib takes a second to import
 
-    files = reading.report_files(store, manifest, rows, columns)
+    files = report_folder.render(store, manifest, rows, columns)
     folder = store.root / "report"
     try:
-        page = reading.save_report(files, folder)
+        page = report_folder.save(files, folder)
         say(f"The page is also in {page}, beside its plots as PNG and PDF.")
     except OSError as error:
         say(f"The page and its plots were not saved in {folder}: {error.strerror}.")

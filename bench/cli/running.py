@@ -53,7 +53,7 @@ def run(
     from bench.export.mlflow.tracker import Tracker
     from bench.machine import devices
     from bench.store.redo import Redo
-    from reports.render import formats
+    from reports.render.terminal import to_terminal
 
     to_redo = Redo.parse(redo, experiment)
     store = Store(out)
@@ -74,7 +74,7 @@ def run(
     if tracker:
         tracker.attempt(outcome.runs[0].manifest, with_report=True)
     if tracker and tracker.working:
-        logged = [row for row in rows if not row.skipped and (row.predictions or row.failed)]
+        logged = [row for row in rows if not row.skipped and (row.accuracy.predictions or row.failed)]
         say(f"Logged {len(logged)} run(s) to MLflow. See them with: python -m bench ui --out {shlex.quote(str(out))}")
     if experiment.curve:
         say(f"`report --format html` draws the curves, and saves them as {out / 'report/curve.pdf'}.")
@@ -82,7 +82,7 @@ def run(
         say("The budget is spent. The same command goes on from here.")
     has_failed = any(row.failed for row in rows)
     is_left_undone = any(row.pending for row in rows) and not outcome.out_of_time
-    return Output(formats.terminal(rows), exit_status=int(has_failed or is_left_undone))
+    return Output(to_terminal(rows), exit_status=int(has_failed or is_left_undone))
 
 
 def _command_to_record(arguments: list[str]) -> list[str]:

@@ -23,7 +23,8 @@ from bench.store.manifest import Job, Manifest
 from bench.store.redo import Redo
 from bench.store.store import Store
 from reports.analysis import summary
-from reports.rows import BASELINE, BLOCK, Row
+from reports.result import Result
+from reports.rows import BASELINE, BLOCK
 
 
 class Executor(Protocol):
@@ -47,7 +48,7 @@ class Outcome:
     """One for each seed."""
     out_of_time: bool = False
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[Result]:
         """The results of every seed. If time ran out, they stand for the images that all rows have finished."""
         manifests = [run.manifest for run in self.runs]
         plans = [run.plans for run in self.runs]

@@ -10,7 +10,7 @@ from bench.machine import bars, crashes
 from bench.results import selection
 from bench.store import status
 from bench.store.manifest import Manifest
-from reports.render import formats
+from reports.render.terminal import to_terminal
 from reports.rows import BLOCK
 
 # With less than this left, the finished table comes soon enough, and no early one is shown.
@@ -80,7 +80,7 @@ class Monitor:
             for run in self._runs
         )
         if seconds_left >= MIN_SECONDS_LEFT:
-            say(formats.terminal(selection.load(store, [manifests], plans=plans, so_far=True)))
+            say(to_terminal(selection.load(store, [manifests], plans=plans, so_far=True)))
             say(_caption_of_early_table(manifests[0], seconds_left))
             self._update_tracker()
 

@@ -22,7 +22,7 @@ from bench.export.privacy import SECRET_IN_TEXT, has_private_name
 from bench.export.readme import describe_bundle
 from bench.machine import files_read
 from bench.machine.files import PARTIAL, replacing
-from bench.results import reading, selection
+from bench.results import report_folder, selection
 from bench.store import damage
 from bench.store.manifest import Manifest
 from bench.store.store import RECORD_FOLDERS, Store
@@ -162,7 +162,7 @@ def _pack_records(archive: zipfile.ZipFile, store: Store, left_out: set[str]) ->
 def _pack_report(archive: zipfile.ZipFile, store: Store, seeds: list[Manifest]) -> None:
     """Renders the HTML report and the plots of one command, given as its `seeds`, into the `archive`'s report/."""
     rows = selection.load(store, [seeds], with_pictures=True)
-    files = reading.report_files(store, seeds[0], rows)
+    files = report_folder.render(store, seeds[0], rows)
     for name, content in files.items():
         archive.writestr(f"report/{name}", content)
 

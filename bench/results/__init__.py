@@ -1,1 +1,1 @@
-"""Reads the store into results, with one module for each kind. Nothing here imports torch."""
+"""Reads the store into Results, with one module for each kind of result. Nothing here imports torch."""

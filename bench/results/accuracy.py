@@ -1,147 +1,178 @@
-"""Reads the cells of each named attack into a row's column. No torch."""
+"""Reads the clean predictions, and those under each named attack, into the results' columns."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bench.results import further_attacks
-from bench.results.stored import Stored
-from bench.store.cell_folder import RADIUS, Block
+from bench.results.further_attacks import FurtherMistakes
+from bench.results.stored import StoredModel
+from bench.store.cell_folder import Block
 from bench.store.plan import CLEAN, WHOLE_JOB, Cell, ModelPlan, RowPlan
-from reports.rows import AUDIT, REFUSED, Figure, Row
+from reports.further import FurtherFigure
+from reports.result import Result
+from reports.rows import AUDIT, REFUSED
 
 
 @dataclass
 class _Sweep:
-    """What has been found on one classifier, at each eps so far."""
+    """What the attacks have found on one classifier, as its rows are read from the smallest eps upwards.
 
-    keys: dict[str, list[str]] = field(default_factory=dict)
-    """For each attack, its last cell at each eps."""
+    An example that breaks an image at one eps also counts at every larger one.
+    """
+
+    last_cells: dict[str, list[str]] = field(default_factory=dict)
+    """By attack, the key of its last cell at each eps so far."""
     found: dict[str, Block | None] = field(default_factory=dict)
-    """For each attack, each image's mistake at the smallest eps that has one. None once a cell is missing."""
-    further: further_attacks.Found | None = None
+    """By attack, its predictions with every mistake that it has caused so far. None once a cell is missing."""
+    further: FurtherMistakes | None = None
+
+    def extend(self, planned: RowPlan, column: str, blocks: dict[str, Block]) -> Block | None:
+        """Adds one attack's cells at the next eps, and returns its predictions there. None if any cell is missing.
+
+        Args:
+            planned: The classifier's row at that eps.
+            column: The attack's name.
+            blocks: The row's stored cells, by key.
+        """
+        keys = [cell.key for cell in planned.columns[column]]
+        found = blocks[keys[-1]] if all(key in blocks for key in keys) else None
+        if planned.inherited.get(column):
+            at_smaller_eps = self.found[column]
+            found = _merge_mistakes(found, at_smaller_eps) if found and at_smaller_eps else None
+            self.last_cells[column].append(keys[-1])
+        else:
+            self.last_cells[column] = [keys[-1]]
+        self.found[column] = found
+        return found
 
 
-def add_to(stored: Stored) -> None:
-    experiment = stored.manifest.experiment
-    sweeps = dict[object, _Sweep]()
-    for planned, row in stored.pairs:
+def add_accuracy(stored: StoredModel) -> None:
+    """Fills in each result's predictions, when clean and under every attack, with the audit and what all that cost."""
+    is_audit_on = stored.manifest.experiment.audit != "off"
+    sweeps: dict[object, _Sweep] = defaultdict(_Sweep)
+    for planned, result in stored.pairs:
+        sweep = sweeps[planned.sweep]
         failures = stored.failures(planned)
-        sweep = sweeps.setdefault(planned.sweep, _Sweep())
-        keys = {cell.key for stages in planned.columns.values() for cell in stages}
-        keys |= {planned.transfer_examples.key} if planned.transfer_examples else set()
-        blocks = {
-            key: block.within(row.radius)
-            for key in keys
-            if (block := stored.store.cell(key).read_if_whole(*stored.span))
-        }
-        for name, cells in planned.columns.items():
-            if found := _extend(sweep, planned, name, blocks):
-                _add_column(row, name, found, cells, blocks, _hints_of(planned, name))
+        blocks = _read_named_attacks(stored, planned)
+        for column in planned.columns:
+            if found := sweep.extend(planned, column, blocks):
+                _add_column(result, planned, column, blocks, found)
             else:
-                row.lacks(name, _cause(stored.plan, [*sweep.keys[name], *_hints_of(planned, name)], cells, failures))
-        if not planned.columns:
-            for name in [CLEAN, *(named.label for named in experiment.attacks)]:
-                row.lacks(name, planned.error or failures.get(WHOLE_JOB))
-        if planned.traits.rejects and CLEAN in row.predictions:
-            row.refused = int((row.predictions[CLEAN] == REFUSED).sum())
-            row.figures["refused"] = Figure("Refused", ".2f", 100 * row.refused / row.n)
-        auditing = experiment.audit != "off"
-        sweep.further = further_attacks.add_to(
-            row, stored.store, planned, failures, auditing, sweep.further, stored.span[0]
-        )
-        spent = sum(block.costs.get("seconds", 0) for block in blocks.values())
-        row.details["seconds_in_all"] = spent + row.seconds.get("fit", 0) + row.seconds.get(AUDIT, 0)
-        # Until the run ends, the audit may come back to any image that is kept.
-        if auditing and row.radius and not stored.plan.finished and np.any(row.correct.get("worst")):
-            row.lacks(AUDIT, row.failed.get(AUDIT))
+                needed = [*sweep.last_cells[column], *_transfer_example_keys(planned, column)]
+                result.mark_missing(column, _cause_of_gap(stored.plan, planned.columns[column], needed, failures))
+        if not planned.columns:  # the defence's fit has failed, or is yet to run
+            for column in [CLEAN, *(attack.label for attack in stored.manifest.experiment.attacks)]:
+                result.mark_missing(column, planned.error or failures.get(WHOLE_JOB))
+        if planned.traits.rejects:
+            _count_refusals(result)
+        sweep.further = further_attacks.add_further_attacks(stored, planned, result, failures, sweep.further)
+
+        seconds = result.cost.seconds
+        attack_seconds = sum(block.costs.get("seconds", 0) for block in blocks.values())
+        result.cost.seconds_in_all = attack_seconds + seconds.get("fit", 0) + seconds.get(AUDIT, 0)
+        # Until the run ends, the audit may come back to any image that is still robust.
+        if is_audit_on and result.setup.radius and not stored.plan.finished and np.any(result.correct.get("worst")):
+            result.mark_missing(AUDIT, result.failed.get(AUDIT))
 
 
-def _extend(sweep: _Sweep, planned: RowPlan, name: str, blocks: dict[str, Block]) -> Block | None:
-    """Adds this eps to an attack's sweep, and returns all that it has found."""
-    keys = [cell.key for cell in planned.columns[name]]
-    inherits = bool(planned.inherited.get(name))
-    found = blocks[keys[-1]] if blocks.keys() >= set(keys) else None
-    if found and inherits:
-        smaller = sweep.found[name]
-        found = _first_mistakes(found, smaller) if smaller else None
-    sweep.keys[name] = [*(sweep.keys[name] if inherits else []), keys[-1]]
-    sweep.found[name] = found
-    return found
+def _read_named_attacks(stored: StoredModel, planned: RowPlan) -> dict[str, Block]:
+    """By key, the stored cells of a row's columns and transfer examples, with only the mistakes within its eps."""
+    keys = {cell.key for cell in planned.column_cells()}
+    if planned.transfer_examples:
+        keys.add(planned.transfer_examples.key)
+    blocks = {}
+    for key in keys:
+        if block := stored.read(key):
+            blocks[key] = block.within(planned.threat.radius)
+    return blocks
 
 
-def _first_mistakes(first: Block, second: Block) -> Block:
-    votes = [each.votes for each in (first, second) if each.votes is not None]
+def _merge_mistakes(first: Block, second: Block) -> Block:
+    """The predictions of `first`, and those of `second` where `first` is correct, with the fewer votes of the two."""
+    votes = [block.votes for block in (first, second) if block.votes is not None]
     predictions = np.where(first.predictions == first.labels, second.predictions, first.predictions)
     return Block(first.labels, predictions, votes=np.minimum.reduce(votes) if votes else None)
 
 
-def _hints_of(planned: RowPlan, name: str) -> list[str]:
-    return (
-        [planned.transfer_examples.key]
-        if planned.transfer_examples and any(cell.uses_transfer_examples for cell in planned.columns[name])
-        else []
-    )
+def _transfer_example_keys(planned: RowPlan, column: str) -> list[str]:
+    """The key of the cell that makes a row's transfer examples, if the attack `column` starts from them. Else none."""
+    if planned.transfer_examples and any(cell.uses_transfer_examples for cell in planned.columns[column]):
+        return [planned.transfer_examples.key]
+    return []
 
 
-def _add_column(
-    row: Row, name: str, found: Block, cells: list[Cell], blocks: dict[str, Block], hints: list[str]
-) -> None:
-    own = [blocks[cell.key] for cell in cells]
+def _total_costs(planned: RowPlan, column: str, blocks: dict[str, Block]) -> Counter[str]:
+    """The sum of the `Block.costs` of one attack's stages, and of any transfer examples that it starts from."""
+    keys = [*(cell.key for cell in planned.columns[column]), *_transfer_example_keys(planned, column)]
     total = Counter[str]()
-    for block in [*own, *(blocks[key] for key in hints if key in blocks)]:
-        total.update(block.costs)
-    row.seconds[name] = total["seconds"]
-    row.passes[name] = {direction: round(total[direction]) for direction in ("forward", "backward")}
-    if total["rejected"]:
-        row.flags.append("invalid-examples")
-        row.ignored[name] = max(1, round(total["rejected"]))
-        if not total["admitted"] and np.array_equal(found.predictions, row.predictions.get(CLEAN, [])):
-            row.invalid[name] = row.ignored[name]  # it hasn't attacked at all
-            return
-    row.labels = found.labels
-    row.predictions[name] = found.predictions
+    for key in keys:
+        if key in blocks:
+            total.update(blocks[key].costs)
+    return total
+
+
+def _add_column(result: Result, planned: RowPlan, column: str, blocks: dict[str, Block], found: Block) -> None:
+    """Adds a finished attack to a result: its cost, any examples outside the threat model, and its predictions.
+
+    Args:
+        result: The result to add to.
+        planned: Its row's plan.
+        column: The attack's name, or "clean".
+        blocks: The row's stored cells, by key.
+        found: The attack's predictions, with its mistakes at smaller eps.
+    """
+    accuracy = result.accuracy
+    costs = _total_costs(planned, column, blocks)
+    result.cost.seconds[column] = costs["seconds"]
+    result.cost.passes[column] = {direction: round(costs[direction]) for direction in ("forward", "backward")}
+    if costs["rejected"]:
+        result.observed_flags.append("invalid-examples")
+        accuracy.ignored[column] = max(1, round(costs["rejected"]))
+        if not costs["admitted"] and np.array_equal(found.predictions, accuracy.predictions.get(CLEAN, [])):
+            accuracy.invalid[column] = accuracy.ignored[column]
+            return  # it hasn't attacked at all, so it gets no accuracy
+
+    cells = planned.columns[column]
+    accuracy.labels = found.labels
+    accuracy.predictions[column] = found.predictions
     if "tied" in found.values:
-        row.ties = int(found.values["tied"].sum())
+        accuracy.ties = int(found.values["tied"].sum())
     if found.votes is not None:
-        row.votes[name] = found.votes
-    row.stages[name] = {cell.stage: blocks[cell.key].predictions == row.labels for cell in cells}
-    row.approaches = (row.approaches or {}) | {name: {cell.stage: cell.approach for cell in cells}}
-    if any(row.classes < cell.min_classes for cell in cells):
-        row.flags.append("few-classes")
-    if any(block.findings.get("still_finding") for block in own):
-        row.flags.append("still-finding")
+        accuracy.votes[column] = found.votes
+    accuracy.stages[column] = {cell.stage: blocks[cell.key].predictions == found.labels for cell in cells}
+    accuracy.approaches[column] = {cell.stage: cell.approach for cell in cells}
+    if any(result.setup.classes < cell.min_classes for cell in cells):
+        result.observed_flags.append("few-classes")
+    if any(blocks[cell.key].findings.get("still_finding") for cell in cells):
+        result.observed_flags.append("still-finding")
 
 
-def _cause(plan: ModelPlan, keys: list[str], cells: list[Cell], failures: dict[str, str]) -> str | None:
-    """Why a column is missing. What it starts from may itself rest on a cell that failed, at a smaller eps."""
-    inputs = {cell.key: row.inputs_of(cell) for row in plan.rows for cell in row.cells()} if failures else {}
-    suspects = [*(cell.key for cell in cells), *keys]
-    for key in suspects:
+def _count_refusals(result: Result) -> None:
+    """Notes how many clean images a detector refused, also as a column, once its clean predictions are there."""
+    clean = result.accuracy.predictions.get(CLEAN)
+    if clean is not None:
+        refused = int((clean == REFUSED).sum())
+        result.accuracy.refused = refused
+        result.further.figures["refused"] = FurtherFigure("Refused", 100 * refused / result.setup.n)
+
+
+def _cause_of_gap(plan: ModelPlan, cells: list[Cell], needed: list[str], failures: dict[str, str]) -> str | None:
+    """The failure that explains why an attack's column is missing. None if it is merely unfinished.
+
+    The cause may lie in the attack's own cells, or in any cell that those rest on, even at a smaller eps.
+
+    Args:
+        plan: The model's plan, which says what each cell rests on.
+        cells: The attack's own cells.
+        needed: The keys of the other cells that its column needs.
+        failures: The row's failures, by the cell's key or under `WHOLE_JOB`.
+    """
+    if not failures:
+        return None
+    inputs = {cell.key: row.inputs_of(cell) for row in plan.rows for cell in row.cells()}
+    suspects = [*(cell.key for cell in cells), *needed]
+    for key in suspects:  # a breadth-first search: the list grows as it is walked
         suspects += [earlier for earlier in inputs.get(key, []) if earlier not in suspects]
     return next((failures[key] for key in (*suspects, WHOLE_JOB) if key in failures), None)
-
-
-def smallest_radii(stored: Stored, planned: RowPlan) -> NDArray[np.float64]:
-    """For each image, the length of the shortest example that any attack has found on this classifier, in this norm.
-
-    It is 0 for one that is wrong when clean, and infinite for one that none has broken.
-    """
-    (start, stop) = stored.span
-    sweep = stored.sweep(planned)
-    radii = np.full(stop - start, np.inf)
-    for key in {cell.key for other, _ in sweep for cell in other.attack_cells()}:
-        folder = stored.store.cell(key)
-        for first, last in folder.covering(start, stop):
-            first = max(first, start)
-            last = min(last, stop)
-            if block := folder.read_if_whole(first, last):
-                place = slice(first - start, last - start)
-                radii[place] = np.fmin(radii[place], block.values.get(RADIUS, np.nan))
-    # A block may hold no lengths. Its examples then count at their row's eps.
-    for _, row in sweep:
-        for name, correct in row.correct.items():
-            radii[~correct] = np.minimum(radii[~correct], 0 if name == CLEAN else row.radius)
-    return radii

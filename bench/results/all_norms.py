@@ -1,28 +1,40 @@
-"""The images that are kept under all of a run's norms. It needs no work of its own.
+"""The accuracy under all of a run's norms together. It needs no work of its own."""
 
-A defence that is fitted for each threat is another classifier in each norm, and has no such figure.
-"""
+from collections import defaultdict
 
 import numpy as np
 
-from bench.results.stored import Stored
+from bench.results.stored import StoredModel
 from reports.analysis import account
-from reports.rows import Figure, Row
+from reports.further import FurtherFigure
+from reports.result import Result
 
-NAME = "all_norms"
 
+def add_all_norms(stored: StoredModel) -> None:
+    """In a run with several norms, adds the share of the images that are robust at the largest eps of every norm.
 
-def add_to(stored: Stored) -> None:
-    largest = {threat.norm: threat for threat in stored.manifest.experiment.threats}
-    classifiers: dict[object, list[Row]] = {}
-    for planned, row in stored.pairs:
-        if planned.threat in largest.values():
-            classifiers.setdefault((planned.defense, planned.classifier), []).append(row)
-    note = f"All norms: the images kept under each of {', '.join(f'{t.norm} {t.eps}' for t in largest.values())}."
-    for rows in classifiers.values():
-        if len(rows) == len(largest) > 1 and all("worst" in row.correct for row in rows):
-            kept = np.logical_and.reduce([row.correct["worst"] for row in rows])
-            doubt = next(filter(None, map(account.doubt, rows)), None)
-            figure = Figure("All norms", ".2f", 100 * float(kept.mean()), kept, note=note, out_of=1, doubt=doubt)
-            for row in rows:
-                row.figures[NAME] = figure
+    A defence that is fitted for each threat is another classifier in each norm, and gets no such figure.
+    """
+    # The threats are in ascending order, so each norm's last one stands.
+    largest_threats = list({threat.norm: threat for threat in stored.manifest.experiment.threats}.values())
+    if len(largest_threats) < 2:
+        return
+    by_classifier: dict[object, list[Result]] = defaultdict(list)
+    for planned, result in stored.pairs:
+        if planned.threat in largest_threats:
+            by_classifier[planned.defense, planned.classifier].append(result)
+    threat_names = ", ".join(f"{threat.norm} {threat.eps}" for threat in largest_threats)
+    for results in by_classifier.values():
+        if len(results) != len(largest_threats) or not all("worst" in result.correct for result in results):
+            continue
+        robust = np.logical_and.reduce([result.correct["worst"] for result in results])
+        figure = FurtherFigure(
+            "All norms",
+            100 * float(robust.mean()),
+            note=f"All norms: the images kept under each of {threat_names}.",
+            per_image=robust,
+            trials=1,
+            doubt=account.first_doubt(results),
+        )
+        for result in results:
+            result.further.figures["all_norms"] = figure

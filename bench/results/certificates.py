@@ -1,51 +1,70 @@
-"""What a defence's `certify` proves, held against what the attacks found."""
+"""Reads what a defence's `certify` proves, and holds it against what the attacks found."""
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import special
 
-from bench.results.accuracy import smallest_radii
-from bench.results.stored import Stored
+from bench.results.radii import smallest_radii
+from bench.results.stored import StoredModel
 from bench.store.cell_folder import Block
-from bench.store.plan import CLEAN, RowPlan
-from reports.rows import REFUSED, Figure, Row
+from bench.store.plan import CLEAN
+from reports.further import FurtherFigure
+from reports.result import Result
+from reports.rows import REFUSED
 
-NAME = "certified"
-# How often a sound certificate may be called false.
-FALSE_ALARMS = 1e-3
-ROUNDING = 1e-4
-NOTE = (
+_COLUMN = "certified"
+_TITLE = "Certified"
+_NOTE = (
     "Certified: the images that are proven right at this eps, each at the confidence shown. "
     "The true robust accuracy lies between that and the worst case."
 )
 
 
-def add_to(stored: Stored) -> None:
-    if not any(NAME in planned.other_cells for planned, _ in stored.pairs):
+def add_certificates(stored: StoredModel) -> None:
+    """If any of a model's defences certifies, gives all its results a column for the certified accuracy."""
+    if not any(_COLUMN in planned.other_cells for planned, _ in stored.pairs):
         return
-    for planned, row in stored.pairs:
-        row.figures = {NAME: Figure("Certified", ".2f", None)} | row.figures  # beside the worst case
-        cell = planned.other_cells.get(NAME)
-        if cell and (block := stored.block(planned, row, cell, NAME)) and CLEAN in row.predictions:
-            _add_to(row, block, stored, planned)
+    for planned, result in stored.pairs:
+        # It comes first, to stand beside the worst case.
+        result.further.figures = {_COLUMN: FurtherFigure(_TITLE, None)} | result.further.figures
+        cell = planned.other_cells.get(_COLUMN)
+        block = stored.read_or_mark_missing((planned, result), cell, _COLUMN) if cell else None
+        if block and CLEAN in result.accuracy.predictions:
+            _add_certificate(result, block, smallest_radii(stored, planned))
 
 
-def _add_to(row: Row, block: Block, stored: Stored, planned: RowPlan) -> None:
+def _add_certificate(
+    result: Result, block: Block, broken_at: NDArray[np.float64], false_alarms: float = 1e-3, rounding: float = 1e-4
+) -> None:
+    """Adds the certified accuracy to a result, or fails that column if attacks have refuted too many certificates.
+
+    Args:
+        result: The result to add to.
+        block: The certificates: each image's certified class and radius.
+        broken_at: For each image, the length of the shortest adversarial example that was found.
+        false_alarms: How often a sound proof may be called false.
+        rounding: The share of its radius by which an example must lie inside a certificate to refute it.
+    """
     alpha = float(str(block.findings["alpha"]))
-    claimed = block.values[row.norm]
-    found = smallest_radii(stored, planned)
-    is_claimed = (block.predictions == block.labels) & (claimed > 0)
-    clean = row.predictions[CLEAN]
-    refuted = int(np.sum(is_claimed & (clean != REFUSED) & (found < (1 - ROUNDING) * claimed)))
+    certified_radii = block.values[result.setup.norm]
+    is_claimed = (block.predictions == block.labels) & (certified_radii > 0)
+    is_accepted = result.accuracy.predictions[CLEAN] != REFUSED
+    claims = int(is_claimed.sum())
+    refuted = int(np.sum(is_claimed & is_accepted & (broken_at < (1 - rounding) * certified_radii)))
     # The proof may err, and so may each answer of a defence that votes.
-    chance = min(1, alpha * (1 + row.attacker.get("tries", 1)))
-    if refuted and special.bdtrc(refuted - 1, int(is_claimed.sum()), chance) < FALSE_ALARMS:
-        row.flags.append("false-certificate")
-        row.failed[NAME] = (
-            f"{refuted} of its {int(is_claimed.sum())} certified images were broken inside their radius, where its "
-            f"certificate_alpha of {alpha:g} explains about {chance * is_claimed.sum():.1f}. The proof is wrong"
+    error_chance = min(1, alpha * (1 + (result.setup.tries or 1)))
+    if refuted and special.bdtrc(refuted - 1, claims, error_chance) < false_alarms:
+        result.observed_flags.append("false-certificate")
+        result.failed[_COLUMN] = (
+            f"{refuted} of its {claims} certified images were broken inside their radius, where its "
+            f"certificate_alpha of {alpha:g} explains about {error_chance * claims:.1f}. The proof is wrong"
         )
         return
-    row.certified = proven = is_claimed & (claimed >= row.radius) & (found > row.radius)
-    level = f" at {100 * (1 - alpha):.10g}%" if alpha else ""
-    row.figures[NAME] = Figure("Certified", ".2f", 100 * float(proven.mean()), proven, level, NOTE)
-    row.details["certified_confidence"] = 1 - alpha
+    radius = result.setup.radius
+    proven = is_claimed & (certified_radii >= radius) & (broken_at > radius)
+    confidence = f" at {100 * (1 - alpha):.10g}%" if alpha else ""
+    result.further.certified = proven
+    result.further.certified_confidence = 1 - alpha
+    result.further.figures[_COLUMN] = FurtherFigure(
+        _TITLE, 100 * float(proven.mean()), suffix=confidence, note=_NOTE, per_image=proven
+    )

@@ -1,30 +1,54 @@
-"""`--corruptions`: accuracy on corrupted images."""
+"""Reads the accuracy on corrupted images (`--corruptions`)."""
 
 import numpy as np
 
 from bench.config.experiment import GENERATE
-from bench.results.stored import Stored
-from reports.rows import Figure
+from bench.results.stored import StoredModel
+from bench.store.cell_folder import Block
+from reports.further import FurtherFigure
+from reports.result import Result
 
-NAME = "corrupted"
+_COLUMN = "corrupted"
+_TITLE = "Corrupted"
 
 
-def add_to(stored: Stored) -> None:
-    names = stored.manifest.models[stored.model].inputs.get(NAME, {})
-    is_generated = stored.manifest.experiment.corruptions == GENERATE
-    kind = "generated corruption" if is_generated else "corruption"
-    note = f"Corrupted: the mean over {len(names)} {kind}(s) at 5 severities, with no attack."
-    note += " They have ImageNet-C's strengths, so they don't compare with CIFAR-10-C's." * is_generated
-    for planned, row in stored.pairs if names else ():
-        cells = [cell for cell in planned.other_cells.values() if cell.kind == NAME]
-        blocks = {cell.stage: block for cell in cells if (block := stored.block(planned, row, cell, NAME))}
-        row.figures[NAME] = figure = Figure("Corrupted", ".2f", None)
-        if len(blocks) == len(names):
-            right = np.array([each for block in blocks.values() for each in block.values.values()])
-            row.figures[NAME] = figure._replace(
-                value=100 * float(right.mean()), per_image=right.sum(0), note=note, out_of=len(right)
-            )
-            row.details[NAME] = {
-                name: {severity: int(each.sum()) for severity, each in block.values.items()}
-                for name, block in blocks.items()
-            }
+def add_corruptions(stored: StoredModel) -> None:
+    """In a run with corruptions, gives each result a column for its mean accuracy on the corrupted images."""
+    count = len(stored.manifest.models[stored.model_index].inputs.get(_COLUMN, {}))
+    if not count:
+        return
+    note = _note(count, is_generated=stored.manifest.experiment.corruptions == GENERATE)
+    for planned, result in stored.pairs:
+        cells = [cell for cell in planned.other_cells.values() if cell.kind == _COLUMN]
+        blocks = {}
+        for cell in cells:
+            if block := stored.read_or_mark_missing((planned, result), cell, _COLUMN):
+                blocks[cell.stage] = block
+        if len(blocks) == count:
+            _add_counts(result, blocks, note)
+        else:
+            result.further.figures[_COLUMN] = FurtherFigure(_TITLE, None)
+
+
+def _add_counts(result: Result, blocks: dict[str, Block], note: str) -> None:
+    """Adds a result's accuracy under each corruption and severity, and their mean as a column with this `note`.
+
+    `blocks` has each corruption's block by name. Its `values` say for each severity which images are correct.
+    """
+    correct = np.array([mask for block in blocks.values() for mask in block.values.values()])
+    result.further.figures[_COLUMN] = FurtherFigure(
+        _TITLE, 100 * float(correct.mean()), note=note, per_image=correct.sum(0), trials=len(correct)
+    )
+    result.further.corrupted = {
+        name: {severity: int(mask.sum()) for severity, mask in block.values.items()} for name, block in blocks.items()
+    }
+
+
+def _note(count: int, is_generated: bool) -> str:
+    """The line under a table that explains the column of accuracy under `count` corruptions."""
+    if not is_generated:
+        return f"Corrupted: the mean over {count} corruption(s) at 5 severities, with no attack."
+    return (
+        f"Corrupted: the mean over {count} generated corruption(s) at 5 severities, with no attack. "
+        "They have ImageNet-C's strengths, so they don't compare with CIFAR-10-C's."
+    )

@@ -1,59 +1,88 @@
-"""`--curve`: accuracy against eps, from each image's smallest breaking radius."""
+"""Reads accuracy against eps (`--curve`), from each image's smallest breaking radius."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.results.accuracy import smallest_radii
-from bench.results.stored import Pair, Stored
+from bench.results.radii import smallest_radii
+from bench.results.stored import StoredModel
 from bench.store.cell_folder import ALONE
-from reports import records
-from reports.rows import CURVE, Figure
+from reports.further import Curve, FurtherFigure
+from reports.result import Result
+from reports.rows import CURVE
 
-POINTS = 64
-# The share of the images that only other attacks may break, before the curve is flagged.
-MAX_MISSED = 0.02
-NOTE = (
+_NOTE = (
     "Median radius: the eps that breaks half of the images, where one that is wrong when clean counts as 0. "
     "A curve was not audited, unless a note says where."
 )
 
 
-def add_to(stored: Stored) -> None:
-    for planned in {planned.sweep: planned for planned, _ in stored.pairs if CURVE in planned.columns}.values():
-        sweep = stored.sweep(planned)
-        cell = planned.columns[CURVE][0]
-        block = stored.store.cell(cell.key).read_if_whole(*stored.span)
-        if block and all("worst" in row.correct for _, row in sweep):
-            _add_to(sweep, smallest_radii(stored, planned), block.values[ALONE])
+def add_curves(stored: StoredModel) -> None:
+    """Adds the curve of accuracy against eps, and its median radius, to the results of each finished classifier."""
+    one_row_of_each_sweep = {planned.sweep: planned for planned, _ in stored.pairs if CURVE in planned.columns}
+    for planned in one_row_of_each_sweep.values():
+        results = [result for _, result in stored.sweep(planned)]
+        block = stored.read(planned.columns[CURVE][0].key)
+        if block is None or not all("worst" in result.correct for result in results):
+            continue
+        curve = _curve_from(smallest_radii(stored, planned), results)
+        is_loose = _is_loose(curve, block.values[ALONE], results)
+        for result in results:
+            result.further.curve = curve
+            result.further.figures["median_radius"] = _median_figure(curve, with_remark=result is results[-1])
+            if is_loose:
+                result.observed_flags.append("loose-curve")
 
 
-def _add_to(sweep: list[Pair], radii: NDArray[np.float64], alone: NDArray[np.float64]) -> None:
-    rows = [row for _, row in sweep]
-    last = sweep[-1][1]
-    grid = last.radius * np.arange(POINTS + 1) / POINTS
+def _curve_from(radii: NDArray[np.float64], results: list[Result], steps: int = 64) -> Curve:
+    """The curve of accuracy against eps, from 0 to the largest eps that a classifier was attacked at.
+
+    Args:
+        radii: Each image's smallest breaking eps.
+        results: The classifier's results, by ascending eps.
+        steps: Into how many equal steps that range of eps is divided.
+    """
+    largest = results[-1].setup
+    grid = largest.radius * np.arange(steps + 1) / steps
     median = float(np.sort(radii)[(len(radii) - 1) // 2])
-    audited = {
-        row.eps: [int(np.sum(row.correct["worst"] & ~row.unaudited)), int(row.correct["worst"].sum())]
-        for row in rows
-        if row.audit and row.audit.attacked.any()
-    }
-    curve = records.Curve(
+    audited = {}
+    for result in results:
+        if result.audit.attacked.any():
+            robust = result.correct["worst"]
+            audited[result.setup.eps] = (int(np.sum(robust & result.audit.attacked)), int(robust.sum()))
+    return Curve(
+        radii=radii,
         median=median if np.isfinite(median) else None,
-        area=float(radii.clip(max=last.radius).mean()),
-        up_to=last.eps,
+        area=float(radii.clip(max=largest.radius).mean()),
+        up_to=largest.eps,
         eps=grid.tolist(),
         correct=(radii > grid[:, None]).sum(1).tolist(),
         audited=audited,
     )
-    places = [f"at {eps} ({count} of the {kept} images kept)" for eps, (count, kept) in audited.items()]
-    remark = f"the curve up to there was audited only {' and '.join(places)}." if places else ""
-    missed = max(int(np.sum((radii <= row.radius) & (alone > 1.01 * row.radius))) for row in rows)
-    suffix = "" if curve["median"] is not None else f"> {last.eps}"
-    for row in rows:
-        row.radii = radii
-        row.details[CURVE] = curve
-        row.figures["median_radius"] = Figure(
-            "Median radius", ".3g", curve["median"], None, suffix, NOTE, remark if row is last else ""
-        )
-        if missed > max(1, MAX_MISSED * row.n):
-            row.flags.append("loose-curve")
+
+
+def _is_loose(curve: Curve, searched: NDArray[np.float64], results: list[Result], max_missed: float = 0.02) -> bool:
+    """Whether other attacks broke so many images that the curve's own search missed, that it can't be trusted.
+
+    The other attacks ran only at the results' own eps, so the curve is then too high in between.
+
+    Args:
+        curve: The curve, whose radii count every attack.
+        searched: The radii that its own search found.
+        results: The classifier's results at each eps.
+        max_missed: The share of the images that the search may miss at any of those.
+    """
+    radii = [result.setup.radius for result in results]
+    missed = max(int(np.sum((curve.radii <= radius) & (searched > 1.01 * radius))) for radius in radii)
+    return missed > max(1, max_missed * len(searched))
+
+
+def _median_figure(curve: Curve, with_remark: bool) -> FurtherFigure:
+    """A table's entry for a curve's median radius. `with_remark` adds a line on where the curve was audited."""
+    remark = ""
+    if with_remark and curve.audited:
+        places = [
+            f"at {eps} ({audited} of the {robust} images kept)" for eps, (audited, robust) in curve.audited.items()
+        ]
+        remark = f"the curve up to there was audited only {' and '.join(places)}."
+    suffix = f"> {curve.up_to}" if curve.median is None else ""
+    return FurtherFigure("Median radius", curve.median, format=".3g", suffix=suffix, note=_NOTE, remark=remark)

@@ -1,4 +1,4 @@
-"""Results as a DataFrame. No torch."""
+"""Results as a pandas DataFrame."""
 
 from pathlib import Path
 
@@ -8,8 +8,9 @@ from bench.errors import InputError
 from bench.results import selection
 from bench.store import damage
 from bench.store.store import Store
-from reports.analysis import summary
-from reports.rows import Row
+from reports.analysis import pooling
+from reports.render.spreadsheet import to_flat
+from reports.result import Result
 
 
 def load(
@@ -20,19 +21,29 @@ def load(
     baseline: str | None = None,
     so_far: bool = False,
 ) -> pd.DataFrame:
-    """A results folder's last experiment, with the columns of `report --format csv`; accuracies are in percent.
+    """Reads a results folder into a DataFrame with the columns of `report --format csv`. Accuracies are in percent.
 
-    `all`, `experiment`, `baseline` and `so_far` are `report`'s options.
-    Raises `InputError`, also for a damaged folder.
+    Args:
+        out: The results folder.
+        all: Whether to read every experiment in it, rather than the last one.
+        experiment: The id of the experiment to read, or the start of that id.
+        baseline: The defence that verdicts compare with, in place of the run's own.
+        so_far: Whether to count only the images that every row has finished.
+
+    Raises:
+        InputError: For a bad argument, and for a damaged folder.
     """
     store = Store(Path(out))
     commands = store.chosen(experiment, all)
-    problems = [problem for seeds in commands for manifest in seeds for problem in damage.find(store, manifest)]
-    problems += [f"the manifest of experiment {name} can't be read" for name in store.unreadable_experiments() if all]
+    manifests = [manifest for command in commands for manifest in command]
+    problems = [problem for manifest in manifests for problem in damage.find(store, manifest)]
+    if all:
+        problems += [f"the manifest of experiment {name} can't be read" for name in store.unreadable_experiments()]
     if problems:
         raise InputError(f"{problems[0]}. The same `run` command makes it again.")
     return frame(selection.load(store, commands, baseline, everything=all, so_far=so_far))
 
 
-def frame(rows: list[Row]) -> pd.DataFrame:
-    return pd.DataFrame([summary.flatten(record) for record in summary.summarise(rows)])
+def frame(results: list[Result]) -> pd.DataFrame:
+    """Analysed results as a DataFrame, with a line for each row and seed of their table."""
+    return pd.DataFrame([to_flat(result) for result in pooling.in_table_order(results)])

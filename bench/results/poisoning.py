@@ -1,40 +1,50 @@
-"""`--poison`: accuracy on the untouched images of a poisoned batch."""
+"""Reads the accuracy on the untouched images of a poisoned batch (`--poison`)."""
 
 import numpy as np
 
-from bench.results.stored import Stored
+from bench.results.stored import StoredModel
 from bench.store.plan import CLEAN, RowPlan
-from reports.records import Poisoned
-from reports.rows import Figure, Row
+from reports.further import FurtherFigure, Poisoning
+from reports.result import Result
 
-NAME = "poisoned"
+_COLUMN = "poisoned"
 
 
-def add_to(stored: Stored) -> None:
+def add_poisoning(stored: StoredModel) -> None:
+    """In a run with `--poison`, gives each result a column for its accuracy on the images beside the poison."""
     if not stored.manifest.experiment.poison:
         return
-    for planned, row in stored.pairs:
-        row.poisoned = found = _outcome(stored, planned, row)
-        row.figures[NAME] = Figure("Poisoned", ".2f", found and 100 * found["correct"] / found["n"])
+    for planned, result in stored.pairs:
+        poisoning = _read_poisoning(stored, planned, result)
+        percent = 100 * poisoning.correct / poisoning.n if poisoning else None
+        result.further.poisoning = poisoning
+        result.further.figures[_COLUMN] = FurtherFigure("Poisoned", percent)
 
 
-def _outcome(stored: Stored, planned: RowPlan, row: Row) -> Poisoned | None:
-    if CLEAN not in row.predictions:
+def _read_poisoning(stored: StoredModel, planned: RowPlan, result: Result) -> Poisoning | None:
+    """Counts a row's untouched images that are correct beside poison, clean images and noise. None while unfinished.
+
+    It also flags the result if the poison had no gradient to follow.
+    """
+    if CLEAN not in result.accuracy.predictions:
         return None
-    clean = row.correct[CLEAN]
-    if (cell := planned.other_cells.get(NAME)) is None:
-        right = int(clean.sum())
-        return {"correct": right, "n": row.n, "clean": right, "noise": right, "batch": None}
-    if (block := stored.block(planned, row, cell, NAME)) is None:
+    clean = result.correct[CLEAN]
+    cell = planned.other_cells.get(_COLUMN)
+    if cell is None:  # its images can't affect each other, so poison changes nothing
+        count = int(clean.sum())
+        return Poisoning(correct=count, n=result.setup.n, clean=count, noise=count, batch=None)
+    block = stored.read_or_mark_missing((planned, result), cell, _COLUMN)
+    if block is None:
         return None
     if block.findings.get("unguided"):
-        row.flags.append("unguided-poison")
+        result.observed_flags.append("unguided-poison")
     untouched = block.values["untouched"].astype(bool)
-    masks = block.predictions == block.labels, clean, block.values["under_noise"] == block.labels
-    correct, before, noise = (int(np.sum(mask & untouched)) for mask in masks)
-    size = planned.key.batch_size
-    return (
-        {"correct": correct, "n": int(untouched.sum()), "clean": before, "noise": noise, "batch": size}
-        if untouched.any()
-        else None
+    if not untouched.any():
+        return None
+    return Poisoning(
+        correct=int(np.sum(untouched & (block.predictions == block.labels))),
+        n=int(untouched.sum()),
+        clean=int(np.sum(untouched & clean)),
+        noise=int(np.sum(untouched & (block.values["under_noise"] == block.labels))),
+        batch=planned.key.batch_size,
     )

@@ -1,4 +1,4 @@
-"""What tells one row from another."""
+"""Computes what tells one row from another: its key, which goes by content, and its id, which goes by name."""
 
 from collections.abc import Sequence
 
@@ -9,55 +9,74 @@ from reports.key import RowKey
 from reports.rows import BASELINE
 
 
-def key_of_row(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan) -> RowKey:
+def key_of_row(manifest: Manifest, model_index: int, plan: ModelPlan, planned: RowPlan) -> RowKey:
+    """The key of the row `planned` in one model's `plan`: what was run, whatever names the command gave it."""
     experiment = manifest.experiment
-    facts = manifest.models[model]
-    key = planned.key
-    batches = key.batch_size, key.judged_in_place
+    facts = manifest.models[model_index]
+    cache_key = planned.key
+    batching = (cache_key.batch_size, cache_key.judged_in_place)
+    model_hashes = [key_of(other.weights, other.data) for other in manifest.models]
     return RowKey(
         data=facts.data,
         split=experiment.split,
         n=facts.n,
-        model=_numbered([key_of(each.weights, each.data) for each in manifest.models], model),
+        model=_made_unique(model_hashes, model_index),
         behaviour=plan.baseline.key.across_seeds,
         norm=planned.threat.norm,
         radius=planned.threat.radius,
-        attacks=key_of(sorted(manifest.attacks), *experiment.attacker.items(), *_further(manifest, model)),
+        attacks=key_of(sorted(manifest.attacks), *_further_options(manifest, model_index)),
         precision=experiment.nominal_precision,
-        defense=_numbered(manifest.defenses, planned.defense),
-        recipe=key.across_seeds and key_of(key.across_seeds, batches),
+        defense=_made_unique(manifest.defenses, planned.defense),
+        defended_model=key_of(cache_key.across_seeds, batching) if cache_key.across_seeds else "",
         seed=experiment.seed,
     )
 
 
-def id_of(manifest: Manifest, model: int, plan: ModelPlan, planned: RowPlan) -> str:
-    """JSON's `id`: the row as it was named, with the very cells that it shows. Programs keep it, so it can't change."""
+def id_of(manifest: Manifest, model_index: int, plan: ModelPlan, planned: RowPlan) -> str:
+    """The id of the row `planned` in one model's `plan`: a hash of its names, and of the very cells that it shows.
+
+    It is JSON's `id`. Programs keep it, so what is hashed can't change, and a setting at its default is left out.
+    """
     experiment = manifest.experiment
-    spec = manifest.experiment.models[model]
-    keys = {name: [cell.key for cell in cells] for name, cells in planned.columns.items()}
-    smaller = [other.columns for other in plan.rows if other.leads_up_to(planned)]
-    return key_of(
+    spec = experiment.models[model_index]
+    own_cells = {column: [cell.key for cell in cells] for column, cells in planned.columns.items()}
+    smaller_eps = [other for other in plan.rows if other.leads_up_to(planned)]
+    inherited_cells = {
+        column: [other.columns[column][-1].key for other in smaller_eps if column in other.columns]
+        for column in planned.inherited
+    }
+    parts: list[object] = [
         spec.label,
         spec.dataset,
         experiment.defenses[planned.defense].label,
         planned.threat.eps,
         planned.threat.norm,
-        manifest.models[model].n,
-        keys,
-        {name: [columns[name][-1].key for columns in smaller if name in columns] for name in planned.inherited},
-        *([] if experiment.baseline == BASELINE else [experiment.baseline]),
-        *([experiment.seed] if experiment.seed and len(keys) < 2 else []),  # no attack's key holds it
-        *experiment.attacker.items(),
-        *_further(manifest, model),
-    )
+        manifest.models[model_index].n,
+        own_cells,
+        inherited_cells,
+    ]
+    if experiment.baseline != BASELINE:
+        parts.append(experiment.baseline)
+    if experiment.seed and not planned.has_attacks:  # an attack's key would hold the seed
+        parts.append(experiment.seed)
+    return key_of(*parts, *_further_options(manifest, model_index))
 
 
-def _further(manifest: Manifest, model: int) -> list[object]:
-    """What else the run measured."""
-    return list(filter(None, [manifest.experiment.curve, manifest.models[model].inputs]))
+def _further_options(manifest: Manifest, model_index: int) -> list[object]:
+    """The values to hash for those of `--tries`, `--poison`, `--curve` and `--corruptions` that a run uses."""
+    experiment = manifest.experiment
+    options: list[object] = list(experiment.attacker.items())
+    if experiment.curve:
+        options.append(experiment.curve)
+    if inputs := manifest.models[model_index].inputs:
+        options.append(inputs)
+    return options
 
 
-def _numbered(identities: Sequence[str], place: int) -> str:
-    """A command that names the same thing in two ways gets a row for each."""
-    earlier = identities[:place].count(identities[place])
-    return f"{identities[place]}-{earlier}" if earlier else identities[place]
+def _made_unique(hashes: Sequence[str], index: int) -> str:
+    """The hash at `index`, with a number added if an earlier one is equal.
+
+    So a command that names the same model or defence in two ways gets a row for each.
+    """
+    repeats = hashes[:index].count(hashes[index])
+    return f"{hashes[index]}-{repeats}" if repeats else hashes[index]

@@ -1,142 +1,205 @@
-"""The rows of one command or of many, with all that decides which may be compared. No torch."""
+"""Gathers the results of one command or of many, decides which versions of them to show, and analyses those."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 
 from bench.config import baselines, registry
-from bench.config.experiment import Named
+from bench.config.experiment import Named, ThreatSpec
 from bench.config.hashing.keys import key_of
 from bench.results import reading
 from bench.store import status
 from bench.store.manifest import Manifest
 from bench.store.plan import ModelPlan
 from bench.store.store import Store
+from reports.analysis import summary
 from reports.key import RowKey
-from reports.rows import BASELINE, BLOCK, Row
+from reports.result import Result
+from reports.rows import BASELINE, BLOCK
 
+Command = Sequence[Manifest]
+"""The experiments of one `run` command: one for each seed."""
 Plans = Sequence[ModelPlan | None]
-Tried = dict[object, set[str]]
+"""One experiment's plans: one for each model, or None where that isn't planned yet."""
+ValuesTried = dict[object, set[str]]
+"""By `_search_space`, the names of the defences that were attacked, each of which spells out its parameters."""
 
 
 def load(
     store: Store,
-    commands: Sequence[Sequence[Manifest]],
+    commands: Sequence[Command],
     baseline: str | None = None,
     with_pictures: bool = False,
     plans: Sequence[Plans] | None = None,
-    tried: Tried | None = None,
+    tried: ValuesTried | None = None,
     everything: bool = False,
     so_far: bool = False,
-) -> list[Row]:
-    """`commands` are oldest first, each with its seeds. Of two versions of a row, the later one stands.
+) -> list[Result]:
+    """The analysed results of some commands, ready for any format. Of two versions of a result, the later one stands.
 
-    `plans` are for the seeds of a single command, in place of the stored ones.
-    With `everything`, a row whose fit has failed also shows the results that it had before.
-    With `so_far`, a command's rows stand for the images that they have all finished, or else for the first block.
+    Args:
+        store: The results folder.
+        commands: The commands to read, oldest first.
+        baseline: The defence to compare with. By default it is a single command's own, and `none` for several.
+        with_pictures: Whether to read the examples and spectra for the HTML page too.
+        plans: For a single command, each seed's plans, in place of the stored ones.
+        tried: The folder's `values_tried`, if the caller has them already.
+        everything: Whether a defence whose fit has failed also shows the results that it had before.
+        so_far: Whether a command's results stand only for the images that they have all finished, or else for the
+            first block.
     """
-    tried = values_tried(store) if tried is None else tried
+    if tried is None:
+        tried = values_tried(store)
     if baseline is not None:
-        baseline = baselines.find(baseline, [named for seeds in commands for named in seeds[0].experiment.defenses])
-    rows = []
-    for seeds in commands:
-        latest = plans or [store.plans(each) for each in seeds]
-        limit = max(BLOCK, status.finished_images(store, seeds, latest)) if so_far else None
-        if everything and any(plan and plan.last_results for own in latest for plan in own):
-            earlier = [[plan and plan.before_failures() for plan in own] for own in latest]
-            rows += _rows_of(store, seeds, with_pictures, earlier, tried, limit)
-        rows += _rows_of(store, seeds, with_pictures, latest, tried, limit)
+        defenses = [defense for first_seed, *_ in commands for defense in first_seed.experiment.defenses]
+        baseline = baselines.find(baseline, defenses)
+    results = []
+    for command in commands:
+        latest_plans = plans or [store.plans(manifest) for manifest in command]
+        max_n = max(BLOCK, status.finished_images(store, command, latest_plans)) if so_far else None
+        if everything and (earlier_plans := _before_failures(latest_plans)):
+            results += _read_command(store, command, earlier_plans, tried, with_pictures, max_n)
+        results += _read_command(store, command, latest_plans, tried, with_pictures, max_n)
     if baseline is not None or len(commands) > 1:
-        for row in rows:
-            row.baseline = baseline or BASELINE
-    _give_latest_names(rows, commands)
-    return _latest_versions(rows)
+        for result in results:
+            result.comparison.baseline = baseline or BASELINE
+    _give_latest_names(results, commands)
+    shown = _latest_versions(results)
+    summary.analyse(shown)
+    return shown
 
 
-def values_tried(store: Store) -> Tried:
-    """By model, images, threat and kind of defence: each set of parameters that was attacked there."""
-    tried: Tried = defaultdict(set)
+def values_tried(store: Store) -> ValuesTried:
+    """Every set of a defence's parameters that a results folder has attacked. Verdicts are corrected for them all."""
+    tried: ValuesTried = defaultdict(set)
     for manifest in store.whole_manifests():
-        for model in range(len(manifest.models) if manifest.experiment.attacks else 0):
-            for threat in manifest.experiment.threats:
-                for named in (each for each in manifest.experiment.defenses if baselines.detector_of(each) is None):
-                    tried[_trial(manifest, model, threat.norm, threat.radius, named)].add(named.label)
+        experiment = manifest.experiment
+        if not experiment.attacks:
+            continue
+        # A detector's control is added for it, and is no value that the user tried.
+        defenses = [defense for defense in experiment.defenses if baselines.detector_of(defense) is None]
+        for model_index, threat, defense in product(range(len(manifest.models)), experiment.threats, defenses):
+            tried[_search_space(manifest, model_index, threat, defense)].add(defense.label)
     return tried
 
 
-def _trial(manifest: Manifest, model: int, norm: str, radius: float, named: Named) -> object:
-    facts = manifest.models[model]
+def _search_space(manifest: Manifest, model_index: int, threat: ThreatSpec, defense: Named) -> object:
+    """A key that all the parameter values of one kind of defence share, on the same model, images and threat."""
+    facts = manifest.models[model_index]
     split = manifest.experiment.split
-    kind = tuple(registry.split(source)[0].rpartition("/")[2] for source in named.parts or [named.source])
+    kinds = []
+    for source in defense.parts or [defense.source]:
+        name, _parameters = registry.split(source)
+        kinds.append(name.rpartition("/")[2])  # a file is the same in any folder
     # Validation sets of different sizes begin with the same images.
-    images = facts.data if split == "test" else manifest.experiment.models[model].dataset
-    return facts.tensors or facts.weights, split, images, norm, radius, kind
+    images = facts.data if split == "test" else manifest.experiment.models[model_index].dataset
+    return facts.tensors or facts.weights, split, images, threat.norm, threat.radius, tuple(kinds)
 
 
-def _rows_of(
-    store: Store,
-    seeds: Sequence[Manifest],
-    with_pictures: bool,
-    plans: Sequence[Plans],
-    tried: Tried,
-    limit: int | None,
-) -> list[Row]:
-    rows = []
-    experiment = seeds[0].experiment
-    attacks = "+".join(sorted(named.label for named in experiment.attacks)) or "none"
-    attacks += "".join(f" and {name}" for name in ("curve", "corruptions") if getattr(experiment, name))
-    for manifest, own in zip(seeds, plans, strict=True):
-        for model, plan in enumerate(own):
-            span = (0, min(limit, manifest.models[model].n)) if limit else None
-            for planned, row in reading.of_model(store, manifest, model, plan, with_pictures, span):
-                named = manifest.experiment.defenses[planned.defense]
-                row.other_values = frozenset(tried.get(_trial(manifest, model, row.norm, row.radius, named), ()))
-                rows.append(row)
-    # A seed that has failed, or has yet to start, still belongs with the command's others.
-    behaviours = {row.key.model: row.key.behaviour for row in rows if row.key.behaviour}
-    recipes = {_unfitted(row.key): row.key.recipe for row in rows if row.key.recipe}
-    for row in rows:
-        key = row.key._replace(behaviour=behaviours.get(row.key.model, ""), recipe=recipes.get(_unfitted(row.key), ""))
-        row.identity = key
-        row.setting = (
-            ("data", key.data[:6]),
-            ("model", key_of(key.model, key.behaviour)[:6]),
-            ("attacks", attacks),
-            ("attack code", key.attacks[:6]),
-            ("precision", key.precision),
-        )
-    return rows
+def _before_failures(plans: Sequence[Plans]) -> list[Plans] | None:
+    """Each seed's plans as they were before some defence's fit began to fail. None if no such failure hides results."""
+    if not any(plan and plan.last_results for seed_plans in plans for plan in seed_plans):
+        return None
+    return [[plan.before_failures() if plan else None for plan in seed_plans] for seed_plans in plans]
 
 
-def _unfitted(key: RowKey) -> RowKey:
-    return key.line._replace(behaviour="", recipe="")
+def _read_command(
+    store: Store, command: Command, plans: Sequence[Plans], tried: ValuesTried, with_pictures: bool, max_n: int | None
+) -> list[Result]:
+    """The results of every seed and model of one command, not yet analysed, on at most the first `max_n` images.
 
-
-def _latest_versions(rows: list[Row]) -> list[Row]:
-    """A defence that was changed, and run again under the same name and seed, replaces its earlier self.
-
-    A row with no results hides nothing: one that failed stands beside the other, and one that never began is dropped.
+    `plans` has each seed's plans. The other arguments are those of `load`.
     """
-    shown: dict[tuple[RowKey, bool], Row] = {}
-    measured = set()
-    for row in rows:
-        slot = row.key._replace(defense=row.defense, recipe=str(row.fitted_on))
-        unprobed = slot._replace(behaviour="")
-        for outdated in (slot, unprobed):
-            shown.pop((outdated, False), None)
-        if row.predictions or not row.pending or unprobed not in measured:
-            shown[slot, bool(row.predictions)] = row
-        if row.predictions:
-            measured.add(unprobed)
-    return list({row.key: row for row in shown.values()}.values())
+    results = []
+    for manifest, seed_plans in zip(command, plans, strict=True):
+        for model_index, plan in enumerate(seed_plans):
+            span = (0, min(max_n, manifest.models[model_index].n)) if max_n else None
+            for planned, result in reading.of_model(store, manifest, model_index, plan, with_pictures, span):
+                defense = manifest.experiment.defenses[planned.defense]
+                search_space = _search_space(manifest, model_index, planned.threat, defense)
+                result.comparison.values_tried = frozenset(tried.get(search_space, ()))
+                results.append(result)
+    _complete_keys(results)
+    for result in results:
+        result.names.conditions = _conditions_of(result)
+    return results
 
 
-def _give_latest_names(rows: list[Row], commands: Sequence[Sequence[Manifest]]) -> None:
-    """A group goes by its latest names, and a label that any of the commands gave serves in all."""
-    experiments = [seeds[0].experiment for seeds in commands]
-    latest = {row.key.group: row for row in rows}
-    defenses = {named.label: named.title for each in experiments for named in each.defenses if named.title}
-    models = {(spec.dataset, spec.label): spec.title for each in experiments for spec in each.models if spec.title}
-    for row in rows:
-        for name in ("dataset", "model", "eps", "setting", "from_zoo"):
-            setattr(row, name, getattr(latest[row.key.group], name))
-        row.title, row.model_title = defenses.get(row.defense), models.get((row.dataset, row.model))
+def _complete_keys(results: list[Result]) -> None:
+    """Gives all the seeds of one command the same values for the parts of a key that only probing and fitting reveal.
+
+    A seed that has failed, or has yet to start, lacks those parts, but still belongs with the command's other seeds.
+    """
+
+    def before_fit(key: RowKey) -> RowKey:
+        return key.without_seed._replace(behaviour="", defended_model="")
+
+    keys = [result.key for result in results]
+    behaviours = {key.model: key.behaviour for key in keys if key.behaviour}
+    defended_models = {before_fit(key): key.defended_model for key in keys if key.defended_model}
+    for result in results:
+        result.key = result.key._replace(
+            behaviour=behaviours.get(result.key.model, ""),
+            defended_model=defended_models.get(before_fit(result.key), ""),
+        )
+
+
+def _conditions_of(result: Result) -> dict[str, str]:
+    """A short text for each thing besides eps and n that compared results must share, for headings to tell them by."""
+    key = result.key
+    return {
+        "data": key.data[:6],
+        "model": key_of(key.model, key.behaviour)[:6],
+        "attacks": result.setup.attacks,
+        "attack code": key.attacks[:6],
+        "precision": key.precision,
+    }
+
+
+def _latest_versions(results: list[Result]) -> list[Result]:
+    """Leaves out each result that a later one replaces: that of a defence run again under the same name and seed.
+
+    A result with no predictions hides none that has some. If it failed it stands beside the earlier one, and if it
+    never began it is dropped.
+    """
+    shown: dict[tuple[RowKey, bool], Result] = {}  # by the slot, and by whether it has predictions
+    measured_slots = set()
+    for result in results:
+        # A defence's slot goes by its name and its number of training images, so that an edited version takes it over.
+        slot = result.key._replace(defense=result.setup.defense, defended_model=str(result.setup.train_n))
+        unprobed_slot = slot._replace(behaviour="")
+        has_predictions = bool(result.accuracy.predictions)
+        shown.pop((slot, False), None)
+        shown.pop((unprobed_slot, False), None)
+        if has_predictions:
+            measured_slots.add(unprobed_slot)
+        elif result.pending and unprobed_slot in measured_slots:
+            continue
+        shown[slot, has_predictions] = result
+    # One defence under two names in different commands is shown once.
+    by_key = {result.key: result for result in shown.values()}
+    return list(by_key.values())
+
+
+def _give_latest_names(results: list[Result], commands: Sequence[Command]) -> None:
+    """Renames results from different commands so that they read as one table.
+
+    Each comparable group takes the names of its latest result, and a label that any of the commands gave serves in all.
+    """
+    experiments = [first_seed.experiment for first_seed, *_ in commands]
+    defenses = [defense for experiment in experiments for defense in experiment.defenses]
+    models = [spec for experiment in experiments for spec in experiment.models]
+    defense_labels = {defense.label: defense.title for defense in defenses if defense.title}
+    model_labels = {(spec.dataset, spec.label): spec.title for spec in models if spec.title}
+    latest_of_group = {result.key.group: result for result in results}
+    for result in results:
+        latest = latest_of_group[result.key.group]
+        setup = result.setup
+        setup.dataset = latest.setup.dataset
+        setup.model = latest.setup.model
+        setup.eps = latest.setup.eps
+        setup.attacks = latest.setup.attacks
+        setup.from_zoo = latest.setup.from_zoo
+        result.names.conditions = latest.names.conditions
+        result.names.defense = defense_labels.get(setup.defense, setup.defense)
+        result.names.model = model_labels.get((setup.dataset, setup.model), setup.model)

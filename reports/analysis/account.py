@@ -1,71 +1,71 @@
 """What became of a defence's gain under the audit, and whether what is left may be called better."""
 
+from collections.abc import Iterable
 from shlex import quote
 
 from reports.analysis import audit_verdict
-from reports.records import Account, Checks
-from reports.rows import AUDIT, BASELINE, STORED, Audit, Row
+from reports.comparison import GainAccount, PairedTest
+from reports.result import Result
+from reports.rows import AUDIT, BASELINE, STORED
 
 
-def doubt(row: Row) -> str | None:
-    """Why a gain of this row's can't be vouched for, and what to do next. None where it can."""
-    if "leaking-state" in row.flags:
+def doubt(result: Result) -> str | None:
+    """Why a gain in this result's worst case can't be vouched for, and what to do next. None where it can be."""
+    if "leaking-state" in result.observed_flags:
         return "its state outlives `wrap`, so our queries taught it. Keep the state in the module that `wrap` returns"
-    if row.radius == 0 or not row.correct["worst"].any():
+    if result.setup.radius == 0 or not result.correct["worst"].any():
         return None  # there is nothing to attack, at least under this seed
-    if AUDIT in row.failed:
-        return f"the audit failed ({row.failed[AUDIT]}). Mend that, and run the same command again"
-    reason = audit_verdict.doubt(
-        row.audit or Audit(False, row.unaudited), int((row.unaudited | row.due_longer_runs).sum())
-    )
-    if reason == audit_verdict.UNFINISHED and row.baseline != BASELINE:
-        return f"it wasn't audited against this baseline. Run the same command with --baseline {quote(row.baseline)}"
+    if AUDIT in result.failed:
+        return f"the audit failed ({result.failed[AUDIT]}). Mend that, and run the same command again"
+    images_due = int((result.unaudited | result.due_longer_runs).sum())
+    reason = audit_verdict.doubt(result.audit, images_due)
+    baseline = result.comparison.baseline
+    if reason == audit_verdict.UNFINISHED and baseline != BASELINE:
+        return f"it wasn't audited against this baseline. Run the same command with --baseline {quote(baseline)}"
     return reason
 
 
-def of_row(row: Row, base: Row, verdict: str, reason: str | None = None) -> Account | None:
-    """None where no gain was claimed, and the audit attacked nothing. `reason` says why it is unverified."""
-    kept = row.correct["worst"]
-    base_kept = base.correct["worst"]
-    named = row.kept_by_named_attacks
-    claimed = int(named.sum() - base.kept_by_named_attacks.sum())
-    audited = int(row.audit.attacked.sum()) if row.audit else 0
-    if claimed <= 0 and not audited and verdict != "unverified" and STORED not in row.predictions:
+def first_doubt(results: Iterable[Result]) -> str | None:
+    """The first reason why a gain in any of these results can't be vouched for. None if there is no such reason."""
+    return next(filter(None, map(doubt, results)), None)
+
+
+def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount | None:
+    """Follows a defence's gain over its baseline, in images, from the named attacks to the verdict of `test`.
+
+    It is None where there is nothing to tell: no gain was claimed, and only the named attacks ran.
+    """
+    baseline_before = int(baseline.robust_to_named_attacks.sum())
+    baseline_after = int(baseline.correct["worst"].sum())
+    claimed = int(result.robust_to_named_attacks.sum()) - baseline_before
+    audited = int(result.audit.attacked.sum())
+    if claimed <= 0 and not audited and test.verdict != "unverified" and STORED not in result.accuracy.predictions:
         return None
-    taken = {}
-    standing = named
-    steps = {"attacks stored by other runs": ~row.correct[STORED]} if STORED in row.predictions else {}
-    for title, broken in (steps | (row.audit.taken if row.audit else {})).items():
-        if count := int((standing & broken).sum()):
-            taken[title] = count
-        standing = standing & ~broken
-    from_baseline = int(base.kept_by_named_attacks.sum() - base_kept.sum())
-    remaining = int(kept.sum() - base_kept.sum())
-    parts = [
-        f"{claimed:+d} {'image' if abs(claimed) == 1 else 'images'}",
-        *(f"{count} fell to {title}" for title, count in taken.items()),
-    ]
-    if audited and not taken:
+    broken_by = _count_broken_by_further_attacks(result)
+    broken_in_baseline = baseline_before - baseline_after
+    remaining = int(result.correct["worst"].sum()) - baseline_after
+
+    parts = [f"{claimed:+d} {'image' if abs(claimed) == 1 else 'images'}"]
+    parts += [f"{count} fell to {title}" for title, count in broken_by.items()]
+    if audited and not broken_by:
         parts.append(f"none of the {audited} audited fell")
-    if from_baseline:
-        parts.append(f"{base.title or base.defense} lost {from_baseline} more too")
-    parts.append(f"{remaining:+d} remain: {verdict}" + (f", as {reason}" if reason else ""))
-    return {
-        "claimed": claimed,
-        "taken": taken,
-        "taken_from_baseline": from_baseline,
-        "remaining": remaining,
-        "audited": audited,
-        "checks": row.audit.checks if row.audit else None,
-        "errors": row.audit.errors if row.audit else {},
-        "pieces": audit_verdict.pieces(row.audit) if row.audit else {},
-        "reason": reason,
-        "text": "; ".join(parts) + ".",
-    }
+    if broken_in_baseline:
+        parts.append(f"{baseline.names.defense} lost {broken_in_baseline} more too")
+    reason = f", as {test.doubt}" if test.doubt else ""
+    parts.append(f"{remaining:+d} remain: {test.verdict}{reason}.")
+    return GainAccount(claimed, broken_by, broken_in_baseline, remaining, audited, text="; ".join(parts))
 
 
-def describe_tests(checks: Checks | None) -> list[str]:
-    if not checks or "tests" not in checks:
-        return []
-    words = {True: "passed", False: "FAILED", None: "n/a"}
-    return [f"{name}, {words[test['passed']]}: {test['result']}" for name, test in checks["tests"].items()]
+def _count_broken_by_further_attacks(result: Result) -> dict[str, int]:
+    """By title, how many images each attack beyond the named ones was the first to break. Zeros are left out."""
+    attacks = {}
+    if STORED in result.accuracy.predictions:
+        attacks["attacks stored by other runs"] = ~result.correct[STORED]
+    attacks |= result.audit.broken_by
+    counts = {}
+    robust = result.robust_to_named_attacks
+    for title, broken in attacks.items():
+        if count := int((robust & broken).sum()):
+            counts[title] = count
+        robust = robust & ~broken
+    return counts

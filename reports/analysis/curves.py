@@ -1,33 +1,45 @@
-"""Accuracy against eps for a line of a table: the mean over its seeds, with a 95% band at each eps."""
+"""Accuracy against eps for a row of a table: the mean over its seeds, with a 95% band at each eps."""
 
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from reports.analysis import statistics
-from reports.analysis.lines import Line
+from reports.analysis.pooling import PooledResult
+from reports.result import Result
 
 
-class Drawn(NamedTuple):
-    line: Line
-    eps: np.ndarray
-    percents: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
+class MeanCurve(NamedTuple):
+    """The accuracy in percent at each of `eps`, with the two ends of its 95% interval."""
+
+    eps: NDArray[np.float64]
+    percents: NDArray[np.float64]
+    low: NDArray[np.float64]
+    high: NDArray[np.float64]
     audited: list[str]
     """The values of eps at which the audit ran."""
 
 
-def of(table: list[Line]) -> list[Drawn]:
-    """Rows at several eps share one curve, which goes with the largest."""
-    return [drawn for line in table if (drawn := of_line(line)) and line.first["radius"] == drawn.eps[-1]]
+RowCurve = tuple[PooledResult, MeanCurve]
 
 
-def of_line(line: Line) -> Drawn | None:
-    curves = [curve for record in line.records if (curve := record.get("curve"))]
-    n = line.first["n"]
-    if len(curves) < len(line.records):
+def of_rows(rows: list[PooledResult]) -> list[RowCurve]:
+    """Each finished curve once, with its row. A defence's rows at several eps share the curve of the largest."""
+    found = []
+    for row in rows:
+        curve = mean_over(row.seeds)
+        if curve and row.first.setup.radius == curve.eps[-1]:
+            found.append((row, curve))
+    return found
+
+
+def mean_over(seeds: list[Result]) -> MeanCurve | None:
+    """The mean of the accuracy curves of one defence's seeds. None until every seed has a curve."""
+    curves = [result.further.curve for result in seeds if result.further.curve]
+    if len(curves) < len(seeds):
         return None
-    correct = np.mean([curve["correct"] for curve in curves], 0)
+    n = seeds[0].setup.n
+    correct = np.mean([curve.correct for curve in curves], 0)
     low, high = 100 * np.array([statistics.wilson(count, n) for count in correct]).T
-    return Drawn(line, np.array(curves[0]["eps"]), 100 * correct / n, low, high, list(curves[0]["audited"]))
+    return MeanCurve(np.array(curves[0].eps), 100 * correct / n, low, high, list(curves[0].audited))

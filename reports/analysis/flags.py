@@ -1,11 +1,11 @@
-"""Reasons to distrust a row's figures, each explained in a line."""
+"""Reasons to distrust a result's figures, each explained in a line."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from reports.analysis import account, statistics, undeclared
-from reports.analysis.undeclared import GRADIENT_STAGES as GRADIENT_STAGES
-from reports.rows import BASELINE, NO_PREDICTION, Approach, Mask, Row
+from reports.analysis import account, statistics
+from reports.result import Result
+from reports.rows import BASELINE, NO_PREDICTION, Approach, Mask
 
 EXPLANATIONS = {
     "transfer-beats-direct": "Examples made for the undefended model beat direct attacks: trust the worst case.",
@@ -35,97 +35,134 @@ EXPLANATIONS = {
     "reduced-precision": "Attacks searched in TF32 or bf16, so this isn't the standard protocol; float32 judged.",
     "still-finding": "New starts were still gaining when the search ended, so it may overstate: add autoattack.",
     "named-attacks-only": "--no-audit left out the attacks that this row's other flags call for: it may overstate.",
-    "lucky-draws": "Release 0.1 judged this random defence, and let luck break images. `--redo` it for a fair count.",
+    "lucky-draws": "This random defence was judged in a way that let luck break images. `--redo` it for a fair count.",
     "noisy-timing": "The machine was too busy to time this row, so distrust its cost. The next run times it again.",
     "audit-error": "A piece of the audit raised an error, so the worst case may overstate.",
     "false-certificate": "Attacks broke more of its certified images than its confidence allows: the proof is wrong.",
     "loose-curve": "Other attacks broke images that the curve's search missed, so it holds only at the run's own eps.",
     "unfinished": "The run hasn't finished, so the worst case may still fall. The same command resumes it.",
 }
-# The AutoAttack library's own threshold for its warning about Square.
-SQUARE_SHARE = 0.002
-TIED_SHARE = 0.002
-# The share of a sample that would have to change class, below which nobody needs to be told.
-MIN_SKEW = 0.1
-RANDOM_SAMPLES = 999
+"""Every flag, in the order in which reports list them."""
 
 
-def near_chance(correct: int, n: int, classes: int) -> bool:
-    """Close to chance, and not shown to be above it."""
+def of_result(result: Result, undefended: Result, min_share: float = 0.002) -> list[str]:
+    """All the flags of a counted result: those that were raised while it ran, and those that its figures call for.
+
+    Args:
+        result: The result to flag.
+        undefended: The undefended model's result under the same seed.
+        min_share: The share of the images above which ties, or images that only a gradient-free attack breaks, are
+            flagged. It is the AutoAttack library's own threshold for its warning about Square.
+    """
+    setup = result.setup
+    accuracy = result.accuracy
+    timing = result.cost.timing
+    is_attacked = len(accuracy.predictions) > 1
+    applies = {
+        "transfer-beats-direct": setup.defense != BASELINE and _transfer_beats_direct(result, undefended),
+        "square-beats-gradients": _broken_only_by("queries", result).sum() > min_share * setup.n,
+        "non-finite-logits": any((classes == NO_PREDICTION).any() for classes in accuracy.predictions.values()),
+        "skewed-sample": "skewed-sample" in undefended.observed_flags,
+        "tied-logits": (accuracy.ties or 0) > min_share * setup.n,
+        "reduced-precision": setup.precision != "float32" and not setup.standard_precision and is_attacked,
+        "noisy-timing": timing is not None and timing.noisy,
+        "audit-error": bool(result.audit.errors),
+        "unfinished": bool(result.pending or setup.planned_n),
+    }
+    if "clean" in accuracy.counts:
+        clean = accuracy.counts["clean"]
+        accepted = setup.n - (accuracy.refused or 0)
+        applies["near-chance"] = near_chance(clean, accepted, setup.classes)
+        if accuracy.published:
+            applies["far-from-published"] = far_from_published(clean, setup.n, accuracy.published["clean"])
+    raised = {*result.observed_flags, *(flag for flag, is_raised in applies.items() if is_raised)}
+    if _audit_has_converged(result):
+        raised.discard("still-finding")
+    return [flag for flag in EXPLANATIONS if flag in raised]
+
+
+def near_chance(correct: int, n: int, classes: int, min_images: int = 20, margin: float = 0.15) -> bool:
+    """Whether an accuracy of `correct` in `n` images is close to guessing, and not shown to be above that.
+
+    Args:
+        correct: How many images are classified correctly.
+        n: How many images there are.
+        classes: How many classes there are to guess from.
+        min_images: With fewer images than this, the answer is no.
+        margin: How far above chance is still close, as a share of the way from chance to 100%.
+    """
+    if n < min_images:
+        return False
     chance = 1 / classes
-    return n >= 20 and correct / n < chance + 0.15 * (1 - chance) and statistics.wilson(correct, n, 1e-3)[0] <= chance
+    is_close = correct / n < chance + margin * (1 - chance)
+    lowest_plausible, _ = statistics.wilson(correct, n, alpha=1e-3)
+    return is_close and lowest_plausible <= chance
 
 
 def far_from_published(correct: int, n: int, percent: float) -> bool:
-    """By a point more than sampling could explain."""
-    low, high = statistics.wilson(correct, n, 1e-3)
+    """Whether `correct` in `n` images is over a point further from the published `percent` than sampling explains."""
+    low, high = statistics.wilson(correct, n, alpha=1e-3)
     return not low - 0.01 <= percent / 100 <= high + 0.01
 
 
-def is_skewed(labels: NDArray[np.int64], n: int) -> bool:
-    """Whether the classes of the first n are far from those of all, and further than in any of many random samples."""
-    _, classes, whole = np.unique(labels, return_inverse=True, return_counts=True)
-    seen = np.bincount(classes[:n], minlength=len(whole))
-    expected = whole * n / len(labels)
-    if np.abs(seen - expected).sum() / 2 <= MIN_SKEW * n:
+def is_skewed(labels: NDArray[np.int64], n: int, min_skew: float = 0.1, random_samples: int = 999) -> bool:
+    """Whether the classes of a test set's first `n` images are far from the whole set's, as in a set sorted by class.
+
+    Args:
+        labels: The classes of the whole set.
+        n: How many of its first images are evaluated.
+        min_skew: The share of those that would have to change class, below which nobody needs to be told.
+        random_samples: Their chi-squared distance must also exceed that of each of this many random samples.
+    """
+    _, class_indices, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    observed = np.bincount(class_indices[:n], minlength=len(class_sizes))
+    expected = class_sizes * n / len(labels)
+    misplaced = np.abs(observed - expected).sum() / 2
+    if misplaced <= min_skew * n:
         return False
-    drawn = np.random.default_rng(0).multivariate_hypergeometric(whole, n, RANDOM_SAMPLES)
-    ours, *others = ((np.vstack([seen, drawn]) - expected) ** 2 / expected).sum(1)
-    return bool(ours > max(others) + 1e-6)
+    drawn = np.random.default_rng(0).multivariate_hypergeometric(class_sizes, n, random_samples)
+    own_distance, *random_distances = ((np.vstack([observed, drawn]) - expected) ** 2 / expected).sum(1)
+    return bool(own_distance > max(random_distances) + 1e-6)
 
 
-def of_row(row: Row, base: Row, published: dict[str, float] | None) -> list[str]:
-    clean = int(row.correct["clean"].sum()) if "clean" in row.predictions else None
-    found = {
-        "transfer-beats-direct": row.defense != BASELINE and _transfer_wins(row, base),
-        "square-beats-gradients": _only_by(row, "queries").sum() > SQUARE_SHARE * row.n,
-        "non-finite-logits": any((predictions == NO_PREDICTION).any() for predictions in row.predictions.values()),
-        "skewed-sample": "skewed-sample" in base.flags,
-        "tied-logits": (row.ties or 0) > TIED_SHARE * row.n,
-        "near-chance": clean is not None and near_chance(clean, row.n - (row.refused or 0), row.classes),
-        "far-from-published": clean is not None and published and far_from_published(clean, row.n, published["clean"]),
-        "few-classes": row.approaches is None and undeclared.had_too_few_classes(row),
-        "reduced-precision": row.precision != "float32" and not row.standard_precision and len(row.predictions) > 1,
-        "noisy-timing": row.timing and row.timing.get("noisy"),
-        "audit-error": row.audit and row.audit.errors,
-        "unfinished": row.pending or row.planned_n,
-    }
-    # The audit's runs, which went on until they broke nothing, have settled that doubt.
-    settled = {"still-finding"} if _has_converged(row) else set()
-    return [name for name in EXPLANATIONS if (name in row.flags or found.get(name)) and name not in settled]
+def _audit_has_converged(result: Result) -> bool:
+    """Whether the audit vouches for the worst case, after longer runs that went on until they broke nothing."""
+    tests = result.audit.tests
+    if tests is None or not tests.ran_to_convergence:
+        return False
+    return "worst" in result.correct and account.doubt(result) is None
 
 
-def _has_converged(row: Row) -> bool:
-    is_tested = row.audit and row.audit.checks and row.audit.checks.get("goes_on")
-    return bool(is_tested) and "worst" in row.correct and account.doubt(row) is None
-
-
-def _only_by(row: Row, approach: Approach) -> Mask:
-    """The images that resisted every attack on the defence's own gradients, and fell at a stage with `approach`."""
-    clean = row.correct.get("clean")
+def _broken_only_by(approach: Approach, result: Result) -> Mask:
+    """The images that resisted every attack on the defence's own gradients, but were broken by one with `approach`."""
+    no_images = np.zeros(result.setup.n, bool)
+    clean = result.correct.get("clean")
     if clean is None:
-        return np.zeros(row.n, bool)
-    approaches = undeclared.approaches(row) if row.approaches is None else row.approaches
-    resisted = []
-    fallen = []
-    for attack, stages in row.stages.items():
-        before = clean
-        for stage, standing in stages.items():
-            if approaches[attack][stage] == "gradients":
-                resisted.append(standing)
-            if approaches[attack][stage] == approach:
-                fallen.append(before & ~standing)
-            before = standing
-    if not resisted or not fallen:
-        return np.zeros(row.n, bool)
-    only: Mask = np.logical_and.reduce(resisted) & np.logical_or.reduce(fallen)
-    return only
+        return no_images
+    robust_to_gradients = []
+    broken_by_approach = []
+    for attack, stages in result.accuracy.stages.items():
+        robust_before = clean
+        for stage, robust_after in stages.items():
+            stage_approach = result.accuracy.approaches[attack][stage]
+            if stage_approach == "gradients":
+                robust_to_gradients.append(robust_after)
+            if stage_approach == approach:
+                broken_by_approach.append(robust_before & ~robust_after)
+            robust_before = robust_after
+    if not robust_to_gradients or not broken_by_approach:
+        return no_images
+    images: Mask = np.logical_and.reduce(robust_to_gradients) & np.logical_or.reduce(broken_by_approach)
+    return images
 
 
-def _transfer_wins(row: Row, base: Row) -> bool:
-    # Transfer beats a weak attack on any model, so only an excess over the undefended row counts.
-    here = _only_by(row, "transfer")
-    anyway = _only_by(base, "transfer")
-    more = int((here & ~anyway).sum())
-    fewer = int((anyway & ~here).sum())
-    return more - fewer >= max(2, 0.005 * row.n) and more >= 3 * fewer
+def _transfer_beats_direct(result: Result, undefended: Result) -> bool:
+    """Whether transfer examples break clearly more images than direct attacks do, a sign of masked gradients.
+
+    Transfer beats a weak attack on any model, so only an excess over what it gains on the undefended model counts.
+    """
+    with_defense = _broken_only_by("transfer", result)
+    without_defense = _broken_only_by("transfer", undefended)
+    more = int((with_defense & ~without_defense).sum())
+    fewer = int((without_defense & ~with_defense).sum())
+    return more - fewer >= max(2, 0.005 * result.setup.n) and more >= 3 * fewer

@@ -9,22 +9,36 @@ from numpy.typing import NDArray
 from scipy import optimize, special
 
 ALPHA = 0.05
+"""The significance level of every verdict and interval."""
 
 
 def wilson(correct: float, n: int, alpha: float = ALPHA) -> tuple[float, float]:
+    """Wilson's score interval for an accuracy of `correct` in `n` images, as shares, at the level 1 - `alpha`."""
     z = NormalDist().inv_cdf(1 - alpha / 2)
     share = correct / n
     centre = share + z**2 / (2 * n)
-    half = z * math.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
-    low, high = ((centre + sign * half) / (1 + z**2 / n) for sign in (-1, 1))
-    return (0.0 if correct == 0 else low), (1.0 if correct == n else high)
+    half_width = z * math.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
+    scale = 1 + z**2 / n
+    low = 0.0 if correct == 0 else (centre - half_width) / scale
+    high = 1.0 if correct == n else (centre + half_width) / scale
+    return low, high
 
 
 def paired_interval(won: float, lost: float, n: int) -> tuple[float, float]:
-    """Tango's score interval for (won - lost) / n. It stays honest where few images differ, or none."""
+    """Tango's 95% score interval for the change in accuracy, (won - lost) / n, of two classifiers on the same images.
+
+    Unlike the normal approximation, it keeps its coverage where few images differ, or none.
+
+    Args:
+        won: How many images only the first classifier gets right.
+        lost: How many only the second gets right.
+        n: How many images there are.
+    """
     z = NormalDist().inv_cdf(1 - ALPHA / 2)
 
     def excess(change: float) -> float:
+        """Positive where the score test rejects this true change, and zero at the two ends of the interval."""
+        # The most likely share of lost images, given the change, is the root of a quadratic.
         linear = -won - lost + (2 * n - won + lost) * change
         lost_share = (math.sqrt(max(0, linear**2 + 8 * n * lost * change * (1 - change))) - linear) / (4 * n)
         return (won - lost - n * change) ** 2 - z**2 * n * (2 * lost_share + change * (1 - change))
@@ -35,30 +49,33 @@ def paired_interval(won: float, lost: float, n: int) -> tuple[float, float]:
     return low, high
 
 
-def mean_interval(values: NDArray[np.float64]) -> tuple[float, float]:
-    """Student's, for a mean of changes between -1 and 1."""
-    if len(values) < 2:
+def mean_interval(changes: NDArray[np.float64]) -> tuple[float, float]:
+    """Student's 95% interval for the mean of `changes`, each of which lies between -1 and 1."""
+    n = len(changes)
+    if n < 2:
         return -1.0, 1.0
-    half = special.stdtrit(len(values) - 1, 1 - ALPHA / 2) * values.std(ddof=1) / math.sqrt(len(values))
-    return max(-1.0, float(values.mean() - half)), min(1.0, float(values.mean() + half))
+    half_width = special.stdtrit(n - 1, 1 - ALPHA / 2) * changes.std(ddof=1) / math.sqrt(n)
+    return max(-1.0, float(changes.mean() - half_width)), min(1.0, float(changes.mean() + half_width))
 
 
 def mcnemar(won: int, lost: int) -> float:
-    """The exact two-sided p-value."""
+    """The two-sided p-value of McNemar's exact test, from the images that only one of two classifiers gets right."""
     return min(1.0, 2 * float(special.bdtr(min(won, lost), won + lost, 0.5)))
 
 
 def sign_flip(differences: NDArray[np.int64]) -> float:
-    """The exact two-sided p-value of their sum, if each was as likely to have the other sign.
+    """The exact two-sided p-value of the sum of `differences`, if each was as likely to have the other sign.
 
-    Each is one image's, summed over the seeds, so seeds that agree add nothing. With one seed it is `mcnemar`.
+    Each difference is one image's, summed over the seeds, so seeds that agree add no evidence. With one seed this is
+    McNemar's test.
     """
     sizes = np.abs(differences[differences != 0])
-    won = int(differences[differences > 0].sum())
     if len(set(sizes.tolist())) < 2:
         return mcnemar(int(np.sum(differences > 0)), int(np.sum(differences < 0)))
-    # The chance of each total of the positive ones, up to the rarer of the two.
-    chances = np.zeros(min(won, int(sizes.sum()) - won) + 1)
+    positive_total = int(differences[differences > 0].sum())
+    negative_total = int(sizes.sum()) - positive_total
+    # chances[t] becomes the chance that the positive differences total t, up to the smaller of the observed totals.
+    chances = np.zeros(min(positive_total, negative_total) + 1)
     chances[0] = 1
     for size in sizes.tolist():
         chances[size:] += chances[:-size]
@@ -67,10 +84,12 @@ def sign_flip(differences: NDArray[np.int64]) -> float:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted so that the chance of any false verdict in the family is at most alpha."""
-    adjusted = [1.0] * len(p_values)
+    """The `p_values` after Holm's correction, which keeps the chance of any false verdict among them within alpha."""
+    count = len(p_values)
+    ascending = sorted(range(count), key=lambda index: p_values[index])
+    adjusted = [1.0] * count
     highest = 0.0
-    for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
-        highest = max(highest, min(1.0, (len(p_values) - rank) * p_values[index]))
+    for rank, index in enumerate(ascending):
+        highest = max(highest, min(1.0, (count - rank) * p_values[index]))
         adjusted[index] = highest
     return adjusted

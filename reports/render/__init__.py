@@ -1,1 +1,1 @@
-"""One file for each format, and the tables and notes that they share."""
+"""One module for each format, and the tables, columns and notes that they share."""

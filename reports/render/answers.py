@@ -1,12 +1,12 @@
 """The answer in words: a sentence or two for each defence."""
 
-from reports.analysis import figures, lines
-from reports.analysis.lines import Line
-from reports.records import Record
+from reports.analysis import pooling
+from reports.analysis.pooling import PooledResult
 from reports.render import tables
+from reports.result import Result
 from reports.rows import BASELINE
 
-VERDICTS = {
+_VERDICT_WORDS = {
     "proven": "helps, by a proof",
     "better": "helps",
     "unverified": "seems to help, but the audit can't vouch for that",
@@ -15,31 +15,45 @@ VERDICTS = {
 }
 
 
-def of(records: list[Record]) -> dict[str, list[tuple[Line, str]]]:
-    """Under each heading: each line but the baseline's, unless that is alone, with what follows its name."""
-    found = {}
-    for heading, group in tables.grouped(lines.of(records), lambda line: tables.heading(line.first)).items():
-        base = next((line for line in reversed(group) if line.first["defense"] == line.first["baseline"]), None)
-        found[heading] = [(line, _sentences(line, base)) for line in group if line is not base or len(group) == 1]
-    return found
+def by_heading(results: list[Result]) -> dict[str, list[tuple[PooledResult, str]]]:
+    """Under each table heading, every row with the sentences that follow its name.
+
+    The baseline's row is left out, unless it is alone.
+    """
+    answers = {}
+    for heading, rows in tables.sections_of(results).items():
+        baseline = pooling.baseline_among(rows)
+        if len(rows) == 1:
+            answers[heading] = [(rows[0], _sentences(rows[0], baseline=None))]
+        else:
+            answers[heading] = [(row, _sentences(row, baseline)) for row in rows if row is not baseline]
+    return answers
 
 
-def _sentences(line: Line, base: Line | None) -> str:
-    column = "worst" if line.percents("worst") else "clean"
-    own = line.percent(column)
-    theirs = base.percent(column) if base and base is not line else None
-    text = f"{VERDICTS[line.verdict]}. It " if line.verdict else ""
-    if own is None:
-        return "failed." if any(record["failed"] for record in line.records) else "has no results yet."
-    text += f"keeps {own:.1f}% under attack" if column == "worst" else f"gets {own:.1f}% of the clean images right"
-    if base and theirs is not None:
-        text += f", against {theirs:.1f}% " + (
-            "undefended" if base.first["defense"] == BASELINE else f"for {base.name}"
-        )
-    if (overhead := line.mean(lambda record: record["overhead"])) and line.first["defense"] != BASELINE:
+def _sentences(row: PooledResult, baseline: PooledResult | None) -> str:
+    """The answer for one defence, to follow its name: the verdict, its accuracy beside the baseline's, and its cost."""
+    has_failed = any(result.failed for result in row.seeds)
+    column = "worst" if row.percents("worst") else "clean"
+    percent = row.percent(column)
+    if percent is None:
+        return "failed." if has_failed else "has no results yet."
+
+    text = f"{_VERDICT_WORDS[row.verdict]}. It " if row.verdict else ""
+    if column == "worst":
+        text += f"keeps {percent:.1f}% under attack"
+    else:
+        text += f"gets {percent:.1f}% of the clean images right"
+    if baseline and baseline.percents(column):
+        whose = "undefended" if baseline.first.setup.defense == BASELINE else f"for {baseline.name}"
+        text += f", against {baseline.percent(column):.1f}% {whose}"
+    overhead = row.mean(lambda result: result.cost.overhead)
+    if overhead and row.first.setup.defense != BASELINE:
         text += f", and takes {overhead:,.1f} times as long"
-    for name, verdict in figures.verdicts(line.first).items():
-        text += f". {line.first['figures'][name]['title']}: {verdict}"
-    if any(record["failed"] for record in line.records):
+    for name, test in row.first.comparison.figure_tests.items():
+        text += f". {row.first.further.figures[name].title}: {test.verdict}"
+
+    if has_failed:
         return f"{text}. Part of it failed."
-    return f"{text}." + (f" Mind its {'flag' if len(line.flags) == 1 else 'flags'}." if line.flags else "")
+    if row.flags:
+        return f"{text}. Mind its {'flag' if len(row.flags) == 1 else 'flags'}."
+    return f"{text}."

@@ -1,34 +1,24 @@
-"""The text formats. In each, users' names stay text."""
+"""The text formats of `report`, by name. In each of them, users' names stay plain text."""
 
-import json
 from collections.abc import Callable
 
-from reports.analysis import summary
-from reports.render.latex import latex as latex
-from reports.render.markdown import markdown as markdown
-from reports.render.spreadsheet import radii
-from reports.render.spreadsheet import samples as samples
-from reports.render.spreadsheet import spreadsheet as spreadsheet
-from reports.render.terminal import terminal as terminal
-from reports.rows import Row
-
-
-def as_json(rows: list[Row]) -> str:
-    # Through null, as JSON has no NaN: a plugin may fit one.
-    records = json.loads(json.dumps(summary.summarise(rows)), parse_constant=lambda _: None)
-    return json.dumps(records, indent=1) + "\n"
-
+from reports.render.json_format import to_json_text
+from reports.render.latex import to_latex
+from reports.render.markdown import to_markdown
+from reports.render.spreadsheet import to_csv, to_radii, to_samples
+from reports.render.terminal import to_terminal
+from reports.result import Result
 
 WITH_COLUMNS: dict[str, Callable[..., str]] = {
-    "table": terminal,
-    "markdown": markdown,
-    "latex": latex,
-    "csv": spreadsheet,
+    "table": to_terminal,
+    "markdown": to_markdown,
+    "latex": to_latex,
+    "csv": to_csv,
 }
-"""Those that also take the names of `tables.choices`."""
-TEXT_FORMATS: dict[str, Callable[[list[Row]], str]] = {
+"""The formats that also take the names of the columns to show, from `tables.choices`."""
+TEXT_FORMATS: dict[str, Callable[[list[Result]], str]] = {
     **WITH_COLUMNS,
-    "json": as_json,
-    "samples": samples,
-    "radii": radii,
+    "json": to_json_text,
+    "samples": to_samples,
+    "radii": to_radii,
 }

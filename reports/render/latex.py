@@ -1,83 +1,67 @@
-"""A tabular to paste or \\input: the best accuracies in bold, and flags as footnotes. It needs booktabs."""
+"""The `latex` format: a tabular to paste or \\input, with the best accuracies in bold and the flags as footnotes."""
 
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from reports.analysis import summary
-from reports.analysis.lines import Line
+from reports.analysis.pooling import PooledResult
 from reports.render import notes, tables
-from reports.rows import Row
+from reports.render.columns import FLAGS, Column
+from reports.result import Result
 
-_SPECIAL = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': r"\texttt{\char34}",
-    "[": "{[}",
-    "*": "{*}",
-    "\n": " ",
-    "±": r"$\pm$",
-    "≤": r"$\le$",
-    "≥": r"$\ge$",
-    "∞": r"$\infty$",
-} | {character: f"\\{character}" for character in "&%$#_{}"}
-# pdflatex stops at a Greek letter outside mathematics. Those left out here look like Latin ones, and have no command.
-for _letter in map(chr, [*range(0x3B1, 0x3BF), 0x3C0, 0x3C1, *range(0x3C3, 0x3CA), *map(ord, "ΓΔΘΛΞΠΣΦΨΩ")]):
-    _name = unicodedata.name(_letter).split()[-1].replace("LAMDA", "LAMBDA")
-    _SPECIAL[_letter] = f"$\\{_name.capitalize() if _letter.isupper() else _name.lower()}$"
-
-# A table of up to this many characters across fits a page of 14 cm at that size.
-SIZES = {66: r"\small", 86: r"\footnotesize"}
-EMS_PER_CHARACTER = 0.42
-MIN_NOTE_EMS = 22
+_PREAMBLE = (
+    "% Needs \\usepackage{booktabs}. With graphicx too, a table that is wider than the text shrinks to fit.\n"
+    "% It is no whole document: \\input it in one. `report --columns` makes it narrower.\n"
+)
 
 
-def latex(rows: list[Row], columns: Sequence[str] | None = None) -> str:
-    records = summary.summarise(rows)
-    table = tables.full_table(records, False, columns)
-    explained = notes.on_flags(records)
-    numbers = {name: number for number, name in enumerate(explained, 1)}
-    footnotes = [_marks([numbers[name]]) + escape(text) for name, text in explained.items()]
-    footnotes += map(escape, [*notes.on_method(records, rows), *notes.on_failures(records)])
-    further = [
-        _tabular(each, {}, [escape(each.title)]) for each in ([] if columns else tables.corruption_tables(records))
-    ]
-    needs = "% Needs \\usepackage{booktabs}. With graphicx too, a table that is wider than the text shrinks to fit.\n"
-    needs += "% It is no whole document: \\input it in one. `report --columns` makes it narrower.\n"
-    return needs + "\\par\\medskip\n".join([_tabular(table, numbers, footnotes), *further])
+def to_latex(results: list[Result], columns: Sequence[str] | None = None) -> str:
+    """The results as a LaTeX tabular, with its notes. `columns` are names from `tables.choices`.
+
+    Unless columns are chosen, the tables of any corruptions follow.
+    """
+    flag_notes = notes.on_flags(results)
+    flag_numbers = {flag: number for number, flag in enumerate(flag_notes, 1)}
+    footnotes = [_footnote_marks([flag_numbers[flag]]) + escape(text) for flag, text in flag_notes.items()]
+    footnotes += map(escape, [*notes.on_method(results), *notes.on_failures(results)])
+    tabulars = [_tabular(tables.document_table(results, columns), flag_numbers, footnotes)]
+    if not columns:
+        tabulars += [_tabular(table, {}, [escape(table.title)]) for table in tables.corruption_tables(results)]
+    return _PREAMBLE + "\\par\\medskip\n".join(tabulars)
 
 
-def _tabular(table: tables.Table, numbers: dict[str, int], footnotes: list[str]) -> str:
-    """`numbers` are those of the flags' footnotes."""
-    shown = [column for column in table.columns if column is not tables.FLAGS]
+def _tabular(table: tables.Table, flag_numbers: dict[str, int], footnotes: list[str]) -> str:
+    """One table as a booktabs tabular, in a box that shrinks to the text's width if graphicx is loaded.
+
+    Args:
+        table: The table to draw. Its column of flags is left out.
+        flag_numbers: The number of each flag's footnote, for the marks after a row's name. If empty, there are none.
+        footnotes: The lines under the table, already escaped.
+    """
+    shown = [column for column in table.columns if column is not FLAGS]
     body = []
-    for heading, lines in table.lines.items():
+    for heading, rows in table.sections.items():
         body += [r"\midrule", rf"\multicolumn{{{len(shown)}}}{{l}}{{\itshape {escape(heading)}}} \\"]
-        best = [_best(column, lines) for column in shown]
-        for line in lines:
-            cells = [_cell(column, line, top) for column, top in zip(shown, best, strict=True)]
-            if line.flags and numbers:
-                cells[0] += _marks(numbers[name] for name in line.flags)
+        best_values = [_best_value(column, rows) for column in shown]
+        for row in rows:
+            cells = [_cell(column, row, best) for column, best in zip(shown, best_values, strict=True)]
+            if row.flags and flag_numbers:
+                cells[0] += _footnote_marks(flag_numbers[flag] for flag in row.flags)
             body.append(" & ".join(cells) + r" \\")
 
-    width = sum(2 + table.width(column) for column in shown)
-    size = next((size for limit, size in SIZES.items() if width <= limit), r"\scriptsize")
-    # A little under the table's own width, so that a long note wraps and never stretches it.
-    across = rf"\multicolumn{{{len(shown)}}}{{p{{{max(MIN_NOTE_EMS, EMS_PER_CHARACTER * width):.0f}em}}}}"
+    characters = sum(tables.GAP + table.width(column) for column in shown)
+    alignment = "".join("r" if column.numeric else "l" for column in shown)
+    footnote_cell = rf"\multicolumn{{{len(shown)}}}{{p{{{_footnote_ems(characters):.0f}em}}}}"
     return "\n".join(
         [
-            rf"\begingroup{size}\setlength{{\tabcolsep}}{{0.45em}}%",
+            rf"\begingroup{_font_size(characters)}\setlength{{\tabcolsep}}{{0.45em}}%",
             r"\leavevmode\setbox0=\hbox{%",
-            rf"\begin{{tabular}}{{{''.join('r' if column.numeric else 'l' for column in shown)}}}",
+            rf"\begin{{tabular}}{{{alignment}}}",
             r"\toprule",
             " & ".join(escape(column.title) for column in shown) + r" \\",
             *body,
             r"\bottomrule",
-            *(rf"{across}{{\raggedright\scriptsize {footnote}}} \\" for footnote in footnotes),
+            *(rf"{footnote_cell}{{\raggedright\scriptsize {footnote}}} \\" for footnote in footnotes),
             r"\end{tabular}}%",
             r"\ifdefined\resizebox\ifdim\wd0>\linewidth\setbox0=\hbox{\resizebox{\linewidth}{!}{\copy0}}\fi\fi",
             r"\box0",
@@ -86,26 +70,83 @@ def _tabular(table: tables.Table, numbers: dict[str, int], footnotes: list[str])
     )
 
 
-def escape(text: str) -> str:
-    return text.translate(str.maketrans(_SPECIAL))
+def _font_size(characters: int) -> str:
+    """The LaTeX command for the largest font in which a table that is so many `characters` wide fits 14 cm."""
+    if characters <= 66:
+        return r"\small"
+    if characters <= 86:
+        return r"\footnotesize"
+    return r"\scriptsize"
 
 
-def _marks(footnotes: Iterable[int]) -> str:
-    return rf"\textsuperscript{{{','.join(map(str, sorted(footnotes)))}}}"
+def _footnote_ems(characters: int, ems_per_character: float = 0.42, min_ems: float = 22) -> float:
+    """The width of the notes under a table that is so many `characters` wide, in ems.
+
+    It is a little under the table's own width, so that a long note wraps and never stretches the table.
+    """
+    return max(min_ems, ems_per_character * characters)
 
 
-def _best(column: tables.Column, lines: list[Line]) -> float | None:
-    """None where there is nothing to choose between."""
-    merits = [merit for line in lines if column.merit and (merit := column.merit(line)) is not None]
-    return max(merits) if len(merits) > 1 else None
+def _footnote_marks(numbers: Iterable[int]) -> str:
+    """The LaTeX superscript that refers to the footnotes with these numbers."""
+    return rf"\textsuperscript{{{','.join(map(str, sorted(numbers)))}}}"
 
 
-def _cell(column: tables.Column, line: Line, best: float | None) -> str:
-    text = escape(column.of(line))
-    if column.numeric:
-        text = re.sub(r"-(?=\d)(?<!e-)", "$-$", text)
-    merit = column.merit(line) if column.merit else None
-    if best is not None and merit is not None and merit > best - 1e-9:
+def _best_value(column: Column, rows: list[PooledResult]) -> float | None:
+    """The highest value among `rows` in a column, to be set in bold. None where there is nothing to choose between."""
+    if column.merit is None:
+        return None
+    values = [value for value in map(column.merit, rows) if value is not None]
+    return max(values) if len(values) > 1 else None
+
+
+def _cell(column: Column, row: PooledResult, best: float | None) -> str:
+    """A row's cell in a column as LaTeX, with true minus signs, and in bold if its value is the column's `best`."""
+    text = escape(column.text(row))
+    if not column.numeric:
+        return text
+    text = re.sub(r"-(?=\d)(?<!e-)", "$-$", text)  # not the hyphen of an exponent
+    value = column.merit(row) if column.merit else None
+    if best is not None and value is not None and value > best - 1e-9:
         mean, space, rest = text.partition(" ")
         text = rf"\textbf{{{mean}}}{space}{rest}"
-    return text.replace(r" $\pm$ ", r"$\pm$") if column.numeric else text
+    return text.replace(r" $\pm$ ", r"$\pm$")
+
+
+def escape(text: str) -> str:
+    """`text` with each character that pdflatex would misread, or stop at, replaced by a command that prints it."""
+    return text.translate(_ESCAPES)
+
+
+def _greek_commands() -> dict[str, str]:
+    """The LaTeX for each Greek letter that has a command, since pdflatex stops at one outside mathematics.
+
+    The letters that are left out look like Latin ones, and have no command.
+    """
+    commands = {}
+    for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ":
+        name = unicodedata.name(letter).split()[-1].replace("LAMDA", "LAMBDA")
+        commands[letter] = f"$\\{name.capitalize() if letter.isupper() else name.lower()}$"
+    return commands
+
+
+_ESCAPES = str.maketrans(
+    {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        '"': r"\texttt{\char34}",
+        "[": "{[}",
+        "*": "{*}",
+        "\n": " ",
+        "±": r"$\pm$",
+        "≤": r"$\le$",
+        "≥": r"$\ge$",
+        "∞": r"$\infty$",
+        **{character: f"\\{character}" for character in "&%$#_{}"},
+        **_greek_commands(),
+    }
+)

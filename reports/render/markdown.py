@@ -1,31 +1,50 @@
+"""The `markdown` format."""
+
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from reports.analysis import summary
 from reports.render import notes, tables
-from reports.rows import Row
+from reports.result import Result
+
+_MARKUP = re.compile(
+    r"""
+    [\\`*|~$]
+    | (?<![^\W_])_ | _(?![^\W_])  # an underscore, unless it is inside a word
+    | (?<=\])\(                   # the bracket that would open a link's address
+    """,
+    re.VERBOSE,
+)
 
 
-def markdown(rows: list[Row], columns: Sequence[str] | None = None) -> str:
-    records = summary.summarise(rows)
-    parts = [_table(tables.full_table(records, True, columns))]
-    for table in [] if columns else tables.corruption_tables(records):
-        for heading, section in table.lines.items():
-            parts += [_escape(f"{table.title}. {heading}:") + "\n", _table(replace(table, lines={heading: section}))]
-    return "\n".join([*parts, *(f"{_escape(note)}\n" for note in notes.notes(records, rows))])
+def to_markdown(results: list[Result], columns: Sequence[str] | None = None) -> str:
+    """The results as one Markdown table, with its notes. `columns` are names from `tables.choices`.
+
+    Unless columns are chosen, the tables of any corruptions come between the two.
+    """
+    parts = [_draw(tables.document_table(results, columns, with_setup=True))]
+    if not columns:
+        for table in tables.corruption_tables(results):
+            for heading, rows in table.sections.items():
+                parts.append(_escape(f"{table.title}. {heading}:") + "\n")
+                parts.append(_draw(replace(table, sections={heading: rows})))
+    parts += [_escape(note) + "\n" for note in notes.all_notes(results)]
+    return "\n".join(parts)
 
 
-def _table(table: tables.Table) -> str:
+def _draw(table: tables.Table) -> str:
+    """A table's rows in Markdown's pipe syntax, which has no place for its title or its headings."""
     lines = [
         [_escape(column.title) for column in table.columns],
-        ["--:" if c.numeric else ":--" for c in table.columns],
+        ["--:" if column.numeric else ":--" for column in table.columns],
     ]
-    for section in table.lines.values():
-        lines += [[_escape(column.of(line)) for column in table.columns] for line in section]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    for rows in table.sections.values():
+        lines += [[_escape(column.text(row)) for column in table.columns] for row in rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def _escape(text: str) -> str:
-    text = re.sub(r"[\\`*|~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(", r"\\\g<0>", " ".join(text.splitlines()))
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    """`text` on one line, and escaped so that nothing in it is read as Markdown or HTML."""
+    one_line = " ".join(text.splitlines())
+    escaped = _MARKUP.sub(r"\\\g<0>", one_line)
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -1,168 +1,231 @@
-"""The lines under a table."""
+"""The notes under a table. Each public function takes analysed results, skipped ones included."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from reports.analysis import flags, lines, published
-from reports.analysis.lines import Line
-from reports.records import Record
-from reports.render.tables import grouped
-from reports.rows import AUDIT, BLOCK, DRAWS, STORED, Row
+from reports.analysis import counting, flags, pooling, published
+from reports.analysis.pooling import PooledResult
+from reports.result import Result
+from reports.rows import AUDIT, BLOCK, DRAWS, STORED
+
+_CONTROL_WORDS = {
+    "better": "beats",
+    "proven": "is proven to beat",
+    "worse": "does worse than",
+    "no evidence": "isn't shown to beat",
+    "unverified": "has an unverified lead over",
+}
 
 
-def notes(records: list[Record], rows: Sequence[Row] = ()) -> list[str]:
-    return [*on_method(records, rows), *on_flags(records).values(), *on_failures(records)]
+def all_notes(results: list[Result]) -> list[str]:
+    """Every note for a table of these results: on the method, then on the flags, then on what failed."""
+    return [*on_method(results), *on_flags(results).values(), *on_failures(results)]
 
 
-def on_method(records: list[Record], rows: Sequence[Row] = ()) -> list[str]:
-    found = [
-        f"Left out, {row.model_title or row.model} / {row.title or row.defense}: {row.skipped}."
-        for row in rows
-        if row.skipped
+def on_method(results: list[Result]) -> list[str]:
+    """The notes on how a table's figures were measured and compared. Only those that apply are given, once each."""
+    rows = pooling.table_rows(results)
+    notes = [
+        *_on_skipped_defenses(results),
+        *_on_images(pooling.in_table_order(results)),
+        *_on_other_sources(results),
+        *_on_seeds(rows),
+        *_on_comparisons(rows),
+        *_on_draws(rows),
+        *_on_detectors(rows),
+        *_on_tries(rows),
+        *_on_poisoning(rows),
+        *_on_further_figures(rows),
+        *_on_hardware(rows),
     ]
-    table = lines.of(records)
-    found += [
-        f"So far: the first {r['n']:,} of {planned:,} images." for r in records if (planned := r.get("planned_n"))
-    ]
-    if any(record["split"] == "val" for record in records):
-        found.append(
+    return list(dict.fromkeys(notes))
+
+
+def on_flags(results: list[Result]) -> dict[str, str]:
+    """By name, the note that explains each flag that some result has."""
+    shown = pooling.in_table_order(results)
+    raised = {flag for result in shown for flag in result.flags}
+    notes = {flag: f"{flag}: {text}" for flag, text in flags.EXPLANATIONS.items() if flag in raised}
+    if tied := [result for result in shown if "tied-logits" in result.flags]:
+        counts = [f"{_model_and_defense(result)}, {result.accuracy.ties} of {result.setup.n}" for result in tied]
+        notes["tied-logits"] += f" Ties: {'; '.join(dict.fromkeys(counts))}."
+    return notes
+
+
+def on_failures(results: list[Result]) -> list[str]:
+    """The notes on the columns that failed, that had invalid examples, or that are unfinished."""
+    shown = pooling.in_table_order(results)
+    notes = []
+    for result in shown:
+        place = _model_and_defense(result)
+        for cause, columns in pooling.grouped(result.failed, result.failed.get).items():
+            notes.append(f"Failed: {place} / {', '.join(columns)}: {cause}")
+        for attack, count in result.accuracy.ignored.items():
+            how_many = f"all its {count:,}" if attack in result.accuracy.invalid else f"{count:,} of its"
+            notes.append(f"Invalid: {place} / {attack}: {how_many} examples lie outside [0, 1] or the eps ball.")
+    if any(set(result.pending) - {AUDIT} for result in shown):
+        notes.append("Some cells are unfinished and so empty. The same command resumes them.")
+        if any(result.setup.n > BLOCK for result in shown):
+            notes.append("`report --so-far` shows the images that every row has finished.")
+    return list(dict.fromkeys(notes))
+
+
+def _on_skipped_defenses(results: list[Result]) -> Iterator[str]:
+    """A note for each defence that the table leaves out because it doesn't apply to a model."""
+    for result in results:
+        if result.skipped:
+            yield f"Left out, {_model_and_defense(result)}: {result.skipped}."
+
+
+def _on_images(results: list[Result]) -> Iterator[str]:
+    """Notes on the images behind the figures, where they aren't the whole test set and the whole training set."""
+    setups = [result.setup for result in results]
+    for setup in setups:
+        if setup.planned_n:
+            yield f"So far: the first {setup.n:,} of {setup.planned_n:,} images."
+    if any(setup.split == "val" for setup in setups):
+        yield (
             "Validation split: training images that no defence was fitted on. The model itself may have been trained "
             "on them, so use these figures to choose parameters, and report those of the test split."
         )
-    found += [f"Defences were fitted on {count:,} training images." for r in records if (count := r["train_n"])]
-    if any(record["published"] for record in records):
-        found.append(f"Figures in parentheses are published, not measured here: {published.SOURCE}.")
-    for name, what in ((AUDIT, "the audit"), (STORED, "attacks that earlier runs stored")):
-        if any(name in record["correct"] for record in records):
-            found.append(f"The worst case also counts {what}, so it can be lower than every other column.")
-    found += [*_on_seeds(table), *_on_comparisons(table), *_on_draws(table), *_on_refusals(table), *_on_attacker(table)]
-    found += _on_figures(table)
-    found += _on_hardware(table)
-    return list(dict.fromkeys(found))
+    for setup in setups:
+        if setup.train_n:
+            yield f"Defences were fitted on {setup.train_n:,} training images."
 
 
-def on_flags(records: list[Record]) -> dict[str, str]:
-    raised = {name for record in records for name in record["flags"]}
-    found = {name: f"{name}: {text}" for name, text in flags.EXPLANATIONS.items() if name in raised}
-    if tied := [record for record in records if "tied-logits" in record["flags"]]:
-        counts = (f"{each['model_label']} / {each['label']}, {each.get('ties')} of {each['n']}" for each in tied)
-        found["tied-logits"] += f" Ties: {'; '.join(dict.fromkeys(counts))}."
-    return found
+def _on_other_sources(results: list[Result]) -> Iterator[str]:
+    """Notes on figures that don't come from the named attacks: published ones, the audit's, and other runs'."""
+    if any(result.accuracy.published for result in results):
+        yield f"Figures in parentheses are published, not measured here: {published.SOURCE}."
+    for column, source in ((AUDIT, "the audit"), (STORED, "attacks that earlier runs stored")):
+        if any(column in result.accuracy.counts for result in results):
+            yield f"The worst case also counts {source}, so it can be lower than every other column."
 
 
-def on_failures(records: list[Record]) -> list[str]:
-    found = []
-    for record in records:
-        for cause in dict.fromkeys(record["failed"].values()):
-            names = ", ".join(name for name, other in record["failed"].items() if other == cause)
-            found.append(f"Failed: {record['model_label']} / {record['label']} / {names}: {cause}")
-        for name, count in (record.get("ignored", {}) | record.get("invalid", {})).items():
-            where = f"{record['model_label']} / {record['label']} / {name}"
-            examples = f"all its {count:,}" if name in record.get("invalid", ()) else f"{count:,} of its"
-            found.append(f"Invalid: {where}: {examples} examples lie outside [0, 1] or the eps ball.")
-    if any(set(record["pending"]) - {AUDIT} for record in records):
-        found.append("Some cells are unfinished and so empty. The same command resumes them.")
-        if any(record["n"] > BLOCK for record in records):
-            found.append("`report --so-far` shows the images that every row has finished.")
-    return list(dict.fromkeys(found))
+def _on_seeds(rows: list[PooledResult]) -> Iterator[str]:
+    """Notes on the seeds that a table's figures are the mean of, with each row's own if the rows differ in them."""
 
+    def list_seeds(row: PooledResult) -> str:
+        return ", ".join(map(str, sorted(result.setup.seed for result in row.seeds)))
 
-def _on_seeds(table: list[Line]) -> Iterator[str]:
-    seeds = [", ".join(str(seed) for seed in sorted(record["seed"] for record in line.records)) for line in table]
-    if len(set(seeds)) > 1:
-        for each in dict.fromkeys(seeds):
-            names = dict.fromkeys(line.name for line, own in zip(table, seeds, strict=True) if own == each)
-            yield f"Seeds {each}: {', '.join(names)}."
+    rows_by_seeds = pooling.grouped(rows, list_seeds)
+    if len(rows_by_seeds) > 1:
+        for seeds, members in rows_by_seeds.items():
+            names = dict.fromkeys(row.name for row in members)
+            yield f"Seeds {seeds}: {', '.join(names)}."
         yield "Figures are the mean ± sd over a row's seeds. A comparison uses the seeds that both rows have."
-    elif table and len(table[0].records) > 1:
-        yield f"Figures are the mean ± sd over seeds {seeds[0]}."
+    elif rows and len(rows[0].seeds) > 1:
+        yield f"Figures are the mean ± sd over seeds {list_seeds(rows[0])}."
 
 
-def _on_comparisons(table: list[Line]) -> Iterator[str]:
-    for group in grouped(table, lambda line: lines.group_of(line.first)).values():
-        first = group[0].first
-        base = next((line for line in reversed(group) if line.first["defense"] == first["baseline"]), None)
-        if base is None:
-            yield f"Rows with no verdict lack a {first['baseline']} that ran on the same images and attacks."
-        elif any(line.compared for line in group):
-            several = any(line.compared and line.compared["joint"] for line in group)
-            test = "exact sign-flip test over images, all seeds together" if several else "exact McNemar test"
-            yield f"Change: worst case minus that of {base.name}, in points. Verdict: {test}, Holm-corrected, at 5%."
-            if extra := first["comparisons"] - (len(group) - 1):
-                yield f"The correction also counts {extra} other value(s) of these defences, tried on the same split."
-    if any(line.verdict == "unverified" for line in table):
+def _on_comparisons(rows: list[PooledResult]) -> Iterator[str]:
+    """Notes on each group's baseline and statistical test, and on the two verdicts whose names don't explain them."""
+    for group in pooling.grouped(rows, lambda row: row.first.key.group).values():
+        comparison = group[0].first.comparison
+        baseline = pooling.baseline_among(group)
+        tests = [row.test for row in group if row.test]
+        if baseline is None:
+            yield f"Rows with no verdict lack a {comparison.baseline} that ran on the same images and attacks."
+        elif tests:
+            pools_seeds = any(len(test.by_seed) > 1 for test in tests)
+            kind = "exact sign-flip test over images, all seeds together" if pools_seeds else "exact McNemar test"
+            change = f"Change: worst case minus that of {baseline.name}, in points."
+            yield f"{change} Verdict: {kind}, Holm-corrected, at 5%."
+            if unseen := comparison.test_count - (len(group) - 1):
+                yield f"The correction also counts {unseen} other value(s) of these defences, tried on the same split."
+    if any(row.verdict == "unverified" for row in rows):
         yield "unverified: a gain that the audit could neither remove nor vouch for."
-    if any(line.verdict == "proven" for line in table):
+    if any(row.verdict == "proven" for row in rows):
         yield "proven: its certified images alone beat those that the baseline keeps under attack."
 
 
-def _on_hardware(table: list[Line]) -> Iterator[str]:
-    machines = grouped(table, lambda line: line.first["timing"]["hardware"] if line.first["timing"] else "")
-    for hardware in filter(None, machines):
-        names = dict.fromkeys(map(_place, machines[hardware]))
-        yield f"Timed on {hardware}" + (f": {'; '.join(names)}." if len(machines.keys() - {""}) > 1 else ".")
+def _on_draws(rows: list[PooledResult]) -> Iterator[str]:
+    """A note for each random defence, with its worst case on average, in every draw, and by the draws' majority."""
+    for row in rows:
+        counts = [counting.by_draw(result) for result in row.seeds]
+        if not all("worst" in by_column for by_column in counts):
+            continue
+        draws = [by_column["worst"] for by_column in counts]
+        n = row.first.setup.n
+        on_average = 100 * sum(seed.mean for seed in draws) / len(draws) / n
+        in_all = 100 * sum(seed.worst for seed in draws) / len(draws) / n
+        by_majority = 100 * sum(seed.majority for seed in draws) / len(draws) / n
+        yield (
+            f"{_name_in_full(row)}, worst case over {DRAWS} draws: {on_average:.1f} on average, "
+            f"{in_all:.1f} in all, and {by_majority:.1f} by majority, which the verdict uses."
+        )
 
 
-def _on_figures(table: list[Line]) -> Iterator[str]:
-    for line in table:
-        for figure in line.first.get("figures", {}).values():
-            if "note" in figure:
-                yield figure["note"]
-            if "remark" in figure:
-                yield f"{_place(line)}: {figure['remark']}"
-
-
-def _on_draws(table: list[Line]) -> Iterator[str]:
-    for line in table:
-        draws = [each for record in line.records if (each := (record["draws"] or {}).get("worst"))]
-        if len(draws) == len(line.records):
-            totals = zip(*((each["mean"], each["majority"], each["worst"]) for each in draws), strict=True)
-            mean, majority, worst = (100 * sum(counts) / len(draws) / line.first["n"] for counts in totals)
-            yield (
-                f"{_place(line)}, worst case over {DRAWS} draws: "
-                f"{mean:.1f} on average, {worst:.1f} in all, and {majority:.1f} by majority, which the verdict uses."
-            )
-
-
-def _on_refusals(table: list[Line]) -> Iterator[str]:
-    if any(line.first.get("refused") is not None for line in table):
+def _on_detectors(rows: list[PooledResult]) -> Iterator[str]:
+    """Notes on how refused images count, and on how each detector compares with a plain threshold on confidence."""
+    if any(row.first.accuracy.refused is not None for row in rows):
         yield "Refused: the share of clean images, which count as wrong. An attack must get a wrong class accepted."
-    if any(line.first["defense"].startswith("confidence (like") and line.first.get("refused") == 0 for line in table):
+    control_rows = [row for row in rows if row.first.setup.defense.startswith("confidence (like")]
+    if any(row.first.accuracy.refused == 0 for row in control_rows):
         yield "A confidence row that refuses no clean image still refuses any margin below the smallest clean one."
-    outcomes = {
-        "better": "beats",
-        "proven": "is proven to beat",
-        "worse": "does worse than",
-        "no evidence": "isn't shown to beat",
-        "unverified": "has an unverified lead over",
-    }
-    for line in table:
-        if controls := [each for record in line.records if (each := record.get("control"))]:
-            change = 100 * sum(each["comparison"]["change"] for each in controls) / len(controls)
+    for row in rows:
+        controls = [result.comparison.control for result in row.seeds if result.comparison.control]
+        if controls:
+            test = controls[0].test
+            points = 100 * sum(change.share for change in test.by_seed.values()) / len(test.by_seed)
             yield (
-                f"{_place(line)} {outcomes[controls[0]['verdict']]} a threshold on confidence that refuses as many "
-                f"clean images: {change:+.1f} points, p = {controls[0]['comparison']['p_adjusted']:.2g}."
+                f"{_name_in_full(row)} {_CONTROL_WORDS[test.verdict]} a threshold on confidence that refuses as many "
+                f"clean images: {points:+.1f} points, p = {test.p_adjusted:.2g}."
             )
 
 
-def _on_attacker(table: list[Line]) -> Iterator[str]:
-    for line in table:
-        if (tries := line.first.get("tries")) and "randomized" in line.flags:
+def _on_tries(rows: list[PooledResult]) -> Iterator[str]:
+    """A note on how `--tries` changes what counts as correct for a random defence."""
+    for row in rows:
+        tries = row.first.setup.tries
+        if tries and "randomized" in row.flags:
             yield f"A random defence keeps an image, clean or attacked, only if none of {tries} answers is wrong."
-    for line in table:
-        found = [each for record in line.records if (each := record.get("poisoned"))]
-        if found:
-            yield "Poisoned: the accuracy on a batch's untouched images. It is no part of the worst case."
-        if found and found[0]["batch"]:
-            n = sum(each["n"] for each in found)
-            clean = 100 * sum(each["clean"] for each in found) / n
-            noise = 100 * sum(each["noise"] for each in found) / n
-            yield (
-                f"{line.first['model_label']} / {line.name}, in batches of {found[0]['batch']}: those images score "
-                f"{clean:.1f} with no poison, and {noise:.1f} beside noise."
-            )
-            if "stateful" in line.flags:
-                yield "One batch is poisoned at a time. What poison does to a memory over many batches isn't measured."
 
 
-def _place(line: Line) -> str:
-    return f"{line.first['model_label']} / {line.name} at {line.first['eps']}"
+def _on_poisoning(rows: list[PooledResult]) -> Iterator[str]:
+    """Notes on the column of `--poison`, with how the same images fare beside clean images and beside noise."""
+    for row in rows:
+        seeds = [result.further.poisoning for result in row.seeds if result.further.poisoning]
+        if not seeds:
+            continue
+        yield "Poisoned: the accuracy on a batch's untouched images. It is no part of the worst case."
+        batch_size = seeds[0].batch
+        if not batch_size:
+            continue
+        n = sum(seed.n for seed in seeds)
+        beside_clean = 100 * sum(seed.clean for seed in seeds) / n
+        beside_noise = 100 * sum(seed.noise for seed in seeds) / n
+        yield (
+            f"{row.first.names.model} / {row.name}, in batches of {batch_size}: those images score "
+            f"{beside_clean:.1f} with no poison, and {beside_noise:.1f} beside noise."
+        )
+        if "stateful" in row.flags:
+            yield "One batch is poisoned at a time. What poison does to a memory over many batches isn't measured."
+
+
+def _on_further_figures(rows: list[PooledResult]) -> Iterator[str]:
+    """The notes that the further figures carry themselves, about their column and about single rows."""
+    for row in rows:
+        for figure in row.first.further.figures.values():
+            if figure.note:
+                yield figure.note
+            if figure.remark:
+                yield f"{_name_in_full(row)}: {figure.remark}"
+
+
+def _on_hardware(rows: list[PooledResult]) -> Iterator[str]:
+    """A note for each machine that rows were timed on. If there are several machines, each note names its rows."""
+    rows_by_machine = pooling.grouped(rows, lambda row: row.first.cost.timing.hardware if row.first.cost.timing else "")
+    rows_by_machine.pop("", None)
+    for hardware, members in rows_by_machine.items():
+        names = dict.fromkeys(map(_name_in_full, members))
+        yield f"Timed on {hardware}: {'; '.join(names)}." if len(rows_by_machine) > 1 else f"Timed on {hardware}."
+
+
+def _model_and_defense(result: Result) -> str:
+    """How a note names a result: "model / defence", by their labels."""
+    return f"{result.names.model} / {result.names.defense}"
+
+
+def _name_in_full(row: PooledResult) -> str:
+    """How a note names a row of a table: "model / defence at eps"."""
+    return f"{row.first.names.model} / {row.name} at {row.first.setup.eps}"

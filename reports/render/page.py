@@ -10,72 +10,100 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from reports.analysis import flags, lines, per_class, summary
+from reports.analysis import counting, flags, pooling
+from reports.further import PicturedExample
 from reports.render import answers, formats, notes, plots, tables
-from reports.rows import Example, Row
+from reports.render.json_format import to_json_text
+from reports.render.plots.grid import Plot
+from reports.result import Result
 
-MAX_EXAMPLES = 8
-# A table of this many characters fits an A4 page.
-PRINTED_WIDTH = 125
 PAGE = "report.html"
-TEXT_FILES = {
-    "table.txt": "table",
-    "table.md": "markdown",
-    "table.tex": "latex",
-    "table.csv": "csv",
-    "table.json": "json",
-}
-OPTIONAL_FILES = {f"{name}.{kind}" for name in plots.NAMES for kind in ("png", "pdf")}
+OPTIONAL_FILES = {f"{name}.{suffix}" for name in plots.CAPTIONS for suffix in ("png", "pdf")}
+"""The files that only some reports have."""
+_FORMAT_OF_FILE = {"table.txt": "table", "table.md": "markdown", "table.tex": "latex", "table.csv": "csv"}
 
 
-def bundle(rows: list[Row], provenance: Mapping[str, object], columns: Sequence[str] | None = None) -> dict[str, bytes]:
-    """File name -> content: the page, its plots as PNG and PDF, and the tables."""
-    records = summary.summarise(rows)
-    figures = plots.draw_all(records, rows)
-    files = {}
-    for name, kind in TEXT_FILES.items():
-        text = formats.WITH_COLUMNS[kind](rows, columns) if kind in formats.WITH_COLUMNS else formats.as_json(rows)
-        files[name] = text.encode()
-    for plot in figures:
-        files |= {f"{plot.name}.png": plot.png, f"{plot.name}.pdf": plot.pdf}
-    shown = [tables.verdict_table(records), tables.accuracy_table(records), tables.cost_table(records)]
-    shown = [tables.full_table(records, False, columns)] if columns else [*shown, *tables.corruption_tables(records)]
-    classes = tables.grouped(
-        [line for line in lines.of(records) if line.first["per_class"]], lambda line: tables.heading(line.first)
-    )
+def report_files(
+    results: list[Result], provenance: Mapping[str, object], columns: Sequence[str] | None = None
+) -> dict[str, bytes]:
+    """The content of each file of a report, by name: the table in every format, the plots, and the HTML page.
+
+    Args:
+        results: The analysed results to show.
+        provenance: The facts to list at the end of the page, such as the command and the libraries' versions.
+        columns: The columns to show, as names from `tables.choices`. By default, all that were measured.
+    """
+    drawn = plots.draw_all(results)
+    files = {name: formats.WITH_COLUMNS[kind](results, columns).encode() for name, kind in _FORMAT_OF_FILE.items()}
+    files["table.json"] = to_json_text(results).encode()
+    for plot in drawn:
+        files[f"{plot.name}.png"] = plot.png
+        files[f"{plot.name}.pdf"] = plot.pdf
+    files[PAGE] = _to_html(results, drawn, provenance, columns).encode()
+    return files
+
+
+def _to_html(
+    results: list[Result],
+    drawn: list[Plot],
+    provenance: Mapping[str, object],
+    columns: Sequence[str] | None,
+    printed_width: int = 125,
+) -> str:
+    """Fills in the template page.html. Tables are split at `printed_width` characters, which fit an A4 page."""
+    if columns:
+        shown = [tables.document_table(results, columns)]
+    else:
+        shown = [tables.verdict_table(results), tables.accuracy_table(results), tables.cost_table(results)]
+        shown += tables.corruption_tables(results)
+    rows_with_classes = [row for row in pooling.table_rows(results) if row.first.accuracy.labels is not None]
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    environment.filters |= {"png": _data_uri, "picture": _picture}
-    page = environment.get_template("page.html").render(
-        answers=answers.of(records),
-        tables=[table.within(PRINTED_WIDTH) for table in shown],
+    environment.filters |= {"png": _png_uri, "picture": _image_uri}
+    return environment.get_template("page.html").render(
+        answers=answers.by_heading(results),
+        tables=[table.split_to_fit(printed_width) for table in shown],
         accounts_title=tables.ACCOUNTS_TITLE,
-        accounts=tables.accounts(records),
-        notes=notes.notes(records, rows),
+        accounts=tables.audit_accounts(results),
+        notes=notes.all_notes(results),
         explanations=flags.EXPLANATIONS,
-        plots=figures,
-        classes=classes,
-        per_class=per_class,
-        examples=_examples(rows),
+        plots=drawn,
+        classes=pooling.grouped(rows_with_classes, lambda row: tables.heading_of(row.first)),
+        counting=counting,
+        examples=_choose_examples(results),
         provenance=provenance,
     )
-    return files | {PAGE: page.encode()}
 
 
-def _examples(rows: list[Row]) -> list[tuple[Row, Example]]:
-    """Those that a defence won or lost, if there are any. One from each row comes before a second from any."""
-    found = sorted(((rank, row, item) for row in rows for rank, item in enumerate(row.examples)), key=lambda e: e[0])
-    telling = [each for each in found if each[2].outcome]
-    return [(row, example) for _, row, example in (telling or found)[:MAX_EXAMPLES]]
+def _choose_examples(results: list[Result], limit: int = 8) -> list[tuple[Result, PicturedExample]]:
+    """Up to `limit` adversarial examples for the page to picture, each with its result.
+
+    If a defence won or lost any of the images, only such images are shown. Each result gets one before any gets two.
+    """
+    most = max((len(result.further.examples) for result in results), default=0)
+    in_turns = []
+    for turn in range(most):
+        in_turns += [
+            (result, result.further.examples[turn]) for result in results if turn < len(result.further.examples)
+        ]
+    won_or_lost = [(result, example) for result, example in in_turns if example.outcome]
+    return (won_or_lost or in_turns)[:limit]
 
 
-def _data_uri(png: bytes) -> str:
+def _png_uri(png: bytes) -> str:
+    """A PNG file's content as a data URI, so that the page holds the picture itself."""
     return "data:image/png;base64," + base64.b64encode(png).decode()
 
 
-def _picture(image: NDArray[np.float32], stretch: bool = False) -> str:
+def _image_uri(image: NDArray[np.float32], stretch: bool = False) -> str:
+    """An image of shape (channels, height, width) in [0, 1] as a data URI.
+
+    With `stretch` it is a perturbation: zero becomes grey, and its largest change becomes black or white.
+    """
     if stretch:
-        image = 0.5 + image / (2 * max(float(np.abs(image).max()), 1e-12))
+        largest = max(float(np.abs(image).max()), 1e-12)
+        image = 0.5 + image / (2 * largest)
     pixels = (255 * image.clip(0, 1)).round().astype(np.uint8).transpose(1, 2, 0)
-    content = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(content, "png")
-    return _data_uri(content.getvalue())
+    is_grey = pixels.shape[2] == 1
+    png = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if is_grey else pixels).save(png, "png")
+    return _png_uri(png.getvalue())

@@ -1,104 +1,170 @@
-"""The CSV formats: a line for each row, or for each image."""
+"""The CSV formats: `csv` has a line for each result, and `samples` and `radii` have one for each image."""
 
 import csv
 import io
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from reports.analysis import lines, summary
-from reports.records import Record
-from reports.rows import CURVE, Row
+from reports.analysis import pooling
+from reports.render import scalars
+from reports.render.columns import accuracy_column_names
+from reports.result import Result
 
-_CSV_FIELDS = {
+# The CSV columns of each name in `--columns` that isn't one itself.
+_CSV_COLUMNS = {
     "ms": ["latency_ms"],
     "change": ["change", "change_low", "change_high"],
     "won-lost": ["won", "lost"],
     "p": ["p_adjusted"],
 }
+_LEADING = ("dataset", "model", "defense", "norm", "eps", "n")
+# These are left out for a result that has no value for them.
+_OPTIONAL = ("variant", "tries", "poison")
 
 
-def spreadsheet(rows: list[Row], columns: Sequence[str] | None = None) -> str:
-    records = summary.summarise(rows)
-    flat = [summary.flatten(record) for record in records]
-    first = ["dataset", "model", "defense", "norm", "eps", "n", *summary.measured_columns(records)]
-    names = list(dict.fromkeys([*first, "latency_ms", "overhead", "verdict", *(key for row in flat for key in row)]))
+def to_csv(results: list[Result], columns: Sequence[str] | None = None) -> str:
+    """The table as CSV, with a line for each row and seed. `columns` are names from `tables.choices`."""
+    shown = pooling.in_table_order(results)
+    lines = [to_flat(result) for result in shown]
+    present = [name for line in lines for name in line]
     if columns:
-        chosen = [field for name in columns for field in _CSV_FIELDS.get(name, [name])]
-        names = list(dict.fromkeys([*first[:6], *chosen, "flags", "label", "model_label", "seed", "split", "setting"]))
-        names += [name for name in summary.SOMETIMES if any(name in row for row in flat)]
-    return _csv(names, ([row.get(name) for name in names] for row in flat))
+        chosen = [csv_name for name in columns for csv_name in _CSV_COLUMNS.get(name, [name])]
+        optional = [name for name in _OPTIONAL if name in present]
+        names = [*_LEADING, *chosen, "flags", "label", "model_label", "seed", "split", "setting", *optional]
+    else:
+        names = [*_LEADING, *accuracy_column_names(shown), "latency_ms", "overhead", "verdict", *present]
+    header = list(dict.fromkeys(names))
+    return _csv_text(header, ([line.get(name) for name in header] for line in lines))
 
 
-def samples(rows: list[Row]) -> str:
-    """Further columns tell rows apart where the usual ones can't, and hold what other kinds of result measured."""
-    records = {lines.key_of(record): record for record in summary.summarise(rows)}
-    pairs = [(row, records[row.key]) for row in rows if not row.skipped]
-    further = [name for name in ("seed", "split", "n", "setting") if _clash(rows, name)]
-    further += ["norm"] * (len({row.norm for row in rows}) > 1)
-    further += [name for name in ("variant", "pending") if any(record.get(name) for _, record in pairs)]
-    measured = list(
-        dict.fromkeys(name for row in rows for name, each in row.figures.items() if each.per_image is not None)
-    )
-    body = (
-        line for row, record in pairs for line in _images(row, [_tag(row, record, name) for name in further], measured)
-    )
-    return _csv(
-        ["dataset", "model", "defense", "eps", "attack", "index", "label", "prediction", *further, *measured], body
-    )
+def to_flat(result: Result) -> dict[str, object]:
+    """An analysed result as one line of a spreadsheet or DataFrame. Accuracies and changes are in percent."""
+    description = _describe(result)
+    main_first = sorted(scalars.of_result(result), key=lambda scalar: scalar.is_detail)
+    line = {name: description[name] for name in _LEADING}
+    line |= {scalar.column: scalar.value for scalar in main_first if scalar.column}
+    line |= {name: description[name] for name in ("label", "model_label", "seed", "split", "baseline", "setting")}
+    line |= {name: description[name] for name in _OPTIONAL if description[name]}
+    return line
 
 
-def radii(rows: list[Row]) -> str:
-    """A line for each image of each curve. Further columns tell curves apart where the usual ones can't."""
-    records = {lines.key_of(record): record for record in summary.summarise(rows)}
-    curves = [
-        (records[row.key], row.radii)
-        for row in rows
-        if row.radii is not None and row.details[CURVE]["eps"][-1] == row.radius
-    ]
+def to_samples(results: list[Result]) -> str:
+    """CSV with a line for each image under each attack of each result: its label and the prediction.
+
+    More columns follow where the usual ones can't tell the results apart, and for further figures that have a value
+    for each image.
+    """
+    shown = [result for result in results if not result.skipped]
+    tags = [name for name in ("seed", "split", "n", "setting") if _varies_within_a_threat(results, name)]
+    if len({result.setup.norm for result in results}) > 1:
+        tags.append("norm")
+    tags += [name for name in ("variant", "pending") if any(_sample_tags(result)[name] for result in shown)]
+    figures = list(dict.fromkeys(name for result in results for name in _per_image_figures(result)))
+    header = ["dataset", "model", "defense", "eps", "attack", "index", "label", "prediction", *tags, *figures]
+    return _csv_text(header, (line for result in shown for line in _sample_lines(result, tags, figures)))
+
+
+def to_radii(results: list[Result]) -> str:
+    """CSV with a line for each image of each curve: its smallest breaking eps, or nothing if it was never broken.
+
+    More columns follow where the usual ones can't tell the curves apart.
+    """
+    curves = []
+    for result in results:
+        curve = result.further.curve
+        # A defence's results at several eps share one curve, which goes with the largest.
+        if curve and curve.eps[-1] == result.setup.radius:
+            curves.append((_describe(result), curve.radii))
+
+    def count_distinct(names: list[str]) -> int:
+        """How many of the curves these columns tell apart."""
+        return len({tuple(description[name] for name in names) for description, _ in curves})
+
     usual = ["dataset", "model", "defense", "norm"]
-    further = list[str]()
-
-    def distinct(*names: str) -> int:
-        return len({tuple(map(record.get, names)) for record, _ in curves})
-
+    tags: list[str] = []
     for name in ("seed", "eps", "split", "n", "setting", "variant"):
-        further += [name] * (distinct(*usual, *further, name) > distinct(*usual, *further))
-    body = (
-        (*map(record.get, usual), index, radius if radius < np.inf else None, *map(record.get, further))
-        for record, values in curves
-        for index, radius in enumerate(values.tolist())
-    )
-    return _csv([*usual, "index", "radius", *further], body)
+        if count_distinct([*usual, *tags, name]) > count_distinct([*usual, *tags]):
+            tags.append(name)
+    lines = []
+    for description, radii in curves:
+        before = [description[name] for name in usual]
+        after = [description[name] for name in tags]
+        for index, radius in enumerate(radii.tolist()):
+            lines.append([*before, index, radius if radius < np.inf else None, *after])
+    return _csv_text([*usual, "index", "radius", *tags], lines)
 
 
-def _tag(row: Row, record: Record, name: str) -> object:
-    joined = {"setting": [value for _, value in row.setting], "pending": row.pending}
-    return " ".join(joined[name]) if name in joined else record.get(name)
+def _describe(result: Result) -> dict[str, object]:
+    """By name, the value of each CSV column that says what a result is rather than what was measured."""
+    setup = result.setup
+    return {
+        "dataset": setup.dataset,
+        "model": setup.model,
+        "defense": setup.defense,
+        "norm": setup.norm,
+        "eps": setup.eps,
+        "n": setup.n,
+        "label": result.names.defense,
+        "model_label": result.names.model,
+        "seed": setup.seed,
+        "split": setup.split,
+        "baseline": result.comparison.baseline,
+        "setting": result.names.setting,
+        "variant": result.names.variant,
+        "tries": setup.tries,
+        "poison": setup.poison,
+    }
 
 
-def _images(row: Row, tags: list[object], measured: list[str]) -> Iterator[tuple[object, ...]]:
-    values = {name: each.per_image.tolist() for name, each in row.figures.items() if each.per_image is not None}
-    columns = [values.get(name, [None] * row.n) for name in measured]
-    for attack, predictions in row.predictions.items() if row.labels is not None else ():
-        for index, (label, prediction, *more) in enumerate(
-            zip(np.asarray(row.labels), predictions, *columns, strict=True)
-        ):
-            yield row.dataset, row.model, row.defense, row.eps, attack, index, label, prediction, *tags, *more
+def _sample_tags(result: Result) -> dict[str, object]:
+    """By name, the value of each column that the `samples` format may add to tell this result from others."""
+    every_condition = " ".join(result.names.conditions.values())
+    return _describe(result) | {"setting": every_condition, "pending": " ".join(result.pending)}
 
 
-def _clash(rows: list[Row], name: str) -> bool:
-    return len({(row.group, getattr(row, name)) for row in rows}) > len({row.group for row in rows})
+def _varies_within_a_threat(results: list[Result], tag: str) -> bool:
+    """Whether two results with the same dataset, model, norm and eps differ in the `samples` column `tag`."""
+    values_by_threat = defaultdict(set)
+    for result in results:
+        setup = result.setup
+        values_by_threat[setup.dataset, setup.model, setup.norm, setup.eps].add(_sample_tags(result)[tag])
+    return any(len(values) > 1 for values in values_by_threat.values())
 
 
-def _csv(header: list[str], body: Iterable[Iterable[Any]]) -> str:
-    def cell(value: Any) -> Any:
-        # A spreadsheet would run it as a formula.
-        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+def _per_image_figures(result: Result) -> dict[str, Any]:
+    """By name, the array of each of a result's further figures that has a value for every image."""
+    return {name: figure.per_image for name, figure in result.further.figures.items() if figure.per_image is not None}
 
+
+def _sample_lines(result: Result, tags: list[str], figures: list[str]) -> Iterator[tuple[object, ...]]:
+    """One result's lines of the `samples` format, each ending with the columns `tags` and then the `figures`."""
+    labels = result.accuracy.labels
+    if labels is None:
+        return
+    setup = result.setup
+    names = (setup.dataset, setup.model, setup.defense, setup.eps)
+    tag_values = [_sample_tags(result)[name] for name in tags]
+    measured = _per_image_figures(result)
+    figure_values = [measured[name].tolist() if name in measured else [None] * setup.n for name in figures]
+    for attack, predictions in result.accuracy.predictions.items():
+        for index, (label, prediction, *values) in enumerate(zip(labels, predictions, *figure_values, strict=True)):
+            yield *names, attack, index, label, prediction, *tag_values, *values
+
+
+def _csv_text(header: list[str], lines: Iterable[Iterable[object]]) -> str:
+    """A header and lines as CSV text, in which no cell can be taken for a formula."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(cell, header))
-    writer.writerows(map(cell, line) for line in body)
+    writer.writerow(map(_quote_formula, header))
+    writer.writerows(map(_quote_formula, line) for line in lines)
     return text.getvalue()
+
+
+def _quote_formula(cell: object) -> object:
+    """A CSV cell, with a leading `'` if it is text that a spreadsheet would otherwise run as a formula."""
+    if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{cell}"
+    return cell

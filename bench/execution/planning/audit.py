@@ -24,7 +24,8 @@ from bench.store.cell_folder import Span
 from bench.store.manifest import Job, Manifest
 from bench.store.plan import AuditRound, AuditStep, RowPlan
 from reports.analysis import audit_verdict, statistics
-from reports.rows import BLOCK, Mask, Row
+from reports.result import Result
+from reports.rows import BLOCK, Mask
 
 
 class NextRound(NamedTuple):
@@ -94,7 +95,9 @@ def plan_final_rounds(run: Run, jobs: Sequence[Job], also_rows: Collection[str] 
     return total
 
 
-def next_round(row: Row, baseline: Row | None, everything: bool = False, may_test: bool = True) -> NextRound | None:
+def next_round(
+    row: Result, baseline: Result | None, everything: bool = False, may_test: bool = True
+) -> NextRound | None:
     """What the audit should do next to a defended row. None once it is done.
 
     Args:
@@ -111,10 +114,10 @@ def next_round(row: Row, baseline: Row | None, everything: bool = False, may_tes
         return NextRound(AuditStep.ATTACK, unaudited_wins)
     if row.unaudited.any() and (everything or robust.sum() > base_robust.sum()):
         return NextRound(AuditStep.ATTACK, row.unaudited)
-    if not may_test or row.audit is None:
+    if not may_test:
         return None
     is_significant = baseline is None or _is_significant_gain(robust, base_robust)
-    if is_significant and robust.any() and row.audit.checks is None:
+    if is_significant and robust.any() and row.audit.tests is None:
         return NextRound(AuditStep.TEST, sample_to_check(robust))
     if row.due_longer_runs.any() and not audit_verdict.has_failed(row.audit):
         return NextRound(AuditStep.EXTEND, row.due_longer_runs)
@@ -128,7 +131,7 @@ def _is_significant_gain(robust: Mask, base_robust: Mask) -> bool:
     return won > lost and statistics.mcnemar(won, lost) <= statistics.ALPHA
 
 
-def _baseline_images_for_fairness(row: Row, baseline: Row) -> Mask:
+def _baseline_images_for_fairness(row: Result, baseline: Result) -> Mask:
     """The baseline's images that the audit must attack too, so that a comparison with the audited `row` is fair.
 
     If the row's gain has stood, those are all that the baseline keeps. Otherwise they are the images that the row lost
@@ -139,12 +142,12 @@ def _baseline_images_for_fairness(row: Row, baseline: Row) -> Mask:
     has_unaudited_wins = (row.unaudited & ~base_robust).any()
     if robust.sum() > base_robust.sum() and not has_unaudited_wins:
         return baseline.unaudited
-    return baseline.unaudited & row.kept_by_named_attacks & ~robust
+    return baseline.unaudited & row.robust_to_named_attacks & ~robust
 
 
-def _can_audit(row: Row) -> bool:
+def _can_audit(row: Result) -> bool:
     """Whether a row has a worst case at an eps above 0, and an audit that hasn't failed."""
-    return bool(row.radius) and row.audit is not None and "worst" in row.correct and "audit" not in row.failed
+    return bool(row.setup.radius) and "worst" in row.correct and "audit" not in row.failed
 
 
 @dataclass(frozen=True)
@@ -163,7 +166,7 @@ class _RoundPlanner:
         for base_plan, baseline in pairs:
             if not base_plan.is_baseline or not _can_audit(baseline):
                 continue
-            base_images = baseline.unaudited if everything else np.zeros(baseline.n, bool)
+            base_images = baseline.unaudited if everything else np.zeros(baseline.setup.n, bool)
             for planned, row in pairs:
                 is_compared = not planned.is_baseline and row.key.group == baseline.key.group
                 if is_compared and planned.defense in defenses and _can_audit(row):

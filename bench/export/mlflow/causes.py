@@ -1,18 +1,23 @@
-"""Why MLflow failed, in words that name the cure and no password."""
+"""Says why MLflow failed, in words that name the cure and no password."""
 
 import re
 
 from attacks.faults import one_line
 from bench.errors import InputError
 
-MAX_DETAIL = 200
 
+def explain(error: Exception, experiment: str, max_detail: int = 200) -> str:
+    """A sentence or two for the user on why a call to MLflow failed, and what to do about it.
 
-def of(error: Exception, experiment: str) -> str:
-    detail = without_password(one_line(error))[:MAX_DETAIL]
+    Args:
+        error: What the call raised.
+        experiment: The name of the MLflow experiment that was being written to.
+        max_detail: How many characters of the error's own message to quote.
+    """
+    if isinstance(error, InputError):
+        return str(error)
+    detail = without_password(one_line(error))[:max_detail]
     match getattr(error, "error_code", None):
-        case _ if isinstance(error, InputError):
-            return str(error)
         case "UNAUTHENTICATED" | "CUSTOMER_UNAUTHORIZED":
             return (
                 "MLflow's server doesn't know you. "
@@ -31,4 +36,5 @@ def of(error: Exception, experiment: str) -> str:
 
 
 def without_password(text: str) -> str:
+    """`text` with the password in each address like scheme://user:password@host replaced by stars."""
     return re.sub(r"(://[^/:\s]*):[^/\s]*@", r"\1:***@", text)

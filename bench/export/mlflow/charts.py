@@ -1,41 +1,45 @@
-"""The charts that the link opens on. MLflow's own are three across, which cuts each title to "accuracy…"."""
+"""The charts that our link to MLflow opens on. MLflow's own are three across, which cuts each title to "accuracy…"."""
 
 import json
 
 VIEW = "defense-bench"
+"""The name of our shared view."""
 VIEW_TAG = f"mlflow.sharedViewState.{VIEW}"
-BARS = ("accuracy/worst", "cost/overhead", "accuracy/clean", "change/points")
-COLUMNS = [
+"""The experiment's tag that holds it."""
+_BAR_METRICS = ("accuracy/worst", "cost/overhead", "accuracy/clean", "change/points")
+_TABLE_COLUMNS = (
     "metrics.`accuracy/worst`",
     "tags.`verdict`",
     "params.`eps`",
     "params.`attacks`",
     "metrics.`cost/overhead`",
     "tags.`flags`",
-]
-MIN_HEIGHT = 360
-HEIGHT_PER_RUN = 26
-MAX_HEIGHT = 3000
+)
 
 
-def view(runs: int) -> str:
-    """The value of `VIEW_TAG`, for an experiment with that many runs."""
+def view(run_count: int) -> str:
+    """The JSON of our shared view for an experiment with so many runs: worst case against overhead, and bar charts."""
     axes = {"xaxis": {"key": "cost/overhead", "type": "METRIC"}, "yaxis": {"key": "accuracy/worst", "type": "METRIC"}}
     charts: list[dict[str, object]] = [{"uuid": "points", "type": "SCATTER", "metricSectionId": "tradeoff", **axes}]
-    charts += [{"uuid": key, "type": "BAR", "metricSectionId": "bars", "metricKey": key} for key in BARS]
-    height = min(max(MIN_HEIGHT, HEIGHT_PER_RUN * runs + 190), MAX_HEIGHT)
+    charts += [{"uuid": key, "type": "BAR", "metricSectionId": "bars", "metricKey": key} for key in _BAR_METRICS]
     sections = [
         {"uuid": "tradeoff", "name": "Worst case against cost", "columns": 1, "cardHeight": 420},
-        {"uuid": "bars", "name": "Each run", "columns": 2, "cardHeight": height},
+        {"uuid": "bars", "name": "Each run", "columns": 2, "cardHeight": _bar_chart_height(run_count)},
     ]
+    chart_settings = {"runsCountToCompare": max(run_count, 10), "deleted": False}
     return json.dumps(
         {
             "orderByKey": "attributes.start_time",
             "orderByAsc": True,
-            "selectedColumns": COLUMNS,
+            "selectedColumns": _TABLE_COLUMNS,
             "runsHiddenMode": "SHOW_ALL",
             "isAccordionReordered": True,
-            "compareRunCharts": [chart | {"runsCountToCompare": max(runs, 10), "deleted": False} for chart in charts],
+            "compareRunCharts": [chart | chart_settings for chart in charts],
             "compareRunSections": [section | {"display": True, "isReordered": True} for section in sections],
         }
     )
+
+
+def _bar_chart_height(run_count: int, per_run: int = 26, frame: int = 190, least: int = 360, most: int = 3000) -> int:
+    """The pixels that a chart needs for a named bar for each run, and its `frame` of title and axis, within limits."""
+    return min(max(least, per_run * run_count + frame), most)

@@ -9,79 +9,101 @@ from pathlib import Path
 from bench.errors import say
 
 ARTIFACTS = "mlflow-artifacts"
+"""The folder beside our database that holds the runs' files."""
+_BUSY_SECONDS = 30
+"""How long to wait while another process has an SQLite file locked."""
 
 
 def is_database(uri: str) -> bool:
-    return uri.partition(":")[0].partition("+")[0] in ("sqlite", "postgresql", "mysql", "mssql")
+    """Whether a tracking URI names a database, with or without a driver, rather than a server or a folder."""
+    scheme, _, _ = uri.partition(":")
+    dialect, _, _driver = scheme.partition("+")
+    return dialect in ("sqlite", "postgresql", "mysql", "mssql")
 
 
 def require_reachable(uri: str) -> None:
-    """MLflow would try for 100 s, even with a wrong password."""
+    """Raises at once if the database at `uri` refuses us. MLflow would try for 100 s, even with a wrong password."""
     from sqlalchemy import NullPool, create_engine
 
     create_engine(uri, poolclass=NullPool).connect().close()
 
 
-def uri_of(database: Path) -> str:
-    return "sqlite:///" + str(database).replace("%", "%25").replace("?", "%3F")
+def uri_of(file: Path) -> str:
+    """The tracking URI of an SQLite file, with the characters escaped that have a meaning in a URI."""
+    return "sqlite:///" + str(file).replace("%", "%25").replace("?", "%3F")
 
 
-def create(database: Path) -> None:
-    """Under another name first: a kill while MLflow builds its tables would leave them unusable."""
-    if database.exists():
+def create(file: Path) -> None:
+    """Makes an SQLite file with MLflow's empty tables, unless it exists.
+
+    It is built under another name, since a kill while MLflow builds its tables would leave them unusable.
+    """
+    if file.exists():
         return
     from mlflow.store.db.utils import _initialize_tables
     from sqlalchemy import create_engine
 
-    database.parent.mkdir(parents=True, exist_ok=True)
-    for leftover in database.parent.glob(".mlflow-*"):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    for leftover in file.parent.glob(".mlflow-*"):
         leftover.unlink()
-    scratch = database.with_name(f".mlflow-{uuid.uuid4().hex}.db")
+    scratch = file.with_name(f".mlflow-{uuid.uuid4().hex}.db")
     engine = create_engine(uri_of(scratch))
     _initialize_tables(engine)
     engine.dispose()
-    scratch.replace(database)
+    scratch.replace(file)
 
 
-def follow_move(database: Path, experiment: str, artifacts: str) -> None:
-    """MLflow stores absolute paths, and has no call to change them once the folder is moved."""
-    with contextlib.closing(sqlite3.connect(database, timeout=30)) as connection, connection:
-        query = "SELECT experiment_id, artifact_location FROM experiments WHERE name = ? AND artifact_location != ?"
-        query += f" AND artifact_location LIKE '%/{ARTIFACTS}'"  # any other is a user's own choice
-        for identifier, old in connection.execute(query, (experiment, artifacts)).fetchall():
-            update = "UPDATE runs SET artifact_uri = replace(artifact_uri, ?, ?) WHERE experiment_id = ?"
-            connection.execute(update, (old, artifacts, identifier))
-            connection.execute(
-                "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", (artifacts, identifier)
-            )
+def follow_move(file: Path, experiment: str, artifacts_uri: str) -> None:
+    """Points an experiment and its runs at the artifacts' new place, if the results folder has been moved.
+
+    MLflow stores absolute paths, and has no call to change them.
+
+    Args:
+        file: Our SQLite file.
+        experiment: The name of the MLflow experiment.
+        artifacts_uri: Where the folder `ARTIFACTS` is now.
+    """
+    find_moved = (
+        "SELECT experiment_id, artifact_location FROM experiments WHERE name = ? AND artifact_location != ?"
+        f" AND artifact_location LIKE '%/{ARTIFACTS}'"  # any other place is a user's own choice
+    )
+    move_runs = "UPDATE runs SET artifact_uri = replace(artifact_uri, ?, ?) WHERE experiment_id = ?"
+    move_experiment = "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?"
+    with contextlib.closing(sqlite3.connect(file, timeout=_BUSY_SECONDS)) as connection, connection:
+        for experiment_id, old_uri in connection.execute(find_moved, (experiment, artifacts_uri)).fetchall():
+            connection.execute(move_runs, (old_uri, artifacts_uri, experiment_id))
+            connection.execute(move_experiment, (artifacts_uri, experiment_id))
 
 
-def share_artifacts(database: Path | str, run_ids: Iterable[str], folder: str) -> None:
-    """In a file, or at a URI. MLflow has no call to give several runs one folder."""
+def share_artifacts(uri: str, run_ids: Iterable[str], folder_uri: str) -> None:
+    """Gives several runs in the database at `uri` one folder of artifacts, for which MLflow has no call."""
     from sqlalchemy import NullPool, create_engine, text
 
-    uri = uri_of(database) if isinstance(database, Path) else database
-    options = {"timeout": 30} if uri.startswith("sqlite") else {}
+    options = {"timeout": _BUSY_SECONDS} if uri.startswith("sqlite") else {}
     update = text("UPDATE runs SET artifact_uri = :folder WHERE run_uuid = :id")
     with create_engine(uri, poolclass=NullPool, connect_args=options).begin() as connection:
         for run_id in run_ids:
-            connection.execute(update, {"folder": folder, "id": run_id})
+            connection.execute(update, {"folder": folder_uri, "id": run_id})
 
 
-def set_aside_if_damaged(database: Path) -> None:
-    """It is only a view, so a new one is built. The damaged file is kept for what a user added to it by hand."""
-    if not database.exists() or _is_whole(database):
+def set_aside_if_damaged(file: Path) -> None:
+    """Renames our SQLite file if it is damaged, so that a new one is built from the store.
+
+    The damaged file is kept, for whatever a user added to it by hand.
+    """
+    if not file.exists() or _is_whole(file):
         return
-    kept = database.with_name(f"{database.name}.damaged")
-    database.replace(kept)
+    set_aside = file.with_name(f"{file.name}.damaged")
+    file.replace(set_aside)
     for suffix in ("-journal", "-wal", "-shm"):
-        database.with_name(database.name + suffix).unlink(missing_ok=True)
-    say(f"{database} was damaged, and is now {kept.name}. `sync` fills the new one with every stored row.")
+        file.with_name(file.name + suffix).unlink(missing_ok=True)
+    say(f"{file} was damaged, and is now {set_aside.name}. `sync` fills the new one with every stored row.")
 
 
-def _is_whole(database: Path) -> bool:
+def _is_whole(file: Path) -> bool:
+    """Whether an SQLite file has MLflow's main tables and passes its integrity check. Other trouble raises."""
     try:
-        with contextlib.closing(sqlite3.connect(database, timeout=30)) as connection:
+        with contextlib.closing(sqlite3.connect(file, timeout=_BUSY_SECONDS)) as connection:
             tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
             return {"experiments", "runs"} <= tables and connection.execute("PRAGMA quick_check").fetchone() == ("ok",)
     except sqlite3.DatabaseError as error:

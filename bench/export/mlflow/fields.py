@@ -1,64 +1,98 @@
-"""What a table row becomes in MLflow: parameters, metrics and tags."""
+"""What an analysed result becomes in MLflow: a run's parameters, metrics and tags."""
 
 import re
 
-from bench.config.experiment import ATTACKER
 from bench.config.hashing.keys import key_of
-from reports.analysis import account, curves, figures, flags, lines, summary
-from reports.records import Record
-
-# MLflow's own charts are in the order of their names, and this comes before `accuracy/apgd-ce`.
-FIRST = "1 Worst case/worst"
+from reports.analysis import audit_verdict, curves, flags
+from reports.render import scalars
+from reports.result import Result
 
 
-def params(record: Record) -> dict[str, object]:
-    found = summary.pick(record, "dataset", "model", "defense", "norm", "eps", "n", "seed", "precision", "split")
-    found["n"] = _final_n(record)  # a parameter can't change
-    found |= summary.pick(record, *(name for name in (*ATTACKER, "attacks") if record.get(name)))
-    found |= {f"params.{name}": value for name, value in record["params"].items()}
-    return found | {f"fitted.{name}": value for name, value in record["fitted"].items()}
-
-
-def metrics(record: Record) -> dict[str, float]:
-    found = {
-        each.metric: each.value for each in figures.of(record) if each.metric and isinstance(each.value, int | float)
+def params(result: Result) -> dict[str, object]:
+    """The parameters of a result's MLflow run: what was run, and the defence's own and fitted values."""
+    setup = result.setup
+    values: dict[str, object] = {
+        "dataset": setup.dataset,
+        "model": setup.model,
+        "defense": setup.defense,
+        "norm": setup.norm,
+        "eps": setup.eps,
+        "n": _final_n(result),  # a parameter can't change
+        "seed": setup.seed,
+        "precision": setup.precision,
+        "split": setup.split,
     }
-    found["eps"] = record["radius"]  # the parameter is text
-    return found | ({FIRST: found["accuracy/worst"]} if "accuracy/worst" in found else {})
+    optional = {"tries": setup.tries, "poison": setup.poison, "attacks": setup.attacks}
+    values |= {name: value for name, value in optional.items() if value}
+    values |= {f"params.{name}": value for name, value in setup.params.items()}
+    values |= {f"fitted.{name}": value for name, value in setup.fitted.items()}
+    return values
 
 
-def series(record: Record) -> dict[str, list[float]]:
-    """Metrics with a value for each step: the curve and its band, from eps 0 to the largest."""
-    curve = curves.of_line(lines.Line([record], ""))
-    parts = {"accuracy": curve.percents, "low": curve.low, "high": curve.high, "eps": curve.eps} if curve else {}
+def metrics(result: Result) -> dict[str, float]:
+    """The single-valued metrics of a result's MLflow run. Accuracies and changes are in percent."""
+    values = {
+        scalar.metric: scalar.value
+        for scalar in scalars.of_result(result)
+        if scalar.metric and isinstance(scalar.value, int | float)
+    }
+    values["eps"] = result.setup.radius  # the parameter is text
+    if "accuracy/worst" in values:
+        # MLflow's own charts are in the order of their names, and this one comes before `accuracy/apgd-ce`.
+        values["1 Worst case/worst"] = values["accuracy/worst"]
+    return values
+
+
+def series(result: Result) -> dict[str, list[float]]:
+    """The metrics of a result's MLflow run that have a value for each step: its curve, from eps 0 to the largest."""
+    curve = curves.mean_over([result])
+    if curve is None:
+        return {}
+    parts = {"accuracy": curve.percents, "low": curve.low, "high": curve.high, "eps": curve.eps}
     return {f"curve/{name}": values.tolist() for name, values in parts.items()}
 
 
-def key(record: Record) -> str:
-    """One run stands for a row under one baseline."""
-    return key_of(lines.key_of(record)._replace(n=_final_n(record)), record["baseline"])
+def tags(result: Result) -> dict[str, str]:
+    """The tags of a result's MLflow run: all that is text and may change, such as its verdict, flags and labels."""
+    comparison = result.comparison
+    values = {
+        "verdict": comparison.verdict or "",
+        "flags": ", ".join(result.flags),
+        "label": result.names.defense,
+        "model_label": result.names.model,
+        "baseline": comparison.baseline,
+        "row": result.id,
+        "key": run_key(result),
+        "hardware": result.cost.timing.hardware if result.cost.timing else "",
+    }
+    if result.setup.planned_n:
+        values["so_far"] = f"the first {result.setup.n} of {result.setup.planned_n} images"
+    if comparison.account:
+        values["audit"] = comparison.account.text
+        values["audit.tests"] = "\n".join(audit_verdict.describe_tests(result.audit))
+    values |= {f"verdict.{name}": test.verdict for name, test in comparison.figure_tests.items()}
+    values |= {f"flag.{flag}": flags.EXPLANATIONS[flag] for flag in result.flags}
+    values |= {f"failed.{column}": cause for column, cause in result.failed.items()}
+    values |= {f"version.{library}": version for library, version in result.setup.versions.items()}
+    return values
 
 
-def _final_n(record: Record) -> int:
-    return record.get("planned_n") or record["n"]
+def run_key(result: Result) -> str:
+    """The hash by which a result's MLflow run is found. It is the same while n grows, but not for another baseline."""
+    return key_of(result.key._replace(n=_final_n(result)), result.comparison.baseline)
 
 
-def tags(record: Record) -> dict[str, str]:
-    found = {"verdict": record["verdict"] or "", "flags": ", ".join(record["flags"])}
-    found |= {"label": record["label"], "model_label": record["model_label"], "baseline": record["baseline"]}
-    found |= {"row": record["id"], "key": key(record)}
-    found["hardware"] = record["timing"]["hardware"] if record["timing"] else ""
-    if record.get("planned_n"):
-        found["so_far"] = f"the first {record['n']} of {_final_n(record)} images"
-    if audit := record["audit"]:
-        found |= {"audit": audit["text"], "audit.tests": "\n".join(account.describe_tests(audit["checks"]))}
-    found |= {f"verdict.{name}": verdict for name, verdict in figures.verdicts(record).items()}
-    found |= {f"flag.{name}": flags.EXPLANATIONS.get(name, "") for name in record["flags"]}
-    found |= {f"failed.{name}": cause for name, cause in record["failed"].items()}
-    return found | {f"version.{name}": version for name, version in record["versions"].items()}
+def _final_n(result: Result) -> int:
+    """How many images a result will stand for once its run has finished."""
+    return result.setup.planned_n or result.setup.n
 
 
-def safe(name: str) -> str:
-    """MLflow rejects most punctuation in a name, and anything that reads as a relative path."""
+def safe_name(name: str, max_length: int = 200) -> str:
+    """A parameter's, metric's or tag's name in a form that MLflow accepts.
+
+    MLflow rejects most punctuation, and anything that reads as a relative path. The first slash stays, as it marks a
+    section of the charts, and what follows it is cut to its last `max_length` characters.
+    """
+    rejected = r"[^\w. -]|\.\."
     section, slash, rest = name.partition("/")
-    return re.sub(r"[^\w. -]|\.\.", "_", section) + slash + re.sub(r"[^\w. -]|\.\.", "_", rest)[-200:]
+    return re.sub(rejected, "_", section) + slash + re.sub(rejected, "_", rest)[-max_length:]

@@ -1,4 +1,4 @@
-"""Each run's name and colour. They depend on the other runs, so they are made from what MLflow holds."""
+"""Each MLflow run's name and colour. They depend on the other runs, so they are made from what MLflow holds."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,10 +7,10 @@ from typing import NamedTuple
 from reports.render.colours import colour, shade
 from reports.rows import BASELINE
 
-Fields = Mapping[str, str]
+RunFields = Mapping[str, str]
 """A run's parameters and tags together."""
-# Each is part of the names only if the runs differ in it.
-SETTINGS = (
+# Each of these is part of the names only if the runs differ in it.
+_SETTING_TEMPLATES = (
     "{dataset}",
     "{norm} {eps}",
     "{attacks}",
@@ -23,43 +23,59 @@ SETTINGS = (
 
 
 class Look(NamedTuple):
+    """How MLflow shows a run."""
+
     name: str
     colour: str
 
 
-def of(runs: Sequence[Fields]) -> list[Look]:
-    """`runs` are oldest first. A defence has one hue, and each setting a lightness."""
-    columns = [_if_they_differ(form, runs) for form in SETTINGS]
-    settings = [", ".join(filter(None, parts)) for parts in zip(*columns, strict=True)]
-    # MLflow shows some twenty letters of a name, and a model that all share would take half.
-    names_model = not any(settings) or len({_label(run, "model") for run in runs}) > 1
-    rows = [f"{_label(run, 'model')} / " * names_model + _label(run, "defense") for run in runs]
-    parts = zip(rows, settings, _if_they_differ("seed {seed}", runs), (run.get("so_far") for run in runs), strict=True)
-    names = [", ".join(filter(None, each)) for each in parts]
+def choose(runs: Sequence[RunFields]) -> list[Look]:
+    """A name and a colour for each of an experiment's runs, which are given oldest first.
+
+    Each defence has one hue, and each setting (such as an eps) one lightness.
+    """
+    parts_of_settings = [_where_runs_differ(template, runs) for template in _SETTING_TEMPLATES]
+    settings = [_join(*parts) for parts in zip(*parts_of_settings, strict=True)]
+    defenses = list(dict.fromkeys([BASELINE, *(run.get("defense", "") for run in runs)]))
+    distinct_settings = list(dict.fromkeys(settings))
+    looks = []
+    for run, name, setting in zip(runs, _names(runs, settings), settings, strict=True):
+        hue = colour(defenses.index(run.get("defense", "")))
+        looks.append(Look(name, shade(hue, distinct_settings.index(setting))))
+    return looks
+
+
+def _names(runs: Sequence[RunFields], settings: list[str]) -> list[str]:
+    """A distinct name for each MLflow run: its defence, its `settings` text, and whatever else tells it apart."""
+    models = [run.get("model_label") or run.get("model", "") for run in runs]
+    # MLflow shows some twenty letters of a name, and a model that all the runs share would take half.
+    with_model = not any(settings) or len(set(models)) > 1
+    seeds = _where_runs_differ("seed {seed}", runs)
+    names = []
+    for run, model, setting, seed in zip(runs, models, settings, seeds, strict=True):
+        defense = run.get("label") or run.get("defense", "")
+        names.append(_join(f"{model} / {defense}" if with_model else defense, setting, seed, run.get("so_far", "")))
     uses = Counter(names)
-    hues = list(dict.fromkeys([BASELINE, *(run.get("defense", "") for run in runs)]))
-    shades = list(dict.fromkeys(settings))
     return [
-        Look(
-            name if uses[name] == 1 else f"{name}, {run.get('experiment') or run['row']:.8}",
-            shade(colour(hues.index(run.get("defense", ""))), shades.index(setting)),
-        )
-        for run, name, setting in zip(runs, names, settings, strict=True)
+        name if uses[name] == 1 else f"{name}, {(run.get('experiment') or run['row'])[:8]}"
+        for run, name in zip(runs, names, strict=True)
     ]
 
 
-def _label(run: Fields, kind: str) -> str:
-    return run.get("label" if kind == "defense" else "model_label") or run.get(kind, "")
+def _where_runs_differ(template: str, runs: Sequence[RunFields]) -> list[str]:
+    """The `template` filled in from each MLflow run's fields, or all empty texts if the runs don't differ in it.
 
-
-def _if_they_differ(form: str, runs: Sequence[Fields]) -> list[str]:
-    """Empty for a run that lacks the field, as one from an earlier release may."""
-
-    def text(run: Fields) -> str:
+    A run that lacks one of the template's fields gets an empty text.
+    """
+    texts = []
+    for run in runs:
         try:
-            return form.format_map(run)
+            texts.append(template.format_map(run))
         except KeyError:
-            return ""
-
-    texts = list(map(text, runs))
+            texts.append("")
     return texts if len(set(texts)) > 1 else [""] * len(runs)
+
+
+def _join(*parts: str) -> str:
+    """The parts of a run's name that aren't empty, with commas between them."""
+    return ", ".join(part for part in parts if part)

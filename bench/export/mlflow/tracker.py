@@ -1,38 +1,29 @@
-"""MLflow as a view of the store: one flat run per table row."""
+"""Keeps MLflow up to date as a view of the store."""
 
 import logging
 import os
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from bench.config.hashing.keys import key_of
 from bench.errors import InputError, say
-from bench.export.mlflow import causes, charts, database, fields, looks
+from bench.export.mlflow import causes, database, fields, runs
+from bench.export.mlflow.runs import MlflowRun, RunIndex
 from bench.machine.files import lock_beside, scratch_for
-from bench.results import reading, selection
+from bench.results import report_folder, selection
 from bench.store.manifest import Manifest
 from bench.store.store import Store
-from reports.analysis import summary
-from reports.records import Record
-from reports.rows import AUDIT
+from reports.analysis import pooling
+from reports.render.json_format import to_json
+from reports.result import Result
 
-EXPERIMENT = "defense-bench"
-COLOUR = "mlflow.runColor"
-# Without it, the experiment opens on a page about language models.
-KIND = {"mlflow.experimentKind": "custom_model_development"}
-GIVEN = "given_look"
-"""The colour and the name that we last gave a run."""
-# The experiment may hold any number of other runs.
-OURS = "tags.`row` LIKE '%'"
-RUNS_AT_ONCE = 500
-MAX_NAME = 250
-# Runs on a server can't share a folder. Past this many, only the first gets the report.
-MAX_COPIES = 40
-# Read when MLflow is imported. By default it sends telemetry, and waits four minutes for a dead server.
-QUIET_DEFAULTS = {
+_DEFAULT_EXPERIMENT = "defense-bench"
+# Without this tag, an experiment opens on a page about language models.
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
+# These are read when MLflow is imported. By default it sends telemetry, and waits four minutes for a dead server.
+_QUIET_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
@@ -43,43 +34,104 @@ QUIET_DEFAULTS = {
 
 
 class Tracker:
+    """Logs a results folder to MLflow, with one run for each result.
+
+    Args:
+        store: The results folder.
+        uri: The tracking URI. By default it is MLFLOW_TRACKING_URI, or else an SQLite file in the results folder.
+    """
+
     def __init__(self, store: Store, uri: str | None) -> None:
         self.store = store
         self.folder = scratch_for(store.root) if store.read_only else store.root
-        """Where the database, the artifacts and the lock are."""
+        """Where our own database, its artifacts and the lock are."""
         self.database = self.folder / "mlflow.db"
         self.uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or database.uri_of(self.database)
         self.embedded = self.uri == database.uri_of(self.database)
+        """Whether MLflow uses our own database."""
         self.working = True
+        """False once an `attempt` has failed."""
+        self.experiment_id = ""
+        """The id of the MLflow experiment, once connected."""
+        self._experiment_name = _DEFAULT_EXPERIMENT
         self._client: Any = None
+        self._lock_file = self.folder / "locks" / "mlflow"
         self._artifacts = self.folder / database.ARTIFACTS
         self._keeps_artifacts = False
-        self.experiment_id = ""
-        self._name = EXPERIMENT
 
     def attempt(self, manifest: Manifest | None = None, with_report: bool = False) -> None:
-        """Publishes an experiment, if it can. A run is worth more than its record: trouble is one warning."""
+        """Publishes an experiment to MLflow if it can, or with no `manifest` only connects. It never raises.
+
+        A run is worth more than its record, so trouble costs one warning, and later attempts do nothing.
+        """
+        if not self.working:
+            return
         try:
-            if self.working:
-                self.publish([manifest] if manifest else [], with_report)
+            self.publish([manifest] if manifest else [], with_report)
         except Exception as error:
             self.working = False
             say(f"Warning: {self.explain(error)} The run goes on; `sync` uploads it later.")
 
-    def connect(self) -> None:
+    def explain(self, error: Exception) -> str:
+        """Says for the user why publishing to MLflow raised `error`, and what to do about it."""
+        return causes.explain(error, self._experiment_name)
+
+    def publish(self, manifests: list[Manifest], with_report: bool = True) -> int:
+        """Logs each result of some experiments to MLflow, as far as it has come. A repeat changes nothing.
+
+        Args:
+            manifests: The experiments, oldest first. Their commands' other seeds are logged too.
+            with_report: Whether the runs get the HTML page, plots and tables as artifacts.
+
+        Returns:
+            How many of the logged results are finished.
+        """
+        self._connect()
+        if not manifests:
+            return 0
+        # Newest first: a result that two commands share shows its latest comparison.
+        commands = {manifest.command_id: manifest for manifest in reversed(manifests)}
+        handled: set[str] = set()
+        finished = 0
+        with lock_beside(self._lock_file):
+            index = runs.find_all(self._client, self.experiment_id)
+            tried = selection.values_tried(self.store)
+            for manifest in commands.values():
+                seeds = self.store.with_other_seeds(manifest)
+                for_report, loggable = self._read_command(seeds, with_report, tried)
+                new = [result for result in loggable if handled.isdisjoint(_identifiers(result))]
+                handled.update(identifier for result in new for identifier in _identifiers(result))
+                # A run that a user has deleted stays deleted.
+                results = [result for result in new if not runs.is_deleted(runs.run_of(result, index))]
+                finished += sum(map(runs.is_finished, results))
+
+                checksum = key_of([to_json(result) for result in results], with_report)
+                updated = self._update_runs(results, manifest, index, checksum)
+                if updated and with_report:
+                    files = report_folder.render(self.store, seeds[0], for_report)
+                    self._attach_report(files, updated, manifest.command_id)
+                # This comes last, so that a run which was cut short anywhere above is logged again.
+                for run in updated:
+                    self._client.set_tag(run.info.run_id, "digest", checksum, synchronous=True)
+            runs.arrange(self._client, self.experiment_id)
+        return finished
+
+    def _connect(self) -> None:
+        """Opens MLflow's client and finds the experiment, unless that is done. A missing SQLite file is made first."""
         if self._client is not None:
             return
-        for name, value in QUIET_DEFAULTS.items():
+        for name, value in _QUIET_DEFAULTS.items():
             os.environ.setdefault(name, value)
         from mlflow import MlflowClient
 
         for name in ("mlflow", "alembic", "urllib3"):
             logging.getLogger(name).setLevel(logging.ERROR)
-        with lock_beside(self.folder / "locks" / "mlflow"):
+        with lock_beside(self._lock_file):
             if self.embedded:
                 database.set_aside_if_damaged(self.database)
-            if self.uri.startswith("sqlite:///"):
-                database.create(self.database if self.embedded else Path(self.uri.removeprefix("sqlite:///")))
+                database.create(self.database)
+            elif self.uri.startswith("sqlite:///"):
+                database.create(Path(self.uri.removeprefix("sqlite:///")))
             elif database.is_database(self.uri):
                 database.require_reachable(self.uri)
             client = MlflowClient(self.uri)
@@ -91,180 +143,131 @@ class Tracker:
             self.experiment_id = experiment.experiment_id
             self._client = client
 
-    def explain(self, error: Exception) -> str:
-        return causes.of(error, self._name)
-
     def _find_experiment(self, client: Any) -> Any:
-        """By MLflow's own variables, else ours. One that is named and missing is made."""
-        name, number = (os.environ.get(f"MLFLOW_EXPERIMENT_{kind}") for kind in ("NAME", "ID"))
-        self._name = name or number or EXPERIMENT
-        experiment = client.get_experiment(number) if number else client.get_experiment_by_name(self._name)
+        """The MLflow experiment that MLFLOW_EXPERIMENT_ID or MLFLOW_EXPERIMENT_NAME names, or else our default one.
+
+        A name that doesn't exist yet is created. Raises `InputError` if the two disagree, or name a deleted experiment.
+        """
+        wanted_name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        wanted_id = os.environ.get("MLFLOW_EXPERIMENT_ID")
+        self._experiment_name = wanted_name or wanted_id or _DEFAULT_EXPERIMENT
+        if wanted_id:
+            experiment = client.get_experiment(wanted_id)
+        else:
+            experiment = client.get_experiment_by_name(self._experiment_name)
         if experiment is None:
-            # With a database they would follow the working folder.
+            # With a database and no location, the artifacts would follow the working folder.
             location = self._artifacts.as_uri() if database.is_database(self.uri) else None
-            return client.get_experiment(client.create_experiment(self._name, location, KIND))
-        self._name = experiment.name
-        if name and name != experiment.name and number:
-            raise InputError(f"MLFLOW_EXPERIMENT_ID names {experiment.name!r}, and not {name!r}. Unset one of the two.")
+            return client.get_experiment(client.create_experiment(self._experiment_name, location, _EXPERIMENT_TAGS))
+        self._experiment_name = experiment.name
+        if wanted_id and wanted_name and wanted_name != experiment.name:
+            raise InputError(
+                f"MLFLOW_EXPERIMENT_ID names {experiment.name!r}, and not {wanted_name!r}. Unset one of the two."
+            )
         if experiment.lifecycle_stage == "deleted":
-            if experiment.name != EXPERIMENT:  # restoring it would bring back other people's runs
+            if experiment.name != _DEFAULT_EXPERIMENT:  # restoring it would bring back other people's runs
                 raise InputError(f"MLflow's experiment {experiment.name!r} was deleted. Restore it, or name another.")
             client.restore_experiment(experiment.experiment_id)
         return experiment
 
-    def publish(self, manifests: list[Manifest], with_report: bool = True) -> int:
-        """Connects, logs each row as far as it is, and returns how many are finished. A repeat changes nothing."""
-        self.connect()
-        seen = set[str]()
-        logged = 0
-        if not manifests:
-            return 0
-        with lock_beside(self.folder / "locks" / "mlflow"):
-            runs = self._runs()
-            tried = selection.values_tried(self.store)
-            # Newest first: a row that two commands share shows its latest comparison.
-            for manifest in {each.command_id: each for each in reversed(manifests)}.values():
-                seeds = self.store.with_other_seeds(manifest)
-                rows = selection.load(self.store, [seeds], with_pictures=with_report, tried=tried)
-                everything = summary.summarise(rows)
-                if not all(map(_is_finished, everything)):
-                    rows = selection.load(self.store, [seeds], with_pictures=with_report, tried=tried, so_far=True)
-                    pairs = zip(everything, summary.summarise(rows), strict=True)
-                    everything = [whole if _is_finished(whole) else part for whole, part in pairs]
-                shown = [each for each in everything if _is_finished(each) or (each["planned_n"] and each["correct"])]
-                records = [each for each in shown if not _tags(each) & seen]
-                seen |= {tag for record in records for tag in _tags(record)}
-                records = [each for each in records if not _is_deleted(_known_run(each, runs))]
-                logged += sum(map(_is_finished, records))
-                digest = key_of(records, with_report)
-                stale = []
-                for place, record in enumerate(records):
-                    # A millisecond apart, so that they keep the table's order.
-                    run = _known_run(record, runs) or self._client.create_run(
-                        self.experiment_id, int(1000 * manifest.started) + place, {"row": record["id"]}
-                    )
-                    runs[fields.key(record)] = run
-                    if run.data.tags.get("digest") != digest:
-                        self._log(record, run, manifest.command_id)
-                        stale.append(run)
-                if stale and with_report:
-                    self._attach(reading.report_files(self.store, seeds[0], rows), stale, manifest.command_id)
-                # Last, so that a run cut short anywhere above is logged again.
-                for run in stale:
-                    self._client.set_tag(run.info.run_id, "digest", digest, synchronous=True)
-            self._arrange()
-        return logged
+    def _read_command(
+        self, seeds: list[Manifest], with_pictures: bool, tried: selection.ValuesTried
+    ) -> tuple[list[Result], list[Result]]:
+        """Reads one command's results, for its report and for its MLflow runs.
 
-    def _arrange(self) -> None:
-        """Names, colours and the prepared view, for all of our runs together. What a user has changed stays."""
-        active = {run.info.run_id: run for run in self._runs().values() if not _is_deleted(run)}
-        runs = sorted(active.values(), key=lambda run: (run.info.start_time, run.info.run_id))
-        found = looks.of([run.data.tags | run.data.params for run in runs])
-        for run, (name, shade) in zip(runs, found, strict=True):
-            tags = run.data.tags
-            name = name[:MAX_NAME]
-            before = tags.get(GIVEN, "").partition(" ")[::2]
-            if before != (shade, name):
-                if before[0] in ("", tags.get(COLOUR)):
-                    self._client.set_tag(run.info.run_id, COLOUR, shade, synchronous=True)
-                if before[1] in ("", run.info.run_name):
-                    self._client.set_tag(run.info.run_id, "mlflow.runName", name, synchronous=True)
-                self._client.set_tag(run.info.run_id, GIVEN, f"{shade} {name}", synchronous=True)
-        self._client.set_experiment_tag(self.experiment_id, charts.VIEW_TAG, charts.view(len(runs)))
+        While any result is unfinished, the report stands for the images that they have all finished. A finished
+        result's run still gets its whole figures, and a result that has no figures yet gets no run.
 
-    def _runs(self) -> dict[str, Any]:
-        """Ours, deleted or not, by their row's key, and by its id too: earlier releases logged no key."""
-        from mlflow.entities import ViewType
+        Returns:
+            The results for the report, and those for the runs, the latter in the table's order.
+        """
+        whole = selection.load(self.store, [seeds], with_pictures=with_pictures, tried=tried)
+        ordered = pooling.in_table_order(whole)
+        if all(map(runs.is_finished, ordered)):
+            return whole, ordered
+        so_far = selection.load(self.store, [seeds], with_pictures=with_pictures, tried=tried, so_far=True)
+        loggable = []
+        for result, part in zip(ordered, pooling.in_table_order(so_far), strict=True):
+            if runs.is_finished(result):
+                loggable.append(result)
+            elif runs.is_finished(part) or (part.setup.planned_n and part.accuracy.counts):
+                loggable.append(part)
+        return so_far, loggable
 
-        runs = []
-        token = None
-        while True:
-            runs += (
-                page := self._client.search_runs(
-                    [self.experiment_id], OURS, ViewType.ALL, RUNS_AT_ONCE, page_token=token
-                )
-            )
-            if not (token := page.token):
-                runs.sort(key=lambda run: not _is_deleted(run))
-                return {run.data.tags[tag]: run for run in runs for tag in ("row", "key") if tag in run.data.tags}
+    def _update_runs(
+        self, results: list[Result], manifest: Manifest, index: RunIndex, checksum: str
+    ) -> list[MlflowRun]:
+        """Logs each of one command's results whose MLflow run is missing or out of date, and returns those runs.
 
-    def _log(self, record: Record, run: Any, experiment: str) -> None:
-        from mlflow.entities import Metric, Param, RunTag
+        Args:
+            results: The results, in the table's order.
+            manifest: An experiment of that command.
+            index: The existing runs. New ones are added to it.
+            checksum: A hash of all that is to be logged. A run whose tag `digest` equals it is up to date.
+        """
+        updated = []
+        for position, result in enumerate(results):
+            run = runs.run_of(result, index)
+            if run is None:
+                # The runs start a millisecond apart, so that they keep the table's order.
+                start_time = int(1000 * manifest.started) + position
+                run = self._client.create_run(self.experiment_id, start_time, {"row": result.id})
+            index[fields.run_key(result)] = run
+            if run.data.tags.get("digest") != checksum:
+                runs.log(self._client, run, result, manifest.command_id)
+                updated.append(run)
+        return updated
 
-        now = int(1000 * time.time())
-        run_id = run.info.run_id
-        safe = fields.safe
-        metrics = {safe(name): value for name, value in fields.metrics(record).items()}
-        params = {safe(name): str(value)[:500] for name, value in fields.params(record).items()}
-        tags = {safe(name): value for name, value in fields.tags(record).items()}
-        tags["experiment"] = experiment
-        for tag in run.data.tags.keys() - tags.keys():
-            # A row that fails keeps the metrics that it had so far.
-            if tag.startswith(("flag.", "failed.", "audit")) or (tag == "so_far" and not record["failed"]):
-                self._client.delete_tag(run_id, tag)
-        changed = [
-            Metric(name, value, now, 0) for name, value in metrics.items() if run.data.metrics.get(name) != value
-        ]
-        # Only once the audit has ended, as MLflow would draw every version of a step.
-        for series, values in fields.series(record).items() if not (record["pending"] or record["planned_n"]) else ():
-            if series not in run.data.metrics or any(each.key == "figures/curve_area" for each in changed):
-                changed += [Metric(series, value, now, step) for step, value in enumerate(values)]
-        self._client.log_batch(
-            run_id,
-            changed,
-            # Sending a changed parameter would drop the whole batch.
-            [Param(name, value) for name, value in params.items() if name not in run.data.params],
-            [RunTag(name, value) for name, value in tags.items()],
-            synchronous=True,  # even with MLFLOW_ENABLE_ASYNC_LOGGING, so that a failure is seen
-        )
-        if _is_finished(record):
-            ended = run.info.start_time + int(1000 * record.get("seconds_in_all", 0))  # which makes its Duration
-            self._client.set_terminated(run_id, "FAILED" if record["failed"] else "FINISHED", ended)
-        else:
-            self._client.update_run(run_id, "RUNNING")
+    def _attach_report(self, files: dict[str, bytes], updated: list[MlflowRun], command_id: str) -> None:
+        """Makes a command's report the artifacts of its `updated` MLflow runs.
 
-    def _attach(self, files: dict[str, bytes], runs: list[Any], command_id: str) -> None:
-        """A copy of the report for each run would take room by the square of the rows."""
-        if self._keeps_artifacts:
-            shared = self._artifacts / "reports"
-            reading.save_report(files, shared / command_id)
-            # One that has files of its own, from an earlier release or from its user, keeps its folder.
-            own = [run for run in runs if _has_own_files(run)]
-            ids = {run.info.run_id for run in runs} - {run.info.run_id for run in own}
-            database.share_artifacts(self.uri, ids, (shared / command_id).as_uri())
-            runs = own
+        Where we keep the artifacts, the runs share one folder, as a copy for each would take room by the square of
+        their number.
+        """
+        if not self._keeps_artifacts:
+            self._upload_report(files, updated)
+            return
+        shared_folder = self._artifacts / "reports" / command_id
+        report_folder.save(files, shared_folder)
+        # A run that has files of its own, such as its user's, keeps its folder.
+        with_own_files = [run for run in updated if _has_own_files(run)]
+        sharing_ids = {run.info.run_id for run in updated} - {run.info.run_id for run in with_own_files}
+        database.share_artifacts(self.uri, sharing_ids, shared_folder.as_uri())
+        self._upload_report(files, with_own_files)
+
+    def _upload_report(self, files: dict[str, bytes], targets: list[MlflowRun], max_copies: int = 40) -> None:
+        """Uploads a copy of a report's files to each of some MLflow runs.
+
+        With more than `max_copies` runs, only the first gets the files, and the others a tag that names that run.
+        """
+        if not targets:
+            return
+        first_id = targets[0].info.run_id
         with tempfile.TemporaryDirectory() as folder:
-            if runs:
-                reading.save_report(files, Path(folder))
-            for place, run in enumerate(runs):
-                if place == 0 or len(runs) <= MAX_COPIES:
+            report_folder.save(files, Path(folder))
+            for position, run in enumerate(targets):
+                if position == 0 or len(targets) <= max_copies:
                     self._client.log_artifacts(run.info.run_id, folder)
                 else:
-                    self._client.set_tag(run.info.run_id, "report_in_run", runs[0].info.run_id, synchronous=True)
+                    self._client.set_tag(run.info.run_id, "report_in_run", first_id, synchronous=True)
 
 
-def _known_run(record: Record, runs: dict[str, Any]) -> Any:
-    return runs.get(fields.key(record)) or runs.get(record["id"])
+def _identifiers(result: Result) -> set[str]:
+    """The two hashes by which a result's MLflow run may be known: its tags `key` and `row`."""
+    return {fields.run_key(result), result.id}
 
 
-def _is_deleted(run: Any) -> bool:
-    return run is not None and run.info.lifecycle_stage == "deleted"
+def _is_ours_or_unset(artifact_location: str) -> bool:
+    """Whether an MLflow experiment's artifacts go to a local folder that no user chose, so that we may place them.
+
+    That is our own folder, or MLflow's default: mlruns/ID, in the folder where the experiment was made.
+    """
+    address = urlsplit(artifact_location)
+    path = Path(address.path)
+    return address.scheme in ("", "file") and (path.name == database.ARTIFACTS or path.parent.name == "mlruns")
 
 
-def _is_finished(record: Record) -> bool:
-    return set(record["pending"]) <= {AUDIT} and not record["planned_n"]
-
-
-def _is_ours_or_unset(location: str) -> bool:
-    """Unset, MLflow takes mlruns/ID in the folder where the experiment was made."""
-    scheme, _, path, *_ = urlsplit(location)
-    return scheme in ("", "file") and (Path(path).name == database.ARTIFACTS or Path(path).parent.name == "mlruns")
-
-
-def _has_own_files(run: Any) -> bool:
+def _has_own_files(run: MlflowRun) -> bool:
+    """Whether an MLflow run already has a local folder of artifacts that is its alone, rather than a shared one."""
     folder = Path(unquote(urlsplit(run.info.artifact_uri).path))
     return run.info.run_id in folder.parts and folder.exists()
-
-
-def _tags(record: Record) -> set[str]:
-    return {fields.key(record), record["id"]}

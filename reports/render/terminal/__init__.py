@@ -1,64 +1,91 @@
+"""The `table` format: the tables, notes and answers as plain text for a terminal."""
+
 import shutil
 import textwrap
 from collections.abc import Sequence
 
-from reports.analysis import summary
 from reports.render import answers, notes, tables
-from reports.render.terminal.curves import charts
-from reports.rows import Row
+from reports.render.columns import FLAGS
+from reports.render.tables import GAP, Table
+from reports.render.terminal import curves
+from reports.result import Result
 
-MIN_WIDTH = 80
 
+def to_terminal(results: list[Result], columns: Sequence[str] | None = None, min_width: int = 80) -> str:
+    """The whole report as text that is as wide as the terminal.
 
-def terminal(rows: list[Row], columns: Sequence[str] | None = None) -> str:
-    """As wide as the terminal. No figure is ever cut: columns that don't fit follow in a further block."""
-    records = summary.summarise(rows)
-    width = max(MIN_WIDTH, shutil.get_terminal_size().columns)
-    explained = _wrapped(notes.notes(records, rows), width)
+    No figure is ever cut: columns that don't fit follow in a further block.
+
+    Args:
+        results: The analysed results to show.
+        columns: Names from `tables.choices`. With these, there is only one table and its notes.
+        min_width: The characters across that the text may take however narrow the terminal is.
+    """
+    width = max(min_width, shutil.get_terminal_size().columns)
+    notes_text = _wrap(notes.all_notes(results), width)
     if columns:
-        return f"{_aligned(tables.full_table(records, False, columns), width)}\n\n{explained}\n"
-    parts = [_aligned(tables.accuracy_table(records), width)]
-    if any(record["comparison"] or record["flags"] for record in records):
-        parts.append(_aligned(tables.verdict_table(records), width))
-    if accounts := tables.accounts(records):
-        lines = [
-            line
-            for name, (first, *tests) in accounts.items()
-            for line in (f"{name}: {first}", *(f"  {test}" for test in tests))
-        ]
-        parts.append(_wrapped([tables.ACCOUNTS_TITLE, *lines], width))
-    parts += [_aligned(table, width) for table in (tables.cost_table(records), *tables.corruption_tables(records))]
-    parts += [*charts(records), explained]
-    for heading, sentences in answers.of(records).items():
-        parts.append(
-            _wrapped([f"The answer for {heading}:", *(f"{line.name} {text}" for line, text in sentences)], width)
-        )
-    return "\n\n".join(filter(None, parts)) + "\n"
+        return f"{_draw(tables.document_table(results, columns), width)}\n\n{notes_text}\n"
+    parts = [_draw(tables.accuracy_table(results), width)]
+    if any(result.comparison.test or result.flags for result in results):
+        parts.append(_draw(tables.verdict_table(results), width))
+    parts.append(_wrap(_audit_paragraphs(results), width))
+    parts += [_draw(table, width) for table in (tables.cost_table(results), *tables.corruption_tables(results))]
+    parts += [*curves.charts(results), notes_text]
+    for heading, sentences in answers.by_heading(results).items():
+        paragraphs = [f"{row.name} {text}" for row, text in sentences]
+        parts.append(_wrap([f"The answer for {heading}:", *paragraphs], width))
+    return "\n\n".join(part for part in parts if part) + "\n"
 
 
-def _wrapped(paragraphs: list[str], width: int) -> str:
+def _audit_paragraphs(results: list[Result]) -> list[str]:
+    """The audit's section of the report: a title, then each account with its tests indented. Empty if there is none."""
+    paragraphs = []
+    for name, (account, *tests) in tables.audit_accounts(results).items():
+        paragraphs.append(f"{name}: {account}")
+        paragraphs += [f"  {test}" for test in tests]
+    return [tables.ACCOUNTS_TITLE, *paragraphs] if paragraphs else []
+
+
+def _wrap(paragraphs: list[str], width: int) -> str:
+    """The paragraphs, each on lines of at most `width` characters with a hanging indent. No word is split."""
     wrapper = textwrap.TextWrapper(width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
     return "\n".join(map(wrapper.fill, paragraphs))
 
 
-def _aligned(table: tables.Table, width: int) -> str:
-    return "\n\n".join(_block(part, width, bool(part.title) or len(table.lines) > 1) for part in table.within(width))
+def _draw(table: Table, width: int) -> str:
+    """A table as aligned text, in as many blocks of columns as it takes to fit `width` characters."""
+    blocks = []
+    for part in table.split_to_fit(width):
+        # A later block needn't repeat a heading that all the rows share.
+        with_headings = bool(part.title) or len(table.sections) > 1
+        blocks.append(_draw_block(part, width, with_headings))
+    return "\n\n".join(blocks)
 
 
-def _block(table: tables.Table, width: int, has_headings: bool) -> str:
+def _draw_block(table: Table, width: int, with_headings: bool) -> str:
+    """A table that fits `width` characters as aligned text: its title, its columns' titles, a rule, and its rows."""
     widths = [table.width(column) for column in table.columns]
-    if table.columns[-1] is tables.FLAGS:  # a list, which may go on in the next line
-        widths[-1] = min(widths[-1], max(tables.LONGEST_FLAG, width - sum(widths[:-1]) - 2 * len(widths[:-1])))
+    if table.columns[-1] is FLAGS:  # a list, which may go on in the next line
+        room = width - sum(column_width + GAP for column_width in widths[:-1])
+        widths[-1] = min(widths[-1], max(tables.LONGEST_FLAG, room))
+    lines = [_wrap([table.title], width)] if table.title else []
+    lines.append(_align([column.title for column in table.columns], widths, table))
+    lines.append(_align(["-" * column_width for column_width in widths], widths, table))
+    for heading, rows in table.sections.items():
+        if with_headings:
+            lines.append(_wrap([f"{heading}:"], width))
+        lines += [_align([column.text(row) for column in table.columns], widths, table) for row in rows]
+    return "\n".join(lines)
 
-    def padded(texts: list[str]) -> str:
-        *texts, last = texts
-        last, *more = textwrap.wrap(last, widths[-1], break_long_words=False, break_on_hyphens=False) or [""]
-        cells = zip([*texts, last], widths, table.columns, strict=True)
-        line = "  ".join(text.rjust(size) if c.numeric else text.ljust(size) for text, size, c in cells).rstrip()
-        return "\n".join([line, *(" " * (sum(widths[:-1]) + 2 * len(texts)) + each for each in more)])
 
-    shown = [padded([column.title for column in table.columns]), padded(["-" * size for size in widths])]
-    for heading, lines in table.lines.items():
-        shown += [_wrapped([f"{heading}:"], width)] * has_headings
-        shown += [padded([column.of(line) for column in table.columns]) for line in lines]
-    return "\n".join([_wrapped([table.title], width)] * bool(table.title) + shown)
+def _align(cells: list[str], widths: list[int], table: Table) -> str:
+    """One row of `table` as text, with each cell padded to its width. A long last cell wraps below itself."""
+    *leading, last = cells
+    last_lines = textwrap.wrap(last, widths[-1], break_long_words=False, break_on_hyphens=False)
+    first_line, *further_lines = last_lines or [""]
+    padded = [
+        cell.rjust(width) if column.numeric else cell.ljust(width)
+        for cell, width, column in zip([*leading, first_line], widths, table.columns, strict=True)
+    ]
+    indent = " " * sum(width + GAP for width in widths[:-1])
+    return "\n".join([(" " * GAP).join(padded).rstrip(), *(indent + line for line in further_lines)])

@@ -1,42 +1,59 @@
-"""Accuracy against eps, in characters."""
+"""Charts of accuracy against eps, drawn in characters."""
 
 import string
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
-from reports.analysis import curves, lines
-from reports.records import Record
+from reports.analysis import curves, pooling
+from reports.analysis.curves import MeanCurve, RowCurve
 from reports.render import tables
+from reports.result import Result
 
-HEIGHT = 12
-MARKS = string.ascii_lowercase
-
-
-def charts(records: list[Record]) -> Iterator[str]:
-    """One for each model and norm."""
-    for heading, group in tables.grouped(
-        curves.of(lines.of(records)), lambda curve: tables.heading(curve.line.first)
-    ).items():
-        yield "\n".join(["Accuracy (%) against eps", f"{heading}:", *_chart(group[: len(MARKS)])])
+_MARKS = string.ascii_lowercase
 
 
-def _chart(shown: list[curves.Drawn]) -> Iterator[str]:
-    levels = np.linspace(min(curve.low[-1] for curve in shown), max(curve.high[0] for curve in shown), HEIGHT)
-    canvas = np.full((HEIGHT, len(shown[0].eps)), " ")
+def charts(results: list[Result]) -> Iterator[str]:
+    """A text chart of accuracy against eps for each model and norm that has curves, with a letter for each defence."""
+    by_heading: dict[str, list[RowCurve]] = {}
+    for row, curve in curves.of_rows(pooling.table_rows(results)):
+        by_heading.setdefault(tables.heading_of(row.first), []).append((row, curve))
+    for heading, row_curves in by_heading.items():
+        yield "\n".join(["Accuracy (%) against eps", f"{heading}:", *_chart_lines(row_curves[: len(_MARKS)])])
 
-    def heights(percents: np.ndarray) -> list[int]:
-        return [int(np.abs(levels - each).argmin()) for each in percents]
 
-    for column, (low, high) in enumerate(zip(heights(shown[0].low), heights(shown[0].high), strict=True)):
-        canvas[low : high + 1, column] = "."
-    for mark, curve in zip(MARKS, shown, strict=False):
-        for column, height in enumerate(heights(curve.percents)):
-            canvas[height, column] = mark if canvas[height, column] in " ." else "*"
-    yield from (
-        f"{level:5.1f} |{''.join(marks)}".rstrip() for level, marks in zip(levels[::-1], canvas[::-1], strict=True)
-    )
-    yield "      +" + "-" * canvas.shape[1]
-    yield "       0" + shown[0].line.first["eps"].rjust(canvas.shape[1] - 1)
-    yield from (f"{mark}: {curve.line.name}" for mark, curve in zip(MARKS, shown, strict=False))
+def _chart_lines(row_curves: list[RowCurve], height: int = 12) -> Iterator[str]:
+    """The lines of one text chart of accuracy against eps: `height` lines of curves, then the x axis and the legend."""
+    rows = [row for row, _ in row_curves]
+    shown = [curve for _, curve in row_curves]
+    levels = np.linspace(min(curve.low[-1] for curve in shown), max(curve.high[0] for curve in shown), height)
+    canvas = _paint(shown, levels)
+    width = canvas.shape[1]
+    for level, marks in zip(levels[::-1], canvas[::-1], strict=True):
+        yield f"{level:5.1f} |{''.join(marks)}".rstrip()
+    yield "      +" + "-" * width
+    yield "       0" + rows[0].first.setup.eps.rjust(width - 1)
+    for mark, row in zip(_MARKS, rows, strict=False):
+        yield f"{mark}: {row.name}"
     yield "A star stands for several, and the dots are the 95% band of a."
+
+
+def _paint(shown: list[MeanCurve], levels: NDArray[np.float64]) -> NDArray[np.str_]:
+    """A grid of characters with a line for each accuracy in `levels`, and a column for each eps.
+
+    Each curve has its letter, and a star marks where several meet. Dots fill the first curve's 95% band.
+    """
+
+    def nearest_levels(percents: NDArray[np.float64]) -> list[int]:
+        return [int(np.abs(levels - percent).argmin()) for percent in percents]
+
+    first = shown[0]
+    canvas = np.full((len(levels), len(first.eps)), " ")
+    for column, (low, high) in enumerate(zip(nearest_levels(first.low), nearest_levels(first.high), strict=True)):
+        canvas[low : high + 1, column] = "."
+    for mark, curve in zip(_MARKS, shown, strict=False):
+        for column, level in enumerate(nearest_levels(curve.percents)):
+            is_free = canvas[level, column] in " ."
+            canvas[level, column] = mark if is_free else "*"
+    return canvas

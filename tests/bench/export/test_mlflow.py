@@ -16,16 +16,24 @@ UNAUDITED = ["--n", 40, "--attacks", "pgd", "--no-audit", "--defenses"]
 QUICK = ["--n", 40, "--attacks", "pgd", "--defenses", "rfi"]
 
 
-@pytest.mark.parametrize("size", [0, 100, 0.5])
+def artifacts_of(client, run):
+    return {file.path for file in client.list_artifacts(run.info.run_id)}
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda size: 0, lambda size: 100, lambda size: size // 2], ids=["empty", "the header", "half"]
+)
 @pytest.mark.slow
-def test_sync_rebuilds_a_truncated_database(toy, size):
+def test_sync_rebuilds_a_truncated_database(toy, cut):
     assert cli("run", *toy, "--n", 10, "--attacks", "none", "--defenses", "rfi").status == 0
     database = Path("results/mlflow.db")
-    os.truncate(database, int(size if size >= 1 else size * database.stat().st_size))
+    os.truncate(database, cut(database.stat().st_size))
     result = helpers.finish(helpers.start("sync"))
     assert result.status == 0, result
     assert "was damaged" in result.err, result
-    assert len(helpers.mlflow_runs(f"sqlite:///{shutil.copy(database, Path('copy.db').absolute())}")[1]) == 2
+    copy = shutil.copy(database, Path("copy.db").absolute())
+    _, runs = mlflow_runs(f"sqlite:///{copy}")
+    assert len(runs) == 2
 
 
 @pytest.mark.slow
@@ -38,7 +46,7 @@ def test_mlflow_runs_have_labels_and_one_colour_per_defence_and_share_one_report
     assert sorted(colours) == [f"Net / {name}, seed {seed}" for name in ("Ours", "antiadv", "none") for seed in (0, 1)]
     assert len({(name.partition(",")[0], colour) for name, colour in colours.items()}) == 3
     assert len(set(colours.values())) == 3
-    assert all("report.html" in {file.path for file in client.list_artifacts(run.info.run_id)} for run in runs)
+    assert all("report.html" in artifacts_of(client, run) for run in runs)
     assert len(list(Path("results/mlflow-artifacts").rglob("report.html"))) == 2  # one for each command
 
 
@@ -56,15 +64,14 @@ def test_each_row_is_one_flat_run_and_syncing_adds_nothing(toy):
         assert run.data.metrics["cost/overhead"] == row["overhead"]
         assert run.data.tags["flags"] == ", ".join(row["flags"])
         assert {"hardware", "version.torch"} <= run.data.tags.keys()
-        assert {"table.md", "report.html", "stages.pdf"} <= {
-            file.path for file in client.list_artifacts(run.info.run_id)
-        }
+        assert {"table.md", "report.html", "stages.pdf"} <= artifacts_of(client, run)
     assert by_defense["rfi@k=3"].data.params["params.k"] == "3"
 
     client.delete_experiment(runs[0].info.experiment_id)
     for _ in range(2):
         assert cli("sync").status == 0
-    assert {run.info.run_id for run in mlflow_runs()[1]} == {run.info.run_id for run in runs}
+    _, runs_after = mlflow_runs()
+    assert {run.info.run_id for run in runs_after} == {run.info.run_id for run in runs}
     assert len(client.get_metric_history(runs[0].info.run_id, "accuracy/clean")) == 1
 
 
@@ -97,7 +104,8 @@ def test_a_server_that_dies_in_mid_run_costs_one_warning_and_sync_completes_the_
         flags = ["--n", 600, "--attacks", f"{PLUGINS}:Held", "--defenses", "rfi", "--workers", 1]
         process = start("run", *toy, *flags, env={"MLFLOW_TRACKING_URI": uri})
         wait_for(lambda: list(Path().glob("held-*")))
-        assert mlflow_runs(uri)[1] == []
+        _, runs = mlflow_runs(uri)
+        assert runs == []
     Path("hold").unlink()
     result = finish(process)
     assert result.status == 0, result

@@ -18,12 +18,13 @@ pytestmark = pytest.mark.usefixtures("no_forecast", "no_plots")
 
 @pytest.fixture
 def client(toy, mlflow_database):
-    """Of the database in a results folder whose one row is not yet logged."""
+    """An MLflow client for the database in a results folder whose one row is not yet logged."""
     run(*toy, "--n", 10, "--attacks", "none", "--defenses", "none")
     return MlflowClient(f"sqlite:///{Path('results/mlflow.db').absolute()}")
 
 
-def folders(client, name):
+def report_folders(client, name):
+    """The folder of artifacts of each undefended run in the experiment `name`. Each must hold the report."""
     runs = client.search_runs([client.get_experiment_by_name(name).experiment_id], "tags.label = 'none'")
     assert all("report.html" in {file.path for file in client.list_artifacts(run.info.run_id)} for run in runs)
     return [run.info.artifact_uri.removeprefix("file://") for run in runs]
@@ -39,8 +40,8 @@ def test_the_experiment_is_the_one_that_mlflows_variables_name(client, monkeypat
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "")
     assert cli("sync").status == 0
     assert cli("sync").status == 0
-    (named,) = folders(client, "/Users/me/thèse")
-    (numbered,) = folders(client, "theirs")
+    (named,) = report_folders(client, "/Users/me/thèse")
+    (numbered,) = report_folders(client, "theirs")
     assert named.startswith(f"{tmp_path}/results/")
     assert numbered.startswith(f"{tmp_path}/chosen/")
     assert client.get_experiment_by_name("defense-bench") is None
@@ -56,7 +57,7 @@ def test_with_any_database_the_report_lies_beside_the_results(client, tmp_path, 
     if made_elsewhere:
         MlflowClient(uri).create_experiment("defense-bench", (tmp_path / "colleague/mlflow-artifacts").as_uri())
     assert cli("sync", "--tracking-uri", uri).status == 0
-    (folder,) = folders(MlflowClient(uri), "defense-bench")
+    (folder,) = report_folders(MlflowClient(uri), "defense-bench")
     assert folder.startswith(f"{tmp_path}/results/mlflow-artifacts/")
     assert not any(Path(name).exists() for name in ("mlruns", "colleague"))
 
@@ -64,7 +65,7 @@ def test_with_any_database_the_report_lies_beside_the_results(client, tmp_path, 
 @pytest.mark.parametrize(("status", "cure"), [(403, "experiment 'defense-bench'"), (401, "MLFLOW_TRACKING_PASSWORD")])
 def test_a_server_that_lets_us_only_read_is_not_called_out_of_reach(client, status, cure):
     class Handler(BaseHTTPRequestHandler):
-        """It answers as MLflow's basic-auth app does."""
+        """A server that allows only reading, and answers as MLflow's basic-auth app does."""
 
         def answer(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -89,5 +90,7 @@ def test_a_server_that_lets_us_only_read_is_not_called_out_of_reach(client, stat
 
 def test_no_message_or_link_shows_a_password():
     error = OSError("can't reach https://me:p@ss@host/api")
-    assert causes.of(error, "") == "MLflow is out of reach (OSError: can't reach https://me:***@host/api)."
+    assert (
+        causes.explain(error, experiment="") == "MLflow is out of reach (OSError: can't reach https://me:***@host/api)."
+    )
     assert charts_link("https://me:p@ss@host/", "1").startswith("https://host/#/experiments/1/")

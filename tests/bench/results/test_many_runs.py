@@ -14,15 +14,15 @@ pytestmark = pytest.mark.usefixtures("no_forecast")
 QUICK = ["--n", 40, "--attacks", "pgd@steps=5", "--no-audit", "--defenses"]
 
 
-def everything(*flags):
+def json_of_whole_folder(*flags):
     return json.loads(cli("report", "--all", "--format", "json", *flags).out)
 
 
 def test_runs_that_can_be_compared_become_one_table(toy):
     run(*toy, *QUICK, "Ours=rfi@k=1")
     run(*toy, *QUICK, "antiadv", "--seed", "0,1")
-    both = run(*toy, *QUICK, "rfi@k=1,antiadv", out="together")
-    rows = everything("--baseline", "antiadv")
+    together = run(*toy, *QUICK, "rfi@k=1,antiadv", out="together")
+    rows = json_of_whole_folder("--baseline", "antiadv")
     assert [(row["label"], row["seed"]) for row in rows] == [
         ("none", 0),
         ("none", 1),
@@ -30,19 +30,22 @@ def test_runs_that_can_be_compared_become_one_table(toy):
         ("antiadv", 0),
         ("antiadv", 1),
     ]
-    gap = both["rfi@k=1"]["correct"]["worst"] - both["antiadv"]["correct"]["worst"]
-    assert rows[2]["comparison"]["change"] == gap / 40 != 0
+    (ours,) = [row for row in rows if row["label"] == "Ours"]
+    gap = together["rfi@k=1"]["correct"]["worst"] - together["antiadv"]["correct"]["worst"]
+    assert gap != 0
+    assert ours["comparison"]["change"] == gap / 40
     assert "Seeds 0: Ours." in cli("report", "--all").out
 
-    first, second = re.findall(r"^  (\w{24})  .*defences (.*?);", cli("list", "experiments").out, re.MULTILINE)
-    assert first[1] == "none, Ours"
-    assert second[1] == "none, antiadv"
-    assert "Ours" in cli("report", "--experiment", first[0][:8]).out
+    listed = re.findall(r"^  (\w{24})  .*defences (.*?);", cli("list", "experiments").out, re.MULTILINE)
+    (first_id, first_defenses), (_, second_defenses) = listed
+    assert first_defenses == "none, Ours"
+    assert second_defenses == "none, antiadv"
+    assert "Ours" in cli("report", "--experiment", first_id[:8]).out
     assert "Ours" not in cli("report").out
     assert cli("verify", "--all").status == 0
     assert cli("report", "--all", "--format", "html").status == 0
     assert "No experiment begins" in refusal("report", "--experiment", "xyz")
-    assert "contradict" in refusal("report", "--all", "--experiment", first[0])
+    assert "contradict" in refusal("report", "--all", "--experiment", first_id)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +70,7 @@ def test_rows_that_cant_be_compared_are_never_paired(toy, other, told_apart_by):
         Path("toy").rename("old")
         helpers.write_toy_data(Path("toy"), n=100)
     run(*flags, "antiadv", *(other if isinstance(other, list) else []))
-    rows = everything("--baseline", "rfi@k=1")
+    rows = json_of_whole_folder("--baseline", "rfi@k=1")
     assert [(row["defense"], bool(row["comparison"])) for row in rows] == [
         ("none", True),
         ("rfi@k=1", False),
@@ -79,7 +82,7 @@ def test_rows_that_cant_be_compared_are_never_paired(toy, other, told_apart_by):
     assert "lack a rfi@k=1" in table
 
 
-def size(folder):
+def bytes_in(folder):
     return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
 
 
@@ -87,13 +90,23 @@ def size(folder):
 def test_reading_and_storing_grow_with_the_number_of_eps_and_not_its_square(toy, monkeypatch):
     reads = []
     read = CellFolder.read
-    monkeypatch.setattr(CellFolder, "read", lambda *arguments: reads.append(1) or read(*arguments))
-    costs = []
-    for count in (4, 40):
-        flags = [*toy, "--n", 4, "--no-audit", "--eps", ",".join(str((each + 1) / 1000) for each in range(count))]
+
+    def counted_read(*arguments):
+        reads.append(arguments)
+        return read(*arguments)
+
+    def costs_with(eps_count):
+        """How many cells a report reads, and the bytes of the plans, in a folder with so many values of eps."""
+        out = str(eps_count)
+        eps_values = ",".join(str(step / 1000) for step in range(1, eps_count + 1))
         for attack in ("pgd@steps=1", "pgd@steps=2"):  # the second counts the first one's examples
-            run(*flags, "--attacks", attack, out=str(count))
+            run(*toy, "--n", 4, "--no-audit", "--eps", eps_values, "--attacks", attack, out=out)
         reads.clear()
-        assert cli("report", "--out", count).status == 0
-        costs.append((len(reads), size(f"{count}/experiments")))
-    assert max(large / small for small, large in zip(*costs, strict=True)) <= 10
+        assert cli("report", "--out", out).status == 0
+        return len(reads), bytes_in(f"{out}/experiments")
+
+    monkeypatch.setattr(CellFolder, "read", counted_read)
+    few_reads, few_bytes = costs_with(4)
+    many_reads, many_bytes = costs_with(40)
+    assert many_reads <= 10 * few_reads
+    assert many_bytes <= 10 * few_bytes

@@ -3,54 +3,53 @@ import pytest
 
 from attacks.audit.rays import RayS
 from reports.analysis import audit_verdict
-from reports.rows import Audit
+from reports.result import Audit, AuditTestOutcome, AuditTests
+
+TEST_NAMES = ("unbounded", "faithful", "planted", "converged")
 
 
-def audit(enabled=True, failing=None, **reported):
-    tests = {
-        name: {"passed": name != failing, "result": "so"} for name in ("unbounded", "faithful", "planted", "converged")
-    }
-    return Audit(enabled, np.ones(48, bool), **{"checks": {"attack": "A", "tests": tests}, "tested": 48} | reported)
+def audit_with(failing=None, **changes):
+    """An audit of 48 images that passed every test but the one named `failing`. `changes` replace its fields."""
+    outcomes = {name: AuditTestOutcome(passed=name != failing, result="so") for name in TEST_NAMES}
+    fields = {"enabled": True, "attacked": np.ones(48, bool), "tests": AuditTests("A", outcomes), "tested": 48}
+    return Audit(**fields | changes)
 
 
 @pytest.mark.parametrize(
-    ("reported", "reason"),
+    ("audit", "reason"),
     [
-        (audit(enabled=False), "not audited"),
-        (audit(errors={"B": "KeyError"}), "the attack by B raised (KeyError)"),
-        (audit(checks=None), "hasn't finished"),
-        (audit(checks={}), "no gradient attack"),
-        *(
-            (audit(failing=name), f'failed the test "{name}"')
-            for name in ("unbounded", "faithful", "planted", "converged")
-        ),
-        (audit(fell_when_tested=3), "longer runs broke 3 more of 48"),
+        (audit_with(enabled=False), "not audited"),
+        (audit_with(errors={"B": "KeyError"}), "the attack by B raised (KeyError)"),
+        (audit_with(tests=None), "hasn't finished"),
+        (audit_with(tests=AuditTests(attack=None)), "no gradient attack"),
+        *((audit_with(failing=name), f'failed the test "{name}"') for name in TEST_NAMES),
+        (audit_with(broken_when_tested=3), "longer runs broke 3 more of 48"),
     ],
 )
-def test_each_sign_of_failure_is_a_doubt(reported, reason):
-    assert reason in audit_verdict.doubt(reported, unaudited=0)
+def test_each_sign_of_failure_is_a_doubt(audit, reason):
+    assert reason in audit_verdict.doubt(audit, unaudited=0)
 
 
-def test_it_vouches_only_for_images_that_it_has_attacked():
-    reported = audit(fell_when_tested=2, inapplicable={"B"})
-    assert audit_verdict.doubt(reported, unaudited=0) is None
-    assert audit_verdict.doubt(reported, unaudited=1) == audit_verdict.UNFINISHED
+def test_the_audit_vouches_only_for_images_that_it_has_attacked():
+    audit = audit_with(broken_when_tested=2, inapplicable={"B"})
+    assert audit_verdict.doubt(audit, unaudited=0) is None
+    assert audit_verdict.doubt(audit, unaudited=1) == audit_verdict.UNFINISHED
 
 
-def test_each_piece_ran_or_did_not_apply_or_failed():
-    reported = audit(taken=dict.fromkeys("ABC"), inapplicable={"B"}, errors={"C": "KeyError"})
-    assert audit_verdict.pieces(reported) == {"A": "ran", "B": "didn't apply", "C": "failed"}
+def test_each_adaptive_attack_ran_or_did_not_apply_or_failed():
+    audit = audit_with(broken_by=dict.fromkeys("ABC"), inapplicable={"B"}, errors={"C": "KeyError"})
+    assert audit_verdict.status_of_attacks(audit) == {"A": "ran", "B": "didn't apply", "C": "failed"}
 
 
 def test_longer_runs_that_went_on_until_they_broke_nothing_leave_no_doubt():
-    reported = audit(fell_when_tested=9)
-    reported.checks["goes_on"] = True
-    assert audit_verdict.doubt(reported, unaudited=0) is None
+    audit = audit_with(broken_when_tested=9)
+    audit.tests.ran_to_convergence = True
+    assert audit_verdict.doubt(audit, unaudited=0) is None
 
 
 def test_images_that_only_rays_breaks_are_a_doubt():
-    def with_rays(count):
-        return audit(taken={RayS.title: np.arange(48) < count})
+    def doubt_when_rays_breaks(count):
+        return audit_verdict.doubt(audit_with(broken_by={RayS.title: np.arange(48) < count}), unaudited=0)
 
-    assert "RayS broke 3 images" in audit_verdict.doubt(with_rays(3), unaudited=0)
-    assert audit_verdict.doubt(with_rays(2), unaudited=0) is None
+    assert "RayS broke 3 images" in doubt_when_rays_breaks(3)
+    assert doubt_when_rays_breaks(2) is None

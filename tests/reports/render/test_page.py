@@ -7,19 +7,24 @@ from reports.analysis import flags
 from reports.render import page
 from tests.browser import open_page
 from tests.helpers import MODELS, PLUGINS, cli, run, verdicts
-from tests.reports.sample import NASTY, nasty_rows, synthetic_table3
+from tests.reports.sample import NASTY, analysed, nasty_results, synthetic_table3, table3_result
 
 pytestmark = pytest.mark.usefixtures("no_forecast")
 
 
-@pytest.mark.parametrize(("rows", "plots"), [(synthetic_table3, 3), (nasty_rows, 2)])
-@pytest.mark.slow
-def test_the_page_needs_no_network_and_raises_no_error(rows, plots):
-    rows = rows()
+def write_page(results, provenance):
     file = Path("report.html").absolute()
-    file.write_bytes(page.bundle(rows, {NASTY: NASTY})["report.html"])
+    file.write_bytes(page.report_files(results, provenance)[page.PAGE])
+    return file
+
+
+@pytest.mark.parametrize(("make_results", "plots"), [(synthetic_table3, 3), (nasty_results, 2)])
+@pytest.mark.slow
+def test_the_page_needs_no_network_and_raises_no_error(make_results, plots):
+    results = make_results()
+    file = write_page(results, {NASTY: NASTY})
     with open_page(file.as_uri()) as (shown, errors, requests):
-        assert shown.locator("table").first.locator("tbody tr:has(td)").count() == len(rows)
+        assert shown.locator("table").first.locator("tbody tr:has(td)").count() == len(results)
         assert shown.locator(".plot img").count() >= plots
         assert shown.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert shown.evaluate("document.documentElement.scrollWidth <= innerWidth")
@@ -41,15 +46,16 @@ def test_sweeps_are_plotted_only_where_they_were_run(toy):
     assert {file.stem for file in Path("results/report").glob("*.png")} == {"tradeoff", "stages"}
 
 
-def crowded_rows():
-    """Long names, many flags and many attacks."""
-    rows = synthetic_table3()[:5]
-    for row in rows[1:]:
-        row.title = f"{row.defense}@{'a_long_parameter=0.001@' * 4}"
-        row.flags = list(flags.EXPLANATIONS)[:9]
-        row.predictions |= {f"my_attacks.py:Attack{each}": row.predictions["autoattack"] for each in range(8)}
-        row.seconds = dict.fromkeys(row.predictions, 123456.7)
-    return rows
+def crowded_results():
+    """Results with long names, many flags and many attacks."""
+    defended = [table3_result(index) for index in range(1, 5)]
+    for result in defended:
+        predictions = result.accuracy.predictions
+        predictions |= {f"my_attacks.py:Attack{number}": predictions["autoattack"] for number in range(8)}
+        result.names.defense += "@" + "a_long_parameter=0.001@" * 4
+        result.observed_flags = list(flags.EXPLANATIONS)[:9]
+        result.cost.seconds = dict.fromkeys(predictions, 123456.7)
+    return analysed(table3_result(0), *defended)
 
 
 # The cells whose text lies outside the page, or outside a box that could hide it.
@@ -63,10 +69,9 @@ A4_INSIDE_MARGINS = round((210 - 2 * 14) / 25.4 * 96)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rows", [synthetic_table3, crowded_rows])
-def test_no_cell_is_cut_off_in_print_or_on_a_phone_in_light_or_dark(rows):
-    file = Path("report.html").absolute()
-    file.write_bytes(page.bundle(rows(), {"command": "x" * 300})["report.html"])
+@pytest.mark.parametrize("make_results", [synthetic_table3, crowded_results])
+def test_no_cell_is_cut_off_in_print_or_on_a_phone_in_light_or_dark(make_results):
+    file = write_page(make_results(), {"command": "x" * 300})
     with open_page(file.as_uri()) as (shown, _, _):
         cells = shown.locator("td:not(:empty)").count()
         for media, width in [("print", A4_INSIDE_MARGINS), ("screen", 400)]:
@@ -79,8 +84,8 @@ def test_no_cell_is_cut_off_in_print_or_on_a_phone_in_light_or_dark(rows):
                 assert is_white == (media == "print" or scheme == "light")
 
 
-def test_it_opens_with_a_sentence_for_each_defence_and_marks_flagged_rows(no_plots):
-    html = page.bundle(synthetic_table3()[:5], {})["report.html"].decode()
+def test_the_page_opens_with_a_sentence_for_each_defence_and_marks_flagged_rows(no_plots):
+    html = page.report_files(synthetic_table3(rows=5), {})[page.PAGE].decode()
     opening, _, accuracies = html.partition("<h2>Does it help?")
     assert len(re.findall(r"<li[^>]*><b>[\w-]+</b> [^<]* It keeps [\d.]+% under attack, against", opening)) == 4
     assert re.findall(r">([\w-]+) <abbr[^>]*>flagged", accuracies) == ["antiadv"]
@@ -90,11 +95,10 @@ def test_it_opens_with_a_sentence_for_each_defence_and_marks_flagged_rows(no_plo
 def test_the_pictures_are_of_images_that_were_won_or_lost(toy, no_plots):
     flags = "--models", f"{MODELS}:fragile", "--eps", 0.02, "--n", 200, "--attacks", "pgd", "--no-audit", "--no-timing"
     run(*toy, *flags, "--defenses", f"rfi@k=1,random-subspace,{PLUGINS}:Blinkers")
-    shown = re.findall(
-        r"<b>(Won|Lost)</b> by (\S+) on .*?Image (\d+) ", html := cli("report", "--format", "html").out, re.DOTALL
-    )
+    html = cli("report", "--format", "html").out
+    shown = re.findall(r"<b>(Won|Lost)</b> by (\S+) on .*?Image (\d+) ", html, re.DOTALL)
     assert len(shown) == html.count('alt="adversarial image"')
     assert {outcome for outcome, _, _ in shown} == {"Won", "Lost"}
     for outcome, defense, index in shown:
-        kept = [verdicts("pgd", name)[int(index)] for name in (defense, "none")]
-        assert kept == [outcome == "Won", outcome == "Lost"]
+        assert verdicts("pgd", defense)[int(index)] == (outcome == "Won")
+        assert verdicts("pgd", "none")[int(index)] == (outcome == "Lost")

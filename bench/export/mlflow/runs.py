@@ -1,0 +1,127 @@
+"""Finds and writes our runs in one MLflow experiment: one flat run for each result."""
+
+import time
+from typing import Any
+
+from bench.export.mlflow import charts, fields, looks
+from reports.result import Result
+from reports.rows import AUDIT
+
+MlflowRun = Any
+"""An `mlflow.entities.Run`. MLflow is imported only once it is needed, as that takes seconds."""
+RunIndex = dict[str, MlflowRun]
+"""Runs by each of their tags `key` and `row`."""
+
+_COLOUR_TAG = "mlflow.runColor"
+_NAME_TAG = "mlflow.runName"
+_GIVEN_LOOK_TAG = "given_look"
+"""Holds the colour and the name that we last gave a run, by which to notice that a user has changed either."""
+
+
+def find_all(client: Any, experiment_id: str, page_size: int = 500) -> RunIndex:
+    """Our runs in an MLflow experiment, deleted or not. It may hold any number of other people's runs too.
+
+    A run is indexed by both its `key` and its `row`, since it has only the latter until it is logged in full.
+    """
+    from mlflow.entities import ViewType
+
+    has_row_tag = "tags.`row` LIKE '%'"
+    runs = []
+    page_token = None
+    while True:
+        page = client.search_runs([experiment_id], has_row_tag, ViewType.ALL, page_size, page_token=page_token)
+        runs += page
+        page_token = page.token
+        if not page_token:
+            break
+    # The deleted ones come first, so that an active run with the same tag takes their place.
+    runs.sort(key=lambda run: not is_deleted(run))
+    return {run.data.tags[tag]: run for run in runs for tag in ("row", "key") if tag in run.data.tags}
+
+
+def run_of(result: Result, index: RunIndex) -> MlflowRun | None:
+    """The MLflow run that stands for a result, if there is one yet."""
+    return index.get(fields.run_key(result)) or index.get(result.id)
+
+
+def is_deleted(run: MlflowRun | None) -> bool:
+    """Whether there is such an MLflow run, and a user has deleted it."""
+    return run is not None and run.info.lifecycle_stage == "deleted"
+
+
+def is_finished(result: Result) -> bool:
+    """Whether a result has all its images and named attacks, or has failed in them. Its audit may still go on."""
+    return set(result.pending) <= {AUDIT} and not result.setup.planned_n
+
+
+def log(client: Any, run: MlflowRun, result: Result, command_id: str) -> None:
+    """Brings an MLflow run's parameters, metrics, tags and status up to date with its result.
+
+    `command_id` is that of the command which the result comes from, and becomes the tag `experiment`.
+    """
+    from mlflow.entities import Param, RunTag
+
+    run_id = run.info.run_id
+    params = {fields.safe_name(name): str(value)[:500] for name, value in fields.params(result).items()}
+    tags = {fields.safe_name(name): value for name, value in fields.tags(result).items()}
+    tags["experiment"] = command_id
+    for tag in run.data.tags.keys() - tags.keys():
+        # A result that fails keeps the metrics that it had so far, and so the tag that says so.
+        if tag.startswith(("flag.", "failed.", "audit")) or (tag == "so_far" and not result.failed):
+            client.delete_tag(run_id, tag)
+    client.log_batch(
+        run_id,
+        _changed_metrics(run, result),
+        # Sending a changed parameter would drop the whole batch.
+        [Param(name, value) for name, value in params.items() if name not in run.data.params],
+        [RunTag(name, value) for name, value in tags.items()],
+        synchronous=True,  # even with MLFLOW_ENABLE_ASYNC_LOGGING, so that a failure is seen
+    )
+    if is_finished(result):
+        end_time = run.info.start_time + int(1000 * result.cost.seconds_in_all)  # which makes the run's Duration
+        client.set_terminated(run_id, "FAILED" if result.failed else "FINISHED", end_time)
+    else:
+        client.update_run(run_id, "RUNNING")
+
+
+def _changed_metrics(run: MlflowRun, result: Result) -> list[Any]:
+    """The `Metric`s of a result that its MLflow run lacks, or holds with another value."""
+    from mlflow.entities import Metric
+
+    now = int(1000 * time.time())
+    logged = run.data.metrics
+    metrics = {fields.safe_name(name): value for name, value in fields.metrics(result).items()}
+    changed = {name: value for name, value in metrics.items() if logged.get(name) != value}
+    points = [Metric(name, value, now, 0) for name, value in changed.items()]
+    # A curve waits until the audit has ended, as MLflow would draw every version of a step.
+    if not result.pending and not result.setup.planned_n:
+        for name, values in fields.series(result).items():
+            if name not in logged or "figures/curve_area" in changed:
+                points += [Metric(name, value, now, step) for step, value in enumerate(values)]
+    return points
+
+
+def arrange(client: Any, experiment_id: str, max_name: int = 250) -> None:
+    """Sets the names and colours of all our runs in an MLflow experiment, and the prepared view of its charts.
+
+    Names are cut to `max_name` characters.
+    """
+    active = {run.info.run_id: run for run in find_all(client, experiment_id).values() if not is_deleted(run)}
+    runs = sorted(active.values(), key=lambda run: (run.info.start_time, run.info.run_id))
+    chosen = looks.choose([run.data.tags | run.data.params for run in runs])
+    for run, look in zip(runs, chosen, strict=True):
+        _set_look(client, run, look._replace(name=look.name[:max_name]))
+    client.set_experiment_tag(experiment_id, charts.VIEW_TAG, charts.view(len(runs)))
+
+
+def _set_look(client: Any, run: MlflowRun, look: looks.Look) -> None:
+    """Gives an MLflow run a name and a colour. Either stays as it is if a user has changed it since we last set it."""
+    given_colour, _, given_name = run.data.tags.get(_GIVEN_LOOK_TAG, "").partition(" ")
+    if (given_colour, given_name) == (look.colour, look.name):
+        return
+    run_id = run.info.run_id
+    if given_colour in ("", run.data.tags.get(_COLOUR_TAG)):
+        client.set_tag(run_id, _COLOUR_TAG, look.colour, synchronous=True)
+    if given_name in ("", run.info.run_name):
+        client.set_tag(run_id, _NAME_TAG, look.name, synchronous=True)
+    client.set_tag(run_id, _GIVEN_LOOK_TAG, f"{look.colour} {look.name}", synchronous=True)

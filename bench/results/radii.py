@@ -1,0 +1,32 @@
+"""The smallest eps at which each image is known to be broken, which curves and certificates both need."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.results.stored import StoredModel
+from bench.store.cell_folder import RADIUS
+from bench.store.plan import CLEAN, RowPlan
+
+
+def smallest_radii(stored: StoredModel, planned: RowPlan) -> NDArray[np.float64]:
+    """For each image, the length of the shortest example that any attack has found on a row's classifier, in its norm.
+
+    It is 0 for an image that is wrong when clean, and infinite for one that no attack has broken.
+    """
+    start, stop = stored.span
+    sweep = stored.sweep(planned)
+    radii = np.full(stop - start, np.inf)
+    for key in {cell.key for row, _ in sweep for cell in row.attack_cells()}:
+        folder = stored.store.cell(key)
+        for block_start, block_stop in folder.covering(start, stop):
+            first = max(block_start, start)
+            end = min(block_stop, stop)
+            if block := folder.read_if_whole(first, end):
+                images = slice(first - start, end - start)
+                radii[images] = np.fmin(radii[images], block.values.get(RADIUS, np.nan))
+    # A block may hold no lengths. Its examples then count at their row's eps.
+    for _, result in sweep:
+        for column, correct in result.correct.items():
+            radius = 0 if column == CLEAN else result.setup.radius
+            radii[~correct] = np.minimum(radii[~correct], radius)
+    return radii

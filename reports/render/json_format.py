@@ -1,0 +1,223 @@
+"""The `json` format. Programs rely on its keys, so later versions may add one, and never change one.
+
+`to_json` lists every key with its meaning. A part that is made by `asdict` has the fields of the dataclass that is
+named beside it, which are typed and explained there. A key that doesn't apply is null. Counts are in images.
+"""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from reports.analysis import audit_verdict, counting, pooling
+from reports.comparison import Change, PairedTest
+from reports.further import Curve
+from reports.key import RowKey
+from reports.result import AuditTests, Result
+
+JsonObject = dict[str, Any]
+
+
+def to_json_text(results: list[Result]) -> str:
+    """A JSON array with an object for each row and seed of the table."""
+    # A plugin may fit a NaN, which JSON lacks. Reading the text back turns each into null.
+    objects = json.loads(json.dumps(to_json_list(results)), parse_constant=lambda _: None)
+    return json.dumps(objects, indent=1) + "\n"
+
+
+def to_json_list(results: list[Result]) -> list[JsonObject]:
+    """The JSON object of each result that tables show, in the tables' order."""
+    return [to_json(result) for result in pooling.in_table_order(results)]
+
+
+def to_json(result: Result) -> JsonObject:
+    """An analysed result as a JSON object. A "column" is `clean`, an attack, or `worst` for the worst case."""
+    setup = result.setup
+    accuracy = result.accuracy
+    cost = result.cost
+    comparison = result.comparison
+    further = result.further
+    test = comparison.test
+    classes = counting.by_class(result)
+    worst_class = counting.worst_class(classes)
+    return {
+        # The names that the command used.
+        "dataset": setup.dataset,
+        "model": setup.model,
+        "defense": setup.defense,
+        # The defence's parameters, and the scalars of its fit.
+        "params": setup.params,
+        "fitted": setup.fitted,
+        # The threat model, with eps as the text that was typed, and the number of test images.
+        "norm": setup.norm,
+        "eps": setup.eps,
+        "n": setup.n,
+        # By column: the correct images, the `forward` and `backward` passes, and the seconds (also those of the `fit`).
+        "correct": accuracy.counts,
+        "passes": cost.passes,
+        "seconds": cost.seconds,
+        # The batched time per image, and its ratio to the undefended model's.
+        "latency_ms": cost.latency_ms,
+        "overhead": cost.overhead,
+        # The names of the warnings, and the number of clean images whose top logits are equal.
+        "flags": result.flags,
+        "ties": accuracy.ties,
+        # The verdict over all seeds, and this seed's change from the baseline.
+        "verdict": comparison.verdict,
+        "comparison": _comparison(test, setup.seed) if test else None,
+        # By column, the 95% Wilson interval as two shares.
+        "intervals": counting.intervals(result),
+        # By attack and then by stage, the images that are still correct.
+        "stages": counting.by_stage(result),
+        # By column, the RFI paper's percentage.
+        "published": accuracy.published,
+        # A `result.Timing`, and the `forward` and `backward` passes of one prediction.
+        "timing": asdict(cost.timing) if cost.timing else None,
+        "passes_per_prediction": cost.passes_per_prediction,
+        # By column the cause of each failure, and the columns that are unfinished.
+        "failed": result.failed,
+        "pending": result.pending,
+        # eps as a number, the seed, the arithmetic that the attacks searched in, and each library's version.
+        "radius": setup.radius,
+        "seed": setup.seed,
+        "precision": setup.precision,
+        "versions": setup.versions,
+        # A hash of the names and cells. It is MLflow's tag `row`.
+        "id": result.id,
+        "audit": _audit(result),
+        # For a random defence: a `counting.DrawCounts` for `clean` and for `worst`.
+        "draws": {column: asdict(counts) for column, counts in counting.by_draw(result).items()} or None,
+        # The user's labels, or else the names above.
+        "label": result.names.defense,
+        "model_label": result.names.model,
+        # "test" or "val", and the defence that the verdict compares with.
+        "split": setup.split,
+        "baseline": comparison.baseline,
+        # With several seeds, the change over all of them.
+        "joint": {"seeds": list(test.by_seed), **_change(test.overall)} if test and len(test.by_seed) > 1 else None,
+        # How many tests the p-values of its group are corrected for.
+        "comparisons": comparison.test_count,
+        # What tells its group from another that has the same model, eps and n.
+        "setting": result.names.setting,
+        # How many training images the defence was fitted on, where that was limited.
+        "train_n": setup.train_n,
+        "key": _key(result.key),
+        # By attack, how many examples it made, if they all lay outside the threat model.
+        "invalid": accuracy.invalid,
+        # The run's whole n, where `n` is only the images that are finished so far.
+        "planned_n": setup.planned_n,
+        # For a detector: the clean images that it refused, and its test against a threshold on confidence.
+        "refused": accuracy.refused,
+        "control": _control(result),
+        # `--tries` and `--poison`, and for the latter a `further.Poisoning`.
+        "tries": setup.tries,
+        "poison": setup.poison,
+        "poisoned": asdict(further.poisoning) if further.poisoning else None,
+        # By name, each further column.
+        "figures": {name: _figure(result, name) for name in further.figures},
+        # The named attacks, as a heading gives them.
+        "attacks": setup.attacks,
+        # By attack, how many of its examples lay outside the threat model.
+        "ignored": accuracy.ignored,
+        # The images that are proven correct at this eps, and the confidence of each proof.
+        "certified": None if further.certified is None else int(further.certified.sum()),
+        "certified_confidence": further.certified_confidence,
+        "curve": _curve(further.curve) if further.curve else None,
+        # The correct images by corruption, and then by severity.
+        "corrupted": further.corrupted,
+        # A `counting.ClassCounts` for each class, and that of the class with the lowest accuracy.
+        "per_class": [asdict(counts) for counts in classes],
+        "worst_class": asdict(worst_class) if worst_class else None,
+        # The seconds of the fit, the attacks and the audit. A stage that two attacks share counts once.
+        "seconds_in_all": cost.seconds_in_all,
+        # What tells it from another row of its group that has the same `defense`.
+        "variant": result.names.variant,
+    }
+
+
+def _change(change: Change) -> JsonObject:
+    """A change in worst-case accuracy as JSON: a share of the images, its 95% interval, and the images behind it."""
+    return {"change": change.share, "interval": change.interval, "won": change.won, "lost": change.lost}
+
+
+def _comparison(test: PairedTest, seed: int) -> JsonObject:
+    """JSON's `comparison`: one seed's own change, with the p-values of the test over all seeds."""
+    return {**_change(test.by_seed[seed]), "p": test.p, "p_adjusted": test.p_adjusted}
+
+
+def _control(result: Result) -> JsonObject | None:
+    """JSON's `control`: a detector's test against the `confidence` row that refuses as many clean images."""
+    control = result.comparison.control
+    if control is None:
+        return None
+    return {
+        "defense": control.defense,
+        "verdict": control.test.verdict,
+        "comparison": _comparison(control.test, result.setup.seed),
+    }
+
+
+def _audit(result: Result) -> JsonObject | None:
+    """JSON's `audit`: what became of a defence's gain over the baseline, in images. None where there is no account."""
+    account = result.comparison.account
+    test = result.comparison.test
+    if account is None or test is None:
+        return None
+    return {
+        # The gain under the named attacks alone.
+        "claimed": account.claimed,
+        # The images that further attacks broke: by each attack's title, and in the baseline.
+        "taken": account.broken_by,
+        "taken_from_baseline": account.broken_in_baseline,
+        # The gain in the worst case, and the images that the audit attacked.
+        "remaining": account.remaining,
+        "audited": account.audited,
+        "checks": _audit_tests(result.audit.tests) if result.audit.tests else None,
+        # By each adaptive attack's title: any error that it raised, and whether it "ran", "didn't apply" or "failed".
+        "errors": result.audit.errors,
+        "pieces": audit_verdict.status_of_attacks(result.audit),
+        # Why the gain is unverified, and the whole account in a sentence.
+        "reason": test.doubt,
+        "text": account.text,
+    }
+
+
+def _audit_tests(tests: AuditTests) -> JsonObject:
+    """JSON's `audit.checks`: the tests of the best gradient attack. It is empty where none goes through the defence."""
+    if tests.attack is None:
+        return {}
+    # The attack's title, and by each test's name a `result.AuditTestOutcome`.
+    checks: JsonObject = {
+        "attack": tests.attack,
+        "tests": {name: asdict(outcome) for name, outcome in tests.outcomes.items()},
+    }
+    if tests.ran_to_convergence:
+        checks["goes_on"] = True  # the longer runs were repeated until they broke nothing
+    return checks
+
+
+def _key(key: RowKey) -> JsonObject:
+    """JSON's `key`: the fields of a `RowKey`, in which `defended_model` is called `recipe`."""
+    return {"recipe" if name == "defended_model" else name: value for name, value in key._asdict().items()}
+
+
+def _figure(result: Result, name: str) -> JsonObject:
+    """One of JSON's `figures`: a further column's title, format and value, with any texts and test that it has."""
+    figure = result.further.figures[name]
+    entry: JsonObject = {"title": figure.title, "format": figure.format, "value": figure.value}
+    texts = {"suffix": figure.suffix, "note": figure.note, "remark": figure.remark}
+    entry |= {key: text for key, text in texts.items() if text}
+    if test := result.comparison.figure_tests.get(name):
+        entry["comparison"] = asdict(test)  # a `comparison.FigureTest`
+    return entry
+
+
+def _curve(curve: Curve) -> JsonObject:
+    """JSON's `curve`: the fields of a `further.Curve`, but for each image's radius, which is the format `radii`."""
+    return {
+        "median": curve.median,
+        "area": curve.area,
+        "up_to": curve.up_to,
+        "eps": curve.eps,
+        "correct": curve.correct,
+        "audited": curve.audited,
+    }

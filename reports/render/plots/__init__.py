@@ -1,0 +1,106 @@
+"""The report's plots. Each is a grid with a panel for each model, and is left out where there is nothing to draw."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+
+from reports.analysis import curves, pooling, published
+from reports.analysis.pooling import PooledResult
+from reports.render import tables
+from reports.render.columns import TITLES
+from reports.render.plots import fonts, grid, rfi
+from reports.render.plots.painter import Painter
+from reports.result import Result
+
+CAPTIONS = {
+    "tradeoff": "Worst-case accuracy, with its 95% interval, against overhead",
+    "stages": "Accuracy after each attack stage, counting all stages before it",
+    "published": "Measured against published accuracy: points on the diagonal agree",
+    "eps-sweep": "Worst-case accuracy against eps",
+    "curve": "Accuracy against eps, with its 95% band. A ring marks each eps at which the audit ran",
+    "k-sweep": "RFI's clean and worst-case accuracy against K; dashed lines are the undefended model's",
+    "spectrum": "The spectrum of the training features, with the directions that RFI keeps",
+}
+"""By the name of each plot."""
+_STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+
+
+def draw_all(results: list[Result]) -> list[grid.Plot]:
+    """Draws every plot for which these analysed results have something to show."""
+    rows = pooling.table_rows(results)
+    attacked = [row for row in rows if row.percents("worst")]
+    titles = _PanelTitles(attacked)
+    painter = Painter(rows)
+
+    by_threat = pooling.grouped(attacked, titles.for_one_eps)
+    k_sweeps = {title: group for title, group in by_threat.items() if len(rfi.rows_by_k(group)) > 1}
+    by_norm = pooling.grouped(attacked, titles.for_a_sweep)
+    eps_sweeps = {title: group for title, group in by_norm.items() if len({row.first.setup.eps for row in group}) > 1}
+    curves_by_norm: dict[str, list[curves.RowCurve]] = {}
+    for row, curve in curves.of_rows(rows):
+        curves_by_norm.setdefault(titles.for_a_sweep(row), []).append((row, curve))
+
+    plots: list[tuple[str, Mapping[str, Any], Callable[[Axes, Any], None]]] = [
+        ("tradeoff", by_threat, painter.tradeoff),
+        ("stages", by_threat, painter.stages),
+        ("published", _published_panels(rows), painter.published),
+        ("eps-sweep", eps_sweeps, painter.eps_sweep),
+        ("curve", curves_by_norm, painter.curves),
+        ("k-sweep", k_sweeps, rfi.paint_k_sweep),
+        ("spectrum", _spectrum_panels(results), rfi.paint_spectrum),
+    ]
+    users_text = "".join(row.name + row.first.names.model + row.first.setup.dataset for row in rows)
+    with matplotlib.rc_context(_STYLE), fonts.covering(users_text):
+        return [grid.draw(name, CAPTIONS[name], panels, paint) for name, panels, paint in plots if panels]
+
+
+class _PanelTitles:
+    """Gives each row the title of its panel. Rows with equal titles share a panel.
+
+    Args:
+        attacked: All the rows that have a worst case. A title names n or the attacks only if these differ in them.
+    """
+
+    def __init__(self, attacked: list[PooledResult]) -> None:
+        sizes = {(row.first.setup.dataset, row.first.setup.n) for row in attacked}
+        datasets = {dataset for dataset, _ in sizes}
+        self._names_n = len(sizes) > len(datasets)
+        self._names_attacks = len({row.first.key.attacks for row in attacked}) > 1
+
+    def for_one_eps(self, row: PooledResult) -> str:
+        """The title of the panel that compares a row with the other defences of its model, at its eps."""
+        return self._title(row.first, f"{row.first.setup.norm} {row.first.setup.eps}")
+
+    def for_a_sweep(self, row: PooledResult) -> str:
+        """The title of a row's panel in a plot against eps. Only points that faced the same attacks are joined."""
+        title = self._title(row.first, row.first.setup.norm)
+        if self._names_attacks:
+            title += f"\nunder {row.first.setup.attacks} ({row.first.key.attacks[:4]})"
+        return title
+
+    def _title(self, result: Result, threat: str) -> str:
+        """A panel's title on up to three lines: the model, then the dataset and `threat`, then any qualifiers."""
+        qualifiers = f", n = {result.setup.n:,}" if self._names_n else ""
+        qualifiers += tables.qualifiers_of(result)
+        lines = [result.names.model, f"{result.setup.dataset}, {threat}"]
+        if qualifiers:
+            lines.append(qualifiers.removeprefix(", "))
+        return "\n".join(lines)
+
+
+def _published_panels(rows: list[PooledResult]) -> dict[str, tuple[str, list[PooledResult]]]:
+    """By title, a panel for each of the paper's columns: its name, and the rows with both figures for it."""
+    panels = {}
+    for column in published.COLUMNS:
+        if comparable := [row for row in rows if row.first.accuracy.published and row.percents(column)]:
+            panels[TITLES[column]] = (column, comparable)
+    return panels
+
+
+def _spectrum_panels(results: list[Result]) -> dict[str, list[Result]]:
+    """By title, a panel for each model for which RFI was fitted: the results that hold a spectrum."""
+    by_id = {result.id: result for result in results}
+    with_spectrum = [result for result in by_id.values() if result.further.spectrum]
+    return pooling.grouped(with_spectrum, lambda result: f"{result.names.model}\n{result.setup.dataset}")

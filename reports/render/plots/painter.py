@@ -1,0 +1,146 @@
+"""Draws the panels that compare defences, with one colour and marker for each defence throughout a report."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import StrMethodFormatter
+
+from reports.analysis import pooling
+from reports.analysis.curves import RowCurve
+from reports.analysis.pooling import PooledResult
+from reports.render.colours import colour
+from reports.render.plots.grid import LABEL_GUARD, fit_labels
+from reports.result import Result
+from reports.rows import AUDIT, STORED, Mask
+
+_MARKERS = "os^Dv<>PX*"
+
+
+class Painter:
+    """Has a method for each kind of panel, which draws some of a report's rows on the given axes.
+
+    Args:
+        rows: All the rows of the report. Their order decides the colours.
+    """
+
+    def __init__(self, rows: list[PooledResult]) -> None:
+        names = dict.fromkeys(row.name for row in rows)
+        self._index_of_name = {name: index for index, name in enumerate(names)}
+        self._radius_of_eps = {row.first.setup.eps: row.first.setup.radius for row in rows}
+
+    def tradeoff(self, axes: Axes, rows: list[PooledResult], max_named_points: int = 8) -> None:
+        """Draws each timed row's worst-case accuracy, with its 95% interval, against its overhead on a log scale.
+
+        If there are at most `max_named_points`, each has its name beside it.
+        """
+        timed = []
+        for row in rows:
+            if overhead := row.mean(lambda result: result.cost.overhead):
+                timed.append((row, overhead))
+        for row, overhead in timed:
+            worst = _worst_case(row)
+            low, high = row.interval("worst")
+            errors = [[max(0, worst - low)], [max(0, high - worst)]]
+            axes.errorbar(overhead, worst, errors, capsize=2, linewidth=0.8, linestyle="", **self._style(row))
+        if 0 < len(timed) <= max_named_points:
+            self._name_points(axes, timed)
+        overheads = [1, *(overhead for _, overhead in timed)]
+        axes.set_xscale("log", base=2 if max(overheads) < 100 else 10)
+        axes.set_xlim(0.8 * min(overheads), 1.3 * max(2, *overheads))
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
+        axes.set(xlabel="Overhead", ylabel="Worst-case accuracy (%)")
+
+    def _name_points(self, axes: Axes, timed: list[tuple[PooledResult, float]]) -> None:
+        """Writes each row's name beside its point in the trade-off panel. `timed` has the rows with their overheads.
+
+        The names are placed from the top down, and each moves below any earlier one that it would overlap.
+        """
+        bottom, top = axes.get_ylim()
+        line_height = (top - bottom) / 20
+        points = [(_worst_case(row), overhead, row) for row, overhead in timed]
+        placed: list[tuple[float, float]] = []
+        for worst, overhead, row in sorted(points, key=lambda point: point[0], reverse=True):
+            below_neighbours = [y - line_height for x, y in placed if 0.4 < x / overhead < 2.5]
+            position = (overhead, min([worst, *below_neighbours]))
+            placed.append(position)
+            (name,) = fit_labels([row.name])
+            style = {"fontsize": 7, "va": "center", "color": self._style(row)["color"]}
+            axes.annotate(name, position, (7, 0), textcoords="offset points", **style)
+
+    def stages(self, axes: Axes, rows: list[PooledResult]) -> None:
+        """Draws each row's accuracy after each attack stage, counting the images that any earlier stage broke."""
+        masks_of_rows = [[_correct_by_stage(result) for result in row.seeds] for row in rows]
+        all_masks = [masks for seeds in masks_of_rows for masks in seeds]
+        stages = list(dict.fromkeys(stage for masks in all_masks for stage in masks))
+        stages.sort(key=lambda stage: stage in (STORED, AUDIT))
+        for row, seeds in zip(rows, masks_of_rows, strict=True):
+            own_stages = [stage for stage in stages if any(stage in masks for masks in seeds)]
+            shares = []
+            for masks in seeds:
+                # A stage that this seed lacks has broken nothing.
+                correct = [masks.get(stage, masks["clean"]) for stage in own_stages]
+                shares.append(np.logical_and.accumulate(correct).mean(1))
+            positions = [stages.index(stage) for stage in own_stages]
+            axes.plot(positions, 100 * np.mean(shares, 0), markersize=4, linewidth=1, **self._style(row))
+        axes.set_xticks(range(len(stages)), stages, rotation=40, ha="right")
+        axes.set_ylabel("Accuracy (%)")
+
+    def published(self, axes: Axes, column_and_rows: tuple[str, list[PooledResult]]) -> None:
+        """Draws each row's measured accuracy in one column against its published one, and the diagonal."""
+        column, rows = column_and_rows
+        published = [(row.first.accuracy.published or {})[column] for row in rows]
+        for percent, row in zip(published, rows, strict=True):
+            axes.plot(percent, row.percent(column) or 0, linestyle="", markersize=4, **self._style(row))
+        axes.axline((published[0], published[0]), slope=1, color="grey", linewidth=0.6)
+        axes.set(xlabel="Published (%)", ylabel="Measured (%)")
+
+    def eps_sweep(self, axes: Axes, rows: list[PooledResult], max_ticks: int = 12) -> None:
+        """Draws each defence's worst-case accuracy against eps. Up to `max_ticks` values are labelled as typed."""
+        ascending = sorted(rows, key=lambda row: row.first.setup.radius)
+        for sweep in pooling.grouped(ascending, lambda row: row.name).values():
+            radii = [row.first.setup.radius for row in sweep]
+            axes.plot(radii, [_worst_case(row) for row in sweep], markersize=4, **self._style(sweep[0]))
+        ticks = {row.first.setup.radius: row.first.setup.eps for row in rows}
+        if len(ticks) <= max_ticks:
+            axes.set_xticks(list(ticks), list(ticks.values()), rotation=40, ha="right")
+        axes.set(xlabel="eps", ylabel="Worst-case accuracy (%)")
+
+    def curves(self, axes: Axes, row_curves: list[RowCurve]) -> None:
+        """Draws each row's curve of accuracy against eps with its 95% band, and a ring at each eps that was audited."""
+        for row, curve in row_curves:
+            style: dict[str, Any] = self._style(row) | {"marker": ""}
+            axes.fill_between(curve.eps, curve.low, curve.high, color=style["color"], alpha=0.12, linewidth=0)
+            axes.plot(curve.eps, curve.percents, linewidth=1.2, **style)
+            audited = [self._radius_of_eps[eps] for eps in curve.audited if eps in self._radius_of_eps]
+            percents = np.interp(audited, curve.eps, curve.percents)
+            axes.plot(audited, percents, "o", color=style["color"], fillstyle="none")
+        if any(curve.audited for _, curve in row_curves):
+            axes.plot([], [], "o", color="grey", fillstyle="none", label="audited here")  # only for the legend
+        axes.set(xlabel="eps", ylabel="Accuracy (%)", ylim=(0, None))
+
+    def _style(self, row: PooledResult) -> dict[str, Any]:
+        """Matplotlib's keywords for a row's colour, marker and legend label, which are the same in every panel."""
+        index = self._index_of_name[row.name]
+        return {"color": colour(index), "marker": _MARKERS[index % len(_MARKERS)], "label": LABEL_GUARD + row.name}
+
+
+def _worst_case(row: PooledResult) -> float:
+    """The mean worst-case accuracy in percent, of a row that is known to have one."""
+    return row.percent("worst") or 0
+
+
+def _correct_by_stage(result: Result) -> dict[str, Mask]:
+    """By the name of each stage of a result's attacks, the images that are still correct after that stage.
+
+    Stages of one name in several attacks count together. Other runs' attacks and the audit count as two more stages.
+    """
+    correct = result.correct
+    masks: dict[str, Mask] = {}
+    for attack, stages in result.accuracy.stages.items():
+        last_stage = list(stages)[-1]
+        for stage, stage_mask in stages.items():
+            # The attack's own column also counts the examples that it found at a smaller eps.
+            mask = correct[attack] if stage == last_stage else stage_mask
+            masks[stage] = masks[stage] & mask if stage in masks else mask
+    return masks | {name: correct[name] for name in (STORED, AUDIT) if name in correct}

@@ -1,0 +1,61 @@
+"""The panels that only RFI has: its accuracy against K, and the spectrum of the features that it projects."""
+
+import math
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import NullFormatter, StrMethodFormatter
+
+from reports.analysis.pooling import PooledResult
+from reports.render.colours import PALETTE
+from reports.render.columns import TITLES
+from reports.result import Result
+from reports.rows import BASELINE
+
+
+def rows_by_k(rows: list[PooledResult]) -> dict[int, PooledResult]:
+    """The rows of plain RFI among `rows`, by K, the number of feature directions that it keeps, in ascending order."""
+    by_k = {}
+    for row in rows:
+        setup = row.first.setup
+        k = setup.params.get("k")
+        if setup.defense.partition("@")[0] == "rfi" and isinstance(k, int):
+            by_k[k] = row
+    return {k: by_k[k] for k in sorted(by_k)}
+
+
+def paint_k_sweep(axes: Axes, rows: list[PooledResult]) -> None:
+    """Draws RFI's clean and worst-case accuracy against K, with the undefended model's as dashed lines."""
+    sweep = rows_by_k(rows)
+    undefended = [row for row in rows if row.first.setup.defense == BASELINE]
+    for column, colour in (("clean", PALETTE[1]), ("worst", PALETTE[2])):
+        percents = [row.percent(column) or 0 for row in sweep.values()]
+        axes.plot(list(sweep), percents, "o-", color=colour, label=TITLES[column])
+        for row in undefended:
+            axes.axhline(row.percent(column) or 0, color=colour, linestyle="--", linewidth=0.8)
+    axes.set(xscale="log", xlabel="K", ylabel="Accuracy (%)")
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def paint_spectrum(axes: Axes, results: list[Result]) -> None:
+    """Draws the eigenvalues of one model's training features, and marks the directions that RFI keeps.
+
+    Of the model's `results` with a spectrum, it takes the one whose K is nearest the default, the number of classes.
+    """
+
+    def distance_from_default(result: Result) -> float:
+        k = result.setup.params.get("k")
+        return abs(k - result.setup.classes) if isinstance(k, int) else math.inf
+
+    result = min(results, key=distance_from_default)
+    assert result.further.spectrum is not None
+    eigenvalues, kept = result.further.spectrum
+    # Dead features leave eigenvalues that are only rounding, and that would stretch the log scale.
+    floor = max(eigenvalues.max(), 1e-30) * 1e-9
+    shown = np.maximum(eigenvalues, floor)
+    axes.plot(shown, color="grey", linewidth=1, label="eigenvalues")
+    axes.plot(np.flatnonzero(kept), shown[kept], ".", color=PALETTE[2], label=f"kept by {result.names.defense}")
+    axes.set(yscale="log", xlabel="Direction, ascending", ylabel="Eigenvalue")
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())

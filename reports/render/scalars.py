@@ -1,0 +1,117 @@
+"""Lists each single figure of a result once, with its names in a spreadsheet and in MLflow.
+
+Accuracies and changes are in percent.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from reports.analysis import counting
+from reports.result import Result
+
+
+class Scalar(NamedTuple):
+    """One number or word about a result. Where it lacks one of the two names, it is left out of that place."""
+
+    value: float | str | None
+    column: str = ""
+    """Its column in a spreadsheet."""
+    metric: str = ""
+    """Its metric in MLflow."""
+    is_detail: bool = False
+    """Whether a spreadsheet puts it after the main columns."""
+
+
+def of_result(result: Result) -> list[Scalar]:
+    """Every single figure of an analysed result, in the order of a spreadsheet's columns."""
+    return [*_accuracy(result), *_prediction_cost(result), *_further(result), *_comparison(result)]
+
+
+def _accuracy(result: Result) -> Iterator[Scalar]:
+    """The scalars of a result's clean and attack columns: the accuracies, their intervals, and what each one cost."""
+    n = result.setup.n
+    accuracy = result.accuracy
+    for name, count in accuracy.counts.items():
+        yield Scalar(100 * count / n, name, f"accuracy/{name}")
+    for name in result.failed:
+        yield Scalar("failed", name)
+    for name, count in accuracy.invalid.items():
+        yield Scalar("invalid", name)
+        yield Scalar(count, f"{name}_invalid", f"invalid/{name}", is_detail=True)
+    if "tied-logits" in result.flags:
+        yield Scalar(accuracy.ties, "ties", is_detail=True)
+    for name, (low, high) in counting.intervals(result).items():
+        yield Scalar(100 * low, f"{name}_low", is_detail=True)
+        yield Scalar(100 * high, f"{name}_high", is_detail=True)
+    for name, percent in (accuracy.published or {}).items():
+        yield Scalar(percent, f"published_{name}", f"published/{name}", is_detail=True)
+    for name, seconds in result.cost.seconds.items():
+        yield Scalar(seconds, f"{name}_seconds", f"seconds/{name}", is_detail=True)
+    for name, draws in counting.by_draw(result).items():
+        yield Scalar(100 * draws.mean / n, f"{name}_mean_draw", f"draws/{name} mean", is_detail=True)
+        yield Scalar(100 * draws.worst / n, f"{name}_worst_draw", f"draws/{name} worst", is_detail=True)
+    for name, passes in result.cost.passes.items():
+        yield Scalar(sum(passes.values()), metric=f"passes/{name}")
+
+
+def _prediction_cost(result: Result) -> Iterator[Scalar]:
+    """The scalars of what one prediction costs: time, memory, and passes through the network."""
+    cost = result.cost
+    yield Scalar(cost.latency_ms, "latency_ms", "cost/latency_ms")
+    yield Scalar(cost.overhead, "overhead", "cost/overhead")
+    if timing := cost.timing:
+        yield Scalar(timing.batched.iqr_ms, metric="cost/latency_iqr_ms")
+        yield Scalar(timing.peak_memory_mb, metric="cost/peak_memory_mb")
+        yield Scalar(timing.single.median_ms, metric="cost/batch1_median_ms")
+        yield Scalar(timing.single.iqr_ms, metric="cost/batch1_iqr_ms")
+        yield Scalar(timing.single.overhead, metric="cost/batch1_overhead")
+    for direction, count in (cost.passes_per_prediction or {}).items():
+        yield Scalar(count, metric=f"cost/{direction}_passes")
+
+
+def _further(result: Result) -> Iterator[Scalar]:
+    """The scalars of a result's poisoning, further columns, curve, certificates and corruptions, where it has those."""
+    further = result.further
+    if poisoning := further.poisoning:
+        for neighbours, count in (("clean", poisoning.clean), ("noise", poisoning.noise)):
+            metric = f"figures/untouched beside {neighbours}"
+            yield Scalar(100 * count / poisoning.n, f"untouched_beside_{neighbours}", metric, is_detail=True)
+    for name, figure in further.figures.items():
+        if figure.value is not None:
+            yield Scalar(figure.value, name, f"figures/{name}")
+        if test := result.comparison.figure_tests.get(name):
+            yield Scalar(test.verdict, f"{name}_verdict")
+            yield Scalar(100 * test.change, f"{name}_change", f"change/{name}", is_detail=True)
+    if further.curve:
+        yield Scalar(further.curve.area, "curve_area", "figures/curve_area", is_detail=True)
+    if further.certified_confidence:
+        yield Scalar(further.certified_confidence, "certified_confidence", is_detail=True)
+    for name, percent in counting.percent_by_corruption(result).items():
+        yield Scalar(percent, f"corrupted_{name}", f"corrupted/{name}", is_detail=True)
+
+
+def _comparison(result: Result) -> Iterator[Scalar]:
+    """The scalars of a result's verdict: the change from its baseline or control, the flags and the audit's account."""
+    comparison = result.comparison
+    seed = result.setup.seed
+    if control := comparison.control:
+        points = 100 * control.test.by_seed[seed].share
+        yield Scalar(control.test.verdict, "against_confidence", is_detail=True)
+        yield Scalar(points, "change_from_confidence", "change/from confidence", is_detail=True)
+    yield Scalar(comparison.verdict, "verdict")
+    if test := comparison.test:
+        change = test.by_seed[seed]
+        low, high = change.interval
+        yield Scalar(100 * change.share, "change", "change/points")
+        yield Scalar(100 * low, "change_low", "change/low")
+        yield Scalar(100 * high, "change_high", "change/high")
+        yield Scalar(change.won, "won", "change/won")
+        yield Scalar(change.lost, "lost", "change/lost")
+        yield Scalar(test.p_adjusted, "p_adjusted", "change/p_adjusted")
+    yield Scalar(" ".join(result.flags), "flags")
+    if account := comparison.account:
+        yield Scalar(account.text, "audit_account", is_detail=True)
+        yield Scalar(account.claimed, metric="audit/claimed")
+        yield Scalar(account.remaining, metric="audit/remaining")
+        for title, count in account.broken_by.items():
+            yield Scalar(count, metric=f"audit/fell to {title}")

@@ -1,0 +1,273 @@
+"""`Result`: all that is known of one defence on one model, at one eps and under one seed.
+
+`bench.results` reads Results from the store, and `reports.analysis.summary.analyse` then fills in their counts, flags
+and comparisons. Every table, plot, file format and MLflow run is made from such Results.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import JsonValue
+
+from reports.comparison import Comparison
+from reports.further import FurtherResults
+from reports.key import RowKey
+from reports.rows import AUDIT, STORED, TIMING, Approach, Mask
+
+
+@dataclass
+class Setup:
+    """What was run, as the command named it."""
+
+    dataset: str
+    model: str
+    defense: str
+    norm: str
+    eps: str
+    """As the user typed it, such as "8/255"."""
+    radius: float
+    """eps as a number."""
+    n: int
+    """How many test images the result stands for."""
+    classes: int
+    attacks: str = ""
+    """The named attacks in words, such as "fast+transfer and curve"."""
+    planned_n: int | None = None
+    """How many images the run will have, where `n` is only those that are finished so far."""
+    seed: int = 0
+    split: str = "test"
+    tries: int | None = None
+    """How often the attacker may send each image (`--tries`)."""
+    poison: int | None = None
+    """How many images of each batch the attacker chooses (`--poison`)."""
+
+    params: dict[str, JsonValue] = field(default_factory=dict)
+    """The defence's parameters."""
+    fitted: dict[str, JsonValue] = field(default_factory=dict)
+    """The scalars that its fit returned."""
+    train_n: int | None = None
+    """How many training images it was fitted on, where that was limited."""
+
+    precision: str = "float32"
+    """The arithmetic that the attacks searched in."""
+    standard_precision: bool = False
+    """Whether `precision` is what the unmodified AutoAttack library uses on that device."""
+    from_zoo: bool = False
+    """Whether the model is RobustBench's own, so that published figures apply."""
+    versions: dict[str, str] = field(default_factory=dict)
+    """The version of each library."""
+
+
+@dataclass
+class Names:
+    """What tables call a result and its parts."""
+
+    defense: str
+    model: str
+    """The labels that the user gave, or else the names in the `Setup`."""
+    classes: dict[int, str] = field(default_factory=dict)
+    conditions: dict[str, str] = field(default_factory=dict)
+    """A short text for each thing besides eps and n that compared results must share, such as the data's hash."""
+
+    # `summary.analyse` fills in the rest.
+    setting: str = ""
+    """Those `conditions` that tell this result's group from another with the same model, eps and n."""
+    variant: str = ""
+    """What tells this result from another in its group whose defence has the same name."""
+
+
+@dataclass
+class Accuracy:
+    """What the defended model predicted for each image. A column is "clean", or the name of an attack."""
+
+    labels: NDArray[np.int64] | None = None
+    """The true classes. None until some column is finished."""
+    predictions: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    """By column, for each one that is finished on all n images."""
+    votes: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    """By column, for a random defence: how many of each image's `DRAWS` were correct."""
+    stages: dict[str, dict[str, Mask]] = field(default_factory=dict)
+    """By column and then by stage, the images that are still correct after that stage."""
+    approaches: dict[str, dict[str, Approach | None]] = field(default_factory=dict)
+    """By column and then by stage, what that stage declared that it relies on."""
+    ignored: dict[str, int] = field(default_factory=dict)
+    """By attack, how many of its examples lay outside the threat model."""
+    invalid: dict[str, int] = field(default_factory=dict)
+    """The part of `ignored` whose attacks had no other examples, and so have no `predictions`."""
+    ties: int | None = None
+    """On how many clean images the largest logits are equal. None where that wasn't recorded."""
+    refused: int | None = None
+    """How many clean images a detector refused. None for a defence that can't refuse."""
+
+    # `summary.analyse` fills in the rest.
+    counts: dict[str, int] = field(default_factory=dict)
+    """How many images are correct in each column, and in the "worst" case."""
+    published: dict[str, float] | None = None
+    """By column, the RFI paper's percentages, where its Table 3 has this very row."""
+
+
+@dataclass(frozen=True)
+class BatchTiming:
+    """The wall-clock time of a prediction at one batch size. The fields are JSON's keys."""
+
+    batch: int
+    median_ms: float
+    """Per image."""
+    iqr_ms: float
+    overhead: float
+    """The time as a multiple of the undefended model's."""
+    repeats: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The time and memory that a prediction takes. The fields are JSON's keys."""
+
+    single: BatchTiming
+    batched: BatchTiming
+    peak_memory_mb: float
+    hardware: str
+    noisy: bool = False
+    """Whether other work on the machine disturbed every attempt to time it."""
+
+
+@dataclass
+class Cost:
+    """What a prediction costs with the defence, and what evaluating the defence cost."""
+
+    timing: Timing | None = None
+    passes_per_prediction: dict[str, float] | None = None
+    """The "forward" and "backward" passes through the network."""
+    passes: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By column, the "forward" and "backward" passes that it took."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """For the "fit", and by column."""
+    seconds_in_all: float = 0
+    """For the fit, the attacks and the audit. A stage that two attacks share counts once."""
+
+    @property
+    def latency_ms(self) -> float | None:
+        """The median time per image in a full batch. None if the defence wasn't timed."""
+        return self.timing.batched.median_ms if self.timing else None
+
+    @property
+    def overhead(self) -> float | None:
+        """The batched time as a multiple of the undefended model's. None if the defence wasn't timed."""
+        return self.timing.batched.overhead if self.timing else None
+
+
+@dataclass(frozen=True)
+class AuditTestOutcome:
+    """How one test of an adaptive attack ended. The fields are JSON's keys."""
+
+    passed: bool | None
+    """None where the test can't be built for this defence."""
+    result: str
+    """What was measured, in words."""
+
+
+@dataclass
+class AuditTests:
+    """The audit's tests of whether its best gradient attack works on this defence."""
+
+    attack: str | None = None
+    """The title of the attack that came furthest. None where no gradient attack reaches through the defence."""
+    outcomes: dict[str, AuditTestOutcome] = field(default_factory=dict)
+    """By the test's name."""
+    ran_to_convergence: bool = False
+    """Whether the longer runs were repeated until they broke nothing. Some stored audits made a single one."""
+
+
+@dataclass
+class Audit:
+    """What the audit's adaptive attacks have done to a defence."""
+
+    enabled: bool
+    attacked: Mask
+    """The images that have faced every adaptive attack."""
+    broken_by: dict[str, Mask] = field(default_factory=dict)
+    """By each adaptive attack's title, the images that it was the first to break."""
+    errors: dict[str, str] = field(default_factory=dict)
+    """By title, the error of each adaptive attack that raised one, as it attacked or as it was tested."""
+    inapplicable: set[str] = field(default_factory=set)
+    """The titles of the adaptive attacks that found nothing to work with in this defence."""
+    tests: AuditTests | None = None
+    """None until they have run."""
+    tested: int = 0
+    """How many images the `tests` had."""
+    broken_when_tested: int = 0
+    """How many of the tested images the tests' longer runs broke."""
+    attacked_longer: Mask | None = None
+    """The images that have faced the longer runs. None while those have broken none, and so needn't go on."""
+
+
+@dataclass
+class Result:
+    """One defence on one model, at one eps and under one seed."""
+
+    id: str
+    """A hash of the names and of the very cells that the result shows."""
+    key: RowKey
+    setup: Setup
+    names: Names
+    audit: Audit
+    accuracy: Accuracy = field(default_factory=Accuracy)
+    cost: Cost = field(default_factory=Cost)
+    comparison: Comparison = field(default_factory=Comparison)
+    further: FurtherResults = field(default_factory=FurtherResults)
+
+    pending: list[str] = field(default_factory=list)
+    """The columns that are yet to finish."""
+    failed: dict[str, str] = field(default_factory=dict)
+    """By column, the cause of each failure."""
+    skipped: str | None = None
+    """Why the defence doesn't apply to this model. Such a result is in the notes, and in no table."""
+    observed_flags: list[str] = field(default_factory=list)
+    """The flags that were raised while it ran."""
+    flags: list[str] = field(default_factory=list)
+    """Every reason to distrust its figures. `summary.analyse` fills this in."""
+
+    @property
+    def correct(self) -> dict[str, Mask]:
+        """By column, the images that are classified correctly. Under "worst" are those that are so in every column."""
+        labels = self.accuracy.labels
+        masks: dict[str, Mask] = {column: classes == labels for column, classes in self.accuracy.predictions.items()}
+        # With an attack missing, a worst case would overstate robustness.
+        missing_attacks = {*self.pending, *self.failed} - {TIMING, AUDIT, *self.further.figures}
+        if "clean" in masks and len(masks) > 1 and not missing_attacks:
+            masks["worst"] = np.logical_and.reduce(list(masks.values()))
+        return masks
+
+    @property
+    def robust_to_named_attacks(self) -> Mask:
+        """The images that resist the attacks that the user named, whatever the audit and other runs have found."""
+        masks = [mask for column, mask in self.correct.items() if column not in (AUDIT, STORED, "worst")]
+        robust: Mask = np.logical_and.reduce(masks)
+        return robust
+
+    @property
+    def unaudited(self) -> Mask:
+        """The robust images that the audit hasn't attacked."""
+        return self.correct["worst"] & ~self.audit.attacked
+
+    @property
+    def due_longer_runs(self) -> Mask:
+        """The robust images that must still face the audit's longer runs, because those broke some other image."""
+        robust = self.correct["worst"]
+        if self.audit.attacked_longer is None:
+            return np.zeros_like(robust)
+        return robust & ~self.audit.attacked_longer
+
+    @property
+    def attempted_columns(self) -> list[str]:
+        """The accuracy columns that an analysed result has, or was meant to have."""
+        columns = [*self.accuracy.counts, *self.failed, *self.pending, *self.accuracy.invalid]
+        return [column for column in columns if column != TIMING and column not in self.further.figures]
+
+    def mark_missing(self, column: str, cause: str | None) -> None:
+        """Notes that a column has failed with this `cause`, or without a cause that it is yet to finish."""
+        if cause:
+            self.failed[column] = cause
+        elif column not in self.pending:
+            self.pending.append(column)
