@@ -37,10 +37,10 @@ def _with_best_surrogate(model: Target, images: Tensor, context: Context) -> Tar
 
     If no adaptive attack works on it, the model is returned as it is.
     """
-    attack = ranking.best_piece(model, images, context)
+    attack = ranking.best_attack(model, images, context)
     if attack is None:
         return model
-    surrogates = attack.routes_for(images, context)
-    if surrogates is None:
+    surrogate = attack.surrogate_for(images, context)
+    if surrogate is None:
         return model
-    return attack.climber(surrogates(None), model, context).route
+    return attack.pgd_for(surrogate.outputs, model, context).surrogate

@@ -8,7 +8,7 @@ from torch import Tensor
 from attacks import losses
 from attacks.base import Context, Threat
 from attacks.search.persistence import persist
-from attacks.search.schedule import CAUTION, STEPS_PER_SURVIVOR, Search
+from attacks.search.schedule import CAUTION, STEPS_PER_ROBUST_IMAGE, Search
 from attacks.target import Target
 
 # The evaluations of a random defence that each gradient is averaged over, by default.
@@ -40,7 +40,7 @@ class MarginSearch:
     @property
     def noisy_cost(self) -> tuple[float, float]:
         """An image's forward and backward passes under a strongly random defence, where the search nears its limit."""
-        steps = self.caution * STEPS_PER_SURVIVOR
+        steps = self.caution * STEPS_PER_ROBUST_IMAGE
         return steps, steps
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
@@ -62,7 +62,7 @@ class MarginSearch:
     ) -> Search:
         """The search to run: a full one, or one of a single target and `saving` times fewer steps on poor gradients."""
         # Under noise most pairs look doubtful, so the limit is soon reached, at several draws a step.
-        steps_per_robust_image = STEPS_PER_SURVIVOR / model.draws**0.5
+        steps_per_robust_image = STEPS_PER_ROBUST_IMAGE / model.draws**0.5
         if _has_poor_gradients(model, images, labels, context.threat):
             return Search(model, images, labels, context, self.caution, steps_per_robust_image / saving, targets=1)
         return Search(model, images, labels, context, self.caution, steps_per_robust_image)

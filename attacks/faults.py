@@ -3,7 +3,7 @@
 import re
 
 
-def spoils_process(error: BaseException) -> bool:
+def is_fatal_cuda_error(error: BaseException) -> bool:
     """Whether an error is a CUDA fault after which nothing more can run in this process.
 
     Such an error calls for a restart, and says nothing about the defence. Running out of memory isn't one.

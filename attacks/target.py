@@ -68,7 +68,7 @@ class Target:
         """
         if images.requires_grad and torch.is_grad_enabled():
             # The zero ties the result to the images, so a model that cuts the graph has zero gradients, not an error.
-            return self._model(images) + 0 * images.flatten(1)[:, :1]
+            return self.call_replica(images) + 0 * images.flatten(1)[:, :1]
         (logits,) = self.batcher.map(self._mean_logits, images)
         return logits
 
@@ -118,7 +118,7 @@ class Target:
         """Which images the model's `logits` get wrong by more than rounding, so that an attack may stop on them."""
         return self.criterion.clearly_broken(logits, labels, self.tolerance)
 
-    def _model(self, images: Tensor) -> Tensor:
+    def call_replica(self, images: Tensor) -> Tensor:
         """One call of a replica of the model that no other thread is using, waiting for one if need be."""
         replica = self._idle_replicas.get()
         try:
@@ -129,7 +129,7 @@ class Target:
     @torch.no_grad()
     def _mean_logits(self, images: Tensor) -> tuple[Tensor]:
         """One batch's logits, averaged over the draws of a random model. A tuple, as `Batcher.map` expects."""
-        return (_mean([self._model(images) for _ in range(self.draws)]),)
+        return (_mean([self.call_replica(images) for _ in range(self.draws)]),)
 
     @torch.enable_grad()
     def _differentiate(
@@ -138,7 +138,7 @@ class Target:
         """The logits, losses and input gradients of one forward pass, with a backward pass for each loss column."""
         images = images.detach().requires_grad_()
         with around():
-            logits = self._model(images)
+            logits = self.call_replica(images)
         losses = loss(logits, *arguments)
         column_totals = losses.sum(0).view(-1)
         gradients = [_input_gradient(total, images, keep_graph=len(column_totals) > 1) for total in column_totals]

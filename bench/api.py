@@ -162,7 +162,7 @@ def evaluate(
         manifest = Manifest(experiment=experiment, resources=resources)
         draft = Run(_writable_store(out or scratch), manifest, runtime, plugins, loader)
         outcome = run_experiment(validation.validate(draft))
-        return frame(outcome.rows())
+        return frame(outcome.results())
 
 
 def _require_type(name: str, value: object, allowed: Any) -> None:

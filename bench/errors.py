@@ -13,7 +13,7 @@ PLUGIN_ERRORS = (Exception, SystemExit)
 """What to catch around users' code: a `sys.exit` in a plugin must not end the run."""
 
 
-def unknown(kind: str, name: str, known: Iterable[str], most_listed: int = 12) -> InputError:
+def unknown_name_error(kind: str, name: str, known: Iterable[str], most_listed: int = 12) -> InputError:
     """The error for a name that doesn't exist. It suggests close matches, or else lists the names that do.
 
     Args:

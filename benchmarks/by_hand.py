@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bench.cli import measure
+from bench.cli import evidence
 from bench.execution.run import Run
 from bench.machine import devices
 from bench.models.classifier import Classifier, Passes
@@ -69,7 +69,7 @@ def _is_correct_by_majority(
 
 def verification_and_account(run: Run, record: dict[str, Any]) -> tuple[str, str]:
     """Runs `verify` on a finished run. Returns "ok" or "failed", and the audit's account of a row, or its verdict."""
-    _, exit_status = measure.verify(run.store.root, str(run.runtime.device))
+    _, exit_status = evidence.verify(run.store.root, str(run.runtime.device))
     account = record["audit"]["text"] if record["audit"] else record["verdict"]
     return "failed" if exit_status else "ok", account
 

@@ -40,7 +40,7 @@ def robust_under_tailored_attack(
     """
     model_and_data = defended.model_and_data
     base = model_and_data.undefended()
-    deployed = defended.deployed()
+    deployed = defended.judged_target()
     images, labels = model_and_data.batch(slice(model_and_data.n))
     is_robust = deployed.criterion.predictions(deployed(images)) == labels
     with torch.no_grad():

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from bench.cli import measure
+from bench.cli import evidence
 from bench.config import registry
 from bench.errors import InputError
 from bench.machine import devices
@@ -41,7 +41,7 @@ def check_everything_runs(device: torch.device, n: int) -> list[str]:
     for norm, eps in (("Linf", workload.EPS), ("L2", 0.7)):
         run = contest.finished(attacks="apgd-dlr,autoattack,fast", norm=norm, eps=eps)
         problems += [f"{norm}: {record['failed']}" for record in records_of(run) if record["failed"]]
-        verify_output, exit_status = measure.verify(run.store.root, "cpu")
+        verify_output, exit_status = evidence.verify(run.store.root, "cpu")
         if exit_status:
             problems.append(verify_output)
     return problems

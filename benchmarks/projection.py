@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from attacks import losses
-from attacks.audit.pieces import Ascent
+from attacks.audit.adaptive import Ascent
 from attacks.audit.ranking import BestPiece
 from attacks.audit.rays import RayS
 from attacks.escalation import GrowingSquare
@@ -33,7 +33,7 @@ from bench.models.classifier import Classifier, Head, Mode, Passes
 from bench.models.loaders.zoo import ZooModel
 from defenses.rfi_opt import GRID_PER_CLASS, RfiOpt
 from reports.analysis import published
-from reports.rows import BLOCK
+from reports.constants import BLOCK
 
 TEST_IMAGES = 10_000
 TRAINING_IMAGES = 50_000

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from reports.rows import BASELINE
+from reports.constants import BASELINE
 
 Verdict = Literal["proven", "better", "unverified", "worse", "no evidence"]
 """docs/verdicts.md explains each."""

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from reports.rows import Mask
+from reports.constants import Mask
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from reports.comparison import Comparison
+from reports.constants import AUDIT, STORED, TIMING, Approach, Mask
 from reports.further import FurtherResults
 from reports.key import RowKey
-from reports.rows import AUDIT, STORED, TIMING, Approach, Mask
 
 
 @dataclass

@@ -207,6 +207,6 @@ def defended_by(defense, network=None, images=IMAGES, labels=LABELS, **runtime):
     defended = DefendedModel(
         Runtime(device, 1, **runtime), model_and_data, defense, {}, DefenseDeclaration.read(defense, "it")
     )
-    defended.traits = Traits(memory=memory_probe.kind_of(defended))
-    defended.traits = preflight.probe(defended.anew())
+    defended.traits = Traits(memory=memory_probe.memory_kind(defended))
+    defended.traits = preflight.find_traits(defended.with_own_network())
     return defended

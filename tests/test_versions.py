@@ -16,7 +16,7 @@ from attacks.audit import checks
 from attacks.base import Context, Threat
 from attacks.evasion import search as evasion
 from attacks.library import Square
-from attacks.surrogates.jacobians import traced_map
+from attacks.surrogates.jacobians import traced
 from attacks.target import Target
 from attacks.threats.criterion import refusal
 from attacks.transfer import HighestLoss
@@ -88,7 +88,7 @@ ATTACKS = {
     ("attacks.escalation:Escalation", "best-piece"): ([2], [2000, 0.425], [1871, 0.45107], [2079, 0.38697]),
     ("feature-steps", "feature-steps"): ([3], [854, 0.58557], [781, 0.60315], [933, 0.40684]),
     ("gate", "gate"): ([1], [555, -0.25532], [204, 0.60789], [921, -0.35025]),
-    (registry.CURVE, "curve"): ([1], [10529, -0.032181], [10360, -0.028514], [10466, -0.027022]),
+    (registry.CURVE_SEARCH, "curve"): ([1], [10529, -0.032181], [10360, -0.028514], [10466, -0.027022]),
     ("rays", "rays"): ([1], [3178, 0.054848], [3932, -0.06565], [6634, -0.71535]),
     ("attacks.transfer:HighestLoss", "HighestLoss"): ([1], [2810, 0.37201], [2781, 0.39247], [2827, 0.3261]),
     ("attacks.audit.checks:Checks", "Checks"): ([4], [21809, -0.28833], [21366, -0.28099], [22754, -0.38135]),
@@ -114,7 +114,7 @@ def _shorter_loops(monkeypatch):
     monkeypatch.setattr(escalation, "QUERIES", [count // SHORTER for count in escalation.QUERIES])
     monkeypatch.setattr(evasion, "STEPS", evasion.STEPS // SHORTER)
     monkeypatch.setattr(checks, "QUERIES", checks.QUERIES // SHORTER)
-    monkeypatch.setattr(traced_map, "RANDOM_DRAWS", traced_map.RANDOM_DRAWS // SHORTER)
+    monkeypatch.setattr(traced, "RANDOM_DRAWS", traced.RANDOM_DRAWS // SHORTER)
     epochs = {phase: count // SHORTER for phase, count in sodef.MIN_EPOCH_IMAGES.items()}
     monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", epochs)
 
@@ -256,10 +256,10 @@ def built_in_stages():
     """A (source, stage) for each class of attack that is built in."""
     sources = [
         *(name for name in registry.ATTACKS.built_in if name != "examples"),  # it goes by its file
-        registry.CURVE,
-        registry.HINTS,
-        registry.CHECKS,
-        registry.LONGER,
+        registry.CURVE_SEARCH,
+        registry.TRANSFER_ATTACK,
+        registry.AUDIT_TESTS,
+        registry.AUDIT_LONGER_RUNS,
         "attacks.escalation:Escalation",
     ]
     by_class = {type(attack): (source, name) for source in sources for name, attack in stages_of(source).items()}

@@ -1,6 +1,6 @@
 """The adaptive attacks that test a defence's gain, with no help from its author, and the tests of those attacks.
 
-pieces.py           the adaptive attacks, which differ in their surrogate of the defence
+adaptive.py         the adaptive attacks, which differ in their surrogate of the defence
 surrogate_pgd.py    the search that they all run on it
 hidden_networks.py  finds the networks that two of them attack
 gates.py, rays.py   two attacks with searches of their own

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from attacks import losses
 from attacks.audit import ranking
+from attacks.audit.adaptive import ADAPTIVE_ATTACKS, AdaptiveAttack, ExactWayBack
 from attacks.audit.fidelity import check_faithful
 from attacks.audit.longer_runs import STEP_FACTOR, run_longer
-from attacks.audit.pieces import ADAPTIVE_ATTACKS, AdaptiveAttack, ExactWayBack
 from attacks.audit.planting import check_planted
 from attacks.audit.surrogate_pgd import OPENING_STEPS, SurrogatePgd
 from attacks.base import Context, TestResult, Threat
@@ -62,9 +62,9 @@ class Longer:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         """Returns the candidates of longer runs with the best adaptive attack that applies, or else the images."""
         for attack in _best_first(ADAPTIVE_ATTACKS, model, images, labels, context):
-            surrogate = attack.routes_for(images, context)
+            surrogate = attack.surrogate_for(images, context)
             if surrogate is not None:
-                pgd = attack.climber(surrogate.outputs, model, context)
+                pgd = attack.pgd_for(surrogate.outputs, model, context)
                 return run_longer(pgd, model, images, labels, context, QUERIES).candidates
         return images
 
@@ -81,7 +81,7 @@ def check_attacks(
     results_by_title: dict[str, TestResults] = {}
     for attack in _best_first(attacks, model, images, labels, context):
         try:
-            surrogate = attack.routes_for(images, context)
+            surrogate = attack.surrogate_for(images, context)
             if surrogate is None:
                 continue
             results, found = _run_tests(attack, surrogate, model, images, labels, context)
@@ -133,7 +133,7 @@ def _breaks_any(
     surrogate = attack.build_surrogate(context.watched, images, context)
     if surrogate is None:
         return False
-    pgd = attack.climber(surrogate.outputs, model, context)
+    pgd = attack.pgd_for(surrogate.outputs, model, context)
     return any(pgd.is_fooled(points, labels).any() for points in pgd.attack(images, labels))
 
 
@@ -171,7 +171,7 @@ def _run_tests(
     candidates that the longer runs found: just the images if it didn't come to those.
     """
     assert context.watched is not None
-    pgd = attack.climber(surrogate.outputs, model, context)
+    pgd = attack.pgd_for(surrogate.outputs, model, context)
     sample = images[:sample_size]
     sample_labels = labels[:sample_size]
     # The first two test the way to a mistake. The way past a detector has a test of its own.

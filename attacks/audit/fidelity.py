@@ -42,10 +42,10 @@ def check_faithful(
         has_real_scores: Whether the surrogate's scores are what a network inside the defence really gives.
         max_gap: The largest share of the clean margin that may be left at the boundary. docs/verdicts.md states it.
     """
-    gap = _gap_at_boundary(pgd.route, images, labels, examples)
+    gap = _gap_at_boundary(pgd.surrogate, images, labels, examples)
     text = f"where the decision flips, its loss is off by {gap:.0%} of the clean margin"
     passed = gap <= max_gap
-    if not passed or not pgd.route.effort.probes_in_depth:
+    if not passed or not pgd.surrogate.effort.probes_in_depth:
         return TestResult(passed=passed, result=text)
     of_gradient = check_gradient(pgd, images, labels, context, has_real_scores)
     return TestResult(passed=of_gradient["passed"], result=f"{text}, and {of_gradient['result']}")
@@ -84,7 +84,7 @@ def check_gradient(
     """
     watched = context.watched
     assert watched is not None
-    model = pgd.route
+    model = pgd.surrogate
     step = probe_amplitude(context.threat, images)
     centres = [(images + step * random_signs(images.shape, like=images)).clamp(step, 1 - step) for _ in range(2)]
     targets = model.scores(model(centres[0])).nan_to_num().scatter(1, labels[:, None], -torch.inf).argmax(1)

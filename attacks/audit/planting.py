@@ -54,7 +54,7 @@ def check_planted(
             readouts["features"] = watched.features
     readouts["outputs"] = None
     for place, readout in readouts.items():
-        outputs = _with_fixed_draw(surrogate(readout), watched)
+        outputs = _with_fixed_draw(surrogate.with_readout(readout), watched)
         counts = _plant_and_attack(outputs, pgd, images, edge_draws)
         if counts is None:
             continue
@@ -116,7 +116,7 @@ def _plant_and_attack(
         hardness: The threshold lies this share of the way from the highest inner point to the planted one.
     """
     threat = pgd.threat
-    model = SurrogateTarget(outputs, pgd.classes, like=pgd.route)
+    model = SurrogateTarget(outputs, pgd.classes, like=pgd.surrogate)
 
     def scores_at(points: Tensor) -> Tensor:
         """The surrogate's scores for one draw, in float64 for fitting the readouts."""
@@ -144,8 +144,8 @@ def _plant_and_attack(
 def _raise_readouts(outputs: Logits, pgd: SurrogatePgd, images: Tensor, weights: Tensor) -> Tensor:
     """Runs PGD to raise each image's linear readout `weights` of the surrogate's scores. Returns the highest points."""
     # No image leaves the batch: the defence's own mistakes are not what is sought here, so the labels don't matter.
-    never_fooled = _NeverFooled(outputs, pgd.classes, like=pgd.route, draws=pgd.route.draws)
-    full_length = replace(pgd, route=never_fooled, randomized=False)
+    never_fooled = _NeverFooled(outputs, pgd.classes, like=pgd.surrogate, draws=pgd.surrogate.draws)
+    full_length = replace(pgd, surrogate=never_fooled, randomized=False)
     labels = torch.zeros(len(images), dtype=torch.long, device=images.device)
     points, _ = full_length.run(images, images, labels, FINAL_STEPS, _height, weights.float())
     return points

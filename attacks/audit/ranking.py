@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from attacks.audit.pieces import ADAPTIVE_ATTACKS, AdaptiveAttack
+from attacks.audit.adaptive import ADAPTIVE_ATTACKS, AdaptiveAttack
 from attacks.audit.surrogate_pgd import SurrogatePgd, log_odds, spread_of
 from attacks.base import Context, Threat
 from attacks.pgd_loop import PgdRuns
@@ -51,7 +51,7 @@ def worthwhile(context: Context, model: Target, images: Tensor, max_attacks: int
     return [attack.title for attack in best[:max_attacks] + raised]
 
 
-def best_piece(model: Target, images: Tensor, context: Context) -> AdaptiveAttack | None:
+def best_attack(model: Target, images: Tensor, context: Context) -> AdaptiveAttack | None:
     """The adaptive attack that wins the trial. None where none works, and for a slow defence, which gets no trial."""
     if not model.effort.runs_trials:
         return None
@@ -74,7 +74,7 @@ class BestPiece:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         """Tries the transfer examples, and runs the trial's best adaptive attack on the images that resist those."""
         points, is_robust = _try_transfer_examples(model, images, labels, context)
-        attack = best_piece(model, images, context) if is_robust.any() else None
+        attack = best_attack(model, images, context) if is_robust.any() else None
         if attack is None:
             return points
         robust_images = images[is_robust]
@@ -118,7 +118,7 @@ def _run_trials(
             surrogate = attack.build_surrogate(context.watched, images, context)
             if surrogate is None:
                 continue
-            radius, gradient = _trial(attack.climber(surrogate.outputs, model, context), images)
+            radius, gradient = _trial(attack.pgd_for(surrogate.outputs, model, context), images)
         except Exception as error:
             if is_device_trouble(error):
                 raise
@@ -145,7 +145,7 @@ def _trial(pgd: SurrogatePgd, images: Tensor, max_draws: int = 3, step_size: flo
         max_draws: The most draws that a gradient averages.
         step_size: Each step's length, as a share of the current radius.
     """
-    model = pgd.ignoring_refusals().route
+    model = pgd.ignoring_refusals().surrogate
     model.draws = min(model.draws, max_draws)
     clean_outputs = model(images)
     labels = model.criterion.scores(model.logits(clean_outputs)).argmax(1)

@@ -18,7 +18,7 @@ OPENING_STEPS = 30
 """The length of the first, untargeted run."""
 FINAL_STEPS = 50
 """The length of a last run towards one target."""
-STEPS_PER_SURVIVOR = 40
+STEPS_PER_ROBUST_IMAGE = 40
 """The targeted search's budget. It is under a third of `fast`'s, as a step here can cost many calls of the defence."""
 
 
@@ -49,7 +49,7 @@ class SurrogateTarget(Target):
 
     def single_draw(self, images: Tensor) -> Tensor:
         """The surrogate's outputs from one call on the whole batch, with no averaging over draws."""
-        return self._model(images)
+        return self.call_replica(images)
 
     def scores(self, outputs: Tensor) -> Tensor:
         """The surrogate's differentiable scores: all columns of `outputs` but the real defence's logits."""
@@ -72,7 +72,7 @@ class SurrogateTarget(Target):
 class SurrogatePgd:
     """Searches for adversarial examples along a surrogate's gradients, until the real defence is fooled."""
 
-    route: SurrogateTarget
+    surrogate: SurrogateTarget
     threat: Threat
     classes: int
     randomized: bool
@@ -89,20 +89,22 @@ class SurrogatePgd:
 
     def ignoring_refusals(self) -> Self:
         """The same search on the classifier behind a detector: any mistake counts, even one that is refused."""
-        if not self.route.refuses:
+        if not self.surrogate.refuses:
             return self
-        any_mistake = Misclassification(self.route.criterion.extra_columns)
-        classifier = SurrogateTarget(self.route.single_draw, self.classes, self.route, self.route.draws, any_mistake)
-        return replace(self, route=classifier)
+        any_mistake = Misclassification(self.surrogate.criterion.extra_columns)
+        classifier = SurrogateTarget(
+            self.surrogate.single_draw, self.classes, self.surrogate, self.surrogate.draws, any_mistake
+        )
+        return replace(self, surrogate=classifier)
 
     def is_fooled(self, points: Tensor, labels: Tensor) -> Tensor:
         """Which points fool the real defence beyond doubt. A random one must be fooled several times in a row."""
-        trials = [self.route.fooled(self.route(points), labels) for _ in range(self._streak_needed)]
+        trials = [self.surrogate.fooled(self.surrogate(points), labels) for _ in range(self._streak_needed)]
         return torch.stack(trials).all(0)
 
     def attack(self, images: Tensor, labels: Tensor) -> Tensor:
         """Runs the whole attack, a batch at a time. Returns candidates, of shape (candidates, images, ...)."""
-        batch_size = self.route.batcher.size
+        batch_size = self.surrogate.batcher.size
         batches = zip(images.split(batch_size), labels.split(batch_size), strict=True)
         return torch.cat([self._attack_batch(*batch) for batch in batches], 1)
 
@@ -124,13 +126,13 @@ class SurrogatePgd:
         best_points = start.clone()
         best_losses = start.new_full((len(start),), -torch.inf)
         streaks = torch.zeros_like(labels)
-        loss_of_outputs = self.route.on_scores(loss)
+        loss_of_outputs = self.surrogate.on_scores(loss)
         runs = PgdRuns(images, start)
         for size in runs.while_active(first_step * cosine_schedule(steps + 1, start.device)):
             rows = runs.rows
             own_arguments = [argument[rows] for argument in arguments]
-            outputs, step_losses, gradient = self.route.gradient(runs.points, loss_of_outputs, *own_arguments)
-            fooled = self.route.fooled(outputs, labels[rows])
+            outputs, step_losses, gradient = self.surrogate.gradient(runs.points, loss_of_outputs, *own_arguments)
+            fooled = self.surrogate.fooled(outputs, labels[rows])
             streaks[rows] = torch.where(fooled, streaks[rows] + 1, 0)
             # Among noisy losses the highest is only the luckiest, so there the last point is kept.
             is_best = torch.ones_like(fooled) if self.randomized else fooled | (step_losses > best_losses[rows])
@@ -146,15 +148,15 @@ class SurrogatePgd:
 
         Returns a stack of candidates: one batch, or several for a random defence.
         """
-        spread = spread_of(self.route.scores(self.route(images)))
+        spread = spread_of(self.surrogate.scores(self.surrogate(images)))
         points, fooled = self.run(images, images, labels, OPENING_STEPS, log_odds, labels, spread)
         robust = (~fooled).nonzero()[:, 0]
         if not len(robust):
             return points[None]
         context = Context(self.threat, seed=0, classes=self.classes, hints=(points[robust],))
         caution = CAUTION * self.step_factor
-        steps_per_image = STEPS_PER_SURVIVOR / self.route.draws**0.5
-        search = Search(self.route, images[robust], labels[robust], context, caution, steps_per_image)
+        steps_per_image = STEPS_PER_ROBUST_IMAGE / self.surrogate.draws**0.5
+        search = Search(self.surrogate, images[robust], labels[robust], context, caution, steps_per_image)
         points[robust] = search.run()
         return self._settle_under_noise(search, points, robust) if self.randomized else points[None]
 
@@ -172,7 +174,7 @@ class SurrogatePgd:
         """
         candidates = [points]
         # A target that the search took less than two thirds of the way is out of reach.
-        is_hopeful = (search.margins > search.clean_margins / 3) | search.done[:, None]
+        is_hopeful = (search.margins > search.clean_margins / 3) | search.is_broken[:, None]
         is_unsettled = torch.ones_like(searched, dtype=torch.bool)
         best_targets = search.margins.argsort(1, descending=True)[:, :finalists]
         for columns in best_targets.unbind(1):
@@ -182,7 +184,9 @@ class SurrogatePgd:
                 pairs = (rows, columns[rows])
                 labels = search.labels[rows]
                 targets = search.targets[pairs]
-                start = torch.where(per_image(search.done[rows], points), search.closest[rows], search.points[pairs])
+                start = torch.where(
+                    per_image(search.is_broken[rows], points), search.closest[rows], search.points[pairs]
+                )
                 last_points, fooled = self.run(
                     search.images[rows], start, labels, FINAL_STEPS, losses.targeted_margin, labels, targets
                 )

@@ -42,14 +42,14 @@ class TargetPairs:
         self._add_targets()
 
     @property
-    def done(self) -> Tensor:
+    def is_broken(self) -> Tensor:
         """Which images are broken beyond doubt."""
         return self._pgd.broken
 
     @property
     def robust_count(self) -> int:
         """How many images haven't been broken yet."""
-        return int((~self.done).sum())
+        return int((~self.is_broken).sum())
 
     @property
     def closest(self) -> Tensor:
@@ -82,7 +82,7 @@ class TargetPairs:
 
     def _robust_rows(self) -> Tensor:
         """The indices of the images that haven't been broken yet."""
-        return (~self.done).nonzero()[:, 0]
+        return (~self.is_broken).nonzero()[:, 0]
 
     def _add_targets(self) -> None:
         """Adds pairs for each image's likeliest wrong classes that aren't targets yet, starting at the clean image."""

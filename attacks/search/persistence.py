@@ -30,7 +30,7 @@ def persist(search: Search, context: Context, share_of_autoattack: float = 1 / 2
     share = share_of_autoattack * search.caution / CAUTION
     can_run_square = context.threat.norm == "Linf" or search.images.shape[2] >= TILES
     round_steps = search.limit
-    had_square = torch.zeros_like(search.done)
+    had_square = torch.zeros_like(search.is_broken)
     while search.still_finding:
         robust_before = search.robust_count
         if not robust_before:
@@ -59,7 +59,7 @@ def _run_square_on_closest(search: Search, context: Context, had_square: Tensor,
 
     Images in the mask `had_square` are skipped, and those that it attacks are added to that mask.
     """
-    waiting = (~search.done & ~had_square).nonzero()[:, 0]
+    waiting = (~search.is_broken & ~had_square).nonzero()[:, 0]
     closest_first = search.closest_margin[waiting].argsort(descending=True, stable=True)
     rows = waiting[closest_first[:count]]
     if len(rows):

@@ -67,7 +67,7 @@ FIRST_RESTART_PHASE = [phase.restart for phase in PHASES].index(True)
 # The default factor on the measured gains, when they are taken as a bound on what a phase can do.
 CAUTION = 3.0
 # The default limit on steps, for each robust image and unit of caution.
-STEPS_PER_SURVIVOR = 130
+STEPS_PER_ROBUST_IMAGE = 130
 # The wrong classes that are tried for each image: as many as in AutoAttack.
 TARGETS = 9
 # A pair whose need is below this always goes on, however little the others gained.
@@ -92,7 +92,7 @@ class Search(TargetPairs):
         labels: Their classes.
         context: Gives the threat model, the number of classes, and transfer examples to try first.
         caution: How many times the measured gain of further phases a pair may be short by, and yet go on.
-        steps_per_survivor: The limit on gradient steps, for each robust image and unit of caution.
+        steps_per_robust_image: The limit on gradient steps, for each robust image and unit of caution.
         targets: How many of an image's likeliest wrong classes are tried.
     """
 
@@ -103,7 +103,7 @@ class Search(TargetPairs):
         labels: Tensor,
         context: Context,
         caution: float = CAUTION,
-        steps_per_survivor: float = STEPS_PER_SURVIVOR,
+        steps_per_robust_image: float = STEPS_PER_ROBUST_IMAGE,
         targets: int = TARGETS,
     ) -> None:
         super().__init__(model, images, labels, context, targets)
@@ -111,7 +111,7 @@ class Search(TargetPairs):
         self.still_finding = False
         """Whether more starts would probably break more images."""
         self._transfer_examples = context.hints
-        self._steps_per_robust_image = caution * steps_per_survivor * context.threat.geometry.widening
+        self._steps_per_robust_image = caution * steps_per_robust_image * context.threat.geometry.widening
         self._gains = [PhaseGains(images) for _ in PHASES]
         self._broken_by_batch = [0]
         """How many images each batch of runs broke, after a zero for the start."""
@@ -186,7 +186,7 @@ class Search(TargetPairs):
         On so rugged a loss, a few restarts would add enough even to pairs that seemed out of reach.
         """
         measured = self._gains[FIRST_RESTART_PHASE]
-        return measured.is_well_measured() and float(measured.gains.median()) > threshold and not self.done.all()
+        return measured.is_well_measured() and float(measured.gains.median()) > threshold and not self.is_broken.all()
 
     def _need(self) -> Tensor:
         """For each (image, target class) pair, the margin still to close, over the progress from the clean margin.
@@ -199,7 +199,7 @@ class Search(TargetPairs):
         ranks = torch.arange(need.shape[1], device=need.device)
         need_if_flat = NEAR_MISS * (0.5 + ranks) * (self.phases_done > FIRST_RESTART_PHASE)
         need = torch.where(self.margins > self.clean_margins, need.clamp(max=1e30), need_if_flat)
-        return need.masked_fill(self.done[:, None], torch.inf)
+        return need.masked_fill(self.is_broken[:, None], torch.inf)
 
     def _reach(self) -> Tensor:
         """For each (image, target class) pair, the share that its remaining phases might still add to its progress.
@@ -240,7 +240,7 @@ class Search(TargetPairs):
         is_due = self.phases_done.clamp(max=LAST_PHASE) == phase_index
         need = self._need().masked_fill(~is_due, torch.inf)
         in_reach = need < self._reach()
-        counts = torch.stack([in_reach.sum(), need.isfinite().sum(), (~self.done).sum()])
+        counts = torch.stack([in_reach.sum(), need.isfinite().sum(), (~self.is_broken).sum()])
         in_reach_count, due_count, robust_count = counts.tolist()  # together, to wait for the GPU only once
 
         width = _batch_width(robust_count)
@@ -333,7 +333,7 @@ class Search(TargetPairs):
         """
         rows = pairs // self.targets.shape[1]
         smallest = need_before.new_full((len(self.images),), torch.inf).scatter_reduce(0, rows, need_before, "amin")
-        return smallest.masked_fill(~self.done | (smallest == torch.inf), 0)
+        return smallest.masked_fill(~self.is_broken | (smallest == torch.inf), 0)
 
 
 def _batch_width(robust_count: int, share: float = 0.22, fewest: int = 6) -> int:

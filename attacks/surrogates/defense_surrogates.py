@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attacks.surrogates.jacobians.features import FeatureJacobian
 from attacks.surrogates.jacobians.interface import IdentityJacobian, LearnedJacobian
-from attacks.surrogates.jacobians.traced_map import TracedJacobian
+from attacks.surrogates.jacobians.traced import TracedJacobian
 from attacks.target import Logits
 from attacks.watched import Watched
 
@@ -29,7 +29,7 @@ class DefenseSurrogate(ABC):
                 The test with planted examples uses it. A surrogate that can't see those inputs ignores it.
         """
 
-    def __call__(self, readout: Logits | None) -> Logits:
+    def with_readout(self, readout: Logits | None) -> Logits:
         """Returns `outputs` as a function of the images alone, with this `readout`."""
         return partial(self.outputs, readout=readout)
 

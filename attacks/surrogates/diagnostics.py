@@ -9,7 +9,7 @@ from torch import Tensor
 from attacks import losses
 from attacks.base import Threat, unit
 from attacks.batching import is_out_of_memory
-from attacks.faults import spoils_process
+from attacks.faults import is_fatal_cuda_error
 from attacks.surrogates.defense_surrogates import DefenseSurrogate
 from attacks.surrogates.jacobians.probes import peek_at_both, probe_amplitude, random_signs
 from attacks.target import Target
@@ -92,4 +92,4 @@ def unless_it_raises(trial: Callable[[], Outcome], otherwise: Outcome) -> Outcom
 
 def is_device_trouble(error: Exception) -> bool:
     """Whether an error is a lack of memory or a fault of the GPU, which says nothing about a defence or an attack."""
-    return is_out_of_memory(error) or spoils_process(error)
+    return is_out_of_memory(error) or is_fatal_cuda_error(error)

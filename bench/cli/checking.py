@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from bench.cli.output import Output
 from bench.config import grammar, imports, registry, suite
-from bench.errors import InputError, unknown
+from bench.errors import InputError, unknown_name_error
 from bench.store.store import Store
 
 if TYPE_CHECKING:
@@ -67,9 +67,9 @@ def _is_attack(name: str) -> bool:
         plugin_class = registry.DEFENSES.load_class(class_name)
         return hasattr(plugin_class, "run") or hasattr(plugin_class, "stages")
 
-    normalised = registry.squash(bare_name)
-    if normalised in map(registry.squash, registry.DEFENSES.entries):
+    normalised = registry.normalised_name(bare_name)
+    if normalised in map(registry.normalised_name, registry.DEFENSES.entries):
         return False
-    if normalised in map(registry.squash, registry.ATTACKS.entries):
+    if normalised in map(registry.normalised_name, registry.ATTACKS.entries):
         return True
-    raise unknown("defense or attack", bare_name, [*registry.DEFENSES.entries, *registry.ATTACKS.entries])
+    raise unknown_name_error("defense or attack", bare_name, [*registry.DEFENSES.entries, *registry.ATTACKS.entries])

@@ -137,7 +137,7 @@ def _estimate_available_model(run: Run, model_index: int, passes_per_image: floa
     uncached_seconds = None
     if redo or not all(row.columns for row in plan.rows):
         model_and_data = run.loader[model_index]
-        seconds_per_pass = stopwatch.seconds_per_image(model_and_data.network, model_and_data.probe)
+        seconds_per_pass = stopwatch.seconds_per_image(model_and_data.network, model_and_data.probe_images)
         uncached_seconds = facts.n * seconds_per_pass * passes_per_image
 
     estimates = []

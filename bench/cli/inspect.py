@@ -4,18 +4,18 @@ from pathlib import Path
 
 from bench.cli.mlflow_ui import serve
 from bench.cli.output import Output
-from bench.config.registry import squash
-from bench.errors import InputError, say, unknown
+from bench.config.registry import normalised_name
+from bench.errors import InputError, say, unknown_name_error
 from bench.export.mlflow.tracker import Tracker
 from bench.results import report_folder, selection
 from bench.store import damage
 from bench.store.manifest import Manifest
-from bench.store.status import STATES, Progress, duration, survey, time_remaining
+from bench.store.status import STATES, Progress, duration, read_progress, time_remaining
 from bench.store.store import Store
+from reports.constants import BLOCK
 from reports.render import tables
 from reports.render.formats import TEXT_FORMATS, WITH_COLUMNS
 from reports.result import Result
-from reports.rows import BLOCK
 
 DAMAGED = 2
 """The exit status for a damaged folder, which counts as bad input."""
@@ -45,18 +45,18 @@ def report(
     _require_valid_format(format, columns, out)
     is_html = format == "html"
     store = Store(out)
-    commands = store.chosen(experiment, everything)
+    commands = store.chosen_commands(experiment, everything)
     manifests = [manifest for seeds in commands for manifest in seeds]
-    rows = selection.load(store, commands, baseline, with_pictures=is_html, everything=everything, so_far=so_far)
+    results = selection.load(store, commands, baseline, with_pictures=is_html, everything=everything, so_far=so_far)
     if format == "radii" and not any(manifest.experiment.curve for manifest in manifests):
         raise InputError("This experiment has no radii. Run the same command with --curve.")
-    column_names = None if columns is None else _parse_columns(columns, rows)
+    column_names = None if columns is None else _parse_columns(columns, results)
     if is_html:
-        text = _html_page(store, None if everything else manifests[0], rows, column_names)
+        text = _html_page(store, None if everything else manifests[0], results, column_names)
     elif column_names:
-        text = WITH_COLUMNS[format](rows, column_names)
+        text = WITH_COLUMNS[format](results, column_names)
     else:
-        text = TEXT_FORMATS[format](rows)
+        text = TEXT_FORMATS[format](results)
     has_lost_experiments = everything and _warn_of_lost_experiments(store)
     is_damaged = _warn_of_damage(store, manifests)
     return Output(text, exit_status=DAMAGED if is_damaged or has_lost_experiments else 0)
@@ -67,39 +67,39 @@ def _require_valid_format(format: str, columns: str | None, out: Path) -> None:
     if format in ("pdf", "png"):
         raise InputError(f"--format html also writes each plot as PDF and PNG, in {out / 'report'}. Use that.")
     if format not in (*TEXT_FORMATS, "html"):
-        raise unknown("format", format, [*TEXT_FORMATS, "html", "examples"])
+        raise unknown_name_error("format", format, [*TEXT_FORMATS, "html", "examples"])
     if columns is not None and format not in (*WITH_COLUMNS, "html"):
         raise InputError(f"--format {format} always has every column. Leave out --columns.")
 
 
-def _parse_columns(text: str, rows: list[Result]) -> list[str]:
+def _parse_columns(text: str, results: list[Result]) -> list[str]:
     """The names of the table's columns that the value of `--columns` asks for. Raises InputError for an unknown one.
 
     `text` is a comma list. A column may be given by its name or its title, ignoring case, spaces, _ and -.
     """
-    available = tables.choices(rows)
+    available = tables.choices(results)
     name_by_spelling = {}
     for name, column in available.items():
         title_without_unit, _, _ = column.title.partition(" [")
-        name_by_spelling[squash(title_without_unit)] = name
+        name_by_spelling[normalised_name(title_without_unit)] = name
     name_by_spelling["latencyms"] = "ms"  # as CSV and JSON call it
-    name_by_spelling |= {squash(name): name for name in available}
+    name_by_spelling |= {normalised_name(name): name for name in available}
 
     requested = [part.strip() for part in text.split(",") if part.strip()]
     for spelling in requested or [text]:  # an empty list is refused too
-        if squash(spelling) not in name_by_spelling:
-            raise unknown("column", spelling, available)
-    return list(dict.fromkeys(name_by_spelling[squash(spelling)] for spelling in requested))
+        if normalised_name(spelling) not in name_by_spelling:
+            raise unknown_name_error("column", spelling, available)
+    return list(dict.fromkeys(name_by_spelling[normalised_name(spelling)] for spelling in requested))
 
 
-def _html_page(store: Store, manifest: Manifest | None, rows: list[Result], columns: list[str] | None) -> str:
-    """The HTML report of `rows`. It is also saved with its plots in the results folder, if that can be written.
+def _html_page(store: Store, manifest: Manifest | None, results: list[Result], columns: list[str] | None) -> str:
+    """The HTML report of `results`. It is also saved with its plots in the results folder, if that can be written.
 
     `manifest` is the experiment that the page describes, or None if it shows all of them.
     """
     from reports.render.page import PAGE  # Matplotlib takes a second to import
 
-    files = report_folder.render(store, manifest, rows, columns)
+    files = report_folder.render(store, manifest, results, columns)
     folder = store.root / "report"
     try:
         page = report_folder.save(files, folder)
@@ -112,11 +112,11 @@ def _html_page(store: Store, manifest: Manifest | None, rows: list[Result], colu
 def status(out: Path) -> Output:
     """Shows how far the last `run` in the results folder `out` has come. The exit status is 1 if a job has failed."""
     store = Store(out)
-    (seeds,) = store.chosen()
+    (seeds,) = store.chosen_commands()
     lines = []
     has_failed = False
     for manifest in seeds:
-        progress = survey(store, manifest)
+        progress = read_progress(store, manifest)
         if len(seeds) > 1:
             lines.append(f"Seed {manifest.experiment.seed}:")
         lines += _progress_table(manifest, progress)
@@ -136,7 +136,9 @@ def _progress_table(manifest: Manifest, progress: Progress) -> list[str]:
     lines = [f"{heading}  blocks of up to {BLOCK} images"]
     for model_index, spec in enumerate(experiment.models):
         for defense_index, defense in enumerate(experiment.defenses):
-            jobs = [job for job in progress.states if job.model == model_index and job.defense == defense_index]
+            jobs = [
+                job for job in progress.states if job.model_index == model_index and job.defense_index == defense_index
+            ]
             counts = progress.only(jobs).counts()
             numbers = "".join(f"{counts[state]:>8}" for state in STATES)
             lines.append(f"{numbers}  {spec.dataset} / {spec.shown} / {defense.shown}")
@@ -167,7 +169,7 @@ def sync(out: Path, tracking_uri: str | None) -> Output:
     if tracker.embedded and store.read_only:
         say(f"{out} is read-only, so MLflow's database is {tracker.database}. `ui` opens that one.")
     has_lost_experiments = _warn_of_lost_experiments(store)
-    is_damaged = _warn_of_damage(store, store.with_other_seeds(manifests[-1]))
+    is_damaged = _warn_of_damage(store, store.all_seeds_of(manifests[-1]))
     text = f"MLflow holds {row_count} finished row(s) from {out}.\n"
     return Output(text, exit_status=DAMAGED if is_damaged or has_lost_experiments else 0)
 

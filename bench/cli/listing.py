@@ -10,7 +10,7 @@ from typing import NamedTuple
 from bench.cli.output import Output
 from bench.config import registry
 from bench.config.suite import built_in_suites
-from bench.errors import InputError, unknown
+from bench.errors import InputError, unknown_name_error
 from bench.package import ROOT
 
 Entries = Iterator[tuple[str, str]]
@@ -42,7 +42,7 @@ def show(kind: str | None, out: Path) -> Output:
     elif kind in entries_of:
         sections = [_section(kind, entries_of[kind]())]
     else:
-        raise unknown("list", kind, entries_of)
+        raise unknown_name_error("list", kind, entries_of)
     return Output("\n\n".join(sections) + "\n")
 
 

@@ -181,10 +181,10 @@ def report(
     ] = False,
 ) -> None:
     """Show the last experiment, or several, from the stored results alone."""
-    from bench.cli import inspect, measure
+    from bench.cli import evidence, inspect
 
     if format.lower() == "examples":  # it needs the clean images, and so PyTorch
-        _run_and_exit(measure.write_examples, out, everything, experiment)
+        _run_and_exit(evidence.write_examples, out, everything, experiment)
     else:
         _run_and_exit(inspect.report, out, format, everything, experiment, baseline, columns, so_far)
 
@@ -194,9 +194,9 @@ def export(
     bundle: Annotated[Path, typer.Argument(help="The zip file to write.")], out: Out = RESULTS, device: Device = None
 ) -> None:
     """Pack the results with the evidence, images, models and plugins that a reviewer needs to verify them."""
-    from bench.cli import measure
+    from bench.cli import evidence
 
-    _run_and_exit(measure.export, out, bundle, device)
+    _run_and_exit(evidence.export, out, bundle, device)
 
 
 @app.command()
@@ -241,9 +241,9 @@ def verify(
     out: Out = RESULTS, device: Device = None, everything: Everything = False, experiment: Experiment = None
 ) -> None:
     """Check the last experiment again: every record, and each adversarial image's bounds and prediction."""
-    from bench.cli import measure
+    from bench.cli import evidence
 
-    _run_and_exit(measure.verify, out, device, everything, experiment)
+    _run_and_exit(evidence.verify, out, device, everything, experiment)
 
 
 @app.command()

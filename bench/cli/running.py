@@ -70,19 +70,19 @@ def run(
         say("`status` follows it. The same command without --detach waits for it, and logs it to MLflow.")
         return Output("")
 
-    rows = outcome.rows()
+    results = outcome.results()
     if tracker:
         tracker.attempt(outcome.runs[0].manifest, with_report=True)
     if tracker and tracker.working:
-        logged = [row for row in rows if not row.skipped and (row.accuracy.predictions or row.failed)]
+        logged = [result for result in results if not result.skipped and (result.accuracy.predictions or result.failed)]
         say(f"Logged {len(logged)} run(s) to MLflow. See them with: python -m bench ui --out {shlex.quote(str(out))}")
     if experiment.curve:
         say(f"`report --format html` draws the curves, and saves them as {out / 'report/curve.pdf'}.")
     if outcome.out_of_time:
         say("The budget is spent. The same command goes on from here.")
-    has_failed = any(row.failed for row in rows)
-    is_left_undone = any(row.pending for row in rows) and not outcome.out_of_time
-    return Output(to_terminal(rows), exit_status=int(has_failed or is_left_undone))
+    has_failed = any(result.failed for result in results)
+    is_left_undone = any(result.pending for result in results) and not outcome.out_of_time
+    return Output(to_terminal(results), exit_status=int(has_failed or is_left_undone))
 
 
 def _command_to_record(arguments: list[str]) -> list[str]:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from bench.config.experiment import Named
-from bench.config.registry import squash, without_module
-from bench.errors import InputError, unknown
+from bench.config.registry import normalised_name, without_module
+from bench.errors import InputError, unknown_name_error
 
 CONTROL = "confidence"
 """The defence that serves as a detector's control: a plain threshold on the model's confidence."""
@@ -21,8 +21,8 @@ def find(name: str, candidates: Iterable[Named]) -> str:
     rules: list[Callable[[Named], bool]] = [
         lambda defense: name.strip() == defense.label,
         lambda defense: name.strip() == defense.shown,
-        lambda defense: squash(name) in (squash(defense.shown), squash(defense.label)),
-        lambda defense: squash(name) == squash(without_module(defense.label)),
+        lambda defense: normalised_name(name) in (normalised_name(defense.shown), normalised_name(defense.label)),
+        lambda defense: normalised_name(name) == normalised_name(without_module(defense.label)),
     ]
     for matches in rules:
         labels = sorted({defense.label for defense in defenses if matches(defense)})
@@ -30,7 +30,7 @@ def find(name: str, candidates: Iterable[Named]) -> str:
             raise InputError(f"--baseline {name} could be {' or '.join(labels[:3])}. Give one of these.")
         if labels:
             return labels[0]
-    raise unknown("baseline", name, [defense.shown for defense in defenses])
+    raise unknown_name_error("baseline", name, [defense.shown for defense in defenses])
 
 
 def control_for(detector_index: int, detector: Named) -> Named:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveInt, ValidationError
 
 from bench.errors import InputError
-from reports.rows import Approach
+from reports.constants import Approach
 
 Need = Literal["head", "train", "threat", "layers"]
 """What a defence may ask for: the last linear layer, the training split, the threat model, or untuned layers."""

@@ -25,7 +25,7 @@ IMAGENET_EPS = {"Linf": "4/255"}
 """The default for ImageNet's models, in the one norm that has a standard radius there."""
 GENERATE = "generate"
 """The value of `--corruptions` that makes the corrupted images rather than reading them."""
-ATTACKER = ("tries", "poison")
+ATTACKER_OPTIONS = ("tries", "poison")
 """The options that let the attacker do more than move an image within eps."""
 
 
@@ -125,19 +125,19 @@ class Experiment(Strict):
     @property
     def attacker(self) -> dict[str, int]:
         """The options in use that let the attacker do more than move an image within eps, such as {"tries": 10}."""
-        return {name: getattr(self, name) for name in ATTACKER if getattr(self, name)}
+        return {name: getattr(self, name) for name in ATTACKER_OPTIONS if getattr(self, name)}
 
     @property
     def nominal_precision(self) -> Precision:
         """The precision, with `auto` read as float32. A GPU may then still use TF32 convolutions: each cell says so."""
         return "float32" if self.precision == "auto" else self.precision
 
-    def for_its_id(self) -> dict[str, object]:
+    def hashed_fields(self) -> dict[str, object]:
         """The fields that the experiment's id is a hash of.
 
         Optional features are left out unless they are in use, so that adding one leaves stored ids as they are.
         """
-        optional = (*ATTACKER, "curve", "corruptions")
+        optional = (*ATTACKER_OPTIONS, "curve", "corruptions")
         fields = self.model_dump(exclude={name for name in optional if not getattr(self, name)})
         fields["models"] = [
             spec.model_dump(exclude=None if spec.is_zero_shot else {"prompts", "classes"}) for spec in self.models

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from attacks.faults import one_line
-from bench.errors import PLUGIN_ERRORS, InputError, unknown
+from bench.errors import PLUGIN_ERRORS, InputError, unknown_name_error
 from bench.machine import crashes
 
 _modules: dict[tuple[Path, bytes], ModuleType] = {}
@@ -32,7 +32,7 @@ def load_attribute(reference: str) -> Any:
         raise InputError(f"Can't import {location}: {one_line(error)}") from error
     if not hasattr(module, name):
         public_names = [key for key in vars(module) if not key.startswith("_")]
-        raise unknown(f"name in {Path(location).name}:", name, public_names)
+        raise unknown_name_error(f"name in {Path(location).name}:", name, public_names)
     return getattr(module, name)
 
 

@@ -72,7 +72,7 @@ class Plugins:
         return [replace(self._attack(named.source), label=named.label) for named in self._experiment.attacks]
 
     @cached_property
-    def remedies(self) -> dict[Weakness, AttackPlugin]:
+    def attacks_by_weakness(self) -> dict[Weakness, AttackPlugin]:
         """For each weakness that a row may have, such as randomness, the built-in attack that is `added_for` it."""
         by_weakness = {}
         for name in registry.ATTACKS.built_in:
@@ -83,9 +83,9 @@ class Plugins:
         return by_weakness
 
     @property
-    def hints(self) -> Stage:
+    def transfer_attack(self) -> Stage:
         """The attack on the undefended model that makes the transfer examples, which other attacks start from."""
-        return self.first_stage(registry.HINTS)
+        return self.first_stage(registry.TRANSFER_ATTACK)
 
     def first_stage(self, source: str) -> Stage:
         """The first stage of the attack that `source` names. Most attacks have no other."""

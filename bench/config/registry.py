@@ -14,7 +14,7 @@ from pydantic import JsonValue, TypeAdapter, ValidationError
 from attacks.faults import one_line
 from bench.config import imports
 from bench.config.experiment import Named, parse_number
-from bench.errors import PLUGIN_ERRORS, InputError, unknown
+from bench.errors import PLUGIN_ERRORS, InputError, unknown_name_error
 from bench.machine import crashes
 
 # A path may hold an @ too, so parameters are only the @key=value pairs at the end.
@@ -41,7 +41,7 @@ def split(text: str) -> NameAndParameters:
     return NameAndParameters(match["name"].strip(), parameters)
 
 
-def squash(name: str) -> str:
+def normalised_name(name: str) -> str:
     """The form in which names are compared, without case, spaces, hyphens or underscores: Anti-adv is antiadv."""
     return re.sub(r"[\s_-]", "", name.lower())
 
@@ -71,9 +71,11 @@ class Registry:
     @cached_property
     def entries(self) -> dict[str, str]:
         """The `module:Class` of each built-in and each installed plugin, by name. No plugin can replace a built-in."""
-        taken = {squash(name) for name in self.built_in}
+        taken = {normalised_name(name) for name in self.built_in}
         installed = entry_points(group=f"defense_bench.{self.kind}s")
-        return self.built_in | {point.name: point.value for point in installed if squash(point.name) not in taken}
+        return self.built_in | {
+            point.name: point.value for point in installed if normalised_name(point.name) not in taken
+        }
 
     def name(self, text: str, folder: Path) -> Named:
         """Reads a typed name with its parameters, and gives its usual spelling and its source. Imports nothing.
@@ -127,12 +129,12 @@ class Registry:
         factory = self.load_class(name)
         if not callable(factory):
             raise InputError(f"{name} is not a class.")
-        declared = {squash(key): parameter for key, parameter in inspect.signature(factory).parameters.items()}
+        declared = {normalised_name(key): parameter for key, parameter in inspect.signature(factory).parameters.items()}
         arguments = {}
         for key, text in typed_values.items():
-            if squash(key) not in declared:
-                raise unknown(f"{name} parameter", key, [parameter.name for parameter in declared.values()])
-            parameter = declared[squash(key)]
+            if normalised_name(key) not in declared:
+                raise unknown_name_error(f"{name} parameter", key, [parameter.name for parameter in declared.values()])
+            parameter = declared[normalised_name(key)]
             arguments[parameter.name] = _parse_value(text, parameter, factory, source)
         return arguments
 
@@ -147,10 +149,10 @@ class Registry:
 
     def _usual_spelling(self, typed_name: str) -> str:
         """The registered name that a user meant, whatever its case and punctuation. Raises InputError if none is."""
-        spellings = {squash(name): name for name in self.entries}
-        if squash(typed_name) not in spellings:
-            raise unknown(self.kind, typed_name, self.entries)
-        return spellings[squash(typed_name)]
+        spellings = {normalised_name(name): name for name in self.entries}
+        if normalised_name(typed_name) not in spellings:
+            raise unknown_name_error(self.kind, typed_name, self.entries)
+        return spellings[normalised_name(typed_name)]
 
 
 def parameters_of(instance: object) -> dict[str, JsonValue]:
@@ -236,23 +238,23 @@ ATTACKS = Registry(
         "resend": "attacks.resend:Resend",
         "pgd": "attacks.pgd:Pgd",
         "examples": "bench.evaluation.given_examples:GivenExamples",
-        "ascent": "attacks.audit.pieces:Ascent",
-        "uncut": "attacks.audit.pieces:UncutAscent",
-        "supplied": "attacks.audit.pieces:Supplied",
-        "inner": "attacks.audit.pieces:Inner",
-        "way-back": "attacks.audit.pieces:WayBack",
-        "local-way-back": "attacks.audit.pieces:LocalWayBack",
-        "twin": "attacks.audit.pieces:Twin",
-        "hidden": "attacks.audit.pieces:Hidden",
-        "ensemble": "attacks.audit.pieces:Ensemble",
-        "smooth": "attacks.audit.pieces:Smooth",
-        "feature-steps": "attacks.audit.pieces:FeatureSteps",
+        "ascent": "attacks.audit.adaptive:Ascent",
+        "uncut": "attacks.audit.adaptive:UncutAscent",
+        "supplied": "attacks.audit.adaptive:Supplied",
+        "inner": "attacks.audit.adaptive:Inner",
+        "way-back": "attacks.audit.adaptive:WayBack",
+        "local-way-back": "attacks.audit.adaptive:LocalWayBack",
+        "twin": "attacks.audit.adaptive:Twin",
+        "hidden": "attacks.audit.adaptive:Hidden",
+        "ensemble": "attacks.audit.adaptive:Ensemble",
+        "smooth": "attacks.audit.adaptive:Smooth",
+        "feature-steps": "attacks.audit.adaptive:FeatureSteps",
         "gate": "attacks.audit.gates:Gate",
         "rays": "attacks.audit.rays:RayS",
     },
     interfaces=(("run",), ("stages",)),
 )
-AUDIT = (
+AUDIT_ATTACKS = (
     "ascent",
     "uncut",
     "supplied",
@@ -268,11 +270,11 @@ AUDIT = (
     "rays",
 )
 """The adaptive attacks that the audit runs, the cheapest first."""
-CHECKS = "attacks.audit.checks:Checks"
+AUDIT_TESTS = "attacks.audit.checks:Checks"
 """The audit's tests of whether those attacks work on a row."""
-LONGER = "attacks.audit.checks:Longer"
+AUDIT_LONGER_RUNS = "attacks.audit.checks:Longer"
 """The audit's longer runs, for a row where the tests found that they break more images."""
-CURVE = "attacks.curve:Smallest"
+CURVE_SEARCH = "attacks.curve:Smallest"
 """The search for each image's smallest breaking radius, for `--curve`."""
-HINTS = "attacks.transfer:HighestLoss"
+TRANSFER_ATTACK = "attacks.transfer:HighestLoss"
 """The attack on the undefended model that makes the transfer examples, which other attacks get as `context.hints`."""

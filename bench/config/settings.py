@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field, model_validator
 
 from bench.config.experiment import DEFAULT_ATTACKS, Norm, Precision, Preprocess, SlurmOptions, Strict, parse_duration
-from bench.config.registry import squash
+from bench.config.registry import normalised_name
 
 SplitName = Literal["test", "val"]
 DatasetName = Literal["cifar10", "cifar100", "digits", "imagenet"]
@@ -25,8 +25,10 @@ def _as_list(value: Any) -> list[Any]:
 
 def _in_any_spelling(choices: Any) -> BeforeValidator:
     """A validator that accepts the values of the Literal type `choices` in any case and punctuation: "l2" is "L2"."""
-    spellings = {squash(choice): choice for choice in get_args(choices)}
-    return BeforeValidator(lambda value: spellings.get(squash(value), value) if isinstance(value, str) else value)
+    spellings = {normalised_name(choice): choice for choice in get_args(choices)}
+    return BeforeValidator(
+        lambda value: spellings.get(normalised_name(value), value) if isinstance(value, str) else value
+    )
 
 
 _NameIsTable = BeforeValidator(lambda model: {"name": model} if isinstance(model, str) else model)

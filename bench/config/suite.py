@@ -29,7 +29,7 @@ from bench.config.experiment import (
 )
 from bench.config.registry import absolute_path
 from bench.config.settings import Settings, SuiteModel, SuiteThreat
-from bench.errors import InputError, unknown
+from bench.errors import InputError, unknown_name_error
 
 MAX_CELLS = 100_000
 """The most combinations of seed, eps, model, defence and attack in one experiment."""
@@ -107,7 +107,7 @@ def validate(values: Flags, where: str = "") -> Settings:
     if unknown_keys:
         tables: dict[str, type[Strict]] = {"slurm": SlurmOptions, "models": SuiteModel, "threats": SuiteThreat}
         table = tables[keys[0]] if len(keys) > 1 else Settings
-        raise InputError(f"{where}{unknown('key', keys[-1], table.model_fields)}")
+        raise InputError(f"{where}{unknown_name_error('key', keys[-1], table.model_fields)}")
     cause = problem["msg"].removeprefix("Value error, ")
     if not keys:
         raise InputError(f"{where}{cause}.")
@@ -216,7 +216,7 @@ def _read_suite(suite: str) -> tuple[Flags, Path]:
     if not path.is_file():
         if path.suffix:
             raise InputError(f"No suite file {path}.")
-        raise unknown("suite", suite, built_in_suites())
+        raise unknown_name_error("suite", suite, built_in_suites())
     if path.stat().st_size > 2**20:
         raise InputError(f"{path} is over the limit of 1 MiB for a suite file. Split it.")
     try:

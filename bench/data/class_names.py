@@ -68,7 +68,7 @@ def label_of_each_folder(
     )
 
 
-def of(dataset: str, folders: Mapping[str, int], classes: int) -> dict[int, str]:
+def words_by_label(dataset: str, folders: Mapping[str, int], classes: int) -> dict[int, str]:
     """The name in words of each class, by label, as far as the data set's name or its class folders give one.
 
     Args:

@@ -18,7 +18,7 @@ from bench.data.preprocessing import Preprocessing
 from bench.data.split import Split, make_split
 from bench.errors import InputError, say
 from bench.machine import files_read
-from reports.rows import SEVERITIES
+from reports.constants import SEVERITIES
 
 TUNING_CORRUPTIONS = ("gaussian_blur", "saturate", "spatter", "speckle_noise")
 """The published folders hold these for tuning, and RobustBench leaves them out."""
@@ -48,7 +48,7 @@ class _MemoryMappedSplit(Split):
         return make_split(self._array[indices], placeholder_labels, self._origin).images()
 
 
-def split(source: str, name: str, severity: int, test: Split, classes: int) -> Split:
+def load_split(source: str, name: str, severity: int, test: Split, classes: int) -> Split:
     """The test set under one corruption at one severity.
 
     Args:
@@ -80,7 +80,7 @@ def fingerprints(source: str, test: Split, classes: int, n: int) -> dict[str, st
     by_name = {}
     first = None
     for name in _corruption_names(Path(source)):
-        splits = [split(source, name, severity, test, classes) for severity in SEVERITIES]
+        splits = [load_split(source, name, severity, test, classes) for severity in SEVERITIES]
         if first is None:
             first = splits[0]
         for corrupted in splits:
@@ -163,7 +163,7 @@ def _read_imagenet_c(folder: Path, test: Split, classes: int) -> Split:
     labelled = corrupted.labelled_for(classes, test.folders)
     if labelled.shape[0] == test.shape[0]:
         return labelled
-    recoloured = labelled.recoloured()
+    recoloured = labelled.with_other_channels()
     return labelled if recoloured is None else recoloured
 
 

@@ -98,7 +98,7 @@ class FileSplit(Split):
         labels = class_names.label_of_each_folder(self.files.names, classes, self.files.folder, model_labels)
         return type(self)(self.files, labels)
 
-    def recoloured(self, sample_size: int = 32) -> Self | None:
+    def with_other_channels(self, sample_size: int = 32) -> Self | None:
         """The same files, decoded to one channel in place of three, or the reverse, for a model that needs that.
 
         None if most of the first `sample_size` images are in colour: colour pictures are never made grey.
@@ -112,9 +112,9 @@ class FileSplit(Split):
 
     def subset(self, count: int) -> Self:
         """A sample of `count` images: the first ones, as the files are listed so as to take from each class in turn."""
-        return self.picked(torch.arange(min(count, len(self))))
+        return self.select(torch.arange(min(count, len(self))))
 
-    def picked(self, rows: Tensor) -> Self:
+    def select(self, rows: Tensor) -> Self:
         """A split of only the files at the indices `rows`, in that order. Nothing is decoded."""
         indices = rows.tolist()
         paths = [self.files.paths[index] for index in indices]

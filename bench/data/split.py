@@ -48,7 +48,7 @@ class Split:
         """
         return self
 
-    def recoloured(self) -> "Split | None":
+    def with_other_channels(self) -> "Split | None":
         """This split with one channel in place of three, or the reverse, for a model that needs that.
 
         Only files of grey pictures can be read either way, so for arrays the answer is None.
@@ -63,7 +63,7 @@ class Split:
     def subset(self, count: int) -> "Split":
         """A random sample of `count` images, the same in every run. The first ones might all be of one class."""
         sample = np.random.RandomState(0).permutation(len(self))[:count]
-        return self.picked(torch.from_numpy(np.sort(sample)))
+        return self.select(torch.from_numpy(np.sort(sample)))
 
     def hold_out(self, count: int) -> tuple["Split", "Split"]:
         """Divides the split into a random sample of `count` images, in random order, and the rest.
@@ -73,9 +73,9 @@ class Split:
         order = torch.from_numpy(np.random.RandomState(1).permutation(len(self)))
         held_out = order[:count]
         rest = order[count:].sort().values
-        return self.picked(held_out), self.picked(rest)
+        return self.select(held_out), self.select(rest)
 
-    def picked(self, rows: Tensor) -> "Split":
+    def select(self, rows: Tensor) -> "Split":
         """A split of only the images at the indices `rows`, in that order."""
         return Split(self.pixels[rows], self.labels[rows])
 

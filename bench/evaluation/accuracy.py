@@ -15,7 +15,7 @@ from torch import Tensor
 from attacks.audit import ranking
 from attacks.base import Attack, Context, Threat
 from attacks.batching import is_out_of_memory
-from attacks.faults import one_line, spoils_process
+from attacks.faults import is_fatal_cuda_error, one_line
 from attacks.threats.criterion import REFUSED
 from bench.config.declarations import AttackDeclaration
 from bench.config.hashing import content
@@ -69,7 +69,7 @@ def attack_robust_images(task: Task, proposer: Proposer, *, originals_kept: int 
     try:
         candidates = proposer(task, images, labels, indices, context, block.costs)
     except PLUGIN_ERRORS as error:
-        if audit_round is None or is_disk_trouble(error) or is_out_of_memory(error) or spoils_process(error):
+        if audit_round is None or is_disk_trouble(error) or is_out_of_memory(error) or is_fatal_cuda_error(error):
             raise
         # The audit's other attacks may still break these images. The verdict is told that this one failed.
         return replace(block, findings={"error": one_line(error)}), None
@@ -109,7 +109,7 @@ def propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context
     model = task.model.with_tf32_convolutions if cell.tf32_convolutions else task.model
     attack = stage.build()
     target = model.target(stage.declared.gradients)
-    context = with_requests(context, stage.declared, model)
+    context = with_declared_needs(context, stage.declared, model)
     if task.row.round_of(cell):
         context = replace(context, worthwhile=partial(ranking.worthwhile, context))
 
@@ -131,7 +131,7 @@ def propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context
     return torch.cat([stack[torch.arange(depth) % len(stack)] for stack in stacks], 1)
 
 
-def with_requests(context: Context, declared: AttackDeclaration, model: DefendedModel) -> Context:
+def with_declared_needs(context: Context, declared: AttackDeclaration, model: DefendedModel) -> Context:
     """Adds to `context` what an attack has `declared` that it needs: access to the base model, or a source model."""
     if declared.watches_base:
         context = replace(context, watched=model.watched())
@@ -231,7 +231,7 @@ def _noting_files_read(task: Task, attack: Attack) -> AbstractContextManager[obj
     """A context that records which files a user's attack reads, so that the attack runs again if one changes."""
     if content.is_ours(attack):
         return nullcontext()
-    return attack_files.noting(task.store, task.cell.identity, task.manifest.experiment.folder)
+    return attack_files.recording(task.store, task.cell.identity, task.manifest.experiment.folder)
 
 
 def _groups_to_attack(task: Task, model: DefendedModel, indices: Tensor) -> Iterator[slice]:

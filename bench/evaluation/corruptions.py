@@ -7,7 +7,7 @@ from bench.data import corrupted
 from bench.evaluation.task import Task
 from bench.models.model_and_data import ModelAndData
 from bench.store.cell_folder import Block
-from reports.rows import SEVERITIES
+from reports.constants import SEVERITIES
 
 VERSION = 1
 
@@ -25,9 +25,9 @@ def run(task: Task) -> tuple[Block, None]:
     source = task.manifest.experiment.corruptions or ""
     is_correct = {}
     for severity in SEVERITIES:
-        split = corrupted.split(source, task.cell.stage, severity, model_and_data.test, model_and_data.classes)
+        split = corrupted.load_split(source, task.cell.stage, severity, model_and_data.test, model_and_data.classes)
         # A defended model of its own, so that one that remembers starts afresh.
-        on_corrupted = replace(task, model=replace(task.model, model_and_data=model_and_data.on(split)))
+        on_corrupted = replace(task, model=replace(task.model, model_and_data=model_and_data.with_test_images(split)))
         images, labels, indices = on_corrupted.clean()
         is_correct[str(severity)] = (on_corrupted.judge.predict(images, labels, indices) == labels).cpu().numpy()
     return Block(labels.cpu().numpy(), labels.cpu().numpy(), values=is_correct), None

@@ -11,7 +11,7 @@ from bench.evaluation.accuracy import lengths_of, propose
 from bench.evaluation.judge import Judge, perturbed
 from bench.evaluation.metering import Costs, metered
 from bench.evaluation.task import Task
-from bench.store.cell_folder import ALONE, RADIUS, Block, Examples
+from bench.store.cell_folder import OWN_RADIUS, RADIUS, Block, Examples
 
 VERSION = 1
 
@@ -40,7 +40,7 @@ def run(task: Task) -> tuple[Block, Examples | None]:
     with metered(task.model, task.seed + 1, block.costs):
         for points in (*candidates, *transfer_examples):
             shortest.offer(points)
-        block.values[ALONE][positions] = shortest.radii
+        block.values[OWN_RADIUS][positions] = shortest.radii
         for other_attack in task.cell.needs:
             shortest.offer(_stored_examples(task, other_attack, images, indices))
         shortest.step_past_boundary()
@@ -114,7 +114,7 @@ def _clean_block(task: Task, images: Tensor, labels: Tensor, indices: Tensor) ->
     block = Block(labels.cpu().numpy(), predictions.cpu().numpy(), costs)
     if judge.counts_votes:
         block.votes = votes.cpu().numpy()
-    block.values = {name: np.zeros(len(labels)) for name in (RADIUS, ALONE)}
+    block.values = {name: np.zeros(len(labels)) for name in (RADIUS, OWN_RADIUS)}
     return block
 
 

@@ -18,9 +18,7 @@ from attacks.threats.criterion import NO_PREDICTION
 from bench.evaluation.clean_batches import CleanBatches
 from bench.machine import devices
 from bench.models.defended import DefendedModel
-from reports.rows import BLOCK, DRAWS
-
-RANDOM_DRAWS = DRAWS
+from reports.constants import BLOCK, DRAWS
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Judge:
     def of(cls, defended: DefendedModel) -> Self:
         """The judge for a defended model, set up by what the preflight found out about that model."""
         if not defended.is_judged_in_place:
-            return cls(defended.deployed())
+            return cls(defended.judged_target())
         traits = defended.traits
         size = _judged_batch_size(defended)
         model = Target([defended.module()], size, whole=traits.depends_on_others, criterion=defended.criterion)

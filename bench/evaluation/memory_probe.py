@@ -22,10 +22,10 @@ def isolated(defended: DefendedModel) -> DefendedModel:
 
     It is marked as leaking, so that each module built from it gets its own copy of the weights and of the defence.
     """
-    return replace(defended.anew(), traits=defended.traits.model_copy(update={"memory": "leaks"}))
+    return replace(defended.with_own_network(), traits=defended.traits.model_copy(update={"memory": "leaks"}))
 
 
-def kind_of(defended: DefendedModel) -> MemoryKind:
+def memory_kind(defended: DefendedModel) -> MemoryKind:
     """Whether a defence remembers earlier calls, and if so how queries can be kept out of its memory.
 
     Call it before anything else has called the model.
@@ -85,7 +85,7 @@ class _MemoryTrial:
         self.defended = defended
         self._short_history = short_history
         self._long_history = long_history
-        self._clean = defended.model_and_data.probe[rows]
+        self._clean = defended.model_and_data.probe_images[rows]
         self._unrelated = 1 - self._clean[:1].expand_as(self._clean)
         direction = self._direction_of_mistakes(defended.model_and_data.probe_labels[rows])
         count = len(self._clean)
@@ -98,7 +98,7 @@ class _MemoryTrial:
 
     def state_changes_when_called(self) -> bool:
         """Whether one call changes anything that a new module holds: a cheap first test for a slow defence."""
-        module = self.defended.untaught()
+        module = self.defended.isolated_module()
         before = self._hash_of(module)
         _seeded_call(module, self._queries)
         return self._hash_of(module) != before
@@ -154,7 +154,7 @@ class _MemoryTrial:
 
     def _module_after(self, history: Sequence[Tensor]) -> nn.Module:
         """A new module of the defended model, which has been called on each batch of `history` and on nothing else."""
-        module = self.defended.untaught()
+        module = self.defended.isolated_module()
         for images in history:
             _seeded_call(module, images)
         return module

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from attacks import losses
 from attacks.batching import is_out_of_memory
-from attacks.faults import spoils_process
+from attacks.faults import is_fatal_cuda_error
 from attacks.target import Target
 from attacks.threats.criterion import refusal
 from bench.errors import InputError
@@ -18,7 +18,7 @@ from bench.evaluation.diagnostics.gradients import gradient_flags
 from bench.evaluation.diagnostics.randomness import seeded_logits
 from bench.evaluation.judge import Judge
 from bench.models.defended import DefendedModel
-from bench.models.torch_modes import Watching
+from bench.models.torch_modes import CallObserver
 from bench.models.tuning import agreement
 from bench.store.notes import Traits
 from defenses.none import NoDefense
@@ -28,13 +28,13 @@ VERSION = 2
 """Raise it when the tests can find something that they missed, so that stored traits are found again."""
 
 
-def probe(defended: DefendedModel) -> Traits:
+def find_traits(defended: DefendedModel) -> Traits:
     """Tests a defended model's outputs, randomness, dependence on the batch and gradients, on a few clean images.
 
     `defended.traits` must already say whether the model is slow, and whether it remembers.
     """
     effort = defended.traits.effort
-    images = defended.model_and_data.probe[: effort.preflight_images]
+    images = defended.model_and_data.probe_images[: effort.preflight_images]
     labels = defended.model_and_data.probe_labels[: effort.preflight_images]
     module = defended.module()
     # One batch whatever the run's batch size, so that even a run with batches of one learns if they matter.
@@ -57,7 +57,7 @@ def probe(defended: DefendedModel) -> Traits:
     try:
         flags += gradient_flags(model, module, images[few], logits[few], test_direction=has_plain_outputs)
     except Exception as error:
-        if is_out_of_memory(error) or spoils_process(error):
+        if is_out_of_memory(error) or is_fatal_cuda_error(error):
             raise
         flags.append("no-gradients")
         differentiable = False
@@ -84,13 +84,13 @@ def probe_accuracy(defended: DefendedModel, *, low_accuracy: float = 0.8, min_ga
     """The undefended model's traits, with a first look at its clean accuracy and flags for likely mistakes in set-up.
 
     Args:
-        defended: The model under no defence, with the traits from `probe`.
+        defended: The model under no defence, with the traits from `find_traits`.
         low_accuracy: Below this, the model is also tried on normalised images.
         min_gain: How much accuracy that must add for the model to be flagged as expecting such input.
     """
     model_and_data = defended.model_and_data
     traits = defended.traits
-    judge = Judge(defended.deployed(), defended.draws)
+    judge = Judge(defended.judged_target(), defended.draws)
     images, labels = model_and_data.batch(slice(min(model_and_data.n, traits.effort.accuracy_images)))
 
     def count_correct(inputs: Tensor) -> int:
@@ -110,7 +110,7 @@ def probe_accuracy(defended: DefendedModel, *, low_accuracy: float = 0.8, min_ga
 
 
 def why_batch_untested(traits: Traits) -> str | None:
-    """Why `probe`, which gave these traits, could have missed an effect of the batch. None if it tested fully."""
+    """Why `find_traits`, which gave these traits, could have missed an effect of the batch. None if it tested fully."""
     if not traits.obeys_seed:
         return "its noise ignores the seed, and would hide any effect; draw it from torch's global generator"
     if traits.probed < 2:
@@ -188,7 +188,7 @@ def _test_variation(
 
 def _uses_train_mode(model: Target, images: Tensor) -> bool:
     """Whether a call runs dropout or batch norm in train mode, which makes a model vary by accident."""
-    watcher = Watching()
+    watcher = CallObserver()
     with watcher:
         seeded_logits(model, images[:2])
     return watcher.used_train_mode

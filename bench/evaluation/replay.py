@@ -42,7 +42,7 @@ def gives_stored_predictions(store: Store, model: DefendedModel, classifier: str
     for _, _, row in store.planned_rows():
         if row.classifier != classifier or row.traits.randomized or row.traits.depends_on_others:
             continue
-        as_planned = replace(model.anew(), traits=row.traits)
+        as_planned = replace(model.with_own_network(), traits=row.traits)
         for cell in [row.clean_cell, *row.attack_cells()]:
             if cell.key not in replayed:
                 replayed.add(cell.key)

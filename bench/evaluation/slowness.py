@@ -25,8 +25,8 @@ def is_slow(
         batch_size: The size of the batch that is timed.
     """
     model_and_data = defended.model_and_data
-    module = defended.anew().module()
-    images = model_and_data.probe[torch.arange(batch_size) % len(model_and_data.probe)]
+    module = defended.with_own_network().module()
+    images = model_and_data.probe_images[torch.arange(batch_size) % len(model_and_data.probe_images)]
     with devices.seeded(0):
         single_image = _seconds_of_call(module, images[:1])
         if single_image < min_seconds:

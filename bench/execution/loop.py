@@ -23,8 +23,8 @@ from bench.store.manifest import Job, Manifest
 from bench.store.redo import Redo
 from bench.store.store import Store
 from reports.analysis import summary
+from reports.constants import BASELINE, BLOCK
 from reports.result import Result
-from reports.rows import BASELINE, BLOCK
 
 
 class Executor(Protocol):
@@ -48,7 +48,7 @@ class Outcome:
     """One for each seed."""
     out_of_time: bool = False
 
-    def rows(self) -> list[Result]:
+    def results(self) -> list[Result]:
         """The results of every seed. If time ran out, they stand for the images that all rows have finished."""
         manifests = [run.manifest for run in self.runs]
         plans = [run.plans for run in self.runs]
@@ -142,7 +142,7 @@ class _Loop:
             while audit.plan_block_rounds(run, jobs):
                 self.executor.complete(run, jobs, self.monitor)
             # A model with a single block needn't wait for the others to get its verdicts.
-            single_block = [job for job in jobs if run.manifest.models[job.model].n <= BLOCK]
+            single_block = [job for job in jobs if run.manifest.models[job.model_index].n <= BLOCK]
             self._audit_all_images(run, single_block)
 
     def _audit_all_images(self, run: Run, jobs: Sequence[Job], also_rows: Collection[str] = ()) -> None:
@@ -162,7 +162,7 @@ class _Loop:
             return
         audited: set[str] = set()
         # Images that a baseline loses can make another row's gain significant.
-        while unverified := summary.unverified(Outcome(self.runs).rows()) - audited:
+        while unverified := summary.unverified(Outcome(self.runs).results()) - audited:
             audited |= unverified
             for run in self.runs:
                 self._audit_all_images(run, run.manifest.jobs(), also_rows=unverified)
@@ -177,4 +177,4 @@ def _job_groups(run: Run, start: int) -> list[list[Job]]:
     slow = {(index, row.defense) for index, plan in run.planned_models() for row in plan.rows if row.traits.slow}
     if not slow:
         return [jobs]
-    return [[job for job in jobs if (job.model, job.defense) not in slow], jobs]
+    return [[job for job in jobs if (job.model_index, job.defense_index) not in slow], jobs]

@@ -17,7 +17,7 @@ from bench.config.hashing import content
 from bench.config.plugins import Plugins
 from bench.errors import PLUGIN_ERRORS, InputError
 from bench.evaluation import memory_probe, preflight, slowness
-from bench.evaluation.accuracy import with_requests
+from bench.evaluation.accuracy import with_declared_needs
 from bench.evaluation.judge import as_batches
 from bench.fitting.shared_work import SharedWork
 from bench.fitting.training_view import TrainingView
@@ -69,29 +69,29 @@ def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) 
     model_and_data = work.model_and_data
     defense = plugin.instance
     model = Classifier(copy.deepcopy(model_and_data.network), model_and_data.head, Passes())
-    model_before = _snapshot(model, model_and_data.probe)
+    model_before = _snapshot(model, model_and_data.probe_images)
     # This raises if the fit returns anything else.
     state = work.timed(lambda: defense.fit(model, TrainingView(work, plugin.declared, threat))).state
     yield RuleOutcome("fit returns a dict of tensors", passed=True)
 
     defended = DefendedModel(work.runtime, model_and_data, defense, state, plugin.declared)
-    defended.traits = Traits(slow=model_and_data.is_costly or slowness.is_slow(memory_probe.isolated(defended)))
-    defended.traits.memory = memory_probe.kind_of(defended)
-    traits = preflight.probe(defended)
+    defended.traits = Traits(slow=model_and_data.is_expensive or slowness.is_slow(memory_probe.isolated(defended)))
+    defended.traits.memory = memory_probe.memory_kind(defended)
+    traits = preflight.find_traits(defended)
 
-    images = model_and_data.probe.clone()
+    images = model_and_data.probe_images.clone()
     with torch.no_grad():
         wrapped = defense.wrap(model, state).to(model_and_data.device)
         wrapped(images[: defended.batch_size])
     if not traits.memory:  # a defence that remembers gets a model of its own, and may change it
         yield RuleOutcome(
             "leaves the model alone",
-            passed=_snapshot(model, model_and_data.probe) == model_before,
+            passed=_snapshot(model, model_and_data.probe_images) == model_before,
             advice="copy it before changing it",
         )
     yield RuleOutcome(
         "leaves its input alone",
-        passed=torch.equal(images, model_and_data.probe),
+        passed=torch.equal(images, model_and_data.probe_images),
         advice="don't write to the images in place",
     )
     yield from _check_outputs(traits)
@@ -168,7 +168,7 @@ def _check_attack(plugin: AttackPlugin, work: SharedWork, threat: Threat) -> Ite
     """Runs each stage of an attack twice on the undefended model of `work`. Yields whether it keeps to each rule."""
     model_and_data = work.model_and_data
     model = DefendedModel(work.runtime, model_and_data, NoDefense(), {})
-    originals = model_and_data.probe
+    originals = model_and_data.probe_images
     labels = model_and_data.probe_labels
     seed = 0
     plain_context = Context(threat, seed, model_and_data.classes)
@@ -181,7 +181,7 @@ def _check_attack(plugin: AttackPlugin, work: SharedWork, threat: Threat) -> Ite
         for _ in range(2):
             with devices.seeded(seed):
                 target = model.target(stage.declared.gradients)
-                found = attack.run(target, images, labels.clone(), with_requests(context, stage.declared, model))
+                found = attack.run(target, images, labels.clone(), with_declared_needs(context, stage.declared, model))
                 attempts.append(as_batches(found, originals).clone())
         first, second = attempts
         yield RuleOutcome(

@@ -10,8 +10,8 @@ from bench.machine import bars, crashes
 from bench.results import selection
 from bench.store import status
 from bench.store.manifest import Manifest
+from reports.constants import BLOCK
 from reports.render.terminal import to_terminal
-from reports.rows import BLOCK
 
 # With less than this left, the finished table comes soon enough, and no early one is shown.
 MIN_SECONDS_LEFT = 600
@@ -37,7 +37,7 @@ class Monitor:
         self._last_logged = self._started
         self._last_tracked = self._started
         self._next_survey = self._started
-        self._at_start = self._survey()
+        self._at_start = self._read_progress()
         self._jobs_done = self._at_start.counts()["done"]
         self._tables_reached = 0
 
@@ -54,7 +54,7 @@ class Monitor:
         now = time.monotonic()
         if now < self._next_survey:
             return
-        progress = self._survey()
+        progress = self._read_progress()
         survey_seconds = time.monotonic() - now
         self._next_survey = now + max(0.5, 20 * survey_seconds)  # a large store is listed less often
         self._show_bar(progress, now)
@@ -76,7 +76,9 @@ class Monitor:
             return
         self._tables_reached = reached
         seconds_left = sum(
-            status.time_remaining(store, run.manifest, status.survey(store, run.manifest, run.plans), self.workers)
+            status.time_remaining(
+                store, run.manifest, status.read_progress(store, run.manifest, run.plans), self.workers
+            )
             for run in self._runs
         )
         if seconds_left >= MIN_SECONDS_LEFT:
@@ -105,14 +107,14 @@ class Monitor:
             self._track(self._runs[0].manifest)
         self._last_tracked = time.monotonic()
 
-    def _survey(self) -> status.Progress:
+    def _read_progress(self) -> status.Progress:
         """The state of every job of every seed, as if each seed's models were further models of one experiment."""
         together = status.Progress()
         for seed_index, run in enumerate(self._runs):
-            progress = status.survey(run.store, run.manifest)
+            progress = status.read_progress(run.store, run.manifest)
             together.seconds_in_all += progress.seconds_in_all
             for job, state in progress.states.items():
-                renumbered = job._replace(model=seed_index * len(run.manifest.models) + job.model)
+                renumbered = job._replace(model_index=seed_index * len(run.manifest.models) + job.model_index)
                 together.states[renumbered] = state
                 together.seconds_left[renumbered] = progress.seconds_left[job]
         return together

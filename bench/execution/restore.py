@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from bench.errors import PLUGIN_ERRORS
-from bench.evaluation import probe
+from bench.evaluation import behaviour_probe
 from bench.execution.run import Run
 from bench.fitting.fitter import run_fit
 from bench.fitting.shared_work import SharedWork
@@ -70,7 +70,7 @@ def require_unchanged(run: Run, defended: DefendedModel, row: RowPlan) -> None:
     draws_other_numbers = stored.behaviour.platform != devices.platform_of(run.runtime.device)
     if row.traits.randomized and draws_other_numbers:
         return
-    if not probe.shows_no_change(stored.behaviour, probe.observe(defended), defended):
+    if not behaviour_probe.shows_no_change(stored.behaviour, behaviour_probe.observe(defended), defended):
         raise ChangedError(
             "it no longer gives the outputs that it gave when the run began, so its code or something that it "
             "reads has changed, or its fit doesn't repeat"

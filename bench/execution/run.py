@@ -68,7 +68,7 @@ class Run:
 
     def model_and_data(self, model_index: int) -> ModelAndData:
         """Loads one of the experiment's models. Refuses if it or its data has changed since the experiment began."""
-        return self.loader.unchanged(model_index, self.manifest.models[model_index])
+        return self.loader.load_unchanged(model_index, self.manifest.models[model_index])
 
     def planned_models(self) -> list[tuple[int, ModelPlan]]:
         """The index and the plan of each model that has one."""

@@ -49,12 +49,12 @@ def run_job(
         after_each_cell: Called to show progress.
     """
     store = run.store
-    models = _RestoredModels(run, job.model, plan)
+    models = _RestoredModels(run, job.model_index, plan)
     with store.job_lock(run.manifest, job), devices.arithmetic():
         failures = store.failures(run.manifest, job)
         while unfinished := unfinished_cells(store, plan, job, failures, cheap_only=cheap_only):
             row, cell = unfinished[0]
-            row_name = run.manifest.row_name(job.model, job.defense)
+            row_name = run.manifest.row_name(job.model_index, job.defense_index)
             try:
                 with crashes.step(f"{row_name} / {cell.attack} {cell.stage} at {row.threat.eps}"):
                     _complete_cell(run, job, row, cell, models, deadline)
@@ -99,7 +99,7 @@ def _complete_cell(run: Run, job: Job, row: RowPlan, cell: Cell, models: _Restor
     with run.store.lock(f"{cell.key}-{job.start}"):
         for span in _missing_spans(run, job, row, cell):
             try:
-                with devices.using(run.runtime.device, run.store.root):
+                with devices.device_lock(run.runtime.device, run.store.root):
                     task = Task(run.store, run.manifest, run.plugins, row, cell, span, models.of(attacked_row))
                     _run_task(run, task, attacked_row)
             except restore.ChangedError as error:
@@ -126,7 +126,7 @@ def _missing_spans(run: Run, job: Job, row: RowPlan, cell: Cell) -> list[Span]:
     audit_round = row.round_of(cell)
     if not gaps or (audit_round and audit_round.step == AuditStep.TEST):  # the tests need their few images together
         return gaps
-    size = run.loader[job.model].span_size(run.runtime)
+    size = run.loader[job.model_index].span_size(run.runtime)
     if not row.runs_undefended(cell):
         size = min(size, row.traits.effort.images_per_task or size)
     return [(first, min(first + size, stop)) for start, stop in gaps for first in range(start, stop, size)]

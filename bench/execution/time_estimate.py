@@ -9,7 +9,7 @@ from bench.execution.run import Run
 from bench.machine import contention
 from bench.store.plan import RowPlan
 from bench.store.status import Progress, duration
-from reports.rows import BLOCK
+from reports.constants import BLOCK
 
 # A run that is expected to take longer than the first is offered a command that takes at most the second.
 OUT_OF_REACH_SECONDS = 4 * 3600
@@ -95,9 +95,9 @@ def _audit_seconds(run: Run) -> list[float]:
 
 def _assumptions_about_slow_rows(run: Run, progress: Progress) -> str:
     """A sentence on the robust accuracy that the forecast guesses for slow defences. Empty if none has work left."""
-    unfinished = {(job.model, job.defense) for job in progress.unfinished}
+    unfinished = {(job.model_index, job.defense_index) for job in progress.unfinished}
     guesses = {
-        run.manifest.row_name(model_index, row.defense): row.pace.surviving
+        run.manifest.row_name(model_index, row.defense): row.pace.robust
         for model_index, row in _attacked_rows(run)
         if row.pace and not row.traits.effort.runs_trials and not row.audit and (model_index, row.defense) in unfinished
     }

@@ -96,8 +96,8 @@ def _experiment_id(run: Run, manifest: Manifest, experiment: Experiment) -> str:
 
     An experiment whose results are superseded keeps its id, so that the new one doesn't overwrite it.
     """
-    models = [facts.for_an_id() for facts in manifest.models]
-    experiment_id = key_of(experiment.for_its_id(), models, manifest.defenses, manifest.attacks)
+    models = [facts.hashed_fields() for facts in manifest.models]
+    experiment_id = key_of(experiment.hashed_fields(), models, manifest.defenses, manifest.attacks)
     while run.store.is_superseded(experiment_id):
         experiment_id = key_of(experiment_id, "afresh")
     return experiment_id

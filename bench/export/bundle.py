@@ -148,7 +148,7 @@ class Bundle:
         original_import_path = list(sys.path)
         sys.path += [self._copy_of(root) for root in self.index.import_roots]
         try:
-            with contextlib.chdir(working_folder), files_read.through(self._file_to_open):
+            with contextlib.chdir(working_folder), files_read.redirected(self._file_to_open):
                 yield
         finally:
             sys.path[:] = original_import_path

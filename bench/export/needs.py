@@ -197,7 +197,7 @@ class _NeedsFinder:
         count = min(len(test), max(PROBE_IMAGES, facts.n, *block_ends, *batch_ends))
         already_added = self.needs.test_images.get(facts.data)
         if already_added is None or count > len(already_added):
-            self.needs.test_images[facts.data] = test.picked(torch.arange(count))
+            self.needs.test_images[facts.data] = test.select(torch.arange(count))
 
     def _load_defense(self, model_index: int, plan: ModelPlan, row: RowPlan) -> None:
         """Rebuilds a row's defended model, so that the files that it reads are seen.

@@ -49,7 +49,7 @@ def write(store: Store, target: Path, device: torch.device) -> WrittenBundle:
     _require_exportable(store, target)
     commands = store.commands()
     manifests = [manifest for seeds in commands for manifest in seeds]
-    latest_seeds = store.with_other_seeds(store.latest())
+    latest_seeds = store.all_seeds_of(store.latest())
     latest = latest_seeds[0]
     needs = find_needs(store, manifests, device)
     index = _index_for(store, manifests, needs)
@@ -81,7 +81,7 @@ def _require_exportable(store: Store, target: Path) -> None:
         raise InputError(f"{target} exists, and is no bundle. Choose another name.")
     if store.path(INDEX_NAME).exists():
         raise InputError(f"{store.root} is a bundle already. Pass on the zip that it came from.")
-    for manifest in store.with_other_seeds(store.latest()):
+    for manifest in store.all_seeds_of(store.latest()):
         if problems := damage.find(store, manifest, thorough=True):
             raise InputError(
                 f"{problems[0]}.\nThe same `run` command finishes or mends the experiment. Export it then."
@@ -161,8 +161,8 @@ def _pack_records(archive: zipfile.ZipFile, store: Store, left_out: set[str]) ->
 
 def _pack_report(archive: zipfile.ZipFile, store: Store, seeds: list[Manifest]) -> None:
     """Renders the HTML report and the plots of one command, given as its `seeds`, into the `archive`'s report/."""
-    rows = selection.load(store, [seeds], with_pictures=True)
-    files = report_folder.render(store, seeds[0], rows)
+    results = selection.load(store, [seeds], with_pictures=True)
+    files = report_folder.render(store, seeds[0], results)
     for name, content in files.items():
         archive.writestr(f"report/{name}", content)
 

@@ -21,7 +21,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
-from attacks.faults import one_line, spoils_process
+from attacks.faults import is_fatal_cuda_error, one_line
 from bench.errors import say
 from bench.package import ROOT
 
@@ -82,7 +82,7 @@ def step(name: str) -> Iterator[None]:
                 raise CrashError(f"it killed the process ({cause})")
         yield
     except RuntimeError as error:
-        if not spoils_process(error):
+        if not is_fatal_cuda_error(error):
             raise
         if _journal is None:
             raise DeviceLostError(one_line(error)) from error

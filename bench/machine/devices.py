@@ -204,7 +204,7 @@ def generator_states() -> bytes:
 
 
 @contextmanager
-def using(device: torch.device, results: Path, alone: bool = False) -> Iterator[None]:
+def device_lock(device: torch.device, results: Path, alone: bool = False) -> Iterator[None]:
     """Holds a lock on a device, so that a timing is never disturbed by other work for the same results folder.
 
     Args:

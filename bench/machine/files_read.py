@@ -59,7 +59,7 @@ def hashing() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def through(translate: Callable[[str], str]) -> Iterator[None]:
+def redirected(translate: Callable[[str], str]) -> Iterator[None]:
     """Redirects file access: inside the block, a path that is opened or looked for is replaced by `translate(path)`."""
     readers = [(builtins, "open"), (io, "open"), (torch, "load"), *_NATIVE_READERS, (os, "stat")]
     with _translating_paths(readers, translate):

@@ -49,7 +49,7 @@ class AttackModels:
         if in_bf16 is None:
             return None
         in_bf16 = in_bf16.with_own_weights()
-        images = model_and_data.probe[:8]
+        images = model_and_data.probe_images[:8]
         labels = model_and_data.probe_labels[:8]
         with devices.seeded(0), devices.arithmetic():
             agrees = trials.agrees_in_bf16(self.direct_target, in_bf16, self.network, images, labels)
@@ -107,7 +107,7 @@ class AttackModels:
     def _probe_outputs(self, network: Tuned) -> Tensor:
         """The outputs of the defence around `network` on the probe images, under a fixed seed."""
         builder = self.builder
-        images = builder.model_and_data.probe[: builder.traits.effort.probe_images]
+        images = builder.model_and_data.probe_images[: builder.traits.effort.probe_images]
         with devices.seeded(0):
             outputs: Tensor = builder.defended(builder.base(network))(images.clone())
         return outputs

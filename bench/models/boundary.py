@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from attacks.threats.criterion import refusal
 from bench.errors import PLUGIN_ERRORS, InputError
-from bench.models.torch_modes import InFloat32, Watching, WithGradients, WithoutUnderflow
+from bench.models.torch_modes import CallObserver, InFloat32, WithGradients, WithoutUnderflow
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,7 @@ def _find_remedies(module: nn.Module, images: Tensor, may_cast: bool) -> tuple[R
     remedies = Remedies()
     while True:
         try:
-            with Watching() as seen:
+            with CallObserver() as seen:
                 output = logits_of(_call_with_remedies(module, images.clone(), remedies))
             break
         except PLUGIN_ERRORS as error:

@@ -24,7 +24,7 @@ from bench.models.module_builder import ModuleBuilder
 from bench.models.runtime import Runtime
 from bench.store.notes import Traits
 from defenses.base import Defense, State, WithCertificate
-from reports.rows import DRAWS
+from reports.constants import DRAWS
 
 # For a defence that remembers and names no batch size. It is fixed, so that the figures are the same on any machine.
 STREAM_BATCH_SIZE = 50
@@ -34,16 +34,16 @@ STREAM_BATCH_SIZE = 50
 class DefendedModel:
     """A model under a fitted defence. It isn't callable itself: each user asks it for the form that it needs.
 
-    | Method       | For                  | Gives                                                                  |
-    |--------------|----------------------|------------------------------------------------------------------------|
-    | `module`     | the judge, probes    | What a user would deploy: the defence on the untuned network           |
-    | `deployed`   | the judge            | `module`, for batches of any size and on several threads               |
-    | `timed`      | timing               | `module`, without the cost of our own wrappers                         |
-    | `as_written` | hashing              | Exactly what the defence's `wrap` returns                              |
-    | `untaught`   | the test for memory  | A `module` that has seen no image and shares no state                  |
-    | `surrogate`  | probes               | The differentiable surrogate that the defence supplies                 |
-    | `target`     | attacks              | The defence on a faster network, with the gradients that they ask for  |
-    | `watched`    | adaptive attacks     | The same, with access to the base model inside the defence             |
+    | Method            | For                 | Gives                                                                 |
+    |-------------------|---------------------|-----------------------------------------------------------------------|
+    | `module`          | the judge, probes   | What a user would deploy: the defence on the untuned network          |
+    | `judged_target`   | the judge           | `module`, for batches of any size and on several threads              |
+    | `module_to_time`  | timing              | `module`, without the cost of our own wrappers                        |
+    | `as_written`      | hashing             | Exactly what the defence's `wrap` returns                             |
+    | `isolated_module` | the test for memory | A `module` that has seen no image and shares no state                 |
+    | `surrogate`       | probes              | The differentiable surrogate that the defence supplies                |
+    | `target`          | attacks             | The defence on a faster network, with the gradients that they ask for |
+    | `watched`         | adaptive attacks    | The same, with access to the base model inside the defence            |
 
     Attacks only propose examples, so their forms may round differently. The judge's forms never do.
     `ModuleBuilder` builds the first six, and `AttackModels` what is inside the last two.
@@ -108,7 +108,7 @@ class DefendedModel:
 
     # Copies.
 
-    def anew(self, passes: Passes | None = None) -> "DefendedModel":
+    def with_own_network(self, passes: Passes | None = None) -> "DefendedModel":
         """The same defended model with its own copy of the network, counting in `passes` or else from zero."""
         return replace(self, passes=passes or Passes())
 
@@ -123,12 +123,12 @@ class DefendedModel:
         """The defended model as a user would deploy it, on the untuned network. It returns float32 logits."""
         return self._builder.defended(self._builder.untuned_base())
 
-    def deployed(self) -> Target:
+    def judged_target(self) -> Target:
         """`module` for the judge: it takes a batch of any size, and has a copy for each thread."""
         replicas = [self.module() for _ in range(self._threads)]
         return Target(replicas, self.batch_size, criterion=self.criterion)
 
-    def timed(self) -> nn.Module:
+    def module_to_time(self) -> nn.Module:
         """The module to measure latency on. Our `Boundary` adds microseconds, so it is left out where possible."""
         remedies = self._builder.remedies()
         module = self.as_written()
@@ -139,7 +139,7 @@ class DefendedModel:
         """What the defence's `wrap` builds, with nothing of ours around it, and never yet called."""
         return self._builder.as_written()
 
-    def untaught(self) -> nn.Module:
+    def isolated_module(self) -> nn.Module:
         """A defended module that has seen no image, and shares neither weights nor attributes with any other."""
         return self._builder.isolated()
 
@@ -196,11 +196,11 @@ class DefendedModel:
             recording=self.passes.recording,
             intercepting=self.passes.intercepting,
             seeded=devices.seeded,
-            example=self.model_and_data.probe[0],
+            example=self.model_and_data.probe_images[0],
             randomized=self.traits.randomized,
             surrogate=builder.supplied_surrogate(builder.base(network)) if self.declared.surrogate else None,
             criterion=self.criterion,
-            sample=self.model_and_data.probe[: self.traits.effort.preflight_images],
+            sample=self.model_and_data.probe_images[: self.traits.effort.preflight_images],
             # A defence that remembers is another function at each batch, so nothing learned about it is kept.
             learned={} if self.traits.memory else self.learned.setdefault(self.tf32_convolutions, {}),
         )
@@ -208,7 +208,7 @@ class DefendedModel:
     def _target_in_bf16(self) -> Target | None:
         """A faster, rougher target for a search to explore on. None where bf16 is ruled out, slower or misleading."""
         is_ruled_out = (
-            not self.runtime.mixed
+            not self.runtime.may_use_bf16
             or not self.traits.effort.runs_trials
             or self.traits.hides_gradients
             or self.is_judged_in_place

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from bench.machine import devices
 from bench.models.classifier import Passes
-from reports.rows import BLOCK
+from reports.constants import BLOCK
 
 # Far from the seeds of the attacks and of the judge's draws.
 STREAM_SEED = 2**30

@@ -23,7 +23,7 @@ from bench.models.loaders.zero_shot import ZeroShot
 from bench.models.runtime import Runtime
 from bench.models.tuning import Tuned
 from reports.analysis.flags import is_skewed
-from reports.rows import BLOCK
+from reports.constants import BLOCK
 
 # The most test images that a model is probed on.
 PROBE_IMAGES = 16
@@ -75,9 +75,9 @@ class ModelAndData:
         self._class_numbers = network.class_numbers if isinstance(network, Published | ZeroShot) else None
 
         probed = slice(_count_probe_images(test))
-        self.probe = test.images(probed).to(device)
-        self.network = _conforming_network(network, self.probe, label)
-        self._footprint = sizing.measure(self.network, self.probe[:2])
+        self.probe_images = test.images(probed).to(device)
+        self.network = _conforming_network(network, self.probe_images, label)
+        self._footprint = sizing.measure(self.network, self.probe_images[:2])
         self.classes = self._footprint.classes
 
         self.test = test.labelled_for(self.classes, self._class_numbers)
@@ -104,7 +104,7 @@ class ModelAndData:
         if train is None:
             return None
         has_other_channels = train.shape[0] != self.test.shape[0]
-        if has_other_channels and (recoloured := train.recoloured()):
+        if has_other_channels and (recoloured := train.with_other_channels()):
             train = recoloured
         train = train.labelled_for(self.classes, self._class_numbers)
         train.require_labels_below(self.classes, "training")
@@ -112,7 +112,7 @@ class ModelAndData:
             raise InputError(f"The training images are {train.shape} but the test images are {self.test.shape}.")
         return train
 
-    def on(self, test: Split) -> "ModelAndData":
+    def with_test_images(self, test: Split) -> "ModelAndData":
         """The same model on other test images, such as corrupted ones. The probe images stay the same."""
         other = copy.copy(self)
         other.test = test
@@ -137,7 +137,7 @@ class ModelAndData:
     @cached_property
     def head(self) -> Head:
         """Where the model's last linear layer is, or why it has none."""
-        return find_head(self.network, self.probe[:2])
+        return find_head(self.network, self.probe_images[:2])
 
     def undefended(self) -> Classifier:
         """The base model on the network's own weights, so the caller must change nothing. Its passes aren't counted."""
@@ -174,7 +174,7 @@ class ModelAndData:
     @cached_property
     def tuned(self) -> Tuned:
         """The network with every speed-up that leaves its logits and gradients as they are."""
-        return tuning.tune(self.network, self.probe[: 1 if self.is_costly else 8])
+        return tuning.tune(self.network, self.probe_images[: 1 if self.is_expensive else 8])
 
     def fastest(self, runtime: Runtime, tf32: bool, max_timed_images: int = 128) -> Tuned:
         """The tuned network in the layout, compiled or not, that runs fastest on this device.
@@ -183,7 +183,7 @@ class ModelAndData:
         """
         if (runtime, tf32) not in self._fastest:
             count = min(self.n, self.batch_size(runtime), max_timed_images)
-            images = sizing.repeated_to(self.probe, count)
+            images = sizing.repeated_to(self.probe_images, count)
             tuned = self.tuned.with_mode(bf16=runtime.precision == "bf16")
             with devices.arithmetic(tf32_convolutions=tf32):
                 self._fastest[runtime, tf32] = trials.fastest(tuned, images, runtime.compile, self.label)
@@ -193,7 +193,9 @@ class ModelAndData:
         """The `fastest` network in bf16, if that is faster still. The user is told so the first time."""
         if tf32 not in self._in_bf16:
             with devices.arithmetic(tf32_convolutions=tf32):
-                self._in_bf16[tf32] = trials.in_bf16_if_faster(self.fastest(runtime, tf32), self.head, self.probe)
+                self._in_bf16[tf32] = trials.in_bf16_if_faster(
+                    self.fastest(runtime, tf32), self.head, self.probe_images
+                )
             if self._in_bf16[tf32]:
                 say(f"{self.label}: fast and transfer explore in bf16 where its gradients agree, and end in float32.")
         return self._in_bf16[tf32]
@@ -214,13 +216,13 @@ class ModelAndData:
         return sizing.is_large_image(self.test.shape)
 
     @property
-    def is_costly(self) -> bool:
+    def is_expensive(self) -> bool:
         """Whether the model is so slow here that each of its rows is probed, timed and attacked with low effort."""
         return self.device.type == "cpu" and self._footprint.is_slow_on_cpu()
 
     def announce(self, step: str) -> None:
         """Tells the user that a step begins, if the model is so slow that even a short step would look like a hang."""
-        if self.is_costly:
+        if self.is_expensive:
             say(f"{self.label}: {step}.")
 
     @cached_property

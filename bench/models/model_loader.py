@@ -61,7 +61,7 @@ class ModelLoader:
         """Whether the models were handed over as objects, so that no other process can load them."""
         return bool(self._objects)
 
-    def unchanged(self, model_index: int, facts: ModelFacts) -> ModelAndData:
+    def load_unchanged(self, model_index: int, facts: ModelFacts) -> ModelAndData:
         """The model at this index, refused if its weights or test images differ from the run's stored `facts`."""
         model_and_data = self[model_index]
         has_same_data = model_and_data.test.fingerprint == facts.data
@@ -109,7 +109,7 @@ class ModelLoader:
             return with_test_images(test)
         except InputError:
             # Image files don't say whether the model takes grey pictures with one channel or three.
-            if recoloured := test.recoloured():
+            if recoloured := test.with_other_channels():
                 with suppress(InputError):
                     return with_test_images(recoloured)
             raise

@@ -105,7 +105,7 @@ class ModuleBuilder:
         if not self.found_remedies:
             with devices.seeded(0):
                 uncounted = replace(self, passes=Passes()).as_written()
-                self.found_remedies.append(remedies_for_defense(uncounted, self.model_and_data.probe[:1]))
+                self.found_remedies.append(remedies_for_defense(uncounted, self.model_and_data.probe_images[:1]))
         return self.found_remedies[0]
 
     def with_boundary(self, module: nn.Module) -> nn.Module:

@@ -20,7 +20,7 @@ class Runtime:
     """None chooses one for each model."""
     compile: bool = False
     """Whether attacks may search on a network from `torch.compile`."""
-    mixed: bool = False
+    may_use_bf16: bool = False
     """Whether our own search may explore in bf16."""
     tries: int | None = None
     """How often an attacker may send each image to a random defence (--tries)."""
@@ -37,7 +37,7 @@ class Runtime:
             precision=experiment.nominal_precision,
             batch_size=resources.batch_size,
             compile=resources.compile,
-            mixed=experiment.precision == "auto" and not resources.compile,
+            may_use_bf16=experiment.precision == "auto" and not resources.compile,
             tries=experiment.tries,
         )
 

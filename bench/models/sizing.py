@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bench.models.copies import shallow_copy
 from defenses.base import Shape
-from reports.rows import BLOCK
+from reports.constants import BLOCK
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class _EachCall(TorchFunctionMode):
         raise NotImplementedError
 
 
-class Watching(_EachCall):
+class CallObserver(_EachCall):
     """Changes no PyTorch call, and notes what the code inside it did.
 
     Attributes:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from attacks import losses
-from attacks.faults import one_line, spoils_process
+from attacks.faults import is_fatal_cuda_error, one_line
 from attacks.search.schedule import MAX_WIDTH
 from attacks.target import Target
 from bench.errors import PLUGIN_ERRORS, say
@@ -59,7 +59,7 @@ def _compiled_if_faster(tuned: Tuned, images: Tensor, label: str) -> Tuned:
         if not agreement(compiled_logits, eager_logits, tolerance).all():
             raise ValueError("its logits change")
     except Exception as error:
-        if spoils_process(error):
+        if is_fatal_cuda_error(error):
             raise
         say(f"{label} doesn't compile, so attacks search without --compile: {one_line(error)}")
         return tuned
@@ -168,6 +168,6 @@ def _succeeds(trial: Callable[[], bool]) -> bool:
     try:
         return trial()
     except PLUGIN_ERRORS as error:
-        if spoils_process(error):
+        if is_fatal_cuda_error(error):
             raise
         return False

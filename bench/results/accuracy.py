@@ -10,9 +10,9 @@ from bench.results.further_attacks import FurtherMistakes
 from bench.results.stored import StoredModel
 from bench.store.cell_folder import Block
 from bench.store.plan import CLEAN, WHOLE_JOB, Cell, ModelPlan, RowPlan
+from reports.constants import AUDIT, REFUSED
 from reports.further import FurtherFigure
 from reports.result import Result
-from reports.rows import AUDIT, REFUSED
 
 
 @dataclass

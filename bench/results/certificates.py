@@ -8,9 +8,9 @@ from bench.results.radii import smallest_radii
 from bench.results.stored import StoredModel
 from bench.store.cell_folder import Block
 from bench.store.plan import CLEAN
+from reports.constants import REFUSED
 from reports.further import FurtherFigure
 from reports.result import Result
-from reports.rows import REFUSED
 
 _COLUMN = "certified"
 _TITLE = "Certified"

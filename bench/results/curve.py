@@ -5,10 +5,10 @@ from numpy.typing import NDArray
 
 from bench.results.radii import smallest_radii
 from bench.results.stored import StoredModel
-from bench.store.cell_folder import ALONE
+from bench.store.cell_folder import OWN_RADIUS
+from reports.constants import CURVE
 from reports.further import Curve, FurtherFigure
 from reports.result import Result
-from reports.rows import CURVE
 
 _NOTE = (
     "Median radius: the eps that breaks half of the images, where one that is wrong when clean counts as 0. "
@@ -25,7 +25,7 @@ def add_curves(stored: StoredModel) -> None:
         if block is None or not all("worst" in result.correct for result in results):
             continue
         curve = _curve_from(smallest_radii(stored, planned), results)
-        is_loose = _is_loose(curve, block.values[ALONE], results)
+        is_loose = _is_loose(curve, block.values[OWN_RADIUS], results)
         for result in results:
             result.further.curve = curve
             result.further.figures["median_radius"] = _median_figure(curve, with_remark=result is results[-1])

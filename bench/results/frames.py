@@ -34,7 +34,7 @@ def load(
         InputError: For a bad argument, and for a damaged folder.
     """
     store = Store(Path(out))
-    commands = store.chosen(experiment, all)
+    commands = store.chosen_commands(experiment, all)
     manifests = [manifest for command in commands for manifest in command]
     problems = [problem for manifest in manifests for problem in damage.find(store, manifest)]
     if all:

@@ -7,8 +7,8 @@ import numpy as np
 from bench.results.stored import StoredModel
 from bench.store.cell_folder import Block
 from bench.store.plan import CLEAN, WHOLE_JOB, AuditRound, AuditStep, Cell, RowPlan
+from reports.constants import AUDIT, BLOCK, STORED, Mask
 from reports.result import AuditTestOutcome, AuditTests, Result
-from reports.rows import AUDIT, BLOCK, STORED, Mask
 
 
 class _CellOutcome(NamedTuple):
@@ -44,7 +44,7 @@ class _Mistakes:
         outcome = _CellOutcome(np.zeros(stop - start, bool), np.zeros(stop - start, bool), findings={}, blocks=[])
         for block_start, block_stop in folder.covering(start, stop):
             end = min(block_stop, stop)
-            block = folder.read_if_whole(block_start, end)
+            block = folder.read_if_undamaged(block_start, end)
             if block is None:
                 continue
             block = block.within(self._result.setup.radius)
@@ -122,12 +122,12 @@ def add_further_attacks(
     reader.mistakes.add_to_result()
 
     robust = result.correct.get("worst")
-    if robust is not None and result.audit.tested < sample_to_check(robust).sum():
+    if robust is not None and result.audit.tested < sample_to_test(robust).sum():
         result.audit.tests = None  # they ran at a smaller n, and say too little of these images
     return FurtherMistakes(other_runs, reader.mistakes)
 
 
-def sample_to_check(robust: Mask, size: int = 48) -> Mask:
+def sample_to_test(robust: Mask, size: int = 48) -> Mask:
     """The images for the audit's tests: the first `size` of the `robust` ones in the block that has the most.
 
     They come from one block, so that one job sees them all.

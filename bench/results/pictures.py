@@ -8,8 +8,8 @@ import safetensors.numpy
 from bench.results.stored import Pair, StoredModel
 from bench.store.cell_folder import DamagedError, Floats
 from bench.store.plan import CLEAN, Cell, RowPlan
+from reports.constants import Mask
 from reports.further import PicturedExample, Spectrum
-from reports.rows import Mask
 
 Originals = dict[int, Floats]
 """Clean test images, by their index."""

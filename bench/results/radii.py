@@ -21,7 +21,7 @@ def smallest_radii(stored: StoredModel, planned: RowPlan) -> NDArray[np.float64]
         for block_start, block_stop in folder.covering(start, stop):
             first = max(block_start, start)
             end = min(block_stop, stop)
-            if block := folder.read_if_whole(first, end):
+            if block := folder.read_if_undamaged(first, end):
                 images = slice(first - start, end - start)
                 radii[images] = np.fmin(radii[images], block.values.get(RADIUS, np.nan))
     # A block may hold no lengths. Its examples then count at their row's eps.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from bench.config.hashing.keys import key_of
 from bench.store.manifest import Manifest
 from bench.store.plan import ModelPlan, RowPlan
+from reports.constants import BASELINE
 from reports.key import RowKey
-from reports.rows import BASELINE
 
 
 def key_of_row(manifest: Manifest, model_index: int, plan: ModelPlan, planned: RowPlan) -> RowKey:

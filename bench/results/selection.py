@@ -13,9 +13,9 @@ from bench.store.manifest import Manifest
 from bench.store.plan import ModelPlan
 from bench.store.store import Store
 from reports.analysis import summary
+from reports.constants import BASELINE, BLOCK
 from reports.key import RowKey
 from reports.result import Result
-from reports.rows import BASELINE, BLOCK
 
 Command = Sequence[Manifest]
 """The experiments of one `run` command: one for each seed."""
@@ -72,7 +72,7 @@ def load(
 def values_tried(store: Store) -> ValuesTried:
     """Every set of a defence's parameters that a results folder has attacked. Verdicts are corrected for them all."""
     tried: ValuesTried = defaultdict(set)
-    for manifest in store.whole_manifests():
+    for manifest in store.readable_manifests():
         experiment = manifest.experiment
         if not experiment.attacks:
             continue

@@ -27,7 +27,7 @@ class StoredModel:
 
     def read(self, cell_key: str) -> Block | None:
         """A cell's results for all the images of `span`. None if any of them is missing or damaged."""
-        return self.store.cell(cell_key).read_if_whole(*self.span)
+        return self.store.cell(cell_key).read_if_undamaged(*self.span)
 
     def read_or_mark_missing(self, pair: Pair, cell: Cell, column: str) -> Block | None:
         """A cell's results for the images of `span`. Without them, the pair's result is marked as lacking `column`."""

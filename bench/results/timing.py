@@ -1,8 +1,8 @@
 """Reads what a prediction costs. That has no cells: each row's timing is in its plan."""
 
 from bench.results.stored import StoredModel
+from reports.constants import TIMING
 from reports.result import BatchTiming, Timing
-from reports.rows import TIMING
 
 
 def add_timing(stored: StoredModel) -> None:

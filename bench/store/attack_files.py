@@ -15,7 +15,7 @@ _NO_SINGLE_HASH = "it changed while the attack ran"
 
 
 @contextmanager
-def noting(store: Store, identity: str, folder: str) -> Iterator[None]:
+def recording(store: Store, identity: str, folder: str) -> Iterator[None]:
     """Stores the hash of each file that an attack reads inside the `with` block, for `have_changed`.
 
     Args:

@@ -48,7 +48,7 @@ class Reading(BaseModel):
         is_close = close_rows(own_values, other_values, OTHER_PLATFORM_TOLERANCE * self.tolerance)
         return bool(is_close.mean() >= OTHER_PLATFORM_SHARE)
 
-    def agrees_within(self, other: Self, jumps: list[NDArray[np.float64]]) -> bool:
+    def agrees_given_jumps(self, other: Self, jumps: list[NDArray[np.float64]]) -> bool:
         """Whether a reading from another platform agrees with this one, for a model that magnifies rounding errors.
 
         Args:

@@ -49,7 +49,7 @@ class Cache:
             self.store.path(name).unlink(missing_ok=True)
             self._used.discard(self.store.path(name))
 
-    def recall(self, name: str, kind: type[RecordT], compute: Callable[[], RecordT]) -> RecordT:
+    def load_or_compute(self, name: str, kind: type[RecordT], compute: Callable[[], RecordT]) -> RecordT:
         """The cached record `name`, of the class `kind`. If there is none, `compute` makes it and it is stored."""
         record = self.load(name, kind)
         if record is None:

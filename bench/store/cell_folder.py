@@ -16,7 +16,7 @@ from pydantic import JsonValue
 
 from bench.machine.files import write_atomically
 from bench.store import checksum, upgrade
-from reports.rows import DRAWS
+from reports.constants import DRAWS
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -25,7 +25,7 @@ Span = tuple[int, int]
 
 RADIUS = "radius"
 """In a block's `values`: the norm of the perturbation that this cell found. NaN where it found none."""
-ALONE = "alone"
+OWN_RADIUS = "alone"
 """In the `values` of a curve's block: the radius before the examples of the row's other attacks were tried."""
 
 
@@ -155,7 +155,7 @@ class CellFolder:
         votes = columns.pop("votes", None)
         return Block(labels, predictions, dict(costs), votes, findings, values=columns)
 
-    def read_if_whole(self, start: int, stop: int) -> Block | None:
+    def read_if_undamaged(self, start: int, stop: int) -> Block | None:
         """The results for the images from `start` to `stop`. None if some are missing or damaged.
 
         This is for readers that can't repair anything, to whom a damaged block is one that hasn't been run yet.

@@ -4,7 +4,7 @@ from bench.store.cell_folder import Span
 from bench.store.manifest import Manifest
 from bench.store.plan import Cell, ModelPlan, RowPlan
 from bench.store.status import unfinished_cells
-from bench.store.store import Header, Store, describe_unreadable, missing_or_damaged
+from bench.store.store import Store, StoreHeader, describe_unreadable, missing_or_damaged
 
 
 def find(store: Store, manifest: Manifest, thorough: bool = False) -> list[str]:
@@ -16,7 +16,7 @@ def find(store: Store, manifest: Manifest, thorough: bool = False) -> list[str]:
         thorough: Whether to check the adversarial examples too, and to count an unfinished run's gaps as lost.
     """
     problems = []
-    if store.load("store", Header) is None:
+    if store.load("store", StoreHeader) is None:
         problems.append(describe_unreadable(store.path("store")))
     # With several seeds, `manifest` may have been made from another seed's, and its own file never read.
     if manifest.siblings and store.manifest(manifest.id) is None:
@@ -53,11 +53,11 @@ def _lost_blocks(
     """
     problems = []
     for job in manifest.jobs():
-        if job.model != model_index:
+        if job.model_index != model_index:
             continue
-        name = manifest.row_name(model_index, job.defense)
+        name = manifest.row_name(model_index, job.defense_index)
         failures = store.failures(manifest, job)
-        is_planned = all(row.is_planned for row in plan.rows if row.defense == job.defense)
+        is_planned = all(row.is_planned for row in plan.rows if row.defense == job.defense_index)
         if must_be_complete and not failures and not is_planned:
             problems.append(f"{name} has no results: the run stopped before it was planned")
         for row, cell in unfinished_cells(store, plan, job, failures):

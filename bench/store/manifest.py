@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from bench.config.experiment import Experiment, Resources
 from bench.store.record import Record
-from reports.rows import BLOCK
+from reports.constants import BLOCK
 
 
 class ModelFacts(Record):
@@ -25,7 +25,7 @@ class ModelFacts(Record):
     inputs: dict[str, dict[str, str]] = {}
     """For each kind of result that reads more than the test set: a hash of each thing that it reads."""
 
-    def for_an_id(self) -> dict[str, object]:
+    def hashed_fields(self) -> dict[str, object]:
         """The fields that are hashed into the experiment's id. An empty `inputs` is left out, so stored ids hold."""
         return self.model_dump(exclude=set() if self.inputs else {"inputs"})
 
@@ -33,9 +33,9 @@ class ModelFacts(Record):
 class Job(NamedTuple):
     """A worker's unit of work: one block of images, for one model and defence, at every eps and under every attack."""
 
-    model: int
+    model_index: int
     """An index into the experiment's models."""
-    defense: int
+    defense_index: int
     """An index into the experiment's defences."""
     start: int
     stop: int
@@ -43,7 +43,7 @@ class Job(NamedTuple):
     @property
     def name(self) -> str:
         """The job's name within its experiment, for the files of its lock and its failures."""
-        return f"{self.model}-{self.defense}-{self.start}"
+        return f"{self.model_index}-{self.defense_index}-{self.start}"
 
     @property
     def span(self) -> tuple[int, int]:

@@ -109,7 +109,7 @@ class Pace(Record):
     gradient: CallTime
     correct: float
     """About what share of the clean images it gets right."""
-    surviving: float
+    robust: float
     """About what share of the images will prove robust."""
     gains: bool = False
     """Whether it seems more robust than the undefended model."""
@@ -166,7 +166,7 @@ class Probe(Record):
     """Whether a model with this behaviour has failed to give the stored predictions, which are then never reused."""
 
 
-class Token(Record):
+class RedoToken(Record):
     """The random text that `--redo` last put into the cache keys of one defence or attack."""
 
     value: str

@@ -11,7 +11,7 @@ from bench.store.cache_key import CacheKey
 from bench.store.cell_folder import Span
 from bench.store.notes import Pace, TimingNote, Traits
 from bench.store.record import Record
-from reports.rows import Approach
+from reports.constants import Approach
 
 CLEAN = "clean"
 WHOLE_JOB = "*"

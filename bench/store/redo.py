@@ -7,9 +7,9 @@ from pathlib import Path
 from bench.config import registry
 from bench.config.experiment import Experiment, Named
 from bench.config.hashing.keys import key_of
-from bench.errors import InputError, unknown
+from bench.errors import InputError, unknown_name_error
 from bench.store.cache import Cache
-from bench.store.notes import Token
+from bench.store.notes import RedoToken
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Redo:
             attack_labels = _labels_meant_by(name, registry.ATTACKS, experiment.attacks)
             if not (means_timing or defense_labels or attack_labels):
                 labels = [named.label for named in (*experiment.defenses, *experiment.attacks)]
-                raise unknown("--redo part", name, ["timing", *labels])
+                raise unknown_name_error("--redo part", name, ["timing", *labels])
             timing |= means_timing
             defenses |= defense_labels
             attacks |= attack_labels
@@ -64,7 +64,7 @@ def generation(cache: Cache, model_hash: str, plugin_hash: str) -> str:
 
     The token is part of the cache key, so results from before the last `--redo` are no longer found.
     """
-    token = cache.load(_token_name(model_hash, plugin_hash), Token)
+    token = cache.load(_token_name(model_hash, plugin_hash), RedoToken)
     return token.value if token else ""
 
 
@@ -73,7 +73,7 @@ def renew(cache: Cache, model_hash: str, plugin_hash: str, generation: str = "")
 
     The token is `generation` if that is given, and otherwise random.
     """
-    cache.save(_token_name(model_hash, plugin_hash), Token(value=generation or uuid.uuid4().hex))
+    cache.save(_token_name(model_hash, plugin_hash), RedoToken(value=generation or uuid.uuid4().hex))
 
 
 def _token_name(model_hash: str, plugin_hash: str) -> str:

@@ -84,7 +84,7 @@ def finished_images(
         for job in sorted(manifest.jobs(), key=lambda job: job.start):
             if job.start >= finished:
                 break
-            plan = block_plans[job.model]
+            plan = block_plans[job.model_index]
             failures = store.failures(manifest, job)
             if _awaits_plan(plan, job, failures) or unfinished_cells(store, plan, job, failures, cheap_only, stored):
                 finished = job.start
@@ -93,7 +93,7 @@ def finished_images(
 
 def _rows_of(plan: ModelPlan, job: Job) -> list[RowPlan]:
     """The rows of a model's plan that a job works on: those of its defence, one for each eps."""
-    return [row for row in plan.rows if row.defense == job.defense]
+    return [row for row in plan.rows if row.defense == job.defense_index]
 
 
 def _awaits_plan(plan: ModelPlan, job: Job, failures: dict[str, str]) -> bool:
@@ -119,7 +119,7 @@ class Progress:
         together, the quickest first.
         """
         jobs = [job for job, state in self.states.items() if state in ("left", "running")]
-        return sorted(jobs, key=lambda job: (job.start, job.model, self.seconds_left[job]))
+        return sorted(jobs, key=lambda job: (job.start, job.model_index, self.seconds_left[job]))
 
     def only(self, jobs: Iterable[Job]) -> "Progress":
         """The states and remaining times of these `jobs` alone."""
@@ -134,7 +134,7 @@ class Progress:
         return Counter(self.states.values())
 
 
-def survey(store: Store, manifest: Manifest, plans: Sequence[ModelPlan | None] | None = None) -> Progress:
+def read_progress(store: Store, manifest: Manifest, plans: Sequence[ModelPlan | None] | None = None) -> Progress:
     """Reads from the store which state each job of an experiment is in, and forecasts the time that it still needs.
 
     Args:
@@ -150,7 +150,7 @@ def survey(store: Store, manifest: Manifest, plans: Sequence[ModelPlan | None] |
     # Jobs on one block may share a cell. Its time is charged to the first of them.
     charged: set[tuple[str, int]] = set()
     for job in manifest.jobs():
-        plan = plans[job.model] or blank
+        plan = plans[job.model_index] or blank
         rows = _rows_of(plan, job)
         failures = store.failures(manifest, job)
         unfinished = unfinished_cells(store, plan, job, failures, stored=stored)
@@ -190,7 +190,7 @@ def _forecast_correction(store: Store, manifest: Manifest, blocks_per_cell: int 
         folder = store.cell(key)
         for start, stop in folder.spans()[:blocks_per_cell]:
             forecast += cell.expected_seconds * (stop - start)
-            if block := folder.read_if_whole(start, stop):
+            if block := folder.read_if_undamaged(start, stop):
                 measured += block.costs.get("seconds", 0)
     return measured / forecast if measured and forecast else 1.0
 

@@ -35,7 +35,7 @@ RECORD_FOLDERS = ("experiments", "cells", "fitted", "notes", "probes")
 RecordT = TypeVar("RecordT", bound=Record)
 
 
-class Header(Record):
+class StoreHeader(Record):
     """The content of store.json."""
 
     format: int
@@ -55,7 +55,7 @@ class Store:
             raise InputError(f"{root} is a file. --out names a folder.")
         # The checksum is ignored here: a later format may check its records in another way.
         with contextlib.suppress(OSError, ValidationError):
-            header = Header.model_validate_json(self.path("store").read_bytes())
+            header = StoreHeader.model_validate_json(self.path("store").read_bytes())
             if header.format > FORMAT:
                 raise InputError(
                     f"{root} has store format {header.format}; this version reads up to {FORMAT}. Upgrade."
@@ -109,7 +109,7 @@ class Store:
                 self.save_plan(manifest, model_index, ModelPlan.blank(manifest.experiment))
             elif plan.finished:
                 self.save_plan(manifest, model_index, plan.model_copy(update={"finished": False}))
-        self.save("store", Header(format=FORMAT, latest=manifest.id))
+        self.save("store", StoreHeader(format=FORMAT, latest=manifest.id))
         shutil.rmtree(self.root / "experiments" / manifest.id / "failures", ignore_errors=True)
         self._remove_abandoned_files()
 
@@ -128,14 +128,14 @@ class Store:
         """The manifest of the experiment with this id. None if it is missing or damaged."""
         return self.load(self.manifest_name(experiment_id), Manifest)
 
-    def whole_manifests(self) -> list[Manifest]:
+    def readable_manifests(self) -> list[Manifest]:
         """The undamaged manifests of the folder's experiments, oldest first. There may be none."""
         manifests = [self.manifest(folder.name) for folder in self.root.glob("experiments/*")]
         return sorted(filter(None, manifests), key=lambda manifest: manifest.started)
 
     def manifests(self) -> list[Manifest]:
         """The undamaged manifests of the folder's experiments, oldest first. Raises InputError if there is none."""
-        if manifests := self.whole_manifests():
+        if manifests := self.readable_manifests():
             return manifests
         if unreadable := self.unreadable_experiments():
             raise self._lost_manifest_error(unreadable[0])
@@ -148,7 +148,7 @@ class Store:
 
     def latest(self) -> Manifest:
         """The experiment that began last. Raises InputError if that can't be read, rather than give an older one."""
-        header = self.load("store", Header)
+        header = self.load("store", StoreHeader)
         if header and header.latest:
             if manifest := self.manifest(header.latest):
                 return manifest
@@ -163,7 +163,7 @@ class Store:
         path = self.path(self.manifest_name(experiment_id))
         return InputError(f"{describe_unreadable(path)}.\nThe same `run` command makes it again.")
 
-    def with_other_seeds(self, manifest: Manifest) -> list[Manifest]:
+    def all_seeds_of(self, manifest: Manifest) -> list[Manifest]:
         """All the experiments of the command that `manifest` came from: one for each of its seeds."""
         if not manifest.siblings:
             return [manifest]
@@ -172,9 +172,9 @@ class Store:
     def commands(self) -> list[list[Manifest]]:
         """For each `run` command in this folder, oldest first: its experiments, one for each seed."""
         one_per_command = {manifest.command_id: manifest for manifest in self.manifests()}
-        return [self.with_other_seeds(manifest) for manifest in one_per_command.values()]
+        return [self.all_seeds_of(manifest) for manifest in one_per_command.values()]
 
-    def chosen(self, experiment: str | None = None, everything: bool = False) -> list[list[Manifest]]:
+    def chosen_commands(self, experiment: str | None = None, everything: bool = False) -> list[list[Manifest]]:
         """The `run` commands that the user selects, each as its seeds' experiments. By default, the last one.
 
         Args:
@@ -186,7 +186,7 @@ class Store:
         if everything:
             return self.commands()
         if experiment is None:
-            return [self.with_other_seeds(self.latest())]
+            return [self.all_seeds_of(self.latest())]
         prefix = experiment.strip().lower()
         matching = [seeds for seeds in self.commands() if any(manifest.id.startswith(prefix) for manifest in seeds)]
         if len(matching) != 1:
@@ -221,7 +221,7 @@ class Store:
 
     def planned_rows(self) -> Iterator[tuple[Manifest, int, RowPlan]]:
         """Every row in the folder that has cells, newest first, with its manifest and its model's index."""
-        for manifest in reversed(self.whole_manifests()):
+        for manifest in reversed(self.readable_manifests()):
             for model_index, plan in enumerate(self.plans(manifest)):
                 rows = plan.rows if plan else []
                 yield from ((manifest, model_index, row) for row in rows if row.columns)
@@ -251,7 +251,7 @@ class Store:
         """Why cells of one model under one defence failed, by the cell's key, over all its blocks of images."""
         messages: dict[str, str] = {}
         for job in manifest.jobs():
-            if job.model == model_index and job.defense == defense_index:
+            if job.model_index == model_index and job.defense_index == defense_index:
                 messages |= self.failures(manifest, job)
         return messages
 

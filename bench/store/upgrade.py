@@ -30,6 +30,21 @@ WHY_BOUNDS_ONLY = "their model depends on the batch, and an earlier release judg
 
 _FORMAT_4_CHECKSUM = checksum.placeholder("seal:4:")
 _FORMAT_3_BLOCK_CHECKSUM = checksum.placeholder("seal:")
+_NEW_TITLES = {
+    "its own gradients": "PGD on its own gradients",
+    "gradients made whole": "PGD on straight-through gradients",
+    "its surrogate's gradients": "PGD on its supplied surrogate",
+    "the base model's inner outputs": "BPDA with the identity",
+    "the learned way back": "the learned Jacobian",
+    "the way back measured at each step": "the Jacobian corrected at each step",
+    "a learned twin": "PGD on a learned imitation",
+    "smoothed gradients": "PGD on smoothed gradients",
+    "a hidden network": "BPDA on a hidden network",
+    "all its networks together": "BPDA on all its networks",
+    "the measured slopes of its steps on the features": "finite differences on the features",
+    "steering its gate": "PGD that steers its gate",
+}
+"""Of the audit's attacks. Reports group by title, so a resumed row's old and new rounds must agree."""
 
 
 def record(kind: type[BaseModel], content: bytes, root: Path) -> Fields:
@@ -107,6 +122,7 @@ def _upgrade_plan(plan: Fields, found: int, root: Path) -> None:
         row["superseded"] = is_superseded or has_format_1_keys
         row["key"] = key
         _rename(row, fit_key="state_key", hints="transfer_examples", stored="borrowed", further="other_cells")
+        _rename(row.get("pace") or {}, surviving="robust")
         for audit_round in row.get("audit", []):
             _upgrade_audit_round(audit_round)
         for cell in _cells_of(row):
@@ -139,6 +155,7 @@ def _cache_key(row: Fields, root: Path) -> CacheKey:
 
 
 def _upgrade_audit_round(audit_round: Fields) -> None:
+    """Adds to a round of the audit, in place, the `step`, `scope` and `borrowed` that its older flags stood for."""
     if audit_round.get("is_checks"):
         audit_round["step"] = "test"
     elif audit_round.get("is_longer"):
@@ -161,6 +178,8 @@ def _cells_of(row: Fields) -> list[Fields]:
 
 
 def _upgrade_cell(cell: Fields) -> None:
+    """Gives a cell, in place, today's field names, title and module path of its attack."""
+    cell["title"] = _NEW_TITLES.get(cell.get("title", ""), cell.get("title", ""))
     _rename(cell, dear="expensive", uses_hints="uses_transfer_examples", guide="undefended")
     if cell["attack"] == "attacks.search.smallest:Smallest":
         cell["attack"] = "attacks.curve:Smallest"

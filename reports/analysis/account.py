@@ -5,8 +5,8 @@ from shlex import quote
 
 from reports.analysis import audit_verdict
 from reports.comparison import GainAccount, PairedTest
+from reports.constants import AUDIT, BASELINE, STORED
 from reports.result import Result
-from reports.rows import AUDIT, BASELINE, STORED
 
 
 def doubt(result: Result) -> str | None:

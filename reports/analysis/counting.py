@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from reports.analysis import statistics
+from reports.constants import DRAWS
 from reports.result import Result
-from reports.rows import DRAWS
 
 
 def by_column(result: Result) -> dict[str, int]:

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reports.analysis import account, statistics
+from reports.constants import BASELINE, NO_PREDICTION, Approach, Mask
 from reports.result import Result
-from reports.rows import BASELINE, NO_PREDICTION, Approach, Mask
 
 EXPLANATIONS = {
     "transfer-beats-direct": "Examples made for the undefended model beat direct attacks: trust the worst case.",
@@ -37,7 +37,7 @@ EXPLANATIONS = {
     "named-attacks-only": "--no-audit left out the attacks that this row's other flags call for: it may overstate.",
     "lucky-draws": "This random defence was judged in a way that let luck break images. `--redo` it for a fair count.",
     "noisy-timing": "The machine was too busy to time this row, so distrust its cost. The next run times it again.",
-    "audit-error": "A piece of the audit raised an error, so the worst case may overstate.",
+    "audit-error": "One of the audit's attacks raised an error, so the worst case may overstate.",
     "false-certificate": "Attacks broke more of its certified images than its confidence allows: the proof is wrong.",
     "loose-curve": "Other attacks broke images that the curve's search missed, so it holds only at the run's own eps.",
     "unfinished": "The run hasn't finished, so the worst case may still fall. The same command resumes it.",

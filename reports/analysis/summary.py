@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from reports.analysis import account, counting, flags, naming, pooling, published, verdicts
 from reports.analysis.verdicts import Defenses, Seeds
+from reports.constants import BASELINE
 from reports.key import RowKey
 from reports.result import Result
-from reports.rows import BASELINE
 
 
 def analyse(results: list[Result]) -> None:

@@ -2,9 +2,9 @@
 
 from reports.analysis import pooling
 from reports.analysis.pooling import PooledResult
+from reports.constants import BASELINE
 from reports.render import tables
 from reports.result import Result
-from reports.rows import BASELINE
 
 _VERDICT_WORDS = {
     "proven": "helps, by a proof",

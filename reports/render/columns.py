@@ -7,9 +7,9 @@ from typing import NamedTuple
 from reports.analysis import counting, published
 from reports.analysis.pooling import PooledResult
 from reports.comparison import PairedTest
+from reports.constants import AUDIT, STORED
 from reports.further import FurtherFigure
 from reports.result import BatchTiming, Result, Timing
-from reports.rows import AUDIT, STORED
 
 TITLES = {
     "clean": "Clean",

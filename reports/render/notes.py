@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from reports.analysis import counting, flags, pooling, published
 from reports.analysis.pooling import PooledResult
+from reports.constants import AUDIT, BLOCK, DRAWS, STORED
 from reports.result import Result
-from reports.rows import AUDIT, BLOCK, DRAWS, STORED
 
 _CONTROL_WORDS = {
     "better": "beats",

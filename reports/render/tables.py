@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from reports.analysis import audit_verdict, counting, pooling
 from reports.analysis.pooling import PooledResult
+from reports.constants import AUDIT
 from reports.render import columns
 from reports.render.columns import DEFENSE, FLAGS, Column
 from reports.result import Result
-from reports.rows import AUDIT
 
 ACCOUNTS_TITLE = "The audit: each row's lead over the baseline, before and after"
 LONGEST_FLAG = 25

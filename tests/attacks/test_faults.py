@@ -1,6 +1,6 @@
 import pytest
 
-from attacks.faults import spoils_process
+from attacks.faults import is_fatal_cuda_error
 from bench.machine import crashes
 
 
@@ -15,5 +15,5 @@ from bench.machine import crashes
     ],
 )
 def test_the_audit_lets_through_the_errors_that_the_harness_restarts_for(error, spoils):
-    assert spoils_process(error) == spoils
-    assert crashes.spoils_process(error) == spoils
+    assert is_fatal_cuda_error(error) == spoils
+    assert crashes.is_fatal_cuda_error(error) == spoils

@@ -9,7 +9,7 @@ from torch import nn
 import bench
 from attacks import fast
 from attacks.audit import rays, surrogate_pgd
-from attacks.audit.pieces import AdaptiveAttack
+from attacks.audit.adaptive import AdaptiveAttack
 from bench.store.store import Store
 from benchmarks import false_defenses, generated
 from benchmarks.contest import Contest
@@ -24,8 +24,8 @@ FRAGILE = ["--models", f"{MODELS}:fragile", "--n", 200]
 def _short_searches(request, monkeypatch):
     """A linear model breaks in the first steps or not at all. Some tests search at full length."""
     if not request.node.get_closest_marker("full_length"):
-        monkeypatch.setattr(fast, "STEPS_PER_SURVIVOR", 10)
-        monkeypatch.setattr(surrogate_pgd, "STEPS_PER_SURVIVOR", 2)
+        monkeypatch.setattr(fast, "STEPS_PER_ROBUST_IMAGE", 10)
+        monkeypatch.setattr(surrogate_pgd, "STEPS_PER_ROBUST_IMAGE", 2)
         monkeypatch.setattr(surrogate_pgd, "OPENING_STEPS", 5)
         monkeypatch.setattr(rays, "CHECKPOINTS", {20: 1.0})
 

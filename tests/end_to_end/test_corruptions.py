@@ -28,7 +28,7 @@ def test_counts_equal_those_from_robustbenchs_loader():
     )
 
     def count(name, severity):
-        images, truth = zoo._robustbench().data.load_cifar10c(700, severity, "data", corruptions=[name])
+        images, truth = zoo.import_robustbench().data.load_cifar10c(700, severity, "data", corruptions=[name])
         return int((model(images).argmax(1) == truth).sum())
 
     expected = {name: {str(s): count(name, s) for s in range(1, 6)} for name in ("fog", "shot_noise")}

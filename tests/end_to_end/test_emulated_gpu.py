@@ -82,7 +82,7 @@ def test_every_attack_runs_and_none_beats_the_closed_form(toy, gpu, norm, eps):
 @pytest.mark.parametrize("defense", ["Blinkers", "NoisyBlinkers"])
 def test_the_audit_runs_to_its_verdict(gpu, toy, defense, monkeypatch):
     # Each emulated call is slow, and two draws, targets or steps take the same path as many.
-    for constant in ("audit.pieces.RANDOM_DRAWS", "audit.ascent.TARGETS", "fast.STEPS_PER_SURVIVOR"):
+    for constant in ("audit.pieces.RANDOM_DRAWS", "audit.ascent.TARGETS", "fast.STEPS_PER_ROBUST_IMAGE"):
         monkeypatch.setattr(f"attacks.{constant}", 2)
     flags = ["--models", f"{helpers.MODELS}:fragile", "--n", 16, "--attacks", "pgd@steps=5"]
     row = on_gpu(*toy, *flags, "--defenses", f"{helpers.PLUGINS}:{defense}")[defense]

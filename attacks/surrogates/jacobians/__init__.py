@@ -3,7 +3,7 @@
 Each is a `LearnedJacobian` (interface.py). Most go from the defence's input to the base model's:
 
     dense.py       one matrix for all small images
-    traced_map.py  one filter and a move of each pixel, for large images or a random defence
+    traced.py      one filter and a move of each pixel, for large images or a random defence
     bank.py        one matrix for each branch of the defence, mostly learned by local.py
     per_step.py    measured again at each point, for a filter that adapts to the image
     choice.py      which of those a defence gets

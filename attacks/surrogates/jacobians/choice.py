@@ -6,7 +6,7 @@ from attacks.surrogates.jacobians.bank import BankJacobian, MatrixBank
 from attacks.surrogates.jacobians.dense import DenseJacobian, is_small
 from attacks.surrogates.jacobians.interface import LearnedJacobian
 from attacks.surrogates.jacobians.probes import probe_amplitude
-from attacks.surrogates.jacobians.traced_map import TracedJacobian
+from attacks.surrogates.jacobians.traced import TracedJacobian
 from attacks.threats.threat import Threat
 from attacks.watched import Watched
 

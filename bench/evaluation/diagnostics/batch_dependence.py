@@ -8,7 +8,7 @@ from bench.evaluation.diagnostics.randomness import seeded_logits
 from bench.evaluation.judge import with_rounding_noise
 from bench.models.defended import DefendedModel
 from bench.models.tuning import agreement
-from reports.rows import BLOCK
+from reports.constants import BLOCK
 
 
 def depends_on_batch(

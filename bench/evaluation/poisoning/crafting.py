@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attacks import losses
-from attacks.search.runs import climb, cosine
+from attacks.pgd_loop import PgdRuns, cosine_schedule
 from attacks.target import Target
 from attacks.threats.threat import Threat
 
@@ -66,12 +66,10 @@ def _pgd(
 ) -> Tensor:
     """Improves `poison` by PGD with momentum and a cosine schedule, to raise the loss of the batch's other images."""
     unbounded = Threat("Linf", 1)
-    velocity = torch.zeros_like(poison)
-    step_sizes = first_step_size * cosine(torch.linspace(0, 1, STEPS, device=batch.device))
-    for step_size in step_sizes:
-        gradient = _poison_gradient(model, loss, poison, batch, labels)
-        poison = climb(unbounded, poison, poison, velocity, gradient, step_size)
-    return poison
+    runs = PgdRuns(poison, poison)
+    for step_size in first_step_size * cosine_schedule(STEPS, batch.device):
+        runs.step(unbounded, _poison_gradient(model, loss, runs.points, batch, labels), step_size)
+    return runs.points
 
 
 def _poison_gradient(model: Target, loss: Loss, poison: Tensor, batch: Tensor, labels: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class _TimedPair(NamedTuple):
     base: float
 
 
-def measure_one(
+def measure_latency(
     base: nn.Module,
     model: nn.Module,
     images: Tensor,
@@ -65,7 +65,7 @@ def measure_one(
 def measure_slow(
     base: nn.Module, model: nn.Module, images: Tensor, batch_size: int | None, hardware: str
 ) -> TimingNote:
-    """Times a defence that takes seconds an image, with the arguments of `measure_one`.
+    """Times a defence that takes seconds an image, with the arguments of `measure_latency`.
 
     Only single images are timed, and they stand for a batch too. The undefended model's time is from a large batch.
     """

@@ -39,7 +39,7 @@ class Timekeeper:
         if timings.keys() != self._models.keys() and self._cache.writes:
             defense_indices = {row.classifier: row.defense for row in rows}
             with (
-                devices.using(self._runtime.device, self._cache.store.root, alone=True),
+                devices.device_lock(self._runtime.device, self._cache.store.root, alone=True),
                 devices.arithmetic(self._runtime.cores),
             ):
                 errors = self._measure_missing(timings, defense_indices)
@@ -80,19 +80,19 @@ class Timekeeper:
         """Times one defended model against the undefended one, by default at `baseline_timing`'s batch size."""
         defended.model_and_data.announce("timing a row")
         undefended = self._models[self._baseline]
-        base = undefended.anew().timed()
-        model = base if defended is undefended else defended.anew().timed()
+        base = undefended.with_own_network().module_to_time()
+        model = base if defended is undefended else defended.with_own_network().module_to_time()
         batch_size = self._runtime.batch_size
         if not batch_size and baseline_timing:
             batch_size = baseline_timing.batched.batch
-        images = defended.model_and_data.probe
+        images = defended.model_and_data.probe_images
         if not defended.traits.effort.runs_trials:
             return stopwatch.measure_slow(base, model, images, batch_size, self._hardware)
         if baseline_timing and baseline_timing.noisy:
             # The row's milliseconds rest on the baseline's, so no further attempt could mend them.
-            timing = stopwatch.measure_one(base, model, images, batch_size, self._hardware, attempts=1)
+            timing = stopwatch.measure_latency(base, model, images, batch_size, self._hardware, attempts=1)
             return timing.model_copy(update={"noisy": True})
-        return stopwatch.measure_one(base, model, images, batch_size, self._hardware)
+        return stopwatch.measure_latency(base, model, images, batch_size, self._hardware)
 
     def _store(self, classifier: str, timing: TimingNote) -> None:
         """Saves a timing for later runs. A noisy one removes the stored one instead, so the next run measures again."""

@@ -47,7 +47,7 @@ class LocalExecutor:
 
     def complete(self, run: Run, jobs: Sequence[Job], monitor: Monitor, cheap_only: bool = False) -> None:
         """Gets `jobs` done, or only their cheap columns. Raises `OutOfTimeError`."""
-        progress = status.survey(run.store, run.manifest, run.plans)
+        progress = status.read_progress(run.store, run.manifest, run.plans)
         work = _assignments(run, progress.only(jobs).unfinished, cheap_only)
         work = [assignment for assignment in work if assignment.has_work(run.store)]
         if not work:
@@ -75,7 +75,7 @@ class LocalExecutor:
             )
             self.budget.has_progressed = True
         # The last job may have stopped at the deadline.
-        if self.budget.is_spent and status.survey(run.store, run.manifest, run.plans).only(jobs).unfinished:
+        if self.budget.is_spent and status.read_progress(run.store, run.manifest, run.plans).only(jobs).unfinished:
             self._require_time()
 
     def close(self) -> None:
@@ -92,7 +92,7 @@ class LocalExecutor:
 
     def _announce(self, run: Run, tracking_seconds: float = 5) -> None:
         """Prints how long one seed's unfinished jobs will take, if it has any."""
-        progress = status.survey(run.store, run.manifest, run.plans)
+        progress = status.read_progress(run.store, run.manifest, run.plans)
         if progress.unfinished:
             workers = count_workers(run, progress)
             seconds_for = partial(expected_seconds, run, workers)
@@ -134,4 +134,4 @@ def expected_seconds(
 
 def _assignments(run: Run, jobs: Sequence[Job], cheap_only: bool = False) -> list[Assignment]:
     """An assignment for each of these jobs whose model is planned."""
-    return [Assignment(run.manifest, job, plan, cheap_only) for job in jobs if (plan := run.plans[job.model])]
+    return [Assignment(run.manifest, job, plan, cheap_only) for job in jobs if (plan := run.plans[job.model_index])]

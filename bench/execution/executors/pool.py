@@ -121,7 +121,9 @@ class Pool:
             cheap_only=assignment.cheap_only,
             deadline=self._budget.deadline,
         )
-        process.submit(call, name=f"starting a worker on {assignment.manifest.row_name(job.model, job.defense)}")
+        process.submit(
+            call, name=f"starting a worker on {assignment.manifest.row_name(job.model_index, job.defense_index)}"
+        )
         self._busy[process] = assignment
 
     def _collect(self) -> None:

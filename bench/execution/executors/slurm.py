@@ -28,7 +28,7 @@ from bench.store.manifest import Job, Manifest
 from bench.store.plan import WHOLE_JOB, ModelPlan
 from bench.store.record import Record
 from bench.store.redo import Redo
-from reports.rows import BLOCK
+from reports.constants import BLOCK
 
 POLL_SECONDS = 2
 
@@ -119,7 +119,7 @@ def submit_unfinished(
     while True:
         with store.lock(f"slurm-{run.manifest.id}"):
             if not is_queued(run):
-                progress = status.survey(store, run.manifest)
+                progress = status.read_progress(store, run.manifest)
                 work = sum(1 + progress.seconds_left[job] for job in progress.unfinished)
                 fruitless_rounds = 0 if work < least_work else fruitless_rounds + 1
                 least_work = min(work, least_work)
@@ -162,7 +162,7 @@ def _wait(run: Run, deadline: float, while_waiting: Callable[[], None]) -> None:
 def _reread(run: Run) -> status.Progress:
     """Takes up the stored plans, which the cluster's jobs make and add to, and returns the state of the jobs."""
     run.plans = run.store.plans(run.manifest)
-    return status.survey(run.store, run.manifest, run.plans)
+    return status.read_progress(run.store, run.manifest, run.plans)
 
 
 def _forget_doubtful_plans(run: Run, redo: Redo) -> None:
@@ -196,7 +196,7 @@ def _models_to_plan(run: Run, redo: Redo | None, jobs: list[Job]) -> list[int]:
     indices = []
     for model_index, plan in enumerate(run.store.plans(run.manifest)):
         if not _is_complete(plan):
-            if any(job.model == model_index for job in jobs):
+            if any(job.model_index == model_index for job in jobs):
                 indices.append(model_index)
         elif redo is not None and run.manifest.resources.timing:
             lacks_timing = any(row.timing is None or row.timing.noisy for row in plan.rows if row.columns)
@@ -208,7 +208,7 @@ def _models_to_plan(run: Run, redo: Redo | None, jobs: list[Job]) -> list[int]:
 def _submit_arrays(run: Run, redo: Redo | None, deadline: float) -> bool:
     """Submits one array that plans models, and then those of the unfinished jobs. Returns whether there was any."""
     resources = run.manifest.resources
-    jobs = status.survey(run.store, run.manifest).unfinished
+    jobs = status.read_progress(run.store, run.manifest).unfinished
     models = _models_to_plan(run, redo, jobs)
     # By name, so that a node whose CUDA fails doesn't go on with one core.
     wants_gpu = resources.slurm_gpus and resources.device.strip().lower() == "auto"

@@ -56,7 +56,7 @@ class ArrayElement:
                 if time.time() < self.deadline:
                     self.worker.run_job(job, cheap_only=self.cheap_only, deadline=self.deadline)
                 if time.time() < self.deadline and not self.cheap_only:
-                    self.worker.audit_block(job.model, job.span, self.deadline)
+                    self.worker.audit_block(job.model_index, job.span, self.deadline)
 
     def checkpoint(self) -> Any:
         """Returns what to requeue, or None. submitit calls this at pre-emption and at the time limit.
@@ -93,7 +93,7 @@ class ArrayElement:
         plans = store.plans(manifest)
         count = 0
         for job in self.jobs:
-            if plan := plans[job.model]:
+            if plan := plans[job.model_index]:
                 cells = [cell for row in plan.rows for cell in row.cells(job.span)]
                 count += sum(len(store.cell(cell.key).covering(*job.span)) for cell in cells)
         return count
@@ -102,18 +102,18 @@ class ArrayElement:
         """Marks as failed this element's jobs, or every job of the model that it was to plan."""
         store, manifest = self._open()
         for job in manifest.jobs():
-            if job in self.jobs or job.model == self.model_to_plan:
+            if job in self.jobs or job.model_index == self.model_to_plan:
                 store.save_failures(manifest, job, {WHOLE_JOB: cause} | store.failures(manifest, job))
 
     def _fail_current_cell(self, cause: str) -> None:
         """Marks as failed the cell that this element is stuck on: the first that it would run if it started again."""
         store, manifest = self._open()
         for own_job in self.jobs:
-            plan = store.plan(manifest, own_job.model)
+            plan = store.plan(manifest, own_job.model_index)
             if plan is None:
                 continue
             # After each of its own jobs, an element audits that block for every defence.
-            same_block = [own_job._replace(defense=defense) for defense in range(len(manifest.defenses))]
+            same_block = [own_job._replace(defense_index=defense) for defense in range(len(manifest.defenses))]
             for job in [own_job, *same_block]:
                 failures = store.failures(manifest, job)
                 for row, cell in unfinished_cells(store, plan, job, failures, cheap_only=self.cheap_only)[:1]:

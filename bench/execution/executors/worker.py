@@ -64,7 +64,7 @@ class Worker:
         """Runs a job by `plan`, or else by the stored one. `seed` chooses another of the same command's seeds."""
         with self._opened() as opened:
             run = opened if seed is None else opened.for_seed(seed)
-            plan = plan or run.store.plan(run.manifest, job.model)
+            plan = plan or run.store.plan(run.manifest, job.model_index)
             if plan:
                 tasks.run_job(run, job, plan, cheap_only=cheap_only, deadline=deadline)
 
@@ -74,7 +74,7 @@ class Worker:
         On a cluster, whoever finishes a block audits it, so that no round of the audit waits in the queue.
         """
         with self._opened() as run:
-            jobs = [job for job in run.manifest.jobs() if job.model == model_index and job.span == block]
+            jobs = [job for job in run.manifest.jobs() if job.model_index == model_index and job.span == block]
             while plan := _plan_with_audit_to_run(run, jobs):
                 for job in jobs:
                     if time.time() > deadline:
@@ -109,7 +109,7 @@ def _plan_with_audit_to_run(run: Run, jobs: list[Job]) -> ModelPlan | None:
     None while the block's named attacks are unfinished, and once its audit is done.
     """
     store = run.store
-    model_index = jobs[0].model
+    model_index = jobs[0].model_index
     with store.lock(f"plan-{run.manifest.id}-{model_index}"):
         plan = store.plan(run.manifest, model_index)
         if plan is None or not audit.goes_by_blocks(run.manifest, model_index):

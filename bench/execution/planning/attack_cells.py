@@ -71,7 +71,9 @@ class AttackCells:
     def _choose_columns(self, row: RowPlan, peers: list[RowPlan]) -> dict[str, tuple[Stage, ...]]:
         """The stages of each of a row's attacks. `--no-audit` keeps only the named ones, and flags what that misses."""
         plugins = self.run.plugins
-        columns = choose(self._facts(row), [self._facts(peer) for peer in peers], plugins.attacks, plugins.remedies)
+        columns = choose(
+            self._facts(row), [self._facts(peer) for peer in peers], plugins.attacks, plugins.attacks_by_weakness
+        )
         if self.run.experiment.audit != "off":
             return columns
         named = {attack.label: columns[attack.label] for attack in plugins.attacks}
@@ -99,7 +101,7 @@ class AttackCells:
 
     def _transfer_examples(self, baseline: RowPlan) -> Cell:
         """The cell that makes points of high loss on the undefended model. All rows at that eps share it."""
-        return self._cell(baseline, self.run.plugins.hints, after=None, start_points=None)
+        return self._cell(baseline, self.run.plugins.transfer_attack, after=None, start_points=None)
 
     def _cell(self, row: RowPlan, stage: Stage, after: str | None, start_points: str | None) -> Cell:
         """The cell of one stage on one row. `after` and `start_points` are as for `CacheKey.attack_cell`."""

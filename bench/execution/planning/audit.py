@@ -18,14 +18,14 @@ from bench.errors import say
 from bench.execution.planning import attack_cells, forecast
 from bench.execution.run import Run
 from bench.results import reading
-from bench.results.further_attacks import sample_to_check
+from bench.results.further_attacks import sample_to_test
 from bench.results.stored import Pair
 from bench.store.cell_folder import Span
 from bench.store.manifest import Job, Manifest
 from bench.store.plan import AuditRound, AuditStep, RowPlan
 from reports.analysis import audit_verdict, statistics
+from reports.constants import BLOCK, Mask
 from reports.result import Result
-from reports.rows import BLOCK, Mask
 
 
 class NextRound(NamedTuple):
@@ -38,9 +38,9 @@ class NextRound(NamedTuple):
 def stages_of(step: AuditStep, plugins: Plugins) -> list[Stage]:
     """The attacks that a round of this step runs, in order."""
     sources = {
-        AuditStep.ATTACK: registry.AUDIT,
-        AuditStep.TEST: [registry.CHECKS],
-        AuditStep.EXTEND: [registry.LONGER],
+        AuditStep.ATTACK: registry.AUDIT_ATTACKS,
+        AuditStep.TEST: [registry.AUDIT_TESTS],
+        AuditStep.EXTEND: [registry.AUDIT_LONGER_RUNS],
     }
     return [plugins.first_stage(source) for source in sources[step]]
 
@@ -60,9 +60,9 @@ def plan_block_rounds(run: Run, jobs: Sequence[Job]) -> int:
     for model_index, plan in run.planned_models():
         if not goes_by_blocks(run.manifest, model_index):
             continue
-        own_jobs = [job for job in jobs if job.model == model_index]
+        own_jobs = [job for job in jobs if job.model_index == model_index]
         in_final_audit = {row.defense for row in plan.rows if any(each.is_final for each in row.audit)}
-        defenses = {job.defense for job in own_jobs} - in_final_audit
+        defenses = {job.defense_index for job in own_jobs} - in_final_audit
         images = 0
         for block in sorted({job.span for job in own_jobs}):
             read = reading.of_model(run.store, run.manifest, model_index, plan.without_final_audit(), span=block)
@@ -83,7 +83,7 @@ def plan_final_rounds(run: Run, jobs: Sequence[Job], also_rows: Collection[str] 
         return 0
     total = 0
     for model_index, plan in run.planned_models():
-        defenses = {job.defense for job in jobs if job.model == model_index}
+        defenses = {job.defense_index for job in jobs if job.model_index == model_index}
         if not defenses:
             continue
         pairs = reading.of_model(run.store, run.manifest, model_index, plan)
@@ -118,7 +118,7 @@ def next_round(
         return None
     is_significant = baseline is None or _is_significant_gain(robust, base_robust)
     if is_significant and robust.any() and row.audit.tests is None:
-        return NextRound(AuditStep.TEST, sample_to_check(robust))
+        return NextRound(AuditStep.TEST, sample_to_test(robust))
     if row.due_longer_runs.any() and not audit_verdict.has_failed(row.audit):
         return NextRound(AuditStep.EXTEND, row.due_longer_runs)
     return None

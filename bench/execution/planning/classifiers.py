@@ -11,7 +11,7 @@ from bench.config.defense_plugin import DefensePlugin
 from bench.config.experiment import ThreatSpec
 from bench.config.hashing import content
 from bench.config.hashing.keys import key_of
-from bench.evaluation import control, memory_probe, preflight, probe, replay, slowness
+from bench.evaluation import behaviour_probe, control, memory_probe, preflight, replay, slowness
 from bench.execution.run import Run
 from bench.fitting.fitter import Fit, Fitter
 from bench.fitting.shared_work import SharedWork
@@ -22,7 +22,7 @@ from bench.store.behaviour import DISTANCES
 from bench.store.cache import Cache
 from bench.store.cache_key import CacheKey
 from bench.store.notes import Probe, Traits
-from reports.rows import BLOCK
+from reports.constants import BLOCK
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class ClassifierFinder:
         detector = self.find(detector_plugin, threat)
         if detector is None:
             return None, False
-        fit = self._fitter.fit_afresh(plugin, lambda: control.matched_state(detector.model.anew()))
+        fit = self._fitter.fit_afresh(plugin, lambda: control.matched_state(detector.model.with_own_network()))
         is_detector_seedless = detector.key.across_seeds == detector.key.classifier
         fit.note.seedless = is_detector_seedless and not detector.model.traits.randomized
         return fit, detector.confirmed
@@ -144,13 +144,13 @@ class ClassifierFinder:
         if plugin.built_in:
             return Traits(slow=self._is_slow(key, model), memory="copied" if plugin.declared.remembers else "")
         slow = self._is_slow(key, memory_probe.isolated(model))
-        return Traits(slow=slow, memory=memory_probe.kind_of(replace(model, traits=Traits(slow=slow))))
+        return Traits(slow=slow, memory=memory_probe.memory_kind(replace(model, traits=Traits(slow=slow))))
 
     def _is_slow(self, key: CacheKey, model: DefendedModel) -> bool:
         """Whether a model gets low effort. The clock decides once, and then its stored probe, so no busy day does."""
         if stored := self._stored_probes(key):
             return any(each.behaviour.brief for each in stored.values())
-        return self._model_and_data.is_costly or (self._baseline is not None and slowness.is_slow(model))
+        return self._model_and_data.is_expensive or (self._baseline is not None and slowness.is_slow(model))
 
     def _stored_probes(self, key: CacheKey) -> dict[str, Probe]:
         """The probe of each stored classifier that has this key, by the classifier's id."""
@@ -164,11 +164,11 @@ class ClassifierFinder:
         With `replays`, that classifier's stored predictions must hold too. The probe's few images can miss a change
         that they show.
         """
-        behaviour = probe.observe(model)
+        behaviour = behaviour_probe.observe(model)
         with self._cache.lock(f"probe-{key.classifier_prefix}"):
             refuted = []
             for classifier, stored in self._stored_probes(key).items():
-                if not probe.shows_no_change(stored.behaviour, behaviour, model):
+                if not behaviour_probe.shows_no_change(stored.behaviour, behaviour, model):
                     continue
                 # Other hardware rounds differently, which can change a prediction without any change in the model.
                 can_replay = replays and not stored.refuted and stored.behaviour.platform == behaviour.platform
@@ -192,12 +192,12 @@ class ClassifierFinder:
 
         def compute() -> Traits:
             with devices.seeded(self._runtime.seed):
-                traits = preflight.probe(model.anew())
+                traits = preflight.find_traits(model.with_own_network())
                 return traits if self._baseline else preflight.probe_accuracy(replace(model, traits=traits))
 
         sizes = min(model.batch_size, n, BLOCK), min(n, FULL_EFFORT.accuracy_images)
         name = key_of("traits", preflight.VERSION, classifier, sizes, model.traits.memory)
-        traits = self._cache.recall(f"notes/{name}", Traits, compute)
+        traits = self._cache.load_or_compute(f"notes/{name}", Traits, compute)
         if self._baseline:
             return traits
         # These aren't stored with the others, as they depend on n.
@@ -208,5 +208,5 @@ class ClassifierFinder:
 
 def _hash_of_wrap(model: DefendedModel, seed: int) -> str:
     """A hash of the module that a defence's `wrap` builds under that seed, and of the defence itself."""
-    module = replace(model.anew(), runtime=replace(model.runtime, seed=seed)).as_written()
+    module = replace(model.with_own_network(), runtime=replace(model.runtime, seed=seed)).as_written()
     return content.of_state([module, model.defense], model.defense)

@@ -6,7 +6,7 @@ from bench.config.hashing.keys import key_of
 from bench.execution.planning import audit
 from bench.execution.run import Run
 from bench.store.plan import AuditRound, Cell, ModelPlan, RowPlan
-from reports.rows import BLOCK, STORED
+from reports.constants import BLOCK, STORED
 
 
 def add_to(run: Run, model_index: int, plan: ModelPlan) -> None:

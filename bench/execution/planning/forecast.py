@@ -14,13 +14,12 @@ from attacks.effort import FULL_EFFORT
 from bench.config.declarations import AttackDeclaration
 from bench.config.plugins import Plugins
 from bench.errors import PLUGIN_ERRORS
-from bench.evaluation.judge import RANDOM_DRAWS
 from bench.execution.run import Run
 from bench.machine import crashes, devices
 from bench.models.defended import DefendedModel
 from bench.store.notes import CallTime, Pace, TimingNote, Traits
 from bench.store.plan import CLEAN, Cell, ModelPlan, RowPlan
-from reports.rows import BLOCK, SEVERITIES
+from reports.constants import BLOCK, DRAWS, SEVERITIES
 
 # A backward pass through a frozen network, in forward passes, where it can't be measured.
 BACKWARD_COST = 1.5
@@ -55,8 +54,10 @@ def _forecast_row(row: RowPlan, plan: ModelPlan, models: Mapping[str, DefendedMo
             cell.expected_seconds = attack_seconds(pace, row.traits, plugins.stage(cell.attack, cell.stage).declared, n)
     if row.transfer_examples and threat.eps:
         base_pace = pace if row.is_baseline else base_pace or measure_pace(base, threat, base)
-        on_every_image = base_pace.model_copy(update={"surviving": 1})
-        row.transfer_examples.expected_seconds = attack_seconds(on_every_image, base.traits, plugins.hints.declared, n)
+        on_every_image = base_pace.model_copy(update={"robust": 1})
+        row.transfer_examples.expected_seconds = attack_seconds(
+            on_every_image, base.traits, plugins.transfer_attack.declared, n
+        )
 
 
 def _guessed_seconds(cell: Cell, pace: Pace, traits: Traits) -> float:
@@ -82,8 +83,10 @@ def measure_pace(defended: DefendedModel, threat: Threat, base: DefendedModel, b
         base: The undefended model.
         base_pace: The undefended model's pace under that threat, if it is known.
     """
-    on_one_core = replace(defended.anew(), runtime=replace(defended.runtime, cores=1, compile=False, mixed=False))
-    model = on_one_core.target("direct") if threat.eps else on_one_core.deployed()
+    on_one_core = replace(
+        defended.with_own_network(), runtime=replace(defended.runtime, cores=1, compile=False, may_use_bf16=False)
+    )
+    model = on_one_core.target("direct") if threat.eps else on_one_core.judged_target()
     labels = defended.model_and_data.probe_labels
 
     def gradient_of(images: Tensor) -> object:
@@ -92,21 +95,21 @@ def measure_pace(defended: DefendedModel, threat: Threat, base: DefendedModel, b
     correct = base.traits.correct / max(1, base.traits.probed)
     query = _time_step(model, defended, threat, projections=6)
     if not threat.eps:
-        return Pace(query=query, gradient=query, correct=correct, surviving=correct)
+        return Pace(query=query, gradient=query, correct=correct, robust=correct)
     gradient = _time_step(gradient_of, defended, threat, projections=25)
     # Without a trial: this is within a factor of 2 of anything from an eighth to a half of the correct images.
     guess = correct / 4
     if base_pace:
-        base_surviving = base_pace.surviving
+        base_robust = base_pace.robust
     else:
-        base_surviving = _robust_share(base, threat) if base.traits.effort.runs_trials else guess
+        base_robust = _robust_share(base, threat) if base.traits.effort.runs_trials else guess
     if defended is base:
-        surviving = base_surviving
+        robust = base_robust
     elif defended.traits.effort.runs_trials:
-        surviving = _robust_share(defended.anew(), threat, base)
+        robust = _robust_share(defended.with_own_network(), threat, base)
     else:
-        surviving = max(base_surviving, guess)
-    return Pace(query=query, gradient=gradient, correct=correct, surviving=surviving, gains=surviving > base_surviving)
+        robust = max(base_robust, guess)
+    return Pace(query=query, gradient=gradient, correct=correct, robust=robust, gains=robust > base_robust)
 
 
 def pace_from(timing: TimingNote | None) -> Pace:
@@ -119,12 +122,12 @@ def pace_from(timing: TimingNote | None) -> Pace:
         query = CallTime.between(single_seconds, batch_seconds, batch_size)
     passes = 1 + BACKWARD_COST
     gradient = CallTime(per_call=passes * query.per_call, per_image=passes * query.per_image)
-    return Pace(query=query, gradient=gradient, correct=1, surviving=1)
+    return Pace(query=query, gradient=gradient, correct=1, robust=1)
 
 
 def clean_seconds(pace: Pace, traits: Traits) -> float:
     """The time that the judge takes for one image, with every draw of a random defence."""
-    return (RANDOM_DRAWS if traits.randomized else 1) * pace.query.per_image
+    return (DRAWS if traits.randomized else 1) * pace.query.per_image
 
 
 def attack_seconds(pace: Pace, traits: Traits, declared: AttackDeclaration, n: int) -> float:
@@ -135,7 +138,7 @@ def attack_seconds(pace: Pace, traits: Traits, declared: AttackDeclaration, n: i
     if traits.effort != FULL_EFFORT:  # which the declared figure is for
         fewest_images = min(declared.fewest_images, traits.effort.min_budget_images)
         declared = declared.model_copy(update={"fewest_images": fewest_images})
-    searching = _seconds_for_block(pace, declared, pace.surviving * block_size) / block_size
+    searching = _seconds_for_block(pace, declared, pace.robust * block_size) / block_size
     judged_points = 1.0
     if traits.randomized and declared.uses_hints == "always":
         judged_points += declared.cost[0]  # the judge first tries each transferred point on draws of its own
@@ -169,7 +172,7 @@ def likely_audit_seconds(pace: Pace, traits: Traits, n: int, everything: bool, w
     """
     block_size = min(n, BLOCK)
     audited_share = 1 if everything or pace.gains else won_by_chance
-    images_per_block = pace.surviving * block_size * audited_share
+    images_per_block = pace.robust * block_size * audited_share
     # Less than one image a block means that only some blocks are audited at all.
     audited_blocks = min(1, images_per_block) * n / block_size
     return audited_blocks * audit_seconds(pace, traits, max(1, images_per_block))
@@ -199,7 +202,7 @@ def _seconds_for_block(pace: Pace, declared: AttackDeclaration, robust_images: f
 def _robust_share(defended: DefendedModel, threat: Threat, base: DefendedModel | None = None) -> float:
     """A rough robust accuracy, from three PGD steps on the probe images. With `base`, on its gradients too."""
     model = defended.target("direct")
-    images = defended.model_and_data.probe
+    images = defended.model_and_data.probe_images
     labels = defended.model_and_data.probe_labels
     is_robust = torch.ones_like(labels, dtype=torch.bool)
     for source in [model, base.target("direct")] if base else [model]:
@@ -223,7 +226,7 @@ def _time_step(
     model_and_data = defended.model_and_data
     runs_trials = defended.traits.effort.runs_trials
     batch_size = min(max_images, model_and_data.n, defended.batch_size) if runs_trials else 1
-    batch = model_and_data.probe[torch.arange(batch_size) % len(model_and_data.probe)]
+    batch = model_and_data.probe_images[torch.arange(batch_size) % len(model_and_data.probe_images)]
 
     def seconds(images: Tensor) -> float:
         projecting = _median_seconds(lambda: threat.project(images, images), images.device)

@@ -7,7 +7,7 @@ from bench.evaluation import certificates, corruptions, curve
 from bench.evaluation.poisoning import batches as poisoning
 from bench.execution.run import Run
 from bench.store.plan import Cell, RowPlan
-from reports.rows import CURVE
+from reports.constants import CURVE
 
 
 def add_to(run: Run, model_index: int, rows: list[RowPlan]) -> None:
@@ -54,7 +54,7 @@ def _curve_cell(run: Run, swept: list[RowPlan], undefended: Cell | None) -> Cell
     A defended model's starts from the `undefended` model's cell, and from the examples of its own attacks. The
     undefended model's rests on no other cell, so that any job can run it.
     """
-    stage = run.plugins.first_stage(registry.CURVE)
+    stage = run.plugins.first_stage(registry.CURVE_SEARCH)
     largest = swept[-1]
     needs = [cell.key for row in swept for cell in row.attack_cells()] if undefended else []
     attack = key_of(stage.identity, curve.VERSION, needs)

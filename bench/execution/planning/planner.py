@@ -52,7 +52,7 @@ class Planner:
         run = self._run
         earlier = changes.earlier_rows(run.store, run.manifest, self._model_index)
         self._start_new_generations(again)
-        with devices.using(run.runtime.device, run.store.root):
+        with devices.device_lock(run.runtime.device, run.store.root):
             plan = self._plan_rows()
         warnings = [line for row in plan.rows for line in self._warnings(row)]
         for line in dict.fromkeys(warnings):
@@ -164,7 +164,7 @@ class Planner:
         dataset = self._run.experiment.models[self._model_index].dataset
         plan.versions = _library_versions()
         plan.files = self._cache.used
-        plan.class_names = model_and_data.class_names or class_names.of(
+        plan.class_names = model_and_data.class_names or class_names.words_by_label(
             dataset, model_and_data.test.folders, model_and_data.classes
         )
         stored = self._run.store.plan(self._run.manifest, self._model_index)

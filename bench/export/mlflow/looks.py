@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from reports.constants import BASELINE
 from reports.render.colours import colour, shade
-from reports.rows import BASELINE
 
 RunFields = Mapping[str, str]
 """A run's parameters and tags together."""

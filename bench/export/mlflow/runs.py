@@ -4,8 +4,8 @@ import time
 from typing import Any
 
 from bench.export.mlflow import charts, fields, looks
+from reports.constants import AUDIT
 from reports.result import Result
-from reports.rows import AUDIT
 
 MlflowRun = Any
 """An `mlflow.entities.Run`. MLflow is imported only once it is needed, as that takes seconds."""

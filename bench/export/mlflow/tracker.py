@@ -97,7 +97,7 @@ class Tracker:
             index = runs.find_all(self._client, self.experiment_id)
             tried = selection.values_tried(self.store)
             for manifest in commands.values():
-                seeds = self.store.with_other_seeds(manifest)
+                seeds = self.store.all_seeds_of(manifest)
                 for_report, loggable = self._read_command(seeds, with_report, tried)
                 new = [result for result in loggable if handled.isdisjoint(_identifiers(result))]
                 handled.update(identifier for result in new for identifier in _identifiers(result))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from attacks.faults import one_line
 from bench.data.preprocessing import Preprocessing
-from bench.errors import InputError, unknown
+from bench.errors import InputError, unknown_name_error
 from bench.models.loaders.processors import Processor
 
 # The values of transformers' `model_type` that zero-shot: takes.
@@ -87,7 +87,7 @@ def _load_timm(name: str) -> Published:
     name = name.removeprefix("timm/")
     known = timm.list_pretrained()
     if name not in known and not any(tagged.startswith(f"{name}.") for tagged in known):
-        raise unknown("timm model", name, known)
+        raise unknown_name_error("timm model", name, known)
     settings: Any = timm.get_pretrained_cfg(name)
     # Models with a file name of their own are the image encoders of larger ones, such as CLIP.
     if not settings.num_classes or settings.hf_hub_filename:
@@ -108,7 +108,7 @@ def _timm_preprocessing(settings: Any) -> Preprocessing:
     """The resizing and centre crop with which timm evaluates a model that has these pretrained `settings`."""
     _, side, _ = settings.input_size
     side_before_crop = math.floor(side / settings.crop_pct)
-    resize = (side_before_crop, side_before_crop) if settings.crop_mode == "squash" else side_before_crop
+    resize = (side_before_crop, side_before_crop) if settings.crop_mode == "normalised_name" else side_before_crop
     return Preprocessing(resize, side, settings.interpolation)
 
 
@@ -118,11 +118,11 @@ def _load_torchvision(name: str) -> Published:
 
     architecture, _, version = name.partition(".")
     if architecture not in models.list_models(models):
-        raise unknown("torchvision model", architecture, models.list_models(models))
+        raise unknown_name_error("torchvision model", architecture, models.list_models(models))
     versions = models.get_model_weights(architecture).__members__
     weights = versions.get(version or "DEFAULT")
     if weights is None:
-        raise unknown(f"weights of {architecture}", version, versions)
+        raise unknown_name_error(f"weights of {architecture}", version, versions)
     try:
         model = models.get_model(architecture, weights=weights)
     except Exception as error:

@@ -145,7 +145,7 @@ def _classes_in_data(spec: ModelSpec, test: Split) -> tuple[tuple[str, ...], dic
     folders = class_names.wnids() if is_imagenet else dict(test.folders)
     # A known data set's names serve only where no folder has a name of its own.
     dataset = spec.dataset if all(name.isdecimal() for name in folders) else ""
-    name_by_class = class_names.of(dataset, folders, class_names.CLASSES.get(dataset, 0))
+    name_by_class = class_names.words_by_label(dataset, folders, class_names.CLASSES.get(dataset, 0))
     names_every_class = list(name_by_class) == list(range(len(name_by_class)))
     names = tuple(name_by_class.values()) if names_every_class else ()
     return names, folders

@@ -13,7 +13,7 @@ from torch import nn
 
 from attacks.faults import one_line
 from bench.data.preprocessing import NAMED, Preprocessing
-from bench.errors import InputError, say, unknown
+from bench.errors import InputError, say, unknown_name_error
 from bench.machine.files import lock_beside
 from bench.models.loaders import checkpoints
 
@@ -21,7 +21,7 @@ DATASETS = ("cifar10", "cifar100", "imagenet")
 
 
 @cache
-def _robustbench() -> Any:
+def import_robustbench() -> Any:
     """The robustbench package, imported at first use and without its warnings."""
     # robustbench imports `autoattack`, but the dependency that it installs is named `pyautoattack`.
     for suffix in ("", ".state"):
@@ -34,7 +34,7 @@ def _robustbench() -> Any:
 
 def catalogue(dataset: str) -> dict[str, dict[str, Any]]:
     """RobustBench's entries for one data set, by threat model (such as "Linf") and then by model ID."""
-    datasets = {key.value: threats for key, threats in _robustbench().model_zoo.model_dicts.items()}
+    datasets = {key.value: threats for key, threats in import_robustbench().model_zoo.model_dicts.items()}
     return {threat.value: entries for threat, entries in datasets[dataset].items()}
 
 
@@ -71,7 +71,7 @@ class ZooModel:
         others = [other for other in DATASETS if name in _model_ids(other)]
         if others:
             raise InputError(f"RobustBench has {name} for {' and '.join(others)} only. Add --dataset {others[0]}.")
-        raise unknown(f"{dataset} model", name, _model_ids(dataset))
+        raise unknown_name_error(f"{dataset} model", name, _model_ids(dataset))
 
     @property
     def files(self) -> dict[Path, str]:
@@ -107,7 +107,7 @@ class ZooModel:
             return model
         try:
             # Ensembles and timm's models each have assembly code of their own in the library.
-            assembled: nn.Module = _robustbench().load_model(self.name, self.model_dir, self.dataset, self.threat)
+            assembled: nn.Module = import_robustbench().load_model(self.name, self.model_dir, self.dataset, self.threat)
         except Exception as error:
             raise InputError(f"Can't load {self.name}: {one_line(error)}\n`--suite demo` needs no download.") from None
         return assembled
@@ -167,7 +167,7 @@ def _download(path: Path, drive_id: str) -> None:
             return
         say(f"Downloading {path}")
         try:
-            _robustbench().utils.gdown.download(id=drive_id, output=str(scratch))
+            import_robustbench().utils.gdown.download(id=drive_id, output=str(scratch))
             checkpoints.read(scratch)
             scratch.replace(path)
         finally:

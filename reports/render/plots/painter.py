@@ -9,10 +9,10 @@ from matplotlib.ticker import StrMethodFormatter
 from reports.analysis import pooling
 from reports.analysis.curves import RowCurve
 from reports.analysis.pooling import PooledResult
+from reports.constants import AUDIT, STORED, Mask
 from reports.render.colours import colour
 from reports.render.plots.grid import LABEL_GUARD, fit_labels
 from reports.result import Result
-from reports.rows import AUDIT, STORED, Mask
 
 _MARKERS = "os^Dv<>PX*"
 

@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from reports.analysis.pooling import PooledResult
+from reports.constants import BASELINE
 from reports.render.colours import PALETTE
 from reports.render.columns import TITLES
 from reports.result import Result
-from reports.rows import BASELINE
 
 
 def rows_by_k(rows: list[PooledResult]) -> dict[int, PooledResult]:

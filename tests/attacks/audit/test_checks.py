@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 import torch
 
-from attacks.audit import checks, fidelity, pieces, surrogate_pgd
+from attacks.audit import adaptive, checks, fidelity, surrogate_pgd
+from attacks.audit.adaptive import ADAPTIVE_ATTACKS, Ascent, ExactWayBack, UncutAscent
 from attacks.audit.checks import Checks, check_attacks
 from attacks.audit.longer_runs import run_longer
-from attacks.audit.pieces import ADAPTIVE_ATTACKS, Ascent, ExactWayBack, UncutAscent
 from attacks.audit.planting import check_planted
 from attacks.base import Threat
 from attacks.surrogates.defense_surrogates import AutogradSurrogate
@@ -27,7 +27,7 @@ ALL_PASS = {"unbounded": True, "faithful": True, "planted": True, "converged": T
 @pytest.fixture(autouse=True)
 def _short_searches(monkeypatch):
     """A linear model breaks in the first steps or not at all."""
-    monkeypatch.setattr(surrogate_pgd, "STEPS_PER_SURVIVOR", 2)
+    monkeypatch.setattr(surrogate_pgd, "STEPS_PER_ROBUST_IMAGE", 2)
     monkeypatch.setattr(checks, "QUERIES", 1)
 
 
@@ -45,7 +45,7 @@ def passed(findings):
 def plain_pgd_on(model, context):
     """The defence's own gradients as a surrogate, and the search on them."""
     surrogate = Ascent().build_surrogate(context.watched, IMAGES, context)
-    return surrogate, Ascent().climber(surrogate.outputs, model, context)
+    return surrogate, Ascent().pgd_for(surrogate.outputs, model, context)
 
 
 def test_true_gradients_pass_every_test_on_robust_images():
@@ -131,7 +131,7 @@ def test_longer_runs_go_on_while_they_break_images_and_fail_converged_at_their_l
 
 def test_a_failure_to_converge_stands_though_a_weaker_attack_then_passes(monkeypatch):
     # Too few steps for the random starts that would find the weakness by luck.
-    monkeypatch.setattr(surrogate_pgd, "STEPS_PER_SURVIVOR", 1)
+    monkeypatch.setattr(surrogate_pgd, "STEPS_PER_ROBUST_IMAGE", 1)
     monkeypatch.setattr(checks, "run_longer", partial(run_longer, max_rounds=1))
     # Or the weaker attack would fail `faithful`.
     monkeypatch.setattr(fidelity, "check_gradient", partial(fidelity.check_gradient, min_cosine=0, poor_cosine=-1))
@@ -189,7 +189,7 @@ def test_every_target_that_the_tests_derive_keeps_the_criterion_and_whole_batche
     model.criterion = Misclassification()
     model.batcher.whole = True
     used = set()
-    call_model = Target._model
+    call_model = Target.call_replica
 
     def recording_call(target, images):
         used.add(target)
@@ -231,7 +231,7 @@ def test_the_tests_ask_the_criterion_what_is_broken(criterion, test):
 @pytest.mark.parametrize(("eps", "is_tested"), [(0.1, True), (1e-3, False)])
 def test_the_exact_jacobian_is_the_one_tested_where_it_breaks_a_robust_image(monkeypatch, eps, is_tested):
     monkeypatch.setattr(checks, "_run_tests", lambda attack, surrogate, model, images, *_: ({}, images[None]))
-    monkeypatch.setattr(pieces, "is_nonlinear", lambda *_: True)  # at so small an eps too
+    monkeypatch.setattr(adaptive, "is_nonlinear", lambda *_: True)  # at so small an eps too
     model, context = behind(lambda base, images: base(median(images.detach())))
     top, second = model(IMAGES).topk(2).values.unbind(1)
     most_confident = IMAGES[(top - second).argsort(descending=True)[:4]]

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from attacks.audit.adaptive import Inner
 from attacks.audit.gates import Gate
-from attacks.audit.pieces import Inner
 from defenses.antiadv import AntiAdv
 from defenses.ttc import Ttc
 from tests import models

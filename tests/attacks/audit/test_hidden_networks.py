@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from attacks.audit.pieces import Ensemble, Hidden
+from attacks.audit.adaptive import Ensemble, Hidden
 from attacks.target import Target
 from tests import models
 from tests.attacks.toy import behind

@@ -4,7 +4,7 @@ from functools import partial
 import torch
 
 from attacks.audit import ranking
-from attacks.audit.pieces import Inner, UncutAscent, WayBack
+from attacks.audit.adaptive import Inner, UncutAscent, WayBack
 from tests.attacks.toy import behind
 from tests.helpers import IMAGES, LABELS
 
@@ -53,6 +53,6 @@ def test_an_attack_that_won_its_trial_runs_on_images_that_would_not_have_shown_i
     model, context = behind(detached_for_class_zero)
     predicted = model(IMAGES).argmax(1)
     of_another_class = IMAGES[predicted == 5][:8]
-    assert UncutAscent().routes_for(of_another_class, context) is None
+    assert UncutAscent().surrogate_for(of_another_class, context) is None
     context.watched.sample = IMAGES[predicted == 0][:8]
-    assert UncutAscent().routes_for(of_another_class, context) is not None
+    assert UncutAscent().surrogate_for(of_another_class, context) is not None

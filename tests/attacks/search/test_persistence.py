@@ -81,7 +81,7 @@ def unsure_search(model, images, labels, classes):
     context = Context(THREAT, 0, classes)
     search = Search(Target([model], 500), images, labels, context)
     search.run()
-    assert not search.done.any()
+    assert not search.is_broken.any()
     search.still_finding = True
     return search, context
 
@@ -97,7 +97,7 @@ def test_a_round_that_finds_nothing_ends_the_search_without_a_flag():
     persist(search, context)
     assert not search.still_finding
     assert search.caution == 6
-    assert not search.done.any()
+    assert not search.is_broken.any()
 
 
 @pytest.mark.usefixtures("_no_square")
@@ -122,7 +122,7 @@ def test_a_round_gives_square_the_images_nearest_to_a_mistake():
     images[:-1] -= 0.2
     search, context = unsure_search(staircase, images, labels, classes=2)
     persist(search, context)
-    assert search.done.nonzero().tolist() == [[15]]
+    assert search.is_broken.nonzero().tolist() == [[15]]
 
 
 def test_gradients_that_predict_nothing_get_few_steps_and_true_ones_all(monkeypatch):

@@ -24,7 +24,7 @@ def save_corruption(name="fog", count=100, side=8, labels=None):
 
 def test_a_severity_is_a_fifth_of_the_file_and_stays_on_disk():
     images = save_corruption()
-    split = corrupted.split("C", "fog", 3, TEST, 10)
+    split = corrupted.load_split("C", "fog", 3, TEST, 10)
     assert torch.equal(split.images(slice(2, 5)), torch.from_numpy(images[42:45]).permute(0, 3, 1, 2) / 255)
     assert isinstance(split._array, np.memmap)
 
@@ -67,7 +67,7 @@ def test_imagenet_c_is_labelled_by_wnid_and_cropped_only_if_it_must_be(size, res
             photograph(f"C/fog/{severity}/{wnid}/a.JPEG", size, severity)
     test = folders.read_split(Path("data"), "test", "imagenet", Preprocessing(20, 16)).labelled_for(1000)
     assert list(corrupted.fingerprints("C", test, 1000, 2)) == ["fog"]
-    split = corrupted.split("C", "fog", 2, test, 1000)
+    split = corrupted.load_split("C", "fog", 2, test, 1000)
     assert split.labels.tolist() == [1, 2]
     assert split.shape == (3, 16, 16)
     assert split.files.preprocessing.resize == resize

@@ -34,7 +34,7 @@ def test_pixels_and_labels_equal_those_of_robustbenchs_loader():
     validation_folder("val/{0}/{1}")
     for wnid in class_names.wnids():  # its labels shift unless every class has a folder
         Path("data/val", wnid).mkdir(exist_ok=True)
-    library = zoo._robustbench()
+    library = zoo.import_robustbench()
     assert {*NAMED, None} == library.data.PREPROCESSINGS.keys()
     xcit = zoo.ZooModel.find("Debenedetti2022Light_XCiT-S12", "imagenet", "Linf", Path())
     enums = library.model_zoo.enums

@@ -92,7 +92,7 @@ def folder(save, pictures=GREY, name="{}.png", root="data", split="test"):
 def test_each_way_gives_the_plain_pixels(way, preprocessing):
     split = read_split(folder(WAYS[way]), "test", "", preprocessing)
     if split.shape[0] == 3:
-        split = split.recoloured()
+        split = split.with_other_channels()
     assert split.pixels.equal(torch.tensor(GREY)[:, None])
     assert split.labels.tolist() == [0, 1, 0, 1]
 
@@ -110,7 +110,7 @@ def test_imagenets_own_files_stay_as_they_are_stored():
 def test_colour_pictures_are_never_made_grey():
     colourful = np.stack([GREY, ~GREY, GREY], -1)
     split = read_split(folder(Image.Image.save, colourful), "test", "")
-    assert split.recoloured() is None
+    assert split.with_other_channels() is None
 
 
 def test_16_bit_files_that_would_be_shown_black_are_refused():

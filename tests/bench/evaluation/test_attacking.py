@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from attacks.audit.pieces import Ascent
+from attacks.audit.adaptive import Ascent
 from attacks.audit.rays import RayS
 from bench.execution import tasks
 from tests import helpers
@@ -77,7 +77,7 @@ def test_a_gain_is_unverified_where_an_attack_of_the_audit_raises(toy, monkeypat
     assert row["verdict"] == "unverified"
     assert "audit-error" in row["flags"]
     assert "ZeroDivisionError" in row["audit"]["reason"]
-    assert row["audit"]["pieces"]["its own gradients"] == "failed"
+    assert row["audit"]["pieces"]["PGD on its own gradients"] == "failed"
 
 
 @pytest.mark.slow

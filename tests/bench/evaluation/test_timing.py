@@ -30,7 +30,7 @@ class Machine:
         self.busy = False
         self.calls = 0
         monkeypatch.setattr(stopwatch, "_seconds_of_call", self.clock)
-        monkeypatch.setattr(stopwatch, "measure_one", partial(stopwatch.measure_one, pause_seconds=0))
+        monkeypatch.setattr(stopwatch, "measure_latency", partial(stopwatch.measure_latency, pause_seconds=0))
         monkeypatch.setattr(contention, "is_busy", lambda: self.busy)
 
     def clock(self, model, images):
@@ -65,8 +65,8 @@ def test_overhead_is_the_ratio_to_the_base_model_timed_beside_it(monkeypatch):
 
     monkeypatch.setattr(stopwatch, "_seconds_of_call", clock)
     images = torch.rand(4, 1024)
-    plain = stopwatch.measure_one(base, base, images, 64, "test")
-    defended = stopwatch.measure_one(base, slow, images, 64, "test")
+    plain = stopwatch.measure_latency(base, base, images, 64, "test")
+    defended = stopwatch.measure_latency(base, slow, images, 64, "test")
     assert plain.batched.overhead == 1
     assert defended.batched.overhead == pytest.approx(3)
     assert defended.single.batch == 1

@@ -39,7 +39,7 @@ AUTOATTACK = "apgd-ce apgd-t fab-t square"
 )
 def test_the_choice_of_attacks(attacks, row, others, columns):
     plugins = Plugins(suite.resolve("demo", {"attacks": attacks})[0])
-    chosen = choose(row, [row, *others], plugins.attacks, plugins.remedies)
+    chosen = choose(row, [row, *others], plugins.attacks, plugins.attacks_by_weakness)
     assert [" ".join(stage.name for stage in stages) for stages in chosen.values()] == columns
 
 

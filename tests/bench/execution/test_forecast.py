@@ -9,7 +9,7 @@ from bench.store.notes import CallTime, Pace, Traits
 def test_a_call_costs_its_latency_once_and_each_image_its_own_time():
     step = CallTime.between(single=0.012, batched=0.21, batch=100)
     assert (step.per_call, step.per_image) == pytest.approx((0.01, 0.002))
-    pace = Pace(query=step, gradient=step, correct=0, surviving=0.5)
+    pace = Pace(query=step, gradient=step, correct=0, robust=0.5)
     seconds = 100 * forecast.attack_seconds(pace, Traits(), AttackDeclaration(cost=(10, 10)), 100)
     assert seconds == pytest.approx(10 * (0.01 + 50 * 0.002))
 
@@ -19,7 +19,7 @@ def test_a_call_costs_its_latency_once_and_each_image_its_own_time():
     [(Fast(), [], 45), (Fast(), ["randomized"], 3 * 130), (Eot(draws=4, caution=1), ["randomized"], 4 * 130 / 2)],
 )
 def test_on_a_random_defence_the_search_is_forecast_at_its_limit(attack, flags, gradients):
-    pace = Pace(query=CallTime(), gradient=CallTime(per_image=1), correct=0, surviving=1)
+    pace = Pace(query=CallTime(), gradient=CallTime(per_image=1), correct=0, robust=1)
     declared = AttackDeclaration.read(attack, "it")
     assert forecast.attack_seconds(pace, Traits(flags=flags), declared, 100) == pytest.approx(gradients)
 

@@ -53,7 +53,7 @@ def meter(monkeypatch):
 
     def recording(run, job, plan, **options):
         meter.at_first_job = meter.at_first_job or meter.seconds
-        meter.jobs.append((job.defense, {row["defense"]: row["pending"] for row in helpers.records()}))
+        meter.jobs.append((job.defense_index, {row["defense"]: row["pending"] for row in helpers.records()}))
         return run_job(run, job, plan, **options)
 
     monkeypatch.setattr(tasks, "run_job", recording)

@@ -9,7 +9,7 @@ from tests import fresh_process
 
 def use_the_cpu(working, done):
     """Holds the CPU's lock as a worker does, from setting `working` until `done` is set."""
-    with devices.using(torch.device("cpu"), Path.cwd()):
+    with devices.device_lock(torch.device("cpu"), Path.cwd()):
         working.set()
         done.wait()
 
@@ -25,10 +25,10 @@ def test_timing_waits_until_nothing_else_of_ours_uses_the_device():
     working.wait(60)
 
     def time_alone():
-        with devices.using(cpu, Path.cwd(), alone=True):
+        with devices.device_lock(cpu, Path.cwd(), alone=True):
             events.append("timed")
 
-    with devices.using(cpu, Path.cwd()):
+    with devices.device_lock(cpu, Path.cwd()):
         events.append("shared")
     thread = threading.Thread(target=time_alone)
     thread.start()

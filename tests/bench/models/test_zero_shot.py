@@ -110,7 +110,7 @@ def test_what_a_zero_shot_model_cannot_classify_is_refused_with_advice(tiny_clip
 
 
 def test_imagenets_classes_all_have_words_of_their_own():
-    words = class_names.of("imagenet", {}, 1000)
+    words = class_names.words_by_label("imagenet", {}, 1000)
     assert words[1] == "goldfish"
     assert len({word.lower() for word in words.values()}) == 1000
 
@@ -193,7 +193,7 @@ def test_siglip_predicts_as_in_its_own_library(shared, dataset):
         model_and_data = load(SIGLIP, data=str(shared / "data/cifar10"))
         pictures = list(255 * model_and_data.test.images(slice(10)))
     else:  # in folders that are named in words, as ImageNet's 1,000 prompts would take minutes
-        words = class_names.of("imagenet", {}, 1000)
+        words = class_names.words_by_label("imagenet", {}, 1000)
         wnids = class_names.wnids()
         for folder in sorted((shared / "data/imagenet/val").glob("n*"))[:60:10]:
             shutil.copytree(folder, f"photos/val/{words[wnids[folder.name]]}")
@@ -202,6 +202,6 @@ def test_siglip_predicts_as_in_its_own_library(shared, dataset):
     theirs = library_logits(SIGLIP, pictures, [f"a photo of a {name}." for name in model_and_data.class_names.values()])
     with torch.no_grad():
         ours = model_and_data.network(model_and_data.test.images(slice(len(pictures))))
-    assert model_and_data.is_costly
+    assert model_and_data.is_expensive
     assert torch.equal(ours.argmax(1), theirs.argmax(1))
     assert (ours.argmax(1) == model_and_data.test.labels[: len(pictures)]).float().mean() > 0.7

@@ -103,6 +103,12 @@ def test_table3_architectures_load_from_the_cache_and_run_under_each_defence(dat
     assert (head.path, model.head.in_features) == TABLE_3_HEADS[dataset, name]
 
     class Train:
+        def feature_batches(self):
+            return [self.features]
+
+        def progress(self, steps, name):
+            return steps
+
         features = model.features(image) * torch.rand(10, model.head.in_features)
         labels = torch.arange(10)
 
@@ -152,7 +158,7 @@ def test_a_checkpoint_never_runs_code(cifar):
 
 
 def test_only_a_real_checkpoint_is_downloaded_into_the_cache(cifar, monkeypatch):
-    gdown = zoo._robustbench().utils.gdown
+    gdown = zoo.import_robustbench().utils.gdown
     monkeypatch.setattr(gdown, "download", lambda id, output: Path(output).write_text("<html>Quota exceeded"))
     message = refusal("run", *SMALLEST)
     assert str(CHECKPOINT) in message

@@ -6,7 +6,7 @@ import torch
 
 from bench.store import checksum, states
 from bench.store.cell_folder import Block
-from bench.store.notes import Token
+from bench.store.notes import RedoToken
 from bench.store.store import Store
 
 
@@ -15,11 +15,11 @@ def with_each_byte_changed(content):
 
 
 def test_a_change_to_any_byte_of_a_record_is_noticed():
-    content = Token(value="7").to_bytes()
-    assert Token.from_bytes(content, Path()).value == "7"
+    content = RedoToken(value="7").to_bytes()
+    assert RedoToken.from_bytes(content, Path()).value == "7"
     for changed in with_each_byte_changed(content):
         with pytest.raises(ValueError):  # noqa: PT011
-            Token.from_bytes(changed, Path())
+            RedoToken.from_bytes(changed, Path())
 
 
 def test_a_change_to_any_byte_of_a_fitted_state_is_noticed():
@@ -34,7 +34,7 @@ def test_a_change_to_any_byte_of_a_fitted_state_is_noticed():
 
 def test_text_that_looks_like_a_checksum_is_kept():
     text = checksum.placeholder().replace("0", "a")
-    assert Token.from_bytes(Token(value=text).to_bytes(), Path()).value == text
+    assert RedoToken.from_bytes(RedoToken(value=text).to_bytes(), Path()).value == text
 
 
 def test_a_block_that_is_moved_to_another_cell_is_damaged():

@@ -86,10 +86,10 @@ def test_a_change_to_any_byte_of_a_block_is_noticed():
     labels = np.arange(3)
     folder.write((0, 3), Block(labels, labels), None)
     whole = folder.file((0, 3)).read_bytes()
-    assert folder.read_if_whole(0, 3) is not None
+    assert folder.read_if_undamaged(0, 3) is not None
     for place in range(len(whole)):
         folder.file((0, 3)).write_bytes(whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :])
-        assert folder.read_if_whole(0, 3) is None, place
+        assert folder.read_if_undamaged(0, 3) is None, place
 
 
 def test_no_worst_case_or_verdict_rests_on_a_damaged_block(toy):

@@ -13,7 +13,11 @@ QUICK = ["--attacks", "pgd@steps=5,transfer", "--no-audit"]
 def test_a_repeat_computes_nothing(toy, monkeypatch):
     first = run(*toy, *QUICK, "--n", 50, "--defenses", "rfi")
     files = written()
-    for step in ("evaluation.timing.stopwatch.measure_one", "evaluation.preflight.probe", "fitting.fitter.run_fit"):
+    for step in (
+        "evaluation.timing.stopwatch.measure_latency",
+        "evaluation.preflight.find_traits",
+        "fitting.fitter.run_fit",
+    ):
         monkeypatch.setattr(f"bench.{step}", lambda *arguments: pytest.fail("computed again"))
     assert run(*toy, *QUICK, "--n", 50, "--defenses", "rfi") == first
     assert written() == files

@@ -74,6 +74,14 @@ def counts(rows):
     return [row["correct"] for row in rows]
 
 
+def without_titles(row):
+    """A JSON row without the titles of the audit's attacks, which the upgrade changes."""
+    if not row["audit"]:
+        return row
+    untitled = {name: list(row["audit"][name].values()) for name in ("taken", "pieces")}
+    return row | {"audit": row["audit"] | untitled | {"text": None}}
+
+
 def files_in(folder):
     return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
@@ -129,7 +137,7 @@ def test_a_store_of_format_4_opens_whole_and_resumes_with_nothing_attacked(run_r
     then = run_released(4, *flags)
     stored = attacked()
     assert "better" in {row["verdict"] for row in then}
-    assert helpers.records() == then
+    assert [without_titles(row) for row in helpers.records()] == [without_titles(row) for row in then]
     assert cli("verify").status == 0
     assert cli("export", "bundle.zip").status == 0
 
@@ -141,7 +149,7 @@ def test_a_store_of_format_4_opens_whole_and_resumes_with_nothing_attacked(run_r
     may_differ = {"versions", "seconds", "seconds_in_all", "flags", "timing", "latency_ms", "overhead"}
     for old_row, new_row in zip(then, helpers.records(), strict=True):
         for key in old_row.keys() - may_differ:
-            assert new_row[key] == old_row[key], key
+            assert without_titles(new_row)[key] == without_titles(old_row)[key], key
 
 
 def test_older_results_that_format_4_went_on_from_are_measured_afresh(run_released, toy):

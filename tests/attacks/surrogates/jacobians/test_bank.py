@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import gaussian_blur, rotate
 
-from attacks.audit.pieces import WayBack
+from attacks.audit.adaptive import WayBack
 from attacks.base import Context, Threat
 from tests.attacks.surrogates.jacobians.cosines import cosines_with_true_gradient
 from tests.attacks.toy import watching

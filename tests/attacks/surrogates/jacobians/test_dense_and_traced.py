@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from attacks.surrogates.jacobians.dense import DenseJacobian
-from attacks.surrogates.jacobians.traced_map import TracedJacobian
+from attacks.surrogates.jacobians.traced import TracedJacobian
 from tests.attacks.toy import watching
 
 TRANSFORMS = {

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from attacks.audit.pieces import Ascent, FeatureSteps, Inner
+from attacks.audit.adaptive import Ascent, FeatureSteps, Inner
 from defenses.antiadv import AntiAdv
 from defenses.ttc import Ttc
 from tests import models

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attacks.audit.pieces import EOT_DRAWS, ExactWayBack, LocalWayBack, WayBack
+from attacks.audit.adaptive import EOT_DRAWS, ExactWayBack, LocalWayBack, WayBack
 from attacks.base import Context, Threat
 from defenses.squeeze import median
 from tests.attacks.surrogates.jacobians.cosines import cosines_with_true_gradient

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attacks.audit.pieces import ADAPTIVE_ATTACKS, Ascent, Supplied
+from attacks.audit.adaptive import ADAPTIVE_ATTACKS, Ascent, Supplied
 from tests import models
 from tests.attacks.toy import behind, plain
 from tests.helpers import IMAGES, LABELS
@@ -54,5 +54,5 @@ def test_a_supplied_surrogate_that_works_in_place_does_not_change_what_the_defen
     linear = models.linear()
     model, context = behind(plain, surrogate=lambda images: linear(images.mul_(2)))
     surrogate = Supplied().build_surrogate(context.watched, IMAGES, context)
-    target = Supplied().climber(surrogate.outputs, model, context).route
+    target = Supplied().pgd_for(surrogate.outputs, model, context).surrogate
     assert torch.equal(target.logits(target(IMAGES[:4])), model(IMAGES[:4]))

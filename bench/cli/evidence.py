@@ -70,4 +70,4 @@ def verify(out: Path, device: str | None, everything: bool = False, experiment: 
 
 def _chosen_manifests(store: Store, experiment: str | None, everything: bool) -> list[Manifest]:
     """The experiments that `--experiment` or `--all` selects, with all their seeds, as one list."""
-    return [manifest for seeds in store.chosen(experiment, everything) for manifest in seeds]
+    return [manifest for seeds in store.chosen_commands(experiment, everything) for manifest in seeds]

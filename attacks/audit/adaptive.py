@@ -70,13 +70,13 @@ class AdaptiveAttack:
         Where the attack doesn't apply, or lost the audit's trial, the findings say so and the images come back as is.
         """
         is_wanted = context.worthwhile is None or self.title in context.worthwhile(model, images)
-        surrogate = self.routes_for(images, context) if is_wanted else None
+        surrogate = self.surrogate_for(images, context) if is_wanted else None
         if surrogate is None:
             context.findings["applied"] = False
             return images
-        return self.climber(surrogate.outputs, model, context).attack(images, labels)
+        return self.pgd_for(surrogate.outputs, model, context).attack(images, labels)
 
-    def routes_for(self, images: Tensor, context: Context) -> DefenseSurrogate | None:
+    def surrogate_for(self, images: Tensor, context: Context) -> DefenseSurrogate | None:
         """Builds the surrogate if the attack applies, by the evidence of these images or else of the trial's sample."""
         watched = context.watched
         assert watched is not None
@@ -85,7 +85,7 @@ class AdaptiveAttack:
             return self.build_surrogate(watched, watched.sample, context)
         return surrogate
 
-    def climber(self, outputs: Logits, model: Target, context: Context) -> SurrogatePgd:
+    def pgd_for(self, outputs: Logits, model: Target, context: Context) -> SurrogatePgd:
         """Sets up PGD on a surrogate's `outputs`, batched and judged like `model`, and with EOT on a random defence."""
         randomized = context.watched is not None and context.watched.randomized
         draws = max(self.draws, EOT_DRAWS if randomized else 1)

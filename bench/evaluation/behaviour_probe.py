@@ -75,7 +75,9 @@ def shows_no_change(
     for nudge, seed in [*other_roundings, *other_draws]:
         for name, values in _measure(defended, nudge, seed).items():
             variants.setdefault(name, []).append(values)
-        if all(now.readings[name].agrees_within(reading, variants[name]) for name, reading in stored.readings.items()):
+        if all(
+            now.readings[name].agrees_given_jumps(reading, variants[name]) for name, reading in stored.readings.items()
+        ):
             return True
     return False
 
@@ -97,8 +99,8 @@ class _OutputRecorder(Passes):
 def _measure(defended: DefendedModel, nudge: float = 0, seed: int = 0) -> Measurements:
     """Measures a fresh copy of a defended model once under `seed`, on the probe's images moved by ±`nudge`."""
     recorder = _OutputRecorder()
-    defended = defended.anew(recorder)
-    clean = defended.model_and_data.probe[: defended.traits.effort.probe_images]
+    defended = defended.with_own_network(recorder)
+    clean = defended.model_and_data.probe_images[: defended.traits.effort.probe_images]
     noisy = _with_fixed_noise(clean)
     module = defended.module()
     if nudge:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from bench.data.split import Split
-from bench.evaluation import preflight, probe
+from bench.evaluation import behaviour_probe, preflight
 from bench.machine import devices
 from bench.models.defended import DefendedModel
 from bench.models.model_and_data import ModelAndData
@@ -51,22 +51,22 @@ def defended(network, defense):
     ("defense", "is_unchanged"), [(AntiAdv(), True), (AntiAdv(alpha=0.14), False), (NoDefense(), False)]
 )
 def test_a_jump_that_rounding_explains_is_no_change_but_a_real_change_is_seen(monkeypatch, defense, is_unchanged):
-    stored = probe.observe(defended(Rough(), AntiAdv()))
+    stored = behaviour_probe.observe(defended(Rough(), AntiAdv()))
     elsewhere = defended(Rough(3e-7), defense)
-    assert not probe.shows_no_change(stored, probe.observe(elsewhere), elsewhere)
+    assert not behaviour_probe.shows_no_change(stored, behaviour_probe.observe(elsewhere), elsewhere)
     monkeypatch.setattr(devices, "platform_of", lambda device: "another")
-    now = probe.observe(elsewhere)
+    now = behaviour_probe.observe(elsewhere)
     assert not stored.agrees_with(now)
-    assert probe.shows_no_change(stored, now, elsewhere) == is_unchanged
+    assert behaviour_probe.shows_no_change(stored, now, elsewhere) == is_unchanged
 
 
 def test_rounding_that_varies_between_calls_is_no_randomness():
-    traits = preflight.probe(defended(Unrepeatable(*models.linear()), NoDefense()))
+    traits = preflight.find_traits(defended(Unrepeatable(*models.linear()), NoDefense()))
     assert "randomized" not in traits.flags
 
 
 def test_the_faintest_noise_is_randomness():
-    traits = preflight.probe(defended(models.linear(), Noise(sigma=1e-7)))
+    traits = preflight.find_traits(defended(models.linear(), Noise(sigma=1e-7)))
     assert "randomized" in traits.flags
 
 
@@ -79,8 +79,8 @@ class OtherDraws(Noise):
 
 @pytest.mark.parametrize(("sigma", "is_unchanged"), [(0.05, True), (0.1, False)])
 def test_another_devices_draws_are_no_change_but_other_noise_is(monkeypatch, sigma, is_unchanged):
-    stored = probe.observe(defended(models.linear(), Noise(sigma=0.05)))
+    stored = behaviour_probe.observe(defended(models.linear(), Noise(sigma=0.05)))
     elsewhere = defended(models.linear(), OtherDraws(sigma=sigma))
-    assert not probe.shows_no_change(stored, probe.observe(elsewhere), elsewhere)
+    assert not behaviour_probe.shows_no_change(stored, behaviour_probe.observe(elsewhere), elsewhere)
     monkeypatch.setattr(devices, "platform_of", lambda device: "another")
-    assert probe.shows_no_change(stored, probe.observe(elsewhere), elsewhere) == is_unchanged
+    assert behaviour_probe.shows_no_change(stored, behaviour_probe.observe(elsewhere), elsewhere) == is_unchanged
