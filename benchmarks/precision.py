@@ -33,7 +33,7 @@ def timed_into(seconds: Counter[str], part: str, function: Callable[..., Any]) -
 def profile_fast(contest: Contest, precision: str) -> str:
     """Runs `fast`, and returns a line with its counts, its CPU time, and the parts of that in the model and the trial.
 
-    The trial decides whether to explore in bf16. It may run while planning, which the total leaves out.
+    The trial decides whether to explore in bf16. Unlike the total, both parts include the calls of planning.
     """
     seconds = Counter[str]()
     with (
