@@ -43,6 +43,8 @@ def robust_under_twin_attack(
         labels = labels[is_correct]
         points = images
         for step in range(steps):
+            if not len(images):
+                break
             points = points.detach().requires_grad_()
             loss = sum(F.cross_entropy(defense.twin(model, points), labels) for _ in range(eot_draws))
             (gradient,) = torch.autograd.grad(loss, points)
@@ -53,8 +55,6 @@ def robust_under_twin_attack(
                 images = images[is_correct]
                 labels = labels[is_correct]
                 points = points[is_correct]
-            if not len(images):
-                break
     return len(images)
 
 
