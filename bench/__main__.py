@@ -7,7 +7,10 @@ COMMANDS_THAT_RUN_USERS_CODE = ("run", "check", "verify", "export")
 
 
 def main() -> None:
-    """Runs the command that the arguments name."""
+    """Runs the command that the arguments name.
+
+    One that runs users' defences or models gets a child process, which is started again if their code crashes it.
+    """
     # Last, not first: the working folder's modules stay importable without shadowing any library.
     sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd())] + [os.getcwd()]
     from bench.cli.start import run_command

@@ -166,18 +166,22 @@ def evaluate(
 
 
 def _require_type(name: str, value: object, allowed: Any) -> None:
-    """Raises InputError unless the `value` of the argument `name`, which takes text, has one of the `allowed` types."""
+    """Raises InputError unless a text argument of `evaluate` has one of the `allowed` types.
+
+    The message gives the argument's `name`, where a wrong `value` would otherwise fail obscurely later on.
+    """
     if not isinstance(value, allowed):
         raise InputError(f"{name} is of type {type(value).__name__}. Give text.")
 
 
 def _as_suite_value(value: Any) -> Any:
-    """An argument of `evaluate` as a suite file would hold it: in Python's own numbers, lists and text.
+    """Converts an argument of `evaluate` to plain numbers, lists and text, as a TOML suite file would hold it.
 
-    A value that can't be converted is returned as it is, for the suite's validation to refuse.
+    The validation of those files can then check it. A value that can't be converted is returned as it is, for that
+    validation to refuse.
     """
     if isinstance(value, torch.Tensor) and value.is_meta:
-        return value
+        return value  # it holds no values to convert
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         return value.tolist()
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
@@ -191,9 +195,10 @@ def _as_suite_value(value: Any) -> Any:
 def _with_objects(
     experiment: Experiment, model: ModelSpec, defenses: GivenPlugins, attacks: GivenPlugins, baseline: str
 ) -> Experiment:
-    """A copy of `experiment` with what no command line can name: the model, defences and attacks given as objects.
+    """A copy of `experiment` with the model, defences and attacks that `evaluate` was given as Python objects.
 
-    The `baseline` is looked up only now, as it may be one of those defences.
+    The parser that built the experiment takes only names, so it couldn't add them. The `baseline`, the defence that the
+    others are compared with, is looked up only now, as it may be one of these objects.
     """
     by_source = {named.source: named for named in (*experiment.defenses, *defenses.rows)}
     all_defenses = tuple(by_source.values())
@@ -210,7 +215,10 @@ def _with_objects(
 def _loader_for(
     network: nn.Module, test: Split, train: Split | None, experiment: Experiment, device: torch.device
 ) -> ModelLoader:
-    """A loader that serves the user's own `network` and images as the experiment's one model, and reads no file."""
+    """Wraps the `network` and images given to `evaluate` in the loader from which a run takes its models.
+
+    The run then treats them like a model named on the command line, though no file is read.
+    """
     (spec,) = experiment.models
     # For a transfer attack that names another model. Tensors belong to no data set, so it is taken to be CIFAR-10's.
     load_source_model = partial(load_source, dataset="cifar10", experiment=experiment)
@@ -219,7 +227,10 @@ def _loader_for(
 
 
 def _writable_store(folder: str | Path) -> Store:
-    """Opens `folder` as a results folder, and creates it if need be. Raises InputError if it can't be written."""
+    """Opens the `folder` in which `evaluate` keeps its results, and creates it if need be.
+
+    Raises InputError if it can't be written, so that this shows before any long work.
+    """
     try:
         store = Store(Path(folder))
         store.root.mkdir(parents=True, exist_ok=True)

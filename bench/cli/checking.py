@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 
 def check(name: str, flags: suite.Flags) -> Output:
-    """Tests a defence or an attack against its interface, and returns a line for each rule. Nothing is stored.
+    """The `check` command: tests that a defence or attack obeys our interface, so that its author learns of bugs early.
+
+    It returns a line for each rule, and the exit status 1 if any is broken. Nothing is stored.
 
     Args:
         name: The defence or attack, as `run` takes it.
@@ -53,7 +55,10 @@ def _line_for(outcome: "RuleOutcome") -> str:
 
 
 def _is_attack(name: str) -> bool:
-    """Whether the `name` that `check` was given is an attack's, and not a defence's. Raises InputError if neither."""
+    """Whether the `name` given to the `check` command is an attack's or a defence's, which decides the tests to run.
+
+    Raises InputError if it is neither.
+    """
     # Only defences can be chained or given a label.
     with contextlib.suppress(InputError):
         if any(named.parts or named.title for named in grammar.defenses([name], Path.cwd())):
@@ -65,6 +70,7 @@ def _is_attack(name: str) -> bool:
         source = registry.DEFENSES.name(name, Path.cwd()).source
         class_name, _ = registry.split(source)
         plugin_class = registry.DEFENSES.load_class(class_name)
+        # An attack has a `run` method, or consists of `stages` that do.
         return hasattr(plugin_class, "run") or hasattr(plugin_class, "stages")
 
     normalised = registry.normalised_name(bare_name)

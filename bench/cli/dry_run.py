@@ -34,10 +34,12 @@ class _Estimate(NamedTuple):
 
 
 def describe(run: Run, redo: Redo) -> str:
-    """The text of a dry run: the plan, what must be downloaded, what is cached for each row, and the expected time.
+    """The text that `run --dry-run` prints: the plan, the downloads, the results already cached and the expected time.
 
-    `run` is a draft that hasn't been validated. What `redo` names counts as not cached.
+    `run` isn't validated yet, as that would download its models. The defences and attacks that the user wants measured
+    again (`redo`) count as not cached.
     """
+    # A real run adds a plain confidence threshold to compare each detector with, so the estimate must too.
     run.manifest.experiment = run.plugins.add_controls()
     experiment = run.experiment
     forward, backward = _passes_per_robust_image(run.plugins)
@@ -71,7 +73,10 @@ def describe(run: Run, redo: Redo) -> str:
 
 
 def _passes_per_robust_image(plugins: Plugins) -> tuple[float, float]:
-    """The forward and backward passes that an image costs if it resists every attack, by the attacks' own figures."""
+    """The forward and backward passes that an image costs if it resists every attack, so that none stops early.
+
+    The figures are those that the attacks declare. A dry run estimates its time from them.
+    """
     # A stage that several attacks share runs once.
     costs = {stage.identity: stage.declared.cost for attack in plugins.attacks for stage in attack.stages}
     clean_pass = 1
@@ -81,7 +86,10 @@ def _passes_per_robust_image(plugins: Plugins) -> tuple[float, float]:
 
 
 def _missing_files(experiment: Experiment, spec: ModelSpec) -> list[str]:
-    """A line for each thing that must be downloaded or trained before the model `spec` can be evaluated."""
+    """A dry run's lines on what must be downloaded or trained before the model `spec` can be evaluated.
+
+    With none, the model can be loaded at once.
+    """
     zoo_entry = loading.zoo_entry(spec, experiment)
     weight_files = zoo_entry.files if zoo_entry else ()
     lines = [f"to download: {path}" for path in weight_files if not path.exists()]
@@ -95,9 +103,10 @@ def _missing_files(experiment: Experiment, spec: ModelSpec) -> list[str]:
 
 
 def _estimate_missing_model(run: Run, spec: ModelSpec, passes_per_image: float) -> list[_Estimate]:
-    """An estimate for each row of a model whose weights or data aren't here yet, so that nothing can be cached.
+    """A dry run's time estimate for each defence and eps on a model whose weights or data aren't here yet.
 
-    Every image is taken to cost `passes_per_image` forward passes of the undefended model.
+    The model can't be loaded to look for cached results, so every image is taken to cost `passes_per_image` forward
+    passes of the undefended model.
     """
     experiment = run.experiment
     n = experiment.n or TEST_SET_SIZES.get(spec.dataset, CIFAR_TEST_SET_SIZE)
@@ -108,9 +117,10 @@ def _estimate_missing_model(run: Run, spec: ModelSpec, passes_per_image: float) 
 
 
 def _time_zoo_architecture(run: Run, spec: ModelSpec) -> float | None:
-    """The seconds of one image's forward pass through a RobustBench model, timed with random weights.
+    """The seconds of one image's forward pass through a RobustBench model, for a dry run's time estimate.
 
-    Those cost the same as the real ones, and need no download. None for a model that can't be built without its files.
+    It is timed with random weights, which cost the same as the real ones and need no download. None for a model that
+    can't be built without its files.
     """
     zoo_entry = loading.zoo_entry(spec, run.experiment)
     if zoo_entry is None or not zoo_entry.files:
@@ -122,10 +132,10 @@ def _time_zoo_architecture(run: Run, spec: ModelSpec) -> float | None:
 
 
 def _estimate_available_model(run: Run, model_index: int, passes_per_image: float, redo: Redo) -> list[_Estimate]:
-    """An estimate for each row of a model that can be loaded, given what the results folder has cached.
+    """A dry run's time estimate for each defence and eps (a row) on a model that can be loaded, less what is cached.
 
-    In a row that was never fitted, or that `redo` affects, every image is taken to cost `passes_per_image` forward
-    passes of the undefended model.
+    Where the defence was never fitted, or `--redo` sets its results aside, every image is taken to cost
+    `passes_per_image` forward passes of the undefended model.
     """
     experiment = run.experiment
     facts = validation.check_model(run, model_index)
@@ -134,6 +144,7 @@ def _estimate_available_model(run: Run, model_index: int, passes_per_image: floa
     planner = Planner(run, model_index, dry=True)
     plan = planner.recall()
 
+    # A row has no `columns` (its planned attacks) if its defence would have to be fitted first.
     uncached_seconds = None
     if redo or not all(row.columns for row in plan.rows):
         model_and_data = run.loader[model_index]
@@ -155,21 +166,27 @@ def _estimate_available_model(run: Run, model_index: int, passes_per_image: floa
 
 
 def _is_redone(row: RowPlan, experiment: Experiment, redo: Redo) -> bool:
-    """Whether `--redo` affects a row: it names an attack, or the row's defence, or the undefended model."""
+    """Whether a dry run should count a row (one defence at one eps) as not cached, because `--redo` measures it again.
+
+    It does if `--redo` names any attack, the row's defence, or the undefended model, whose results the row builds on.
+    """
     own_label = experiment.defenses[row.defense].label
     undefended_label = experiment.defenses[0].label
     return bool(redo.attacks) or own_label in redo.defenses or undefended_label in redo.defenses
 
 
 def _nothing_cached(seconds: float | None) -> _Estimate:
-    """The estimate for a row that has no stored results, and takes so many `seconds`. None if that is unknown."""
+    """A dry run's text and time for a defence with no stored results. `seconds` is None if its time is unknown."""
     if seconds is None:
         return _Estimate("nothing cached; cost unknown", 0)
     return _Estimate(f"nothing cached; about {duration(seconds)}", seconds)
 
 
 def _estimate_from_store(store: Store, row: RowPlan, n: int) -> _Estimate:
-    """How much of a planned row's results on n images is stored, which columns are left, and how long they take."""
+    """A dry run's estimate for a fitted defence at one eps: the share cached, the attacks left to run, and their time.
+
+    Each stage of an attack (a cell) costs its expected seconds for each of the first n images that it still lacks.
+    """
     missing = store.missing_images(row, n)
     if not any(missing.values()):
         return _Estimate("all cached", 0)
@@ -183,6 +200,6 @@ def _estimate_from_store(store: Store, row: RowPlan, n: int) -> _Estimate:
 
 
 def _with_row_name(estimate: _Estimate, experiment: Experiment, row: RowPlan, n: int) -> _Estimate:
-    """`estimate`, with its row's defence, threat model and number of images in front of its text."""
+    """`estimate`, with its defence, threat model and number of images in front, as a line of the dry run's output."""
     name = f"{experiment.defenses[row.defense].shown}, {row.threat.norm} {row.threat.eps}, n = {n:,}"
     return _Estimate(f"{name}: {estimate.text}", estimate.seconds)

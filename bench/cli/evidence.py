@@ -13,9 +13,10 @@ from bench.store.store import Store
 
 
 def export(out: Path, bundle: Path, device: str | None) -> Output:
-    """Packs the results folder `out` into the zip file `bundle`, for a reviewer, and returns what that holds.
+    """The `export` command: zips the results folder `out`, with the models and images that a reviewer needs.
 
-    Models are loaded on `device`. The exit status is 1 if the last experiment can't be verified from the bundle.
+    It writes the file `bundle`, and returns a text on what that holds. Models are loaded on `device`, to see which
+    files they read. The exit status is 1 if the last experiment can't be verified from the zip.
     """
     store = Store(out)
     store.latest()  # refuses a folder with no results
@@ -28,9 +29,10 @@ def export(out: Path, bundle: Path, device: str | None) -> Output:
 
 
 def write_examples(out: Path, everything: bool, experiment: str | None) -> Output:
-    """Writes each row's adversarial images to an .npz file in the results folder `out`, and returns their paths.
+    """`report --format examples`: saves the adversarial images of each defence and eps as .npz, and returns the paths.
 
-    `everything` and `experiment` are `--all` and `--experiment`, which select the experiments.
+    They can then be viewed, or tried on another defence. `out` is the results folder, and `everything` and `experiment`
+    are `--all` and `--experiment`, which select the experiments in it.
     """
     store = Store(out)
     manifests = _chosen_manifests(store, experiment, everything)
@@ -40,7 +42,9 @@ def write_examples(out: Path, everything: bool, experiment: str | None) -> Outpu
 
 
 def verify(out: Path, device: str | None, everything: bool = False, experiment: str | None = None) -> Output:
-    """Checks the stored records and adversarial examples again, and returns the problems. With any, the status is 1.
+    """The `verify` command: checks that stored results are undamaged, and that their adversarial examples still work.
+
+    It returns a line for each problem. With any, the exit status is 1.
 
     Args:
         out: The results folder, or an unpacked bundle.
@@ -69,5 +73,8 @@ def verify(out: Path, device: str | None, everything: bool = False, experiment: 
 
 
 def _chosen_manifests(store: Store, experiment: str | None, everything: bool) -> list[Manifest]:
-    """The experiments that `--experiment` or `--all` selects, with all their seeds, as one list."""
+    """The stored settings (manifests) of the experiments that `--experiment` or `--all` asks a command to work on.
+
+    A `run` with several seeds has one for each seed, and all of them are in the list.
+    """
     return [manifest for seeds in store.chosen_commands(experiment, everything) for manifest in seeds]

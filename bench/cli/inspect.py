@@ -30,7 +30,9 @@ def report(
     columns: str | None = None,
     so_far: bool = False,
 ) -> Output:
-    """Renders stored results as a table, a page or data. A damaged folder shows what it can, with exit status 2.
+    """The `report` command: renders stored results as a table, a page or data, without running any model.
+
+    A damaged folder shows what it can, with exit status 2.
 
     Args:
         out: The results folder.
@@ -93,7 +95,7 @@ def _parse_columns(text: str, results: list[Result]) -> list[str]:
 
 
 def _html_page(store: Store, manifest: Manifest | None, results: list[Result], columns: list[str] | None) -> str:
-    """The HTML report of `results`. It is also saved with its plots in the results folder, if that can be written.
+    """The page that `report --format html` prints. It is also saved with its plots in the results folder, if possible.
 
     `manifest` is the experiment that the page describes, or None if it shows all of them.
     """
@@ -130,7 +132,10 @@ def status(out: Path) -> Output:
 
 
 def _progress_table(manifest: Manifest, progress: Progress) -> list[str]:
-    """The lines that count the blocks that are done, running, failed and left: by model and defence, then in all."""
+    """The table that `status` prints: the jobs done, running, failed and left, by model and defence and in all.
+
+    A job is the attacks on one defence at one eps, for one block of consecutive test images.
+    """
     experiment = manifest.experiment
     heading = "".join(f"{state:>8}" for state in STATES)
     lines = [f"{heading}  blocks of up to {BLOCK} images"]
@@ -148,16 +153,20 @@ def _progress_table(manifest: Manifest, progress: Progress) -> list[str]:
 
 
 def _describe_time_remaining(store: Store, manifest: Manifest, progress: Progress) -> str:
-    """A sentence on how long an unfinished experiment will still take, with as many workers as are running now."""
+    """The sentence in which `status` says how long an experiment will still take, with the workers that run now."""
     workers = max(1, progress.counts()["running"])
     seconds = time_remaining(store, manifest, progress, workers)
+    # A model's attacks (`columns`) are planned only once its defences are fitted. Until then their time is unknown.
     is_all_planned = all(plan and plan.baseline.columns for plan in store.plans(manifest))
     caveat = "" if is_all_planned else ", and the models that are not yet fitted and timed"
     return f"Time remaining: about {duration(seconds)} with {workers} worker(s){caveat}."
 
 
 def sync(out: Path, tracking_uri: str | None) -> Output:
-    """Logs every experiment in the results folder `out` to the MLflow at `tracking_uri`, or to the default one."""
+    """The `sync` command: logs every experiment in the results folder `out` to MLflow.
+
+    This catches up after MLflow was out of reach or deleted. With no `tracking_uri` the default MLflow is used.
+    """
     store = Store(out)
     manifests = store.manifests()
     tracker = Tracker(store, tracking_uri)
@@ -190,7 +199,10 @@ def ui(out: Path, port: int | None, tracking_uri: str | None) -> int:
 
 
 def _warn_of_lost_experiments(store: Store) -> bool:
-    """Warns of each experiment in the results folder whose manifest can't be read. Returns whether there is any."""
+    """Warns of each experiment whose stored settings (its manifest) can't be read, as its results would vanish unseen.
+
+    Returns whether there is any, for the command's exit status.
+    """
     lost = store.unreadable_experiments()
     for experiment_id in lost:
         say(f"Warning: the manifest of experiment {experiment_id} can't be read, so its rows may be left out.")
@@ -198,7 +210,10 @@ def _warn_of_lost_experiments(store: Store) -> bool:
 
 
 def _warn_of_damage(store: Store, manifests: list[Manifest], max_named: int = 10) -> bool:
-    """Tells the user which files of these experiments are damaged or lost. Returns whether there is any."""
+    """Names the damaged or lost result files of these experiments, so that a partial report isn't taken as whole.
+
+    Returns whether there is any, for the command's exit status.
+    """
     problems = list(dict.fromkeys(problem for manifest in manifests for problem in damage.find(store, manifest)))
     for problem in problems[:max_named]:
         say(f"Error: {problem}.")

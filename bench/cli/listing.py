@@ -25,9 +25,10 @@ class _PluginHelp(NamedTuple):
 
 
 def show(kind: str | None, out: Path) -> Output:
-    """Lists the names of one `kind`, each with a description. With None: the defences, the attacks and the suites.
+    """The `list` command: the names of one `kind` that a user can choose from, each with a description.
 
-    `out` is the results folder, for the kind "experiments".
+    With None: the defences, the attacks and the suites (ready-made experiments). `out` is the results folder, for the
+    kind "experiments".
     """
     entries_of: dict[str, Callable[[], Entries]] = {
         "defenses": lambda: _plugins(registry.DEFENSES),
@@ -47,7 +48,7 @@ def show(kind: str | None, out: Path) -> Output:
 
 
 def _section(title: str, entries: Entries) -> str:
-    """A `title`, and under it the names and descriptions of `entries` in two aligned columns."""
+    """One section of the `list` command's output: a `title`, and names and descriptions in two aligned columns."""
     pairs = list(entries)
     width = max(len(name) for name, _ in pairs)
     lines = [f"  {name:{width}}  {description}" for name, description in pairs]
@@ -55,7 +56,10 @@ def _section(title: str, entries: Entries) -> str:
 
 
 def _plugins(known: registry.Registry) -> Entries:
-    """Each defence or attack in the registry `known`, described by its docstring's first line and its parameters."""
+    """The name and description of each defence or attack in the registry `known`, for the `list` command.
+
+    The description is its docstring's first line and its parameters, or the error if it can't be loaded.
+    """
     for name in known.entries:
         try:
             if name in known.built_in:
@@ -72,15 +76,19 @@ def _plugins(known: registry.Registry) -> Entries:
 
 
 def _help_by_importing(known: registry.Registry, name: str) -> _PluginHelp:
-    """The docstring and parameters of the defence or attack `name` in the registry `known`, from its imported class."""
+    """The docstring and parameters that `list` shows for a defence or attack from another installed package.
+
+    Its class may be of any kind, so it is imported, where our own are only parsed.
+    """
     plugin_class = known.load_class(name)
     return _PluginHelp(plugin_class.__doc__ or "", list(inspect.signature(plugin_class).parameters))
 
 
 def _help_from_source(target: str) -> _PluginHelp:
-    """The docstring and fields of the built-in dataclass `target`, given as "module:Class", with inherited fields.
+    """The docstring and parameters that `list` shows for a built-in defence or attack, given as "module:Class".
 
-    They are parsed from its source, because importing it would wait for torch.
+    The parameters are its dataclass fields, with inherited ones. They are parsed from its source, because importing it
+    would wait for torch.
     """
     module, _, class_name = target.partition(":")
     file = ROOT.joinpath(*module.split(".")).with_suffix(".py")
@@ -100,14 +108,17 @@ def _help_from_source(target: str) -> _PluginHelp:
 
 
 def _suites() -> Entries:
-    """Each built-in suite, described by the comment on the first line of its file."""
+    """For the `list` command: each built-in suite (an experiment as a TOML file), with its first line's comment."""
     for name, path in built_in_suites().items():
         first_line, _, _ = path.read_text("utf-8").partition("\n")
         yield name, first_line.removeprefix("# ")
 
 
 def _experiments(out: Path) -> Entries:
-    """The id of each `run` command in the results folder `out`, described by when it started and what it ran."""
+    """For `list experiments`: the id of each `run` command in the results folder `out`, when it began and what it ran.
+
+    Users pick an id from these to give to `--experiment`.
+    """
     from bench.store.store import Store
 
     for seeds in Store(out).commands():
@@ -128,13 +139,13 @@ def _experiments(out: Path) -> Entries:
 
 
 def _first_few(values: list[str], limit: int = 6) -> str:
-    """A comma list of the first `limit` of `values`, which ends in "..." if there are more."""
+    """A comma list of the first `limit` of `values`, then "..." if there are more, to keep a listing's line short."""
     text = ", ".join(values[:limit])
     return f"{text}, ..." if len(values) > limit else text
 
 
 def _zoo_models() -> Entries:
-    """The ID of each RobustBench model, described by its data set and threat model."""
+    """For `list models`: the ID of each RobustBench model, with its data set and threat model."""
     from bench.models.loaders import zoo
 
     for dataset in zoo.DATASETS:

@@ -156,7 +156,10 @@ def run(
 
 
 def _as_suite_keys(options: dict[str, Any]) -> dict[str, Any]:
-    """The options of `run` that a suite file can also set, laid out as there: each `--slurm-X` as X under `slurm`."""
+    """The options of `run` laid out as in a suite (an experiment's TOML file), so that they can override its values.
+
+    Each `--slurm-X` becomes X under `slurm`. Options that such a file can't set are left out.
+    """
     command_line_only = ("suite", "detach", "dry_run", "out", "tracking_uri", "tracking", "redo")
     flags = {}
     slurm = {}

@@ -53,7 +53,7 @@ def serve(tracker: Tracker, port: int | None, poll_seconds: float = 0.3, log_tai
 
 
 def _start_server(tracker: Tracker, port: int, log: IO[str]) -> "subprocess.Popen[bytes]":
-    """Starts `mlflow server` on the database of `tracker`, as a child process that writes its output to `log`."""
+    """Starts `mlflow server` to show the database of `tracker` in a browser, as a child process writing to `log`."""
     # One worker and no job runner: a sixth of the memory, and half the wait.
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
     environment = os.environ | {
@@ -82,7 +82,7 @@ def _print_links(server: str, experiment_id: str) -> None:
 
 
 def is_up(port: int, timeout_seconds: float = 2) -> bool:
-    """Whether an MLflow server on this machine's `port` answers its health check within `timeout_seconds`."""
+    """Whether the MLflow server on this machine's `port` answers its health check yet, so that links will work."""
     connection = HTTPConnection(HOST, port, timeout=timeout_seconds)
     try:
         connection.request("GET", "/health")

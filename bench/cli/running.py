@@ -24,10 +24,12 @@ def run(
     dry_run: bool,
     redo: list[str],
 ) -> Output:
-    """Runs or resumes an experiment, and returns its table. The exit status is 1 if a row failed or was left undone.
+    """The `run` command: evaluates defences under attack, or resumes that, and returns the table of results.
+
+    The exit status is 1 if any defence's evaluation failed, or was left undone for a reason other than `--budget`.
 
     Args:
-        suite_name: A built-in suite or a TOML file. With None and no models, the default suite for this machine.
+        suite_name: A built-in experiment or a TOML file. With None and no models, the default for this machine.
         flags: The options that describe the experiment. They override the suite's.
         out: The results folder.
         tracking: Whether to log the results to MLflow.
@@ -101,9 +103,10 @@ def _command_to_record(arguments: list[str]) -> list[str]:
 
 
 def _default_suite(device: str | None) -> str:
-    """The suite for a `run` that names neither suite nor models: table3 with CUDA, else demo. Tells the user which.
+    """The built-in experiment (suite) for a `run` that names neither a suite nor models. Tells the user which it is.
 
-    A GPU that is there but unusable raises InputError, unless the `device` is "cpu".
+    With CUDA it is "table3", the paper's models, and otherwise the small "demo". A GPU that is there but unusable
+    raises InputError, unless the `device` is "cpu".
     """
     import torch
 

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 
 def run_command() -> NoReturn:
-    """Parses the arguments, runs the command, and exits with its status."""
+    """Runs the command line and exits with its status, with stdout set up so that no output is silently lost."""
     from bench.cli.main import run_cli
 
     # Standard output is opened anew for two reasons. It must be buffered: under PYTHONUNBUFFERED Python ignores a short

@@ -15,7 +15,10 @@ from bench.models.training.checkpoint import Training
 
 
 def train(flags: suite.Flags) -> Output:
-    """Trains a model, or resumes its training, and returns its checkpoint's path. `flags` are the options given."""
+    """The `train` command: trains a classifier to test defences on, or resumes that, and returns its checkpoint's path.
+
+    `flags` are the command-line options that the user gave.
+    """
     # The options that `run` has too are checked as they are there.
     shared_names = ("dataset", "data", "norm", "eps", "device")
     settings = suite.validate({name: flags[name] for name in shared_names if name in flags})
@@ -44,7 +47,10 @@ def train(flags: suite.Flags) -> Output:
 
 
 def _validated(hyperparameters: suite.Flags) -> Training:
-    """The settings of a training run. Raises an InputError that names the first bad value by its option."""
+    """Checks the `train` command's options, and returns them as training settings.
+
+    The first bad value raises an InputError that names its option, in place of pydantic's own long message.
+    """
     try:
         return Training.model_validate(hyperparameters)
     except ValidationError as error:

@@ -26,7 +26,7 @@ _NUMPY_BUILDERS = {"ndarray", "dtype", "_reconstruct", "_frombuffer", "scalar"}
 
 
 def read_npz(file: Path, split_names: tuple[str, ...], named_for_split: bool) -> Split | None:
-    """Reads one split from an .npz file, after checking that it fits in memory.
+    """Reads the training or test split from a user's .npz file, after checking that it fits in memory.
 
     Args:
         file: The .npz file.
@@ -79,15 +79,20 @@ def _image_and_label_keys(
 
 
 def _is_made_of(array_name: str, synonyms: set[str], marker: set[str]) -> bool:
-    """Whether an array's name, such as `X_test`, is exactly one of the `synonyms` and the words of `marker`."""
+    """Whether an array's name consists of one of the `synonyms` and the words of `marker`, in any order and case.
+
+    This finds a split's arrays in a user's .npz file: `X_test` fits the synonyms {"x", "images"} with the marker
+    {"test"}.
+    """
     words = set(re.split(r"[_\W]+", array_name.lower()))
     return any(words == {synonym} | marker for synonym in synonyms)
 
 
 def declared_bytes(archive: zipfile.ZipFile, name: str, file: Path) -> int:
-    """The memory that the array `name` of an open .npz `archive` would take, read from its header without loading it.
+    """The memory that the array `name` of an open .npz `archive` would take, so that one too large is never loaded.
 
-    An object array, which only pickle could load, is refused. `file` is the archive's path, for that message.
+    Only its header is read. An object array, which only pickle could load, is refused. `file` is the archive's path,
+    for that message.
     """
     with archive.open(f"{name}.npy") as member:
         if np.lib.format.read_magic(member) == (1, 0):
@@ -103,7 +108,7 @@ class _ArraysOnly(pickle.Unpickler):
     """An unpickler for CIFAR's batches that builds NumPy arrays and plain values, so that a file can't run code."""
 
     def find_class(self, module: str, name: str) -> Any:
-        """Lets a pickle import only what it takes to rebuild arrays and bytes, and raises for anything else."""
+        """Lets a pickle import only what it takes to rebuild arrays and bytes, so that a data file can't run code."""
         builds_an_array = module.split(".")[0] == "numpy" and name in _NUMPY_BUILDERS
         builds_bytes = (module, name) == ("_codecs", "encode")
         if not builds_an_array and not builds_bytes:

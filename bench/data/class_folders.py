@@ -29,17 +29,17 @@ class _ListedImage(NamedTuple):
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """The folders directly inside `folder`, without hidden ones and what macOS adds to archives."""
+    """The folders directly inside `folder` that may hold data: not hidden ones, nor what macOS adds to archives."""
     return [path for path in folder.glob("*") if path.is_dir() and not path.name.startswith((".", "__MACOSX"))]
 
 
 def holds_a_split(folder: Path) -> bool:
-    """Whether a folder can give labelled images: it has class folders, or RobustBench's ImageNet files."""
+    """Whether a folder can serve as a labelled data split: it has class folders, or RobustBench's ImageNet files."""
     return bool(subfolders(folder) or _robustbench_images_in(folder))
 
 
 def read(folder: Path, other_splits: Sequence[Path], wanted: Preprocessing | None) -> FileSplit:
-    """Lists a split's class folders as a `FileSplit`, which decodes its images only when they are used.
+    """Lists a data split that has a folder of images for each class, as a `FileSplit`, which decodes them only on use.
 
     Args:
         folder: The split's folder.
@@ -79,7 +79,8 @@ def _default_preprocessing_and_mode(folder: Path, paths: Sequence[str]) -> tuple
 def _robustbench_images_in(folder: Path) -> list[_ListedImage]:
     """RobustBench's 5,000 ImageNet images in its order, if `folder` has them all, and otherwise nothing.
 
-    They may lie in a folder for each WordNet id, or loose, as ImageNet's archive has them.
+    Using just these makes our figures comparable with its leaderboard. They may lie in a folder for each WordNet id, or
+    loose, as ImageNet's archive has them.
     """
     wanted = class_names.robustbench_images()
     for layout in ("{wnid}/{name}", "{name}"):
@@ -89,9 +90,9 @@ def _robustbench_images_in(folder: Path) -> list[_ListedImage]:
 
 
 def _interleaved_images(folder: Path) -> list[_ListedImage]:
-    """All images in a split's class folders, in an order whose first n hold every class in proportion, for any n.
+    """All images in a split's class folders, ordered so that the first n hold every class in proportion, for any n.
 
-    It warns of the files that it leaves out.
+    A run on the first n images is then a fair sample. It warns of the files that it leaves out.
     """
     class_folders = sorted(subfolders(folder))
     if all(path.name.isdecimal() for path in class_folders):
@@ -113,16 +114,18 @@ def _interleaved_images(folder: Path) -> list[_ListedImage]:
 
 
 def _is_image(path: Path) -> bool:
+    """Whether a file's suffix is an image format's, which tells a data set's images from stray files beside them."""
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def _files_under(folder: Path, visited: list[Path]) -> Iterator[Path]:
-    """Yields every file under `folder` that isn't hidden, following links to other folders.
+    """Yields every file under a class's `folder`, except dot files and dot folders, and follows links to other folders.
 
     `visited` holds the real folders listed so far, and grows. A link that leads into one of them, or above one, is
     passed over, so that no file comes twice and no loop is followed.
     """
     visible = [path for path in folder.rglob("[!.]*") if "/." not in f"/{path.relative_to(folder)}"]
+    # Files come first, then folders, which are checked for permissions and for links that `rglob` did not follow.
     for path in sorted([folder, *visible], key=Path.is_dir):
         if not path.is_dir():
             yield path

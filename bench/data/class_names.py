@@ -69,7 +69,9 @@ def label_of_each_folder(
 
 
 def words_by_label(dataset: str, folders: Mapping[str, int], classes: int) -> dict[int, str]:
-    """The name in words of each class, by label, as far as the data set's name or its class folders give one.
+    """The name in words of each class, by label, for reports and for a zero-shot model's prompts.
+
+    A class is left out if neither the data set's name nor its class folders give it one.
 
     Args:
         dataset: The data set's name. A known one gives its standard names, if the model has as many classes.
@@ -90,7 +92,7 @@ def _in_words(name: str) -> str:
 
 @cache
 def _words_by_wnid() -> dict[str, str]:
-    """The first English name of each of ImageNet's WordNet ids, from the table that timm ships."""
+    """The first English name of each of ImageNet's WordNet ids, for reports and prompts, from timm's table."""
     words = {}
     for line in _read_package_file("timm", "data/_info/imagenet_synset_to_lemma.txt").splitlines():
         wnid, _, synonyms = line.partition("\t")
@@ -100,7 +102,10 @@ def _words_by_wnid() -> dict[str, str]:
 
 @cache
 def wnids() -> dict[str, int]:
-    """The label of each of ImageNet's 1,000 WordNet ids, such as n01440764, as RobustBench numbers them."""
+    """The label of each of ImageNet's 1,000 WordNet ids, such as n01440764, by which its class folders are named.
+
+    The numbering is RobustBench's, and so that of its models' outputs.
+    """
     text = _read_package_file("robustbench", "helper_files/imagenet_class_to_id_map.json")
     labels: dict[str, int] = json.loads(text)
     return labels
@@ -108,7 +113,10 @@ def wnids() -> dict[str, int]:
 
 @cache
 def robustbench_images() -> list[tuple[str, str]]:
-    """The WordNet id and file name of each of RobustBench's 5,000 ImageNet images, in its order."""
+    """The WordNet id and file name of each of the 5,000 ImageNet images that RobustBench evaluates on, in its order.
+
+    We pick the same ones from a user's copy of ImageNet, so that the figures can be compared.
+    """
     images = []
     for path in _read_package_file("robustbench", "helper_files/imagenet_test_image_ids.txt").split():
         wnid, _, name = path.partition("/")
@@ -117,7 +125,10 @@ def robustbench_images() -> list[tuple[str, str]]:
 
 
 def _standard_labels(classes: int) -> dict[str, int]:
-    """The label of each class name in CIFAR-10, CIFAR-100 or ImageNet, whichever has that many classes, if any."""
+    """The label of each class name in CIFAR-10, CIFAR-100 or ImageNet, whichever has that many classes, if any.
+
+    A model with that many outputs is taken to number them so, which lets a folder such as `cat/` find its label.
+    """
     if classes == len(wnids()):
         return wnids()
     names = {10: CIFAR10, 100: CIFAR100}.get(classes, "").split()

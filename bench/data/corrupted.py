@@ -30,26 +30,32 @@ class _MemoryMappedSplit(Split):
     """A split whose images stay in their .npy file, and are read and checked a batch at a time."""
 
     def __init__(self, array: NDArray[Any], labels: NDArray[Any], origin: Path) -> None:
+        """Wraps a memory-mapped `array` of images without reading it, as a corruption's file is large.
+
+        The `labels` are checked now. `origin` is the file, for error messages.
+        """
         self._array = array
         self._origin = str(origin)
         # `make_split` checks the labels. It gets placeholder images, so that the real ones aren't read.
         placeholders = np.zeros((len(labels), 2, 2))
-        object.__setattr__(self, "labels", make_split(placeholders, labels, self._origin).labels)
+        checked_labels = make_split(placeholders, labels, self._origin).labels
+        object.__setattr__(self, "labels", checked_labels)  # `Split` is a frozen dataclass
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        """The channels, height and width of one image."""
+        """The channels, height and width of one image. The first is converted to find them, as the file may be NHWC."""
         return tuple(self.images(slice(1)).shape[1:])
 
     def images(self, rows: slice | Tensor = slice(None)) -> Tensor:
         """Reads the images at `rows` from the mapped file, and converts them to float32 NCHW in [0, 1]."""
         indices = torch.arange(len(self))[rows].numpy()
+        # `make_split` checks and converts the images. It needs labels too, which are thrown away.
         placeholder_labels = np.zeros(len(indices))
         return make_split(self._array[indices], placeholder_labels, self._origin).images()
 
 
 def load_split(source: str, name: str, severity: int, test: Split, classes: int) -> Split:
-    """The test set under one corruption at one severity.
+    """The test set under one common corruption at one severity, read from the user's folder or generated as needed.
 
     Args:
         source: The value of `--corruptions`: a folder in ImageNet-C's or CIFAR-C's layout, or the word to generate.
@@ -67,7 +73,9 @@ def load_split(source: str, name: str, severity: int, test: Split, classes: int)
 
 
 def fingerprints(source: str, test: Split, classes: int, n: int) -> dict[str, str]:
-    """A hash of the data of each corruption in `source`, by name. Raises if the data doesn't fit the test set.
+    """A hash of each common corruption's data, by name, so that cached accuracies are reused only for the same data.
+
+    It also checks the data, and raises InputError if that doesn't fit the test set.
 
     Args:
         source: The value of `--corruptions`.
@@ -96,11 +104,13 @@ def fingerprints(source: str, test: Split, classes: int, n: int) -> dict[str, st
 
 
 def _corruption_names(folder: Path) -> list[str]:
-    """The corruptions in a folder to evaluate on, sorted. It tells the user how they differ from RobustBench's 15.
+    """The names of the corruptions to evaluate on in a CIFAR-C or ImageNet-C `folder`, sorted.
 
-    Those meant for tuning are left out, unless the folder holds no others.
+    The four that are published for tuning are left out, unless the folder holds no others. The user is told how the
+    names differ from RobustBench's 15, as the mean accuracy depends on that.
     """
     found = {path.stem for path in folder.glob("[!.]*.npy") if path.name != LABELS_FILE}
+    # In ImageNet-C each corruption has a subfolder for each severity, from "1".
     found |= {path.name for path in class_folders.subfolders(folder) if (path / "1").is_dir()}
     if not found:
         raise InputError(
@@ -170,7 +180,8 @@ def _read_imagenet_c(folder: Path, test: Split, classes: int) -> Split:
 def _require_consistent(corrupted: Split, first: Split, test: Split, n: int, where: str) -> None:
     """Raises unless a corrupted split has the test set's image shape, at least n images, and the `first` one's labels.
 
-    `where` names the corruption in the message.
+    Accuracies under different corruptions are comparable only on the same images. `first` is the first corruption's
+    split, and `where` names this corruption in the message.
     """
     if corrupted.shape != test.shape:
         raise InputError(f"{where} has images of shape {corrupted.shape}, and the test set {test.shape}.")
@@ -181,7 +192,7 @@ def _require_consistent(corrupted: Split, first: Split, test: Split, n: int, whe
 
 
 def _fingerprint(folder: Path, name: str, splits: list[Split]) -> str:
-    """A hash of one corruption's data at all severities (`splits`), by which stored results notice a change.
+    """A hash of one corruption's data at all severities (`splits`), so that changed data doesn't reuse cached results.
 
     Arrays count by their content. Image files count by their names and sizes: ImageNet-C has too many to read.
     """

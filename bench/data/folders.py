@@ -74,13 +74,19 @@ def _path_of_split(folder: Path, name: str) -> Path | None:
 
 
 def _split_folders(folder: Path) -> list[Path]:
-    """The subfolders of a data folder that hold its test and training images, as far as it has them."""
+    """The subfolders of a data folder that hold its test and training images, as far as it has them.
+
+    Their class folders are numbered together, so that a class has the same label in both.
+    """
     paths = [_path_of_split(folder, name) for name in SPLIT_NAMES]
     return [path for path in paths if path is not None and path.is_dir()]
 
 
 def _unpacked_archive(folder: Path, dataset: str) -> Path | None:
-    """The subfolder in which an unpacked CIFAR or Kaggle ImageNet keeps its splits. Among several, `dataset`'s."""
+    """The subfolder in which an unpacked CIFAR or Kaggle ImageNet keeps its splits, or None.
+
+    This lets `--data` name the folder that the archive was unpacked in. Among several, it is `dataset`'s.
+    """
     found = [folder / inner for inner in (*CIFAR_FOLDERS.values(), KAGGLE_IMAGENET) if (folder / inner).is_dir()]
     if len(found) > 1 and dataset in CIFAR_FOLDERS:
         return folder / CIFAR_FOLDERS[dataset]
@@ -88,6 +94,9 @@ def _unpacked_archive(folder: Path, dataset: str) -> Path | None:
 
 
 def _is_a_test_split(folder: Path) -> bool:
-    """Whether `--data` names the test split itself: a folder of ImageNet's classes, or one with a name like `val`."""
+    """Whether the folder given as `--data` is itself the test split, and not the folder above the splits.
+
+    It is if it holds ImageNet's class folders, or has a name like `val` and labelled images.
+    """
     has_wnids = any(path.name in class_names.wnids() for path in class_folders.subfolders(folder))
     return has_wnids or (folder.name.lower() in SPLIT_NAMES["test"] and class_folders.holds_a_split(folder))

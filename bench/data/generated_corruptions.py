@@ -33,10 +33,11 @@ class GeneratedSplit(Split):
     """The split `clean` under the corruption `name` at `severity`. Each image is corrupted when it is asked for."""
 
     def __init__(self, clean: Split, name: str, severity: int) -> None:
+        """Stands for the `clean` images under the corruption `name` at `severity`, each corrupted only when read."""
         self._clean = clean
         self._name = name
         self._severity = severity
-        object.__setattr__(self, "labels", clean.labels)
+        object.__setattr__(self, "labels", clean.labels)  # `Split` is a frozen dataclass
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,7 +68,11 @@ class GeneratedSplit(Split):
 
 
 def fingerprints() -> dict[str, str]:
-    """A hash for each generated corruption, which changes with the library's version. Raises if that is missing."""
+    """A hash for each corruption that we can generate, by name, under which its accuracies are cached.
+
+    It changes with the version of the `imagecorruptions` library, as the images may. Raises InputError if that library
+    is missing.
+    """
     _import_library()
     return {name: key_of("generated", name, metadata.version("imagecorruptions-imaug")) for name in NAMES}
 
@@ -75,9 +80,10 @@ def fingerprints() -> dict[str, str]:
 def _corrupt(
     pixels: NDArray[np.uint8], name: str, severity: int, seed: int, smallest_side: int = 32
 ) -> NDArray[np.uint8]:
-    """Applies one of ImageNet-C's corruptions to an HWC image under `seed`, and leaves NumPy's generator as it was.
+    """Applies one of ImageNet-C's corruptions to an HWC image under `seed`, so that every run gets the same image.
 
-    The library needs sides of at least `smallest_side`, so a smaller image is mirrored at its edges and cropped back.
+    NumPy's generator is left as it was. The library needs sides of at least `smallest_side`, so a smaller image is
+    mirrored at its edges and cropped back.
     """
     height, width, channels = pixels.shape
     top = max(0, smallest_side + 1 - height) // 2

@@ -43,7 +43,11 @@ class Files:
     """The SHA-256 of each file as it was first read."""
 
     def read(self, path: str) -> bytes:
-        """The bytes of one image file. Raises if they changed since the first read: what is hashed is what is used."""
+        """The bytes of one image file. Raises if they changed since its first read.
+
+        Results are cached under a hash of the files, so they must not come from other bytes than those that were
+        hashed.
+        """
         content = (self.folder / path).read_bytes()
         digest = hashlib.sha256(content).digest()
         first_digest = self.hashes.setdefault(path, digest)
@@ -53,7 +57,7 @@ class Files:
 
     @contextmanager
     def opened(self, path: str) -> Iterator[Image.Image]:
-        """Opens one image file with Pillow. A failure to decode it inside the block becomes an `InputError`."""
+        """Opens one image file with Pillow. A failure to decode it in the `with` block becomes an `InputError`."""
         with _naming_unreadable_image(self.folder / path), Image.open(io.BytesIO(self.read(path))) as stored:
             yield stored
 
@@ -68,14 +72,18 @@ class FileSplit(Split):
     """
 
     def __init__(self, files: Files, folder_labels: Mapping[str, int] | None = None) -> None:
+        """Gives each image file the label of its class folder, from `folder_labels` or by default. Nothing is decoded.
+
+        The default is the folders' numbers or sorted order, which `labelled_for` corrects once the model is known.
+        """
         self.files = files
         self._folder_labels = _default_labels(files.names) if folder_labels is None else folder_labels
         labels = torch.tensor([self._folder_labels[name] for name in files.class_folders])
-        object.__setattr__(self, "labels", labels)
+        object.__setattr__(self, "labels", labels)  # `Split` is a frozen dataclass
 
     @cached_property
     def pixels(self) -> Tensor:
-        """All images, decoded into memory as NCHW bytes. Raises if they wouldn't fit."""
+        """All images decoded into memory as NCHW bytes, for training or exporting them. Raises if they wouldn't fit."""
         require_memory(len(self) * math.prod(self.shape), self.files.folder)
         return self._decode(slice(None))
 
@@ -90,11 +98,14 @@ class FileSplit(Split):
 
     @property
     def folders(self) -> Mapping[str, int]:
-        """The label of each class folder, by its name."""
+        """The label of each class folder, by the folder's name, from which reports and prompts take the class names."""
         return self._folder_labels
 
     def labelled_for(self, classes: int, model_labels: Mapping[str, int] | None = None) -> Self:
-        """The same files, labelled for a model with `classes` outputs and perhaps class names of its own."""
+        """The same files, with each class folder matched to one of a model's `classes` outputs.
+
+        The folders' sorted order need not be the model's. `model_labels` is its own label for each class name, if any.
+        """
         labels = class_names.label_of_each_folder(self.files.names, classes, self.files.folder, model_labels)
         return type(self)(self.files, labels)
 
@@ -111,7 +122,10 @@ class FileSplit(Split):
         return type(self)(replace(self.files, mode=other_mode), self._folder_labels)
 
     def subset(self, count: int) -> Self:
-        """A sample of `count` images: the first ones, as the files are listed so as to take from each class in turn."""
+        """A sample of `count` images, for fitting defences on fewer (`--train-n`).
+
+        The first ones will do, as the files are listed so as to take from each class in turn.
+        """
         return self.select(torch.arange(min(count, len(self))))
 
     def select(self, rows: Tensor) -> Self:
@@ -123,17 +137,24 @@ class FileSplit(Split):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the images and labels, by which stored results are tied to their data."""
+        """A hash of the images and labels, so that cached results are reused only for the same data.
+
+        Photographs that are resized or cropped are hashed as files, for speed. Other images are hashed as pixels, and
+        so get the same hash as they would in an .npz file.
+        """
         if self.files.preprocessing:
             return self._hash_of_files(self.files.preprocessing)
         return self._hash_of_pixels()
 
     def _hash_of_files(self, preprocessing: Preprocessing) -> str:
-        """A hash of the labels, the files' bytes and how they are decoded: far quicker than decoding photographs."""
+        """The hash that ties cached results to this data, from its labels, its files' bytes and how they are decoded.
+
+        That is far quicker than decoding photographs to hash their pixels.
+        """
         digest = hashlib.sha256(self.labels.numpy().tobytes())
         for path in self.files.paths:
             with self.files.opened(path) as stored:
-                digest.update(self.files.hashes[path])
+                digest.update(self.files.hashes[path])  # opening the file has stored its hash
                 # Equal bytes can give other pixels: only files that aren't ImageNet's are turned upright, for one.
                 if viewing.as_shown(stored, self.files.folder / path) is not stored:
                     digest.update(b"as shown")
@@ -141,7 +162,10 @@ class FileSplit(Split):
         return key_of(digest.hexdigest(), tuple(preprocessing), *grey)
 
     def _hash_of_pixels(self, batch_size: int = 32) -> str:
-        """The fingerprint that the decoded images and labels would have as arrays, computed a batch at a time."""
+        """The hash that the decoded images and labels would have as arrays, computed a batch at a time to save memory.
+
+        The same data then shares its cached results, whether it comes as image files or as an .npz file.
+        """
         digest = hashlib.sha256(f"labels torch.int64 {(len(self),)}".encode() + self.labels.numpy().tobytes())
         digest.update(f"pixels torch.uint8 {(len(self), *self.shape)}".encode())
         for start in range(0, len(self), batch_size):
@@ -149,12 +173,13 @@ class FileSplit(Split):
         return digest.hexdigest()
 
     def _decode(self, rows: slice | Tensor) -> Tensor:
-        """Decodes and preprocesses the image files at `rows`, side by side, to NCHW bytes."""
+        """Decodes, resizes and crops the image files at the indices `rows`, in parallel, to one batch of NCHW bytes."""
         files = self.files
         paths = [files.paths[index] for index in torch.arange(len(self))[rows].tolist()]
         transform = files.preprocessing.transform() if files.preprocessing else None
 
         def decode_file(path: str) -> Tensor:
+            """One image file as CHW bytes: upright, in the split's colour mode, and resized and cropped."""
             with files.opened(path) as stored:
                 image = viewing.as_shown(stored, files.folder / path).convert(files.mode)
             if transform is not None:
@@ -175,7 +200,10 @@ def _default_labels(folder_names: Sequence[str]) -> dict[str, int]:
 
 
 def size_and_mode(path: Path) -> tuple[tuple[int, int], str]:
-    """An image file's (width, height) once it is upright, and "L" if it is stored as grey, or else "RGB"."""
+    """An image file's (width, height) once it is upright, and "L" if it is stored as grey, or else "RGB".
+
+    These decide whether a folder's images need resizing, and how many channels they get.
+    """
     # Given a path, Pillow maps a turned TIFF into memory with the wrong size.
     with _naming_unreadable_image(path), path.open("rb") as file, Image.open(file) as stored:
         return viewing.as_shown(stored, path).size, viewing.grey_or_rgb(stored)

@@ -60,9 +60,10 @@ def read(images: Any, labels: Any, origin: str) -> Split:
 
 
 def _read_all(source: Any, origin: str, check_every_bytes: int = 2**26) -> tuple[Array, Array | None]:
-    """All images of an array, list, `Dataset` or `DataLoader` as one array, and their labels if it includes them.
+    """Reads all images of a user's array, list, `Dataset` or `DataLoader` into one array, with any labels it includes.
 
-    It checks that they will fit in memory at the first image, and again after every `check_every_bytes`.
+    It checks that they will fit in memory at the first image, and again after every `check_every_bytes`. `origin` names
+    the source in error messages.
     """
     if hasattr(source, "__array__") or _is_nested_list(source):
         return _as_array(source), None
@@ -89,7 +90,10 @@ def _read_all(source: Any, origin: str, check_every_bytes: int = 2**26) -> tuple
 
 
 def _as_batch(item: Any, source: Any, origin: str) -> tuple[Array, Array | None]:
-    """One item of a list, `Dataset` or `DataLoader` as arrays with a batch axis: its images, and its labels if any."""
+    """One item of a user's list, `Dataset` or `DataLoader` as a batch of images and of labels (None if it has none).
+
+    A single image gets a batch axis, so that all items can be concatenated. `origin` names the `source` in errors.
+    """
     image, label = _image_and_label(item, origin) if _is_labelled(item) else (item, None)
     images = _as_array(image)
     labels = None if label is None else _as_array(label)
@@ -99,7 +103,10 @@ def _as_batch(item: Any, source: Any, origin: str) -> tuple[Array, Array | None]
 
 
 def _require_alike(batch: Array, earlier_batches: list[Array], origin: str) -> None:
-    """Raises unless a batch's images have the shape and the kind of number of those that were read before it."""
+    """Raises unless a batch's images have the shape and the kind of number (float or integer) of the earlier batches.
+
+    They are to be joined into one array, where integers from 0 to 255 would otherwise mix with floats in [0, 1].
+    """
     first = earlier_batches[0]
     if batch.shape[1:] != first.shape[1:] or batch.dtype.kind != first.dtype.kind:
         index = sum(map(len, earlier_batches))
@@ -110,7 +117,7 @@ def _require_alike(batch: Array, earlier_batches: list[Array], origin: str) -> N
 
 
 def _items(source: Any) -> Iterator[Any]:
-    """Iterates once over all items of a `DataLoader`, a `Dataset` or any other iterable."""
+    """Iterates once over all items of the user's `DataLoader`, `Dataset` or other iterable, to read it into memory."""
     if isinstance(source, DataLoader):
         return iter(_without_shuffle_or_drop(source))
     if isinstance(source, Dataset) and not isinstance(source, IterableDataset) and _length(source):
@@ -153,24 +160,33 @@ def _length(source: Any) -> int:
 
 
 def _is_pair_of_images_and_labels(source: Any) -> bool:
-    """Whether `source` is (all the images, all the labels), as opposed to a list of two labelled images."""
+    """Whether a user's data is the pair (all the images, all the labels), and not a list of two labelled images."""
     return isinstance(source, tuple | list) and len(source) == 2 and not _is_labelled(source[1])
 
 
 def _is_nested_list(source: Any) -> bool:
-    """Whether `source` is images as plain lists of numbers, such as `array.tolist()` gives."""
+    """Whether a user's data is images as plain lists of numbers, as `array.tolist()` gives.
+
+    Those are converted to an array in one go, where other lists are read item by item.
+    """
     return isinstance(source, list | tuple) and all(isinstance(row, list) and not _is_labelled(row) for row in source)
 
 
 def _is_labelled(item: Any) -> bool:
-    """Whether a data set's item holds more than a bare image: it is a dict, or a sequence that starts with an image."""
+    """Whether an item of a user's data set must be unpacked into image and label, as opposed to being a bare image.
+
+    That is a dict, or a tuple or list that starts with an image.
+    """
     if isinstance(item, tuple | list) and item:
         return isinstance(item[0], Image.Image) or getattr(item[0], "ndim", 0) >= 2
     return isinstance(item, Mapping)
 
 
 def _image_and_label(item: Any, origin: str) -> tuple[Any, Any]:
-    """The image and the label (or batches of them) in a tuple or dict. Anything else, such as an index, is left out."""
+    """Picks the image and the label (or batches of them) out of a tuple or dict from the user's data set.
+
+    Anything else, such as an index, is left out. `origin` names the data in the error for a dict with unclear keys.
+    """
     if not isinstance(item, Mapping):
         label = item[1] if len(item) > 1 else None
         return item[0], label
@@ -197,7 +213,10 @@ def _has_batch_axis(source: Any, images: Array, labels: Array | None) -> bool:
 
 
 def _as_array(values: Any) -> Array:
-    """Converts a tensor, a Pillow image, a list of tensors or anything array-like to a NumPy array."""
+    """Converts images or labels, in whatever form a user passed them, to a NumPy array.
+
+    That may be a tensor, a Pillow image, a list of tensors or anything array-like.
+    """
     if isinstance(values, Tensor):
         tensor = values.detach().cpu().to_dense()
         if tensor.is_floating_point():

@@ -42,7 +42,7 @@ def load(
 
 
 def _describe_contents(folder: Path, at_most: int = 8) -> str:
-    """A sentence for an error message that lists the first few entries of a folder."""
+    """A sentence with the first few entries of a data folder, to show the user why no test split was found there."""
     entries = sorted(f"{path.name}/" if path.is_dir() else path.name for path in folder.glob("[!.]*"))
     if not entries:
         return "It holds nothing."
@@ -51,9 +51,9 @@ def _describe_contents(folder: Path, at_most: int = 8) -> str:
 
 
 def missing_download(dataset: str, data: str | None, folder: Path) -> Path | None:
-    """Where CIFAR would be downloaded to under `folder`, if a run needs it and it isn't all there. Otherwise None.
+    """Where under `folder` CIFAR must be downloaded to before a run can start. None if there is nothing to download.
 
-    A run needs it if `dataset` is a CIFAR, and the user gave no `data` of their own.
+    There is nothing if `dataset` isn't a CIFAR, if the user gave `data` of their own, or if all its files are there.
     """
     if data is not None or dataset not in CIFAR_FOLDERS:
         return None
@@ -66,14 +66,14 @@ def missing_download(dataset: str, data: str | None, folder: Path) -> Path | Non
 def digits(name: str) -> Split:
     """The "train" or "test" split of the UCI optical digits (E. Alpaydin and C. Kaynak), in a fixed shuffle.
 
-    scikit-learn ships them, so they need no download.
+    The demo uses these 8x8 images because scikit-learn ships them, so they need no download.
     """
     from sklearn.datasets import load_digits
 
     loaded = load_digits()
     order = np.random.RandomState(0).permutation(len(loaded.target))
     rows = order[:DIGITS_TEST_IMAGES] if name == "test" else order[DIGITS_TEST_IMAGES:]
-    return make_split(loaded.images[rows] / 16, loaded.target[rows], "digits")
+    return make_split(loaded.images[rows] / 16, loaded.target[rows], "digits")  # the pixels run from 0 to 16
 
 
 def _downloaded_cifar(dataset: str, folder: Path) -> Path:

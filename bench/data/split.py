@@ -38,20 +38,25 @@ class Split:
 
     @property
     def folders(self) -> Mapping[str, int]:
-        """The label of each class folder, by its name. A split that wasn't read from class folders has none."""
+        """The label of each class folder, by the folder's name, from which reports and prompts take the class names.
+
+        This split is made of arrays, so it has none. One that is read from image files overrides this.
+        """
         return {}
 
     def labelled_for(self, classes: int, model_labels: Mapping[str, int] | None = None) -> "Split":
-        """This split, labelled for a model with `classes` outputs and perhaps class names of its own.
+        """This split with labels that match a model's `classes` outputs, and its own `model_labels` by name, if any.
 
-        Only the labels of named class folders depend on the model. Those of arrays stay as they are.
+        Arrays come with numeric labels, which stay as they are. A split that is read from named class folders overrides
+        this, as its labels depend on the model.
         """
         return self
 
     def with_other_channels(self) -> "Split | None":
         """This split with one channel in place of three, or the reverse, for a model that needs that.
 
-        Only files of grey pictures can be read either way, so for arrays the answer is None.
+        Arrays are never converted, so here the answer is None. A split of image files overrides this, as grey pictures
+        can be decoded either way.
         """
         return None
 
@@ -61,14 +66,17 @@ class Split:
         return f"{len(self):,} image(s) of {size} in {len(self.labels.unique()):,} class(es)"
 
     def subset(self, count: int) -> "Split":
-        """A random sample of `count` images, the same in every run. The first ones might all be of one class."""
+        """A random sample of `count` images, the same in every run, to fit defences on fewer images (`--train-n`).
+
+        The first ones wouldn't do, as they might all be of one class.
+        """
         sample = np.random.RandomState(0).permutation(len(self))[:count]
         return self.select(torch.from_numpy(np.sort(sample)))
 
     def hold_out(self, count: int) -> tuple["Split", "Split"]:
-        """Divides the split into a random sample of `count` images, in random order, and the rest.
+        """Divides training data into a validation set of `count` random images, in random order, and the rest.
 
-        The sample is the same in every run, and a larger one begins with the smaller one.
+        The validation set is the same in every run, and a larger one begins with the smaller one.
         """
         order = torch.from_numpy(np.random.RandomState(1).permutation(len(self)))
         held_out = order[:count]
@@ -85,16 +93,19 @@ class Split:
         return chosen.float().div_(255) if chosen.dtype == torch.uint8 else chosen.clone()
 
     def with_pixels(self, pixels: Tensor) -> "Split":
-        """A split with the same labels and other images."""
+        """A split with the same labels and other images, for training on images that keep only robust features."""
         return Split(pixels, self.labels)
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the images and labels, by which stored results are tied to their data."""
+        """A hash of the images and labels, so that cached results are reused only for the same data."""
         return of_tensors({"pixels": self.pixels, "labels": self.labels})
 
     def require_labels_below(self, classes: int, name: str) -> None:
-        """Raises unless every label is one of a model's `classes`. `name`, such as "test", goes in the message."""
+        """Raises InputError unless every label is from 0 to `classes` - 1, as the model could never predict another.
+
+        `name`, such as "test", says in the message which split this is.
+        """
         low = int(self.labels.min())
         high = int(self.labels.max())
         if low < 0 or high >= classes:
@@ -116,7 +127,10 @@ def require_memory(size: int, origin: Path | str) -> None:
 
 
 def _memory_limits() -> dict[str, int]:
-    """Each limit on this process's memory in bytes, by its name in messages: the RAM, `ulimit` and the cgroup."""
+    """Each limit on this process's memory in bytes, by its name in messages: the RAM, `ulimit` and the cgroup.
+
+    Data that exceeds the tightest is refused before it is loaded.
+    """
     limits = {"this machine's memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")}
     process_caps = []
     for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
@@ -154,9 +168,10 @@ def make_split(images: NDArray[Any], labels: NDArray[Any], origin: str) -> Split
 
 
 def _checked_pixels(images: NDArray[Any], origin: str, tolerance: float = 1e-5) -> NDArray[Any]:
-    """The images as bytes or as float32 in [0, 1]. Raises if their values suggest any other scale.
+    """A user's images as bytes or as float32 in [0, 1]. Raises if their values suggest any other scale.
 
-    Floats that rounding has put outside [0, 1], by up to `tolerance`, are clipped.
+    On another scale eps would mean something else. Floats that rounding has put outside [0, 1], by up to `tolerance`,
+    are clipped. `origin` names the data in messages.
     """
     low = float(images.min())
     high = float(images.max())
@@ -178,7 +193,7 @@ def _checked_pixels(images: NDArray[Any], origin: str, tolerance: float = 1e-5) 
 
 
 def _channels_first(images: NDArray[Any], origin: str) -> NDArray[Any]:
-    """NCHW, NHWC or NHW images as NCHW. Raises if their shape fits none of these layouts, or two of them."""
+    """A user's NCHW, NHWC or NHW images as NCHW, which models take. Raises if the shape fits no layout, or two."""
     if images.ndim == 3:
         return images[:, None]
     may_be_nchw = images.ndim == 4 and images.shape[1] in CHANNELS
@@ -190,7 +205,7 @@ def _channels_first(images: NDArray[Any], origin: str) -> NDArray[Any]:
 
 
 def _class_numbers(labels: NDArray[Any], origin: str) -> NDArray[np.int64]:
-    """Labels as one int64 for each image, from whole numbers of any type or from one-hot rows. Raises otherwise."""
+    """A user's labels as one int64 for each image, from whole numbers of any type or one-hot rows. Raises otherwise."""
     if labels.ndim == 2 and labels.shape[1] > 1:
         is_one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()
         if not is_one_hot:

@@ -24,10 +24,10 @@ def grey_or_rgb(image: Image.Image) -> str:
 
 
 def as_shown(image: Image.Image, origin: Path) -> Image.Image:
-    """An image as a viewer shows it: upright, with 8 bits a channel, and on white where it is transparent.
+    """An image as a viewer shows it, and so as it was labelled: upright, 8 bits a channel, and white where transparent.
 
-    The same object is returned if nothing changes. So it is if `origin`, the image's file, is one of ImageNet's:
-    published figures, RobustBench's too, rest on those pixels as they are stored.
+    The same object is returned if nothing changes. ImageNet's own files, known by the file name `origin`, are never
+    changed: published figures, RobustBench's too, rest on those pixels as they are stored.
     """
     if IMAGENET_FILE.fullmatch(origin.name):
         return image
@@ -43,7 +43,7 @@ def as_shown(image: Image.Image, origin: Path) -> Image.Image:
 
 
 def _reduced_to_8_bits(image: Image.Image, origin: Path, lowest_peak: int = 2**12) -> Image.Image:
-    """Scales a 16-bit grey image to 8 bits. Raises for a deep image whose scale is unknown.
+    """Scales a 16-bit grey image to 8 bits, where Pillow would clip it. Raises for a deep image of unknown scale.
 
     That is a 32-bit or float image, or a 16-bit one that stays below `lowest_peak`: it holds only 8 to 12 bits, and
     would come out almost black.
@@ -52,5 +52,5 @@ def _reduced_to_8_bits(image: Image.Image, origin: Path, lowest_peak: int = 2**1
         values = np.asarray(image)
         peak = values.max()
         if peak == 0 or peak >= lowest_peak:
-            return Image.fromarray((values / 257).round().astype(np.uint8))
+            return Image.fromarray((values / 257).round().astype(np.uint8))  # 65,535 / 257 = 255
     raise InputError(f"{origin} has more than 8 bits a pixel. Save the images in an .npz as floats in [0, 1].")

@@ -47,7 +47,10 @@ class BundleIndex(Record):
 
 
 def training_key(manifest: Manifest, model_index: int) -> str:
-    """The key under which a bundle's index lists the training images of one of an experiment's models."""
+    """The key under which an exported zip's index lists the training images of one model in one experiment.
+
+    `export` writes them under it, and `verify` looks them up by it to fit a defence again.
+    """
     return f"{manifest.id}/{model_index}"
 
 
@@ -59,7 +62,10 @@ class PackedSplit(Split):
 
     @cached_property
     def fingerprint(self) -> str:
-        """The hash of the whole test set, not of the packed part, so that it matches the stored results."""
+        """The hash of the whole test set, though only its first images were exported.
+
+        Results are stored under that hash, so `verify` would not match them with the hash of this part.
+        """
         return self.whole_fingerprint
 
 
@@ -72,7 +78,10 @@ class Bundle:
 
     @classmethod
     def at(cls, store: Store) -> "Bundle | None":
-        """The bundle that a results folder was unpacked from. None for an ordinary results folder."""
+        """Opens a results folder as a bundle (an unpacked zip from `export`), with its own models and images.
+
+        None for an ordinary results folder, whose experiments load them from their original paths.
+        """
         if not store.path(INDEX_NAME).exists():
             return None
         index = store.load(INDEX_NAME, BundleIndex)
@@ -81,19 +90,25 @@ class Bundle:
         return cls(store.root, index)
 
     def holds(self, manifest: Manifest) -> bool:
-        """Whether an experiment was exported with this bundle, and not run in its folder afterwards."""
+        """Whether an experiment came in this exported zip, and so must load the zip's copies of its models and images.
+
+        One that a reviewer ran in the unpacked folder afterwards uses the reviewer's own files.
+        """
         return manifest.id in self.index.experiments
 
     def damage(self) -> list[str]:
-        """A message for each of the bundle's packed files that is missing, or no longer matches its checksum."""
+        """A message for each exported model, code or image file that is missing or altered, for `verify` to report."""
         return [describe_unreadable(self.root / name) for name in self.index.checksums if not self._is_intact(name)]
 
     def _is_intact(self, name: str) -> bool:
-        """Whether the packed file at the relative path `name` still has the checksum that the export gave it."""
+        """Whether the exported file at the relative path `name` still has its checksum, and so is undamaged."""
         return files_read.digest(str(self.root / name)) == self.index.checksums[name]
 
     def relocated(self, manifest: Manifest) -> Manifest:
-        """A copy of `manifest` that loads its models and defences from the bundle, and not from the author's paths."""
+        """A copy of an experiment's settings (`manifest`) that loads models and defences from this unpacked export.
+
+        The stored settings name the author's paths, which don't exist on a reviewer's machine.
+        """
         experiment = manifest.experiment
         changes = {
             "models": tuple(map(self._relocated_entry, experiment.models)),
@@ -104,13 +119,17 @@ class Bundle:
         return manifest.model_copy(update={"experiment": experiment.model_copy(update=changes)})
 
     def _relocated_entry(self, named: Named) -> Named:
-        """An experiment's entry for a model or defence, with its source and a chain's parts pointed at the bundle."""
+        """A model's or defence's entry in an experiment, changed to load the exported copies of the author's files.
+
+        `source` says where it is loaded from, and `parts` says so for each defence of a chain such as "jpeg+rfi".
+        """
         parts = tuple(map(self._relocated_source, named.parts))
         return named.model_copy(update={"source": self._relocated_source(named.source), "parts": parts})
 
     def _relocated_source(self, source: str) -> str:
-        """A `source` such as "/author/mine.py:Clip@weights=/author/w.pt", with each path replaced by its packed copy's.
+        """Rewrites the text that says where a model or defence is loaded from, so that it loads for a reviewer.
 
+        In a `source` such as "/author/mine.py:Clip@weights=/author/w.pt", each path becomes that of its exported copy.
         A bare name, such as an installed plugin's, is first replaced by the file or module that it stood for.
         """
         name, separator, parameters = source.partition("@")
@@ -119,9 +138,10 @@ class Bundle:
 
     @cached_property
     def _authors_paths(self) -> re.Pattern[str]:
-        """A pattern that finds the author's packed paths in the source text of a model or defence.
+        """A pattern to find the author's paths in a text such as "/a/mine.py:Clip@weights=/a/w.pt", to redirect them.
 
-        A path counts where it is the source's own file or folder, or the whole value of a parameter.
+        It matches only paths that have a copy in this export, and only where one is the model's or defence's own file
+        or folder, or the whole value of a parameter.
         """
         longest_first = sorted(self.index.places, key=len, reverse=True)
         never_matches = "(?!)"
@@ -131,15 +151,15 @@ class Bundle:
         return re.compile(f"(?:{at_start_of_value})(?:{any_path}){at_end_of_value}")
 
     def _copy_of(self, authors_path: str) -> str:
-        """The path of the bundle's copy of one of the author's files or folders. With no copy, the path as it is."""
+        """Where a reviewer finds the exported copy of an author's file or folder. With no copy, the path as it is."""
         place = self.index.places.get(authors_path)
         return authors_path if place is None else str(self.root / place)
 
     @contextlib.contextmanager
     def redirected(self, manifest: Manifest) -> Iterator[None]:
-        """Lets the author's code run as it did at home, inside the `with` block.
+        """Lets the author's exported code find its files on a reviewer's machine, inside the `with` block.
 
-        The working folder and the import path are the bundle's copies of the author's, and opening one of the author's
+        The working folder and the import path are the exported copies of the author's, and opening one of the author's
         files opens its copy.
         """
         working_folder = self._copy_of(manifest.experiment.folder)
@@ -154,7 +174,7 @@ class Bundle:
             sys.path[:] = original_import_path
 
     def _file_to_open(self, path: str) -> str:
-        """Where to read when the author's code opens `path`: the bundle's copy of that file, or else `path` itself.
+        """Where to read when the author's code opens `path` on a reviewer's machine: the exported copy, or else `path`.
 
         Folders are never redirected, as one of the author's, such as /home, may be the reviewer's too.
         """
@@ -164,7 +184,10 @@ class Bundle:
         return path
 
     def data(self, manifest: Manifest, model_index: int) -> Data:
-        """The packed test images of one of an experiment's models, and a function that loads any training images."""
+        """The exported test images of one of an experiment's models, and a function that loads any training images.
+
+        They take the place of the data set, so that a reviewer can verify the results without it.
+        """
         test_hash = manifest.models[model_index].data
         if test_hash not in self.index.images:
             model_name = manifest.experiment.models[model_index].shown
@@ -173,13 +196,16 @@ class Bundle:
         training_file = self.index.training.get(training_key(manifest, model_index))
 
         def load_training() -> Split | None:
-            """The packed training images. None if the bundle has none, as no defence must be fitted again."""
+            """The exported training images. None if there are none, as no defence must be fitted again to verify it."""
             return Split(*self._read_images(training_file)) if training_file else None
 
         return PackedSplit(images, labels, test_hash), load_training
 
     def _read_images(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
-        """The images and labels in the bundle's .npz file `name`. Raises InputError if it fails its checksum."""
+        """The clean images and labels in the exported .npz file `name`, on which a reviewer verifies the results.
+
+        Raises InputError if the file fails its checksum.
+        """
         if not self._is_intact(name):
             raise InputError(f"{describe_unreadable(self.root / name)}. Unpack the bundle again.")
         with np.load(self.root / name) as arrays:

@@ -21,9 +21,10 @@ from bench.store.store import Store
 
 
 def write(store: Store, manifests: list[Manifest]) -> Iterator[Path]:
-    """Writes an .npz file of adversarial images for each row of these experiments, and yields its path.
+    """Saves the adversarial images of each defence and eps in these experiments as an .npz file, and yields its path.
 
-    The store holds only perturbations, so each model's clean images are loaded again.
+    Users can view them, or try them on another defence. The results folder holds only the perturbations, so each
+    model's clean images are loaded again.
     """
     bundle = Bundle.at(store)
     for manifest in manifests:
@@ -33,7 +34,7 @@ def write(store: Store, manifests: list[Manifest]) -> Iterator[Path]:
                 if plan is None:
                     continue
                 for row in plan.rows:
-                    if not row.columns:
+                    if not row.columns:  # this defence was left out, or failed before any attack
                         continue
                     model_and_data = run.model_and_data(model_index)
                     deltas = _successful_perturbations(store, plan, row, model_and_data.n)
@@ -43,7 +44,10 @@ def write(store: Store, manifests: list[Manifest]) -> Iterator[Path]:
 
 
 def _require_examples(manifest: Manifest) -> None:
-    """Raises InputError unless an experiment kept its adversarial examples, and its clean images can be read again."""
+    """Raises InputError unless an experiment's adversarial images can be rebuilt, to save them as files.
+
+    That takes the perturbations, which `--no-evidence` discards, and clean images that can be read again.
+    """
     if not manifest.experiment.evidence:
         raise InputError("No adversarial images were kept. Run it in another --out without --no-evidence.")
     if any(was_given_as_object(spec) for spec in manifest.experiment.models):
@@ -51,9 +55,10 @@ def _require_examples(manifest: Manifest) -> None:
 
 
 def _successful_perturbations(store: Store, plan: ModelPlan, row: RowPlan, n: int) -> dict[int, Floats]:
-    """By the image's index, one perturbation for each of the first n images that an attack broke within the row's eps.
+    """One successful perturbation for each of the first n images that any attack broke, by index, for users to export.
 
-    Those that were found for the same defended model at a smaller eps count too.
+    `row` is one defended model at one eps. Perturbations that were found for the same model at a smaller eps count too,
+    as they also lie within this one.
     """
     rows = [other for other in plan.rows if other is row or other.leads_up_to(row)]
     cells = [cell for other in rows for cell in other.attack_cells()]
@@ -65,7 +70,11 @@ def _successful_perturbations(store: Store, plan: ModelPlan, row: RowPlan, n: in
 
 
 def _perturbations_in(folder: CellFolder, n: int, eps: float) -> Iterator[tuple[int, Floats]]:
-    """The index and the perturbation of each of the first n images that one attack's stored results break at `eps`."""
+    """Yields the index and stored perturbation of each of the first n images that one attack made misclassified.
+
+    `folder` holds that attack's results. A minimum-norm attack also stores perturbations larger than `eps`, which are
+    no adversarial examples here and are skipped.
+    """
     for start, stop in folder.covering(0, n):
         try:
             block = folder.read(start, stop)
@@ -81,7 +90,10 @@ def _perturbations_in(folder: CellFolder, n: int, eps: float) -> Iterator[tuple[
 
 
 def _save_images(path: Path, test: Split, deltas: dict[int, Floats]) -> None:
-    """Adds `deltas` to the `test` images with those indices, and saves them with their indices and labels as .npz."""
+    """Rebuilds and saves adversarial images, by adding the stored `deltas` to the `test` images with those indices.
+
+    The .npz file also holds their indices and true labels, so that the attack `examples` can read it back.
+    """
     in_order = sorted(deltas)
     indices = torch.tensor(in_order, dtype=torch.long)
     if deltas:
@@ -94,9 +106,10 @@ def _save_images(path: Path, test: Split, deltas: dict[int, Floats]) -> None:
 
 
 def _file_name(manifest: Manifest, model_index: int, plan: ModelPlan, row: RowPlan, max_length: int = 150) -> str:
-    """The name of a row's file of examples: its model, defence and threat, then the start of its id as JSON has it.
+    """The name for the .npz file of one defence's adversarial images at one eps: its model, defence, norm and eps.
 
-    The part before the id is made safe for any file system, and cut to its last `max_length` characters.
+    That is made safe for any file system, and cut to its last `max_length` characters. The start of the result's id
+    follows, as in the JSON report, to keep the names distinct.
     """
     description = f"{manifest.row_name(model_index, row.defense)} {row.threat.norm} {row.threat.eps}"
     safe_description = re.sub(r"[^A-Za-z0-9.]+", "-", description).strip("-.")

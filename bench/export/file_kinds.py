@@ -19,7 +19,10 @@ CIFAR_FILE_NAME = re.compile(r"train|test|meta|batches\.meta|data_batch_\d|test_
 
 
 def is_users_file(path: Path) -> bool:
-    """Whether `path` is a file of the user's own: not the system's, not a library's and not defense-bench's."""
+    """Whether `path` is a file of the user's own, which `export` may have to pack for a reviewer.
+
+    The system's, a library's and defense-bench's files aren't, as the reviewer has those too.
+    """
     python_folders = [Path(sys.prefix, "lib"), Path(sys.base_prefix, "lib")]
     our_folders = [ROOT / name for name in source.OUR_PACKAGES]
     others_folders = [*map(Path, SYSTEM_FOLDERS), *python_folders, *our_folders]
@@ -29,7 +32,7 @@ def is_users_file(path: Path) -> bool:
 
 
 def is_in_hub_cache(path: Path) -> bool:
-    """Whether a file lies in the cache of Hugging Face or of torch.hub, and so stays out of a bundle.
+    """Whether a file lies in the cache of Hugging Face or of torch.hub, and so stays out of an exported zip.
 
     The reviewer's own download will put it there. The user's access token is kept there too.
     """
@@ -40,9 +43,9 @@ def is_in_hub_cache(path: Path) -> bool:
 
 
 def is_code_weights_or_data(path: Path) -> bool:
-    """Whether a file's suffix shows it to be Python, weights, arrays or an image. Text and pickles could hold anything.
+    """Whether a file's suffix shows it to be Python, weights, arrays or an image, which `export` packs with no warning.
 
-    A last ".tar", as in "best.pth.tar", is ignored.
+    Text and pickles could hold anything, secrets too. A last ".tar", as in "best.pth.tar", is ignored.
     """
     suffix = Path(path.name.lower().removesuffix(".tar")).suffix
     return suffix in {".py", *WEIGHT_SUFFIXES, *DATA_SUFFIXES, *IMAGE_SUFFIXES}
@@ -51,7 +54,8 @@ def is_code_weights_or_data(path: Path) -> bool:
 def is_data_set(path: Path, data_folder: Path) -> bool:
     """Whether a file is part of the data set in `data_folder`: an image, a CIFAR batch, or labelled images as .npz.
 
-    Lying in that folder isn't enough, as weights may be kept there too.
+    `export` leaves those out, and packs only the images that were attacked. Lying in that folder isn't enough, as
+    weights may be kept there too.
     """
     if not path.is_relative_to(data_folder):
         return False

@@ -60,7 +60,10 @@ class Needs:
 
 
 def find_needs(store: Store, manifests: list[Manifest], device: torch.device) -> Needs:
-    """Loads the models and plugins of these experiments on `device`, to find what verifying them elsewhere needs."""
+    """Finds the files, images and downloads that a reviewer needs to verify these experiments, for `export` to pack.
+
+    It loads their models, defences and attacks on `device`, and records which files that reads.
+    """
     needs = Needs()
     for manifest in manifests:
         _NeedsFinder(Run.open(store, manifest, device, cores=1), needs).add_experiment()
@@ -77,7 +80,10 @@ class _NeedsFinder:
     """This experiment's files, until those that may hold a secret have been sorted out."""
 
     def add_experiment(self) -> None:
-        """Loads the experiment's models and defences, and adds each file and module that this takes to the needs."""
+        """Lists in `needs` the files and images that `export` must pack for a reviewer to verify this experiment.
+
+        They are found by loading its models and defences, while recording each file read and each module imported.
+        """
         run = self.run
         folder = Path(run.experiment.folder)
         self.needs.working_folders.add(folder)
@@ -105,9 +111,9 @@ class _NeedsFinder:
         self._add_files_without_secrets(folder)
 
     def _add_files_without_secrets(self, working_folder: Path) -> None:
-        """Moves the experiment's files into the needs, but for any that may hold a secret.
+        """Puts the files that this experiment read on the list to export, except any that may hold a password or key.
 
-        Without a file of code the experiment can't be verified, so leaving one out is a problem.
+        A reviewer can't verify the experiment without all its code, so a Python file that is left out is reported.
         """
         secrets = {path for path in self.files if may_be_secret(path, working_folder)}
         self.needs.secrets |= secrets
@@ -117,13 +123,13 @@ class _NeedsFinder:
                 self._add_problem(f"{path} is left out. Keep any secret in a file of its own")
 
     def _add_problem(self, text: str) -> None:
-        """Notes a reason why this experiment can't be verified from the bundle."""
+        """Records a reason why a reviewer can't verify this experiment from the exported zip, for the zip's README."""
         self.needs.problems.setdefault(self.run.manifest.command_id, []).append(text)
 
     def _add_file_read(self, path: Path) -> None:
-        """Marks a file that the experiment read for packing, if it is the user's and gets to the reviewer no other way.
+        """Lists for export a file that the experiment read, if it is the user's and gets to the reviewer no other way.
 
-        For a file in Hugging Face's cache, the model's name is noted instead, for the reviewer to download.
+        For a file in Hugging Face's cache, the model's name is listed instead, for the reviewer to download.
         """
         if is_in_hub_cache(path):
             for part in path.parts:
@@ -133,6 +139,7 @@ class _NeedsFinder:
         if not is_users_file(path):
             return
         experiment = self.run.experiment
+        # The results folder's own files are dealt with separately.
         store_entries = [self.run.store.root / name for name in (*RECORD_FOLDERS, "locks", "store.json")]
         if any(path.is_relative_to(entry) for entry in store_entries):
             return
@@ -144,9 +151,9 @@ class _NeedsFinder:
             self.files.add(path)
 
     def _add_model(self, model_index: int, plan: ModelPlan) -> None:
-        """Loads a model with each of its defences, so that their files are seen, and adds its weights and images.
+        """Lists for export a model's weights and images, and loads its defences to record which files they read.
 
-        Raises if the model can't be packed.
+        Raises if the model can't be exported, as when it was a Python object that no file holds.
         """
         experiment = self.run.experiment
         spec = experiment.models[model_index]
@@ -155,6 +162,7 @@ class _NeedsFinder:
         model_and_data = self.run.model_and_data(model_index)
         self._add_weights(spec)
         self._add_test_images(model_index, plan, model_and_data.test)
+        # A defended model is the same at each eps, so it is loaded once. A row with no `columns` was never run.
         one_row_per_classifier = {row.classifier: row for row in plan.rows if row.columns}
         for row in one_row_per_classifier.values():
             self._load_defense(model_index, plan, row)
@@ -166,7 +174,7 @@ class _NeedsFinder:
                     model_and_data.source(stage.declared.source_model)  # loads a transfer attack's source model
 
     def _add_weights(self, spec: ModelSpec) -> None:
-        """Adds what holds the model `spec` to the needs: its files if it is local, or its name if it is published."""
+        """Lists what a reviewer needs to load the model `spec`: local files to export, or a name to download."""
         if spec.source == DEMO_MODEL:  # trained on this machine
             self.needs.sources[DEMO_MODEL] = str(demo.checkpoint())
             self.files.add(demo.checkpoint())
@@ -182,27 +190,29 @@ class _NeedsFinder:
             self.files.add(Path(spec.source))
         else:
             module_or_file, _, _ = spec.source.rpartition(":")
-            if not module_or_file.endswith(".py"):  # a file is seen as it is run
+            if not module_or_file.endswith(".py"):  # a .py file is recorded anyway when it is run
                 self._add_module(module_or_file)
 
     def _add_test_images(self, model_index: int, plan: ModelPlan, test: Split) -> None:
-        """Adds the first images of a model's `test` set to the needs: as many as checking its stored results reads."""
+        """Lists for export the first images of a model's `test` set: to save space, only those that `verify` reads."""
         facts = self.run.manifest.models[model_index]
         cells = [cell for row in plan.rows for cell in row.all_cells()]
-        # A stored block may reach past n, and is checked whole.
+        # Each attack's results are stored for ranges of images. The last may reach past n, and is checked whole.
         block_ends = [stop for cell in cells for _, stop in self.run.store.cell(cell.key).covering(0, facts.n)]
-        # So is the last batch of a defence that depends on its batch.
+        # So is the last batch, if a defence's output for one image depends on the others in its batch.
         batch_sizes = {row.key.batch_size for row in plan.rows if row.key.batch_size}
         batch_ends = [math.ceil(stop / size) * size for stop in block_ends for size in batch_sizes]
+        # The first `PROBE_IMAGES` are always needed, as a model is recognised by its outputs on them.
         count = min(len(test), max(PROBE_IMAGES, facts.n, *block_ends, *batch_ends))
         already_added = self.needs.test_images.get(facts.data)
         if already_added is None or count > len(already_added):
             self.needs.test_images[facts.data] = test.select(torch.arange(count))
 
     def _load_defense(self, model_index: int, plan: ModelPlan, row: RowPlan) -> None:
-        """Rebuilds a row's defended model, so that the files that it reads are seen.
+        """Rebuilds one defended model only so that the files that it reads are recorded, and then exported.
 
-        If that fails, or the defence's code is no longer what ran, the reason is noted as a problem.
+        If that fails, or the defence's code is no longer what ran, a reviewer couldn't verify it either, and the reason
+        is kept for the export's README.
         """
         plugin = self.run.plugins.defenses[row.defense]
         try:
@@ -213,11 +223,12 @@ class _NeedsFinder:
             self._add_problem(f"{self.run.manifest.row_name(model_index, row.defense)}: {_cause(error)}")
 
     def _add_training_images(self, model_index: int, model_and_data: ModelAndData, max_values: int = 2**30) -> None:
-        """Adds a model's training set to the needs, if rebuilding its defences has read that, to fit one again.
+        """Lists a model's training set for export, if rebuilding its defences has read it, as the reviewer's will too.
 
-        Raises InputError if it has more than `max_values` pixel values.
+        That happens if a stored fit is incomplete, so that it must be repeated. Raises InputError if the set has
+        more than `max_values` pixel values.
         """
-        was_loaded = "train" in vars(model_and_data)  # a cached property
+        was_loaded = "train" in vars(model_and_data)  # a cached property, which is there only once it was read
         train = model_and_data.train if was_loaded else None
         if train is None:
             return
@@ -226,22 +237,25 @@ class _NeedsFinder:
         self.needs.training_images[training_key(self.run.manifest, model_index)] = train
 
     def _add_files_read_by_fits(self, plan: ModelPlan) -> None:
-        """Marks for packing the files that a model's defences read when they were fitted, if those are unchanged."""
+        """Lists for export the files that a model's defences read when they were fitted, if those are unchanged.
+
+        Loading a stored fit doesn't read them again, so their paths are taken from the `FitNote` that each fit left.
+        """
         for record_file in plan.files:
             if not record_file.startswith("notes/"):
                 continue
             note = self.run.store.load(record_file.removesuffix(".json"), FitNote)
-            if note is None:  # a note of another kind
+            if note is None:  # notes/ also holds records that no fit wrote
                 continue
             for file, digest in note.files.items():
                 if files_read.digest(file) == digest:
                     self._add_file_read(Path(file))
 
     def _add_imported_plugins(self, known: registry.Registry, entries: tuple[Named, ...]) -> None:
-        """Adds the defences or attacks among `entries` that come from a module, which the registry `known` names.
+        """Lists what a reviewer needs for the defences or attacks in `entries` that come from a module other than ours.
 
-        Such a module may have been imported before the watching began. A user's own is packed, and for an installed one
-        the package and its version are noted.
+        A user's own module is exported, and for an installed one the package and its version are named. It may have
+        been imported before we began to record file reads, so it is looked up in the registry `known`.
         """
         sources = [part for named in entries for part in named.parts or [named.source]]
         for name in {name for name, _ in map(registry.split, sources)}:
@@ -258,7 +272,10 @@ class _NeedsFinder:
                 self.needs.published |= {f"{package}=={metadata.version(package)}" for package in packages}
 
     def _add_module(self, name: str) -> None:
-        """If the imported module `name` is the user's own: marks its files for packing, and notes its import root."""
+        """Lists for export the files of the imported module `name`, if it is the user's own and not a library's.
+
+        The folder that it was imported from is listed too, for the reviewer's `sys.path`.
+        """
         namespace = getattr(sys.modules.get(name), "__dict__", {})
         if not isinstance(namespace.get("__file__"), str):
             return
@@ -275,7 +292,10 @@ class _NeedsFinder:
 
 @contextmanager
 def _working_in(folder: Path) -> Iterator[None]:
-    """Makes an experiment's `folder` the working folder, if it still exists, and lets modules be imported from it."""
+    """Lets an experiment's code find relative paths and local modules as it did when it ran in `folder`.
+
+    Inside the `with` block that is on `sys.path`, and is the working folder if it still exists.
+    """
     sys.path.append(str(folder))
     try:
         with chdir(folder if folder.is_dir() else "."):
@@ -285,13 +305,16 @@ def _working_in(folder: Path) -> Iterator[None]:
 
 
 def _files_read_natively(model_folder: Path) -> set[Path]:
-    """The weights and tokenizer in a saved Hugging Face model's folder. Native code reads them, unseen by Python."""
+    """The weights and tokenizer in a saved Hugging Face model's folder, which `export` must pack.
+
+    Native code reads them, so they are missing from our record of the files that Python opens.
+    """
     patterns = ("model*.safetensors", "tokenizer.json", "*.model")
     return {Path(os.path.abspath(file)) for pattern in patterns for file in model_folder.glob(pattern)}
 
 
 def _cause(error: BaseException) -> str:
-    """An error as one clause, for a sentence that says why an experiment can't be verified."""
+    """An error as one clause, for the sentence in an export's README that says why an experiment can't be verified."""
     if isinstance(error, InputError):
         first_line, _, _ = str(error).partition("\n")
         return first_line.rstrip(".")
@@ -299,7 +322,10 @@ def _cause(error: BaseException) -> str:
 
 
 def _zoo_files(spec: ModelSpec, experiment: Experiment) -> list[Path]:
-    """The files in which RobustBench keeps the downloaded weights of the model `spec`. Empty for any other model."""
+    """The files of a RobustBench model's weights, which `export` leaves out, as a reviewer can download them.
+
+    Empty if `spec` is any other model.
+    """
     try:
         zoo_entry = loading.zoo_entry(spec, experiment)
     except InputError:

@@ -37,7 +37,9 @@ class WrittenBundle(NamedTuple):
 
 
 def write(store: Store, target: Path, device: torch.device) -> WrittenBundle:
-    """Packs every experiment in a results folder into a bundle, and warns of anything in it that may be private.
+    """Zips a results folder with the code, weights and images that a reviewer needs to verify every experiment in it.
+
+    That zip is called a bundle. The author is warned of anything in it that may be private.
 
     Args:
         store: The results folder.
@@ -74,7 +76,11 @@ def write(store: Store, target: Path, device: torch.device) -> WrittenBundle:
 
 
 def _require_exportable(store: Store, target: Path) -> None:
-    """Raises InputError unless a bundle may be written to `target`, and the last experiment is finished and whole."""
+    """Raises InputError unless `export` may write its zip to `target`, and the last experiment is complete.
+
+    It must be finished and undamaged, or a reviewer couldn't verify it. An existing file is overwritten only if it is
+    an earlier export, and an unpacked export isn't exported again.
+    """
     if target.suffix.lower() != ".zip" or target.is_dir() or not target.parent.is_dir():
         raise InputError(f"{target} must name a .zip file in a folder that exists.")
     if target.exists() and not _is_bundle(target):
@@ -97,7 +103,7 @@ def _is_bundle(path: Path) -> bool:
 
 
 def _remove_abandoned_exports(folder: Path, older_than: float) -> None:
-    """Deletes the half-written bundles that killed exports left in `folder`, last changed before the time `older_than`.
+    """Frees the space of half-written zips that killed exports left in `folder` before the time `older_than`.
 
     An export that is still running holds a lock on its file, which is then spared.
     """
@@ -110,7 +116,10 @@ def _remove_abandoned_exports(folder: Path, older_than: float) -> None:
 
 
 def _index_for(store: Store, manifests: list[Manifest], needs: Needs) -> BundleIndex:
-    """Chooses a place in the bundle for all that these experiments need. Checksums are added as files are packed."""
+    """The table of contents of an exported zip: where in it each file and image set in `needs` will lie.
+
+    `verify` finds the copies by it on a reviewer's machine. Checksums are added later, as the files are packed.
+    """
     return BundleIndex(
         experiments=[manifest.id for manifest in manifests],
         places=_places_in_bundle(needs),
@@ -123,7 +132,7 @@ def _index_for(store: Store, manifests: list[Manifest], needs: Needs) -> BundleI
 
 
 def _places_in_bundle(needs: Needs) -> dict[str, str]:
-    """For each of the user's files that is needed, and the folders that lead to it: its path under the bundle's files/.
+    """The path in the exported zip, under files/, of each of the user's files to pack and the folders that lead to it.
 
     Files keep their places relative to each other and to the working folder, as code may find them that way.
     """
@@ -135,9 +144,10 @@ def _places_in_bundle(needs: Needs) -> dict[str, str]:
 
 
 def _cached_features(store: Store, manifests: list[Manifest]) -> list[str]:
-    """The files of cached training features, relative to the results folder. `verify` doesn't need them.
+    """The files of training features that were cached to speed up fits. `export` omits them, as `verify` needs none.
 
-    They are the files in fitted/ that hold no row's fitted state, whether they exist or a plan only lists them.
+    They are the files in fitted/ that hold no defence's fitted state, whether they exist or a plan only lists them. The
+    paths are relative to the results folder.
     """
     plans = [plan for manifest in manifests for plan in store.plans(manifest) if plan]
     fitted_states = {store.state_file(row.state_key) for plan in plans for row in plan.rows}
@@ -147,7 +157,10 @@ def _cached_features(store: Store, manifests: list[Manifest]) -> list[str]:
 
 
 def _pack_records(archive: zipfile.ZipFile, store: Store, left_out: set[str]) -> None:
-    """Copies the results folder's own files into the `archive`, but for those with the relative paths `left_out`."""
+    """Copies the stored results, with their settings, fits and adversarial examples, into the zip for a reviewer.
+
+    The files with the relative paths `left_out` are skipped.
+    """
     paths = [store.path("store")]
     for folder in RECORD_FOLDERS:
         paths += sorted((store.root / folder).rglob("*"))
@@ -160,7 +173,10 @@ def _pack_records(archive: zipfile.ZipFile, store: Store, left_out: set[str]) ->
 
 
 def _pack_report(archive: zipfile.ZipFile, store: Store, seeds: list[Manifest]) -> None:
-    """Renders the HTML report and the plots of one command, given as its `seeds`, into the `archive`'s report/."""
+    """Puts the HTML report and plots of one `run` command in the exported zip, to be read without installing anything.
+
+    `seeds` has that command's experiment for each of its seeds.
+    """
     results = selection.load(store, [seeds], with_pictures=True)
     files = report_folder.render(store, seeds[0], results)
     for name, content in files.items():
@@ -168,7 +184,10 @@ def _pack_report(archive: zipfile.ZipFile, store: Store, seeds: list[Manifest]) 
 
 
 def _pack_users_files(archive: zipfile.ZipFile, needs: Needs, index: BundleIndex) -> dict[str, str]:
-    """Copies the user's files and their folders into the `archive`. Returns each file's checksum, by its path there."""
+    """Copies the user's code, weights and other files into the exported zip, so that a reviewer can run the models.
+
+    Returns each file's checksum by its path in the zip, with which `verify` notices damage.
+    """
     checksums = {}
     for path, place in index.places.items():
         if Path(path) in needs.files:
@@ -180,7 +199,10 @@ def _pack_users_files(archive: zipfile.ZipFile, needs: Needs, index: BundleIndex
 
 
 def _pack_images(archive: zipfile.ZipFile, needs: Needs, index: BundleIndex) -> dict[str, str]:
-    """Writes the needed test and training images into the `archive`. Returns each file's checksum, by its path."""
+    """Writes the clean test and training images into the exported zip, so that a reviewer needs no data set.
+
+    Returns each file's checksum by its path in the zip, with which `verify` notices damage.
+    """
     split_by_place = {index.images[test_hash]: split for test_hash, split in needs.test_images.items()}
     split_by_place |= {index.training[key]: split for key, split in needs.training_images.items()}
     checksums = {}
@@ -192,14 +214,17 @@ def _pack_images(archive: zipfile.ZipFile, needs: Needs, index: BundleIndex) -> 
 
 
 def _as_npz(split: Split) -> bytes:
-    """The bytes of an .npz file that holds the `images` and `labels` of a data split."""
+    """The bytes of an .npz file with a data split's `images` and `labels`, to write straight into the exported zip."""
     file = io.BytesIO()
     np.savez(file, images=split.pixels.numpy(), labels=split.labels.numpy())
     return file.getvalue()
 
 
 def _privacy_warnings(manifests: list[Manifest], needs: Needs) -> list[str]:
-    """What the author should read before sending a bundle: files of unknown kinds, and commands with a secret."""
+    """Warnings of what may leak a secret in an exported zip, for the author to check before sending it to a reviewer.
+
+    They name packed files of unknown kinds, and stored commands that seem to hold a password or a key.
+    """
     warnings = []
     for file in sorted(needs.files):
         if not is_code_weights_or_data(file):

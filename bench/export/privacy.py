@@ -39,7 +39,7 @@ SECRET_IN_CODE = re.compile(rf"{_KNOWN_KEYS}|{_SECRET_SETTING}[\"']{_VALUE}")
 
 
 def may_be_secret(path: Path, project: Path, bytes_searched: int = 2**20) -> bool:
-    """Whether a file may hold a password or a key, going by its path or by its content.
+    """Whether a file may hold a password or a key, going by its path or its content, so that `export` leaves it out.
 
     Args:
         path: The file.
@@ -57,7 +57,8 @@ def may_be_secret(path: Path, project: Path, bytes_searched: int = 2**20) -> boo
 def has_private_name(path: Path, project: Path) -> bool:
     """Whether the name of a file, of a folder that it lies in, or of anything that it links to, suggests a secret.
 
-    The folder `project` and those above it don't count, so that a whole project may lie in a hidden folder.
+    Such a file is never exported. The user's working folder `project` and those above it don't count, so that a whole
+    project may lie in a hidden folder.
     """
     real_project = project.resolve()
     ignored_folders = {project, *project.parents, real_project, *real_project.parents}
@@ -65,7 +66,10 @@ def has_private_name(path: Path, project: Path) -> bool:
 
 
 def _chain_of_links(path: Path) -> Iterator[Path]:
-    """Every path by which a file is reached: `path` itself, each symbolic link's target in turn, and its real path."""
+    """Every path by which a file is reached: `path` itself, each symbolic link's target in turn, and its real path.
+
+    Each is checked before the file is exported, as a link with a harmless name may lead to a secret.
+    """
     yield path
     while path.is_symlink():
         path = path.parent.resolve() / path.readlink()
@@ -74,7 +78,7 @@ def _chain_of_links(path: Path) -> Iterator[Path]:
 
 
 def _looks_private(path: Path, opened_as: Path, ignored_folders: set[Path]) -> bool:
-    """Whether one path suggests a secret, by its file's name or by its folders.
+    """Whether one path suggests a password or a key, by its file's name or its folders, so that `export` omits it.
 
     Args:
         path: The path to judge.

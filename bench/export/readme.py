@@ -10,7 +10,9 @@ from bench.store.store import RECORD_FOLDERS, Store
 
 
 def describe_bundle(store: Store, commands: list[Manifest], latest: Manifest, needs: Needs, index: BundleIndex) -> str:
-    """Tells a reviewer how to verify a bundle, what it holds and leaves out, and how its results were made.
+    """The README of a zip from `export` (a bundle), which tells a reviewer how to verify the results in it.
+
+    It also says what the zip holds and leaves out, and how its results were made.
 
     Args:
         store: The results folder that is exported.
@@ -38,7 +40,7 @@ def describe_bundle(store: Store, commands: list[Manifest], latest: Manifest, ne
 
 
 def _what_is_packed(command_count: int, needs: Needs, index: BundleIndex) -> list[str]:
-    """The README's lines on what a bundle holds: the records, the report, the images and each of the user's files."""
+    """The lines of an exported zip's README that tell a reviewer what it holds: results, report, images and code."""
     record_folders = ", ".join(f"{name}/" for name in RECORD_FOLDERS)
     lines = [
         f"The results of {command_count} experiment(s), image by image, with the adversarial images that were kept:",
@@ -59,7 +61,10 @@ def _what_is_packed(command_count: int, needs: Needs, index: BundleIndex) -> lis
 
 
 def _what_is_left_out(commands: list[Manifest], needs: Needs) -> list[str]:
-    """The README's lines on what a bundle lacks, and why. `commands` has one experiment of each `run` command."""
+    """The lines of an exported zip's README that tell a reviewer what it lacks, and why.
+
+    `commands` has one experiment of each `run` command.
+    """
     lines = [f"{name}: published. `verify` needs it downloaded or installed." for name in sorted(needs.published)]
     lines += [f"{file}: it may hold a secret." for file in sorted(needs.secrets)]
     for command_id, causes in needs.problems.items():

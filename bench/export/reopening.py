@@ -17,7 +17,9 @@ from bench.store.store import Store
 
 @contextmanager
 def reopened(store: Store, manifest: Manifest, device: torch.device, bundle: Bundle | None) -> Iterator[Run]:
-    """Opens a stored experiment, so that its models can be run again inside the `with` block.
+    """Opens a stored experiment, so that its models and images can be loaded again inside the `with` block.
+
+    They are needed to verify its results, and to rebuild its adversarial images.
 
     Args:
         store: The results folder.
@@ -36,7 +38,10 @@ def reopened(store: Store, manifest: Manifest, device: torch.device, bundle: Bun
 
 
 def _with_stored_class_names(store: Store, manifest: Manifest) -> Manifest:
-    """A copy of `manifest` whose models take their class names from their plans, as a bundle's images have none."""
+    """A copy of an exported experiment's settings (`manifest`), with the class names that the original run stored.
+
+    A zero-shot model needs them for its prompts, and the exported images are bare arrays with no class folders.
+    """
     specs = []
     for spec, plan in zip(manifest.experiment.models, store.plans(manifest), strict=True):
         if plan:

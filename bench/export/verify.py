@@ -22,10 +22,10 @@ from bench.store.store import Store, describe_unreadable
 
 
 def verify_all(store: Store, manifests: list[Manifest], device: torch.device) -> Tally:
-    """Checks the records of these experiments, and has their models judge each stored adversarial example again.
+    """Checks that these experiments' files are undamaged, and that each stored adversarial example is valid and works.
 
     Returns how many examples were checked, and every problem. An experiment that can't be loaded raises InputError if
-    it is the only command asked for. Among several, it is one more problem.
+    only one `run` command was asked for. Among several, it is one more problem.
 
     Args:
         store: A results folder, or an unpacked bundle.
@@ -60,9 +60,9 @@ class _Verifier:
     """The keys of the cells so far. Rows and experiments share cells, and each is checked once."""
 
     def check_experiment(self, run: Run, not_packed: list[str]) -> None:
-        """Adds to the tally an experiment's damaged files, and the stored predictions that its models don't repeat.
+        """Verifies one experiment: adds to `tally` its damaged files, and predictions that its models don't repeat.
 
-        `not_packed` are the cached files that a bundle leaves out on purpose, and that so aren't missed.
+        `not_packed` are the cached files that `export` leaves out on purpose, whose absence is no damage.
         """
         store = run.store
         self.tally.problems += damage.find(store, run.manifest, thorough=True)
@@ -73,17 +73,19 @@ class _Verifier:
                 unreadable = Cache(store).unreadable([file for file in plan.files if file not in not_packed])
                 self.tally.problems += map(describe_unreadable, unreadable)
                 for row in plan.rows:
+                    # A defence that never ran has no `columns`, and one whose fit is damaged can't be rebuilt.
                     if row.columns and store.state_file(row.state_key) not in unreadable:
                         problems = self._check_row(run, model_index, plan, row)
                         self.tally.problems += problems
 
     def _check_row(self, run: Run, model_index: int, plan: ModelPlan, row: RowPlan) -> list[str]:
-        """Rebuilds a row's defended model, and replays the row's stored results on it. Returns what doesn't hold.
+        """Verifies one defence at one eps: rebuilds the defended model, and runs the stored examples through it.
 
-        If the model raises an error, or a file is damaged, that is the row's one problem.
+        Returns a message for each stored result that doesn't hold. If the model raises an error, or a file is damaged,
+        that is the only message.
         """
         row_name = run.manifest.row_name(model_index, row.defense)
-        if run.manifest.siblings:
+        if run.manifest.siblings:  # the command had several seeds
             row_name += f", seed {run.experiment.seed}"
         n = run.manifest.models[model_index].n
         problems = []
@@ -91,6 +93,7 @@ class _Verifier:
             with crashes.step(f"verifying {row_name}"):
                 defended = restore.defended_model(run, model_index, plan, row)
                 for cell in row.all_cells():
+                    # A cell is one attack stage's results. Those on the undefended model can't be checked on this one.
                     if row.runs_undefended(cell) or cell.key in self.checked_cells:
                         continue
                     self.checked_cells.add(cell.key)

@@ -36,5 +36,5 @@ def explain(error: Exception, experiment: str, max_detail: int = 200) -> str:
 
 
 def without_password(text: str) -> str:
-    """`text` with the password in each address like scheme://user:password@host replaced by stars."""
+    """`text` with stars for the password in each address like scheme://user:password@host, to make it fit to print."""
     return re.sub(r"(://[^/:\s]*):[^/\s]*@", r"\1:***@", text)

@@ -18,7 +18,10 @@ _TABLE_COLUMNS = (
 
 
 def view(run_count: int) -> str:
-    """The JSON of our shared view for an experiment with so many runs: worst case against overhead, and bar charts."""
+    """The JSON of the saved view that our link opens in MLflow's UI, as its default charts are too narrow to read.
+
+    It plots worst-case accuracy against the defence's slowdown, and has bar charts sized for `run_count` runs.
+    """
     axes = {"xaxis": {"key": "cost/overhead", "type": "METRIC"}, "yaxis": {"key": "accuracy/worst", "type": "METRIC"}}
     charts: list[dict[str, object]] = [{"uuid": "points", "type": "SCATTER", "metricSectionId": "tradeoff", **axes}]
     charts += [{"uuid": key, "type": "BAR", "metricSectionId": "bars", "metricKey": key} for key in _BAR_METRICS]
@@ -41,5 +44,8 @@ def view(run_count: int) -> str:
 
 
 def _bar_chart_height(run_count: int, per_run: int = 26, frame: int = 190, least: int = 360, most: int = 3000) -> int:
-    """The pixels that a chart needs for a named bar for each run, and its `frame` of title and axis, within limits."""
+    """The height in pixels at which an MLflow bar chart can show every run's name, kept from `least` to `most`.
+
+    `frame` is the room for its title and axis.
+    """
     return min(max(least, per_run * run_count + frame), most)

@@ -15,21 +15,24 @@ _BUSY_SECONDS = 30
 
 
 def is_database(uri: str) -> bool:
-    """Whether a tracking URI names a database, with or without a driver, rather than a server or a folder."""
+    """Whether an MLflow tracking URI names a database, with or without a driver, rather than a server or a folder.
+
+    A database can't hold the runs' files, so we must then say where those go.
+    """
     scheme, _, _ = uri.partition(":")
     dialect, _, _driver = scheme.partition("+")
     return dialect in ("sqlite", "postgresql", "mysql", "mssql")
 
 
 def require_reachable(uri: str) -> None:
-    """Raises at once if the database at `uri` refuses us. MLflow would try for 100 s, even with a wrong password."""
+    """Raises at once if MLflow's database at `uri` refuses us. MLflow would retry even a wrong password for 100 s."""
     from sqlalchemy import NullPool, create_engine
 
     create_engine(uri, poolclass=NullPool).connect().close()
 
 
 def uri_of(file: Path) -> str:
-    """The tracking URI of an SQLite file, with the characters escaped that have a meaning in a URI."""
+    """The MLflow tracking URI of an SQLite file, with the characters escaped that have a meaning in a URI."""
     return "sqlite:///" + str(file).replace("%", "%25").replace("?", "%3F")
 
 
@@ -54,9 +57,9 @@ def create(file: Path) -> None:
 
 
 def follow_move(file: Path, experiment: str, artifacts_uri: str) -> None:
-    """Points an experiment and its runs at the artifacts' new place, if the results folder has been moved.
+    """Points an MLflow experiment and its runs at their files' new place, if the results folder has been moved.
 
-    MLflow stores absolute paths, and has no call to change them.
+    MLflow stores absolute paths, which would now lead nowhere, and has no call to change them.
 
     Args:
         file: Our SQLite file.
@@ -76,7 +79,10 @@ def follow_move(file: Path, experiment: str, artifacts_uri: str) -> None:
 
 
 def share_artifacts(uri: str, run_ids: Iterable[str], folder_uri: str) -> None:
-    """Gives several runs in the database at `uri` one folder of artifacts, for which MLflow has no call."""
+    """Points several MLflow runs at one folder of artifacts, so that their common report is stored only once.
+
+    MLflow has no call for that, so its database at `uri` is edited directly.
+    """
     from sqlalchemy import NullPool, create_engine, text
 
     options = {"timeout": _BUSY_SECONDS} if uri.startswith("sqlite") else {}
@@ -87,7 +93,7 @@ def share_artifacts(uri: str, run_ids: Iterable[str], folder_uri: str) -> None:
 
 
 def set_aside_if_damaged(file: Path) -> None:
-    """Renames our SQLite file if it is damaged, so that a new one is built from the store.
+    """Renames MLflow's SQLite file if it is damaged, so that a new one can be built from the results folder.
 
     The damaged file is kept, for whatever a user added to it by hand.
     """
@@ -101,7 +107,10 @@ def set_aside_if_damaged(file: Path) -> None:
 
 
 def _is_whole(file: Path) -> bool:
-    """Whether an SQLite file has MLflow's main tables and passes its integrity check. Other trouble raises."""
+    """Whether an SQLite file has MLflow's main tables and passes its integrity check. If not, it must be rebuilt.
+
+    Trouble that isn't damage, such as a lock, raises, so that a sound file is never replaced.
+    """
     try:
         with contextlib.closing(sqlite3.connect(file, timeout=_BUSY_SECONDS)) as connection:
             tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}

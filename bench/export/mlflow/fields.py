@@ -9,7 +9,7 @@ from reports.result import Result
 
 
 def params(result: Result) -> dict[str, object]:
-    """The parameters of a result's MLflow run: what was run, and the defence's own and fitted values."""
+    """The MLflow parameters of one defence's result: what was run, and the defence's own settings and fitted values."""
     setup = result.setup
     values: dict[str, object] = {
         "dataset": setup.dataset,
@@ -30,21 +30,24 @@ def params(result: Result) -> dict[str, object]:
 
 
 def metrics(result: Result) -> dict[str, float]:
-    """The single-valued metrics of a result's MLflow run. Accuracies and changes are in percent."""
+    """The single-valued MLflow metrics of one defence's result, for charts. Accuracies and gains are in percent."""
     values = {
         scalar.metric: scalar.value
         for scalar in scalars.of_result(result)
         if scalar.metric and isinstance(scalar.value, int | float)
     }
-    values["eps"] = result.setup.radius  # the parameter is text
+    values["eps"] = result.setup.radius  # as a number: the parameter `eps` is text, such as "8/255"
     if "accuracy/worst" in values:
-        # MLflow's own charts are in the order of their names, and this one comes before `accuracy/apgd-ce`.
+        # MLflow sorts its charts by name. This copy puts the accuracy under all attacks together first.
         values["1 Worst case/worst"] = values["accuracy/worst"]
     return values
 
 
 def series(result: Result) -> dict[str, list[float]]:
-    """The metrics of a result's MLflow run that have a value for each step: its curve, from eps 0 to the largest."""
+    """A result's curve of accuracy against eps, with confidence bounds, as MLflow metrics with a value for each step.
+
+    The steps go from eps 0 to the largest. Empty if no curve was measured.
+    """
     curve = curves.mean_over([result])
     if curve is None:
         return {}
@@ -53,7 +56,10 @@ def series(result: Result) -> dict[str, list[float]]:
 
 
 def tags(result: Result) -> dict[str, str]:
-    """The tags of a result's MLflow run: all that is text and may change, such as its verdict, flags and labels."""
+    """The MLflow tags of one defence's result: text such as the verdict on it, warnings (flags) and labels.
+
+    These may change as attacks go on, which MLflow allows for a tag and not for a parameter.
+    """
     comparison = result.comparison
     values = {
         "verdict": comparison.verdict or "",
@@ -67,7 +73,7 @@ def tags(result: Result) -> dict[str, str]:
     }
     if result.setup.planned_n:
         values["so_far"] = f"the first {result.setup.n} of {result.setup.planned_n} images"
-    if comparison.account:
+    if comparison.account:  # what our adaptive attacks found
         values["audit"] = comparison.account.text
         values["audit.tests"] = "\n".join(audit_verdict.describe_tests(result.audit))
     values |= {f"verdict.{name}": test.verdict for name, test in comparison.figure_tests.items()}
@@ -78,12 +84,19 @@ def tags(result: Result) -> dict[str, str]:
 
 
 def run_key(result: Result) -> str:
-    """The hash by which a result's MLflow run is found. It is the same while n grows, but not for another baseline."""
+    """The hash by which a result's MLflow run is found again, so that logging it twice updates one run.
+
+    It stays the same as more images finish. It differs if the result is compared with another baseline defence, as the
+    verdict then may.
+    """
     return key_of(result.key._replace(n=_final_n(result)), result.comparison.baseline)
 
 
 def _final_n(result: Result) -> int:
-    """How many images a result will stand for once its run has finished."""
+    """How many test images a result will cover once it is finished, where `n` may count only those done so far.
+
+    MLflow gets this number, as a run's parameters and its lookup key must not change while it is in progress.
+    """
     return result.setup.planned_n or result.setup.n
 
 

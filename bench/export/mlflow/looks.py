@@ -30,7 +30,7 @@ class Look(NamedTuple):
 
 
 def choose(runs: Sequence[RunFields]) -> list[Look]:
-    """A name and a colour for each of an experiment's runs, which are given oldest first.
+    """A name and a colour for each MLflow run, given oldest first, by which to tell them apart in MLflow's charts.
 
     Each defence has one hue, and each setting (such as an eps) one lightness.
     """
@@ -46,7 +46,11 @@ def choose(runs: Sequence[RunFields]) -> list[Look]:
 
 
 def _names(runs: Sequence[RunFields], settings: list[str]) -> list[str]:
-    """A distinct name for each MLflow run: its defence, its `settings` text, and whatever else tells it apart."""
+    """A short, distinct name for each MLflow run in the UI: its defence, and whatever tells it from the other runs.
+
+    `settings` has each run's text for the settings in which the runs differ, such as "Linf 8/255". Names that are still
+    equal get the start of an id.
+    """
     models = [run.get("model_label") or run.get("model", "") for run in runs]
     # MLflow shows some twenty letters of a name, and a model that all the runs share would take half.
     with_model = not any(settings) or len(set(models)) > 1
@@ -63,9 +67,9 @@ def _names(runs: Sequence[RunFields], settings: list[str]) -> list[str]:
 
 
 def _where_runs_differ(template: str, runs: Sequence[RunFields]) -> list[str]:
-    """The `template` filled in from each MLflow run's fields, or all empty texts if the runs don't differ in it.
+    """One part of each MLflow run's name: a `template` such as "seed {seed}", filled in from its parameters and tags.
 
-    A run that lacks one of the template's fields gets an empty text.
+    If it is the same for all runs, all get an empty text, to keep the names short. So does a run that lacks a field.
     """
     texts = []
     for run in runs:
@@ -77,5 +81,5 @@ def _where_runs_differ(template: str, runs: Sequence[RunFields]) -> list[str]:
 
 
 def _join(*parts: str) -> str:
-    """The parts of a run's name that aren't empty, with commas between them."""
+    """Joins the parts of an MLflow run's name with commas, and skips the empty ones."""
     return ", ".join(part for part in parts if part)

@@ -19,9 +19,10 @@ _GIVEN_LOOK_TAG = "given_look"
 
 
 def find_all(client: Any, experiment_id: str, page_size: int = 500) -> RunIndex:
-    """Our runs in an MLflow experiment, deleted or not. It may hold any number of other people's runs too.
+    """Our runs in an MLflow experiment, deleted or not, so that a result which has a run doesn't get a second one.
 
-    A run is indexed by both its `key` and its `row`, since it has only the latter until it is logged in full.
+    Ours are those with the tag `row`, a result's id: there may be any number of other people's runs too. A run is
+    indexed by that and by its tag `key`, which it lacks until it is logged in full.
     """
     from mlflow.entities import ViewType
 
@@ -40,24 +41,31 @@ def find_all(client: Any, experiment_id: str, page_size: int = 500) -> RunIndex:
 
 
 def run_of(result: Result, index: RunIndex) -> MlflowRun | None:
-    """The MLflow run that stands for a result, if there is one yet."""
+    """The MLflow run that already stands for a result, to be updated and not duplicated. None if there is none yet.
+
+    The first lookup is by the run's tag `key`, which stays the same as more images finish. The second, by the result's
+    id in the tag `row`, finds runs that were logged without the tag `key`, as when logging was cut short.
+    """
     return index.get(fields.run_key(result)) or index.get(result.id)
 
 
 def is_deleted(run: MlflowRun | None) -> bool:
-    """Whether there is such an MLflow run, and a user has deleted it."""
+    """Whether there is such an MLflow run, and a user has deleted it. We then neither update it nor make it again."""
     return run is not None and run.info.lifecycle_stage == "deleted"
 
 
 def is_finished(result: Result) -> bool:
-    """Whether a result has all its images and named attacks, or has failed in them. Its audit may still go on."""
+    """Whether a result's MLflow run can be marked as ended: each attack in `--attacks` has done all images, or failed.
+
+    The adaptive attacks that we add to those (`AUDIT`) may still be running.
+    """
     return set(result.pending) <= {AUDIT} and not result.setup.planned_n
 
 
 def log(client: Any, run: MlflowRun, result: Result, command_id: str) -> None:
-    """Brings an MLflow run's parameters, metrics, tags and status up to date with its result.
+    """Brings an MLflow run's parameters, metrics, tags and status up to date with one defence's result.
 
-    `command_id` is that of the command which the result comes from, and becomes the tag `experiment`.
+    `command_id` is the id of the `run` command that produced the result, and becomes the tag `experiment`.
     """
     from mlflow.entities import Param, RunTag
 
@@ -65,6 +73,7 @@ def log(client: Any, run: MlflowRun, result: Result, command_id: str) -> None:
     params = {fields.safe_name(name): str(value)[:500] for name, value in fields.params(result).items()}
     tags = {fields.safe_name(name): value for name, value in fields.tags(result).items()}
     tags["experiment"] = command_id
+    # Warnings and failures that no longer apply are removed.
     for tag in run.data.tags.keys() - tags.keys():
         # A result that fails keeps the metrics that it had so far, and so the tag that says so.
         if tag.startswith(("flag.", "failed.", "audit")) or (tag == "so_far" and not result.failed):
@@ -85,7 +94,10 @@ def log(client: Any, run: MlflowRun, result: Result, command_id: str) -> None:
 
 
 def _changed_metrics(run: MlflowRun, result: Result) -> list[Any]:
-    """The `Metric`s of a result that its MLflow run lacks, or holds with another value."""
+    """The `Metric`s of a result that its MLflow run lacks, or holds with another value.
+
+    Only these are sent, as MLflow keeps every value that it is given, and would draw the repeats.
+    """
     from mlflow.entities import Metric
 
     now = int(1000 * time.time())
@@ -93,18 +105,18 @@ def _changed_metrics(run: MlflowRun, result: Result) -> list[Any]:
     metrics = {fields.safe_name(name): value for name, value in fields.metrics(result).items()}
     changed = {name: value for name, value in metrics.items() if logged.get(name) != value}
     points = [Metric(name, value, now, 0) for name, value in changed.items()]
-    # A curve waits until the audit has ended, as MLflow would draw every version of a step.
+    # The curve of accuracy against eps waits until all attacks have ended, as MLflow would draw every version of it.
     if not result.pending and not result.setup.planned_n:
         for name, values in fields.series(result).items():
-            if name not in logged or "figures/curve_area" in changed:
+            if name not in logged or "figures/curve_area" in changed:  # a new area means a new curve
                 points += [Metric(name, value, now, step) for step, value in enumerate(values)]
     return points
 
 
 def arrange(client: Any, experiment_id: str, max_name: int = 250) -> None:
-    """Sets the names and colours of all our runs in an MLflow experiment, and the prepared view of its charts.
+    """Makes our runs in an MLflow experiment easy to compare: sets their names and colours, and a saved view of charts.
 
-    Names are cut to `max_name` characters.
+    All are done together, as a name shows only what differs between runs. Names are cut to `max_name` characters.
     """
     active = {run.info.run_id: run for run in find_all(client, experiment_id).values() if not is_deleted(run)}
     runs = sorted(active.values(), key=lambda run: (run.info.start_time, run.info.run_id))
@@ -115,7 +127,10 @@ def arrange(client: Any, experiment_id: str, max_name: int = 250) -> None:
 
 
 def _set_look(client: Any, run: MlflowRun, look: looks.Look) -> None:
-    """Gives an MLflow run a name and a colour. Either stays as it is if a user has changed it since we last set it."""
+    """Gives an MLflow run its name and colour in the UI. Either stays as it is if a user has changed it by hand.
+
+    To notice that, a tag of the run remembers what we last set.
+    """
     given_colour, _, given_name = run.data.tags.get(_GIVEN_LOOK_TAG, "").partition(" ")
     if (given_colour, given_name) == (look.colour, look.name):
         return

@@ -42,6 +42,11 @@ class Tracker:
     """
 
     def __init__(self, store: Store, uri: str | None) -> None:
+        """Decides where the results folder `store` is logged to in MLflow, without connecting yet.
+
+        That is `uri`, or else MLFLOW_TRACKING_URI, or else an SQLite file in the folder. If the folder is read-only,
+        that file goes in a temporary one.
+        """
         self.store = store
         self.folder = scratch_for(store.root) if store.read_only else store.root
         """Where our own database, its artifacts and the lock are."""
@@ -58,11 +63,12 @@ class Tracker:
         self._lock_file = self.folder / "locks" / "mlflow"
         self._artifacts = self.folder / database.ARTIFACTS
         self._keeps_artifacts = False
+        """Whether the runs' files go in our own folder, and not to a server or a place that a user chose."""
 
     def attempt(self, manifest: Manifest | None = None, with_report: bool = False) -> None:
-        """Publishes an experiment to MLflow if it can, or with no `manifest` only connects. It never raises.
+        """Logs an experiment's results so far to MLflow, or with no `manifest` only connects. It never raises.
 
-        A run is worth more than its record, so trouble costs one warning, and later attempts do nothing.
+        Trouble with MLflow must not end a long evaluation, so it costs one warning, and later attempts do nothing.
         """
         if not self.working:
             return
@@ -77,7 +83,9 @@ class Tracker:
         return causes.explain(error, self._experiment_name)
 
     def publish(self, manifests: list[Manifest], with_report: bool = True) -> int:
-        """Logs each result of some experiments to MLflow, as far as it has come. A repeat changes nothing.
+        """Logs these experiments to MLflow as far as they have come, with an MLflow run per model, defence and eps.
+
+        A repeat changes nothing, so it can be called again and again while an evaluation goes on.
 
         Args:
             manifests: The experiments, oldest first. Their commands' other seeds are logged too.
@@ -117,7 +125,11 @@ class Tracker:
         return finished
 
     def _connect(self) -> None:
-        """Opens MLflow's client and finds the experiment, unless that is done. A missing SQLite file is made first."""
+        """Opens MLflow's client and finds the experiment to log to, once. A missing SQLite file is made first.
+
+        MLflow is imported only here, as that takes seconds, and as it reads our settings from the environment on
+        import.
+        """
         if self._client is not None:
             return
         for name, value in _QUIET_DEFAULTS.items():
@@ -144,9 +156,10 @@ class Tracker:
             self._client = client
 
     def _find_experiment(self, client: Any) -> Any:
-        """The MLflow experiment that MLFLOW_EXPERIMENT_ID or MLFLOW_EXPERIMENT_NAME names, or else our default one.
+        """The MLflow experiment to log to: that of MLFLOW_EXPERIMENT_ID or MLFLOW_EXPERIMENT_NAME, or else our default.
 
-        A name that doesn't exist yet is created. Raises `InputError` if the two disagree, or name a deleted experiment.
+        A name that doesn't exist yet is created, and our default is restored if it was deleted. Raises `InputError` if
+        the two variables disagree, or name another deleted experiment.
         """
         wanted_name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
         wanted_id = os.environ.get("MLFLOW_EXPERIMENT_ID")
@@ -173,10 +186,12 @@ class Tracker:
     def _read_command(
         self, seeds: list[Manifest], with_pictures: bool, tried: selection.ValuesTried
     ) -> tuple[list[Result], list[Result]]:
-        """Reads one command's results, for its report and for its MLflow runs.
+        """Reads the results of one `run` command (an experiment for each of its `seeds`), to log them to MLflow.
 
-        While any result is unfinished, the report stands for the images that they have all finished. A finished
-        result's run still gets its whole figures, and a result that has no figures yet gets no run.
+        While any result is unfinished, the attached HTML report covers only the images that they have all finished, so
+        that it compares like with like. A finished result's MLflow run still gets its whole figures, and a result that
+        has no figures yet gets no run. `tried` is every setting of each defence that was attacked, for which the
+        significance tests are corrected.
 
         Returns:
             The results for the report, and those for the runs, the latter in the table's order.
@@ -190,6 +205,7 @@ class Tracker:
         for result, part in zip(ordered, pooling.in_table_order(so_far), strict=True):
             if runs.is_finished(result):
                 loggable.append(result)
+            # `planned_n` marks a result on only the first images, which is logged once it has any accuracy.
             elif runs.is_finished(part) or (part.setup.planned_n and part.accuracy.counts):
                 loggable.append(part)
         return so_far, loggable
@@ -219,10 +235,10 @@ class Tracker:
         return updated
 
     def _attach_report(self, files: dict[str, bytes], updated: list[MlflowRun], command_id: str) -> None:
-        """Makes a command's report the artifacts of its `updated` MLflow runs.
+        """Attaches the `files` of an HTML report to the `updated` MLflow runs that it covers, so that the UI shows it.
 
-        Where we keep the artifacts, the runs share one folder, as a copy for each would take room by the square of
-        their number.
+        Where the artifacts are in our own local folder, the runs share one copy, as a copy for each would take room by
+        the square of their number. Elsewhere it is uploaded.
         """
         if not self._keeps_artifacts:
             self._upload_report(files, updated)
@@ -236,9 +252,10 @@ class Tracker:
         self._upload_report(files, with_own_files)
 
     def _upload_report(self, files: dict[str, bytes], targets: list[MlflowRun], max_copies: int = 40) -> None:
-        """Uploads a copy of a report's files to each of some MLflow runs.
+        """Uploads a copy of an HTML report's files to each of the MLflow runs `targets`, which can't share one folder.
 
-        With more than `max_copies` runs, only the first gets the files, and the others a tag that names that run.
+        With more than `max_copies` runs, only the first gets the files, to save space, and the others a tag that names
+        that run.
         """
         if not targets:
             return
@@ -253,14 +270,18 @@ class Tracker:
 
 
 def _identifiers(result: Result) -> set[str]:
-    """The two hashes by which a result's MLflow run may be known: its tags `key` and `row`."""
+    """The two hashes by which a result's MLflow run may be found: its tags `key` and `row`.
+
+    Results that share either would be logged to the same run, so only the newest of them is logged.
+    """
     return {fields.run_key(result), result.id}
 
 
 def _is_ours_or_unset(artifact_location: str) -> bool:
-    """Whether an MLflow experiment's artifacts go to a local folder that no user chose, so that we may place them.
+    """Whether an MLflow experiment's artifacts go to a local folder that no user chose.
 
-    That is our own folder, or MLflow's default: mlruns/ID, in the folder where the experiment was made.
+    Only then may we point its runs at one shared copy of the report. Such a folder is our own, or MLflow's default:
+    mlruns/ID, in the folder where the experiment was made.
     """
     address = urlsplit(artifact_location)
     path = Path(address.path)
@@ -268,6 +289,9 @@ def _is_ours_or_unset(artifact_location: str) -> bool:
 
 
 def _has_own_files(run: MlflowRun) -> bool:
-    """Whether an MLflow run already has a local folder of artifacts that is its alone, rather than a shared one."""
+    """Whether an MLflow run already has a local folder of artifacts that is its alone, rather than a shared one.
+
+    Such a run isn't pointed at the shared report's folder, as that would hide any files that a user added to it.
+    """
     folder = Path(unquote(urlsplit(run.info.artifact_uri).path))
     return run.info.run_id in folder.parts and folder.exists()
