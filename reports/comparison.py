@@ -99,5 +99,8 @@ class Comparison:
 
     @property
     def verdict(self) -> Verdict | None:
-        """The verdict on the worst case, if there is one."""
+        """Whether the defence is more robust than its baseline, as the word that reports show, such as "better".
+
+        It is None for the baseline itself, and while either one's attacks are unfinished.
+        """
         return self.test.verdict if self.test else None

@@ -27,7 +27,10 @@ class RowKey(NamedTuple):
 
     @property
     def group(self) -> "RowKey":
-        """The key without the defence and the seed. Results that share it may be compared image by image."""
+        """The key without the defence and the seed, by which reports group the results that they may compare.
+
+        Results that share it have the same model, images, threat and attacks, and so allow a paired test.
+        """
         return self._replace(defense="", defended_model="", seed=0)
 
     @property

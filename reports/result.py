@@ -148,12 +148,12 @@ class Cost:
 
     @property
     def latency_ms(self) -> float | None:
-        """The median time per image in a full batch. None if the defence wasn't timed."""
+        """The median milliseconds that a prediction takes per image in a full batch, for tables. None if not timed."""
         return self.timing.batched.median_ms if self.timing else None
 
     @property
     def overhead(self) -> float | None:
-        """The batched time as a multiple of the undefended model's. None if the defence wasn't timed."""
+        """How many times as long a batch's prediction takes with the defence as without it. None if it wasn't timed."""
         return self.timing.batched.overhead if self.timing else None
 
 
@@ -230,7 +230,11 @@ class Result:
 
     @property
     def correct(self) -> dict[str, Mask]:
-        """By column, the images that are classified correctly. Under "worst" are those that are so in every column."""
+        """Masks of the correctly classified images, for "clean" and by each attack's name. Accuracies come from these.
+
+        "worst" has the images that are correct in all of those. It is there only once every attack that the user asked
+        for has finished.
+        """
         labels = self.accuracy.labels
         masks: dict[str, Mask] = {column: classes == labels for column, classes in self.accuracy.predictions.items()}
         # With an attack missing, a worst case would overstate robustness.
@@ -241,19 +245,30 @@ class Result:
 
     @property
     def robust_to_named_attacks(self) -> Mask:
-        """The images that resist the attacks that the user named, whatever the audit and other runs have found."""
+        """The images that resist the attacks given in `--attacks`: the robustness that the defence could claim.
+
+        It doesn't count our adaptive attacks (`AUDIT`) or other runs' examples (`STORED`), so that reports can say how
+        much of a gain those took away.
+        """
         masks = [mask for column, mask in self.correct.items() if column not in (AUDIT, STORED, "worst")]
         robust: Mask = np.logical_and.reduce(masks)
         return robust
 
     @property
     def unaudited(self) -> Mask:
-        """The robust images that the audit hasn't attacked."""
+        """The images that still count as robust, but haven't faced our adaptive attacks (the audit).
+
+        The audit takes its next images from these, and a gain isn't called `better` while any is left.
+        """
         return self.correct["worst"] & ~self.audit.attacked
 
     @property
     def due_longer_runs(self) -> Mask:
-        """The robust images that must still face the audit's longer runs, because those broke some other image."""
+        """The robust images that must be attacked again with more steps, before the defence's gain is trusted.
+
+        Such longer runs are first tried on a sample. If they break nothing there, no image is due. Otherwise every
+        robust image that hasn't faced them is.
+        """
         robust = self.correct["worst"]
         if self.audit.attacked_longer is None:
             return np.zeros_like(robust)
@@ -261,12 +276,19 @@ class Result:
 
     @property
     def attempted_columns(self) -> list[str]:
-        """The accuracy columns that an analysed result has, or was meant to have."""
+        """The names of the accuracies that a table needs a column for: "clean", the attacks, and "worst" once known.
+
+        An attack that failed, is unfinished or made only invalid examples is among them, so that its gap shows.
+        Measures that aren't such an accuracy, such as the timing, are not.
+        """
         columns = [*self.accuracy.counts, *self.failed, *self.pending, *self.accuracy.invalid]
         return [column for column in columns if column != TIMING and column not in self.further.figures]
 
     def mark_missing(self, column: str, cause: str | None) -> None:
-        """Notes that a column has failed with this `cause`, or without a cause that it is yet to finish."""
+        """Records why an attack or other measure (`column`) has no value, so that reports can explain the gap.
+
+        With an error message as `cause` it has failed, and with None it is yet to finish.
+        """
         if cause:
             self.failed[column] = cause
         elif column not in self.pending:

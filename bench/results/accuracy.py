@@ -29,16 +29,19 @@ class _Sweep:
     further: FurtherMistakes | None = None
 
     def extend(self, planned: RowPlan, column: str, blocks: dict[str, Block]) -> Block | None:
-        """Adds one attack's cells at the next eps, and returns its predictions there. None if any cell is missing.
+        """Returns one attack's predictions at the next larger eps, counting the examples that it found at smaller ones.
+
+        It keeps them for the next call. They are None if any of the attack's stages isn't stored, at any eps that
+        counts.
 
         Args:
-            planned: The classifier's row at that eps.
+            planned: The plan of the defended model at that eps.
             column: The attack's name.
-            blocks: The row's stored cells, by key.
+            blocks: The stored results of each stage of its attacks, by key.
         """
         keys = [cell.key for cell in planned.columns[column]]
         found = blocks[keys[-1]] if all(key in blocks for key in keys) else None
-        if planned.inherited.get(column):
+        if planned.inherited.get(column):  # the same attack ran at a smaller eps
             at_smaller_eps = self.found[column]
             found = _merge_mistakes(found, at_smaller_eps) if found and at_smaller_eps else None
             self.last_cells[column].append(keys[-1])
@@ -49,7 +52,10 @@ class _Sweep:
 
 
 def add_accuracy(stored: StoredModel) -> None:
-    """Fills in each result's predictions, when clean and under every attack, with the audit and what all that cost."""
+    """Fills in each of a model's results with its stored predictions, clean and under every attack, and their cost.
+
+    That includes our adaptive attacks (the audit). An attack with no stored results is marked as failed or unfinished.
+    """
     is_audit_on = stored.manifest.experiment.audit != "off"
     sweeps: dict[object, _Sweep] = defaultdict(_Sweep)
     for planned, result in stored.pairs:
@@ -58,10 +64,12 @@ def add_accuracy(stored: StoredModel) -> None:
         blocks = _read_named_attacks(stored, planned)
         for column in planned.columns:
             if found := sweep.extend(planned, column, blocks):
-                _add_column(result, planned, column, blocks, found)
+                _add_finished_attack(result, planned, column, blocks, found)
             else:
                 needed = [*sweep.last_cells[column], *_transfer_example_keys(planned, column)]
-                result.mark_missing(column, _cause_of_gap(stored.plan, planned.columns[column], needed, failures))
+                result.mark_missing(
+                    column, _error_behind_missing_attack(stored.plan, planned.columns[column], needed, failures)
+                )
         if not planned.columns:  # the defence's fit has failed, or is yet to run
             for column in [CLEAN, *(attack.label for attack in stored.manifest.experiment.attacks)]:
                 result.mark_missing(column, planned.error or failures.get(WHOLE_JOB))
@@ -78,7 +86,11 @@ def add_accuracy(stored: StoredModel) -> None:
 
 
 def _read_named_attacks(stored: StoredModel, planned: RowPlan) -> dict[str, Block]:
-    """By key, the stored cells of a row's columns and transfer examples, with only the mistakes within its eps."""
+    """Loads a defence's stored results on clean images and under each stage of the user's attacks, by their keys.
+
+    Those of any transfer examples come too, for their cost. A minimum-norm attack may have stored examples beyond this
+    eps, so their images are set back to correct.
+    """
     keys = {cell.key for cell in planned.column_cells()}
     if planned.transfer_examples:
         keys.add(planned.transfer_examples.key)
@@ -90,21 +102,31 @@ def _read_named_attacks(stored: StoredModel, planned: RowPlan) -> dict[str, Bloc
 
 
 def _merge_mistakes(first: Block, second: Block) -> Block:
-    """The predictions of `first`, and those of `second` where `first` is correct, with the fewer votes of the two."""
+    """Combines two attacks' results on the same images, so that an image is wrong if either attack broke it.
+
+    That is how examples from a smaller eps count at a larger one. `votes` are how many of a random defence's repeated
+    predictions were correct, so the lower count is kept.
+    """
     votes = [block.votes for block in (first, second) if block.votes is not None]
     predictions = np.where(first.predictions == first.labels, second.predictions, first.predictions)
     return Block(first.labels, predictions, votes=np.minimum.reduce(votes) if votes else None)
 
 
 def _transfer_example_keys(planned: RowPlan, column: str) -> list[str]:
-    """The key of the cell that makes a row's transfer examples, if the attack `column` starts from them. Else none."""
+    """The store's key for the examples made on the undefended model, if the attack `column` starts from them.
+
+    Their cost, and any failure to make them, then count as that attack's. The list has one key, or is empty.
+    """
     if planned.transfer_examples and any(cell.uses_transfer_examples for cell in planned.columns[column]):
         return [planned.transfer_examples.key]
     return []
 
 
 def _total_costs(planned: RowPlan, column: str, blocks: dict[str, Block]) -> Counter[str]:
-    """The sum of the `Block.costs` of one attack's stages, and of any transfer examples that it starts from."""
+    """Sums the seconds, network passes, and valid and invalid examples over the stages of the attack named `column`.
+
+    Any transfer examples that it starts from count too, so that a report shows the attack's whole cost.
+    """
     keys = [*(cell.key for cell in planned.columns[column]), *_transfer_example_keys(planned, column)]
     total = Counter[str]()
     for key in keys:
@@ -113,21 +135,24 @@ def _total_costs(planned: RowPlan, column: str, blocks: dict[str, Block]) -> Cou
     return total
 
 
-def _add_column(result: Result, planned: RowPlan, column: str, blocks: dict[str, Block], found: Block) -> None:
-    """Adds a finished attack to a result: its cost, any examples outside the threat model, and its predictions.
+def _add_finished_attack(result: Result, planned: RowPlan, column: str, blocks: dict[str, Block], found: Block) -> None:
+    """Copies one finished attack's predictions and cost into a result, with any warning flags that it calls for.
+
+    Examples outside the threat model are counted. An attack that made only such examples gets no accuracy, which would
+    pass for robustness.
 
     Args:
         result: The result to add to.
-        planned: Its row's plan.
+        planned: The plan of its defence at its eps.
         column: The attack's name, or "clean".
-        blocks: The row's stored cells, by key.
+        blocks: The stored results of each stage of its attacks, by key.
         found: The attack's predictions, with its mistakes at smaller eps.
     """
     accuracy = result.accuracy
     costs = _total_costs(planned, column, blocks)
     result.cost.seconds[column] = costs["seconds"]
     result.cost.passes[column] = {direction: round(costs[direction]) for direction in ("forward", "backward")}
-    if costs["rejected"]:
+    if costs["rejected"]:  # examples outside the threat model; those inside it are "admitted"
         result.observed_flags.append("invalid-examples")
         accuracy.ignored[column] = max(1, round(costs["rejected"]))
         if not costs["admitted"] and np.array_equal(found.predictions, accuracy.predictions.get(CLEAN, [])):
@@ -146,11 +171,14 @@ def _add_column(result: Result, planned: RowPlan, column: str, blocks: dict[str,
     if any(result.setup.classes < cell.min_classes for cell in cells):
         result.observed_flags.append("few-classes")
     if any(blocks[cell.key].findings.get("still_finding") for cell in cells):
-        result.observed_flags.append("still-finding")
+        result.observed_flags.append("still-finding")  # it stopped while restarts were still breaking images
 
 
 def _count_refusals(result: Result) -> None:
-    """Notes how many clean images a detector refused, also as a column, once its clean predictions are there."""
+    """Records how many clean images a detector refused to classify, and gives tables a "Refused" column for that.
+
+    It does nothing until the clean predictions are there.
+    """
     clean = result.accuracy.predictions.get(CLEAN)
     if clean is not None:
         refused = int((clean == REFUSED).sum())
@@ -158,16 +186,19 @@ def _count_refusals(result: Result) -> None:
         result.further.figures["refused"] = FurtherFigure("Refused", 100 * refused / result.setup.n)
 
 
-def _cause_of_gap(plan: ModelPlan, cells: list[Cell], needed: list[str], failures: dict[str, str]) -> str | None:
-    """The failure that explains why an attack's column is missing. None if it is merely unfinished.
+def _error_behind_missing_attack(
+    plan: ModelPlan, cells: list[Cell], needed: list[str], failures: dict[str, str]
+) -> str | None:
+    """The error message that explains why an attack has no results, for the report. None if it is merely unfinished.
 
-    The cause may lie in the attack's own cells, or in any cell that those rest on, even at a smaller eps.
+    Work is stored in cells, one for each stage of an attack. The error may lie in the attack's own cells, or in any
+    cell whose output those need, even at a smaller eps.
 
     Args:
-        plan: The model's plan, which says what each cell rests on.
+        plan: The model's plan, which says which cells each cell reads.
         cells: The attack's own cells.
-        needed: The keys of the other cells that its column needs.
-        failures: The row's failures, by the cell's key or under `WHOLE_JOB`.
+        needed: The keys of the other cells that it needs: its own at smaller eps, and any transfer examples.
+        failures: The defence's error messages, by the cell's key, or under `WHOLE_JOB` if a whole job failed.
     """
     if not failures:
         return None

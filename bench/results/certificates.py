@@ -21,7 +21,10 @@ _NOTE = (
 
 
 def add_certificates(stored: StoredModel) -> None:
-    """If any of a model's defences certifies, gives all its results a column for the certified accuracy."""
+    """If any of a model's defences gives certificates, adds the certified accuracy to the results for the tables.
+
+    Every result gets that column. It stays empty for a defence that certifies nothing, or hasn't finished.
+    """
     if not any(_COLUMN in planned.other_cells for planned, _ in stored.pairs):
         return
     for planned, result in stored.pairs:
@@ -36,7 +39,10 @@ def add_certificates(stored: StoredModel) -> None:
 def _add_certificate(
     result: Result, block: Block, broken_at: NDArray[np.float64], false_alarms: float = 1e-3, rounding: float = 1e-4
 ) -> None:
-    """Adds the certified accuracy to a result, or fails that column if attacks have refuted too many certificates.
+    """Adds the certified accuracy to a result, after checking the certificates against the attacks' examples.
+
+    An example inside a certified radius refutes that certificate. If more are refuted than the proof's own error rate
+    `alpha` explains, the result shows an error in place of the figure.
 
     Args:
         result: The result to add to.
@@ -53,6 +59,7 @@ def _add_certificate(
     refuted = int(np.sum(is_claimed & is_accepted & (broken_at < (1 - rounding) * certified_radii)))
     # The proof may err, and so may each answer of a defence that votes.
     error_chance = min(1, alpha * (1 + (result.setup.tries or 1)))
+    # bdtrc is the binomial tail: the chance that a sound proof has this many refuted, or more.
     if refuted and special.bdtrc(refuted - 1, claims, error_chance) < false_alarms:
         result.observed_flags.append("false-certificate")
         result.failed[_COLUMN] = (

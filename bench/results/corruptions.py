@@ -13,11 +13,14 @@ _TITLE = "Corrupted"
 
 
 def add_corruptions(stored: StoredModel) -> None:
-    """In a run with corruptions, gives each result a column for its mean accuracy on the corrupted images."""
+    """With `--corruptions`, gives each result a table entry for its mean accuracy on ImageNet-C-style images.
+
+    The entry stays empty until the results of every corruption are stored.
+    """
     count = len(stored.manifest.models[stored.model_index].inputs.get(_COLUMN, {}))
     if not count:
         return
-    note = _note(count, is_generated=stored.manifest.experiment.corruptions == GENERATE)
+    note = _footnote(count, is_generated=stored.manifest.experiment.corruptions == GENERATE)
     for planned, result in stored.pairs:
         cells = [cell for cell in planned.other_cells.values() if cell.kind == _COLUMN]
         blocks = {}
@@ -31,9 +34,10 @@ def add_corruptions(stored: StoredModel) -> None:
 
 
 def _add_counts(result: Result, blocks: dict[str, Block], note: str) -> None:
-    """Adds a result's accuracy under each corruption and severity, and their mean as a column with this `note`.
+    """Records a defence's correct images under each corruption and severity, and the mean accuracy for the tables.
 
-    `blocks` has each corruption's block by name. Its `values` say for each severity which images are correct.
+    `blocks` has each corruption's stored results by name, whose `values` say for each severity which images are
+    correct. `note` is the footnote that explains the mean.
     """
     correct = np.array([mask for block in blocks.values() for mask in block.values.values()])
     result.further.figures[_COLUMN] = FurtherFigure(
@@ -44,8 +48,11 @@ def _add_counts(result: Result, blocks: dict[str, Block], note: str) -> None:
     }
 
 
-def _note(count: int, is_generated: bool) -> str:
-    """The line under a table that explains the column of accuracy under `count` corruptions."""
+def _footnote(count: int, is_generated: bool) -> str:
+    """The footnote that explains a table's column of mean accuracy under `count` corruptions.
+
+    `is_generated` says that we corrupted the images ourselves, instead of reading a published set.
+    """
     if not is_generated:
         return f"Corrupted: the mean over {count} corruption(s) at 5 severities, with no attack."
     return (

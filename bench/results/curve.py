@@ -17,7 +17,10 @@ _NOTE = (
 
 
 def add_curves(stored: StoredModel) -> None:
-    """Adds the curve of accuracy against eps, and its median radius, to the results of each finished classifier."""
+    """With `--curve`, adds the curve of accuracy against eps, and its median breaking eps, to each defence's results.
+
+    A defence's results at every eps of one norm share one curve, which waits until all their attacks have finished.
+    """
     one_row_of_each_sweep = {planned.sweep: planned for planned, _ in stored.pairs if CURVE in planned.columns}
     for planned in one_row_of_each_sweep.values():
         results = [result for _, result in stored.sweep(planned)]
@@ -25,7 +28,7 @@ def add_curves(stored: StoredModel) -> None:
         if block is None or not all("worst" in result.correct for result in results):
             continue
         curve = _curve_from(smallest_radii(stored, planned), results)
-        is_loose = _is_loose(curve, block.values[OWN_RADIUS], results)
+        is_loose = _search_missed_too_many(curve, block.values[OWN_RADIUS], results)
         for result in results:
             result.further.curve = curve
             result.further.figures["median_radius"] = _median_figure(curve, with_remark=result is results[-1])
@@ -34,7 +37,9 @@ def add_curves(stored: StoredModel) -> None:
 
 
 def _curve_from(radii: NDArray[np.float64], results: list[Result], steps: int = 64) -> Curve:
-    """The curve of accuracy against eps, from 0 to the largest eps that a classifier was attacked at.
+    """Builds the curve of accuracy against eps for reports, from 0 to the largest eps that a defence was attacked at.
+
+    It also records at which eps our adaptive attacks (the audit) ran, as the rest of the curve hasn't faced them.
 
     Args:
         radii: Each image's smallest breaking eps.
@@ -60,10 +65,13 @@ def _curve_from(radii: NDArray[np.float64], results: list[Result], steps: int = 
     )
 
 
-def _is_loose(curve: Curve, searched: NDArray[np.float64], results: list[Result], max_missed: float = 0.02) -> bool:
-    """Whether other attacks broke so many images that the curve's own search missed, that it can't be trusted.
+def _search_missed_too_many(
+    curve: Curve, searched: NDArray[np.float64], results: list[Result], max_missed: float = 0.02
+) -> bool:
+    """Whether the minimum-norm search behind an accuracy curve missed so many images that the curve needs a warning.
 
-    The other attacks ran only at the results' own eps, so the curve is then too high in between.
+    An image is missed if another attack broke it at an eps where the search didn't. Those attacks ran only at the
+    results' own eps, so the curve is then too high in between.
 
     Args:
         curve: The curve, whose radii count every attack.
@@ -72,12 +80,17 @@ def _is_loose(curve: Curve, searched: NDArray[np.float64], results: list[Result]
         max_missed: The share of the images that the search may miss at any of those.
     """
     radii = [result.setup.radius for result in results]
+    # The search isn't blamed for a radius that is within 1% of eps.
     missed = max(int(np.sum((curve.radii <= radius) & (searched > 1.01 * radius))) for radius in radii)
     return missed > max(1, max_missed * len(searched))
 
 
 def _median_figure(curve: Curve, with_remark: bool) -> FurtherFigure:
-    """A table's entry for a curve's median radius. `with_remark` adds a line on where the curve was audited."""
+    """A table's entry for the eps that breaks half of the images, or "> largest eps" if over half resist that.
+
+    `with_remark` adds a footnote on the eps at which our adaptive attacks (the audit) ran, since only those points of
+    the curve have faced them.
+    """
     remark = ""
     if with_remark and curve.audited:
         places = [

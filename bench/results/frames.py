@@ -45,5 +45,5 @@ def load(
 
 
 def frame(results: list[Result]) -> pd.DataFrame:
-    """Analysed results as a DataFrame, with a line for each row and seed of their table."""
+    """The results as the DataFrame that the Python API returns, with a line for each model, eps, defence and seed."""
     return pd.DataFrame([to_flat(result) for result in pooling.in_table_order(results)])

@@ -30,6 +30,11 @@ class _Mistakes:
     """
 
     def __init__(self, stored: StoredModel, result: Result, column: str) -> None:
+        """Starts from a copy of the result's clean predictions, which each misclassification that is added overwrites.
+
+        `column` is the name that they get in the result: `AUDIT` for our adaptive attacks, or `STORED` for other runs'
+        attacks. For a random defence, `_votes` is how many of each image's repeated predictions are correct.
+        """
         self._stored = stored
         self._result = result
         self._column = column
@@ -38,7 +43,11 @@ class _Mistakes:
         self._votes = None if clean_votes is None else clean_votes.copy()
 
     def add_cell(self, cell: Cell) -> _CellOutcome:
-        """Takes in the mistakes that a cell's stored blocks hold within the result's eps, and says what those added."""
+        """Merges the stored misclassifications of one attack stage (`cell`) into these predictions, within their eps.
+
+        It may have results for only some of the images. Returns which those are, and which it was the first to break,
+        so that reports can credit each attack.
+        """
         start, stop = self._stored.span
         folder = self._stored.store.cell(cell.key)
         outcome = _CellOutcome(np.zeros(stop - start, bool), np.zeros(stop - start, bool), findings={}, blocks=[])
@@ -60,7 +69,10 @@ class _Mistakes:
         return outcome
 
     def inherit(self, smaller_eps: "_Mistakes") -> Mask:
-        """Takes in the mistakes of the same column at a smaller eps. Returns the images that only those break."""
+        """Merges in the misclassifications found at a smaller eps, as those examples lie within this eps too.
+
+        Returns the images that only they break.
+        """
         labels = self._result.accuracy.labels
         broken: Mask = (self._predictions == labels) & (smaller_eps._predictions != labels)
         self._predictions = np.where(broken, smaller_eps._predictions, self._predictions)
@@ -69,7 +81,11 @@ class _Mistakes:
         return broken
 
     def add_to_result(self) -> None:
-        """Gives the result this column, if it breaks an image that all the result's other columns leave robust."""
+        """Adds these predictions to the result, so that its worst case counts them, if they break any new image.
+
+        If the result's other attacks already break all the same images, they are left out, and reports needn't mention
+        them. A random defence's counts of correct predictions (`votes`) are added either way.
+        """
         accuracy = self._result.accuracy
         if self._votes is not None:
             accuracy.votes[self._column] = self._votes
@@ -88,13 +104,16 @@ class FurtherMistakes(NamedTuple):
 def add_further_attacks(
     stored: StoredModel, planned: RowPlan, result: Result, failures: dict[str, str], smaller_eps: FurtherMistakes | None
 ) -> FurtherMistakes | None:
-    """Fills in a result's audit, and adds the columns `STORED` and `AUDIT` if they break more than the named attacks.
+    """Counts against a result the attacks that the user didn't ask for, so that its worst case has all that is known.
+
+    Those are other runs' attacks on the same classifier (`STORED`), and our adaptive attacks (`AUDIT`), which also fill
+    in `result.audit`. Each gets a column of predictions only if it breaks an image that was still robust.
 
     Args:
         stored: The model's part of the store.
-        planned: The row's plan.
-        result: The row's result, which already has the named attacks' columns.
-        failures: The row's failures, by the cell's key or under `WHOLE_JOB`.
+        planned: The plan of one defence at one eps.
+        result: Its result, which already has the predictions under the user's attacks.
+        failures: Its error messages, by the store key of the work that failed, or under `WHOLE_JOB`.
         smaller_eps: What this function returned for the same classifier at the next smaller eps.
 
     Returns:
@@ -104,7 +123,7 @@ def add_further_attacks(
         return smaller_eps
 
     other_runs = _Mistakes(stored, result, STORED)
-    for cell in planned.borrowed:
+    for cell in planned.borrowed:  # each is one stage of another run's attack
         is_complete = other_runs.add_cell(cell).covered.all()
         # Examples that this run has to judge again are its own work, and so can be unfinished.
         if cell.kind == "rejudged" and cell in planned.other_cells.values() and not is_complete:
@@ -128,9 +147,10 @@ def add_further_attacks(
 
 
 def sample_to_test(robust: Mask, size: int = 48) -> Mask:
-    """The images for the audit's tests: the first `size` of the `robust` ones in the block that has the most.
+    """Picks the images on which to test that our adaptive attacks work: up to `size` of those still `robust`.
 
-    They come from one block, so that one job sees them all.
+    Work is split into jobs by blocks of `BLOCK` consecutive images. The sample is the first ones of the block with the
+    most robust images, so that one job sees them all.
     """
     indices = np.flatnonzero(robust)
     fullest_block = np.bincount(indices // BLOCK, minlength=1).argmax()
@@ -143,6 +163,11 @@ class _AuditReader:
     """Reads the audit's rounds of one row, in order, into the `audit` and the `cost` of its result."""
 
     def __init__(self, stored: StoredModel, result: Result, failures: dict[str, str]) -> None:
+        """Prepares to read into `result` what our adaptive attacks (the audit) stored for one defence at one eps.
+
+        `failures` has the error messages of that defence's failed work, by its key in the store. `mistakes` collects
+        the misclassifications, and `_had_longer_runs` marks the images that were attacked again with more steps.
+        """
         self.mistakes = _Mistakes(stored, result, AUDIT)
         self._result = result
         self._failures = failures
@@ -150,13 +175,18 @@ class _AuditReader:
         self._had_longer_runs = np.zeros(result.setup.n, bool)
 
     def add_round(self, audit_round: AuditRound) -> None:
-        """Reads one round of the audit: what its attacks broke, and which images now count as attacked or as tested."""
+        """Reads one round of our adaptive attacks (the audit) into the result, which the verdict on its gain rests on.
+
+        A round does one of three things to some images. It attacks them; or it tests on them that the attacks work,
+        which includes longer runs; or it extends those longer runs to them. This records what broke, and which images
+        are done.
+        """
         audit = self._result.audit
         due = np.isin(self._image_indices, audit_round.images)
         outcomes = [self._add_attack(cell) for cell in audit_round.cells]
         done = np.logical_and.reduce([due, *(outcome.covered for outcome in outcomes)])
-        if not audit_round.borrowed:
-            self._note_gaps(audit_round, is_complete=np.array_equal(done, due))
+        if not audit_round.borrowed:  # another run's round isn't this run's to finish
+            self._mark_if_incomplete(audit_round, is_complete=np.array_equal(done, due))
         if audit_round.step == AuditStep.ATTACK:
             audit.attacked |= done
             return
@@ -164,6 +194,7 @@ class _AuditReader:
         # Both other steps end with the cell of the longer runs.
         longer_runs = outcomes[-1]
         self._had_longer_runs |= done
+        # "goes_on" says that the longer runs were repeated until they broke nothing.
         if longer_runs.findings.get("goes_on") and longer_runs.broken.any():
             audit.attacked_longer = self._had_longer_runs  # no copy, so that later rounds add to it
         # Of the finished tests, those on the most images stand.
@@ -173,7 +204,10 @@ class _AuditReader:
             audit.broken_when_tested = int(longer_runs.broken.sum())
 
     def _add_attack(self, cell: Cell) -> _CellOutcome:
-        """Reads one adaptive attack's cell into the audit: the images that it broke, its errors, and its cost."""
+        """Records in the result what one adaptive attack broke, its errors, whether it applied, and its cost.
+
+        Reports list these by the attack's title. Returns which images it has results for and broke, and its own report.
+        """
         audit = self._result.audit
         outcome = self.mistakes.add_cell(cell)
         audit.broken_by[cell.title] = audit.broken_by.get(cell.title, outcome.broken) | outcome.broken
@@ -187,15 +221,21 @@ class _AuditReader:
         return outcome
 
     def _add_cost(self, block: Block) -> None:
-        """Adds the seconds and the passes that one stored block took to the result's totals for the audit."""
+        """Adds the seconds and network passes that an adaptive attack spent on one block of images to the result.
+
+        All the adaptive attacks share one total, which reports show as the cost of the audit.
+        """
         cost = self._result.cost
         cost.seconds[AUDIT] = cost.seconds.get(AUDIT, 0) + block.costs.get("seconds", 0)
         passes = cost.passes.setdefault(AUDIT, {"forward": 0, "backward": 0})
         for direction in passes:
             passes[direction] += round(block.costs.get(direction, 0))
 
-    def _note_gaps(self, audit_round: AuditRound, is_complete: bool) -> None:
-        """Marks the result's audit as failed if a cell of this round failed, or else as unfinished if it has gaps."""
+    def _mark_if_incomplete(self, audit_round: AuditRound, is_complete: bool) -> None:
+        """Marks the result's adaptive attacks (its audit) as failed if one in this round failed, or else as unfinished.
+
+        It is unfinished only if some of the round's images lack results. Reports warn of both.
+        """
         for cell in audit_round.cells:
             if cause := self._failures.get(cell.key):
                 self._result.failed[AUDIT] = cause
@@ -204,8 +244,9 @@ class _AuditReader:
 
 
 def _tests_from(findings: dict[str, Any]) -> AuditTests:
-    """The outcome of the audit's tests, from the findings that their cell stored."""
+    """Turns the stored report of the sanity tests on our adaptive attacks into the record that verdicts read."""
     outcomes = {
         name: AuditTestOutcome(test["passed"], test["result"]) for name, test in findings.get("tests", {}).items()
     }
+    # "goes_on" says that longer runs of the attacks were repeated until they broke nothing.
     return AuditTests(findings.get("attack"), outcomes, ran_to_convergence=bool(findings.get("goes_on")))

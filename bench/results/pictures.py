@@ -16,7 +16,7 @@ Originals = dict[int, Floats]
 
 
 def add_pictures(stored: StoredModel) -> None:
-    """Adds to each result the spectrum of its fit, if it has one, and one or two adversarial examples."""
+    """Loads what the HTML report draws for each result: up to two adversarial examples, and any feature spectrum."""
     originals = _stored_originals(stored)
     baselines = {
         planned.threat: (planned, result)
@@ -30,7 +30,10 @@ def add_pictures(stored: StoredModel) -> None:
 
 
 def _stored_originals(stored: StoredModel) -> Originals:
-    """The first few clean images, which the undefended model's clean cell holds so that a report needs no data set."""
+    """The first few clean test images by index, to show beside adversarial examples. Empty if they can't be read.
+
+    They are stored with the undefended model's clean predictions, so that a report needs no data set.
+    """
     for cell in stored.plan.baseline.columns.get(CLEAN, []):
         folder = stored.store.cell(cell.key)
         spans = folder.spans()
@@ -42,7 +45,10 @@ def _stored_originals(stored: StoredModel) -> Originals:
 
 
 def _read_spectrum(stored: StoredModel, planned: RowPlan) -> Spectrum | None:
-    """The feature spectrum in a row's fitted state. Only RFI's has one: for any other, or if unreadable, None."""
+    """Reads the feature eigenvalues that the RFI defence fitted, and which directions it keeps, for a plot.
+
+    It is None for any other defence, whose fitted state lacks them, and for a file that can't be read.
+    """
     try:
         state = safetensors.numpy.load_file(stored.store.state_file(planned.state_key))
         return Spectrum(state["eigenvalues"], state["kept"])
@@ -51,9 +57,10 @@ def _read_spectrum(stored: StoredModel, planned: RowPlan) -> Spectrum | None:
 
 
 def _choose_examples(stored: StoredModel, pair: Pair, baseline: Pair, originals: Originals) -> list[PicturedExample]:
-    """An example of an image that a defence won against its `baseline`, and of one that it lost.
+    """Picks up to two adversarial examples for the HTML report, to show how a defence differs from its `baseline`.
 
-    Where there is neither, any example that breaks the defence is taken.
+    One is of an image that is robust only with the defence ("won"), and one of an image that is robust only with the
+    baseline ("lost"). Where there is neither, any example that breaks the defence is taken.
     """
     _, result = pair
     _, baseline_result = baseline
@@ -72,7 +79,10 @@ def _choose_examples(stored: StoredModel, pair: Pair, baseline: Pair, originals:
 
 
 def _find_example(stored: StoredModel, pair: Pair, wanted: Mask, originals: Originals) -> PicturedExample | None:
-    """The first stored example that breaks one of the `wanted` images for a row, at its eps or a smaller one."""
+    """A stored adversarial example for the HTML report to picture, of any image in the mask `wanted`. Else None.
+
+    It is the first that breaks the defence of `pair` (its plan and result), at that eps or a smaller one.
+    """
     if not wanted.any():
         return None
     planned, result = pair
@@ -89,17 +99,19 @@ def _find_example(stored: StoredModel, pair: Pair, wanted: Mask, originals: Orig
 def _example_in_cell(
     stored: StoredModel, cell: Cell, radius: float, wanted: Mask, originals: Originals
 ) -> PicturedExample | None:
-    """The first example in a cell's first block that breaks one of the `wanted` images within `radius`.
+    """The first example of one attack stage that breaks a `wanted` image within `radius`, for the report to picture.
 
-    Only an image that is stored clean too can be pictured: in this cell, or among `originals`. Raises `DamagedError`.
+    Only an image that is stored clean too can be pictured: with that stage (`cell`), or among `originals`. Raises
+    `DamagedError` for a corrupt file.
     """
     folder = stored.store.cell(cell.key)
-    for span in folder.covering(0, 1):
+    for span in folder.covering(0, 1):  # only the file that starts at image 0, so indices need no offset
         block = folder.read(*span)
         examples = folder.examples(span) if block else None
         if block is None or examples is None:
             continue
         indices = examples.indices.tolist()
+        # Only the first few examples have their clean image stored, so the two may differ in length.
         clean_images = originals | dict(zip(indices, examples.originals, strict=False))
         predictions = block.within(radius).predictions
         for index, delta in zip(indices, examples.deltas, strict=True):

@@ -11,7 +11,10 @@ _COLUMN = "poisoned"
 
 
 def add_poisoning(stored: StoredModel) -> None:
-    """In a run with `--poison`, gives each result a column for its accuracy on the images beside the poison."""
+    """Gives each result a table entry for its accuracy on clean images that share a batch with an attacker's images.
+
+    That is measured only with `--poison`, which tests defences whose output depends on the rest of the batch.
+    """
     if not stored.manifest.experiment.poison:
         return
     for planned, result in stored.pairs:
@@ -22,9 +25,10 @@ def add_poisoning(stored: StoredModel) -> None:
 
 
 def _read_poisoning(stored: StoredModel, planned: RowPlan, result: Result) -> Poisoning | None:
-    """Counts a row's untouched images that are correct beside poison, clean images and noise. None while unfinished.
+    """Counts how many clean images a defence gets right when an attacker chooses the rest of their batch (the poison).
 
-    It also flags the result if the poison had no gradient to follow.
+    For comparison, it counts the same images in clean batches, and with noise in the poison's place. It also flags the
+    result if the attack had no gradient to follow. It is None while unfinished, or if no image was left clean.
     """
     if CLEAN not in result.accuracy.predictions:
         return None

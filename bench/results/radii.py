@@ -9,9 +9,10 @@ from bench.store.plan import CLEAN, RowPlan
 
 
 def smallest_radii(stored: StoredModel, planned: RowPlan) -> NDArray[np.float64]:
-    """For each image, the length of the shortest example that any attack has found on a row's classifier, in its norm.
+    """For each image, the norm of the smallest perturbation with which any attack has broken one defended model.
 
-    It is 0 for an image that is wrong when clean, and infinite for one that no attack has broken.
+    It is 0 for an image that is wrong when clean, and infinite for one that no attack has broken. Curves of accuracy
+    against eps are drawn from these, and certified radii are checked against them.
     """
     start, stop = stored.span
     sweep = stored.sweep(planned)

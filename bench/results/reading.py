@@ -16,7 +16,10 @@ from reports.result import Audit, Names, Result, Setup
 
 
 def load(store: Store, manifest: Manifest) -> list[Result]:
-    """The analysed results of one experiment by itself. `selection.load` also counts other seeds and other runs."""
+    """Reads one experiment's results from the store, with their counts, warning flags and verdicts filled in.
+
+    It takes the experiment by itself. `selection.load` also counts other seeds and other runs.
+    """
     results = []
     for model_index, plan in enumerate(store.plans(manifest)):
         results += [result for _, result in of_model(store, manifest, model_index, plan)]
@@ -32,7 +35,9 @@ def of_model(
     with_pictures: bool = False,
     span: Span | None = None,
 ) -> list[Pair]:
-    """Each row of one model's plan with its result, not yet analysed. What is missing or damaged reads as unfinished.
+    """Reads one model's stored results: a pair of a plan and a `Result` for each defence at each eps.
+
+    They have no verdicts yet, which `summary.analyse` adds. What is missing or damaged reads as unfinished.
 
     Args:
         store: The results folder.
@@ -40,7 +45,7 @@ def of_model(
         model_index: Which of its models to read.
         plan: That model's plan, or None if it has none yet.
         with_pictures: Whether to read the examples and spectra for the HTML page too.
-        span: The whole blocks of images that the results stand for. By default, all the images.
+        span: The range of image indices to read, in whole blocks as they are stored. By default, all the images.
     """
     plan = plan or ModelPlan.blank(manifest.experiment)
     start, stop = span or (0, manifest.models[model_index].n)
@@ -61,7 +66,10 @@ def of_model(
 
 
 def _empty_result(manifest: Manifest, model_index: int, plan: ModelPlan, planned: RowPlan, n: int) -> Result:
-    """A row's result on `n` images with all that the manifest and the plan say, and nothing yet from its cells."""
+    """Starts the `Result` of one defence at one eps on `n` images, for the stored predictions to be read into.
+
+    It has all that was known before any attack: names, settings, the time of the fit, and early warning flags.
+    """
     experiment = manifest.experiment
     spec = experiment.models[model_index]
     defense = experiment.defenses[planned.defense]
@@ -76,19 +84,23 @@ def _empty_result(manifest: Manifest, model_index: int, plan: ModelPlan, planned
         skipped=planned.skipped,
         observed_flags=list(traits.flags),
     )
+    # A result on only the first images misleads if their classes are far from the whole set's.
     if traits.starts_skewed and result.setup.planned_n:
         result.observed_flags.append("skewed-sample")
     detector_index = baselines.detector_of(defense)
-    if detector_index is not None:
+    if detector_index is not None:  # this is the threshold on confidence that a detector is compared with
         result.comparison.control_for = experiment.defenses[detector_index].label
-    if planned.classifier:  # it has been fitted and probed
+    if planned.classifier:  # it has been fitted, and tried on a few images
         result.cost.seconds["fit"] = planned.fit_seconds
         result.cost.passes_per_prediction = {"forward": traits.forward_passes, "backward": traits.backward_passes}
     return result
 
 
 def _setup_of(manifest: Manifest, model_index: int, plan: ModelPlan, planned: RowPlan, n: int) -> Setup:
-    """What was run for one row, for a result that stands for `n` of its model's test images."""
+    """Gathers the settings that reports show for one result: its model, defence, threat, attacks, seed and so on.
+
+    `n` is how many test images the result covers, which is fewer than planned in a report on part of a run.
+    """
     experiment = manifest.experiment
     facts = manifest.models[model_index]
     spec = experiment.models[model_index]
@@ -119,7 +131,7 @@ def _setup_of(manifest: Manifest, model_index: int, plan: ModelPlan, planned: Ro
 
 
 def _describe_attacks(experiment: Experiment) -> str:
-    """An experiment's named attacks in words, with what else it measures, such as "fast+transfer and curve"."""
+    """The attacks that the user asked for, and any other measures, for a heading: "fast+transfer and curve"."""
     text = "+".join(sorted(attack.label for attack in experiment.attacks)) or "none"
     if experiment.curve:
         text += " and curve"

@@ -15,7 +15,7 @@ from reports.result import Result
 def render(
     store: Store, manifest: Manifest | None, results: list[Result], columns: Sequence[str] | None = None
 ) -> dict[str, bytes]:
-    """The content of each file of a report, by name.
+    """Makes a report's files in memory, by name: the HTML page, plots and tables, for `save` or for a zip file.
 
     Args:
         store: The results folder.
@@ -41,7 +41,10 @@ def save(files: dict[str, bytes], folder: Path) -> Path:
 
 
 def _provenance(store: Store, manifest: Manifest) -> dict[str, object]:
-    """The facts that end one experiment's page: its command and settings, the versions, and hashes of its inputs."""
+    """The facts that one experiment's HTML report lists at its end, so that a reader can reproduce it.
+
+    They are its command and settings, the libraries' versions, and hashes of its weights and data.
+    """
     experiment = manifest.experiment
     provenance: dict[str, object] = {"experiment": manifest.command_id}
     if manifest.command:
@@ -61,7 +64,10 @@ def _provenance(store: Store, manifest: Manifest) -> dict[str, object]:
 
 
 def _provenance_of_folder(store: Store) -> dict[str, object]:
-    """The facts that end the page of a whole results folder: by each command's id, its provenance on one line."""
+    """The facts that end the HTML report of a whole results folder, so that a reader can reproduce each run.
+
+    By each `run` command's id, one line gives its settings, versions and the hashes of its inputs.
+    """
     lines: dict[str, object] = {}
     for first_seed, *_ in store.commands():
         facts = _provenance(store, first_seed)

@@ -10,7 +10,10 @@ from reports.key import RowKey
 
 
 def key_of_row(manifest: Manifest, model_index: int, plan: ModelPlan, planned: RowPlan) -> RowKey:
-    """The key of the row `planned` in one model's `plan`: what was run, whatever names the command gave it."""
+    """The key of one defence's result at one eps, made of hashes of what was run instead of the user's names for it.
+
+    Reports match results by it, even across runs: to pool the seeds of a defence, and to find what may be compared.
+    """
     experiment = manifest.experiment
     facts = manifest.models[model_index]
     cache_key = planned.key
@@ -33,9 +36,9 @@ def key_of_row(manifest: Manifest, model_index: int, plan: ModelPlan, planned: R
 
 
 def id_of(manifest: Manifest, model_index: int, plan: ModelPlan, planned: RowPlan) -> str:
-    """The id of the row `planned` in one model's `plan`: a hash of its names, and of the very cells that it shows.
+    """The `id` of one defence's result in JSON and MLflow: a hash of its names, and of its predictions' store keys.
 
-    It is JSON's `id`. Programs keep it, so what is hashed can't change, and a setting at its default is left out.
+    Programs keep it, so what is hashed can't change, and a setting at its default is left out.
     """
     experiment = manifest.experiment
     spec = experiment.models[model_index]
@@ -63,12 +66,15 @@ def id_of(manifest: Manifest, model_index: int, plan: ModelPlan, planned: RowPla
 
 
 def _further_options(manifest: Manifest, model_index: int) -> list[object]:
-    """The values to hash for those of `--tries`, `--poison`, `--curve` and `--corruptions` that a run uses."""
+    """The values of `--tries`, `--poison`, `--curve` and `--corruptions` in a run, to hash into a result's key and id.
+
+    Results that differ in them then aren't taken for one. An option that the run doesn't use adds nothing.
+    """
     experiment = manifest.experiment
     options: list[object] = list(experiment.attacker.items())
     if experiment.curve:
         options.append(experiment.curve)
-    if inputs := manifest.models[model_index].inputs:
+    if inputs := manifest.models[model_index].inputs:  # the hashes of the corrupted images
         options.append(inputs)
     return options
 

@@ -35,7 +35,9 @@ def load(
     everything: bool = False,
     so_far: bool = False,
 ) -> list[Result]:
-    """The analysed results of some commands, ready for any format. Of two versions of a result, the later one stands.
+    """Reads the results of some `run` commands, with their flags and verdicts, ready for a report in any format.
+
+    Where a defence was run again under the same name and seed, the later result is shown.
 
     Args:
         store: The results folder.
@@ -70,7 +72,10 @@ def load(
 
 
 def values_tried(store: Store) -> ValuesTried:
-    """Every set of a defence's parameters that a results folder has attacked. Verdicts are corrected for them all."""
+    """Every parameter setting of each defence that any run in a results folder has attacked, such as "rfi@k=20".
+
+    p-values are corrected for them all, so that trying many settings and reporting the best gains nothing.
+    """
     tried: ValuesTried = defaultdict(set)
     for manifest in store.readable_manifests():
         experiment = manifest.experiment
@@ -84,7 +89,10 @@ def values_tried(store: Store) -> ValuesTried:
 
 
 def _search_space(manifest: Manifest, model_index: int, threat: ThreatSpec, defense: Named) -> object:
-    """A key that all the parameter values of one kind of defence share, on the same model, images and threat."""
+    """A key that all the parameter settings of one kind of defence share, on the same model, images and threat.
+
+    The settings that were tried under one key count as multiple comparisons, which p-values are corrected for.
+    """
     facts = manifest.models[model_index]
     split = manifest.experiment.split
     kinds = []
@@ -97,7 +105,10 @@ def _search_space(manifest: Manifest, model_index: int, threat: ThreatSpec, defe
 
 
 def _before_failures(plans: Sequence[Plans]) -> list[Plans] | None:
-    """Each seed's plans as they were before some defence's fit began to fail. None if no such failure hides results."""
+    """Each seed's plans, with every defence whose fit now fails put back as it last ran. None if there is none such.
+
+    A report on the whole folder reads these too, so that a failed rerun doesn't hide the earlier results.
+    """
     if not any(plan and plan.last_results for seed_plans in plans for plan in seed_plans):
         return None
     return [[plan.before_failures() if plan else None for plan in seed_plans] for seed_plans in plans]
@@ -106,9 +117,10 @@ def _before_failures(plans: Sequence[Plans]) -> list[Plans] | None:
 def _read_command(
     store: Store, command: Command, plans: Sequence[Plans], tried: ValuesTried, with_pictures: bool, max_n: int | None
 ) -> list[Result]:
-    """The results of every seed and model of one command, not yet analysed, on at most the first `max_n` images.
+    """Reads the results of every seed and model of one `run` command, on at most the first `max_n` images.
 
-    `plans` has each seed's plans. The other arguments are those of `load`.
+    They have no verdicts yet, but all that those need: complete keys, and the defence's other parameter settings that
+    were `tried`, which p-values are corrected for. `plans` has each seed's plans.
     """
     results = []
     for manifest, seed_plans in zip(command, plans, strict=True):
@@ -126,12 +138,14 @@ def _read_command(
 
 
 def _complete_keys(results: list[Result]) -> None:
-    """Gives all the seeds of one command the same values for the parts of a key that only probing and fitting reveal.
+    """Fills in the hashes that some seeds' keys lack from the command's other seeds, so that tables pool them all.
 
-    A seed that has failed, or has yet to start, lacks those parts, but still belongs with the command's other seeds.
+    The hashes of the model's outputs (`behaviour`) and of the defended model are known only once those have run. A seed
+    that has failed, or has yet to start, lacks them, and would otherwise get a row of its own.
     """
 
     def before_fit(key: RowKey) -> RowKey:
+        """A result's key without its seed and the two hashes that may be missing, so that all seeds share it."""
         return key.without_seed._replace(behaviour="", defended_model="")
 
     keys = [result.key for result in results]
@@ -145,7 +159,10 @@ def _complete_keys(results: list[Result]) -> None:
 
 
 def _conditions_of(result: Result) -> dict[str, str]:
-    """A short text for each thing besides eps and n that compared results must share, for headings to tell them by."""
+    """A short text for each thing besides eps and n that two results must share to be compared, such as their data.
+
+    Where two sections of a table would have the same heading, the texts in which they differ are added to it.
+    """
     key = result.key
     return {
         "data": key.data[:6],
@@ -157,7 +174,7 @@ def _conditions_of(result: Result) -> dict[str, str]:
 
 
 def _latest_versions(results: list[Result]) -> list[Result]:
-    """Leaves out each result that a later one replaces: that of a defence run again under the same name and seed.
+    """Drops each result whose defence was later run again under the same name and seed, so that tables show it once.
 
     A result with no predictions hides none that has some. If it failed it stands beside the earlier one, and if it
     never began it is dropped.
@@ -167,6 +184,7 @@ def _latest_versions(results: list[Result]) -> list[Result]:
     for result in results:
         # A defence's slot goes by its name and its number of training images, so that an edited version takes it over.
         slot = result.key._replace(defense=result.setup.defense, defended_model=str(result.setup.train_n))
+        # `behaviour` is a hash of the model's outputs, which a result lacks if its model never ran.
         unprobed_slot = slot._replace(behaviour="")
         has_predictions = bool(result.accuracy.predictions)
         shown.pop((slot, False), None)
@@ -182,9 +200,10 @@ def _latest_versions(results: list[Result]) -> list[Result]:
 
 
 def _give_latest_names(results: list[Result], commands: Sequence[Command]) -> None:
-    """Renames results from different commands so that they read as one table.
+    """Renames results from different `run` commands in place, so that they read as one table.
 
-    Each comparable group takes the names of its latest result, and a label that any of the commands gave serves in all.
+    Results with the same model, images, threat and attacks all take the names that the latest of them used for those. A
+    display label that any command gave to a model or defence serves in all.
     """
     experiments = [first_seed.experiment for first_seed, *_ in commands]
     defenses = [defense for experiment in experiments for defense in experiment.defenses]

@@ -26,11 +26,18 @@ class StoredModel:
     """The images that the results stand for."""
 
     def read(self, cell_key: str) -> Block | None:
-        """A cell's results for all the images of `span`. None if any of them is missing or damaged."""
+        """Loads the stored results of one unit of work, such as an attack's stage, for the image range `self.span`.
+
+        It is None if any image's result is missing or damaged, so that no accuracy is counted from a part of them.
+        """
         return self.store.cell(cell_key).read_if_undamaged(*self.span)
 
     def read_or_mark_missing(self, pair: Pair, cell: Cell, column: str) -> Block | None:
-        """A cell's results for the images of `span`. Without them, the pair's result is marked as lacking `column`."""
+        """Loads the stored results of one unit of work (`cell`) for all the images. None if they aren't all there.
+
+        The result in `pair` then records `column` as failed or unfinished, so that its table can say why it has no
+        value.
+        """
         planned, result = pair
         block = self.read(cell.key)
         if block is None:
@@ -39,9 +46,15 @@ class StoredModel:
         return block
 
     def failures(self, planned: RowPlan) -> dict[str, str]:
-        """The cause of each failure in a row's jobs, by the cell's key or under `WHOLE_JOB`."""
+        """The error messages that one defence's work on this model has stored, to explain results that are missing.
+
+        Each is under the store key of the work that failed, or under `WHOLE_JOB` if a whole job did.
+        """
         return self.store.failures_of_row(self.manifest, self.model_index, planned.defense)
 
     def sweep(self, planned: RowPlan) -> list[Pair]:
-        """The pairs of the same classifier and norm as the row `planned`, at every eps, smallest first."""
+        """The plan and result of the same defended model and norm as `planned`, at every eps, smallest first.
+
+        Callers need them together because an example that was found at one eps also counts at every larger one.
+        """
         return [(other, result) for other, result in self.pairs if other.sweep == planned.sweep]

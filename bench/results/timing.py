@@ -6,16 +6,19 @@ from reports.result import BatchTiming, Timing
 
 
 def add_timing(stored: StoredModel) -> None:
-    """Copies each row's measured time and memory from its plan to its result, or else why timing it failed."""
+    """Copies each defence's time and memory per prediction into its result for the reports, or why timing failed.
+
+    They were measured while the run was planned, so they are in the plan.
+    """
     for planned, result in stored.pairs:
-        if note := planned.timing:
+        if measured := planned.timing:
             result.cost.timing = Timing(
-                single=BatchTiming(**note.single.model_dump()),
-                batched=BatchTiming(**note.batched.model_dump()),
-                peak_memory_mb=note.peak_memory_mb,
-                hardware=note.hardware,
-                noisy=note.noisy,
+                single=BatchTiming(**measured.single.model_dump()),
+                batched=BatchTiming(**measured.batched.model_dump()),
+                peak_memory_mb=measured.peak_memory_mb,
+                hardware=measured.hardware,
+                noisy=measured.noisy,
             )
-        # A row that has its columns was fitted and probed, so its error came from timing it.
+        # Its predictions (`columns`) are planned only once a defence is fitted and runs, so this error is the timing's.
         if planned.columns and planned.error:
             result.failed[TIMING] = planned.error

@@ -10,7 +10,11 @@ from reports.result import Result
 
 
 def doubt(result: Result) -> str | None:
-    """Why a gain in this result's worst case can't be vouched for, and what to do next. None where it can be."""
+    """Why this defence's robust accuracy may be overstated, with advice for the user. None if it can be trusted.
+
+    Mostly, our adaptive attacks (the audit) are unfinished or weren't shown to work. Any such reason turns a
+    significant gain's verdict from `better` into `unverified`.
+    """
     if "leaking-state" in result.observed_flags:
         return "its state outlives `wrap`, so our queries taught it. Keep the state in the module that `wrap` returns"
     if result.setup.radius == 0 or not result.correct["worst"].any():
@@ -26,14 +30,19 @@ def doubt(result: Result) -> str | None:
 
 
 def first_doubt(results: Iterable[Result]) -> str | None:
-    """The first reason why a gain in any of these results can't be vouched for. None if there is no such reason."""
+    """The first reason why any of these results may overstate robustness, such as unfinished adaptive attacks.
+
+    It is None if there is none. A gain that rests on several seeds or norms is `unverified` if any one has a reason.
+    """
     return next(filter(None, map(doubt, results)), None)
 
 
 def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount | None:
-    """Follows a defence's gain over its baseline, in images, from the named attacks to the verdict of `test`.
+    """Tells, for the report, how much of a defence's lead over its baseline survived the attacks that we added.
 
-    It is None where there is nothing to tell: no gain was claimed, and only the named attacks ran.
+    It counts in images: the lead under the user's own attacks, what our adaptive attacks (the audit) and other runs'
+    attacks then broke, and what remains, with the verdict of `test`. It is None where there is nothing to tell: there
+    was no lead, and only the user's attacks ran.
     """
     baseline_before = int(baseline.robust_to_named_attacks.sum())
     baseline_after = int(baseline.correct["worst"].sum())
@@ -57,7 +66,11 @@ def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount |
 
 
 def _count_broken_by_further_attacks(result: Result) -> dict[str, int]:
-    """By title, how many images each attack beyond the named ones was the first to break. Zeros are left out."""
+    """Of the images that resisted the user's own attacks, how many each later attack broke, by that attack's title.
+
+    Those are other runs' attacks and our adaptive ones, and the report says what each took from a defence's gain. An
+    image counts for the first attack that broke it, and zeros are left out.
+    """
     attacks = {}
     if STORED in result.accuracy.predictions:
         attacks["attacks stored by other runs"] = ~result.correct[STORED]

@@ -11,7 +11,10 @@ _REFUSALS_ADVICE = "Make its last column a differentiable score, or name an atta
 
 
 def doubt(audit: Audit, unaudited: int, max_missed_share: float = 0.05) -> str | None:
-    """Why the audit can't vouch for a defence's gain, and what to do next. None where it can.
+    """Why our adaptive attacks (the audit) don't confirm a defence's gain, with advice for the user. None if they do.
+
+    They must have run on every robust image without an error, and passed the tests that show that they work on this
+    defence. Any reason given here makes the verdict `unverified`.
 
     Args:
         audit: What the audit did to the defence.
@@ -40,30 +43,37 @@ def doubt(audit: Audit, unaudited: int, max_missed_share: float = 0.05) -> str |
 
 
 def has_failed(audit: Audit) -> bool:
-    """Whether the audit's tests have run and failed, so that no further attack could earn the verdict `better`."""
+    """Whether our adaptive attacks failed the sanity tests that should show that they work on this defence.
+
+    Its gain can then never be called `better`, so there is no need to give the remaining images longer attacks.
+    """
     return audit.tests is not None and _failure_of(audit.tests) is not None
 
 
 def _failure_of(tests: AuditTests) -> str | None:
-    """Says which of the audit's tests failed first, or that no attack could be tested, with advice. Else None."""
+    """A message with advice if our best adaptive attack failed a sanity test, or no gradient attack could be tested.
+
+    It names the first failure, and tells the user why a defence's gain is unverified. It is None if nothing failed.
+    """
     if tests.attack is None:
         return f"no gradient attack reaches through this defence. {_SURROGATE_ADVICE}"
     for name, outcome in tests.outcomes.items():
         if outcome.passed is False:
             advice = {"converged": _CONVERGED_ADVICE, "refusals": _REFUSALS_ADVICE}.get(name, _SURROGATE_ADVICE)
+            # "refusals" tests the attack on a detector, `evade`, rather than the best attack on the classifier.
             attack = "evade" if name == "refusals" else tests.attack
             return f'the best attack, {attack}, failed the test "{name}": {outcome.result}. {advice}'
     return None
 
 
 def status_of_attacks(audit: Audit) -> dict[str, str]:
-    """By each adaptive attack's title, whether it "ran", "didn't apply" or "failed"."""
+    """By each adaptive attack's title, whether it "ran", "didn't apply" to the defence or "failed", for the JSON."""
     statuses = {title: "didn't apply" if title in audit.inapplicable else "ran" for title in audit.broken_by}
     return statuses | dict.fromkeys(audit.errors, "failed")
 
 
 def describe_tests(audit: Audit) -> list[str]:
-    """A line for each of the audit's tests that has run: its name, whether it passed, and what it measured."""
+    """A line of the report for each sanity test of our adaptive attacks: its name, outcome and what it measured."""
     if audit.tests is None:
         return []
     words = {True: "passed", False: "FAILED", None: "n/a"}

@@ -10,17 +10,23 @@ from reports.result import Result
 
 
 def by_column(result: Result) -> dict[str, int]:
-    """How many images are correct when clean, under each finished attack, and in the worst case."""
+    """How many images are correct when "clean", under each finished attack, and under all at once ("worst").
+
+    The accuracies in reports are made from these counts.
+    """
     return {column: int(mask.sum()) for column, mask in result.correct.items()}
 
 
 def intervals(result: Result) -> dict[str, tuple[float, float]]:
-    """The 95% Wilson interval of each of an analysed result's accuracies, as shares of the images."""
+    """The 95% Wilson interval of each of a result's accuracies, between 0 and 1, for the JSON and the CSV."""
     return {column: statistics.wilson(count, result.setup.n) for column, count in result.accuracy.counts.items()}
 
 
 def by_stage(result: Result) -> dict[str, dict[str, int]]:
-    """For each attack that has several stages, how many images are still correct after each stage."""
+    """For each attack with several stages, such as AutoAttack, how many images are still correct after each.
+
+    The JSON lists these, to show which stage did the damage.
+    """
     return {
         attack: {stage: int(mask.sum()) for stage, mask in stages.items()}
         for attack, stages in result.accuracy.stages.items()
@@ -29,7 +35,7 @@ def by_stage(result: Result) -> dict[str, dict[str, int]]:
 
 
 def percent_by_corruption(result: Result) -> dict[str, float]:
-    """The accuracy under each corruption in percent, as the mean over its severities."""
+    """The accuracy in percent under each image corruption, such as fog, averaged over its severities for reports."""
     corrupted = result.further.corrupted or {}
     return {name: 100 * sum(counts.values()) / len(counts) / result.setup.n for name, counts in corrupted.items()}
 
@@ -47,9 +53,11 @@ class DrawCounts:
 
 
 def by_draw(result: Result) -> dict[str, DrawCounts]:
-    """A random defence's counts for "clean" and "worst". Empty for any other defence.
+    """For a random defence, how many images are correct on average, by majority, and in all repeated predictions.
 
-    In the worst case, each image counts under the attack that left the fewest of its draws correct.
+    Reports give all three, to show how much the figure owes to the way of counting. They are there for "clean" and for
+    "worst", where each image counts under the attack that left the fewest of its `DRAWS` predictions correct. It is
+    empty for a defence that isn't random.
     """
     votes = result.accuracy.votes
     if not votes or not votes.keys() >= result.accuracy.predictions.keys():
@@ -78,12 +86,19 @@ class ClassCounts:
 
     @property
     def percent(self) -> float:
-        """The class's accuracy in the worst case, or on clean images where there is no worst case."""
+        """The class's accuracy in percent under all attacks, or on clean images if that is all that was measured.
+
+        The count under attack is never above the clean one, so it is the minimum. Reports find the weakest class by
+        this.
+        """
         return 100 * min(self.correct.values(), default=0) / self.n
 
 
 def by_class(result: Result) -> list[ClassCounts]:
-    """The counts of each class that the result has images of, in the order of their labels."""
+    """For each true class in order, how many test images it has, and how many are correct clean and under attack.
+
+    Reports list these, since a mean accuracy can hide a class that fails.
+    """
     labels = result.accuracy.labels
     if labels is None:
         return []
@@ -102,7 +117,10 @@ def by_class(result: Result) -> list[ClassCounts]:
 
 
 def by_class_over_seeds(seeds: list[Result]) -> list[ClassCounts]:
-    """Each class's counts summed over the seeds of one defence, so that its percentage is their mean."""
+    """Each class's numbers of images and of correct ones, summed over one defence's seeds, for the HTML report.
+
+    A class's percentage is then the mean over the seeds. A seed with no predictions yet is left out.
+    """
     finished = [classes for classes in map(by_class, seeds) if classes]
     pooled = []
     for same_class in zip(*finished, strict=True):
@@ -114,5 +132,5 @@ def by_class_over_seeds(seeds: list[Result]) -> list[ClassCounts]:
 
 
 def worst_class(classes: list[ClassCounts]) -> ClassCounts | None:
-    """The class with the lowest accuracy. Of equals, it is the one with the most images."""
+    """The class with the lowest accuracy, which reports point out. Of equals, it is the one with the most images."""
     return min(classes, key=lambda counts: (counts.percent, -counts.n), default=None)

@@ -25,7 +25,10 @@ RowCurve = tuple[PooledResult, MeanCurve]
 
 
 def of_rows(rows: list[PooledResult]) -> list[RowCurve]:
-    """Each finished curve once, with its row. A defence's rows at several eps share the curve of the largest."""
+    """The curves of accuracy against eps to plot, each averaged over seeds and paired with its row of the table.
+
+    A defence has a row at each eps, and those share one curve. So that it is drawn once, only the largest eps gives it.
+    """
     found = []
     for row in rows:
         curve = mean_over(row.seeds)
@@ -35,7 +38,10 @@ def of_rows(rows: list[PooledResult]) -> list[RowCurve]:
 
 
 def mean_over(seeds: list[Result]) -> MeanCurve | None:
-    """The mean of the accuracy curves of one defence's seeds. None until every seed has a curve."""
+    """One defence's curve of accuracy against eps, averaged over its seeds and with a 95% band, for plotting.
+
+    It is None until every seed has a curve.
+    """
     curves = [result.further.curve for result in seeds if result.further.curve]
     if len(curves) < len(seeds):
         return None

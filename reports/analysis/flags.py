@@ -46,7 +46,9 @@ EXPLANATIONS = {
 
 
 def of_result(result: Result, undefended: Result, min_share: float = 0.002) -> list[str]:
-    """All the flags of a counted result: those that were raised while it ran, and those that its figures call for.
+    """The names of all the warnings (flags) that reports show beside a result, such as signs of masked gradients.
+
+    Some were raised while it ran, and the rest follow from its figures, so `accuracy.counts` must be filled in first.
 
     Args:
         result: The result to flag.
@@ -82,7 +84,9 @@ def of_result(result: Result, undefended: Result, min_share: float = 0.002) -> l
 
 
 def near_chance(correct: int, n: int, classes: int, min_images: int = 20, margin: float = 0.15) -> bool:
-    """Whether an accuracy of `correct` in `n` images is close to guessing, and not shown to be above that.
+    """Whether an accuracy of `correct` in `n` images is close to guessing, and not significantly above that.
+
+    The user is then warned, as the labels or the input's normalisation are probably wrong.
 
     Args:
         correct: How many images are classified correctly.
@@ -100,13 +104,19 @@ def near_chance(correct: int, n: int, classes: int, min_images: int = 20, margin
 
 
 def far_from_published(correct: int, n: int, percent: float) -> bool:
-    """Whether `correct` in `n` images is over a point further from the published `percent` than sampling explains."""
+    """Whether an accuracy of `correct` in `n` images is so far from the published `percent` as to suggest a mistake.
+
+    That is so if `percent` lies over one percentage point outside the 99.9% interval. The user is then warned to check
+    the checkpoint and the data.
+    """
     low, high = statistics.wilson(correct, n, alpha=1e-3)
     return not low - 0.01 <= percent / 100 <= high + 0.01
 
 
 def is_skewed(labels: NDArray[np.int64], n: int, min_skew: float = 0.1, random_samples: int = 999) -> bool:
     """Whether the classes of a test set's first `n` images are far from the whole set's, as in a set sorted by class.
+
+    Accuracy on those images would then mislead, so the user is warned.
 
     Args:
         labels: The classes of the whole set.
@@ -126,7 +136,10 @@ def is_skewed(labels: NDArray[np.int64], n: int, min_skew: float = 0.1, random_s
 
 
 def _audit_has_converged(result: Result) -> bool:
-    """Whether the audit vouches for the worst case, after longer runs that went on until they broke nothing."""
+    """Whether our adaptive attacks (the audit) passed their tests, and ran on until a longer run broke no more images.
+
+    If so, a warning that an earlier attack stopped while it was still breaking images is no longer needed.
+    """
     tests = result.audit.tests
     if tests is None or not tests.ran_to_convergence:
         return False
@@ -134,7 +147,11 @@ def _audit_has_converged(result: Result) -> bool:
 
 
 def _broken_only_by(approach: Approach, result: Result) -> Mask:
-    """The images that resisted every attack on the defence's own gradients, but were broken by one with `approach`."""
+    """The images that resisted every white-box gradient attack, but fell to one that uses "queries" or "transfer".
+
+    `approach` says which of the two. Many such images are a sign of masked gradients. There are none unless both kinds
+    of attack ran.
+    """
     no_images = np.zeros(result.setup.n, bool)
     clean = result.correct.get("clean")
     if clean is None:
@@ -165,4 +182,5 @@ def _transfer_beats_direct(result: Result, undefended: Result) -> bool:
     without_defense = _broken_only_by("transfer", undefended)
     more = int((with_defense & ~without_defense).sum())
     fewer = int((without_defense & ~with_defense).sum())
+    # Clearly more is an excess of at least 2 images and 0.5% of all, and by 3 to 1.
     return more - fewer >= max(2, 0.005 * result.setup.n) and more >= 3 * fewer

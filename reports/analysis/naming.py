@@ -6,7 +6,10 @@ from reports.result import Result
 
 
 def settings_of(representatives: list[Result]) -> list[str]:
-    """For each comparable group, the conditions that tell it from groups that would otherwise have its heading.
+    """The words to add to each section's heading in a table, so that no two sections have the same heading.
+
+    A section is a group of results that may be compared. Two may share a model name, eps and n, and yet differ in their
+    data, weights, attacks or precision (`names.conditions`).
 
     Args:
         representatives: One result of each group.
@@ -17,22 +20,23 @@ def settings_of(representatives: list[Result]) -> list[str]:
     values_among_peers: dict[object, set[str]] = defaultdict(set)
     for result in representatives:
         for condition, value in result.names.conditions.items():
-            values_among_peers[_peers(result, condition)].add(value)
+            values_among_peers[_lookalike_key(result, condition)].add(value)
     settings = []
     for result in representatives:
         differing = [
             f"{condition} {value}"
             for condition, value in result.names.conditions.items()
-            if len(values_among_peers[_peers(result, condition)]) > 1
+            if len(values_among_peers[_lookalike_key(result, condition)]) > 1
         ]
         settings.append(", ".join(differing))
     return settings
 
 
-def _peers(result: Result, condition: str) -> object:
-    """A value that is equal for the groups that a reader could confuse, unless they are told this `condition`.
+def _lookalike_key(result: Result, condition: str) -> object:
+    """A key that is equal for the sections of a table that a reader could confuse, unless told this `condition`.
 
-    Such groups have the same heading, and agree on all the conditions that come before this one.
+    A condition is a fact such as "attacks" or "precision". Such sections have the same heading, and agree on all the
+    conditions before this one. So a heading names a condition only if the earlier ones don't tell it apart.
     """
     setup = result.setup
     conditions = result.names.conditions
@@ -45,9 +49,10 @@ def _peers(result: Result, condition: str) -> object:
 
 
 def variant_of(result: Result, group: list[Result]) -> str:
-    """What tells a result from the others in its `group` whose defence has the same name. Empty if there are none.
+    """A suffix for a defence's name in a table, where its `group` has different defences of that name. Else empty.
 
-    That is the number of training images where it is enough, and otherwise a version number.
+    That happens when runs differ in the defence's code or training images. The suffix is the number of training images
+    where that is enough to tell them apart, and otherwise a version number.
     """
     train_sizes = {
         other.key.without_seed: other.setup.train_n for other in group if other.setup.defense == result.setup.defense

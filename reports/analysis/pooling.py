@@ -29,32 +29,44 @@ class PooledResult:
 
     @property
     def flags(self) -> list[str]:
-        """The flags that any of the seeds has."""
+        """The warnings, such as "no-gradients", that any seed of this defence has, once each, for its table row."""
         return list(dict.fromkeys(flag for result in self.seeds for flag in result.flags))
 
     @property
     def test(self) -> PairedTest | None:
-        """The test against the baseline, which the seeds that took part in it share."""
+        """The paired test of this defence's robust accuracy against the baseline's, for tables. None if there is none.
+
+        One test covers all the seeds, and each seed that took part holds it, so the first that is found will do.
+        """
         return next((result.comparison.test for result in self.seeds if result.comparison.test), None)
 
     @property
     def verdict(self) -> Verdict | None:
-        """The verdict on the worst case over all seeds, if there is one."""
+        """Whether this defence is more robust than its baseline over all seeds, as a table's word, such as "better".
+
+        It is None for the baseline itself, and while either one's attacks are unfinished.
+        """
         return self.test.verdict if self.test else None
 
     def percents(self, column: str) -> list[float]:
-        """Each seed's accuracy in a column, in percent. Empty until every seed has that column."""
+        """Each seed's accuracy in percent for `column`: "clean", an attack's name, or "worst" for all attacks at once.
+
+        It is empty until every seed has that accuracy, so that a table never shows the mean of only some seeds.
+        """
         if not all(column in result.accuracy.counts for result in self.seeds):
             return []
         return [100 * result.accuracy.counts[column] / result.setup.n for result in self.seeds]
 
     def percent(self, column: str) -> float | None:
-        """The mean accuracy in a column over the seeds, in percent. None until every seed has that column."""
+        """The accuracy in percent that tables and plots show: the mean over the seeds, or None until all have it.
+
+        `column` is "clean", an attack's name, or "worst" for all attacks at once.
+        """
         percents = self.percents(column)
         return fmean(percents) if percents else None
 
     def interval(self, column: str) -> tuple[float, float]:
-        """The 95% interval of a column's mean accuracy, in percent.
+        """The 95% Wilson interval, in percent, of the mean accuracy for `column`: "clean", "worst" or an attack.
 
         The seeds share their images, so it is as wide as that of a single seed.
         """
@@ -64,7 +76,10 @@ class PooledResult:
         return 100 * low, 100 * high
 
     def mean(self, value_of: Callable[[Result], float | None]) -> float | None:
-        """The mean of `value_of(result)` over the seeds for which that isn't None."""
+        """Averages a figure, such as the latency, over this defence's seeds, for its one row of a table.
+
+        Seeds for which `value_of` gives None are left out. It is None if all are.
+        """
         values = [value for value in map(value_of, self.seeds) if value is not None]
         return fmean(values) if values else None
 
@@ -78,13 +93,19 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 
 def comparable_groups(results: Iterable[Result]) -> list[list[Result]]:
-    """The results in groups that may be compared image by image. Those of skipped defences are left out."""
+    """Groups the results that share a model, images, threat and attacks, and so may be compared image by image.
+
+    A defence that was skipped because it doesn't apply to the model is left out.
+    """
     applicable = (result for result in results if not result.skipped)
     return list(grouped(applicable, lambda result: result.key.group).values())
 
 
 def in_table_order(results: Iterable[Result]) -> list[Result]:
-    """The results that tables show, in their order: by comparable group, and then by defence."""
+    """The results in the order that every format lists them, without those of defences that were skipped.
+
+    Results on the same model, images, threat and attacks come together, and within those the seeds of each defence.
+    """
     ordered = []
     for group in comparable_groups(results):
         for seeds in grouped(group, lambda result: result.key.without_seed).values():
@@ -93,12 +114,15 @@ def in_table_order(results: Iterable[Result]) -> list[Result]:
 
 
 def table_rows(results: Iterable[Result]) -> list[PooledResult]:
-    """The rows of a table of these results, in order."""
+    """The rows that tables and plots show, in order: one for each model, eps and defence, with its seeds pooled."""
     return pool_seeds(in_table_order(results))
 
 
 def pool_seeds(results: Iterable[Result]) -> list[PooledResult]:
-    """Gathers the seeds of each defence into one named row. The rows keep the order of `results`."""
+    """Gathers the seeds of each defence into one row of a table, with a name that tells it from the rows beside it.
+
+    The rows keep the order of `results`.
+    """
     defenses = list(grouped(results, lambda result: result.key.without_seed).values())
     # Separate runs may have given one label to different defences.
     labelled = {(first.key.group, first.names.defense, first.setup.defense) for first, *_ in defenses}
@@ -116,5 +140,8 @@ def pool_seeds(results: Iterable[Result]) -> list[PooledResult]:
 
 
 def baseline_among(rows: list[PooledResult]) -> PooledResult | None:
-    """The row that the others of a group are compared with. Of several that have its name, it is the latest."""
+    """The row of a table's section that its other defences are compared with, by default the undefended model's.
+
+    Of several that have the baseline's name, it is the latest. It is None if there is no such row.
+    """
     return next((row for row in reversed(rows) if row.first.setup.defense == row.first.comparison.baseline), None)

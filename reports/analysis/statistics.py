@@ -37,7 +37,7 @@ def paired_interval(won: float, lost: float, n: int) -> tuple[float, float]:
     z = NormalDist().inv_cdf(1 - ALPHA / 2)
 
     def excess(change: float) -> float:
-        """Positive where the score test rejects this true change, and zero at the two ends of the interval."""
+        """Positive where the score test rejects `change` as the true one. Its two roots are the interval's ends."""
         # The most likely share of lost images, given the change, is the root of a quadratic.
         linear = -won - lost + (2 * n - won + lost) * change
         lost_share = (math.sqrt(max(0, linear**2 + 8 * n * lost * change * (1 - change))) - linear) / (4 * n)
@@ -50,7 +50,11 @@ def paired_interval(won: float, lost: float, n: int) -> tuple[float, float]:
 
 
 def mean_interval(changes: NDArray[np.float64]) -> tuple[float, float]:
-    """Student's 95% interval for the mean of `changes`, each of which lies between -1 and 1."""
+    """Student's 95% interval for the mean of `changes`: each image's accuracy with a defence minus the baseline's.
+
+    It serves where an image is classified many times, as under corruptions, so that its change lies anywhere from -1 to
+    1.
+    """
     n = len(changes)
     if n < 2:
         return -1.0, 1.0
@@ -64,10 +68,10 @@ def mcnemar(won: int, lost: int) -> float:
 
 
 def sign_flip(differences: NDArray[np.int64]) -> float:
-    """The exact two-sided p-value of the sum of `differences`, if each was as likely to have the other sign.
+    """The exact two-sided p-value of a sign-flip test that a defence and its baseline are equally accurate.
 
-    Each difference is one image's, summed over the seeds, so seeds that agree add no evidence. With one seed this is
-    McNemar's test.
+    Each of `differences` is one image's successes with the defence minus those with the baseline, summed over the
+    seeds, so seeds that agree add no evidence. With one seed this is McNemar's test.
     """
     sizes = np.abs(differences[differences != 0])
     if len(set(sizes.tolist())) < 2:

@@ -10,9 +10,10 @@ from reports.result import Result
 
 
 def analyse(results: list[Result]) -> None:
-    """Fills in each result's counts, flags, distinguishing names and comparison with its baseline.
+    """Completes results that were just read, so that a report can show them. It changes them in place.
 
-    `results` are all those of one report, since a verdict is corrected for the other defences beside it.
+    Each gets its counts of correct images, warning flags, any words that tell it from a namesake, and its test against
+    the baseline. `results` must be all those of one report, since p-values are corrected for the other defences.
     """
     groups = pooling.comparable_groups(results)
     settings = naming.settings_of([group[0] for group in groups])
@@ -24,7 +25,10 @@ def analyse(results: list[Result]) -> None:
 
 
 def unverified(results: list[Result]) -> set[str]:
-    """The ids of the analysed results that show a gain which the audit has yet to vouch for."""
+    """The ids of the results with a significant gain that our adaptive attacks (the audit) haven't confirmed.
+
+    A run asks for these before it ends, to give them any adaptive attacks that they still lack.
+    """
     ids = set()
     for result in results:
         figure_verdicts = [test.verdict for test in result.comparison.figure_tests.values()]
@@ -34,7 +38,10 @@ def unverified(results: list[Result]) -> set[str]:
 
 
 def _analyse_group(group: list[Result]) -> None:
-    """Fills in the counts, flags and comparisons of results that share a model, images, threat and attacks."""
+    """Fills in the counts, warning flags and verdicts of results that share a model, images, threat and attacks.
+
+    Only such results can be compared image by image, so each group has its own baseline.
+    """
     defenses: dict[RowKey, dict[int, Result]] = defaultdict(dict)
     for result in group:
         defenses[result.key.without_seed][result.setup.seed] = result
@@ -44,6 +51,7 @@ def _analyse_group(group: list[Result]) -> None:
     for result in group:
         result.accuracy.counts = counting.by_column(result)
         result.accuracy.published = published.figures_for(result.setup)
+        # Without an undefended result a result is held against itself, so that comparing the two raises no flag.
         result.flags = flags.of_result(result, undefended.get(result.setup.seed, result))
 
     if baseline_key := _key_of_defense(group[0].comparison.baseline, group):
@@ -52,7 +60,7 @@ def _analyse_group(group: list[Result]) -> None:
 
 
 def _key_of_defense(name: str, group: list[Result]) -> RowKey | None:
-    """The key, without a seed, of the defence in `group` that goes by `name`. None if there is no such defence.
+    """The key that the seeds of the defence called `name` share in `group`, by which to find a baseline. Else None.
 
     Where several versions go by one name, it is that of the latest that has predictions.
     """
@@ -63,7 +71,11 @@ def _key_of_defense(name: str, group: list[Result]) -> RowKey | None:
 
 
 def _compare_with_baseline(defenses: Defenses, baseline_key: RowKey) -> None:
-    """Tests the worst case and the further figures of each defence against the baseline's, and notes the outcomes."""
+    """Tests each defence against the baseline, and stores the verdicts in each result's `comparison` for the reports.
+
+    The accuracy under all attacks is tested, and so is any other figure that counts each image's successes (it has
+    `trials`), such as the accuracy under corruptions.
+    """
     baseline = defenses[baseline_key]
     candidates = {key: seeds for key, seeds in defenses.items() if key != baseline_key}
     group = [result for seeds in defenses.values() for result in seeds.values()]
@@ -87,7 +99,11 @@ def _compare_with_baseline(defenses: Defenses, baseline_key: RowKey) -> None:
 
 
 def _compare_detectors_with_controls(defenses: Defenses) -> None:
-    """Tests each detector against its control: the threshold on confidence that refuses as many clean images."""
+    """Tests each detector against a plain threshold on confidence that refuses as many clean images (its control).
+
+    Such a threshold gains robustness too, so this shows whether the detector adds anything. The outcome goes into each
+    of the detector's results.
+    """
     controls: dict[str, Seeds] = {}
     for seeds in defenses.values():
         for result in seeds.values():

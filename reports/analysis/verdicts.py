@@ -30,7 +30,10 @@ class _SignFlipTest(NamedTuple):
 
     @property
     def verdict(self) -> Verdict:
-        """The verdict of the statistics alone, before any doubt about the strength of the attacks."""
+        """Whether the defence is significantly "better" or "worse" than its baseline, by the corrected p-value alone.
+
+        Callers may still turn "better" into "unverified", if the attacks weren't shown to be strong enough.
+        """
         if self.p_adjusted > statistics.ALPHA:
             return "no evidence"
         total = np.sum(list(self.differences.values()))
@@ -38,7 +41,7 @@ class _SignFlipTest(NamedTuple):
 
 
 def count_tests(group: list[Result]) -> int:
-    """How many tests the p-values of a comparable group are corrected for.
+    """How many comparisons Holm's correction must count, for defences on the same model, images, threat and attacks.
 
     There is one for every defence but the baseline, finished or not, and one for every other set of their parameters
     that was tried on the same images. So trying many values and reporting the best gains nothing.
@@ -50,10 +53,10 @@ def count_tests(group: list[Result]) -> int:
 
 
 def compare_worst_cases(candidates: Defenses, baseline: Seeds, test_count: int) -> dict[RowKey, PairedTest]:
-    """Tests each finished defence's worst case against the baseline's, and gives it a verdict.
+    """Tests each finished defence's accuracy under all attacks against the baseline's, and gives it a verdict.
 
-    A significant gain is `proven` if the defence's certified images alone beat the baseline's worst case. Otherwise it
-    is `better` only if the audit vouches for it under every seed, and else `unverified`.
+    A significant gain is `proven` if the defence's certified images alone beat the baseline's robust ones. Otherwise it
+    is `better` only if our adaptive attacks (the audit) confirm it under every seed, and else `unverified`.
 
     Args:
         candidates: The defences to test.
@@ -77,7 +80,10 @@ def compare_worst_cases(candidates: Defenses, baseline: Seeds, test_count: int) 
 
 
 def compare_figures(name: str, candidates: Defenses, baseline: Seeds, test_count: int) -> dict[RowKey, FigureTest]:
-    """Tests each finished defence against the baseline in a further figure that counts successes for each image.
+    """Tests each finished defence against the baseline on an extra measure, such as accuracy under corruptions.
+
+    The measure must count each image's successes in a fixed number of trials, which allows a paired test. A gain is
+    `unverified` if the measure carries a `doubt`: a reason why its attacks may be too weak.
 
     Args:
         name: The figure's name, such as "corrupted".
@@ -87,6 +93,7 @@ def compare_figures(name: str, candidates: Defenses, baseline: Seeds, test_count
     """
 
     def successes(result: Result) -> NDArray[Any] | None:
+        """Each image's number of successes in the measure `name`, for the paired test. None until it is measured."""
         figure = result.further.figures.get(name)
         return figure.per_image if figure else None
 
@@ -103,7 +110,10 @@ def compare_figures(name: str, candidates: Defenses, baseline: Seeds, test_count
 
 
 def compare_with_control(result: Result, detector: Seeds, control: Seeds) -> ControlTest | None:
-    """Tests a detector against its control. It is a single test, which is not corrected for the group's others.
+    """Tests whether a detector is more robust than a threshold on confidence that refuses as many clean images.
+
+    That threshold (the control) gains robustness too, so a detector must beat it to be of use. It is a single test,
+    which is not corrected for the other defences.
 
     Args:
         result: The detector's result that the test is for. If its seed isn't part of the test, None is returned.
@@ -118,16 +128,17 @@ def compare_with_control(result: Result, detector: Seeds, control: Seeds) -> Con
 
 
 def _robust(result: Result) -> NDArray[Any] | None:
-    """Whether each image is correct in the worst case. None while an attack is unfinished."""
+    """Whether each image resists every attack: the score that verdicts compare. None while an attack is unfinished."""
     return result.correct.get("worst")
 
 
 def _sign_flip_tests(
     candidates: Defenses, baseline: Seeds, test_count: int, score: Score, baseline_score: Score
 ) -> dict[RowKey, _SignFlipTest]:
-    """Tests each finished candidate's `score` against the baseline's `baseline_score`, with Holm's correction.
+    """Runs a paired sign-flip test of each finished defence against the baseline, with Holm's correction.
 
-    Of the `test_count` tests, those that can't be made count with a p-value of 1.
+    `score` gives a defence's successes on each image, and `baseline_score` the baseline's. They differ where certified
+    images are held against robust ones. Of the `test_count` tests, those that can't be made count with a p-value of 1.
     """
     finished = {}
     for key, seeds in candidates.items():
@@ -135,6 +146,7 @@ def _sign_flip_tests(
             finished[key] = differences
     p_values = [statistics.sign_flip(np.sum(list(by_seed.values()), 0)) for by_seed in finished.values()]
     adjusted = statistics.holm(p_values + [1.0] * (test_count - len(finished)))
+    # `adjusted` is the longer list: it ends with the tests that couldn't be made.
     return {
         key: _SignFlipTest(finished[key], p, p_adjusted)
         for key, p, p_adjusted in zip(finished, p_values, adjusted, strict=False)
@@ -142,9 +154,9 @@ def _sign_flip_tests(
 
 
 def _differences(defense: Seeds, baseline: Seeds, score: Score, baseline_score: Score) -> Differences:
-    """A defence's score on each image minus the baseline's, under each seed that both have.
+    """A defence's successes on each image minus the baseline's, by each seed that both have, for a paired test.
 
-    It is empty until both have finished under every such seed.
+    `score` and `baseline_score` count those successes. It is empty until both have finished under every such seed.
     """
     differences = {}
     for seed, result in defense.items():
@@ -159,7 +171,10 @@ def _differences(defense: Seeds, baseline: Seeds, score: Score, baseline_score: 
 
 
 def _change_under_one_seed(differences: NDArray[np.int64]) -> Change:
-    """The change in accuracy, from whether each image was won (1), lost (-1) or neither (0)."""
+    """A defence's change in accuracy from its baseline, with the 95% interval that reports show.
+
+    `differences` is 1 for an image that only the defence gets right (won), -1 if only the baseline does (lost), else 0.
+    """
     n = len(differences)
     won = int((differences > 0).sum())
     lost = int((differences < 0).sum())
@@ -167,8 +182,9 @@ def _change_under_one_seed(differences: NDArray[np.int64]) -> Change:
 
 
 def _change_over_seeds(differences: Differences) -> Change:
-    """The mean change in accuracy over several seeds.
+    """A defence's mean change in accuracy from its baseline over several seeds, with the 95% interval for reports.
 
+    By seed, `differences` is 1 for an image that only the defence gets right (won), and -1 if only the baseline does.
     An image that is won under some of the seeds counts as that share of a win, which makes the interval err wide.
     """
     mean = np.mean(list(differences.values()), 0)

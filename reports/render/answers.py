@@ -16,9 +16,9 @@ _VERDICT_WORDS = {
 
 
 def by_heading(results: list[Result]) -> dict[str, list[tuple[PooledResult, str]]]:
-    """Under each table heading, every row with the sentences that follow its name.
+    """The report's plain-language summary: by each model and threat's heading, whether each defence helps.
 
-    The baseline's row is left out, unless it is alone.
+    Each defence's row comes with the sentences to print after its name. The baseline is left out, unless it is alone.
     """
     answers = {}
     for heading, rows in tables.sections_of(results).items():
@@ -31,7 +31,10 @@ def by_heading(results: list[Result]) -> dict[str, list[tuple[PooledResult, str]
 
 
 def _sentences(row: PooledResult, baseline: PooledResult | None) -> str:
-    """The answer for one defence, to follow its name: the verdict, its accuracy beside the baseline's, and its cost."""
+    """The report's plain-language summary of one defence, to print after its name: "helps. It keeps 61.0% under...".
+
+    It gives the verdict, the accuracy beside the baseline's and the slowdown, and points to any failure or warning.
+    """
     has_failed = any(result.failed for result in row.seeds)
     column = "worst" if row.percents("worst") else "clean"
     percent = row.percent(column)

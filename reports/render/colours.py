@@ -20,6 +20,8 @@ def colour(index: int) -> str:
 def shade(base: str, index: int, darkest: float = 0.3, lightness_range: float = 0.45) -> str:
     """The `index`-th shade of a colour: `base` itself for 0, and else its hue at another lightness.
 
+    MLflow's charts use shades to tell apart one defence's runs under different settings.
+
     Args:
         base: The colour, as "#RRGGBB".
         index: Which shade.
@@ -35,5 +37,5 @@ def shade(base: str, index: int, darkest: float = 0.3, lightness_range: float = 
 
 
 def _as_hex(hue: float, lightness: float, saturation: float) -> str:
-    """A colour that is given by three shares between 0 and 1, as "#RRGGBB"."""
+    """Converts an HLS colour, each part between 0 and 1, to the "#RRGGBB" that Matplotlib and MLflow take."""
     return "#" + "".join(f"{round(255 * share):02X}" for share in colorsys.hls_to_rgb(hue, lightness, saturation))

@@ -40,19 +40,25 @@ class Column(NamedTuple):
     """Gives a row's cell."""
     numeric: bool = True
     """Whether the cells are aligned to the right."""
-    merit: Callable[[PooledResult], float | None] | None = None
+    ranking_value: Callable[[PooledResult], float | None] | None = None
     """Gives a row's value, for a column in which the highest is marked as the best."""
 
 
 def accuracy_column_names(results: list[Result]) -> list[str]:
-    """The names of the accuracy columns in order: the paper's, whether run or not, then any others, then "worst"."""
+    """The names of a table's accuracy columns in order, ending with "worst", the accuracy under all attacks at once.
+
+    Those of the RFI paper's Table 3 come first, whether run or not, so that ours read like it. Other attacks follow.
+    """
     attempted = dict.fromkeys(name for result in results for name in result.attempted_columns)
     others = [name for name in attempted if name not in (*published.COLUMNS, "worst")]
     return [*published.COLUMNS, *others, "worst"]
 
 
 def measured(results: list[Result]) -> dict[str, Column]:
-    """By name, the columns of what these results measured: the accuracies, any further figures, and the time."""
+    """The columns that a results table shows by default, by name: all that these results measured.
+
+    They are the accuracies, any extra measures (such as certified accuracy) with their verdicts, and the time.
+    """
     columns = {name: accuracy(name) for name in _attempted_accuracy_names(results)}
     figures = {name: figure for result in results for name, figure in result.further.figures.items()}
     tested_figures = {name for result in results for name in result.comparison.figure_tests}
@@ -64,9 +70,10 @@ def measured(results: list[Result]) -> dict[str, Column]:
 
 
 def _attempted_accuracy_names(results: list[Result]) -> list[str]:
-    """The names of the accuracy columns that some result has, or is yet to have, in order.
+    """The names of the accuracy columns to show, in order: those that some result has, failed at, or is yet to have.
 
-    The audit and other runs' attacks meet only some of the images, so they have no accuracy of their own.
+    Our adaptive attacks (`AUDIT`) and other runs' attacks (`STORED`) meet only some of the images, so they have no
+    accuracy of their own, and count only in "worst".
     """
     attempted = {name for result in results for name in result.attempted_columns} - {AUDIT, STORED}
     if attempted - {"clean"}:
@@ -75,22 +82,30 @@ def _attempted_accuracy_names(results: list[Result]) -> list[str]:
 
 
 def accuracy(name: str) -> Column:
-    """The column of the accuracy under the attack `name`, or "clean" or "worst", with any published figure."""
+    """A table's column of accuracies in percent, for `name`: an attack, "clean", or "worst" for all attacks at once.
+
+    Where a paper has published the same figure, that follows in parentheses.
+    """
 
     def text(row: PooledResult) -> str:
+        """A table's cell: the seeds' mean accuracy, then any published one in parentheses; or why there is none."""
         percents = row.percents(name)
         if not percents:
             return _why_missing(row, name)
         published_percent = (row.first.accuracy.published or {}).get(name)
         return _mean_and_spread(percents, ".2f") + (f" ({published_percent:.2f})" if published_percent else "")
 
-    return Column(TITLES.get(name, name), text, merit=lambda row: row.percent(name))
+    return Column(TITLES.get(name, name), text, ranking_value=lambda row: row.percent(name))
 
 
 def _further_figure(name: str, example: FurtherFigure) -> Column:
-    """The column of the further figure `name`, with the title and number format of `example`."""
+    """A table's column for the extra measure `name`, such as certified accuracy, averaged over each row's seeds.
+
+    `example` is any one result's value of that measure, and gives the title and the number format.
+    """
 
     def text(row: PooledResult) -> str:
+        """A table's cell: the seeds' mean of an extra measure, or a bound such as "> 8/255", or why it is missing."""
         figures = [result.further.figures[name] for result in row.seeds if name in result.further.figures]
         values = [figure.value for figure in figures if figure.value is not None]
         if len(values) == len(row.seeds):
@@ -102,9 +117,13 @@ def _further_figure(name: str, example: FurtherFigure) -> Column:
 
 
 def _further_verdict(name: str, title: str) -> Column:
-    """The column of the verdict on the further figure `name`, with its change from the baseline in points."""
+    """A table's column that says whether each defence beats the baseline in the extra measure `name`.
+
+    Such a measure is the accuracy under corruptions, for one. The change follows, in percentage points.
+    """
 
     def text(row: PooledResult) -> str:
+        """A table's cell such as "better (+2.1)": the verdict and change from the baseline. Empty if untested."""
         test = row.first.comparison.figure_tests.get(name)
         if test is None or row.first.further.figures[name].value is None:
             return ""
@@ -114,27 +133,35 @@ def _further_verdict(name: str, title: str) -> Column:
 
 
 def _why_missing(row: PooledResult, name: str) -> str:
-    """What a row shows where it has no value in the column `name`: "invalid", "failed", or nothing if unfinished."""
+    """What a table's cell shows where the attack or measure `name` has no value, so that the reader knows why.
+
+    It is "invalid" with a count if all the attack's examples broke the threat model, "failed" after an error, and empty
+    if the work is unfinished.
+    """
     if invalid := sum(result.accuracy.invalid.get(name, 0) for result in row.seeds):
         return f"invalid ({invalid:,})"
     return "failed" if any(name in result.failed for result in row.seeds) else ""
 
 
 def corruption(name: str) -> Column:
-    """The column of the accuracy under one corruption, as the mean over its severities."""
+    """A table's column of the accuracy under the image corruption `name`, averaged over severities and seeds."""
     return _mean_over_seeds(name, lambda result: counting.percent_by_corruption(result).get(name), "{:.1f}".format)
 
 
 def seconds_spent(name: str) -> Column:
-    """The column of the seconds that the attack `name` took, or the "fit" or the "audit"."""
+    """The cost table's column of the seconds spent on `name`: an attack, the defence's "fit", or the "audit".
+
+    The audit is all our adaptive attacks together.
+    """
     title = f"{TITLES.get(name, name)} s"
     return _mean_over_seeds(title, lambda result: result.cost.seconds.get(name), "{:,.1f}".format)
 
 
 def _mean_over_seeds(title: str, value_of: Callable[[Result], float | None], show: Callable[[float], str]) -> Column:
-    """A column that shows the mean of `value_of(result)` over a row's seeds. It is empty where no seed has a value."""
+    """Makes a table's column for a number that each seed has, such as a time. `show` formats the seeds' mean."""
 
     def text(row: PooledResult) -> str:
+        """A table's cell: the formatted mean over a defence's seeds, or nothing if no seed has a value."""
         mean = row.mean(value_of)
         return "" if mean is None else show(mean)
 
@@ -142,23 +169,32 @@ def _mean_over_seeds(title: str, value_of: Callable[[Result], float | None], sho
 
 
 def _from_test(title: str, show: Callable[[PairedTest], str]) -> Column:
-    """A column that shows part of a row's test against its baseline. It is empty for a row that has no test."""
+    """Makes a table's column for one part of each defence's paired test against the baseline, such as the p-value.
+
+    `show` picks and formats that part. The cell is empty where there is no test, as for the baseline itself.
+    """
     return Column(title, lambda row: show(row.test) if row.test else "")
 
 
 def _from_timing(title: str, show: Callable[[Timing], str], numeric: bool = True) -> Column:
-    """A column that shows part of the timing of a row's first seed. It is empty for a row that wasn't timed."""
+    """Makes a cost table's column for one part of each defence's measured time or memory, which `show` formats.
+
+    It shows the first seed's measurement, and is empty for a defence that wasn't timed.
+    """
     return Column(title, lambda row: show(row.first.cost.timing) if row.first.cost.timing else "", numeric)
 
 
 def _mean_and_spread(values: list[float], number_format: str) -> str:
-    """The mean of the seeds' `values` as text, with "± their standard deviation" if there are several."""
+    """Formats one figure's `values` under each seed for a table: the mean, and "± standard deviation" if several."""
     mean = format(fmean(values), number_format)
     return f"{mean} ± {stdev(values):{number_format}}" if len(values) > 1 else mean
 
 
 def _defense_text(row: PooledResult) -> str:
-    """A row's name. Unless it has a label, the k that its fit chose under each seed follows, as for `rfi-opt`."""
+    """A defence's name for a table's first column, with any `k` that its fit chose, such as "rfi-opt (k=10/12)".
+
+    That k is how many feature directions RFI keeps, and seeds may differ in it. A user's own label is left as it is.
+    """
     fitted_ks = [result.setup.fitted.get("k") for result in row.seeds]
     distinct_ks = dict.fromkeys(str(k) for k in fitted_ks if k)
     if distinct_ks and row.name == row.first.setup.defense:
@@ -167,7 +203,7 @@ def _defense_text(row: PooledResult) -> str:
 
 
 def _worst_case_text(row: PooledResult) -> str:
-    """A row's worst-case accuracy in percent with its 95% interval, or nothing while it is unfinished."""
+    """A table's cell for the accuracy under all attacks at once, in percent with its 95% interval, once known."""
     percents = row.percents("worst")
     if not percents:
         return ""
@@ -176,18 +212,21 @@ def _worst_case_text(row: PooledResult) -> str:
 
 
 def _change_text(test: PairedTest) -> str:
-    """The change in worst-case accuracy over all seeds, in points, with its 95% interval."""
+    """A table's cell for a defence's robust accuracy minus the baseline's, in percentage points with a 95% interval."""
     low, high = test.overall.interval
     return f"{100 * test.overall.share:+.1f} [{100 * low:+.1f}, {100 * high:+.1f}]"
 
 
 def _won_lost_text(test: PairedTest) -> str:
-    """The images that a defence won and lost against its baseline. Over several seeds these are means."""
+    """A table's cell "won/lost": how many images are robust only with the defence, and only with the baseline.
+
+    Over several seeds these are means, and so may be fractions.
+    """
     return f"{round(test.overall.won, 1):g}/{round(test.overall.lost, 1):g}"
 
 
 def _milliseconds_text(milliseconds: float) -> str:
-    """A time to three significant digits, but never in scientific notation."""
+    """A time for a table's cell, to about three significant digits, but never in scientific notation."""
     if milliseconds < 1e-4:
         return f"{milliseconds:.5f}"
     if milliseconds < 1000:
@@ -196,12 +235,12 @@ def _milliseconds_text(milliseconds: float) -> str:
 
 
 def _latency_text(timing: BatchTiming) -> str:
-    """The median milliseconds per image, with the interquartile range as a percentage of that."""
+    """A cost table's cell: the median milliseconds per image, then the interquartile range as a percentage of that."""
     return f"{_milliseconds_text(timing.median_ms)} ({100 * timing.iqr_ms / timing.median_ms:.0f}%)"
 
 
 def _passes_text(row: PooledResult) -> str:
-    """The passes through the network that one prediction takes, as "forward+backward"."""
+    """A cost table's cell: how many passes through the network one defended prediction takes, as "forward+backward"."""
     passes = row.first.cost.passes_per_prediction
     return f"{passes['forward']:g}+{passes['backward']:g}" if passes else ""
 

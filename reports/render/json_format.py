@@ -18,19 +18,22 @@ JsonObject = dict[str, Any]
 
 
 def to_json_text(results: list[Result]) -> str:
-    """A JSON array with an object for each row and seed of the table."""
+    """The text of `report --format json`: an array with an object for each model, eps, defence and seed."""
     # A plugin may fit a NaN, which JSON lacks. Reading the text back turns each into null.
     objects = json.loads(json.dumps(to_json_list(results)), parse_constant=lambda _: None)
     return json.dumps(objects, indent=1) + "\n"
 
 
 def to_json_list(results: list[Result]) -> list[JsonObject]:
-    """The JSON object of each result that tables show, in the tables' order."""
+    """The results as plain dicts for the JSON report, in the order of the tables and without skipped defences."""
     return [to_json(result) for result in pooling.in_table_order(results)]
 
 
 def to_json(result: Result) -> JsonObject:
-    """An analysed result as a JSON object. A "column" is `clean`, an attack, or `worst` for the worst case."""
+    """All that is known of one defence on one model, eps and seed, as the object that programs read in the JSON.
+
+    In the comments, a "column" is `clean`, an attack's name, or `worst` for all attacks at once.
+    """
     setup = result.setup
     accuracy = result.accuracy
     cost = result.cost
@@ -135,17 +138,23 @@ def to_json(result: Result) -> JsonObject:
 
 
 def _change(change: Change) -> JsonObject:
-    """A change in worst-case accuracy as JSON: a share of the images, its 95% interval, and the images behind it."""
+    """The JSON report's fields for a defence's robust accuracy minus its baseline's, as a share with a 95% interval.
+
+    `won` counts the images that are robust only with the defence, and `lost` those only with the baseline.
+    """
     return {"change": change.share, "interval": change.interval, "won": change.won, "lost": change.lost}
 
 
 def _comparison(test: PairedTest, seed: int) -> JsonObject:
-    """JSON's `comparison`: one seed's own change, with the p-values of the test over all seeds."""
+    """The JSON report's `comparison`: one seed's change from the baseline, with the p-values over all seeds."""
     return {**_change(test.by_seed[seed]), "p": test.p, "p_adjusted": test.p_adjusted}
 
 
 def _control(result: Result) -> JsonObject | None:
-    """JSON's `control`: a detector's test against the `confidence` row that refuses as many clean images."""
+    """The JSON report's `control`: whether a detector beats a threshold on confidence that refuses as many images.
+
+    The two are matched on clean images. It is None for a defence that has no such test.
+    """
     control = result.comparison.control
     if control is None:
         return None
@@ -157,7 +166,10 @@ def _control(result: Result) -> JsonObject | None:
 
 
 def _audit(result: Result) -> JsonObject | None:
-    """JSON's `audit`: what became of a defence's gain over the baseline, in images. None where there is no account."""
+    """The JSON report's `audit`: how much of a defence's gain over the baseline survived our adaptive attacks.
+
+    Counts are in images. It is None where there is nothing to tell, as when there was no gain to attack.
+    """
     account = result.comparison.account
     test = result.comparison.test
     if account is None or test is None:
@@ -182,7 +194,10 @@ def _audit(result: Result) -> JsonObject | None:
 
 
 def _audit_tests(tests: AuditTests) -> JsonObject:
-    """JSON's `audit.checks`: the tests of the best gradient attack. It is empty where none goes through the defence."""
+    """The JSON report's `audit.checks`: the sanity tests of whether our best adaptive gradient attack works.
+
+    It is empty where no gradient attack reaches through the defence, so that none could be tested.
+    """
     if tests.attack is None:
         return {}
     # The attack's title, and by each test's name a `result.AuditTestOutcome`.
@@ -196,12 +211,18 @@ def _audit_tests(tests: AuditTests) -> JsonObject:
 
 
 def _key(key: RowKey) -> JsonObject:
-    """JSON's `key`: the fields of a `RowKey`, in which `defended_model` is called `recipe`."""
+    """The JSON report's `key`: the hashes and settings that identify a result, by name.
+
+    Programs rely on the JSON's names, so `defended_model` goes by its name there, `recipe`.
+    """
     return {"recipe" if name == "defended_model" else name: value for name, value in key._asdict().items()}
 
 
 def _figure(result: Result, name: str) -> JsonObject:
-    """One of JSON's `figures`: a further column's title, format and value, with any texts and test that it has."""
+    """One entry of the JSON report's `figures`: the extra measure `name`, such as certified accuracy.
+
+    It has the title, number format and value, and any footnotes and test against the baseline.
+    """
     figure = result.further.figures[name]
     entry: JsonObject = {"title": figure.title, "format": figure.format, "value": figure.value}
     texts = {"suffix": figure.suffix, "note": figure.note, "remark": figure.remark}
@@ -212,7 +233,10 @@ def _figure(result: Result, name: str) -> JsonObject:
 
 
 def _curve(curve: Curve) -> JsonObject:
-    """JSON's `curve`: the fields of a `further.Curve`, but for each image's radius, which is the format `radii`."""
+    """The JSON report's `curve`: the correct images at each eps, with the median breaking eps and the area below.
+
+    Each image's own breaking eps is left out, since `report --format radii` gives those.
+    """
     return {
         "median": curve.median,
         "area": curve.area,

@@ -16,9 +16,9 @@ _PREAMBLE = (
 
 
 def to_latex(results: list[Result], columns: Sequence[str] | None = None) -> str:
-    """The results as a LaTeX tabular, with its notes. `columns` are names from `tables.choices`.
+    """The text of `report --format latex`: the results as a tabular for a paper, with warnings as footnotes.
 
-    Unless columns are chosen, the tables of any corruptions follow.
+    `columns` are the names that the user gave in `--columns`. Without them, the tables of any corruptions follow.
     """
     flag_notes = notes.on_flags(results)
     flag_numbers = {flag: number for number, flag in enumerate(flag_notes, 1)}
@@ -94,19 +94,19 @@ def _footnote_marks(numbers: Iterable[int]) -> str:
 
 def _best_value(column: Column, rows: list[PooledResult]) -> float | None:
     """The highest value among `rows` in a column, to be set in bold. None where there is nothing to choose between."""
-    if column.merit is None:
+    if column.ranking_value is None:
         return None
-    values = [value for value in map(column.merit, rows) if value is not None]
+    values = [value for value in map(column.ranking_value, rows) if value is not None]
     return max(values) if len(values) > 1 else None
 
 
 def _cell(column: Column, row: PooledResult, best: float | None) -> str:
-    """A row's cell in a column as LaTeX, with true minus signs, and in bold if its value is the column's `best`."""
+    """One cell of a LaTeX results table, with true minus signs, and in bold if its value is the column's `best`."""
     text = escape(column.text(row))
     if not column.numeric:
         return text
     text = re.sub(r"-(?=\d)(?<!e-)", "$-$", text)  # not the hyphen of an exponent
-    value = column.merit(row) if column.merit else None
+    value = column.ranking_value(row) if column.ranking_value else None
     if best is not None and value is not None and value > best - 1e-9:
         mean, space, rest = text.partition(" ")
         text = rf"\textbf{{{mean}}}{space}{rest}"
@@ -119,7 +119,7 @@ def escape(text: str) -> str:
 
 
 def _greek_commands() -> dict[str, str]:
-    """The LaTeX for each Greek letter that has a command, since pdflatex stops at one outside mathematics.
+    """The LaTeX for each Greek letter, so that users' labels may have them: pdflatex stops at a bare one.
 
     The letters that are left out look like Latin ones, and have no command.
     """

@@ -18,9 +18,10 @@ _MARKUP = re.compile(
 
 
 def to_markdown(results: list[Result], columns: Sequence[str] | None = None) -> str:
-    """The results as one Markdown table, with its notes. `columns` are names from `tables.choices`.
+    """The text of `report --format markdown`: the results as one table, and then its footnotes.
 
-    Unless columns are chosen, the tables of any corruptions come between the two.
+    `columns` are the names that the user gave in `--columns`. Without them, the tables of any corruptions come between
+    the two.
     """
     parts = [_draw(tables.document_table(results, columns, with_setup=True))]
     if not columns:

@@ -17,12 +17,12 @@ _CONTROL_WORDS = {
 
 
 def all_notes(results: list[Result]) -> list[str]:
-    """Every note for a table of these results: on the method, then on the flags, then on what failed."""
+    """Every footnote for a table of these results: on the method, then on the warning flags, then on what failed."""
     return [*on_method(results), *on_flags(results).values(), *on_failures(results)]
 
 
 def on_method(results: list[Result]) -> list[str]:
-    """The notes on how a table's figures were measured and compared. Only those that apply are given, once each."""
+    """The footnotes that say how a table's figures were measured and compared: those that apply, once each."""
     rows = pooling.table_rows(results)
     notes = [
         *_on_skipped_defenses(results),
@@ -41,7 +41,7 @@ def on_method(results: list[Result]) -> list[str]:
 
 
 def on_flags(results: list[Result]) -> dict[str, str]:
-    """By name, the note that explains each flag that some result has."""
+    """The footnote that explains each warning flag, such as "no-gradients", that a table shows, by the flag's name."""
     shown = pooling.in_table_order(results)
     raised = {flag for result in shown for flag in result.flags}
     notes = {flag: f"{flag}: {text}" for flag, text in flags.EXPLANATIONS.items() if flag in raised}
@@ -52,7 +52,7 @@ def on_flags(results: list[Result]) -> dict[str, str]:
 
 
 def on_failures(results: list[Result]) -> list[str]:
-    """The notes on the columns that failed, that had invalid examples, or that are unfinished."""
+    """The footnotes that explain a table's gaps: attacks that failed, broke the threat model, or are unfinished."""
     shown = pooling.in_table_order(results)
     notes = []
     for result in shown:
@@ -70,14 +70,14 @@ def on_failures(results: list[Result]) -> list[str]:
 
 
 def _on_skipped_defenses(results: list[Result]) -> Iterator[str]:
-    """A note for each defence that the table leaves out because it doesn't apply to a model."""
+    """A footnote for each defence that a table leaves out because it doesn't apply to a model, with the reason."""
     for result in results:
         if result.skipped:
             yield f"Left out, {_model_and_defense(result)}: {result.skipped}."
 
 
 def _on_images(results: list[Result]) -> Iterator[str]:
-    """Notes on the images behind the figures, where they aren't the whole test set and the whole training set."""
+    """Footnotes that warn where a table's figures come from part of a run, the validation split, or a limited fit."""
     setups = [result.setup for result in results]
     for setup in setups:
         if setup.planned_n:
@@ -93,7 +93,11 @@ def _on_images(results: list[Result]) -> Iterator[str]:
 
 
 def _on_other_sources(results: list[Result]) -> Iterator[str]:
-    """Notes on figures that don't come from the named attacks: published ones, the audit's, and other runs'."""
+    """Footnotes for what a table shows besides the attacks that the user asked for, which could puzzle a reader.
+
+    That is published figures, and a worst case that also counts our adaptive attacks (the audit) or other runs'
+    attacks.
+    """
     if any(result.accuracy.published for result in results):
         yield f"Figures in parentheses are published, not measured here: {published.SOURCE}."
     for column, source in ((AUDIT, "the audit"), (STORED, "attacks that earlier runs stored")):
@@ -102,9 +106,10 @@ def _on_other_sources(results: list[Result]) -> Iterator[str]:
 
 
 def _on_seeds(rows: list[PooledResult]) -> Iterator[str]:
-    """Notes on the seeds that a table's figures are the mean of, with each row's own if the rows differ in them."""
+    """Footnotes that say which seeds a table's figures are the mean of, row by row if the rows differ in them."""
 
     def list_seeds(row: PooledResult) -> str:
+        """The seeds of a table's row as text, such as "0, 1, 2", both to print and to group the rows by."""
         return ", ".join(map(str, sorted(result.setup.seed for result in row.seeds)))
 
     rows_by_seeds = pooling.grouped(rows, list_seeds)
@@ -118,7 +123,10 @@ def _on_seeds(rows: list[PooledResult]) -> Iterator[str]:
 
 
 def _on_comparisons(rows: list[PooledResult]) -> Iterator[str]:
-    """Notes on each group's baseline and statistical test, and on the two verdicts whose names don't explain them."""
+    """Footnotes that say which baseline and statistical test a table's verdicts come from.
+
+    They also explain the verdicts "unverified" and "proven", if any row has them.
+    """
     for group in pooling.grouped(rows, lambda row: row.first.key.group).values():
         comparison = group[0].first.comparison
         baseline = pooling.baseline_among(group)
@@ -139,7 +147,11 @@ def _on_comparisons(rows: list[PooledResult]) -> Iterator[str]:
 
 
 def _on_draws(rows: list[PooledResult]) -> Iterator[str]:
-    """A note for each random defence, with its worst case on average, in every draw, and by the draws' majority."""
+    """A footnote for each random defence, to show how its robust accuracy depends on the way of counting.
+
+    Each image is classified `DRAWS` times. The note gives the mean accuracy, the images that are right every time, and
+    those that are right most times.
+    """
     for row in rows:
         counts = [counting.by_draw(result) for result in row.seeds]
         if not all("worst" in by_column for by_column in counts):
@@ -156,7 +168,10 @@ def _on_draws(rows: list[PooledResult]) -> Iterator[str]:
 
 
 def _on_detectors(rows: list[PooledResult]) -> Iterator[str]:
-    """Notes on how refused images count, and on how each detector compares with a plain threshold on confidence."""
+    """A table's footnotes for defences that may refuse an input: how refusals count, and whether they help.
+
+    For the latter, each is compared with a plain threshold on confidence that refuses as many clean images.
+    """
     if any(row.first.accuracy.refused is not None for row in rows):
         yield "Refused: the share of clean images, which count as wrong. An attack must get a wrong class accepted."
     control_rows = [row for row in rows if row.first.setup.defense.startswith("confidence (like")]
@@ -174,7 +189,7 @@ def _on_detectors(rows: list[PooledResult]) -> Iterator[str]:
 
 
 def _on_tries(rows: list[PooledResult]) -> Iterator[str]:
-    """A note on how `--tries` changes what counts as correct for a random defence."""
+    """A footnote for `--tries N`: the attacker may send an image N times, so a random defence must be right in all."""
     for row in rows:
         tries = row.first.setup.tries
         if tries and "randomized" in row.flags:
@@ -182,7 +197,10 @@ def _on_tries(rows: list[PooledResult]) -> Iterator[str]:
 
 
 def _on_poisoning(rows: list[PooledResult]) -> Iterator[str]:
-    """Notes on the column of `--poison`, with how the same images fare beside clean images and beside noise."""
+    """A table's footnotes for `--poison`, where an attacker chooses part of each batch to harm its other images.
+
+    They explain that column, and give the same images' accuracy in clean batches and beside noise, for comparison.
+    """
     for row in rows:
         seeds = [result.further.poisoning for result in row.seeds if result.further.poisoning]
         if not seeds:
@@ -203,7 +221,10 @@ def _on_poisoning(rows: list[PooledResult]) -> Iterator[str]:
 
 
 def _on_further_figures(rows: list[PooledResult]) -> Iterator[str]:
-    """The notes that the further figures carry themselves, about their column and about single rows."""
+    """The footnotes that a table's extra measures, such as certified accuracy, bring along to explain themselves.
+
+    A `note` is about the whole column. A `remark` is about one defence, and so gets its name.
+    """
     for row in rows:
         for figure in row.first.further.figures.values():
             if figure.note:
@@ -213,7 +234,7 @@ def _on_further_figures(rows: list[PooledResult]) -> Iterator[str]:
 
 
 def _on_hardware(rows: list[PooledResult]) -> Iterator[str]:
-    """A note for each machine that rows were timed on. If there are several machines, each note names its rows."""
+    """A footnote for each machine that a table's times were measured on. If there are several, each names its rows."""
     rows_by_machine = pooling.grouped(rows, lambda row: row.first.cost.timing.hardware if row.first.cost.timing else "")
     rows_by_machine.pop("", None)
     for hardware, members in rows_by_machine.items():
@@ -222,10 +243,10 @@ def _on_hardware(rows: list[PooledResult]) -> Iterator[str]:
 
 
 def _model_and_defense(result: Result) -> str:
-    """How a note names a result: "model / defence", by their labels."""
+    """How a table's footnote refers to a result: "model / defence", by the names that the table shows."""
     return f"{result.names.model} / {result.names.defense}"
 
 
 def _name_in_full(row: PooledResult) -> str:
-    """How a note names a row of a table: "model / defence at eps"."""
+    """How a table's footnote refers to one of its rows: "model / defence at eps"."""
     return f"{row.first.names.model} / {row.name} at {row.first.setup.eps}"

@@ -50,7 +50,10 @@ def _to_html(
     columns: Sequence[str] | None,
     printed_width: int = 125,
 ) -> str:
-    """Fills in the template page.html. Tables are split at `printed_width` characters, which fit an A4 page."""
+    """The HTML report as one self-contained page: the summary, tables, plots (`drawn`) and adversarial examples.
+
+    It fills in the template page.html. Tables are split at `printed_width` characters, which fit an A4 page.
+    """
     if columns:
         shown = [tables.document_table(results, columns)]
     else:
@@ -75,9 +78,10 @@ def _to_html(
 
 
 def _choose_examples(results: list[Result], limit: int = 8) -> list[tuple[Result, PicturedExample]]:
-    """Up to `limit` adversarial examples for the page to picture, each with its result.
+    """Up to `limit` adversarial examples for the HTML report to picture, each with its result.
 
-    If a defence won or lost any of the images, only such images are shown. Each result gets one before any gets two.
+    Images that are robust only with a defence (won) or only with its baseline (lost) tell the most, so if there are
+    any, only those are shown. Each result gets one before any gets two.
     """
     most = max((len(result.further.examples) for result in results), default=0)
     in_turns = []
@@ -95,9 +99,9 @@ def _png_uri(png: bytes) -> str:
 
 
 def _image_uri(image: NDArray[np.float32], stretch: bool = False) -> str:
-    """An image of shape (channels, height, width) in [0, 1] as a data URI.
+    """An image of shape (channels, height, width) in [0, 1] as a PNG data URI, to embed in the HTML report.
 
-    With `stretch` it is a perturbation: zero becomes grey, and its largest change becomes black or white.
+    With `stretch` it is a perturbation, scaled up to be seen: zero becomes grey, and its largest change black or white.
     """
     if stretch:
         largest = max(float(np.abs(image).max()), 1e-12)

@@ -23,12 +23,18 @@ class Scalar(NamedTuple):
 
 
 def of_result(result: Result) -> list[Scalar]:
-    """Every single figure of an analysed result, in the order of a spreadsheet's columns."""
+    """Every single figure of a result, with its names as a CSV column and as an MLflow metric, in the CSV's order.
+
+    Both exports read this one list, so that they agree.
+    """
     return [*_accuracy(result), *_prediction_cost(result), *_further(result), *_comparison(result)]
 
 
 def _accuracy(result: Result) -> Iterator[Scalar]:
-    """The scalars of a result's clean and attack columns: the accuracies, their intervals, and what each one cost."""
+    """A result's figures on clean images and under each attack, named for the CSV and MLflow.
+
+    They are the accuracies in percent, their intervals, any published ones, and what each attack cost.
+    """
     n = result.setup.n
     accuracy = result.accuracy
     for name, count in accuracy.counts.items():
@@ -55,7 +61,7 @@ def _accuracy(result: Result) -> Iterator[Scalar]:
 
 
 def _prediction_cost(result: Result) -> Iterator[Scalar]:
-    """The scalars of what one prediction costs: time, memory, and passes through the network."""
+    """The time, memory and network passes that one defended prediction takes, named for the CSV and MLflow."""
     cost = result.cost
     yield Scalar(cost.latency_ms, "latency_ms", "cost/latency_ms")
     yield Scalar(cost.overhead, "overhead", "cost/overhead")
@@ -70,7 +76,10 @@ def _prediction_cost(result: Result) -> Iterator[Scalar]:
 
 
 def _further(result: Result) -> Iterator[Scalar]:
-    """The scalars of a result's poisoning, further columns, curve, certificates and corruptions, where it has those."""
+    """The figures of a result's optional measures, named for the CSV and MLflow.
+
+    Those include batch poisoning, the curve of accuracy against eps, certificates and corruptions.
+    """
     further = result.further
     if poisoning := further.poisoning:
         for neighbours, count in (("clean", poisoning.clean), ("noise", poisoning.noise)):
@@ -91,7 +100,11 @@ def _further(result: Result) -> Iterator[Scalar]:
 
 
 def _comparison(result: Result) -> Iterator[Scalar]:
-    """The scalars of a result's verdict: the change from its baseline or control, the flags and the audit's account."""
+    """The figures that say whether a defence helps, named for the CSV and MLflow. Changes are in percentage points.
+
+    They are its test against the baseline, a detector's against a threshold on confidence (`control`), the warning
+    flags, and how much of its gain survived our adaptive attacks (`account`).
+    """
     comparison = result.comparison
     seed = result.setup.seed
     if control := comparison.control:

@@ -26,7 +26,10 @@ _OPTIONAL = ("variant", "tries", "poison")
 
 
 def to_csv(results: list[Result], columns: Sequence[str] | None = None) -> str:
-    """The table as CSV, with a line for each row and seed. `columns` are names from `tables.choices`."""
+    """The text of `report --format csv`, with a line for each model, eps, defence and seed.
+
+    `columns` are the names that the user gave in `--columns`. Those that identify a line, and its flags, always show.
+    """
     shown = pooling.in_table_order(results)
     lines = [to_flat(result) for result in shown]
     present = [name for line in lines for name in line]
@@ -41,7 +44,7 @@ def to_csv(results: list[Result], columns: Sequence[str] | None = None) -> str:
 
 
 def to_flat(result: Result) -> dict[str, object]:
-    """An analysed result as one line of a spreadsheet or DataFrame. Accuracies and changes are in percent."""
+    """One result as a line of the CSV or DataFrame, by column name. Accuracies and changes are in percent."""
     description = _describe(result)
     main_first = sorted(scalars.of_result(result), key=lambda scalar: scalar.is_detail)
     line = {name: description[name] for name in _LEADING}
@@ -52,10 +55,10 @@ def to_flat(result: Result) -> dict[str, object]:
 
 
 def to_samples(results: list[Result]) -> str:
-    """CSV with a line for each image under each attack of each result: its label and the prediction.
+    """The text of `report --format samples`: CSV with each image's label and prediction under each attack.
 
-    More columns follow where the usual ones can't tell the results apart, and for further figures that have a value
-    for each image.
+    It is for users' own analyses. More columns follow where the usual ones can't tell the results apart, and for extra
+    measures that have a value for each image, such as whether it is certified.
     """
     shown = [result for result in results if not result.skipped]
     tags = [name for name in ("seed", "split", "n", "setting") if _varies_within_a_threat(results, name)]
@@ -68,9 +71,10 @@ def to_samples(results: list[Result]) -> str:
 
 
 def to_radii(results: list[Result]) -> str:
-    """CSV with a line for each image of each curve: its smallest breaking eps, or nothing if it was never broken.
+    """The text of `report --format radii`: CSV with the smallest eps that broke each image, for each defence.
 
-    More columns follow where the usual ones can't tell the curves apart.
+    Only runs with `--curve` have these. The cell is empty for an image that was never broken. More columns follow where
+    the usual ones can't tell the curves apart.
     """
     curves = []
     for result in results:
@@ -80,7 +84,7 @@ def to_radii(results: list[Result]) -> str:
             curves.append((_describe(result), curve.radii))
 
     def count_distinct(names: list[str]) -> int:
-        """How many of the curves these columns tell apart."""
+        """How many curves the CSV columns `names` tell apart. A column is added only if it raises this count."""
         return len({tuple(description[name] for name in names) for description, _ in curves})
 
     usual = ["dataset", "model", "defense", "norm"]
@@ -98,7 +102,7 @@ def to_radii(results: list[Result]) -> str:
 
 
 def _describe(result: Result) -> dict[str, object]:
-    """By name, the value of each CSV column that says what a result is rather than what was measured."""
+    """By name, the values of the CSV columns that identify a result, such as its model, defence, eps and seed."""
     setup = result.setup
     return {
         "dataset": setup.dataset,
@@ -120,13 +124,19 @@ def _describe(result: Result) -> dict[str, object]:
 
 
 def _sample_tags(result: Result) -> dict[str, object]:
-    """By name, the value of each column that the `samples` format may add to tell this result from others."""
+    """By name, the values that the per-image CSV may add as columns, where two results would otherwise look alike.
+
+    Here `setting` has all of a result's conditions, such as its data's hash, and `pending` its unfinished attacks.
+    """
     every_condition = " ".join(result.names.conditions.values())
     return _describe(result) | {"setting": every_condition, "pending": " ".join(result.pending)}
 
 
 def _varies_within_a_threat(results: list[Result], tag: str) -> bool:
-    """Whether two results with the same dataset, model, norm and eps differ in the `samples` column `tag`."""
+    """Whether two results with the same dataset, model, norm and eps differ in `tag`, such as "seed".
+
+    The per-image CSV then needs that column to tell their lines apart.
+    """
     values_by_threat = defaultdict(set)
     for result in results:
         setup = result.setup
@@ -135,12 +145,19 @@ def _varies_within_a_threat(results: list[Result], tag: str) -> bool:
 
 
 def _per_image_figures(result: Result) -> dict[str, Any]:
-    """By name, the array of each of a result's further figures that has a value for every image."""
+    """By name, a result's extra measures that have a value for each image, such as whether it is certified.
+
+    Each becomes a column of the per-image CSV.
+    """
     return {name: figure.per_image for name, figure in result.further.figures.items() if figure.per_image is not None}
 
 
 def _sample_lines(result: Result, tags: list[str], figures: list[str]) -> Iterator[tuple[object, ...]]:
-    """One result's lines of the `samples` format, each ending with the columns `tags` and then the `figures`."""
+    """One result's lines of the per-image CSV: each image's label and prediction, clean and under each attack.
+
+    Each line ends with the columns `tags`, which tell this result from others (such as "seed"), and then `figures`,
+    which are extra measures of that image (such as "certified").
+    """
     labels = result.accuracy.labels
     if labels is None:
         return

@@ -29,17 +29,18 @@ class Table:
     sections: Sections
 
     def cells(self, column: Column) -> list[str]:
-        """A column's text for every row, from top to bottom."""
+        """A column's text for every row, from top to bottom, by which to measure its width or to find it empty."""
         return [column.text(row) for rows in self.sections.values() for row in rows]
 
     def width(self, column: Column) -> int:
-        """The number of characters in a column's longest cell, or in its title if that is longer."""
+        """How many characters wide a column must be drawn: its longest cell, or its title if that is longer."""
         return max(map(len, [column.title, *self.cells(column)]))
 
     def split_to_fit(self, characters: int) -> list["Table"]:
-        """Splits the table's columns over tables that are at most `characters` wide, each with the rows' names.
+        """Splits a table that is too wide for a terminal or a page into several, each at most `characters` wide.
 
-        Only the first part has the title. The later ones leave out the rows that would be empty in them.
+        Each repeats the column of the rows' names. Only the first has the title, and the later ones leave out the rows
+        that would be empty in them.
         """
         names, *others = self.columns
         room = max(characters - self.width(names), characters // 2)
@@ -60,11 +61,11 @@ class Table:
         return tables
 
     def without_empty_columns(self) -> "Table":
-        """A copy of the table with only the columns in which some row has text."""
+        """A copy of the table without the columns in which no row has text, which would only waste a page's width."""
         return replace(self, columns=[column for column in self.columns if any(self.cells(column))])
 
     def _rows_with_text_in(self, chosen: list[Column]) -> Sections:
-        """The table's sections, cut down to the rows that have text in at least one of the `chosen` columns."""
+        """By heading, the rows that have text in some `chosen` column, so that a split table has no blank rows."""
         sections = {}
         for heading, rows in self.sections.items():
             if filled := [row for row in rows if any(column.text(row) for column in chosen)]:
@@ -85,7 +86,10 @@ def heading_of(result: Result, with_threat: bool = True) -> str:
 
 
 def qualifiers_of(result: Result) -> str:
-    """What a heading must say of a result besides its model, eps and n. Each part begins with a comma."""
+    """The end of a table's heading, which names any unusual conditions of a result, such as ", validation split".
+
+    Each part begins with a comma. `names.setting` tells apart sections that would otherwise have the same heading.
+    """
     setup = result.setup
     parts = []
     if setup.split == "val":
@@ -100,13 +104,16 @@ def qualifiers_of(result: Result) -> str:
 
 
 def accuracy_table(results: list[Result]) -> Table:
-    """The table in the shape of the RFI paper's Table 3: accuracy under each attack, and the time per image."""
+    """The report's main table: each defence's accuracy, clean and under each attack, and its time per image.
+
+    It has the shape of Table 3 of the RFI paper (Singh et al.), so that the two are easy to compare.
+    """
     measured = columns.measured(pooling.in_table_order(results))
     return Table("Accuracy (%) and wall-clock time per image", [DEFENSE, *measured.values()], sections_of(results))
 
 
 def verdict_table(results: list[Result]) -> Table:
-    """The table that says whether each defence helps: its worst case, the test against the baseline, and its flags."""
+    """The table that says whether each defence helps: its robust accuracy, test against the baseline and warnings."""
     measured = columns.measured(pooling.in_table_order(results))
     shown = [DEFENSE, columns.WORST_CASE]
     if "certified" in measured:
@@ -178,7 +185,7 @@ def _setup_columns() -> list[Column]:
 
 
 def choices(results: list[Result]) -> dict[str, Column]:
-    """The columns that `--columns` may name for these results, by name."""
+    """Every column that a user may pick with `--columns` for a table of these results, by the name to type."""
     ordered = pooling.in_table_order(results)
     accuracies = {name: columns.accuracy(name) for name in columns.accuracy_column_names(ordered)}
     comparison = {
@@ -192,7 +199,11 @@ def choices(results: list[Result]) -> dict[str, Column]:
 
 
 def audit_accounts(results: list[Result]) -> dict[str, list[str]]:
-    """By name, the lines for each result that was audited or claimed a gain: its account, then each test's outcome."""
+    """The report's section on how much of each defence's gain survived our adaptive attacks (the audit).
+
+    By the name of each result that was audited or had a gain, the first line tells what became of that gain. A line
+    follows for each test of whether those attacks work.
+    """
     rows = pooling.table_rows(results)
     has_several_headings = len({heading_of(result) for row in rows for result in row.seeds}) > 1
     accounts = {}

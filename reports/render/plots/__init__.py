@@ -28,7 +28,7 @@ _STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": Fals
 
 
 def draw_all(results: list[Result]) -> list[grid.Plot]:
-    """Draws every plot for which these analysed results have something to show."""
+    """Draws the report's plots as PNG and PDF, leaving out each one for which these results have nothing to show."""
     rows = pooling.table_rows(results)
     attacked = [row for row in rows if row.percents("worst")]
     titles = _PanelTitles(attacked)
@@ -52,7 +52,7 @@ def draw_all(results: list[Result]) -> list[grid.Plot]:
         ("spectrum", _spectrum_panels(results), rfi.paint_spectrum),
     ]
     users_text = "".join(row.name + row.first.names.model + row.first.setup.dataset for row in rows)
-    with matplotlib.rc_context(_STYLE), fonts.covering(users_text):
+    with matplotlib.rc_context(_STYLE), fonts.fallbacks_for(users_text):
         return [grid.draw(name, CAPTIONS[name], panels, paint) for name, panels, paint in plots if panels]
 
 
@@ -64,25 +64,36 @@ class _PanelTitles:
     """
 
     def __init__(self, attacked: list[PooledResult]) -> None:
+        """Decides whether the plots' titles must give the number of images, or the attacks, to tell panels apart.
+
+        Each is named only if the results to plot (`attacked`) differ in it. For n, that is within one dataset.
+        """
         sizes = {(row.first.setup.dataset, row.first.setup.n) for row in attacked}
         datasets = {dataset for dataset, _ in sizes}
-        self._names_n = len(sizes) > len(datasets)
-        self._names_attacks = len({row.first.key.attacks for row in attacked}) > 1
+        self._shows_n = len(sizes) > len(datasets)
+        self._shows_attacks = len({row.first.key.attacks for row in attacked}) > 1
 
     def for_one_eps(self, row: PooledResult) -> str:
-        """The title of the panel that compares a row with the other defences of its model, at its eps."""
+        """The title of the plot panel that compares the defences of a row's model at its eps. Equal titles share it."""
         return self._title(row.first, f"{row.first.setup.norm} {row.first.setup.eps}")
 
     def for_a_sweep(self, row: PooledResult) -> str:
-        """The title of a row's panel in a plot against eps. Only points that faced the same attacks are joined."""
+        """The title of a result's panel in a plot of accuracy against eps. Results with equal titles share a panel.
+
+        If the results differ in their attacks it names those, so that a line joins only points that faced the same
+        ones.
+        """
         title = self._title(row.first, row.first.setup.norm)
-        if self._names_attacks:
+        if self._shows_attacks:
             title += f"\nunder {row.first.setup.attacks} ({row.first.key.attacks[:4]})"
         return title
 
     def _title(self, result: Result, threat: str) -> str:
-        """A panel's title on up to three lines: the model, then the dataset and `threat`, then any qualifiers."""
-        qualifiers = f", n = {result.setup.n:,}" if self._names_n else ""
+        """A plot panel's title, on up to three lines: the model, the dataset and `threat`, and any other conditions.
+
+        Those, such as n or the validation split, keep results that can't be compared in separate panels.
+        """
+        qualifiers = f", n = {result.setup.n:,}" if self._shows_n else ""
         qualifiers += tables.qualifiers_of(result)
         lines = [result.names.model, f"{result.setup.dataset}, {threat}"]
         if qualifiers:
@@ -91,7 +102,10 @@ class _PanelTitles:
 
 
 def _published_panels(rows: list[PooledResult]) -> dict[str, tuple[str, list[PooledResult]]]:
-    """By title, a panel for each of the paper's columns: its name, and the rows with both figures for it."""
+    """The panels of the plot of our accuracies against published ones: one for clean images, and one for each attack.
+
+    By its title, each has the name of that accuracy, and the rows that have both a measured and a published value.
+    """
     panels = {}
     for column in published.COLUMNS:
         if comparable := [row for row in rows if row.first.accuracy.published and row.percents(column)]:
@@ -100,7 +114,10 @@ def _published_panels(rows: list[PooledResult]) -> dict[str, tuple[str, list[Poo
 
 
 def _spectrum_panels(results: list[Result]) -> dict[str, list[Result]]:
-    """By title, a panel for each model for which RFI was fitted: the results that hold a spectrum."""
+    """The panels of the plot of feature eigenvalues, by title: for each model, the results whose fit stored those.
+
+    Only the RFI defence, which projects the features onto some of the eigenvectors, stores them.
+    """
     by_id = {result.id: result for result in results}
     with_spectrum = [result for result in by_id.values() if result.further.spectrum]
     return pooling.grouped(with_spectrum, lambda result: f"{result.names.model}\n{result.setup.dataset}")

@@ -11,7 +11,7 @@ from matplotlib.ft2font import FT2Font
 
 
 @contextmanager
-def covering(text: str) -> Iterator[None]:
+def fallbacks_for(text: str) -> Iterator[None]:
     """A context in which plots fall back on installed fonts for the characters of `text` that the usual font lacks.
 
     One warning names the characters that no font has, in place of Matplotlib's warning for each.
@@ -32,7 +32,7 @@ def covering(text: str) -> Iterator[None]:
 
 
 def _register_fallbacks(missing: set[str]) -> tuple[list[str], set[str]]:
-    """Tells Matplotlib of installed fonts that have some of the `missing` characters.
+    """Adds to Matplotlib the installed fonts that have any of the `missing` characters, so that labels can show them.
 
     Returns:
         The family names of those fonts, and the characters that no font has.
@@ -55,7 +55,7 @@ def _register_fallbacks(missing: set[str]) -> tuple[list[str], set[str]]:
 
 
 def _missing_from(font: FT2Font, characters: set[str]) -> set[str]:
-    """Those of `characters` for which the font has no glyph."""
+    """Those of `characters` for which the font has no glyph, and which need another font to show in a plot."""
     return {character for character in characters if not font.get_char_index(ord(character))}
 
 

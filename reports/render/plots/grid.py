@@ -80,7 +80,11 @@ def draw(
 
 
 def _add_legend(figure: Figure, handles: dict[str, Any], columns: int) -> None:
-    """Puts a legend to the right of a figure's panels. `handles` are Matplotlib's artists, by their guarded labels."""
+    """Puts one legend for all of a figure's panels to their right, with its labels shortened to fit.
+
+    `handles` are Matplotlib's artists by label. A user's label starts with `LABEL_GUARD`, since Matplotlib hides one
+    that starts with "_". That prefix is removed only once the legend is made.
+    """
     legend = figure.legend(
         list(handles.values()), list(handles), loc="outside right upper", frameon=False, fontsize=8, ncols=columns
     )
@@ -90,7 +94,7 @@ def _add_legend(figure: Figure, handles: dict[str, Any], columns: int) -> None:
 
 
 def fit_labels(labels: list[str], width: int = 24) -> list[str]:
-    """Makes each label at most `width` characters wide, and keeps different labels different.
+    """Makes each label at most `width` characters wide to fit in a plot, and keeps different labels different.
 
     A long label is cut to its end. It is wrapped over several lines instead if it is in words, or another ends alike.
     """

@@ -25,14 +25,19 @@ class Painter:
     """
 
     def __init__(self, rows: list[PooledResult]) -> None:
+        """Numbers the defences in a report's `rows`, so that each keeps one colour and marker in every plot.
+
+        It also maps each eps as typed, such as "8/255", to its number, to place it on an axis.
+        """
         names = dict.fromkeys(row.name for row in rows)
         self._index_of_name = {name: index for index, name in enumerate(names)}
         self._radius_of_eps = {row.first.setup.eps: row.first.setup.radius for row in rows}
 
     def tradeoff(self, axes: Axes, rows: list[PooledResult], max_named_points: int = 8) -> None:
-        """Draws each timed row's worst-case accuracy, with its 95% interval, against its overhead on a log scale.
+        """Plots what each defence's robustness costs: its accuracy under all attacks against its slowdown (log scale).
 
-        If there are at most `max_named_points`, each has its name beside it.
+        The slowdown, or overhead, is its time over the undefended model's. Bars show 95% intervals. If there are at
+        most `max_named_points`, each has its name beside it.
         """
         timed = []
         for row in rows:
@@ -52,15 +57,17 @@ class Painter:
         axes.set(xlabel="Overhead", ylabel="Worst-case accuracy (%)")
 
     def _name_points(self, axes: Axes, timed: list[tuple[PooledResult, float]]) -> None:
-        """Writes each row's name beside its point in the trade-off panel. `timed` has the rows with their overheads.
+        """Writes each defence's name beside its point in the plot of robust accuracy against slowdown.
 
-        The names are placed from the top down, and each moves below any earlier one that it would overlap.
+        `timed` has the defences' rows with their slowdowns. The names are placed from the top down, and each moves
+        below any earlier one that it would overlap.
         """
         bottom, top = axes.get_ylim()
         line_height = (top - bottom) / 20
         points = [(_worst_case(row), overhead, row) for row, overhead in timed]
         placed: list[tuple[float, float]] = []
         for worst, overhead, row in sorted(points, key=lambda point: point[0], reverse=True):
+            # The x axis is logarithmic, so names can overlap where their x are within a factor of 2.5.
             below_neighbours = [y - line_height for x, y in placed if 0.4 < x / overhead < 2.5]
             position = (overhead, min([worst, *below_neighbours]))
             placed.append(position)
@@ -69,7 +76,11 @@ class Painter:
             axes.annotate(name, position, (7, 0), textcoords="offset points", **style)
 
     def stages(self, axes: Axes, rows: list[PooledResult]) -> None:
-        """Draws each row's accuracy after each attack stage, counting the images that any earlier stage broke."""
+        """Plots how each defence's accuracy falls as the attack stages add up, to show which stage does the damage.
+
+        Other runs' attacks (`STORED`) and our adaptive attacks (`AUDIT`) come last. Each line is the mean over the
+        seeds.
+        """
         masks_of_rows = [[_correct_by_stage(result) for result in row.seeds] for row in rows]
         all_masks = [masks for seeds in masks_of_rows for masks in seeds]
         stages = list(dict.fromkeys(stage for masks in all_masks for stage in masks))
@@ -87,7 +98,10 @@ class Painter:
         axes.set_ylabel("Accuracy (%)")
 
     def published(self, axes: Axes, column_and_rows: tuple[str, list[PooledResult]]) -> None:
-        """Draws each row's measured accuracy in one column against its published one, and the diagonal."""
+        """Plots each defence's measured accuracy against the published one, with the diagonal where they agree.
+
+        `column_and_rows` has which accuracy that is ("clean" or an attack's name), and the rows that have both values.
+        """
         column, rows = column_and_rows
         published = [(row.first.accuracy.published or {})[column] for row in rows]
         for percent, row in zip(published, rows, strict=True):
@@ -96,7 +110,10 @@ class Painter:
         axes.set(xlabel="Published (%)", ylabel="Measured (%)")
 
     def eps_sweep(self, axes: Axes, rows: list[PooledResult], max_ticks: int = 12) -> None:
-        """Draws each defence's worst-case accuracy against eps. Up to `max_ticks` values are labelled as typed."""
+        """Plots each defence's accuracy under all attacks against eps, as a line through the values that were run.
+
+        If there are at most `max_ticks` of those, the axis shows them as the user typed them, such as "8/255".
+        """
         ascending = sorted(rows, key=lambda row: row.first.setup.radius)
         for sweep in pooling.grouped(ascending, lambda row: row.name).values():
             radii = [row.first.setup.radius for row in sweep]
@@ -107,7 +124,11 @@ class Painter:
         axes.set(xlabel="eps", ylabel="Worst-case accuracy (%)")
 
     def curves(self, axes: Axes, row_curves: list[RowCurve]) -> None:
-        """Draws each row's curve of accuracy against eps with its 95% band, and a ring at each eps that was audited."""
+        """Plots each defence's curve of accuracy against eps, with its 95% band.
+
+        A ring marks each eps at which our adaptive attacks (the audit) ran, since the rest of a curve hasn't faced
+        them.
+        """
         for row, curve in row_curves:
             style: dict[str, Any] = self._style(row) | {"marker": ""}
             axes.fill_between(curve.eps, curve.low, curve.high, color=style["color"], alpha=0.12, linewidth=0)
@@ -120,20 +141,24 @@ class Painter:
         axes.set(xlabel="eps", ylabel="Accuracy (%)", ylim=(0, None))
 
     def _style(self, row: PooledResult) -> dict[str, Any]:
-        """Matplotlib's keywords for a row's colour, marker and legend label, which are the same in every panel."""
+        """Matplotlib's keywords for a defence's colour, marker and legend label, which are the same in every plot."""
         index = self._index_of_name[row.name]
         return {"color": colour(index), "marker": _MARKERS[index % len(_MARKERS)], "label": LABEL_GUARD + row.name}
 
 
 def _worst_case(row: PooledResult) -> float:
-    """The mean worst-case accuracy in percent, of a row that is known to have one."""
+    """A defence's accuracy under all attacks at once, in percent and averaged over seeds, as a number to plot.
+
+    Only defences whose attacks have finished are plotted, so `or 0` is there just for the type checker.
+    """
     return row.percent("worst") or 0
 
 
 def _correct_by_stage(result: Result) -> dict[str, Mask]:
-    """By the name of each stage of a result's attacks, the images that are still correct after that stage.
+    """By the name of each attack stage, the images that are still correct after it, for the plot of accuracy by stage.
 
-    Stages of one name in several attacks count together. Other runs' attacks and the audit count as two more stages.
+    Stages of one name in several attacks count together. Other runs' attacks (`STORED`) and our adaptive attacks
+    (`AUDIT`) count as two more stages.
     """
     correct = result.correct
     masks: dict[str, Mask] = {}

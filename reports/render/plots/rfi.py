@@ -14,7 +14,10 @@ from reports.result import Result
 
 
 def rows_by_k(rows: list[PooledResult]) -> dict[int, PooledResult]:
-    """The rows of plain RFI among `rows`, by K, the number of feature directions that it keeps, in ascending order."""
+    """The rows of the plain RFI defence by K, how many feature directions it keeps, for the plot of accuracy against K.
+
+    They are in ascending order. A row whose parameters have no whole-number `k` is left out.
+    """
     by_k = {}
     for row in rows:
         setup = row.first.setup
@@ -25,7 +28,10 @@ def rows_by_k(rows: list[PooledResult]) -> dict[int, PooledResult]:
 
 
 def paint_k_sweep(axes: Axes, rows: list[PooledResult]) -> None:
-    """Draws RFI's clean and worst-case accuracy against K, with the undefended model's as dashed lines."""
+    """Plots the RFI defence's clean and robust accuracy against K, the number of feature directions that it keeps.
+
+    The undefended model's two accuracies are dashed lines, to show at which K it helps.
+    """
     sweep = rows_by_k(rows)
     undefended = [row for row in rows if row.first.setup.defense == BASELINE]
     for column, colour in (("clean", PALETTE[1]), ("worst", PALETTE[2])):
@@ -39,12 +45,14 @@ def paint_k_sweep(axes: Axes, rows: list[PooledResult]) -> None:
 
 
 def paint_spectrum(axes: Axes, results: list[Result]) -> None:
-    """Draws the eigenvalues of one model's training features, and marks the directions that RFI keeps.
+    """Plots the eigenvalues of one model's feature covariance, and marks the directions that the RFI defence keeps.
 
-    Of the model's `results` with a spectrum, it takes the one whose K is nearest the default, the number of classes.
+    `results` may have RFI with several K, the number that it keeps. The one nearest the default, which is the number of
+    classes, is drawn.
     """
 
     def distance_from_default(result: Result) -> float:
+        """How far RFI's number of kept directions is from its default, the number of classes. The nearest is drawn."""
         k = result.setup.params.get("k")
         return abs(k - result.setup.classes) if isinstance(k, int) else math.inf
 

@@ -38,7 +38,10 @@ def to_terminal(results: list[Result], columns: Sequence[str] | None = None, min
 
 
 def _audit_paragraphs(results: list[Result]) -> list[str]:
-    """The audit's section of the report: a title, then each account with its tests indented. Empty if there is none."""
+    """The terminal report's section on how much of each defence's gain survived our adaptive attacks (the audit).
+
+    After a title, each defence has a paragraph, with the tests of those attacks indented below. Empty if none has one.
+    """
     paragraphs = []
     for name, (account, *tests) in tables.audit_accounts(results).items():
         paragraphs.append(f"{name}: {account}")
@@ -47,13 +50,13 @@ def _audit_paragraphs(results: list[Result]) -> list[str]:
 
 
 def _wrap(paragraphs: list[str], width: int) -> str:
-    """The paragraphs, each on lines of at most `width` characters with a hanging indent. No word is split."""
+    """Wraps paragraphs to a terminal's `width`, with a hanging indent to show where each begins. No word is split."""
     wrapper = textwrap.TextWrapper(width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
     return "\n".join(map(wrapper.fill, paragraphs))
 
 
 def _draw(table: Table, width: int) -> str:
-    """A table as aligned text, in as many blocks of columns as it takes to fit `width` characters."""
+    """A table as aligned text for a terminal. Columns that don't fit in `width` characters follow in further tables."""
     blocks = []
     for part in table.split_to_fit(width):
         # A later block needn't repeat a heading that all the rows share.
@@ -63,7 +66,10 @@ def _draw(table: Table, width: int) -> str:
 
 
 def _draw_block(table: Table, width: int, with_headings: bool) -> str:
-    """A table that fits `width` characters as aligned text: its title, its columns' titles, a rule, and its rows."""
+    """Draws a table that already fits a terminal's `width` as aligned text: its title, header, a rule, and its rows.
+
+    `with_headings` puts a line that names the model and threat above each section of rows.
+    """
     widths = [table.width(column) for column in table.columns]
     if table.columns[-1] is FLAGS:  # a list, which may go on in the next line
         room = width - sum(column_width + GAP for column_width in widths[:-1])
@@ -79,7 +85,7 @@ def _draw_block(table: Table, width: int, with_headings: bool) -> str:
 
 
 def _align(cells: list[str], widths: list[int], table: Table) -> str:
-    """One row of `table` as text, with each cell padded to its width. A long last cell wraps below itself."""
+    """One row of a terminal table, with each cell padded so that the columns line up. A long last cell wraps below."""
     *leading, last = cells
     last_lines = textwrap.wrap(last, widths[-1], break_long_words=False, break_on_hyphens=False)
     first_line, *further_lines = last_lines or [""]

@@ -15,7 +15,10 @@ _MARKS = string.ascii_lowercase
 
 
 def charts(results: list[Result]) -> Iterator[str]:
-    """A text chart of accuracy against eps for each model and norm that has curves, with a letter for each defence."""
+    """The terminal report's text charts of accuracy against eps: one for each model and norm that has such curves.
+
+    Each defence is drawn with a letter of its own, so a chart has at most 26.
+    """
     by_heading: dict[str, list[RowCurve]] = {}
     for row, curve in curves.of_rows(pooling.table_rows(results)):
         by_heading.setdefault(tables.heading_of(row.first), []).append((row, curve))
@@ -40,12 +43,14 @@ def _chart_lines(row_curves: list[RowCurve], height: int = 12) -> Iterator[str]:
 
 
 def _paint(shown: list[MeanCurve], levels: NDArray[np.float64]) -> NDArray[np.str_]:
-    """A grid of characters with a line for each accuracy in `levels`, and a column for each eps.
+    """Draws curves of accuracy against eps in a grid of characters, for a chart in the terminal.
 
-    Each curve has its letter, and a star marks where several meet. Dots fill the first curve's 95% band.
+    It has a line for each accuracy in `levels`, and a column for each eps. Each curve has its letter, and a star marks
+    where several meet. Dots fill the first curve's 95% band.
     """
 
     def nearest_levels(percents: NDArray[np.float64]) -> list[int]:
+        """For each accuracy in `percents`, the index of the text chart's line to draw it on: the nearest one."""
         return [int(np.abs(levels - percent).argmin()) for percent in percents]
 
     first = shown[0]
