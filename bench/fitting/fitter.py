@@ -37,7 +37,9 @@ class Fit:
 
 
 def run_fit(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Fit:
-    """Calls a defence's `fit`, whatever is stored, and notes if it read files, changed itself or drew random numbers.
+    """Calls a defence's `fit`, ignoring any cached result, and records what decides if the new one can be reused.
+
+    That is which files it read, whether it changed the defence object, and whether it drew random numbers.
 
     Args:
         plugin: The defence.
@@ -82,22 +84,29 @@ class Fitter:
     """
 
     def __init__(self, cache: Cache, work: SharedWork, seedless_fits: dict[str, Fit]) -> None:
+        """Prepares to fit defences to the model in `work`, and to keep their fits in `cache` for later runs.
+
+        `seedless_fits` is shared by all seeds of one command, so that a fit that draws no random number is done once.
+        """
         self._cache = cache
         self._work = work
         self._seedless_fits = seedless_fits
 
     def note_name(self, cache_key: CacheKey) -> str:
-        """The name of the note that a fit with this key is stored in: one for all seeds, if it draws no number."""
+        """The name under which a fit's record is cached. Seeds share one if that fit drew no random number."""
         note = self._cache.store.load(f"notes/{cache_key.seedless_fit}", FitNote)
         return cache_key.seedless_fit if note and note.seedless else cache_key.fit
 
     def fit(self, plugin: DefensePlugin, threat: ThreatSpec, cache_key: CacheKey) -> Fit:
-        """A defence's fit for `threat`: the one stored under `cache_key` if it still holds, or else a new one."""
+        """Fits a defence for `threat`, or reuses the fit cached under `cache_key` if that is still valid.
+
+        A fit that draws no random number is also reused for this command's other seeds.
+        """
         note_name = self.note_name(cache_key)
         seedless_name = cache_key.seedless_fit
         if seedless_name in self._seedless_fits:
             fit = self._seedless_fits[seedless_name]
-            self._load_state(fit.note)  # so that this seed's plan lists the file too
+            self._load_state(fit.note)  # only so that the file is listed among those that this seed uses too
             return fit
         fit = self._load_or_fit(plugin, threat, note_name)
         if fit.note.seedless:
@@ -107,14 +116,21 @@ class Fitter:
         return fit
 
     def fit_afresh(self, plugin: DefensePlugin, compute_state: Callable[[], State]) -> Fit:
-        """A fit whose state `compute_state` makes in each run, as a detector's control's: it reads n test images."""
+        """Makes a defence's fitted state with `compute_state` in every run, and saves it for the workers to load.
+
+        It is for the confidence threshold that a detector is compared with. That depends on the test images in use, so
+        an earlier run's can't be reused.
+        """
         fitted = self._work.timed(compute_state)
         fit = Fit(plugin.instance, fitted, FitNote(state=_state_key(fitted)))
         self._save_state_if_new(fit)
         return fit
 
     def stored(self, plugin: DefensePlugin, note_name: str) -> Fit | None:
-        """A defence's fit as it is stored under `note_name`, unchecked. None if its note or its state is missing."""
+        """Loads a defence's cached fit by the name of its record, without checking that it is still valid.
+
+        None if the record or its tensors are missing.
+        """
         note = self._cache.load(f"notes/{note_name}", FitNote)
         if note is None:
             return None
@@ -125,12 +141,19 @@ class Fitter:
         return Fit(plugin.instance, replace(fitted, seconds=note.seconds or fitted.seconds), note)
 
     def can_trust(self, plugin: DefensePlugin, stored: Fit) -> bool:
-        """Whether a stored fit may be used without fitting again: a built-in's, or a user's that asks to `keep_fit`."""
+        """Whether a cached fit may be used without fitting again. A built-in defence's always may.
+
+        A user's `fit` may read anything, so it must declare `keep_fit`, have left the defence object as it was, and
+        have read only files that are still unchanged.
+        """
         is_kept = plugin.declared.keep_fit and not stored.note.in_place and _files_unchanged(stored.note)
         return plugin.built_in or is_kept
 
     def _load_or_fit(self, plugin: DefensePlugin, threat: ThreatSpec, note_name: str) -> Fit:
-        """The fit stored under `note_name` if it can be trusted, or else the result of fitting, which is then noted."""
+        """A defence's cached fit if it needs no check, or else the result of fitting, recorded under `note_name`.
+
+        The lock keeps two processes from doing the same fit.
+        """
         with self._cache.lock(f"fit-{note_name}"):
             stored = self.stored(plugin, note_name)
             fit = stored
@@ -141,9 +164,9 @@ class Fitter:
         return fit
 
     def _fit_and_compare(self, plugin: DefensePlugin, threat: ThreatSpec, stored: Fit | None) -> Fit:
-        """Fits a defence, and stores the new state unless the `stored` one still holds.
+        """Fits a defence, and saves the new state unless it shows the cached one, `stored`, to be still valid.
 
-        If it does, it is kept bit for bit, so that the results that rest on it stay valid.
+        A valid one is kept bit for bit, so that the cached attack results that rest on it can be reused.
         """
         may_take_long = plugin.declared.requires("train") or (stored is not None and stored.fitted.seconds > 1)
         if may_take_long:
@@ -180,11 +203,14 @@ class Fitter:
         return True
 
     def _load_state(self, note: FitNote) -> Fitted | None:
-        """The stored state that a fit's note names, on this run's device. None if it is missing or damaged."""
+        """The cached tensors of the fit that `note` records, on this run's device. None if missing or damaged.
+
+        Loading also lists their file among those that this run's results rest on.
+        """
         return self._cache.load_state(note.state, self._work.runtime.device)
 
     def _save_state_if_new(self, fit: Fit) -> None:
-        """Stores a fit's state, unless an equal one, whose file it shares, is stored already."""
+        """Saves a fit's tensors for worker processes and later runs, unless an equal fit has saved them already."""
         if self._load_state(fit.note) is None:
             self._cache.save_state(fit.note.state, fit.fitted)
 
@@ -195,17 +221,21 @@ def _state_key(fitted: Fitted) -> str:
 
 
 def _files_unchanged(note: FitNote) -> bool:
-    """Whether every file that a fit was seen to read still has the content that it had then."""
+    """Whether every file that a defence's `fit` read is as it was then. If not, its cached fit may be stale."""
     return all(files_read.digest(path) == digest for path, digest in note.files.items())
 
 
 def _states_agree(first: State, second: State) -> bool:
-    """Whether two fitted states have the same tensors, up to rounding."""
+    """Whether two fits of a defence gave the same tensors up to rounding, so that the one can stand for the other."""
     return first.keys() == second.keys() and all(_tensors_agree(first[name], second[name]) for name in first)
 
 
 def _tensors_agree(first: Tensor, second: Tensor, tolerance: float = 1e-5) -> bool:
-    """Whether two tensors are equal, or for floats, within `tolerance` of each value and of the median magnitude."""
+    """Whether a tensor came out the same in two fits of a defence, allowing for rounding in floats.
+
+    Each value may differ by `tolerance` times the sum of its own magnitude and the median one, which spares those near
+    0.
+    """
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     if not first.is_floating_point() or not first.numel():

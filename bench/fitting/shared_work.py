@@ -42,6 +42,10 @@ class SharedWork:
     """
 
     def __init__(self, cache: Cache, model_and_data: ModelAndData, runtime: Runtime, base_model_id: str) -> None:
+        """Prepares to share training features and other results among the defences that are fitted to one model.
+
+        Features are kept in `cache`, under keys that include `base_model_id`, the model's hash.
+        """
         self.model_and_data = model_and_data
         self.runtime = runtime
         self.random_computations = 0
@@ -51,9 +55,9 @@ class SharedWork:
         self._seconds_reused = 0.0
 
     def feature_batches(self, train: Split, values_at_once: int = 2**23) -> Iterator[Tensor]:
-        """The model's features of the `train` images, in order, in batches of about `values_at_once` numbers.
+        """The model's features of the `train` images, for fits to use, in batches of about `values_at_once` numbers.
 
-        Each batch is extracted once and kept on disk, and only one is in memory.
+        They come in order. Each batch is extracted once and kept on disk, and only one is in memory.
         """
         width = self.model_and_data.undefended().head.in_features
         size = max(1, values_at_once // width // 1024) * 1024
@@ -69,9 +73,9 @@ class SharedWork:
             yield fitted.state["features"]
 
     def once(self, key: str, compute: Callable[[], State]) -> State:
-        """A copy of the tensors that `compute` returns. It is called only the first time that `key` is asked for.
+        """Lets several defences' fits share a computation: `compute` runs once for each `key`, and each gets a copy.
 
-        The result is never stored on disk, as `compute` may read anything.
+        Its time and any use of random numbers count for each fit. It is never stored on disk, as it may read anything.
         """
         if key in self._computed:
             fitted, is_random = self._computed[key]
@@ -85,7 +89,7 @@ class SharedWork:
         return {name: tensor.clone() for name, tensor in fitted.state.items()}
 
     def forget(self) -> None:
-        """Drops the results that `once` has kept, so that the next fit computes them again."""
+        """Drops the results that fits share through `once`, so that a repeated fit shows whether it is repeatable."""
         self._computed.clear()
 
     def is_in_results_folder(self, path: str) -> bool:
@@ -93,9 +97,10 @@ class SharedWork:
         return Path(path).is_relative_to(self._cache.store.root)
 
     def timed(self, compute: Callable[[], State]) -> Fitted:
-        """Calls `compute` under the run's seed, notes if it drew random numbers, and returns its state with its time.
+        """Runs a fit, or a shared part of one, under the run's seed, and returns its tensors with the time to report.
 
         That time includes what any reused work took when it was first done, so it is the same whichever fit came first.
+        If it draws random numbers, `random_computations` rises, which keeps other seeds from reusing the fit.
         """
         started = time.perf_counter()
         reused_before = self._seconds_reused
@@ -108,7 +113,10 @@ class SharedWork:
         return Fitted.of(state, seconds, self.runtime.device)
 
     def outputs(self, replicas: list[Logits], train: Split, rows: Tensor) -> Tensor:
-        """A function's outputs on the `train` images at `rows`. `replicas` has a copy of it for each thread."""
+        """Runs a feature extractor, in batches, on the `train` images at the indices `rows`, for a defence to fit on.
+
+        `replicas` has a copy of the extractor for each thread.
+        """
         target = Target(replicas, self.model_and_data.batch_size(self.runtime))
         blocks = bars.track(rows.split(self.model_and_data.span_size(self.runtime)), "blocks of features")
         return torch.cat([target(train.images(block).to(self.model_and_data.device)) for block in blocks])

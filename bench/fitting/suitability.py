@@ -19,7 +19,10 @@ def why_unsuited(plugin: DefensePlugin, model_and_data: ModelAndData) -> str | N
 
 
 def _own_objection(plugin: DefensePlugin, model_and_data: ModelAndData) -> str | None:
-    """What a defence's own `unsuited` method, if it has one, says against this model. An error in it counts too."""
+    """Why a defence says, by its optional `unsuited` method, that it can't apply to this model. None if it can.
+
+    An error in that method counts as a reason too.
+    """
     if not plugin.declared.unsuited:
         return None
     model = model_and_data.undefended()

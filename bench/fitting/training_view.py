@@ -33,19 +33,23 @@ class TrainingView:
     """
 
     def __init__(self, work: SharedWork, declared: DefenseDeclaration, threat: ThreatSpec) -> None:
+        """The `train` argument of a defence's `fit`: the training data in `work`, and the `threat` to fit for.
+
+        The fit may read only what the defence has `declared` in its `needs`, as only that is in the fit's cache key.
+        """
         self._work = work
         self._declared = declared
         self._threat = threat
 
     @cached_property
     def images(self) -> Tensor:
-        """All the training images in float32, on the CPU. They are refused if they wouldn't fit in memory."""
+        """All the training images for a defence's `fit`, in float32 on the CPU. Raises if memory can't hold them."""
         values = len(self._split) * math.prod(self._split.shape)
         require_memory(values * torch.float32.itemsize, "The training set, as `train.images`,")
         return self._split.images()
 
     def images_at(self, rows: Tensor) -> Tensor:
-        """The training images at `rows` alone, on the model's device."""
+        """The training images at the indices `rows`, on the model's device, so that a `fit` needn't load them all."""
         return self._split.images(rows).to(self.device)
 
     @cached_property
@@ -64,39 +68,40 @@ class TrainingView:
 
     @property
     def image_shape(self) -> Shape:
-        """The shape of one image. It is read off the test set, so it is known even without a training split."""
+        """The shape of one image, for a defence's `fit`. It is the test set's, so it needs no training split."""
         return self._work.model_and_data.test.shape
 
     @property
     def device(self) -> torch.device:
-        """The device that the model is on."""
+        """The device that the model is on, where a defence's `fit` should put the tensors that it makes."""
         return self._work.model_and_data.device
 
     @property
     def threat(self) -> tuple[str, float]:
-        """The norm and eps that the defence is fitted for. Its `needs` must include "threat"."""
+        """The norm and eps to fit for. The defence's `needs` must list "threat", so that each eps gets its own fit."""
         self._require("threat")
         return self._threat.norm, self._threat.radius
 
     def progress(self, steps: Sequence[T], name: str) -> Iterable[T]:
-        """Yields `steps`, and moves the fit's progress bar, which calls them `name`."""
+        """Lets a long `fit` show a progress bar: it yields `steps`, and counts them under the label `name`."""
         return bars.track(steps, name)
 
     def seen_by(self, model: Model) -> "TrainingView":
-        """The same training images with the features of `model`, which is the inner defence of a chain."""
+        """The training data for the outer of two stacked defences: these images, with the inner `model`'s features."""
         return _OuterDefenseView(self, model)
 
     def shared(self, name: str, compute: Callable[[], State]) -> State:
-        """The result of `compute`, which runs once for each model and run, whichever defence asks under this `name`."""
+        """Lets defences share a costly step of their fits: the `compute` of this `name` runs once per model and run."""
         threat = self.threat if self._declared.may_use("threat") else None
         # Its closure is in the key too: two defences whose `compute` reads their own parameters share nothing.
         key = key_of(name, content.of_state(compute, ignoring=[self]), threat)
         return self._work.once(key, compute)
 
     def count_robust(self, candidates: Sequence[nn.Module], rows: Tensor) -> list[int]:
-        """How many of the training images at `rows` are robust to the `fast` attack, for each candidate defended model.
+        """Lets a `fit` choose among `candidates`, its defended models, by how many training images each keeps robust.
 
-        One search of the undefended model gives the transfer examples from which every candidate's attack starts.
+        The images at the indices `rows` get our `fast` attack. One attack on the undefended model gives the transfer
+        examples from which every candidate's attack starts.
         """
         model_and_data = self._work.model_and_data
         runtime = self._work.runtime
@@ -116,14 +121,17 @@ class TrainingView:
 
     @property
     def _split(self) -> Split:
-        """The training split, for a defence whose `needs` allow it. Any other is refused, as it is if there is none."""
+        """The training split. It raises if there is none, or if the defence hasn't listed "train" in its `needs`.
+
+        All reads go through here, so that no fit depends on data that its cache key leaves out.
+        """
         self._require("train")
         if self._work.model_and_data.train is None:
             raise InputError("it needs a training split, and there is none. Add train.npz")
         return self._work.model_and_data.train
 
     def _require(self, need: Need) -> None:
-        """Refuses a fit that reads something which its defence hasn't declared: its cache key wouldn't cover that."""
+        """Raises unless the defence's `needs` list this input, "train" or "threat", so that its cache key covers it."""
         if not self._declared.may_use(need):
             raise InputError(f'its `needs` must include "{need}", so that its cached fit depends on that')
 
@@ -132,31 +140,36 @@ class _OuterDefenseView(TrainingView):
     """The training split for an outer defence of a chain. Its `model` is its own, so nothing is stored or shared."""
 
     def __init__(self, view: TrainingView, model: Model) -> None:
+        """The training data of `view` for the outer of two stacked defences, with the inner `model`'s features."""
         super().__init__(view._work, view._declared, view._threat)
         self._model = model
 
     @cached_property
     def features(self) -> Tensor:
-        """The features of every training image, as the chain's inner defence gives them."""
+        """The features that the outer of two stacked defences fits on: the inner one's, for every training image."""
         return self._work.outputs([self._model.features], self._split, torch.arange(len(self._split)))
 
     def feature_batches(self) -> Iterator[Tensor]:
-        """The inner defence's features in a single batch, as they aren't stored in parts."""
+        """The features for the outer of two stacked defences, in one batch, as they aren't cached in parts."""
         yield self.features
 
     def shared(self, name: str, compute: Callable[[], State]) -> State:
-        """The result of `compute`, which is not shared after all: no other defence has this one's inner model."""
+        """Just runs `compute`. The outer of two stacked defences can share no work, as no other has its inner model."""
         return compute()
 
 
 def _count_robust_to_fast(
     target: Target, images: Tensor, labels: Tensor, transfer_examples: Tensor, context: Context
 ) -> int:
-    """How many `images` the `target` gets right, both clean and after `fast` has attacked from `transfer_examples`."""
+    """How many `images` the model `target` gets right both clean and under our `fast` attack: a fit's score for it.
+
+    The attack starts from `transfer_examples`, which were made on the undefended model.
+    """
     judge = Judge(target)
     is_correct = judge.predict(images, labels) == labels
     if not is_correct.any():
         return 0
+    # `hints` are where the attack starts. Their images lie along the second dimension.
     context = Context(context.threat, context.seed, context.classes, hints=tuple(transfer_examples[:, is_correct]))
     examples = Fast().run(target, images[is_correct], labels[is_correct], context)
     verdicts = judge.assess(examples, images[is_correct], labels[is_correct], context.threat)

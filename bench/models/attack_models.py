@@ -29,10 +29,10 @@ class AttackModels:
 
     @cached_property
     def network(self) -> Tuned:
-        """The network that attacks search on: the tuned one if the defence works on it, or else the untuned one."""
+        """The base network for attacks: the sped-up copy if the defence behaves alike on it, or else the original."""
         builder = self.builder
         runtime = builder.runtime
-        # Tuning folds some layers away, and such a defence may reach for them.
+        # The speed-ups fold BatchNorm away, and a defence that hooks layers or adapts as it runs may need it.
         needs_every_layer = builder.declared.requires("layers") or builder.traits.memory
         if not needs_every_layer:
             uses_tf32 = runtime.precision == "tf32" or self.tf32_convolutions
@@ -43,7 +43,10 @@ class AttackModels:
 
     @cached_property
     def bf16_network(self) -> Tuned | None:
-        """`network` in bf16, if that is faster and the defended model keeps about the same logits and gradients."""
+        """The base network in bf16, for an attack's cheap first search.
+
+        None unless that is faster, and the defended model keeps about the same logits and gradients.
+        """
         model_and_data = self.builder.model_and_data
         in_bf16 = model_and_data.in_bf16(self.builder.runtime, self.tf32_convolutions)
         if in_bf16 is None:
@@ -56,12 +59,17 @@ class AttackModels:
         return in_bf16 if agrees else None
 
     def direct_target(self, network: Tuned, threads: int = 1) -> Target:
-        """A target with the defended model's own gradients, on `network`."""
+        """The defended model on `network`, for an attack that uses its true gradients, with a copy for each thread."""
         replicas = [self.with_gradients("direct", network) for _ in range(threads)]
         return Target(replicas, self.builder.batch_size)
 
     def with_gradients(self, gradients: str | None, network: Tuned) -> Logits:
-        """The defended model on `network`, with the `gradients` that an attack asks for: see `DefendedModel.target`."""
+        """The defended model on `network`, with the kind of gradients that an attack asks for.
+
+        "surrogate" takes them from a differentiable stand-in (BPDA), and so does "averaged" if the model has no useful
+        ones. Otherwise they are the model's own. Unless `gradients` is None, probabilities are turned into their
+        logarithms.
+        """
         traits = self.builder.traits
         base = self.builder.base(network)
         model = self._queried_model(base)
@@ -74,14 +82,14 @@ class AttackModels:
     def _queried_model(self, base: Classifier, min_batch_size: int = 32) -> Logits:
         """The defended model that answers an attack's queries.
 
-        Where it both remembers and uses its batch's statistics, a query is filled up to `min_batch_size` with clean
-        images, so that those statistics are like the deployed batch's.
+        Where the defence both keeps state between calls and uses its batch's statistics, a query is filled up to
+        `min_batch_size` with clean images, so that those statistics are like the deployed batch's.
         """
         memory = self.builder.memory if self.builder.traits.batch_dependent else None
         return Forgetting(memory, min_batch_size) if memory else self.builder.defended(base)
 
     def _surrogate(self, base: Classifier) -> Logits:
-        """The model whose gradients replace the defended model's: the defence's own surrogate, or BPDA's identity."""
+        """The differentiable stand-in for BPDA: the defence's own, or else one that takes preprocessing as identity."""
         if self.builder.declared.surrogate:
             return self.builder.supplied_surrogate(base)
         surrogate: Logits = adapters.IdentityBackward(base)
@@ -90,10 +98,10 @@ class AttackModels:
         return adapters.LogProbabilities(surrogate) if self.base_traits.gives_probabilities else surrogate
 
     def _defense_behaves_alike_on(self, tuned: Tuned, tolerance: float = 1e-3) -> bool:
-        """Whether the defence gives the same outputs on `tuned` as on the untuned network, for most probe images.
+        """Whether attacks may use the sped-up network `tuned`: the defence's outputs on most sample images are kept.
 
-        A defence may reach into layers that tuning removed. Not all images need agree, as one that takes signs of
-        gradients turns rounding into a jump.
+        A defence may reach into layers that were folded away. Not all images need agree, as a defence that takes signs
+        of gradients turns rounding into a jump.
         """
         untuned = self.builder.untuned
         try:
@@ -105,7 +113,7 @@ class AttackModels:
 
     @torch.no_grad()
     def _probe_outputs(self, network: Tuned) -> Tensor:
-        """The outputs of the defence around `network` on the probe images, under a fixed seed."""
+        """The defence's seeded outputs around `network` on a few test images, to compare two forms of that network."""
         builder = self.builder
         images = builder.model_and_data.probe_images[: builder.traits.effort.probe_images]
         with devices.seeded(0):

@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from attacks.faults import one_line
 from attacks.watched import Interceptor
 from bench.errors import InputError
-from bench.models.boundary import Boundary, as_logits
 from bench.models.copies import shallow_copy
 from bench.models.loaders.zero_shot import ZeroShot
+from bench.models.logits_adapter import LogitsAdapter, as_logits
 from defenses.base import Hook, Shape
 
 
@@ -29,6 +29,7 @@ class Passes:
     """Counts the images that go `forward` and `backward` through a base model, and lets attacks watch its calls."""
 
     def __init__(self) -> None:
+        """Starts to count the images that go through the base model, which is the cost of a defence or an attack."""
         self.forward = 0
         self.backward = 0
         self._lock = threading.Lock()
@@ -43,7 +44,8 @@ class Passes:
     def recording(self, calls: list[Tensor] | None = None) -> Iterator[list[Tensor]]:
         """Yields `calls` or a new list, which fills with each batch that the base model is given.
 
-        Where recordings are nested, only the innermost fills.
+        That is how an adaptive attack sees a defence's preprocessed images. Of nested recordings, only the innermost
+        fills.
         """
         if calls is None:
             calls = []
@@ -64,12 +66,15 @@ class Passes:
             self.interceptor = before
 
     def record(self, images: Tensor) -> None:
-        """Adds a copy of the base model's input to the innermost open recording, if there is one."""
+        """Copies the base model's input into the innermost open `recording`, if any, for an attack to inspect."""
         if self._recordings:
             self._recordings[-1].append(images.to(torch.float32, copy=True))
 
     def count(self, output: Tensor) -> Tensor:
-        """Counts the forward passes that gave `output`, and later any backward passes through it. Returns `output`."""
+        """Counts a forward pass for each image in the base model's `output`, and later any backward pass through it.
+
+        The counts are reported as the cost of a defence or attack. Returns `output`.
+        """
         with self._lock:
             self.forward += len(output)
         if output.requires_grad:
@@ -114,6 +119,10 @@ class Classifier(nn.Module):
     """A defended model's identity rests on the network alone, so that this class can change."""
 
     def __init__(self, network: nn.Module, head: Head, passes: Passes, mode: Mode = Mode()) -> None:
+        """Makes a frozen `network` into the base model that a defence wraps, with layer objects of its own for hooks.
+
+        `head` locates its last linear layer, `passes` counts its calls, and `mode` names the speed-ups to run it with.
+        """
         super().__init__()
         self.network = shallow_copy(network)
         self.passes = passes
@@ -131,49 +140,55 @@ class Classifier(nn.Module):
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        """The network's logits, counted in `passes`."""
+        """The undefended network's logits. The call is counted in `passes`, where an attack may also intercept it."""
         return self._run(self.network, images)
 
     def features(self, images: Tensor) -> Tensor:
-        """The input of the last linear layer. A model without one is refused."""
+        """The input of the last linear layer, for defences that work on features. Raises if there is no such layer."""
         return self._run(self._headless_network(), images)
 
     def embedding(self, images: Tensor) -> Tensor:
-        """A zero-shot model's image embedding before it is normalised, or any other model's `features`."""
+        """The image's representation for a defence: a CLIP-like model's unnormalised embedding, or else `features`."""
         zero_shot = self._zero_shot
         return self.features(images) if zero_shot is None else self._run(zero_shot.encoder, images)
 
     @property
     def head(self) -> nn.Linear:
-        """The last linear layer. A model without one is refused."""
+        """The last linear layer, for defences that read or replace its weights. Raises if the model has none."""
         return cast(nn.Linear, self.network.get_submodule(self._head_path()))
 
     @property
     def layers(self) -> dict[str, nn.Module]:
-        """The network's modules, by the names that its author gave them."""
-        return dict(_without_boundary(self.network).named_modules())
+        """The network's modules by the names that its author gave them, from which a defence picks those to hook."""
+        return dict(_without_logits_adapter(self.network).named_modules())
 
     @contextmanager
     def hooked(self, hooks: Mapping[str, Hook]) -> Iterator[None]:
-        """Inside it, each call of the model or of its `features` runs `hooks` after the layers that they name."""
+        """Lets a defence read or change activations: inside it, each of `hooks` runs after the layer that it names.
+
+        That holds for calls of the whole model and of its `features` alike.
+        """
         with ExitStack() as handles:
             for network in self._networks():
                 for name, hook in hooks.items():
-                    layer = _without_boundary(network).get_submodule(name)
+                    layer = _without_logits_adapter(network).get_submodule(name)
                     handles.enter_context(layer.register_forward_hook(partial(_call, hook)))
             yield
 
     def around(self, defended: nn.Module, shape: Shape) -> "Layered":
-        """`defended`, a defence on this model for images of this `shape`, as the model for a chain's next defence."""
+        """Gives `defended`, a defence on this model, a base model's interface, so that another defence can wrap it.
+
+        `shape` is that of one image.
+        """
         return Layered(self, defended, shape)
 
     @property
     def prompts(self) -> tuple[str, ...]:
-        """A zero-shot model's prompts, each with `{}` for the class. Empty for any other model."""
+        """A zero-shot model's prompt templates, with `{}` for the class, for defences that use text. Else empty."""
         return () if self._zero_shot is None else self._zero_shot.prompts
 
     def embed_text(self, prompts: Sequence[str]) -> Tensor:
-        """A zero-shot model's unit-length embeddings of `prompts`, on its device. Any other model is refused."""
+        """A zero-shot model's unit-length embeddings of `prompts`, for defences that use text. Other models raise."""
         if self._zero_shot is None:
             raise InputError("it embeds text, which only a zero-shot: model does")
         if isinstance(prompts, str):
@@ -182,8 +197,8 @@ class Classifier(nn.Module):
 
     @property
     def _zero_shot(self) -> ZeroShot | None:
-        """The network if it is a zero-shot model, or else None."""
-        network = _without_boundary(self.network)
+        """The network if it is a CLIP-like zero-shot model, whose text side and encoder defences may use, or None."""
+        network = _without_logits_adapter(self.network)
         return network if isinstance(network, ZeroShot) else None
 
     def _run(self, network: nn.Module, images: Tensor) -> Tensor:
@@ -205,7 +220,7 @@ class Classifier(nn.Module):
         return output.to(torch.promote_types(weights_dtype, images.dtype))
 
     def _run_in_mode(self, network: nn.Module, images: Tensor) -> Tensor:
-        """Makes one counted pass through `network`, in this model's memory layout and precision."""
+        """Calls `network` with the chosen speed-ups (channels-last, bf16), and counts the images as its cost."""
         if self._mode.channels_last:
             images = images.contiguous(memory_format=torch.channels_last)
         with (
@@ -219,7 +234,7 @@ class Classifier(nn.Module):
             return self.passes.count(network(images))
 
     def _networks(self) -> list[nn.Module]:
-        """The networks that calls of this model can run: the whole one and, if it has a head, the one without that."""
+        """The whole network and any copy without its last layer, so that hooks and compiling can reach both."""
         if self._head.path is None:
             return [self.network]
         return [self.network, self._headless_network()]
@@ -232,7 +247,7 @@ class Classifier(nn.Module):
         return self._backbone[0]
 
     def _head_path(self) -> str:
-        """The path of the last linear layer. If there is none, the defence that asked for it is refused."""
+        """The last linear layer's name, for `get_submodule`. Without one, it raises why the defence can't apply."""
         if self._head.path is None:
             raise InputError(f"it needs the model's last linear layer, but {self._head.problem}")
         return self._head.path
@@ -250,6 +265,10 @@ class Layered(nn.Module):
     unhashed = ("_heads",)
 
     def __init__(self, base: Classifier, defended: nn.Module, shape: Shape) -> None:
+        """Gives `defended`, a defence around `base`, a base model's interface, so that another defence can wrap it.
+
+        `shape` is that of one image, for the trial call that finds its last linear layer.
+        """
         super().__init__()
         self.defended = defended
         self.base = base
@@ -259,23 +278,32 @@ class Layered(nn.Module):
         self.around = base.around
 
     def forward(self, images: Tensor) -> Tensor:
-        """The inner defence's output, as float32 logits."""
+        """The float32 logits of the inner of two stacked defences, which the outer one calls as its base model."""
         return as_logits(self.defended(images))
 
     def features(self, images: Tensor) -> Tensor:
-        """The input of the inner defence's last linear layer, at its last call: a defence may call it several times."""
+        """The features that the outer of two stacked defences sees: the input of the inner one's last linear layer.
+
+        The inner defence may call that layer several times, and the last call counts.
+        """
         head_inputs: list[Tensor] = []
         with self.head.register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0])):
             self.defended(images)
         return head_inputs[-1]
 
     def embedding(self, images: Tensor) -> Tensor:
-        """The inner defence's `features`: behind a defence, even a zero-shot model has no other embedding."""
+        """The image embedding that the outer of two stacked defences sees: the inner one's `features`.
+
+        Behind a defence, even a zero-shot model has no other embedding.
+        """
         return self.features(images)
 
     @property
     def head(self) -> nn.Linear:
-        """The inner defence's last linear layer, found at first use by running it on grey images."""
+        """The last linear layer of the inner of two stacked defences, for the outer one to read or replace.
+
+        It is found at first use, by running the inner defence on grey images.
+        """
         if not self._heads:
             weight = next(self.base.parameters())
             grey_images = weight.new_full((2, *self._shape), 0.5)
@@ -288,25 +316,26 @@ class Layered(nn.Module):
 
     @property
     def layers(self) -> dict[str, nn.Module]:
-        """The base model's modules by name. The inner defences' own aren't among them."""
+        """The base model's modules by name, for the outer of two stacked defences to hook. The inner one's aren't."""
         return self.base.layers
 
     @property
     def prompts(self) -> tuple[str, ...]:
-        """The base model's prompts, if it is a zero-shot model."""
+        """A zero-shot base model's prompt templates, passed through so that the outer of stacked defences has them."""
         return self.base.prompts
 
     def embed_text(self, prompts: Sequence[str]) -> Tensor:
-        """The zero-shot base model's embeddings of `prompts`, which no defence changes."""
+        """A zero-shot base model's embeddings of `prompts`, passed on unchanged to the outer of stacked defences."""
         return self.base.embed_text(prompts)
 
 
 @torch.no_grad()
 def find_head(network: nn.Module, images: Tensor) -> Head:
-    """Finds the linear layer whose output is a network's logits, or says why no layer can serve as its head.
+    """Finds the linear layer whose output is a network's logits, for defences on features, or says why there is none.
 
-    It watches a forward pass on `images`, as names and the order of declaration say nothing reliable.
+    It hooks a forward pass on `images`, as names and the order of declaration say nothing reliable.
     """
+    # Our wrappers keep the user's model as `inner`.
     if isinstance(getattr(network, "inner", network), torch.jit.ScriptModule):
         return Head(None, "a TorchScript model's layers can't be watched")
     hooked = copy.deepcopy(network)
@@ -334,20 +363,20 @@ def find_head(network: nn.Module, images: Tensor) -> Head:
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
-    """Whether two tensors have the same shape and the same values in float32, with NaN equal to NaN."""
+    """Whether two tensors are exactly equal in float32, NaN included, to tell which layer's output is the logits."""
     return first.shape == second.shape and torch.allclose(first.float(), second.float(), rtol=0, atol=0, equal_nan=True)
 
 
 def _without_layer(network: nn.Module, path: str) -> nn.Module:
-    """A copy of `network` on the same weights, with the layer at `path` replaced by the identity."""
+    """A copy of `network` on the same weights that skips the layer at `path`. Without its last, it gives features."""
     copied = shallow_copy(network)
     copied.set_submodule(path, nn.Identity())
     return copied
 
 
-def _without_boundary(network: nn.Module) -> nn.Module:
-    """The user's own module inside any `Boundary`, whose layers have the names that the user knows."""
-    return network.stands_for if isinstance(network, Boundary) else network
+def _without_logits_adapter(network: nn.Module) -> nn.Module:
+    """The user's own module, out of any `LogitsAdapter` of ours, so that its layers have the names the user knows."""
+    return network.stands_for if isinstance(network, LogitsAdapter) else network
 
 
 def _call(hook: Hook, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor | None:

@@ -14,7 +14,7 @@ from attacks.faults import one_line
 from bench.config import wrappers
 from bench.errors import PLUGIN_ERRORS, InputError
 from bench.machine import crashes
-from bench.models.boundary import logits_of, unmasked, with_boundary_if_needed
+from bench.models.logits_adapter import logits_of, unmasked, with_logits_adapter_if_needed
 
 _this_thread = threading.local()
 
@@ -40,6 +40,7 @@ class Conforming(nn.Module):
     version: ClassVar = 1
 
     def __init__(self, inner: nn.Module, quirks: Quirks) -> None:
+        """Wraps a user's model, `inner`, to work around its `quirks`, such as writing to its input or giving a dict."""
         super().__init__()
         self.inner = inner
         self.quirks = quirks
@@ -48,7 +49,11 @@ class Conforming(nn.Module):
             _let_checkpoints_be_skipped()
 
     def forward(self, images: Tensor) -> Tensor:
-        """The model's logits as a plain finite tensor. It gets a copy of `images`, and may get a lone one twice."""
+        """The logits of a user's model as a plain finite tensor, whatever its quirks.
+
+        The model gets a copy of `images`, as it may write to them. If it can't take a single image, it gets that one
+        twice.
+        """
         is_doubled = self.quirks.needs_two_images and len(images) == 1
         batch = torch.cat([images, images]) if is_doubled else images.clone()
         _this_thread.skips_checkpoints = self.quirks.checkpoints
@@ -75,7 +80,7 @@ def conform(network: nn.Module, trial: nn.Module, images: Tensor, label: str) ->
     given = pair.clone()
     try:
         with torch.no_grad(), crashes.step(f"first call of {label}"):
-            network, trial = with_boundary_if_needed(network, trial, pair)
+            network, trial = with_logits_adapter_if_needed(network, trial, pair)
             output = trial(given)
             # Only some images may have a class masked.
             further_outputs = [trial(further.clone()) for further in further_pairs]
@@ -84,6 +89,7 @@ def conform(network: nn.Module, trial: nn.Module, images: Tensor, label: str) ->
     logits = logits_of(output)
     _require_logits(logits, len(pair), label)
     quirks = Quirks(
+        # `_version` counts changes in place, even those that leave the values as they were.
         writes_to_input=given._version > 0 or not torch.equal(given, pair),
         wraps_logits=logits is not output,
         needs_two_images=not _takes_one_image(trial, pair[:1]),
@@ -94,7 +100,7 @@ def conform(network: nn.Module, trial: nn.Module, images: Tensor, label: str) ->
 
 
 def _require_logits(logits: object, count: int, label: str) -> None:
-    """Refuses a model's output unless it is a row of logits for each of `count` images. It shows a wrapper to use."""
+    """Raises unless a user's model gave logits of shape (`count`, classes). The message suggests code that mends it."""
     if isinstance(logits, Tensor) and logits.dim() == 2 and len(logits) == count and logits.shape[1] >= 2:
         return
     if isinstance(logits, Tensor):
@@ -112,7 +118,7 @@ def _require_logits(logits: object, count: int, label: str) -> None:
 
 @torch.no_grad()
 def _takes_one_image(network: nn.Module, image: Tensor) -> bool:
-    """Whether a network gives one row of logits for a batch of one image."""
+    """Whether a network keeps the batch dimension for a single image. If not, such an image must be sent twice."""
     try:
         logits = logits_of(network(image.clone()))
         return bool(logits.dim() == 2 and len(logits) == 1)
@@ -122,7 +128,7 @@ def _takes_one_image(network: nn.Module, image: Tensor) -> bool:
 
 @torch.enable_grad()
 def _uses_reentrant_checkpoints(network: nn.Module, images: Tensor) -> bool:
-    """Whether `autograd.grad` fails on a network because of its gradient checkpointing."""
+    """Whether gradient checkpointing makes `autograd.grad` fail on a network, so that attacks need it bypassed."""
     images = images.clone().requires_grad_()
     try:
         logits = logits_of(network(images.clone()))
@@ -134,13 +140,14 @@ def _uses_reentrant_checkpoints(network: nn.Module, images: Tensor) -> bool:
 
 @cache
 def _let_checkpoints_be_skipped() -> None:
-    """Patches PyTorch, once, so that reentrant checkpointing is a plain call inside a `Conforming` model.
+    """Patches PyTorch, once, so that a `Conforming` model skips reentrant checkpoints, which `autograd.grad` refuses.
 
     That changes no result, as checkpointing only trades time for memory. Outside such a model it goes on as before.
     """
     checkpointed = CheckpointFunction.apply
 
     def apply(function: Any, preserve_rng: bool, *arguments: Any) -> Any:
+        """Replaces `CheckpointFunction.apply`: a plain call, which `autograd.grad` accepts, if this thread asks."""
         if getattr(_this_thread, "skips_checkpoints", False):
             return function(*arguments)
         return checkpointed(function, preserve_rng, *arguments)

@@ -23,7 +23,7 @@ def shallow_copy(network: nn.Module) -> nn.Module:
 
 
 def copy_if_possible(value: T) -> T:
-    """A deep copy of a user's object, or the object itself if it can't be copied."""
+    """A deep copy of a user's object, so that changes to it stay local, or the object itself if it can't be copied."""
     try:
         return copy.deepcopy(value)
     except PLUGIN_ERRORS:
@@ -31,7 +31,7 @@ def copy_if_possible(value: T) -> T:
 
 
 def freeze(network: nn.Module) -> nn.Module:
-    """A deep copy of `network` in eval mode and float32, with no gradients and no parallel or compiled wrappers."""
+    """A copy of a user's `network` to evaluate: eval mode, float32, fixed weights, no parallel or compiled wrappers."""
     bare = _unwrapped(network)
     frozen = copy.deepcopy(bare, _memo_detaching_computed_weights(bare))
     _unwrap_layers(frozen)
@@ -46,10 +46,10 @@ def freeze(network: nn.Module) -> nn.Module:
 
 
 def with_unregistered_modules_frozen(network: nn.Module, images: Tensor) -> nn.Module:
-    """`network`, or a copy in which the modules that it keeps in a plain list, a dict or another object are frozen too.
+    """`network`, or a copy in which modules that it keeps in a plain list, dict or object are frozen and moved too.
 
-    `eval` and `to` miss such modules, but a deep copy meets them. They move to the device of `images`, which also show
-    whether their mode matters.
+    `eval` and `to` miss such modules, but a deep copy meets them. They move to the device of `images`, and are put in
+    eval mode unless a call on `images` shows that the mode makes no difference.
     """
     if isinstance(network, torch.jit.ScriptModule):
         return network
@@ -89,7 +89,10 @@ def _memo_detaching_computed_weights(network: nn.Module) -> dict[int, Any]:
 
 @torch.no_grad()
 def _is_same_function(first: nn.Module, second: nn.Module, images: Tensor) -> bool:
-    """Whether two networks give equal outputs on `images`, and neither draws a random number or raises."""
+    """Whether two networks give equal outputs on `images`, and neither draws a random number or raises.
+
+    It shows whether putting some of a model's modules in eval mode has had any effect.
+    """
     with devices.seeded(0), suppress(*PLUGIN_ERRORS):
         generators_before = devices.generator_states()
         are_equal = torch.equal(first(images.clone()), second(images.clone()))
@@ -98,7 +101,10 @@ def _is_same_function(first: nn.Module, second: nn.Module, images: Tensor) -> bo
 
 
 def _bake_in_weights(layer: nn.Module) -> None:
-    """Turns the weights that a hook computes at each call (weight norm, spectral norm, pruning) into plain ones."""
+    """Turns weights that a hook computes at each call (weight norm, spectral norm, pruning) into plain ones.
+
+    The layer can then be frozen and copied like any other.
+    """
     for hook in list(layer._forward_pre_hooks.values()):
         if isinstance(hook, WeightNorm):
             nn.utils.remove_weight_norm(layer, hook.name)
@@ -109,7 +115,7 @@ def _bake_in_weights(layer: nn.Module) -> None:
 
 
 def _unwrapped(network: nn.Module) -> nn.Module:
-    """The module inside any DataParallel, DistributedDataParallel and torch.compile wrappers around `network`."""
+    """The module inside any (Distributed)DataParallel or torch.compile wrappers, as we choose devices and compiling."""
     if isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(network.module)
     uncompiled = dict(network.named_children()).get("_orig_mod")
@@ -117,7 +123,7 @@ def _unwrapped(network: nn.Module) -> nn.Module:
 
 
 def _unwrap_layers(network: nn.Module) -> None:
-    """Replaces each parallel or compiled wrapper among a network's layers, at any depth, by the module inside."""
+    """Strips DataParallel and torch.compile wrappers from layers at any depth, as we choose devices and compiling."""
     for name, child in list(network.named_children()):
         bare = _unwrapped(child)
         _unwrap_layers(bare)

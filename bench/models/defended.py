@@ -16,8 +16,8 @@ from attacks.watched import Watched
 from bench.config.declarations import DefenseDeclaration
 from bench.machine import devices
 from bench.models.attack_models import AttackModels
-from bench.models.boundary import Remedies
 from bench.models.classifier import Passes
+from bench.models.logits_adapter import GradAndPrecisionFixes
 from bench.models.memory import Memory
 from bench.models.model_and_data import ModelAndData
 from bench.models.module_builder import ModuleBuilder
@@ -67,14 +67,18 @@ class DefendedModel:
     """Whether attacks will search with convolutions in TF32."""
     learned: dict[Hashable, Any] = field(default_factory=dict)
     """What the audit's attacks have learned about the defended model, for its later rounds."""
-    _found_remedies: list[Remedies] = field(default_factory=list)
-    """See `ModuleBuilder.found_remedies`."""
+    _found_fixes: list[GradAndPrecisionFixes] = field(default_factory=list)
+    """See `ModuleBuilder.found_fixes`."""
 
     # How the model is run and judged.
 
     @property
     def batch_size(self) -> int:
-        """How many images the defended model gets in one call. The defence's own choice comes before --batch-size."""
+        """How many images the defended model gets in one call. The defence's own choice comes before --batch-size.
+
+        Without either, a very slow defence on a CPU gets a small batch, and one that keeps state between calls a fixed
+        one.
+        """
         if self.declared.predicts_in_batches_of:
             return self.declared.predicts_in_batches_of
         size_if_slow = self.traits.effort.cpu_batch_size
@@ -86,69 +90,82 @@ class DefendedModel:
 
     @property
     def draws(self) -> int:
-        """How many times the judge classifies each image: once, unless the defence is random."""
+        """How many predictions of each image decide whether it is robust: one, unless the defence is random."""
         if not self.traits.randomized:
             return 1
         return self.runtime.tries or DRAWS
 
     @property
     def criterion(self) -> Misclassification:
-        """What counts as a successful attack. Against a detector, the mistake must also go unrefused."""
+        """What counts as a successful attack: a wrong class, which a defence that can reject must also accept."""
         return ACCEPTED_MISTAKE if self.declared.rejects else MISCLASSIFICATION
 
     @property
     def is_judged_in_place(self) -> bool:
-        """Whether an image's output depends on its place in the test set, so that the judge must keep it there."""
+        """Whether an adversarial example must be scored at its own image's position, in a batch of the clean test set.
+
+        That is so where the output depends on the batch, on the random numbers that it gets, or on earlier batches.
+        """
         return self._varies_with_batch or bool(self.traits.memory)
 
     @property
     def memory(self) -> Memory | None:
-        """The state of a defence that remembers earlier calls, if attacks' queries can be kept out of that state."""
+        """Snapshots of a defence that keeps state between calls, by which attacks can query it without changing it.
+
+        None if it keeps no state, or if queries can't be kept out of that state.
+        """
         return self._builder.memory
 
     # Copies.
 
     def with_own_network(self, passes: Passes | None = None) -> "DefendedModel":
-        """The same defended model with its own copy of the network, counting in `passes` or else from zero."""
+        """The same defended model on a new copy of the network, so that a check or a timing leaves this one untouched.
+
+        Its calls are counted in `passes`, or else from zero.
+        """
         return replace(self, passes=passes or Passes())
 
     @cached_property
     def with_tf32_convolutions(self) -> "DefendedModel":
-        """The same defended model, for attacks that search with convolutions in TF32."""
+        """A copy for attacks that use TF32 convolutions, which need their own network and margin for rounding."""
         return replace(self, tf32_convolutions=True)
 
     # The forms for the judge, the probes and the clock.
 
     def module(self) -> nn.Module:
-        """The defended model as a user would deploy it, on the untuned network. It returns float32 logits."""
+        """The defended model as a user would deploy it, without attacks' speed-ups. It gives float32 logits."""
         return self._builder.defended(self._builder.untuned_base())
 
     def judged_target(self) -> Target:
-        """`module` for the judge: it takes a batch of any size, and has a copy for each thread."""
+        """The model that decides whether attacks succeeded: as deployed, for any batch size, with a copy per thread."""
         replicas = [self.module() for _ in range(self._threads)]
         return Target(replicas, self.batch_size, criterion=self.criterion)
 
     def module_to_time(self) -> nn.Module:
-        """The module to measure latency on. Our `Boundary` adds microseconds, so it is left out where possible."""
-        remedies = self._builder.remedies()
+        """The module to measure latency on. Our `LogitsAdapter` adds microseconds, so it is left out where possible."""
+        fixes = self._builder.fixes()
         module = self.as_written()
-        fails_without_boundary = remedies is not None and remedies.grad_mode
-        return self._builder.with_boundary(module) if fails_without_boundary else module
+        # A defence that takes gradients itself may count on the adapter to turn them on.
+        fails_without_adapter = fixes is not None and fixes.grad_mode
+        return self._builder.with_logits_adapter(module) if fails_without_adapter else module
 
     def as_written(self) -> nn.Module:
-        """What the defence's `wrap` builds, with nothing of ours around it, and never yet called."""
+        """Exactly what the defence's `wrap` builds, never yet called, so that its initial state can be hashed."""
         return self._builder.as_written()
 
     def isolated_module(self) -> nn.Module:
-        """A defended module that has seen no image, and shares neither weights nor attributes with any other."""
+        """A defended module that has seen no image and shares nothing, to test if calls change a defence's state."""
         return self._builder.isolated()
 
     def surrogate(self) -> nn.Module:
-        """The differentiable surrogate that the defence supplies, on the untuned network."""
+        """The differentiable stand-in that the defence supplies for BPDA, without speed-ups, for checks on it."""
         return self._builder.supplied_surrogate(self._builder.untuned_base())
 
     def certify(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The defence's own claims: a class for each image, and the radius within which it gives no other."""
+        """The certificates that the defence claims: a class for each image, and the radius in which it gives no other.
+
+        The defence gets copies of its state and of `images`, as it may write to them.
+        """
         state = {name: tensor.clone() for name, tensor in self.state.items()}
         claims = cast(WithCertificate, self.defense).certify(self._builder.untuned_base(), state, images.clone())
         classes, radii = (torch.as_tensor(claim).detach() for claim in claims)
@@ -182,7 +199,7 @@ class DefendedModel:
         )
 
     def watched(self) -> Watched:
-        """The defended model for adaptive attacks, which also call the base model and see what the defence gives it."""
+        """What adaptive attacks get: the defended model, the base model in it, and access to the calls between them."""
         builder = self._builder
         network = self._attack_models.network
         defended: Logits = builder.defended(builder.base(network))
@@ -201,12 +218,12 @@ class DefendedModel:
             surrogate=builder.supplied_surrogate(builder.base(network)) if self.declared.surrogate else None,
             criterion=self.criterion,
             sample=self.model_and_data.probe_images[: self.traits.effort.preflight_images],
-            # A defence that remembers is another function at each batch, so nothing learned about it is kept.
+            # A stateful defence is another function at each batch, so nothing learned about it is kept.
             learned={} if self.traits.memory else self.learned.setdefault(self.tf32_convolutions, {}),
         )
 
     def _target_in_bf16(self) -> Target | None:
-        """A faster, rougher target for a search to explore on. None where bf16 is ruled out, slower or misleading."""
+        """The defended model in bf16, for an attack's cheap first search. None if that is barred, slower or inexact."""
         is_ruled_out = (
             not self.runtime.may_use_bf16
             or not self.traits.effort.runs_trials
@@ -222,7 +239,10 @@ class DefendedModel:
 
     @property
     def _mistake_tolerance(self) -> float:
-        """How clear a mistake must be, as a share of the logits' range, to hold when the judge computes it again."""
+        """By what share of the logits' range a wrong class must lead before an attack may stop on an image.
+
+        A smaller lead could vanish when the example is scored again, in float32 and in another batch.
+        """
         if self._varies_with_batch:
             return 0.1
         precision = "tf32" if self.tf32_convolutions else self.runtime.precision
@@ -230,19 +250,23 @@ class DefendedModel:
 
     @property
     def _varies_with_batch(self) -> bool:
-        """Whether an image's output changes with the batch that it is in: by its neighbours, or by its random draw."""
+        """Whether an image's output can change with its batch, by the other images or by the random numbers it gets.
+
+        If so, a mistake that an attack sees may not recur when the example is scored.
+        """
         return self.traits.randomized or self.traits.batch_dependent or bool(self.declared.predicts_in_batches_of)
 
     @property
     def _threads(self) -> int:
         """How many threads call the defended model, each with its own copy."""
-        # Threads would draw from the global generator in no fixed order, and compile the model once each.
+        # Threads would draw from the global generator in no fixed order, compile the model once each, or share the
+        # state that a defence keeps between calls.
         needs_one_thread = self.traits.randomized or self.runtime.compile or self.traits.memory
         return 1 if needs_one_thread else self.runtime.threads
 
     @cached_property
     def _builder(self) -> ModuleBuilder:
-        """Builds this defended model's modules. It is kept, so that they share one copy of the weights."""
+        """The helper that wraps the network in the defence. It is cached, so that its modules share their weights."""
         return ModuleBuilder(
             runtime=self.runtime,
             model_and_data=self.model_and_data,
@@ -252,10 +276,10 @@ class DefendedModel:
             traits=self.traits,
             passes=self.passes,
             batch_size=self.batch_size,
-            found_remedies=self._found_remedies,
+            found_fixes=self._found_fixes,
         )
 
     @cached_property
     def _attack_models(self) -> AttackModels:
-        """Builds the models that attacks search on. It is kept, so that their networks are chosen once."""
+        """The helper that builds sped-up models for attacks. It is cached, as choosing networks takes trial runs."""
         return AttackModels(self._builder, self.base_traits, self.tf32_convolutions)

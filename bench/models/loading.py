@@ -29,7 +29,10 @@ def zoo_entry(spec: ModelSpec, experiment: Experiment) -> ZooModel | None:
 
 
 def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
-    """The network that `spec` names, not yet frozen, and a hash of the user's code that built it ("" if none did)."""
+    """Loads the network that `spec` names, from whichever kind of source, not yet frozen.
+
+    With it comes a hash of the user's code that built it ("" if none did), so that an edit invalidates cached results.
+    """
     if entry := zoo_entry(spec, experiment):
         return entry.load(), ""
     if spec.source == DEMO_MODEL:
@@ -51,7 +54,10 @@ def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
 
 
 def _load_from_code(spec: ModelSpec) -> tuple[nn.Module, str]:
-    """The network that FILE.py:name is, or else builds when called, and a hash of the code that built it."""
+    """Loads a user's model given as FILE.py:name, where the name is a module or a function that builds one.
+
+    With it comes a hash of that function's code, so that an edit invalidates cached results.
+    """
     named = imports.load_attribute(spec.source)
     if isinstance(named, nn.Module | Mapping):
         return cast(nn.Module, named), ""  # `frozen_copy` refuses a state dict, with advice
@@ -81,7 +87,7 @@ def load_source(name: str, dataset: str, experiment: Experiment) -> tuple[nn.Mod
 
 
 def own_preprocessing(spec: ModelSpec, experiment: Experiment, network: object) -> Preprocessing | None:
-    """The resizing and cropping that a published model expects of image files. None for a model that names none."""
+    """The resizing and cropping that a published model expects: the default for image files. None if it names none."""
     if entry := zoo_entry(spec, experiment):
         return entry.preprocessing
     return network.preprocessing if isinstance(network, hubs.Published | ZeroShot) else None

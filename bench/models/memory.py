@@ -42,27 +42,28 @@ class Memory:
     """The defended model before a batch, by that batch's index."""
 
     def seek(self, batch_index: int) -> None:
-        """Moves to the state in which the defence has seen every clean batch before this one."""
+        """Gives a stateful defence the state that the earlier clean test batches leave, before this one is attacked."""
         self.next_batch = batch_index
         if self.can_copy:  # now, and not under whatever mode an attack calls the defence in
-            with self._hidden_from_attacks():
+            with self._unrecorded_without_gradients():
                 self._snapshot(batch_index)
 
     def clean_batch(self, batch_index: int) -> Tensor:
-        """The clean test images of one batch of the stream."""
+        """One batch of the clean test set, which a stateful defence is fed in order, as it would be when deployed."""
         return self.images(slice(batch_index * self.size, (batch_index + 1) * self.size))
 
     def fork(self) -> nn.Module:
-        """A defended model in the present state, to call once and throw away."""
-        with self._hidden_from_attacks():
+        """A throwaway copy of a stateful defence as it is before `next_batch`, so that a query leaves no trace."""
+        with self._unrecorded_without_gradients():
             if self.can_copy:
                 return self._copy(self._snapshot(self.next_batch))
             return self._feed(self.build(), range(self.next_batch))
 
     def _snapshot(self, batch_index: int) -> nn.Module:
-        """The defended model as it is just before this batch.
+        """A stateful defence as the clean batches before this one leave it, cached to save feeding them again.
 
-        Only two snapshots are kept: this one, and the one at the start of its block, to which each attack comes back.
+        Only two snapshots are kept: this one, and the one at the start of its `BLOCK` of images, where each attack
+        begins.
         """
         if batch_index not in self._snapshots:
             block_index = batch_index * self.size // BLOCK
@@ -74,26 +75,30 @@ class Memory:
         return self._snapshots[batch_index]
 
     def _advance_to(self, batch_index: int) -> nn.Module:
-        """A new defended model that has seen every clean batch before this one, made from the nearest snapshot."""
+        """A stateful defence that has seen every clean batch before this one. To save time, it resumes a snapshot."""
         latest = max((index for index in self._snapshots if index < batch_index), default=None)
         if latest is None:
             return self._feed(self.build(), range(batch_index))
         return self._feed(self._copy(self._snapshots[latest]), range(latest, batch_index))
 
     def _feed(self, module: nn.Module, batch_indices: range) -> nn.Module:
-        """Calls `module` on these clean batches, each under a seed of its own, and returns it in its new state."""
+        """Builds up a stateful defence's state by calling it on these clean batches, and returns it.
+
+        Each batch has its own seed, so the state is the same whichever snapshot the feeding began from.
+        """
         for batch_index in batch_indices:
+            # The prime stride keeps the seeds of different runs apart.
             with devices.seeded(STREAM_SEED + 7919 * self.seed + batch_index), devices.arithmetic():
                 module(self.clean_batch(batch_index))
         return module
 
     def _copy(self, module: nn.Module) -> nn.Module:
-        """A deep copy of a defended model, which shares with it only the parts that never change."""
+        """A deep copy of a stateful defence, to call without changing it. Parts that never change are shared."""
         return copy.deepcopy(module, {id(part): part for part in self.shared_by_copies})
 
     @contextmanager
-    def _hidden_from_attacks(self) -> Iterator[None]:
-        """Inside it, an attack that records the base model's calls sees none, and no gradient is tracked."""
+    def _unrecorded_without_gradients(self) -> Iterator[None]:
+        """Keeps the replay of clean batches out of an attack's graph and its record of the base model's inputs."""
         with self.passes.recording(), torch.no_grad():
             yield
 
@@ -106,12 +111,17 @@ class Forgetting(nn.Module):
     """
 
     def __init__(self, memory: Memory, min_batch_size: int = 0) -> None:
+        """Lets attacks query a stateful defence, held in `memory`, without changing its state.
+
+        A query of fewer than `min_batch_size` images is filled up with clean ones, to have a deployed batch's
+        statistics.
+        """
         super().__init__()
         self.memory = memory
         self.min_batch_size = min_batch_size
 
     def forward(self, images: Tensor) -> Tensor:
-        """The logits of a throwaway copy of the defence, on `images` and any clean ones that fill up the batch."""
+        """The logits of a throwaway copy of a stateful defence, so that an attack's query leaves no trace in it."""
         count = len(images)
         if count < self.min_batch_size:
             clean = self.memory.clean_batch(self.memory.next_batch)

@@ -63,6 +63,10 @@ class ModelAndData:
         device: torch.device,
         load_source: Callable[[str], tuple[nn.Module, str]] | None = None,
     ) -> None:
+        """Hashes a frozen `network`, moves it to `device`, and checks it against the `test` images and their labels.
+
+        This is done once for a model, and all its defences share the result. The class describes the arguments.
+        """
         self.label = label
         self.device = device
         self.n = len(test) if n is None else n
@@ -94,7 +98,7 @@ class ModelAndData:
     # The data.
 
     def batch(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
-        """The test images at `rows` and their labels, on the model's device."""
+        """The test images at the indices `rows` and their labels, on the model's device, to classify or attack."""
         return self.test.images(rows).to(self.device), self.test.labels[rows].to(self.device)
 
     @cached_property
@@ -113,13 +117,13 @@ class ModelAndData:
         return train
 
     def with_test_images(self, test: Split) -> "ModelAndData":
-        """The same model on other test images, such as corrupted ones. The probe images stay the same."""
+        """The same model on other test images, such as corrupted ones. The few images for trial calls stay the same."""
         other = copy.copy(self)
         other.test = test
         return other
 
     def is_sample_skewed(self, n: int) -> bool:
-        """Whether the classes of the first n images are far from the whole test set's."""
+        """Whether the first n test images have a class balance so unlike the whole set's that reports warn of it."""
         return is_skewed(self.test.labels.numpy(), n)
 
     def describe_images(self, with_train: bool) -> str:
@@ -136,15 +140,18 @@ class ModelAndData:
 
     @cached_property
     def head(self) -> Head:
-        """Where the model's last linear layer is, or why it has none."""
+        """Where the model's last linear layer is, or why it has none. Defences that work on features need it."""
         return find_head(self.network, self.probe_images[:2])
 
     def undefended(self) -> Classifier:
-        """The base model on the network's own weights, so the caller must change nothing. Its passes aren't counted."""
+        """The model with no defence, for reading outputs and features. Its calls count towards no reported cost.
+
+        It shares the network's own weights, so the caller must change nothing.
+        """
         return Classifier(self.network, self.head, Passes())
 
     def as_target(self, batch_size: int | None) -> Target:
-        """The tuned, undefended network for an attack to search on. Its passes aren't counted."""
+        """The sped-up, undefended network, to craft transfer examples on. Its calls count towards no reported cost."""
         model = Classifier(self.tuned.network, self.head, Passes(), self.tuned.mode)
         return Target([model], batch_size or self._default_batch_size)
 
@@ -160,9 +167,10 @@ class ModelAndData:
         return self._sources[name]
 
     def learned_about(self, classifier: Hashable, max_kept: int = 6) -> dict[Hashable, Any]:
-        """The dict in which attacks keep what they learn about one defended model, named by `classifier`.
+        """The dict in which attacks keep what they learn about one defended model, so that later attacks can reuse it.
 
-        Only the `max_kept` most recently used dicts are kept, as learned Jacobians are large.
+        `classifier` identifies that model. Only the `max_kept` most recently used dicts are kept, as they hold large
+        estimates of Jacobians.
         """
         learned = self._learned.pop(classifier, {})
         oldest_first = [*self._learned.items(), (classifier, learned)]
@@ -173,13 +181,13 @@ class ModelAndData:
 
     @cached_property
     def tuned(self) -> Tuned:
-        """The network with every speed-up that leaves its logits and gradients as they are."""
+        """The network for attacks to run, with each speed-up (such as folding BatchNorm) that changes no result."""
         return tuning.tune(self.network, self.probe_images[: 1 if self.is_expensive else 8])
 
     def fastest(self, runtime: Runtime, tf32: bool, max_timed_images: int = 128) -> Tuned:
-        """The tuned network in the layout, compiled or not, that runs fastest on this device.
+        """The form of the network (memory layout, compiled or not) in which attacks run fastest on this device.
 
-        It is timed in a search's arithmetic: at the `runtime`'s precision, and with TF32 convolutions if `tf32`.
+        It is timed once, in an attack's arithmetic: at the `runtime`'s precision, and with TF32 convolutions if `tf32`.
         """
         if (runtime, tf32) not in self._fastest:
             count = min(self.n, self.batch_size(runtime), max_timed_images)
@@ -190,7 +198,7 @@ class ModelAndData:
         return self._fastest[runtime, tf32]
 
     def in_bf16(self, runtime: Runtime, tf32: bool) -> Tuned | None:
-        """The `fastest` network in bf16, if that is faster still. The user is told so the first time."""
+        """The network in bf16 for attacks' cheap first search, or None if that is no faster. The user is told once."""
         if tf32 not in self._in_bf16:
             with devices.arithmetic(tf32_convolutions=tf32):
                 self._in_bf16[tf32] = trials.in_bf16_if_faster(
@@ -207,17 +215,20 @@ class ModelAndData:
         return runtime.batch_size or self._default_batch_size
 
     def span_size(self, runtime: Runtime) -> int:
-        """How many images are read, attacked and stored together: at least a batch, and at most a block."""
+        """How many images are read, attacked and stored together: as many as an attack can hold in memory.
+
+        It is at least a batch, and at most `BLOCK`, the images of one results file.
+        """
         return min(BLOCK, max(self.batch_size(runtime), sizing.images_per_attack(self.test.shape)))
 
     @property
     def has_large_images(self) -> bool:
-        """Whether a whole block of these images is too large for an attack to hold."""
+        """Whether images are too large (as ImageNet's are) to attack 500 at once, so that memory must be spared."""
         return sizing.is_large_image(self.test.shape)
 
     @property
     def is_expensive(self) -> bool:
-        """Whether the model is so slow here that each of its rows is probed, timed and attacked with low effort."""
+        """Whether the model is so slow on a CPU that its defences are checked, timed and attacked with less effort."""
         return self.device.type == "cpu" and self._footprint.is_slow_on_cpu()
 
     def announce(self, step: str) -> None:
@@ -234,14 +245,15 @@ class ModelAndData:
 
 
 def _count_probe_images(test: Split, fewest: int = 4) -> int:
-    """How many test images a model is probed on. Fewer if they are large: each takes a hundred passes."""
+    """How many test images the checks before the attacks use. Fewer if they are large: each takes a hundred passes."""
     return min(PROBE_IMAGES, max(fewest, sizing.images_per_attack(test.shape) // 6))
 
 
 def _conforming_network(network: nn.Module, probe: Tensor, label: str, many_weights: float = 50e6) -> nn.Module:
-    """`network` on the device of the `probe` images, made to behave as a plain classifier does on them.
+    """`network` on the device of the sample images `probe`, wrapped if need be to be a plain map from images to logits.
 
-    A network with more than `many_weights` is tried on only two images, to save time.
+    Its quirks are found by calling it on `probe`, or to save time on just two images if it has more than
+    `many_weights`.
     """
     is_large = sum(parameter.numel() for parameter in network.parameters()) > many_weights
     images = sizing.repeated_to(probe, 2 if is_large else max(2, len(probe)))

@@ -41,6 +41,11 @@ class ModelLoader:
         objects: Mapping[str, ModelAndData] | None = None,
         data: Callable[[int], Data] | None = None,
     ) -> None:
+        """Prepares to load the `experiment`'s models onto `device`, each when it is first needed, to spare memory.
+
+        `objects` holds models that were passed in from Python. `data`, if given, supplies a model's images by its
+        index, in place of the experiment's folders.
+        """
         self.experiment = experiment
         self._device = device
         self._objects = objects or {}
@@ -62,7 +67,10 @@ class ModelLoader:
         return bool(self._objects)
 
     def load_unchanged(self, model_index: int, facts: ModelFacts) -> ModelAndData:
-        """The model at this index, refused if its weights or test images differ from the run's stored `facts`."""
+        """The model at this index. It raises if its weights or test images differ from `facts`, saved as the run began.
+
+        Otherwise results for two different models, or sets of images, would be mixed.
+        """
         model_and_data = self[model_index]
         has_same_data = model_and_data.test.fingerprint == facts.data
         has_same_weights = facts.tensors in ("", model_and_data.weights)  # "" where no hash was stored
@@ -76,14 +84,15 @@ class ModelLoader:
         return spec.source not in self._objects and loading.zoo_entry(spec, self.experiment) is not None
 
     def release(self) -> None:
-        """Drops every loaded model, to leave the device's memory to the workers."""
+        """Drops every loaded model, to leave the device's memory to the worker processes, which load their own."""
         self._loaded.clear()
         torch.cuda.empty_cache()
 
     def _make_room(self, max_kept: int = 4) -> None:
-        """Drops every loaded model but the first few small ones.
+        """Frees memory before another model is loaded, by dropping all but the first few small ones.
 
-        A run comes back to each model for each block. Loading a large one again costs little beside that block.
+        A run comes back to each model for every 500 images. Loading a large one again costs little beside attacking
+        those.
         """
         small = [index for index, model_and_data in self._loaded.items() if _is_small(model_and_data)]
         self._loaded = {index: self._loaded[index] for index in small[:max_kept]}
@@ -101,6 +110,7 @@ class ModelLoader:
         load_source = partial(loading.load_source, dataset=spec.dataset, experiment=self.experiment)
 
         def with_test_images(images: Split) -> ModelAndData:
+            """Pairs a frozen copy of the network with these test images, or raises if they don't suit it."""
             frozen = loading.frozen_copy(network, spec.label)
             n = self.experiment.n
             return ModelAndData(spec.label, frozen, code, images, load_train, n, self._device, load_source)
@@ -123,8 +133,8 @@ class ModelLoader:
         )
         if self.experiment.split == "val":
             validation, rest = hold_out(read_train(), self.experiment.n)
-            return validation, lambda: _limited(rest, self.experiment.train_n)
-        return test, lambda: _limited(read_train(), self.experiment.train_n)
+            return validation, lambda: _training_subset(rest, self.experiment.train_n)
+        return test, lambda: _training_subset(read_train(), self.experiment.train_n)
 
     def _read_test(self, spec: ModelSpec, network: nn.Module) -> Split:
         """A model's test split. Image files are resized as --preprocess says, or else as the model expects."""
@@ -155,8 +165,8 @@ def hold_out(train: Split | None, n: int | None, max_default: int = 5000) -> tup
     return train.hold_out(max(n or 1, default))
 
 
-def _limited(train: Split | None, train_n: int | None) -> Split | None:
-    """The subset of the training images that --train-n asks for, or all of them if it wasn't given."""
+def _training_subset(train: Split | None, train_n: int | None) -> Split | None:
+    """The subset of the training images that --train-n asks defences to fit on, or all of them if it wasn't given."""
     if train is None or train_n is None:
         return train
     if train_n > len(train):

@@ -10,9 +10,9 @@ from torch import nn
 from bench.config.declarations import DefenseDeclaration
 from bench.config.hashing import content
 from bench.machine import devices
-from bench.models.boundary import Boundary, Remedies, ScaledRefusal, remedies_for_defense
 from bench.models.classifier import Classifier, Mode, Passes
 from bench.models.copies import copy_if_possible
+from bench.models.logits_adapter import GradAndPrecisionFixes, LogitsAdapter, ScaledRefusal, fixes_for_defense
 from bench.models.memory import Forgetting, Memory
 from bench.models.model_and_data import ModelAndData
 from bench.models.runtime import Runtime
@@ -27,7 +27,7 @@ class ModuleBuilder:
     """Builds the `nn.Module`s of one `DefendedModel`, whose fields these are.
 
     From the inside out, a module is: the network; `Classifier`, the base model that the defence is given; what `wrap`
-    returns; a `Boundary`, if the defence is a user's; and a `ScaledRefusal`, if it is a detector.
+    returns; a `LogitsAdapter`, if the defence is a user's; and a `ScaledRefusal`, if it is a detector.
     """
 
     runtime: Runtime
@@ -38,54 +38,62 @@ class ModuleBuilder:
     traits: Traits
     passes: Passes
     batch_size: int
-    found_remedies: list[Remedies]
-    """Empty until `remedies` has tried the defence out. A list, so that copies of a defended model share the result."""
+    found_fixes: list[GradAndPrecisionFixes]
+    """Empty until `fixes` has tried the defence out. A list, so that copies of a defended model share the result."""
 
     @cached_property
     def untuned(self) -> Tuned:
-        """The network as it was loaded, with weights of its own, so that a careless defence can't affect the next."""
+        """The network as loaded, with no speed-ups. It is a deep copy, so a careless defence can't affect the next."""
         return Tuned(copy.deepcopy(self.model_and_data.network), Mode())
 
     def base(self, tuned: Tuned) -> Classifier:
-        """A new base model for the defence to wrap, on the weights of `tuned`. It counts in `passes`."""
+        """A new base model for the defence to wrap, on the given network. Its calls add to this defence's cost."""
         return Classifier(tuned.network, self.model_and_data.head, self.passes, tuned.mode)
 
     def untuned_base(self) -> Classifier:
-        """A new base model for the defence to wrap, on the network as it was loaded."""
+        """A new base model for the defence to wrap, without attacks' speed-ups, which may change its rounding."""
         return self.base(self.untuned)
 
     def defended(self, base: Classifier) -> nn.Module:
-        """The defence around `base`, ready to call. One with a `memory` answers from that, on the memory's own base."""
+        """The defence around `base`, ready to call.
+
+        If it keeps state between calls and has a `memory` of snapshots, each call goes to a throwaway copy of one, so
+        that queries leave no trace. `base` is then unused.
+        """
         if self.memory:
             return Forgetting(self.memory)
-        return self._with_checked_outputs(self._wrap(base, isolate=bool(self.traits.memory)))
+        return self._with_converted_outputs(self._wrap(base, isolate=bool(self.traits.memory)))
 
     def as_written(self) -> nn.Module:
-        """What the defence's `wrap` builds on the untuned network, with nothing of ours around it."""
+        """What the defence's `wrap` builds on the network as loaded, with no wrapper of ours, to hash or time."""
         return self._wrap(self.untuned_base(), isolate=bool(self.traits.memory))
 
     def isolated(self) -> nn.Module:
-        """The defence around the untuned network, ready to call, and sharing no state with any other module."""
-        return self._with_checked_outputs(self._wrap(self.untuned_base(), isolate=True))
+        """The defence, ready to call, sharing nothing with other copies, so that no state can leak between them."""
+        return self._with_converted_outputs(self._wrap(self.untuned_base(), isolate=True))
 
     def supplied_surrogate(self, base: Classifier) -> nn.Module:
-        """The differentiable surrogate that the defence's own `surrogate` method builds on `base`, ready to call."""
+        """The differentiable stand-in that the defence's own `surrogate` method builds on `base`, for BPDA attacks."""
         surrogate = cast(WithSurrogate, self.defense).surrogate(base, self.state)
         surrogate = surrogate.to(self.model_and_data.device).eval()
-        return self._with_checked_outputs(surrogate, is_surrogate=True)
+        return self._with_converted_outputs(surrogate, is_surrogate=True)
 
     @cached_property
     def memory(self) -> Memory | None:
-        """The state of a defence that remembers. None for any other, and where queries can't be kept out of it."""
+        """Snapshots of a defence that keeps state between calls, by which attacks can query it without changing it.
+
+        None if it keeps no state, or if neither copying nor rebuilding it was found to undo a query.
+        """
         if self.traits.memory not in ("copied", "rebuilt"):
             return None
         # A built-in defence leaves the base model alone, so its copies can share one.
-        shared_base = self.untuned_base() if self.remedies() is None else None
+        shared_base = self.untuned_base() if self.fixes() is None else None
 
         def build() -> nn.Module:
+            """A stateful defence that has seen no image yet, from which the clean test batches can be replayed."""
             if shared_base is None:
                 return self.isolated()
-            return self._with_checked_outputs(self._wrap(shared_base, isolate=False))
+            return self._with_converted_outputs(self._wrap(shared_base, isolate=False))
 
         return Memory(
             build=build,
@@ -97,34 +105,37 @@ class ModuleBuilder:
             shared_by_copies=[] if shared_base is None else list(shared_base.modules()),
         )
 
-    def remedies(self) -> Remedies | None:
-        """What a user's defence needs while it runs, found once by calling it. None for a built-in defence."""
+    def fixes(self) -> GradAndPrecisionFixes | None:
+        """The changes to grad mode and precision that a user's defence must run under, found once by a trial call.
+
+        None for a built-in defence, which needs no `LogitsAdapter` to apply any.
+        """
         parts = self.defense.parts.values() if isinstance(self.defense, Chain) else [self.defense]
         if all(content.is_ours(part) for part in parts):
             return None
-        if not self.found_remedies:
+        if not self.found_fixes:
             with devices.seeded(0):
                 uncounted = replace(self, passes=Passes()).as_written()
-                self.found_remedies.append(remedies_for_defense(uncounted, self.model_and_data.probe_images[:1]))
-        return self.found_remedies[0]
+                self.found_fixes.append(fixes_for_defense(uncounted, self.model_and_data.probe_images[:1]))
+        return self.found_fixes[0]
 
-    def with_boundary(self, module: nn.Module) -> nn.Module:
-        """`module` inside a `Boundary`, which makes it give float32 logits. A built-in defence needs none."""
-        remedies = self.remedies()
-        return module if remedies is None else Boundary(module, remedies)
+    def with_logits_adapter(self, module: nn.Module) -> nn.Module:
+        """A user's defended `module`, wrapped to give the float32 logits that attacks expect. A built-in's isn't."""
+        fixes = self.fixes()
+        return module if fixes is None else LogitsAdapter(module, fixes)
 
-    def _with_checked_outputs(self, module: nn.Module, is_surrogate: bool = False) -> nn.Module:
-        """`module`, made to give float32 logits and, if it is a detector, a refusal on the scale of those logits."""
-        module = self.with_boundary(module)
+    def _with_converted_outputs(self, module: nn.Module, is_surrogate: bool = False) -> nn.Module:
+        """`module`, wrapped to give what attacks expect: float32 logits, and any rejection score on their scale."""
+        module = self.with_logits_adapter(module)
         if self.declared.rejects:
             return ScaledRefusal(module, self.model_and_data.classes, is_surrogate)
         return module
 
     def _wrap(self, base: Classifier, isolate: bool) -> nn.Module:
-        """Calls the defence's `wrap` on `base` with a copy of the fitted state, and returns the module in eval mode.
+        """Builds the defended model: calls the defence's `wrap` on `base` and a copy of the fitted state, then `eval`.
 
-        With `isolate`, the defence and `base` are copied first: a defence that remembers may keep what it learns in
-        the model's weights, or on itself.
+        With `isolate`, the defence and `base` are copied first: a defence that adapts as it is called may keep what it
+        learns in the model's weights, or on itself.
         """
         defense = self.defense
         if isolate:

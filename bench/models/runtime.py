@@ -29,7 +29,7 @@ class Runtime:
 
     @classmethod
     def of(cls, experiment: Experiment, resources: Resources, device: torch.device, cores: int) -> "Runtime":
-        """The runtime of a process that works on `experiment` with this device and this many cores."""
+        """Gathers the settings by which one process runs models: the experiment's, and its own device and cores."""
         return cls(
             device=device,
             cores=cores,

@@ -22,7 +22,7 @@ class Footprint:
     """In convolutions and linear layers."""
 
     def gpu_batch_size(self, device: torch.device, memory_share: float = 1 / 8) -> int:
-        """The batch, of at most a block, whose activations fill `memory_share` of a GPU's memory.
+        """The default batch size on a GPU: what fills `memory_share` of its memory with activations, up to `BLOCK`.
 
         The rest is room for a backward pass, and for a defence that runs the model several times.
         """
@@ -43,16 +43,19 @@ class Footprint:
         return max(32, cache_bytes // self.activation_bytes)
 
     def is_slow_on_cpu(self, min_multiplications: float = 10e9) -> bool:
-        """Whether an image takes a CPU core about half a second or more. A ViT-B has 17 billion multiplications."""
+        """Whether an image takes a CPU core about half a second or more, so that checks and attacks are cut down.
+
+        A ViT-B has 17 billion multiplications.
+        """
         return self.multiplications >= min_multiplications
 
 
 @torch.no_grad()
 def measure(network: nn.Module, images: Tensor, unseen_activations: int = 100) -> Footprint:
-    """Runs `network` once on `images`, with hooks on its layers, and returns what one image took.
+    """Measures a network's activation memory and multiplications for one image, from which batch sizes are chosen.
 
-    TorchScript's layers can't be hooked, so they are taken to hold `unseen_activations` times the size of the image.
-    A ResNet-18 holds 55 times.
+    It runs once on `images`, with hooks on its layers. TorchScript's layers can't be hooked, so they are taken to hold
+    `unseen_activations` times the size of the image. A ResNet-18 holds 55 times.
     """
     hooked = shallow_copy(network)
     sizes = [images.nbytes]
@@ -72,10 +75,11 @@ def measure(network: nn.Module, images: Tensor, unseen_activations: int = 100) -
 
 
 def _record_multiplications(network: nn.Module) -> list[int]:
-    """Hooks a network's convolutions and linear layers. Returns a list that fills with each call's multiplications."""
+    """Hooks convolutions and linear layers to gauge a network's cost. The list gets each call's multiplications."""
     counts: list[int] = []
 
     def record(layer: Any, inputs: object, output: Tensor) -> None:
+        """A forward hook that adds one layer's multiplications to `counts`, to gauge how slow the network is."""
         weights_per_output = layer.weight[0].numel()
         counts.append(output.numel() * weights_per_output)
 
@@ -86,7 +90,7 @@ def _record_multiplications(network: nn.Module) -> list[int]:
 
 
 def images_per_attack(image_shape: Shape, max_values: int = 2**22) -> int:
-    """How many images an attack can work on together: the largest round share of a block within `max_values` numbers.
+    """How many images an attack can hold at once: the most, within `max_values` numbers, that divide `BLOCK` evenly.
 
     The limit is low because an attack holds some tens of copies of each image.
     """
@@ -98,10 +102,10 @@ def images_per_attack(image_shape: Shape, max_values: int = 2**22) -> int:
 
 
 def is_large_image(image_shape: Shape) -> bool:
-    """Whether an attack can't work on a whole block of such images together."""
+    """Whether such images are too large for an attack to hold `BLOCK` (500) at once, and so need smaller batches."""
     return images_per_attack(image_shape) < BLOCK
 
 
 def repeated_to(images: Tensor, count: int) -> Tensor:
-    """A batch of exactly `count` images, which goes through `images` as many times as that takes."""
+    """Repeats or cuts a few sample `images` to exactly `count`, to try or time a network at that batch size."""
     return images[torch.arange(count) % len(images)]

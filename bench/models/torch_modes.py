@@ -25,12 +25,12 @@ class _EachCall(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Sequence[Any] = (), kwargs: Keywords | None = None
     ) -> Any:
-        """PyTorch's hook. It hands each call on to `call`, with the function's plain name."""
+        """Intercepts each PyTorch call in this mode, and hands it to the subclass's `call` to observe or change."""
         name, _, _ = getattr(func, "__name__", "").partition(".")  # an exported graph calls "log.default"
         return self.call(name, func, args, kwargs or {})
 
     def call(self, name: str, function: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
-        """Stands in for `function(*args, **kwargs)`, a PyTorch call with a plain `name` such as "log"."""
+        """Runs in place of each PyTorch call, such as "log", in users' code. Subclasses observe or alter the call."""
         raise NotImplementedError
 
 
@@ -44,13 +44,17 @@ class CallObserver(_EachCall):
     """
 
     def __init__(self) -> None:
+        """Starts with nothing seen. `call` then records logarithms, train mode and 16-bit results in users' code."""
         super().__init__()
         self.took_log = False
         self.used_train_mode = False
         self.shapes_in_16_bits: set[torch.Size] = set()
 
     def call(self, name: str, function: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
-        """Makes a PyTorch call unchanged, and notes any logarithm, layer in train mode or 16-bit result."""
+        """Makes a PyTorch call unchanged, and records any logarithm, layer in train mode or 16-bit result.
+
+        Those show that a user's module may underflow, was left in train mode, or rounds its logits.
+        """
         result = function(*args, **kwargs)
         self.took_log |= name in LOGARITHMS
         if kwargs.get("training"):
@@ -68,11 +72,12 @@ class InFloat32(_EachCall):
     """Inside it, autocast on `device` and casts to other float types do nothing."""
 
     def __init__(self, device: torch.device) -> None:
+        """A mode that keeps a user's model on `device` in float32, despite autocast, as rounding can mask gradients."""
         super().__init__()
         self._device_type = device.type
 
     def call(self, name: str, function: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
-        """Makes a PyTorch call in float32, whatever precision the user's code asked for."""
+        """Makes a PyTorch call in float32, whatever the user's code asked for, as rounding can mask gradients."""
         if name in ("half", "bfloat16", "double"):
             function = Tensor.float
         with torch.autocast(self._device_type, enabled=False):
@@ -82,7 +87,7 @@ class InFloat32(_EachCall):
 
 
 def _as_float32(value: Any) -> Any:
-    """An argument of a PyTorch call, with each float tensor and float dtype in it made float32."""
+    """An argument of a PyTorch call with its float tensors and dtypes made float32, to override a model's own casts."""
     if type(value) in (list, tuple):
         return type(value)(map(_as_float32, value))
     if isinstance(value, torch.dtype) and value.is_floating_point:
@@ -96,7 +101,7 @@ class WithGradients(_EachCall):
     """Inside it, `no_grad` and `inference_mode` do nothing."""
 
     def call(self, name: str, function: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
-        """Makes a PyTorch call with gradients on, even if the user's code has turned them off."""
+        """Makes a PyTorch call with gradients on, so that a `no_grad` in a user's model can't block attacks."""
         with torch.inference_mode(False), torch.enable_grad():
             return function(*args, **kwargs)
 
@@ -117,12 +122,16 @@ class WithoutUnderflow(_EachCall):
     """
 
     def __init__(self, classes: int) -> None:
+        """A mode that keeps log(softmax) over this many `classes` finite, so that attacks on it still get gradients."""
         super().__init__()
         self._classes = classes
         self._last_softmax: _Softmax | None = None
 
     def call(self, name: str, function: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
-        """Makes a PyTorch call, with a safer softmax or exponential of the classes' scores, and a safer logarithm."""
+        """Makes a PyTorch call, but keeps a model's log(softmax) from underflowing to -inf, which gives NaN gradients.
+
+        A softmax or exponential of the classes' scores is taken in float64, and a logarithm by `_log`.
+        """
         if name in ("softmax", "exp") and args and self._could_be_scores(args[0]):
             return self._in_float64(function, args, kwargs)
         if name in LOGARITHMS and args and not kwargs and args[0].is_floating_point():
@@ -131,13 +140,14 @@ class WithoutUnderflow(_EachCall):
         return function(*args, **kwargs)
 
     def _could_be_scores(self, values: Tensor) -> bool:
-        """Whether a tensor has the shape of the classes' scores, of one model or of an ensemble's members."""
+        """Whether a tensor is shaped like a model's or an ensemble's logits. Only their softmax is done in float64."""
         return values.dim() <= 3 and values.shape[-1] == self._classes
 
     def _in_float64(self, function: Function, args: Sequence[Any], kwargs: Keywords) -> Tensor:
-        """Calls a softmax or an exponential in float64, and remembers a softmax so that `_log` can be exact.
+        """Calls a softmax or exponential in float64, so that small probabilities don't underflow before a logarithm.
 
-        float64 serves a softmax that is written out, or an ensemble that averages several before the logarithm.
+        A softmax is also remembered, so that `_log` can use `log_softmax`. float64 serves where it can't: a softmax
+        that is written out, or an ensemble that averages several.
         """
         scores, *other_args = args
         scores = scores.double()
@@ -147,7 +157,11 @@ class WithoutUnderflow(_EachCall):
         return result
 
     def _log(self, values: Tensor) -> Tensor:
-        """The logarithm: by `log_softmax` if `values` are the last softmax, or else with no gradient at 0."""
+        """A logarithm that gives no NaN gradient where a probability has underflowed to 0.
+
+        If `values` are the last softmax, unchanged, it is `log_softmax` of that one's input. Otherwise zeros get no
+        gradient.
+        """
         last = self._last_softmax
         if last and last.probabilities is values and last.version == _version(values):
             return last.log_softmax()
@@ -156,5 +170,5 @@ class WithoutUnderflow(_EachCall):
 
 
 def _version(tensor: Tensor) -> int:
-    """PyTorch's count of a tensor's changes in place. One made under `inference_mode` has no count, and gives 0."""
+    """PyTorch's count of a tensor's in-place changes, to tell if a softmax was edited. 0 for an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version

@@ -25,7 +25,7 @@ AMPERE = (8, 0)
 
 
 def fastest(tuned: Tuned, images: Tensor, may_compile: bool, label: str) -> Tuned:
-    """The form of a tuned network in which an attack's step is fastest.
+    """Times a network's forms (memory layout, compiled or not), and returns the one in which attacks run fastest.
 
     Args:
         tuned: The network. On a GPU, its channels-last layout is timed against the ordinary one.
@@ -42,7 +42,10 @@ def fastest(tuned: Tuned, images: Tensor, may_compile: bool, label: str) -> Tune
 
 
 def seconds_per_step(tuned: Tuned, images: Tensor, repeats: int = 3) -> float:
-    """The shortest time of a forward and backward pass on `images`. One extra call compiles and picks kernels."""
+    """The best time of a forward and backward pass on `images`, by which a network's forms are compared for attacks.
+
+    One extra call compiles and picks kernels.
+    """
     labels = images.new_zeros(len(images), dtype=torch.long)
     step = partial(_as_target(tuned, images).gradient, images, losses.margin, labels)
     return min(devices.undisturbed_seconds(step, images.device) for _ in range(1 + repeats))
@@ -69,12 +72,12 @@ def _compiled_if_faster(tuned: Tuned, images: Tensor, label: str) -> Tuned:
 
 
 def _as_target(tuned: Tuned, images: Tensor) -> Target:
-    """The undefended network as a target that takes all of `images` in one batch."""
+    """The undefended network behind the attacks' interface, taking `images` in one batch, to time it as they run it."""
     return Target([tuned.for_trial()], len(images))
 
 
 def has_native_bf16(device: torch.device) -> bool:
-    """Whether a device has instructions for bf16, rather than emulating it slowly."""
+    """Whether a device has instructions for bf16. Emulated, it would slow attacks down instead of speeding them up."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= AMPERE
     # Both, because oneDNN can be told to use older instructions.
@@ -84,7 +87,7 @@ def has_native_bf16(device: torch.device) -> bool:
 def in_bf16_if_faster(
     tuned: Tuned, head: Head, images: Tensor, min_multiplications: float = 2e6, min_gpu_speedup: float = 1.2
 ) -> Tuned | None:
-    """A copy of a network in bf16, or None if that wouldn't be faster. A GPU is timed, and a CPU isn't.
+    """A copy of a network in bf16 for attacks, or None if that wouldn't be faster. A GPU is timed, and a CPU isn't.
 
     Args:
         tuned: The network in float32.
@@ -96,9 +99,10 @@ def in_bf16_if_faster(
     """
 
     def is_large_enough() -> bool:
+        """Whether the network does enough arithmetic for bf16 to save more time than its casts cost."""
         return sizing.measure(tuned.network, images[:2]).multiplications >= min_multiplications
 
-    if not has_native_bf16(images.device) or not _succeeds(is_large_enough):
+    if not has_native_bf16(images.device) or not _holds_without_error(is_large_enough):
         return None
     in_bf16 = _with_bf16_weights(tuned, head)
     if not images.is_cuda:
@@ -106,9 +110,10 @@ def in_bf16_if_faster(
     batch = sizing.repeated_to(images, MAX_WIDTH)
 
     def is_faster() -> bool:
+        """Whether an attack's step on the GPU is enough faster in bf16 to be worth the lost precision."""
         return seconds_per_step(tuned, batch) > min_gpu_speedup * seconds_per_step(in_bf16, batch)
 
-    return in_bf16 if _succeeds(is_faster) else None
+    return in_bf16 if _holds_without_error(is_faster) else None
 
 
 def _with_bf16_weights(tuned: Tuned, head: Head) -> Tuned:
@@ -132,7 +137,7 @@ def agrees_in_bf16(
     logit_tolerance: float = 0.05,
     min_cosine: float = 0.9,
 ) -> bool:
-    """Whether a defended model has about the same logits and margin gradients in bf16 as in float32, on most images.
+    """Whether attacks may use bf16: on most images, the defended model's logits and gradients stay near float32's.
 
     Args:
         make_target: Builds the defended model around a network.
@@ -145,6 +150,7 @@ def agrees_in_bf16(
     """
 
     def is_alike() -> bool:
+        """Whether most images' logits and margin gradients in bf16 are near enough to float32's to guide an attack."""
         logits, _, gradients = make_target(exact).gradient(images, losses.margin, labels)
         # One runner-up for both, as rounding can swap two classes that are level.
         runners_up = logits.scatter(1, labels[:, None], -torch.inf).argmax(1)
@@ -155,16 +161,16 @@ def agrees_in_bf16(
         has_close_logits = agreement(_centred(bf16_logits), _centred(logits), logit_tolerance)
         return holds_for_most(has_close_logits & (cosines >= min_cosine))
 
-    return _succeeds(is_alike)
+    return _holds_without_error(is_alike)
 
 
 def _centred(logits: Tensor) -> Tensor:
-    """Each image's logits less their mean."""
+    """Each image's logits less their mean, so that an offset that they share can't hide errors in their differences."""
     return logits - logits.mean(1, keepdim=True)
 
 
-def _succeeds(trial: Callable[[], bool]) -> bool:
-    """The result of `trial`, or False if the user's code in it raises: that code needn't work in bf16."""
+def _holds_without_error(trial: Callable[[], bool]) -> bool:
+    """The result of a check on bf16, `trial`, or False if it raises: a user's code needn't work in bf16."""
     try:
         return trial()
     except PLUGIN_ERRORS as error:

@@ -19,20 +19,20 @@ class Tuned(NamedTuple):
     mode: Mode
 
     def with_mode(self, **changes: bool) -> "Tuned":
-        """The same network, with these fields of its mode changed."""
+        """The same network with some speed-ups (`channels_last`, `bf16`, `compile`) switched, to try another form."""
         return Tuned(self.network, replace(self.mode, **changes))
 
     def with_own_weights(self) -> "Tuned":
-        """A deep copy of the network, in the same mode."""
+        """A deep copy of the network with the same speed-ups, which can be changed without affecting this one."""
         return Tuned(copy.deepcopy(self.network), self.mode)
 
     def for_trial(self) -> Classifier:
-        """The network as a model that runs in this mode. It has no head, and its passes aren't counted."""
+        """The network as a callable that applies its speed-ups, to time or check them. Its calls count as no cost."""
         return Classifier(self.network, Head(None), Passes(), self.mode)
 
 
 def tune(network: nn.Module, images: Tensor, logit_tolerance: float = 1e-4, gradient_tolerance: float = 1e-2) -> Tuned:
-    """`network` with BatchNorm folded away, ReLUs in place and channels last, as far as each changes no result.
+    """Speeds `network` up for attacks: BatchNorm folded, ReLUs in place, channels last, each if it changes no result.
 
     The choice rests on equality, never on timing, so every worker makes the same one.
 
@@ -61,7 +61,10 @@ def tune(network: nn.Module, images: Tensor, logit_tolerance: float = 1e-4, grad
 
 
 def agreement(first: Tensor, second: Tensor, tolerance: float) -> Tensor:
-    """For each image, whether two results differ by at most `tolerance` times the L2 norm of the second."""
+    """For each image, whether a sped-up network's result, `first`, is within `tolerance` of the reference, `second`.
+
+    The distance is in L2, as a share of the reference's norm.
+    """
     first = first.flatten(1).nan_to_num()
     second = second.flatten(1).nan_to_num()
     close: Tensor = (first - second).norm(dim=1) <= tolerance * second.norm(dim=1)
@@ -69,13 +72,13 @@ def agreement(first: Tensor, second: Tensor, tolerance: float) -> Tensor:
 
 
 def holds_for_most(per_image: Tensor, min_share: float = 0.75) -> bool:
-    """Whether a check, with one boolean for each image, passed on at least `min_share` of them."""
+    """Whether a check passed on at least `min_share` of the images. Rounding alone can fail it on a few."""
     return bool(per_image.float().mean() >= min_share)
 
 
 @torch.enable_grad()
 def _logits_and_gradients(tuned: Tuned, images: Tensor) -> tuple[Tensor, Tensor]:
-    """A network's logits, and the input gradient of its first logit: what tuning must leave unchanged."""
+    """A network's logits, and the input gradient of its first logit: what a speed-up must leave unchanged."""
     images = images.clone().requires_grad_()
     logits = tuned.for_trial()(images)
     (gradients,) = torch.autograd.grad(logits[:, 0].sum(), images)
@@ -83,7 +86,7 @@ def _logits_and_gradients(tuned: Tuned, images: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _fold_batch_norms(tuned: Tuned, images: Tensor) -> Tuned:
-    """Merges each BatchNorm into the convolution before it, in place, where nothing else reads that convolution."""
+    """Speeds a network up, in place, by merging each BatchNorm into a convolution that feeds it and nothing else."""
     network = tuned.network
     for convolution_path, norm_path in _foldable_pairs(network, images[:1]):
         convolution: Any = network.get_submodule(convolution_path)
@@ -95,7 +98,7 @@ def _fold_batch_norms(tuned: Tuned, images: Tensor) -> Tuned:
 
 @torch.enable_grad()
 def _foldable_pairs(network: nn.Module, images: Tensor) -> list[tuple[str, str]]:
-    """The paths of each convolution whose output goes to one BatchNorm and nowhere else, and of that BatchNorm.
+    """The paths of each convolution and BatchNorm that can be merged for speed, as the one feeds only the other.
 
     They are read off the autograd graph of a pass on `images`. A layer that is called twice can't be folded.
     """
@@ -105,6 +108,7 @@ def _foldable_pairs(network: nn.Module, images: Tensor) -> list[tuple[str, str]]
     calls: Counter[str] = Counter()
 
     def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        """A forward hook that counts a layer's calls and keeps its graph node, to pair convolutions with BatchNorms."""
         calls[paths[layer]] += 1
         if isinstance(layer, nn.Conv2d):
             convolution_by_node[output.grad_fn] = paths[layer]
@@ -125,7 +129,10 @@ def _foldable_pairs(network: nn.Module, images: Tensor) -> list[tuple[str, str]]
 
 
 def _count_uses(last_node: Any) -> Counter[object]:
-    """For each node of the autograd graph that leads to `last_node`, how many operations read its result."""
+    """For each node of the autograd graph that leads to `last_node`, how many operations read its result.
+
+    A convolution can be merged with its BatchNorm only if nothing else reads it.
+    """
     uses: Counter[object] = Counter()
     unvisited = [last_node]
     while unvisited:
@@ -137,7 +144,7 @@ def _count_uses(last_node: Any) -> Counter[object]:
 
 
 def _relu_in_place(tuned: Tuned, images: Tensor) -> Tuned:
-    """Makes each ReLU of a network overwrite its input, which saves allocating an output."""
+    """Makes each ReLU overwrite its input, which saves allocating an output. `images` is for `tune`'s other steps."""
     for layer in tuned.network.modules():
         if isinstance(layer, nn.ReLU):
             layer.inplace = True

@@ -64,7 +64,7 @@ def weights_in(content: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def without_prefixes(key: str) -> str:
-    """The name of a weight without the prefixes, such as "module.", that wrappers have put before it."""
+    """A weight's name without the prefixes, such as "module.", that wrappers add, to match the bare model's."""
     return _name_in_model(key, expected={})
 
 

@@ -24,7 +24,7 @@ def checkpoint() -> Path:
 
 
 def model() -> nn.Module:
-    """The demo's model. It is trained on the CPU first, unless the cache has a finished checkpoint."""
+    """The small digit classifier that lets the demo run with no download. It is trained first, unless it is cached."""
     path = checkpoint()
     if not path.exists():
         say(f"Training the demo model, once, into {path.parent}")

@@ -35,6 +35,10 @@ class Published(nn.Module):
     def __init__(
         self, model: nn.Module, mean: Sequence[float], std: Sequence[float], stated: Preprocessing | None
     ) -> None:
+        """Puts a published `model`'s normalisation inside it, so that attacks work on pixels in [0, 1].
+
+        `stated` is the resizing that the model's settings state for image files.
+        """
         super().__init__()
         self.model = model
         self._preprocessing = stated
@@ -50,11 +54,14 @@ class Published(nn.Module):
 
     @preprocessing.setter
     def preprocessing(self, corrected: Preprocessing | None) -> None:
-        """Changes how image files are resized for this model, and leaves the model's hash as it is."""
+        """Replaces the stated resizing of image files with the one that the model's own processor really does.
+
+        The model's hash keeps the stated one, so its cached results stay valid.
+        """
         self._preprocessing = corrected
 
     def forward(self, images: Tensor) -> Tensor:
-        """Normalises `images`, and returns the published model's logits as a plain tensor."""
+        """The published model's logits as a plain tensor, for `images` in [0, 1], the range that attacks work in."""
         output = self.model((images - self.mean) / self.std)
         logits: Tensor = getattr(output, "logits", output)
         return logits
@@ -64,6 +71,7 @@ class _Bgr(nn.Module):
     """A model that was trained on BGR images, made to take RGB."""
 
     def __init__(self, model: nn.Module) -> None:
+        """Wraps a `model` that was trained on BGR images, so that it can be given RGB as every other is."""
         super().__init__()
         self.model = model
 
@@ -164,7 +172,10 @@ def _load_transformers(name: str) -> Published:
 
 
 def with_processor(model: nn.Module, processor: Processor) -> Published:
-    """A transformers `model` with its image processor's normalisation inside, and that processor's resizing noted."""
+    """Makes a transformers `model` take pixels in [0, 1], by putting its image processor's normalisation inside it.
+
+    The processor's resizing becomes the result's `preprocessing`, which is applied as image files are read.
+    """
     mean, std, is_bgr = processor.normalisation
     published = Published(_Bgr(model) if is_bgr else model, mean, std, processor.stated_resizing)
     published.preprocessing = processor.resizing()

@@ -30,7 +30,7 @@ class Normalisation(NamedTuple):
     """Whether the channels are then reversed."""
 
     def undo(self, values: Tensor) -> Tensor:
-        """One normalised image, channels first, as RGB levels from 0 to 255 again."""
+        """Turns a normalised image, channels first, back into RGB from 0 to 255, to recover a processor's pixels."""
         mean = torch.tensor(self.mean).view(-1, 1, 1)
         std = torch.tensor(self.std).view(-1, 1, 1)
         in_rgb_order = values.flip(0) if self.bgr else values
@@ -50,6 +50,10 @@ class Processor:
     """
 
     def __init__(self, name: str, processor: Any, channels: int = 3) -> None:
+        """Splits a transformers image `processor` into resizing and normalising, so that attacks can act between them.
+
+        One that does more is refused, under the model's `name`. `channels` is how many the model takes: 1 or 3.
+        """
         self.name = name
         self._processor = processor
         self._pillow_mode = "L" if channels == 1 else "RGB"
@@ -64,10 +68,11 @@ class Processor:
             ) from None
 
     def resizing(self, usual_side: int = 256) -> Preprocessing | None:
-        """How the processor resizes images, found by trying it on noise of several shapes.
+        """How image files must be resized to match the processor, found by trying it on noise, as settings can mislead.
 
-        That is the stated resizing if it gives the same pixels, None if images are left as they are, and otherwise one
-        that calls the processor itself. The noise is `usual_side` high unless the settings state a shorter side.
+        That is the resizing that its settings state if it gives the same pixels, None if images are left as they are,
+        and otherwise one that calls the processor itself. The noise is `usual_side` high unless the settings state a
+        shorter side.
         """
         stated = self.stated_resizing
         side = stated.resize if stated and isinstance(stated.resize, int) else usual_side
@@ -81,13 +86,13 @@ class Processor:
         return _ByProcessor.of(self, fixed_size)
 
     def resized(self, image: Image.Image) -> Image.Image:
-        """`image` as the processor resizes it: the processor's output, with the normalisation undone, in bytes."""
+        """`image` resized by the processor but not normalised, as attacks need pixels. The normalising is undone."""
         levels = self.normalisation.undo(self._processed(image)).round().clamp(0, 255)
         channels_last = levels.byte().permute(1, 2, 0)
         return Image.fromarray(channels_last.squeeze(2).numpy())
 
     def _processed(self, image: Image.Image) -> Tensor:
-        """The resized and normalised tensor that transformers' processor makes of one image."""
+        """The tensor that transformers' processor makes of one image: the reference that our own steps must match."""
         outputs = self._processor(image.convert(self._pillow_mode), return_tensors="pt")
         if list(outputs) != ["pixel_values"] or outputs["pixel_values"].dim() != 4:
             raise ValueError(f"its processor gives {' and '.join(outputs)}, and not one image")
@@ -95,10 +100,10 @@ class Processor:
         return values
 
     def _find_normalisation(self, tolerance: float = 0.01) -> Normalisation:
-        """The processor's normalisation: the first candidate that explains its output for black, white and orange.
+        """Finds the mean and std that the processor really applies, so that the model can apply them itself.
 
-        The candidates are the stated one, one that is measured from black and white, and that with reversed channels.
-        `tolerance` is in levels of 255.
+        It takes the first candidate that explains the output for black, white and orange: the one in the settings, one
+        that is measured from black and white, or that with reversed channels. `tolerance` is in levels of 255.
         """
         colours = ("black", "white", ORANGE)
         plain_images = [Image.new("RGB", (64, 64), colour).convert(self._pillow_mode) for colour in colours]
@@ -128,7 +133,10 @@ class _ByProcessor(Preprocessing):
 
     @classmethod
     def of(cls, processor: Processor, size: tuple[int, int] | None) -> "_ByProcessor":
-        """The resizing by `processor`, whose images all have this height and width, or have no one size if None."""
+        """A resizing that calls `processor` itself, for where no plain resize and crop gives the same pixels.
+
+        `size` is the height and width of its output, or None if that varies.
+        """
         settings_hash = key_of(sorted((name, str(value)) for name, value in processor.settings.items()))
         resizing = cls(resize=None, crop=size, interpolation=settings_hash)
         resizing.processor = processor
@@ -164,7 +172,10 @@ def _stated_normalisation(settings: dict[str, Any]) -> Normalisation | None:
 
 
 def _stated_resizing(settings: dict[str, Any]) -> Preprocessing | None:
-    """The resizing and centre crop that a processor's `settings` state. None if they state no size."""
+    """The resizing and centre crop that a transformers image processor's `settings` state, for us to apply to images.
+
+    None if they state no size.
+    """
     size = settings.get("size") or {}
     interpolation = PILLOW_FILTERS[int(settings.get("resample", 2))]
     crop_size = settings.get("crop_size") if settings.get("do_center_crop") else None
@@ -190,7 +201,7 @@ def _noise_images(side: int) -> list[Image.Image]:
 
 
 def _centre_pixel(image: Tensor) -> Tensor:
-    """The pixel at the centre of a channels-first image, away from any padding, as an image of 1x1."""
+    """The centre pixel of a channels-first image, as 1x1: what a processor made of a plain colour, clear of padding."""
     _, height, width = image.shape
     return image[:, height // 2, width // 2].view(-1, 1, 1)
 

@@ -58,14 +58,14 @@ class TextTower:
 
     @classmethod
     def of(cls, name: str) -> "TextTower":
-        """The text tower of a model that has been fetched already, identified by a hash of its config and weights."""
+        """The text encoder of a downloaded CLIP-like model, with a hash of its files to key its cached embeddings."""
         folder = Path(import_transformers().utils.cached_file(name, "config.json")).parent
         weight_files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
         digests = [files_read.digest(str(file)) for file in (folder / "config.json", *weight_files)]
         return cls(name, key_of(digests))
 
     def embed(self, prompts: Sequence[str]) -> Tensor:
-        """An embedding of unit length for each prompt, on the CPU. The result is cached on disk."""
+        """A unit-length text embedding of each prompt, on the CPU. It is cached on disk, to save loading the model."""
         tokens = self._tokenize(prompts)
         file = cache_folder() / f"text-{key_of(self.weights, tokens['input_ids'].tolist())}.safetensors"
         try:
@@ -86,7 +86,7 @@ class TextTower:
 
     @torch.no_grad()
     def _encode(self, tokens: Any, batch_size: int = 32) -> Tensor:
-        """Loads the model, and returns its text embeddings of tokenized prompts, scaled to unit length."""
+        """The unit-length embeddings of tokenized prompts that aren't cached. The model is loaded just for this."""
         embeddings = []
         with (
             devices.seeded(0),

@@ -25,6 +25,7 @@ class _ImageTower(nn.Module):
     version: ClassVar = 1
 
     def __init__(self, model: Any) -> None:
+        """Keeps only the image side of a CLIP or SigLIP `model`, so that its text side can be freed."""
         super().__init__()
         self.tower = model.vision_model
         self.projection = getattr(model, "visual_projection", nn.Identity())  # SigLIP has none
@@ -41,12 +42,13 @@ class _Resize(nn.Module):
     version: ClassVar = 1
 
     def __init__(self, stated: Preprocessing, side: int) -> None:
+        """A differentiable form of a CLIP-like model's `stated` resizing, to a square of `side` pixels."""
         super().__init__()
         self.stated = stated
         self.side = side
 
     def forward(self, images: Tensor) -> Tensor:
-        """`images` resized and cropped to the square that the image tower takes, with three channels even if grey."""
+        """`images` resized and cropped, differentiably, to the square RGB input of a CLIP-like image encoder."""
         from torchvision.transforms import InterpolationMode, functional
 
         if images.shape[2:] != (self.side, self.side):
@@ -64,7 +66,10 @@ class _TextHead(nn.Linear):
     unhashed = ("_parameters",)
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
-        """Keeps this layer's weights out of the model's state dict, and so out of the hash of the model's weights."""
+        """Keeps these text embeddings out of the state dict, and so out of the model's hash.
+
+        Their rounding differs between machines, which would change that hash.
+        """
 
 
 class ZeroShot(nn.Module):
@@ -77,6 +82,7 @@ class ZeroShot(nn.Module):
     unhashed = ("text", "preprocessing", "class_numbers")
 
     def __init__(self, name: str) -> None:
+        """Loads the image side of the CLIP or SigLIP model `name`. It classifies once `name_classes` adds a head."""
         super().__init__()
         model = load_image_text_model(name)
         processor = Processor(f"zero-shot:{name}", load_pretrained(name, "AutoImageProcessor"))
@@ -95,7 +101,10 @@ class ZeroShot(nn.Module):
         self.names: tuple[str, ...] = ()
 
     def name_classes(self, spec: ModelSpec, test: Split) -> None:
-        """Makes the head from the prompts of `spec`, and from its class names or else those of the `test` images."""
+        """Completes the classifier: makes its last layer from the prompts of `spec`, filled in with each class's name.
+
+        The names are those of `spec`, or else those that come with the `test` images.
+        """
         self.prompts = spec.prompts
         names_in_data, self.class_numbers = _classes_in_data(spec, test)
         self.names = spec.classes or names_in_data
@@ -117,6 +126,7 @@ class ZeroShot(nn.Module):
         by_class = self.text.embed(texts).unflatten(0, (len(self.names), -1))
         weight = self.scale * F.normalize(by_class.mean(1))
         classes, width = weight.shape
+        # On "meta", so that no random weights are drawn only to be replaced.
         head = _TextHead(width, classes, device="meta")
         head.weight = nn.Parameter(weight)
         head.bias = nn.Parameter(torch.full((classes,), self.bias))
@@ -129,7 +139,10 @@ class ZeroShot(nn.Module):
 
 
 def unresized_if_one_size(test: Split) -> Split:
-    """Image files at their own size if they all share one, so that a zero-shot model resizes them inside, as arrays."""
+    """Turns off the resizing of image files if all have one size, as a zero-shot model resizes inside itself.
+
+    Attacks then perturb the original pixels, as they do for images that are given in arrays.
+    """
     if not isinstance(test, FileSplit):
         return test
     sizes_and_modes = (size_and_mode(test.files.folder / path) for path in test.files.paths)
@@ -140,7 +153,10 @@ def unresized_if_one_size(test: Split) -> Split:
 
 
 def _classes_in_data(spec: ModelSpec, test: Split) -> tuple[tuple[str, ...], dict[str, int]]:
-    """The class names that the test images come with, or () unless every class has one, and each folder's class."""
+    """The class names for a zero-shot model's prompts, from the test images, and the class of each image folder.
+
+    The names are () unless every class has one.
+    """
     is_imagenet = bool(test.folders) and test.folders.keys() <= class_names.wnids().keys()
     folders = class_names.wnids() if is_imagenet else dict(test.folders)
     # A known data set's names serve only where no folder has a name of its own.

@@ -39,7 +39,7 @@ def catalogue(dataset: str) -> dict[str, dict[str, Any]]:
 
 
 def _model_ids(dataset: str) -> list[str]:
-    """The IDs of RobustBench's models for one data set, under every threat model."""
+    """The IDs of RobustBench's models for one data set, under every threat model, to advise on an unknown ID."""
     return [name for entries in catalogue(dataset).values() for name in entries]
 
 
@@ -92,7 +92,7 @@ class ZooModel:
         return NAMED[name] if name else Preprocessing(224, 224, "bicubic")
 
     def architecture(self) -> nn.Module:
-        """The zoo model's network, with random weights."""
+        """The zoo model's network with random weights: to load a checkpoint into, or to time without a download."""
         model: nn.Module = self._entry["model"]()
         return model
 
@@ -120,7 +120,7 @@ class ZooModel:
 
     @property
     def _is_ensemble(self) -> bool:
-        """Whether the zoo keeps this model as a list of checkpoints, one for each member."""
+        """Whether the zoo keeps this model as a checkpoint for each member, which only its own loader can assemble."""
         return isinstance(self._entry.get("gdrive_id"), list)
 
 
@@ -159,7 +159,7 @@ def _read_or_download(path: Path, drive_id: str) -> Mapping[str, Any]:
 def _download(path: Path, drive_id: str) -> None:
     """Downloads a checkpoint from Google Drive to `path`, unless another process has just done so.
 
-    Only a file that reads as a checkpoint enters the cache, where the library would keep anything for ever.
+    It is kept only if it reads as a checkpoint, or else RobustBench's cache would hold an error page for ever.
     """
     scratch = path.with_suffix(".download")
     with lock_beside(path):

@@ -60,7 +60,7 @@ class Checkpoint(NamedTuple):
     tensors: dict[str, Tensor]
 
     def part(self, name: str) -> dict[str, Tensor]:
-        """The tensors that were saved under one prefix, "model" or "momentum", by their names without it."""
+        """The weights ("model") or SGD's momentum ("momentum") from this file, by parameter name, ready to load."""
         prefix = f"{name}."
         return {key.removeprefix(prefix): tensor for key, tensor in self.tensors.items() if key.startswith(prefix)}
 

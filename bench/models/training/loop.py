@@ -61,7 +61,10 @@ def train(training: Training, data: "Split", path: Path, device: torch.device, l
 
 
 def _header_for(training: Training, data: "Split") -> CheckpointHeader:
-    """The header of a checkpoint that has had no epoch yet. Images of fewer than two classes are refused."""
+    """The settings and data that a new training run's checkpoint records, so that it can be rebuilt and resumed.
+
+    Images of fewer than two classes are refused.
+    """
     classes = int(data.labels.max()) + 1
     data.require_labels_below(classes, "training")
     if classes < 2:
@@ -72,7 +75,7 @@ def _header_for(training: Training, data: "Split") -> CheckpointHeader:
 
 
 def _read_if_same_run(path: Path, header: CheckpointHeader) -> Checkpoint | None:
-    """The checkpoint at `path`, or None if there is none. One with other settings or data than `header` is refused."""
+    """The checkpoint to resume from, or None. It raises if that has other settings or data than `header`."""
     if not path.exists():
         return None
     saved = checkpoint.read(path)

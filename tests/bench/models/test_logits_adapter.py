@@ -4,11 +4,11 @@ from torch import nn
 
 from attacks.threats.criterion import MISCLASSIFICATION
 from bench.config.hashing import content
-from bench.models.boundary import Boundary, Remedies, as_logits
 from bench.models.classifier import Classifier, Head, Passes
 from bench.models.conforming import conform
 from bench.models.copies import shallow_copy, with_unregistered_modules_frozen
 from bench.models.loading import frozen_copy
+from bench.models.logits_adapter import GradAndPrecisionFixes, LogitsAdapter, as_logits
 from tests import models
 from tests.ways import Around, Ensemble
 
@@ -28,14 +28,18 @@ def test_only_a_class_at_minus_infinity_leaves_a_prediction():
 
 
 def test_probabilities_that_are_all_zero_are_no_prediction():
-    nothing = Boundary(Around(models.linear(), lambda net, x: (0 * net(x).softmax(1)).log()), Remedies(log_classes=10))
+    nothing = LogitsAdapter(
+        Around(models.linear(), lambda net, x: (0 * net(x).softmax(1)).log()), GradAndPrecisionFixes(log_classes=10)
+    )
     assert MISCLASSIFICATION.predictions(nothing(IMAGES)).tolist() == [-1] * 4
 
 
 @pytest.mark.parametrize("combine", [lambda p: p, lambda p: (p + p) / 2], ids=["one softmax", "an ensemble's mean"])
 def test_log_probabilities_have_the_values_and_gradients_of_log_softmax(combine):
     scores = torch.tensor([[0.0, -300, -500]], requires_grad=True)
-    found = Boundary(Around(nn.Softmax(1), lambda net, x: combine(net(x)).log()), Remedies(log_classes=3))(scores)
+    found = LogitsAdapter(
+        Around(nn.Softmax(1), lambda net, x: combine(net(x)).log()), GradAndPrecisionFixes(log_classes=3)
+    )(scores)
     assert found.tolist() == [[0, -300, -500]]
     (gradient,) = torch.autograd.grad(found[0, 1], scores)
     assert gradient.flatten().tolist() == pytest.approx([-1, 1, 0])
@@ -55,15 +59,15 @@ def test_torchscript_with_half_weights_and_a_cast_inside_runs_as_it_was_saved():
     assert logits.equal(traced(IMAGES).float())
 
 
-def test_a_boundary_changes_neither_a_models_hash_nor_the_names_of_its_layers():
+def test_an_adapter_changes_neither_a_models_hash_nor_the_names_of_its_layers():
     frozen, network = conformed(Around(models.linear(), lambda net, x: net(x).softmax(1).log()))
     bare = Classifier(frozen, Head(None), Passes())
-    bounded = Classifier(network, Head(None), Passes())
-    assert isinstance(network, Boundary)
-    assert content.of_state(bounded) == content.of_state(bare)
-    assert bounded.layers.keys() == bare.layers.keys()
-    with bounded.hooked({"network.1": lambda _, output: 0 * output}):
-        assert bounded(IMAGES).unique().numel() == 1
+    adapted = Classifier(network, Head(None), Passes())
+    assert isinstance(network, LogitsAdapter)
+    assert content.of_state(adapted) == content.of_state(bare)
+    assert adapted.layers.keys() == bare.layers.keys()
+    with adapted.hooked({"network.1": lambda _, output: 0 * output}):
+        assert adapted(IMAGES).unique().numel() == 1
 
 
 def test_members_in_a_plain_list_are_put_in_eval_mode_but_never_in_the_callers_model():

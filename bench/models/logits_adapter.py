@@ -1,4 +1,4 @@
-"""Where users' code ends. Whatever a model or a defence does with dtypes and grad mode, float32 logits come out."""
+"""Makes a user's model or defence give float32 logits, whatever it does with dtypes and grad mode."""
 
 import copy
 from collections.abc import Mapping
@@ -15,8 +15,8 @@ from bench.models.torch_modes import CallObserver, InFloat32, WithGradients, Wit
 
 
 @dataclass(frozen=True)
-class Remedies:
-    """What a user's module needs while it runs. All but `grad_mode` slow each of its operations."""
+class GradAndPrecisionFixes:
+    """The changes to grad mode and precision that a user's module runs under. All but `grad_mode` slow it down."""
 
     grad_mode: bool = False
     """The module takes gradients itself, and expects them to be on."""
@@ -28,23 +28,24 @@ class Remedies:
     """The module turns gradients off, which is overridden."""
 
 
-class Boundary(nn.Module):
-    """Runs a user's model or defence, `inner`, under its `remedies`, and returns float32 logits."""
+class LogitsAdapter(nn.Module):
+    """Runs a user's model or defence, `inner`, under its `fixes`, and returns float32 logits."""
 
-    def __init__(self, inner: nn.Module, remedies: Remedies) -> None:
+    def __init__(self, inner: nn.Module, fixes: GradAndPrecisionFixes) -> None:
+        """Wraps a user's module, `inner`, with the `fixes` to grad mode and precision that each call of it needs."""
         super().__init__()
         self.inner = inner
-        self.remedies = remedies
+        self.fixes = fixes
         self.training = False
 
     @property
     def stands_for(self) -> nn.Module:
-        """The user's module. Hashes and the names of layers are taken from it, so that a boundary changes neither."""
+        """The user's module. Hashes and layer names are taken from it, so that adding this wrapper changes neither."""
         return self.inner
 
     def forward(self, images: Tensor) -> Tensor:
-        """The output of the user's module, called under its remedies, as float32 logits."""
-        return as_logits(_call_with_remedies(self.inner, images, self.remedies))
+        """Calls the user's module with its fixes to grad mode and precision, so that attacks get float32 logits."""
+        return as_logits(_call_with_fixes(self.inner, images, self.fixes))
 
 
 class ScaledRefusal(nn.Module):
@@ -57,16 +58,25 @@ class ScaledRefusal(nn.Module):
     """
 
     def __init__(self, detector: nn.Module, classes: int, is_surrogate: bool = False) -> None:
+        """Wraps a `detector`, which returns a logit for each of `classes` and then a score for refusing the input.
+
+        With `is_surrogate`, it is a detector's differentiable stand-in, which may leave out that last score.
+        """
         super().__init__()
         self.detector = detector
         self.classes = classes
         self.is_surrogate = is_surrogate
 
     def forward(self, images: Tensor) -> Tensor:
-        """The detector's class logits, then a refusal column whose lead over them is squashed, but keeps its sign."""
+        """The detector's class logits, then its score for refusing the input, brought near those logits.
+
+        A score of ±1e9 or ±inf would swamp an attack's loss. Its lead over the top logit is squashed but keeps its
+        sign, so the same inputs are refused.
+        """
         outputs: Tensor = self.detector(images)
         shape = tuple(getattr(outputs, "shape", ()))
         if self.is_surrogate and shape[1:] == (self.classes,):
+            # A stand-in with no score for refusing gets one that never wins.
             never_largest = outputs.amax(1, keepdim=True) - 1
             return torch.cat([outputs, never_largest], 1)
         if shape[1:] != (self.classes + 1,):
@@ -81,46 +91,51 @@ class ScaledRefusal(nn.Module):
         return torch.cat([logits, refusal_column[:, None]], 1)
 
 
-def with_boundary_if_needed(network: nn.Module, trial: nn.Module, images: Tensor) -> tuple[nn.Module, nn.Module]:
-    """A user's model and its copy `trial`, each inside a `Boundary` unless they give plain float32 logits already.
+def with_logits_adapter_if_needed(network: nn.Module, trial: nn.Module, images: Tensor) -> tuple[nn.Module, nn.Module]:
+    """A user's model and its copy `trial`, each inside a `LogitsAdapter` unless they give plain float32 logits already.
 
-    The remedies are found by calling `trial` on `images`. Unlike a defence, a model is rid of its own rounding, and its
-    gradients are let through.
+    The fixes that it needs are found by calling `trial` on `images`. A model that casts to 16 bits is made to run in
+    float32, and one that turns gradients off has them turned on, as either would hinder attacks. A defence gets
+    neither.
     """
-    remedies, output = _find_remedies(trial, images, may_cast=True)
+    fixes, output = _find_fixes(trial, images, may_cast=True)
     if output is None:
         in_16_bits = _with_16_bit_weights(network, images)
         if in_16_bits is not None:
-            return with_boundary_if_needed(in_16_bits, copy.deepcopy(in_16_bits), images)
+            return with_logits_adapter_if_needed(in_16_bits, copy.deepcopy(in_16_bits), images)
     if not isinstance(output, Tensor):
         return network, trial  # the caller's next call reports what is wrong
-    forcing_gradients = replace(remedies, gradients=True)
-    if not _has_gradients(trial, images, remedies) and _has_gradients(trial, images, forcing_gradients):
-        remedies = forcing_gradients
+    forcing_gradients = replace(fixes, gradients=True)
+    if not _has_gradients(trial, images, fixes) and _has_gradients(trial, images, forcing_gradients):
+        fixes = forcing_gradients
+    # The call was made with gradients off, so a graph or an inference tensor shows that the model sets its own mode.
     is_plain_output = output.dtype == torch.float32 and not output.requires_grad and not output.is_inference()
-    if remedies == Remedies() and is_plain_output:
+    if fixes == GradAndPrecisionFixes() and is_plain_output:
         return network, trial
-    return Boundary(network, remedies), Boundary(trial, remedies)
+    return LogitsAdapter(network, fixes), LogitsAdapter(trial, fixes)
 
 
-def remedies_for_defense(module: nn.Module, images: Tensor) -> Remedies:
-    """What a user's defended `module` needs to run on `images`.
+def fixes_for_defense(module: nn.Module, images: Tensor) -> GradAndPrecisionFixes:
+    """The fixes to grad mode and log-probabilities that a user's defended `module` needs, found by a call on `images`.
 
-    Its own rounding and cut gradients get no remedy: they are part of what is measured.
+    If it casts to 16 bits or cuts gradients, that is left alone: it is part of the defence that is measured.
     """
-    remedies, _ = _find_remedies(module, images, may_cast=False)
-    return remedies
+    fixes, _ = _find_fixes(module, images, may_cast=False)
+    return fixes
 
 
 def as_logits(output: Any) -> Tensor:
-    """A module's output as float32 logits, finite for a class at -inf, and with no graph unless one is wanted."""
+    """A user's module's output in the form that attacks and metrics rely on: a plain tensor of float32 logits.
+
+    A logit of -inf is made finite, and the autograd graph is dropped if gradients are off.
+    """
     logits: Tensor = logits_of(output)
     if not isinstance(logits, Tensor) or logits.dim() != 2:
         return logits  # the caller says what is wrong with it
     logits = logits.float()
     if logits.requires_grad and not torch.is_grad_enabled():
         logits = logits.detach()
-    if logits.is_inference():
+    if logits.is_inference():  # made under `inference_mode`, which autograd can't use
         logits = logits.clone()
     # Looking for -inf first would make a GPU wait.
     return unmasked(logits) if logits.is_cuda or logits.isneginf().any() else logits
@@ -143,54 +158,54 @@ def unmasked(logits: Tensor, gap: float = 30.0) -> Tensor:
     return torch.where(is_masked, lowest - gap, logits)
 
 
-def _call_with_remedies(module: nn.Module, images: Tensor, remedies: Remedies) -> Any:
-    """Calls a user's module on `images`, inside the PyTorch mode of each of its `remedies`."""
+def _call_with_fixes(module: nn.Module, images: Tensor, fixes: GradAndPrecisionFixes) -> Any:
+    """Calls a user's module, overriding its grad mode and precision as `fixes` say, without editing its code."""
     wants_gradients = torch.is_grad_enabled()
     with ExitStack() as modes:
         # This also undoes any change that the module makes to the grad mode.
-        modes.enter_context(torch.set_grad_enabled(wants_gradients or remedies.grad_mode))
-        if remedies.gradients and wants_gradients:
+        modes.enter_context(torch.set_grad_enabled(wants_gradients or fixes.grad_mode))
+        if fixes.gradients and wants_gradients:
             modes.enter_context(WithGradients())
-        if remedies.log_classes:
-            modes.enter_context(WithoutUnderflow(remedies.log_classes))
-        if remedies.float32:
+        if fixes.log_classes:
+            modes.enter_context(WithoutUnderflow(fixes.log_classes))
+        if fixes.float32:
             modes.enter_context(InFloat32(images.device))
         return module(images)
 
 
 @torch.no_grad()
-def _find_remedies(module: nn.Module, images: Tensor, may_cast: bool) -> tuple[Remedies, Any]:
-    """Calls a user's module, adding remedies until it runs, then those that its output shows it to need.
+def _find_fixes(module: nn.Module, images: Tensor, may_cast: bool) -> tuple[GradAndPrecisionFixes, Any]:
+    """Finds by trial which fixes to grad mode and precision a user's module needs to run and give usable logits.
 
-    Returns the remedies and the output. The output is None where no remedy makes the module run, and its next caller
-    then reports the error. Only with `may_cast` is it forced into float32.
+    Returns the fixes and the output. The output is None where no fix makes the module run, and its next caller then
+    reports the error. Only with `may_cast` is it forced into float32.
     """
-    remedies = Remedies()
+    fixes = GradAndPrecisionFixes()
     while True:
         try:
             with CallObserver() as seen:
-                output = logits_of(_call_with_remedies(module, images.clone(), remedies))
+                output = logits_of(_call_with_fixes(module, images.clone(), fixes))
             break
         except PLUGIN_ERRORS as error:
-            if "require grad" in str(error) and not remedies.grad_mode:
-                remedies = replace(remedies, grad_mode=True)
-            elif may_cast and not remedies.float32:
-                remedies = replace(remedies, float32=True)
+            if "require grad" in str(error) and not fixes.grad_mode:
+                fixes = replace(fixes, grad_mode=True)
+            elif may_cast and not fixes.float32:
+                fixes = replace(fixes, float32=True)
             else:
-                return Remedies(), None
+                return GradAndPrecisionFixes(), None
     if not isinstance(output, Tensor) or output.dim() != 2:
-        return remedies, output
+        return fixes, output
 
     was_rounded = output.shape in seen.shapes_in_16_bits
-    in_float32 = replace(remedies, float32=True)
-    if may_cast and was_rounded and _runs(module, images, in_float32):
-        remedies = in_float32
+    in_float32 = replace(fixes, float32=True)
+    if may_cast and was_rounded and _runs_without_error(module, images, in_float32):
+        fixes = in_float32
 
     gives_log_probabilities = seen.took_log and ((output <= 0).all() or output.isneginf().any())
-    without_underflow = replace(remedies, log_classes=output.shape[1])
-    if gives_log_probabilities and _runs(module, images, without_underflow):
-        remedies = without_underflow
-    return remedies, output
+    without_underflow = replace(fixes, log_classes=output.shape[1])
+    if gives_log_probabilities and _runs_without_error(module, images, without_underflow):
+        fixes = without_underflow
+    return fixes, output
 
 
 @torch.no_grad()
@@ -203,24 +218,27 @@ def _with_16_bit_weights(network: nn.Module, images: Tensor) -> nn.Module | None
         is_lossless = all(weight.to(dtype).float().equal(weight) for weight in network.parameters())
         if is_lossless:
             in_16_bits = copy.deepcopy(network).to(dtype)
-            if _runs(in_16_bits, images, Remedies()):
+            if _runs_without_error(in_16_bits, images, GradAndPrecisionFixes()):
                 return in_16_bits
     return None
 
 
-def _runs(module: nn.Module, images: Tensor, remedies: Remedies) -> bool:
-    """Whether a user's module can be called on `images` under these remedies without raising."""
+def _runs_without_error(module: nn.Module, images: Tensor, fixes: GradAndPrecisionFixes) -> bool:
+    """Whether a user's module still runs under these `fixes` to grad mode and precision. If not, they aren't used."""
     with suppress(*PLUGIN_ERRORS):
-        _call_with_remedies(module, images.clone(), remedies)
+        _call_with_fixes(module, images.clone(), fixes)
         return True
     return False
 
 
 @torch.enable_grad()
-def _has_gradients(module: nn.Module, images: Tensor, remedies: Remedies) -> bool:
-    """Whether a user's module, under these remedies, gives logits that can be differentiated."""
+def _has_gradients(module: nn.Module, images: Tensor, fixes: GradAndPrecisionFixes) -> bool:
+    """Whether a user's module gives differentiable logits under these `fixes` to grad mode and precision.
+
+    Asked with and without forcing gradients on, it shows whether a `no_grad` in the model is what blocks attacks.
+    """
     images = images.clone().requires_grad_()
     with suppress(*PLUGIN_ERRORS):
-        logits = logits_of(_call_with_remedies(module, images.clone(), remedies))
+        logits = logits_of(_call_with_fixes(module, images.clone(), fixes))
         return bool(logits.requires_grad)
     return False
