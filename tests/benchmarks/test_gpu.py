@@ -7,6 +7,7 @@ from defenses import sodef
 
 
 @pytest.mark.slow
+@pytest.mark.first
 def test_the_gpu_checks_pass_in_rehearsal_on_the_cpu(monkeypatch, capsys):
     monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", dict.fromkeys(sodef.MIN_EPOCH_IMAGES, 1))
     monkeypatch.setattr("sys.argv", ["gpu", "--device", "cpu", "--small", "--n", "4"])
