@@ -20,10 +20,10 @@ class Budget:
 
     @property
     def is_spent(self) -> bool:
-        """Whether to stop. Never before some work is stored, so that the same command gets further each time."""
+        """Whether `--budget` has run out. Never before some work is stored, so that each rerun gets further."""
         return self.has_progressed and time.time() > self.deadline
 
     def require_time(self) -> None:
-        """Raises `OutOfTimeError` if the budget is spent."""
+        """Raises `OutOfTimeError` if `--budget` has run out, so that no further work is begun."""
         if self.is_spent:
             raise OutOfTimeError

@@ -31,10 +31,17 @@ class Executor(Protocol):
     """A place where jobs run. The loop decides which jobs, and in what order."""
 
     def begin(self, runs: Sequence[Run], redo: Redo) -> None:
-        """Gets every model of every seed planned, or at least starts that."""
+        """Fits and probes each model's defences under each seed, and chooses their attacks, or starts that.
+
+        This comes before any call of `complete`. `redo` names what to measure again, whatever is stored.
+        """
 
     def complete(self, run: Run, jobs: Sequence[Job], monitor: Monitor, cheap_only: bool = False) -> None:
-        """Gets `jobs` done, or only their cheap columns. Raises `OutOfTimeError`."""
+        """Returns once the results of `jobs` are stored.
+
+        A job is up to 500 images of one model under one defence. With `cheap_only`, the expensive attacks may be left
+        for later. Raises `OutOfTimeError` if `--budget` runs out.
+        """
 
     def close(self) -> None:
         """Ends the processes that must not outlive the command."""
@@ -49,14 +56,20 @@ class Outcome:
     out_of_time: bool = False
 
     def results(self) -> list[Result]:
-        """The results of every seed. If time ran out, they stand for the images that all rows have finished."""
+        """Reads the results of every seed from the results folder, for the command's final table.
+
+        If time ran out, they cover only the images that every defence has finished, so that they can be compared.
+        """
         manifests = [run.manifest for run in self.runs]
         plans = [run.plans for run in self.runs]
         return selection.load(self.runs[0].store, [manifests], plans=plans, so_far=self.out_of_time)
 
 
 def device_for(resources: Resources, store: Store) -> torch.device:
-    """The device of the process that runs the loop. On a cluster that is the login node's CPU."""
+    """The device of the process that hands out the work: the one in `--device`, or with Slurm the CPU.
+
+    A cluster's login node only submits jobs and waits. This refuses early if it can't submit them.
+    """
     if resources.executor == "slurm":
         slurm.require_cluster(store.root)
         return torch.device("cpu")
@@ -112,9 +125,12 @@ class _Loop:
     monitor: Monitor
 
     def finish(self) -> None:
-        """Attacks and audits every row of every seed, and marks the plans as finished."""
+        """Runs all the attacks of every seed, 500 images at a time, and then our adaptive attacks on any gain.
+
+        At the end it marks the plans as finished, after which a missing result counts as lost, not as yet to come.
+        """
         for run in self.runs:
-            self._complete_cheap_columns(run)
+            self._run_cheap_attacks_first(run)
         self.monitor.show_early_table()
         largest_n = max(facts.n for facts in self.runs[0].manifest.models)
         for start in range(0, largest_n, BLOCK):
@@ -129,14 +145,18 @@ class _Loop:
                 plan.finished = True
                 run.store.save_plan(run.manifest, model_index, plan)
 
-    def _complete_cheap_columns(self, run: Run) -> None:
-        """Runs the cheap attacks on the first block, if there are expensive ones too, so that a table comes early."""
+    def _run_cheap_attacks_first(self, run: Run) -> None:
+        """Runs the cheap attacks on the first 500 images ahead of any expensive ones, so that a table comes early."""
         cells = [cell for _, plan in run.planned_models() for row in plan.rows for cell in row.cells()]
         if any(cell.expensive for cell in cells):
             self.executor.complete(run, _job_groups(run, start=0)[0], self.monitor, cheap_only=True)
 
     def _complete_block(self, run: Run, start: int) -> None:
-        """Attacks and audits the block of images that begins at index `start`, for every row."""
+        """Attacks the 500 images from index `start` under every defence.
+
+        Where a defence gains on the undefended model, rounds of adaptive attacks (the audit) follow until none is due.
+        So a run that is stopped early still has tested results.
+        """
         for jobs in _job_groups(run, start):
             self.executor.complete(run, jobs, self.monitor)
             while audit.plan_block_rounds(run, jobs):
@@ -146,16 +166,21 @@ class _Loop:
             self._audit_all_images(run, single_block)
 
     def _audit_all_images(self, run: Run, jobs: Sequence[Job], also_rows: Collection[str] = ()) -> None:
-        """Runs the audit's final rounds for the rows of `jobs`, until it asks for no more.
+        """Runs adaptive attacks on the gains that the defences of `jobs` show on the whole test set.
 
-        The rows with the ids `also_rows` are audited even if this seed shows no gain for them over `none`.
+        Each round's results decide the next, until none is due. The results with the ids `also_rows` are attacked even
+        if this seed shows no gain for them over the undefended model. The rows with the ids `also_rows` are audited
+        even if this seed shows no gain for them over `none`.
         """
         while images := audit.plan_final_rounds(run, jobs, also_rows):
             say(f"Auditing {images:,} image(s) that have resisted so far, over all rows. --no-audit skips this.")
             self.executor.complete(run, jobs, self.monitor)
 
     def _audit_joint_gains(self) -> None:
-        """Audits the gains that show only over several seeds or norms together, or over another baseline."""
+        """Runs adaptive attacks on the gains that show only over several seeds or norms, or over `--baseline`.
+
+        Until now each seed and norm was compared alone with the undefended model, so these would stay "unverified".
+        """
         experiment = self.runs[0].experiment
         norms = {threat.norm for threat in experiment.threats}
         if len(self.runs) == 1 and len(norms) == 1 and experiment.baseline == BASELINE:
@@ -169,9 +194,10 @@ class _Loop:
 
 
 def _job_groups(run: Run, start: int) -> list[list[Job]]:
-    """The jobs of the block that begins at index `start`, in the groups that are completed one after the other.
+    """The jobs on the 500 images from index `start`, in the groups that are finished one after the other.
 
-    Slow defences wait until the others are audited. So there is one group without them, and then one with all jobs.
+    Defences that take about a second an image wait, so that they don't hold up the others' verdicts. So there is one
+    group without them, and then one with all jobs, of which only the unfinished ones run.
     """
     jobs = [job for job in run.manifest.jobs() if job.start == start]
     slow = {(index, row.defense) for index, plan in run.planned_models() for row in plan.rows if row.traits.slow}

@@ -39,7 +39,9 @@ class RuleOutcome(NamedTuple):
 
 
 def check(plugins: Plugins, work: SharedWork, threat: ThreatSpec) -> list[RuleOutcome]:
-    """Tests a plugin against each rule of its interface. An error in the plugin ends the tests, and counts as failed.
+    """Tests a defence or attack against each rule of its interface, for the `check` command.
+
+    An error in the plugin ends the tests, and counts as a broken rule.
 
     Args:
         plugins: The plugin is the first attack among these, or with no attack the last defence.
@@ -52,7 +54,7 @@ def check(plugins: Plugins, work: SharedWork, threat: ThreatSpec) -> list[RuleOu
             if plugins.attacks:
                 tests = _check_attack(plugins.attacks[0], work, Threat(threat.norm, threat.radius))
             else:
-                # A detector's control comes after it, and isn't the user's.
+                # `detector` is set on the confidence threshold that we add to compare a detector with. Skip that.
                 users_defenses = [defense for defense in plugins.defenses if not defense.detector]
                 tests = _check_defense(users_defenses[-1], work, threat)
             for outcome in tests:  # one by one, so that those before an error are kept
@@ -65,7 +67,10 @@ def check(plugins: Plugins, work: SharedWork, threat: ThreatSpec) -> list[RuleOu
 
 
 def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Iterator[RuleOutcome]:
-    """Fits and runs a defence on a copy of the model of `work`, and yields whether it keeps to each rule."""
+    """Fits and runs a defence, and yields whether it keeps to each rule that the `check` command lists.
+
+    It gets a copy of the model of `work`, since one rule is that it must not change the model.
+    """
     model_and_data = work.model_and_data
     defense = plugin.instance
     model = Classifier(copy.deepcopy(model_and_data.network), model_and_data.head, Passes())
@@ -113,7 +118,10 @@ def _snapshot(model: Classifier, images: torch.Tensor) -> tuple[object, ...]:
 
 
 def _check_outputs(traits: Traits) -> Iterator[RuleOutcome]:
-    """Whether a defence returns logits, and whether a detector can refuse, by the `traits` that the preflight found."""
+    """Yields the `check` command's findings on whether a defence returns logits, and a detector can refuse.
+
+    `traits` is what a trial of the defence on a few images showed.
+    """
     yield RuleOutcome(
         "returns finite logits",
         passed="non-finite-logits" not in traits.flags and not traits.gives_probabilities,
@@ -128,7 +136,10 @@ def _check_outputs(traits: Traits) -> Iterator[RuleOutcome]:
 
 
 def _check_declarations(traits: Traits, declared: DefenseDeclaration) -> Iterator[RuleOutcome]:
-    """Whether a defence has `declared` the memory, randomness or lack of gradients that the preflight found in it."""
+    """Yields the `check` command's findings on whether a defence's class declares what it was seen to do.
+
+    `traits` is what a trial on a few images showed: state kept between calls, randomness, or missing gradients.
+    """
     if traits.memory:
         yield RuleOutcome(
             "remembers earlier calls, and says so",
@@ -153,7 +164,10 @@ def _check_declarations(traits: Traits, declared: DefenseDeclaration) -> Iterato
 
 
 def _check_batch_dependence(traits: Traits, declared: DefenseDeclaration) -> RuleOutcome:
-    """Whether a defence's output on one image is independent of the rest of its batch, or it has `declared` not."""
+    """The `check` command's finding on whether a defence's output on one image ignores the rest of its batch.
+
+    A defence that depends on the batch passes only if it has `declared` the batch size to judge it at.
+    """
     if size := declared.predicts_in_batches_of:
         return RuleOutcome(f"depends on the batch, and says so: it is judged in batches of {size}", passed=True)
     rule = "is independent of the batch"
@@ -165,7 +179,10 @@ def _check_batch_dependence(traits: Traits, declared: DefenseDeclaration) -> Rul
 
 
 def _check_attack(plugin: AttackPlugin, work: SharedWork, threat: Threat) -> Iterator[RuleOutcome]:
-    """Runs each stage of an attack twice on the undefended model of `work`. Yields whether it keeps to each rule."""
+    """Yields whether an attack keeps to each rule that the `check` command lists.
+
+    Each of its stages runs twice on the undefended model of `work`, to see that one seed gives one result.
+    """
     model_and_data = work.model_and_data
     model = DefendedModel(work.runtime, model_and_data, NoDefense(), {})
     originals = model_and_data.probe_images

@@ -27,6 +27,10 @@ class Monitor:
     """
 
     def __init__(self, runs: Sequence[Run], track: Callable[[Manifest], object] | None = None) -> None:
+        """Sets up a run's progress bar, and notes what is already stored, which mustn't count towards its speed.
+
+        `runs` has the experiment under each seed. `track` logs the results so far to MLflow.
+        """
         self.workers = 1
         """How many jobs run at once, for the forecast. The executor keeps this up to date."""
         self._runs = runs
@@ -36,27 +40,29 @@ class Monitor:
         self._started = time.monotonic()
         self._last_logged = self._started
         self._last_tracked = self._started
-        self._next_survey = self._started
+        self._next_read = self._started
         self._at_start = self._read_progress()
         self._jobs_done = self._at_start.counts()["done"]
         self._tables_reached = 0
 
     def __enter__(self) -> Self:
+        """Starts drawing the progress bar."""
         self._display.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Stops drawing the progress bar, and gives the terminal back."""
         self._display.stop()
 
     def refresh(self) -> None:
-        """Updates the progress bar, and MLflow every few minutes. It is cheap to call often."""
+        """Updates the progress bar from the results folder, and MLflow every few minutes. It is cheap to call often."""
         crashes.stop_if_interrupted()
         now = time.monotonic()
-        if now < self._next_survey:
+        if now < self._next_read:
             return
         progress = self._read_progress()
-        survey_seconds = time.monotonic() - now
-        self._next_survey = now + max(0.5, 20 * survey_seconds)  # a large store is listed less often
+        read_seconds = time.monotonic() - now
+        self._next_read = now + max(0.5, 20 * read_seconds)  # a large store is listed less often
         self._show_bar(progress, now)
         jobs_done = progress.counts()["done"]
         if jobs_done > self._jobs_done:
@@ -65,12 +71,16 @@ class Monitor:
                 self._update_tracker()
 
     def show_early_table(self) -> None:
-        """Prints a long run's table once the first block has its cheap columns, and again once that block is whole."""
+        """Prints the results so far, so that the user of a long run needn't wait for its end.
+
+        That happens at most twice: when the first 500 images have had the cheap attacks, and when they have had all.
+        """
         if self._tables_reached == 2:
             return
         store = self._runs[0].store
         manifests = [run.manifest for run in self._runs]
         plans = [run.plans for run in self._runs]
+        # 1 once the first images have had the cheap attacks, and 2 once they have had all.
         reached = sum(status.finished_images(store, manifests, plans, cheap_only) > 0 for cheap_only in (True, False))
         if reached <= self._tables_reached:
             return
@@ -87,7 +97,7 @@ class Monitor:
             self._update_tracker()
 
     def _show_bar(self, progress: status.Progress, now: float) -> None:
-        """Shows the jobs that are done and the time that remains: in the bar, or without a terminal in a line."""
+        """Shows how many jobs are done and how much time remains: in the bar, or without a terminal in a line."""
         counts = progress.counts()
         elapsed = now - self._started
         # These three are forecasts, in seconds on one core or GPU.
@@ -103,12 +113,16 @@ class Monitor:
             self._last_logged = now
 
     def _update_tracker(self) -> None:
+        """Logs the results so far to MLflow, if that is on, and notes the time so that updates stay minutes apart."""
         if self._track:
             self._track(self._runs[0].manifest)
         self._last_tracked = time.monotonic()
 
     def _read_progress(self) -> status.Progress:
-        """The state of every job of every seed, as if each seed's models were further models of one experiment."""
+        """Reads the state of every seed's jobs into one `Progress`, so that one bar covers the whole command.
+
+        Each seed's models get indices of their own, or the same job of two seeds would share one entry.
+        """
         together = status.Progress()
         for seed_index, run in enumerate(self._runs):
             progress = status.read_progress(run.store, run.manifest)
@@ -121,7 +135,7 @@ class Monitor:
 
 
 def _caption_of_early_table(manifest: Manifest, seconds_left: float) -> str:
-    """Says how long the rest of the run takes, and how to get an answer sooner."""
+    """The text under a table of partial results: how long the rest takes, and how to get an answer sooner."""
     text = f"That is the table so far. The rest takes about {status.duration(seconds_left)}, and its audit."
     if any(facts.n > BLOCK for facts in manifest.models):
         text += " `report --so-far` shows it as it sharpens."

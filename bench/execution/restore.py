@@ -22,7 +22,9 @@ class ChangedError(Exception):
 
 
 def defended_model(run: Run, model_index: int, plan: ModelPlan, row: RowPlan) -> DefendedModel:
-    """Builds a planned row's model from its stored fit. A user's defence is fitted again if that isn't enough.
+    """Rebuilds the defended model of `row` from its stored fit, so that any worker process can attack it.
+
+    A user's defence is fitted again if its `fit` leaves more behind than the tensors that it returns.
 
     Raises:
         DamagedError: The stored fit can't be read.
@@ -37,6 +39,7 @@ def defended_model(run: Run, model_index: int, plan: ModelPlan, row: RowPlan) ->
     runtime = replace(run.runtime, batch_size=row.key.batch_size or run.runtime.batch_size)
 
     def build() -> DefendedModel:
+        """The base model wrapped in the defence with its stored tensors, and this process's own fit if it has one."""
         return DefendedModel(
             runtime,
             model_and_data,
@@ -50,7 +53,7 @@ def defended_model(run: Run, model_index: int, plan: ModelPlan, row: RowPlan) ->
 
     if not plugin.built_in:
         needs_fit = row.fits_in_place and row.classifier not in plugin.fitted_instances
-        # Its fit may also have kept something in a global, which only the probe shows.
+        # Its fit may also have kept something in a global, which only a comparison of outputs shows.
         if not needs_fit and _behaves_as_planned(run, build(), row):
             return build()
         work = SharedWork(Cache(run.store, writes=False), model_and_data, run.runtime, plan.baseline.classifier)
@@ -60,9 +63,10 @@ def defended_model(run: Run, model_index: int, plan: ModelPlan, row: RowPlan) ->
 
 
 def require_unchanged(run: Run, defended: DefendedModel, row: RowPlan) -> None:
-    """Raises `ChangedError` if `defended` gives other outputs on the probe images than were stored for `row`.
+    """Raises `ChangedError` if a model's outputs on a few fixed images differ from those stored for `row`.
 
-    It passes where there is nothing to hold the model to: the probe is missing, or its noise differs by design.
+    Otherwise a defence that was edited or retrained during a run would mix two models' results. It passes where no
+    comparison is possible: no outputs are stored, or they needn't repeat under one seed on this hardware.
     """
     stored = run.store.load(f"probes/{row.classifier}", Probe)
     if stored is None or not stored.behaviour.repeatable or row.traits.memory == "leaks":
@@ -78,7 +82,10 @@ def require_unchanged(run: Run, defended: DefendedModel, row: RowPlan) -> None:
 
 
 def _behaves_as_planned(run: Run, defended: DefendedModel, row: RowPlan) -> bool:
-    """Whether `defended` runs at all, and gives the outputs that were stored for `row`."""
+    """Whether a model that was rebuilt from its stored fit runs, and gives the outputs stored for `row`.
+
+    If not, the caller fits the defence again.
+    """
     try:
         require_unchanged(run, defended, row)
     except PLUGIN_ERRORS:

@@ -29,11 +29,15 @@ class Run:
     """For each model, the plan that this process works by. Another run of the same command may store others."""
 
     def __post_init__(self) -> None:
+        """Starts each model with no plan, which is its list of attacks to run. The executor fills these in."""
         self.plans = [None] * len(self.experiment.models)
 
     @classmethod
     def draft(cls, store: Store, experiment: Experiment, resources: Resources, device: torch.device) -> "Run":
-        """A new experiment, whose manifest has no id and no hashes until `validation.validate` has checked it."""
+        """A run made from the user's options, before any model is loaded or checked.
+
+        It has no id and no hashes yet, so it must go through `validation.validate` before it can store results.
+        """
         return cls.open(store, Manifest(experiment=experiment, resources=resources), device, devices.cores())
 
     @classmethod
@@ -45,7 +49,7 @@ class Run:
         cores: int,
         data: Callable[[int], Data] | None = None,
     ) -> "Run":
-        """Opens the experiment that `manifest` describes.
+        """Makes the `Run` through which this process works on an experiment. Plugins and models load on first use.
 
         Args:
             store: The results folder.
@@ -60,16 +64,20 @@ class Run:
 
     @property
     def experiment(self) -> Experiment:
+        """The settings that decide the results: models, defences, attacks, eps and seed."""
         return self.manifest.experiment
 
     def for_seed(self, seed: int) -> "Run":
-        """The same command's experiment under another of its seeds. It shares the plugins and models."""
+        """This run under another of the command's seeds. It shares the plugins and models, so none is loaded twice."""
         return replace(self, manifest=self.manifest.for_seed(seed), runtime=replace(self.runtime, seed=seed))
 
     def model_and_data(self, model_index: int) -> ModelAndData:
-        """Loads one of the experiment's models. Refuses if it or its data has changed since the experiment began."""
+        """Loads one of the experiment's models with its data.
+
+        It refuses if either has changed since the experiment began, as the results would then be of two models.
+        """
         return self.loader.load_unchanged(model_index, self.manifest.models[model_index])
 
     def planned_models(self) -> list[tuple[int, ModelPlan]]:
-        """The index and the plan of each model that has one."""
+        """The index and the plan (the attacks to run) of each model, skipping those that aren't planned yet."""
         return [(model_index, plan) for model_index, plan in enumerate(self.plans) if plan]

@@ -38,7 +38,10 @@ def run_job(
     deadline: float = math.inf,
     after_each_cell: Callable[[], None] = lambda: None,
 ) -> None:
-    """Computes and stores each cell that a job lacks. A cell that raises is recorded as failed, and the others go on.
+    """Runs and stores whatever is still missing for up to 500 images of one model under one defence.
+
+    It goes cell by cell, a cell being one stage of one attack. One that raises is recorded as failed, and the others go
+    on.
 
     Args:
         run: The experiment.
@@ -75,6 +78,11 @@ class _RestoredModels:
     """The defended models of one job, each built once. One that is found to have changed fails at once after that."""
 
     def __init__(self, run: Run, model_index: int, plan: ModelPlan) -> None:
+        """Starts an empty cache of one job's defended models, so that its attacks don't each rebuild them.
+
+        `changed` keeps the error of each model that no longer behaves as it did when the run began. Both dicts are
+        keyed by the defended model's id.
+        """
         self._run = run
         self._model_index = model_index
         self.plan = plan
@@ -82,7 +90,10 @@ class _RestoredModels:
         self.changed: dict[str, restore.ChangedError] = {}
 
     def of(self, row: RowPlan) -> DefendedModel:
-        """The defended model that `row` was planned with. Raises `ChangedError` if that can no longer be built."""
+        """The defended model to attack for `row`, rebuilt from its stored fit on first use and then kept.
+
+        Raises `ChangedError` if its code or its outputs have changed since the run began.
+        """
         if row.classifier in self.changed:
             raise self.changed[row.classifier]
         if row.classifier not in self._built:
@@ -93,7 +104,10 @@ class _RestoredModels:
 
 
 def _complete_cell(run: Run, job: Job, row: RowPlan, cell: Cell, models: _RestoredModels, deadline: float) -> None:
-    """Runs a task for each range of the job's images that `cell` lacks, until the deadline."""
+    """Runs one stage of an attack (`cell`) on those of the job's images that it has no results for.
+
+    Results are stored a range of images at a time, and no further range begins after the `deadline`.
+    """
     attacked_row = models.plan.baseline if row.runs_undefended(cell) else row
     # Whoever comes first computes a cell that jobs share. The others wait here, and then find it done.
     with run.store.lock(f"{cell.key}-{job.start}"):
@@ -110,7 +124,10 @@ def _complete_cell(run: Run, job: Job, row: RowPlan, cell: Cell, models: _Restor
 
 
 def _run_task(run: Run, task: Task, attacked_row: RowPlan) -> None:
-    """Evaluates a task, and stores its results unless the model of `attacked_row` has changed meanwhile."""
+    """Runs one attack or other measurement on a range of images, under the task's seed, and stores the results.
+
+    If a user's defence has changed meanwhile, this raises `ChangedError` and stores nothing.
+    """
     with devices.seeded(task.seed):
         block, examples = EVALUATORS[task.cell.kind](task)
     has_run_the_model = bool(block.costs) or task.cell in task.row.other_cells.values()
@@ -121,10 +138,14 @@ def _run_task(run: Run, task: Task, attacked_row: RowPlan) -> None:
 
 
 def _missing_spans(run: Run, job: Job, row: RowPlan, cell: Cell) -> list[Span]:
-    """The ranges of the job's images that `cell` has no results for, cut to the size of one task."""
+    """The ranges of the job's images that one attack stage (`cell`) has no results for yet.
+
+    They are cut into pieces that are each run and stored in one go, which limits what an interruption can cost.
+    """
     gaps = run.store.cell(cell.key).gaps(job.start, job.stop)
     audit_round = row.round_of(cell)
-    if not gaps or (audit_round and audit_round.step == AuditStep.TEST):  # the tests need their few images together
+    # The tests of whether the adaptive attacks work need their few images together.
+    if not gaps or (audit_round and audit_round.step == AuditStep.TEST):
         return gaps
     size = run.loader[job.model_index].span_size(run.runtime)
     if not row.runs_undefended(cell):

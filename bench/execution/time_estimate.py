@@ -19,7 +19,7 @@ QUICK_SECONDS = 3600
 def announce(
     run: Run, progress: Progress, workers: int, seconds_for: Callable[[Progress], float], extra_seconds: float = 0
 ) -> None:
-    """Prints the forecast for one seed's unfinished jobs, and a quicker command if it is very long.
+    """Prints how long one seed's unfinished work should take, and a quicker command if that is very long.
 
     Args:
         run: The experiment, with its plans.
@@ -45,7 +45,10 @@ def announce(
 
 
 def quicker_command(run: Run, seconds: float) -> str:
-    """Advice on options that give a first answer within an hour. Empty for a run whose `seconds` are within reach."""
+    """Advice on options that give a first answer within an hour, for a run that is forecast to take `seconds`.
+
+    Empty if the run takes under four hours, or has no AutoAttack and gives a first whole table within the hour anyway.
+    """
     rows = [row for _, row in _attacked_rows(run)]
     if seconds < OUT_OF_REACH_SECONDS or not rows:
         return ""
@@ -64,12 +67,16 @@ def quicker_command(run: Run, seconds: float) -> str:
 
 
 def _weaker_command(run: Run, largest_n: int) -> str:
-    """Advice to run one cheap attack without the audit: the strongest, on the most images, that fits in an hour."""
+    """Advice for a run that is far too long: one cheap attack, with none of our adaptive attacks after it.
+
+    It names the strongest attack, on the most images up to `largest_n`, that fits in an hour.
+    """
     rows = _attacked_rows(run)
     sizes = [n for n in (largest_n, 5000, 2000, 1000, 500, 200, 100, 50, 20, 10, 5, 1) if n <= largest_n]
     options = [("fast", n) for n in sizes if n >= min(largest_n, 50)] + [("pgd@steps=10", n) for n in sizes]
 
     def seconds_of(attack: str, n: int) -> float:
+        """The forecast time of this attack on n images, for all models, defences and eps together."""
         return n * sum(_seconds_per_image(row, attack, run.plugins, n) for _, row in rows)
 
     attack, n = next((option for option in options if seconds_of(*option) <= QUICK_SECONDS), options[-1])
@@ -82,7 +89,10 @@ def _weaker_command(run: Run, largest_n: int) -> str:
 
 
 def _audit_seconds(run: Run) -> list[float]:
-    """The likely time of the audit, for each row whose audit hasn't begun."""
+    """A guess at the time of the adaptive attacks that follow a gain (the audit), for the run's forecast.
+
+    There is one figure for each model, defence and eps whose audit hasn't begun.
+    """
     if run.experiment.audit == "off":
         return []
     everything = run.experiment.audit == "all"
@@ -94,7 +104,11 @@ def _audit_seconds(run: Run) -> list[float]:
 
 
 def _assumptions_about_slow_rows(run: Run, progress: Progress) -> str:
-    """A sentence on the robust accuracy that the forecast guesses for slow defences. Empty if none has work left."""
+    """A sentence for the time forecast, on the robust accuracy that it assumes for very slow defences.
+
+    Attacks take longer the more images resist, and these defences are too slow for a trial attack to measure that.
+    Empty if none of them has work left.
+    """
     unfinished = {(job.model_index, job.defense_index) for job in progress.unfinished}
     guesses = {
         run.manifest.row_name(model_index, row.defense): row.pace.robust
@@ -113,7 +127,7 @@ def _assumptions_about_slow_rows(run: Run, progress: Progress) -> str:
 
 
 def _caveats(plugins: Plugins) -> str:
-    """Sentences on why the forecast may be too short."""
+    """Sentences to append to the time forecast, on why the run may take longer than it says."""
     text = " The machine is busy, which will make it longer." if contention.is_busy() else ""
     for attack in plugins.attacks:
         if any("cost" not in stage.declared.model_fields_set for stage in attack.stages):
@@ -122,13 +136,19 @@ def _caveats(plugins: Plugins) -> str:
 
 
 def _attacked_rows(run: Run) -> list[tuple[int, RowPlan]]:
-    """The rows that have attacks to run and a measured pace, each with its model's index."""
+    """The rows (one defence on one model at one eps) that a time forecast counts, each with its model's index.
+
+    They are those with attacks to run, an eps above 0 and a measured speed.
+    """
     rows = [(model_index, row) for model_index, plan in run.planned_models() for row in plan.rows]
     return [(model_index, row) for model_index, row in rows if row.has_attacks and row.threat.radius and row.pace]
 
 
 def _seconds_of_fast_and_audit(row: RowPlan, plugins: Plugins, n: int) -> float:
-    """The expected time of `--attacks fast,transfer` and the audit, for one row on n images."""
+    """How long one defence at one eps would take on n images with `--attacks fast,transfer`.
+
+    That includes our adaptive attacks on any gain. The figure decides whether to suggest that quicker command.
+    """
     assert row.pace is not None
     per_image = _seconds_per_image(row, "fast", plugins, n)
     if row.is_baseline and row.transfer_examples:
@@ -137,9 +157,12 @@ def _seconds_of_fast_and_audit(row: RowPlan, plugins: Plugins, n: int) -> float:
 
 
 def _seconds_per_image(row: RowPlan, attack: str, plugins: Plugins, n: int) -> float:
-    """The expected time, for one of n images, of the clean prediction and of the attack with this name."""
+    """The forecast seconds per image, in a run on n, to classify it clean and run the named `attack` on it.
+
+    This prices the quicker commands that are suggested for a very long run.
+    """
     assert row.pace is not None
     if attack == "fast" and row.traits.randomized:
-        attack = "eot"  # which `fast` begins with there
+        attack = "eot"  # on a random defence, `fast` begins with EOT
     attack_seconds = forecast.attack_seconds(row.pace, row.traits, plugins.first_stage(attack).declared, n)
     return forecast.clean_seconds(row.pace, row.traits) + attack_seconds

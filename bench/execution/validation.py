@@ -16,7 +16,10 @@ from bench.store.manifest import Manifest, ModelFacts
 
 
 def validate(draft: Run) -> Run:
-    """Checks a draft run's input, and returns the run with its whole manifest. Writes nothing to the store.
+    """Loads and checks all that a new run names, so that bad input is refused before any long work.
+
+    It also claims the GPU, and adds a confidence threshold to compare each detector with. The run that it returns has
+    the hashes of its models and plugins, and its id. Nothing is written to the store.
 
     Raises:
         InputError: A model, a plugin or the data can't be used.
@@ -30,8 +33,8 @@ def validate(draft: Run) -> Run:
         defenses = [defense.identity for defense in draft.plugins.defenses]
         attacks = [attack.identity for attack in draft.plugins.attacks]
         models = _check_models(draft)
-    hashes = {"experiment": experiment, "models": models, "defenses": defenses, "attacks": attacks}
-    manifest = draft.manifest.model_copy(update=hashes)
+    checked = {"experiment": experiment, "models": models, "defenses": defenses, "attacks": attacks}
+    manifest = draft.manifest.model_copy(update=checked)
     ids = {each.seed: _experiment_id(draft, manifest, each) for each in experiment.for_each_seed()}
     manifest.id = ids[experiment.seed]
     manifest.siblings = ids if experiment.seeds else {}
@@ -40,7 +43,10 @@ def validate(draft: Run) -> Run:
 
 
 def check_model(run: Run, model_index: int) -> ModelFacts:
-    """Loads a model with its data, refuses the defences that it can't serve, and returns its hashes and sizes."""
+    """Loads a model with its data, says what images it has, and refuses the defences that can't apply to it.
+
+    Returns the hashes and sizes that the experiment's manifest keeps, by which a later change is noticed.
+    """
     model_and_data = run.loader[model_index]
     required = [] if run.experiment.skip_unsuited else run.plugins.defenses
     _refuse_unsuited(required, model_and_data)
@@ -60,7 +66,11 @@ def check_model(run: Run, model_index: int) -> ModelFacts:
 
 
 def _check_models(run: Run) -> list[ModelFacts]:
-    """Checks each of the run's models, with the source models and files of examples that its attacks name."""
+    """Loads and checks each of the run's models, and returns their hashes and sizes.
+
+    The source models of transfer attacks and any files of given examples are loaded too, so that a bad one fails now,
+    and not hours into the run.
+    """
     model_indices = range(len(run.experiment.models))
     for model_index in model_indices:
         run.loader.is_from_zoo(model_index)  # refuses an unknown name, before the first download
@@ -92,9 +102,10 @@ def _refuse_unsuited(defenses: list[DefensePlugin], model_and_data: ModelAndData
 
 
 def _experiment_id(run: Run, manifest: Manifest, experiment: Experiment) -> str:
-    """A hash of the settings of one seed's `experiment`, and of the models and plugins in `manifest`.
+    """The id under which one seed's `experiment` is stored: a hash of its settings, models and plugins.
 
-    An experiment whose results are superseded keeps its id, so that the new one doesn't overwrite it.
+    So the same command finds its folder again, and resumes. If that folder's results may only be read, and not resumed,
+    the id is hashed again so that they aren't overwritten.
     """
     models = [facts.hashed_fields() for facts in manifest.models]
     experiment_id = key_of(experiment.hashed_fields(), models, manifest.defenses, manifest.attacks)

@@ -16,7 +16,9 @@ _NO_SINGLE_HASH = "it changed while the attack ran"
 
 @contextmanager
 def recording(store: Store, identity: str, folder: str) -> Iterator[None]:
-    """Stores the hash of each file that an attack reads inside the `with` block, for `have_changed`.
+    """Stores the hash of each file that an attack reads inside the `with` block, such as a checkpoint.
+
+    If one changes later, `have_changed` sees that, and the attack's stored results aren't reused.
 
     Args:
         store: The results folder.
@@ -46,5 +48,5 @@ def have_changed(store: Store, identity: str, folder: str) -> bool:
 
 
 def _note_name(identity: str) -> str:
-    """The name of the store's record of the files that the attack with this hash has read."""
+    """The name of the stored record that lists the files read by the attack with the hash `identity`."""
     return f"notes/{key_of('files', identity)}"

@@ -32,9 +32,10 @@ class Reading(BaseModel):
     """How far draws under one seed lie from their mean, where seeding doesn't make them repeat."""
 
     def agrees_with(self, other: Self, same_platform: bool) -> bool:
-        """Whether two measurements of one quantity differ by no more than noise or rounding explains.
+        """Whether two measurements of a model's outputs differ by no more than noise or rounding explains.
 
-        Unless both come from the `same_platform`, the tolerance is wider and a few images may differ.
+        Stored results are reused only if they do. Unless both come from the `same_platform`, the tolerance is wider and
+        a few images may differ.
         """
         own_values = np.array(self.values)
         other_values = np.array(other.values)
@@ -49,7 +50,9 @@ class Reading(BaseModel):
         return bool(is_close.mean() >= OTHER_PLATFORM_SHARE)
 
     def agrees_given_jumps(self, other: Self, jumps: list[NDArray[np.float64]]) -> bool:
-        """Whether a reading from another platform agrees with this one, for a model that magnifies rounding errors.
+        """Whether outputs from other hardware can be this same model's, given that it magnifies rounding errors.
+
+        Without this allowance, such a defence would lose its stored results on every change of machine.
 
         Args:
             other: The reading from the other platform.
@@ -81,17 +84,23 @@ class Behaviour(BaseModel):
 
     @property
     def repeatable(self) -> bool:
-        """Whether the model gave the same values each time that it ran under one seed."""
+        """Whether the model gave the same outputs each time under one seed, so a later difference means a change."""
         return not any(reading.noise for reading in self.readings.values())
 
     def has_readings_of(self, other: Self) -> bool:
-        """Whether this stored behaviour has the same quantities as the new one, `other`. It may lack `DISTANCES`."""
+        """Whether a model's stored measurement has the same quantities as a new one, so that they can be compared.
+
+        The stored one may lack `DISTANCES`, which says how far the defence moves its input, and still match.
+        """
         own_names = set(self.readings)
         other_names = set(other.readings)
         return own_names in (other_names, other_names - {DISTANCES})
 
     def agrees_with(self, other: Self) -> bool:
-        """Whether this stored behaviour and the new one, `other`, agree in every reading, as those of one model do."""
+        """Whether a model's stored outputs on a few fixed images match the new ones, `other`, in every quantity.
+
+        If so, it is taken for the same model, and its stored results can be reused.
+        """
         if not self.has_readings_of(other):
             return False
         same_platform = self.platform == other.platform
@@ -99,10 +108,10 @@ class Behaviour(BaseModel):
 
 
 def close_rows(first: NDArray[np.float64], second: NDArray[np.float64], tolerance: float) -> NDArray[np.bool_]:
-    """For each row of two matrices, whether all its values are equal within a relative `tolerance`.
+    """For each image, whether two matrices of outputs, with a row for each image, differ only by rounding.
 
-    The tolerance is relative to a value's own size plus its row's typical size, so that values near zero may round.
-    The typical size is the median, so that one huge value doesn't hide changes in the others.
+    The tolerance is relative to a value's own size plus its row's typical size, so that values near zero may round. The
+    typical size is the median, so that one huge value doesn't hide changes in the others.
     """
     typical_size = np.median(np.abs(first), axis=1, keepdims=True)
     is_close = np.abs(first - second) <= tolerance * (np.abs(first) + typical_size)

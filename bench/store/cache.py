@@ -21,24 +21,35 @@ class Cache:
     """
 
     def __init__(self, store: Store, writes: bool = True) -> None:
+        """A view of the results folder's cached fits and probes, which lists the files used so `verify` can check them.
+
+        A dry run sets `writes` to False, and then nothing is changed.
+        """
         self.store = store
         self.writes = writes
         self._used: set[Path] = set()
 
     @property
     def used(self) -> list[str]:
-        """The files that were loaded or saved through this cache, relative to the results folder."""
+        """The files that were loaded or saved through this cache, relative to the results folder.
+
+        A model's plan keeps this list, so that `verify` can check the files that its results rest on.
+        """
         return sorted(str(path.relative_to(self.store.root)) for path in self._used)
 
     def load(self, name: str, kind: type[RecordT]) -> RecordT | None:
-        """Reads the record `name` as a `kind`, and lists its file as used. None if it is missing or damaged."""
+        """Reads the cached JSON record `name` as a `kind`.
+
+        None if it is missing or damaged. Its file is listed among those that the run's results rest on, which `verify`
+        checks.
+        """
         record = self.store.load(name, kind)
         if record is not None:
             self._used.add(self.store.path(name))
         return record
 
     def save(self, name: str, record: Record) -> None:
-        """Stores `record` under `name`, and lists its file as used. A dry run does neither."""
+        """Caches `record` under `name` for later runs, and lists its file for `verify`. A dry run does neither."""
         if self.writes:
             self.store.save(name, record)
             self._used.add(self.store.path(name))
@@ -58,7 +69,10 @@ class Cache:
         return record
 
     def load_state(self, key: str, device: torch.device) -> Fitted | None:
-        """Loads the fitted state stored under `key` onto `device`, and lists its file as used. None if unreadable."""
+        """Loads the tensors that a defence's fit stored under `key`, so that it needn't be fitted again.
+
+        They go onto `device`, and their file is listed for `verify` to check. None if it is missing or damaged.
+        """
         file = self.store.state_file(key)
         fitted = states.load(file, device)
         if fitted is not None:
@@ -66,14 +80,20 @@ class Cache:
         return fitted
 
     def save_state(self, key: str, fitted: Fitted) -> None:
-        """Stores a defence's `fitted` state under `key`, and lists its file as used. A dry run does neither."""
+        """Stores the tensors of a defence's fit under `key`, for worker processes and later runs.
+
+        Their file is listed for `verify` to check. A dry run does neither.
+        """
         if self.writes:
             file = self.store.state_file(key)
             fitted.save(file)
             self._used.add(file)
 
     def unreadable(self, files: list[str]) -> list[Path]:
-        """The paths of the cached `files` that are missing or damaged. They are named as `used` names them."""
+        """The paths of those cached `files` that are missing or damaged, to check that a stored plan can be trusted.
+
+        `files` are relative to the results folder.
+        """
         return [self.store.root / file for file in files if not self._is_readable(file)]
 
     def lock(self, name: str) -> AbstractContextManager[object]:
@@ -81,7 +101,10 @@ class Cache:
         return self.store.lock(name) if self.writes else nullcontext()
 
     def _is_readable(self, file: str) -> bool:
-        """Whether a record or a fitted state, given by its path in the results folder, exists and is undamaged."""
+        """Whether a cached JSON record or file of fitted tensors exists and passes its checksum.
+
+        `file` is its path in the results folder.
+        """
         if file.endswith(".json"):
             return self.store.load(file.removesuffix(".json"), Record) is not None
         return states.load(self.store.root / file, torch.device("cpu")) is not None

@@ -78,38 +78,42 @@ class CacheKey(BaseModel):
     """Only for a random classifier."""
 
     def but(self, **fields: object) -> Self:
-        """A copy with these fields replaced."""
+        """A copy with these fields replaced: the key is filled in step by step, and some hashes blank a field."""
         return self.model_copy(update=fields)
 
     @property
     def fit(self) -> str:
-        """The hash that a fit is stored under."""
+        """The hash that a defence's fit is cached under. It covers all but the fields that come out of the fit."""
         return key_of("fit", self.model_dump(include=_CLASSIFIER_FIELDS.keys() - {"state", "wrapped"}))
 
     @property
     def seedless_fit(self) -> str:
-        """The hash that a fit is stored under if it draws no random number, and so serves every seed."""
+        """The hash that a defence's fit is cached under if it draws no random number, and so serves every seed."""
         return self.but(seed=0).fit
 
     @property
     def classifier_prefix(self) -> str:
-        """The hash that classifiers share if only running them can tell them apart.
+        """The first part of a defended model's id: a hash of all that is known about it without running it.
 
-        The seed, the training set and the threat reach a classifier only through `state` and `wrapped`. They are left
-        out, so that equal fits share their results.
+        Stored models with this prefix are then told apart by their outputs. The seed, the training set and the threat
+        reach a model only through what was fitted and built (`state` and `wrapped`). They are left out, so that equal
+        fits share their results.
         """
         fields = self.but(seed=0).model_dump(include=_CLASSIFIER_FIELDS.keys() - {"train", "fitted_for"})
         return key_of("classifier", fields)
 
     def random_fit_across_seeds(self, file_hashes: list[str]) -> str:
-        """The value of `across_seeds` for a defence that draws random numbers as it is fitted or built.
+        """An id that all seeds of a randomly fitted or built defence share, so that reports can pool them.
 
-        `file_hashes` are those of the files that its fit read.
+        Each seed gives another model, so this hashes what the fit starts from, with `file_hashes` of the files it read.
         """
         return key_of("recipe", self.seedless_fit, sorted(file_hashes))
 
     def clean_cell(self) -> str:
-        """The hash that the predictions on clean images are stored under. It is the same at every eps."""
+        """The hash that a defended model's predictions on clean images are stored under.
+
+        It is the same at every eps.
+        """
         parts: list[object] = [self.classifier, self.batch_size, self.handling]
         # A setting at its default is left out, so that a new setting leaves other rows' hashes as they are.
         is_random = self.handling[0]
@@ -122,7 +126,9 @@ class CacheKey(BaseModel):
         return key_of("clean", *parts)
 
     def attack_cell(self, attack: str, after: str | None, start_points: str | None = None) -> str:
-        """The hash that one attack's results are stored under.
+        """The hash that one attack's results on this defended model are stored under.
+
+        It covers all that they depend on, so any run that comes to the same hash can reuse them.
 
         Args:
             attack: A hash of the attack.
@@ -132,13 +138,14 @@ class CacheKey(BaseModel):
         settings = self.model_dump(include={"threat", "precision", "batch_size", "handling"})
         settings |= self.model_dump(include={"seed", "remembers", "tries"}, exclude_defaults=True)
         if self.judged_in_place:
-            settings["replayable"] = True
+            settings["replayable"] = True  # this name is hashed, so it can't follow the field's
         return key_of("attack", self.classifier, settings, attack, after, start_points)
 
     def changes_since(self, earlier: Self) -> list[str]:
         """Why results that were stored under the key `earlier` don't serve this one, in words for the user."""
 
         def differences(fields: dict[str, str]) -> list[str]:
+            """The message of each of these `fields` whose value differs between the two keys."""
             return [text for name, text in fields.items() if getattr(self, name) != getattr(earlier, name)]
 
         if self.remembers and not earlier.remembers:

@@ -50,9 +50,10 @@ class Block:
     """Further numbers by name, for results other than accuracy, such as the `RADIUS`."""
 
     def within(self, eps: float) -> "Block":
-        """These results as they stand at `eps`: an image counts as correct if it took a larger perturbation to break.
+        """These results as they stand at `eps`, so that one minimum-norm attack serves every eps.
 
-        Only a minimum-norm attack stores radii. Any other block is returned as it is.
+        An image counts as correct if it took a larger perturbation to break. Results with no radii, which are those of
+        any other attack, are returned as they are.
         """
         if RADIUS not in self.values:
             return self
@@ -89,28 +90,38 @@ class CellFolder:
     """The folder at `path` that holds one cell's results, as a block for each range of images."""
 
     def __init__(self, path: Path) -> None:
+        """Points at the folder of one attack stage's per-image results, which need not exist yet."""
         self.path = path
 
     def file(self, span: Span) -> Path:
-        """The path of the block of results for the images in `span`."""
+        """The path of the Parquet file that holds this attack stage's results for the range of images `span`."""
         start, stop = span
         return self.path / f"{start}-{stop}.parquet"
 
     def spans(self) -> list[Span]:
-        """The ranges of images that have a stored block, in order, as the files' names give them."""
+        """The ranges of test images that have stored results, in order.
+
+        Only the files' names are read, which is quick.
+        """
         matches = [re.fullmatch(r"(\d+)-(\d+)\.parquet", file.name) for file in self.path.glob("*.parquet")]
         return sorted((int(match[1]), int(match[2])) for match in matches if match)
 
     def covering(self, start: int, stop: int) -> list[Span]:
-        """The ranges of the stored blocks that hold any of the images from `start` to `stop`."""
+        """The image range of each stored file that overlaps the images from `start` to `stop`: the files to read.
+
+        They need not cover all of those images.
+        """
         return [(first, end) for first, end in self.spans() if first < stop and end > start]
 
     def gaps(self, start: int, stop: int) -> list[Span]:
-        """The ranges of images from `start` to `stop` that have no stored results yet."""
+        """The ranges of images from `start` to `stop` that have no stored results, and so are still to be run."""
         return gaps_between(self.spans(), start, stop)
 
     def write(self, span: Span, block: Block, examples: Examples | None) -> None:
-        """Stores the `block` of results for the images in `span`, and its adversarial `examples` if there are any."""
+        """Stores the per-image results (`block`) for the range of images `span`, with any adversarial `examples`.
+
+        Each file is written atomically, and can be checked against a hash when it is read.
+        """
         notes = _BlockNotes(place=self._place(span), costs=block.costs, findings=block.findings, examples=None)
         # The examples go first, so that a block that exists is complete.
         if examples is not None:
@@ -124,9 +135,9 @@ class CellFolder:
         write_atomically(self.file(span), checksum.fill_in(content))
 
     def read(self, start: int, stop: int) -> Block | None:
-        """The results for the images from `start` to `stop`, joined from the stored blocks. None if some are missing.
+        """The results for the images from `start` to `stop`, joined from the stored files.
 
-        A stored block that is used in part contributes that share of its costs. Raises DamagedError.
+        None if some are missing. A file that is used in part contributes that share of its costs. Raises DamagedError.
         """
         spans = self.covering(start, stop)
         if gaps_between(spans, start, stop):
@@ -156,9 +167,10 @@ class CellFolder:
         return Block(labels, predictions, dict(costs), votes, findings, values=columns)
 
     def read_if_undamaged(self, start: int, stop: int) -> Block | None:
-        """The results for the images from `start` to `stop`. None if some are missing or damaged.
+        """The results for the images from `start` to `stop`.
 
-        This is for readers that can't repair anything, to whom a damaged block is one that hasn't been run yet.
+        None if some are missing or damaged. This is for code that only reports and can't repair anything, to which a
+        damaged file is one that hasn't been run.
         """
         try:
             return self.read(start, stop)
@@ -166,12 +178,18 @@ class CellFolder:
             return None
 
     def examples(self, span: Span) -> Examples | None:
-        """The adversarial examples of the stored block `span`. None where none were kept. Raises DamagedError."""
+        """The adversarial examples stored for the images `span`, to check, show or start another attack from.
+
+        None where none were kept. Raises DamagedError.
+        """
         content = self._read_examples_file(span)
         return None if content is None else _decode_examples(content)
 
     def damage(self, with_examples: bool) -> dict[Span, str]:
-        """A message for each stored block that is damaged. `with_examples` also checks the files of examples."""
+        """A message for each file of results that is unreadable or was changed, by its range of images.
+
+        Callers report or delete those. `with_examples` also checks the files of adversarial examples.
+        """
         problems = {}
         for span in self.spans():
             try:
@@ -184,16 +202,17 @@ class CellFolder:
         return problems
 
     def discard_damaged(self) -> int:
-        """Deletes the damaged blocks, so that a run computes them again. Returns how many there were."""
+        """Deletes the damaged files of results, so that a run computes them again. Returns how many there were."""
         damaged = self.damage(with_examples=True)
         for span in damaged:
             self.file(span).unlink(missing_ok=True)
         return len(damaged)
 
     def _read_examples_file(self, span: Span) -> bytes | None:
-        """The bytes of a block's file of adversarial examples, checked against the hash in the block. None if no file.
+        """The bytes of the file of adversarial examples for the images `span`.
 
-        Raises DamagedError if the block or its examples are damaged.
+        None if no examples were kept. They are checked against the hash in the file of results, so that the two are
+        known to belong together. Raises DamagedError if either is damaged.
         """
         _, notes = self._read_file(span)
         if notes["examples"] is None:
@@ -205,7 +224,10 @@ class CellFolder:
         return content
 
     def _read_file(self, span: Span) -> tuple[pa.Table, _BlockNotes]:
-        """The table and the notes of one stored block. Raises DamagedError if it is unreadable, changed or moved."""
+        """The per-image table and the metadata (costs, findings) in the file of results for the images `span`.
+
+        Raises DamagedError if it is unreadable, changed or moved, so that no wrong figure gets into a report.
+        """
         file = self.file(span)
         try:
             content = file.read_bytes()
@@ -219,16 +241,16 @@ class CellFolder:
         raise DamagedError(f"{file} is damaged")
 
     def _place(self, span: Span) -> str:
-        """The folder and file name that a block stores inside itself, by which a moved or renamed file is noticed."""
+        """The folder and file name that a file of results stores inside itself, so that a move or rename is noticed."""
         return f"{self.path.name}/{self.file(span).name}"
 
     def _examples_file(self, span: Span) -> Path:
-        """The path of the adversarial examples that belong to the block `span`."""
+        """The path of the adversarial examples for the images `span`. They are large, so they have their own file."""
         return self.file(span).with_suffix(".examples.parquet")
 
 
 def gaps_between(spans: list[Span], start: int, stop: int) -> list[Span]:
-    """The parts of the range from `start` to `stop` that none of the sorted `spans` covers."""
+    """The parts of the image range from `start` to `stop` that none of the sorted `spans` covers: the work left."""
     gaps = []
     covered_up_to = start
     for first, end in spans:
@@ -256,7 +278,7 @@ def _encode_examples(examples: Examples) -> bytes:
 
 
 def _decode_examples(content: bytes) -> Examples:
-    """The adversarial examples in the bytes of a Parquet file that `_encode_examples` made."""
+    """Reads stored adversarial examples back from the bytes of the Parquet file that `_encode_examples` made."""
     table, notes = _from_parquet(content)
 
     def images_in(column: str) -> Floats:
@@ -281,6 +303,6 @@ def _to_parquet(table: pa.Table, notes: dict[str, object], footer: dict[str, str
 
 
 def _from_parquet(content: bytes) -> tuple[pa.Table, Any]:
-    """The table and the JSON notes in the bytes of a file that `_to_parquet` made."""
+    """Reads a stored file of results or examples back into its table and the JSON metadata beside it."""
     table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
     return table, json.loads(table.schema.metadata[b"bench"])

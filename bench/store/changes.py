@@ -17,9 +17,10 @@ class EarlierRow(NamedTuple):
 
 
 def earlier_rows(store: Store, manifest: Manifest, model_index: int) -> list[EarlierRow]:
-    """The stored rows, newest first, that a user could take for those of this experiment's model.
+    """The entries that earlier runs stored for what a user would call the same model, newest first.
 
-    They are the rows of models with the same label, on the same split, and not under this command's other seeds.
+    They are compared with today's to tell the user why something is computed again. They have the same model label and
+    data split, and aren't from this command's other seeds.
     """
     experiment = manifest.experiment
     other_seeds = set(experiment.seeds) - {experiment.seed}
@@ -35,7 +36,10 @@ def earlier_rows(store: Store, manifest: Manifest, model_index: int) -> list[Ear
 def describe(
     store: Store, manifest: Manifest, model_index: int, rows: list[RowPlan], earlier: list[EarlierRow]
 ) -> list[str]:
-    """One line for each reason why some of a model's `rows` can't reuse the results of the `earlier` ones."""
+    """Lines that tell the user why some of a model's defences are computed again despite `earlier` results.
+
+    Defences with the same cause share a line.
+    """
     labels = [defense.label for defense in manifest.experiment.defenses]
     labels_by_cause: dict[str, list[str]] = defaultdict(list)
     for row in rows:
@@ -51,9 +55,10 @@ def describe(
 
 
 def _predecessor(row: RowPlan, labels: list[str], earlier: list[EarlierRow]) -> RowPlan | None:
-    """The earlier row that a user would take `row` for. `labels` are those of this experiment's defences.
+    """The earlier run's entry that a user would expect `row` to reuse, so that a miss can be explained.
 
-    That is one with the same label, or else the same defence with parameters that this experiment no longer has.
+    That is one with the same defence label, or else the same defence with parameters that are no longer among this
+    experiment's `labels`. One at the same eps is preferred.
     """
     label = labels[row.defense]
     candidates = [other.plan for other in earlier if other.label == label]
@@ -66,7 +71,10 @@ def _predecessor(row: RowPlan, labels: list[str], earlier: list[EarlierRow]) -> 
 
 
 def _causes(store: Store, row: RowPlan, predecessor: RowPlan) -> list[str]:
-    """Why columns that `predecessor` had are computed again for `row`. Empty if none is."""
+    """Why attacks that an earlier run (`predecessor`) stored must run again for `row`, in words for the user.
+
+    Empty if none must.
+    """
     recomputed = []
     for name, cells in row.columns.items():
         has_new_key = name in predecessor.columns and cells[-1].key != predecessor.columns[name][-1].key

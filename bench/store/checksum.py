@@ -9,12 +9,15 @@ _DIGITS = 64
 
 
 def placeholder(prefix: str = f"seal:{FORMAT}:") -> str:
-    """A checksum of all zeros. A writer puts it anywhere in its file, as a JSON value or as metadata."""
+    """A checksum of all zeros, which holds the real one's place while a file's bytes are hashed.
+
+    A writer puts it anywhere in its file, as a JSON value or as metadata, and then calls `fill_in`.
+    """
     return prefix + "0" * _DIGITS
 
 
 def fill_in(content: bytes, blank: str = placeholder()) -> bytes:
-    """The file's bytes, with the placeholder `blank` replaced by the SHA-256 of `content`."""
+    """A file's bytes with the placeholder `blank` replaced by their SHA-256, so that later damage shows."""
     checksum = blank[:-_DIGITS] + hashlib.sha256(content).hexdigest()
     return content.replace(blank.encode(), checksum.encode())
 

@@ -8,7 +8,7 @@ from bench.store.store import Store, StoreHeader, describe_unreadable, missing_o
 
 
 def find(store: Store, manifest: Manifest, thorough: bool = False) -> list[str]:
-    """A message for each damaged or lost file that an experiment's table needs.
+    """A message for each file that an experiment's table needs and that is damaged or lost, to show the user.
 
     Args:
         store: The results folder.
@@ -33,7 +33,10 @@ def find(store: Store, manifest: Manifest, thorough: bool = False) -> list[str]:
 
 
 def _damaged_blocks(store: Store, plan: ModelPlan, n: int, with_examples: bool) -> list[str]:
-    """A message for each damaged block of one model's results on the first n images. Later ones are another run's."""
+    """A message for each damaged file of one model's results on the first n images.
+
+    Files on later images belong to a larger run. `with_examples` also checks the stored adversarial examples.
+    """
     keys = dict.fromkeys(cell.key for row in plan.rows for cell in row.all_cells())
     problems = []
     for key in keys:
@@ -46,10 +49,10 @@ def _damaged_blocks(store: Store, plan: ModelPlan, n: int, with_examples: bool) 
 def _lost_blocks(
     store: Store, manifest: Manifest, model_index: int, plan: ModelPlan, must_be_complete: bool
 ) -> list[str]:
-    """A message for each block of one model's results that should be stored, and isn't.
+    """A message for each file of one model's results that should be stored, and isn't.
 
-    If the results `must_be_complete`, that is any block that is neither stored nor failed. Otherwise the run may just
-    not have reached a block, so it counts as lost only if a later stage was built on it.
+    If the results `must_be_complete`, that is any that is neither stored nor recorded as failed. Otherwise the run may
+    just not have reached it, so it counts as lost only if a later attack stage was built on it.
     """
     problems = []
     for job in manifest.jobs():
@@ -69,6 +72,9 @@ def _lost_blocks(
 
 
 def _later_stage_has_results(store: Store, row: RowPlan, cell: Cell, span: Span) -> bool:
-    """Whether a stage that reads `cell` has results for the images in `span`, which shows that `cell` once had too."""
+    """Whether an attack stage that builds on the stage `cell` has results for the images in `span`.
+
+    If so, `cell` once had them too, so its file was lost and isn't just yet to come.
+    """
     readers = [later for later in row.cells() if cell.key in row.inputs_of(later)]
     return any(store.cell(reader.key).covering(*span) for reader in readers)

@@ -26,7 +26,11 @@ class ModelFacts(Record):
     """For each kind of result that reads more than the test set: a hash of each thing that it reads."""
 
     def hashed_fields(self) -> dict[str, object]:
-        """The fields that are hashed into the experiment's id. An empty `inputs` is left out, so stored ids hold."""
+        """The facts about a model and its data that are hashed into the experiment's id.
+
+        An empty `inputs` is left out, so that an experiment with no further inputs keeps the id that it is stored
+        under.
+        """
         return self.model_dump(exclude=set() if self.inputs else {"inputs"})
 
 
@@ -47,7 +51,7 @@ class Job(NamedTuple):
 
     @property
     def span(self) -> tuple[int, int]:
-        """The range of test images that the job covers."""
+        """The test images that the job covers, as the (start, stop) pair by which stored results are looked up."""
         return self.start, self.stop
 
 
@@ -69,7 +73,7 @@ class Manifest(Record):
     """Where the command named several seeds: the id of each seed's experiment, this one's too."""
 
     def for_seed(self, seed: int) -> "Manifest":
-        """The manifest of the same command's experiment under another of its seeds."""
+        """The manifest of the same command under another of its seeds, as each seed is an experiment of its own."""
         experiment = self.experiment.model_copy(update={"seed": seed})
         return self.model_copy(update={"id": self.siblings.get(seed, self.id), "experiment": experiment})
 
@@ -83,7 +87,7 @@ class Manifest(Record):
         return self.models[model_index].from_zoo and self.experiment.split == "test"
 
     def jobs(self) -> list[Job]:
-        """All the experiment's work, as a job for each model, defence and block of images."""
+        """All the experiment's work in the units that workers get: one model, one defence and up to 500 images."""
         jobs = []
         for model_index, facts in enumerate(self.models):
             for defense_index in range(len(self.defenses)):
@@ -101,9 +105,9 @@ def blocks(n: int) -> list[tuple[int, int]]:
 
 
 def block_seed(seed: int, start: int) -> int:
-    """The random seed for the block that begins at image `start`, in a run with this `seed`.
+    """The random seed for attacking the 500 images from index `start`, in a run with this `seed`.
 
-    Each block has its own, so results don't depend on the order of the work. The first block uses the run's seed
-    itself, and so draws the same noise as the AutoAttack library would.
+    Each such block has its own, so results don't depend on the order of the work. The first uses the run's seed itself,
+    and so draws the same noise as the AutoAttack library would.
     """
     return seed + 1_000_003 * start

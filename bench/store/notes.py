@@ -38,27 +38,30 @@ class Traits(Record):
 
     @property
     def effort(self) -> Effort:
-        """How much work attacks and checks may spend on the model: less, if it is slow."""
+        """The budgets for attacking and checking the model: smaller ones if it takes about a second an image."""
         return LOW_EFFORT if self.slow else FULL_EFFORT
 
     @property
     def randomized(self) -> bool:
-        """Whether the model's output on one image varies from call to call."""
+        """Whether the model's output on one image varies from call to call, so that it needs EOT and several draws."""
         return "randomized" in self.flags
 
     @property
     def batch_dependent(self) -> bool:
-        """Whether the model's output on one image depends on the other images in its batch."""
+        """Whether the model's output on one image depends on the rest of its batch, so batching affects results."""
         return "batch-dependent" in self.flags
 
     @property
     def depends_on_others(self) -> bool:
-        """Whether the model's output on one image depends on other images: those in its batch, or earlier ones."""
+        """Whether the model's output on one image depends on other images: those in its batch, or earlier ones.
+
+        Its results then hold only for one batch size, and each example is judged in its clean image's place.
+        """
         return self.batch_dependent or bool(self.memory)
 
     @property
     def gives_probabilities(self) -> bool:
-        """Whether the model returns probabilities in place of logits."""
+        """Whether the model returns probabilities, which attacks must turn back into logits for their losses."""
         return "probabilities" in self.flags
 
     @property
@@ -74,7 +77,7 @@ class Traits(Record):
 
     @property
     def handling(self) -> tuple[bool, bool, bool, bool]:
-        """The traits that change how attacks and the judge call the model, and so are part of the cache key."""
+        """The properties that change how the model is called when attacked and judged, and so are in the cache key."""
         return self.randomized, self.differentiable, self.lacks_gradients, self.gives_probabilities
 
 
@@ -86,7 +89,9 @@ class CallTime(Record):
 
     @classmethod
     def between(cls, single: float, batched: float, batch: int, min_image_share: float = 0.1) -> Self:
-        """Splits a call's time into its fixed and per-image parts, by a line through two timings.
+        """Splits a model call's time into a fixed and a per-image part, to forecast it at any batch size.
+
+        The parts come from a line through two timings.
 
         Args:
             single: The seconds of a call on one image.

@@ -84,7 +84,10 @@ class AuditRound(Record):
     """Whether another run planned it, and this run only counts it as far as it is stored."""
 
     def touches(self, span: Span | None) -> bool:
-        """Whether some of its images lie in `span`. Its cells have results only for such blocks."""
+        """Whether this round of adaptive attacks has any image in the range `span`, and so has work to do there.
+
+        None stands for the whole test set.
+        """
         if span is None:
             return True
         start, stop = span
@@ -92,7 +95,10 @@ class AuditRound(Record):
 
     @property
     def is_final(self) -> bool:
-        """Whether this run planned the round once every block was finished."""
+        """Whether this run chose this round of adaptive attacks from the results on all images, at the end.
+
+        Other rounds were chosen from one block of 500 images, or by another run.
+        """
         return self.scope == "all" and not self.borrowed
 
 
@@ -140,44 +146,50 @@ class RowPlan(Record):
 
     @property
     def classifier(self) -> str:
-        """The defended model's id. Empty until the row is fitted and probed."""
+        """The defended model's id, by which runs share its results. Empty until the defence is fitted and probed."""
         return self.key.classifier
 
     @property
     def is_planned(self) -> bool:
+        """Whether planning has reached this defence: it has its work listed, or has failed, or is left out."""
         return bool(self.columns or self.error or self.skipped)
 
     @property
     def is_baseline(self) -> bool:
-        """Whether this is the undefended model's row, which comes first in every experiment."""
+        """Whether this is the undefended model, which defences are compared with. It is always defence 0."""
         return self.defense == 0
 
     @property
     def has_attacks(self) -> bool:
-        """Whether the row has a column besides the clean one, and so a worst case."""
+        """Whether any attack is planned besides the clean predictions, so that there is a robust accuracy to report."""
         return len(self.columns) > 1
 
     @property
     def clean_cell(self) -> Cell:
+        """The plan's entry for the predictions on clean images, which tell attacks which images are worth attacking."""
         return self.columns[CLEAN][0]
 
     @property
     def sweep(self) -> tuple[int, str, str]:
-        """A value that is equal for one classifier's rows at each eps of one norm."""
+        """A key that groups one defended model's rows over all eps of one norm, as their examples can be shared."""
         return self.defense, self.classifier, self.threat.norm
 
     def leads_up_to(self, other: "RowPlan") -> bool:
-        """Whether this row is the same classifier as `other`, at a smaller eps."""
+        """Whether this is the same defended model and norm as `other` at a smaller eps, so its examples count there."""
         return self.sweep == other.sweep and self.threat.radius < other.threat.radius
 
     def column_cells(self) -> list[Cell]:
-        """The clean cell, and each stage of each attack."""
+        """The work behind the table's columns, as one list: the clean predictions, then each stage of each attack.
+
+        The adaptive attacks that follow a gain, and other runs' attacks, aren't in it.
+        """
         return [cell for stages in self.columns.values() for cell in stages]
 
     def cells(self, span: Span | None = None) -> list[Cell]:
-        """The cells that this run must complete for the images in `span`, in the order to run them.
+        """All the steps (cells) that this run must compute for this defence on the images in `span`, in running order.
 
-        A cell of the undefended model comes as late as it can, as another job may have made it by then.
+        They are the clean predictions and attack stages, other measurements, and then the adaptive attacks. A step on
+        the undefended model comes as late as it can, as another job may have run it by then.
         """
         by_key: dict[str, Cell] = {}
         for cell in self.column_cells():
@@ -191,39 +203,54 @@ class RowPlan(Record):
         return [*by_key.values(), *self.other_cells.values(), *audit_cells]
 
     def borrowed_cells(self) -> list[Cell]:
-        """The cells that count against this row, but that this run doesn't have to complete."""
+        """The attack stages that other runs made on this defended model.
+
+        Their stored examples count against it, but this run doesn't have to finish them.
+        """
         audit_cells = [cell for audit_round in self.audit if audit_round.borrowed for cell in audit_round.cells]
         return [*self.borrowed, *audit_cells]
 
     def all_cells(self) -> list[Cell]:
+        """Every step whose stored results this row uses, this run's or another's: what to check for damage or pack."""
         return [*self.cells(), *self.borrowed_cells()]
 
     def attack_cells(self) -> list[Cell]:
-        """Every cell whose mistakes count against this row, but for those of a smaller eps."""
+        """Every attack stage whose adversarial examples count against this defence at this eps.
+
+        They are this run's attacks, other runs', and the adaptive ones. Those that only this plan's rows at a smaller
+        eps hold aren't listed.
+        """
         named = [cell for name, stages in self.columns.items() if name != CLEAN for cell in stages]
         audit_cells = [cell for audit_round in self.audit for cell in audit_round.cells]
         return [*named, *self.borrowed, *audit_cells]
 
     def round_of(self, cell: Cell) -> AuditRound | None:
-        """The round of the audit that `cell` belongs to. None for a cell outside the audit."""
+        """The round of adaptive attacks (the audit) that the attack stage `cell` belongs to.
+
+        None for any other stage. Callers use it to tell the audit's work, which runs last and only on chosen images,
+        from the rest.
+        """
         for audit_round in self.audit:
             if any(cell.key == member.key for member in audit_round.cells):
                 return audit_round
         return None
 
     def inputs_of(self, cell: Cell) -> list[str]:
-        """The keys of the cells whose results `cell` reads."""
+        """The keys of the stored results that the attack stage `cell` reads, and so can't run without."""
         keys = [cell.after] if cell.after else []
         if undefended := self._undefended_input(cell):
             keys.append(undefended.key)
         return [*keys, *cell.needs]
 
     def runs_undefended(self, cell: Cell) -> bool:
-        """Whether `cell`, which this row needs, attacks the undefended model instead of this row's."""
+        """Whether the step `cell` must run on the undefended model, to make examples for this defence's attacks."""
         return cell is self.transfer_examples or any(cell is own.undefended for own in self.column_cells())
 
     def _undefended_input(self, cell: Cell) -> Cell | None:
-        """The undefended model's cell whose examples `cell` starts from, if there is one."""
+        """The attack on the undefended model whose examples the stage `cell` starts from, and so must run first.
+
+        None if it needs none.
+        """
         return self.transfer_examples if cell.uses_transfer_examples else cell.undefended
 
 
@@ -243,24 +270,33 @@ class ModelPlan(Record):
 
     @classmethod
     def blank(cls, experiment: Experiment) -> "ModelPlan":
-        """A plan with every row of the experiment, and nothing yet known about any."""
+        """A plan with an empty row for each defence and eps: the planner's start, and a stand-in until it has run."""
         defenses = range(len(experiment.defenses))
         rows = [RowPlan(defense=defense, threat=threat) for threat in experiment.threats for defense in defenses]
         return cls(rows=rows, versions={})
 
     @property
     def baseline(self) -> RowPlan:
-        """The undefended model's row at the first eps."""
+        """The undefended model's row at the first eps.
+
+        It gives that model's id and properties, which no eps changes.
+        """
         return self.rows[0]
 
     def before_failures(self) -> "ModelPlan":
-        """A copy in which each row that now fails is replaced by its last results, where it had any."""
+        """A copy of the plan in which each defence that now fails has its entry from the last run where it worked.
+
+        So its stored results can still be reported. A defence that never worked stays as it is.
+        """
         earlier = {(row.defense, row.threat): row for row in self.last_results}
         rows = [earlier.get((row.defense, row.threat), row) for row in self.rows]
         return self.model_copy(update={"rows": rows})
 
     def without_final_audit(self) -> "ModelPlan":
-        """A copy without the audit's final rounds, in which no block's results depend on another block."""
+        """A copy of the plan without the adaptive attacks that were chosen at the end, from the results on all images.
+
+        In what is left no block of 500 images depends on another, so each can be finished and read by itself.
+        """
         rows = []
         for row in self.rows:
             rounds = [audit_round for audit_round in row.audit if not audit_round.is_final]

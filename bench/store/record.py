@@ -15,14 +15,18 @@ class Record(BaseModel):
     model_config = ConfigDict(protected_namespaces=())
 
     def to_bytes(self) -> bytes:
-        """The file's content, in today's format."""
+        """The record as the bytes of a JSON file, with a checksum (`seal`) by which damage shows when it is read."""
         fields = json.loads(self.model_dump_json())
         fields["seal"] = checksum.placeholder()
         return checksum.fill_in(json.dumps(fields, indent=1).encode())
 
     @classmethod
     def from_bytes(cls, content: bytes, root: Path) -> Self:
-        """Parses a file of any format from the results folder `root`. Raises ValueError for a damaged one."""
+        """Parses a stored JSON file, and checks its checksum.
+
+        Raises ValueError for a damaged one. A file in another format is converted, which may need other files of the
+        results folder `root`.
+        """
         if checksum.is_valid(content):
             return cls.model_validate(json.loads(content))
         return cls.model_validate(upgrade.record(cls, content, root))

@@ -48,14 +48,14 @@ class Redo:
 
     @property
     def after_first_seed(self) -> "Redo":
-        """What is left of this request for a command's later seeds: only the timing, which is stored for each fit.
+        """What is left of `--redo` for a command's later seeds: only the latency, which is stored for each fit.
 
         The new cache keys that the first seed gave the defences and attacks serve every seed.
         """
         return Redo(timing=self.timing)
 
     def __bool__(self) -> bool:
-        """Whether anything is to be measured again."""
+        """Whether `--redo` names anything to measure again."""
         return self.timing or bool(self.defenses or self.attacks)
 
 

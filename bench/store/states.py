@@ -25,20 +25,26 @@ class Fitted:
 
     @classmethod
     def of(cls, state: object, seconds: float, device: torch.device) -> "Fitted":
-        """Checks and hashes the `state` that a fit returned after so many `seconds`, and copies it to `device`."""
+        """Wraps the tensors that a defence's `fit` returned after so many `seconds`, copied to `device`.
+
+        Their hash goes into the cache key, so that a fit that comes out differently reuses no results.
+        """
         tensors = _saveable_copy(state)
         on_device = {name: tensor.to(device) for name, tensor in tensors.items()}
         return cls(on_device, of_tensors(tensors), seconds)
 
     def save(self, path: Path) -> None:
-        """Writes the fitted tensors to `path` as a safetensors file, with the fit's time and a checksum."""
+        """Writes a defence's fitted tensors to a safetensors file, so that other processes needn't fit it again.
+
+        The file also holds the fit's time and a checksum.
+        """
         metadata = {"seconds": str(self.seconds), "seal": checksum.placeholder()}
         content = safetensors.torch.save(_saveable_copy(self.state), metadata)
         write_atomically(path, checksum.fill_in(content))
 
 
 def load(path: Path, device: torch.device) -> Fitted | None:
-    """Reads the fitted state at `path` onto `device`. None if the file is missing or damaged."""
+    """Reads a defence's cached fitted tensors from `path` onto `device`. None if the file is missing or damaged."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

@@ -17,11 +17,15 @@ class _StoredSpans:
     """The ranges of images that each cell has results for. A cell's folder is listed once, however many jobs ask."""
 
     def __init__(self, store: Store) -> None:
+        """Starts an empty cache of the image ranges that each attack stage has results for.
+
+        With it, a stage's folder is listed only once, however many jobs ask about it.
+        """
         self._store = store
         self._by_cell_key: dict[str, list[Span]] = {}
 
     def missing_images(self, cell: Cell, job: Job) -> int:
-        """How many of the images in the block of `job` have no stored result in `cell`."""
+        """How many of the job's images the attack stage `cell` has no stored result for, and so has still to run on."""
         if cell.key not in self._by_cell_key:
             self._by_cell_key[cell.key] = self._store.cell(cell.key).spans()
         gaps = gaps_between(self._by_cell_key[cell.key], job.start, job.stop)
@@ -36,7 +40,9 @@ def unfinished_cells(
     cheap_only: bool = False,
     stored: _StoredSpans | None = None,
 ) -> list[tuple[RowPlan, Cell]]:
-    """The cells that a job still has to compute, each with its row, in the order to run them.
+    """The attack stages and other steps (cells) that a job still has to compute, in the order to run them.
+
+    Each comes with its row, which is the job's defence at one eps. Workers and progress reports both go by this.
 
     Args:
         store: The results folder.
@@ -66,9 +72,10 @@ def unfinished_cells(
 def finished_images(
     store: Store, seeds: Sequence[Manifest], plans: Sequence[Sequence[ModelPlan | None]], cheap_only: bool = False
 ) -> int:
-    """How many of the first test images every row has finished or failed on: the n of the table so far.
+    """How many of the first test images every defence has finished or failed on: the n of a table of partial results.
 
-    A block counts once its own audit is done. The final audit of all blocks together isn't waited for.
+    A block of 500 counts once the adaptive attacks on its own gains (its audit) are done. Those that are chosen at the
+    end, from all blocks together, aren't waited for.
 
     Args:
         store: The results folder.
@@ -92,12 +99,15 @@ def finished_images(
 
 
 def _rows_of(plan: ModelPlan, job: Job) -> list[RowPlan]:
-    """The rows of a model's plan that a job works on: those of its defence, one for each eps."""
+    """The entries of a model's plan that a job has to work through: those of its defence, one for each eps."""
     return [row for row in plan.rows if row.defense == job.defense_index]
 
 
 def _awaits_plan(plan: ModelPlan, job: Job, failures: dict[str, str]) -> bool:
-    """Whether a job has work that no cell shows yet, as one of its rows is still to be planned and nothing failed."""
+    """Whether a job's attacks are still to be chosen.
+
+    It then lists no work, but mustn't count as done. A job that has failed waits for nothing.
+    """
     return not failures and any(not row.is_planned for row in _rows_of(plan, job))
 
 
@@ -122,7 +132,7 @@ class Progress:
         return sorted(jobs, key=lambda job: (job.start, job.model_index, self.seconds_left[job]))
 
     def only(self, jobs: Iterable[Job]) -> "Progress":
-        """The states and remaining times of these `jobs` alone."""
+        """The states and remaining times of these `jobs` alone, to run or forecast one part of an experiment."""
         subset = Progress()
         for job in jobs:
             subset.states[job] = self.states[job]
@@ -130,7 +140,7 @@ class Progress:
         return subset
 
     def counts(self) -> Counter[str]:
-        """How many jobs are done, running, failed and left."""
+        """How many jobs are done, running, failed and left, for the progress bar and the `status` command."""
         return Counter(self.states.values())
 
 
@@ -179,7 +189,11 @@ def time_remaining(store: Store, manifest: Manifest, progress: Progress, workers
 
 
 def _forecast_correction(store: Store, manifest: Manifest, blocks_per_cell: int = 2) -> float:
-    """The ratio of measured to forecast time, on the first stored blocks of each cell. 1 while nothing is stored."""
+    """The factor that corrects the forecast of the time left: measured over forecast time, on finished work.
+
+    Only the first `blocks_per_cell` result files of each attack stage are read, to keep it quick. 1 while nothing is
+    stored.
+    """
     rows = [row for plan in store.plans(manifest) if plan for row in plan.rows]
     cells = {cell.key: cell for row in rows for cell in row.cells()}
     measured = 0.0

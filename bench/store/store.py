@@ -50,6 +50,10 @@ class Store:
     """
 
     def __init__(self, root: Path) -> None:
+        """Points at the results folder `root`, which need not exist yet.
+
+        Raises InputError if it is a file, or has a newer format than this program can read.
+        """
         self.root = root.expanduser().absolute()
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"{root} is a file. --out names a folder.")
@@ -65,7 +69,7 @@ class Store:
 
     @property
     def read_only(self) -> bool:
-        """Whether the results folder exists and this user may not write to it."""
+        """Whether the results folder exists and this user may not write to it, so that not even a lock can be taken."""
         return self.root.exists() and not os.access(self.root, os.W_OK)
 
     def path(self, name: str) -> Path:
@@ -88,22 +92,25 @@ class Store:
         return lock_beside(self.root / "locks" / name)
 
     def cell(self, key: str) -> CellFolder:
-        """The folder of per-image results for the cell with this cache `key`."""
+        """The folder of per-image results that one stage of an attack, or another measurement, has under its `key`."""
         return CellFolder(self.root / "cells" / key)
 
     def state_file(self, key: str) -> Path:
-        """The path of the fitted state that is stored under `key`."""
+        """The path of the file that holds a defence's fitted tensors under the hash `key`."""
         return self.root / "fitted" / f"{key}.safetensors"
 
     # Experiments
 
     def begin(self, manifest: Manifest) -> None:
-        """Records that an experiment starts or resumes. It becomes the latest, and its failed cells get another try."""
+        """Records that an experiment starts or resumes, before any of its work.
+
+        It becomes the one that `report` shows by default, and whatever failed in it last time gets another try.
+        """
         try:
             self.save(self.manifest_name(manifest.id), manifest)
         except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
             raise InputError(f"Can't write to {self.root}: {error.strerror}. Choose another --out.") from None
-        # From here on each model has a plan, so a missing one is damage.
+        # From here on each model has a plan file, even if blank, so a missing one is damage.
         for model_index, plan in enumerate(self.plans(manifest)):
             if plan is None:
                 self.save_plan(manifest, model_index, ModelPlan.blank(manifest.experiment))
@@ -125,16 +132,22 @@ class Store:
         return f"experiments/{experiment_id}/manifest"
 
     def manifest(self, experiment_id: str) -> Manifest | None:
-        """The manifest of the experiment with this id. None if it is missing or damaged."""
+        """Reads the stored settings and hashes of the experiment with this id. None if they are missing or damaged."""
         return self.load(self.manifest_name(experiment_id), Manifest)
 
     def readable_manifests(self) -> list[Manifest]:
-        """The undamaged manifests of the folder's experiments, oldest first. There may be none."""
+        """The stored settings of each experiment in the folder, oldest first, skipping any that are damaged.
+
+        Unlike `manifests`, this accepts a folder with none, as a first run must.
+        """
         manifests = [self.manifest(folder.name) for folder in self.root.glob("experiments/*")]
         return sorted(filter(None, manifests), key=lambda manifest: manifest.started)
 
     def manifests(self) -> list[Manifest]:
-        """The undamaged manifests of the folder's experiments, oldest first. Raises InputError if there is none."""
+        """The stored settings of each undamaged experiment in the folder, oldest first, for commands that read results.
+
+        Raises InputError if there is none, which tells the user whether the folder is empty or damaged.
+        """
         if manifests := self.readable_manifests():
             return manifests
         if unreadable := self.unreadable_experiments():
@@ -142,7 +155,7 @@ class Store:
         raise InputError(f"No results in {self.root}. Use `run` first, or name the folder with --out.")
 
     def unreadable_experiments(self) -> list[str]:
-        """The ids of the experiments that have records in the folder, but whose manifest is missing or damaged."""
+        """The ids of the experiments that have files here but no readable manifest, so that the user can be told."""
         experiment_ids = {file.parent.name for file in self.root.glob("experiments/*/*.json")}
         return sorted(experiment_id for experiment_id in experiment_ids if self.manifest(experiment_id) is None)
 
@@ -164,13 +177,16 @@ class Store:
         return InputError(f"{describe_unreadable(path)}.\nThe same `run` command makes it again.")
 
     def all_seeds_of(self, manifest: Manifest) -> list[Manifest]:
-        """All the experiments of the command that `manifest` came from: one for each of its seeds."""
+        """The manifest of each seed of the command that `manifest` came from, so that they are reported together."""
         if not manifest.siblings:
             return [manifest]
         return [manifest.for_seed(seed) for seed in manifest.siblings]
 
     def commands(self) -> list[list[Manifest]]:
-        """For each `run` command in this folder, oldest first: its experiments, one for each seed."""
+        """The folder's experiments, grouped by the `run` command that made them, oldest first.
+
+        Each seed is stored as an experiment of its own, but users list and select whole commands.
+        """
         one_per_command = {manifest.command_id: manifest for manifest in self.manifests()}
         return [self.all_seeds_of(manifest) for manifest in one_per_command.values()]
 
@@ -195,7 +211,10 @@ class Store:
         return matching
 
     def is_superseded(self, experiment_id: str) -> bool:
-        """Whether the folder has an experiment with this id, some of whose results may be read but not resumed."""
+        """Whether the experiment with this id has results in a format that can be reported, but not resumed.
+
+        A new run of the same command then takes another id, so that it doesn't overwrite them.
+        """
         manifest = self.manifest(experiment_id)
         if manifest is None:
             return False
@@ -204,30 +223,42 @@ class Store:
     # Plans
 
     def plan_name(self, manifest: Manifest, model_index: int) -> str:
-        """The name of the record that holds the plan of one of an experiment's models, for `load` and `save`."""
+        """The name, for `load` and `save`, of the record that lists the attacks on one of an experiment's models."""
         return f"experiments/{manifest.id}/model-{model_index}"
 
     def plan(self, manifest: Manifest, model_index: int) -> ModelPlan | None:
-        """The stored plan of one of an experiment's models. None if it is missing or damaged."""
+        """Reads a model's plan, which lists each defence's attacks and the keys of their results.
+
+        None if it is missing or damaged.
+        """
         return self.load(self.plan_name(manifest, model_index), ModelPlan)
 
     def plans(self, manifest: Manifest) -> list[ModelPlan | None]:
-        """The stored plan of each of an experiment's models, with None for one that is missing or damaged."""
+        """Reads the plan of each of an experiment's models, which lists its attacks and the keys of their results.
+
+        One that is missing or damaged is None.
+        """
         return [self.plan(manifest, model_index) for model_index in range(len(manifest.models))]
 
     def save_plan(self, manifest: Manifest, model_index: int, plan: ModelPlan) -> None:
-        """Stores the plan of one of an experiment's models, in place of any earlier one."""
+        """Stores a model's plan of attacks in place of any earlier one, for workers and reports to read."""
         self.save(self.plan_name(manifest, model_index), plan)
 
     def planned_rows(self) -> Iterator[tuple[Manifest, int, RowPlan]]:
-        """Every row in the folder that has cells, newest first, with its manifest and its model's index."""
+        """What every run in the folder planned for each defence and eps, newest first, to find results to reuse.
+
+        Each comes with its manifest and its model's index. Defences that failed to fit or were left out are skipped.
+        """
         for manifest in reversed(self.readable_manifests()):
             for model_index, plan in enumerate(self.plans(manifest)):
                 rows = plan.rows if plan else []
                 yield from ((manifest, model_index, row) for row in rows if row.columns)
 
     def missing_images(self, row: RowPlan, n: int) -> Counter[str]:
-        """For each cell of `row`, by its key: how many of the first n images have no stored result yet."""
+        """How much work is left for one defence at one eps, to forecast its time.
+
+        For each of its attack stages and other steps, by key: how many of the first n images have no stored result.
+        """
         missing = Counter[str]()
         for block in blocks(n):
             for cell in row.cells(block):
@@ -236,19 +267,28 @@ class Store:
         return missing
 
     def discard_damaged(self, plan: ModelPlan) -> int:
-        """Deletes the damaged blocks of a plan's cells, so that a run computes them again. Returns how many."""
+        """Deletes the damaged result files that a model's plan uses, so that they are computed again.
+
+        Returns how many.
+        """
         keys = {cell.key for row in plan.rows for cell in row.all_cells()}
         return sum(self.cell(key).discard_damaged() for key in keys)
 
     # Jobs
 
     def failures(self, manifest: Manifest, job: Job) -> dict[str, str]:
-        """Why cells of one `job` failed, by the cell's key or under `WHOLE_JOB`. Empty if none did."""
+        """The error messages of a job's failed attack stages, which this run reports and doesn't try again.
+
+        Each is under its stage's key, or under `WHOLE_JOB` if the job failed as a whole. Empty if nothing failed.
+        """
         record = self.load(self._failures_name(manifest, job), Failures)
         return record.messages if record else {}
 
     def failures_of_row(self, manifest: Manifest, model_index: int, defense_index: int) -> dict[str, str]:
-        """Why cells of one model under one defence failed, by the cell's key, over all its blocks of images."""
+        """The error messages of one model under one defence, over all its images, for the report to show.
+
+        Each is under the key of the attack stage that failed.
+        """
         messages: dict[str, str] = {}
         for job in manifest.jobs():
             if job.model_index == model_index and job.defense_index == defense_index:
@@ -256,11 +296,14 @@ class Store:
         return messages
 
     def save_failures(self, manifest: Manifest, job: Job, messages: dict[str, str]) -> None:
-        """Stores why cells of one `job` failed, as `messages` by the cell's key, in place of any earlier ones."""
+        """Stores a job's error `messages`, by the key of the attack stage that failed, in place of any earlier ones.
+
+        Other processes then skip those stages, and the report says why they have no results.
+        """
         self.save(self._failures_name(manifest, job), Failures(messages=messages))
 
     def add_failure(self, manifest: Manifest, job: Job, key: str, cause: str) -> None:
-        """Adds to a job's stored failures that the cell with this `key` failed, so that this run won't try it again."""
+        """Records that the attack stage with this `key` failed in `job`, so that this run won't try it again."""
         self.save_failures(manifest, job, self.failures(manifest, job) | {key: cause})
 
     def _failures_name(self, manifest: Manifest, job: Job) -> str:

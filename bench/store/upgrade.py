@@ -48,23 +48,29 @@ _NEW_TITLES = {
 
 
 def record(kind: type[BaseModel], content: bytes, root: Path) -> Fields:
-    """Today's fields for a JSON file of type `kind` in the results folder `root`. Raises ValueError if damaged."""
+    """Converts a JSON file that an earlier release stored into today's fields for a `kind`, so old results open.
+
+    `root` is its results folder. Raises ValueError if the file is damaged.
+    """
     fields = json.loads(content)
     if not isinstance(fields, dict):
         raise ValueError("not a record")
-    found = _format_of_record(kind, content, fields)
+    stored_format = _format_of_record(kind, content, fields)
     try:
-        if kind.__name__ == "Manifest" and found == 1:
-            fields["experiment"]["audit"] = "off"
+        if kind.__name__ == "Manifest" and stored_format == 1:
+            fields["experiment"]["audit"] = "off"  # release 0.1 had no audit
         if kind.__name__ == "ModelPlan":
-            _upgrade_plan(fields, found, root)
+            _upgrade_plan(fields, stored_format, root)
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         raise ValueError("changed after it was written") from error
     return fields
 
 
 def block_notes(file: Path, content: bytes, table: pa.Table, notes: Fields) -> Fields:
-    """Today's metadata for a block, whose bytes `content` gave `table` and `notes`. Raises ValueError if damaged."""
+    """Checks a file of per-image results from an earlier release, and returns its metadata in today's form.
+
+    `table` and `notes` are what its bytes, `content`, were parsed into. Raises ValueError if it is damaged.
+    """
     if checksum.is_valid(content, _FORMAT_4_CHECKSUM):
         return notes
     # Formats 1 to 3 hashed the block's place and values. Format 3 also hashed its bytes.
@@ -78,18 +84,27 @@ def block_notes(file: Path, content: bytes, table: pa.Table, notes: Fields) -> F
 
 
 def is_whole_state(content: bytes, metadata: dict[str, str], tensors_hash: str) -> bool:
-    """Whether a fitted state of an earlier format is undamaged. Up to format 3 it held the hash of its tensors."""
+    """Whether a file of fitted tensors that lacks today's checksum is an earlier release's, and undamaged.
+
+    Up to format 3, it held the hash of its tensors in place of a checksum of its bytes.
+    """
     return checksum.is_valid(content, _FORMAT_4_CHECKSUM) or metadata.get("fingerprint") == tensors_hash
 
 
 def has_superseded_results(root: Path, classifier_prefix: str) -> bool:
-    """Whether format 2 or 3 stored results for such a classifier in `root`. Their keys would collide with today's."""
+    """Whether release 0.2 stored results in `root` for a defended model whose id has this prefix.
+
+    That release had faults, and its keys would collide with today's, so a new run must then take other keys.
+    """
     probes = root.glob(f"probes/{classifier_prefix}-*.json")
     return any(_has_format_3_checksum(_read_json(file)) for file in probes)
 
 
 def _format_of_record(kind: type[BaseModel], content: bytes, fields: Fields) -> int:
-    """Which earlier format wrote a JSON file. Raises ValueError if none did."""
+    """The number of the earlier store format that wrote a JSON file, told by its kind of checksum.
+
+    That decides how to convert it. Format 2 counts as 3. Raises ValueError if none fits, as the file is then damaged.
+    """
     if checksum.is_valid(content, _FORMAT_4_CHECKSUM):
         return 4
     if _has_format_3_checksum(fields):
@@ -101,21 +116,26 @@ def _format_of_record(kind: type[BaseModel], content: bytes, fields: Fields) -> 
 
 
 def _has_format_3_checksum(fields: Fields) -> bool:
+    """Whether a JSON record holds the checksum that formats 2 and 3 gave it, and so is theirs and undamaged."""
     hashed = json.dumps(_without_checksum(fields), sort_keys=True)
     return fields.get("checksum") == hashlib.sha256(hashed.encode()).hexdigest()[:24]
 
 
 def _without_checksum(fields: Fields) -> Fields:
+    """A record's fields without its `checksum`, which is what formats 1 to 3 hashed to get that checksum."""
     return {name: value for name, value in fields.items() if name != "checksum"}
 
 
-def _upgrade_plan(plan: Fields, found: int, root: Path) -> None:
-    """Rewrites the fields of a `ModelPlan` of format `found` in place."""
+def _upgrade_plan(plan: Fields, stored_format: int, root: Path) -> None:
+    """Rewrites, in place, a model's plan that was stored in an earlier format, so that it loads today.
+
+    Results that rest on release 0.1 or 0.2 are marked `superseded`: they are still reported, but never resumed.
+    """
     # Release 0.3 went on from older results, so a plan of format 4 may rest on them too.
     baseline_prefix = plan["rows"][0]["defended"].partition("-")[0]
-    is_superseded = found < 4 or has_superseded_results(root, baseline_prefix)
+    is_superseded = stored_format < 4 or has_superseded_results(root, baseline_prefix)
     for row in [*plan["rows"], *plan.get("last_results", [])]:
-        if found == 1:
+        if stored_format == 1:
             _add_what_format_1_lacks(row)
         key = _cache_key(row, root)
         has_format_1_keys = bool(row["columns"]) and row["columns"]["clean"][0]["key"] != key.clean_cell()
@@ -130,7 +150,10 @@ def _upgrade_plan(plan: Fields, found: int, root: Path) -> None:
 
 
 def _add_what_format_1_lacks(row: Fields) -> None:
-    """Adds what the stages of a row's attacks declare today. Format 1 knew built-in stages by their names."""
+    """Adds to one defence's entry in a format 1 plan, in place, the fields that today's code expects.
+
+    Attacks now declare their approach and the fewest classes that they need. Format 1 knew built-in ones by name.
+    """
     approaches = dict.fromkeys(["apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "pgd", "fast"], "gradients")
     approaches |= {"square": "queries", "transfer": "transfer"}
     for stages in row["columns"].values():
@@ -141,7 +164,10 @@ def _add_what_format_1_lacks(row: Fields) -> None:
 
 
 def _cache_key(row: Fields, root: Path) -> CacheKey:
-    """A row's key, from the `ingredients`, `conditions` and `recipe` that earlier formats kept apart."""
+    """Builds today's `CacheKey` for one defence's entry in an old plan, so that it can be matched with new runs.
+
+    Earlier formats kept the same facts in three fields: `ingredients`, `conditions` and `recipe`.
+    """
     fields = (row.get("ingredients") or {}) | (row.get("conditions") or {})
     _rename(fields, replayable="judged_in_place")
     key = CacheKey(**fields, classifier=row["defended"], across_seeds=row.get("recipe", ""))
@@ -155,7 +181,10 @@ def _cache_key(row: Fields, root: Path) -> CacheKey:
 
 
 def _upgrade_audit_round(audit_round: Fields) -> None:
-    """Adds to a round of the audit, in place, the `step`, `scope` and `borrowed` that its older flags stood for."""
+    """Converts a round of adaptive attacks in an old plan, in place, so that it loads as today's `AuditRound`.
+
+    Its boolean flags become `step`, `scope` and `borrowed`.
+    """
     if audit_round.get("is_checks"):
         audit_round["step"] = "test"
     elif audit_round.get("is_longer"):
@@ -167,7 +196,10 @@ def _upgrade_audit_round(audit_round: Fields) -> None:
 
 
 def _cells_of(row: Fields) -> list[Fields]:
-    """Every cell that a row's fields hold directly, under today's names."""
+    """The dict of every attack stage or other step in one defence's entry of an old plan, so each can be converted.
+
+    The entry's own fields must have today's names already.
+    """
     cells = [cell for stages in row["columns"].values() for cell in stages]
     cells += [cell for audit_round in row.get("audit", []) for cell in audit_round["cells"]]
     cells += row.get("borrowed", [])
@@ -178,7 +210,10 @@ def _cells_of(row: Fields) -> list[Fields]:
 
 
 def _upgrade_cell(cell: Fields) -> None:
-    """Gives a cell, in place, today's field names, title and module path of its attack."""
+    """Converts one attack stage of an old plan, in place, so that it loads and can be resumed today.
+
+    Its field names, its title and the module path of its attack may all have changed.
+    """
     cell["title"] = _NEW_TITLES.get(cell.get("title", ""), cell.get("title", ""))
     _rename(cell, dear="expensive", uses_hints="uses_transfer_examples", guide="undefended")
     if cell["attack"] == "attacks.search.smallest:Smallest":
@@ -188,14 +223,17 @@ def _upgrade_cell(cell: Fields) -> None:
 
 
 def _rename(fields: Fields, **new_names: str) -> None:
-    """Renames the keys of `fields` in place, each given as old=new."""
+    """Gives the keys of an old record today's names, in place. Each is given as old=new, and may be absent."""
     for old, new in new_names.items():
         if old in fields:
             fields[new] = fields.pop(old)
 
 
 def _read_json(file: Path) -> Fields:
-    """A JSON object as it stands in a file. Empty if the file is missing or holds none."""
+    """The JSON object in a file, with no check or conversion, to look into an old record while converting another.
+
+    Empty if the file is missing or holds none.
+    """
     try:
         return dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError):

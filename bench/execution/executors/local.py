@@ -32,7 +32,10 @@ class LocalExecutor:
     _pool: Pool | None = field(default=None, init=False)
 
     def begin(self, runs: Sequence[Run], redo: Redo) -> None:
-        """Plans every model of every seed in this process, and prints each seed's forecast."""
+        """Fits and probes each model's defences under each seed, in this process, and plans their attacks.
+
+        It then prints how long each seed should take. `redo` names what to measure again, whatever is stored.
+        """
         shared_fits: dict[str, Fit] = {}
         for seed_index, run in enumerate(runs):
             if len(runs) > 1:
@@ -46,7 +49,11 @@ class LocalExecutor:
             self._announce(run)
 
     def complete(self, run: Run, jobs: Sequence[Job], monitor: Monitor, cheap_only: bool = False) -> None:
-        """Gets `jobs` done, or only their cheap columns. Raises `OutOfTimeError`."""
+        """Runs what is left of `jobs`, each up to 500 images of one model under one defence.
+
+        It starts worker processes if the work is worth it, and otherwise uses this one. `cheap_only` leaves the
+        expensive attacks for later. Raises `OutOfTimeError` if `--budget` runs out first.
+        """
         progress = status.read_progress(run.store, run.manifest, run.plans)
         work = _assignments(run, progress.only(jobs).unfinished, cheap_only)
         work = [assignment for assignment in work if assignment.has_work(run.store)]
@@ -58,11 +65,12 @@ class LocalExecutor:
             self._pool = Pool(run, workers, self.budget)
             monitor.workers = workers
         if self._pool:
-            # Until the first table is there, the workers that it has a use for stay free for it.
+            # Idle workers may start on later images, but not while the first table could still use them all.
             block_start = max(job.start for job in jobs)
             may_look_ahead = not cheap_only and (block_start > 0 or len(jobs) < monitor.workers)
             later = [job for job in progress.unfinished if may_look_ahead and job.start > block_start]
             work = self._pool.run(work, monitor.refresh, later=_assignments(run, later))
+        # With no pool this is all the work. With one, it is what the workers couldn't take.
         for assignment in work:
             self._require_time()
             tasks.run_job(
@@ -79,19 +87,22 @@ class LocalExecutor:
             self._require_time()
 
     def close(self) -> None:
-        """Ends the workers."""
+        """Kills the worker processes, if any were started, so that none outlives the command."""
         if self._pool:
             self._pool.close()
 
     def _require_time(self) -> None:
-        """If the budget is spent, lets the workers store what they are working on, and raises `OutOfTimeError`."""
+        """If `--budget` has run out, waits for the workers to store their work, and raises `OutOfTimeError`."""
         if self.budget.is_spent:
             if self._pool:
                 self._pool.finish()
             raise OutOfTimeError
 
     def _announce(self, run: Run, tracking_seconds: float = 5) -> None:
-        """Prints how long one seed's unfinished jobs will take, if it has any."""
+        """Prints how long one seed's unfinished work will take, if it has any.
+
+        `tracking_seconds` is added for drawing the report and logging it to MLflow, where the command does that.
+        """
         progress = status.read_progress(run.store, run.manifest, run.plans)
         if progress.unfinished:
             workers = count_workers(run, progress)
@@ -100,7 +111,10 @@ class LocalExecutor:
 
 
 def count_workers(run: Run, progress: status.Progress) -> int:
-    """How many processes should share the unfinished jobs: `--workers`, or else one for each GPU or core."""
+    """How many processes should share the unfinished jobs: `--workers`, or else one for each GPU or core.
+
+    Without `--workers`, a few seconds of work get just one, as starting more would take longer than it saves.
+    """
     if run.loader.in_memory_only:  # such a model can't be sent to another process
         return 1
     runtime = run.runtime
@@ -115,7 +129,7 @@ def count_workers(run: Run, progress: status.Progress) -> int:
 def expected_seconds(
     run: Run, workers: int, progress: status.Progress, thread_gain: float = 0.3, start_seconds: float = 5
 ) -> float:
-    """The wall-clock time that some workers need for the jobs that are left in `progress`.
+    """The wall-clock time that `workers` processes need for the jobs that are left, for the printed forecast.
 
     Args:
         run: The experiment.
@@ -133,5 +147,8 @@ def expected_seconds(
 
 
 def _assignments(run: Run, jobs: Sequence[Job], cheap_only: bool = False) -> list[Assignment]:
-    """An assignment for each of these jobs whose model is planned."""
+    """Pairs each job with its experiment and its model's plan, which a worker needs in order to run it.
+
+    Jobs whose model has no plan yet are left out.
+    """
     return [Assignment(run.manifest, job, plan, cheap_only) for job in jobs if (plan := run.plans[job.model_index])]

@@ -30,10 +30,11 @@ class Assignment:
 
     @property
     def id(self) -> tuple[str, Job]:
+        """What tells this job from all others, even under another seed, so that two workers never get it at once."""
         return self.manifest.id, self.job
 
     def has_work(self, store: Store) -> bool:
-        """Whether any cell that it would run is still missing, and hasn't failed."""
+        """Whether the job still lacks a result that hasn't failed, and so is worth handing to a worker."""
         failures = store.failures(self.manifest, self.job)
         return bool(unfinished_cells(store, self.plan, self.job, failures, cheap_only=self.cheap_only))
 
@@ -51,6 +52,10 @@ class Pool:
     """The workers of a command, for all its seeds. They keep their models from one job to the next."""
 
     def __init__(self, run: Run, size: int, budget: Budget) -> None:
+        """Sets up `size` idle worker processes, which are spread over the GPUs and share the cores equally.
+
+        `_workers` has each process's settings, `_busy` the job that it is at, and `_queue` the jobs that wait.
+        """
         self._store = run.store
         self._budget = budget
         devices = gpu_names(run) or ["cpu"]
@@ -65,7 +70,9 @@ class Pool:
     def run(
         self, work: Sequence[Assignment], refresh: Callable[[], None], later: Sequence[Assignment] = ()
     ) -> list[Assignment]:
-        """Has the workers do `work`. Returns what is left of it if the budget is spent, or no worker gets a GPU.
+        """Has the worker processes do `work`, and waits for it.
+
+        Returns the jobs that were never started, because `--budget` ran out or no worker could get a GPU.
 
         Args:
             work: The jobs to wait for, the quickest first.
@@ -85,20 +92,24 @@ class Pool:
         return left
 
     def finish(self) -> None:
-        """Waits for the jobs that are running."""
+        """Waits for the running jobs and starts no more, so that a run that is out of time loses no work."""
         while self._busy:
             self._collect()
 
     def close(self) -> None:
-        """Ends the workers at once."""
+        """Kills the worker processes, even in mid-job, so that none outlives the command."""
         for process in self._workers:
             process.kill()
 
     def _running_ids(self) -> set[tuple[str, Job]]:
+        """The ids of the jobs that workers are at now, which must be waited for and not handed out again."""
         return {assignment.id for assignment in self._busy.values()}
 
     def _hand_out(self, spare: deque[Assignment]) -> None:
-        """Gives each idle worker a job from the queue, or else from `spare`, while the budget lasts."""
+        """Gives each idle worker a job from the queue, until `--budget` runs out.
+
+        `spare` has jobs that nobody waits for yet, which keep a worker busy when the queue has none for it.
+        """
         while self._idle and not self._budget.is_spent:
             process = self._idle[-1]
             # Quick rows finish first. One worker starts from the other end, so that no long job is left for last.
@@ -112,6 +123,7 @@ class Pool:
             self._start(self._idle.pop(), assignment)
 
     def _start(self, process: SupervisedProcess, assignment: Assignment) -> None:
+        """Sends a job to an idle worker process and marks that as busy, without waiting for the result."""
         job = assignment.job
         call = partial(
             self._workers[process].run_job,
@@ -127,7 +139,11 @@ class Pool:
         self._busy[process] = assignment
 
     def _collect(self) -> None:
-        """Waits a moment for jobs to end, and makes their workers idle again. Raises what such a job raised."""
+        """Waits a moment for jobs to end, and makes their workers idle again.
+
+        A job whose process crashed is recorded as failed. One whose GPU admits no further process goes back in the
+        queue, and its worker is dropped. Any other error is raised here.
+        """
         for process in crashes.wait_for_any(list(self._busy)):
             assignment = self._busy.pop(process)
             try:

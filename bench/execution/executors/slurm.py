@@ -16,7 +16,7 @@ from typing import TypeGuard
 from attacks.faults import one_line
 from bench.errors import InputError, say
 from bench.execution.budget import OutOfTimeError
-from bench.execution.executors.slurm_element import ArrayElement
+from bench.execution.executors.slurm_array_task import SlurmArrayTask
 from bench.execution.executors.worker import Worker
 from bench.execution.planning.planner import Planner
 from bench.execution.progress import Monitor
@@ -59,7 +59,10 @@ class SlurmExecutor:
     _next_table_time: float = field(default=0, init=False)
 
     def begin(self, runs: Sequence[Run], redo: Redo) -> None:
-        """Submits the seeds' jobs, or leaves that to `complete` where the seeds have to go one after the other."""
+        """Submits each seed's work to Slurm, or leaves that to `complete`, which takes the seeds one by one.
+
+        `redo` names what to measure again, whatever is stored.
+        """
         # Seeds share the queue from the start, unless the later ones must wait for `--redo` to take effect.
         submits_now = self.detach or (len(runs) > 1 and not redo)
         for seed_index, run in enumerate(runs):
@@ -71,26 +74,33 @@ class SlurmExecutor:
                 submit_unfinished(run, own_redo, self.deadline)
 
     def complete(self, run: Run, jobs: Sequence[Job], monitor: Monitor, cheap_only: bool = False) -> None:
-        """Waits until everything that is planned is done, which includes `jobs`. Raises `OutOfTimeError`."""
+        """Submits whatever planned work is unfinished, and waits for the cluster to do it.
+
+        That includes `jobs`, so neither they nor `cheap_only` need be looked at. The first call covers every seed, and
+        later ones only `run`. Raises `OutOfTimeError` if work is left at the deadline.
+        """
         awaited = self._to_await
         self._to_await = []
         runs = [each for each, _ in awaited] or [run]
         for each, redo in awaited:
-            submit_unfinished(each, redo, self.deadline, while_waiting=lambda: self._show(runs, monitor))
-        if not awaited and _reread(run).unfinished:
+            submit_unfinished(each, redo, self.deadline, while_waiting=lambda: self._show_progress(runs, monitor))
+        if not awaited and _reload_progress(run).unfinished:
             submit_unfinished(run, None, self.deadline, while_waiting=monitor.refresh)
-        surveys = [_reread(each) for each in runs]
-        if time.time() > self.deadline and any(progress.unfinished for progress in surveys):
+        progress_by_seed = [_reload_progress(each) for each in runs]
+        if time.time() > self.deadline and any(progress.unfinished for progress in progress_by_seed):
             raise OutOfTimeError
 
     def close(self) -> None:
         """Does nothing: the cluster's jobs outlive this process."""
 
-    def _show(self, runs: Sequence[Run], monitor: Monitor, table_seconds: float = 30) -> None:
-        """Shows progress, and looks every `table_seconds` for whether an early table is due."""
+    def _show_progress(self, runs: Sequence[Run], monitor: Monitor, table_seconds: float = 30) -> None:
+        """Updates the progress bar while the cluster works, and prints a table of partial results if one is due.
+
+        That takes reading every plan again, so it is checked only every `table_seconds`.
+        """
         monitor.refresh()
         if time.monotonic() > self._next_table_time:
-            monitor.workers = max(1, sum(_reread(run).counts()["running"] for run in runs))
+            monitor.workers = max(1, sum(_reload_progress(run).counts()["running"] for run in runs))
             monitor.show_early_table()
             self._next_table_time = time.monotonic() + table_seconds
 
@@ -120,6 +130,7 @@ def submit_unfinished(
         with store.lock(f"slurm-{run.manifest.id}"):
             if not is_queued(run):
                 progress = status.read_progress(store, run.manifest)
+                # The 1 makes a finished job count as progress even where it has no forecast.
                 work = sum(1 + progress.seconds_left[job] for job in progress.unfinished)
                 fruitless_rounds = 0 if work < least_work else fruitless_rounds + 1
                 least_work = min(work, least_work)
@@ -140,7 +151,10 @@ def submit_unfinished(
 
 
 def is_queued(run: Run) -> bool:
-    """Whether any of this experiment's Slurm jobs is pending or running. An unanswered question counts as yes."""
+    """Whether any of this experiment's Slurm jobs is pending or running.
+
+    If `squeue` fails, that counts as yes, so that no work is submitted twice.
+    """
     submission = run.store.load(f"experiments/{run.manifest.id}/slurm", Submission)
     if submission is None:
         return False
@@ -159,26 +173,34 @@ def _wait(run: Run, deadline: float, while_waiting: Callable[[], None]) -> None:
         time.sleep(POLL_SECONDS)
 
 
-def _reread(run: Run) -> status.Progress:
-    """Takes up the stored plans, which the cluster's jobs make and add to, and returns the state of the jobs."""
+def _reload_progress(run: Run) -> status.Progress:
+    """Loads the stored plans into `run`, as the cluster's nodes write them, and returns how far the work is."""
     run.plans = run.store.plans(run.manifest)
     return status.read_progress(run.store, run.manifest, run.plans)
 
 
 def _forget_doubtful_plans(run: Run, redo: Redo) -> None:
-    """Blanks each stored plan that this node, which fits nothing, can't confirm. The cluster then makes it again."""
+    """Resets each model's stored plan of attacks unless it is sure to be still right, so that a node remakes it.
+
+    The login node fits no defence, so it can't always tell. `--redo` of a defence or attack resets them all.
+    """
     is_redone = bool(redo.defenses or redo.attacks)
     for model_index, plan in enumerate(run.store.plans(run.manifest)):
-        if is_redone or not _is_complete(plan) or not _still_holds(run, model_index, plan):
+        if is_redone or not _is_fully_planned(plan) or not _still_holds(run, model_index, plan):
             run.store.save_plan(run.manifest, model_index, ModelPlan.blank(run.experiment))
 
 
-def _is_complete(plan: ModelPlan | None) -> TypeGuard[ModelPlan]:
+def _is_fully_planned(plan: ModelPlan | None) -> TypeGuard[ModelPlan]:
+    """Whether a model's plan exists and covers every defence and eps, so that no node has to plan it again."""
     return plan is not None and all(row.is_planned for row in plan.rows)
 
 
 def _still_holds(run: Run, model_index: int, stored: ModelPlan) -> bool:
-    """Whether planning a model again, without fitting anything, gives the very cells of its `stored` plan."""
+    """Whether a model's `stored` plan can be resumed as it is, without a node fitting its defences again.
+
+    It can if nothing in it failed, its cached files are whole, and planning from those alone gives the same keys for
+    all its results.
+    """
     if any(row.error for row in stored.rows) or Cache(run.store).unreadable(stored.files):
         return False
     planner = Planner(run, model_index, dry=True)
@@ -189,13 +211,14 @@ def _still_holds(run: Run, model_index: int, stored: ModelPlan) -> bool:
 
 
 def _models_to_plan(run: Run, redo: Redo | None, jobs: list[Job]) -> list[int]:
-    """The indices of the models that need a node to plan them: for unfinished `jobs`, or to time their rows.
+    """The indices of the models whose defences a node must fit and time, each in a Slurm task of its own.
 
-    Timings are only looked at when a command starts, which is when `redo` is given.
+    They are those with unfinished `jobs` and no full plan, and those whose latency is still to be measured. Timings are
+    only looked at when a command starts, which is when `redo` is given.
     """
     indices = []
     for model_index, plan in enumerate(run.store.plans(run.manifest)):
-        if not _is_complete(plan):
+        if not _is_fully_planned(plan):
             if any(job.model_index == model_index for job in jobs):
                 indices.append(model_index)
         elif redo is not None and run.manifest.resources.timing:
@@ -206,23 +229,28 @@ def _models_to_plan(run: Run, redo: Redo | None, jobs: list[Job]) -> list[int]:
 
 
 def _submit_arrays(run: Run, redo: Redo | None, deadline: float) -> bool:
-    """Submits one array that plans models, and then those of the unfinished jobs. Returns whether there was any."""
+    """Submits an experiment's remaining work as Slurm job arrays, and returns whether there was any.
+
+    One array fits the defences and plans the attacks. The others wait for it, and then run the attacks.
+    """
     resources = run.manifest.resources
     jobs = status.read_progress(run.store, run.manifest).unfinished
     models = _models_to_plan(run, redo, jobs)
     # By name, so that a node whose CUDA fails doesn't go on with one core.
     wants_gpu = resources.slurm_gpus and resources.device.strip().lower() == "auto"
     worker = Worker.for_run(run, "cuda" if wants_gpu else resources.device)
-    # With its generation fixed, `--redo` counts once even if an element is requeued.
+    # With its token fixed here, `--redo` counts once even if Slurm requeues the task that carries it out.
     redo_once = replace(redo or Redo(), generation=uuid.uuid4().hex)
-    arrays = [[ArrayElement(worker, model_index, redo=redo_once) for model_index in models]]
+    arrays = [[SlurmArrayTask(worker, model_index, redo=redo_once) for model_index in models]]
     for array_jobs, cheap_only in _breadth_first(run.manifest, jobs):
         shares = _split_evenly(array_jobs, resources.slurm.array_size)
-        arrays.append([ArrayElement(worker, jobs=share, cheap_only=cheap_only, deadline=deadline) for share in shares])
+        arrays.append(
+            [SlurmArrayTask(worker, jobs=share, cheap_only=cheap_only, deadline=deadline) for share in shares]
+        )
     ids: list[str] = []
-    for elements in filter(None, arrays):
+    for array_tasks in filter(None, arrays):
         planning_id = ids[0] if models and ids else None
-        ids.append(_submit_array(run, elements, after=planning_id))
+        ids.append(_submit_array(run, array_tasks, after=planning_id))
         run.store.save(f"experiments/{run.manifest.id}/slurm", Submission(job_ids=ids))
     if ids:
         say(f"Submitted Slurm job {' and '.join(ids)}: {len(models)} model(s) to prepare, {len(jobs)} block(s).")
@@ -230,7 +258,10 @@ def _submit_arrays(run: Run, redo: Redo | None, deadline: float) -> bool:
 
 
 def _breadth_first(manifest: Manifest, jobs: list[Job]) -> list[tuple[list[Job], bool]]:
-    """The jobs of each array, and whether it runs only their cheap columns. Slurm starts arrays in this order."""
+    """Groups jobs into Slurm arrays so that every defence has results on the first 500 images early.
+
+    Each group comes with whether it runs only the cheap attacks. Slurm starts the arrays in this order.
+    """
     if all(facts.n <= BLOCK for facts in manifest.models):
         return [(jobs, False)]
     first_block = [job for job in jobs if job.start == 0]
@@ -239,12 +270,15 @@ def _breadth_first(manifest: Manifest, jobs: list[Job]) -> list[tuple[list[Job],
 
 
 def _split_evenly(jobs: list[Job], max_shares: int) -> list[tuple[Job, ...]]:
-    """Splits jobs into consecutive shares, so that their order holds on a cluster that starts few at a time."""
+    """Splits jobs into at most `max_shares` even shares, one for each task of a Slurm array.
+
+    The shares are consecutive, so that the jobs' order holds on a cluster that starts few tasks at a time.
+    """
     count = min(max_shares, len(jobs))
     return [tuple(jobs[len(jobs) * index // count : len(jobs) * (index + 1) // count]) for index in range(count)]
 
 
-def _submit_array(run: Run, elements: list[ArrayElement], after: str | None) -> str:
+def _submit_array(run: Run, array_tasks: list[SlurmArrayTask], after: str | None) -> str:
     """Submits one Slurm array, to start once the array with the id `after` has ended. Returns its id."""
     import submitit
 
@@ -270,10 +304,11 @@ def _submit_array(run: Run, elements: list[ArrayElement], after: str | None) -> 
         additional_parameters={"requeue": True},
     )
     try:
-        first_element = executor.submit_array(elements)[0]
+        first_task = executor.submit_array(array_tasks)[0]
     except submitit.core.utils.FailedJobError as error:
         raise InputError(f"Slurm refused the job ({one_line(error)}). Check the --slurm-* options.") from None
-    return str(first_element.job_id).partition("_")[0]
+    # A task's id is the array's id, an underscore and the task's index.
+    return str(first_task.job_id).partition("_")[0]
 
 
 def _job_filter(manifest: Manifest) -> list[str]:
@@ -282,8 +317,10 @@ def _job_filter(manifest: Manifest) -> list[str]:
 
 
 def _job_name(manifest: Manifest) -> str:
+    """The name of an experiment's Slurm jobs, by which `squeue` and `scancel` find them."""
     return f"defense-bench-{manifest.id[:8]}"
 
 
 def _log_folder(run: Run) -> Path:
+    """Where submitit keeps the Slurm jobs' scripts and logs: in the results folder, which every node sees."""
     return run.store.root / "slurm"

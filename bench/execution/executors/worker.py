@@ -37,18 +37,22 @@ class Worker:
 
     @classmethod
     def for_run(cls, run: Run, device: str, cores: int | None = None) -> "Worker":
-        """A worker for `run`. Without `cores`, it uses all that its process has."""
+        """What another process needs in order to work on `run` on this `device`, in a form that can be pickled.
+
+        It carries the text of the user's plugin files, so that later edits don't reach the run. Without `cores`, the
+        worker uses all that its process has.
+        """
         return cls(run.store.root, run.manifest.id, device, cores, tuple(imports.files_run().items()))
 
     def manifest(self, store: Store) -> Manifest:
-        """The experiment's manifest. Refuses if this machine doesn't see it."""
+        """Reads the experiment's stored settings. Raises InputError on a node that can't see the results folder."""
         manifest = store.manifest(self.experiment_id)
         if manifest is None:
             raise InputError(f"{self.results} has no experiment {self.experiment_id}. Is it on a shared file system?")
         return manifest
 
     def plan_model(self, model_index: int, redo: Redo = Redo()) -> None:
-        """Fits, probes and times one model's rows, and stores its plan."""
+        """Fits, probes and times one model's defences on a cluster node, and stores which attacks each will get."""
         with self._opened() as run, devices.arithmetic():
             Planner(run, model_index).prepare(redo)
 
@@ -61,7 +65,11 @@ class Worker:
         cheap_only: bool = False,
         deadline: float = math.inf,
     ) -> None:
-        """Runs a job by `plan`, or else by the stored one. `seed` chooses another of the same command's seeds."""
+        """Runs, in this worker's process, the attacks on up to 500 images of one model under one defence.
+
+        `plan` lists those attacks, and is read from the store if it isn't given. `seed` chooses another of the same
+        command's seeds. `cheap_only` leaves out the expensive attacks, and work stops after the `deadline`.
+        """
         with self._opened() as opened:
             run = opened if seed is None else opened.for_seed(seed)
             plan = plan or run.store.plan(run.manifest, job.model_index)
@@ -69,9 +77,10 @@ class Worker:
                 tasks.run_job(run, job, plan, cheap_only=cheap_only, deadline=deadline)
 
     def audit_block(self, model_index: int, block: Span, deadline: float = math.inf) -> None:
-        """Audits one block of one model, if every row has finished its named attacks there.
+        """Runs our adaptive attacks on any defence's gain on one range of images, round by round.
 
-        On a cluster, whoever finishes a block audits it, so that no round of the audit waits in the queue.
+        It does nothing until every defence of the model has finished its ordinary attacks there. On a cluster, whoever
+        finishes those goes on with this, so that no round waits in Slurm's queue.
         """
         with self._opened() as run:
             jobs = [job for job in run.manifest.jobs() if job.model_index == model_index and job.span == block]
@@ -83,7 +92,11 @@ class Worker:
 
     @contextmanager
     def _opened(self) -> Iterator[Run]:
-        """The experiment, with users' files as the command ran them, and with their prints sent to stderr."""
+        """Gives this process's `Run` for the length of a `with` block, in which users' code may be called.
+
+        Their files are imported as they were when the command began, whatever has been edited since. Their prints go to
+        stderr, which keeps stdout for results.
+        """
         with imports.frozen(dict(self.files), rerun=False), streams.stdout_to_stderr():
             yield _open_once(self)
 
@@ -94,7 +107,7 @@ def _open_once(worker: Worker) -> Run:
     store = Store(worker.results)
     manifest = worker.manifest(store)
     device = devices.pick(worker.device)
-    sys.path.append(manifest.experiment.folder)
+    sys.path.append(manifest.experiment.folder)  # so that modules in the user's working folder can be imported
     devices.keep_freed_memory()
     cuda.claim(device)
     run = Run.open(store, manifest, device, worker.cores or devices.cores())
@@ -104,9 +117,10 @@ def _open_once(worker: Worker) -> Run:
 
 
 def _plan_with_audit_to_run(run: Run, jobs: list[Job]) -> ModelPlan | None:
-    """The stored plan, with the next rounds of the audit for `jobs`, which are all those of one model's block.
+    """The model's stored plan, if it has adaptive attacks (the audit) to run now on the images of `jobs`.
 
-    None while the block's named attacks are unfinished, and once its audit is done.
+    `jobs` are one range of images under every defence. Once they are all finished, the next round is planned here,
+    under a lock so that only one node adds it. None while ordinary attacks are unfinished, and once no round is due.
     """
     store = run.store
     model_index = jobs[0].model_index

@@ -15,7 +15,7 @@ from bench.store.plan import CLEAN, Cell, RowPlan
 
 
 def cell_of(stage: Stage, key: str, after: str | None, identity: str, max_cheap_passes: int = 500) -> Cell:
-    """The cell in which an attack's `stage` runs.
+    """The plan's entry (a cell) for one stage of an attack: what to run, on which images, and where to store it.
 
     Args:
         stage: The stage, whose declarations are copied.
@@ -49,7 +49,11 @@ class AttackCells:
     cache: Cache
 
     def add_to(self, rows: list[RowPlan]) -> None:
-        """Fills in the `columns` of each of the model's rows that is fitted and probed. Smaller eps come first."""
+        """Fills in the work for each of a model's `rows`, a row being one defence at one eps.
+
+        Its `columns` get the clean predictions, and then the stages of each attack. Rows with no fitted model are
+        skipped. Smaller eps must come first in `rows`, as larger ones build on their results.
+        """
         ready = [row for row in rows if row.classifier]
         for row in ready:
             peers = [peer for peer in ready if peer.threat == row.threat]
@@ -69,10 +73,17 @@ class AttackCells:
                 row.transfer_examples = self._transfer_examples(baseline)
 
     def _choose_columns(self, row: RowPlan, peers: list[RowPlan]) -> dict[str, tuple[Stage, ...]]:
-        """The stages of each of a row's attacks. `--no-audit` keeps only the named ones, and flags what that misses."""
+        """The attacks that one defence gets at one eps, each as its stages, by its label in the table.
+
+        They are the user's, and those that its weaknesses call for, such as EOT for randomness. `--no-audit` keeps only
+        the user's, and flags a defence that this may flatter. `peers` are all the model's rows at that eps.
+        """
         plugins = self.run.plugins
         columns = choose(
-            self._facts(row), [self._facts(peer) for peer in peers], plugins.attacks, plugins.attacks_by_weakness
+            self._row_facts(row),
+            [self._row_facts(peer) for peer in peers],
+            plugins.attacks,
+            plugins.attacks_by_weakness,
         )
         if self.run.experiment.audit != "off":
             return columns
@@ -83,16 +94,21 @@ class AttackCells:
             row.traits = row.traits.model_copy(update={"flags": [*row.traits.flags, "named-attacks-only"]})
         return named
 
-    def _facts(self, row: RowPlan) -> RowFacts:
+    def _row_facts(self, row: RowPlan) -> RowFacts:
+        """What `choose` needs to know about a defended model to pick its attacks, such as whether it is random."""
         has_surrogate = self.run.plugins.defenses[row.defense].declared.surrogate
         return RowFacts(row.traits, row.is_baseline, has_surrogate, is_sent_again=bool(row.key.tries))
 
     def _chain(self, row: RowPlan, baseline: RowPlan, stages: Sequence[Stage], after: str) -> list[Cell]:
-        """A cell for each stage, on the images that the one before left robust. The first follows the cell `after`."""
+        """Plans an attack's stages in a chain, so that each attacks only the images that the last left robust.
+
+        `after` is the key of the results that the first stage follows. A stage that asks for them starts from examples
+        that were made on the undefended model, `baseline`.
+        """
         cells = []
         for stage in stages:
-            wish = stage.declared.uses_hints
-            uses_transfer_examples = wish == "always" or (wish == "defended" and not row.is_baseline)
+            uses_hints = stage.declared.uses_hints
+            uses_transfer_examples = uses_hints == "always" or (uses_hints == "defended" and not row.is_baseline)
             start_points = self._transfer_examples(baseline).key if uses_transfer_examples else None
             cell = self._cell(row, stage, after, start_points)
             cells.append(cell)
@@ -100,11 +116,18 @@ class AttackCells:
         return cells
 
     def _transfer_examples(self, baseline: RowPlan) -> Cell:
-        """The cell that makes points of high loss on the undefended model. All rows at that eps share it."""
+        """Plans the attack on the undefended model whose high-loss images are the start of transfer attacks.
+
+        Its key is the same for every defence at that eps, so it runs only once.
+        """
         return self._cell(baseline, self.run.plugins.transfer_attack, after=None, start_points=None)
 
     def _cell(self, row: RowPlan, stage: Stage, after: str | None, start_points: str | None) -> Cell:
-        """The cell of one stage on one row. `after` and `start_points` are as for `CacheKey.attack_cell`."""
+        """Plans one stage of an attack on one defended model, with the key that its results are stored under.
+
+        `after` is the key of the results whose robust images it attacks, and `start_points` that of the transfer
+        examples that it starts from. A search in TF32 rounds differently, so it gets a key of its own.
+        """
         identity = self._identity(stage)
         cell = cell_of(stage, row.key.attack_cell(identity, after, start_points), after, identity)
         cell.uses_transfer_examples = start_points is not None
@@ -115,7 +138,11 @@ class AttackCells:
         return cell
 
     def _identity(self, stage: Stage) -> str:
-        """A hash of a stage, which also changes with `--redo`, its source model and the files that it reads."""
+        """The hash that stands for an attack's stage in its cache key, so that outdated results aren't reused.
+
+        Besides the stage's code and settings, it covers `--redo`, any model that it transfers from, and the files that
+        it was seen to read.
+        """
         generation = redo.generation(self.cache, self.run.manifest.models[self.model_index].weights, stage.identity)
         if source := stage.declared.source_model:
             generation += self.run.loader[self.model_index].source(source).fingerprint
@@ -127,9 +154,10 @@ class AttackCells:
         return identity
 
     def _searches_in_tf32(self, float32_key: str, tf32_key: str) -> bool:
-        """Whether a cell's search uses TF32 convolutions, given the keys that it would have without and with them.
+        """Whether an attack should search with the faster TF32 convolutions, which only `--precision auto` allows.
 
-        Only `--precision auto` does. It takes up whichever form is stored, and otherwise the device decides.
+        The arguments are the keys of its results without and with them. If either has stored results, that form is
+        kept, so that a run resumes on other hardware. Otherwise the device decides.
         """
         store = self.run.store
         if self.run.experiment.precision != "auto" or store.cell(float32_key).spans():

@@ -19,19 +19,24 @@ class RowFacts(NamedTuple):
 
 
 def choose(
-    row: RowFacts, peers: Sequence[RowFacts], named: Sequence[AttackPlugin], remedies: Mapping[Weakness, AttackPlugin]
+    row: RowFacts,
+    peers: Sequence[RowFacts],
+    named: Sequence[AttackPlugin],
+    attacks_by_weakness: Mapping[Weakness, AttackPlugin],
 ) -> dict[str, tuple[Stage, ...]]:
-    """The stages of each of a row's columns, by the column's label.
+    """The attacks to run on one defended model: the user's, and those that its weaknesses call for.
+
+    Each is given as its stages, by its label in the table.
 
     Args:
-        row: The row to attack.
-        peers: All rows of that model and eps, this one included.
+        row: The defended model to attack.
+        peers: All the defences of that model and eps, with this one and the undefended model.
         named: The attacks that the user named. With none, nothing is added.
-        remedies: The attack to add for each weakness.
+        attacks_by_weakness: The attack to add for each weakness.
     """
     if not named:
         return {}
-    needed = [remedies[weakness] for weakness in weaknesses(row, peers)]
+    needed = [attacks_by_weakness[weakness] for weakness in weaknesses(row, peers)]
     adapted = [stage for attack in needed for stage in attack.stages if _has_adapted_gradients(stage)]
     # An attack that a named one has as a stage needs no column of its own.
     contained = {stage.identity for attack in named if len(attack.stages) > 1 for stage in attack.stages}
@@ -40,7 +45,10 @@ def choose(
 
 
 def weaknesses(row: RowFacts, peers: Sequence[RowFacts]) -> list[Weakness]:
-    """Why ordinary attacks might overstate a row's robustness. `peers` are all rows of its model and eps."""
+    """The reasons why ordinary attacks might overstate a defence's robustness.
+
+    Each gets it a further attack. `peers` are all the defences of that model and eps, and the undefended model.
+    """
     present: dict[Weakness, bool] = {
         # Where one row needs a stronger attack, all get it: else the comparison would be unfair.
         "doubtful-gradients": any(peer.traits.hides_gradients or peer.has_surrogate for peer in peers),
@@ -54,18 +62,19 @@ def weaknesses(row: RowFacts, peers: Sequence[RowFacts]) -> list[Weakness]:
 
 
 def _escalated(attack: AttackPlugin, traits: Traits, adapted: list[Stage]) -> tuple[Stage, ...]:
-    """An attack's stages, with those that it escalates to where the row's own gradients can't be trusted.
+    """An attack's stages, with the extra ones that it declares for a model that shows gradient masking.
 
-    Stages with adapted gradients (EOT, BPDA) come before the attack's own, and the others after them. `adapted` are
-    those that the row's weaknesses call for.
+    Stages with adapted gradients (EOT, BPDA) come before the attack's own, and the other extra ones after them.
+    `adapted` are the EOT or BPDA stages that were chosen for this model's weaknesses.
     """
     if not attack.escalation or not traits.hides_gradients:
         return attack.stages
-    # The escalation's adaptive attack is chosen by a trial.
+    # The extra adaptive stage picks its gradients in a trial run, which a very slow model can't afford.
     before = [stage for stage in attack.escalation if _has_adapted_gradients(stage) and traits.effort.runs_trials]
     after = [stage for stage in attack.escalation if not _has_adapted_gradients(stage)]
     return (*adapted[:1], *before, *adapted[1:], *attack.stages, *after)
 
 
 def _has_adapted_gradients(stage: Stage) -> bool:
+    """Whether an attack's stage works round a defence's bad gradients, as EOT and BPDA do. Such stages go first."""
     return stage.declared.approach == "adapted-gradients"

@@ -36,7 +36,10 @@ class NextRound(NamedTuple):
 
 
 def stages_of(step: AuditStep, plugins: Plugins) -> list[Stage]:
-    """The attacks that a round of this step runs, in order."""
+    """The built-in attacks that one step of the audit, our adaptive check of a defence's gain, runs in order.
+
+    The steps attack the robust images, test on a sample that those attacks work, and extend them to longer runs.
+    """
     sources = {
         AuditStep.ATTACK: registry.AUDIT_ATTACKS,
         AuditStep.TEST: [registry.AUDIT_TESTS],
@@ -46,15 +49,19 @@ def stages_of(step: AuditStep, plugins: Plugins) -> list[Stage]:
 
 
 def goes_by_blocks(manifest: Manifest, model_index: int) -> bool:
-    """Whether each block of a model is audited as it finishes, before the final audit of all blocks together."""
+    """Whether a model's gains get adaptive attacks after every 500 images, as well as on all images at the end.
+
+    That gives a long run early verdicts. With 500 images or fewer, the two would be the same.
+    """
     return manifest.experiment.audit != "off" and manifest.models[model_index].n > BLOCK
 
 
 def plan_block_rounds(run: Run, jobs: Sequence[Job]) -> int:
-    """Adds the next rounds for the finished `jobs` to the stored plans. Returns how many images they attack.
+    """Plans the next round of adaptive attacks on the gains that the finished `jobs` show, and stores the plans.
 
-    Each block is treated as if it were the whole test set. So the results depend neither on the order in which blocks
-    finish, nor on where a run was stopped.
+    Returns how many images the new rounds attack, so 0 means that none is due. Each block of 500 images is treated as
+    if it were the whole test set. So the results depend neither on the order in which blocks finish, nor on where a run
+    was stopped.
     """
     total = 0
     for model_index, plan in run.planned_models():
@@ -75,9 +82,10 @@ def plan_block_rounds(run: Run, jobs: Sequence[Job]) -> int:
 
 
 def plan_final_rounds(run: Run, jobs: Sequence[Job], also_rows: Collection[str] = ()) -> int:
-    """Adds the next rounds for the rows of `jobs`, on all their images. Returns how many images they attack.
+    """Plans the next round of adaptive attacks on the gains that the defences of `jobs` show on all images.
 
-    The rows with the ids `also_rows` are audited even if they show no gain over the undefended model.
+    It stores the plans, and returns how many images the new rounds attack, so 0 means that none is due. The results
+    with the ids `also_rows` are attacked even if they show no gain over the undefended model.
     """
     if run.experiment.audit == "off":
         return 0
@@ -98,17 +106,20 @@ def plan_final_rounds(run: Run, jobs: Sequence[Job], also_rows: Collection[str] 
 def next_round(
     row: Result, baseline: Result | None, everything: bool = False, may_test: bool = True
 ) -> NextRound | None:
-    """What the audit should do next to a defended row. None once it is done.
+    """The next step in checking a defence's gain with adaptive attacks (the audit).
+
+    None once it is done. First they attack the robust images. If a significant gain is left, they are tested on a
+    sample, to see that they work. If longer runs broke images in that sample, the other robust images get those too.
 
     Args:
-        row: The row's results so far.
-        baseline: The undefended model's. With None, the row's gain is taken as significant.
+        row: The defence's results so far.
+        baseline: The undefended model's. With None, the defence's gain is taken as significant.
         everything: Whether to attack every robust image, gain or no gain (`--audit-all`).
         may_test: Whether the attacks may be tested on these images, and the longer runs extended after that.
     """
     robust = row.correct["worst"]
     base_robust = baseline.correct["worst"] if baseline else np.zeros_like(robust)
-    # The images that only this row keeps come first: most claims fall there.
+    # The images that are robust only with the defence come first: most false gains break there.
     unaudited_wins = row.unaudited & ~base_robust
     if unaudited_wins.any() and not everything:
         return NextRound(AuditStep.ATTACK, unaudited_wins)
@@ -125,17 +136,21 @@ def next_round(
 
 
 def _is_significant_gain(robust: Mask, base_robust: Mask) -> bool:
-    """Whether a row keeps more images than the baseline by McNemar's test, before any correction for other rows."""
+    """Whether a defence has significantly more robust images than the undefended model, by McNemar's test.
+
+    Only such a gain is worth testing the adaptive attacks for. No correction for multiple comparisons is made.
+    """
     won = int((robust & ~base_robust).sum())
     lost = int((base_robust & ~robust).sum())
     return won > lost and statistics.mcnemar(won, lost) <= statistics.ALPHA
 
 
 def _baseline_images_for_fairness(row: Result, baseline: Result) -> Mask:
-    """The baseline's images that the audit must attack too, so that a comparison with the audited `row` is fair.
+    """The undefended model's robust images that must get the adaptive attacks too, as the defence `row` has.
 
-    If the row's gain has stood, those are all that the baseline keeps. Otherwise they are the images that the row lost
-    only to further attacks.
+    Otherwise the defence would be compared with a model that was attacked less hard. If its gain has stood, they are
+    all that haven't had those attacks. If not, they are those on which the defence resisted the user's attacks and fell
+    only to further ones.
     """
     robust = row.correct["worst"]
     base_robust = baseline.correct["worst"]
@@ -146,7 +161,7 @@ def _baseline_images_for_fairness(row: Result, baseline: Result) -> Mask:
 
 
 def _can_audit(row: Result) -> bool:
-    """Whether a row has a worst case at an eps above 0, and an audit that hasn't failed."""
+    """Whether adaptive attacks can follow up this result: it was attacked at an eps above 0, and none has failed."""
     return bool(row.setup.radius) and "worst" in row.correct and "audit" not in row.failed
 
 
@@ -159,7 +174,11 @@ class _RoundPlanner:
     """The images that the results stand for. None for all."""
 
     def add_for_gains(self, pairs: list[Pair], defenses: Collection[int]) -> int:
-        """Adds a round to each row of `defenses` that needs one for its gain, and to the undefended model's rows."""
+        """Plans the next round of adaptive attacks for each of `defenses` that gains on the undefended model.
+
+        The undefended model gets a round too, so that the comparison stays fair. `pairs` has the plan and the results
+        so far of each defence at each eps. Returns how many images the new rounds attack.
+        """
         everything = self.run.experiment.audit == "all"
         may_test = self.block is None or self.block[0] == 0  # the tests need only one sample
         images = 0
@@ -177,12 +196,19 @@ class _RoundPlanner:
         return images
 
     def add_for_rows(self, pairs: list[Pair], ids: Collection[str]) -> int:
-        """Adds a round to each row with one of these ids, whether or not it gains over the undefended model."""
+        """Plans the next round of adaptive attacks for the results with these `ids`, as if each had a gain.
+
+        This is for gains that show only over several seeds or norms, or over another baseline. Returns how many images
+        the new rounds attack.
+        """
         chosen = [(planned, row) for planned, row in pairs if row.id in ids and _can_audit(row)]
         return sum(self._add(planned, next_round(row, baseline=None)) for planned, row in chosen)
 
     def _add(self, row: RowPlan, due: NextRound | None) -> int:
-        """Appends the round that is `due` to a row's plan, with a cell for each of its attacks."""
+        """Appends the round of adaptive attacks that is `due` to one defence's plan, for the executor to run.
+
+        Each attack gets the images that the one before left robust. Returns how many images the round has.
+        """
         if due is None or not due.images.any():
             return 0
         start, stop = self.block or (0, len(due.images))
@@ -209,7 +235,11 @@ class _RoundPlanner:
 
 
 def _audit_seconds_per_image(row: RowPlan, indices: list[int], n: int) -> float:
-    """The expected time of a round on the images `indices` of n, spread over every image of the blocks it touches."""
+    """The time of a round of adaptive attacks on the images `indices`, out of n, for the progress bar.
+
+    The bar charges every image of a 500-image block alike, so the time is spread over all images of the blocks that the
+    round touches.
+    """
     blocks = len({index // BLOCK for index in indices})
     pace = row.pace or forecast.pace_from(row.timing)
     seconds = blocks * forecast.audit_seconds(pace, row.traits, len(indices) / blocks)

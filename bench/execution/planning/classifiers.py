@@ -47,6 +47,11 @@ class ClassifierFinder:
     """
 
     def __init__(self, run: Run, model_index: int, cache: Cache, shared_fits: dict[str, Fit]) -> None:
+        """Prepares to fit one model's defences, and to match each defended model with its stored results.
+
+        `_baseline` is the undefended model, which `find` must be asked for first. `_by_fit` keeps each answer, so that
+        a defence that is the same at every eps is fitted once. `shared_fits` does the like across seeds.
+        """
         self._runtime = run.runtime
         self._model_and_data = run.loader[model_index]
         self._facts = run.manifest.models[model_index]
@@ -57,7 +62,11 @@ class ClassifierFinder:
         self._by_fit: dict[str, IdentifiedModel | None] = {}
 
     def find(self, plugin: DefensePlugin, threat: ThreatSpec) -> IdentifiedModel | None:
-        """The model under this defence. None where that would take a fit, and fitting isn't allowed."""
+        """The model under this defence, fitted and probed, with the key that its results are stored under.
+
+        The first call must be for the undefended model, as the others' keys include its id. None in a dry run, where
+        the defence would have to be fitted.
+        """
         key = self._key_before_fit(plugin, threat)
         if key.fit not in self._by_fit:
             self._by_fit[key.fit] = self._identify(plugin, threat, key)
@@ -68,12 +77,18 @@ class ClassifierFinder:
         return identified
 
     def _fitter_on(self, base_model_id: str) -> Fitter:
-        """A fitter whose shared work, such as the training features, is stored under this id of the base model."""
+        """A fitter of defences, which caches what they share, such as training features, under `base_model_id`.
+
+        That id is the model's hash at first, and then one that also covers how the model behaves.
+        """
         work = SharedWork(self._cache, self._model_and_data, self._runtime, base_model_id)
         return Fitter(self._cache, work, self._shared_fits)
 
     def _key_before_fit(self, plugin: DefensePlugin, threat: ThreatSpec) -> CacheKey:
-        """The cache key with all that the fit of this defence depends on."""
+        """The cache key as far as it is known before fitting: all that the fit depends on, to look a stored one up by.
+
+        The training set and the threat count only if the defence may read them, so that it isn't refitted in vain.
+        """
         train = self._model_and_data.train if plugin.declared.may_use("train") else None
         is_defended = self._baseline is not None and plugin.identity != self._baseline.key.defense
         return CacheKey(
@@ -90,7 +105,11 @@ class ClassifierFinder:
         )
 
     def _identify(self, plugin: DefensePlugin, threat: ThreatSpec, key: CacheKey) -> IdentifiedModel | None:
-        """Fits a defence, runs the preflight on the result, and completes `key` with the classifier's id."""
+        """Fits a defence, and works out the id under which the defended model's results are stored.
+
+        The id goes into `key`. The model is also tried on a few images for randomness and gradient masking, which
+        decide its attacks. None in a dry run, where the defence would have to be fitted.
+        """
         self._model_and_data.announce(f"fitting and probing {plugin.label}")
         fit, confirmed = self._fit(plugin, threat, key)
         if fit is None:
@@ -103,12 +122,13 @@ class ClassifierFinder:
             key = key.but(wrapped=_hash_of_wrap(model, self._runtime.seed))
             serves_every_seed = serves_every_seed and key.wrapped == _hash_of_wrap(model, self._runtime.seed + 1)
         if upgrade.has_superseded_results(self._cache.store.root, key.classifier_prefix):
+            # Results that mustn't be reused lie under this key, so take another, as `--redo` would.
             key = key.but(redone=key_of(key.redone, "afresh"))
         if self._baseline:
             model = replace(model, base_traits=self._baseline.model.traits)
         model = replace(model, traits=self._traits_for_probing(plugin, key, model))
         # A built-in defence depends on nothing but the base model and its key.
-        classifier = self._recognise(key, model, replays=self._baseline is None or not plugin.built_in)
+        classifier = self._find_or_make_id(key, model, replays=self._baseline is None or not plugin.built_in)
         model = replace(model, traits=self._preflight(classifier, model))
         if fit.note.in_place:
             plugin.fitted_instances[classifier] = fit.defense
@@ -116,7 +136,11 @@ class ClassifierFinder:
         return IdentifiedModel(model, key.but(classifier=classifier, across_seeds=across_seeds), fit, confirmed)
 
     def _fit(self, plugin: DefensePlugin, threat: ThreatSpec, key: CacheKey) -> tuple[Fit | None, bool]:
-        """A defence's fit, and whether it is known to hold. A dry run has only a stored fit, or None."""
+        """Fits a defence or loads its stored fit, and says whether fitting today is sure to give the same.
+
+        A dry run does no fit that takes work. It gets the stored one, which for a user's defence may be outdated, or
+        None.
+        """
         if plugin.detector:
             return self._fit_control(plugin, plugin.detector, threat)
         needs_no_work = plugin.built_in and not plugin.declared.may_use("train")
@@ -130,39 +154,55 @@ class ClassifierFinder:
     def _fit_control(
         self, plugin: DefensePlugin, detector_plugin: DefensePlugin, threat: ThreatSpec
     ) -> tuple[Fit | None, bool]:
-        """As `_fit`, for the `confidence` row that refuses as many clean images as a detector does."""
+        """Fits the confidence threshold that a detector is compared with, to refuse as many clean images as it does.
+
+        Also returns whether the detector's own fit is sure to be up to date. The fit is None in a dry run that has no
+        fit for the detector.
+        """
         detector = self.find(detector_plugin, threat)
         if detector is None:
             return None, False
         fit = self._fitter.fit_afresh(plugin, lambda: control.matched_state(detector.model.with_own_network()))
+        # A defence's two ids are equal only if every seed gives it the same fit.
         is_detector_seedless = detector.key.across_seeds == detector.key.classifier
         fit.note.seedless = is_detector_seedless and not detector.model.traits.randomized
         return fit, detector.confirmed
 
     def _traits_for_probing(self, plugin: DefensePlugin, key: CacheKey, model: DefendedModel) -> Traits:
-        """The two traits that decide how a model may be probed: whether it is slow, and whether it remembers."""
+        """Finds out whether a defended model is very slow, and whether it keeps state between calls.
+
+        Both must be known before any other test: a slow model gets fewer images, and test calls must not change one
+        with state. A built-in defence's own word on its state is trusted.
+        """
         if plugin.built_in:
             return Traits(slow=self._is_slow(key, model), memory="copied" if plugin.declared.remembers else "")
         slow = self._is_slow(key, memory_probe.isolated(model))
         return Traits(slow=slow, memory=memory_probe.memory_kind(replace(model, traits=Traits(slow=slow))))
 
     def _is_slow(self, key: CacheKey, model: DefendedModel) -> bool:
-        """Whether a model gets low effort. The clock decides once, and then its stored probe, so no busy day does."""
+        """Whether a defended model takes about a second an image, so that attacks and checks get smaller budgets.
+
+        It is timed only once. Later runs read the answer from its stored probe, which is `brief` for a slow model, so
+        that a busy machine can't change the results.
+        """
         if stored := self._stored_probes(key):
             return any(each.behaviour.brief for each in stored.values())
         return self._model_and_data.is_expensive or (self._baseline is not None and slowness.is_slow(model))
 
     def _stored_probes(self, key: CacheKey) -> dict[str, Probe]:
-        """The probe of each stored classifier that has this key, by the classifier's id."""
+        """The stored outputs on a few fixed images of each earlier defended model with this key, by the model's id.
+
+        Equal hashes don't prove that two models are the same, so today's outputs are compared with these.
+        """
         store = self._cache.store
         ids = sorted(file.stem for file in store.root.glob(f"probes/{key.classifier_prefix}-*.json"))
         return {classifier: found for classifier in ids if (found := store.load(f"probes/{classifier}", Probe))}
 
-    def _recognise(self, key: CacheKey, model: DefendedModel, replays: bool) -> str:
-        """The id of the stored classifier that has this key and behaves as `model` does, or else a new id.
+    def _find_or_make_id(self, key: CacheKey, model: DefendedModel, replays: bool) -> str:
+        """The id to store `model`'s results under: that of an earlier model that behaves alike, or else a new one.
 
-        With `replays`, that classifier's stored predictions must hold too. The probe's few images can miss a change
-        that they show.
+        The earlier model must have this `key`, and the same outputs on a few fixed images. Those few can miss a change,
+        so with `replays` its stored predictions must repeat too. If they don't, it is marked `refuted` for good.
         """
         behaviour = behaviour_probe.observe(model)
         with self._cache.lock(f"probe-{key.classifier_prefix}"):
@@ -186,15 +226,24 @@ class ClassifierFinder:
         return classifier
 
     def _preflight(self, classifier: str, model: DefendedModel) -> Traits:
-        """All of a model's traits: those that are stored for this classifier, or else those of a new preflight."""
+        """What a trial on a few images shows of a defended model, such as randomness or gradient masking.
+
+        That decides which attacks it needs, and is cached under its id, `classifier`. For the undefended model it also
+        has a first clean accuracy, and whether the chosen images' classes are skewed.
+        """
         model_and_data = self._model_and_data
         n = model_and_data.n
 
         def compute() -> Traits:
+            """Runs the trial under the run's seed, for a model with none cached.
+
+            Only the undefended one's has accuracy.
+            """
             with devices.seeded(self._runtime.seed):
                 traits = preflight.find_traits(model.with_own_network())
                 return traits if self._baseline else preflight.probe_accuracy(replace(model, traits=traits))
 
+        # The findings depend on how many images the trial had, so those counts are in the name.
         sizes = min(model.batch_size, n, BLOCK), min(n, FULL_EFFORT.accuracy_images)
         name = key_of("traits", preflight.VERSION, classifier, sizes, model.traits.memory)
         traits = self._cache.load_or_compute(f"notes/{name}", Traits, compute)
@@ -207,6 +256,9 @@ class ClassifierFinder:
 
 
 def _hash_of_wrap(model: DefendedModel, seed: int) -> str:
-    """A hash of the module that a defence's `wrap` builds under that seed, and of the defence itself."""
+    """A hash of the module that a user's defence builds around the model under `seed`, and of the defence itself.
+
+    In the cache key it catches what the fit doesn't show, such as weights that `wrap` loads or draws at random.
+    """
     module = replace(model.with_own_network(), runtime=replace(model.runtime, seed=seed)).as_written()
     return content.of_state([module, model.defense], model.defense)

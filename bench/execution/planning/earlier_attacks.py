@@ -10,7 +10,10 @@ from reports.constants import BLOCK, STORED
 
 
 def add_to(run: Run, model_index: int, plan: ModelPlan) -> None:
-    """Adds to each attacked row of `plan` the attacks and audits that the store holds for it."""
+    """Adds to a model's `plan` the attacks that earlier runs in the results folder made on the same defences.
+
+    So an adversarial example, once found, still counts in a later run that names weaker attacks.
+    """
     by_classifier: dict[str, list[RowPlan]] = defaultdict(list)
     superseded_by_label: dict[str, list[RowPlan]] = defaultdict(list)
     for manifest, index, row in run.store.planned_rows():
@@ -25,9 +28,10 @@ def add_to(run: Run, model_index: int, plan: ModelPlan) -> None:
 
 
 def _rejudge_examples(run: Run, row: RowPlan, superseded: list[RowPlan]) -> None:
-    """Gives `row` a cell that shows today's judge the examples of `superseded` rows on the same test images.
+    """Plans a step that tries old adversarial examples on the defended model of `row`, so that they still count.
 
-    Any point within eps is a fair attack, so it doesn't matter whether those rows had the very same classifier.
+    They come from `superseded` results on the same test images, whose counts can't be reused. Any image within eps is a
+    fair attack, so it doesn't matter whether they were made on the very same model.
     """
     same_norm = [other for other in superseded if other.threat.norm == row.threat.norm]
     keys = {cell.key for other in same_norm for cell in other.attack_cells()}
@@ -41,7 +45,11 @@ def _rejudge_examples(run: Run, row: RowPlan, superseded: list[RowPlan]) -> None
 
 
 def _borrow(run: Run, model_index: int, plan: ModelPlan, row: RowPlan, earlier: list[RowPlan]) -> None:
-    """Adds to `row` the stored cells and audit rounds of `earlier`, which are its classifier's rows, newest first."""
+    """Makes the attacks that earlier runs stored for this same defended model count against `row` too.
+
+    `earlier` are those runs' rows, newest first. A round of adaptive attacks (the audit) stays a round, and so needn't
+    be run again, only if it had today's attacks at this eps.
+    """
     n = run.manifest.models[model_index].n
     # What this plan has at a smaller eps reaches the row by itself.
     known = {cell.key for other in plan.rows if other.defense == row.defense for cell in other.cells()}
@@ -52,7 +60,7 @@ def _borrow(run: Run, model_index: int, plan: ModelPlan, row: RowPlan, earlier: 
         cells = [*other.column_cells(), *other.borrowed]
         for audit_round in other.audit:
             if other.threat.radius < row.threat.radius or not _ran_todays_attacks(run, audit_round):
-                cells += audit_round.cells  # it still counts as an attack, but vouches for nothing
+                cells += audit_round.cells  # its examples count, but its images must be audited again
             elif audit_round.cells[0].key not in known:
                 known |= {cell.key for cell in audit_round.cells}
                 is_ours = run.experiment.audit != "off" and _would_be_planned_at(audit_round, n)
@@ -64,7 +72,7 @@ def _borrow(run: Run, model_index: int, plan: ModelPlan, row: RowPlan, earlier: 
 
 
 def _counts_against(other: RowPlan, row: RowPlan) -> bool:
-    """Whether the examples of `other`, a row of the same classifier, are valid ones for `row` too."""
+    """Whether the adversarial examples of `other`, an earlier run on the same defended model, hold for `row`."""
     return (
         # The same clean cell means the same judge, and the same batch size where that matters.
         other.clean_cell.key == row.clean_cell.key
@@ -76,12 +84,18 @@ def _counts_against(other: RowPlan, row: RowPlan) -> bool:
 
 
 def _ran_todays_attacks(run: Run, audit_round: AuditRound) -> bool:
-    """Whether a stored round consists of the very attacks that its step runs today."""
+    """Whether a stored round of adaptive attacks ran the same attacks, in the same versions, as it would today.
+
+    If not, its examples still count, but an image that resisted it must be attacked again.
+    """
     stages = audit.stages_of(audit_round.step, run.plugins)
     return [cell.identity for cell in audit_round.cells] == [stage.identity for stage in stages]
 
 
 def _would_be_planned_at(audit_round: AuditRound, n: int) -> bool:
-    """Whether a run on n images plans from the same images as this round did: all n, or a whole block of them."""
+    """Whether a run on n images would itself plan this stored round of adaptive attacks, and so should finish it.
+
+    It would if the round was chosen from the results of just those n images, or of a whole 500-image block of them.
+    """
     is_of_whole_block = audit_round.scope == "block" and audit_round.n % BLOCK == 0
     return audit_round.n == n or (is_of_whole_block and audit_round.n < n)

@@ -28,9 +28,10 @@ MAX_TRIAL_SECONDS = 0.1
 
 
 def add_to(run: Run, model_index: int, plan: ModelPlan, models: Mapping[str, DefendedModel]) -> None:
-    """Measures the pace of each unfinished row in `plan`, and gives its cells their expected seconds.
+    """Times each defended model in `plan` that has work left, and notes how long each of its attacks should take.
 
-    `models` are the plan's defended models, by their classifier's id.
+    The printed forecast, the progress bar and the order of the jobs rest on these figures. `models` are the plan's
+    defended models, by their classifier's id.
     """
     n = run.manifest.models[model_index].n
     for row in plan.rows:
@@ -41,7 +42,10 @@ def add_to(run: Run, model_index: int, plan: ModelPlan, models: Mapping[str, Def
 
 
 def _forecast_row(row: RowPlan, plan: ModelPlan, models: Mapping[str, DefendedModel], plugins: Plugins, n: int) -> None:
-    """Measures one row's pace, and gives each of its cells the seconds that it should take for one of n images."""
+    """Times one defence at one eps, and notes in its plan the seconds per image that each attack should take.
+
+    `models` are the defended models by their ids, and n is the number of test images.
+    """
     threat = Threat(row.threat.norm, row.threat.radius if row.has_attacks else 0)
     base = models[plan.baseline.classifier]
     base_pace = next((each.pace for each in plan.rows if each.is_baseline and each.threat == row.threat), None)
@@ -61,7 +65,10 @@ def _forecast_row(row: RowPlan, plan: ModelPlan, models: Mapping[str, DefendedMo
 
 
 def _guessed_seconds(cell: Cell, pace: Pace, traits: Traits) -> float:
-    """The time for one image of a cell that runs no attack with a declared cost. The counts of calls are guesses."""
+    """The forecast seconds per image of work that declares no cost, such as a certificate or a clean prediction.
+
+    The numbers of model calls are guesses.
+    """
     match cell.kind:
         case "curve":
             return 200 * pace.correct * pace.gradient.per_image
@@ -77,6 +84,8 @@ def _guessed_seconds(cell: Cell, pace: Pace, traits: Traits) -> float:
 def measure_pace(defended: DefendedModel, threat: Threat, base: DefendedModel, base_pace: Pace | None = None) -> Pace:
     """Times a model's queries and gradients on one core, and estimates its clean and robust accuracy.
 
+    Together they forecast how long attacks will take, since attacks spend their time on images that resist.
+
     Args:
         defended: The model to measure.
         threat: The threat that it will be attacked under. With eps 0, only queries are timed.
@@ -90,6 +99,7 @@ def measure_pace(defended: DefendedModel, threat: Threat, base: DefendedModel, b
     labels = defended.model_and_data.probe_labels
 
     def gradient_of(images: Tensor) -> object:
+        """One input gradient, to be timed. The few labels are repeated to fill the batch, as the images are."""
         return model.gradient(images, losses.margin, labels[torch.arange(len(images)) % len(labels)])
 
     correct = base.traits.correct / max(1, base.traits.probed)
@@ -113,7 +123,11 @@ def measure_pace(defended: DefendedModel, threat: Threat, base: DefendedModel, b
 
 
 def pace_from(timing: TimingNote | None) -> Pace:
-    """A pace made from a row's wall-clock timing, for a row whose named attacks were all stored, and so not timed."""
+    """A defended model's speed, derived from its stored latency, to forecast adaptive attacks on it.
+
+    This is the fallback where its other attacks were all stored already, so that no speed was measured for them. Every
+    image is assumed to be robust, and with no `timing` the times are 0.
+    """
     query = CallTime()
     if timing:
         batch_size = timing.batched.batch
@@ -126,27 +140,30 @@ def pace_from(timing: TimingNote | None) -> Pace:
 
 
 def clean_seconds(pace: Pace, traits: Traits) -> float:
-    """The time that the judge takes for one image, with every draw of a random defence."""
+    """The forecast time to classify one image for the record, which for a random defence takes `DRAWS` calls."""
     return (DRAWS if traits.randomized else 1) * pace.query.per_image
 
 
 def attack_seconds(pace: Pace, traits: Traits, declared: AttackDeclaration, n: int) -> float:
-    """The time of an attack and its judging, for one image of a test set of n, from the cost that it `declared`."""
+    """The forecast seconds per image of an attack, with the check of its examples, in a run on n images.
+
+    It is the model's measured speed, `pace`, times the passes that the attack has `declared`.
+    """
     block_size = min(n, BLOCK)
     if traits.randomized and declared.noisy_cost:
         declared = declared.model_copy(update={"cost": declared.noisy_cost})
-    if traits.effort != FULL_EFFORT:  # which the declared figure is for
+    if traits.effort != FULL_EFFORT:  # the declared minimum is for full budgets, and a slow model gets less
         fewest_images = min(declared.fewest_images, traits.effort.min_budget_images)
         declared = declared.model_copy(update={"fewest_images": fewest_images})
     searching = _seconds_for_block(pace, declared, pace.robust * block_size) / block_size
-    judged_points = 1.0
+    judged_candidates = 1.0
     if traits.randomized and declared.uses_hints == "always":
-        judged_points += declared.cost[0]  # the judge first tries each transferred point on draws of its own
-    return searching + judged_points * pace.correct * clean_seconds(pace, traits)
+        judged_candidates += declared.cost[0]  # each transfer example is first classified on fresh random draws
+    return searching + judged_candidates * pace.correct * clean_seconds(pace, traits)
 
 
 def audit_seconds(pace: Pace, traits: Traits, images: float) -> float:
-    """The time of the audit's adaptive attacks on that many images of one block.
+    """The forecast time of our adaptive attacks on that many robust `images`, attacked together.
 
     The costs are those of a typical row, where most of the attacks find at once that they have nothing to add.
     """
@@ -161,7 +178,9 @@ def audit_seconds(pace: Pace, traits: Traits, images: float) -> float:
 
 
 def likely_audit_seconds(pace: Pace, traits: Traits, n: int, everything: bool, won_by_chance: float = 0.1) -> float:
-    """The time of a row's audit on n images, before it is known which images the row wins.
+    """A guess at the time of our adaptive attacks on one defence, for the forecast before any attack has run.
+
+    They go to images that are robust only with the defence, whose number isn't known yet.
 
     Args:
         pace: The row's pace.
@@ -179,7 +198,7 @@ def likely_audit_seconds(pace: Pace, traits: Traits, n: int, everything: bool, w
 
 
 def makespan(job_seconds: Iterable[float], workers: int) -> float:
-    """When the last worker ends, if each takes the next job as soon as it is free."""
+    """The wall-clock time of jobs of these lengths, if each of `workers` takes the next as soon as it is free."""
     ends = [0.0] * workers
     for seconds in job_seconds:
         heapq.heapreplace(ends, ends[0] + seconds)
@@ -187,7 +206,11 @@ def makespan(job_seconds: Iterable[float], workers: int) -> float:
 
 
 def _seconds_for_block(pace: Pace, declared: AttackDeclaration, robust_images: float) -> float:
-    """The time of an attack's search on one block, in which that many images resist it to the end."""
+    """The forecast time of an attack on one group of images, of which `robust_images` resist it to the end.
+
+    It comes from the passes that the attack has `declared` and the model's speed, `pace`. Images that break are taken
+    to cost nothing.
+    """
     forward, backward = declared.cost
     steps = max(forward, backward)
     if not steps:
@@ -200,17 +223,20 @@ def _seconds_for_block(pace: Pace, declared: AttackDeclaration, robust_images: f
 
 
 def _robust_share(defended: DefendedModel, threat: Threat, base: DefendedModel | None = None) -> float:
-    """A rough robust accuracy, from three PGD steps on the probe images. With `base`, on its gradients too."""
+    """A rough robust accuracy from three PGD steps on a few images, to forecast how long real attacks will take.
+
+    With the undefended model `base`, its gradients are tried too, in case the defence masks its own.
+    """
     model = defended.target("direct")
     images = defended.model_and_data.probe_images
     labels = defended.model_and_data.probe_labels
     is_robust = torch.ones_like(labels, dtype=torch.bool)
     for source in [model, base.target("direct")] if base else [model]:
-        points = images
+        perturbed = images
         for _ in range(3):
-            _, _, gradient = source.gradient(points, source.on_scores(losses.margin), labels)
-            points = threat.project(points + 0.6 * threat.eps * threat.steepest(gradient, points), images)
-        is_robust &= ~model.broken(model(points), labels)
+            _, _, gradient = source.gradient(perturbed, source.on_scores(losses.margin), labels)
+            perturbed = threat.project(perturbed + 0.6 * threat.eps * threat.steepest(gradient, perturbed), images)
+        is_robust &= ~model.broken(model(perturbed), labels)
     # Kept away from 0 and 1, as so few images can't show either.
     return (int(is_robust.sum()) + 0.5) / (len(images) + 1)
 
@@ -218,7 +244,7 @@ def _robust_share(defended: DefendedModel, threat: Threat, base: DefendedModel |
 def _time_step(
     call: Callable[[Tensor], object], defended: DefendedModel, threat: Threat, projections: int, max_images: int = 64
 ) -> CallTime:
-    """Times one step of an attack, on one image and on a batch of at most `max_images`.
+    """Times one step of an attack on one image and on up to `max_images`, to forecast it at any batch size.
 
     A step is one `call` of the model `defended`, and the attack's own arithmetic. That is taken to cost as much as so
     many `projections` of the batch on the eps ball.
@@ -229,6 +255,7 @@ def _time_step(
     batch = model_and_data.probe_images[torch.arange(batch_size) % len(model_and_data.probe_images)]
 
     def seconds(images: Tensor) -> float:
+        """The time of one attack step on `images`: the model's call, and projections for the attack's arithmetic."""
         projecting = _median_seconds(lambda: threat.project(images, images), images.device)
         calling = _median_seconds(lambda: call(images), images.device, min_repeats=2 if runs_trials else 1)
         return calling + projections * projecting
@@ -240,7 +267,10 @@ def _time_step(
 
 
 def _median_seconds(call: Callable[[], object], device: torch.device, min_repeats: int = 2) -> float:
-    """The lower median of a few timings of `call`. A quick call is repeated more often than `min_repeats`."""
+    """The lower median of a few timings of `call`, so that one slow call, such as the first, spoils no forecast.
+
+    A quick call is repeated more often than `min_repeats`.
+    """
     times: list[float] = []
     while len(times) < min_repeats or (len(times) < 5 and sum(times) < MAX_TRIAL_SECONDS):
         times.append(devices.undisturbed_seconds(call, device))

@@ -11,7 +11,10 @@ from reports.constants import CURVE
 
 
 def add_to(run: Run, model_index: int, rows: list[RowPlan]) -> None:
-    """Adds these cells to each of a model's `rows` that has its attacks, where the experiment or a defence asks."""
+    """Plans the measurements besides attacks: certificates, accuracy against eps, corruptions and poisoning.
+
+    Each of a model's `rows` (one defence at one eps) gets those that the options or its defence ask for.
+    """
     rows = [row for row in rows if row.columns]
     if run.experiment.curve:
         _add_curves(run, rows)
@@ -32,9 +35,9 @@ def add_to(run: Run, model_index: int, rows: list[RowPlan]) -> None:
 
 
 def _add_curves(run: Run, rows: list[RowPlan]) -> None:
-    """Gives each classifier one search for its smallest radii in each norm, as a column of its rows at every eps.
+    """Plans the minimum-norm search behind `--curve`, once for each defended model and norm.
 
-    As a column, what the search finds counts in the worst case too.
+    It is listed among the attacks at every eps, so that what it finds counts in the worst case too.
     """
     undefended_by_norm: dict[str, Cell] = {}
     for sweep in dict.fromkeys(row.sweep for row in rows):
@@ -49,10 +52,11 @@ def _add_curves(run: Run, rows: list[RowPlan]) -> None:
 
 
 def _curve_cell(run: Run, swept: list[RowPlan], undefended: Cell | None) -> Cell:
-    """The cell that finds the smallest radii for one classifier's rows, up to the eps of the last.
+    """Plans one defended model's search for each image's smallest adversarial perturbation, for `--curve`.
 
-    A defended model's starts from the `undefended` model's cell, and from the examples of its own attacks. The
-    undefended model's rests on no other cell, so that any job can run it.
+    `swept` has that model's rows by rising eps, and the search goes up to the last. It starts from the examples of the
+    `undefended` model's search and of its own attacks. The undefended model's own search rests on no other results, so
+    that any job that needs it can run it.
     """
     stage = run.plugins.first_stage(registry.CURVE_SEARCH)
     largest = swept[-1]
@@ -72,7 +76,10 @@ def _curve_cell(run: Run, swept: list[RowPlan], undefended: Cell | None) -> Cell
 
 
 def _poisoning_cell(run: Run, model_index: int, row: RowPlan, poisoned_images: int) -> Cell:
-    """The cell in which the attacker chooses that many images of each batch. Refuses if that leaves no other."""
+    """Plans the `--poison` test, in which the attacker chooses some images of each batch to harm the others.
+
+    Raises InputError if `poisoned_images` leaves no other image in the batch.
+    """
     batch_size = min(row.key.batch_size or 1, run.manifest.models[model_index].n)
     if poisoned_images >= batch_size:
         row_name = run.manifest.row_name(model_index, row.defense)

@@ -40,6 +40,11 @@ class Planner:
     def __init__(
         self, run: Run, model_index: int, *, dry: bool = False, shared_fits: dict[str, Fit] | None = None
     ) -> None:
+        """Loads one of the run's models, in order to fit its defences and choose their attacks.
+
+        A `dry` planner uses only what is stored, and writes nothing. `shared_fits` collects the fits that serve every
+        seed. `_identified` will hold each fitted and probed model by its id.
+        """
         self._run = run
         self._model_index = model_index
         self._model_and_data = run.model_and_data(model_index)
@@ -48,10 +53,14 @@ class Planner:
         self._identified: dict[str, IdentifiedModel] = {}
 
     def prepare(self, again: Redo = Redo()) -> ModelPlan:
-        """Makes the plan, tells the user what was found, and stores it. What `again` names is measured afresh."""
+        """Fits, probes and times one model's defences, and stores the plan of attacks that the workers will run.
+
+        It warns the user of what the probes found, and says why any stored results can't be reused. What `again` names
+        is measured afresh.
+        """
         run = self._run
         earlier = changes.earlier_rows(run.store, run.manifest, self._model_index)
-        self._start_new_generations(again)
+        self._renew_redo_tokens(again)
         with devices.device_lock(run.runtime.device, run.store.root):
             plan = self._plan_rows()
         warnings = [line for row in plan.rows for line in self._warnings(row)]
@@ -67,17 +76,23 @@ class Planner:
         return plan
 
     def recall(self) -> ModelPlan:
-        """The plan of a dry run, in which a row that would need a fit has no cells."""
+        """The plan of attacks as far as stored fits can tell it, to see what a run would reuse without running it.
+
+        A defence that would have to be fitted gets no attacks in it.
+        """
         plan = self._plan_rows()
         self._forecast_and_time(plan, redo_timing=False)
         return plan
 
     def is_confirmed(self, row: RowPlan) -> bool:
-        """Whether a recalled row's stored results are known to hold. False where only fitting again can show that."""
+        """Whether a dry run can promise that this defence's stored results will be reused.
+
+        False if that depends on a fit that it hasn't repeated.
+        """
         return row.classifier in self._identified and self._identified[row.classifier].confirmed
 
-    def _start_new_generations(self, again: Redo) -> None:
-        """Gives each defence and attack that `--redo` names a new token, and so new keys for its results."""
+    def _renew_redo_tokens(self, again: Redo) -> None:
+        """Gives each defence and attack that `--redo` names a new token in its cache key, so that it runs again."""
         plugins = self._run.plugins
         identities = [defense.identity for defense in plugins.defenses if defense.label in again.defenses]
         for attack in plugins.attacks:
@@ -88,10 +103,13 @@ class Planner:
             redo.renew(self._cache, model_hash, identity, again.generation)
 
     def _plan_rows(self) -> ModelPlan:
-        """A plan in which each row has its classifier and its cells, or the reason why it has none."""
+        """Builds a model's plan: for each defence and eps, the attacks to run, or why it is skipped or has failed.
+
+        A defence's failure is only recorded, but that of the undefended model raises InputError.
+        """
         plan = ModelPlan.blank(self._run.experiment)
         for row in plan.rows:
-            self._identify(row, plan)
+            self._fit_and_probe(row, plan)
             if row.is_baseline and row.error:
                 raise InputError(f"{self._model_and_data.label} fails on its own: {row.error}")
         AttackCells(self._run, self._model_index, self._cache).add_to(plan.rows)
@@ -99,13 +117,17 @@ class Planner:
         earlier_attacks.add_to(self._run, self._model_index, plan)
         return plan
 
-    def _identify(self, row: RowPlan, plan: ModelPlan) -> None:
-        """Fits and probes a row's defence, and fills in the row: its classifier, or else `skipped` or `error`."""
+    def _fit_and_probe(self, row: RowPlan, plan: ModelPlan) -> None:
+        """Fits and probes the defence of `row`, and records the outcome there.
+
+        That is the defended model's id and properties, or else why it is `skipped` or its `error`, so that one bad
+        defence doesn't stop the others.
+        """
         experiment = self._run.experiment
         plugin = self._run.plugins.defenses[row.defense]
         row.params = plugin.params
         row.skipped = why_unsuited(plugin, self._model_and_data) if experiment.skip_unsuited else None
-        # A detector's control shares its fate.
+        # The confidence threshold that a detector is compared with is skipped, or fails, along with it.
         if (detector_index := baselines.detector_of(experiment.defenses[row.defense])) is not None:
             detector = next(each for each in plan.rows if each.defense == detector_index and each.threat == row.threat)
             row.skipped = "so is its detector" if detector.skipped else None
@@ -130,7 +152,10 @@ class Planner:
             self._fill_in(row, identified)
 
     def _fill_in(self, row: RowPlan, identified: IdentifiedModel) -> None:
-        """Copies a fitted and probed model's facts into its row, and completes the cache key for the row's eps."""
+        """Copies what fitting and probing found into `row`, where the workers and the report will read it.
+
+        It also completes the row's cache key with how the model is attacked and judged, such as the eps.
+        """
         fit = identified.fit
         scalars = {name: value.item() for name, value in sorted(fit.fitted.state.items()) if value.dim() == 0}
         # A scalar with a parameter's name is the value that the fit chose for that parameter.
@@ -152,14 +177,21 @@ class Planner:
         )
 
     def _forecast_and_time(self, plan: ModelPlan, redo_timing: bool) -> None:
-        """Gives the cells their expected seconds, and the rows their timings, while nothing else uses the device."""
+        """Notes in `plan` how long each attack should take, and measures each defence's latency for the report.
+
+        The latency is measured while nothing else uses the device. With `redo_timing`, a stored one isn't reused.
+        """
         models = {classifier: identified.model for classifier, identified in self._identified.items()}
         forecast.add_to(self._run, self._model_index, plan, models)
         if self._run.manifest.resources.timing:
             Timekeeper(self._cache, models, plan.baseline.classifier).add_to(plan.rows, redo_timing)
 
     def _add_provenance(self, plan: ModelPlan) -> None:
-        """Notes in a plan the versions, files and class names that it rests on, and its failed rows' last results."""
+        """Notes in `plan` what reports and `verify` need later: library versions, cached files and class names.
+
+        For a defence that ran before and now fails, it also keeps the earlier entry, so that `report --all` can still
+        show those results.
+        """
         model_and_data = self._model_and_data
         dataset = self._run.experiment.models[self._model_index].dataset
         plan.versions = _library_versions()
@@ -173,7 +205,10 @@ class Planner:
             plan.last_results = [then for then, now in pairs if then.columns and not now.columns]
 
     def _warnings(self, row: RowPlan) -> list[str]:
-        """A line for each flag that the preflight gave a row, and for why it is left out or has failed."""
+        """The lines to print about one defence before the attacks begin, so that the user can stop a bad run early.
+
+        They say what a trial on a few images found suspect, and why the defence is left out or has failed.
+        """
         manifest = self._run.manifest
         row_name = manifest.row_name(self._model_index, row.defense)
         names = list(row.traits.flags)
@@ -191,7 +226,7 @@ class Planner:
 
 
 def _library_versions() -> dict[str, str]:
-    """The versions of this package, of Python, and of the installed libraries that results depend on."""
+    """The versions of this package, Python and the libraries that results depend on, to store with the results."""
     versions = {
         "defense-bench": __version__,
         "python": platform.python_version(),

@@ -1,4 +1,4 @@
-"""An element of a Slurm array, called here as submitit would call it."""
+"""A task of a Slurm array, called here as submitit would call it."""
 
 import json
 import time
@@ -32,26 +32,26 @@ def submit(toy, monkeypatch):
         run = validation.validate(Run.draft(Store(Path("results")), experiment, resources, torch.device("cpu")))
         run.store.begin(run.manifest)
         arrays = []
-        monkeypatch.setattr(slurm, "_submit_array", lambda run, elements, after: arrays.append(elements) or "1")
+        monkeypatch.setattr(slurm, "_submit_array", lambda run, tasks, after: arrays.append(tasks) or "1")
         slurm.submit_unfinished(run, redo)
         return arrays
 
     return submit
 
 
-def requeued(element, monkeypatch, seconds):
-    """What submitit requeues, where the element has run for that long and stored nothing."""
+def requeued(task, monkeypatch, seconds):
+    """What submitit requeues, where the task has run for that long and stored nothing."""
     with monkeypatch.context() as patch:
         for step in ("plan_model", "run_job", "audit_block"):
             patch.setattr(Worker, step, lambda *_, **__: None)
-        element()
+        task()
         patch.setattr(time, "time", partial(float, time.time() + seconds))
-        return getattr(element.checkpoint(), "function", None)
+        return getattr(task.checkpoint(), "function", None)
 
 
 def test_arrays_come_breadth_first(submit):
     _, *job_arrays = submit(n=1200, defenses="antiadv", slurm={"array_size": 2})
-    arrays = [[(element.cheap_only, job.start) for element in array for job in element.jobs] for array in job_arrays]
+    arrays = [[(task.cheap_only, job.start) for task in array for job in task.jobs] for array in job_arrays]
     assert arrays == [[(True, 0)] * 2, [(False, 0)] * 2, [(False, 500)] * 2 + [(False, 1000)] * 2]
 
 
@@ -60,32 +60,32 @@ def test_what_outlasts_the_time_limit_three_times_fails_and_says_what_to_raise(s
     arrays = submit(device="cpu")
     if array:
         arrays[0][0]()
-    element = arrays[array][0]
+    task = arrays[array][0]
     for seconds in [4 * 3600, 60, 60, 60, 4 * 3600]:  # pre-emption doesn't count
-        element = requeued(element, monkeypatch, seconds)
+        task = requeued(task, monkeypatch, seconds)
         assert not records()[0]["failed"]
-    assert (requeued(element, monkeypatch, 4 * 3600) is None) == (array == 0)
+    assert (requeued(task, monkeypatch, 4 * 3600) is None) == (array == 0)
     message = records()[0]["failed"]["clean"]
     assert message.startswith(cause)
     assert "Raise --slurm-minutes, which is 240" in message
 
 
 def test_a_job_that_stores_something_each_time_is_requeued_for_good(submit, monkeypatch):
-    (prepare,), (element,) = submit(device="cpu")
+    (prepare,), (task,) = submit(device="cpu")
     prepare()
-    element.fruitless_tries = 2
-    element()
+    task.fruitless_tries = 2
+    task()
     monkeypatch.setattr(time, "time", partial(float, time.time() + 4 * 3600))
-    assert element.checkpoint().function.fruitless_tries == 0
+    assert task.checkpoint().function.fruitless_tries == 0
 
 
 def test_a_requeued_job_does_not_redo_again(submit):
-    (prepare,), (element,) = submit(Redo(defenses=frozenset({"none"})), device="cpu")
+    (prepare,), (task,) = submit(Redo(defenses=frozenset({"none"})), device="cpu")
     prepare()
-    element()
+    task()
     stored = helpers.attacked()
     prepare()
-    element()
+    task()
     assert helpers.attacked() == stored
 
 
@@ -106,13 +106,13 @@ def test_whoever_finishes_a_block_audits_it_as_a_local_run_would(submit, toy):
     defense = f"{helpers.PLUGINS}:Blinkers"
     model = f"{helpers.MODELS}:fragile"
     (prepare,), _, first, rest = submit(device="cpu", n=520, models=model, defenses=defense, attacks="fast")
-    for element in [prepare, *first]:
-        element()
+    for task in [prepare, *first]:
+        task()
     early = json.loads(cli("report", "--so-far", "--format", "json").out)[1]
     assert early["n"] == 500
     assert early["verdict"] == "better"
-    for element in rest:
-        element()
+    for task in rest:
+        task()
     flags = [*toy, "--models", model, "--n", 520, "--defenses", defense, "--attacks", "fast", "--no-timing"]
     helpers.run(*flags, out="local")
     assert helpers.attacked().keys() <= helpers.attacked("local").keys()

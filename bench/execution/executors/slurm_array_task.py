@@ -1,4 +1,4 @@
-"""What one element of a Slurm array does, and what becomes of it at its time limit."""
+"""What one task of a Slurm array does, and what becomes of it at its time limit."""
 
 import math
 import signal
@@ -26,8 +26,8 @@ EARLY_SIGNAL_SECONDS = 120
 
 
 @dataclass
-class ArrayElement:
-    """One element of a Slurm array: it plans a model, or runs some jobs. Run again, it repeats nothing finished."""
+class SlurmArrayTask:
+    """One task of a Slurm array: it plans a model, or runs some jobs. Run again, it repeats nothing finished."""
 
     worker: Worker
     model_to_plan: int | None = None
@@ -41,7 +41,11 @@ class ArrayElement:
     _files_at_start: int = field(default=0, init=False)
 
     def __call__(self) -> None:
-        """Does the element's work, on a node of the cluster."""
+        """Runs on a cluster node: fits and plans one model's defences, or attacks this task's share of the images.
+
+        After each job it runs any adaptive attacks that are now due on those images. The start time and the count of
+        stored files are noted, so that `checkpoint` can tell whether this try got anywhere.
+        """
         self._started = time.time()
         self._files_at_start = self._count_stored_files()
         with _preemption_passes_through():
@@ -65,7 +69,7 @@ class ArrayElement:
         """
         from submitit.helpers import DelayedSubmission
 
-        _, manifest = self._open()
+        _, manifest = self._open_store()
         minutes = manifest.resources.slurm.minutes
         has_timed_out = time.time() - self._started > 60 * minutes - EARLY_SIGNAL_SECONDS
         if self._count_stored_files() > self._files_at_start:
@@ -81,14 +85,22 @@ class ArrayElement:
         self._fail_current_cell(f"one stage {cause}")
         return DelayedSubmission(replace(self, fruitless_tries=0))
 
-    def _open(self) -> tuple[Store, Manifest]:
+    def _open_store(self) -> tuple[Store, Manifest]:
+        """Opens the results folder and reads the experiment's manifest.
+
+        This object is pickled to a node, so it holds neither.
+        """
         store = Store(self.worker.results)
         return store, self.worker.manifest(store)
 
     def _count_stored_files(self) -> int:
-        """How many files the store has of the kind that this element writes. It grows as the element makes progress."""
-        store, manifest = self._open()
+        """Counts the stored files of the kind that this task writes: fits and probes, or its attacks' results.
+
+        `checkpoint` compares this with the count at the start, to tell a task that is slow from one that is stuck.
+        """
+        store, manifest = self._open_store()
         if self.model_to_plan is not None:
+            # A name that starts with a dot is a half-written file.
             return sum(len(list(store.root.glob(f"{folder}/[!.]*"))) for folder in ("fitted", "probes", "notes"))
         plans = store.plans(manifest)
         count = 0
@@ -99,20 +111,26 @@ class ArrayElement:
         return count
 
     def _fail_all(self, cause: str) -> None:
-        """Marks as failed this element's jobs, or every job of the model that it was to plan."""
-        store, manifest = self._open()
+        """Records `cause` as the failure of all this task's work, so that it is reported and not submitted again.
+
+        For a task that was to plan a model, that is all work on that model. An earlier cause is kept.
+        """
+        store, manifest = self._open_store()
         for job in manifest.jobs():
             if job in self.jobs or job.model_index == self.model_to_plan:
                 store.save_failures(manifest, job, {WHOLE_JOB: cause} | store.failures(manifest, job))
 
     def _fail_current_cell(self, cause: str) -> None:
-        """Marks as failed the cell that this element is stuck on: the first that it would run if it started again."""
-        store, manifest = self._open()
+        """Records as failed the attack stage that keeps outlasting Slurm's time limit, so that a requeue skips it.
+
+        That is taken to be the first stage that this task would run if it started again.
+        """
+        store, manifest = self._open_store()
         for own_job in self.jobs:
             plan = store.plan(manifest, own_job.model_index)
             if plan is None:
                 continue
-            # After each of its own jobs, an element audits that block for every defence.
+            # After each of its own jobs, a task runs the adaptive attacks on those images for every defence.
             same_block = [own_job._replace(defense_index=defense) for defense in range(len(manifest.defenses))]
             for job in [own_job, *same_block]:
                 failures = store.failures(manifest, job)
@@ -128,13 +146,18 @@ class _Preempted(BaseException):
 
 @contextmanager
 def _preemption_passes_through() -> Iterator[None]:
-    """Keeps the `sys.exit` that ends submitit's signal handler from being recorded as a plugin's failure."""
+    """Lets submitit end the process when Slurm pre-empts it, without that counting as a plugin's failure.
+
+    Its signal handler requeues the job and calls `sys.exit`. Our code catches `SystemExit` around plugins, so the exit
+    travels as `_Preempted` until it is out of the `with` block.
+    """
     from submitit import JobEnvironment
 
     preemption_signal = signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]
     requeue = signal.getsignal(preemption_signal)
 
     def handle(received: int, frame: FrameType | None) -> None:
+        """Calls submitit's signal handler, and turns its exit into an exception that no plugin's guard catches."""
         try:
             if callable(requeue):
                 requeue(received, frame)
