@@ -27,7 +27,7 @@ class Stage:
     """The stage itself, where the attack is an object that was passed to `evaluate` and has no source to load."""
 
     def build(self) -> Attack:
-        """A new instance of the stage's attack, so that nothing carries over from one block to the next."""
+        """A new instance of this step of the attack, so that no state carries over from one call to the next."""
         if self.instance is not None:
             return copy.deepcopy(self.instance)
         return stages_of(self.source)[self.name]
@@ -44,7 +44,11 @@ class AttackPlugin:
 
     @classmethod
     def load(cls, source: str, instance: Attack | None = None) -> "AttackPlugin":
-        """Loads the attack that `source` names, labelled by that source. A given `instance` is used in its place."""
+        """Builds the attack that a text such as `pgd@steps=10` names, and reads its stages' attributes and hashes.
+
+        The same is done for any stronger attack that it `escalates_to`, which runs after it where a defence's gradients
+        can't be trusted. A given `instance` is used in place of building one, and `source` then only names it.
+        """
         stages = _read_stages(source, instance)
         escalates_to = stages[0].declared.escalates_to
         escalation = _read_stages(escalates_to) if escalates_to else ()
@@ -52,14 +56,17 @@ class AttackPlugin:
 
     @property
     def identity(self) -> str:
-        """A hash of all the attack's stages, which changes whenever its results might."""
+        """A hash of all the attack's stages. It goes into the experiment's id, so a changed attack is noticed."""
         return key_of([stage.identity for stage in self.stages])
 
 
 def stages_of(source: str) -> dict[str, Attack]:
-    """Builds the attack that `source` names under a fixed seed, and returns its stages by name."""
+    """Builds the attack that `source` names, and returns its stages, such as AutoAttack's four attacks, by name.
+
+    The seed is fixed, so that every process builds the same attack and gets the same hash for it.
+    """
     name = registry.split(source).name
-    # Seeded apart, so that random values come out the same whether or not the file has already been run.
+    # The import is seeded apart, so that random values are the same whether or not the file has already been run.
     with devices.seeded(0):
         registry.ATTACKS.load_class(name)
     with devices.seeded(0):
@@ -67,7 +74,10 @@ def stages_of(source: str) -> dict[str, Attack]:
 
 
 def _split_into_stages(attack: Attack, name: str) -> dict[str, Attack]:
-    """An attack's stages by name. One without a `stages` method is its own only stage, which gets its `name`."""
+    """The attacks that `attack` runs one after another, by name, so that each can be run and cached apart.
+
+    One without a `stages` method is its own only stage, which gets its `name`.
+    """
     if hasattr(attack, "stages"):
         stages: dict[str, Attack] = attack.stages()
         return stages
@@ -75,7 +85,10 @@ def _split_into_stages(attack: Attack, name: str) -> dict[str, Attack]:
 
 
 def _read_stages(source: str, instance: Attack | None = None) -> tuple[Stage, ...]:
-    """Reads the declarations and hashes of each stage of the attack that `source` names, or of a given `instance`."""
+    """A record of each stage of an attack, from which a run is planned: the attributes that it sets, and its hashes.
+
+    The attack is built from its name, `source`, unless the user passed an `instance`.
+    """
     attacks = stages_of(source) if instance is None else _split_into_stages(instance, source)
     return tuple(
         Stage(
@@ -83,7 +96,7 @@ def _read_stages(source: str, instance: Attack | None = None) -> tuple[Stage, ..
             name,
             declared=AttackDeclaration.read(attack, source),
             code=content.of_code(attack),
-            # No probe watches an attack, so the environment variables that it names count too.
+            # A changed model shows in its outputs, but an attack has only its hash, so environment variables count too.
             identity=content.of_object(attack, environment=True),
             instance=None if instance is None else attack,
         )

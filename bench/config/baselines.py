@@ -12,7 +12,7 @@ _CONTROL_SOURCE_PREFIX = f"{CONTROL}@like="
 
 
 def find(name: str, candidates: Iterable[Named]) -> str:
-    """The label of the defence among `candidates` that a user means by `--baseline NAME`.
+    """The label of the defence that a user means by `--baseline NAME`, which the others will be compared with.
 
     An exact label comes first, then an exact title, then either in any spelling, and last a class's name alone.
     Raises InputError if no defence matches, or several match equally well.
@@ -34,9 +34,10 @@ def find(name: str, candidates: Iterable[Named]) -> str:
 
 
 def control_for(detector_index: int, detector: Named) -> Named:
-    """Names a detector's control row, a threshold on confidence that will refuse as many clean images as it does.
+    """Names the defence that a detector is compared with: a confidence threshold that refuses as many clean images.
 
-    The control's source records `detector_index`, the detector's place among the experiment's defences.
+    The name's `source` holds `detector_index`, the detector's place among the experiment's defences, so that
+    `detector_of` can pair the two again.
     """
     return Named(
         label=f"{CONTROL} (like {detector.label})",
@@ -46,7 +47,10 @@ def control_for(detector_index: int, detector: Named) -> Named:
 
 
 def detector_of(named: Named) -> int | None:
-    """For a control row, its detector's index among the experiment's defences. None for any other defence."""
+    """If `named` is the confidence threshold that was added to compare a detector with, that detector's index.
+
+    The index is among the experiment's defences. Returns None for any other defence.
+    """
     if named.source.startswith(_CONTROL_SOURCE_PREFIX) and named.label.startswith(f"{CONTROL} (like "):
         return int(named.source.removeprefix(_CONTROL_SOURCE_PREFIX))
     return None

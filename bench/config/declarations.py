@@ -29,7 +29,11 @@ class _Declaration(BaseModel):
 
     @classmethod
     def read(cls, plugin: object, name: str) -> Self:
-        """Reads each field from `plugin`'s attribute of that name. A wrong value's error calls the plugin `name`."""
+        """Collects the optional attributes by which a defence or attack describes itself, such as `randomized = True`.
+
+        Each field is read from `plugin`'s attribute of that name, or gets its default. A bad value raises an InputError
+        that calls the plugin `name`.
+        """
         declared = {field: getattr(plugin, field) for field in cls.model_fields if hasattr(plugin, field)}
         try:
             return cls.model_validate(declared)
@@ -61,11 +65,17 @@ class DefenseDeclaration(_Declaration):
     """Whether its answers depend on earlier calls."""
 
     def requires(self, need: Need) -> bool:
-        """Whether the defence has declared that it can't run without `need`."""
+        """Whether the defence says that it can't run without an input, such as "train" for the training split.
+
+        A run that can't supply that input is then refused before any long work.
+        """
         return self.needs is not None and need in self.needs
 
     def may_use(self, need: Need) -> bool:
-        """Whether the defence is given `need`. One that declares no needs at all is given the training split."""
+        """Whether the defence is allowed an input, such as the training split or the threat model, when it is fitted.
+
+        It gets those that it lists in `needs`. One without that attribute gets the training split alone.
+        """
         if self.needs is None:
             return need == "train"
         return need in self.needs
@@ -78,10 +88,14 @@ class ChainDeclaration(DefenseDeclaration):
 
     @classmethod
     def of(cls, parts: list[DefenseDeclaration], name: str) -> Self:
-        """Combines the declarations of the `parts` of the chain `name`. Raises InputError if batch sizes clash."""
+        """Combines what each defence in the chain `name`, such as `jpeg+rfi`, says of itself, so that they run as one.
+
+        Raises InputError if the `parts` ask for different batch sizes.
+        """
         batch_sizes = {part.predicts_in_batches_of for part in parts} - {None}
         if len(batch_sizes) > 1:
             raise InputError(f"The parts of {name} predict in batches of different sizes. Give them the same.")
+        # Not validated again: the parts were, and the validators of `surrogate` and the like expect methods.
         return cls.model_construct(
             parts=tuple(parts),
             needs=frozenset(need for part in parts for need in part.needs or ()),
@@ -94,7 +108,7 @@ class ChainDeclaration(DefenseDeclaration):
         )
 
     def may_use(self, need: Need) -> bool:
-        """Whether any defence in the chain is given `need`."""
+        """Whether any defence in the chain is allowed an input, such as the training split, when it is fitted."""
         return any(part.may_use(need) for part in self.parts)
 
 
@@ -131,7 +145,11 @@ class AttackDeclaration(_Declaration):
 
     @property
     def approach(self) -> Approach | None:
-        """What the attack works from: what it says that it `relies_on`, or else the gradients that it asks for."""
+        """What guides the attack, such as plain gradients, or ones adapted to the defence by EOT or BPDA.
+
+        It is the attack's `relies_on`, or else follows from the gradients that it asks for. Reports compare attacks by
+        it, to spot gradient masking.
+        """
         if self.relies_on is None and self.gradients is not None:
             return "gradients" if self.gradients == "direct" else "adapted-gradients"
         return self.relies_on

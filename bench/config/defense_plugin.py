@@ -39,7 +39,10 @@ class DefensePlugin:
 
     @classmethod
     def load(cls, named: Named) -> "DefensePlugin":
-        """Builds the defence, or the chain of defences, that an experiment names."""
+        """Builds the defence or the chain (`jpeg+rfi`) that an experiment names, and notes its attributes and hashes.
+
+        A chain's hashes are made from its parts', so that a change to any part keeps cached results from being reused.
+        """
         if not named.parts:
             return cls.of(_build(named.source), named.label, named.source)
         parts = tuple(cls.of(_build(source), label=source, source=source) for source in named.parts)
@@ -60,7 +63,10 @@ class DefensePlugin:
 
     @classmethod
     def of(cls, instance: Defense, label: str, source: str | None = None) -> "DefensePlugin":
-        """Reads the declarations, parameters and hashes of a defence that is already built, from `source` if given."""
+        """Notes a built defence's attributes, parameters and hashes, before fitting or running can change them.
+
+        `source` is the text that it can be built from again, such as `rfi@k=20`. An object that a user passed has none.
+        """
         return cls(
             label=label,
             source=source,
@@ -72,9 +78,11 @@ class DefensePlugin:
         )
 
     def control(self, named: Named) -> "DefensePlugin":
-        """This detector's control, called `named`: the `confidence` defence, set to refuse as many clean images.
+        """The defence that this detector is compared with: a confidence threshold that refuses as many clean images.
 
-        The control needs no `rate` and no training split. It depends on the threat model only if the detector does.
+        It gets the label of `named`. Its threshold is set later from the detector's refusals, so it needs no `rate` and
+        no training split, and its hash includes the detector's. It depends on the threat model only if the detector
+        does.
         """
         confidence = DefensePlugin.of(Confidence(), named.label, baselines.CONTROL)
         needs = frozenset({"threat"} if self.declared.requires("threat") else ())
@@ -88,7 +96,10 @@ class DefensePlugin:
 
     @property
     def built_in(self) -> bool:
-        """Whether the defence, or every part of a chain, is one of this project's own."""
+        """Whether the defence, or every part of a chain, is this project's own, and not a user's.
+
+        Only then do we know that fitting it without training data is quick enough for a dry run.
+        """
         if self.parts:
             return all(part.built_in for part in self.parts)
         return content.is_ours(self.instance)
@@ -104,7 +115,10 @@ class DefensePlugin:
 
 
 def _chain(parts: tuple[DefensePlugin, ...], instances: list[Defense]) -> Chain:
-    """Chains one instance of each of the `parts`. Each goes by its class's name, with `#place` where two share one."""
+    """Joins `instances`, one for each of the `parts`, into a single defence, as `jpeg+rfi` asks for.
+
+    The chain tells its parts apart by name. Each goes by its class's name, with `#place` where two share one.
+    """
     names = [registry.without_module(registry.split(part.label).name) for part in parts]
     unique_names = [f"{name}#{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
     return Chain(dict(zip(unique_names, instances, strict=True)))
@@ -112,7 +126,7 @@ def _chain(parts: tuple[DefensePlugin, ...], instances: list[Defense]) -> Chain:
 
 def _build(source: str) -> Defense:
     """Builds the defence that `source` names under a fixed seed, so that every process gets the same one."""
-    # Seeded apart, so that random weights come out the same whether or not the file has already been run.
+    # The import is seeded apart, so that random weights are the same whether or not the file has already been run.
     with devices.seeded(0):
         registry.DEFENSES.load_class(registry.split(source).name)
     with devices.seeded(0):

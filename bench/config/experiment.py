@@ -68,7 +68,7 @@ class ModelSpec(Named):
 
     @property
     def is_zero_shot(self) -> bool:
-        """Whether this is an image-text model, such as CLIP, that classifies by prompts."""
+        """Whether this is an image-text model, such as CLIP, which needs prompts and class names to classify."""
         return self.source.startswith(f"{ZERO_SHOT}:")
 
 
@@ -81,7 +81,7 @@ class ThreatSpec(Strict):
 
     @property
     def radius(self) -> float:
-        """The threat's eps as a number."""
+        """The perturbation budget as a number. `eps` holds it as typed, such as "8/255", for tables to show."""
         return parse_number(self.eps)
 
 
@@ -124,16 +124,23 @@ class Experiment(Strict):
 
     @property
     def attacker(self) -> dict[str, int]:
-        """The options in use that let the attacker do more than move an image within eps, such as {"tries": 10}."""
+        """The options in use that let the attacker do more than move an image within eps, such as {"tries": 10}.
+
+        `tries` lets them resend an image, and `poison` choose images of its batch. Results record these options, as
+        figures under different ones can't be compared.
+        """
         return {name: getattr(self, name) for name in ATTACKER_OPTIONS if getattr(self, name)}
 
     @property
     def nominal_precision(self) -> Precision:
-        """The precision, with `auto` read as float32. A GPU may then still use TF32 convolutions: each cell says so."""
+        """The precision for cache keys and reports, with `auto` read as float32.
+
+        Under `auto`, attacks on a GPU may still use TF32 convolutions. That is recorded with each attack's results.
+        """
         return "float32" if self.precision == "auto" else self.precision
 
     def hashed_fields(self) -> dict[str, object]:
-        """The fields that the experiment's id is a hash of.
+        """The settings that are hashed into the experiment's id, by which a repeated command finds its earlier run.
 
         Optional features are left out unless they are in use, so that adding one leaves stored ids as they are.
         """
@@ -145,7 +152,7 @@ class Experiment(Strict):
         return fields
 
     def for_each_seed(self) -> list["Experiment"]:
-        """One copy of the experiment for each seed that the command named."""
+        """One copy of the experiment for each seed that the command named, as each seed is run and stored apart."""
         seeds = self.seeds or (self.seed,)
         return [self.model_copy(update={"seed": seed}) for seed in seeds]
 
@@ -183,13 +190,13 @@ class Resources(Strict):
 
 
 def parse_number(text: str) -> float:
-    """Reads a decimal, or a fraction such as 8/255."""
+    """Reads a decimal or a fraction, as users write an eps such as 8/255."""
     numerator, slash, denominator = text.partition("/")
     return float(numerator) / float(denominator) if slash else float(numerator)
 
 
 def parse_duration(text: object) -> float:
-    """Reads a time such as `90m` or `1h30m` as seconds. A bare number could be in any unit, so it is a ValueError."""
+    """Reads a run's time limit, such as `90m` or `1h30m`, as seconds. A number with no unit is a ValueError."""
     seconds_per_unit = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
     number_and_unit = r"(\d*\.?\d+)(s|sec|m|min|h|d)"
     compact = "".join(str(text).lower().split())
@@ -202,7 +209,10 @@ def parse_duration(text: object) -> float:
 
 
 def parse_threat(norm: Norm, eps: str) -> ThreatSpec:
-    """Checks an `eps` that a user typed for a `norm`. Raises InputError unless it is a radius that makes sense."""
+    """The threat model for a `norm` and an `eps` that a user typed, such as "8/255".
+
+    Raises InputError unless eps is a finite number from 0 up, and below 1 in Linf, where pixels lie in [0, 1].
+    """
     eps = "".join(eps.split())
     try:
         radius = parse_number(eps)

@@ -29,7 +29,12 @@ class GivenPlugins:
     """
 
     def __init__(self, given: Any, kind: registry.Registry) -> None:
-        """Reads `given` as defences or as attacks, by which registry `kind` is. Raises InputError for bad input."""
+        """Sorts the `defenses` or `attacks` argument of `evaluate` into names to load and objects to use as they are.
+
+        `given` is a name, an object, a list of those, or a mapping from labels to them, and `kind` is the registry of
+        defences or of attacks. Plain names end up in `names`. Otherwise `rows` gets an entry for each item, and
+        `by_source` the objects. Raises InputError for bad input.
+        """
         self._registry = kind
         self.names: Any = []
         self.rows: list[Named] = []
@@ -45,7 +50,11 @@ class GivenPlugins:
             self._add_list([given])
 
     def _add_list(self, items: list[Any]) -> None:
-        """Adds names and objects that have no labels. An object goes by its class, numbered where several share one."""
+        """Adds a list of defences or attacks that a user gave without labels, and makes up the labels for tables.
+
+        An object goes by its class's name, numbered where several share one. A list of names alone is kept as it is, to
+        be parsed as the command line's are.
+        """
         if all(isinstance(item, str) for item in items):
             self.names = items
             return
@@ -60,7 +69,10 @@ class GivenPlugins:
                 self._add_labelled(f"{class_name} {number}", item)
 
     def _add_name(self, text: str) -> None:
-        """Adds the attack, or the defences, that `text` would name on the command line."""
+        """Adds to the experiment the attack, or the defences, that `text` would name on the command line.
+
+        One text may name several defences, as `rfi@k=10+20` does.
+        """
         if self._registry is registry.DEFENSES:
             self.rows += grammar.defenses([text], Path.cwd())
             return
@@ -69,7 +81,7 @@ class GivenPlugins:
             self.rows.append(attack)
 
     def _add_labelled(self, label: Any, item: Any) -> None:
-        """Adds a defence or an attack, given as a name or as an object, under a label that must be text."""
+        """Adds a user's defence or attack, be it a name or an object, under the `label` that tables will show."""
         if not isinstance(label, str) or not label.strip():
             raise InputError(f"A label among the {self._registry.kind}s is {label!r:.40}. Give each a name, as text.")
         if self._registry is registry.DEFENSES:
@@ -78,13 +90,17 @@ class GivenPlugins:
             self._add_attack(label, item)
 
     def _add_defense(self, label: str, item: Any) -> None:
-        """Adds a defence under `label`. `item` is an object, or a name that may hold lists of values or be a chain."""
+        """Adds a user's defence to the experiment, under the `label` that tables will show for it.
+
+        `item` is an object or a name. A name may be a chain, `jpeg+rfi`, or list values, `rfi@k=10+20`. Each listed
+        value gets its own entry, with the value after the label.
+        """
         if label == "none":
             raise InputError('The label "none" is the baseline\'s. Choose another.')
         if not isinstance(item, str):
             self._add_object(label, item)
             return
-        # The user's label may be any text, so the grammar gets a placeholder, to which it appends each row's values.
+        # The user's label may be any text, so the parser gets a placeholder, to which it appends listed values.
         placeholder = "_"
         rows = grammar.defenses([f"{placeholder}={item}"], Path.cwd()) if "+" in item else ()
         if len(rows) > 1 or any(row.parts for row in rows):
@@ -95,7 +111,11 @@ class GivenPlugins:
             self._add_object(label, self._registry.build(self._source_of(item)))
 
     def _add_attack(self, label: str, item: Any) -> None:
-        """Adds an attack under `label`, which no other column may have. `item` is a name, or an object that copies."""
+        """Adds a user's attack, be it a name or an object, under the `label` that heads its column of the results.
+
+        Raises InputError if another column has that label, or if the object can't be deep-copied: each block of images
+        is attacked by a fresh copy, so that no state carries over.
+        """
         source = self._source_of(item) if isinstance(item, str) else None
         # The harness may add a built-in attack, under its own name.
         hides_built_in = label in self._registry.built_in and label != source
@@ -111,7 +131,10 @@ class GivenPlugins:
             raise InputError(f"Each block gets its own copy of {label}, which fails: {one_line(error)}.") from error
 
     def _add_object(self, label: str, instance: Any) -> None:
-        """Adds a defence or an attack that is already built, after checking that it is an instance of one."""
+        """Adds to the experiment a defence or an attack that is already built, after checking that it is one.
+
+        The experiment holds only text, so it gets a made-up source under which `by_source` keeps the object.
+        """
         self._registry.require_interface(instance, label)
         if isinstance(instance, type):
             raise InputError(f"{instance.__name__} is a class. Give an instance: {instance.__name__}().")
@@ -120,5 +143,5 @@ class GivenPlugins:
         self.by_source[source] = instance
 
     def _source_of(self, name: str) -> str:
-        """A typed name in the form that the registry loads, with any path resolved from the working folder."""
+        """A typed name of a defence or attack in the form that can be loaded: spelt as registered, with a full path."""
         return self._registry.name(name, Path.cwd()).source

@@ -29,7 +29,10 @@ Variants = list[Named]
 
 
 def defenses(texts: Iterable[str], folder: Path) -> tuple[Named, ...]:
-    """The defences that some typed `texts` name, each once and in the order typed. Paths are relative to `folder`."""
+    """Parses the entries of `--defenses` into the defences to evaluate, each once and in the order typed.
+
+    One entry may give several, as `rfi@k=10+20` does. Paths are relative to `folder`.
+    """
     by_source: dict[str, Named] = {}
     for text in texts:
         for named in _expand(text, folder):
@@ -39,7 +42,7 @@ def defenses(texts: Iterable[str], folder: Path) -> tuple[Named, ...]:
 
 
 def split_label(text: str, folder: Path) -> tuple[str | None, str]:
-    """Splits `LABEL=NAME` into the label and the name. The label is None if there is none.
+    """Splits a typed `LABEL=NAME` into the label for tables, or else None, and the name of the model or defence.
 
     An `=` also occurs in a parameter, `@key=value`, and may in the path of a file, which is looked for from `folder`.
     """
@@ -54,9 +57,9 @@ def split_label(text: str, folder: Path) -> tuple[str | None, str]:
 
 
 def merged(earlier: NamedT | None, named: NamedT) -> NamedT:
-    """One entry for a model or defence that may have been typed `earlier` too, with the title that either gave it.
+    """Merges two mentions of one model or defence, so that it is evaluated once. `earlier` is None at the first.
 
-    Raises InputError if they gave it two different titles.
+    It keeps the title for tables that either gave it. Raises InputError if they gave it two different titles.
     """
     if earlier is None:
         return named
@@ -66,13 +69,16 @@ def merged(earlier: NamedT | None, named: NamedT) -> NamedT:
 
 
 def require_distinct(names: list[str], kind: str) -> None:
-    """Raises InputError if two rows would be shown under one name. `kind` is what they are, such as "models"."""
+    """Raises InputError if tables would show two things under one name. `kind` is what they are, such as "models"."""
     if len(set(names)) < len(names):
         raise InputError(f"Two {kind} would be called {max(names, key=names.count)!r}. Give each its own label.")
 
 
 def _expand(text: str, folder: Path, *, max_pluses: int = 1000) -> list[Named]:
-    """The rows that one typed defence or chain makes: one for each combination of the values that it lists."""
+    """The defences to evaluate for one entry of `--defenses`: one for each combination of the values that it lists.
+
+    So `jpeg+rfi@k=10+20` gives the two chains `jpeg+rfi@k=10` and `jpeg+rfi@k=20`.
+    """
     title, text = split_label(text, folder)
     if text.count("+") > max_pluses:
         raise InputError(f"A defence has over {max_pluses:,} plus signs, which is the limit. Split it.")
@@ -93,7 +99,10 @@ def _expand(text: str, folder: Path, *, max_pluses: int = 1000) -> list[Named]:
 
 
 def _distinguishing_values(variant: Named, variants: Variants) -> str:
-    """The `@key=value` parameters in which one variant of a defence differs from the others, to add to their title."""
+    """The `@key=value` text for the parameters in which one variant of a defence differs from the other `variants`.
+
+    It is added to the user's title, so that tables can tell apart the two defences of `Ours=rfi@k=10+20`.
+    """
     all_parameters = [split(other.source).parameters for other in variants]
     suffix = ""
     for key, value in split(variant.source).parameters.items():
@@ -103,7 +112,7 @@ def _distinguishing_values(variant: Named, variants: Variants) -> str:
 
 
 def _read_chain(text: str, folder: Path, *, max_parts: int = 8) -> list[Variants]:
-    """Splits text with plus signs into the defences of a chain, `A+B`, which may be just one.
+    """Parses text such as `jpeg+rfi@k=10+20` into a chain of one or more defences, each with its listed variants.
 
     A plus may also belong to a path or a value. Of the ways to cut the text into valid defences, the one is taken whose
     first part is longest, then whose second is, and so on.
@@ -114,7 +123,10 @@ def _read_chain(text: str, folder: Path, *, max_parts: int = 8) -> list[Variants
 
     @cache
     def read_from(start: int) -> list[Variants] | None:
-        """The chain that the text makes from `start` on, with its first part as long as can be, or else None."""
+        """Parses the text from `start` on as a chain of defences, trying the longest first part first.
+
+        Returns None if no way of cutting it at plus signs gives valid defences, so that the caller tries another cut.
+        """
         later_cuts = [cut for cut in cuts if cut > start]
         for stop in [len(text), *reversed(later_cuts)]:
             try:
@@ -161,7 +173,10 @@ def _read_variants(text: str, folder: Path) -> Variants:
 
 
 def _require_module_exists(name: str) -> None:
-    """Raises InputError if `name` has the form `package.module:Class` and no such package exists. Imports nothing."""
+    """Raises InputError if `name` has the form `package.module:Class` and no such package exists.
+
+    It imports nothing, so a wrong guess at where to cut a chain, such as `jpeg+my.module:Class`, fails cheaply.
+    """
     module, _, _ = name.rpartition(":")
     if not module or module.endswith(".py"):
         return
@@ -171,7 +186,7 @@ def _require_module_exists(name: str) -> None:
 
 
 def _listed_values(name: str, key: str, text: str) -> list[str]:
-    """The values that `text` lists for the parameter `key` of the defence `name`, each of which gets a row.
+    """The values that `text`, such as "10+20", lists for the parameter `key` of the defence `name`, to try in turn.
 
     That is `text` alone if the parameter takes it whole, as a tuple or a string does. Otherwise it must be numbers with
     plus signs between them.
@@ -190,12 +205,15 @@ def _listed_values(name: str, key: str, text: str) -> list[str]:
 
 
 def _starts_with_file(text: str, folder: Path) -> bool:
-    """Whether `text` is the path of a file, or starts with that of a Python file and a colon. `folder` is the base."""
+    """Whether `text` is an existing file, or starts with one as `FILE.py:Class` does, relative to `folder`.
+
+    An `=` in such text belongs to the path, and isn't that of `LABEL=NAME`.
+    """
     python_files = [text[: match.start()] + ".py" for match in re.finditer(r"\.py:", text)]
     return any(os.path.isfile(folder / os.path.expanduser(path)) for path in [text, *python_files])
 
 
 def _require_few_rows(count: int, text: str, *, max_rows: int = 1000) -> None:
-    """Raises InputError if the lists of values in a typed defence, `text`, multiply to too large a `count` of rows."""
+    """Raises InputError if the values listed in `text`, as in `rfi@k=10+20`, multiply to too many defences to run."""
     if count > max_rows:
         raise InputError(f"{text:.80} makes {count:,} rows; the limit is {max_rows:,}. Shorten its lists.")

@@ -54,17 +54,20 @@ def frozen(files: Mapping[Path, bytes] | None = None, rerun: bool = True) -> Ite
 
 
 def files_run() -> dict[Path, bytes]:
-    """The source of each user's file that this process has run, as it was at the time."""
+    """The source of each user's Python file that this process has run, so that workers can run the very same code."""
     return dict(_modules.keys())
 
 
 def has_source(path: Path) -> bool:
-    """Whether a file exists, or did when a `frozen` block that is still open read it."""
+    """Whether `read_source` can give a user's file: it exists, or was kept in memory earlier in the run."""
     return any(path in snapshot for snapshot in _snapshots) or path.is_file()
 
 
 def read_source(path: Path) -> bytes:
-    """A file's content. Inside a `frozen` block, that is always what it was when first read there."""
+    """The content of a user's Python file. During a run (a `frozen` block) it stays what it was when first read.
+
+    So an edit in the middle of a run can't make the code that is hashed differ from the code that runs.
+    """
     if not _snapshots:
         return path.read_bytes()
     snapshot = _snapshots[-1]
@@ -85,7 +88,10 @@ def _without_bytecode_cache() -> Iterator[None]:
 
 
 def _run_file(path: Path) -> ModuleType:
-    """Runs a user's file as a module that can import its neighbours, once for each content that the file has."""
+    """Imports a user's Python file by its path, and lets it import the files beside it.
+
+    The module is cached by path and content, so the file runs again only once it has been edited.
+    """
     source = read_source(path)
     if (path, source) not in _modules:
         module = ModuleType("bench_plugin_" + hashlib.sha256(source).hexdigest()[:12])

@@ -24,7 +24,7 @@ class Plugins:
         defense_objects: Mapping[str, Defense] | None = None,
         attack_objects: Mapping[str, Attack] | None = None,
     ) -> None:
-        """Loads nothing yet.
+        """Prepares to load an experiment's defences and attacks, each once and only when it is first needed.
 
         Args:
             experiment: Names the defences and attacks.
@@ -38,7 +38,10 @@ class Plugins:
 
     @cached_property
     def defenses(self) -> list[DefensePlugin]:
-        """The experiment's defences, loaded, in its order."""
+        """The experiment's defences, built and hashed, in its order.
+
+        They include the confidence threshold that each detector is compared with, which is made from that detector.
+        """
         loaded: list[DefensePlugin] = []
         with devices.arithmetic():  # undoes any change to TF32 and the like that a file makes as it is imported
             for named in self._experiment.defenses:
@@ -52,9 +55,10 @@ class Plugins:
         return loaded
 
     def add_controls(self) -> Experiment:
-        """Adds a control row for each detector that lacks one, and returns the experiment with those rows.
+        """Adds, for each detector, a plain threshold on confidence that refuses as many clean images, to compare with.
 
-        A control is a plain threshold on confidence that refuses as many clean images, which the detector should beat.
+        A detector is of use only if it beats that control. Returns the experiment with these among its defences, each
+        once.
         """
         names = list(self._experiment.defenses)
         for index, plugin in enumerate(list(self.defenses)):
@@ -68,12 +72,15 @@ class Plugins:
 
     @cached_property
     def attacks(self) -> list[AttackPlugin]:
-        """The attacks that the experiment names, loaded, each under its label there."""
+        """The attacks that the user asked for, built and hashed, each under the label that tables show for it."""
         return [replace(self._attack(named.source), label=named.label) for named in self._experiment.attacks]
 
     @cached_property
     def attacks_by_weakness(self) -> dict[Weakness, AttackPlugin]:
-        """For each weakness that a row may have, such as randomness, the built-in attack that is `added_for` it."""
+        """For each trait of a defence that may defeat the user's attacks, the built-in attack that is added for it.
+
+        A random defence, for one, gets EOT.
+        """
         by_weakness = {}
         for name in registry.ATTACKS.built_in:
             attack = self._attack(name)
@@ -88,11 +95,14 @@ class Plugins:
         return self.first_stage(registry.TRANSFER_ATTACK)
 
     def first_stage(self, source: str) -> Stage:
-        """The first stage of the attack that `source` names. Most attacks have no other."""
+        """The first step of the attack that `source` names, for planning a built-in attack that has only one."""
         return self._attack(source).stages[0]
 
     def stage(self, source: str, name: str) -> Stage:
-        """The stage called `name` of the attack that `source` names."""
+        """The step called `name` of the attack that `source` names, such as one of AutoAttack's four.
+
+        A stored plan holds only these two names, and this turns them back into something that can be run.
+        """
         return next(stage for stage in self._attack(source).stages if stage.name == name)
 
     def _attack(self, source: str) -> AttackPlugin:

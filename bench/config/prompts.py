@@ -10,7 +10,10 @@ from bench.errors import InputError
 
 
 def checked_prompts(prompts: Sequence[str]) -> tuple[str, ...]:
-    """The distinct prompts that a user gave, or else the default. Raises InputError if one lacks the `{}`."""
+    """A zero-shot model's prompts: the distinct ones that a user gave, or else the default.
+
+    Raises InputError if one lacks the `{}` where the class's name goes.
+    """
     for prompt in prompts:
         if "{}" not in prompt:
             raise InputError(f"The prompt {prompt!r} needs {{}} where the class's name goes, as in {DEFAULT_PROMPT!r}")
@@ -18,7 +21,7 @@ def checked_prompts(prompts: Sequence[str]) -> tuple[str, ...]:
 
 
 def class_names(classes: str | Sequence[str] | None, folder: Path) -> tuple[str, ...]:
-    """The class names from `--classes`, with their spaces and accents in one form, so that equal names hash alike.
+    """A zero-shot model's class names, with their spaces and accents in one form, so that equal names hash alike.
 
     Args:
         classes: The names, or the path of a file with a name a line. None gives no names.
@@ -34,7 +37,7 @@ def class_names(classes: str | Sequence[str] | None, folder: Path) -> tuple[str,
 
 
 def require_distinct(names: Sequence[str]) -> None:
-    """Raises InputError unless there are at least two class names, and no two are the same but for case."""
+    """Raises InputError unless a zero-shot model has two or more class names, which differ by more than case."""
     if len(names) < 2:
         raise InputError(f"Found {len(names)} class name(s). --classes takes a file with at least two, a name a line.")
     [(name, count)] = Counter(name.lower() for name in names).most_common(1)

@@ -30,7 +30,10 @@ class NameAndParameters(NamedTuple):
 
 
 def split(text: str) -> NameAndParameters:
-    """Splits `name@key=value@key=value` into the name and the parameters. Raises InputError if a key comes twice."""
+    """Splits a typed defence or attack, such as `rfi@k=20`, into its name and its constructor's arguments as text.
+
+    Raises InputError if a key comes twice.
+    """
     match = _NAME_AND_PARAMETERS.fullmatch(text.strip())
     assert match is not None
     _, *assignments = match["parameters"].split("@")
@@ -47,7 +50,10 @@ def normalised_name(name: str) -> str:
 
 
 def without_module(name: str) -> str:
-    """The class's name alone, from `FILE.py:Class` or `package.module:Class`. A built-in's name is left as it is."""
+    """The class's name alone, from `FILE.py:Class` or `package.module:Class`, as a short name for a user's plugin.
+
+    A built-in's name is left as it is.
+    """
     _, _, class_name = name.rpartition(":")
     return class_name
 
@@ -70,7 +76,10 @@ class Registry:
 
     @cached_property
     def entries(self) -> dict[str, str]:
-        """The `module:Class` of each built-in and each installed plugin, by name. No plugin can replace a built-in."""
+        """The `module:Class` of every defence, or attack, that users can ask for by a short name.
+
+        They are the built-in ones, and those of installed packages' entry points, which can't replace a built-in.
+        """
         taken = {normalised_name(name) for name in self.built_in}
         installed = entry_points(group=f"defense_bench.{self.kind}s")
         return self.built_in | {
@@ -78,7 +87,9 @@ class Registry:
         }
 
     def name(self, text: str, folder: Path) -> Named:
-        """Reads a typed name with its parameters, and gives its usual spelling and its source. Imports nothing.
+        """Turns a typed defence or attack into a label for tables, and a source from which any process can build it.
+
+        Names get their registered spelling, and the source's paths are absolute. Imports nothing.
 
         Args:
             text: A registered name, `FILE.py:Class` or `package.module:Class`, with any `@key=value` after it.
@@ -95,12 +106,13 @@ class Registry:
             raise InputError(f"In {text!r}, write each parameter as @key=value.")
         if not colon:
             name = self._usual_spelling(name)
+        # As in `examples@file=F.npz`, whose file a worker must find from any folder.
         if name in self.built_in and "file" in parameters:
             return Named(label=name + suffix, source=f"{name}@file={absolute_path(parameters['file'], folder)}")
         return Named(label=name + suffix, source=name + suffix)
 
     def name_all(self, texts: Iterable[str], folder: Path) -> tuple[Named, ...]:
-        """Reads several typed names as `name` does, in order, and drops any that repeats an earlier one."""
+        """Turns a typed list, such as `--attacks`, into labels and loadable names, in order and without repeats."""
         by_source: dict[str, Named] = {}
         for text in texts:
             named = self.name(text, folder)
@@ -108,7 +120,7 @@ class Registry:
         return tuple(by_source.values())
 
     def load_class(self, name: str) -> Any:
-        """Imports the class for a registered name, a `FILE.py:Class` or a `package.module:Class`."""
+        """Imports a defence's or attack's class, given its short name, `FILE.py:Class` or `package.module:Class`."""
         return imports.load_attribute(self.entries.get(name, name))
 
     def build(self, source: str) -> Any:
@@ -124,7 +136,10 @@ class Registry:
         return instance
 
     def arguments(self, source: str) -> dict[str, Any]:
-        """The `@key=value` parameters of a source as keyword arguments, in the types that its class declares."""
+        """The keyword arguments for the constructor of the defence or attack that a text such as `rfi@k=20` names.
+
+        Each value is converted to its parameter's type. Raises InputError for an unknown key or a bad value.
+        """
         name, typed_values = split(source)
         factory = self.load_class(name)
         if not callable(factory):
@@ -143,7 +158,7 @@ class Registry:
         return any(all(hasattr(instance, method) for method in methods) for methods in self.interfaces)
 
     def require_interface(self, instance: object, name: str) -> None:
-        """Raises InputError, which calls the object `name`, unless it has the methods of this registry's kind."""
+        """Raises InputError if a user's object, called `name`, lacks the methods that a defence or an attack needs."""
         if not self.has_interface(instance):
             raise InputError(f"{name} is no {self.kind}: it needs the methods {', '.join(self.interfaces[0])}.")
 
@@ -164,7 +179,9 @@ def parameters_of(instance: object) -> dict[str, JsonValue]:
 
 
 def _parse_value(text: str, parameter: inspect.Parameter, factory: Any, source: str) -> Any:
-    """Converts typed `text` to the type of a `parameter` of the class `factory`. An error names the whole `source`.
+    """Converts the `text` that a user typed for a `parameter` of the class `factory` to that parameter's type.
+
+    An error quotes `source`, the whole defence or attack as typed, such as `rfi@k=20`.
 
     A tuple or a list is typed as `1+2+3`, and a float may be a fraction such as `8/255`.
     """
@@ -182,7 +199,10 @@ def _parse_value(text: str, parameter: inspect.Parameter, factory: Any, source: 
 
 
 def _type_of(parameter: inspect.Parameter, factory: Any) -> Any:
-    """The type of a parameter of the class `factory`: its annotation, or else its default's type, or else `str`."""
+    """The type to convert a user's text to, for a constructor `parameter` of the class `factory`.
+
+    That is its annotation, or else its default's type, or else `str`.
+    """
     annotation = parameter.annotation
     if isinstance(annotation, str):  # as under `from __future__ import annotations`
         annotation = inspect.signature(factory, eval_str=True).parameters[parameter.name].annotation

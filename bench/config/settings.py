@@ -12,7 +12,10 @@ DatasetName = Literal["cifar10", "cifar100", "digits", "imagenet"]
 
 
 def _as_list(value: Any) -> list[Any]:
-    """A comma list, a TOML array or a single value as a list without blanks. Numbers become text; tables stay."""
+    """An option's value as a list, be it typed as "a,b", as a TOML array or as one value, so that all read alike.
+
+    Blank items are dropped, and numbers become text. TOML tables stay as they are.
+    """
     if isinstance(value, str):
         items = value.split(",")
     elif isinstance(value, list | tuple):
@@ -105,7 +108,11 @@ class Settings(Strict):
     @model_validator(mode="before")
     @classmethod
     def _spread_lists(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Lets `seed` and `norm` list several values: all go to `seeds` or `norms`, and the first also stays."""
+        """Lets a user list several values under `seed` or `norm`, before pydantic checks the fields.
+
+        The list moves to `seeds` or `norms`, which users may not set themselves, and the singular key keeps its first
+        value.
+        """
         for key, example in {"seed": "[0, 1, 2]", "norm": '["Linf", "L2"]'}.items():
             plural = f"{key}s"
             if plural in values:

@@ -42,13 +42,15 @@ Folders = dict[str, Path]
 
 
 def built_in_suites() -> dict[str, Path]:
-    """The file of each suite that ships with the package, by the name that `--suite` takes."""
+    """The TOML file of each ready-made experiment that ships with the package, by the name that `--suite` takes."""
     folder = Path(__file__).parent / "suites"
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
 def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
-    """Works out what a command is to measure, and what with. Raises InputError for anything invalid.
+    """Turns a command's options and its suite, a TOML file of options, into what to evaluate and how to run it.
+
+    Raises InputError for anything invalid.
 
     Args:
         suite: A built-in suite's name, or a suite file, whose paths are relative to that file.
@@ -95,7 +97,10 @@ def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
 
 
 def validate(values: Flags, where: str = "") -> Settings:
-    """Checks typed `values`. The first problem becomes an InputError that starts with `where`, such as a file."""
+    """Parses the options from a TOML file or the command line, and turns pydantic's errors into one plain message.
+
+    That is an InputError for the first problem. It starts with `where`, such as the file's name.
+    """
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
@@ -115,9 +120,10 @@ def validate(values: Flags, where: str = "") -> Settings:
 
 
 def threats_of(settings: Settings) -> tuple[ThreatSpec, ...]:
-    """The distinct threat models that the settings ask for, sorted by norm and then by radius.
+    """The distinct threat models to evaluate under, sorted by norm and then by eps.
 
-    `norm` picks among a suite's `threats`, and `eps` replaces them. A norm that has no radius gets its default.
+    The option `norm` picks among the `threats` that a config file lists, and the option `eps` replaces them. A norm
+    that is left without an eps gets its standard one.
     """
     all_norms = get_args(Norm)
     listed = [threat for threat in settings.threats if not settings.norms or threat.norm in settings.norms]
@@ -143,9 +149,10 @@ def threats_of(settings: Settings) -> tuple[ThreatSpec, ...]:
 
 
 def name_model(name: str, folder: Path) -> Named:
-    """The label and source of a model as `--models` names it. A local one gets an absolute path, from `folder`.
+    """Turns an entry of `--models` into a short label for tables, and a source from which any process can load it.
 
-    Raises InputError, with a wrapper to copy, for a file that doesn't say how to build a model.
+    A local model's source has an absolute path, from `folder`. A file that doesn't say how to build a model, such as
+    bare weights, raises an InputError that shows the code to write.
     """
     prefix, _, rest = name.rpartition(":")
     if prefix == ZERO_SHOT:
@@ -167,12 +174,12 @@ def name_model(name: str, folder: Path) -> Named:
 
 
 def is_from_zoo(source: str) -> bool:
-    """Whether a model's source is an ID in RobustBench's model zoo, as every bare name but the demo's is."""
+    """Whether a model is to be loaded from RobustBench's zoo. Every bare name is, except the demo model's."""
     return ":" not in source and source != DEMO_MODEL and not Path(source).is_absolute()
 
 
 def is_from_hub(name: str) -> bool:
-    """Whether a model is named by a hub's prefix, as in `timm:resnet18`."""
+    """Whether a model's name says which library to download it with, as `timm:resnet18` does."""
     prefix, colon, _ = name.partition(":")
     return bool(colon) and prefix in HUBS
 
@@ -186,14 +193,20 @@ def is_torchscript(path: Path) -> bool:
 
 
 def _merge(suite: str | None, flags: Flags) -> tuple[Settings, Folders]:
-    """The settings of a `suite` with the `flags` laid over them, and the folder that each one's paths start from."""
+    """Lays the command line's `flags` over the options in a `suite`, which is a TOML file or a built-in one's name.
+
+    Returns the settings, and for each the folder that its relative paths start from: the file's if it was set there,
+    and otherwise the working folder.
+    """
     values, suite_folder = ({}, Path.cwd()) if suite is None else _read_suite(suite)
     fallback = validate(values, f"{suite}: ").fallback
+    # A suite may name another whose model, eps and n it borrows if the user names no model.
     if fallback and "models" not in values and "models" not in flags:
         fallback_values, _ = _read_suite(fallback)
         fallback_values.pop("defenses", None)
         values = fallback_values | values
     if flags.get("norm"):
+        # Slurm's flags still hold None for those not given, and play no part here.
         flag_norms = validate(flags | {"slurm": {}}).norms
         suite_norms = validate(values).norms or ["Linf"]
         if flag_norms != suite_norms:
@@ -210,7 +223,7 @@ def _without_none(flags: Flags) -> Flags:
 
 
 def _read_suite(suite: str) -> tuple[Flags, Path]:
-    """The values in a built-in suite or a suite file, and the folder that relative paths among them start from."""
+    """The options in a TOML file, given by its path or a built-in's name, and the folder that its paths start from."""
     built_in = built_in_suites().get(suite.strip().lower())
     path = built_in or Path(suite).expanduser()
     if not path.is_file():
@@ -229,14 +242,20 @@ def _read_suite(suite: str) -> tuple[Flags, Path]:
 
 
 def _audit_mode(settings: Settings) -> Literal["gains", "all", "off"]:
-    """Which rows are audited, from `--no-audit` and `--audit-all`. By default, those that gain over their baseline."""
+    """Which defences get our own adaptive attacks (the audit), from `--no-audit` and `--audit-all`.
+
+    By default, those that seem more robust than the baseline, as only a gain needs checking.
+    """
     if not settings.audit:
         return "off"
     return "all" if settings.audit_all else "gains"
 
 
 def _corruptions_source(text: str | None, folder: Path) -> str | None:
-    """The value of `--corruptions` as an experiment holds it: None, `GENERATE`, or a path resolved from `folder`."""
+    """Where `--corruptions` says to get corrupted test images: a folder's full path, or `GENERATE` to make them.
+
+    A relative path starts from `folder`. Returns None if the option wasn't given.
+    """
     if text is None:
         return None
     if text.strip().lower() == GENERATE:
@@ -245,7 +264,10 @@ def _corruptions_source(text: str | None, folder: Path) -> str | None:
 
 
 def _default_eps(settings: Settings, norm: str) -> str:
-    """The standard radius in `norm` for the settings' models. ImageNet has its own, so a mix with it has none."""
+    """The eps in `norm` for a run that gives none. Raises InputError if no one value is standard for its models.
+
+    ImageNet has its own, in Linf only, so there is none for a mix of ImageNet's models and others.
+    """
     on_imagenet = [_dataset_of(entry, settings) == "imagenet" for entry in settings.models]
     if not any(on_imagenet):
         return DEFAULT_EPS[norm]
@@ -255,7 +277,10 @@ def _default_eps(settings: Settings, norm: str) -> str:
 
 
 def _dataset_of(entry: SuiteModel, settings: Settings) -> str | None:
-    """The data set that is named for a model, by its entry or by the run. Otherwise a hub's classifier has ImageNet."""
+    """The data set to test a model on, as its own entry or `--dataset` names it, or None if neither does.
+
+    A classifier from a model hub, such as timm, defaults to ImageNet, unless it is zero-shot.
+    """
     named = entry.dataset or settings.dataset
     if named is None and is_from_hub(entry.name) and not entry.name.startswith(ZERO_SHOT):
         return "imagenet"
@@ -263,13 +288,19 @@ def _dataset_of(entry: SuiteModel, settings: Settings) -> str | None:
 
 
 def _with_label_apart(entry: SuiteModel, folder: Path) -> SuiteModel:
-    """A model's entry with any `LABEL=` moved from its name to its `label`, unless it has one there already."""
+    """A model's entry with the `LABEL=` of a typed `LABEL=NAME` split off, so that the name can be loaded.
+
+    The label, which tables show, goes to the field `label`, unless the entry has one there already.
+    """
     label, name = grammar.split_label(entry.name, folder)
     return entry.model_copy(update={"name": name, "label": entry.label or label})
 
 
 def _model_specs(settings: Settings, folders: Folders, filter_by_dataset: bool) -> tuple[ModelSpec, ...]:
-    """The experiment's models, each once for each data set. `filter_by_dataset` drops those of other data sets."""
+    """The models to evaluate, each with its data, and with any that is named twice for one data set merged.
+
+    `filter_by_dataset` drops those of other data sets, so that `--dataset` can pick among a config file's models.
+    """
     entries = settings.models
     if filter_by_dataset:
         entries = [entry for entry in entries if entry.dataset in (None, settings.dataset)]
@@ -288,7 +319,7 @@ def _model_specs(settings: Settings, folders: Folders, filter_by_dataset: bool) 
 
 
 def _model_spec(entry: SuiteModel, settings: Settings, folders: Folders, has_several_datasets: bool) -> ModelSpec:
-    """One entry of `models` in full: the model's source, its data, and any prompts and class names."""
+    """All that is needed to load one entry of `--models`: where the model and its data lie, and any prompts."""
     named = name_model(entry.name, folders["models"])
     dataset, data = _data_of(entry, named.source, settings, folders["data"], has_several_datasets)
     spec = ModelSpec(
@@ -342,6 +373,7 @@ def _data_of(
     if settings.data is None:
         return standard_name, None
     data = absolute_path(settings.data, folder)
+    # `--data` may hold a folder for each data set, unless it has a test split of its own.
     if (data / standard_name).is_dir() and not any(data.glob("test*")):
         data /= standard_name
     elif has_several_datasets:

@@ -35,7 +35,11 @@ Proposer = Callable[[Task, Tensor, Tensor, Tensor, Context, Costs], Tensor]
 
 
 def run(task: Task) -> tuple[Block, Examples | None]:
-    """Computes one block of a cell that classifies clean images, makes transfer examples, or attacks."""
+    """Does one unit of the work behind the accuracy columns, on one range of test images.
+
+    As the task says, it classifies the clean images, makes transfer examples on the undefended model, or runs one stage
+    of an attack. Returns the predictions, and any images to store with them.
+    """
     if task.cell.attack == CLEAN:
         return _classify_clean_images(task)
     if task.cell is task.row.transfer_examples:
@@ -44,16 +48,19 @@ def run(task: Task) -> tuple[Block, Examples | None]:
 
 
 def attack_robust_images(task: Task, proposer: Proposer, *, originals_kept: int = 2) -> tuple[Block, Examples | None]:
-    """Attacks the images that the previous cell left robust, and returns that cell's results with the new mistakes.
+    """Runs one stage of an attack on the images that earlier stages left robust, and checks what it proposes.
+
+    Returns the earlier predictions with the new mistakes written in, and the adversarial examples if those are kept.
 
     Args:
-        task: The cell, and its range of images.
-        proposer: Gives the candidates, which the judge then assesses.
+        task: The attack stage (`cell`), the defended model, and the range of test images.
+        proposer: Gives the candidate adversarial images, which the judge then checks and classifies.
         originals_kept: How many broken images are also stored clean, so that a report can show them without the data.
     """
-    block = _block_after_previous_cell(task)
+    block = _results_of_previous_stage(task)
     context = _context_of(task)
     positions = np.flatnonzero(block.predictions == block.labels)
+    # The audit, our own adaptive attacks on a defence that seems to gain, runs only on the images that it chose.
     audit_round = task.row.round_of(task.cell)
     if audit_round:
         positions = positions[np.isin(task.start + positions, audit_round.images)]
@@ -71,7 +78,7 @@ def attack_robust_images(task: Task, proposer: Proposer, *, originals_kept: int 
     except PLUGIN_ERRORS as error:
         if audit_round is None or is_disk_trouble(error) or is_out_of_memory(error) or is_fatal_cuda_error(error):
             raise
-        # The audit's other attacks may still break these images. The verdict is told that this one failed.
+        # The audit's other attacks may still break these images. The report is told that this one failed.
         return replace(block, findings={"error": one_line(error)}), None
 
     judge = task.judge
@@ -90,14 +97,14 @@ def attack_robust_images(task: Task, proposer: Proposer, *, originals_kept: int 
 
 
 def propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context: Context, costs: Costs) -> Tensor:
-    """Runs the cell's attack, and returns its candidates as a stack of batches shaped like `images`.
+    """Runs the task's attack, and returns its candidate adversarial images, unchecked, as a stack of batches.
 
     Args:
-        task: The cell, and the defended model to attack.
+        task: The attack stage to run (`cell`), and the defended model to attack.
         images: The clean images.
         labels: Their labels.
         indices: Their indices in the test set.
-        context: The threat, the seed and any transfer examples. What the attack declares that it needs is added here.
+        context: The threat, the seed and any transfer examples. Extra models that the attack asks for are added here.
         costs: Gets the attack's seconds and passes.
     """
     if context.threat.eps == 0:
@@ -110,13 +117,14 @@ def propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context
     attack = stage.build()
     target = model.target(stage.declared.gradients)
     context = with_declared_needs(context, stage.declared, model)
+    # An adaptive attack of our own may ask whether a short trial on a few images found it worth running.
     if task.row.round_of(cell):
         context = replace(context, worthwhile=partial(ranking.worthwhile, context))
 
     uses_tf32 = task.manifest.experiment.precision == "tf32"
     stacks = []
     with (
-        _noting_files_read(task, attack),
+        _recording_files_read(task, attack),
         metered(model, context.seed, costs),
         devices.arithmetic(1, uses_tf32, cell.tf32_convolutions),
     ):
@@ -132,7 +140,11 @@ def propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context
 
 
 def with_declared_needs(context: Context, declared: AttackDeclaration, model: DefendedModel) -> Context:
-    """Adds to `context` what an attack has `declared` that it needs: access to the base model, or a source model."""
+    """Adds to an attack's `context` the extra models that its class asks for, which other attacks aren't given.
+
+    `watched` lets an adaptive attack call the classifier inside the defence, and see what the defence feeds it.
+    `source` is another model, to craft transfer examples on.
+    """
     if declared.watches_base:
         context = replace(context, watched=model.watched())
     if declared.source_model:
@@ -142,13 +154,19 @@ def with_declared_needs(context: Context, declared: AttackDeclaration, model: De
 
 
 def lengths_of(deltas: Tensor, threat: Threat) -> NDArray[np.float64]:
-    """Each perturbation's length in the threat's norm, capped at eps, which rounding may have carried it past."""
+    """Each perturbation's length in the threat's norm, to store as the radius at which its image breaks.
+
+    It is capped at eps, which rounding may have carried it past.
+    """
     lengths: NDArray[np.float64] = _numpy(threat.geometry.length(deltas).double())
     return lengths.clip(max=threat.eps)
 
 
 def _classify_clean_images(task: Task) -> tuple[Block, Examples | None]:
-    """The judge's predictions for the task's clean images, with a note of those that rest on tied logits."""
+    """The defended model's predictions for the task's clean images, which give clean accuracy and start every attack.
+
+    Images whose top two logits tie are marked, as their class is arbitrary. Also returns any images that reports need.
+    """
     images, labels, indices = task.clean()
     judge = task.judge
     costs = Costs()
@@ -164,16 +182,20 @@ def _classify_clean_images(task: Task) -> tuple[Block, Examples | None]:
 
 
 def _has_tied_top(draws: list[Tensor]) -> Tensor:
-    """Which images have their two largest logits equal in most of the draws."""
+    """Which images have their two largest logits equal, so that `argmax` alone decides their class.
+
+    `draws` holds the logits of each call to a random defence, or of a single call. Most of them must tie.
+    """
     largest, second = torch.stack(draws).topk(2).values.unbind(-1)
     tied_draws = (largest - second == 0).sum(0)
     return 2 * tied_draws > len(draws)
 
 
 def _clean_images_for_reports(task: Task, images: Tensor, *, max_pixels: int = 2**21) -> Examples | None:
-    """The first clean images, stored once for each model so that a report can show those that a defence won or lost.
+    """The first clean images, to be stored so that a report can show those on which a defence helped or harmed.
 
-    Returns None for every task but the undefended model's first.
+    They are stored as examples with no perturbation. One copy serves all defences of a model, so only the undefended
+    model's first range of images gives any. Returns None for the others, and under `--no-evidence`.
     """
     if task.start > 0 or not task.row.is_baseline or not task.manifest.experiment.evidence:
         return None
@@ -183,7 +205,10 @@ def _clean_images_for_reports(task: Task, images: Tensor, *, max_pixels: int = 2
 
 
 def _make_transfer_examples(task: Task) -> tuple[Block, Examples]:
-    """Finds points of high loss on the undefended model, for other attacks to start from. All are kept, unjudged."""
+    """Finds points of high loss on the undefended model, for attacks on the defences to start from.
+
+    All are kept, whether or not they fool the model. Nothing is classified, so the labels stand in for predictions.
+    """
     images, labels, indices = task.clean()
     costs = Costs()
     points = propose(task, images, labels, indices, _context_of(task), costs)
@@ -193,7 +218,10 @@ def _make_transfer_examples(task: Task) -> tuple[Block, Examples]:
 
 
 def _stored_transfer_deltas(folder: CellFolder, indices: Ints) -> Tensor:
-    """The perturbations of the transfer examples for the sorted test `indices`, of shape (examples, images, ...)."""
+    """Loads the perturbations that were found on the undefended model, for an attack on a defence to start from.
+
+    `indices` are sorted test indices. The shape is (perturbations per image, images, ...).
+    """
     parts = []
     for start, stop in folder.covering(indices[0], indices[-1] + 1):
         examples = folder.examples((start, stop))
@@ -205,13 +233,16 @@ def _stored_transfer_deltas(folder: CellFolder, indices: Ints) -> Tensor:
 
 
 def _context_of(task: Task) -> Context:
-    """What every attack on the task is told: the row's threat, the block's seed and the number of classes."""
+    """What every attack is told besides the model and the images: the threat model, a seed, and the class count."""
     threat = Threat(task.row.threat.norm, task.row.threat.radius)
     return Context(threat, task.seed, task.model.model_and_data.classes)
 
 
-def _block_after_previous_cell(task: Task) -> Block:
-    """The block that an attack's cell starts from: the previous cell's predictions, with no costs or examples yet."""
+def _results_of_previous_stage(task: Task) -> Block:
+    """The results that an attack stage starts from: the predictions that the stage before it stored for these images.
+
+    An image that is broken there stays broken. Costs and breaking radii start empty, as they are this stage's own.
+    """
     previous = task.store.cell(task.cell.after or "").read(*task.span)
     if previous is None:
         raise DamagedError("the stage before this one is missing")
@@ -220,14 +251,18 @@ def _block_after_previous_cell(task: Task) -> Block:
 
 
 def _record(assessment: Assessment, block: Block, positions: Ints) -> None:
-    """Writes the judge's assessment of the images at `positions` into `block`. Each keeps its fewest right draws."""
+    """Writes the checked outcome of an attack on the images at `positions` into `block`, the results to be stored.
+
+    For a random defence, an image's `votes` are its fewest right answers under any attack so far. The numbers of
+    candidates outside (`rejected`) and inside (`admitted`) the threat model are noted too.
+    """
     block.predictions[positions] = _numpy(assessment.predictions)
     if block.votes is not None and assessment.votes is not None:
         block.votes[positions] = np.minimum(block.votes[positions], _numpy(assessment.votes))
     block.costs |= {"rejected": assessment.rejected, "admitted": assessment.admitted}
 
 
-def _noting_files_read(task: Task, attack: Attack) -> AbstractContextManager[object]:
+def _recording_files_read(task: Task, attack: Attack) -> AbstractContextManager[object]:
     """A context that records which files a user's attack reads, so that the attack runs again if one changes."""
     if content.is_ours(attack):
         return nullcontext()
@@ -237,7 +272,8 @@ def _noting_files_read(task: Task, attack: Attack) -> AbstractContextManager[obj
 def _groups_to_attack(task: Task, model: DefendedModel, indices: Tensor) -> Iterator[slice]:
     """Yields the slices of `indices` that an attack gets in one call each. For most defences that is all at once.
 
-    A defence that remembers is attacked batch by batch, and is first put in the state in which it meets that batch.
+    A stateful defence, whose answers depend on earlier calls, is attacked batch by batch. Before each it is put in the
+    state that the earlier clean batches of the test set leave it in.
     """
     if model.memory is None:
         yield slice(None)
@@ -245,7 +281,8 @@ def _groups_to_attack(task: Task, model: DefendedModel, indices: Tensor) -> Iter
     batch_numbers, counts = (indices // model.memory.size).unique_consecutive(return_counts=True)
     audit_round = task.row.round_of(task.cell)
     if audit_round and audit_round.step == AuditStep.TEST:
-        # The audit's tests need their images together, so all meet the state of the batch that holds the most.
+        # The tests of whether our adaptive attacks work need their images in one call, so all of them meet the state
+        # of the batch that holds the most.
         model.memory.seek(int(batch_numbers[counts.argmax()]))
         yield slice(0, len(indices))
         return
@@ -257,4 +294,5 @@ def _groups_to_attack(task: Task, model: DefendedModel, indices: Tensor) -> Iter
 
 
 def _numpy(tensor: Tensor) -> NDArray[Any]:
+    """A tensor from any device as a NumPy array, the form in which results are stored."""
     return tensor.cpu().numpy()

@@ -28,9 +28,10 @@ Measurements = dict[str, NDArray[np.float64]]
 
 
 def observe(defended: DefendedModel, *, repeats_if_noisy: int = 8) -> Behaviour:
-    """A model's outputs on clean and noisy images, the base model's outputs inside it, and its input gradients.
+    """Fingerprints a defended model on a few fixed images, so that cached results are reused only if it is unchanged.
 
-    Where two seeded measurements differ, the mean of `repeats_if_noisy` is recorded, with their spread.
+    That covers its outputs on clean and noisy images, those of the classifier inside it, and its input gradients. Where
+    two seeded measurements differ, the mean of `repeats_if_noisy` is recorded, with their spread.
     """
     first = _measure(defended)
     second = _measure(defended)
@@ -52,11 +53,11 @@ def observe(defended: DefendedModel, *, repeats_if_noisy: int = 8) -> Behaviour:
 def shows_no_change(
     stored: Behaviour, now: Behaviour, defended: DefendedModel, *, rounding: float = 1e-6, other_seeds: int = 12
 ) -> bool:
-    """Whether a model behaves as it did when its results were stored, as far as another platform allows one to tell.
+    """Whether a model behaves on a few fixed images as it did when its results were stored, so they may be reused.
 
-    A defence that takes signs turns another platform's rounding into a jump, on any number of the images, and a GPU
-    draws other numbers from the same seed. So across platforms, each value may also differ by as much as it does here
-    under such rounding, or under another seed.
+    On other hardware an exact match is too much to ask. A defence that takes the sign of a gradient turns other
+    rounding into a jump, on any number of the images, and a GPU draws other numbers from the same seed. So across
+    platforms, each value may also differ by as much as it does here under imitated rounding, or under another seed.
 
     Args:
         stored: What `observe` gave then.
@@ -86,18 +87,29 @@ class _OutputRecorder(Passes):
     """A counter of passes that also keeps the base model's outputs, where a vote or a one-hot would hide a change."""
 
     def __init__(self) -> None:
+        """Starts a counter of the inner classifier's passes that also keeps its `outputs`, to fingerprint a defence.
+
+        The defence's own output may be a vote or a one-hot, which would hide a change.
+        """
         super().__init__()
         self.outputs: list[Tensor] = []
 
     def count(self, output: Tensor) -> Tensor:
-        """Counts a forward pass of the base model, and keeps a projection of its output until there are enough."""
+        """Counts a forward pass of the classifier inside a defence, and keeps a few numbers that sum up its `output`.
+
+        Those of the first passes go into a fingerprint, by which a later run can tell that the model has changed.
+        """
         if self.forward < MAX_INNER_ROWS and len(output):
             self.outputs.append(_projected(output.detach()))
         return super().count(output)
 
 
 def _measure(defended: DefendedModel, nudge: float = 0, seed: int = 0) -> Measurements:
-    """Measures a fresh copy of a defended model once under `seed`, on the probe's images moved by ±`nudge`."""
+    """Takes one fingerprint of a defended model, by which a change in it can be noticed: outputs and gradients by name.
+
+    A fresh copy of the model runs under `seed` on a few fixed images. Their pixels are moved by ±`nudge`, to imitate
+    other hardware's rounding.
+    """
     recorder = _OutputRecorder()
     defended = defended.with_own_network(recorder)
     clean = defended.model_and_data.probe_images[: defended.traits.effort.probe_images]
@@ -115,7 +127,7 @@ def _measure(defended: DefendedModel, nudge: float = 0, seed: int = 0) -> Measur
     if recorder.outputs:
         values["inner outputs"] = torch.cat(recorder.outputs)[:MAX_INNER_ROWS]
 
-    # That one of these fails, and so is missing, is part of the model's behaviour.
+    # A slow model is spared the first two. That one fails, and so is missing, is part of the model's behaviour.
     if defended.traits.effort.probes_in_depth:
         with suppress(*PLUGIN_ERRORS):
             values["noisy outputs"] = _outputs(module, noisy, seed)
@@ -128,17 +140,21 @@ def _measure(defended: DefendedModel, nudge: float = 0, seed: int = 0) -> Measur
 
 
 def _distances_to_nearest(base_images: Tensor, clean: Tensor) -> Tensor:
-    """A column of 1 plus the L2 distance from each image that the base model was given to the nearest clean image.
+    """A column of 1 plus the L2 distance from each image that a defence fed its classifier to the nearest clean one.
 
-    For a defence that takes signs this is a steady reading: a flipped sign moves the outputs far, and these hardly at
-    all. The 1 is added because tolerances are relative, and a distance may be nothing but rounding.
+    It is part of the fingerprint that shows whether a defence has changed. For one that takes signed gradient steps it
+    is the steady part: a sign that rounding flips moves the outputs far, and these hardly at all. The 1 is added
+    because tolerances are relative, and a distance may be nothing but rounding.
     """
     distances = [(image - clean).flatten(1).norm(dim=1).min() for image in base_images]
     return 1 + torch.stack(distances)[:, None]
 
 
 def _measurements_agree(first: Measurements, second: Measurements) -> bool:
-    """Whether two measurements hold the same quantities, and each has the same values but for rounding."""
+    """Whether two fingerprints of a model, its outputs and gradients by name, are the same but for rounding.
+
+    If two under one seed aren't, the model is noisy, and its fingerprint has to be averaged.
+    """
     if first.keys() != second.keys():
         return False
     return all(
@@ -148,7 +164,7 @@ def _measurements_agree(first: Measurements, second: Measurements) -> bool:
 
 
 def _tolerance_of(name: str, *, for_outputs: float = 1e-4, for_gradients: float = 1e-2) -> float:
-    """The share by which rounding may change the measured quantity with this name.
+    """By what share the outputs or gradients called `name` may differ between runs before a model counts as changed.
 
     Gradients get more room: a ReLU on the edge of zero may round either way, which moves a gradient but no output.
     """
@@ -156,7 +172,10 @@ def _tolerance_of(name: str, *, for_outputs: float = 1e-4, for_gradients: float 
 
 
 def _outputs(module: nn.Module, images: Tensor, seed: int) -> Tensor:
-    """A module's logits under `seed`. Raises TypeError if what it returns is no matrix."""
+    """A module's logits under `seed`, for the fingerprint that shows whether it has changed since an earlier run.
+
+    Raises TypeError if what it returns is no matrix.
+    """
     with devices.seeded(seed):
         logits = Target([module], BATCH_SIZE)(images)
     if not isinstance(logits, Tensor) or logits.dim() != 2:
@@ -165,9 +184,13 @@ def _outputs(module: nn.Module, images: Tensor, seed: int) -> Tensor:
 
 
 def _gradients(module: nn.Module, images: Tensor, seed: int) -> Tensor:
-    """A few numbers for each image that stand for a module's input gradient, of one fixed mix of its logits."""
+    """A few numbers for each image that sum up a module's input gradient, for the fingerprint of its behaviour.
+
+    A change in the backward pass alone leaves the outputs as they were, but makes cached attack results stale.
+    """
 
     def mix_of_logits(logits: Tensor) -> Tensor:
+        """One number for each image to differentiate: a fixed ±1 sum of its logits, so that every class counts."""
         return _projected(logits)[:, 0]
 
     with devices.seeded(seed):
@@ -176,7 +199,10 @@ def _gradients(module: nn.Module, images: Tensor, seed: int) -> Tensor:
 
 
 def _with_fixed_noise(images: Tensor, *, levels: tuple[float, ...] = (0.004, 0.03, 0.03, 0.1, 0.3, 1.0)) -> Tensor:
-    """Two images for each of the `levels`, with that much added to or taken from each pixel, the same in every run."""
+    """Two noisy images for each of the `levels`, with each pixel moved up or down by that much, the same in every run.
+
+    A model's fingerprint includes these, as a change in a defence may not show on clean images.
+    """
     sizes = torch.tensor(levels).repeat_interleave(2)
     chosen = images[torch.arange(len(sizes)) % len(images)]
     noise = sizes.view(-1, 1, 1, 1) * _fixed_signs(*chosen.shape)
@@ -185,17 +211,23 @@ def _with_fixed_noise(images: Tensor, *, levels: tuple[float, ...] = (0.004, 0.0
 
 def _nudged(images: Tensor, size: float) -> Tensor:
     """The images with each pixel moved by ±`size` in a fixed pattern, to imitate other hardware's rounding."""
-    signs = _fixed_signs(*images.shape).flip(0)
+    signs = _fixed_signs(*images.shape).flip(0)  # flipped, to differ from the pattern of `_with_fixed_noise`
     return images + size * signs.to(images)
 
 
 def _projected(batch: Tensor, *, dimensions: int = 4) -> Tensor:
-    """A fixed random projection of each row of `batch` to a few numbers, which any change is all but sure to move."""
+    """A fixed random projection of each row of `batch` to a few numbers, to keep a model's stored fingerprint small.
+
+    Any change in the row is all but sure to move them.
+    """
     flat = batch.flatten(1).nan_to_num(0, 0, 0)
     return flat @ _fixed_signs(flat.shape[1], dimensions).to(flat)
 
 
 @lru_cache(maxsize=8)
 def _fixed_signs(*shape: int) -> Tensor:
-    """A tensor of random ±1 that is the same on every machine: NumPy promises never to change this generator."""
+    """A tensor of random ±1 that is the same on every machine, so that fingerprints of a model can be compared.
+
+    NumPy promises never to change this generator.
+    """
     return torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], shape))

@@ -12,7 +12,11 @@ _EXPONENTS = {"Linf": math.inf, "L2": 2, "L1": 1}
 
 
 def run(task: Task) -> tuple[Block, None]:
-    """Each image's certified class, and its certified radius in every norm."""
+    """Asks a certified defence for each image's class and radius, from which reports work out certified accuracy.
+
+    The defence certifies in one norm, and the radius is converted to each of the others. Its claims aren't checked
+    here.
+    """
     images, labels, _ = task.clean()
     claims = [task.model.certify(batch) for batch in images.split(task.model.batch_size)]
     classes = np.concatenate([batch_classes.cpu().numpy() for batch_classes, _ in claims])

@@ -36,7 +36,10 @@ class CleanBatches:
         return slice(number * self.size, (number + 1) * self.size)
 
     def filled_with(self, points: Tensor, indices: Tensor) -> Iterator[FilledBatch]:
-        """Yields batches that between them hold each point once, in the place of the test image that it stands for.
+        """Yields fixed batches of the clean test set, with each of the `points` swapped in for its own clean image.
+
+        A random or batch-dependent defence then sees an adversarial image at the same position, and among the same
+        neighbours, as the clean one. So only the perturbation can change its answer. Each point occurs once.
 
         Args:
             points: Clean or perturbed images.

@@ -12,9 +12,10 @@ from defenses.detector import threshold_for
 
 
 def matched_state(detector: DefendedModel) -> State:
-    """The state under which the `confidence` defence refuses as large a share of clean test images as `detector` does.
+    """Fits a plain threshold on the undefended model's confidence, to refuse as many clean test images as `detector`.
 
-    Neither the labels nor any attacked image affect the threshold.
+    That is the control which a detector should beat. Returns the state for the `confidence` defence. Neither the labels
+    nor any attacked image affect the threshold.
     """
     model_and_data = detector.model_and_data
     judge = Judge.of(detector)

@@ -13,14 +13,20 @@ VERSION = 1
 
 
 def check_inputs(experiment: Experiment, model_and_data: ModelAndData) -> dict[str, str]:
-    """Refuses corrupted images that don't match the test set. Returns a hash of each corruption, by its name."""
+    """Checks before a run that the images of `--corruptions` match the test set, and raises InputError if not.
+
+    Returns a hash of each corruption by its name, such as "fog", for the cache keys of its results.
+    """
     if experiment.corruptions is None:
         return {}
     return corrupted.fingerprints(experiment.corruptions, model_and_data.test, model_and_data.classes, model_and_data.n)
 
 
 def run(task: Task) -> tuple[Block, None]:
-    """Whether each image is classified correctly under the cell's corruption, at each severity."""
+    """Classifies the task's images under one common corruption, such as fog, for the accuracy under `--corruptions`.
+
+    The result's `values` say which are right at each severity. No single prediction applies, so the labels stand in.
+    """
     model_and_data = task.model.model_and_data
     source = task.manifest.experiment.corruptions or ""
     is_correct = {}

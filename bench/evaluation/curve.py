@@ -17,9 +17,10 @@ VERSION = 1
 
 
 def run(task: Task) -> tuple[Block, Examples | None]:
-    """Finds the shortest adversarial example for each image of a block, up to the cell's largest eps.
+    """Finds the shortest adversarial example for each of the task's images, for the curve of accuracy against eps.
 
-    The stored radius is 0 for an image that is wrong when clean, and infinite for one that nothing breaks.
+    The search goes up to the run's largest eps, and also shrinks the examples that other attacks stored. The radius is
+    0 for an image that is wrong when clean, and infinite for one that nothing breaks.
     """
     images, labels, indices = task.clean()
     block = _clean_block(task, images, labels, indices)
@@ -40,6 +41,7 @@ def run(task: Task) -> tuple[Block, Examples | None]:
     with metered(task.model, task.seed + 1, block.costs):
         for points in (*candidates, *transfer_examples):
             shortest.offer(points)
+        # What the search reached alone is kept apart, before other attacks' examples help it.
         block.values[OWN_RADIUS][positions] = shortest.radii
         for other_attack in task.cell.needs:
             shortest.offer(_stored_examples(task, other_attack, images, indices))
@@ -49,7 +51,7 @@ def run(task: Task) -> tuple[Block, Examples | None]:
     if block.votes is not None:
         block.votes[positions] = np.minimum(block.votes[positions], shortest.votes.cpu().numpy())
 
-    # The undefended model's examples are kept even under --no-evidence, as the other rows start from them.
+    # The undefended model's examples are kept even under --no-evidence, as the defences' searches start there.
     if undefended_cell and not task.manifest.experiment.evidence:
         return block, None
     deltas = shortest.deltas[shortest.is_broken].cpu().numpy()
@@ -60,6 +62,11 @@ class _ShortestExamples:
     """The shortest adversarial example so far for each of some images, which are all classified correctly."""
 
     def __init__(self, judge: Judge, images: Tensor, labels: Tensor, indices: Tensor, threat: Threat) -> None:
+        """Starts a record of the shortest adversarial perturbation found for each image, with none found yet.
+
+        The `images` must all be classified correctly. `judge` checks each point that is offered, and needs their
+        `indices` in the test set. `votes` is how many of a random defence's repeated answers are right.
+        """
         self._judge = judge
         self._images = images
         self._labels = labels
@@ -71,7 +78,7 @@ class _ShortestExamples:
 
     @property
     def is_broken(self) -> Tensor:
-        """Which images have an adversarial example so far."""
+        """Which images have an adversarial example so far, and so a length that a new one has to beat."""
         return self.predictions != self._labels
 
     @property
@@ -80,12 +87,18 @@ class _ShortestExamples:
         return np.where(self.is_broken.cpu().numpy(), lengths_of(self.deltas, self._threat), np.inf)
 
     def offer(self, points: Tensor) -> None:
-        """Searches along each point's perturbation for an example shorter than its image's best, and keeps it."""
+        """Searches the line from each clean image through its point for a shorter adversarial example, and keeps any.
+
+        Only lengths up to the image's best so far are tried, or up to eps if it has none.
+        """
         limits = torch.where(self.is_broken, self._threat.geometry.length(self.deltas), self._threat.eps)
         line.shortest(self._keep_if_broken, self._threat.geometry, self._images, points, limits)
 
     def step_past_boundary(self, *, margin: float = 5e-4) -> None:
-        """Lengthens each example by the share `margin`, so that it still holds under other hardware's rounding."""
+        """Lengthens each shortest adversarial example by the share `margin`, so that it holds under other rounding.
+
+        It lies right on the decision boundary, where a replay on other hardware might classify it correctly.
+        """
         rows = self.is_broken.nonzero().flatten()
         if len(rows):
             images = self._images[rows]
@@ -93,7 +106,10 @@ class _ShortestExamples:
             self._keep_if_broken(rows, self._threat.project(lengthened, images))
 
     def _keep_if_broken(self, rows: Tensor, points: Tensor) -> Tensor:
-        """Judges one point for each image in `rows`, and keeps those that break their image. Returns which do."""
+        """Classifies one point for each image in `rows`, and keeps each that fools the model as that image's example.
+
+        Returns which do, to steer the line search. Lengths aren't compared here: the caller picks the points to try.
+        """
         labels = self._labels[rows]
         assessment = self._judge.assess(points, self._images[rows], labels, self._threat, self._indices[rows.cpu()])
         is_broken = self._judge.broken(assessment.predictions, labels)
@@ -106,7 +122,10 @@ class _ShortestExamples:
 
 
 def _clean_block(task: Task, images: Tensor, labels: Tensor, indices: Tensor) -> Block:
-    """The block that a curve starts from: the judge's predictions for the clean images, and every radius 0."""
+    """The results that the search for each image's smallest breaking radius starts from: the clean predictions.
+
+    Every radius starts at 0, which stays for the images that are already wrong, as those aren't attacked.
+    """
     judge = task.judge
     costs = Costs()
     with metered(task.model, task.seed, costs):
@@ -119,7 +138,10 @@ def _clean_block(task: Task, images: Tensor, labels: Tensor, indices: Tensor) ->
 
 
 def _stored_examples(task: Task, cell_key: str, images: Tensor, indices: Tensor) -> Tensor:
-    """Another cell's adversarial examples for the test images `indices`, with the clean image where it has none."""
+    """The adversarial examples that an attack stored under `cell_key`, as starts for the search for shorter ones.
+
+    There is one for each of the test images `indices`: the clean image, where that attack found none.
+    """
     folder = task.store.cell(cell_key)
     deltas = torch.zeros(images.shape)
     for span in folder.covering(*task.span):

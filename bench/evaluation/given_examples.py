@@ -40,10 +40,11 @@ class GivenExamples:
     """Each instance sets the hash of its file here, so that results are stored by the content and not by the path."""
 
     def __post_init__(self) -> None:
+        """Hashes the file of adversarial images, so that results are cached by its content and not by its path."""
         object.__setattr__(self, "digest", files_read.digest(self.file))
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Proposes the file's example for each image, or the clean image where the file has none."""
+        """Attacks with the user's own file: returns its adversarial version of each image, or else the clean one."""
         given = _read(Path(self.file), self.digest)
         indices = np.arange(len(images)) if context.indices is None else context.indices.numpy()
         _, rows, rows_in_file = np.intersect1d(indices, given.indices, return_indices=True)
@@ -66,7 +67,10 @@ class _ExampleFile(NamedTuple):
 
 
 def check_files(experiment: Experiment, model_and_data: ModelAndData) -> None:
-    """Refuses, before anything runs, any `examples` attack of the experiment whose file doesn't fit the test set."""
+    """Checks, before anything runs, each file of the user's own adversarial images (`examples@file=F.npz`).
+
+    Raises InputError if one doesn't match the test set, and warns of images that lie beyond eps.
+    """
     threats = [Threat(threat.norm, threat.radius) for threat in experiment.threats]
     for attack in experiment.attacks:
         name, parameters = registry.split(attack.source)
@@ -82,7 +86,10 @@ def check_files(experiment: Experiment, model_and_data: ModelAndData) -> None:
 
 @lru_cache(maxsize=1)
 def _read(path: Path, digest: str) -> _ExampleFile:
-    """Reads a file of adversarial examples. Its hash `digest` only keeps the cache from serving an older content."""
+    """Reads a user's .npz file of adversarial images, with the index of the test image that each was made from.
+
+    `digest`, the file's hash, is there only to keep the cache from serving an older content.
+    """
     arrays = _load_arrays(path)
     images = np.atleast_1d(arrays["images"])
     count = len(images)
@@ -99,7 +106,10 @@ def _read(path: Path, digest: str) -> _ExampleFile:
 
 
 def _load_arrays(path: Path) -> dict[str, NDArray[Any]]:
-    """An .npz file's `images`, and its `index` and `labels` if it has them. Raises InputError if it can't be read."""
+    """The `images`, and any `index` and `labels`, in a user's .npz file of adversarial examples.
+
+    Raises InputError if it can't be read, or wouldn't fit in memory.
+    """
     try:
         with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as saved:
             if "images" not in saved:
@@ -113,7 +123,7 @@ def _load_arrays(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def _require_fits_test_set(given: _ExampleFile, model_and_data: ModelAndData) -> None:
-    """Raises InputError unless the number, shape, indices and labels of a file's examples fit the test set."""
+    """Raises InputError unless a user's own adversarial images match the test set in number, shape, index and label."""
     path = given.path
     count = len(given.indices)
     test = model_and_data.test
@@ -135,7 +145,11 @@ def _require_fits_test_set(given: _ExampleFile, model_and_data: ModelAndData) ->
 def _check_distances(
     given: _ExampleFile, model_and_data: ModelAndData, threats: list[Threat], *, max_suspects: int = 16
 ) -> None:
-    """Warns of examples that lie beyond every eps of the run, unless the first few show that the file is misordered."""
+    """Warns of a user's own adversarial images that lie beyond every eps of the run, as those will be ignored.
+
+    Raises InputError instead if one of the first `max_suspects` of them was made from another test image, which means
+    that the file is in the wrong order.
+    """
     used_rows = (given.indices < model_and_data.n).nonzero().flatten()
     if not len(used_rows):
         return
@@ -159,7 +173,10 @@ def _require_same_order(
     nearer: float = 4,
     nearer_within_eps: float = 1.5,
 ) -> None:
-    """Raises InputError if one of some examples was evidently made from another test image than the one it stands for.
+    """Raises InputError if a user's adversarial image is much nearer to another test image than to its own.
+
+    The file is then in another order than the test set. Its images would be ignored as beyond eps, and the model would
+    seem robust.
 
     Args:
         given: The file.

@@ -59,7 +59,12 @@ class Judge:
 
     @classmethod
     def of(cls, defended: DefendedModel) -> Self:
-        """The judge for a defended model, set up by what the preflight found out about that model."""
+        """Builds the judge, which makes the predictions that count towards accuracy, for one defended model.
+
+        If earlier tests found the model random, batch-dependent or stateful, each test image gets a fixed position in a
+        fixed batch, and fixed seeds, so that only a perturbation can change its answer. Any other model is simply
+        called.
+        """
         if not defended.is_judged_in_place:
             return cls(defended.judged_target())
         traits = defended.traits
@@ -67,6 +72,7 @@ class Judge:
         model = Target([defended.module()], size, whole=traits.depends_on_others, criterion=defended.criterion)
 
         def load(rows: slice) -> Tensor:
+            """A range of the clean test images, as the fixed neighbours among which a point is classified."""
             images, _ = defended.model_and_data.batch(rows)
             return images
 
@@ -78,25 +84,32 @@ class Judge:
 
     @property
     def counts_votes(self) -> bool:
-        """Whether each image's number of right draws is worth storing.
+        """Whether to store, for each image, how many of a random defence's repeated answers (draws) were right.
 
-        Under `every_draw` it is not: attacks leave an image at its first wrong draw, so the number would say little.
+        Not where one wrong answer breaks an image (`every_draw`): attacks stop at the first, so the number would say
+        little.
         """
         return self.draws > 1 and not self.every_draw
 
     def predict(self, images: Tensor, labels: Tensor, indices: Tensor | None = None) -> Tensor:
-        """The prediction that counts for each image, over all draws. A refusal counts as a loss."""
+        """The prediction that counts towards accuracy for each unattacked image. A detector's refusal is wrong here.
+
+        A random defence is asked several times, and its answers are combined. `indices`, the images' places in the test
+        set, fix their batches and seeds.
+        """
         predictions, _ = self.tally(self.logits_of_draws(images, indices), labels)
         return predictions
 
     def broken(self, predictions: Tensor, labels: Tensor) -> Tensor:
-        """Which predictions are a success for the attacker. A detector's refusal is none."""
+        """Which predictions are a success for the attacker: the wrong classes. A detector's refusal is no success."""
         return self.model.criterion.broken(predictions, labels)
 
     def assess(
         self, candidates: Tensor, images: Tensor, labels: Tensor, threat: Threat, indices: Tensor | None = None
     ) -> Assessment:
-        """Finds which images an attack's candidates break. A candidate outside the threat model is ignored.
+        """Decides which images an attack has broken, by classifying its candidates, as its own word isn't trusted.
+
+        A candidate outside the threat model is ignored.
 
         Args:
             candidates: One batch shaped like `images`, or a stack of such batches.
@@ -108,7 +121,8 @@ class Judge:
         candidates = as_batches(candidates, images)
         is_inside = torch.stack([threat.admits(batch, images) for batch in candidates])
         offered = torch.where(is_inside[..., None], (candidates - images).flatten(2), 0).view_as(candidates)
-        # Where draws are fixed, an image is judged once: each further candidate would be another chance of luck.
+        # A defence that is run in fixed batches, such as a random one, gets one candidate for each image: each further
+        # one would be another chance of a lucky mistake.
         to_judge = offered if self.batches is None else [self._most_promising(offered, images, labels)]
 
         predictions = labels.clone()
@@ -137,10 +151,11 @@ class Judge:
         )
 
     def confirms(self, points: Tensor, recorded: Tensor, indices: Tensor) -> Tensor:
-        """Which stored points get their `recorded` class again, in one of many draws or under one of many roundings.
+        """Which stored points get their `recorded` class again, for checking that stored results still hold.
 
-        A replay is this lenient because other hardware draws other numbers, and because a defence that takes signs
-        turns that hardware's rounding into a jump.
+        One match in many attempts, under other seeds or with tiny input noise, is enough. That is because other
+        hardware draws other numbers, and a defence that takes the sign of a gradient turns that hardware's rounding
+        into a jump. `indices` gives each point's image in the test set.
         """
         is_confirmed = torch.zeros_like(recorded, dtype=torch.bool)
         is_random = self.draws > 1 or self.every_draw
@@ -156,11 +171,15 @@ class Judge:
         return is_confirmed
 
     def logits_of_draws(self, points: Tensor, indices: Tensor | None = None) -> list[Tensor]:
-        """The points' logits under each of the judge's draws. A deterministic model has one draw."""
+        """The points' logits from each of several calls to a random defence, for a vote. Any other is called once."""
         return [self.logits(points, indices, draw) for draw in range(self.draws)]
 
     def logits(self, points: Tensor, indices: Tensor | None = None, draw: int = 0) -> Tensor:
-        """The points' logits under one draw, each computed in the place of the test image that `indices` gives it."""
+        """The defended model's logits for `points`. `draw` picks one of the fixed seeds of a random defence.
+
+        For a random, batch-dependent or stateful defence, each point is swapped into a fixed clean batch in place of
+        its test image, which `indices` gives. So it meets the same noise and neighbours as that image did.
+        """
         if self.batches is None or indices is None:
             return self.model(points)
         parts = []
@@ -173,14 +192,20 @@ class Judge:
         return torch.cat(parts)[original_order]
 
     def logits_of_batch(self, number: int, images: Tensor, draw: int = 0) -> Tensor:
-        """The logits of a whole batch, with the memory and the random draw of the test set's batch `number`."""
+        """The logits for `images`, run as the test set's batch `number`, so that clean and attacked runs are alike.
+
+        A stateful defence is first put in the state that the earlier clean batches leave. A random one gets the fixed
+        seed for this batch and this repeat, `draw`.
+        """
         assert self.batches is not None
         self.batches.seek(number)
         with devices.seeded(_seed_of_draw(self.seed, number, draw)):
             return self.model(images)
 
     def tally(self, draws: list[Tensor], labels: Tensor, attacked: bool = False) -> tuple[Tensor, Tensor]:
-        """Combines the draws into one prediction for each image. Returns those, and how many draws were right.
+        """Combines a random defence's repeated answers (draws) into the one prediction that counts for each image.
+
+        The majority decides, or under `every_draw` the first mistake. Also returns how many draws were right.
 
         Args:
             draws: The logits of each draw.
@@ -202,7 +227,8 @@ class Judge:
     def _most_promising(self, offered: Tensor, images: Tensor, labels: Tensor) -> Tensor:
         """Picks for each image the perturbation that fools the model most often, from the stack `offered`.
 
-        The choice is made on other random draws than those that will judge the perturbation.
+        Only that one is then judged, as against a random defence each further one would be another chance of a lucky
+        mistake. The choice is made under other random numbers than the judgement.
         """
         if len(offered) == 1:
             return offered[0]
@@ -219,13 +245,15 @@ class Judge:
     def _may_be_luck(
         self, points: Tensor, images: Tensor, labels: Tensor, *, repeats: int = 3, min_lead: int = 8
     ) -> Tensor:
-        """Which perturbed `points` do no clearly worse than their clean `images`, under noise that ignores the seed.
+        """Which perturbed `points` may have been misclassified by chance alone, and so don't count as broken.
 
-        Such noise gives no fixed draws, so a mistake might be chance. To count, a point must be right in at least
-        `min_lead` fewer draws than its image, over `repeats` fresh sets of draws.
+        This is for a defence whose noise ignores the seed, so that a point can't be given the same noise as its clean
+        image. Both are classified in `repeats` fresh sets of calls, and the point must be right at least `min_lead`
+        fewer times.
         """
 
         def right_draws(batch: Tensor) -> Tensor:
+            """For each image, how many of a fresh set of calls to the random defence the attacker doesn't win."""
             _, votes = self.tally(self.logits_of_draws(batch), labels, attacked=True)
             return votes
 
@@ -233,13 +261,13 @@ class Judge:
         return torch.stack(leads).sum(0) < min_lead
 
     def _predicts_or_ties(self, logits: Tensor, recorded: Tensor, *, tie: float = 1e-5) -> Tensor:
-        """Where the logits give the `recorded` prediction, or miss it only as other hardware's rounding might.
+        """Where the logits give the `recorded` prediction or all but tie with it, so rounding can't fail a replay.
 
         A logit ties with the largest if it is within `tie` of it, as a share of the logits' range.
         """
         criterion = self.model.criterion
         refusal_column = logits.shape[1] - 1
-        columns = recorded.masked_fill(recorded < 0, refusal_column)
+        columns = recorded.masked_fill(recorded < 0, refusal_column)  # a detector's refusal is stored as negative
         shortfall = logits.amax(1) - logits.gather(1, columns[:, None]).squeeze(1)
         is_tied = (shortfall <= tie * criterion.spread(logits)) & (recorded != NO_PREDICTION)
         return is_tied | (criterion.predictions(logits) == recorded)
@@ -251,12 +279,18 @@ def perturbed(images: Tensor, deltas: Tensor) -> Tensor:
 
 
 def with_rounding_noise(images: Tensor, *, size: float = 1e-5) -> Tensor:
-    """The images moved at random, by about as much as other hardware's rounding moves a network's activations."""
+    """The images moved at random, by about as much as other hardware's rounding moves a network's activations.
+
+    It shows whether a change in a model's answer could be due to rounding alone.
+    """
     return (images + size * torch.randn(images.shape).to(images)).clamp(0, 1)
 
 
 def as_batches(candidates: Tensor, images: Tensor) -> Tensor:
-    """What an attack returned for `images`, as a stack of batches of their shape. Raises TypeError if it is none."""
+    """What an attack returned for `images`, as a stack of batches, since it may offer one candidate an image or more.
+
+    Raises TypeError unless it is a tensor whose shape ends in that of `images`.
+    """
     if not isinstance(candidates, Tensor) or candidates.shape[-images.dim() :] != images.shape:
         found = tuple(candidates.shape) if isinstance(candidates, Tensor) else type(candidates).__name__
         raise TypeError(f"the attack returned {found} for images of shape {tuple(images.shape)}")
@@ -264,7 +298,11 @@ def as_batches(candidates: Tensor, images: Tensor) -> Tensor:
 
 
 def _judged_batch_size(defended: DefendedModel) -> int:
-    """The size of the fixed batches in which the judge runs a random, batch-dependent or remembering defence."""
+    """The size of the fixed batches in which a random, batch-dependent or stateful defence is scored.
+
+    Where other images affect an answer, it is the size that the defence runs with. For a defence that is only random,
+    it is a constant, so that `--batch-size` doesn't change which noise an image meets.
+    """
     traits = defended.traits
     if traits.memory:
         return defended.batch_size
@@ -276,7 +314,10 @@ def _judged_batch_size(defended: DefendedModel) -> int:
 
 
 def _seed_of_draw(run_seed: int, batch_number: int, draw: int) -> int:
-    """The seed of one of the judge's random draws on one batch. Stored results depend on this formula."""
+    """The seed for a random defence's `draw`-th call on one test batch, so that clean and attacked images share noise.
+
+    Stored results depend on this formula.
+    """
     # Each batch has DRAWS consecutive seeds. Further draws jump far ahead, to stay clear of other batches' seeds.
     jumps, offset = divmod(draw, DRAWS)
     first_seed = 2**31 + 7919 * run_seed
@@ -284,9 +325,9 @@ def _seed_of_draw(run_seed: int, batch_number: int, draw: int) -> int:
 
 
 def _majority(answers: Tensor, labels: Tensor) -> Tensor:
-    """Each image's label where more than half of the draws give it, and otherwise the commonest wrong answer.
+    """The vote of a random defence: each image's label if over half of its answers are right, else the commonest error.
 
-    `answers` has the shape (draws, images).
+    `answers` has the shape (repeated calls, images).
     """
     is_right = answers == labels
     draws_agreeing = (answers[:, None] == answers[None]).sum(0)

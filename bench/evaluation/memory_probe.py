@@ -18,34 +18,35 @@ from bench.store.notes import MemoryKind
 
 
 def isolated(defended: DefendedModel) -> DefendedModel:
-    """A copy of a defended model whose calls can teach the original nothing, for use until its memory is known.
+    """A copy of a defended model that can be tested without changing the original, in case the defence is stateful.
 
-    It is marked as leaking, so that each module built from it gets its own copy of the weights and of the defence.
+    It is marked with the worst case, "leaks", so that each module built from it gets its own copy of the weights and of
+    the defence.
     """
     return replace(defended.with_own_network(), traits=defended.traits.model_copy(update={"memory": "leaks"}))
 
 
 def memory_kind(defended: DefendedModel) -> MemoryKind:
-    """Whether a defence remembers earlier calls, and if so how queries can be kept out of its memory.
+    """Whether a defence's answers depend on earlier calls, and if so how to keep an attack's queries from changing it.
 
     Call it before anything else has called the model.
 
     Returns:
-        "" for no memory; "copied" if a query can go to a deep copy; "rebuilt" if it needs a newly built module;
+        "" if it is stateless; "copied" if a query can go to a deep copy; "rebuilt" if it needs a newly built module;
         "leaks" if the state lies outside the module, as in a global or a file.
     """
-    trial = _MemoryTrial(isolated(defended))
-    never_called = trial.defended.as_written()
+    test = _StatefulnessTest(isolated(defended))
+    never_called = test.defended.as_written()
     declared = defended.declared
     is_slow = not defended.traits.effort.probes_in_depth
-    if is_slow and not declared.remembers and not trial.state_changes_when_called():
+    if is_slow and not declared.remembers and not test.state_changes_when_called():
         return ""
 
     hash_before = content.of_object(never_called)
     with files_read.hashing() as file_hashes:
-        first_answer = trial.answer_after([])
-        history_matters = trial.history_matters(never_called)
-        is_repeatable = _same_logits(first_answer, trial.answer_after([]))
+        first_answer = test.answer_after([])
+        history_matters = test.history_matters(never_called)
+        is_repeatable = _same_logits(first_answer, test.answer_after([]))
     # A module that was never called can have changed only through something that all modules share.
     has_outside_state = content.of_object(never_called) != hash_before or any(
         files_read.digest(path) != digest for path, digest in file_hashes.items()
@@ -55,15 +56,15 @@ def memory_kind(defended: DefendedModel) -> MemoryKind:
         # Without state that outlives the module, this is only noise that ignores the seed.
         leaks = declared.remembers or (has_outside_state and not declared.randomized)
         return "leaks" if leaks else ""
-    if has_outside_state and not history_matters and (declared.remembers or trial.acts_as_cache(first_answer)):
+    if has_outside_state and not history_matters and (declared.remembers or test.acts_as_cache(first_answer)):
         return "leaks"
     if history_matters or declared.remembers:
-        return "copied" if trial.copies_leave_no_trace() else "rebuilt"
+        return "copied" if test.copies_leave_no_trace() else "rebuilt"
     return ""
 
 
-class _MemoryTrial:
-    """Shows new copies of a defended model a history of batches, and then asks each about the same queries."""
+class _StatefulnessTest:
+    """Tests for state: shows new copies of a defended model some batches, and then asks each about the same queries."""
 
     def __init__(
         self,
@@ -73,10 +74,13 @@ class _MemoryTrial:
         short_history: int = 2,
         long_history: int = 64,
     ) -> None:
-        """Prepares the batches that histories consist of, and the queries.
+        """Prepares a test of whether a defence's answers depend on the images that it was called on before.
+
+        New copies of it will be shown a history, of clean or of unrelated (inverted) images, and then be asked about
+        the same queries: the clean images after an FGSM step.
 
         Args:
-            defended: The model to test, which must be `isolated`.
+            defended: The model to test, as a copy from `isolated`, so that the test can't change the original.
             distances: How far the queries lie from the clean images, towards a mistake. The images take them in turn.
             short_history: The usual number of calls in a history.
             long_history: The number for a defence that may wait for enough images before it adapts.
@@ -93,21 +97,28 @@ class _MemoryTrial:
         self._queries = (self._clean + sizes.view(-1, 1, 1, 1) * direction).clamp(0, 1)
 
     def answer_after(self, history: Sequence[Tensor]) -> Tensor:
-        """The logits for the queries from a new module that has first been called on each batch of `history`."""
+        """The logits for the fixed queries from a new copy of the defence that has first seen the batches `history`.
+
+        Answers that differ between histories show that the defence keeps state.
+        """
         return _seeded_call(self._module_after(history), self._queries)
 
     def state_changes_when_called(self) -> bool:
-        """Whether one call changes anything that a new module holds: a cheap first test for a slow defence."""
+        """Whether one call changes anything that a new copy of the defence holds.
+
+        If not, a slow defence is taken for stateless, and is spared the costlier tests.
+        """
         module = self.defended.isolated_module()
         before = self._hash_of(module)
         _seeded_call(module, self._queries)
         return self._hash_of(module) != before
 
     def history_matters(self, never_called: nn.Module) -> bool:
-        """Whether the defence answers the same queries differently after it has seen other images.
+        """Whether the defence answers the same images differently after it has seen other ones, and so is stateful.
 
-        The two histories have one shape, so that a generator or a counter of its own isn't taken for memory.
-        `never_called` is a module of the same defence, which tells the hashes whose code is the user's.
+        Both histories have the same number of calls and images, so that a random generator or a call counter of its own
+        isn't taken for state. `never_called` is an unused module of the same defence. It only tells the hash which
+        package is the user's.
         """
         histories = self._two_histories(self._short_history)
         modules = [self._module_after(history) for history in histories]
@@ -129,13 +140,20 @@ class _MemoryTrial:
         return not _same_logits(after_clean, after_unrelated)
 
     def acts_as_cache(self, query_logits: Tensor) -> bool:
-        """Whether some clean image gets the very same logits as the nearby query did, as it would from a cache."""
+        """Whether the defence seems to answer from a cache of earlier inputs that all its copies share.
+
+        `query_logits` are an earlier copy's for slightly perturbed images. The sign of a cache is that a new copy gives
+        the very same logits for one of the clean images. One-hot outputs would match anyway, and don't count.
+        """
         clean_logits = _seeded_call(self._module_after([]), self._clean)
         is_identical = (clean_logits == query_logits).all(1)
         return not _is_hard_output(query_logits) and bool(is_identical.any())
 
     def copies_leave_no_trace(self) -> bool:
-        """Whether a deep copy of the module answers as the original would, and can be called without changing that."""
+        """Whether a deep copy of a stateful defence answers as the original would, and leaves that unchanged.
+
+        If so, an attack's queries can go to such copies. Otherwise the defence has to be built anew for them.
+        """
         history = [self._unrelated] * self._short_history
         try:
             module = self._module_after(history)
@@ -149,22 +167,28 @@ class _MemoryTrial:
             return False
 
     def _two_histories(self, calls: int) -> list[list[Tensor]]:
-        """Two histories of `calls` batches: one of the images near the queries, and one of unrelated images."""
+        """Two sequences of `calls` batches to show a defence: one of clean images, and one of unrelated images.
+
+        It is then asked about perturbed versions of those clean images. If its answers differ, it keeps state.
+        """
         return [[self._clean] * calls, [self._unrelated] * calls]
 
     def _module_after(self, history: Sequence[Tensor]) -> nn.Module:
-        """A new module of the defended model, which has been called on each batch of `history` and on nothing else."""
+        """A new copy of the defended model, called only on the batches `history`, to test what they left in it."""
         module = self.defended.isolated_module()
         for images in history:
             _seeded_call(module, images)
         return module
 
     def _hash_of(self, module: nn.Module) -> str:
-        """A hash of all that a module of this defence holds, which changes if the module remembers anything."""
+        """A hash of all that a module of this defence holds. If a call changes it, the defence keeps state."""
         return content.of_state(module, self.defended.defense)
 
     def _direction_of_mistakes(self, labels: Tensor) -> Tensor:
-        """The undefended model's FGSM direction at the clean images, with random signs where it has no gradient."""
+        """The undefended model's FGSM direction at the clean images, with random signs where it has no gradient.
+
+        The test for a stateful defence perturbs its images this way, so that they resemble an attack's queries.
+        """
         with devices.seeded(0):
             random_signs = torch.randn(self._clean.shape).to(self._clean).sign()
             if not self.defended.base_traits.differentiable:
@@ -176,7 +200,10 @@ class _MemoryTrial:
 
 @torch.no_grad()
 def _seeded_call(module: nn.Module, images: Tensor) -> Tensor:
-    """A module's logits for a copy of `images`, under a fixed seed. Raises TypeError if it returns no matrix."""
+    """A module's logits for a copy of `images`, under a fixed seed, so that its noise isn't mistaken for state.
+
+    Raises TypeError if it returns no matrix.
+    """
     with devices.seeded(0):
         logits: Tensor = module(images.clone())
     if not isinstance(logits, Tensor) or logits.dim() != 2:
@@ -185,10 +212,13 @@ def _seeded_call(module: nn.Module, images: Tensor) -> Tensor:
 
 
 def _is_hard_output(logits: Tensor) -> bool:
-    """Whether the outputs take so few values that they are decisions, such as one-hots, rather than logits."""
+    """Whether the outputs take so few values that they are decisions, such as one-hots, rather than logits.
+
+    Such outputs hide small changes, so two that are equal don't show that a defence is unchanged.
+    """
     return len(logits.unique()) <= 3
 
 
 def _same_logits(first: Tensor, second: Tensor, *, tolerance: float = 1e-5) -> bool:
-    """Whether two batches of logits are the same but for rounding."""
+    """Whether two batches of logits are the same but for rounding, which must not be taken for a defence's state."""
     return first.shape == second.shape and bool(agreement(first, second, tolerance).all())

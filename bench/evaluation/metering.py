@@ -16,6 +16,7 @@ def metered(model: DefendedModel, seed: int, costs: Costs) -> Iterator[None]:
     """Runs the enclosed code under `seed`, and adds its seconds and its passes through `model` to `costs`."""
 
     def read_counters() -> Costs:
+        """The clock and the model's counts of passes, once a GPU has caught up. A cost is the change in these."""
         devices.synchronize(model.model_and_data.device)
         return {"seconds": time.perf_counter(), "forward": model.passes.forward, "backward": model.passes.backward}
 

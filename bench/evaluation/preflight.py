@@ -29,9 +29,11 @@ VERSION = 2
 
 
 def find_traits(defended: DefendedModel) -> Traits:
-    """Tests a defended model's outputs, randomness, dependence on the batch and gradients, on a few clean images.
+    """Tests a defended model, before any attack, for ways in which it could make attacks fail without being robust.
 
-    `defended.traits` must already say whether the model is slow, and whether it remembers.
+    It looks at outputs, randomness, dependence on the batch and gradients, on a few clean images. The result decides
+    how the model is scored, and which adaptive attacks are added. `defended.traits` must already say whether the model
+    is slow, and whether it is stateful.
     """
     effort = defended.traits.effort
     images = defended.model_and_data.probe_images[: effort.preflight_images]
@@ -53,6 +55,7 @@ def find_traits(defended: DefendedModel) -> Traits:
 
     differentiable = True
     few = slice(effort.repeated_images)
+    # Gradients are compared with a small step only where the outputs are ordinary logits that repeat.
     has_plain_outputs = set(flags) <= {"stateful"}
     try:
         flags += gradient_flags(model, module, images[few], logits[few], test_direction=has_plain_outputs)
@@ -81,7 +84,10 @@ def find_traits(defended: DefendedModel) -> Traits:
 
 
 def probe_accuracy(defended: DefendedModel, *, low_accuracy: float = 0.8, min_gain: float = 0.15) -> Traits:
-    """The undefended model's traits, with a first look at its clean accuracy and flags for likely mistakes in set-up.
+    """Tries the undefended model on a few clean images, to catch a mistake in its set-up before any attack runs.
+
+    Returns its `traits`, the findings of the earlier tests, with the number that it got right, and a warning flag if it
+    is near chance or seems to expect normalised input.
 
     Args:
         defended: The model under no defence, with the traits from `find_traits`.
@@ -94,6 +100,7 @@ def probe_accuracy(defended: DefendedModel, *, low_accuracy: float = 0.8, min_ga
     images, labels = model_and_data.batch(slice(min(model_and_data.n, traits.effort.accuracy_images)))
 
     def count_correct(inputs: Tensor) -> int:
+        """How many of `inputs` the model gets right, to compare plain images with normalised ones."""
         return int((judge.predict(inputs, labels) == labels).sum())
 
     correct = count_correct(images)
@@ -110,7 +117,10 @@ def probe_accuracy(defended: DefendedModel, *, low_accuracy: float = 0.8, min_ga
 
 
 def why_batch_untested(traits: Traits) -> str | None:
-    """Why `find_traits`, which gave these traits, could have missed an effect of the batch. None if it tested fully."""
+    """Why the test of whether a defence depends on its batch may have missed that, as a reason to show the user.
+
+    `traits` holds the findings of that test, `find_traits`. Returns None if it was made in full.
+    """
     if not traits.obeys_seed:
         return "its noise ignores the seed, and would hide any effect; draw it from torch's global generator"
     if traits.probed < 2:
@@ -121,7 +131,10 @@ def why_batch_untested(traits: Traits) -> str | None:
 
 
 def _require_shape(defended: DefendedModel, logits: Tensor, count: int) -> None:
-    """Raises unless `logits` has a row for each of `count` images, a column for each class, and one for a detector."""
+    """Raises unless a defence's `logits` have a row for each of `count` images, and a column for each class.
+
+    A detector has one more column, for refusing an input. A defence that has it but doesn't say so is told how to.
+    """
     classes = defended.model_and_data.classes
     if logits.shape == (count, classes + 1) and not defended.declared.rejects:
         raise InputError(
@@ -133,7 +146,10 @@ def _require_shape(defended: DefendedModel, logits: Tensor, count: int) -> None:
 
 
 def _memory_flags(traits: Traits) -> list[str]:
-    """The flags for a defence that remembers earlier calls, and for one whose memory attacks can't be kept out of."""
+    """The warnings for reports on a defence whose answers depend on earlier calls.
+
+    "leaking-state" adds that its state lies outside the module, as in a global, where an attack's queries change it.
+    """
     if traits.memory == "leaks":
         return ["stateful", "leaking-state"]
     return ["stateful"] if traits.memory else []
@@ -150,7 +166,10 @@ def _output_flags(model: Target, logits: Tensor) -> list[str]:
 
 
 def _are_probabilities(model: Target, logits: Tensor, *, tolerance: float = 1e-4) -> bool:
-    """Whether the outputs are non-negative and sum to 1. A detector's may sum to less: its last column has the rest."""
+    """Whether a model returns probabilities in place of logits, which would weaken an attack's loss.
+
+    They are non-negative and sum to 1. A detector's may sum to less: its last column, for refusing, has the rest.
+    """
     scores = model.scores(logits)
     excess = scores.sum(1) - 1
     error = excess if model.refuses else excess.abs()
@@ -160,9 +179,10 @@ def _are_probabilities(model: Target, logits: Tensor, *, tolerance: float = 1e-4
 def _test_variation(
     defended: DefendedModel, model: Target, module: nn.Module, images: Tensor, logits: Tensor
 ) -> tuple[list[str], bool]:
-    """Tests whether an image's output varies, by chance or with its batch. Returns flags, and whether a seed fixes it.
+    """Tests whether an image's output varies by chance or with its batch, either of which can make attacks fail.
 
-    `model` and `module` are both the defended model, and `logits` are its seeded outputs for `images`.
+    Returns the warnings for that, and whether a seed fixes any noise. `model` and `module` are both the defended model,
+    and `logits` are its seeded outputs for `images`.
     """
     declared = defended.declared
     can_repeat_calls = defended.traits.memory != "leaks"  # otherwise each call would change the next
@@ -195,14 +215,15 @@ def _uses_train_mode(model: Target, images: Tensor) -> bool:
 
 
 def _cannot_refuse(model: Target, images: Tensor) -> bool:
-    """Whether a detector's last column looks like a flag or a probability, which loses to the logits beside it.
+    """Whether a detector seems to put a flag or a probability in its last column, a mistake to warn its author of.
 
-    Such a detector hardly ever refuses, as that takes the last column to be the largest.
+    An input is refused only where that column is the largest, and a value in [0, 1] hardly ever beats the logits beside
+    it.
     """
     noise = torch.rand_like(images)
     outputs = torch.cat([seeded_logits(model, images), seeded_logits(model, noise)])
     top_logits = model.scores(outputs).amax(1)
-    lead = refusal(outputs)
+    lead = refusal(outputs)  # by how much the last column exceeds the top logit, on an asinh scale
     last_column = top_logits + lead.sinh()  # as the defence returned it, before `Refusing` rescaled it
     lies_in_unit_range = ((last_column - 0.5).abs() < 0.501).all()
     logits_are_larger = top_logits.median() > 1.01
@@ -211,7 +232,10 @@ def _cannot_refuse(model: Target, images: Tensor) -> bool:
 
 
 def _no_effect_flags(defended: DefendedModel, model: Target, images: Tensor, labels: Tensor) -> list[str]:
-    """The flags for a defence that changes no output, with the cause if it is a projection that removes nothing."""
+    """The warnings for a defence whose outputs are just those of the undefended model, as it is likely set up wrongly.
+
+    A second one gives the cause, if the defence projects features onto a subspace that is the whole space.
+    """
     if not _matches_undefended(defended, model, images, labels):
         return []
     kept_directions = defended.state.get("kept")  # RFI's mask over the feature space's directions
@@ -228,10 +252,14 @@ def _matches_undefended(
     *,
     step_sizes: tuple[float, ...] = (1 / 255, 4 / 255, 16 / 255, 0.3),
 ) -> bool:
-    """Whether `model` gives the undefended model's logits on clean images, after FGSM steps, and on uniform noise."""
+    """Whether `model` gives the undefended model's logits on clean images, after FGSM steps, and on uniform noise.
+
+    If so, the defence does nothing. Clean images alone can't show that, as some defences act only on unusual inputs.
+    """
     base = Target([defended.model_and_data.undefended()], len(images))
 
     def agrees(points: Tensor) -> bool:
+        """Whether the defence leaves the logits for `points` as the undefended model gives them, but for rounding."""
         return bool(agreement(model(points), base(points), 1e-4).all())
 
     if not agrees(images):

@@ -15,22 +15,26 @@ from bench.store.cell_folder import Block, DamagedError, Examples, Floats
 
 
 def run(task: Task) -> tuple[Block, Examples | None]:
-    """Judges the examples of the cells that this one `needs`, as if an attack had proposed them."""
+    """Tries the adversarial examples stored for an earlier version of a defence on the present one, as an attack.
+
+    Any point within eps is a fair attack, so an edit to a defence can't lose the examples that still break it.
+    """
     return accuracy.attack_robust_images(task, _stored_candidates)
 
 
 def _stored_candidates(
     task: Task, images: Tensor, labels: Tensor, indices: Tensor, context: Context, costs: Costs
 ) -> Tensor:
-    """A stack of batches shaped like `images`, in which batch k holds each image's k-th stored example.
+    """Stands in for an attack: proposes the adversarial examples that were stored for earlier versions of a defence.
 
-    An image that has fewer examples stands for itself. It takes the arguments of `accuracy.propose`.
+    Batch k of the returned stack holds each image's k-th example, or the clean image if it has fewer. It takes the
+    arguments of `accuracy.propose`, and so some that it doesn't use.
     """
     deltas_by_index: dict[int, list[Floats]] = defaultdict(list)
-    for key in task.cell.needs:
+    for key in task.cell.needs:  # the cache keys of the earlier versions' attacks
         folder = task.store.cell(key)
         for span in folder.covering(*task.span):
-            with suppress(DamagedError):  # no run can make such a block again
+            with suppress(DamagedError):  # skipped, as the code that could make it again is gone
                 if examples := folder.examples(span):
                     for index, delta in zip(examples.indices.tolist(), examples.deltas, strict=True):
                         deltas_by_index[index].append(delta)

@@ -31,10 +31,10 @@ class Tally:
 
 
 def gives_stored_predictions(store: Store, model: DefendedModel, classifier: str) -> bool:
-    """Whether `model` gives the predictions that are stored under this classifier's id, on one task's worth of images.
+    """Whether `model` still gives the predictions stored under the id `classifier`, so that its results may be reused.
 
-    Adversarial examples lie close to the decision boundary, so even a small change in a model shows on them. Rows whose
-    predictions depend on chance or on other images are not replayed.
+    Only the first images are replayed, with their adversarial examples. Those lie close to the decision boundary, so
+    even a small change in a model shows on them. Results that depend on chance or on other images are skipped.
     """
     n = model.model_and_data.span_size(model.runtime)
     n = min(n, model.traits.effort.images_per_task or n)
@@ -53,18 +53,20 @@ def gives_stored_predictions(store: Store, model: DefendedModel, classifier: str
 
 
 def problems_in(store: Store, model: DefendedModel, row: RowPlan, cell: Cell, n: int, tally: Tally) -> Iterator[str]:
-    """Yields a sentence for each stored result of `cell` that doesn't hold on `model`.
+    """Replays one attack stage's stored results (a `cell`) on `model`, and yields a sentence for each that fails.
 
-    Damaged blocks are passed over: `bench.store.damage` names those.
+    Clean predictions and poisoned batches are replayed too. Damaged files are passed over: `bench.store.damage` names
+    those.
 
     Args:
         store: The results folder.
-        model: The row's defended model.
-        row: The row that `cell` belongs to.
-        cell: The cell to replay.
-        n: Only the blocks that hold some of the first n images are replayed.
+        model: The defended model as it is now.
+        row: The plan for that model at one eps, which `cell` belongs to.
+        cell: Names the stored results to replay.
+        n: Only the files that hold some of the first n images are replayed.
         tally: Gets the numbers of examples that were and weren't checked.
     """
+    # A batch-dependent defence's predictions can be repeated only if they were made in fixed batches.
     can_replay = row.key.judged_in_place or not model.traits.batch_dependent
     judge = Judge.of(model) if can_replay else None
     folder = store.cell(cell.key)
@@ -72,7 +74,7 @@ def problems_in(store: Store, model: DefendedModel, row: RowPlan, cell: Cell, n:
         with suppress(DamagedError):
             if cell.kind == "poisoned":
                 yield from poisoning.replay(model, folder, span)
-            elif cell.after or cell.up_to:
+            elif cell.after or cell.up_to:  # an attack, or the search for the smallest breaking radii
                 yield from _check_examples(store, model, judge, row, cell, span, tally)
             elif cell.attack == CLEAN and judge and not model.traits.randomized and (block := folder.read(*span)):
                 images, _ = model.model_and_data.batch(slice(*span))
@@ -80,7 +82,10 @@ def problems_in(store: Store, model: DefendedModel, row: RowPlan, cell: Cell, n:
 
 
 def _check_predictions(judge: Judge, points: Tensor, recorded: Ints, indices: Ints) -> Iterator[str]:
-    """Yields a sentence for each point that doesn't get its `recorded` class. `indices` are those of its test image."""
+    """Classifies stored points again, and yields a complaint for each that doesn't get its `recorded` class.
+
+    `indices` gives each point's image in the test set.
+    """
     holds = judge.confirms(points, torch.from_numpy(recorded).to(points.device), torch.from_numpy(indices))
     for index in indices[~holds.cpu().numpy()]:
         yield f"image {index} doesn't get the prediction that was recorded"
@@ -89,9 +94,10 @@ def _check_predictions(judge: Judge, points: Tensor, recorded: Ints, indices: In
 def _check_examples(
     store: Store, model: DefendedModel, judge: Judge | None, row: RowPlan, cell: Cell, span: Span, tally: Tally
 ) -> Iterator[str]:
-    """Checks that each broken image of one block of `cell` has an example that is within eps and fools `model`.
+    """Verifies one attack stage's stored results (`cell`) on a range of test images, and yields a sentence per fault.
 
-    Without a `judge`, only the bounds are checked.
+    Each image that the stage claims to have broken needs a stored example that is within eps and fools `model`. Without
+    a `judge` to classify them, only the bounds are checked. `tally` counts the examples that were and weren't checked.
     """
     folder = store.cell(cell.key)
     block = folder.read(*span)
@@ -100,7 +106,7 @@ def _check_examples(
     if block is None or before is None:
         return
     radii = block.values.get(RADIUS, np.full(len(block.labels), row.threat.radius))
-    # A curve's cell follows no other, and gives the radius 0 to an image that is wrong when clean.
+    # The search for the smallest radii follows no other stage, and marks an image that is wrong when clean by radius 0.
     was_correct = before.predictions == before.labels if cell.after else radii > 0
     positions = np.flatnonzero(was_correct & (block.predictions != block.labels))
     start, stop = span

@@ -15,7 +15,7 @@ def is_slow(
     certain_seconds: float = 1.0,
     batch_size: int = 4,
 ) -> bool:
-    """Whether a defence is slow both in seconds and relative to the undefended model, so that it gets low effort.
+    """Whether a defence is so slow, in seconds and next to the undefended model, that checks and attacks must be cut.
 
     Args:
         defended: The model to time.
@@ -45,5 +45,5 @@ def is_slow(
 
 @torch.no_grad()
 def _seconds_of_call(module: nn.Module, images: Tensor) -> float:
-    """How long one forward pass takes, without any time that was spent waiting for a core."""
+    """How long one forward pass takes, less any wait for a core, so that a busy machine doesn't make it seem slow."""
     return devices.undisturbed_seconds(lambda: module(images.clone()), images.device)

@@ -30,18 +30,18 @@ class Task:
 
     @cached_property
     def judge(self) -> Judge:
-        """The judge of the task's model, which is built at first use."""
+        """The object that makes the predictions that count for the task's model, and checks what attacks propose."""
         return Judge.of(self.model)
 
     @property
     def start(self) -> int:
-        """The index in the test set of the task's first image."""
+        """The test set's index of the task's first image, which turns positions in its results into test indices."""
         start, _ = self.span
         return start
 
     @property
     def seed(self) -> int:
-        """The seed of the task's block, which is the same whichever worker runs the block, and in whatever order."""
+        """The seed for the task's range of images, which is the same whichever worker runs it, and whenever."""
         return block_seed(self.manifest.experiment.seed, self.start)
 
     def clean(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -53,15 +53,17 @@ MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", 
 
 
 def of_object(value: object, *, environment: bool = False) -> str:
-    """A hash of all that `value` holds, and of the globals that its code reads.
+    """A hash of all that a model, defence or attack holds, and of the globals that its code reads, for cache keys.
 
-    With `environment`, the environment variables that its code names count too.
+    With `environment`, the values of the environment variables that its code names count too.
     """
     return _Hasher(value, follows_globals=True, follows_environment=environment).digest(value)
 
 
 def of_state(value: object, owner: object = None, ignoring: Iterable[object] = ()) -> str:
-    """A hash of all that `value` holds. Unlike `of_object` it leaves out globals, which may count calls during a run.
+    """A hash of all that `value` holds, for cache keys and to tell whether a call has changed it.
+
+    Unlike `of_object` it leaves out globals, which may count calls during a run.
 
     Args:
         value: What to hash, such as the module that a defence's `wrap` has built.
@@ -73,7 +75,10 @@ def of_state(value: object, owner: object = None, ignoring: Iterable[object] = (
 
 
 def of_code(definition: object) -> str:
-    """A hash of the users' source files behind a function, class or instance. Unlike its state, it never changes."""
+    """A hash of the user's source files that define a function, class or instance, by which an edit is noticed.
+
+    Unlike a hash of the object's state, it stays the same while the object is used. Libraries' files are left out.
+    """
     while isinstance(definition, functools.partial):
         definition = definition.func
     if isinstance(definition, FunctionType):
@@ -90,13 +95,13 @@ def of_code(definition: object) -> str:
 
 
 def of_weights(network: nn.Module) -> str:
-    """A hash of a network's parameters and buffers, and of none of its code."""
+    """A hash of a network's parameters and buffers, but not its code, which tells whether the weights have changed."""
     # The state dict has quantised weights, which are no parameters, but lacks the buffers that aren't saved.
     return of_object(dict(network.state_dict()) | dict(network.named_buffers()))
 
 
 def of_tensors(tensors: Mapping[str, Tensor]) -> str:
-    """The SHA-256 of some tensors' names, types, shapes and bytes, on whichever device they lie."""
+    """A fingerprint of data or of a fit: the SHA-256 of the tensors' names, types, shapes and bytes, on any device."""
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
@@ -106,12 +111,18 @@ def of_tensors(tensors: Mapping[str, Tensor]) -> str:
 
 
 def is_ours(value: object) -> bool:
-    """Whether a function, a class or an instance is defined by this project, and not by a user or a library."""
+    """Whether a function, a class or an instance is defined by this project, and not by a user or a library.
+
+    Our own code is hashed by its name and version, and a user's by its source.
+    """
     return _package_of(value) in source.OUR_PACKAGES
 
 
 def version_of(kind: type) -> list[int]:
-    """The `version` of each of this project's classes among `kind` and its bases, which stands for their code."""
+    """The `version` numbers of this project's classes among `kind` and its bases.
+
+    They are hashed in place of our source, so cached results outlive an edit unless it raises one of them.
+    """
     return [vars(base)["version"] for base in kind.__mro__ if is_ours(base) and "version" in vars(base)]
 
 
@@ -126,7 +137,7 @@ class _Hasher:
         follows_environment: bool = False,
         ignoring: Iterable[object] = (),
     ) -> None:
-        """Prepares one walk.
+        """Prepares to hash one model, defence or attack for a cache key, by walking through all that it holds.
 
         Args:
             root: The user's object. Its package is no library, and paths count relative to its file's folder.
@@ -144,16 +155,20 @@ class _Hasher:
         self._project_folders = [root_file.parent, Path.cwd()] if root_file else [Path.cwd()]
 
     def digest(self, value: object) -> str:
-        """The hash of `value`. One that is nested too deeply to walk gets a random hash, so that it matches nothing."""
+        """The hash of all that `value` holds, under which its results are cached.
+
+        One that is nested too deeply to walk gets a random hash, so that no cached result is wrongly reused.
+        """
         try:
             return key_of(self._describe(value))
         except RecursionError:
             return uuid.uuid4().hex
 
     def is_library(self, module_name: str | None) -> bool:
-        """Whether a module's code counts by name and not by source: ours, Python's, or an installed package's.
+        """Whether a module is ours, Python's or an installed package's, and so is hashed by name and not by source.
 
-        The package of the plugin that is being hashed is no library, even if it is installed.
+        The package of the user's object that is being hashed is no library even if it is installed, so that edits to it
+        are noticed.
         """
         package = _top_level(module_name)
         if package in LIBRARIES or package in source.OUR_PACKAGES:
@@ -166,7 +181,10 @@ class _Hasher:
         return is_installed and package != self._root_package
 
     def _describe(self, value: object) -> object:
-        """A JSON value that stands for `value`: a plain value spelled out, or else a hash of all that it holds."""
+        """A JSON value to hash in place of `value`: a plain value spelled out, or else a hash of all that it holds.
+
+        Each object is walked once, so shared parts cost nothing more and cycles end.
+        """
         if isinstance(value, enum.Enum):
             return [type(value).__qualname__, value.name, self._describe(value.value)]
         if value is None or isinstance(value, int | float | complex | torch.dtype):
@@ -182,7 +200,10 @@ class _Hasher:
         return self._hash_by_id[id(value)]
 
     def _describe_content(self, value: Any) -> object:
-        """A JSON value for what a compound object holds, by the rule for its type."""
+        """A JSON value to hash in place of a compound object, such as a tensor or a function, by the rule for its type.
+
+        Files, threads, random generators and the like all count the same, as their state differs from run to run.
+        """
         match value:
             case _ if isinstance(value, OPAQUE_TYPES):
                 return "opaque"
@@ -219,11 +240,11 @@ class _Hasher:
         ]
 
     def _describe_by_name(self, attributes: Mapping[str, object]) -> object:
-        """A JSON object for named values, such as an object's attributes, which are visited in order of name."""
+        """A JSON object to hash in place of named values, such as attributes, in whatever order they were set."""
         return {str(name): self._describe(attributes[name]) for name in sorted(attributes, key=str)}
 
     def _describe_items(self, value: Any) -> object:
-        """A JSON value for what an object holds outside its `__dict__`: a container's items, or state in slots or in C.
+        """A JSON value to hash for what an object holds outside its `__dict__`: its items, or state in slots or in C.
 
         The order of a dict or a set plays no part. Returns None where there is nothing, or nothing that can be read.
         """
@@ -234,20 +255,20 @@ class _Hasher:
         if isinstance(value, list | tuple | np.ndarray):
             return [self._describe(item) for item in value]
         if not hasattr(value, "__dict__") or isinstance(value, torch.ScriptObject):
-            with suppress(Exception):  # where even pickle can't get at the state, only the probe sees it
+            with suppress(Exception):  # state that even pickle can't read shows only in the model's outputs
                 return self._describe(_pickled_state(value))
         return None
 
     def _describe_tensor(self, tensor: Tensor) -> object:
-        """A JSON value for a tensor's numbers, be it dense, sparse, quantised, or a subclass that wraps others."""
+        """A JSON value to hash for a tensor's numbers, be it dense, sparse, quantised, or a wrapper of others."""
         if tensor.is_meta or nn.parameter.is_lazy(tensor):
             return "no values"
-        if hasattr(tensor, "__tensor_flatten__"):
+        if hasattr(tensor, "__tensor_flatten__"):  # a subclass that keeps its numbers in inner tensors
             return self._describe_by_name(vars(tensor))
         return of_tensors({"": tensor.dequantize() if tensor.is_quantized else tensor.to_dense()})
 
     def _describe_layer(self, layer: nn.Module) -> object:
-        """A JSON value for a PyTorch module: its class or its graph, its tensors and attributes, children and hooks."""
+        """A JSON value to hash for a PyTorch module: its class or graph, tensors, attributes, children and hooks."""
         if isinstance(layer, torch.jit.ScriptModule | torch.fx.GraphModule):
             return [
                 _graph_text(layer),
@@ -266,7 +287,7 @@ class _Hasher:
         ]
 
     def _describe_class(self, cls: type) -> object:
-        """A JSON value for a class: a library's or ours by name and version, and a user's by its bases and its body."""
+        """A JSON value to hash for a class: a library's or ours by name and version, a user's by its bases and body."""
         if self.is_library(cls.__module__) or issubclass(cls, enum.Enum):
             # Without its module, which an upgrade may rename.
             return [_package_of(cls), cls.__qualname__, version_of(cls)]
@@ -277,7 +298,10 @@ class _Hasher:
         return [cls.__qualname__, self._describe(cls.__bases__), self._describe_by_name(body)]
 
     def _is_users_function(self, member: object) -> bool:
-        """Whether a class's member is a function that a user wrote, and not one that `dataclass` or a library added."""
+        """Whether a class's member is a function that a user wrote, and not one that `dataclass` or a library added.
+
+        Of a class's special methods only these are hashed, as the generated ones differ between versions of Python.
+        """
         if not isinstance(member, FunctionType):
             return False
         inner = getattr(member, "__wrapped__", member)
@@ -286,7 +310,11 @@ class _Hasher:
         return not is_from_dataclass and not self.is_library(module_name)
 
     def _describe_function(self, function: FunctionType) -> object:
-        """A JSON value for a function: a library's by name and closure, and a user's also by source and defaults."""
+        """A JSON value to hash for a function, so that cached results aren't reused once it computes something else.
+
+        A library's counts by its name and closure. A user's also counts by its source and defaults, and, if this hasher
+        follows them, by the globals and environment variables that it reads.
+        """
         code = function.__code__
         namespace = function.__globals__
         if self.is_library(namespace.get("__name__")):
@@ -331,7 +359,10 @@ def _hashed_attributes(value: object) -> dict[str, object]:
 
 
 def _pickled_state(value: Any) -> object:
-    """What pickle would save of an object that keeps its state in slots or in C, with any iterators read into lists."""
+    """What pickle would save of an object that keeps its state in slots or in C, so that this state can be hashed.
+
+    Pickle gives a container's items as iterators, which are read into lists.
+    """
     if isinstance(value, torch.ScriptObject):
         return value.__getstate__()
     _constructor, *state = value.__reduce_ex__(2)
@@ -339,13 +370,16 @@ def _pickled_state(value: Any) -> object:
 
 
 def _graph_text(layer: nn.Module) -> str:
-    """A TorchScript or FX module's graph as text, without source locations and the numbers added to class names."""
+    """A TorchScript or FX module's graph as text, which is hashed in place of its source.
+
+    Source locations and the numbers added to class names are cut, as they vary between loads of the same model.
+    """
     graph = str(layer.inlined_graph) if hasattr(layer, "inlined_graph") else getattr(layer, "code", "")
     return re.sub(r"#.*|___torch_mangle_\d+\.", "", graph)
 
 
 def _package_of(value: object) -> str:
-    """The top-level package that defines a function or a class, or an instance's class."""
+    """The top-level package that defines a function, a class or an instance's class, which tells whose code it is."""
     definition = value if isinstance(value, type | FunctionType | BuiltinFunctionType) else type(value)
     return _top_level(definition.__module__)
 

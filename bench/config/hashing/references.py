@@ -14,7 +14,7 @@ JOB_VARIABLE_PREFIXES = ("SLURM_", "CUDA_", "OMP_")
 
 
 def closure_of(function: FunctionType) -> dict[str, object]:
-    """The variables that a function has captured from the scopes around it, by name."""
+    """The variables that a function has captured from enclosing scopes, by name, so that they are hashed with it."""
     captured = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not yet assigned
@@ -23,10 +23,10 @@ def closure_of(function: FunctionType) -> dict[str, object]:
 
 
 def globals_used(function: FunctionType, is_library: Callable[[str], bool]) -> dict[str, object]:
-    """The global values that a function's code reads, by name, as a change in one of them changes what it computes.
+    """The global values that a function's code reads, by name, so that they are hashed with it for a cache key.
 
-    Where such a value is a module that `is_library` denies, the attributes that the code may read from it are added
-    as "module.attribute".
+    For a global that is one of the user's own modules (`is_library` is false), the attributes that the code may read
+    from it are added as "module.attribute". Absolute paths are left out, so that a project can move.
     """
     codes = list(source.nested_code(function.__code__))
     namespace = function.__globals__
@@ -42,7 +42,10 @@ def globals_used(function: FunctionType, is_library: Callable[[str], bool]) -> d
 
 
 def environment_named(function: FunctionType) -> dict[str, str]:
-    """The environment variables that a function may read: those whose names are string constants in its code."""
+    """The environment variables whose names are strings in a function's code, to be hashed as it may read them.
+
+    Those that a scheduler sets for each job, and absolute paths, are left out: they vary without changing results.
+    """
     constants = [constant for code in source.nested_code(function.__code__) for constant in code.co_consts]
     strings = {constant for constant in constants if isinstance(constant, str)}
     return {
@@ -53,13 +56,14 @@ def environment_named(function: FunctionType) -> dict[str, str]:
 
 
 def is_dunder(name: object) -> bool:
-    """Whether a name is one of Python's special ones, such as `__name__`."""
+    """Whether a name is one of Python's special ones, such as `__name__`, which hashes mostly skip as bookkeeping."""
     return isinstance(name, str) and name.startswith("__") and name.endswith("__")
 
 
 def _is_absolute_path(value: object) -> bool:
-    """Whether a value is an absolute path, which hashes leave out because where a file lies decides nothing.
+    """Whether a value is an absolute path, which hashes leave out so that cached results outlive a move of files.
 
-    What is read from the file shows in the fit, in the defended model or in the probe.
+    A change in the file's content is still noticed, in the fitted state, the weights, or the model's outputs on a few
+    fixed images.
     """
     return isinstance(value, str | PurePath) and str(value).startswith("/")

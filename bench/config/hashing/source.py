@@ -20,14 +20,20 @@ Namespace = Mapping[str, Any]
 
 
 def of_module(namespace: Namespace) -> list[str]:
-    """Sorted hashes of the file of the module with these globals, and of the user's own files that it imports."""
+    """Sorted hashes of a module's file and of the user's own files that it imports, so that an edit to any is noticed.
+
+    `namespace` is the module's globals.
+    """
     files = files_of(namespace, skip=OUR_PACKAGES)
     return sorted(of_text(imports.read_source(file)) for file in files)
 
 
 @cache
 def of_text(source: bytes) -> str:
-    """A hash of Python source by its syntax tree, so that comments and layout don't count. By its bytes if invalid."""
+    """A hash of Python source by its syntax tree, so that a change of comments or layout keeps cached results valid.
+
+    Source that doesn't parse is hashed by its bytes.
+    """
     try:
         return key_of(_tree_as_json(ast.parse(source)))
     except SyntaxError:
@@ -35,7 +41,7 @@ def of_text(source: bytes) -> str:
 
 
 def of_function(code: CodeType, namespace: Namespace) -> int | str:
-    """Tells a function from the others of its name in its module's file, as all lambdas share a name.
+    """A value for a function's hash that tells it from others of its name in its file, as all lambdas share a name.
 
     Returns its position among them, which unlike bytecode is the same under every Python. In a notebook, or after an
     edit with no reload, no file holds the code that runs. A hash of its bytecode is returned then.
@@ -49,13 +55,15 @@ def of_function(code: CodeType, namespace: Namespace) -> int | str:
 
 
 def file_of(namespace: Namespace) -> Path | None:
-    """The Python source file of the module with these globals. None if it has none, as in a notebook."""
+    """The source file to hash for the module with these globals. None if it has none, as in a notebook."""
     file = Path(namespace.get("__file__") or "")
     return file if file.suffix == ".py" and imports.has_source(file) else None
 
 
 def files_of(namespace: Namespace, skip: tuple[str, ...] = ()) -> list[Path]:
     """A module's file, and every file of its own folder or package that it imports, directly or not.
+
+    These are the user's code behind a model or defence, which is hashed for cache keys and exported with results.
 
     Args:
         namespace: The module's globals. A notebook's give no files.
@@ -86,7 +94,7 @@ def files_of(namespace: Namespace, skip: tuple[str, ...] = ()) -> list[Path]:
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
-    """Yields a code object, and then that of every function and class defined inside it, at any depth."""
+    """Yields a code object and those of all functions and classes nested in it, so that a scan of it misses none."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -94,13 +102,13 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def _files_for_import(name: str, import_root: Path) -> list[Path]:
-    """The files under `import_root` that a dotted module name may stand for: a module, or a package's `__init__.py`."""
+    """The existing files under `import_root` that `import name` may run, so that they are hashed with the importer."""
     stem = import_root.joinpath(*name.split("."))
     return [file for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.is_file()]
 
 
 def _tree_as_json(node: object) -> object:
-    """A syntax tree as JSON, without docstrings, and without the empty parts that differ between versions of Python."""
+    """A syntax tree as JSON to hash, without docstrings, or the empty parts that differ between versions of Python."""
     if isinstance(node, list):
         return [_tree_as_json(item) for item in node if not _is_docstring(item)]
     if not isinstance(node, ast.AST):
@@ -112,15 +120,15 @@ def _tree_as_json(node: object) -> object:
 
 
 def _is_docstring(node: object) -> bool:
-    """Whether a statement is a bare constant, such as a docstring, which has no effect."""
+    """Whether a statement is a bare constant, such as a docstring, which has no effect and so isn't hashed."""
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 @cache
 def _imported_names(source: bytes, package: str) -> list[str]:
-    """The absolute name of every module that some `source` in `package` may import, wherever in the file it does so.
+    """The absolute name of every module that the `source` of a file in `package` may import, to find its helpers.
 
-    `from a import b` gives both "a" and "a.b", as b may be a module.
+    Imports inside functions count too. `from a import b` gives both "a" and "a.b", as b may be a module.
     """
     try:
         tree = ast.parse(source)
@@ -140,7 +148,10 @@ def _imported_names(source: bytes, package: str) -> list[str]:
 
 @cache
 def _bytecode_hashes_by_name(source: bytes) -> dict[str, list[str]]:
-    """Compiles a file without running it. Returns, for each qualified name, the hashes of the functions so named."""
+    """For each qualified name in a file's `source`, the bytecode hashes of the functions so named. Runs nothing.
+
+    A live function is looked up here, to learn which of those it is, or that the file no longer holds its code.
+    """
     hashes: dict[str, list[str]] = {}
     with suppress(SyntaxError):
         for code in nested_code(compile(source, "", "exec", dont_inherit=True)):
@@ -149,7 +160,7 @@ def _bytecode_hashes_by_name(source: bytes) -> dict[str, list[str]]:
 
 
 def _of_bytecode(code: CodeType) -> str:
-    """A hash of a code object's instructions, names and constants, but not of its file or its line numbers."""
+    """A hash by which to recognise a function's code: its instructions, names and constants, but not where it lies."""
 
     def describe(constant: object) -> object:
         """A JSON value for a constant in bytecode. A frozenset is sorted, as its order differs between processes."""

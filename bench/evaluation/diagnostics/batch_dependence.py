@@ -16,6 +16,8 @@ def depends_on_batch(
 ) -> bool:
     """Whether an image's output depends on the other images in its batch, on its place there, or on the batch's size.
 
+    Such a defence must be scored in fixed batches, or a change of batch could pass for an attack's success.
+
     Args:
         defended: The defended model. If it is slow, only the effect of the other images is tested.
         module: The same, as a module.
@@ -34,7 +36,7 @@ def depends_on_batch(
     large_batch = images[torch.arange(max(len(images), run_size)) % len(images)]
     if is_random:
         return _depends_on_neighbours(in_run_batches, large_batch, seeded_logits(in_run_batches, large_batch))
-    if _depends_on_place(defended, module, images[0]):
+    if _depends_on_position(defended, module, images[0]):
         return True
     tolerance = max(1e-3, _rounding_tolerance(in_one_batch, images))
     compared = slice(4)
@@ -47,9 +49,10 @@ def depends_on_batch(
 
 
 def _depends_on_neighbours(model: Target, images: Tensor, logits: Tensor) -> bool:
-    """Whether the `logits` of a batch's even images change when the odd ones are inverted.
+    """Whether an image's output depends on the rest of its batch, as it does under test-time batch norm.
 
-    The even ones keep their places in a batch of the same size, so that their rounding and their noise are the same.
+    The odd images are inverted, and the even ones' outputs compared with their `logits` from before. Those keep their
+    places in a batch of the same size, so that their rounding and their noise are the same.
     """
     with_other_neighbours = images.clone()
     with_other_neighbours[1::2] = 1 - with_other_neighbours[1::2]
@@ -61,10 +64,11 @@ def _depends_on_neighbours(model: Target, images: Tensor, logits: Tensor) -> boo
 
 
 @torch.no_grad()
-def _depends_on_place(defended: DefendedModel, module: nn.Module, image: Tensor, *, copies: int = 4) -> bool:
-    """Whether a defence hands the base model something else for each copy of one image, as noise of a fixed seed does.
+def _depends_on_position(defended: DefendedModel, module: nn.Module, image: Tensor, *, copies: int = 4) -> bool:
+    """Whether a defence treats an image differently by its position in the batch, as noise from a fixed seed does.
 
-    The base model's input is compared, since the outputs may hide it: the noise may be small, or the output a one-hot.
+    It gets a batch of copies of one image. What it feeds the classifier inside it is compared, since the outputs may
+    hide the effect: the noise may be small, or the output a one-hot.
     """
     with defended.passes.recording() as base_inputs:
         module(torch.stack([image] * copies))
@@ -76,10 +80,11 @@ def _depends_on_place(defended: DefendedModel, module: nn.Module, image: Tensor,
 
 
 def _rounding_tolerance(model: Target, images: Tensor, *, margin: float = 3, max_effect: float = 0.2) -> float:
-    """How large a change in a model's logits, as a share of their size, could still be due to rounding.
+    """How large a relative change in a model's logits could be mere rounding, and so shows no effect of the batch.
 
-    That is `margin` times the most that simulated rounding moves them, which a defence that takes signs amplifies.
-    A change above `max_effect` is left out: a hard output that happens to flip says nothing about the rest.
+    That is `margin` times the most that simulated rounding moves them, which a defence that takes the sign of a
+    gradient amplifies. A change above `max_effect` is left out: a one-hot that happens to flip says nothing about the
+    rest.
     """
     logits = seeded_logits(model, images).nan_to_num()
     moved = torch.stack([seeded_logits(model, with_rounding_noise(images)).nan_to_num() for _ in range(3)])

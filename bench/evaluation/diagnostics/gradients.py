@@ -10,7 +10,9 @@ from attacks.target import Target
 def gradient_flags(
     model: Target, module: nn.Module, images: Tensor, logits: Tensor, *, test_direction: bool, min_share: float = 0.25
 ) -> list[str]:
-    """The flags for what is wrong with a model's input gradients. Raises whatever differentiating the model raises.
+    """Tests for gradient masking. Returns a warning for missing, non-finite, vanishing or wrong gradients.
+
+    Raises whatever differentiating the model raises.
 
     Args:
         model: The defended model.
@@ -25,7 +27,10 @@ def gradient_flags(
 
     @torch.enable_grad()
     def raw_gradients(images: Tensor, predicted: Tensor) -> tuple[Tensor, ...]:
-        """The margin's gradient with respect to the images, and the cross-entropy's with respect to the logits."""
+        """The margin's gradient with respect to the images, and the cross-entropy's with respect to the logits.
+
+        Zeros in the first show a cut gradient, and in the second a saturated softmax.
+        """
         images = images.clone().requires_grad_()
         outputs = model.scores(module(images.clone()))
         (logit_gradients,) = torch.autograd.grad(losses.cross_entropy(outputs, predicted).sum(), outputs)
@@ -48,9 +53,10 @@ def gradient_flags(
 def _mispredicts_step(
     model: Target, images: Tensor, scores: Tensor, gradients: Tensor, *, step_size: float = 1e-4, max_error: float = 0.5
 ) -> Tensor:
-    """For which images the margin's `gradients` are off by more than the share `max_error` about a tiny signed step.
+    """For which images the margin loss's `gradients` fail to predict what a tiny FGSM step does to that loss.
 
-    A true gradient predicts what such a step does to the margin. One that skips part of the defence doesn't.
+    They fail if they are off by more than the share `max_error`. A true gradient predicts such a step, while one that
+    skips part of the defence doesn't, and would mislead attacks. `scores` are the logits at `images`.
     """
     predicted = scores.argmax(1)
     step = (images + step_size * gradients.sign()).clamp(0, 1) - images
@@ -60,6 +66,6 @@ def _mispredicts_step(
 
 
 def _share_all_zero(gradients: Tensor) -> float:
-    """The share of the images whose gradient is zero everywhere."""
+    """The share of the images whose gradient is zero everywhere, on which a gradient attack couldn't move."""
     is_all_zero = ~gradients.flatten(1).any(1)
     return float(is_all_zero.float().mean())

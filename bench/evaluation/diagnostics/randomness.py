@@ -18,7 +18,7 @@ def seeded_logits(model: Target, images: Tensor) -> Tensor:
 
 
 def is_random(defended: DefendedModel, model: Target, images: Tensor, logits: Tensor) -> bool:
-    """Whether a defence adds noise, be it visible in the outputs or not.
+    """Whether a defence adds noise, be it visible in the outputs or not. If so it needs EOT, and is scored by a vote.
 
     Args:
         defended: The defended model.
@@ -30,10 +30,14 @@ def is_random(defended: DefendedModel, model: Target, images: Tensor, logits: Te
 
 
 def obeys_seed(defended: DefendedModel, model: Target, images: Tensor) -> bool:
-    """Whether a random defence repeats itself under one seed, in its outputs and in what it hands the base model."""
+    """Whether a random defence repeats itself under one seed, in its outputs and in what it feeds its classifier.
+
+    Only then can a clean image and its adversarial example be compared under the same noise.
+    """
     effort = defended.traits.effort
 
     def seeded_trace() -> list[Tensor]:
+        """The defence's outputs and what it fed its classifier in one seeded call, to compare with other such calls."""
         with devices.seeded(0):
             return _trace(defended, model, images[: effort.repeated_images])
 
@@ -42,7 +46,7 @@ def obeys_seed(defended: DefendedModel, model: Target, images: Tensor) -> bool:
 
 
 def _outputs_vary(model: Target, images: Tensor, logits: Tensor) -> bool:
-    """Whether two more calls on `images` give other outputs than `logits`.
+    """Whether two more calls on `images` give other outputs than `logits`, which shows that the model is random.
 
     A difference as small as a GPU's rounding counts only if the calls also draw random numbers.
     """
@@ -54,9 +58,10 @@ def _outputs_vary(model: Target, images: Tensor, logits: Tensor) -> bool:
 
 
 def _has_hidden_noise(defended: DefendedModel, model: Target, images: Tensor, logits: Tensor) -> bool:
-    """Whether a defence has noise that a hard decision hides, which changes the output only for a rare image.
+    """Whether a defence is random although its outputs repeat, as when a vote or a threshold hides its noise.
 
-    It has if it makes hard decisions and draws random numbers, or if it hands the base model something else each call.
+    It is if it draws random numbers and returns decisions, such as one-hots or refusals, or if it feeds the classifier
+    inside it something else in each call.
     """
     first = _trace(defended, model, images)
     generators_before = devices.generator_states()
@@ -69,14 +74,20 @@ def _has_hidden_noise(defended: DefendedModel, model: Target, images: Tensor, lo
 
 
 def _trace(defended: DefendedModel, model: Target, images: Tensor) -> list[Tensor]:
-    """Calls the defended model once. Returns its outputs, and then the first few inputs that it gave the base model."""
+    """Calls a defended model once, and returns its outputs and the first few batches that it fed its classifier.
+
+    Comparing two such lists shows noise that the outputs alone would hide.
+    """
     with defended.passes.recording(_FirstInputs()) as base_inputs:
         outputs = model(images)
         return [outputs, *base_inputs]
 
 
 def _traces_agree(first: list[Tensor], second: list[Tensor]) -> bool:
-    """Whether two lists of tensors are the same, but for a GPU's rounding."""
+    """Whether two calls to a defence gave the same outputs, and fed its classifier the same, but for a GPU's rounding.
+
+    If they didn't, the defence is random.
+    """
     if len(first) != len(second):
         return False
     return all(
@@ -89,10 +100,14 @@ class _FirstInputs(list[Tensor]):
     """A list of the base model's inputs that keeps only the first `limit`: all those of a large vote wouldn't fit."""
 
     def __init__(self, limit: int = 4) -> None:
+        """Starts a list for the batches that a defence feeds its classifier, which keeps only the first `limit`.
+
+        All those of a defence that votes over many noisy copies wouldn't fit in memory.
+        """
         super().__init__()
         self._limit = limit
 
     def append(self, base_input: Tensor) -> None:
-        """Keeps an input of the base model, unless the list is full."""
+        """Keeps a batch that a defence fed its classifier, unless the list is full: a large vote's wouldn't all fit."""
         if len(self) < self._limit:
             super().append(base_input.detach())

@@ -39,7 +39,11 @@ class _PoisonedBatch(NamedTuple):
 
 
 def run(task: Task) -> tuple[Block, Examples | None]:
-    """The predictions for a block's images when the attacker chooses the first `--poison` images of every batch."""
+    """Measures how far an attacker who chooses the first `--poison` images of each batch can harm the other images.
+
+    Returns the predictions for the task's images, with which of them were untouched and, as a control, the predictions
+    beside plain noise. The poison is returned too, if examples are kept.
+    """
     start, stop = task.span
     count = task.manifest.experiment.poison or 0
     batches = _batches_of(task.judge)
@@ -66,12 +70,14 @@ def run(task: Task) -> tuple[Block, Examples | None]:
 
 
 def replay(model: DefendedModel, folder: CellFolder, span: Span) -> Iterator[str]:
-    """Rebuilds a block's poisoned batches, and yields a sentence for each untouched image whose prediction differs.
+    """Verifies stored results of batch poisoning, and yields a sentence for each clean image whose prediction differs.
+
+    Each batch is rebuilt with the attacker's stored images in its first places, and classified again.
 
     Args:
         model: The defended model as it is now.
-        folder: The cell that holds the poison and the recorded predictions.
-        span: The block's range of test images.
+        folder: Holds the stored poison and the recorded predictions.
+        span: The range of test images to verify.
     """
     start, stop = span
     block = folder.read(start, stop)
@@ -95,18 +101,19 @@ def replay(model: DefendedModel, folder: CellFolder, span: Span) -> Iterator[str
 
 
 def _poison_batch(task: Task, number: int, count: int, target: Target, surrogates: list[Target]) -> _PoisonedBatch:
-    """Crafts poison for the first `count` places of the test set's batch `number`, and judges the batch with it.
+    """Crafts the first `count` images of the test set's batch `number` to make a defence misclassify the others.
 
-    The poison is optimised against `target`, which is the defended model, and against its `surrogates`.
+    They are optimised against `target`, which is the defended model, and against its `surrogates`. Returns the batch's
+    predictions with this poison, and with uniform noise in its place as a control.
     """
     judge = task.judge
     batches = _batches_of(judge)
     rows = batches.range_of(number)
     images, labels = task.model.model_and_data.batch(rows)
     replaced = images[:count]
-    target.batcher = Batcher(len(images), whole=True)
-    batches.seek(number)
-    # Seeded by the batch's own place, as two blocks may share the batch.
+    target.batcher = Batcher(len(images), whole=True)  # never split, or the poison wouldn't meet the other images
+    batches.seek(number)  # puts a stateful defence in the state in which it meets this batch
+    # Seeded by the batch's own place, as two tasks' ranges of images may share the batch.
     with devices.seeded(block_seed(task.manifest.experiment.seed, rows.start)):
         noise = torch.rand(replaced.shape).to(images)
         if len(images) > count:
@@ -117,7 +124,7 @@ def _poison_batch(task: Task, number: int, count: int, target: Target, surrogate
     deltas = poison - replaced
 
     def predictions_beside(first_images: Tensor) -> Ints:
-        """The judge's predictions for the whole batch, with `first_images` in the attacker's places."""
+        """The predictions for the whole batch when `first_images`, poison or noise, replace its first images."""
         batch = torch.cat([first_images, images[count:]])
         draws = [judge.logits_of_batch(number, batch, draw) for draw in range(judge.draws)]
         predictions, _ = judge.tally(draws, labels)
@@ -133,9 +140,10 @@ def _poison_batch(task: Task, number: int, count: int, target: Target, surrogate
 
 
 def _surrogates(model: DefendedModel) -> list[Target]:
-    """The models to craft poison on where a defence has no gradients: none, or the base model on batch statistics.
+    """The stand-in models on which to craft images that harm the rest of a batch, if a defence has no gradients.
 
-    That one stands in because most defences that depend on their batch do so through batch norm.
+    That is the undefended model with batch norm on each batch's own statistics, as most defences that depend on their
+    batch do so through batch norm. The list is empty where that is not needed, or can't be done.
     """
     network = WithBatchStatistics(model.model_and_data.undefended())
     has_batch_norm = bool(network.channels)
@@ -145,17 +153,20 @@ def _surrogates(model: DefendedModel) -> list[Target]:
 
 
 def _judging_within(judge: Judge, poisoned_batch: Tensor) -> Judge:
-    """A copy of `judge` that places each point in `poisoned_batch`, rather than among its clean neighbours."""
+    """A copy of `judge` that classifies each image inside `poisoned_batch`, not its clean one, to verify poisoning."""
     return replace(judge, batches=replace(_batches_of(judge), load=lambda rows: poisoned_batch))
 
 
 def _batches_of(judge: Judge) -> CleanBatches:
-    """The judge's fixed batches, which it has for every defence that can be poisoned."""
+    """The fixed batches in which `judge` classifies the test set, with None ruled out for the type checker.
+
+    Only a defence whose answers depend on other images is poisoned, and the judge of such a defence always has them.
+    """
     assert judge.batches is not None
     return judge.batches
 
 
 def _numbers_covering(batches: CleanBatches, span: Span) -> range:
-    """The numbers of the batches that hold some of the test images in `span`."""
+    """The numbers of the fixed batches that overlap the range `span` of test images, as batches are poisoned whole."""
     start, stop = span
     return range(start // batches.size, (stop - 1) // batches.size + 1)

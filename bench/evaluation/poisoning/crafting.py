@@ -20,7 +20,9 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 def craft(
     model: Target, surrogates: Sequence[Target], batch: Tensor, labels: Tensor, count: int
 ) -> tuple[Tensor, bool]:
-    """The most harmful images found for a batch's first `count` places, and whether any gradient guided the search.
+    """Crafts a batch's first `count` images (the poison) so that a batch-dependent defence misclassifies the rest.
+
+    Returns the most harmful ones found, and whether any gradient guided the search.
 
     The poison may be anything in [0, 1]. A few plain patterns are tried, and then PGD from noise.
 
@@ -34,7 +36,10 @@ def craft(
     victim_labels = labels[count:]
 
     def harm(poison: Tensor) -> float:
-        """How many of the other images are wrong beside `poison`, plus a fraction for how nearly they all are."""
+        """The score by which the best poison is picked: how many of the batch's other images are wrong beside it.
+
+        A smooth loss of less than 1 is added, to break ties.
+        """
         outputs = model(torch.cat([poison, batch[count:]]))[count:]
         is_wrong = model.criterion.predictions(outputs) != victim_labels
         tie_breaker = _soft_mistakes(model.scores(outputs), victim_labels).nan_to_num().mean()
@@ -65,7 +70,7 @@ def _pgd(
     model: Target, loss: Loss, poison: Tensor, batch: Tensor, labels: Tensor, *, first_step_size: float = 0.25
 ) -> Tensor:
     """Improves `poison` by PGD with momentum and a cosine schedule, to raise the loss of the batch's other images."""
-    unbounded = Threat("Linf", 1)
+    unbounded = Threat("Linf", 1)  # the attacker's own images may be anything in [0, 1]
     runs = PgdRuns(poison, poison)
     for step_size in first_step_size * cosine_schedule(STEPS, batch.device):
         runs.step(unbounded, _poison_gradient(model, loss, runs.points, batch, labels), step_size)
@@ -73,10 +78,14 @@ def _pgd(
 
 
 def _poison_gradient(model: Target, loss: Loss, poison: Tensor, batch: Tensor, labels: Tensor) -> Tensor:
-    """The gradient of the other images' loss with respect to `poison`, which takes the batch's first places."""
+    """The gradient for PGD on the attacker's images, `poison`, of the loss of the other images in their batch.
+
+    The poison takes the batch's first places.
+    """
     count = len(poison)
 
     def loss_of_victims(logits: Tensor, labels: Tensor) -> Tensor:
+        """The loss of the batch's untouched images alone, as the attacker's own images needn't be misclassified."""
         return loss(logits[count:], labels[count:])
 
     poisoned_batch = torch.cat([poison, batch[count:]])
@@ -85,6 +94,9 @@ def _poison_gradient(model: Target, loss: Loss, poison: Tensor, batch: Tensor, l
 
 
 def _soft_mistakes(logits: Tensor, labels: Tensor) -> Tensor:
-    """A smooth 0-1 loss for each image. Unlike the cross-entropy, it gains nothing from one that is wrong already."""
+    """A smooth 0-1 loss for each image, for an attack that wants as many images of a batch wrong as it can get.
+
+    Unlike the cross-entropy, it gains nothing from one that is wrong already.
+    """
     scale = logits.detach().std().clamp_min(1e-12)
     return (2 * losses.margin(logits, labels) / scale).sigmoid()

@@ -65,9 +65,10 @@ def measure_latency(
 def measure_slow(
     base: nn.Module, model: nn.Module, images: Tensor, batch_size: int | None, hardware: str
 ) -> TimingNote:
-    """Times a defence that takes seconds an image, with the arguments of `measure_latency`.
+    """Times a defence that takes seconds an image, too long for whole batches, against the undefended `base`.
 
-    Only single images are timed, and they stand for a batch too. The undefended model's time is from a large batch.
+    Only single images are timed, and they stand for a batch too. The undefended model's time is from a large batch. The
+    arguments are those of `measure_latency`.
     """
     waiting = _WaitingMeter()
     pairs = []
@@ -92,12 +93,14 @@ def measure_slow(
 
 
 def scaled_to_baseline(timing: TimingNote, baseline: TimingNote) -> TimingNote:
-    """A row's timing with its milliseconds set to its overhead times the undefended row's, so the two can't disagree.
+    """A defence's timing with its milliseconds set to its overhead times the undefended model's, so that tables agree.
 
-    The overhead is what was measured well: within a pair of calls, a change in the machine's speed falls on both alike.
+    The overhead, its time as a multiple of that model's, is what was measured well: the two are called in turn, so a
+    change in the machine's speed falls on both alike.
     """
 
     def scaled(own: Latency, base: Latency) -> Latency:
+        """`own` with its median set to its measured slowdown times `base`'s, so that a table's figures agree."""
         median = own.overhead * base.median_ms
         return own.model_copy(update={"median_ms": median, "iqr_ms": own.iqr_ms * median / own.median_ms})
 
@@ -118,20 +121,25 @@ class _WaitingMeter:
     """Measures how much of the time since its creation this process's threads have spent waiting for a core."""
 
     def __init__(self) -> None:
+        """Starts to measure how long our threads wait for a CPU core, which shows if other work disturbs a timing."""
         self._started = time.perf_counter()
         self._waited_before = contention.seconds_waited()
 
     def share(self) -> float:
-        """The seconds spent waiting for a core since this meter was made, as a share of all those that have passed."""
+        """The share of the time since this meter was made that our threads spent waiting for a CPU core.
+
+        A large share means that other work has disturbed a timing.
+        """
         waited = contention.seconds_waited() - self._waited_before
         return waited / (time.perf_counter() - self._started)
 
 
 @torch.no_grad()
 def _attempt(base: nn.Module, model: nn.Module, images: Tensor, batch_size: int | None, hardware: str) -> TimingNote:
-    """One attempt to time `model` against `base`, on one image and on a large batch. It is marked noisy if disturbed.
+    """Times a defended `model` against the undefended `base` once, on one image and on a large batch.
 
-    The batch is halved until it fits in memory.
+    The result is marked `noisy` if other work disturbed it, so that the caller can try again. The batch is halved until
+    it fits in memory.
     """
     waiting = _WaitingMeter()
     single = _time_in_turn(base, model, images[:1], budget_seconds=0.15)
@@ -159,7 +167,10 @@ def _attempt(base: nn.Module, model: nn.Module, images: Tensor, batch_size: int 
 
 
 def _time_in_turn(base: nn.Module, model: nn.Module, images: Tensor, *, budget_seconds: float) -> list[_TimedPair]:
-    """Warms up both models, and then times them in turn on `images` for about `budget_seconds`."""
+    """Warms up a defended `model` and the undefended `base`, and times them in turn for about `budget_seconds`.
+
+    Taking turns makes a change in the machine's speed fall on both alike, so that their ratio holds.
+    """
     modules = [base] if model is base else [model, base]
     for module in modules:
         if _seconds_of_call(module, images) < LONG_CALL_SECONDS:
@@ -192,7 +203,7 @@ def _large_batch_size(model: nn.Module, images: Tensor, *, largest: int = 256) -
 
 
 def _peak_bytes(model: nn.Module, images: Tensor) -> int:
-    """The most bytes of tensors that one prediction holds at once, beyond the weights and the input."""
+    """A model's memory cost for reports: the most bytes of tensors that one call holds, beyond weights and input."""
     if images.is_cuda:
         torch.cuda.reset_peak_memory_stats(images.device)
         before = torch.cuda.memory_allocated(images.device)
@@ -208,7 +219,7 @@ def _peak_bytes(model: nn.Module, images: Tensor) -> int:
 
 
 def _repeated_to(images: Tensor, size: int) -> Tensor:
-    """A batch of exactly `size` images, made by cycling through `images`."""
+    """A batch of exactly `size` images to time a model on, made by cycling through the few `images` at hand."""
     return images[torch.arange(size, device=images.device) % len(images)]
 
 

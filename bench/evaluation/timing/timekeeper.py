@@ -19,11 +19,11 @@ class Timekeeper:
     """Gives one model's rows their timings. These are kept per hardware and software, and only if undisturbed."""
 
     def __init__(self, cache: Cache, models: Mapping[str, DefendedModel], baseline: str) -> None:
-        """Prepares to time one model under each of its defences.
+        """Prepares to measure the latency of one model under each of its defences, or to reuse stored timings.
 
         Args:
             cache: Where timings are stored.
-            models: The defended models, each by its classifier's id.
+            models: The defended models, each by the id under which its results are cached.
             baseline: The id of the undefended one.
         """
         self._cache = cache
@@ -33,10 +33,14 @@ class Timekeeper:
         self._hardware = devices.describe(self._runtime.device, self._runtime.cores)
 
     def add_to(self, rows: list[RowPlan], redo: bool) -> None:
-        """Sets each row's `timing`, or its `error` if its model fails while timed. `redo` ignores stored timings."""
+        """Gives each of the table's `rows`, a defence at one eps, its `timing`, or an `error` if it fails while timed.
+
+        Stored timings are reused unless `redo` is set. The rest are measured, with the device locked against our other
+        work.
+        """
         timings = {} if redo else self._stored_timings()
         errors: dict[str, str] = {}
-        if timings.keys() != self._models.keys() and self._cache.writes:
+        if timings.keys() != self._models.keys() and self._cache.writes:  # a dry run measures nothing
             defense_indices = {row.classifier: row.defense for row in rows}
             with (
                 devices.device_lock(self._runtime.device, self._cache.store.root, alone=True),
@@ -51,15 +55,15 @@ class Timekeeper:
                 row.error = f"timing: {errors[row.classifier]}"
 
     def _stored_timings(self) -> dict[str, TimingNote]:
-        """The timings that earlier runs stored for these models on this hardware, by classifier."""
-        found = {classifier: self._cache.load(self._note_name(classifier), TimingNote) for classifier in self._models}
+        """The timings that earlier runs stored on this hardware, to be reused, by the id of each defended model."""
+        found = {classifier: self._cache.load(self._cache_name(classifier), TimingNote) for classifier in self._models}
         return {classifier: timing for classifier, timing in found.items() if timing}
 
     def _measure_missing(self, timings: dict[str, TimingNote], defense_indices: dict[str, int]) -> dict[str, str]:
-        """Times each classifier that `timings` lacks, and adds it there. Returns the error of each one that failed.
+        """Times each defended model whose id `timings` lacks, and adds it there and to the cache. Returns errors by id.
 
         The undefended model is timed even if it is stored, to learn whether its time still holds. `defense_indices`
-        gives each classifier's place in the experiment, by which a crash names it.
+        gives each id's place among the experiment's defences, by which a crash report names it.
         """
         errors = {}
         missing = [classifier for classifier in self._models if classifier not in timings]
@@ -77,7 +81,11 @@ class Timekeeper:
         return errors
 
     def _measure(self, defended: DefendedModel, baseline_timing: TimingNote | None) -> TimingNote:
-        """Times one defended model against the undefended one, by default at `baseline_timing`'s batch size."""
+        """Measures one defended model's latency and memory against the undefended one, for the report's cost columns.
+
+        Without `--batch-size`, it uses the batch size of the undefended model's `baseline_timing`, so that times
+        compare.
+        """
         defended.model_and_data.announce("timing a row")
         undefended = self._models[self._baseline]
         base = undefended.with_own_network().module_to_time()
@@ -86,23 +94,29 @@ class Timekeeper:
         if not batch_size and baseline_timing:
             batch_size = baseline_timing.batched.batch
         images = defended.model_and_data.probe_images
-        if not defended.traits.effort.runs_trials:
+        if not defended.traits.effort.runs_trials:  # too slow to time on whole batches
             return stopwatch.measure_slow(base, model, images, batch_size, self._hardware)
         if baseline_timing and baseline_timing.noisy:
-            # The row's milliseconds rest on the baseline's, so no further attempt could mend them.
+            # Its milliseconds are scaled from the baseline's, which were disturbed, so trying again can't mend them.
             timing = stopwatch.measure_latency(base, model, images, batch_size, self._hardware, attempts=1)
             return timing.model_copy(update={"noisy": True})
         return stopwatch.measure_latency(base, model, images, batch_size, self._hardware)
 
     def _store(self, classifier: str, timing: TimingNote) -> None:
-        """Saves a timing for later runs. A noisy one removes the stored one instead, so the next run measures again."""
-        if timing.noisy:
-            self._cache.discard(self._note_name(classifier))
-        else:
-            self._cache.save(self._note_name(classifier), timing)
+        """Caches a defended model's timing under its id, `classifier`, for later runs.
 
-    def _note_name(self, classifier: str) -> str:
-        """Where a classifier's timing is stored, which depends on the hardware, PyTorch and the batch size."""
+        One that other work disturbed (`noisy`) removes the cached one instead, so that the next run measures again.
+        """
+        if timing.noisy:
+            self._cache.discard(self._cache_name(classifier))
+        else:
+            self._cache.save(self._cache_name(classifier), timing)
+
+    def _cache_name(self, classifier: str) -> str:
+        """The name under which the timing of the defended model with the id `classifier` is cached.
+
+        It also depends on the hardware, PyTorch's version and the batch size, as a timing holds only for those.
+        """
         setting = (self._hardware, str(torch.__version__), self._runtime.batch_size)
         return f"notes/{key_of('timing', classifier, setting)}"
 
