@@ -195,7 +195,7 @@ def test_every_target_that_the_tests_derive_keeps_the_criterion_and_whole_batche
         used.add(target)
         return call_model(target, images)
 
-    monkeypatch.setattr(Target, "_model", recording_call)
+    monkeypatch.setattr(Target, "call_replica", recording_call)
     Checks().run(model, IMAGES[ROBUST], LABELS[ROBUST], context)
     # The plain ones only probe whether a surrogate has gradients, on one small batch.
     derived = [target for target in used if type(target) is not Target]

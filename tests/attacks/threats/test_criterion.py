@@ -1,7 +1,7 @@
 import torch
 
 from attacks.threats.criterion import ACCEPTED_MISTAKE, NO_PREDICTION, REFUSED
-from reports import rows
+from reports import constants
 
 # Right, wrong, wrong but refused, right but refused, NaN, and wrong with a refusal within rounding.
 OUTPUTS = torch.tensor([[2, 0, 1], [0, 2, 1], [0, 2, 3], [2, 0, 3], [torch.nan, 0, 1], [0, 2, 2 - 1e-6]])
@@ -16,5 +16,5 @@ def test_only_an_accepted_mistake_breaks_an_image():
 
 
 def test_reports_read_the_same_codes():
-    assert rows.NO_PREDICTION == NO_PREDICTION
-    assert rows.REFUSED == REFUSED
+    assert constants.NO_PREDICTION == NO_PREDICTION
+    assert constants.REFUSED == REFUSED
