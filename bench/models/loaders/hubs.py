@@ -116,7 +116,7 @@ def _timm_preprocessing(settings: Any) -> Preprocessing:
     """The resizing and centre crop with which timm evaluates a model that has these pretrained `settings`."""
     _, side, _ = settings.input_size
     side_before_crop = math.floor(side / settings.crop_pct)
-    resize = (side_before_crop, side_before_crop) if settings.crop_mode == "normalised_name" else side_before_crop
+    resize = (side_before_crop, side_before_crop) if settings.crop_mode == "squash" else side_before_crop
     return Preprocessing(resize, side, settings.interpolation)
 
 
