@@ -15,7 +15,7 @@ class WithoutGradient:
     model: Logits
 
     def __call__(self, images: Tensor) -> Tensor:
-        """The model's logits, computed outside autograd."""
+        """The model's logits, computed outside autograd, for a model that raises when it is asked for a gradient."""
         with torch.no_grad():
             return self.model(images.detach())
 
@@ -27,7 +27,7 @@ class LogProbabilities:
     model: Logits
 
     def __call__(self, images: Tensor) -> Tensor:
-        """The logarithms of the model's probabilities, kept finite, for an attack to use as logits."""
+        """The logarithms of the model's output probabilities, kept finite, for an attack's loss to use as logits."""
         return self.model(images).clamp_min(torch.finfo(torch.float32).tiny).log()
 
 
@@ -39,13 +39,14 @@ class Surrogate:
     stand_in: Logits
 
     def __call__(self, images: Tensor) -> Tensor:
-        """The model's outputs. A backward pass from them goes through the stand-in."""
+        """BPDA: the model's own outputs, but a backward pass from them goes through the differentiable `stand_in`."""
         outputs = WithoutGradient(self.model)(images)
         if not images.requires_grad:
             return outputs
         stand_in_outputs = self.stand_in(images)
-        missing_columns = outputs.shape[1] - stand_in_outputs.shape[1]  # a detector has one more
+        missing_columns = outputs.shape[1] - stand_in_outputs.shape[1]  # a detector has one more, for "refuse"
         stand_in_outputs = nn.functional.pad(stand_in_outputs, (0, missing_columns))
+        # The difference is zero, and carries the stand-in's gradient.
         return outputs + (stand_in_outputs - stand_in_outputs.detach())
 
 
@@ -57,22 +58,27 @@ class IdentityBackward:
     """
 
     def __init__(self, base: nn.Module) -> None:
+        """Hooks `base`, the classifier inside a defence, to record the preprocessed images that BPDA needs."""
         self._base = base
         self._last: Tensor | None = None
         base.register_forward_pre_hook(self._remember)
 
     def _remember(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        """A forward pre-hook on the base model, which records the latest images that the defence gave it."""
+        """A forward pre-hook on the classifier inside a defence, which records the preprocessed images that it gets.
+
+        BPDA then takes the classifier's gradient at those images.
+        """
         self._last = inputs[0].detach()
 
     def __call__(self, images: Tensor) -> Tensor:
-        """The base model's logits at the defence's latest preprocessed images, with their gradient sent to `images`.
+        """BPDA: the classifier's logits at the defence's last preprocessed images, with the gradient sent to `images`.
 
-        If the defence gave it none of this shape, they are taken at `images`.
+        So the backward pass treats the preprocessing as the identity. If the defence gave the classifier no images of
+        this shape, the logits are taken at `images`.
         """
         preprocessed = self._last
         if preprocessed is None or preprocessed.shape != images.shape:
             preprocessed = images.detach()
         logits: Tensor = self._base(preprocessed + (images - images.detach()))
-        self._last = None
+        self._last = None  # the hook has just recorded this call, which isn't the defence's
         return logits

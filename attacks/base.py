@@ -71,7 +71,7 @@ class Attack(Protocol):
     """
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Attacks `images`, and returns candidates shaped like them, or a stack of several such batches.
+        """Attacks `images`, and returns perturbed images shaped like them, or a stack of several such batches.
 
         The harness checks each candidate against the threat model, and classifies it afresh.
 

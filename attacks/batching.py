@@ -28,6 +28,10 @@ class Batcher:
     """
 
     def __init__(self, size: int, threads: int = 1, whole: bool = False) -> None:
+        """Sets up batches of at most `size` images, of which `threads` run side by side.
+
+        With `whole`, all but the last must be full, for a defence whose answers depend on its batch.
+        """
         self.size = size
         self.threads = threads
         self.whole = whole
@@ -58,7 +62,7 @@ class Batcher:
     def _map_batches(
         self, function: Callable[..., tuple[Tensor, ...]], inputs: tuple[Tensor, ...], batch_count: int
     ) -> tuple[Tensor, ...]:
-        """Calls `function` on `batch_count` batches of `inputs`, side by side if it may, and joins the results."""
+        """Calls `function` on `inputs` in `batch_count` batches, in parallel if it may, and joins the results."""
         if batch_count == 1:
             return function(*inputs)
         batches = [tensor.split(self.size) if self.whole else tensor.tensor_split(batch_count) for tensor in inputs]
@@ -81,7 +85,7 @@ class RowsOfTensors:
     """A base for classes whose attributes are all tensors, with one row for each run of an attack."""
 
     def keep(self, kept: Tensor) -> None:
-        """Drops rows from every tensor, leaving the runs that `kept` selects. It is a boolean mask, or indices."""
+        """Drops finished runs of an attack: every tensor attribute keeps only the rows in `kept`, a mask or indices."""
         if kept.dtype == torch.bool:
             kept = kept.nonzero()[:, 0]  # once, as each use of a mask waits for the GPU
         for name, tensor in vars(self).items():
@@ -95,5 +99,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @cache
 def _pool(threads: int) -> ThreadPoolExecutor:
-    """A lasting pool of this many threads, which run single-threaded kernels, whose rounding ignores the core count."""
+    """A thread pool that runs batches side by side, kept for reuse.
+
+    Each thread runs PyTorch's kernels on one core, so that their rounding doesn't depend on the number of cores.
+    """
     return ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))

@@ -22,25 +22,29 @@ class Smallest:
     cost: ClassVar = (300, 270)
 
     def stages(self) -> dict[str, Attack]:
-        """This attack as a single stage, so that its results are named "curve"."""
+        """Tells the harness to store and report this attack's results under the name "curve"."""
         return {"curve": self}
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Each image's nearest adversarial example within eps, or else the point that came closest to being one."""
+        """Each image's nearest adversarial example within eps, or else the point that came closest to being one.
+
+        Their distances give the curve of accuracy against eps.
+        """
         if model.misleading:
             model = _with_best_surrogate(model, images, context)
         return RadiusSearch(model, images, labels, context).run()
 
 
 def _with_best_surrogate(model: Target, images: Tensor, context: Context) -> Target:
-    """The model with the gradients of the audit's adaptive attack that does best in a trial on `images`.
+    """Replaces a model whose gradients mislead by a differentiable stand-in, for a gradient attack to search on.
 
-    If no adaptive attack works on it, the model is returned as it is.
+    The stand-in is that of the adaptive attack that does best in a trial on `images`. If none works, the model is
+    returned as it is.
     """
     attack = ranking.best_attack(model, images, context)
     if attack is None:
         return model
     surrogate = attack.surrogate_for(images, context)
-    if surrogate is None:
+    if surrogate is None:  # the attack doesn't apply to this defence
         return model
     return attack.pgd_for(surrogate.outputs, model, context).surrogate

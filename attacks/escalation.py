@@ -24,11 +24,14 @@ class GrowingSquare:
     cost: ClassVar = (QUERIES[0], 0)
 
     def stages(self) -> dict[str, Attack]:
-        """This attack as a single stage, so that its results are named "square"."""
+        """Tells the harness to store and report this attack's results under the name "square"."""
         return {"square": self}
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Each image's adversarial example, or else the image. Each round attacks the images that the last one left."""
+        """Runs the Square attack with ever more queries on the images that are left, until a round breaks none.
+
+        Returns each image's adversarial example, or else the image.
+        """
         points = images.clone()
         rows = torch.arange(len(images), device=images.device)
         for queries in QUERIES:
@@ -45,5 +48,8 @@ class Escalation:
     """The audit's adaptive attack that works best, which runs before `fast`, and Square, which runs after it."""
 
     def stages(self) -> dict[str, Attack]:
-        """The two attacks that the harness adds around `fast` when a defence's gradients can't be trusted, by name."""
+        """The two attacks, by name, that the harness adds to the `fast` attack if a defence's gradients may mislead.
+
+        The adaptive attack that does best in a trial runs before it, and Square, which needs no gradient, after it.
+        """
         return {"best-piece": BestPiece(), "square": GrowingSquare()}

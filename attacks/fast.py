@@ -39,15 +39,18 @@ class MarginSearch:
 
     @property
     def noisy_cost(self) -> tuple[float, float]:
-        """An image's forward and backward passes under a strongly random defence, where the search nears its limit."""
+        """The forward and backward passes for one image on a random defence, for the forecast of the attack's time.
+
+        Under strong noise few images can be given up on, so the search takes nearly all the steps that it may.
+        """
         steps = self.caution * STEPS_PER_ROBUST_IMAGE
         return steps, steps
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Each image's adversarial example, or else the point that came closest.
+        """Attacks by PGD on class margins. Returns each image's adversarial example, or else its closest attempt.
 
         A search that ends while it is still breaking images goes on in further rounds. If it still is after those,
-        `context.findings` says so.
+        `context.findings` says so, and the report warns that the accuracy may be too high.
         """
         search = self._plan_search(model, images, labels, context)
         search.run()
@@ -60,8 +63,11 @@ class MarginSearch:
     def _plan_search(
         self, model: Target, images: Tensor, labels: Tensor, context: Context, saving: float = 40
     ) -> Search:
-        """The search to run: a full one, or one of a single target and `saving` times fewer steps on poor gradients."""
-        # Under noise most pairs look doubtful, so the limit is soon reached, at several draws a step.
+        """Sets up the PGD search on class margins, with its limit on steps.
+
+        Steps along masked gradients are mostly wasted, so there it gets one target class and `saving` times fewer.
+        """
+        # Under noise few images can be given up on, so the limit is soon reached, and a step costs several draws.
         steps_per_robust_image = STEPS_PER_ROBUST_IMAGE / model.draws**0.5
         if _has_poor_gradients(model, images, labels, context.threat):
             return Search(model, images, labels, context, self.caution, steps_per_robust_image / saving, targets=1)
@@ -102,12 +108,15 @@ class Eot(MarginSearch):
 
     @property
     def noisy_cost(self) -> tuple[float, float]:
-        """An image's passes at the limit on steps. A step takes `draws`, and the limit falls by their square root."""
+        """The forward and backward passes for one image on a random defence, for the forecast of the attack's time.
+
+        Each step takes `draws` passes, but the limit on steps is divided by the square root of `draws`.
+        """
         forward, backward = super().noisy_cost
         return self.draws**0.5 * forward, self.draws**0.5 * backward
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Runs `fast`'s search, with each call of a random model averaged over `draws` evaluations."""
+        """Attacks by PGD on class margins with EOT: each call of a random model is a mean of `draws` evaluations."""
         if model.draws > 1:  # else the defence isn't random, and one draw is exact
             model.draws = self.draws
         return super().run(model, images, labels, context)
@@ -125,9 +134,10 @@ class Bpda(MarginSearch):
 
 
 def _has_poor_gradients(model: Target, images: Tensor, labels: Tensor, threat: Threat, min_share: float = 0.3) -> bool:
-    """Whether a trial step along gradients that are under suspicion brings less than `min_share` of the promised gain.
+    """Whether the model's gradients are so poor that a long search along them would be wasted.
 
-    An expensive model gets no trial, as the few images that it could afford would say little.
+    They are if earlier tests found them `misleading`, and a trial step raises the margin by less than `min_share` of
+    what they predict. An expensive model gets no trial, as the few images that it could afford would say little.
     """
     if not (model.misleading and model.effort.runs_trials):
         return False
@@ -140,8 +150,8 @@ def _deserves_further_rounds(
 ) -> bool:
     """Whether a search that is still breaking images should go on along this model's gradients.
 
-    It shouldn't if they are known to mislead. Nor should it if a trial step brings at most `min_share` of the gain
-    that they promise, even though the preflight saw nothing wrong. With no gradient, random starts may yet succeed.
+    It shouldn't if earlier tests found that they mislead. Nor should it if a trial step raises the margin by at most
+    `min_share` of what they predict, whatever those tests found. With no gradient, random starts may yet succeed.
     """
     if model.misleading:
         return False
@@ -152,7 +162,7 @@ def _deserves_further_rounds(
 def _share_of_promised_gain(
     model: Target, images: Tensor, labels: Tensor, threat: Threat, sample_size: int = 32
 ) -> float | None:
-    """The rise in the margin from an FGSM step of eps/2, over the rise that the gradient predicts.
+    """A test for masked gradients: the margin's rise in an FGSM step of eps/2, over the rise that they predict.
 
     It is about 1 for true gradients, near 0 for masked ones, and None where the gradient is zero.
     """

@@ -136,7 +136,10 @@ class Square:
 
     @property
     def cost(self) -> tuple[int, int]:
-        """The forward and backward passes for a robust image. Three more score the image, the start and the result."""
+        """The forward and backward passes for an image that resists, for the forecast of the attack's time.
+
+        Besides the queries, three passes score the clean image, the start and the result.
+        """
         return self.queries + 3, 0
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
@@ -152,7 +155,7 @@ class AutoAttack:
     """Standard AutoAttack: APGD-CE, APGD-T, FAB-T and Square, each on the survivors of the last."""
 
     def stages(self) -> dict[str, Attack]:
-        """AutoAttack's four attacks by name. The harness runs each on the images that are still robust."""
+        """AutoAttack's four attacks by name. The harness runs them in order, each on the images still robust."""
         return {"apgd-ce": ApgdCe(), "apgd-t": ApgdTargeted(), "fab-t": FabTargeted(), "square": Square()}
 
 

@@ -37,7 +37,7 @@ class Pgd:
         object.__setattr__(self, "cost", (passes, passes))
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """One candidate for each image. Each restart attacks only the images that are still robust."""
+        """Runs PGD on the cross-entropy, and returns the perturbed images. Restarts attack only those still robust."""
         points = self._run_once(model, images, labels, context.threat)
         for _ in range(self.restarts - 1):
             robust = ~model.fooled(model(points), labels)

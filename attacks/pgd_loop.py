@@ -35,6 +35,7 @@ class PgdRuns(RowsOfTensors):
     """
 
     def __init__(self, images: Tensor, start: Tensor) -> None:
+        """Starts one PGD run from each point of `start`, in the ball around its clean image, with no momentum yet."""
         self.images = images
         self.points = start
         self.velocity = torch.zeros_like(start)
@@ -42,10 +43,11 @@ class PgdRuns(RowsOfTensors):
         """Each run's place in the batch that started, for looking up its label and storing its result."""
 
     def __len__(self) -> int:
+        """How many PGD runs are still going: finished ones have been dropped from the batch."""
         return len(self.rows)
 
     def while_active(self, schedule: Iterable[Step]) -> Iterator[Step]:
-        """Yields the entries of `schedule`, such as step sizes, until no run is left."""
+        """Drives a PGD loop: yields the entries of `schedule`, such as step sizes, and stops once every run is done."""
         for entry in schedule:
             if not len(self):
                 return
@@ -68,7 +70,7 @@ class PgdRuns(RowsOfTensors):
         self.move(threat.geometry, threat.eps, direction, size)
 
     def update_velocity(self, gradient: Tensor, momentum: float = 0.6) -> Tensor:
-        """Adds the normalised gradient to the decayed velocity (Dong et al., CVPR 2018), and returns the sum."""
+        """PGD's momentum (Dong et al., 2018): adds the normalised gradient to the decayed velocity, and returns it."""
         return self.velocity.mul_(momentum).add_(unit(gradient))
 
     def move(self, geometry: Norm, eps: Eps, direction: Tensor, size: float | Tensor) -> None:
@@ -80,15 +82,15 @@ class PgdRuns(RowsOfTensors):
 
 
 def cosine_decay(progress: Tensor) -> Tensor:
-    """Half a cosine wave, which falls from 1 to 0 as `progress` goes from 0 to 1."""
+    """The factor that anneals a PGD step's size: half a cosine wave, from 1 to 0 as `progress` goes from 0 to 1."""
     return (1 + torch.cos(torch.pi * progress)) / 2
 
 
 def cosine_schedule(steps: int, device: torch.device) -> Tensor:
-    """`steps` step sizes that fall from 1 to 0 along a cosine."""
+    """The step sizes of a PGD run of `steps` steps, in units of eps. They fall from 1 to 0 along a cosine."""
     return cosine_decay(torch.linspace(0, 1, steps, device=device))
 
 
 def random_direction(geometry: Norm, eps: Eps, points: Tensor) -> Tensor:
-    """A random move from each point, shaped like a PGD step in this norm: the steepest for a random gradient."""
+    """A random direction shaped like a PGD step in this norm (random signs in Linf), for random starts and noise."""
     return geometry.steepest(torch.rand_like(points) - 0.5, points, eps)

@@ -29,7 +29,11 @@ class Resend:
     cost: ClassVar = (2 * STEPS * DRAWS, 2 * STEPS * DRAWS)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Two batches of candidates: a PGD run from the clean images, and one from the first transfer examples."""
+        """Attacks a random defence for an attacker who may send an image many times, and needs just one wrong answer.
+
+        Returns two batches of perturbed images: PGD on the error rate from the clean images, and from adversarial
+        examples for the undefended model (`context.hints`).
+        """
         draws = DRAWS if model.draws > 1 else 1
         model.draws = 1  # the draws are weighted here, so the model mustn't average them
         starts = (images, context.hints[0])
@@ -39,7 +43,10 @@ class Resend:
 def _raise_error_rate(
     model: Target, threat: Threat, images: Tensor, labels: Tensor, start: Tensor, draws: int
 ) -> Tensor:
-    """PGD from `start` on the share of a random model's `draws` that are wrong. Returns the last points."""
+    """Runs PGD from `start` to make a random model err as often as possible, and returns the last points.
+
+    Each step estimates the error rate's gradient from `draws` evaluations.
+    """
     runs = PgdRuns(images, start)
     for size in cosine_schedule(STEPS, images.device):
         runs.step(threat, _error_rate_gradient(model, runs.points, labels, draws), size)

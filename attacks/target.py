@@ -50,6 +50,13 @@ class Target:
         misleading: bool = False,
         rough: "Target | None" = None,
     ) -> None:
+        """Wraps copies of the model under attack, one for each thread, in one object that gives logits and gradients.
+
+        Calls are split into batches of `batch_size` (all full, with `whole`), and averaged over `draws` evaluations of
+        a random model. The rest tells attacks how to treat it: the `criterion` of success, the `tolerance` for
+        rounding, the `effort` that it can afford, whether its gradients are `misleading`, and a `rough` form of it in
+        faster, less precise arithmetic.
+        """
         self.batcher = Batcher(batch_size, len(replicas), whole)
         self.draws = draws
         self.tolerance = tolerance
@@ -62,7 +69,7 @@ class Target:
             self._idle_replicas.put(replica)
 
     def __call__(self, images: Tensor) -> Tensor:
-        """The model's logits, computed in batches that fit and averaged over `draws`.
+        """The model's logits, computed in batches that fit in memory. A random model's are a mean of `draws` calls.
 
         If `images` require a gradient, it is one differentiable call instead, on all of them at once.
         """
@@ -75,7 +82,9 @@ class Target:
     def gradient(
         self, images: Tensor, loss: Callable[..., Tensor], *arguments: Tensor, around: Around = nullcontext
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits, the losses and their input gradients, computed in batches that fit and averaged over `draws`.
+        """The logits, the losses and their input gradients, for an attack's step.
+
+        They are computed in batches that fit in memory. A random model's are a mean of `draws` calls (EOT).
 
         Args:
             images: The points at which to differentiate.
@@ -94,15 +103,15 @@ class Target:
         return logits, losses, gradients
 
     def scores(self, outputs: Tensor) -> Tensor:
-        """The classes' logits among the model's `outputs`, without a detector's extra column. Losses take these."""
+        """The class logits among the model's `outputs`, for a loss: a detector's last column, "refuse", is left out."""
         return self.criterion.scores(outputs)
 
     def on_scores(self, loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """Wraps a `loss` of the classes' logits so that it takes the model's outputs, which may have more columns."""
+        """Wraps a `loss` of class logits to take the model's outputs, where a detector adds a "refuse" column."""
         return lambda outputs, *arguments: loss(self.scores(outputs), *arguments)
 
     def class_logits(self, images: Tensor) -> Tensor:
-        """Runs the model on `images`, and returns the classes' logits without a detector's extra column."""
+        """Runs the model and drops a detector's "refuse" column, for attacks that expect one logit for each class."""
         return self.scores(self(images))
 
     @property
@@ -111,7 +120,7 @@ class Target:
         return bool(self.criterion.extra_columns)
 
     def broken(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Which images the model's `logits` get wrong, however narrowly. A detector's refusal isn't wrong."""
+        """Which images the attack has won: misclassified, however narrowly, and not refused by a detector."""
         return self.criterion.broken(self.criterion.predictions(logits), labels)
 
     def fooled(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -119,7 +128,10 @@ class Target:
         return self.criterion.clearly_broken(logits, labels, self.tolerance)
 
     def call_replica(self, images: Tensor) -> Tensor:
-        """One call of a replica of the model that no other thread is using, waiting for one if need be."""
+        """Runs `images` once through a copy of the model that no other thread is using, as it may not be thread-safe.
+
+        It waits for a free copy if need be.
+        """
         replica = self._idle_replicas.get()
         try:
             return replica(images.clone())  # a copy, as the model may work in place
@@ -135,7 +147,10 @@ class Target:
     def _differentiate(
         self, images: Tensor, loss: Callable[..., Tensor], arguments: tuple[Tensor, ...], around: Around
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits, losses and input gradients of one forward pass, with a backward pass for each loss column."""
+        """The logits, losses and input gradients of one forward pass, which runs inside the context `around()`.
+
+        A loss with several columns, such as one for each target class, gets a backward pass and a gradient for each.
+        """
         images = images.detach().requires_grad_()
         with around():
             logits = self.call_replica(images)
@@ -147,8 +162,11 @@ class Target:
 
 
 def _input_gradient(total_loss: Tensor, images: Tensor, keep_graph: bool) -> Tensor:
-    """The gradient of a loss with respect to `images`, with zeros where a defence makes it missing or non-finite."""
-    if not total_loss.requires_grad:
+    """The gradient of a loss with respect to `images`. It is zero where a defence makes it missing or non-finite.
+
+    An attack can then go on, where it would otherwise raise or step to NaN.
+    """
+    if not total_loss.requires_grad:  # the defence has cut the graph
         return torch.zeros_like(images)
     (gradient,) = torch.autograd.grad(total_loss, images, retain_graph=keep_graph, materialize_grads=True)
     return gradient.contiguous().nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)

@@ -34,14 +34,21 @@ class Transfer:
     uses_hints: ClassVar = "always"
 
     def __post_init__(self) -> None:
-        """With a `source`, asks the harness for that model in place of the undefended model's transfer examples."""
+        """If the user names a `source` model to transfer from, declares that the harness must load it for `run`.
+
+        The attack then makes its own examples, at that cost, and needs none from the undefended model (`uses_hints`).
+        """
         if self.source is not None:
             object.__setattr__(self, "source_model", self.source)
             object.__setattr__(self, "uses_hints", None)
             object.__setattr__(self, "cost", HighestLoss.cost)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """A stack of transfer examples, made on the `source` model or else by the harness. `model` is never called."""
+        """The transfer attack: a stack of batches of adversarial examples for another model. `model` is never called.
+
+        They are made here on the user's `source` model. Without one, the harness has made them on the undefended model
+        (`context.hints`).
+        """
         if context.source is not None:
             return HighestLoss().run(context.source, images, labels, context)
         return torch.stack(context.hints)
@@ -56,9 +63,10 @@ class HighestLoss:
     gradients: ClassVar = "direct"
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """A stack of batches of high-loss points: `fast`'s search, and then a short PGD run for each loss.
+        """Makes examples on `model` to transfer to a defence: a stack of batches, one for each of several losses.
 
-        The search stops at the first mistake. The runs go on, as a confident mistake transfers better.
+        A search on class margins finds the starts, and stops at the first mistake. A short PGD run on each loss then
+        goes on from there, as a confident mistake transfers better.
         """
         search = Search(model, images, labels, context)
         search.run(rank_all=True)
@@ -85,7 +93,10 @@ def _maximise_loss(
     *arguments: Tensor,
     steps: int = 10,
 ) -> Tensor:
-    """Each image's point of highest `loss(logits, *arguments)` on a PGD run that goes on past a misclassification."""
+    """Each image's point of highest `loss(logits, *arguments)` on a PGD run from `start`.
+
+    The run goes on past a misclassification, as a confident mistake transfers better to another model.
+    """
     best = start
     highest = images.new_full((len(images),), -torch.inf)
     runs = PgdRuns(images, start)

@@ -33,7 +33,7 @@ class Aid:
         require_positive(radius=self.radius)
 
     def unsuited(self, model: Model, shape: Shape) -> str | None:
-        """Why the model has no inner convolutions for the discriminator to read, or None if it has."""
+        """Why AID-Purifier can't defend this model, for the user: it must read inner convolutions. None if it can."""
         if not _convolution_names(model):
             return "it reads convolutional layers, and the model shows none"
         if _convolutions_get_only_the_image(model, shape):
@@ -41,11 +41,11 @@ class Aid:
         return None
 
     def fit(self, model: Model, train: Train) -> State:
-        """Trains the discriminator, and returns its weights."""
+        """Trains AID-Purifier's discriminator of clean from adversarial images, and returns its weights for `wrap`."""
         return dict(_train_discriminator(model, train, self.radius).state_dict())
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model behind a purifier that follows the trained discriminator."""
+        """The defended classifier: AID-Purifier moves each image to where its discriminator finds it cleanest."""
         discriminator = _Discriminator(len(state["centre"]))
         discriminator.load_state_dict(state)
         return _Purified(model, discriminator.requires_grad_(False), self.radius)
@@ -55,13 +55,17 @@ class _Discriminator(nn.Module):
     """An MLP that scores how clean an image is, from `width` channel means of the model's inner activations."""
 
     def __init__(self, width: int, hidden: int = 128) -> None:
+        """Builds AID-Purifier's MLP, which tells clean from adversarial images by `width` means of inner activations.
+
+        Training sets `centre` and `scale`, which standardise those inputs.
+        """
         super().__init__()
         self.centre: Tensor = nn.Buffer(torch.zeros(width))
         self.scale: Tensor = nn.Buffer(torch.ones(width))
         self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, 1))
 
     def forward(self, channel_means: Tensor) -> Tensor:
-        """One logit for each image: the higher, the cleaner."""
+        """Scores how clean each image looks, from the channel means of inner activations. Higher is cleaner."""
         scores: Tensor = self.mlp((channel_means - self.centre) / self.scale)
         return scores[:, 0]
 
@@ -70,6 +74,7 @@ class _Purified(nn.Module):
     """The model behind AID's purifier."""
 
     def __init__(self, model: Model, discriminator: _Discriminator, radius: float) -> None:
+        """Puts AID-Purifier before the model. It may move each pixel by `radius` to raise the discriminator's score."""
         super().__init__()
         self.model = model
         self.discriminator = discriminator
@@ -79,6 +84,7 @@ class _Purified(nn.Module):
         """Moves each image, by PGD, to where the discriminator finds it cleanest, and classifies it there."""
 
         def cleanness(points: Tensor) -> Tensor:
+            """The discriminator's score, which the purifier raises: the higher, the less an image looks attacked."""
             scores: Tensor = self.discriminator(_discriminator_input(self.model, points))
             return scores
 
@@ -121,6 +127,7 @@ def _train_discriminator(
 
 
 def _convolution_names(model: Model) -> list[str]:
+    """The names of the model's convolutions in order, from which AID-Purifier picks the layers that it reads."""
     return [name for name, layer in model.layers.items() if isinstance(layer, nn.Conv2d)]
 
 
@@ -130,14 +137,16 @@ def _discriminator_input(model: Model, images: Tensor) -> Tensor:
 
 
 def _channel_means(model: Model, images: Tensor, depths: tuple[float, ...] = (1 / 4, 1 / 2)) -> list[Tensor]:
-    """The spatial mean of each input channel of the convolutions that lie `depths` of the way through the model.
+    """What AID's discriminator reads: each channel's spatial mean at the convolutions `depths` of the way through.
 
-    Inputs are read, and not outputs, because they follow an activation, where a perturbation shifts the mean.
+    The layers' inputs are read, and not their outputs, because they follow an activation, where a perturbation shifts
+    the mean.
     """
     names = _convolution_names(model)
     means = []
 
     def record_means(inputs: Tensor, outputs: Tensor) -> None:
+        """A hook on a convolution, which collects each input channel's spatial mean for AID's discriminator."""
         means.append(inputs.mean((2, 3)))
 
     with model.hooked({names[round(depth * len(names))]: record_means for depth in depths}):
@@ -162,14 +171,17 @@ def _convolutions_get_only_the_image(model: Model, shape: Shape) -> bool:
 
 
 def _cross_entropy(model: Model, labels: Tensor, images: Tensor) -> Tensor:
-    """The model's cross-entropy loss on each image."""
+    """The model's cross-entropy on each image, which PGD raises to make adversarial examples for AID's training."""
     return F.cross_entropy(model(images), labels, reduction="none")
 
 
 def _maximise_by_pgd(
     score: Callable[[Tensor], Tensor], origin: Tensor, radius: float, step_size: float, steps: int = 10
 ) -> Tensor:
-    """Raises each image's `score` by Linf PGD with no random start, within `radius` of `origin` and within [0, 1]."""
+    """Raises each image's `score` by Linf PGD with no random start, within `radius` of `origin` and within [0, 1].
+
+    AID-Purifier uses it both to attack its training images and to purify test images.
+    """
     point = origin
     for _ in range(steps):
         with torch.enable_grad():

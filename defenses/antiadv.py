@@ -31,11 +31,11 @@ class AntiAdv:
         require_positive(k=self.k, alpha=self.alpha)
 
     def fit(self, model: Model, train: Train) -> State:
-        """This defence learns nothing."""
+        """The anti-adversary layer needs no training, so there are no tensors to pass to `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model behind the anti-adversary layer."""
+        """The defended classifier, which first moves each image to make the model's own prediction more confident."""
         return _AntiAdversary(model, self)
 
 
@@ -43,12 +43,13 @@ class _AntiAdversary(nn.Module):
     """The model behind the anti-adversary layer."""
 
     def __init__(self, model: Model, settings: AntiAdv) -> None:
+        """Puts the anti-adversary layer before the model. `settings` gives the number and the size of its steps."""
         super().__init__()
         self.model = model
         self.settings = settings
 
     def forward(self, images: Tensor) -> Tensor:
-        """Classifies each image after sign steps that lower the loss of the class first predicted for it."""
+        """Classifies each image after an attack in reverse: sign steps toward the class first predicted for it."""
         delta = torch.zeros_like(images)
         predicted = None
         for _ in range(self.settings.k):

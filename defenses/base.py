@@ -44,12 +44,15 @@ class Model(Protocol):
         ...
 
     def embedding(self, images: Tensor) -> Tensor:
-        """A zero-shot model's image embeddings before they are normalised. For any other model, its `features`."""
+        """The image embeddings, for a defence that works on them: a CLIP-like model's before they are normalised.
+
+        For any other model, they are its `features`, the input of the last layer.
+        """
         ...
 
     @property
     def prompts(self) -> Sequence[str]:
-        """A zero-shot model's prompt templates, each with `{}` for the class's name. Empty for any other model."""
+        """A CLIP-like model's prompt templates, each with `{}` for the class's name. Empty for any other model."""
         ...
 
     def embed_text(self, prompts: Sequence[str]) -> Tensor:
@@ -61,12 +64,18 @@ class Model(Protocol):
 
     @property
     def head(self) -> nn.Linear:
-        """The last linear layer, for a defence that lists "head" in its `needs`. Not every model has one."""
+        """The classifier's last linear layer, for a defence to read or replace. Not every model has one.
+
+        A defence that uses it lists "head" in its `needs` attribute, so that such a model is refused at once.
+        """
         ...
 
     @property
     def layers(self) -> Mapping[str, nn.Module]:
-        """The network's modules by name, for a defence that lists "layers" in its `needs`."""
+        """The network's modules by name, for a defence that reads or changes inner layers.
+
+        Such a defence lists "layers" in its `needs` attribute.
+        """
         ...
 
     def hooked(self, hooks: Mapping[str, Hook]) -> AbstractContextManager[None]:
@@ -101,35 +110,38 @@ class Train(Protocol):
 
     @property
     def labels(self) -> Tensor:
-        """The class number of every training image, on the CPU."""
+        """The class number of every training image, on the CPU, for a defence to fit on."""
         ...
 
     @property
     def image_shape(self) -> Shape:
-        """The shape of one image. It is known even where there is no training split."""
+        """One image's (channels, height, width). A defence may read it even where the data has no training split."""
         ...
 
     @property
     def device(self) -> torch.device:
-        """The model's device. It is known even where there is no training split."""
+        """The model's device, for the tensors that a defence makes. It is known even with no training split."""
         ...
 
     @property
     def features(self) -> Tensor:
-        """`model.features` of every training image, on the model's device. They are extracted once for all defences."""
+        """The last layer's input for every training image, on the model's device. Extracted once for all defences."""
         ...
 
     def feature_batches(self) -> Iterator[Tensor]:
-        """Yields the rows of `features` in order, a batch at a time, for a training set too large to hold."""
+        """Yields the last layer's input for all training images in order, in batches, for a set too large to hold."""
         ...
 
     @property
     def threat(self) -> tuple[str, float]:
-        """The run's norm ("Linf", "L2" or "L1") and eps, for a defence that lists "threat" in its `needs`."""
+        """The norm ("Linf", "L2" or "L1") and the eps of the attacks, for a defence that tunes itself to them.
+
+        Such a defence lists "threat" in its `needs` attribute, and is then fitted for each eps.
+        """
         ...
 
     def shared(self, name: str, compute: Callable[[], State]) -> State:
-        """Runs `compute` once per model and run, and gives its result to every defence that asks for it.
+        """Caches costly work that several defences share: `compute` runs once for each model in an experiment.
 
         Args:
             name: What is computed, such as "spectrum".
@@ -138,7 +150,7 @@ class Train(Protocol):
         ...
 
     def count_robust(self, candidates: Sequence[nn.Module], rows: Tensor) -> list[int]:
-        """Counts the training images on which each candidate is robust to the `fast` attack, to tune a parameter.
+        """Counts the training images on which each candidate resists our `fast` attack, for a defence to tune itself.
 
         The defence must list "threat" in its `needs`.
 
@@ -149,11 +161,14 @@ class Train(Protocol):
         ...
 
     def progress(self, steps: Sequence[T], name: str) -> Iterable[T]:
-        """Yields `steps` while it moves a progress bar. `name` says what they are, such as "batches"."""
+        """Yields `steps` and moves a progress bar, for a long fit. `name` says what they are, such as "batches"."""
         ...
 
     def seen_by(self, model: Model) -> "Train":
-        """The same training split, with the `features` of another `model`, such as one from `Model.around`."""
+        """The same training split, but with the `features` that another `model` computes.
+
+        Where defences are nested, the outer one is fitted on this, with the model as the inner one defends it.
+        """
         ...
 
 
@@ -190,7 +205,7 @@ class WithSurrogate(Defense, Protocol):
     """A defence that lets no gradient through, and offers attacks a differentiable approximation of itself."""
 
     def surrogate(self, model: Model, state: State) -> nn.Module:
-        """A differentiable stand-in for the module that `wrap` builds from the same `model` and `state`."""
+        """A differentiable stand-in for the classifier that `wrap` builds, from which attacks take gradients (BPDA)."""
         ...
 
 
@@ -198,7 +213,7 @@ class WithCertificate(Defense, Protocol):
     """A defence that can prove its robustness, in the norm that its `certified_norm` names (by default "L2")."""
 
     def certify(self, model: Model, state: State, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Certifies each image of a batch.
+        """Proves a radius of robustness for each image of a batch, from which the certified accuracy is reported.
 
         Args:
             model: The classifier to defend.
@@ -221,11 +236,13 @@ class Preprocessed(nn.Module):
     """
 
     def __init__(self, transform: Callable[[Tensor], Tensor], model: Model) -> None:
+        """Builds a defended classifier that applies `transform`, such as JPEG compression, before `model`."""
         super().__init__()
         self.transform = transform
         self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
+        """The model's logits for the images after the defence has preprocessed them."""
         return self.model(self.transform(images))
 
 
@@ -238,17 +255,22 @@ class NewHead(nn.Module):
     """
 
     def __init__(self, model: Model, head: nn.Module) -> None:
+        """Builds a defended classifier that keeps `model`'s features, and uses `head` in place of its last layer."""
         super().__init__()
         self.model = model
         self.head = head
 
     def forward(self, images: Tensor) -> Tensor:
+        """The logits of a defence's own last layer, `head`, on the model's unchanged features."""
         logits: Tensor = self.head(self.model.features(images))
         return logits
 
 
 def with_head_weight(model: Model, weight: Tensor) -> nn.Module:
-    """A classifier like `model`, with `weight` (classes, width) in its last linear layer and the same bias."""
+    """A classifier like `model`, with `weight` (classes, width) in its last linear layer and the same bias.
+
+    It serves defences that change only those weights. `model` itself is left as it is.
+    """
     classes, width = weight.shape
     # On the meta device, so that no random weights are drawn only to be replaced.
     head = nn.Linear(width, classes, bias=False, device="meta")

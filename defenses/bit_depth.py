@@ -28,14 +28,14 @@ class BitDepth:
             raise ValueError("bits must be from 1 to 16")
 
     def fit(self, model: Model, train: Train) -> State:
-        """This defence learns nothing."""
+        """Bit-depth reduction needs no training, so there are no tensors to pass to `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model behind the rounding of its input."""
+        """The defended classifier, which rounds each pixel to `bits` bits before the model sees it."""
         return Preprocessed(self.quantise, model)
 
     def quantise(self, images: Tensor) -> Tensor:
-        """Rounds each pixel to the nearest of 2^bits evenly spaced levels from 0 to 1."""
+        """Rounds each pixel to the nearest of 2^bits evenly spaced levels from 0 to 1, to erase small perturbations."""
         top_level: int = 2**self.bits - 1
         return (images * top_level).round() / top_level

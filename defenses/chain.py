@@ -25,11 +25,11 @@ class Chain:
     version: ClassVar = 1
 
     def fit(self, model: Model, train: Train) -> State:
-        """Fits the chain's parts from the innermost outward, each on the model as the parts inside it defend it.
+        """Fits nested defences from the innermost outward, each on the model as the ones inside it defend it.
 
-        Each part's tensors are returned under its name, as in `rfi.rank`.
+        Each defence's tensors are returned under its name, as in `rfi.rank`, and `wrap` hands them back to it.
         """
-        state = {"shape": torch.tensor(train.image_shape)}
+        state = {"shape": torch.tensor(train.image_shape)}  # `wrap` needs it, and gets no `train`
         inner = model
         for name, part in self._innermost_first():
             inner_train = train if inner is model else train.seen_by(inner)
@@ -43,19 +43,25 @@ class Chain:
         return state
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model inside all of the chain's defences."""
+        """The defended classifier: the model inside all of the chain's defences, each around the next."""
         return self._nest(model, state, use_surrogates=False)
 
     def surrogate(self, model: Model, state: State) -> nn.Module:
-        """The chain with each part that has a differentiable surrogate replaced by that surrogate."""
+        """A stand-in for the nested defences, for attacks' gradients (BPDA).
+
+        Each defence that offers a differentiable `surrogate` is replaced by it, and the others stay.
+        """
         return self._nest(model, state, use_surrogates=True)
 
     def _innermost_first(self) -> list[tuple[str, Any]]:
-        """The name and the defence of each part of the chain, starting with the one next to the model."""
+        """The chain's defences with their names, in the order in which they are built: from the model outward."""
         return list(reversed(list(self.parts.items())))
 
     def _nest(self, model: Model, state: State, use_surrogates: bool) -> nn.Module:
-        """Wraps the model in each part of the chain in turn. If any is a detector, the result has a refusal column."""
+        """Wraps the model in the chain's defences in turn, or with `use_surrogates` in their stand-ins for BPDA.
+
+        If any is a detector, the result has one more output column, which is the largest where an input is refused.
+        """
         device = state["shape"].device
         image_shape = tuple(state["shape"].tolist())
         inner = model
@@ -79,12 +85,16 @@ class _ClassesOnly(nn.Module):
     """A detector without its refusal column, so that the defence around it sees an ordinary classifier."""
 
     def __init__(self, detector: nn.Module) -> None:
+        """Hides a detector's last output column, "refuse", so that a defence around it sees an ordinary classifier."""
         super().__init__()
         self.detector = detector
         self.refusals: list[Tensor] | None = None
 
     def forward(self, images: Tensor) -> Tensor:
-        """The detector's class logits. While `refusals` is a list, the refusal column's lead is appended to it."""
+        """A detector's class logits, without its last column, "refuse", which a defence around it wouldn't expect.
+
+        While `refusals` is a list, that column's lead over the classes goes there, for the whole chain to refuse by.
+        """
         outputs: Tensor = self.detector(images)
         if self.refusals is not None:
             self.refusals.append(outputs[:, -1] - outputs[:, :-1].amax(1))
@@ -95,12 +105,16 @@ class _WithRefusals(nn.Module):
     """A chain that refuses an input if any detector in it refuses any image that it is handed for that input."""
 
     def __init__(self, chain: nn.Module, detectors: list[_ClassesOnly]) -> None:
+        """Wraps a `chain` of nested defences so that it refuses whatever any of the `detectors` inside it refuses."""
         super().__init__()
         self.chain = chain
         self.detectors = detectors
 
     def forward(self, images: Tensor) -> Tensor:
-        """The chain's logits, and a refusal column that leads them by as much as in the most suspicious detector."""
+        """The logits of nested defences, and a last column that is the largest where any detector among them refuses.
+
+        It exceeds the top logit by as much as in the most suspicious detector.
+        """
         refusal_leads: list[Tensor] = []
         for detector in self.detectors:
             detector.refusals = refusal_leads
@@ -121,6 +135,9 @@ def _is_detector(defense: object) -> bool:
 
 
 def _state_of_part(state: State, name: str) -> State:
-    """Copies of the tensors that a chain's `state` holds for the part `name`, under that part's own keys."""
+    """Picks one defence's fitted tensors out of the `state` of several nested ones, as copies for its own `wrap`.
+
+    They are those whose keys start with `name` and a dot, and they lose that prefix.
+    """
     prefix = f"{name}."
     return {key.removeprefix(prefix): tensor.clone() for key, tensor in state.items() if key.startswith(prefix)}

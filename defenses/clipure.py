@@ -49,12 +49,16 @@ class _Purify(nn.Module):
     """CLIPure's purification. `blank` is the unit text embedding of the prompts without a class."""
 
     def __init__(self, blank: Tensor, settings: CliPure) -> None:
+        """Sets up CLIPure's purification, which moves image embeddings toward `blank`, a classless prompt's."""
         super().__init__()
         self.blank = nn.Buffer(blank)
         self.settings = settings
 
     def forward(self, embedding: Tensor) -> Tensor:
-        """Takes gradient steps that raise the cosine between each unit image embedding and the blank prompt's."""
+        """CLIPure's purification: gradient steps that turn each unit image embedding toward `blank`.
+
+        That is the text embedding of the prompts with no class in them, to which clean images are taken to lie closer.
+        """
         for _ in range(self.settings.steps):
             cosine = embedding @ self.blank
             gradient = self.blank - cosine[:, None] * embedding

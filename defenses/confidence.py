@@ -30,7 +30,7 @@ class Confidence:
         require_rate(self.rate)
 
     def fit(self, model: Model, train: Train) -> State:
-        """Finds the threshold on the gap between the top two logits that refuses `rate` of the training images."""
+        """Sets a threshold on the gap between the top two logits, so as to refuse `rate` of the training images."""
         return {"threshold": fit_threshold(model, closeness, train, held_out_rows(train), self.rate)}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
@@ -39,7 +39,10 @@ class Confidence:
 
 
 def closeness(model: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits, and a detector score for each image: its second largest logit minus its largest, so 0 at a tie."""
+    """The logits, and a score by which a detector refuses unsure predictions: the second logit minus the top one.
+
+    It is 0 at a tie, and lower the more confident the model is.
+    """
     logits = model(images)
     top_two = logits.topk(2).values
     return logits, top_two.diff()[:, 0]

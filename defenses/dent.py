@@ -40,7 +40,7 @@ class Dent:
         return self.batch
 
     def unsuited(self, model: Model, shape: Shape) -> str | None:
-        """The reason why Dent can't run on a model without BatchNorm. None for a model with it."""
+        """Why Dent can't defend this model, for the user: it has no BatchNorm to adapt. None if it can."""
         return None if _batch_norms(model) else "it adapts BatchNorm2d layers, and the model shows none"
 
     def fit(self, model: Model, train: Train) -> State:
@@ -48,7 +48,7 @@ class Dent:
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model, adapted afresh to each batch."""
+        """The defended classifier, whose BatchNorm scales and shifts Dent adapts afresh to each batch."""
         return _Adapting(model, self)
 
 
@@ -56,6 +56,7 @@ class _Adapting(nn.Module):
     """The model under Dent. The adaptation goes through hooks, so the model's own weights never change."""
 
     def __init__(self, model: Model, settings: Dent) -> None:
+        """Puts the model under Dent, and finds the BatchNorm layers that it will adapt to each batch."""
         super().__init__()
         self.model = model
         self.settings = settings
@@ -66,10 +67,10 @@ class _Adapting(nn.Module):
         return torch.cat([self._predict(batch, self._adapt(batch)) for batch in images.split(self.settings.batch)])
 
     def _adapt(self, images: Tensor) -> Tensor:
-        """Learns what to add to each image's BatchNorm scales and shifts, of shape (2, images, all layers' channels).
+        """Dent: learns what to add to each image's BatchNorm scales and shifts to make the predictions confident.
 
-        The loss is the mean entropy of the predictions, less the entropy of the mean prediction. The second term keeps
-        the batch from collapsing to one class.
+        The result has the shape (2, images, all layers' channels). The loss is the mean entropy of the predictions,
+        less the entropy of the mean prediction. The second term keeps the batch from collapsing to one class.
         """
         channels = sum(norm.num_features for norm in self._norms.values())
         changes = images.new_zeros(2, len(images), channels)
@@ -83,7 +84,10 @@ class _Adapting(nn.Module):
         return changes
 
     def _predict(self, images: Tensor, changes: Tensor) -> Tensor:
-        """The logits with `changes` (2, images, all layers' channels) added to the BatchNorm scales and shifts."""
+        """The logits under Dent's `changes` (2, images, all layers' channels) to the BatchNorm scales and shifts.
+
+        Hooks add them, so that each image has its own and the model's weights never change.
+        """
         channels = [norm.num_features for norm in self._norms.values()]
         changes_by_layer = changes[..., None, None].split(channels, 2)
         hooks = {
@@ -104,6 +108,10 @@ class _AdaMod:
     """
 
     def __init__(self, parameter: Tensor, rate: float, betas: tuple[float, float, float] = (0.99, 0.999, 0.6)) -> None:
+        """Starts AdaMod, Dent's optimiser, for one tensor: Adam, with each step size capped by its own running mean.
+
+        `betas` are the decays of the running means of the gradient, of its square, and of the step size.
+        """
         self.rate = rate
         self.betas = betas
         self.steps = 0
@@ -124,12 +132,16 @@ class _AdaMod:
 
 
 def _add_to_scale_and_shift(norm: nn.BatchNorm2d, change: Tensor, inputs: Tensor, outputs: Tensor) -> Tensor:
-    """A hook that gives what `norm` would output with `change[0]` added to its scale and `change[1]` to its shift."""
+    """A hook that gives what `norm` would output with `change[0]` added to its scale and `change[1]` to its shift.
+
+    With it Dent adapts BatchNorm for each image, without touching the model's weights.
+    """
     standardised = F.batch_norm(inputs, norm.running_mean, norm.running_var, eps=norm.eps)
     return outputs.addcmul(standardised, change[0]) + change[1]
 
 
 def _entropy(probabilities: Tensor) -> Tensor:
+    """The entropy of each distribution over classes, for Dent's loss. The 1e-5 keeps the logarithm finite."""
     return -(probabilities * (probabilities + 1e-5).log()).sum(-1)
 
 

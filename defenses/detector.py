@@ -15,13 +15,17 @@ class Detecting(nn.Module):
     """A classifier that refuses an input whose detector `score` is above `threshold`."""
 
     def __init__(self, model: Model, score: Score, threshold: Tensor) -> None:
+        """Turns `model` into a detector, which refuses an input whose `score` is above `threshold`.
+
+        `score(model, images)` gives the logits, and how suspicious each image is.
+        """
         super().__init__()
         self.model = model
         self.score = score
         self.threshold = threshold
 
     def forward(self, images: Tensor) -> Tensor:
-        """The logits, and a refusal column that is the largest exactly where the score is above the threshold."""
+        """The logits, and a last column, "refuse", which is the largest where the score exceeds the threshold."""
         logits, scores = self.score(self.model, images)
         refusal = logits.amax(1) + (scores - self.threshold)
         return torch.cat([logits, refusal[:, None]], 1)

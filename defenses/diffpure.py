@@ -45,7 +45,7 @@ class DiffPure:
             raise ValueError("steps can't be more than t")
 
     def unsuited(self, model: Model, shape: Shape) -> str | None:
-        """Why the diffusion model can't be loaded, or can't purify images of this shape. None if it can."""
+        """Why DiffPure can't run, for the user: its diffusion model doesn't load or doesn't fit. None if it can run."""
         # The default's shape is known, so that other data is refused with no download.
         if self.model == CIFAR_MODEL and shape != CIFAR_SHAPE:
             return self._wrong_shape_message(CIFAR_SHAPE, shape)
@@ -69,7 +69,7 @@ class DiffPure:
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model behind a DDPM sampler that visits `steps` evenly spaced times, from step `t` down."""
+        """The defended classifier: it adds diffusion step `t`'s noise, and denoises in `steps` even DDPM steps."""
         unet, alpha_bars = _load_ddpm(self.model)
         times = [self.t * steps_left // self.steps - 1 for steps_left in range(self.steps, 0, -1)]
         return Preprocessed(_Sampler(unet, {time: float(alpha_bars[time]) for time in times}), model)
@@ -90,12 +90,16 @@ class _Sampler(nn.Module):
     """
 
     def __init__(self, unet: nn.Module, signals: dict[int, float]) -> None:
+        """Sets up DiffPure's purifier around a `unet` that predicts the noise in an image.
+
+        `signals` maps each diffusion time to visit, from the noisiest, to DDPM's alpha-bar at that time.
+        """
         super().__init__()
         self.unet = unet
         self.signals = signals
 
     def forward(self, images: Tensor) -> Tensor:
-        """Adds diffusion noise to images in [0, 1], and denoises them step by step. The DDPM works in [-1, 1]."""
+        """DiffPure: adds diffusion noise to [0, 1] images, and denoises them in steps. The DDPM works in [-1, 1]."""
         alpha_bars = [*self.signals.values(), 1.0]  # 1 is the clean image
         noisiest = alpha_bars[0]
         x: Tensor = noisiest**0.5 * (2 * images - 1) + (1 - noisiest) ** 0.5 * torch.randn_like(images)
@@ -133,6 +137,7 @@ def _load_ddpm(name: str) -> tuple[Any, Tensor]:
 @lru_cache(maxsize=1)
 def _load_ddpm_cached(name: str, file_times: object) -> tuple[Any, Tensor]:
     """Reads a DDPM's frozen U-Net and its alpha-bars with diffusers. `file_times` serves only as the cache's key."""
+    # Building the network draws random weights, which mustn't shift the seeded generator.
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
         import diffusers
 

@@ -38,8 +38,8 @@ class Hedge:
         return state
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model behind Hedge's perturbation, within the Lp ball that `state` records. `power` is 1/p."""
-        power: float
+        """The defended classifier, which adds Hedge's own perturbation, within the ball that `fit` recorded."""
+        power: float  # 1/p of the Lp norm
         if "manhattan" in state:
             power = 1
         elif state["euclidean"]:
@@ -53,6 +53,7 @@ class _Hedged(nn.Module):
     """The model behind Hedge's perturbation, which stays in the Lp ball of `radius`. `power` is 1/p."""
 
     def __init__(self, model: Model, steps: int, radius: float, power: float) -> None:
+        """Puts the Hedge defence before the model: `steps` of PGD in the Lp ball of `radius`, where `power` is 1/p."""
         super().__init__()
         self.model = model
         self.steps = steps
@@ -60,7 +61,10 @@ class _Hedged(nn.Module):
         self.power = power
 
     def forward(self, images: Tensor) -> Tensor:
-        """Classifies each image after PGD, from a random start, has raised its cross-entropy over all classes."""
+        """The Hedge defence: classifies each image after a second attack, on all classes, meant to undo the first.
+
+        That is PGD from a random start on the cross-entropy summed over the classes.
+        """
         # The largest cube inside the Lp ball.
         cube_radius = self.radius / images[0].numel() ** self.power
         origin = images.detach()

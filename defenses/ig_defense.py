@@ -32,7 +32,10 @@ class IgDefense:
         require_positive(k=self.k, sigma=self.sigma)
 
     def fit(self, model: Model, train: Train) -> State:
-        """Finds each class's mask: its k features with the largest |weight| times activity on that class's images."""
+        """Finds the k features that IG-Defense keeps for each class: those with the largest |weight| times activity.
+
+        Activity is the size of the last layer's input on that class's training images.
+        """
         weight = model.head.weight
         k = self._features_to_keep(width=weight.shape[1])
         importance = weight.abs() * _activity_by_class(train, weight)
@@ -40,7 +43,7 @@ class IgDefense:
         return {"masks": masks, "k": torch.tensor(k)}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model with its features masked for the class that it guesses."""
+        """The defended classifier, which guesses the class, and then keeps only the features that matter most to it."""
         return _Masked(model, state["masks"], self.sigma)
 
     def _features_to_keep(self, width: int, default_share: float = 50 / 512) -> int:
@@ -54,13 +57,17 @@ class _Masked(nn.Module):
     """The model under IG-Defense. `masks` has a row for each class, with 1 for each feature that the class keeps."""
 
     def __init__(self, model: Model, masks: Tensor, sigma: float) -> None:
+        """Puts the model under IG-Defense. `masks` has a row for each class, with 1 for each feature that it keeps.
+
+        `sigma` is the noise on the copy of an image from which its class is guessed.
+        """
         super().__init__()
         self.model = model
         self.masks = nn.Buffer(masks)
         self.sigma = sigma
 
     def forward(self, images: Tensor, sharpness: float = 100) -> Tensor:
-        """Classifies each image from its features, masked for the class that the model gives a noisy copy of it.
+        """IG-Defense: guesses each image's class from a noisy copy, and classifies it on that class's top features.
 
         The guess is a softmax of `sharpness` times the logits: almost one-hot, but differentiable.
         """
@@ -72,9 +79,10 @@ class _Masked(nn.Module):
 
 
 def _activity_by_class(train: Train, weight: Tensor) -> Tensor:
-    """The sum of each feature's absolute value over each class's training images, shaped like the head's `weight`.
+    """How strongly each feature fires on each class's training images, by which IG-Defense ranks the features.
 
-    The paper takes means, which rank a class's features in the same order.
+    It is the sum of absolute values, shaped like the last layer's `weight`. The paper takes means, which rank a class's
+    features in the same order.
     """
     classes = len(weight)
     activity = torch.zeros_like(weight, dtype=torch.float64)

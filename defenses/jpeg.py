@@ -32,15 +32,15 @@ class Jpeg:
             raise ValueError("quality must be from 1 to 100")
 
     def fit(self, model: Model, train: Train) -> State:
-        """This defence learns nothing."""
+        """JPEG compression needs no training, so there are no tensors to pass to `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model behind JPEG compression."""
+        """The defended classifier, which compresses each image as a JPEG before the model sees it."""
         return Preprocessed(self.compress, model)
 
     def compress(self, images: Tensor) -> Tensor:
-        """Encodes each image as a JPEG with Pillow, and decodes it again. No gradient passes."""
+        """Encodes each image as a JPEG and decodes it again, to erase small perturbations. No gradient passes."""
         pixels = (255 * images.detach()).round().clamp(0, 255).to("cpu", torch.uint8)
         # Pillow takes channels last, and grey images without that axis.
         pictures = pixels.permute(0, 2, 3, 1).squeeze(3).numpy()

@@ -27,11 +27,11 @@ class LogitScale:
         require_positive(scale=self.scale)
 
     def fit(self, model: Model, train: Train) -> State:
-        """This control learns nothing."""
+        """Scaling the logits needs no training, so there are no tensors to pass to `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model with its logits multiplied by `scale`."""
+        """The model with its logits multiplied by `scale`: a sham defence, which shows if attacks fall for masking."""
         return _Scaled(model, self.scale)
 
 
@@ -39,9 +39,11 @@ class _Scaled(nn.Module):
     """The model with its logits multiplied by `scale`."""
 
     def __init__(self, model: Model, scale: float) -> None:
+        """Wraps the model in a sham defence that multiplies its logits by `scale`, and so only masks gradients."""
         super().__init__()
         self.model = model
         self.scale = scale
 
     def forward(self, images: Tensor) -> Tensor:
+        """The logits times `scale`. No prediction changes, but the softmax saturates, which masks the gradient."""
         return self.scale * self.model(images)

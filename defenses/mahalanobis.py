@@ -32,7 +32,10 @@ class Mahalanobis:
         require_rate(self.rate)
 
     def fit(self, model: Model, train: Train) -> State:
-        """Estimates the class means and their shared covariance, and sets the threshold on held-out images."""
+        """Fits the detector: the features' class means and covariance, and a threshold on the distance from them.
+
+        The threshold refuses the share `rate` of held-out training images.
+        """
         held_out = held_out_rows(train, share=0.2)
         is_fitted_on = torch.ones(len(train.labels), dtype=torch.bool).index_fill(0, held_out, False)
         if is_fitted_on.sum() <= len(train.labels.unique()):
@@ -61,7 +64,7 @@ def whitening_matrix(covariance: Tensor, ridge: float = 1e-4) -> Tensor:
 
 
 def _class_statistics(train: Train, is_fitted_on: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """The mean features of each class that has images, and the covariance about those means, pooled over classes.
+    """For the Mahalanobis detector: the mean features of each class that has images, and their pooled covariance.
 
     Only the training images that the mask `is_fitted_on` marks count. Their features are read a batch at a time.
     """

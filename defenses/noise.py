@@ -33,11 +33,11 @@ class Noise:
         require_positive(sigma=self.sigma, draws=self.draws)
 
     def fit(self, model: Model, train: Train) -> State:
-        """This defence learns nothing."""
+        """A vote under noise needs no training, so there are no tensors to pass to `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """A classifier that lets the model vote on noisy copies of each image."""
+        """The defended classifier, which takes the model's majority vote on noisy copies of each image."""
         return _Vote(model, self)
 
 
@@ -45,6 +45,7 @@ class _Vote(nn.Module):
     """The model's majority vote on noisy copies of each image."""
 
     def __init__(self, model: Model, settings: Noise) -> None:
+        """Wraps the model in a majority vote under Gaussian noise. `settings` gives its size and how many vote."""
         super().__init__()
         self.model = model
         self.settings = settings

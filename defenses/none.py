@@ -16,9 +16,9 @@ class NoDefense:
     needs: ClassVar = frozenset[str]()
 
     def fit(self, model: Model, train: Train) -> State:
-        """The baseline learns nothing."""
+        """The undefended baseline needs no training, so there are no tensors to pass to `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The undefended model itself."""
+        """The model itself, so that the undefended baseline is evaluated just as any defence is."""
         return cast(nn.Module, model)

@@ -20,7 +20,10 @@ class RandomSubspace(Rfi):
     version: ClassVar = 1
 
     def fit(self, model: Model, train: Train) -> State:
-        """Fits RFI only to learn its rank, and projects the last layer's weights on a random subspace of that rank."""
+        """Projects the last layer's weights on a random subspace, of the rank that Robust Feature Inference keeps.
+
+        Comparing the two shows whether RFI's choice of subspace matters, or only its rank.
+        """
         rfi = super().fit(model, train)
         weight = model.head.weight
         random_directions = torch.randn(weight.shape[1], int(rfi["rank"]))

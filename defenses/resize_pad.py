@@ -32,21 +32,23 @@ class ResizePad:
             raise ValueError("factor must be above 1")
 
     def fit(self, model: Model, train: Train) -> State:
-        """This defence learns nothing."""
+        """Random resizing needs no training, so there are no tensors to pass to `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model behind random resizing and padding."""
+        """The defended classifier, which shrinks and pads each image at random before the model sees it."""
         return Preprocessed(self.transform, model)
 
     def transform(self, images: Tensor) -> Tensor:
-        """Shrinks each image by a random amount of its own, and pads it back to size at a random offset."""
+        """Shrinks each image by a random amount, and pads it back at a random offset, to misalign a perturbation."""
         shrink, vertical_offset, horizontal_offset = torch.rand(3, len(images), 1, device=images.device)
         images = self._shrink_and_pad_width(images.transpose(2, 3), shrink, vertical_offset).transpose(2, 3)
         return self._shrink_and_pad_width(images, shrink, horizontal_offset).contiguous()
 
     def _shrink_and_pad_width(self, images: Tensor, shrink: Tensor, offset: Tensor, fill: float = 0.5) -> Tensor:
-        """Shrinks the last axis of each image by nearest neighbour, and pads it back, in one gather for the batch.
+        """Half of the random resizing defence: shrinks each image's last axis by nearest neighbour, and pads it back.
+
+        One gather serves the batch, though each image has a size and an offset of its own.
 
         Args:
             images: A batch with four axes.

@@ -30,24 +30,31 @@ class Rfi:
         require_positive(k=self.k)
 
     def fit(self, model: Model, train: Train) -> State:
-        """Projects the last layer's weights on the most robust eigenvectors of the training features' covariance."""
+        """Robust Feature Inference: projects the last layer's weights on the most robust directions of its input.
+
+        Those are the k eigenvectors of the training features' covariance that score highest for each class.
+        """
         k = model.head.out_features if self.k is None else self.k
         return project_head(model.head.weight, training_spectrum(train), k)
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model with RFI's projected weights in its last layer."""
+        """The defended classifier, whose last layer has the weights that `fit` projected on robust features."""
         return with_head_weight(model, state["weight"])
 
 
 def training_spectrum(train: Train) -> State:
-    """The eigendecomposition of the training features' covariance, computed once for every k and variant of RFI."""
+    """The eigendecomposition of the training features' covariance, on which Robust Feature Inference is built.
+
+    It is computed once, and shared by every k and variant of that defence.
+    """
     return train.shared("spectrum", lambda: accumulated_spectrum(train.feature_batches()))
 
 
 def accumulated_spectrum(feature_batches: Iterable[Tensor], rows_at_once: int = 1024) -> State:
     """The eigenvalues (`values`, ascending) and eigenvectors (`vectors`) of the features' uncentred covariance.
 
-    The covariance is summed in float64, `rows_at_once` images at a time, so memory doesn't grow with their number.
+    Robust Feature Inference projects the last layer on some of these eigenvectors. The covariance is summed in float64,
+    `rows_at_once` images at a time, so memory doesn't grow with their number.
     """
     outer_products = torch.zeros((), dtype=torch.float64)
     count = 0
@@ -60,7 +67,7 @@ def accumulated_spectrum(feature_batches: Iterable[Tensor], rows_at_once: int = 
 
 
 def project_head(weight: Tensor, spectrum: State, k: int) -> State:
-    """RFI's Algorithm 1: projects a last layer on the union of each class's k best-scoring eigenvectors.
+    """Robust Feature Inference's Algorithm 1: projects a last layer on the union of each class's k best eigenvectors.
 
     An eigenvector's robustness score for a class is its eigenvalue times its squared product with the class's weights.
 

@@ -21,10 +21,11 @@ class RfiClasswise:
     needs: ClassVar = {"head", "train"}
 
     def fit(self, model: Model, train: Train) -> State:
-        """Projects each class's weights w on the top eigenvector of (w w'S + S w w') / 2, S being the covariance.
+        """Class-wise Robust Feature Inference: projects each class's last-layer weights w on its most robust direction.
 
-        That matrix has one positive eigenvalue, whose eigenvector bisects w and S w, so no class needs a decomposition
-        of its own. The next eigenvectors are orthogonal to w, so the paper's K plays no part.
+        That is the top eigenvector of (w w'S + S w w') / 2, S being the training features' covariance. The matrix has
+        one positive eigenvalue, whose eigenvector bisects w and S w, so no class needs a decomposition of its own. The
+        next eigenvectors are orthogonal to w, so the paper's K plays no part.
         """
         spectrum = training_spectrum(train)
         weight = model.head.weight.double()
@@ -34,5 +35,5 @@ class RfiClasswise:
         return {"weight": projected.float()}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model with the projected weights in its last layer."""
+        """The defended classifier, whose last layer has the weights that `fit` projected on robust features."""
         return with_head_weight(model, state["weight"])

@@ -35,9 +35,9 @@ class RfiOpt:
         require_positive(holdout=self.holdout, grid=min(self.grid, default=None))
 
     def fit(self, model: Model, train: Train) -> State:
-        """Fits RFI for each k of the grid, and returns the fit that is most robust on held-out training images.
+        """Fits Robust Feature Inference for several k, and returns the most robust fit on held-out training images.
 
-        Among equals, the smallest k wins.
+        k is the number of eigenvectors that each class keeps. Among equals, the smallest wins.
         """
         size = len(train.labels)
         held_out_count = max(1, min(self.holdout, size // 5))
@@ -54,18 +54,21 @@ class RfiOpt:
         return best | {"holdout": torch.tensor(held_out_count)}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model with RFI's projected weights in its last layer."""
+        """The defended classifier, whose last layer has the weights that `fit` projected on robust features."""
         return with_head_weight(model, state["weight"])
 
     def _values_of_k(self, classes: int) -> Sequence[int]:
-        """The values of RFI's k to try: the user's grid, or else fixed multiples of the number of classes."""
+        """The values to try for k, the eigenvectors that a class keeps: the user's, or multiples of `classes`."""
         if self.grid:
             return self.grid
         return [max(1, round(multiple * classes)) for multiple in GRID_PER_CLASS]
 
 
 def _without_rows(batches: Iterable[Tensor], rows: Tensor) -> Iterator[Tensor]:
-    """Yields each batch without the held-out `rows`, which index all the batches joined end to end."""
+    """Yields each batch of training features without the `rows` that are held out from a fit, to validate it on.
+
+    `rows` index all the batches joined end to end.
+    """
     start = 0
     for batch in batches:
         is_held_out = torch.isin(torch.arange(start, start + len(batch)), rows)

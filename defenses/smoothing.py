@@ -46,11 +46,11 @@ class Smoothing:
 
     @property
     def certificate_alpha(self) -> float:
-        """Tells the harness the chance that any one certificate is wrong."""
+        """The chance that any one certificate is wrong, so that a few broken ones don't discredit the proof."""
         return self.alpha
 
     def fit(self, model: Model, train: Train) -> State:
-        """This defence learns nothing."""
+        """Randomised smoothing is applied to the model as it is, so there are no tensors to pass to `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
@@ -58,7 +58,7 @@ class Smoothing:
         return _Vote(model, self)
 
     def surrogate(self, model: Model, state: State) -> nn.Module:
-        """A differentiable stand-in for the vote: the model's probabilities, averaged over noise."""
+        """A differentiable stand-in for the vote, for attacks to use: the model's mean probabilities under noise."""
         return _MeanProbability(model, self.sigma)
 
     def certify(self, model: Model, state: State, images: Tensor, choosing_draws: int = 100) -> tuple[Tensor, Tensor]:
@@ -77,7 +77,7 @@ class Smoothing:
 
 @torch.no_grad()
 def count_votes(model: Model, images: Tensor, sigma: float, draws: int, pixels_at_once: int = 2**19) -> Tensor:
-    """How often the model predicts each class on `draws` noisy copies of each image, of shape (images, classes).
+    """Randomised smoothing's votes, of shape (images, classes): how often each class wins on `draws` noisy copies.
 
     The noise is Gaussian and isn't clipped. Several copies of the batch go through together, up to `pixels_at_once`.
     """
@@ -95,25 +95,33 @@ class _Vote(nn.Module):
     """Cohen et al.'s PREDICT: the majority under noise, refused unless a binomial test finds a clear winner."""
 
     def __init__(self, model: Model, settings: Smoothing) -> None:
+        """Sets up randomised smoothing's prediction, which abstains unless a binomial test finds a clear winner.
+
+        `most[n]` is the most votes that the runner-up may have, if it and the winner have n together.
+        """
         super().__init__()
         self.model = model
         self.settings = settings
         self.most = nn.Buffer(_most_runner_up_votes(settings.draws, settings.alpha))
 
     def forward(self, images: Tensor) -> Tensor:
-        """Each class's votes under noise, and a refusal column that beats the winner's where the vote is unclear."""
+        """Randomised smoothing's prediction: each class's votes under noise, and a last column that means "abstain".
+
+        That column is the largest where a binomial test can't tell the winner from the runner-up.
+        """
         votes = count_votes(self.model, images, self.settings.sigma, self.settings.draws)
         winner, runner_up = votes.topk(2).values.unbind(1)
         total = winner + runner_up
         votes_for_a_clear_win = total - self.most[total]
-        refusal = votes_for_a_clear_win - 0.5
+        refusal = votes_for_a_clear_win - 0.5  # above the winner's votes exactly where they fall short
         return torch.cat([votes, refusal[:, None]], 1).float()
 
 
 def _most_runner_up_votes(draws: int, alpha: float) -> Tensor:
-    """A table of the most votes that the runner-up may have if a two-sided binomial test is to pass at level `alpha`.
+    """A table that tells randomised smoothing when to abstain: the most votes that the runner-up class may have.
 
-    Its index is the sum of the winner's and the runner-up's votes, from 0 to `draws`. -1 means that no split passes.
+    With more, a two-sided binomial test fails at level `alpha`. The index is the sum of the winner's and the
+    runner-up's votes, from 0 to `draws`. -1 means that no split passes.
     """
     counts = np.arange(draws + 1)
     totals = counts[:, None]
@@ -126,11 +134,15 @@ class _MeanProbability(nn.Module):
     """The soft smoothed classifier that Salman et al. (NeurIPS 2019) attack in place of the vote."""
 
     def __init__(self, model: Model, sigma: float) -> None:
+        """Sets up a differentiable stand-in for randomised smoothing's vote, under Gaussian noise of size `sigma`."""
         super().__init__()
         self.model = model
         self.sigma = sigma
 
     def forward(self, images: Tensor, draws: int = 8) -> Tensor:
-        """Logits whose softmax is the model's mean probabilities over `draws` noisy copies of each image."""
+        """Logits whose softmax is the model's mean probabilities over `draws` noisy copies of each image.
+
+        Attacks take their gradients from these, as randomised smoothing's vote has none.
+        """
         logits = [self.model(images + self.sigma * torch.randn_like(images)) for _ in range(draws)]
         return torch.stack(logits).log_softmax(2).logsumexp(0)

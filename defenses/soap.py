@@ -32,11 +32,11 @@ class Soap:
         require_positive(steps=self.steps, step_size=self.step_size)
 
     def fit(self, model: Model, train: Train) -> State:
-        """This defence learns nothing."""
+        """SOAP is applied to the model as it is, with no training, so there are no tensors to pass to `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model behind SOAP's purifier."""
+        """The defended classifier, which first moves each image to make its logits agree with its mirrored crop's."""
         return _Purified(model, self)
 
 
@@ -44,19 +44,20 @@ class _Purified(nn.Module):
     """The model behind SOAP's purifier."""
 
     def __init__(self, model: Model, settings: Soap) -> None:
+        """Puts SOAP's purifier before the model. `settings` gives the number and the size of its sign steps."""
         super().__init__()
         self.model = model
         self.steps = settings.steps
         self.step_size = settings.step_size
 
     def forward(self, images: Tensor) -> Tensor:
-        """Classifies each image after SOAP has purified it."""
+        """Classifies each image after SOAP has purified it, by making its logits agree with its mirrored crop's."""
         origin = images.detach()
         # The difference is zero. It passes gradients to the input as if the purifying change were a constant.
         return self.model(self._purify(origin) + (images - origin))
 
     def _purify(self, origin: Tensor, largest_budget: int = 10) -> Tensor:
-        """Lowers SOAP's consistency loss by PGD under each budget, and returns each image's lowest end point.
+        """SOAP's purifier: lowers a self-supervised loss by PGD under several budgets, and keeps each image's best.
 
         A budget is an Linf radius, counted in steps. A budget of b can't bind before step b + 1. So each run takes
         over its first steps from the run before, and all budgets beyond the number of steps end alike.

@@ -45,7 +45,10 @@ class Sodef:
         require_positive(dim=self.dim)
 
     def fit(self, model: Model, train: Train) -> State:
-        """Trains SODEF's head in its three phases: the reduction, the ODE's stability, and the output layer."""
+        """Trains SODEF's head, a neural ODE that should pull perturbed features back, and returns its tensors.
+
+        Its three phases train a reduction of the features, the ODE's stability, and the output layer.
+        """
         classes, width = model.head.weight.shape
         dim = self._ode_dimension(classes, width)
         features = train.features
@@ -66,7 +69,7 @@ class Sodef:
         }
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model with SODEF's trained head in place of its last layer."""
+        """The defended classifier: the model with SODEF's trained neural ODE in place of its last layer."""
         return NewHead(model, _Head(state, self.solver))
 
     def _ode_dimension(self, classes: int, width: int) -> int:
@@ -86,20 +89,24 @@ class Flow(nn.Module):
     """SODEF's ODE, dz/dt = sin(-(Wz + b)), with `weight` W and `bias` b."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        """Builds SODEF's neural ODE, dz/dt = sin(-(Wz + b)), with a trainable `weight` W and `bias` b."""
         super().__init__()
         self.weight = nn.Parameter(weight)
         self.bias = nn.Parameter(bias)
 
     def forward(self, time: Tensor | None, state: Tensor) -> Tensor:
-        """The ODE's derivative dz/dt at `state`. torchdiffeq also passes the time, on which it doesn't depend."""
+        """The derivative dz/dt of SODEF's neural ODE at `state`. torchdiffeq also passes the time, unused."""
         return torch.sin(-F.linear(state, self.weight, self.bias))
 
     def jacobian_diagonal(self, state: Tensor) -> Tensor:
-        """The diagonal of the Jacobian of dz/dt at each row of `state`, in closed form. Stability needs it negative."""
+        """The diagonal of the ODE's Jacobian at each row of `state`, in closed form.
+
+        SODEF's training pushes it below zero, so that the flow pulls perturbed features back.
+        """
         return -torch.cos(F.linear(state, self.weight, self.bias)) * self.weight.diagonal()
 
     def solve(self, start: Tensor, solver: str) -> Tensor:
-        """The ODE's state at `END_TIME`, from `start`, by torchdiffeq's `solver`: "rk4" or "dopri5"."""
+        """Runs SODEF's neural ODE from `start` until `END_TIME`, by torchdiffeq's `solver`: "rk4" or "dopri5"."""
         times = start.new_tensor([0.0, END_TIME])
         if solver == "dopri5":
             # Not the published adjoint: run backward, a stable flow diverges, and its gradients are noise.
@@ -111,7 +118,7 @@ class Flow(nn.Module):
         return path[-1]
 
     def solve_inline_rk4(self, state: Tensor) -> Tensor:
-        """The ODE's state at `END_TIME`, by the Runge-Kutta 3/8 rule written out with fused operations.
+        """Runs SODEF's neural ODE from `state` to `END_TIME`, by the Runge-Kutta 3/8 rule in fused operations.
 
         This is torchdiffeq's "rk4" without its bookkeeping, which takes longer than a problem this small.
         """
@@ -132,6 +139,7 @@ class _Head(nn.Module):
     """SODEF's trained head, built from what `Sodef.fit` returned."""
 
     def __init__(self, state: State, solver: str) -> None:
+        """Builds SODEF's new last layer from its trained `state`: a reduction, a neural ODE and a linear layer."""
         super().__init__()
         self.flow = Flow(state["flow_weight"], state["flow_bias"]).requires_grad_(False)
         self.reduction = nn.Buffer(state["reduction"])
@@ -147,7 +155,10 @@ class _Head(nn.Module):
 
 
 def _simplex_corners(classes: int, dim: int) -> Tensor:
-    """One unit row of length `dim` for each class, as far apart as they can be, in a random orientation."""
+    """The points that SODEF sends the classes' features toward: unit rows of length `dim`, as far apart as can be.
+
+    There is one for each class. They form a simplex, in a random orientation.
+    """
     centred_one_hot = torch.eye(classes) - 1 / classes
     corners = torch.linalg.qr(centred_one_hot).Q[:, : classes - 1]
     orientation = torch.linalg.qr(torch.randn(dim, classes - 1)).Q
@@ -164,6 +175,7 @@ def _train_reduction(train: Train, features: Tensor, labels: Tensor, corners: Te
     unconstrained = nn.Parameter(torch.randn(width, dim).to(features.device))
 
     def loss(rows: Tensor) -> Tensor:
+        """The cross-entropy of the training images `rows`, with the fixed corners as the classes' weights."""
         logits = features[rows] @ (corners @ _orthonormal_rows(unconstrained)).T
         return F.cross_entropy(logits, labels[rows])
 
@@ -187,7 +199,11 @@ def _train_stability(train: Train, reduced: Tensor) -> Flow:
     flow = Flow(reduced.new_zeros(dim, dim), reduced.new_zeros(dim))
 
     def loss(rows: Tensor) -> Tensor:
-        """The authors' penalties, with their weights: on dz/dt, and on a Jacobian diagonal that isn't negative."""
+        """SODEF's stability loss on the training images `rows`, with the authors' weights.
+
+        It penalises dz/dt, to make the features equilibria, and a Jacobian diagonal that isn't negative, to make them
+        stable.
+        """
         batch = reduced[rows]
         drift: Tensor = (50 * flow(None, batch)).square().mean()
         instability = (flow.jacobian_diagonal(batch) + 1).exp().mean()
@@ -206,6 +222,7 @@ def _train_output(train: Train, reduced: Tensor, labels: Tensor, flow: Flow, bas
     output = _least_squares_output(flow, reduced, base_logits)
 
     def loss(rows: Tensor) -> Tensor:
+        """The cross-entropy of SODEF's head, through the ODE solver, on the training images `rows`."""
         logits = output(flow.solve(reduced[rows], "rk4"))
         return F.cross_entropy(logits, labels[rows])
 
@@ -219,13 +236,16 @@ def _train_output(train: Train, reduced: Tensor, labels: Tensor, flow: Flow, bas
 
 @torch.no_grad()
 def _least_squares_output(flow: Flow, reduced: Tensor, base_logits: Tensor, ridge: float = 1e-6) -> nn.Linear:
-    """The linear layer that best maps the ODE's end states to the undefended model's logits, by ridge regression."""
+    """The start for training SODEF's output layer: the ridge regression from the ODE's end states to `base_logits`.
+
+    Those are the undefended model's logits.
+    """
     # A column of ones gives the bias.
     inputs = F.pad(flow.solve_inline_rk4(reduced), (0, 1), value=1).double()
     gram = inputs.T @ inputs
     penalty = ridge * gram.diagonal().mean() * torch.eye(len(gram), device=gram.device)
     solution = torch.linalg.solve(gram + penalty, inputs.T @ base_logits.double()).float()
-    output = nn.Linear(reduced.shape[1], base_logits.shape[1], device="meta")
+    output = nn.Linear(reduced.shape[1], base_logits.shape[1], device="meta")  # draws no random weights
     output.weight = nn.Parameter(solution[:-1].T.contiguous())
     output.bias = nn.Parameter(solution[-1].clone())
     return output
@@ -263,7 +283,7 @@ def _run_phase(
 
 
 def _shuffled_batches(images: int, batch_size: int, count: int) -> list[Tensor]:
-    """`count` batches of indices into a set of that many `images`, which is shuffled anew each time it runs out."""
+    """Indices for `count` training batches, from a set of `images` images that is shuffled anew for each epoch."""
     batches: list[Tensor] = []
     while len(batches) < count:
         batches += torch.randperm(images).split(batch_size)

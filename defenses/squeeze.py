@@ -35,7 +35,7 @@ class Squeeze:
         BitDepth(self.bits)  # raises if `bits` is out of range
 
     def fit(self, model: Model, train: Train) -> State:
-        """Finds the threshold on feature squeezing's score that refuses `rate` of the training images."""
+        """Sets the feature squeezing detector's threshold, to refuse the share `rate` of the training images."""
         return {"threshold": fit_threshold(model, self.movement, train, held_out_rows(train), self.rate)}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
@@ -43,7 +43,10 @@ class Squeeze:
         return Detecting(model, self.movement, state["threshold"])
 
     def movement(self, model: Model, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and a detector score for each image: how far either squeezer moves its probabilities, in L1."""
+        """The logits, and feature squeezing's detector score for each image, which is high for a likely attack.
+
+        It is how far the probabilities move, in L1, under bit-depth reduction or a median filter, whichever is more.
+        """
         logits = model(images)
         squeezed_copies = (BitDepth(self.bits).quantise(images), median(images))
         distances = [(model(squeezed).softmax(1) - logits.softmax(1)).abs().sum(1) for squeezed in squeezed_copies]
@@ -51,7 +54,10 @@ class Squeeze:
 
 
 def median(images: Tensor) -> Tensor:
-    """A differentiable 2 x 2 median filter. Like SciPy's, it takes the upper middle value, and repeats the edge."""
+    """Feature squeezing's 2 x 2 median filter, written to be differentiable.
+
+    Like SciPy's, it takes the upper middle value, and repeats the edge.
+    """
     padded = F.pad(images, (1, 0, 1, 0), mode="replicate")
     above = padded[..., :-1, :]
     below = padded[..., 1:, :]

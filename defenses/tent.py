@@ -37,7 +37,7 @@ class Tent:
         return self.batch
 
     def unsuited(self, model: Model, shape: Shape) -> str | None:
-        """The reason why Tent can't run on a model without BatchNorm. None for a model with it."""
+        """Why Tent can't defend this model, for the user: it has no BatchNorm to adapt. None if it can."""
         return None if _batch_norms(model) else "it adapts BatchNorm2d layers, and the model shows none"
 
     def fit(self, model: Model, train: Train) -> State:
@@ -53,12 +53,13 @@ class WithBatchStatistics(nn.Module):
     """The model with each BatchNorm2d on the statistics of the current batch, in place of its running statistics."""
 
     def __init__(self, model: Model) -> None:
+        """Wraps the model so that BatchNorm uses each batch's statistics, as in Tent, and notes the layers' widths."""
         super().__init__()
         self.model = model
         self.channels = {name: norm.num_features for name, norm in _batch_norms(model).items()}
 
     def forward(self, images: Tensor, changes: Tensor | None = None) -> Tensor:
-        """The model's logits when its BatchNorm layers use the statistics of `images`.
+        """The model's logits when BatchNorm uses the statistics of `images`, as in test-time adaptation (Tent).
 
         Args:
             images: The batch.
@@ -85,6 +86,10 @@ class _Adapting(nn.Module):
     """Adam's running means of the gradient and of its square, stacked."""
 
     def __init__(self, model: Model, settings: Tent) -> None:
+        """Puts the model under Tent, with no change yet to its BatchNorm scales and shifts (`changes`).
+
+        Those and Adam's `moments` are kept here from batch to batch, so the model's own weights never change.
+        """
         super().__init__()
         self.network = WithBatchStatistics(model)
         self.settings = settings
@@ -97,7 +102,7 @@ class _Adapting(nn.Module):
         return torch.cat([self._predict_and_learn(batch) for batch in images.split(self.settings.batch)])
 
     def _predict_and_learn(self, images: Tensor) -> Tensor:
-        """Returns one batch's logits, and then updates the BatchNorm scales and shifts to lower their entropy."""
+        """Tent: returns one batch's logits, and updates the BatchNorm scales and shifts to lower their entropy."""
         caller_needs_gradients = images.requires_grad and torch.is_grad_enabled()
         with torch.enable_grad():
             changes = self.changes.detach().requires_grad_()
@@ -119,7 +124,10 @@ class _Adapting(nn.Module):
 
 
 def _normalise_by_batch(norm: nn.BatchNorm2d, change: Tensor, inputs: Tensor, outputs: Tensor) -> Tensor:
-    """A hook that redoes `norm` on the batch's statistics, with `change` added to its scale and to its shift."""
+    """A hook that redoes `norm` on the batch's statistics, with `change` added to its scale and to its shift.
+
+    With it Tent adapts BatchNorm without touching the model's weights or mode.
+    """
     scale = None
     shift = None
     if norm.affine:

@@ -39,11 +39,11 @@ class Ttc:
         require_positive(radius=self.radius, steps=self.steps, step_size=self.step_size, tau=self.tau, beta=self.beta)
 
     def fit(self, model: Model, train: Train) -> State:
-        """This defence learns nothing."""
+        """Test-time counterattacks need no training, so there are no tensors to pass to `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model behind TTC's counterattack."""
+        """The defended classifier, which perturbs an image that seems attacked to push its embedding away again."""
         return _Counterattack(model, self)
 
 
@@ -51,14 +51,16 @@ class _Counterattack(nn.Module):
     """The model behind TTC's counterattack."""
 
     def __init__(self, model: Model, settings: Ttc) -> None:
+        """Puts a test-time counterattack (Xing et al., CVPR 2025) before the model, with these `settings`."""
         super().__init__()
         self.model = model
         self.settings = settings
 
     def forward(self, images: Tensor) -> Tensor:
-        """Classifies each image with TTC's counterattack added if it seems attacked, and otherwise with noise alone.
+        """Classifies each image with a counterattack added if it seems attacked, and otherwise with noise alone.
 
-        The counterattack is PGD from that noise, and pushes the embedding away from the image's own.
+        It seems attacked if the noise hardly moves its embedding (TTC: Xing et al., CVPR 2025). The counterattack is
+        PGD from that noise, and pushes the embedding away from the image's own.
         """
         settings = self.settings
         origin = images.detach()
@@ -85,7 +87,7 @@ class _Counterattack(nn.Module):
         return (origin + delta.clamp(-radius, radius)).clamp(0, 1) - origin
 
     def _weighted_mean(self, deltas: list[Tensor]) -> Tensor:
-        """The mean of the counterattack's perturbations at all steps, with weights that grow as exp(beta * step)."""
+        """The final counterattack: the mean of its perturbations at all PGD steps, weighted by exp(beta * step)."""
         # Counted from the last step, so that no weight overflows.
         weights = [math.exp(self.settings.beta * (step - self.settings.steps)) for step in range(len(deltas))]
         weighted = [weight * delta for weight, delta in zip(weights, deltas, strict=True)]

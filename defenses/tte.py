@@ -29,11 +29,11 @@ class Tte:
         require_positive(pad=self.pad)
 
     def fit(self, model: Model, train: Train) -> State:
-        """This defence learns nothing."""
+        """Averaging over crops and flips needs no training, so there are no tensors to pass to `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The model, averaged over ten shifted and mirrored copies of each image."""
+        """The defended classifier, which averages the logits over ten shifted and mirrored copies of each image."""
         return _Ensemble(model, self.pad)
 
 
@@ -41,12 +41,13 @@ class _Ensemble(nn.Module):
     """The model, averaged over ten shifted and mirrored copies of each image."""
 
     def __init__(self, model: Model, pad: int) -> None:
+        """Wraps the model in an average over crops and flips of each image. A crop shifts it by `pad` pixels."""
         super().__init__()
         self.model = model
         self.pad = pad
 
     def forward(self, images: Tensor) -> Tensor:
-        """The mean logits of each image, the four corner crops of the padded image, and their mirror images."""
+        """Test-time ensembling: the mean logits of each image, four shifted crops of it, and their mirror images."""
         height, width = images.shape[-2:]
         padded = F.pad(images, [self.pad] * 4)
         offsets = (0, 2 * self.pad)

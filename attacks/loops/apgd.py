@@ -104,11 +104,14 @@ class _ApgdLoop:
     normalize: Callable[[Tensor], Tensor]
 
     def __init__(self, target: Target, steps: int = 100, **settings: Any) -> None:
+        """Sets up the AutoAttack library's APGD class, which this one is mixed into, to attack `target` silently."""
         self._target = target
         super().__init__(target.class_logits, n_iter=steps, logger=_SILENT, **settings)  # type: ignore[call-arg]
 
     def attack_single_run(self, images: Tensor, labels: Tensor) -> tuple[None, Tensor, None, Tensor]:
-        """One run of APGD, which drops each image as soon as it is clearly broken.
+        """One run of APGD, in place of the AutoAttack library's, which waits for the GPU several times a step.
+
+        An image leaves the batch as soon as it is misclassified by more than rounding could undo.
 
         Returns:
             In the library's order: None for the best points, which images stayed robust, None for the best losses, and
@@ -129,7 +132,7 @@ class _ApgdLoop:
             else:
                 runs.record(loss)
 
-            # A narrow mistake counts, but the run goes on for one that the judge is sure to accept.
+            # A narrow mistake counts, but the run goes on for one that the final check is sure to confirm.
             fooled = self._target.fooled(logits, runs.labels)
             wrong = fooled | self._target.broken(logits, runs.labels)
             robust[runs.rows] &= ~wrong
@@ -181,7 +184,10 @@ class _ApgdLoop:
         runs.points = self._project(blended, runs.images)
 
     def _project(self, points: Tensor, images: Tensor) -> Tensor:
-        """Projects onto the Linf or L2 ball and then [0, 1], rounding as the library does. May overwrite `points`."""
+        """Projects onto the Linf or L2 ball and then [0, 1]. It may overwrite `points`.
+
+        The arithmetic is the AutoAttack library's, so that the results round as its own do.
+        """
         if self.norm == "Linf":
             return points.clamp_(images - self.eps, images + self.eps).clamp_(0, 1)
         delta = points - images
@@ -206,6 +212,10 @@ class _ExternalGradients:
     """
 
     def __init__(self, target: Target, loss: str) -> None:
+        """Presents `target` to AutoAttack's APGD as a model that computes its own gradients of the `loss` so named.
+
+        The library has that interface for TensorFlow. We use it so that gradients come in batches that fit in memory.
+        """
         self.predict = target.class_logits
         self._target = target
         self._loss = target.on_scores(partial(_loss, loss))
@@ -213,7 +223,10 @@ class _ExternalGradients:
     def _logits_loss_and_gradient(
         self, points: Tensor, labels: Tensor, targets: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """What the library's APGD asks for at each step. An image that a detector refuses reads as correct."""
+        """The class logits, the losses and their input gradients, which AutoAttack's APGD asks for at each step.
+
+        An image that a detector refuses is given the label as its top logit, so that it doesn't count as a success.
+        """
         model = self._target
         outputs, loss, gradient = model.gradient(points, self._loss, labels, labels if targets is None else targets)
         logits = model.scores(outputs)
@@ -240,7 +253,9 @@ class _LibraryL1Loop:
     """
 
     def __init__(self, target: Target, steps: int = 100, **settings: Any) -> None:
-        model = _ExternalGradients(target, settings.get("loss", "dlr-targeted"))
+        """Sets up the AutoAttack library's APGD class, which this one is mixed into, to attack `target` in L1."""
+        model = _ExternalGradients(target, settings.get("loss", "dlr-targeted"))  # the targeted class takes no loss
+        # `use_largereps` is the standard L1 schedule, from 3 eps down. `is_tf_model` takes gradients from `model`.
         settings |= {"n_iter": steps, "use_largereps": True, "is_tf_model": True, "logger": _SILENT}
         super().__init__(model, **settings)  # type: ignore[call-arg]
 
@@ -254,7 +269,10 @@ class TargetedL1Apgd(_LibraryL1Loop, APGDAttack_targeted):  # type: ignore[misc]
 
 
 def _loss(name: str, logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-    """The APGD loss that the library calls `name`. With too few classes for a DLR loss, the plain margin stands in."""
+    """The APGD loss that AutoAttack calls `name`: "ce", "dlr" or "dlr-targeted".
+
+    With too few classes for a DLR loss, the plain margin stands in.
+    """
     if name == "ce":
         return losses.cross_entropy(logits, labels)
     has_enough_classes = logits.shape[1] >= DLR_MIN_CLASSES

@@ -25,14 +25,16 @@ class Fab(FABAttack):  # type: ignore[misc]
     """
 
     def __init__(self, target: Target, **settings: Any) -> None:
+        """Sets up the AutoAttack library's targeted FAB, with these `settings`, to attack `target`'s class logits."""
         super().__init__(targeted=True, **settings)
         self._predict_fn = target.class_logits
         self._target = target
 
     def attack_single_run(self, images: Tensor, labels: Tensor, **_: bool) -> Tensor:
-        """One run of FAB towards each image's class of rank `target_class`, which the library sets before each call.
+        """One run of FAB, in place of the AutoAttack library's, which waits for the GPU several times a step.
 
-        Returns each image's nearest mistake, at any distance, or else the image.
+        It aims at each image's class of rank `target_class`, which the library sets before each call. Returns each
+        image's nearest misclassified point, at any distance, or else the image.
         """
         # The model is called twice, as in the library, so that a random defence gets the same draws.
         rows = (self._predict_fn(images).argmax(1) == labels).nonzero()[:, 0]
@@ -67,7 +69,7 @@ class Fab(FABAttack):  # type: ignore[misc]
         return nearest.view_as(images)
 
     def _is_mistake(self, points: Tensor, labels: Tensor) -> Tensor:
-        """Which points are misclassified: by the library's plain argmax, or for a detector, wrong and not refused."""
+        """Which points are misclassified: by AutoAttack's plain argmax, or for a detector, wrong and not refused."""
         outputs = self._target(points)
         if self._target.refuses:
             return self._target.broken(outputs, labels)
@@ -91,9 +93,10 @@ class Fab(FABAttack):  # type: ignore[misc]
     def _move_off_boundary(
         self, found: Tensor, images: Tensor, labels: Tensor, stretches: tuple[float, ...] = (1.01, 1.1, 2.0)
     ) -> Tensor:
-        """Lengthens FAB's perturbations, within eps, by whichever of `stretches` makes the clearest mistake.
+        """Lengthens FAB's perturbations, within eps, by whichever of `stretches` gives the largest wrong margin.
 
-        FAB ends on the decision boundary. After a search in reduced precision, the judge may round the other way there.
+        FAB ends on the decision boundary. After a search in reduced precision, the final check in float32 may find such
+        a point correctly classified.
         """
         lengths = self._length((found - images).flatten(1))[:, 0]
         rows = ((lengths > 0) & (lengths <= self.eps)).nonzero()[:, 0]
@@ -112,13 +115,13 @@ class Fab(FABAttack):  # type: ignore[misc]
         return found.index_copy(0, rows, clearest)
 
     def _accepted_margin(self, points: Tensor, labels: Tensor) -> Tensor:
-        """By how much each point is misclassified, or minus infinity where a detector refuses it."""
+        """By how much each point is misclassified, to choose the surest. Minus infinity if a detector refuses it."""
         outputs = self._target(points)
         refused = self._target.criterion.predictions(outputs) == REFUSED
         return losses.margin(self._target.scores(outputs), labels).masked_fill(refused, -torch.inf)
 
     def _length(self, deltas: Tensor) -> Tensor:
-        """The norm of each flattened perturbation, as a column, with the library's rounding."""
+        """The norm of each flattened perturbation, as a column, computed as in AutoAttack to round the same way."""
         if self.norm == "Linf":
             return deltas.abs().amax(1, keepdim=True)
         if self.norm == "L1":

@@ -35,7 +35,9 @@ class _SquareLoop(SquareAttack):  # type: ignore[misc]
     """Replaces the inner loop of the library's Square attack. Its `predict` is a `Target`."""
 
     def attack_single_run(self, images: Tensor, labels: Tensor) -> tuple[None, Tensor]:
-        """One run of Square's random search, which drops each image as soon as it is broken.
+        """One run of Square's random search, in place of the AutoAttack library's, which waits more often for the GPU.
+
+        An image leaves the batch as soon as it is misclassified.
 
         Returns:
             In the library's order: None for the query counts, and each image's best point.
@@ -63,7 +65,7 @@ class _SquareLoop(SquareAttack):  # type: ignore[misc]
         raise NotImplementedError
 
     def _try_square(self, runs: _SquareRuns, side: int) -> None:
-        """One query: changes a random square of about `side` pixels, and keeps that where the label's lead falls."""
+        """One query of Square: changes a random square of about `side` pixels, and keeps that where the loss falls."""
         raise NotImplementedError
 
     def _label_lead(self, points: Tensor, labels: Tensor) -> Tensor:
@@ -75,7 +77,7 @@ class _SquareLoop(SquareAttack):  # type: ignore[misc]
             # This stays above zero while a mistake is refused, and goes on falling as the mistake grows.
             return torch.where(model.fooled(logits, labels), -1, lead.asinh().exp())
         if model.tolerance > FLOAT32_TOLERANCE:
-            # Go on until the mistake is clear enough to survive the judge. In float32 the loss stays the library's.
+            # Go on until the mistake is clear enough to hold in float32. A float32 search keeps AutoAttack's loss.
             lead = lead + model.tolerance * (logits.amax(1) - logits.amin(1))
         # NaN logits are a mistake; the library would silently stop attacking the image.
         return lead.nan_to_num(-1.0)
@@ -90,7 +92,10 @@ class LinfSquare(_SquareLoop):
         return torch.clamp(images + self.eps * _random_signs(images, count, channels, 1, width), 0, 1)
 
     def _try_square(self, runs: _SquareRuns, side: int) -> None:
-        """One query: sets a random square to +eps or -eps in each channel, and keeps that where the lead falls."""
+        """One query of Square: sets a random square to +eps or -eps in each channel.
+
+        The change is kept for the images where it lowers `runs.lead`, the label's logit minus the best other.
+        """
         images = runs.images
         square = _random_square(images, min(max(side, 1), *images.shape[2:]))
         window = runs.points[square]  # a view, so that the whole image is never copied
@@ -107,9 +112,9 @@ class _BumpSquare(_SquareLoop):
     """What Square shares in L2 and L1: the perturbation is made of bumps, and its mass moves between squares."""
 
     def _start(self, images: Tensor) -> Tensor:
-        """Square's start in L2 and L1: a grid of bumps with random signs, scaled to the ball.
+        """The Square attack's start in L2 and L1: a grid of its two-peaked pattern, with random signs, scaled to eps.
 
-        A bump that overhangs the image's edge is cut off, where the library fails.
+        A tile that overhangs the image's edge is cut off, where the AutoAttack library would fail.
         """
         height, width = images.shape[2:]
         if height < TILES:
@@ -125,9 +130,9 @@ class _BumpSquare(_SquareLoop):
         return self._onto_ball(delta, images)
 
     def _try_square(self, runs: _SquareRuns, side: int) -> None:
-        """One query: moves the perturbation of one random square, and any unused budget, into a bump in another.
+        """One query of Square in L2 or L1: moves one random square's perturbation, and any unused budget, into another.
 
-        The change is kept for the images where it lowers the label's lead.
+        The change is kept for the images where it lowers `runs.lead`, the label's logit minus the best other.
         """
         images = runs.images
         odd_side = max(side, 3) | 1
@@ -151,7 +156,10 @@ class _BumpSquare(_SquareLoop):
         runs.lead = torch.minimum(runs.lead, new_lead)
 
     def _random_bumps(self, images: Tensor, side: int) -> Tensor:
-        """Square's bump of `side` pixels, transposed at random, with a random sign for each image and channel."""
+        """The two-peaked pattern that the Square attack adds to a square of `side` pixels in L2 and L1.
+
+        It is transposed at random, and gets a random sign for each image and channel.
+        """
         bump = _bump(side, self.norm)
         if torch.rand(1) > 0.5:
             bump = bump.T.contiguous()
@@ -176,7 +184,11 @@ class L2Square(_BumpSquare):
     """The Square attack in L2."""
 
     def _scale_to_budget(self, shape: Tensor, length: Tensor, freed: Tensor) -> Tensor:
-        """Scales each channel of a unit `shape` to the L2 norm `freed` in it, plus its share of the unused budget."""
+        """Scales a square's new perturbation `shape`, of unit length in each channel, so that all of eps is used.
+
+        Each channel gets the L2 norm `freed` by what it replaces, and its share of what the whole perturbation's
+        `length` left unused.
+        """
         channels = shape.shape[1]
         unused = (torch.full_like(length, self.eps) ** 2 - length**2).clamp_min(0)
         return shape * torch.sqrt(unused / channels + freed**2)
@@ -190,27 +202,28 @@ class L1Square(_BumpSquare):
     """The Square attack in L1."""
 
     def _scale_to_budget(self, shape: Tensor, length: Tensor, freed: Tensor) -> Tensor:
-        """Scales each channel of a unit `shape` to the L1 norm `freed` in it, plus its share of the unused budget.
+        """Scales a square's new perturbation `shape`, of unit length in each channel, so that all of eps is used.
 
-        As in the library, that is then multiplied by the number of channels, and the projection cuts it back.
+        Each channel gets the L1 norm `freed` by what it replaces, and its share of what the whole perturbation's
+        `length` left unused. As in AutoAttack, that is multiplied by the number of channels, and later projected back.
         """
         channels = shape.shape[1]
         unused = (torch.full_like(length, self.eps) - length).clamp_min(0)
         return shape * (unused / channels + freed) * channels
 
     def _onto_ball(self, delta: Tensor, images: Tensor) -> Tensor:
-        """The perturbed images, projected by the library onto [0, 1] and an L1 ball just inside eps."""
+        """The perturbed images, projected by AutoAttack's own routine onto [0, 1] and an L1 ball just inside eps."""
         points: Tensor = images + delta + L1_projection(images, delta, self.eps * (1 - 1e-6))
         return points
 
 
 def _random_signs(images: Tensor, *shape: int) -> Tensor:
-    """Random values of +1 or -1 on the device of `images`, drawn on the CPU as the library draws them."""
+    """Random values of +1 or -1 on the device of `images`. Drawn as in AutoAttack, so that a seed gives its results."""
     return to_device((2 * torch.rand(shape) - 1).sign(), images)
 
 
 def _random_square(images: Tensor, side: int) -> tuple[slice, ...]:
-    """An index that selects one random square of `side` pixels, the same in every image and channel."""
+    """The index of the random square of `side` pixels that a Square query changes, in every image and channel alike."""
     height, width = images.shape[2:]
     top = int((height - side) * torch.rand(1))
     left = int((width - side) * torch.rand(1))
@@ -231,9 +244,9 @@ def _unit_channels(delta: Tensor, norm: str) -> Tensor:
 
 @cache
 def _bump(side: int, norm: str) -> Tensor:
-    """The pattern that Square adds in L2 and L1: a positive peak above a negative one, of unit norm together.
+    """The pattern that the Square attack adds in L2 and L1: a positive peak above a negative one, of norm 1 in all.
 
-    It is cached, as the library builds it ring by ring at every query.
+    It is cached, as the AutoAttack library builds it ring by ring at every query.
     """
     peak = SquareAttack(None, norm=norm, device="cpu").eta_rectangles
     halves = torch.cat([peak(side // 2, side), -peak(side - side // 2, side)])

@@ -14,32 +14,46 @@ class PhaseGains:
     """
 
     def __init__(self, like: Tensor) -> None:
+        """Starts an empty record of how much one phase of PGD raises margins, on the device and in the dtype of `like`.
+
+        The search uses it to predict which (image, target class) pairs that phase could still break.
+        """
         self.gains = like.new_empty(0)
-        self._largest_need_met = like.new_zeros(())
+        self._largest_lower_bound = like.new_zeros(())
+        """The largest gain that the phase is known to have made on an image that it broke."""
 
     def __len__(self) -> int:
+        """For how many (image, target class) pairs this phase of PGD has had its gain in margin recorded."""
         return len(self.gains)
 
     def is_well_measured(self, fewest_pairs: int = 12) -> bool:
-        """Whether enough pairs have been through the phase to trust the distribution of their gains."""
+        """Whether enough (image, target class) pairs have had this phase of PGD to predict from them what it gains."""
         return len(self) >= fewest_pairs
 
     def add(self, clean_margins: Tensor, before: Tensor, after: Tensor) -> None:
-        """Records the gains of pairs whose margins went from `before` to `after`, if they had made any progress."""
+        """Records what a phase of PGD gained for some (image, target class) pairs, to predict its gain for others.
+
+        A gain is the margin's rise from `before` to `after`, as a share of its earlier rise from `clean_margins`. Pairs
+        with no earlier rise are left out.
+        """
         gains = ((after - before) / (before - clean_margins)).abs()
         self.gains = torch.cat([self.gains, gains[gains.isfinite()]])
 
-    def add_needs_met(self, needs: Tensor) -> None:
-        """Records the gains that broken images needed. Their runs stop early, so only this lower bound is known."""
-        self._largest_need_met = torch.maximum(self._largest_need_met, needs.max())
+    def add_lower_bounds(self, least_gains: Tensor) -> None:
+        """Records the least that this phase of PGD must have raised margins to break the images that it broke.
+
+        Their runs stop at the first mistake, so the full gain isn't known. `upper_estimate` covers the largest bound.
+        """
+        self._largest_lower_bound = torch.maximum(self._largest_lower_bound, least_gains.max())
 
     def upper_estimate(self, caution: float, quantile: float = 0.9) -> Tensor:
-        """The most that the phase is taken to gain for any pair: a high quantile of its gains, times `caution`.
+        """The most that this phase of PGD is expected to raise a margin, as a share of that margin's rise so far.
 
-        Half of the median is taken off, as what every pair gains needs less caution than what only some do. The
-        estimate also covers the largest gain that has broken an image.
+        The search gives up on (image, target class) pairs that would need more. It is a high quantile of the measured
+        gains, times `caution`. Half of the median is taken off, as what every pair gains needs less caution than what
+        only some do. The estimate also covers the largest gain that has broken an image.
         """
-        from_broken_images = caution / 2 * self._largest_need_met
+        from_broken_images = caution / 2 * self._largest_lower_bound
         if not len(self):
             return from_broken_images
         from_gains = caution * (self.gains.quantile(quantile) - self.gains.quantile(0.5) / 2)

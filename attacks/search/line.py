@@ -16,7 +16,7 @@ Breaks = Callable[[Tensor, Tensor], Tensor]
 
 
 def resized(geometry: Norm, images: Tensor, points: Tensor, lengths: Tensor) -> Tensor:
-    """The points, moved to a distance of `lengths` from their images, as far as [0, 1] allows.
+    """The points, moved to a distance of `lengths` from their images as far as [0, 1] allows, to try another radius.
 
     A perturbation is lengthened by scaling. It is shortened by projection, which keeps more of the loss.
     """
@@ -33,11 +33,11 @@ def shortest(
     limits: Tensor,
     precision: float = PRECISION,
     *,
-    max_probes: int = 28,
+    max_tries: int = 28,
     stride_growth: float = 4,
     max_stride: float = 3,
 ) -> tuple[Tensor, Tensor]:
-    """Resizes each perturbation to the shortest that breaks its image.
+    """A line search that resizes each perturbation to the shortest at which the attack still succeeds.
 
     The search moves away from the point's own length in ever larger strides, and then bisects.
 
@@ -48,7 +48,7 @@ def shortest(
         points: A perturbed point for each, adversarial or not.
         limits: The greatest length to try for each.
         precision: The relative error in a length at which to stop. It is also the first stride.
-        max_probes: The most calls of `breaks`.
+        max_tries: The most calls of `breaks`.
         stride_growth: The factor from each stride to the next.
         max_stride: The largest stride, as a share of the length.
 
@@ -61,7 +61,7 @@ def shortest(
     high = torch.full_like(trial, torch.inf)  # the shortest that broke the image
     rows = (trial > 0).nonzero()[:, 0]
     stride = precision
-    for _ in range(max_probes):
+    for _ in range(max_tries):
         if not len(rows):
             break
         tried = resized(geometry, images[rows], points[rows], trial[rows])

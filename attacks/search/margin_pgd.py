@@ -16,21 +16,21 @@ from attacks.target import Target
 
 
 def step_shares(steps: int) -> list[float]:
-    """Each step's size as a share of the first step's. They fall along a cosine, and stop one step short of 0."""
+    """A PGD run's step sizes, as shares of the first. They fall along a cosine, and stop one step short of 0."""
     return cosine_decay(torch.arange(steps) / steps).tolist()
 
 
 def exploration(step_share: float, settle_from: float = 0.35) -> float:
-    """How much a PGD run still explores: 1 at its first step, and 0 once the step has shrunk to `settle_from` of that.
+    """How much a PGD run still explores: 1 at its first step, and 0 once `step_share` has shrunk to `settle_from`.
 
-    While it explores, a run may use a wider ball, soft ReLU slopes and reduced precision. Then it settles on the
-    problem as it is.
+    `step_share` is the step's size over the first step's. To escape poor optima or save time, an exploring run may use
+    a wider ball, smoothed ReLU derivatives and reduced precision. Its last steps then solve the exact problem.
     """
     return max(0, step_share - settle_from) / (1 - settle_from)
 
 
 def best_in_group(groups: Tensor, scores: Tensor, group_count: int) -> Tensor:
-    """For each row, the index of the row with the highest score in its group: an argmax by group.
+    """An argmax by group, as to find each image's best PGD run: for each row, the index of its group's top score.
 
     Args:
         groups: Each row's group, such as the image that a run attacks.
@@ -54,6 +54,11 @@ class MarginRuns(PgdRuns):
     """
 
     def __init__(self, all_images: Tensor, start: Tensor, rows: Tensor, targets: Tensor, pairs: Tensor) -> None:
+        """Starts one PGD run from each point of `start`, to raise the margin of its class in `targets`.
+
+        `rows` gives each run's index into `all_images`, and `pairs` the number of its (image, target class) pair, which
+        restarts share.
+        """
         super().__init__(all_images[rows], start)
         self.rows = rows
         self.targets = targets
@@ -65,10 +70,10 @@ class MarginRuns(PgdRuns):
         """Whether `best` lies within eps, with an exact margin. Until then it is only the latest point."""
 
     def update_best(self, margins: Tensor, is_valid: Tensor) -> None:
-        """Makes each run's current point its best, if that has a higher margin or the two can't be compared.
+        """Keeps each PGD run's best point so far, given the target class's `margins` at the current points.
 
-        A point outside the ball, or one measured in reduced precision, isn't valid: its margin may be too high. So it
-        never outlasts the next point.
+        A point outside the eps ball, or one measured in reduced precision, isn't valid: its margin may be too high. So
+        it counts as the best only until the next point, whatever that one's margin.
         """
         better = (margins > self.margins) | ~(is_valid & self.is_valid)
         self.is_valid = is_valid
@@ -76,7 +81,7 @@ class MarginRuns(PgdRuns):
         self.margins = torch.where(better, margins, self.margins)
 
     def keep_best_of_each_pair(self, count: int) -> None:
-        """Drops all but the `count` runs with the highest margins for each (image, target class) pair."""
+        """Drops lagging restarts, to save steps: each (image, target class) pair keeps its `count` best PGD runs."""
         by_margin = self.margins.argsort(descending=True, stable=True)
         order = by_margin[self.pairs[by_margin].argsort(stable=True)]  # by pair, and within a pair by margin
         pairs = self.pairs[order]
@@ -92,6 +97,7 @@ class MarginPgd:
     """
 
     def __init__(self, model: Target, images: Tensor, labels: Tensor, threat: Threat) -> None:
+        """Sets up PGD on targeted margins for these images, with a record of each one's closest point to a mistake."""
         self.model = model
         self.labels = labels
         self.threat = threat
@@ -103,15 +109,18 @@ class MarginPgd:
 
     @property
     def broken(self) -> Tensor:
-        """Which images have a point that is misclassified beyond doubt."""
+        """Which images have been misclassified by a margin that rounding can't undo, so that their runs may stop."""
         return self.closest_margin == torch.inf
 
     def evaluate(self, rows: Tensor, points: Tensor) -> Tensor:
-        """The class scores of `points`, which belong to the images `rows`. Keeps any that come closest to a mistake."""
+        """The class logits at `points`, which are perturbed forms of the images with the indices `rows`.
+
+        A point that is nearer to a mistake than any before is kept as its image's result, in `closest`.
+        """
         return self._record(rows, points, self.model(points))
 
     def advance(self, runs: MarginRuns, shares: list[float], first_step: float, noise: float, softness: float) -> None:
-        """Takes a PGD step for each entry of `shares`. The runs of an image are dropped once it is broken.
+        """Takes a PGD step for each entry of `shares`. The runs of an image are dropped once it is misclassified.
 
         Args:
             runs: The runs to step, in place.
@@ -122,12 +131,15 @@ class MarginPgd:
             softness: How far the slopes of ReLUs are smoothed in a full step.
         """
         if not self.model.effort.soft_gradients:
-            softness = 0  # soft slopes are kept for every layer, which would undo a diffusion model's checkpointing
+            softness = 0  # smoothing stores a tensor for every layer, which would undo a defence's checkpointing
         for share in runs.while_active(shares):
             self._step(runs, share, first_step, noise, softness)
 
     def finish(self, runs: MarginRuns) -> None:
-        """Scores the runs' last points, which need no gradient, and drops the runs of broken images."""
+        """Ends PGD runs: scores the points of their last step, which need no gradient, and keeps each image's best.
+
+        The runs of misclassified images are then dropped.
+        """
         if len(runs):
             scores = self.evaluate(runs.rows, runs.points)
             margins = losses.targeted_margin(scores, self.labels[runs.rows], runs.targets)
@@ -136,10 +148,10 @@ class MarginPgd:
         self._drop_broken(runs)
 
     def _step(self, runs: MarginRuns, share: float, first_step: float, noise: float, softness: float) -> None:
-        """One PGD step of `share * first_step` on the targeted margin, noting any mistakes at the current points.
+        """One PGD step of `share * first_step` on the targeted margin. It records any mistakes at the current points.
 
-        While `share` is large the step explores: in reduced precision, on soft ReLU slopes, and with noise or in a
-        wider ball.
+        While `share` is large the step explores: in reduced precision, with ReLU derivatives smoothed by `softness`,
+        and with a random move of relative length `noise`, or in L1 a wider ball instead.
         """
         exploring = exploration(share)
         rough_model = self.model.rough if exploring else None
@@ -152,7 +164,7 @@ class MarginPgd:
 
         threat = self.threat
         in_ball = torch.ones_like(runs.is_valid)
-        if noise and threat.geometry.widening > 1:
+        if noise and threat.geometry.widening > 1:  # L1
             in_ball = threat.admits(runs.points, runs.images)
             threat = Threat(threat.norm, threat.eps * (1 + (threat.geometry.widening - 1) * exploring))
             noise = 0
@@ -168,9 +180,10 @@ class MarginPgd:
             self._drop_broken(runs)
 
     def _record(self, rows: Tensor, points: Tensor, outputs: Tensor) -> Tensor:
-        """Offers `points` as the closest to a mistake for the images `rows`, and returns their class scores.
+        """Keeps each point that is its image's closest yet to a mistake, and returns the class logits in `outputs`.
 
-        A point whose `outputs` are wrong beyond doubt gets an infinite margin, which marks its image as broken.
+        `rows` gives each point's image. A point that is misclassified by more than rounding could undo gets an infinite
+        margin, which marks its image as broken and ends the attack on it.
         """
         scores = self.model.scores(outputs)
         labels = self.labels[rows]
@@ -179,7 +192,10 @@ class MarginPgd:
         return scores
 
     def _keep_closest(self, rows: Tensor, points: Tensor, margins: Tensor) -> None:
-        """Updates each image's point of highest margin so far. An image may appear in `rows` several times."""
+        """Updates the attack's result, `closest`: each image's point of highest margin, the nearest to a mistake.
+
+        `rows` gives each point's image, and may name one several times.
+        """
         # Every run of an image writes the same point, so the order of the writes doesn't matter.
         best = best_in_group(rows, margins, len(self.closest))
         closer = margins[best] > self.closest_margin[rows]
@@ -187,7 +203,7 @@ class MarginPgd:
         self.closest_margin[rows] = torch.maximum(margins[best], self.closest_margin[rows])
 
     def _drop_broken(self, runs: MarginRuns) -> None:
-        """Drops the runs whose image has been broken, by them or by any other run."""
+        """Drops the PGD runs on images that any run has got misclassified, as more steps there would be wasted."""
         active = (~self.broken[runs.rows]).nonzero()[:, 0]
         if len(active) < len(runs):
             runs.keep(active)

@@ -24,6 +24,11 @@ class TargetPairs:
     """
 
     def __init__(self, model: Target, images: Tensor, labels: Tensor, context: Context, target_count: int) -> None:
+        """Scores the clean images, and picks each one's `target_count` likeliest wrong classes as the attack's targets.
+
+        The tables have a row for each image and a column for each target. They hold that pair's best point so far, and
+        the target's logit minus the label's, both there (`margins`) and at the clean image (`clean_margins`).
+        """
         self.model = model
         self.images = images
         self.labels = labels
@@ -43,31 +48,36 @@ class TargetPairs:
 
     @property
     def is_broken(self) -> Tensor:
-        """Which images are broken beyond doubt."""
+        """Which images are misclassified by a margin that rounding can't undo, so that the search may stop on them."""
         return self._pgd.broken
 
     @property
     def robust_count(self) -> int:
-        """How many images haven't been broken yet."""
+        """How many images the search hasn't yet got misclassified. Its step limit and its batches grow with this."""
         return int((~self.is_broken).sum())
 
     @property
     def closest(self) -> Tensor:
-        """Each image's adversarial example, or else its point that came closest to a mistake."""
+        """The attack's result so far: each image's adversarial example, or else its point nearest to a mistake."""
         return self._pgd.closest
 
     @property
     def closest_margin(self) -> Tensor:
-        """The margin of each image's point in `closest`: higher is nearer to a mistake, and infinite is broken."""
+        """How near the attack has come on each image: the best wrong logit minus the label's, at its best point so far.
+
+        It is infinite once the image is misclassified by more than rounding could undo.
+        """
         return self._pgd.closest_margin
 
     @property
     def steps_taken(self) -> int:
-        """The gradient steps so far, summed over all PGD runs."""
+        """The gradient steps so far, summed over all PGD runs, which count against the search's limit."""
         return self._pgd.steps_taken
 
     def try_points(self, points: Tensor, rows: Tensor | None = None) -> None:
-        """Scores points that were found some other way, and keeps each for the targets whose best margin it beats.
+        """Scores perturbed images from elsewhere, such as transfer examples, so that the search can go on from them.
+
+        Each becomes the best point for those of its image's target classes whose margin it raises.
 
         Args:
             points: One for every image.
@@ -81,11 +91,14 @@ class TargetPairs:
             self._keep_better(rows, slice(None), points[rows, None], margins)
 
     def _robust_rows(self) -> Tensor:
-        """The indices of the images that haven't been broken yet."""
+        """The indices of the images that haven't been misclassified yet, which are the only ones still to attack."""
         return (~self.is_broken).nonzero()[:, 0]
 
     def _add_targets(self) -> None:
-        """Adds pairs for each image's likeliest wrong classes that aren't targets yet, starting at the clean image."""
+        """Widens the attack to each image's next likeliest wrong classes, as new target columns of the search's tables.
+
+        Their best point so far is the clean image.
+        """
         taken = torch.cat([self.labels[:, None], self.targets], 1)
         rivals = self._clean_scores.nan_to_num().scatter(1, taken, -torch.inf)
         targets = rivals.topk(min(self._target_count, self._classes - taken.shape[1])).indices
@@ -100,9 +113,10 @@ class TargetPairs:
         self.points = torch.cat([self.points, clean_points], 1)
 
     def _estimate_linearly(self, columns: slice) -> None:
-        """Gives the targets in `columns` one FGSM step each, and the margin that a linear model would have there.
+        """Ranks target classes cheaply, as MALT does (Melamed et al. 2024), so that PGD tries the best ones first.
 
-        That ranks the targets for one forward pass and a backward pass each, as in MALT (Melamed et al. 2024).
+        Each target in `columns` of the table gets one FGSM step, and the margin that a linear model would have there.
+        That takes one forward pass, and a backward pass for each target.
         """
         rows = self._robust_rows()
         images = self.images[rows]
@@ -120,7 +134,10 @@ class TargetPairs:
         self._keep_better(rows, columns, points, margins)
 
     def _keep_better(self, rows: Tensor, columns: slice, points: Tensor, margins: Tensor) -> None:
-        """Stores `points` and `margins` for the images `rows` and targets `columns`, wherever the margin is higher."""
+        """Updates the best point and margin of (image, target class) pairs, wherever the new `margins` are higher.
+
+        `rows` selects the images, and `columns` their targets.
+        """
         better = margins > self.margins[rows, columns]
         self.margins[rows, columns] = torch.where(better, margins, self.margins[rows, columns])
         better_pixels = better.view(*better.shape, *[1] * (points.dim() - 2))

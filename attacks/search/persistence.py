@@ -15,10 +15,11 @@ SQUARE_STEPS = sum(Square().cost) / 2
 
 
 def persist(search: Search, context: Context, share_of_autoattack: float = 1 / 2) -> None:
-    """Continues a search that is `still_finding`, in rounds that double in size, until a round breaks no image.
+    """Continues a PGD search that ended while it was still breaking images, lest it overstate the robust accuracy.
 
-    Up to half of a round goes to the Square attack. A model whose gradients mislead gets no rounds: more steps along
-    them are wasted, and other attacks follow. Nor does an expensive one.
+    It goes on in rounds that double in size, until a round breaks no image. Up to half of a round goes to the Square
+    attack. A model whose gradients mislead gets no rounds: more steps along them are wasted, and other attacks follow.
+    Nor does an expensive one.
 
     Args:
         search: A search that has `run`. It stays `still_finding` only if it gets no rounds or meets the ceiling.
@@ -48,16 +49,20 @@ def persist(search: Search, context: Context, share_of_autoattack: float = 1 / 2
 
 
 def _autoattack_steps(image_count: int, robust_count: int) -> float:
-    """About what AutoAttack would cost, in gradient steps: APGD-CE on all images, and the rest on the robust ones."""
+    """About what AutoAttack would cost in gradient steps, which sets the ceiling on our own search's cost.
+
+    AutoAttack runs APGD-CE on all images, and its other attacks on the robust ones.
+    """
     steps_per_image = sum(ApgdCe.cost) / 2
     steps_per_robust_image = sum(ApgdTargeted.cost + FabTargeted.cost) / 2 + SQUARE_STEPS
     return steps_per_image * image_count + steps_per_robust_image * robust_count
 
 
 def _run_square_on_closest(search: Search, context: Context, had_square: Tensor, count: int) -> None:
-    """Runs Square on the `count` robust images nearest to a mistake, and hands its points to the search.
+    """Runs the Square attack on the `count` robust images nearest to a mistake, as it may succeed where PGD stalls.
 
-    Images in the mask `had_square` are skipped, and those that it attacks are added to that mask.
+    What it finds goes into `search`. Images in the mask `had_square` are skipped, and those that it attacks are added
+    to that mask.
     """
     waiting = (~search.is_broken & ~had_square).nonzero()[:, 0]
     closest_first = search.closest_margin[waiting].argsort(descending=True, stable=True)

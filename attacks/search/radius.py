@@ -68,6 +68,11 @@ class RadiusSearch:
     """
 
     def __init__(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> None:
+        """Starts the search for each image's smallest adversarial perturbation.
+
+        For each of an image's likeliest wrong classes, one gradient gives a first point, and a linear estimate of the
+        radius at which that class would win.
+        """
         self.model = model
         self.images = images
         self.labels = labels
@@ -87,14 +92,16 @@ class RadiusSearch:
         self._targets = rivals.topk(min(model.effort.curve_targets, context.classes - 1)).indices
         _, self._clean_margins, gradients = model.gradient(images, self._loss, labels, self._targets)
         estimates = map(self._linear_estimate, gradients.unbind(1), self._clean_margins.unbind(1))
-        points, needed_radii = zip(*estimates, strict=True)
+        points, estimated_radii = zip(*estimates, strict=True)
         self._points = torch.stack(points, 1)
         """The best point of each (image, target class) pair."""
-        self._needed_radii = torch.stack(needed_radii, 1)
+        self._estimated_radii = torch.stack(estimated_radii, 1)
         """For each pair, the radius at which its margin seems to close."""
 
     def run(self, rough_precision: float = 0.01) -> Tensor:
-        """Each image's nearest adversarial example, or else the point that came closest to being one.
+        """Finds each image's nearest adversarial example within eps, or else the point that came closest to being one.
+
+        Phases of PGD in a shrinking ball take turns with line searches on the perturbation's length.
 
         Args:
             rough_precision: The relative error of the line searches between phases.
@@ -115,13 +122,13 @@ class RadiusSearch:
 
     @property
     def _radii_to_beat(self) -> Tensor:
-        """The radius within which each image is searched: that of its best example, or eps if it has none."""
+        """For each image, the distance that a new adversarial example must beat: the shortest so far, or else eps."""
         return self.radii.clamp(max=self._eps)
 
     def _run_further_rounds(
         self, max_rounds: int = 8, steps_per_image: int = 265, min_gain: float = 5e-4, rugged_gain: float = 0.015
     ) -> None:
-        """Repeats a long phase of PGD for as long as that shortens the mean radius.
+        """Repeats a long phase of PGD for as long as that brings the adversarial examples nearer to their images.
 
         Args:
             max_rounds: The most repeats.
@@ -144,9 +151,10 @@ class RadiusSearch:
                 return
 
     def _linear_estimate(self, gradient: Tensor, clean_margins: Tensor, iterations: int = 3) -> tuple[Tensor, Tensor]:
-        """For one target of each image: the point and the radius at which a linear model's margin would reach zero.
+        """A first guess at each image's smallest perturbation towards one target class, as if the model were linear.
 
-        Clipping to [0, 1] makes the gain less than proportional to the radius, so the estimate is iterated.
+        From the target's margin and its `gradient` at the clean image, it gives the point and the radius at which that
+        margin would be zero. Clipping to [0, 1] makes the gain less than proportional to the radius, so it iterates.
         """
         images = self.images
         radii = torch.full_like(clean_margins, self._eps)
@@ -159,9 +167,9 @@ class RadiusSearch:
         return points, radii
 
     def _most_promising_points(self) -> Tensor:
-        """Each image's best point for the target class that seems to need the smallest radius."""
+        """Each image's best perturbed form so far: that of the target class with the smallest estimated radius."""
         rows = torch.arange(len(self.images), device=self.images.device)
-        return self._points[rows, self._needed_radii.argmin(1)]
+        return self._points[rows, self._estimated_radii.argmin(1)]
 
     def _line_search(self, points: Tensor, precision: float) -> None:
         """Resizes each image's perturbation until it just fools the model, and keeps it if it is the shortest yet."""
@@ -184,7 +192,10 @@ class RadiusSearch:
         self.radii[rows] = torch.minimum(radii[best], self.radii[rows])
 
     def _run_phase(self, phase: RadiusPhase, max_pairs: int | None = None) -> None:
-        """Runs a phase of PGD on the most promising (image, target class) pairs, and notes how far the radii shrank."""
+        """Runs a stretch of PGD on the (image, target class) pairs most likely to give a smaller adversarial example.
+
+        It records by what share the mean radius shrank, which decides whether more rounds are worth their cost.
+        """
         radii_before = self._radii_to_beat
         target_count = self._targets.shape[1]
         pairs = self._choose_pairs(phase, max_pairs)
@@ -195,25 +206,28 @@ class RadiusSearch:
         self._latest_gain = 1 - float(self._radii_to_beat.sum() / radii_before.sum())
 
     def _choose_pairs(self, phase: RadiusPhase, max_pairs: int | None) -> Tensor:
-        """The (image, target class) pairs for a phase, as flat indices: each image's best targets within its reach.
+        """The (image, target class) pairs that get the next stretch of PGD, as indices into their flattened table.
 
-        Where there are more than `max_pairs`, those that seem nearest to beating their image's radius are taken.
+        Each image gets its `phase.targets` best targets, if their estimated radius is at most `1 + phase.reach` times
+        that of its nearest adversarial example. Of more than `max_pairs`, those nearest to beating that are taken.
         """
-        needed = self._needed_radii
+        estimates = self._estimated_radii
         to_beat = self._radii_to_beat[:, None]
-        ranks = needed.argsort(dim=1, stable=True).argsort(dim=1)
-        in_reach = needed <= (1 + phase.reach) * to_beat
-        # A flat start says nothing about the rest of the ball, so such an image keeps its first target.
-        is_flat = needed.isinf() & (ranks == 0)
+        ranks = estimates.argsort(dim=1, stable=True).argsort(dim=1)
+        in_reach = estimates <= (1 + phase.reach) * to_beat
+        # No gain near the clean image says nothing about the rest of the ball, so such an image keeps one target.
+        is_flat = estimates.isinf() & (ranks == 0)
         chosen = (ranks < phase.targets) & (in_reach | is_flat)
-        nearest_first = (needed / to_beat).masked_fill(~chosen, torch.nan).flatten().argsort(stable=True)  # NaN is last
+        ratios = (estimates / to_beat).masked_fill(~chosen, torch.nan)
+        nearest_first = ratios.flatten().argsort(stable=True)  # NaN is last
         chosen_pairs = nearest_first[: int(chosen.sum())]
         return chosen_pairs[:max_pairs].sort().values
 
     def _run_pgd(self, phase: RadiusPhase, rows: Tensor, columns: Tensor) -> None:
-        """One PGD run for each image in `rows` towards its target in `columns`, in a ball that shrinks as it succeeds.
+        """Looks for nearer adversarial examples by targeted PGD, in a ball that shrinks with each success.
 
-        It keeps each image's nearest adversarial example, and each pair's point that seems to need the least radius.
+        There is one run for each image in `rows`, towards its target class in `columns` of the table of targets. It
+        keeps each image's nearest example, and for each target the point that promises the smallest radius.
         """
         images = self.images[rows]
         labels = self.labels[rows]
@@ -222,7 +236,7 @@ class RadiusSearch:
         ball_radii = self._radii_to_beat  # one for each image, which all its runs share
         runs = PgdRuns(images, line.resized(self.geometry, images, self._points[rows, columns], ball_radii[rows]))
         best = runs.points
-        least_needed = torch.full_like(clean_margins, torch.inf)
+        least_estimate = torch.full_like(clean_margins, torch.inf)
         for share in step_shares(phase.steps):
             slopes = partial(soft_slopes, phase.softness * exploration(share))
             outputs, margins, gradient = self.model.gradient(runs.points, self._loss, labels, targets, around=slopes)
@@ -231,9 +245,9 @@ class RadiusSearch:
             fooled = self.model.fooled(outputs, labels)
             self._keep_shortest(rows, runs.points, lengths.masked_fill(~fooled, torch.inf))
 
-            needed = _extrapolated_radius(lengths, margins, clean_margins)
-            best = torch.where(per_image(needed < least_needed, best), runs.points, best)
-            least_needed = torch.minimum(needed, least_needed)
+            estimate = _extrapolated_radius(lengths, margins, clean_margins)
+            best = torch.where(per_image(estimate < least_estimate, best), runs.points, best)
+            least_estimate = torch.minimum(estimate, least_estimate)
 
             # A detector's boundary isn't where the margin is zero, so there the ball shrinks only to the point.
             if not self.model.refuses:
@@ -242,12 +256,12 @@ class RadiusSearch:
             self._step(runs, phase, share, gradient, per_image(ball_radii[rows], images))
         self._steps_taken += phase.steps * len(rows)
 
-        better = (least_needed < self._needed_radii[rows, columns]) | phase.replaces_estimates
+        better = (least_estimate < self._estimated_radii[rows, columns]) | phase.replaces_estimates
         self._points[rows, columns] = torch.where(per_image(better, best), best, self._points[rows, columns])
-        self._needed_radii[rows, columns] = torch.where(better, least_needed, self._needed_radii[rows, columns])
+        self._estimated_radii[rows, columns] = torch.where(better, least_estimate, self._estimated_radii[rows, columns])
 
     def _step(self, runs: PgdRuns, phase: RadiusPhase, share: float, gradient: Tensor, radii: Tensor) -> None:
-        """One PGD step with momentum, of `share` times the phase's first, with each run in a ball of its own radius.
+        """One PGD step with momentum, of `share` times `phase.first_step`, with each run in a ball of its own radius.
 
         To leave poor optima, a noisy phase adds a random move, or in L1 widens the ball. Both fade with the step.
         """
@@ -261,9 +275,10 @@ class RadiusSearch:
 
 
 def _extrapolated_radius(lengths: Tensor, margins: Tensor, clean_margins: Tensor) -> Tensor:
-    """The radius at which the margin would be zero, if it were linear from the clean image through a perturbed point.
+    """Estimates the radius at which a target class would win, to rank targets and points that haven't yet succeeded.
 
-    The point lies `lengths` away and has `margins`. Where it is no better than the image, the radius is infinite.
+    The margin is taken as linear, from `clean_margins` at the clean image to `margins` at a point `lengths` away. Where
+    that point is no better than the image, the radius is infinite.
     """
     radii = lengths * clean_margins.abs() / (margins - clean_margins)
     return torch.where(margins > clean_margins, radii, torch.inf).nan_to_num(nan=torch.inf, posinf=torch.inf)
@@ -274,8 +289,9 @@ def _shrink_factor(
 ) -> Tensor:
     """The factor that shortens each adversarial perturbation most of the way to the decision boundary.
 
-    The margin's slope along the perturbation is taken as the steeper of the secant's and the gradient's, so as not to
-    pass the boundary. That gives the share of the length that is in excess, at most half. `damping` of that goes.
+    The search for the smallest perturbation goes on in a ball of that shorter length. The margin's slope along the
+    perturbation is taken as the steeper of the secant's and the gradient's, so as not to pass the boundary. That gives
+    the share of the length that is in excess, at most half. `damping` of that goes.
     """
     slope = torch.maximum(margins - clean_margins, (gradient * deltas).flatten(1).sum(1))
     excess = (margins / slope).nan_to_num().clamp(0, 0.5)

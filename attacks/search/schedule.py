@@ -1,8 +1,8 @@
 """PGD on the margin of (image, target class) pairs, which spends steps only where a verdict is in doubt.
 
-Each pair gets a linear estimate, and then phases with ever more steps and restarts. Its *need* is the margin still to
-close, over the progress made so far. It goes on only while that need is within its *reach*: what the remaining phases
-have been seen to gain for other pairs. Both are ratios, so the logits' scale cancels.
+Each pair gets a linear estimate, and then phases with ever more steps and restarts. Its *required gain* is the margin
+still to close, over the progress made so far. It goes on only while that is below its *possible gain*: what the
+remaining phases have been seen to gain for other pairs. Both are ratios, so the logits' scale cancels.
 """
 
 import math
@@ -30,7 +30,7 @@ class SearchPhase:
     restart: bool
     """Whether random starts compete with the pair's best point."""
     sample_size: int
-    """How many pairs go through the phase whatever their need, to measure what it gains."""
+    """How many pairs go through the phase however hopeless they look, to measure what it gains."""
     starts: int = 1
     """The runs for each pair."""
     noise: float = 0
@@ -42,7 +42,10 @@ class SearchPhase:
 
     @property
     def cost(self) -> int:
-        """The gradient steps that one pair takes in this phase, over all its starts, given that `cuts` drop some."""
+        """The gradient steps that this phase of PGD spends on one (image, target class) pair, for the search's budget.
+
+        They are summed over the pair's starts. Each of `cuts` is a step after which only so many starts go on.
+        """
         total = 0
         step = 0
         runs = self.starts
@@ -70,7 +73,7 @@ CAUTION = 3.0
 STEPS_PER_ROBUST_IMAGE = 130
 # The wrong classes that are tried for each image: as many as in AutoAttack.
 TARGETS = 9
-# A pair whose need is below this always goes on, however little the others gained.
+# A pair whose required gain is below this always goes on, however little the others gained.
 NEAR_MISS = 0.005
 # The most runs that a batch is filled up to, when fewer pairs are in doubt.
 MAX_WIDTH = 36
@@ -79,7 +82,10 @@ MAX_BATCH_PIXELS = 2**23
 
 
 def softness_factor(round_number: int, factors: tuple[int, ...] = (1, 4, 0)) -> int:
-    """What a round of a search multiplies the softness of ReLU slopes by. No one softness suits every model."""
+    """What a round of a search multiplies its smoothing of ReLU derivatives by.
+
+    No one amount suits every model, so the rounds take turns with the usual, more, and none.
+    """
     return factors[round_number % len(factors)]
 
 
@@ -106,6 +112,11 @@ class Search(TargetPairs):
         steps_per_robust_image: float = STEPS_PER_ROBUST_IMAGE,
         targets: int = TARGETS,
     ) -> None:
+        """Sets up a PGD search on class margins, which spends steps only on (image, target class) pairs that may break.
+
+        A higher `caution` gives up on fewer pairs, and raises the limit of `steps_per_robust_image` in proportion.
+        `targets` is how many wrong classes are tried for each image.
+        """
         super().__init__(model, images, labels, context, targets)
         self.caution = caution
         self.still_finding = False
@@ -125,13 +136,18 @@ class Search(TargetPairs):
 
     @property
     def limit(self) -> float:
-        """The most gradient steps that the search may take: a further round's own limit, or so many a robust image."""
+        """The most gradient steps that the search may take in all, which bounds the attack's cost.
+
+        At first it is a fixed number for each image that is still robust. Each `run_further_round` sets its own.
+        """
         if self._round:
             return self._round_limit
         return self._steps_per_robust_image * max(self.robust_count, self.model.effort.min_budget_images)
 
     def run(self, rank_all: bool = False) -> Tensor:
-        """Searches, and returns each image's first misclassified point, or else the one that came closest.
+        """Attacks by PGD on class margins. Returns each image's first misclassified point, or else its closest attempt.
+
+        It also sets `still_finding`, which says that a longer search would probably break more images.
 
         Args:
             rank_all: Whether to estimate every target's margin, even for the images that one step breaks.
@@ -146,15 +162,19 @@ class Search(TargetPairs):
             self.try_points(self.points[:, 0])
             self._estimate_linearly(slice(1, None))
         rows = self._robust_rows()
-        nearest_pairs = rows * self.targets.shape[1] + self._need()[rows].argmin(1)
-        if len(nearest_pairs):
+        nearest_pairs = rows * self.targets.shape[1] + self._required_gain()[rows].argmin(1)
+        if len(nearest_pairs):  # each image's most promising target gets the first phase, however hopeless it looks
             self._run_phase(0, nearest_pairs)
         self._run_phases()
         self.still_finding = self._was_cut_short() or self._restarts_gain_much()
         return self.closest
 
     def run_further_round(self, steps: float) -> None:
-        """Continues after `run` for at most `steps` more: with twice the caution, more targets and another softness."""
+        """Continues a finished search that may have missed adversarial examples, for at most `steps` more steps.
+
+        It doubles `caution`, so that fewer (image, target class) pairs are given up on. It also adds target classes,
+        and smooths the ReLUs' derivatives by another amount.
+        """
         self._round += 1
         self._round_limit = self.steps_taken + steps
         self.caution *= 2
@@ -164,7 +184,10 @@ class Search(TargetPairs):
         self._run_phases()
 
     def _run_phases(self) -> None:
-        """Runs a batch of each phase in turn, until no phase has any (image, target class) pair worth its steps."""
+        """The search's main loop: runs a batch of each of the ever longer phases of PGD in turn.
+
+        It ends once no phase has an (image, target class) pair that is worth its steps and fits the budget.
+        """
         any_ran = True
         while any_ran:
             any_ran = False
@@ -175,51 +198,61 @@ class Search(TargetPairs):
                     any_ran = True
 
     def _was_cut_short(self) -> bool:
-        """Whether the search was still breaking images when it met its limit on steps, and more are within reach."""
+        """Whether the limit on steps ended the search too soon, so that a longer one would probably break more images.
+
+        It did if images still broke after the limit first held work back, and some (image, target class) pair requires
+        a smaller gain in margin than further PGD might bring.
+        """
         if self._batch_at_limit is None or not any(self._broken_by_batch[self._batch_at_limit :]):
             return False
-        return bool((self._need() < self._reach()).any())
+        return bool((self._required_gain() < self._possible_gain()).any())
 
     def _restarts_gain_much(self, threshold: float = 0.03) -> bool:
-        """Whether random restarts add over `threshold` to the median pair's progress, with robust images left.
+        """Whether the loss is so rugged that more random restarts would probably break some of the remaining images.
 
-        On so rugged a loss, a few restarts would add enough even to pairs that seemed out of reach.
+        It is if restarts raised the median (image, target class) pair's margin by over `threshold`, as a share of its
+        rise before them. A few more could then break even pairs that seemed hopeless.
         """
         measured = self._gains[FIRST_RESTART_PHASE]
         return measured.is_well_measured() and float(measured.gains.median()) > threshold and not self.is_broken.all()
 
-    def _need(self) -> Tensor:
-        """For each (image, target class) pair, the margin still to close, over the progress from the clean margin.
+    def _required_gain(self) -> Tensor:
+        """How much further PGD must raise each (image, target class) pair's margin for the target class to win.
 
-        A small need is a near miss. It is infinite for a broken image, whose pairs get no more steps.
+        It is a share of the margin's rise so far: at 0.1, a tenth more would do. The search spends its steps where this
+        is small. It is infinite for an image that is already misclassified, whose pairs get no more steps.
         """
-        need = -self.margins / (self.margins - self.clean_margins).clamp_min(1e-30)
-        # No progress from a flat start says nothing about the rest of the ball, so such a pair's need is 0 until it has
-        # had random starts. If those are flat too, only the runner-up class stays a near miss.
-        ranks = torch.arange(need.shape[1], device=need.device)
-        need_if_flat = NEAR_MISS * (0.5 + ranks) * (self.phases_done > FIRST_RESTART_PHASE)
-        need = torch.where(self.margins > self.clean_margins, need.clamp(max=1e30), need_if_flat)
-        return need.masked_fill(self.is_broken[:, None], torch.inf)
+        required = -self.margins / (self.margins - self.clean_margins).clamp_min(1e-30)
+        # No progress from a flat start says nothing about the rest of the ball, so such a pair gets 0, and goes on,
+        # until it has had random starts. If those are flat too, only the runner-up class stays below NEAR_MISS.
+        ranks = torch.arange(required.shape[1], device=required.device)
+        required_if_flat = NEAR_MISS * (0.5 + ranks) * (self.phases_done > FIRST_RESTART_PHASE)
+        required = torch.where(self.margins > self.clean_margins, required.clamp(max=1e30), required_if_flat)
+        return required.masked_fill(self.is_broken[:, None], torch.inf)
 
-    def _reach(self) -> Tensor:
-        """For each (image, target class) pair, the share that its remaining phases might still add to its progress.
+    def _possible_gain(self) -> Tensor:
+        """How much further PGD might still raise each (image, target class) pair's margin, judging by other pairs.
 
-        A pair gets more steps only while its `_need` is below this.
+        It is a share of the margin's rise so far, over the phases of PGD that the pair hasn't had yet. The search gives
+        up on a pair whose `_required_gain` isn't below this.
         """
         gain_from_phase = self._gain_from_each_phase()
-        reach = gain_from_phase[self.phases_done.clamp(max=LAST_PHASE)].clamp_min(NEAR_MISS)
+        possible = gain_from_phase[self.phases_done.clamp(max=LAST_PHASE)].clamp_min(NEAR_MISS)
 
         # The last phase is repeated while it breaks images, and once a round for a near miss. Each repeat adds less.
         last_phase_runs = (self.phases_done - LAST_PHASE).clamp_min(0)
         repeats_may_gain = self._last_phase_broke or self._round > 0
         gain_of_repeat = gain_from_phase[LAST_PHASE].clamp_min(NEAR_MISS) if repeats_may_gain else NEAR_MISS
-        reach_of_repeat = gain_of_repeat / (1 + last_phase_runs) ** 2
+        possible_in_repeat = gain_of_repeat / (1 + last_phase_runs) ** 2
         if not self._last_phase_broke:
-            reach_of_repeat = reach_of_repeat.masked_fill(last_phase_runs > self._round + 1, -torch.inf)
-        return torch.where(last_phase_runs > 0, reach_of_repeat, reach)
+            possible_in_repeat = possible_in_repeat.masked_fill(last_phase_runs > self._round + 1, -torch.inf)
+        return torch.where(last_phase_runs > 0, possible_in_repeat, possible)
 
     def _gain_from_each_phase(self) -> Tensor:
-        """For each phase, the most that it and all later phases together are taken to add to a pair's progress."""
+        """For each phase of PGD, the most that it and all later phases together are expected to raise a margin.
+
+        That is a share of the margin's rise so far. The search gives up on (image, target class) pairs that need more.
+        """
         gains = [measured.upper_estimate(self.caution) for measured in self._gains]
         # Until it is well measured, a phase with restarts is taken to add at least a third of what the one before does.
         previous = torch.stack(gains[1:FIRST_RESTART_PHASE]).max()
@@ -227,58 +260,62 @@ class Search(TargetPairs):
             if not self._gains[phase_index].is_well_measured():
                 gains[phase_index] = torch.maximum(gains[phase_index], previous / 3)
             previous = gains[phase_index]
-        factors = 1 + torch.stack(gains)
+        factors = 1 + torch.stack(gains)  # gains compound, from each phase to the last
         return factors.flip(0).cumprod(0).flip(0) - 1
 
     def _next_pairs(self, phase_index: int) -> Tensor:
-        """The (image, target class) pairs for a phase's next batch, which may be none.
+        """Chooses the (image, target class) pairs, if any, for the next batch of one phase of PGD, as flat indices.
 
-        Of the pairs that are due for the phase, those within its reach come first, and then the nearest others, to
-        measure the phase or to fill the batch. The limit on steps and the memory cap their number.
+        Of the pairs that are due for the phase, those that more PGD might break come first. The nearest others follow,
+        to measure what the phase gains or to fill the batch. The limit on steps and the memory cap their number.
         """
         phase = PHASES[phase_index]
         is_due = self.phases_done.clamp(max=LAST_PHASE) == phase_index
-        need = self._need().masked_fill(~is_due, torch.inf)
-        in_reach = need < self._reach()
-        counts = torch.stack([in_reach.sum(), need.isfinite().sum(), (~self.is_broken).sum()])
-        in_reach_count, due_count, robust_count = counts.tolist()  # together, to wait for the GPU only once
+        required = self._required_gain().masked_fill(~is_due, torch.inf)
+        is_promising = required < self._possible_gain()
+        counts = torch.stack([is_promising.sum(), required.isfinite().sum(), (~self.is_broken).sum()])
+        promising_count, due_count, robust_count = counts.tolist()  # together, to wait for the GPU only once
 
         width = _batch_width(robust_count)
         missing_measurements = math.ceil(phase.sample_size * width / MAX_WIDTH) - len(self._gains[phase_index])
-        wanted = max(in_reach_count, missing_measurements)
+        wanted = max(promising_count, missing_measurements)
         if wanted > 0:
             wanted = max(wanted, math.ceil(width / phase.starts))
 
         # A batch gets a share of the remaining steps. Near the limit, the long phases break the most for their cost.
         budget = (self.limit - self.steps_taken) * (1 / 2 if phase_index > 1 else 1 / 8)
-        if budget < in_reach_count * phase.cost and self._batch_at_limit is None:
+        if budget < promising_count * phase.cost and self._batch_at_limit is None:
             self._batch_at_limit = len(self._broken_by_batch) - 1
         affordable = int(budget // phase.cost)
         fits_in_memory = max(1, MAX_BATCH_PIXELS // (phase.starts * self.images[0].numel()))
         count = max(0, min(wanted, due_count, affordable, fits_in_memory))
 
-        by_need = need.flatten().argsort(stable=True)
-        in_reach_first = (~in_reach).flatten()[by_need].int().argsort(stable=True)
-        return by_need[in_reach_first][:count]
+        nearest_first = required.flatten().argsort(stable=True)
+        promising_first = (~is_promising).flatten()[nearest_first].int().argsort(stable=True)
+        return nearest_first[promising_first][:count]
 
     def _run_phase(self, phase_index: int, pairs: Tensor) -> None:
-        """Takes (image, target class) pairs through a phase of PGD, and records their points and what it gained."""
+        """Takes (image, target class) pairs through one phase of PGD, and keeps their best points.
+
+        It also records how far their margins rose and how many images broke, which decides where later steps go.
+        """
         robust_before = self.robust_count
-        need_before = self._need().view(-1)[pairs]
+        required_before = self._required_gain().view(-1)[pairs]
         best_runs = self._run_pgd(PHASES[phase_index], pairs, _batch_width(robust_before))
         self._store_results(phase_index, best_runs)
         self.phases_done.view(-1)[pairs] += 1
-        self._gains[phase_index].add_needs_met(self._needs_met(pairs, need_before))
+        self._gains[phase_index].add_lower_bounds(self._least_gains_of_broken(pairs, required_before))
         newly_broken = robust_before - self.robust_count
         self._broken_by_batch.append(newly_broken)
         if phase_index == LAST_PHASE:
             self._last_phase_broke = newly_broken > 0
 
     def _run_pgd(self, phase: SearchPhase, pairs: Tensor, width: int, full_steps: int = 16) -> MarginRuns:
-        """Runs a phase's PGD from all starts of `pairs`. Returns the best run of each pair whose image is still robust.
+        """Runs one phase of PGD on (image, target class) `pairs`. Returns the best run of each that is still unbroken.
 
-        At each of the phase's cuts, the starts that lag are dropped. But the batch keeps `width` runs for `full_steps`
-        steps, or for half its width if that is more. After that only the best runs of each pair are worth their cost.
+        A pair may have several starts. At each step in `phase.cuts`, those that lag are dropped to save steps. But the
+        batch keeps `width` runs for `full_steps` steps, or for `width / 2` steps if that is more. After that only the
+        best runs of each pair are worth their cost.
         """
         runs = self._starting_runs(phase, pairs)
         softness = phase.softness * softness_factor(self._round) if phase.restart else phase.softness
@@ -294,7 +331,7 @@ class Search(TargetPairs):
         return runs
 
     def _starting_runs(self, phase: SearchPhase, pairs: Tensor) -> MarginRuns:
-        """A phase's PGD runs for each pair: from its best point, and then from random points if the phase restarts.
+        """Starts a phase's PGD runs for each (image, target class) pair: from its best point, and any others at random.
 
         The random starts lie inside the ball and at its edge by turns.
         """
@@ -314,7 +351,10 @@ class Search(TargetPairs):
         return MarginRuns(self.images, starts, rows, self.targets.view(-1)[pairs], pairs)
 
     def _store_results(self, phase_index: int, best_runs: MarginRuns) -> None:
-        """Updates each pair's best point and margin from its best run in a phase, and records the phase's gains."""
+        """Updates the best point and margin of each (image, target class) pair from its best run in a phase of PGD.
+
+        It also records how far the margins rose, to predict what that phase can do for other pairs.
+        """
         pairs = best_runs.pairs
         margins = self.margins.view(-1)
         points = self.points.flatten(0, 1)
@@ -326,16 +366,21 @@ class Search(TargetPairs):
         points[pairs] = torch.where(improved, best_runs.best, points[pairs])
         margins[pairs] = after
 
-    def _needs_met(self, pairs: Tensor, need_before: Tensor) -> Tensor:
-        """For each image that a batch of `pairs` has just broken, the least that the phase must have gained. Else 0.
+    def _least_gains_of_broken(self, pairs: Tensor, required_before: Tensor) -> Tensor:
+        """For each image that a phase of PGD has just broken, the least by which it must have raised a margin. Else 0.
 
-        Any of the image's pairs may have broken it, so that is the smallest of their needs before the phase.
+        Runs stop at a mistake, so only this bound shows what the phase can do. Any of the image's (image, target class)
+        `pairs` may have broken it, so it is the smallest of the gains that they required before the phase.
         """
         rows = pairs // self.targets.shape[1]
-        smallest = need_before.new_full((len(self.images),), torch.inf).scatter_reduce(0, rows, need_before, "amin")
+        smallest = required_before.new_full((len(self.images),), torch.inf)
+        smallest = smallest.scatter_reduce(0, rows, required_before, "amin")
         return smallest.masked_fill(~self.is_broken | (smallest == torch.inf), 0)
 
 
 def _batch_width(robust_count: int, share: float = 0.22, fewest: int = 6) -> int:
-    """How many PGD runs a batch is filled up to, even if fewer pairs are in doubt: a `share` of the robust images."""
+    """How many PGD runs a batch is filled up to, even if fewer look promising: a `share` of the robust images.
+
+    The spare runs go to the next best (image, target class) pairs, in case the search gave up on them too soon.
+    """
     return min(max(round(share * robust_count), fewest), MAX_WIDTH)

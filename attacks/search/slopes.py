@@ -21,8 +21,8 @@ RECTIFIERS = {"relu", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish"}
 def soft_slopes(softness: float) -> Iterator[None]:
     """A context for a forward pass, in which ReLUs and their kin keep their values but get a sigmoid for their slope.
 
-    Only a backward pass after the context sees those slopes. One inside it, such as a purifier's, stays exact, so no
-    output changes.
+    Units just below zero then still guide an attack's gradient. Only a backward pass after the context sees those
+    sigmoids. One inside it, such as a purifier's, stays exact, so no output changes.
 
     Args:
         softness: The sigmoid's width, as a multiple of the layer's typical input. With 0 the slopes stay exact.
@@ -30,6 +30,7 @@ def soft_slopes(softness: float) -> Iterator[None]:
     if not softness:
         yield
         return
+    # Once the compiler is imported, it would trace the recorder itself unless that is shielded from it.
     mode = _UncompiledRectifierRecorder if "torch._dynamo" in sys.modules else _RectifierRecorder
     with mode(softness) as recorder:
         yield
@@ -45,6 +46,7 @@ class _RectifierRecorder(TorchDispatchMode):
     """
 
     def __init__(self, softness: float) -> None:
+        """Starts a record of the ReLU-like calls in one forward pass, to smooth their derivatives by `softness`."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._softness = softness
         self.nodes: list[tuple[torch.autograd.graph.Node, Tensor]] = []
@@ -57,7 +59,10 @@ class _RectifierRecorder(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        """Runs an operator unchanged. For a rectifier that needs a gradient, it also computes the soft slopes."""
+        """Runs each operator unchanged, and computes a smoothed derivative for ReLU-like ones that need a gradient.
+
+        The attack's backward pass will use it, so that units just below zero still guide the attack.
+        """
         self.record_pending_node()
         if kwargs is None:
             kwargs = {}
@@ -71,7 +76,10 @@ class _RectifierRecorder(TorchDispatchMode):
         return output
 
     def record_pending_node(self) -> None:
-        """Adds the latest rectifier's autograd node to `nodes`. An output gets its node only after its call returns."""
+        """Adds the latest ReLU's autograd node to `nodes`, where a hook will give it its smoothed derivative.
+
+        This can't be done during the ReLU's call, as an output gets its node only after the call returns.
+        """
         if self._pending is None:
             return
         output, slopes = self._pending
@@ -89,7 +97,10 @@ class _UncompiledRectifierRecorder(_RectifierRecorder):
 
 @torch.no_grad()
 def _sigmoid_slopes(inputs: Tensor, softness: float) -> Tensor:
-    """A smooth stand-in for a ReLU's slopes: a sigmoid, `softness` times as wide as each image's RMS input."""
+    """A smoothed ReLU derivative, so that units just below zero still guide an attack.
+
+    It is a sigmoid of `inputs`, `softness` times as wide as each image's root mean square input.
+    """
     length = torch.linalg.vector_norm(inputs, dim=tuple(range(1, inputs.dim())), keepdim=True)
     width = softness * length * (length.numel() / inputs.numel()) ** 0.5
     slopes: Tensor = (inputs / width.clamp_min(torch.finfo(inputs.dtype).tiny)).sigmoid_()
@@ -97,6 +108,6 @@ def _sigmoid_slopes(inputs: Tensor, softness: float) -> Tensor:
 
 
 def _replace_gradient(slopes: Tensor, _exact: object, output_gradients: tuple[Tensor | None]) -> tuple[Tensor] | None:
-    """A hook on a rectifier's autograd node, which backpropagates through `slopes` in place of the exact ones."""
+    """A backward hook that gives a ReLU the smoothed derivative `slopes`, so that inactive units guide an attack."""
     (output_gradient,) = output_gradients
     return None if output_gradient is None else (output_gradient * slopes,)

@@ -20,7 +20,7 @@ class Misclassification:
     """How many of an output's last columns stand for no class."""
 
     def scores(self, outputs: Tensor) -> Tensor:
-        """The classes' logits among a model's `outputs`, without a detector's extra column."""
+        """The class logits among a model's `outputs`: a detector's last column, which means "refuse", is left out."""
         return outputs[:, : -self.extra_columns] if self.extra_columns else outputs
 
     def predictions(self, logits: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ class Misclassification:
         return (margin(self.scores(logits), labels) > tolerance * spread) | ~spread.isfinite()
 
     def spread(self, logits: Tensor) -> Tensor:
-        """The range of each image's class logits, from the smallest to the largest."""
+        """Each image's largest class logit minus its smallest: the scale against which rounding errors are measured."""
         scores = self.scores(logits)
         return scores.amax(1) - scores.amin(1)
 
@@ -55,7 +55,7 @@ class AcceptedMistake(Misclassification):
     extra_columns: int = 1
 
     def predictions(self, logits: Tensor) -> Tensor:
-        """Each image's predicted class, or REFUSED where the detector's column of `logits` is the largest."""
+        """Each image's predicted class, or REFUSED where a detector's last column, "refuse", is the largest."""
         return super().predictions(logits).masked_fill(refusal(logits) > 0, REFUSED)
 
     def broken(self, predictions: Tensor, labels: Tensor) -> Tensor:
@@ -63,14 +63,17 @@ class AcceptedMistake(Misclassification):
         return (predictions != labels) & (predictions != REFUSED)
 
     def clearly_broken(self, logits: Tensor, labels: Tensor, tolerance: float) -> Tensor:
-        """Which images are both misclassified and accepted by the detector, each by more than rounding could undo."""
+        """Which images are both misclassified and accepted by the detector, so that an attack may stop on them.
+
+        Both must hold by more than rounding could undo: by `tolerance`, a share of the logits' range.
+        """
         # The last column has units of its own, which large logits say nothing about.
         may_be_refused = refusal(logits) > -tolerance * self.spread(logits).clamp(max=1)
         return super().clearly_broken(logits, labels, tolerance) & ~may_be_refused
 
 
 def refusal(outputs: Tensor) -> Tensor:
-    """By how much a detector's last column of `outputs` leads the classes' logits: positive where it refuses."""
+    """By how much a detector's last output, which means "refuse", exceeds its top class logit. Above 0 it refuses."""
     return outputs[:, -1] - outputs[:, :-1].amax(1)
 
 

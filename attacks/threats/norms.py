@@ -23,7 +23,7 @@ class Norm(Protocol):
         ...
 
     def slack(self, eps: float) -> float:
-        """How far past `eps` float32 rounding may carry a point. It isn't extra budget."""
+        """How far past `eps` a point may lie and still count as inside the ball. It only covers float32 rounding."""
         ...
 
     def project(self, points: Tensor, images: Tensor, eps: Eps) -> Tensor:
@@ -31,11 +31,17 @@ class Norm(Protocol):
         ...
 
     def steepest(self, gradient: Tensor, points: Tensor, eps: Eps) -> Tensor:
-        """The move from `points`, in units of `eps`, that a loss with this `gradient` rewards most once projected."""
+        """The direction of a PGD step from `points`, in units of `eps`: steepest ascent along `gradient` in this norm.
+
+        In L1 that holds only once the step is projected.
+        """
         ...
 
     def noise(self, shape: torch.Size) -> Tensor:
-        """Random perturbations of at most unit length, drawn on the CPU so that a seed means the same on any device."""
+        """Random perturbations of at most unit length, for an attack's random start.
+
+        They are drawn on the CPU, so that a seed means the same on any device.
+        """
         ...
 
 
@@ -49,7 +55,10 @@ class Linf:
         return deltas.flatten(1).abs().amax(1)
 
     def slack(self, eps: float) -> float:
-        """How far past eps float32 rounding may carry a pixel. It is fixed, as pixels are at most 1."""
+        """How far past eps a pixel may lie and still count as inside the ball, to allow for float32 rounding.
+
+        It doesn't grow with eps, as pixels are at most 1.
+        """
         return 1e-6
 
     def project(self, points: Tensor, images: Tensor, eps: Eps) -> Tensor:
@@ -61,7 +70,7 @@ class Linf:
         return gradient.sign()
 
     def noise(self, shape: torch.Size) -> Tensor:
-        """Random perturbations that are uniform in the unit Linf ball."""
+        """Random perturbations that are uniform in the unit Linf ball, for an attack's random start."""
         return 2 * torch.rand(shape) - 1
 
 
@@ -76,7 +85,7 @@ class L2:
         return length
 
     def slack(self, eps: float) -> float:
-        """How far past eps float32 rounding may carry a perturbation's L2 norm."""
+        """How far past eps an L2 norm may be and still count as inside the ball, to allow for float32 rounding."""
         return _SUM_SLACK * max(1.0, eps)
 
     def project(self, points: Tensor, images: Tensor, eps: Eps) -> Tensor:
@@ -87,11 +96,11 @@ class L2:
         return (images + delta * shrink).clamp_(0, 1)
 
     def steepest(self, gradient: Tensor, points: Tensor, eps: Eps) -> Tensor:
-        """The direction of steepest ascent in L2: the gradient at unit length, without pixels that can't follow it."""
+        """The direction of a PGD step in L2: the unit gradient, without pixels that it would push out of [0, 1]."""
         return unit(_without_blocked_pixels(gradient, points))
 
     def noise(self, shape: torch.Size) -> Tensor:
-        """Random perturbations that are uniform on the unit L2 sphere."""
+        """Random perturbations that are uniform on the unit L2 sphere, for an attack's random start."""
         return unit(torch.randn(shape))
 
 
@@ -105,7 +114,7 @@ class L1:
         return deltas.flatten(1).abs().sum(1)
 
     def slack(self, eps: float) -> float:
-        """How far past eps float32 rounding may carry a perturbation's L1 norm."""
+        """How far past eps an L1 norm may be and still count as inside the ball, to allow for float32 rounding."""
         return _SUM_SLACK * max(1.0, eps)
 
     def project(self, points: Tensor, images: Tensor, eps: Eps, bisections: int = 22) -> Tensor:
@@ -145,8 +154,8 @@ class L1:
         return free / largest * (stride / eps_or_one)
 
     def noise(self, shape: torch.Size) -> Tensor:
-        """Random perturbations of unit L1 norm. A few pixels take most of each, as in an L1 attack."""
-        draws = torch.randn(shape) ** 9
+        """Perturbations of unit L1 norm for a random start. A few pixels take most of each, as in an L1 attack."""
+        draws = torch.randn(shape) ** 9  # a high odd power keeps the signs, and lets the largest few dominate
         return draws / per_image(self.length(draws), draws)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def project_linf(points: Tensor, normals: Tensor, offsets: Tensor) -> Tensor:
-    """For each row, the move of least Linf norm within [0, 1] onto the hyperplane `normals . x = offsets`.
+    """FAB's projection: each row's move of least Linf norm within [0, 1] onto the hyperplane `normals . x = offsets`.
 
     Where the plane is out of reach, it is the move that comes nearest.
     """
@@ -19,7 +19,7 @@ def project_linf(points: Tensor, normals: Tensor, offsets: Tensor) -> Tensor:
 
 
 def project_l2(points: Tensor, normals: Tensor, offsets: Tensor) -> Tensor:
-    """For each row, the move of least L2 norm within [0, 1] onto the hyperplane `normals . x = offsets`.
+    """FAB's projection: each row's move of least L2 norm within [0, 1] onto the hyperplane `normals . x = offsets`.
 
     Where the plane is out of reach, it is the move that comes nearest.
     """
@@ -30,7 +30,7 @@ def project_l2(points: Tensor, normals: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _face_plane(points: Tensor, normals: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Sets up the projection of `points` onto the hyperplanes `normals . x = offsets`.
+    """The first step of FAB's projection of `points` onto the hyperplanes `normals . x = offsets`, in Linf or L2.
 
     Returns:
         The normals, turned to point at the planes; how far each pixel can move that way within [0, 1]; and by how much
@@ -45,10 +45,11 @@ def _face_plane(points: Tensor, normals: Tensor, offsets: Tensor) -> tuple[Tenso
 def _solve_level(
     weights: Tensor, limits: Tensor, total: Tensor, max_steps: int = 50, gpu_checks: tuple[int, ...] = (8, 24)
 ) -> Tensor:
-    """For each row, the level at which sum(weights * min(level, limits)) = total, or failing that the highest limit.
+    """Solves sum(weights * min(level, limits)) = total for each row's `level`, or failing that gives the highest limit.
 
-    The sum is concave in the level, so Newton's method never overshoots. On a GPU, convergence is tested only at the
-    steps `gpu_checks`: asking makes it wait, which costs more than a few idle steps.
+    In FAB's projection onto a hyperplane, the level says how far all pixels move, and each stops at its limit, the edge
+    of [0, 1]. The sum is concave in the level, so Newton's method never overshoots. On a GPU, convergence is tested
+    only at the steps `gpu_checks`: asking makes it wait, which costs more than a few idle steps.
     """
     level = torch.zeros_like(total)
     highest = limits.amax(1, keepdim=True)

@@ -19,7 +19,7 @@ class Threat:
 
     @property
     def geometry(self) -> Norm:
-        """The norm's lengths, projection and steepest direction, for callers with another eps than this one."""
+        """The object that measures, projects and steps in this norm, for attacks that use a radius other than eps."""
         return NORMS[self.norm]
 
     def distance(self, points: Tensor, images: Tensor) -> Tensor:
@@ -27,11 +27,11 @@ class Threat:
         return self.geometry.length(points - images)
 
     def whole_range(self, images: Tensor) -> float:
-        """The eps within which any image of this shape can become any other: the distance from black to white."""
+        """The distance from a black image of this shape to a white one: the eps at which an attack is unbounded."""
         return float(self.geometry.length(images.new_ones(images[:1].shape)))
 
     def admits(self, points: Tensor, images: Tensor) -> Tensor:
-        """Which `points` lie in [0, 1] and within eps of their images, up to rounding. One with a NaN never does."""
+        """Which `points` obey the threat model: in [0, 1] and within eps of their images, up to rounding. NaNs fail."""
         in_box = ((points >= 0) & (points <= 1)).flatten(1).all(1)
         return in_box & (self.distance(points, images) <= self.eps + self.geometry.slack(self.eps))
 
@@ -47,6 +47,6 @@ class Threat:
         return self.geometry.steepest(gradient, points, self.eps)
 
     def random_start(self, images: Tensor) -> Tensor:
-        """A random point within eps of each of `images`, and inside [0, 1]."""
+        """A random point within eps of each of `images`, and inside [0, 1], for an attack to start from."""
         noise = to_device(self.geometry.noise(images.shape), images)
         return self.project(images + self.eps * noise, images)

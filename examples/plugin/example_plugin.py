@@ -31,10 +31,12 @@ class _Blurring(nn.Module):
     """A 3 x 3 Gaussian blur, as a layer."""
 
     def __init__(self, sigma: float) -> None:
+        """Sets up the example defence's layer, a 3 x 3 Gaussian blur with a standard deviation of `sigma` pixels."""
         super().__init__()
         self.sigma = sigma
 
     def forward(self, images: Tensor) -> Tensor:
+        """Blurs each image, to weaken a perturbation before the classifier sees it."""
         return gaussian_blur(images, [3, 3], [self.sigma, self.sigma])
 
 
@@ -49,7 +51,7 @@ class Fgsm:
     cost = (1, 1)  # forward and backward passes for each image, for the forecast of a run's time
 
     def run(self, model: Any, images: Tensor, labels: Tensor, context: Any) -> Tensor:
-        """Returns a candidate for each image: one step of length eps up the loss, in the run's norm.
+        """Returns each image perturbed by one step of length eps up the loss, in the norm under test: FGSM in Linf.
 
         Args:
             model: The defended classifier, which also gives gradients.
@@ -64,5 +66,5 @@ class Fgsm:
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """The cross-entropy loss of each image."""
+    """The loss that the attack raises: one cross-entropy for each image, as `model.gradient` expects."""
     return F.cross_entropy(logits, labels, reduction="none")
