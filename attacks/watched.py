@@ -71,7 +71,10 @@ class Watched:
 
     @contextmanager
     def one_draw(self) -> Iterator[None]:
-        """Runs a block in which every `peek` and `look` at a random defence meets the same random numbers."""
+        """A context in which every `peek` and `look` runs a random defence with the same random numbers.
+
+        The difference between two calls then shows the effect of their inputs alone, as finite differences need.
+        """
         outer_seed = self._draw_seed
         if self.randomized and outer_seed is None:
             self._draw_seed = int(torch.randint(2**31, ()))
@@ -82,9 +85,10 @@ class Watched:
 
     @torch.no_grad()
     def peek(self, images: Tensor) -> Tensor | None:
-        """Returns the base inputs for `images`, or None where `views_in` can't tell them.
+        """Returns the preprocessed images that the defence hands the base model for `images`, as BPDA needs them.
 
-        This is cheaper than `look`: the defence is stopped at its last input, before the network runs on it.
+        The shape is (inputs per image, images, ...). It is None if there are none, or they can't be matched with
+        `images`. This is cheaper than `look`: the defence is stopped at its last input, before the network runs on it.
         """
         calls = _StoppingRecord(self._inputs_per_image * len(images))
         with suppress(_AllInputsSeen), self.recording(calls):
@@ -93,14 +97,19 @@ class Watched:
 
     @torch.no_grad()
     def look(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Runs the defence on `images`, without gradients. Returns its logits, and the base inputs or None."""
+        """Runs the defence without gradients. Returns its logits and, for BPDA, what it handed the base model.
+
+        That has the shape (inputs per image, images, ...). It is None if there was nothing, or it can't be matched
+        with `images`.
+        """
         with self.recording() as calls:
             logits = self._call_defense(images)
         return logits, self.views_in(calls, len(images))
 
     def views_in(self, calls: list[Tensor], count: int, max_inputs: int = 10) -> Tensor | None:
-        """Arranges recorded calls of the base model as base inputs, of shape (inputs per image, images, ...).
+        """Sorts the batches that a defence handed the base model by the image that each row came from, for BPDA.
 
+        A defence may make several inputs of one image, such as crops, so the shape is (inputs per image, images, ...).
         Returns None where the base model wasn't called, or its inputs can't be matched with the images.
 
         Args:
@@ -122,14 +131,20 @@ class Watched:
         return base_inputs
 
     def _call_defense(self, images: Tensor) -> Tensor:
-        """Runs the defence on a copy of `images`, under the seed of an enclosing `one_draw` if there is one."""
+        """Runs the defence on a copy of `images`, as it may work in place.
+
+        Inside `one_draw`, every call gets the same seed, so that a random defence's results can be compared.
+        """
         with nullcontext() if self._draw_seed is None else self.seeded(self._draw_seed):
             return self.defended(images.detach().clone())
 
     @cached_property
     @torch.no_grad()
     def _inputs_per_image(self) -> int:
-        """How many images the defence hands the base model for each one that it gets, counted on a batch of two."""
+        """How many images the defence hands the base model for each one that it gets, counted on a batch of two.
+
+        This tells `peek` when it has seen them all, and can stop the defence early.
+        """
         with self.seeded(0), self.recording() as calls:
             self.defended(torch.stack([self.example] * 2))
         return math.ceil(sum(map(len, calls)) / 2)
@@ -137,9 +152,10 @@ class Watched:
     @cached_property
     @torch.no_grad()
     def _groups_inputs_by_image(self) -> bool:
-        """Whether the base model gets the inputs of images a and b as a, a, b, b, and not as a, b, a, b.
+        """Whether a defence that makes several inputs of images a and b orders them a, a, b, b, and not a, b, a, b.
 
-        Changing b alone shows which inputs belong to it: the second half, or every other one.
+        This is needed to match the base model's inputs with their images. Changing b alone shows which inputs belong to
+        it: the second half, or every other one.
         """
         batches = []
         for second_image in (self.example, 1 - self.example):
@@ -161,11 +177,15 @@ class _StoppingRecord(list[Tensor]):
     """A record of the base model's calls that stops the defence once it holds `expected_images` images."""
 
     def __init__(self, expected_images: int) -> None:
+        """An empty list for the base model's input batches, which aborts the defence once it has `expected_images`.
+
+        That saves the network's forward pass where only its inputs are wanted.
+        """
         super().__init__()
         self._missing_images = expected_images
 
     def append(self, call: Tensor) -> None:
-        """Records one batch, and raises `_AllInputsSeen` if no further image is expected."""
+        """Records a batch that the base model is about to get. After the last, it raises to skip the forward pass."""
         super().append(call)
         self._missing_images -= len(call)
         if self._missing_images <= 0:
@@ -173,9 +193,10 @@ class _StoppingRecord(list[Tensor]):
 
 
 def _join_calls(calls: list[Tensor], count: int) -> Tensor | None:
-    """Joins the base model's calls into one batch, with equally many rows for each of `count` images, or gives None.
+    """Joins the batches that a defence handed the base model, so that their rows can be matched with `count` images.
 
-    Only the calls whose images have the size of the last call's are used.
+    Only batches with the last one's image size are used. Returns None unless they give equally many rows for each
+    image.
     """
     usable = [call for call in calls if call.shape[1:] == calls[-1].shape[1:]]
     if sum(map(len, usable)) % count:

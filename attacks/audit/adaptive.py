@@ -58,16 +58,18 @@ class AdaptiveAttack:
     """False where the surrogate's scores are a stand-in's, and not what a network inside the defence really gives."""
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """Returns this attack's surrogate of the defence, or None if `images` show that the attack doesn't apply.
+        """Builds the differentiable stand-in for the defence on which this attack runs PGD. Each subclass has its own.
 
-        It doesn't where the surrogate can't be built, or would only repeat the gradients of a cheaper attack.
+        Returns None if tests on `images` show that it can't be built, or would only repeat the gradients of a cheaper
+        attack.
         """
         raise NotImplementedError
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Runs PGD on the surrogate, and returns a stack of candidates.
+        """Runs PGD on this attack's surrogate of the defence, and returns a stack of candidate adversarial examples.
 
-        Where the attack doesn't apply, or lost the audit's trial, the findings say so and the images come back as is.
+        The attack is skipped if it doesn't suit this defence, or if others did better in a short trial on a few images.
+        Then the images come back unchanged, and `context.findings` tells the report that it wasn't applied.
         """
         is_wanted = context.worthwhile is None or self.title in context.worthwhile(model, images)
         surrogate = self.surrogate_for(images, context) if is_wanted else None
@@ -77,7 +79,11 @@ class AdaptiveAttack:
         return self.pgd_for(surrogate.outputs, model, context).attack(images, labels)
 
     def surrogate_for(self, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """Builds the surrogate if the attack applies, by the evidence of these images or else of the trial's sample."""
+        """Builds this attack's differentiable stand-in for the defence, or returns None if the attack doesn't suit it.
+
+        Whether it suits is tested on `images`, and failing that on the fixed sample on which the attacks were ranked.
+        So an attack that ranked well isn't dropped because these few images happen not to show the need for it.
+        """
         watched = context.watched
         assert watched is not None
         surrogate = self.build_surrogate(watched, images, context)
@@ -86,7 +92,11 @@ class AdaptiveAttack:
         return surrogate
 
     def pgd_for(self, outputs: Logits, model: Target, context: Context) -> SurrogatePgd:
-        """Sets up PGD on a surrogate's `outputs`, batched and judged like `model`, and with EOT on a random defence."""
+        """Sets up the PGD search that follows the gradients of a surrogate's `outputs`.
+
+        It takes the batch size and the rule for success from the real `model`. On a random defence each gradient is a
+        mean over several draws (EOT).
+        """
         randomized = context.watched is not None and context.watched.randomized
         draws = max(self.draws, EOT_DRAWS if randomized else 1)
         target = SurrogateTarget(outputs, context.classes, like=model, draws=draws)
@@ -100,7 +110,7 @@ class Ascent(AdaptiveAttack):
     title: ClassVar = "PGD on its own gradients"
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """Autograd through the defence itself, unless that gives no gradient."""
+        """Has PGD use plain autograd through the defence. None if that gives no gradient to follow."""
         surrogate = AutogradSurrogate(watched, watched.defended)
         return surrogate if sample_gradients(watched, surrogate, images, context.threat).any() else None
 
@@ -112,7 +122,10 @@ class UncutAscent(AdaptiveAttack):
     title: ClassVar = "PGD on straight-through gradients"
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """Autograd with straight-through estimators, if that gives gradients, and others than the defence's own."""
+        """Has PGD use autograd with gradients passed straight through the defence's detach, no_grad and rounding.
+
+        Returns None if that gives no gradient, or the same as plain autograd, which another attack already uses.
+        """
         surrogate = AutogradSurrogate(watched, with_straight_through(watched.defended))
         gradients = sample_gradients(watched, surrogate, images, context.threat)
         own_gradients = _own_gradients(watched, images, context.threat)
@@ -138,7 +151,11 @@ class Inner(AdaptiveAttack):
     title: ClassVar = "BPDA with the identity"
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """BPDA with the identity, if the base inputs have the images' shape and its gradients are new."""
+        """Has PGD use BPDA that treats the defence's preprocessing as the identity in the backward pass.
+
+        Returns None unless the base model gets images of the original shape, and the gradients differ from those of
+        plain autograd, which another attack already uses.
+        """
         _, base_inputs = watched.look(images[:SAMPLE_SIZE])
         if base_inputs is None or base_inputs.shape[2:] != images.shape[1:]:
             return None
@@ -156,7 +173,10 @@ class WayBack(AdaptiveAttack):
     title: ClassVar = "the learned Jacobian"
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """BPDA through a learned Jacobian, if the defence transforms its input and one can be learned."""
+        """Has PGD use BPDA through a Jacobian of the defence's preprocessing, estimated by finite differences.
+
+        Returns None if the defence doesn't preprocess its input, or no Jacobian can be estimated.
+        """
         return (
             _learned_bpda(watched, images, context.threat)
             if transforms_input(watched, images, context.threat)
@@ -172,7 +192,11 @@ class Twin(AdaptiveAttack):
     has_real_scores: ClassVar = False
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """The base model behind an imitation of the defence, if that is a random transformation that can be traced."""
+        """Gives PGD the base model behind a differentiable imitation of the defence's random preprocessing.
+
+        The imitation is a fitted filter and a random move of the pixels. Returns None unless the defence is random,
+        transforms its input, and can be imitated so.
+        """
         if not watched.randomized or not transforms_input(watched, images, context.threat):
             return None
         imitation = shared_traced_jacobian(watched, images, context.threat)
@@ -189,7 +213,12 @@ class Hidden(AdaptiveAttack):
     """Whether the base model is attacked beside those networks."""
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """The mean of a BPDA surrogate for each hidden network, through a learned Jacobian where one is needed."""
+        """Gives PGD the mean of BPDA surrogates of the classifiers that the defence runs besides the base model.
+
+        A defence may decide by such a network, as by its own copy of the model, and then the base model's gradients
+        miss it. With `with_base`, the base model is averaged in too. Returns None if there is no such network to
+        attack.
+        """
         networks = watch_hidden_networks(watched, context.classes)
         if not networks:
             return None
@@ -224,9 +253,11 @@ class LocalWayBack(AdaptiveAttack):
     cost: ClassVar = (150 * (2 + probes_per_step), 150)
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """BPDA through the corrected mean Jacobian, for small images behind a filter that adapts to them.
+        """Has PGD use BPDA through the preprocessing's mean Jacobian, which finite differences correct at each step.
 
-        It applies only where local Jacobians aren't exact, and each output value depends on a few pixels.
+        It is for small images behind a filter whose Jacobian changes with the image, such as a median. Returns None
+        otherwise, and also if the cheaper attack with stored sparse Jacobians is already exact, or if output values
+        depend on too many pixels for a few finite differences to correct them.
         """
         if not is_small(images) or not is_nonlinear(watched, images, context.threat):
             return None
@@ -250,9 +281,11 @@ class ExactWayBack(AdaptiveAttack):
     title: ClassVar = "the Jacobian relearned at each step"
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """BPDA through fresh Jacobians, for small images behind a deterministic filter that adapts to them.
+        """Has PGD use BPDA through a Jacobian of the preprocessing that is measured anew for each image at each step.
 
-        It applies only if such a Jacobian is exact at half of a few random points.
+        That is expensive, so it is only for small images behind a deterministic filter whose Jacobian changes with the
+        image, such as a median. Returns None otherwise, or unless the measured Jacobian predicts the filter well at
+        half of a few random points.
         """
         if watched.randomized or not is_small(images) or not is_nonlinear(watched, images, context.threat):
             return None
@@ -274,7 +307,11 @@ class Smooth(AdaptiveAttack):
     """Gradients need no smoothing if those at two very close points have a higher cosine than this."""
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """The defence under noise of a quarter of eps, if a move of a hundredth of eps already turns its gradient."""
+        """Gives PGD the defence under noise of a quarter of eps, so that averaging smooths its shattered gradients.
+
+        Returns None if there are no gradients, or they are smooth already: a move of a hundredth of eps hardly turns
+        them.
+        """
         radius = pixel_radius(context.threat, images)
         rough = AutogradSurrogate(watched, with_straight_through(watched.defended))
         nearby_images = jittered(images, radius / 100)
@@ -292,10 +329,17 @@ class FeatureSteps(AdaptiveAttack):
     title: ClassVar = "finite differences on the features"
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """Finite differences for the defence's steps after the network, if autograd gets those steps wrong."""
+        """Has PGD use finite differences for what the defence does to the network's output, and autograd for the rest.
+
+        Returns None unless autograd gets the slopes of that post-processing wrong, as otherwise it adds only cost.
+        """
 
         def applies(sample: Tensor) -> bool:
-            """Whether autograd is wrong after the network. A defence that can't be run in two parts doesn't qualify."""
+            """Whether autograd gets the defence's post-processing of the network's output wrong, on a few images.
+
+            The test feeds the defence made-up network outputs. If the defence raises on those, the attack can't be
+            used.
+            """
             return unless_it_raises(lambda: _hides_feature_gradient(watched, sample[:SAMPLE_SIZE]), otherwise=False)
 
         return FiniteDifferenceSurrogate(watched) if watched.once("feature steps", applies, images) else None
@@ -318,23 +362,29 @@ ADAPTIVE_ATTACKS = (
 
 
 def _own_gradients(watched: Watched, images: Tensor, threat: Threat) -> Tensor:
-    """The defence's own autograd gradients near a few of the images, to compare a surrogate's with."""
+    """The defence's plain autograd gradients near a few images. A surrogate with the same ones isn't worth a run."""
     return sample_gradients(watched, AutogradSurrogate(watched, watched.defended), images, threat)
 
 
 def _differ(first: Tensor, second: Tensor, same_cosine: float = 0.999) -> bool:
-    """Whether two batches of gradients point in different directions, by more than rounding."""
+    """Whether two batches of gradients differ in direction by more than rounding, so that both are worth an attack."""
     return mean_cosine(first, second) < same_cosine
 
 
 def _learned_bpda(watched: Watched, images: Tensor, threat: Threat) -> BpdaSurrogate | None:
-    """A BPDA surrogate through the Jacobian of the defence's transformation, or None if that can't be learned."""
+    """A BPDA surrogate whose backward pass uses a finite-difference Jacobian of the defence's preprocessing.
+
+    It serves where the identity is a poor guess, as after a flip or a resize. None if no Jacobian can be estimated.
+    """
     jacobian = jacobian_by_branch(watched, images, threat)
     return None if jacobian is None else BpdaSurrogate(watched, jacobian)
 
 
 def _hides_feature_gradient(watched: Watched, images: Tensor) -> bool:
-    """Whether the defence calls the network once, and then takes steps whose slopes autograd gets wrong."""
+    """Whether the defence calls the network once, and post-processes its output in a way that misleads autograd.
+
+    If so, an attack should use finite differences for that post-processing.
+    """
     if watched.intercepting is None:
         return False
     jacobian = FeatureJacobian.at(watched, images)

@@ -44,7 +44,10 @@ class Checks:
     cost: ClassVar = (800, 500)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Tests the audit's adaptive attacks on these robust images. Returns the candidates of their longer runs."""
+        """Tests that the adaptive attacks work on this defence, as otherwise their failure on `images` proves nothing.
+
+        The results go in `context.findings`. One test attacks for longer, and its candidate examples are returned.
+        """
         return check_attacks(ADAPTIVE_ATTACKS, model, images, labels, context)
 
 
@@ -60,7 +63,11 @@ class Longer:
     cost: ClassVar = (800, 400)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Returns the candidates of longer runs with the best adaptive attack that applies, or else the images."""
+        """Attacks still robust `images` with more steps of the best adaptive attack, and returns candidate examples.
+
+        It is used once longer runs have broken part of a sample, which shows that the usual length was too short. If no
+        adaptive attack suits the defence, the images come back unchanged.
+        """
         for attack in _best_first(ADAPTIVE_ATTACKS, model, images, labels, context):
             surrogate = attack.surrogate_for(images, context)
             if surrogate is not None:
@@ -72,10 +79,13 @@ class Longer:
 def check_attacks(
     attacks: Sequence[AdaptiveAttack], model: Target, images: Tensor, labels: Tensor, context: Context
 ) -> Tensor:
-    """Tests `attacks`, the best first, until one passes every test, and puts the results in `context.findings`.
+    """Runs sanity tests on `attacks`, the best first, until one passes them all and so is shown to work here.
 
-    A failure of `converged` stands, whatever passes after it. Where none passes, the results are those of the attack
-    that came furthest. Returns a stack of candidates: the images, and what the longer runs found.
+    The results go in `context.findings`, for the report's verdict on the defence. Where no attack passes, they are
+    those of the one that came furthest. A failure of the test `converged` (longer runs still break images) is reported
+    whatever passes after it. A defence that can refuse inputs also gets a test of the attack on its detector.
+
+    Returns a stack of candidate adversarial examples: the images, and what the longer runs found.
     """
     candidates = [images[None]]
     results_by_title: dict[str, TestResults] = {}
@@ -97,6 +107,7 @@ def check_attacks(
     if results_by_title:
         title = _deciding_attack(results_by_title)
         results = results_by_title[title]
+        # "goes_on" tells the report that the longer runs were repeated until they broke nothing.
         context.findings.update({"attack": title, "tests": results, "goes_on": True})
         if model.refuses:
             evasion = Evasion(model, images, labels, context, step_factor=STEP_FACTOR)
@@ -108,10 +119,11 @@ def check_attacks(
 def _best_first(
     attacks: Sequence[AdaptiveAttack], model: Target, images: Tensor, labels: Tensor, context: Context
 ) -> list[AdaptiveAttack]:
-    """Orders `attacks` for testing: by their rank in the trial, or as given for a slow defence, which has no trial.
+    """Orders adaptive `attacks` by how well they did in a short trial, so that the likeliest to work is used first.
 
-    Those that raised in the trial come first, so that their error is on record. The expensive attack through exact
-    Jacobians comes next, if it breaks one of these images.
+    A defence that is too slow for the trial keeps the given order. Attacks that raised in the trial come before all, so
+    that their error is reported. Next comes the expensive attack that measures a Jacobian at every step, if it breaks
+    one of these images.
     """
     if not model.effort.runs_trials:
         return list(attacks)
@@ -123,9 +135,9 @@ def _best_first(
 def _breaks_any(
     attack: AdaptiveAttack, model: Target, images: Tensor, labels: Tensor, context: Context, sample_size: int = 8
 ) -> bool:
-    """Whether `attack` breaks one of the first few images, which have resisted all the other attacks.
+    """Whether `attack` breaks one of the first few `images`, which have resisted all the other attacks.
 
-    This is the trial for an attack that is too expensive for the usual one.
+    This decides whether to use an attack that is too expensive to be ranked with the others.
     """
     assert context.watched is not None
     images = images[:sample_size]
@@ -138,14 +150,15 @@ def _breaks_any(
 
 
 def _failed_tests(results: TestResults) -> list[str]:
-    """The names of the tests that failed. One that couldn't be built for this defence hasn't."""
+    """The names of the sanity tests that an attack failed. `passed` is None, and no failure, if one didn't apply."""
     return [name for name, result in results.items() if result["passed"] is False]
 
 
 def _deciding_attack(results_by_title: dict[str, TestResults]) -> str:
-    """The title of the attack whose test results stand for the audit: the one that got through the most tests.
+    """The title of the attack whose sanity tests are reported for the defence: the one that passed the most.
 
-    But an attack that didn't converge shows that images were left to break, which no weaker attack can take back.
+    But one that failed `converged` comes first. Its longer runs were still breaking images, so the robust accuracy is
+    too high, however well a weaker attack passes.
     """
     tests_survived = {}
     for title, results in results_by_title.items():
@@ -165,16 +178,19 @@ def _run_tests(
     context: Context,
     sample_size: int = 16,
 ) -> tuple[TestResults, Tensor]:
-    """Runs the four tests of one adaptive attack in order, and stops at the first that fails.
+    """Runs four sanity tests of one adaptive attack, to see if its failure means anything. Stops at the first to fail.
 
-    The first three use `sample_size` images, and the longer runs use all. Returns the results, and a stack of the
-    candidates that the longer runs found: just the images if it didn't come to those.
+    The attack must break every image if eps is unbounded, have a surrogate that behaves like the defence, find planted
+    adversarial examples, and gain nothing from running longer. The first three tests use `sample_size` images, and the
+    last uses all.
+
+    Returns the results, and a stack of the longer runs' candidate examples: just the images if it didn't come to those.
     """
     assert context.watched is not None
     pgd = attack.pgd_for(surrogate.outputs, model, context)
     sample = images[:sample_size]
     sample_labels = labels[:sample_size]
-    # The first two test the way to a mistake. The way past a detector has a test of its own.
+    # The first two tests count any mistake, even a refused one. Getting past a detector has a test of its own.
     on_classifier = pgd.ignoring_refusals()
     results: TestResults = {}
 

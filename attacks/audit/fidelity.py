@@ -29,16 +29,17 @@ def check_faithful(
     has_real_scores: bool,
     max_gap: float = 0.35,
 ) -> TestResult:
-    """Tests that the surrogate's margin vanishes where the defence changes its answer, and that its gradient is true.
+    """Tests that an attack's surrogate behaves like the real defence, as a failed attack on a poor one proves nothing.
 
-    A slow defence gets only the first part.
+    The surrogate's margin must be near zero where the defence changes its answer, and its gradient must predict the
+    effect of small steps. A defence that is too slow for the second part gets only the first.
 
     Args:
         pgd: The attack's search.
         images: Images that the defence classifies correctly.
         labels: Their classes.
         examples: An adversarial example for each image, at any distance.
-        context: The audit's context.
+        context: The threat model, and the real defence as `watched`.
         has_real_scores: Whether the surrogate's scores are what a network inside the defence really gives.
         max_gap: The largest share of the clean margin that may be left at the boundary. docs/verdicts.md states it.
     """
@@ -73,7 +74,7 @@ def check_gradient(
         pgd: The attack's search.
         images: The images to step around.
         labels: Their classes.
-        context: The audit's context.
+        context: The threat model, and the real defence as `watched`.
         has_real_scores: Whether the surrogate's scores are what a network inside the defence really gives.
         directions: How many random steps are taken.
         min_cosine: The least cosine between the predicted and the real effects, over all images.
@@ -88,7 +89,7 @@ def check_gradient(
     step = probe_amplitude(context.threat, images)
     centres = [(images + step * random_signs(images.shape, like=images)).clamp(step, 1 - step) for _ in range(2)]
     targets = model.scores(model(centres[0])).nan_to_num().scatter(1, labels[:, None], -torch.inf).argmax(1)
-    # A stand-in's scores prove nothing about the defence, so the defence's own are used unless they are hard.
+    # A stand-in's scores prove nothing, so the defence's own are used, unless they are one-hot or votes.
     uses_defense = _has_soft_outputs(watched, centres[0], pgd.classes) and not has_real_scores
     margin = partial(_seeded_margin, watched, None if uses_defense else model, labels, targets)
     gradients = []
@@ -115,10 +116,11 @@ def check_gradient(
 def _gap_at_boundary(
     model: SurrogateTarget, images: Tensor, labels: Tensor, examples: Tensor, bisections: int = 10
 ) -> float:
-    """The surrogate's margin where the real defence changes its answer, as the median share of the clean margin.
+    """How far the surrogate's margin is from zero on the real defence's decision boundary, to test the surrogate.
 
-    It should be zero (after Pintor et al. 2022). It isn't for a decoy, or for a hard output with a smooth one added.
-    The boundary is found by bisection, between each image and its adversarial example.
+    The result is the median share of the clean margin. It should be zero (after Pintor et al. 2022), and isn't if the
+    surrogate's scores are not the ones that decide, as with a decoy, or a hard output with a smooth one added. The
+    boundary is found by bisection, between each image and its adversarial example.
     """
 
     def outputs_at(share: Tensor) -> Tensor:
@@ -138,7 +140,10 @@ def _gap_at_boundary(
 
 
 def _has_soft_outputs(watched: Watched, images: Tensor, classes: int, enough_values: int = 100) -> bool:
-    """Whether the defence's outputs take many distinct values, as logits do and one-hot answers or votes don't."""
+    """Whether the defence's outputs take many distinct values, as logits do and one-hot answers or votes don't.
+
+    Only then can finite differences of those outputs be used to test a gradient.
+    """
     logits, _ = watched.look(images)
     return len(logits.unique()) >= min(enough_values, len(images) * classes / 2)
 
@@ -147,7 +152,10 @@ def _has_soft_outputs(watched: Watched, images: Tensor, classes: int, enough_val
 def _seeded_margin(
     watched: Watched, surrogate: SurrogateTarget | None, labels: Tensor, targets: Tensor, points: Tensor, seed: int
 ) -> Tensor:
-    """The targeted margin at `points` under the draw of `seed`: of the `surrogate`, or with None the defence."""
+    """The margin of `targets` over `labels` at `points`, by the `surrogate`'s scores or, with None, the defence's.
+
+    A random defence draws from `seed`, so that a finite difference of two calls isn't swamped by its noise.
+    """
     with watched.seeded(seed):
         if surrogate is None:
             logits, _ = watched.look(points)
@@ -160,9 +168,10 @@ def _seeded_margin(
 def _effects_of_random_steps(
     margin: SeededMargin, centres: list[Tensor], gradients: list[Tensor], step: float, directions: int
 ) -> tuple[Tensor, Tensor]:
-    """What random steps really do to the margin, by central differences, and what the gradients predict.
+    """What random steps really do to the margin, by central differences, and what the `gradients` predict.
 
-    The same steps are taken at both `centres`, each under a seed of its own. Both results have the shape
+    Comparing the two tests the gradients. The same steps are taken from both `centres`, two batches of points near the
+    same images, each under a seed of its own, so that noise can be told from slope. Both results have the shape
     (centres, images, directions), and are scaled so that each image weighs the same.
     """
     real = []
@@ -179,10 +188,10 @@ def _effects_of_random_steps(
 
 
 def _normalized(effects: Tensor, max_medians: float = 4.5) -> Tensor:
-    """Scales each image's effects, of shape (centres, images, directions), to a root mean square of 1.
+    """Scales each image's changes of margin to a root mean square of 1, so that all weigh the same in a gradient test.
 
-    They are first clipped to `max_medians` times the image's median: a step that changes the defence's branch has an
-    effect far beyond the others.
+    `effects` has the shape (start points, images, random steps). They are first clipped to `max_medians` times the
+    image's median: a step that makes the defence switch to another transformation has an effect far beyond the others.
     """
     limit = max_medians * effects.abs().transpose(0, 1).flatten(1).median(1).values[:, None]
     effects = effects.clamp(-limit, limit)
@@ -190,10 +199,11 @@ def _normalized(effects: Tensor, max_medians: float = 4.5) -> Tensor:
 
 
 def _denoised_cosines(real: Tensor, predicted: Tensor) -> tuple[float, Tensor]:
-    """The cosine between the real and the predicted effects of steps: over all images, and for each image.
+    """Scores a gradient by the cosine between the real and predicted effects of random steps: overall, and by image.
 
-    Both have the shape (2 centres, images, directions). Every product pairs one centre with the other, so that the
-    noise at each cancels. Predictions that don't repeat from centre to centre get an overall cosine of zero.
+    Both have the shape (2, images, steps), as each step was taken from two nearby points. Every product pairs one point
+    with the other, so that the defence's noise at each cancels. Predictions that differ between the two points are
+    noise themselves, and get an overall cosine of zero.
     """
     agreement = (real * predicted.flip(0)).mean((0, 2))
     real_power = (real[0] * real[1]).mean(1)

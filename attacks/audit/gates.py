@@ -38,13 +38,15 @@ class Gate:
     """A defence that makes more comparisons is searching, as for the lowest of many losses."""
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Attacks with the gates held on each clean image's side, and then the images that resisted on the other side.
+        """Attacks a defence that compares a score with a threshold (a gate) to decide how to treat an input.
 
-        Returns a batch of candidates for each side tried, or the images if the defence has no gate to steer.
+        Plain gradients don't see that decision. So PGD fools the base model while it holds each score on the clean
+        image's side of its threshold, and then, for the images that resisted, on the other side. Returns a batch of
+        candidates for each side tried, or the images if the defence has no gate to steer.
         """
         watched = context.watched
         assert watched is not None
-        # A detector's gate is left to `evade`.
+        # A detector's threshold is left to the attack `evade`.
         gates = 0 if model.refuses else watched.once("gates", partial(_count_gates, watched, context.threat), images)
         if not 0 < gates <= self.max_gates:
             context.findings["applied"] = False
@@ -71,9 +73,10 @@ class Gate:
 def _gated_loss(
     scores: Tensor, labels: Tensor, spread: Tensor, lead_scale: Tensor, slack: float = 0.1, steepness: float = 10
 ) -> Tensor:
-    """A loss that is positive once the base model is fooled and every gate is on the wanted side.
+    """A PGD loss that is positive once the base model is fooled and the defence's threshold tests go the wanted way.
 
-    It is the smaller of the two aims, so each step serves whichever is further from being met (Bryniarski et al. 2022).
+    A gate is such a test, and its lead is its score minus its threshold. The loss is the smaller of the two aims, so
+    each step serves whichever is further from being met (Bryniarski et al. 2022).
 
     Args:
         scores: The base model's logits, followed by each gate's lead.
@@ -95,6 +98,10 @@ class _LeadRecorder(StraightThrough):
     """A straight-through context that collects the lead of each comparison made for all of `count` images."""
 
     def __init__(self, count: int) -> None:
+        """Starts an empty list of `leads`: score minus threshold, for each comparison that a defence makes.
+
+        `count` is the batch size. Only a comparison with one value for each image can decide how images are treated.
+        """
         super().__init__()
         self._count = count
         self.leads: list[Tensor] = []
@@ -102,7 +109,10 @@ class _LeadRecorder(StraightThrough):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        """Runs one torch operation. If it compares one differentiable value for each image, records the lead."""
+        """Runs one torch operation. If it compares a differentiable score for each image, records left minus right.
+
+        A comparison has no gradient, but that difference has, so an attack can steer which way the defence decides.
+        """
         is_comparison = getattr(func, "__name__", "").strip("_") in COMPARISONS and len(args) == 2
         if is_comparison and any(getattr(side, "requires_grad", False) for side in args):
             left, right = args
@@ -114,9 +124,11 @@ class _LeadRecorder(StraightThrough):
 
 
 def _run_recording_leads(watched: Watched, images: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
-    """Runs the defence. Returns the last batch that it handed the base model, each gate's lead, and its logits.
+    """Runs the defence, and collects what an attack needs to steer the threshold tests inside it.
 
-    That batch has the identity's gradient to `images`, as in BPDA. If its shape differs, the images take its place.
+    Returns the last batch that it handed the base model, the differentiable score minus threshold of each test, and its
+    logits. That batch has the identity's gradient to `images`, as in BPDA. If its shape differs, the images take its
+    place.
     """
     with watched.recording() as calls, _LeadRecorder(len(images)) as recorder:
         logits = watched.defended(images.clone())
@@ -125,7 +137,11 @@ def _run_recording_leads(watched: Watched, images: Tensor) -> tuple[Tensor, list
 
 
 def _outputs_with_leads(watched: Watched, gates: int, images: Tensor) -> Tensor:
-    """The surrogate for a gated defence: the base model's logits, the `gates` leads, and the defence's logits."""
+    """The surrogate on which PGD attacks a defence that makes `gates` threshold tests to decide how to treat an input.
+
+    Its columns are the base model's logits, each test's score minus its threshold, and the real defence's logits. The
+    loss uses the first two, and the last say whether the attack has succeeded.
+    """
     with torch.enable_grad():
         # Only a comparison that has a gradient is recorded, even when the caller wants none.
         tracked = images if images.requires_grad else images.detach().requires_grad_()
@@ -135,11 +151,14 @@ def _outputs_with_leads(watched: Watched, gates: int, images: Tensor) -> Tensor:
 
 
 def _count_gates(watched: Watched, threat: Threat, images: Tensor, sample_size: int = 3) -> int:
-    """How many gates the defence has. It is 0 if no gradient leads from them to the input, or if looking raises."""
+    """How many times the defence compares a score of each image with a threshold, which an attack could steer.
+
+    It is 0 if no gradient leads from those scores to the input, or if the defence raises when it is run this way.
+    """
 
     @torch.enable_grad()
     def count() -> int:
-        """Counts the comparisons that the defence makes for each image, at random points near a few images."""
+        """Counts the defence's threshold tests at random points near a few images. 0 if they have no gradient."""
         points = threat.random_start(images[:sample_size]).requires_grad_()
         _, leads, _ = _run_recording_leads(watched, points)
         if not leads:

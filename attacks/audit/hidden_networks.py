@@ -16,9 +16,10 @@ from attacks.watched import Watched
 
 @torch.no_grad()
 def watch_hidden_networks(watched: Watched, classes: int, max_networks: int = 4) -> list[Watched]:
-    """For each classifier that the defence runs besides the base model, a `Watched` that has it as the base model.
+    """Finds the classifiers that a defence runs besides the model that it was given, so that BPDA can attack them too.
 
-    They are found by running the defence once, with hooks on every module.
+    The defence is run once, with hooks on every module. Each classifier is returned as a `Watched`, the object through
+    which attacks see a network's inputs inside the defence, with that classifier in the base model's place.
     """
     images = torch.stack([watched.example] * 2)
     with watched.seeded(0), watched.recording() as base_calls:
@@ -52,6 +53,11 @@ class _NetworkFinder:
     """
 
     def __init__(self, base_calls: list[Tensor], classes: int, channels: int) -> None:
+        """Prepares to collect, in `networks`, the classifiers other than the base model that a defence runs.
+
+        `base_calls` gains an entry whenever the base model starts, which is how that is told from the others. A
+        classifier is known by taking images of `channels` and giving `classes` logits.
+        """
         self.networks: list[nn.Module] = []
         self._base_calls = base_calls
         self._classes = classes
@@ -59,14 +65,21 @@ class _NetworkFinder:
         self._stack = [_ModuleCall(is_in_base_model=False)]
 
     def enter(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        """The hook before each module's call: notes whether that call is part of the base model."""
+        """A hook before every module's call, which tracks whether the call is inside the base model.
+
+        The search is for a defence's other classifiers, so the base model's own modules must not be collected.
+        """
         # The base model records its input, and then calls its own network.
         starts_base_model = bool(self._base_calls)
         self._base_calls.clear()
         self._stack.append(_ModuleCall(starts_base_model or self._stack[-1].is_in_base_model))
 
     def leave(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        """The hook after each module's call: collects an innermost network, and tells the calling module what ran."""
+        """A hook after every module's call, which collects the module if it is a classifier other than the base model.
+
+        A classifier turns images into logits, using weights. What ran is passed up to the calling module, so that a
+        mere wrapper around a classifier isn't collected too.
+        """
         call = self._stack.pop()
         # TorchScript's layers call no hooks, so their weights count as the outer module's.
         parameters = module.parameters(recurse=isinstance(module, torch.jit.ScriptModule))
@@ -80,25 +93,33 @@ class _NetworkFinder:
         caller.holds_network |= is_network or call.is_in_base_model or call.holds_network
 
     def _are_images(self, inputs: tuple[Any, ...]) -> bool:
-        """Whether a module's arguments are one batch of images, with the defence's number of channels or in RGB."""
+        """Whether a module got one batch of images, in RGB or the defence's channels, as a whole classifier would."""
         is_batch = len(inputs) == 1 and isinstance(inputs[0], Tensor) and inputs[0].dim() == 4
         return is_batch and inputs[0].shape[1] in (self._channels, 3)
 
 
 def _watch(watched: Watched, network: nn.Module, index: int) -> Watched:
-    """The same defence with a hidden `network` in the base model's role, and a cache of its own under `index`."""
+    """A copy of `watched` in which `network`, another classifier that the defence runs, takes the base model's place.
+
+    Attacks that were written for the base model then work on that network. What they learn about it is cached apart,
+    under `index`.
+    """
     frozen_copy = copy.deepcopy(network).requires_grad_(False)
     learned = watched.learned.setdefault(("hidden", index), {})
+    # `features` reads the base model's last layer, which says nothing about this network.
     return replace(watched, base=frozen_copy, features=None, recording=partial(_recording, network), learned=learned)
 
 
 @contextmanager
 def _recording(network: nn.Module, calls: list[Tensor] | None = None) -> Iterator[list[Tensor]]:
-    """Yields a list, a new one unless `calls` is given, that fills with each batch that `network` is called on."""
+    """Yields a list, a new one unless `calls` is given, that fills with each batch that `network` is called on.
+
+    BPDA needs those batches, to take the network's gradient at the inputs that the defence really gives it.
+    """
     record = [] if calls is None else calls
 
     def record_call(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        """A hook before every module's call, which keeps a copy of the batch if the module is the watched network."""
+        """A hook before every module's call, which keeps a copy of the input if the module is `network`, for BPDA."""
         if module is network:
             record.append(inputs[0].clone())
 

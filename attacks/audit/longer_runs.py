@@ -35,12 +35,14 @@ def run_longer(
 ) -> LongerRuns:
     """Runs a longer PGD, and Square, on the images that are still robust, in rounds until one breaks nothing.
 
+    This shows whether the usual attack had converged. Returns the candidate examples, and how many each round broke.
+
     Args:
         pgd: The adaptive attack's search, at its usual length.
         model: The defended model, which Square queries.
         images: The images to attack.
         labels: Their classes.
-        context: The audit's context.
+        context: The threat model and the seed, for Square.
         square_queries: Square's budget in each round. A random or slow defence gets no Square.
         max_rounds: The most rounds.
     """
@@ -53,7 +55,7 @@ def run_longer(
         if not len(robust):
             return LongerRuns(best_points[None], [*breaks, 0])
         candidates = pgd.attack(images[robust], labels[robust])
-        if pgd.randomized:  # a draw's luck would lead Square astray
+        if pgd.randomized:  # no Square, which the noise in its queries would lead astray
             near_misses = images.expand(len(candidates), *images.shape).index_copy(1, robust, candidates)
         elif model.effort.searches_further:
             reseeded = replace(context, seed=int(torch.randint(2**31, ())))
@@ -70,9 +72,10 @@ def run_longer(
 
 
 def _first_that_fools(pgd: SurrogatePgd, candidates: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns each image's first candidate that fools the defence beyond doubt, and which images have one.
+    """Picks one of each image's `candidates`: the first that is misclassified by more than rounding could undo.
 
-    The other images get their first candidate, as the judge may accept a mistake that is too narrow to be sure of.
+    Returns the picks, and which images had such a candidate and so need no more attacks. The other images get their
+    first candidate, as a narrower mistake may still count when it is classified for the final result.
     """
     chosen = candidates[0].clone()
     broken = torch.zeros_like(labels, dtype=torch.bool)

@@ -37,7 +37,10 @@ def check_planted(
     edge_draws: int = 16,
     many_edge_draws: int = 800,
 ) -> TestResult:
-    """Tests whether an attack finds examples planted on the base model's features, or failing that on the outputs.
+    """Tests whether an attack finds adversarial examples that are known to exist (Zimmermann et al., NeurIPS 2022).
+
+    One is planted near each image, by fitting a linear classifier that sets one point of the eps-ball apart. That reads
+    the base model's features, or failing that the surrogate's outputs. An attack that misses them is too weak.
 
     Args:
         surrogate: The attack's surrogate of the defence.
@@ -52,6 +55,7 @@ def check_planted(
         _, base_inputs = watched.look(images)
         if base_inputs is not None:
             readouts["features"] = watched.features
+    # With no readout, the surrogate gives its class scores.
     readouts["outputs"] = None
     for place, readout in readouts.items():
         outputs = _with_fixed_draw(surrogate.with_readout(readout), watched)
@@ -66,9 +70,10 @@ def check_planted(
 
 
 def _result_of(counts: PlantedCounts, place: str, min_share_found: float = 0.75) -> TestResult:
-    """The result of the test `planted`: it passes if the attack found most examples, and is n/a if chance does too.
+    """Grades an attack on adversarial examples that were planted for it to find: it passes if it found most of them.
 
-    `place` names what the examples were planted on. docs/verdicts.md states `min_share_found`.
+    The result is n/a if random points find many too. `place` names the layer that they were planted on, for the
+    message. docs/verdicts.md states `min_share_found`.
     """
     text = f"it finds {counts.found} of {counts.planted} examples planted on the {place}"
     text += f", and chance finds {counts.found_by_chance}"
@@ -80,9 +85,9 @@ def _result_of(counts: PlantedCounts, place: str, min_share_found: float = 0.75)
 
 
 def _with_fixed_draw(outputs: Logits, watched: Watched) -> Logits:
-    """Makes a random defence's surrogate deterministic, by running every call under one seed.
+    """Makes a random defence's surrogate deterministic, so that an adversarial example planted on it stays adversarial.
 
-    That fixes each image's draw, as long as the image keeps its place in the batch.
+    Every call runs under one seed. That fixes each image's draw, as long as the image keeps its place in the batch.
     """
 
     def seeded_outputs(images: Tensor) -> Tensor:
@@ -102,9 +107,11 @@ def _plant_and_attack(
     inner_radius: float = 0.95,
     hardness: float = 0.9,
 ) -> PlantedCounts | None:
-    """Plants an example near each image, and counts how many PGD finds, and how many as many random points do.
+    """Tests PGD on adversarial examples that are known to exist, and counts how many it finds, and random points do.
 
-    Returns None if no readout tells the planted point from the inner ones on half of the images.
+    To plant one, a linear classifier of the surrogate's scores (a readout) is fitted for each image, which sets a point
+    on the edge of the eps-ball apart from points inside. It is found by crossing that classifier's threshold. Returns
+    None if the point can't be set apart for half of the images.
 
     Args:
         outputs: The surrogate, whose scores the readouts are fitted on.
@@ -119,7 +126,7 @@ def _plant_and_attack(
     model = SurrogateTarget(outputs, pgd.classes, like=pgd.surrogate)
 
     def scores_at(points: Tensor) -> Tensor:
-        """The surrogate's scores for one draw, in float64 for fitting the readouts."""
+        """The surrogate's scores at `points`, in float64 and free of NaN, so that a linear classifier can be fitted."""
         return model.scores(model(points)).double().nan_to_num()
 
     inner_ball = Threat(threat.norm, inner_radius * threat.eps)
@@ -142,7 +149,11 @@ def _plant_and_attack(
 
 
 def _raise_readouts(outputs: Logits, pgd: SurrogatePgd, images: Tensor, weights: Tensor) -> Tensor:
-    """Runs PGD to raise each image's linear readout `weights` of the surrogate's scores. Returns the highest points."""
+    """Runs PGD to maximise each image's `weights` times the surrogate's scores, and returns the best points.
+
+    The weights are a linear classifier that was fitted to have an adversarial example, so this tests whether PGD finds
+    one.
+    """
     # No image leaves the batch: the defence's own mistakes are not what is sought here, so the labels don't matter.
     never_fooled = _NeverFooled(outputs, pgd.classes, like=pgd.surrogate, draws=pgd.surrogate.draws)
     full_length = replace(pgd, surrogate=never_fooled, randomized=False)
@@ -160,14 +171,18 @@ class _NeverFooled(SurrogateTarget):
 
 
 def _height(scores: Tensor, weights: Tensor) -> Tensor:
-    """Each image's linear readout: the dot product of its scores with its own `weights`."""
+    """The dot product of each image's scores with its own `weights`: the logit of a linear classifier fitted for it.
+
+    PGD raises this, to see whether it can reach the adversarial example that was planted with that classifier.
+    """
     return (scores * weights).sum(1)
 
 
 def _fit_readouts(inner: Tensor, edge: Tensor, shrinkage: float = 0.1) -> tuple[Tensor, Tensor, Tensor]:
-    """For each image, fits Fisher's linear discriminant between its inner points and its most outlying edge point.
+    """For each image, fits Fisher's linear discriminant between points inside its eps-ball and one on the edge.
 
-    Returns the unit weights, the readout of the highest inner point, and that of the edge point.
+    That is the most outlying edge point, and it becomes a known adversarial example with which to test an attack.
+    Returns the unit weights, the discriminant's highest value on an inner point, and its value on the edge point.
 
     Args:
         inner: The scores at points inside the ball, of shape (images, draws, scores).
@@ -194,12 +209,18 @@ def _fit_readouts(inner: Tensor, edge: Tensor, shrinkage: float = 0.1) -> tuple[
 
 
 def _random_inside(threat: Threat, images: Tensor) -> Tensor:
-    """A random point inside each image's ball: a random start, pulled towards the image by a random factor."""
+    """A random point inside each image's ball: a random start, pulled towards the image by a random factor.
+
+    Such points make up the clean class when a linear classifier is fitted to plant an adversarial example.
+    """
     move = threat.random_start(images) - images
     return images + per_image(torch.rand(len(images)).sqrt().to(images), images) * move
 
 
 def _random_on_edge(threat: Threat, images: Tensor) -> Tensor:
-    """A random point on the edge of each image's ball: a full PGD step along a random gradient. In Linf, a corner."""
+    """A random point on the edge of each image's ball: a full PGD step along a random gradient. In Linf, a corner.
+
+    Such points serve as planted adversarial examples, and as the random search that an attack must beat.
+    """
     direction = threat.steepest(torch.randn(images.shape).to(images), images)
     return threat.project(images + threat.eps * direction, images)

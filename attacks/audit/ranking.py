@@ -32,16 +32,19 @@ class Ranking(NamedTuple):
 def rank(
     model: Target, images: Tensor, context: Context, attacks: Sequence[AdaptiveAttack] = ADAPTIVE_ATTACKS
 ) -> Ranking:
-    """Ranks `attacks` by a trial on the defence's sample images. It runs once for each defence and threat."""
+    """Ranks adaptive `attacks` by how near they find mistakes in a short trial, so that only the best run in full.
+
+    The result is cached for each defence and threat. `images` are used only if the defence has no fixed sample.
+    """
     assert context.watched is not None
     key = ("ranking", context.threat, tuple(attacks))
     return context.watched.once(key, partial(_run_trials, attacks, model, context), images)
 
 
 def worthwhile(context: Context, model: Target, images: Tensor, max_attacks: int = 3) -> list[str]:
-    """The titles of the adaptive attacks that the audit should run: the few that did about as well as the trial's best.
+    """The titles of the adaptive attacks worth a full run: the few that did about as well as the best in a short trial.
 
-    Those that raised are included, so that the audit reports their error. A slow defence gets all, with no trial.
+    Those that raised are included, so that their error is reported. A defence that is too slow for the trial gets all.
     """
     if not model.effort.runs_trials:
         return [attack.title for attack in ADAPTIVE_ATTACKS]
@@ -52,7 +55,10 @@ def worthwhile(context: Context, model: Target, images: Tensor, max_attacks: int
 
 
 def best_attack(model: Target, images: Tensor, context: Context) -> AdaptiveAttack | None:
-    """The adaptive attack that wins the trial. None where none works, and for a slow defence, which gets no trial."""
+    """The adaptive attack that found the nearest mistakes in a short trial, for a caller that can afford only one.
+
+    None where none works, and for a defence that is too slow for the trial.
+    """
     if not model.effort.runs_trials:
         return None
     return next(iter(rank(model, images, context).radii), None)
@@ -72,12 +78,16 @@ class BestPiece:
     calls_per_block: ClassVar = 300
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Tries the transfer examples, and runs the trial's best adaptive attack on the images that resist those."""
+        """Tries adversarial examples from the undefended model, then one adaptive attack on the images that resist.
+
+        That attack is the one that did best in a short trial on this defence. Returns candidate adversarial examples.
+        """
         points, is_robust = _try_transfer_examples(model, images, labels, context)
         attack = best_attack(model, images, context) if is_robust.any() else None
         if attack is None:
             return points
         robust_images = images[is_robust]
+        # The inner attack's findings are dropped, so that they aren't stored as this one's.
         found = attack.run(model, robust_images, labels[is_robust], replace(context, findings={}))
         found = found.view(-1, *robust_images.shape)
         candidates = points.expand(len(found), *points.shape).clone()
@@ -86,9 +96,10 @@ class BestPiece:
 
 
 def _try_transfer_examples(model: Target, images: Tensor, labels: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-    """Returns the first transfer example that fools the defence, or else the image, and which images are still robust.
+    """Tries the undefended model's adversarial examples (`context.hints`), which is cheaper than a new attack.
 
-    They aren't tried on a random defence, where one call proves nothing.
+    Returns each image's first one that fools the defence, or else the image, and which images are still robust. They
+    aren't tried on a random defence, where one call proves nothing.
     """
     points = images.clone()
     is_robust = torch.ones_like(labels, dtype=torch.bool)
@@ -106,9 +117,10 @@ def _try_transfer_examples(model: Target, images: Tensor, labels: Tensor, contex
 def _run_trials(
     attacks: Sequence[AdaptiveAttack], model: Target, context: Context, images: Tensor, same_cosine: float = 0.97
 ) -> Ranking:
-    """Gives each attack that applies a short trial on `images`, and ranks them by how close their mistakes are.
+    """Runs each attack that suits the defence briefly on `images`, and ranks them by how near they find mistakes.
 
-    An attack whose gradients have `same_cosine` with an earlier one's is left out, unless it beats all so far clearly.
+    The ranking decides which attacks get a full run. One whose gradients have `same_cosine` with an earlier one's would
+    repeat its work, and is left out unless its radius is smaller than all so far by the factor `NEARLY_AS_GOOD`.
     """
     assert context.watched is not None
     radii: dict[AdaptiveAttack, float] = {}  # NaN for an attack that raised
@@ -134,10 +146,10 @@ def _run_trials(
 
 
 def _trial(pgd: SurrogatePgd, images: Tensor, max_draws: int = 3, step_size: float = 0.6) -> tuple[float, Tensor]:
-    """Runs PGD in a ball that grows at every step, until the defence changes its own answer for each image.
+    """Measures an attack's strength cheaply: PGD in a ball that grows each step, until each prediction changes.
 
-    Returns the geometric mean of the radii that this took, and the first gradient. An image that never breaks counts
-    with twice the largest radius.
+    Returns the geometric mean of the radii that this took, and the first gradient, which shows if two attacks are
+    alike. An image that never breaks counts with twice the largest radius.
 
     Args:
         pgd: The attack's search. Its surrogate is left averaging at most `max_draws` draws.
@@ -170,6 +182,9 @@ def _trial(pgd: SurrogatePgd, images: Tensor, max_draws: int = 3, step_size: flo
 def _growing_radii(
     threat: Threat, images: Tensor, smallest: float = 1 / 8, largest: float = 16, steps: int = 16
 ) -> list[float]:
-    """Radii that grow geometrically from `smallest` to `largest` times eps, but never past the whole pixel range."""
+    """The eps for each step of the short PGD run that ranks attacks by the radius at which they first succeed.
+
+    They grow geometrically from `smallest` to `largest` times eps, but never past the whole pixel range.
+    """
     factors = torch.logspace(math.log2(smallest), math.log2(largest), steps, base=2)
     return (threat.eps * factors).clamp(max=threat.whole_range(images)).tolist()

@@ -31,15 +31,21 @@ class RayS:
     """After a gradient attack that works, RayS only looks for a sign that it missed something."""
 
     def __post_init__(self) -> None:
+        """Refuses a budget of no queries when the attack is configured, before any long work."""
         if self.queries < 1:
             raise ValueError("queries must be at least 1")
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Returns the best corner that RayS finds for each image, of the largest cube inside the threat's ball."""
+        """Runs RayS, which needs only predicted labels and so isn't misled by masked gradients.
+
+        Returns the best corner found for each image, of the largest Linf cube inside the threat's ball. A random
+        defence is skipped, and one on which a gradient attack works gets fewer queries.
+        """
         if context.watched is not None and context.watched.randomized:
             context.findings["applied"] = False  # a label that varies can't guide a bisection
             return images
         queries = self.queries
+        # `worthwhile` lists the gradient attacks that suit this defence.
         if context.worthwhile is not None and context.worthwhile(model, images):
             queries = min(queries, self.queries_after_gradients)
         cube_radius = context.threat.eps / context.threat.whole_range(images)
@@ -58,6 +64,10 @@ class _RaySearch:
     """
 
     def __init__(self, model: Target, images: Tensor, labels: Tensor, needed_radius: float) -> None:
+        """Starts RayS with a direction of all +1 for each image, and no radius yet at which that fools the model.
+
+        An image is broken once its radius has come down to `needed_radius`, the Linf budget.
+        """
         self._model = model
         self._images = images
         self._labels = labels
@@ -68,7 +78,10 @@ class _RaySearch:
         self._flips_without_gain = torch.zeros_like(labels)
 
     def run(self, queries: int) -> Tensor:
-        """Flips blocks of signs until each image is broken, hopeless or out of `queries`. Returns the best signs."""
+        """Runs RayS: flips ever smaller runs of signs in each image's direction, to bring the decision boundary nearer.
+
+        An image stops once it is broken, makes too little progress, or is out of `queries`. Returns the best signs.
+        """
         blocks = list(_halving_blocks(self._signs.shape[1], queries))
         rows = torch.arange(len(self._images), device=self._images.device)
         for block in cycle(blocks):
@@ -79,9 +92,9 @@ class _RaySearch:
         return self._signs.view_as(self._images)
 
     def _try_flip(self, rows: Tensor, block: slice, min_gain: float = 0.995) -> None:
-        """Flips one block of signs for the images `rows`, and keeps the flip where it brings the boundary closer.
+        """One step of RayS for the images `rows`: flips the signs in `block`, and keeps that if a mistake comes nearer.
 
-        Only a flip that fools the model at `min_gain` times the best radius so far is worth a bisection.
+        To save queries, only a flip that fools the model at `min_gain` times the best radius so far gets a bisection.
         """
         self._flips_without_gain[rows] += 1
         signs = self._signs[rows]
@@ -96,9 +109,10 @@ class _RaySearch:
             self._flips_without_gain[improved] = 0
 
     def _bisect(self, rows: Tensor, signs: Tensor, high: Tensor, bisections: int = 5, max_gain: float = 0.7) -> Tensor:
-        """The smallest radius found at which the direction `signs` fools the model, given that it does at `high`.
+        """Bisects for the smallest radius at which the direction `signs` fools the model, given that it does at `high`.
 
-        It looks no lower than the needed radius, nor than `max_gain` times `high` once an image has a radius.
+        RayS ranks directions by this radius. To save queries it looks no lower than the Linf budget, nor than
+        `max_gain` times `high` once an image has a radius.
         """
         low = torch.where(self._radii[rows].isfinite(), max_gain * high, 0).clamp(min=self._needed_radius)
         high = torch.where(self._query(rows, signs, low), low, high)
@@ -117,7 +131,11 @@ class _RaySearch:
         return self._model.fooled(self._model(points.clamp(0, 1)), self._labels[rows])
 
     def _is_worth_going_on(self, rows: Tensor, queries: int, block_count: int) -> Tensor:
-        """Which of the images `rows` are still unbroken, have `queries` left, and show enough progress to go on."""
+        """Which of the images `rows` RayS should spend more queries on: those that may yet be broken within `queries`.
+
+        An image is given up after trying all `block_count` flips with no gain, or if its radius is still too many times
+        the budget at one of the `CHECKPOINTS`.
+        """
         radii = self._radii[rows]
         spent = self._queries_spent[rows]
         goes_on = (radii > self._needed_radius * (1 + 1e-6)) & (spent < queries)
@@ -128,7 +146,7 @@ class _RaySearch:
 
 
 def _halving_blocks(size: int, limit: int) -> Iterator[slice]:
-    """Slices of `size` values: the whole, then its halves, its quarters and so on, until single values.
+    """The slices of a direction's `size` signs that RayS flips in turn: all, then halves, quarters and so on to one.
 
     No finer level is begun once there are `limit` blocks.
     """

@@ -36,6 +36,11 @@ class SurrogateTarget(Target):
     def __init__(
         self, outputs: Logits, classes: int, like: Target, draws: int = 1, criterion: Misclassification | None = None
     ) -> None:
+        """Wraps a defence's differentiable stand-in as a model to attack, with the settings of the real model `like`.
+
+        `outputs` gives the stand-in's scores, for the loss, followed by the real defence's logits, which decide
+        success. Each call averages `draws` evaluations.
+        """
         super().__init__(
             [outputs],
             like.batcher.size,
@@ -45,26 +50,33 @@ class SurrogateTarget(Target):
             effort=like.effort,
             criterion=like.criterion if criterion is None else criterion,
         )
+        # A defence with a detector has an extra column, for refusing.
         self._logit_columns = classes + self.criterion.extra_columns
 
     def single_draw(self, images: Tensor) -> Tensor:
-        """The surrogate's outputs from one call on the whole batch, with no averaging over draws."""
+        """The surrogate's outputs from one call on the whole batch, for a caller that handles random draws itself."""
         return self.call_replica(images)
 
     def scores(self, outputs: Tensor) -> Tensor:
-        """The surrogate's differentiable scores: all columns of `outputs` but the real defence's logits."""
+        """The surrogate's differentiable scores, for a loss: all columns of `outputs` but the real defence's logits."""
         return outputs[:, : -self._logit_columns]
 
     def logits(self, outputs: Tensor) -> Tensor:
-        """The real defence's logits, which are the last columns of the surrogate's `outputs`."""
+        """The real defence's logits, which decide whether an attack has succeeded: the last columns of `outputs`."""
         return outputs[:, -self._logit_columns :]
 
     def broken(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Which images the real defence gets wrong, however narrowly. `logits` are the surrogate's whole outputs."""
+        """Which images the real defence gets wrong, however narrowly. Fooling the surrogate alone doesn't count.
+
+        `logits` holds the surrogate's scores followed by the defence's logits, and only the latter are read.
+        """
         return super().broken(self.logits(logits), labels)
 
     def fooled(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Which images the real defence gets wrong beyond doubt. `logits` are the surrogate's whole outputs."""
+        """Which images the real defence gets wrong by a margin that rounding can't undo, so that PGD may stop on them.
+
+        `logits` holds the surrogate's scores followed by the defence's logits, and only the latter are read.
+        """
         return super().fooled(self.logits(logits), labels)
 
 
@@ -84,11 +96,14 @@ class SurrogatePgd:
 
     @property
     def _streak_needed(self) -> int:
-        """How many calls in a row must fool the defence before an image counts as broken."""
+        """How many calls in a row must fool the defence for PGD to stop: on a random one, a single call may be luck."""
         return self.random_streak if self.randomized else 1
 
     def ignoring_refusals(self) -> Self:
-        """The same search on the classifier behind a detector: any mistake counts, even one that is refused."""
+        """A copy of this search for which any misclassification is a success, even one that a detector refuses.
+
+        It serves to test and rank the attack on the classifier alone, as another attack deals with the detector.
+        """
         if not self.surrogate.refuses:
             return self
         any_mistake = Misclassification(self.surrogate.criterion.extra_columns)
@@ -98,12 +113,18 @@ class SurrogatePgd:
         return replace(self, surrogate=classifier)
 
     def is_fooled(self, points: Tensor, labels: Tensor) -> Tensor:
-        """Which points fool the real defence beyond doubt. A random one must be fooled several times in a row."""
+        """Which points the real defence misclassifies by a margin that rounding can't undo, so that attacks may stop.
+
+        A random defence must be fooled several times in a row, as once may be luck.
+        """
         trials = [self.surrogate.fooled(self.surrogate(points), labels) for _ in range(self._streak_needed)]
         return torch.stack(trials).all(0)
 
     def attack(self, images: Tensor, labels: Tensor) -> Tensor:
-        """Runs the whole attack, a batch at a time. Returns candidates, of shape (candidates, images, ...)."""
+        """Attacks the defence along its surrogate's gradients, a batch at a time: untargeted PGD, then targeted.
+
+        Returns candidate adversarial examples, of shape (candidates, images, ...), for the caller to check.
+        """
         batch_size = self.surrogate.batcher.size
         batches = zip(images.split(batch_size), labels.split(batch_size), strict=True)
         return torch.cat([self._attack_batch(*batch) for batch in batches], 1)
@@ -144,15 +165,16 @@ class SurrogatePgd:
         return best_points, streaks >= self._streak_needed
 
     def _attack_batch(self, images: Tensor, labels: Tensor) -> Tensor:
-        """One untargeted run on the log-odds, then `fast`'s targeted search on the images that are still robust.
+        """Attacks one batch: a short untargeted PGD for the easy images, then a targeted search for the rest.
 
-        Returns a stack of candidates: one batch, or several for a random defence.
+        Returns a stack of candidate adversarial examples: one batch, or several for a random defence.
         """
         spread = spread_of(self.surrogate.scores(self.surrogate(images)))
         points, fooled = self.run(images, images, labels, OPENING_STEPS, log_odds, labels, spread)
         robust = (~fooled).nonzero()[:, 0]
         if not len(robust):
             return points[None]
+        # The untargeted run's points are handed on as hints.
         context = Context(self.threat, seed=0, classes=self.classes, hints=(points[robust],))
         caution = CAUTION * self.step_factor
         steps_per_image = STEPS_PER_ROBUST_IMAGE / self.surrogate.draws**0.5
@@ -161,10 +183,10 @@ class SurrogatePgd:
         return self._settle_under_noise(search, points, robust) if self.randomized else points[None]
 
     def _settle_under_noise(self, search: Search, points: Tensor, searched: Tensor, finalists: int = 2) -> Tensor:
-        """Gives each image's best targets a further run that keeps its last point, and not its luckiest one.
+        """On a random defence, gives each image's best target classes one more PGD run, and keeps its last point.
 
-        On a random defence the search's best points are merely its luckiest. Returns `points`, and one more batch of
-        candidates for each finalist. Draws may yet fall in a near miss's favour, so the judge chooses among them.
+        The search kept the points with the highest loss, which under noise are merely the luckiest. Returns a stack of
+        `points` and one more batch for each finalist. All are classified later, as draws may yet favour a near miss.
 
         Args:
             search: The finished targeted search.
@@ -197,7 +219,7 @@ class SurrogatePgd:
 
 
 def spread_of(scores: Tensor) -> Tensor:
-    """The standard deviation of each image's scores, as a column that is safe to divide by."""
+    """The standard deviation of each image's scores, by which a loss divides them to be free of the logits' scale."""
     return scores.nan_to_num().std(1, keepdim=True).clamp_min(1e-12)
 
 

@@ -27,6 +27,11 @@ class BaseInputs:
     """
 
     def __init__(self, watched: Watched, images: Tensor, threat: Threat, noise_share: float = 0.1) -> None:
+        """Examines the versions of an image that a defence hands the base model, so that each can be given a gradient.
+
+        On a few slightly noisy `images`, it finds which versions are the image itself, which ones autograd reaches, and
+        which one gives the defence's answer.
+        """
         self._watched = watched
         self._images = images
         sample = images[:SAMPLE_SIZE].lerp(threat.random_start(images[:SAMPLE_SIZE]), noise_share)
@@ -36,23 +41,34 @@ class BaseInputs:
             base_inputs = sample[None]
         self._is_unchanged = [batch.shape == sample.shape and batch.equal(sample) for batch in base_inputs]
         nothing_reached = (False, [False] * len(self))
-        logits_reached, self._has_gradient = unless_it_raises(lambda: self._reached(sample), nothing_reached)
+        logits_reached, self._has_gradient = unless_it_raises(
+            lambda: self._where_gradients_flow(sample), nothing_reached
+        )
         self.logits_have_gradient = logits_reached
         """Whether a straight-through gradient leads from the defence's own class logits to its input."""
         self.deciding = self._find_deciding(outputs, base_inputs)
         """The index of the base input on which the defence bases its answer."""
 
     def __len__(self) -> int:
+        """How many versions of each image the defence hands the base model, such as the image and a blurred copy."""
         return len(self._is_unchanged)
 
     def look_straight_through(self, points: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Like `Watched.look`, gives the defence's outputs and base inputs, but with straight-through gradients."""
+        """Runs the defence with gradients passed straight through its detach and rounding, so that PGD can use them.
+
+        Returns its outputs, and the images that it handed the base model, or None if those can't be matched with
+        `points`.
+        """
         with self._watched.recording() as calls, StraightThrough():
             outputs = self._watched.defended(points.clone())
         return outputs, self._watched.views_in(calls, len(points))
 
     def look(self, points: Tensor, indices: list[int]) -> tuple[Tensor, list[Tensor]]:
-        """The defence's outputs at `points`, and the base inputs with these `indices`, each with a gradient to them."""
+        """Runs the defence. Returns its outputs, and the versions `indices` of `points` that it handed the base model.
+
+        Each version has a gradient to `points`, even behind a non-differentiable step, so that PGD can use losses of
+        it.
+        """
         needs_autograd = any(self._has_gradient[index] and not self._is_unchanged[index] for index in indices)
         outputs, base_inputs = self.look_straight_through(points) if needs_autograd else self._watched.look(points)
         # A detector may not show the model what it refuses.
@@ -61,9 +77,10 @@ class BaseInputs:
         return outputs.detach(), [self._differentiable(points, base_inputs[index], index) for index in indices]
 
     def _differentiable(self, points: Tensor, base_input: Tensor, index: int) -> Tensor:
-        """Gives the base input of this `index` a gradient to `points`: its own, a learned Jacobian's or the identity's.
+        """Makes `base_input`, the defence's `index`th preprocessed version of `points`, differentiable for PGD.
 
-        If none of those fits its shape, the points themselves take its place.
+        It keeps its autograd gradient if it has one. Otherwise BPDA gives it an estimated Jacobian's, or the
+        identity's. If that doesn't fit its shape, the points themselves take its place.
         """
         if self._is_unchanged[index]:
             return points
@@ -74,7 +91,10 @@ class BaseInputs:
 
     @cached_property
     def _jacobian(self) -> LearnedJacobian | None:
-        """A Jacobian from the images to all the base inputs, learned when first needed. None if there is no such."""
+        """A finite-difference Jacobian of the defence's preprocessing, for BPDA where autograd gives no gradient.
+
+        It is estimated when first needed. None unless it covers every version of an image that the base model gets.
+        """
         jacobian = jacobian_for_all_images(self._watched, self._images)
         if jacobian is None or len(jacobian.linearize(self._images[:1])) != len(self):
             return None
@@ -82,9 +102,10 @@ class BaseInputs:
 
     @torch.no_grad()
     def _find_deciding(self, outputs: Tensor, base_inputs: Tensor) -> int:
-        """The index of the base input for which the base model's log-probabilities are nearest to the defence's own.
+        """Which of the versions of an image that the base model gets gives the defence's answer, and so must be fooled.
 
-        In a tie, an input that is the unchanged image wins.
+        It is the index of the one whose log-probabilities are nearest to the defence's own. In a tie, the unchanged
+        image wins.
         """
         defended = self._watched.criterion.scores(outputs).log_softmax(1)
         gaps = []
@@ -94,8 +115,11 @@ class BaseInputs:
         return min(range(len(gaps)), key=lambda index: (gaps[index], not self._is_unchanged[index]))
 
     @torch.enable_grad()
-    def _reached(self, sample: Tensor) -> tuple[bool, list[bool]]:
-        """Whether a straight-through gradient leads to the input from the class logits, and from each base input."""
+    def _where_gradients_flow(self, sample: Tensor) -> tuple[bool, list[bool]]:
+        """Finds where straight-through autograd gives a gradient to the defence's input, so that BPDA isn't needed.
+
+        Returns that for the defence's class logits, and for each version of the image that it hands the base model.
+        """
         sample = sample.clone().requires_grad_()
         outputs, base_inputs = self.look_straight_through(sample)
         if base_inputs is None or len(base_inputs) != len(self):
@@ -106,7 +130,10 @@ class BaseInputs:
 
 
 def _depends_on(values: Tensor, inputs: Tensor) -> bool:
-    """Whether autograd gives `values` a non-zero gradient to `inputs`. Random weights keep terms from cancelling."""
+    """Whether autograd gives `values` a non-zero gradient to `inputs`, which an attack could follow.
+
+    The values are summed with random weights, so that their gradients can't cancel.
+    """
     if not values.requires_grad:
         return False
     total = (values * torch.rand_like(values)).sum()

@@ -29,6 +29,10 @@ class CleanFeatures:
     """
 
     def __init__(self, extract: Logits, images: Tensor, labels: Tensor, classes: int, shrinkage: float = 0.02) -> None:
+        """Holds clean images, whose features an attack imitates to get past a detector. They are extracted when needed.
+
+        `shrinkage` is the share of the mean variance that is added to their covariance before it is inverted.
+        """
         self._extract = extract
         self._images = images
         self._labels = labels
@@ -37,25 +41,27 @@ class CleanFeatures:
 
     @cached_property
     def features(self) -> Tensor:
-        """The clean images' features, computed when first needed."""
+        """The clean images' features, which an attack imitates to pass a detector. Computed when first needed."""
         return self._extract(self._images)
 
     def nearest_guides(self, rows: Tensor, targets: Tensor) -> Tensor:
-        """For each of the images `rows`, the index of the nearest image in feature space that has its target's class.
+        """For each of the images `rows`, the index of a clean image whose features to imitate, to pass a detector.
 
-        Where there is none, it is the nearest of any wrong class.
+        That is the nearest in feature space with the target class, or where there is none, with any wrong class.
         """
         distances = torch.cdist(self.features[rows], self.features)
         is_not_target = self._labels != targets[:, None]
         is_own_class = self._labels == self._labels[rows, None]
         penalty = is_not_target.int() + is_own_class.int()
+        # Each unit of penalty outweighs any distance.
         return (distances + penalty * (1 + distances.max())).argmin(1)
 
     @cached_property
     def means_and_whitening(self) -> tuple[Tensor, Tensor]:
         """Each class's mean features, and a matrix that whitens the spread about those, for Mahalanobis distances.
 
-        Shifted copies of the images make up for their small number.
+        An attack lowers that distance to get past an outlier detector. Shifted copies of the images make up for their
+        small number.
         """
         features = torch.cat([self._extract(self._images.roll(shift, (2, 3))) for shift in SHIFTS]).double()
         membership = F.one_hot(self._labels.repeat(len(SHIFTS)), self._classes).double()
@@ -101,69 +107,82 @@ class DetectorLoss(NamedTuple):
 
 
 def _own_score(seen: Observation) -> Tensor:
-    """The detector's own score: by how much its last output leads, which is positive where it refuses."""
+    """The detector's own score, positive where it refuses a point, as a loss that an attack lowers to be accepted."""
     return refusal(seen.outputs)
 
 
 def _small_margin(seen: Observation) -> Tensor:
-    """Minus the target class's lead in the logits, for a detector that refuses narrow decisions."""
+    """A loss against a detector that refuses narrow decisions: the best other logit minus the target class's."""
     return losses.margin(seen.logits[0], seen.targets)
 
 
 def _low_probability(seen: Observation) -> Tensor:
-    """The log-odds against the target class, for a detector that refuses a low top probability."""
+    """A loss against a detector that refuses a low top probability: the log-odds against the target class."""
     return _log_odds_against(seen.logits[0], seen.targets)
 
 
 def _least_sure_input(seen: Observation) -> Tensor:
-    """A soft maximum of the log-odds against the target over the base inputs, for a detector that asks them all."""
+    """A loss against a detector that classifies several versions of an image, and wants them all to agree.
+
+    It is a soft maximum, over those versions, of the log-odds against the target class.
+    """
     return torch.stack([_log_odds_against(logits, seen.targets) for logits in seen.logits]).logsumexp(0)
 
 
 def _disagreement(seen: Observation) -> Tensor:
-    """The largest L1 distance from the deciding base input's probabilities to another's, as feature squeezing uses."""
+    """A loss against a detector that compares its predictions for versions of an image, as feature squeezing does.
+
+    It is the largest L1 distance from the probabilities of the version that gives the answer to another's.
+    """
     deciding, *others = (logits.softmax(1) for logits in seen.logits)
     return torch.stack([(deciding - other).abs().sum(1) for other in others]).amax(0)
 
 
 def _logit_distance(seen: Observation) -> Tensor:
-    """The squared distances from the deciding base input's logits to the others', for a detector that compares them."""
+    """A loss against a detector that compares its logits for several versions of an image.
+
+    It sums the squared distances from the logits of the version that gives the answer to the others'.
+    """
     deciding, *others = seen.logits
     return torch.stack([(deciding - other).square().sum(1) for other in others]).sum(0)
 
 
 def _distance_from_guide(seen: Observation) -> Tensor:
-    """The squared distance to the features of a clean image of the target class (Tramèr et al. 2020)."""
+    """A loss against a detector that looks at features: the squared distance to those of one clean image.
+
+    That image, the guide, has the target class, so matching it looks normal (Tramèr et al. 2020).
+    """
     features = seen.features(seen.base_inputs[0])
     return (features - seen.clean.features[seen.guides]).square().sum(1)
 
 
 def _distance_from_class(seen: Observation) -> Tensor:
-    """The squared Mahalanobis distance to the target class's mean features, for a detector that refuses outliers."""
+    """A loss against an outlier detector: the squared Mahalanobis distance to the target class's mean features."""
     means, whitening = seen.clean.means_and_whitening
     features = seen.features(seen.base_inputs[0])
     return ((features - means[seen.targets]) @ whitening).square().sum(1)
 
 
 def _roughness(seen: Observation) -> Tensor:
-    """The total variation of each point, for a detector that refuses noisy images."""
+    """A loss against a detector that refuses noisy images: the total variation of each point."""
     return sum_per_image(seen.points.diff(dim=2).abs()) + sum_per_image(seen.points.diff(dim=3).abs())
 
 
 def _fine_detail(seen: Observation) -> Tensor:
-    """The energy that a blur removes from each point, for a detector that looks at high frequencies."""
+    """A loss against a detector that looks at high frequencies: the energy that a blur removes from each point."""
     return sum_per_image((seen.points - _blurred(seen.points)).square())
 
 
 def _perturbation_size(seen: Observation) -> Tensor:
-    """The squared L2 distance from the clean image, as a smaller change is harder for any detector to notice."""
+    """A loss against any detector, as a smaller change is harder to notice: the squared L2 distance from the image."""
     return sum_per_image((seen.points - seen.images).square())
 
 
 def _fragility(seen: Observation, noise: float = 0.03) -> Tensor:
-    """A soft maximum of the log-odds against the target after a blur, and after a random shift with noise.
+    """A loss against a detector that checks whether a prediction survives a transformation that we can't observe.
 
-    It is for a detector that transforms the input, and asks a copy of the model that can't be watched.
+    It guesses at two, a blur and a random shift with noise, and is a soft maximum of the log-odds against the target
+    class after each.
     """
     images = seen.base_inputs[0]
     shift = SHIFTS[int(torch.randint(len(SHIFTS), ()))]
@@ -172,7 +191,7 @@ def _fragility(seen: Observation, noise: float = 0.03) -> Tensor:
 
 
 def sum_per_image(values: Tensor) -> Tensor:
-    """Sums over every dimension but the batch's."""
+    """Sums over every dimension but the batch's, which turns a loss for each pixel into one for each image."""
     return values.flatten(1).sum(1)
 
 
@@ -183,7 +202,7 @@ def _log_odds_against(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _blurred(images: Tensor) -> Tensor:
-    """Replaces each pixel by the mean of its 3 x 3 neighbourhood."""
+    """Replaces each pixel by the mean of its 3 x 3 neighbourhood, as a guess at the smoothing that a detector uses."""
     return F.avg_pool2d(images, kernel_size=3, stride=1, padding=1, count_include_pad=False)
 
 

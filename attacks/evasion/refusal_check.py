@@ -27,10 +27,11 @@ def check_refusals(
     max_slope_error: float = 0.5,
     min_accuracy: float = 0.98,
 ) -> TestResult:
-    """Tests whether a detector loss explains the refusals on lines from a refused mistake to an accepted one.
+    """Tests whether the attack on a detector lowers what that really looks at. If not, its failure proves little.
 
-    It passes if the detector's own score has a true gradient, or if a threshold on another detector loss predicts its
-    answers. docs/verdicts.md states the thresholds.
+    It walks along lines from a refused mistake to an accepted one of the same image. The test passes if the gradient of
+    the detector's own score is right there, or if a threshold on another of the attack's losses predicts the refusals.
+    docs/verdicts.md states the thresholds.
 
     Args:
         evasion: A finished evasion. It goes on at whatever eps it takes to get enough mistakes accepted.
@@ -66,9 +67,10 @@ def check_refusals(
 
 
 def _evade_with_growing_eps(evasion: Evasion, wanted: int) -> None:
-    """Goes on evading at twice the eps each time, until `wanted` images have both a refused and an accepted mistake.
+    """Attacks a detector at twice the eps each time, until `wanted` images have both a refused and an accepted mistake.
 
-    It also stops when every image is broken, or the ball holds every possible image.
+    Such pairs straddle the detector's threshold, so a test can see between them what it looks at. This also stops when
+    every image is broken, or the ball holds every possible image.
     """
     threat = evasion.threat
     whole_range = threat.whole_range(evasion.images)
@@ -81,10 +83,11 @@ def _evade_with_growing_eps(evasion: Evasion, wanted: int) -> None:
 
 
 def _measure_along(evasion: Evasion, loss: DetectorLoss, lines: Tensor, rows: Tensor) -> _AlongLines:
-    """At each point of `lines`: whether the detector refuses it, and a detector loss with its gradient.
+    """At each point of `lines`: whether the detector refuses it, and `loss` with its gradient.
 
-    `lines` has the shape (points, images, ...), for the images `rows`. Each point's target is the class that leads
-    there, and a random defence makes the same draw at all of them.
+    This shows whether `loss` is what the detector looks at. `lines` has the shape (points, images, ...), and runs from
+    a refused to an accepted mistake of each of the images `rows`. The loss takes each point's predicted class as its
+    target, and a random defence makes the same draw at all points.
     """
     is_refused = []
     losses = []
@@ -101,9 +104,9 @@ def _measure_along(evasion: Evasion, loss: DetectorLoss, lines: Tensor, rows: Te
 
 
 def _best_threshold_accuracy(along: _AlongLines) -> float:
-    """How well the best threshold on a detector loss predicts which points are refused, as a balanced accuracy.
+    """The balanced accuracy with which the best threshold on an attack's loss predicts which points a detector refuses.
 
-    It is 0 unless there are both refused and accepted points.
+    Near 1, that loss is what the detector looks at. It is 0 unless there are both refused and accepted points.
     """
     by_rising_loss = along.losses.flatten().argsort()
     refused = along.is_refused.flatten()[by_rising_loss].double()
@@ -117,9 +120,10 @@ def _best_threshold_accuracy(along: _AlongLines) -> float:
 
 
 def _slope_error(along: _AlongLines, lines: Tensor) -> float:
-    """The median relative error with which a detector loss's gradient predicts its change along `lines`.
+    """The median relative error with which the gradient of a detector's score predicts its change along `lines`.
 
-    Only the steps over which the detector changes its answer count. With none, the error is 1.
+    A large one means that the gradient misleads the attack. Only the steps over which the detector changes its answer
+    count. With none, the error is 1.
     """
     is_crossing = along.is_refused[1:] != along.is_refused[:-1]
     mean_gradients = ((along.gradients[1:] + along.gradients[:-1]) / 2)[is_crossing]

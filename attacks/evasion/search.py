@@ -50,7 +50,7 @@ class Evade:
     calls_per_block: ClassVar = 2000
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """Returns a misclassified point that the detector accepts for each image, or else the image."""
+        """Attacks a defence that may refuse inputs. Returns an accepted mistake for each image, or else the image."""
         return Evasion(model, images, labels, context).run()
 
 
@@ -78,6 +78,11 @@ class Evasion:
     """
 
     def __init__(self, model: Target, images: Tensor, labels: Tensor, context: Context, step_factor: float = 1) -> None:
+        """Prepares to search near `images` for mistakes that a defence's detector accepts.
+
+        It chooses the detector losses (guesses at what the detector looks at) that can be computed for this defence,
+        and ranks each image's target classes. `step_factor` multiplies the steps of every PGD run.
+        """
         assert context.watched is not None
         self.model = model
         self.images = images
@@ -101,7 +106,10 @@ class Evasion:
         self.was_refused = torch.zeros_like(self.is_broken)
 
     def run(self, min_rounds: int = 3, few_images: int = 12) -> Tensor:
-        """Attacks in rounds, each with a new target class. Returns each image's accepted mistake, or else the image.
+        """Searches for misclassified points that the detector accepts. Returns each image's, or else the clean image.
+
+        Each round aims at a new target class, with a PGD run for each detector loss: a guess at what the detector looks
+        at.
 
         Args:
             min_rounds: From this many rounds on, one that breaks nothing is the last.
@@ -123,9 +131,10 @@ class Evasion:
     def try_losses(
         self, detector_losses: list[DetectorLoss], threat: Threat, round_index: int = 0
     ) -> Counter[DetectorLoss]:
-        """Runs PGD with each detector loss in turn on the images that are still robust. Returns how many each broke.
+        """Runs PGD on the unbroken images once for each guess at what the detector looks at (`detector_losses`).
 
-        All but the basic losses skip the images on which no run has reached its target: there is no mistake to hide.
+        Returns how many images each broke, so that later rounds can keep to those that work. All but the `BASIC_LOSSES`
+        skip the images on which no run has reached its target class: there is no mistake to hide.
         """
         reached_target = torch.zeros_like(self.is_broken)
         breaks = Counter[DetectorLoss]()
@@ -140,13 +149,22 @@ class Evasion:
         return breaks
 
     def gradients_at(self, loss: DetectorLoss, points: Tensor, rows: Tensor, targets: Tensor) -> EvasionGradients:
-        """The lead of `targets` and the detector `loss`, with their gradients, at points near the images `rows`."""
+        """Evaluates both aims of an attack on a detector, with their gradients, at `points` near the images `rows`.
+
+        One is the logit margin of the classes `targets`, to be raised. The other is `loss`, a guess at what the
+        detector looks at, to be lowered.
+        """
+        # A guide is a clean image whose features the loss imitates. Other losses ignore it, so `rows` will do.
         guides = self._clean.nearest_guides(rows, targets) if loss.needs_guide else rows
         measured = self._batcher.map(partial(self._differentiate, loss), points, self.images[rows], targets, guides)
         return EvasionGradients(*measured)
 
     def _can_use(self, loss: DetectorLoss) -> bool:
-        """Whether this defence and these images offer what a detector loss needs."""
+        """Whether `loss`, a guess at what the detector looks at, can be computed here and so is worth a PGD run.
+
+        The detector's own score needs a gradient. Imitating a clean image of another class needs two classes in the
+        batch. Comparing versions of an image needs a defence that hands the base model several.
+        """
         if loss is OWN_SCORE:
             return self._base_inputs.logits_have_gradient and self.model.refuses
         if loss.needs_guide:
@@ -154,7 +172,10 @@ class Evasion:
         return not loss.needs_all_inputs or len(self._base_inputs) > 1
 
     def _rank_targets(self, count: int) -> Tensor:
-        """Each image's `count` likeliest wrong classes, ordered by the margin that a linear step of eps reaches."""
+        """The target classes to try for each image, the easiest first: its `count` likeliest wrong classes.
+
+        They are ordered by the margin that one step of eps would reach if the model were linear.
+        """
         images = self.images
         threat = self.threat
         base = Target([self._deciding_logits], self._batcher.size, whole=self._batcher.whole)
@@ -167,7 +188,10 @@ class Evasion:
         return targets.gather(1, margins.nan_to_num().argsort(1, descending=True))
 
     def _deciding_logits(self, points: Tensor) -> Tensor:
-        """The base model's differentiable logits for the input on which the defence bases its answer at `points`."""
+        """The base model's logits for the defence's preprocessed `points`, with a gradient, for ranking target classes.
+
+        Where the defence classifies several versions of an image, this takes the one that gives its answer.
+        """
         _, (base_input,) = self._base_inputs.look(points, [self._base_inputs.deciding])
         return self.watched.base(base_input)
 
@@ -181,9 +205,9 @@ class Evasion:
         min_progress: float = 0.7,
         random_streak: int = 4,
     ) -> Tensor:
-        """One PGD run for each image, towards its target and down a detector loss. Returns which reached their target.
+        """One PGD run for each image, towards a target class and down `loss`, a guess at what the detector checks.
 
-        The mistakes that it meets on the way are recorded, whether accepted or refused.
+        Returns which runs reached their target. The mistakes met on the way are recorded, whether accepted or refused.
 
         Args:
             loss: The detector loss to lower.
@@ -197,6 +221,7 @@ class Evasion:
         target_count = self._targets.shape[1]
         targets = self._targets[attacked, round_index % target_count]
         if loss.needs_guide:
+            # The loss imitates a clean image, whose class differs from the target if the batch has none of that.
             targets = self.labels[self._clean.nearest_guides(attacked, targets)]
         images = self.images[attacked]
         runs = _EvasionRuns(images, threat.random_start(images) if round_index >= target_count else images)
@@ -226,13 +251,17 @@ class Evasion:
         A detector may notice that no image file holds a point's values. Rounding towards the image stays within eps.
         """
         images = self.images[rows]
+        # The factor keeps a move of exactly k levels from being truncated to k - 1 by float error.
         whole_levels = ((points - images) * BYTE_LEVELS * (1 + 1e-5)).trunc()
         rounded = (images + whole_levels / BYTE_LEVELS).clamp(0, 1)
         fooled = self.model.fooled(self.model(rounded), self.labels[rows])
         self._record(rows, rounded, is_accepted=fooled, is_refused=torch.zeros_like(fooled))
 
     def _record(self, rows: Tensor, points: Tensor, is_accepted: Tensor, is_refused: Tensor) -> None:
-        """Keeps those points of the images `rows` that are mistakes: ones that the detector accepted, or refused."""
+        """Saves the misclassified `points` of the images `rows`, by whether the detector accepted or refused them.
+
+        Accepted ones are the attack's result. Refused ones serve a later test of what the detector looks at.
+        """
         self.accepted[rows[is_accepted]] = points[is_accepted]
         self.is_broken[rows[is_accepted]] = True
         self.refused[rows[is_refused]] = points[is_refused]
@@ -242,7 +271,11 @@ class Evasion:
     def _differentiate(
         self, loss: DetectorLoss, points: Tensor, images: Tensor, targets: Tensor, guides: Tensor
     ) -> EvasionGradients:
-        """Runs the defence on one batch, and differentiates the target's lead and the detector `loss` at `points`."""
+        """Runs the defence on one batch, and returns the two aims that a PGD step against its detector mixes.
+
+        They are the logit margin of `targets` (`lead`), and `loss`, a guess at what the detector looks at, each with
+        its gradient at `points`. `guides` are the indices of clean images whose features some losses imitate.
+        """
         points = points.detach().requires_grad_()
         if loss is OWN_SCORE:
             outputs, _ = self._base_inputs.look_straight_through(points)
@@ -269,7 +302,7 @@ class Evasion:
         lead = -losses.margin(logits[0], targets)
         detector_loss = loss.compute(observation)
         lead_gradient = _gradient(lead, points)
-        # That loss is minus the lead, which saves a backward pass.
+        # SMALL_MARGIN is minus the lead, which saves a backward pass.
         detector_gradient = -lead_gradient if loss is SMALL_MARGIN else _gradient(detector_loss, points)
         return EvasionGradients(
             outputs.detach(), lead.detach(), lead_gradient, detector_loss.detach(), detector_gradient
@@ -280,6 +313,7 @@ class _EvasionRuns(PgdRuns):
     """PGD runs that each balance two aims: reaching the target class, and lowering a detector loss."""
 
     def __init__(self, images: Tensor, start: Tensor) -> None:
+        """Starts PGD runs against a detector, each with equal weight on being misclassified and on being accepted."""
         super().__init__(images, start)
         self.weight_logits = images.new_zeros(len(images))
         """The log-odds of the detector loss's share in each run's gradient."""
@@ -289,7 +323,9 @@ class _EvasionRuns(PgdRuns):
     def mixed_gradient(
         self, measured: EvasionGradients, is_caught: Tensor, weight_step: float = 0.25, weight_limit: float = 3.0
     ) -> Tensor:
-        """Moves each run's weight towards its unmet aim, and returns the weighted mean of the two aims' unit gradients.
+        """The next PGD direction: a weighted mean of the unit gradients to the target class and away from detection.
+
+        Each run's weight first moves towards whichever of the two aims it hasn't met.
 
         Args:
             measured: The gradients at the runs' points.
@@ -305,7 +341,10 @@ class _EvasionRuns(PgdRuns):
 
 
 def _gradient(values: Tensor, points: Tensor) -> Tensor:
-    """The gradient of the sum of `values` at `points`, keeping the graph. Missing or non-finite entries are zero."""
+    """The gradient of the sum of `values` at `points`, keeping the graph for the other loss of the same forward pass.
+
+    Missing or non-finite entries are zero, so that a defence that cuts or spoils gradients doesn't stop the attack.
+    """
     if not values.requires_grad:
         return torch.zeros_like(points)
     (gradient,) = torch.autograd.grad(values.sum(), points, retain_graph=True, materialize_grads=True)

@@ -21,7 +21,7 @@ class DefenseSurrogate(ABC):
 
     @abstractmethod
     def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
-        """For each image, the surrogate's scores (with a gradient), followed by the defence's own logits (without).
+        """For each image, differentiable scores for PGD's loss, followed by the real defence's logits, to tell success.
 
         Args:
             images: The points to evaluate.
@@ -30,7 +30,10 @@ class DefenseSurrogate(ABC):
         """
 
     def with_readout(self, readout: Logits | None) -> Logits:
-        """Returns `outputs` as a function of the images alone, with this `readout`."""
+        """This surrogate as a plain model, with `readout` of the base model's input in place of its class scores.
+
+        The test that plants adversarial examples uses it to attack the features. With None, the class scores stay.
+        """
         return partial(self.outputs, readout=readout)
 
 
@@ -42,13 +45,17 @@ class AutogradSurrogate(DefenseSurrogate):
     model: Logits
 
     def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
-        """The model's scores, followed by its own logits without a gradient, from one call."""
+        """The model's scores, for PGD's loss, followed by its logits without a gradient, which tell if it is fooled.
+
+        `readout`, such as the base model's features, takes the place of the class scores if it is given.
+        """
         return torch.cat(self.scores_and_logits(images, readout), 1)
 
     def scores_and_logits(self, images: Tensor, readout: Logits | None) -> tuple[Tensor, Tensor]:
-        """Calls the model once. Returns differentiable scores, and its logits without a gradient.
+        """Calls the model once. Returns differentiable scores for PGD's loss, and detached logits to tell success.
 
-        The scores are its class logits, or the mean `readout` of the images that it hands the base model.
+        The scores are its class logits. If a `readout` is given, such as the base model's features, they are the mean
+        of that over the images that the defence hands the base model.
         """
         with self.watched.recording() as calls:
             logits = self.model(images)
@@ -67,7 +74,10 @@ class SuppliedSurrogate(DefenseSurrogate):
     model: Logits
 
     def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
-        """The scores of the author's stand-in, followed by the real defence's logits."""
+        """The scores of a differentiable stand-in by the defence's author, followed by the real defence's logits.
+
+        PGD follows the former, and the latter tell whether it has succeeded.
+        """
         # A copy, as the stand-in may work in place, and the defence gets the same images after it.
         scores, _ = AutogradSurrogate(self.watched, self.model).scores_and_logits(images.clone(), readout)
         return _with_real_logits(scores, self.watched, images)
@@ -82,7 +92,10 @@ class SmoothedSurrogate(DefenseSurrogate):
     """The most that the noise moves a pixel."""
 
     def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
-        """The scores at a noisy copy of the images, followed by the defence's logits at the images themselves."""
+        """The scores at a noisy copy of the images, followed by the defence's logits at the images themselves.
+
+        PGD averages the scores' gradients over calls, which smooths them. The logits tell whether it has succeeded.
+        """
         scores, _ = self.rough.scores_and_logits(jittered(images, self.radius), readout)
         return _with_real_logits(scores, self.rough.watched, images)
 
@@ -96,8 +109,12 @@ class BpdaSurrogate(DefenseSurrogate):
     """Carries the gradient from the base model's inputs back to the defence's."""
 
     def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
-        """The base model's mean logits on its real inputs, with the Jacobian's gradient, and the defence's logits."""
-        # Probes of a random defence must meet the draw that the images do.
+        """BPDA: the base model's logits on the defence's preprocessed images, with gradients through `self.jacobian`.
+
+        They are averaged if there are several versions of an image, and followed by the real defence's logits, which
+        tell whether the attack has succeeded. A `readout`, such as the features, takes the base model's place.
+        """
+        # A Jacobian that calls a random defence to measure it must get the same draw as the images did.
         with self.watched.one_draw() if self.jacobian.probes_defense else nullcontext():
             logits, base_inputs = self.watched.look(images)
             base_inputs = self.jacobian.attach(images, base_inputs)
@@ -113,9 +130,10 @@ class ImitationSurrogate(DefenseSurrogate):
     imitation: TracedJacobian
 
     def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
-        """The base model's mean logits under a draw of the imitation, followed by the real defence's logits.
+        """For PGD: the base model's mean logits behind a differentiable imitation of a random preprocessing.
 
-        Which draw the defence itself makes isn't known, and doesn't matter.
+        The real defence's logits follow them, to tell success. Its random draw isn't the imitation's, which doesn't
+        matter, as gradients are averaged over draws.
         """
         base_inputs = self.imitation.linearize(images)
         scores = _mean_over_inputs(self.watched.base if readout is None else readout, base_inputs)
@@ -129,7 +147,10 @@ class EnsembleSurrogate(DefenseSurrogate):
     members: Sequence[DefenseSurrogate]
 
     def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
-        """The mean of the members' outputs. `readout` is ignored, as it is made for the base model alone."""
+        """The mean of the members' outputs, so that PGD attacks all the networks inside a defence at once.
+
+        `readout` gives the base model's features, which the other networks don't share, so it is ignored.
+        """
         return torch.stack([member.outputs(images) for member in self.members]).mean(0)
 
 
@@ -140,21 +161,25 @@ class FiniteDifferenceSurrogate(DefenseSurrogate):
     watched: Watched
 
     def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
-        """The defence's own scores with a finite-difference gradient, followed by its logits.
+        """The defence's class scores for PGD's loss, followed by its logits without a gradient, to tell success.
 
-        A `readout` comes before the steps that are measured, so plain BPDA serves for it.
+        The gradient is by finite differences through what the defence does to the network's output, and by autograd
+        through the network. A `readout`, such as the features, comes before those steps, so plain BPDA serves for it.
         """
         if readout is not None:
             return BpdaSurrogate(self.watched).outputs(images, readout)
         jacobian = FeatureJacobian.at(self.watched, images)
-        if jacobian is None:  # the defence took another path for these images
+        if jacobian is None:  # for these images, the defence didn't make just one plain call of the network
             return AutogradSurrogate(self.watched, self.watched.defended).outputs(images)
         scores = jacobian.attach(jacobian.features, self.watched.criterion.scores(jacobian.logits))
         return torch.cat([scores, jacobian.logits], 1)
 
 
 def jittered(images: Tensor, radius: float) -> Tensor:
-    """Adds uniform noise of at most `radius` to the images, within [0, 1]. Gradients pass as through the identity."""
+    """Adds uniform noise of at most `radius` to the images, within [0, 1]. Gradients pass as through the identity.
+
+    It gives nearby points at which to average or compare gradients.
+    """
     noise = radius * (2 * torch.rand(images.shape) - 1).to(images.device)
     return images + ((images + noise).clamp(0, 1) - images).detach()
 
@@ -166,5 +191,8 @@ def _with_real_logits(scores: Tensor, watched: Watched, images: Tensor) -> Tenso
 
 
 def _mean_over_inputs(model: Logits, base_inputs: Tensor) -> Tensor:
-    """Averages `model`'s outputs over each image's base inputs, of shape (inputs per image, images, ...)."""
+    """Averages `model`'s outputs over the versions of each image that a defence classifies, so that PGD attacks all.
+
+    `base_inputs` has the shape (versions, images, ...).
+    """
     return torch.stack([model(batch) for batch in base_inputs]).mean(0)

@@ -22,7 +22,7 @@ SAMPLE_SIZE = 8
 
 
 def transforms_input(watched: Watched, images: Tensor, threat: Threat) -> bool:
-    """Whether the defence hands the base model anything other than the images that it was given."""
+    """Whether the defence changes images before the base model gets them, so that BPDA has a step to differentiate."""
     # With noise, as a transformation may leave a blank or symmetric image as it is.
     sample = threat.random_start(images[:SAMPLE_SIZE])
     base_inputs = watched.peek(sample)
@@ -33,10 +33,10 @@ def transforms_input(watched: Watched, images: Tensor, threat: Threat) -> bool:
 
 
 def is_nonlinear(watched: Watched, images: Tensor, threat: Threat, min_difference: float = 0.25) -> bool:
-    """Whether the defence's transformation adapts to the image, as a median does, so that no one Jacobian holds.
+    """Whether the Jacobian of the defence's preprocessing changes with the image, as a median filter's does.
 
-    One probe is made at two random points of each image's ball. The transformation adapts if the two effects on the
-    base inputs differ by more than `min_difference` of their size.
+    An attack then can't rely on one fixed Jacobian. The same small move is made at two random points of each image's
+    ball. It changes if the two effects on the base model's inputs differ by more than `min_difference` of their size.
     """
     sample = images[:SAMPLE_SIZE]
     move = probe_amplitude(threat, images) * random_signs(sample.shape, like=sample)
@@ -64,7 +64,7 @@ def sample_gradients(watched: Watched, surrogate: DefenseSurrogate, images: Tens
     model = Target([surrogate.outputs], SAMPLE_SIZE)
 
     def seeded_gradients() -> Tensor:
-        """The gradient of class 1's score minus class 0's at the points, under a fixed draw."""
+        """The gradient of class 1's score minus class 0's, under a fixed seed so that surrogates can be compared."""
         with watched.seeded(0):
             _, _, gradients = model.gradient(points, losses.targeted_margin, class_zero, class_zero + 1)
         return gradients
@@ -73,14 +73,17 @@ def sample_gradients(watched: Watched, surrogate: DefenseSurrogate, images: Tens
 
 
 def mean_cosine(first: Tensor, second: Tensor) -> float:
-    """The cosine between two batches of gradients, averaged over the images. A zero gradient has a cosine of 0."""
+    """The mean cosine between two batches of gradients, which shows whether two attacks would step the same way.
+
+    A zero gradient has a cosine of 0.
+    """
     return float((unit(first) * unit(second)).flatten(1).sum(1).mean())
 
 
 def unless_it_raises(trial: Callable[[], Outcome], otherwise: Outcome) -> Outcome:
     """Returns `trial()`, or `otherwise` if that raises: for a way of calling a defence that it needn't support.
 
-    Trouble with the device is still raised.
+    A lack of memory or a GPU fault is still raised, as it says nothing about the defence.
     """
     try:
         return trial()
@@ -91,5 +94,5 @@ def unless_it_raises(trial: Callable[[], Outcome], otherwise: Outcome) -> Outcom
 
 
 def is_device_trouble(error: Exception) -> bool:
-    """Whether an error is a lack of memory or a fault of the GPU, which says nothing about a defence or an attack."""
+    """Whether an error is a lack of memory or a fault of the GPU, which must not be taken for an attack's failure."""
     return is_out_of_memory(error) or is_fatal_cuda_error(error)

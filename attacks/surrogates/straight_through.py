@@ -22,6 +22,7 @@ class StraightThrough(TorchFunctionMode):
     """A context in which `detach`, `no_grad`, rounding and signs keep their values, but let gradients through."""
 
     def __init__(self) -> None:
+        """Sets up a mode in which gradients pass a defence's detach, rounding and casts to integers, for attacks."""
         super().__init__()
         # Integer tensors can't carry a gradient, so each is remembered by id, with the floats that it came from.
         # Holding the integer tensor too keeps its id from being reused.
@@ -30,7 +31,10 @@ class StraightThrough(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        """Runs one torch operation with its usual result, but keeps the graph where the operation would cut it."""
+        """Runs one torch operation with its usual result, but keeps the graph where the operation would cut it.
+
+        So an attack gets straight-through gradients past a defence's detach, no_grad, rounding and casts to integers.
+        """
         kwargs = kwargs or {}
         first = args[0] if args else None
         name = _name_of(func)
@@ -56,9 +60,9 @@ class StraightThrough(TorchFunctionMode):
         return result
 
     def _reconnect_integers(self, name: str, integers: Tensor, result: object) -> object:
-        """If the operation `name` turned `integers` back into floats, gives those the gradient of the original floats.
+        """If the operation `name` cast `integers` back to floats, gives those the gradient of the original floats.
 
-        Any other `result` is returned as it is.
+        So gradients pass a defence that quantises, as by `x.byte().float()`. Any other `result` is returned as it is.
         """
         if name not in TO_FLOATS or not isinstance(result, Tensor):
             return result
@@ -73,6 +77,7 @@ def with_straight_through(model: Logits) -> Logits:
     """Wraps `model` so that gradients pass its `detach`, `no_grad`, rounding and signs. Its outputs don't change."""
 
     def run_straight_through(images: Tensor) -> Tensor:
+        """The model's usual outputs, with gradients that pass its detach, no_grad and rounding, for attacks."""
         with StraightThrough():
             return model(images)
 
@@ -80,7 +85,10 @@ def with_straight_through(model: Logits) -> Logits:
 
 
 def _name_of(func: Callable[..., Any]) -> str:
-    """The name of a torch function. For the getter of a property, such as `Tensor.data`, it is the property's."""
+    """The name of a torch function, by which operations that cut gradients are recognised.
+
+    For the getter of a property, such as `Tensor.data`, it is the property's.
+    """
     name = getattr(func, "__name__", "")
     if name == "__get__":
         return getattr(getattr(func, "__self__", None), "__name__", "")
@@ -88,7 +96,10 @@ def _name_of(func: Callable[..., Any]) -> str:
 
 
 def _step_function(name: str, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Applies the torch function `name`, such as `round` or the in-place `round_`, with the identity's gradient."""
+    """Applies the torch function `name`, such as `round` or the in-place `round_`, with the identity's gradient.
+
+    Its true gradient is zero, which would stall an attack.
+    """
     stepped = getattr(torch, name.removesuffix("_"))(tensor.detach(), *args, **kwargs)
     if name.endswith("_"):
         return tensor.add_(stepped - tensor.detach())
@@ -96,7 +107,10 @@ def _step_function(name: str, tensor: Tensor, /, *args: Any, **kwargs: Any) -> T
 
 
 def _has_gradient(value: object) -> bool:
-    """Whether `value` is a tensor that requires a gradient, or a nested list or tuple that holds one."""
+    """Whether `value` is a tensor that requires a gradient, or a nested list or tuple that holds one.
+
+    An operation with no such argument has no gradient to preserve, and can run as it is.
+    """
     if isinstance(value, list | tuple):
         return any(map(_has_gradient, value))
     return isinstance(value, Tensor) and value.requires_grad

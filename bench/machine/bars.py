@@ -36,7 +36,7 @@ def new_display() -> Progress:
 
 @contextmanager
 def showing(title: str) -> Iterator[None]:
-    """Shows a pulsing progress bar with this title while the block runs. Inside it, `track` adds bars below."""
+    """Shows a pulsing progress bar with this title during long work, such as a fit. Inside it, `track` adds bars."""
     with new_display() as display:
         display.add_task(title, total=None)
         _open_displays.append((display, title))
@@ -49,7 +49,7 @@ def showing(title: str) -> Iterator[None]:
 def track(steps: Sequence[T], name: str) -> Iterator[T]:
     """Yields `steps`, and shows how many are done: as a bar called `name`, or without a terminal as occasional lines.
 
-    Outside a `showing` block nothing is shown.
+    Nothing is shown unless a caller has opened a progress display with `showing`, so any long loop can use this.
     """
     if not _open_displays:
         yield from steps

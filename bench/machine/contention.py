@@ -12,7 +12,10 @@ MIN_CORE_SHARE = 0.8
 
 
 def is_busy() -> bool:
-    """Whether other processes compete for the CPU: this thread spins briefly, and gets clearly less than a core."""
+    """Whether other processes compete for the CPU, so that a timing made now would be too long.
+
+    This thread spins briefly, and the machine is busy if it gets less than `MIN_CORE_SHARE` of a core.
+    """
     wall_start = time.perf_counter()
     cpu_start = time.thread_time()
     while time.perf_counter() - wall_start < SPIN_SECONDS:
@@ -24,6 +27,8 @@ def is_busy() -> bool:
 
 def seconds_waited(threads: str = "self/task/*") -> float:
     """How long threads have been ready to run but had no core, in total. Always 0 without Linux's counters.
+
+    Its rise during a timing shows how much other processes disturbed that.
 
     Args:
         threads: A pattern for their folders in /proc. By default, all threads of this process.
@@ -37,5 +42,5 @@ def seconds_waited(threads: str = "self/task/*") -> float:
 
 
 def undisturbed_clock() -> float:
-    """The time in seconds on a clock that stands still while this thread waits for a core, so load doesn't show."""
+    """Seconds on a clock that stops while this thread waits for a core, so that other load can't inflate timings."""
     return time.perf_counter() - seconds_waited("thread-self")

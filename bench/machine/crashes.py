@@ -40,13 +40,18 @@ class _SharedText:
     """A short text in shared memory, which the parent can read after the child has died."""
 
     def __init__(self, size: int = 1024) -> None:
+        """Allocates `size` bytes of shared memory, in which a child process leaves text that outlives its crash."""
         self._buffer = _SPAWN.RawArray(ctypes.c_char, size)
 
     def get(self) -> str:
+        """The text last set by either process. The parent reads it to learn where or why its child died."""
         return bytes(self._buffer).partition(b"\0")[0].decode()
 
     def set(self, text: str) -> None:
-        """Keeps the end of a text that is too long, in ASCII."""
+        """Writes `text` to shared memory, where the parent can read it if this process dies.
+
+        It is stored in ASCII with a closing zero byte. Of a text that is too long, the end is kept.
+        """
         encoded = text.encode("ascii", "replace")[1 - len(self._buffer) :]
         ctypes.memmove(self._buffer, encoded + b"\0", len(encoded) + 1)
 
@@ -68,7 +73,10 @@ _interrupted = threading.Event()
 
 @contextlib.contextmanager
 def step(name: str) -> Iterator[None]:
-    """Marks a piece of work that may crash. `name` must be the same when the process is started again.
+    """Names the work in the `with` block, so that if it kills the process, the parent knows what to blame.
+
+    The parent starts the process again, and work that proved fatal then raises an ordinary error in place of running.
+    So `name` must be the same after a restart.
 
     Raises:
         CrashError: The step has killed an earlier process.
@@ -86,6 +94,7 @@ def step(name: str) -> Iterator[None]:
             raise
         if _journal is None:
             raise DeviceLostError(one_line(error)) from error
+        # CUDA can't be used again in this process, so it ends, and the parent starts a new one.
         _journal.gpu_fault.set(one_line(error))
         os._exit(1)
     finally:
@@ -94,7 +103,10 @@ def step(name: str) -> Iterator[None]:
 
 
 def stop_if_interrupted() -> None:
-    """Raises again a KeyboardInterrupt that was lost, as happens while an extension module imports another."""
+    """Raises KeyboardInterrupt if Ctrl-C was pressed earlier, so that a long run stops even if the first was swallowed.
+
+    That happens while an extension module imports another.
+    """
     if _interrupted.is_set():
         raise KeyboardInterrupt
 
@@ -110,6 +122,11 @@ class SupervisedProcess:
     """
 
     def __init__(self, foreground: bool = False, max_kills: int = 3, max_gpu_faults: int = 2) -> None:
+        """Prepares to run calls in a child process that is restarted if it crashes. The first `submit` starts it.
+
+        A `foreground` child is the user's command, and gets standard input and Ctrl-C. A step of work fails for good
+        after `max_kills` kills from outside, `max_gpu_faults` GPU faults, or one crash of another kind.
+        """
         self._foreground = foreground
         self._max_kills = max_kills
         self._max_gpu_faults = max_gpu_faults
@@ -118,7 +135,10 @@ class SupervisedProcess:
         self._process: BaseProcess | None = None
 
     def submit(self, call: Callable[[], object], name: str = "") -> None:
-        """Starts a picklable `call` in the child. `name` is the step that a death outside any other counts against."""
+        """Starts a picklable `call` in the child process, without waiting. `has_ended` tells when it is done.
+
+        If the child dies outside any named `step` of the call, the crash is blamed on `name`.
+        """
         self._call = call
         self._name = name
         self._error: BaseException | None = None
@@ -126,7 +146,10 @@ class SupervisedProcess:
         self._send()
 
     def has_ended(self) -> bool:
-        """Whether the call has returned or failed. If the child has died, this starts the call again."""
+        """Polls whether the submitted call has returned or failed for good, and keeps its error for `raise_error`.
+
+        If the child process has died and may be retried, this starts the call again in a new one, and returns False.
+        """
         assert self._process is not None
         if self._connection.poll():
             with contextlib.suppress(EOFError, ConnectionError):
@@ -141,23 +164,26 @@ class SupervisedProcess:
         return self._error is not None
 
     def raise_error(self) -> None:
-        """Raises whatever the call that has ended raised, if anything."""
+        """Raises in the parent whatever error ended the child process's call. Call it once `has_ended` is true."""
         if self._error:
             raise self._error
 
     def interrupt(self) -> None:
-        """Passes Ctrl-C on to the child."""
+        """Passes Ctrl-C on to the child process, which does the work, so that a SIGINT sent to the parent stops it."""
         if self._process and self._process.pid and self._process.is_alive():
             os.kill(self._process.pid, signal.SIGINT)
 
     def kill(self) -> None:
-        """Ends the child at once, and waits until it has let go of its device."""
+        """Kills the child process, and waits until it is gone, so that its GPU is free for the next."""
         if self._process:
             self._process.kill()
             self._process.join()
 
     def _send(self) -> None:
-        """Hands the call to the child, which is started first if there is none."""
+        """Sends the submitted call to the child process, which is started first if there is none or it has died.
+
+        The shared record of where and why the child died is reset, so that an old crash isn't blamed for a new one.
+        """
         self._journal.step.set(self._name)
         self._journal.gpu_fault.set("")
         if self._process is None or not self._process.is_alive():
@@ -166,8 +192,10 @@ class SupervisedProcess:
             self._connection.send(self._call)
 
     def _start(self) -> None:
+        """Spawns the child process that runs the calls, with a pipe to it and a shared record of where it dies."""
         self._connection, childs_end = _SPAWN.Pipe()
         arguments = childs_end, self._journal, self._foreground, list(sys.path)
+        # By this name, users' code can tell the command from a worker, as it could in a script.
         name = "MainProcess" if self._foreground else "Worker"
         self._process = _SPAWN.Process(target=_serve, args=arguments, name=name)
         # The child must import this very copy of the package, even from a checkout beside another that is installed.
@@ -179,11 +207,17 @@ class SupervisedProcess:
             childs_end.close()
 
     def _record_death(self, exit_code: int) -> BaseException | None:
-        """Counts a death against the step that the child was in. Returns the call's error if it can't run again."""
+        """Decides what follows the child's death. Returns None to run the call again, or the error that it ends with.
+
+        The death is counted against the named step of work that the child was in. A step that has died too often is
+        marked as fatal, so that the next child raises there and goes on with the rest. If that step is the whole call,
+        the call fails. A death in no step, or a command that the user stopped, gives an exit with the child's status.
+        """
         step_name = self._journal.step.get()
         signal_name = signal.Signals(-exit_code).name if exit_code < 0 else ""
         was_stopped = signal_name in ("SIGINT", "SIGTERM", "SIGHUP")
         if not step_name or (was_stopped and self._foreground):
+            # As in a shell, death by signal n is the status 128 + n.
             return SystemExit(128 - exit_code if signal_name else exit_code)
         if cause := self._journal.gpu_fault.get():
             allowed = self._max_gpu_faults
@@ -201,13 +235,19 @@ class SupervisedProcess:
 
 
 def wait_for_any(processes: Sequence[SupervisedProcess], seconds: float = 0.5) -> list[SupervisedProcess]:
-    """Waits until a call ends in one of these busy processes, or for `seconds`. Returns those whose call has ended."""
+    """Waits up to `seconds` for one of these child processes to finish its call, and returns those that have.
+
+    Any that has crashed and may be retried is started again on the way, so callers poll this in a loop.
+    """
     wait([process._connection for process in processes], seconds)
     return [process for process in processes if process.has_ended()]
 
 
 def run_supervised(command: Callable[[], NoReturn]) -> None:
-    """Runs a picklable `command` in a supervised process, and exits with the status that the command exits with."""
+    """Runs a picklable `command` in a child process, and exits with the command's status.
+
+    If users' code crashes the child, as by a segfault, it is started again, so that only the work that crashed fails.
+    """
     process = SupervisedProcess(foreground=True)
     process.submit(command)
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
@@ -218,7 +258,11 @@ def run_supervised(command: Callable[[], NoReturn]) -> None:
 
 
 def _serve(connection: Connection, journal: _Journal, foreground: bool, import_path: list[str]) -> None:
-    """A supervised process's whole life: runs each call that arrives, and answers with its error or with None."""
+    """The main function of a child process: runs each call that the parent sends, and answers with its error or None.
+
+    `journal` is shared with the parent, which learns from it where a crash happened. A `foreground` child runs just one
+    call, the user's command, with standard input and Ctrl-C.
+    """
     global _journal
     _journal = journal
     sys.path[:] = import_path
@@ -226,8 +270,10 @@ def _serve(connection: Connection, journal: _Journal, foreground: bool, import_p
     multiprocessing.set_start_method(None, force=True)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     if foreground:
+        # multiprocessing gives a child an empty standard input, so the real one is opened again.
         sys.stdin = sys.__stdin__ and open(0, closefd=False)  # noqa: SIM115
         _interrupt_once_per_key_press()
+        # The command never returns: it exits the process.
         connection.recv()()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with contextlib.suppress(EOFError):
@@ -236,7 +282,10 @@ def _serve(connection: Connection, journal: _Journal, foreground: bool, import_p
 
 
 def _error_of(call: Callable[[], object]) -> Exception | None:
-    """Runs `call`, and returns what it raised, with the traceback as a note, since pickling drops that."""
+    """Runs `call` in a child process, and returns what it raised, or None, to be sent to the parent.
+
+    The traceback is attached as an exception note, since pickling drops it.
+    """
     try:
         call()
     except Exception as error:
@@ -246,7 +295,7 @@ def _error_of(call: Callable[[], object]) -> Exception | None:
 
 
 def _end_with_parent() -> None:
-    """Ends this process as soon as its parent has ended, even if the parent was killed."""
+    """Waits for the parent process to end, and then ends this one, so that a killed run leaves no workers behind."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
@@ -258,6 +307,10 @@ def _interrupt_once_per_key_press(seconds_apart: float = 1) -> None:
     last_time = float("-inf")
 
     def interrupt(*_: Any) -> None:
+        """The SIGINT handler: raises KeyboardInterrupt, unless this is the same Ctrl-C passed on by the parent.
+
+        It also sets a flag, so that the run still stops if some library swallows the exception.
+        """
         nonlocal last_time
         if time.monotonic() - last_time > seconds_apart:
             last_time = time.monotonic()

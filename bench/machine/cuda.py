@@ -16,7 +16,7 @@ class BusyError(InputError):
 
 
 def problem() -> str | None:
-    """Why this machine's GPU can't be used, where PyTorch only answers that none is available.
+    """A message for the user on why this machine's GPU can't be used, where PyTorch only says that none is available.
 
     None if CUDA works, or if there is no GPU at all.
     """
@@ -37,9 +37,9 @@ def problem() -> str | None:
 
 
 def claim(device: torch.device) -> None:
-    """Makes a GPU the one that a bare `.cuda()` means, and runs a first kernel, so that a fault shows at once.
+    """Makes `device` the GPU that a bare `.cuda()` means, and runs a kernel, so that a fault shows before long work.
 
-    The fault is raised as an `InputError` that names the cure. For the CPU nothing happens.
+    The fault is raised as an `InputError` that tells the user what to do. For the CPU nothing happens.
     """
     if device.type != "cuda":
         return

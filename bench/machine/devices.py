@@ -50,7 +50,10 @@ def pick(name: str) -> torch.device:
 
 
 def cores() -> int:
-    """How many cores this process may use: those that it is allowed to run on, up to OMP_NUM_THREADS if that is set."""
+    """How many cores this process may use: those that it is allowed to run on, up to OMP_NUM_THREADS if that is set.
+
+    It sets how many threads the work is spread over.
+    """
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     if allowed is None:
         return 1
@@ -72,12 +75,18 @@ def describe(device: torch.device, threads: int) -> str:
 
 
 def platform_of(device: torch.device) -> str:
-    """Names all that decides how arithmetic on a device rounds: its model, the CPU's instruction set, and PyTorch."""
+    """Names all that decides how arithmetic on a device rounds: its model, the CPU's instruction set, and PyTorch.
+
+    Stored outputs can be expected to repeat exactly only where this text is the same.
+    """
     return f"{describe(device, 1)}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
 
 
 def undisturbed_seconds(call: Callable[[], object], device: torch.device) -> float:
-    """How long `call` takes, with the work that it queues on `device`, and without any wait for a busy core."""
+    """Times `call`, with the work that it queues on `device`, for estimates of how fast a model is.
+
+    Time spent waiting for a CPU core is left out, so that other processes on the machine don't inflate it.
+    """
     synchronize(device)
     started = contention.undisturbed_clock()
     call()
@@ -135,6 +144,7 @@ def arithmetic(threads: int = 1, tf32: bool = False, tf32_convolutions: bool = F
         with (
             torch.autocast("cpu", enabled=False),
             torch.autocast("cuda", enabled=False),
+            # This changes nothing now, but restores the grad mode at the end.
             torch.set_grad_enabled(torch.is_grad_enabled()),
         ):
             yield
@@ -158,7 +168,10 @@ class _Float32Precisions(NamedTuple):
 
 
 def _precision_backends() -> list[Any]:
-    """The objects in `torch.backends` that have an `fp32_precision`, in the order of `_Float32Precisions`' fields."""
+    """The objects in `torch.backends` that have an `fp32_precision`, so that all can be saved, set and restored.
+
+    They come in the order of `_Float32Precisions`' fields.
+    """
     backends: Any = torch.backends
     cudnn = backends.cudnn
     cpu = backends.mkldnn
@@ -166,7 +179,7 @@ def _precision_backends() -> list[Any]:
 
 
 def _set_precisions(precisions: _Float32Precisions) -> None:
-    """Sets how precisely each kind of PyTorch's float32 kernels computes."""
+    """Sets whether each kind of PyTorch's float32 kernels may use a format such as TF32, which changes results."""
     # The older switches too: PyTorch raises in whoever reads them while they disagree with the newer ones.
     torch.backends.cudnn.allow_tf32 = precisions.gpu_conv == "tf32"
     torch.set_float32_matmul_precision({"tf32": "high", "bf16": "medium"}.get(precisions.cpu_matmul, "highest"))
@@ -177,7 +190,10 @@ def _set_precisions(precisions: _Float32Precisions) -> None:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seeds every global generator that a plugin might use (Python's, NumPy's, PyTorch's), and restores them after."""
+    """Makes the `with` block repeatable, by seeding Python's, NumPy's and PyTorch's global generators.
+
+    Users' code may draw from any of them. They are restored afterwards, so that later draws aren't affected.
+    """
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
@@ -196,7 +212,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def generator_states() -> bytes:
-    """The state of all global random generators. Comparing two shows whether anything drew from one in between."""
+    """The state of all global random generators. Comparing two shows if a defence run in between is random."""
     torch_states = [torch.get_rng_state()]
     if torch.cuda.is_initialized():
         torch_states += torch.cuda.get_rng_state_all()

@@ -25,7 +25,10 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a temporary file to write, which atomically takes the place of `path` if the block ends without error."""
+    """Yields a temporary file to write, which atomically takes the place of `path` if the block ends without error.
+
+    So no reader, and no crash, finds a half-written file there.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
     try:

@@ -35,8 +35,9 @@ _listeners: list[Callable[[str], object]] = []
 
 @contextmanager
 def recording(with_code: bool = False) -> Iterator[set[str]]:
-    """Yields a set that fills with the absolute path of each file that the block reads, outside Python's libraries.
+    """Yields a set that fills with the absolute path of each file read in the `with` block, outside Python's libraries.
 
+    This finds the files that users' code depends on, to notice when they change or to ship them with the results.
     Python source files count only `with_code`.
     """
     paths = set[str]()
@@ -46,10 +47,14 @@ def recording(with_code: bool = False) -> Iterator[set[str]]:
 
 @contextmanager
 def hashing() -> Iterator[dict[str, str]]:
-    """Yields a dict that fills with the hash of each data file that the block reads, as it was when first opened."""
+    """Yields a dict that fills with the hash of each data file that the block reads, as it was when first opened.
+
+    Hashing them again later shows whether a file that users' code depends on has changed.
+    """
     hashes: dict[str, str] = {}
 
     def hash_once(path: str) -> None:
+        """Records a file's hash the first time that it is opened, so that a later change to it can be noticed."""
         if path not in hashes:
             hashes[path] = ""  # hashing opens the file too, which calls this again
             hashes[path] = digest(path)
@@ -60,14 +65,18 @@ def hashing() -> Iterator[dict[str, str]]:
 
 @contextmanager
 def redirected(translate: Callable[[str], str]) -> Iterator[None]:
-    """Redirects file access: inside the block, a path that is opened or looked for is replaced by `translate(path)`."""
+    """Inside the `with` block, a path that is opened or looked for is replaced by `translate(path)`.
+
+    So users' code, with the paths of its author's machine, can run on the copies of its files that came with the
+    results.
+    """
     readers = [(builtins, "open"), (io, "open"), (torch, "load"), *_NATIVE_READERS, (os, "stat")]
     with _translating_paths(readers, translate):
         yield
 
 
 def digest(path: str) -> str:
-    """The SHA-256 of a file's content, or "" if the file can't be read."""
+    """The SHA-256 of a file's content, by which a change to it is noticed, or "" if the file can't be read."""
     try:
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -77,14 +86,18 @@ def digest(path: str) -> str:
 
 @contextmanager
 def _listening(listener: Callable[[str], None], with_code: bool) -> Iterator[None]:
-    """Calls `listener` with the absolute path of each file that the block opens for reading.
+    """Calls `listener` with the absolute path of each file opened for reading in the `with` block.
 
-    The system's files and Python's libraries are left out, and so is Python source unless `with_code`.
+    This finds the files that users' code depends on. The system's files and Python's libraries are left out, and so is
+    Python source unless `with_code`.
     """
     ignored_folders = ("/proc", "/sys", "/dev", sys.prefix + "/lib", sys.base_prefix + "/lib")
 
     def on_open(name: str) -> str:
-        """Tells the listener of a file that counts. The name is returned, so that this can serve as a translation."""
+        """Gives `listener` an opened file's absolute path, unless it is a system or library file, or unwanted source.
+
+        It returns `name` unchanged, so that it can also be the path hook of the patched readers, such as safetensors'.
+        """
         path = Path(os.path.abspath(name))
         is_wanted_kind = with_code or path.suffix not in (".py", ".pyc")
         if is_wanted_kind and not any(map(path.is_relative_to, ignored_folders)) and path.is_file():
@@ -102,9 +115,13 @@ def _listening(listener: Callable[[str], None], with_code: bool) -> Iterator[Non
 
 @cache
 def _install_audit_hook() -> None:
-    """Makes Python tell the `_listeners` of each file opened for reading. It runs once, as a hook can't be removed."""
+    """Makes Python report each file opened for reading to the `_listeners`, which find what users' code depends on.
+
+    It is cached to run once, as a hook from `sys.addaudithook` can't be removed.
+    """
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        """Python's audit hook: names each file opened read-only to the `_listeners`, which track dependencies."""
         if not _listeners or event != "open":
             return
         file, _mode, flags = arguments
@@ -118,7 +135,10 @@ def _install_audit_hook() -> None:
 
 @contextmanager
 def _translating_paths(readers: list[_Reader], translate: Callable[[str], str]) -> Iterator[None]:
-    """Patches each of the file `readers`, for the length of the block, to pass its path through `translate` first."""
+    """Patches the functions `readers`, such as `open`, to pass their path through `translate` in the `with` block.
+
+    This serves to see which files users' code reads, or to make it read copies that lie elsewhere.
+    """
     with ExitStack() as restore:
         for module, name in readers:
             original = getattr(module, name)
@@ -128,9 +148,16 @@ def _translating_paths(readers: list[_Reader], translate: Callable[[str], str]) 
 
 
 def _with_translated_path(reader: Callable[..., Any], translate: Callable[[str], str]) -> Callable[..., Any]:
-    """A function like `reader`, such as `open`, that first passes a path in its first argument through `translate`."""
+    """A function like `reader`, such as `open`, that first passes a path in its first argument through `translate`.
+
+    It is patched in for `reader`, to see or redirect the files that users' code reads.
+    """
 
     def read(*arguments: Any, **keywords: Any) -> Any:
+        """Calls the original file reader with its path translated, so that the read can be noted or redirected.
+
+        A file object, or a path that `translate` leaves as it is, is passed on untouched.
+        """
         if arguments and isinstance(arguments[0], str | os.PathLike):
             path = os.fsdecode(arguments[0])
             translated = translate(path)

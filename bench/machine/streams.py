@@ -29,7 +29,7 @@ def stdout_to_stderr() -> Iterator[None]:
 
 
 def _flush_stdout() -> None:
-    """Empties Python's and C's output buffers, so that their text goes where the descriptor pointed when it came."""
+    """Empties Python's and C's output buffers before standard output is redirected, so that no text lands elsewhere."""
     for stream in (sys.stdout, sys.__stdout__):
         if stream is not None:
             stream.flush()

@@ -46,13 +46,16 @@ class MatrixBank:
 
     @classmethod
     def learn(cls, watched: Watched, images: Tensor, amplitude: float, min_cosine: float = 0.85) -> Self | None:
-        """Starts a bank of local Jacobians if those are exact, and otherwise of dense ones. None if neither works.
+        """Estimates a Jacobian for each transformation that a defence's preprocessing picks among, for BPDA.
+
+        It first tries cheap sparse ones, in which each output depends only on nearby pixels. If those predict poorly,
+        small images get full matrices. Returns None if neither works.
 
         Args:
             watched: The defence.
             images: The images to learn the first matrices at.
-            amplitude: How far a probe moves each pixel, where tiny probes are lost to rounding.
-            min_cosine: From this cosine between signature and response, a local Jacobian still holds.
+            amplitude: The step of the finite differences, where tiny ones are lost to rounding.
+            min_cosine: A sparse Jacobian suits an image if its predicted and the real effect have this cosine.
         """
         signs = random_signs(images.shape[1:], like=images)
         moved = (images + amplitude / 2 * torch.randn(images.shape).to(images).sign()).clamp(0, 1)
@@ -76,7 +79,11 @@ class MatrixBank:
         amplitude: float,
         share_of_repeatable: float = 0.8,
     ) -> Self | None:
-        """Starts a bank of dense Jacobians from the mean one. None if the probe has no effect that repeats.
+        """Starts a bank of full Jacobians of the defence's preprocessing, for BPDA where sparse ones predict poorly.
+
+        It begins with the mean Jacobian. One fixed small move, the probe, later shows which matrix suits an image.
+        Returns None if that move's effect on the base model's inputs doesn't repeat at nearby points, so that no matrix
+        could predict it.
 
         Args:
             watched: The defence.
@@ -84,8 +91,8 @@ class MatrixBank:
             moved: The same images, an attack's step away.
             signs: The probe's direction.
             amplitude: How far a probe moves each pixel.
-            share_of_repeatable: Under rounding, as in JPEG, even the best matrix predicts only the part of a response
-                that repeats between `images` and `moved`. To hold, a matrix must reach this share of that.
+            share_of_repeatable: Under rounding, as in JPEG, even the best matrix predicts only the part of the effect
+                that repeats between `images` and `moved`. To suit an image, a matrix must reach this share of that.
         """
         bank = cls(amplitude * signs, min_cosine=0, is_local=False)
         both = if_comparable(bank._responses(watched, images, seed=0), bank._responses(watched, moved, seed=0))
@@ -105,14 +112,14 @@ class MatrixBank:
         return bank
 
     def copy(self) -> Self:
-        """Returns a bank for one attack, whose additions stay its own: no result may depend on which ran first."""
+        """A copy for one attack to add Jacobians to, so that no attack's result depends on which others ran first."""
         return replace(self, transposes=list(self.transposes), signatures=list(self.signatures))
 
     def learn_missing_branches(self, watched: Watched, images: Tensor, draws: int = 4) -> None:
-        """For a random defence that also chooses by the image: learns the Jacobians that these images still lack.
+        """For a random defence whose transformation also depends on the image: adds the Jacobians that `images` lack.
 
-        An image lacks one if no known matrix holds for it under any of several `draws`. This is done before an attack
-        starts, as a random defence's bank doesn't grow during the attack.
+        An image lacks one if no stored matrix predicts the effect of a small move there, under any of several `draws`.
+        This is done before an attack starts, as a random defence's bank doesn't grow during the attack.
         """
         if not (watched.randomized and self.is_local):
             return
@@ -122,7 +129,7 @@ class MatrixBank:
             return
 
         def lacks_matrix(image_index: int) -> bool:
-            """Whether no matrix in the bank holds for this image, under any of the draws."""
+            """Whether this image needs a new Jacobian: no stored one predicts a small move's effect, in any draw."""
             return max(self._fit(responses[:, image_index]) for responses in usable) < self.min_cosine
 
         futile = 0
@@ -133,9 +140,10 @@ class MatrixBank:
                     futile += 1
 
     def choose(self, watched: Watched, images: Tensor) -> Tensor | None:
-        """Returns the index of the matrix that fits best, for each base input of each image. None if the probe fails.
+        """Picks the stored Jacobian for BPDA at each image: the one that best predicts a small move's effect.
 
-        For a deterministic defence, it first learns a new matrix at each image where none holds.
+        Returns indices of shape (versions that the base model gets, images), or None if the effect can't be measured.
+        For a deterministic defence, it first estimates a new matrix at each image where none predicts well.
         """
         if not self.has_branches:  # the bank holds just the mean Jacobian of each base input
             return torch.arange(len(self.transposes), device=images.device)[:, None].expand(-1, len(images))
@@ -158,16 +166,20 @@ class MatrixBank:
 
     @property
     def input_size(self) -> int:
-        """The number of values in one base input."""
+        """The number of values in one preprocessed image, which is the number of rows of each stored Jacobian."""
         return len(self.signatures[0])
 
     @property
     def _amplitude(self) -> float:
-        """How far the bank's probe moves each pixel."""
+        """The step of this bank's finite differences: how far its fixed test move, `probe`, shifts each pixel."""
         return float(self.probe.abs().max())
 
     def _may_grow(self, max_dense: int = 12, max_local: int = 400, max_entries: int = 2**25) -> bool:
-        """Whether the bank may learn another matrix: it has room, and not too many earlier ones were of no use."""
+        """Whether to estimate another Jacobian, which costs memory and many calls of the defence.
+
+        Not once the bank is full, or too many new ones (`futile`) predicted no better than the old. Sparse (local)
+        matrices are cheap, so their limits are higher.
+        """
         if not self.is_local:
             return len(self.transposes) < max_dense and self.futile < MAX_FUTILE
         entries = sum(len(transpose.weights) for transpose in self.transposes)
@@ -175,10 +187,10 @@ class MatrixBank:
         return has_room and self.futile < max_local // 2
 
     def _learn_at(self, watched: Watched, image: Tensor, responses: Tensor, min_improvement: float = 1.15) -> None:
-        """Learns the Jacobians at one image and adds them to the bank.
+        """Estimates and stores the preprocessing's Jacobians at an image where the stored ones predict poorly.
 
-        The attempt counts as futile if they neither hold for the image's `responses` to the probe, nor fit those
-        `min_improvement` times as well as the earlier matrices did.
+        `responses` are the measured effects of the bank's test move there. If the bank still predicts them poorly, and
+        not `min_improvement` times as well as before, the attempt counts as futile. Too many of those end the learning.
         """
         if self.is_local:
             matrices = learn_local_matrices(watched.peek, image, self._amplitude)
@@ -191,17 +203,25 @@ class MatrixBank:
             self.futile += 1
 
     def _cosines(self, responses: Tensor) -> Tensor:
-        """The cosine of each response to the probe with each matrix's prediction, along a new last dimension."""
+        """How well each stored Jacobian predicts `responses`, the measured unit effects of the bank's test move.
+
+        The cosines lie along a new last dimension. The highest shows which Jacobian to use for an image.
+        """
         return responses @ torch.stack(self.signatures).T
 
     def _fit(self, responses: Tensor) -> float:
-        """How well the bank explains one image's responses: the best matrix's cosine, at the worst base input."""
+        """How well the stored Jacobians predict `responses`, a test move's effects on an image, or if it needs more.
+
+        It is the best matrix's cosine, for the worst of the versions of the image that the defence makes.
+        """
         return float(self._cosines(responses).amax(-1).min())
 
     def _try_local_matrices(self, watched: Watched, images: Tensor, moved: Tensor) -> bool:
-        """Learns local Jacobians at `images`, and adds those that are still exact at `moved`, an attack's step away.
+        """Tests whether cheap sparse Jacobians, with each output depending on nearby pixels, suit this defence.
 
-        Returns whether half of them are. More can't be asked, as some images will have changed branch.
+        It estimates them at `images`, and stores those that still predict a small move's effect at `moved`, an attack's
+        step away. Returns whether half do. More can't be asked, as at some the defence will have picked another
+        transformation.
         """
         exact = 0
         for seed, (image, moved_image) in enumerate(zip(images, moved, strict=True)):
@@ -217,11 +237,13 @@ class MatrixBank:
         return False
 
     def _learn_draws(self, watched: Watched, images: Tensor, max_seeds: int = 64, patience: int = 12) -> None:
-        """Learns a random defence's Jacobians seed by seed, wherever no known matrix holds.
+        """Collects the Jacobians of a random defence's transformations, so that BPDA has one for whichever is drawn.
 
-        It stops after a series of seeds that add nothing: `patience` of them, and one more for each known matrix.
+        It tries seed after seed, and estimates a matrix wherever the stored ones predict poorly. It stops after a
+        series of seeds that add nothing: `patience` of them, and one more for each stored matrix.
         """
         fruitless = 0
+        # The lower seeds were used when the bank was started.
         for seed in range(TRIAL_IMAGES, max_seeds):
             image = images[seed % len(images)]
             fruitless += 1
@@ -233,12 +255,19 @@ class MatrixBank:
                 break
 
     def _local_matrices_under(self, watched: Watched, image: Tensor, seed: int) -> list[Tensor]:
-        """Learns the local Jacobians at `image`, with a random defence held to the draw of `seed`."""
+        """Estimates sparse Jacobians of the defence's preprocessing at `image`, one for each version that it makes.
+
+        A random defence is held to `seed`, so that all the finite differences measure the same transformation.
+        """
         peek = partial(_peek_one_by_one, watched, seed) if watched.randomized else watched.peek
         return learn_local_matrices(peek, image, self._amplitude)
 
     def _add(self, matrices: list[Tensor], skip_duplicates: bool = True, same_cosine: float = 0.99) -> None:
-        """Puts Jacobians in the bank. A duplicate is one whose signature has `same_cosine` with a known one."""
+        """Stores Jacobians for BPDA, each with the effect that it predicts for the bank's test move (its signature).
+
+        That effect later shows which matrix suits an image. A duplicate is one whose signature has `same_cosine` with a
+        stored one's.
+        """
         for matrix in matrices:
             signature = self._signature(matrix)
             is_new = all(
@@ -249,14 +278,18 @@ class MatrixBank:
                 self.transposes.append(Transpose(matrix))
 
     def _signature(self, matrix: Tensor) -> Tensor:
-        """The effect of the bank's probe on a base input, as the Jacobian `matrix` predicts it, at unit length."""
+        """How the Jacobian `matrix` predicts that the bank's test move, `probe`, changes a preprocessed image.
+
+        It has unit length. Its cosine with the measured change shows whether the matrix suits an image.
+        """
         return F.normalize((matrix @ self.probe.view(-1, 1))[:, 0], dim=0, eps=1e-30)
 
     def _responses(self, watched: Watched, images: Tensor, seed: int | None) -> Tensor | None:
-        """The real effect of the bank's probe on the base inputs, at unit length. None if they can't be compared.
+        """Measures how the bank's test move, `probe`, changes the defence's preprocessed `images`, at unit length.
 
-        The shape is (inputs per image, images, values). A random defence draws from `seed`. With None it makes the
-        draw of an enclosing `one_draw`, or a new one.
+        The stored Jacobian that best predicts this is the one to use. The shape is (versions of an image, images,
+        values). It is None if the preprocessed images can't be seen, or change shape. A random defence draws from
+        `seed`. With None it makes the draw of an enclosing `one_draw`, or a new one.
         """
         centres = images.clamp(self._amplitude, 1 - self._amplitude)
         if seed is None or not watched.randomized:
@@ -279,9 +312,10 @@ class BankJacobian(LearnedJacobian):
     probes_defense: ClassVar[bool] = True
 
     def linearize(self, inputs: Tensor) -> Tensor:
-        """Returns zeros of shape (inputs per image, images, values), with each image's best matrix as their gradient.
+        """Returns zeros whose gradient to each image is the stored Jacobian that best predicts the preprocessing there.
 
-        The tensor is empty if the bank can't choose.
+        Adding them to the real preprocessed images gives BPDA. The shape is (versions of an image, images, values). The
+        tensor is empty if no Jacobian can be chosen.
         """
         chosen = self.bank.choose(self.watched, inputs.detach())
         if chosen is None:
@@ -289,10 +323,10 @@ class BankJacobian(LearnedJacobian):
         return through_matrices(inputs, chosen, self.bank.transposes, self.bank.input_size)
 
     def attach(self, inputs: Tensor, outputs: Tensor | None) -> Tensor:
-        """Returns the base inputs `outputs`, with gradients going to the images `inputs` through the bank's matrices.
+        """BPDA: the preprocessed images `outputs`, with gradients to `inputs` through the best stored Jacobians.
 
-        Base inputs of a size that the bank doesn't know get no gradient. Where the defence took another path, and
-        there are none, the images themselves take their place.
+        Outputs of a size that no stored matrix has get no gradient. Where they couldn't be observed, and are None, the
+        images themselves take their place.
         """
         zeros = self.linearize(inputs) if inputs.requires_grad else None
         if outputs is None:
@@ -303,12 +337,12 @@ class BankJacobian(LearnedJacobian):
 
 
 def _fall_into_branches(responses: Tensor, min_ratio: float = 2.5) -> bool:
-    """Whether images form groups that respond alike to one probe, as they do if a defence branches on the image.
+    """Whether a defence seems to pick among a few transformations by the image, so that each needs its own Jacobian.
 
-    They do if the most alike pairs have `min_ratio` times the cosine of the least alike. A filter that adapts to each
-    pixel, such as a median, makes all pairs equally unlike.
-
-    `responses` has the shape (inputs per image, images, values).
+    `responses` are the unit effects of one small move on the preprocessed images, of shape (versions, images, values).
+    Images with the same transformation respond alike, so the answer is yes if the most alike pairs have `min_ratio`
+    times the cosine of the least alike. A filter that adapts to each pixel, such as a median, makes all pairs equally
+    unlike.
     """
     count = responses.shape[1]
     firsts, seconds = torch.triu_indices(count, count, 1)
@@ -317,13 +351,16 @@ def _fall_into_branches(responses: Tensor, min_ratio: float = 2.5) -> bool:
 
 
 def _peek_under(watched: Watched, seed: int, images: Tensor) -> Tensor | None:
-    """The base inputs for `images`, with the defence drawing its random numbers from `seed`."""
+    """What the defence hands the base model for `images`, under a fixed `seed` so that two calls can be subtracted."""
     with watched.seeded(seed):
         return watched.peek(images)
 
 
 def _peek_one_by_one(watched: Watched, seed: int, images: Tensor) -> Tensor | None:
-    """The base inputs for `images`, which a random defence gets one at a time so that each meets the same draw."""
+    """What a random defence hands the base model for `images`, or None if that can't be seen for all of them.
+
+    Each image is run alone under `seed`, so that all get the same transformation, as finite differences need.
+    """
     by_image = [_peek_under(watched, seed, image[None]) for image in images]
     seen = [base_inputs for base_inputs in by_image if base_inputs is not None]
     return torch.cat(seen, 1) if len(seen) == len(images) else None

@@ -12,10 +12,11 @@ from attacks.watched import Watched
 
 
 def jacobian_by_branch(watched: Watched, images: Tensor, threat: Threat) -> LearnedJacobian | None:
-    """The learned Jacobian for one attack on `images`: a bank with a matrix for each branch of the defence.
+    """Estimates the Jacobian of a defence's preprocessing by finite differences, for one BPDA attack on `images`.
 
-    Large images whose Jacobians aren't local have no bank. A deterministic defence then gets one rearrangement and
-    filter for all of them. Returns None where nothing can be learned.
+    A defence may pick among several transformations (branches), so this is usually a bank with a matrix for each. Large
+    images get none unless each output depends only on nearby pixels. A deterministic defence is then fitted as one
+    filter and one move of the pixels. Returns None where nothing can be estimated.
     """
     shared = shared_bank(watched, images, threat)
     if shared is not None:
@@ -28,9 +29,10 @@ def jacobian_by_branch(watched: Watched, images: Tensor, threat: Threat) -> Lear
 
 
 def jacobian_for_all_images(watched: Watched, images: Tensor, amplitude: float = 4 / 255) -> LearnedJacobian | None:
-    """Learns one Jacobian for all `images`, by probes of `amplitude`: dense if they are small, and otherwise traced.
+    """Estimates one Jacobian of a defence's preprocessing for all `images`, for BPDA, by moves of size `amplitude`.
 
-    Returns None for a random defence, and where nothing can be learned.
+    Small images get a full matrix, and large ones a fitted filter with a move of the pixels. Returns None for a random
+    defence, and where nothing can be estimated.
     """
     if watched.randomized:
         return None
@@ -40,12 +42,18 @@ def jacobian_for_all_images(watched: Watched, images: Tensor, amplitude: float =
 
 
 def shared_bank(watched: Watched, images: Tensor, threat: Threat) -> MatrixBank | None:
-    """The defence's bank of Jacobians, learned once for all attacks. Copy it before it learns any more."""
+    """The Jacobians of the transformations that a defence picks among, for BPDA, or None if they can't be estimated.
+
+    They take many calls of the defence, so all attacks share them. Copy the bank before it learns any more.
+    """
     amplitude = probe_amplitude(threat, images)
     return watched.once(("bank", amplitude), lambda sample: MatrixBank.learn(watched, sample, amplitude), images)
 
 
 def shared_traced_jacobian(watched: Watched, images: Tensor, threat: Threat) -> TracedJacobian | None:
-    """The defence's imitation as a filter and a rearrangement of pixels, learned once for all attacks."""
+    """A differentiable imitation of the defence's preprocessing, as a filter and a move of the pixels, or None.
+
+    Fitting it takes many calls of the defence, so it is cached for all attacks.
+    """
     amplitude = probe_amplitude(threat, images)
     return watched.once(("traced", amplitude), lambda sample: TracedJacobian.learn(watched, sample, amplitude), images)

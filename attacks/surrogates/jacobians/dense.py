@@ -11,7 +11,7 @@ from attacks.watched import Watched
 
 
 def is_small(images: Tensor, max_values: int = 3900) -> bool:
-    """Whether the images have few enough values for a dense Jacobian, which takes a probe for each value."""
+    """Whether the images are small enough for a full Jacobian, which takes a finite difference for each value."""
     return images[0].numel() <= max_values
 
 
@@ -25,6 +25,10 @@ class DenseJacobian(LearnedJacobian):
     """
 
     def __init__(self, matrices: list[Tensor], shape: torch.Size, max_density: float = 0.03) -> None:
+        """Holds the Jacobian of a defence's preprocessing, for BPDA: a matrix for each version it makes of an image.
+
+        Each maps a flat image to a flat version of this `shape`. Those under `max_density` are kept sparse, for speed.
+        """
         self.matrices = [
             matrix.to_sparse() if matrix.count_nonzero() < max_density * matrix.numel() else matrix
             for matrix in matrices
@@ -35,9 +39,10 @@ class DenseJacobian(LearnedJacobian):
     def learn(
         cls, watched: Watched, images: Tensor, amplitude: float, spare_columns: int = 64, batch_size: int = 128
     ) -> Self | None:
-        """Fits the mean Jacobian around `images` to central differences. None if the base inputs can't be compared.
+        """Estimates the mean Jacobian of a defence's preprocessing around `images` by central differences, for BPDA.
 
-        The probes are rows of a Hadamard matrix, which makes least squares a single product.
+        The moves (probes) are rows of a Hadamard matrix, which makes least squares a single product. Returns None if
+        the base model's inputs can't be seen, or vary in shape or number.
 
         Args:
             watched: The defence.
@@ -72,13 +77,16 @@ class DenseJacobian(LearnedJacobian):
         return cls(_denoised_matrices(estimate, image_size), input_shape)
 
     def linearize(self, inputs: Tensor) -> Tensor:
-        """Multiplies the images by each matrix. For a linear defence that gives the base inputs, up to a constant."""
+        """Multiplies the images by each matrix: a linear stand-in for the preprocessing, whose gradient BPDA uses."""
         columns = inputs.flatten(1).T.contiguous()
         products = torch.stack([(matrix @ columns).T for matrix in self.matrices])
         return products.view(-1, len(inputs), *self._shape)
 
     def support(self, max_sources: int = 90, max_dominance: float = 0.9) -> "DenseJacobian | None":
-        """The Jacobian's pattern: a 1 for each pixel that an output value depends on. None if probes can't refine it.
+        """The Jacobian's sparsity pattern: a 1 for each pixel that an output value depends on.
+
+        With it, a few random finite differences can correct the Jacobian at a new image. Returns None where they can't,
+        by either of the limits below.
 
         Args:
             max_sources: If values depend on more pixels than this on average, probes can't tell those apart.
@@ -97,12 +105,19 @@ class DenseJacobian(LearnedJacobian):
 
 
 def mean_jacobian(watched: Watched, images: Tensor, amplitude: float) -> DenseJacobian | None:
-    """The defence's dense Jacobian averaged over the sample images, which is learned once for all attacks."""
+    """The Jacobian of the defence's preprocessing as a full matrix, averaged over a few images, for BPDA, or None.
+
+    It takes thousands of finite differences of size `amplitude`, so it is cached for all attacks.
+    """
     return watched.once(("dense", amplitude), lambda sample: DenseJacobian.learn(watched, sample, amplitude), images)
 
 
 def _shuffled_probes(columns: int, device: torch.device, min_probes: int = 512) -> Tensor:
-    """A matrix of signs with a row for each probe: orthogonal Hadamard `columns`, randomly chosen and negated."""
+    """A matrix of signs, each row of which moves all pixels for one finite difference in the estimate of a Jacobian.
+
+    Its `columns` are those of a Hadamard matrix, randomly chosen and negated. They are orthogonal, so least squares is
+    a single product.
+    """
     matrix = hadamard(max(min_probes, columns)).to(device)
     signs = random_signs([len(matrix)], like=matrix)
     shuffled = matrix[:, torch.randperm(len(matrix))] * signs
@@ -110,7 +125,9 @@ def _shuffled_probes(columns: int, device: torch.device, min_probes: int = 512) 
 
 
 def _denoised_matrices(estimate: Tensor, image_size: int) -> list[Tensor]:
-    """Turns a least-squares estimate into one Jacobian for each base input, with the entries within the noise zeroed.
+    """Turns a least-squares estimate into Jacobians of a defence's preprocessing, one for each version that it makes.
+
+    Entries within the measurement's noise are zeroed, which leaves most matrices sparse and their gradients clean.
 
     Args:
         estimate: Of shape (inputs per image, probe columns, output values). It is changed in place.

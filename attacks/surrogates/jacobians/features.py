@@ -30,18 +30,22 @@ class FeatureJacobian(LearnedJacobian):
 
     @classmethod
     def at(cls, watched: Watched, images: Tensor, max_features: int = 2048) -> Self | None:
-        """Runs the defence on `images`, and keeps what the network gave it.
+        """Prepares finite differences through what a defence does to the network's output (the features) for `images`.
 
-        Returns None unless the defence calls the network exactly once, on a batch shaped like `images`, and gets at
-        most `max_features` features. Each feature costs one run of the rest of the defence.
+        It runs the defence once, and keeps those features. Returns None unless the defence calls the network exactly
+        once, on a batch shaped like `images`, and gets at most `max_features`: each costs one run of the rest of the
+        defence.
         """
         assert watched.intercepting is not None
         features_by_call: list[Tensor | None] = []
         seed = int(torch.randint(2**31, ())) if watched.randomized else 0
 
         def keep_features(network: Logits, base_input: Tensor) -> Tensor:
-            """Answers the defence's call of the network, and keeps the first answer with a gradient to the images."""
-            # Any other call, such as a purifier's own pass, is noted as None.
+            """Runs the network for the defence, and keeps the first output with a BPDA gradient to the original images.
+
+            The defence gets a detached copy, as the gradient of its further steps will come from finite differences.
+            """
+            # Any other call, such as a purifier's own pass, is noted as None, which makes `at` give up.
             if features_by_call or base_input.shape != images.shape or base_input.requires_grad:
                 features_by_call.append(None)
                 return network(base_input)
@@ -58,13 +62,19 @@ class FeatureJacobian(LearnedJacobian):
         return cls(watched, images.detach(), features, logits, seed)
 
     def linearize(self, inputs: Tensor) -> Tensor:
-        """Returns zeros like the defence's scores, whose gradient to the features `inputs` is by finite differences."""
+        """Returns zeros shaped like the defence's scores, whose gradient to the network's output `inputs` is measured.
+
+        Adding them to the real scores gives an attack a finite-difference gradient through the defence's
+        post-processing.
+        """
         axes = torch.eye(inputs.shape[1]).to(self.logits)
         jacobian = torch.stack([self._slopes_along(axis) for axis in axes], 2)
         return (jacobian @ (inputs - inputs.detach())[..., None])[..., 0]
 
     def differs_from_autograd(self, direction_count: int = 4, max_error: float = 0.5) -> bool:
-        """Whether, for most images, the defence's scores respond to the features otherwise than autograd says.
+        """Whether autograd gets the defence's post-processing of the network's output wrong, for most images.
+
+        If so, an attack should use finite differences for it.
 
         Args:
             direction_count: In how many random directions the two are compared.
@@ -85,16 +95,19 @@ class FeatureJacobian(LearnedJacobian):
         return bool((is_off & responds).float().mean() > 0.5)
 
     def _scores_for(self, features: Tensor) -> Tensor:
-        """The defence's class scores for its images, had the network given it these `features`."""
+        """The defence's class scores for its images, had the network given it these `features`.
+
+        The network isn't run, which makes finite differences through the rest of the defence cheap.
+        """
         assert self.watched.intercepting is not None
         with self.watched.seeded(self.seed), self.watched.intercepting(lambda network, base_input: features.clone()):
             return self.watched.criterion.scores(self.watched.defended(self.images.clone()))
 
     @torch.no_grad()
     def _slopes_along(self, direction: Tensor, step_share: float = 0.01) -> Tensor:
-        """How the defence's scores change as the features move in `direction`, by a forward difference.
+        """The derivative of the defence's scores as the network's output moves in `direction`, by a forward difference.
 
-        The step is `step_share` of each image's typical feature.
+        It stands in where autograd is wrong. The step is `step_share` of the root mean square of each image's features.
         """
         step = step_share * self.features.square().mean(1, keepdim=True).sqrt().clamp_min(1e-12)
         scores = self.watched.criterion.scores(self.logits)

@@ -18,15 +18,15 @@ class LearnedJacobian(ABC):
 
     @abstractmethod
     def linearize(self, inputs: Tensor) -> Tensor:
-        """Returns a proxy for the step's outputs, whose gradient with respect to `inputs` is this Jacobian.
+        """A stand-in for the outputs of a defence's non-differentiable step, with this Jacobian as its gradient.
 
-        The proxy's values need not be those of the outputs.
+        BPDA uses only its gradient, so its values need not be those of the real outputs.
         """
 
     def attach(self, inputs: Tensor, outputs: Tensor | None) -> Tensor:
-        """Returns the step's real `outputs`, made differentiable with respect to `inputs` through this Jacobian.
+        """BPDA: returns the real `outputs` of a defence's step, with gradients going to `inputs` through this Jacobian.
 
-        `outputs` is None where the defence took another path for these inputs. The proxy's values are used then.
+        `outputs` is None where they couldn't be observed for these inputs. The linear stand-in's values are used then.
         """
         if outputs is None:
             outputs = self.linearize(inputs).detach()
@@ -39,7 +39,10 @@ class IdentityJacobian(LearnedJacobian):
     """Plain BPDA: every base input's gradient goes to its image unchanged."""
 
     def linearize(self, inputs: Tensor) -> Tensor:
-        """Returns the images as one base input each, which broadcasts over any number."""
+        """Returns the images themselves as the stand-in for a defence's preprocessing, which is plain BPDA.
+
+        The new first dimension broadcasts over however many versions of each image the defence makes.
+        """
         return inputs[None]
 
 

@@ -30,7 +30,11 @@ def learn_local_matrices(
     spare_codes: int = 32,
     min_codes: int = 128,
 ) -> list[Tensor]:
-    """Returns a sparse Jacobian at `image` for each base input, or an empty list if the base model gets no images.
+    """Estimates the sparse Jacobian of a defence's preprocessing at `image` by finite differences, for BPDA.
+
+    Each output must depend only on nearby pixels, so that distant pixels can share a move (probe), and about 270 moves
+    do at any image size. Returns a matrix for each version of the image that the base model gets, or none if it gets no
+    images.
 
     Args:
         peek: Gives the base inputs for a batch, as `Watched.peek` does.
@@ -65,7 +69,10 @@ def learn_local_matrices(
 
 
 def _sparse_matrix(group_weights: Tensor, sources: Tensor, signs: Tensor, max_sources: int = 32) -> Tensor:
-    """Assembles a sparse Jacobian, of shape (output values, pixels), from the weights that stand out of the noise.
+    """Assembles a sparse Jacobian, of shape (output values, pixels), from finite differences on groups of pixels.
+
+    The pixels of a group were moved together, but lie so far apart that an output depends on only one of them. Slopes
+    within the measurement's noise are dropped.
 
     Args:
         group_weights: How each output value responds to each group of pixels, of shape (groups + spare, output
@@ -88,7 +95,10 @@ def _sparse_matrix(group_weights: Tensor, sources: Tensor, signs: Tensor, max_so
 
 
 def _nearest_members(rows: Tensor, columns: Tensor, shape: torch.Size) -> Tensor:
-    """For each group of pixels and each output pixel: the flat index of the group's member in that output's window.
+    """For each group of pixels and each output pixel: the flat index of the group's one pixel in that output's window.
+
+    A group's pixels lie WINDOW apart, and are moved together to save finite differences. This tells which of them
+    caused an output's change, and so which column of the Jacobian gets the slope.
 
     Args:
         rows: The image row on which each output pixel's window is centred.
@@ -102,9 +112,10 @@ def _nearest_members(rows: Tensor, columns: Tensor, shape: torch.Size) -> Tensor
 
 
 def _window_positions(centres: Tensor, size: int) -> Tensor:
-    """The positions in the window around each of `centres`, on an axis of `size` pixels.
+    """The WINDOW positions around each of `centres`, on an axis of `size` pixels, sorted by their remainder.
 
-    The result has the shape (WINDOW, centres). Its row r holds the position that equals r modulo WINDOW.
+    The result has the shape (WINDOW, centres), and its row r holds the position that equals r modulo WINDOW. Pixels
+    with the same remainder share a finite difference, so this tells which of them is the one near an output.
     """
     first = (centres - WINDOW // 2).clamp(0, max(0, size - WINDOW))
     remainders = torch.arange(WINDOW, device=centres.device)[:, None]
@@ -112,14 +123,21 @@ def _window_positions(centres: Tensor, size: int) -> Tensor:
 
 
 def _window_centres(responses: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
-    """Decodes the image row and column that each output pixel comes from, given its responses to `_stripe_images`."""
+    """The image row and column from which each pixel of a defence's preprocessed image comes, as after a shift or flip.
+
+    `responses` are the output's changes under stripe patterns that spell each position in Gray code, so their signs are
+    the bits. This tells where the entries of a sparse Jacobian lie.
+    """
     bits = (responses > 0).long()
     row_bits, column_bits = bits.split([(height - 1).bit_length(), (width - 1).bit_length()])
     return _decode_gray_code(row_bits), _decode_gray_code(column_bits)
 
 
 def _decode_gray_code(bits: Tensor) -> Tensor:
-    """The integers that `bits` spell in Gray code along their first dimension, the highest bit first."""
+    """The integers that `bits` spell in Gray code along their first dimension, the highest bit first.
+
+    They are pixel positions, read off a defence's output for stripe patterns.
+    """
     positions = bits.new_zeros(bits.shape[1:])
     for bit in bits:
         positions = append_gray_bit(positions, bit)
@@ -128,7 +146,10 @@ def _decode_gray_code(bits: Tensor) -> Tensor:
 
 @cache
 def _stripe_images(height: int, width: int) -> Tensor:
-    """Stripes of -1 and 1, of shape (bits, height, width), that spell each pixel's row, then column, in Gray code."""
+    """Stripes of -1 and 1, of shape (bits, height, width), that spell each pixel's row, then column, in Gray code.
+
+    Passed through a defence's preprocessing, they show where each output pixel came from.
+    """
     horizontal = gray_code_stripes(height)[:, :, None].expand(-1, -1, width)
     vertical = gray_code_stripes(width)[:, None].expand(-1, height, -1)
     return torch.cat([horizontal, vertical])
@@ -136,7 +157,10 @@ def _stripe_images(height: int, width: int) -> Tensor:
 
 @cache
 def _pixel_groups(channels: int, height: int, width: int) -> Tensor:
-    """Numbers each pixel by its group: those of one channel whose rows and columns agree modulo WINDOW share probes."""
+    """Numbers each pixel by its group: those of one channel whose rows and columns agree modulo WINDOW.
+
+    No output of a small filter depends on two of a group, so one finite difference can measure them all at once.
+    """
     rows = torch.arange(height) % WINDOW
     columns = torch.arange(width) % WINDOW
     return WINDOW**2 * torch.arange(channels).view(-1, 1, 1) + WINDOW * rows[:, None] + columns

@@ -29,10 +29,10 @@ class CorrectedJacobian(LearnedJacobian):
     probes_defense: ClassVar[bool] = True
 
     def linearize(self, inputs: Tensor) -> Tensor:
-        """Returns the mean Jacobian's proxy for the base inputs, plus an estimate of what that misses at these images.
+        """A stand-in for the defence's preprocessing, for BPDA: its mean Jacobian, plus a correction at `inputs`.
 
-        Each output value depends on few pixels, so random probes of the whole image tell their slopes apart: whatever
-        the mean doesn't explain of a probe's effect is credited to those pixels, in proportion to their moves.
+        Each output value depends on few pixels, so random moves of the whole image tell their slopes apart: whatever
+        the mean doesn't explain of a move's effect is credited to those pixels, in proportion to how they moved.
         """
         proxy = self.mean.linearize(inputs)
         images = inputs.detach()
@@ -56,10 +56,10 @@ class FreshJacobian(LearnedJacobian):
     probes_defense: ClassVar[bool] = True
 
     def linearize(self, inputs: Tensor) -> Tensor:
-        """Learns each image's Jacobian by probing, and returns zeros like the base inputs that have it as gradient.
+        """Measures the preprocessing's Jacobian at each image, and returns zeros that have it as their gradient.
 
-        Where the defence takes another path for these images, it returns the base inputs with no gradient, or the
-        images themselves if there are none.
+        Adding them to the real preprocessed images gives BPDA. If the measurement fails, it returns those images with
+        no gradient, or `inputs` if the base model gets none.
         """
         base_inputs = self.watched.peek(inputs)
         by_image = [learn_local_matrices(self.watched.peek, image, TINY_AMPLITUDE) for image in inputs.detach()]
@@ -72,7 +72,10 @@ class FreshJacobian(LearnedJacobian):
         return through_matrices(inputs, chosen, transposes, base_inputs[0, 0].numel()).view_as(base_inputs)
 
     def is_exact_at(self, image: Tensor) -> bool:
-        """Whether the Jacobian learned at `image` predicts a probe that it hasn't seen. Behind rounding it doesn't."""
+        """Whether a finite-difference Jacobian of the preprocessing at `image` predicts the effect of a new tiny move.
+
+        Behind rounding it doesn't, and then measuring one at every attack step isn't worth the cost.
+        """
         centre = image.clamp(TINY_AMPLITUDE, 1 - TINY_AMPLITUDE)
         move = TINY_AMPLITUDE * random_signs(image.shape, like=image)
         matrices = learn_local_matrices(self.watched.peek, centre, TINY_AMPLITUDE)

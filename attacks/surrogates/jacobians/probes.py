@@ -15,22 +15,28 @@ EXACT_COSINE = 0.9
 
 
 def pixel_radius(threat: Threat, images: Tensor) -> float:
-    """How far every pixel can move at once within the threat's ball. In Linf, that is eps."""
+    """How far every pixel can move at once within the threat's ball, to size noise in any norm. In Linf, it is eps."""
     return threat.eps / threat.whole_range(images)
 
 
 def probe_amplitude(threat: Threat, images: Tensor, smallest: float = 4 / 255, largest: float = 0.25) -> float:
-    """How far a probe moves each pixel: as far as an attack does, and enough to step over rounding to bytes."""
+    """The step for each pixel in finite differences on a defence: as large as an attack's, and above 8-bit rounding."""
     return min(largest, max(smallest, pixel_radius(threat, images)))
 
 
 def random_signs(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Random values of -1 and 1, with the dtype and device of `like`. Drawn on the CPU, so alike on every device."""
+    """Random values of -1 and 1, as directions for finite differences, with the dtype and device of `like`.
+
+    They are drawn on the CPU, so that a seed gives the same ones on every device.
+    """
     return (2 * torch.randint(2, tuple(shape)) - 1).to(like)
 
 
 def hadamard(at_least: int) -> Tensor:
-    """The smallest Sylvester-Hadamard matrix with `at_least` rows. Its orthogonal columns of signs serve as probes."""
+    """The smallest Sylvester-Hadamard matrix with `at_least` rows, as directions for finite differences.
+
+    Its columns of signs are orthogonal, so all pixels can move at once and their effects still be told apart.
+    """
     matrix = torch.ones(1, 1)
     while len(matrix) < at_least:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
@@ -50,25 +56,36 @@ def gray_code_stripes(size: int) -> Tensor:
 
 
 def append_gray_bit(positions: Tensor, bit: Tensor) -> Tensor:
-    """One step of decoding Gray code: extends the binary `positions` read so far by the next lower `bit`."""
+    """One step of decoding Gray code: extends the binary `positions` read so far by the next lower `bit`.
+
+    It serves to read, from a defence's outputs for stripe patterns, where each of their pixels came from.
+    """
     return 2 * positions + ((positions & 1) ^ bit)
 
 
 def peek_at_both(watched: Watched, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The base inputs for two batches, under the same draw of a random defence. None if they can't be compared."""
+    """What the defence hands the base model for two batches, under one random draw, for a finite difference.
+
+    Returns None if either can't be seen, or their shapes differ.
+    """
     with watched.one_draw():
         return if_comparable(watched.peek(first), watched.peek(second))
 
 
 def if_comparable(first: Tensor | None, second: Tensor | None) -> tuple[Tensor, Tensor] | None:
-    """Returns two sets of base inputs as a pair if both exist and have one shape, and otherwise None."""
+    """Returns two observations of the base model's input if they can be subtracted: both exist, with one shape.
+
+    Otherwise it returns None, as a defence may skip the model or resize at random, and no finite difference exists.
+    """
     if first is None or second is None or first.shape != second.shape:
         return None
     return first, second
 
 
 def zero_branch_jumps(changes: Tensor, max_ratio: float = 2.0) -> Tensor:
-    """Zeroes the effects of those probes that took their image into another branch of the defence.
+    """Zeroes the finite differences whose move (probe) made the defence switch to another transformation (branch).
+
+    Such a jump is no slope, and would swamp the estimate of a Jacobian.
 
     Args:
         changes: What each probe did, of shape (inputs per image, probes, values).
@@ -79,7 +96,7 @@ def zero_branch_jumps(changes: Tensor, max_ratio: float = 2.0) -> Tensor:
 
 
 def noise_floor(noise: Tensor, largest: Tensor, deviations: float = 3.5, share_of_largest: float = 0.002) -> Tensor:
-    """The size up to which a measured entry of a Jacobian is taken for zero.
+    """The size up to which a measured entry of a Jacobian is taken for zero, which keeps it sparse and free of noise.
 
     Args:
         noise: The standard deviation of the measurement, for each output value.

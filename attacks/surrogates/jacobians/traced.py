@@ -33,9 +33,10 @@ class TracedJacobian(LearnedJacobian):
 
     @classmethod
     def learn(cls, watched: Watched, images: Tensor, amplitude: float, fitting_images: int = 24) -> Self | None:
-        """Traces where the defence moves each pixel, then fits one filter for all draws by least squares.
+        """Fits a differentiable imitation of a defence's preprocessing, to attack: a filter, then a move of pixels.
 
-        Returns None if the base inputs can't be traced.
+        Stripe patterns show where the defence moves each pixel under each random seed. One filter for all seeds is then
+        fitted by least squares. Returns None if the base model's inputs can't be seen, or change shape under one seed.
 
         Args:
             watched: The defence.
@@ -73,7 +74,11 @@ class TracedJacobian(LearnedJacobian):
         return cls(torch.stack(list(sources_by_seed.values())), weight, bias, padding)
 
     def linearize(self, inputs: Tensor) -> Tensor:
-        """Imitates the base inputs: filters the images, and rearranges each by one of the traced draws, at random."""
+        """Imitates the defence's preprocessing differentiably, so that an attack gets gradients through it.
+
+        It filters the images, and moves each one's pixels in one of the ways that the defence was seen to, chosen at
+        random.
+        """
         filtered = F.conv2d(_with_border(inputs), self.weight, self.bias).flatten(2)
         draws = torch.randint(len(self.sources), (len(inputs),))
         base_inputs = []
@@ -85,7 +90,10 @@ class TracedJacobian(LearnedJacobian):
 
 
 def _solve_filter(gram: Tensor, moment: Tensor, ridge_share: float = 1e-7) -> tuple[Tensor, Tensor]:
-    """Solves the normal equations `gram @ x = moment`, with a little ridge, for a convolution's weight and bias."""
+    """Solves the normal equations `gram @ x = moment`, with a little ridge, for a convolution's weight and bias.
+
+    That is the least-squares filter with which attacks imitate a defence's preprocessing.
+    """
     ridge = ridge_share * gram.diagonal().mean().clamp_min(1e-9) * torch.eye(len(gram), device=gram.device)
     solution = torch.linalg.solve(gram + ridge, moment).float().T
     weight = solution[:, :-1].reshape(len(solution), -1, KERNEL, KERNEL)
@@ -98,9 +106,10 @@ def _with_border(images: Tensor) -> Tensor:
 
 
 def _trace_draws(watched: Watched, image: Tensor) -> dict[int, Tensor]:
-    """For each of many seeds, where in the image each pixel of the base inputs comes from under that seed.
+    """For each of many seeds, where in the image each pixel of a defence's preprocessed images comes from.
 
-    A draw with another size or number of base inputs than the first is left out.
+    An attack replays these moves to imitate a random shift or resize. A seed that gives another size or number of
+    images than the first is left out.
     """
     sources_by_seed: dict[int, Tensor] = {}
     for seed in range(RANDOM_DRAWS if watched.randomized else 1):
@@ -111,11 +120,11 @@ def _trace_draws(watched: Watched, image: Tensor) -> dict[int, Tensor]:
 
 
 def _trace_sources(watched: Watched, image: Tensor, seed: int, min_gain_share: float = 0.1) -> Tensor | None:
-    """Finds which pixel of the image each pixel of the base inputs comes from, under one seed. None if that fails.
+    """Finds which input pixel each pixel of a defence's preprocessed images comes from, so that attacks can imitate it.
 
-    The defence is shown stripes that spell each pixel's row and column in Gray code, which are then read off the base
-    inputs. The result holds flat indices. It has -1 for padding: the pixels that respond to a change of brightness
-    by at most `min_gain_share` of the strongest response.
+    The defence, under `seed`, is shown stripes that spell each pixel's row and column in Gray code, which are then read
+    off what it hands the base model. The result holds flat indices, or is None if that fails. It has -1 for padding:
+    the pixels that respond to a change of brightness by at most `min_gain_share` of the strongest response.
     """
     height, width = image.shape[1:]
     both = if_comparable(
@@ -141,10 +150,10 @@ def _trace_sources(watched: Watched, image: Tensor, seed: int, min_gain_share: f
 
 
 def _show_pattern(watched: Watched, pattern: Tensor, like: Tensor, seed: int, contrast: float = 0.25) -> Tensor | None:
-    """Shows the defence a pattern of -1 and 1 as a grey image, and returns the brightness of its base inputs.
+    """Shows the defence a pattern of -1 and 1 as a grey image, to see where its preprocessing moves each pixel.
 
-    The image has the shape of `like`, and the result has the shape (inputs per image, height, width). It is None if the
-    base model gets no images.
+    The image has the shape of `like`. Returns the brightness of what the base model gets, of shape (versions of the
+    image, height, width), or None if it gets no images.
     """
     image = (0.5 + contrast * pattern.to(like)).expand_as(like)
     with watched.seeded(seed):

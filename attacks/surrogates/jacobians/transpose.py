@@ -14,6 +14,10 @@ class Transpose:
     """
 
     def __init__(self, matrix: Tensor) -> None:
+        """Stores the transpose of a Jacobian `matrix`, by which BPDA's backward pass multiplies at every step.
+
+        A sparse one is kept as columns, values and row starts for `embedding_bag`, which is faster than a COO product.
+        """
         self._row_starts: Tensor | None = None
         self.weights = matrix.T
         """The dense transpose, or the non-zero entries of a sparse one."""
@@ -24,7 +28,7 @@ class Transpose:
             self._row_starts = torch.searchsorted(rows, torch.arange(len(transposed), device=rows.device))
 
     def __matmul__(self, columns: Tensor) -> Tensor:
-        """Returns `matrix.T @ columns`."""
+        """Returns `matrix.T @ columns`, which carries gradients, one in each column, back through the Jacobian."""
         if self._row_starts is None:
             return self.weights @ columns
         return F.embedding_bag(self._columns, columns, self._row_starts, mode="sum", per_sample_weights=self.weights)
@@ -32,6 +36,8 @@ class Transpose:
 
 def through_matrices(images: Tensor, chosen: Tensor, transposes: list[Transpose], input_size: int) -> Tensor:
     """Zeros of shape (inputs per image, images, input_size), whose gradient reaches `images` through chosen Jacobians.
+
+    Adding them to a defence's preprocessed images (the base inputs) gives BPDA, with no product in the forward pass.
 
     Args:
         images: Where the gradient goes.
@@ -48,7 +54,10 @@ class _ThroughMatrices(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, images: Tensor, chosen: Tensor, transposes: list[Transpose], input_size: int) -> Tensor:
-        """Remembers which Jacobian each image uses, and returns zeros: only the backward pass matters."""
+        """Remembers which Jacobian each image uses, and returns zeros to add to a defence's preprocessed images.
+
+        That leaves their values as they are, and gives them this function's backward pass, as BPDA needs.
+        """
         context.chosen = chosen
         context.transposes = transposes
         context.shape = images.shape
@@ -56,7 +65,10 @@ class _ThroughMatrices(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
-        """Multiplies each base input's gradient by the transposed Jacobian chosen for it, and sums those by image."""
+        """BPDA's backward pass: multiplies each preprocessed image's gradient by its transposed Jacobian.
+
+        A defence may make several versions of one image, and their results are summed.
+        """
         total = gradients.new_zeros(context.shape).flatten(1)
         for matrix_index in context.chosen.unique().tolist():
             input_indices, image_indices = (context.chosen == matrix_index).nonzero().unbind(1)
