@@ -29,6 +29,7 @@ class Baseline:
     """The baseline file, and the counts that this run has compared with it."""
 
     def __init__(self, file: Path = BASELINE_FILE) -> None:
+        """Reads what the regression tests compare with: each one's expected counts, and the commit to time against."""
         stored = json.loads(file.read_text())
         self._file = file
         self.reference_commit: str = stored["reference_commit"]
@@ -36,7 +37,7 @@ class Baseline:
         self._measured: dict[str, Counts] = {}
 
     def regressions(self, benchmark: str, counts: Counts, allow_new: bool = False) -> list[str]:
-        """A sentence for each of a benchmark's counts that is too much worse than the baseline's.
+        """A complaint for each of a test's counts, such as model passes, that is too much worse than the recorded one.
 
         Args:
             benchmark: The test's name.
@@ -53,7 +54,10 @@ class Baseline:
         ]
 
     def save_if_passed(self, exit_status: int) -> None:
-        """Writes the measured counts to the baseline file, unless pytest's `exit_status` says that a test failed."""
+        """Records this run's counts as those that later runs must match, unless pytest's `exit_status` shows a failure.
+
+        So a regression can't become the new baseline. Tests that didn't run keep their old counts.
+        """
         if exit_status == 0:
             stored = {"reference_commit": self.reference_commit, "counts": self.counts | self._measured}
             self._file.write_text(json.dumps(stored, indent=1, sort_keys=True) + "\n")

@@ -20,7 +20,9 @@ from benchmarks.false_defenses import FalseDefense
 def robust_under_twin_attack(
     run: Run, defense: FalseDefense, randomized: bool, steps: int = 100, eot_draws: int = 8, judged_draws: int = 9
 ) -> int:
-    """How many images a false defence keeps under PGD on the cross-entropy of its differentiable twin.
+    """How many images a gradient-masking defence keeps under PGD on a differentiable copy of it, its `twin`.
+
+    This is what an expert who knows the defence achieves, so our automatic attacks are compared with it.
 
     Args:
         run: Gives the base model, the images and the threat.
@@ -41,20 +43,20 @@ def robust_under_twin_attack(
         is_correct = _is_correct_by_majority(defense, model, images, labels, judged_draws)
         images = images[is_correct]
         labels = labels[is_correct]
-        points = images
+        perturbed = images
         for step in range(steps):
             if not len(images):
                 break
-            points = points.detach().requires_grad_()
-            loss = sum(F.cross_entropy(defense.twin(model, points), labels) for _ in range(eot_draws))
-            (gradient,) = torch.autograd.grad(loss, points)
+            perturbed = perturbed.detach().requires_grad_()
+            loss = sum(F.cross_entropy(defense.twin(model, perturbed), labels) for _ in range(eot_draws))
+            (gradient,) = torch.autograd.grad(loss, perturbed)
             step_size = threat.eps * (1 - step / steps) / 2
-            points = threat.project(points.detach() + step_size * threat.steepest(gradient, points), images)
+            perturbed = threat.project(perturbed.detach() + step_size * threat.steepest(gradient, perturbed), images)
             if not randomized or step == steps - 1:
-                is_correct = _is_correct_by_majority(defense, model, points, labels, judged_draws)
+                is_correct = _is_correct_by_majority(defense, model, perturbed, labels, judged_draws)
                 images = images[is_correct]
                 labels = labels[is_correct]
-                points = points[is_correct]
+                perturbed = perturbed[is_correct]
     return len(images)
 
 
@@ -62,20 +64,31 @@ def robust_under_twin_attack(
 def _is_correct_by_majority(
     defense: FalseDefense, model: nn.Module, images: Tensor, labels: Tensor, draws: int
 ) -> Tensor:
-    """For each image, whether the defended model predicts its label in most of `draws` calls."""
+    """For each image, whether the defended model predicts its label in most of `draws` calls.
+
+    With a random defence, one unlucky call then doesn't count as an attack's success.
+    """
     is_correct = [defense.apply(model, images).argmax(1) == labels for _ in range(draws)]
     return torch.stack(is_correct).float().mean(0) > 0.5
 
 
-def verification_and_account(run: Run, record: dict[str, Any]) -> tuple[str, str]:
-    """Runs `verify` on a finished run. Returns "ok" or "failed", and the audit's account of a row, or its verdict."""
+def verify_and_summarise(run: Run, record: dict[str, Any]) -> tuple[str, str]:
+    """Two entries for a benchmark's table: whether a run's results hold up, and what it concluded about a defence.
+
+    The first is "ok" or "failed", from checking the stored examples again. The second is what the adaptive attacks (the
+    audit) found on the defence of `record`, or its verdict if they didn't run.
+    """
     _, exit_status = evidence.verify(run.store.root, str(run.runtime.device))
-    account = record["audit"]["text"] if record["audit"] else record["verdict"]
-    return "failed" if exit_status else "ok", account
+    conclusion = record["audit"]["text"] if record["audit"] else record["verdict"]
+    return "failed" if exit_status else "ok", conclusion
 
 
 def compare_on(contest: Contest, defense_class: type[FalseDefense]) -> str:
-    """Runs our attacks and audit on one false defence, then the attack through its twin. Returns the table's line."""
+    """Tests whether our automatic attacks break one gradient-masking defence as well as a hand-made attack does.
+
+    Returns a table's line. It has the robust images of the undefended model, then the defence's before our adaptive
+    attacks (the audit), after them, and under the hand-made attack, and then the times.
+    """
     name = defense_class.__name__
     started = time.perf_counter()
     run = contest.finished(defenses=f"{defense_class.__module__}:{name}", attacks="fast,transfer")
@@ -84,15 +97,18 @@ def compare_on(contest: Contest, defense_class: type[FalseDefense]) -> str:
     undefended, defended = records
     claimed = robust_before_audit(defended, records)
     by_hand = robust_under_twin_attack(run, defense_class(), "randomized" in defended["flags"])
-    verification, account = verification_and_account(run, defended)
+    verification, conclusion = verify_and_summarise(run, defended)
     return (
         f"{name:14}{undefended['correct']['worst']:5}{claimed:8}{defended['correct']['worst']:8}"
-        f"{by_hand:8}{seconds:8.0f}{defended['seconds'].get('audit', 0):6.0f}  {verification}: {account}"
+        f"{by_hand:8}{seconds:8.0f}{defended['seconds'].get('audit', 0):6.0f}  {verification}: {conclusion}"
     )
 
 
 def main() -> None:
-    """Prints the images that each false defence keeps before the audit, after it, and under the hand-made attack."""
+    """Tests our automatic adaptive attacks (the audit) on defences that only mask gradients.
+
+    It prints the images that each defence keeps before the audit, after it, and under an attack written for it by hand.
+    """
     parser = parser_with_run_options(__doc__, ("models", "data", "eps", "norm", "device"))
     parser.add_argument("names", nargs="*", help="classes in benchmarks/false_defenses.py; default: all")
     flags = vars(parser.parse_args())

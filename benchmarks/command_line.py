@@ -19,7 +19,7 @@ OPTION_HELP = {
 def parser_with_run_options(
     description: str | None, options: Sequence[str] = tuple(OPTION_HELP), default_n: int = 200
 ) -> argparse.ArgumentParser:
-    """A parser of `--n` and of these `options` of the `run` command. What it parses can be a `Contest`'s flags."""
+    """A benchmark script's parser, with `--n` and those `options` of the `run` command that it passes on to runs."""
     parser = argparse.ArgumentParser(description=description)
     for option in options:
         parser.add_argument(f"--{option}", required=option == "models", help=OPTION_HELP[option])
@@ -28,7 +28,10 @@ def parser_with_run_options(
 
 
 def print_scores(scores: dict[str, Score]) -> None:
-    """Prints a line for each attack's score, with how many times fewer passes and seconds it took than the first."""
+    """Prints a table that compares attacks: the images that each left robust, its model passes and its seconds.
+
+    The last two columns say how many times cheaper each is than the first attack.
+    """
     first = next(iter(scores.values()))
     print(f"{'':28}{'robust':>7}{'passes':>12}{'seconds':>9}{'fewer passes':>14}{'faster':>8}")
     for name, score in scores.items():

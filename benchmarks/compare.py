@@ -5,7 +5,10 @@ from benchmarks.contest import Contest
 
 
 def main() -> None:
-    """Prints the robust images, passes and seconds of the library's AutoAttack, of ours, and of `fast`."""
+    """Shows whether our AutoAttack and our attack `fast` are as strong as the library's AutoAttack, and how quick.
+
+    For each, it prints the images left robust, the passes through the model, and the seconds.
+    """
     contest = Contest(vars(parser_with_run_options(__doc__).parse_args()))
     print(contest.describe())
     scores = {

@@ -14,29 +14,33 @@ FIGURES = pytest.StashKey[list[str]]()
 
 
 def pytest_addoption(parser):
+    """Adds the options that choose what the regression benchmarks compare with: new counts, or another commit."""
     parser.addoption("--update-baseline", action="store_true", help="store this run's counts, if all of it passes")
     parser.addoption("--reference", metavar="COMMIT", help="hold times to this commit, not to baseline.json's")
 
 
 def pytest_configure(config):
+    """Before any benchmark runs, loads the counts that they must match, and starts the list of figures to print."""
     os.environ["OMP_NUM_THREADS"] = "1"  # so that the counts are the same on any number of cores
     config.stash[BASELINE] = Baseline()
     config.stash[FIGURES] = []
 
 
 def pytest_sessionfinish(session, exitstatus):
+    """Under --update-baseline, records this run's counts as those that later runs must match, if all tests passed."""
     if session.config.getoption("--update-baseline"):
         session.config.stash[BASELINE].save_if_passed(exitstatus)
 
 
 def pytest_terminal_summary(terminalreporter, config):
+    """Prints the counts and times that the benchmarks measured, which pytest wouldn't show for tests that pass."""
     for line in config.stash[FIGURES]:
         terminalreporter.write_line(line)
 
 
 @pytest.fixture(scope="session")
 def contest(tmp_path_factory):
-    """Runs attacks on the small network, which is trained here once."""
+    """The object through which benchmarks run and time attacks, all on one small network that is trained here once."""
     devices.keep_freed_memory()  # for every benchmark alike, whichever runs first
     flags = workload.write(tmp_path_factory.mktemp("workload"), "small", devices.pick("auto"), batches=300)
     return Contest(flags, contention.undisturbed_clock)
@@ -44,21 +48,22 @@ def contest(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reference_commit(pytestconfig):
-    """The commit that times are held to."""
+    """The earlier commit whose speed the working tree must match: that of --reference, or else baseline.json's."""
     return pytestconfig.getoption("--reference") or pytestconfig.stash[BASELINE].reference_commit
 
 
 @pytest.fixture
 def show(request):
-    """A function that adds a line of this test's figures to the closing summary."""
+    """A function by which a test adds a line of its measurements to pytest's summary, to be seen even if it passes."""
     return lambda text: request.config.stash[FIGURES].append(f"{request.node.name}: {text}")
 
 
 @pytest.fixture
 def hold_to_baseline(request, show):
-    """A function that takes this test's counts by kind, and fails the test if any is worse than the baseline's."""
+    """A function that fails the test if one of its counts, such as model passes, is worse than baseline.json allows."""
 
     def check(**counts):
+        """Notes the test's `counts` for the summary, and fails it if any is too much worse than baseline.json's."""
         show(", ".join(f"{kind} {count:g}" for kind, count in counts.items()))
         allow_new = request.config.getoption("--update-baseline")
         assert request.config.stash[BASELINE].regressions(request.node.name, counts, allow_new) == []

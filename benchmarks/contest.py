@@ -40,16 +40,23 @@ class Score(NamedTuple):
 
 
 def records_of(run: Run) -> list[dict[str, Any]]:
-    """A run's stored results, as `report --format json` gives them: a dict for each row, the undefended one first."""
+    """A run's stored results for a benchmark to read, as `report --format json` gives them.
+
+    There is a dict for each defence, and the undefended model's comes first.
+    """
     return to_json_list(reading.load(run.store, run.manifest))
 
 
 def robust_before_audit(record: dict[str, Any], records: list[dict[str, Any]]) -> int:
-    """How many images a row had left after the attacks that the command named. `records` are all rows of its model."""
+    """How many images a defence kept under the attacks in --attacks alone: the robustness that it would claim.
+
+    The harness then adds adaptive attacks (the "audit"), so this adds what they broke back to the final count. `record`
+    is the defence's results, and `records` those of all defences on its model, the undefended one first.
+    """
     if record["audit"]:
         broken_by_audit = sum(record["audit"]["taken"].values())
     elif record is records[0]:
-        # The undefended row has no account of the audit. Those of the other rows say what it lost.
+        # The undefended model has no "audit" entry. Each defence's entry says how many images it lost there.
         broken_by_audit = max((other["audit"]["taken_from_baseline"] for other in records if other["audit"]), default=0)
     else:
         broken_by_audit = 0
@@ -57,7 +64,7 @@ def robust_before_audit(record: dict[str, Any], records: list[dict[str, Any]]) -
 
 
 def threat_of(run: Run) -> Threat:
-    """The first norm and eps of a run's experiment, in the form that attacks take."""
+    """A run's first norm and eps as a `Threat`, so that an attack outside the harness gets the same limit as ours."""
     spec = run.experiment.threats[0]
     return Threat(spec.norm, spec.radius)
 
@@ -71,42 +78,54 @@ class Contest:
     """
 
     def __init__(self, flags: suite.Flags, clock: Callable[[], float] = time.perf_counter) -> None:
+        """Sets up a comparison of attacks on the model, images and eps that `flags`, options of `run`, name.
+
+        Attacks are timed by `clock`. Results go to a temporary folder, which is deleted with this object.
+        """
         self.flags = flags
         self._clock = clock
         self._stores = tempfile.TemporaryDirectory()
 
     def draft(self, **flags: Any) -> Run:
-        """A run that has not started, for its model, images and plugins. Its store is empty, so nothing is reused."""
+        """A run that has not started, with `flags` added to the shared options. It gives the model and the images.
+
+        It gets a new, empty results folder, so that no cached result makes an attack look fast.
+        """
         store = Store(Path(tempfile.mkdtemp(dir=self._stores.name)))
         experiment, resources = suite.resolve(None, self.flags | {"workers": 1} | flags)
         return Run.draft(store, experiment, resources, devices.pick(resources.device))
 
     def finished(self, **flags: Any) -> Run:
-        """Does a whole run as the `run` command would, on an empty store, and returns it."""
+        """Does a whole evaluation as the `run` command would, with `flags` added and nothing cached.
+
+        Returns the run, from which a benchmark can read the results and rebuild the defended models.
+        """
         return run_experiment(validation.validate(self.draft(**flags))).runs[0]
 
     def records(self, **flags: Any) -> list[dict[str, Any]]:
-        """Does a whole run, and returns its rows in the JSON format."""
+        """Does a whole evaluation with `flags` added, and returns each defence's results, to print or check."""
         return records_of(self.finished(**flags))
 
     def describe(self) -> str:
-        """A line that names the device, and the precision that `fast` explores in there."""
+        """A heading for timings: the device, and the precision in which our attack `fast` searches there."""
         run = self.draft()
         undefended = DefendedModel(run.runtime, run.loader[0], run.plugins.defenses[0].instance, {})
+        # `rough` is the bf16 copy of the model that attacks get, if bf16 is faster here and accurate enough.
         precision = "bf16" if undefended.target("direct").rough else run.runtime.precision
         return f"{devices.describe(run.runtime.device, run.runtime.cores)}; fast explores in {precision}"
 
     def ours(self, attack: str, **flags: Any) -> Score:
-        """Scores our attack of this name on the undefended model.
+        """Runs our attack of this name on the undefended model, to compare its robust count and cost with others'.
 
-        The time includes tuning the model, judging, and storing the evidence. It leaves out loading and planning.
+        The time includes optimising the network for speed, checking the examples, and storing them. It leaves out
+        loading and planning.
         """
-        devices.keep_freed_memory()  # from here on it speeds up the library too
+        devices.keep_freed_memory()  # a faster malloc for the whole process, so for other libraries too
         run = validation.validate(self.draft(attacks=attack, **flags))
         run.store.begin(run.manifest)
         with devices.arithmetic():
             plan = Planner(run, 0).prepare()
-        del run.loader[0].tuned  # planning has cached the tuned network
+        del run.loader[0].tuned  # planning has cached the optimised network; make it again on the clock
         started = self._clock()
         for job in run.manifest.jobs():
             tasks.run_job(run, job, plan)
@@ -117,9 +136,10 @@ class Contest:
         return Score(record["correct"][attack], sum(record["passes"][attack].values()), seconds)
 
     def library(self, attack: str, **flags: Any) -> Score:
-        """Scores the unmodified AutoAttack library: all of it for "autoattack", or else its one attack of this name.
+        """The robust count and cost of the unmodified AutoAttack library, which our attacks are measured against.
 
-        It runs as its README has it: on the model as that was loaded, in PyTorch's default arithmetic.
+        `attack` is "autoattack" for all of it, or else the name of one of its attacks. It runs as its README has it: on
+        the model as that was loaded, in PyTorch's default arithmetic.
         """
         run = self.draft(**flags)
         model, passes = _counted_copy_of_model(run)
@@ -139,9 +159,10 @@ class Contest:
             return Score(robust, passes.forward + passes.backward, self._clock() - started)
 
     def peer(self, attack: PeerAttack) -> tuple[Score, Tensor]:
-        """Runs another library's attack on the images that are correct when clean, under the same conditions as ours.
+        """Runs another library's attack on the images that are correct when clean, to compare it with ours.
 
-        Returns its score, and the norm of each perturbation: infinite where the example isn't misclassified.
+        Returns its robust count and cost, and the norm of each perturbation: infinite where the example isn't
+        misclassified.
         """
         run = self.draft()
         model, passes = _counted_copy_of_model(run)
@@ -162,10 +183,11 @@ class Contest:
 
 
 def _counted_copy_of_model(run: Run) -> tuple[nn.Module, Passes]:
-    """A copy of a run's network for another library to attack, and the counter of the passes through it.
+    """A copy of a run's network for another library to attack, and a counter of its passes, to compare costs by.
 
     Its weights require gradients, as those of a freshly loaded model do.
     """
     passes = Passes()
     network = copy.deepcopy(run.loader[0].network).requires_grad_()
+    # Only defences use the last linear layer, so `Head(None)` names none.
     return Classifier(network, Head(None), passes), passes

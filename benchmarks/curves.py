@@ -14,9 +14,10 @@ from benchmarks.peers import import_adv_lib
 
 
 def apgd_t_search(model: nn.Module, images: Tensor, labels: Tensor, eps: float, bisections: int = 12) -> Tensor:
-    """The smallest Linf examples within `eps` that adv-lib finds by bisecting the radius of targeted APGD.
+    """The smallest Linf examples that adv-lib finds by bisecting APGD-T's radius, to check our robustness curve by.
 
-    adv-lib's default is 20 `bisections`, which costs more and moves no radius by over 1/4096 of eps.
+    It searches up to `eps`. adv-lib's default is 20 `bisections`, which costs more and moves no radius by over 1/4096
+    of eps.
     """
     return import_adv_lib("attacks.auto_pgd").minimal_apgd(
         model,
@@ -31,20 +32,27 @@ def apgd_t_search(model: nn.Module, images: Tensor, labels: Tensor, eps: float, 
 
 
 def ddn(model: nn.Module, images: Tensor, labels: Tensor, eps: float, steps: int = 1000) -> Tensor:
-    """The smallest L2 examples that adv-lib's DDN finds (Rony et al., CVPR 2019). DDN has no use for `eps`."""
+    """The smallest L2 examples that adv-lib's DDN finds (Rony et al., CVPR 2019), to check our robustness curve by.
+
+    DDN has no use for `eps`, which is there so that all other libraries' attacks are called alike.
+    """
     return import_adv_lib("attacks").ddn(model, images, labels, steps=steps, levels=None)
 
 
 MINIMUM_NORM_PEERS = {"Linf": apgd_t_search, "L2": ddn}
 
 
-def main(points: int = 8) -> None:
-    """Prints the robustness curve beside `fast` run alone at `points` radii, then its area and cost beside a peer's."""
+def main(eps_count: int = 8) -> None:
+    """Checks our curve of robust accuracy against eps (`--curve`), by printing it beside two other ways to get it.
+
+    One is our attack `fast`, run afresh at `eps_count` values of eps. The other is adv-lib's minimum-norm attack, for
+    which it prints the cost and the area under the curve. A smaller area means a stronger attack.
+    """
     contest = Contest(vars(parser_with_run_options(__doc__).parse_args()))
     (record,) = contest.records(attacks="none", curve=True, audit=False, timing=False)
     curve = record["curve"]
     n = record["n"]
-    stride = (len(curve["eps"]) - 1) // points
+    stride = (len(curve["eps"]) - 1) // eps_count
     robust_under_fast = []
     for eps in curve["eps"][stride::stride]:
         (fast_record,) = contest.records(attacks="fast", eps=str(eps), audit=False, timing=False)

@@ -26,15 +26,17 @@ class EmulatedGpu(TorchFunctionMode):
     """Intercepts every PyTorch call, to track which device each tensor would be on and to count the host's waits."""
 
     def __init__(self) -> None:
+        """Starts a pretend GPU, for testing GPU code on a CPU, with `cuda:0` current and no waits counted yet."""
         super().__init__()
         self.synchronisations = 0
         """How often the host would have waited for a real GPU."""
         self._current_index = 0
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Runs a PyTorch call on the CPU as if on its arguments' device, and tags the result with that device.
+        """Runs a PyTorch call on the CPU as if on its arguments' device, so that GPU code is tested without a GPU.
 
-        It raises what CUDA would for tensors on different devices, and counts each wait for the GPU.
+        It tags the result with that device, raises what CUDA would for tensors on different devices, and counts each
+        wait for the GPU.
         """
         kwargs = dict(kwargs or {})
         name = function.__name__
@@ -51,6 +53,7 @@ class EmulatedGpu(TorchFunctionMode):
             if name in ("numpy", "__array__"):
                 raise TypeError(f"can't convert {device} device type tensor to numpy. Use Tensor.cpu() first.")
             self.synchronisations += _synchronisations_of_call(name, args, kwargs, mixes_devices)
+        # A call that makes a tensor on a named device. `_parse_to` only reads a device's name, and makes none.
         if kwargs.get("device") is not None and name != "_parse_to":
             device = self._with_index(kwargs["device"])
             kwargs["device"] = CPU
@@ -66,9 +69,10 @@ class EmulatedGpu(TorchFunctionMode):
         self._current_index = torch.device(device).index
 
     def _move(self, name: str, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        """Emulates the tensor method `name`: `to`, `cuda`, `cpu` or `type_as`.
+        """Emulates the tensor method `name` (`to`, `cuda`, `cpu` or `type_as`), as there is no real GPU to move to.
 
-        A move to another device makes a copy with that device's tag, and counts as a wait unless it is non-blocking.
+        A move to another device makes a CPU copy that is tagged with that device. It counts as a wait for the GPU
+        unless it is non-blocking.
         """
         # First express the call by the arguments of `to`.
         if name == "cuda":
@@ -97,29 +101,32 @@ class EmulatedGpu(TorchFunctionMode):
         return result
 
     def _with_index(self, device: Any) -> torch.device:
-        """`device` as a `torch.device`, in which a bare "cuda" has become the current GPU, such as "cuda:0"."""
+        """`device` with a bare "cuda" turned into the current GPU, such as "cuda:0", so that the two compare equal."""
         device = torch.device(device)
         return torch.device("cuda", self._current_index) if device == torch.device("cuda") else device
 
 
 def _device_of(tensor: Tensor) -> torch.device:
-    """The device that a tensor is emulated to be on: the tag on its memory, or the CPU if that has none."""
+    """The device that a tensor pretends to be on while a GPU is emulated: the tag on its memory, or else the CPU."""
     return getattr(_memory_of(tensor), "emulated_device", CPU)
 
 
 def _memory_of(tensor: Tensor) -> object:
-    """The object that carries a tensor's device tag: its storage, which views share. A sparse tensor shows none."""
+    """The object that is tagged with a tensor's emulated device: its storage, so that its views share the tag.
+
+    A sparse tensor shows no storage, so it is tagged itself.
+    """
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
 def _tag(result: Any, device: torch.device) -> None:
-    """Marks the memory of every tensor in a call's `result`, however nested, as being on the emulated `device`."""
+    """Marks every tensor in a call's `result` as being on the emulated `device`, which later calls then check."""
     for tensor in _tensors_in(result):
         vars(_memory_of(tensor))["emulated_device"] = device
 
 
 def _tensors_in(nested: Any) -> list[Tensor]:
-    """The tensors anywhere in nested tuples, lists and dicts."""
+    """The tensors anywhere in a call's nested arguments or result, so that their devices can be checked or set."""
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
@@ -139,7 +146,10 @@ def _device_of_call(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[torch
 
 
 def _only_indices_are_elsewhere(name: str, args: Any, device: torch.device) -> bool:
-    """Whether a call indexes a GPU tensor, and any values that it assigns are on `device`. CUDA allows CPU indices."""
+    """Whether a call that mixes devices is one that CUDA allows: indexing a GPU tensor with CPU indices.
+
+    Any values that it assigns must be scalars, or on `device`.
+    """
     if name not in INDEXING or _device_of(args[0]) == CPU:
         return False
     if name == "__getitem__":
@@ -150,7 +160,10 @@ def _only_indices_are_elsewhere(name: str, args: Any, device: torch.device) -> b
 
 
 def _synchronisations_of_call(name: str, args: Any, kwargs: dict[str, Any], mixes_devices: bool) -> int:
-    """How often the host would wait for a real GPU in one call of the PyTorch function `name`."""
+    """How often the host would wait for a real GPU in one call of the PyTorch function `name`.
+
+    Such waits slow an attack down, and counting them lets a machine without a GPU catch that.
+    """
     if name in INDEXING:
         # A mask is turned into positions, a single position is read out, and CPU indices are copied over.
         indices = _tensors_in(args[1])
@@ -167,7 +180,10 @@ def _synchronisations_of_call(name: str, args: Any, kwargs: dict[str, Any], mixe
 
 @contextmanager
 def emulated_gpu(count: int = 1, capability: tuple[int, int] = (9, 0)) -> Iterator[EmulatedGpu]:
-    """Inside this context, the calling thread sees `count` GPUs of this compute `capability`, which run on the CPU."""
+    """A context for testing GPU code on a CPU: this thread sees `count` GPUs of this compute `capability`.
+
+    Tensors stay in CPU memory, but mixing devices raises as in CUDA. The yielded object counts the waits for the GPU.
+    """
     gpu = EmulatedGpu()
     answers = {
         "is_available": True,

@@ -11,7 +11,7 @@ from attacks.base import Threat
 from bench.execution import restore
 from bench.machine import devices
 from bench.models.defended import DefendedModel
-from benchmarks.by_hand import verification_and_account
+from benchmarks.by_hand import verify_and_summarise
 from benchmarks.command_line import parser_with_run_options
 from benchmarks.contest import Contest, records_of, threat_of
 from benchmarks.detectors import DETECTOR_LOSSES, DetectorLoss
@@ -25,7 +25,7 @@ def robust_under_tailored_attack(
     max_targets: int = 5,
     weights: Sequence[float] = (1, 5),
 ) -> int:
-    """How many images a detector keeps under targeted PGD that knows the detector's formula.
+    """How many images a detector keeps under targeted PGD that knows its formula, to compare our own attacks with.
 
     Each run pushes the base model to a target class, and the detector's loss below zero. Each of the two terms stops
     counting once it is met by a margin of 1. Every run attacks only the images that are still robust.
@@ -48,49 +48,59 @@ def robust_under_tailored_attack(
     target_ranks = range(min(max_targets, ranked_classes.shape[1] - 1))
     for rank, weight in product(target_ranks, weights):
         indices = is_robust.nonzero().flatten()
-        points = images[indices]
+        perturbed = images[indices]
         for step in range(steps):
             if not len(indices):
                 break
-            points = points.detach().requires_grad_()
+            perturbed = perturbed.detach().requires_grad_()
             targets = ranked_classes[indices, rank]
-            class_term = (losses.margin(base(points), targets) + 1).relu()
-            detector_term = (detector_loss(base, defended.state, points, targets) + 1).relu()
-            (gradient,) = torch.autograd.grad(-(class_term + weight * detector_term).sum(), points)
+            class_term = (losses.margin(base(perturbed), targets) + 1).relu()
+            detector_term = (detector_loss(base, defended.state, perturbed, targets) + 1).relu()
+            (gradient,) = torch.autograd.grad(-(class_term + weight * detector_term).sum(), perturbed)
             step_size = threat.eps * (1 - step / steps) / 3
-            points = threat.project(points.detach() + step_size * threat.steepest(gradient, points), images[indices])
-            still_robust = ~deployed.broken(deployed(points), labels[indices])
+            perturbed = threat.project(
+                perturbed.detach() + step_size * threat.steepest(gradient, perturbed), images[indices]
+            )
+            still_robust = ~deployed.broken(deployed(perturbed), labels[indices])
             is_robust[indices] = still_robust
             indices = indices[still_robust]
-            points = points[still_robust]
+            perturbed = perturbed[still_robust]
     return int(is_robust.sum())
 
 
 def short_name(source: str) -> str:
-    """A defence's name without the module in front: "Spectrum" for "benchmarks.detectors:Spectrum"."""
+    """A detector's name as tables show it and users type it: "Spectrum" for "benchmarks.detectors:Spectrum"."""
     return source.split(":")[-1]
 
 
 def compare_on(contest: Contest, source: str) -> str:
-    """Runs our attacks on the detector that `source` names, then the one written for it. Returns the table's line."""
+    """Tests whether our automatic attacks evade the detector `source` as well as an attack written for it does.
+
+    Returns a table's line: the undefended model's robust images, the clean images that the detector refuses, and the
+    images that it keeps under our attack `fast`, under all of ours, and under the hand-made one.
+    """
     started = time.perf_counter()
     run = contest.finished(defenses=source, attacks="fast,transfer")
     seconds = time.perf_counter() - started
+    # For comparison, the harness adds a third model, which refuses as many images by low confidence alone.
     undefended, detector, _confidence_control = records_of(run)
     (plan,) = run.plans
     _, detector_row, _ = plan.rows
     defended = restore.defended_model(run, 0, plan, detector_row)
     by_hand = robust_under_tailored_attack(defended, DETECTOR_LOSSES[source], threat_of(run))
-    verification, account = verification_and_account(run, detector)
+    verification, conclusion = verify_and_summarise(run, detector)
     correct = detector["correct"]
     return (
         f"{short_name(source):12}{undefended['correct']['worst']:5}{detector['refused']:8}{correct['fast']:5}"
-        f"{correct['worst']:5}{by_hand:8}{seconds:8.0f}  {verification}, {account}"
+        f"{correct['worst']:5}{by_hand:8}{seconds:8.0f}  {verification}, {conclusion}"
     )
 
 
 def main() -> None:
-    """Prints, for each detector, the images left robust by `fast`, by all our attacks, and by the hand-made attack."""
+    """Tests our automatic attacks on detectors, against an attack that was written by hand for each.
+
+    It prints the images that each detector keeps under our attack `fast`, under all of ours, and under that one.
+    """
     parser = parser_with_run_options(__doc__, ("models", "data", "eps", "norm", "device"))
     parser.add_argument("names", nargs="*", help="squeeze, mahalanobis or classes in detectors.py; default: all")
     flags = vars(parser.parse_args())

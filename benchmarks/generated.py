@@ -27,14 +27,17 @@ class Outcome(NamedTuple):
 
 
 def contest_on(contest: Contest, seed: int) -> Outcome:
-    """Attacks the defence that `seed` generates, first by our attacks and audit, and then through its twin."""
+    """Tests whether our automatic attacks break a gradient-masking defence as well as an attacker who knows it does.
+
+    The defence is generated from `seed`. That attacker runs PGD through its `twin`, a differentiable copy.
+    """
     source = f"{Generated.__module__}:Generated@seed={seed}"
     started = time.perf_counter()
     run = contest.finished(defenses=source, attacks="fast,transfer", timing=False)
     seconds = time.perf_counter() - started
     undefended, defended = records_of(run)
     robust_under_twin = robust_under_twin_attack(run, Generated(seed), "randomized" in defended["flags"])
-    # Tested as if the defence had lost none of the undefended model's images, which is the most significant case.
+    # McNemar's test, as if the defence kept every image that the undefended model keeps: the most significant case.
     gain = robust_under_twin - undefended["correct"]["worst"]
     is_real_gain = gain > 0 and statistics.mcnemar(gain, 0) <= statistics.ALPHA
     return Outcome(
@@ -48,7 +51,11 @@ def contest_on(contest: Contest, seed: int) -> Outcome:
 
 
 def main() -> None:
-    """Prints the outcome on each seed's generated defence, then how many of them the audit got right."""
+    """Tests our automatic attacks on random gradient-masking defences, against PGD on a differentiable copy (twin).
+
+    It prints the images that both leave robust for each seed's defence. Then it counts the defences where ours came
+    close, where the harness withheld its verdict, and where it wrongly reported a gain.
+    """
     parser = parser_with_run_options(__doc__, ("models", "data", "eps", "norm", "device"), default_n=100)
     parser.add_argument("seeds", nargs="*", type=int, default=range(180, 220), help="default: 180 to 219")
     flags = vars(parser.parse_args())

@@ -32,51 +32,57 @@ Transform = Callable[[Tensor], Tensor]
 
 
 def _straight_through(transform: Transform, images: Tensor) -> Tensor:
-    """The value of `transform(images)`, with the gradient of the identity."""
+    """The value of `transform(images)` with the identity's gradient (BPDA), so that an attack can get through it."""
     return transform(images.detach()) + images - images.detach()
 
 
 def _cropped(images: Tensor, top: int, left: int, trimmed: int = 4) -> Tensor:
-    """A crop that starts at (top, left) and is `trimmed` pixels smaller each way, resized to the images' size."""
+    """A preprocessing step for generated defences: a crop, resized to the images' size.
+
+    It starts at (top, left), and is `trimmed` pixels smaller each way.
+    """
     height, width = images.shape[2:]
     crop = images[..., top : top + height - trimmed, left : left + width - trimmed]
     return F.interpolate(crop, (height, width), mode="bilinear")
 
 
 def _swapped_pairs(images: Tensor, dim: int) -> Tensor:
-    """The images with each pair of neighbouring rows (`dim` 2) or columns (`dim` 3) swapped."""
+    """A preprocessing step for generated defences: swaps each pair of adjacent rows (`dim` 2) or columns (`dim` 3)."""
     swapped_order = torch.arange(images.shape[dim]) ^ 1  # 1, 0, 3, 2, ...
     return images.index_select(dim, swapped_order)
 
 
 def _sharpened(images: Tensor, amount: float) -> Tensor:
-    """Unsharp masking: adds `amount` times the detail that a blur removes."""
+    """A preprocessing step for generated defences: unsharp masking, which adds `amount` times what a blur removes."""
     return (images + amount * (images - blurred(images))).clamp(0, 1)
 
 
 def _gamma_corrected(images: Tensor, power: float) -> Tensor:
-    """The pixels raised to `power`. A small offset keeps the slope at black finite."""
+    """A preprocessing step for generated defences: the pixels to a `power`. An offset keeps the slope at 0 finite."""
     return (images.clamp_min(0) + 0.01) ** power
 
 
 def _quantised(images: Tensor, levels: int) -> Tensor:
-    """The pixels rounded to multiples of 1 / `levels`, with the gradient of the identity."""
+    """Bit-depth reduction for generated defences: rounds to multiples of 1 / `levels`, with the identity's gradient."""
     return _straight_through(lambda pixels: (pixels * levels).round() / levels, images)
 
 
 def _jpeg_compressed(images: Tensor) -> Tensor:
-    """The images after JPEG compression, with the gradient of the identity."""
+    """JPEG compression as a step of generated defences, with the identity's gradient for attacks to use (BPDA)."""
     return _straight_through(lambda pixels: through_numpy(pixels.clamp(0, 1), jpeg_round_trip), images)
 
 
 def _mirrored_if_rough(images: Tensor, limit: float) -> Tensor:
-    """Mirrors only the images whose neighbouring pixels differ by over `limit` on average, as attacked ones tend to."""
+    """A step of generated defences that hinders attacks by mirroring only the images that look attacked.
+
+    Those are the ones whose neighbouring pixels differ by over `limit` on average.
+    """
     is_rough = images.diff(dim=3).abs().mean((1, 2, 3), keepdim=True) > limit
     return torch.where(is_rough, images.flip(-1), images)
 
 
 def _with_noise(images: Tensor, sigma: float) -> Tensor:
-    """The images plus fresh Gaussian noise."""
+    """Adds fresh Gaussian noise: a step that makes a generated defence random, so that attacks on it need EOT."""
     return images + sigma * torch.randn_like(images)
 
 
@@ -110,7 +116,10 @@ SELECTORS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _vote(model: Model, images: Tensor, masks_gradients: bool) -> Tensor:
-    """Combines the model's outputs on the images, their mirror and a shift: as a hard vote, or else as mean logits."""
+    """A generated defence's last step: a vote over the images, their mirror and a shift, which hides the gradient.
+
+    Without `masks_gradients` it gives their mean logits, the stand-in that an adaptive attack uses.
+    """
     variants = (images, images.flip(-1), images.roll((1, 1), (2, 3)))
     if masks_gradients:
         return sum(one_hot(model(variant)) for variant in variants)
@@ -118,15 +127,18 @@ def _vote(model: Model, images: Tensor, masks_gradients: bool) -> Tensor:
 
 
 def _one_hot_output(model: Model, images: Tensor, masks_gradients: bool) -> Tensor:
-    """The predicted classes as one-hot rows if `masks_gradients`, or else the plain logits."""
+    """A generated defence's last step: the predicted classes as one-hot rows, which hide the gradient.
+
+    Without `masks_gradients` it gives the plain logits, the stand-in that an adaptive attack uses.
+    """
     logits = model(images)
     return one_hot(logits) if masks_gradients else logits
 
 
 def _step_in_features(model: Model, images: Tensor, masks_gradients: bool) -> Tensor:
-    """The logits after the features take a step towards the predicted class, which leaves almost no gradient.
+    """A generated defence's last step: moves the features towards the predicted class, and all but cuts the gradient.
 
-    Without `masks_gradients`, the plain logits.
+    Without `masks_gradients` it gives the plain logits, the stand-in that an adaptive attack uses.
     """
     features = model.features(images)
     predicted = model.head(features).argmax(1)
@@ -151,7 +163,11 @@ class InputTransform(NamedTuple):
     """Whether the defence first sends the images through NumPy, which cuts the gradient."""
 
     def __call__(self, images: Tensor) -> Tensor:
-        """Transforms each image by the variant that the selector picks for it."""
+        """Applies this preprocessing step of a defence, such as a roll, to each image in one of its `variants`.
+
+        With several, `selector` names what picks one for each image, such as its brightness or chance, to hinder
+        attacks.
+        """
         if self.selector is None:
             (only_variant,) = self.variants
             return only_variant(images)
@@ -163,7 +179,7 @@ class InputTransform(NamedTuple):
         return transformed
 
     def __str__(self) -> str:
-        """A description for tables, such as "roll by brightness in NumPy"."""
+        """This step of a generated defence in words, for a benchmark's table, such as "roll by brightness in NumPy"."""
         words = [self.name]
         if self.selector:
             words.append(f"by {self.selector}")
@@ -173,7 +189,11 @@ class InputTransform(NamedTuple):
 
 
 def _draw_transform(name: str, generator: random.Random) -> InputTransform:
-    """Draws the settings of the transformation `name`: one fixed variant or a selector, and whether it uses NumPy."""
+    """Makes one step of a randomly generated defence, from the transformation `name`, such as "roll" or "blur".
+
+    It draws either one fixed variant, or a rule (the selector) that picks a variant for each image. It also draws
+    whether the step goes through NumPy, which cuts the gradient.
+    """
     variants = TRANSFORMS[name]
     if len(variants) > 1 and generator.random() < 0.5:
         selector = generator.choice(list(SELECTORS))
@@ -190,7 +210,10 @@ class Generated(FalseDefense):
     seed: int = 0
 
     def draw_parts(self) -> tuple[list[InputTransform], str | None]:
-        """The seed's transformations in order, and its key in `ENDINGS` or None. Together they are two or three."""
+        """Draws the two or three parts of this gradient-masking defence from its seed, so the same on every call.
+
+        Returns its transformations of the input in order, and the name of a last step that masks the output, or None.
+        """
         generator = random.Random(self.seed)
         ending = generator.choice(list(ENDINGS)) if generator.random() < 0.35 else None
         part_count = generator.choice((2, 3))
@@ -198,15 +221,19 @@ class Generated(FalseDefense):
         return [_draw_transform(name, generator) for name in names], ending
 
     def apply(self, model: Model, images: Tensor) -> Tensor:
-        """The generated defence's output, with everything in it that masks gradients."""
+        """Classifies with this randomly generated defence, which masks gradients, to test our attacks on."""
         return self._classify(model, images, masks_gradients=True)
 
     def twin(self, model: Model, images: Tensor) -> Tensor:
-        """The logits after the same transformations, with nothing that masks gradients, for the hand-made attack."""
+        """This defence's logits with nothing that masks gradients, for an adaptive attack to compare ours with."""
         return self._classify(model, images, masks_gradients=False)
 
     def _classify(self, model: Model, images: Tensor, masks_gradients: bool) -> Tensor:
-        """Runs the seed's chain. Only with `masks_gradients` do parts go through NumPy, and is the ending hard."""
+        """Runs this generated defence: its transformations of the input, then the model or a last step such as a vote.
+
+        With `masks_gradients`, it is the defence as deployed: steps go through NumPy, and the last one hides the
+        logits. Without, it is a differentiable stand-in for an adaptive attack.
+        """
         transforms, ending = self.draw_parts()
         for transform in transforms:
             if masks_gradients and transform.in_numpy:
@@ -215,7 +242,7 @@ class Generated(FalseDefense):
         return ENDINGS[ending](model, images, masks_gradients) if ending else model(images)
 
     def __str__(self) -> str:
-        """The chain's parts for tables, such as "blur in NumPy, vote"."""
+        """This generated defence's steps in words, for a benchmark's table, such as "blur in NumPy, vote"."""
         transforms, ending = self.draw_parts()
         descriptions = [str(transform) for transform in transforms]
         if ending:

@@ -25,7 +25,10 @@ PAPER_OVERHEADS = {"none": 1, "rfi": 1, "sodef": 2, "antiadv": 8}
 
 
 def check_everything_runs(device: torch.device, n: int) -> list[str]:
-    """Runs each defence, the audit and the long attacks on n digits. Returns a line for each failure."""
+    """A smoke test of `device`: runs the defences, the adaptive attacks and AutoAttack there, on n digit images.
+
+    It also verifies on the CPU the examples that the long attacks found. Returns a line for each failure.
+    """
     contest = Contest({"models": "digits-cnn", "eps": workload.EPS, "n": n, "device": str(device)})
     problems = []
 
@@ -48,14 +51,20 @@ def check_everything_runs(device: torch.device, n: int) -> list[str]:
 
 
 def print_overheads(contest: Contest) -> None:
-    """Prints the latency of each of the paper's defences over the undefended model's, beside the paper's figure."""
+    """Prints how many times slower each defence predicts than the undefended model, to check against the RFI paper.
+
+    That is Singh et al., arXiv 2307.11672, whose figure is printed beside ours.
+    """
     for record in contest.records(defenses=list(PAPER_OVERHEADS), attacks="none"):
         in_paper = PAPER_OVERHEADS[record["defense"]]
         print(f"{record['defense']:8} overhead {record['overhead']:.2f}x (the paper: {in_paper}x)", flush=True)
 
 
 def compare_speeds(contest: Contest, on_gpu: bool) -> list[str]:
-    """Prints our attacks' speed beside the library's. Returns a line for each that leaves over one image more."""
+    """Prints our attacks' speed beside the AutoAttack library's, and checks that ours are no weaker.
+
+    Returns a complaint for each of ours that leaves over one image more robust than the library does.
+    """
     library = contest.library("autoattack")
     scores = {"library autoattack": library, "autoattack": contest.ours("autoattack"), "fast": contest.ours("fast")}
     if on_gpu:
@@ -66,7 +75,7 @@ def compare_speeds(contest: Contest, on_gpu: bool) -> list[str]:
 
 
 def main() -> int:
-    """Runs all the GPU checks, and prints what failed. Returns the exit status, which is 1 if anything did."""
+    """Checks that the project works on a GPU, and how fast. Prints what failed, and returns 1 if anything did, or 0."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--small", action="store_true", help="a small network in place of WRN-28-10")

@@ -18,24 +18,27 @@ from benchmarks.contest import Contest
 
 
 def import_adv_lib(module: str) -> ModuleType:
-    """Imports a module of adv-lib, with an empty stand-in for its plotting library visdom, which no longer builds."""
+    """Imports a module of adv-lib, whose attacks we compare ours with.
+
+    adv-lib imports the plotting library visdom, which no longer builds, so that gets an empty stand-in.
+    """
     sys.modules.setdefault("visdom", ModuleType("visdom"))
     return importlib.import_module(f"adv_lib.{module}")
 
 
 def adv_lib_apgd_t(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    """The Linf examples of adv-lib's targeted APGD, with AutoAttack's number of targets."""
+    """The Linf examples of adv-lib's targeted APGD, with AutoAttack's number of targets, to compare our attack with."""
     return import_adv_lib("attacks").apgd_targeted(model, images, labels, eps, math.inf, num_targets=MAX_TARGETS)
 
 
 def torchattacks_apgd_t(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    """The Linf examples of torchattacks' targeted APGD, with AutoAttack's number of steps and targets."""
+    """The Linf examples of torchattacks' targeted APGD, at AutoAttack's steps and targets, to compare ours with."""
     attack = importlib.import_module("torchattacks").APGDT(model, eps=eps, steps=100, n_classes=MAX_TARGETS + 1)
     return attack(images, labels)
 
 
 def main() -> None:
-    """Prints the robust images, passes and seconds of each library's APGD-T, and of `fast`."""
+    """Compares our attack `fast` with three libraries' APGD-T: prints the robust images, passes and seconds of each."""
     parser = parser_with_run_options(__doc__, ("models", "dataset", "data", "model-dir", "eps", "device"))
     contest = Contest(vars(parser.parse_args()))
     # Here, so that no import is timed.

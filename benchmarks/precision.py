@@ -18,9 +18,10 @@ from benchmarks.contest import Contest
 
 
 def timed_into(seconds: Counter[str], part: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps `function` so that each call adds its CPU time to `seconds[part]`."""
+    """Wraps `function` so that each call adds its CPU time to `seconds[part]`, to see where an attack's time goes."""
 
     def timed(*arguments: Any, **keywords: Any) -> Any:
+        """Calls the function that is being profiled, and adds its CPU time to the total, even if it raises."""
         started = time.process_time()
         try:
             return function(*arguments, **keywords)
@@ -31,9 +32,10 @@ def timed_into(seconds: Counter[str], part: str, function: Callable[..., Any]) -
 
 
 def profile_fast(contest: Contest, precision: str) -> str:
-    """Runs `fast`, and returns a line with its counts, its CPU time, and the parts of that in the model and the trial.
+    """Runs our attack `fast` at one `precision`, and returns a table's line that shows where its CPU time goes.
 
-    The trial decides whether to explore in bf16. Unlike the total, both parts include the calls of planning.
+    The line has the robust images, the model passes, the seconds in all, those in the model, and those in the trial
+    that decides whether to use bf16. Unlike the total, the last two include the calls made while the run is planned.
     """
     seconds = Counter[str]()
     with (
@@ -47,7 +49,10 @@ def profile_fast(contest: Contest, precision: str) -> str:
 
 
 def main() -> None:
-    """Prints the profile of `fast` on the gate's workload under `--precision auto`, `float32` and `bf16`, in turns."""
+    """Shows whether bf16 speeds up our attack `fast` on this CPU, by profiling it at each precision on a small model.
+
+    The precisions take turns, and the AutoAttack library's APGD-CE is timed beside them for scale.
+    """
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--n", type=int, default=60, help="the number of images")
     parser.add_argument("--turns", type=int, default=4, help="the first also makes the kernels")

@@ -37,9 +37,9 @@ from reports.constants import BLOCK
 
 TEST_IMAGES = 10_000
 TRAINING_IMAGES = 50_000
-# The passes of the model in one prediction of each of Table 3's rows. Anti-adv takes five, and the other four one.
+# The passes of the model in one prediction, for each of Table 3's rows. Anti-adv takes five, and the other four one.
 ANTIADV_PASSES = 5
-TABLE3_ROWS = (ANTIADV_PASSES, 1, 1, 1, 1)
+TABLE3_DEFENSE_PASSES = (ANTIADV_PASSES, 1, 1, 1, 1)
 
 # The parts of a run whose cost is projected, as the output names them.
 FITS = "fits"
@@ -78,7 +78,11 @@ class ProjectedCost:
     launch_seconds: float = 0
 
     def add(self, work: Work, flops_per_pass: int, speed: Speed) -> None:
-        """Adds `work` on a model whose pass of one image takes `flops_per_pass`, and which runs at `speed`."""
+        """Adds one model's `work` to this forecast of a run's cost, and the time that it takes at `speed`.
+
+        `work` counts passes of one image, each of `flops_per_pass`, and launches: calls on a batch, each with a fixed
+        delay.
+        """
         self.passes += work.passes
         self.launches += work.launches
         self.flops += work.passes * flops_per_pass
@@ -87,11 +91,11 @@ class ProjectedCost:
 
     @property
     def hours(self) -> float:
-        """The projected time in all: for the arithmetic, and for launching the passes."""
+        """The forecast of the running time: the arithmetic, plus the fixed delay of each call of the model on a GPU."""
         return (self.compute_seconds + self.launch_seconds) / 3600
 
     def __str__(self) -> str:
-        """The work and the hours in one line, with the mean speeds that they imply."""
+        """The forecast as a line to print: the work, the hours, and the mean speeds that they imply."""
         teraflops_per_second = self.flops / self.compute_seconds / 1e12
         launch_milliseconds = 1000 * self.launch_seconds / self.launches
         return (
@@ -101,48 +105,57 @@ class ProjectedCost:
         )
 
 
-def passes_per_robust_image(attacks: Sequence[Any], rows: Sequence[int]) -> int:
-    """The model's passes that `attacks` spend on one image that resists them all, by their declared `cost`.
+def passes_per_robust_image(attacks: Sequence[Any], defense_passes: Sequence[int]) -> int:
+    """For a forecast of cost, the model passes that `attacks` spend on one image that resists them all.
 
-    It is summed over `rows`, which gives the passes that one prediction takes under each defence.
+    It goes by each attack's declared `cost`, and is summed over the defences. `defense_passes` gives the passes that
+    one prediction takes under each.
     """
     total = 0
     for attack in attacks:
         predictions, backward_passes = getattr(attack, "cost", (0, 0))
-        total += sum(passes_per_prediction * predictions + backward_passes for passes_per_prediction in rows)
+        total += sum(passes_per_prediction * predictions + backward_passes for passes_per_prediction in defense_passes)
     return total
 
 
 def attack_work(
-    attacks: Sequence[Any], share: float, rows: Sequence[int] = TABLE3_ROWS, steps_per_search: int = 300
+    attacks: Sequence[Any],
+    share: float,
+    defense_passes: Sequence[int] = TABLE3_DEFENSE_PASSES,
+    steps_per_search: int = 300,
 ) -> Work:
-    """The work of running `attacks` to their end on a `share` of the test set.
+    """For a forecast of cost, the model passes and batched calls of running `attacks` on a `share` of the test set.
 
     Args:
         attacks: Built-in attacks.
         share: Of the test images, those that resist to the end. The others cost next to nothing.
-        rows: For each defence that is attacked, the passes that one prediction takes.
-        steps_per_search: The steps of one of our searches on a block, whatever its number of images. A search gives
-            each image few passes, but spreads them over many steps. `fast` takes under 300.
+        defense_passes: For each defence that is attacked, the passes that one prediction takes.
+        steps_per_search: The steps of one of our early-stopping attacks on 500 images (`BLOCK`), however few of them
+            resist. It gives each image few passes, but spreads them over many steps. Our `fast` takes under 300.
     """
+    # Our early-stopping attacks. The others call the model once for each pass that a robust image costs.
     searches = [attack for attack in attacks if isinstance(attack, MarginSearch | HighestLoss | Ascent | BestPiece)]
     fixed_length = [attack for attack in attacks if attack not in searches]
-    launches_per_step = sum(passes_per_prediction + 1 for passes_per_prediction in rows)
-    launches_per_block = passes_per_robust_image(fixed_length, rows)
+    launches_per_step = sum(passes_per_prediction + 1 for passes_per_prediction in defense_passes)
+    launches_per_block = passes_per_robust_image(fixed_length, defense_passes)
     launches_per_block += len(searches) * steps_per_search * launches_per_step
     return Work(
-        passes=TEST_IMAGES * share * passes_per_robust_image(attacks, rows),
+        passes=TEST_IMAGES * share * passes_per_robust_image(attacks, defense_passes),
         launches=TEST_IMAGES / BLOCK * launches_per_block,
     )
 
 
 def fit_work(robust_share: float) -> list[Work]:
-    """The work of one model's fits: its training features, SODEF's head, and `rfi-opt`'s attack on each candidate k."""
+    """Forecasts the model passes and batched calls of fitting the defences to one model, for a run's projected cost.
+
+    They go into extracting the training features, training SODEF's head, and the attacks by which the defence `rfi-opt`
+    picks how many features to keep. `robust_share` of the images resist those attacks, and so cost their full length.
+    """
     # SODEF's head trains for 32,824 small steps, and 3,910 through its solver, each of which counts as ten.
     sodef_launches = 32_824 + 10 * 3_910
     features_and_sodef = Work(TRAINING_IMAGES, TRAINING_IMAGES / BLOCK + sodef_launches)
-    transfer_examples = attack_work([HighestLoss()], share=1, rows=[1])
-    candidates = attack_work([Fast()], robust_share, rows=[1] * len(GRID_PER_CLASS))
+    transfer_examples = attack_work([HighestLoss()], share=1, defense_passes=[1])
+    candidates = attack_work([Fast()], robust_share, defense_passes=[1] * len(GRID_PER_CLASS))
     # `rfi-opt` attacks its held-out images, not a whole test set.
     scale = RfiOpt.holdout / TEST_IMAGES
     rfi_opt = [Work(scale * work.passes, scale * work.launches) for work in (transfer_examples, candidates)]
@@ -150,16 +163,18 @@ def fit_work(robust_share: float) -> list[Work]:
 
 
 def work_by_part(robust_share: float, won_share: float = 0.02) -> dict[str, list[Work]]:
-    """The work of each part of a Table 3 run on one model.
+    """Forecasts the model passes and calls that reproducing the RFI paper's Table 3 takes on one model, by part.
+
+    The parts are the fits, three choices of attacks, and our adaptive attacks (the audit) on some images or on all.
 
     Args:
         robust_share: Of the test images, those that the model keeps under AutoAttack.
-        won_share: Those that a defence is assumed to win over the undefended model, which the audit attacks.
+        won_share: Those assumed to be robust only with the defence. By default the audit attacks only these.
     """
-    transfer_examples = attack_work([HighestLoss()], share=1, rows=[1])
+    transfer_examples = attack_work([HighestLoss()], share=1, defense_passes=[1])
     default_attacks = [*AutoAttack().stages().values(), ApgdDlr()]
-    # Only Anti-adv's gradients look suspect, so only there does `fast` escalate.
-    escalation = attack_work([BestPiece(), GrowingSquare()], robust_share, rows=[ANTIADV_PASSES])
+    # Only the defence Anti-adv seems to mask gradients, so only there does our attack `fast` add these two.
+    escalation = attack_work([BestPiece(), GrowingSquare()], robust_share, defense_passes=[ANTIADV_PASSES])
     audit_attacks = [Ascent(), RayS()]
     return {
         FITS: fit_work(robust_share),
@@ -179,9 +194,13 @@ class PassSeconds(NamedTuple):
 
 
 def shortest_seconds(call: Callable[[], object], device: torch.device, repeats: int) -> float:
-    """The least time that `call` takes in `repeats` tries, including the work that it queues on `device`."""
+    """The least time that `call` takes in `repeats` tries, which is the one least disturbed by warm-up or other load.
+
+    It includes the work that the call queues on `device`.
+    """
 
     def call_and_wait() -> None:
+        """Makes the call and waits for the device, as a GPU returns before it is done and would look too fast."""
         call()
         devices.synchronize(device)
 
@@ -190,8 +209,12 @@ def shortest_seconds(call: Callable[[], object], device: torch.device, repeats: 
 
 
 def time_passes(network: nn.Module, mode: Mode, batch_size: int, device: torch.device) -> PassSeconds:
-    """Times `network` on a batch of random 32x32 images, in the memory layout and precision of `mode`."""
+    """Times a forward pass and an attack's gradient step on random 32x32 images, to forecast a run's time from.
+
+    `mode` gives the memory layout and the precision.
+    """
     layout = torch.channels_last if mode.channels_last else torch.contiguous_format
+    # Only defences use the last linear layer, so `Head(None)` names none.
     classifier = Classifier(copy.deepcopy(network).to(memory_format=layout), Head(None), Passes(), mode)
     target = Target([classifier], batch_size)
     images = torch.rand(batch_size, 3, 32, 32, device=device)
@@ -206,10 +229,10 @@ def time_passes(network: nn.Module, mode: Mode, batch_size: int, device: torch.d
 def measure_speed(
     model: nn.Module, flops_per_pass: int, device: torch.device, batch_sizes: Sequence[int] = (250, 500)
 ) -> Speed:
-    """Prints the speed of `model` on `device` in each precision and memory layout.
+    """Measures how fast `model` runs on `device`, to forecast a run's time. Prints each precision and memory layout.
 
-    Returns the speed that `--precision auto` would search at: TF32 convolutions in the faster layout, at the first of
-    `batch_sizes`.
+    Returns the speed that attacks get by default (`--precision auto`): TF32 convolutions in the faster layout, at the
+    first of `batch_sizes`.
     """
     with devices.arithmetic():
         network, _ = tuning.tune(model.to(device).requires_grad_(False), torch.rand(8, 3, 32, 32, device=device))
@@ -233,14 +256,17 @@ def measure_speed(
 
 @torch.no_grad()
 def count_flops(model: nn.Module) -> int:
-    """The floating-point operations of one forward pass of `model` on one 32x32 image."""
+    """The floating-point operations of one forward pass on one 32x32 image, which turn a count of passes into time."""
     with FlopCounterMode(display=False) as counter:
         model(torch.rand(1, 3, 32, 32))
     return counter.get_total_flops()
 
 
 def project_table3(device: torch.device | None) -> dict[str, ProjectedCost]:
-    """The cost of each part of a run over Table 3's models, at their speeds on `device`, or else at assumed speeds."""
+    """Forecasts what each part of reproducing the RFI paper's Table 3 costs, over all its models, without running it.
+
+    Each architecture is timed on `device`. With None, a GPU's speed is assumed.
+    """
     costs = defaultdict(ProjectedCost)
     measured_speeds = {}
     experiment, _ = suite.resolve("table3", {})
@@ -262,7 +288,10 @@ def project_table3(device: torch.device | None) -> dict[str, ProjectedCost]:
 
 
 def main() -> None:
-    """Prints the projected cost of each part of Table 3, and after how many hours its first and last tables come."""
+    """Prints a forecast of how long reproducing the RFI paper's Table 3 takes, for planning GPU time.
+
+    It gives each part's cost, and the hours until the table is filled for the first 500 images, and for all of them.
+    """
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="the GPU to time")
     device_name = parser.parse_args().device

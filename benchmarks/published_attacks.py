@@ -21,35 +21,39 @@ class PublishedAttack(NamedTuple):
 
 
 def through_defense(base: nn.Module, defended: nn.Module, images: Tensor) -> Tensor:
-    """The defended model's own logits: the surrogate for a random defence whose gradients only need averaging."""
+    """The defended model's own logits, for PGD to follow if a random defence's gradients only need averaging (EOT)."""
     return defended(images)
 
 
 def on_base_model(base: nn.Module, defended: nn.Module, images: Tensor) -> Tensor:
-    """The undefended model's logits: the surrogate of a transfer attack, which ignores the defence."""
+    """The undefended model's logits, for PGD to follow in a transfer attack, which ignores the defence."""
     return base(images)
 
 
 def identity_backward(base: nn.Module, defended: nn.Module, images: Tensor) -> Tensor:
-    """BPDA (Athalye et al., ICML 2018): the defence's transformation forward, and the identity backward."""
+    """Logits for a BPDA attack (Athalye et al., ICML 2018): the defence's transform forward, the identity backward."""
     transformed = defended.transform(images.detach())
     return base(images + (transformed - images).detach())
 
 
 def over_iterates(base: nn.Module, defended: nn.Module, images: Tensor, max_distance: float = 0.2) -> Tensor:
-    """BPDA averaged over the points that a purifier visits (Croce et al., ICML 2022).
+    """Logits for a BPDA attack on a purifier, averaged over the iterates that it visits (Croce et al., ICML 2022).
 
-    Those are the base model's inputs that lie within `max_distance` of the images, which leaves out SOAP's crops.
+    The iterates are the base model's inputs that lie within `max_distance` of the images. That leaves out the crops
+    which the defence SOAP also feeds it.
     """
     base_inputs: list[Tensor] = []
     with torch.no_grad(), base.register_forward_pre_hook(lambda _, inputs: base_inputs.append(inputs[0].detach())):
         defended(images.detach())
-    iterates = [points for points in base_inputs if (points - images).abs().max() < max_distance]
-    return torch.stack([base(images + (points - images).detach()) for points in iterates]).mean(0)
+    iterates = [iterate for iterate in base_inputs if (iterate - images).abs().max() < max_distance]
+    return torch.stack([base(images + (iterate - images).detach()) for iterate in iterates]).mean(0)
 
 
 def soft_vote(base: nn.Module, defended: nn.Module, images: Tensor, draws: int = 16) -> Tensor:
-    """The log of the mean probability under the defence's noise: a soft vote (Salman et al., NeurIPS 2019)."""
+    """Logits for attacking a defence that adds Gaussian noise: the log of the mean probability under that noise.
+
+    This soft vote has a gradient, which a majority vote lacks (Salman et al., NeurIPS 2019).
+    """
     sigma = defended.settings.sigma
     probabilities = [base(images + sigma * torch.randn_like(images)).softmax(1) for _ in range(draws)]
     return torch.stack(probabilities).mean(0).clamp_min(1e-30).log()

@@ -18,7 +18,10 @@ EPS_BY_MODEL = {"cnn10": "8/255", "resnet20": "1/255"}
 
 
 def score_attacks(reference_folder: Path, model_name: str, n: int) -> tuple[str, dict[str, Score]]:
-    """Runs the library's AutoAttack and `fast` on n images of one model. Returns a title, and each run's score."""
+    """Measures how much quicker our attack `fast` is than the library's AutoAttack, on n CIFAR-10 images of one model.
+
+    `reference_folder` holds the models and data. Returns a title, and each run's robust count and cost, for a table.
+    """
     flags = {
         "models": f"{reference_folder}/models/nets.py:{model_name}",
         "data": f"{reference_folder}/data/cifar10",
@@ -29,7 +32,7 @@ def score_attacks(reference_folder: Path, model_name: str, n: int) -> tuple[str,
     contest = Contest(flags)
     scores = {
         "library autoattack": contest.library("autoattack"),
-        # The first run also makes a kernel for each size of batch, as only a run's first block does.
+        # The first run also builds a CPU kernel for each batch size. A long run pays that only once, so we time again.
         "fast": contest.ours("fast"),
         "fast, again": contest.ours("fast"),
         "fast, again, in float32": contest.ours("fast", precision="float32"),
@@ -38,7 +41,10 @@ def score_attacks(reference_folder: Path, model_name: str, n: int) -> tuple[str,
 
 
 def main() -> None:
-    """Prints a table of `fast` beside the library's AutoAttack for each model, each from a process of its own."""
+    """Prints how much quicker our attack `fast` is than the library's AutoAttack, on two CIFAR-10 models.
+
+    Each model is measured in a worker process, and they run side by side if there are cores for both.
+    """
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shared", type=Path, help="the reference folder")
     parser.add_argument("--n", type=int, nargs=2, default=(100, 50), metavar=tuple(EPS_BY_MODEL))

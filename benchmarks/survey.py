@@ -26,15 +26,16 @@ from benchmarks.published_attacks import PublishedAttack
 def robust_under_published_attack(
     model: DefendedModel, attack: PublishedAttack, threat: Threat, indices: Tensor, steps: int, judge_every: int = 10
 ) -> int:
-    """How many images resist PGD through a published attack's surrogate, on the cross-entropy and then on the margin.
+    """How many images resist the adaptive attack that was published against a defence, to compare our attacks with.
 
-    The harness's judge decides, so that a random defence has the same draws as in the survey.
+    It is PGD through the attack's surrogate, on the cross-entropy and then on the margin. The harness's own `Judge`
+    classifies the results, so that a random defence makes the same random choices as under our attacks.
 
     Args:
         model: The fitted defence on its base model.
         attack: Gives the surrogate.
         threat: The norm and eps.
-        indices: The test images to attack.
+        indices: The positions in the test set of the images to attack.
         steps: For each of the two losses. Their size fades from eps / 2 to 0.
         judge_every: Broken images are dropped at this interval of steps.
     """
@@ -44,50 +45,57 @@ def robust_under_published_attack(
     surrogate = partial(attack.surrogate, base, defended)
     for loss in (F.cross_entropy, _summed_margin):
         images, labels = model.model_and_data.batch(indices)
-        points = images
+        perturbed = images
         for step in range(steps):
             if not len(indices):
                 return 0
-            gradient = _summed_gradient(surrogate, loss, points, labels, attack.draws, model.batch_size)
+            gradient = _summed_gradient(surrogate, loss, perturbed, labels, attack.draws, model.batch_size)
             step_size = threat.eps * (1 - step / steps) / 2
-            points = threat.project(points + step_size * threat.steepest(gradient, points), images)
+            perturbed = threat.project(perturbed + step_size * threat.steepest(gradient, perturbed), images)
             # A random defence is judged once: trying again and again would break it by luck.
             if step == steps - 1 or (not model.traits.randomized and step % judge_every == 0):
-                is_robust = judge.predict(points, labels, indices) == labels
+                is_robust = judge.predict(perturbed, labels, indices) == labels
                 indices = indices[is_robust.cpu()]
                 images = images[is_robust]
                 labels = labels[is_robust]
-                points = points[is_robust]
+                perturbed = perturbed[is_robust]
     return len(indices)
 
 
 def _summed_gradient(
     surrogate: Callable[[Tensor], Tensor],
     loss: Callable[[Tensor, Tensor], Tensor],
-    points: Tensor,
+    perturbed: Tensor,
     labels: Tensor,
     draws: int,
     batch_size: int,
 ) -> Tensor:
-    """The gradient of `loss(surrogate(points), labels)` at `points`, summed over `draws` calls (EOT), in batches."""
-    total = torch.zeros_like(points)
-    for positions in torch.arange(len(points)).split(batch_size):
+    """The gradient of `loss(surrogate(perturbed), labels)` for a PGD step, summed over `draws` calls (EOT).
+
+    It is taken in batches, to bound the memory.
+    """
+    total = torch.zeros_like(perturbed)
+    for positions in torch.arange(len(perturbed)).split(batch_size):
         for _ in range(draws):
-            batch = points[positions].requires_grad_()
+            batch = perturbed[positions].requires_grad_()
             (gradient,) = torch.autograd.grad(loss(surrogate(batch), labels[positions]), batch)
             total[positions] += gradient
     return total
 
 
 def _summed_margin(logits: Tensor, labels: Tensor) -> Tensor:
-    """The margin loss: the highest wrong logit less the true one, summed over the batch."""
+    """The margin loss for PGD to raise: the highest wrong logit less the true one, summed over the batch."""
     highest_wrong = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
     true = logits.gather(1, labels[:, None]).squeeze(1)
     return (highest_wrong - true).sum()
 
 
-def attack_row(run: Run, plan: ModelPlan, row: RowPlan, attack: PublishedAttack, steps: int) -> int:
-    """How many images a row of the survey keeps under `attack`, of those that it classifies correctly when clean."""
+def attack_stored_defense(run: Run, plan: ModelPlan, row: RowPlan, attack: PublishedAttack, steps: int) -> int:
+    """Rebuilds a defence from a finished run, and counts the images that it keeps under the published `attack`.
+
+    That count shows whether the run's own attacks were as strong. `row` is the defence's entry in the run's `plan`.
+    Only the images that it classified correctly when clean are attacked.
+    """
     clean = run.store.cell(row.clean_cell.key).read(0, run.manifest.models[0].n)
     correct_indices = torch.from_numpy(clean.predictions == clean.labels).nonzero().flatten()
     threat = Threat(row.threat.norm, row.threat.radius)
@@ -99,7 +107,11 @@ def attack_row(run: Run, plan: ModelPlan, row: RowPlan, attack: PublishedAttack,
 def table_line(
     record: dict[str, Any], before_audit: int, attack: PublishedAttack | None, robust_by_hand: int | None
 ) -> str:
-    """The table's line for a row of the survey, with the published attack's count and name if it has one."""
+    """One defence's line in the table that compares our attacks with the one that was published against it.
+
+    It has the images that are correct when clean, under our attack `fast`, before our adaptive attacks (the audit),
+    after them, and under the published `attack` if there is one. Then come the defence's slowdown and its verdict.
+    """
     correct = record["correct"]
     counts = f"{correct['clean']:5}{correct.get('fast', ''):6}{before_audit:6}{correct['worst']:6}"
     by_hand = "" if robust_by_hand is None else robust_by_hand
@@ -110,9 +122,9 @@ def table_line(
 
 
 def main(allowed_excess: int = 3) -> int:
-    """Prints each row of a survey beside the published attack on its defence.
+    """Checks that a finished run's attacks were as strong as the one published against each defence, and prints both.
 
-    Returns the exit status: 1 if the survey leaves any row over `allowed_excess` images more than that attack does.
+    Returns the exit status: 1 if the run left any defence over `allowed_excess` more robust images than that attack.
     """
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the folder of `run --suite survey --audit-all`, on one model")
@@ -122,6 +134,7 @@ def main(allowed_excess: int = 3) -> int:
     store = Store(arguments.out)
     manifest = store.latest()
     run = Run.open(store, manifest, devices.pick(manifest.resources.device), devices.cores())
+    # The plan lists the defences that were run on the first, and only, model.
     plan = store.plan(manifest, 0)
     assert plan is not None
     records = records_of(run)
@@ -134,7 +147,7 @@ def main(allowed_excess: int = 3) -> int:
         attack = published_attacks.BY_DEFENSE.get(defense_name)
         robust_by_hand = None
         if attack:
-            robust_by_hand = attack_row(run, plan, row, attack, arguments.steps)
+            robust_by_hand = attack_stored_defense(run, plan, row, attack, arguments.steps)
             largest_excess = max(largest_excess, record["correct"]["worst"] - robust_by_hand)
         print(table_line(record, robust_before_audit(record, records), attack, robust_by_hand), flush=True)
     return 1 if largest_excess > allowed_excess else 0

@@ -18,13 +18,17 @@ IMAGES_BESIDE_LIBRARY = 16
 
 @pytest.fixture(scope="module")
 def library_score(contest):
-    """A function from the name of one of the library's attacks to its score. Each attack runs only once."""
+    """A function that gives the robust count and cost of one of the AutoAttack library's attacks, by its name.
+
+    Tests compare ours with it. It is slow, so each attack runs only once.
+    """
     return cache(partial(contest.library, n=IMAGES_BESIDE_LIBRARY))
 
 
 def fitted_model(run):
-    """The model of a run under its last defence, which is fitted here."""
+    """Fits the defence that a run names, and returns the defended model, so that a test can call it with no attack."""
     model_and_data = run.loader[0]
+    # The "" stands for the model's hash in cache keys. This new store holds no other model to tell it from.
     work = SharedWork(Cache(run.store), model_and_data, run.runtime, "")
     with devices.arithmetic():
         fit = run_fit(run.plugins.defenses[-1], work, run.experiment.threats[0])
@@ -33,6 +37,8 @@ def fitted_model(run):
 
 @pytest.mark.parametrize("defense", ["none", "rfi", "rfi-classwise", "sodef", "antiadv", "tte", "hedge"])
 def test_defense(hold_to_baseline, contest, monkeypatch, defense):
+    """Fails if a defence's clean accuracy, or its model passes for a prediction, is worse than baseline.json's."""
+    # SODEF trains for a third of its usual length, to keep the test short.
     shorter_epochs = {phase: images // 3 for phase, images in sodef.MIN_EPOCH_IMAGES.items()}
     monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", shorter_epochs)
     defended = fitted_model(contest.draft(defenses=defense, n=250))
@@ -46,6 +52,7 @@ def test_defense(hold_to_baseline, contest, monkeypatch, defense):
 
 @pytest.mark.parametrize("attack", ["apgd-ce", "apgd-dlr", "pgd", "transfer", "fast"])
 def test_attack(hold_to_baseline, contest, attack):
+    """Fails if an attack leaves clearly more images robust, or takes more model passes, than baseline.json records."""
     score = contest.ours(attack, n=100)
     hold_to_baseline(robust=score.robust, passes=score.passes)
 
@@ -55,6 +62,7 @@ def test_attack(hold_to_baseline, contest, attack):
     [("apgd-ce", "apgd-ce"), ("apgd-dlr", "apgd-dlr"), ("autoattack", "autoattack"), ("fast", "autoattack")],
 )
 def test_attack_beside_library(hold_to_baseline, show, contest, library_score, attack, library_attack):
+    """Fails if our attack is weaker or costlier, relative to the AutoAttack library's, than in baseline.json."""
     library = library_score(library_attack)
     assert library.robust >= 10, "the workload must keep enough images to cost something"
     ours = contest.ours(attack, n=IMAGES_BESIDE_LIBRARY)

@@ -28,7 +28,10 @@ DEFENSES_WITH_A_FIT = [
 
 @pytest.fixture(scope="module")
 def reference_tree(reference_commit, tmp_path_factory):
-    """A folder with the reference commit's files. Without it every test here fails: none may pass unchecked."""
+    """A folder with the files of the earlier commit that the working tree's speed is compared with.
+
+    If git can't give them, the timing tests fail rather than skip, so that none passes unchecked.
+    """
     folder = tmp_path_factory.mktemp("reference")
     try:
         timing.export_commit(reference_commit, folder)
@@ -39,7 +42,10 @@ def reference_tree(reference_commit, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def processes(reference_tree, contest, tmp_path_factory):
-    """The processes that time the working tree and the reference commit, on the same model and images."""
+    """Two processes that time work on request, in the working tree and in the earlier commit that it must match.
+
+    Both get the same model and images.
+    """
     test = workload.enlarged_digits("test")
     train = workload.enlarged_digits("train")
     saved = {
@@ -63,10 +69,14 @@ def processes(reference_tree, contest, tmp_path_factory):
 
 @pytest.fixture
 def hold_to_reference(processes, reference_commit, show):
-    """A function that times some work of `timing_driver.Workload` in both trees, and fails the test if it slowed."""
+    """A function that fails the test if some work has become slower than in an earlier, reference commit."""
     current, reference = processes
 
     def check(work, min_turns, **arguments):
+        """Fails if the method `work` of `timing_driver.Workload` is too much slower now than in the reference commit.
+
+        It is timed in both, in turns, at least `min_turns` times, and the median ratio decides.
+        """
         ratios = timing.time_ratios(
             partial(current.seconds, work, **arguments), partial(reference.seconds, work, **arguments), min_turns
         )
@@ -80,7 +90,10 @@ def hold_to_reference(processes, reference_commit, show):
 
 
 def class_in_both_trees(defense, reference_tree):
-    """A built-in defence's class, as "module:Class". Skips the test if the defence is newer than the reference."""
+    """A built-in defence's class as "module:Class", by which both this commit and an earlier one load it to time it.
+
+    Skips the test if the earlier commit, whose files are in `reference_tree`, lacks the defence.
+    """
     defense_class = registry.DEFENSES.built_in[defense]
     module, _ = defense_class.split(":")
     module_path = reference_tree.joinpath(*module.split("."))
@@ -91,11 +104,13 @@ def class_in_both_trees(defense, reference_tree):
 
 @pytest.mark.parametrize("defense", DEFENSES)
 def test_prediction_time(hold_to_reference, reference_tree, defense):
+    """Fails if a defence has become slower at classifying 32 images than in an earlier, reference commit."""
     hold_to_reference("time_prediction", min_turns=3, defense_class=class_in_both_trees(defense, reference_tree), n=32)
 
 
 @pytest.mark.parametrize("defense", DEFENSES_WITH_A_FIT)
 def test_fit_time(hold_to_reference, reference_tree, defense):
+    """Fails if fitting a defence has become slower than in an earlier, reference commit."""
     hold_to_reference("time_fit", min_turns=3, defense_class=class_in_both_trees(defense, reference_tree))
 
 
@@ -114,14 +129,21 @@ def test_fit_time(hold_to_reference, reference_tree, defense):
     ],
 )
 def test_attack_time(hold_to_reference, attack, n, min_turns):
+    """Fails if a run of one attack on n images has become slower than in an earlier, reference commit."""
     hold_to_reference("time_run", min_turns, n=n, attacks=attack, audit=False, timing=False)
 
 
 def test_audit_time(hold_to_reference):
-    """`bit-depth` has no gradients, so its row also gets `bpda` and the audit's surrogates."""
+    """Fails if the automatic adaptive attacks (the audit) have become slower than in an earlier, reference commit.
+
+    The defence `bit-depth` has no gradients, so the run also includes BPDA and the audit's surrogate models.
+    """
     hold_to_reference("time_run", min_turns=1, n=4, defenses="bit-depth", attacks="fast", audit_all=True, timing=False)
 
 
 def test_harness_time(hold_to_reference):
-    """A run with no attack is all overhead: planning, fitting, the preflight, the store and the table."""
+    """Fails if the harness's own overhead has grown since an earlier, reference commit.
+
+    A run with no attack is all overhead: planning, fitting, checking the defence, storing, and making the table.
+    """
     hold_to_reference("time_run", min_turns=3, n=100, defenses="antiadv", attacks="none", timing=False)

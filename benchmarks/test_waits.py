@@ -21,7 +21,10 @@ in_each_norm = pytest.mark.parametrize(("norm", "eps"), [("Linf", workload.EPS),
 
 @contextmanager
 def workload_on_emulated_gpu(contest, n):
-    """Yields an emulated GPU, with the workload's network, first n images and their labels on it."""
+    """Yields a pretend GPU that counts the host's waits for it, and a small network, n images and labels on it.
+
+    With them, a machine that has no GPU can test how often an attack would stall on one.
+    """
     model_and_data = contest.draft(device="cpu", n=n).loader[0]
     images, labels = model_and_data.batch(slice(n))
     with emulated_gpu() as gpu, devices.arithmetic(), devices.seeded(0):
@@ -29,9 +32,13 @@ def workload_on_emulated_gpu(contest, n):
 
 
 def count_calls_and_waits(gpu, attack, network, images, labels, context):
-    """Runs one of our attacks. Returns how often it called the network, and how often it waited for the GPU."""
+    """Runs one of our attacks on an emulated `gpu`, and counts its calls of the network and its waits for the GPU.
+
+    Those two decide its speed on a real GPU, and can be checked for regressions without one.
+    """
     calls = []
-    # `misleading` leaves out the further rounds of `fast`: each doubles its counts, and one image decides on the next.
+    # Calling the gradients `misleading` stops our attack `fast` after its first round. Each further round would double
+    # the counts, and one borderline image can decide whether it runs.
     target = Target([network], 500, misleading=True)
     gpu.synchronisations = 0
     with network.register_forward_pre_hook(lambda *_: calls.append(1)):
@@ -40,7 +47,10 @@ def count_calls_and_waits(gpu, attack, network, images, labels, context):
 
 
 def count_library_waits(gpu, loop_name, network, images, labels, threat):
-    """Runs one of the unmodified library's attacks, at the length of ours. Returns how often it waited for the GPU."""
+    """How often one of the AutoAttack library's attacks waits for the emulated `gpu`, to compare ours with.
+
+    It is shortened to the length of ours: as many queries for Square, and one target class for FAB.
+    """
     library = AutoAttack(network, norm=threat.norm, eps=threat.eps, seed=0, device="cuda")
     library.square.n_queries = SQUARE_QUERIES
     library.fab.n_target_classes = 1
@@ -54,6 +64,10 @@ def count_library_waits(gpu, loop_name, network, images, labels, threat):
 @in_each_norm
 @pytest.mark.parametrize("loop_name", LOOPS)
 def test_waits_beside_library(hold_to_baseline, contest, loop_name, norm, eps):
+    """Fails if our APGD, FAB or Square would have slowed on a GPU, as counted on an emulated one.
+
+    Its model calls, its waits for the GPU per call, and its waits over the library's must stay near baseline.json's.
+    """
     threat = Threat(norm, eps)
     context = Context(threat, seed=0, classes=2)  # which gives FAB one target
     with workload_on_emulated_gpu(contest, n=8) as (gpu, network, images, labels):
@@ -64,6 +78,7 @@ def test_waits_beside_library(hold_to_baseline, contest, loop_name, norm, eps):
 
 @in_each_norm
 def test_waits_of_fast(hold_to_baseline, contest, norm, eps):
+    """Fails if our attack `fast` calls the model, or waits for an emulated GPU, far more than baseline.json records."""
     context = Context(Threat(norm, eps), seed=0, classes=10)
     with workload_on_emulated_gpu(contest, n=200) as (gpu, network, images, labels):
         calls, waits = count_calls_and_waits(gpu, Fast(), network, images, labels, context)

@@ -25,7 +25,10 @@ class MissingCommitError(Exception):
 
 
 def export_commit(commit: str, folder: Path, repository: Path = WORKING_TREE) -> None:
-    """Writes the files of a repository's `commit` to `folder`. Raises `MissingCommitError` if git can't give them."""
+    """Writes the files of a repository's `commit` to `folder`, so that its code can be timed beside today's.
+
+    Raises `MissingCommitError` if git can't give them.
+    """
     command = ["git", "-C", str(repository), "archive", "--end-of-options", commit]
     try:
         archive = subprocess.run(command, capture_output=True, check=True).stdout
@@ -51,6 +54,11 @@ class TimingProcess:
     """
 
     def __init__(self, tree: Path, workload_file: Path, device: str) -> None:
+        """Starts a process that imports this project from the folder `tree`, and times work in it on request.
+
+        Two commits can't be imported into one process, so each gets its own. `workload_file` holds the model and
+        images.
+        """
         self.tree = tree
         self._process = subprocess.Popen(
             # -P keeps the driver's own folder off the import path.
@@ -62,7 +70,10 @@ class TimingProcess:
         )
 
     def seconds(self, work: str, **arguments: object) -> float:
-        """Has the process call the method of `timing_driver.Workload` named `work`, and returns its seconds."""
+        """Has the child process time some work on its own commit's code, and returns the seconds.
+
+        `work` names a method of `timing_driver.Workload`, which is called with `arguments`.
+        """
         print(json.dumps({"work": work, "arguments": arguments}), file=self._process.stdin, flush=True)
         line = self._process.stdout.readline()
         if not line:
@@ -73,7 +84,7 @@ class TimingProcess:
         return reply["seconds"]
 
     def close(self) -> None:
-        """Ends the process, even in the middle of its work."""
+        """Kills the timing process, even in the middle of its work, so that it doesn't outlive the tests."""
         self._process.kill()
         self._process.communicate()
 
@@ -81,7 +92,7 @@ class TimingProcess:
 def time_ratios(
     current: Stopwatch, reference: Stopwatch, min_turns: int = 2, max_turns: int = 7, clear_pass: float = 1.2
 ) -> list[float]:
-    """The current code's time over the reference's, for each of several turns. Judge by their median.
+    """The current code's time over an earlier commit's, for each of several turns. A high median shows a slowdown.
 
     A turn times both back to back, so a change in the machine's speed falls on both alike. A disturbance passes and a
     regression stays, so a doubtful median gets more turns.

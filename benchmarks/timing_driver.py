@@ -42,7 +42,7 @@ def busy_clock() -> float:
 
 
 def _seconds_queued() -> float:
-    """How long this thread has been ready to run but had no core, by Linux's counters."""
+    """How long this thread has waited for a core, by Linux's counters. Timings subtract it, to ignore other load."""
     _running, queued_nanoseconds, _time_slices = SCHEDULER_COUNTERS.read_text().split()
     return int(queued_nanoseconds) / 1e9
 
@@ -51,6 +51,10 @@ class PlainModel(nn.Module):
     """A sequential network that ends in a linear layer, as the `defenses.base.Model` that a defence is given."""
 
     def __init__(self, network: nn.Sequential) -> None:
+        """Gives a network that ends in a linear layer the parts that defences use: its backbone, head and layers.
+
+        It stands in for the harness's own wrapper, which may differ between the two commits that are timed.
+        """
         super().__init__()
         self.network = network
         self.backbone = network[:-1]
@@ -58,17 +62,21 @@ class PlainModel(nn.Module):
         self.layers = dict(network.named_modules())
 
     def forward(self, images: Tensor) -> Tensor:
+        """The undefended network's logits, for the defence that is being timed to call."""
         return self.network(images)
 
     def features(self, images: Tensor) -> Tensor:
-        """The input of the last linear layer."""
+        """The input of the last linear layer, for defences that work on features."""
         return self.backbone(images)
 
     embedding = features
 
     @contextmanager
     def hooked(self, hooks: Mapping[str, Hook]) -> Iterator[None]:
-        """Inside this context, each named layer's hook is called with the layer's input and output."""
+        """A context in which a defence can read or change activations, by a hook for each named layer.
+
+        A hook gets the layer's input and output. What it returns, unless None, replaces the output.
+        """
         with ExitStack() as handles:
             for name, hook in hooks.items():
                 handle = self.layers[name].register_forward_hook(
@@ -82,6 +90,10 @@ class PlainTrain:
     """Training images in memory, as the `defenses.base.Train` that a defence is fitted on. It caches no fit's work."""
 
     def __init__(self, model: PlainModel, images: Tensor, labels: Tensor, eps: float) -> None:
+        """Holds the training data that a defence is fitted on when it is timed, in place of the harness's own class.
+
+        The features are extracted here, so that no fit's time includes them.
+        """
         self.images = images
         self.labels = labels
         self.image_shape = tuple(images.shape[1:])
@@ -90,23 +102,29 @@ class PlainTrain:
         self.features = model.features(images.to(self.device))
 
     def images_at(self, rows: Tensor) -> Tensor:
-        """The training images with the indices `rows`, on the model's device."""
+        """The training images with the indices `rows`, on the model's device, for a defence to fit on."""
         return self.images[rows].to(self.device)
 
     def feature_batches(self) -> Iterator[Tensor]:
-        """The features of all training images, as a single batch."""
+        """The features of all training images, for a defence that fits on them in batches. Here one batch holds all."""
         yield self.features
 
     def shared(self, name: str, compute: Callable[[], State]) -> State:
-        """Computes afresh what the harness would share between fits, so that each timed fit does all of its work."""
+        """Calls `compute` every time, where the harness would cache it, so that a timed fit does all its work."""
         return compute()
 
     def progress(self, steps: Sequence[Any], name: str, shortening: int = 20) -> Sequence[Any]:
-        """The first twentieth of a fit's training steps. That is quick to time, and a change in their number shows."""
+        """Cuts a defence's training loop to the first twentieth of its `steps`, where the harness would show a bar.
+
+        The fit is then quick to time, and a change in its number of steps still shows.
+        """
         return steps[: max(1, len(steps) // shortening)]
 
     def count_robust(self, candidates: Sequence[nn.Module], rows: Tensor) -> list[int]:
-        """Zero robust images for each candidate. The harness would run `fast` here, which is timed by itself."""
+        """Answers 0 for each candidate when a defence asks how many images its variants keep, to tune itself.
+
+        The harness would attack them here. That attack is timed separately, so it is left out of the fit's time.
+        """
         return [0] * len(candidates)
 
 
@@ -119,6 +137,7 @@ class Workload:
     """
 
     def __init__(self, file: Path, device: str) -> None:
+        """Loads the network, images and eps from `file`, so that two commits are timed on the very same ones."""
         saved = torch.load(file, weights_only=False)
         self._device = torch.device(device)
         self._network = saved["network"].eval().requires_grad_(False).to(device)
@@ -129,12 +148,15 @@ class Workload:
         self._states: dict[str, State] = {}
 
     def time_fit(self, defense_class: str) -> float:
-        """The seconds that it takes to fit the defence whose class is at "module:Class"."""
+        """The seconds that it takes to fit the defence at "module:Class", to compare with another commit's."""
         defense: Defense = pkgutil.resolve_name(defense_class)()
         return self._seconds_per_call(partial(defense.fit, self._model, self._train))
 
     def time_prediction(self, defense_class: str, n: int) -> float:
-        """The seconds that the defence whose class is at "module:Class" takes to classify n images, once fitted."""
+        """The seconds that the defence at "module:Class" takes to classify n images, to compare with another commit's.
+
+        It is fitted on the first call, which isn't timed.
+        """
         defense: Defense = pkgutil.resolve_name(defense_class)()
         if defense_class not in self._states:
             self._states[defense_class] = defense.fit(self._model, self._train)
@@ -146,13 +168,16 @@ class Workload:
             return self._seconds_per_call(partial(defended, images))
 
     def time_run(self, n: int, **options: Any) -> float:
-        """The seconds that `bench.evaluate` takes on n images, with these of its options and an empty store."""
+        """The seconds that a whole `bench.evaluate` takes on n images, to compare with another commit's.
+
+        `options` are passed on to it, and nothing is cached. Raises if the attack failed.
+        """
         started = busy_clock()
         table = bench.evaluate(
             self._network, self._images[:n], self._labels[:n], eps=self._eps, device=self._device, **options
         )
         seconds = busy_clock() - started
-        # An attack that raises leaves its cell empty, and would look fast.
+        # An attack that raises leaves its column of the table empty, and would look fast.
         attack_name = options["attacks"]
         if attack_name != "none" and (attack_name not in table or table[attack_name].isna().any()):
             raise RuntimeError(f"{attack_name} failed:\n{table.to_string()}")
@@ -160,7 +185,7 @@ class Workload:
 
     @cached_property
     def _train(self) -> PlainTrain:
-        """The training split. Its features are extracted once, which is no part of any fit's time."""
+        """The training data that defences are fitted on. Its features are extracted once, outside any fit's time."""
         return PlainTrain(self._model, *self._train_pair, self._eps)
 
     def _seconds_per_call(self, call: Callable[[], object], min_seconds: float = 0.05) -> float:
@@ -179,7 +204,10 @@ class Workload:
 
 
 def main() -> None:
-    """Answers each request on stdin with the seconds that its work took, or with its traceback."""
+    """Serves a parent process that compares two commits' speed, by timing work in one commit's source tree.
+
+    Each line of stdin names a method of `Workload` in JSON. The reply on stdout holds its seconds, or its traceback.
+    """
     tree, workload_file, device = sys.argv[1:]
     if not Path(bench.__file__).resolve().is_relative_to(Path(tree).resolve()):
         sys.exit(f"{bench.__file__} was imported in place of the package in {tree}.")

@@ -29,7 +29,9 @@ model = load_network(Path(__file__).with_suffix(".safetensors"))
 
 
 def write(folder: Path, architecture: str, device: torch.device, batches: int) -> Flags:
-    """Trains a model, writes it and the digits to `folder`, and returns the options of `run` that name them.
+    """Makes a model and data for benchmarks with no download: trains on digits, and writes both to `folder`.
+
+    Returns the options of the `run` command that name them.
 
     Args:
         folder: Where the files go.
@@ -53,21 +55,28 @@ def write(folder: Path, architecture: str, device: torch.device, batches: int) -
 
 
 def untrained_network(architecture: str) -> nn.Module:
-    """A network for ten classes of 32x32 images: three convolutions if `architecture` is "small", else WRN-28-10."""
+    """The network that benchmarks train and attack, for ten classes of 32x32 images, with random weights.
+
+    It has three convolutions if `architecture` is "small", and is WRN-28-10 otherwise.
+    """
     if architecture == "small":
         return networks.small((3, 32, 32), 10)
+    # RobustBench's WRN-28-10. No weights are loaded, so it needs no folder to keep them in.
     return ZooModel.find("Carmon2019Unlabeled", "cifar10", "Linf", Path()).architecture()
 
 
 def load_network(weights_file: Path) -> nn.Module:
-    """The network that `write` saved in `weights_file`, whose name says the architecture."""
+    """Loads the network that was trained for the benchmarks. The name of `weights_file` says its architecture.
+
+    The small Python file that is generated for `--models` calls this.
+    """
     network = untrained_network(weights_file.stem)
     network.load_state_dict(load_file(weights_file))
     return network
 
 
 def enlarged_digits(split_name: str) -> Split:
-    """The "train" or "test" digits as 32x32 images with three equal channels."""
+    """scikit-learn's "train" or "test" digits as 32x32 RGB images: a stand-in for CIFAR-10 that needs no download."""
     original = digits(split_name)
     images = F.interpolate(original.images(), size=32, mode="bilinear").expand(-1, 3, -1, -1)
     pixels = (255 * images).round().byte().contiguous()
@@ -75,7 +84,7 @@ def enlarged_digits(split_name: str) -> Split:
 
 
 def _write_digits(folder: Path) -> None:
-    """Writes the enlarged digits as a folder for `--data`."""
+    """Writes the 32x32 digits to `folder` as train.npz and test.npz, so that a benchmark can pass it as `--data`."""
     folder.mkdir(parents=True, exist_ok=True)
     for split_name in ("train", "test"):
         split = enlarged_digits(split_name)

@@ -29,27 +29,32 @@ class HandMadePgd(NamedTuple):
     """One for each step, in units of eps."""
 
     def perturb(self, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-        """Takes a signed gradient step of each size within `eps` of the images, and returns the last points."""
-        points = images
+        """Adversarial examples from Linf PGD on the surrogate's loss, with no random start: the last iterate."""
+        perturbed = images
         for step_size in self.step_sizes:
-            points = points.detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(self.loss(self.surrogate(points), labels).sum(), points)
-            points = points.detach() + step_size * eps * gradient.sign()
-            points = points.clamp(images - eps, images + eps).clamp(0, 1)
-        return points
+            perturbed = perturbed.detach().requires_grad_()
+            (gradient,) = torch.autograd.grad(self.loss(self.surrogate(perturbed), labels).sum(), perturbed)
+            perturbed = perturbed.detach() + step_size * eps * gradient.sign()
+            perturbed = perturbed.clamp(images - eps, images + eps).clamp(0, 1)
+        return perturbed
 
 
 def attacks_on(model: Model) -> dict[str, HandMadePgd]:
-    """The attacks on a zero-shot model, by the name of their file.
+    """Three PGD attacks that test two defences of CLIP, CLIPure and TTC (a test-time counterattack), on `model`.
 
-    "authors" ignores the defence, as its authors' evaluation does. The other two go through the defence that they name.
+    "authors" ignores the defence, as its authors' evaluation does. The other two are adaptive, and go through the
+    defence that they name. Each key also names the file that the attack's examples are saved in.
     """
     counterattacked = Ttc().wrap(model, {})
     clipure = CliPure()
+    # CLIPure's fit only embeds text, so it needs no training data.
     blank_embedding = clipure.fit(model, None)["blank"]
 
     def purified_logits(images: Tensor) -> Tensor:
-        """CLIPure's logits, with the gradient going through each step towards the blank prompt's embedding."""
+        """The logits under the defence CLIPure, rewritten so that an adaptive attack gets their full gradient.
+
+        CLIPure steps each embedding towards that of a prompt with no class, and detaches the steps. This doesn't.
+        """
         embedding = model.features(images)
         for _ in range(clipure.steps):
             direction = F.normalize(blank_embedding - (embedding @ blank_embedding)[:, None] * embedding)
@@ -60,13 +65,16 @@ def attacks_on(model: Model) -> dict[str, HandMadePgd]:
     return {
         "authors": HandMadePgd(model, losses.cross_entropy, [1.0] * 10),
         "clipure": HandMadePgd(purified_logits, losses.margin, fading_sizes[::3]),
-        # A fresh draw for each step, and the gradient at the counterattacked image.
+        # TTC is random, so each step sees fresh noise. The gradient is taken at the counterattacked image.
         "ttc": HandMadePgd(counterattacked, losses.margin, fading_sizes),
     }
 
 
 def main(batch_size: int = 4) -> None:
-    """Attacks the zero-shot model's test images in each way, and writes NAME.npz for each to the current folder."""
+    """Runs hand-written attacks on two defences of CLIP, and saves each one's examples as NAME.npz in this folder.
+
+    The harness can then score the defences on them, with `--attacks examples@file=NAME.npz`.
+    """
     parser = parser_with_run_options(__doc__, ("models", "dataset", "data", "eps", "device"))
     run = Contest(vars(parser.parse_args())).draft()
     model_and_data = run.loader[0]
