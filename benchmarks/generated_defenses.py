@@ -48,7 +48,7 @@ def _cropped(images: Tensor, top: int, left: int, trimmed: int = 4) -> Tensor:
 
 def _swapped_pairs(images: Tensor, dim: int) -> Tensor:
     """A preprocessing step for generated defences: swaps each pair of adjacent rows (`dim` 2) or columns (`dim` 3)."""
-    swapped_order = torch.arange(images.shape[dim]) ^ 1  # 1, 0, 3, 2, ...
+    swapped_order = torch.arange(images.shape[dim], device=images.device) ^ 1  # 1, 0, 3, 2, ...
     return images.index_select(dim, swapped_order)
 
 
