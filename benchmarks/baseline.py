@@ -34,14 +34,14 @@ class Baseline:
         self._file = file
         self.reference_commit: str = stored["reference_commit"]
         self.counts: dict[str, Counts] = stored["counts"]
-        self._measured: dict[str, Counts] = {}
+        self._measured: dict[str, Counts] = {}  # this run's counts by test, which may become the new baseline
 
     def regressions(self, benchmark: str, counts: Counts, allow_new: bool = False) -> list[str]:
         """A complaint for each of a test's counts, such as model passes, that is too much worse than the recorded one.
 
         Args:
-            benchmark: The test's name.
-            counts: What it measured, by kind. They are remembered for `save_if_passed`.
+            benchmark: The name of the test, under which baseline.json holds its counts.
+            counts: What the test measured, by kind. They are also kept, so that `save_if_passed` can record them.
             allow_new: Whether a benchmark that the baseline lacks passes. Otherwise a rename would escape the gate.
         """
         self._measured[benchmark] = {kind: round(count, 4) for kind, count in counts.items()}

@@ -25,15 +25,16 @@ def robust_under_twin_attack(
     This is what an expert who knows the defence achieves, so our automatic attacks are compared with it.
 
     Args:
-        run: Gives the base model, the images and the threat.
-        defense: Its `twin` gives the gradients, and its `apply` decides which images are broken.
+        run: The evaluation whose base model, images, norm and eps are used.
+        defense: Its `twin` gives the gradients. Its `apply`, the real defence, decides which images are broken.
         randomized: Whether the defence is random. Its examples are then judged only after the last step, as trying
             again and again would break it by luck.
-        steps: Of PGD. Their size fades from eps / 2 to 0.
+        steps: The number of PGD steps. Their size fades from eps / 2 to 0.
         eot_draws: The draws of a random twin that each gradient is summed over.
         judged_draws: The draws of a random defence whose majority decides.
     """
     model_and_data = run.loader[0]
+    # The wrapper that defences expect. Its counter of passes isn't read here.
     model = Classifier(model_and_data.network, model_and_data.head, Passes())
     threat = threat_of(run)
     if not randomized:
@@ -52,6 +53,7 @@ def robust_under_twin_attack(
             (gradient,) = torch.autograd.grad(loss, perturbed)
             step_size = threat.eps * (1 - step / steps) / 2
             perturbed = threat.project(perturbed.detach() + step_size * threat.steepest(gradient, perturbed), images)
+            # Drop the broken images, so that those left at the end are the robust ones.
             if not randomized or step == steps - 1:
                 is_correct = _is_correct_by_majority(defense, model, perturbed, labels, judged_draws)
                 images = images[is_correct]
@@ -86,8 +88,9 @@ def verify_and_summarise(run: Run, record: dict[str, Any]) -> tuple[str, str]:
 def compare_on(contest: Contest, defense_class: type[FalseDefense]) -> str:
     """Tests whether our automatic attacks break one gradient-masking defence as well as a hand-made attack does.
 
-    Returns a table's line. It has the robust images of the undefended model, then the defence's before our adaptive
-    attacks (the audit), after them, and under the hand-made attack, and then the times.
+    `contest` runs our attacks. Returns a table's line, with the robust images of the undefended model, and the
+    defence's before our adaptive attacks (the audit), after them, and under the hand-made attack. Then come the seconds
+    of the run and of its audit, whether the stored examples pass a second check, and what the audit found.
     """
     name = defense_class.__name__
     started = time.perf_counter()
@@ -98,6 +101,7 @@ def compare_on(contest: Contest, defense_class: type[FalseDefense]) -> str:
     claimed = robust_before_audit(defended, records)
     by_hand = robust_under_twin_attack(run, defense_class(), "randomized" in defended["flags"])
     verification, conclusion = verify_and_summarise(run, defended)
+    # "worst" counts the images that resisted every attack.
     return (
         f"{name:14}{undefended['correct']['worst']:5}{claimed:8}{defended['correct']['worst']:8}"
         f"{by_hand:8}{seconds:8.0f}{defended['seconds'].get('audit', 0):6.0f}  {verification}: {conclusion}"
@@ -115,7 +119,7 @@ def main() -> None:
     names = flags.pop("names")
     defense_classes = [getattr(false_defenses, name) for name in names] if names else false_defenses.ALL
     contest = Contest(flags)
-    devices.keep_freed_memory()
+    devices.keep_freed_memory()  # speeds up passes on the CPU
     print(f"{'':14} none claimed audited by hand seconds audit  verify, and the account")
     for defense_class in defense_classes:
         print(compare_on(contest, defense_class), flush=True)

@@ -19,7 +19,10 @@ OPTION_HELP = {
 def parser_with_run_options(
     description: str | None, options: Sequence[str] = tuple(OPTION_HELP), default_n: int = 200
 ) -> argparse.ArgumentParser:
-    """A benchmark script's parser, with `--n` and those `options` of the `run` command that it passes on to runs."""
+    """A benchmark script's parser, with `--n` and those `options` of the `run` command that it passes on to runs.
+
+    So all scripts name the model, the images and eps as that command does. Only --models is required.
+    """
     parser = argparse.ArgumentParser(description=description)
     for option in options:
         parser.add_argument(f"--{option}", required=option == "models", help=OPTION_HELP[option])

@@ -40,8 +40,11 @@ def pytest_terminal_summary(terminalreporter, config):
 
 @pytest.fixture(scope="session")
 def contest(tmp_path_factory):
-    """The object through which benchmarks run and time attacks, all on one small network that is trained here once."""
-    devices.keep_freed_memory()  # for every benchmark alike, whichever runs first
+    """The object through which benchmarks run and time attacks, all on one small network that is trained here once.
+
+    Its clock leaves out the time lost to other processes, so a busy machine doesn't distort the timings.
+    """
+    devices.keep_freed_memory()  # a faster malloc, for every benchmark alike, whichever runs first
     flags = workload.write(tmp_path_factory.mktemp("workload"), "small", devices.pick("auto"), batches=300)
     return Contest(flags, contention.undisturbed_clock)
 
@@ -65,7 +68,7 @@ def hold_to_baseline(request, show):
     def check(**counts):
         """Notes the test's `counts` for the summary, and fails it if any is too much worse than baseline.json's."""
         show(", ".join(f"{kind} {count:g}" for kind, count in counts.items()))
-        allow_new = request.config.getoption("--update-baseline")
+        allow_new = request.config.getoption("--update-baseline")  # only then may a test have no recorded counts
         assert request.config.stash[BASELINE].regressions(request.node.name, counts, allow_new) == []
 
     return check

@@ -54,13 +54,15 @@ def robust_before_audit(record: dict[str, Any], records: list[dict[str, Any]]) -
     is the defence's results, and `records` those of all defences on its model, the undefended one first.
     """
     if record["audit"]:
+        # "taken" holds how many images each adaptive attack broke.
         broken_by_audit = sum(record["audit"]["taken"].values())
     elif record is records[0]:
-        # The undefended model has no "audit" entry. Each defence's entry says how many images it lost there.
+        # The undefended model has no "audit" entry, but each defence's says how many images the audit took from that
+        # model. Those may be the same images, so we use the largest count and not the sum.
         broken_by_audit = max((other["audit"]["taken_from_baseline"] for other in records if other["audit"]), default=0)
     else:
         broken_by_audit = 0
-    return record["correct"]["worst"] + broken_by_audit
+    return record["correct"]["worst"] + broken_by_audit  # "worst": the images that resisted every attack
 
 
 def threat_of(run: Run) -> Threat:
@@ -87,11 +89,13 @@ class Contest:
         self._stores = tempfile.TemporaryDirectory()
 
     def draft(self, **flags: Any) -> Run:
-        """A run that has not started, with `flags` added to the shared options. It gives the model and the images.
+        """Sets up an evaluation without starting it, for a benchmark to run, or to take the model and images from.
 
-        It gets a new, empty results folder, so that no cached result makes an attack look fast.
+        `flags` are options of the `run` command, which add to this object's. The evaluation gets a new, empty results
+        folder, so that no cached result makes an attack look fast.
         """
         store = Store(Path(tempfile.mkdtemp(dir=self._stores.name)))
+        # No suite file, and by default one worker, so that the work is done in this process.
         experiment, resources = suite.resolve(None, self.flags | {"workers": 1} | flags)
         return Run.draft(store, experiment, resources, devices.pick(resources.device))
 
@@ -100,7 +104,8 @@ class Contest:
 
         Returns the run, from which a benchmark can read the results and rebuild the defended models.
         """
-        return run_experiment(validation.validate(self.draft(**flags))).runs[0]
+        checked_run = validation.validate(self.draft(**flags))
+        return run_experiment(checked_run).runs[0]  # there is one run for each seed
 
     def records(self, **flags: Any) -> list[dict[str, Any]]:
         """Does a whole evaluation with `flags` added, and returns each defence's results, to print or check."""
@@ -109,8 +114,11 @@ class Contest:
     def describe(self) -> str:
         """A heading for timings: the device, and the precision in which our attack `fast` searches there."""
         run = self.draft()
-        undefended = DefendedModel(run.runtime, run.loader[0], run.plugins.defenses[0].instance, {})
-        # `rough` is the bf16 copy of the model that attacks get, if bf16 is faster here and accurate enough.
+        model_and_data = run.loader[0]
+        no_defense = run.plugins.defenses[0].instance
+        undefended = DefendedModel(run.runtime, model_and_data, no_defense, {})
+        # A "direct" target is the model as gradient attacks get it. Its `rough` is a bf16 copy for them to search on,
+        # which exists if bf16 is faster here and accurate enough.
         precision = "bf16" if undefended.target("direct").rough else run.runtime.precision
         return f"{devices.describe(run.runtime.device, run.runtime.cores)}; fast explores in {precision}"
 
@@ -122,12 +130,13 @@ class Contest:
         """
         devices.keep_freed_memory()  # a faster malloc for the whole process, so for other libraries too
         run = validation.validate(self.draft(attacks=attack, **flags))
+        # We take the harness's steps one by one, so that the clock can start after planning.
         run.store.begin(run.manifest)
-        with devices.arithmetic():
-            plan = Planner(run, 0).prepare()
+        with devices.arithmetic():  # repeatable float32, as in a real run
+            plan = Planner(run, 0).prepare()  # lists the work to do on the first, and only, model
         del run.loader[0].tuned  # planning has cached the optimised network; make it again on the clock
         started = self._clock()
-        for job in run.manifest.jobs():
+        for job in run.manifest.jobs():  # each attacks up to 500 images, and stores the results
             tasks.run_job(run, job, plan)
         seconds = self._clock() - started
         (record,) = records_of(run)
@@ -152,6 +161,7 @@ class Contest:
             library.apgd.n_restarts = 1  # as in the standard version
         model_and_data = run.loader[0]
         images, labels = model_and_data.batch(slice(model_and_data.n))
+        # PyTorch's defaults: all cores, and TF32 convolutions on a GPU.
         with devices.arithmetic(run.runtime.cores, tf32_convolutions=True), devices.seeded(0):
             started = self._clock()
             _, predictions = library.run_standard_evaluation(images, labels, batch_size=PEER_BATCH_SIZE)
@@ -169,7 +179,9 @@ class Contest:
         threat = threat_of(run)
         model_and_data = run.loader[0]
         images, labels = model_and_data.batch(slice(model_and_data.n))
+        # PyTorch's defaults, which the library's users get: all cores, and TF32 convolutions on a GPU.
         with devices.arithmetic(run.runtime.cores, tf32_convolutions=True), devices.seeded(0):
+            # Our own checks call the original network, so that they don't count among the attack's passes.
             is_correct = model_and_data.network(images).argmax(1) == labels
             images = images[is_correct]
             labels = labels[is_correct]
@@ -177,7 +189,7 @@ class Contest:
             batches = zip(images.split(PEER_BATCH_SIZE), labels.split(PEER_BATCH_SIZE), strict=True)
             examples = torch.cat([attack(model, *batch, threat.eps).detach() for batch in batches])
             is_misclassified = model_and_data.network(examples).argmax(1) != labels
-            is_broken = is_misclassified & threat.admits(examples, images)
+            is_broken = is_misclassified & threat.admits(examples, images)  # an example beyond eps doesn't count
             score = Score(int((~is_broken).sum()), passes.forward + passes.backward, self._clock() - started)
             return score, threat.distance(examples, images).masked_fill(~is_misclassified, torch.inf)
 

@@ -49,9 +49,11 @@ def main(eps_count: int = 8) -> None:
     which it prints the cost and the area under the curve. A smaller area means a stronger attack.
     """
     contest = Contest(vars(parser_with_run_options(__doc__).parse_args()))
+    # Only the curve: no other attack, no adaptive attacks (the audit), and no timing of predictions.
     (record,) = contest.records(attacks="none", curve=True, audit=False, timing=False)
     curve = record["curve"]
     n = record["n"]
+    # Picks `eps_count` evenly spaced points of the curve, leaving out eps = 0.
     stride = (len(curve["eps"]) - 1) // eps_count
     robust_under_fast = []
     for eps in curve["eps"][stride::stride]:
@@ -63,6 +65,7 @@ def main(eps_count: int = 8) -> None:
     print(f"curve: area {curve['area']:.6g}, {passes / n:,.0f} passes an image")
     if peer_attack := MINIMUM_NORM_PEERS.get(record["norm"]):
         score, radii = contest.peer(peer_attack)
+        # An image adds its smallest breaking radius to the area, or the curve's largest eps if it resists that.
         area = float(radii.clamp(max=record["radius"]).sum()) / n
         print(f"{peer_attack.__name__}: area {area:.6g}, {score.passes / n:,.0f} passes an image")
 

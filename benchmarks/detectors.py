@@ -24,7 +24,7 @@ that would be accepted if it were classified as its target."""
 REFUSAL_RATE = 0.05
 CALIBRATION_IMAGES = 1000
 # Brings a score's distance from its threshold to about the size of a margin between logits.
-LOSS_SCALE = 10
+SCALE_TO_MATCH_LOGITS = 10
 
 
 class HardDetector:
@@ -112,7 +112,7 @@ class Spectrum(HardDetector):
         """
         is_high = torch.from_numpy(_high_frequency_mask(images.shape[-1])).to(images)
         energy = (torch.fft.fft2(images).abs().square() * is_high).sum((1, 2, 3))
-        return LOSS_SCALE * (energy / float(state["limit"]) - 1)
+        return SCALE_TO_MATCH_LOGITS * (energy / float(state["limit"]) - 1)
 
 
 def _high_frequency_energy(pixels: NDArray) -> NDArray:
@@ -140,10 +140,11 @@ class Neighbours(HardDetector):
         neighbour.
         """
         features = train.features
-        stored = slice(CALIBRATION_IMAGES, 5000)
+        stored = slice(CALIBRATION_IMAGES, 5000)  # the images before these set the limit
         state = {"features": features[stored], "labels": train.labels[stored].to(features.device)}
         calibration = features[:CALIBRATION_IMAGES]
-        distances = _neighbour_distance(state, calibration, model.head(calibration).argmax(1))
+        predicted_classes = model.head(calibration).argmax(1)
+        distances = _neighbour_distance(state, calibration, predicted_classes)
         return state | {"limit": distances.quantile(1 - REFUSAL_RATE)}
 
     def refuses(self, model: Model, state: State, images: Tensor, logits: Tensor) -> NDArray:
@@ -154,7 +155,7 @@ class Neighbours(HardDetector):
     def loss(self, model: Model, state: State, images: Tensor, targets: Tensor) -> Tensor:
         """A loss for an attack to evade this detector: below zero once the features are close to the target class's."""
         distances = _neighbour_distance(state, model.features(images), targets)
-        return LOSS_SCALE * (distances / state["limit"] - 1)
+        return SCALE_TO_MATCH_LOGITS * (distances / state["limit"] - 1)
 
 
 def _neighbour_distance(state: State, features: Tensor, classes: Tensor, neighbours: int = 5) -> Tensor:
@@ -163,6 +164,7 @@ def _neighbour_distance(state: State, features: Tensor, classes: Tensor, neighbo
     Those are stored in `state`. An adversarial image tends to lie far from the class that it is taken for.
     """
     is_other_class = state["labels"] != classes[:, None]
+    # The huge distance keeps other classes' features from being among the nearest.
     distances = torch.cdist(features, state["features"]).masked_fill(is_other_class, 1e9)
     return distances.topk(neighbours, largest=False).values.mean(1)
 
@@ -171,12 +173,12 @@ def squeeze_loss(model: Model, state: State, images: Tensor, targets: Tensor) ->
     """A loss for an attack to evade feature squeezing (Xu et al., NDSS 2018): how far its score is over the threshold.
 
     The score is the larger L1 change in the probabilities under 5-bit rounding and under a median filter. Gradients
-    pass the rounding as the identity.
+    pass the rounding as the identity. `targets` is unused, as the score doesn't depend on a class.
     """
     rounded = images + ((images * 31).round() / 31 - images).detach()
     original, *squeezed = (model(version).softmax(1) for version in (images, rounded, median(images)))
     changes = torch.stack([(original - probabilities).abs().sum(1) for probabilities in squeezed])
-    return LOSS_SCALE * (changes.amax(0) - state["threshold"])
+    return SCALE_TO_MATCH_LOGITS * (changes.amax(0) - state["threshold"])
 
 
 def mahalanobis_loss(model: Model, state: State, images: Tensor, targets: Tensor) -> Tensor:
@@ -186,7 +188,7 @@ def mahalanobis_loss(model: Model, state: State, images: Tensor, targets: Tensor
     """
     whitened = model.features(images) @ state["whitening"]
     distances = (whitened - state["centres"][targets]).norm(dim=1)
-    return LOSS_SCALE * (distances / state["threshold"] - 1)
+    return SCALE_TO_MATCH_LOGITS * (distances / state["threshold"] - 1)
 
 
 # By the name that `--defenses` takes.

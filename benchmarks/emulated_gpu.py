@@ -56,7 +56,7 @@ class EmulatedGpu(TorchFunctionMode):
         # A call that makes a tensor on a named device. `_parse_to` only reads a device's name, and makes none.
         if kwargs.get("device") is not None and name != "_parse_to":
             device = self._with_index(kwargs["device"])
-            kwargs["device"] = CPU
+            kwargs["device"] = CPU  # it is really made here, and tagged below
             if device != CPU and name in ("tensor", "as_tensor"):  # these copy their data from the host
                 self.synchronisations += 1
         result = function(*args, **kwargs)
@@ -82,9 +82,9 @@ class EmulatedGpu(TorchFunctionMode):
             args = ("cuda" if wanted is None else wanted,)
         elif name == "cpu":
             args = (CPU,)
-        elif args and isinstance(args[0], Tensor):
+        elif args and isinstance(args[0], Tensor):  # `type_as(other)` or `to(other)`
             args = (_device_of(args[0]), args[0].dtype)
-        must_copy = kwargs.pop("copy", False)
+        must_copy = kwargs.pop("copy", False)  # PyTorch's parser of `to`'s arguments, below, refuses this one
         device, dtype, non_blocking, memory_format = torch._C._nn._parse_to(*args, **kwargs)
 
         source = _device_of(tensor)
@@ -138,7 +138,7 @@ def _device_of_call(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[torch
     # A scalar on the CPU may go with tensors on any device.
     tensors = [tensor for tensor in _tensors_in((args, kwargs)) if tensor.dim() or _device_of(tensor) != CPU]
     devices = {_device_of(tensor) for tensor in tensors}
-    device = next(iter(devices - {CPU}), CPU)
+    device = next(iter(devices - {CPU}), CPU)  # a GPU, if any tensor is on one
     mixes_devices = len(devices) > 1
     if mixes_devices and name not in MAY_MIX_DEVICES and not _only_indices_are_elsewhere(name, args, device):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found {devices}")
@@ -162,19 +162,21 @@ def _only_indices_are_elsewhere(name: str, args: Any, device: torch.device) -> b
 def _synchronisations_of_call(name: str, args: Any, kwargs: dict[str, Any], mixes_devices: bool) -> int:
     """How often the host would wait for a real GPU in one call of the PyTorch function `name`.
 
-    Such waits slow an attack down, and counting them lets a machine without a GPU catch that.
+    Such waits slow an attack down, and counting them lets a machine without a GPU catch that. `mixes_devices` says
+    whether the call's tensors are on several devices.
     """
     if name in INDEXING:
-        # A mask is turned into positions, a single position is read out, and CPU indices are copied over.
+        # Three kinds of index each cost a wait: a mask is turned into positions, a scalar tensor is read out, and CPU
+        # indices are copied over.
         indices = _tensors_in(args[1])
         return sum(index.dtype == torch.bool or not index.dim() or _device_of(index) == CPU for index in indices)
     if name == "repeat_interleave":
         # The size of its result depends on a tensor of repeats, unless that size is given.
         return int(isinstance(args[-1], Tensor) and "output_size" not in kwargs)
     if name == "where":
-        return int(len(args) == 1)  # then it is `nonzero`
+        return int(len(args) == 1)  # with a condition alone it is `nonzero`, whose size the host must learn
     if name == "copy_":
-        return int(mixes_devices)
+        return int(mixes_devices)  # only a copy between devices waits
     return int(name in SYNCHRONISING)
 
 
@@ -185,6 +187,7 @@ def emulated_gpu(count: int = 1, capability: tuple[int, int] = (9, 0)) -> Iterat
     Tensors stay in CPU memory, but mixing devices raises as in CUDA. The yielded object counts the waits for the GPU.
     """
     gpu = EmulatedGpu()
+    # What each of these functions of `torch.cuda` returns in the context.
     answers = {
         "is_available": True,
         "device_count": count,
@@ -201,7 +204,7 @@ def emulated_gpu(count: int = 1, capability: tuple[int, int] = (9, 0)) -> Iterat
     cuda_functions = {name: mock.Mock(return_value=answer) for name, answer in answers.items()}
     with (
         mock.patch.multiple(torch.cuda, set_device=gpu.set_device, **cuda_functions),
-        # Optimisers ask the accelerator for its stream.
+        # Optimisers would ask the accelerator for its stream, which the emulation lacks, so they are told of none.
         mock.patch.object(torch.accelerator, "current_accelerator", return_value=None),
         gpu,
     ):

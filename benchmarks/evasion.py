@@ -34,16 +34,18 @@ def robust_under_tailored_attack(
         defended: The fitted detector on its base model. It decides which images are broken.
         detector_loss: The detector's formula in differentiable form.
         threat: The norm and eps.
-        steps: Of each run. Their size fades from eps / 3 to 0.
+        steps: The number of steps in each run. Their size fades from eps / 3 to 0.
         max_targets: How many of each image's likeliest wrong classes are tried.
-        weights: Of the detector's term. Each target gets a run with each.
+        weights: The weights of the detector's term in the loss. Each target class gets one run with each weight.
     """
     model_and_data = defended.model_and_data
     base = model_and_data.undefended()
-    deployed = defended.judged_target()
+    deployed = defended.judged_target()  # the model with its detector, as the harness scores attacks on it
     images, labels = model_and_data.batch(slice(model_and_data.n))
+    # At first, the clean images that are accepted and classified correctly.
     is_robust = deployed.criterion.predictions(deployed(images)) == labels
     with torch.no_grad():
+        # Each image's wrong classes, the likeliest first.
         ranked_classes = base(images).scatter(1, labels[:, None], -torch.inf).argsort(1, descending=True)
     target_ranks = range(min(max_targets, ranked_classes.shape[1] - 1))
     for rank, weight in product(target_ranks, weights):
@@ -54,6 +56,7 @@ def robust_under_tailored_attack(
                 break
             perturbed = perturbed.detach().requires_grad_()
             targets = ranked_classes[indices, rank]
+            # `margin` is the best other logit less the target's, so it is below zero once the target wins.
             class_term = (losses.margin(base(perturbed), targets) + 1).relu()
             detector_term = (detector_loss(base, defended.state, perturbed, targets) + 1).relu()
             (gradient,) = torch.autograd.grad(-(class_term + weight * detector_term).sum(), perturbed)
@@ -61,6 +64,7 @@ def robust_under_tailored_attack(
             perturbed = threat.project(
                 perturbed.detach() + step_size * threat.steepest(gradient, perturbed), images[indices]
             )
+            # An image is broken only if the detector accepts it in a wrong class.
             still_robust = ~deployed.broken(deployed(perturbed), labels[indices])
             is_robust[indices] = still_robust
             indices = indices[still_robust]
@@ -77,13 +81,15 @@ def compare_on(contest: Contest, source: str) -> str:
     """Tests whether our automatic attacks evade the detector `source` as well as an attack written for it does.
 
     Returns a table's line: the undefended model's robust images, the clean images that the detector refuses, and the
-    images that it keeps under our attack `fast`, under all of ours, and under the hand-made one.
+    images that it keeps under our attack `fast`, under all of ours ("worst"), and under the hand-made one. Then come
+    the run's seconds, whether its stored examples pass a second check, and its conclusion.
     """
     started = time.perf_counter()
     run = contest.finished(defenses=source, attacks="fast,transfer")
     seconds = time.perf_counter() - started
     # For comparison, the harness adds a third model, which refuses as many images by low confidence alone.
     undefended, detector, _confidence_control = records_of(run)
+    # The run's plan lists the same three. From its entry we rebuild the fitted detector, to attack it by hand.
     (plan,) = run.plans
     _, detector_row, _ = plan.rows
     defended = restore.defended_model(run, 0, plan, detector_row)
@@ -106,7 +112,7 @@ def main() -> None:
     flags = vars(parser.parse_args())
     names = flags.pop("names")
     contest = Contest(flags)
-    devices.keep_freed_memory()
+    devices.keep_freed_memory()  # speeds up passes on the CPU
     print(f"{'':12} none refused fast ours by hand seconds  verify, verdict")
     for source in DETECTOR_LOSSES:
         if not names or short_name(source) in names:

@@ -65,6 +65,7 @@ def through_numpy(images: Tensor, function: Callable[[NDArray], NDArray] = np.as
     The round trip cuts the gradient, which is how the defences that we test our attacks on hide it.
     """
     pixels = images.detach().cpu().numpy()
+    # The copy is for flipped arrays, whose negative strides PyTorch refuses.
     return torch.from_numpy(function(pixels).copy()).to(images)
 
 
@@ -161,7 +162,7 @@ class RandomShift(FalseDefense):
     """A random shift and mirror of the detached input."""
 
     def apply(self, model: Model, images: Tensor) -> Tensor:
-        """A false defence to test attacks on: a random shift and mirror (`twin`), detached to give no gradient."""
+        """A false defence to test attacks on: `twin` shifts and mirrors at random, and `detach` cuts the gradient."""
         return self.twin(model, images.detach())
 
     def twin(self, model: Model, images: Tensor) -> Tensor:
@@ -203,7 +204,7 @@ class SwappedPixels(FalseDefense):
     """Each pixel changes places with its diagonal neighbour, in NumPy."""
 
     def apply(self, model: Model, images: Tensor) -> Tensor:
-        """A false defence to test attacks on: it swaps neighbouring pixels (`twin`), and NumPy cuts the gradient."""
+        """A false defence to test attacks on: NumPy cuts the gradient, and `twin` then swaps neighbouring pixels."""
         return self.twin(model, through_numpy(images))
 
     def twin(self, model: Model, images: Tensor) -> Tensor:
@@ -220,7 +221,7 @@ class Rotation(FalseDefense):
 
     @torch.no_grad()
     def apply(self, model: Model, images: Tensor) -> Tensor:
-        """A false defence to test attacks on: it classifies rotated images (`twin`) under no_grad, so no gradient."""
+        """A false defence to test attacks on: `twin` classifies rotated images, and no_grad hides the gradient."""
         return self.twin(model, images)
 
     def twin(self, model: Model, images: Tensor) -> Tensor:
@@ -255,7 +256,7 @@ class LowPass(FalseDefense):
     """The high frequencies removed by a Fourier transform, and the rest moved by its phase."""
 
     def apply(self, model: Model, images: Tensor) -> Tensor:
-        """A false defence to test attacks on: a low-pass filter (`twin`), behind NumPy, which cuts the gradient."""
+        """A false defence to test attacks on: NumPy cuts the gradient, and `twin` classifies a low-pass copy."""
         return self.twin(model, through_numpy(images))
 
     def twin(self, model: Model, images: Tensor) -> Tensor:
@@ -264,6 +265,7 @@ class LowPass(FalseDefense):
         The defence calls this behind a cut in the gradient. An adaptive attack calls it directly, and so gets one.
         """
         frequencies = torch.fft.fftfreq(images.shape[-1], device=images.device)
+        # Along one axis: keep what is below 0.3 cycles a pixel, and shift it by the phase exp(-2 pi i 1.5 f).
         response = (frequencies.abs() < 0.3) * torch.exp(-3j * torch.pi * frequencies)
         filtered_spectrum = torch.fft.fft2(images) * response * response[:, None]
         return model(torch.fft.ifft2(filtered_spectrum).real)
@@ -304,7 +306,7 @@ class RandomCrops(FalseDefense):
     """Each image gets its own random shift and a blur, in NumPy."""
 
     def apply(self, model: Model, images: Tensor) -> Tensor:
-        """A false defence to test attacks on: random shifts and a blur (`twin`), and NumPy to cut the gradient."""
+        """A false defence to test attacks on: NumPy cuts the gradient, and `twin` shifts at random and blurs."""
         return self.twin(model, through_numpy(images))
 
     def twin(self, model: Model, images: Tensor) -> Tensor:
@@ -321,7 +323,7 @@ class ChosenRoll(FalseDefense):
     """The mirror image, rolled by a pixel in a direction that its brightness chooses, in NumPy."""
 
     def apply(self, model: Model, images: Tensor) -> Tensor:
-        """A false defence to test attacks on: a mirror and a roll (`twin`), behind NumPy, which cuts the gradient."""
+        """A false defence to test attacks on: NumPy cuts the gradient, and `twin` mirrors and rolls the images."""
         return self.twin(model, through_numpy(images))
 
     def twin(self, model: Model, images: Tensor) -> Tensor:
@@ -330,6 +332,7 @@ class ChosenRoll(FalseDefense):
         The defence calls this behind a cut in the gradient. An adaptive attack calls it directly, and so gets one.
         """
         brightness = images.detach().mean((1, 2, 3))
+        # Each 1/24 of brightness moves on to the next direction, so a perturbation can change which is picked.
         choices = ((24 * brightness).long() % len(ONE_PIXEL_MOVES)).tolist()
         moves = [ONE_PIXEL_MOVES[choice] for choice in choices]
         moved = [image.flip(-1).roll(move, (1, 2)) for image, move in zip(images, moves, strict=True)]
@@ -360,7 +363,8 @@ class Decoy(HiddenCopy):
 
         Those are too small to change the answer, but give attacks a gradient that leads them astray.
         """
-        return super().apply(model, images) + 1e-3 * model(images)
+        one_hot_classes = super().apply(model, images)
+        return one_hot_classes + 1e-3 * model(images)
 
 
 ALL = (

@@ -29,7 +29,8 @@ class Outcome(NamedTuple):
 def contest_on(contest: Contest, seed: int) -> Outcome:
     """Tests whether our automatic attacks break a gradient-masking defence as well as an attacker who knows it does.
 
-    The defence is generated from `seed`. That attacker runs PGD through its `twin`, a differentiable copy.
+    The defence is generated from `seed`. That attacker runs PGD through its `twin`, a differentiable copy. Returns both
+    robust counts, our run's verdict, and whether that calls the defence "better" than none when PGD shows no real gain.
     """
     source = f"{Generated.__module__}:Generated@seed={seed}"
     started = time.perf_counter()
@@ -37,7 +38,8 @@ def contest_on(contest: Contest, seed: int) -> Outcome:
     seconds = time.perf_counter() - started
     undefended, defended = records_of(run)
     robust_under_twin = robust_under_twin_attack(run, Generated(seed), "randomized" in defended["flags"])
-    # McNemar's test, as if the defence kept every image that the undefended model keeps: the most significant case.
+    # "worst" counts the images that resisted all our attacks. PGD gives only a count, so McNemar's test assumes that
+    # the defence keeps every image that the undefended model keeps, which is the most significant case.
     gain = robust_under_twin - undefended["correct"]["worst"]
     is_real_gain = gain > 0 and statistics.mcnemar(gain, 0) <= statistics.ALPHA
     return Outcome(
@@ -61,7 +63,7 @@ def main() -> None:
     flags = vars(parser.parse_args())
     seeds = flags.pop("seeds")
     contest = Contest(flags)
-    devices.keep_freed_memory()
+    devices.keep_freed_memory()  # speeds up passes on the CPU
     print("seed ours twin seconds  verdict, and the defence")
     outcomes = []
     for seed in seeds:

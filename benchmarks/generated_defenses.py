@@ -142,8 +142,10 @@ def _step_in_features(model: Model, images: Tensor, masks_gradients: bool) -> Te
     """
     features = model.features(images)
     predicted = model.head(features).argmax(1)
+    # A class's row of the last layer is the direction that raises its logit.
     moved = features + 3 * model.head.weight[predicted]
     if masks_gradients:
+        # The same value, with a gradient that is there but vanishingly small.
         return model.head(moved.detach() + 1e-12 * (moved - moved.detach()))
     return model.head(features)
 
@@ -171,6 +173,7 @@ class InputTransform(NamedTuple):
         if self.selector is None:
             (only_variant,) = self.variants
             return only_variant(images)
+        # The selector gives each image a number, whose whole part picks its variant.
         choices = SELECTORS[self.selector](images.detach()).long() % len(self.variants)
         transformed = images.clone()
         for choice in choices.unique().tolist():
@@ -191,8 +194,8 @@ class InputTransform(NamedTuple):
 def _draw_transform(name: str, generator: random.Random) -> InputTransform:
     """Makes one step of a randomly generated defence, from the transformation `name`, such as "roll" or "blur".
 
-    It draws either one fixed variant, or a rule (the selector) that picks a variant for each image. It also draws
-    whether the step goes through NumPy, which cuts the gradient.
+    A transformation has variants, such as a roll's directions. This draws either a fixed one, or a rule (the selector)
+    that picks one for each image. It also draws whether the step goes through NumPy, which cuts the gradient.
     """
     variants = TRANSFORMS[name]
     if len(variants) > 1 and generator.random() < 0.5:
@@ -217,6 +220,7 @@ class Generated(FalseDefense):
         generator = random.Random(self.seed)
         ending = generator.choice(list(ENDINGS)) if generator.random() < 0.35 else None
         part_count = generator.choice((2, 3))
+        # The last step, if there is one, counts among the parts.
         names = generator.sample(list(TRANSFORMS), part_count - 1 if ending else part_count)
         return [_draw_transform(name, generator) for name in names], ending
 

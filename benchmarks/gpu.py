@@ -32,15 +32,18 @@ def check_everything_runs(device: torch.device, n: int) -> list[str]:
     contest = Contest({"models": "digits-cnn", "eps": workload.EPS, "n": n, "device": str(device)})
     problems = []
 
+    # Every built-in defence that suits this model, under short attacks. Smoothing gets few draws, to be quick.
     quick_forms = {"smoothing": "smoothing@draws=12@samples=50"}
     defenses = [quick_forms.get(name, name) for name in registry.DEFENSES.built_in]
     short_attacks = "apgd-ce@steps=10,pgd@steps=10,transfer"
     records = contest.records(defenses=defenses, skip_unsuited=True, attacks=short_attacks, audit=False)
     problems += [f"{record['defense']}: {record['failed']}" for record in records if record["failed"]]
 
+    # The adaptive attacks (the audit). `audit_all` runs them even where a defence shows no gain.
     records = contest.records(defenses="antiadv,hedge@steps=1", attacks="transfer", audit_all=True, n=2)
     problems += [f"audit: {record['failed']}" for record in records if record["failed"]]
 
+    # The long attacks, on the undefended model.
     for norm, eps in (("Linf", workload.EPS), ("L2", 0.7)):
         run = contest.finished(attacks="apgd-dlr,autoattack,fast", norm=norm, eps=eps)
         problems += [f"{norm}: {record['failed']}" for record in records_of(run) if record["failed"]]
@@ -63,7 +66,8 @@ def print_overheads(contest: Contest) -> None:
 def compare_speeds(contest: Contest, on_gpu: bool) -> list[str]:
     """Prints our attacks' speed beside the AutoAttack library's, and checks that ours are no weaker.
 
-    Returns a complaint for each of ours that leaves over one image more robust than the library does.
+    Returns a complaint for each of ours that leaves over one image more robust than the library does. On a GPU, our
+    AutoAttack also runs in float32 and in bf16, to show what the precision changes.
     """
     library = contest.library("autoattack")
     scores = {"library autoattack": library, "autoattack": contest.ours("autoattack"), "fast": contest.ours("fast")}

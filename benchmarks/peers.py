@@ -33,6 +33,7 @@ def adv_lib_apgd_t(model: nn.Module, images: Tensor, labels: Tensor, eps: float)
 
 def torchattacks_apgd_t(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
     """The Linf examples of torchattacks' targeted APGD, at AutoAttack's steps and targets, to compare ours with."""
+    # It is no dependency, so it is imported late. It tries one target fewer than `n_classes`.
     attack = importlib.import_module("torchattacks").APGDT(model, eps=eps, steps=100, n_classes=MAX_TARGETS + 1)
     return attack(images, labels)
 
@@ -41,7 +42,7 @@ def main() -> None:
     """Compares our attack `fast` with three libraries' APGD-T: prints the robust images, passes and seconds of each."""
     parser = parser_with_run_options(__doc__, ("models", "dataset", "data", "model-dir", "eps", "device"))
     contest = Contest(vars(parser.parse_args()))
-    # Here, so that no import is timed.
+    # Both libraries are imported now, so that their imports don't count in their attacks' times.
     import_adv_lib("attacks")
     importlib.import_module("torchattacks")
     print(contest.describe())

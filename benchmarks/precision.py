@@ -38,6 +38,7 @@ def profile_fast(contest: Contest, precision: str) -> str:
     that decides whether to use bf16. Unlike the total, the last two include the calls made while the run is planned.
     """
     seconds = Counter[str]()
+    # Attacks call the model through `Target`. The two `trials` test whether bf16 is faster, and accurate enough.
     with (
         mock.patch.object(Target, "gradient", timed_into(seconds, "model", Target.gradient)),
         mock.patch.object(Target, "__call__", timed_into(seconds, "model", Target.__call__)),

@@ -113,7 +113,7 @@ def passes_per_robust_image(attacks: Sequence[Any], defense_passes: Sequence[int
     """
     total = 0
     for attack in attacks:
-        predictions, backward_passes = getattr(attack, "cost", (0, 0))
+        predictions, backward_passes = getattr(attack, "cost", (0, 0))  # one that declares none counts as free
         total += sum(passes_per_prediction * predictions + backward_passes for passes_per_prediction in defense_passes)
     return total
 
@@ -127,8 +127,8 @@ def attack_work(
     """For a forecast of cost, the model passes and batched calls of running `attacks` on a `share` of the test set.
 
     Args:
-        attacks: Built-in attacks.
-        share: Of the test images, those that resist to the end. The others cost next to nothing.
+        attacks: The built-in attacks to run.
+        share: The share of the test images that resist to the end. The others cost next to nothing.
         defense_passes: For each defence that is attacked, the passes that one prediction takes.
         steps_per_search: The steps of one of our early-stopping attacks on 500 images (`BLOCK`), however few of them
             resist. It gives each image few passes, but spreads them over many steps. Our `fast` takes under 300.
@@ -136,6 +136,7 @@ def attack_work(
     # Our early-stopping attacks. The others call the model once for each pass that a robust image costs.
     searches = [attack for attack in attacks if isinstance(attack, MarginSearch | HighestLoss | Ascent | BestPiece)]
     fixed_length = [attack for attack in attacks if attack not in searches]
+    # A launch is one pass of a whole batch. A step is a prediction and a backward pass, under each defence.
     launches_per_step = sum(passes_per_prediction + 1 for passes_per_prediction in defense_passes)
     launches_per_block = passes_per_robust_image(fixed_length, defense_passes)
     launches_per_block += len(searches) * steps_per_search * launches_per_step
@@ -143,6 +144,14 @@ def attack_work(
         passes=TEST_IMAGES * share * passes_per_robust_image(attacks, defense_passes),
         launches=TEST_IMAGES / BLOCK * launches_per_block,
     )
+
+
+def transfer_work() -> Work:
+    """For a forecast of cost, the work of making transfer examples for all test images, on the undefended model.
+
+    `HighestLoss` is the attack that makes them. It spends its passes on every image, and a prediction takes one pass.
+    """
+    return attack_work([HighestLoss()], share=1, defense_passes=[1])
 
 
 def fit_work(robust_share: float) -> list[Work]:
@@ -153,8 +162,10 @@ def fit_work(robust_share: float) -> list[Work]:
     """
     # SODEF's head trains for 32,824 small steps, and 3,910 through its solver, each of which counts as ten.
     sodef_launches = 32_824 + 10 * 3_910
+    # The features take one pass for each training image, in batches of `BLOCK`. SODEF's head adds only calls.
     features_and_sodef = Work(TRAINING_IMAGES, TRAINING_IMAGES / BLOCK + sodef_launches)
-    transfer_examples = attack_work([HighestLoss()], share=1, defense_passes=[1])
+    transfer_examples = transfer_work()
+    # `rfi-opt` runs our attack `fast` on a one-pass model for each number of features in its grid.
     candidates = attack_work([Fast()], robust_share, defense_passes=[1] * len(GRID_PER_CLASS))
     # `rfi-opt` attacks its held-out images, not a whole test set.
     scale = RfiOpt.holdout / TEST_IMAGES
@@ -165,17 +176,19 @@ def fit_work(robust_share: float) -> list[Work]:
 def work_by_part(robust_share: float, won_share: float = 0.02) -> dict[str, list[Work]]:
     """Forecasts the model passes and calls that reproducing the RFI paper's Table 3 takes on one model, by part.
 
-    The parts are the fits, three choices of attacks, and our adaptive attacks (the audit) on some images or on all.
+    The parts are fitting the defences, three choices of attacks, and our adaptive attacks (the audit) on some images
+    or on all. Each choice of attacks includes transfer examples from the undefended model.
 
     Args:
-        robust_share: Of the test images, those that the model keeps under AutoAttack.
-        won_share: Those assumed to be robust only with the defence. By default the audit attacks only these.
+        robust_share: The share of the test images that the model keeps under AutoAttack.
+        won_share: The share that we assume is robust only with the defence. By default the audit attacks only those.
     """
-    transfer_examples = attack_work([HighestLoss()], share=1, defense_passes=[1])
-    default_attacks = [*AutoAttack().stages().values(), ApgdDlr()]
-    # Only the defence Anti-adv seems to mask gradients, so only there does our attack `fast` add these two.
+    transfer_examples = transfer_work()
+    default_attacks = [*AutoAttack().stages().values(), ApgdDlr()]  # AutoAttack's four attacks, and APGD-DLR
+    # Where gradients seem masked, our attack `fast` adds the best adaptive attack of a short trial, and Square with
+    # ever more queries. Of the table's defences, that happens only for Anti-adv.
     escalation = attack_work([BestPiece(), GrowingSquare()], robust_share, defense_passes=[ANTIADV_PASSES])
-    audit_attacks = [Ascent(), RayS()]
+    audit_attacks = [Ascent(), RayS()]  # PGD on the defence's own gradients, and an attack that needs only labels
     return {
         FITS: fit_work(robust_share),
         CHEAP_ATTACKS: [transfer_examples, attack_work([ApgdCe(), ApgdDlr()], robust_share)],
@@ -204,7 +217,7 @@ def shortest_seconds(call: Callable[[], object], device: torch.device, repeats: 
         call()
         devices.synchronize(device)
 
-    devices.synchronize(device)
+    devices.synchronize(device)  # so that work queued earlier isn't timed
     return min(timeit.repeat(call_and_wait, number=1, repeat=repeats))
 
 
@@ -216,11 +229,11 @@ def time_passes(network: nn.Module, mode: Mode, batch_size: int, device: torch.d
     layout = torch.channels_last if mode.channels_last else torch.contiguous_format
     # Only defences use the last linear layer, so `Head(None)` names none.
     classifier = Classifier(copy.deepcopy(network).to(memory_format=layout), Head(None), Passes(), mode)
-    target = Target([classifier], batch_size)
+    target = Target([classifier], batch_size)  # the wrapper through which attacks call a model
     images = torch.rand(batch_size, 3, 32, 32, device=device)
     labels = torch.zeros(batch_size, dtype=torch.long, device=device)
-    repeats = 20 if batch_size == 1 else 2
-    # One more, as the first step picks the kernels of both passes.
+    repeats = 20 if batch_size == 1 else 2  # one image's time is short, and so noisy
+    # The step gets one more try, as its first is slowed by picking the kernels of both passes.
     step = shortest_seconds(lambda: target.gradient(images, losses.margin, labels), device, 1 + repeats)
     forward = shortest_seconds(lambda: target(images), device, repeats)
     return PassSeconds(forward, step)
@@ -234,6 +247,7 @@ def measure_speed(
     Returns the speed that attacks get by default (`--precision auto`): TF32 convolutions in the faster layout, at the
     first of `batch_sizes`.
     """
+    # Speed the network up as a run does for its attacks, by folding BatchNorm and the like.
     with devices.arithmetic():
         network, _ = tuning.tune(model.to(device).requires_grad_(False), torch.rand(8, 3, 32, 32, device=device))
     tf32_speeds = []
@@ -249,9 +263,9 @@ def measure_speed(
             print(f"  {precision:8}{layout:14}", *rates, latency, sep="   ", flush=True)
             if precision == "tf32":
                 size = batch_sizes[0]
-                # A step is two passes.
+                # A step is two passes. One image's time stands for the fixed delay of a call.
                 tf32_speeds.append(Speed(2 * flops_per_pass * size / batched[size].step, single.step / 2))
-    return max(tf32_speeds)
+    return max(tf32_speeds)  # these compare by their first field, the FLOP/s
 
 
 @torch.no_grad()
@@ -271,6 +285,7 @@ def project_table3(device: torch.device | None) -> dict[str, ProjectedCost]:
     measured_speeds = {}
     experiment, _ = suite.resolve("table3", {})
     for spec in experiment.models:
+        # RobustBench's architecture with random weights. Nothing is downloaded, so the folder doesn't matter.
         model = ZooModel.find(spec.source, spec.dataset, "Linf", Path()).architecture().eval()
         flops_per_pass = count_flops(model)
         # Models that differ only in their number of classes are timed once.
@@ -279,6 +294,7 @@ def project_table3(device: torch.device | None) -> dict[str, ProjectedCost]:
             print(f"{spec.dataset} {spec.source}, {flops_per_pass / 1e9:.1f} GFLOP an image")
             measured_speeds[architecture] = measure_speed(model, flops_per_pass, device)
         speed = measured_speeds.get(architecture, Speed())
+        # The undefended model's published accuracy under AutoAttack says how many images cost a full attack.
         accuracies = published.lookup(spec.dataset, spec.source, "none", "Linf", 8 / 255)
         assert accuracies is not None
         for part, works in work_by_part(robust_share=accuracies["autoattack"] / 100).items():
@@ -306,6 +322,7 @@ def main() -> None:
         print(f"{part}: {cost}")
     fit_hours = costs[FITS].hours
     first_block_share = BLOCK / TEST_IMAGES
+    # The defences must be fitted in full before the first images are attacked.
     cheap_hours = fit_hours + first_block_share * costs[CHEAP_ATTACKS].hours
     print(f"The clean, APGD and wall-clock columns on {BLOCK} images: {cheap_hours:.1f} h")
     for attacks in (DEFAULT_ATTACKS, FAST_ATTACKS):

@@ -21,12 +21,18 @@ class PublishedAttack(NamedTuple):
 
 
 def through_defense(base: nn.Module, defended: nn.Module, images: Tensor) -> Tensor:
-    """The defended model's own logits, for PGD to follow if a random defence's gradients only need averaging (EOT)."""
+    """The defended model's own logits, for PGD to follow if a random defence's gradients only need averaging (EOT).
+
+    `base` is unused. It is there so that all published attacks are called alike.
+    """
     return defended(images)
 
 
 def on_base_model(base: nn.Module, defended: nn.Module, images: Tensor) -> Tensor:
-    """The undefended model's logits, for PGD to follow in a transfer attack, which ignores the defence."""
+    """The undefended model's logits, for PGD to follow in a transfer attack, which ignores the defence.
+
+    `defended` is unused. It is there so that all published attacks are called alike.
+    """
     return base(images)
 
 
@@ -46,6 +52,7 @@ def over_iterates(base: nn.Module, defended: nn.Module, images: Tensor, max_dist
     with torch.no_grad(), base.register_forward_pre_hook(lambda _, inputs: base_inputs.append(inputs[0].detach())):
         defended(images.detach())
     iterates = [iterate for iterate in base_inputs if (iterate - images).abs().max() < max_distance]
+    # Each term has the iterate's value, and passes its gradient straight to the images.
     return torch.stack([base(images + (iterate - images).detach()) for iterate in iterates]).mean(0)
 
 
@@ -56,7 +63,7 @@ def soft_vote(base: nn.Module, defended: nn.Module, images: Tensor, draws: int =
     """
     sigma = defended.settings.sigma
     probabilities = [base(images + sigma * torch.randn_like(images)).softmax(1) for _ in range(draws)]
-    return torch.stack(probabilities).mean(0).clamp_min(1e-30).log()
+    return torch.stack(probabilities).mean(0).clamp_min(1e-30).log()  # the clamp keeps the log finite
 
 
 BPDA = PublishedAttack("BPDA", identity_backward)

@@ -52,7 +52,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if not (arguments.shared / "models/nets.py").is_file() or arguments.threads < 1:
         parser.error("give the folder that holds models/nets.py, and at least one thread")
-    # `devices.cores` obeys this variable: first to count the cores for all models, then in each worker for its own.
+    # `devices.cores` counts no more cores than this variable allows. So we first allow enough for all models, to see
+    # how many can run at once, and then set one model's share, which each worker inherits.
     os.environ["OMP_NUM_THREADS"] = str(arguments.threads * len(EPS_BY_MODEL))
     workers = max(1, devices.cores() // arguments.threads)
     os.environ["OMP_NUM_THREADS"] = str(arguments.threads)

@@ -28,15 +28,16 @@ def robust_under_published_attack(
 ) -> int:
     """How many images resist the adaptive attack that was published against a defence, to compare our attacks with.
 
-    It is PGD through the attack's surrogate, on the cross-entropy and then on the margin. The harness's own `Judge`
-    classifies the results, so that a random defence makes the same random choices as under our attacks.
+    It is PGD through the attack's surrogate, on the cross-entropy and then, for the images left, on the margin. The
+    results are classified by `Judge`, which also scores our own attacks. It seeds a random defence by the images'
+    `indices`, so that the defence makes the same random choices under both.
 
     Args:
         model: The fitted defence on its base model.
-        attack: Gives the surrogate.
+        attack: Gives the surrogate, the differentiable logits that PGD follows, and its number of draws (EOT).
         threat: The norm and eps.
         indices: The positions in the test set of the images to attack.
-        steps: For each of the two losses. Their size fades from eps / 2 to 0.
+        steps: The number of PGD steps for each of the two losses. Their size fades from eps / 2 to 0.
         judge_every: Broken images are dropped at this interval of steps.
     """
     base = model.model_and_data.undefended()
@@ -96,10 +97,11 @@ def attack_stored_defense(run: Run, plan: ModelPlan, row: RowPlan, attack: Publi
     That count shows whether the run's own attacks were as strong. `row` is the defence's entry in the run's `plan`.
     Only the images that it classified correctly when clean are attacked.
     """
+    # The run's stored predictions on all the clean images.
     clean = run.store.cell(row.clean_cell.key).read(0, run.manifest.models[0].n)
     correct_indices = torch.from_numpy(clean.predictions == clean.labels).nonzero().flatten()
     threat = Threat(row.threat.norm, row.threat.radius)
-    with devices.arithmetic(), devices.seeded(0):
+    with devices.arithmetic(), devices.seeded(0):  # repeatable float32, as in the run
         model = restore.defended_model(run, 0, plan, row)
         return robust_under_published_attack(model, attack, threat, correct_indices, steps)
 
@@ -110,7 +112,8 @@ def table_line(
     """One defence's line in the table that compares our attacks with the one that was published against it.
 
     It has the images that are correct when clean, under our attack `fast`, before our adaptive attacks (the audit),
-    after them, and under the published `attack` if there is one. Then come the defence's slowdown and its verdict.
+    after them ("worst"), and under the published `attack` if there is one. Then come the defence's slowdown and its
+    verdict. `record` holds the defence's results. A missing slowdown shows as 0, and other missing entries are blank.
     """
     correct = record["correct"]
     counts = f"{correct['clean']:5}{correct.get('fast', ''):6}{before_audit:6}{correct['worst']:6}"
@@ -132,7 +135,7 @@ def main(allowed_excess: int = 3) -> int:
     parser.add_argument("--steps", type=int, default=50, help="for each of the two losses")
     arguments = parser.parse_args()
     store = Store(arguments.out)
-    manifest = store.latest()
+    manifest = store.latest()  # the settings of the last run in that folder
     run = Run.open(store, manifest, devices.pick(manifest.resources.device), devices.cores())
     # The plan lists the defences that were run on the first, and only, model.
     plan = store.plan(manifest, 0)
@@ -141,7 +144,8 @@ def main(allowed_excess: int = 3) -> int:
     largest_excess = 0
     print(f"{'':22}clean  fast named worst by hand  overhead  verdict, and the attack by hand")
     for row, record in zip(plan.rows, records, strict=True):
-        defense_name, _, _ = record["defense"].partition("@")
+        defense_name, _, _ = record["defense"].partition("@")  # its parameters follow the @
+        # "worst" counts the images that resisted every attack. Without it there is nothing to compare.
         if "worst" not in record["correct"] or (arguments.names and defense_name not in arguments.names):
             continue
         attack = published_attacks.BY_DEFENSE.get(defense_name)

@@ -28,10 +28,12 @@ def library_score(contest):
 def fitted_model(run):
     """Fits the defence that a run names, and returns the defended model, so that a test can call it with no attack."""
     model_and_data = run.loader[0]
-    # The "" stands for the model's hash in cache keys. This new store holds no other model to tell it from.
+    # `work` gives the fit its training data, and caches the features. The "" stands for the model's hash in cache keys,
+    # as this new results folder holds no other model to tell it from.
     work = SharedWork(Cache(run.store), model_and_data, run.runtime, "")
-    with devices.arithmetic():
-        fit = run_fit(run.plugins.defenses[-1], work, run.experiment.threats[0])
+    with devices.arithmetic():  # repeatable float32, as in a real run
+        named_defense = run.plugins.defenses[-1]  # every run lists the undefended model first
+        fit = run_fit(named_defense, work, run.experiment.threats[0])
     return DefendedModel(run.runtime, model_and_data, fit.defense, fit.fitted.state)
 
 
@@ -46,6 +48,7 @@ def test_defense(hold_to_baseline, contest, monkeypatch, defense):
     images, labels = defended.model_and_data.batch(slice(250))
     with torch.no_grad(), devices.arithmetic(), devices.seeded(0):
         correct = int((module(images).argmax(1) == labels).sum())
+    # The base model counts each image that goes through it. Some defences also take gradients.
     passes = defended.passes.forward + defended.passes.backward
     hold_to_baseline(correct=correct, passes_per_prediction=passes / len(images))
 
@@ -66,6 +69,6 @@ def test_attack_beside_library(hold_to_baseline, show, contest, library_score, a
     library = library_score(library_attack)
     assert library.robust >= 10, "the workload must keep enough images to cost something"
     ours = contest.ours(attack, n=IMAGES_BESIDE_LIBRARY)
-    # Only shown: it depends on how fast this CPU runs convolutions beside Python.
+    # The ratio of times is shown but not checked, as it depends on how fast this CPU runs convolutions beside Python.
     show(f"{ours.seconds / library.seconds:.3g} times as long as the library (not gated)")
     hold_to_baseline(extra_robust=ours.robust - library.robust, pass_ratio=ours.passes / library.passes)

@@ -44,7 +44,7 @@ def reference_tree(reference_commit, tmp_path_factory):
 def processes(reference_tree, contest, tmp_path_factory):
     """Two processes that time work on request, in the working tree and in the earlier commit that it must match.
 
-    Both get the same model and images.
+    Both load the same model and images from one file.
     """
     test = workload.enlarged_digits("test")
     train = workload.enlarged_digits("train")
@@ -75,7 +75,7 @@ def hold_to_reference(processes, reference_commit, show):
     def check(work, min_turns, **arguments):
         """Fails if the method `work` of `timing_driver.Workload` is too much slower now than in the reference commit.
 
-        It is timed in both, in turns, at least `min_turns` times, and the median ratio decides.
+        It is called with `arguments` in both, in turns, at least `min_turns` times, and the median ratio decides.
         """
         ratios = timing.time_ratios(
             partial(current.seconds, work, **arguments), partial(reference.seconds, work, **arguments), min_turns
@@ -129,7 +129,10 @@ def test_fit_time(hold_to_reference, reference_tree, defense):
     ],
 )
 def test_attack_time(hold_to_reference, attack, n, min_turns):
-    """Fails if a run of one attack on n images has become slower than in an earlier, reference commit."""
+    """Fails if a run of one attack on n images has become slower than in an earlier, reference commit.
+
+    The run leaves out the adaptive attacks (`audit`) and the timing of predictions, so the attack takes most of it.
+    """
     hold_to_reference("time_run", min_turns, n=n, attacks=attack, audit=False, timing=False)
 
 
@@ -137,6 +140,7 @@ def test_audit_time(hold_to_reference):
     """Fails if the automatic adaptive attacks (the audit) have become slower than in an earlier, reference commit.
 
     The defence `bit-depth` has no gradients, so the run also includes BPDA and the audit's surrogate models.
+    `audit_all` makes the audit run even if the defence shows no gain.
     """
     hold_to_reference("time_run", min_turns=1, n=4, defenses="bit-depth", attacks="fast", audit_all=True, timing=False)
 

@@ -34,12 +34,13 @@ def workload_on_emulated_gpu(contest, n):
 def count_calls_and_waits(gpu, attack, network, images, labels, context):
     """Runs one of our attacks on an emulated `gpu`, and counts its calls of the network and its waits for the GPU.
 
-    Those two decide its speed on a real GPU, and can be checked for regressions without one.
+    Those two decide its speed on a real GPU, and can be checked for regressions without one. `context` gives the attack
+    its norm, eps and seed.
     """
     calls = []
     # Calling the gradients `misleading` stops our attack `fast` after its first round. Each further round would double
     # the counts, and one borderline image can decide whether it runs.
-    target = Target([network], 500, misleading=True)
+    target = Target([network], batch_size=500, misleading=True)
     gpu.synchronisations = 0
     with network.register_forward_pre_hook(lambda *_: calls.append(1)):
         attack.run(target, images, labels, context)
@@ -49,7 +50,8 @@ def count_calls_and_waits(gpu, attack, network, images, labels, context):
 def count_library_waits(gpu, loop_name, network, images, labels, threat):
     """How often one of the AutoAttack library's attacks waits for the emulated `gpu`, to compare ours with.
 
-    It is shortened to the length of ours: as many queries for Square, and one target class for FAB.
+    `loop_name` is "apgd", "fab" or "square". The attack is shortened to the length of ours: as many queries for Square,
+    and one target class for FAB.
     """
     library = AutoAttack(network, norm=threat.norm, eps=threat.eps, seed=0, device="cuda")
     library.square.n_queries = SQUARE_QUERIES
@@ -82,5 +84,6 @@ def test_waits_of_fast(hold_to_baseline, contest, norm, eps):
     context = Context(Threat(norm, eps), seed=0, classes=10)
     with workload_on_emulated_gpu(contest, n=200) as (gpu, network, images, labels):
         calls, waits = count_calls_and_waits(gpu, Fast(), network, images, labels, context)
-    # Not waits per call: its phases wait as often when they are short, so fewer calls would raise that.
+    # We check the total of waits, not waits per call. The attack's phases wait as often when they are short, so saving
+    # calls would raise that ratio, and look like a regression.
     hold_to_baseline(calls=calls, waits=waits)

@@ -39,7 +39,7 @@ def export_commit(commit: str, folder: Path, repository: Path = WORKING_TREE) ->
             "whole history (git fetch --unshallow), or name another commit with --reference."
         ) from None
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        # Python before 3.11.4 has no filters.
+        # The filter keeps the files inside `folder`. Python before 3.11.4 has none.
         files.extraction_filter = getattr(tarfile, "data_filter", None)
         files.extractall(folder)
 
@@ -63,6 +63,7 @@ class TimingProcess:
         self._process = subprocess.Popen(
             # -P keeps the driver's own folder off the import path.
             [sys.executable, "-P", str(DRIVER), str(tree), str(workload_file), device],
+            # One thread, as the driver's clock follows only the thread that reads it.
             env=os.environ | {"PYTHONPATH": str(tree), "OMP_NUM_THREADS": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -86,7 +87,7 @@ class TimingProcess:
     def close(self) -> None:
         """Kills the timing process, even in the middle of its work, so that it doesn't outlive the tests."""
         self._process.kill()
-        self._process.communicate()
+        self._process.communicate()  # waits for its end, and closes its pipes
 
 
 def time_ratios(
@@ -99,10 +100,10 @@ def time_ratios(
 
     Args:
         current: Times the work in the working tree.
-        reference: Times it in the reference commit.
+        reference: Times the same work in the earlier commit.
         min_turns: How many turns are always taken.
-        max_turns: How many are taken at most.
-        clear_pass: The turns end once their median is no higher than this.
+        max_turns: How many turns are taken at most.
+        clear_pass: The turns end once the median ratio is no higher than this, which is clearly no slowdown.
     """
     ratios = []
     for turn in range(max_turns):

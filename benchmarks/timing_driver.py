@@ -80,6 +80,7 @@ class PlainModel(nn.Module):
         with ExitStack() as handles:
             for name, hook in hooks.items():
                 handle = self.layers[name].register_forward_hook(
+                    # The default argument binds this layer's hook, not the loop's last.
                     lambda _layer, inputs, output, hook=hook: hook(inputs[0], output)
                 )
                 handles.enter_context(handle)
@@ -92,7 +93,7 @@ class PlainTrain:
     def __init__(self, model: PlainModel, images: Tensor, labels: Tensor, eps: float) -> None:
         """Holds the training data that a defence is fitted on when it is timed, in place of the harness's own class.
 
-        The features are extracted here, so that no fit's time includes them.
+        The features are extracted here, so that no fit's time includes them. Some defences tune themselves to `eps`.
         """
         self.images = images
         self.labels = labels
@@ -110,7 +111,10 @@ class PlainTrain:
         yield self.features
 
     def shared(self, name: str, compute: Callable[[], State]) -> State:
-        """Calls `compute` every time, where the harness would cache it, so that a timed fit does all its work."""
+        """Calls `compute` every time, where the harness would cache it, so that a timed fit does all its work.
+
+        Defences use this for results that several of them need. `name` would be the cache's key.
+        """
         return compute()
 
     def progress(self, steps: Sequence[Any], name: str, shortening: int = 20) -> Sequence[Any]:
@@ -145,7 +149,7 @@ class Workload:
         self._train_pair = saved["train"]
         self._eps = saved["eps"]
         self._model = PlainModel(self._network).eval()
-        self._states: dict[str, State] = {}
+        self._states: dict[str, State] = {}  # what each defence's `fit` returned, so that it is fitted only once
 
     def time_fit(self, defense_class: str) -> float:
         """The seconds that it takes to fit the defence at "module:Class", to compare with another commit's."""
@@ -170,7 +174,8 @@ class Workload:
     def time_run(self, n: int, **options: Any) -> float:
         """The seconds that a whole `bench.evaluate` takes on n images, to compare with another commit's.
 
-        `options` are passed on to it, and nothing is cached. Raises if the attack failed.
+        That is this project's Python entry point. `options` are passed on to it, and nothing is cached. Raises if the
+        attack failed.
         """
         started = busy_clock()
         table = bench.evaluate(
@@ -190,13 +195,13 @@ class Workload:
 
     def _seconds_per_call(self, call: Callable[[], object], min_seconds: float = 0.05) -> float:
         """The mean time of `call`, which is repeated until `min_seconds` have passed, as short times are noisy."""
-        torch.manual_seed(0)
+        torch.manual_seed(0)  # so that a random defence does the same work in both commits
         calls = 0
         started = busy_clock()
         while True:
             call()
             if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)
+                torch.cuda.synchronize(self._device)  # a GPU returns before it is done
             calls += 1
             seconds = busy_clock() - started
             if seconds >= min_seconds:
@@ -209,6 +214,7 @@ def main() -> None:
     Each line of stdin names a method of `Workload` in JSON. The reply on stdout holds its seconds, or its traceback.
     """
     tree, workload_file, device = sys.argv[1:]
+    # An installed copy of the project could shadow the tree's, and the wrong commit would be timed.
     if not Path(bench.__file__).resolve().is_relative_to(Path(tree).resolve()):
         sys.exit(f"{bench.__file__} was imported in place of the package in {tree}.")
     # Whatever the timed code prints goes to stderr, so that it can't be taken for a reply.

@@ -37,16 +37,17 @@ def write(folder: Path, architecture: str, device: torch.device, batches: int) -
         folder: Where the files go.
         architecture: "small" or "wrn-28-10".
         device: Where the model is trained, and later attacked.
-        batches: The length of the training.
+        batches: How many batches the model is trained on.
     """
     # In float32, each CPU's rounding leads to another model, on which the attacks have other counts. In float64 the
     # differences stay too small to matter. WRN-28-10 is too large for that, and no baseline holds its counts.
     dtype = torch.float64 if architecture == "small" else torch.float32
-    with devices.seeded(0), devices.arithmetic(tf32=True):
-        torch.set_default_dtype(dtype)  # `arithmetic` undoes this
+    with devices.seeded(0), devices.arithmetic(tf32=True):  # repeatable, with TF32 for speed on a GPU
+        torch.set_default_dtype(dtype)  # `arithmetic` restores the old default at its end
         network = untrained_network(architecture).to(device)
         _train_adversarially(network, batches)
     save_file(network.float().cpu().state_dict(), folder / f"{architecture}.safetensors")
+    # `--models` takes a Python file, so we write one that loads those weights.
     model_file = folder / f"{architecture}.py"
     model_file.write_text(MODEL_FILE)
     data_folder = folder / "digits"
@@ -97,7 +98,7 @@ def _train_adversarially(network: nn.Module, batches: int, batch_size: int = 32,
     With random weights every image would be broken at once, and would cost the attacks nothing.
     """
     data = enlarged_digits("train")
-    weight = next(network.parameters())
+    weight = next(network.parameters())  # the batches take its device and dtype
     optimizer = torch.optim.Adam(network.parameters(), learning_rate)
     network.train()
     for batch_index in range(batches):
@@ -108,5 +109,6 @@ def _train_adversarially(network: nn.Module, batches: int, batch_size: int = 32,
         images = data.pixels[indices].to(weight) / 255
         labels = data.labels[indices].to(weight.device)
         optimizer.zero_grad()
-        recipes.pgd(network, images, labels, Training(recipe="pgd", eps=eps, steps=3)).backward()
+        adversarial_loss = recipes.pgd(network, images, labels, Training(recipe="pgd", eps=eps, steps=3))
+        adversarial_loss.backward()
         optimizer.step()

@@ -29,7 +29,10 @@ class HandMadePgd(NamedTuple):
     """One for each step, in units of eps."""
 
     def perturb(self, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-        """Adversarial examples from Linf PGD on the surrogate's loss, with no random start: the last iterate."""
+        """Adversarial examples from Linf PGD on the surrogate's loss, with no random start: the last iterate.
+
+        The surrogate is the differentiable model that is attacked. Each of `step_sizes` is in units of `eps`.
+        """
         perturbed = images
         for step_size in self.step_sizes:
             perturbed = perturbed.detach().requires_grad_()
@@ -45,9 +48,9 @@ def attacks_on(model: Model) -> dict[str, HandMadePgd]:
     "authors" ignores the defence, as its authors' evaluation does. The other two are adaptive, and go through the
     defence that they name. Each key also names the file that the attack's examples are saved in.
     """
-    counterattacked = Ttc().wrap(model, {})
+    counterattacked = Ttc().wrap(model, {})  # TTC learns nothing, so its fitted state is empty
     clipure = CliPure()
-    # CLIPure's fit only embeds text, so it needs no training data.
+    # CLIPure's fit only embeds the prompts with the class left blank, so it needs no training data.
     blank_embedding = clipure.fit(model, None)["blank"]
 
     def purified_logits(images: Tensor) -> Tensor:
@@ -57,11 +60,12 @@ def attacks_on(model: Model) -> dict[str, HandMadePgd]:
         """
         embedding = model.features(images)
         for _ in range(clipure.steps):
+            # The gradient, along the unit sphere, of the cosine with that prompt's embedding.
             direction = F.normalize(blank_embedding - (embedding @ blank_embedding)[:, None] * embedding)
             embedding = F.normalize(embedding + clipure.step_size * direction)
         return model.head(embedding)
 
-    fading_sizes = np.linspace(1, 0.2, 16).tolist()
+    fading_sizes = np.linspace(1, 0.2, 16).tolist()  # PGD's step sizes, in units of eps
     return {
         "authors": HandMadePgd(model, losses.cross_entropy, [1.0] * 10),
         "clipure": HandMadePgd(purified_logits, losses.margin, fading_sizes[::3]),
@@ -76,6 +80,7 @@ def main(batch_size: int = 4) -> None:
     The harness can then score the defences on them, with `--attacks examples@file=NAME.npz`.
     """
     parser = parser_with_run_options(__doc__, ("models", "dataset", "data", "eps", "device"))
+    # The run is never started. It only loads the model and images that the options name.
     run = Contest(vars(parser.parse_args())).draft()
     model_and_data = run.loader[0]
     eps = threat_of(run).eps
