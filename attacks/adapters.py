@@ -41,6 +41,7 @@ class Surrogate:
     def __call__(self, images: Tensor) -> Tensor:
         """BPDA: the model's own outputs, but a backward pass from them goes through the differentiable `stand_in`."""
         outputs = WithoutGradient(self.model)(images)
+        # No backward pass will follow, so the stand-in needn't run.
         if not images.requires_grad:
             return outputs
         stand_in_outputs = self.stand_in(images)
@@ -79,6 +80,7 @@ class IdentityBackward:
         preprocessed = self._last
         if preprocessed is None or preprocessed.shape != images.shape:
             preprocessed = images.detach()
+        # The difference is zero, and only carries the gradient back to `images`.
         logits: Tensor = self._base(preprocessed + (images - images.detach()))
         self._last = None  # the hook has just recorded this call, which isn't the defence's
         return logits

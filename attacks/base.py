@@ -77,8 +77,8 @@ class Attack(Protocol):
 
         Args:
             model: The defended model, which gives logits and gradients.
-            images: Clean images in [0, 1], which no earlier stage has broken.
-            labels: Their classes.
-            context: The threat model, and whatever else the attack has declared that it needs.
+            images: Clean images in [0, 1], which no earlier attack has got misclassified.
+            labels: The images' true classes.
+            context: The norm and eps, and extras that the attack's class asks for, such as transfer examples.
         """
         ...

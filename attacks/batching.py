@@ -52,6 +52,7 @@ class Batcher:
                 largest_batch = math.ceil(image_count / batch_count)
                 if largest_batch <= 1 or not is_out_of_memory(error):
                     raise
+                # The defence's answers depend on its batch, so the batch mustn't shrink.
                 if self.whole:
                     raise MemoryError(
                         f"out of memory on a batch of {min(self.size, image_count)}, and a smaller one would change "
@@ -62,9 +63,14 @@ class Batcher:
     def _map_batches(
         self, function: Callable[..., tuple[Tensor, ...]], inputs: tuple[Tensor, ...], batch_count: int
     ) -> tuple[Tensor, ...]:
-        """Calls `function` on `inputs` in `batch_count` batches, in parallel if it may, and joins the results."""
+        """Calls `function` on `inputs` in `batch_count` batches, so that each fits in memory, and joins the results.
+
+        With several `threads`, the batches run side by side.
+        """
         if batch_count == 1:
             return function(*inputs)
+        # With `whole`, the defence's answers depend on its batch, so all batches but the last are full. Else they are
+        # of about equal size.
         batches = [tensor.split(self.size) if self.whole else tensor.tensor_split(batch_count) for tensor in inputs]
         outputs = _pool(self.threads).map(function, *batches) if self.threads > 1 else map(function, *batches)
         return tuple(torch.cat(parts) for parts in zip(*outputs, strict=True))
@@ -75,6 +81,8 @@ class Batcher:
         The count doesn't depend on the number of threads, so neither does the rounding.
         """
         count = max(1, math.ceil(len(images) / self.size))
+        # On a CPU an odd count is made even, unless the images are too few to be worth it, or the defence needs full
+        # batches (`whole`).
         fewest_worth_sharing = self.size // 4 if self.size >= 32 else 16
         if images.device.type == "cpu" and len(images) >= fewest_worth_sharing and not self.whole:
             count += count % 2

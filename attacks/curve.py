@@ -22,7 +22,10 @@ class Smallest:
     cost: ClassVar = (300, 270)
 
     def stages(self) -> dict[str, Attack]:
-        """Tells the harness to store and report this attack's results under the name "curve"."""
+        """Has the results of this search for the smallest perturbation stored and reported under the name "curve".
+
+        They give the curve of accuracy against eps. Without this method, the attack's own name would be used.
+        """
         return {"curve": self}
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
@@ -30,6 +33,7 @@ class Smallest:
 
         Their distances give the curve of accuracy against eps.
         """
+        # Earlier tests found that the defence masks its gradients, or it is a detector.
         if model.misleading:
             model = _with_best_surrogate(model, images, context)
         return RadiusSearch(model, images, labels, context).run()
@@ -47,4 +51,5 @@ def _with_best_surrogate(model: Target, images: Tensor, context: Context) -> Tar
     surrogate = attack.surrogate_for(images, context)
     if surrogate is None:  # the attack doesn't apply to this defence
         return model
+    # Of the PGD search that this sets up, only its model is needed: the stand-in, with batching and EOT.
     return attack.pgd_for(surrogate.outputs, model, context).surrogate

@@ -24,7 +24,10 @@ class GrowingSquare:
     cost: ClassVar = (QUERIES[0], 0)
 
     def stages(self) -> dict[str, Attack]:
-        """Tells the harness to store and report this attack's results under the name "square"."""
+        """Has the results of this form of the Square attack stored and reported under the plain name "square".
+
+        Without this method, the attack's own name would be used.
+        """
         return {"square": self}
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
@@ -48,8 +51,9 @@ class Escalation:
     """The audit's adaptive attack that works best, which runs before `fast`, and Square, which runs after it."""
 
     def stages(self) -> dict[str, Attack]:
-        """The two attacks, by name, that the harness adds to the `fast` attack if a defence's gradients may mislead.
+        """The two attacks, by name, that are added to our PGD attack `fast` if a defence may mask its gradients.
 
-        The adaptive attack that does best in a trial runs before it, and Square, which needs no gradient, after it.
+        `BestPiece`, the adaptive attack that does best in a trial, runs before it. Square, which needs no gradient,
+        runs after it.
         """
         return {"best-piece": BestPiece(), "square": GrowingSquare()}

@@ -34,6 +34,7 @@ class MarginSearch:
     gradients: ClassVar = "direct"
 
     def __post_init__(self) -> None:
+        """Checks the user's `caution`, which scales the attack's limit on PGD steps: at 0 it could take none."""
         if not self.caution > 0:
             raise ValueError("caution must be above 0")
 
@@ -41,7 +42,8 @@ class MarginSearch:
     def noisy_cost(self) -> tuple[float, float]:
         """The forward and backward passes for one image on a random defence, for the forecast of the attack's time.
 
-        Under strong noise few images can be given up on, so the search takes nearly all the steps that it may.
+        Under strong noise few images can be given up on, so the search takes nearly all the steps that it may. The
+        user's `caution` scales that limit.
         """
         steps = self.caution * STEPS_PER_ROBUST_IMAGE
         return steps, steps
@@ -54,6 +56,7 @@ class MarginSearch:
         """
         search = self._plan_search(model, images, labels, context)
         search.run()
+        # `persist` runs the further rounds, and clears `still_finding` once one of them breaks no image.
         if search.still_finding and _deserves_further_rounds(model, images, labels, context.threat):
             persist(search, context)
         if search.still_finding:
@@ -67,7 +70,8 @@ class MarginSearch:
 
         Steps along masked gradients are mostly wasted, so there it gets one target class and `saving` times fewer.
         """
-        # Under noise few images can be given up on, so the limit is soon reached, and a step costs several draws.
+        # A random defence's step costs `draws` passes (EOT), and few of its images can be given up on early, so the
+        # limit is usually reached. It is lowered to keep the cost down.
         steps_per_robust_image = STEPS_PER_ROBUST_IMAGE / model.draws**0.5
         if _has_poor_gradients(model, images, labels, context.threat):
             return Search(model, images, labels, context, self.caution, steps_per_robust_image / saving, targets=1)
@@ -97,7 +101,11 @@ class Eot(MarginSearch):
     gradients: ClassVar = "averaged"
 
     def __post_init__(self) -> None:
-        """Checks `draws`, and scales the declared costs to it, for the forecast of the attack's time."""
+        """Checks `draws`, the EOT samples in each gradient, and scales the attack's declared costs to it.
+
+        The forecast of a run's time reads them: `cost` is the forward and backward passes for an image, and
+        `calls_per_block` the calls of the model for a set of images that are attacked together.
+        """
         super().__post_init__()
         if self.draws < 1:
             raise ValueError("draws must be at least 1")
@@ -136,8 +144,9 @@ class Bpda(MarginSearch):
 def _has_poor_gradients(model: Target, images: Tensor, labels: Tensor, threat: Threat, min_share: float = 0.3) -> bool:
     """Whether the model's gradients are so poor that a long search along them would be wasted.
 
-    They are if earlier tests found them `misleading`, and a trial step raises the margin by less than `min_share` of
-    what they predict. An expensive model gets no trial, as the few images that it could afford would say little.
+    They are if earlier tests found them `misleading`, and they are zero, or a trial step raises the margin by less than
+    `min_share` of what they predict. An expensive model gets no trial, as the few images that it could afford would say
+    little.
     """
     if not (model.misleading and model.effort.runs_trials):
         return False
@@ -151,7 +160,8 @@ def _deserves_further_rounds(
     """Whether a search that is still breaking images should go on along this model's gradients.
 
     It shouldn't if earlier tests found that they mislead. Nor should it if a trial step raises the margin by at most
-    `min_share` of what they predict, whatever those tests found. With no gradient, random starts may yet succeed.
+    `min_share` of what they predict, whatever those tests found. With a zero gradient (a share of None) it should, as
+    random starts may yet succeed.
     """
     if model.misleading:
         return False

@@ -9,6 +9,7 @@ def is_fatal_cuda_error(error: BaseException) -> bool:
     Such an error calls for a restart, and says nothing about the defence. Running out of memory isn't one.
     """
     text = str(error)
+    # The type is matched by name, so that torch needn't be imported. A cuBLAS error is only one call's failure.
     is_fault = type(error).__name__ == "AcceleratorError" or re.match("CUDA error: (?!CUBLAS)", text) is not None
     return is_fault and "out of memory" not in text
 

@@ -50,15 +50,20 @@ class _UntargetedApgd:
     unhashed: ClassVar = ("cost",)
 
     def __post_init__(self) -> None:
-        """Checks the parameters, and scales `cost` (forward and backward passes for an image) to them."""
+        """Checks the user's APGD `steps` and `restarts`, and scales `cost` to them, for the forecast of a run's time.
+
+        `cost` is the forward and backward passes for an image.
+        """
         if self.steps < 1 or self.restarts < 1:
             raise ValueError("steps and restarts must be at least 1")
+        # Besides its steps, a run takes a gradient at its random start, and the clean image is classified.
         forward = self.restarts * (self.steps + 2)
         backward = self.restarts * (self.steps + 1)
         object.__setattr__(self, "cost", (forward, backward))
 
     def _run(self, loss: str, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         """Runs untargeted APGD on the `loss` "ce" or "dlr". Returns each image's adversarial example, or the image."""
+        # Standard AutoAttack's APGD class and number of runs for this norm.
         setup = _SETUPS[context.threat.norm]
         settings = _library_settings(context, images, restarts=self.restarts * setup.apgd_runs)
         return _perturb(setup.apgd(model, self.steps, loss=loss, **settings), images, labels)
@@ -98,6 +103,7 @@ class ApgdTargeted:
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         """Each image's adversarial example from AutoAttack's targeted APGD, or else the image."""
+        # Standard AutoAttack's APGD class and number of target classes for this norm.
         setup = _SETUPS[context.threat.norm]
         target_count = min(setup.apgd_targets, context.classes - 1)
         attack = setup.targeted_apgd(model, n_target_classes=target_count, **_library_settings(context, images))
@@ -131,6 +137,7 @@ class Square:
     added_for: ClassVar = "baseline-without-gradients"
 
     def __post_init__(self) -> None:
+        """Checks the user's `queries`, the Square attack's budget for each image, before any attack runs."""
         if self.queries < 1:
             raise ValueError("queries must be at least 1")
 
@@ -146,6 +153,7 @@ class Square:
         """Each image's adversarial example from the Square attack with AutoAttack's settings, or else the image."""
         square = _SETUPS[context.threat.norm].square
         settings = _library_settings(context, images)
+        # The first squares cover 80% of the image, and the schedule that shrinks them isn't rescaled to `queries`.
         attack = square(model, p_init=0.8, n_queries=self.queries, resc_schedule=False, **settings)
         return _perturb(attack, images, labels)
 

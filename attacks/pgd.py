@@ -29,7 +29,10 @@ class Pgd:
     unhashed: ClassVar = ("cost",)
 
     def __post_init__(self) -> None:
-        """Checks the parameters, and scales `cost` (forward and backward passes for an image) to them."""
+        """Checks the user's PGD `steps` and `restarts`, and scales `cost` to them, for the forecast of a run's time.
+
+        `cost` is the forward and backward passes for an image.
+        """
         if self.restarts < 1 or (self.steps is not None and self.steps < 1):
             raise ValueError("steps and restarts must be at least 1")
         typical_steps = 70  # the norm isn't known yet, so halfway between the defaults
@@ -55,6 +58,7 @@ class Pgd:
         for size in runs.while_active([step_size] * steps):
             logits, _, gradient = model.gradient(runs.points, loss, labels[runs.rows])
             robust = ~model.fooled(logits, labels[runs.rows])
+            # A fooled image leaves the batch, so its candidate stays the point that fooled the model.
             runs.keep(robust)
             runs.move(threat.geometry, threat.eps, threat.steepest(gradient[robust], runs.points), size)
             candidates[runs.rows] = runs.points

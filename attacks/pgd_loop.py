@@ -38,6 +38,7 @@ class PgdRuns(RowsOfTensors):
         """Starts one PGD run from each point of `start`, in the ball around its clean image, with no momentum yet."""
         self.images = images
         self.points = start
+        # The running sum of gradients, for momentum.
         self.velocity = torch.zeros_like(start)
         self.rows = torch.arange(len(start), device=start.device)
         """Each run's place in the batch that started, for looking up its label and storing its result."""

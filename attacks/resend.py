@@ -34,6 +34,7 @@ class Resend:
         Returns two batches of perturbed images: PGD on the error rate from the clean images, and from adversarial
         examples for the undefended model (`context.hints`).
         """
+        # A model that isn't random has one draw, and needs no more.
         draws = DRAWS if model.draws > 1 else 1
         model.draws = 1  # the draws are weighted here, so the model mustn't average them
         starts = (images, context.hints[0])
@@ -62,6 +63,7 @@ def _error_rate_gradient(model: Target, points: Tensor, labels: Tensor, draws: i
     loss = model.on_scores(losses.margin)
     _, margins_by_draw, gradients = zip(*(model.gradient(points, loss, labels) for _ in range(draws)), strict=True)
     margins = torch.stack(margins_by_draw).nan_to_num()
+    # In units of each image's spread over the draws, so that the weights don't depend on the logits' scale.
     scaled = margins / margins.std(0, correction=0).clamp_min(1e-12)
     weights = (-scaled.abs()).softmax(0)
     return torch.einsum("di,di...->i...", weights, torch.stack(gradients))

@@ -116,7 +116,10 @@ class Target:
 
     @property
     def refuses(self) -> bool:
-        """Whether the model is a detector, which may refuse an image through an extra column of its outputs."""
+        """Whether the model is a detector, which may refuse an image through an extra column of its outputs.
+
+        An attack on it succeeds only with a mistake that isn't refused.
+        """
         return bool(self.criterion.extra_columns)
 
     def broken(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -155,6 +158,7 @@ class Target:
         with around():
             logits = self.call_replica(images)
         losses = loss(logits, *arguments)
+        # Summed over the images, so that one backward pass gives every image's gradient.
         column_totals = losses.sum(0).view(-1)
         gradients = [_input_gradient(total, images, keep_graph=len(column_totals) > 1) for total in column_totals]
         gradient = gradients[0] if losses.dim() == 1 else torch.stack(gradients, 1)

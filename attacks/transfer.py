@@ -41,6 +41,7 @@ class Transfer:
         if self.source is not None:
             object.__setattr__(self, "source_model", self.source)
             object.__setattr__(self, "uses_hints", None)
+            # `HighestLoss` is the attack that makes the examples. Its passes go into the forecast of a run's time.
             object.__setattr__(self, "cost", HighestLoss.cost)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
@@ -50,6 +51,7 @@ class Transfer:
         (`context.hints`).
         """
         if context.source is not None:
+            # Runs PGD on the source model with several losses, and gives a batch for each.
             return HighestLoss().run(context.source, images, labels, context)
         return torch.stack(context.hints)
 
@@ -69,13 +71,15 @@ class HighestLoss:
         goes on from there, as a confident mistake transfers better.
         """
         search = Search(model, images, labels, context)
+        # `rank_all` scores every target class even for easy images, as the targeted runs below need their order.
         search.run(rank_all=True)
-        persist(search, context)
+        persist(search, context)  # goes on for as long as the search still breaks images
 
         maximise = partial(_maximise_loss, model, context.threat, images)
         highest_margin = maximise(search.closest, losses.margin, labels)
         examples = [highest_margin]
         rows = torch.arange(len(images), device=images.device)
+        # The next best target classes, as columns of the search's tables. The run above stands for the best one.
         runners_up = search.margins.argsort(1, descending=True)[:, 1:TARGETED_POINTS]
         for columns in runners_up.unbind(1):
             start = search.points[rows, columns]
@@ -100,6 +104,7 @@ def _maximise_loss(
     best = start
     highest = images.new_full((len(images),), -torch.inf)
     runs = PgdRuns(images, start)
+    # One round more than `steps`, to score the last point. That round's step size is 0.
     for size in cosine_schedule(steps + 1, images.device):
         _, values, gradient = model.gradient(runs.points, loss, *arguments)
         better = values > highest

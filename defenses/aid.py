@@ -30,6 +30,7 @@ class Aid:
     needs: ClassVar = {"layers", "train"}
 
     def __post_init__(self) -> None:
+        """Checks the user's `radius`: the Linf bound of both AID-Purifier's purification and its training attack."""
         require_positive(radius=self.radius)
 
     def unsuited(self, model: Model, shape: Shape) -> str | None:
@@ -46,6 +47,7 @@ class Aid:
 
     def wrap(self, model: Model, state: State) -> nn.Module:
         """The defended classifier: AID-Purifier moves each image to where its discriminator finds it cleanest."""
+        # `centre` holds a mean for each of the discriminator's inputs, so it gives their number.
         discriminator = _Discriminator(len(state["centre"]))
         discriminator.load_state_dict(state)
         return _Purified(model, discriminator.requires_grad_(False), self.radius)
@@ -162,6 +164,7 @@ def _convolutions_get_only_the_image(model: Model, shape: Shape) -> bool:
     """
     channels, _, width = shape
     first_convolution = model.layers[_convolution_names(model)[0]]
+    # The parameter only gives the device.
     flat = next(first_convolution.parameters()).new_full(shape, 0.5, dtype=torch.float32)
     ramp = torch.linspace(0, 1, width, device=flat.device).expand(shape)
     return all(

@@ -28,6 +28,7 @@ class AntiAdv:
     needs: ClassVar = frozenset[str]()
 
     def __post_init__(self) -> None:
+        """Checks the user's settings for the anti-adversary layer, which takes `k` sign steps of size `alpha`."""
         require_positive(k=self.k, alpha=self.alpha)
 
     def fit(self, model: Model, train: Train) -> State:

@@ -90,7 +90,7 @@ class Model(Protocol):
         """Presents a defended classifier as a `Model`, so that a further defence can be put around it.
 
         Args:
-            defended: What a defence's `wrap` built on this model.
+            defended: The classifier that a defence has built on this model.
             shape: The shape of one input image, with which the last linear layer of `defended` is found.
         """
         ...
@@ -150,9 +150,9 @@ class Train(Protocol):
         ...
 
     def count_robust(self, candidates: Sequence[nn.Module], rows: Tensor) -> list[int]:
-        """Counts the training images on which each candidate resists our `fast` attack, for a defence to tune itself.
+        """Counts the training images on which each candidate resists our PGD attack, for a defence to tune itself.
 
-        The defence must list "threat" in its `needs`.
+        The attack is `fast`, at the run's norm and eps. So the defence must list "threat" in its `needs` attribute.
 
         Args:
             candidates: Defended classifiers, such as `wrap` returns.
@@ -196,7 +196,7 @@ class Defense(Protocol):
 
         Args:
             model: The classifier to defend. It must be left unchanged.
-            state: What `fit` returned.
+            state: The tensors that this defence's `fit` learned.
         """
         ...
 
@@ -217,7 +217,7 @@ class WithCertificate(Defense, Protocol):
 
         Args:
             model: The classifier to defend.
-            state: What `fit` returned.
+            state: The tensors that this defence's `fit` learned.
             images: The clean images.
 
         Returns:

@@ -24,6 +24,7 @@ class BitDepth:
     needs: ClassVar = frozenset[str]()
 
     def __post_init__(self) -> None:
+        """Checks the user's `bits`: how many bits of each pixel value the bit-depth reduction defence keeps."""
         if not 1 <= self.bits <= 16:
             raise ValueError("bits must be from 1 to 16")
 

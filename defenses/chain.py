@@ -32,9 +32,12 @@ class Chain:
         state = {"shape": torch.tensor(train.image_shape)}  # `wrap` needs it, and gets no `train`
         inner = model
         for name, part in self._innermost_first():
+            # An outer defence is fitted on the features that the defended model inside it computes.
             inner_train = train if inner is model else train.seen_by(inner)
-            fitted = part.fit(inner, inner_train) or {}
+            fitted = part.fit(inner, inner_train) or {}  # one with nothing to learn may return None
             state |= {f"{name}.{key}": tensor.detach() for key, tensor in fitted.items()}
+            # Builds this defence, to be the model that the next one is fitted on. That one mustn't see a detector's
+            # extra output column, "refuse".
             part_state = {key: tensor.to(train.device) for key, tensor in _state_of_part(state, name).items()}
             module = part.wrap(inner, part_state)
             if _is_detector(part):
@@ -60,7 +63,8 @@ class Chain:
     def _nest(self, model: Model, state: State, use_surrogates: bool) -> nn.Module:
         """Wraps the model in the chain's defences in turn, or with `use_surrogates` in their stand-ins for BPDA.
 
-        If any is a detector, the result has one more output column, which is the largest where an input is refused.
+        `state` holds their fitted tensors and the image shape. If any is a detector, the result has one more output
+        column, which is the largest where an input is refused.
         """
         device = state["shape"].device
         image_shape = tuple(state["shape"].tolist())
@@ -72,11 +76,13 @@ class Chain:
             if use_surrogates and hasattr(part, "surrogate"):
                 module = part.surrogate(inner, part_state)
             elif _is_detector(part):
+                # Hides the detector's "refuse" column from the defences around it. It is put back at the end.
                 module = _ClassesOnly(part.wrap(inner, part_state))
             else:
                 module = part.wrap(inner, part_state)
             if isinstance(module, _ClassesOnly):
                 detectors.append(module)
+            # Gives the result the interface of a model, for the next defence to wrap.
             inner = model.around(module.to(device).eval(), image_shape)
         return _WithRefusals(module, detectors) if detectors else module
 
@@ -85,7 +91,10 @@ class _ClassesOnly(nn.Module):
     """A detector without its refusal column, so that the defence around it sees an ordinary classifier."""
 
     def __init__(self, detector: nn.Module) -> None:
-        """Hides a detector's last output column, "refuse", so that a defence around it sees an ordinary classifier."""
+        """Hides a detector's last output column, "refuse", so that a defence around it sees an ordinary classifier.
+
+        While `refusals` is set to a list, each call's refusal scores go there, so that the whole chain can refuse.
+        """
         super().__init__()
         self.detector = detector
         self.refusals: list[Tensor] | None = None
@@ -115,12 +124,14 @@ class _WithRefusals(nn.Module):
 
         It exceeds the top logit by as much as in the most suspicious detector.
         """
+        # During the call, each detector appends by how much its "refuse" output exceeds its top class logit.
         refusal_leads: list[Tensor] = []
         for detector in self.detectors:
             detector.refusals = refusal_leads
         logits: Tensor = self.chain(images)
         for detector in self.detectors:
             detector.refusals = None  # they hold a graph, which can't be copied
+        # A refusal can be matched to its input only if each call of a detector got one image for each input.
         if not refusal_leads or any(len(leads) != len(images) for leads in refusal_leads):
             raise UnsuitedError(
                 "the part before its detector doesn't hand it one image for each input. Put the detector first"

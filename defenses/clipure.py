@@ -28,14 +28,19 @@ class CliPure:
     needs: ClassVar = {"head"}
 
     def __post_init__(self) -> None:
+        """Checks the user's number and size of the steps by which the CLIPure defence purifies an image embedding."""
         require_positive(steps=self.steps, step_size=self.step_size)
 
     def unsuited(self, model: Model, shape: Shape) -> str | None:
         """The reason why CLIPure can't run on a model without a text encoder. None for a zero-shot model."""
+        # Only a CLIP-like model has prompts. Users name one with the prefix "zero-shot:".
         return None if model.prompts else "it needs the text embeddings of a zero-shot: model"
 
     def fit(self, model: Model, train: Train) -> State:
-        """Computes CLIPure's target: the mean direction of the model's prompts with the class's name left out."""
+        """Computes CLIPure's target: the mean direction of the model's prompts with the class's name left out.
+
+        The CLIPure defence purifies an image's embedding by turning it toward this text embedding.
+        """
         blank_prompts = [prompt.replace("{}", "") for prompt in model.prompts]
         mean_embedding = model.embed_text(blank_prompts).mean(0)
         return {"blank": F.normalize(mean_embedding, dim=0)}
@@ -49,7 +54,10 @@ class _Purify(nn.Module):
     """CLIPure's purification. `blank` is the unit text embedding of the prompts without a class."""
 
     def __init__(self, blank: Tensor, settings: CliPure) -> None:
-        """Sets up CLIPure's purification, which moves image embeddings toward `blank`, a classless prompt's."""
+        """Sets up CLIPure's purification, which turns image embeddings toward the text embedding `blank`.
+
+        That is the embedding of the prompts with no class in them. `settings` gives the number and size of the steps.
+        """
         super().__init__()
         self.blank = nn.Buffer(blank)
         self.settings = settings
@@ -61,6 +69,7 @@ class _Purify(nn.Module):
         """
         for _ in range(self.settings.steps):
             cosine = embedding @ self.blank
+            # The cosine's gradient along the unit sphere.
             gradient = self.blank - cosine[:, None] * embedding
             # As in the authors' code, the direction is a constant for the attacker.
             direction = F.normalize(gradient).detach()

@@ -27,10 +27,14 @@ class Confidence:
     rejects: ClassVar = True
 
     def __post_init__(self) -> None:
+        """Checks the user's `rate`: the share of clean images that this detector of unsure predictions refuses."""
         require_rate(self.rate)
 
     def fit(self, model: Model, train: Train) -> State:
-        """Sets a threshold on the gap between the top two logits, so as to refuse `rate` of the training images."""
+        """Fits the detector's threshold on the gap between the top two logits, for `wrap` to refuse unsure inputs by.
+
+        It refuses the share `rate` of a sample of the training images.
+        """
         return {"threshold": fit_threshold(model, closeness, train, held_out_rows(train), self.rate)}
 
     def wrap(self, model: Model, state: State) -> nn.Module:

@@ -32,11 +32,15 @@ class Dent:
     needs: ClassVar = {"layers"}
 
     def __post_init__(self) -> None:
+        """Checks the user's `steps`, learning `rate` and `batch` size for Dent, which adapts BatchNorm at test time."""
         require_positive(steps=self.steps, rate=self.rate, batch=self.batch)
 
     @property
     def predicts_in_batches_of(self) -> int:
-        """Tells the harness that a prediction depends on the other images in a batch of this size."""
+        """The size of the batches that Dent adapts to at test time. A prediction depends on the rest of its batch.
+
+        The harness reads this, so as to always classify an image among the same neighbours.
+        """
         return self.batch
 
     def unsuited(self, model: Model, shape: Shape) -> str | None:
@@ -44,7 +48,7 @@ class Dent:
         return None if _batch_norms(model) else "it adapts BatchNorm2d layers, and the model shows none"
 
     def fit(self, model: Model, train: Train) -> State:
-        """Dent learns nothing ahead of time: it adapts as it predicts."""
+        """Dent adapts BatchNorm as it predicts, and needs no training, so there are no tensors to pass to `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:

@@ -43,7 +43,10 @@ def held_out_rows(train: Train, share: float = 1, at_most: int = 2000) -> Tensor
 
 @torch.no_grad()
 def fit_threshold(model: Model, score: Score, train: Train, rows: Tensor, rate: float, batch_size: int = 100) -> Tensor:
-    """The threshold on a detector's `score` that refuses the share `rate` of the training images at `rows`."""
+    """The threshold on a detector's `score` that refuses the share `rate` of the training images at `rows`.
+
+    Those images are clean, so `rate` is the detector's false alarm rate. `score` gives logits and suspicion scores.
+    """
     scores = []
     for batch_rows in rows.split(batch_size):
         _, batch_scores = score(model, train.images_at(batch_rows))

@@ -40,6 +40,10 @@ class DiffPure:
     randomized: ClassVar = True
 
     def __post_init__(self) -> None:
+        """Checks the user's settings for DiffPure, which adds diffusion step `t`'s noise and undoes it in `steps`.
+
+        Each denoising step goes back by at least one diffusion step, so there can't be more than `t`.
+        """
         require_positive(t=self.t, steps=self.steps)
         if self.steps > self.t:
             raise ValueError("steps can't be more than t")
@@ -57,6 +61,7 @@ class DiffPure:
             first_line, _, _ = str(error).strip().partition("\n")
             cause = first_line[:120]
             return f"{self.model} doesn't load ({cause}). Give diffpure@model=FOLDER, a copy of a DDPM from the hub"
+        # There is one alpha-bar for each of the diffusion model's steps.
         if self.t > len(alpha_bars):
             return f"t is {self.t}, and {self.model} has {len(alpha_bars)} steps"
         size = unet.config.sample_size
@@ -65,12 +70,13 @@ class DiffPure:
         return None if shape == made_for else self._wrong_shape_message(made_for, shape)
 
     def fit(self, model: Model, train: Train) -> State:
-        """DiffPure learns nothing: its diffusion model is already trained."""
+        """DiffPure purifies with a diffusion model that is already trained, so there are no tensors for `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
         """The defended classifier: it adds diffusion step `t`'s noise, and denoises in `steps` even DDPM steps."""
         unet, alpha_bars = _load_ddpm(self.model)
+        # The diffusion times to visit, from the noisiest. diffusers counts them from 0, so step t is t - 1.
         times = [self.t * steps_left // self.steps - 1 for steps_left in range(self.steps, 0, -1)]
         return Preprocessed(_Sampler(unet, {time: float(alpha_bars[time]) for time in times}), model)
 
@@ -122,13 +128,16 @@ class _Sampler(nn.Module):
         return ((x + 1) / 2).contiguous()
 
     def _predict_noise(self, x: Tensor, time: int) -> Tensor:
-        """The diffusion model's estimate of the noise in `x` at diffusion step `time`."""
+        """The diffusion model's estimate of the noise in `x` at step `time`, for a denoising step of DiffPure."""
         noise: Tensor = self.unet(x, time).sample
         return noise
 
 
 def _load_ddpm(name: str) -> tuple[Any, Tensor]:
-    """A DDPM's U-Net and its alpha-bar at every time, from the hub or a folder. A changed folder is loaded afresh."""
+    """Loads DiffPure's diffusion model from the hub or a folder: its U-Net, and its alpha-bar at every time.
+
+    The result is cached. The files' modification times are in the key, so a changed folder is loaded afresh.
+    """
     files = sorted(file for file in Path(name).rglob("*") if file.is_file())
     file_times = tuple((file.absolute(), file.stat().st_mtime_ns) for file in files)
     return _load_ddpm_cached(name, file_times)
@@ -141,6 +150,7 @@ def _load_ddpm_cached(name: str, file_times: object) -> tuple[Any, Tensor]:
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
         import diffusers
 
+        # Typed as Any, so that the type checker leaves the calls below alone.
         library: Any = diffusers
         library.logging.set_verbosity_error()
         try:
@@ -150,6 +160,7 @@ def _load_ddpm_cached(name: str, file_times: object) -> tuple[Any, Tensor]:
             scheduler = library.DDPMScheduler.from_pretrained(name)
             unet_folder = None
         unet = library.UNet2DModel.from_pretrained(name, subfolder=unet_folder, low_cpu_mem_usage=False)
+    # Our sampler takes the output for the noise. More output channels would mean a learned variance too.
     if scheduler.config.prediction_type != "epsilon" or unet.config.in_channels != unet.config.out_channels:
         raise ValueError("only models that predict the noise alone are supported")
     unet = unet.requires_grad_(False).eval().to(memory_format=torch.channels_last)

@@ -27,10 +27,15 @@ class Hedge:
     randomized: ClassVar = True
 
     def __post_init__(self) -> None:
+        """Checks the user's PGD `steps` for the Hedge defence, which perturbs each input to undo an attack."""
         require_positive(steps=self.steps)
 
     def fit(self, model: Model, train: Train) -> State:
-        """Records the run's eps and norm, which bound Hedge's own perturbation. Nothing is learned."""
+        """Records the attacks' eps and norm for `wrap`. They also bound the Hedge defence's own perturbation.
+
+        Nothing is learned. Only tensors can be stored, so the norm is given by flags: "euclidean" for L2, "manhattan"
+        for L1, and neither for Linf.
+        """
         norm, eps = train.threat
         state = {"radius": torch.tensor(eps, dtype=torch.float64), "euclidean": torch.tensor([norm == "L2"])}
         if norm == "L1":
@@ -38,7 +43,10 @@ class Hedge:
         return state
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The defended classifier, which adds Hedge's own perturbation, within the ball that `fit` recorded."""
+        """The defended classifier, which adds the Hedge defence's own perturbation to each input, to undo an attack.
+
+        It stays within the attacks' ball, which `state` gives: "manhattan" marks L1, "euclidean" L2, and neither Linf.
+        """
         power: float  # 1/p of the Lp norm
         if "manhattan" in state:
             power = 1
@@ -65,7 +73,7 @@ class _Hedged(nn.Module):
 
         That is PGD from a random start on the cross-entropy summed over the classes.
         """
-        # The largest cube inside the Lp ball.
+        # Hedge is defined for Linf, so it keeps to the largest cube inside the Lp ball. `power` is 1/p.
         cube_radius = self.radius / images[0].numel() ** self.power
         origin = images.detach()
         lower = (origin - cube_radius).clamp(min=0)

@@ -29,6 +29,7 @@ class IgDefense:
     randomized: ClassVar = True
 
     def __post_init__(self) -> None:
+        """Checks the user's settings for IG-Defense: `k` features are kept for a class guessed under noise `sigma`."""
         require_positive(k=self.k, sigma=self.sigma)
 
     def fit(self, model: Model, train: Train) -> State:
@@ -40,7 +41,7 @@ class IgDefense:
         k = self._features_to_keep(width=weight.shape[1])
         importance = weight.abs() * _activity_by_class(train, weight)
         masks = torch.zeros_like(weight).scatter(1, importance.topk(k).indices, 1)
-        return {"masks": masks, "k": torch.tensor(k)}
+        return {"masks": masks, "k": torch.tensor(k)}  # `wrap` uses the masks, and reports show k
 
     def wrap(self, model: Model, state: State) -> nn.Module:
         """The defended classifier, which guesses the class, and then keeps only the features that matter most to it."""

@@ -28,6 +28,7 @@ class Jpeg:
     needs: ClassVar = frozenset[str]()
 
     def __post_init__(self) -> None:
+        """Checks the user's `quality`, at which this defence compresses each input as a JPEG."""
         if not 1 <= self.quality <= 100:
             raise ValueError("quality must be from 1 to 100")
 

@@ -24,6 +24,7 @@ class LogitScale:
     needs: ClassVar = frozenset[str]()
 
     def __post_init__(self) -> None:
+        """Checks the user's factor on the logits. Only a positive one leaves every prediction as it is."""
         require_positive(scale=self.scale)
 
     def fit(self, model: Model, train: Train) -> State:

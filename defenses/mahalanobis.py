@@ -29,6 +29,7 @@ class Mahalanobis:
     rejects: ClassVar = True
 
     def __post_init__(self) -> None:
+        """Checks the user's `rate`: the share of clean images that the Mahalanobis detector refuses."""
         require_rate(self.rate)
 
     def fit(self, model: Model, train: Train) -> State:
@@ -38,9 +39,11 @@ class Mahalanobis:
         """
         held_out = held_out_rows(train, share=0.2)
         is_fitted_on = torch.ones(len(train.labels), dtype=torch.bool).index_fill(0, held_out, False)
+        # With one image for each class, there is no spread around the means to estimate.
         if is_fitted_on.sum() <= len(train.labels.unique()):
             raise UnsuitedError("it needs more training images than classes")
         means, covariance = _class_statistics(train, is_fitted_on, model.head.out_features)
+        # After whitening, the Mahalanobis distance is the Euclidean one.
         whitening = whitening_matrix(covariance)
         state = {"centres": (means @ whitening).float(), "whitening": whitening.float()}
         threshold = fit_threshold(model, partial(_distance, state), train, held_out, self.rate)
@@ -92,5 +95,6 @@ def _distance(state: State, model: Model, images: Tensor) -> tuple[Tensor, Tenso
     """The logits, and a detector score for each image: its features' Mahalanobis distance to the nearest class mean."""
     features = model.features(images)
     whitened = features @ state["whitening"]
+    # `centres` are the whitened class means. cdist's faster mode, by a matrix product, is less exact.
     distances = torch.cdist(whitened, state["centres"], compute_mode="donot_use_mm_for_euclid_dist")
     return model.head(features), distances.amin(1)

@@ -30,6 +30,7 @@ class Noise:
     randomized: ClassVar = True
 
     def __post_init__(self) -> None:
+        """Checks the user's settings: `draws` copies of an image vote, under Gaussian noise `sigma`."""
         require_positive(sigma=self.sigma, draws=self.draws)
 
     def fit(self, model: Model, train: Train) -> State:

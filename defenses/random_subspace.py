@@ -24,6 +24,7 @@ class RandomSubspace(Rfi):
 
         Comparing the two shows whether RFI's choice of subspace matters, or only its rank.
         """
+        # RFI itself is fitted only to learn its rank. That and its parameter k are returned for reports.
         rfi = super().fit(model, train)
         weight = model.head.weight
         random_directions = torch.randn(weight.shape[1], int(rfi["rank"]))

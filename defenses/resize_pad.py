@@ -28,6 +28,7 @@ class ResizePad:
     randomized: ClassVar = True
 
     def __post_init__(self) -> None:
+        """Checks the user's `factor`, the most by which this defence shrinks an image. At 1 it would do nothing."""
         if not 1 < self.factor < math.inf:
             raise ValueError("factor must be above 1")
 
@@ -42,6 +43,7 @@ class ResizePad:
     def transform(self, images: Tensor) -> Tensor:
         """Shrinks each image by a random amount, and pads it back at a random offset, to misalign a perturbation."""
         shrink, vertical_offset, horizontal_offset = torch.rand(3, len(images), 1, device=images.device)
+        # The height first, as the width of the transposed image. Both axes shrink by the same draw.
         images = self._shrink_and_pad_width(images.transpose(2, 3), shrink, vertical_offset).transpose(2, 3)
         return self._shrink_and_pad_width(images, shrink, horizontal_offset).contiguous()
 
@@ -53,13 +55,14 @@ class ResizePad:
         Args:
             images: A batch with four axes.
             shrink: A uniform draw from [0, 1) for each image, which chooses how many pixels it loses.
-            offset: Another, which chooses how much of the padding comes first.
+            offset: A second such draw for each image, which chooses how much of the padding comes first.
             fill: The padding's value. The authors' code pads with 0, on pixels in [-1, 1].
         """
         width = images.shape[3]
         smallest_width = max(1, int(width / self.factor))
         padding = (shrink * (width - smallest_width + 1)).long()
         left_padding = (offset * (padding + 1)).long()
+        # For each output column: its place in the shrunken image, and then the original column that it copies.
         shrunken_column = torch.arange(width, device=images.device) - left_padding
         source_column = shrunken_column * width // (width - padding)
         source_column = source_column[:, None, None].expand_as(images)

@@ -27,6 +27,7 @@ class Rfi:
     needs: ClassVar = {"head", "train"}
 
     def __post_init__(self) -> None:
+        """Checks the user's `k`: how many eigenvectors of the features Robust Feature Inference keeps for a class."""
         require_positive(k=self.k)
 
     def fit(self, model: Model, train: Train) -> State:

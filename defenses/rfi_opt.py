@@ -32,6 +32,10 @@ class RfiOpt:
     needs: ClassVar = {"head", "train", "threat"}
 
     def __post_init__(self) -> None:
+        """Checks the user's settings for tuning k, the eigenvectors that Robust Feature Inference keeps for a class.
+
+        `grid` holds the values to try, or is empty for the default. `holdout` counts the images to attack them on.
+        """
         require_positive(holdout=self.holdout, grid=min(self.grid, default=None))
 
     def fit(self, model: Model, train: Train) -> State:
@@ -42,6 +46,7 @@ class RfiOpt:
         size = len(train.labels)
         held_out_count = max(1, min(self.holdout, size // 5))
         held_out = torch.randperm(size)[:held_out_count]
+        # The eigendecomposition of the features' covariance, without the held-out images.
         spectrum = accumulated_spectrum(_without_rows(train.feature_batches(), held_out))
         # The subspaces are nested, so equal ranks mean the same classifier: attack it once.
         by_rank: dict[int, State] = {}
@@ -51,7 +56,7 @@ class RfiOpt:
         states = list(by_rank.values())
         robust_counts = train.count_robust([self.wrap(model, state) for state in states], held_out)
         best = states[robust_counts.index(max(robust_counts))]
-        return best | {"holdout": torch.tensor(held_out_count)}
+        return best | {"holdout": torch.tensor(held_out_count)}  # for reports
 
     def wrap(self, model: Model, state: State) -> nn.Module:
         """The defended classifier, whose last layer has the weights that `fit` projected on robust features."""

@@ -37,6 +37,10 @@ class Smoothing:
     certified_norm: ClassVar = "L2"
 
     def __post_init__(self) -> None:
+        """Checks the user's settings for randomised smoothing, and that a vote of `draws` noisy copies can be clear.
+
+        It abstains unless a two-sided binomial test passes at level `alpha`. With too few draws it always would.
+        """
         require_positive(sigma=self.sigma, draws=self.draws, samples=self.samples)
         if not 0 < self.alpha < 0.5:
             raise ValueError("alpha is the chance of a wrong certificate, such as 0.001")
@@ -46,7 +50,10 @@ class Smoothing:
 
     @property
     def certificate_alpha(self) -> float:
-        """The chance that any one certificate is wrong, so that a few broken ones don't discredit the proof."""
+        """The chance that any one of randomised smoothing's certificates is wrong.
+
+        The harness attacks certified images, and calls the proof wrong only if more break than this explains.
+        """
         return self.alpha
 
     def fit(self, model: Model, train: Train) -> State:
@@ -71,6 +78,7 @@ class Smoothing:
         wins = votes.gather(1, classes[:, None])[:, 0].cpu().numpy()
         # Clopper and Pearson's one-sided bound. With no wins it is 0, where SciPy gives NaN.
         lowest_probability = np.nan_to_num(special.betaincinv(wins, self.samples - wins + 1, self.alpha))
+        # The radius is sigma times the normal quantile of that bound, and 0 where the bound is at most a half.
         radii = self.sigma * special.ndtri(lowest_probability.clip(min=0.5))
         return classes, torch.from_numpy(radii)
 
@@ -112,6 +120,7 @@ class _Vote(nn.Module):
         votes = count_votes(self.model, images, self.settings.sigma, self.settings.draws)
         winner, runner_up = votes.topk(2).values.unbind(1)
         total = winner + runner_up
+        # `most[n]` is the most votes that the runner-up may have, of n for the two, for the test to pass.
         votes_for_a_clear_win = total - self.most[total]
         refusal = votes_for_a_clear_win - 0.5  # above the winner's votes exactly where they fall short
         return torch.cat([votes, refusal[:, None]], 1).float()
@@ -126,6 +135,7 @@ def _most_runner_up_votes(draws: int, alpha: float) -> Tensor:
     counts = np.arange(draws + 1)
     totals = counts[:, None]
     runner_up_votes = np.minimum(counts, totals)
+    # A row for each total, and a column for each count of the runner-up. The counts that pass start at 0.
     is_clear = 2 * special.bdtr(runner_up_votes, totals, 0.5) <= alpha
     return torch.from_numpy(is_clear.sum(1) - 1)
 

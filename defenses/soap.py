@@ -29,10 +29,11 @@ class Soap:
     needs: ClassVar = frozenset[str]()
 
     def __post_init__(self) -> None:
+        """Checks the user's number and size of the sign steps by which the SOAP defence purifies an image."""
         require_positive(steps=self.steps, step_size=self.step_size)
 
     def fit(self, model: Model, train: Train) -> State:
-        """SOAP is applied to the model as it is, with no training, so there are no tensors to pass to `wrap`."""
+        """The SOAP purifier is applied to the model as it is, so there are no tensors to pass to `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
@@ -59,8 +60,9 @@ class _Purified(nn.Module):
     def _purify(self, origin: Tensor, largest_budget: int = 10) -> Tensor:
         """SOAP's purifier: lowers a self-supervised loss by PGD under several budgets, and keeps each image's best.
 
-        A budget is an Linf radius, counted in steps. A budget of b can't bind before step b + 1. So each run takes
-        over its first steps from the run before, and all budgets beyond the number of steps end alike.
+        A budget is an Linf radius, counted in steps. A budget of b can't bind before step b + 1. So the run for b takes
+        over its first b - 1 steps from the run before (`shared_start`), and budgets beyond the number of steps would
+        all end alike, and are skipped.
         """
         best = origin
         lowest_loss = self._consistency_loss(origin)

@@ -42,6 +42,7 @@ class Sodef:
     needs: ClassVar = {"head", "train"}
 
     def __post_init__(self) -> None:
+        """Checks the user's `dim`: the dimension of the neural ODE that the SODEF defence puts after the features."""
         require_positive(dim=self.dim)
 
     def fit(self, model: Model, train: Train) -> State:
@@ -53,6 +54,7 @@ class Sodef:
         dim = self._ode_dimension(classes, width)
         features = train.features
         labels = train.labels.to(features.device)
+        # One point for each class, as far apart as can be, for the reduction to send that class's features toward.
         corners = _simplex_corners(classes, dim).to(features.device)
         reduction = _train_reduction(train, features, labels, corners)
         reduced = features @ reduction.T
@@ -64,6 +66,7 @@ class Sodef:
             "flow_bias": flow.bias,
             "weight": output.weight,
             "bias": output.bias,
+            # The last two are only for reports. A stable ODE has a negative Jacobian diagonal.
             "dim": torch.tensor(dim),
             "max_jacobian_diagonal": flow.jacobian_diagonal(reduced).max(),
         }
@@ -73,7 +76,10 @@ class Sodef:
         return NewHead(model, _Head(state, self.solver))
 
     def _ode_dimension(self, classes: int, width: int) -> int:
-        """The dimension of SODEF's ODE for a model with `width` features. Raises if it is too small for the classes."""
+        """The dimension of SODEF's ODE for a model with `width` features. Raises if it is too small for the classes.
+
+        It is the user's `dim`, or else 64, or the next power of two that holds the classes. It is at most `width`.
+        """
         next_power_of_two: int = 2 ** math.ceil(math.log2(classes))
         wanted = max(64, next_power_of_two) if self.dim is None else self.dim
         dim = min(wanted, width)
@@ -150,6 +156,7 @@ class _Head(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """SODEF's logits: reduces the features, solves the ODE from there, and applies the output layer."""
         start = F.linear(features, self.reduction)
+        # Our own rk4 takes the same steps as torchdiffeq's, with less overhead.
         end = self.flow.solve_inline_rk4(start) if self.solver == "rk4" else self.flow.solve(start, self.solver)
         return F.linear(end, self.weight, self.bias)
 
@@ -159,6 +166,7 @@ def _simplex_corners(classes: int, dim: int) -> Tensor:
 
     There is one for each class. They form a simplex, in a random orientation.
     """
+    # Centred one-hot vectors form a simplex. QR gives it in the `classes - 1` dimensions that it spans.
     centred_one_hot = torch.eye(classes) - 1 / classes
     corners = torch.linalg.qr(centred_one_hot).Q[:, : classes - 1]
     orientation = torch.linalg.qr(torch.randn(dim, classes - 1)).Q
@@ -265,6 +273,7 @@ def _run_phase(
     single step's are noisy.
     """
     images = len(train.labels)
+    # The published epoch counts suit a large training set, so a small one is repeated to a minimum length.
     steps = epochs * math.ceil(max(images, MIN_EPOCH_IMAGES[phase]) / batch_size)
     batches = _shuffled_batches(images, batch_size, steps)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -31,6 +31,7 @@ class Squeeze:
     rejects: ClassVar = True
 
     def __post_init__(self) -> None:
+        """Checks the user's settings for feature squeezing: the `rate` of clean images refused, and the `bits` kept."""
         require_rate(self.rate)
         BitDepth(self.bits)  # raises if `bits` is out of range
 

@@ -29,11 +29,15 @@ class Tent:
     remembers: ClassVar = True
 
     def __post_init__(self) -> None:
+        """Checks the user's learning `rate` and `batch` size for Tent, which adapts BatchNorm at test time."""
         require_positive(rate=self.rate, batch=self.batch)
 
     @property
     def predicts_in_batches_of(self) -> int:
-        """Tells the harness that a prediction depends on the other images in a batch of this size."""
+        """The size of the batches that Tent adapts to at test time. A prediction depends on the rest of its batch.
+
+        The harness reads this, so as to always classify an image among the same neighbours.
+        """
         return self.batch
 
     def unsuited(self, model: Model, shape: Shape) -> str | None:
@@ -41,11 +45,11 @@ class Tent:
         return None if _batch_norms(model) else "it adapts BatchNorm2d layers, and the model shows none"
 
     def fit(self, model: Model, train: Train) -> State:
-        """Tent learns nothing ahead of time: it adapts as it predicts."""
+        """Tent adapts BatchNorm as it predicts, and needs no training, so there are no tensors to pass to `wrap`."""
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """A classifier that adapts the model to every batch that it sees, and remembers the change."""
+        """The defended classifier, whose BatchNorm layers Tent adapts to each batch, and never resets."""
         return _Adapting(model, self)
 
 
@@ -103,6 +107,7 @@ class _Adapting(nn.Module):
 
     def _predict_and_learn(self, images: Tensor) -> Tensor:
         """Tent: returns one batch's logits, and updates the BatchNorm scales and shifts to lower their entropy."""
+        # An attack will backpropagate through the logits, so Tent's own backward pass must leave their graph.
         caller_needs_gradients = images.requires_grad and torch.is_grad_enabled()
         with torch.enable_grad():
             changes = self.changes.detach().requires_grad_()
@@ -128,6 +133,7 @@ def _normalise_by_batch(norm: nn.BatchNorm2d, change: Tensor, inputs: Tensor, ou
 
     With it Tent adapts BatchNorm without touching the model's weights or mode.
     """
+    # A layer that isn't affine has no scale or shift to change.
     scale = None
     shift = None
     if norm.affine:

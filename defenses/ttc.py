@@ -36,6 +36,11 @@ class Ttc:
     randomized: ClassVar = True
 
     def __post_init__(self) -> None:
+        """Checks the user's settings for the test-time counterattack (TTC), which must all be positive.
+
+        `radius`, `steps` and `step_size` set its PGD, `tau` is its threshold for taking an image as attacked, and
+        `beta` weights its steps.
+        """
         require_positive(radius=self.radius, steps=self.steps, step_size=self.step_size, tau=self.tau, beta=self.beta)
 
     def fit(self, model: Model, train: Train) -> State:
@@ -77,6 +82,7 @@ class _Counterattack(nn.Module):
             squared_drifts.append(squared_drift)
             deltas.append(self._project(deltas[-1] + settings.step_size * gradient.sign(), origin))
         counterattack = self._weighted_mean(deltas)
+        # The first drift was measured at the noise alone. It is taken as a share of the embedding's length.
         drift_under_noise = squared_drifts[0].detach().sqrt() / anchor.norm(dim=1)
         seems_attacked = drift_under_noise < settings.tau
         return self.model(images + torch.where(seems_attacked.view(-1, 1, 1, 1), counterattack, noise))

@@ -26,6 +26,7 @@ class Tte:
     needs: ClassVar = frozenset[str]()
 
     def __post_init__(self) -> None:
+        """Checks the user's `pad`: by how many pixels test-time ensembling shifts the crops that it averages over."""
         require_positive(pad=self.pad)
 
     def fit(self, model: Model, train: Train) -> State:

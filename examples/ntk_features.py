@@ -20,6 +20,9 @@ def feature_sensitivities(
 ) -> tuple[Array, dict[str, Array]]:
     """How far a perturbation of unit L2 length can move each NTK feature of a linear network on Gaussian inputs.
 
+    Feature i is NTK(x, X) v_i v_i'Y / lambda_i, for the training inputs X, their targets Y, and the kernel's eigenpair
+    (lambda_i, v_i). This tests the claim that the features of large eigenvalue are the robust ones.
+
     Args:
         dimensions: The dimension d of the inputs.
         samples: The number of training inputs.
@@ -38,6 +41,7 @@ def feature_sensitivities(
     # The length of each feature's gradient in x, but for its factor v_i'Y.
     slopes = np.linalg.norm(inputs.T @ eigenvectors / dimensions**2, axis=0) / eigenvalues
 
+    # The outputs of the network f(x) = w.x / d, for `target_draws` random weight vectors w.
     outputs = inputs @ generator.standard_normal((dimensions, target_draws)) / dimensions
     choices = {"the network's own outputs": outputs, "random labels": generator.choice([-1, 1], outputs.shape)}
     sensitivities = {name: slopes * np.abs(eigenvectors.T @ targets).mean(1) for name, targets in choices.items()}

@@ -53,7 +53,10 @@ class _ApgdRuns(RowsOfTensors):
         self.best_loss_at_checkpoint = loss
 
     def record(self, loss: Tensor) -> None:
-        """Keeps each run's point of highest `loss` with its gradient, and counts the steps that raised the loss."""
+        """Updates APGD's state after a step, for the checkpoints at which it halves the step size of stalled runs.
+
+        It keeps each run's point of highest `loss` with its gradient, and counts the steps that raised the loss.
+        """
         better = loss > self.best_loss
         self.best_loss = torch.where(better, loss, self.best_loss)
         self.best = torch.where(per_image(better, self.points), self.points, self.best)
@@ -120,6 +123,8 @@ class _ApgdLoop:
         runs = self._start(images, labels)
         examples = images.clone()
         robust = torch.ones_like(labels, dtype=torch.bool)
+        # At checkpoints, stalled runs halve their step size. The library sets the first interval between them
+        # (`n_iter_2`), how much each is shorter than the last (`size_decr`), and the shortest (`n_iter_min`).
         interval = self.n_iter_2
         next_checkpoint = interval
         loss_function = self._target.on_scores(partial(_loss, self.loss))
@@ -132,7 +137,8 @@ class _ApgdLoop:
             else:
                 runs.record(loss)
 
-            # A narrow mistake counts, but the run goes on for one that the final check is sure to confirm.
+            # Any mistake (`broken`) is kept as an example. But only one beyond rounding error (`fooled`) ends the run,
+            # as the final check is sure to confirm only that.
             fooled = self._target.fooled(logits, runs.labels)
             wrong = fooled | self._target.broken(logits, runs.labels)
             robust[runs.rows] &= ~wrong
@@ -144,13 +150,17 @@ class _ApgdLoop:
                 runs.keep(active)
 
             if step == next_checkpoint:
+                # `thr_decr` is the share of the interval's steps that must have raised the loss.
                 runs.halve_where_stalled(interval * self.thr_decr)
                 interval = max(interval - self.size_decr, self.n_iter_min)
                 next_checkpoint += interval
         return None, robust, None, examples
 
     def _start(self, images: Tensor, labels: Tensor) -> _ApgdRuns:
-        """APGD's state before its first step: the library's random start, and a step size of 2 eps."""
+        """APGD's state before its first step: the AutoAttack library's random start, and a step size of 2 eps.
+
+        The best losses and the gradients are placeholders until the start has been evaluated.
+        """
         noise = 2 * torch.rand(images.shape) - 1 if self.norm == "Linf" else torch.randn(images.shape)
         points = (images + self.eps * self.normalize(to_device(noise, images))).clamp(0, 1)
         zeros = images.new_zeros(len(images))
@@ -159,6 +169,7 @@ class _ApgdLoop:
             rows=torch.arange(len(images), device=images.device),
             images=images,
             labels=labels,
+            # An untargeted run has no `y_target`, and its loss ignores the targets.
             targets=labels if self.y_target is None else self.y_target,
             points=points,
             previous_points=points,
@@ -170,6 +181,7 @@ class _ApgdLoop:
             last_loss=zeros,
             rises=torch.zeros_like(labels),
             best_loss_at_checkpoint=zeros,
+            # As in the library, so that the first checkpoint tests only how often the loss rose.
             was_halved=torch.ones_like(labels, dtype=torch.bool),
         )
 
@@ -228,6 +240,7 @@ class _ExternalGradients:
         An image that a detector refuses is given the label as its top logit, so that it doesn't count as a success.
         """
         model = self._target
+        # An untargeted loss ignores its targets, so the labels fill their place.
         outputs, loss, gradient = model.gradient(points, self._loss, labels, labels if targets is None else targets)
         logits = model.scores(outputs)
         if model.refuses:  # the library reads success off the largest logit

@@ -34,7 +34,8 @@ class Fab(FABAttack):  # type: ignore[misc]
         """One run of FAB, in place of the AutoAttack library's, which waits for the GPU several times a step.
 
         It aims at each image's class of rank `target_class`, which the library sets before each call. Returns each
-        image's nearest misclassified point, at any distance, or else the image.
+        image's nearest misclassified point, at any distance, or else the image. The library's flags are ignored: every
+        run is targeted, and starts at the clean image.
         """
         # The model is called twice, as in the library, so that a random defence gets the same draws.
         rows = (self._predict_fn(images).argmax(1) == labels).nonzero()[:, 0]
@@ -42,7 +43,8 @@ class Fab(FABAttack):  # type: ignore[misc]
             return images
         targets = self._predict_fn(images).argsort(dim=1)[:, -self.target_class]
         found = self._nearest_mistakes(images[rows], labels[rows], targets[rows])
-        if self._target.tolerance > FLOAT32_TOLERANCE:  # in float32 the result stays the library's
+        # In reduced precision, a point on the decision boundary may not hold. In float32 it stays the library's.
+        if self._target.tolerance > FLOAT32_TOLERANCE:
             found = self._move_off_boundary(found, images[rows], labels[rows])
         return images.index_copy(0, rows, found)
 
@@ -65,6 +67,7 @@ class Fab(FABAttack):  # type: ignore[misc]
             nearer = wrong & (distance < shortest)
             nearest = torch.where(nearer, points, nearest)
             shortest = torch.where(nearer, distance, shortest)
+            # FAB's backward step: `beta`, below 1, moves a misclassified point back toward the clean image.
             points = torch.where(wrong, clean + delta * self.beta, points)
         return nearest.view_as(images)
 
@@ -85,6 +88,7 @@ class Fab(FABAttack):  # type: ignore[misc]
         moves = _PROJECTIONS[self.norm](torch.cat([points, clean]), normals.repeat(2, 1), offsets.repeat(2))
         point_move, clean_move = moves.chunk(2)
         point_distance, clean_distance = self._length(moves).clamp_min(1e-8).chunk(2)
+        # As in the paper, `alpha_max` caps the pull, and `eta`, above 1, carries each move past the plane.
         pull = (point_distance / (point_distance + clean_distance)).clamp(0, self.alpha_max)
         from_point = points + self.eta * point_move
         from_clean = clean + clean_move * self.eta
@@ -99,6 +103,7 @@ class Fab(FABAttack):  # type: ignore[misc]
         a point correctly classified.
         """
         lengths = self._length((found - images).flatten(1))[:, 0]
+        # Only the images for which FAB found a mistake within eps.
         rows = ((lengths > 0) & (lengths <= self.eps)).nonzero()[:, 0]
         if not len(rows):
             return found

@@ -47,6 +47,7 @@ class _SquareLoop(SquareAttack):  # type: ignore[misc]
         runs = _SquareRuns(rows, images, labels, points=result.clone(), lead=self._label_lead(result, labels))
         height, width = images.shape[2:]
         for query in range(self.n_queries):
+            # `lead` is the label's logit minus the best other, so an image is robust while it is above 0.
             robust = (runs.lead > 0).nonzero()[:, 0]
             if len(robust) < len(runs.rows):
                 result[runs.rows] = runs.points
@@ -55,13 +56,14 @@ class _SquareLoop(SquareAttack):  # type: ignore[misc]
                     break
             share_of_pixels = self.p_selection(query)
             self._try_square(runs, side=round(math.sqrt(share_of_pixels * height * width)))
-        if self.predict.refuses:  # the library would take a refusal for a success
+        # On a detector, unbroken images go back clean, as the library would take a refusal for a success.
+        if self.predict.refuses:
             runs.points = torch.where(per_image(runs.lead > 0, runs.points), runs.images, runs.points)
         result[runs.rows] = runs.points
         return None, result
 
     def _start(self, images: Tensor) -> Tensor:
-        """The random points that Square starts from in this norm."""
+        """The random points that the Square attack starts from. Each norm's subclass has its own pattern."""
         raise NotImplementedError
 
     def _try_square(self, runs: _SquareRuns, side: int) -> None:
@@ -74,10 +76,12 @@ class _SquareLoop(SquareAttack):  # type: ignore[misc]
         logits = model(points)
         lead = -losses.margin(model.scores(logits), labels)
         if model.refuses:
-            # This stays above zero while a mistake is refused, and goes on falling as the mistake grows.
+            # A detector: only a clear, accepted mistake gets -1. Elsewhere exp(asinh(lead)) stays above zero, so the
+            # search goes on, and still falls as a refused mistake grows.
             return torch.where(model.fooled(logits, labels), -1, lead.asinh().exp())
         if model.tolerance > FLOAT32_TOLERANCE:
-            # Go on until the mistake is clear enough to hold in float32. A float32 search keeps AutoAttack's loss.
+            # The model runs in reduced precision, so go on until the mistake is clear enough to hold in float32. A
+            # float32 search keeps AutoAttack's loss.
             lead = lead + model.tolerance * (logits.amax(1) - logits.amin(1))
         # NaN logits are a mistake; the library would silently stop attacking the image.
         return lead.nan_to_num(-1.0)
@@ -101,6 +105,7 @@ class LinfSquare(_SquareLoop):
         window = runs.points[square]  # a view, so that the whole image is never copied
         clean = images[square]
         before = window.clone()
+        # A move of 2 eps reaches the ball's edge from anywhere inside, once it is clamped.
         window.add_(2 * self.eps * _random_signs(images, images.shape[1], 1, 1))
         window.clamp_(clean - self.eps, clean + self.eps).clamp_(0, 1)
         new_lead = self._label_lead(runs.points, runs.labels)
@@ -135,6 +140,7 @@ class _BumpSquare(_SquareLoop):
         The change is kept for the images where it lowers `runs.lead`, the label's logit minus the best other.
         """
         images = runs.images
+        # As in AutoAttack, the side is odd and at least 3, if the image has room.
         odd_side = max(side, 3) | 1
         side = min(odd_side, *images.shape[2:])
         filled = _random_square(images, side)
@@ -146,6 +152,7 @@ class _BumpSquare(_SquareLoop):
         delta = runs.points - images
         length = self.lp_norm(delta)
         freed = _channel_lengths(delta * in_either, self.norm)
+        # The filled square's new perturbation: Square's two-peaked pattern, plus the direction that it had.
         shape = self._random_bumps(images, side) + _unit_channels(delta[filled], self.norm)
         delta[emptied].zero_()
         delta[filled] = self._scale_to_budget(_unit_channels(shape, self.norm), length, freed)
@@ -169,7 +176,7 @@ class _BumpSquare(_SquareLoop):
         """Scales a square's new perturbation, of unit length in each channel, to the budget that is free for it.
 
         Args:
-            shape: The new perturbation.
+            shape: The square's new perturbation, which the Square attack is about to try.
             length: The norm of each image's whole perturbation so far, which may be short of eps.
             freed: For each channel, the norm of the perturbation that is being replaced.
         """
@@ -213,6 +220,7 @@ class L1Square(_BumpSquare):
 
     def _onto_ball(self, delta: Tensor, images: Tensor) -> Tensor:
         """The perturbed images, projected by AutoAttack's own routine onto [0, 1] and an L1 ball just inside eps."""
+        # The routine returns a correction to add. The ball is a little smaller, so that rounding can't pass eps.
         points: Tensor = images + delta + L1_projection(images, delta, self.eps * (1 - 1e-6))
         return points
 

@@ -23,7 +23,10 @@ class PhaseGains:
         """The largest gain that the phase is known to have made on an image that it broke."""
 
     def __len__(self) -> int:
-        """For how many (image, target class) pairs this phase of PGD has had its gain in margin recorded."""
+        """For how many (image, target class) pairs this phase of PGD has had its gain in margin recorded.
+
+        The search gives the phase to more pairs until this is enough to predict from.
+        """
         return len(self.gains)
 
     def is_well_measured(self, fewest_pairs: int = 12) -> bool:
@@ -36,6 +39,7 @@ class PhaseGains:
         A gain is the margin's rise from `before` to `after`, as a share of its earlier rise from `clean_margins`. Pairs
         with no earlier rise are left out.
         """
+        # Absolute, as the first phase replaces a linear estimate, which may have been too high.
         gains = ((after - before) / (before - clean_margins)).abs()
         self.gains = torch.cat([self.gains, gains[gains.isfinite()]])
 
@@ -50,9 +54,11 @@ class PhaseGains:
         """The most that this phase of PGD is expected to raise a margin, as a share of that margin's rise so far.
 
         The search gives up on (image, target class) pairs that would need more. It is a high quantile of the measured
-        gains, times `caution`. Half of the median is taken off, as what every pair gains needs less caution than what
-        only some do. The estimate also covers the largest gain that has broken an image.
+        gains, times the safety factor `caution`. Half of the median is taken off, as what every pair gains needs less
+        caution than what only some do.
         """
+        # Runs that broke their image stopped early, so they aren't among the measured gains. The estimate must also
+        # cover the largest gain that one of them needed, with half the safety factor.
         from_broken_images = caution / 2 * self._largest_lower_bound
         if not len(self):
             return from_broken_images

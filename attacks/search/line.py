@@ -42,11 +42,11 @@ def shortest(
     The search moves away from the point's own length in ever larger strides, and then bisects.
 
     Args:
-        breaks: Says which of some points break their images.
+        breaks: Given the indices of some images and a point for each, says which points fool the model.
         geometry: The norm that measures lengths.
         images: The clean images.
-        points: A perturbed point for each, adversarial or not.
-        limits: The greatest length to try for each.
+        points: A perturbed point for each image, adversarial or not.
+        limits: The greatest length to try for each image.
         precision: The relative error in a length at which to stop. It is also the first stride.
         max_tries: The most calls of `breaks`.
         stride_growth: The factor from each stride to the next.
@@ -73,7 +73,9 @@ def shortest(
         shorter = high / (1 + stride)
         longer = torch.minimum(low * (1 + stride), limits)
         between = (low * high).sqrt()
+        # Lengthen while nothing has succeeded, shorten while nothing has failed, and else bisect.
         trial = torch.where(high.isinf(), longer, torch.where(low == 0, shorter, between))
+        # The 1.01 keeps rounding from leaving a gap of just one `precision` open.
         is_unsettled = (high > low * (1 + 1.01 * precision)) & (low < limits)
         rows = rows[is_unsettled[rows]]
         stride = min(stride_growth * stride, max_stride)

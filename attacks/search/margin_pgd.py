@@ -38,6 +38,7 @@ def best_in_group(groups: Tensor, scores: Tensor, group_count: int) -> Tensor:
         group_count: A number above every entry of `groups`.
     """
     highest = scores.new_full((group_count,), -torch.inf).scatter_reduce(0, groups, scores, "amax")
+    # Rows with their group's top score offer their index, and the others 0. The largest offer wins.
     winners = torch.where(scores == highest[groups], torch.arange(len(groups), device=groups.device), 0)
     return groups.new_zeros(group_count).scatter_reduce(0, groups, winners, "amax")[groups]
 
@@ -57,7 +58,7 @@ class MarginRuns(PgdRuns):
         """Starts one PGD run from each point of `start`, to raise the margin of its class in `targets`.
 
         `rows` gives each run's index into `all_images`, and `pairs` the number of its (image, target class) pair, which
-        restarts share.
+        restarts share. Each run also keeps its `best` point so far, with that point's margin.
         """
         super().__init__(all_images[rows], start)
         self.rows = rows
@@ -73,8 +74,10 @@ class MarginRuns(PgdRuns):
         """Keeps each PGD run's best point so far, given the target class's `margins` at the current points.
 
         A point outside the eps ball, or one measured in reduced precision, isn't valid: its margin may be too high. So
-        it counts as the best only until the next point, whatever that one's margin.
+        margins are compared only between two valid points, and otherwise the newer point wins.
         """
+        # An invalid point thus evicts a valid best. Little is lost: invalid points come only early in a run, and the
+        # search stores any mistake, and the best point of earlier runs, elsewhere.
         better = (margins > self.margins) | ~(is_valid & self.is_valid)
         self.is_valid = is_valid
         self.best = torch.where(per_image(better, self.points), self.points, self.best)
@@ -85,6 +88,7 @@ class MarginRuns(PgdRuns):
         by_margin = self.margins.argsort(descending=True, stable=True)
         order = by_margin[self.pairs[by_margin].argsort(stable=True)]  # by pair, and within a pair by margin
         pairs = self.pairs[order]
+        # A run's place, minus the place where its pair's runs begin.
         rank_in_pair = torch.arange(len(pairs), device=pairs.device) - torch.searchsorted(pairs, pairs)
         self.keep(order[(rank_in_pair < count).nonzero()[:, 0]])
 
@@ -109,7 +113,10 @@ class MarginPgd:
 
     @property
     def broken(self) -> Tensor:
-        """Which images have been misclassified by a margin that rounding can't undo, so that their runs may stop."""
+        """Which images have been misclassified by a margin that rounding can't undo, so that their runs may stop.
+
+        Such an image is marked by an infinite `closest_margin`.
+        """
         return self.closest_margin == torch.inf
 
     def evaluate(self, rows: Tensor, points: Tensor) -> Tensor:
@@ -123,12 +130,12 @@ class MarginPgd:
         """Takes a PGD step for each entry of `shares`. The runs of an image are dropped once it is misclassified.
 
         Args:
-            runs: The runs to step, in place.
+            runs: The PGD runs to step, in place. Each raises one target class's margin on one image.
             shares: Each step's size, as a share of `first_step`. The noise and the softness fade with it.
             first_step: The size of a full step, in units of eps.
-            noise: The length of a random move in a full step, as a share of the step's. In L1, any noise above 0
-                stands for a wider ball instead.
-            softness: How far the slopes of ReLUs are smoothed in a full step.
+            noise: The length of a random move in a full step, as a share of the step's. It helps to leave poor
+                optima. In L1, any noise above 0 widens the ball for that purpose instead.
+            softness: How far ReLU derivatives are smoothed in a full step, so that inactive units guide the attack.
         """
         if not self.model.effort.soft_gradients:
             softness = 0  # smoothing stores a tensor for every layer, which would undo a defence's checkpointing
@@ -143,6 +150,7 @@ class MarginPgd:
         if len(runs):
             scores = self.evaluate(runs.rows, runs.points)
             margins = losses.targeted_margin(scores, self.labels[runs.rows], runs.targets)
+            # All count as valid: a run's last points lie within eps, and were just scored in full precision.
             runs.update_best(margins, torch.ones_like(runs.is_valid))
             self._keep_closest(runs.rows, runs.best, runs.margins.nan_to_num(-torch.inf))
         self._drop_broken(runs)
@@ -154,6 +162,7 @@ class MarginPgd:
         and with a random move of relative length `noise`, or in L1 a wider ball instead.
         """
         exploring = exploration(share)
+        # The model in reduced precision, which is faster. It is None if there is no such form.
         rough_model = self.model.rough if exploring else None
         model = self.model if rough_model is None else rough_model
         labels = self.labels[runs.rows]
@@ -172,8 +181,10 @@ class MarginPgd:
         mistakes = (self.model.broken(outputs, labels) & in_ball).nonzero()[:, 0]
         if len(mistakes):
             points = runs.points[mistakes]
+            # A mistake in reduced precision counts only if the exact model makes it too.
             exact_outputs = outputs[mistakes] if rough_model is None else self.model(points)
             self._record(runs.rows[mistakes], points, exact_outputs)
+        # Only a margin that was measured within eps and in full precision can be trusted.
         runs.update_best(margins, in_ball & (rough_model is None))
         runs.step(threat, gradient, runs.images.new_full((1,), share * first_step), share * noise)
         if len(mistakes):

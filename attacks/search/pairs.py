@@ -38,6 +38,7 @@ class TargetPairs:
         self._pgd = MarginPgd(model, images, labels, context.threat)
         self._clean_scores = self._pgd.evaluate(torch.arange(len(images), device=images.device), images)
 
+        # The tables start with no columns. `_add_targets` appends the first ones.
         self.targets = labels.new_empty(len(images), 0)
         self.phases_done = labels.new_empty(len(images), 0)
         """How many phases of PGD each pair has had. Repeats of the last phase count too."""
@@ -88,6 +89,7 @@ class TargetPairs:
         if len(rows):
             scores = self._pgd.evaluate(rows, points[rows])
             margins = losses.targeted_margin(scores, self.labels[rows], self.targets[rows])
+            # Each image's one point competes in all of its target columns.
             self._keep_better(rows, slice(None), points[rows, None], margins)
 
     def _robust_rows(self) -> Tensor:
@@ -99,10 +101,11 @@ class TargetPairs:
 
         Their best point so far is the clean image.
         """
+        # The label and the earlier targets can't be chosen.
         taken = torch.cat([self.labels[:, None], self.targets], 1)
         rivals = self._clean_scores.nan_to_num().scatter(1, taken, -torch.inf)
         targets = rivals.topk(min(self._target_count, self._classes - taken.shape[1])).indices
-        if not targets.shape[1]:
+        if not targets.shape[1]:  # every wrong class is a target already
             return
         margins = losses.targeted_margin(self._clean_scores, self.labels, targets)
         clean_points = self.images[:, None].expand(*targets.shape, *self.images.shape[1:])
@@ -123,6 +126,7 @@ class TargetPairs:
         targets = self.targets[rows, columns]
         if not targets.numel():
             return
+        # An estimate needn't be exact, so the model's faster form in reduced precision serves, if it has one.
         model = self.model if self.model.rough is None else self.model.rough
         loss = self.model.on_scores(losses.targeted_margin)
         _, margins, gradients = model.gradient(images, loss, self.labels[rows], targets)

@@ -22,14 +22,18 @@ def persist(search: Search, context: Context, share_of_autoattack: float = 1 / 2
     Nor does an expensive one.
 
     Args:
-        search: A search that has `run`. It stays `still_finding` only if it gets no rounds or meets the ceiling.
-        context: The one that the search was made with.
-        share_of_autoattack: The ceiling on the whole search's cost at the default caution. It grows with the caution.
+        search: A finished search, which is updated in place. Its flag `still_finding` is cleared once a round breaks
+            no image, or all are broken.
+        context: The threat model and settings that the search was made with, for the Square attack.
+        share_of_autoattack: The ceiling on the whole search's cost, as a share of what AutoAttack would take. It
+            grows in proportion if the user raises `caution`, the search's setting for thoroughness.
     """
     if search.model.misleading or not search.model.effort.searches_further:
         return
     share = share_of_autoattack * search.caution / CAUTION
+    # In L2 and L1, Square starts from a grid of tiles, which a tiny image has no room for.
     can_run_square = context.threat.norm == "Linf" or search.images.shape[2] >= TILES
+    # The first round may take as many gradient steps as the search itself was allowed.
     round_steps = search.limit
     had_square = torch.zeros_like(search.is_broken)
     while search.still_finding:
@@ -37,6 +41,7 @@ def persist(search: Search, context: Context, share_of_autoattack: float = 1 / 2
         if not robust_before:
             return
         ceiling = share * _autoattack_steps(len(search.images), robust_before)
+        # Square's queries count too, as the gradient steps that would cost as much.
         steps_left = ceiling - search.steps_taken - SQUARE_STEPS * int(had_square.sum())
         if steps_left < round_steps / 2:
             return  # so short a round would prove nothing
@@ -53,6 +58,7 @@ def _autoattack_steps(image_count: int, robust_count: int) -> float:
 
     AutoAttack runs APGD-CE on all images, and its other attacks on the robust ones.
     """
+    # A `cost` is (forward, backward) passes for an image, and a step is one of each.
     steps_per_image = sum(ApgdCe.cost) / 2
     steps_per_robust_image = sum(ApgdTargeted.cost + FabTargeted.cost) / 2 + SQUARE_STEPS
     return steps_per_image * image_count + steps_per_robust_image * robust_count
@@ -72,4 +78,5 @@ def _run_square_on_closest(search: Search, context: Context, had_square: Tensor,
         # Square reseeds the generators, which would give every later round the same starts.
         reseeded = replace(context, seed=int(torch.randint(2**31, ())))
         found = Square().run(search.model, search.images[rows], search.labels[rows], reseeded)
+        # It takes a point for every image, and scores only those in `rows`.
         search.try_points(search.images.index_copy(0, rows, found), rows)

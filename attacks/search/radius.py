@@ -106,6 +106,7 @@ class RadiusSearch:
         Args:
             rough_precision: The relative error of the line searches between phases.
         """
+        # False for an expensive model, which gets a shorter schedule.
         searches_further = self.model.effort.searches_further
         for examples in self._transfer_examples:
             self._line_search(examples, line.PRECISION)
@@ -115,6 +116,7 @@ class RadiusSearch:
             self._line_search(self._most_promising_points(), rough_precision)
         if searches_further:
             self._run_further_rounds()
+            # A last few small steps, on each image's best target class.
             self._run_phase(POLISH_PHASE)
         self._line_search(self._most_promising_points(), line.PRECISION)
         is_robust = per_image(self.radii.isinf(), self.images)
@@ -132,19 +134,22 @@ class RadiusSearch:
 
         Args:
             max_rounds: The most repeats.
-            steps_per_image: The budget of the whole search, which the repeats stay within.
+            steps_per_image: The gradient steps for each image in the whole search. The repeats stay within it.
             min_gain: It stops once a round shortens the mean radius by less than this share.
             rugged_gain: A gain above this shows a rugged loss, on which the short phases rank the targets badly. Then
                 all targets get the next round, whatever the budget, unless the gradients are random or misleading.
         """
+        # A random defence's step costs `draws` passes (EOT), so it gets fewer steps.
         budget = steps_per_image * len(self.images) / self.model.draws**0.5
         has_exact_gradients = self.model.draws == 1 and not self.model.misleading
         for round_number in range(1, max_rounds + 1):
             if has_exact_gradients and self._latest_gain > rugged_gain:
+                # No one smoothing of ReLU derivatives (`softness`) suits every model, so it varies by round.
                 factor = 1 if round_number % 2 else 2
                 self._run_phase(replace(ALL_TARGETS_PHASE, softness=factor * ALL_TARGETS_PHASE.softness))
             else:
                 phase = replace(REPEATED_PHASE, softness=softness_factor(round_number) * REPEATED_PHASE.softness)
+                # Steps are set aside for the short phase that ends the search.
                 steps_left = budget - self._steps_taken - POLISH_PHASE.steps * len(self.images)
                 self._run_phase(phase, max_pairs=max(0, int(steps_left // phase.steps)))
             if self._latest_gain < min_gain:
@@ -160,14 +165,18 @@ class RadiusSearch:
         radii = torch.full_like(clean_margins, self._eps)
         for _ in range(iterations):
             eps = per_image(radii.clamp(1e-9 * self._eps, self._eps), images)
-            stride = eps * self.geometry.widening**3  # in L1, the longer it is, the fewer pixels are kept
+            # `widening` is 1 but in L1, where a step far past the ball makes the projection keep only a few pixels.
+            stride = eps * self.geometry.widening**3
             points = self.geometry.project(images + stride * self.geometry.steepest(gradient, images, eps), images, eps)
             margins = clean_margins + (gradient * (points - images)).flatten(1).sum(1)
             radii = _extrapolated_radius(eps.flatten(), margins, clean_margins)
         return points, radii
 
     def _most_promising_points(self) -> Tensor:
-        """Each image's best perturbed form so far: that of the target class with the smallest estimated radius."""
+        """Each image's best perturbed form so far: that of the target class with the smallest estimated radius.
+
+        Line searches start from these points, and an image that never breaks gets its own as its result.
+        """
         rows = torch.arange(len(self.images), device=self.images.device)
         return self._points[rows, self._estimated_radii.argmin(1)]
 
@@ -182,9 +191,10 @@ class RadiusSearch:
         self._keep_shortest(torch.arange(len(points), device=points.device), found, radii)
 
     def _keep_shortest(self, rows: Tensor, points: Tensor, radii: Tensor) -> None:
-        """Updates each image's nearest adversarial example. An image may appear in `rows` several times.
+        """Updates each image's nearest adversarial example (`found`) and its distance (`radii`) with new `points`.
 
-        A point that isn't adversarial comes with an infinite radius.
+        `rows` gives each point's image, and may name one several times. A point that isn't adversarial comes with an
+        infinite radius, so it is never kept.
         """
         best = best_in_group(rows, -radii, len(self.images))
         shorter = radii[best] < self.radii[rows]
@@ -202,6 +212,7 @@ class RadiusSearch:
         batch_size = max(1, MAX_BATCH_PIXELS // self.images[0].numel())
         if len(pairs):
             for batch in pairs.split(batch_size):
+                # A pair's number gives its image's row, and its target's column.
                 self._run_pgd(phase, batch // target_count, batch % target_count)
         self._latest_gain = 1 - float(self._radii_to_beat.sum() / radii_before.sum())
 
@@ -215,7 +226,8 @@ class RadiusSearch:
         to_beat = self._radii_to_beat[:, None]
         ranks = estimates.argsort(dim=1, stable=True).argsort(dim=1)
         in_reach = estimates <= (1 + phase.reach) * to_beat
-        # No gain near the clean image says nothing about the rest of the ball, so such an image keeps one target.
+        # An infinite estimate means that the margin hasn't risen near the clean image. That says nothing about the rest
+        # of the ball, so an image with only such estimates keeps one target.
         is_flat = estimates.isinf() & (ranks == 0)
         chosen = (ranks < phase.targets) & (in_reach | is_flat)
         ratios = (estimates / to_beat).masked_fill(~chosen, torch.nan)
@@ -238,6 +250,7 @@ class RadiusSearch:
         best = runs.points
         least_estimate = torch.full_like(clean_margins, torch.inf)
         for share in step_shares(phase.steps):
+            # Early steps smooth the ReLUs' derivatives, so that inactive units guide the attack too.
             slopes = partial(soft_slopes, phase.softness * exploration(share))
             outputs, margins, gradient = self.model.gradient(runs.points, self._loss, labels, targets, around=slopes)
             deltas = runs.points - images
@@ -249,13 +262,15 @@ class RadiusSearch:
             best = torch.where(per_image(estimate < least_estimate, best), runs.points, best)
             least_estimate = torch.minimum(estimate, least_estimate)
 
-            # A detector's boundary isn't where the margin is zero, so there the ball shrinks only to the point.
+            # After a success the ball shrinks past the point, toward where the margin would be zero. A detector's
+            # boundary isn't there, so for one it shrinks only to the point.
             if not self.model.refuses:
                 lengths = lengths * _shrink_factor(deltas, gradient, margins, clean_margins)
             ball_radii = ball_radii.scatter_reduce(0, rows, lengths.masked_fill(~fooled, torch.inf), "amin")
             self._step(runs, phase, share, gradient, per_image(ball_radii[rows], images))
         self._steps_taken += phase.steps * len(rows)
 
+        # The first phase replaces the linear estimates even with worse ones, as they may have been too hopeful.
         better = (least_estimate < self._estimated_radii[rows, columns]) | phase.replaces_estimates
         self._points[rows, columns] = torch.where(per_image(better, best), best, self._points[rows, columns])
         self._estimated_radii[rows, columns] = torch.where(better, least_estimate, self._estimated_radii[rows, columns])
@@ -267,7 +282,7 @@ class RadiusSearch:
         """
         geometry = self.geometry
         direction = geometry.steepest(runs.update_velocity(gradient), runs.points, radii)
-        if phase.noise and geometry.widening > 1:
+        if phase.noise and geometry.widening > 1:  # L1
             radii = radii * (1 + (geometry.widening - 1) * exploration(share))
         elif phase.noise:
             direction += share * phase.noise * random_direction(geometry, radii, runs.points)
@@ -290,8 +305,9 @@ def _shrink_factor(
     """The factor that shortens each adversarial perturbation most of the way to the decision boundary.
 
     The search for the smallest perturbation goes on in a ball of that shorter length. The margin's slope along the
-    perturbation is taken as the steeper of the secant's and the gradient's, so as not to pass the boundary. That gives
-    the share of the length that is in excess, at most half. `damping` of that goes.
+    perturbation is taken as the steeper of the secant's and the gradient's, so as not to pass the boundary. The margin
+    over that slope is the share of the length that lies beyond the boundary. It is capped at half, and the length is
+    cut by `damping` times that share.
     """
     slope = torch.maximum(margins - clean_margins, (gradient * deltas).flatten(1).sum(1))
     excess = (margins / slope).nan_to_num().clamp(0, 0.5)

@@ -122,7 +122,9 @@ class Search(TargetPairs):
         self.still_finding = False
         """Whether more starts would probably break more images."""
         self._transfer_examples = context.hints
+        # `widening` is 1, but 3 in L1, which so gets more steps.
         self._steps_per_robust_image = caution * steps_per_robust_image * context.threat.geometry.widening
+        # How far each of the ever longer phases of PGD has raised margins, to predict which pairs it could break.
         self._gains = [PhaseGains(images) for _ in PHASES]
         self._broken_by_batch = [0]
         """How many images each batch of runs broke, after a zero for the start."""
@@ -133,12 +135,14 @@ class Search(TargetPairs):
         self._round = 0
         """How many rounds `run_further_round` has started."""
         self._round_limit = math.inf
+        """The limit on steps that the latest of those rounds has set."""
 
     @property
     def limit(self) -> float:
         """The most gradient steps that the search may take in all, which bounds the attack's cost.
 
-        At first it is a fixed number for each image that is still robust. Each `run_further_round` sets its own.
+        At first it is a fixed number for each image that is still robust, counting at least `min_budget_images`, so
+        that the last few aren't starved. Each `run_further_round`, which continues a finished search, sets its own.
         """
         if self._round:
             return self._round_limit
@@ -155,6 +159,7 @@ class Search(TargetPairs):
         for examples in self._transfer_examples:
             self.try_points(examples)
         if rank_all:
+            # Estimates each target class's margin after one FGSM step, to rank the targets.
             self._estimate_linearly(slice(None))
         else:
             # One step towards the runner-up breaks most of what can be broken, and saves the other targets' gradients.
@@ -162,6 +167,7 @@ class Search(TargetPairs):
             self.try_points(self.points[:, 0])
             self._estimate_linearly(slice(1, None))
         rows = self._robust_rows()
+        # For each unbroken image, the flat index of the (image, target class) pair that is nearest to success.
         nearest_pairs = rows * self.targets.shape[1] + self._required_gain()[rows].argmin(1)
         if len(nearest_pairs):  # each image's most promising target gets the first phase, however hopeless it looks
             self._run_phase(0, nearest_pairs)
@@ -175,11 +181,13 @@ class Search(TargetPairs):
         It doubles `caution`, so that fewer (image, target class) pairs are given up on. It also adds target classes,
         and smooths the ReLUs' derivatives by another amount.
         """
+        # The round's number chooses the amount of smoothing.
         self._round += 1
         self._round_limit = self.steps_taken + steps
         self.caution *= 2
         known_targets = self.targets.shape[1]
         self._add_targets()
+        # Ranks the new target classes by one FGSM step each.
         self._estimate_linearly(slice(known_targets, None))
         self._run_phases()
 
@@ -223,8 +231,9 @@ class Search(TargetPairs):
         is small. It is infinite for an image that is already misclassified, whose pairs get no more steps.
         """
         required = -self.margins / (self.margins - self.clean_margins).clamp_min(1e-30)
-        # No progress from a flat start says nothing about the rest of the ball, so such a pair gets 0, and goes on,
-        # until it has had random starts. If those are flat too, only the runner-up class stays below NEAR_MISS.
+        # A margin that hasn't risen at all says nothing about the rest of the ball, so such a pair gets 0, and goes on,
+        # until it has had random starts. If those fail too, it gets a value by its class's rank: only the likeliest
+        # wrong class stays below NEAR_MISS, under which a pair always goes on.
         ranks = torch.arange(required.shape[1], device=required.device)
         required_if_flat = NEAR_MISS * (0.5 + ranks) * (self.phases_done > FIRST_RESTART_PHASE)
         required = torch.where(self.margins > self.clean_margins, required.clamp(max=1e30), required_if_flat)
@@ -237,13 +246,16 @@ class Search(TargetPairs):
         up on a pair whose `_required_gain` isn't below this.
         """
         gain_from_phase = self._gain_from_each_phase()
+        # At least NEAR_MISS, so that a pair that has almost succeeded goes on, however little the others gained.
         possible = gain_from_phase[self.phases_done.clamp(max=LAST_PHASE)].clamp_min(NEAR_MISS)
 
-        # The last phase is repeated while it breaks images, and once a round for a near miss. Each repeat adds less.
+        # Pairs that have had every phase may repeat the last one. A repeat is expected to gain as that phase did only
+        # if it has just broken an image, or the search is in a further round. Each repeat adds less.
         last_phase_runs = (self.phases_done - LAST_PHASE).clamp_min(0)
         repeats_may_gain = self._last_phase_broke or self._round > 0
         gain_of_repeat = gain_from_phase[LAST_PHASE].clamp_min(NEAR_MISS) if repeats_may_gain else NEAR_MISS
         possible_in_repeat = gain_of_repeat / (1 + last_phase_runs) ** 2
+        # While repeats break nothing, a pair gets only one, and one more for each further round.
         if not self._last_phase_broke:
             possible_in_repeat = possible_in_repeat.masked_fill(last_phase_runs > self._round + 1, -torch.inf)
         return torch.where(last_phase_runs > 0, possible_in_repeat, possible)
@@ -255,6 +267,8 @@ class Search(TargetPairs):
         """
         gains = [measured.upper_estimate(self.caution) for measured in self._gains]
         # Until it is well measured, a phase with restarts is taken to add at least a third of what the one before does.
+        # The first such phase is compared with the best earlier one, but for phase 0, which is measured against a
+        # linear estimate.
         previous = torch.stack(gains[1:FIRST_RESTART_PHASE]).max()
         for phase_index in range(FIRST_RESTART_PHASE, len(PHASES)):
             if not self._gains[phase_index].is_well_measured():
@@ -270,12 +284,15 @@ class Search(TargetPairs):
         to measure what the phase gains or to fill the batch. The limit on steps and the memory cap their number.
         """
         phase = PHASES[phase_index]
+        # A pair is due once it has had all earlier phases. The last phase may be repeated.
         is_due = self.phases_done.clamp(max=LAST_PHASE) == phase_index
         required = self._required_gain().masked_fill(~is_due, torch.inf)
         is_promising = required < self._possible_gain()
         counts = torch.stack([is_promising.sum(), required.isfinite().sum(), (~self.is_broken).sum()])
         promising_count, due_count, robust_count = counts.tolist()  # together, to wait for the GPU only once
 
+        # `width` is the number of PGD runs that a batch is filled up to. The sample of pairs on which a phase's gain is
+        # measured shrinks with it.
         width = _batch_width(robust_count)
         missing_measurements = math.ceil(phase.sample_size * width / MAX_WIDTH) - len(self._gains[phase_index])
         wanted = max(promising_count, missing_measurements)
@@ -284,6 +301,7 @@ class Search(TargetPairs):
 
         # A batch gets a share of the remaining steps. Near the limit, the long phases break the most for their cost.
         budget = (self.limit - self.steps_taken) * (1 / 2 if phase_index > 1 else 1 / 8)
+        # Notes when the limit first held back a promising pair, to tell later whether the search was cut short.
         if budget < promising_count * phase.cost and self._batch_at_limit is None:
             self._batch_at_limit = len(self._broken_by_batch) - 1
         affordable = int(budget // phase.cost)
@@ -304,10 +322,11 @@ class Search(TargetPairs):
         best_runs = self._run_pgd(PHASES[phase_index], pairs, _batch_width(robust_before))
         self._store_results(phase_index, best_runs)
         self.phases_done.view(-1)[pairs] += 1
+        # Runs that broke their image stopped early, so only a lower bound on their gain is known.
         self._gains[phase_index].add_lower_bounds(self._least_gains_of_broken(pairs, required_before))
         newly_broken = robust_before - self.robust_count
         self._broken_by_batch.append(newly_broken)
-        if phase_index == LAST_PHASE:
+        if phase_index == LAST_PHASE:  # it is repeated for as long as it breaks images
             self._last_phase_broke = newly_broken > 0
 
     def _run_pgd(self, phase: SearchPhase, pairs: Tensor, width: int, full_steps: int = 16) -> MarginRuns:
@@ -318,9 +337,11 @@ class Search(TargetPairs):
         best runs of each pair are worth their cost.
         """
         runs = self._starting_runs(phase, pairs)
+        # How far ReLU derivatives are smoothed. With restarts, each round of the search tries another amount.
         softness = phase.softness * softness_factor(self._round) if phase.restart else phase.softness
         shares = step_shares(phase.steps)
         step = 0
+        # The added entry runs the steps after the last cut, and drops no run.
         for cut_step, runs_left in (*phase.cuts, (phase.steps, phase.starts)):
             self._pgd.advance(runs, shares[step:cut_step], phase.first_step, phase.noise, softness)
             step = cut_step
@@ -345,7 +366,8 @@ class Search(TargetPairs):
             direction = random_direction(threat.geometry, threat.eps, images)
             at_edge = threat.project(images + threat.eps * direction, images)
             random_starts = torch.where(per_image(start_number % 2 == 0, images), at_edge, threat.random_start(images))
-            # In a repeat of the last phase the best point is a known optimum, which would only win the cuts again.
+            # In a repeat of the last phase all starts are random. The best point is a known optimum by then, and its
+            # early lead would only get the other starts dropped.
             from_best = (start_number == 0) & (self.phases_done.view(-1)[pairs] <= LAST_PHASE)
             starts = torch.where(per_image(from_best, images), starts, random_starts)
         return MarginRuns(self.images, starts, rows, self.targets.view(-1)[pairs], pairs)
@@ -356,6 +378,7 @@ class Search(TargetPairs):
         It also records how far the margins rose, to predict what that phase can do for other pairs.
         """
         pairs = best_runs.pairs
+        # These are views by pair number, so writing to them updates the search's tables.
         margins = self.margins.view(-1)
         points = self.points.flatten(0, 1)
         before = margins[pairs]
@@ -375,6 +398,7 @@ class Search(TargetPairs):
         rows = pairs // self.targets.shape[1]
         smallest = required_before.new_full((len(self.images),), torch.inf)
         smallest = smallest.scatter_reduce(0, rows, required_before, "amin")
+        # An image that had no pair in this phase is still at infinity.
         return smallest.masked_fill(~self.is_broken | (smallest == torch.inf), 0)
 
 

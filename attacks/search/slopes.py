@@ -30,11 +30,12 @@ def soft_slopes(softness: float) -> Iterator[None]:
     if not softness:
         yield
         return
-    # Once the compiler is imported, it would trace the recorder itself unless that is shielded from it.
+    # The recorder notes each ReLU's autograd node and smoothed derivative. Once torch.compile's tracer is imported, it
+    # would trace the recorder itself, unless the form that is shielded from it is used.
     mode = _UncompiledRectifierRecorder if "torch._dynamo" in sys.modules else _RectifierRecorder
     with mode(softness) as recorder:
         yield
-    recorder.record_pending_node()
+    recorder.record_pending_node()  # the last ReLU's, as each is recorded only at the next operator
     for node, slopes in recorder.nodes:
         node.register_hook(partial(_replace_gradient, slopes))
 
@@ -63,10 +64,11 @@ class _RectifierRecorder(TorchDispatchMode):
 
         The attack's backward pass will use it, so that units just below zero still guide the attack.
         """
-        self.record_pending_node()
+        self.record_pending_node()  # the previous ReLU's output has its autograd node only now
         if kwargs is None:
             kwargs = {}
         name = func.overloadpacket.__name__.removesuffix("_")
+        # PyTorch runs ReLU6 as a hardtanh whose lower bound is 0.
         is_relu6 = name == "hardtanh" and list(args[1:2]) == [0]
         if not (name in RECTIFIERS or is_relu6) or not args[0].requires_grad:
             return func(*args, **kwargs)
@@ -102,6 +104,7 @@ def _sigmoid_slopes(inputs: Tensor, softness: float) -> Tensor:
     It is a sigmoid of `inputs`, `softness` times as wide as each image's root mean square input.
     """
     length = torch.linalg.vector_norm(inputs, dim=tuple(range(1, inputs.dim())), keepdim=True)
+    # The ratio is 1 over the units in an image, which turns the L2 norm into a root mean square.
     width = softness * length * (length.numel() / inputs.numel()) ** 0.5
     slopes: Tensor = (inputs / width.clamp_min(torch.finfo(inputs.dtype).tiny)).sigmoid_()
     return slopes

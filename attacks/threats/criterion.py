@@ -67,7 +67,7 @@ class AcceptedMistake(Misclassification):
 
         Both must hold by more than rounding could undo: by `tolerance`, a share of the logits' range.
         """
-        # The last column has units of its own, which large logits say nothing about.
+        # The range is capped at 1, as the "refuse" column has units of its own, unrelated to large class logits.
         may_be_refused = refusal(logits) > -tolerance * self.spread(logits).clamp(max=1)
         return super().clearly_broken(logits, labels, tolerance) & ~may_be_refused
 

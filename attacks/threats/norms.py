@@ -19,7 +19,7 @@ class Norm(Protocol):
     """Where this is above 1, a search leaves a poor optimum through a ball so many times wider, not by noise."""
 
     def length(self, deltas: Tensor) -> Tensor:
-        """The norm of each image's perturbation in `deltas`."""
+        """The norm of each image's perturbation in `deltas`, to compare with eps."""
         ...
 
     def slack(self, eps: float) -> float:
@@ -66,7 +66,7 @@ class Linf:
         return points.clamp(images - eps, images + eps).clamp_(0, 1)
 
     def steepest(self, gradient: Tensor, points: Tensor, eps: Eps) -> Tensor:
-        """The direction of steepest ascent in Linf: the gradient's sign."""
+        """The direction of a PGD step in Linf: the gradient's sign. Only other norms need `points` and `eps`."""
         return gradient.sign()
 
     def noise(self, shape: torch.Size) -> Tensor:
@@ -80,12 +80,13 @@ class L2:
     widening = 1.0
 
     def length(self, deltas: Tensor) -> Tensor:
-        """The L2 norm of each image's perturbation."""
+        """The L2 norm of each image's perturbation, over all its channels and pixels, to compare with eps."""
         length: Tensor = torch.linalg.vector_norm(deltas.flatten(1), dim=1)
         return length
 
     def slack(self, eps: float) -> float:
         """How far past eps an L2 norm may be and still count as inside the ball, to allow for float32 rounding."""
+        # Relative to an eps above 1, as the error of a sum over the pixels grows with the sum.
         return _SUM_SLACK * max(1.0, eps)
 
     def project(self, points: Tensor, images: Tensor, eps: Eps) -> Tensor:
@@ -110,11 +111,12 @@ class L1:
     widening = 3.0  # after Croce and Hein, ICML 2021
 
     def length(self, deltas: Tensor) -> Tensor:
-        """The L1 norm of each image's perturbation."""
+        """The L1 norm of each image's perturbation, over all its channels and pixels, to compare with eps."""
         return deltas.flatten(1).abs().sum(1)
 
     def slack(self, eps: float) -> float:
         """How far past eps an L1 norm may be and still count as inside the ball, to allow for float32 rounding."""
+        # Relative to an eps above 1, as the error of a sum over the pixels grows with the sum.
         return _SUM_SLACK * max(1.0, eps)
 
     def project(self, points: Tensor, images: Tensor, eps: Eps, bisections: int = 22) -> Tensor:
@@ -124,6 +126,7 @@ class L1:
         """
         delta = points - images
         sizes = delta.abs().flatten(1)
+        # How far each pixel can move in its direction before it leaves [0, 1].
         room = torch.where(delta > 0, 1 - images, images).flatten(1)
         if isinstance(eps, Tensor):
             eps = eps.flatten(1)
@@ -146,7 +149,8 @@ class L1:
     def steepest(self, gradient: Tensor, points: Tensor, eps: Eps, stride: float = 2.0) -> Tensor:
         """The direction of a PGD step in L1: far along the gradient, so that the projection keeps only a few pixels.
 
-        A step of eps in this direction moves the steepest pixel by `stride` pixel ranges, or `stride` eps if less.
+        A step of eps in this direction moves the pixel with the largest gradient by `stride`, or by `stride * eps` if
+        eps is below 1.
         """
         free = _without_blocked_pixels(gradient, points)
         largest = per_image(free.flatten(1).abs().amax(1), free).clamp_min(torch.finfo(free.dtype).tiny)

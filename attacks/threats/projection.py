@@ -14,6 +14,7 @@ def project_linf(points: Tensor, normals: Tensor, offsets: Tensor) -> Tensor:
     Where the plane is out of reach, it is the move that comes nearest.
     """
     towards_plane, room, gap = _face_plane(points, normals, offsets)
+    # Every pixel moves toward the plane by the same amount, `level`, or as far as it has `room` in [0, 1].
     level = _solve_level(normals.abs(), room, gap)
     return room.clamp_(max=level).mul_(towards_plane.sign_())
 
@@ -24,6 +25,7 @@ def project_l2(points: Tensor, normals: Tensor, offsets: Tensor) -> Tensor:
     Where the plane is out of reach, it is the move that comes nearest.
     """
     towards_plane, room, gap = _face_plane(points, normals, offsets)
+    # Every pixel moves by `level` times its entry of the normal. At its limit, it meets the edge of [0, 1].
     limits = room.div_(normals.abs().clamp_min_(1e-12))
     level = _solve_level(normals.square(), limits, gap)
     return limits.clamp_(max=level).mul_(towards_plane)
@@ -60,6 +62,7 @@ def _solve_level(
         slope = is_below_limit.mul_(weights).sum(1, keepdim=True)
         level = torch.minimum(level + missing / slope.clamp_min(1e-30), highest)
         missing = total - torch.minimum(limits, level, out=scratch).mul_(weights).sum(1, keepdim=True)
+        # A row is done once it is within float32 rounding of its total, or all its pixels have stopped.
         is_unsolved = (missing > 2e-6 * total) & (level < highest)
         missing = torch.where(is_unsolved, missing, 0)
         if (missing.is_cpu or step in gpu_checks) and not missing.any():
