@@ -237,7 +237,8 @@ class Result:
         """
         labels = self.accuracy.labels
         masks: dict[str, Mask] = {column: classes == labels for column, classes in self.accuracy.predictions.items()}
-        # With an attack missing, a worst case would overstate robustness.
+        # With an attack missing, a worst case would overstate robustness. It doesn't wait for the timing, extra
+        # measures such as certificates, or our adaptive attacks (`AUDIT`), which can only be chosen from it.
         missing_attacks = {*self.pending, *self.failed} - {TIMING, AUDIT, *self.further.figures}
         if "clean" in masks and len(masks) > 1 and not missing_attacks:
             masks["worst"] = np.logical_and.reduce(list(masks.values()))
@@ -270,6 +271,7 @@ class Result:
         robust image that hasn't faced them is.
         """
         robust = self.correct["worst"]
+        # This mask of the images that have faced longer runs is set only once those have broken one.
         if self.audit.attacked_longer is None:
             return np.zeros_like(robust)
         return robust & ~self.audit.attacked_longer

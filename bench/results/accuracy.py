@@ -31,15 +31,16 @@ class _Sweep:
     def extend(self, planned: RowPlan, column: str, blocks: dict[str, Block]) -> Block | None:
         """Returns one attack's predictions at the next larger eps, counting the examples that it found at smaller ones.
 
-        It keeps them for the next call. They are None if any of the attack's stages isn't stored, at any eps that
-        counts.
+        It keeps them for the next call, and in `last_cells` their store keys, by which to trace a gap to its error.
+        They are None if any of the attack's stages isn't stored, at any eps that counts.
 
         Args:
             planned: The plan of the defended model at that eps.
             column: The attack's name.
-            blocks: The stored results of each stage of its attacks, by key.
+            blocks: The stored results of each stage of that model's attacks, by key.
         """
         keys = [cell.key for cell in planned.columns[column]]
+        # Each stage carries on the mistakes of those before it, so the last one holds the whole attack's.
         found = blocks[keys[-1]] if all(key in blocks for key in keys) else None
         if planned.inherited.get(column):  # the same attack ran at a smaller eps
             at_smaller_eps = self.found[column]
@@ -57,12 +58,13 @@ def add_accuracy(stored: StoredModel) -> None:
     That includes our adaptive attacks (the audit). An attack with no stored results is marked as failed or unfinished.
     """
     is_audit_on = stored.manifest.experiment.audit != "off"
+    # One for each defended model and norm. Results come by ascending eps, and each inherits the earlier examples.
     sweeps: dict[object, _Sweep] = defaultdict(_Sweep)
     for planned, result in stored.pairs:
         sweep = sweeps[planned.sweep]
         failures = stored.failures(planned)
         blocks = _read_named_attacks(stored, planned)
-        for column in planned.columns:
+        for column in planned.columns:  # "clean", then each attack that the user asked for
             if found := sweep.extend(planned, column, blocks):
                 _add_finished_attack(result, planned, column, blocks, found)
             else:
@@ -70,17 +72,20 @@ def add_accuracy(stored: StoredModel) -> None:
                 result.mark_missing(
                     column, _error_behind_missing_attack(stored.plan, planned.columns[column], needed, failures)
                 )
-        if not planned.columns:  # the defence's fit has failed, or is yet to run
+        if not planned.columns:  # fitting the defence to the model has failed, or is yet to run
             for column in [CLEAN, *(attack.label for attack in stored.manifest.experiment.attacks)]:
                 result.mark_missing(column, planned.error or failures.get(WHOLE_JOB))
-        if planned.traits.rejects:
+        if planned.traits.rejects:  # the defence may refuse to classify an input
             _count_refusals(result)
+        # Our adaptive attacks and other runs' attacks count too, here and at the next larger eps.
         sweep.further = further_attacks.add_further_attacks(stored, planned, result, failures, sweep.further)
 
         seconds = result.cost.seconds
+        # Summed over the stored stages, not the attacks, so that a stage that two attacks share counts once.
         attack_seconds = sum(block.costs.get("seconds", 0) for block in blocks.values())
         result.cost.seconds_in_all = attack_seconds + seconds.get("fit", 0) + seconds.get(AUDIT, 0)
-        # Until the run ends, the audit may come back to any image that is still robust.
+        # Until the run ends, the audit may come back to any image that is still robust, so it counts as unfinished. At
+        # eps 0 it has nothing to do.
         if is_audit_on and result.setup.radius and not stored.plan.finished and np.any(result.correct.get("worst")):
             result.mark_missing(AUDIT, result.failed.get(AUDIT))
 
@@ -143,9 +148,9 @@ def _add_finished_attack(result: Result, planned: RowPlan, column: str, blocks: 
 
     Args:
         result: The result to add to.
-        planned: The plan of its defence at its eps.
+        planned: The plan of the result's defence at its eps.
         column: The attack's name, or "clean".
-        blocks: The stored results of each stage of its attacks, by key.
+        blocks: The stored results of each stage of that defence's attacks, by key.
         found: The attack's predictions, with its mistakes at smaller eps.
     """
     accuracy = result.accuracy
@@ -162,14 +167,15 @@ def _add_finished_attack(result: Result, planned: RowPlan, column: str, blocks: 
     cells = planned.columns[column]
     accuracy.labels = found.labels
     accuracy.predictions[column] = found.predictions
-    if "tied" in found.values:
+    if "tied" in found.values:  # the clean images whose top logits are equal
         accuracy.ties = int(found.values["tied"].sum())
-    if found.votes is not None:
+    if found.votes is not None:  # how many of a random defence's repeated predictions of each image are correct
         accuracy.votes[column] = found.votes
+    # Each stage's surviving images, and what it relies on (such as gradients), can reveal masked gradients.
     accuracy.stages[column] = {cell.stage: blocks[cell.key].predictions == found.labels for cell in cells}
     accuracy.approaches[column] = {cell.stage: cell.approach for cell in cells}
     if any(result.setup.classes < cell.min_classes for cell in cells):
-        result.observed_flags.append("few-classes")
+        result.observed_flags.append("few-classes")  # too few for the attack's usual loss, such as DLR
     if any(blocks[cell.key].findings.get("still_finding") for cell in cells):
         result.observed_flags.append("still-finding")  # it stopped while restarts were still breaking images
 
@@ -197,7 +203,7 @@ def _error_behind_missing_attack(
     Args:
         plan: The model's plan, which says which cells each cell reads.
         cells: The attack's own cells.
-        needed: The keys of the other cells that it needs: its own at smaller eps, and any transfer examples.
+        needed: The keys of other cells that the attack needs: its own at smaller eps, and any transfer examples.
         failures: The defence's error messages, by the cell's key, or under `WHOLE_JOB` if a whole job failed.
     """
     if not failures:

@@ -13,7 +13,8 @@ from reports.result import Result
 def add_all_norms(stored: StoredModel) -> None:
     """In a run with several norms, adds the share of the images that are robust at the largest eps of every norm.
 
-    A defence that is fitted for each threat is another classifier in each norm, and gets no such figure.
+    Tables show it as the robustness to an attacker who may choose the norm. A defence that is fitted for each threat is
+    another classifier in each norm, and gets no such figure.
     """
     # The threats are in ascending order, so each norm's last one stands.
     largest_threats = list({threat.norm: threat for threat in stored.manifest.experiment.threats}.values())
@@ -25,6 +26,7 @@ def add_all_norms(stored: StoredModel) -> None:
             by_classifier[planned.defense, planned.classifier].append(result)
     threat_names = ", ".join(f"{threat.norm} {threat.eps}" for threat in largest_threats)
     for results in by_classifier.values():
+        # The same classifier needs a result in every norm, each with all its attacks finished (it then has "worst").
         if len(results) != len(largest_threats) or not all("worst" in result.correct for result in results):
             continue
         robust = np.logical_and.reduce([result.correct["worst"] for result in results])
@@ -33,8 +35,8 @@ def add_all_norms(stored: StoredModel) -> None:
             100 * float(robust.mean()),
             note=f"All norms: the images kept under each of {threat_names}.",
             per_image=robust,
-            trials=1,
-            doubt=account.first_doubt(results),
+            trials=1,  # one outcome for each image, which allows a paired test against the baseline
+            doubt=account.first_doubt(results),  # any reason why the attacks in one norm may have been too weak
         )
         for result in results:
             result.further.figures["all_norms"] = figure

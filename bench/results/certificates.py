@@ -28,10 +28,11 @@ def add_certificates(stored: StoredModel) -> None:
     if not any(_COLUMN in planned.other_cells for planned, _ in stored.pairs):
         return
     for planned, result in stored.pairs:
-        # It comes first, to stand beside the worst case.
+        # It comes first among the extra columns, to stand beside the accuracy under all attacks.
         result.further.figures = {_COLUMN: FurtherFigure(_TITLE, None)} | result.further.figures
-        cell = planned.other_cells.get(_COLUMN)
+        cell = planned.other_cells.get(_COLUMN)  # the planned work of certifying, if this defence has any
         block = stored.read_or_mark_missing((planned, result), cell, _COLUMN) if cell else None
+        # The certificates are checked against the clean predictions, and each image's shortest adversarial example.
         if block and CLEAN in result.accuracy.predictions:
             _add_certificate(result, block, smallest_radii(stored, planned))
 
@@ -54,10 +55,12 @@ def _add_certificate(
     alpha = float(str(block.findings["alpha"]))
     certified_radii = block.values[result.setup.norm]
     is_claimed = (block.predictions == block.labels) & (certified_radii > 0)
+    # An image that a detector refuses when clean counts as broken at distance 0, but no attack has broken it.
     is_accepted = result.accuracy.predictions[CLEAN] != REFUSED
     claims = int(is_claimed.sum())
     refuted = int(np.sum(is_claimed & is_accepted & (broken_at < (1 - rounding) * certified_radii)))
-    # The proof may err, and so may each answer of a defence that votes.
+    # The proof may err with chance alpha, and so may each answer of a defence that votes: one for each of the
+    # attacker's `tries`.
     error_chance = min(1, alpha * (1 + (result.setup.tries or 1)))
     # bdtrc is the binomial tail: the chance that a sound proof has this many refuted, or more.
     if refuted and special.bdtrc(refuted - 1, claims, error_chance) < false_alarms:
@@ -68,6 +71,7 @@ def _add_certificate(
         )
         return
     radius = result.setup.radius
+    # An image counts if its certificate reaches this eps, and no attack has broken it within that.
     proven = is_claimed & (certified_radii >= radius) & (broken_at > radius)
     confidence = f" at {100 * (1 - alpha):.10g}%" if alpha else ""
     result.further.certified = proven

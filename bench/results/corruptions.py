@@ -17,11 +17,13 @@ def add_corruptions(stored: StoredModel) -> None:
 
     The entry stays empty until the results of every corruption are stored.
     """
+    # `inputs` has a hash of the images of each corruption that the run uses, so this counts the corruptions.
     count = len(stored.manifest.models[stored.model_index].inputs.get(_COLUMN, {}))
     if not count:
         return
     note = _footnote(count, is_generated=stored.manifest.experiment.corruptions == GENERATE)
     for planned, result in stored.pairs:
+        # There is one stored unit of work (cell) for each corruption, whose name is its `stage`.
         cells = [cell for cell in planned.other_cells.values() if cell.kind == _COLUMN]
         blocks = {}
         for cell in cells:
@@ -39,6 +41,7 @@ def _add_counts(result: Result, blocks: dict[str, Block], note: str) -> None:
     `blocks` has each corruption's stored results by name, whose `values` say for each severity which images are
     correct. `note` is the footnote that explains the mean.
     """
+    # A row for each corruption and severity. Each is one trial of every image, in the test against the baseline.
     correct = np.array([mask for block in blocks.values() for mask in block.values.values()])
     result.further.figures[_COLUMN] = FurtherFigure(
         _TITLE, 100 * float(correct.mean()), note=note, per_image=correct.sum(0), trials=len(correct)

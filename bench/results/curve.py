@@ -21,6 +21,7 @@ def add_curves(stored: StoredModel) -> None:
 
     A defence's results at every eps of one norm share one curve, which waits until all their attacks have finished.
     """
+    # A sweep is one defended model's results at every eps of one norm. One minimum-norm search serves them all.
     one_row_of_each_sweep = {planned.sweep: planned for planned, _ in stored.pairs if CURVE in planned.columns}
     for planned in one_row_of_each_sweep.values():
         results = [result for _, result in stored.sweep(planned)]
@@ -28,9 +29,11 @@ def add_curves(stored: StoredModel) -> None:
         if block is None or not all("worst" in result.correct for result in results):
             continue
         curve = _curve_from(smallest_radii(stored, planned), results)
+        # `OWN_RADIUS` is what that search found unaided. If other attacks did much better, the curve is too high.
         is_loose = _search_missed_too_many(curve, block.values[OWN_RADIUS], results)
         for result in results:
             result.further.curve = curve
+            # The footnote is about the whole curve, so only the result at the largest eps carries it.
             result.further.figures["median_radius"] = _median_figure(curve, with_remark=result is results[-1])
             if is_loose:
                 result.observed_flags.append("loose-curve")
@@ -48,8 +51,9 @@ def _curve_from(radii: NDArray[np.float64], results: list[Result], steps: int = 
     """
     largest = results[-1].setup
     grid = largest.radius * np.arange(steps + 1) / steps
+    # The lower median, which is infinite only if over half of the images were never broken.
     median = float(np.sort(radii)[(len(radii) - 1) // 2])
-    audited = {}
+    audited = {}  # by eps: how many robust images have faced the audit, and how many are robust
     for result in results:
         if result.audit.attacked.any():
             robust = result.correct["worst"]
@@ -57,7 +61,7 @@ def _curve_from(radii: NDArray[np.float64], results: list[Result], steps: int = 
     return Curve(
         radii=radii,
         median=median if np.isfinite(median) else None,
-        area=float(radii.clip(max=largest.radius).mean()),
+        area=float(radii.clip(max=largest.radius).mean()),  # this mean equals the area under the curve
         up_to=largest.eps,
         eps=grid.tolist(),
         correct=(radii > grid[:, None]).sum(1).tolist(),
@@ -74,10 +78,10 @@ def _search_missed_too_many(
     results' own eps, so the curve is then too high in between.
 
     Args:
-        curve: The curve, whose radii count every attack.
-        searched: The radii that its own search found.
+        curve: The curve, whose `radii` are each image's smallest breaking eps under any attack.
+        searched: Each image's smallest breaking eps, as the minimum-norm search alone found it.
         results: The classifier's results at each eps.
-        max_missed: The share of the images that the search may miss at any of those.
+        max_missed: The share of the images that the search may miss at any one eps. One image is always allowed.
     """
     radii = [result.setup.radius for result in results]
     # The search isn't blamed for a radius that is within 1% of eps.

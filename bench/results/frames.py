@@ -28,14 +28,16 @@ def load(
         all: Whether to read every experiment in it, rather than the last one.
         experiment: The id of the experiment to read, or the start of that id.
         baseline: The defence that verdicts compare with, in place of the run's own.
-        so_far: Whether to count only the images that every row has finished.
+        so_far: Whether to count only the images that every defence has finished, to look at a run that is under way.
 
     Raises:
         InputError: For a bad argument, and for a damaged folder.
     """
     store = Store(Path(out))
+    # Each `run` command has a manifest, the record of its settings, for each of its seeds.
     commands = store.chosen_commands(experiment, all)
     manifests = [manifest for command in commands for manifest in command]
+    # A damaged file would read as unfinished work, so it is reported instead.
     problems = [problem for manifest in manifests for problem in damage.find(store, manifest)]
     if all:
         problems += [f"the manifest of experiment {name} can't be read" for name in store.unreadable_experiments()]

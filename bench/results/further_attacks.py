@@ -51,20 +51,21 @@ class _Mistakes:
         start, stop = self._stored.span
         folder = self._stored.store.cell(cell.key)
         outcome = _CellOutcome(np.zeros(stop - start, bool), np.zeros(stop - start, bool), findings={}, blocks=[])
-        for block_start, block_stop in folder.covering(start, stop):
+        for block_start, block_stop in folder.covering(start, stop):  # the image range of each stored file
             end = min(block_stop, stop)
             block = folder.read_if_undamaged(block_start, end)
             if block is None:
                 continue
-            block = block.within(self._result.setup.radius)
+            block = block.within(self._result.setup.radius)  # examples beyond this eps don't count
             images = slice(block_start - start, end - start)
             broken = (self._predictions[images] == block.labels) & (block.predictions != block.labels)
             self._predictions[images] = np.where(broken, block.predictions, self._predictions[images])
             if self._votes is not None and block.votes is not None:
+                # Of a random defence's repeated predictions, the lowest count of correct ones stands.
                 self._votes[images] = np.minimum(self._votes[images], block.votes)
             outcome.covered[images] = True
             outcome.broken[images] = broken
-            outcome.findings.update(block.findings)
+            outcome.findings.update(block.findings)  # what the attack reported, such as an error
             outcome.blocks.append(block)
         return outcome
 
@@ -77,6 +78,7 @@ class _Mistakes:
         broken: Mask = (self._predictions == labels) & (smaller_eps._predictions != labels)
         self._predictions = np.where(broken, smaller_eps._predictions, self._predictions)
         if self._votes is not None and smaller_eps._votes is not None:
+            # Of a random defence's repeated predictions, the lowest count of correct ones stands.
             self._votes = np.minimum(self._votes, smaller_eps._votes)
         return broken
 
@@ -112,8 +114,8 @@ def add_further_attacks(
     Args:
         stored: The model's part of the store.
         planned: The plan of one defence at one eps.
-        result: Its result, which already has the predictions under the user's attacks.
-        failures: Its error messages, by the store key of the work that failed, or under `WHOLE_JOB`.
+        result: That defence's result, which already has the predictions under the user's attacks.
+        failures: That defence's error messages, by the store key of the work that failed, or under `WHOLE_JOB`.
         smaller_eps: What this function returned for the same classifier at the next smaller eps.
 
     Returns:
@@ -125,7 +127,8 @@ def add_further_attacks(
     other_runs = _Mistakes(stored, result, STORED)
     for cell in planned.borrowed:  # each is one stage of another run's attack
         is_complete = other_runs.add_cell(cell).covered.all()
-        # Examples that this run has to judge again are its own work, and so can be unfinished.
+        # Other runs' attacks count as far as they got. But trying outdated results' examples again on this model
+        # ("rejudged") is this run's own work, and so can be unfinished.
         if cell.kind == "rejudged" and cell in planned.other_cells.values() and not is_complete:
             result.mark_missing(STORED, failures.get(cell.key) or failures.get(WHOLE_JOB))
     if smaller_eps:
@@ -134,15 +137,17 @@ def add_further_attacks(
 
     reader = _AuditReader(stored, result, failures)
     for audit_round in planned.audit:
-        if audit_round.touches(stored.span):
+        if audit_round.touches(stored.span):  # it has some of the images that are being read
             reader.add_round(audit_round)
     if smaller_eps:
         result.audit.broken_by["the audit at a smaller eps"] = reader.mistakes.inherit(smaller_eps.audit)
     reader.mistakes.add_to_result()
 
     robust = result.correct.get("worst")
+    # The sanity tests of the adaptive attacks may come from a run on fewer images. If their sample was smaller than
+    # the one that would be picked now, they say too little, and count as not run.
     if robust is not None and result.audit.tested < sample_to_test(robust).sum():
-        result.audit.tests = None  # they ran at a smaller n, and say too little of these images
+        result.audit.tests = None
     return FurtherMistakes(other_runs, reader.mistakes)
 
 
@@ -184,6 +189,7 @@ class _AuditReader:
         audit = self._result.audit
         due = np.isin(self._image_indices, audit_round.images)
         outcomes = [self._add_attack(cell) for cell in audit_round.cells]
+        # An image is done once every attack of the round has a stored result for it.
         done = np.logical_and.reduce([due, *(outcome.covered for outcome in outcomes)])
         if not audit_round.borrowed:  # another run's round isn't this run's to finish
             self._mark_if_incomplete(audit_round, is_complete=np.array_equal(done, due))
@@ -194,10 +200,11 @@ class _AuditReader:
         # Both other steps end with the cell of the longer runs.
         longer_runs = outcomes[-1]
         self._had_longer_runs |= done
-        # "goes_on" says that the longer runs were repeated until they broke nothing.
+        # "goes_on" says that the longer runs were repeated until they broke nothing. If they broke any image on the
+        # way, every robust image must face them, so the result keeps track of those that have.
         if longer_runs.findings.get("goes_on") and longer_runs.broken.any():
             audit.attacked_longer = self._had_longer_runs  # no copy, so that later rounds add to it
-        # Of the finished tests, those on the most images stand.
+        # A test round counts only if all its images are done. Of several, that with the most images stands.
         if audit_round.step == AuditStep.TEST and done.sum() == len(audit_round.images) >= audit.tested:
             audit.tests = _tests_from(longer_runs.findings)
             audit.tested = len(audit_round.images)
@@ -210,10 +217,13 @@ class _AuditReader:
         """
         audit = self._result.audit
         outcome = self.mistakes.add_cell(cell)
+        # An attack may run in several rounds, so what it breaks is added to what it broke before.
         audit.broken_by[cell.title] = audit.broken_by.get(cell.title, outcome.broken) | outcome.broken
+        # The sanity tests report "errors", by the title of each attack that raised. One attack reports its "error".
         audit.errors |= outcome.findings.get("errors", {})
         if "error" in outcome.findings:
             audit.errors[cell.title] = str(outcome.findings["error"])
+        # Only an attack that found nothing to work with in this defence reports "applied", as False.
         if outcome.findings.get("applied") is False:
             audit.inapplicable.add(cell.title)
         for block in outcome.blocks:
@@ -234,7 +244,8 @@ class _AuditReader:
     def _mark_if_incomplete(self, audit_round: AuditRound, is_complete: bool) -> None:
         """Marks the result's adaptive attacks (its audit) as failed if one in this round failed, or else as unfinished.
 
-        It is unfinished only if some of the round's images lack results. Reports warn of both.
+        It is unfinished only if some of the round's images lack results, and then an error that ended the whole job
+        (`WHOLE_JOB`) makes it failed too. Reports warn of both.
         """
         for cell in audit_round.cells:
             if cause := self._failures.get(cell.key):
@@ -244,7 +255,10 @@ class _AuditReader:
 
 
 def _tests_from(findings: dict[str, Any]) -> AuditTests:
-    """Turns the stored report of the sanity tests on our adaptive attacks into the record that verdicts read."""
+    """Turns the stored report of the sanity tests on our adaptive attacks into the record that verdicts read.
+
+    Its "attack" names the attack that was tested, and is absent if no gradient attack reaches through the defence.
+    """
     outcomes = {
         name: AuditTestOutcome(test["passed"], test["result"]) for name, test in findings.get("tests", {}).items()
     }

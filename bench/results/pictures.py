@@ -16,7 +16,10 @@ Originals = dict[int, Floats]
 
 
 def add_pictures(stored: StoredModel) -> None:
-    """Loads what the HTML report draws for each result: up to two adversarial examples, and any feature spectrum."""
+    """Loads into each of a model's results what the HTML report draws: up to two adversarial examples.
+
+    For the RFI defence, it also loads the eigenvalues of the features (`spectrum`).
+    """
     originals = _stored_originals(stored)
     baselines = {
         planned.threat: (planned, result)
@@ -26,6 +29,7 @@ def add_pictures(stored: StoredModel) -> None:
     for pair in stored.pairs:
         planned, result = pair
         result.further.spectrum = _read_spectrum(stored, planned)
+        # Examples are picked to differ from the baseline at the same eps. Without one, a result stands in for it.
         result.further.examples = _choose_examples(stored, pair, baselines.get(planned.threat, pair), originals)
 
 
@@ -36,8 +40,9 @@ def _stored_originals(stored: StoredModel) -> Originals:
     """
     for cell in stored.plan.baseline.columns.get(CLEAN, []):
         folder = stored.store.cell(cell.key)
-        spans = folder.spans()
+        spans = folder.spans()  # the image range of each stored file, in order
         with suppress(DamagedError):
+            # The file that holds an attack's adversarial examples here holds the clean images, as `originals`.
             examples = folder.examples(spans[0]) if spans else None
             if examples:
                 return dict(zip(examples.indices.tolist(), examples.originals, strict=True))
@@ -62,12 +67,13 @@ def _choose_examples(stored: StoredModel, pair: Pair, baseline: Pair, originals:
     One is of an image that is robust only with the defence ("won"), and one of an image that is robust only with the
     baseline ("lost"). Where there is neither, any example that breaks the defence is taken.
     """
-    _, result = pair
+    _, result = pair  # a pair is a defence's plan and its result
     _, baseline_result = baseline
     robust = result.correct.get("worst")
     baseline_robust = baseline_result.correct.get("worst")
     examples = []
     if robust is not None and baseline_robust is not None:
+        # A won image has no example against the defence, so the one that broke the baseline is shown.
         if won := _find_example(stored, baseline, robust & ~baseline_robust, originals):
             examples.append(won._replace(outcome="won"))
         if lost := _find_example(stored, pair, baseline_robust & ~robust, originals):
@@ -87,8 +93,9 @@ def _find_example(stored: StoredModel, pair: Pair, wanted: Mask, originals: Orig
         return None
     planned, result = pair
     radius = result.setup.radius
+    # The plans of the same defended model and norm, at this eps and below.
     rows = [row for row, _ in stored.sweep(planned) if row.threat.radius <= radius]
-    with suppress(DamagedError):
+    with suppress(DamagedError):  # a corrupt file only costs the report a picture
         for row in rows:
             for cell in row.attack_cells():
                 if example := _example_in_cell(stored, cell, radius, wanted, originals):
@@ -113,10 +120,11 @@ def _example_in_cell(
         indices = examples.indices.tolist()
         # Only the first few examples have their clean image stored, so the two may differ in length.
         clean_images = originals | dict(zip(indices, examples.originals, strict=False))
-        predictions = block.within(radius).predictions
+        predictions = block.within(radius).predictions  # an image that was broken only beyond `radius` is correct
         for index, delta in zip(indices, examples.deltas, strict=True):
             label = int(block.labels[index])
             prediction = int(predictions[index])
+            # The file may hold more images than this report covers.
             if index < len(wanted) and wanted[index] and index in clean_images and prediction != label:
                 return PicturedExample(cell.title or cell.stage, index, label, prediction, clean_images[index], delta)
     return None

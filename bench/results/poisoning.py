@@ -34,7 +34,7 @@ def _read_poisoning(stored: StoredModel, planned: RowPlan, result: Result) -> Po
         return None
     clean = result.correct[CLEAN]
     cell = planned.other_cells.get(_COLUMN)
-    if cell is None:  # its images can't affect each other, so poison changes nothing
+    if cell is None:  # no such attack is planned where a batch's images can't affect each other
         count = int(clean.sum())
         return Poisoning(correct=count, n=result.setup.n, clean=count, noise=count, batch=None)
     block = stored.read_or_mark_missing((planned, result), cell, _COLUMN)
@@ -42,7 +42,7 @@ def _read_poisoning(stored: StoredModel, planned: RowPlan, result: Result) -> Po
         return None
     if block.findings.get("unguided"):
         result.observed_flags.append("unguided-poison")
-    untouched = block.values["untouched"].astype(bool)
+    untouched = block.values["untouched"].astype(bool)  # the images that the attacker didn't replace
     if not untouched.any():
         return None
     return Poisoning(

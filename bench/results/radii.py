@@ -15,17 +15,18 @@ def smallest_radii(stored: StoredModel, planned: RowPlan) -> NDArray[np.float64]
     against eps are drawn from these, and certified radii are checked against them.
     """
     start, stop = stored.span
-    sweep = stored.sweep(planned)
+    sweep = stored.sweep(planned)  # this defended model's plan and result at every eps of the norm
     radii = np.full(stop - start, np.inf)
     for key in {cell.key for row, _ in sweep for cell in row.attack_cells()}:
         folder = stored.store.cell(key)
-        for block_start, block_stop in folder.covering(start, stop):
+        for block_start, block_stop in folder.covering(start, stop):  # the image range of each stored file
             first = max(block_start, start)
             end = min(block_stop, stop)
             if block := folder.read_if_undamaged(first, end):
                 images = slice(first - start, end - start)
+                # A stored norm is NaN where the attack found no example, and fmin skips those.
                 radii[images] = np.fmin(radii[images], block.values.get(RADIUS, np.nan))
-    # A block may hold no lengths. Its examples then count at their row's eps.
+    # A file may hold no norms. Its examples then count at the eps that they were made for.
     for _, result in sweep:
         for column, correct in result.correct.items():
             radius = 0 if column == CLEAN else result.setup.radius

@@ -18,7 +18,8 @@ from reports.result import Audit, Names, Result, Setup
 def load(store: Store, manifest: Manifest) -> list[Result]:
     """Reads one experiment's results from the store, with their counts, warning flags and verdicts filled in.
 
-    It takes the experiment by itself. `selection.load` also counts other seeds and other runs.
+    An experiment (`manifest`) is one seed of one `run` command, and is analysed here by itself. For a report that pools
+    the seeds and allows for other runs, use `selection.load`.
     """
     results = []
     for model_index, plan in enumerate(store.plans(manifest)):
@@ -42,7 +43,7 @@ def of_model(
     Args:
         store: The results folder.
         manifest: The experiment.
-        model_index: Which of its models to read.
+        model_index: Which of the experiment's models to read.
         plan: That model's plan, or None if it has none yet.
         with_pictures: Whether to read the examples and spectra for the HTML page too.
         span: The range of image indices to read, in whole blocks as they are stored. By default, all the images.
@@ -50,10 +51,12 @@ def of_model(
     plan = plan or ModelPlan.blank(manifest.experiment)
     start, stop = span or (0, manifest.models[model_index].n)
     pairs = [(planned, _empty_result(manifest, model_index, plan, planned, stop - start)) for planned in plan.rows]
+    # A defence that doesn't apply to the model has nothing stored. Its empty result is returned for a footnote.
     applicable = [(planned, result) for planned, result in pairs if not planned.skipped]
     stored = StoredModel(store, manifest, model_index, plan, applicable, (start, stop))
     accuracy.add_accuracy(stored)
-    # These build on the accuracy. Their order is that of their columns in a table.
+    # Each of these fills in the results of `pairs` in place. They build on the accuracy, and their order is that of
+    # their columns in a table.
     certificates.add_certificates(stored)
     curve.add_curves(stored)
     all_norms.add_all_norms(stored)
@@ -68,15 +71,15 @@ def of_model(
 def _empty_result(manifest: Manifest, model_index: int, plan: ModelPlan, planned: RowPlan, n: int) -> Result:
     """Starts the `Result` of one defence at one eps on `n` images, for the stored predictions to be read into.
 
-    It has all that was known before any attack: names, settings, the time of the fit, and early warning flags.
+    It has all that was known before any attack: names, settings, the time to fit the defence, and early warning flags.
     """
     experiment = manifest.experiment
     spec = experiment.models[model_index]
     defense = experiment.defenses[planned.defense]
-    traits = planned.traits
+    traits = planned.traits  # what a trial on a few images found out about the defended model
     result = Result(
         id=row_keys.id_of(manifest, model_index, plan, planned),
-        key=row_keys.key_of_row(manifest, model_index, plan, planned)._replace(n=n),
+        key=row_keys.key_of_row(manifest, model_index, plan, planned)._replace(n=n),  # n may be below the run's
         setup=_setup_of(manifest, model_index, plan, planned, n),
         names=Names(defense=defense.title or defense.label, model=spec.title or spec.label, classes=plan.class_names),
         audit=Audit(enabled=experiment.audit != "off", attacked=np.zeros(n, bool)),
@@ -88,7 +91,7 @@ def _empty_result(manifest: Manifest, model_index: int, plan: ModelPlan, planned
     if traits.starts_skewed and result.setup.planned_n:
         result.observed_flags.append("skewed-sample")
     detector_index = baselines.detector_of(defense)
-    if detector_index is not None:  # this is the threshold on confidence that a detector is compared with
+    if detector_index is not None:  # this defence is the threshold on confidence that was added to test that detector
         result.comparison.control_for = experiment.defenses[detector_index].label
     if planned.classifier:  # it has been fitted, and tried on a few images
         result.cost.seconds["fit"] = planned.fit_seconds
@@ -104,6 +107,7 @@ def _setup_of(manifest: Manifest, model_index: int, plan: ModelPlan, planned: Ro
     experiment = manifest.experiment
     facts = manifest.models[model_index]
     spec = experiment.models[model_index]
+    # Under `--precision auto`, some attacks on a GPU use TF32 convolutions, though the nominal precision is float32.
     searches_in_tf32 = any(cell.tf32_convolutions for cell in planned.cells())
     return Setup(
         dataset=spec.dataset,
@@ -118,14 +122,14 @@ def _setup_of(manifest: Manifest, model_index: int, plan: ModelPlan, planned: Ro
         planned_n=facts.n if n < facts.n else None,
         seed=experiment.seed,
         split=experiment.split,
-        tries=experiment.attacker.get("tries"),
-        poison=experiment.attacker.get("poison"),
+        tries=experiment.attacker.get("tries"),  # how often the attacker may send each image
+        poison=experiment.attacker.get("poison"),  # how many images of each batch the attacker chooses
         params=planned.params,
-        fitted=planned.fitted,
+        fitted=planned.fitted,  # the scalars that fitting the defence gave
         train_n=experiment.train_n,
         precision="tf32" if searches_in_tf32 else experiment.nominal_precision,
-        standard_precision=experiment.precision == "auto",
-        from_zoo=manifest.has_published_figures(model_index),
+        standard_precision=experiment.precision == "auto",  # as the AutoAttack library runs, so it needs no warning
+        from_zoo=manifest.has_published_figures(model_index),  # whether it is RobustBench's own model
         versions=plan.versions,
     )
 

@@ -20,7 +20,7 @@ def render(
     Args:
         store: The results folder.
         manifest: The experiment that the results come from. None if they are those of the whole folder.
-        results: The analysed results, read with their pictures.
+        results: The results, with their verdicts and their adversarial examples to picture.
         columns: The columns to show, as names from `tables.choices`. By default, all that were measured.
     """
     from reports.render import page  # Matplotlib takes a second to import
@@ -56,6 +56,7 @@ def _provenance(store: Store, manifest: Manifest) -> dict[str, object]:
         "seed": ", ".join(map(str, experiment.seeds or [experiment.seed])),
         "search precision": experiment.precision,
     }
+    # The libraries' versions are stored in each model's plan, so the first that exists gives them.
     provenance |= next((plan.versions for plan in store.plans(manifest) if plan), {})
     for spec, facts in zip(experiment.models, manifest.models, strict=True):
         hashes = f"weights {facts.weights[:12]}, {experiment.split} data {facts.data[:12]}"
@@ -69,6 +70,7 @@ def _provenance_of_folder(store: Store) -> dict[str, object]:
     By each `run` command's id, one line gives its settings, versions and the hashes of its inputs.
     """
     lines: dict[str, object] = {}
+    # A command has a manifest for each seed, and the first one lists all the seeds.
     for first_seed, *_ in store.commands():
         facts = _provenance(store, first_seed)
         lines[first_seed.command_id] = "; ".join(f"{name}: {value}" for name, value in facts.items())

@@ -17,6 +17,7 @@ def key_of_row(manifest: Manifest, model_index: int, plan: ModelPlan, planned: R
     experiment = manifest.experiment
     facts = manifest.models[model_index]
     cache_key = planned.key
+    # These are set only for a defence whose output depends on other images, and then change its results.
     batching = (cache_key.batch_size, cache_key.judged_in_place)
     model_hashes = [key_of(other.weights, other.data) for other in manifest.models]
     return RowKey(
@@ -24,12 +25,14 @@ def key_of_row(manifest: Manifest, model_index: int, plan: ModelPlan, planned: R
         split=experiment.split,
         n=facts.n,
         model=_made_unique(model_hashes, model_index),
+        # `across_seeds` is a model's id, the same under every seed, and empty until the model has run. The undefended
+        # model's covers its outputs on a few images, which the weights alone don't settle.
         behaviour=plan.baseline.key.across_seeds,
         norm=planned.threat.norm,
         radius=planned.threat.radius,
         attacks=key_of(sorted(manifest.attacks), *_further_options(manifest, model_index)),
         precision=experiment.nominal_precision,
-        defense=_made_unique(manifest.defenses, planned.defense),
+        defense=_made_unique(manifest.defenses, planned.defense),  # a hash of its code and arguments
         defended_model=key_of(cache_key.across_seeds, batching) if cache_key.across_seeds else "",
         seed=experiment.seed,
     )
@@ -42,8 +45,10 @@ def id_of(manifest: Manifest, model_index: int, plan: ModelPlan, planned: RowPla
     """
     experiment = manifest.experiment
     spec = experiment.models[model_index]
+    # For "clean" and each attack, the store key of each stage.
     own_cells = {column: [cell.key for cell in cells] for column, cells in planned.columns.items()}
     smaller_eps = [other for other in plan.rows if other.leads_up_to(planned)]
+    # An attack's examples at smaller eps count here too, so the keys of its last stage there are hashed as well.
     inherited_cells = {
         column: [other.columns[column][-1].key for other in smaller_eps if column in other.columns]
         for column in planned.inherited

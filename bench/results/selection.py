@@ -44,17 +44,18 @@ def load(
         commands: The commands to read, oldest first.
         baseline: The defence to compare with. By default it is a single command's own, and `none` for several.
         with_pictures: Whether to read the examples and spectra for the HTML page too.
-        plans: For a single command, each seed's plans, in place of the stored ones.
-        tried: The folder's `values_tried`, if the caller has them already.
-        everything: Whether a defence whose fit has failed also shows the results that it had before.
-        so_far: Whether a command's results stand only for the images that they have all finished, or else for the
-            first block.
+        plans: For a single command, each seed's lists of planned work, to use in place of the stored ones.
+        tried: Every parameter setting that the folder's runs have attacked, which p-values are corrected for. By
+            default, `values_tried` reads them.
+        everything: Whether a defence that failed to be fitted in its last run also shows its results from before that.
+        so_far: Whether to cut each command's results to the images that they have all finished, but to no fewer than
+            the first `BLOCK` images.
     """
     if tried is None:
         tried = values_tried(store)
     if baseline is not None:
         defenses = [defense for first_seed, *_ in commands for defense in first_seed.experiment.defenses]
-        baseline = baselines.find(baseline, defenses)
+        baseline = baselines.find(baseline, defenses)  # from what the user typed to the defence's own name
     results = []
     for command in commands:
         latest_plans = plans or [store.plans(manifest) for manifest in command]
@@ -62,6 +63,7 @@ def load(
         if everything and (earlier_plans := _before_failures(latest_plans)):
             results += _read_command(store, command, earlier_plans, tried, with_pictures, max_n)
         results += _read_command(store, command, latest_plans, tried, with_pictures, max_n)
+    # Commands may have had different baselines, and a report on several needs one for all.
     if baseline is not None or len(commands) > 1:
         for result in results:
             result.comparison.baseline = baseline or BASELINE
@@ -81,7 +83,7 @@ def values_tried(store: Store) -> ValuesTried:
         experiment = manifest.experiment
         if not experiment.attacks:
             continue
-        # A detector's control is added for it, and is no value that the user tried.
+        # The threshold on confidence that we add to compare a detector with is no setting that the user tried.
         defenses = [defense for defense in experiment.defenses if baselines.detector_of(defense) is None]
         for model_index, threat, defense in product(range(len(manifest.models)), experiment.threats, defenses):
             tried[_search_space(manifest, model_index, threat, defense)].add(defense.label)
@@ -96,16 +98,18 @@ def _search_space(manifest: Manifest, model_index: int, threat: ThreatSpec, defe
     facts = manifest.models[model_index]
     split = manifest.experiment.split
     kinds = []
+    # A chain, `A+B`, has several parts. Each counts by its name without its parameters.
     for source in defense.parts or [defense.source]:
         name, _parameters = registry.split(source)
         kinds.append(name.rpartition("/")[2])  # a file is the same in any folder
-    # Validation sets of different sizes begin with the same images.
+    # Validation sets of different sizes begin with the same images, so they go by the dataset's name, not a hash.
     images = facts.data if split == "test" else manifest.experiment.models[model_index].dataset
+    # The hash of the tensors alone survives an edit of the model's code. `weights`, which doesn't, is the fallback.
     return facts.tensors or facts.weights, split, images, threat.norm, threat.radius, tuple(kinds)
 
 
 def _before_failures(plans: Sequence[Plans]) -> list[Plans] | None:
-    """Each seed's plans, with every defence whose fit now fails put back as it last ran. None if there is none such.
+    """Each seed's plans, with each defence that now fails to start put back as it last ran. None if there is none.
 
     A report on the whole folder reads these too, so that a failed rerun doesn't hide the earlier results.
     """
@@ -131,9 +135,9 @@ def _read_command(
                 search_space = _search_space(manifest, model_index, planned.threat, defense)
                 result.comparison.values_tried = frozenset(tried.get(search_space, ()))
                 results.append(result)
-    _complete_keys(results)
+    _complete_keys(results)  # a seed that never ran takes the hashes that it lacks from the others
     for result in results:
-        result.names.conditions = _conditions_of(result)
+        result.names.conditions = _conditions_of(result)  # texts that tell apart sections with the same heading
     return results
 
 
@@ -144,17 +148,20 @@ def _complete_keys(results: list[Result]) -> None:
     that has failed, or has yet to start, lacks them, and would otherwise get a row of its own.
     """
 
-    def before_fit(key: RowKey) -> RowKey:
-        """A result's key without its seed and the two hashes that may be missing, so that all seeds share it."""
+    def before_running(key: RowKey) -> RowKey:
+        """A result's key without its seed, and without the hashes that exist only once its model has run.
+
+        All the seeds of a defence share it, even those that never ran, so it finds the seeds to copy those hashes from.
+        """
         return key.without_seed._replace(behaviour="", defended_model="")
 
     keys = [result.key for result in results]
     behaviours = {key.model: key.behaviour for key in keys if key.behaviour}
-    defended_models = {before_fit(key): key.defended_model for key in keys if key.defended_model}
+    defended_models = {before_running(key): key.defended_model for key in keys if key.defended_model}
     for result in results:
         result.key = result.key._replace(
             behaviour=behaviours.get(result.key.model, ""),
-            defended_model=defended_models.get(before_fit(result.key), ""),
+            defended_model=defended_models.get(before_running(result.key), ""),
         )
 
 
@@ -166,9 +173,9 @@ def _conditions_of(result: Result) -> dict[str, str]:
     key = result.key
     return {
         "data": key.data[:6],
-        "model": key_of(key.model, key.behaviour)[:6],
+        "model": key_of(key.model, key.behaviour)[:6],  # a hash of its weights and of its outputs on a few images
         "attacks": result.setup.attacks,
-        "attack code": key.attacks[:6],
+        "attack code": key.attacks[:6],  # a hash, which differs if an attack of the same name was edited
         "precision": key.precision,
     }
 
@@ -182,16 +189,18 @@ def _latest_versions(results: list[Result]) -> list[Result]:
     shown: dict[tuple[RowKey, bool], Result] = {}  # by the slot, and by whether it has predictions
     measured_slots = set()
     for result in results:
-        # A defence's slot goes by its name and its number of training images, so that an edited version takes it over.
+        # A slot is a result's place in a table. In it, the defence's name and number of training images replace its
+        # hashes, so that an edited version takes the slot over.
         slot = result.key._replace(defense=result.setup.defense, defended_model=str(result.setup.train_n))
         # `behaviour` is a hash of the model's outputs, which a result lacks if its model never ran.
-        unprobed_slot = slot._replace(behaviour="")
+        slot_without_outputs = slot._replace(behaviour="")
         has_predictions = bool(result.accuracy.predictions)
+        # An earlier result with no predictions always gives way, whether or not its model had run.
         shown.pop((slot, False), None)
-        shown.pop((unprobed_slot, False), None)
+        shown.pop((slot_without_outputs, False), None)
         if has_predictions:
-            measured_slots.add(unprobed_slot)
-        elif result.pending and unprobed_slot in measured_slots:
+            measured_slots.add(slot_without_outputs)
+        elif result.pending and slot_without_outputs in measured_slots:
             continue
         shown[slot, has_predictions] = result
     # One defence under two names in different commands is shown once.
@@ -210,6 +219,7 @@ def _give_latest_names(results: list[Result], commands: Sequence[Command]) -> No
     models = [spec for experiment in experiments for spec in experiment.models]
     defense_labels = {defense.label: defense.title for defense in defenses if defense.title}
     model_labels = {(spec.dataset, spec.label): spec.title for spec in models if spec.title}
+    # Results come oldest first, so each group's last one stands.
     latest_of_group = {result.key.group: result for result in results}
     for result in results:
         latest = latest_of_group[result.key.group]
@@ -218,7 +228,7 @@ def _give_latest_names(results: list[Result], commands: Sequence[Command]) -> No
         setup.model = latest.setup.model
         setup.eps = latest.setup.eps
         setup.attacks = latest.setup.attacks
-        setup.from_zoo = latest.setup.from_zoo
+        setup.from_zoo = latest.setup.from_zoo  # whether published figures apply, which go by the model's name
         result.names.conditions = latest.names.conditions
         result.names.defense = defense_labels.get(setup.defense, setup.defense)
         result.names.model = model_labels.get((setup.dataset, setup.model), setup.model)

@@ -8,7 +8,7 @@ from reports.result import BatchTiming, Timing
 def add_timing(stored: StoredModel) -> None:
     """Copies each defence's time and memory per prediction into its result for the reports, or why timing failed.
 
-    They were measured while the run was planned, so they are in the plan.
+    They were measured before any attack, for a single image and for a full batch, and stored in the run's plan.
     """
     for planned, result in stored.pairs:
         if measured := planned.timing:
@@ -17,8 +17,9 @@ def add_timing(stored: StoredModel) -> None:
                 batched=BatchTiming(**measured.batched.model_dump()),
                 peak_memory_mb=measured.peak_memory_mb,
                 hardware=measured.hardware,
-                noisy=measured.noisy,
+                noisy=measured.noisy,  # whether other work on the machine disturbed the timing
             )
-        # Its predictions (`columns`) are planned only once a defence is fitted and runs, so this error is the timing's.
+        # `error` may come from fitting, first running or timing the defence. Predictions (`columns`) are planned only
+        # once the first two have worked, so with those it is the timing's.
         if planned.columns and planned.error:
             result.failed[TIMING] = planned.error

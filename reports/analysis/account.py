@@ -15,15 +15,18 @@ def doubt(result: Result) -> str | None:
     Mostly, our adaptive attacks (the audit) are unfinished or weren't shown to work. Any such reason turns a
     significant gain's verdict from `better` into `unverified`.
     """
+    # The defence keeps state in a global or a file, where it can't be reset between the attacks' queries.
     if "leaking-state" in result.observed_flags:
         return "its state outlives `wrap`, so our queries taught it. Keep the state in the module that `wrap` returns"
     if result.setup.radius == 0 or not result.correct["worst"].any():
         return None  # there is nothing to attack, at least under this seed
     if AUDIT in result.failed:
         return f"the audit failed ({result.failed[AUDIT]}). Mend that, and run the same command again"
+    # Robust images that have yet to face the adaptive attacks, or the longer runs of those.
     images_due = int((result.unaudited | result.due_longer_runs).sum())
     reason = audit_verdict.doubt(result.audit, images_due)
     baseline = result.comparison.baseline
+    # The audit runs only on gains over the run's own baseline, and a report may have picked another.
     if reason == audit_verdict.UNFINISHED and baseline != BASELINE:
         return f"it wasn't audited against this baseline. Run the same command with --baseline {quote(baseline)}"
     return reason
@@ -51,6 +54,7 @@ def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount |
     if claimed <= 0 and not audited and test.verdict != "unverified" and STORED not in result.accuracy.predictions:
         return None
     broken_by = _count_broken_by_further_attacks(result)
+    # The added attacks may break the baseline's images too, which widens the lead again.
     broken_in_baseline = baseline_before - baseline_after
     remaining = int(result.correct["worst"].sum()) - baseline_after
 

@@ -18,7 +18,7 @@ def doubt(audit: Audit, unaudited: int, max_missed_share: float = 0.05) -> str |
 
     Args:
         audit: What the audit did to the defence.
-        unaudited: How many robust images it has yet to attack.
+        unaudited: How many robust images the audit has yet to attack.
         max_missed_share: The share of the images that the gradient attacks may miss, and that RayS or a longer run
             then breaks. One such image is always allowed.
     """
@@ -27,6 +27,7 @@ def doubt(audit: Audit, unaudited: int, max_missed_share: float = 0.05) -> str |
     if audit.errors:
         title, error = next(iter(audit.errors.items()))
         return f"the attack by {title} raised ({error}). Mend that, and `--redo` the defence"
+    # After a failed test, finishing the audit wouldn't help, so the failure is reported instead.
     if audit.tests is None or (unaudited and not has_failed(audit)):
         return UNFINISHED
     if failure := _failure_of(audit.tests):
@@ -35,7 +36,8 @@ def doubt(audit: Audit, unaudited: int, max_missed_share: float = 0.05) -> str |
     broken_by_rays = int(np.sum(audit.broken_by.get("RayS", 0)))
     if broken_by_rays > max(1, max_missed_share * audit.attacked.sum()):
         return f"RayS broke {broken_by_rays} images that the gradients missed. {_SURROGATE_ADVICE}"
-    # This is the judge's count, over every attack that was tested: no attack's own report undoes it.
+    # Unless longer runs were repeated until they broke nothing, many breaks by them show that the attacks stopped too
+    # early. The count is our own, over every attack that was tested, so no attack's report of a pass undoes it.
     if not audit.tests.ran_to_convergence and audit.broken_when_tested > max(1, max_missed_share * audit.tested):
         late = f"longer runs broke {audit.broken_when_tested} more of {audit.tested} images"
         return f'the attacks failed the test "converged": {late}. {_CONVERGED_ADVICE}'
@@ -58,7 +60,7 @@ def _failure_of(tests: AuditTests) -> str | None:
     if tests.attack is None:
         return f"no gradient attack reaches through this defence. {_SURROGATE_ADVICE}"
     for name, outcome in tests.outcomes.items():
-        if outcome.passed is False:
+        if outcome.passed is False:  # None is a test that can't be made for this defence
             advice = {"converged": _CONVERGED_ADVICE, "refusals": _REFUSALS_ADVICE}.get(name, _SURROGATE_ADVICE)
             # "refusals" tests the attack on a detector, `evade`, rather than the best attack on the classifier.
             attack = "evade" if name == "refusals" else tests.attack
@@ -68,6 +70,7 @@ def _failure_of(tests: AuditTests) -> str | None:
 
 def status_of_attacks(audit: Audit) -> dict[str, str]:
     """By each adaptive attack's title, whether it "ran", "didn't apply" to the defence or "failed", for the JSON."""
+    # `broken_by` has an entry for every attack that was planned, even if it broke nothing.
     statuses = {title: "didn't apply" if title in audit.inapplicable else "ran" for title in audit.broken_by}
     return statuses | dict.fromkeys(audit.errors, "failed")
 

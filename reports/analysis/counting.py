@@ -59,7 +59,8 @@ def by_draw(result: Result) -> dict[str, DrawCounts]:
     "worst", where each image counts under the attack that left the fewest of its `DRAWS` predictions correct. It is
     empty for a defence that isn't random.
     """
-    votes = result.accuracy.votes
+    votes = result.accuracy.votes  # for "clean" and by attack, how many of each image's predictions were correct
+    # With an attack's votes missing, the counts would leave that attack out.
     if not votes or not votes.keys() >= result.accuracy.predictions.keys():
         return {}
     correct = result.correct
@@ -104,6 +105,7 @@ def by_class(result: Result) -> list[ClassCounts]:
         return []
     sizes = np.bincount(labels)
     correct = result.correct
+    # With a mask as its weights, bincount counts each class's correct images.
     totals = {column: np.bincount(labels, correct[column]) for column in ("clean", "worst") if column in correct}
     return [
         ClassCounts(
@@ -125,6 +127,7 @@ def by_class_over_seeds(seeds: list[Result]) -> list[ClassCounts]:
     pooled = []
     for same_class in zip(*finished, strict=True):
         first = same_class[0]
+        # "worst" is left out until every seed has it.
         shared_columns = [column for column in first.correct if all(column in seed.correct for seed in same_class)]
         correct = {column: sum(seed.correct[column] for seed in same_class) for column in shared_columns}
         pooled.append(ClassCounts(first.label, first.name, len(same_class) * first.n, correct))

@@ -47,5 +47,7 @@ def mean_over(seeds: list[Result]) -> MeanCurve | None:
         return None
     n = seeds[0].setup.n
     correct = np.mean([curve.correct for curve in curves], 0)
+    # The seeds share their images, so the band is as wide as that of a single seed.
     low, high = 100 * np.array([statistics.wilson(count, n) for count in correct]).T
+    # All the seeds have the same grid of eps. The first one says at which eps our adaptive attacks ran.
     return MeanCurve(np.array(curves[0].eps), 100 * correct / n, low, high, list(curves[0].audited))

@@ -53,31 +53,35 @@ def of_result(result: Result, undefended: Result, min_share: float = 0.002) -> l
     Args:
         result: The result to flag.
         undefended: The undefended model's result under the same seed.
-        min_share: The share of the images above which ties, or images that only a gradient-free attack breaks, are
-            flagged. It is the AutoAttack library's own threshold for its warning about Square.
+        min_share: The share of the images above which tied logits, or images that only a gradient-free attack breaks,
+            are flagged. It is the AutoAttack library's own threshold for its warning about Square.
     """
     setup = result.setup
     accuracy = result.accuracy
     timing = result.cost.timing
-    is_attacked = len(accuracy.predictions) > 1
+    is_attacked = len(accuracy.predictions) > 1  # one entry is the clean predictions
     applies = {
         "transfer-beats-direct": setup.defense != BASELINE and _transfer_beats_direct(result, undefended),
         "square-beats-gradients": _broken_only_by("queries", result).sum() > min_share * setup.n,
         "non-finite-logits": any((classes == NO_PREDICTION).any() for classes in accuracy.predictions.values()),
+        # All the defences have the same images, so they share the undefended model's warning about their classes.
         "skewed-sample": "skewed-sample" in undefended.observed_flags,
         "tied-logits": (accuracy.ties or 0) > min_share * setup.n,
+        # TF32 is no cause for a warning where the AutoAttack library would use it too (`standard_precision`).
         "reduced-precision": setup.precision != "float32" and not setup.standard_precision and is_attacked,
         "noisy-timing": timing is not None and timing.noisy,
         "audit-error": bool(result.audit.errors),
-        "unfinished": bool(result.pending or setup.planned_n),
+        "unfinished": bool(result.pending or setup.planned_n),  # `planned_n` is set if only some images are shown
     }
     if "clean" in accuracy.counts:
         clean = accuracy.counts["clean"]
+        # Images that a detector refused are left out, so that a strict one isn't taken for guessing.
         accepted = setup.n - (accuracy.refused or 0)
         applies["near-chance"] = near_chance(clean, accepted, setup.classes)
         if accuracy.published:
             applies["far-from-published"] = far_from_published(clean, setup.n, accuracy.published["clean"])
     raised = {*result.observed_flags, *(flag for flag, is_raised in applies.items() if is_raised)}
+    # That an attack stopped while still breaking images doesn't matter once our adaptive attacks have converged.
     if _audit_has_converged(result):
         raised.discard("still-finding")
     return [flag for flag in EXPLANATIONS if flag in raised]
@@ -121,8 +125,9 @@ def is_skewed(labels: NDArray[np.int64], n: int, min_skew: float = 0.1, random_s
     Args:
         labels: The classes of the whole set.
         n: How many of its first images are evaluated.
-        min_skew: The share of those that would have to change class, below which nobody needs to be told.
-        random_samples: Their chi-squared distance must also exceed that of each of this many random samples.
+        min_skew: The answer is no if changing the class of this share of the `n` images would match the whole set.
+        random_samples: To rule out chance, the `n` images must also be further from the whole set, by chi-squared
+            distance, than each of this many random samples of it.
     """
     _, class_indices, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
     observed = np.bincount(class_indices[:n], minlength=len(class_sizes))
@@ -132,7 +137,7 @@ def is_skewed(labels: NDArray[np.int64], n: int, min_skew: float = 0.1, random_s
         return False
     drawn = np.random.default_rng(0).multivariate_hypergeometric(class_sizes, n, random_samples)
     own_distance, *random_distances = ((np.vstack([observed, drawn]) - expected) ** 2 / expected).sum(1)
-    return bool(own_distance > max(random_distances) + 1e-6)
+    return bool(own_distance > max(random_distances) + 1e-6)  # so that rounding can't break a tie
 
 
 def _audit_has_converged(result: Result) -> bool:
@@ -143,6 +148,7 @@ def _audit_has_converged(result: Result) -> bool:
     tests = result.audit.tests
     if tests is None or not tests.ran_to_convergence:
         return False
+    # `doubt` gives any reason to distrust the audit, such as a failed test. It needs all attacks finished ("worst").
     return "worst" in result.correct and account.doubt(result) is None
 
 

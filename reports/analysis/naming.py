@@ -54,6 +54,7 @@ def variant_of(result: Result, group: list[Result]) -> str:
     That happens when runs differ in the defence's code or training images. The suffix is the number of training images
     where that is enough to tell them apart, and otherwise a version number.
     """
+    # An entry for each different defence of this name, with its number of training images.
     train_sizes = {
         other.key.without_seed: other.setup.train_n for other in group if other.setup.defense == result.setup.defense
     }

@@ -124,7 +124,8 @@ def pool_seeds(results: Iterable[Result]) -> list[PooledResult]:
     The rows keep the order of `results`.
     """
     defenses = list(grouped(results, lambda result: result.key.without_seed).values())
-    # Separate runs may have given one label to different defences.
+    # Separate runs may have given one label (`names.defense`) to different defences. Those rows also show the defence
+    # as it was typed (`setup.defense`).
     labelled = {(first.key.group, first.names.defense, first.setup.defense) for first, *_ in defenses}
     uses_of_label = Counter((group, label) for group, label, _ in labelled)
     rows = []
@@ -133,7 +134,7 @@ def pool_seeds(results: Iterable[Result]) -> list[PooledResult]:
         name = first.names.defense
         if uses_of_label[first.key.group, name] > 1:
             name += f" ({first.setup.defense})"
-        if first.names.variant:
+        if first.names.variant:  # such as "version 2", where even that is the same
             name += f" ({first.names.variant})"
         rows.append(PooledResult(seeds, name))
     return rows

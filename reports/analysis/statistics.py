@@ -19,6 +19,7 @@ def wilson(correct: float, n: int, alpha: float = ALPHA) -> tuple[float, float]:
     centre = share + z**2 / (2 * n)
     half_width = z * math.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
     scale = 1 + z**2 / n
+    # At 0% and 100% the end is set exactly, where the formula could be off by rounding.
     low = 0.0 if correct == 0 else (centre - half_width) / scale
     high = 1.0 if correct == n else (centre + half_width) / scale
     return low, high
@@ -44,6 +45,7 @@ def paired_interval(won: float, lost: float, n: int) -> tuple[float, float]:
         return (won - lost - n * change) ** 2 - z**2 * n * (2 * lost_share + change * (1 - change))
 
     observed = (won - lost) / n
+    # One end lies on each side of the observed change. The search starts just off that, where `excess` may be 0.
     low = -1.0 if lost == n else optimize.brentq(excess, -1, observed - 1e-12)
     high = 1.0 if won == n else optimize.brentq(excess, observed + 1e-12, 1)
     return low, high
@@ -56,14 +58,16 @@ def mean_interval(changes: NDArray[np.float64]) -> tuple[float, float]:
     1.
     """
     n = len(changes)
-    if n < 2:
+    if n < 2:  # no spread can be estimated, so any change is possible
         return -1.0, 1.0
+    # stdtrit is the quantile of Student's t distribution.
     half_width = special.stdtrit(n - 1, 1 - ALPHA / 2) * changes.std(ddof=1) / math.sqrt(n)
     return max(-1.0, float(changes.mean() - half_width)), min(1.0, float(changes.mean() + half_width))
 
 
 def mcnemar(won: int, lost: int) -> float:
     """The two-sided p-value of McNemar's exact test, from the images that only one of two classifiers gets right."""
+    # bdtr is the binomial CDF: if the two are equally good, each such image is a fair coin's toss.
     return min(1.0, 2 * float(special.bdtr(min(won, lost), won + lost, 0.5)))
 
 
@@ -74,7 +78,7 @@ def sign_flip(differences: NDArray[np.int64]) -> float:
     seeds, so seeds that agree add no evidence. With one seed this is McNemar's test.
     """
     sizes = np.abs(differences[differences != 0])
-    if len(set(sizes.tolist())) < 2:
+    if len(set(sizes.tolist())) < 2:  # with equal sizes only the signs matter
         return mcnemar(int(np.sum(differences > 0)), int(np.sum(differences < 0)))
     positive_total = int(differences[differences > 0].sum())
     negative_total = int(sizes.sum()) - positive_total
@@ -82,6 +86,7 @@ def sign_flip(differences: NDArray[np.int64]) -> float:
     chances = np.zeros(min(positive_total, negative_total) + 1)
     chances[0] = 1
     for size in sizes.tolist():
+        # This difference is positive or negative with equal chance, so it adds `size` to the total or nothing.
         chances[size:] += chances[:-size]
         chances /= 2
     return min(1.0, 2 * float(chances.sum()))
@@ -94,6 +99,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
     adjusted = [1.0] * count
     highest = 0.0
     for rank, index in enumerate(ascending):
+        # The running maximum keeps the corrected values in the order of the raw ones.
         highest = max(highest, min(1.0, (count - rank) * p_values[index]))
         adjusted[index] = highest
     return adjusted

@@ -16,6 +16,8 @@ def analyse(results: list[Result]) -> None:
     the baseline. `results` must be all those of one report, since p-values are corrected for the other defences.
     """
     groups = pooling.comparable_groups(results)
+    # A group shares a model, images, threat and attacks. Its `setting` tells its heading from another group's, and a
+    # result's `variant` tells it from another defence of the same name.
     settings = naming.settings_of([group[0] for group in groups])
     for group, setting in zip(groups, settings, strict=True):
         for result in group:
@@ -31,6 +33,7 @@ def unverified(results: list[Result]) -> set[str]:
     """
     ids = set()
     for result in results:
+        # Extra measures, such as the accuracy under all norms, have verdicts of their own.
         figure_verdicts = [test.verdict for test in result.comparison.figure_tests.values()]
         if "unverified" in (result.comparison.verdict, *figure_verdicts):
             ids.add(result.id)
@@ -54,9 +57,10 @@ def _analyse_group(group: list[Result]) -> None:
         # Without an undefended result a result is held against itself, so that comparing the two raises no flag.
         result.flags = flags.of_result(result, undefended.get(result.setup.seed, result))
 
+    # The baseline of the verdicts is the undefended model, unless the user named another defence.
     if baseline_key := _key_of_defense(group[0].comparison.baseline, group):
         _compare_with_baseline(defenses, baseline_key)
-    _compare_detectors_with_controls(defenses)
+    _compare_detectors_with_controls(defenses)  # each against a plain threshold on confidence
 
 
 def _key_of_defense(name: str, group: list[Result]) -> RowKey | None:
@@ -79,7 +83,7 @@ def _compare_with_baseline(defenses: Defenses, baseline_key: RowKey) -> None:
     baseline = defenses[baseline_key]
     candidates = {key: seeds for key, seeds in defenses.items() if key != baseline_key}
     group = [result for seeds in defenses.values() for result in seeds.values()]
-    test_count = verdicts.count_tests(group)
+    test_count = verdicts.count_tests(group)  # how many comparisons the p-values are corrected for
     for result in group:
         result.comparison.test_count = test_count
 
@@ -87,6 +91,7 @@ def _compare_with_baseline(defenses: Defenses, baseline_key: RowKey) -> None:
         for seed in test.by_seed:
             result = candidates[key][seed]
             result.comparison.test = test
+            # The account says how much of the defence's gain survived the attacks that we added.
             result.comparison.account = account.of_gain(result, baseline[seed], test)
 
     testable = {name for result in group for name, figure in result.further.figures.items() if figure.trials}
@@ -104,7 +109,7 @@ def _compare_detectors_with_controls(defenses: Defenses) -> None:
     Such a threshold gains robustness too, so this shows whether the detector adds anything. The outcome goes into each
     of the detector's results.
     """
-    controls: dict[str, Seeds] = {}
+    controls: dict[str, Seeds] = {}  # by a detector's name, the results of its threshold under each seed
     for seeds in defenses.values():
         for result in seeds.values():
             if result.comparison.control_for:

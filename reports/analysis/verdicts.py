@@ -49,6 +49,7 @@ def count_tests(group: list[Result]) -> int:
     defenses = {result.key.without_seed for result in group}
     tried = {value for result in group for value in result.comparison.values_tried}
     shown = {result.setup.defense for result in group}
+    # The baseline is no test, and a setting that was tried and is also shown counts once.
     return len(defenses) - 1 + len(tried - shown)
 
 
@@ -59,8 +60,8 @@ def compare_worst_cases(candidates: Defenses, baseline: Seeds, test_count: int) 
     is `better` only if our adaptive attacks (the audit) confirm it under every seed, and else `unverified`.
 
     Args:
-        candidates: The defences to test.
-        baseline: The defence to compare them with.
+        candidates: The results of the defences to test, each by seed.
+        baseline: The results of the defence to compare them with, by seed.
         test_count: How many tests the p-values are corrected for.
     """
     proofs = _sign_flip_tests(candidates, baseline, test_count, lambda result: result.further.certified, _robust)
@@ -71,6 +72,7 @@ def compare_worst_cases(candidates: Defenses, baseline: Seeds, test_count: int) 
         if key in proofs and proofs[key].verdict == "better":
             verdict = "proven"
         elif verdict == "better":
+            # `differences` is by seed. A doubt is a reason why the attacks under one seed may have been too weak.
             doubt = account.first_doubt(candidates[key][seed] for seed in test.differences)
             verdict = "unverified" if doubt else verdict
         by_seed = {seed: _change_under_one_seed(differences) for seed, differences in test.differences.items()}
@@ -101,7 +103,9 @@ def compare_figures(name: str, candidates: Defenses, baseline: Seeds, test_count
     for key, test in _sign_flip_tests(candidates, baseline, test_count, successes, successes).items():
         figures = [candidates[key][seed].further.figures[name] for seed in test.differences]
         trials = figures[0].trials
+        # Each image's change in its share of successes, averaged over the seeds.
         changes = np.mean(list(test.differences.values()), 0) / trials
+        # With one trial an image is simply won or lost, which has an interval of its own. Else Student's serves.
         interval = _change_over_seeds(test.differences).interval if trials == 1 else statistics.mean_interval(changes)
         is_doubtful = test.verdict == "better" and any(figure.doubt for figure in figures)
         verdict: Verdict = "unverified" if is_doubtful else test.verdict
@@ -117,8 +121,8 @@ def compare_with_control(result: Result, detector: Seeds, control: Seeds) -> Con
 
     Args:
         result: The detector's result that the test is for. If its seed isn't part of the test, None is returned.
-        detector: All the detector's seeds.
-        control: Those of the threshold on confidence that refuses as many clean images.
+        detector: The detector's results, by seed.
+        control: The threshold's results, by seed.
     """
     seed = result.setup.seed
     test = compare_worst_cases({result.key: detector}, control, test_count=1).get(result.key)
@@ -144,6 +148,7 @@ def _sign_flip_tests(
     for key, seeds in candidates.items():
         if differences := _differences(seeds, baseline, score, baseline_score):
             finished[key] = differences
+    # The seeds share their images, so each image's differences are summed over them, and count as one observation.
     p_values = [statistics.sign_flip(np.sum(list(by_seed.values()), 0)) for by_seed in finished.values()]
     adjusted = statistics.holm(p_values + [1.0] * (test_count - len(finished)))
     # `adjusted` is the longer list: it ends with the tests that couldn't be made.

@@ -36,6 +36,7 @@ def _sentences(row: PooledResult, baseline: PooledResult | None) -> str:
     It gives the verdict, the accuracy beside the baseline's and the slowdown, and points to any failure or warning.
     """
     has_failed = any(result.failed for result in row.seeds)
+    # "worst" is the accuracy under all attacks at once. Until that is known, the clean accuracy is given.
     column = "worst" if row.percents("worst") else "clean"
     percent = row.percent(column)
     if percent is None:
@@ -52,6 +53,7 @@ def _sentences(row: PooledResult, baseline: PooledResult | None) -> str:
     overhead = row.mean(lambda result: result.cost.overhead)
     if overhead and row.first.setup.defense != BASELINE:
         text += f", and takes {overhead:,.1f} times as long"
+    # The verdicts on extra measures, such as the accuracy under corruptions.
     for name, test in row.first.comparison.figure_tests.items():
         text += f". {row.first.further.figures[name].title}: {test.verdict}"
 

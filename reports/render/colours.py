@@ -12,6 +12,7 @@ def colour(index: int) -> str:
     """The colour of the `index`-th defence, as "#RRGGBB". Past the palette, each hue lies far from those before it."""
     if index < len(PALETTE):
         return PALETTE[index]
+    # Hues step round the circle by the golden angle, and three lightnesses take turns to set close hues apart.
     hue = (0.08 + index * _GOLDEN_TURN) % 1
     lightness = (0.3, 0.45, 0.62)[index % 3]
     return _as_hex(hue, lightness, saturation=0.7)
@@ -32,6 +33,7 @@ def shade(base: str, index: int, darkest: float = 0.3, lightness_range: float = 
         return base
     red, green, blue = (byte / 255 for byte in bytes.fromhex(base[1:]))
     hue, lightness, saturation = colorsys.rgb_to_hls(red, green, blue)
+    # Steps of the golden angle's share, wrapped within the range, keep each shade far from the earlier ones.
     offset = (lightness - darkest + lightness_range * index * _GOLDEN_TURN) % lightness_range
     return _as_hex(hue, darkest + offset, saturation)
 

@@ -76,6 +76,7 @@ def _attempted_accuracy_names(results: list[Result]) -> list[str]:
     accuracy of their own, and count only in "worst".
     """
     attempted = {name for result in results for name in result.attempted_columns} - {AUDIT, STORED}
+    # With any attack, "worst" (all attacks at once) gets its column even before it is known.
     if attempted - {"clean"}:
         attempted.add("worst")
     return [name for name in accuracy_column_names(results) if name in attempted]
@@ -95,6 +96,7 @@ def accuracy(name: str) -> Column:
         published_percent = (row.first.accuracy.published or {}).get(name)
         return _mean_and_spread(percents, ".2f") + (f" ({published_percent:.2f})" if published_percent else "")
 
+    # By `ranking_value`, the LaTeX table finds the best accuracy to set in bold.
     return Column(TITLES.get(name, name), text, ranking_value=lambda row: row.percent(name))
 
 
@@ -110,6 +112,7 @@ def _further_figure(name: str, example: FurtherFigure) -> Column:
         values = [figure.value for figure in figures if figure.value is not None]
         if len(values) == len(row.seeds):
             return _mean_and_spread(values, example.format) + figures[0].suffix
+        # A suffix follows a value, as in "at 99.9%". Where there is no value, it is the bound to show in its place.
         stand_ins = [figure.suffix for figure in figures if figure.value is None and figure.suffix]
         return stand_ins[0] if stand_ins else _why_missing(row, name)
 

@@ -47,7 +47,7 @@ def to_json(result: Result) -> JsonObject:
         "dataset": setup.dataset,
         "model": setup.model,
         "defense": setup.defense,
-        # The defence's parameters, and the scalars of its fit.
+        # The defence's parameters, and the scalars that fitting it gave.
         "params": setup.params,
         "fitted": setup.fitted,
         # The threat model, with eps as the text that was typed, and the number of test images.
@@ -84,10 +84,11 @@ def to_json(result: Result) -> JsonObject:
         "seed": setup.seed,
         "precision": setup.precision,
         "versions": setup.versions,
-        # A hash of the names and cells. It is MLflow's tag `row`.
+        # A hash of the names and of the stored results' keys. It is MLflow's tag `row`.
         "id": result.id,
+        # How much of the gain survived our adaptive attacks (the audit).
         "audit": _audit(result),
-        # For a random defence: a `counting.DrawCounts` for `clean` and for `worst`.
+        # For a random defence: the images correct on average, by majority and always (a `counting.DrawCounts`).
         "draws": {column: asdict(counts) for column, counts in counting.by_draw(result).items()} or None,
         # The user's labels, or else the names above.
         "label": result.names.defense,
@@ -97,12 +98,13 @@ def to_json(result: Result) -> JsonObject:
         "baseline": comparison.baseline,
         # With several seeds, the change over all of them.
         "joint": {"seeds": list(test.by_seed), **_change(test.overall)} if test and len(test.by_seed) > 1 else None,
-        # How many tests the p-values of its group are corrected for.
+        # How many tests the p-values are corrected for, in its group: the results that may be compared with it.
         "comparisons": comparison.test_count,
         # What tells its group from another that has the same model, eps and n.
         "setting": result.names.setting,
         # How many training images the defence was fitted on, where that was limited.
         "train_n": setup.train_n,
+        # The hashes and settings that identify what was run.
         "key": _key(result.key),
         # By attack, how many examples it made, if they all lay outside the threat model.
         "invalid": accuracy.invalid,
@@ -111,13 +113,14 @@ def to_json(result: Result) -> JsonObject:
         # For a detector: the clean images that it refused, and its test against a threshold on confidence.
         "refused": accuracy.refused,
         "control": _control(result),
-        # `--tries` and `--poison`, and for the latter a `further.Poisoning`.
+        # How often the attacker may send an image, how many of each batch they choose, and how the batch's other images
+        # then fare (a `further.Poisoning`).
         "tries": setup.tries,
         "poison": setup.poison,
         "poisoned": asdict(further.poisoning) if further.poisoning else None,
-        # By name, each further column.
+        # By name, each extra measure, such as the certified accuracy.
         "figures": {name: _figure(result, name) for name in further.figures},
-        # The named attacks, as a heading gives them.
+        # The attacks that the user asked for, in words.
         "attacks": setup.attacks,
         # By attack, how many of its examples lay outside the threat model.
         "ignored": accuracy.ignored,
@@ -175,12 +178,12 @@ def _audit(result: Result) -> JsonObject | None:
     if account is None or test is None:
         return None
     return {
-        # The gain under the named attacks alone.
+        # The gain under the attacks that the user asked for.
         "claimed": account.claimed,
         # The images that further attacks broke: by each attack's title, and in the baseline.
         "taken": account.broken_by,
         "taken_from_baseline": account.broken_in_baseline,
-        # The gain in the worst case, and the images that the audit attacked.
+        # The gain under all attacks, the images that the adaptive ones attacked, and the tests that those work.
         "remaining": account.remaining,
         "audited": account.audited,
         "checks": _audit_tests(result.audit.tests) if result.audit.tests else None,
@@ -240,8 +243,9 @@ def _curve(curve: Curve) -> JsonObject:
     return {
         "median": curve.median,
         "area": curve.area,
-        "up_to": curve.up_to,
+        "up_to": curve.up_to,  # the largest eps, as the user typed it
         "eps": curve.eps,
         "correct": curve.correct,
+        # By each eps at which our adaptive attacks ran: how many robust images they attacked, and how many there are.
         "audited": curve.audited,
     }

@@ -26,6 +26,7 @@ def to_latex(results: list[Result], columns: Sequence[str] | None = None) -> str
     footnotes += map(escape, [*notes.on_method(results), *notes.on_failures(results)])
     tabulars = [_tabular(tables.document_table(results, columns), flag_numbers, footnotes)]
     if not columns:
+        # These have no warnings to mark. A tabular has no caption, so each one's title goes below it.
         tabulars += [_tabular(table, {}, [escape(table.title)]) for table in tables.corruption_tables(results)]
     return _PREAMBLE + "\\par\\medskip\n".join(tabulars)
 
@@ -49,6 +50,7 @@ def _tabular(table: tables.Table, flag_numbers: dict[str, int], footnotes: list[
                 cells[0] += _footnote_marks(flag_numbers[flag] for flag in row.flags)
             body.append(" & ".join(cells) + r" \\")
 
+    # The table's width as plain text, from which its font size and the width of its footnotes are estimated.
     characters = sum(tables.GAP + table.width(column) for column in shown)
     alignment = "".join("r" if column.numeric else "l" for column in shown)
     footnote_cell = rf"\multicolumn{{{len(shown)}}}{{p{{{_footnote_ems(characters):.0f}em}}}}"
@@ -108,9 +110,10 @@ def _cell(column: Column, row: PooledResult, best: float | None) -> str:
     text = re.sub(r"-(?=\d)(?<!e-)", "$-$", text)  # not the hyphen of an exponent
     value = column.ranking_value(row) if column.ranking_value else None
     if best is not None and value is not None and value > best - 1e-9:
+        # Only the mean is bold, not the spread or the published figure after it.
         mean, space, rest = text.partition(" ")
         text = rf"\textbf{{{mean}}}{space}{rest}"
-    return text.replace(r" $\pm$ ", r"$\pm$")
+    return text.replace(r" $\pm$ ", r"$\pm$")  # without the spaces, to keep the table narrow
 
 
 def escape(text: str) -> str:
@@ -125,6 +128,7 @@ def _greek_commands() -> dict[str, str]:
     """
     commands = {}
     for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ":
+        # The command is the last word of the letter's Unicode name, in which lambda is spelled "LAMDA".
         name = unicodedata.name(letter).split()[-1].replace("LAMDA", "LAMBDA")
         commands[letter] = f"$\\{name.capitalize() if letter.isupper() else name.lower()}$"
     return commands

@@ -23,6 +23,7 @@ def to_markdown(results: list[Result], columns: Sequence[str] | None = None) -> 
     `columns` are the names that the user gave in `--columns`. Without them, the tables of any corruptions come between
     the two.
     """
+    # A Markdown table has no section headings, so the dataset, model, threat and n get columns (`with_setup`).
     parts = [_draw(tables.document_table(results, columns, with_setup=True))]
     if not columns:
         for table in tables.corruption_tables(results):
@@ -47,5 +48,5 @@ def _draw(table: tables.Table) -> str:
 def _escape(text: str) -> str:
     """`text` on one line, and escaped so that nothing in it is read as Markdown or HTML."""
     one_line = " ".join(text.splitlines())
-    escaped = _MARKUP.sub(r"\\\g<0>", one_line)
+    escaped = _MARKUP.sub(r"\\\g<0>", one_line)  # a backslash before each character that Markdown would act on
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -45,6 +45,7 @@ def on_flags(results: list[Result]) -> dict[str, str]:
     shown = pooling.in_table_order(results)
     raised = {flag for result in shown for flag in result.flags}
     notes = {flag: f"{flag}: {text}" for flag, text in flags.EXPLANATIONS.items() if flag in raised}
+    # The note on equal top logits also says how many images of each result have them.
     if tied := [result for result in shown if "tied-logits" in result.flags]:
         counts = [f"{_model_and_defense(result)}, {result.accuracy.ties} of {result.setup.n}" for result in tied]
         notes["tied-logits"] += f" Ties: {'; '.join(dict.fromkeys(counts))}."
@@ -57,14 +58,17 @@ def on_failures(results: list[Result]) -> list[str]:
     notes = []
     for result in shown:
         place = _model_and_defense(result)
+        # Attacks that failed with the same message share one note.
         for cause, columns in pooling.grouped(result.failed, result.failed.get).items():
             notes.append(f"Failed: {place} / {', '.join(columns)}: {cause}")
         for attack, count in result.accuracy.ignored.items():
+            # `ignored` counts an attack's examples outside the threat model. It is in `invalid` if it made no others.
             how_many = f"all its {count:,}" if attack in result.accuracy.invalid else f"{count:,} of its"
             notes.append(f"Invalid: {place} / {attack}: {how_many} examples lie outside [0, 1] or the eps ball.")
+    # Our adaptive attacks (`AUDIT`) have no column, so they leave no cell of the table empty.
     if any(set(result.pending) - {AUDIT} for result in shown):
         notes.append("Some cells are unfinished and so empty. The same command resumes them.")
-        if any(result.setup.n > BLOCK for result in shown):
+        if any(result.setup.n > BLOCK for result in shown):  # images are finished in blocks of this many
             notes.append("`report --so-far` shows the images that every row has finished.")
     return list(dict.fromkeys(notes))
 
@@ -77,7 +81,10 @@ def _on_skipped_defenses(results: list[Result]) -> Iterator[str]:
 
 
 def _on_images(results: list[Result]) -> Iterator[str]:
-    """Footnotes that warn where a table's figures come from part of a run, the validation split, or a limited fit."""
+    """Footnotes that warn where a table rests on other images than a reader would assume.
+
+    Those are only the first images of an unfinished run, the validation split, or a limited number of training images.
+    """
     setups = [result.setup for result in results]
     for setup in setups:
         if setup.planned_n:
@@ -138,6 +145,7 @@ def _on_comparisons(rows: list[PooledResult]) -> Iterator[str]:
             kind = "exact sign-flip test over images, all seeds together" if pools_seeds else "exact McNemar test"
             change = f"Change: worst case minus that of {baseline.name}, in points."
             yield f"{change} Verdict: {kind}, Holm-corrected, at 5%."
+            # The p-values are also corrected for parameter settings that other runs tried, which the table lacks.
             if unseen := comparison.test_count - (len(group) - 1):
                 yield f"The correction also counts {unseen} other value(s) of these defences, tried on the same split."
     if any(row.verdict == "unverified" for row in rows):
@@ -154,7 +162,7 @@ def _on_draws(rows: list[PooledResult]) -> Iterator[str]:
     """
     for row in rows:
         counts = [counting.by_draw(result) for result in row.seeds]
-        if not all("worst" in by_column for by_column in counts):
+        if not all("worst" in by_column for by_column in counts):  # it isn't random, or its attacks are unfinished
             continue
         draws = [by_column["worst"] for by_column in counts]
         n = row.first.setup.n
@@ -174,13 +182,14 @@ def _on_detectors(rows: list[PooledResult]) -> Iterator[str]:
     """
     if any(row.first.accuracy.refused is not None for row in rows):
         yield "Refused: the share of clean images, which count as wrong. An attack must get a wrong class accepted."
+    # Each detector's threshold has a row of its own, named "confidence (like <the detector>)".
     control_rows = [row for row in rows if row.first.setup.defense.startswith("confidence (like")]
     if any(row.first.accuracy.refused == 0 for row in control_rows):
         yield "A confidence row that refuses no clean image still refuses any margin below the smallest clean one."
     for row in rows:
         controls = [result.comparison.control for result in row.seeds if result.comparison.control]
         if controls:
-            test = controls[0].test
+            test = controls[0].test  # one test covers all the seeds
             points = 100 * sum(change.share for change in test.by_seed.values()) / len(test.by_seed)
             yield (
                 f"{_name_in_full(row)} {_CONTROL_WORDS[test.verdict]} a threshold on confidence that refuses as many "
@@ -207,7 +216,7 @@ def _on_poisoning(rows: list[PooledResult]) -> Iterator[str]:
             continue
         yield "Poisoned: the accuracy on a batch's untouched images. It is no part of the worst case."
         batch_size = seeds[0].batch
-        if not batch_size:
+        if not batch_size:  # this defence's images can't affect each other, so there is nothing to compare
             continue
         n = sum(seed.n for seed in seeds)
         beside_clean = 100 * sum(seed.clean for seed in seeds) / n
@@ -236,7 +245,7 @@ def _on_further_figures(rows: list[PooledResult]) -> Iterator[str]:
 def _on_hardware(rows: list[PooledResult]) -> Iterator[str]:
     """A footnote for each machine that a table's times were measured on. If there are several, each names its rows."""
     rows_by_machine = pooling.grouped(rows, lambda row: row.first.cost.timing.hardware if row.first.cost.timing else "")
-    rows_by_machine.pop("", None)
+    rows_by_machine.pop("", None)  # the rows that weren't timed
     for hardware, members in rows_by_machine.items():
         names = dict.fromkeys(map(_name_in_full, members))
         yield f"Timed on {hardware}: {'; '.join(names)}." if len(rows_by_machine) > 1 else f"Timed on {hardware}."

@@ -52,26 +52,28 @@ def _to_html(
 ) -> str:
     """The HTML report as one self-contained page: the summary, tables, plots (`drawn`) and adversarial examples.
 
-    It fills in the template page.html. Tables are split at `printed_width` characters, which fit an A4 page.
+    It fills in the template page.html, which ends with `provenance`, the facts needed to reproduce the run. If the user
+    chose `columns`, there is only one table. Tables are split at `printed_width` characters, which fit an A4 page.
     """
     if columns:
         shown = [tables.document_table(results, columns)]
     else:
         shown = [tables.verdict_table(results), tables.accuracy_table(results), tables.cost_table(results)]
         shown += tables.corruption_tables(results)
+    # The accuracy by class needs the true labels, which a result has only once it has some predictions.
     rows_with_classes = [row for row in pooling.table_rows(results) if row.first.accuracy.labels is not None]
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     environment.filters |= {"png": _png_uri, "picture": _image_uri}
     return environment.get_template("page.html").render(
-        answers=answers.by_heading(results),
+        answers=answers.by_heading(results),  # whether each defence helps, in words
         tables=[table.split_to_fit(printed_width) for table in shown],
         accounts_title=tables.ACCOUNTS_TITLE,
-        accounts=tables.audit_accounts(results),
+        accounts=tables.audit_accounts(results),  # how much of each gain survived our adaptive attacks
         notes=notes.all_notes(results),
         explanations=flags.EXPLANATIONS,
         plots=drawn,
         classes=pooling.grouped(rows_with_classes, lambda row: tables.heading_of(row.first)),
-        counting=counting,
+        counting=counting,  # the template calls this module for the accuracy by class
         examples=_choose_examples(results),
         provenance=provenance,
     )

@@ -33,7 +33,8 @@ def of_result(result: Result) -> list[Scalar]:
 def _accuracy(result: Result) -> Iterator[Scalar]:
     """A result's figures on clean images and under each attack, named for the CSV and MLflow.
 
-    They are the accuracies in percent, their intervals, any published ones, and what each attack cost.
+    They are the accuracies in percent, their intervals, any published ones, and what each attack cost. A `Scalar` takes
+    the value, its CSV column and its MLflow metric. With `is_detail`, that column follows the main ones.
     """
     n = result.setup.n
     accuracy = result.accuracy
@@ -41,10 +42,10 @@ def _accuracy(result: Result) -> Iterator[Scalar]:
         yield Scalar(100 * count / n, name, f"accuracy/{name}")
     for name in result.failed:
         yield Scalar("failed", name)
-    for name, count in accuracy.invalid.items():
+    for name, count in accuracy.invalid.items():  # attacks whose examples all lay outside the threat model
         yield Scalar("invalid", name)
         yield Scalar(count, f"{name}_invalid", f"invalid/{name}", is_detail=True)
-    if "tied-logits" in result.flags:
+    if "tied-logits" in result.flags:  # many clean images have equal top logits
         yield Scalar(accuracy.ties, "ties", is_detail=True)
     for name, (low, high) in counting.intervals(result).items():
         yield Scalar(100 * low, f"{name}_low", is_detail=True)
@@ -53,6 +54,7 @@ def _accuracy(result: Result) -> Iterator[Scalar]:
         yield Scalar(percent, f"published_{name}", f"published/{name}", is_detail=True)
     for name, seconds in result.cost.seconds.items():
         yield Scalar(seconds, f"{name}_seconds", f"seconds/{name}", is_detail=True)
+    # A random defence classifies each image several times: its mean accuracy, and the images right every time.
     for name, draws in counting.by_draw(result).items():
         yield Scalar(100 * draws.mean / n, f"{name}_mean_draw", f"draws/{name} mean", is_detail=True)
         yield Scalar(100 * draws.worst / n, f"{name}_worst_draw", f"draws/{name} worst", is_detail=True)
@@ -78,10 +80,12 @@ def _prediction_cost(result: Result) -> Iterator[Scalar]:
 def _further(result: Result) -> Iterator[Scalar]:
     """The figures of a result's optional measures, named for the CSV and MLflow.
 
-    Those include batch poisoning, the curve of accuracy against eps, certificates and corruptions.
+    Those include batch poisoning, the curve of accuracy against eps, certificates and corruptions. A `Scalar` takes the
+    value, its CSV column and its MLflow metric. With `is_detail`, that column follows the main ones.
     """
     further = result.further
     if poisoning := further.poisoning:
+        # For comparison, the accuracy on a batch's untouched images with clean images or noise in the poison's place.
         for neighbours, count in (("clean", poisoning.clean), ("noise", poisoning.noise)):
             metric = f"figures/untouched beside {neighbours}"
             yield Scalar(100 * count / poisoning.n, f"untouched_beside_{neighbours}", metric, is_detail=True)
@@ -103,7 +107,8 @@ def _comparison(result: Result) -> Iterator[Scalar]:
     """The figures that say whether a defence helps, named for the CSV and MLflow. Changes are in percentage points.
 
     They are its test against the baseline, a detector's against a threshold on confidence (`control`), the warning
-    flags, and how much of its gain survived our adaptive attacks (`account`).
+    flags, and how much of its gain survived our adaptive attacks (`account`). A `Scalar` takes the value, its CSV
+    column and its MLflow metric. With `is_detail`, that column follows the main ones.
     """
     comparison = result.comparison
     seed = result.setup.seed
@@ -118,13 +123,13 @@ def _comparison(result: Result) -> Iterator[Scalar]:
         yield Scalar(100 * change.share, "change", "change/points")
         yield Scalar(100 * low, "change_low", "change/low")
         yield Scalar(100 * high, "change_high", "change/high")
-        yield Scalar(change.won, "won", "change/won")
-        yield Scalar(change.lost, "lost", "change/lost")
+        yield Scalar(change.won, "won", "change/won")  # the images that are robust only with the defence
+        yield Scalar(change.lost, "lost", "change/lost")  # and those that are robust only with the baseline
         yield Scalar(test.p_adjusted, "p_adjusted", "change/p_adjusted")
     yield Scalar(" ".join(result.flags), "flags")
     if account := comparison.account:
         yield Scalar(account.text, "audit_account", is_detail=True)
-        yield Scalar(account.claimed, metric="audit/claimed")
+        yield Scalar(account.claimed, metric="audit/claimed")  # the gain in images under the user's own attacks
         yield Scalar(account.remaining, metric="audit/remaining")
         for title, count in account.broken_by.items():
             yield Scalar(count, metric=f"audit/fell to {title}")

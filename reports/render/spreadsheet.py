@@ -34,21 +34,23 @@ def to_csv(results: list[Result], columns: Sequence[str] | None = None) -> str:
     lines = [to_flat(result) for result in shown]
     present = [name for line in lines for name in line]
     if columns:
+        # One name may stand for several CSV columns, as "won-lost" does.
         chosen = [csv_name for name in columns for csv_name in _CSV_COLUMNS.get(name, [name])]
         optional = [name for name in _OPTIONAL if name in present]
         names = [*_LEADING, *chosen, "flags", "label", "model_label", "seed", "split", "setting", *optional]
     else:
         names = [*_LEADING, *accuracy_column_names(shown), "latency_ms", "overhead", "verdict", *present]
-    header = list(dict.fromkeys(names))
+    header = list(dict.fromkeys(names))  # a name that is listed twice keeps its first place
     return _csv_text(header, ([line.get(name) for name in header] for line in lines))
 
 
 def to_flat(result: Result) -> dict[str, object]:
     """One result as a line of the CSV or DataFrame, by column name. Accuracies and changes are in percent."""
-    description = _describe(result)
+    description = _identifying_values(result)
+    # The line has what identifies the result, its main figures, the details such as intervals, and its other names.
     main_first = sorted(scalars.of_result(result), key=lambda scalar: scalar.is_detail)
     line = {name: description[name] for name in _LEADING}
-    line |= {scalar.column: scalar.value for scalar in main_first if scalar.column}
+    line |= {scalar.column: scalar.value for scalar in main_first if scalar.column}  # the rest are only for MLflow
     line |= {name: description[name] for name in ("label", "model_label", "seed", "split", "baseline", "setting")}
     line |= {name: description[name] for name in _OPTIONAL if description[name]}
     return line
@@ -61,6 +63,8 @@ def to_samples(results: list[Result]) -> str:
     measures that have a value for each image, such as whether it is certified.
     """
     shown = [result for result in results if not result.skipped]
+    # Tags are the added columns that tell results apart. "setting" has conditions such as the data's hash, "variant"
+    # tells apart defences of one name, and "pending" lists unfinished attacks.
     tags = [name for name in ("seed", "split", "n", "setting") if _varies_within_a_threat(results, name)]
     if len({result.setup.norm for result in results}) > 1:
         tags.append("norm")
@@ -81,7 +85,7 @@ def to_radii(results: list[Result]) -> str:
         curve = result.further.curve
         # A defence's results at several eps share one curve, which goes with the largest.
         if curve and curve.eps[-1] == result.setup.radius:
-            curves.append((_describe(result), curve.radii))
+            curves.append((_identifying_values(result), curve.radii))
 
     def count_distinct(names: list[str]) -> int:
         """How many curves the CSV columns `names` tell apart. A column is added only if it raises this count."""
@@ -101,7 +105,7 @@ def to_radii(results: list[Result]) -> str:
     return _csv_text([*usual, "index", "radius", *tags], lines)
 
 
-def _describe(result: Result) -> dict[str, object]:
+def _identifying_values(result: Result) -> dict[str, object]:
     """By name, the values of the CSV columns that identify a result, such as its model, defence, eps and seed."""
     setup = result.setup
     return {
@@ -111,15 +115,15 @@ def _describe(result: Result) -> dict[str, object]:
         "norm": setup.norm,
         "eps": setup.eps,
         "n": setup.n,
-        "label": result.names.defense,
+        "label": result.names.defense,  # the name that tables show
         "model_label": result.names.model,
         "seed": setup.seed,
         "split": setup.split,
         "baseline": result.comparison.baseline,
-        "setting": result.names.setting,
-        "variant": result.names.variant,
-        "tries": setup.tries,
-        "poison": setup.poison,
+        "setting": result.names.setting,  # any conditions that tell it from results with the same model, eps and n
+        "variant": result.names.variant,  # what tells it from another defence of the same name
+        "tries": setup.tries,  # how often the attacker may send each image
+        "poison": setup.poison,  # how many images of each batch the attacker chooses
     }
 
 
@@ -129,7 +133,7 @@ def _sample_tags(result: Result) -> dict[str, object]:
     Here `setting` has all of a result's conditions, such as its data's hash, and `pending` its unfinished attacks.
     """
     every_condition = " ".join(result.names.conditions.values())
-    return _describe(result) | {"setting": every_condition, "pending": " ".join(result.pending)}
+    return _identifying_values(result) | {"setting": every_condition, "pending": " ".join(result.pending)}
 
 
 def _varies_within_a_threat(results: list[Result], tag: str) -> bool:

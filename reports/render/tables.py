@@ -43,11 +43,14 @@ class Table:
         that would be empty in them.
         """
         names, *others = self.columns
+        # However long the names are, the other columns get half of the width.
         room = max(characters - self.width(names), characters // 2)
         parts: list[list[Column]] = [[]]
         used = 0
         for column in others:
+            # The list of warnings (`FLAGS`) can wrap, so it needs only the room of its longest single one.
             width = min(self.width(column), LONGEST_FLAG) if column is FLAGS else self.width(column)
+            # A part takes at least one column, even one that is too wide.
             if used and used + GAP + width > room:
                 parts.append([])
                 used = 0
@@ -124,7 +127,7 @@ def verdict_table(results: list[Result]) -> Table:
 
 def corruption_tables(results: list[Result], columns_per_table: int = 4) -> list[Table]:
     """The tables of accuracy under each corruption, with so few columns in each that it fits a page."""
-    # No attack is involved, so a defence's results under several threats are one row.
+    # No attack is involved, so a defence's results under several threats are one row: their keys lose the threat.
     by_classifier = {
         result.key._replace(norm="", radius=0): result
         for result in pooling.in_table_order(results)
@@ -151,17 +154,18 @@ def cost_table(results: list[Result]) -> Table:
     if len(machines) > 1:
         shown.append(columns.HARDWARE)
     shown += [*columns.PREDICTION_COST, columns.seconds_spent("fit")]
+    # `AUDIT` stands for all our adaptive attacks together.
     shown += [columns.seconds_spent(name) for name in dict.fromkeys([*attacks, AUDIT]) if name in timed]
     title = "Cost: median ms per image (IQR), forward+backward passes per prediction, seconds"
     return Table(title, shown, sections_of(results))
 
 
 def document_table(results: list[Result], chosen: Sequence[str] | None = None, with_setup: bool = False) -> Table:
-    """The single table for a document: accuracy and time, with the verdict beside them.
+    """Accuracy, time and verdict in one table, for Markdown and LaTeX, and wherever the user has chosen the columns.
 
     Args:
         results: The results to show.
-        chosen: The names of the columns, from `choices`. By default, all that were measured and aren't empty.
+        chosen: The names that the user gave in `--columns`. By default, all that were measured and aren't empty.
         with_setup: Whether the dataset, model, threat and n get columns too, for a format that has no headings.
     """
     available = choices(results)
@@ -190,7 +194,7 @@ def choices(results: list[Result]) -> dict[str, Column]:
     accuracies = {name: columns.accuracy(name) for name in columns.accuracy_column_names(ordered)}
     comparison = {
         "change": columns.CHANGE,
-        "won-lost": columns.WON_LOST,
+        "won-lost": columns.WON_LOST,  # the images that are robust only with the defence, and only with the baseline
         "p": columns.P_VALUE,
         "verdict": columns.VERDICT,
         "flags": FLAGS,

@@ -34,6 +34,8 @@ def draw_all(results: list[Result]) -> list[grid.Plot]:
     titles = _PanelTitles(attacked)
     painter = Painter(rows)
 
+    # Each of these maps a panel's title to what it shows. A sweep needs several values of eps, or of K, the number of
+    # feature directions that the RFI defence keeps.
     by_threat = pooling.grouped(attacked, titles.for_one_eps)
     k_sweeps = {title: group for title, group in by_threat.items() if len(rfi.rows_by_k(group)) > 1}
     by_norm = pooling.grouped(attacked, titles.for_a_sweep)
@@ -42,6 +44,7 @@ def draw_all(results: list[Result]) -> list[grid.Plot]:
     for row, curve in curves.of_rows(rows):
         curves_by_norm.setdefault(titles.for_a_sweep(row), []).append((row, curve))
 
+    # Each plot's name, its panels, and the function that draws one panel.
     plots: list[tuple[str, Mapping[str, Any], Callable[[Axes, Any], None]]] = [
         ("tradeoff", by_threat, painter.tradeoff),
         ("stages", by_threat, painter.stages),
@@ -51,6 +54,7 @@ def draw_all(results: list[Result]) -> list[grid.Plot]:
         ("k-sweep", k_sweeps, rfi.paint_k_sweep),
         ("spectrum", _spectrum_panels(results), rfi.paint_spectrum),
     ]
+    # Users' names may be in a script that Matplotlib's own font lacks.
     users_text = "".join(row.name + row.first.names.model + row.first.setup.dataset for row in rows)
     with matplotlib.rc_context(_STYLE), fonts.fallbacks_for(users_text):
         return [grid.draw(name, CAPTIONS[name], panels, paint) for name, panels, paint in plots if panels]
@@ -70,7 +74,7 @@ class _PanelTitles:
         """
         sizes = {(row.first.setup.dataset, row.first.setup.n) for row in attacked}
         datasets = {dataset for dataset, _ in sizes}
-        self._shows_n = len(sizes) > len(datasets)
+        self._shows_n = len(sizes) > len(datasets)  # some dataset comes with two sizes
         self._shows_attacks = len({row.first.key.attacks for row in attacked}) > 1
 
     def for_one_eps(self, row: PooledResult) -> str:
@@ -85,6 +89,7 @@ class _PanelTitles:
         """
         title = self._title(row.first, row.first.setup.norm)
         if self._shows_attacks:
+            # The start of the attacks' hash tells apart edited attacks of the same name.
             title += f"\nunder {row.first.setup.attacks} ({row.first.key.attacks[:4]})"
         return title
 
@@ -114,10 +119,10 @@ def _published_panels(rows: list[PooledResult]) -> dict[str, tuple[str, list[Poo
 
 
 def _spectrum_panels(results: list[Result]) -> dict[str, list[Result]]:
-    """The panels of the plot of feature eigenvalues, by title: for each model, the results whose fit stored those.
+    """The panels of the plot of feature eigenvalues, by title: for each model, the results that have them.
 
     Only the RFI defence, which projects the features onto some of the eigenvectors, stores them.
     """
-    by_id = {result.id: result for result in results}
+    by_id = {result.id: result for result in results}  # each result only once
     with_spectrum = [result for result in by_id.values() if result.further.spectrum]
     return pooling.grouped(with_spectrum, lambda result: f"{result.names.model}\n{result.setup.dataset}")

@@ -56,7 +56,7 @@ def draw(
     across = min(len(shown), panels_across)
     down = math.ceil(len(shown) / across)
     figure = Figure(layout="constrained")
-    handles: dict[str, Any] = {}
+    handles: dict[str, Any] = {}  # by label, so that a defence in several panels has one legend entry
     for position, (title, content) in enumerate(shown, 1):
         axes = figure.add_subplot(down, across, position)
         axes.set_title(title, fontsize=9)
@@ -65,6 +65,7 @@ def draw(
 
     legend_height = legend_lines_per_panel * down
     legend_columns = min(max(1, math.ceil(len(handles) / legend_height)), max_legend_columns)
+    # A panel takes 2.8 by 3 inches, and a column of the legend 1.9 across.
     figure.set_size_inches(2.8 * across + 1.9 * legend_columns, 3.0 * down)
     listed = dict(list(handles.items())[: legend_columns * legend_height])
     if len(listed) < len(handles):
@@ -75,7 +76,7 @@ def draw(
     png = io.BytesIO()
     pdf = io.BytesIO()
     figure.savefig(png, format="png", dpi=140)
-    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})  # so that equal plots give equal files
     return Plot(name, caption, png.getvalue(), pdf.getvalue(), figure.get_figwidth())
 
 

@@ -46,10 +46,12 @@ class Painter:
         for row, overhead in timed:
             worst = _worst_case(row)
             low, high = row.interval("worst")
+            # Matplotlib refuses a bar of negative length, which rounding could give.
             errors = [[max(0, worst - low)], [max(0, high - worst)]]
             axes.errorbar(overhead, worst, errors, capsize=2, linewidth=0.8, linestyle="", **self._style(row))
         if 0 < len(timed) <= max_named_points:
             self._name_points(axes, timed)
+        # The axis always spans 1x, the undefended model's time, to 2x.
         overheads = [1, *(overhead for _, overhead in timed)]
         axes.set_xscale("log", base=2 if max(overheads) < 100 else 10)
         axes.set_xlim(0.8 * min(overheads), 1.3 * max(2, *overheads))
@@ -63,7 +65,7 @@ class Painter:
         below any earlier one that it would overlap.
         """
         bottom, top = axes.get_ylim()
-        line_height = (top - bottom) / 20
+        line_height = (top - bottom) / 20  # about one line of text, in the y axis's units
         points = [(_worst_case(row), overhead, row) for row, overhead in timed]
         placed: list[tuple[float, float]] = []
         for worst, overhead, row in sorted(points, key=lambda point: point[0], reverse=True):
@@ -81,6 +83,7 @@ class Painter:
         Other runs' attacks (`STORED`) and our adaptive attacks (`AUDIT`) come last. Each line is the mean over the
         seeds.
         """
+        # For each defence and then each seed: by stage, the images that are still correct after it.
         masks_of_rows = [[_correct_by_stage(result) for result in row.seeds] for row in rows]
         all_masks = [masks for seeds in masks_of_rows for masks in seeds]
         stages = list(dict.fromkeys(stage for masks in all_masks for stage in masks))
@@ -91,6 +94,7 @@ class Painter:
             for masks in seeds:
                 # A stage that this seed lacks has broken nothing.
                 correct = [masks.get(stage, masks["clean"]) for stage in own_stages]
+                # An image counts at a stage only if it has survived all the earlier ones too.
                 shares.append(np.logical_and.accumulate(correct).mean(1))
             positions = [stages.index(stage) for stage in own_stages]
             axes.plot(positions, 100 * np.mean(shares, 0), markersize=4, linewidth=1, **self._style(row))
@@ -133,6 +137,7 @@ class Painter:
             style: dict[str, Any] = self._style(row) | {"marker": ""}
             axes.fill_between(curve.eps, curve.low, curve.high, color=style["color"], alpha=0.12, linewidth=0)
             axes.plot(curve.eps, curve.percents, linewidth=1.2, **style)
+            # `curve.audited` has each eps as typed, such as "8/255", and the axis needs its number.
             audited = [self._radius_of_eps[eps] for eps in curve.audited if eps in self._radius_of_eps]
             percents = np.interp(audited, curve.eps, curve.percents)
             axes.plot(audited, percents, "o", color=style["color"], fillstyle="none")

@@ -22,6 +22,7 @@ def rows_by_k(rows: list[PooledResult]) -> dict[int, PooledResult]:
     for row in rows:
         setup = row.first.setup
         k = setup.params.get("k")
+        # A defence's name is followed by its parameters, as in "rfi@k=20".
         if setup.defense.partition("@")[0] == "rfi" and isinstance(k, int):
             by_k[k] = row
     return {k: by_k[k] for k in sorted(by_k)}
@@ -35,6 +36,7 @@ def paint_k_sweep(axes: Axes, rows: list[PooledResult]) -> None:
     sweep = rows_by_k(rows)
     undefended = [row for row in rows if row.first.setup.defense == BASELINE]
     for column, colour in (("clean", PALETTE[1]), ("worst", PALETTE[2])):
+        # "worst" is the accuracy under all attacks. Only finished rows come here, so `or 0` is for the type checker.
         percents = [row.percent(column) or 0 for row in sweep.values()]
         axes.plot(list(sweep), percents, "o-", color=colour, label=TITLES[column])
         for row in undefended:
@@ -52,7 +54,10 @@ def paint_spectrum(axes: Axes, results: list[Result]) -> None:
     """
 
     def distance_from_default(result: Result) -> float:
-        """How far RFI's number of kept directions is from its default, the number of classes. The nearest is drawn."""
+        """How far RFI's number of kept directions is from its default, the number of classes.
+
+        Of several RFI results, the spectrum's plot shows the nearest. One with no whole-number `k` comes last.
+        """
         k = result.setup.params.get("k")
         return abs(k - result.setup.classes) if isinstance(k, int) else math.inf
 

@@ -26,11 +26,13 @@ def to_terminal(results: list[Result], columns: Sequence[str] | None = None, min
     if columns:
         return f"{_draw(tables.document_table(results, columns), width)}\n\n{notes_text}\n"
     parts = [_draw(tables.accuracy_table(results), width)]
+    # The table of verdicts would be of no use with no test against a baseline and no warning to show.
     if any(result.comparison.test or result.flags for result in results):
         parts.append(_draw(tables.verdict_table(results), width))
-    parts.append(_wrap(_audit_paragraphs(results), width))
+    parts.append(_wrap(_audit_paragraphs(results), width))  # how much of each gain survived our adaptive attacks
     parts += [_draw(table, width) for table in (tables.cost_table(results), *tables.corruption_tables(results))]
     parts += [*curves.charts(results), notes_text]
+    # The report ends by saying in words whether each defence helps.
     for heading, sentences in answers.by_heading(results).items():
         paragraphs = [f"{row.name} {text}" for row, text in sentences]
         parts.append(_wrap([f"The answer for {heading}:", *paragraphs], width))
@@ -59,7 +61,7 @@ def _draw(table: Table, width: int) -> str:
     """A table as aligned text for a terminal. Columns that don't fit in `width` characters follow in further tables."""
     blocks = []
     for part in table.split_to_fit(width):
-        # A later block needn't repeat a heading that all the rows share.
+        # Only the first part has a title. A later one needn't repeat a heading that all the rows share.
         with_headings = bool(part.title) or len(table.sections) > 1
         blocks.append(_draw_block(part, width, with_headings))
     return "\n\n".join(blocks)
@@ -71,7 +73,7 @@ def _draw_block(table: Table, width: int, with_headings: bool) -> str:
     `with_headings` puts a line that names the model and threat above each section of rows.
     """
     widths = [table.width(column) for column in table.columns]
-    if table.columns[-1] is FLAGS:  # a list, which may go on in the next line
+    if table.columns[-1] is FLAGS:  # the list of warnings gets the room that is left, and wraps within that
         room = width - sum(column_width + GAP for column_width in widths[:-1])
         widths[-1] = min(widths[-1], max(tables.LONGEST_FLAG, room))
     lines = [_wrap([table.title], width)] if table.title else []

@@ -30,14 +30,16 @@ def _chart_lines(row_curves: list[RowCurve], height: int = 12) -> Iterator[str]:
     """The lines of one text chart of accuracy against eps: `height` lines of curves, then the x axis and the legend."""
     rows = [row for row, _ in row_curves]
     shown = [curve for _, curve in row_curves]
+    # The accuracy of each line. Curves only fall, so their 95% bands are lowest at the end and highest at the start.
     levels = np.linspace(min(curve.low[-1] for curve in shown), max(curve.high[0] for curve in shown), height)
     canvas = _paint(shown, levels)
     width = canvas.shape[1]
     for level, marks in zip(levels[::-1], canvas[::-1], strict=True):
         yield f"{level:5.1f} |{''.join(marks)}".rstrip()
     yield "      +" + "-" * width
+    # The axis runs from 0 to the largest eps, which is that of these rows.
     yield "       0" + rows[0].first.setup.eps.rjust(width - 1)
-    for mark, row in zip(_MARKS, rows, strict=False):
+    for mark, row in zip(_MARKS, rows, strict=False):  # there may be more letters than curves
         yield f"{mark}: {row.name}"
     yield "A star stands for several, and the dots are the 95% band of a."
 
@@ -57,7 +59,7 @@ def _paint(shown: list[MeanCurve], levels: NDArray[np.float64]) -> NDArray[np.st
     canvas = np.full((len(levels), len(first.eps)), " ")
     for column, (low, high) in enumerate(zip(nearest_levels(first.low), nearest_levels(first.high), strict=True)):
         canvas[low : high + 1, column] = "."
-    for mark, curve in zip(_MARKS, shown, strict=False):
+    for mark, curve in zip(_MARKS, shown, strict=False):  # there may be more letters than curves
         for column, level in enumerate(nearest_levels(curve.percents)):
             is_free = canvas[level, column] in " ."
             canvas[level, column] = mark if is_free else "*"
