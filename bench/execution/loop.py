@@ -31,20 +31,20 @@ class Executor(Protocol):
     """A place where jobs run. The loop decides which jobs, and in what order."""
 
     def begin(self, runs: Sequence[Run], redo: Redo) -> None:
-        """Fits and probes each model's defences under each seed, and chooses their attacks, or starts that.
+        """Fits each model's defences under each seed and chooses their attacks, or has a cluster begin to do so.
 
         This comes before any call of `complete`. `redo` names what to measure again, whatever is stored.
         """
 
     def complete(self, run: Run, jobs: Sequence[Job], monitor: Monitor, cheap_only: bool = False) -> None:
-        """Returns once the results of `jobs` are stored.
+        """Runs the attacks that `jobs` still lack, showing progress on `monitor`, and returns once they are stored.
 
         A job is up to 500 images of one model under one defence. With `cheap_only`, the expensive attacks may be left
         for later. Raises `OutOfTimeError` if `--budget` runs out.
         """
 
     def close(self) -> None:
-        """Ends the processes that must not outlive the command."""
+        """Ends any worker processes that must not outlive the command."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def run_experiment(
     detach: bool = False,
     started: float | None = None,
 ) -> Outcome:
-    """Computes whatever the store lacks for an experiment, under each of its seeds, as far as its budget goes.
+    """Fits, attacks and stores whatever an experiment still lacks, under each of its seeds, until `--budget` runs out.
 
     Args:
         run: The experiment, as `validation.validate` returned it.
@@ -95,6 +95,7 @@ def run_experiment(
     """
     resources = run.manifest.resources
     budget = Budget((started or time.time()) + (resources.budget or math.inf))
+    # `siblings` has all the command's seeds, and is empty if there is just one.
     runs = [run.for_seed(seed) for seed in run.manifest.siblings or [run.experiment.seed]]
     for each in runs:
         run.store.begin(each.manifest)
@@ -106,7 +107,7 @@ def run_experiment(
     else:
         executor = LocalExecutor(budget, is_tracked=track is not None)
     try:
-        with devices.arithmetic(), closing(executor):
+        with devices.arithmetic(), closing(executor):  # deterministic float32, whatever the user's code has set
             executor.begin(runs, redo)
             if not detach:
                 with Monitor(runs, track) as monitor:
@@ -139,6 +140,7 @@ class _Loop:
             self.monitor.show_early_table()
         for run in self.runs:
             self._audit_all_images(run, run.manifest.jobs())
+        # Some gains show only when seeds or norms are pooled, or against `--baseline`.
         self._audit_joint_gains()
         for run in self.runs:
             for model_index, plan in run.planned_models():
@@ -149,6 +151,7 @@ class _Loop:
         """Runs the cheap attacks on the first 500 images ahead of any expensive ones, so that a table comes early."""
         cells = [cell for _, plan in run.planned_models() for row in plan.rows for cell in row.cells()]
         if any(cell.expensive for cell in cells):
+            # The first group of jobs leaves out the very slow defences, which would hold that table up.
             self.executor.complete(run, _job_groups(run, start=0)[0], self.monitor, cheap_only=True)
 
     def _complete_block(self, run: Run, start: int) -> None:
@@ -157,11 +160,12 @@ class _Loop:
         Where a defence gains on the undefended model, rounds of adaptive attacks (the audit) follow until none is due.
         So a run that is stopped early still has tested results.
         """
+        # Very slow defences come in a second group, so that they don't hold up the others.
         for jobs in _job_groups(run, start):
             self.executor.complete(run, jobs, self.monitor)
             while audit.plan_block_rounds(run, jobs):
                 self.executor.complete(run, jobs, self.monitor)
-            # A model with a single block needn't wait for the others to get its verdicts.
+            # A model with at most 500 test images is now fully attacked, so its final audit needn't wait for others.
             single_block = [job for job in jobs if run.manifest.models[job.model_index].n <= BLOCK]
             self._audit_all_images(run, single_block)
 
@@ -169,8 +173,7 @@ class _Loop:
         """Runs adaptive attacks on the gains that the defences of `jobs` show on the whole test set.
 
         Each round's results decide the next, until none is due. The results with the ids `also_rows` are attacked even
-        if this seed shows no gain for them over the undefended model. The rows with the ids `also_rows` are audited
-        even if this seed shows no gain for them over `none`.
+        if this seed shows no gain for them over the undefended model.
         """
         while images := audit.plan_final_rounds(run, jobs, also_rows):
             say(f"Auditing {images:,} image(s) that have resisted so far, over all rows. --no-audit skips this.")
@@ -184,9 +187,9 @@ class _Loop:
         experiment = self.runs[0].experiment
         norms = {threat.norm for threat in experiment.threats}
         if len(self.runs) == 1 and len(norms) == 1 and experiment.baseline == BASELINE:
-            return
+            return  # the only comparison is with the undefended model, and that has been made
         audited: set[str] = set()
-        # Images that a baseline loses can make another row's gain significant.
+        # This repeats, since attacking the `--baseline` defence can make another defence's gain on it significant.
         while unverified := summary.unverified(Outcome(self.runs).results()) - audited:
             audited |= unverified
             for run in self.runs:

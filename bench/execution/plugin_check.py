@@ -46,10 +46,11 @@ def check(plugins: Plugins, work: SharedWork, threat: ThreatSpec) -> list[RuleOu
     Args:
         plugins: The plugin is the first attack among these, or with no attack the last defence.
         work: The model and the data to test it on.
-        threat: The threat model.
+        threat: The norm and eps that a defence is fitted for, or that an attack must keep within.
     """
     outcomes: list[RuleOutcome] = []
     try:
+        # The arithmetic and seed are fixed so that results repeat. `step` makes a crash of the process an error.
         with devices.arithmetic(), devices.seeded(0), crashes.step("checking the plugin"):
             if plugins.attacks:
                 tests = _check_attack(plugins.attacks[0], work, Threat(threat.norm, threat.radius))
@@ -60,7 +61,7 @@ def check(plugins: Plugins, work: SharedWork, threat: ThreatSpec) -> list[RuleOu
             for outcome in tests:  # one by one, so that those before an error are kept
                 outcomes.append(outcome)
     except InputError:
-        raise
+        raise  # bad options or data are no fault of the plugin
     except PLUGIN_ERRORS as error:
         outcomes.append(RuleOutcome("runs without an error", passed=False, advice=one_line(error)))
     return outcomes
@@ -73,17 +74,21 @@ def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) 
     """
     model_and_data = work.model_and_data
     defense = plugin.instance
+    # The model as a defence gets it: with its last linear layer (`head`) located, and a counter of its passes.
     model = Classifier(copy.deepcopy(model_and_data.network), model_and_data.head, Passes())
     model_before = _snapshot(model, model_and_data.probe_images)
-    # This raises if the fit returns anything else.
+    # `timed` runs the fit under the run's seed, and raises unless it returns a dict of tensors.
     state = work.timed(lambda: defense.fit(model, TrainingView(work, plugin.declared, threat))).state
     yield RuleOutcome("fit returns a dict of tensors", passed=True)
 
     defended = DefendedModel(work.runtime, model_and_data, defense, state, plugin.declared)
+    # The trial of randomness and gradients (`find_traits`) must first know whether the defence is very slow, and
+    # whether it keeps state between calls (`memory`). It is timed on a copy, so that its state stays fresh.
     defended.traits = Traits(slow=model_and_data.is_expensive or slowness.is_slow(memory_probe.isolated(defended)))
     defended.traits.memory = memory_probe.memory_kind(defended)
     traits = preflight.find_traits(defended)
 
+    # One call on a few test images shows whether it changes them or the model.
     images = model_and_data.probe_images.clone()
     with torch.no_grad():
         wrapped = defense.wrap(model, state).to(model_and_data.device)
@@ -127,7 +132,7 @@ def _check_outputs(traits: Traits) -> Iterator[RuleOutcome]:
         passed="non-finite-logits" not in traits.flags and not traits.gives_probabilities,
         advice="no softmax, NaN or infinity. To refuse an input, set `rejects = True` and add a last column",
     )
-    if traits.rejects:
+    if traits.rejects:  # a detector, whose extra last logit means "refuse"
         yield RuleOutcome(
             "refuses inputs, and says so: only an accepted mistake breaks an image",
             passed="cannot-refuse" not in traits.flags,
@@ -148,7 +153,7 @@ def _check_declarations(traits: Traits, declared: DefenseDeclaration) -> Iterato
         )
         yield RuleOutcome(
             "has a state that a new `wrap` resets",
-            passed=traits.memory != "leaks",
+            passed=traits.memory != "leaks",  # "leaks": the state lies outside the module
             advice="keep it in the module that `wrap` returns, not in a global or a file, and use torch's generator",
         )
     yield RuleOutcome(
@@ -189,6 +194,7 @@ def _check_attack(plugin: AttackPlugin, work: SharedWork, threat: Threat) -> Ite
     labels = model_and_data.probe_labels
     seed = 0
     plain_context = Context(threat, seed, model_and_data.classes)
+    # An attack may start from transfer examples, so PGD on the model's own gradients makes some, as in a real run.
     transfer_examples = HighestLoss().run(model.target("direct"), originals, labels, plain_context)
     context = Context(threat, seed, model_and_data.classes, tuple(transfer_examples))
     for stage in plugin.stages:
@@ -197,6 +203,7 @@ def _check_attack(plugin: AttackPlugin, work: SharedWork, threat: Threat) -> Ite
         attempts = []
         for _ in range(2):
             with devices.seeded(seed):
+                # It gets the kind of gradients, and any extra models, that its class declares.
                 target = model.target(stage.declared.gradients)
                 found = attack.run(target, images, labels.clone(), with_declared_needs(context, stage.declared, model))
                 attempts.append(as_batches(found, originals).clone())

@@ -56,6 +56,7 @@ class Monitor:
 
     def refresh(self) -> None:
         """Updates the progress bar from the results folder, and MLflow every few minutes. It is cheap to call often."""
+        # A library may have swallowed a Ctrl-C, so act on it here.
         crashes.stop_if_interrupted()
         now = time.monotonic()
         if now < self._next_read:
@@ -75,7 +76,7 @@ class Monitor:
 
         That happens at most twice: when the first 500 images have had the cheap attacks, and when they have had all.
         """
-        if self._tables_reached == 2:
+        if self._tables_reached == 2:  # both moments have passed
             return
         store = self._runs[0].store
         manifests = [run.manifest for run in self._runs]
@@ -91,6 +92,7 @@ class Monitor:
             )
             for run in self._runs
         )
+        # If the run is nearly over, the final table comes soon enough.
         if seconds_left >= MIN_SECONDS_LEFT:
             say(to_terminal(selection.load(store, [manifests], plans=plans, so_far=True)))
             say(_caption_of_early_table(manifests[0], seconds_left))
@@ -100,14 +102,15 @@ class Monitor:
         """Shows how many jobs are done and how much time remains: in the bar, or without a terminal in a line."""
         counts = progress.counts()
         elapsed = now - self._started
-        # These three are forecasts, in seconds on one core or GPU.
+        # Forecast seconds on one core or GPU: of the work left, of what earlier commands did, and of what this one did.
         left = sum(progress.seconds_left.values())
         stored_before = self._at_start.seconds_in_all - sum(self._at_start.seconds_left.values())
         finished = progress.seconds_in_all - stored_before - left
-        # Once enough of the work is done, the forecast is corrected by how it has fared.
+        # Once enough is done, go by the speed so far. Until then, share the forecast among the running jobs.
         remaining = left * elapsed / finished if finished > 0.1 * left else left / max(1, counts["running"])
         text = f"{counts['done']}/{len(progress.states)} blocks done, about {status.duration(remaining)} remaining"
         self._display.update(self._bar, total=max(finished + left, 1e-9), completed=finished, description=text)
+        # A log gets lines ever more rarely, so that a long run doesn't flood it.
         if self._display.disable and now - self._last_logged > max(bars.LOG_SECONDS, elapsed / 10):
             say(text)
             self._last_logged = now
@@ -137,7 +140,7 @@ class Monitor:
 def _caption_of_early_table(manifest: Manifest, seconds_left: float) -> str:
     """The text under a table of partial results: how long the rest takes, and how to get an answer sooner."""
     text = f"That is the table so far. The rest takes about {status.duration(seconds_left)}, and its audit."
-    if any(facts.n > BLOCK for facts in manifest.models):
+    if any(facts.n > BLOCK for facts in manifest.models):  # there are more images than the table has
         text += " `report --so-far` shows it as it sharpens."
     if any(attack.source == "autoattack" for attack in manifest.experiment.attacks):
         text += " For verdicts far sooner, run the same command with: --attacks fast,transfer"

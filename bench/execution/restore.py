@@ -36,6 +36,7 @@ def defended_model(run: Run, model_index: int, plan: ModelPlan, row: RowPlan) ->
     fitted = states.load(state_file, run.runtime.device)
     if fitted is None:
         raise DamagedError(f"{state_file} is {missing_or_damaged(state_file)}; the same `run` command makes it again")
+    # The key has a batch size only if the outputs depend on the batch, and then that size must be used.
     runtime = replace(run.runtime, batch_size=row.key.batch_size or run.runtime.batch_size)
 
     def build() -> DefendedModel:
@@ -48,14 +49,17 @@ def defended_model(run: Run, model_index: int, plan: ModelPlan, row: RowPlan) ->
             plugin.declared,
             row.traits,
             plan.baseline.traits,
+            # What attacks have learned about this model, such as a Jacobian, so that later ones can reuse it.
             learned=model_and_data.learned_about((row.classifier, runtime.precision, row.key.batch_size)),
         )
 
     if not plugin.built_in:
+        # A fit that keeps what it learns on the defence object must be repeated once in each process.
         needs_fit = row.fits_in_place and row.classifier not in plugin.fitted_instances
         # Its fit may also have kept something in a global, which only a comparison of outputs shows.
         if not needs_fit and _behaves_as_planned(run, build(), row):
             return build()
+        # The fit may read cached training features, but must overwrite nothing that is stored.
         work = SharedWork(Cache(run.store, writes=False), model_and_data, run.runtime, plan.baseline.classifier)
         plugin.fitted_instances[row.classifier] = run_fit(plugin, work, row.threat).defense
     require_unchanged(run, build(), row)
@@ -69,6 +73,7 @@ def require_unchanged(run: Run, defended: DefendedModel, row: RowPlan) -> None:
     comparison is possible: no outputs are stored, or they needn't repeat under one seed on this hardware.
     """
     stored = run.store.load(f"probes/{row.classifier}", Probe)
+    # A defence whose state "leaks" keeps it outside its module, so its outputs depend on all earlier calls.
     if stored is None or not stored.behaviour.repeatable or row.traits.memory == "leaks":
         return
     draws_other_numbers = stored.behaviour.platform != devices.platform_of(run.runtime.device)

@@ -56,7 +56,7 @@ class Run:
             manifest: The experiment.
             device: Where this process runs models.
             cores: How many CPU cores it may use.
-            data: Gives each model's images by its index, in place of those that the experiment names.
+            data: A function from a model's index to its images, to use in place of the experiment's data set.
         """
         experiment = manifest.experiment
         runtime = Runtime.of(experiment, manifest.resources, device, cores)

@@ -45,26 +45,29 @@ def run_job(
 
     Args:
         run: The experiment.
-        job: One block of one model under one defence.
-        plan: That model's plan.
-        cheap_only: Whether to leave out the expensive cells and the audit.
-        deadline: By the wall clock. The job stops once it has stored a result after this.
-        after_each_cell: Called to show progress.
+        job: Which model, defence and images.
+        plan: The attacks to run on that model, with the keys of their results.
+        cheap_only: Whether to leave out the expensive attacks, and the adaptive ones that follow a gain.
+        deadline: A wall-clock time. The job stops once it has stored a result after this.
+        after_each_cell: A callback that shows progress.
     """
     store = run.store
     models = _RestoredModels(run, job.model_index, plan)
+    # The lock keeps other processes off this job. `arithmetic` makes PyTorch deterministic, in float32.
     with store.job_lock(run.manifest, job), devices.arithmetic():
         failures = store.failures(run.manifest, job)
         while unfinished := unfinished_cells(store, plan, job, failures, cheap_only=cheap_only):
             row, cell = unfinished[0]
             row_name = run.manifest.row_name(job.model_index, job.defense_index)
             try:
+                # If this kills the process, the restarted one raises an ordinary error here.
                 with crashes.step(f"{row_name} / {cell.attack} {cell.stage} at {row.threat.eps}"):
                     _complete_cell(run, job, row, cell, models, deadline)
             except PLUGIN_ERRORS as error:
+                # A full disk or a GPU that another process holds is no fault of this attack.
                 if is_disk_trouble(error) or isinstance(error, cuda.BusyError):
                     raise
-                # Where a damaged block was the cause, the next turn of the loop computes that again.
+                # If it read a damaged result file, that is deleted, and the next turn of the loop computes it again.
                 is_repaired = isinstance(error, DamagedError) and store.discard_damaged(plan) > 0
                 if not is_repaired:
                     failures[cell.key] = one_line(error)
@@ -108,16 +111,18 @@ def _complete_cell(run: Run, job: Job, row: RowPlan, cell: Cell, models: _Restor
 
     Results are stored a range of images at a time, and no further range begins after the `deadline`.
     """
+    # A stage that makes transfer examples for this defence attacks the undefended model.
     attacked_row = models.plan.baseline if row.runs_undefended(cell) else row
     # Whoever comes first computes a cell that jobs share. The others wait here, and then find it done.
     with run.store.lock(f"{cell.key}-{job.start}"):
         for span in _missing_spans(run, job, row, cell):
             try:
+                # Attacks share this lock, and wait only while a latency is being measured.
                 with devices.device_lock(run.runtime.device, run.store.root):
                     task = Task(run.store, run.manifest, run.plugins, row, cell, span, models.of(attacked_row))
                     _run_task(run, task, attacked_row)
             except restore.ChangedError as error:
-                models.changed[attacked_row.classifier] = error
+                models.changed[attacked_row.classifier] = error  # so that its later attacks fail at once
                 raise
             if time.time() > deadline:
                 break
@@ -130,6 +135,7 @@ def _run_task(run: Run, task: Task, attacked_row: RowPlan) -> None:
     """
     with devices.seeded(task.seed):
         block, examples = EVALUATORS[task.cell.kind](task)
+    # An attack with no image left to attack records no costs. Other measurements always count as running it.
     has_run_the_model = bool(block.costs) or task.cell in task.row.other_cells.values()
     if has_run_the_model and not run.plugins.defenses[attacked_row.defense].built_in:
         # `wrap` has just run again, and may have read a checkpoint that is being retrained.
@@ -147,6 +153,7 @@ def _missing_spans(run: Run, job: Job, row: RowPlan, cell: Cell) -> list[Span]:
     # The tests of whether the adaptive attacks work need their few images together.
     if not gaps or (audit_round and audit_round.step == AuditStep.TEST):
         return gaps
+    # As many images as an attack can hold in memory, and fewer if it runs on a very slow defence.
     size = run.loader[job.model_index].span_size(run.runtime)
     if not row.runs_undefended(cell):
         size = min(size, row.traits.effort.images_per_task or size)

@@ -25,15 +25,18 @@ def announce(
         run: The experiment, with its plans.
         progress: The state of its jobs.
         workers: How many processes will share them.
-        seconds_for: Gives the time that those workers need for some jobs, without the audit.
-        extra_seconds: Time that the command spends besides.
+        seconds_for: Gives the time that those workers need for some jobs. That leaves out the audit, our adaptive
+            attacks on any gain, whose time is guessed here.
+        extra_seconds: Time to add for other work, such as drawing the report.
     """
+    # The wall-clock time if the workers share out the defences' audits, longest first.
     audit_seconds = forecast.makespan(sorted(_audit_seconds(run), reverse=True), workers)
     seconds = seconds_for(progress) + audit_seconds + extra_seconds
     text = f"{len(progress.unfinished)} block(s) to run with {workers} worker(s) on {run.runtime.device.type}: "
     text += f"expect about {duration(seconds)}."
     if audit_seconds > 0.1 * seconds:
         text += f" Of that, {duration(audit_seconds)} is a guess for the audit, which depends on the images won."
+    # A table of all defences is printed once the first 500 images (`BLOCK`) are done.
     first_block = progress.only(job for job in run.manifest.jobs() if job.start == 0)
     largest_n = max(facts.n for facts in run.manifest.models)
     if first_block.unfinished and largest_n > BLOCK:
@@ -53,6 +56,7 @@ def quicker_command(run: Run, seconds: float) -> str:
     if seconds < OUT_OF_REACH_SECONDS or not rows:
         return ""
     n = min(facts.n for facts in run.manifest.models)
+    # Try first what loses least: our `fast` attack in place of AutoAttack, on the first 500 images.
     if any(attack.source == "autoattack" for attack in run.experiment.attacks):
         first_n = min(n, BLOCK)
         fast_seconds = sum(_seconds_of_fast_and_audit(row, run.plugins, first_n) for row in rows)
@@ -69,10 +73,11 @@ def quicker_command(run: Run, seconds: float) -> str:
 def _weaker_command(run: Run, largest_n: int) -> str:
     """Advice for a run that is far too long: one cheap attack, with none of our adaptive attacks after it.
 
-    It names the strongest attack, on the most images up to `largest_n`, that fits in an hour.
+    It names the strongest attack, on the most images up to `largest_n`, that fits in an hour, or else the cheapest.
     """
     rows = _attacked_rows(run)
     sizes = [n for n in (largest_n, 5000, 2000, 1000, 500, 200, 100, 50, 20, 10, 5, 1) if n <= largest_n]
+    # Best first: our `fast` attack on at least 50 images if there are so many, and failing that a short PGD.
     options = [("fast", n) for n in sizes if n >= min(largest_n, 50)] + [("pgd@steps=10", n) for n in sizes]
 
     def seconds_of(attack: str, n: int) -> float:
@@ -95,7 +100,7 @@ def _audit_seconds(run: Run) -> list[float]:
     """
     if run.experiment.audit == "off":
         return []
-    everything = run.experiment.audit == "all"
+    everything = run.experiment.audit == "all"  # every robust image is attacked, gain or no gain
     return [
         forecast.likely_audit_seconds(row.pace, row.traits, run.manifest.models[model_index].n, everything)
         for model_index, row in _attacked_rows(run)
@@ -110,6 +115,7 @@ def _assumptions_about_slow_rows(run: Run, progress: Progress) -> str:
     Empty if none of them has work left.
     """
     unfinished = {(job.model_index, job.defense_index) for job in progress.unfinished}
+    # The assumed robust accuracy of each defence that got no trial attack, and has had no adaptive attacks yet.
     guesses = {
         run.manifest.row_name(model_index, row.defense): row.pace.robust
         for model_index, row in _attacked_rows(run)
@@ -130,6 +136,7 @@ def _caveats(plugins: Plugins) -> str:
     """Sentences to append to the time forecast, on why the run may take longer than it says."""
     text = " The machine is busy, which will make it longer." if contention.is_busy() else ""
     for attack in plugins.attacks:
+        # A `cost` is the passes that an attack takes per image. Without one, its time can't be forecast.
         if any("cost" not in stage.declared.model_fields_set for stage in attack.stages):
             text += f" That leaves out {attack.label}, which declares no `cost`."
     return text
@@ -151,6 +158,7 @@ def _seconds_of_fast_and_audit(row: RowPlan, plugins: Plugins, n: int) -> float:
     """
     assert row.pace is not None
     per_image = _seconds_per_image(row, "fast", plugins, n)
+    # Transfer examples are made once for all defences, so their time is charged to the undefended model.
     if row.is_baseline and row.transfer_examples:
         per_image += row.transfer_examples.expected_seconds
     return n * per_image + forecast.likely_audit_seconds(row.pace, row.traits, n, everything=False)

@@ -25,16 +25,19 @@ def validate(draft: Run) -> Run:
         InputError: A model, a plugin or the data can't be used.
     """
     cuda.claim(draft.runtime.device)
-    with devices.arithmetic():
+    with devices.arithmetic():  # this undoes any PyTorch settings that users' files change as they load
         experiment = draft.plugins.add_controls()
+        # With Slurm, the nodes may have a GPU though this machine has none.
         runs_here = draft.manifest.resources.executor == "local"
         if experiment.precision == "tf32" and runs_here and draft.runtime.device.type != "cuda":
             raise InputError("--precision tf32 exists only on CUDA. Use float32 or bf16.")
+        # An `identity` is a hash of a plugin's code and arguments.
         defenses = [defense.identity for defense in draft.plugins.defenses]
         attacks = [attack.identity for attack in draft.plugins.attacks]
         models = _check_models(draft)
     checked = {"experiment": experiment, "models": models, "defenses": defenses, "attacks": attacks}
     manifest = draft.manifest.model_copy(update=checked)
+    # Each seed is stored as an experiment of its own, and `siblings` lets it find the others.
     ids = {each.seed: _experiment_id(draft, manifest, each) for each in experiment.for_each_seed()}
     manifest.id = ids[experiment.seed]
     manifest.siblings = ids if experiment.seeds else {}
@@ -48,10 +51,12 @@ def check_model(run: Run, model_index: int) -> ModelFacts:
     Returns the hashes and sizes that the experiment's manifest keeps, by which a later change is noticed.
     """
     model_and_data = run.loader[model_index]
+    # With `skip_unsuited`, a defence that can't apply is left out later, and nothing is refused here.
     required = [] if run.experiment.skip_unsuited else run.plugins.defenses
     _refuse_unsuited(required, model_and_data)
     needs_train = any(defense.declared.requires("train") for defense in required)
     say(model_and_data.describe_images(with_train=needs_train))
+    # The images of `--corruptions` must match the test set too. Without that option, this is empty.
     corruption_hashes = corruptions.check_inputs(run.experiment, model_and_data)
     return ModelFacts(
         weights=model_and_data.fingerprint,
@@ -80,7 +85,7 @@ def _check_models(run: Run) -> list[ModelFacts]:
         facts.append(check_model(run, model_index))
         for stage in stages:
             if stage.declared.source_model:
-                run.loader[model_index].source(stage.declared.source_model)
+                run.loader[model_index].source(stage.declared.source_model)  # loads it
         given_examples.check_files(run.experiment, run.loader[model_index])
     return facts
 

@@ -29,6 +29,7 @@ def recording(store: Store, identity: str, folder: str) -> Iterator[None]:
         yield
     if not digests:
         return
+    # Several workers may add to one attack's list. A file that was seen with two hashes always counts as changed.
     with store.lock(f"files-{identity}"):
         note = store.load(_note_name(identity), FilesRead) or FilesRead()
         for path, digest in digests.items():

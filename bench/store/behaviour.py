@@ -41,6 +41,7 @@ class Reading(BaseModel):
         other_values = np.array(other.values)
         if own_values.shape != other_values.shape:
             return False
+        # `noise` is how much a model's outputs vary under one seed. For most models it is 0.
         noise = max(self.noise, other.noise)
         if np.linalg.norm(own_values - other_values) <= NOISE_TOLERANCE * noise:
             return True
@@ -67,6 +68,7 @@ class Reading(BaseModel):
         for jumped in jumps:
             if jumped.shape == own_values.shape:
                 largest_jump = np.maximum(largest_jump, np.linalg.norm(jumped - own_values, axis=1))
+        # Most images must differ by no more than their own jumps, or than ordinary rounding on other hardware.
         is_explained = np.linalg.norm(other_values - own_values, axis=1) <= NOISE_TOLERANCE * largest_jump
         is_close = close_rows(own_values, other_values, OTHER_PLATFORM_TOLERANCE * self.tolerance)
         return bool((is_close | is_explained).mean() >= OTHER_PLATFORM_SHARE)

@@ -21,9 +21,10 @@ class Cache:
     """
 
     def __init__(self, store: Store, writes: bool = True) -> None:
-        """A view of the results folder's cached fits and probes, which lists the files used so `verify` can check them.
+        """Opens the results folder's cache of fitted defences, timings and trial outputs, which saves later runs work.
 
-        A dry run sets `writes` to False, and then nothing is changed.
+        It lists the files used, so that the `verify` command can check them. A dry run sets `writes` to False, and then
+        nothing is changed.
         """
         self.store = store
         self.writes = writes

@@ -83,7 +83,10 @@ class CacheKey(BaseModel):
 
     @property
     def fit(self) -> str:
-        """The hash that a defence's fit is cached under. It covers all but the fields that come out of the fit."""
+        """The hash that a defence's fit is cached under. It covers the model, data, seed and defence.
+
+        The hashes of the fitted tensors (`state`) and of the built module (`wrapped`) aren't known before the fit.
+        """
         return key_of("fit", self.model_dump(include=_CLASSIFIER_FIELDS.keys() - {"state", "wrapped"}))
 
     @property
@@ -114,12 +117,13 @@ class CacheKey(BaseModel):
 
         It is the same at every eps.
         """
+        # The model's id, and the settings and properties that change how it is called.
         parts: list[object] = [self.classifier, self.batch_size, self.handling]
         # A setting at its default is left out, so that a new setting leaves other rows' hashes as they are.
-        is_random = self.handling[0]
+        is_random = self.handling[0]  # only a random model's clean predictions depend on the seed
         if is_random and self.seed:
             parts.append(self.seed)
-        if self.judged_in_place:
+        if self.judged_in_place:  # each example is classified in its clean image's place in the batch
             parts.append(True)
         if others := self.model_dump(include={"remembers", "tries"}, exclude_defaults=True):
             parts.append(others)
@@ -132,10 +136,11 @@ class CacheKey(BaseModel):
 
         Args:
             attack: A hash of the attack.
-            after: The key of the cell whose robust images it attacks.
-            start_points: The key of the undefended model's cell whose examples it starts from.
+            after: The key of the earlier results whose robust images it attacks.
+            start_points: The key of the attack on the undefended model whose examples it starts from.
         """
         settings = self.model_dump(include={"threat", "precision", "batch_size", "handling"})
+        # These count only when they aren't at their defaults, so that they leave other results' hashes as they are.
         settings |= self.model_dump(include={"seed", "remembers", "tries"}, exclude_defaults=True)
         if self.judged_in_place:
             settings["replayable"] = True  # this name is hashed, so it can't follow the field's
@@ -148,12 +153,15 @@ class CacheKey(BaseModel):
             """The message of each of these `fields` whose value differs between the two keys."""
             return [text for name, text in fields.items() if getattr(self, name) != getattr(earlier, name)]
 
+        # A defence that is now known to keep state is attacked differently, which explains any other change.
         if self.remembers and not earlier.remembers:
             return ["it remembers earlier calls, and an attack's queries now leave no trace on it"]
+        # The defended model is the same, so the cause lies in how it is attacked.
         if self.classifier == earlier.classifier:
             return differences(_ATTACK_FIELDS)
         if self.seed != earlier.seed:
             return [_CLASSIFIER_FIELDS["seed"]]
+        # The fields are listed with causes before their effects, so only the first that differs is told.
         root_cause = differences(_CLASSIFIER_FIELDS)[:1]
         return root_cause or [
             "its outputs on the probe images or on stored ones changed, so something that it reads has"

@@ -58,6 +58,7 @@ class Block:
         if RADIUS not in self.values:
             return self
         is_beyond_eps = self.values[RADIUS] > eps
+        # Such an image gets its true label, and for a random defence all its draws count as right.
         predictions = np.where(is_beyond_eps, self.labels, self.predictions)
         votes = None if self.votes is None else np.where(is_beyond_eps, DRAWS, self.votes)
         return replace(self, predictions=predictions, votes=votes)
@@ -122,6 +123,7 @@ class CellFolder:
 
         Each file is written atomically, and can be checked against a hash when it is read.
         """
+        # The file holds its own name (`place`), so that a move or rename shows as damage.
         notes = _BlockNotes(place=self._place(span), costs=block.costs, findings=block.findings, examples=None)
         # The examples go first, so that a block that exists is complete.
         if examples is not None:
@@ -131,6 +133,7 @@ class CellFolder:
         columns = {"index": np.arange(*span), "label": block.labels, "prediction": block.predictions, **block.values}
         if block.votes is not None:
             columns["votes"] = block.votes
+        # The "seal" is the file's checksum of its own bytes.
         content = _to_parquet(pa.table(columns), dict(notes), footer={"seal": checksum.placeholder()})
         write_atomically(self.file(span), checksum.fill_in(content))
 
@@ -160,6 +163,7 @@ class CellFolder:
             name: np.concatenate(pieces) for name, pieces in pieces_by_column.items() if len(pieces) == len(spans)
         }
         columns.pop("index", None)
+        # An empty range reads no file, and so has no columns.
         no_images = np.zeros(0, np.int64)
         labels = columns.pop("label", no_images)
         predictions = columns.pop("prediction", no_images)
@@ -232,7 +236,7 @@ class CellFolder:
         try:
             content = file.read_bytes()
             table, notes = _from_parquet(content)
-            if not checksum.is_valid(content):
+            if not checksum.is_valid(content):  # an older format, or damage, on which `upgrade` raises
                 notes = upgrade.block_notes(file, content, table, notes)
             if notes["place"] == self._place(span):
                 return table, notes

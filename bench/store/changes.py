@@ -33,7 +33,7 @@ def earlier_rows(store: Store, manifest: Manifest, model_index: int) -> list[Ear
     return found
 
 
-def describe(
+def why_recomputed(
     store: Store, manifest: Manifest, model_index: int, rows: list[RowPlan], earlier: list[EarlierRow]
 ) -> list[str]:
     """Lines that tell the user why some of a model's defences are computed again despite `earlier` results.
@@ -63,6 +63,7 @@ def _predecessor(row: RowPlan, labels: list[str], earlier: list[EarlierRow]) -> 
     label = labels[row.defense]
     candidates = [other.plan for other in earlier if other.label == label]
     if not candidates:
+        # A label is a name and its parameters, such as "name@steps=10".
         name = label.partition("@")[0]
         dropped = [other for other in earlier if other.label not in labels]
         candidates = [other.plan for other in dropped if other.label.partition("@")[0] == name]
@@ -76,13 +77,14 @@ def _causes(store: Store, row: RowPlan, predecessor: RowPlan) -> list[str]:
     Empty if none must.
     """
     recomputed = []
+    # An attack runs again if its last stage has a new key, under which nothing is stored.
     for name, cells in row.columns.items():
         has_new_key = name in predecessor.columns and cells[-1].key != predecessor.columns[name][-1].key
         if has_new_key and not store.cell(cells[-1].key).spans():
             recomputed.append(name)
     if not recomputed:
         return []
-    if predecessor.superseded:
+    if predecessor.superseded:  # stored in a format that can be read, but not resumed
         return [upgrade.WHY_AFRESH]
     causes = row.key.changes_since(predecessor.key)
     for name in recomputed:

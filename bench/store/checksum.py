@@ -25,6 +25,7 @@ def fill_in(content: bytes, blank: str = placeholder()) -> bytes:
 def is_valid(content: bytes, blank: str = placeholder()) -> bool:
     """Whether a file holds the checksum of its own bytes. False for a damaged file, and for one of another format."""
     prefix = blank[:-_DIGITS].encode()
+    # Try each text that looks like a checksum: put the placeholder back, hash, and see if that gives the file.
     for checksum in set(re.findall(prefix + rb"[0-9a-f]{64}", content)):
         as_written = content.replace(checksum, blank.encode())
         if fill_in(as_written, blank) == content:

@@ -16,7 +16,7 @@ def find(store: Store, manifest: Manifest, thorough: bool = False) -> list[str]:
         thorough: Whether to check the adversarial examples too, and to count an unfinished run's gaps as lost.
     """
     problems = []
-    if store.load("store", StoreHeader) is None:
+    if store.load("store", StoreHeader) is None:  # store.json, which names the format and the last experiment
         problems.append(describe_unreadable(store.path("store")))
     # With several seeds, `manifest` may have been made from another seed's, and its own file never read.
     if manifest.siblings and store.manifest(manifest.id) is None:
@@ -29,7 +29,7 @@ def find(store: Store, manifest: Manifest, thorough: bool = False) -> list[str]:
             continue
         problems += _damaged_blocks(store, plan, manifest.models[model_index].n, with_examples=thorough)
         problems += _lost_blocks(store, manifest, model_index, plan, must_be_complete=thorough or plan.finished)
-    return list(dict.fromkeys(problems))
+    return list(dict.fromkeys(problems))  # each once, as defences can share a file
 
 
 def _damaged_blocks(store: Store, plan: ModelPlan, n: int, with_examples: bool) -> list[str]:
@@ -60,6 +60,7 @@ def _lost_blocks(
             continue
         name = manifest.row_name(model_index, job.defense_index)
         failures = store.failures(manifest, job)
+        # A defence with no attacks listed has no gaps to find below, so it is reported here.
         is_planned = all(row.is_planned for row in plan.rows if row.defense == job.defense_index)
         if must_be_complete and not failures and not is_planned:
             problems.append(f"{name} has no results: the run stopped before it was planned")

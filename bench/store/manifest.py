@@ -110,4 +110,4 @@ def block_seed(seed: int, start: int) -> int:
     Each such block has its own, so results don't depend on the order of the work. The first uses the run's seed itself,
     and so draws the same noise as the AutoAttack library would.
     """
-    return seed + 1_000_003 * start
+    return seed + 1_000_003 * start  # a large step, so that nearby seeds share no block's seed

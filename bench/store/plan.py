@@ -91,6 +91,7 @@ class AuditRound(Record):
         if span is None:
             return True
         start, stop = span
+        # `images` is sorted, so these are the counts of its images below each end.
         return bisect_left(self.images, start) < bisect_left(self.images, stop)
 
     @property
@@ -193,11 +194,13 @@ class RowPlan(Record):
         """
         by_key: dict[str, Cell] = {}
         for cell in self.column_cells():
+            # A search that serves several eps, as for `--curve`, runs only with the largest of them.
             if cell.up_to > self.threat.radius:
                 continue
             if undefended := self._undefended_input(cell):
                 by_key.setdefault(undefended.key, undefended)
             by_key.setdefault(cell.key, cell)
+        # A `borrowed` round is another run's, which this one needn't finish.
         rounds = [each for each in self.audit if not each.borrowed and each.touches(span)]
         audit_cells = [cell for audit_round in rounds for cell in audit_round.cells]
         return [*by_key.values(), *self.other_cells.values(), *audit_cells]
@@ -237,10 +240,10 @@ class RowPlan(Record):
 
     def inputs_of(self, cell: Cell) -> list[str]:
         """The keys of the stored results that the attack stage `cell` reads, and so can't run without."""
-        keys = [cell.after] if cell.after else []
+        keys = [cell.after] if cell.after else []  # the stage whose robust images it attacks
         if undefended := self._undefended_input(cell):
             keys.append(undefended.key)
-        return [*keys, *cell.needs]
+        return [*keys, *cell.needs]  # `needs` are other stages whose examples it reads
 
     def runs_undefended(self, cell: Cell) -> bool:
         """Whether the step `cell` must run on the undefended model, to make examples for this defence's attacks."""

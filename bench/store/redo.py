@@ -89,5 +89,5 @@ def _labels_meant_by(text: str, known: registry.Registry, candidates: tuple[Name
     try:
         source = known.name(text, Path.cwd()).source
     except InputError:
-        source = None
+        source = None  # no name that the registry knows, but it may still be a label or a title
     return {named.label for named in candidates if text in (named.label, named.title) or named.source == source}

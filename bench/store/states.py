@@ -51,6 +51,7 @@ def load(path: Path, device: torch.device) -> Fitted | None:
             metadata = file.metadata()
         fitted = Fitted.of(state, float(metadata["seconds"]), device)
         content = path.read_bytes()
+        # A file of an older format is checked in its own way.
         is_whole = checksum.is_valid(content) or upgrade.is_whole_state(content, metadata, fitted.fingerprint)
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
         return None

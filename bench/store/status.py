@@ -46,11 +46,11 @@ def unfinished_cells(
 
     Args:
         store: The results folder.
-        plan: The plan of the job's model.
-        job: The job.
+        plan: The attacks to run on the job's model.
+        job: One model under one defence, on up to 500 images.
         failures: The job's failures, by cell key. Those cells are left out, and so is every cell that rests on one.
-        cheap_only: Whether to leave out the expensive cells and the audit likewise.
-        stored: A listing of the store to reuse, for a caller that asks about many jobs.
+        cheap_only: Whether to leave out the expensive attacks, and the adaptive ones that follow a gain, likewise.
+        stored: A cache of which images have results, for a caller that asks about many jobs.
     """
     if WHOLE_JOB in failures:
         return []
@@ -81,8 +81,9 @@ def finished_images(
         store: The results folder.
         seeds: One command's experiments, one for each seed.
         plans: For each of `seeds`, the plan of each model.
-        cheap_only: Whether a block counts without its expensive cells and its audit.
+        cheap_only: Whether a block counts without its expensive attacks and its audit.
     """
+    # Start from all images, and cut back to the start of the earliest job that has work left.
     finished = max(facts.n for facts in seeds[0].models)
     stored = _StoredSpans(store)
     for manifest, model_plans in zip(seeds, plans, strict=True):
@@ -150,14 +151,14 @@ def read_progress(store: Store, manifest: Manifest, plans: Sequence[ModelPlan | 
     Args:
         store: The results folder.
         manifest: The experiment.
-        plans: The plan of each model. By default, the stored ones.
+        plans: The attacks to run on each model. By default, the stored plans are read.
     """
     if plans is None:
         plans = store.plans(manifest)
     blank = ModelPlan.blank(manifest.experiment)
     progress = Progress()
     stored = _StoredSpans(store)
-    # Jobs on one block may share a cell. Its time is charged to the first of them.
+    # Jobs on the same images may share a step (a cell), such as making transfer examples. Only the first is charged.
     charged: set[tuple[str, int]] = set()
     for job in manifest.jobs():
         plan = plans[job.model_index] or blank
@@ -174,6 +175,7 @@ def read_progress(store: Store, manifest: Manifest, plans: Sequence[ModelPlan | 
             cell.expected_seconds * stored.missing_images(cell, job) for _, cell in unfinished if cell.key in own_cells
         )
 
+        # A job whose attacks aren't chosen yet lists no work, but isn't done.
         if unfinished or _awaits_plan(plan, job, failures):
             progress.states[job] = "running" if store.is_running(manifest, job) else "left"
         elif failures or any(row.error for row in rows):
@@ -184,7 +186,10 @@ def read_progress(store: Store, manifest: Manifest, plans: Sequence[ModelPlan | 
 
 
 def time_remaining(store: Store, manifest: Manifest, progress: Progress, workers: int) -> float:
-    """The seconds that `workers` still need for an experiment: its forecast, corrected by how that has held so far."""
+    """The seconds that `workers` still need for an experiment, to show the user.
+
+    The forecast is scaled by the ratio of measured to forecast time on the work that is finished.
+    """
     return sum(progress.seconds_left.values()) * _forecast_correction(store, manifest) / workers
 
 

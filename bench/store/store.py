@@ -114,7 +114,7 @@ class Store:
         for model_index, plan in enumerate(self.plans(manifest)):
             if plan is None:
                 self.save_plan(manifest, model_index, ModelPlan.blank(manifest.experiment))
-            elif plan.finished:
+            elif plan.finished:  # work may be added now, and its missing results mustn't count as lost
                 self.save_plan(manifest, model_index, plan.model_copy(update={"finished": False}))
         self.save("store", StoreHeader(format=FORMAT, latest=manifest.id))
         shutil.rmtree(self.root / "experiments" / manifest.id / "failures", ignore_errors=True)
@@ -260,6 +260,7 @@ class Store:
         For each of its attack stages and other steps, by key: how many of the first n images have no stored result.
         """
         missing = Counter[str]()
+        # Go 500 images at a time, as adaptive attacks are planned for only some of those blocks.
         for block in blocks(n):
             for cell in row.cells(block):
                 gaps = self.cell(cell.key).gaps(*block)
@@ -316,7 +317,7 @@ class Store:
 
     def is_running(self, manifest: Manifest, job: Job) -> bool:
         """Whether some process is working on `job` now, which shows in that it holds the job's lock."""
-        if self.read_only:
+        if self.read_only:  # the lock can't be tried
             return False
         lock = self.job_lock(manifest, job)
         if not Path(lock.lock_file).exists():  # trying the lock would create its file

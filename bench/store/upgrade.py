@@ -73,7 +73,7 @@ def block_notes(file: Path, content: bytes, table: pa.Table, notes: Fields) -> F
     """
     if checksum.is_valid(content, _FORMAT_4_CHECKSUM):
         return notes
-    # Formats 1 to 3 hashed the block's place and values. Format 3 also hashed its bytes.
+    # Formats 1 to 3 hashed the file's folder, image range and values. Format 3 (`sealed`) also hashed its bytes.
     span = [int(end) for end in file.stem.split("-")]
     hashed = json.dumps([file.parent.name, span, table.to_pydict(), _without_checksum(notes)])
     has_its_values = notes["checksum"] == hashlib.sha256(hashed.encode()).hexdigest()
@@ -131,13 +131,15 @@ def _upgrade_plan(plan: Fields, stored_format: int, root: Path) -> None:
 
     Results that rest on release 0.1 or 0.2 are marked `superseded`: they are still reported, but never resumed.
     """
-    # Release 0.3 went on from older results, so a plan of format 4 may rest on them too.
+    # Release 0.3 went on from older results, so a plan of format 4 may rest on them too. The start of the undefended
+    # model's id (`defended`, in the first row) tells whether there are any.
     baseline_prefix = plan["rows"][0]["defended"].partition("-")[0]
     is_superseded = stored_format < 4 or has_superseded_results(root, baseline_prefix)
     for row in [*plan["rows"], *plan.get("last_results", [])]:
         if stored_format == 1:
             _add_what_format_1_lacks(row)
         key = _cache_key(row, root)
+        # Results that were carried over from format 1 show in a clean key that today's fields don't reproduce.
         has_format_1_keys = bool(row["columns"]) and row["columns"]["clean"][0]["key"] != key.clean_cell()
         row["superseded"] = is_superseded or has_format_1_keys
         row["key"] = key
@@ -173,7 +175,8 @@ def _cache_key(row: Fields, root: Path) -> CacheKey:
     key = CacheKey(**fields, classifier=row["defended"], across_seeds=row.get("recipe", ""))
     if key.across_seeds or not row.get("ingredients"):
         return key
-    # Formats 2 and 3 have no recipe, but the notes of the fit say what it would be.
+    # Formats 2 and 3 have no `recipe`, the id by which a defence's seeds are pooled. It is the model's own id if the
+    # fit drew no random number, and otherwise a hash of what the fit read.
     if _read_json(root / "notes" / f"{key.seedless_fit}.json").get("seedless"):
         return key.but(across_seeds=key.classifier)
     files_read = _read_json(root / "notes" / f"{key.fit}.json").get("files", {})

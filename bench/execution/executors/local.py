@@ -36,6 +36,7 @@ class LocalExecutor:
 
         It then prints how long each seed should take. `redo` names what to measure again, whatever is stored.
         """
+        # A fit that draws no random number is made once, and shared between the seeds.
         shared_fits: dict[str, Fit] = {}
         for seed_index, run in enumerate(runs):
             if len(runs) > 1:
@@ -44,6 +45,7 @@ class LocalExecutor:
                 self.budget.require_time()
                 planner = Planner(run, model_index, shared_fits=shared_fits)
                 run.plans[model_index] = planner.prepare(redo.after_first_seed if seed_index else redo)
+                # Only a new plan is progress. Were an old one to count, a short `--budget` would stop every rerun here.
                 if stored is None or not stored.baseline.is_planned:
                     self.budget.has_progressed = True
             self._announce(run)
@@ -61,7 +63,7 @@ class LocalExecutor:
             return
         self._require_time()
         if self._pool is None and (workers := count_workers(run, progress)) > 1:
-            run.loader.release()
+            run.loader.release()  # frees this process's models, as the workers load their own
             self._pool = Pool(run, workers, self.budget)
             monitor.workers = workers
         if self._pool:
@@ -82,7 +84,7 @@ class LocalExecutor:
                 after_each_cell=monitor.refresh,
             )
             self.budget.has_progressed = True
-        # The last job may have stopped at the deadline.
+        # The last job may have stopped halfway at the deadline, which must raise too.
         if self.budget.is_spent and status.read_progress(run.store, run.manifest, run.plans).only(jobs).unfinished:
             self._require_time()
 
@@ -133,12 +135,13 @@ def expected_seconds(
 
     Args:
         run: The experiment.
-        workers: How many there are. Those beyond the number of GPUs or cores only take turns.
+        workers: The number of processes. Those beyond the number of GPUs or cores only take turns.
         progress: The jobs, with their forecasts.
-        thread_gain: What each further thread of one worker adds, in cores. An attack's own arithmetic and its small
-            batches use only one.
+        thread_gain: The speed that each further thread adds to a worker, as a share of one core's. It is low because
+            an attack's own arithmetic and its small batches use only one thread.
         start_seconds: The time that it takes to start the workers.
     """
+    # The jobs are shared out longest first, among the workers that can really run at once.
     side_by_side = min(workers, len(gpu_names(run)) or run.runtime.cores)
     longest_first = sorted(progress.seconds_left.values(), reverse=True)
     threads = replace(run.runtime, cores=max(1, run.runtime.cores // workers)).threads

@@ -43,7 +43,7 @@ def gpu_names(run: Run) -> list[str]:
     """The GPUs that a run's workers are spread over: the one that `--device` names, or all. Empty on a CPU."""
     if run.runtime.device.type != "cuda":
         return []
-    if ":" in run.manifest.resources.device:
+    if ":" in run.manifest.resources.device:  # such as "cuda:1"
         return [str(run.runtime.device)]
     return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
 
@@ -83,6 +83,7 @@ class Pool:
         spare = deque(later)
         self._queue.extend(work)
         self._hand_out(spare)
+        # Wait while any job of `work` is queued or running, but not for those of `later`.
         while self._busy and (self._queue or not awaited.isdisjoint(self._running_ids())):
             self._collect()
             refresh()
@@ -133,6 +134,7 @@ class Pool:
             cheap_only=assignment.cheap_only,
             deadline=self._budget.deadline,
         )
+        # If the process dies outside any attack, the error blames this `name`.
         process.submit(
             call, name=f"starting a worker on {assignment.manifest.row_name(job.model_index, job.defense_index)}"
         )

@@ -79,11 +79,13 @@ class SlurmExecutor:
         That includes `jobs`, so neither they nor `cheap_only` need be looked at. The first call covers every seed, and
         later ones only `run`. Raises `OutOfTimeError` if work is left at the deadline.
         """
+        # `begin` left each seed here with its `--redo`, so only the first call finds any.
         awaited = self._to_await
         self._to_await = []
         runs = [each for each, _ in awaited] or [run]
         for each, redo in awaited:
             submit_unfinished(each, redo, self.deadline, while_waiting=lambda: self._show_progress(runs, monitor))
+        # On a later call, the work left is the adaptive attacks that have been planned since.
         if not awaited and _reload_progress(run).unfinished:
             submit_unfinished(run, None, self.deadline, while_waiting=monitor.refresh)
         progress_by_seed = [_reload_progress(each) for each in runs]
@@ -116,17 +118,19 @@ def submit_unfinished(
 
     Args:
         run: The experiment.
-        redo: What to measure again. Given at the start of a command, when the stored plans are also checked.
-        deadline: By the wall clock. After it, nothing more begins.
+        redo: What to measure again. It is given at the start of a command, and the stored plans are then checked too.
+            Later calls pass None.
+        deadline: The wall-clock time after which nothing more begins.
         while_waiting: Called often until the jobs have ended. Without it, this returns once they are submitted.
         max_fruitless_rounds: After so many submissions in a row that made no progress, the jobs are marked failed.
     """
     store = run.store
     for plan in filter(None, store.plans(run.manifest)):
-        store.discard_damaged(plan)
+        store.discard_damaged(plan)  # so that damaged results count as unfinished
     least_work = math.inf
     fruitless_rounds = 0
     while True:
+        # The lock and the look at Slurm's queue keep two commands from submitting the same work.
         with store.lock(f"slurm-{run.manifest.id}"):
             if not is_queued(run):
                 progress = status.read_progress(store, run.manifest)
@@ -141,10 +145,10 @@ def submit_unfinished(
                     return
                 if redo is not None:
                     _forget_doubtful_plans(run, redo)
-                    least_work = math.inf
+                    least_work = math.inf  # new plans may list more work, which is no setback
                 if time.time() > deadline or not _submit_arrays(run, redo, deadline):
                     return
-                redo = None
+                redo = None  # it must take effect only once
         if while_waiting is None:
             return
         _wait(run, deadline, while_waiting)
@@ -158,13 +162,16 @@ def is_queued(run: Run) -> bool:
     submission = run.store.load(f"experiments/{run.manifest.id}/slurm", Submission)
     if submission is None:
         return False
-    command = ["squeue", "--noheader", "--format=%F", *_job_filter(run.manifest)]
+    command = ["squeue", "--noheader", "--format=%F", *_job_filter(run.manifest)]  # %F is an array's id
     answer = subprocess.run(command, capture_output=True, text=True, check=False)
     return answer.returncode != 0 or not set(submission.job_ids).isdisjoint(answer.stdout.split())
 
 
 def _wait(run: Run, deadline: float, while_waiting: Callable[[], None]) -> None:
-    """Waits for the experiment's Slurm jobs to end. After the deadline, those that haven't started are cancelled."""
+    """Waits for the experiment's Slurm jobs to end. After the deadline, those that haven't started are cancelled.
+
+    `while_waiting` is called at each poll, to show progress.
+    """
     while is_queued(run):
         if time.time() > deadline:
             command = ["scancel", "--state=PENDING", *_job_filter(run.manifest)]
@@ -203,6 +210,7 @@ def _still_holds(run: Run, model_index: int, stored: ModelPlan) -> bool:
     """
     if any(row.error for row in stored.rows) or Cache(run.store).unreadable(stored.files):
         return False
+    # A dry planner fits nothing. `recall` plans from the stored fits, and `is_confirmed` says that a fit still holds.
     planner = Planner(run, model_index, dry=True)
     return all(
         planner.is_confirmed(now) and [cell.key for cell in now.cells()] == [cell.key for cell in then.cells()]
@@ -222,6 +230,7 @@ def _models_to_plan(run: Run, redo: Redo | None, jobs: list[Job]) -> list[int]:
             if any(job.model_index == model_index for job in jobs):
                 indices.append(model_index)
         elif redo is not None and run.manifest.resources.timing:
+            # A timing that other work disturbed (`noisy`) is taken again. A row with no `columns` has no model to time.
             lacks_timing = any(row.timing is None or row.timing.noisy for row in plan.rows if row.columns)
             if redo.timing or lacks_timing:
                 indices.append(model_index)
@@ -236,12 +245,13 @@ def _submit_arrays(run: Run, redo: Redo | None, deadline: float) -> bool:
     resources = run.manifest.resources
     jobs = status.read_progress(run.store, run.manifest).unfinished
     models = _models_to_plan(run, redo, jobs)
-    # By name, so that a node whose CUDA fails doesn't go on with one core.
+    # Ask for "cuda" and not "auto", so that a node whose GPU fails says so, and doesn't go on with one CPU core.
     wants_gpu = resources.slurm_gpus and resources.device.strip().lower() == "auto"
     worker = Worker.for_run(run, "cuda" if wants_gpu else resources.device)
-    # With its token fixed here, `--redo` counts once even if Slurm requeues the task that carries it out.
+    # `--redo` puts a random token in the cache keys. It is drawn here, so that a requeued task doesn't draw another.
     redo_once = replace(redo or Redo(), generation=uuid.uuid4().hex)
     arrays = [[SlurmArrayTask(worker, model_index, redo=redo_once) for model_index in models]]
+    # The first 500 images get arrays of their own, so that a table of every defence comes early.
     for array_jobs, cheap_only in _breadth_first(run.manifest, jobs):
         shares = _split_evenly(array_jobs, resources.slurm.array_size)
         arrays.append(
@@ -251,6 +261,7 @@ def _submit_arrays(run: Run, redo: Redo | None, deadline: float) -> bool:
     for array_tasks in filter(None, arrays):
         planning_id = ids[0] if models and ids else None
         ids.append(_submit_array(run, array_tasks, after=planning_id))
+        # Saved after each array, so that it is known to be queued even if the next is refused.
         run.store.save(f"experiments/{run.manifest.id}/slurm", Submission(job_ids=ids))
     if ids:
         say(f"Submitted Slurm job {' and '.join(ids)}: {len(models)} model(s) to prepare, {len(jobs)} block(s).")
@@ -288,6 +299,7 @@ def _submit_array(run: Run, array_tasks: list[SlurmArrayTask], after: str | None
     setup = ["export PYTHONSAFEPATH=1"]
     if "site-packages" not in root:
         setup.append(f"export PYTHONPATH={root}${{PYTHONPATH:+:$PYTHONPATH}}")
+    # A task may be requeued at its time limit almost without end, as it gives up by itself if it gets nowhere.
     executor = submitit.SlurmExecutor(_log_folder(run), max_num_timeout=1000)
     executor.update_parameters(
         job_name=_job_name(run.manifest),
@@ -299,7 +311,7 @@ def _submit_array(run: Run, array_tasks: list[SlurmArrayTask], after: str | None
         mem=f"{options.memory_gb}G" if options.memory_gb else None,
         array_parallelism=options.array_size,
         dependency=f"afterany:{after}" if after else None,
-        signal_delay_s=30,
+        signal_delay_s=30,  # the warning before the time limit, on which the task requeues itself
         setup=setup,
         additional_parameters={"requeue": True},
     )

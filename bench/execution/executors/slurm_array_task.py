@@ -50,6 +50,7 @@ class SlurmArrayTask:
         self._files_at_start = self._count_stored_files()
         with _preemption_passes_through():
             try:
+                # This runs a kernel, so that a broken GPU is reported before any work.
                 cuda.claim(devices.pick(self.worker.device))
             except InputError as error:
                 self._fail_all(f"the Slurm node {socket.gethostname()} can't use its GPU: {error}")
@@ -71,6 +72,7 @@ class SlurmArrayTask:
 
         _, manifest = self._open_store()
         minutes = manifest.resources.slurm.minutes
+        # Both causes send the same signal, so the clock tells them apart. Being pre-empted isn't held against a task.
         has_timed_out = time.time() - self._started > 60 * minutes - EARLY_SIGNAL_SECONDS
         if self._count_stored_files() > self._files_at_start:
             tries = 0
@@ -83,6 +85,7 @@ class SlurmArrayTask:
             self._fail_all(f"fitting and timing this model's defences {cause}")
             return None
         self._fail_current_cell(f"one stage {cause}")
+        # Requeue it for its other stages, which may well finish in time.
         return DelayedSubmission(replace(self, fruitless_tries=0))
 
     def _open_store(self) -> tuple[Store, Manifest]:
@@ -135,6 +138,7 @@ class SlurmArrayTask:
             for job in [own_job, *same_block]:
                 failures = store.failures(manifest, job)
                 for row, cell in unfinished_cells(store, plan, job, failures, cheap_only=self.cheap_only)[:1]:
+                    # Of another defence's work, this task runs only those adaptive attacks.
                     if job == own_job or row.round_of(cell):
                         store.add_failure(manifest, job, cell.key, cause)
                         return

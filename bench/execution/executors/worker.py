@@ -52,8 +52,11 @@ class Worker:
         return manifest
 
     def plan_model(self, model_index: int, redo: Redo = Redo()) -> None:
-        """Fits, probes and times one model's defences on a cluster node, and stores which attacks each will get."""
-        with self._opened() as run, devices.arithmetic():
+        """Fits, probes and times one model's defences on a cluster node, and stores which attacks each will get.
+
+        `redo` names what to measure again, whatever is stored.
+        """
+        with self._opened() as run, devices.arithmetic():  # deterministic float32, as in the attacks
             Planner(run, model_index).prepare(redo)
 
     def run_job(
@@ -108,8 +111,8 @@ def _open_once(worker: Worker) -> Run:
     manifest = worker.manifest(store)
     device = devices.pick(worker.device)
     sys.path.append(manifest.experiment.folder)  # so that modules in the user's working folder can be imported
-    devices.keep_freed_memory()
-    cuda.claim(device)
+    devices.keep_freed_memory()  # an allocator setting that speeds up passes on a CPU
+    cuda.claim(device)  # makes it the default GPU, and fails now if it can't be used
     run = Run.open(store, manifest, device, worker.cores or devices.cores())
     # Plugins are loaded before the model, as in the command's own process: their files may share state.
     _ = run.plugins.defenses, run.plugins.attacks
@@ -126,14 +129,18 @@ def _plan_with_audit_to_run(run: Run, jobs: list[Job]) -> ModelPlan | None:
     model_index = jobs[0].model_index
     with store.lock(f"plan-{run.manifest.id}-{model_index}"):
         plan = store.plan(run.manifest, model_index)
+        # With the audit off, or at most 500 images in all, no range gets an audit of its own.
         if plan is None or not audit.goes_by_blocks(run.manifest, model_index):
             return None
+        # The rounds that are chosen from all images at the end are run as ordinary jobs, so leave them out.
         by_blocks = plan.without_final_audit()
         unfinished = []
         for job in jobs:
             unfinished += unfinished_cells(store, by_blocks, job, store.failures(run.manifest, job))
         if unfinished:
+            # If all that is left is a round that is already planned, this node helps to run it.
             is_only_audit = all(row.round_of(cell) for row, cell in unfinished)
             return by_blocks if is_only_audit else None
+        # `plan_block_rounds` adds any round that is due to this very plan, and stores it.
         run.plans[model_index] = plan
         return plan.without_final_audit() if audit.plan_block_rounds(run, jobs) else None

@@ -21,9 +21,9 @@ def cell_of(stage: Stage, key: str, after: str | None, identity: str, max_cheap_
         stage: The stage, whose declarations are copied.
         key: The key to store its results under.
         after: The key of the cell whose robust images it attacks.
-        identity: The stage's hash, with whatever else tells its results apart.
-        max_cheap_passes: The most that a cheap stage spends on a robust image. One run of APGD takes 203 passes, and
-            the next stage of AutoAttack nine times as many.
+        identity: A hash of the stage's code and settings, and of anything else that changes its results.
+        max_cheap_passes: A stage that spends more model passes on a robust image is `expensive`, and waits until a
+            first table is out. One run of APGD takes 203, and the next stage of AutoAttack nine times as many.
     """
     declared = stage.declared
     return Cell(
@@ -63,12 +63,15 @@ class AttackCells:
             smaller_eps = [other for other in ready if other.leads_up_to(row)]
             row.columns = {CLEAN: [Cell(key=row.key.clean_cell(), attack=CLEAN, stage=CLEAN)]}
             for label, stages in self._choose_columns(row, peers).items():
+                # The key of this attack's last stage at the next smaller eps, if any. Its examples count here too.
                 inherited = [other.columns[label][-1].key for other in smaller_eps if label in other.columns][-1:]
-                # What a thorough attack broke at a smaller eps needs no second search.
+                # An attack that declares a follow-up (`escalates_to`) tries hard enough to skip the images that it
+                # broke at the smaller eps. Any other attacks all that are right when clean.
                 is_thorough = any(stage.declared.escalates_to for stage in stages)
                 after = inherited[0] if is_thorough and inherited else row.clean_cell.key
                 row.columns[label] = self._chain(row, baseline, stages, after)
                 row.inherited[label] = inherited
+            # Some attacks start from examples that are made on the undefended model, so plan that step too.
             if any(cell.uses_transfer_examples for cell in row.cells()):
                 row.transfer_examples = self._transfer_examples(baseline)
 
@@ -90,12 +93,15 @@ class AttackCells:
         named = {attack.label: columns[attack.label] for attack in plugins.attacks}
         wanted = {stage.identity for stages in columns.values() for stage in stages}
         kept = {stage.identity for stages in named.values() for stage in stages}
+        # Warn if attacks were dropped on a defence that masks its gradients, or on a detector.
         if wanted != kept and (row.traits.hides_gradients or row.traits.rejects):
             row.traits = row.traits.model_copy(update={"flags": [*row.traits.flags, "named-attacks-only"]})
         return named
 
     def _row_facts(self, row: RowPlan) -> RowFacts:
         """What `choose` needs to know about a defended model to pick its attacks, such as whether it is random."""
+        # A surrogate is a differentiable stand-in that the defence supplies. `tries` is set if the attacker may send
+        # each image to a random defence several times.
         has_surrogate = self.run.plugins.defenses[row.defense].declared.surrogate
         return RowFacts(row.traits, row.is_baseline, has_surrogate, is_sent_again=bool(row.key.tries))
 
@@ -107,6 +113,7 @@ class AttackCells:
         """
         cells = []
         for stage in stages:
+            # "Hints" are those examples. A stage may want them on every model, or only on defended ones.
             uses_hints = stage.declared.uses_hints
             uses_transfer_examples = uses_hints == "always" or (uses_hints == "defended" and not row.is_baseline)
             start_points = self._transfer_examples(baseline).key if uses_transfer_examples else None
@@ -143,11 +150,13 @@ class AttackCells:
         Besides the stage's code and settings, it covers `--redo`, any model that it transfers from, and the files that
         it was seen to read.
         """
+        # The random token that `--redo` last gave this stage on this model. Empty if it was never redone.
         generation = redo.generation(self.cache, self.run.manifest.models[self.model_index].weights, stage.identity)
         if source := stage.declared.source_model:
             generation += self.run.loader[self.model_index].source(source).fingerprint
         identity = key_of(stage.identity, generation) if generation else stage.identity
-        # Each content that its files have had has an identity of its own, so undoing a change finds the results again.
+        # Each hash has a stored list of the files that it read. Try hashes in a fixed order until one's files are
+        # unchanged, or it has no list yet. So undoing an edit finds the old results again.
         versions = itertools.count()
         while attack_files.have_changed(self.run.store, identity, self.run.experiment.folder):
             identity = key_of(stage.identity, f"{generation} files {next(versions)}")

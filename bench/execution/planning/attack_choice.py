@@ -37,6 +37,7 @@ def choose(
     if not named:
         return {}
     needed = [attacks_by_weakness[weakness] for weakness in weaknesses(row, peers)]
+    # The EOT and BPDA stages among those. A named attack that has extra stages for gradient masking runs these first.
     adapted = [stage for attack in needed for stage in attack.stages if _has_adapted_gradients(stage)]
     # An attack that a named one has as a stage needs no column of its own.
     contained = {stage.identity for attack in named if len(attack.stages) > 1 for stage in attack.stages}
@@ -53,10 +54,11 @@ def weaknesses(row: RowFacts, peers: Sequence[RowFacts]) -> list[Weakness]:
         # Where one row needs a stronger attack, all get it: else the comparison would be unfair.
         "doubtful-gradients": any(peer.traits.hides_gradients or peer.has_surrogate for peer in peers),
         "randomness": row.traits.randomized,
+        # A defence that supplies a differentiable stand-in (a surrogate) is always attacked through it too.
         "missing-gradients": row.has_surrogate or (row.traits.lacks_gradients and not row.is_baseline),
         "baseline-without-gradients": any(peer.is_baseline and peer.traits.lacks_gradients for peer in peers),
-        "refusals": row.traits.rejects,
-        "resubmission": row.is_sent_again,
+        "refusals": row.traits.rejects,  # a detector
+        "resubmission": row.is_sent_again,  # with `--tries`, an image may be sent until a random defence errs
     }
     return [weakness for weakness in get_args(Weakness) if present[weakness]]
 
@@ -65,7 +67,7 @@ def _escalated(attack: AttackPlugin, traits: Traits, adapted: list[Stage]) -> tu
     """An attack's stages, with the extra ones that it declares for a model that shows gradient masking.
 
     Stages with adapted gradients (EOT, BPDA) come before the attack's own, and the other extra ones after them.
-    `adapted` are the EOT or BPDA stages that were chosen for this model's weaknesses.
+    `adapted` are the EOT or BPDA stages that were chosen for this model's weaknesses. The first of them leads.
     """
     if not attack.escalation or not traits.hides_gradients:
         return attack.stages

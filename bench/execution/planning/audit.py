@@ -68,11 +68,13 @@ def plan_block_rounds(run: Run, jobs: Sequence[Job]) -> int:
         if not goes_by_blocks(run.manifest, model_index):
             continue
         own_jobs = [job for job in jobs if job.model_index == model_index]
+        # A defence whose adaptive attacks on all images have begun gets no more for single blocks.
         in_final_audit = {row.defense for row in plan.rows if any(each.is_final for each in row.audit)}
         defenses = {job.defense_index for job in own_jobs} - in_final_audit
         images = 0
         for block in sorted({job.span for job in own_jobs}):
             read = reading.of_model(run.store, run.manifest, model_index, plan.without_final_audit(), span=block)
+            # That read a copy of the plan. Pair the results with the real one's rows, so that new rounds are kept.
             pairs = [(planned, result) for planned, (_, result) in zip(plan.rows, read, strict=True)]
             images += _RoundPlanner(run, block).add_for_gains(pairs, defenses)
         if images:
@@ -96,6 +98,7 @@ def plan_final_rounds(run: Run, jobs: Sequence[Job], also_rows: Collection[str] 
             continue
         pairs = reading.of_model(run.store, run.manifest, model_index, plan)
         planner = _RoundPlanner(run, block=None)
+        # `also_rows` wait until no ordinary round is due, so that no defence gets two rounds from the same results.
         images = planner.add_for_gains(pairs, defenses) or planner.add_for_rows(pairs, also_rows)
         if images:
             run.store.save_plan(run.manifest, model_index, plan)
@@ -117,12 +120,13 @@ def next_round(
         everything: Whether to attack every robust image, gain or no gain (`--audit-all`).
         may_test: Whether the attacks may be tested on these images, and the longer runs extended after that.
     """
-    robust = row.correct["worst"]
+    robust = row.correct["worst"]  # for each image, whether it has resisted every attack so far
     base_robust = baseline.correct["worst"] if baseline else np.zeros_like(robust)
     # The images that are robust only with the defence come first: most false gains break there.
     unaudited_wins = row.unaudited & ~base_robust
     if unaudited_wins.any() and not everything:
         return NextRound(AuditStep.ATTACK, unaudited_wins)
+    # If a gain is left after that, the other robust images that haven't had these attacks get them.
     if row.unaudited.any() and (everything or robust.sum() > base_robust.sum()):
         return NextRound(AuditStep.ATTACK, row.unaudited)
     if not may_test:
@@ -130,6 +134,7 @@ def next_round(
     is_significant = baseline is None or _is_significant_gain(robust, base_robust)
     if is_significant and robust.any() and row.audit.tests is None:
         return NextRound(AuditStep.TEST, sample_to_test(robust))
+    # If the attacks failed those tests, the gain can't be confirmed anyway, so longer runs would be wasted.
     if row.due_longer_runs.any() and not audit_verdict.has_failed(row.audit):
         return NextRound(AuditStep.EXTEND, row.due_longer_runs)
     return None
@@ -154,6 +159,7 @@ def _baseline_images_for_fairness(row: Result, baseline: Result) -> Mask:
     """
     robust = row.correct["worst"]
     base_robust = baseline.correct["worst"]
+    # A gain hasn't stood yet while an image that is robust only with the defence awaits the adaptive attacks.
     has_unaudited_wins = (row.unaudited & ~base_robust).any()
     if robust.sum() > base_robust.sum() and not has_unaudited_wins:
         return baseline.unaudited
@@ -180,17 +186,20 @@ class _RoundPlanner:
         so far of each defence at each eps. Returns how many images the new rounds attack.
         """
         everything = self.run.experiment.audit == "all"
-        may_test = self.block is None or self.block[0] == 0  # the tests need only one sample
+        may_test = self.block is None or self.block[0] == 0  # only the first block tests that the attacks work
         images = 0
+        # The undefended model has a result at each eps, and the defences at that eps share its `group`.
         for base_plan, baseline in pairs:
             if not base_plan.is_baseline or not _can_audit(baseline):
                 continue
+            # The images to attack on the undefended model. With `--audit-all`, that is all its robust ones.
             base_images = baseline.unaudited if everything else np.zeros(baseline.setup.n, bool)
             for planned, row in pairs:
                 is_compared = not planned.is_baseline and row.key.group == baseline.key.group
                 if is_compared and planned.defense in defenses and _can_audit(row):
                     images += self._add(planned, next_round(row, baseline, everything, may_test))
                     base_images = base_images | _baseline_images_for_fairness(row, baseline)
+            # Within a block, the undefended model gets its round only if its job is among those that are done.
             if self.block is None or base_plan.defense in defenses:
                 images += self._add(base_plan, NextRound(AuditStep.ATTACK, base_images))
         return images
@@ -211,6 +220,7 @@ class _RoundPlanner:
         """
         if due is None or not due.images.any():
             return 0
+        # `due.images` is a mask over one block or over all images. The plan needs indices in the test set.
         start, stop = self.block or (0, len(due.images))
         indices = (start + np.flatnonzero(due.images)).tolist()
         stages = stages_of(due.step, self.run.plugins)
@@ -218,6 +228,7 @@ class _RoundPlanner:
         cells = []
         after = row.clean_cell.key
         for stage in stages:
+            # The images are part of the key, as a round on other images gives other results.
             key = row.key.attack_cell(key_of(stage.identity, indices), after)
             cell = attack_cells.cell_of(stage, key, after, stage.identity)
             cell.expected_seconds = seconds / len(stages)
@@ -241,6 +252,7 @@ def _audit_seconds_per_image(row: RowPlan, indices: list[int], n: int) -> float:
     round touches.
     """
     blocks = len({index // BLOCK for index in indices})
+    # The model's speed. None was measured if its other attacks were all stored, so fall back on its latency.
     pace = row.pace or forecast.pace_from(row.timing)
     seconds = blocks * forecast.audit_seconds(pace, row.traits, len(indices) / blocks)
     return seconds / min(n, blocks * BLOCK)

@@ -68,9 +68,10 @@ class ClassifierFinder:
         the defence would have to be fitted.
         """
         key = self._key_before_fit(plugin, threat)
-        if key.fit not in self._by_fit:
+        if key.fit not in self._by_fit:  # a fit that ignores eps is made once for all of them
             self._by_fit[key.fit] = self._identify(plugin, threat, key)
         identified = self._by_fit[key.fit]
+        # This is the undefended model. Work that the fits share is cached under its id from now on.
         if self._baseline is None and identified:
             self._baseline = identified
             self._fitter = self._fitter_on(identified.key.classifier)
@@ -90,11 +91,12 @@ class ClassifierFinder:
         The training set and the threat count only if the defence may read them, so that it isn't refitted in vain.
         """
         train = self._model_and_data.train if plugin.declared.may_use("train") else None
+        # The undefended model is asked for again at each eps, and mustn't get its own id into its key.
         is_defended = self._baseline is not None and plugin.identity != self._baseline.key.defense
         return CacheKey(
-            redone=redo.generation(self._cache, self._facts.weights, plugin.identity),
-            weights=self._facts.tensors,
-            model=self._facts.weights,
+            redone=redo.generation(self._cache, self._facts.weights, plugin.identity),  # the last `--redo`'s token
+            weights=self._facts.tensors,  # a hash of the tensors alone
+            model=self._facts.weights,  # a hash of the tensors, settings and code
             data=self._facts.data,
             seed=self._runtime.seed,
             baseline=self._baseline.key.classifier if self._baseline and is_defended else "",
@@ -116,8 +118,9 @@ class ClassifierFinder:
             return None
         model = DefendedModel(self._runtime, self._model_and_data, fit.defense, fit.fitted.state, plugin.declared)
         key = key.but(state=fit.fitted.fingerprint)
-        serves_every_seed = fit.note.seedless
-        # A built-in's version stands for what it builds, so that its code can change.
+        serves_every_seed = fit.note.seedless  # the fit drew no random number
+        # Hash the module that a user's defence builds, under two seeds to see whether that is random. A built-in
+        # has a version number instead, so that its code can change.
         if not plugin.built_in:
             key = key.but(wrapped=_hash_of_wrap(model, self._runtime.seed))
             serves_every_seed = serves_every_seed and key.wrapped == _hash_of_wrap(model, self._runtime.seed + 1)
@@ -127,11 +130,14 @@ class ClassifierFinder:
         if self._baseline:
             model = replace(model, base_traits=self._baseline.model.traits)
         model = replace(model, traits=self._traits_for_probing(plugin, key, model))
-        # A built-in defence depends on nothing but the base model and its key.
+        # `replays` checks that stored predictions still repeat. A built-in defence is spared that, as it depends on
+        # nothing but the base model and its key.
         classifier = self._find_or_make_id(key, model, replays=self._baseline is None or not plugin.built_in)
         model = replace(model, traits=self._preflight(classifier, model))
+        # The fit kept what it learned on the defence object, so keep that object for this process's attacks.
         if fit.note.in_place:
             plugin.fitted_instances[classifier] = fit.defense
+        # The id by which reports pool this defence's seeds, even if each seed fits another model.
         across_seeds = classifier if serves_every_seed else key.random_fit_across_seeds(list(fit.note.files.values()))
         return IdentifiedModel(model, key.but(classifier=classifier, across_seeds=across_seeds), fit, confirmed)
 
@@ -141,13 +147,13 @@ class ClassifierFinder:
         A dry run does no fit that takes work. It gets the stored one, which for a user's defence may be outdated, or
         None.
         """
-        if plugin.detector:
+        if plugin.detector:  # it is the confidence threshold that this detector is compared with
             return self._fit_control(plugin, plugin.detector, threat)
         needs_no_work = plugin.built_in and not plugin.declared.may_use("train")
-        if self._cache.writes or needs_no_work:
+        if self._cache.writes or needs_no_work:  # only a dry run's cache doesn't write
             return self._fitter.fit(plugin, threat, key), True
         stored = self._fitter.stored(plugin, self._fitter.note_name(key))
-        if stored is None or stored.note.in_place:
+        if stored is None or stored.note.in_place:  # a fit that changes the defence object can't be loaded
             return None, False
         return stored, self._fitter.can_trust(plugin, stored)
 
@@ -163,7 +169,8 @@ class ClassifierFinder:
         if detector is None:
             return None, False
         fit = self._fitter.fit_afresh(plugin, lambda: control.matched_state(detector.model.with_own_network()))
-        # A defence's two ids are equal only if every seed gives it the same fit.
+        # The threshold serves every seed if the detector does. The detector's id across seeds equals its own id only
+        # if every seed gives it the same fit.
         is_detector_seedless = detector.key.across_seeds == detector.key.classifier
         fit.note.seedless = is_detector_seedless and not detector.model.traits.randomized
         return fit, detector.confirmed
@@ -175,7 +182,9 @@ class ClassifierFinder:
         with state. A built-in defence's own word on its state is trusted.
         """
         if plugin.built_in:
+            # "copied" means that each query goes to a copy of the defence, which keeps the original's state as it is.
             return Traits(slow=self._is_slow(key, model), memory="copied" if plugin.declared.remembers else "")
+        # It is timed on a copy, since the test for state needs a model that has never been called.
         slow = self._is_slow(key, memory_probe.isolated(model))
         return Traits(slow=slow, memory=memory_probe.memory_kind(replace(model, traits=Traits(slow=slow))))
 
@@ -187,6 +196,7 @@ class ClassifierFinder:
         """
         if stored := self._stored_probes(key):
             return any(each.behaviour.brief for each in stored.values())
+        # A base model that is slow on a CPU makes all its defences slow. The undefended one is never timed for this.
         return self._model_and_data.is_expensive or (self._baseline is not None and slowness.is_slow(model))
 
     def _stored_probes(self, key: CacheKey) -> dict[str, Probe]:
@@ -219,7 +229,8 @@ class ClassifierFinder:
                     self._cache.load(f"probes/{classifier}", Probe)  # so that the plan lists the file
                     return classifier
                 refuted.append(classifier)
-            # The same outputs give the same id, so a lost probe loses no results.
+            # The id is a hash of the outputs, so it is found again even if the stored outputs are lost. The refuted
+            # ids are hashed too, or a model with the same outputs would get one of them back.
             outputs = behaviour.model_dump(exclude={"brief": True, "readings": {DISTANCES}})
             classifier = f"{key.classifier_prefix}-{key_of(outputs, *refuted)[:8]}"
             self._cache.save(f"probes/{classifier}", Probe(behaviour=behaviour))
@@ -237,7 +248,7 @@ class ClassifierFinder:
         def compute() -> Traits:
             """Runs the trial under the run's seed, for a model with none cached.
 
-            Only the undefended one's has accuracy.
+            It runs on a copy of the network. For the undefended model, it also measures a first clean accuracy.
             """
             with devices.seeded(self._runtime.seed):
                 traits = preflight.find_traits(model.with_own_network())
@@ -249,7 +260,7 @@ class ClassifierFinder:
         traits = self._cache.load_or_compute(f"notes/{name}", Traits, compute)
         if self._baseline:
             return traits
-        # These aren't stored with the others, as they depend on n.
+        # The skew of all n images, and of the first 500 that an early table shows. It depends on n, so it isn't cached.
         flags = [*traits.flags, "skewed-sample"] if model_and_data.is_sample_skewed(n) else traits.flags
         starts_skewed = model_and_data.is_sample_skewed(min(n, BLOCK))
         return traits.model_copy(update={"flags": flags, "starts_skewed": starts_skewed})

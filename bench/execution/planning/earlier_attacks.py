@@ -17,6 +17,8 @@ def add_to(run: Run, model_index: int, plan: ModelPlan) -> None:
     by_classifier: dict[str, list[RowPlan]] = defaultdict(list)
     superseded_by_label: dict[str, list[RowPlan]] = defaultdict(list)
     for manifest, index, row in run.store.planned_rows():
+        # Superseded results are those whose counts can't be reused. They are matched by the defence's label and the
+        # test data, and only their examples are tried again.
         if not row.superseded:
             by_classifier[row.classifier].append(row)
         elif manifest.models[index].data == run.manifest.models[model_index].data:
@@ -40,6 +42,7 @@ def _rejudge_examples(run: Run, row: RowPlan, superseded: list[RowPlan]) -> None
         after = row.clean_cell.key
         key = row.key.attack_cell(key_of("rejudged", sources), after)
         cell = Cell(key=key, attack=STORED, stage=STORED, kind="rejudged", after=after, needs=sources)
+        # The first entry makes this run compute it, and the second makes its examples count in the worst case.
         row.other_cells[STORED] = cell
         row.borrowed.append(cell)
 
@@ -51,7 +54,7 @@ def _borrow(run: Run, model_index: int, plan: ModelPlan, row: RowPlan, earlier: 
     be run again, only if it had today's attacks at this eps.
     """
     n = run.manifest.models[model_index].n
-    # What this plan has at a smaller eps reaches the row by itself.
+    # Skip the results that already count: this run's own, and those that it has taken over at a smaller eps.
     known = {cell.key for other in plan.rows if other.defense == row.defense for cell in other.cells()}
     known |= {cell.key for other in plan.rows if other.leads_up_to(row) for cell in other.borrowed_cells()}
     for other in earlier:
@@ -63,6 +66,7 @@ def _borrow(run: Run, model_index: int, plan: ModelPlan, row: RowPlan, earlier: 
                 cells += audit_round.cells  # its examples count, but its images must be audited again
             elif audit_round.cells[0].key not in known:
                 known |= {cell.key for cell in audit_round.cells}
+                # This run finishes a round that it would have planned itself. Any other counts as far as it is stored.
                 is_ours = run.experiment.audit != "off" and _would_be_planned_at(audit_round, n)
                 row.audit.append(audit_round.model_copy(update={"borrowed": not is_ours}))
         for cell in cells:
@@ -74,7 +78,7 @@ def _borrow(run: Run, model_index: int, plan: ModelPlan, row: RowPlan, earlier: 
 def _counts_against(other: RowPlan, row: RowPlan) -> bool:
     """Whether the adversarial examples of `other`, an earlier run on the same defended model, hold for `row`."""
     return (
-        # The same clean cell means the same judge, and the same batch size where that matters.
+        # The same key of clean predictions means that examples are classified alike, at any batch size that matters.
         other.clean_cell.key == row.clean_cell.key
         and other.threat.norm == row.threat.norm
         and other.threat.radius <= row.threat.radius

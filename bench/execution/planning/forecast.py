@@ -36,6 +36,7 @@ def add_to(run: Run, model_index: int, plan: ModelPlan, models: Mapping[str, Def
     n = run.manifest.models[model_index].n
     for row in plan.rows:
         if run.store.missing_images(row, n).total():
+            # If the timing kills the process, the restarted one raises an ordinary error here.
             step = crashes.step(f"forecasting {run.manifest.row_name(model_index, row.defense)}")
             with suppress(*PLUGIN_ERRORS), step, devices.seeded(0):  # the attacks will meet the error, and report it
                 _forecast_row(row, plan, models, run.plugins, n)
@@ -46,16 +47,19 @@ def _forecast_row(row: RowPlan, plan: ModelPlan, models: Mapping[str, DefendedMo
 
     `models` are the defended models by their ids, and n is the number of test images.
     """
-    threat = Threat(row.threat.norm, row.threat.radius if row.has_attacks else 0)
+    threat = Threat(row.threat.norm, row.threat.radius if row.has_attacks else 0)  # at eps 0, no gradient is timed
     base = models[plan.baseline.classifier]
+    # A pace is a model's speed and rough accuracy. The undefended model has one by now, unless it had no work left.
     base_pace = next((each.pace for each in plan.rows if each.is_baseline and each.threat == row.threat), None)
     pace = measure_pace(models[row.classifier], threat, base, base_pace)
     row.pace = pace
     for cell in [*row.column_cells(), *row.other_cells.values()]:
+        # Only attacks declare how many passes they take. The time of other work is guessed.
         if cell.kind != "accuracy" or cell.attack == CLEAN:
             cell.expected_seconds = _guessed_seconds(cell, pace, row.traits)
         elif threat.eps:
             cell.expected_seconds = attack_seconds(pace, row.traits, plugins.stage(cell.attack, cell.stage).declared, n)
+    # Transfer examples are made on the undefended model, and go on past a mistake, so each image costs in full.
     if row.transfer_examples and threat.eps:
         base_pace = pace if row.is_baseline else base_pace or measure_pace(base, threat, base)
         on_every_image = base_pace.model_copy(update={"robust": 1})
@@ -67,7 +71,7 @@ def _forecast_row(row: RowPlan, plan: ModelPlan, models: Mapping[str, DefendedMo
 def _guessed_seconds(cell: Cell, pace: Pace, traits: Traits) -> float:
     """The forecast seconds per image of work that declares no cost, such as a certificate or a clean prediction.
 
-    The numbers of model calls are guesses.
+    The numbers of model calls are guesses. `pace` has the model's speed, and the share of images that it gets right.
     """
     match cell.kind:
         case "curve":
@@ -92,9 +96,11 @@ def measure_pace(defended: DefendedModel, threat: Threat, base: DefendedModel, b
         base: The undefended model.
         base_pace: The undefended model's pace under that threat, if it is known.
     """
+    # A copy, so that these calls leave no trace on the model. Forecasts are for one core, with no speed-ups.
     on_one_core = replace(
         defended.with_own_network(), runtime=replace(defended.runtime, cores=1, compile=False, may_use_bf16=False)
     )
+    # The model as attacks call it, with its own gradients. With no attack, it is called as deployed.
     model = on_one_core.target("direct") if threat.eps else on_one_core.judged_target()
     labels = defended.model_and_data.probe_labels
 
@@ -102,12 +108,15 @@ def measure_pace(defended: DefendedModel, threat: Threat, base: DefendedModel, b
         """One input gradient, to be timed. The few labels are repeated to fill the batch, as the images are."""
         return model.gradient(images, losses.margin, labels[torch.arange(len(images)) % len(labels)])
 
+    # The undefended model's clean accuracy on a few images stands for the defence's too.
     correct = base.traits.correct / max(1, base.traits.probed)
+    # `projections` allows for an attack's own arithmetic in each step, in units of one projection on the eps ball.
     query = _time_step(model, defended, threat, projections=6)
     if not threat.eps:
         return Pace(query=query, gradient=query, correct=correct, robust=correct)
     gradient = _time_step(gradient_of, defended, threat, projections=25)
-    # Without a trial: this is within a factor of 2 of anything from an eighth to a half of the correct images.
+    # A very slow model gets no trial attack (`runs_trials`), so its robust accuracy is guessed. This is within a
+    # factor of 2 of anything from an eighth to a half of the correct images.
     guess = correct / 4
     if base_pace:
         base_robust = base_pace.robust
@@ -134,6 +143,7 @@ def pace_from(timing: TimingNote | None) -> Pace:
         single_seconds = timing.single.median_ms / 1000
         batch_seconds = batch_size * timing.batched.median_ms / 1000
         query = CallTime.between(single_seconds, batch_seconds, batch_size)
+    # No gradient was timed, so it is taken to cost a forward pass and a typical backward one.
     passes = 1 + BACKWARD_COST
     gradient = CallTime(per_call=passes * query.per_call, per_image=passes * query.per_image)
     return Pace(query=query, gradient=gradient, correct=1, robust=1)
@@ -150,12 +160,15 @@ def attack_seconds(pace: Pace, traits: Traits, declared: AttackDeclaration, n: i
     It is the model's measured speed, `pace`, times the passes that the attack has `declared`.
     """
     block_size = min(n, BLOCK)
+    # An attack may declare another cost for random defences.
     if traits.randomized and declared.noisy_cost:
         declared = declared.model_copy(update={"cost": declared.noisy_cost})
-    if traits.effort != FULL_EFFORT:  # the declared minimum is for full budgets, and a slow model gets less
+    if traits.effort != FULL_EFFORT:  # a very slow model, which gets smaller budgets
+        # An attack costs at least as much as on `fewest_images` images, and that floor is lower here.
         fewest_images = min(declared.fewest_images, traits.effort.min_budget_images)
         declared = declared.model_copy(update={"fewest_images": fewest_images})
     searching = _seconds_for_block(pace, declared, pace.robust * block_size) / block_size
+    # Each image that is right when clean has one candidate, which is classified to check it.
     judged_candidates = 1.0
     if traits.randomized and declared.uses_hints == "always":
         judged_candidates += declared.cost[0]  # each transfer example is first classified on fresh random draws
@@ -168,8 +181,10 @@ def audit_seconds(pace: Pace, traits: Traits, images: float) -> float:
     The costs are those of a typical row, where most of the attacks find at once that they have nothing to add.
     """
     if traits.randomized:
+        # A `cost` is (forward, backward) passes per image. About four candidates an image are then classified.
         pgd_with_eot = AttackDeclaration(cost=(600, 600))
         return _seconds_for_block(pace, pgd_with_eot, images) + 4 * images * clean_seconds(pace, traits)
+    # A `cost` is (forward, backward) passes per image. The two stand for PGD and the query attack RayS.
     pgd = AttackDeclaration(cost=(80, 80), calls_per_block=200, fewest_images=5)
     rays = AttackDeclaration(cost=(700, 0), calls_per_block=2000)
     # A defence that does more than call the model once offers more surrogates to attack through.
@@ -183,8 +198,8 @@ def likely_audit_seconds(pace: Pace, traits: Traits, n: int, everything: bool, w
     They go to images that are robust only with the defence, whose number isn't known yet.
 
     Args:
-        pace: The row's pace.
-        traits: The row's traits.
+        pace: The defended model's speed and rough robust accuracy, and whether it seems to gain.
+        traits: What a trial showed of it, such as randomness, which decides the attacks.
         n: The size of the test set.
         everything: Whether every robust image is audited (`--audit-all`).
         won_by_chance: The share of its robust images that a defence wins even if it seems to gain nothing.
@@ -199,7 +214,7 @@ def likely_audit_seconds(pace: Pace, traits: Traits, n: int, everything: bool, w
 
 def makespan(job_seconds: Iterable[float], workers: int) -> float:
     """The wall-clock time of jobs of these lengths, if each of `workers` takes the next as soon as it is free."""
-    ends = [0.0] * workers
+    ends = [0.0] * workers  # a heap of the times at which the workers come free
     for seconds in job_seconds:
         heapq.heapreplace(ends, ends[0] + seconds)
     return max(ends)
@@ -215,10 +230,13 @@ def _seconds_for_block(pace: Pace, declared: AttackDeclaration, robust_images: f
     steps = max(forward, backward)
     if not steps:
         return 0
+    # On few images an attack takes more steps, so it never costs less than on `fewest_images`.
     images = max(robust_images, declared.fewest_images)
+    # Each call of the model has a fixed cost too. By default there is one call for each step.
     calls_per_step = (declared.calls_per_block or steps) / steps
     query_seconds = calls_per_step * pace.query.per_call + images * pace.query.per_image
     gradient_seconds = calls_per_step * pace.gradient.per_call + images * pace.gradient.per_image
+    # A gradient's time includes its forward pass, so only the other forward passes count as queries.
     return max(0, forward - backward) * query_seconds + backward * gradient_seconds
 
 
@@ -227,7 +245,7 @@ def _robust_share(defended: DefendedModel, threat: Threat, base: DefendedModel |
 
     With the undefended model `base`, its gradients are tried too, in case the defence masks its own.
     """
-    model = defended.target("direct")
+    model = defended.target("direct")  # with its own gradients
     images = defended.model_and_data.probe_images
     labels = defended.model_and_data.probe_labels
     is_robust = torch.ones_like(labels, dtype=torch.bool)
@@ -250,8 +268,10 @@ def _time_step(
     many `projections` of the batch on the eps ball.
     """
     model_and_data = defended.model_and_data
+    # A very slow model can't afford trials, so it is timed on a single image, with no forced repeat.
     runs_trials = defended.traits.effort.runs_trials
     batch_size = min(max_images, model_and_data.n, defended.batch_size) if runs_trials else 1
+    # The few sample images are repeated to fill the batch.
     batch = model_and_data.probe_images[torch.arange(batch_size) % len(model_and_data.probe_images)]
 
     def seconds(images: Tensor) -> float:
@@ -273,5 +293,5 @@ def _median_seconds(call: Callable[[], object], device: torch.device, min_repeat
     """
     times: list[float] = []
     while len(times) < min_repeats or (len(times) < 5 and sum(times) < MAX_TRIAL_SECONDS):
-        times.append(devices.undisturbed_seconds(call, device))
+        times.append(devices.undisturbed_seconds(call, device))  # without any wait for a busy core
     return sorted(times)[(len(times) - 1) // 2]

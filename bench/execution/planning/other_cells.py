@@ -15,7 +15,7 @@ def add_to(run: Run, model_index: int, rows: list[RowPlan]) -> None:
 
     Each of a model's `rows` (one defence at one eps) gets those that the options or its defence ask for.
     """
-    rows = [row for row in rows if row.columns]
+    rows = [row for row in rows if row.columns]  # without the defences that failed or are left out
     if run.experiment.curve:
         _add_curves(run, rows)
     for row in rows:
@@ -24,12 +24,13 @@ def add_to(run: Run, model_index: int, rows: list[RowPlan]) -> None:
             row.other_cells["certified"] = Cell(
                 key=key, attack="certified", stage="certified", kind="certified", expensive=True
             )
+        # There is one entry for each corruption in `--corruptions`, with a hash of its images.
         for name, fingerprint in run.manifest.models[model_index].inputs.get("corrupted", {}).items():
             key = key_of("corrupted", corruptions.VERSION, row.clean_cell.key, fingerprint)
             row.other_cells[f"corrupted {name}"] = Cell(
                 key=key, attack="corrupted", stage=name, kind="corrupted", expensive=True
             )
-        # A row whose images can't affect each other needs no cell: it keeps its clean accuracy.
+        # Poisoning a batch can't harm a model whose images don't affect each other, so that isn't run.
         if run.experiment.poison and row.traits.depends_on_others:
             row.other_cells["poisoned"] = _poisoning_cell(run, model_index, row, run.experiment.poison)
 
@@ -40,6 +41,8 @@ def _add_curves(run: Run, rows: list[RowPlan]) -> None:
     It is listed among the attacks at every eps, so that what it finds counts in the worst case too.
     """
     undefended_by_norm: dict[str, Cell] = {}
+    # A sweep is one defended model at every eps of one norm. The undefended model's comes first, as the others'
+    # searches start from its examples.
     for sweep in dict.fromkeys(row.sweep for row in rows):
         swept = [row for row in rows if row.sweep == sweep]
         largest = swept[-1]
@@ -80,6 +83,7 @@ def _poisoning_cell(run: Run, model_index: int, row: RowPlan, poisoned_images: i
 
     Raises InputError if `poisoned_images` leaves no other image in the batch.
     """
+    # The batch size that the defence is judged at, or all the test images if they are fewer.
     batch_size = min(row.key.batch_size or 1, run.manifest.models[model_index].n)
     if poisoned_images >= batch_size:
         row_name = run.manifest.row_name(model_index, row.defense)

@@ -59,14 +59,16 @@ class Planner:
         is measured afresh.
         """
         run = self._run
+        # Read what earlier runs planned before this plan replaces any of it.
         earlier = changes.earlier_rows(run.store, run.manifest, self._model_index)
         self._renew_redo_tokens(again)
+        # This lock keeps the fits from disturbing a latency that another process is measuring.
         with devices.device_lock(run.runtime.device, run.store.root):
             plan = self._plan_rows()
         warnings = [line for row in plan.rows for line in self._warnings(row)]
-        for line in dict.fromkeys(warnings):
+        for line in dict.fromkeys(warnings):  # once, though each eps repeats them
             say(line)
-        for line in changes.describe(run.store, run.manifest, self._model_index, plan.rows, earlier):
+        for line in changes.why_recomputed(run.store, run.manifest, self._model_index, plan.rows, earlier):
             say(line)
         if damaged := run.store.discard_damaged(plan):
             say(f"{damaged} damaged block(s) of {self._model_and_data.label} will be computed again.")
@@ -112,6 +114,7 @@ class Planner:
             self._fit_and_probe(row, plan)
             if row.is_baseline and row.error:
                 raise InputError(f"{self._model_and_data.label} fails on its own: {row.error}")
+        # Add this run's attacks, then other measurements such as certificates, then what earlier runs have found.
         AttackCells(self._run, self._model_index, self._cache).add_to(plan.rows)
         other_cells.add_to(self._run, self._model_index, plan.rows)
         earlier_attacks.add_to(self._run, self._model_index, plan)
@@ -135,19 +138,20 @@ class Planner:
         if row.skipped or row.error:
             return
         try:
+            # If this kills the process, the restarted one raises an ordinary error here.
             with crashes.step(f"fitting and probing {self._run.manifest.row_name(self._model_index, row.defense)}"):
                 identified = self._finder.find(plugin, row.threat)
         except InputError as error:
             raise InputError(f"Can't apply {plugin.label} to {self._model_and_data.label}: {error}.") from None
         except PLUGIN_ERRORS as error:
             if is_disk_trouble(error):
-                raise
+                raise  # a full disk is no fault of this defence
             if isinstance(error, UnsuitedError) and experiment.skip_unsuited:
                 row.skipped = str(error)
             else:
                 row.error = one_line(error)
             return
-        if identified:
+        if identified:  # None in a dry run, where the defence would have to be fitted
             self._identified[identified.key.classifier] = identified
             self._fill_in(row, identified)
 
@@ -169,11 +173,13 @@ class Planner:
         row.key = identified.key.but(
             threat=(row.threat.norm, row.threat.radius),
             precision=self._run.experiment.nominal_precision,
+            # If an output depends on other images, results hold for one batch size, and each example is classified in
+            # its clean image's place in the batch.
             batch_size=identified.model.batch_size if traits.depends_on_others else None,
             judged_in_place=traits.depends_on_others,
-            handling=traits.handling,
+            handling=traits.handling,  # such as randomness, which changes how the model is called
             remembers=bool(traits.memory),
-            tries=self._run.experiment.tries if traits.randomized else None,
+            tries=self._run.experiment.tries if traits.randomized else None,  # how often an image may be sent
         )
 
     def _forecast_and_time(self, plan: ModelPlan, redo_timing: bool) -> None:
@@ -200,6 +206,7 @@ class Planner:
             dataset, model_and_data.test.folders, model_and_data.classes
         )
         stored = self._run.store.plan(self._run.manifest, self._model_index)
+        # Earlier entries are kept only if the undefended model is still the same one.
         if stored and stored.baseline.classifier == plan.baseline.classifier:
             pairs = zip(stored.before_failures().rows, plan.rows, strict=True)
             plan.last_results = [then for then, now in pairs if then.columns and not now.columns]
@@ -212,6 +219,7 @@ class Planner:
         manifest = self._run.manifest
         row_name = manifest.row_name(self._model_index, row.defense)
         names = list(row.traits.flags)
+        # A clean accuracy far from the published one suggests that the model or its data was loaded wrongly.
         if row.is_baseline and manifest.has_published_figures(self._model_index):
             spec = manifest.experiment.models[self._model_index]
             figures = published.lookup(spec.dataset, spec.label, "none", row.threat.norm, published.RADIUS)
