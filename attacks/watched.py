@@ -54,7 +54,8 @@ class Watched:
     def once(self, key: Hashable, learn: Callable[[Tensor], Learned], images: Tensor, max_images: int = 16) -> Learned:
         """Returns what `learn` finds out about the defence, computing it only the first time that `key` is asked for.
 
-        Learning uses `sample` and a fixed seed, so the result is the same whichever attack asks first.
+        It caches costly measurements, such as a Jacobian, for all the attacks on this defence. They are made on the
+        fixed images `self.sample` under a fixed seed, so the result is the same whichever attack asks first.
 
         Args:
             key: Names the result in the cache.
@@ -71,9 +72,10 @@ class Watched:
 
     @contextmanager
     def one_draw(self) -> Iterator[None]:
-        """A context in which every `peek` and `look` runs a random defence with the same random numbers.
+        """A context in which a random defence gets the same random numbers each time that `peek` or `look` runs it.
 
-        The difference between two calls then shows the effect of their inputs alone, as finite differences need.
+        The difference between two calls then shows the effect of their inputs alone, as finite differences need. Inside
+        another such context, it keeps that one's numbers.
         """
         outer_seed = self._draw_seed
         if self.randomized and outer_seed is None:
@@ -90,6 +92,7 @@ class Watched:
         The shape is (inputs per image, images, ...). It is None if there are none, or they can't be matched with
         `images`. This is cheaper than `look`: the defence is stopped at its last input, before the network runs on it.
         """
+        # This list raises `_AllInputsSeen` once it holds that many images, which is what stops the defence.
         calls = _StoppingRecord(self._inputs_per_image * len(images))
         with suppress(_AllInputsSeen), self.recording(calls):
             self._call_defense(images)
@@ -163,6 +166,7 @@ class Watched:
                 self.defended(torch.stack([self.example, second_image]))
             batches.append(_join_calls(calls, 2))
         before, after = batches
+        # If the two calls can't be compared, the order a, b, a, b is assumed.
         if before is None or after is None or before.shape != after.shape:
             return False
         change = (before - after).flatten(1).abs().sum(1)

@@ -71,6 +71,7 @@ class AdaptiveAttack:
         The attack is skipped if it doesn't suit this defence, or if others did better in a short trial on a few images.
         Then the images come back unchanged, and `context.findings` tells the report that it wasn't applied.
         """
+        # `worthwhile` gives the titles of the attacks that did best in that trial. Without it, any attack runs.
         is_wanted = context.worthwhile is None or self.title in context.worthwhile(model, images)
         surrogate = self.surrogate_for(images, context) if is_wanted else None
         if surrogate is None:
@@ -81,8 +82,9 @@ class AdaptiveAttack:
     def surrogate_for(self, images: Tensor, context: Context) -> DefenseSurrogate | None:
         """Builds this attack's differentiable stand-in for the defence, or returns None if the attack doesn't suit it.
 
-        Whether it suits is tested on `images`, and failing that on the fixed sample on which the attacks were ranked.
-        So an attack that ranked well isn't dropped because these few images happen not to show the need for it.
+        Whether it suits is tested on `images`, and failing that on `watched.sample`, the fixed images of the short
+        trial that ranks the attacks. So one that ranked well isn't dropped because `images` happen not to show the need
+        for it.
         """
         watched = context.watched
         assert watched is not None
@@ -156,6 +158,7 @@ class Inner(AdaptiveAttack):
         Returns None unless the base model gets images of the original shape, and the gradients differ from those of
         plain autograd, which another attack already uses.
         """
+        # What the defence hands the base model, of shape (versions of an image, images, ...).
         _, base_inputs = watched.look(images[:SAMPLE_SIZE])
         if base_inputs is None or base_inputs.shape[2:] != images.shape[1:]:
             return None
@@ -223,11 +226,13 @@ class Hidden(AdaptiveAttack):
         if not networks:
             return None
         if self.with_base:
+            # BPDA on the base model needs to see the images that the defence hands it.
             if watched.peek(images[:SAMPLE_SIZE]) is None:
                 return None
             networks.append(watched)
         members = []
         for network in networks:
+            # A network behind preprocessing gets an estimated Jacobian of that. For any other, the identity is right.
             is_transformed = transforms_input(network, images, context.threat)
             member = _learned_bpda(network, images, context.threat) if is_transformed else BpdaSurrogate(network)
             if member is not None:
@@ -261,15 +266,18 @@ class LocalWayBack(AdaptiveAttack):
         """
         if not is_small(images) or not is_nonlinear(watched, images, context.threat):
             return None
+        # These are the cheaper attack's Jacobians. They are sparse (`is_local`) only if such ones predict well.
         bank = shared_bank(watched, images, context.threat)
         if bank is None or bank.is_local:
             return None
         mean = mean_jacobian(watched, images, probe_amplitude(context.threat, images))
+        # Which pixels each output value depends on. None if they are too many, or there is only one that matters.
         support = None if mean is None else mean.support()
         if mean is None or support is None:
             return None
-        # A random defence's gradient is a mean over draws, which share the probes.
+        # A random defence's gradient is a mean over draws, so the step's finite differences are split among those.
         probes = math.ceil(self.probes_per_step / (EOT_DRAWS if watched.randomized else 1))
+        # Each finite difference moves every pixel by a quarter of what eps allows.
         amplitude = pixel_radius(context.threat, images) / 4
         return BpdaSurrogate(watched, CorrectedJacobian(watched, mean, support, amplitude, probes))
 
@@ -342,6 +350,7 @@ class FeatureSteps(AdaptiveAttack):
             """
             return unless_it_raises(lambda: _hides_feature_gradient(watched, sample[:SAMPLE_SIZE]), otherwise=False)
 
+        # `once` caches the answer for this defence under that name.
         return FiniteDifferenceSurrogate(watched) if watched.once("feature steps", applies, images) else None
 
 
@@ -385,6 +394,7 @@ def _hides_feature_gradient(watched: Watched, images: Tensor) -> bool:
 
     If so, an attack should use finite differences for that post-processing.
     """
+    # Finite differences need a way to replace the network's output inside the defence.
     if watched.intercepting is None:
         return False
     jacobian = FeatureJacobian.at(watched, images)

@@ -72,6 +72,7 @@ class Longer:
             surrogate = attack.surrogate_for(images, context)
             if surrogate is not None:
                 pgd = attack.pgd_for(surrogate.outputs, model, context)
+                # Each round also runs the Square attack, with a budget of `QUERIES`.
                 return run_longer(pgd, model, images, labels, context, QUERIES).candidates
         return images
 
@@ -96,6 +97,7 @@ def check_attacks(
                 continue
             results, found = _run_tests(attack, surrogate, model, images, labels, context)
         except Exception as error:
+            # A lack of memory or a GPU fault ends the tests. Any other error is reported, and the next attack is tried.
             if is_device_trouble(error):
                 raise
             context.findings.setdefault("errors", {})[attack.title] = one_line(error)
@@ -110,6 +112,7 @@ def check_attacks(
         # "goes_on" tells the report that the longer runs were repeated until they broke nothing.
         context.findings.update({"attack": title, "tests": results, "goes_on": True})
         if model.refuses:
+            # The attack on the detector runs for longer too, and its test starts from the mistakes that it met.
             evasion = Evasion(model, images, labels, context, step_factor=STEP_FACTOR)
             candidates.append(evasion.run()[None])
             results["refusals"] = check_refusals(evasion)
@@ -127,9 +130,9 @@ def _best_first(
     """
     if not model.effort.runs_trials:
         return list(attacks)
-    working, raised = ranking.rank(model, images, context, attacks)
+    radius_by_attack, raised = ranking.trial_results(model, images, context, attacks)
     exact = [ExactWayBack()] if _breaks_any(ExactWayBack(), model, images, labels, context) else []
-    return [*raised, *exact, *working]
+    return [*raised, *exact, *radius_by_attack]  # its keys are the attacks that work, the best first
 
 
 def _breaks_any(
@@ -194,6 +197,7 @@ def _run_tests(
     on_classifier = pgd.ignoring_refusals()
     results: TestResults = {}
 
+    # `examples` are mistakes at any distance, towards which the next test looks for the decision boundary.
     results["unbounded"], examples = _check_unbounded(on_classifier, sample, sample_labels)
     if _failed_tests(results):
         return results, images[None]
@@ -208,6 +212,7 @@ def _run_tests(
     if _failed_tests(results):
         return results, images[None]
 
+    # `breaks` counts the images broken in each round of longer PGD and Square. The last round must break none.
     candidates, breaks = run_longer(pgd, model, images, labels, context, QUERIES)
     text = f"{STEP_FACTOR} times the effort, with Square, breaks {breaks[0]} more of {len(images)} images"
     text += "".join(f", then {count}" for count in breaks[1:])
@@ -227,7 +232,10 @@ def _check_unbounded(pgd: SurrogatePgd, images: Tensor, labels: Tensor) -> tuple
     broken = torch.zeros_like(labels, dtype=torch.bool)
     while threat.eps < whole_range and not broken.all():
         rows = (~broken).nonzero()[:, 0]
+        # The floor of a thousandth of the range gets a tiny eps there in about ten doublings.
         threat = Threat(threat.norm, min(whole_range, max(2 * threat.eps, whole_range / 1000)))
+        # A short PGD run on the margin, from the clean images. The labels go in twice: to tell success, and to the
+        # loss.
         examples[rows], broken[rows] = replace(pgd, threat=threat).run(
             images[rows], images[rows], labels[rows], OPENING_STEPS, losses.margin, labels[rows]
         )

@@ -41,11 +41,13 @@ def check_faithful(
         examples: An adversarial example for each image, at any distance.
         context: The threat model, and the real defence as `watched`.
         has_real_scores: Whether the surrogate's scores are what a network inside the defence really gives.
-        max_gap: The largest share of the clean margin that may be left at the boundary. docs/verdicts.md states it.
+        max_gap: The most that the surrogate's margin may be on the defence's decision boundary, as a share of its
+            margin at the clean image. docs/verdicts.md states it.
     """
     gap = _gap_at_boundary(pgd.surrogate, images, labels, examples)
     text = f"where the decision flips, its loss is off by {gap:.0%} of the clean margin"
     passed = gap <= max_gap
+    # `probes_in_depth` is False for a defence that is too slow for the test of the gradient.
     if not passed or not pgd.surrogate.effort.probes_in_depth:
         return TestResult(passed=passed, result=text)
     of_gradient = check_gradient(pgd, images, labels, context, has_real_scores)
@@ -78,9 +80,9 @@ def check_gradient(
         has_real_scores: Whether the surrogate's scores are what a network inside the defence really gives.
         directions: How many random steps are taken.
         min_cosine: The least cosine between the predicted and the real effects, over all images.
-        min_cosine_for_random_filter: The same for a random defence with a filter such as a median, where no exact
-            Jacobian checks on a rough one.
-        poor_cosine: An image with a lower cosine of its own is poorly predicted. A random defence has none such.
+        min_cosine_for_random_filter: The least cosine for a random defence with a filter such as a median. It is
+            stricter, as the attack with an exact Jacobian can't run there to catch what a rough gradient misses.
+        poor_cosine: An image with a lower cosine of its own is poorly predicted. A random defence isn't tested so.
         max_poor_share: The largest share of the images that may be poorly predicted.
     """
     watched = context.watched
@@ -88,8 +90,10 @@ def check_gradient(
     model = pgd.surrogate
     step = probe_amplitude(context.threat, images)
     centres = [(images + step * random_signs(images.shape, like=images)).clamp(step, 1 - step) for _ in range(2)]
+    # The margin is that of each image's likeliest wrong class.
     targets = model.scores(model(centres[0])).nan_to_num().scatter(1, labels[:, None], -torch.inf).argmax(1)
-    # A stand-in's scores prove nothing, so the defence's own are used, unless they are one-hot or votes.
+    # The real effects are measured on the surrogate's scores if those are a real network's. A mere stand-in's prove
+    # nothing, so then the defence's own are used, unless they are one-hot or votes.
     uses_defense = _has_soft_outputs(watched, centres[0], pgd.classes) and not has_real_scores
     margin = partial(_seeded_margin, watched, None if uses_defense else model, labels, targets)
     gradients = []
@@ -98,6 +102,7 @@ def check_gradient(
         gradients.append(gradient)
 
     real, predicted = _effects_of_random_steps(margin, centres, gradients, step, directions)
+    # If a step's effect at one point hardly repeats at the other, it is mostly noise, and another test is needed.
     if (real[0] * real[1]).mean() < MIN_REPEATABILITY:
         return _check_along_gradient(margin, centres[0], gradients[0], step, directions, min_cosine)
 
@@ -136,6 +141,7 @@ def _gap_at_boundary(
         high = torch.where(broken, middle, high)
     clean_margin = losses.margin(model.scores(outputs_at(torch.zeros_like(low))), labels)
     boundary_margin = losses.margin(model.scores(outputs_at(low)), labels)
+    # `low` is the last point before the boundary. An undefined ratio counts as the whole margin.
     return float((boundary_margin / clean_margin).abs().nan_to_num(1).median())
 
 
@@ -145,6 +151,7 @@ def _has_soft_outputs(watched: Watched, images: Tensor, classes: int, enough_val
     Only then can finite differences of those outputs be used to test a gradient.
     """
     logits, _ = watched.look(images)
+    # A small batch has too few outputs to reach `enough_values`, so there half of them must differ.
     return len(logits.unique()) >= min(enough_values, len(images) * classes / 2)
 
 
@@ -206,6 +213,7 @@ def _denoised_cosines(real: Tensor, predicted: Tensor) -> tuple[float, Tensor]:
     noise themselves, and get an overall cosine of zero.
     """
     agreement = (real * predicted.flip(0)).mean((0, 2))
+    # The squared size of the part of the effects that repeats at both points, which stands in for their squared norm.
     real_power = (real[0] * real[1]).mean(1)
     predicted_power = (predicted[0] * predicted[1]).mean(1)
     overall = min(1, float(agreement.mean() / (real_power.mean() * predicted_power.mean()).clamp_min(1e-6).sqrt()))

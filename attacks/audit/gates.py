@@ -46,13 +46,15 @@ class Gate:
         """
         watched = context.watched
         assert watched is not None
-        # A detector's threshold is left to the attack `evade`.
+        # A defence that can refuse inputs is left to the attack on detectors. `once` caches the count.
         gates = 0 if model.refuses else watched.once("gates", partial(_count_gates, watched, context.threat), images)
+        # A defence that makes many comparisons is searching, as for the lowest of many losses, and has no gate.
         if not 0 < gates <= self.max_gates:
             context.findings["applied"] = False
             return images
         surrogate = SurrogateTarget(partial(_outputs_with_leads, watched, gates), context.classes, like=model)
         pgd = SurrogatePgd(surrogate, context.threat, context.classes, watched.randomized)
+        # The base model's logits, followed by each gate's lead: its score minus its threshold.
         clean_scores = surrogate.scores(surrogate(images))
         spread = spread_of(clean_scores[:, :-gates])
         clean_leads = clean_scores[:, -gates:]
@@ -81,7 +83,7 @@ def _gated_loss(
     Args:
         scores: The base model's logits, followed by each gate's lead.
         labels: The true classes.
-        spread: The spread of the clean logits.
+        spread: The standard deviation of each image's clean logits, by which the logits are rescaled.
         lead_scale: Makes a lead positive on the wanted side, in units of a clean image's typical lead.
         slack: How far past its threshold a gate should be, in those units.
         steepness: The weight of the gates' aim against the log-odds of a mistake.
@@ -118,6 +120,7 @@ class _LeadRecorder(StraightThrough):
             left, right = args
             with torch.enable_grad():
                 lead = (left - right).flatten()
+            # Only a comparison with one value for each image in the batch can decide how images are treated.
             if len(lead) == self._count:
                 self.leads.append(lead)
         return super().__torch_function__(func, types, args, kwargs)
@@ -146,7 +149,8 @@ def _outputs_with_leads(watched: Watched, gates: int, images: Tensor) -> Tensor:
         # Only a comparison that has a gradient is recorded, even when the caller wants none.
         tracked = images if images.requires_grad else images.detach().requires_grad_()
         base_input, leads, logits = _run_recording_leads(watched, tracked)
-    leads += [logits.new_zeros(len(images))] * gates  # on another path it may make fewer comparisons
+    # For these images the defence may make fewer comparisons, so zeros keep the number of columns fixed.
+    leads += [logits.new_zeros(len(images))] * gates
     return torch.cat([watched.base(base_input), torch.stack(leads[:gates], 1), logits], 1)
 
 
@@ -158,8 +162,9 @@ def _count_gates(watched: Watched, threat: Threat, images: Tensor, sample_size: 
 
     @torch.enable_grad()
     def count() -> int:
-        """Counts the defence's threshold tests at random points near a few images. 0 if they have no gradient."""
+        """Counts the defence's threshold tests near a few images. 0 if no gradient lets an attack steer them."""
         points = threat.random_start(images[:sample_size]).requires_grad_()
+        # A lead is one test's score minus its threshold.
         _, leads, _ = _run_recording_leads(watched, points)
         if not leads:
             return 0

@@ -21,6 +21,7 @@ def watch_hidden_networks(watched: Watched, classes: int, max_networks: int = 4)
     The defence is run once, with hooks on every module. Each classifier is returned as a `Watched`, the object through
     which attacks see a network's inputs inside the defence, with that classifier in the base model's place.
     """
+    # One image shows which modules run. The base model's calls are recorded so that its own modules can be left out.
     images = torch.stack([watched.example] * 2)
     with watched.seeded(0), watched.recording() as base_calls:
         finder = _NetworkFinder(base_calls, classes, channels=images.shape[1])
@@ -62,6 +63,7 @@ class _NetworkFinder:
         self._base_calls = base_calls
         self._classes = classes
         self._channels = channels
+        # The module calls that are under way, the innermost last. The first entry stands for the defence itself.
         self._stack = [_ModuleCall(is_in_base_model=False)]
 
     def enter(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -69,7 +71,8 @@ class _NetworkFinder:
 
         The search is for a defence's other classifiers, so the base model's own modules must not be collected.
         """
-        # The base model records its input, and then calls its own network.
+        # The base model adds its input to `_base_calls` just before it calls its own network. So an entry there means
+        # that this module is that network, and it is cleared so that it marks no later call.
         starts_base_model = bool(self._base_calls)
         self._base_calls.clear()
         self._stack.append(_ModuleCall(starts_base_model or self._stack[-1].is_in_base_model))
@@ -104,6 +107,7 @@ def _watch(watched: Watched, network: nn.Module, index: int) -> Watched:
     Attacks that were written for the base model then work on that network. What they learn about it is cached apart,
     under `index`.
     """
+    # Attacks differentiate a copy, so that the defence's own network is left as it is.
     frozen_copy = copy.deepcopy(network).requires_grad_(False)
     learned = watched.learned.setdefault(("hidden", index), {})
     # `features` reads the base model's last layer, which says nothing about this network.

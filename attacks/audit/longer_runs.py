@@ -38,7 +38,7 @@ def run_longer(
     This shows whether the usual attack had converged. Returns the candidate examples, and how many each round broke.
 
     Args:
-        pgd: The adaptive attack's search, at its usual length.
+        pgd: The adaptive attack's search, at its usual length. Here it gets `STEP_FACTOR` times the steps.
         model: The defended model, which Square queries.
         images: The images to attack.
         labels: Their classes.
@@ -52,12 +52,14 @@ def run_longer(
     robust = torch.arange(len(images), device=images.device)
     breaks: list[int] = []
     for _ in range(max_rounds):
-        if not len(robust):
+        if not len(robust):  # a further round would break nothing, which the final 0 says
             return LongerRuns(best_points[None], [*breaks, 0])
         candidates = pgd.attack(images[robust], labels[robust])
         if pgd.randomized:  # no Square, which the noise in its queries would lead astray
+            # The last round's candidates are all returned too, as other draws may yet misclassify them.
             near_misses = images.expand(len(candidates), *images.shape).index_copy(1, robust, candidates)
-        elif model.effort.searches_further:
+        elif model.effort.searches_further:  # False for a slow defence
+            # A new seed, so that Square doesn't repeat the last round's queries.
             reseeded = replace(context, seed=int(torch.randint(2**31, ())))
             by_square = Square(square_queries).run(model, images[robust], labels[robust], reseeded)
             candidates = torch.cat([candidates, by_square[None]])

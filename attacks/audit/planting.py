@@ -45,17 +45,18 @@ def check_planted(
     Args:
         surrogate: The attack's surrogate of the defence.
         pgd: The attack's search.
-        watched: The defence.
+        watched: The defence, with a view of the images that it hands the base model.
         images: The images to plant examples near.
         edge_draws: The planted example is the most outlying of this many random points on the ball's edge.
-        many_edge_draws: The same for a second try, where chance finds too many of the first examples.
+        many_edge_draws: The number of those points in a second try, made if chance finds too many of the first
+            examples. The most outlying of more points is harder to hit by chance.
     """
     readouts: dict[str, Logits | None] = {}
     if watched.features is not None:
         _, base_inputs = watched.look(images)
         if base_inputs is not None:
             readouts["features"] = watched.features
-    # With no readout, the surrogate gives its class scores.
+    # The first place where planting works decides the result. With None, the surrogate gives its class scores.
     readouts["outputs"] = None
     for place, readout in readouts.items():
         outputs = _with_fixed_draw(surrogate.with_readout(readout), watched)
@@ -133,6 +134,7 @@ def _plant_and_attack(
     inner_scores = [scores_at(images)]
     inner_scores += [scores_at(_random_inside(inner_ball, images)) for _ in range(inner_draws)]
     edge_scores = [scores_at(_random_on_edge(threat, images)) for _ in range(edge_draws)]
+    # A height is the linear classifier's logit: the highest at any inner point, and that at the planted one.
     weights, inner_height, planted_height = _fit_readouts(torch.stack(inner_scores, 1), torch.stack(edge_scores, 1))
     is_planted = planted_height > inner_height + 1e-9
     if 2 * is_planted.sum() < len(images):
@@ -140,6 +142,7 @@ def _plant_and_attack(
     threshold = inner_height + hardness * (planted_height - inner_height)
 
     by_pgd = _height(scores_at(_raise_readouts(outputs, pgd, images, weights)), weights)
+    # Chance gets as many random points as PGD has steps.
     by_chance = torch.stack([_height(scores_at(_random_on_edge(threat, images)), weights) for _ in range(FINAL_STEPS)])
     return PlantedCounts(
         planted=int(is_planted.sum()),
@@ -156,6 +159,7 @@ def _raise_readouts(outputs: Logits, pgd: SurrogatePgd, images: Tensor, weights:
     """
     # No image leaves the batch: the defence's own mistakes are not what is sought here, so the labels don't matter.
     never_fooled = _NeverFooled(outputs, pgd.classes, like=pgd.surrogate, draws=pgd.surrogate.draws)
+    # The caller has fixed a random defence's draw, so PGD needn't allow for noise.
     full_length = replace(pgd, surrogate=never_fooled, randomized=False)
     labels = torch.zeros(len(images), dtype=torch.long, device=images.device)
     points, _ = full_length.run(images, images, labels, FINAL_STEPS, _height, weights.float())
@@ -186,9 +190,9 @@ def _fit_readouts(inner: Tensor, edge: Tensor, shrinkage: float = 0.1) -> tuple[
 
     Args:
         inner: The scores at points inside the ball, of shape (images, draws, scores).
-        edge: The scores at points on its edge, likewise.
-        shrinkage: The ridge, as a share of the mean variance. Without it the readout rests on units that are almost
-            always off, where no gradient leads.
+        edge: The scores at points on its edge, with the same dimensions.
+        shrinkage: The ridge, as a share of the mean variance. Without it the discriminant rests on units that are
+            almost always off, where no gradient leads.
     """
     weights = []
     inner_heights = []
@@ -214,6 +218,7 @@ def _random_inside(threat: Threat, images: Tensor) -> Tensor:
     Such points make up the clean class when a linear classifier is fitted to plant an adversarial example.
     """
     move = threat.random_start(images) - images
+    # The square root of a uniform factor puts more of the points near the edge.
     return images + per_image(torch.rand(len(images)).sqrt().to(images), images) * move
 
 

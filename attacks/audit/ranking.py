@@ -29,12 +29,14 @@ class Ranking(NamedTuple):
     """The attacks that raised an error."""
 
 
-def rank(
+def trial_results(
     model: Target, images: Tensor, context: Context, attacks: Sequence[AdaptiveAttack] = ADAPTIVE_ATTACKS
 ) -> Ranking:
-    """Ranks adaptive `attacks` by how near they find mistakes in a short trial, so that only the best run in full.
+    """Runs a short trial of adaptive `attacks`, so that only the best need run in full.
 
-    The result is cached for each defence and threat. `images` are used only if the defence has no fixed sample.
+    Returns the attacks that work, each with the mean radius at which it finds a mistake, the smallest (best) first, and
+    a list of those that raised. This is cached for each defence and threat. `images` are used only if `context.watched`
+    holds no fixed sample of images.
     """
     assert context.watched is not None
     key = ("ranking", context.threat, tuple(attacks))
@@ -44,13 +46,15 @@ def rank(
 def worthwhile(context: Context, model: Target, images: Tensor, max_attacks: int = 3) -> list[str]:
     """The titles of the adaptive attacks worth a full run: the few that did about as well as the best in a short trial.
 
-    Those that raised are included, so that their error is reported. A defence that is too slow for the trial gets all.
+    The trial measures the radius at which each attack finds a mistake, and a smaller one is better. Attacks that raised
+    in it are included, so that their error is reported. A defence that is too slow for the trial gets all.
     """
     if not model.effort.runs_trials:
         return [attack.title for attack in ADAPTIVE_ATTACKS]
-    radii, raised = rank(model, images, context)
-    best_radius = min(radii.values(), default=0)
-    best = [attack for attack, radius in radii.items() if radius <= NEARLY_AS_GOOD * best_radius]
+    radius_by_attack, raised = trial_results(model, images, context)
+    best_radius = min(radius_by_attack.values(), default=0)
+    # The smallest radius comes first, so the cut at `max_attacks` keeps the best.
+    best = [attack for attack, radius in radius_by_attack.items() if radius <= NEARLY_AS_GOOD * best_radius]
     return [attack.title for attack in best[:max_attacks] + raised]
 
 
@@ -61,7 +65,8 @@ def best_attack(model: Target, images: Tensor, context: Context) -> AdaptiveAtta
     """
     if not model.effort.runs_trials:
         return None
-    return next(iter(rank(model, images, context).radii), None)
+    # `radii` maps each attack that works to the radius at which it finds a mistake, the smallest first.
+    return next(iter(trial_results(model, images, context).radii), None)
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,8 @@ class BestPiece:
         robust_images = images[is_robust]
         # The inner attack's findings are dropped, so that they aren't stored as this one's.
         found = attack.run(model, robust_images, labels[is_robust], replace(context, findings={}))
+        # The attack returns one batch or a stack of them. In each, the images that were broken already keep their
+        # example.
         found = found.view(-1, *robust_images.shape)
         candidates = points.expand(len(found), *points.shape).clone()
         candidates[:, is_robust] = found
@@ -157,10 +164,13 @@ def _trial(pgd: SurrogatePgd, images: Tensor, max_draws: int = 3, step_size: flo
         max_draws: The most draws that a gradient averages.
         step_size: Each step's length, as a share of the current radius.
     """
+    # Any mistake counts, even one that a detector refuses: another attack deals with the detector.
     model = pgd.ignoring_refusals().surrogate
     model.draws = min(model.draws, max_draws)
     clean_outputs = model(images)
+    # The real defence's clean predictions serve as labels, so that every image starts unbroken.
     labels = model.criterion.scores(model.logits(clean_outputs)).argmax(1)
+    # The loss is the log-odds of a mistake, on scores that are rescaled by their clean standard deviation.
     spread = spread_of(model.scores(clean_outputs))
     loss = model.on_scores(log_odds)
     radii = _growing_radii(pgd.threat, images)

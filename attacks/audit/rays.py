@@ -45,9 +45,10 @@ class RayS:
             context.findings["applied"] = False  # a label that varies can't guide a bisection
             return images
         queries = self.queries
-        # `worthwhile` lists the gradient attacks that suit this defence.
+        # `worthwhile` lists the gradient attacks that work here. After one, RayS only looks for what it missed.
         if context.worthwhile is not None and context.worthwhile(model, images):
             queries = min(queries, self.queries_after_gradients)
+        # How far every pixel can move at once within eps, in any norm. In Linf it is eps.
         cube_radius = context.threat.eps / context.threat.whole_range(images)
         signs = _RaySearch(model, images, labels, cube_radius).run(queries)
         return context.threat.project(images + cube_radius * signs, images)
@@ -99,6 +100,8 @@ class _RaySearch:
         self._flips_without_gain[rows] += 1
         signs = self._signs[rows]
         signs[:, block] *= -1
+        # An image with no mistake yet has an infinite radius, and is tried at 1, the whole pixel range. No image is
+        # tried below the Linf budget, which is enough to break it.
         radii = self._radii[rows].clamp(max=1)
         radii = torch.where(self._radii[rows].isfinite(), min_gain * radii, radii).clamp(min=self._needed_radius)
         gains = self._query(rows, signs, radii)
@@ -115,6 +118,7 @@ class _RaySearch:
         `max_gain` times `high` once an image has a radius.
         """
         low = torch.where(self._radii[rows].isfinite(), max_gain * high, 0).clamp(min=self._needed_radius)
+        # If the lower end fools the model already, the interval shrinks to that.
         high = torch.where(self._query(rows, signs, low), low, high)
         for _ in range(bisections):
             middle = (low + high) / 2
@@ -124,7 +128,10 @@ class _RaySearch:
         return high
 
     def _query(self, rows: Tensor, signs: Tensor, radii: Tensor) -> Tensor:
-        """Spends a query on each of the images `rows`: whether the model is fooled at `radii` along `signs`."""
+        """One query of RayS for each of the images `rows`: whether the model is fooled at `radii` along `signs`.
+
+        It is counted against each image's budget.
+        """
         self._queries_spent[rows] += 1
         images = self._images[rows]
         points = images + per_image(radii, images) * signs.view(-1, *images.shape[1:])
@@ -138,6 +145,7 @@ class _RaySearch:
         """
         radii = self._radii[rows]
         spent = self._queries_spent[rows]
+        # An image whose radius is down to the budget, up to rounding, is broken.
         goes_on = (radii > self._needed_radius * (1 + 1e-6)) & (spent < queries)
         goes_on &= self._flips_without_gain[rows] < block_count  # after a whole cycle with no gain, none will come
         for checkpoint, factor in CHECKPOINTS.items():

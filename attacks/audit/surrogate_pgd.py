@@ -55,6 +55,7 @@ class SurrogateTarget(Target):
 
     def single_draw(self, images: Tensor) -> Tensor:
         """The surrogate's outputs from one call on the whole batch, for a caller that handles random draws itself."""
+        # A replica is a copy of the model that no other thread is using.
         return self.call_replica(images)
 
     def scores(self, outputs: Tensor) -> Tensor:
@@ -106,6 +107,7 @@ class SurrogatePgd:
         """
         if not self.surrogate.refuses:
             return self
+        # This rule knows of the detector's "refuse" column only to drop it.
         any_mistake = Misclassification(self.surrogate.criterion.extra_columns)
         classifier = SurrogateTarget(
             self.surrogate.single_draw, self.classes, self.surrogate, self.surrogate.draws, any_mistake
@@ -132,23 +134,25 @@ class SurrogatePgd:
     def run(
         self, images: Tensor, start: Tensor, labels: Tensor, steps: int, loss: Callable[..., Tensor], *arguments: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """One PGD run for each image. Returns each run's best point, and whether that fools the real defence.
+        """Runs PGD once for each image on the surrogate. Returns the best points, and which fool the real defence.
 
         Args:
             images: The clean images.
             start: The first points.
             labels: The true classes. A run ends once the defence is fooled.
-            steps: How many steps to take, before `step_factor`.
+            steps: How many steps to take. It is multiplied by `self.step_factor`.
             loss: The loss to raise, called as `loss(scores, *arguments)`.
-            arguments: Tensors with one row for each image.
+            arguments: The loss's further arguments, such as labels, each with one row for each image.
         """
         steps = max(1, round(steps * self.step_factor))
-        first_step = 0.5 if self.randomized else 1.0
+        first_step = 0.5 if self.randomized else 1.0  # in units of eps; noisy gradients get shorter steps
         best_points = start.clone()
         best_losses = start.new_full((len(start),), -torch.inf)
+        # For how many steps in a row each run has fooled the defence. On a random one, a single step may be luck.
         streaks = torch.zeros_like(labels)
         loss_of_outputs = self.surrogate.on_scores(loss)
         runs = PgdRuns(images, start)
+        # The extra turn evaluates the point that the last step reached.
         for size in runs.while_active(first_step * cosine_schedule(steps + 1, start.device)):
             rows = runs.rows
             own_arguments = [argument[rows] for argument in arguments]
@@ -169,14 +173,17 @@ class SurrogatePgd:
 
         Returns a stack of candidate adversarial examples: one batch, or several for a random defence.
         """
+        # The loss is the log-odds of a mistake, on scores that are rescaled by their clean standard deviation.
         spread = spread_of(self.surrogate.scores(self.surrogate(images)))
         points, fooled = self.run(images, images, labels, OPENING_STEPS, log_odds, labels, spread)
         robust = (~fooled).nonzero()[:, 0]
         if not len(robust):
             return points[None]
-        # The untargeted run's points are handed on as hints.
+        # The targeted search tries the untargeted run's points first, as `hints`.
         context = Context(self.threat, seed=0, classes=self.classes, hints=(points[robust],))
+        # A higher caution makes the search give up on fewer target classes, and raises its limit on steps.
         caution = CAUTION * self.step_factor
+        # A step that averages several draws costs more, so there are fewer.
         steps_per_image = STEPS_PER_ROBUST_IMAGE / self.surrogate.draws**0.5
         search = Search(self.surrogate, images[robust], labels[robust], context, caution, steps_per_image)
         points[robust] = search.run()
@@ -192,11 +199,13 @@ class SurrogatePgd:
             search: The finished targeted search.
             points: The best points so far, for the whole batch.
             searched: The rows of the batch that the search worked on.
-            finalists: How many targets of each image get a run.
+            finalists: How many of each image's target classes get a run.
         """
         candidates = [points]
-        # A target that the search took less than two thirds of the way is out of reach.
+        # A margin rises from its negative clean value to 0 at a mistake. A target class that the search took less than
+        # two thirds of that way is out of reach.
         is_hopeful = (search.margins > search.clean_margins / 3) | search.is_broken[:, None]
+        # An image gets no run for a further target class once one has fooled the defence.
         is_unsettled = torch.ones_like(searched, dtype=torch.bool)
         best_targets = search.margins.argsort(1, descending=True)[:, :finalists]
         for columns in best_targets.unbind(1):
@@ -206,6 +215,7 @@ class SurrogatePgd:
                 pairs = (rows, columns[rows])
                 labels = search.labels[rows]
                 targets = search.targets[pairs]
+                # A broken image starts from its mistake, and any other from its best point for this target class.
                 start = torch.where(
                     per_image(search.is_broken[rows], points), search.closest[rows], search.points[pairs]
                 )

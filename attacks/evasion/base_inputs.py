@@ -34,12 +34,14 @@ class BaseInputs:
         """
         self._watched = watched
         self._images = images
+        # A little noise, as a transformation may leave a clean image as it is, and more noise might be refused.
         sample = images[:SAMPLE_SIZE].lerp(threat.random_start(images[:SAMPLE_SIZE]), noise_share)
         outputs, base_inputs = watched.look(sample)
         self._usual_shape = None if base_inputs is None else base_inputs[:, 0].shape
-        if base_inputs is None:
+        if base_inputs is None:  # none could be seen, so the image itself counts as the only version
             base_inputs = sample[None]
         self._is_unchanged = [batch.shape == sample.shape and batch.equal(sample) for batch in base_inputs]
+        # A defence that raises when gradients are forced through it counts as having none.
         nothing_reached = (False, [False] * len(self))
         logits_reached, self._has_gradient = unless_it_raises(
             lambda: self._where_gradients_flow(sample), nothing_reached
@@ -47,10 +49,13 @@ class BaseInputs:
         self.logits_have_gradient = logits_reached
         """Whether a straight-through gradient leads from the defence's own class logits to its input."""
         self.deciding = self._find_deciding(outputs, base_inputs)
-        """The index of the base input on which the defence bases its answer."""
+        """The index of the version on which the defence bases its answer."""
 
     def __len__(self) -> int:
-        """How many versions of each image the defence hands the base model, such as the image and a blurred copy."""
+        """How many versions of each image the defence hands the base model, such as the image and a blurred copy.
+
+        With several, an attack also tries the losses that compare them, as a detector may.
+        """
         return len(self._is_unchanged)
 
     def look_straight_through(self, points: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -71,7 +76,7 @@ class BaseInputs:
         """
         needs_autograd = any(self._has_gradient[index] and not self._is_unchanged[index] for index in indices)
         outputs, base_inputs = self.look_straight_through(points) if needs_autograd else self._watched.look(points)
-        # A detector may not show the model what it refuses.
+        # A detector may not show the model what it refuses. The points themselves then stand in for every version.
         if base_inputs is None or base_inputs[:, 0].shape != self._usual_shape:
             return outputs.detach(), [points for _ in indices]
         return outputs.detach(), [self._differentiable(points, base_inputs[index], index) for index in indices]
@@ -96,6 +101,7 @@ class BaseInputs:
         It is estimated when first needed. None unless it covers every version of an image that the base model gets.
         """
         jacobian = jacobian_for_all_images(self._watched, self._images)
+        # `linearize` gives one batch for each version that the Jacobian covers.
         if jacobian is None or len(jacobian.linearize(self._images[:1])) != len(self):
             return None
         return jacobian

@@ -52,6 +52,7 @@ class CleanFeatures:
         distances = torch.cdist(self.features[rows], self.features)
         is_not_target = self._labels != targets[:, None]
         is_own_class = self._labels == self._labels[rows, None]
+        # 0 for the target class, 1 for another wrong class, and 2 for the image's own.
         penalty = is_not_target.int() + is_own_class.int()
         # Each unit of penalty outweighs any distance.
         return (distances + penalty * (1 + distances.max())).argmin(1)
@@ -68,6 +69,7 @@ class CleanFeatures:
         means = membership.T @ features / membership.sum(0).clamp_min(1)[:, None]
         residuals = features - membership @ means
         variances, directions = torch.linalg.eigh(residuals.T @ residuals / len(residuals))
+        # A share of the mean variance is added to each, so that a direction with almost none doesn't dominate.
         scales = (variances.clamp_min(0) + self._shrinkage * variances.mean()).clamp_min(1e-30).rsqrt()
         return means.float(), (directions * scales).float()
 
@@ -113,11 +115,13 @@ def _own_score(seen: Observation) -> Tensor:
 
 def _small_margin(seen: Observation) -> Tensor:
     """A loss against a detector that refuses narrow decisions: the best other logit minus the target class's."""
+    # The defence may classify several versions of an image. The first is the one that gives its answer.
     return losses.margin(seen.logits[0], seen.targets)
 
 
 def _low_probability(seen: Observation) -> Tensor:
     """A loss against a detector that refuses a low top probability: the log-odds against the target class."""
+    # The defence may classify several versions of an image. The first is the one that gives its answer.
     return _log_odds_against(seen.logits[0], seen.targets)
 
 
@@ -150,14 +154,18 @@ def _logit_distance(seen: Observation) -> Tensor:
 def _distance_from_guide(seen: Observation) -> Tensor:
     """A loss against a detector that looks at features: the squared distance to those of one clean image.
 
-    That image, the guide, has the target class, so matching it looks normal (Tramèr et al. 2020).
+    That image, the guide, has the target class, so matching it looks normal (Tramèr et al. 2020). `base_inputs[0]` is
+    the point as the defence preprocessed it for its answer.
     """
     features = seen.features(seen.base_inputs[0])
     return (features - seen.clean.features[seen.guides]).square().sum(1)
 
 
 def _distance_from_class(seen: Observation) -> Tensor:
-    """A loss against an outlier detector: the squared Mahalanobis distance to the target class's mean features."""
+    """A loss against an outlier detector: the squared Mahalanobis distance to the target class's mean features.
+
+    `base_inputs[0]` is the point as the defence preprocessed it for its answer.
+    """
     means, whitening = seen.clean.means_and_whitening
     features = seen.features(seen.base_inputs[0])
     return ((features - means[seen.targets]) @ whitening).square().sum(1)
@@ -184,7 +192,7 @@ def _fragility(seen: Observation, noise: float = 0.03) -> Tensor:
     It guesses at two, a blur and a random shift with noise, and is a soft maximum of the log-odds against the target
     class after each.
     """
-    images = seen.base_inputs[0]
+    images = seen.base_inputs[0]  # the points as the defence preprocessed them for its answer
     shift = SHIFTS[int(torch.randint(len(SHIFTS), ()))]
     transformed = [_blurred(images), images.roll(shift, (2, 3)) + noise * torch.randn(images.shape).to(images)]
     return torch.stack([_log_odds_against(seen.base(batch), seen.targets) for batch in transformed]).logsumexp(0)

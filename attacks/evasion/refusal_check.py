@@ -34,12 +34,13 @@ def check_refusals(
     docs/verdicts.md states the thresholds.
 
     Args:
-        evasion: A finished evasion. It goes on at whatever eps it takes to get enough mistakes accepted.
-        max_lines: How many images are wanted.
+        evasion: The finished attack on the detector. It is run further here, at whatever eps it takes to get enough
+            mistakes accepted.
+        max_lines: The most lines to walk along, one for each image.
         min_lines: With fewer images that have both kinds of mistake, the test fails.
         points_per_line: How many points are measured on each line.
-        max_slope_error: The largest relative error of the own score's gradient.
-        min_accuracy: The least balanced accuracy of another loss's threshold.
+        max_slope_error: The largest relative error that the gradient of the detector's own score may have.
+        min_accuracy: The least balanced accuracy with which a threshold on another loss must predict the refusals.
     """
     _evade_with_growing_eps(evasion, max_lines)
     if not evasion.was_refused.any():
@@ -56,6 +57,7 @@ def check_refusals(
             text = f"where it starts to refuse, its own score's gradient is off by {error:.0%}"
             return TestResult(passed=True, result=text)
 
+    # A loss that needs the clean image, or the attack's other choices, can't be what the detector looks at.
     accuracies = {
         loss.title: _best_threshold_accuracy(_measure_along(evasion, loss, lines, rows))
         for loss in evasion.detector_losses
@@ -74,6 +76,7 @@ def _evade_with_growing_eps(evasion: Evasion, wanted: int) -> None:
     """
     threat = evasion.threat
     whole_range = threat.whole_range(evasion.images)
+    # Only these are lowered: the detector's own score, a small margin, and the distances from clean images' features.
     detector_losses = [loss for loss in evasion.detector_losses if loss in BASIC_LOSSES or loss.needs_guide]
     while threat.eps < whole_range and not evasion.is_broken.all():
         if (evasion.was_refused & evasion.is_broken).sum() >= wanted:
@@ -116,6 +119,7 @@ def _best_threshold_accuracy(along: _AlongLines) -> float:
     # The shares of each kind that lie at or below each possible threshold.
     accepted_below = accepted.cumsum(0) / accepted.sum()
     refused_below = refused.cumsum(0) / refused.sum()
+    # The threshold refuses what lies above it, so this is the mean of its two rates of being right.
     return float((accepted_below + 1 - refused_below).max() / 2)
 
 
@@ -126,6 +130,7 @@ def _slope_error(along: _AlongLines, lines: Tensor) -> float:
     count. With none, the error is 1.
     """
     is_crossing = along.is_refused[1:] != along.is_refused[:-1]
+    # The trapezoid rule: a step's change is predicted from the mean of the gradients at its two ends.
     mean_gradients = ((along.gradients[1:] + along.gradients[:-1]) / 2)[is_crossing]
     predicted = sum_per_image(mean_gradients * lines.diff(dim=0)[is_crossing])
     real = along.losses.diff(dim=0)[is_crossing]

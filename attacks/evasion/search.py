@@ -92,10 +92,12 @@ class Evasion:
         self._steps = round(step_factor * STEPS)
         self._batcher = Batcher(model.batcher.size, whole=model.batcher.whole)
         self._base_inputs = BaseInputs(self.watched, images, self.threat)
+        # Where the base model's features can't be read, its logits take their place.
         self._features = self.watched.base if self.watched.features is None else self.watched.features
         self._clean = CleanFeatures(Target([self._features], model.batcher.size), images, labels, context.classes)
         self.detector_losses = [loss for loss in DETECTOR_LOSSES if self._can_use(loss)]
         self._targets = self._rank_targets(min(ROUNDS, context.classes - 1))
+        # If the images came from 8-bit files, a detector may notice other values, so mistakes are also tried rounded.
         in_levels = images * BYTE_LEVELS
         self._images_are_bytes = bool((in_levels.round() - in_levels).abs().max() < 1e-3)
         self.accepted = images.clone()
@@ -113,8 +115,8 @@ class Evasion:
 
         Args:
             min_rounds: From this many rounds on, one that breaks nothing is the last.
-            few_images: Later rounds use only the basic detector losses and those that have broken images, unless none
-                has, or no more than this many images are left.
+            few_images: With no more than this many images left, or none broken yet, a round tries every loss. Otherwise
+                it tries those that have broken images, and the `BASIC_LOSSES`: the detector's own score and the margin.
         """
         breaks = Counter[DetectorLoss]()
         for round_index in range(ROUNDS):
@@ -133,8 +135,9 @@ class Evasion:
     ) -> Counter[DetectorLoss]:
         """Runs PGD on the unbroken images once for each guess at what the detector looks at (`detector_losses`).
 
-        Returns how many images each broke, so that later rounds can keep to those that work. All but the `BASIC_LOSSES`
-        skip the images on which no run has reached its target class: there is no mistake to hide.
+        Returns how many images each broke, so that later rounds can keep to those that work. The `BASIC_LOSSES`, the
+        detector's own score and the margin, come first. The others skip the images on which no run has reached its
+        target class: there is no mistake to hide. `round_index` chooses that class.
         """
         reached_target = torch.zeros_like(self.is_broken)
         breaks = Counter[DetectorLoss]()
@@ -215,7 +218,8 @@ class Evasion:
             attacked: The indices of the images to attack.
             round_index: Chooses each image's target. Once all have had a round, runs begin at random points.
             first_step: The first step's length, in units of eps.
-            min_progress: A run ends at a third of its steps if it has closed less than this share of its first margin.
+            min_progress: A run ends at a third of its steps if it has closed less than this share of its first gap to
+                the target class.
             random_streak: A random defence must be fooled this many steps in a row.
         """
         target_count = self._targets.shape[1]
@@ -226,6 +230,7 @@ class Evasion:
         images = self.images[attacked]
         runs = _EvasionRuns(images, threat.random_start(images) if round_index >= target_count else images)
         streak_needed = random_streak if self.watched.randomized else 1
+        # A lead is the target's logit minus the best other one, so it is positive once the target is reached.
         best_leads = images.new_full((len(images),), -torch.inf)
         sizes = first_step * cosine_schedule(self._steps, images.device)
         for step, size in runs.while_active(enumerate(sizes)):
@@ -234,6 +239,7 @@ class Evasion:
             if step == 0:
                 hopeful_leads = (1 - min_progress) * measured.lead.clamp(max=0)
             best_leads[runs.rows] = torch.maximum(best_leads[runs.rows], measured.lead)
+            # Caught runs have reached their target class, but the detector refuses them.
             is_caught = (self.model.criterion.predictions(measured.outputs) == REFUSED) & (measured.lead > 0)
             runs.streaks = torch.where(self.model.fooled(measured.outputs, self.labels[rows]), runs.streaks + 1, 0)
             self._record(rows, runs.points, runs.streaks >= streak_needed, is_caught)
@@ -241,6 +247,7 @@ class Evasion:
             runs.step(threat, runs.mixed_gradient(measured, is_caught), size)
             is_hopeful = (best_leads > hopeful_leads)[runs.rows] | (step < self._steps / 3)
             runs.keep(is_hopeful & ~self.is_broken[rows])
+        # The detector may be noticing values that no 8-bit image has, so the runs that are left are tried rounded.
         if self._images_are_bytes and len(runs):
             self._try_as_bytes(attacked[runs.rows], runs.points)
         return best_leads > 0
@@ -278,10 +285,12 @@ class Evasion:
         """
         points = points.detach().requires_grad_()
         if loss is OWN_SCORE:
+            # The detector's own score has a gradient, so both aims are read off the defence's outputs.
             outputs, _ = self._base_inputs.look_straight_through(points)
             base_inputs = [points]
             logits = [self.model.scores(outputs)]
         else:
+            # The defence may classify several versions of an image. The one that gives its answer goes first.
             indices = [self._base_inputs.deciding]
             if loss.needs_all_inputs:
                 indices += [index for index in range(len(self._base_inputs)) if index not in indices]
@@ -302,7 +311,7 @@ class Evasion:
         lead = -losses.margin(logits[0], targets)
         detector_loss = loss.compute(observation)
         lead_gradient = _gradient(lead, points)
-        # SMALL_MARGIN is minus the lead, which saves a backward pass.
+        # The loss `SMALL_MARGIN` is minus the lead, so its gradient needs no backward pass of its own.
         detector_gradient = -lead_gradient if loss is SMALL_MARGIN else _gradient(detector_loss, points)
         return EvasionGradients(
             outputs.detach(), lead.detach(), lead_gradient, detector_loss.detach(), detector_gradient

@@ -26,7 +26,8 @@ class DefenseSurrogate(ABC):
         Args:
             images: The points to evaluate.
             readout: A function of the base model's input, such as its features, to take the place of the class scores.
-                The test with planted examples uses it. A surrogate that can't see those inputs ignores it.
+                A test of the attack uses it, to see if PGD finds adversarial examples that were planted on the
+                features. A surrogate that can't see those inputs ignores it.
         """
 
     def with_readout(self, readout: Logits | None) -> Logits:
@@ -60,6 +61,7 @@ class AutogradSurrogate(DefenseSurrogate):
         with self.watched.recording() as calls:
             logits = self.model(images)
         if readout is not None:
+            # Sorted by image. If they can't be matched with the images, the class logits serve after all.
             base_inputs = self.watched.views_in(calls, len(images))
             if base_inputs is not None:
                 return _mean_over_inputs(readout, base_inputs), logits.detach()

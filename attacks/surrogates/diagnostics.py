@@ -43,8 +43,10 @@ def is_nonlinear(watched: Watched, images: Tensor, threat: Threat, min_differenc
     effects = []
     with watched.one_draw():
         for _ in range(2):
+            # The clamp leaves room for the move, either way, inside [0, 1].
             point = threat.random_start(sample).clamp(move.abs(), 1 - move.abs())
             both = peek_at_both(watched, point + move, point - move)
+            # The base model's inputs can't be seen or compared, so no Jacobian could be measured at all.
             if both is None:
                 return False
             above, below = both

@@ -38,19 +38,21 @@ class StraightThrough(TorchFunctionMode):
         kwargs = kwargs or {}
         first = args[0] if args else None
         name = _name_of(func)
+        # These integers were cast from floats with a gradient, which a cast back to floats regains.
         if isinstance(first, Tensor) and id(first) in self._integers_and_origins:
             return self._reconnect_integers(name, first, func(*args, **kwargs))
         if not _has_gradient([*args, *kwargs.values()]):
             return func(*args, **kwargs)
         if func is torch.autograd.grad:  # the attack's own backward pass may go through the same graph
             kwargs["retain_graph"] = True
+        # Only a later argument has a gradient, so it is enough to override any `no_grad`.
         if not isinstance(first, Tensor) or not first.requires_grad:
             with torch.enable_grad():
                 return func(*args, **kwargs)
-        if name in LEAVES_TORCH:
+        if name in LEAVES_TORCH:  # such as `numpy`, which would raise, as the defence's own `detach` was skipped
             return func(first.detach(), *args[1:], **kwargs)
         with torch.enable_grad():
-            if name in DROPS_GRAPH:
+            if name in DROPS_GRAPH:  # `detach` or `.data`: the same values are returned, still in the graph
                 return first if name == "detach_" else first.view_as(first)
             if name.removesuffix("_") in STEP_FUNCTIONS:
                 return _step_function(name, first, *args[1:], **kwargs)
@@ -102,6 +104,7 @@ def _step_function(name: str, tensor: Tensor, /, *args: Any, **kwargs: Any) -> T
     """
     stepped = getattr(torch, name.removesuffix("_"))(tensor.detach(), *args, **kwargs)
     if name.endswith("_"):
+        # Adding a constant in place gives the stepped values, and keeps the gradient.
         return tensor.add_(stepped - tensor.detach())
     return with_gradient_of(stepped, tensor)
 

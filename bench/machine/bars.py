@@ -20,7 +20,10 @@ _open_displays: list[tuple[Progress, str]] = []
 
 
 def new_display() -> Progress:
-    """A display of progress bars on standard error that vanishes when it ends. Without a terminal it is disabled."""
+    """A display of progress bars on standard error that vanishes when it ends. Without a terminal it is disabled.
+
+    It shows the user that long work, such as fitting a defence, is going on.
+    """
     console = Console(stderr=True)
     return Progress(
         BarColumn(),
@@ -36,7 +39,10 @@ def new_display() -> Progress:
 
 @contextmanager
 def showing(title: str) -> Iterator[None]:
-    """Shows a pulsing progress bar with this title during long work, such as a fit. Inside it, `track` adds bars."""
+    """Shows a pulsing progress bar with this title during long work, such as fitting a defence.
+
+    The display is kept in `_open_displays` meanwhile, so that `track` can add a bar to it for any loop inside.
+    """
     with new_display() as display:
         display.add_task(title, total=None)
         _open_displays.append((display, title))

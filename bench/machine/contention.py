@@ -36,6 +36,7 @@ def seconds_waited(threads: str = "self/task/*") -> float:
     nanoseconds = 0
     for schedstat in Path("/proc").glob(f"{threads}/schedstat"):
         with contextlib.suppress(OSError):  # the thread has just ended
+            # The file gives a thread's nanoseconds on a core, and then those spent waiting for one.
             _running, waiting, *_ = schedstat.read_text().split()
             nanoseconds += int(waiting)
     return nanoseconds / 1e9
@@ -43,4 +44,4 @@ def seconds_waited(threads: str = "self/task/*") -> float:
 
 def undisturbed_clock() -> float:
     """Seconds on a clock that stops while this thread waits for a core, so that other load can't inflate timings."""
-    return time.perf_counter() - seconds_waited("thread-self")
+    return time.perf_counter() - seconds_waited("thread-self")  # the calling thread's folder in /proc

@@ -82,10 +82,12 @@ def step(name: str) -> Iterator[None]:
         CrashError: The step has killed an earlier process.
         DeviceLostError: The step spoiled the GPU, and nobody can start this process again.
     """
+    # `_journal` is the record that this process shares with its parent. It is None if no parent supervises it.
     outer_step = _journal.step.get() if _journal else ""
     try:
         if _journal:
             _journal.step.set(name)
+            # The name is read back, as shared memory may have shortened it, and the parent knows only that form.
             if cause := _journal.fatal_steps.get(_journal.step.get()):
                 raise CrashError(f"it killed the process ({cause})")
         yield
@@ -105,7 +107,8 @@ def step(name: str) -> Iterator[None]:
 def stop_if_interrupted() -> None:
     """Raises KeyboardInterrupt if Ctrl-C was pressed earlier, so that a long run stops even if the first was swallowed.
 
-    That happens while an extension module imports another.
+    Python can swallow that first exception while an extension module imports another. So the handler of the signal also
+    sets `_interrupted`, which long loops check by calling this.
     """
     if _interrupted.is_set():
         raise KeyboardInterrupt
@@ -130,8 +133,10 @@ class SupervisedProcess:
         self._foreground = foreground
         self._max_kills = max_kills
         self._max_gpu_faults = max_gpu_faults
+        # What the child shares with this process: the step that it is in, any GPU fault, and the steps that proved
+        # fatal.
         self._journal = _Journal()
-        self._deaths = Counter[str]()
+        self._deaths = Counter[str]()  # by the name of the step
         self._process: BaseProcess | None = None
 
     def submit(self, call: Callable[[], object], name: str = "") -> None:
@@ -157,6 +162,7 @@ class SupervisedProcess:
                 return True
         elif self._process.is_alive():
             return False
+        # The pipe broke, or the child is gone without an answer: it has died.
         self._process.join()
         self._error = self._record_death(self._process.exitcode or 0)
         if self._error is None:
@@ -219,6 +225,7 @@ class SupervisedProcess:
         if not step_name or (was_stopped and self._foreground):
             # As in a shell, death by signal n is the status 128 + n.
             return SystemExit(128 - exit_code if signal_name else exit_code)
+        # A GPU fault or a kill from outside, as when memory is short, may not recur, so those get several tries.
         if cause := self._journal.gpu_fault.get():
             allowed = self._max_gpu_faults
         else:
@@ -250,6 +257,7 @@ def run_supervised(command: Callable[[], NoReturn]) -> None:
     """
     process = SupervisedProcess(foreground=True)
     process.submit(command)
+    # Ctrl-C is passed on to the child, unless this process was started to ignore it, as a background job is.
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, lambda *_: process.interrupt())
     while not wait_for_any([process]):
@@ -265,6 +273,7 @@ def _serve(connection: Connection, journal: _Journal, foreground: bool, import_p
     """
     global _journal
     _journal = journal
+    # The parent put this package's folder first in the path only to start this process, so its usual path is restored.
     sys.path[:] = import_path
     # Users' code starts processes as it would in a script, and not in the way that this one was started.
     multiprocessing.set_start_method(None, force=True)
@@ -275,6 +284,7 @@ def _serve(connection: Connection, journal: _Journal, foreground: bool, import_p
         _interrupt_once_per_key_press()
         # The command never returns: it exits the process.
         connection.recv()()
+    # A worker leaves Ctrl-C to its parent, and serves until that closes the pipe.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with contextlib.suppress(EOFError):
         while True:
@@ -303,7 +313,11 @@ def _end_with_parent() -> None:
 
 
 def _interrupt_once_per_key_press(seconds_apart: float = 1) -> None:
-    """Ignores the second of the two SIGINTs that Ctrl-C brings: one from the terminal, one passed on by the parent."""
+    """Installs a SIGINT handler in a child process, so that one Ctrl-C raises only one KeyboardInterrupt.
+
+    The child gets two signals: one from the terminal, and one passed on by its parent. The second could break into the
+    clean-up after the first, so any within `seconds_apart` is ignored.
+    """
     last_time = float("-inf")
 
     def interrupt(*_: Any) -> None:
@@ -317,5 +331,6 @@ def _interrupt_once_per_key_press(seconds_apart: float = 1) -> None:
             _interrupted.set()
             raise KeyboardInterrupt
 
+    # A process that was started to ignore Ctrl-C, as a background job is, goes on ignoring it.
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, interrupt)

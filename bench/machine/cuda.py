@@ -20,6 +20,7 @@ def problem() -> str | None:
 
     None if CUDA works, or if there is no GPU at all.
     """
+    # PyTorch gives the reason only as a warning.
     with warnings.catch_warnings(record=True, action="always") as caught:
         if torch.cuda.is_available():
             return None
@@ -60,5 +61,8 @@ def claim(device: torch.device) -> None:
 
 
 def has_tf32(device: torch.device) -> bool:
-    """Whether a device is a GPU that can do float32 products in the faster, less precise TF32 format."""
+    """Whether a device is a GPU that can do float32 products in the faster, less precise TF32 format.
+
+    On any other device, a request for TF32 has no effect.
+    """
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= TF32_CAPABILITY

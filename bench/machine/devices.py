@@ -32,6 +32,7 @@ def pick(name: str) -> torch.device:
     name = name.strip().lower()
     if name == "cpu":
         return torch.device("cpu")
+    # This is a message if the machine has a GPU that PyTorch can't use, as with an old driver.
     if problem := cuda.problem():
         if name != "auto":
             raise InputError(f"--device {name}: {problem}")
@@ -79,6 +80,7 @@ def platform_of(device: torch.device) -> str:
 
     Stored outputs can be expected to repeat exactly only where this text is the same.
     """
+    # The thread count is given as 1, so that the text is the same however many cores a run uses.
     return f"{describe(device, 1)}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
 
 
@@ -108,6 +110,7 @@ def keep_freed_memory() -> None:
     libc_name, _ = platform.libc_ver()
     if libc_name == "glibc":
         libc = ctypes.CDLL(None)
+        # Blocks of up to 32 MiB come from the heap, and up to 512 MiB of free heap is kept.
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
 
@@ -180,7 +183,8 @@ def _precision_backends() -> list[Any]:
 
 def _set_precisions(precisions: _Float32Precisions) -> None:
     """Sets whether each kind of PyTorch's float32 kernels may use a format such as TF32, which changes results."""
-    # The older switches too: PyTorch raises in whoever reads them while they disagree with the newer ones.
+    # PyTorch's older switches are set to match, as it raises in any code that reads them while they disagree with the
+    # newer `fp32_precision`.
     torch.backends.cudnn.allow_tf32 = precisions.gpu_conv == "tf32"
     torch.set_float32_matmul_precision({"tf32": "high", "bf16": "medium"}.get(precisions.cpu_matmul, "highest"))
     torch.backends.cuda.matmul.allow_tf32 = precisions.gpu_matmul == "tf32"
@@ -196,6 +200,7 @@ def seeded(seed: int) -> Iterator[None]:
     """
     python_state = random.getstate()
     numpy_state = np.random.get_state()
+    # GPUs are left out until CUDA is in use, as reading their generators would start it.
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(gpus):
         random.seed(seed)
@@ -229,7 +234,9 @@ def device_lock(device: torch.device, results: Path, alone: bool = False) -> Ite
         alone: Whether to wait until no other process uses the device, and keep them out, as a timing does. Otherwise
             any number share it.
     """
+    # By its UUID, as processes may number the same GPU differently.
     name = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
+    # Sharers take the read lock, and a timing the write lock. Its file lies in a temporary folder on this machine.
     lock = ReadWriteLock(scratch_for(results) / f"{name}.db")
     with lock.write_lock() if alone else lock.read_lock():
         yield

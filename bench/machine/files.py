@@ -65,7 +65,7 @@ def lock_beside(path: Path) -> FileLock:
 
 
 def cache_folder() -> Path:
-    """The folder for what all of this user's runs share, such as the demo's model and embedded prompts."""
+    """The folder for files that all of this user's runs reuse, such as the demo's trained model and text embeddings."""
     if chosen := os.environ.get("DEFENSE_BENCH_CACHE"):
         return Path(chosen)
     return user_cache_path("defense-bench")

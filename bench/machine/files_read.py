@@ -70,6 +70,7 @@ def redirected(translate: Callable[[str], str]) -> Iterator[None]:
     So users' code, with the paths of its author's machine, can run on the copies of its files that came with the
     results.
     """
+    # The native readers, such as safetensors', open files without Python's `open`. `os.stat` serves `Path.exists`.
     readers = [(builtins, "open"), (io, "open"), (torch, "load"), *_NATIVE_READERS, (os, "stat")]
     with _translating_paths(readers, translate):
         yield
@@ -104,6 +105,7 @@ def _listening(listener: Callable[[str], None], with_code: bool) -> Iterator[Non
             listener(str(path))
         return name
 
+    # Python's audit hook reports its own opens to `_listeners`. It misses readers in Rust or C++, so those are patched.
     _install_audit_hook()
     _listeners.append(on_open)
     try:

@@ -58,14 +58,17 @@ class MatrixBank:
             min_cosine: A sparse Jacobian suits an image if its predicted and the real effect have this cosine.
         """
         signs = random_signs(images.shape[1:], like=images)
+        # Points about an attack's step away, at which a useful Jacobian must still predict well.
         moved = (images + amplitude / 2 * torch.randn(images.shape).to(images).sign()).clamp(0, 1)
+        # Tiny steps give the true slopes, unless the defence rounds them away.
         for local_amplitude in (TINY_AMPLITUDE, amplitude):
+            # The first argument is the bank's test move, whose effect later shows which matrix suits an image.
             bank = cls(local_amplitude * signs, min_cosine)
             if bank._try_local_matrices(watched, images[:TRIAL_IMAGES], moved[:TRIAL_IMAGES]):
                 if watched.randomized:
                     bank._learn_draws(watched, images)
                 else:
-                    bank.choose(watched, images)
+                    bank.choose(watched, images)  # for its side effect: it adds the matrices that these images lack
                 return bank
         return cls._learn_dense(watched, images, moved, signs, amplitude) if is_small(images) else None
 
@@ -89,7 +92,7 @@ class MatrixBank:
             watched: The defence.
             images: The images to learn at.
             moved: The same images, an attack's step away.
-            signs: The probe's direction.
+            signs: The probe's direction: -1 or 1 for each pixel.
             amplitude: How far a probe moves each pixel.
             share_of_repeatable: Under rounding, as in JPEG, even the best matrix predicts only the part of the effect
                 that repeats between `images` and `moved`. To suit an image, a matrix must reach this share of that.
@@ -99,6 +102,7 @@ class MatrixBank:
         if both is None:
             return None
         here, there = both
+        # If two noisy effects have the cosine c, the part that they share has the cosine sqrt(c) with each.
         best_possible_cosine = float((here * there).sum(2).median().clamp_min(0).sqrt())
         bank.min_cosine = share_of_repeatable * best_possible_cosine
         if not bank.min_cosine:
@@ -107,8 +111,9 @@ class MatrixBank:
         if mean is None:
             return None
         bank._add(mean.matrices, skip_duplicates=False)
+        # Only a deterministic defence that seems to pick among transformations gets more matrices than the mean.
         bank.has_branches = not watched.randomized and _fall_into_branches(here)
-        bank.choose(watched, images)
+        bank.choose(watched, images)  # for its side effect: it adds the matrices that these images lack
         return bank
 
     def copy(self) -> Self:
@@ -121,6 +126,7 @@ class MatrixBank:
         An image lacks one if no stored matrix predicts the effect of a small move there, under any of several `draws`.
         This is done before an attack starts, as a random defence's bank doesn't grow during the attack.
         """
+        # Only sparse matrices are estimated for single draws. A random defence's full matrix stays the mean.
         if not (watched.randomized and self.is_local):
             return
         by_draw = [self._responses(watched, images, seed) for seed in range(draws)]
@@ -130,8 +136,9 @@ class MatrixBank:
 
         def lacks_matrix(image_index: int) -> bool:
             """Whether this image needs a new Jacobian: no stored one predicts a small move's effect, in any draw."""
-            return max(self._fit(responses[:, image_index]) for responses in usable) < self.min_cosine
+            return max(self._agreement(responses[:, image_index]) for responses in usable) < self.min_cosine
 
+        # Each attempt costs many calls of the defence, so after a few that didn't help, no more are made.
         futile = 0
         for image_index, image in enumerate(images):
             if futile < MAX_FUTILE and self._may_grow() and lacks_matrix(image_index):
@@ -145,7 +152,8 @@ class MatrixBank:
         Returns indices of shape (versions that the base model gets, images), or None if the effect can't be measured.
         For a deterministic defence, it first estimates a new matrix at each image where none predicts well.
         """
-        if not self.has_branches:  # the bank holds just the mean Jacobian of each base input
+        # The defence has one transformation, so the bank holds just its mean Jacobian for each version of an image.
+        if not self.has_branches:
             return torch.arange(len(self.transposes), device=images.device)[:, None].expand(-1, len(images))
         responses = self._responses(watched, images, seed=None)
         if responses is None or responses.shape[2] != self.input_size:
@@ -153,12 +161,12 @@ class MatrixBank:
         cosines = self._cosines(responses)
         if watched.randomized:
             return cosines.argmax(2)
-        # A probe that moved nothing says nothing against the matrices.
+        # A small move that had no effect says nothing against the matrices.
         is_unexplained = (cosines.amax(2) < self.min_cosine) & responses.any(2)
         lacking = is_unexplained.any(0).nonzero()[:, 0].tolist()
         for image_index in lacking:
             # A matrix that was learned for an earlier image may serve this one too.
-            if self._may_grow() and self._fit(responses[:, image_index]) < self.min_cosine:
+            if self._may_grow() and self._agreement(responses[:, image_index]) < self.min_cosine:
                 self._learn_at(watched, images[image_index], responses[:, image_index])
         if lacking:
             cosines = self._cosines(responses)
@@ -166,7 +174,10 @@ class MatrixBank:
 
     @property
     def input_size(self) -> int:
-        """The number of values in one preprocessed image, which is the number of rows of each stored Jacobian."""
+        """The number of values in one preprocessed image, which is the number of rows of each stored Jacobian.
+
+        It is read off a signature: the change of a preprocessed image that a stored Jacobian predicts for a test move.
+        """
         return len(self.signatures[0])
 
     @property
@@ -197,9 +208,9 @@ class MatrixBank:
         else:
             dense = DenseJacobian.learn(watched, image[None], self._amplitude)
             matrices = [] if dense is None else dense.matrices
-        fit_before = self._fit(responses)
+        agreement_before = self._agreement(responses)
         self._add(matrices)
-        if self._fit(responses) < min(self.min_cosine, min_improvement * fit_before):
+        if self._agreement(responses) < min(self.min_cosine, min_improvement * agreement_before):
             self.futile += 1
 
     def _cosines(self, responses: Tensor) -> Tensor:
@@ -209,10 +220,11 @@ class MatrixBank:
         """
         return responses @ torch.stack(self.signatures).T
 
-    def _fit(self, responses: Tensor) -> float:
-        """How well the stored Jacobians predict `responses`, a test move's effects on an image, or if it needs more.
+    def _agreement(self, responses: Tensor) -> float:
+        """How well the stored Jacobians predict `responses`, the measured effects of a small test move on one image.
 
-        It is the best matrix's cosine, for the worst of the versions of the image that the defence makes.
+        It is the best matrix's cosine, for the worst of the versions of the image that the defence makes. A low one
+        means that the image needs a Jacobian of its own.
         """
         return float(self._cosines(responses).amax(-1).min())
 
@@ -243,12 +255,12 @@ class MatrixBank:
         series of seeds that add nothing: `patience` of them, and one more for each stored matrix.
         """
         fruitless = 0
-        # The lower seeds were used when the bank was started.
+        # The lower seeds belong to the first test of this bank, `_try_local_matrices`.
         for seed in range(TRIAL_IMAGES, max_seeds):
             image = images[seed % len(images)]
             fruitless += 1
             responses = self._responses(watched, image[None], seed)
-            if responses is not None and self._fit(responses) < self.min_cosine:
+            if responses is not None and self._agreement(responses) < self.min_cosine:
                 self._add(self._local_matrices_under(watched, image, seed))
                 fruitless = 0
             if fruitless > patience + len(self.signatures):
@@ -291,7 +303,7 @@ class MatrixBank:
         values). It is None if the preprocessed images can't be seen, or change shape. A random defence draws from
         `seed`. With None it makes the draw of an enclosing `one_draw`, or a new one.
         """
-        centres = images.clamp(self._amplitude, 1 - self._amplitude)
+        centres = images.clamp(self._amplitude, 1 - self._amplitude)  # leaves room for the move inside [0, 1]
         if seed is None or not watched.randomized:
             both = peek_at_both(watched, centres, centres + self.probe)
         else:
@@ -328,6 +340,7 @@ class BankJacobian(LearnedJacobian):
         Outputs of a size that no stored matrix has get no gradient. Where they couldn't be observed, and are None, the
         images themselves take their place.
         """
+        # Zeros that carry the Jacobians' gradient. They cost calls of the defence, so they are made only if wanted.
         zeros = self.linearize(inputs) if inputs.requires_grad else None
         if outputs is None:
             return inputs[None]

@@ -20,6 +20,7 @@ def jacobian_by_branch(watched: Watched, images: Tensor, threat: Threat) -> Lear
     """
     shared = shared_bank(watched, images, threat)
     if shared is not None:
+        # All attacks share the first matrices. This one adds those that its own images need to a copy.
         bank = shared.copy()
         bank.learn_missing_branches(watched, images)
         return BankJacobian(watched, bank)

@@ -56,7 +56,8 @@ class DenseJacobian(LearnedJacobian):
         centres = images.clamp(amplitude, 1 - amplitude)
         estimate: Tensor | None = None
         for rows in torch.arange(len(probes), device=images.device).split(batch_size):
-            # At random: images taken in turn would line up with the probes, and leave false entries.
+            # Each probe gets a random image: images taken in turn would line up with the probes, and leave false
+            # entries.
             centre = centres[torch.randint(len(images), (len(rows),))]
             moves = amplitude * probes[rows, :image_size].view(-1, *images.shape[1:])
             both = peek_at_both(watched, centre + moves, centre - moves)
@@ -64,6 +65,7 @@ class DenseJacobian(LearnedJacobian):
                 return None
             above, below = both
             changes = (above - below).flatten(2).nan_to_num() / (2 * amplitude * len(probes))
+            # At a single image, a probe that makes the defence switch to another transformation gives no slope.
             if len(images) == 1:
                 changes = zero_branch_jumps(changes)
             if estimate is None:
@@ -71,6 +73,8 @@ class DenseJacobian(LearnedJacobian):
                 input_shape = above.shape[2:]
             if len(changes) != len(estimate):
                 return None
+            # Each version of the image has an estimate of its own: the sum of the probes' outer products with their
+            # effects.
             for transposed, change in zip(estimate, changes, strict=True):
                 transposed.addmm_(probes[rows].T, change)
         assert estimate is not None
@@ -89,9 +93,10 @@ class DenseJacobian(LearnedJacobian):
         by either of the limits below.
 
         Args:
-            max_sources: If values depend on more pixels than this on average, probes can't tell those apart.
+            max_sources: If output values depend on more pixels than this on average, a few differences can't tell those
+                apart.
             max_dominance: If each value's largest entry holds more than this share of the squared entries, each value
-                has one source, and so nothing to choose from.
+                copies one pixel, and the Jacobian needs no correction.
         """
         squares = [matrix.to_dense().square() for matrix in self.matrices]
         in_largest = sum(square.amax(1).sum() for square in squares)

@@ -45,7 +45,7 @@ class FeatureJacobian(LearnedJacobian):
 
             The defence gets a detached copy, as the gradient of its further steps will come from finite differences.
             """
-            # Any other call, such as a purifier's own pass, is noted as None, which makes `at` give up.
+            # Any other call, such as a purifier's own pass, is recorded as None, and then no Jacobian is made.
             if features_by_call or base_input.shape != images.shape or base_input.requires_grad:
                 features_by_call.append(None)
                 return network(base_input)
@@ -83,6 +83,7 @@ class FeatureJacobian(LearnedJacobian):
         with torch.enable_grad():
             features = self.features.detach().requires_grad_()
             scores = self._scores_for(features)
+            # A random mix of the scores gives one number for each image, whose slopes are compared.
             weights = torch.randn(scores.shape).to(scores)
             # The zero term keeps the features in the graph, where the defence detaches them.
             total = (scores * weights).sum() + 0 * features.sum()
@@ -91,6 +92,7 @@ class FeatureJacobian(LearnedJacobian):
         measured = torch.stack([(self._slopes_along(direction) * weights).sum(1) for direction in directions])
         predicted = (gradient.nan_to_num() * directions).sum(2)
         is_off = (predicted - measured).norm(dim=0) > max_error * measured.norm(dim=0)
+        # An image whose scores didn't move at all gives finite differences nothing to follow, and doesn't count.
         responds = measured.any(0)
         return bool((is_off & responds).float().mean() > 0.5)
 

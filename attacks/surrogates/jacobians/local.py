@@ -40,15 +40,19 @@ def learn_local_matrices(
         peek: Gives the base inputs for a batch, as `Watched.peek` does.
         image: One image, without a batch dimension.
         amplitude: How far a probe moves each pixel.
-        spare_codes: At least about this many Hadamard codes move no pixel, and so measure the noise.
-        min_codes: The fewest Hadamard probes.
+        spare_codes: Each group of pixels that move together follows one column (code) of a Hadamard matrix. At least
+            about this many further columns move no pixel, and so measure the noise.
+        min_codes: The smallest size of that matrix, each row of which is one move.
     """
     channels, height, width = image.shape
     centre = image.clamp(amplitude, 1 - amplitude)
+    # Pixels that lie a multiple of WINDOW apart form a group, and share their moves.
     groups = _pixel_groups(channels, height, width).to(image.device)
     # Column g says which way each probe moves group g. The first column is constant, and so of no use.
     codes = hadamard(max(min_codes, channels * WINDOW**2 + spare_codes)).to(image.device)[:, 1:]
+    # Each pixel's moves also get a random sign of its own, which `_sparse_matrix` undoes.
     signs = random_signs(image.shape, like=image)
+    # Stripes spell each pixel's position, which shows where it ends up if the defence shifts or flips the image.
     stripes = _stripe_images(height, width).to(image)[:, None].expand(-1, channels, -1, -1)
     no_move = torch.zeros_like(image)[None]
     moves = torch.cat([no_move, stripes, codes[:, groups] * signs])
@@ -60,9 +64,12 @@ def learn_local_matrices(
     for change in changes:
         by_stripes = change[: len(stripes)].sum(1)
         by_codes = zero_branch_jumps(change[len(stripes) :].flatten(1)[None])[0]
+        # Where in the image each output pixel comes from.
         rows, columns = _window_centres(by_stripes, height, width)
+        # The codes are orthogonal, so this product is the least-squares slope of each output value for each group.
         group_weights = codes.T @ by_codes / len(codes)
         output_channels = change.shape[1]
+        # Of each group, an output value can depend only on the pixel that is nearest to where it comes from.
         sources = _nearest_members(rows.flatten(), columns.flatten(), image.shape).repeat(1, output_channels)
         matrices.append(_sparse_matrix(group_weights, sources, signs.flatten()))
     return matrices
@@ -102,7 +109,7 @@ def _nearest_members(rows: Tensor, columns: Tensor, shape: torch.Size) -> Tensor
 
     Args:
         rows: The image row on which each output pixel's window is centred.
-        columns: The image column, likewise.
+        columns: The image column on which it is centred.
         shape: The image's channels, height and width.
     """
     channels, height, width = shape
@@ -129,6 +136,7 @@ def _window_centres(responses: Tensor, height: int, width: int) -> tuple[Tensor,
     the bits. This tells where the entries of a sparse Jacobian lie.
     """
     bits = (responses > 0).long()
+    # The stripes for the row come first, one for each bit that the largest row index needs.
     row_bits, column_bits = bits.split([(height - 1).bit_length(), (width - 1).bit_length()])
     return _decode_gray_code(row_bits), _decode_gray_code(column_bits)
 

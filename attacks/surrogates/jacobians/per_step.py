@@ -42,6 +42,8 @@ class CorrectedJacobian(LearnedJacobian):
             after = self.watched.peek(images + move)
             if before is not None and after is not None and after.shape == proxy.shape:
                 unexplained = after - before - self.mean.linearize(move)
+                # `support` sums over the pixels that each output depends on, so this has the move as its gradient on
+                # those.
                 along_move = self.support.linearize(move * inputs)
                 proxy = proxy + unexplained * along_move / (self.probes * self.amplitude**2)
         return proxy
@@ -68,6 +70,7 @@ class FreshJacobian(LearnedJacobian):
         if any(len(matrices) != len(base_inputs) for matrices in by_image):
             return base_inputs
         transposes = [Transpose(matrix) for matrices in by_image for matrix in matrices]
+        # Each version of each image uses its own matrix. The indices have the shape (versions, images).
         chosen = torch.arange(len(transposes), device=inputs.device).view(len(inputs), -1).T
         return through_matrices(inputs, chosen, transposes, base_inputs[0, 0].numel()).view_as(base_inputs)
 

@@ -44,6 +44,7 @@ class TracedJacobian(LearnedJacobian):
             amplitude: Half the standard deviation of the noise that is added to them.
             fitting_images: How many noisy images the defence is shown for the fit.
         """
+        # For each seed: the flat index in the image of each preprocessed pixel, or -1 where that is padding.
         sources_by_seed = _trace_draws(watched, images[0])
         if not sources_by_seed:
             return None
@@ -63,6 +64,7 @@ class TracedJacobian(LearnedJacobian):
             patches = F.unfold(_with_border(noisy), KERNEL)[0]
             patches = F.pad(patches, (0, 0, 0, 1), value=1)  # a row of ones, for the bias
             flat_sources = sources_by_seed[seed].flatten(1).long()
+            # The normal equations: each output pixel is regressed on the patch around the pixel that it came from.
             for pixels, sources in zip(base_inputs[:, 0].flatten(2), flat_sources, strict=True):
                 is_padding = sources < 0
                 regressors = patches[:, sources[~is_padding]].double()
@@ -70,6 +72,7 @@ class TracedJacobian(LearnedJacobian):
                 moments.append(regressors @ pixels[:, ~is_padding].T.double())
                 padding_pixels.append(pixels[:, is_padding])
         weight, bias = _solve_filter(torch.stack(grams).sum(0), torch.stack(moments).sum(0))
+        # The mean colour of the padding, or 0 if there is none.
         padding = torch.cat(padding_pixels, 1).mean(1, keepdim=True).nan_to_num()
         return cls(torch.stack(list(sources_by_seed.values())), weight, bias, padding)
 
@@ -83,6 +86,7 @@ class TracedJacobian(LearnedJacobian):
         draws = torch.randint(len(self.sources), (len(inputs),))
         base_inputs = []
         for sources in self.sources[draws].unbind(1):
+            # Each output pixel's flat index in the image. At -1 it comes from nowhere, and gets the padding's colour.
             indices = sources.flatten(1)[:, None].long().expand(-1, filtered.shape[1], -1)
             moved = torch.where(indices < 0, self.padding, filtered.gather(2, indices.clamp(min=0)))
             base_inputs.append(moved.view(len(inputs), -1, *sources.shape[1:]))
@@ -132,6 +136,8 @@ def _trace_sources(watched: Watched, image: Tensor, seed: int, min_gain_share: f
     )
     if both is None:
         return None
+    # Under a stripe, a pixel reads as 1 if it is on the bright image's side of the middle. Multiplying by the gain
+    # keeps that true for a defence that inverts colours.
     bright, dark = both
     middle = (bright + dark) / 2
     gain = bright - dark
