@@ -22,7 +22,7 @@ def _claim_sibling_packages() -> None:
     Researchers' folders often hold an attacks.py or a defenses/ that would shadow ours. Raises ImportError if such a
     module was imported first.
     """
-    sys.path.insert(0, str(ROOT))
+    sys.path.insert(0, str(ROOT))  # ROOT is the folder that holds our packages
     try:
         for name in ("attacks", "defenses", "reports"):
             file = importlib.import_module(name).__file__

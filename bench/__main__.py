@@ -7,11 +7,11 @@ COMMANDS_THAT_RUN_USERS_CODE = ("run", "check", "verify", "export")
 
 
 def main() -> None:
-    """Runs the command that the arguments name.
+    """The program's entry point: runs the command that `sys.argv` names.
 
-    One that runs users' defences or models gets a child process, which is started again if their code crashes it.
+    A command that runs users' defences or models gets a child process, which is restarted if their code crashes it.
     """
-    # Last, not first: the working folder's modules stay importable without shadowing any library.
+    # The working folder goes last in the import path, so that its modules can be imported but shadow no library.
     sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd())] + [os.getcwd()]
     from bench.cli.start import run_command
     from bench.machine import crashes

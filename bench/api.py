@@ -37,7 +37,7 @@ from bench.store.manifest import Manifest
 from bench.store.store import Store
 
 
-@torch.inference_mode(False)
+@torch.inference_mode(False)  # attacks need gradients, even if the caller has turned them off
 @torch.enable_grad()
 def evaluate(
     model: nn.Module | str,
@@ -84,14 +84,14 @@ def evaluate(
         norm: "Linf", "L2" or "L1". With a list, each runs at its default eps.
         eps: The largest perturbation, for pixels in [0, 1]: a number, a fraction such as "8/255", or a list of those.
             The default is 8/255 in Linf, 0.5 in L2 and 12 in L1.
-        seed: The seed of the fits, the attacks and random defences. With a list, the experiment runs under each.
+        seed: The seed for fitting defences, for attacks and for random defences. With a list, each is run in turn.
         device: "cpu", "cuda" or "cuda:N". "auto" takes CUDA where there is one.
         batch_size: How many images go through the model at once. By default it is fitted to the device.
         out: A folder to keep the results in, for resuming and for `report`, `sync` and `load`. By default none is kept.
         audit: Whether a defence that seems to gain is attacked further, with adaptive attacks. Without that only
             `attacks` run, and a gain's verdict is "unverified".
-        audit_all: Whether to audit every robust image, even of a defence that shows no gain.
-        baseline: The label or name of the defence that the verdicts compare with.
+        audit_all: Whether those adaptive attacks run on every robust image, even of a defence that shows no gain.
+        baseline: The label or name of the defence that the others are compared with.
         split: "test" evaluates on `images`. "val" evaluates on a held-out part of `train`, for tuning.
         label: What tables call the model. By default, the name of its class.
         timing: Whether to time each defence. Without that the cost columns stay empty, which is quicker.
@@ -111,16 +111,19 @@ def evaluate(
     Raises:
         InputError: For bad input. Its message names the cause and the cure.
     """
+    # For a repeatable run, this fixes the global seeds and PyTorch's float32 settings, and restores them at the end.
+    # `frozen` reads each of the user's source files once, so that the code that runs is the code that is hashed.
     with tempfile.TemporaryDirectory() as scratch, devices.seeded(0), devices.arithmetic(), imports.frozen():
         _require_type("norm", norm, str | list | tuple | None)
         _require_type("label", label, str | None)
         _require_type("baseline", baseline, str)
         _require_type("out", out, str | os.PathLike | None)
+        # Each argument is sorted into `names`, to be parsed, and objects, to be used as they are.
         given_defenses = GivenPlugins(defenses, registry.DEFENSES)
         given_attacks = GivenPlugins(attacks, registry.ATTACKS)
         is_zero_shot = isinstance(model, str) and model.startswith(f"{config.ZERO_SHOT}:")
 
-        # What the command line could say too is checked as it is there.
+        # These are checked by the command line's own parser. IN_MEMORY stands in for the name of a model object.
         flags: suite.Flags = {
             "models": [model if is_zero_shot else IN_MEMORY],
             "prompt": _as_suite_value(prompt),
@@ -142,7 +145,8 @@ def evaluate(
             "device": _as_suite_value(device),
             "batch_size": _as_suite_value(batch_size),
         }
-        experiment, resources = suite.resolve(None, flags)
+        experiment, resources = suite.resolve(None, flags)  # None: no TOML file adds to the flags
+        # The images belong to no named data set, so "tensors" replaces the parser's default.
         resolved_model = experiment.models[0].model_copy(update={"dataset": "tensors"})
         model_name = resolved_model.label if is_zero_shot else type(model).__name__
         spec = ModelSpec(label=model_name, source=IN_MEMORY, dataset="tensors", title=label)
@@ -153,14 +157,15 @@ def evaluate(
         test_split = in_memory.read(images, labels, "images")
         train_split = None if train is None else in_memory.read(train, None, "train")
         if experiment.split == "val":
-            test_split, train_split = hold_out(train_split, None)
+            test_split, train_split = hold_out(train_split, None)  # None: hold out the default number
         if is_zero_shot:
             model = ZeroShot(resolved_model.source.removeprefix(f"{config.ZERO_SHOT}:"))
-            model.name_classes(resolved_model, test_split)
+            model.name_classes(resolved_model, test_split)  # builds its last layer from the class names
         loader = _loader_for(frozen_copy(model, "model"), test_split, train_split, experiment, runtime.device)
 
-        manifest = Manifest(experiment=experiment, resources=resources)
+        manifest = Manifest(experiment=experiment, resources=resources)  # the settings that are stored with the results
         draft = Run(_writable_store(out or scratch), manifest, runtime, plugins, loader)
+        # `validate` checks the models and data, and gives the run the ids under which its results are stored.
         outcome = run_experiment(validation.validate(draft))
         return frame(outcome.results())
 
@@ -185,7 +190,7 @@ def _as_suite_value(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         return value.tolist()
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
-        # It may be endless. One item more than a run may have is enough for it to be refused.
+        # The iterable may be endless. No run may have over MAX_CELLS of anything, so one more gets it refused.
         return [_as_suite_value(item) for item in itertools.islice(value, suite.MAX_CELLS + 1)]
     if isinstance(value, Fraction | torch.device | Path):
         return str(value)
@@ -200,6 +205,7 @@ def _with_objects(
     The parser that built the experiment takes only names, so it couldn't add them. The `baseline`, the defence that the
     others are compared with, is looked up only now, as it may be one of these objects.
     """
+    # `rows` are the entries for what was given as objects. A defence that is in both lists is kept once.
     by_source = {named.source: named for named in (*experiment.defenses, *defenses.rows)}
     all_defenses = tuple(by_source.values())
     grammar.require_distinct([named.shown for named in all_defenses], "defences")
@@ -222,8 +228,10 @@ def _loader_for(
     (spec,) = experiment.models
     # For a transfer attack that names another model. Tensors belong to no data set, so it is taken to be CIFAR-10's.
     load_source_model = partial(load_source, dataset="cifar10", experiment=experiment)
-    model_and_data = ModelAndData(spec.label, network, "", test, lambda: train, None, device, load_source_model)
-    return ModelLoader(experiment, device, {IN_MEMORY: model_and_data})
+    code_hash = ""  # no file of the user's built the model
+    n = None  # all the test images are used
+    model_and_data = ModelAndData(spec.label, network, code_hash, test, lambda: train, n, device, load_source_model)
+    return ModelLoader(experiment, device, {IN_MEMORY: model_and_data})  # already loaded, under its stand-in name
 
 
 def _writable_store(folder: str | Path) -> Store:
@@ -234,7 +242,7 @@ def _writable_store(folder: str | Path) -> Store:
     try:
         store = Store(Path(folder))
         store.root.mkdir(parents=True, exist_ok=True)
-    except InputError:
+    except InputError:  # a ValueError, which would be reworded below
         raise
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"out can't be made a folder ({one_line(error)}). Choose another.") from None

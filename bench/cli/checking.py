@@ -23,7 +23,7 @@ def check(name: str, flags: suite.Flags) -> Output:
         name: The defence or attack, as `run` takes it.
         flags: The options that choose the model, data and device. With no model, the demo's is used.
     """
-    # Here, so that Ctrl-C during the long wait for torch is handled as at any other time.
+    # Imported here, so that Ctrl-C during the long wait for torch is handled as at any other time.
     from bench.execution import plugin_check, validation
     from bench.execution.run import Run
     from bench.fitting.shared_work import SharedWork
@@ -36,17 +36,19 @@ def check(name: str, flags: suite.Flags) -> Output:
         flags = flags | {"defenses": [name], "attacks": []}
     suite_name = None if flags["models"] else "demo"
     experiment, resources = suite.resolve(suite_name, flags)
+    # `frozen` reads each of the user's source files only once, as in a real run.
     with tempfile.TemporaryDirectory() as scratch, imports.frozen():
         draft = Run.draft(Store(Path(scratch)), experiment, resources, devices.pick(resources.device))
-        run = validation.validate(draft)
-        work = SharedWork(Cache(run.store), run.loader[0], run.runtime, "")
+        run = validation.validate(draft)  # loads the model and its data, and refuses bad input
+        # A defence is fitted on the first model and its data. The cache is temporary, so the model needs no id in it.
+        work = SharedWork(Cache(run.store), run.loader[0], run.runtime, base_model_id="")
         outcomes = plugin_check.check(run.plugins, work, experiment.threats[0])
-    has_failed = any(outcome.passed is False for outcome in outcomes)
+    has_failed = any(outcome.passed is False for outcome in outcomes)  # None means not tested
     return Output("".join(map(_line_for, outcomes)), exit_status=int(has_failed))
 
 
 def _line_for(outcome: "RuleOutcome") -> str:
-    """The line that `check` prints for one rule of a plugin's interface: passed, failed with advice, or not tested."""
+    """The line that `check` prints for one rule that a defence or attack must obey: ok, failed or not tested."""
     if outcome.passed is None:
         return f"not tested: {outcome.rule}, as {outcome.advice}\n"
     if outcome.passed:
@@ -59,14 +61,15 @@ def _is_attack(name: str) -> bool:
 
     Raises InputError if it is neither.
     """
-    # Only defences can be chained or given a label.
+    # Only defences can be chained (`parts`, as in A+B) or given a label (`title`, as in Ours=A).
     with contextlib.suppress(InputError):
         if any(named.parts or named.title for named in grammar.defenses([name], Path.cwd())):
             return False
 
-    bare_name, _, _ = name.partition("@")
-    is_users_class = ":" in name or bare_name.endswith(".py")
+    bare_name, _, _ = name.partition("@")  # parameters follow the @
+    is_users_class = ":" in name or bare_name.endswith(".py")  # as in FILE.py:Class or module:Class
     if is_users_class:
+        # The defences' registry serves only to import the class, which works for an attack too.
         source = registry.DEFENSES.name(name, Path.cwd()).source
         class_name, _ = registry.split(source)
         plugin_class = registry.DEFENSES.load_class(class_name)

@@ -33,17 +33,17 @@ class _Estimate(NamedTuple):
     seconds: float
 
 
-def describe(run: Run, redo: Redo) -> str:
+def plan_and_describe(run: Run, redo: Redo) -> str:
     """The text that `run --dry-run` prints: the plan, the downloads, the results already cached and the expected time.
 
-    `run` isn't validated yet, as that would download its models. The defences and attacks that the user wants measured
-    again (`redo`) count as not cached.
+    `run` comes unvalidated, as validation would download its models, and planning changes its settings (`manifest`).
+    The defences and attacks that the user wants measured again (`redo`) count as not cached.
     """
     # A real run adds a plain confidence threshold to compare each detector with, so the estimate must too.
     run.manifest.experiment = run.plugins.add_controls()
     experiment = run.experiment
     forward, backward = _passes_per_robust_image(run.plugins)
-    passes_per_image = forward + forecast.BACKWARD_COST * backward
+    passes_per_image = forward + forecast.BACKWARD_COST * backward  # counted in forward passes
     attacks = ", ".join(named.label for named in experiment.attacks)
     lines = [
         f"Plan: {len(experiment.models)} model(s) x {len(run.plugins.defenses)} defence(s) x "
@@ -52,7 +52,7 @@ def describe(run: Run, redo: Redo) -> str:
         f"An image that resists them all costs about {forward:,.0f} forward and {backward:,.0f} backward passes.",
     ]
     seconds = 0.0
-    with devices.arithmetic():
+    with devices.arithmetic():  # the float32 settings of a real run, for timing the models
         for model_index, spec in enumerate(experiment.models):
             missing = _missing_files(experiment, spec)
             if missing:
@@ -63,10 +63,10 @@ def describe(run: Run, redo: Redo) -> str:
             lines += [f"  {line}" for line in missing]
             lines += [f"  {estimate.text}" for estimate in estimates]
             seconds += sum(estimate.seconds for estimate in estimates)
-    if experiment.seeds:
+    if experiment.seeds:  # only if several seeds were given
         lines += ["", f"That is for seed {experiment.seed}. The total takes {len(experiment.seeds)} times as much."]
         seconds *= len(experiment.seeds)
-    hardware = devices.describe(run.runtime.device, 1)
+    hardware = devices.describe(run.runtime.device, threads=1)
     lines += ["", f"Expected cost: about {duration(seconds)} on {hardware}, and the time to fit."]
     lines.append("A row that is not yet fitted is costed as the undefended model, with every image resisting.")
     return "\n".join(lines) + "\n"
@@ -77,7 +77,7 @@ def _passes_per_robust_image(plugins: Plugins) -> tuple[float, float]:
 
     The figures are those that the attacks declare. A dry run estimates its time from them.
     """
-    # A stage that several attacks share runs once.
+    # An attack is a sequence of stages, as AutoAttack is. A stage that several attacks share runs once.
     costs = {stage.identity: stage.declared.cost for attack in plugins.attacks for stage in attack.stages}
     clean_pass = 1
     forward_passes = clean_pass + sum(forward for forward, _ in costs.values())
@@ -90,12 +90,12 @@ def _missing_files(experiment: Experiment, spec: ModelSpec) -> list[str]:
 
     With none, the model can be loaded at once.
     """
-    zoo_entry = loading.zoo_entry(spec, experiment)
+    zoo_entry = loading.zoo_entry(spec, experiment)  # None unless it is a RobustBench model
     weight_files = zoo_entry.files if zoo_entry else ()
     lines = [f"to download: {path}" for path in weight_files if not path.exists()]
     if data := sources.missing_download(spec.dataset, spec.data, Path(experiment.folder)):
         lines.append(f"to download: {data}")
-    if zoo_entry and not zoo_entry.files:
+    if zoo_entry and not zoo_entry.files:  # RobustBench gets this one's weights through timm
         lines.append("to download unless timm has it cached: its weights")
     if spec.source == DEMO_MODEL and not demo.checkpoint().exists():
         lines.append(f"to train: {demo.checkpoint()}")
@@ -109,10 +109,10 @@ def _estimate_missing_model(run: Run, spec: ModelSpec, passes_per_image: float) 
     passes of the undefended model.
     """
     experiment = run.experiment
-    n = experiment.n or TEST_SET_SIZES.get(spec.dataset, CIFAR_TEST_SET_SIZE)
+    n = experiment.n or TEST_SET_SIZES.get(spec.dataset, CIFAR_TEST_SET_SIZE)  # without --n, the whole test set
     seconds_per_pass = _time_zoo_architecture(run, spec)
     seconds = None if seconds_per_pass is None else n * seconds_per_pass * passes_per_image
-    rows = ModelPlan.blank(experiment).rows
+    rows = ModelPlan.blank(experiment).rows  # one for each defence and eps
     return [_with_row_name(_nothing_cached(seconds), experiment, row, n) for row in rows]
 
 
@@ -134,15 +134,15 @@ def _time_zoo_architecture(run: Run, spec: ModelSpec) -> float | None:
 def _estimate_available_model(run: Run, model_index: int, passes_per_image: float, redo: Redo) -> list[_Estimate]:
     """A dry run's time estimate for each defence and eps (a row) on a model that can be loaded, less what is cached.
 
-    Where the defence was never fitted, or `--redo` sets its results aside, every image is taken to cost
+    Where the defence was never fitted, or `--redo` discards its results, every image is taken to cost
     `passes_per_image` forward passes of the undefended model.
     """
     experiment = run.experiment
-    facts = validation.check_model(run, model_index)
-    # The planner reads only this model's facts. The other models may not be downloaded yet.
+    facts = validation.check_model(run, model_index)  # loads it, for its hashes and its image count, n
+    # The other models may not be downloaded yet. This one's facts fill their places, which the planner doesn't read.
     run.manifest.models = [facts] * len(experiment.models)
     planner = Planner(run, model_index, dry=True)
-    plan = planner.recall()
+    plan = planner.recall()  # the attacks to run, as far as that is known without fitting any defence
 
     # A row has no `columns` (its planned attacks) if its defence would have to be fitted first.
     uncached_seconds = None
@@ -153,12 +153,13 @@ def _estimate_available_model(run: Run, model_index: int, passes_per_image: floa
 
     estimates = []
     for row in plan.rows:
-        if row.skipped:
+        if row.skipped:  # the reason why this defence can't run here
             estimate = _Estimate(f"left out, as {row.skipped}", 0)
         elif not row.columns or _is_redone(row, experiment, redo):
             estimate = _nothing_cached(uncached_seconds)
         else:
             estimate = _estimate_from_store(run.store, row, facts.n)
+            # A real run may fit the defence again, and reuses its results only if that gives the same model.
             if not planner.is_confirmed(row):
                 estimate = _Estimate(f"{estimate.text}, if its fit still comes out the same", estimate.seconds)
         estimates.append(_with_row_name(estimate, experiment, row, facts.n))
@@ -171,7 +172,7 @@ def _is_redone(row: RowPlan, experiment: Experiment, redo: Redo) -> bool:
     It does if `--redo` names any attack, the row's defence, or the undefended model, whose results the row builds on.
     """
     own_label = experiment.defenses[row.defense].label
-    undefended_label = experiment.defenses[0].label
+    undefended_label = experiment.defenses[0].label  # the first defence is always "none"
     return bool(redo.attacks) or own_label in redo.defenses or undefended_label in redo.defenses
 
 
@@ -194,6 +195,7 @@ def _estimate_from_store(store: Store, row: RowPlan, n: int) -> _Estimate:
     seconds = sum(cell.expected_seconds * missing[cell.key] for cell in row.cells())
     if not cached_share:
         return _nothing_cached(seconds)
+    # Each of `columns` is an attack's name with its stages.
     columns_left = [name for name, cells in row.columns.items() if any(missing[cell.key] for cell in cells)]
     text = f"fit and {cached_share:.0%} of the results cached; to run: {', '.join(columns_left)}"
     return _Estimate(f"{text}; about {duration(seconds)}", seconds)

@@ -20,7 +20,7 @@ def export(out: Path, bundle: Path, device: str | None) -> Output:
     """
     store = Store(out)
     store.latest()  # refuses a folder with no results
-    from bench.export import packing
+    from bench.export import packing  # only now, as it waits for torch
     from bench.machine import devices
 
     written = packing.write(store, bundle, devices.pick(device or "auto"))
@@ -36,7 +36,7 @@ def write_examples(out: Path, everything: bool, experiment: str | None) -> Outpu
     """
     store = Store(out)
     manifests = _chosen_manifests(store, experiment, everything)
-    from bench.export import examples
+    from bench.export import examples  # only now, as it waits for torch
 
     return Output("".join(f"{path}\n" for path in examples.write(store, manifests)))
 
@@ -47,24 +47,25 @@ def verify(out: Path, device: str | None, everything: bool = False, experiment: 
     It returns a line for each problem. With any, the exit status is 1.
 
     Args:
-        out: The results folder, or an unpacked bundle.
+        out: The results folder, or an unpacked zip from `export`.
         device: Where to run the models. None chooses one.
         everything: Whether to check every experiment in the folder.
         experiment: The id of the experiment to check, or its start. By default, the last.
     """
     store = Store(out)
     manifests = _chosen_manifests(store, experiment, everything)
-    from bench.export.verify import verify_all
+    from bench.export.verify import verify_all  # only now, as it waits for torch
     from bench.machine import devices
 
     tally = verify_all(store, manifests, devices.pick(device or "auto"))
     problems = tally.problems
     if everything:
         problems += [f"the manifest of experiment {name} can't be read" for name in store.unreadable_experiments()]
+    # `without_evidence` counts the misclassified images whose adversarial examples were not kept.
     if tally.without_evidence and not tally.checked and not problems:
         raise InputError("No adversarial images were kept. Run it in another --out without --no-evidence.")
     lines = [*problems, f"{tally.checked:,} adversarial images checked: {len(problems)} problem(s)."]
-    if tally.bounds_only:
+    if tally.bounds_only:  # examples whose distance was checked, but whose prediction can't be repeated
         cause = upgrade.WHY_BOUNDS_ONLY
         lines.append(f"{tally.bounds_only:,} of them only for their bounds, as {cause}. `run` judges them afresh.")
     if tally.without_evidence:

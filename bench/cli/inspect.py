@@ -39,17 +39,19 @@ def report(
         format: A text format's name, or "html".
         everything: Whether to show every experiment in the folder.
         experiment: The id of the experiment to show, or its start. By default, the last.
-        baseline: The defence that verdicts compare with. By default, the experiment's own choice.
+        baseline: The defence that the others are compared with. By default, the experiment's own choice.
         columns: A comma list of the columns to show. By default, the format's usual ones.
-        so_far: Whether to show only the images that every row of an unfinished run has finished.
+        so_far: Whether to count only the images that all defences have finished, to compare them during a run.
     """
     format = format.lower()
     _require_valid_format(format, columns, out)
     is_html = format == "html"
     store = Store(out)
+    # Each `run` command is a list of stored settings (manifests), one for each of its seeds.
     commands = store.chosen_commands(experiment, everything)
     manifests = [manifest for seeds in commands for manifest in seeds]
     results = selection.load(store, commands, baseline, with_pictures=is_html, everything=everything, so_far=so_far)
+    # "radii" lists the smallest eps that breaks each image, which only --curve measures.
     if format == "radii" and not any(manifest.experiment.curve for manifest in manifests):
         raise InputError("This experiment has no radii. Run the same command with --curve.")
     column_names = None if columns is None else _parse_columns(columns, results)
@@ -66,9 +68,10 @@ def report(
 
 def _require_valid_format(format: str, columns: str | None, out: Path) -> None:
     """Raises InputError unless `report` has this `format`, and the format can show a choice of `columns` if given."""
-    if format in ("pdf", "png"):
+    if format in ("pdf", "png"):  # `out`, the results folder, is only for this message
         raise InputError(f"--format html also writes each plot as PDF and PNG, in {out / 'report'}. Use that.")
     if format not in (*TEXT_FORMATS, "html"):
+        # "examples" is handled before this is called, but belongs in the list of choices.
         raise unknown_name_error("format", format, [*TEXT_FORMATS, "html", "examples"])
     if columns is not None and format not in (*WITH_COLUMNS, "html"):
         raise InputError(f"--format {format} always has every column. Leave out --columns.")
@@ -79,12 +82,12 @@ def _parse_columns(text: str, results: list[Result]) -> list[str]:
 
     `text` is a comma list. A column may be given by its name or its title, ignoring case, spaces, _ and -.
     """
-    available = tables.choices(results)
+    available = tables.choices(results)  # the columns that these results have, by name
     name_by_spelling = {}
     for name, column in available.items():
         title_without_unit, _, _ = column.title.partition(" [")
         name_by_spelling[normalised_name(title_without_unit)] = name
-    name_by_spelling["latencyms"] = "ms"  # as CSV and JSON call it
+    name_by_spelling["latencyms"] = "ms"  # CSV and JSON call the column "ms" latency_ms
     name_by_spelling |= {normalised_name(name): name for name in available}
 
     requested = [part.strip() for part in text.split(",") if part.strip()]
@@ -112,9 +115,12 @@ def _html_page(store: Store, manifest: Manifest | None, results: list[Result], c
 
 
 def status(out: Path) -> Output:
-    """Shows how far the last `run` in the results folder `out` has come. The exit status is 1 if a job has failed."""
+    """The `status` command: shows how far the last `run` in the results folder `out` has come, and the time left.
+
+    The exit status is 1 if any part of the evaluation has failed, and 2 if a stored file is damaged.
+    """
     store = Store(out)
-    (seeds,) = store.chosen_commands()
+    (seeds,) = store.chosen_commands()  # the last command's stored settings, one for each seed
     lines = []
     has_failed = False
     for manifest in seeds:
@@ -154,7 +160,7 @@ def _progress_table(manifest: Manifest, progress: Progress) -> list[str]:
 
 def _describe_time_remaining(store: Store, manifest: Manifest, progress: Progress) -> str:
     """The sentence in which `status` says how long an experiment will still take, with the workers that run now."""
-    workers = max(1, progress.counts()["running"])
+    workers = max(1, progress.counts()["running"])  # each running job has one worker
     seconds = time_remaining(store, manifest, progress, workers)
     # A model's attacks (`columns`) are planned only once its defences are fitted. Until then their time is unknown.
     is_all_planned = all(plan and plan.baseline.columns for plan in store.plans(manifest))
@@ -175,9 +181,10 @@ def sync(out: Path, tracking_uri: str | None) -> Output:
     except Exception as error:
         say(f"Error: {tracker.explain(error)} Nothing is lost: `sync` again later.")
         return Output("", exit_status=1)
-    if tracker.embedded and store.read_only:
+    if tracker.embedded and store.read_only:  # `embedded`: MLflow uses our own SQLite file
         say(f"{out} is read-only, so MLflow's database is {tracker.database}. `ui` opens that one.")
     has_lost_experiments = _warn_of_lost_experiments(store)
+    # Only the last `run` command's files are checked.
     is_damaged = _warn_of_damage(store, store.all_seeds_of(manifests[-1]))
     text = f"MLflow holds {row_count} finished row(s) from {out}.\n"
     return Output(text, exit_status=DAMAGED if is_damaged or has_lost_experiments else 0)
@@ -212,7 +219,7 @@ def _warn_of_lost_experiments(store: Store) -> bool:
 def _warn_of_damage(store: Store, manifests: list[Manifest], max_named: int = 10) -> bool:
     """Names the damaged or lost result files of these experiments, so that a partial report isn't taken as whole.
 
-    Returns whether there is any, for the command's exit status.
+    At most `max_named` are named. Returns whether there is any, for the command's exit status.
     """
     problems = list(dict.fromkeys(problem for manifest in manifests for problem in damage.find(store, manifest)))
     for problem in problems[:max_named]:

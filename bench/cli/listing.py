@@ -78,7 +78,8 @@ def _plugins(known: registry.Registry) -> Entries:
 def _help_by_importing(known: registry.Registry, name: str) -> _PluginHelp:
     """The docstring and parameters that `list` shows for a defence or attack from another installed package.
 
-    Its class may be of any kind, so it is imported, where our own are only parsed.
+    `known` is the registry of defences or of attacks. Our own are dataclasses, whose fields can be parsed from their
+    source without waiting for torch. Another package's class need not be one, so it is imported to read its signature.
     """
     plugin_class = known.load_class(name)
     return _PluginHelp(plugin_class.__doc__ or "", list(inspect.signature(plugin_class).parameters))
@@ -99,7 +100,7 @@ def _help_from_source(target: str) -> _PluginHelp:
 
     fields = []
     for base in map(ast.unparse, definition.bases):
-        base_module = module_of_imported.get(base, module)
+        base_module = module_of_imported.get(base, module)  # a base that isn't imported is defined in this file
         fields += _help_from_source(f"{base_module}:{base}").parameters
     for node in definition.body:
         if isinstance(node, ast.AnnAssign) and not ast.unparse(node.annotation).startswith("ClassVar"):
@@ -119,9 +120,9 @@ def _experiments(out: Path) -> Entries:
 
     Users pick an id from these to give to `--experiment`.
     """
-    from bench.store.store import Store
+    from bench.store.store import Store  # here, so that the other listings don't wait for it
 
-    for seeds in Store(out).commands():
+    for seeds in Store(out).commands():  # a command has stored settings (a manifest) for each of its seeds
         manifest = seeds[0]
         experiment = manifest.experiment
         settings: dict[str, list[str]] = {
@@ -129,7 +130,7 @@ def _experiments(out: Path) -> Entries:
             "defences": [named.shown for named in experiment.defenses],
             "attacks": [named.label for named in experiment.attacks] or ["none"],
             "eps": [f"{threat.norm} {threat.eps}" for threat in experiment.threats],
-            "n": list(dict.fromkeys(str(facts.n) for facts in manifest.models)),
+            "n": list(dict.fromkeys(str(facts.n) for facts in manifest.models)),  # each model's number of test images
             "seeds": [str(sibling.experiment.seed) for sibling in seeds],
             "split": [experiment.split],
         }
@@ -146,7 +147,7 @@ def _first_few(values: list[str], limit: int = 6) -> str:
 
 def _zoo_models() -> Entries:
     """For `list models`: the ID of each RobustBench model, with its data set and threat model."""
-    from bench.models.loaders import zoo
+    from bench.models.loaders import zoo  # here, as it waits for torch
 
     for dataset in zoo.DATASETS:
         for threat, model_ids in zoo.catalogue(dataset).items():

@@ -140,7 +140,8 @@ def run(
 ) -> None:
     """Evaluate defences. The same command again resumes."""
     flags = _as_suite_keys(locals())  # first, while the options are the only local names
-    from bench.cli import running
+    # `flags` describe the experiment, and override those of `suite`, a built-in experiment or a TOML file.
+    from bench.cli import running  # each command imports its module late, so that --help is quick
 
     _run_and_exit(
         running.run,
@@ -186,7 +187,7 @@ def report(
     """Show the last experiment, or several, from the stored results alone."""
     from bench.cli import evidence, inspect
 
-    if format.lower() == "examples":  # it needs the clean images, and so PyTorch
+    if format.lower() == "examples":  # saves adversarial images, and so needs PyTorch, unlike the other formats
         _run_and_exit(evidence.write_examples, out, everything, experiment)
     else:
         _run_and_exit(inspect.report, out, format, everything, experiment, baseline, columns, so_far)
@@ -199,6 +200,7 @@ def export(
     """Pack the results with the evidence, images, models and plugins that a reviewer needs to verify them."""
     from bench.cli import evidence
 
+    # The evidence is the stored adversarial examples, and the plugins are the user's own defences and attacks.
     _run_and_exit(evidence.export, out, bundle, device)
 
 
@@ -222,6 +224,7 @@ def list_names(
     """List the defences, attacks and suites, RobustBench's models, or a folder's experiments."""
     from bench.cli import listing
 
+    # These are the names that the other commands accept. A suite is a ready-made experiment.
     _run_and_exit(listing.show, kind, out)
 
 
@@ -236,6 +239,7 @@ def check(
     """Test a defence or an attack against its interface."""
     from bench.cli import checking
 
+    # This lets the author of a new one find bugs before a long run.
     _run_and_exit(checking.check, name, {"models": models, "dataset": dataset, "data": data, "device": device})
 
 
@@ -246,6 +250,7 @@ def verify(
     """Check the last experiment again: every record, and each adversarial image's bounds and prediction."""
     from bench.cli import evidence
 
+    # A record is a stored result file, checked by its checksum. The bounds are the eps-ball and [0, 1].
     _run_and_exit(evidence.verify, out, device, everything, experiment)
 
 
@@ -254,6 +259,7 @@ def status(out: Out = RESULTS) -> None:
     """Show what is done, running, failed and left."""
     from bench.cli import inspect
 
+    # It counts the jobs of the last `run` in the results folder `out`, which may still be going on elsewhere.
     _run_and_exit(inspect.status, out)
 
 
@@ -262,6 +268,7 @@ def sync(out: Out = RESULTS, tracking_uri: TrackingUri = None) -> None:
     """Rebuild MLflow from the stored results. Repeating it adds nothing."""
     from bench.cli import inspect
 
+    # The results folder `out` is the source of truth, so this catches up after MLflow was out of reach or deleted.
     _run_and_exit(inspect.sync, out, tracking_uri)
 
 
@@ -288,6 +295,7 @@ def train(
     sigma: Annotated[float | None, option("Of the Gaussian noise in the recipe noise. Default 0.25.")] = None,
 ) -> None:
     """Train one of Table 1's models, or one to smooth. The same command again resumes."""
+    # These are base classifiers to test defences on: those of the RFI paper's Table 1, or one for randomised smoothing.
     flags = {name: value for name, value in locals().items() if value is not None}  # the options that were given
     from bench.cli import training
 
@@ -303,6 +311,7 @@ def _run_and_exit(command: Callable[Arguments, Output], *args: Arguments.args, *
     Whatever else is printed meanwhile, by us or by a plugin, goes to stderr, so that stdout holds only the result.
     """
     try:
+        # `step` names the work to blame if the process dies, so that a restart reports the crash and doesn't repeat it.
         with streams.stdout_to_stderr(), crashes.step("the command"):
             output = command(*args, **kwargs)
     except KeyboardInterrupt:
@@ -317,7 +326,7 @@ def run_cli() -> None:
 
     The status is 2 for bad input, and 1 for a crash, a lost GPU or an error of the operating system.
     """
-    is_run_as_module = Path(sys.argv[0]).name == "__main__.py"
+    is_run_as_module = Path(sys.argv[0]).name == "__main__.py"  # decides how usage messages name the program
     try:
         app(prog_name="python -m bench" if is_run_as_module else None)
     except InputError as error:

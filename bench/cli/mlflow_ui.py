@@ -23,7 +23,7 @@ def serve(tracker: Tracker, port: int | None, poll_seconds: float = 0.3, log_tai
     """Runs MLflow's UI until Ctrl-C or SIGTERM, and prints the link to the charts. Returns the exit status.
 
     Args:
-        tracker: The MLflow to show. If that is a remote server, it has a UI already, and only the link is printed.
+        tracker: Holds the address of the MLflow to show. A remote server has a UI already, so only its link is printed.
         port: The port to listen on. With None, the usual one or else any that is free.
         poll_seconds: How long to wait between asking whether the server is up.
         log_tail: How many characters of the server's log to show if it stops by itself.
@@ -41,7 +41,7 @@ def serve(tracker: Tracker, port: int | None, poll_seconds: float = 0.3, log_tai
                 time.sleep(poll_seconds)
             if server.poll() is None:
                 _print_links(f"http://{HOST}:{port}", tracker.experiment_id)
-            server.wait()
+            server.wait()  # returns only if the server stops by itself, which is a failure
             log.seek(0)
             say(f"MLflow stopped:\n{log.read()[-log_tail:]}")
             return 1
@@ -54,7 +54,7 @@ def serve(tracker: Tracker, port: int | None, poll_seconds: float = 0.3, log_tai
 
 def _start_server(tracker: Tracker, port: int, log: IO[str]) -> "subprocess.Popen[bytes]":
     """Starts `mlflow server` to show the database of `tracker` in a browser, as a child process writing to `log`."""
-    # One worker and no job runner: a sixth of the memory, and half the wait.
+    # With one worker and no job runner it takes a sixth of the memory, and starts in half the time.
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
     environment = os.environ | {
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
@@ -70,6 +70,7 @@ def charts_link(server: str, experiment_id: str) -> str:
     A link is needed because the UI's front page is an empty one about language models.
     """
     without_login = re.sub(r"//[^/]*@", "//", server).rstrip("/")
+    # VIEW names the layout of charts that we saved in the experiment.
     query = f"workflowType=machine_learning&compareRunsMode=CHART&viewStateShareKey={VIEW}"
     return f"{without_login}/#/experiments/{experiment_id}/runs?{query}"
 

@@ -38,7 +38,7 @@ def run(
         dry_run: Whether only to describe the plan and its cost.
         redo: The values of `--redo`: what to measure again, whatever is stored.
     """
-    started = time.time()
+    started = time.time()  # --budget counts from here
     if suite_name is None and flags["models"] is None:
         suite_name = _default_suite(flags["device"])
     experiment, resources = suite.resolve(suite_name, flags)
@@ -48,7 +48,7 @@ def run(
         raise InputError("MLflow is not installed. Install it, or add --no-tracking.")
 
     # Only now, so that a mistake above is refused without waiting for torch.
-    from bench.cli.dry_run import describe
+    from bench.cli.dry_run import plan_and_describe
     from bench.execution import validation
     from bench.execution.loop import device_for, run_experiment
     from bench.execution.run import Run
@@ -59,23 +59,24 @@ def run(
 
     to_redo = Redo.parse(redo, experiment)
     store = Store(out)
-    devices.keep_freed_memory()
-    draft = Run.draft(store, experiment, resources, device_for(resources, store))
+    devices.keep_freed_memory()  # an allocator setting that speeds up passes on the CPU
+    draft = Run.draft(store, experiment, resources, device_for(resources, store))  # no model is loaded until `validate`
     draft.manifest.command = _command_to_record(sys.argv[1:])
-    with imports.frozen():
+    with imports.frozen():  # users' files are read once, so the code that runs is the code that is hashed
         if dry_run:
-            return Output(describe(draft, to_redo))
+            return Output(plan_and_describe(draft, to_redo))
         tracker = Tracker(store, tracking_uri) if tracking else None
-        track = tracker.attempt if tracker else None
+        track = tracker.attempt if tracker else None  # logs the results so far, and only warns if MLflow fails
         outcome = run_experiment(validation.validate(draft), redo=to_redo, track=track, detach=detach, started=started)
     if detach:
         say("`status` follows it. The same command without --detach waits for it, and logs it to MLflow.")
         return Output("")
 
     results = outcome.results()
-    if tracker:
+    if tracker:  # once more, with the HTML report. The first seed's manifest brings the other seeds along.
         tracker.attempt(outcome.runs[0].manifest, with_report=True)
-    if tracker and tracker.working:
+    if tracker and tracker.working:  # no logging has failed
+        # A result gets an MLflow run once it has any predictions, or has failed.
         logged = [result for result in results if not result.skipped and (result.accuracy.predictions or result.failed)]
         say(f"Logged {len(logged)} run(s) to MLflow. See them with: python -m bench ui --out {shlex.quote(str(out))}")
     if experiment.curve:
@@ -83,6 +84,7 @@ def run(
     if outcome.out_of_time:
         say("The budget is spent. The same command goes on from here.")
     has_failed = any(result.failed for result in results)
+    # `pending` names the attacks that are still to finish.
     is_left_undone = any(result.pending for result in results) and not outcome.out_of_time
     return Output(to_terminal(results), exit_status=int(has_failed or is_left_undone))
 
@@ -105,8 +107,8 @@ def _command_to_record(arguments: list[str]) -> list[str]:
 def _default_suite(device: str | None) -> str:
     """The built-in experiment (suite) for a `run` that names neither a suite nor models. Tells the user which it is.
 
-    With CUDA it is "table3", the paper's models, and otherwise the small "demo". A GPU that is there but unusable
-    raises InputError, unless the `device` is "cpu".
+    With CUDA it is "table3", RobustBench models as in the RFI paper's Table 3, and otherwise the small "demo". A GPU
+    that is there but unusable raises InputError, unless the `device` is "cpu".
     """
     import torch
 

@@ -10,7 +10,7 @@ def run_command() -> NoReturn:
     from bench.cli.main import run_cli
 
     # Standard output is opened anew for two reasons. It must be buffered: under PYTHONUNBUFFERED Python ignores a short
-    # write, as on a full disk. And tables hold ± and users' labels, which its encoding may lack.
+    # write, as on a full disk. And it must escape what its encoding lacks, such as the ± in tables, and not raise.
     with (
         open(1, "w", buffering=1, encoding=sys.stdout.encoding, errors="backslashreplace", closefd=False) as stdout,
         contextlib.redirect_stdout(stdout),

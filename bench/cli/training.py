@@ -19,13 +19,14 @@ def train(flags: suite.Flags) -> Output:
 
     `flags` are the command-line options that the user gave.
     """
-    # The options that `run` has too are checked as they are there.
+    # Options that `train` shares with the `run` command go through that command's checks.
     shared_names = ("dataset", "data", "norm", "eps", "device")
     settings = suite.validate({name: flags[name] for name in shared_names if name in flags})
-    threat, *other_threats = suite.threats_of(settings)
+    threat, *other_threats = suite.threats_of(settings)  # each is a norm with an eps
     if other_threats:
         raise InputError("Training takes one --eps.")
     dataset = settings.dataset or "cifar10"
+    # `radius` is eps as a number. Digits get no augmentation, as flips would spoil them.
     defaults = {"norm": threat.norm, "eps": threat.radius, "augment": dataset != "digits"}
     hyperparameters = {name: value for name, value in flags.items() if name not in (*shared_names, "out", "n")}
     training = _validated(defaults | hyperparameters)
@@ -40,8 +41,8 @@ def train(flags: suite.Flags) -> Output:
 
     out = flags["out"]
     path = out if out.suffix == suite.CHECKPOINT_SUFFIX else out / f"{training.recipe}{suite.CHECKPOINT_SUFFIX}"
-    devices.keep_freed_memory()
-    with devices.arithmetic(devices.cores(), tf32=True):
+    devices.keep_freed_memory()  # an allocator setting that speeds up passes on the CPU
+    with devices.arithmetic(devices.cores(), tf32=True):  # repeatable, on all cores, with TF32 for speed
         loop.train(training, Split(data.pixels[:n], data.labels[:n]), path, device)
     return Output(f"{path}\n")
 

@@ -65,8 +65,9 @@ def _image_and_label_keys(
     With `accept_unmarked`, names without one of the `split_names` will do too, such as `x` and `y`. None if there is
     no single such pair.
     """
-    if accept_unmarked and {"images", "labels"} <= set(names):
+    if accept_unmarked and {"images", "labels"} <= set(names):  # the documented names win over any others
         return "images", "labels"
+    # The extra word that a name must have, in order of preference.
     markers = [{split_name} for split_name in split_names]
     if accept_unmarked:
         markers.append(set())
@@ -95,7 +96,7 @@ def declared_bytes(archive: zipfile.ZipFile, name: str, file: Path) -> int:
     for that message.
     """
     with archive.open(f"{name}.npy") as member:
-        if np.lib.format.read_magic(member) == (1, 0):
+        if np.lib.format.read_magic(member) == (1, 0):  # the version of the .npy format
             shape, _, dtype = np.lib.format.read_array_header_1_0(member)
         else:
             shape, _, dtype = np.lib.format.read_array_header_2_0(member)
@@ -124,10 +125,11 @@ def read_cifar(files: list[Path]) -> tuple[NDArray[Any], NDArray[Any]]:
     for file in files:
         try:
             with file.open("rb") as stream:
+                # This unpickler can't run a file's code. latin1 reads the pickles of Python 2, as CIFAR's are.
                 batch = _ArraysOnly(stream, encoding="latin1").load()
             batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()}
             images.append(batch["data"].reshape(-1, 3, 32, 32))
-            labels.append(batch["fine_labels" if "fine_labels" in batch else "labels"])
+            labels.append(batch["fine_labels" if "fine_labels" in batch else "labels"])  # CIFAR-100's, or CIFAR-10's
         except Exception as error:
             raise InputError(f"{file} is not a CIFAR batch ({one_line(error)}). Download it again.") from None
     return np.concatenate(images), np.concatenate(labels)

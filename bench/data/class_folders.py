@@ -44,11 +44,11 @@ def read(folder: Path, other_splits: Sequence[Path], wanted: Preprocessing | Non
     Args:
         folder: The split's folder.
         other_splits: The folders of the data set's other splits. Their classes count too, so that all agree on labels.
-        wanted: How to resize and crop. With None, images of one size are used as they are.
+        wanted: How to resize and crop. With None, images of one size stay as they are, and others get ImageNet's usual.
     """
-    listed = _robustbench_images_in(folder)
+    listed = _robustbench_images_in(folder)  # RobustBench's 5,000 ImageNet images, if they are all there
     if not listed:
-        listed = _interleaved_images(folder)
+        listed = _interleaved_images(folder)  # all images, taken from each class in turn
     if not listed:
         raise InputError(f"{folder} holds no images in class folders, such as {folder.name}/cat/1.png.")
     class_folders, paths = zip(*listed, strict=True)
@@ -64,6 +64,7 @@ def _default_preprocessing_and_mode(folder: Path, paths: Sequence[str]) -> tuple
 
     Images of one size get no preprocessing, and stay grey if all are. Mixed sizes get ImageNet's usual, in RGB.
     """
+    # One file is kept for each size and mode, to name in the message.
     example_by_format = {size_and_mode(folder / path): path for path in paths}
     example_by_size = {size: path for (size, _), path in example_by_format.items()}
     if len(example_by_size) == 1:
@@ -103,7 +104,9 @@ def _interleaved_images(folder: Path) -> list[_ListedImage]:
     for class_index, class_folder in enumerate(class_folders):
         files = list(_files_under(class_folder, visited=[class_folder.resolve()]))
         images = sorted(filter(_is_image, files), key=_natural_sort_key)
+        # Files such as Thumbs.db (`CLUTTER`) deserve no warning.
         skipped += [file for file in set(files) - set(images) if file.name.lower() not in CLUTTER]
+        # Sorting by how far through its class each image is spreads every class evenly over the list.
         for rank, file in enumerate(images):
             share_of_class = rank / len(images)
             listed = _ListedImage(class_folder.name, str(file.relative_to(folder)))

@@ -33,8 +33,8 @@ def label_of_each_folder(
 ) -> dict[str, int]:
     """Decides which of the model's outputs each class folder stands for, and raises where that would be a guess.
 
-    Numbers stand for themselves, and known names for their class. Other names count in sorted order, provided that
-    there is exactly one folder for each output.
+    Numbers stand for themselves, and names that CIFAR, ImageNet or the model knows stand for their class. Other names
+    count in sorted order, provided that there is exactly one folder for each output.
 
     Args:
         names: The class folders of all splits, sorted.
@@ -52,10 +52,10 @@ def label_of_each_folder(
         return {name: known[_normalised(name)] for name in names}
 
     is_mostly_numbered = sum(name.isdecimal() for name in names) > len(names) / 2
-    if is_mostly_numbered:
+    if is_mostly_numbered:  # the few named folders are taken for strays, and refused below
         unknown = [name for name in names if not name.isdecimal()]
     elif len(names) == classes:
-        if len(unknown) < len(names) / 2:
+        if len(unknown) < len(names) / 2:  # most names are known, so the rest may be typos
             say(f"Warning: {_listed(unknown)} in {where} is no known class, so the folders count in sorted order.")
         return {name: label for label, name in enumerate(names)}
     if len(unknown) < len(names):
@@ -97,7 +97,7 @@ def _words_by_wnid() -> dict[str, str]:
     for line in _read_package_file("timm", "data/_info/imagenet_synset_to_lemma.txt").splitlines():
         wnid, _, synonyms = line.partition("\t")
         words[wnid], _, _ = synonyms.partition(",")
-    return words | HOMONYMS
+    return words | HOMONYMS  # distinct words where two classes share a name, such as "crane"
 
 
 @cache

@@ -58,7 +58,7 @@ def load_split(source: str, name: str, severity: int, test: Split, classes: int)
     """The test set under one common corruption at one severity, read from the user's folder or generated as needed.
 
     Args:
-        source: The value of `--corruptions`: a folder in ImageNet-C's or CIFAR-C's layout, or the word to generate.
+        source: The value of `--corruptions`: a folder in ImageNet-C's or CIFAR-C's layout, or "generate".
         name: The corruption, such as "fog".
         severity: From 1 to 5.
         test: The clean test set.
@@ -78,7 +78,7 @@ def fingerprints(source: str, test: Split, classes: int, n: int) -> dict[str, st
     It also checks the data, and raises InputError if that doesn't fit the test set.
 
     Args:
-        source: The value of `--corruptions`.
+        source: The value of `--corruptions`: a folder in ImageNet-C's or CIFAR-C's layout, or "generate".
         test: The clean test set.
         classes: The number of the model's outputs.
         n: The number of images that the run needs at each severity.
@@ -94,8 +94,10 @@ def fingerprints(source: str, test: Split, classes: int, n: int) -> dict[str, st
         for corrupted in splits:
             _require_consistent(corrupted, first, test, n, f"{source}: {name}")
         by_name[name] = _fingerprint(Path(source), name, splits)
-    assert first is not None
+    assert first is not None  # a folder with no corruptions was refused
+    # All corruptions have the first one's labels, so it is enough to check those.
     first.require_labels_below(classes, "corrupted images'")
+    # Other labels are only warned of, unless so few classes suggest another data set, as CIFAR-10-C for CIFAR-100.
     if not torch.equal(first.labels[:n], test.labels[:n]):
         if len(first.labels.unique()) <= len(test.labels.unique()) / 2:
             raise InputError(f"{source} has far fewer classes than the test set. Is it for another data set?")
@@ -150,6 +152,7 @@ def _read_cifar_c(folder: Path, name: str, severity: int) -> Split:
 def _memory_map(file: Path) -> NDArray[Any]:
     """Opens a corruption's .npy file without reading it into memory. A missing or damaged file is an `InputError`."""
     try:
+        # A scalar gets an axis, so that the caller can take its length and refuse it.
         array: NDArray[Any] = np.atleast_1d(np.load(file, mmap_mode="r", allow_pickle=False))
     except FileNotFoundError:
         raise InputError(f"{file} is missing. Each corruption needs all five severities, and labels.") from None
@@ -164,16 +167,16 @@ def _read_imagenet_c(folder: Path, test: Split, classes: int) -> Split:
     ImageNet-C's images are cropped already. So they get the test set's preprocessing only if their size differs.
     """
     as_stored = Preprocessing(resize=None, crop=None)
-    corrupted = class_folders.read(folder, [], as_stored)
-    if isinstance(test, FileSplit):
+    corrupted = class_folders.read(folder, [], as_stored)  # []: no other split shares its classes
+    if isinstance(test, FileSplit):  # only image files have a preprocessing to copy
         stored_size, _ = size_and_mode(folder / corrupted.files.paths[0])
         _, height, width = test.shape
         if stored_size != (width, height):
             corrupted = class_folders.read(folder, [], test.files.preprocessing)
-    labelled = corrupted.labelled_for(classes, test.folders)
+    labelled = corrupted.labelled_for(classes, test.folders)  # each class folder gets its label in the test set
     if labelled.shape[0] == test.shape[0]:
         return labelled
-    recoloured = labelled.with_other_channels()
+    recoloured = labelled.with_other_channels()  # grey for RGB or the reverse. None for colour pictures
     return labelled if recoloured is None else recoloured
 
 
@@ -197,7 +200,7 @@ def _fingerprint(folder: Path, name: str, splits: list[Split]) -> str:
     Arrays count by their content. Image files count by their names and sizes: ImageNet-C has too many to read.
     """
     file_splits = [severity for severity in splits if isinstance(severity, FileSplit)]
-    if not file_splits:
+    if not file_splits:  # CIFAR-C's layout: one array file holds every severity
         return key_of([files_read.digest(str(folder / file)) for file in (f"{name}.npy", LABELS_FILE)])
     sizes = []
     for severity in file_splits:

@@ -26,19 +26,21 @@ def read_split(folder: Path, name: str, dataset: str, preprocessing: Preprocessi
     Args:
         folder: The value of `--data`: a folder, or one .npz file.
         name: "train" or "test".
-        dataset: The data set's name, which decides where a folder holds both CIFAR-10 and CIFAR-100.
+        dataset: The data set's name, which picks one if the folder holds both CIFAR-10 and CIFAR-100.
         preprocessing: How to resize and crop image files. Arrays are never preprocessed.
     """
     if folder.suffix.lower() == ".npz" and folder.is_file():
+        # A lone file must hold the test split, and holds training images only if their arrays' names say so.
         return array_files.read_npz(folder, SPLIT_NAMES[name], named_for_split=name == "test")
     if not folder.is_dir():
         raise InputError(f"--data {folder} is not a folder. Name the folder that holds test.npz.")
 
-    if path := _path_of_split(folder, name):
+    if path := _path_of_split(folder, name):  # such as test.npz or val/
         if path.is_file():
             return array_files.read_npz(path, SPLIT_NAMES[name], named_for_split=True)
         return class_folders.read(path, _split_folders(folder), preprocessing)
 
+    # CIFAR-10's batch files, or CIFAR-100's one file, which has the split's name.
     cifar_files = [folder / file for file in (*CIFAR10_BATCHES[name], name) if (folder / file).is_file()]
     if cifar_files:
         images, labels = array_files.read_cifar(cifar_files)
@@ -48,7 +50,7 @@ def read_split(folder: Path, name: str, dataset: str, preprocessing: Preprocessi
         return read_split(unpacked, name, dataset, preprocessing)
 
     npz_files = list(folder.glob("[!.]*.npz"))
-    if len(npz_files) == 1:
+    if len(npz_files) == 1:  # one file of any name, with arrays such as x_train and x_test
         return array_files.read_npz(npz_files[0], SPLIT_NAMES[name], named_for_split=False)
 
     if name == "test" and _is_a_test_split(folder):
@@ -63,9 +65,9 @@ def _path_of_split(folder: Path, name: str) -> Path | None:
     """
     by_lower_case = {path.name.lower(): path for path in sorted(folder.glob("[!.]*"))}
     candidates = []
-    for word in SPLIT_NAMES[name]:
+    for word in SPLIT_NAMES[name]:  # such as "test" and "val", in order of preference
         candidates += [by_lower_case[entry] for entry in (f"{word}.npz", word) if entry in by_lower_case]
-    # A file without a suffix is one of CIFAR-100's batches.
+    # A file without a suffix is one of CIFAR-100's batches, which the caller reads in another way.
     candidates = [path for path in candidates if path.is_dir() or path.suffix]
     labelled = [path for path in candidates if path.is_file() or class_folders.holds_a_split(path)]
     if labelled:

@@ -53,7 +53,8 @@ class GeneratedSplit(Split):
     def _corrupted_image(self, index: int, cache_bytes: int = 2**28) -> NDArray[np.uint8]:
         """One corrupted image as HWC bytes. Its seed depends only on its index, the corruption and the severity.
 
-        Recent images are cached: every defence gets the same ones, and making them costs more than a small network.
+        Recent images are cached, up to `cache_bytes`: every defence is tested on the same ones, and making one takes
+        longer than a small network's forward pass.
         """
         key = (self._clean.fingerprint, index, self._name, self._severity)
         if key not in _recent_images:
@@ -86,10 +87,10 @@ def _corrupt(
     mirrored at its edges and cropped back.
     """
     height, width, channels = pixels.shape
-    top = max(0, smallest_side + 1 - height) // 2
+    top = max(0, smallest_side + 1 - height) // 2  # for each edge: half of what is missing, rounded up
     left = max(0, smallest_side + 1 - width) // 2
     padded = np.pad(pixels, [(top, top), (left, left), (0, 0)], "symmetric")
-    options = {"seed": seed} if name in TAKE_A_SEED else {}
+    options = {"seed": seed} if name in TAKE_A_SEED else {}  # these few ignore NumPy's global generator
     generator_state = np.random.get_state()
     np.random.seed(seed)
     try:
@@ -97,7 +98,7 @@ def _corrupt(
     finally:
         np.random.set_state(generator_state)
     image = Image.fromarray(corrupted[top : top + height, left : left + width])
-    return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB")))
+    return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB")))  # the library always gives RGB
 
 
 def _import_library() -> Any:

@@ -72,9 +72,9 @@ class FileSplit(Split):
     """
 
     def __init__(self, files: Files, folder_labels: Mapping[str, int] | None = None) -> None:
-        """Gives each image file the label of its class folder, from `folder_labels` or by default. Nothing is decoded.
+        """Makes a data split of image `files`, each with its class folder's label in `folder_labels`. None is decoded.
 
-        The default is the folders' numbers or sorted order, which `labelled_for` corrects once the model is known.
+        By default those are the folders' numbers or sorted order, until `labelled_for` matches them to a model.
         """
         self.files = files
         self._folder_labels = _default_labels(files.names) if folder_labels is None else folder_labels
@@ -155,7 +155,8 @@ class FileSplit(Split):
         for path in self.files.paths:
             with self.files.opened(path) as stored:
                 digest.update(self.files.hashes[path])  # opening the file has stored its hash
-                # Equal bytes can give other pixels: only files that aren't ImageNet's are turned upright, for one.
+                # `as_shown` turns an image upright and flattens transparency, unless its name is one of ImageNet's.
+                # So equal bytes can give other pixels, and the hash must say whether the image was changed.
                 if viewing.as_shown(stored, self.files.folder / path) is not stored:
                     digest.update(b"as shown")
         grey = ["grey"] if self.files.mode == "L" else []
@@ -166,6 +167,7 @@ class FileSplit(Split):
 
         The same data then shares its cached results, whether it comes as image files or as an .npz file.
         """
+        # These headers, and the order, must be those that `of_tensors` hashes for a split in memory.
         digest = hashlib.sha256(f"labels torch.int64 {(len(self),)}".encode() + self.labels.numpy().tobytes())
         digest.update(f"pixels torch.uint8 {(len(self), *self.shape)}".encode())
         for start in range(0, len(self), batch_size):
@@ -187,7 +189,7 @@ class FileSplit(Split):
             pixels = np.atleast_3d(np.asarray(image))
             return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
 
-        # Threads: Pillow lets them run side by side, and worker processes would need shared memory.
+        # Threads will do, as Pillow releases the GIL. Worker processes would need shared memory.
         with ThreadPoolExecutor(devices.cores()) as pool:
             return torch.stack(list(pool.map(decode_file, paths)))
 
@@ -204,7 +206,7 @@ def size_and_mode(path: Path) -> tuple[tuple[int, int], str]:
 
     These decide whether a folder's images need resizing, and how many channels they get.
     """
-    # Given a path, Pillow maps a turned TIFF into memory with the wrong size.
+    # Pillow gets an open file: given a path, it memory-maps a TIFF with an EXIF rotation at the wrong size.
     with _naming_unreadable_image(path), path.open("rb") as file, Image.open(file) as stored:
         return viewing.as_shown(stored, path).size, viewing.grey_or_rgb(stored)
 

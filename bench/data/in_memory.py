@@ -44,9 +44,9 @@ def read(images: Any, labels: Any, origin: str) -> Split:
     try:
         pixels, included_labels = _read_all(images, origin)
         separate_labels = None if labels is None else _as_array(labels)
-    except InputError:
+    except InputError:  # not to be reworded below
         raise
-    except PLUGIN_ERRORS as error:
+    except PLUGIN_ERRORS as error:  # whatever the user's Dataset or DataLoader may raise
         raise InputError(f"{origin} can't be read ({one_line(error)}). {ACCEPTED_FORMS}") from error
 
     if included_labels is None:
@@ -54,6 +54,7 @@ def read(images: Any, labels: Any, origin: str) -> Split:
             raise InputError(f"{origin} has no labels. {ACCEPTED_FORMS}")
         return make_split(pixels, separate_labels, origin)
     split = make_split(pixels, included_labels, origin)
+    # Labels that were given twice must agree. `make_split` brings both to one form, as either may be one-hot.
     if separate_labels is not None and not make_split(pixels, separate_labels, origin).labels.equal(split.labels):
         raise InputError(f"{origin} has labels of its own, and `labels` differs from them. Leave `labels` out.")
     return split
@@ -76,6 +77,7 @@ def _read_all(source: Any, origin: str, check_every_bytes: int = 2**26) -> tuple
             _require_alike(images, image_batches, origin)
         is_check_due = bytes_read // check_every_bytes < (bytes_read + images.nbytes) // check_every_bytes
         if is_check_due or not image_batches:
+            # The total is estimated from this item's size. A source of unknown length counts as far as it is read.
             expected_bytes = max(bytes_read, images.nbytes * _length(source))
             # Twice, as the batches are then joined into one array.
             require_memory(2 * expected_bytes, f"{origin}, as it is read,")
@@ -133,6 +135,7 @@ def _without_shuffle_or_drop(loader: DataLoader[Any]) -> Iterable[Any]:
     A sampler that chooses images is kept.
     """
     sampler = loader.sampler
+    # This is the sampler that `shuffle=True` makes: it takes every image once.
     shuffles = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source)
     if not shuffles and not loader.drop_last:
         return loader
@@ -143,6 +146,7 @@ def _without_shuffle_or_drop(loader: DataLoader[Any]) -> Iterable[Any]:
     return DataLoader(
         loader.dataset,
         loader.batch_size,
+        # PyTorch refuses any sampler for an IterableDataset.
         sampler=None if shuffles or isinstance(loader.dataset, IterableDataset) else sampler,
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,
@@ -206,9 +210,9 @@ def _has_batch_axis(source: Any, images: Array, labels: Array | None) -> bool:
     if images.ndim != 3 or isinstance(source, Dataset):
         return images.ndim > 3
     if isinstance(source, DataLoader):
-        return source.batch_sampler is not None
+        return source.batch_sampler is not None  # None if the loader doesn't batch
     has_a_label_each = labels is not None and labels.shape[:1] == images.shape[:1]
-    may_be_rgb = len(images) == 3
+    may_be_rgb = len(images) == 3  # then it is taken for one colour image
     return has_a_label_each and not may_be_rgb
 
 
@@ -224,6 +228,7 @@ def _as_array(values: Any) -> Array:
         return tensor.numpy()
     if isinstance(values, Image.Image):
         file_name = getattr(values, "filename", "")
+        # Upright and opaque, as image files are read. The name is for errors, and for knowing ImageNet's own files.
         shown = viewing.as_shown(values, Path(file_name if file_name else "An image"))
         return np.asarray(shown.convert(viewing.grey_or_rgb(values)))
     if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):

@@ -27,7 +27,7 @@ def load(
         folder: The folder under whose `data/` downloads are kept.
         preprocessing: How to resize and crop image files.
     """
-    if data is None and dataset == "digits":
+    if data is None and dataset == "digits":  # scikit-learn's 8x8 digits, for the demo
         return digits(name)
     if data is None and dataset == "imagenet":
         raise InputError("ImageNet can't be downloaded. Give --data, the folder that holds val/.")

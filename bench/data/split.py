@@ -29,6 +29,7 @@ class Split:
     labels: Tensor
 
     def __len__(self) -> int:
+        """The number of images, counted by the labels, as a subclass may hold no pixels in memory."""
         return len(self.labels)
 
     @property
@@ -93,7 +94,7 @@ class Split:
         return chosen.float().div_(255) if chosen.dtype == torch.uint8 else chosen.clone()
 
     def with_pixels(self, pixels: Tensor) -> "Split":
-        """A split with the same labels and other images, for training on images that keep only robust features."""
+        """A split with the same labels and other images, to train on a "robust features" set (Ilyas et al., 2019)."""
         return Split(pixels, self.labels)
 
     @cached_property
@@ -140,7 +141,7 @@ def _memory_limits() -> dict[str, int]:
     if process_caps:
         limits["the cap on this process"] = min(process_caps)
     cgroup_cap = Path("/sys/fs/cgroup/memory.max")
-    if cgroup_cap.is_file() and cgroup_cap.read_text().strip().isdecimal():
+    if cgroup_cap.is_file() and cgroup_cap.read_text().strip().isdecimal():  # it holds "max" if there is no cap
         limits["the cap on this job"] = int(cgroup_cap.read_text())
     return limits
 
@@ -154,7 +155,7 @@ def make_split(images: NDArray[Any], labels: NDArray[Any], origin: str) -> Split
         origin: Where the arrays came from, for messages.
     """
     for name, array in (("images", images), ("labels", labels)):
-        if array.dtype.kind not in "biuf":
+        if array.dtype.kind not in "biuf":  # booleans, integers or floats
             raise InputError(f"{origin}: {name} have type {array.dtype}. Save them as one numeric array.")
         if array.size == 0 or array.ndim == 0:
             raise InputError(f"{origin}: there are no {name} (shape {array.shape}).")
@@ -162,7 +163,8 @@ def make_split(images: NDArray[Any], labels: NDArray[Any], origin: str) -> Split
     class_numbers = _class_numbers(labels, origin)
     if len(pixels) != len(class_numbers):
         raise InputError(f"{origin}: {len(pixels):,} images but {len(class_numbers):,} labels.")
-    # Flattened first: PyTorch would take the strides of a size-1 channel axis for channels-last.
+    # Made contiguous and writable for PyTorch. It is flattened and reshaped to reset its strides, as PyTorch would take
+    # those of a size-1 channel axis for the channels-last layout.
     flat = np.require(pixels, requirements=["C", "W"]).reshape(-1)
     return Split(torch.from_numpy(flat).view(pixels.shape), torch.from_numpy(class_numbers))
 
@@ -183,9 +185,9 @@ def _checked_pixels(images: NDArray[Any], origin: str, tolerance: float = 1e-5) 
         if low < 0 or high > 255 or high == 1:
             raise InputError(f"{observed} Integers are read as 0 to 255; save any other scale as floats in [0, 1].")
         return images.astype(np.uint8, copy=False)
-    if low >= 0 and high > 1.5:
+    if low >= 0 and high > 1.5:  # most likely on the scale 0 to 255
         raise InputError(f"{observed} Floats must lie in [0, 1]: divide by 255, or save them as uint8.")
-    if low < -tolerance or high > 1 + tolerance:
+    if low < -tolerance or high > 1 + tolerance:  # most likely normalised by mean and standard deviation
         raise InputError(f"{observed} Floats must lie in [0, 1]: normalisation belongs inside the model.")
     if low < 0 or high > 1:
         images = images.clip(0, 1)

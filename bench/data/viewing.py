@@ -33,7 +33,7 @@ def as_shown(image: Image.Image, origin: Path) -> Image.Image:
         return image
     if image.getexif().get(ExifTags.Base.Orientation) in TURNED_ORIENTATIONS:
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
+    if image.mode.startswith(("I", "F")):  # Pillow's modes for 16 or 32 bits a pixel
         image = _reduced_to_8_bits(image, origin)
     if image.has_transparency_data:
         rgba = image.convert("RGBA")
@@ -51,6 +51,6 @@ def _reduced_to_8_bits(image: Image.Image, origin: Path, lowest_peak: int = 2**1
     if image.mode.startswith("I;16"):
         values = np.asarray(image)
         peak = values.max()
-        if peak == 0 or peak >= lowest_peak:
+        if peak == 0 or peak >= lowest_peak:  # an all-black image is the same on any scale
             return Image.fromarray((values / 257).round().astype(np.uint8))  # 65,535 / 257 = 255
     raise InputError(f"{origin} has more than 8 bits a pixel. Save the images in an .npz as floats in [0, 1].")

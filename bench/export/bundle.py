@@ -82,7 +82,7 @@ class Bundle:
 
         None for an ordinary results folder, whose experiments load them from their original paths.
         """
-        if not store.path(INDEX_NAME).exists():
+        if not store.path(INDEX_NAME).exists():  # the table of contents that `export` adds
             return None
         index = store.load(INDEX_NAME, BundleIndex)
         if index is None:
@@ -113,7 +113,7 @@ class Bundle:
         changes = {
             "models": tuple(map(self._relocated_entry, experiment.models)),
             "defenses": tuple(map(self._relocated_entry, experiment.defenses)),
-            "folder": self._copy_of(experiment.folder),
+            "folder": self._copy_of(experiment.folder),  # the author's working folder
             "model_dir": str(self.root / "models"),  # published weights are downloaded where the reviewer works
         }
         return manifest.model_copy(update={"experiment": experiment.model_copy(update=changes)})
@@ -143,11 +143,12 @@ class Bundle:
         It matches only paths that have a copy in this export, and only where one is the model's or defence's own file
         or folder, or the whole value of a parameter.
         """
+        # Longest first, so that a file's path matches before that of the folder that it lies in.
         longest_first = sorted(self.index.places, key=len, reverse=True)
         never_matches = "(?!)"
         any_path = "|".join(map(re.escape, longest_first)) if longest_first else never_matches
-        at_start_of_value = "^|(?<==)|(?<=^hf:)|(?<=^zero-shot:)"
-        at_end_of_value = "(?=/?(?:$|[:@]))"
+        at_start_of_value = "^|(?<==)|(?<=^hf:)|(?<=^zero-shot:)"  # at the start, after =, or after a model's prefix
+        at_end_of_value = "(?=/?(?:$|[:@]))"  # at the end, or before :Class or @parameters
         return re.compile(f"(?:{at_start_of_value})(?:{any_path}){at_end_of_value}")
 
     def _copy_of(self, authors_path: str) -> str:
@@ -163,7 +164,7 @@ class Bundle:
         files opens its copy.
         """
         working_folder = self._copy_of(manifest.experiment.folder)
-        if not os.path.isdir(working_folder):
+        if not os.path.isdir(working_folder):  # neither a copy nor the original is here
             working_folder = str(self.root)
         original_import_path = list(sys.path)
         sys.path += [self._copy_of(root) for root in self.index.import_roots]
@@ -199,6 +200,7 @@ class Bundle:
             """The exported training images. None if there are none, as no defence must be fitted again to verify it."""
             return Split(*self._read_images(training_file)) if training_file else None
 
+        # A `PackedSplit` holds only the first images, but gives the whole set's hash, under which results are stored.
         return PackedSplit(images, labels, test_hash), load_training
 
     def _read_images(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:

@@ -26,14 +26,14 @@ def write(store: Store, manifests: list[Manifest]) -> Iterator[Path]:
     Users can view them, or try them on another defence. The results folder holds only the perturbations, so each
     model's clean images are loaded again.
     """
-    bundle = Bundle.at(store)
+    bundle = Bundle.at(store)  # None unless the folder is an unpacked export, which has its own images
     for manifest in manifests:
         _require_examples(manifest)
         with reopened(store, manifest, torch.device("cpu"), bundle) as run:
             for model_index, plan in enumerate(store.plans(manifest)):
-                if plan is None:
+                if plan is None:  # this model has no readable record of its attacks
                     continue
-                for row in plan.rows:
+                for row in plan.rows:  # each defence at each eps
                     if not row.columns:  # this defence was left out, or failed before any attack
                         continue
                     model_and_data = run.model_and_data(model_index)
@@ -61,7 +61,7 @@ def _successful_perturbations(store: Store, plan: ModelPlan, row: RowPlan, n: in
     as they also lie within this one.
     """
     rows = [other for other in plan.rows if other is row or other.leads_up_to(row)]
-    cells = [cell for other in rows for cell in other.attack_cells()]
+    cells = [cell for other in rows for cell in other.attack_cells()]  # a cell is one attack stage's stored results
     deltas: dict[int, Floats] = {}
     for cell in cells:
         for index, delta in _perturbations_in(store.cell(cell.key), n, row.threat.radius):
@@ -75,15 +75,15 @@ def _perturbations_in(folder: CellFolder, n: int, eps: float) -> Iterator[tuple[
     `folder` holds that attack's results. A minimum-norm attack also stores perturbations larger than `eps`, which are
     no adversarial examples here and are skipped.
     """
-    for start, stop in folder.covering(0, n):
+    for start, stop in folder.covering(0, n):  # the range of each stored file that has any of the first n images
         try:
             block = folder.read(start, stop)
             examples = folder.examples((start, stop))
         except DamagedError as error:
             raise InputError(f"{error}. The same `run` command makes it again.") from None
-        if block is None or examples is None:
+        if block is None or examples is None:  # its predictions or its perturbations weren't stored
             continue
-        is_broken = block.within(eps).predictions != block.labels
+        is_broken = block.within(eps).predictions != block.labels  # larger perturbations count as correct
         for index, delta in zip(examples.indices.tolist(), examples.deltas, strict=True):
             if index < n and is_broken[index - start]:
                 yield index, delta
@@ -98,10 +98,10 @@ def _save_images(path: Path, test: Split, deltas: dict[int, Floats]) -> None:
     indices = torch.tensor(in_order, dtype=torch.long)
     if deltas:
         stacked = torch.from_numpy(np.stack([deltas[index] for index in in_order]))
-        images = perturbed(test.images(indices), stacked)
-    else:
+        images = perturbed(test.images(indices), stacked)  # adds them, and clips to [0, 1]
+    else:  # no attack succeeded, and the file holds no images
         images = torch.zeros(0, *test.shape)
-    with replacing(path) as file:
+    with replacing(path) as file:  # the file appears only once it is complete
         np.savez(file, images=images.numpy(), index=indices.numpy(), labels=test.labels[indices].numpy())
 
 

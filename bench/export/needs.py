@@ -66,6 +66,7 @@ def find_needs(store: Store, manifests: list[Manifest], device: torch.device) ->
     """
     needs = Needs()
     for manifest in manifests:
+        # Models are only loaded and not attacked, so one core will do.
         _NeedsFinder(Run.open(store, manifest, device, cores=1), needs).add_experiment()
     return needs
 
@@ -90,12 +91,12 @@ class _NeedsFinder:
         modules_before = set(sys.modules)
         with (
             _working_in(folder),
-            imports.frozen(),
-            devices.arithmetic(),
+            imports.frozen(),  # the user's Python files are run afresh, once each
+            devices.arithmetic(),  # the run's float32 settings, as rebuilt models are checked by their outputs
             files_read.recording(with_code=True) as paths_read,
         ):
             for model_index, plan in enumerate(run.store.plans(run.manifest)):
-                if plan is None:
+                if plan is None:  # this model has no readable record of its attacks
                     continue
                 try:
                     self._add_model(model_index, plan)
@@ -103,7 +104,7 @@ class _NeedsFinder:
                     self._add_problem(f"{run.experiment.models[model_index].shown}: {_cause(error)}")
             self._add_imported_plugins(registry.DEFENSES, run.experiment.defenses)
             self._add_imported_plugins(registry.ATTACKS, run.experiment.attacks)
-            self.files |= set(imports.files_run())
+            self.files |= set(imports.files_run())  # the user's files that were given as FILE.py:name
             for module_name in set(sys.modules) - modules_before:
                 self._add_module(module_name)
         for path in paths_read:
@@ -117,6 +118,7 @@ class _NeedsFinder:
         """
         secrets = {path for path in self.files if may_be_secret(path, working_folder)}
         self.needs.secrets |= secrets
+        # A file that any experiment has found to be a secret stays out for all of them.
         self.needs.files = (self.needs.files | self.files) - self.needs.secrets
         for path in sorted(secrets):
             if path.suffix == ".py":
@@ -139,7 +141,7 @@ class _NeedsFinder:
         if not is_users_file(path):
             return
         experiment = self.run.experiment
-        # The results folder's own files are dealt with separately.
+        # The results folder's own files are packed in another step, or not needed.
         store_entries = [self.run.store.root / name for name in (*RECORD_FOLDERS, "locks", "store.json")]
         if any(path.is_relative_to(entry) for entry in store_entries):
             return
@@ -162,7 +164,8 @@ class _NeedsFinder:
         model_and_data = self.run.model_and_data(model_index)
         self._add_weights(spec)
         self._add_test_images(model_index, plan, model_and_data.test)
-        # A defended model is the same at each eps, so it is loaded once. A row with no `columns` was never run.
+        # A row is one defence at one eps, and has no `columns` (attacks) if it never ran. Its `classifier`, the
+        # defended model's hash, is the same at each eps, so that model is loaded once.
         one_row_per_classifier = {row.classifier: row for row in plan.rows if row.columns}
         for row in one_row_per_classifier.values():
             self._load_defense(model_index, plan, row)
@@ -175,36 +178,37 @@ class _NeedsFinder:
 
     def _add_weights(self, spec: ModelSpec) -> None:
         """Lists what a reviewer needs to load the model `spec`: local files to export, or a name to download."""
-        if spec.source == DEMO_MODEL:  # trained on this machine
+        if spec.source == DEMO_MODEL:  # the demo's model is trained locally, so can't be downloaded
             self.needs.sources[DEMO_MODEL] = str(demo.checkpoint())
             self.files.add(demo.checkpoint())
-        elif suite.is_from_hub(spec.source):
+        elif suite.is_from_hub(spec.source):  # such as hf:ORG/NAME, or hf:FOLDER for a saved model
             _, _, location = spec.source.partition(":")
             if Path(location).is_dir():
                 self.files |= _files_read_natively(Path(location))
             else:
                 self.needs.published.add(spec.source)
-        elif suite.is_from_zoo(spec.source):
+        elif suite.is_from_zoo(spec.source):  # a RobustBench ID
             self.needs.published.add(spec.source)
         elif Path(spec.source).is_file():  # a checkpoint
             self.files.add(Path(spec.source))
-        else:
+        else:  # the user's own function, as module:name or FILE.py:name
             module_or_file, _, _ = spec.source.rpartition(":")
             if not module_or_file.endswith(".py"):  # a .py file is recorded anyway when it is run
                 self._add_module(module_or_file)
 
     def _add_test_images(self, model_index: int, plan: ModelPlan, test: Split) -> None:
         """Lists for export the first images of a model's `test` set: to save space, only those that `verify` reads."""
-        facts = self.run.manifest.models[model_index]
-        cells = [cell for row in plan.rows for cell in row.all_cells()]
+        facts = self.run.manifest.models[model_index]  # `n` images were attacked, of the test set whose hash is `data`
+        cells = [cell for row in plan.rows for cell in row.all_cells()]  # each attack stage, on each defence and eps
         # Each attack's results are stored for ranges of images. The last may reach past n, and is checked whole.
         block_ends = [stop for cell in cells for _, stop in self.run.store.cell(cell.key).covering(0, facts.n)]
-        # So is the last batch, if a defence's output for one image depends on the others in its batch.
+        # The last batch is needed whole too, if a defence's output for one image depends on the others in its batch.
+        # Only such a defence has a `batch_size` in its key.
         batch_sizes = {row.key.batch_size for row in plan.rows if row.key.batch_size}
         batch_ends = [math.ceil(stop / size) * size for stop in block_ends for size in batch_sizes]
         # The first `PROBE_IMAGES` are always needed, as a model is recognised by its outputs on them.
         count = min(len(test), max(PROBE_IMAGES, facts.n, *block_ends, *batch_ends))
-        already_added = self.needs.test_images.get(facts.data)
+        already_added = self.needs.test_images.get(facts.data)  # another model may share this test set
         if already_added is None or count > len(already_added):
             self.needs.test_images[facts.data] = test.select(torch.arange(count))
 
@@ -217,7 +221,7 @@ class _NeedsFinder:
         plugin = self.run.plugins.defenses[row.defense]
         try:
             restore.defended_model(self.run, model_index, plan, row)
-            if row.key.defense_code and row.key.defense_code != plugin.code:
+            if row.key.defense_code and row.key.defense_code != plugin.code:  # the hashes of its source, then and now
                 raise InputError("its code was edited after the run")
         except PLUGIN_ERRORS as error:
             self._add_problem(f"{self.run.manifest.row_name(model_index, row.defense)}: {_cause(error)}")
@@ -225,8 +229,8 @@ class _NeedsFinder:
     def _add_training_images(self, model_index: int, model_and_data: ModelAndData, max_values: int = 2**30) -> None:
         """Lists a model's training set for export, if rebuilding its defences has read it, as the reviewer's will too.
 
-        That happens if a stored fit is incomplete, so that it must be repeated. Raises InputError if the set has
-        more than `max_values` pixel values.
+        That happens if a defence's `fit` leaves more on `self` than the tensors that we store, so that it must be run
+        again. Raises InputError if the set has more than `max_values` pixel values.
         """
         was_loaded = "train" in vars(model_and_data)  # a cached property, which is there only once it was read
         train = model_and_data.train if was_loaded else None
@@ -239,9 +243,10 @@ class _NeedsFinder:
     def _add_files_read_by_fits(self, plan: ModelPlan) -> None:
         """Lists for export the files that a model's defences read when they were fitted, if those are unchanged.
 
-        Loading a stored fit doesn't read them again, so their paths are taken from the `FitNote` that each fit left.
+        Loading a fitted defence doesn't read them again, so their paths and hashes come from the `FitNote`, a record
+        that was written when it was fitted.
         """
-        for record_file in plan.files:
+        for record_file in plan.files:  # the files in the results folder that this model's results rest on
             if not record_file.startswith("notes/"):
                 continue
             note = self.run.store.load(record_file.removesuffix(".json"), FitNote)
@@ -257,15 +262,16 @@ class _NeedsFinder:
         A user's own module is exported, and for an installed one the package and its version are named. It may have
         been imported before we began to record file reads, so it is looked up in the registry `known`.
         """
+        # A chain such as jpeg+rfi has a source for each of its `parts`. `split` drops the @parameters of each.
         sources = [part for named in entries for part in named.parts or [named.source]]
         for name in {name for name, _ in map(registry.split, sources)}:
-            target = known.entries.get(name, name)
+            target = known.entries.get(name, name)  # as module:Class. A name that isn't registered is that already
             module_name, _, _ = target.rpartition(":")
-            if module_name not in sys.modules or name in known.built_in:
+            if module_name not in sys.modules or name in known.built_in:  # given as FILE.py, never loaded, or ours
                 continue
             self._add_module(module_name)
             if is_users_file(Path(sys.modules[module_name].__file__ or "")):
-                self.needs.sources[name] = target
+                self.needs.sources[name] = target  # the name won't be registered on the reviewer's machine
             else:
                 top_level_name, _, _ = module_name.partition(".")
                 packages = metadata.packages_distributions().get(top_level_name, [])
@@ -282,7 +288,7 @@ class _NeedsFinder:
         file = source.file_of(namespace)
         if file is None or not is_users_file(file):
             return
-        self.files |= set(source.files_of(namespace, skip=source.OUR_PACKAGES))
+        self.files |= set(source.files_of(namespace, skip=source.OUR_PACKAGES))  # with the user's files that it imports
         # The module a.b is ROOT/a/b.py, or ROOT/a/b/__init__.py.
         folders_below_root = name.count(".")
         if file.name == "__init__.py":

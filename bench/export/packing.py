@@ -49,22 +49,23 @@ def write(store: Store, target: Path, device: torch.device) -> WrittenBundle:
     target = target.expanduser().absolute()
     started = time.time()
     _require_exportable(store, target)
-    commands = store.commands()
+    commands = store.commands()  # each `run` command, as its stored settings (manifests), one for each seed
     manifests = [manifest for seeds in commands for manifest in seeds]
     latest_seeds = store.all_seeds_of(store.latest())
     latest = latest_seeds[0]
-    needs = find_needs(store, manifests, device)
-    index = _index_for(store, manifests, needs)
+    needs = find_needs(store, manifests, device)  # the files and images to pack
+    index = _index_for(store, manifests, needs)  # where in the zip each will lie
     readme = describe_bundle(store, [seeds[0] for seeds in commands], latest, needs, index)
     _remove_abandoned_exports(target.parent, older_than=started)
     with (
         replacing(target) as file,
+        # Strict timestamps would refuse a file that is dated before 1980.
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
     ):
         # The lock tells other exports that this file isn't abandoned. Not every file system has locks.
         with suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)
-        _pack_records(archive, store, left_out=set(index.caches))
+        _pack_records(archive, store, left_out=set(index.caches))  # cached training features, which `verify` won't need
         _pack_report(archive, store, latest_seeds)
         index.checksums |= _pack_users_files(archive, needs, index)
         index.checksums |= _pack_images(archive, needs, index)
@@ -85,7 +86,7 @@ def _require_exportable(store: Store, target: Path) -> None:
         raise InputError(f"{target} must name a .zip file in a folder that exists.")
     if target.exists() and not _is_bundle(target):
         raise InputError(f"{target} exists, and is no bundle. Choose another name.")
-    if store.path(INDEX_NAME).exists():
+    if store.path(INDEX_NAME).exists():  # only an unpacked export has this table of contents
         raise InputError(f"{store.root} is a bundle already. Pass on the zip that it came from.")
     for manifest in store.all_seeds_of(store.latest()):
         if problems := damage.find(store, manifest, thorough=True):
@@ -127,7 +128,7 @@ def _index_for(store: Store, manifests: list[Manifest], needs: Needs) -> BundleI
         import_roots=sorted(map(str, needs.import_roots)),
         images={test_hash: f"images/{test_hash[:12]}.npz" for test_hash in needs.test_images},
         training={key: f"images/train-{split.fingerprint[:12]}.npz" for key, split in needs.training_images.items()},
-        caches=_cached_features(store, manifests),
+        caches=_cached_features(store, manifests),  # left out on purpose, so `verify` won't miss them
     )
 
 
@@ -144,10 +145,10 @@ def _places_in_bundle(needs: Needs) -> dict[str, str]:
 
 
 def _cached_features(store: Store, manifests: list[Manifest]) -> list[str]:
-    """The files of training features that were cached to speed up fits. `export` omits them, as `verify` needs none.
+    """The files of training features cached for fitting defences, which `export` omits, as `verify` needs none.
 
-    They are the files in fitted/ that hold no defence's fitted state, whether they exist or a plan only lists them. The
-    paths are relative to the results folder.
+    They are the files in fitted/ that hold no defence's fitted state. A deleted one that a model's record (`plan`)
+    still lists counts too, or `verify` would report it as lost. The paths are relative to the results folder.
     """
     plans = [plan for manifest in manifests for plan in store.plans(manifest) if plan]
     fitted_states = {store.state_file(row.state_key) for plan in plans for row in plan.rows}
@@ -157,11 +158,11 @@ def _cached_features(store: Store, manifests: list[Manifest]) -> list[str]:
 
 
 def _pack_records(archive: zipfile.ZipFile, store: Store, left_out: set[str]) -> None:
-    """Copies the stored results, with their settings, fits and adversarial examples, into the zip for a reviewer.
+    """Copies the stored results, with their settings, fitted defences and adversarial examples, into the export.
 
     The files with the relative paths `left_out` are skipped.
     """
-    paths = [store.path("store")]
+    paths = [store.path("store")]  # store.json, which gives the format and the last experiment
     for folder in RECORD_FOLDERS:
         paths += sorted((store.root / folder).rglob("*"))
     for path in paths:
@@ -193,7 +194,7 @@ def _pack_users_files(archive: zipfile.ZipFile, needs: Needs, index: BundleIndex
         if Path(path) in needs.files:
             archive.write(path, place)
             checksums[place] = files_read.digest(path)
-        else:
+        else:  # a folder, which must exist even if it is empty, as the working folder may be
             archive.mkdir(place)
     return checksums
 

@@ -50,7 +50,7 @@ def may_be_secret(path: Path, project: Path, bytes_searched: int = 2**20) -> boo
         return True
     with path.open("rb") as file:
         content = file.read(bytes_searched).decode("latin-1")
-    pattern = SECRET_IN_CODE if path.suffix == ".py" else SECRET_IN_TEXT
+    pattern = SECRET_IN_CODE if path.suffix == ".py" else SECRET_IN_TEXT  # in code only a quoted value counts
     return bool(pattern.search(content))
 
 
@@ -87,17 +87,19 @@ def _looks_private(path: Path, opened_as: Path, ignored_folders: set[Path]) -> b
     """
     name = path.name.lower()
     folders = set(path.parents) - ignored_folders
+    # ".." and ".cache" start with a dot, but don't count as hidden below: downloads are kept in .cache.
     folder_names = {folder.name.lower() for folder in folders} - {"..", ".cache"}
     if name.startswith(".") or any(suffix in PRIVATE_SUFFIXES for suffix in Path(name).suffixes):
         return True
     if folder_names & PRIVATE_FOLDERS or folders & PRIVATE_SYSTEM_FOLDERS:
         return True
-    # token_merging.py is a method, and secret_key.npy a defence's own.
+    # Code, weights and data are private only under an exact name such as secrets.py. A word in the name isn't enough:
+    # token_merging.py is a method, and secret_key.npy may be a keyed defence's.
     if is_code_weights_or_data(path):
         return Path(name).stem in PRIVATE_STEMS
     if PRIVATE_NAME.search(name):
         return True
     is_in_hidden_folder = any(folder_name.startswith(".") for folder_name in folder_names)
-    # DVC links weights to a file with no suffix, in a hidden folder.
+    # A file in a hidden folder is private, except for weights that DVC keeps there, with no suffix, behind a link.
     is_linked_weights = not path.suffix and is_code_weights_or_data(opened_as)
     return is_in_hidden_folder and not is_linked_weights

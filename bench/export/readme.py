@@ -16,11 +16,12 @@ def describe_bundle(store: Store, commands: list[Manifest], latest: Manifest, ne
 
     Args:
         store: The results folder that is exported.
-        commands: One experiment of each `run` command in it.
-        latest: The experiment that began last.
-        needs: What verifying them needs.
-        index: Where the bundle puts that.
+        commands: The stored settings of each `run` command in it, under its first seed.
+        latest: The stored settings of the command that began last.
+        needs: The files, images and downloads that it takes to verify them.
+        index: Where each packed file lies in the zip.
     """
+    # Each model's record (`plan`) holds the libraries' versions. The first that can be read will do.
     versions = next((plan.versions for plan in store.plans(latest) if plan), {})
     sections = {
         "Unpack it anywhere, install defense-bench, and in that folder run": [
@@ -50,9 +51,9 @@ def _what_is_packed(command_count: int, needs: Needs, index: BundleIndex) -> lis
     for test_hash, split in needs.test_images.items():
         place = index.images[test_hash]
         lines.append(f"{place}: the {len(split):,} clean images that were attacked, with their labels.")
-    for place in dict.fromkeys(index.training.values()):
+    for place in dict.fromkeys(index.training.values()):  # models may share one file
         lines.append(f"{place}: training images, for a defence that must be fitted again.")
-    for file in sorted(needs.files):
+    for file in sorted(needs.files):  # the user's code and weights
         line = index.places[str(file)]
         if file.is_symlink():
             line += f": a copy of {file.resolve()}, which it links to."

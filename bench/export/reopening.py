@@ -23,15 +23,16 @@ def reopened(store: Store, manifest: Manifest, device: torch.device, bundle: Bun
 
     Args:
         store: The results folder.
-        manifest: The experiment.
+        manifest: The experiment's stored settings.
         device: Where to run its models.
-        bundle: The bundle that the folder was unpacked from, if any. For an experiment that it holds, its files and
-            images are used in place of the author's.
+        bundle: The zip from `export` that the folder was unpacked from, if any. For an experiment that came in it, its
+            files and images are used in place of the author's.
     """
     if bundle is None or not bundle.holds(manifest):
-        with imports.frozen():
+        with imports.frozen():  # each of the user's files is read once, so the code that runs is what is hashed
             yield Run.open(store, manifest, device, devices.cores())
         return
+    # `redirected` makes the author's code open the exported copies, and `relocated` points the settings at them.
     with bundle.redirected(manifest), imports.frozen():
         relocated = _with_stored_class_names(store, bundle.relocated(manifest))
         yield Run.open(store, relocated, device, devices.cores(), data=partial(bundle.data, relocated))
@@ -44,7 +45,7 @@ def _with_stored_class_names(store: Store, manifest: Manifest) -> Manifest:
     """
     specs = []
     for spec, plan in zip(manifest.experiment.models, store.plans(manifest), strict=True):
-        if plan:
+        if plan:  # the model's stored record, unless it is missing or damaged
             spec = spec.model_copy(update={"classes": tuple(plan.class_names.values())})
         specs.append(spec)
     experiment = manifest.experiment.model_copy(update={"models": tuple(specs)})

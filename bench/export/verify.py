@@ -28,8 +28,8 @@ def verify_all(store: Store, manifests: list[Manifest], device: torch.device) ->
     only one `run` command was asked for. Among several, it is one more problem.
 
     Args:
-        store: A results folder, or an unpacked bundle.
-        manifests: The experiments.
+        store: A results folder, or an unpacked zip from `export` (a bundle).
+        manifests: The stored settings of each experiment to check.
         device: Where to run their models.
     """
     verifier = _Verifier()
@@ -39,6 +39,7 @@ def verify_all(store: Store, manifests: list[Manifest], device: torch.device) ->
         tally.problems += bundle.damage()
     is_one_command = len({manifest.command_id for manifest in manifests}) == 1
     for manifest in manifests:
+        # `export` leaves out cached training features on purpose, so their absence is no damage.
         not_packed = bundle.index.caches if bundle and bundle.holds(manifest) else []
         with reopened(store, manifest, device, bundle) as run:
             try:
@@ -47,7 +48,7 @@ def verify_all(store: Store, manifests: list[Manifest], device: torch.device) ->
                 if is_one_command:
                     raise
                 tally.problems.append(f"experiment {manifest.command_id} can't be checked: {error}")
-    tally.problems = list(dict.fromkeys(tally.problems))
+    tally.problems = list(dict.fromkeys(tally.problems))  # experiments that share a file report it once
     return tally
 
 
@@ -66,14 +67,16 @@ class _Verifier:
         """
         store = run.store
         self.tally.problems += damage.find(store, run.manifest, thorough=True)
-        with devices.arithmetic(), devices.seeded(run.experiment.seed):
+        with devices.arithmetic(), devices.seeded(run.experiment.seed):  # the run's own float32 settings and seed
             for model_index, plan in enumerate(store.plans(run.manifest)):
-                if plan is None:
+                if plan is None:  # no readable record of this model's attacks
                     continue
+                # `plan.files` are the fitted defences and other cached records that this model's results rest on.
                 unreadable = Cache(store).unreadable([file for file in plan.files if file not in not_packed])
                 self.tally.problems += map(describe_unreadable, unreadable)
                 for row in plan.rows:
-                    # A defence that never ran has no `columns`, and one whose fit is damaged can't be rebuilt.
+                    # A row is one defence at one eps. It has no `columns` (attacks) if it never ran, and can't be
+                    # rebuilt if the file of its fitted state is damaged.
                     if row.columns and store.state_file(row.state_key) not in unreadable:
                         problems = self._check_row(run, model_index, plan, row)
                         self.tally.problems += problems
@@ -90,19 +93,20 @@ class _Verifier:
         n = run.manifest.models[model_index].n
         problems = []
         try:
-            with crashes.step(f"verifying {row_name}"):
+            with crashes.step(f"verifying {row_name}"):  # if this kills the process, it raises after the restart
                 defended = restore.defended_model(run, model_index, plan, row)
                 for cell in row.all_cells():
-                    # A cell is one attack stage's results. Those on the undefended model can't be checked on this one.
+                    # A cell is one attack stage's results. One that ran on the undefended model, to make transfer
+                    # examples, can't be checked on this model. One that rows share is checked only once.
                     if row.runs_undefended(cell) or cell.key in self.checked_cells:
                         continue
                     self.checked_cells.add(cell.key)
                     for problem in replay.problems_in(run.store, defended, row, cell, n, self.tally):
                         problems.append(f"{row_name} / {cell.stage} at {row.threat.eps}: {problem}")
-        except InputError:
+        except InputError:  # the experiment can't be loaded at all, which the caller reports
             raise
         except DamagedError as error:
             return [f"{row_name}: {error}"]
-        except PLUGIN_ERRORS as error:
+        except PLUGIN_ERRORS as error:  # whatever the user's model or defence may raise
             return [f"{row_name}: {one_line(error)}"]
         return problems

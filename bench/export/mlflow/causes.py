@@ -14,7 +14,7 @@ def explain(error: Exception, experiment: str, max_detail: int = 200) -> str:
         experiment: The name of the MLflow experiment that was being written to.
         max_detail: How many characters of the error's own message to quote.
     """
-    if isinstance(error, InputError):
+    if isinstance(error, InputError):  # one of ours, which is worded for the user already
         return str(error)
     detail = without_password(one_line(error))[:max_detail]
     match getattr(error, "error_code", None):

@@ -29,13 +29,14 @@ def view(run_count: int) -> str:
         {"uuid": "tradeoff", "name": "Worst case against cost", "columns": 1, "cardHeight": 420},
         {"uuid": "bars", "name": "Each run", "columns": 2, "cardHeight": _bar_chart_height(run_count)},
     ]
-    chart_settings = {"runsCountToCompare": max(run_count, 10), "deleted": False}
+    chart_settings = {"runsCountToCompare": max(run_count, 10), "deleted": False}  # MLflow would draw only ten runs
     return json.dumps(
         {
             "orderByKey": "attributes.start_time",
             "orderByAsc": True,
             "selectedColumns": _TABLE_COLUMNS,
             "runsHiddenMode": "SHOW_ALL",
+            # This and `isReordered` mark the order as chosen by hand, so that MLflow keeps it.
             "isAccordionReordered": True,
             "compareRunCharts": [chart | chart_settings for chart in charts],
             "compareRunSections": [section | {"display": True, "isReordered": True} for section in sections],

@@ -47,7 +47,7 @@ def create(file: Path) -> None:
     from sqlalchemy import create_engine
 
     file.parent.mkdir(parents=True, exist_ok=True)
-    for leftover in file.parent.glob(".mlflow-*"):
+    for leftover in file.parent.glob(".mlflow-*"):  # from a process that was killed here
         leftover.unlink()
     scratch = file.with_name(f".mlflow-{uuid.uuid4().hex}.db")
     engine = create_engine(uri_of(scratch))
@@ -64,7 +64,7 @@ def follow_move(file: Path, experiment: str, artifacts_uri: str) -> None:
     Args:
         file: Our SQLite file.
         experiment: The name of the MLflow experiment.
-        artifacts_uri: Where the folder `ARTIFACTS` is now.
+        artifacts_uri: Where our folder of the runs' files, named `ARTIFACTS`, is now.
     """
     find_moved = (
         "SELECT experiment_id, artifact_location FROM experiments WHERE name = ? AND artifact_location != ?"
@@ -101,7 +101,7 @@ def set_aside_if_damaged(file: Path) -> None:
         return
     set_aside = file.with_name(f"{file.name}.damaged")
     file.replace(set_aside)
-    for suffix in ("-journal", "-wal", "-shm"):
+    for suffix in ("-journal", "-wal", "-shm"):  # SQLite's side files, which mustn't be applied to the new database
         file.with_name(file.name + suffix).unlink(missing_ok=True)
     say(f"{file} was damaged, and is now {set_aside.name}. `sync` fills the new one with every stored row.")
 

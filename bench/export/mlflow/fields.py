@@ -17,11 +17,12 @@ def params(result: Result) -> dict[str, object]:
         "defense": setup.defense,
         "norm": setup.norm,
         "eps": setup.eps,
-        "n": _final_n(result),  # a parameter can't change
+        "n": _final_n(result),  # the count once all is finished, as MLflow won't let a parameter change
         "seed": setup.seed,
         "precision": setup.precision,
         "split": setup.split,
     }
+    # `tries` is the attacker's attempts per image, and `poison` the images of each batch that it chooses.
     optional = {"tries": setup.tries, "poison": setup.poison, "attacks": setup.attacks}
     values |= {name: value for name, value in optional.items() if value}
     values |= {f"params.{name}": value for name, value in setup.params.items()}
@@ -32,6 +33,7 @@ def params(result: Result) -> dict[str, object]:
 def metrics(result: Result) -> dict[str, float]:
     """The single-valued MLflow metrics of one defence's result, for charts. Accuracies and gains are in percent."""
     values = {
+        # Each figure of the result that has a name for MLflow, and is a number.
         scalar.metric: scalar.value
         for scalar in scalars.of_result(result)
         if scalar.metric and isinstance(scalar.value, int | float)
@@ -48,7 +50,7 @@ def series(result: Result) -> dict[str, list[float]]:
 
     The steps go from eps 0 to the largest. Empty if no curve was measured.
     """
-    curve = curves.mean_over([result])
+    curve = curves.mean_over([result])  # the mean over one seed is its own curve, with the bounds added
     if curve is None:
         return {}
     parts = {"accuracy": curve.percents, "low": curve.low, "high": curve.high, "eps": curve.eps}
@@ -60,25 +62,28 @@ def tags(result: Result) -> dict[str, str]:
 
     These may change as attacks go on, which MLflow allows for a tag and not for a parameter.
     """
-    comparison = result.comparison
+    comparison = result.comparison  # with the baseline defence
     values = {
         "verdict": comparison.verdict or "",
         "flags": ", ".join(result.flags),
         "label": result.names.defense,
         "model_label": result.names.model,
         "baseline": comparison.baseline,
+        # The two hashes by which this result's run is found again.
         "row": result.id,
         "key": run_key(result),
         "hardware": result.cost.timing.hardware if result.cost.timing else "",
     }
-    if result.setup.planned_n:
+    if result.setup.planned_n:  # set only while some images are still to be attacked
         values["so_far"] = f"the first {result.setup.n} of {result.setup.planned_n} images"
     if comparison.account:  # what our adaptive attacks found
         values["audit"] = comparison.account.text
+        # Our checks that those attacks work.
         values["audit.tests"] = "\n".join(audit_verdict.describe_tests(result.audit))
+    # Figures other than the worst-case accuracy have verdicts of their own.
     values |= {f"verdict.{name}": test.verdict for name, test in comparison.figure_tests.items()}
     values |= {f"flag.{flag}": flags.EXPLANATIONS[flag] for flag in result.flags}
-    values |= {f"failed.{column}": cause for column, cause in result.failed.items()}
+    values |= {f"failed.{column}": cause for column, cause in result.failed.items()}  # each attack that failed
     values |= {f"version.{library}": version for library, version in result.setup.versions.items()}
     return values
 

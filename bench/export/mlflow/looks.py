@@ -34,8 +34,10 @@ def choose(runs: Sequence[RunFields]) -> list[Look]:
 
     Each defence has one hue, and each setting (such as an eps) one lightness.
     """
+    # Each run's setting is a text such as "Linf 8/255, n 500", of only those parts in which the runs differ.
     parts_of_settings = [_where_runs_differ(template, runs) for template in _SETTING_TEMPLATES]
     settings = [_join(*parts) for parts in zip(*parts_of_settings, strict=True)]
+    # The undefended model comes first, so that it always gets the same hue.
     defenses = list(dict.fromkeys([BASELINE, *(run.get("defense", "") for run in runs)]))
     distinct_settings = list(dict.fromkeys(settings))
     looks = []
@@ -57,10 +59,12 @@ def _names(runs: Sequence[RunFields], settings: list[str]) -> list[str]:
     seeds = _where_runs_differ("seed {seed}", runs)
     names = []
     for run, model, setting, seed in zip(runs, models, settings, seeds, strict=True):
-        defense = run.get("label") or run.get("defense", "")
+        defense = run.get("label") or run.get("defense", "")  # the user's own name for it, if any
+        # `so_far` marks an unfinished run, as in "the first 500 of 10000 images".
         names.append(_join(f"{model} / {defense}" if with_model else defense, setting, seed, run.get("so_far", "")))
     uses = Counter(names)
     return [
+        # The id is that of the `run` command (the tag `experiment`), or else the result's own (`row`).
         name if uses[name] == 1 else f"{name}, {(run.get('experiment') or run['row'])[:8]}"
         for run, name in zip(runs, names, strict=True)
     ]

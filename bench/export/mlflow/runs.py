@@ -22,7 +22,7 @@ def find_all(client: Any, experiment_id: str, page_size: int = 500) -> RunIndex:
     """Our runs in an MLflow experiment, deleted or not, so that a result which has a run doesn't get a second one.
 
     Ours are those with the tag `row`, a result's id: there may be any number of other people's runs too. A run is
-    indexed by that and by its tag `key`, which it lacks until it is logged in full.
+    indexed by that and by its tag `key`, a hash that stays the same as more images finish, once it has been given one.
     """
     from mlflow.entities import ViewType
 
@@ -59,6 +59,7 @@ def is_finished(result: Result) -> bool:
 
     The adaptive attacks that we add to those (`AUDIT`) may still be running.
     """
+    # `pending` names the unfinished attacks, and `planned_n` is set if the result covers only the first images so far.
     return set(result.pending) <= {AUDIT} and not result.setup.planned_n
 
 
@@ -70,18 +71,19 @@ def log(client: Any, run: MlflowRun, result: Result, command_id: str) -> None:
     from mlflow.entities import Param, RunTag
 
     run_id = run.info.run_id
+    # MLflow refuses some characters in names, and limits a parameter's length.
     params = {fields.safe_name(name): str(value)[:500] for name, value in fields.params(result).items()}
     tags = {fields.safe_name(name): value for name, value in fields.tags(result).items()}
     tags["experiment"] = command_id
-    # Warnings and failures that no longer apply are removed.
+    # Tags that no longer apply are removed: warnings (flag.), failures, and our adaptive attacks' findings (audit).
     for tag in run.data.tags.keys() - tags.keys():
-        # A result that fails keeps the metrics that it had so far, and so the tag that says so.
+        # The tag `so_far` marks metrics on only the first images. It stays on a failed result, as its metrics do.
         if tag.startswith(("flag.", "failed.", "audit")) or (tag == "so_far" and not result.failed):
             client.delete_tag(run_id, tag)
     client.log_batch(
         run_id,
         _changed_metrics(run, result),
-        # Sending a changed parameter would drop the whole batch.
+        # Only new parameters are sent: MLflow would refuse the whole batch if one had changed.
         [Param(name, value) for name, value in params.items() if name not in run.data.params],
         [RunTag(name, value) for name, value in tags.items()],
         synchronous=True,  # even with MLFLOW_ENABLE_ASYNC_LOGGING, so that a failure is seen
@@ -104,7 +106,7 @@ def _changed_metrics(run: MlflowRun, result: Result) -> list[Any]:
     logged = run.data.metrics
     metrics = {fields.safe_name(name): value for name, value in fields.metrics(result).items()}
     changed = {name: value for name, value in metrics.items() if logged.get(name) != value}
-    points = [Metric(name, value, now, 0) for name, value in changed.items()]
+    points = [Metric(name, value, now, 0) for name, value in changed.items()]  # at step 0
     # The curve of accuracy against eps waits until all attacks have ended, as MLflow would draw every version of it.
     if not result.pending and not result.setup.planned_n:
         for name, values in fields.series(result).items():
@@ -118,6 +120,7 @@ def arrange(client: Any, experiment_id: str, max_name: int = 250) -> None:
 
     All are done together, as a name shows only what differs between runs. Names are cut to `max_name` characters.
     """
+    # A run is indexed under two tags, and counts once here.
     active = {run.info.run_id: run for run in find_all(client, experiment_id).values() if not is_deleted(run)}
     runs = sorted(active.values(), key=lambda run: (run.info.start_time, run.info.run_id))
     chosen = looks.choose([run.data.tags | run.data.params for run in runs])
@@ -135,7 +138,7 @@ def _set_look(client: Any, run: MlflowRun, look: looks.Look) -> None:
     if (given_colour, given_name) == (look.colour, look.name):
         return
     run_id = run.info.run_id
-    if given_colour in ("", run.data.tags.get(_COLOUR_TAG)):
+    if given_colour in ("", run.data.tags.get(_COLOUR_TAG)):  # we never set it, or it is still as we set it
         client.set_tag(run_id, _COLOUR_TAG, look.colour, synchronous=True)
     if given_name in ("", run.info.run_name):
         client.set_tag(run_id, _NAME_TAG, look.name, synchronous=True)

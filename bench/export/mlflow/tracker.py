@@ -88,7 +88,8 @@ class Tracker:
         A repeat changes nothing, so it can be called again and again while an evaluation goes on.
 
         Args:
-            manifests: The experiments, oldest first. Their commands' other seeds are logged too.
+            manifests: The experiments' stored settings, oldest first. A `run` command with several seeds has one for
+                each, and any of them brings the others along.
             with_report: Whether the runs get the HTML page, plots and tables as artifacts.
 
         Returns:
@@ -103,16 +104,18 @@ class Tracker:
         finished = 0
         with lock_beside(self._lock_file):
             index = runs.find_all(self._client, self.experiment_id)
-            tried = selection.values_tried(self.store)
+            tried = selection.values_tried(self.store)  # every setting that was attacked, to correct p-values for
             for manifest in commands.values():
                 seeds = self.store.all_seeds_of(manifest)
                 for_report, loggable = self._read_command(seeds, with_report, tried)
+                # A result that a newer command has logged already is skipped.
                 new = [result for result in loggable if handled.isdisjoint(_identifiers(result))]
                 handled.update(identifier for result in new for identifier in _identifiers(result))
                 # A run that a user has deleted stays deleted.
                 results = [result for result in new if not runs.is_deleted(runs.run_of(result, index))]
                 finished += sum(map(runs.is_finished, results))
 
+                # The runs' tag `digest` holds this hash of all that was logged, so that a repeat can be skipped.
                 checksum = key_of([to_json(result) for result in results], with_report)
                 updated = self._update_runs(results, manifest, index, checksum)
                 if updated and with_report:
@@ -121,7 +124,7 @@ class Tracker:
                 # This comes last, so that a run which was cut short anywhere above is logged again.
                 for run in updated:
                     self._client.set_tag(run.info.run_id, "digest", checksum, synchronous=True)
-            runs.arrange(self._client, self.experiment_id)
+            runs.arrange(self._client, self.experiment_id)  # names, colours and charts
         return finished
 
     def _connect(self) -> None:
@@ -132,14 +135,14 @@ class Tracker:
         """
         if self._client is not None:
             return
-        for name, value in _QUIET_DEFAULTS.items():
+        for name, value in _QUIET_DEFAULTS.items():  # no telemetry, no progress bars, and short timeouts
             os.environ.setdefault(name, value)
         from mlflow import MlflowClient
 
         for name in ("mlflow", "alembic", "urllib3"):
             logging.getLogger(name).setLevel(logging.ERROR)
-        with lock_beside(self._lock_file):
-            if self.embedded:
+        with lock_beside(self._lock_file):  # so that two processes don't both create the database or the experiment
+            if self.embedded:  # our own SQLite file, which can be rebuilt from the results
                 database.set_aside_if_damaged(self.database)
                 database.create(self.database)
             elif self.uri.startswith("sqlite:///"):
@@ -148,9 +151,9 @@ class Tracker:
                 database.require_reachable(self.uri)
             client = MlflowClient(self.uri)
             experiment = self._find_experiment(client)
-            if self.embedded:
+            if self.embedded:  # the results folder may have moved since MLflow stored its artifacts' paths
                 database.follow_move(self.database, experiment.name, self._artifacts.as_uri())
-            # A server keeps artifacts itself, and so may a bucket that the experiment names.
+            # The artifacts are in our own folder, unless a server keeps them or the experiment names another place.
             self._keeps_artifacts = database.is_database(self.uri) and _is_ours_or_unset(experiment.artifact_location)
             self.experiment_id = experiment.experiment_id
             self._client = client
@@ -168,8 +171,8 @@ class Tracker:
             experiment = client.get_experiment(wanted_id)
         else:
             experiment = client.get_experiment_by_name(self._experiment_name)
-        if experiment is None:
-            # With a database and no location, the artifacts would follow the working folder.
+        if experiment is None:  # only a lookup by name gives None
+            # With a database and no location, MLflow would put the artifacts under the current working folder.
             location = self._artifacts.as_uri() if database.is_database(self.uri) else None
             return client.get_experiment(client.create_experiment(self._experiment_name, location, _EXPERIMENT_TAGS))
         self._experiment_name = experiment.name
@@ -202,6 +205,7 @@ class Tracker:
             return whole, ordered
         so_far = selection.load(self.store, [seeds], with_pictures=with_pictures, tried=tried, so_far=True)
         loggable = []
+        # `part` is the same result, on only the images that all have finished.
         for result, part in zip(ordered, pooling.in_table_order(so_far), strict=True):
             if runs.is_finished(result):
                 loggable.append(result)
@@ -217,8 +221,8 @@ class Tracker:
 
         Args:
             results: The results, in the table's order.
-            manifest: An experiment of that command.
-            index: The existing runs. New ones are added to it.
+            manifest: The stored settings of that `run` command, for its id and its start time.
+            index: The existing runs, by their tags `row` (a result's id) and `key`. New ones are added to it.
             checksum: A hash of all that is to be logged. A run whose tag `digest` equals it is up to date.
         """
         updated = []
