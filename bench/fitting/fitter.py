@@ -42,14 +42,15 @@ def run_fit(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Fit:
     That is which files it read, whether it changed the defence object, and whether it drew random numbers.
 
     Args:
-        plugin: The defence.
+        plugin: The defence to fit.
         work: The model to fit it to, with its training images.
         threat: The norm and eps to fit it for.
     """
     defense = plugin.unfitted()
     hash_before = content.of_state(defense)
+    # This count rises whenever a fit, or work that it shares with others, draws random numbers.
     random_before = work.random_computations
-    # Its own copy, so that a careless defence can't affect the next.
+    # The fit gets its own copy of the network, so that a careless defence can't affect the next.
     model = Classifier(copy.deepcopy(work.model_and_data.network), work.model_and_data.head, Passes())
     title = f"Fitting {plugin.label} on {work.model_and_data.label}"
     with bars.showing(title), files_read.recording() as paths, devices.arithmetic():
@@ -64,7 +65,9 @@ def run_fit(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Fit:
             ) from error
     note = FitNote(
         state=_state_key(fitted),
+        # Files in the results folder are our own caches, and no input of the fit.
         files={path: files_read.digest(path) for path in sorted(paths) if not work.is_in_results_folder(path)},
+        # `in_place`: the fit changed the defence object. `seedless`: it drew no random number.
         in_place=content.of_state(defense) != hash_before,
         seedless=work.random_computations == random_before,
     )
@@ -93,7 +96,10 @@ class Fitter:
         self._seedless_fits = seedless_fits
 
     def note_name(self, cache_key: CacheKey) -> str:
-        """The name under which a fit's record is cached. Seeds share one if that fit drew no random number."""
+        """The name under which the record of a defence's fit is cached.
+
+        It leaves out the seed if an earlier fit is on record as drawing no random number, so that all seeds reuse that.
+        """
         note = self._cache.store.load(f"notes/{cache_key.seedless_fit}", FitNote)
         return cache_key.seedless_fit if note and note.seedless else cache_key.fit
 
@@ -106,11 +112,13 @@ class Fitter:
         seedless_name = cache_key.seedless_fit
         if seedless_name in self._seedless_fits:
             fit = self._seedless_fits[seedless_name]
-            self._load_state(fit.note)  # only so that the file is listed among those that this seed uses too
+            # The result is unused. Loading lists the file among those that this seed's results rest on too.
+            self._load_state(fit.note)
             return fit
         fit = self._load_or_fit(plugin, threat, note_name)
         if fit.note.seedless:
             self._seedless_fits[seedless_name] = fit
+            # It was recorded under this seed's name. A second record lets other seeds find it in later commands.
             if note_name != seedless_name:
                 self._cache.save(f"notes/{seedless_name}", fit.note)
         return fit
@@ -146,6 +154,7 @@ class Fitter:
         A user's `fit` may read anything, so it must declare `keep_fit`, have left the defence object as it was, and
         have read only files that are still unchanged.
         """
+        # `in_place` means that the fit changed the defence object, which loading its tensors wouldn't repeat.
         is_kept = plugin.declared.keep_fit and not stored.note.in_place and _files_unchanged(stored.note)
         return plugin.built_in or is_kept
 
@@ -159,6 +168,8 @@ class Fitter:
             fit = stored
             if fit is None or not self.can_trust(plugin, fit):
                 fit = self._fit_and_compare(plugin, threat, stored)
+            # The record, or `note`, names the fitted tensors and the files that were read. It is rewritten if it
+            # differs.
             if fit.note != self._cache.load(f"notes/{note_name}", FitNote):
                 self._cache.save(f"notes/{note_name}", fit.note)
         return fit
@@ -178,6 +189,7 @@ class Fitter:
         else:
             kept = fresh
             self._save_state_if_new(fresh)
+        # The record tells what the new fit read, but names the tensors and the time of the fit that is kept.
         note = fresh.note.model_copy(update={"state": kept.note.state, "seconds": kept.fitted.seconds})
         return Fit(fresh.defense, kept.fitted, note)
 
@@ -189,11 +201,15 @@ class Fitter:
         """
         if _states_agree(stored.fitted.state, fresh.fitted.state):
             return True
+        # Only the files' hashes are compared, so moving one is no change.
         read_other_files = sorted(fresh.note.files.values()) != sorted(stored.note.files.values())
+        # A fit that changes the defence object (`in_place`) can't be paired with another fit's tensors.
         if fresh.note.in_place or read_other_files:
             return False
+        # Work that fits share is dropped, so that the third fit repeats all of it.
         self._work.forget()
         third = run_fit(plugin, self._work, threat)
+        # The fit is repeatable, so it differs from the stored one because something that it reads has changed.
         if _states_agree(fresh.fitted.state, third.fitted.state):
             return False
         say(

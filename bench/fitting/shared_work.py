@@ -48,10 +48,12 @@ class SharedWork:
         """
         self.model_and_data = model_and_data
         self.runtime = runtime
+        # A fit that leaves this count unchanged drew no random number, and so serves every seed.
         self.random_computations = 0
         self._cache = cache
         self._base_model_id = base_model_id
         self._computed: dict[str, _Computed] = {}
+        # What reused work took when it was first done. It is added to the reported time of each fit that reuses it.
         self._seconds_reused = 0.0
 
     def feature_batches(self, train: Split, values_at_once: int = 2**23) -> Iterator[Tensor]:
@@ -60,12 +62,15 @@ class SharedWork:
         They come in order. Each batch is extracted once and kept on disk, and only one is in memory.
         """
         width = self.model_and_data.undefended().head.in_features
+        # The images in a batch: a multiple of 1024.
         size = max(1, values_at_once // width // 1024) * 1024
         for start in range(0, len(train), size):
             rows = torch.arange(start, min(start + size, len(train)))
             key = key_of("features", self._base_model_id, train.fingerprint, start, size)
+            # The lock keeps two processes from extracting the same batch.
             with self._cache.lock(f"fit-{key}"):
                 if fitted := self._cache.load_state(key, self.runtime.device):
+                    # The fit's reported time includes the extraction, whether or not it was cached.
                     self._seconds_reused += fitted.seconds
                 else:
                     fitted = self.timed(partial(self._extract_features, train, rows))
@@ -118,6 +123,7 @@ class SharedWork:
         `replicas` has a copy of the extractor for each thread.
         """
         target = Target(replicas, self.model_and_data.batch_size(self.runtime))
+        # Only as many images are read at a time as memory can easily hold. `Target` splits those into batches.
         blocks = bars.track(rows.split(self.model_and_data.span_size(self.runtime)), "blocks of features")
         return torch.cat([target(train.images(block).to(self.model_and_data.device)) for block in blocks])
 

@@ -12,6 +12,7 @@ def why_unsuited(plugin: DefensePlugin, model_and_data: ModelAndData) -> str | N
         return f"it needs a last linear layer, but {model_and_data.head.problem}"
     if plugin.declared.requires("train") and model_and_data.train is None:
         return "it needs a training split, and there is none"
+    # Each defence of a stack, or else the single one, may object by its own `unsuited` method.
     for part in plugin.parts or [plugin]:
         if reason := _own_objection(part, model_and_data):
             return reason.rstrip(".")

@@ -92,8 +92,10 @@ class TrainingView:
 
     def shared(self, name: str, compute: Callable[[], State]) -> State:
         """Lets defences share a costly step of their fits: the `compute` of this `name` runs once per model and run."""
+        # A defence that may read the norm and eps shares work only with fits for the same ones.
         threat = self.threat if self._declared.may_use("threat") else None
-        # Its closure is in the key too: two defences whose `compute` reads their own parameters share nothing.
+        # What `compute` closes over, but for this object, is in the key too: two defences whose `compute` reads their
+        # own parameters share nothing.
         key = key_of(name, content.of_state(compute, ignoring=[self]), threat)
         return self._work.once(key, compute)
 
@@ -109,10 +111,12 @@ class TrainingView:
         batch_size = model_and_data.batch_size(runtime)
         base = model_and_data.as_target(batch_size)
         counts = [0] * len(candidates)
+        # The images are taken in parts that an attack can hold in memory.
         for block in rows.split(model_and_data.span_size(runtime)):
             images = self.images_at(block)
             labels = self.labels[block].to(self.device)
             context = Context(threat, runtime.seed, model_and_data.classes)
+            # `HighestLoss` is that attack: it gives a confident misclassification for each of several losses.
             transfer_examples = HighestLoss().run(base, images, labels, context)
             for index, candidate in enumerate(bars.track(candidates, "candidates attacked")):
                 target = Target([candidate], batch_size)
@@ -165,11 +169,12 @@ def _count_robust_to_fast(
 
     The attack starts from `transfer_examples`, which were made on the undefended model.
     """
+    # The judge classifies the attack's examples afresh, and ignores any outside the threat model.
     judge = Judge(target)
     is_correct = judge.predict(images, labels) == labels
     if not is_correct.any():
         return 0
-    # `hints` are where the attack starts. Their images lie along the second dimension.
+    # `hints` are where the attack starts: one batch for each loss, so the images lie along the second dimension.
     context = Context(context.threat, context.seed, context.classes, hints=tuple(transfer_examples[:, is_correct]))
     examples = Fast().run(target, images[is_correct], labels[is_correct], context)
     verdicts = judge.assess(examples, images[is_correct], labels[is_correct], context.threat)

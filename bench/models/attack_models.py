@@ -37,8 +37,10 @@ class AttackModels:
         if not needs_every_layer:
             uses_tf32 = runtime.precision == "tf32" or self.tf32_convolutions
             fastest = builder.model_and_data.fastest(runtime, uses_tf32).with_own_weights()
+            # bf16 and compiling are off for the comparison, so that it tests the changed layers and not the rounding.
             if self._defense_behaves_alike_on(fastest.with_mode(bf16=False, compile=False)):
                 return fastest
+        # If the user has asked for bf16, that holds for the original too.
         return builder.untuned.with_mode(bf16=runtime.precision == "bf16")
 
     @cached_property
@@ -51,9 +53,11 @@ class AttackModels:
         in_bf16 = model_and_data.in_bf16(self.builder.runtime, self.tf32_convolutions)
         if in_bf16 is None:
             return None
+        # Every defence of this model is offered the same network, so this one takes a copy.
         in_bf16 = in_bf16.with_own_weights()
         images = model_and_data.probe_images[:8]
         labels = model_and_data.probe_labels[:8]
+        # A fixed seed and repeatable arithmetic make every run decide alike.
         with devices.seeded(0), devices.arithmetic():
             agrees = trials.agrees_in_bf16(self.direct_target, in_bf16, self.network, images, labels)
         return in_bf16 if agrees else None
@@ -77,13 +81,15 @@ class AttackModels:
             model = adapters.LogProbabilities(model)
         if gradients == "surrogate" or (gradients == "averaged" and traits.lacks_gradients):
             return adapters.Surrogate(model, self._surrogate(base))
+        # A model that would raise when asked for a gradient is run outside autograd, and its gradient reads as zero.
         return model if traits.differentiable else adapters.WithoutGradient(model)
 
     def _queried_model(self, base: Classifier, min_batch_size: int = 32) -> Logits:
-        """The defended model that answers an attack's queries.
+        """The defence around `base`, in the form that answers an attack's queries.
 
-        Where the defence both keeps state between calls and uses its batch's statistics, a query is filled up to
-        `min_batch_size` with clean images, so that those statistics are like the deployed batch's.
+        Where the defence both keeps state between calls and uses its batch's statistics, each query goes to a throwaway
+        copy of it (`Forgetting`), and `base` is unused. The query is filled up to `min_batch_size` with clean images,
+        so that those statistics are like the deployed batch's.
         """
         memory = self.builder.memory if self.builder.traits.batch_dependent else None
         return Forgetting(memory, min_batch_size) if memory else self.builder.defended(base)
@@ -93,15 +99,16 @@ class AttackModels:
         if self.builder.declared.surrogate:
             return self.builder.supplied_surrogate(base)
         surrogate: Logits = adapters.IdentityBackward(base)
+        # That stand-in is the undefended model, which may itself have no gradient, or give probabilities.
         if not self.base_traits.differentiable:
             return adapters.WithoutGradient(surrogate)
         return adapters.LogProbabilities(surrogate) if self.base_traits.gives_probabilities else surrogate
 
     def _defense_behaves_alike_on(self, tuned: Tuned, tolerance: float = 1e-3) -> bool:
-        """Whether attacks may use the sped-up network `tuned`: the defence's outputs on most sample images are kept.
+        """Whether attacks may use the sped-up network `tuned`: whether the defence gives the same outputs on it.
 
-        A defence may reach into layers that were folded away. Not all images need agree, as a defence that takes signs
-        of gradients turns rounding into a jump.
+        A defence may reach into layers that were folded away, and then differ or raise. Only most sample images need
+        agree to within `tolerance`, as a defence that takes signs of gradients turns rounding into a jump.
         """
         untuned = self.builder.untuned
         try:
@@ -115,6 +122,7 @@ class AttackModels:
     def _probe_outputs(self, network: Tuned) -> Tensor:
         """The defence's seeded outputs around `network` on a few test images, to compare two forms of that network."""
         builder = self.builder
+        # A slow defence has a smaller budget (`effort`), and so gets fewer images.
         images = builder.model_and_data.probe_images[: builder.traits.effort.probe_images]
         with devices.seeded(0):
             outputs: Tensor = builder.defended(builder.base(network))(images.clone())

@@ -29,7 +29,11 @@ class Passes:
     """Counts the images that go `forward` and `backward` through a base model, and lets attacks watch its calls."""
 
     def __init__(self) -> None:
-        """Starts to count the images that go through the base model, which is the cost of a defence or an attack."""
+        """Starts to count the images that go through the base model, which is the cost of a defence or an attack.
+
+        The lock lets several threads count. Adaptive attacks use the last two attributes: `_recordings` collects the
+        base model's inputs, and `interceptor` answers its calls in its place.
+        """
         self.forward = 0
         self.backward = 0
         self._lock = threading.Lock()
@@ -128,9 +132,11 @@ class Classifier(nn.Module):
         self.passes = passes
         self._head = head
         self._mode = mode
-        # In lists, so that their shared weights aren't registered twice.
+        # The network without its last layer is made from `_source` at first use, and kept in `_backbone`. Both are
+        # lists, so that their shared weights aren't registered twice.
         self._source = [network]
         self._backbone: list[nn.Module] = []
+        # A recurrent network is run without cuDNN, whose RNNs have no backward pass in eval mode.
         self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in network.modules())
         if mode.compile:
             # Attacks take several gradients from one forward pass, so none may consume its buffers.
@@ -193,6 +199,7 @@ class Classifier(nn.Module):
             raise InputError("it embeds text, which only a zero-shot: model does")
         if isinstance(prompts, str):
             prompts = [prompts]
+        # Text is embedded on the CPU. The last layer's weights show which device the model is on.
         return self._zero_shot.text.embed(prompts).to(self.head.weight.device)
 
     @property
@@ -212,6 +219,7 @@ class Classifier(nn.Module):
 
         A defence may hand over any float type, and may have converted its own copy of the weights.
         """
+        # The usual case needs no cast, as our networks are in float32. Integer images are passed on as they are.
         if images.dtype == torch.float32 or not images.is_floating_point():
             return self._run_in_mode(network, images)
         float_dtypes = (weight.dtype for weight in network.parameters() if weight.is_floating_point())
@@ -224,8 +232,9 @@ class Classifier(nn.Module):
         if self._mode.channels_last:
             images = images.contiguous(memory_format=torch.channels_last)
         with (
+            # cuDNN's recurrent layers have no backward pass in eval mode.
             _without_cudnn() if self._is_recurrent and images.is_cuda else nullcontext(),
-            # TorchScript would merge layers into one node of the graph, and so hide its ReLUs from the search.
+            # TorchScript would fuse layers into one node of the graph, and attacks look there for ReLUs to smooth.
             torch.jit.optimized_execution(False) if images.requires_grad else nullcontext(),  # type: ignore[attr-defined]
         ):
             if self._mode.bf16:
@@ -240,7 +249,11 @@ class Classifier(nn.Module):
         return [self.network, self._headless_network()]
 
     def _headless_network(self) -> nn.Module:
-        """The network without its last linear layer. It is made at first use, as most defences need no features."""
+        """The network without its last linear layer. It is made at first use, as most defences need no features.
+
+        `_source` (the whole network) and `_backbone` (the result) are lists of one, so that PyTorch doesn't register
+        them as submodules.
+        """
         if not self._backbone:
             (source,) = self._source
             self._backbone.append(_without_layer(source, self._head_path()))
@@ -273,7 +286,9 @@ class Layered(nn.Module):
         self.defended = defended
         self.base = base
         self._shape = shape
-        self._heads: list[nn.Linear] = []  # in a list, so that the layer isn't registered twice
+        # That layer is kept here once it is found: in a list, so that it isn't registered twice.
+        self._heads: list[nn.Linear] = []
+        # The base model's own methods serve for hooking its layers, and for stacking yet another defence.
         self.hooked = base.hooked
         self.around = base.around
 
@@ -305,6 +320,7 @@ class Layered(nn.Module):
         It is found at first use, by running the inner defence on grey images.
         """
         if not self._heads:
+            # Any weight gives the device and dtype. The generators are forked, so the trial call alters no later draw.
             weight = next(self.base.parameters())
             grey_images = weight.new_full((2, *self._shape), 0.5)
             with torch.random.fork_rng([weight.device] if weight.is_cuda else []):
@@ -316,7 +332,10 @@ class Layered(nn.Module):
 
     @property
     def layers(self) -> dict[str, nn.Module]:
-        """The base model's modules by name, for the outer of two stacked defences to hook. The inner one's aren't."""
+        """The base model's modules by name, for the outer of two stacked defences to hook.
+
+        The modules that the inner defence adds aren't listed.
+        """
         return self.base.layers
 
     @property
@@ -352,8 +371,10 @@ def find_head(network: nn.Module, images: Tensor) -> Head:
         return Head(None, "that layer is used more than once")
     head = cast(nn.Linear, hooked.get_submodule(head_path))
     head_before_pass = cast(nn.Linear, network.get_submodule(head_path))
+    # The pass ran on a copy, so `network` still has the weights from before it.
     if not _are_equal(head.weight, head_before_pass.weight):
         return Head(None, "a forward pass rewrites that layer's weights")
+    # Defences call the two parts separately, so the model must split into features and a layer that fits them.
     try:
         features = _without_layer(hooked, head_path)(images)
         splits = features.dim() == 2 and nn.functional.linear(features, head.weight, head.bias).shape == logits.shape

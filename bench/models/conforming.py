@@ -44,7 +44,9 @@ class Conforming(nn.Module):
         super().__init__()
         self.inner = inner
         self.quirks = quirks
+        # This wrapper alone is put in eval mode: `eval()` would set the mode of `inner` too.
         self.training = False
+        # Attacks use `autograd.grad`, which refuses reentrant gradient checkpointing, so PyTorch is patched to skip it.
         if quirks.checkpoints:
             _let_checkpoints_be_skipped()
 
@@ -56,11 +58,13 @@ class Conforming(nn.Module):
         """
         is_doubled = self.quirks.needs_two_images and len(images) == 1
         batch = torch.cat([images, images]) if is_doubled else images.clone()
+        # This tells our patch of PyTorch to skip gradient checkpointing, which `autograd.grad` would refuse.
         _this_thread.skips_checkpoints = self.quirks.checkpoints
         try:
             logits: Tensor = logits_of(self.inner(batch))
         finally:
             _this_thread.skips_checkpoints = False
+        # Logits of -inf are raised to a finite value, so that attacks' losses stay finite.
         if self.quirks.masks_classes:
             logits = unmasked(logits)
         return logits[:1] if is_doubled else logits
@@ -71,18 +75,19 @@ def conform(network: nn.Module, trial: nn.Module, images: Tensor, label: str) ->
 
     Args:
         network: The frozen model.
-        trial: A copy of it, which is called to find its quirks.
-        images: At least two. The model is given two at a time.
+        trial: A copy of the model, which is called to find its quirks, such as writing to its input.
+        images: At least two sample images. The model is given two at a time.
         label: The model's name in messages.
     """
     pair = images[:2]
     further_pairs = [further for further in images[2:].split(2) if len(further) == 2]
     given = pair.clone()
     try:
+        # `crashes.step` names this work, so that the model is blamed if it kills the process.
         with torch.no_grad(), crashes.step(f"first call of {label}"):
             network, trial = with_logits_adapter_if_needed(network, trial, pair)
             output = trial(given)
-            # Only some images may have a class masked.
+            # A model may mask a class with a logit of -inf on some images only, so the others are tried too.
             further_outputs = [trial(further.clone()) for further in further_pairs]
     except PLUGIN_ERRORS as error:
         raise InputError(f"{label} fails on images of shape {tuple(pair.shape)}: {one_line(error)}") from error
@@ -103,6 +108,7 @@ def _require_logits(logits: object, count: int, label: str) -> None:
     """Raises unless a user's model gave logits of shape (`count`, classes). The message suggests code that mends it."""
     if isinstance(logits, Tensor) and logits.dim() == 2 and len(logits) == count and logits.shape[1] >= 2:
         return
+    # `wrappers` holds sample code for the message: for one score per image, or for logits in a dict or a tuple.
     if isinstance(logits, Tensor):
         found = f"shape {tuple(logits.shape)}"
         wrapper = wrappers.ONE_OUTPUT if logits.numel() == count else ""

@@ -16,7 +16,10 @@ from defenses.base import T
 
 
 def shallow_copy(network: nn.Module) -> nn.Module:
-    """New layer objects over the same weights, so that hooks leave `network` alone. TorchScript isn't copied."""
+    """New layer objects over the same weights, so that hooks leave `network` alone.
+
+    A TorchScript model is returned as it is, as its layers can't be hooked.
+    """
     if isinstance(network, torch.jit.ScriptModule):
         return network
     return copy.deepcopy(network, _memo_sharing_weights(network))
@@ -32,13 +35,16 @@ def copy_if_possible(value: T) -> T:
 
 def freeze(network: nn.Module) -> nn.Module:
     """A copy of a user's `network` to evaluate: eval mode, float32, fixed weights, no parallel or compiled wrappers."""
+    # The wrappers come off both the whole model and its layers. The memo lets `deepcopy` copy computed weights.
     bare = _unwrapped(network)
     frozen = copy.deepcopy(bare, _memo_detaching_computed_weights(bare))
     _unwrap_layers(frozen)
     frozen = frozen.float()
     for layer in frozen.modules():
-        if "train" in vars(layer):  # torch.export's modules refuse a change of mode, as theirs is fixed
+        # torch.export's modules override `train` and `eval` to raise, as their mode is fixed. The overrides go.
+        if "train" in vars(layer):
             del layer.train, layer.eval
+        # Weights that a hook computes at each call (weight norm, spectral norm, pruning) become plain ones.
         _bake_in_weights(layer)
     for parameter in frozen.parameters():
         parameter.detach_()
@@ -55,6 +61,7 @@ def with_unregistered_modules_frozen(network: nn.Module, images: Tensor) -> nn.M
         return network
     memo = _memo_sharing_weights(network)
     copied = copy.deepcopy(network, memo)
+    # The memo now holds every object that was copied, so it has the modules that `modules()` doesn't list.
     registered = {id(module) for module in copied.modules()}
     unregistered = [made for made in memo.values() if isinstance(made, nn.Module) and id(made) not in registered]
     if not unregistered:
@@ -65,7 +72,7 @@ def with_unregistered_modules_frozen(network: nn.Module, images: Tensor) -> nn.M
     in_given_mode = shallow_copy(copied)
     for module in unregistered:
         module.training = False
-    # The mode is hashed, so a change that has no effect would cost the model its stored results.
+    # The mode is part of the model's hash, so a change that has no effect would cost the model its cached results.
     return in_given_mode if _is_same_function(in_given_mode, copied, images) else copied
 
 

@@ -81,6 +81,7 @@ class DefendedModel:
         """
         if self.declared.predicts_in_batches_of:
             return self.declared.predicts_in_batches_of
+        # This is None unless the defence takes about a second an image.
         size_if_slow = self.traits.effort.cpu_batch_size
         if size_if_slow and self.model_and_data.device.type == "cpu":
             return self.runtime.batch_size or size_if_slow
@@ -90,7 +91,10 @@ class DefendedModel:
 
     @property
     def draws(self) -> int:
-        """How many predictions of each image decide whether it is robust: one, unless the defence is random."""
+        """How many predictions of each image decide whether it is robust: one, unless the defence is random.
+
+        A random defence gets as many as --tries says, or else the default, `DRAWS`.
+        """
         if not self.traits.randomized:
             return 1
         return self.runtime.tries or DRAWS
@@ -121,7 +125,8 @@ class DefendedModel:
     def with_own_network(self, passes: Passes | None = None) -> "DefendedModel":
         """The same defended model on a new copy of the network, so that a check or a timing leaves this one untouched.
 
-        Its calls are counted in `passes`, or else from zero.
+        `replace` leaves the cached properties behind, so the network is copied anew at first use. Its calls are counted
+        in `passes`, or else from zero.
         """
         return replace(self, passes=passes or Passes())
 
@@ -142,7 +147,10 @@ class DefendedModel:
         return Target(replicas, self.batch_size, criterion=self.criterion)
 
     def module_to_time(self) -> nn.Module:
-        """The module to measure latency on. Our `LogitsAdapter` adds microseconds, so it is left out where possible."""
+        """The defended model to measure latency on: what the defence's `wrap` builds, with no wrapper if possible.
+
+        Our `LogitsAdapter`, which sets grad mode and converts a user's outputs, would add microseconds to each call.
+        """
         fixes = self._builder.fixes()
         module = self.as_written()
         # A defence that takes gradients itself may count on the adapter to turn them on.
@@ -190,11 +198,16 @@ class DefendedModel:
             replicas,
             self.batch_size,
             draws=EOT_DRAWS if averages_draws else 1,
+            # A wrong class must lead by this much before an attack may stop on an image.
             tolerance=self._mistake_tolerance,
+            # A defence that sets its own batch size must get full batches.
             whole=self.declared.predicts_in_batches_of is not None,
+            # The attacks' budgets, which are smaller for a slow defence.
             effort=self.traits.effort,
             criterion=self.criterion,
+            # Attacks are told not to trust gradients that show signs of masking, or those of a defence that rejects.
             misleading=self.traits.hides_gradients or self.declared.rejects,
+            # The same model in bf16 or None, for a cheap first search.
             rough=self._target_in_bf16() if gradients == "direct" else None,
         )
 
@@ -203,32 +216,39 @@ class DefendedModel:
         builder = self._builder
         network = self._attack_models.network
         defended: Logits = builder.defended(builder.base(network))
-        # A copy of its own, beyond the reach of any hook that the defence has put on the other.
+        # The undefended model is a copy of its own, beyond the reach of any hook that the defence has put on the other.
         base = builder.base(network)
         has_head = self.model_and_data.head.path is not None
         return Watched(
             defended=adapters.LogProbabilities(defended) if self.traits.gives_probabilities else defended,
             base=adapters.LogProbabilities(base) if self.base_traits.gives_probabilities else base,
             features=base.features if has_head else None,
+            # With these two, an attack reads the base model's inputs, or answers its calls in its place.
             recording=self.passes.recording,
             intercepting=self.passes.intercepting,
             seeded=devices.seeded,
+            # `example` is any one image. `sample`, below, is the fixed few on which attacks study the defence.
             example=self.model_and_data.probe_images[0],
             randomized=self.traits.randomized,
             surrogate=builder.supplied_surrogate(builder.base(network)) if self.declared.surrogate else None,
             criterion=self.criterion,
             sample=self.model_and_data.probe_images[: self.traits.effort.preflight_images],
-            # A stateful defence is another function at each batch, so nothing learned about it is kept.
+            # Attacks cache here what they find out, separately for TF32 and float32. A stateful defence is another
+            # function at each batch, so nothing is kept for it.
             learned={} if self.traits.memory else self.learned.setdefault(self.tf32_convolutions, {}),
         )
 
     def _target_in_bf16(self) -> Target | None:
-        """The defended model in bf16, for an attack's cheap first search. None if that is barred, slower or inexact."""
+        """The defended model in bf16, for an attack's cheap first search. None if that is barred, slower or inexact.
+
+        The user's options may bar it. So does a defence that is too slow for trial runs, masks its gradients, depends
+        on its batch or on earlier calls, hooks the network's layers, or rejects inputs.
+        """
         is_ruled_out = (
             not self.runtime.may_use_bf16
             or not self.traits.effort.runs_trials
             or self.traits.hides_gradients
-            or self.is_judged_in_place
+            or self.is_judged_in_place  # it is random, or depends on its batch or on earlier calls
             or self.declared.requires("layers")
             or self.declared.rejects
         )
@@ -243,6 +263,7 @@ class DefendedModel:
 
         A smaller lead could vanish when the example is scored again, in float32 and in another batch.
         """
+        # A random or batch-dependent output moves by far more than rounding, and so needs a wide lead.
         if self._varies_with_batch:
             return 0.1
         precision = "tf32" if self.tf32_convolutions else self.runtime.precision

@@ -23,8 +23,10 @@ from bench.models.loaders.zoo import ZooModel
 
 def zoo_entry(spec: ModelSpec, experiment: Experiment) -> ZooModel | None:
     """The model of RobustBench's zoo that `spec` names. None if it names another kind. An unknown ID is refused."""
+    # Any bare name passes for a zoo ID, so the name of a checkpoint file from `train` must be ruled out.
     if not is_from_zoo(spec.source) or spec.source.endswith(CHECKPOINT_SUFFIX):
         return None
+    # The first norm of the experiment decides between entries that have the same ID.
     return ZooModel.find(spec.source, spec.dataset, experiment.threats[0].norm, Path(experiment.model_dir))
 
 
@@ -60,8 +62,10 @@ def _load_from_code(spec: ModelSpec) -> tuple[nn.Module, str]:
     """
     named = imports.load_attribute(spec.source)
     if isinstance(named, nn.Module | Mapping):
-        return cast(nn.Module, named), ""  # `frozen_copy` refuses a state dict, with advice
+        # A state dict is passed on too: `frozen_copy` refuses it next, with advice.
+        return cast(nn.Module, named), ""
     try:
+        # The step is named, so that the user's function is blamed if it kills the process.
         with crashes.step(f"building {spec.source}"):
             return named(), content.of_code(named)
     except PLUGIN_ERRORS as error:
@@ -74,13 +78,15 @@ def load_source(name: str, dataset: str, experiment: Experiment) -> tuple[nn.Mod
     Args:
         name: The model, named as in --models.
         dataset: Which data set's model it is, if `name` is an ID of RobustBench's.
-        experiment: Gives the folders to look in.
+        experiment: The experiment, whose folders are searched for the model's files.
     """
     spec = ModelSpec(**dict(name_model(name, Path(experiment.folder))), dataset=dataset)
+    # A zero-shot model has no last layer until it is given the classes' names, which nothing here does.
     if spec.is_zero_shot:
         raise InputError(
             f"{name} can't be an attack's source. Write its examples out, and give them as examples@file=."
         )
+    # The seed makes any random weights repeatable, and `arithmetic` undoes PyTorch settings that the file changes.
     with devices.seeded(0), devices.arithmetic():
         network, code = load(spec, experiment)
     return frozen_copy(network, name), code

@@ -36,6 +36,7 @@ class LogitsAdapter(nn.Module):
         super().__init__()
         self.inner = inner
         self.fixes = fixes
+        # This wrapper alone is put in eval mode: `eval()` would set the mode of `inner` too.
         self.training = False
 
     @property
@@ -86,6 +87,7 @@ class ScaledRefusal(nn.Module):
                 f"then the refusal's, but it returns {found}"
             )
         logits = outputs[:, :-1]
+        # `asinh` leaves small leads almost as they are, and grows like a logarithm. The clamp makes ±inf finite.
         lead = refusal(outputs).clamp(-1e9, 1e9).asinh()
         refusal_column = logits.amax(1) + lead
         return torch.cat([logits, refusal_column[:, None]], 1)
@@ -95,10 +97,11 @@ def with_logits_adapter_if_needed(network: nn.Module, trial: nn.Module, images: 
     """A user's model and its copy `trial`, each inside a `LogitsAdapter` unless they give plain float32 logits already.
 
     The fixes that it needs are found by calling `trial` on `images`. A model that casts to 16 bits is made to run in
-    float32, and one that turns gradients off has them turned on, as either would hinder attacks. A defence gets
-    neither.
+    float32, and one that turns gradients off has them turned on, as either would hinder attacks. That is for
+    base models only: a defence keeps both habits.
     """
     fixes, output = _find_fixes(trial, images, may_cast=True)
+    # No fix made it run. It may cast its input to 16 bits where we can't override that, and need weights to match.
     if output is None:
         in_16_bits = _with_16_bit_weights(network, images)
         if in_16_bits is not None:
@@ -137,7 +140,7 @@ def as_logits(output: Any) -> Tensor:
         logits = logits.detach()
     if logits.is_inference():  # made under `inference_mode`, which autograd can't use
         logits = logits.clone()
-    # Looking for -inf first would make a GPU wait.
+    # On a GPU, -inf is replaced without looking for one first, as the look would make the CPU wait for the GPU.
     return unmasked(logits) if logits.is_cuda or logits.isneginf().any() else logits
 
 
@@ -162,14 +165,15 @@ def _call_with_fixes(module: nn.Module, images: Tensor, fixes: GradAndPrecisionF
     """Calls a user's module, overriding its grad mode and precision as `fixes` say, without editing its code."""
     wants_gradients = torch.is_grad_enabled()
     with ExitStack() as modes:
-        # This also undoes any change that the module makes to the grad mode.
+        # `grad_mode` turns gradients on for a module that takes some itself. Leaving the context also undoes any change
+        # that the module makes to the grad mode.
         modes.enter_context(torch.set_grad_enabled(wants_gradients or fixes.grad_mode))
         if fixes.gradients and wants_gradients:
-            modes.enter_context(WithGradients())
+            modes.enter_context(WithGradients())  # overrides the module's own `no_grad`
         if fixes.log_classes:
-            modes.enter_context(WithoutUnderflow(fixes.log_classes))
+            modes.enter_context(WithoutUnderflow(fixes.log_classes))  # keeps its log(softmax) finite
         if fixes.float32:
-            modes.enter_context(InFloat32(images.device))
+            modes.enter_context(InFloat32(images.device))  # overrides its casts and autocast
         return module(images)
 
 
@@ -181,6 +185,7 @@ def _find_fixes(module: nn.Module, images: Tensor, may_cast: bool) -> tuple[Grad
     reports the error. Only with `may_cast` is it forced into float32.
     """
     fixes = GradAndPrecisionFixes()
+    # Each error turns on one more fix: gradients, for a module that takes some itself, or else float32.
     while True:
         try:
             with CallObserver() as seen:
@@ -196,11 +201,13 @@ def _find_fixes(module: nn.Module, images: Tensor, may_cast: bool) -> tuple[Grad
     if not isinstance(output, Tensor) or output.dim() != 2:
         return fixes, output
 
+    # A 16-bit tensor of the logits' shape was made on the way, so they were probably rounded, and then cast back.
     was_rounded = output.shape in seen.shapes_in_16_bits
     in_float32 = replace(fixes, float32=True)
     if may_cast and was_rounded and _runs_without_error(module, images, in_float32):
         fixes = in_float32
 
+    # Log-probabilities can underflow to -inf. `log_classes` has the softmax over that many classes done in float64.
     gives_log_probabilities = seen.took_log and ((output <= 0).all() or output.isneginf().any())
     without_underflow = replace(fixes, log_classes=output.shape[1])
     if gives_log_probabilities and _runs_without_error(module, images, without_underflow):

@@ -44,7 +44,9 @@ class Memory:
     def seek(self, batch_index: int) -> None:
         """Gives a stateful defence the state that the earlier clean test batches leave, before this one is attacked."""
         self.next_batch = batch_index
-        if self.can_copy:  # now, and not under whatever mode an attack calls the defence in
+        # The snapshot is made now, and not under whatever autograd or precision mode an attack calls the defence in. A
+        # defence that can't be copied has none: it is fed the earlier batches anew at each query.
+        if self.can_copy:
             with self._unrecorded_without_gradients():
                 self._snapshot(batch_index)
 
@@ -57,13 +59,14 @@ class Memory:
         with self._unrecorded_without_gradients():
             if self.can_copy:
                 return self._copy(self._snapshot(self.next_batch))
+            # A deep copy wouldn't carry its state, so a new one is fed all the earlier clean batches.
             return self._feed(self.build(), range(self.next_batch))
 
     def _snapshot(self, batch_index: int) -> nn.Module:
         """A stateful defence as the clean batches before this one leave it, cached to save feeding them again.
 
-        Only two snapshots are kept: this one, and the one at the start of its `BLOCK` of images, where each attack
-        begins.
+        The test set is attacked in blocks of `BLOCK` images, and each attack begins at a block's start. So only two
+        snapshots are kept: this one, and the one at the start of its block.
         """
         if batch_index not in self._snapshots:
             block_index = batch_index * self.size // BLOCK
@@ -99,6 +102,7 @@ class Memory:
     @contextmanager
     def _unrecorded_without_gradients(self) -> Iterator[None]:
         """Keeps the replay of clean batches out of an attack's graph and its record of the base model's inputs."""
+        # Only the innermost recording fills, so this one takes the inputs, and is thrown away.
         with self.passes.recording(), torch.no_grad():
             yield
 
@@ -123,6 +127,7 @@ class Forgetting(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """The logits of a throwaway copy of a stateful defence, so that an attack's query leaves no trace in it."""
         count = len(images)
+        # A small query is filled up with clean images, so that its batch statistics are like the deployed batch's.
         if count < self.min_batch_size:
             clean = self.memory.clean_batch(self.memory.next_batch)
             images = torch.cat([images, clean[count : self.min_batch_size]])

@@ -65,7 +65,9 @@ class ModelAndData:
     ) -> None:
         """Hashes a frozen `network`, moves it to `device`, and checks it against the `test` images and their labels.
 
-        This is done once for a model, and all its defences share the result. The class describes the arguments.
+        This is done once for a model, and all its defences share the result. `label` names it in messages, `code` is a
+        hash of the user's code that built it, and `n` is how many test images are used. `load_train` and `load_source`
+        are called only if needed, for the training images and for other models that attacks transfer from.
         """
         self.label = label
         self.device = device
@@ -73,11 +75,14 @@ class ModelAndData:
         if not 1 <= self.n <= len(test):
             raise InputError(f"--n {n} is out of range: the test set has {len(test):,} images. Use 1 to {len(test)}.")
 
+        # `weights` hashes the tensors alone. `fingerprint` covers the layers and the code too.
         self.weights = content.of_weights(network)
         self.fingerprint = key_of(code, content.of_object(network))
         self.class_names = dict(enumerate(network.names)) if isinstance(network, ZeroShot) else {}
+        # A published model may have its own number for each class name, by which folders of images are labelled.
         self._class_numbers = network.class_numbers if isinstance(network, Published | ZeroShot) else None
 
+        # The first few test images serve for every trial call. Here those find the model's quirks, size and classes.
         probed = slice(_count_probe_images(test))
         self.probe_images = test.images(probed).to(device)
         self.network = _conforming_network(network, self.probe_images, label)
@@ -90,6 +95,7 @@ class ModelAndData:
 
         self._load_train = load_train
         self._load_source = load_source
+        # Caches of other models, of this network's faster forms, and of what attacks have learned about its defences.
         self._sources: dict[str, ModelAndData] = {}
         self._fastest: dict[tuple[Runtime, bool], Tuned] = {}
         self._in_bf16: dict[bool, Tuned | None] = {}
@@ -107,6 +113,7 @@ class ModelAndData:
         train = self._load_train()
         if train is None:
             return None
+        # Image files can be decoded as grey or as RGB, so they are read the way that the test images were.
         has_other_channels = train.shape[0] != self.test.shape[0]
         if has_other_channels and (recoloured := train.with_other_channels()):
             train = recoloured
@@ -156,10 +163,11 @@ class ModelAndData:
         return Target([model], batch_size or self._default_batch_size)
 
     def source(self, name: str) -> "ModelAndData":
-        """Another model on the same data, named as in --models, for attacks that transfer from it."""
+        """Another model on the same data, named as in --models, loaded once for attacks that transfer from it."""
         if name not in self._sources:
             assert self._load_source is not None
             network, code = self._load_source(name)
+            # No defence is fitted to it, so it needs no training images.
             other = ModelAndData(name, network, code, self.test, lambda: None, self.n, self.device)
             if other.classes != self.classes:
                 raise InputError(f"The source {name} has {other.classes} classes, and {self.label} {self.classes}.")
@@ -182,6 +190,7 @@ class ModelAndData:
     @cached_property
     def tuned(self) -> Tuned:
         """The network for attacks to run, with each speed-up (such as folding BatchNorm) that changes no result."""
+        # Each speed-up is checked on a few test images, or on just one if the model is very slow.
         return tuning.tune(self.network, self.probe_images[: 1 if self.is_expensive else 8])
 
     def fastest(self, runtime: Runtime, tf32: bool, max_timed_images: int = 128) -> Tuned:
@@ -205,6 +214,7 @@ class ModelAndData:
                     self.fastest(runtime, tf32), self.head, self.probe_images
                 )
             if self._in_bf16[tf32]:
+                # `fast` and `transfer` are the two attacks that use it.
                 say(f"{self.label}: fast and transfer explore in bf16 where its gradients agree, and end in float32.")
         return self._in_bf16[tf32]
 
@@ -245,7 +255,10 @@ class ModelAndData:
 
 
 def _count_probe_images(test: Split, fewest: int = 4) -> int:
-    """How many test images the checks before the attacks use. Fewer if they are large: each takes a hundred passes."""
+    """How many test images the checks before the attacks use: `PROBE_IMAGES`, or as few as `fewest` if they are large.
+
+    Each goes through the model about a hundred times. Between those limits, it is a sixth of what an attack can hold.
+    """
     return min(PROBE_IMAGES, max(fewest, sizing.images_per_attack(test.shape) // 6))
 
 
@@ -257,5 +270,7 @@ def _conforming_network(network: nn.Module, probe: Tensor, label: str, many_weig
     """
     is_large = sum(parameter.numel() for parameter in network.parameters()) > many_weights
     images = sizing.repeated_to(probe, 2 if is_large else max(2, len(probe)))
+    # `to` and `eval` miss any layers that the model keeps in a plain list or dict.
     network = with_unregistered_modules_frozen(network.to(probe.device), images[:2])
+    # The trial calls go to a copy, so that they leave nothing behind on the network's layers.
     return conform(network, shallow_copy(network), images, label)

@@ -56,7 +56,9 @@ class ModelLoader:
         """The model at this index with its data, loaded now unless it is still in memory."""
         if model_index not in self._loaded:
             self._make_room()
+            # This makes our GPU the one that a bare `.cuda()` in the user's code means.
             cuda.claim(self._device)
+            # A fixed seed and repeatable arithmetic give the same model in every process, even with random weights.
             with devices.seeded(0), devices.arithmetic():
                 self._loaded[model_index] = self._load(model_index)
         return self._loaded[model_index]
@@ -73,13 +75,16 @@ class ModelLoader:
         """
         model_and_data = self[model_index]
         has_same_data = model_and_data.test.fingerprint == facts.data
-        has_same_weights = facts.tensors in ("", model_and_data.weights)  # "" where no hash was stored
+        has_same_weights = facts.tensors in ("", model_and_data.weights)  # `tensors` is a hash, or "" if none was saved
         if not (has_same_data and has_same_weights):
             raise InputError(f"{model_and_data.label} or its data changed after this experiment began. Run it again.")
         return model_and_data
 
     def is_from_zoo(self, model_index: int) -> bool:
-        """Whether the model at this index is one of RobustBench's. An ID that the zoo doesn't know is refused."""
+        """Whether the model at this index is one of RobustBench's, and not the user's file or Python object.
+
+        An ID that the zoo doesn't know is refused, so validation also calls this to catch one before any download.
+        """
         spec = self.experiment.models[model_index]
         return spec.source not in self._objects and loading.zoo_entry(spec, self.experiment) is not None
 
@@ -100,13 +105,16 @@ class ModelLoader:
     def _load(self, model_index: int) -> ModelAndData:
         """Loads the model at this index and its test images, and checks that it runs on them."""
         spec = self.experiment.models[model_index]
+        # A model that was passed in from Python is ready as it is.
         if spec.source in self._objects:
             return self._objects[spec.source]
         with devices.arithmetic():  # so that any of PyTorch's settings that the user's file changes are undone
             network, code = loading.load(spec, self.experiment)
         test, load_train = self._data(model_index) if self._data else self._read_data(spec, network)
+        # A zero-shot model gets its last layer only now, as that is made from the names of the data's classes.
         if isinstance(network, ZeroShot):
             network.name_classes(spec, test)
+        # This loads other models of the same data set, for attacks that transfer from them.
         load_source = partial(loading.load_source, dataset=spec.dataset, experiment=self.experiment)
 
         def with_test_images(images: Split) -> ModelAndData:
@@ -127,6 +135,7 @@ class ModelLoader:
     def _read_data(self, spec: ModelSpec, network: nn.Module) -> Data:
         """A model's images to evaluate on, and a function that loads those to fit on, under --split and --train-n."""
         test = self._read_test(spec, network)
+        # Training images are resized as the test images are. With --split val, the test set serves only to tell that.
         preprocessing = test.files.preprocessing if isinstance(test, FileSplit) else None
         read_train = partial(
             sources.load, spec.dataset, spec.data, "train", Path(self.experiment.folder), preprocessing
@@ -144,9 +153,11 @@ class ModelLoader:
         else:
             preprocessing = loading.own_preprocessing(spec, self.experiment, network)
         test = sources.load(spec.dataset, spec.data, "test", Path(self.experiment.folder), preprocessing)
+        # Only a training split may be missing.
         assert test is not None
         if spec.preprocess and not isinstance(test, FileSplit):
             raise InputError("--preprocess is for images in files. Arrays are used as they are.")
+        # A zero-shot model resizes inside itself, so files of one size can be attacked at their original pixels.
         if spec.is_zero_shot and not spec.preprocess:
             return unresized_if_one_size(test)
         return test

@@ -62,10 +62,12 @@ class ModuleBuilder:
         """
         if self.memory:
             return Forgetting(self.memory)
+        # A stateful defence without snapshots gets its own weights, so that its state reaches no other copy.
         return self._with_converted_outputs(self._wrap(base, isolate=bool(self.traits.memory)))
 
     def as_written(self) -> nn.Module:
         """What the defence's `wrap` builds on the network as loaded, with no wrapper of ours, to hash or time."""
+        # A defence that keeps state between calls gets its own weights, so that its state reaches no other copy.
         return self._wrap(self.untuned_base(), isolate=bool(self.traits.memory))
 
     def isolated(self) -> nn.Module:
@@ -86,7 +88,7 @@ class ModuleBuilder:
         """
         if self.traits.memory not in ("copied", "rebuilt"):
             return None
-        # A built-in defence leaves the base model alone, so its copies can share one.
+        # A built-in defence (for which `fixes` gives None) leaves the base model alone, so its copies can share one.
         shared_base = self.untuned_base() if self.fixes() is None else None
 
         def build() -> nn.Module:
@@ -110,11 +112,14 @@ class ModuleBuilder:
 
         None for a built-in defence, which needs no `LogitsAdapter` to apply any.
         """
+        # A chain of stacked defences counts as built-in only if all of them are.
         parts = self.defense.parts.values() if isinstance(self.defense, Chain) else [self.defense]
         if all(content.is_ours(part) for part in parts):
             return None
+        # The result is kept in a list, which copies of this defended model share.
         if not self.found_fixes:
             with devices.seeded(0):
+                # With a counter of its own, the trial call adds nothing to the defence's reported cost.
                 uncounted = replace(self, passes=Passes()).as_written()
                 self.found_fixes.append(fixes_for_defense(uncounted, self.model_and_data.probe_images[:1]))
         return self.found_fixes[0]
@@ -125,7 +130,10 @@ class ModuleBuilder:
         return module if fixes is None else LogitsAdapter(module, fixes)
 
     def _with_converted_outputs(self, module: nn.Module, is_surrogate: bool = False) -> nn.Module:
-        """`module`, wrapped to give what attacks expect: float32 logits, and any rejection score on their scale."""
+        """`module`, wrapped to give what attacks expect: float32 logits, and any rejection score on their scale.
+
+        With `is_surrogate`, it is the defence's differentiable stand-in, which may leave that score out.
+        """
         module = self.with_logits_adapter(module)
         if self.declared.rejects:
             return ScaledRefusal(module, self.model_and_data.classes, is_surrogate)

@@ -37,11 +37,12 @@ class Runtime:
             precision=experiment.nominal_precision,
             batch_size=resources.batch_size,
             compile=resources.compile,
+            # Attacks try bf16 by themselves only if the user has left the precision to us, and doesn't compile.
             may_use_bf16=experiment.precision == "auto" and not resources.compile,
             tries=experiment.tries,
         )
 
     @property
     def threads(self) -> int:
-        """How many threads call a model at once: one for each core of a CPU, and one for a GPU."""
+        """How many threads call a model at once: one for each core of a CPU, up to `max_threads`, and one for a GPU."""
         return min(self.cores, self.max_threads) if self.device.type == "cpu" else 1

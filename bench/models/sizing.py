@@ -30,12 +30,13 @@ class Footprint:
         return int(max(1, min(BLOCK, budget // self.activation_bytes)))
 
     def cpu_batch_size(self, image_shape: Shape, cache_bytes: int = 2**25, max_bytes: int = 2**28) -> int:
-        """The batch size on a CPU, for images of this shape.
+        """The default batch size on a CPU: for small images what stays in its cache, for large ones what memory holds.
 
         Args:
-            image_shape: Channels, height and width.
-            cache_bytes: The activations that stay in a CPU's cache. A batch of 32 or more small images fills that.
-            max_bytes: The most activations in a batch of large images.
+            image_shape: An image's channels, height and width.
+            cache_bytes: The bytes of activations that stay in a CPU's cache. A batch of 32 or more small images fills
+                that.
+            max_bytes: The most bytes of activations in a batch of large images.
         """
         if is_large_image(image_shape):
             within_memory = max(1, max_bytes // self.activation_bytes)
@@ -92,7 +93,8 @@ def _record_multiplications(network: nn.Module) -> list[int]:
 def images_per_attack(image_shape: Shape, max_values: int = 2**22) -> int:
     """How many images an attack can hold at once: the most, within `max_values` numbers, that divide `BLOCK` evenly.
 
-    The limit is low because an attack holds some tens of copies of each image.
+    `BLOCK` is the 500 images whose results are stored together. The limit is low because an attack holds some tens of
+    copies of each image.
     """
     for parts in (1, 2, 5, 10, 20, 50, 100):
         count = BLOCK // parts

@@ -57,6 +57,7 @@ class CallObserver(_EachCall):
         """
         result = function(*args, **kwargs)
         self.took_log |= name in LOGARITHMS
+        # BatchNorm and dropout take `training`. It counts only where it changes what they compute.
         if kwargs.get("training"):
             if name == "batch_norm":
                 running_mean = args[1]
@@ -125,6 +126,7 @@ class WithoutUnderflow(_EachCall):
         """A mode that keeps log(softmax) over this many `classes` finite, so that attacks on it still get gradients."""
         super().__init__()
         self._classes = classes
+        # The latest softmax is remembered, so that its logarithm can be taken as an exact `log_softmax`.
         self._last_softmax: _Softmax | None = None
 
     def call(self, name: str, function: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
@@ -136,6 +138,7 @@ class WithoutUnderflow(_EachCall):
             return self._in_float64(function, args, kwargs)
         if name in LOGARITHMS and args and not kwargs and args[0].is_floating_point():
             values = args[0]
+            # `log_` works in place. It is given a clone, as the backward pass needs the values that are overwritten.
             return values.copy_(self._log(values.clone())) if name == "log_" else self._log(values)
         return function(*args, **kwargs)
 
@@ -166,6 +169,7 @@ class WithoutUnderflow(_EachCall):
         if last and last.probabilities is values and last.version == _version(values):
             return last.log_softmax()
         tiny = torch.finfo(values.dtype).tiny
+        # `where` passes on a NaN gradient even from the branch that it doesn't take, hence the clamp and the detach.
         return torch.where(values >= tiny, values.clamp_min(tiny).log(), values.detach().log())
 
 

@@ -33,7 +33,7 @@ def fastest(tuned: Tuned, images: Tensor, may_compile: bool, label: str) -> Tune
         may_compile: Whether to try `torch.compile` too.
         label: The model's name in messages.
     """
-    # A CPU always keeps channels-last, so that its results don't rest on a clock.
+    # Only a GPU times the layouts. A CPU keeps the one that it is given, so that its results don't depend on timings.
     if images.is_cuda and tuned.mode.channels_last:
         network = copy.deepcopy(tuned.network).to(memory_format=torch.contiguous_format)
         channels_first = Tuned(network, tuned.mode).with_mode(channels_last=False)
@@ -44,7 +44,7 @@ def fastest(tuned: Tuned, images: Tensor, may_compile: bool, label: str) -> Tune
 def seconds_per_step(tuned: Tuned, images: Tensor, repeats: int = 3) -> float:
     """The best time of a forward and backward pass on `images`, by which a network's forms are compared for attacks.
 
-    One extra call compiles and picks kernels.
+    One extra call compiles and picks kernels. The labels don't affect the time, so all are 0.
     """
     labels = images.new_zeros(len(images), dtype=torch.long)
     step = partial(_as_target(tuned, images).gradient, images, losses.margin, labels)
@@ -54,6 +54,7 @@ def seconds_per_step(tuned: Tuned, images: Tensor, repeats: int = 3) -> float:
 def _compiled_if_faster(tuned: Tuned, images: Tensor, label: str) -> Tuned:
     """The network under `torch.compile` if that works, keeps its logits and is faster. The user is told which."""
     compiled = tuned.with_mode(compile=True)
+    # The share of their norm by which the logits may move. bf16 rounds more coarsely.
     tolerance = 0.05 if tuned.mode.bf16 else 0.01
     try:
         speedup = seconds_per_step(tuned, images) / seconds_per_step(compiled, images)
@@ -62,6 +63,7 @@ def _compiled_if_faster(tuned: Tuned, images: Tensor, label: str) -> Tuned:
         if not agreement(compiled_logits, eager_logits, tolerance).all():
             raise ValueError("its logits change")
     except Exception as error:
+        # After such an error the GPU is unusable in this process, so there is nothing to fall back on.
         if is_fatal_cuda_error(error):
             raise
         say(f"{label} doesn't compile, so attacks search without --compile: {one_line(error)}")
@@ -91,11 +93,12 @@ def in_bf16_if_faster(
 
     Args:
         tuned: The network in float32.
-        head: Its last linear layer, which stays in float32.
-        images: Images to try it on, on its device.
-        min_multiplications: For one image. In a tiny network the casts cost more than they save. The smallest that was
-            measured to gain has 3 million.
-        min_gpu_speedup: Above 1, as checking each mistake in float32 takes some of the gain back.
+        head: The network's last linear layer, which stays in float32.
+        images: Images to try the network on, on its device.
+        min_multiplications: The fewest multiplications per image for which bf16 is tried. In a tiny network the casts
+            cost more than they save. The smallest that was measured to gain has 3 million.
+        min_gpu_speedup: How many times faster bf16 must be on a GPU. It is above 1, as attacks check each
+            misclassification in float32, which takes some of the gain back.
     """
 
     def is_large_enough() -> bool:
@@ -107,6 +110,7 @@ def in_bf16_if_faster(
     in_bf16 = _with_bf16_weights(tuned, head)
     if not images.is_cuda:
         return in_bf16
+    # It is timed at the batch size that an attack's search fills its batches up to.
     batch = sizing.repeated_to(images, MAX_WIDTH)
 
     def is_faster() -> bool:
@@ -152,7 +156,7 @@ def agrees_in_bf16(
     def is_alike() -> bool:
         """Whether most images' logits and margin gradients in bf16 are near enough to float32's to guide an attack."""
         logits, _, gradients = make_target(exact).gradient(images, losses.margin, labels)
-        # One runner-up for both, as rounding can swap two classes that are level.
+        # Both gradients are taken towards float32's runner-up, as rounding can swap two classes that are level.
         runners_up = logits.scatter(1, labels[:, None], -torch.inf).argmax(1)
         bf16_target = make_target(in_bf16)
         bf16_logits, _, bf16_gradients = bf16_target.gradient(images, losses.targeted_margin, labels, runners_up)
@@ -170,7 +174,10 @@ def _centred(logits: Tensor) -> Tensor:
 
 
 def _holds_without_error(trial: Callable[[], bool]) -> bool:
-    """The result of a check on bf16, `trial`, or False if it raises: a user's code needn't work in bf16."""
+    """The result of a check on bf16, `trial`, or False if it raises: a user's code needn't work in bf16.
+
+    Only an error that leaves the GPU unusable is raised.
+    """
     try:
         return trial()
     except PLUGIN_ERRORS as error:

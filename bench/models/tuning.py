@@ -27,7 +27,10 @@ class Tuned(NamedTuple):
         return Tuned(copy.deepcopy(self.network), self.mode)
 
     def for_trial(self) -> Classifier:
-        """The network as a callable that applies its speed-ups, to time or check them. Its calls count as no cost."""
+        """The network as a callable that applies its speed-ups, to time or check them.
+
+        A trial needs only logits, so no last layer is named. Its calls go to a new counter, and so to no reported cost.
+        """
         return Classifier(self.network, Head(None), Passes(), self.mode)
 
 
@@ -37,17 +40,17 @@ def tune(network: nn.Module, images: Tensor, logit_tolerance: float = 1e-4, grad
     The choice rests on equality, never on timing, so every worker makes the same one.
 
     Args:
-        network: It is left as it is.
+        network: The model to speed up. It is left as it is, as each change is made to a copy.
         images: The images on which each change is checked.
         logit_tolerance: How far every image's logits may move, as a share of their norm.
-        gradient_tolerance: The same for most images' input gradients. A ReLU on the edge of zero may round either way,
-            which moves a gradient but no logit.
+        gradient_tolerance: How far most images' input gradients may move, as a share of their norm. A ReLU on the edge
+            of zero may round either way, which moves a gradient but no logit.
     """
     best = Tuned(network, Mode())
     try:
         original_logits, original_gradients = _logits_and_gradients(best, images)
     except Exception:
-        return best
+        return best  # with no gradient to compare, no change can be checked
     for change in (_fold_batch_norms, _relu_in_place, _channels_last):
         try:
             candidate = change(best.with_own_weights(), images)
@@ -63,7 +66,7 @@ def tune(network: nn.Module, images: Tensor, logit_tolerance: float = 1e-4, grad
 def agreement(first: Tensor, second: Tensor, tolerance: float) -> Tensor:
     """For each image, whether a sped-up network's result, `first`, is within `tolerance` of the reference, `second`.
 
-    The distance is in L2, as a share of the reference's norm.
+    The distance is in L2, as a share of the reference's norm. NaNs count as 0, so that one in both isn't a difference.
     """
     first = first.flatten(1).nan_to_num()
     second = second.flatten(1).nan_to_num()
@@ -138,13 +141,17 @@ def _count_uses(last_node: Any) -> Counter[object]:
     while unvisited:
         for node, _ in unvisited.pop().next_functions:
             uses[node] += 1
+            # A node is followed on its first use only. None stands for an input that needs no gradient.
             if node is not None and uses[node] == 1:
                 unvisited.append(node)
     return uses
 
 
 def _relu_in_place(tuned: Tuned, images: Tensor) -> Tuned:
-    """Makes each ReLU overwrite its input, which saves allocating an output. `images` is for `tune`'s other steps."""
+    """Makes each ReLU overwrite its input, which saves allocating an output.
+
+    `images` is unused: `tune` calls all its speed-ups with the same arguments.
+    """
     for layer in tuned.network.modules():
         if isinstance(layer, nn.ReLU):
             layer.inplace = True
@@ -152,7 +159,10 @@ def _relu_in_place(tuned: Tuned, images: Tensor) -> Tuned:
 
 
 def _channels_last(tuned: Tuned, images: Tensor) -> Tuned:
-    """Moves a network to the channels-last memory layout, in which convolutions are faster, if it has any."""
+    """Moves a network, in place, to the channels-last layout, in which convolutions are faster, if it has any.
+
+    `images` is unused: `tune` calls all its speed-ups with the same arguments.
+    """
     if not any(isinstance(layer, nn.Conv2d) for layer in tuned.network.modules()):
         return tuned
     network = tuned.network.to(memory_format=torch.channels_last)

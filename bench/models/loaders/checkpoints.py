@@ -40,13 +40,16 @@ def read(path: Path) -> Mapping[str, Any]:
         start = file.read(512)
     if not start:
         raise UnreadableError("is empty")
+    # A failed download often leaves HTML in the checkpoint's place.
     byte_order_mark_and_spaces = b"\xef\xbb\xbf \t\r\n"
     if start.lstrip(byte_order_mark_and_spaces).startswith(b"<"):
         raise UnreadableError("is a web page (perhaps a download quota notice), not a checkpoint")
     try:
+        # Besides tensors, only NumPy's scalars and argparse's arguments are allowed, which training scripts often save.
         with torch.serialization.safe_globals(_HARMLESS_GLOBALS):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
+        # PyTorch's message says "GLOBAL" when it refuses a class or function.
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise UnreadableError("holds Python objects besides tensors, which are never loaded") from None
         raise UnreadableError("is cut short or damaged") from None
@@ -65,6 +68,7 @@ def weights_in(content: Mapping[str, Any]) -> dict[str, Tensor]:
 
 def without_prefixes(key: str) -> str:
     """A weight's name without the prefixes, such as "module.", that wrappers add, to match the bare model's."""
+    # With no name expected, every such prefix comes off.
     return _name_in_model(key, expected={})
 
 
@@ -75,12 +79,14 @@ def load_into(model: nn.Module, content: Mapping[str, Any], path: Path) -> None:
     _require_every_weight(model, weights, path)
     modules = dict(model.named_modules())
     for key in weights.keys() - expected.keys():
-        # Spare heads are harmless; a further layer inside one of the model's own blocks is not.
+        # A weight that the model lacks is harmless if it belongs to a spare head. But a further layer inside one of the
+        # model's own blocks shows a deeper architecture.
         block, _, _ = key.partition(".")
         layer, _, _ = key.rpartition(".")
         if block in modules and layer not in modules:
             raise InputError(f"{path} is for another architecture: the model has no place for {key!r}.")
     used = {key: weight for key, weight in weights.items() if key in expected}
+    # Buffers that a checkpoint may leave out, such as the normalisation's, keep the model's own values.
     model.load_state_dict(expected | used)
 
 
@@ -90,10 +96,12 @@ def _require_every_weight(model: nn.Module, weights: Mapping[str, Tensor], path:
     for key, needed in model.state_dict().items():
         if key not in weights:
             _, _, own_name = key.rpartition(".")
+            # The architecture sets buffers such as the input's mean itself, and published checkpoints often omit them.
             if key in buffers and own_name in OPTIONAL_BUFFERS:
                 continue
             raise InputError(f"{path} lacks the weight {key!r}. Delete it to download it again.")
         found = weights[key]
+        # A single number may be saved with shape () or (1,).
         are_scalars = found.numel() == needed.numel() == 1
         if found.shape != needed.shape and not are_scalars:
             raise InputError(
@@ -105,7 +113,7 @@ def _name_in_model(key: str, expected: Mapping[str, Tensor]) -> str:
     """A checkpoint's name for a weight, with wrappers' prefixes taken off until the `expected` state dict has it."""
     while key not in expected and key.startswith(WRAPPER_PREFIXES):
         _, _, key = key.partition(".")
-    # The zoo puts ImageNet's networks beside a normalising layer, as `model`.
+    # RobustBench wraps ImageNet's networks with a normalising layer, and so puts "model." before their weights' names.
     if key not in expected and f"model.{key}" in expected:
         return f"model.{key}"
     return key

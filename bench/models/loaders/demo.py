@@ -18,7 +18,8 @@ TRAINING = Training(recipe="pgd", arch="small", epochs=20, batch_size=64, lr=0.0
 
 def checkpoint() -> Path:
     """Where the demo model's weights are cached. The name changes with its training settings and images."""
-    settings = TRAINING.model_dump(exclude={"sigma"})  # PGD training has no use for that
+    # `sigma` is the noise level of another training method, and has no effect on PGD training.
+    settings = TRAINING.model_dump(exclude={"sigma"})
     key = key_of(settings, digits("train").fingerprint)
     return cache_folder() / f"digits-cnn-{key[:8]}.safetensors"
 
@@ -29,6 +30,7 @@ def model() -> nn.Module:
     if not path.exists():
         say(f"Training the demo model, once, into {path.parent}")
     try:
+        # `train` returns at once if the file is complete, and resumes it if not. The caller may have gradients off.
         with devices.arithmetic(), torch.enable_grad():
             train(TRAINING, digits("train"), path, torch.device("cpu"), log=lambda line: None)
     except InputError:

@@ -42,10 +42,13 @@ class Published(nn.Module):
         super().__init__()
         self.model = model
         self._preprocessing = stated
+        # The loader fills this in if the model names its classes, so that folders of images get its labels.
         self.class_numbers: dict[str, int] = {}
         self.mean = nn.Buffer(torch.tensor(mean).view(-1, 1, 1))
         self.std = nn.Buffer(torch.tensor(std).view(-1, 1, 1))
-        vars(self)["preprocessing"] = stated  # stored results hash it under this name
+        # The model's hash reads this entry, which bypasses the property of the same name. So correcting the resizing
+        # later leaves the hash, and the cached results, as they are.
+        vars(self)["preprocessing"] = stated
 
     @property
     def preprocessing(self) -> Preprocessing | None:
@@ -97,13 +100,14 @@ def _load_timm(name: str) -> Published:
     if name not in known and not any(tagged.startswith(f"{name}.") for tagged in known):
         raise unknown_name_error("timm model", name, known)
     settings: Any = timm.get_pretrained_cfg(name)
-    # Models with a file name of their own are the image encoders of larger ones, such as CLIP.
+    # Models with no classes give features. So do those with a file name of their own, which are the image encoders of
+    # larger ones, such as CLIP.
     if not settings.num_classes or settings.hf_hub_filename:
         raise InputError(f"timm:{name} is not a trained classifier: it gives features. Take one fine-tuned on classes.")
     repository = settings.hf_hub_id
     try:
-        # The timm that RobustBench pins can't import today's huggingface_hub, so it is handed the file.
-        # `custom_load` is for the authors' original file, and not for the hub's.
+        # The version of timm that RobustBench pins can't import today's huggingface_hub, so we fetch the file for it.
+        # `custom_load` would read it in the format of the authors' original file, which the hub's isn't in.
         overlay = {"file": _hub_file(repository, "model.safetensors"), "custom_load": False} if repository else None
         model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay)
     except Exception as error:
@@ -177,6 +181,7 @@ def with_processor(model: nn.Module, processor: Processor) -> Published:
     The processor's resizing becomes the result's `preprocessing`, which is applied as image files are read.
     """
     mean, std, is_bgr = processor.normalisation
+    # The resizing that the settings state goes into the model's hash. The one that is found by trial is applied.
     published = Published(_Bgr(model) if is_bgr else model, mean, std, processor.stated_resizing)
     published.preprocessing = processor.resizing()
     return published

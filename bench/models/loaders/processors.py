@@ -81,6 +81,7 @@ class Processor:
             return stated
         if all(_is_close(image.convert(self._pillow_mode), resized) for image, resized in pairs):
             return None
+        # If the noise images of all shapes come out in one size, the processor's outputs can be batched.
         sizes = {(resized.height, resized.width) for _, resized in pairs}
         fixed_size = sizes.pop() if len(sizes) == 1 else None
         return _ByProcessor.of(self, fixed_size)
@@ -89,6 +90,7 @@ class Processor:
         """`image` resized by the processor but not normalised, as attacks need pixels. The normalising is undone."""
         levels = self.normalisation.undo(self._processed(image)).round().clamp(0, 255)
         channels_last = levels.byte().permute(1, 2, 0)
+        # Pillow takes a grey image without a channel dimension.
         return Image.fromarray(channels_last.squeeze(2).numpy())
 
     def _processed(self, image: Image.Image) -> Tensor:
@@ -110,6 +112,7 @@ class Processor:
         inputs = [torch.tensor(image.getpixel((0, 0))).view(-1, 1, 1) for image in plain_images]
         outputs = [_centre_pixel(self._processed(image)) for image in plain_images]
         black, white, _ = outputs
+        # Black (0) comes out as -mean / std, and white (1) as (1 - mean) / std. Orange shows the channels' order.
         std = 1 / (white - black).flatten()
         mean = -black.flatten() * std
         candidates = (
@@ -138,12 +141,14 @@ class _ByProcessor(Preprocessing):
         `size` is the height and width of its output, or None if that varies.
         """
         settings_hash = key_of(sorted((name, str(value)) for name, value in processor.settings.items()))
+        # These fields are only hashed and compared, so `interpolation` can carry the hash of the processor's settings.
         resizing = cls(resize=None, crop=size, interpolation=settings_hash)
         resizing.processor = processor
         return resizing
 
     def transform(self) -> Callable[[Image.Image], Image.Image]:
         """The function that resizes an image as the processor does. A processor with no one output size is refused."""
+        # `crop` holds the processor's output size, or None if that varies.
         if self.crop is None:
             raise InputError(
                 f"{self.processor.name} resizes each image to a shape of its own, and a batch needs one shape.\n"
@@ -177,6 +182,7 @@ def _stated_resizing(settings: dict[str, Any]) -> Preprocessing | None:
     None if they state no size.
     """
     size = settings.get("size") or {}
+    # `resample` is the number of a Pillow filter, and 2 is bilinear.
     interpolation = PILLOW_FILTERS[int(settings.get("resample", 2))]
     crop_size = settings.get("crop_size") if settings.get("do_center_crop") else None
     crop = (crop_size["height"], crop_size["width"]) if crop_size else None
@@ -185,7 +191,8 @@ def _stated_resizing(settings: dict[str, Any]) -> Preprocessing | None:
         return Preprocessing((size["height"], size["width"]), crop, interpolation) if "height" in size else None
     if crop or not settings.get("crop_pct"):
         return Preprocessing(side, crop or side, interpolation)
-    # ConvNeXt's processor, which ResNets share, crops only below 384 pixels.
+    # `crop_pct` marks ConvNeXt's processor, which ResNets share. Below 384 pixels it resizes to `side` over that share
+    # and crops. From there on it squashes the image to a square.
     if side >= 384:
         return Preprocessing((side, side), None, interpolation)
     return Preprocessing(int(side / settings["crop_pct"]), side, interpolation)
@@ -195,8 +202,10 @@ def _noise_images(side: int) -> list[Image.Image]:
     """Fixed images of noise, in which a shift of one pixel shows, for comparing two resizings to a shorter `side`."""
     # Libraries centre a crop differently, by its margin modulo 4.
     shapes = [(side, 2 * side + extra) for extra in range(4)]
+    # Then come a tall image that is almost square, two usual photographs' shapes, and a tiny image.
     shapes += [(side + 1, side), (375, 500), (500, 333), (32, 32)]
     generator = np.random.default_rng(0)
+    # Middle levels keep a filter's overshoot from being clipped at 0 or 255.
     return [Image.fromarray(generator.integers(64, 192, (*shape, 3), np.uint8)) for shape in shapes]
 
 

@@ -22,7 +22,7 @@ def load_pretrained(name: str, auto_class: str, **options: Any) -> Any:
 
     Args:
         name: ORG/NAME on the Hugging Face hub, or a folder.
-        auto_class: Such as "AutoTokenizer".
+        auto_class: The name of the class of transformers that loads the part, such as "AutoTokenizer".
         options: Further arguments of `from_pretrained`.
     """
     loader = getattr(import_transformers(), auto_class)
@@ -89,6 +89,7 @@ class TextTower:
         """The unit-length embeddings of tokenized prompts that aren't cached. The model is loaded just for this."""
         embeddings = []
         with (
+            # The seeded block keeps loading from moving the caller's generators. `arithmetic` allows all CPU cores.
             devices.seeded(0),
             devices.arithmetic(devices.cores()),
             bars.showing(f"Embedding prompts with {self.name}"),
@@ -97,5 +98,6 @@ class TextTower:
             for start in bars.track(range(0, len(tokens["input_ids"]), batch_size), "batches of prompts"):
                 batch = {name: values[start : start + batch_size] for name, values in tokens.items()}
                 output = model.get_text_features(**batch)
+                # transformers gives a tensor or an object that holds it, depending on its version.
                 embeddings.append(getattr(output, "pooler_output", output))
         return torch.nn.functional.normalize(torch.cat(embeddings))

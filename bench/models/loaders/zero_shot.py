@@ -53,6 +53,7 @@ class _Resize(nn.Module):
 
         if images.shape[2:] != (self.side, self.side):
             images = functional.resize(images, self.stated.resize, InterpolationMode(self.stated.interpolation))
+            # Bicubic resizing can overshoot [0, 1].
             images = functional.center_crop(images, self.side).clamp(0, 1)
         return images.expand(-1, 3, -1, -1)
 
@@ -90,12 +91,17 @@ class ZeroShot(nn.Module):
         if resizing is None or resizing.interpolation not in ("bilinear", "bicubic"):
             raise InputError(f"{name} resizes images in a way that has no gradient. Wrap it in a FILE.py:function.")
         image_tower = with_processor(_ImageTower(model), processor)
+        # Resizing and normalising happen inside the model, so that attacks get gradients for the original pixels.
         self.encoder = nn.Sequential(_Resize(resizing, model.config.vision_config.image_size), image_tower)
         self.preprocessing = image_tower.preprocessing
+        # The text side loads its weights only when it has prompts to embed. `text_weights` is a hash of its files, and
+        # goes into the model's hash in place of `text`, whose name may be a path.
         self.text = TextTower.of(name)
-        self.text_weights = self.text.weights  # hashed in place of `text`, whose name may be a path
+        self.text_weights = self.text.weights
+        # The logits are `scale` times a cosine similarity, plus `bias`, which only SigLIP has.
         self.scale = float(model.logit_scale.double().exp().float())
         self.bias = float(getattr(model, "logit_bias", 0))
+        # `name_classes` fills in these three.
         self.class_numbers: dict[str, int] = {}
         self.prompts: tuple[str, ...] = ()
         self.names: tuple[str, ...] = ()
@@ -114,6 +120,7 @@ class ZeroShot(nn.Module):
                 "Give --classes FILE, with a name a line, or --dataset cifar10, cifar100 or imagenet if it is one."
             )
         prompts.require_distinct(self.names)
+        # `class_numbers` gives each folder of images its label. The user's list of classes sets that order too.
         if spec.classes:
             self.class_numbers = {name: number for number, name in enumerate(spec.classes)}
         example = self.prompts[0].replace("{}", self.names[0])
@@ -157,11 +164,13 @@ def _classes_in_data(spec: ModelSpec, test: Split) -> tuple[tuple[str, ...], dic
 
     The names are () unless every class has one.
     """
+    # Folders named by ImageNet's WordNet IDs, such as n01440764, get all its 1000 classes, even if some are missing.
     is_imagenet = bool(test.folders) and test.folders.keys() <= class_names.wnids().keys()
     folders = class_names.wnids() if is_imagenet else dict(test.folders)
     # A known data set's names serve only where no folder has a name of its own.
     dataset = spec.dataset if all(name.isdecimal() for name in folders) else ""
     name_by_class = class_names.words_by_label(dataset, folders, class_names.CLASSES.get(dataset, 0))
+    # That is, the labels with a name are 0, 1, 2 and so on, with no gap.
     names_every_class = list(name_by_class) == list(range(len(name_by_class)))
     names = tuple(name_by_class.values()) if names_every_class else ()
     return names, folders

@@ -67,6 +67,7 @@ class Checkpoint(NamedTuple):
     def save(self, path: Path) -> None:
         """Writes the checkpoint as safetensors, with the header as its metadata. No reader sees half a file."""
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
+        # "bench" is our package's name, and the key under which `read` looks for the header.
         write_atomically(path, safetensors.torch.save(tensors, {"bench": self.header.model_dump_json()}))
 
 

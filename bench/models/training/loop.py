@@ -34,14 +34,16 @@ def train(training: Training, data: "Split", path: Path, device: torch.device, l
         data: The training images.
         path: The checkpoint, which is written after every epoch.
         device: Where to train.
-        log: Gets a line of progress after every epoch.
+        log: A function that is given a line of progress after every epoch.
     """
     header = _header_for(training, data)
+    # The lock keeps two processes from training into one file.
     with lock_beside(path), devices.seeded(training.seed):
         saved = _read_if_same_run(path, header)
         epochs_done = saved.header.epochs_done if saved else 0
         if epochs_done == training.epochs:
             return
+        # This recipe (Ilyas et al. 2019) is ordinary training, on images remade from a robust model's features.
         if training.recipe == "robust-features":
             data = _robust_data(header, data, path, device, log)
         model = ARCHITECTURES[training.arch](header.shape, header.classes).to(device)
@@ -53,6 +55,7 @@ def train(training: Training, data: "Split", path: Path, device: torch.device, l
         for epoch in range(epochs_done, training.epochs):
             started = time.monotonic()
             epochs_done = epoch + 1
+            # Each epoch has its own seed, so that a resumed run equals an unbroken one.
             with devices.seeded(training.seed * SEED_STRIDE + epochs_done):
                 loss = _train_one_epoch(model, optimizer, training, data, epoch, device)
             Checkpoint(header.model_copy(update={"epochs_done": epochs_done}), _tensors_of(model, optimizer)).save(path)
@@ -66,6 +69,7 @@ def _header_for(training: Training, data: "Split") -> CheckpointHeader:
     Images of fewer than two classes are refused.
     """
     classes = int(data.labels.max()) + 1
+    # No label can be too high here, so this refuses only negative ones.
     data.require_labels_below(classes, "training")
     if classes < 2:
         raise InputError("Training needs images of at least two classes.")
@@ -114,7 +118,7 @@ def _train_one_epoch(
     drops = sum(epoch >= share * training.epochs for share in (1 / 2, 3 / 4))
     optimizer.param_groups[0]["lr"] = training.lr * 0.1**drops
     recipe_loss = recipes.LOSSES[training.recipe]
-    # Even batches: BatchNorm can't train on a last batch of one.
+    # The batches are of about equal size, as BatchNorm can't train on a last batch of one.
     batch_count = max(1, round(len(data) / training.batch_size))
     total = torch.zeros((), device=device)
     for rows in torch.randperm(len(data)).tensor_split(batch_count):
@@ -156,6 +160,7 @@ def _robust_data(
     backbone_path = folder / "backbone.safetensors"
     adversarial_training = training.model_copy(update={"recipe": "pgd", "norm": "L2", "eps": 0.25})
     train(adversarial_training, data, backbone_path, device, log)
+    # Building the network draws random weights. The seeded block keeps that from moving the caller's generators.
     with devices.seeded(training.seed):
         without_head = checkpoint.load_model(backbone_path)[:-1]
     features = without_head.to(device).requires_grad_(False)
@@ -163,6 +168,7 @@ def _robust_data(
     for start in range(0, len(data), batch_size):
         file = folder / f"images-{start}.safetensors"
         if _read_if_same_run(file, header) is None:
+            # Each batch starts from noise of its own seed, so that a resumed run equals an unbroken one.
             with devices.seeded(training.seed * SEED_STRIDE + start):
                 images = data.images(slice(start, start + batch_size)).to(device)
                 robust_images = recipes.robustify(features, images, training.inversion_steps)

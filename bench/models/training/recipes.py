@@ -15,7 +15,10 @@ from bench.models.training.checkpoint import Training
 
 
 def standard(model: nn.Module, images: Tensor, labels: Tensor, training: Training) -> Tensor:
-    """The loss of ordinary training: cross-entropy on the images as they are."""
+    """The loss of ordinary training: cross-entropy on the images as they are.
+
+    `training` is unused: every method's loss is called with the same arguments.
+    """
     return F.cross_entropy(model(images), labels)
 
 
@@ -72,6 +75,7 @@ def _pgd_examples(
 ) -> Tensor:
     """Adversarial examples to train on: PGD on `loss` from a random start, in the ball that `training` sets."""
     threat = Threat(training.norm, training.eps)
+    # The steps add up to 2.5 times eps, as in Madry et al., but no single one exceeds eps.
     step_size = min(1, 2.5 / training.steps) * threat.eps
     model.eval()  # the attack's passes must not move BatchNorm's statistics
     points = threat.random_start(images)
