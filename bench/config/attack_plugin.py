@@ -28,6 +28,7 @@ class Stage:
 
     def build(self) -> Attack:
         """A new instance of this step of the attack, so that no state carries over from one call to the next."""
+        # An object that a user passed has no name to be built from, so it is copied.
         if self.instance is not None:
             return copy.deepcopy(self.instance)
         return stages_of(self.source)[self.name]
@@ -44,10 +45,11 @@ class AttackPlugin:
 
     @classmethod
     def load(cls, source: str, instance: Attack | None = None) -> "AttackPlugin":
-        """Builds the attack that a text such as `pgd@steps=10` names, and reads its stages' attributes and hashes.
+        """Builds the attack that a text such as `pgd@steps=10` names, and notes what a run is planned and cached by.
 
-        The same is done for any stronger attack that it `escalates_to`, which runs after it where a defence's gradients
-        can't be trusted. A given `instance` is used in place of building one, and `source` then only names it.
+        That is the attributes and hashes of each stage (AutoAttack has four), and those of any stronger attack that it
+        `escalates_to`, which follows it where a defence's gradients can't be trusted. A given `instance` is used in
+        place of building one, and `source` then only names it.
         """
         stages = _read_stages(source, instance)
         escalates_to = stages[0].declared.escalates_to
@@ -66,7 +68,7 @@ def stages_of(source: str) -> dict[str, Attack]:
     The seed is fixed, so that every process builds the same attack and gets the same hash for it.
     """
     name = registry.split(source).name
-    # The import is seeded apart, so that random values are the same whether or not the file has already been run.
+    # A file runs only at its first import, and may draw random numbers then. So the constructor is seeded anew.
     with devices.seeded(0):
         registry.ATTACKS.load_class(name)
     with devices.seeded(0):
@@ -96,7 +98,8 @@ def _read_stages(source: str, instance: Attack | None = None) -> tuple[Stage, ..
             name,
             declared=AttackDeclaration.read(attack, source),
             code=content.of_code(attack),
-            # A changed model shows in its outputs, but an attack has only its hash, so environment variables count too.
+            # The environment variables that the code names are hashed too. A model that they change is caught by its
+            # outputs, but an attack has no such check.
             identity=content.of_object(attack, environment=True),
             instance=None if instance is None else attack,
         )

@@ -14,8 +14,9 @@ _CONTROL_SOURCE_PREFIX = f"{CONTROL}@like="
 def find(name: str, candidates: Iterable[Named]) -> str:
     """The label of the defence that a user means by `--baseline NAME`, which the others will be compared with.
 
-    An exact label comes first, then an exact title, then either in any spelling, and last a class's name alone.
-    Raises InputError if no defence matches, or several match equally well.
+    A label is a defence as typed, such as `rfi@k=20`, and a title (`shown`) is the user's own name for it. An exact
+    label comes first, then an exact title, then either in any spelling, and last a class's name alone. Raises
+    InputError if no defence matches, or several match equally well.
     """
     defenses = list(candidates)
     rules: list[Callable[[Named], bool]] = [

@@ -98,10 +98,12 @@ class ChainDeclaration(DefenseDeclaration):
         # Not validated again: the parts were, and the validators of `surrogate` and the like expect methods.
         return cls.model_construct(
             parts=tuple(parts),
+            # The chain needs every input, such as the training split, that a part needs.
             needs=frozenset(need for part in parts for need in part.needs or ()),
             randomized=any(part.randomized for part in parts),
             rejects=any(part.rejects for part in parts),
             remembers=any(part.remembers for part in parts),
+            # A cached fit is used without fitting again only if every part allows that.
             keep_fit=all(part.keep_fit for part in parts),
             surrogate=any(part.surrogate for part in parts),
             predicts_in_batches_of=batch_sizes.pop() if batch_sizes else None,

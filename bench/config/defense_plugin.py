@@ -47,6 +47,7 @@ class DefensePlugin:
             return cls.of(_build(named.source), named.label, named.source)
         parts = tuple(cls.of(_build(source), label=source, source=source) for source in named.parts)
         chain = _chain(parts, [part.instance for part in parts])
+        # Reports list the parts' parameters, each as in `rfi.k`.
         params: dict[str, JsonValue] = {}
         for part_name, part in zip(chain.parts, parts, strict=True):
             params |= {f"{part_name}.{key}": value for key, value in part.params.items()}
@@ -73,8 +74,8 @@ class DefensePlugin:
             instance=instance,
             declared=DefenseDeclaration.read(instance, label),
             params=registry.parameters_of(instance),
-            code=content.of_code(instance),
-            identity=content.of_object(instance),
+            code=content.of_code(instance),  # shows an edit to the user's source files
+            identity=content.of_object(instance),  # covers all that it holds, for cache keys
         )
 
     def control(self, named: Named) -> "DefensePlugin":
@@ -126,7 +127,7 @@ def _chain(parts: tuple[DefensePlugin, ...], instances: list[Defense]) -> Chain:
 
 def _build(source: str) -> Defense:
     """Builds the defence that `source` names under a fixed seed, so that every process gets the same one."""
-    # The import is seeded apart, so that random weights are the same whether or not the file has already been run.
+    # A file runs only at its first import, and may draw random numbers then. So the constructor is seeded anew.
     with devices.seeded(0):
         registry.DEFENSES.load_class(registry.split(source).name)
     with devices.seeded(0):

@@ -146,6 +146,7 @@ class Experiment(Strict):
         """
         optional = (*ATTACKER_OPTIONS, "curve", "corruptions")
         fields = self.model_dump(exclude={name for name in optional if not getattr(self, name)})
+        # Likewise, only a zero-shot model, such as CLIP, has prompts and class names.
         fields["models"] = [
             spec.model_dump(exclude=None if spec.is_zero_shot else {"prompts", "classes"}) for spec in self.models
         ]
@@ -217,7 +218,7 @@ def parse_threat(norm: Norm, eps: str) -> ThreatSpec:
     try:
         radius = parse_number(eps)
     except (ValueError, ZeroDivisionError):
-        radius = math.nan
+        radius = math.nan  # fails the next test
     if not 0 <= radius < math.inf:
         raise InputError(f"eps {eps!r} is not a number from 0 up. Write it like 8/255 or 0.031.")
     if norm == "Linf" and radius >= 1:

@@ -108,6 +108,7 @@ class GivenPlugins:
                 listed_values = row.shown.removeprefix(placeholder)
                 self.rows.append(row.model_copy(update={"label": label + listed_values, "title": None}))
         else:
+            # A single defence is built now, and from then on is treated as an object that the user passed.
             self._add_object(label, self._registry.build(self._source_of(item)))
 
     def _add_attack(self, label: str, item: Any) -> None:
@@ -117,7 +118,7 @@ class GivenPlugins:
         is attacked by a fresh copy, so that no state carries over.
         """
         source = self._source_of(item) if isinstance(item, str) else None
-        # The harness may add a built-in attack, under its own name.
+        # A run may add built-in attacks, each under its own name, so no other attack may take such a name.
         hides_built_in = label in self._registry.built_in and label != source
         if label in RESERVED_COLUMNS.split() or hides_built_in:
             raise InputError(f"The label {label!r} is another column's. Give that attack its own.")

@@ -36,6 +36,7 @@ def defenses(texts: Iterable[str], folder: Path) -> tuple[Named, ...]:
     by_source: dict[str, Named] = {}
     for text in texts:
         for named in _expand(text, folder):
+            # A defence that is named twice keeps its first place, and the title that either mention gave it.
             by_source[named.source] = merged(by_source.get(named.source), named)
     require_distinct([named.shown for named in by_source.values()], "defences")
     return tuple(by_source.values())
@@ -50,7 +51,7 @@ def split_label(text: str, folder: Path) -> tuple[str | None, str]:
     if not equals or "@" in label or _starts_with_file(text, folder):
         return None, text
     if "/" in label and ".py:" in name and not _starts_with_file(name.strip(), folder):
-        return None, text  # more likely a misspelt path
+        return None, text  # likely a misspelt path with an = in it, as in `runs/lr=0.1/net.py:model`
     if not label.strip() or not name.strip():
         raise InputError(f"In {text!r}, write a label as LABEL=NAME.")
     return " ".join(label.split()), name.strip()
@@ -82,6 +83,7 @@ def _expand(text: str, folder: Path, *, max_pluses: int = 1000) -> list[Named]:
     title, text = split_label(text, folder)
     if text.count("+") > max_pluses:
         raise InputError(f"A defence has over {max_pluses:,} plus signs, which is the limit. Split it.")
+    # For each defence of the chain, a list of its variants. Text without a plus is one defence with one variant.
     chain = _read_chain(text, folder) if "+" in text else [[DEFENSES.name(text, folder)]]
     _require_few_rows(math.prod(map(len, chain)), text)
     rows = []
@@ -118,7 +120,7 @@ def _read_chain(text: str, folder: Path, *, max_parts: int = 8) -> list[Variants
     first part is longest, then whose second is, and so on.
     """
     cuts = [match.start() for match in _PLUS_BEFORE_NAME.finditer(text)]
-    if len(cuts) >= 2 * max_parts:  # too many ways to try
+    if len(cuts) >= 2 * max_parts:  # too many ways to try, so only the whole text and the fallback below are
         cuts = []
 
     @cache
@@ -162,7 +164,9 @@ def _read_variants(text: str, folder: Path) -> Variants:
     _require_module_exists(name)
     from bench.machine import devices  # it imports torch, which only text with a + has to wait for
 
-    with devices.seeded(0), devices.arithmetic():  # as when the run itself imports it first
+    # A user's file runs at its first import. As in the run itself, it is seeded, and any change that it makes to
+    # PyTorch's settings, such as TF32, is undone.
+    with devices.seeded(0), devices.arithmetic():
         DEFENSES.load_class(name)
     choices = []
     for key, typed in parameters.items():
@@ -192,6 +196,7 @@ def _listed_values(name: str, key: str, text: str) -> list[str]:
     plus signs between them.
     """
     try:
+        # This raises if the text doesn't convert to the parameter's type.
         DEFENSES.arguments(f"{name}@{key}={text}")
         return [text]
     except InputError:

@@ -20,12 +20,13 @@ _snapshots: list[dict[Path, bytes]] = []
 
 
 def load_attribute(reference: str) -> Any:
-    """The object that `FILE.py:name` or `package.module:name` refers to. Raises InputError if it can't be loaded."""
+    """Imports the class or model that `FILE.py:name` or `package.module:name` refers to, or raises InputError."""
     location, _, name = reference.rpartition(":")
     is_file = location.endswith(".py")
     if is_file and not has_source(Path(location)):
         raise InputError(f"No such file: {location}.")
     try:
+        # The step is named so that, if the import kills the process, the error can blame this file.
         with _without_bytecode_cache(), crashes.step(f"importing {location}"):
             module = _run_file(Path(location)) if is_file else importlib.import_module(location)
     except PLUGIN_ERRORS as error:
@@ -45,7 +46,8 @@ def frozen(files: Mapping[Path, bytes] | None = None, rerun: bool = True) -> Ite
         rerun: Whether files that were run before the block are run again. Otherwise they keep their globals.
     """
     if rerun:
-        _modules.clear()
+        _modules.clear()  # the cache of the files that have been run
+    # `read_source` serves files from this dict, and adds each new one to it.
     _snapshots.append(dict(files or {}))
     try:
         yield
@@ -55,11 +57,11 @@ def frozen(files: Mapping[Path, bytes] | None = None, rerun: bool = True) -> Ite
 
 def files_run() -> dict[Path, bytes]:
     """The source of each user's Python file that this process has run, so that workers can run the very same code."""
-    return dict(_modules.keys())
+    return dict(_modules.keys())  # each key is a pair of a path and its source
 
 
 def has_source(path: Path) -> bool:
-    """Whether `read_source` can give a user's file: it exists, or was kept in memory earlier in the run."""
+    """Whether a user's file can be read to run or hash it: it exists, or the run kept its content before it went."""
     return any(path in snapshot for snapshot in _snapshots) or path.is_file()
 
 
@@ -94,6 +96,7 @@ def _run_file(path: Path) -> ModuleType:
     """
     source = read_source(path)
     if (path, source) not in _modules:
+        # Named by its content, so that it can't clash with an installed module, or with another file of its name.
         module = ModuleType("bench_plugin_" + hashlib.sha256(source).hexdigest()[:12])
         module.__file__ = str(path)
         sys.modules[module.__name__] = module

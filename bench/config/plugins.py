@@ -29,7 +29,7 @@ class Plugins:
         Args:
             experiment: Names the defences and attacks.
             defense_objects: The defences that were passed to `evaluate` as objects, by their source in the experiment.
-            attack_objects: The same for attacks.
+            attack_objects: The attacks that were passed as objects, by their source too.
         """
         self._experiment = experiment
         self._defense_objects = defense_objects or {}
@@ -46,6 +46,7 @@ class Plugins:
         with devices.arithmetic():  # undoes any change to TF32 and the like that a file makes as it is imported
             for named in self._experiment.defenses:
                 detector_index = baselines.detector_of(named)
+                # This entry is such a threshold. Its detector comes earlier in the list.
                 if detector_index is not None:
                     loaded.append(loaded[detector_index].control(named))
                 elif named.source in self._defense_objects:
@@ -62,6 +63,7 @@ class Plugins:
         """
         names = list(self._experiment.defenses)
         for index, plugin in enumerate(list(self.defenses)):
+            # A detector is a defence that may refuse inputs. The threshold is one too, but isn't compared with itself.
             is_detector = plugin.declared.rejects and not isinstance(plugin.instance, Confidence)
             control = baselines.control_for(index, names[index])
             if is_detector and control not in names:
@@ -85,6 +87,7 @@ class Plugins:
         for name in registry.ATTACKS.built_in:
             attack = self._attack(name)
             weakness = attack.stages[0].declared.added_for
+            # An attack of several stages is passed over, as the declaration is then only its first stage's.
             if weakness and len(attack.stages) == 1:
                 by_weakness[weakness] = attack
         return by_weakness

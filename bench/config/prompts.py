@@ -37,7 +37,10 @@ def class_names(classes: str | Sequence[str] | None, folder: Path) -> tuple[str,
 
 
 def require_distinct(names: Sequence[str]) -> None:
-    """Raises InputError unless a zero-shot model has two or more class names, which differ by more than case."""
+    """Raises InputError unless a zero-shot model has two or more class names, which differ by more than case.
+
+    Classes of one name would get the same prompt, and could never be told apart.
+    """
     if len(names) < 2:
         raise InputError(f"Found {len(names)} class name(s). --classes takes a file with at least two, a name a line.")
     [(name, count)] = Counter(name.lower() for name in names).most_common(1)

@@ -106,7 +106,7 @@ class Registry:
             raise InputError(f"In {text!r}, write each parameter as @key=value.")
         if not colon:
             name = self._usual_spelling(name)
-        # As in `examples@file=F.npz`, whose file a worker must find from any folder.
+        # `examples@file=F.npz` attacks with the user's own images. Its path is made absolute, for workers elsewhere.
         if name in self.built_in and "file" in parameters:
             return Named(label=name + suffix, source=f"{name}@file={absolute_path(parameters['file'], folder)}")
         return Named(label=name + suffix, source=name + suffix)
@@ -128,6 +128,7 @@ class Registry:
         name = split(source).name
         arguments = self.arguments(source)
         try:
+            # The step is named so that, if the constructor kills the process, the error can blame it.
             with crashes.step(f"making {source}"):
                 instance = self.load_class(name)(**arguments)
         except PLUGIN_ERRORS as error:
@@ -154,7 +155,10 @@ class Registry:
         return arguments
 
     def has_interface(self, instance: object) -> bool:
-        """Whether an object has the methods that this registry's defences, or attacks, must have."""
+        """Whether an object can serve as a defence, or an attack: it has all the methods of one of `interfaces`.
+
+        A defence needs `fit` and `wrap`, and an attack either `run` or `stages`.
+        """
         return any(all(hasattr(instance, method) for method in methods) for methods in self.interfaces)
 
     def require_interface(self, instance: object, name: str) -> None:

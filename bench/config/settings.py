@@ -119,6 +119,6 @@ class Settings(Strict):
                 raise ValueError(f"write several {plural} as {key} = {example}")
             if isinstance(values.get(key), str | list | tuple):
                 items = _as_list(values[key])
-                first = items[0] if items else ""
+                first = items[0] if items else ""  # which pydantic then refuses
                 values = values | {key: first, plural: items}
         return values

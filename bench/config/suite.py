@@ -61,15 +61,18 @@ def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
     labelled_models = [_with_label_apart(entry, folders["models"]) for entry in settings.models]
     settings = settings.model_copy(update={"models": labelled_models})
     threats = threats_of(settings)
+    # The undefended model, `none`, is always evaluated, and comes first.
     defenses = grammar.defenses(["none", *settings.defenses], folders["defenses"])
     seeds = tuple(dict.fromkeys(settings.seeds))
 
+    # A row is one defence on one model at one eps and seed, and a cell is one attack on a row.
     rows = max(1, len(seeds)) * len(threats) * len(settings.models) * len(defenses)
     cells = rows * max(1, len(settings.attacks))
     if cells > MAX_CELLS:
         raise InputError(f"This experiment has {cells:,} cells; the limit is {MAX_CELLS:,}. Split it.")
     if flags.get("audit_all") and not settings.audit:
         raise InputError("--audit-all and --no-audit contradict each other. Give one.")
+    # `--attacks none` asks for clean accuracy alone.
     attacks = [name for name in settings.attacks if name.lower() != "none"]
     experiment = Experiment(
         models=_model_specs(settings, folders, filter_by_dataset="dataset" in flags),
@@ -110,6 +113,7 @@ def validate(values: Flags, where: str = "") -> Settings:
     problem = unknown_keys[0] if unknown_keys else problems[0]
     keys = [part for part in problem["loc"] if isinstance(part, str)]
     if unknown_keys:
+        # The error suggests keys from the TOML table that holds the unknown one.
         tables: dict[str, type[Strict]] = {"slurm": SlurmOptions, "models": SuiteModel, "threats": SuiteThreat}
         table = tables[keys[0]] if len(keys) > 1 else Settings
         raise InputError(f"{where}{unknown_name_error('key', keys[-1], table.model_fields)}")
@@ -140,6 +144,7 @@ def threats_of(settings: Settings) -> tuple[ThreatSpec, ...]:
         if not any(threat.norm == norm for threat in listed):
             listed.append(SuiteThreat(norm=norm, eps=[_default_eps(settings, norm)]))
 
+    # The key sorts the threat models, and merges two spellings of one number, such as 0.5 and 1/2.
     by_rank: dict[tuple[int, float], ThreatSpec] = {}
     for entry in listed:
         for eps in entry.eps or [""]:  # an empty list is refused as an empty eps is
@@ -155,6 +160,7 @@ def name_model(name: str, folder: Path) -> Named:
     bare weights, raises an InputError that shows the code to write.
     """
     prefix, _, rest = name.rpartition(":")
+    # `zero-shot:NAME` is an image-text model, such as CLIP, from a local folder or else from the model hub.
     if prefix == ZERO_SHOT:
         local_copy = absolute_path(rest, folder)
         if local_copy.is_dir():
@@ -164,6 +170,7 @@ def name_model(name: str, folder: Path) -> Named:
     path = absolute_path(name, folder)
     if name.endswith(CHECKPOINT_SUFFIX) or is_torchscript(path):
         return Named(label=Path(name).name, source=str(path))
+    # For a file such as `net.pt`, a line of sample code that would build a model from it.
     wrapper = wrappers.FOR_FILES.get(Path(name).suffix.lower())
     if wrapper and not is_from_hub(name):
         raise InputError(
@@ -211,6 +218,7 @@ def _merge(suite: str | None, flags: Flags) -> tuple[Settings, Folders]:
         suite_norms = validate(values).norms or ["Linf"]
         if flag_norms != suite_norms:
             values.pop("eps", None)  # a radius in one norm means nothing in another
+    # Slurm's options are a table of their own, which is merged key by key.
     slurm = values.get("slurm", {}) | _without_none(flags.get("slurm", {}))
     settings = validate(values | flags | {"slurm": slurm})
     from_suite = values.keys() - flags.keys()
@@ -238,6 +246,7 @@ def _read_suite(suite: str) -> tuple[Flags, Path]:
         raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
+    # A built-in suite lies inside the package, so its paths start from the working folder.
     return values, Path.cwd() if built_in else path.absolute().parent
 
 
@@ -319,7 +328,11 @@ def _model_specs(settings: Settings, folders: Folders, filter_by_dataset: bool) 
 
 
 def _model_spec(entry: SuiteModel, settings: Settings, folders: Folders, has_several_datasets: bool) -> ModelSpec:
-    """All that is needed to load one entry of `--models`: where the model and its data lie, and any prompts."""
+    """All that is needed to load one entry of `--models`: where the model and its data lie, and any prompts.
+
+    `folders` gives the folder that each option's relative paths start from. If the run `has_several_datasets`, `--data`
+    must hold a subfolder for each. Only a zero-shot model, such as CLIP, gets prompts and class names.
+    """
     named = name_model(entry.name, folders["models"])
     dataset, data = _data_of(entry, named.source, settings, folders["data"], has_several_datasets)
     spec = ModelSpec(
@@ -359,8 +372,8 @@ def _data_of(
 
     Args:
         entry: The model as the user named it.
-        source: Its source.
-        settings: Gives `--data` and `--dataset`.
+        source: What the model is loaded from, such as a path or a name in RobustBench's zoo.
+        settings: The run's options, of which `--data` and `--dataset` are read.
         folder: What a relative `--data` starts from.
         has_several_datasets: Whether the run has several, so that `--data` must hold a subfolder for each.
     """
@@ -380,5 +393,6 @@ def _data_of(
         raise InputError(
             f"These models need two data sets. Pick one with --dataset, or put {standard_name}/ in {data}."
         )
+    # If no data set is named, a model from the zoo is taken for CIFAR-10's. Any other's data goes by its folder's name.
     is_users_own_data = dataset is None and not is_from_zoo(source)
     return data.name if is_users_own_data else standard_name, str(data)

@@ -54,7 +54,8 @@ def attack_robust_images(task: Task, proposer: Proposer, *, originals_kept: int 
 
     Args:
         task: The attack stage (`cell`), the defended model, and the range of test images.
-        proposer: Gives the candidate adversarial images, which the judge then checks and classifies.
+        proposer: Gives the candidate adversarial images. The task's `judge` then checks their distance and classifies
+            them, as an attack's own word isn't trusted.
         originals_kept: How many broken images are also stored clean, so that a report can show them without the data.
     """
     block = _results_of_previous_stage(task)
@@ -69,6 +70,7 @@ def attack_robust_images(task: Task, proposer: Proposer, *, originals_kept: int 
 
     indices = torch.from_numpy(task.start + positions)
     images, labels = task.model.model_and_data.batch(indices)
+    # Some attacks start from examples that were found on the undefended model, which they get as `hints`.
     if task.cell.uses_transfer_examples and task.row.transfer_examples:
         folder = task.store.cell(task.row.transfer_examples.key)
         transfer_deltas = _stored_transfer_deltas(folder, indices.numpy()).to(images)
@@ -76,21 +78,23 @@ def attack_robust_images(task: Task, proposer: Proposer, *, originals_kept: int 
     try:
         candidates = proposer(task, images, labels, indices, context, block.costs)
     except PLUGIN_ERRORS as error:
+        # A failure is raised if the attack is not the audit's, or if the machine is at fault.
         if audit_round is None or is_disk_trouble(error) or is_out_of_memory(error) or is_fatal_cuda_error(error):
             raise
         # The audit's other attacks may still break these images. The report is told that this one failed.
         return replace(block, findings={"error": one_line(error)}), None
 
     judge = task.judge
-    with metered(task.model, context.seed + 1, block.costs):  # the judge's draws are not the attack's
+    # The cost is counted. The seed is not the attack's, so that a random defence can't be fooled by fitting its noise.
+    with metered(task.model, context.seed + 1, block.costs):
         assessment = judge.assess(candidates, images, labels, context.threat, indices)
     _record(assessment, block, positions)
-    block.findings = cast(dict[str, JsonValue], context.findings)
+    block.findings = cast(dict[str, JsonValue], context.findings)  # what the attack noted for the report
     is_broken = judge.broken(assessment.predictions, labels)
     broken_positions = positions[_numpy(is_broken)]
     deltas = assessment.deltas[is_broken]
     block.values[RADIUS][broken_positions] = lengths_of(deltas, context.threat)
-    if not task.manifest.experiment.evidence:
+    if not task.manifest.experiment.evidence:  # --no-evidence: examples aren't kept
         return block, None
     originals = images[is_broken][:originals_kept]
     return block, Examples(task.start + broken_positions, _numpy(deltas), _numpy(originals))
@@ -111,13 +115,15 @@ def propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context
         return images[None]
     cell = task.cell
     stage = task.plugins.stage(cell.attack, cell.stage)
+    # `cell.code` is the hash of the attack's source when the run was planned, if one was noted.
     if cell.code not in ("", stage.code):
         raise RuntimeError("the attack's code was edited after the run began")
     model = task.model.with_tf32_convolutions if cell.tf32_convolutions else task.model
     attack = stage.build()
-    target = model.target(stage.declared.gradients)
+    target = model.target(stage.declared.gradients)  # with the gradients that the attack asks for, as by EOT or BPDA
     context = with_declared_needs(context, stage.declared, model)
-    # An adaptive attack of our own may ask whether a short trial on a few images found it worth running.
+    # A stage in a round of the audit is one of our own adaptive attacks. It may ask whether a short trial on a few
+    # images found it worth running.
     if task.row.round_of(cell):
         context = replace(context, worthwhile=partial(ranking.worthwhile, context))
 
@@ -125,13 +131,13 @@ def propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context
     stacks = []
     with (
         _recording_files_read(task, attack),
-        metered(model, context.seed, costs),
-        devices.arithmetic(1, uses_tf32, cell.tf32_convolutions),
+        metered(model, context.seed, costs),  # seeds the attack, and adds up its cost
+        devices.arithmetic(1, uses_tf32, cell.tf32_convolutions),  # one thread, so that rounding repeats
     ):
         for rows in _groups_to_attack(task, model, indices):
             transfer_examples = tuple(points[rows] for points in context.hints)
             group_context = replace(context, hints=transfer_examples, indices=indices[rows])
-            # Copies, so that the judge's images are beyond the attack's reach.
+            # Copies, so that the attack can't alter the images that its candidates are checked against.
             candidates = attack.run(target, images[rows].clone(), labels[rows].clone(), group_context)
             stacks.append(as_batches(candidates, images[rows]))
     # An attack may offer more candidates for one group than for another. Shorter stacks repeat theirs.
@@ -170,6 +176,7 @@ def _classify_clean_images(task: Task) -> tuple[Block, Examples | None]:
     images, labels, indices = task.clean()
     judge = task.judge
     costs = Costs()
+    # A random defence is called several times (draws), and `votes` is how many of its answers were right.
     with metered(task.model, task.seed, costs):
         draws = judge.logits_of_draws(images, indices)
         predictions, votes = judge.tally(draws, labels)
@@ -177,6 +184,7 @@ def _classify_clean_images(task: Task) -> tuple[Block, Examples | None]:
     if judge.counts_votes:
         block.votes = _numpy(votes)
     is_tied = _has_tied_top([judge.model.scores(logits) for logits in draws])
+    # A tie doesn't matter where a detector refused the image.
     block.values["tied"] = _numpy(is_tied & (predictions != REFUSED))
     return block, _clean_images_for_reports(task, images)
 
@@ -213,6 +221,7 @@ def _make_transfer_examples(task: Task) -> tuple[Block, Examples]:
     costs = Costs()
     points = propose(task, images, labels, indices, _context_of(task), costs)
     deltas = (points - images).flatten(0, 1)
+    # Each image has several points, stored one batch after another. No clean images are stored with them.
     examples = Examples(np.tile(indices, len(points)), _numpy(deltas), originals=_numpy(images[:0]))
     return Block(_numpy(labels), _numpy(labels), costs), examples
 
@@ -223,6 +232,7 @@ def _stored_transfer_deltas(folder: CellFolder, indices: Ints) -> Tensor:
     `indices` are sorted test indices. The shape is (perturbations per image, images, ...).
     """
     parts = []
+    # Each stored file covers a range of test images, and holds one batch of perturbations after another.
     for start, stop in folder.covering(indices[0], indices[-1] + 1):
         examples = folder.examples((start, stop))
         assert examples is not None
@@ -264,7 +274,7 @@ def _record(assessment: Assessment, block: Block, positions: Ints) -> None:
 
 def _recording_files_read(task: Task, attack: Attack) -> AbstractContextManager[object]:
     """A context that records which files a user's attack reads, so that the attack runs again if one changes."""
-    if content.is_ours(attack):
+    if content.is_ours(attack):  # a built-in attack
         return nullcontext()
     return attack_files.recording(task.store, task.cell.identity, task.manifest.experiment.folder)
 
@@ -275,7 +285,7 @@ def _groups_to_attack(task: Task, model: DefendedModel, indices: Tensor) -> Iter
     A stateful defence, whose answers depend on earlier calls, is attacked batch by batch. Before each it is put in the
     state that the earlier clean batches of the test set leave it in.
     """
-    if model.memory is None:
+    if model.memory is None:  # stateless
         yield slice(None)
         return
     batch_numbers, counts = (indices // model.memory.size).unique_consecutive(return_counts=True)

@@ -41,12 +41,13 @@ def observe(defended: DefendedModel, *, repeats_if_noisy: int = 8) -> Behaviour:
         repeats += [_measure(defended) for _ in range(repeats_if_noisy - 2)]
     readings = {}
     for name, values in first.items():
-        # How often a defence calls the base model may itself be random.
+        # A quantity whose shape varies is dropped, as when a defence calls its classifier a random number of times.
         if all(name in repeat and repeat[name].shape == values.shape for repeat in repeats):
             stack = np.stack([repeat[name] for repeat in repeats])
             noise = float(np.sqrt(stack.var(0).sum())) if is_noisy else 0
             readings[name] = Reading(values=stack.mean(0).tolist(), tolerance=_tolerance_of(name), noise=noise)
     platform = devices.platform_of(defended.model_and_data.device)
+    # `brief` says that the model is slow, and so got fewer images and measurements.
     return Behaviour(platform=platform, readings=readings, brief=defended.traits.slow)
 
 
@@ -60,16 +61,18 @@ def shows_no_change(
     platforms, each value may also differ by as much as it does here under imitated rounding, or under another seed.
 
     Args:
-        stored: What `observe` gave then.
-        now: What it gives now.
+        stored: The model's outputs and gradients on those images (its readings) when the results were stored.
+        now: The same readings, taken now.
         defended: The model as it is now.
         rounding: How far pixels are moved to imitate other rounding.
         other_seeds: How many other seeds are tried.
     """
     if stored.agrees_with(now):
         return True
+    # No allowance is made on the same hardware, for noise that ignores the seed, or if other things were measured.
     if stored.platform == now.platform or not now.repeatable or not stored.has_readings_of(now):
         return False
+    # Each is a pair of how far the pixels are moved, and a seed.
     other_roundings = [(multiple * rounding, 0) for multiple in (1, -1, 2, -2)]
     other_draws = [(0.0, seed) for seed in range(1, other_seeds + 1)]
     variants: dict[str, list[NDArray[np.float64]]] = {name: [] for name in now.readings}
@@ -99,6 +102,7 @@ class _OutputRecorder(Passes):
 
         Those of the first passes go into a fingerprint, by which a later run can tell that the model has changed.
         """
+        # `self.forward` is the number of images so far.
         if self.forward < MAX_INNER_ROWS and len(output):
             self.outputs.append(_projected(output.detach()))
         return super().count(output)
@@ -119,6 +123,7 @@ def _measure(defended: DefendedModel, nudge: float = 0, seed: int = 0) -> Measur
         clean = _nudged(clean, nudge)
         noisy = _nudged(noisy, nudge)
 
+    # What the defence feeds the classifier inside it, and what that returns, show changes that a vote would hide.
     with recorder.recording() as base_inputs:
         values = {"clean outputs": _outputs(module, clean, seed)}
     base_images = [batch.detach() for batch in base_inputs if batch.shape[1:] == clean.shape[1:] and len(batch)]
@@ -127,15 +132,16 @@ def _measure(defended: DefendedModel, nudge: float = 0, seed: int = 0) -> Measur
     if recorder.outputs:
         values["inner outputs"] = torch.cat(recorder.outputs)[:MAX_INNER_ROWS]
 
-    # A slow model is spared the first two. That one fails, and so is missing, is part of the model's behaviour.
+    # A slow model is spared the next two. One that raises is left out, and its absence is part of the fingerprint.
     if defended.traits.effort.probes_in_depth:
         with suppress(*PLUGIN_ERRORS):
             values["noisy outputs"] = _outputs(module, noisy, seed)
         with suppress(*PLUGIN_ERRORS):
             values["gradients"] = _gradients(module, clean, seed)
-    if defended.declared.surrogate:
+    if defended.declared.surrogate:  # the defence supplies a differentiable stand-in for BPDA
         with suppress(*PLUGIN_ERRORS):
             values["surrogate's gradients"] = _gradients(defended.surrogate(), clean, seed)
+    # NaN becomes -1 and infinities 0, so that the values can be stored and compared.
     return {name: tensor.double().nan_to_num(-1, 0, 0).cpu().numpy() for name, tensor in values.items()}
 
 

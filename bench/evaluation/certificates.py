@@ -22,9 +22,10 @@ def run(task: Task) -> tuple[Block, None]:
     classes = np.concatenate([batch_classes.cpu().numpy() for batch_classes, _ in claims])
     radii = np.nan_to_num(np.concatenate([batch_radii.cpu().numpy() for _, batch_radii in claims]).astype(float))
     declared = task.model.declared
+    # `alpha` is the chance, as the defence states it, that one of its certificates is wrong.
     block = Block(labels.cpu().numpy(), classes.astype(np.int64), findings={"alpha": declared.certificate_alpha})
     for norm, exponent in _EXPONENTS.items():
-        # The largest ball of this norm that fits inside the certified one.
+        # The largest Lq ball inside the certified Lp ball has its radius over d ** max(0, 1/p - 1/q), for d pixels.
         power = max(0, 1 / _EXPONENTS[declared.certified_norm] - 1 / exponent)
         block.values[norm] = radii / images[0].numel() ** power
     return block, None

@@ -20,13 +20,13 @@ def matched_state(detector: DefendedModel) -> State:
     model_and_data = detector.model_and_data
     judge = Judge.of(detector)
     base = Target([model_and_data.undefended()], model_and_data.batch_size(detector.runtime))
-    count = min(model_and_data.n, detector.traits.effort.control_images)
+    count = min(model_and_data.n, detector.traits.effort.control_images)  # fewer for a slow detector
     refused = 0
     scores = []
     for indices in torch.arange(count).split(model_and_data.span_size(detector.runtime)):
         images, labels = model_and_data.batch(indices)
         refused += int((judge.predict(images, labels, indices) == REFUSED).sum())
-        _, batch_scores = closeness(base, images)
+        _, batch_scores = closeness(base, images)  # the second logit minus the top one, so higher is less sure
         scores.append(batch_scores)
     rate = refused / count
     return {"threshold": threshold_for(torch.cat(scores), rate), "rate": torch.tensor(rate).double()}

@@ -31,8 +31,9 @@ def run(task: Task) -> tuple[Block, None]:
     source = task.manifest.experiment.corruptions or ""
     is_correct = {}
     for severity in SEVERITIES:
+        # `task.cell.stage` is the corruption's name.
         split = corrupted.load_split(source, task.cell.stage, severity, model_and_data.test, model_and_data.classes)
-        # A defended model of its own, so that one that remembers starts afresh.
+        # The same task with the corrupted images as its test set, on which a stateful defence starts afresh.
         on_corrupted = replace(task, model=replace(task.model, model_and_data=model_and_data.with_test_images(split)))
         images, labels, indices = on_corrupted.clean()
         is_correct[str(severity)] = (on_corrupted.judge.predict(images, labels, indices) == labels).cpu().numpy()

@@ -32,23 +32,24 @@ def run(task: Task) -> tuple[Block, Examples | None]:
     indices = indices[positions]
 
     threat = Threat(task.row.threat.norm, task.cell.up_to)
+    # A defence's search starts from the examples that the same search found on the undefended model.
     undefended_cell = task.cell.undefended
     transfer_examples = (_stored_examples(task, undefended_cell.key, images, indices),) if undefended_cell else ()
     context = Context(threat, task.seed, task.model.model_and_data.classes, transfer_examples)
     candidates = propose(task, images, labels, indices, context, block.costs)
 
     shortest = _ShortestExamples(task.judge, images, labels, indices, threat)
-    with metered(task.model, task.seed + 1, block.costs):
+    with metered(task.model, task.seed + 1, block.costs):  # counts the cost, under another seed than the search's
         for points in (*candidates, *transfer_examples):
-            shortest.offer(points)
+            shortest.offer(points)  # shrinks each towards its clean image, and keeps it if it is the shortest
         # What the search reached alone is kept apart, before other attacks' examples help it.
         block.values[OWN_RADIUS][positions] = shortest.radii
-        for other_attack in task.cell.needs:
+        for other_attack in task.cell.needs:  # the cache keys of the other attacks' results
             shortest.offer(_stored_examples(task, other_attack, images, indices))
         shortest.step_past_boundary()
     block.values[RADIUS][positions] = shortest.radii
     block.predictions[positions] = shortest.predictions.cpu().numpy()
-    if block.votes is not None:
+    if block.votes is not None:  # for a random defence, the fewest right answers that each image has had
         block.votes[positions] = np.minimum(block.votes[positions], shortest.votes.cpu().numpy())
 
     # The undefended model's examples are kept even under --no-evidence, as the defences' searches start there.
@@ -116,6 +117,7 @@ class _ShortestExamples:
         broken_rows = rows[is_broken]
         self.deltas[broken_rows] = assessment.deltas[is_broken]
         self.predictions[broken_rows] = assessment.predictions[is_broken]
+        # For a random defence, how many of its repeated answers were right.
         if assessment.votes is not None:
             self.votes[broken_rows] = assessment.votes[is_broken]
         return is_broken
@@ -129,10 +131,12 @@ def _clean_block(task: Task, images: Tensor, labels: Tensor, indices: Tensor) ->
     judge = task.judge
     costs = Costs()
     with metered(task.model, task.seed, costs):
+        # A random defence is called several times, and `votes` is how many of its answers were right.
         predictions, votes = judge.tally(judge.logits_of_draws(images, indices), labels)
     block = Block(labels.cpu().numpy(), predictions.cpu().numpy(), costs)
     if judge.counts_votes:
         block.votes = votes.cpu().numpy()
+    # `OWN_RADIUS` is what the search finds alone, and `RADIUS` what it finds with other attacks' examples.
     block.values = {name: np.zeros(len(labels)) for name in (RADIUS, OWN_RADIUS)}
     return block
 
@@ -144,7 +148,7 @@ def _stored_examples(task: Task, cell_key: str, images: Tensor, indices: Tensor)
     """
     folder = task.store.cell(cell_key)
     deltas = torch.zeros(images.shape)
-    for span in folder.covering(*task.span):
+    for span in folder.covering(*task.span):  # each stored file that overlaps the task's images
         if examples := folder.examples(span):
             _, rows, stored_rows = np.intersect1d(indices.numpy(), examples.indices, return_indices=True)
             deltas[rows] = torch.from_numpy(examples.deltas[stored_rows])

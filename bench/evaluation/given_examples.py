@@ -46,6 +46,7 @@ class GivenExamples:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         """Attacks with the user's own file: returns its adversarial version of each image, or else the clean one."""
         given = _read(Path(self.file), self.digest)
+        # The file is matched by index in the test set. Without indices, these are taken for its first images.
         indices = np.arange(len(images)) if context.indices is None else context.indices.numpy()
         _, rows, rows_in_file = np.intersect1d(indices, given.indices, return_indices=True)
         if not len(rows):
@@ -98,6 +99,7 @@ def _read(path: Path, digest: str) -> _ExampleFile:
     if index.shape != (count,) or not has_whole_numbers or len(set(index)) < count:
         raise InputError(f"{path}: `index` must hold a different whole number for each of its {count:,} images.")
     if count:
+        # Zeros stand in for missing labels, which `has_labels` then keeps from being checked.
         examples = make_split(images, arrays.get("labels", np.zeros(count)), str(path))
     else:
         examples = Split(torch.zeros(0), torch.zeros(0))
@@ -127,6 +129,7 @@ def _require_fits_test_set(given: _ExampleFile, model_and_data: ModelAndData) ->
     path = given.path
     count = len(given.indices)
     test = model_and_data.test
+    # Without an `index` array the file must follow the test set's order, and cover the n images that the run uses.
     if not given.has_index and not model_and_data.n <= count <= len(test):
         raise InputError(
             f"{path} holds {count:,} images, and the run takes the first {model_and_data.n:,} of {len(test):,}.\n"
@@ -150,7 +153,7 @@ def _check_distances(
     Raises InputError instead if one of the first `max_suspects` of them was made from another test image, which means
     that the file is in the wrong order.
     """
-    used_rows = (given.indices < model_and_data.n).nonzero().flatten()
+    used_rows = (given.indices < model_and_data.n).nonzero().flatten()  # the run uses only the first n test images
     if not len(used_rows):
         return
     too_far = []
@@ -179,9 +182,9 @@ def _require_same_order(
     seem robust.
 
     Args:
-        given: The file.
+        given: The user's file of adversarial images.
         model_and_data: Holds the test set.
-        suspects: The rows of the file to look at.
+        suspects: The places in the file of the examples to look at, which lie beyond eps of their own images.
         threats: The run's threat models.
         nearer: An example that is this many times nearer to another image than to its own was made from that one.
         nearer_within_eps: The factor that is enough if the example also lies within eps of that image.
@@ -207,5 +210,5 @@ def _require_same_order(
 
 
 def _within_any(threats: list[Threat], points: Tensor, images: Tensor) -> Tensor:
-    """Which points are an allowed perturbation of their image under at least one of the threat models."""
+    """Which of a user's adversarial `points` lie within eps of their image in some threat model, and so can count."""
     return torch.stack([threat.admits(points, images) for threat in threats]).any(0)

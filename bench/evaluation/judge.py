@@ -69,6 +69,7 @@ class Judge:
             return cls(defended.judged_target())
         traits = defended.traits
         size = _judged_batch_size(defended)
+        # Where images affect each other, a batch is passed `whole`, and is never split to save memory.
         model = Target([defended.module()], size, whole=traits.depends_on_others, criterion=defended.criterion)
 
         def load(rows: slice) -> Tensor:
@@ -77,8 +78,9 @@ class Judge:
             return images
 
         batches = CleanBatches(load, size, images_interact=traits.depends_on_others)
-        if defended.memory:
+        if defended.memory:  # a stateful defence: `seek` restores the state in which it meets a given batch
             batches = replace(batches, seek=defended.memory.seek)
+        # Under `--tries` the attacker may resend an image, so one wrong answer breaks it, and not only a majority.
         every_draw = traits.randomized and defended.runtime.tries is not None
         return cls(model, defended.draws, batches, defended.runtime.seed, traits.obeys_seed, every_draw)
 
@@ -120,12 +122,14 @@ class Judge:
         """
         candidates = as_batches(candidates, images)
         is_inside = torch.stack([threat.admits(batch, images) for batch in candidates])
+        # The perturbations, with zero for those outside the threat model.
         offered = torch.where(is_inside[..., None], (candidates - images).flatten(2), 0).view_as(candidates)
         # A defence that is run in fixed batches, such as a random one, gets one candidate for each image: each further
         # one would be another chance of a lucky mistake.
         to_judge = offered if self.batches is None else [self._most_promising(offered, images, labels)]
 
         predictions = labels.clone()
+        # `votes` is how many of a random defence's repeated answers (draws) are right.
         votes = torch.full_like(labels, self.draws)
         breaking_deltas = torch.zeros_like(images)
         for deltas in to_judge:
@@ -136,6 +140,8 @@ class Judge:
             points = perturbed(images[rows], deltas[rows])
             draws = self.logits_of_draws(points, None if indices is None else indices[rows.cpu()])
             predictions[rows], votes[rows] = self.tally(draws, labels[rows], attacked=True)
+            # If no seed fixes the defence's noise, a mistake may be chance, and is undone unless it repeats. Where the
+            # attacker may resend an image (`every_draw`), a chance mistake counts.
             if not self.obeys_seed and not self.every_draw:
                 lucky = rows[self._may_be_luck(points, images[rows], labels[rows])]
                 predictions[lucky] = labels[lucky]
@@ -158,13 +164,14 @@ class Judge:
         into a jump. `indices` gives each point's image in the test set.
         """
         is_confirmed = torch.zeros_like(recorded, dtype=torch.bool)
-        is_random = self.draws > 1 or self.every_draw
+        is_random = self.draws > 1 or self.every_draw  # `draws` is how often a random defence is asked about a point
         for attempt in range(10 * max(DRAWS, self.draws)):
             rows = (~is_confirmed).nonzero().flatten()
             # Many misses are no matter of rounding, and trying each again would take long.
             is_hopeless = not is_random and attempt >= 3 and len(rows) > max(10, len(points) // 4)
             if not len(rows) or is_hopeless:
                 break
+            # The first attempts repeat the recorded calls exactly. Later ones add noise.
             tried = points[rows] if attempt < self.draws else with_rounding_noise(points[rows])
             logits = self.logits(tried, indices[rows.cpu()], draw=attempt if is_random else 0)
             is_confirmed[rows] = self._predicts_or_ties(logits, recorded[rows])
@@ -188,6 +195,7 @@ class Judge:
             batch_logits = self.logits_of_batch(batch.number, batch.images, draw)
             parts.append(batch_logits[batch.positions])
             members.append(batch.members)
+        # The logits came batch by batch, and are put back in the order of `points`.
         original_order = torch.cat(members).argsort()
         return torch.cat(parts)[original_order]
 
@@ -205,7 +213,8 @@ class Judge:
     def tally(self, draws: list[Tensor], labels: Tensor, attacked: bool = False) -> tuple[Tensor, Tensor]:
         """Combines a random defence's repeated answers (draws) into the one prediction that counts for each image.
 
-        The majority decides, or under `every_draw` the first mistake. Also returns how many draws were right.
+        The majority decides, or the first mistake if the attacker may resend an image (`every_draw`). Also returns how
+        many draws were right.
 
         Args:
             draws: The logits of each draw.
@@ -235,6 +244,7 @@ class Judge:
         merits = []
         for deltas in offered:
             draws = [self.model(perturbed(images, deltas)) for _ in range(self.draws)]
+            # A margin is above 0 where a wrong class leads. NaN is read as such a lead.
             margins = torch.stack([losses.margin(self.model.scores(logits), labels) for logits in draws]).nan_to_num(1)
             is_wrong = torch.stack([self.model.broken(logits, labels) for logits in draws]) & (margins > 0)
             tie_breaker = margins.mean(0).atan() / 4  # spans less than 1, so it never outweighs a wrong draw
@@ -253,7 +263,7 @@ class Judge:
         """
 
         def right_draws(batch: Tensor) -> Tensor:
-            """For each image, how many of a fresh set of calls to the random defence the attacker doesn't win."""
+            """Calls the random defence several times afresh, and counts each image's right answers and refusals."""
             _, votes = self.tally(self.logits_of_draws(batch), labels, attacked=True)
             return votes
 
@@ -304,12 +314,12 @@ def _judged_batch_size(defended: DefendedModel) -> int:
     it is a constant, so that `--batch-size` doesn't change which noise an image meets.
     """
     traits = defended.traits
-    if traits.memory:
+    if traits.memory:  # stateful
         return defended.batch_size
     if defended.declared.predicts_in_batches_of:
         return defended.declared.predicts_in_batches_of
     if traits.batch_dependent:
-        return min(defended.batch_size, BLOCK)
+        return min(defended.batch_size, BLOCK)  # at most the images that are evaluated and stored together
     return traits.effort.judged_together
 
 
@@ -320,7 +330,7 @@ def _seed_of_draw(run_seed: int, batch_number: int, draw: int) -> int:
     """
     # Each batch has DRAWS consecutive seeds. Further draws jump far ahead, to stay clear of other batches' seeds.
     jumps, offset = divmod(draw, DRAWS)
-    first_seed = 2**31 + 7919 * run_seed
+    first_seed = 2**31 + 7919 * run_seed  # arbitrary constants, which set each run's seeds apart
     return first_seed + DRAWS * batch_number + offset + 10_000_019 * jumps
 
 
@@ -330,6 +340,7 @@ def _majority(answers: Tensor, labels: Tensor) -> Tensor:
     `answers` has the shape (repeated calls, images).
     """
     is_right = answers == labels
+    # For each answer, how many of that image's answers equal it.
     draws_agreeing = (answers[:, None] == answers[None]).sum(0)
     commonest_wrong_draw = draws_agreeing.masked_fill(is_right, 0).argmax(0, keepdim=True)
     mistakes = answers.gather(0, commonest_wrong_draw).squeeze(0)

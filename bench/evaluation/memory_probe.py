@@ -20,8 +20,8 @@ from bench.store.notes import MemoryKind
 def isolated(defended: DefendedModel) -> DefendedModel:
     """A copy of a defended model that can be tested without changing the original, in case the defence is stateful.
 
-    It is marked with the worst case, "leaks", so that each module built from it gets its own copy of the weights and of
-    the defence.
+    It is marked with the worst case, state that "leaks" out of the module, so that each module built from it gets its
+    own copy of the weights and of the defence.
     """
     return replace(defended.with_own_network(), traits=defended.traits.model_copy(update={"memory": "leaks"}))
 
@@ -36,15 +36,16 @@ def memory_kind(defended: DefendedModel) -> MemoryKind:
         "leaks" if the state lies outside the module, as in a global or a file.
     """
     test = _StatefulnessTest(isolated(defended))
-    never_called = test.defended.as_written()
+    never_called = test.defended.as_written()  # a module that stays unused, to reveal state that all modules share
     declared = defended.declared
     is_slow = not defended.traits.effort.probes_in_depth
+    # A slow defence is spared the tests if it doesn't say that it keeps state, and one call changes nothing in it.
     if is_slow and not declared.remembers and not test.state_changes_when_called():
         return ""
 
     hash_before = content.of_object(never_called)
-    with files_read.hashing() as file_hashes:
-        first_answer = test.answer_after([])
+    with files_read.hashing() as file_hashes:  # notes the content of each file that the defence reads
+        first_answer = test.answer_after([])  # a new copy's logits for fixed queries, with no calls before
         history_matters = test.history_matters(never_called)
         is_repeatable = _same_logits(first_answer, test.answer_after([]))
     # A module that was never called can have changed only through something that all modules share.
@@ -56,6 +57,7 @@ def memory_kind(defended: DefendedModel) -> MemoryKind:
         # Without state that outlives the module, this is only noise that ignores the seed.
         leaks = declared.remembers or (has_outside_state and not declared.randomized)
         return "leaks" if leaks else ""
+    # Shared state gives every copy the same history, so comparing histories can miss it, as with a global cache.
     if has_outside_state and not history_matters and (declared.remembers or test.acts_as_cache(first_answer)):
         return "leaks"
     if history_matters or declared.remembers:
@@ -83,9 +85,9 @@ class _StatefulnessTest:
             defended: The model to test, as a copy from `isolated`, so that the test can't change the original.
             distances: How far the queries lie from the clean images, towards a mistake. The images take them in turn.
             short_history: The usual number of calls in a history.
-            long_history: The number for a defence that may wait for enough images before it adapts.
+            long_history: The number of calls for a defence that may wait for enough images before it adapts.
         """
-        rows = slice(defended.traits.effort.repeated_images)
+        rows = slice(defended.traits.effort.repeated_images)  # fewer images for a slow defence
         self.defended = defended
         self._short_history = short_history
         self._long_history = long_history
@@ -132,7 +134,8 @@ class _StatefulnessTest:
             return all(_same_logits(answer, self.answer_after(history)) for answer, history in pairs)
         if not states_differ:
             return False
-        # It keeps something of its inputs. A hard output would hide the effect, and some wait for enough images.
+        # The answers agree, but the defence keeps something of its inputs. One-hot outputs would hide the effect, so
+        # state is assumed. Other defences may wait for enough images, and get a longer history unless they are slow.
         if _is_hard_output(after_clean):
             return True
         calls = self._long_history if self.defended.traits.effort.probes_in_depth else self._short_history
@@ -163,7 +166,7 @@ class _StatefulnessTest:
                 return False
             answer_of_copy = _seeded_call(copy.deepcopy(module), self._queries)
             return _same_logits(answer_of_copy, self.answer_after(history))
-        except PLUGIN_ERRORS:
+        except PLUGIN_ERRORS:  # such as a module that can't be deep-copied
             return False
 
     def _two_histories(self, calls: int) -> list[list[Tensor]]:

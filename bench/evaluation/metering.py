@@ -13,7 +13,10 @@ Costs = dict[str, float]
 
 @contextmanager
 def metered(model: DefendedModel, seed: int, costs: Costs) -> Iterator[None]:
-    """Runs the enclosed code under `seed`, and adds its seconds and its passes through `model` to `costs`."""
+    """Runs the enclosed attack or prediction repeatably, under `seed` and in float32, and adds its cost to `costs`.
+
+    The cost, for reports, is its seconds, and how many images went forward and backward through `model`'s classifier.
+    """
 
     def read_counters() -> Costs:
         """The clock and the model's counts of passes, once a GPU has caught up. A cost is the change in these."""

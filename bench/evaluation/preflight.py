@@ -35,13 +35,14 @@ def find_traits(defended: DefendedModel) -> Traits:
     how the model is scored, and which adaptive attacks are added. `defended.traits` must already say whether the model
     is slow, and whether it is stateful.
     """
-    effort = defended.traits.effort
+    effort = defended.traits.effort  # how many images to spend, which is fewer for a slow defence
     images = defended.model_and_data.probe_images[: effort.preflight_images]
     labels = defended.model_and_data.probe_labels[: effort.preflight_images]
     module = defended.module()
     # One batch whatever the run's batch size, so that even a run with batches of one learns if they matter.
     model = Target([module], len(images), criterion=defended.criterion)
 
+    # One call shows the defence's cost, in passes through the classifier inside it.
     forward_before = defended.passes.forward
     backward_before = defended.passes.backward
     logits = seeded_logits(model, images)
@@ -62,11 +63,13 @@ def find_traits(defended: DefendedModel) -> Traits:
     except Exception as error:
         if is_out_of_memory(error) or is_fatal_cuda_error(error):
             raise
-        flags.append("no-gradients")
+        flags.append("no-gradients")  # any other error means that the model can't be differentiated
         differentiable = False
 
+    # `model.refuses` marks a detector, which has an extra output column for refusing an input.
     if model.refuses and _cannot_refuse(model, images):
         flags.append("cannot-refuse")
+    # A defence that has shown nothing unusual may be doing nothing at all.
     if not flags and not model.refuses and not isinstance(defended.defense, NoDefense):
         flags += _no_effect_flags(defended, model, images, labels)
     return Traits(
@@ -96,6 +99,7 @@ def probe_accuracy(defended: DefendedModel, *, low_accuracy: float = 0.8, min_ga
     """
     model_and_data = defended.model_and_data
     traits = defended.traits
+    # The judge gives the predictions that count, which for a random model are a vote over `draws` calls.
     judge = Judge(defended.judged_target(), defended.draws)
     images, labels = model_and_data.batch(slice(min(model_and_data.n, traits.effort.accuracy_images)))
 
@@ -109,7 +113,7 @@ def probe_accuracy(defended: DefendedModel, *, low_accuracy: float = 0.8, min_ga
         mean = images.mean((0, 2, 3), keepdim=True)
         deviation = images.std((0, 2, 3), keepdim=True).clamp_min(1e-6)
         gained = count_correct((images - mean) / deviation) - correct
-        if gained >= max(5, min_gain * len(images)):
+        if gained >= max(5, min_gain * len(images)):  # a gain of fewer than 5 images may be chance
             flags.append("expects-normalised-input")
     if near_chance(correct, len(images), model_and_data.classes):
         flags.append("near-chance")
@@ -123,7 +127,7 @@ def why_batch_untested(traits: Traits) -> str | None:
     """
     if not traits.obeys_seed:
         return "its noise ignores the seed, and would hide any effect; draw it from torch's global generator"
-    if traits.probed < 2:
+    if traits.probed < 2:  # the number of images that it was tried on
         return "there is only one test image"
     if not traits.effort.probes_in_depth:
         return "it is so slow that it was only tried on two images"
@@ -133,7 +137,8 @@ def why_batch_untested(traits: Traits) -> str | None:
 def _require_shape(defended: DefendedModel, logits: Tensor, count: int) -> None:
     """Raises unless a defence's `logits` have a row for each of `count` images, and a column for each class.
 
-    A detector has one more column, for refusing an input. A defence that has it but doesn't say so is told how to.
+    A wrong shape is thus caught before any attack. A detector has one more column, for refusing an input. A defence
+    that has it but doesn't say so is told how to.
     """
     classes = defended.model_and_data.classes
     if logits.shape == (count, classes + 1) and not defended.declared.rejects:
@@ -184,8 +189,9 @@ def _test_variation(
     Returns the warnings for that, and whether a seed fixes any noise. `model` and `module` are both the defended model,
     and `logits` are its seeded outputs for `images`.
     """
-    declared = defended.declared
-    can_repeat_calls = defended.traits.memory != "leaks"  # otherwise each call would change the next
+    declared = defended.declared  # what the defence says of itself, which needs no test
+    # State that "leaks", as in a global, can't be reset, so each call would change the next.
+    can_repeat_calls = defended.traits.memory != "leaks"
     is_random = declared.randomized or (can_repeat_calls and randomness.is_random(defended, model, images, logits))
     obeys_seed = not is_random or randomness.obeys_seed(defended, model, images)
 
@@ -201,6 +207,7 @@ def _test_variation(
         flags.append("batch-dependent")
     has_undeclared_noise = is_random and not declared.randomized
     has_undeclared_dependence = is_batch_dependent and not declared.predicts_in_batches_of
+    # Where the defence didn't announce it, a likely cause is dropout or batch norm that was left in train mode.
     if (has_undeclared_noise or has_undeclared_dependence) and _uses_train_mode(model, images):
         flags.append("train-mode")
     return flags, obeys_seed
@@ -224,8 +231,8 @@ def _cannot_refuse(model: Target, images: Tensor) -> bool:
     outputs = torch.cat([seeded_logits(model, images), seeded_logits(model, noise)])
     top_logits = model.scores(outputs).amax(1)
     lead = refusal(outputs)  # by how much the last column exceeds the top logit, on an asinh scale
-    last_column = top_logits + lead.sinh()  # as the defence returned it, before `Refusing` rescaled it
-    lies_in_unit_range = ((last_column - 0.5).abs() < 0.501).all()
+    last_column = top_logits + lead.sinh()  # undoes our rescaling, to get it as the defence returned it
+    lies_in_unit_range = ((last_column - 0.5).abs() < 0.501).all()  # with some room for rounding
     logits_are_larger = top_logits.median() > 1.01
     rarely_refuses = (lead <= 0).float().mean() > 0.9
     return bool(lies_in_unit_range and logits_are_larger and rarely_refuses)
@@ -238,7 +245,8 @@ def _no_effect_flags(defended: DefendedModel, model: Target, images: Tensor, lab
     """
     if not _matches_undefended(defended, model, images, labels):
         return []
-    kept_directions = defended.state.get("kept")  # RFI's mask over the feature space's directions
+    # RFI (robust feature inference) is such a defence. Its fitted state has a mask of the directions that it keeps.
+    kept_directions = defended.state.get("kept")
     if kept_directions is not None and kept_directions.all():
         return ["no-effect", "keeps-every-direction"]
     return ["no-effect"]

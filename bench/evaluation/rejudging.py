@@ -33,7 +33,7 @@ def _stored_candidates(
     deltas_by_index: dict[int, list[Floats]] = defaultdict(list)
     for key in task.cell.needs:  # the cache keys of the earlier versions' attacks
         folder = task.store.cell(key)
-        for span in folder.covering(*task.span):
+        for span in folder.covering(*task.span):  # each stored file that overlaps the task's images
             with suppress(DamagedError):  # skipped, as the code that could make it again is gone
                 if examples := folder.examples(span):
                     for index, delta in zip(examples.indices.tolist(), examples.deltas, strict=True):

@@ -36,15 +36,17 @@ def gives_stored_predictions(store: Store, model: DefendedModel, classifier: str
     Only the first images are replayed, with their adversarial examples. Those lie close to the decision boundary, so
     even a small change in a model shows on them. Results that depend on chance or on other images are skipped.
     """
+    # As many images as are attacked and stored together, which is fewer for a slow defence.
     n = model.model_and_data.span_size(model.runtime)
     n = min(n, model.traits.effort.images_per_task or n)
     replayed: set[str] = set()
     for _, _, row in store.planned_rows():
         if row.classifier != classifier or row.traits.randomized or row.traits.depends_on_others:
             continue
+        # A fresh copy of the model, with what the earlier run found out about it, such as that it is slow.
         as_planned = replace(model.with_own_network(), traits=row.traits)
         for cell in [row.clean_cell, *row.attack_cells()]:
-            if cell.key not in replayed:
+            if cell.key not in replayed:  # a cell is one stage's stored results, and several runs may share it
                 replayed.add(cell.key)
                 with devices.seeded(0):
                     if any(problems_in(store, as_planned, row, cell, n, Tally())):
@@ -55,8 +57,8 @@ def gives_stored_predictions(store: Store, model: DefendedModel, classifier: str
 def problems_in(store: Store, model: DefendedModel, row: RowPlan, cell: Cell, n: int, tally: Tally) -> Iterator[str]:
     """Replays one attack stage's stored results (a `cell`) on `model`, and yields a sentence for each that fails.
 
-    Clean predictions and poisoned batches are replayed too. Damaged files are passed over: `bench.store.damage` names
-    those.
+    This serves the `verify` command, and the check before cached results are reused. Clean predictions and poisoned
+    batches are replayed too. Damaged files are passed over: `bench.store.damage` names those.
 
     Args:
         store: The results folder.
@@ -68,7 +70,7 @@ def problems_in(store: Store, model: DefendedModel, row: RowPlan, cell: Cell, n:
     """
     # A batch-dependent defence's predictions can be repeated only if they were made in fixed batches.
     can_replay = row.key.judged_in_place or not model.traits.batch_dependent
-    judge = Judge.of(model) if can_replay else None
+    judge = Judge.of(model) if can_replay else None  # it classifies the examples; without it only bounds are checked
     folder = store.cell(cell.key)
     for span in folder.covering(0, n):
         with suppress(DamagedError):
@@ -77,14 +79,17 @@ def problems_in(store: Store, model: DefendedModel, row: RowPlan, cell: Cell, n:
             elif cell.after or cell.up_to:  # an attack, or the search for the smallest breaking radii
                 yield from _check_examples(store, model, judge, row, cell, span, tally)
             elif cell.attack == CLEAN and judge and not model.traits.randomized and (block := folder.read(*span)):
+                # Clean predictions, except a random defence's, which are a vote over noise.
                 images, _ = model.model_and_data.batch(slice(*span))
                 yield from _check_predictions(judge, images, block.predictions, np.arange(*span))
 
 
 def _check_predictions(judge: Judge, points: Tensor, recorded: Ints, indices: Ints) -> Iterator[str]:
-    """Classifies stored points again, and yields a complaint for each that doesn't get its `recorded` class.
+    """Classifies stored clean or adversarial images again, and yields a complaint for each whose class has changed.
 
-    `indices` gives each point's image in the test set.
+    The `verify` command prints these, and any one keeps cached results from being reused. `judge` runs the model. It
+    needs the images' `indices` in the test set to give a random or batch-dependent defence the same noise and
+    neighbours as when the classes were `recorded`.
     """
     holds = judge.confirms(points, torch.from_numpy(recorded).to(points.device), torch.from_numpy(indices))
     for index in indices[~holds.cpu().numpy()]:
@@ -102,16 +107,18 @@ def _check_examples(
     folder = store.cell(cell.key)
     block = folder.read(*span)
     examples = folder.examples(span)
+    # An image counts as broken by this stage if it was still right after the stage before, `cell.after`.
     before = store.cell(cell.after).read(*span) if cell.after else block
     if block is None or before is None:
         return
+    # The length at which each image is said to break. Results that hold none claim only eps.
     radii = block.values.get(RADIUS, np.full(len(block.labels), row.threat.radius))
     # The search for the smallest radii follows no other stage, and marks an image that is wrong when clean by radius 0.
     was_correct = before.predictions == before.labels if cell.after else radii > 0
     positions = np.flatnonzero(was_correct & (block.predictions != block.labels))
     start, stop = span
     indices = start + positions
-    if examples is None:
+    if examples is None:  # they weren't kept, as under --no-evidence
         tally.without_evidence += len(indices)
         return
     if not np.array_equal(indices, examples.indices):
@@ -121,7 +128,8 @@ def _check_examples(
         return
     images, _ = model.model_and_data.batch(torch.from_numpy(indices))
     points = perturbed(images, torch.from_numpy(examples.deltas).to(images.device))
-    threat = Threat(row.threat.norm, cell.up_to or row.threat.radius)
+    threat = Threat(row.threat.norm, cell.up_to or row.threat.radius)  # the search for radii goes `up_to` its own eps
+    # An example must also be no longer than the radius that was stored for it, but for rounding.
     beyond_stored_radius = threat.distance(points, images).cpu().numpy() - radii[positions]
     is_within_stored_radius = beyond_stored_radius <= threat.geometry.slack(threat.eps)
     is_inside = threat.admits(points, images).cpu().numpy() & is_within_stored_radius

@@ -19,13 +19,13 @@ def is_slow(
 
     Args:
         defended: The model to time.
-        min_seconds: A slow defence takes more than this for each further image in a batch,
-        min_overhead: and more than this many times what the undefended model takes.
+        min_seconds: A slow defence takes more than this for each further image in a batch.
+        min_overhead: A slow defence also takes more than this many times what the undefended model takes.
         certain_seconds: On a CPU, a single image that takes this long spares timing a batch.
         batch_size: The size of the batch that is timed.
     """
     model_and_data = defended.model_and_data
-    module = defended.with_own_network().module()
+    module = defended.with_own_network().module()  # a copy, so that these calls leave the run's model untouched
     images = model_and_data.probe_images[torch.arange(batch_size) % len(model_and_data.probe_images)]
     with devices.seeded(0):
         single_image = _seconds_of_call(module, images[:1])
@@ -39,6 +39,7 @@ def is_slow(
         base = model_and_data.undefended()
         if per_image <= min_seconds:
             return False
+        # The quicker of two calls, as the first may have to warm up.
         base_per_image = min(_seconds_of_call(base, images) for _ in range(2)) / batch_size
         return per_image > min_overhead * base_per_image
 

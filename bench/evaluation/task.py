@@ -45,6 +45,6 @@ class Task:
         return block_seed(self.manifest.experiment.seed, self.start)
 
     def clean(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The task's clean images, their labels, and their indices in the test set."""
+        """Loads the unperturbed test images that this unit of work covers, with their labels and test indices."""
         images, labels = self.model.model_and_data.batch(slice(*self.span))
         return images, labels, torch.arange(*self.span)

@@ -67,7 +67,8 @@ def of_state(value: object, owner: object = None, ignoring: Iterable[object] = (
 
     Args:
         value: What to hash, such as the module that a defence's `wrap` has built.
-        owner: The plugin whose code made it, if that is not `value` itself. Its package is taken for no library.
+        owner: The defence whose code made `value`, if that is another object. Code in its package is hashed by its
+            source even if it is installed, where a library's is hashed by name.
         ignoring: Objects whose content is left out wherever they are met.
     """
     root = value if owner is None else owner
@@ -86,6 +87,7 @@ def of_code(definition: object) -> str:
     else:
         cls = definition if isinstance(definition, type) else type(definition)
         module_names = [base.__module__ for base in cls.__mro__]
+    # The hasher serves only to tell libraries from the user's own package.
     hasher = _Hasher(definition)
     file_hashes: set[str] = set()
     for name in module_names:
@@ -140,9 +142,10 @@ class _Hasher:
         """Prepares to hash one model, defence or attack for a cache key, by walking through all that it holds.
 
         Args:
-            root: The user's object. Its package is no library, and paths count relative to its file's folder.
+            root: The user's object. Code in its package is hashed by its source even if it is installed, and paths are
+                hashed relative to its file's folder, so that the project can move.
             follows_globals: Whether the globals that a user's function reads are hashed with it.
-            follows_environment: Whether the environment variables that it names are.
+            follows_environment: Whether the environment variables that such a function names are hashed with it.
             ignoring: Objects whose content is left out.
         """
         self._root_package = _package_of(root)
@@ -177,6 +180,7 @@ class _Hasher:
         # A user's file may have the name of a standard module.
         if package in sys.stdlib_module_names and (not file or Path(file).is_relative_to(sys.base_prefix)):
             return True
+        # An installed package lies in a folder such as site-packages.
         is_installed = not source.INSTALL_FOLDERS.isdisjoint(Path(file).parts)
         return is_installed and package != self._root_package
 
@@ -221,7 +225,7 @@ class _Hasher:
                 return [value.__qualname__, self._describe(value.__self__)]
             case MethodType():
                 return [self._describe(value.__func__), self._describe(value.__self__)]
-            case ModuleType():
+            case ModuleType():  # a library counts by its name, and a user's module by its source
                 return value.__name__ if self.is_library(value.__name__) else source.of_module(vars(value))
             case functools.partial():
                 return self._describe([value.func, value.args, value.keywords])
@@ -233,6 +237,7 @@ class _Hasher:
                 return self._describe(value.__func__)
             case nn.Module():
                 return self._describe_layer(value)
+        # Any other object counts by its class, its items if it is a container, and its attributes.
         return [
             self._describe(type(value)),
             self._describe_items(value),
@@ -255,7 +260,7 @@ class _Hasher:
         if isinstance(value, list | tuple | np.ndarray):
             return [self._describe(item) for item in value]
         if not hasattr(value, "__dict__") or isinstance(value, torch.ScriptObject):
-            with suppress(Exception):  # state that even pickle can't read shows only in the model's outputs
+            with suppress(Exception):  # unreadable state is left to a separate check of the model's outputs
                 return self._describe(_pickled_state(value))
         return None
 
@@ -277,6 +282,7 @@ class _Hasher:
             ]
         if "_orig_mod" in layer._modules:
             return self._describe(layer._modules["_orig_mod"])  # torch.compile's wrapper
+        # PyTorch's own bookkeeping is left out. Hooks count without their keys, which are ids from a global counter.
         attributes = {name: item for name, item in _hashed_attributes(layer).items() if name not in MODULE_BOOKKEEPING}
         hooks = [list(getattr(layer, name).values()) for name in HOOK_ATTRIBUTES]
         return [
@@ -289,7 +295,7 @@ class _Hasher:
     def _describe_class(self, cls: type) -> object:
         """A JSON value to hash for a class: a library's or ours by name and version, a user's by its bases and body."""
         if self.is_library(cls.__module__) or issubclass(cls, enum.Enum):
-            # Without its module, which an upgrade may rename.
+            # By its package and not its module, which an upgrade may rename. An enum's members are hashed where used.
             return [_package_of(cls), cls.__qualname__, version_of(cls)]
         # What Python adds is left out, as it differs between versions: a dataclass's methods, a named tuple's fields.
         body = {name: item for name, item in vars(cls).items() if not is_dunder(name) or self._is_users_function(item)}
@@ -305,6 +311,7 @@ class _Hasher:
         if not isinstance(member, FunctionType):
             return False
         inner = getattr(member, "__wrapped__", member)
+        # `dataclass` compiles the methods that it generates inside a function called `__create_fn__`.
         is_from_dataclass = isinstance(inner, FunctionType) and inner.__code__.co_qualname.startswith("__create_fn__")
         module_name = getattr(inner, "__globals__", {}).get("__name__")
         return not is_from_dataclass and not self.is_library(module_name)
@@ -324,7 +331,7 @@ class _Hasher:
         parts = [
             code.co_qualname,
             source.of_module(namespace),
-            source.of_function(code, namespace),
+            source.of_function(code, namespace),  # tells it from others of its name in that file
             self._describe([function.__defaults__, function.__kwdefaults__, _hashed_attributes(function)]),
             self._describe_by_name(references.closure_of(function)),
         ]
@@ -349,6 +356,7 @@ def _hashed_attributes(value: object) -> dict[str, object]:
     so that adding a parameter leaves stored results valid.
     """
     held = getattr(value, "__dict__", {})
+    # Special names are Python's bookkeeping, except `__wrapped__`, which holds the function inside a decorator.
     attributes = {name: item for name, item in held.items() if name == "__wrapped__" or not is_dunder(name)}
     if is_ours(value):
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
@@ -365,7 +373,7 @@ def _pickled_state(value: Any) -> object:
     """
     if isinstance(value, torch.ScriptObject):
         return value.__getstate__()
-    _constructor, *state = value.__reduce_ex__(2)
+    _constructor, *state = value.__reduce_ex__(2)  # pickle's protocol 2, the first that handles slots
     return [list(part) if hasattr(part, "__next__") else part for part in state]
 
 

@@ -22,7 +22,7 @@ Namespace = Mapping[str, Any]
 def of_module(namespace: Namespace) -> list[str]:
     """Sorted hashes of a module's file and of the user's own files that it imports, so that an edit to any is noticed.
 
-    `namespace` is the module's globals.
+    `namespace` is the module's globals. This project's files are skipped, as our code is hashed by its version numbers.
     """
     files = files_of(namespace, skip=OUR_PACKAGES)
     return sorted(of_text(imports.read_source(file)) for file in files)
@@ -74,8 +74,9 @@ def files_of(namespace: Namespace, skip: tuple[str, ...] = ()) -> list[Path]:
         return []
     package = namespace.get("__package__") or ""
     package_parts = package.split(".") if package else []
-    import_root = file.parents[len(package_parts)]
-    # A script's neighbours are its own; those of a package, or of an installed module, are other projects.
+    import_root = file.parents[len(package_parts)]  # the folder that absolute imports start from
+    # A lone script's imports are followed to any file beside it. A package's are followed only within it, and an
+    # installed module's not at all, as what lies beside those is other projects.
     is_script = not package and import_root.name not in INSTALL_FOLDERS
     own_top_level, _, _ = package.partition(".")
     found = []
@@ -114,7 +115,7 @@ def _tree_as_json(node: object) -> object:
     if not isinstance(node, ast.AST):
         return ascii(node)
     fields = {name: value for name, value in ast.iter_fields(node) if value is not None and value != []}
-    if isinstance(node, ast.JoinedStr):  # an f-string
+    if isinstance(node, ast.JoinedStr):  # an f-string, in which some versions of Python leave empty pieces of text
         fields = {"values": [part for part in node.values if getattr(part, "value", None) != ""]}
     return [type(node).__name__, {name: _tree_as_json(value) for name, value in fields.items()}]
 
@@ -139,7 +140,7 @@ def _imported_names(source: bytes, package: str) -> list[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.level <= package_depth:
+        elif isinstance(node, ast.ImportFrom) and node.level <= package_depth:  # more dots can't be resolved
             as_written = "." * node.level + (node.module or "")
             module = importlib.util.resolve_name(as_written, package)
             names += [module, *(f"{module}.{alias.name}" for alias in node.names)]

@@ -20,24 +20,26 @@ def depends_on_batch(
 
     Args:
         defended: The defended model. If it is slow, only the effect of the other images is tested.
-        module: The same, as a module.
+        module: The defended model as a PyTorch module, which is what gets called.
         images: One batch to try it on.
-        logits: Its `seeded_logits` for that batch.
-        is_random: Whether it adds noise, which must obey the seed.
+        logits: The model's logits for that batch, under the fixed seed of `seeded_logits`.
+        is_random: Whether the defence adds noise. That noise must repeat under one seed.
     """
     in_one_batch = Target([module], len(images))
     in_run_batches = Target([module], defended.batch_size)
     if _depends_on_neighbours(in_one_batch, images, logits):
         return True
-    if not defended.traits.effort.probes_in_depth:
+    if not defended.traits.effort.probes_in_depth:  # too slow for the other tests
         return False
-    # Some defences adapt only to batches above a certain size, so one of the run's size is tried too.
+    # Some defences adapt only to batches above a certain size, so one of the run's size is tried too. No batch
+    # is larger than the test set, or than the `BLOCK` images that are evaluated together.
     run_size = min(defended.batch_size, defended.model_and_data.n, BLOCK)
     large_batch = images[torch.arange(max(len(images), run_size)) % len(images)]
-    if is_random:
+    if is_random:  # its noise changes with an image's place and the batch's size, so only the neighbours are varied
         return _depends_on_neighbours(in_run_batches, large_batch, seeded_logits(in_run_batches, large_batch))
     if _depends_on_position(defended, module, images[0]):
         return True
+    # The batch's size matters if most of a few images get other logits when alone, or in the large batch.
     tolerance = max(1e-3, _rounding_tolerance(in_one_batch, images))
     compared = slice(4)
     when_alone = torch.cat([in_one_batch(image[None]) for image in images[compared]])
@@ -58,7 +60,7 @@ def _depends_on_neighbours(model: Target, images: Tensor, logits: Tensor) -> boo
     with_other_neighbours[1::2] = 1 - with_other_neighbours[1::2]
     before = logits[::2]
     after = seeded_logits(model, with_other_neighbours)[::2]
-    if agreement(after, before, 1e-5).all():
+    if agreement(after, before, 1e-5).all():  # a quick test, which spares measuring the effect of rounding
         return False
     return not agreement(after, before, _rounding_tolerance(model, images)).all()
 
@@ -72,11 +74,12 @@ def _depends_on_position(defended: DefendedModel, module: nn.Module, image: Tens
     """
     with defended.passes.recording() as base_inputs:
         module(torch.stack([image] * copies))
+    # There is nothing to compare unless the classifier got all the copies in one batch.
     if not base_inputs or len(base_inputs[0]) < copies:
         return False
     first_batch = base_inputs[0].detach()
     equals_first_copy = agreement(first_batch, first_batch[:1].expand_as(first_batch), 1e-5)
-    return int(equals_first_copy.sum()) == 1
+    return int(equals_first_copy.sum()) == 1  # only the first copy equals itself
 
 
 def _rounding_tolerance(model: Target, images: Tensor, *, margin: float = 3, max_effect: float = 0.2) -> float:

@@ -16,13 +16,14 @@ def gradient_flags(
 
     Args:
         model: The defended model.
-        module: The same, bare. `model` would hide missing and non-finite gradients, as it does from attacks.
+        module: The PyTorch module inside `model`, which would itself hide missing and non-finite gradients, as it does
+            from attacks.
         images: Images to try it on.
-        logits: Its outputs for them.
+        logits: The model's outputs for those images.
         test_direction: Whether to test that the gradients predict a small step, which needs repeatable outputs.
         min_share: The share of the images that must show a fault for it to be flagged.
     """
-    scores = model.scores(logits)
+    scores = model.scores(logits)  # the classes' logits, without any column by which a detector refuses
     predicted = scores.argmax(1)
 
     @torch.enable_grad()
@@ -32,6 +33,7 @@ def gradient_flags(
         Zeros in the first show a cut gradient, and in the second a saturated softmax.
         """
         images = images.clone().requires_grad_()
+        # Another copy, as a defence may change its input in place.
         outputs = model.scores(module(images.clone()))
         (logit_gradients,) = torch.autograd.grad(losses.cross_entropy(outputs, predicted).sum(), outputs)
         (input_gradients,) = torch.autograd.grad(losses.margin(outputs, predicted).sum(), images)

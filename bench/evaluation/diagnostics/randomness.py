@@ -22,9 +22,9 @@ def is_random(defended: DefendedModel, model: Target, images: Tensor, logits: Te
 
     Args:
         defended: The defended model.
-        model: The same, ready to call.
+        model: The same model, wrapped so that it can be called on any batch.
         images: Images to try it on.
-        logits: Its outputs for them in an earlier call.
+        logits: The model's outputs for those images in an earlier call.
     """
     return _outputs_vary(model, images, logits) or _has_hidden_noise(defended, model, images, logits)
 
@@ -34,7 +34,7 @@ def obeys_seed(defended: DefendedModel, model: Target, images: Tensor) -> bool:
 
     Only then can a clean image and its adversarial example be compared under the same noise.
     """
-    effort = defended.traits.effort
+    effort = defended.traits.effort  # how many images and calls to spend, which is fewer for a slow defence
 
     def seeded_trace() -> list[Tensor]:
         """The defence's outputs and what it fed its classifier in one seeded call, to compare with other such calls."""
@@ -66,7 +66,7 @@ def _has_hidden_noise(defended: DefendedModel, model: Target, images: Tensor, lo
     first = _trace(defended, model, images)
     generators_before = devices.generator_states()
     second = _trace(defended, model, images)
-    has_few_values = 2 * len(logits.unique()) < logits.numel()
+    has_few_values = 2 * len(logits.unique()) < logits.numel()  # ordinary logits hardly ever repeat a value
     decides_hard = model.refuses or has_few_values
     if decides_hard and devices.generator_states() != generators_before:
         return True

@@ -47,12 +47,13 @@ def run(task: Task) -> tuple[Block, Examples | None]:
     start, stop = task.span
     count = task.manifest.experiment.poison or 0
     batches = _batches_of(task.judge)
+    # The poison follows the defended model's own gradients, and those of stand-ins if it has none.
     target = task.model.target("direct")
     surrogates = _surrogates(task.model)
     numbers = _numbers_covering(batches, task.span)
     outcomes = [_poison_batch(task, number, count, target, surrogates) for number in numbers]
 
-    # The first and the last batch may reach beyond the block.
+    # The first and the last batch may reach beyond the task's range of images.
     offset = numbers.start * batches.size
     in_block = slice(start - offset, stop - offset)
     predictions = np.concatenate([outcome.predictions for outcome in outcomes])[in_block]
@@ -61,12 +62,13 @@ def run(task: Task) -> tuple[Block, Examples | None]:
     labels = task.model.model_and_data.test.labels[start:stop].numpy()
     block = Block(labels, predictions, values={"untouched": is_untouched, "under_noise": under_noise})
     if not all(outcome.is_guided for outcome in outcomes):
+        # Reports are told that no gradient led the search, so the harm may be understated.
         block.findings = {"unguided": True}
-    if not task.manifest.experiment.evidence:
+    if not task.manifest.experiment.evidence:  # --no-evidence: examples aren't kept
         return block, None
     indices = np.concatenate([outcome.poisoned_indices for outcome in outcomes])
     deltas = np.concatenate([outcome.deltas for outcome in outcomes])
-    return block, Examples(indices, deltas, originals=deltas[:0])
+    return block, Examples(indices, deltas, originals=deltas[:0])  # no clean images are stored with them
 
 
 def replay(model: DefendedModel, folder: CellFolder, span: Span) -> Iterator[str]:
@@ -93,8 +95,10 @@ def replay(model: DefendedModel, folder: CellFolder, span: Span) -> Iterator[str
         count = len(deltas)
         poisoned = torch.cat([perturbed(images[:count], deltas), images[count:]])
         first_untouched = rows.start + count
+        # The test indices of the batch's unpoisoned images that lie within `span`. There may be none.
         untouched = torch.arange(max(start, first_untouched), max(min(stop, rows.stop), first_untouched))
         recorded = torch.from_numpy(block.predictions)[untouched - start].to(labels)
+        # The judge, which makes the predictions that count, classifies them inside the poisoned batch.
         is_confirmed = _judging_within(judge, poisoned).confirms(poisoned[untouched - rows.start], recorded, untouched)
         for index in untouched[~is_confirmed.cpu()].tolist():
             yield f"image {index} doesn't get the prediction that was recorded"
@@ -120,12 +124,13 @@ def _poison_batch(task: Task, number: int, count: int, target: Target, surrogate
             poison, is_guided = crafting.craft(target, surrogates, images, labels, count)
         else:  # a short last batch, with no image left to harm
             poison = noise
-            is_guided = True
+            is_guided = True  # no search was needed, so there is no lack of gradients to report
     deltas = poison - replaced
 
     def predictions_beside(first_images: Tensor) -> Ints:
         """The predictions for the whole batch when `first_images`, poison or noise, replace its first images."""
         batch = torch.cat([first_images, images[count:]])
+        # A random defence is called several times, under fixed seeds, and its answers are combined.
         draws = [judge.logits_of_batch(number, batch, draw) for draw in range(judge.draws)]
         predictions, _ = judge.tally(draws, labels)
         return predictions.cpu().numpy()
@@ -133,7 +138,7 @@ def _poison_batch(task: Task, number: int, count: int, target: Target, surrogate
     return _PoisonedBatch(
         poisoned_indices=rows.start + np.arange(len(replaced)),
         deltas=deltas.cpu().numpy(),
-        predictions=predictions_beside(perturbed(replaced, deltas)),
+        predictions=predictions_beside(perturbed(replaced, deltas)),  # rebuilt from the deltas, as a replay will
         predictions_under_noise=predictions_beside(noise),
         is_guided=is_guided,
     )
@@ -153,14 +158,17 @@ def _surrogates(model: DefendedModel) -> list[Target]:
 
 
 def _judging_within(judge: Judge, poisoned_batch: Tensor) -> Judge:
-    """A copy of `judge` that classifies each image inside `poisoned_batch`, not its clean one, to verify poisoning."""
+    """A copy of `judge`, which makes the predictions that count, for verifying stored results of batch poisoning.
+
+    It classifies each image inside `poisoned_batch`, where the original would load the image's clean batch.
+    """
     return replace(judge, batches=replace(_batches_of(judge), load=lambda rows: poisoned_batch))
 
 
 def _batches_of(judge: Judge) -> CleanBatches:
-    """The fixed batches in which `judge` classifies the test set, with None ruled out for the type checker.
+    """The fixed batches of the test set in which a defence is scored, with None ruled out for the type checker.
 
-    Only a defence whose answers depend on other images is poisoned, and the judge of such a defence always has them.
+    Only a defence whose answers depend on other images is poisoned, and `judge`, which scores it, then always has them.
     """
     assert judge.batches is not None
     return judge.batches

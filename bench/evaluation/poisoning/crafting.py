@@ -52,14 +52,16 @@ def craft(
         noise.round(),
         torch.zeros_like(noise),
         torch.ones_like(noise),
-        noise[:1].round().expand_as(noise),
+        noise[:1].round().expand_as(noise),  # copies of one image
     ]
     is_guided = False
     for source in (model, *surrogates):
+        # PGD can't move on a model whose gradient is all zero.
         if not _poison_gradient(source, losses.cross_entropy, noise, batch, labels).any():
             continue
         is_guided = True
         poison = noise
+        # The second run goes on from the first, with a loss that spends nothing on images that are wrong already.
         for loss in (losses.cross_entropy, _soft_mistakes):
             poison = _pgd(source, loss, poison, batch, labels)
             candidates.append(poison)
@@ -71,7 +73,7 @@ def _pgd(
 ) -> Tensor:
     """Improves `poison` by PGD with momentum and a cosine schedule, to raise the loss of the batch's other images."""
     unbounded = Threat("Linf", 1)  # the attacker's own images may be anything in [0, 1]
-    runs = PgdRuns(poison, poison)
+    runs = PgdRuns(poison, poison)  # the poison is both the centre of the ball and the start
     for step_size in first_step_size * cosine_schedule(STEPS, batch.device):
         runs.step(unbounded, _poison_gradient(model, loss, runs.points, batch, labels), step_size)
     return runs.points
@@ -98,5 +100,6 @@ def _soft_mistakes(logits: Tensor, labels: Tensor) -> Tensor:
 
     Unlike the cross-entropy, it gains nothing from one that is wrong already.
     """
+    # Margins are measured against the logits' spread, so that large logits don't saturate the sigmoid.
     scale = logits.detach().std().clamp_min(1e-12)
     return (2 * losses.margin(logits, labels) / scale).sigmoid()

@@ -47,7 +47,7 @@ def measure_latency(
         base: The undefended model.
         model: The defended model, or `base` itself.
         images: A few images, which are repeated to fill a batch.
-        batch_size: For the batched time. None picks a large one.
+        batch_size: The batch size for timing throughput. None picks a large one.
         hardware: The machine's description, for the record.
         attempts: If this many are all disturbed, the last is returned, marked as noisy.
         pause_seconds: The wait between attempts.
@@ -65,14 +65,15 @@ def measure_latency(
 def measure_slow(
     base: nn.Module, model: nn.Module, images: Tensor, batch_size: int | None, hardware: str
 ) -> TimingNote:
-    """Times a defence that takes seconds an image, too long for whole batches, against the undefended `base`.
+    """Times a defended `model` that takes seconds an image, too long for batches, against the undefended `base`.
 
-    Only single images are timed, and they stand for a batch too. The undefended model's time is from a large batch. The
-    arguments are those of `measure_latency`.
+    Only single images are timed, and they stand for a batch too. They are compared with `base`'s time per image in a
+    batch of `batch_size`, or a large one. `hardware` describes the machine for the record. The result is marked `noisy`
+    if other work competed for the cores.
     """
     waiting = _WaitingMeter()
     pairs = []
-    if model is base:
+    if model is base:  # the undefended model is itself slow, and its overhead is 1
         for _ in range(MIN_REPEATS):
             seconds = _seconds_of_call(base, images[:1])
             pairs.append(_TimedPair(seconds, seconds))
@@ -106,7 +107,7 @@ def scaled_to_baseline(timing: TimingNote, baseline: TimingNote) -> TimingNote:
 
     single = scaled(timing.single, baseline.single)
     batched = scaled(timing.batched, baseline.batched)
-    if timing.single == timing.batched:  # from `measure_slow`: one time, so the same milliseconds in both columns
+    if timing.single == timing.batched:  # a slow defence has only one time, which both columns show
         single = batched.model_copy(update={"overhead": batched.median_ms / baseline.single.median_ms})
     return timing.model_copy(update={"single": single, "batched": batched, "noisy": timing.noisy or baseline.noisy})
 
@@ -152,7 +153,8 @@ def _attempt(base: nn.Module, model: nn.Module, images: Tensor, batch_size: int 
             if size == 1 or not is_out_of_memory(error):
                 raise
             size //= 2
-    # A short measurement can slip between other processes' turns, and still be slowed by them.
+    # Three signs of other work: a busy machine, our threads waiting for a core, and unsteady times. Waiting alone won't
+    # do, as a short measurement can slip between other processes' turns, and still be slowed by them.
     is_busy = contention.is_busy()
     has_waited = waiting.share() > MAX_WAITING
     lower_quartile, upper_quartile = np.percentile([pair.base for pair in batched], [25, 75])
@@ -172,7 +174,7 @@ def _time_in_turn(base: nn.Module, model: nn.Module, images: Tensor, *, budget_s
     Taking turns makes a change in the machine's speed fall on both alike, so that their ratio holds.
     """
     modules = [base] if model is base else [model, base]
-    for module in modules:
+    for module in modules:  # two calls to warm up, or one if it is long
         if _seconds_of_call(module, images) < LONG_CALL_SECONDS:
             _seconds_of_call(module, images)
     pairs: list[_TimedPair] = []
@@ -209,7 +211,8 @@ def _peak_bytes(model: nn.Module, images: Tensor) -> int:
         before = torch.cuda.memory_allocated(images.device)
         model(images)
         return torch.cuda.max_memory_allocated(images.device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
+    # A CPU has no such counter, so the profiler's allocations and releases are added up.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         model(images)
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
@@ -230,7 +233,7 @@ def _warm_seconds_per_image(model: nn.Module, batch: Tensor) -> float:
 
 def _seconds_of_call(model: nn.Module, images: Tensor) -> float:
     """The wall-clock time of one forward pass on a copy of `images`, until a GPU has finished it."""
-    images = images.clone()
+    images = images.clone()  # a defence may change its input in place
     devices.synchronize(images.device)
     started = time.perf_counter()
     model(images)

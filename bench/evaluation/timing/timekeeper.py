@@ -41,15 +41,17 @@ class Timekeeper:
         timings = {} if redo else self._stored_timings()
         errors: dict[str, str] = {}
         if timings.keys() != self._models.keys() and self._cache.writes:  # a dry run measures nothing
+            # `row.classifier` is the id of a row's defended model, and `row.defense` its defence's place in the list.
             defense_indices = {row.classifier: row.defense for row in rows}
             with (
                 devices.device_lock(self._runtime.device, self._cache.store.root, alone=True),
-                devices.arithmetic(self._runtime.cores),
+                devices.arithmetic(self._runtime.cores),  # plain float32, with a thread for each core
             ):
                 errors = self._measure_missing(timings, defense_indices)
         baseline_timing = timings.get(self._baseline)
         for row in rows:
             if baseline_timing and row.classifier in timings:
+                # Its milliseconds become its measured slowdown times the undefended model's, so that all rows compare.
                 row.timing = stopwatch.scaled_to_baseline(timings[row.classifier], baseline_timing)
             elif row.classifier in errors:
                 row.error = f"timing: {errors[row.classifier]}"
@@ -88,6 +90,7 @@ class Timekeeper:
         """
         defended.model_and_data.announce("timing a row")
         undefended = self._models[self._baseline]
+        # Copies of the network are timed, so that the calls leave the run's own models untouched.
         base = undefended.with_own_network().module_to_time()
         model = base if defended is undefended else defended.with_own_network().module_to_time()
         batch_size = self._runtime.batch_size
@@ -97,7 +100,8 @@ class Timekeeper:
         if not defended.traits.effort.runs_trials:  # too slow to time on whole batches
             return stopwatch.measure_slow(base, model, images, batch_size, self._hardware)
         if baseline_timing and baseline_timing.noisy:
-            # Its milliseconds are scaled from the baseline's, which were disturbed, so trying again can't mend them.
+            # Other work disturbed the undefended model's timing, from which this one's milliseconds will be scaled. So
+            # trying again can't mend them.
             timing = stopwatch.measure_latency(base, model, images, batch_size, self._hardware, attempts=1)
             return timing.model_copy(update={"noisy": True})
         return stopwatch.measure_latency(base, model, images, batch_size, self._hardware)
@@ -122,6 +126,9 @@ class Timekeeper:
 
 
 def _has_drifted(stored: TimingNote, fresh: TimingNote, *, max_factor: float = 1.5) -> bool:
-    """Whether an undisturbed `fresh` timing is so far from the `stored` one that it should replace that."""
+    """Whether a model's `fresh` timing is so far from its cached one that the machine's speed must have changed.
+
+    The caller then replaces the `stored` one. A timing that other work disturbed (`noisy`) never counts.
+    """
     ratio = fresh.batched.median_ms / stored.batched.median_ms
     return not fresh.noisy and not 1 / max_factor < ratio < max_factor
