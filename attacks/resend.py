@@ -32,9 +32,9 @@ class Resend:
         """Attacks a random defence for an attacker who may send an image many times, and needs just one wrong answer.
 
         Returns two batches of perturbed images: PGD on the error rate from the clean images, and from adversarial
-        examples for the undefended model (`context.hints`).
+        examples for the undefended model: the first batch of `context.hints`, which has the highest margin loss.
         """
-        # A model that isn't random has one draw, and needs no more.
+        # A draw is one evaluation. Each step takes `DRAWS` of a random model, and one of any other.
         draws = DRAWS if model.draws > 1 else 1
         model.draws = 1  # the draws are weighted here, so the model mustn't average them
         starts = (images, context.hints[0])

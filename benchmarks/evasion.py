@@ -105,13 +105,15 @@ def compare_on(contest: Contest, source: str) -> str:
 def main() -> None:
     """Tests our automatic attacks on detectors, against an attack that was written by hand for each.
 
-    It prints the images that each detector keeps under our attack `fast`, under all of ours, and under that one.
+    A detector's line counts the robust images without it ("none"), the clean ones that it refuses, and the robust ones
+    under our attack `fast`, under all of ours, and under the hand-made one. Then come the run's seconds, whether its
+    stored examples pass a second check, and its conclusion.
     """
     parser = parser_with_run_options(__doc__, ("models", "data", "eps", "norm", "device"))
     parser.add_argument("names", nargs="*", help="squeeze, mahalanobis or classes in detectors.py; default: all")
     flags = vars(parser.parse_args())
     names = flags.pop("names")
-    contest = Contest(flags)
+    contest = Contest(flags)  # runs the harness with these options
     devices.keep_freed_memory()  # speeds up passes on the CPU
     print(f"{'':12} none refused fast ours by hand seconds  verify, verdict")
     for source in DETECTOR_LOSSES:

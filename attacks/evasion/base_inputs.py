@@ -29,19 +29,20 @@ class BaseInputs:
     def __init__(self, watched: Watched, images: Tensor, threat: Threat, noise_share: float = 0.1) -> None:
         """Examines the versions of an image that a defence hands the base model, so that each can be given a gradient.
 
-        On a few slightly noisy `images`, it finds which versions are the image itself, which ones autograd reaches, and
-        which one gives the defence's answer.
+        A version is the image or a preprocessed copy. On a few slightly noisy `images`, it finds which versions are the
+        image itself, which ones autograd reaches, and which one gives the defence's answer.
         """
         self._watched = watched
         self._images = images
-        # A little noise, as a transformation may leave a clean image as it is, and more noise might be refused.
+        # Some noise, as a transformation may leave a clean image as it is. Only a little, as a detector may refuse it.
         sample = images[:SAMPLE_SIZE].lerp(threat.random_start(images[:SAMPLE_SIZE]), noise_share)
         outputs, base_inputs = watched.look(sample)
+        # (versions, channels, height, width), by which to notice a later call that hands the base model other inputs.
         self._usual_shape = None if base_inputs is None else base_inputs[:, 0].shape
         if base_inputs is None:  # none could be seen, so the image itself counts as the only version
             base_inputs = sample[None]
         self._is_unchanged = [batch.shape == sample.shape and batch.equal(sample) for batch in base_inputs]
-        # A defence that raises when gradients are forced through it counts as having none.
+        # This passes gradients straight through any detach or rounding. A defence that then raises has none.
         nothing_reached = (False, [False] * len(self))
         logits_reached, self._has_gradient = unless_it_raises(
             lambda: self._where_gradients_flow(sample), nothing_reached
@@ -69,14 +70,15 @@ class BaseInputs:
         return outputs, self._watched.views_in(calls, len(points))
 
     def look(self, points: Tensor, indices: list[int]) -> tuple[Tensor, list[Tensor]]:
-        """Runs the defence. Returns its outputs, and the versions `indices` of `points` that it handed the base model.
+        """Runs the defence. Returns its outputs, and the preprocessed copies of `points` that it handed the base model.
 
-        Each version has a gradient to `points`, even behind a non-differentiable step, so that PGD can use losses of
-        it.
+        It may make several, such as a blurred and a mirrored one, and `indices` picks among them. Each is given a
+        gradient to `points`, even behind a non-differentiable step, so that PGD can use losses of it.
         """
         needs_autograd = any(self._has_gradient[index] and not self._is_unchanged[index] for index in indices)
         outputs, base_inputs = self.look_straight_through(points) if needs_autograd else self._watched.look(points)
-        # A detector may not show the model what it refuses. The points themselves then stand in for every version.
+        # A detector may not show the model what it refuses, so the copies may be missing, or differ in number or size
+        # from those of the first call. The points themselves then stand in for every copy.
         if base_inputs is None or base_inputs[:, 0].shape != self._usual_shape:
             return outputs.detach(), [points for _ in indices]
         return outputs.detach(), [self._differentiable(points, base_inputs[index], index) for index in indices]
@@ -85,7 +87,7 @@ class BaseInputs:
         """Makes `base_input`, the defence's `index`th preprocessed version of `points`, differentiable for PGD.
 
         It keeps its autograd gradient if it has one. Otherwise BPDA gives it an estimated Jacobian's, or the
-        identity's. If that doesn't fit its shape, the points themselves take its place.
+        identity's. The identity can't serve a resized version, so where the shapes differ, the points take its place.
         """
         if self._is_unchanged[index]:
             return points
@@ -98,10 +100,11 @@ class BaseInputs:
     def _jacobian(self) -> LearnedJacobian | None:
         """A finite-difference Jacobian of the defence's preprocessing, for BPDA where autograd gives no gradient.
 
-        It is estimated when first needed. None unless it covers every version of an image that the base model gets.
+        A defence may hand the base model several preprocessed copies of an image, `len(self)` in all. This is None
+        unless there is an estimate for each, as they are looked up by index.
         """
         jacobian = jacobian_for_all_images(self._watched, self._images)
-        # `linearize` gives one batch for each version that the Jacobian covers.
+        # `linearize` applies the Jacobian to the images, and gives one batch for each copy that it covers.
         if jacobian is None or len(jacobian.linearize(self._images[:1])) != len(self):
             return None
         return jacobian
@@ -122,9 +125,10 @@ class BaseInputs:
 
     @torch.enable_grad()
     def _where_gradients_flow(self, sample: Tensor) -> tuple[bool, list[bool]]:
-        """Finds where straight-through autograd gives a gradient to the defence's input, so that BPDA isn't needed.
+        """Finds what has a gradient to the defence's input once its detach and rounding pass gradients unchanged.
 
-        Returns that for the defence's class logits, and for each version of the image that it hands the base model.
+        Returns whether its class logits do (`scores` drops a detector's refusal column), and whether each preprocessed
+        copy of the image that it hands the base model does. Such a copy needs no estimated Jacobian.
         """
         sample = sample.clone().requires_grad_()
         outputs, base_inputs = self.look_straight_through(sample)

@@ -19,14 +19,14 @@ def persist(search: Search, context: Context, share_of_autoattack: float = 1 / 2
 
     It goes on in rounds that double in size, until a round breaks no image. Up to half of a round goes to the Square
     attack. A model whose gradients mislead gets no rounds: more steps along them are wasted, and other attacks follow.
-    Nor does an expensive one.
+    Nor does a very slow one.
 
     Args:
-        search: A finished search, which is updated in place. Its flag `still_finding` is cleared once a round breaks
-            no image, or all are broken.
+        search: A finished search, which is updated in place. Its flag `still_finding` says that it was still breaking
+            images, and is cleared once a round breaks none, or all are broken.
         context: The threat model and settings that the search was made with, for the Square attack.
         share_of_autoattack: The ceiling on the whole search's cost, as a share of what AutoAttack would take. It
-            grows in proportion if the user raises `caution`, the search's setting for thoroughness.
+            grows in proportion as `caution`, the user's setting for thoroughness, exceeds its default, `CAUTION`.
     """
     if search.model.misleading or not search.model.effort.searches_further:
         return

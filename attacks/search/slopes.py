@@ -47,16 +47,22 @@ class _RectifierRecorder(TorchDispatchMode):
     """
 
     def __init__(self, softness: float) -> None:
-        """Starts a record of the ReLU-like calls in one forward pass, to smooth their derivatives by `softness`."""
+        """Starts a record of each ReLU-like call's autograd node and smoothed derivative, in one forward pass.
+
+        That derivative is a sigmoid, whose width `softness` sets, so that units just below zero still guide an attack.
+        """
         super().__init__()  # type: ignore[no-untyped-call]
         self._softness = softness
         self.nodes: list[tuple[torch.autograd.graph.Node, Tensor]] = []
         self._pending: tuple[Tensor, Tensor] | None = None
-        """The latest rectifier's output and soft slopes, until its node is recorded."""
+        """The latest rectifier's output and smoothed derivative. They wait here, as its node exists only later."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Tells PyTorch not to shield this mode from its compiler, whose import takes longer than most searches."""
+        """Stops PyTorch from wrapping this class's `__torch_dispatch__` to hide it from torch.compile (Dynamo).
+
+        That wrapper would import Dynamo, which takes longer than most attacks do.
+        """
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

@@ -25,6 +25,7 @@ def transforms_input(watched: Watched, images: Tensor, threat: Threat) -> bool:
     """Whether the defence changes images before the base model gets them, so that BPDA has a step to differentiate."""
     # With noise, as a transformation may leave a blank or symmetric image as it is.
     sample = threat.random_start(images[:SAMPLE_SIZE])
+    # What the base model is handed, of shape (inputs per image, images, ...). If that can't be seen, BPDA can't use it.
     base_inputs = watched.peek(sample)
     if base_inputs is None:
         return False
@@ -36,17 +37,17 @@ def is_nonlinear(watched: Watched, images: Tensor, threat: Threat, min_differenc
     """Whether the Jacobian of the defence's preprocessing changes with the image, as a median filter's does.
 
     An attack then can't rely on one fixed Jacobian. The same small move is made at two random points of each image's
-    ball. It changes if the two effects on the base model's inputs differ by more than `min_difference` of their size.
+    ball. The answer is yes if its two effects on the base model's inputs differ by over `min_difference` of their size.
     """
     sample = images[:SAMPLE_SIZE]
     move = probe_amplitude(threat, images) * random_signs(sample.shape, like=sample)
     effects = []
-    with watched.one_draw():
+    with watched.one_draw():  # a random defence gets the same noise in every call
         for _ in range(2):
             # The clamp leaves room for the move, either way, inside [0, 1].
             point = threat.random_start(sample).clamp(move.abs(), 1 - move.abs())
-            both = peek_at_both(watched, point + move, point - move)
-            # The base model's inputs can't be seen or compared, so no Jacobian could be measured at all.
+            both = peek_at_both(watched, point + move, point - move)  # the two batches, as preprocessed
+            # If they can't be seen or compared, no Jacobian could be measured at all.
             if both is None:
                 return False
             above, below = both
@@ -56,9 +57,10 @@ def is_nonlinear(watched: Watched, images: Tensor, threat: Threat, min_differenc
 
 
 def sample_gradients(watched: Watched, surrogate: DefenseSurrogate, images: Tensor, threat: Threat) -> Tensor:
-    """A surrogate's gradients near a few of the images, or zeros if asking for them raises.
+    """The gradients of a differentiable stand-in for the defence near a few of the images, or zeros if it raises.
 
-    The points, the draw and the loss (class 1's score minus class 0's) are fixed, so surrogates can be compared.
+    The points, the defence's random numbers and the loss (class 1's score minus class 0's) are fixed, so that two
+    stand-ins can be compared, to see whether attacks through them would step the same way.
     """
     with watched.seeded(0):
         points = threat.random_start(images[:SAMPLE_SIZE])

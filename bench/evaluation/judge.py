@@ -164,10 +164,12 @@ class Judge:
         into a jump. `indices` gives each point's image in the test set.
         """
         is_confirmed = torch.zeros_like(recorded, dtype=torch.bool)
-        is_random = self.draws > 1 or self.every_draw  # `draws` is how often a random defence is asked about a point
+        # `draws` is how often a random defence is asked about a point, usually `DRAWS`. `every_draw` is set for one
+        # whose attacker may resend an image, even just once.
+        is_random = self.draws > 1 or self.every_draw
         for attempt in range(10 * max(DRAWS, self.draws)):
             rows = (~is_confirmed).nonzero().flatten()
-            # Many misses are no matter of rounding, and trying each again would take long.
+            # If many points still miss after three attempts, rounding isn't the cause, and going on would take long.
             is_hopeless = not is_random and attempt >= 3 and len(rows) > max(10, len(points) // 4)
             if not len(rows) or is_hopeless:
                 break
@@ -316,11 +318,11 @@ def _judged_batch_size(defended: DefendedModel) -> int:
     traits = defended.traits
     if traits.memory:  # stateful
         return defended.batch_size
-    if defended.declared.predicts_in_batches_of:
+    if defended.declared.predicts_in_batches_of:  # the size that its class says it is deployed with
         return defended.declared.predicts_in_batches_of
     if traits.batch_dependent:
         return min(defended.batch_size, BLOCK)  # at most the images that are evaluated and stored together
-    return traits.effort.judged_together
+    return traits.effort.judged_together  # that constant, which is 1 for a very slow defence
 
 
 def _seed_of_draw(run_seed: int, batch_number: int, draw: int) -> int:

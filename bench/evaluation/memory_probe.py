@@ -35,9 +35,10 @@ def memory_kind(defended: DefendedModel) -> MemoryKind:
         "" if it is stateless; "copied" if a query can go to a deep copy; "rebuilt" if it needs a newly built module;
         "leaks" if the state lies outside the module, as in a global or a file.
     """
-    test = _StatefulnessTest(isolated(defended))
-    never_called = test.defended.as_written()  # a module that stays unused, to reveal state that all modules share
-    declared = defended.declared
+    test = _StatefulnessTest(isolated(defended))  # on a copy, so that the test can't change the original
+    # A module just as the defence builds it. It stays unused, to reveal state that all its modules share.
+    never_called = test.defended.as_written()
+    declared = defended.declared  # what its class says: whether it keeps state (`remembers`), and whether it is random
     is_slow = not defended.traits.effort.probes_in_depth
     # A slow defence is spared the tests if it doesn't say that it keeps state, and one call changes nothing in it.
     if is_slow and not declared.remembers and not test.state_changes_when_called():
@@ -54,10 +55,12 @@ def memory_kind(defended: DefendedModel) -> MemoryKind:
     )
 
     if not is_repeatable:
-        # Without state that outlives the module, this is only noise that ignores the seed.
+        # Two new copies answered differently under one seed. The cause is either state that outlives a module, or
+        # only noise that ignores the seed. The declarations and any change outside the module decide which.
         leaks = declared.remembers or (has_outside_state and not declared.randomized)
         return "leaks" if leaks else ""
-    # Shared state gives every copy the same history, so comparing histories can miss it, as with a global cache.
+    # Shared state gives every copy the same history, so comparing histories can miss it. It counts if the class
+    # declares state, or if a new copy repeats an earlier one's logits for other images, as a global cache would.
     if has_outside_state and not history_matters and (declared.remembers or test.acts_as_cache(first_answer)):
         return "leaks"
     if history_matters or declared.remembers:
@@ -119,8 +122,8 @@ class _StatefulnessTest:
         """Whether the defence answers the same images differently after it has seen other ones, and so is stateful.
 
         Both histories have the same number of calls and images, so that a random generator or a call counter of its own
-        isn't taken for state. `never_called` is an unused module of the same defence. It only tells the hash which
-        package is the user's.
+        isn't taken for state. The copies' contents are compared too, by hash. `never_called`, an unused module of the
+        same defence, shows the hasher whose code to hash by its source, where a library's goes by its name.
         """
         histories = self._two_histories(self._short_history)
         modules = [self._module_after(history) for history in histories]
@@ -215,7 +218,7 @@ def _seeded_call(module: nn.Module, images: Tensor) -> Tensor:
 
 
 def _is_hard_output(logits: Tensor) -> bool:
-    """Whether the outputs take so few values that they are decisions, such as one-hots, rather than logits.
+    """Whether a whole batch of outputs has at most three values, and so holds decisions, such as one-hots, not logits.
 
     Such outputs hide small changes, so two that are equal don't show that a defence is unchanged.
     """

@@ -128,7 +128,8 @@ class _Loop:
     def finish(self) -> None:
         """Runs all the attacks of every seed, 500 images at a time, and then our adaptive attacks on any gain.
 
-        At the end it marks the plans as finished, after which a missing result counts as lost, not as yet to come.
+        The first 500 images get the cheap attacks first, so that a table of partial results can be printed early. At
+        the end, each model's list of attacks (its plan) is marked finished: a missing result then counts as lost.
         """
         for run in self.runs:
             self._run_cheap_attacks_first(run)
@@ -149,6 +150,7 @@ class _Loop:
 
     def _run_cheap_attacks_first(self, run: Run) -> None:
         """Runs the cheap attacks on the first 500 images ahead of any expensive ones, so that a table comes early."""
+        # A cell is one stage of one attack, on one defence at one eps. If none is expensive, the usual order will do.
         cells = [cell for _, plan in run.planned_models() for row in plan.rows for cell in row.cells()]
         if any(cell.expensive for cell in cells):
             # The first group of jobs leaves out the very slow defences, which would hold that table up.
@@ -157,23 +159,24 @@ class _Loop:
     def _complete_block(self, run: Run, start: int) -> None:
         """Attacks the 500 images from index `start` under every defence.
 
-        Where a defence gains on the undefended model, rounds of adaptive attacks (the audit) follow until none is due.
-        So a run that is stopped early still has tested results.
+        Where a defence beats the undefended model on these images, rounds of adaptive attacks follow, until the gain is
+        gone or has faced them all. So a run that is stopped early still has tested results.
         """
         # Very slow defences come in a second group, so that they don't hold up the others.
         for jobs in _job_groups(run, start):
             self.executor.complete(run, jobs, self.monitor)
             while audit.plan_block_rounds(run, jobs):
                 self.executor.complete(run, jobs, self.monitor)
-            # A model with at most 500 test images is now fully attacked, so its final audit needn't wait for others.
+            # Gains on the whole test set get adaptive attacks too. A model with at most 500 images can have them now.
             single_block = [job for job in jobs if run.manifest.models[job.model_index].n <= BLOCK]
             self._audit_all_images(run, single_block)
 
     def _audit_all_images(self, run: Run, jobs: Sequence[Job], also_rows: Collection[str] = ()) -> None:
         """Runs adaptive attacks on the gains that the defences of `jobs` show on the whole test set.
 
-        Each round's results decide the next, until none is due. The results with the ids `also_rows` are attacked even
-        if this seed shows no gain for them over the undefended model.
+        Each round's results decide the next, until each gain is gone or has faced them all. A row is the result of one
+        defence at one eps. Those whose ids are in `also_rows` are attacked even if this seed shows no gain for them
+        over the undefended model.
         """
         while images := audit.plan_final_rounds(run, jobs, also_rows):
             say(f"Auditing {images:,} image(s) that have resisted so far, over all rows. --no-audit skips this.")
@@ -182,13 +185,14 @@ class _Loop:
     def _audit_joint_gains(self) -> None:
         """Runs adaptive attacks on the gains that show only over several seeds or norms, or over `--baseline`.
 
-        Until now each seed and norm was compared alone with the undefended model, so these would stay "unverified".
+        Until now each seed and norm was compared alone with the undefended model, so these would stay "unverified":
+        significant, but not confirmed by adaptive attacks. `--baseline` names another defence to compare with.
         """
         experiment = self.runs[0].experiment
         norms = {threat.norm for threat in experiment.threats}
         if len(self.runs) == 1 and len(norms) == 1 and experiment.baseline == BASELINE:
             return  # the only comparison is with the undefended model, and that has been made
-        audited: set[str] = set()
+        audited: set[str] = set()  # the ids of the results that this loop has had attacked
         # This repeats, since attacking the `--baseline` defence can make another defence's gain on it significant.
         while unverified := summary.unverified(Outcome(self.runs).results()) - audited:
             audited |= unverified

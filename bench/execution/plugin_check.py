@@ -55,7 +55,8 @@ def check(plugins: Plugins, work: SharedWork, threat: ThreatSpec) -> list[RuleOu
             if plugins.attacks:
                 tests = _check_attack(plugins.attacks[0], work, Threat(threat.norm, threat.radius))
             else:
-                # `detector` is set on the confidence threshold that we add to compare a detector with. Skip that.
+                # For comparison with a user's detector, the harness adds a defence that refuses images of low
+                # confidence. Only that one has `detector` set, and it isn't the one to check.
                 users_defenses = [defense for defense in plugins.defenses if not defense.detector]
                 tests = _check_defense(users_defenses[-1], work, threat)
             for outcome in tests:  # one by one, so that those before an error are kept
@@ -70,7 +71,7 @@ def check(plugins: Plugins, work: SharedWork, threat: ThreatSpec) -> list[RuleOu
 def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Iterator[RuleOutcome]:
     """Fits and runs a defence, and yields whether it keeps to each rule that the `check` command lists.
 
-    It gets a copy of the model of `work`, since one rule is that it must not change the model.
+    `work` holds the model and data to test it on. It gets a copy of that model, as one rule is not to change it.
     """
     model_and_data = work.model_and_data
     defense = plugin.instance
@@ -83,7 +84,8 @@ def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) 
 
     defended = DefendedModel(work.runtime, model_and_data, defense, state, plugin.declared)
     # The trial of randomness and gradients (`find_traits`) must first know whether the defence is very slow, and
-    # whether it keeps state between calls (`memory`). It is timed on a copy, so that its state stays fresh.
+    # whether it keeps state between calls (`memory`). It counts as slow if the base model is (`is_expensive`), and is
+    # otherwise timed on a copy, so that its state stays fresh.
     defended.traits = Traits(slow=model_and_data.is_expensive or slowness.is_slow(memory_probe.isolated(defended)))
     defended.traits.memory = memory_probe.memory_kind(defended)
     traits = preflight.find_traits(defended)

@@ -61,15 +61,15 @@ class _Verifier:
     """The keys of the cells so far. Rows and experiments share cells, and each is checked once."""
 
     def check_experiment(self, run: Run, not_packed: list[str]) -> None:
-        """Verifies one experiment: adds to `tally` its damaged files, and predictions that its models don't repeat.
+        """Verifies one experiment: notes as problems its damaged files, and predictions that its models don't repeat.
 
-        `not_packed` are the cached files that `export` leaves out on purpose, whose absence is no damage.
+        `not_packed` are the cached files that the `export` command leaves out of its zip, whose absence is no damage.
         """
         store = run.store
         self.tally.problems += damage.find(store, run.manifest, thorough=True)
         with devices.arithmetic(), devices.seeded(run.experiment.seed):  # the run's own float32 settings and seed
             for model_index, plan in enumerate(store.plans(run.manifest)):
-                if plan is None:  # no readable record of this model's attacks
+                if plan is None:  # a plan is the stored list of a model's defences and attacks, and may be unreadable
                     continue
                 # `plan.files` are the fitted defences and other cached records that this model's results rest on.
                 unreadable = Cache(store).unreadable([file for file in plan.files if file not in not_packed])

@@ -94,8 +94,8 @@ class TrainingView:
         """Lets defences share a costly step of their fits: the `compute` of this `name` runs once per model and run."""
         # A defence that may read the norm and eps shares work only with fits for the same ones.
         threat = self.threat if self._declared.may_use("threat") else None
-        # What `compute` closes over, but for this object, is in the key too: two defences whose `compute` reads their
-        # own parameters share nothing.
+        # The values that `compute` closes over are in the key too, so defences share nothing if it reads parameters in
+        # which they differ. `self` is left out, as each defence has its own view of the same training data.
         key = key_of(name, content.of_state(compute, ignoring=[self]), threat)
         return self._work.once(key, compute)
 
@@ -165,16 +165,17 @@ class _OuterDefenseView(TrainingView):
 def _count_robust_to_fast(
     target: Target, images: Tensor, labels: Tensor, transfer_examples: Tensor, context: Context
 ) -> int:
-    """How many `images` the model `target` gets right both clean and under our `fast` attack: a fit's score for it.
+    """How many `images` the model `target` gets right both clean and under `fast`, our quick PGD attack.
 
-    The attack starts from `transfer_examples`, which were made on the undefended model.
+    A defence's `fit` compares its candidate settings by this. The attack starts from `transfer_examples`: several
+    batches of adversarial examples for the undefended model, of shape (batches, images, ...).
     """
     # The judge classifies the attack's examples afresh, and ignores any outside the threat model.
     judge = Judge(target)
     is_correct = judge.predict(images, labels) == labels
     if not is_correct.any():
         return 0
-    # `hints` are where the attack starts: one batch for each loss, so the images lie along the second dimension.
+    # `hints` are where the attack starts.
     context = Context(context.threat, context.seed, context.classes, hints=tuple(transfer_examples[:, is_correct]))
     examples = Fast().run(target, images[is_correct], labels[is_correct], context)
     verdicts = judge.assess(examples, images[is_correct], labels[is_correct], context.threat)

@@ -32,10 +32,11 @@ class AttackModels:
         """The base network for attacks: the sped-up copy if the defence behaves alike on it, or else the original."""
         builder = self.builder
         runtime = builder.runtime
-        # The speed-ups fold BatchNorm away, and a defence that hooks layers or adapts as it runs may need it.
+        # The speed-ups fold BatchNorm away, and a defence that hooks layers or keeps state (`memory`) may need it.
         needs_every_layer = builder.declared.requires("layers") or builder.traits.memory
         if not needs_every_layer:
             uses_tf32 = runtime.precision == "tf32" or self.tf32_convolutions
+            # Every defence of this model is offered the same sped-up network, so this one takes a deep copy.
             fastest = builder.model_and_data.fastest(runtime, uses_tf32).with_own_weights()
             # bf16 and compiling are off for the comparison, so that it tests the changed layers and not the rounding.
             if self._defense_behaves_alike_on(fastest.with_mode(bf16=False, compile=False)):
@@ -70,9 +71,10 @@ class AttackModels:
     def with_gradients(self, gradients: str | None, network: Tuned) -> Logits:
         """The defended model on `network`, with the kind of gradients that an attack asks for.
 
-        "surrogate" takes them from a differentiable stand-in (BPDA), and so does "averaged" if the model has no useful
-        ones. Otherwise they are the model's own. Unless `gradients` is None, probabilities are turned into their
-        logarithms.
+        "direct" gives the model's own, and "surrogate" those of a differentiable stand-in (BPDA). "averaged", whose
+        caller averages over a random defence's noise (EOT), gives the model's own unless they are missing or not
+        finite, and then the stand-in's. These three turn probabilities into logarithms, for an attack's loss. With
+        None, for an attack that names no kind, the outputs stay as they are.
         """
         traits = self.builder.traits
         base = self.builder.base(network)
@@ -87,9 +89,9 @@ class AttackModels:
     def _queried_model(self, base: Classifier, min_batch_size: int = 32) -> Logits:
         """The defence around `base`, in the form that answers an attack's queries.
 
-        Where the defence both keeps state between calls and uses its batch's statistics, each query goes to a throwaway
-        copy of it (`Forgetting`), and `base` is unused. The query is filled up to `min_batch_size` with clean images,
-        so that those statistics are like the deployed batch's.
+        If the defence keeps state between calls, and `memory` has snapshots of it, either branch sends each query to a
+        throwaway copy (`Forgetting`), and `base` is unused. If it also uses its batch's statistics, the query is filled
+        up to `min_batch_size` with clean images, so that those statistics are like the deployed batch's.
         """
         memory = self.builder.memory if self.builder.traits.batch_dependent else None
         return Forgetting(memory, min_batch_size) if memory else self.builder.defended(base)

@@ -101,8 +101,11 @@ class Memory:
 
     @contextmanager
     def _unrecorded_without_gradients(self) -> Iterator[None]:
-        """Keeps the replay of clean batches out of an attack's graph and its record of the base model's inputs."""
-        # Only the innermost recording fills, so this one takes the inputs, and is thrown away.
+        """A context in which to feed a stateful defence earlier clean batches, unseen by an attack that is under way.
+
+        They must stay out of its autograd graph, and out of the list of the base model's inputs that it keeps for BPDA.
+        """
+        # `recording` opens a new such list. Inputs go only to the newest, so this one takes them, and is thrown away.
         with self.passes.recording(), torch.no_grad():
             yield
 

@@ -21,11 +21,12 @@ def add_curves(stored: StoredModel) -> None:
 
     A defence's results at every eps of one norm share one curve, which waits until all their attacks have finished.
     """
-    # A sweep is one defended model's results at every eps of one norm. One minimum-norm search serves them all.
+    # `pairs` has the planned attacks and the result of each defence at each eps (a row). A sweep is one defended
+    # model's rows at every eps of one norm. One minimum-norm search, the attack `CURVE`, serves them all.
     one_row_of_each_sweep = {planned.sweep: planned for planned, _ in stored.pairs if CURVE in planned.columns}
     for planned in one_row_of_each_sweep.values():
         results = [result for _, result in stored.sweep(planned)]
-        block = stored.read(planned.columns[CURVE][0].key)
+        block = stored.read(planned.columns[CURVE][0].key)  # that search's stored arrays, or None while unfinished
         if block is None or not all("worst" in result.correct for result in results):
             continue
         curve = _curve_from(smallest_radii(stored, planned), results)

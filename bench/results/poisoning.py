@@ -17,9 +17,10 @@ def add_poisoning(stored: StoredModel) -> None:
     """
     if not stored.manifest.experiment.poison:
         return
-    for planned, result in stored.pairs:
+    for planned, result in stored.pairs:  # the planned attacks and the result of each defence at each eps
         poisoning = _read_poisoning(stored, planned, result)
         percent = 100 * poisoning.correct / poisoning.n if poisoning else None
+        # `further` holds a result's extra measures. Each of its `figures` becomes a column of the tables.
         result.further.poisoning = poisoning
         result.further.figures[_COLUMN] = FurtherFigure("Poisoned", percent)
 
@@ -33,10 +34,11 @@ def _read_poisoning(stored: StoredModel, planned: RowPlan, result: Result) -> Po
     if CLEAN not in result.accuracy.predictions:
         return None
     clean = result.correct[CLEAN]
-    cell = planned.other_cells.get(_COLUMN)
+    cell = planned.other_cells.get(_COLUMN)  # where the poisoning attack's results are stored
     if cell is None:  # no such attack is planned where a batch's images can't affect each other
         count = int(clean.sum())
         return Poisoning(correct=count, n=result.setup.n, clean=count, noise=count, batch=None)
+    # That attack's arrays, with an entry for each image. If they are missing, the result is marked pending or failed.
     block = stored.read_or_mark_missing((planned, result), cell, _COLUMN)
     if block is None:
         return None

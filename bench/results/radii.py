@@ -14,9 +14,10 @@ def smallest_radii(stored: StoredModel, planned: RowPlan) -> NDArray[np.float64]
     It is 0 for an image that is wrong when clean, and infinite for one that no attack has broken. Curves of accuracy
     against eps are drawn from these, and certified radii are checked against them.
     """
-    start, stop = stored.span
-    sweep = stored.sweep(planned)  # this defended model's plan and result at every eps of the norm
+    start, stop = stored.span  # the range of test images that is being read
+    sweep = stored.sweep(planned)  # this defended model's planned attacks and its result, at every eps of the norm
     radii = np.full(stop - start, np.inf)
+    # A cell is one attack stage's stored results: a folder with a file (block) for each range of images.
     for key in {cell.key for row, _ in sweep for cell in row.attack_cells()}:
         folder = stored.store.cell(key)
         for block_start, block_stop in folder.covering(start, stop):  # the image range of each stored file

@@ -98,9 +98,9 @@ class CacheKey(BaseModel):
     def classifier_prefix(self) -> str:
         """The first part of a defended model's id: a hash of all that is known about it without running it.
 
-        Stored models with this prefix are then told apart by their outputs. The seed, the training set and the threat
-        reach a model only through what was fitted and built (`state` and `wrapped`). They are left out, so that equal
-        fits share their results.
+        Stored models with this prefix are then told apart by their outputs. The seed, the training set (`train`) and
+        the threat (`fitted_for`) reach a model only through its fitted tensors and the module built from them, which
+        are hashed. So the seed is set to 0 and the other two are left out, and equal fits share their results.
         """
         fields = self.but(seed=0).model_dump(include=_CLASSIFIER_FIELDS.keys() - {"train", "fitted_for"})
         return key_of("classifier", fields)
@@ -117,14 +117,15 @@ class CacheKey(BaseModel):
 
         It is the same at every eps.
         """
-        # The model's id, and the settings and properties that change how it is called.
+        # `classifier` is the model's id. `handling` says if it is random, has gradients, and gives probabilities.
         parts: list[object] = [self.classifier, self.batch_size, self.handling]
-        # A setting at its default is left out, so that a new setting leaves other rows' hashes as they are.
+        # A setting at its default is left out, so that adding a setting leaves the hashes of stored results valid.
         is_random = self.handling[0]  # only a random model's clean predictions depend on the seed
         if is_random and self.seed:
             parts.append(self.seed)
         if self.judged_in_place:  # each example is classified in its clean image's place in the batch
             parts.append(True)
+        # Whether the defence keeps state between calls, and how often an attacker may send an image.
         if others := self.model_dump(include={"remembers", "tries"}, exclude_defaults=True):
             parts.append(others)
         return key_of("clean", *parts)
@@ -139,11 +140,13 @@ class CacheKey(BaseModel):
             after: The key of the earlier results whose robust images it attacks.
             start_points: The key of the attack on the undefended model whose examples it starts from.
         """
+        # `handling` says if the model is random, has gradients, and gives probabilities.
         settings = self.model_dump(include={"threat", "precision", "batch_size", "handling"})
-        # These count only when they aren't at their defaults, so that they leave other results' hashes as they are.
+        # `remembers`: it keeps state between calls. `tries`: how often an attacker may send an image. These count only
+        # when they aren't at their defaults, so that they leave other results' hashes as they are.
         settings |= self.model_dump(include={"seed", "remembers", "tries"}, exclude_defaults=True)
-        if self.judged_in_place:
-            settings["replayable"] = True  # this name is hashed, so it can't follow the field's
+        if self.judged_in_place:  # each example is classified in its clean image's place in the batch
+            settings["replayable"] = True  # stored hashes cover this word, so renaming it would orphan their results
         return key_of("attack", self.classifier, settings, attack, after, start_points)
 
     def changes_since(self, earlier: Self) -> list[str]:
@@ -163,6 +166,7 @@ class CacheKey(BaseModel):
             return [_CLASSIFIER_FIELDS["seed"]]
         # The fields are listed with causes before their effects, so only the first that differs is told.
         root_cause = differences(_CLASSIFIER_FIELDS)[:1]
+        # If none differs, only the model's outputs on a few fixed images do, so it must read something unhashed.
         return root_cause or [
             "its outputs on the probe images or on stored ones changed, so something that it reads has"
         ]

@@ -77,7 +77,11 @@ class Traits(Record):
 
     @property
     def handling(self) -> tuple[bool, bool, bool, bool]:
-        """The properties that change how the model is called when attacked and judged, and so are in the cache key."""
+        """The properties that change how the model is called when attacked and judged, and so are in the cache key.
+
+        A model that isn't `differentiable` is run outside autograd. One that `lacks_gradients` gives none of use, even
+        if autograd runs, so some attacks take a stand-in's (BPDA).
+        """
         return self.randomized, self.differentiable, self.lacks_gradients, self.gives_probabilities
 
 

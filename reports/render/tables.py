@@ -91,7 +91,8 @@ def heading_of(result: Result, with_threat: bool = True) -> str:
 def qualifiers_of(result: Result) -> str:
     """The end of a table's heading, which names any unusual conditions of a result, such as ", validation split".
 
-    Each part begins with a comma. `names.setting` tells apart sections that would otherwise have the same heading.
+    Each part begins with a comma. `names.setting`, such as "precision bf16", is set where two sections would otherwise
+    have the same heading, and says how they differ.
     """
     setup = result.setup
     parts = []

@@ -14,9 +14,10 @@ from attacks.watched import Watched
 def jacobian_by_branch(watched: Watched, images: Tensor, threat: Threat) -> LearnedJacobian | None:
     """Estimates the Jacobian of a defence's preprocessing by finite differences, for one BPDA attack on `images`.
 
-    A defence may pick among several transformations (branches), so this is usually a bank with a matrix for each. Large
-    images get none unless each output depends only on nearby pixels. A deterministic defence is then fitted as one
-    filter and one move of the pixels. Returns None where nothing can be estimated.
+    A defence may pick among several transformations (branches), so this is usually a set (bank) with a matrix for each.
+    For large images that works only if each output depends on just nearby pixels. Failing that, a deterministic defence
+    of large images is imitated by a convolution and a rearrangement of the pixels, such as a shift. Otherwise this
+    returns None.
     """
     shared = shared_bank(watched, images, threat)
     if shared is not None:
@@ -24,16 +25,16 @@ def jacobian_by_branch(watched: Watched, images: Tensor, threat: Threat) -> Lear
         bank = shared.copy()
         bank.learn_missing_branches(watched, images)
         return BankJacobian(watched, bank)
-    if watched.randomized or is_small(images):
+    if watched.randomized or is_small(images):  # for small images, even full matrices have been tried by now
         return None
     return shared_traced_jacobian(watched, images, threat)
 
 
 def jacobian_for_all_images(watched: Watched, images: Tensor, amplitude: float = 4 / 255) -> LearnedJacobian | None:
-    """Estimates one Jacobian of a defence's preprocessing for all `images`, for BPDA, by moves of size `amplitude`.
+    """Estimates one Jacobian of a defence's preprocessing for all `images`, for BPDA, by steps of size `amplitude`.
 
-    Small images get a full matrix, and large ones a fitted filter with a move of the pixels. Returns None for a random
-    defence, and where nothing can be estimated.
+    Small images get a full matrix. For large ones that costs too much, so the preprocessing is imitated by a
+    convolution and a rearrangement of the pixels. Returns None for a random defence, and where the estimate fails.
     """
     if watched.randomized:
         return None
@@ -45,16 +46,18 @@ def jacobian_for_all_images(watched: Watched, images: Tensor, amplitude: float =
 def shared_bank(watched: Watched, images: Tensor, threat: Threat) -> MatrixBank | None:
     """The Jacobians of the transformations that a defence picks among, for BPDA, or None if they can't be estimated.
 
-    They take many calls of the defence, so all attacks share them. Copy the bank before it learns any more.
+    They are finite differences with steps of `amplitude`. Those take many calls of the defence, so `once` caches them
+    for all attacks. An attack must therefore copy this set (bank) of matrices before it adds any.
     """
     amplitude = probe_amplitude(threat, images)
     return watched.once(("bank", amplitude), lambda sample: MatrixBank.learn(watched, sample, amplitude), images)
 
 
 def shared_traced_jacobian(watched: Watched, images: Tensor, threat: Threat) -> TracedJacobian | None:
-    """A differentiable imitation of the defence's preprocessing, as a filter and a move of the pixels, or None.
+    """A differentiable imitation of the defence's preprocessing, for attacks' gradients, or None if none fits.
 
-    Fitting it takes many calls of the defence, so it is cached for all attacks.
+    It is a convolution and then a rearrangement of the pixels, such as a shift. Fitting it takes many calls of the
+    defence, on images changed by `amplitude`, so `once` caches it for all attacks.
     """
     amplitude = probe_amplitude(threat, images)
     return watched.once(("traced", amplitude), lambda sample: TracedJacobian.learn(watched, sample, amplitude), images)

@@ -63,23 +63,24 @@ class SlurmExecutor:
 
         `redo` names what to measure again, whatever is stored.
         """
-        # Seeds share the queue from the start, unless the later ones must wait for `--redo` to take effect.
+        # Several seeds are submitted at once, to run side by side. But `--redo` has the first seed make new cache keys,
+        # which the later ones must wait for. With `detach`, no `complete` follows, so all are submitted now.
         submits_now = self.detach or (len(runs) > 1 and not redo)
         for seed_index, run in enumerate(runs):
             if len(runs) > 1:
                 say(f"Seed {run.experiment.seed}, {seed_index + 1} of {len(runs)}.")
-            own_redo = redo.after_first_seed if seed_index else redo
-            self._to_await.append((run, own_redo))
+            own_redo = redo.after_first_seed if seed_index else redo  # later seeds redo only the timing
+            self._to_await.append((run, own_redo))  # for `complete` to wait for
             if submits_now:
                 submit_unfinished(run, own_redo, self.deadline)
 
     def complete(self, run: Run, jobs: Sequence[Job], monitor: Monitor, cheap_only: bool = False) -> None:
-        """Submits whatever planned work is unfinished, and waits for the cluster to do it.
+        """Submits all the experiment's unfinished fits and attacks, and waits for the cluster to do them.
 
-        That includes `jobs`, so neither they nor `cheap_only` need be looked at. The first call covers every seed, and
-        later ones only `run`. Raises `OutOfTimeError` if work is left at the deadline.
+        `jobs` and `cheap_only`, by which a caller asks for just a part of that, are therefore ignored. The first call
+        covers every seed, and later ones only `run`. Raises `OutOfTimeError` if work is left at the deadline.
         """
-        # `begin` left each seed here with its `--redo`, so only the first call finds any.
+        # Each seed's run, with what `--redo` asks to measure again. `begin` listed them, and the first call takes them.
         awaited = self._to_await
         self._to_await = []
         runs = [each for each, _ in awaited] or [run]
@@ -96,9 +97,10 @@ class SlurmExecutor:
         """Does nothing: the cluster's jobs outlive this process."""
 
     def _show_progress(self, runs: Sequence[Run], monitor: Monitor, table_seconds: float = 30) -> None:
-        """Updates the progress bar while the cluster works, and prints a table of partial results if one is due.
+        """Updates the progress bar while the cluster works, and may print a table of the first results.
 
-        That takes reading every plan again, so it is checked only every `table_seconds`.
+        To see whether those are in, it must read the nodes' progress from disk, so it looks only every `table_seconds`.
+        The number of running jobs (`workers`) serves to forecast the time left.
         """
         monitor.refresh()
         if time.monotonic() > self._next_table_time:
@@ -118,8 +120,8 @@ def submit_unfinished(
 
     Args:
         run: The experiment.
-        redo: What to measure again. It is given at the start of a command, and the stored plans are then checked too.
-            Later calls pass None.
+        redo: What to measure again. It is given at the start of a command, and each model's stored list of attacks to
+            run (its plan) is then reset if it may be out of date. Later calls pass None.
         deadline: The wall-clock time after which nothing more begins.
         while_waiting: Called often until the jobs have ended. Without it, this returns once they are submitted.
         max_fruitless_rounds: After so many submissions in a row that made no progress, the jobs are marked failed.
@@ -134,14 +136,14 @@ def submit_unfinished(
         with store.lock(f"slurm-{run.manifest.id}"):
             if not is_queued(run):
                 progress = status.read_progress(store, run.manifest)
-                # The 1 makes a finished job count as progress even where it has no forecast.
+                # The 1 makes a finished job count as progress even where its seconds have no forecast.
                 work = sum(1 + progress.seconds_left[job] for job in progress.unfinished)
                 fruitless_rounds = 0 if work < least_work else fruitless_rounds + 1
                 least_work = min(work, least_work)
                 if fruitless_rounds == max_fruitless_rounds:
                     for job in progress.unfinished:
                         cause = f"its Slurm jobs ended early; see {_log_folder(run)}"
-                        store.save_failures(run.manifest, job, {WHOLE_JOB: cause})
+                        store.save_failures(run.manifest, job, {WHOLE_JOB: cause})  # for all the job's attacks
                     return
                 if redo is not None:
                     _forget_doubtful_plans(run, redo)
@@ -181,15 +183,19 @@ def _wait(run: Run, deadline: float, while_waiting: Callable[[], None]) -> None:
 
 
 def _reload_progress(run: Run) -> status.Progress:
-    """Loads the stored plans into `run`, as the cluster's nodes write them, and returns how far the work is."""
+    """Returns which of an experiment's jobs are done, running or still to do, for the process that waits on Slurm.
+
+    It first reloads each model's list of attacks to run (its plan) into `run`, as the cluster's nodes write those.
+    """
     run.plans = run.store.plans(run.manifest)
     return status.read_progress(run.store, run.manifest, run.plans)
 
 
 def _forget_doubtful_plans(run: Run, redo: Redo) -> None:
-    """Resets each model's stored plan of attacks unless it is sure to be still right, so that a node remakes it.
+    """Blanks each model's stored list of attacks to run (its plan) if it may be stale, so that a Slurm node remakes it.
 
-    The login node fits no defence, so it can't always tell. `--redo` of a defence or attack resets them all.
+    A plan is kept only if it is complete, and the cached fits show that a new one would be the same: the login node
+    fits no defence itself. `--redo`, the user's request to measure a defence or attack again, blanks them all.
     """
     is_redone = bool(redo.defenses or redo.attacks)
     for model_index, plan in enumerate(run.store.plans(run.manifest)):
@@ -198,15 +204,15 @@ def _forget_doubtful_plans(run: Run, redo: Redo) -> None:
 
 
 def _is_fully_planned(plan: ModelPlan | None) -> TypeGuard[ModelPlan]:
-    """Whether a model's plan exists and covers every defence and eps, so that no node has to plan it again."""
+    """Whether a model's list of attacks to run (its plan) covers every defence and eps, so no Slurm job must do so."""
     return plan is not None and all(row.is_planned for row in plan.rows)
 
 
 def _still_holds(run: Run, model_index: int, stored: ModelPlan) -> bool:
-    """Whether a model's `stored` plan can be resumed as it is, without a node fitting its defences again.
+    """Whether a model's `stored` list of attacks to run (its plan) can be resumed, with no Slurm job to fit it again.
 
-    It can if nothing in it failed, its cached files are whole, and planning from those alone gives the same keys for
-    all its results.
+    It can if no defence in it failed, its cached files are whole, and a plan made from those alone would store each
+    attack's results (a cell) under the same hash, for each defence and eps (a row).
     """
     if any(row.error for row in stored.rows) or Cache(run.store).unreadable(stored.files):
         return False
@@ -221,8 +227,8 @@ def _still_holds(run: Run, model_index: int, stored: ModelPlan) -> bool:
 def _models_to_plan(run: Run, redo: Redo | None, jobs: list[Job]) -> list[int]:
     """The indices of the models whose defences a node must fit and time, each in a Slurm task of its own.
 
-    They are those with unfinished `jobs` and no full plan, and those whose latency is still to be measured. Timings are
-    only looked at when a command starts, which is when `redo` is given.
+    They are those with unfinished `jobs` and no full list of attacks to run (plan), and those whose latency is still to
+    be measured. Timings are only looked at when a command starts, which is when `redo`, what to measure again, is set.
     """
     indices = []
     for model_index, plan in enumerate(run.store.plans(run.manifest)):
@@ -230,7 +236,8 @@ def _models_to_plan(run: Run, redo: Redo | None, jobs: list[Job]) -> list[int]:
             if any(job.model_index == model_index for job in jobs):
                 indices.append(model_index)
         elif redo is not None and run.manifest.resources.timing:
-            # A timing that other work disturbed (`noisy`) is taken again. A row with no `columns` has no model to time.
+            # A timing that other work disturbed (`noisy`) is taken again. A row is one defence at one eps, and has no
+            # `columns` (results to compute) if it was skipped or couldn't be fitted.
             lacks_timing = any(row.timing is None or row.timing.noisy for row in plan.rows if row.columns)
             if redo.timing or lacks_timing:
                 indices.append(model_index)
@@ -240,7 +247,7 @@ def _models_to_plan(run: Run, redo: Redo | None, jobs: list[Job]) -> list[int]:
 def _submit_arrays(run: Run, redo: Redo | None, deadline: float) -> bool:
     """Submits an experiment's remaining work as Slurm job arrays, and returns whether there was any.
 
-    One array fits the defences and plans the attacks. The others wait for it, and then run the attacks.
+    One array fits the defences and lists the attacks that each needs. The others wait for it, and then run the attacks.
     """
     resources = run.manifest.resources
     jobs = status.read_progress(run.store, run.manifest).unfinished
@@ -248,10 +255,11 @@ def _submit_arrays(run: Run, redo: Redo | None, deadline: float) -> bool:
     # Ask for "cuda" and not "auto", so that a node whose GPU fails says so, and doesn't go on with one CPU core.
     wants_gpu = resources.slurm_gpus and resources.device.strip().lower() == "auto"
     worker = Worker.for_run(run, "cuda" if wants_gpu else resources.device)
-    # `--redo` puts a random token in the cache keys. It is drawn here, so that a requeued task doesn't draw another.
+    # `--redo` measures things again by putting a random token (`generation`) in their cache keys. It is drawn here, so
+    # that a requeued task doesn't draw another.
     redo_once = replace(redo or Redo(), generation=uuid.uuid4().hex)
     arrays = [[SlurmArrayTask(worker, model_index, redo=redo_once) for model_index in models]]
-    # The first 500 images get arrays of their own, so that a table of every defence comes early.
+    # The first 500 images get arrays of their own, the first with only the cheap attacks, so that a table comes early.
     for array_jobs, cheap_only in _breadth_first(run.manifest, jobs):
         shares = _split_evenly(array_jobs, resources.slurm.array_size)
         arrays.append(

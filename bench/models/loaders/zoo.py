@@ -106,7 +106,7 @@ class ZooModel:
             checkpoints.load_into(model, _in_current_swin_layout(model, content), path)
             return model
         try:
-            # Ensembles and timm's models each have assembly code of their own in the library.
+            # The library has code of its own to assemble ensembles, and timm's models, which list no `files`.
             assembled: nn.Module = import_robustbench().load_model(self.name, self.model_dir, self.dataset, self.threat)
         except Exception as error:
             raise InputError(f"Can't load {self.name}: {one_line(error)}\n`--suite demo` needs no download.") from None
