@@ -81,8 +81,8 @@ class Batcher:
         The count doesn't depend on the number of threads, so neither does the rounding.
         """
         count = max(1, math.ceil(len(images) / self.size))
-        # On a CPU an odd count is made even, unless the images are too few to be worth it, or the defence needs full
-        # batches (`whole`).
+        # On a CPU an odd count is made even, unless the defence needs full batches (`whole`), or the images are too few
+        # to be worth it: under a quarter of a batch, or under 16 where batches are small.
         fewest_worth_sharing = self.size // 4 if self.size >= 32 else 16
         if images.device.type == "cpu" and len(images) >= fewest_worth_sharing and not self.whole:
             count += count % 2

@@ -130,10 +130,12 @@ def attack_work(
         attacks: The built-in attacks to run.
         share: The share of the test images that resist to the end. The others cost next to nothing.
         defense_passes: For each defence that is attacked, the passes that one prediction takes.
-        steps_per_search: The steps of one of our early-stopping attacks on 500 images (`BLOCK`), however few of them
-            resist. It gives each image few passes, but spreads them over many steps. Our `fast` takes under 300.
+        steps_per_search: The gradient steps that an attack which drops each image early takes on one batch of 500
+            (`BLOCK`), however few resist. Each image gets few passes, but they are spread over many steps. Our attack
+            `fast` takes under 300.
     """
-    # Our early-stopping attacks. The others call the model once for each pass that a robust image costs.
+    # These four are our attacks that drop images early. The others call the model once for each pass that a robust
+    # image costs.
     searches = [attack for attack in attacks if isinstance(attack, MarginSearch | HighestLoss | Ascent | BestPiece)]
     fixed_length = [attack for attack in attacks if attack not in searches]
     # A launch is one pass of a whole batch. A step is a prediction and a backward pass, under each defence.
@@ -162,9 +164,10 @@ def fit_work(robust_share: float) -> list[Work]:
     """
     # SODEF's head trains for 32,824 small steps, and 3,910 through its solver, each of which counts as ten.
     sodef_launches = 32_824 + 10 * 3_910
-    # The features take one pass for each training image, in batches of `BLOCK`. SODEF's head adds only calls.
+    # The features take one pass for each training image, in batches of `BLOCK`. SODEF's head adds only calls of a batch
+    # (launches), each of which has a fixed delay.
     features_and_sodef = Work(TRAINING_IMAGES, TRAINING_IMAGES / BLOCK + sodef_launches)
-    transfer_examples = transfer_work()
+    transfer_examples = transfer_work()  # attacking the undefended model, for examples to start from
     # `rfi-opt` runs our attack `fast` on a one-pass model for each number of features in its grid.
     candidates = attack_work([Fast()], robust_share, defense_passes=[1] * len(GRID_PER_CLASS))
     # `rfi-opt` attacks its held-out images, not a whole test set.
@@ -176,8 +179,9 @@ def fit_work(robust_share: float) -> list[Work]:
 def work_by_part(robust_share: float, won_share: float = 0.02) -> dict[str, list[Work]]:
     """Forecasts the model passes and calls that reproducing the RFI paper's Table 3 takes on one model, by part.
 
-    The parts are fitting the defences, three choices of attacks, and our adaptive attacks (the audit) on some images
-    or on all. Each choice of attacks includes transfer examples from the undefended model.
+    The parts are fitting the defences, three choices of attacks (APGD alone, the default ones, or our `fast`), and our
+    adaptive attacks (the audit) on some images or on all. Each choice of attacks includes transfer examples from the
+    undefended model.
 
     Args:
         robust_share: The share of the test images that the model keeps under AutoAttack.
@@ -185,8 +189,9 @@ def work_by_part(robust_share: float, won_share: float = 0.02) -> dict[str, list
     """
     transfer_examples = transfer_work()
     default_attacks = [*AutoAttack().stages().values(), ApgdDlr()]  # AutoAttack's four attacks, and APGD-DLR
-    # Where gradients seem masked, our attack `fast` adds the best adaptive attack of a short trial, and Square with
-    # ever more queries. Of the table's defences, that happens only for Anti-adv.
+    # Where gradients seem masked, our attack `fast` adds the best adaptive attack of a short trial (`BestPiece`), and
+    # Square with ever more queries. Of the table's defences, that happens only for Anti-adv, whose predictions each
+    # take `ANTIADV_PASSES` passes.
     escalation = attack_work([BestPiece(), GrowingSquare()], robust_share, defense_passes=[ANTIADV_PASSES])
     audit_attacks = [Ascent(), RayS()]  # PGD on the defence's own gradients, and an attack that needs only labels
     return {
@@ -227,7 +232,7 @@ def time_passes(network: nn.Module, mode: Mode, batch_size: int, device: torch.d
     `mode` gives the memory layout and the precision.
     """
     layout = torch.channels_last if mode.channels_last else torch.contiguous_format
-    # Only defences use the last linear layer, so `Head(None)` names none.
+    # Only defences use the last linear layer, so `Head(None)` names none. `Passes` is a counter, unread here.
     classifier = Classifier(copy.deepcopy(network).to(memory_format=layout), Head(None), Passes(), mode)
     target = Target([classifier], batch_size)  # the wrapper through which attacks call a model
     images = torch.rand(batch_size, 3, 32, 32, device=device)
@@ -247,7 +252,8 @@ def measure_speed(
     Returns the speed that attacks get by default (`--precision auto`): TF32 convolutions in the faster layout, at the
     first of `batch_sizes`.
     """
-    # Speed the network up as a run does for its attacks, by folding BatchNorm and the like.
+    # Speed the network up as a run does for its attacks, by folding BatchNorm and the like. A few random images serve
+    # to check that this changes no result.
     with devices.arithmetic():
         network, _ = tuning.tune(model.to(device).requires_grad_(False), torch.rand(8, 3, 32, 32, device=device))
     tf32_speeds = []

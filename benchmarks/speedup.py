@@ -29,12 +29,13 @@ def score_attacks(reference_folder: Path, model_name: str, n: int) -> tuple[str,
         "eps": EPS_BY_MODEL[model_name],
         "device": "cpu",
     }
-    contest = Contest(flags)
+    contest = Contest(flags)  # runs and times each attack on the same model and images
     scores = {
         "library autoattack": contest.library("autoattack"),
         # The first run also builds a CPU kernel for each batch size. A long run pays that only once, so we time again.
         "fast": contest.ours("fast"),
         "fast, again": contest.ours("fast"),
+        # By default `fast` may search in bf16, where that is quicker.
         "fast, again, in float32": contest.ours("fast", precision="float32"),
     }
     return f"{model_name}, n = {n}; {contest.describe()}", scores

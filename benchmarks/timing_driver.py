@@ -53,7 +53,7 @@ class PlainModel(nn.Module):
     def __init__(self, network: nn.Sequential) -> None:
         """Gives a network that ends in a linear layer the parts that defences use: its backbone, head and layers.
 
-        It stands in for the harness's own wrapper, which may differ between the two commits that are timed.
+        It stands in for a real run's wrapper, which may differ between the two commits that are timed.
         """
         super().__init__()
         self.network = network
@@ -91,7 +91,7 @@ class PlainTrain:
     """Training images in memory, as the `defenses.base.Train` that a defence is fitted on. It caches no fit's work."""
 
     def __init__(self, model: PlainModel, images: Tensor, labels: Tensor, eps: float) -> None:
-        """Holds the training data that a defence is fitted on when it is timed, in place of the harness's own class.
+        """Holds the training data that a defence is fitted on when it is timed, in place of a real run's class.
 
         The features are extracted here, so that no fit's time includes them. Some defences tune themselves to `eps`.
         """
@@ -111,23 +111,25 @@ class PlainTrain:
         yield self.features
 
     def shared(self, name: str, compute: Callable[[], State]) -> State:
-        """Calls `compute` every time, where the harness would cache it, so that a timed fit does all its work.
+        """Calls `compute` every time, where a real run would cache it, so that a timed fit does all its work.
 
         Defences use this for results that several of them need. `name` would be the cache's key.
         """
         return compute()
 
     def progress(self, steps: Sequence[Any], name: str, shortening: int = 20) -> Sequence[Any]:
-        """Cuts a defence's training loop to the first twentieth of its `steps`, where the harness would show a bar.
+        """Cuts a defence's training loop to the first twentieth of its `steps`, for a benchmark of the fit's speed.
 
-        The fit is then quick to time, and a change in its number of steps still shows.
+        The fit is then quick to time, and a change in its number of steps still shows. A real run would show a progress
+        bar called `name` here.
         """
         return steps[: max(1, len(steps) // shortening)]
 
     def count_robust(self, candidates: Sequence[nn.Module], rows: Tensor) -> list[int]:
-        """Answers 0 for each candidate when a defence asks how many images its variants keep, to tune itself.
+        """Answers 0 for each candidate when a defence that is being timed asks how many images resist attack.
 
-        The harness would attack them here. That attack is timed separately, so it is left out of the fit's time.
+        The `candidates` are its variants, among which it chooses. A real run would attack them here. That attack is
+        timed separately, so it is left out of the fit's time.
         """
         return [0] * len(candidates)
 
@@ -195,9 +197,9 @@ class Workload:
 
     def _seconds_per_call(self, call: Callable[[], object], min_seconds: float = 0.05) -> float:
         """The mean time of `call`, which is repeated until `min_seconds` have passed, as short times are noisy."""
-        torch.manual_seed(0)  # so that a random defence does the same work in both commits
+        torch.manual_seed(0)  # so that a random defence does the same work in the two commits that are compared
         calls = 0
-        started = busy_clock()
+        started = busy_clock()  # leaves out the time that other processes take
         while True:
             call()
             if self._device.type == "cuda":

@@ -122,11 +122,11 @@ def check_attacks(
 def _best_first(
     attacks: Sequence[AdaptiveAttack], model: Target, images: Tensor, labels: Tensor, context: Context
 ) -> list[AdaptiveAttack]:
-    """Orders adaptive `attacks` by how well they did in a short trial, so that the likeliest to work is used first.
+    """Orders adaptive `attacks` by the radius at which each finds mistakes in a short trial, so the best goes first.
 
     A defence that is too slow for the trial keeps the given order. Attacks that raised in the trial come before all, so
-    that their error is reported. Next comes the expensive attack that measures a Jacobian at every step, if it breaks
-    one of these images.
+    that their error is reported. Next comes `ExactWayBack`, BPDA with a new Jacobian at every step and too slow for the
+    trial, if it breaks one of these images.
     """
     if not model.effort.runs_trials:
         return list(attacks)
@@ -142,11 +142,11 @@ def _breaks_any(
 
     This decides whether to use an attack that is too expensive to be ranked with the others.
     """
-    assert context.watched is not None
+    assert context.watched is not None  # the defended model, with access to the classifier inside it
     images = images[:sample_size]
     labels = labels[:sample_size]
     surrogate = attack.build_surrogate(context.watched, images, context)
-    if surrogate is None:
+    if surrogate is None:  # this attack has no differentiable stand-in that suits the defence
         return False
     pgd = attack.pgd_for(surrogate.outputs, model, context)
     return any(pgd.is_fooled(points, labels).any() for points in pgd.attack(images, labels))
@@ -189,11 +189,11 @@ def _run_tests(
 
     Returns the results, and a stack of the longer runs' candidate examples: just the images if it didn't come to those.
     """
-    assert context.watched is not None
+    assert context.watched is not None  # the defended model, with access to the classifier inside it
     pgd = attack.pgd_for(surrogate.outputs, model, context)
     sample = images[:sample_size]
     sample_labels = labels[:sample_size]
-    # The first two tests count any mistake, even a refused one. Getting past a detector has a test of its own.
+    # The first two tests count any mistake, even one that a detector refuses. Evading that has a test of its own.
     on_classifier = pgd.ignoring_refusals()
     results: TestResults = {}
 
@@ -202,6 +202,7 @@ def _run_tests(
     if _failed_tests(results):
         return results, images[None]
 
+    # `has_real_scores` says whether the surrogate's scores are those of a network inside the defence.
     results["faithful"] = check_faithful(
         on_classifier, sample, sample_labels, examples, context, attack.has_real_scores
     )
@@ -212,7 +213,8 @@ def _run_tests(
     if _failed_tests(results):
         return results, images[None]
 
-    # `breaks` counts the images broken in each round of longer PGD and Square. The last round must break none.
+    # `breaks` counts the images broken in each round of longer PGD and Square (with `QUERIES` queries). The last round
+    # must break none.
     candidates, breaks = run_longer(pgd, model, images, labels, context, QUERIES)
     text = f"{STEP_FACTOR} times the effort, with Square, breaks {breaks[0]} more of {len(images)} images"
     text += "".join(f", then {count}" for count in breaks[1:])
@@ -234,8 +236,8 @@ def _check_unbounded(pgd: SurrogatePgd, images: Tensor, labels: Tensor) -> tuple
         rows = (~broken).nonzero()[:, 0]
         # The floor of a thousandth of the range gets a tiny eps there in about ten doublings.
         threat = Threat(threat.norm, min(whole_range, max(2 * threat.eps, whole_range / 1000)))
-        # A short PGD run on the margin, from the clean images. The labels go in twice: to tell success, and to the
-        # loss.
+        # A short PGD run (`OPENING_STEPS`) on the margin loss. The images are both the ball's centres and the starting
+        # points. The labels serve first to tell success, and then as the loss's argument.
         examples[rows], broken[rows] = replace(pgd, threat=threat).run(
             images[rows], images[rows], labels[rows], OPENING_STEPS, losses.margin, labels[rows]
         )

@@ -66,6 +66,7 @@ def plan_and_describe(run: Run, redo: Redo) -> str:
     if experiment.seeds:  # only if several seeds were given
         lines += ["", f"That is for seed {experiment.seed}. The total takes {len(experiment.seeds)} times as much."]
         seconds *= len(experiment.seeds)
+    # The seconds are those of one GPU, or of one core of a CPU.
     hardware = devices.describe(run.runtime.device, threads=1)
     lines += ["", f"Expected cost: about {duration(seconds)} on {hardware}, and the time to fit."]
     lines.append("A row that is not yet fitted is costed as the undefended model, with every image resisting.")
@@ -128,6 +129,7 @@ def _time_zoo_architecture(run: Run, spec: ModelSpec) -> float | None:
     device = run.runtime.device
     side = 224 if zoo_entry.dataset == "imagenet" else 32
     network = zoo_entry.architecture().eval().to(device)
+    # The stopwatch repeats these two images to fill a large batch.
     return stopwatch.seconds_per_image(network, torch.rand(2, 3, side, side, device=device))
 
 

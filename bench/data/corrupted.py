@@ -176,7 +176,8 @@ def _read_imagenet_c(folder: Path, test: Split, classes: int) -> Split:
     labelled = corrupted.labelled_for(classes, test.folders)  # each class folder gets its label in the test set
     if labelled.shape[0] == test.shape[0]:
         return labelled
-    recoloured = labelled.with_other_channels()  # grey for RGB or the reverse. None for colour pictures
+    # Grey pictures can be decoded to one channel or three. Colour ones are never made grey, and give None.
+    recoloured = labelled.with_other_channels()
     return labelled if recoloured is None else recoloured
 
 

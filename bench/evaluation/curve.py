@@ -21,6 +21,8 @@ def run(task: Task) -> tuple[Block, Examples | None]:
 
     The search goes up to the run's largest eps, and also shrinks the examples that other attacks stored. The radius is
     0 for an image that is wrong when clean, and infinite for one that nothing breaks.
+
+    Returns what to store: the predictions and radii (a `Block`), and the examples, or None if none are kept.
     """
     images, labels, indices = task.clean()
     block = _clean_block(task, images, labels, indices)
@@ -31,12 +33,12 @@ def run(task: Task) -> tuple[Block, Examples | None]:
     labels = labels[positions]
     indices = indices[positions]
 
-    threat = Threat(task.row.threat.norm, task.cell.up_to)
+    threat = Threat(task.row.threat.norm, task.cell.up_to)  # `cell` is the plan's entry for this search
     # A defence's search starts from the examples that the same search found on the undefended model.
     undefended_cell = task.cell.undefended
     transfer_examples = (_stored_examples(task, undefended_cell.key, images, indices),) if undefended_cell else ()
     context = Context(threat, task.seed, task.model.model_and_data.classes, transfer_examples)
-    candidates = propose(task, images, labels, indices, context, block.costs)
+    candidates = propose(task, images, labels, indices, context, block.costs)  # runs the attack
 
     shortest = _ShortestExamples(task.judge, images, labels, indices, threat)
     with metered(task.model, task.seed + 1, block.costs):  # counts the cost, under another seed than the search's
@@ -56,6 +58,7 @@ def run(task: Task) -> tuple[Block, Examples | None]:
     if undefended_cell and not task.manifest.experiment.evidence:
         return block, None
     deltas = shortest.deltas[shortest.is_broken].cpu().numpy()
+    # `originals` would be clean images for a report to show. None are stored here.
     return block, Examples(indices[shortest.is_broken.cpu()].numpy(), deltas, originals=deltas[:0])
 
 
@@ -88,9 +91,9 @@ class _ShortestExamples:
         return np.where(self.is_broken.cpu().numpy(), lengths_of(self.deltas, self._threat), np.inf)
 
     def offer(self, points: Tensor) -> None:
-        """Searches the line from each clean image through its point for a shorter adversarial example, and keeps any.
+        """Rescales each image's perturbation in `points` to the shortest that fools the model, and keeps any such.
 
-        Only lengths up to the image's best so far are tried, or up to eps if it has none.
+        The line search tries only lengths up to the image's best so far, or up to eps if it has none.
         """
         limits = torch.where(self.is_broken, self._threat.geometry.length(self.deltas), self._threat.eps)
         line.shortest(self._keep_if_broken, self._threat.geometry, self._images, points, limits)
@@ -128,11 +131,12 @@ def _clean_block(task: Task, images: Tensor, labels: Tensor, indices: Tensor) ->
 
     Every radius starts at 0, which stays for the images that are already wrong, as those aren't attacked.
     """
-    judge = task.judge
+    judge = task.judge  # makes the predictions that count, in float32
     costs = Costs()
-    with metered(task.model, task.seed, costs):
+    with metered(task.model, task.seed, costs):  # seeds the calls, and adds their time and passes to `costs`
         # A random defence is called several times, and `votes` is how many of its answers were right.
         predictions, votes = judge.tally(judge.logits_of_draws(images, indices), labels)
+    # A `Block` is the stored record of a range of test images.
     block = Block(labels.cpu().numpy(), predictions.cpu().numpy(), costs)
     if judge.counts_votes:
         block.votes = votes.cpu().numpy()

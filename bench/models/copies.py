@@ -69,7 +69,7 @@ def with_unregistered_modules_frozen(network: nn.Module, images: Tensor) -> nn.M
     for module in unregistered:
         for parameter in module.float().to(images.device).parameters():
             parameter.detach_()
-    in_given_mode = shallow_copy(copied)
+    in_given_mode = shallow_copy(copied)  # new modules over the same weights, so the next loop leaves them alone
     for module in unregistered:
         module.training = False
     # The mode is part of the model's hash, so a change that has no effect would cost the model its cached results.

@@ -115,7 +115,8 @@ def add_further_attacks(
         stored: The model's part of the store.
         planned: The plan of one defence at one eps.
         result: That defence's result, which already has the predictions under the user's attacks.
-        failures: That defence's error messages, by the store key of the work that failed, or under `WHOLE_JOB`.
+        failures: That defence's error messages, by the store key of the work that failed, or under `WHOLE_JOB` for an
+            error that ended all of it.
         smaller_eps: What this function returned for the same classifier at the next smaller eps.
 
     Returns:
@@ -127,8 +128,8 @@ def add_further_attacks(
     other_runs = _Mistakes(stored, result, STORED)
     for cell in planned.borrowed:  # each is one stage of another run's attack
         is_complete = other_runs.add_cell(cell).covered.all()
-        # Other runs' attacks count as far as they got. But trying outdated results' examples again on this model
-        # ("rejudged") is this run's own work, and so can be unfinished.
+        # Other runs' attacks count as far as they got. But a "rejudged" step tries outdated results' examples again on
+        # this model. If this run planned it (in `other_cells`), it is this run's to finish.
         if cell.kind == "rejudged" and cell in planned.other_cells.values() and not is_complete:
             result.mark_missing(STORED, failures.get(cell.key) or failures.get(WHOLE_JOB))
     if smaller_eps:
@@ -137,7 +138,7 @@ def add_further_attacks(
 
     reader = _AuditReader(stored, result, failures)
     for audit_round in planned.audit:
-        if audit_round.touches(stored.span):  # it has some of the images that are being read
+        if audit_round.touches(stored.span):  # this set of adaptive attacks has some of the images being read
             reader.add_round(audit_round)
     if smaller_eps:
         result.audit.broken_by["the audit at a smaller eps"] = reader.mistakes.inherit(smaller_eps.audit)
@@ -188,30 +189,30 @@ class _AuditReader:
         """
         audit = self._result.audit
         due = np.isin(self._image_indices, audit_round.images)
-        outcomes = [self._add_attack(cell) for cell in audit_round.cells]
+        outcomes = [self._add_attack(cell) for cell in audit_round.cells]  # each cell is one attack
         # An image is done once every attack of the round has a stored result for it.
         done = np.logical_and.reduce([due, *(outcome.covered for outcome in outcomes)])
-        if not audit_round.borrowed:  # another run's round isn't this run's to finish
+        if not audit_round.borrowed:  # a borrowed round is another run's, and isn't this run's to finish
             self._mark_if_incomplete(audit_round, is_complete=np.array_equal(done, due))
         if audit_round.step == AuditStep.ATTACK:
             audit.attacked |= done
             return
 
-        # Both other steps end with the cell of the longer runs.
+        # In both other kinds of round, the longer runs come last.
         longer_runs = outcomes[-1]
         self._had_longer_runs |= done
         # "goes_on" says that the longer runs were repeated until they broke nothing. If they broke any image on the
         # way, every robust image must face them, so the result keeps track of those that have.
         if longer_runs.findings.get("goes_on") and longer_runs.broken.any():
             audit.attacked_longer = self._had_longer_runs  # no copy, so that later rounds add to it
-        # A test round counts only if all its images are done. Of several, that with the most images stands.
+        # A test round counts only if all its images are done. Of several, that with the most images (`tested`) stands.
         if audit_round.step == AuditStep.TEST and done.sum() == len(audit_round.images) >= audit.tested:
             audit.tests = _tests_from(longer_runs.findings)
             audit.tested = len(audit_round.images)
             audit.broken_when_tested = int(longer_runs.broken.sum())
 
     def _add_attack(self, cell: Cell) -> _CellOutcome:
-        """Records in the result what one adaptive attack broke, its errors, whether it applied, and its cost.
+        """Records in the result what one adaptive attack (`cell`) broke, its errors, whether it applied, and its cost.
 
         Reports list these by the attack's title. Returns which images it has results for and broke, and its own report.
         """
@@ -219,14 +220,15 @@ class _AuditReader:
         outcome = self.mistakes.add_cell(cell)
         # An attack may run in several rounds, so what it breaks is added to what it broke before.
         audit.broken_by[cell.title] = audit.broken_by.get(cell.title, outcome.broken) | outcome.broken
-        # The sanity tests report "errors", by the title of each attack that raised. One attack reports its "error".
+        # The step that tests whether the attacks work reports "errors", by the title of each that raised. A single
+        # attack reports its own "error".
         audit.errors |= outcome.findings.get("errors", {})
         if "error" in outcome.findings:
             audit.errors[cell.title] = str(outcome.findings["error"])
         # Only an attack that found nothing to work with in this defence reports "applied", as False.
         if outcome.findings.get("applied") is False:
             audit.inapplicable.add(cell.title)
-        for block in outcome.blocks:
+        for block in outcome.blocks:  # its stored results, one for each range of images
             self._add_cost(block)
         return outcome
 
@@ -242,10 +244,10 @@ class _AuditReader:
             passes[direction] += round(block.costs.get(direction, 0))
 
     def _mark_if_incomplete(self, audit_round: AuditRound, is_complete: bool) -> None:
-        """Marks the result's adaptive attacks (its audit) as failed if one in this round failed, or else as unfinished.
+        """Marks the result's adaptive attacks (its audit) as failed or unfinished, so that reports warn of it.
 
-        It is unfinished only if some of the round's images lack results, and then an error that ended the whole job
-        (`WHOLE_JOB`) makes it failed too. Reports warn of both.
+        A round is some attacks (`cells`) on some images. The audit has failed if one of those did. Otherwise it is
+        unfinished if any of the images lack results, or failed if an error ended all the work on them (`WHOLE_JOB`).
         """
         for cell in audit_round.cells:
             if cause := self._failures.get(cell.key):

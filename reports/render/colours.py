@@ -12,7 +12,8 @@ def colour(index: int) -> str:
     """The colour of the `index`-th defence, as "#RRGGBB". Past the palette, each hue lies far from those before it."""
     if index < len(PALETTE):
         return PALETTE[index]
-    # Hues step round the circle by the golden angle, and three lightnesses take turns to set close hues apart.
+    # Hues step round the circle by the golden angle, from orange (0.08), and three lightnesses take turns to set close
+    # hues apart.
     hue = (0.08 + index * _GOLDEN_TURN) % 1
     lightness = (0.3, 0.45, 0.62)[index % 3]
     return _as_hex(hue, lightness, saturation=0.7)

@@ -132,8 +132,10 @@ def _on_seeds(rows: list[PooledResult]) -> Iterator[str]:
 def _on_comparisons(rows: list[PooledResult]) -> Iterator[str]:
     """Footnotes that say which baseline and statistical test a table's verdicts come from.
 
-    They also explain the verdicts "unverified" and "proven", if any row has them.
+    They also explain two verdicts, if any row has them: "unverified", a gain that our adaptive attacks (the audit)
+    haven't confirmed, and "proven", one that certificates guarantee.
     """
+    # A group's rows have the same model, images, threat and attacks, and so can be compared.
     for group in pooling.grouped(rows, lambda row: row.first.key.group).values():
         comparison = group[0].first.comparison
         baseline = pooling.baseline_among(group)
@@ -184,9 +186,11 @@ def _on_detectors(rows: list[PooledResult]) -> Iterator[str]:
         yield "Refused: the share of clean images, which count as wrong. An attack must get a wrong class accepted."
     # Each detector's threshold has a row of its own, named "confidence (like <the detector>)".
     control_rows = [row for row in rows if row.first.setup.defense.startswith("confidence (like")]
+    # Such a threshold still refuses inputs whose top two logits are closer than any clean image's, so it can gain.
     if any(row.first.accuracy.refused == 0 for row in control_rows):
         yield "A confidence row that refuses no clean image still refuses any margin below the smallest clean one."
     for row in rows:
+        # For each seed, the comparison of a detector's robust accuracy with its threshold's.
         controls = [result.comparison.control for result in row.seeds if result.comparison.control]
         if controls:
             test = controls[0].test  # one test covers all the seeds

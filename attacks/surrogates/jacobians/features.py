@@ -32,12 +32,13 @@ class FeatureJacobian(LearnedJacobian):
     def at(cls, watched: Watched, images: Tensor, max_features: int = 2048) -> Self | None:
         """Prepares finite differences through what a defence does to the network's output (the features) for `images`.
 
-        It runs the defence once, and keeps those features. Returns None unless the defence calls the network exactly
-        once, on a batch shaped like `images`, and gets at most `max_features`: each costs one run of the rest of the
-        defence.
+        It runs the defence (`watched`) once, intercepting its calls of the network to keep those features. Returns None
+        unless the defence calls the network exactly once, on a batch shaped like `images`, and gets at most
+        `max_features`: each costs one run of the rest of the defence.
         """
         assert watched.intercepting is not None
         features_by_call: list[Tensor | None] = []
+        # A random defence must draw the same noise in every run, or the differences would measure that noise.
         seed = int(torch.randint(2**31, ())) if watched.randomized else 0
 
         def keep_features(network: Logits, base_input: Tensor) -> Tensor:
@@ -62,11 +63,12 @@ class FeatureJacobian(LearnedJacobian):
         return cls(watched, images.detach(), features, logits, seed)
 
     def linearize(self, inputs: Tensor) -> Tensor:
-        """Returns zeros shaped like the defence's scores, whose gradient to the network's output `inputs` is measured.
+        """Zeros shaped like the defence's scores, but with their Jacobian to the network's output, `inputs`.
 
         Adding them to the real scores gives an attack a finite-difference gradient through the defence's
         post-processing.
         """
+        # Each column is the scores' slope as one of the network's outputs moves from its value for these images.
         axes = torch.eye(inputs.shape[1]).to(self.logits)
         jacobian = torch.stack([self._slopes_along(axis) for axis in axes], 2)
         return (jacobian @ (inputs - inputs.detach())[..., None])[..., 0]
@@ -99,10 +101,12 @@ class FeatureJacobian(LearnedJacobian):
     def _scores_for(self, features: Tensor) -> Tensor:
         """The defence's class scores for its images, had the network given it these `features`.
 
-        The network isn't run, which makes finite differences through the rest of the defence cheap.
+        `intercepting` answers in the network's place, so that isn't run, which makes finite differences through the
+        rest of the defence cheap.
         """
         assert self.watched.intercepting is not None
         with self.watched.seeded(self.seed), self.watched.intercepting(lambda network, base_input: features.clone()):
+            # `criterion.scores` drops any column by which a detector refuses.
             return self.watched.criterion.scores(self.watched.defended(self.images.clone()))
 
     @torch.no_grad()
@@ -112,5 +116,6 @@ class FeatureJacobian(LearnedJacobian):
         It stands in where autograd is wrong. The step is `step_share` of the root mean square of each image's features.
         """
         step = step_share * self.features.square().mean(1, keepdim=True).sqrt().clamp_min(1e-12)
+        # The scores before the step: the defence's logits, without any column by which a detector refuses.
         scores = self.watched.criterion.scores(self.logits)
         return (self._scores_for(self.features + step * direction) - scores) / step

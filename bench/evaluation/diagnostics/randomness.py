@@ -108,6 +108,9 @@ class _FirstInputs(list[Tensor]):
         self._limit = limit
 
     def append(self, base_input: Tensor) -> None:
-        """Keeps a batch that a defence fed its classifier, unless the list is full: a large vote's wouldn't all fit."""
+        """Keeps a batch that a defence fed its classifier, for tests of its randomness, unless the list is full.
+
+        All those of a defence that votes over many noisy copies wouldn't fit in memory.
+        """
         if len(self) < self._limit:
             super().append(base_input.detach())

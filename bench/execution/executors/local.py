@@ -32,7 +32,7 @@ class LocalExecutor:
     _pool: Pool | None = field(default=None, init=False)
 
     def begin(self, runs: Sequence[Run], redo: Redo) -> None:
-        """Fits and probes each model's defences under each seed, in this process, and plans their attacks.
+        """Fits each model's defences under each seed, in this process, and chooses the attacks that they need.
 
         It then prints how long each seed should take. `redo` names what to measure again, whatever is stored.
         """
@@ -44,8 +44,10 @@ class LocalExecutor:
             for model_index, stored in enumerate(run.store.plans(run.manifest)):
                 self.budget.require_time()
                 planner = Planner(run, model_index, shared_fits=shared_fits)
+                # What `redo` discards for the first seed is discarded for all, so later ones redo only the timing.
                 run.plans[model_index] = planner.prepare(redo.after_first_seed if seed_index else redo)
-                # Only a new plan is progress. Were an old one to count, a short `--budget` would stop every rerun here.
+                # `--budget` stops a command only once it has progressed. Only a new plan counts as that, or a short
+                # budget would stop every rerun here.
                 if stored is None or not stored.baseline.is_planned:
                     self.budget.has_progressed = True
             self._announce(run)
@@ -67,7 +69,8 @@ class LocalExecutor:
             self._pool = Pool(run, workers, self.budget)
             monitor.workers = workers
         if self._pool:
-            # Idle workers may start on later images, but not while the first table could still use them all.
+            # Idle workers may start on later images, but not while the first 500 could still use them all, as those
+            # give the user an early table.
             block_start = max(job.start for job in jobs)
             may_look_ahead = not cheap_only and (block_start > 0 or len(jobs) < monitor.workers)
             later = [job for job in progress.unfinished if may_look_ahead and job.start > block_start]
@@ -123,7 +126,7 @@ def count_workers(run: Run, progress: status.Progress) -> int:
     is_worthwhile = sum(progress.seconds_left.values()) >= MIN_POOL_SECONDS
     default = (len(gpu_names(run)) or runtime.cores) if is_worthwhile else 1
     if runtime.device.type == "cpu" and any(facts.large_images for facts in run.manifest.models):
-        # Each worker would take gigabytes, and one keeps several cores busy on such images.
+        # On images as large as ImageNet's each worker would take gigabytes, and one keeps `threads` cores busy.
         default = min(default, math.ceil(runtime.cores / runtime.threads))
     return max(1, min(run.manifest.resources.workers or default, len(progress.unfinished)))
 
@@ -144,14 +147,15 @@ def expected_seconds(
     # The jobs are shared out longest first, among the workers that can really run at once.
     side_by_side = min(workers, len(gpu_names(run)) or run.runtime.cores)
     longest_first = sorted(progress.seconds_left.values(), reverse=True)
+    # The threads that one worker runs on its share of the cores. With a GPU that is one.
     threads = replace(run.runtime, cores=max(1, run.runtime.cores // workers)).threads
     seconds = forecast.makespan(longest_first, side_by_side) / (1 + thread_gain * (threads - 1))
     return seconds + start_seconds if workers > 1 else seconds
 
 
 def _assignments(run: Run, jobs: Sequence[Job], cheap_only: bool = False) -> list[Assignment]:
-    """Pairs each job with its experiment and its model's plan, which a worker needs in order to run it.
+    """Pairs each job (one defence on up to 500 images) with the settings and plan of attacks that a worker needs.
 
-    Jobs whose model has no plan yet are left out.
+    Jobs whose model has no plan yet are left out. `cheap_only` tells the worker to leave expensive attacks for later.
     """
     return [Assignment(run.manifest, job, plan, cheap_only) for job in jobs if (plan := run.plans[job.model_index])]

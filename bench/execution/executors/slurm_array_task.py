@@ -41,10 +41,11 @@ class SlurmArrayTask:
     _files_at_start: int = field(default=0, init=False)
 
     def __call__(self) -> None:
-        """Runs on a cluster node: fits and plans one model's defences, or attacks this task's share of the images.
+        """Runs on a cluster node: fits one model's defences and chooses their attacks, or runs some of those attacks.
 
-        After each job it runs any adaptive attacks that are now due on those images. The start time and the count of
-        stored files are noted, so that `checkpoint` can tell whether this try got anywhere.
+        A job attacks one defence on up to 500 images. Whichever task finishes a model's last job on them goes on with
+        the adaptive attacks on any gain there (`audit_block`), unless `cheap_only` leaves slow work for later. The
+        start time and the count of stored files are noted, so that `checkpoint` can tell whether this try got anywhere.
         """
         self._started = time.time()
         self._files_at_start = self._count_stored_files()
@@ -97,18 +98,21 @@ class SlurmArrayTask:
         return store, self.worker.manifest(store)
 
     def _count_stored_files(self) -> int:
-        """Counts the stored files of the kind that this task writes: fits and probes, or its attacks' results.
+        """Counts the stored files of the kind that this task writes: what fitting defences leaves, or attacks' results.
 
         `checkpoint` compares this with the count at the start, to tell a task that is slow from one that is stuck.
         """
         store, manifest = self._open_store()
         if self.model_to_plan is not None:
-            # A name that starts with a dot is a half-written file.
+            # These folders hold the fits, each model's outputs on a few images, and its checks and timings. A name that
+            # starts with a dot is a half-written file.
             return sum(len(list(store.root.glob(f"{folder}/[!.]*"))) for folder in ("fitted", "probes", "notes"))
         plans = store.plans(manifest)
         count = 0
         for job in self.jobs:
             if plan := plans[job.model_index]:
+                # Each step of work (cell) on a defence and eps (row) stores a file for each range of images. Those in
+                # the job's range (`span`) count.
                 cells = [cell for row in plan.rows for cell in row.cells(job.span)]
                 count += sum(len(store.cell(cell.key).covering(*job.span)) for cell in cells)
         return count
@@ -116,7 +120,8 @@ class SlurmArrayTask:
     def _fail_all(self, cause: str) -> None:
         """Records `cause` as the failure of all this task's work, so that it is reported and not submitted again.
 
-        For a task that was to plan a model, that is all work on that model. An earlier cause is kept.
+        For a task that was to fit a model's defences, that is all work on that model. `WHOLE_JOB` is the key for a
+        failure of no one attack in particular. An earlier cause is kept.
         """
         store, manifest = self._open_store()
         for job in manifest.jobs():
@@ -133,12 +138,13 @@ class SlurmArrayTask:
             plan = store.plan(manifest, own_job.model_index)
             if plan is None:
                 continue
-            # After each of its own jobs, a task runs the adaptive attacks on those images for every defence.
+            # A job is one defence on one range of images. After each of its own, a task runs the adaptive attacks on
+            # those images for every defence.
             same_block = [own_job._replace(defense_index=defense) for defense in range(len(manifest.defenses))]
             for job in [own_job, *same_block]:
                 failures = store.failures(manifest, job)
                 for row, cell in unfinished_cells(store, plan, job, failures, cheap_only=self.cheap_only)[:1]:
-                    # Of another defence's work, this task runs only those adaptive attacks.
+                    # Of another defence's work, this task runs only those. `round_of` is None for any other stage.
                     if job == own_job or row.round_of(cell):
                         store.add_failure(manifest, job, cell.key, cause)
                         return

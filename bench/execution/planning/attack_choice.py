@@ -26,7 +26,7 @@ def choose(
 ) -> dict[str, tuple[Stage, ...]]:
     """The attacks to run on one defended model: the user's, and those that its weaknesses call for.
 
-    Each is given as its stages, by its label in the table.
+    Each is given by its label in the table, as its stages: the parts that run in turn, such as AutoAttack's four.
 
     Args:
         row: The defended model to attack.
@@ -39,7 +39,7 @@ def choose(
     needed = [attacks_by_weakness[weakness] for weakness in weaknesses(row, peers)]
     # The EOT and BPDA stages among those. A named attack that has extra stages for gradient masking runs these first.
     adapted = [stage for attack in needed for stage in attack.stages if _has_adapted_gradients(stage)]
-    # An attack that a named one has as a stage needs no column of its own.
+    # An attack isn't added if its first stage is already part of one of the user's that has several.
     contained = {stage.identity for attack in named if len(attack.stages) > 1 for stage in attack.stages}
     added = [attack for attack in needed if attack.stages[0].identity not in contained]
     return {attack.label: _escalated(attack, row.traits, adapted) for attack in (*named, *added)}
@@ -48,14 +48,17 @@ def choose(
 def weaknesses(row: RowFacts, peers: Sequence[RowFacts]) -> list[Weakness]:
     """The reasons why ordinary attacks might overstate a defence's robustness.
 
-    Each gets it a further attack. `peers` are all the defences of that model and eps, and the undefended model.
+    Each gets it a further attack. `row` is the defence, and `peers` are all those of that model and eps, with the
+    undefended model (the baseline). `lacks_gradients` means missing or non-finite gradients, and `hides_gradients`
+    those or any other sign of gradient masking.
     """
     present: dict[Weakness, bool] = {
-        # Where one row needs a stronger attack, all get it: else the comparison would be unfair.
+        # Where one defence needs a stronger attack, all get it: else the comparison would be unfair.
         "doubtful-gradients": any(peer.traits.hides_gradients or peer.has_surrogate for peer in peers),
         "randomness": row.traits.randomized,
         # A defence that supplies a differentiable stand-in (a surrogate) is always attacked through it too.
         "missing-gradients": row.has_surrogate or (row.traits.lacks_gradients and not row.is_baseline),
+        # If the undefended model itself has no gradients, all get an attack that needs none.
         "baseline-without-gradients": any(peer.is_baseline and peer.traits.lacks_gradients for peer in peers),
         "refusals": row.traits.rejects,  # a detector
         "resubmission": row.is_sent_again,  # with `--tries`, an image may be sent until a random defence errs
@@ -67,7 +70,8 @@ def _escalated(attack: AttackPlugin, traits: Traits, adapted: list[Stage]) -> tu
     """An attack's stages, with the extra ones that it declares for a model that shows gradient masking.
 
     Stages with adapted gradients (EOT, BPDA) come before the attack's own, and the other extra ones after them.
-    `adapted` are the EOT or BPDA stages that were chosen for this model's weaknesses. The first of them leads.
+    `adapted` are the EOT or BPDA stages that were chosen for this model's weaknesses. The first runs before the extra
+    EOT or BPDA stages, and the rest after those.
     """
     if not attack.escalation or not traits.hides_gradients:
         return attack.stages
@@ -78,5 +82,5 @@ def _escalated(attack: AttackPlugin, traits: Traits, adapted: list[Stage]) -> tu
 
 
 def _has_adapted_gradients(stage: Stage) -> bool:
-    """Whether an attack's stage works round a defence's bad gradients, as EOT and BPDA do. Such stages go first."""
+    """Whether a part (stage) of an attack is like EOT or BPDA, and so runs early on a model that masks gradients."""
     return stage.declared.approach == "adapted-gradients"

@@ -43,7 +43,8 @@ class Planner:
         """Loads one of the run's models, in order to fit its defences and choose their attacks.
 
         A `dry` planner uses only what is stored, and writes nothing. `shared_fits` collects the fits that serve every
-        seed. `_identified` will hold each fitted and probed model by its id.
+        seed. `_finder` fits a defence, tries it on a few images, and hashes the defended model, so that stored results
+        can be matched to it. `_identified` keeps each such model by that hash.
         """
         self._run = run
         self._model_index = model_index
@@ -53,10 +54,11 @@ class Planner:
         self._identified: dict[str, IdentifiedModel] = {}
 
     def prepare(self, again: Redo = Redo()) -> ModelPlan:
-        """Fits, probes and times one model's defences, and stores the plan of attacks that the workers will run.
+        """Fits, checks and times one model's defences, and stores the plan of attacks that the workers will run.
 
-        It warns the user of what the probes found, and says why any stored results can't be reused. What `again` names
-        is measured afresh.
+        It warns the user of what a trial on a few images found, such as masked gradients, and says why any stored
+        results can't be reused. What `again` names is measured afresh, under new cache keys (tokens) if it is a defence
+        or an attack.
         """
         run = self._run
         # Read what earlier runs planned before this plan replaces any of it.
@@ -70,7 +72,7 @@ class Planner:
             say(line)
         for line in changes.why_recomputed(run.store, run.manifest, self._model_index, plan.rows, earlier):
             say(line)
-        if damaged := run.store.discard_damaged(plan):
+        if damaged := run.store.discard_damaged(plan):  # a block is one attack's results on up to 500 images
             say(f"{damaged} damaged block(s) of {self._model_and_data.label} will be computed again.")
         self._forecast_and_time(plan, redo_timing=again.timing)
         self._add_provenance(plan)
@@ -78,9 +80,9 @@ class Planner:
         return plan
 
     def recall(self) -> ModelPlan:
-        """The plan of attacks as far as stored fits can tell it, to see what a run would reuse without running it.
+        """Lists the attacks for each defence and eps, with their expected times, to see what a run would reuse.
 
-        A defence that would have to be fitted gets no attacks in it.
+        It goes by the stored fits, so a defence that would have to be fitted gets no attacks.
         """
         plan = self._plan_rows()
         self._forecast_and_time(plan, redo_timing=False)
@@ -89,12 +91,17 @@ class Planner:
     def is_confirmed(self, row: RowPlan) -> bool:
         """Whether a dry run can promise that this defence's stored results will be reused.
 
-        False if that depends on a fit that it hasn't repeated.
+        A dry run takes a defence's fit from the store. This is False if there is none, or if only fitting again could
+        show that it is up to date. `classifier` is the defended model's hash.
         """
         return row.classifier in self._identified and self._identified[row.classifier].confirmed
 
     def _renew_redo_tokens(self, again: Redo) -> None:
-        """Gives each defence and attack that `--redo` names a new token in its cache key, so that it runs again."""
+        """Puts a new string (token) in the cache key of each defence and attack in `--redo`, so that it runs again.
+
+        Each part (stage) of an attack has its own. The token is random, unless `again.generation` fixes it so that a
+        requeued Slurm job redoes nothing twice.
+        """
         plugins = self._run.plugins
         identities = [defense.identity for defense in plugins.defenses if defense.label in again.defenses]
         for attack in plugins.attacks:
@@ -110,27 +117,29 @@ class Planner:
         A defence's failure is only recorded, but that of the undefended model raises InputError.
         """
         plan = ModelPlan.blank(self._run.experiment)
-        for row in plan.rows:
-            self._fit_and_probe(row, plan)
+        for row in plan.rows:  # one for each defence and eps
+            self._fit_and_probe(row, plan)  # also tries it on a few images, to learn which attacks it needs
             if row.is_baseline and row.error:
                 raise InputError(f"{self._model_and_data.label} fails on its own: {row.error}")
-        # Add this run's attacks, then other measurements such as certificates, then what earlier runs have found.
+        # Add the steps of work (cells): this run's attacks, other measurements such as certificates, and then earlier
+        # runs' attacks, whose examples count too.
         AttackCells(self._run, self._model_index, self._cache).add_to(plan.rows)
         other_cells.add_to(self._run, self._model_index, plan.rows)
         earlier_attacks.add_to(self._run, self._model_index, plan)
         return plan
 
     def _fit_and_probe(self, row: RowPlan, plan: ModelPlan) -> None:
-        """Fits and probes the defence of `row`, and records the outcome there.
+        """Fits the defence of `row`, tries it on a few images (probes it), and records the outcome in `row`.
 
-        That is the defended model's id and properties, or else why it is `skipped` or its `error`, so that one bad
-        defence doesn't stop the others.
+        That is the defended model's hash and properties, such as randomness (`identified`), or else why it is `skipped`
+        or its `error`, so that one bad defence doesn't stop the others.
         """
         experiment = self._run.experiment
         plugin = self._run.plugins.defenses[row.defense]
         row.params = plugin.params
         row.skipped = why_unsuited(plugin, self._model_and_data) if experiment.skip_unsuited else None
-        # The confidence threshold that a detector is compared with is skipped, or fails, along with it.
+        # Each detector is compared with a plain threshold on confidence, which is skipped, or fails, along with it. The
+        # user then reads "... is left out: so is its detector".
         if (detector_index := baselines.detector_of(experiment.defenses[row.defense])) is not None:
             detector = next(each for each in plan.rows if each.defense == detector_index and each.threat == row.threat)
             row.skipped = "so is its detector" if detector.skipped else None
@@ -156,7 +165,7 @@ class Planner:
             self._fill_in(row, identified)
 
     def _fill_in(self, row: RowPlan, identified: IdentifiedModel) -> None:
-        """Copies what fitting and probing found into `row`, where the workers and the report will read it.
+        """Copies what fitting a defence and trying it on a few images found into `row`, for the workers and report.
 
         It also completes the row's cache key with how the model is attacked and judged, such as the eps.
         """
@@ -167,18 +176,18 @@ class Planner:
         row.params = row.params | {name: value for name, value in scalars.items() if name in row.params}
         row.state_key = fit.note.state
         row.fit_seconds = fit.fitted.seconds
-        row.fits_in_place = fit.note.in_place
+        row.fits_in_place = fit.note.in_place  # whether `fit` changes the defence itself, so each process must call it
         traits = identified.model.traits
         row.traits = traits
         row.key = identified.key.but(
             threat=(row.threat.norm, row.threat.radius),
-            precision=self._run.experiment.nominal_precision,
+            precision=self._run.experiment.nominal_precision,  # "auto" counts as float32
             # If an output depends on other images, results hold for one batch size, and each example is classified in
             # its clean image's place in the batch.
             batch_size=identified.model.batch_size if traits.depends_on_others else None,
             judged_in_place=traits.depends_on_others,
-            handling=traits.handling,  # such as randomness, which changes how the model is called
-            remembers=bool(traits.memory),
+            handling=traits.handling,  # the properties, such as randomness, that change how the model is called
+            remembers=bool(traits.memory),  # whether earlier inputs affect its answers
             tries=self._run.experiment.tries if traits.randomized else None,  # how often an image may be sent
         )
 
@@ -187,6 +196,7 @@ class Planner:
 
         The latency is measured while nothing else uses the device. With `redo_timing`, a stored one isn't reused.
         """
+        # The defended models that have been fitted, each by its hash (`classifier`).
         models = {classifier: identified.model for classifier, identified in self._identified.items()}
         forecast.add_to(self._run, self._model_index, plan, models)
         if self._run.manifest.resources.timing:
@@ -206,7 +216,8 @@ class Planner:
             dataset, model_and_data.test.folders, model_and_data.classes
         )
         stored = self._run.store.plan(self._run.manifest, self._model_index)
-        # Earlier entries are kept only if the undefended model is still the same one.
+        # Earlier entries are kept only if the undefended model's hash (`classifier`) is the same. `before_failures`
+        # gives each defence's last entry that worked, and one that has failed has no `columns` of attacks.
         if stored and stored.baseline.classifier == plan.baseline.classifier:
             pairs = zip(stored.before_failures().rows, plan.rows, strict=True)
             plan.last_results = [then for then, now in pairs if then.columns and not now.columns]
@@ -222,6 +233,8 @@ class Planner:
         # A clean accuracy far from the published one suggests that the model or its data was loaded wrongly.
         if row.is_baseline and manifest.has_published_figures(self._model_index):
             spec = manifest.experiment.models[self._model_index]
+            # The figures are listed under the paper's eps (`RADIUS`), but the clean one holds at any. It is compared
+            # with the `correct` answers on the trial's `probed` images.
             figures = published.lookup(spec.dataset, spec.label, "none", row.threat.norm, published.RADIUS)
             if figures and flags.far_from_published(row.traits.correct, row.traits.probed, figures["clean"]):
                 names.append("far-from-published")

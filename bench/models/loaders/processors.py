@@ -68,11 +68,11 @@ class Processor:
             ) from None
 
     def resizing(self, usual_side: int = 256) -> Preprocessing | None:
-        """How image files must be resized to match the processor, found by trying it on noise, as settings can mislead.
+        """How to resize image files as a Hugging Face image processor does. Settings mislead, so it is tried on noise.
 
         That is the resizing that its settings state if it gives the same pixels, None if images are left as they are,
-        and otherwise one that calls the processor itself. The noise is `usual_side` high unless the settings state a
-        shorter side.
+        and otherwise one that calls the processor itself. The noise is `usual_side` high unless the settings resize an
+        image's shorter side to one number, which is then used.
         """
         stated = self.stated_resizing
         side = stated.resize if stated and isinstance(stated.resize, int) else usual_side
@@ -87,14 +87,17 @@ class Processor:
         return _ByProcessor.of(self, fixed_size)
 
     def resized(self, image: Image.Image) -> Image.Image:
-        """`image` resized by the processor but not normalised, as attacks need pixels. The normalising is undone."""
+        """`image` as a Hugging Face image processor resizes it.
+
+        The processor also normalises it, which is undone, as attacks need pixels.
+        """
         levels = self.normalisation.undo(self._processed(image)).round().clamp(0, 255)
         channels_last = levels.byte().permute(1, 2, 0)
         # Pillow takes a grey image without a channel dimension.
         return Image.fromarray(channels_last.squeeze(2).numpy())
 
     def _processed(self, image: Image.Image) -> Tensor:
-        """The tensor that transformers' processor makes of one image: the reference that our own steps must match."""
+        """What a Hugging Face image processor makes of one image, which our resizing and normalising must match."""
         outputs = self._processor(image.convert(self._pillow_mode), return_tensors="pt")
         if list(outputs) != ["pixel_values"] or outputs["pixel_values"].dim() != 4:
             raise ValueError(f"its processor gives {' and '.join(outputs)}, and not one image")
@@ -136,18 +139,19 @@ class _ByProcessor(Preprocessing):
 
     @classmethod
     def of(cls, processor: Processor, size: tuple[int, int] | None) -> "_ByProcessor":
-        """A resizing that calls `processor` itself, for where no plain resize and crop gives the same pixels.
+        """A resizing that calls a Hugging Face image `processor`, where no plain resize and crop gives its pixels.
 
         `size` is the height and width of its output, or None if that varies.
         """
         settings_hash = key_of(sorted((name, str(value)) for name, value in processor.settings.items()))
-        # These fields are only hashed and compared, so `interpolation` can carry the hash of the processor's settings.
+        # The processor does the resizing, and these fields only tell one resizing from another, as in a hash. So
+        # `interpolation` can carry the hash of the processor's settings.
         resizing = cls(resize=None, crop=size, interpolation=settings_hash)
         resizing.processor = processor
         return resizing
 
     def transform(self) -> Callable[[Image.Image], Image.Image]:
-        """The function that resizes an image as the processor does. A processor with no one output size is refused."""
+        """The function that resizes an image by a Hugging Face image processor. Raises if its output size varies."""
         # `crop` holds the processor's output size, or None if that varies.
         if self.crop is None:
             raise InputError(
@@ -210,7 +214,10 @@ def _noise_images(side: int) -> list[Image.Image]:
 
 
 def _centre_pixel(image: Tensor) -> Tensor:
-    """The centre pixel of a channels-first image, as 1x1: what a processor made of a plain colour, clear of padding."""
+    """The centre pixel of a channels-first image, as 1x1.
+
+    It shows what a model's preprocessing made of an image of one colour, clear of any padding.
+    """
     _, height, width = image.shape
     return image[:, height // 2, width // 2].view(-1, 1, 1)
 

@@ -169,6 +169,7 @@ def _classes_in_data(spec: ModelSpec, test: Split) -> tuple[tuple[str, ...], dic
     folders = class_names.wnids() if is_imagenet else dict(test.folders)
     # A known data set's names serve only where no folder has a name of its own.
     dataset = spec.dataset if all(name.isdecimal() for name in folders) else ""
+    # Each label's name in words. `CLASSES` has the class count of each known data set, which selects its usual names.
     name_by_class = class_names.words_by_label(dataset, folders, class_names.CLASSES.get(dataset, 0))
     # That is, the labels with a name are 0, 1, 2 and so on, with no gap.
     names_every_class = list(name_by_class) == list(range(len(name_by_class)))
