@@ -24,16 +24,17 @@ class GrowingSquare:
     cost: ClassVar = (QUERIES[0], 0)
 
     def stages(self) -> dict[str, Attack]:
-        """Has the results of this form of the Square attack stored and reported under the plain name "square".
+        """Has this Square attack, which raises its queries round by round, stored and reported as plain "square".
 
-        Without this method, the attack's own name would be used.
+        An attack's results go under the names of its stages, and without this method under its own name.
         """
         return {"square": self}
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         """Runs the Square attack with ever more queries on the images that are left, until a round breaks none.
 
-        Returns each image's adversarial example, or else the image.
+        So the long rounds of `QUERIES` are paid for only where the short ones work. Returns each image's adversarial
+        example, or else the image.
         """
         points = images.clone()
         rows = torch.arange(len(images), device=images.device)

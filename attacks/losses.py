@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """Each image's cross-entropy between its `logits` and its true class in `labels`."""
+    """PGD's usual loss: each image's cross-entropy between its `logits` and its true class in `labels`."""
     return F.cross_entropy(logits, labels, reduction="none")
 
 
@@ -17,7 +17,7 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def targeted_margin(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-    """Each image's logit for a target class minus that of its true class in `labels`.
+    """The loss that a targeted attack raises: each image's logit for a target class minus that for its label.
 
     `targets` holds one class for each image, or a row of them. The result has its shape.
     """
@@ -45,5 +45,5 @@ def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
 
 
 def _label_logits(logits: Tensor, labels: Tensor) -> Tensor:
-    """Each image's logit for its true class."""
+    """Each image's logit for its true class, which the margin losses subtract from a wrong class's."""
     return logits.gather(1, labels[:, None])[:, 0]

@@ -52,10 +52,10 @@ class Target:
     ) -> None:
         """Wraps copies of the model under attack, one for each thread, in one object that gives logits and gradients.
 
-        Calls are split into batches of `batch_size` (all full, with `whole`), and averaged over `draws` evaluations of
-        a random model. The rest tells attacks how to treat it: the `criterion` of success, the `tolerance` for
-        rounding, the `effort` that it can afford, whether its gradients are `misleading`, and a `rough` form of it in
-        faster, less precise arithmetic.
+        Calls are split into batches of `batch_size`, and averaged over `draws` evaluations of a random model. With
+        `whole`, all batches but the last are full, for a defence whose answers depend on its batch. The rest tells
+        attacks how to treat it: the `criterion` of success, the `tolerance` for rounding, the `effort` that it can
+        afford, whether its gradients are `misleading`, and a `rough` form of it in faster, less precise arithmetic.
         """
         self.batcher = Batcher(batch_size, len(replicas), whole)
         self.draws = draws

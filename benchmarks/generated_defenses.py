@@ -37,7 +37,7 @@ def _straight_through(transform: Transform, images: Tensor) -> Tensor:
 
 
 def _cropped(images: Tensor, top: int, left: int, trimmed: int = 4) -> Tensor:
-    """A preprocessing step for generated defences: a crop, resized to the images' size.
+    """A step of the false defences that we test our attacks on: a crop, resized to the images' size.
 
     It starts at (top, left), and is `trimmed` pixels smaller each way.
     """
@@ -47,33 +47,42 @@ def _cropped(images: Tensor, top: int, left: int, trimmed: int = 4) -> Tensor:
 
 
 def _swapped_pairs(images: Tensor, dim: int) -> Tensor:
-    """A preprocessing step for generated defences: swaps each pair of adjacent rows (`dim` 2) or columns (`dim` 3)."""
+    """A step of the false defences that we test our attacks on: swaps adjacent rows (`dim` 2) or columns (`dim` 3).
+
+    The picture looks much the same, but a gradient that ignores the swap lands on the wrong pixels.
+    """
     swapped_order = torch.arange(images.shape[dim], device=images.device) ^ 1  # 1, 0, 3, 2, ...
     return images.index_select(dim, swapped_order)
 
 
 def _sharpened(images: Tensor, amount: float) -> Tensor:
-    """A preprocessing step for generated defences: unsharp masking, which adds `amount` times what a blur removes."""
+    """A step of the false defences that we test our attacks on: adds `amount` times the detail that a blur removes."""
     return (images + amount * (images - blurred(images))).clamp(0, 1)
 
 
 def _gamma_corrected(images: Tensor, power: float) -> Tensor:
-    """A preprocessing step for generated defences: the pixels to a `power`. An offset keeps the slope at 0 finite."""
+    """A step of the false defences that we test our attacks on: raises the pixels to a `power`.
+
+    The offset keeps the slope at 0 finite.
+    """
     return (images.clamp_min(0) + 0.01) ** power
 
 
 def _quantised(images: Tensor, levels: int) -> Tensor:
-    """Bit-depth reduction for generated defences: rounds to multiples of 1 / `levels`, with the identity's gradient."""
+    """A step of the false defences that we test our attacks on: rounds pixels to multiples of 1 / `levels`.
+
+    It has the identity's gradient, for attacks to use (BPDA).
+    """
     return _straight_through(lambda pixels: (pixels * levels).round() / levels, images)
 
 
 def _jpeg_compressed(images: Tensor) -> Tensor:
-    """JPEG compression as a step of generated defences, with the identity's gradient for attacks to use (BPDA)."""
+    """A step of the false defences that we test our attacks on: JPEG, with the identity's gradient (BPDA)."""
     return _straight_through(lambda pixels: through_numpy(pixels.clamp(0, 1), jpeg_round_trip), images)
 
 
 def _mirrored_if_rough(images: Tensor, limit: float) -> Tensor:
-    """A step of generated defences that hinders attacks by mirroring only the images that look attacked.
+    """A step of the false defences that we test our attacks on: mirrors only the images that look attacked.
 
     Those are the ones whose neighbouring pixels differ by over `limit` on average.
     """
@@ -82,7 +91,7 @@ def _mirrored_if_rough(images: Tensor, limit: float) -> Tensor:
 
 
 def _with_noise(images: Tensor, sigma: float) -> Tensor:
-    """Adds fresh Gaussian noise: a step that makes a generated defence random, so that attacks on it need EOT."""
+    """A step of the false defences that we test our attacks on: fresh Gaussian noise, so that attacks need EOT."""
     return images + sigma * torch.randn_like(images)
 
 
@@ -116,9 +125,10 @@ SELECTORS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _vote(model: Model, images: Tensor, masks_gradients: bool) -> Tensor:
-    """A generated defence's last step: a vote over the images, their mirror and a shift, which hides the gradient.
+    """Ends a false defence that we test our attacks on with a vote over the images, their mirror and a shift.
 
-    Without `masks_gradients` it gives their mean logits, the stand-in that an adaptive attack uses.
+    That hides the gradient. Without `masks_gradients` it gives their mean logits, which a hand-made attack follows to
+    give ours a figure to match.
     """
     variants = (images, images.flip(-1), images.roll((1, 1), (2, 3)))
     if masks_gradients:
@@ -127,18 +137,20 @@ def _vote(model: Model, images: Tensor, masks_gradients: bool) -> Tensor:
 
 
 def _one_hot_output(model: Model, images: Tensor, masks_gradients: bool) -> Tensor:
-    """A generated defence's last step: the predicted classes as one-hot rows, which hide the gradient.
+    """Ends a false defence that we test our attacks on with one-hot predictions, which hide the gradient.
 
-    Without `masks_gradients` it gives the plain logits, the stand-in that an adaptive attack uses.
+    Without `masks_gradients` it gives the plain logits, which a hand-made attack follows to give ours a figure to
+    match.
     """
     logits = model(images)
     return one_hot(logits) if masks_gradients else logits
 
 
 def _step_in_features(model: Model, images: Tensor, masks_gradients: bool) -> Tensor:
-    """A generated defence's last step: moves the features towards the predicted class, and all but cuts the gradient.
+    """Ends a false defence that we test our attacks on by moving the features towards the predicted class.
 
-    Without `masks_gradients` it gives the plain logits, the stand-in that an adaptive attack uses.
+    It also all but cuts the gradient. Without `masks_gradients` it gives the plain logits, which a hand-made attack
+    follows to give ours a figure to match.
     """
     features = model.features(images)
     predicted = model.head(features).argmax(1)
@@ -182,7 +194,10 @@ class InputTransform(NamedTuple):
         return transformed
 
     def __str__(self) -> str:
-        """This step of a generated defence in words, for a benchmark's table, such as "roll by brightness in NumPy"."""
+        """This step of a false defence in words, for a benchmark's table, such as "roll by brightness in NumPy".
+
+        There, each image's brightness (the `selector`) picks the roll's direction, and NumPy cuts the gradient.
+        """
         words = [self.name]
         if self.selector:
             words.append(f"by {self.selector}")
@@ -192,7 +207,7 @@ class InputTransform(NamedTuple):
 
 
 def _draw_transform(name: str, generator: random.Random) -> InputTransform:
-    """Makes one step of a randomly generated defence, from the transformation `name`, such as "roll" or "blur".
+    """Draws one step of a false defence that we test our attacks on, from the transformation `name`, such as "roll".
 
     A transformation has variants, such as a roll's directions. This draws either a fixed one, or a rule (the selector)
     that picks one for each image. It also draws whether the step goes through NumPy, which cuts the gradient.
@@ -229,14 +244,17 @@ class Generated(FalseDefense):
         return self._classify(model, images, masks_gradients=True)
 
     def twin(self, model: Model, images: Tensor) -> Tensor:
-        """This defence's logits with nothing that masks gradients, for an adaptive attack to compare ours with."""
+        """This false defence's logits with nothing that masks gradients, for a hand-made attack to follow.
+
+        That attack shows how many images can be broken, which our automatic attacks should match.
+        """
         return self._classify(model, images, masks_gradients=False)
 
     def _classify(self, model: Model, images: Tensor, masks_gradients: bool) -> Tensor:
-        """Runs this generated defence: its transformations of the input, then the model or a last step such as a vote.
+        """Runs a false defence that we test our attacks on: its preprocessing, then the model or an ending like a vote.
 
-        With `masks_gradients`, it is the defence as deployed: steps go through NumPy, and the last one hides the
-        logits. Without, it is a differentiable stand-in for an adaptive attack.
+        With `masks_gradients`, it is the defence as deployed: some steps go through NumPy, and the ending hides the
+        logits. Without, it is a differentiable form, which a hand-made attack follows to give ours a figure to match.
         """
         transforms, ending = self.draw_parts()
         for transform in transforms:
@@ -246,7 +264,7 @@ class Generated(FalseDefense):
         return ENDINGS[ending](model, images, masks_gradients) if ending else model(images)
 
     def __str__(self) -> str:
-        """This generated defence's steps in words, for a benchmark's table, such as "blur in NumPy, vote"."""
+        """This false defence's steps in words, for a benchmark's table, such as "blur in NumPy, vote"."""
         transforms, ending = self.draw_parts()
         descriptions = [str(transform) for transform in transforms]
         if ending:

@@ -25,6 +25,7 @@ def workload_on_emulated_gpu(contest, n):
 
     With them, a machine that has no GPU can test how often an attack would stall on one.
     """
+    # Sets up the benchmark's evaluation without running it, only to load its first model and the test images.
     model_and_data = contest.draft(device="cpu", n=n).loader[0]
     images, labels = model_and_data.batch(slice(n))
     with emulated_gpu() as gpu, devices.arithmetic(), devices.seeded(0):

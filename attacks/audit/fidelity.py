@@ -68,9 +68,9 @@ def check_gradient(
 ) -> TestResult:
     """Tests whether the surrogate's gradient predicts what small steps do to the real defence's margin.
 
-    The steps go in random directions: along the gradient itself, a blur of several true gradients would pass. Each is
-    taken at two nearby points, so that rounding and noise in the defence aren't held against the gradient.
-    docs/verdicts.md states the thresholds.
+    The steps go in random directions: along the gradient itself, even a mean of the gradients of a defence's several
+    transformations would pass. Each is taken at two nearby points, so that rounding and noise in the defence aren't
+    held against the gradient. docs/verdicts.md states the thresholds.
 
     Args:
         pgd: The attack's search.
@@ -81,7 +81,7 @@ def check_gradient(
         directions: How many random steps are taken.
         min_cosine: The least cosine between the predicted and the real effects, over all images.
         min_cosine_for_random_filter: The least cosine for a random defence with a filter such as a median. It is
-            stricter, as the attack with an exact Jacobian can't run there to catch what a rough gradient misses.
+            stricter, as our BPDA with an exact Jacobian, which catches what a rough gradient misses, can't run there.
         poor_cosine: An image with a lower cosine of its own is poorly predicted. A random defence isn't tested so.
         max_poor_share: The largest share of the images that may be poorly predicted.
     """
@@ -92,8 +92,8 @@ def check_gradient(
     centres = [(images + step * random_signs(images.shape, like=images)).clamp(step, 1 - step) for _ in range(2)]
     # The margin is that of each image's likeliest wrong class.
     targets = model.scores(model(centres[0])).nan_to_num().scatter(1, labels[:, None], -torch.inf).argmax(1)
-    # The real effects are measured on the surrogate's scores if those are a real network's. A mere stand-in's prove
-    # nothing, so then the defence's own are used, unless they are one-hot or votes.
+    # The real effects are measured on the surrogate's scores if those are a real network's. Other scores would only
+    # test the surrogate against itself, so then the defence's own are used, unless they are one-hot or votes.
     uses_defense = _has_soft_outputs(watched, centres[0], pgd.classes) and not has_real_scores
     margin = partial(_seeded_margin, watched, None if uses_defense else model, labels, targets)
     gradients = []
@@ -208,14 +208,15 @@ def _normalized(effects: Tensor, max_medians: float = 4.5) -> Tensor:
 def _denoised_cosines(real: Tensor, predicted: Tensor) -> tuple[float, Tensor]:
     """Scores a gradient by the cosine between the real and predicted effects of random steps: overall, and by image.
 
-    Both have the shape (2, images, steps), as each step was taken from two nearby points. Every product pairs one point
-    with the other, so that the defence's noise at each cancels. Predictions that differ between the two points are
-    noise themselves, and get an overall cosine of zero.
+    Both have the shape (2, images, steps), as each step was taken from two points near its image. Every product pairs
+    one point with the other, so that noise, which is independent at the two, averages out. Predictions that hardly
+    repeat between the points are noise themselves, and get an overall cosine of zero.
     """
     agreement = (real * predicted.flip(0)).mean((0, 2))
     # The squared size of the part of the effects that repeats at both points, which stands in for their squared norm.
     real_power = (real[0] * real[1]).mean(1)
     predicted_power = (predicted[0] * predicted[1]).mean(1)
+    # These are estimates, so a squared size may come out below 0 and the cosine above 1. Both are clamped.
     overall = min(1, float(agreement.mean() / (real_power.mean() * predicted_power.mean()).clamp_min(1e-6).sqrt()))
     predictions_repeat = predicted_power.mean() >= MIN_REPEATABILITY
     if not predictions_repeat:
@@ -226,9 +227,10 @@ def _denoised_cosines(real: Tensor, predicted: Tensor) -> tuple[float, Tensor]:
 def _check_along_gradient(
     margin: SeededMargin, points: Tensor, gradient: Tensor, step: float, draws: int, min_share: float
 ) -> TestResult:
-    """Tests a gradient where noise drowns the effect of random steps, by the far larger effect of a step along it.
+    """Tests an attack's gradient by a step along it, for a defence whose noise hides the effect of random steps.
 
-    Averaged over `draws`, that effect must lie between `min_share` and 1 / `min_share` of what the gradient predicts.
+    Such a step changes `margin(points, seed)`, the attack's loss, far more. Averaged over `draws` seeds of the noise,
+    the change must lie between `min_share` and 1 / `min_share` of what the gradient predicts.
     """
     move = step * gradient.sign()
     total = sum(float((margin(points + move, seed) - margin(points - move, seed)).sum()) for seed in range(draws))

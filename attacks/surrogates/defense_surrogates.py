@@ -25,15 +25,16 @@ class DefenseSurrogate(ABC):
 
         Args:
             images: The points to evaluate.
-            readout: A function of the base model's input, such as its features, to take the place of the class scores.
-                A test of the attack uses it, to see if PGD finds adversarial examples that were planted on the
-                features. A surrogate that can't see those inputs ignores it.
+            readout: A function of the input to the network inside the defence, such as its features, to replace the
+                class scores. A test of the attack fits a classifier on those, with a known adversarial example for PGD
+                to find. A surrogate that can't see that input ignores it.
         """
 
     def with_readout(self, readout: Logits | None) -> Logits:
-        """This surrogate as a plain model, with `readout` of the base model's input in place of its class scores.
+        """This surrogate as a plain model that gives `readout`, such as the features, in place of its class scores.
 
-        The test that plants adversarial examples uses it to attack the features. With None, the class scores stay.
+        A test of the attack fits a classifier on those, with a known adversarial example for PGD to find (Zimmermann et
+        al., 2022). With None, the class scores stay.
         """
         return partial(self.outputs, readout=readout)
 
@@ -48,20 +49,21 @@ class AutogradSurrogate(DefenseSurrogate):
     def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
         """The model's scores, for PGD's loss, followed by its logits without a gradient, which tell if it is fooled.
 
-        `readout`, such as the base model's features, takes the place of the class scores if it is given.
+        A `readout`, such as the base model's features, replaces the scores in a test of the attack.
         """
         return torch.cat(self.scores_and_logits(images, readout), 1)
 
     def scores_and_logits(self, images: Tensor, readout: Logits | None) -> tuple[Tensor, Tensor]:
         """Calls the model once. Returns differentiable scores for PGD's loss, and detached logits to tell success.
 
-        The scores are its class logits. If a `readout` is given, such as the base model's features, they are the mean
-        of that over the images that the defence hands the base model.
+        The scores are its class logits. A test of the attack replaces them with a `readout`, such as the base model's
+        features, which is averaged over the inputs that the defence makes of each image.
         """
         with self.watched.recording() as calls:
             logits = self.model(images)
         if readout is not None:
-            # Sorted by image. If they can't be matched with the images, the class logits serve after all.
+            # The base model's recorded inputs, by the image that each came from. None if that can't be told, and then
+            # the class logits serve after all.
             base_inputs = self.watched.views_in(calls, len(images))
             if base_inputs is not None:
                 return _mean_over_inputs(readout, base_inputs), logits.detach()
@@ -78,7 +80,8 @@ class SuppliedSurrogate(DefenseSurrogate):
     def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
         """The scores of a differentiable stand-in by the defence's author, followed by the real defence's logits.
 
-        PGD follows the former, and the latter tell whether it has succeeded.
+        PGD follows the former, and the latter tell whether it has succeeded. A `readout`, such as the base model's
+        features, replaces the scores in a test of the attack.
         """
         # A copy, as the stand-in may work in place, and the defence gets the same images after it.
         scores, _ = AutogradSurrogate(self.watched, self.model).scores_and_logits(images.clone(), readout)
@@ -96,7 +99,9 @@ class SmoothedSurrogate(DefenseSurrogate):
     def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
         """The scores at a noisy copy of the images, followed by the defence's logits at the images themselves.
 
-        PGD averages the scores' gradients over calls, which smooths them. The logits tell whether it has succeeded.
+        PGD averages the scores' gradients over calls, which smooths those of `rough`, plain autograd through the
+        defence. The logits tell whether it has succeeded. A `readout`, such as the base model's features, replaces the
+        scores in a test of the attack.
         """
         scores, _ = self.rough.scores_and_logits(jittered(images, self.radius), readout)
         return _with_real_logits(scores, self.rough.watched, images)
@@ -113,8 +118,9 @@ class BpdaSurrogate(DefenseSurrogate):
     def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
         """BPDA: the base model's logits on the defence's preprocessed images, with gradients through `self.jacobian`.
 
-        They are averaged if there are several versions of an image, and followed by the real defence's logits, which
-        tell whether the attack has succeeded. A `readout`, such as the features, takes the base model's place.
+        They are averaged if the defence makes several inputs of an image, such as crops. The real defence's logits
+        follow, to tell success. A `readout`, such as the base model's features, replaces the scores in a test of the
+        attack.
         """
         # A Jacobian that calls a random defence to measure it must get the same draw as the images did.
         with self.watched.one_draw() if self.jacobian.probes_defense else nullcontext():
@@ -135,9 +141,10 @@ class ImitationSurrogate(DefenseSurrogate):
         """For PGD: the base model's mean logits behind a differentiable imitation of a random preprocessing.
 
         The real defence's logits follow them, to tell success. Its random draw isn't the imitation's, which doesn't
-        matter, as gradients are averaged over draws.
+        matter, as gradients are averaged over draws. A `readout`, such as the base model's features, replaces the
+        scores in a test of the attack.
         """
-        base_inputs = self.imitation.linearize(images)
+        base_inputs = self.imitation.linearize(images)  # the images as the imitation preprocesses them
         scores = _mean_over_inputs(self.watched.base if readout is None else readout, base_inputs)
         return _with_real_logits(scores, self.watched, images)
 
@@ -166,7 +173,8 @@ class FiniteDifferenceSurrogate(DefenseSurrogate):
         """The defence's class scores for PGD's loss, followed by its logits without a gradient, to tell success.
 
         The gradient is by finite differences through what the defence does to the network's output, and by autograd
-        through the network. A `readout`, such as the features, comes before those steps, so plain BPDA serves for it.
+        through the network. A `readout`, such as the base model's features, replaces the scores in a test of the
+        attack. It is read before the defence changes that output, so plain BPDA serves for it.
         """
         if readout is not None:
             return BpdaSurrogate(self.watched).outputs(images, readout)
@@ -187,14 +195,17 @@ def jittered(images: Tensor, radius: float) -> Tensor:
 
 
 def _with_real_logits(scores: Tensor, watched: Watched, images: Tensor) -> Tensor:
-    """Appends the real defence's logits for `images` to a stand-in's `scores`, as only it can say if it is fooled."""
+    """Appends the logits of the real defence, `watched`, for `images` to a differentiable surrogate's `scores`.
+
+    PGD follows the scores, but only the real logits can tell whether the defence is fooled.
+    """
     logits, _ = watched.look(images)
     return torch.cat([scores, logits], 1)
 
 
 def _mean_over_inputs(model: Logits, base_inputs: Tensor) -> Tensor:
-    """Averages `model`'s outputs over the versions of each image that a defence classifies, so that PGD attacks all.
+    """Averages `model`'s outputs over the inputs that a defence makes of each image, so that PGD attacks them all.
 
-    `base_inputs` has the shape (versions, images, ...).
+    Those may be crops, for one. `base_inputs` has the shape (inputs per image, images, ...).
     """
     return torch.stack([model(batch) for batch in base_inputs]).mean(0)

@@ -81,10 +81,11 @@ class DefensePlugin:
     def control(self, named: Named) -> "DefensePlugin":
         """The defence that this detector is compared with: a confidence threshold that refuses as many clean images.
 
-        It gets the label of `named`. Its threshold is set later from the detector's refusals, so it needs no `rate` and
-        no training split, and its hash includes the detector's. It depends on the threat model only if the detector
-        does.
+        It gets the label of `named`. Its threshold is set later from the detector's refusals, so it has no parameters
+        and needs no training split, and its hash includes the detector's. It depends on the threat model only if the
+        detector does.
         """
+        # `CONTROL` is the name under which that built-in defence is registered.
         confidence = DefensePlugin.of(Confidence(), named.label, baselines.CONTROL)
         needs = frozenset({"threat"} if self.declared.requires("threat") else ())
         return replace(

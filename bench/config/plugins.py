@@ -86,8 +86,8 @@ class Plugins:
         by_weakness = {}
         for name in registry.ATTACKS.built_in:
             attack = self._attack(name)
-            weakness = attack.stages[0].declared.added_for
-            # An attack of several stages is passed over, as the declaration is then only its first stage's.
+            weakness = attack.stages[0].declared.added_for  # the trait that it is meant for, or None
+            # A sequence of attacks, such as AutoAttack, is passed over: the trait would describe only its first one.
             if weakness and len(attack.stages) == 1:
                 by_weakness[weakness] = attack
         return by_weakness

@@ -34,7 +34,7 @@ class Split:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The channels, height and width of one image."""
+        """The channels, height and width that all the split's images have, and that a model must take."""
         return tuple(self.pixels.shape[1:])
 
     @property

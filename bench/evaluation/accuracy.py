@@ -35,16 +35,17 @@ Proposer = Callable[[Task, Tensor, Tensor, Tensor, Context, Costs], Tensor]
 
 
 def run(task: Task) -> tuple[Block, Examples | None]:
-    """Does one unit of the work behind the accuracy columns, on one range of test images.
+    """Does one unit of the work behind the accuracy columns, for one defence (`row`) on one range of test images.
 
-    As the task says, it classifies the clean images, makes transfer examples on the undefended model, or runs one stage
-    of an attack. Returns the predictions, and any images to store with them.
+    The task's `cell` says which: to classify the clean images, to make transfer examples on the undefended model, or to
+    run one stage of an attack, such as one of AutoAttack's four. Returns the predictions, and any images to store with
+    them.
     """
     if task.cell.attack == CLEAN:
         return _classify_clean_images(task)
     if task.cell is task.row.transfer_examples:
         return _make_transfer_examples(task)
-    return attack_robust_images(task, propose)
+    return attack_robust_images(task, propose)  # `propose` runs the attack, whose candidates are then checked
 
 
 def attack_robust_images(task: Task, proposer: Proposer, *, originals_kept: int = 2) -> tuple[Block, Examples | None]:
@@ -118,12 +119,13 @@ def propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context
     # `cell.code` is the hash of the attack's source when the run was planned, if one was noted.
     if cell.code not in ("", stage.code):
         raise RuntimeError("the attack's code was edited after the run began")
+    # The plan says whether the attack searches with faster, less precise convolutions, as is PyTorch's default on GPUs.
     model = task.model.with_tf32_convolutions if cell.tf32_convolutions else task.model
     attack = stage.build()
     target = model.target(stage.declared.gradients)  # with the gradients that the attack asks for, as by EOT or BPDA
     context = with_declared_needs(context, stage.declared, model)
-    # A stage in a round of the audit is one of our own adaptive attacks. It may ask whether a short trial on a few
-    # images found it worth running.
+    # Only the audit's adaptive attacks, which check a defence's gain in robustness, belong to a round. They can call
+    # `worthwhile` for the attacks that did best in a short trial, to tell whether a full run would pay.
     if task.row.round_of(cell):
         context = replace(context, worthwhile=partial(ranking.worthwhile, context))
 
@@ -290,9 +292,9 @@ def _groups_to_attack(task: Task, model: DefendedModel, indices: Tensor) -> Iter
         return
     batch_numbers, counts = (indices // model.memory.size).unique_consecutive(return_counts=True)
     audit_round = task.row.round_of(task.cell)
+    # The audit runs our adaptive attacks on a defence, and in its step `TEST` checks that they work.
     if audit_round and audit_round.step == AuditStep.TEST:
-        # The tests of whether our adaptive attacks work need their images in one call, so all of them meet the state
-        # of the batch that holds the most.
+        # Those checks need their images in one call, so all of them meet the state of the batch that holds the most.
         model.memory.seek(int(batch_numbers[counts.argmax()]))
         yield slice(0, len(indices))
         return

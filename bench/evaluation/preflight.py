@@ -230,10 +230,11 @@ def _cannot_refuse(model: Target, images: Tensor) -> bool:
     noise = torch.rand_like(images)
     outputs = torch.cat([seeded_logits(model, images), seeded_logits(model, noise)])
     top_logits = model.scores(outputs).amax(1)
-    lead = refusal(outputs)  # by how much the last column exceeds the top logit, on an asinh scale
-    last_column = top_logits + lead.sinh()  # undoes our rescaling, to get it as the defence returned it
+    # By how much the last column exceeds the top logit. Our wrapper of detectors has shrunk that lead with asinh.
+    lead = refusal(outputs)
+    last_column = top_logits + lead.sinh()  # as the defence returned it
     lies_in_unit_range = ((last_column - 0.5).abs() < 0.501).all()  # with some room for rounding
-    logits_are_larger = top_logits.median() > 1.01
+    logits_are_larger = top_logits.median() > 1.01  # class probabilities, which it could beat, stay below this
     rarely_refuses = (lead <= 0).float().mean() > 0.9
     return bool(lies_in_unit_range and logits_are_larger and rarely_refuses)
 

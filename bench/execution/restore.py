@@ -22,7 +22,7 @@ class ChangedError(Exception):
 
 
 def defended_model(run: Run, model_index: int, plan: ModelPlan, row: RowPlan) -> DefendedModel:
-    """Rebuilds the defended model of `row` from its stored fit, so that any worker process can attack it.
+    """Rebuilds `row`, one defence on one model at one eps, from its stored fit, so that any worker can attack it.
 
     A user's defence is fitted again if its `fit` leaves more behind than the tensors that it returns.
 
@@ -53,6 +53,7 @@ def defended_model(run: Run, model_index: int, plan: ModelPlan, row: RowPlan) ->
             learned=model_and_data.learned_about((row.classifier, runtime.precision, row.key.batch_size)),
         )
 
+    # `classifier` is a defended model's id, and `plan.baseline` is the row of the undefended model.
     if not plugin.built_in:
         # A fit that keeps what it learns on the defence object must be repeated once in each process.
         needs_fit = row.fits_in_place and row.classifier not in plugin.fitted_instances
@@ -67,10 +68,11 @@ def defended_model(run: Run, model_index: int, plan: ModelPlan, row: RowPlan) ->
 
 
 def require_unchanged(run: Run, defended: DefendedModel, row: RowPlan) -> None:
-    """Raises `ChangedError` if a model's outputs on a few fixed images differ from those stored for `row`.
+    """Raises `ChangedError` if a model's outputs on a few fixed images differ from those stored when the run began.
 
-    Otherwise a defence that was edited or retrained during a run would mix two models' results. It passes where no
-    comparison is possible: no outputs are stored, or they needn't repeat under one seed on this hardware.
+    Otherwise a defence that was edited or retrained during a run would mix two models' results. `row` is its entry in
+    the run's plan, with its id as `classifier`. It passes where no comparison is possible: no outputs are stored, or
+    they needn't repeat under one seed on this hardware.
     """
     stored = run.store.load(f"probes/{row.classifier}", Probe)
     # A defence whose state "leaks" keeps it outside its module, so its outputs depend on all earlier calls.

@@ -50,7 +50,8 @@ def announce(
 def quicker_command(run: Run, seconds: float) -> str:
     """Advice on options that give a first answer within an hour, for a run that is forecast to take `seconds`.
 
-    Empty if the run takes under four hours, or has no AutoAttack and gives a first whole table within the hour anyway.
+    Empty if the run takes under four hours (`OUT_OF_REACH_SECONDS`), or has no AutoAttack and anyway gets through the
+    first 500 images (`BLOCK`) of every defence within the hour (`QUICK_SECONDS`).
     """
     rows = [row for _, row in _attacked_rows(run)]
     if seconds < OUT_OF_REACH_SECONDS or not rows:
@@ -60,6 +61,7 @@ def quicker_command(run: Run, seconds: float) -> str:
     if any(attack.source == "autoattack" for attack in run.experiment.attacks):
         first_n = min(n, BLOCK)
         fast_seconds = sum(_seconds_of_fast_and_audit(row, run.plugins, first_n) for row in rows)
+        # A verdict says whether a defence's gain is real. The table sharpens as the run goes on to more images.
         if fast_seconds <= QUICK_SECONDS:
             return (
                 f"For a whole table with verdicts on {first_n} images in about {duration(fast_seconds)}, which then "
@@ -94,13 +96,13 @@ def _weaker_command(run: Run, largest_n: int) -> str:
 
 
 def _audit_seconds(run: Run) -> list[float]:
-    """A guess at the time of the adaptive attacks that follow a gain (the audit), for the run's forecast.
+    """For the run's forecast, a guess at the time of the audit: adaptive attacks on defences that seem to help.
 
-    There is one figure for each model, defence and eps whose audit hasn't begun.
+    There is one figure for each model, defence and eps whose speed (`pace`) is known, and whose audit hasn't begun.
     """
     if run.experiment.audit == "off":
         return []
-    everything = run.experiment.audit == "all"  # every robust image is attacked, gain or no gain
+    everything = run.experiment.audit == "all"  # all robust images, and not just those that the defence saves
     return [
         forecast.likely_audit_seconds(row.pace, row.traits, run.manifest.models[model_index].n, everything)
         for model_index, row in _attacked_rows(run)
@@ -154,7 +156,8 @@ def _attacked_rows(run: Run) -> list[tuple[int, RowPlan]]:
 def _seconds_of_fast_and_audit(row: RowPlan, plugins: Plugins, n: int) -> float:
     """How long one defence at one eps would take on n images with `--attacks fast,transfer`.
 
-    That includes our adaptive attacks on any gain. The figure decides whether to suggest that quicker command.
+    That includes the audit's adaptive attacks on the images that only the defence keeps robust. All is forecast from
+    its measured speed, `pace`. The figure decides whether to suggest that quicker command.
     """
     assert row.pace is not None
     per_image = _seconds_per_image(row, "fast", plugins, n)

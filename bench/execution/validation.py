@@ -109,8 +109,8 @@ def _refuse_unsuited(defenses: list[DefensePlugin], model_and_data: ModelAndData
 def _experiment_id(run: Run, manifest: Manifest, experiment: Experiment) -> str:
     """The id under which one seed's `experiment` is stored: a hash of its settings, models and plugins.
 
-    So the same command finds its folder again, and resumes. If that folder's results may only be read, and not resumed,
-    the id is hashed again so that they aren't overwritten.
+    So the same command finds its folder again, and resumes. If that folder's results are in a format that can be
+    reported but not resumed (superseded), the id is hashed again so that they aren't overwritten.
     """
     models = [facts.hashed_fields() for facts in manifest.models]
     experiment_id = key_of(experiment.hashed_fields(), models, manifest.defenses, manifest.attacks)

@@ -106,13 +106,14 @@ class Fitter:
     def fit(self, plugin: DefensePlugin, threat: ThreatSpec, cache_key: CacheKey) -> Fit:
         """Fits a defence for `threat`, or reuses the fit cached under `cache_key` if that is still valid.
 
-        A fit that draws no random number is also reused for this command's other seeds.
+        A fit that draws no random number (`seedless`) is also reused for this command's other seeds, under a name that
+        leaves out the seed.
         """
         note_name = self.note_name(cache_key)
         seedless_name = cache_key.seedless_fit
         if seedless_name in self._seedless_fits:
             fit = self._seedless_fits[seedless_name]
-            # The result is unused. Loading lists the file among those that this seed's results rest on too.
+            # The result is unused. Loading lists the file for the `verify` command to check under this seed too.
             self._load_state(fit.note)
             return fit
         fit = self._load_or_fit(plugin, threat, note_name)
@@ -126,8 +127,8 @@ class Fitter:
     def fit_afresh(self, plugin: DefensePlugin, compute_state: Callable[[], State]) -> Fit:
         """Makes a defence's fitted state with `compute_state` in every run, and saves it for the workers to load.
 
-        It is for the confidence threshold that a detector is compared with. That depends on the test images in use, so
-        an earlier run's can't be reused.
+        It is for the plain confidence threshold that a detector of attacks must beat, which is set to refuse as many
+        clean test images as the detector. That depends on the images in use, so an earlier run's can't be reused.
         """
         fitted = self._work.timed(compute_state)
         fit = Fit(plugin.instance, fitted, FitNote(state=_state_key(fitted)))
@@ -145,7 +146,7 @@ class Fitter:
         fitted = self._load_state(note)
         if fitted is None:
             return None
-        # Equal states share a file, whose time is that of the first fit to give them.
+        # Fits with equal tensors share a file, which has the first one's duration. So this fit's own is used, if noted.
         return Fit(plugin.instance, replace(fitted, seconds=note.seconds or fitted.seconds), note)
 
     def can_trust(self, plugin: DefensePlugin, stored: Fit) -> bool:
@@ -175,9 +176,10 @@ class Fitter:
         return fit
 
     def _fit_and_compare(self, plugin: DefensePlugin, threat: ThreatSpec, stored: Fit | None) -> Fit:
-        """Fits a defence, and saves the new state unless it shows the cached one, `stored`, to be still valid.
+        """Fits a defence, and saves the new tensors (`state`) unless they show the cached fit, `stored`, to be valid.
 
-        A valid one is kept bit for bit, so that the cached attack results that rest on it can be reused.
+        A valid one is kept bit for bit, so that the cached attack results that rest on it can be reused. The user is
+        told of a fit that reads training data, or took over a second last time.
         """
         may_take_long = plugin.declared.requires("train") or (stored is not None and stored.fitted.seconds > 1)
         if may_take_long:
@@ -189,7 +191,7 @@ class Fitter:
         else:
             kept = fresh
             self._save_state_if_new(fresh)
-        # The record tells what the new fit read, but names the tensors and the time of the fit that is kept.
+        # The cache's `note` lists the files that the new fit read, but has the tensors and duration of the kept fit.
         note = fresh.note.model_copy(update={"state": kept.note.state, "seconds": kept.fitted.seconds})
         return Fit(fresh.defense, kept.fitted, note)
 
@@ -206,7 +208,7 @@ class Fitter:
         # A fit that changes the defence object (`in_place`) can't be paired with another fit's tensors.
         if fresh.note.in_place or read_other_files:
             return False
-        # Work that fits share is dropped, so that the third fit repeats all of it.
+        # Intermediate results that fits share in memory are dropped, so that the third fit repeats all the work.
         self._work.forget()
         third = run_fit(plugin, self._work, threat)
         # The fit is repeatable, so it differs from the stored one because something that it reads has changed.
@@ -219,9 +221,9 @@ class Fitter:
         return True
 
     def _load_state(self, note: FitNote) -> Fitted | None:
-        """The cached tensors of the fit that `note` records, on this run's device. None if missing or damaged.
+        """The cached tensors that a defence's `fit` returned, on this run's device. None if missing or damaged.
 
-        Loading also lists their file among those that this run's results rest on.
+        `note`, the record of that fit, names their file. Loading also lists it for the `verify` command to check.
         """
         return self._cache.load_state(note.state, self._work.runtime.device)
 

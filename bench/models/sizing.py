@@ -24,7 +24,8 @@ class Footprint:
     def gpu_batch_size(self, device: torch.device, memory_share: float = 1 / 8) -> int:
         """The default batch size on a GPU: what fills `memory_share` of its memory with activations, up to `BLOCK`.
 
-        The rest is room for a backward pass, and for a defence that runs the model several times.
+        The rest is room for a backward pass, and for a defence that runs the model several times. `BLOCK` is the 500
+        images that a worker attacks at a time.
         """
         budget = torch.cuda.get_device_properties(device).total_memory * memory_share
         return int(max(1, min(BLOCK, budget // self.activation_bytes)))

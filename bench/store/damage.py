@@ -60,7 +60,7 @@ def _lost_blocks(
             continue
         name = manifest.row_name(model_index, job.defense_index)
         failures = store.failures(manifest, job)
-        # A defence with no attacks listed has no gaps to find below, so it is reported here.
+        # If the run stopped before it listed a defence's attacks, the loop below has no files to look for.
         is_planned = all(row.is_planned for row in plan.rows if row.defense == job.defense_index)
         if must_be_complete and not failures and not is_planned:
             problems.append(f"{name} has no results: the run stopped before it was planned")
@@ -73,9 +73,10 @@ def _lost_blocks(
 
 
 def _later_stage_has_results(store: Store, row: RowPlan, cell: Cell, span: Span) -> bool:
-    """Whether an attack stage that builds on the stage `cell` has results for the images in `span`.
+    """Whether an attack on the defence `row` that starts from the results of `cell` has any for the images in `span`.
 
-    If so, `cell` once had them too, so its file was lost and isn't just yet to come.
+    `cell` is an earlier stage, such as AutoAttack's first attack. If so, it once had results for those images too, so
+    their file was lost and isn't just yet to come.
     """
     readers = [later for later in row.cells() if cell.key in row.inputs_of(later)]
     return any(store.cell(reader.key).covering(*span) for reader in readers)

@@ -28,8 +28,8 @@ class ModelFacts(Record):
     def hashed_fields(self) -> dict[str, object]:
         """The facts about a model and its data that are hashed into the experiment's id.
 
-        An empty `inputs` is left out, so that an experiment with no further inputs keeps the id that it is stored
-        under.
+        `inputs` has hashes of any data besides the test set, such as corrupted images. It is left out when empty, so
+        that an experiment without such data keeps the id that it is stored under.
         """
         return self.model_dump(exclude=set() if self.inputs else {"inputs"})
 

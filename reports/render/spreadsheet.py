@@ -28,7 +28,9 @@ _OPTIONAL = ("variant", "tries", "poison")
 def to_csv(results: list[Result], columns: Sequence[str] | None = None) -> str:
     """The text of `report --format csv`, with a line for each model, eps, defence and seed.
 
-    `columns` are the names that the user gave in `--columns`. Those that identify a line, and its flags, always show.
+    `columns` are the names that the user gave in `--columns`. Those that identify a line always show: `_LEADING` (such
+    as the model and eps), and `_OPTIONAL` where some result has a value. So do the flags, which are reasons to distrust
+    its figures.
     """
     shown = pooling.in_table_order(results)
     lines = [to_flat(result) for result in shown]
@@ -47,7 +49,8 @@ def to_csv(results: list[Result], columns: Sequence[str] | None = None) -> str:
 def to_flat(result: Result) -> dict[str, object]:
     """One result as a line of the CSV or DataFrame, by column name. Accuracies and changes are in percent."""
     description = _identifying_values(result)
-    # The line has what identifies the result, its main figures, the details such as intervals, and its other names.
+    # The line has the model, defence, eps and the like (`_LEADING`), the main figures (scalars), details such as
+    # intervals, and then its other names. Those that only some results have (`_OPTIONAL`) come last.
     main_first = sorted(scalars.of_result(result), key=lambda scalar: scalar.is_detail)
     line = {name: description[name] for name in _LEADING}
     line |= {scalar.column: scalar.value for scalar in main_first if scalar.column}  # the rest are only for MLflow

@@ -62,7 +62,7 @@ class MatrixBank:
         moved = (images + amplitude / 2 * torch.randn(images.shape).to(images).sign()).clamp(0, 1)
         # Tiny steps give the true slopes, unless the defence rounds them away.
         for local_amplitude in (TINY_AMPLITUDE, amplitude):
-            # The first argument is the bank's test move, whose effect later shows which matrix suits an image.
+            # The first argument is a fixed move of the pixels, whose effect later shows which matrix suits an image.
             bank = cls(local_amplitude * signs, min_cosine)
             if bank._try_local_matrices(watched, images[:TRIAL_IMAGES], moved[:TRIAL_IMAGES]):
                 if watched.randomized:
@@ -82,7 +82,7 @@ class MatrixBank:
         amplitude: float,
         share_of_repeatable: float = 0.8,
     ) -> Self | None:
-        """Starts a bank of full Jacobians of the defence's preprocessing, for BPDA where sparse ones predict poorly.
+        """Starts a set of full Jacobians of the defence's preprocessing, for BPDA where sparse ones predict poorly.
 
         It begins with the mean Jacobian. One fixed small move, the probe, later shows which matrix suits an image.
         Returns None if that move's effect on the base model's inputs doesn't repeat at nearby points, so that no matrix
@@ -91,7 +91,7 @@ class MatrixBank:
         Args:
             watched: The defence.
             images: The images to learn at.
-            moved: The same images, an attack's step away.
+            moved: The same images, moved at random by about one PGD step.
             signs: The probe's direction: -1 or 1 for each pixel.
             amplitude: How far a probe moves each pixel.
             share_of_repeatable: Under rounding, as in JPEG, even the best matrix predicts only the part of the effect
@@ -117,16 +117,19 @@ class MatrixBank:
         return bank
 
     def copy(self) -> Self:
-        """A copy for one attack to add Jacobians to, so that no attack's result depends on which others ran first."""
+        """A copy of these Jacobians of a defence's preprocessing, for one BPDA attack to add its own to.
+
+        No attack's result then depends on which others ran first. The two lists have an entry for each Jacobian.
+        """
         return replace(self, transposes=list(self.transposes), signatures=list(self.signatures))
 
     def learn_missing_branches(self, watched: Watched, images: Tensor, draws: int = 4) -> None:
         """For a random defence whose transformation also depends on the image: adds the Jacobians that `images` lack.
 
         An image lacks one if no stored matrix predicts the effect of a small move there, under any of several `draws`.
-        This is done before an attack starts, as a random defence's bank doesn't grow during the attack.
+        This is done before an attack starts, as a random defence gets no new Jacobians during the attack.
         """
-        # Only sparse matrices are estimated for single draws. A random defence's full matrix stays the mean.
+        # Only sparse (local) matrices are estimated for single draws. A full one stays the mean over the draws.
         if not (watched.randomized and self.is_local):
             return
         by_draw = [self._responses(watched, images, seed) for seed in range(draws)]
@@ -138,7 +141,7 @@ class MatrixBank:
             """Whether this image needs a new Jacobian: no stored one predicts a small move's effect, in any draw."""
             return max(self._agreement(responses[:, image_index]) for responses in usable) < self.min_cosine
 
-        # Each attempt costs many calls of the defence, so after a few that didn't help, no more are made.
+        # Each attempt costs many calls of the defence, so after `MAX_FUTILE` that didn't help, no more are made.
         futile = 0
         for image_index, image in enumerate(images):
             if futile < MAX_FUTILE and self._may_grow() and lacks_matrix(image_index):
@@ -149,10 +152,11 @@ class MatrixBank:
     def choose(self, watched: Watched, images: Tensor) -> Tensor | None:
         """Picks the stored Jacobian for BPDA at each image: the one that best predicts a small move's effect.
 
-        Returns indices of shape (versions that the base model gets, images), or None if the effect can't be measured.
-        For a deterministic defence, it first estimates a new matrix at each image where none predicts well.
+        Returns indices of shape (inputs per image, images), as a defence may make several of one, such as crops. It is
+        None if the effect can't be measured. For a deterministic defence, it first estimates a new matrix at each image
+        where none predicts well.
         """
-        # The defence has one transformation, so the bank holds just its mean Jacobian for each version of an image.
+        # With nothing to choose between, `transposes` holds just the mean Jacobian for each of an image's inputs.
         if not self.has_branches:
             return torch.arange(len(self.transposes), device=images.device)[:, None].expand(-1, len(images))
         responses = self._responses(watched, images, seed=None)
@@ -174,22 +178,25 @@ class MatrixBank:
 
     @property
     def input_size(self) -> int:
-        """The number of values in one preprocessed image, which is the number of rows of each stored Jacobian.
+        """The number of values in an image after the defence's preprocessing, to check that our Jacobians of it fit.
 
-        It is read off a signature: the change of a preprocessed image that a stored Jacobian predicts for a test move.
+        Each of `signatures` is a Jacobian times a fixed vector, and so has that length.
         """
         return len(self.signatures[0])
 
     @property
     def _amplitude(self) -> float:
-        """The step of this bank's finite differences: how far its fixed test move, `probe`, shifts each pixel."""
+        """The step of the finite differences that estimate a defence's Jacobians.
+
+        It is read off `probe`, the fixed move that tests them, which shifts every pixel by that much.
+        """
         return float(self.probe.abs().max())
 
     def _may_grow(self, max_dense: int = 12, max_local: int = 400, max_entries: int = 2**25) -> bool:
-        """Whether to estimate another Jacobian, which costs memory and many calls of the defence.
+        """Whether to estimate another Jacobian of a defence's preprocessing, which costs memory and many calls of it.
 
-        Not once the bank is full, or too many new ones (`futile`) predicted no better than the old. Sparse (local)
-        matrices are cheap, so their limits are higher.
+        Not once too many are stored (in `transposes`), or too many new ones (`futile`) predicted no better than the
+        old. Sparse (local) matrices are cheap, so their limits are higher.
         """
         if not self.is_local:
             return len(self.transposes) < max_dense and self.futile < MAX_FUTILE
@@ -200,8 +207,9 @@ class MatrixBank:
     def _learn_at(self, watched: Watched, image: Tensor, responses: Tensor, min_improvement: float = 1.15) -> None:
         """Estimates and stores the preprocessing's Jacobians at an image where the stored ones predict poorly.
 
-        `responses` are the measured effects of the bank's test move there. If the bank still predicts them poorly, and
-        not `min_improvement` times as well as before, the attempt counts as futile. Too many of those end the learning.
+        They are sparse if `is_local`, and otherwise full. `responses` are the measured effects of a fixed small move on
+        the preprocessed image. If those are still predicted poorly, and not `min_improvement` times as well as before,
+        the attempt counts as futile. Too many of those end the learning.
         """
         if self.is_local:
             matrices = learn_local_matrices(watched.peek, image, self._amplitude)
@@ -214,26 +222,27 @@ class MatrixBank:
             self.futile += 1
 
     def _cosines(self, responses: Tensor) -> Tensor:
-        """How well each stored Jacobian predicts `responses`, the measured unit effects of the bank's test move.
+        """How well each stored Jacobian predicts `responses`, the real effects of a fixed move on preprocessed images.
 
-        The cosines lie along a new last dimension. The highest shows which Jacobian to use for an image.
+        `signatures` holds each one's prediction, and all have unit length. The cosines lie along a new last dimension.
+        The highest shows which Jacobian BPDA should use for an image.
         """
         return responses @ torch.stack(self.signatures).T
 
     def _agreement(self, responses: Tensor) -> float:
         """How well the stored Jacobians predict `responses`, the measured effects of a small test move on one image.
 
-        It is the best matrix's cosine, for the worst of the versions of the image that the defence makes. A low one
-        means that the image needs a Jacobian of its own.
+        It is the best matrix's cosine, for the worst of the inputs, such as crops, that the defence makes of the image.
+        A low one means that the image needs a Jacobian of its own.
         """
         return float(self._cosines(responses).amax(-1).min())
 
     def _try_local_matrices(self, watched: Watched, images: Tensor, moved: Tensor) -> bool:
         """Tests whether cheap sparse Jacobians, with each output depending on nearby pixels, suit this defence.
 
-        It estimates them at `images`, and stores those that still predict a small move's effect at `moved`, an attack's
-        step away. Returns whether half do. More can't be asked, as at some the defence will have picked another
-        transformation.
+        It estimates them at `images`, and stores those that still predict a small move's effect at `moved`, about one
+        PGD step away. Returns whether half do. Half is enough, as a defence that picks its transformation by the image
+        will have picked another at some of `moved`.
         """
         exact = 0
         for seed, (image, moved_image) in enumerate(zip(images, moved, strict=True)):
@@ -241,6 +250,7 @@ class MatrixBank:
             responses = self._responses(watched, moved_image[None], seed)
             if responses is not None and len(responses) == len(matrices):
                 predicted = torch.stack([self._signature(matrix) for matrix in matrices])
+                # The predicted and the measured effects have unit length, so this is their cosine.
                 if (predicted * responses[:, 0]).sum(1).mean() >= EXACT_COSINE:
                     exact += 1
                     self._add(matrices)
@@ -255,7 +265,7 @@ class MatrixBank:
         series of seeds that add nothing: `patience` of them, and one more for each stored matrix.
         """
         fruitless = 0
-        # The lower seeds belong to the first test of this bank, `_try_local_matrices`.
+        # The lower seeds have been tried already, one on each image on which sparse Jacobians were first tested.
         for seed in range(TRIAL_IMAGES, max_seeds):
             image = images[seed % len(images)]
             fruitless += 1
@@ -263,21 +273,23 @@ class MatrixBank:
             if responses is not None and self._agreement(responses) < self.min_cosine:
                 self._add(self._local_matrices_under(watched, image, seed))
                 fruitless = 0
-            if fruitless > patience + len(self.signatures):
+            if fruitless > patience + len(self.signatures):  # there is a signature for each stored matrix
                 break
 
     def _local_matrices_under(self, watched: Watched, image: Tensor, seed: int) -> list[Tensor]:
-        """Estimates sparse Jacobians of the defence's preprocessing at `image`, one for each version that it makes.
+        """Estimates sparse Jacobians of the defence's preprocessing at `image`, by finite differences, for BPDA.
 
-        A random defence is held to `seed`, so that all the finite differences measure the same transformation.
+        There is one for each input that it makes of the image, such as each crop. A random defence gets each moved
+        image alone and under `seed`, so that all get the same transformation.
         """
         peek = partial(_peek_one_by_one, watched, seed) if watched.randomized else watched.peek
         return learn_local_matrices(peek, image, self._amplitude)
 
     def _add(self, matrices: list[Tensor], skip_duplicates: bool = True, same_cosine: float = 0.99) -> None:
-        """Stores Jacobians for BPDA, each with the effect that it predicts for the bank's test move (its signature).
+        """Stores Jacobians of a defence's preprocessing, transposed for BPDA's backward pass.
 
-        That effect later shows which matrix suits an image. A duplicate is one whose signature has `same_cosine` with a
+        Each has a signature, the effect that it predicts for one fixed move of the pixels. Comparing that with the real
+        effect later shows which matrix suits an image. A duplicate is one whose signature has `same_cosine` with a
         stored one's.
         """
         for matrix in matrices:
@@ -290,18 +302,19 @@ class MatrixBank:
                 self.transposes.append(Transpose(matrix))
 
     def _signature(self, matrix: Tensor) -> Tensor:
-        """How the Jacobian `matrix` predicts that the bank's test move, `probe`, changes a preprocessed image.
+        """How the Jacobian `matrix` predicts that `probe`, a fixed move of the pixels, changes a preprocessed image.
 
-        It has unit length. Its cosine with the measured change shows whether the matrix suits an image.
+        It has unit length. BPDA uses the matrix whose prediction has the highest cosine with the measured change.
         """
         return F.normalize((matrix @ self.probe.view(-1, 1))[:, 0], dim=0, eps=1e-30)
 
     def _responses(self, watched: Watched, images: Tensor, seed: int | None) -> Tensor | None:
-        """Measures how the bank's test move, `probe`, changes the defence's preprocessed `images`, at unit length.
+        """Measures how `probe`, a fixed move of the pixels, changes the defence's preprocessed `images`.
 
-        The stored Jacobian that best predicts this is the one to use. The shape is (versions of an image, images,
-        values). It is None if the preprocessed images can't be seen, or change shape. A random defence draws from
-        `seed`. With None it makes the draw of an enclosing `one_draw`, or a new one.
+        BPDA uses the stored Jacobian that best predicts this. The changes have unit length and the shape (inputs per
+        image, images, values), as a defence may make several of one, such as crops. It is None if they can't be seen,
+        or change shape. A random defence draws from `seed`. With None it keeps any random numbers that the caller has
+        fixed, or else draws new ones.
         """
         centres = images.clamp(self._amplitude, 1 - self._amplitude)  # leaves room for the move inside [0, 1]
         if seed is None or not watched.randomized:
@@ -326,7 +339,7 @@ class BankJacobian(LearnedJacobian):
     def linearize(self, inputs: Tensor) -> Tensor:
         """Returns zeros whose gradient to each image is the stored Jacobian that best predicts the preprocessing there.
 
-        Adding them to the real preprocessed images gives BPDA. The shape is (versions of an image, images, values). The
+        Adding them to the real preprocessed images gives BPDA. The shape is (inputs per image, images, values). The
         tensor is empty if no Jacobian can be chosen.
         """
         chosen = self.bank.choose(self.watched, inputs.detach())
@@ -352,19 +365,23 @@ class BankJacobian(LearnedJacobian):
 def _fall_into_branches(responses: Tensor, min_ratio: float = 2.5) -> bool:
     """Whether a defence seems to pick among a few transformations by the image, so that each needs its own Jacobian.
 
-    `responses` are the unit effects of one small move on the preprocessed images, of shape (versions, images, values).
-    Images with the same transformation respond alike, so the answer is yes if the most alike pairs have `min_ratio`
-    times the cosine of the least alike. A filter that adapts to each pixel, such as a median, makes all pairs equally
-    unlike.
+    `responses` are the unit effects of one small move on the preprocessed images, of shape (inputs per image, images,
+    values). Images with the same transformation respond alike, so the answer is yes if the most alike pairs have
+    `min_ratio` times the cosine of the least alike. A filter that adapts to each pixel, such as a median, makes all
+    pairs equally unlike.
     """
     count = responses.shape[1]
     firsts, seconds = torch.triu_indices(count, count, 1)
     cosines = (responses[:, firsts] * responses[:, seconds]).sum(2).mean(0)
+    # Without the floor, any cosine would pass where the least alike pairs have one of 0 or less.
     return len(cosines) > 0 and bool(cosines.quantile(0.95) > min_ratio * cosines.quantile(0.1).clamp_min(0.02))
 
 
 def _peek_under(watched: Watched, seed: int, images: Tensor) -> Tensor | None:
-    """What the defence hands the base model for `images`, under a fixed `seed` so that two calls can be subtracted."""
+    """The preprocessed images that a random defence hands its network for `images`, or None if they can't be seen.
+
+    The `seed` fixes its random choices, so that a finite difference of two calls shows only the effect of the input.
+    """
     with watched.seeded(seed):
         return watched.peek(images)
 

@@ -148,6 +148,7 @@ class Painter:
     def _style(self, row: PooledResult) -> dict[str, Any]:
         """Matplotlib's keywords for a defence's colour, marker and legend label, which are the same in every plot."""
         index = self._index_of_name[row.name]
+        # Matplotlib leaves a label that starts with "_" out of the legend, so `LABEL_GUARD`, a space, goes first.
         return {"color": colour(index), "marker": _MARKERS[index % len(_MARKERS)], "label": LABEL_GUARD + row.name}
 
 
@@ -170,7 +171,7 @@ def _correct_by_stage(result: Result) -> dict[str, Mask]:
     for attack, stages in result.accuracy.stages.items():
         last_stage = list(stages)[-1]
         for stage, stage_mask in stages.items():
-            # The attack's own column also counts the examples that it found at a smaller eps.
+            # The last stage takes the whole attack's result, which also counts the examples found at a smaller eps.
             mask = correct[attack] if stage == last_stage else stage_mask
             masks[stage] = masks[stage] & mask if stage in masks else mask
     return masks | {name: correct[name] for name in (STORED, AUDIT) if name in correct}
