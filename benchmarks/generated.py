@@ -55,14 +55,15 @@ def contest_on(contest: Contest, seed: int) -> Outcome:
 def main() -> None:
     """Tests our automatic attacks on random gradient-masking defences, against PGD on a differentiable copy (twin).
 
-    It prints the images that both leave robust for each seed's defence. Then it counts the defences where ours came
-    close, where the harness withheld its verdict, and where it wrongly reported a gain.
+    It prints how many images each leaves robust for each seed's defence. Then it counts the defences where ours came
+    close, where our run wouldn't vouch for its attacks ("unverified"), and where it wrongly called one "better" than
+    no defence.
     """
     parser = parser_with_run_options(__doc__, ("models", "data", "eps", "norm", "device"), default_n=100)
     parser.add_argument("seeds", nargs="*", type=int, default=range(180, 220), help="default: 180 to 219")
     flags = vars(parser.parse_args())
     seeds = flags.pop("seeds")
-    contest = Contest(flags)
+    contest = Contest(flags)  # runs attacks on the model and images that the options name
     devices.keep_freed_memory()  # speeds up passes on the CPU
     print("seed ours twin seconds  verdict, and the defence")
     outcomes = []

@@ -56,8 +56,8 @@ class TimingProcess:
     def __init__(self, tree: Path, workload_file: Path, device: str) -> None:
         """Starts a process that imports this project from the folder `tree`, and times work in it on request.
 
-        Two commits can't be imported into one process, so each gets its own. `workload_file` holds the model and
-        images.
+        Two commits can't be imported into one process, so each gets its own. It runs the script `DRIVER`, which answers
+        requests from stdin. `workload_file` holds the model and images.
         """
         self.tree = tree
         self._process = subprocess.Popen(

@@ -39,22 +39,25 @@ class SurrogateTarget(Target):
         """Wraps a defence's differentiable stand-in as a model to attack, with the settings of the real model `like`.
 
         `outputs` gives the stand-in's scores, for the loss, followed by the real defence's logits, which decide
-        success. Each call averages `draws` evaluations.
+        success. Each call averages `draws` evaluations, for a random defence. `criterion` says what counts as success.
         """
         super().__init__(
             [outputs],
             like.batcher.size,
             draws=draws,
             tolerance=like.tolerance,
-            whole=like.batcher.whole,
-            effort=like.effort,
+            whole=like.batcher.whole,  # whether the defence must get full batches
+            effort=like.effort,  # the attacks' budgets, which are smaller for a slow defence
             criterion=like.criterion if criterion is None else criterion,
         )
         # A defence with a detector has an extra column, for refusing.
         self._logit_columns = classes + self.criterion.extra_columns
 
     def single_draw(self, images: Tensor) -> Tensor:
-        """The surrogate's outputs from one call on the whole batch, for a caller that handles random draws itself."""
+        """The surrogate's outputs from one call on the whole batch, for a caller that handles random draws itself.
+
+        Calling this object instead may split the batch, and average several calls of a random defence (EOT).
+        """
         # A replica is a copy of the model that no other thread is using.
         return self.call_replica(images)
 
@@ -103,12 +106,13 @@ class SurrogatePgd:
     def ignoring_refusals(self) -> Self:
         """A copy of this search for which any misclassification is a success, even one that a detector refuses.
 
-        It serves to test and rank the attack on the classifier alone, as another attack deals with the detector.
+        It serves to check and rank surrogates by how well they attack the classifier, whatever the detector does.
         """
         if not self.surrogate.refuses:
             return self
-        # This rule knows of the detector's "refuse" column only to drop it.
+        # A detector adds a "refuse" column to the logits (`extra_columns`), which this rule drops.
         any_mistake = Misclassification(self.surrogate.criterion.extra_columns)
+        # The copy averages a random defence's draws itself, so it wraps the call that doesn't (`single_draw`).
         classifier = SurrogateTarget(
             self.surrogate.single_draw, self.classes, self.surrogate, self.surrogate.draws, any_mistake
         )
@@ -179,9 +183,9 @@ class SurrogatePgd:
         robust = (~fooled).nonzero()[:, 0]
         if not len(robust):
             return points[None]
-        # The targeted search tries the untargeted run's points first, as `hints`.
+        # The targeted search tries the untargeted run's points first, as `hints`. It makes no use of the seed.
         context = Context(self.threat, seed=0, classes=self.classes, hints=(points[robust],))
-        # A higher caution makes the search give up on fewer target classes, and raises its limit on steps.
+        # The search drops target classes that seem out of reach. With more `caution` it drops fewer, and runs longer.
         caution = CAUTION * self.step_factor
         # A step that averages several draws costs more, so there are fewer.
         steps_per_image = STEPS_PER_ROBUST_IMAGE / self.surrogate.draws**0.5

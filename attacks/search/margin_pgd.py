@@ -68,7 +68,7 @@ class MarginRuns(PgdRuns):
         self.margins = start.new_full((len(start),), -torch.inf)
         """The target's margin at `best`."""
         self.is_valid = torch.zeros_like(rows, dtype=torch.bool)
-        """Whether `best` lies within eps, with an exact margin. Until then it is only the latest point."""
+        """Whether `best` lies within eps and was scored in full precision. Until then it is only the latest point."""
 
     def update_best(self, margins: Tensor, is_valid: Tensor) -> None:
         """Keeps each PGD run's best point so far, given the target class's `margins` at the current points.
@@ -158,10 +158,10 @@ class MarginPgd:
     def _step(self, runs: MarginRuns, share: float, first_step: float, noise: float, softness: float) -> None:
         """One PGD step of `share * first_step` on the targeted margin. It records any mistakes at the current points.
 
-        While `share` is large the step explores: in reduced precision, with ReLU derivatives smoothed by `softness`,
-        and with a random move of relative length `noise`, or in L1 a wider ball instead.
+        `share` falls from 1 over a run. While it is large, the step saves time by reduced precision, and escapes poor
+        optima by ReLU derivatives smoothed by `softness` and a random move of relative length `noise`.
         """
-        exploring = exploration(share)
+        exploring = exploration(share)  # from 1 at the first step down to 0 for the last ones
         # The model in reduced precision, which is faster. It is None if there is no such form.
         rough_model = self.model.rough if exploring else None
         model = self.model if rough_model is None else rough_model
@@ -173,7 +173,7 @@ class MarginPgd:
 
         threat = self.threat
         in_ball = torch.ones_like(runs.is_valid)
-        if noise and threat.geometry.widening > 1:  # L1
+        if noise and threat.geometry.widening > 1:  # in L1, a ball up to so many times wider replaces the random move
             in_ball = threat.admits(runs.points, runs.images)
             threat = Threat(threat.norm, threat.eps * (1 + (threat.geometry.widening - 1) * exploring))
             noise = 0

@@ -149,8 +149,8 @@ class L1:
     def steepest(self, gradient: Tensor, points: Tensor, eps: Eps, stride: float = 2.0) -> Tensor:
         """The direction of a PGD step in L1: far along the gradient, so that the projection keeps only a few pixels.
 
-        A step of eps in this direction moves the pixel with the largest gradient by `stride`, or by `stride * eps` if
-        eps is below 1.
+        The caller multiplies it by eps, which in L1 is often far above a pixel's range of 1. So it is scaled for that
+        step to move the pixel with the largest gradient by `stride`, or by `stride * eps` if eps is below 1.
         """
         free = _without_blocked_pixels(gradient, points)
         largest = per_image(free.flatten(1).abs().amax(1), free).clamp_min(torch.finfo(free.dtype).tiny)

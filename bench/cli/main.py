@@ -141,6 +141,8 @@ def run(
     """Evaluate defences. The same command again resumes."""
     flags = _as_suite_keys(locals())  # first, while the options are the only local names
     # `flags` describe the experiment, and override those of `suite`, a built-in experiment or a TOML file.
+    # In the help above, a row is one defence on one model at one eps, and its gain is its lead in robust accuracy over
+    # the baseline. The audit attacks a gain with adaptive attacks, and the verdict says whether it is significant.
     from bench.cli import running  # each command imports its module late, so that --help is quick
 
     _run_and_exit(
@@ -296,6 +298,8 @@ def train(
 ) -> None:
     """Train one of Table 1's models, or one to smooth. The same command again resumes."""
     # These are base classifiers to test defences on: those of the RFI paper's Table 1, or one for randomised smoothing.
+    # pgd, cw and iat are adversarial training: plain, on Carlini and Wagner's margin loss, and interpolated (mixup).
+    # robust-features is ordinary training on images that were remade to hold only robust features.
     flags = {name: value for name, value in locals().items() if value is not None}  # the options that were given
     from bench.cli import training
 

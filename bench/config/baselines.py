@@ -37,8 +37,8 @@ def find(name: str, candidates: Iterable[Named]) -> str:
 def control_for(detector_index: int, detector: Named) -> Named:
     """Names the defence that a detector is compared with: a confidence threshold that refuses as many clean images.
 
-    The name's `source` holds `detector_index`, the detector's place among the experiment's defences, so that
-    `detector_of` can pair the two again.
+    Its `source`, the text that it is loaded from, holds `detector_index`, the detector's place among the experiment's
+    defences, so that the two can be paired again. It gets a `title`, a user's name for tables, if the detector has one.
     """
     return Named(
         label=f"{CONTROL} (like {detector.label})",
@@ -48,9 +48,10 @@ def control_for(detector_index: int, detector: Named) -> Named:
 
 
 def detector_of(named: Named) -> int | None:
-    """If `named` is the confidence threshold that was added to compare a detector with, that detector's index.
+    """The index, among the experiment's defences, of the detector whose control is `named`. None if it is no control.
 
-    The index is among the experiment's defences. Returns None for any other defence.
+    A detector is a defence that may refuse inputs. To be of use it must beat a control that we add to the run: a plain
+    threshold on the model's confidence, which refuses as many clean images.
     """
     if named.source.startswith(_CONTROL_SOURCE_PREFIX) and named.label.startswith(f"{CONTROL} (like "):
         return int(named.source.removeprefix(_CONTROL_SOURCE_PREFIX))

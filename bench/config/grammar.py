@@ -78,7 +78,8 @@ def require_distinct(names: list[str], kind: str) -> None:
 def _expand(text: str, folder: Path, *, max_pluses: int = 1000) -> list[Named]:
     """The defences to evaluate for one entry of `--defenses`: one for each combination of the values that it lists.
 
-    So `jpeg+rfi@k=10+20` gives the two chains `jpeg+rfi@k=10` and `jpeg+rfi@k=20`.
+    So `jpeg+rfi@k=10+20` gives `jpeg+rfi@k=10` and `jpeg+rfi@k=20`, each a chain of two stacked defences. A `label`
+    is the name as typed, a `source` the same with absolute paths, to load it by, and a `title` what came before `=`.
     """
     title, text = split_label(text, folder)
     if text.count("+") > max_pluses:
@@ -158,11 +159,11 @@ def _read_variants(text: str, folder: Path) -> Variants:
     Its class is imported, as only a parameter's type tells a list from a single value. Raises InputError if the text
     is no valid defence.
     """
-    named = DEFENSES.name(text, folder)
+    named = DEFENSES.name(text, folder)  # its `label` is as typed, and its `source` has absolute paths, to load it by
     label = split(named.label).name
     name, parameters = split(named.source)
     _require_module_exists(name)
-    from bench.machine import devices  # it imports torch, which only text with a + has to wait for
+    from bench.machine import devices  # late, as it imports torch, which is slow and which most parsing doesn't need
 
     # A user's file runs at its first import. As in the run itself, it is seeded, and any change that it makes to
     # PyTorch's settings, such as TF32, is undone.
@@ -179,7 +180,8 @@ def _read_variants(text: str, folder: Path) -> Variants:
 def _require_module_exists(name: str) -> None:
     """Raises InputError if `name` has the form `package.module:Class` and no such package exists.
 
-    It imports nothing, so a wrong guess at where to cut a chain, such as `jpeg+my.module:Class`, fails cheaply.
+    A + may join two stacked defences, so the parser tries `jpeg+my.module:Class` both whole and in parts. This check
+    imports nothing, so that a wrong try fails cheaply.
     """
     module, _, _ = name.rpartition(":")
     if not module or module.endswith(".py"):

@@ -61,7 +61,10 @@ def files_run() -> dict[Path, bytes]:
 
 
 def has_source(path: Path) -> bool:
-    """Whether a user's file can be read to run or hash it: it exists, or the run kept its content before it went."""
+    """Whether a user's Python file can be read, to run or hash it.
+
+    A run keeps each file's content in `_snapshots` when it first reads it, so one that is deleted later still counts.
+    """
     return any(path in snapshot for snapshot in _snapshots) or path.is_file()
 
 

@@ -78,7 +78,7 @@ def digits(name: str) -> Split:
 
 def _downloaded_cifar(dataset: str, folder: Path) -> Path:
     """The folder of CIFAR-10's or CIFAR-100's batches under `folder`. torchvision downloads them if any is missing."""
-    if path := missing_download(dataset, None, folder):
+    if path := missing_download(dataset, None, folder):  # None, as the user gave no --data
         from torchvision import datasets
 
         say(f"Downloading {dataset} to {path.parent}")

@@ -15,7 +15,7 @@ def run(task: Task) -> tuple[Block, None]:
     """Asks a certified defence for each image's class and radius, from which reports work out certified accuracy.
 
     The defence certifies in one norm, and the radius is converted to each of the others. Its claims aren't checked
-    here.
+    here. Returns the per-image results to store, and None where an attack would return its adversarial examples.
     """
     images, labels, _ = task.clean()
     claims = [task.model.certify(batch) for batch in images.split(task.model.batch_size)]

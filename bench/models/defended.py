@@ -76,8 +76,8 @@ class DefendedModel:
     def batch_size(self) -> int:
         """How many images the defended model gets in one call. The defence's own choice comes before --batch-size.
 
-        Without either, a very slow defence on a CPU gets a small batch, and one that keeps state between calls a fixed
-        one.
+        Without either, a very slow defence on a CPU gets a small batch. One that keeps state between calls (`memory`)
+        and isn't that slow gets a fixed one, so that its figures are the same on any machine.
         """
         if self.declared.predicts_in_batches_of:
             return self.declared.predicts_in_batches_of
@@ -116,7 +116,7 @@ class DefendedModel:
     def memory(self) -> Memory | None:
         """Snapshots of a defence that keeps state between calls, by which attacks can query it without changing it.
 
-        None if it keeps no state, or if queries can't be kept out of that state.
+        None if it keeps no state, or if neither copying nor rebuilding it undoes a query, as with state in a global.
         """
         return self._builder.memory
 
@@ -151,7 +151,7 @@ class DefendedModel:
 
         Our `LogitsAdapter`, which sets grad mode and converts a user's outputs, would add microseconds to each call.
         """
-        fixes = self._builder.fixes()
+        fixes = self._builder.fixes()  # what a trial call showed that a user's defence needs; None for a built-in one
         module = self.as_written()
         # A defence that takes gradients itself may count on the adapter to turn them on.
         fails_without_adapter = fixes is not None and fixes.grad_mode
@@ -192,6 +192,7 @@ class DefendedModel:
                 a surrogate's (BPDA). None leaves the model as it is.
         """
         models = self._attack_models
+        # A copy for each thread, as a model may not be thread-safe.
         replicas = [models.with_gradients(gradients, models.network) for _ in range(self._threads)]
         averages_draws = gradients in ("averaged", "surrogate") and self.traits.randomized
         return Target(
@@ -205,7 +206,7 @@ class DefendedModel:
             # The attacks' budgets, which are smaller for a slow defence.
             effort=self.traits.effort,
             criterion=self.criterion,
-            # Attacks are told not to trust gradients that show signs of masking, or those of a defence that rejects.
+            # Attacks are told not to trust gradients that seem masked, or those of a defence that may refuse inputs.
             misleading=self.traits.hides_gradients or self.declared.rejects,
             # The same model in bf16 or None, for a cheap first search.
             rough=self._target_in_bf16() if gradients == "direct" else None,
@@ -293,11 +294,11 @@ class DefendedModel:
             model_and_data=self.model_and_data,
             defense=self.defense,
             state=self.state,
-            declared=self.declared,
-            traits=self.traits,
-            passes=self.passes,
+            declared=self.declared,  # what the defence says about itself
+            traits=self.traits,  # what test calls showed, such as that it is random
+            passes=self.passes,  # the counter of the network's forward and backward passes
             batch_size=self.batch_size,
-            found_fixes=self._found_fixes,
+            found_fixes=self._found_fixes,  # a cache of the grad mode and precision that a user's defence needs
         )
 
     @cached_property

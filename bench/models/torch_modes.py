@@ -44,7 +44,10 @@ class CallObserver(_EachCall):
     """
 
     def __init__(self) -> None:
-        """Starts with nothing seen. `call` then records logarithms, train mode and 16-bit results in users' code."""
+        """Starts to watch a user's model for what can spoil an attack's gradients, with nothing seen yet.
+
+        A logarithm may underflow, a layer may have been left in train mode, and 16-bit logits are coarsely rounded.
+        """
         super().__init__()
         self.took_log = False
         self.used_train_mode = False
@@ -174,5 +177,8 @@ class WithoutUnderflow(_EachCall):
 
 
 def _version(tensor: Tensor) -> int:
-    """PyTorch's count of a tensor's in-place changes, to tell if a softmax was edited. 0 for an inference tensor."""
+    """PyTorch's count of a tensor's in-place changes, or 0 for an inference tensor, which keeps none.
+
+    We swap a model's log(softmax) for the stabler `log_softmax`, which is right only if nothing changed in between.
+    """
     return 0 if tensor.is_inference() else tensor._version

@@ -42,9 +42,10 @@ def fastest(tuned: Tuned, images: Tensor, may_compile: bool, label: str) -> Tune
 
 
 def seconds_per_step(tuned: Tuned, images: Tensor, repeats: int = 3) -> float:
-    """The best time of a forward and backward pass on `images`, by which a network's forms are compared for attacks.
+    """The best time of a forward and backward pass on `images`, to choose the speed-ups that attacks run with.
 
-    One extra call compiles and picks kernels. The labels don't affect the time, so all are 0.
+    `tuned` is a network with some of them on, such as bf16 or compiling. One extra call compiles and picks kernels.
+    The labels don't affect the time, so all are 0.
     """
     labels = images.new_zeros(len(images), dtype=torch.long)
     step = partial(_as_target(tuned, images).gradient, images, losses.margin, labels)
@@ -74,7 +75,10 @@ def _compiled_if_faster(tuned: Tuned, images: Tensor, label: str) -> Tuned:
 
 
 def _as_target(tuned: Tuned, images: Tensor) -> Target:
-    """The undefended network behind the attacks' interface, taking `images` in one batch, to time it as they run it."""
+    """The undefended network behind the attacks' interface, taking `images` in one batch, to time it as they run it.
+
+    `for_trial` applies the speed-ups in `tuned`, such as bf16, and keeps these calls out of the reported costs.
+    """
     return Target([tuned.for_trial()], len(images))
 
 

@@ -31,8 +31,8 @@ class _Sweep:
     def extend(self, planned: RowPlan, column: str, blocks: dict[str, Block]) -> Block | None:
         """Returns one attack's predictions at the next larger eps, counting the examples that it found at smaller ones.
 
-        It keeps them for the next call, and in `last_cells` their store keys, by which to trace a gap to its error.
-        They are None if any of the attack's stages isn't stored, at any eps that counts.
+        They are kept for the next call, and are None if one of the attack's stages isn't stored, at this eps or one
+        that it builds on. `last_cells` gets its last stage's key at each, to look up the error behind such a None.
 
         Args:
             planned: The plan of the defended model at that eps.
@@ -60,7 +60,7 @@ def add_accuracy(stored: StoredModel) -> None:
     is_audit_on = stored.manifest.experiment.audit != "off"
     # One for each defended model and norm. Results come by ascending eps, and each inherits the earlier examples.
     sweeps: dict[object, _Sweep] = defaultdict(_Sweep)
-    for planned, result in stored.pairs:
+    for planned, result in stored.pairs:  # the plan of each defence at each eps, and its result to fill in
         sweep = sweeps[planned.sweep]
         failures = stored.failures(planned)
         blocks = _read_named_attacks(stored, planned)
@@ -77,7 +77,8 @@ def add_accuracy(stored: StoredModel) -> None:
                 result.mark_missing(column, planned.error or failures.get(WHOLE_JOB))
         if planned.traits.rejects:  # the defence may refuse to classify an input
             _count_refusals(result)
-        # Our adaptive attacks and other runs' attacks count too, here and at the next larger eps.
+        # The audit's attacks count too, as do any that other `run` commands stored for this same defended model.
+        # `sweep.further` carries their mistakes on to the next larger eps.
         sweep.further = further_attacks.add_further_attacks(stored, planned, result, failures, sweep.further)
 
         seconds = result.cost.seconds
@@ -120,7 +121,8 @@ def _merge_mistakes(first: Block, second: Block) -> Block:
 def _transfer_example_keys(planned: RowPlan, column: str) -> list[str]:
     """The store's key for the examples made on the undefended model, if the attack `column` starts from them.
 
-    Their cost, and any failure to make them, then count as that attack's. The list has one key, or is empty.
+    It does if any of its stages (cells) does. Their cost, and any failure to make them, then count as that attack's.
+    The list has one key or none, for callers to add to the keys of the attack's own stages.
     """
     if planned.transfer_examples and any(cell.uses_transfer_examples for cell in planned.columns[column]):
         return [planned.transfer_examples.key]
@@ -159,9 +161,10 @@ def _add_finished_attack(result: Result, planned: RowPlan, column: str, blocks: 
     result.cost.passes[column] = {direction: round(costs[direction]) for direction in ("forward", "backward")}
     if costs["rejected"]:  # examples outside the threat model; those inside it are "admitted"
         result.observed_flags.append("invalid-examples")
+        # The count is scaled down, and may be a fraction, if only some of the stored images are read.
         accuracy.ignored[column] = max(1, round(costs["rejected"]))
         if not costs["admitted"] and np.array_equal(found.predictions, accuracy.predictions.get(CLEAN, [])):
-            accuracy.invalid[column] = accuracy.ignored[column]
+            accuracy.invalid[column] = accuracy.ignored[column]  # the attacks that made no other examples
             return  # it hasn't attacked at all, so it gets no accuracy
 
     cells = planned.columns[column]

@@ -23,7 +23,11 @@ def fill_in(content: bytes, blank: str = placeholder()) -> bytes:
 
 
 def is_valid(content: bytes, blank: str = placeholder()) -> bool:
-    """Whether a file holds the checksum of its own bytes. False for a damaged file, and for one of another format."""
+    """Whether a file holds the checksum of its own bytes. False for a damaged file, and for one of another format.
+
+    The file was hashed with a placeholder, `blank`, where its checksum now is: a prefix that names the format, and then
+    zeros. `fill_in` replaces those zeros with the SHA-256.
+    """
     prefix = blank[:-_DIGITS].encode()
     # Try each text that looks like a checksum: put the placeholder back, hash, and see if that gives the file.
     for checksum in set(re.findall(prefix + rb"[0-9a-f]{64}", content)):

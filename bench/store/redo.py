@@ -48,9 +48,9 @@ class Redo:
 
     @property
     def after_first_seed(self) -> "Redo":
-        """What is left of `--redo` for a command's later seeds: only the latency, which is stored for each fit.
+        """What is left of `--redo` for a command's later seeds: only timing, as each seed may fit a defence anew.
 
-        The new cache keys that the first seed gave the defences and attacks serve every seed.
+        Defences and attacks are redone by giving them new cache keys. Those serve every seed, so it is done only once.
         """
         return Redo(timing=self.timing)
 
@@ -71,20 +71,24 @@ def generation(cache: Cache, model_hash: str, plugin_hash: str) -> str:
 def renew(cache: Cache, model_hash: str, plugin_hash: str, generation: str = "") -> None:
     """Gives a defence or attack stage a new token in its cache keys on one model, so that it is measured again.
 
-    The token is `generation` if that is given, and otherwise random.
+    The token is random, unless a Slurm job gives a fixed one, `generation`, so as not to start again if it is requeued.
     """
     cache.save(_token_name(model_hash, plugin_hash), RedoToken(value=generation or uuid.uuid4().hex))
 
 
 def _token_name(model_hash: str, plugin_hash: str) -> str:
-    """The name of the store's record that holds the `--redo` token of one defence or attack stage on one model."""
+    """The name of the store's record that holds the `--redo` token of one defence or attack stage on one model.
+
+    That token, or generation, is a random part of its cache keys. `--redo` changes it, so old results aren't found.
+    """
     return f"notes/{key_of('generation', model_hash, plugin_hash)}"
 
 
 def _labels_meant_by(text: str, known: registry.Registry, candidates: tuple[Named, ...]) -> set[str]:
     """The labels of the defences or attacks among `candidates` that a user means by `text`.
 
-    The text may be a label, a title, or any spelling of a name that the registry `known` accepts.
+    The text may be a `label` (the name as first typed), a `title` (the user's own name for it), or any spelling that
+    the registry `known` resolves to the same `source`, the text that it is loaded from.
     """
     try:
         source = known.name(text, Path.cwd()).source

@@ -128,7 +128,7 @@ class Store:
                     partial_file.unlink()
 
     def manifest_name(self, experiment_id: str) -> str:
-        """The name of the record that holds an experiment's manifest, for `load` and `save`."""
+        """The name, for `load` and `save`, of the record of an experiment's settings and hashes (its manifest)."""
         return f"experiments/{experiment_id}/manifest"
 
     def manifest(self, experiment_id: str) -> Manifest | None:
@@ -172,12 +172,15 @@ class Store:
         return self.manifests()[-1]
 
     def _lost_manifest_error(self, experiment_id: str) -> InputError:
-        """The error to raise for an experiment whose manifest is missing or damaged."""
+        """The error to raise for an experiment whose stored settings (its manifest) are missing or damaged."""
         path = self.path(self.manifest_name(experiment_id))
         return InputError(f"{describe_unreadable(path)}.\nThe same `run` command makes it again.")
 
     def all_seeds_of(self, manifest: Manifest) -> list[Manifest]:
-        """The manifest of each seed of the command that `manifest` came from, so that they are reported together."""
+        """The settings of each seed's experiment in the `run` command that `manifest` is from, to report them together.
+
+        `siblings` has all that command's seeds, and is empty if there is just one.
+        """
         if not manifest.siblings:
             return [manifest]
         return [manifest.for_seed(seed) for seed in manifest.siblings]
@@ -247,7 +250,8 @@ class Store:
     def planned_rows(self) -> Iterator[tuple[Manifest, int, RowPlan]]:
         """What every run in the folder planned for each defence and eps, newest first, to find results to reuse.
 
-        Each comes with its manifest and its model's index. Defences that failed to fit or were left out are skipped.
+        Each comes with its run's settings and its model's index. A defence that failed to fit or was left out has no
+        predictions planned (`columns`), and is skipped.
         """
         for manifest in reversed(self.readable_manifests()):
             for model_index, plan in enumerate(self.plans(manifest)):
@@ -288,7 +292,7 @@ class Store:
     def failures_of_row(self, manifest: Manifest, model_index: int, defense_index: int) -> dict[str, str]:
         """The error messages of one model under one defence, over all its images, for the report to show.
 
-        Each is under the key of the attack stage that failed.
+        Each is under the key of the attack stage that failed. They are stored by job, one for each 500 images.
         """
         messages: dict[str, str] = {}
         for job in manifest.jobs():
@@ -308,7 +312,7 @@ class Store:
         self.save_failures(manifest, job, self.failures(manifest, job) | {key: cause})
 
     def _failures_name(self, manifest: Manifest, job: Job) -> str:
-        """The name of the record that holds the causes of one job's failures."""
+        """The name of the file for the errors of one job, which attacks one defended model on up to 500 images."""
         return f"experiments/{manifest.id}/failures/{job.name}"
 
     def job_lock(self, manifest: Manifest, job: Job) -> FileLock:

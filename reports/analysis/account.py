@@ -35,7 +35,8 @@ def doubt(result: Result) -> str | None:
 def first_doubt(results: Iterable[Result]) -> str | None:
     """The first reason why any of these results may overstate robustness, such as unfinished adaptive attacks.
 
-    It is None if there is none. A gain that rests on several seeds or norms is `unverified` if any one has a reason.
+    It is None if there is none. The results are one defence's, under several seeds or norms. A reason in any of them
+    makes reports call its lead over the baseline "unverified" rather than "better".
     """
     return next(filter(None, map(doubt, results)), None)
 
@@ -43,9 +44,9 @@ def first_doubt(results: Iterable[Result]) -> str | None:
 def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount | None:
     """Tells, for the report, how much of a defence's lead over its baseline survived the attacks that we added.
 
-    It counts in images: the lead under the user's own attacks, what our adaptive attacks (the audit) and other runs'
-    attacks then broke, and what remains, with the verdict of `test`. It is None where there is nothing to tell: there
-    was no lead, and only the user's attacks ran.
+    It counts in images: the lead under the attacks in --attacks (the named ones), what our adaptive attacks (the audit)
+    and those that other runs stored (`STORED`) then broke, and what remains, with the significance `test`'s verdict.
+    It is None if there was no lead, only the named attacks ran, and there is no "unverified" verdict to explain.
     """
     baseline_before = int(baseline.robust_to_named_attacks.sum())
     baseline_after = int(baseline.correct["worst"].sum())
@@ -70,10 +71,10 @@ def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount |
 
 
 def _count_broken_by_further_attacks(result: Result) -> dict[str, int]:
-    """Of the images that resisted the user's own attacks, how many each later attack broke, by that attack's title.
+    """Of the images that resisted the attacks named in --attacks, how many each later attack broke, by its title.
 
-    Those are other runs' attacks and our adaptive ones, and the report says what each took from a defence's gain. An
-    image counts for the first attack that broke it, and zeros are left out.
+    Those are the attacks that other runs stored for this defended model, and our adaptive ones (the audit). The report
+    says what each took from a defence's lead. An image counts for the first that broke it, and zeros are left out.
     """
     attacks = {}
     if STORED in result.accuracy.predictions:

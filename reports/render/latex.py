@@ -35,7 +35,7 @@ def _tabular(table: tables.Table, flag_numbers: dict[str, int], footnotes: list[
     """One table as a booktabs tabular, in a box that shrinks to the text's width if graphicx is loaded.
 
     Args:
-        table: The table to draw. Its column of flags is left out.
+        table: The table to draw. Its column of flags (warnings about a row's figures) is left out.
         flag_numbers: The number of each flag's footnote, for the marks after a row's name. If empty, there are none.
         footnotes: The lines under the table, already escaped.
     """

@@ -13,9 +13,10 @@ from reports.constants import CURVE
 def add_to(run: Run, model_index: int, rows: list[RowPlan]) -> None:
     """Plans the measurements besides attacks: certificates, accuracy against eps, corruptions and poisoning.
 
-    Each of a model's `rows` (one defence at one eps) gets those that the options or its defence ask for.
+    Each of a model's `rows` (one defence at one eps) gets those that the options or its defence ask for. A `Cell` is
+    one measurement, stored under a hash of what it depends on. An `expensive` one waits until a first table is ready.
     """
-    rows = [row for row in rows if row.columns]  # without the defences that failed or are left out
+    rows = [row for row in rows if row.columns]  # a defence that failed or is left out has no predictions planned
     if run.experiment.curve:
         _add_curves(run, rows)
     for row in rows:
@@ -38,7 +39,8 @@ def add_to(run: Run, model_index: int, rows: list[RowPlan]) -> None:
 def _add_curves(run: Run, rows: list[RowPlan]) -> None:
     """Plans the minimum-norm search behind `--curve`, once for each defended model and norm.
 
-    It is listed among the attacks at every eps, so that what it finds counts in the worst case too.
+    Each of `rows` is one defence at one eps. The search is listed among the attacks (`columns`) at every eps, so that
+    what it finds counts in the worst case too.
     """
     undefended_by_norm: dict[str, Cell] = {}
     # A sweep is one defended model at every eps of one norm. The undefended model's comes first, as the others'
@@ -46,9 +48,9 @@ def _add_curves(run: Run, rows: list[RowPlan]) -> None:
     for sweep in dict.fromkeys(row.sweep for row in rows):
         swept = [row for row in rows if row.sweep == sweep]
         largest = swept[-1]
-        if largest.threat.radius:
+        if largest.threat.radius:  # at eps 0 there is nothing to search
             cell = _curve_cell(run, swept, undefended_by_norm.get(largest.threat.norm))
-            if largest.is_baseline:
+            if largest.is_baseline:  # the undefended model
                 undefended_by_norm[largest.threat.norm] = cell
             for row in swept:
                 row.columns[CURVE] = [cell]
@@ -57,21 +59,22 @@ def _add_curves(run: Run, rows: list[RowPlan]) -> None:
 def _curve_cell(run: Run, swept: list[RowPlan], undefended: Cell | None) -> Cell:
     """Plans one defended model's search for each image's smallest adversarial perturbation, for `--curve`.
 
-    `swept` has that model's rows by rising eps, and the search goes up to the last. It starts from the examples of the
-    `undefended` model's search and of its own attacks. The undefended model's own search rests on no other results, so
-    that any job that needs it can run it.
+    `swept` has that model's plan at each eps, in rising order, and the search goes up to the last. It starts from the
+    examples of the `undefended` model's search and of its own attacks. The undefended model's own search (where that
+    argument is None) rests on no other results, so that any worker that needs it can run it.
     """
     stage = run.plugins.first_stage(registry.CURVE_SEARCH)
     largest = swept[-1]
     needs = [cell.key for row in swept for cell in row.attack_cells()] if undefended else []
     attack = key_of(stage.identity, curve.VERSION, needs)
     return Cell(
+        # The hash to store it under. It covers all images, not only those left robust `after` an earlier attack.
         key=largest.key.attack_cell(attack, after=None, start_points=undefended.key if undefended else None),
         attack=stage.source,
         stage=stage.name,
-        approach=stage.declared.approach,
+        approach=stage.declared.approach,  # what the search relies on, such as gradients
         kind="curve",
-        expensive=True,
+        expensive=True,  # it waits until the cheap attacks have given a first table
         up_to=largest.threat.radius,
         needs=needs,
         undefended=undefended,

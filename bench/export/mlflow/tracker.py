@@ -193,8 +193,8 @@ class Tracker:
 
         While any result is unfinished, the attached HTML report covers only the images that they have all finished, so
         that it compares like with like. A finished result's MLflow run still gets its whole figures, and a result that
-        has no figures yet gets no run. `tried` is every setting of each defence that was attacked, for which the
-        significance tests are corrected.
+        has no figures yet gets no run. `tried` lists each defence's parameter values that were ever attacked in this
+        folder, so that p-values are corrected for multiple comparisons.
 
         Returns:
             The results for the report, and those for the runs, the latter in the table's order.
@@ -209,7 +209,8 @@ class Tracker:
         for result, part in zip(ordered, pooling.in_table_order(so_far), strict=True):
             if runs.is_finished(result):
                 loggable.append(result)
-            # `planned_n` marks a result on only the first images, which is logged once it has any accuracy.
+            # `part` is logged if its attacks have all ended, or if it stops short of the `planned_n` images (None
+            # otherwise) and has any accuracy to show.
             elif runs.is_finished(part) or (part.setup.planned_n and part.accuracy.counts):
                 loggable.append(part)
         return so_far, loggable
@@ -222,7 +223,8 @@ class Tracker:
         Args:
             results: The results, in the table's order.
             manifest: The stored settings of that `run` command, for its id and its start time.
-            index: The existing runs, by their tags `row` (a result's id) and `key`. New ones are added to it.
+            index: The existing MLflow runs, by the two tags that tie one to its result: `row`, the result's id, and
+                `key`, a hash that stays the same as more images finish. New runs are added to it.
             checksum: A hash of all that is to be logged. A run whose tag `digest` equals it is up to date.
         """
         updated = []
@@ -274,9 +276,9 @@ class Tracker:
 
 
 def _identifiers(result: Result) -> set[str]:
-    """The two hashes by which a result's MLflow run may be found: its tags `key` and `row`.
+    """The two hashes by which a result's MLflow run may be found. Of results that share one, only the newest is logged.
 
-    Results that share either would be logged to the same run, so only the newest of them is logged.
+    `run_key` stays the same as more images finish. The id finds a run whose logging was cut short before it got that.
     """
     return {fields.run_key(result), result.id}
 
