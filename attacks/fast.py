@@ -68,10 +68,11 @@ class MarginSearch:
     ) -> Search:
         """Sets up the PGD search on class margins, with its limit on steps.
 
-        Steps along masked gradients are mostly wasted, so there it gets one target class and `saving` times fewer.
+        Steps along masked gradients are mostly wasted, so there it gets one target class and `saving` times fewer. The
+        search drops images that look hopeless, and the user's `caution` makes it slower to do so.
         """
-        # A random defence's step costs `draws` passes (EOT), and few of its images can be given up on early, so the
-        # limit is usually reached. It is lowered to keep the cost down.
+        # A random defence's step costs `draws` passes (EOT). Under noise few images look hopeless, so the limit is
+        # usually reached. It is lowered so that the cost grows only with the square root of `draws`.
         steps_per_robust_image = STEPS_PER_ROBUST_IMAGE / model.draws**0.5
         if _has_poor_gradients(model, images, labels, context.threat):
             return Search(model, images, labels, context, self.caution, steps_per_robust_image / saving, targets=1)
@@ -109,7 +110,7 @@ class Eot(MarginSearch):
         super().__post_init__()
         if self.draws < 1:
             raise ValueError("draws must be at least 1")
-        steps_per_robust_image = 100  # under noise, where the search runs close to its limit
+        steps_per_robust_image = 100  # a rough figure: under noise the search runs close to its limit on steps
         passes = self.draws * steps_per_robust_image
         object.__setattr__(self, "cost", (passes, passes))
         object.__setattr__(self, "calls_per_block", self.draws * MarginSearch.calls_per_block)
@@ -178,6 +179,7 @@ def _share_of_promised_gain(
     """
     images = images[:sample_size]
     labels = labels[:sample_size]
+    # `on_scores` and `class_logits` leave out the extra output by which a detector refuses an input.
     _, margins_before, gradient = model.gradient(images, model.on_scores(losses.margin), labels)
     points = threat.project(images + threat.eps / 2 * threat.steepest(gradient, images), images)
     gain = losses.margin(model.class_logits(points), labels) - margins_before

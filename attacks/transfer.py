@@ -36,7 +36,8 @@ class Transfer:
     def __post_init__(self) -> None:
         """If the user names a `source` model to transfer from, declares that the harness must load it for `run`.
 
-        The attack then makes its own examples, at that cost, and needs none from the undefended model (`uses_hints`).
+        The harness reads the attributes that are set here. The attack then makes its own examples, so `uses_hints` is
+        None: it asks for none from the undefended model.
         """
         if self.source is not None:
             object.__setattr__(self, "source_model", self.source)
@@ -79,7 +80,8 @@ class HighestLoss:
         highest_margin = maximise(search.closest, losses.margin, labels)
         examples = [highest_margin]
         rows = torch.arange(len(images), device=images.device)
-        # The next best target classes, as columns of the search's tables. The run above stands for the best one.
+        # The search keeps `targets`, `margins` and best `points` with a row for each image and a column for each target
+        # class. Of the `TARGETED_POINTS` best targets, the first is skipped, as the run above stands for it.
         runners_up = search.margins.argsort(1, descending=True)[:, 1:TARGETED_POINTS]
         for columns in runners_up.unbind(1):
             start = search.points[rows, columns]

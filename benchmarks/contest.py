@@ -123,7 +123,7 @@ class Contest:
         return f"{devices.describe(run.runtime.device, run.runtime.cores)}; fast explores in {precision}"
 
     def ours(self, attack: str, **flags: Any) -> Score:
-        """Runs our attack of this name on the undefended model, to compare its robust count and cost with others'.
+        """Runs our attack of this name on the undefended model, to compare its robust count and cost with libraries'.
 
         The time includes optimising the network for speed, checking the examples, and storing them. It leaves out
         loading and planning.
@@ -134,7 +134,8 @@ class Contest:
         run.store.begin(run.manifest)
         with devices.arithmetic():  # repeatable float32, as in a real run
             plan = Planner(run, 0).prepare()  # lists the work to do on the first, and only, model
-        del run.loader[0].tuned  # planning has cached the optimised network; make it again on the clock
+        # Planning has cached the model's optimised network (`tuned`). It is dropped, so that making it is timed.
+        del run.loader[0].tuned
         started = self._clock()
         for job in run.manifest.jobs():  # each attacks up to 500 images, and stores the results
             tasks.run_job(run, job, plan)

@@ -39,8 +39,9 @@ def write(folder: Path, architecture: str, device: torch.device, batches: int) -
         device: Where the model is trained, and later attacked.
         batches: How many batches the model is trained on.
     """
-    # In float32, each CPU's rounding leads to another model, on which the attacks have other counts. In float64 the
-    # differences stay too small to matter. WRN-28-10 is too large for that, and no baseline holds its counts.
+    # In float32, each CPU's rounding leads to another model, on which the attacks have other counts than those in
+    # baseline.json. In float64 the differences stay too small to matter. WRN-28-10 is too large for that, and that file
+    # holds no counts for it.
     dtype = torch.float64 if architecture == "small" else torch.float32
     with devices.seeded(0), devices.arithmetic(tf32=True):  # repeatable, with TF32 for speed on a GPU
         torch.set_default_dtype(dtype)  # `arithmetic` restores the old default at its end

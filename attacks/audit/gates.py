@@ -44,19 +44,19 @@ class Gate:
         image's side of its threshold, and then, for the images that resisted, on the other side. Returns a batch of
         candidates for each side tried, or the images if the defence has no gate to steer.
         """
-        watched = context.watched
+        watched = context.watched  # the defence, with access to the base model inside it
         assert watched is not None
         # A defence that can refuse inputs is left to the attack on detectors. `once` caches the count.
         gates = 0 if model.refuses else watched.once("gates", partial(_count_gates, watched, context.threat), images)
         # A defence that makes many comparisons is searching, as for the lowest of many losses, and has no gate.
         if not 0 < gates <= self.max_gates:
-            context.findings["applied"] = False
+            context.findings["applied"] = False  # tells the report that this attack had nothing to work with
             return images
         surrogate = SurrogateTarget(partial(_outputs_with_leads, watched, gates), context.classes, like=model)
         pgd = SurrogatePgd(surrogate, context.threat, context.classes, watched.randomized)
         # The base model's logits, followed by each gate's lead: its score minus its threshold.
         clean_scores = surrogate.scores(surrogate(images))
-        spread = spread_of(clean_scores[:, :-gates])
+        spread = spread_of(clean_scores[:, :-gates])  # the standard deviation, by which the loss rescales logits
         clean_leads = clean_scores[:, -gates:]
         # Times this, a lead is positive on the clean image's side, and a typical clean one is 1.
         lead_scale = clean_leads.sign() / clean_leads.abs().median(0).values.clamp_min(1e-12)
@@ -66,6 +66,7 @@ class Gate:
         for side in (1, -1):
             if len(robust):
                 arguments = (labels[robust], spread[robust], side * lead_scale[robust])
+                # The clean images are both the centres of the balls and the starts.
                 points, fooled = pgd.run(images[robust], images[robust], labels[robust], steps, _gated_loss, *arguments)
                 candidates.append(images.index_copy(0, robust, points))
                 robust = robust[~fooled]
@@ -127,11 +128,11 @@ class _LeadRecorder(StraightThrough):
 
 
 def _run_recording_leads(watched: Watched, images: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
-    """Runs the defence, and collects what an attack needs to steer the threshold tests inside it.
+    """Runs the defence `watched`, and collects what an attack needs to steer the threshold tests inside it.
 
-    Returns the last batch that it handed the base model, the differentiable score minus threshold of each test, and its
-    logits. That batch has the identity's gradient to `images`, as in BPDA. If its shape differs, the images take its
-    place.
+    Returns the last batch that it handed the base model, which is taken to be the one that it classifies; each test's
+    differentiable score minus threshold (its lead); and its logits. That batch gets the identity's gradient to `images`
+    (BPDA). If there is none of their shape, the images take its place.
     """
     with watched.recording() as calls, _LeadRecorder(len(images)) as recorder:
         logits = watched.defended(images.clone())
@@ -142,11 +143,11 @@ def _run_recording_leads(watched: Watched, images: Tensor) -> tuple[Tensor, list
 def _outputs_with_leads(watched: Watched, gates: int, images: Tensor) -> Tensor:
     """The surrogate on which PGD attacks a defence that makes `gates` threshold tests to decide how to treat an input.
 
-    Its columns are the base model's logits, each test's score minus its threshold, and the real defence's logits. The
-    loss uses the first two, and the last say whether the attack has succeeded.
+    Its columns are the base model's logits, each test's score minus its threshold (its lead), and the logits of the
+    real defence, `watched`. The loss uses the first two, and the last say whether the attack has succeeded.
     """
     with torch.enable_grad():
-        # Only a comparison that has a gradient is recorded, even when the caller wants none.
+        # A test's lead is recorded only if it has a gradient, so gradients are on even if the caller wants none.
         tracked = images if images.requires_grad else images.detach().requires_grad_()
         base_input, leads, logits = _run_recording_leads(watched, tracked)
     # For these images the defence may make fewer comparisons, so zeros keep the number of columns fixed.

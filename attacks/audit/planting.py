@@ -25,7 +25,10 @@ class PlantedCounts(NamedTuple):
     found_by_chance: int
 
     def is_telling(self, max_share_by_chance: float = 0.35) -> bool:
-        """Whether random points find so few planted examples that finding them says something about an attack."""
+        """Whether finding the adversarial examples that were set up (planted) to test an attack shows that it works.
+
+        It doesn't if random points find more than `max_share_by_chance` of them too.
+        """
         return self.found_by_chance <= max_share_by_chance * self.planted
 
 
@@ -39,8 +42,8 @@ def check_planted(
 ) -> TestResult:
     """Tests whether an attack finds adversarial examples that are known to exist (Zimmermann et al., NeurIPS 2022).
 
-    One is planted near each image, by fitting a linear classifier that sets one point of the eps-ball apart. That reads
-    the base model's features, or failing that the surrogate's outputs. An attack that misses them is too weak.
+    One is planted near each image, by fitting a linear classifier that sets one point of the eps-ball apart. Its input
+    is the base model's features, or failing that the surrogate's outputs. An attack that misses them is too weak.
 
     Args:
         surrogate: The attack's surrogate of the defence.
@@ -59,11 +62,12 @@ def check_planted(
     # The first place where planting works decides the result. With None, the surrogate gives its class scores.
     readouts["outputs"] = None
     for place, readout in readouts.items():
+        # The surrogate gives `readout` in place of its class scores, with a random defence's noise held fixed.
         outputs = _with_fixed_draw(surrogate.with_readout(readout), watched)
         counts = _plant_and_attack(outputs, pgd, images, edge_draws)
         if counts is None:
             continue
-        if not counts.is_telling():
+        if not counts.is_telling():  # random points found too many
             further_out = _plant_and_attack(outputs, pgd, images, many_edge_draws)
             counts = counts if further_out is None else further_out
         return _result_of(counts, place)
@@ -155,13 +159,14 @@ def _raise_readouts(outputs: Logits, pgd: SurrogatePgd, images: Tensor, weights:
     """Runs PGD to maximise each image's `weights` times the surrogate's scores, and returns the best points.
 
     The weights are a linear classifier that was fitted to have an adversarial example, so this tests whether PGD finds
-    one.
+    one. `outputs` is the surrogate: the defence's differentiable stand-in.
     """
-    # No image leaves the batch: the defence's own mistakes are not what is sought here, so the labels don't matter.
+    # PGD's usual settings, but no run ends early: the defence's own mistakes aren't sought, so any labels will do.
     never_fooled = _NeverFooled(outputs, pgd.classes, like=pgd.surrogate, draws=pgd.surrogate.draws)
     # The caller has fixed a random defence's draw, so PGD needn't allow for noise.
     full_length = replace(pgd, surrogate=never_fooled, randomized=False)
     labels = torch.zeros(len(images), dtype=torch.long, device=images.device)
+    # It starts at the images, and takes as many steps as the attack's last run. `_height` is the dot product.
     points, _ = full_length.run(images, images, labels, FINAL_STEPS, _height, weights.float())
     return points
 
@@ -170,7 +175,10 @@ class _NeverFooled(SurrogateTarget):
     """A surrogate on which PGD never stops early."""
 
     def fooled(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Says that no image is broken, so that every PGD run takes all its steps."""
+        """Says that no image is broken, so that every PGD run takes all its steps.
+
+        This PGD is to maximise a linear classifier's logit, so it mustn't stop at a mistake of the defence.
+        """
         return torch.zeros_like(labels, dtype=torch.bool)
 
 
@@ -215,7 +223,8 @@ def _fit_readouts(inner: Tensor, edge: Tensor, shrinkage: float = 0.1) -> tuple[
 def _random_inside(threat: Threat, images: Tensor) -> Tensor:
     """A random point inside each image's ball: a random start, pulled towards the image by a random factor.
 
-    Such points make up the clean class when a linear classifier is fitted to plant an adversarial example.
+    To test an attack, a linear classifier is fitted to tell these points from one on the ball's edge. That one is then
+    an adversarial example that is known to exist.
     """
     move = threat.random_start(images) - images
     # The square root of a uniform factor puts more of the points near the edge.

@@ -92,7 +92,7 @@ class BestPiece:
         if attack is None:
             return points
         robust_images = images[is_robust]
-        # The inner attack's findings are dropped, so that they aren't stored as this one's.
+        # `findings` are an attack's notes for the report. The inner attack's are dropped, not stored as this one's.
         found = attack.run(model, robust_images, labels[is_robust], replace(context, findings={}))
         # The attack returns one batch or a stack of them. In each, the images that were broken already keep their
         # example.
@@ -110,6 +110,7 @@ def _try_transfer_examples(model: Target, images: Tensor, labels: Tensor, contex
     """
     points = images.clone()
     is_robust = torch.ones_like(labels, dtype=torch.bool)
+    # `watched` describes the defence. Without it, there is no telling whether that is random.
     if context.watched is None or context.watched.randomized:
         return points, is_robust
     for examples in context.hints:
@@ -126,10 +127,11 @@ def _run_trials(
 ) -> Ranking:
     """Runs each attack that suits the defence briefly on `images`, and ranks them by how near they find mistakes.
 
-    The ranking decides which attacks get a full run. One whose gradients have `same_cosine` with an earlier one's would
-    repeat its work, and is left out unless its radius is smaller than all so far by the factor `NEARLY_AS_GOOD`.
+    The ranking decides which attacks get a full run. One whose first gradient has a cosine of `same_cosine` or more
+    with an earlier one's would repeat its work. It is left out, unless its radius is under the best so far divided by
+    `NEARLY_AS_GOOD`, the factor within which two radii count as a tie.
     """
-    assert context.watched is not None
+    assert context.watched is not None  # the defence, with access to the base model inside it
     radii: dict[AdaptiveAttack, float] = {}  # NaN for an attack that raised
     earlier_gradients: list[Tensor] = []
     for attack in attacks:
@@ -168,7 +170,8 @@ def _trial(pgd: SurrogatePgd, images: Tensor, max_draws: int = 3, step_size: flo
     model = pgd.ignoring_refusals().surrogate
     model.draws = min(model.draws, max_draws)
     clean_outputs = model(images)
-    # The real defence's clean predictions serve as labels, so that every image starts unbroken.
+    # The outputs are the surrogate's `scores`, for the loss, and the real defence's `logits`. The best class of the
+    # latter, leaving out a detector's "refuse" column, serves as the label, so that every image starts unbroken.
     labels = model.criterion.scores(model.logits(clean_outputs)).argmax(1)
     # The loss is the log-odds of a mistake, on scores that are rescaled by their clean standard deviation.
     spread = spread_of(model.scores(clean_outputs))

@@ -88,15 +88,18 @@ class Evasion:
         self.images = images
         self.labels = labels
         self.threat = context.threat
-        self.watched = context.watched
+        self.watched = context.watched  # the defence, with access to the base model inside it
         self._steps = round(step_factor * STEPS)
+        # `whole` keeps batches full, for a defence whose answers depend on its batch.
         self._batcher = Batcher(model.batcher.size, whole=model.batcher.whole)
+        # Gives gradients to the preprocessed images that the defence hands the base model.
         self._base_inputs = BaseInputs(self.watched, images, self.threat)
         # Where the base model's features can't be read, its logits take their place.
         self._features = self.watched.base if self.watched.features is None else self.watched.features
+        # The clean images' features, which some losses imitate, as the detector accepts them.
         self._clean = CleanFeatures(Target([self._features], model.batcher.size), images, labels, context.classes)
         self.detector_losses = [loss for loss in DETECTOR_LOSSES if self._can_use(loss)]
-        self._targets = self._rank_targets(min(ROUNDS, context.classes - 1))
+        self._targets = self._rank_targets(min(ROUNDS, context.classes - 1))  # each round of the search aims at one
         # If the images came from 8-bit files, a detector may notice other values, so mistakes are also tried rounded.
         in_levels = images * BYTE_LEVELS
         self._images_are_bytes = bool((in_levels.round() - in_levels).abs().max() < 1e-3)
@@ -135,9 +138,10 @@ class Evasion:
     ) -> Counter[DetectorLoss]:
         """Runs PGD on the unbroken images once for each guess at what the detector looks at (`detector_losses`).
 
-        Returns how many images each broke, so that later rounds can keep to those that work. The `BASIC_LOSSES`, the
-        detector's own score and the margin, come first. The others skip the images on which no run has reached its
-        target class: there is no mistake to hide. `round_index` chooses that class.
+        Each run raises a target class and lowers that loss. `round_index` picks the class from the image's ranked
+        targets. The `BASIC_LOSSES`, the detector's own score and the margin, come first. The others skip the images on
+        which no run has reached its target, as there is then no mistake to get past the detector. Returns how many
+        images each loss broke, so that later rounds can keep to those that work.
         """
         reached_target = torch.zeros_like(self.is_broken)
         breaks = Counter[DetectorLoss]()
@@ -157,7 +161,8 @@ class Evasion:
         One is the logit margin of the classes `targets`, to be raised. The other is `loss`, a guess at what the
         detector looks at, to be lowered.
         """
-        # A guide is a clean image whose features the loss imitates. Other losses ignore it, so `rows` will do.
+        # Some losses imitate the features of a guide: the nearest clean image of the target class, if the batch has
+        # one. The others never read `guides`, so `rows` is just a filler of the right length.
         guides = self._clean.nearest_guides(rows, targets) if loss.needs_guide else rows
         measured = self._batcher.map(partial(self._differentiate, loss), points, self.images[rows], targets, guides)
         return EvasionGradients(*measured)
@@ -165,8 +170,9 @@ class Evasion:
     def _can_use(self, loss: DetectorLoss) -> bool:
         """Whether `loss`, a guess at what the detector looks at, can be computed here and so is worth a PGD run.
 
-        The detector's own score needs a gradient. Imitating a clean image of another class needs two classes in the
-        batch. Comparing versions of an image needs a defence that hands the base model several.
+        The detector's own score needs a defence that outputs one (`refuses`), with a gradient. Imitating a clean image
+        of another class (`needs_guide`) needs two classes in the batch. Comparing an image with, say, a blurred copy
+        (`needs_all_inputs`) needs a defence that hands the base model several inputs for each image.
         """
         if loss is OWN_SCORE:
             return self._base_inputs.logits_have_gradient and self.model.refuses
@@ -181,6 +187,7 @@ class Evasion:
         """
         images = self.images
         threat = self.threat
+        # The base model's logits on the defence's preprocessed images, in batches of the defence's sizes.
         base = Target([self._deciding_logits], self._batcher.size, whole=self._batcher.whole)
         wrong_logits = base(images).nan_to_num().scatter(1, self.labels[:, None], -torch.inf)
         targets = wrong_logits.topk(count).indices
@@ -193,7 +200,8 @@ class Evasion:
     def _deciding_logits(self, points: Tensor) -> Tensor:
         """The base model's logits for the defence's preprocessed `points`, with a gradient, for ranking target classes.
 
-        Where the defence classifies several versions of an image, this takes the one that gives its answer.
+        A defence may hand the base model several inputs for an image, such as the image and a blurred copy. This runs
+        the defence (`look`), and takes the input on which it bases its answer (`deciding`).
         """
         _, (base_input,) = self._base_inputs.look(points, [self._base_inputs.deciding])
         return self.watched.base(base_input)
@@ -225,7 +233,7 @@ class Evasion:
         target_count = self._targets.shape[1]
         targets = self._targets[attacked, round_index % target_count]
         if loss.needs_guide:
-            # The loss imitates a clean image, whose class differs from the target if the batch has none of that.
+            # The loss imitates a clean image of the target class, or failing that of another, which becomes the target.
             targets = self.labels[self._clean.nearest_guides(attacked, targets)]
         images = self.images[attacked]
         runs = _EvasionRuns(images, threat.random_start(images) if round_index >= target_count else images)
@@ -237,6 +245,7 @@ class Evasion:
             rows = attacked[runs.rows]
             measured = self.gradients_at(loss, runs.points, rows, targets[runs.rows])
             if step == 0:
+                # The lead that each run must have passed by a third of its steps.
                 hopeful_leads = (1 - min_progress) * measured.lead.clamp(max=0)
             best_leads[runs.rows] = torch.maximum(best_leads[runs.rows], measured.lead)
             # Caught runs have reached their target class, but the detector refuses them.
@@ -267,7 +276,8 @@ class Evasion:
     def _record(self, rows: Tensor, points: Tensor, is_accepted: Tensor, is_refused: Tensor) -> None:
         """Saves the misclassified `points` of the images `rows`, by whether the detector accepted or refused them.
 
-        Accepted ones are the attack's result. Refused ones serve a later test of what the detector looks at.
+        Accepted ones are the attack's result. A later test walks from a refused one to an accepted one, to see whether
+        any of the attack's losses predicts where the detector stops refusing.
         """
         self.accepted[rows[is_accepted]] = points[is_accepted]
         self.is_broken[rows[is_accepted]] = True
@@ -285,12 +295,14 @@ class Evasion:
         """
         points = points.detach().requires_grad_()
         if loss is OWN_SCORE:
-            # The detector's own score has a gradient, so both aims are read off the defence's outputs.
+            # The loss is the detector's own score, so both aims are read off the defence's outputs. Gradients pass
+            # straight through any detach or rounding in it.
             outputs, _ = self._base_inputs.look_straight_through(points)
             base_inputs = [points]
             logits = [self.model.scores(outputs)]
         else:
-            # The defence may classify several versions of an image. The one that gives its answer goes first.
+            # The defence may hand the base model several inputs for an image, such as the image and a blurred copy. The
+            # one on which it bases its answer goes first. `look` runs it, and returns these with gradients.
             indices = [self._base_inputs.deciding]
             if loss.needs_all_inputs:
                 indices += [index for index in range(len(self._base_inputs)) if index not in indices]
@@ -311,7 +323,8 @@ class Evasion:
         lead = -losses.margin(logits[0], targets)
         detector_loss = loss.compute(observation)
         lead_gradient = _gradient(lead, points)
-        # The loss `SMALL_MARGIN` is minus the lead, so its gradient needs no backward pass of its own.
+        # `SMALL_MARGIN`, for a detector that refuses narrow decisions, is minus the lead. So its gradient needs no
+        # backward pass of its own.
         detector_gradient = -lead_gradient if loss is SMALL_MARGIN else _gradient(detector_loss, points)
         return EvasionGradients(
             outputs.detach(), lead.detach(), lead_gradient, detector_loss.detach(), detector_gradient

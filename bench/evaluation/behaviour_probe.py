@@ -56,9 +56,9 @@ def shows_no_change(
 ) -> bool:
     """Whether a model behaves on a few fixed images as it did when its results were stored, so they may be reused.
 
-    On other hardware an exact match is too much to ask. A defence that takes the sign of a gradient turns other
-    rounding into a jump, on any number of the images, and a GPU draws other numbers from the same seed. So across
-    platforms, each value may also differ by as much as it does here under imitated rounding, or under another seed.
+    On other hardware an exact match is too much to ask. In a defence that takes the sign of a gradient, other rounding
+    can make any image's outputs jump, and a GPU draws other numbers from the same seed. So across platforms, each value
+    may also differ by as much as it jumps here under imitated rounding, or under another seed.
 
     Args:
         stored: The model's outputs and gradients on those images (its readings) when the results were stored.
@@ -102,7 +102,7 @@ class _OutputRecorder(Passes):
 
         Those of the first passes go into a fingerprint, by which a later run can tell that the model has changed.
         """
-        # `self.forward` is the number of images so far.
+        # `self.forward` is the number of images so far. The limit and the random projection keep what is stored small.
         if self.forward < MAX_INNER_ROWS and len(output):
             self.outputs.append(_projected(output.detach()))
         return super().count(output)
@@ -114,7 +114,7 @@ def _measure(defended: DefendedModel, nudge: float = 0, seed: int = 0) -> Measur
     A fresh copy of the model runs under `seed` on a few fixed images. Their pixels are moved by ±`nudge`, to imitate
     other hardware's rounding.
     """
-    recorder = _OutputRecorder()
+    recorder = _OutputRecorder()  # sees every call of the classifier inside the defence
     defended = defended.with_own_network(recorder)
     clean = defended.model_and_data.probe_images[: defended.traits.effort.probe_images]
     noisy = _with_fixed_noise(clean)
@@ -127,6 +127,7 @@ def _measure(defended: DefendedModel, nudge: float = 0, seed: int = 0) -> Measur
     with recorder.recording() as base_inputs:
         values = {"clean outputs": _outputs(module, clean, seed)}
     base_images = [batch.detach() for batch in base_inputs if batch.shape[1:] == clean.shape[1:] and len(batch)]
+    # Each input is summed up by its distance to the nearest clean image. Only the first are kept, to save space.
     if base_images:
         values[DISTANCES] = _distances_to_nearest(torch.cat(base_images)[:MAX_INNER_ROWS], clean)
     if recorder.outputs:
@@ -148,9 +149,9 @@ def _measure(defended: DefendedModel, nudge: float = 0, seed: int = 0) -> Measur
 def _distances_to_nearest(base_images: Tensor, clean: Tensor) -> Tensor:
     """A column of 1 plus the L2 distance from each image that a defence fed its classifier to the nearest clean one.
 
-    It is part of the fingerprint that shows whether a defence has changed. For one that takes signed gradient steps it
-    is the steady part: a sign that rounding flips moves the outputs far, and these hardly at all. The 1 is added
-    because tolerances are relative, and a distance may be nothing but rounding.
+    It is part of the fingerprint that shows whether a defence has changed. If the defence takes signed gradient steps,
+    rounding may flip a sign, which moves its logits far but these distances hardly at all. The 1 is added because
+    tolerances are relative, and a distance may be nothing but rounding.
     """
     distances = [(image - clean).flatten(1).norm(dim=1).min() for image in base_images]
     return 1 + torch.stack(distances)[:, None]
@@ -207,7 +208,8 @@ def _gradients(module: nn.Module, images: Tensor, seed: int) -> Tensor:
 def _with_fixed_noise(images: Tensor, *, levels: tuple[float, ...] = (0.004, 0.03, 0.03, 0.1, 0.3, 1.0)) -> Tensor:
     """Two noisy images for each of the `levels`, with each pixel moved up or down by that much, the same in every run.
 
-    A model's fingerprint includes these, as a change in a defence may not show on clean images.
+    A model's fingerprint includes these, as a change in a defence may not show on clean images. The levels run from one
+    grey level to the whole range, with twice as many images near the usual eps of 8/255.
     """
     sizes = torch.tensor(levels).repeat_interleave(2)
     chosen = images[torch.arange(len(sizes)) % len(images)]
@@ -217,7 +219,8 @@ def _with_fixed_noise(images: Tensor, *, levels: tuple[float, ...] = (0.004, 0.0
 
 def _nudged(images: Tensor, size: float) -> Tensor:
     """The images with each pixel moved by ±`size` in a fixed pattern, to imitate other hardware's rounding."""
-    signs = _fixed_signs(*images.shape).flip(0)  # flipped, to differ from the pattern of `_with_fixed_noise`
+    # The images may already carry noise with these same signs. Reversing the rows gives each another pattern.
+    signs = _fixed_signs(*images.shape).flip(0)
     return images + size * signs.to(images)
 
 

@@ -25,7 +25,8 @@ def check_inputs(experiment: Experiment, model_and_data: ModelAndData) -> dict[s
 def run(task: Task) -> tuple[Block, None]:
     """Classifies the task's images under one common corruption, such as fog, for the accuracy under `--corruptions`.
 
-    The result's `values` say which are right at each severity. No single prediction applies, so the labels stand in.
+    The result's `values` say which images are right at each severity. It must also hold one prediction for each image,
+    so the true labels fill that field. The None says that there are no adversarial examples to store.
     """
     model_and_data = task.model.model_and_data
     source = task.manifest.experiment.corruptions or ""

@@ -93,10 +93,11 @@ class _RestoredModels:
         self.changed: dict[str, restore.ChangedError] = {}
 
     def of(self, row: RowPlan) -> DefendedModel:
-        """The defended model to attack for `row`, rebuilt from its stored fit on first use and then kept.
+        """The defended model of `row`, one defence at one eps, rebuilt from its stored fit on first use and then kept.
 
         Raises `ChangedError` if its code or its outputs have changed since the run began.
         """
+        # `classifier` is the model's id. `changed` keeps the error of each that an earlier attack found changed.
         if row.classifier in self.changed:
             raise self.changed[row.classifier]
         if row.classifier not in self._built:
@@ -113,11 +114,11 @@ def _complete_cell(run: Run, job: Job, row: RowPlan, cell: Cell, models: _Restor
     """
     # A stage that makes transfer examples for this defence attacks the undefended model.
     attacked_row = models.plan.baseline if row.runs_undefended(cell) else row
-    # Whoever comes first computes a cell that jobs share. The others wait here, and then find it done.
+    # Several defences' jobs may need that same stage. The first computes it, and the others wait and find it done.
     with run.store.lock(f"{cell.key}-{job.start}"):
         for span in _missing_spans(run, job, row, cell):
             try:
-                # Attacks share this lock, and wait only while a latency is being measured.
+                # Attacks hold this lock together. It keeps them off the device while a defence is being timed.
                 with devices.device_lock(run.runtime.device, run.store.root):
                     task = Task(run.store, run.manifest, run.plugins, row, cell, span, models.of(attacked_row))
                     _run_task(run, task, attacked_row)
@@ -135,10 +136,11 @@ def _run_task(run: Run, task: Task, attacked_row: RowPlan) -> None:
     """
     with devices.seeded(task.seed):
         block, examples = EVALUATORS[task.cell.kind](task)
-    # An attack with no image left to attack records no costs. Other measurements always count as running it.
+    # An attack with no image left to attack records no time or passes (`costs`). `other_cells`, the measurements such
+    # as certificates, always count as running the model.
     has_run_the_model = bool(block.costs) or task.cell in task.row.other_cells.values()
     if has_run_the_model and not run.plugins.defenses[attacked_row.defense].built_in:
-        # `wrap` has just run again, and may have read a checkpoint that is being retrained.
+        # The module was built anew for this work, and may have read a checkpoint that is being retrained.
         restore.require_unchanged(run, task.model, attacked_row)
     run.store.cell(task.cell.key).write(task.span, block, examples)
 
@@ -149,11 +151,12 @@ def _missing_spans(run: Run, job: Job, row: RowPlan, cell: Cell) -> list[Span]:
     They are cut into pieces that are each run and stored in one go, which limits what an interruption can cost.
     """
     gaps = run.store.cell(cell.key).gaps(job.start, job.stop)
-    audit_round = row.round_of(cell)
+    audit_round = row.round_of(cell)  # the round of adaptive attacks that the stage belongs to, if any
     # The tests of whether the adaptive attacks work need their few images together.
     if not gaps or (audit_round and audit_round.step == AuditStep.TEST):
         return gaps
-    # As many images as an attack can hold in memory, and fewer if it runs on a very slow defence.
+    # As many images as an attack can hold in memory. A very slow defence gets fewer, unless this stage only makes
+    # examples for it on the undefended model.
     size = run.loader[job.model_index].span_size(run.runtime)
     if not row.runs_undefended(cell):
         size = min(size, row.traits.effort.images_per_task or size)

@@ -43,35 +43,47 @@ class ModuleBuilder:
 
     @cached_property
     def untuned(self) -> Tuned:
-        """The network as loaded, with no speed-ups. It is a deep copy, so a careless defence can't affect the next."""
+        """The network as loaded, paired with an empty `Mode`: no speed-ups, such as bf16 or compiling.
+
+        It is a deep copy, so that a careless defence can't affect the next.
+        """
         return Tuned(copy.deepcopy(self.model_and_data.network), Mode())
 
     def base(self, tuned: Tuned) -> Classifier:
-        """A new base model for the defence to wrap, on the given network. Its calls add to this defence's cost."""
+        """A new base model for the defence to wrap: a network, run with the speed-ups (`mode`) that `tuned` names.
+
+        `head` lets the defence reach its last linear layer, and `passes` counts its calls towards the defence's cost.
+        """
         return Classifier(tuned.network, self.model_and_data.head, self.passes, tuned.mode)
 
     def untuned_base(self) -> Classifier:
-        """A new base model for the defence to wrap, without attacks' speed-ups, which may change its rounding."""
+        """A new base model for the defence to wrap, which computes just as the network did when it was loaded.
+
+        It has none of the speed-ups that attacks search with, such as bf16 or compiling, as those change the rounding.
+        """
         return self.base(self.untuned)
 
     def defended(self, base: Classifier) -> nn.Module:
-        """The defence around `base`, ready to call.
+        """The defence around the classifier `base`, with its outputs made into the logits that attacks expect.
 
-        If it keeps state between calls and has a `memory` of snapshots, each call goes to a throwaway copy of one, so
-        that queries leave no trace. `base` is then unused.
+        If it keeps state between calls, `memory` holds snapshots of it where possible. Each call then goes to a
+        throwaway copy of one (`Forgetting`), so that queries leave no trace, and `base` is unused.
         """
         if self.memory:
             return Forgetting(self.memory)
-        # A stateful defence without snapshots gets its own weights, so that its state reaches no other copy.
+        # Any other stateful defence (`traits.memory`) gets its own weights, so that its state reaches no other copy.
         return self._with_converted_outputs(self._wrap(base, isolate=bool(self.traits.memory)))
 
     def as_written(self) -> nn.Module:
         """What the defence's `wrap` builds on the network as loaded, with no wrapper of ours, to hash or time."""
-        # A defence that keeps state between calls gets its own weights, so that its state reaches no other copy.
+        # One that keeps state between calls (`traits.memory`) gets its own weights, so that no other copy is affected.
         return self._wrap(self.untuned_base(), isolate=bool(self.traits.memory))
 
     def isolated(self) -> nn.Module:
-        """The defence, ready to call, sharing nothing with other copies, so that no state can leak between them."""
+        """The defended model, sharing nothing with other copies, so that no state can leak between them.
+
+        It runs on the network as loaded, with no speed-ups, and gives the logits that attacks expect.
+        """
         return self._with_converted_outputs(self._wrap(self.untuned_base(), isolate=True))
 
     def supplied_surrogate(self, base: Classifier) -> nn.Module:
@@ -84,11 +96,13 @@ class ModuleBuilder:
     def memory(self) -> Memory | None:
         """Snapshots of a defence that keeps state between calls, by which attacks can query it without changing it.
 
-        None if it keeps no state, or if neither copying nor rebuilding it was found to undo a query.
+        `traits.memory` says what was found to undo a query: a copy of the module ("copied"), or building it anew
+        ("rebuilt"). None is returned if it keeps no state, or if neither works.
         """
         if self.traits.memory not in ("copied", "rebuilt"):
             return None
-        # A built-in defence (for which `fixes` gives None) leaves the base model alone, so its copies can share one.
+        # `fixes` gives None only for a built-in defence. That leaves the base model alone, so its copies can share one,
+        # which runs with no speed-ups. A user's defence gets a new one each time.
         shared_base = self.untuned_base() if self.fixes() is None else None
 
         def build() -> nn.Module:
@@ -108,9 +122,9 @@ class ModuleBuilder:
         )
 
     def fixes(self) -> GradAndPrecisionFixes | None:
-        """The changes to grad mode and precision that a user's defence must run under, found once by a trial call.
+        """What must be switched or overridden for attacks to run on a user's defence, found once by a trial call.
 
-        None for a built-in defence, which needs no `LogitsAdapter` to apply any.
+        It may, say, turn gradients off, or cast to half precision. None for a built-in defence, which needs no fixes.
         """
         # A chain of stacked defences counts as built-in only if all of them are.
         parts = self.defense.parts.values() if isinstance(self.defense, Chain) else [self.defense]
@@ -125,14 +139,18 @@ class ModuleBuilder:
         return self.found_fixes[0]
 
     def with_logits_adapter(self, module: nn.Module) -> nn.Module:
-        """A user's defended `module`, wrapped to give the float32 logits that attacks expect. A built-in's isn't."""
+        """A user's defended `module`, wrapped to give the float32 logits that attacks expect. A built-in's isn't.
+
+        The wrapper applies `fixes`, which override, say, the module's turning gradients off. A built-in has None.
+        """
         fixes = self.fixes()
         return module if fixes is None else LogitsAdapter(module, fixes)
 
     def _with_converted_outputs(self, module: nn.Module, is_surrogate: bool = False) -> nn.Module:
-        """`module`, wrapped to give what attacks expect: float32 logits, and any rejection score on their scale.
+        """`module`, wrapped to give the float32 logits that attacks expect.
 
-        With `is_surrogate`, it is the defence's differentiable stand-in, which may leave that score out.
+        A defence that `rejects` inputs adds a score for refusing. That is brought near the logits, as one of ±1e9 would
+        swamp a loss. With `is_surrogate`, it is the defence's differentiable stand-in, which may leave that score out.
         """
         module = self.with_logits_adapter(module)
         if self.declared.rejects:

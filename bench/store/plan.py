@@ -98,7 +98,8 @@ class AuditRound(Record):
     def is_final(self) -> bool:
         """Whether this run chose this round of adaptive attacks from the results on all images, at the end.
 
-        Other rounds were chosen from one block of 500 images, or by another run.
+        Other rounds were chosen from one block of 500 images, or by another run (`borrowed`). A final one depends on
+        every block, so it is left out where a block is read by itself.
         """
         return self.scope == "all" and not self.borrowed
 
@@ -147,12 +148,16 @@ class RowPlan(Record):
 
     @property
     def classifier(self) -> str:
-        """The defended model's id, by which runs share its results. Empty until the defence is fitted and probed."""
+        """The defended model's id, by which runs share its results.
+
+        It hashes the fit and the outputs on a few fixed images, and is empty until planning has both.
+        """
         return self.key.classifier
 
     @property
     def is_planned(self) -> bool:
-        """Whether planning has reached this defence: it has its work listed, or has failed, or is left out."""
+        """Whether planning has dealt with this defence. Until then it lists no work, but mustn't count as done."""
+        # Its clean predictions and attacks are listed (`columns`), or it has failed, or it is left out.
         return bool(self.columns or self.error or self.skipped)
 
     @property
@@ -163,7 +168,7 @@ class RowPlan(Record):
     @property
     def has_attacks(self) -> bool:
         """Whether any attack is planned besides the clean predictions, so that there is a robust accuracy to report."""
-        return len(self.columns) > 1
+        return len(self.columns) > 1  # one entry for the clean predictions, and one for each attack
 
     @property
     def clean_cell(self) -> Cell:
@@ -172,7 +177,10 @@ class RowPlan(Record):
 
     @property
     def sweep(self) -> tuple[int, str, str]:
-        """A key that groups one defended model's rows over all eps of one norm, as their examples can be shared."""
+        """A key that is the same for one defended model at every eps of one norm, as examples can be shared there.
+
+        It holds the model's id (`classifier`) besides the defence's index, as a fit may differ from eps to eps.
+        """
         return self.defense, self.classifier, self.threat.norm
 
     def leads_up_to(self, other: "RowPlan") -> bool:
@@ -180,21 +188,22 @@ class RowPlan(Record):
         return self.sweep == other.sweep and self.threat.radius < other.threat.radius
 
     def column_cells(self) -> list[Cell]:
-        """The work behind the table's columns, as one list: the clean predictions, then each stage of each attack.
+        """The steps that get a column in the results table: the clean predictions, then each stage of each attack.
 
-        The adaptive attacks that follow a gain, and other runs' attacks, aren't in it.
+        The adaptive attacks that check a defence's gain over the undefended model aren't among them, nor other runs'.
         """
         return [cell for stages in self.columns.values() for cell in stages]
 
     def cells(self, span: Span | None = None) -> list[Cell]:
         """All the steps (cells) that this run must compute for this defence on the images in `span`, in running order.
 
-        They are the clean predictions and attack stages, other measurements, and then the adaptive attacks. A step on
-        the undefended model comes as late as it can, as another job may have run it by then.
+        They are the clean predictions and attack stages, other measurements, and then the adaptive attacks. An attack
+        on the undefended model comes just before the first stage that starts from its examples, and no sooner, as
+        another job may have run it by then.
         """
         by_key: dict[str, Cell] = {}
         for cell in self.column_cells():
-            # A search that serves several eps, as for `--curve`, runs only with the largest of them.
+            # A search that serves every eps `up_to` some value, as for `--curve`, runs only with the largest of them.
             if cell.up_to > self.threat.radius:
                 continue
             if undefended := self._undefended_input(cell):
@@ -206,22 +215,25 @@ class RowPlan(Record):
         return [*by_key.values(), *self.other_cells.values(), *audit_cells]
 
     def borrowed_cells(self) -> list[Cell]:
-        """The attack stages that other runs made on this defended model.
+        """The attack stages that other runs made on this defended model, with those of their adaptive attacks (audit).
 
-        Their stored examples count against it, but this run doesn't have to finish them.
+        An image that they broke counts as broken here too, but this run doesn't have to finish them.
         """
         audit_cells = [cell for audit_round in self.audit if audit_round.borrowed for cell in audit_round.cells]
         return [*self.borrowed, *audit_cells]
 
     def all_cells(self) -> list[Cell]:
-        """Every step whose stored results this row uses, this run's or another's: what to check for damage or pack."""
+        """Every step whose stored results this defence uses at this eps, be it this run's or another's (borrowed).
+
+        These are the results to check for damage, or to export.
+        """
         return [*self.cells(), *self.borrowed_cells()]
 
     def attack_cells(self) -> list[Cell]:
         """Every attack stage whose adversarial examples count against this defence at this eps.
 
-        They are this run's attacks, other runs', and the adaptive ones. Those that only this plan's rows at a smaller
-        eps hold aren't listed.
+        They are this run's attacks, other runs' (`borrowed`), and the adaptive ones (`audit`). Examples from this run's
+        smaller eps count too, but the plans for those eps list their stages.
         """
         named = [cell for name, stages in self.columns.items() if name != CLEAN for cell in stages]
         audit_cells = [cell for audit_round in self.audit for cell in audit_round.cells]
@@ -241,18 +253,21 @@ class RowPlan(Record):
     def inputs_of(self, cell: Cell) -> list[str]:
         """The keys of the stored results that the attack stage `cell` reads, and so can't run without."""
         keys = [cell.after] if cell.after else []  # the stage whose robust images it attacks
+        # The attack on the undefended model whose examples it starts from, if any.
         if undefended := self._undefended_input(cell):
             keys.append(undefended.key)
         return [*keys, *cell.needs]  # `needs` are other stages whose examples it reads
 
     def runs_undefended(self, cell: Cell) -> bool:
         """Whether the step `cell` must run on the undefended model, to make examples for this defence's attacks."""
+        # It makes the transfer examples that attacks share, or the starts that one stage names as `undefended`.
         return cell is self.transfer_examples or any(cell is own.undefended for own in self.column_cells())
 
     def _undefended_input(self, cell: Cell) -> Cell | None:
         """The attack on the undefended model whose examples the stage `cell` starts from, and so must run first.
 
-        None if it needs none.
+        That is the one that makes the transfer examples for all attacks, or one that the stage names for itself, as the
+        search for `--curve` does. None if it needs none.
         """
         return self.transfer_examples if cell.uses_transfer_examples else cell.undefended
 

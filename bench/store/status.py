@@ -126,8 +126,8 @@ class Progress:
     def unfinished(self) -> list[Job]:
         """The jobs that are left or running, in the order to run them.
 
-        Earlier blocks come first, so that a table of every row comes soon. Within a block one model's jobs stay
-        together, the quickest first.
+        A job is one model under one defence, on up to 500 images. Earlier images come first, so that every defence soon
+        has partial results. On the same images one model's jobs stay together, the quickest first.
         """
         jobs = [job for job, state in self.states.items() if state in ("left", "running")]
         return sorted(jobs, key=lambda job: (job.start, job.model_index, self.seconds_left[job]))

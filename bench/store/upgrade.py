@@ -71,6 +71,7 @@ def block_notes(file: Path, content: bytes, table: pa.Table, notes: Fields) -> F
 
     `table` and `notes` are what its bytes, `content`, were parsed into. Raises ValueError if it is damaged.
     """
+    # Format 4, the last before today's, differs only in the mark of its checksum.
     if checksum.is_valid(content, _FORMAT_4_CHECKSUM):
         return notes
     # Formats 1 to 3 hashed the file's folder, image range and values. Format 3 (`sealed`) also hashed its bytes.
@@ -80,6 +81,7 @@ def block_notes(file: Path, content: bytes, table: pa.Table, notes: Fields) -> F
     has_its_bytes = not notes.get("sealed") or checksum.is_valid(content, _FORMAT_3_BLOCK_CHECKSUM)
     if not (has_its_values and has_its_bytes):
         raise ValueError("changed after it was written")
+    # `findings` are the attack's own notes, if any. `place` is compared with the file's path, to notice a moved file.
     return {"findings": {}, **notes, "place": f"{file.parent.name}/{file.name}"}
 
 
@@ -96,6 +98,7 @@ def has_superseded_results(root: Path, classifier_prefix: str) -> bool:
 
     That release had faults, and its keys would collide with today's, so a new run must then take other keys.
     """
+    # Each defended model has a file of its outputs on a few fixed images. Only release 0.2 used this checksum.
     probes = root.glob(f"probes/{classifier_prefix}-*.json")
     return any(_has_format_3_checksum(_read_json(file)) for file in probes)
 
@@ -103,26 +106,30 @@ def has_superseded_results(root: Path, classifier_prefix: str) -> bool:
 def _format_of_record(kind: type[BaseModel], content: bytes, fields: Fields) -> int:
     """The number of the earlier store format that wrote a JSON file, told by its kind of checksum.
 
-    That decides how to convert it. Format 2 counts as 3. Raises ValueError if none fits, as the file is then damaged.
+    That decides how to convert it. Formats 2 and 3 have the same checksum and convert alike, so both give 3. Raises
+    ValueError if none fits, as the file is then damaged.
     """
     if checksum.is_valid(content, _FORMAT_4_CHECKSUM):
         return 4
     if _has_format_3_checksum(fields):
         return 3
-    # Format 1 has no checksum. A damaged file of a later format gives itself away by the field that holds one.
+    # Format 1 has no checksum, so all its fields are known to `kind`. A damaged later file has one more: the checksum.
     if fields and fields.keys() <= kind.model_fields.keys():
         return 1
     raise ValueError("changed after it was written")
 
 
 def _has_format_3_checksum(fields: Fields) -> bool:
-    """Whether a JSON record holds the checksum that formats 2 and 3 gave it, and so is theirs and undamaged."""
+    """Whether a JSON record is an undamaged one of release 0.2, which wrote formats 2 and 3 of the results folder.
+
+    That release's checksum was the first 24 hex digits of the SHA-256 of the other fields.
+    """
     hashed = json.dumps(_without_checksum(fields), sort_keys=True)
     return fields.get("checksum") == hashlib.sha256(hashed.encode()).hexdigest()[:24]
 
 
 def _without_checksum(fields: Fields) -> Fields:
-    """A record's fields without its `checksum`, which is what formats 1 to 3 hashed to get that checksum."""
+    """A stored record's fields without its `checksum`: what releases 0.1 and 0.2 hashed, to check their files by."""
     return {name: value for name, value in fields.items() if name != "checksum"}
 
 
@@ -131,18 +138,21 @@ def _upgrade_plan(plan: Fields, stored_format: int, root: Path) -> None:
 
     Results that rest on release 0.1 or 0.2 are marked `superseded`: they are still reported, but never resumed.
     """
-    # Release 0.3 went on from older results, so a plan of format 4 may rest on them too. The start of the undefended
+    # Release 0.3 (format 4) reused older results, so its plans may rest on them too. The start of the undefended
     # model's id (`defended`, in the first row) tells whether there are any.
     baseline_prefix = plan["rows"][0]["defended"].partition("-")[0]
     is_superseded = stored_format < 4 or has_superseded_results(root, baseline_prefix)
+    # A row is one defence at one eps. `last_results` keeps the earlier rows of defences that have since failed.
     for row in [*plan["rows"], *plan.get("last_results", [])]:
         if stored_format == 1:
             _add_what_format_1_lacks(row)
         key = _cache_key(row, root)
-        # Results that were carried over from format 1 show in a clean key that today's fields don't reproduce.
+        # Results that were carried over from format 1 give themselves away: their clean predictions are stored under
+        # another hash than today's `key` gives.
         has_format_1_keys = bool(row["columns"]) and row["columns"]["clean"][0]["key"] != key.clean_cell()
         row["superseded"] = is_superseded or has_format_1_keys
         row["key"] = key
+        # Fields that have only changed their names, given as old=new.
         _rename(row, fit_key="state_key", hints="transfer_examples", stored="borrowed", further="other_cells")
         _rename(row.get("pace") or {}, surviving="robust")
         for audit_round in row.get("audit", []):
@@ -154,7 +164,8 @@ def _upgrade_plan(plan: Fields, stored_format: int, root: Path) -> None:
 def _add_what_format_1_lacks(row: Fields) -> None:
     """Adds to one defence's entry in a format 1 plan, in place, the fields that today's code expects.
 
-    Attacks now declare their approach and the fewest classes that they need. Format 1 knew built-in ones by name.
+    Attacks now declare what guides them (`approach`), and the fewest classes that they need. Format 1, of release 0.1,
+    knew both from the names of the built-in ones.
     """
     approaches = dict.fromkeys(["apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "pgd", "fast"], "gradients")
     approaches |= {"square": "queries", "transfer": "transfer"}
@@ -162,21 +173,23 @@ def _add_what_format_1_lacks(row: Fields) -> None:
         for cell in stages:
             cell["approach"] = approaches.get(cell["stage"])
             cell["min_classes"] = 4 if cell["stage"] in ("apgd-dlr", "apgd-t") else 2
-    row["fits_in_place"] = True  # unknown, and fitting again does no harm
+    # Whether `fit` changes the defence itself wasn't stored. True has each process fit it again, which does no harm.
+    row["fits_in_place"] = True
 
 
 def _cache_key(row: Fields, root: Path) -> CacheKey:
     """Builds today's `CacheKey` for one defence's entry in an old plan, so that it can be matched with new runs.
 
-    Earlier formats kept the same facts in three fields: `ingredients`, `conditions` and `recipe`.
+    A key holds all that results depend on. Earlier formats kept that in `ingredients` and `conditions`, two dicts of
+    the key's fields; `defended`, the defended model's id; and `recipe`, the id by which a defence's seeds are pooled.
     """
     fields = (row.get("ingredients") or {}) | (row.get("conditions") or {})
-    _rename(fields, replayable="judged_in_place")
+    _rename(fields, replayable="judged_in_place")  # the same field under today's name
     key = CacheKey(**fields, classifier=row["defended"], across_seeds=row.get("recipe", ""))
     if key.across_seeds or not row.get("ingredients"):
         return key
-    # Formats 2 and 3 have no `recipe`, the id by which a defence's seeds are pooled. It is the model's own id if the
-    # fit drew no random number, and otherwise a hash of what the fit read.
+    # Formats 2 and 3 have no `recipe`, so it is worked out from the note that was stored about the fit. It is the
+    # model's own id if the fit drew no random number (`seedless`), and otherwise a hash of what the fit read.
     if _read_json(root / "notes" / f"{key.seedless_fit}.json").get("seedless"):
         return key.but(across_seeds=key.classifier)
     files_read = _read_json(root / "notes" / f"{key.fit}.json").get("files", {})
@@ -186,7 +199,9 @@ def _cache_key(row: Fields, root: Path) -> CacheKey:
 def _upgrade_audit_round(audit_round: Fields) -> None:
     """Converts a round of adaptive attacks in an old plan, in place, so that it loads as today's `AuditRound`.
 
-    Its boolean flags become `step`, `scope` and `borrowed`.
+    Its boolean flags become `step`: whether it attacks, tests that the attacks work, or extends them to longer runs;
+    `scope`: whether it was chosen from the results of one block of 500 images or of all; and `borrowed`: whether
+    another run planned it.
     """
     if audit_round.get("is_checks"):
         audit_round["step"] = "test"
@@ -203,6 +218,8 @@ def _cells_of(row: Fields) -> list[Fields]:
 
     The entry's own fields must have today's names already.
     """
+    # In turn: the clean predictions and attacks, the adaptive attacks, other runs' attacks, measurements such as
+    # certificates, and the making of transfer examples.
     cells = [cell for stages in row["columns"].values() for cell in stages]
     cells += [cell for audit_round in row.get("audit", []) for cell in audit_round["cells"]]
     cells += row.get("borrowed", [])

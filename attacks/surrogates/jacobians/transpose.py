@@ -28,9 +28,10 @@ class Transpose:
             self._row_starts = torch.searchsorted(rows, torch.arange(len(transposed), device=rows.device))
 
     def __matmul__(self, columns: Tensor) -> Tensor:
-        """Returns `matrix.T @ columns`, which carries gradients, one in each column, back through the Jacobian."""
-        if self._row_starts is None:
+        """Carries gradients, one in each column, back through a defence's preprocessing: Jacobian.T @ `columns`."""
+        if self._row_starts is None:  # the matrix is dense
             return self.weights @ columns
+        # A sparse product in CSR form: each row sums the rows of `columns` that its entries pick, times those entries.
         return F.embedding_bag(self._columns, columns, self._row_starts, mode="sum", per_sample_weights=self.weights)
 
 
@@ -54,9 +55,10 @@ class _ThroughMatrices(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, images: Tensor, chosen: Tensor, transposes: list[Transpose], input_size: int) -> Tensor:
-        """Remembers which Jacobian each image uses, and returns zeros to add to a defence's preprocessed images.
+        """Returns zeros to add to a defence's preprocessed images, which gives them this backward pass, for BPDA.
 
-        That leaves their values as they are, and gives them this function's backward pass, as BPDA needs.
+        A defence may make several inputs, of `input_size` values each, from one image. `chosen[input, image]` says
+        which of `transposes`, the transposed Jacobians of that preprocessing, carries that input's gradient back.
         """
         context.chosen = chosen
         context.transposes = transposes
@@ -67,7 +69,8 @@ class _ThroughMatrices(torch.autograd.Function):
     def backward(context: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
         """BPDA's backward pass: multiplies each preprocessed image's gradient by its transposed Jacobian.
 
-        A defence may make several versions of one image, and their results are summed.
+        A defence may make several inputs from one image, such as crops, and their results are summed. `chosen[input,
+        image]` is the index of each one's Jacobian in `transposes`.
         """
         total = gradients.new_zeros(context.shape).flatten(1)
         for matrix_index in context.chosen.unique().tolist():

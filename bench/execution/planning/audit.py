@@ -49,23 +49,24 @@ def stages_of(step: AuditStep, plugins: Plugins) -> list[Stage]:
 
 
 def goes_by_blocks(manifest: Manifest, model_index: int) -> bool:
-    """Whether a model's gains get adaptive attacks after every 500 images, as well as on all images at the end.
+    """Whether defences that seem to beat this undefended model get adaptive attacks after every 500 images.
 
-    That gives a long run early verdicts. With 500 images or fewer, the two would be the same.
+    They get them on all images at the end in any case, but this tells early in a long run whether they help. With 500
+    images or fewer, the two would be the same.
     """
     return manifest.experiment.audit != "off" and manifest.models[model_index].n > BLOCK
 
 
 def plan_block_rounds(run: Run, jobs: Sequence[Job]) -> int:
-    """Plans the next round of adaptive attacks on the gains that the finished `jobs` show, and stores the plans.
+    """Plans and stores the next round of adaptive attacks on defences that beat the undefended model in `jobs`.
 
-    Returns how many images the new rounds attack, so 0 means that none is due. Each block of 500 images is treated as
-    if it were the whole test set. So the results depend neither on the order in which blocks finish, nor on where a run
-    was stopped.
+    Each job is a finished block of 500 images, which is treated as if it were the whole test set. So the results depend
+    neither on the order in which blocks finish, nor on where a run was stopped. Returns how many images the new rounds
+    attack, so 0 means that none is due.
     """
     total = 0
     for model_index, plan in run.planned_models():
-        if not goes_by_blocks(run.manifest, model_index):
+        if not goes_by_blocks(run.manifest, model_index):  # one block only, or no adaptive attacks
             continue
         own_jobs = [job for job in jobs if job.model_index == model_index]
         # A defence whose adaptive attacks on all images have begun gets no more for single blocks.
@@ -73,8 +74,9 @@ def plan_block_rounds(run: Run, jobs: Sequence[Job]) -> int:
         defenses = {job.defense_index for job in own_jobs} - in_final_audit
         images = 0
         for block in sorted({job.span for job in own_jobs}):
+            # The block's results, without the rounds that were chosen from all images.
             read = reading.of_model(run.store, run.manifest, model_index, plan.without_final_audit(), span=block)
-            # That read a copy of the plan. Pair the results with the real one's rows, so that new rounds are kept.
+            # Those come paired with rows of a copy of the plan. New rounds must go into the real one's rows.
             pairs = [(planned, result) for planned, (_, result) in zip(plan.rows, read, strict=True)]
             images += _RoundPlanner(run, block).add_for_gains(pairs, defenses)
         if images:
@@ -109,10 +111,11 @@ def plan_final_rounds(run: Run, jobs: Sequence[Job], also_rows: Collection[str] 
 def next_round(
     row: Result, baseline: Result | None, everything: bool = False, may_test: bool = True
 ) -> NextRound | None:
-    """The next step in checking a defence's gain with adaptive attacks (the audit).
+    """The next step of the audit, which checks by adaptive attacks that a defence beats the undefended model.
 
-    None once it is done. First they attack the robust images. If a significant gain is left, they are tested on a
-    sample, to see that they work. If longer runs broke images in that sample, the other robust images get those too.
+    None once it is done. First they attack the robust images. If a significant gain is left, the attacks themselves are
+    tested on a sample, to see that they work. One test gives them more steps. If such longer runs broke images in that
+    sample, the other robust images get those too.
 
     Args:
         row: The defence's results so far.
@@ -143,7 +146,8 @@ def next_round(
 def _is_significant_gain(robust: Mask, base_robust: Mask) -> bool:
     """Whether a defence has significantly more robust images than the undefended model, by McNemar's test.
 
-    Only such a gain is worth testing the adaptive attacks for. No correction for multiple comparisons is made.
+    Only then is it worth the cost of checking that the adaptive attacks work on this defence. No correction for
+    multiple comparisons is made.
     """
     won = int((robust & ~base_robust).sum())
     lost = int((base_robust & ~robust).sum())
@@ -153,13 +157,13 @@ def _is_significant_gain(robust: Mask, base_robust: Mask) -> bool:
 def _baseline_images_for_fairness(row: Result, baseline: Result) -> Mask:
     """The undefended model's robust images that must get the adaptive attacks too, as the defence `row` has.
 
-    Otherwise the defence would be compared with a model that was attacked less hard. If its gain has stood, they are
-    all that haven't had those attacks. If not, they are those on which the defence resisted the user's attacks and fell
-    only to further ones.
+    Otherwise the defence would be compared with a model that was attacked less hard. If it still has more robust images
+    after those attacks, they are all that haven't had them (`unaudited`). If not, they are only those on which the
+    defence resisted the attacks in --attacks and fell to others.
     """
-    robust = row.correct["worst"]
+    robust = row.correct["worst"]  # for each image, whether it has resisted every attack so far
     base_robust = baseline.correct["worst"]
-    # A gain hasn't stood yet while an image that is robust only with the defence awaits the adaptive attacks.
+    # The gain is still in doubt while an image that is robust only with the defence awaits the adaptive attacks.
     has_unaudited_wins = (row.unaudited & ~base_robust).any()
     if robust.sum() > base_robust.sum() and not has_unaudited_wins:
         return baseline.unaudited
@@ -168,6 +172,7 @@ def _baseline_images_for_fairness(row: Result, baseline: Result) -> Mask:
 
 def _can_audit(row: Result) -> bool:
     """Whether adaptive attacks can follow up this result: it was attacked at an eps above 0, and none has failed."""
+    # "worst", the worst case, exists once all the attacks in --attacks are done. "audit" stands for the adaptive ones.
     return bool(row.setup.radius) and "worst" in row.correct and "audit" not in row.failed
 
 
@@ -180,13 +185,15 @@ class _RoundPlanner:
     """The images that the results stand for. None for all."""
 
     def add_for_gains(self, pairs: list[Pair], defenses: Collection[int]) -> int:
-        """Plans the next round of adaptive attacks for each of `defenses` that gains on the undefended model.
+        """Plans the next round of adaptive attacks for each of `defenses` that beats the undefended model.
 
         The undefended model gets a round too, so that the comparison stays fair. `pairs` has the plan and the results
         so far of each defence at each eps. Returns how many images the new rounds attack.
         """
         everything = self.run.experiment.audit == "all"
-        may_test = self.block is None or self.block[0] == 0  # only the first block tests that the attacks work
+        # `block` is the range of 500 images that the results cover, or None for all. Of the blocks, only the first gets
+        # the tests of whether the attacks work.
+        may_test = self.block is None or self.block[0] == 0
         images = 0
         # The undefended model has a result at each eps, and the defences at that eps share its `group`.
         for base_plan, baseline in pairs:
@@ -199,16 +206,16 @@ class _RoundPlanner:
                 if is_compared and planned.defense in defenses and _can_audit(row):
                     images += self._add(planned, next_round(row, baseline, everything, may_test))
                     base_images = base_images | _baseline_images_for_fairness(row, baseline)
-            # Within a block, the undefended model gets its round only if its job is among those that are done.
+            # For one block, `defenses` are those that have finished it, and the undefended model must have too.
             if self.block is None or base_plan.defense in defenses:
                 images += self._add(base_plan, NextRound(AuditStep.ATTACK, base_images))
         return images
 
     def add_for_rows(self, pairs: list[Pair], ids: Collection[str]) -> int:
-        """Plans the next round of adaptive attacks for the results with these `ids`, as if each had a gain.
+        """Plans the next round of adaptive attacks for the results `ids`, as if each beat the undefended model.
 
-        This is for gains that show only over several seeds or norms, or over another baseline. Returns how many images
-        the new rounds attack.
+        This is for gains that show only over several seeds or norms, or over another baseline. `pairs` has the plan and
+        the results so far of each defence at each eps. Returns how many images the new rounds attack.
         """
         chosen = [(planned, row) for planned, row in pairs if row.id in ids and _can_audit(row)]
         return sum(self._add(planned, next_round(row, baseline=None)) for planned, row in chosen)
@@ -225,6 +232,8 @@ class _RoundPlanner:
         indices = (start + np.flatnonzero(due.images)).tolist()
         stages = stages_of(due.step, self.run.plugins)
         seconds = _audit_seconds_per_image(row, indices, stop - start)
+        # A cell is one attack's entry in the plan, and its `key` names its stored results. `after` is the key of the
+        # results whose robust images it attacks: at first, the predictions on clean images.
         cells = []
         after = row.clean_cell.key
         for stage in stages:
@@ -234,11 +243,13 @@ class _RoundPlanner:
             cell.expected_seconds = seconds / len(stages)
             cells.append(cell)
             after = key
+        # A `TEST` round checks on a sample that the attacks work.
         earlier_tests = [each for each in row.audit if each.step == AuditStep.TEST]
         if due.step == AuditStep.TEST and any(len(each.images) < len(indices) for each in earlier_tests):
             say("The audit's tests run again, as there are now more images to try them on.")
-        # The same round that another run left unfinished gives way to this one, which takes up its cells.
+        # The same round that another run left unfinished is replaced. The keys are equal, so its results are reused.
         row.audit = [each for each in row.audit if each.cells[0].key != cells[0].key]
+        # `scope` and `n` record which results the round was chosen from, by which later runs tell if it serves them.
         row.audit.append(
             AuditRound(step=due.step, images=indices, cells=cells, scope="block" if self.block else "all", n=stop)
         )
@@ -252,7 +263,8 @@ def _audit_seconds_per_image(row: RowPlan, indices: list[int], n: int) -> float:
     round touches.
     """
     blocks = len({index // BLOCK for index in indices})
-    # The model's speed. None was measured if its other attacks were all stored, so fall back on its latency.
+    # A pace is the model's measured speed. It has none if its other attacks were all stored already, and then one is
+    # worked out from the time of a prediction.
     pace = row.pace or forecast.pace_from(row.timing)
     seconds = blocks * forecast.audit_seconds(pace, row.traits, len(indices) / blocks)
     return seconds / min(n, blocks * BLOCK)
