@@ -22,9 +22,9 @@ class Smallest:
     cost: ClassVar = (300, 270)
 
     def stages(self) -> dict[str, Attack]:
-        """Has the results of this search for the smallest perturbation stored and reported under the name "curve".
+        """The parts of this attack that the harness runs and stores one by one, by name. Here that is the whole search.
 
-        They give the curve of accuracy against eps. Without this method, the attack's own name would be used.
+        It is named "curve", not after the attack, as its smallest perturbations give the curve of accuracy against eps.
         """
         return {"curve": self}
 
@@ -33,7 +33,7 @@ class Smallest:
 
         Their distances give the curve of accuracy against eps.
         """
-        # Earlier tests found that the defence masks its gradients, or it is a detector.
+        # Its gradients aren't trusted if earlier tests found them masked, or if it is a detector, which may refuse.
         if model.misleading:
             model = _with_best_surrogate(model, images, context)
         return RadiusSearch(model, images, labels, context).run()
@@ -51,5 +51,6 @@ def _with_best_surrogate(model: Target, images: Tensor, context: Context) -> Tar
     surrogate = attack.surrogate_for(images, context)
     if surrogate is None:  # the attack doesn't apply to this defence
         return model
-    # Of the PGD search that this sets up, only its model is needed: the stand-in, with batching and EOT.
+    # `surrogate.outputs` is a bare function from images to logits. `pgd_for` adds batching and EOT as it sets up a PGD
+    # search, so we take that search's model, and don't run it.
     return attack.pgd_for(surrogate.outputs, model, context).surrogate

@@ -52,9 +52,9 @@ class Pgd:
         """Plain PGD from a random start. Returns each image's first point that fools the model, or else its last."""
         default_steps, step_size = STEPS_AND_SIZE[threat.norm]
         steps = default_steps if self.steps is None else self.steps
-        loss = model.on_scores(losses.cross_entropy)
+        loss = model.on_scores(losses.cross_entropy)  # on the class logits, without a detector's "refuse" column
         candidates = threat.random_start(images)
-        runs = PgdRuns(images, candidates.clone())
+        runs = PgdRuns(images, candidates.clone())  # the current `points` of the images `rows` that aren't yet fooled
         for size in runs.while_active([step_size] * steps):
             logits, _, gradient = model.gradient(runs.points, loss, labels[runs.rows])
             robust = ~model.fooled(logits, labels[runs.rows])

@@ -94,6 +94,7 @@ def compare_on(contest: Contest, defense_class: type[FalseDefense]) -> str:
     """
     name = defense_class.__name__
     started = time.perf_counter()
+    # A whole evaluation, as by the `run` command. Each of its `records` is a dict of results, as in the JSON report.
     run = contest.finished(defenses=f"{defense_class.__module__}:{name}", attacks="fast,transfer")
     seconds = time.perf_counter() - started
     records = records_of(run)
@@ -120,6 +121,8 @@ def main() -> None:
     defense_classes = [getattr(false_defenses, name) for name in names] if names else false_defenses.ALL
     contest = Contest(flags)
     devices.keep_freed_memory()  # speeds up passes on the CPU
+    # The columns: the robust images with no defence (none), and those three counts; the seconds of the run and of its
+    # audit; whether the stored examples pass a second check; and what the audit found (the account).
     print(f"{'':14} none claimed audited by hand seconds audit  verify, and the account")
     for defense_class in defense_classes:
         print(compare_on(contest, defense_class), flush=True)

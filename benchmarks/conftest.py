@@ -45,6 +45,7 @@ def contest(tmp_path_factory):
     Its clock leaves out the time lost to other processes, so a busy machine doesn't distort the timings.
     """
     devices.keep_freed_memory()  # a faster malloc, for every benchmark alike, whichever runs first
+    # Trains the network on 300 batches of digits, and gives the `run` options that name the saved model and data.
     flags = workload.write(tmp_path_factory.mktemp("workload"), "small", devices.pick("auto"), batches=300)
     return Contest(flags, contention.undisturbed_clock)
 

@@ -298,7 +298,10 @@ class Sawtooth(FalseDefense):
         return logits + one_hot(logits) * (margin.floor() + 1 - 2 * margin + margin.floor())
 
     def twin(self, model: Model, images: Tensor) -> Tensor:
-        """The mirror images' logits before the defence reverses their margin's slope, for an adaptive attack to use."""
+        """The mirror images' plain logits, which predict as this defence does, for an adaptive attack's gradients.
+
+        The defence goes on to alter the top logit, so that its lead seems to grow where it really shrinks.
+        """
         return model(images.flip(-1))
 
 
@@ -329,7 +332,8 @@ class ChosenRoll(FalseDefense):
     def twin(self, model: Model, images: Tensor) -> Tensor:
         """The logits after each image is mirrored, and rolled by a pixel in a direction that its brightness picks.
 
-        The defence calls this behind a cut in the gradient. An adaptive attack calls it directly, and so gets one.
+        It tests attacks on preprocessing that differs from image to image. The defence calls this behind a cut in the
+        gradient. An adaptive attack calls it directly, and so gets one.
         """
         brightness = images.detach().mean((1, 2, 3))
         # Each 1/24 of brightness moves on to the next direction, so a perturbation can change which is picked.

@@ -60,7 +60,8 @@ def threshold_for(scores: Tensor, rate: float) -> Tensor:
     It is halfway between two neighbouring scores, so that rounding refuses neither more images nor fewer.
     """
     descending = scores.sort(descending=True).values
-    # With a value beyond each end, rates of 0 and 1 have two neighbours as well.
+    # With a value beyond each end, rates of 0 and 1 have two neighbours as well. The upper one is only just beyond, so
+    # that a rate of 0 still refuses what scores clearly above all of these.
     above_all = descending[:1] + 1e-4 * descending[:1].abs()
     below_all = descending[-1:] - 1
     padded = torch.cat([above_all, descending, below_all])

@@ -21,7 +21,8 @@ def watch_hidden_networks(watched: Watched, classes: int, max_networks: int = 4)
     The defence is run once, with hooks on every module. Each classifier is returned as a `Watched`, the object through
     which attacks see a network's inputs inside the defence, with that classifier in the base model's place.
     """
-    # One image shows which modules run. The base model's calls are recorded so that its own modules can be left out.
+    # Two copies of one image are enough to show which modules run. The base model's calls are recorded so that its own
+    # modules can be left out.
     images = torch.stack([watched.example] * 2)
     with watched.seeded(0), watched.recording() as base_calls:
         finder = _NetworkFinder(base_calls, classes, channels=images.shape[1])
@@ -104,8 +105,8 @@ class _NetworkFinder:
 def _watch(watched: Watched, network: nn.Module, index: int) -> Watched:
     """A copy of `watched` in which `network`, another classifier that the defence runs, takes the base model's place.
 
-    Attacks that were written for the base model then work on that network. What they learn about it is cached apart,
-    under `index`.
+    A `Watched` gives attacks the base model (`base`), and the inputs that the defence hands it (`recording`). So BPDA,
+    written for the base model, works on the copy too. What attacks learn about `network` is cached under `index`.
     """
     # Attacks differentiate a copy, so that the defence's own network is left as it is.
     frozen_copy = copy.deepcopy(network).requires_grad_(False)

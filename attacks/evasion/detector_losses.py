@@ -189,8 +189,8 @@ def _perturbation_size(seen: Observation) -> Tensor:
 def _fragility(seen: Observation, noise: float = 0.03) -> Tensor:
     """A loss against a detector that checks whether a prediction survives a transformation that we can't observe.
 
-    It guesses at two, a blur and a random shift with noise, and is a soft maximum of the log-odds against the target
-    class after each.
+    We guess two transformations: a blur, and a random shift with noise. The loss is a soft maximum of the undefended
+    model's (`seen.base`) log-odds against the target class after each.
     """
     images = seen.base_inputs[0]  # the points as the defence preprocessed them for its answer
     shift = SHIFTS[int(torch.randint(len(SHIFTS), ()))]

@@ -29,8 +29,9 @@ def check_refusals(
 ) -> TestResult:
     """Tests whether the attack on a detector lowers what that really looks at. If not, its failure proves little.
 
-    It walks along lines from a refused mistake to an accepted one of the same image. The test passes if the gradient of
-    the detector's own score is right there, or if a threshold on another of the attack's losses predicts the refusals.
+    A mistake is a perturbed image that gets a wrong class. The test walks along lines from a mistake that the detector
+    refuses to one of the same image that it accepts. It passes if the gradient of the detector's score for refusing
+    matches that score's real change, or if a threshold on another of the attack's losses predicts the refusals.
     docs/verdicts.md states the thresholds.
 
     Args:
@@ -71,12 +72,14 @@ def check_refusals(
 def _evade_with_growing_eps(evasion: Evasion, wanted: int) -> None:
     """Attacks a detector at twice the eps each time, until `wanted` images have both a refused and an accepted mistake.
 
-    Such pairs straddle the detector's threshold, so a test can see between them what it looks at. This also stops when
-    every image is broken, or the ball holds every possible image.
+    A mistake is a perturbed image that gets a wrong class, and an accepted one breaks its image. Each pair straddles
+    the detector's threshold, so `check_refusals` can test between them which loss predicts a refusal. This also stops
+    when every image is broken, or the ball holds every possible image.
     """
     threat = evasion.threat
     whole_range = threat.whole_range(evasion.images)
-    # Only these are lowered: the detector's own score, a small margin, and the distances from clean images' features.
+    # Of the attack's guesses at what the detector looks at, only these are lowered: its score for refusing and the
+    # logit margin (`BASIC_LOSSES`), and the distances from clean images' features (`needs_guide`).
     detector_losses = [loss for loss in evasion.detector_losses if loss in BASIC_LOSSES or loss.needs_guide]
     while threat.eps < whole_range and not evasion.is_broken.all():
         if (evasion.was_refused & evasion.is_broken).sum() >= wanted:
@@ -88,9 +91,9 @@ def _evade_with_growing_eps(evasion: Evasion, wanted: int) -> None:
 def _measure_along(evasion: Evasion, loss: DetectorLoss, lines: Tensor, rows: Tensor) -> _AlongLines:
     """At each point of `lines`: whether the detector refuses it, and `loss` with its gradient.
 
-    This shows whether `loss` is what the detector looks at. `lines` has the shape (points, images, ...), and runs from
-    a refused to an accepted mistake of each of the images `rows`. The loss takes each point's predicted class as its
-    target, and a random defence makes the same draw at all points.
+    This shows whether `loss`, which the attack `evasion` lowers, is what the detector looks at. `lines` has the shape
+    (points, images, ...). For each of the images `rows`, it runs from a misclassified point that is refused to one that
+    is accepted. The loss targets each point's predicted class. `seeded` gives a random defence one draw at all points.
     """
     is_refused = []
     losses = []

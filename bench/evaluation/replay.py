@@ -31,16 +31,16 @@ class Tally:
 
 
 def gives_stored_predictions(store: Store, model: DefendedModel, classifier: str) -> bool:
-    """Whether `model` still gives the predictions stored under the id `classifier`, so that its results may be reused.
+    """Whether a defended `model` still gives the predictions stored under its id, `classifier`, so they may be reused.
 
     Only the first images are replayed, with their adversarial examples. Those lie close to the decision boundary, so
     even a small change in a model shows on them. Results that depend on chance or on other images are skipped.
     """
-    # As many images as are attacked and stored together, which is fewer for a slow defence.
+    # As many images as are attacked and stored together. A slow defence has a lower limit, `images_per_task`.
     n = model.model_and_data.span_size(model.runtime)
     n = min(n, model.traits.effort.images_per_task or n)
     replayed: set[str] = set()
-    for _, _, row in store.planned_rows():
+    for _, _, row in store.planned_rows():  # each defended model at each eps, in every stored run
         if row.classifier != classifier or row.traits.randomized or row.traits.depends_on_others:
             continue
         # A fresh copy of the model, with what the earlier run found out about it, such as that it is slow.
@@ -68,7 +68,8 @@ def problems_in(store: Store, model: DefendedModel, row: RowPlan, cell: Cell, n:
         n: Only the files that hold some of the first n images are replayed.
         tally: Gets the numbers of examples that were and weren't checked.
     """
-    # A batch-dependent defence's predictions can be repeated only if they were made in fixed batches.
+    # A batch-dependent defence's predictions can be repeated only if each example was classified in its clean image's
+    # place in a fixed batch (`judged_in_place`).
     can_replay = row.key.judged_in_place or not model.traits.batch_dependent
     judge = Judge.of(model) if can_replay else None  # it classifies the examples; without it only bounds are checked
     folder = store.cell(cell.key)
@@ -76,7 +77,9 @@ def problems_in(store: Store, model: DefendedModel, row: RowPlan, cell: Cell, n:
         with suppress(DamagedError):
             if cell.kind == "poisoned":
                 yield from poisoning.replay(model, folder, span)
-            elif cell.after or cell.up_to:  # an attack, or the search for the smallest breaking radii
+            elif cell.after or cell.up_to:
+                # Adversarial examples: from an attack on the images left robust `after` another stage, or from the
+                # search for each image's smallest perturbation `up_to` some eps.
                 yield from _check_examples(store, model, judge, row, cell, span, tally)
             elif cell.attack == CLEAN and judge and not model.traits.randomized and (block := folder.read(*span)):
                 # Clean predictions, except a random defence's, which are a vote over noise.
@@ -107,13 +110,14 @@ def _check_examples(
     folder = store.cell(cell.key)
     block = folder.read(*span)
     examples = folder.examples(span)
-    # An image counts as broken by this stage if it was still right after the stage before, `cell.after`.
+    # An image counts as broken by this stage if it was still right after the stage before, `cell.after`. Only the
+    # search for each image's smallest perturbation has none, and `before` then goes unused.
     before = store.cell(cell.after).read(*span) if cell.after else block
     if block is None or before is None:
         return
     # The length at which each image is said to break. Results that hold none claim only eps.
     radii = block.values.get(RADIUS, np.full(len(block.labels), row.threat.radius))
-    # The search for the smallest radii follows no other stage, and marks an image that is wrong when clean by radius 0.
+    # That search marks an image that is wrong when clean by radius 0.
     was_correct = before.predictions == before.labels if cell.after else radii > 0
     positions = np.flatnonzero(was_correct & (block.predictions != block.labels))
     start, stop = span
@@ -128,8 +132,9 @@ def _check_examples(
         return
     images, _ = model.model_and_data.batch(torch.from_numpy(indices))
     points = perturbed(images, torch.from_numpy(examples.deltas).to(images.device))
-    threat = Threat(row.threat.norm, cell.up_to or row.threat.radius)  # the search for radii goes `up_to` its own eps
-    # An example must also be no longer than the radius that was stored for it, but for rounding.
+    # That search serves every eps `up_to` the largest, so its examples may exceed this row's.
+    threat = Threat(row.threat.norm, cell.up_to or row.threat.radius)
+    # An example must also be no longer than the radius that was stored for it, but for rounding (`slack`).
     beyond_stored_radius = threat.distance(points, images).cpu().numpy() - radii[positions]
     is_within_stored_radius = beyond_stored_radius <= threat.geometry.slack(threat.eps)
     is_inside = threat.admits(points, images).cpu().numpy() & is_within_stored_radius

@@ -62,7 +62,7 @@ class SharedWork:
         They come in order. Each batch is extracted once and kept on disk, and only one is in memory.
         """
         width = self.model_and_data.undefended().head.in_features
-        # The images in a batch: a multiple of 1024.
+        # The images in a batch: as many as fit, rounded down to a multiple of 1024, but at least 1024.
         size = max(1, values_at_once // width // 1024) * 1024
         for start in range(0, len(train), size):
             rows = torch.arange(start, min(start + size, len(train)))
@@ -94,17 +94,22 @@ class SharedWork:
         return {name: tensor.clone() for name, tensor in fitted.state.items()}
 
     def forget(self) -> None:
-        """Drops the results that fits share through `once`, so that a repeated fit shows whether it is repeatable."""
+        """Drops the results that defences' fits share in memory, so that fitting again tests if a fit is repeatable."""
         self._computed.clear()
 
     def is_in_results_folder(self, path: str) -> bool:
-        """Whether a file lies in the results folder, and so is our own and no input of a fit."""
+        """Whether a file that a defence's fit read lies in the results folder, and so is one of our own caches.
+
+        The other files that it read are hashed, to notice when a stored fit is out of date.
+        """
         return Path(path).is_relative_to(self._cache.store.root)
 
     def timed(self, compute: Callable[[], State]) -> Fitted:
-        """Runs a fit, or a shared part of one, under the run's seed, and returns its tensors with the time to report.
+        """Runs a defence's fit, or a step such as feature extraction, under the run's seed. Returns tensors and a time.
 
-        That time includes what any reused work took when it was first done, so it is the same whichever fit came first.
+        If it reuses a step from an earlier fit, that step's time is added to `_seconds_reused`, and so to this one's.
+        The reported time is then the same whichever fit came first.
+
         If it draws random numbers, `random_computations` rises, which keeps other seeds from reusing the fit.
         """
         started = time.perf_counter()
@@ -123,7 +128,7 @@ class SharedWork:
         `replicas` has a copy of the extractor for each thread.
         """
         target = Target(replicas, self.model_and_data.batch_size(self.runtime))
-        # Only as many images are read at a time as memory can easily hold. `Target` splits those into batches.
+        # Only `span_size` images are read at a time, to spare memory. `Target` runs those in batches across threads.
         blocks = bars.track(rows.split(self.model_and_data.span_size(self.runtime)), "blocks of features")
         return torch.cat([target(train.images(block).to(self.model_and_data.device)) for block in blocks])
 

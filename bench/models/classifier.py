@@ -32,7 +32,7 @@ class Passes:
         """Starts to count the images that go through the base model, which is the cost of a defence or an attack.
 
         The lock lets several threads count. Adaptive attacks use the last two attributes: `_recordings` collects the
-        base model's inputs, and `interceptor` answers its calls in its place.
+        base model's inputs, and `interceptor` answers its calls in its place, to probe what a defence does to outputs.
         """
         self.forward = 0
         self.backward = 0
@@ -139,9 +139,9 @@ class Classifier(nn.Module):
         # A recurrent network is run without cuDNN, whose RNNs have no backward pass in eval mode.
         self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in network.modules())
         if mode.compile:
-            # Attacks take several gradients from one forward pass, so none may consume its buffers.
+            # Attacks take several gradients from one forward pass, so no backward pass may overwrite its saved tensors.
             torch._functorch.config.donated_buffer = False
-            for runnable in self._networks():
+            for runnable in self._networks():  # the whole network, and any copy without its last layer
                 runnable.compile(dynamic=True)
         self.eval()
 
@@ -217,9 +217,10 @@ class Classifier(nn.Module):
     def _run_in_weights_dtype(self, network: nn.Module, images: Tensor) -> Tensor:
         """Calls `network` with `images` cast to the float type of its weights, and returns the wider of the two types.
 
-        A defence may hand over any float type, and may have converted its own copy of the weights.
+        A defence may hand over any float type, and may have converted its own copy of the weights. With the wider type,
+        the output loses no precision, and float64 images get float64 back.
         """
-        # The usual case needs no cast, as our networks are in float32. Integer images are passed on as they are.
+        # Float32 images are taken to meet float32 weights, as we load them, and aren't cast. Nor are integer images.
         if images.dtype == torch.float32 or not images.is_floating_point():
             return self._run_in_mode(network, images)
         float_dtypes = (weight.dtype for weight in network.parameters() if weight.is_floating_point())
@@ -309,7 +310,8 @@ class Layered(nn.Module):
     def embedding(self, images: Tensor) -> Tensor:
         """The image embedding that the outer of two stacked defences sees: the inner one's `features`.
 
-        Behind a defence, even a zero-shot model has no other embedding.
+        Those are the input of its last linear layer. A bare CLIP-like model would give its encoder's output instead,
+        but calling the encoder here would skip the inner defence.
         """
         return self.features(images)
 

@@ -182,13 +182,13 @@ def _find_fixes(module: nn.Module, images: Tensor, may_cast: bool) -> tuple[Grad
     """Finds by trial which fixes to grad mode and precision a user's module needs to run and give usable logits.
 
     Returns the fixes and the output. The output is None where no fix makes the module run, and its next caller then
-    reports the error. Only with `may_cast` is it forced into float32.
+    reports the error. Only with `may_cast` is it forced into float32: a defence's own casts are part of what is tested.
     """
     fixes = GradAndPrecisionFixes()
     # Each error turns on one more fix: gradients, for a module that takes some itself, or else float32.
     while True:
         try:
-            with CallObserver() as seen:
+            with CallObserver() as seen:  # notes the module's 16-bit tensors, and whether it takes a logarithm
                 output = logits_of(_call_with_fixes(module, images.clone(), fixes))
             break
         except PLUGIN_ERRORS as error:

@@ -96,8 +96,8 @@ class ModelLoader:
     def _make_room(self, max_kept: int = 4) -> None:
         """Frees memory before another model is loaded, by dropping all but the first few small ones.
 
-        A run comes back to each model for every 500 images. Loading a large one again costs little beside attacking
-        those.
+        A run attacks 500 images on each model in turn, and then comes back to the first. Loading a large one again
+        costs little beside those attacks.
         """
         small = [index for index, model_and_data in self._loaded.items() if _is_small(model_and_data)]
         self._loaded = {index: self._loaded[index] for index in small[:max_kept]}
@@ -109,7 +109,8 @@ class ModelLoader:
         if spec.source in self._objects:
             return self._objects[spec.source]
         with devices.arithmetic():  # so that any of PyTorch's settings that the user's file changes are undone
-            network, code = loading.load(spec, self.experiment)
+            network, code = loading.load(spec, self.experiment)  # `code` is a hash of the user's code that built it
+        # `_data`, if set, supplies the images in place of the data set, as when an exported zip is verified.
         test, load_train = self._data(model_index) if self._data else self._read_data(spec, network)
         # A zero-shot model gets its last layer only now, as that is made from the names of the data's classes.
         if isinstance(network, ZeroShot):

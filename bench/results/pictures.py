@@ -18,7 +18,7 @@ Originals = dict[int, Floats]
 def add_pictures(stored: StoredModel) -> None:
     """Loads into each of a model's results what the HTML report draws: up to two adversarial examples.
 
-    For the RFI defence, it also loads the eigenvalues of the features (`spectrum`).
+    For Robust Feature Inference (RFI), it also loads the eigenvalues of the features' covariance (`spectrum`).
     """
     originals = _stored_originals(stored)
     baselines = {
@@ -29,7 +29,8 @@ def add_pictures(stored: StoredModel) -> None:
     for pair in stored.pairs:
         planned, result = pair
         result.further.spectrum = _read_spectrum(stored, planned)
-        # Examples are picked to differ from the baseline at the same eps. Without one, a result stands in for it.
+        # We prefer images that only this defence, or only the baseline defence at the same eps, gets right. With no
+        # baseline, a result is compared with itself, and then any example is taken.
         result.further.examples = _choose_examples(stored, pair, baselines.get(planned.threat, pair), originals)
 
 
@@ -38,11 +39,11 @@ def _stored_originals(stored: StoredModel) -> Originals:
 
     They are stored with the undefended model's clean predictions, so that a report needs no data set.
     """
-    for cell in stored.plan.baseline.columns.get(CLEAN, []):
+    for cell in stored.plan.baseline.columns.get(CLEAN, []):  # names where those predictions are stored
         folder = stored.store.cell(cell.key)
         spans = folder.spans()  # the image range of each stored file, in order
         with suppress(DamagedError):
-            # The file that holds an attack's adversarial examples here holds the clean images, as `originals`.
+            # They use the file format of an attack's examples, whose field `originals` holds clean images.
             examples = folder.examples(spans[0]) if spans else None
             if examples:
                 return dict(zip(examples.indices.tolist(), examples.originals, strict=True))

@@ -36,7 +36,7 @@ def of_model(
     with_pictures: bool = False,
     span: Span | None = None,
 ) -> list[Pair]:
-    """Reads one model's stored results: a pair of a plan and a `Result` for each defence at each eps.
+    """Reads one model's stored results: for each defence at each eps, its entry in `plan` and its `Result`.
 
     They have no verdicts yet, which `summary.analyse` adds. What is missing or damaged reads as unfinished.
 
@@ -44,9 +44,9 @@ def of_model(
         store: The results folder.
         manifest: The experiment.
         model_index: Which of the experiment's models to read.
-        plan: That model's plan, or None if it has none yet.
-        with_pictures: Whether to read the examples and spectra for the HTML page too.
-        span: The range of image indices to read, in whole blocks as they are stored. By default, all the images.
+        plan: Lists that model's defences and attacks, and where their results are stored. None if it isn't made yet.
+        with_pictures: Whether to read what the HTML page draws too: adversarial examples, and feature eigenvalues.
+        span: The range of image indices to read, in whole files of up to 500 images. By default, all the images.
     """
     plan = plan or ModelPlan.blank(manifest.experiment)
     start, stop = span or (0, manifest.models[model_index].n)
@@ -72,6 +72,7 @@ def _empty_result(manifest: Manifest, model_index: int, plan: ModelPlan, planned
     """Starts the `Result` of one defence at one eps on `n` images, for the stored predictions to be read into.
 
     It has all that was known before any attack: names, settings, the time to fit the defence, and early warning flags.
+    These come from the run's settings (`manifest`), the model's `plan`, and this defence's entry in that (`planned`).
     """
     experiment = manifest.experiment
     spec = experiment.models[model_index]
@@ -87,13 +88,14 @@ def _empty_result(manifest: Manifest, model_index: int, plan: ModelPlan, planned
         skipped=planned.skipped,
         observed_flags=list(traits.flags),
     )
-    # A result on only the first images misleads if their classes are far from the whole set's.
+    # A result on only the first images (`planned_n` is then set) misleads if their mix of classes is far from the whole
+    # set's (`starts_skewed`).
     if traits.starts_skewed and result.setup.planned_n:
         result.observed_flags.append("skewed-sample")
     detector_index = baselines.detector_of(defense)
     if detector_index is not None:  # this defence is the threshold on confidence that was added to test that detector
         result.comparison.control_for = experiment.defenses[detector_index].label
-    if planned.classifier:  # it has been fitted, and tried on a few images
+    if planned.classifier:  # the defended model's id, set once it has been fitted and tried on a few images
         result.cost.seconds["fit"] = planned.fit_seconds
         result.cost.passes_per_prediction = {"forward": traits.forward_passes, "backward": traits.backward_passes}
     return result
@@ -102,20 +104,21 @@ def _empty_result(manifest: Manifest, model_index: int, plan: ModelPlan, planned
 def _setup_of(manifest: Manifest, model_index: int, plan: ModelPlan, planned: RowPlan, n: int) -> Setup:
     """Gathers the settings that reports show for one result: its model, defence, threat, attacks, seed and so on.
 
-    `n` is how many test images the result covers, which is fewer than planned in a report on part of a run.
+    They come from the run's settings (`manifest`), the model's `plan`, and this defence's entry in that (`planned`).
+    `n` is how many test images the result covers, which is fewer than `planned_n` in a report on part of a run.
     """
     experiment = manifest.experiment
-    facts = manifest.models[model_index]
+    facts = manifest.models[model_index]  # what was found when the model and its data were loaded
     spec = experiment.models[model_index]
-    # Under `--precision auto`, some attacks on a GPU use TF32 convolutions, though the nominal precision is float32.
+    # Under `--precision auto`, some attack stages (cells) use TF32 convolutions on a GPU, in an otherwise float32 run.
     searches_in_tf32 = any(cell.tf32_convolutions for cell in planned.cells())
     return Setup(
         dataset=spec.dataset,
         model=spec.label,
         defense=experiment.defenses[planned.defense].label,
         norm=planned.threat.norm,
-        eps=planned.threat.eps,
-        radius=planned.threat.radius,
+        eps=planned.threat.eps,  # as text, such as "8/255"
+        radius=planned.threat.radius,  # the same as a number
         n=n,
         classes=facts.classes,
         attacks=_describe_attacks(experiment),

@@ -12,8 +12,9 @@ from reports.result import Result
 def analyse(results: list[Result]) -> None:
     """Completes results that were just read, so that a report can show them. It changes them in place.
 
-    Each gets its counts of correct images, warning flags, any words that tell it from a namesake, and its test against
-    the baseline. `results` must be all those of one report, since p-values are corrected for the other defences.
+    Each gets its counts of correct images, warning flags, a suffix if another defence has the same name, and a
+    significance test of its gain over the baseline defence. `results` must be all those of one report, since p-values
+    are corrected for the other defences.
     """
     groups = pooling.comparable_groups(results)
     # A group shares a model, images, threat and attacks. Its `setting` tells its heading from another group's, and a
@@ -41,10 +42,12 @@ def unverified(results: list[Result]) -> set[str]:
 
 
 def _analyse_group(group: list[Result]) -> None:
-    """Fills in the counts, warning flags and verdicts of results that share a model, images, threat and attacks.
+    """Fills in the counts of correct images, warning flags and verdicts of a group of comparable results.
 
-    Only such results can be compared image by image, so each group has its own baseline.
+    They share a model, images, threat and attacks. Only such results can be compared image by image, so each group has
+    its own baseline.
     """
+    # For each defence, its result under each seed.
     defenses: dict[RowKey, dict[int, Result]] = defaultdict(dict)
     for result in group:
         defenses[result.key.without_seed][result.setup.seed] = result
@@ -53,7 +56,7 @@ def _analyse_group(group: list[Result]) -> None:
     undefended = defenses[undefended_key] if undefended_key else {}
     for result in group:
         result.accuracy.counts = counting.by_column(result)
-        result.accuracy.published = published.figures_for(result.setup)
+        result.accuracy.published = published.figures_for(result.setup)  # a paper's accuracies, to show beside ours
         # Without an undefended result a result is held against itself, so that comparing the two raises no flag.
         result.flags = flags.of_result(result, undefended.get(result.setup.seed, result))
 
@@ -78,7 +81,8 @@ def _compare_with_baseline(defenses: Defenses, baseline_key: RowKey) -> None:
     """Tests each defence against the baseline, and stores the verdicts in each result's `comparison` for the reports.
 
     The accuracy under all attacks is tested, and so is any other figure that counts each image's successes (it has
-    `trials`), such as the accuracy under corruptions.
+    `trials`), such as the accuracy under corruptions. `defenses` holds each defence's results by seed, under the key
+    that they share (`key.without_seed`).
     """
     baseline = defenses[baseline_key]
     candidates = {key: seeds for key, seeds in defenses.items() if key != baseline_key}
@@ -91,7 +95,7 @@ def _compare_with_baseline(defenses: Defenses, baseline_key: RowKey) -> None:
         for seed in test.by_seed:
             result = candidates[key][seed]
             result.comparison.test = test
-            # The account says how much of the defence's gain survived the attacks that we added.
+            # `account` tells the reader how much of the defence's gain survived the audit's adaptive attacks.
             result.comparison.account = account.of_gain(result, baseline[seed], test)
 
     testable = {name for result in group for name, figure in result.further.figures.items() if figure.trials}

@@ -29,21 +29,21 @@ class CorrectedJacobian(LearnedJacobian):
     probes_defense: ClassVar[bool] = True
 
     def linearize(self, inputs: Tensor) -> Tensor:
-        """A stand-in for the defence's preprocessing, for BPDA: its mean Jacobian, plus a correction at `inputs`.
+        """BPDA's stand-in for the defence's preprocessing: its Jacobian averaged over images, corrected at `inputs`.
 
         Each output value depends on few pixels, so random moves of the whole image tell their slopes apart: whatever
-        the mean doesn't explain of a move's effect is credited to those pixels, in proportion to how they moved.
+        that `mean` Jacobian doesn't explain of a move's effect is credited to those pixels, as far as each moved.
         """
         proxy = self.mean.linearize(inputs)
         images = inputs.detach()
-        before = self.watched.peek(images)
+        before = self.watched.peek(images)  # the defence's real preprocessed images, or None if they can't be seen
         for _ in range(self.probes):
             move = (images + self.amplitude * random_signs(images.shape, like=images)).clamp(0, 1) - images
             after = self.watched.peek(images + move)
             if before is not None and after is not None and after.shape == proxy.shape:
                 unexplained = after - before - self.mean.linearize(move)
-                # `support` sums over the pixels that each output depends on, so this has the move as its gradient on
-                # those.
+                # `support` is a 0/1 matrix of the pixels that each output depends on, so this has the move as its
+                # gradient on those. Dividing by the move's square gives slopes, which are averaged over the probes.
                 along_move = self.support.linearize(move * inputs)
                 proxy = proxy + unexplained * along_move / (self.probes * self.amplitude**2)
         return proxy
@@ -61,8 +61,10 @@ class FreshJacobian(LearnedJacobian):
         """Measures the preprocessing's Jacobian at each image, and returns zeros that have it as their gradient.
 
         Adding them to the real preprocessed images gives BPDA. If the measurement fails, it returns those images with
-        no gradient, or `inputs` if the base model gets none.
+        no gradient, or `inputs`, for plain BPDA, if they can't be seen.
         """
+        # What the defence hands the base model, of shape (versions, images, ...): it may make several versions of an
+        # image, such as the image and its mirror.
         base_inputs = self.watched.peek(inputs)
         by_image = [learn_local_matrices(self.watched.peek, image, TINY_AMPLITUDE) for image in inputs.detach()]
         if base_inputs is None:
@@ -70,7 +72,7 @@ class FreshJacobian(LearnedJacobian):
         if any(len(matrices) != len(base_inputs) for matrices in by_image):
             return base_inputs
         transposes = [Transpose(matrix) for matrices in by_image for matrix in matrices]
-        # Each version of each image uses its own matrix. The indices have the shape (versions, images).
+        # The backward pass multiplies each version of each image by its own transposed Jacobian, which `chosen` picks.
         chosen = torch.arange(len(transposes), device=inputs.device).view(len(inputs), -1).T
         return through_matrices(inputs, chosen, transposes, base_inputs[0, 0].numel()).view_as(base_inputs)
 

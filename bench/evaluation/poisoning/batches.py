@@ -46,8 +46,8 @@ def run(task: Task) -> tuple[Block, Examples | None]:
     """
     start, stop = task.span
     count = task.manifest.experiment.poison or 0
-    batches = _batches_of(task.judge)
-    # The poison follows the defended model's own gradients, and those of stand-ins if it has none.
+    batches = _batches_of(task.judge)  # the fixed batches of the test set in which the defence is scored
+    # The poison follows the defended model's own ("direct") gradients, and those of stand-ins if it has none.
     target = task.model.target("direct")
     surrogates = _surrogates(task.model)
     numbers = _numbers_covering(batches, task.span)
@@ -108,9 +108,10 @@ def _poison_batch(task: Task, number: int, count: int, target: Target, surrogate
     """Crafts the first `count` images of the test set's batch `number` to make a defence misclassify the others.
 
     They are optimised against `target`, which is the defended model, and against its `surrogates`. Returns the batch's
-    predictions with this poison, and with uniform noise in its place as a control.
+    predictions with this poison, and with uniform noise in its place as a control. `is_guided` says whether any
+    gradient led the search: without one, the harm may be understated.
     """
-    judge = task.judge
+    judge = task.judge  # it makes the predictions that count, always in the same batches
     batches = _batches_of(judge)
     rows = batches.range_of(number)
     images, labels = task.model.model_and_data.batch(rows)

@@ -40,7 +40,8 @@ class Timekeeper:
         """
         timings = {} if redo else self._stored_timings()
         errors: dict[str, str] = {}
-        if timings.keys() != self._models.keys() and self._cache.writes:  # a dry run measures nothing
+        # Some model lacks a timing, and this is no dry run, whose cache is read-only.
+        if timings.keys() != self._models.keys() and self._cache.writes:
             # `row.classifier` is the id of a row's defended model, and `row.defense` its defence's place in the list.
             defense_indices = {row.classifier: row.defense for row in rows}
             with (
@@ -51,7 +52,8 @@ class Timekeeper:
         baseline_timing = timings.get(self._baseline)
         for row in rows:
             if baseline_timing and row.classifier in timings:
-                # Its milliseconds become its measured slowdown times the undefended model's, so that all rows compare.
+                # Rows may have been timed on different days. So that they compare, each shows its measured slowdown
+                # times the same milliseconds of the undefended model.
                 row.timing = stopwatch.scaled_to_baseline(timings[row.classifier], baseline_timing)
             elif row.classifier in errors:
                 row.error = f"timing: {errors[row.classifier]}"
@@ -64,8 +66,9 @@ class Timekeeper:
     def _measure_missing(self, timings: dict[str, TimingNote], defense_indices: dict[str, int]) -> dict[str, str]:
         """Times each defended model whose id `timings` lacks, and adds it there and to the cache. Returns errors by id.
 
-        The undefended model is timed even if it is stored, to learn whether its time still holds. `defense_indices`
-        gives each id's place among the experiment's defences, by which a crash report names it.
+        The undefended model (`_baseline`) goes first, as the others are scaled to it. It is timed even if it is stored,
+        to learn whether its time still holds. `defense_indices` gives each id (`classifier`) its place among the
+        experiment's defences, by which a crash report names it.
         """
         errors = {}
         missing = [classifier for classifier in self._models if classifier not in timings]
@@ -88,7 +91,7 @@ class Timekeeper:
         Without `--batch-size`, it uses the batch size of the undefended model's `baseline_timing`, so that times
         compare.
         """
-        defended.model_and_data.announce("timing a row")
+        defended.model_and_data.announce("timing a row")  # of the results table; printed only for a slow model
         undefended = self._models[self._baseline]
         # Copies of the network are timed, so that the calls leave the run's own models untouched.
         base = undefended.with_own_network().module_to_time()
@@ -97,7 +100,7 @@ class Timekeeper:
         if not batch_size and baseline_timing:
             batch_size = baseline_timing.batched.batch
         images = defended.model_and_data.probe_images
-        if not defended.traits.effort.runs_trials:  # too slow to time on whole batches
+        if not defended.traits.effort.runs_trials:  # too slow even for trial attacks, let alone to time on batches
             return stopwatch.measure_slow(base, model, images, batch_size, self._hardware)
         if baseline_timing and baseline_timing.noisy:
             # Other work disturbed the undefended model's timing, from which this one's milliseconds will be scaled. So

@@ -46,9 +46,9 @@ def metrics(result: Result) -> dict[str, float]:
 
 
 def series(result: Result) -> dict[str, list[float]]:
-    """A result's curve of accuracy against eps, with confidence bounds, as MLflow metrics with a value for each step.
+    """A result's curve of accuracy against eps, with confidence bounds, as MLflow metrics with a series of values.
 
-    The steps go from eps 0 to the largest. Empty if no curve was measured.
+    MLflow plots them by position (its step), which goes from eps 0 to the largest. Empty if no curve was measured.
     """
     curve = curves.mean_over([result])  # the mean over one seed is its own curve, with the bounds added
     if curve is None:
@@ -69,7 +69,8 @@ def tags(result: Result) -> dict[str, str]:
         "label": result.names.defense,
         "model_label": result.names.model,
         "baseline": comparison.baseline,
-        # The two hashes by which this result's run is found again.
+        # Two hashes by which this result's MLflow run is found again: the result's id, which also marks the run as
+        # ours, and one that stays the same as more images finish.
         "row": result.id,
         "key": run_key(result),
         "hardware": result.cost.timing.hardware if result.cost.timing else "",

@@ -66,7 +66,8 @@ def is_finished(result: Result) -> bool:
 def log(client: Any, run: MlflowRun, result: Result, command_id: str) -> None:
     """Brings an MLflow run's parameters, metrics, tags and status up to date with one defence's result.
 
-    `command_id` is the id of the `run` command that produced the result, and becomes the tag `experiment`.
+    `command_id` is the id of the `run` command that produced the result. Users know such a command as an experiment,
+    so it becomes the tag `experiment`.
     """
     from mlflow.entities import Param, RunTag
 
@@ -88,7 +89,7 @@ def log(client: Any, run: MlflowRun, result: Result, command_id: str) -> None:
         [RunTag(name, value) for name, value in tags.items()],
         synchronous=True,  # even with MLFLOW_ENABLE_ASYNC_LOGGING, so that a failure is seen
     )
-    if is_finished(result):
+    if is_finished(result):  # each attack in --attacks has done all images, or failed
         end_time = run.info.start_time + int(1000 * result.cost.seconds_in_all)  # which makes the run's Duration
         client.set_terminated(run_id, "FAILED" if result.failed else "FINISHED", end_time)
     else:
@@ -107,10 +108,11 @@ def _changed_metrics(run: MlflowRun, result: Result) -> list[Any]:
     metrics = {fields.safe_name(name): value for name, value in fields.metrics(result).items()}
     changed = {name: value for name, value in metrics.items() if logged.get(name) != value}
     points = [Metric(name, value, now, 0) for name, value in changed.items()]  # at step 0
-    # The curve of accuracy against eps waits until all attacks have ended, as MLflow would draw every version of it.
+    # The curve of accuracy against eps waits until no attack is `pending` and no image is left (`planned_n` is then
+    # None), as MLflow would draw every version of it.
     if not result.pending and not result.setup.planned_n:
         for name, values in fields.series(result).items():
-            if name not in logged or "figures/curve_area" in changed:  # a new area means a new curve
+            if name not in logged or "figures/curve_area" in changed:  # the area under it shows a change
                 points += [Metric(name, value, now, step) for step, value in enumerate(values)]
     return points
 
@@ -120,7 +122,7 @@ def arrange(client: Any, experiment_id: str, max_name: int = 250) -> None:
 
     All are done together, as a name shows only what differs between runs. Names are cut to `max_name` characters.
     """
-    # A run is indexed under two tags, and counts once here.
+    # `find_all` may list a run twice, once for each hash by which it can be looked up, so repeats are dropped.
     active = {run.info.run_id: run for run in find_all(client, experiment_id).values() if not is_deleted(run)}
     runs = sorted(active.values(), key=lambda run: (run.info.start_time, run.info.run_id))
     chosen = looks.choose([run.data.tags | run.data.params for run in runs])
