@@ -72,7 +72,7 @@ class Watched:
 
     @contextmanager
     def one_draw(self) -> Iterator[None]:
-        """A context in which a random defence gets the same random numbers each time that `peek` or `look` runs it.
+        """A context in which a random defence gets the same random numbers each time that its preprocessing is read.
 
         The difference between two calls then shows the effect of their inputs alone, as finite differences need. Inside
         another such context, it keeps that one's numbers.
@@ -90,13 +90,13 @@ class Watched:
         """Returns the preprocessed images that the defence hands the base model for `images`, as BPDA needs them.
 
         The shape is (inputs per image, images, ...). It is None if there are none, or they can't be matched with
-        `images`. This is cheaper than `look`: the defence is stopped at its last input, before the network runs on it.
+        `images`. To save time, the defence is stopped at its last input, before the network runs on it.
         """
         # This list raises `_AllInputsSeen` once it holds that many images, which is what stops the defence.
         calls = _StoppingRecord(self._inputs_per_image * len(images))
         with suppress(_AllInputsSeen), self.recording(calls):
             self._call_defense(images)
-        return self.views_in(calls, len(images))
+        return self.views_in(calls, len(images))  # the recorded batches, sorted by the image that each row came from
 
     @torch.no_grad()
     def look(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -136,7 +136,8 @@ class Watched:
     def _call_defense(self, images: Tensor) -> Tensor:
         """Runs the defence on a copy of `images`, as it may work in place.
 
-        Inside `one_draw`, every call gets the same seed, so that a random defence's results can be compared.
+        While `_draw_seed` is set, every call gets that seed, so that a random defence's outputs differ only by their
+        inputs, as finite differences need.
         """
         with nullcontext() if self._draw_seed is None else self.seeded(self._draw_seed):
             return self.defended(images.detach().clone())
@@ -146,7 +147,7 @@ class Watched:
     def _inputs_per_image(self) -> int:
         """How many images the defence hands the base model for each one that it gets, counted on a batch of two.
 
-        This tells `peek` when it has seen them all, and can stop the defence early.
+        Where only those images are wanted, this tells when all have come, so that the network's pass can be skipped.
         """
         with self.seeded(0), self.recording() as calls:
             self.defended(torch.stack([self.example] * 2))
@@ -189,7 +190,10 @@ class _StoppingRecord(list[Tensor]):
         self._missing_images = expected_images
 
     def append(self, call: Tensor) -> None:
-        """Records a batch that the base model is about to get. After the last, it raises to skip the forward pass."""
+        """Records a batch that the base model is about to get, and aborts the defence once all expected images are in.
+
+        The attack wants only these preprocessed images, so the network's forward pass would be wasted.
+        """
         super().append(call)
         self._missing_images -= len(call)
         if self._missing_images <= 0:
@@ -199,8 +203,8 @@ class _StoppingRecord(list[Tensor]):
 def _join_calls(calls: list[Tensor], count: int) -> Tensor | None:
     """Joins the batches that a defence handed the base model, so that their rows can be matched with `count` images.
 
-    Only batches with the last one's image size are used. Returns None unless they give equally many rows for each
-    image.
+    Batches of different image sizes can't be joined, so only those with the last one's size are used. Returns None
+    unless they give equally many rows for each image.
     """
     usable = [call for call in calls if call.shape[1:] == calls[-1].shape[1:]]
     if sum(map(len, usable)) % count:

@@ -56,7 +56,8 @@ class Baseline:
     def save_if_passed(self, exit_status: int) -> None:
         """Records this run's counts as those that later runs must match, unless pytest's `exit_status` shows a failure.
 
-        So a regression can't become the new baseline. Tests that didn't run keep their old counts.
+        They are counts such as model passes and robust images, and a regression mustn't become their new baseline.
+        Tests that didn't run keep their old ones, and the commit that times are compared with stays the same.
         """
         if exit_status == 0:
             stored = {"reference_commit": self.reference_commit, "counts": self.counts | self._measured}

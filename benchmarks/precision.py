@@ -52,7 +52,9 @@ def profile_fast(contest: Contest, precision: str) -> str:
 def main() -> None:
     """Shows whether bf16 speeds up our attack `fast` on this CPU, by profiling it at each precision on a small model.
 
-    The precisions take turns, and the AutoAttack library's APGD-CE is timed beside them for scale.
+    The precisions take turns, and the AutoAttack library's APGD-CE is timed beside them for scale. The columns "model"
+    and "trial" are the seconds spent in the model, and in deciding whether to use bf16. The first turn is slower, as
+    PyTorch then builds its kernels.
     """
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--n", type=int, default=60, help="the number of images")

@@ -33,7 +33,8 @@ class Confidence:
     def fit(self, model: Model, train: Train) -> State:
         """Fits the detector's threshold on the gap between the top two logits, for `wrap` to refuse unsure inputs by.
 
-        It refuses the share `rate` of a sample of the training images.
+        It refuses the share `rate` of an evenly spaced sample of the training images (`held_out_rows`). The score,
+        `closeness`, is minus that gap.
         """
         return {"threshold": fit_threshold(model, closeness, train, held_out_rows(train), self.rate)}
 

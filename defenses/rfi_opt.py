@@ -48,7 +48,8 @@ class RfiOpt:
         held_out = torch.randperm(size)[:held_out_count]
         # The eigendecomposition of the features' covariance, without the held-out images.
         spectrum = accumulated_spectrum(_without_rows(train.feature_batches(), held_out))
-        # The subspaces are nested, so equal ranks mean the same classifier: attack it once.
+        # A fit projects the last layer on the eigenvectors that any class keeps, and `rank` counts them. A larger k
+        # only adds to those, so equal ranks mean the same classifier: attack it once.
         by_rank: dict[int, State] = {}
         for k in sorted(self._values_of_k(model.head.out_features)):
             state = project_head(model.head.weight, spectrum, k)

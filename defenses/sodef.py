@@ -115,8 +115,9 @@ class Flow(nn.Module):
         """Runs SODEF's neural ODE from `start` until `END_TIME`, by torchdiffeq's `solver`: "rk4" or "dopri5"."""
         times = start.new_tensor([0.0, END_TIME])
         if solver == "dopri5":
-            # Not the published adjoint: run backward, a stable flow diverges, and its gradients are noise.
-            # A fixed first step keeps direct gradients from leaking between images.
+            # We backpropagate through the solver's steps. The authors' adjoint method solves the ODE backward, where a
+            # stable flow diverges, so its gradients are noise. The first step is fixed, as one that is chosen from the
+            # whole batch lets gradients leak between images.
             path: Tensor = odeint(self, start, times, rtol=1e-3, atol=1e-3, options={"first_step": STEP})
         else:
             # Without step_size, rk4 silently takes one step.
@@ -203,7 +204,8 @@ def _orthonormal_rows(matrix: Tensor) -> Tensor:
 def _train_stability(train: Train, reduced: Tensor) -> Flow:
     """SODEF's phase 2: trains the ODE so that each of the `reduced` training features is a stable equilibrium."""
     dim = reduced.shape[1]
-    # From zero, every unit starts in the stable trough of its sine; from random, large features strand some in others.
+    # The ODE is dz/dt = sin(-(Wz + b)). From zero weights, every unit's Wz + b starts at 0, where the sine has a zero
+    # that is to become the equilibrium. From random ones, large features leave some units stuck near its other zeros.
     flow = Flow(reduced.new_zeros(dim, dim), reduced.new_zeros(dim))
 
     def loss(rows: Tensor) -> Tensor:
@@ -246,7 +248,8 @@ def _train_output(train: Train, reduced: Tensor, labels: Tensor, flow: Flow, bas
 def _least_squares_output(flow: Flow, reduced: Tensor, base_logits: Tensor, ridge: float = 1e-6) -> nn.Linear:
     """The start for training SODEF's output layer: the ridge regression from the ODE's end states to `base_logits`.
 
-    Those are the undefended model's logits.
+    Those are the undefended model's logits. The ODE, `flow`, starts from `reduced`: the training images' features,
+    mapped to its dimension.
     """
     # A column of ones gives the bias.
     inputs = F.pad(flow.solve_inline_rk4(reduced), (0, 1), value=1).double()

@@ -23,9 +23,9 @@ class PhaseGains:
         """The largest gain that the phase is known to have made on an image that it broke."""
 
     def __len__(self) -> int:
-        """For how many (image, target class) pairs this phase of PGD has had its gain in margin recorded.
+        """How many (image, target class) pairs have had their margin's rise in this stretch of PGD recorded.
 
-        The search gives the phase to more pairs until this is enough to predict from.
+        The search runs that stretch on more pairs until there are enough to predict what it would do for the rest.
         """
         return len(self.gains)
 
@@ -39,14 +39,15 @@ class PhaseGains:
         A gain is the margin's rise from `before` to `after`, as a share of its earlier rise from `clean_margins`. Pairs
         with no earlier rise are left out.
         """
-        # Absolute, as the first phase replaces a linear estimate, which may have been too high.
+        # Absolute, as in the first phase `before` is only an estimate from one gradient, and may lie above `after`.
         gains = ((after - before) / (before - clean_margins)).abs()
         self.gains = torch.cat([self.gains, gains[gains.isfinite()]])
 
     def add_lower_bounds(self, least_gains: Tensor) -> None:
         """Records the least that this phase of PGD must have raised margins to break the images that it broke.
 
-        Their runs stop at the first mistake, so the full gain isn't known. `upper_estimate` covers the largest bound.
+        Their runs stop at the first mistake, so the full gain isn't known. Only the largest bound is kept, so that the
+        search doesn't expect too little of this phase and give up on images that it could break.
         """
         self._largest_lower_bound = torch.maximum(self._largest_lower_bound, least_gains.max())
 
@@ -54,11 +55,11 @@ class PhaseGains:
         """The most that this phase of PGD is expected to raise a margin, as a share of that margin's rise so far.
 
         The search gives up on (image, target class) pairs that would need more. It is a high quantile of the measured
-        gains, times the safety factor `caution`. Half of the median is taken off, as what every pair gains needs less
-        caution than what only some do.
+        gains less half their median, times the safety factor `caution`. So the gain that most pairs make counts half,
+        and what only the best add to it counts in full.
         """
         # Runs that broke their image stopped early, so they aren't among the measured gains. The estimate must also
-        # cover the largest gain that one of them needed, with half the safety factor.
+        # cover the largest gain that one of them needed (`_largest_lower_bound`), with half the safety factor.
         from_broken_images = caution / 2 * self._largest_lower_bound
         if not len(self):
             return from_broken_images

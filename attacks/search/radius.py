@@ -82,13 +82,14 @@ class RadiusSearch:
         self.radii = images.new_full((len(images),), torch.inf)
         """The distance of each of `found`. Infinite for an image that has none."""
         self._eps = context.threat.eps
-        self._transfer_examples = context.hints
-        self._loss = model.on_scores(losses.targeted_margin)
+        self._transfer_examples = context.hints  # high-loss points from the undefended model, to try first
+        self._loss = model.on_scores(losses.targeted_margin)  # on the class logits, without a detector's extra column
         self._steps_taken = 0
         self._latest_gain = 0.0
-        """The share by which the latest phase shortened the mean radius."""
+        """The share by which the latest stretch of PGD shortened the mean radius."""
 
         rivals = model.class_logits(images).nan_to_num().scatter(1, labels[:, None], -torch.inf)
+        # `curve_targets` is how many wrong classes to try, which is fewer for a slow model.
         self._targets = rivals.topk(min(model.effort.curve_targets, context.classes - 1)).indices
         _, self._clean_margins, gradients = model.gradient(images, self._loss, labels, self._targets)
         estimates = map(self._linear_estimate, gradients.unbind(1), self._clean_margins.unbind(1))
@@ -101,12 +102,13 @@ class RadiusSearch:
     def run(self, rough_precision: float = 0.01) -> Tensor:
         """Finds each image's nearest adversarial example within eps, or else the point that came closest to being one.
 
-        Phases of PGD in a shrinking ball take turns with line searches on the perturbation's length.
+        Line searches on the perturbation's length start from any examples that were made on the undefended model. They
+        then take turns with stretches of PGD (phases) in a shrinking ball.
 
         Args:
             rough_precision: The relative error of the line searches between phases.
         """
-        # False for an expensive model, which gets a shorter schedule.
+        # False for a slow model, which gets two short phases. Any other also repeats a long one while that pays.
         searches_further = self.model.effort.searches_further
         for examples in self._transfer_examples:
             self._line_search(examples, line.PRECISION)
@@ -136,15 +138,17 @@ class RadiusSearch:
             max_rounds: The most repeats.
             steps_per_image: The gradient steps for each image in the whole search. The repeats stay within it.
             min_gain: It stops once a round shortens the mean radius by less than this share.
-            rugged_gain: A gain above this shows a rugged loss, on which the short phases rank the targets badly. Then
-                all targets get the next round, whatever the budget, unless the gradients are random or misleading.
+            rugged_gain: A gain above this shows a rugged loss, on which the earlier, shorter runs of PGD rank the
+                target classes badly. Then all of those get the next round, whatever the budget, unless the gradients
+                are random or misleading.
         """
         # A random defence's step costs `draws` passes (EOT), so it gets fewer steps.
         budget = steps_per_image * len(self.images) / self.model.draws**0.5
         has_exact_gradients = self.model.draws == 1 and not self.model.misleading
         for round_number in range(1, max_rounds + 1):
             if has_exact_gradients and self._latest_gain > rugged_gain:
-                # No one smoothing of ReLU derivatives (`softness`) suits every model, so it varies by round.
+                # No one smoothing of ReLU derivatives (`softness`) suits every model, so in both branches it varies by
+                # round.
                 factor = 1 if round_number % 2 else 2
                 self._run_phase(replace(ALL_TARGETS_PHASE, softness=factor * ALL_TARGETS_PHASE.softness))
             else:
@@ -165,7 +169,8 @@ class RadiusSearch:
         radii = torch.full_like(clean_margins, self._eps)
         for _ in range(iterations):
             eps = per_image(radii.clamp(1e-9 * self._eps, self._eps), images)
-            # `widening` is 1 but in L1, where a step far past the ball makes the projection keep only a few pixels.
+            # The stride is eps, but 27 times eps in L1 (`widening` is 3 there, and otherwise 1). A step so far past the
+            # ball makes the projection keep only a few pixels.
             stride = eps * self.geometry.widening**3
             points = self.geometry.project(images + stride * self.geometry.steepest(gradient, images, eps), images, eps)
             margins = clean_margins + (gradient * (points - images)).flatten(1).sum(1)
@@ -250,7 +255,8 @@ class RadiusSearch:
         best = runs.points
         least_estimate = torch.full_like(clean_margins, torch.inf)
         for share in step_shares(phase.steps):
-            # Early steps smooth the ReLUs' derivatives, so that inactive units guide the attack too.
+            # Early steps smooth the ReLUs' derivatives by `softness`, so that inactive units guide the attack too.
+            # `exploration` fades from 1 to 0 as the step's size, a `share` of the first step's, falls.
             slopes = partial(soft_slopes, phase.softness * exploration(share))
             outputs, margins, gradient = self.model.gradient(runs.points, self._loss, labels, targets, around=slopes)
             deltas = runs.points - images
@@ -278,7 +284,8 @@ class RadiusSearch:
     def _step(self, runs: PgdRuns, phase: RadiusPhase, share: float, gradient: Tensor, radii: Tensor) -> None:
         """One PGD step with momentum, of `share` times `phase.first_step`, with each run in a ball of its own radius.
 
-        To leave poor optima, a noisy phase adds a random move, or in L1 widens the ball. Both fade with the step.
+        `phase` holds this stretch of PGD's settings. If it has `noise`, a random move is added to leave poor optima, or
+        in L1 the ball is made up to `widening` times wider. Both fade with `share`: `exploration` falls from 1 to 0.
         """
         geometry = self.geometry
         direction = geometry.steepest(runs.update_velocity(gradient), runs.points, radii)

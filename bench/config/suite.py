@@ -181,7 +181,10 @@ def name_model(name: str, folder: Path) -> Named:
 
 
 def is_from_zoo(source: str) -> bool:
-    """Whether a model is to be loaded from RobustBench's zoo. Every bare name is, except the demo model's."""
+    """Whether a model is to be loaded from RobustBench's zoo. Every bare name is, except the demo model's.
+
+    A colon marks another source, as in `timm:resnet18` or `FILE.py:function`, and an absolute path is a local file.
+    """
     return ":" not in source and source != DEMO_MODEL and not Path(source).is_absolute()
 
 
@@ -207,13 +210,13 @@ def _merge(suite: str | None, flags: Flags) -> tuple[Settings, Folders]:
     """
     values, suite_folder = ({}, Path.cwd()) if suite is None else _read_suite(suite)
     fallback = validate(values, f"{suite}: ").fallback
-    # A suite may name another whose model, eps and n it borrows if the user names no model.
+    # A suite may name another whose model, eps and n it borrows if the user names no model, but not its defences.
     if fallback and "models" not in values and "models" not in flags:
         fallback_values, _ = _read_suite(fallback)
         fallback_values.pop("defenses", None)
         values = fallback_values | values
     if flags.get("norm"):
-        # Slurm's flags still hold None for those not given, and play no part here.
+        # Only the norms are wanted here. The Slurm options are emptied, as a None for one not given would be refused.
         flag_norms = validate(flags | {"slurm": {}}).norms
         suite_norms = validate(values).norms or ["Linf"]
         if flag_norms != suite_norms:
@@ -306,7 +309,7 @@ def _with_label_apart(entry: SuiteModel, folder: Path) -> SuiteModel:
 
 
 def _model_specs(settings: Settings, folders: Folders, filter_by_dataset: bool) -> tuple[ModelSpec, ...]:
-    """The models to evaluate, each with its data, and with any that is named twice for one data set merged.
+    """The models to evaluate, each with its data, and each only once even if it is named twice for one data set.
 
     `filter_by_dataset` drops those of other data sets, so that `--dataset` can pick among a config file's models.
     """
@@ -320,7 +323,7 @@ def _model_specs(settings: Settings, folders: Folders, filter_by_dataset: bool) 
     for entry in entries:
         spec = _model_spec(entry, settings, folders, has_several_datasets)
         key = (spec.source, spec.dataset)
-        distinct[key] = grammar.merged(distinct.get(key), spec)
+        distinct[key] = grammar.merged(distinct.get(key), spec)  # keeps the title for tables that either gave it
     specs = list(distinct.values())
     if (settings.prompt or settings.classes) and not any(spec.is_zero_shot for spec in specs):
         raise InputError("--prompt and --classes are for a model such as zero-shot:ORG/NAME, and this run has none.")

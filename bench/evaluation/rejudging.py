@@ -27,11 +27,12 @@ def _stored_candidates(
 ) -> Tensor:
     """Stands in for an attack: proposes the adversarial examples that were stored for earlier versions of a defence.
 
-    Batch k of the returned stack holds each image's k-th example, or the clean image if it has fewer. It takes the
-    arguments of `accuracy.propose`, and so some that it doesn't use.
+    Batch k of the returned stack holds each image's k-th example, or the clean image if it has fewer. `task` has the
+    results folder and the range (span) of test images to work on, and `indices` says which of them `images` are. The
+    unused arguments are there as it is called like the function that runs a real attack.
     """
     deltas_by_index: dict[int, list[Floats]] = defaultdict(list)
-    for key in task.cell.needs:  # the cache keys of the earlier versions' attacks
+    for key in task.cell.needs:  # where the attacks on the earlier versions stored their results
         folder = task.store.cell(key)
         for span in folder.covering(*task.span):  # each stored file that overlaps the task's images
             with suppress(DamagedError):  # skipped, as the code that could make it again is gone

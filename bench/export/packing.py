@@ -119,14 +119,16 @@ def _remove_abandoned_exports(folder: Path, older_than: float) -> None:
 def _index_for(store: Store, manifests: list[Manifest], needs: Needs) -> BundleIndex:
     """The table of contents of an exported zip: where in it each file and image set in `needs` will lie.
 
-    `verify` finds the copies by it on a reviewer's machine. Checksums are added later, as the files are packed.
+    `needs` is all that a reviewer needs to check the results, and `verify` finds the copies by this table. Checksums
+    are added later, as the files are packed.
     """
     return BundleIndex(
         experiments=[manifest.id for manifest in manifests],
         places=_places_in_bundle(needs),
-        sources=needs.sources,
-        import_roots=sorted(map(str, needs.import_roots)),
+        sources=needs.sources,  # the file or module behind each model or plugin that went by a name
+        import_roots=sorted(map(str, needs.import_roots)),  # the folders that the user's modules were imported from
         images={test_hash: f"images/{test_hash[:12]}.npz" for test_hash in needs.test_images},
+        # By experiment and model. Models with the same training images share one file.
         training={key: f"images/train-{split.fingerprint[:12]}.npz" for key, split in needs.training_images.items()},
         caches=_cached_features(store, manifests),  # left out on purpose, so `verify` won't miss them
     )
@@ -135,7 +137,8 @@ def _index_for(store: Store, manifests: list[Manifest], needs: Needs) -> BundleI
 def _places_in_bundle(needs: Needs) -> dict[str, str]:
     """The path in the exported zip, under files/, of each of the user's files to pack and the folders that lead to it.
 
-    Files keep their places relative to each other and to the working folder, as code may find them that way.
+    Files keep their places relative to each other and to the working folder, as code may find them that way. `needs`
+    lists them, with the folders that the commands ran in and that modules were imported from.
     """
     folders = needs.working_folders | needs.import_roots
     common_root = Path(os.path.commonpath([*folders, *(file.parent for file in needs.files)]))
@@ -147,8 +150,9 @@ def _places_in_bundle(needs: Needs) -> dict[str, str]:
 def _cached_features(store: Store, manifests: list[Manifest]) -> list[str]:
     """The files of training features cached for fitting defences, which `export` omits, as `verify` needs none.
 
-    They are the files in fitted/ that hold no defence's fitted state. A deleted one that a model's record (`plan`)
-    still lists counts too, or `verify` would report it as lost. The paths are relative to the results folder.
+    They are the files in fitted/ that hold no defence's fitted state. Each model's stored list of work (`plan`) names
+    the files that it used. A deleted one that is still named there counts too, or `verify` would report it as lost. The
+    paths are relative to the results folder.
     """
     plans = [plan for manifest in manifests for plan in store.plans(manifest) if plan]
     fitted_states = {store.state_file(row.state_key) for plan in plans for row in plan.rows}

@@ -111,7 +111,8 @@ def _search_space(manifest: Manifest, model_index: int, threat: ThreatSpec, defe
 def _before_failures(plans: Sequence[Plans]) -> list[Plans] | None:
     """Each seed's plans, with each defence that now fails to start put back as it last ran. None if there is none.
 
-    A report on the whole folder reads these too, so that a failed rerun doesn't hide the earlier results.
+    A plan is one model's stored list of attacks for each defence, and `last_results` has the earlier entries of those
+    that now fail. A report on the whole folder reads these too, so that a failed rerun doesn't hide their results.
     """
     if not any(plan and plan.last_results for seed_plans in plans for plan in seed_plans):
         return None
@@ -123,8 +124,9 @@ def _read_command(
 ) -> list[Result]:
     """Reads the results of every seed and model of one `run` command, on at most the first `max_n` images.
 
-    They have no verdicts yet, but all that those need: complete keys, and the defence's other parameter settings that
-    were `tried`, which p-values are corrected for. `plans` has each seed's plans.
+    They have no verdicts yet, but all that those need: the hashes by which results are grouped, and the defence's other
+    parameter settings that were `tried`, which p-values are corrected for. `plans` has, for each seed and model, the
+    list of attacks that says where their results lie.
     """
     results = []
     for manifest, seed_plans in zip(command, plans, strict=True):
@@ -168,7 +170,8 @@ def _complete_keys(results: list[Result]) -> None:
 def _conditions_of(result: Result) -> dict[str, str]:
     """A short text for each thing besides eps and n that two results must share to be compared, such as their data.
 
-    Where two sections of a table would have the same heading, the texts in which they differ are added to it.
+    Tables put the results that can be compared under one heading. Where two headings would read the same, the texts in
+    which they differ are added. Hashes are cut short to fit there.
     """
     key = result.key
     return {
@@ -189,8 +192,9 @@ def _latest_versions(results: list[Result]) -> list[Result]:
     shown: dict[tuple[RowKey, bool], Result] = {}  # by the slot, and by whether it has predictions
     measured_slots = set()
     for result in results:
-        # A slot is a result's place in a table. In it, the defence's name and number of training images replace its
-        # hashes, so that an edited version takes the slot over.
+        # A slot is a result's place in a table: its key, with the defence's name and number of training images in the
+        # two fields that held its hashes. So an edited defence takes the slot over, but one fitted on more or fewer
+        # images doesn't.
         slot = result.key._replace(defense=result.setup.defense, defended_model=str(result.setup.train_n))
         # `behaviour` is a hash of the model's outputs, which a result lacks if its model never ran.
         slot_without_outputs = slot._replace(behaviour="")
@@ -229,6 +233,6 @@ def _give_latest_names(results: list[Result], commands: Sequence[Command]) -> No
         setup.eps = latest.setup.eps
         setup.attacks = latest.setup.attacks
         setup.from_zoo = latest.setup.from_zoo  # whether published figures apply, which go by the model's name
-        result.names.conditions = latest.names.conditions
+        result.names.conditions = latest.names.conditions  # texts that tell equal headings apart, such as a data hash
         result.names.defense = defense_labels.get(setup.defense, setup.defense)
         result.names.model = model_labels.get((setup.dataset, setup.model), setup.model)

@@ -91,9 +91,10 @@ class Cache:
             self._used.add(file)
 
     def unreadable(self, files: list[str]) -> list[Path]:
-        """The paths of those cached `files` that are missing or damaged, to check that a stored plan can be trusted.
+        """The paths of those cached `files` that are missing or damaged.
 
-        `files` are relative to the results folder.
+        `files` are those that a model's results rest on, such as fitted defences, relative to the results folder. Those
+        results can be verified or resumed as they are only if all are whole.
         """
         return [self.store.root / file for file in files if not self._is_readable(file)]
 

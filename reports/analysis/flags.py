@@ -78,13 +78,14 @@ def of_result(result: Result, undefended: Result, min_share: float = 0.002) -> l
         # Images that a detector refused are left out, so that a strict one isn't taken for guessing.
         accepted = setup.n - (accuracy.refused or 0)
         applies["near-chance"] = near_chance(clean, accepted, setup.classes)
-        if accuracy.published:
+        if accuracy.published:  # the RFI paper's percentages, if it has this model and defence
             applies["far-from-published"] = far_from_published(clean, setup.n, accuracy.published["clean"])
     raised = {*result.observed_flags, *(flag for flag, is_raised in applies.items() if is_raised)}
-    # That an attack stopped while still breaking images doesn't matter once our adaptive attacks have converged.
+    # That an attack stopped while still breaking images ("still-finding") doesn't matter once our adaptive attacks have
+    # converged.
     if _audit_has_converged(result):
         raised.discard("still-finding")
-    return [flag for flag in EXPLANATIONS if flag in raised]
+    return [flag for flag in EXPLANATIONS if flag in raised]  # in the order of the table that explains each flag
 
 
 def near_chance(correct: int, n: int, classes: int, min_images: int = 20, margin: float = 0.15) -> bool:
@@ -148,7 +149,8 @@ def _audit_has_converged(result: Result) -> bool:
     tests = result.audit.tests
     if tests is None or not tests.ran_to_convergence:
         return False
-    # `doubt` gives any reason to distrust the audit, such as a failed test. It needs all attacks finished ("worst").
+    # `doubt` gives any reason to distrust the audit, such as a failed test. It needs the images that are robust to all
+    # attacks, "worst", which is there only once every attack has finished.
     return "worst" in result.correct and account.doubt(result) is None
 
 

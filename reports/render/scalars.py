@@ -85,10 +85,12 @@ def _further(result: Result) -> Iterator[Scalar]:
     """
     further = result.further
     if poisoning := further.poisoning:
-        # For comparison, the accuracy on a batch's untouched images with clean images or noise in the poison's place.
+        # The attacker chose some images of each batch to spoil the predictions on the rest, the untouched ones. For
+        # comparison, this is the accuracy on those with clean images or noise in the attacker's places.
         for neighbours, count in (("clean", poisoning.clean), ("noise", poisoning.noise)):
             metric = f"figures/untouched beside {neighbours}"
             yield Scalar(100 * count / poisoning.n, f"untouched_beside_{neighbours}", metric, is_detail=True)
+    # Each measure's own column, and its significance test against the baseline defence, if it has one.
     for name, figure in further.figures.items():
         if figure.value is not None:
             yield Scalar(figure.value, name, f"figures/{name}")

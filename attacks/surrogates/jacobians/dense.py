@@ -25,9 +25,10 @@ class DenseJacobian(LearnedJacobian):
     """
 
     def __init__(self, matrices: list[Tensor], shape: torch.Size, max_density: float = 0.03) -> None:
-        """Holds the Jacobian of a defence's preprocessing, for BPDA: a matrix for each version it makes of an image.
+        """Holds the Jacobian of a defence's preprocessing, for BPDA: a matrix for each image that it makes of one.
 
-        Each maps a flat image to a flat version of this `shape`. Those under `max_density` are kept sparse, for speed.
+        Each maps a flat image to a flat preprocessed one of this `shape`. Those under `max_density` are kept sparse,
+        for speed.
         """
         self.matrices = [
             matrix.to_sparse() if matrix.count_nonzero() < max_density * matrix.numel() else matrix
@@ -73,8 +74,8 @@ class DenseJacobian(LearnedJacobian):
                 input_shape = above.shape[2:]
             if len(changes) != len(estimate):
                 return None
-            # Each version of the image has an estimate of its own: the sum of the probes' outer products with their
-            # effects.
+            # Each image that the defence makes of one has an estimate of its own: the sum of the probes' outer products
+            # with their effects.
             for transposed, change in zip(estimate, changes, strict=True):
                 transposed.addmm_(probes[rows].T, change)
         assert estimate is not None
@@ -130,13 +131,14 @@ def _shuffled_probes(columns: int, device: torch.device, min_probes: int = 512) 
 
 
 def _denoised_matrices(estimate: Tensor, image_size: int) -> list[Tensor]:
-    """Turns a least-squares estimate into Jacobians of a defence's preprocessing, one for each version that it makes.
+    """Turns a least-squares estimate into Jacobians of a defence's preprocessing, one for each image it makes of one.
 
     Entries within the measurement's noise are zeroed, which leaves most matrices sparse and their gradients clean.
 
     Args:
-        estimate: Of shape (inputs per image, probe columns, output values). It is changed in place.
-        image_size: How many probe columns moved a pixel. The rest moved none, and so measure the noise.
+        estimate: Slopes from finite differences, of shape (images made of one, columns, output values). A column is one
+            of the matrix of signs by which the pixels were moved. It is changed in place.
+        image_size: How many of the columns moved a pixel. The rest moved none, and so measure the noise.
     """
     transposes = estimate[:, :image_size]
     noise_levels = estimate[:, image_size:].square().mean(1, keepdim=True).sqrt()

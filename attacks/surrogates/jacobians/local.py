@@ -33,11 +33,11 @@ def learn_local_matrices(
     """Estimates the sparse Jacobian of a defence's preprocessing at `image` by finite differences, for BPDA.
 
     Each output must depend only on nearby pixels, so that distant pixels can share a move (probe), and about 270 moves
-    do at any image size. Returns a matrix for each version of the image that the base model gets, or none if it gets no
-    images.
+    do at any image size. Returns a matrix for each preprocessed image that the base model gets for this one, such as
+    each crop, or none if it gets no images.
 
     Args:
-        peek: Gives the base inputs for a batch, as `Watched.peek` does.
+        peek: Gives the preprocessed images for a batch, of shape (inputs per image, images, channels, height, width).
         image: One image, without a batch dimension.
         amplitude: How far a probe moves each pixel.
         spare_codes: Each group of pixels that move together follows one column (code) of a Hadamard matrix. At least
@@ -63,6 +63,7 @@ def learn_local_matrices(
     matrices = []
     for change in changes:
         by_stripes = change[: len(stripes)].sum(1)
+        # A move that made the defence switch to another transformation gives a jump and no slope, so it is zeroed.
         by_codes = zero_branch_jumps(change[len(stripes) :].flatten(1)[None])[0]
         # Where in the image each output pixel comes from.
         rows, columns = _window_centres(by_stripes, height, width)
@@ -144,7 +145,8 @@ def _window_centres(responses: Tensor, height: int, width: int) -> tuple[Tensor,
 def _decode_gray_code(bits: Tensor) -> Tensor:
     """The integers that `bits` spell in Gray code along their first dimension, the highest bit first.
 
-    They are pixel positions, read off a defence's output for stripe patterns.
+    They say where a defence's preprocessing took each output pixel from. It was shown one striped image for each bit,
+    bright at the positions that have that bit set.
     """
     positions = bits.new_zeros(bits.shape[1:])
     for bit in bits:

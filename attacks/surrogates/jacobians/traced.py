@@ -82,9 +82,11 @@ class TracedJacobian(LearnedJacobian):
         It filters the images, and moves each one's pixels in one of the ways that the defence was seen to, chosen at
         random.
         """
+        # The edges are repeated, so that the filter keeps the images' size.
         filtered = F.conv2d(_with_border(inputs), self.weight, self.bias).flatten(2)
         draws = torch.randint(len(self.sources), (len(inputs),))
         base_inputs = []
+        # One turn for each image that the defence makes of one, such as each crop.
         for sources in self.sources[draws].unbind(1):
             # Each output pixel's flat index in the image. At -1 it comes from nowhere, and gets the padding's colour.
             indices = sources.flatten(1)[:, None].long().expand(-1, filtered.shape[1], -1)
@@ -112,8 +114,9 @@ def _with_border(images: Tensor) -> Tensor:
 def _trace_draws(watched: Watched, image: Tensor) -> dict[int, Tensor]:
     """For each of many seeds, where in the image each pixel of a defence's preprocessed images comes from.
 
-    An attack replays these moves to imitate a random shift or resize. A seed that gives another size or number of
-    images than the first is left out.
+    An attack replays these moves to imitate a random shift or resize. `watched` is the defence, with a view of what it
+    hands the base model. A seed is left out if its pixels can't be traced, or it gives another size or number of images
+    than the first.
     """
     sources_by_seed: dict[int, Tensor] = {}
     for seed in range(RANDOM_DRAWS if watched.randomized else 1):
@@ -158,8 +161,8 @@ def _trace_sources(watched: Watched, image: Tensor, seed: int, min_gain_share: f
 def _show_pattern(watched: Watched, pattern: Tensor, like: Tensor, seed: int, contrast: float = 0.25) -> Tensor | None:
     """Shows the defence a pattern of -1 and 1 as a grey image, to see where its preprocessing moves each pixel.
 
-    The image has the shape of `like`. Returns the brightness of what the base model gets, of shape (versions of the
-    image, height, width), or None if it gets no images.
+    The image has the shape of `like`. Returns the brightness of what the base model gets, of shape (inputs per image,
+    height, width), or None if it gets no images.
     """
     image = (0.5 + contrast * pattern.to(like)).expand_as(like)
     with watched.seeded(seed):

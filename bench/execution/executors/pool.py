@@ -34,7 +34,11 @@ class Assignment:
         return self.manifest.id, self.job
 
     def has_work(self, store: Store) -> bool:
-        """Whether the job still lacks a result that hasn't failed, and so is worth handing to a worker."""
+        """Whether the job still has a step (cell) that is neither stored nor failed, and so is worth a worker.
+
+        With `cheap_only`, the expensive attacks and the audit's adaptive ones don't count: a first table comes before
+        them.
+        """
         failures = store.failures(self.manifest, self.job)
         return bool(unfinished_cells(store, self.plan, self.job, failures, cheap_only=self.cheap_only))
 
@@ -113,7 +117,7 @@ class Pool:
         """
         while self._idle and not self._budget.is_spent:
             process = self._idle[-1]
-            # Quick rows finish first. One worker starts from the other end, so that no long job is left for last.
+            # The queue has the quickest jobs first. One worker takes from its end, so no long job is left for last.
             takes_longest = process is next(iter(self._workers))
             waiting = [*(reversed(self._queue) if takes_longest else self._queue), *spare]
             running = self._running_ids()

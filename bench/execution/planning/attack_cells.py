@@ -18,7 +18,8 @@ def cell_of(stage: Stage, key: str, after: str | None, identity: str, max_cheap_
     """The plan's entry (a cell) for one stage of an attack: what to run, on which images, and where to store it.
 
     Args:
-        stage: The stage, whose declarations are copied.
+        stage: The stage. What it declares is copied, such as its `approach` ("gradients", "queries" and so on). So is
+            the hash of its source (`code`), by which an edit since the planning is noticed.
         key: The key to store its results under.
         after: The key of the cell whose robust images it attacks.
         identity: A hash of the stage's code and settings, and of anything else that changes its results.
@@ -78,8 +79,10 @@ class AttackCells:
     def _choose_columns(self, row: RowPlan, peers: list[RowPlan]) -> dict[str, tuple[Stage, ...]]:
         """The attacks that one defence gets at one eps, each as its stages, by its label in the table.
 
-        They are the user's, and those that its weaknesses call for, such as EOT for randomness. `--no-audit` keeps only
-        the user's, and flags a defence that this may flatter. `peers` are all the model's rows at that eps.
+        They are those in `--attacks`, and those that its weaknesses call for, such as EOT for randomness. `--no-audit`
+        keeps only the first kind, and gives a warning (flag) to a defence that this may flatter. `row` is the defence,
+        and `peers` are all the model's defences at that eps: if one masks its gradients, all get the stronger attack,
+        so that they compare fairly.
         """
         plugins = self.run.plugins
         columns = choose(
@@ -99,7 +102,10 @@ class AttackCells:
         return named
 
     def _row_facts(self, row: RowPlan) -> RowFacts:
-        """What `choose` needs to know about a defended model to pick its attacks, such as whether it is random."""
+        """The facts about one defence at one eps (`row`) that decide which attacks it gets beyond `--attacks`.
+
+        Its `traits` are what a trial on a few images showed, such as randomness or gradient masking.
+        """
         # A surrogate is a differentiable stand-in that the defence supplies. `tries` is set if the attacker may send
         # each image to a random defence several times.
         has_surrogate = self.run.plugins.defenses[row.defense].declared.surrogate
@@ -108,8 +114,9 @@ class AttackCells:
     def _chain(self, row: RowPlan, baseline: RowPlan, stages: Sequence[Stage], after: str) -> list[Cell]:
         """Plans an attack's stages in a chain, so that each attacks only the images that the last left robust.
 
-        `after` is the key of the results that the first stage follows. A stage that asks for them starts from examples
-        that were made on the undefended model, `baseline`.
+        Returns an entry of the plan (a cell) for each stage on `row`, which is one defence at one eps. `after` is the
+        key of the results that the first stage follows. A stage that asks for them starts from examples that were made
+        on the undefended model, `baseline`.
         """
         cells = []
         for stage in stages:
@@ -147,16 +154,17 @@ class AttackCells:
     def _identity(self, stage: Stage) -> str:
         """The hash that stands for an attack's stage in its cache key, so that outdated results aren't reused.
 
-        Besides the stage's code and settings, it covers `--redo`, any model that it transfers from, and the files that
-        it was seen to read.
+        Besides the stage's code and settings, it covers `--redo` (by which a user asks for fresh results), any model
+        that it transfers from, and the files that it was seen to read.
         """
         # The random token that `--redo` last gave this stage on this model. Empty if it was never redone.
         generation = redo.generation(self.cache, self.run.manifest.models[self.model_index].weights, stage.identity)
         if source := stage.declared.source_model:
             generation += self.run.loader[self.model_index].source(source).fingerprint
         identity = key_of(stage.identity, generation) if generation else stage.identity
-        # Each hash has a stored list of the files that it read. Try hashes in a fixed order until one's files are
-        # unchanged, or it has no list yet. So undoing an edit finds the old results again.
+        # The files that the attack read are stored under the hash that it ran with. If one has changed, try further
+        # hashes in a fixed order, until one's files are unchanged or it has never run. So undoing an edit finds the old
+        # results again.
         versions = itertools.count()
         while attack_files.have_changed(self.run.store, identity, self.run.experiment.folder):
             identity = key_of(stage.identity, f"{generation} files {next(versions)}")

@@ -62,7 +62,7 @@ class ClassifierFinder:
         self._by_fit: dict[str, IdentifiedModel | None] = {}
 
     def find(self, plugin: DefensePlugin, threat: ThreatSpec) -> IdentifiedModel | None:
-        """The model under this defence, fitted and probed, with the key that its results are stored under.
+        """The model under this defence, fitted and tried on a few images, with the key to store its results under.
 
         The first call must be for the undefended model, as the others' keys include its id. None in a dry run, where
         the defence would have to be fitted.
@@ -71,7 +71,8 @@ class ClassifierFinder:
         if key.fit not in self._by_fit:  # a fit that ignores eps is made once for all of them
             self._by_fit[key.fit] = self._identify(plugin, threat, key)
         identified = self._by_fit[key.fit]
-        # This is the undefended model. Work that the fits share is cached under its id from now on.
+        # The first is the undefended model. From now on, what the defences' fits share, such as its features of the
+        # training images, is cached under its id.
         if self._baseline is None and identified:
             self._baseline = identified
             self._fitter = self._fitter_on(identified.key.classifier)
@@ -80,7 +81,8 @@ class ClassifierFinder:
     def _fitter_on(self, base_model_id: str) -> Fitter:
         """A fitter of defences, which caches what they share, such as training features, under `base_model_id`.
 
-        That id is the model's hash at first, and then one that also covers how the model behaves.
+        Until the undefended model has run, that id is the hash of its weights and code. Then it also covers its outputs
+        on a few images. `_shared_fits` collects the fits that draw no random number, for other seeds to reuse.
         """
         work = SharedWork(self._cache, self._model_and_data, self._runtime, base_model_id)
         return Fitter(self._cache, work, self._shared_fits)
@@ -91,7 +93,8 @@ class ClassifierFinder:
         The training set and the threat count only if the defence may read them, so that it isn't refitted in vain.
         """
         train = self._model_and_data.train if plugin.declared.may_use("train") else None
-        # The undefended model is asked for again at each eps, and mustn't get its own id into its key.
+        # `_baseline` is the undefended model, once that is known. It is asked for again at each eps, and mustn't get
+        # its own id into its key.
         is_defended = self._baseline is not None and plugin.identity != self._baseline.key.defense
         return CacheKey(
             redone=redo.generation(self._cache, self._facts.weights, plugin.identity),  # the last `--redo`'s token
@@ -100,8 +103,8 @@ class ClassifierFinder:
             data=self._facts.data,
             seed=self._runtime.seed,
             baseline=self._baseline.key.classifier if self._baseline and is_defended else "",
-            defense_code=plugin.code,
-            defense=plugin.identity,
+            defense_code=plugin.code,  # a hash of the user's source files behind it
+            defense=plugin.identity,  # a hash of all that it holds, such as its arguments
             train="" if train is None else train.fingerprint,
             fitted_for=f"{threat.norm} {threat.radius}" if plugin.declared.may_use("threat") else "",
         )
@@ -113,7 +116,7 @@ class ClassifierFinder:
         decide its attacks. None in a dry run, where the defence would have to be fitted.
         """
         self._model_and_data.announce(f"fitting and probing {plugin.label}")
-        fit, confirmed = self._fit(plugin, threat, key)
+        fit, confirmed = self._fit(plugin, threat, key)  # not confirmed: a stored fit that may be outdated
         if fit is None:
             return None
         model = DefendedModel(self._runtime, self._model_and_data, fit.defense, fit.fitted.state, plugin.declared)
@@ -125,9 +128,10 @@ class ClassifierFinder:
             key = key.but(wrapped=_hash_of_wrap(model, self._runtime.seed))
             serves_every_seed = serves_every_seed and key.wrapped == _hash_of_wrap(model, self._runtime.seed + 1)
         if upgrade.has_superseded_results(self._cache.store.root, key.classifier_prefix):
-            # Results that mustn't be reused lie under this key, so take another, as `--redo` would.
+            # Results from a faulty older store format lie under this key. Take another, so that none is reused.
             key = key.but(redone=key_of(key.redone, "afresh"))
         if self._baseline:
+            # Attacks also use the undefended model, and need to know if it has gradients or gives probabilities.
             model = replace(model, base_traits=self._baseline.model.traits)
         model = replace(model, traits=self._traits_for_probing(plugin, key, model))
         # `replays` checks that stored predictions still repeat. A built-in defence is spared that, as it depends on
@@ -137,7 +141,8 @@ class ClassifierFinder:
         # The fit kept what it learned on the defence object, so keep that object for this process's attacks.
         if fit.note.in_place:
             plugin.fitted_instances[classifier] = fit.defense
-        # The id by which reports pool this defence's seeds, even if each seed fits another model.
+        # The id by which reports pool this defence's seeds. If each seed gives another model, it is a hash of what the
+        # fit starts from, with the files that it read.
         across_seeds = classifier if serves_every_seed else key.random_fit_across_seeds(list(fit.note.files.values()))
         return IdentifiedModel(model, key.but(classifier=classifier, across_seeds=across_seeds), fit, confirmed)
 
@@ -147,11 +152,13 @@ class ClassifierFinder:
         A dry run does no fit that takes work. It gets the stored one, which for a user's defence may be outdated, or
         None.
         """
-        if plugin.detector:  # it is the confidence threshold that this detector is compared with
+        # `plugin.detector` is set on the confidence threshold that we add to compare a detector with, and names it.
+        if plugin.detector:
             return self._fit_control(plugin, plugin.detector, threat)
         needs_no_work = plugin.built_in and not plugin.declared.may_use("train")
         if self._cache.writes or needs_no_work:  # only a dry run's cache doesn't write
             return self._fitter.fit(plugin, threat, key), True
+        # `note` is the stored record of a fit, which is looked up by a name made from the key.
         stored = self._fitter.stored(plugin, self._fitter.note_name(key))
         if stored is None or stored.note.in_place:  # a fit that changes the defence object can't be loaded
             return None, False
@@ -162,15 +169,15 @@ class ClassifierFinder:
     ) -> tuple[Fit | None, bool]:
         """Fits the confidence threshold that a detector is compared with, to refuse as many clean images as it does.
 
-        Also returns whether the detector's own fit is sure to be up to date. The fit is None in a dry run that has no
-        fit for the detector.
+        Also returns whether the detector's own fit is sure to be up to date (`confirmed`). The fit is None in a dry run
+        that has no fit for the detector.
         """
         detector = self.find(detector_plugin, threat)
         if detector is None:
             return None, False
         fit = self._fitter.fit_afresh(plugin, lambda: control.matched_state(detector.model.with_own_network()))
-        # The threshold serves every seed if the detector does. The detector's id across seeds equals its own id only
-        # if every seed gives it the same fit.
+        # The threshold can be reused for every seed (`seedless`) if the detector predicts the same under each. The id
+        # by which reports pool its seeds (`across_seeds`) equals its own only if every seed gives it the same fit.
         is_detector_seedless = detector.key.across_seeds == detector.key.classifier
         fit.note.seedless = is_detector_seedless and not detector.model.traits.randomized
         return fit, detector.confirmed
@@ -191,12 +198,14 @@ class ClassifierFinder:
     def _is_slow(self, key: CacheKey, model: DefendedModel) -> bool:
         """Whether a defended model takes about a second an image, so that attacks and checks get smaller budgets.
 
-        It is timed only once. Later runs read the answer from its stored probe, which is `brief` for a slow model, so
-        that a busy machine can't change the results.
+        It is timed only once. So that a busy machine can't change the results, later runs read the answer from its
+        stored outputs on a few fixed images (its probe). Those are marked `brief` for a slow model, which gets only
+        one.
         """
         if stored := self._stored_probes(key):
             return any(each.behaviour.brief for each in stored.values())
-        # A base model that is slow on a CPU makes all its defences slow. The undefended one is never timed for this.
+        # A base model that is slow on a CPU makes all its defences slow. The undefended one comes while `_baseline` is
+        # still None, and isn't timed here.
         return self._model_and_data.is_expensive or (self._baseline is not None and slowness.is_slow(model))
 
     def _stored_probes(self, key: CacheKey) -> dict[str, Probe]:
@@ -226,11 +235,13 @@ class ClassifierFinder:
                     stored.refuted = True
                     self._cache.save(f"probes/{classifier}", stored)
                 if not stored.refuted:
-                    self._cache.load(f"probes/{classifier}", Probe)  # so that the plan lists the file
+                    self._cache.load(f"probes/{classifier}", Probe)  # lists the file for `verify` to check
                     return classifier
                 refuted.append(classifier)
             # The id is a hash of the outputs, so it is found again even if the stored outputs are lost. The refuted
-            # ids are hashed too, or a model with the same outputs would get one of them back.
+            # ids are hashed too, or a model with the same outputs would get one of them back. Left out are the mark of
+            # a slow model (`brief`), and how far the defence moves its input (`DISTANCES`), which stored outputs may
+            # lack.
             outputs = behaviour.model_dump(exclude={"brief": True, "readings": {DISTANCES}})
             classifier = f"{key.classifier_prefix}-{key_of(outputs, *refuted)[:8]}"
             self._cache.save(f"probes/{classifier}", Probe(behaviour=behaviour))
@@ -239,8 +250,9 @@ class ClassifierFinder:
     def _preflight(self, classifier: str, model: DefendedModel) -> Traits:
         """What a trial on a few images shows of a defended model, such as randomness or gradient masking.
 
-        That decides which attacks it needs, and is cached under its id, `classifier`. For the undefended model it also
-        has a first clean accuracy, and whether the chosen images' classes are skewed.
+        That decides which attacks it needs, and is cached under its id, `classifier`. For the undefended model, which
+        comes while `_baseline` is still None, it also has a first clean accuracy, and whether the chosen images'
+        classes are skewed.
         """
         model_and_data = self._model_and_data
         n = model_and_data.n
@@ -248,13 +260,15 @@ class ClassifierFinder:
         def compute() -> Traits:
             """Runs the trial under the run's seed, for a model with none cached.
 
-            It runs on a copy of the network. For the undefended model, it also measures a first clean accuracy.
+            It runs on a copy of the network. For the undefended model, which comes while `_baseline` is still None, it
+            also measures a first clean accuracy.
             """
             with devices.seeded(self._runtime.seed):
                 traits = preflight.find_traits(model.with_own_network())
                 return traits if self._baseline else preflight.probe_accuracy(replace(model, traits=traits))
 
-        # The findings depend on how many images the trial had, so those counts are in the name.
+        # The findings depend on the trial's batch size (at most 500, `BLOCK`), on the images for its accuracy, and on
+        # how a defence's state is kept from changing between calls (`memory`). So those are in the name.
         sizes = min(model.batch_size, n, BLOCK), min(n, FULL_EFFORT.accuracy_images)
         name = key_of("traits", preflight.VERSION, classifier, sizes, model.traits.memory)
         traits = self._cache.load_or_compute(f"notes/{name}", Traits, compute)
@@ -271,5 +285,7 @@ def _hash_of_wrap(model: DefendedModel, seed: int) -> str:
 
     In the cache key it catches what the fit doesn't show, such as weights that `wrap` loads or draws at random.
     """
+    # It is built on a copy of the network, with no wrapper of ours, and is never called.
     module = replace(model.with_own_network(), runtime=replace(model.runtime, seed=seed)).as_written()
+    # The second argument has the code in the defence's package hashed by its source, even if that is installed.
     return content.of_state([module, model.defense], model.defense)
