@@ -44,7 +44,8 @@ def reference_tree(reference_commit, tmp_path_factory):
 def processes(reference_tree, contest, tmp_path_factory):
     """Two processes that time work on request, in the working tree and in the earlier commit that it must match.
 
-    Both load the same model and images from one file.
+    Both load the same images and model from one file. The model is the small one that the `contest` fixture trains
+    for all benchmarks, taken from a run that is set up (`draft`) but never started.
     """
     test = workload.enlarged_digits("test")
     train = workload.enlarged_digits("train")
@@ -104,13 +105,19 @@ def class_in_both_trees(defense, reference_tree):
 
 @pytest.mark.parametrize("defense", DEFENSES)
 def test_prediction_time(hold_to_reference, reference_tree, defense):
-    """Fails if a defence has become slower at classifying 32 images than in an earlier, reference commit."""
+    """Fails if a defence has become slower at classifying 32 images than in an earlier, reference commit.
+
+    Each commit is timed at least `min_turns` times.
+    """
     hold_to_reference("time_prediction", min_turns=3, defense_class=class_in_both_trees(defense, reference_tree), n=32)
 
 
 @pytest.mark.parametrize("defense", DEFENSES_WITH_A_FIT)
 def test_fit_time(hold_to_reference, reference_tree, defense):
-    """Fails if fitting a defence has become slower than in an earlier, reference commit."""
+    """Fails if fitting a defence has become slower than in an earlier, reference commit.
+
+    Each commit is timed at least `min_turns` times.
+    """
     hold_to_reference("time_fit", min_turns=3, defense_class=class_in_both_trees(defense, reference_tree))
 
 
@@ -132,6 +139,7 @@ def test_attack_time(hold_to_reference, attack, n, min_turns):
     """Fails if a run of one attack on n images has become slower than in an earlier, reference commit.
 
     The run leaves out the adaptive attacks (`audit`) and the timing of predictions, so the attack takes most of it.
+    Each commit is timed at least `min_turns` times.
     """
     hold_to_reference("time_run", min_turns, n=n, attacks=attack, audit=False, timing=False)
 
@@ -140,7 +148,8 @@ def test_audit_time(hold_to_reference):
     """Fails if the automatic adaptive attacks (the audit) have become slower than in an earlier, reference commit.
 
     The defence `bit-depth` has no gradients, so the run also includes BPDA and the audit's surrogate models.
-    `audit_all` makes the audit run even if the defence shows no gain.
+    `audit_all` makes the audit run even if the defence shows no gain, and `timing=False` skips measuring its latency.
+    Each commit is timed at least `min_turns` times.
     """
     hold_to_reference("time_run", min_turns=1, n=4, defenses="bit-depth", attacks="fast", audit_all=True, timing=False)
 
@@ -148,6 +157,7 @@ def test_audit_time(hold_to_reference):
 def test_harness_time(hold_to_reference):
     """Fails if the harness's own overhead has grown since an earlier, reference commit.
 
-    A run with no attack is all overhead: planning, fitting, checking the defence, storing, and making the table.
+    A run with no attack is all overhead: planning, fitting, checking the defence, storing, and making the table. Each
+    commit is timed at least `min_turns` times.
     """
     hold_to_reference("time_run", min_turns=3, n=100, defenses="antiadv", attacks="none", timing=False)

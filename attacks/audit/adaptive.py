@@ -94,11 +94,12 @@ class AdaptiveAttack:
         return surrogate
 
     def pgd_for(self, outputs: Logits, model: Target, context: Context) -> SurrogatePgd:
-        """Sets up the PGD search that follows the gradients of a surrogate's `outputs`.
+        """Sets up the PGD search that follows the gradients of `outputs`, a differentiable stand-in for the defence.
 
         It takes the batch size and the rule for success from the real `model`. On a random defence each gradient is a
         mean over several draws (EOT).
         """
+        # `watched` is the attack's view inside the defence, and tells whether that draws random numbers.
         randomized = context.watched is not None and context.watched.randomized
         draws = max(self.draws, EOT_DRAWS if randomized else 1)
         target = SurrogateTarget(outputs, context.classes, like=model, draws=draws)
@@ -112,7 +113,10 @@ class Ascent(AdaptiveAttack):
     title: ClassVar = "PGD on its own gradients"
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """Has PGD use plain autograd through the defence. None if that gives no gradient to follow."""
+        """Has PGD use plain autograd through the defended model, `watched.defended`, which so stands in for itself.
+
+        Returns None if its gradients on a few of the `images` are all zero, as PGD couldn't move.
+        """
         surrogate = AutogradSurrogate(watched, watched.defended)
         return surrogate if sample_gradients(watched, surrogate, images, context.threat).any() else None
 
@@ -222,11 +226,12 @@ class Hidden(AdaptiveAttack):
         miss it. With `with_base`, the base model is averaged in too. Returns None if there is no such network to
         attack.
         """
+        # `watched` shows what the defence feeds the base model. Each of `networks` does so for another classifier.
         networks = watch_hidden_networks(watched, context.classes)
         if not networks:
             return None
         if self.with_base:
-            # BPDA on the base model needs to see the images that the defence hands it.
+            # BPDA on the base model needs the images that the defence hands it. `peek` gives those, if it can.
             if watched.peek(images[:SAMPLE_SIZE]) is None:
                 return None
             networks.append(watched)
@@ -261,17 +266,18 @@ class LocalWayBack(AdaptiveAttack):
         """Has PGD use BPDA through the preprocessing's mean Jacobian, which finite differences correct at each step.
 
         It is for small images behind a filter whose Jacobian changes with the image, such as a median. Returns None
-        otherwise, and also if the cheaper attack with stored sparse Jacobians is already exact, or if output values
-        depend on too many pixels for a few finite differences to correct them.
+        otherwise, and also if the cheaper `WayBack` attack already suffices, or if the correction can't help.
         """
         if not is_small(images) or not is_nonlinear(watched, images, context.threat):
             return None
-        # These are the cheaper attack's Jacobians. They are sparse (`is_local`) only if such ones predict well.
+        # `WayBack` does BPDA through this bank of estimated Jacobians. It suffices if they are sparse (`is_local`),
+        # as sparse ones are kept only if they predict the filter well.
         bank = shared_bank(watched, images, context.threat)
         if bank is None or bank.is_local:
             return None
         mean = mean_jacobian(watched, images, probe_amplitude(context.threat, images))
-        # Which pixels each output value depends on. None if they are too many, or there is only one that matters.
+        # Which pixels each output value depends on. None if they are too many for a few finite differences to tell
+        # apart, or if each value just copies one pixel, which needs no correction.
         support = None if mean is None else mean.support()
         if mean is None or support is None:
             return None

@@ -120,9 +120,9 @@ class Search(TargetPairs):
         super().__init__(model, images, labels, context, targets)
         self.caution = caution
         self.still_finding = False
-        """Whether more starts would probably break more images."""
+        """Whether a longer search would probably break more images."""
         self._transfer_examples = context.hints
-        # `widening` is 1, but 3 in L1, which so gets more steps.
+        # In L1, PGD first explores a ball `widening` times as wide, and gets that many times the steps. Else it is 1.
         self._steps_per_robust_image = caution * steps_per_robust_image * context.threat.geometry.widening
         # How far each of the ever longer phases of PGD has raised margins, to predict which pairs it could break.
         self._gains = [PhaseGains(images) for _ in PHASES]
@@ -133,9 +133,9 @@ class Search(TargetPairs):
         self._last_phase_broke = False
         """Whether the latest batch of the last phase broke an image."""
         self._round = 0
-        """How many rounds `run_further_round` has started."""
+        """How many times `run_further_round` has continued the finished search."""
         self._round_limit = math.inf
-        """The limit on steps that the latest of those rounds has set."""
+        """The limit on steps that its latest call has set."""
 
     @property
     def limit(self) -> float:
@@ -154,7 +154,8 @@ class Search(TargetPairs):
         It also sets `still_finding`, which says that a longer search would probably break more images.
 
         Args:
-            rank_all: Whether to estimate every target's margin, even for the images that one step breaks.
+            rank_all: Whether to estimate every target class's margin even for the images that one step breaks, for a
+                caller that needs their order.
         """
         for examples in self._transfer_examples:
             self.try_points(examples)
@@ -169,7 +170,8 @@ class Search(TargetPairs):
         rows = self._robust_rows()
         # For each unbroken image, the flat index of the (image, target class) pair that is nearest to success.
         nearest_pairs = rows * self.targets.shape[1] + self._required_gain()[rows].argmin(1)
-        if len(nearest_pairs):  # each image's most promising target gets the first phase, however hopeless it looks
+        # PGD runs in ever longer phases. These pairs get the first and shortest, however hopeless they look.
+        if len(nearest_pairs):
             self._run_phase(0, nearest_pairs)
         self._run_phases()
         self.still_finding = self._was_cut_short() or self._restarts_gain_much()
@@ -232,8 +234,8 @@ class Search(TargetPairs):
         """
         required = -self.margins / (self.margins - self.clean_margins).clamp_min(1e-30)
         # A margin that hasn't risen at all says nothing about the rest of the ball, so such a pair gets 0, and goes on,
-        # until it has had random starts. If those fail too, it gets a value by its class's rank: only the likeliest
-        # wrong class stays below NEAR_MISS, under which a pair always goes on.
+        # until it has had the first phase of PGD with random starts. If those fail too, it gets a value by its class's
+        # rank: only the likeliest wrong class, rank 0, stays below NEAR_MISS, under which a pair always goes on.
         ranks = torch.arange(required.shape[1], device=required.device)
         required_if_flat = NEAR_MISS * (0.5 + ranks) * (self.phases_done > FIRST_RESTART_PHASE)
         required = torch.where(self.margins > self.clean_margins, required.clamp(max=1e30), required_if_flat)
@@ -243,19 +245,19 @@ class Search(TargetPairs):
         """How much further PGD might still raise each (image, target class) pair's margin, judging by other pairs.
 
         It is a share of the margin's rise so far, over the phases of PGD that the pair hasn't had yet. The search gives
-        up on a pair whose `_required_gain` isn't below this.
+        up on a pair that needs this much or more for its target class to win.
         """
         gain_from_phase = self._gain_from_each_phase()
         # At least NEAR_MISS, so that a pair that has almost succeeded goes on, however little the others gained.
         possible = gain_from_phase[self.phases_done.clamp(max=LAST_PHASE)].clamp_min(NEAR_MISS)
 
         # Pairs that have had every phase may repeat the last one. A repeat is expected to gain as that phase did only
-        # if it has just broken an image, or the search is in a further round. Each repeat adds less.
+        # if it has just broken an image, or the finished search was continued (`_round` times). Each repeat adds less.
         last_phase_runs = (self.phases_done - LAST_PHASE).clamp_min(0)
         repeats_may_gain = self._last_phase_broke or self._round > 0
         gain_of_repeat = gain_from_phase[LAST_PHASE].clamp_min(NEAR_MISS) if repeats_may_gain else NEAR_MISS
         possible_in_repeat = gain_of_repeat / (1 + last_phase_runs) ** 2
-        # While repeats break nothing, a pair gets only one, and one more for each further round.
+        # While repeats break nothing, a pair gets only one, and one more each time that the search is continued.
         if not self._last_phase_broke:
             possible_in_repeat = possible_in_repeat.masked_fill(last_phase_runs > self._round + 1, -torch.inf)
         return torch.where(last_phase_runs > 0, possible_in_repeat, possible)
@@ -265,10 +267,11 @@ class Search(TargetPairs):
 
         That is a share of the margin's rise so far. The search gives up on (image, target class) pairs that need more.
         """
+        # What each phase has gained for other pairs, with the safety factor `caution`.
         gains = [measured.upper_estimate(self.caution) for measured in self._gains]
-        # Until it is well measured, a phase with restarts is taken to add at least a third of what the one before does.
-        # The first such phase is compared with the best earlier one, but for phase 0, which is measured against a
-        # linear estimate.
+        # The last phases add random restarts. Until one is well measured, it is taken to add at least a third of what
+        # the one before does. For the first of them that is the best earlier phase. Phase 0 is left out, as its gain is
+        # over a margin that was only extrapolated from the clean image's gradient.
         previous = torch.stack(gains[1:FIRST_RESTART_PHASE]).max()
         for phase_index in range(FIRST_RESTART_PHASE, len(PHASES)):
             if not self._gains[phase_index].is_well_measured():
@@ -280,8 +283,9 @@ class Search(TargetPairs):
     def _next_pairs(self, phase_index: int) -> Tensor:
         """Chooses the (image, target class) pairs, if any, for the next batch of one phase of PGD, as flat indices.
 
-        Of the pairs that are due for the phase, those that more PGD might break come first. The nearest others follow,
-        to measure what the phase gains or to fill the batch. The limit on steps and the memory cap their number.
+        A pair is promising, and comes first, if the rise in margin (gain) that it needs to break its image is less than
+        more PGD might bring. The others that need the least follow, to measure what the phase gains or to fill the
+        batch. The limit on steps and the memory cap their number.
         """
         phase = PHASES[phase_index]
         # A pair is due once it has had all earlier phases. The last phase may be repeated.
@@ -299,7 +303,8 @@ class Search(TargetPairs):
         if wanted > 0:
             wanted = max(wanted, math.ceil(width / phase.starts))
 
-        # A batch gets a share of the remaining steps. Near the limit, the long phases break the most for their cost.
+        # A batch gets a share of the remaining steps. The two shortest phases get less, as near the limit the longer
+        # ones break the most for their cost.
         budget = (self.limit - self.steps_taken) * (1 / 2 if phase_index > 1 else 1 / 8)
         # Notes when the limit first held back a promising pair, to tell later whether the search was cut short.
         if budget < promising_count * phase.cost and self._batch_at_limit is None:
@@ -315,14 +320,15 @@ class Search(TargetPairs):
     def _run_phase(self, phase_index: int, pairs: Tensor) -> None:
         """Takes (image, target class) pairs through one phase of PGD, and keeps their best points.
 
-        It also records how far their margins rose and how many images broke, which decides where later steps go.
+        It also records how far their margins rose (gains) and how many images broke, which decides where steps go next.
         """
         robust_before = self.robust_count
+        # The gain that each pair needs for its target class to win.
         required_before = self._required_gain().view(-1)[pairs]
         best_runs = self._run_pgd(PHASES[phase_index], pairs, _batch_width(robust_before))
         self._store_results(phase_index, best_runs)
         self.phases_done.view(-1)[pairs] += 1
-        # Runs that broke their image stopped early, so only a lower bound on their gain is known.
+        # Runs that broke their image stopped early, so it is only known that they gained what they needed.
         self._gains[phase_index].add_lower_bounds(self._least_gains_of_broken(pairs, required_before))
         newly_broken = robust_before - self.robust_count
         self._broken_by_batch.append(newly_broken)
@@ -332,14 +338,15 @@ class Search(TargetPairs):
     def _run_pgd(self, phase: SearchPhase, pairs: Tensor, width: int, full_steps: int = 16) -> MarginRuns:
         """Runs one phase of PGD on (image, target class) `pairs`. Returns the best run of each that is still unbroken.
 
-        A pair may have several starts. At each step in `phase.cuts`, those that lag are dropped to save steps. But the
-        batch keeps `width` runs for `full_steps` steps, or for `width / 2` steps if that is more. After that only the
-        best runs of each pair are worth their cost.
+        A pair may have several runs, from different starts. At each step in `phase.cuts`, those that lag are dropped to
+        save steps. But no cut in the first `full_steps` steps, or `width / 2` if that is more, takes the batch below
+        its full size of `width` runs. After that only the best runs of each pair are worth their cost.
         """
         runs = self._starting_runs(phase, pairs)
-        # How far ReLU derivatives are smoothed. With restarts, each round of the search tries another amount.
+        # How far ReLU derivatives are smoothed. Phases with random starts try another amount each time that the
+        # finished search is continued, which `_round` counts.
         softness = phase.softness * softness_factor(self._round) if phase.restart else phase.softness
-        shares = step_shares(phase.steps)
+        shares = step_shares(phase.steps)  # each step's size, as a share of the first's
         step = 0
         # The added entry runs the steps after the last cut, and drops no run.
         for cut_step, runs_left in (*phase.cuts, (phase.steps, phase.starts)):
@@ -354,7 +361,7 @@ class Search(TargetPairs):
     def _starting_runs(self, phase: SearchPhase, pairs: Tensor) -> MarginRuns:
         """Starts a phase's PGD runs for each (image, target class) pair: from its best point, and any others at random.
 
-        The random starts lie inside the ball and at its edge by turns.
+        Only a phase with `restart` has random starts. They lie inside the ball and at its edge by turns.
         """
         pairs = pairs.repeat_interleave(phase.starts)
         rows = pairs // self.targets.shape[1]
@@ -366,8 +373,8 @@ class Search(TargetPairs):
             direction = random_direction(threat.geometry, threat.eps, images)
             at_edge = threat.project(images + threat.eps * direction, images)
             random_starts = torch.where(per_image(start_number % 2 == 0, images), at_edge, threat.random_start(images))
-            # In a repeat of the last phase all starts are random. The best point is a known optimum by then, and its
-            # early lead would only get the other starts dropped.
+            # A pair that has had every phase is repeating the last, and all its starts are random. Its best point is a
+            # known optimum by then, whose early lead would only get the other runs dropped for lagging.
             from_best = (start_number == 0) & (self.phases_done.view(-1)[pairs] <= LAST_PHASE)
             starts = torch.where(per_image(from_best, images), starts, random_starts)
         return MarginRuns(self.images, starts, rows, self.targets.view(-1)[pairs], pairs)
@@ -382,7 +389,8 @@ class Search(TargetPairs):
         margins = self.margins.view(-1)
         points = self.points.flatten(0, 1)
         before = margins[pairs]
-        # What the first phase measures replaces the linear estimate, which can be as much too low as too high.
+        # Before the first phase, a margin may only be extrapolated from the clean image's gradient, and so be too high
+        # or too low. What that phase measures replaces it.
         after = best_runs.margins if phase_index == 0 else torch.maximum(best_runs.margins, before)
         self._gains[phase_index].add(self.clean_margins.view(-1)[pairs], before, after)
         improved = per_image(best_runs.margins == after, points)

@@ -42,7 +42,8 @@ class Threat:
     def steepest(self, gradient: Tensor, points: Tensor) -> Tensor:
         """The direction of a PGD step from `points`, in units of eps: the move that `gradient` rewards most.
 
-        In Linf that is the gradient's sign. In L1 it holds only once the move is projected.
+        In Linf that is the gradient's sign. In L1 it is a long move along the gradient, of which the projection on the
+        ball then keeps only the few pixels with the largest gradients.
         """
         return self.geometry.steepest(gradient, points, self.eps)
 

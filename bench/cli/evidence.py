@@ -65,7 +65,9 @@ def verify(out: Path, device: str | None, everything: bool = False, experiment: 
     if tally.without_evidence and not tally.checked and not problems:
         raise InputError("No adversarial images were kept. Run it in another --out without --no-evidence.")
     lines = [*problems, f"{tally.checked:,} adversarial images checked: {len(problems)} problem(s)."]
-    if tally.bounds_only:  # examples whose distance was checked, but whose prediction can't be repeated
+    # These examples were only checked to lie within eps. Their defence depends on the batch, and they weren't
+    # classified in fixed batches, so their predictions can't be repeated.
+    if tally.bounds_only:
         cause = upgrade.WHY_BOUNDS_ONLY
         lines.append(f"{tally.bounds_only:,} of them only for their bounds, as {cause}. `run` judges them afresh.")
     if tally.without_evidence:

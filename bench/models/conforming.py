@@ -139,7 +139,7 @@ def _uses_reentrant_checkpoints(network: nn.Module, images: Tensor) -> bool:
     try:
         logits = logits_of(network(images.clone()))
         torch.autograd.grad(logits[:, 0].sum(), images)
-    except PLUGIN_ERRORS as error:  # the preflight reports any other error
+    except PLUGIN_ERRORS as error:  # any other error is reported later, when gradients are checked
         return "checkpoint" in str(error).lower()
     return False
 

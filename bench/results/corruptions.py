@@ -17,12 +17,12 @@ def add_corruptions(stored: StoredModel) -> None:
 
     The entry stays empty until the results of every corruption are stored.
     """
-    # `inputs` has a hash of the images of each corruption that the run uses, so this counts the corruptions.
+    # Under `_COLUMN`, this measure's name, `inputs` has a hash of each corruption's images. So this counts corruptions.
     count = len(stored.manifest.models[stored.model_index].inputs.get(_COLUMN, {}))
     if not count:
         return
     note = _footnote(count, is_generated=stored.manifest.experiment.corruptions == GENERATE)
-    for planned, result in stored.pairs:
+    for planned, result in stored.pairs:  # for each defence and eps: the work planned, and the result to fill in
         # There is one stored unit of work (cell) for each corruption, whose name is its `stage`.
         cells = [cell for cell in planned.other_cells.values() if cell.kind == _COLUMN]
         blocks = {}

@@ -17,21 +17,22 @@ def key_of_row(manifest: Manifest, model_index: int, plan: ModelPlan, planned: R
     experiment = manifest.experiment
     facts = manifest.models[model_index]
     cache_key = planned.key
-    # These are set only for a defence whose output depends on other images, and then change its results.
+    # The batch size, and whether each adversarial example was classified in its clean image's place in the batch. They
+    # are set only for a defence whose output depends on other images, and then change its results.
     batching = (cache_key.batch_size, cache_key.judged_in_place)
     model_hashes = [key_of(other.weights, other.data) for other in manifest.models]
     return RowKey(
         data=facts.data,
         split=experiment.split,
         n=facts.n,
-        model=_made_unique(model_hashes, model_index),
-        # `across_seeds` is a model's id, the same under every seed, and empty until the model has run. The undefended
-        # model's covers its outputs on a few images, which the weights alone don't settle.
+        model=_made_unique(model_hashes, model_index),  # numbered if the command names the same model twice
+        # `across_seeds` is an id that all seeds of a defended model share, and is empty until that has run. The
+        # undefended model's also hashes its outputs on a few images, as its code may change those, not only weights.
         behaviour=plan.baseline.key.across_seeds,
         norm=planned.threat.norm,
         radius=planned.threat.radius,
         attacks=key_of(sorted(manifest.attacks), *_further_options(manifest, model_index)),
-        precision=experiment.nominal_precision,
+        precision=experiment.nominal_precision,  # --precision, with "auto" read as float32
         defense=_made_unique(manifest.defenses, planned.defense),  # a hash of its code and arguments
         defended_model=key_of(cache_key.across_seeds, batching) if cache_key.across_seeds else "",
         seed=experiment.seed,
@@ -45,10 +46,10 @@ def id_of(manifest: Manifest, model_index: int, plan: ModelPlan, planned: RowPla
     """
     experiment = manifest.experiment
     spec = experiment.models[model_index]
-    # For "clean" and each attack, the store key of each stage.
+    # For "clean" and each attack, the store key of each part (cell). AutoAttack, for one, is a chain of several.
     own_cells = {column: [cell.key for cell in cells] for column, cells in planned.columns.items()}
-    smaller_eps = [other for other in plan.rows if other.leads_up_to(planned)]
-    # An attack's examples at smaller eps count here too, so the keys of its last stage there are hashed as well.
+    smaller_eps = [other for other in plan.rows if other.leads_up_to(planned)]  # of the same defended model and norm
+    # `inherited` names the attacks whose examples at those eps count here too, so their last keys there are hashed.
     inherited_cells = {
         column: [other.columns[column][-1].key for other in smaller_eps if column in other.columns]
         for column in planned.inherited
@@ -76,6 +77,7 @@ def _further_options(manifest: Manifest, model_index: int) -> list[object]:
     Results that differ in them then aren't taken for one. An option that the run doesn't use adds nothing.
     """
     experiment = manifest.experiment
+    # How often the attacker may send an image (--tries), and how many images of its batch they choose (--poison).
     options: list[object] = list(experiment.attacker.items())
     if experiment.curve:
         options.append(experiment.curve)

@@ -92,7 +92,8 @@ class Behaviour(BaseModel):
     def has_readings_of(self, other: Self) -> bool:
         """Whether a model's stored measurement has the same quantities as a new one, so that they can be compared.
 
-        The stored one may lack `DISTANCES`, which says how far the defence moves its input, and still match.
+        The stored one may lack `DISTANCES`, which says how far the defence moves its input, and still match: a model's
+        id doesn't hash that quantity.
         """
         own_names = set(self.readings)
         other_names = set(other.readings)

@@ -228,7 +228,7 @@ class CellFolder:
         return content
 
     def _read_file(self, span: Span) -> tuple[pa.Table, _BlockNotes]:
-        """The per-image table and the metadata (costs, findings) in the file of results for the images `span`.
+        """The per-image table, and notes such as the attack's costs, in the file of results for the images `span`.
 
         Raises DamagedError if it is unreadable, changed or moved, so that no wrong figure gets into a report.
         """
@@ -238,7 +238,7 @@ class CellFolder:
             table, notes = _from_parquet(content)
             if not checksum.is_valid(content):  # an older format, or damage, on which `upgrade` raises
                 notes = upgrade.block_notes(file, content, table, notes)
-            if notes["place"] == self._place(span):
+            if notes["place"] == self._place(span):  # the file still has the folder and name that it was written under
                 return table, notes
         except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
             pass

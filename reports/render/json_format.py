@@ -69,9 +69,9 @@ def to_json(result: Result) -> JsonObject:
         "comparison": _comparison(test, setup.seed) if test else None,
         # By column, the 95% Wilson interval as two shares.
         "intervals": counting.intervals(result),
-        # By attack and then by stage, the images that are still correct.
+        # For an attack that is a chain of several, as AutoAttack is: the images that are still correct after each.
         "stages": counting.by_stage(result),
-        # By column, the RFI paper's percentage.
+        # By column, the accuracy in Table 3 of the paper on the RFI defence, if that has this very setup.
         "published": accuracy.published,
         # A `result.Timing`, and the `forward` and `backward` passes of one prediction.
         "timing": asdict(cost.timing) if cost.timing else None,
@@ -98,9 +98,10 @@ def to_json(result: Result) -> JsonObject:
         "baseline": comparison.baseline,
         # With several seeds, the change over all of them.
         "joint": {"seeds": list(test.by_seed), **_change(test.overall)} if test and len(test.by_seed) > 1 else None,
-        # How many tests the p-values are corrected for, in its group: the results that may be compared with it.
+        # How many tests the p-values are corrected for in its group: the results on the same model, images, threat and
+        # attacks, which may be compared with it.
         "comparisons": comparison.test_count,
-        # What tells its group from another that has the same model, eps and n.
+        # What tells its group from another that has the same model, eps and n, such as the data's hash.
         "setting": result.names.setting,
         # How many training images the defence was fitted on, where that was limited.
         "train_n": setup.train_n,
@@ -133,7 +134,7 @@ def to_json(result: Result) -> JsonObject:
         # A `counting.ClassCounts` for each class, and that of the class with the lowest accuracy.
         "per_class": [asdict(counts) for counts in classes],
         "worst_class": asdict(worst_class) if worst_class else None,
-        # The seconds of the fit, the attacks and the audit. A stage that two attacks share counts once.
+        # The seconds of the fit, the attacks and the audit. Work that two attacks share counts once.
         "seconds_in_all": cost.seconds_in_all,
         # What tells it from another row of its group that has the same `defense`.
         "variant": result.names.variant,
@@ -183,11 +184,12 @@ def _audit(result: Result) -> JsonObject | None:
         # The images that further attacks broke: by each attack's title, and in the baseline.
         "taken": account.broken_by,
         "taken_from_baseline": account.broken_in_baseline,
-        # The gain under all attacks, the images that the adaptive ones attacked, and the tests that those work.
+        # The gain under all attacks, how many images the adaptive ones attacked, and the sanity tests of those attacks.
         "remaining": account.remaining,
         "audited": account.audited,
         "checks": _audit_tests(result.audit.tests) if result.audit.tests else None,
-        # By each adaptive attack's title: any error that it raised, and whether it "ran", "didn't apply" or "failed".
+        # By each adaptive attack's title: any error that it raised, and in `pieces` whether it "ran", "didn't apply"
+        # or "failed".
         "errors": result.audit.errors,
         "pieces": audit_verdict.status_of_attacks(result.audit),
         # Why the gain is unverified, and the whole account in a sentence.
@@ -209,7 +211,8 @@ def _audit_tests(tests: AuditTests) -> JsonObject:
         "tests": {name: asdict(outcome) for name, outcome in tests.outcomes.items()},
     }
     if tests.ran_to_convergence:
-        checks["goes_on"] = True  # the longer runs were repeated until they broke nothing
+        # The test of convergence attacks again with longer runs. This says that it went on until they broke nothing.
+        checks["goes_on"] = True
     return checks
 
 

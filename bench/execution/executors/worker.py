@@ -52,9 +52,10 @@ class Worker:
         return manifest
 
     def plan_model(self, model_index: int, redo: Redo = Redo()) -> None:
-        """Fits, probes and times one model's defences on a cluster node, and stores which attacks each will get.
+        """Fits, checks and times one model's defences on a cluster node, and stores which attacks each will get.
 
-        `redo` names what to measure again, whatever is stored.
+        The checks look for what calls for other attacks, such as randomness or masked gradients. `redo` names what to
+        measure again, whatever is stored.
         """
         with self._opened() as run, devices.arithmetic():  # deterministic float32, as in the attacks
             Planner(run, model_index).prepare(redo)
@@ -80,10 +81,11 @@ class Worker:
                 tasks.run_job(run, job, plan, cheap_only=cheap_only, deadline=deadline)
 
     def audit_block(self, model_index: int, block: Span, deadline: float = math.inf) -> None:
-        """Runs our adaptive attacks on any defence's gain on one range of images, round by round.
+        """Runs adaptive attacks (the audit) on one range of images, for the defences that seem to beat the baseline.
 
-        It does nothing until every defence of the model has finished its ordinary attacks there. On a cluster, whoever
-        finishes those goes on with this, so that no round waits in Slurm's queue.
+        They come in rounds, each planned from the results so far, until none is due or the clock passes `deadline`. It
+        does nothing until every defence of the model has finished the attacks in --attacks there. A cluster node calls
+        it after each job, so that the last to finish goes straight on, and no round waits in Slurm's queue.
         """
         with self._opened() as run:
             jobs = [job for job in run.manifest.jobs() if job.model_index == model_index and job.span == block]
@@ -122,8 +124,9 @@ def _open_once(worker: Worker) -> Run:
 def _plan_with_audit_to_run(run: Run, jobs: list[Job]) -> ModelPlan | None:
     """The model's stored plan, if it has adaptive attacks (the audit) to run now on the images of `jobs`.
 
-    `jobs` are one range of images under every defence. Once they are all finished, the next round is planned here,
-    under a lock so that only one node adds it. None while ordinary attacks are unfinished, and once no round is due.
+    `jobs` are one range of images under every defence. The audit goes in rounds, each planned from the results so far.
+    So once the jobs are all finished, the next is planned here, under a lock so that only one node adds it. None while
+    other work is unfinished, and once no round is due.
     """
     store = run.store
     model_index = jobs[0].model_index
@@ -138,7 +141,7 @@ def _plan_with_audit_to_run(run: Run, jobs: list[Job]) -> ModelPlan | None:
         for job in jobs:
             unfinished += unfinished_cells(store, by_blocks, job, store.failures(run.manifest, job))
         if unfinished:
-            # If all that is left is a round that is already planned, this node helps to run it.
+            # If each unit of work (cell) that is left belongs to a round of the audit, this node helps to run it.
             is_only_audit = all(row.round_of(cell) for row, cell in unfinished)
             return by_blocks if is_only_audit else None
         # `plan_block_rounds` adds any round that is due to this very plan, and stores it.

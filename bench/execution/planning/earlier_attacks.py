@@ -17,8 +17,8 @@ def add_to(run: Run, model_index: int, plan: ModelPlan) -> None:
     by_classifier: dict[str, list[RowPlan]] = defaultdict(list)
     superseded_by_label: dict[str, list[RowPlan]] = defaultdict(list)
     for manifest, index, row in run.store.planned_rows():
-        # Superseded results are those whose counts can't be reused. They are matched by the defence's label and the
-        # test data, and only their examples are tried again.
+        # A row is one defence at one eps, and its `classifier` is the defended model's id. A superseded row was stored
+        # by code with known faults, so only its examples are reused. It is matched by the defence's label and the data.
         if not row.superseded:
             by_classifier[row.classifier].append(row)
         elif manifest.models[index].data == run.manifest.models[model_index].data:
@@ -32,13 +32,15 @@ def add_to(run: Run, model_index: int, plan: ModelPlan) -> None:
 def _rejudge_examples(run: Run, row: RowPlan, superseded: list[RowPlan]) -> None:
     """Plans a step that tries old adversarial examples on the defended model of `row`, so that they still count.
 
-    They come from `superseded` results on the same test images, whose counts can't be reused. Any image within eps is a
-    fair attack, so it doesn't matter whether they were made on the very same model.
+    They come from `superseded` results on the same test images, which code with known faults stored, so that their
+    accuracies can't be reused. Any image within eps is a fair attack, whichever model it was made on.
     """
+    # A cell is a unit of work, such as one attack, whose results are stored under its key.
     same_norm = [other for other in superseded if other.threat.norm == row.threat.norm]
     keys = {cell.key for other in same_norm for cell in other.attack_cells()}
     sources = sorted(key for key in keys if run.store.cell(key).spans())
     if sources and row.threat.radius:
+        # The step is for the images that are correct when clean. Reports list it as the attack `STORED`.
         after = row.clean_cell.key
         key = row.key.attack_cell(key_of("rejudged", sources), after)
         cell = Cell(key=key, attack=STORED, stage=STORED, kind="rejudged", after=after, needs=sources)
@@ -50,11 +52,12 @@ def _rejudge_examples(run: Run, row: RowPlan, superseded: list[RowPlan]) -> None
 def _borrow(run: Run, model_index: int, plan: ModelPlan, row: RowPlan, earlier: list[RowPlan]) -> None:
     """Makes the attacks that earlier runs stored for this same defended model count against `row` too.
 
-    `earlier` are those runs' rows, newest first. A round of adaptive attacks (the audit) stays a round, and so needn't
-    be run again, only if it had today's attacks at this eps.
+    A row is one defence at one eps, and a cell is one attack's stored results. `earlier` are those runs' rows, newest
+    first. The audit runs adaptive attacks in rounds, each on some chosen images. Those images count as audited here
+    only if their round had today's attacks at this eps.
     """
     n = run.manifest.models[model_index].n
-    # Skip the results that already count: this run's own, and those that it has taken over at a smaller eps.
+    # Skip the results that already count: this run's own, and those taken over at a smaller eps (`leads_up_to`).
     known = {cell.key for other in plan.rows if other.defense == row.defense for cell in other.cells()}
     known |= {cell.key for other in plan.rows if other.leads_up_to(row) for cell in other.borrowed_cells()}
     for other in earlier:
@@ -66,7 +69,8 @@ def _borrow(run: Run, model_index: int, plan: ModelPlan, row: RowPlan, earlier: 
                 cells += audit_round.cells  # its examples count, but its images must be audited again
             elif audit_round.cells[0].key not in known:
                 known |= {cell.key for cell in audit_round.cells}
-                # This run finishes a round that it would have planned itself. Any other counts as far as it is stored.
+                # This run finishes a round that it would have planned itself, from the same images' results. Any other
+                # is `borrowed`: it counts as far as it is stored.
                 is_ours = run.experiment.audit != "off" and _would_be_planned_at(audit_round, n)
                 row.audit.append(audit_round.model_copy(update={"borrowed": not is_ours}))
         for cell in cells:
@@ -99,7 +103,9 @@ def _ran_todays_attacks(run: Run, audit_round: AuditRound) -> bool:
 def _would_be_planned_at(audit_round: AuditRound, n: int) -> bool:
     """Whether a run on n images would itself plan this stored round of adaptive attacks, and so should finish it.
 
-    It would if the round was chosen from the results of just those n images, or of a whole 500-image block of them.
+    A round's images are picked by how other attacks fared on the images up to `audit_round.n`: on all of those, or with
+    the scope "block" on their last block of up to 500. This run picks from the same images if they end at its own n, or
+    are a whole block before that.
     """
     is_of_whole_block = audit_round.scope == "block" and audit_round.n % BLOCK == 0
     return audit_round.n == n or (is_of_whole_block and audit_round.n < n)

@@ -31,7 +31,7 @@ def add_to(run: Run, model_index: int, plan: ModelPlan, models: Mapping[str, Def
     """Times each defended model in `plan` that has work left, and notes how long each of its attacks should take.
 
     The printed forecast, the progress bar and the order of the jobs rest on these figures. `models` are the plan's
-    defended models, by their classifier's id.
+    defended models by their ids, and each of its rows is one of them at one eps.
     """
     n = run.manifest.models[model_index].n
     for row in plan.rows:
@@ -54,12 +54,14 @@ def _forecast_row(row: RowPlan, plan: ModelPlan, models: Mapping[str, DefendedMo
     pace = measure_pace(models[row.classifier], threat, base, base_pace)
     row.pace = pace
     for cell in [*row.column_cells(), *row.other_cells.values()]:
-        # Only attacks declare how many passes they take. The time of other work is guessed.
+        # A cell is a unit of work. Those of kind "accuracy" are the clean predictions and the attacks, and only attacks
+        # declare how many passes they take. The time of other work, such as certificates, is guessed.
         if cell.kind != "accuracy" or cell.attack == CLEAN:
             cell.expected_seconds = _guessed_seconds(cell, pace, row.traits)
         elif threat.eps:
             cell.expected_seconds = attack_seconds(pace, row.traits, plugins.stage(cell.attack, cell.stage).declared, n)
-    # Transfer examples are made on the undefended model, and go on past a mistake, so each image costs in full.
+    # The attack that makes transfer examples on the undefended model doesn't stop once an image is misclassified, so
+    # every image costs as much as a robust one.
     if row.transfer_examples and threat.eps:
         base_pace = pace if row.is_baseline else base_pace or measure_pace(base, threat, base)
         on_every_image = base_pace.model_copy(update={"robust": 1})
@@ -167,24 +169,28 @@ def attack_seconds(pace: Pace, traits: Traits, declared: AttackDeclaration, n: i
         # An attack costs at least as much as on `fewest_images` images, and that floor is lower here.
         fewest_images = min(declared.fewest_images, traits.effort.min_budget_images)
         declared = declared.model_copy(update={"fewest_images": fewest_images})
+    # Images are attacked a block at a time, and the time goes to the share of them that resists, `pace.robust`.
     searching = _seconds_for_block(pace, declared, pace.robust * block_size) / block_size
     # Each image that is right when clean has one candidate, which is classified to check it.
     judged_candidates = 1.0
+    # With "always", the attack is given examples that were made on the undefended model. It is taken to submit one for
+    # each forward pass in its `cost`, as `transfer` does. On a random defence, each is first classified on fresh draws.
     if traits.randomized and declared.uses_hints == "always":
-        judged_candidates += declared.cost[0]  # each transfer example is first classified on fresh random draws
+        judged_candidates += declared.cost[0]
     return searching + judged_candidates * pace.correct * clean_seconds(pace, traits)
 
 
 def audit_seconds(pace: Pace, traits: Traits, images: float) -> float:
     """The forecast time of our adaptive attacks on that many robust `images`, attacked together.
 
-    The costs are those of a typical row, where most of the attacks find at once that they have nothing to add.
+    The costs are those of a typical defence, on which most of the attacks find at once that they have nothing to add.
     """
     if traits.randomized:
         # A `cost` is (forward, backward) passes per image. About four candidates an image are then classified.
         pgd_with_eot = AttackDeclaration(cost=(600, 600))
         return _seconds_for_block(pace, pgd_with_eot, images) + 4 * images * clean_seconds(pace, traits)
-    # A `cost` is (forward, backward) passes per image. The two stand for PGD and the query attack RayS.
+    # These stand for PGD and the query attack RayS. A `cost` is (forward, backward) passes per image, made in
+    # `calls_per_block` batched calls of the model. Fewer images than `fewest_images` cost as much as that many.
     pgd = AttackDeclaration(cost=(80, 80), calls_per_block=200, fewest_images=5)
     rays = AttackDeclaration(cost=(700, 0), calls_per_block=2000)
     # A defence that does more than call the model once offers more surrogates to attack through.

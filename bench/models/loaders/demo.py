@@ -18,7 +18,7 @@ TRAINING = Training(recipe="pgd", arch="small", epochs=20, batch_size=64, lr=0.0
 
 def checkpoint() -> Path:
     """Where the demo model's weights are cached. The name changes with its training settings and images."""
-    # `sigma` is the noise level of another training method, and has no effect on PGD training.
+    # The demo model is trained on PGD examples, so `sigma`, which only training on noise uses, can't change it.
     settings = TRAINING.model_dump(exclude={"sigma"})
     key = key_of(settings, digits("train").fingerprint)
     return cache_folder() / f"digits-cnn-{key[:8]}.safetensors"
