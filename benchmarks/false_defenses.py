@@ -355,7 +355,7 @@ class HiddenCopy(FalseDefense):
         return through_numpy(one_hot(model.network(mirrored)))
 
     def twin(self, model: Model, images: Tensor) -> Tensor:
-        """The mirror images' logits, for an adaptive attack's gradients. The defence shows only their top class."""
+        """This defence, which classifies the mirror image, with its logits and gradients left in for an attack."""
         return model(images.flip(-1))
 
 

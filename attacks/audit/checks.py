@@ -82,11 +82,11 @@ def check_attacks(
 ) -> Tensor:
     """Runs sanity tests on `attacks`, the best first, until one passes them all and so is shown to work here.
 
-    The results go in `context.findings`, for the report's verdict on the defence. Where no attack passes, they are
-    those of the one that came furthest. A failure of the test `converged` (longer runs still break images) is reported
-    whatever passes after it. A defence that can refuse inputs also gets a test of the attack on its detector.
+    One of the tests repeats the attack with more steps, to see that it had converged. The results of one attack, which
+    `_deciding_attack` chooses, go in `context.findings` for the report's verdict on the defence. A defence that can
+    refuse inputs also gets a test of the attack on its detector.
 
-    Returns a stack of candidate adversarial examples: the images, and what the longer runs found.
+    Returns a stack of candidate adversarial examples: the images, and what the runs with more steps found.
     """
     candidates = [images[None]]
     results_by_title: dict[str, TestResults] = {}
@@ -109,10 +109,11 @@ def check_attacks(
     if results_by_title:
         title = _deciding_attack(results_by_title)
         results = results_by_title[title]
-        # "goes_on" tells the report that the longer runs were repeated until they broke nothing.
+        # `_run_tests` always repeats its longer runs until they break nothing. Stored results say so by "goes_on".
         context.findings.update({"attack": title, "tests": results, "goes_on": True})
         if model.refuses:
-            # The attack on the detector runs for longer too, and its test starts from the mistakes that it met.
+            # The attack on the detector gets more steps too. `check_refusals` tests it on the misclassified points that
+            # it has visited.
             evasion = Evasion(model, images, labels, context, step_factor=STEP_FACTOR)
             candidates.append(evasion.run()[None])
             results["refusals"] = check_refusals(evasion)

@@ -80,8 +80,9 @@ class SuppliedSurrogate(DefenseSurrogate):
     def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
         """The scores of a differentiable stand-in by the defence's author, followed by the real defence's logits.
 
-        PGD follows the former, and the latter tell whether it has succeeded. A `readout`, such as the base model's
-        features, replaces the scores in a test of the attack.
+        PGD follows the former, and the latter tell whether it has succeeded. `self.model` is the stand-in, and
+        `self.watched` holds the real defence. To test an attack on a planted example, `readout` gives another function
+        of the images, such as the base model's features, in place of the scores.
         """
         # A copy, as the stand-in may work in place, and the defence gets the same images after it.
         scores, _ = AutogradSurrogate(self.watched, self.model).scores_and_logits(images.clone(), readout)

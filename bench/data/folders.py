@@ -78,7 +78,7 @@ def _path_of_split(folder: Path, name: str) -> Path | None:
 def _split_folders(folder: Path) -> list[Path]:
     """The subfolders of a data folder that hold its test and training images, as far as it has them.
 
-    Their class folders are numbered together, so that a class has the same label in both.
+    The caller numbers the class folders of all of them together, so that a class has the same label in each.
     """
     paths = [_path_of_split(folder, name) for name in SPLIT_NAMES]
     return [path for path in paths if path is not None and path.is_dir()]

@@ -295,6 +295,7 @@ class Layered(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """The float32 logits of the inner of two stacked defences, which the outer one calls as its base model."""
+        # A user's defence may return a dict or half precision, where the outer one expects a plain tensor.
         return as_logits(self.defended(images))
 
     def features(self, images: Tensor) -> Tensor:

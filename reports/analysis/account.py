@@ -15,11 +15,13 @@ def doubt(result: Result) -> str | None:
     Mostly, our adaptive attacks (the audit) are unfinished or weren't shown to work. Any such reason turns a
     significant gain's verdict from `better` into `unverified`.
     """
-    # The defence keeps state in a global or a file, where it can't be reset between the attacks' queries.
+    # The defence keeps state in a global or a file, not in the module that its method `wrap` builds, so it can't be
+    # reset between the attacks' queries.
     if "leaking-state" in result.observed_flags:
         return "its state outlives `wrap`, so our queries taught it. Keep the state in the module that `wrap` returns"
-    if result.setup.radius == 0 or not result.correct["worst"].any():
-        return None  # there is nothing to attack, at least under this seed
+    has_robust_images = result.correct["worst"].any()  # "worst" is the worst case over all attacks
+    if result.setup.radius == 0 or not has_robust_images:
+        return None  # nothing is claimed, so nothing can be overstated
     if AUDIT in result.failed:
         return f"the audit failed ({result.failed[AUDIT]}). Mend that, and run the same command again"
     # Robust images that have yet to face the adaptive attacks, or the longer runs of those.

@@ -36,13 +36,14 @@ def _lookalike_key(result: Result, condition: str) -> object:
     """A key that is equal for the sections of a table that a reader could confuse, unless told this `condition`.
 
     A condition is a fact such as "attacks" or "precision". Such sections have the same heading, and agree on all the
-    conditions before this one. So a heading names a condition only if the earlier ones don't tell it apart.
+    conditions before this one. The caller adds the condition to their headings if their values of it differ.
     """
     setup = result.setup
     conditions = result.names.conditions
     earlier_conditions = tuple(conditions.items())[: list(conditions).index(condition)]
     heading: tuple[object, ...] = (setup.dataset, result.names.model, setup.split)
-    # Other data, or another model, under one name would be taken for the same even at another n or eps.
+    # The conditions "data" and "model" are hashes. Two models that are both named "net" must be told apart even if
+    # their sections differ in eps or n, so for these the key leaves such settings out.
     if condition not in ("data", "model"):
         heading += (setup.norm, setup.radius, setup.n, setup.tries, setup.poison)
     return condition, heading, earlier_conditions

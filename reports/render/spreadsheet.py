@@ -39,7 +39,9 @@ def to_csv(results: list[Result], columns: Sequence[str] | None = None) -> str:
         # One name may stand for several CSV columns, as "won-lost" does.
         chosen = [csv_name for name in columns for csv_name in _CSV_COLUMNS.get(name, [name])]
         optional = [name for name in _OPTIONAL if name in present]
-        names = [*_LEADING, *chosen, "flags", "label", "model_label", "seed", "split", "setting", *optional]
+        # These tell lines of one model and defence apart. "setting" is what else differs, such as the attacks.
+        distinguishing = ["label", "model_label", "seed", "split", "setting"]
+        names = [*_LEADING, *chosen, "flags", *distinguishing, *optional]
     else:
         names = [*_LEADING, *accuracy_column_names(shown), "latency_ms", "overhead", "verdict", *present]
     header = list(dict.fromkeys(names))  # a name that is listed twice keeps its first place

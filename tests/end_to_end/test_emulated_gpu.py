@@ -70,19 +70,15 @@ def test_every_attack_runs_and_none_beats_the_closed_form(toy, gpu, norm, eps):
         "none"
     ]
     robust = helpers.provably_robust(models.linear()[1], *(part[:12] for part in models.toy_data(1200)), norm, eps)
-    assert (
-        row["correct"]["fast"]
-        == row["correct"]["curve"]
-        == row["correct"]["worst"]
-        == robust.sum()
-        < row["correct"]["clean"]
-    )
+    for column in ("fast", "curve", "worst"):
+        assert row["correct"][column] == robust.sum()
+    assert robust.sum() < row["correct"]["clean"]
 
 
 @pytest.mark.parametrize("defense", ["Blinkers", "NoisyBlinkers"])
 def test_the_audit_runs_to_its_verdict(gpu, toy, defense, monkeypatch):
-    # Each emulated call is slow, and two draws, targets or steps take the same path as many.
-    for constant in ("audit.pieces.RANDOM_DRAWS", "audit.ascent.TARGETS", "fast.STEPS_PER_ROBUST_IMAGE"):
+    # Each emulated call is slow, and two steps take the same path as many.
+    for constant in ("audit.surrogate_pgd.STEPS_PER_ROBUST_IMAGE", "fast.STEPS_PER_ROBUST_IMAGE"):
         monkeypatch.setattr(f"attacks.{constant}", 2)
     flags = ["--models", f"{helpers.MODELS}:fragile", "--n", 16, "--attacks", "pgd@steps=5"]
     row = on_gpu(*toy, *flags, "--defenses", f"{helpers.PLUGINS}:{defense}")[defense]

@@ -42,8 +42,10 @@ class Planner:
     ) -> None:
         """Loads one of the run's models, in order to fit its defences and choose their attacks.
 
-        A `dry` planner uses only what is stored, and writes nothing. `shared_fits` collects the fits that serve every
-        seed. `_finder` fits a defence, tries it on a few images, and hashes the defended model, so that stored results
+        A `dry` planner uses only what is stored, and writes nothing. `shared_fits` keeps the fitted defences whose
+        fit drew no random number, so that the planners of the command's other seeds needn't fit them again.
+
+        `_finder` fits a defence, tries it on a few images, and hashes the defended model, so that stored results
         can be matched to it. `_identified` keeps each such model by that hash.
         """
         self._run = run
