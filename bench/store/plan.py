@@ -96,10 +96,11 @@ class AuditRound(Record):
 
     @property
     def is_final(self) -> bool:
-        """Whether this run chose this round of adaptive attacks from the results on all images, at the end.
+        """Whether this is a round of adaptive attacks that this run must finish last, once every block has results.
 
-        Other rounds were chosen from one block of 500 images, or by another run (`borrowed`). A final one depends on
-        every block, so it is left out where a block is read by itself.
+        Its images were picked from the results on the whole test set. The audit of a single block of 500 images ignores
+        such a round, or its choices would depend on where the run was stopped. A `borrowed` round, which an earlier run
+        left and this one needn't finish, doesn't change while this one goes on.
         """
         return self.scope == "all" and not self.borrowed
 

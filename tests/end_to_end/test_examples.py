@@ -31,9 +31,8 @@ def test_examples_beyond_eps_are_counted_and_ignored_and_an_edited_file_is_judge
         np.savez("mine.npz", images=images.transpose(0, 2, 3, 1).astype(float))
         result = cli("run", "--no-tracking", *toy, *QUICK, "--attacks", "examples@file=mine.npz", "--out", "again")
         assert helpers.records("again")[0]["correct"]["examples@file=mine.npz"] == clean - len(saved["index"]) + beyond
-        assert (
-            ("3 of the 100 examples" in result.err) == ("3 of its examples lie outside" in result.out) == bool(beyond)
-        )
+        assert ("3 of the 100 examples" in result.err) == bool(beyond)
+        assert ("3 of its examples lie outside" in result.out) == bool(beyond)
 
 
 NEAR = IMAGES[:100].numpy() + 0.02

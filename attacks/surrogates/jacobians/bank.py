@@ -178,9 +178,10 @@ class MatrixBank:
 
     @property
     def input_size(self) -> int:
-        """The number of values in an image after the defence's preprocessing, to check that our Jacobians of it fit.
+        """How many values the base model's input has, which is what the defence's preprocessing outputs.
 
-        Each of `signatures` is a Jacobian times a fixed vector, and so has that length.
+        Callers check that new measurements have this shape too. Each of `signatures`, by which a learned Jacobian is
+        recognised, is that Jacobian times a fixed vector, and so has this length.
         """
         return len(self.signatures[0])
 

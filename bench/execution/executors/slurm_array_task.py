@@ -144,8 +144,10 @@ class SlurmArrayTask:
             for job in [own_job, *same_block]:
                 failures = store.failures(manifest, job)
                 for row, cell in unfinished_cells(store, plan, job, failures, cheap_only=self.cheap_only)[:1]:
-                    # Of another defence's work, this task runs only those. `round_of` is None for any other stage.
-                    if job == own_job or row.round_of(cell):
+                    # `cell` is that first stage, in the plan `row`. Of another defence's stages, only the adaptive
+                    # attacks are this task's to run.
+                    is_adaptive_attack = row.round_of(cell) is not None
+                    if job == own_job or is_adaptive_attack:
                         store.add_failure(manifest, job, cell.key, cause)
                         return
 
