@@ -15,7 +15,7 @@ class FurtherFigure:
 
     title: str
     value: float | None
-    """None until it is measured."""
+    """None until it is measured, and where `suffix` gives a bound in its place."""
     format: str = ".2f"
     suffix: str = ""
     """Shown after the value, or in its place."""

@@ -11,7 +11,7 @@ class RowKey(NamedTuple):
     split: str
     n: int
     model: str
-    """A hash of the undefended model's weights."""
+    """A hash of the undefended model's weights and of its test set."""
     behaviour: str
     """A hash of the model's outputs on the probe images, as the weights don't say everything. Empty until probed."""
     norm: str

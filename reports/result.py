@@ -54,7 +54,7 @@ class Setup:
     standard_precision: bool = False
     """Whether `precision` is what the unmodified AutoAttack library uses on that device."""
     from_zoo: bool = False
-    """Whether the model is RobustBench's own, so that published figures apply."""
+    """Whether the model is RobustBench's own and the split is the test set, so that published figures apply."""
     versions: dict[str, str] = field(default_factory=dict)
     """The version of each library."""
 
@@ -232,8 +232,8 @@ class Result:
     def correct(self) -> dict[str, Mask]:
         """Masks of the correctly classified images, for "clean" and by each attack's name. Accuracies come from these.
 
-        "worst" has the images that are correct in all of those. It is there only once every attack that the user asked
-        for has finished.
+        "worst" has the images that are correct in all of those. It is there only once all the attacks have
+        finished, apart from the audit's.
         """
         labels = self.accuracy.labels
         masks: dict[str, Mask] = {column: classes == labels for column, classes in self.accuracy.predictions.items()}
@@ -246,7 +246,7 @@ class Result:
 
     @property
     def robust_to_named_attacks(self) -> Mask:
-        """The images that resist the attacks given in `--attacks`: the robustness that the defence could claim.
+        """The images that resist the attacks in `--attacks`, and any added for `--curve` or the defence's weaknesses.
 
         It doesn't count our adaptive attacks (`AUDIT`) or other runs' examples (`STORED`), so that reports can say how
         much of a gain those took away.

@@ -55,7 +55,7 @@ class _Sweep:
 def add_accuracy(stored: StoredModel) -> None:
     """Fills in each of a model's results with its stored predictions, clean and under every attack, and their cost.
 
-    That includes our adaptive attacks (the audit). An attack with no stored results is marked as failed or unfinished.
+    That includes our adaptive attacks (the audit). An attack that lacks any result is marked as failed or unfinished.
     """
     is_audit_on = stored.manifest.experiment.audit != "off"
     # One for each defended model and norm. Results come by ascending eps, and each inherits the earlier examples.
@@ -64,7 +64,7 @@ def add_accuracy(stored: StoredModel) -> None:
         sweep = sweeps[planned.sweep]
         failures = stored.failures(planned)
         blocks = _read_named_attacks(stored, planned)
-        for column in planned.columns:  # "clean", then each attack that the user asked for
+        for column in planned.columns:  # "clean", then each attack that the user named or the run added
             if found := sweep.extend(planned, column, blocks):
                 _add_finished_attack(result, planned, column, blocks, found)
             else:
@@ -72,7 +72,7 @@ def add_accuracy(stored: StoredModel) -> None:
                 result.mark_missing(
                     column, _error_behind_missing_attack(stored.plan, planned.columns[column], needed, failures)
                 )
-        if not planned.columns:  # fitting the defence to the model has failed, or is yet to run
+        if not planned.columns:  # fitting or first running the defence has failed, or is yet to happen
             for column in [CLEAN, *(attack.label for attack in stored.manifest.experiment.attacks)]:
                 result.mark_missing(column, planned.error or failures.get(WHOLE_JOB))
         if planned.traits.rejects:  # the defence may refuse to classify an input
@@ -92,7 +92,7 @@ def add_accuracy(stored: StoredModel) -> None:
 
 
 def _read_named_attacks(stored: StoredModel, planned: RowPlan) -> dict[str, Block]:
-    """Loads a defence's stored results on clean images and under each stage of the user's attacks, by their keys.
+    """Loads a defence's stored results on clean images and under each attack stage before the audit, by their keys.
 
     Those of any transfer examples come too, for their cost. A minimum-norm attack may have stored examples beyond this
     eps, so their images are set back to correct.

@@ -106,7 +106,7 @@ class FurtherMistakes(NamedTuple):
 def add_further_attacks(
     stored: StoredModel, planned: RowPlan, result: Result, failures: dict[str, str], smaller_eps: FurtherMistakes | None
 ) -> FurtherMistakes | None:
-    """Counts against a result the attacks that the user didn't ask for, so that its worst case has all that is known.
+    """Counts against a result the attacks beyond its planned columns, so that its worst case has all that is known.
 
     Those are other runs' attacks on the same classifier (`STORED`), and our adaptive attacks (`AUDIT`), which also fill
     in `result.audit`. Each gets a column of predictions only if it breaks an image that was still robust.
@@ -114,7 +114,7 @@ def add_further_attacks(
     Args:
         stored: The model's part of the store.
         planned: The plan of one defence at one eps.
-        result: That defence's result, which already has the predictions under the user's attacks.
+        result: That defence's result, which already has the predictions of those columns.
         failures: That defence's error messages, by the store key of the work that failed, or under `WHOLE_JOB` for an
             error that ended all of it.
         smaller_eps: What this function returned for the same classifier at the next smaller eps.
@@ -246,8 +246,8 @@ class _AuditReader:
     def _mark_if_incomplete(self, audit_round: AuditRound, is_complete: bool) -> None:
         """Marks the result's adaptive attacks (its audit) as failed or unfinished, so that reports warn of it.
 
-        A round is some attacks (`cells`) on some images. The audit has failed if one of those did. Otherwise it is
-        unfinished if any of the images lack results, or failed if an error ended all the work on them (`WHOLE_JOB`).
+        A round is some attacks (`cells`) on some images. The audit has failed if one of those attacks did, or if some
+        images lack results after an error that ended a whole job (`WHOLE_JOB`). Otherwise it is unfinished if any do.
         """
         for cell in audit_round.cells:
             if cause := self._failures.get(cell.key):

@@ -15,7 +15,7 @@ from reports.result import Result
 def render(
     store: Store, manifest: Manifest | None, results: list[Result], columns: Sequence[str] | None = None
 ) -> dict[str, bytes]:
-    """Makes a report's files in memory, by name: the HTML page, plots and tables, for `save` or for a zip file.
+    """Makes a report's files in memory, by name: the HTML page, plots and tables, for `save`, a zip file or MLflow.
 
     Args:
         store: The results folder.

@@ -28,7 +28,7 @@ def doubt(result: Result) -> str | None:
     images_due = int((result.unaudited | result.due_longer_runs).sum())
     reason = audit_verdict.doubt(result.audit, images_due)
     baseline = result.comparison.baseline
-    # The audit runs only on gains over the run's own baseline, and a report may have picked another.
+    # A report may have picked a baseline that the run didn't audit against.
     if reason == audit_verdict.UNFINISHED and baseline != BASELINE:
         return f"it wasn't audited against this baseline. Run the same command with --baseline {quote(baseline)}"
     return reason
@@ -44,11 +44,11 @@ def first_doubt(results: Iterable[Result]) -> str | None:
 
 
 def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount | None:
-    """Tells, for the report, how much of a defence's lead over its baseline survived the attacks that we added.
+    """Tells, for the report, how much of a defence's lead over its baseline survived further attacks.
 
-    It counts in images: the lead under the attacks in --attacks (the named ones), what our adaptive attacks (the audit)
-    and those that other runs stored (`STORED`) then broke, and what remains, with the significance `test`'s verdict.
-    It is None if there was no lead, only the named attacks ran, and there is no "unverified" verdict to explain.
+    It counts in images: the lead at first, what our adaptive attacks (the audit) and those that other runs stored
+    (`STORED`) then broke, and what remains, with the significance `test`'s verdict. It is None if there was no lead and
+    no audit, other runs' attacks broke no further image, and there is no "unverified" verdict to explain.
     """
     baseline_before = int(baseline.robust_to_named_attacks.sum())
     baseline_after = int(baseline.correct["worst"].sum())
@@ -57,7 +57,7 @@ def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount |
     if claimed <= 0 and not audited and test.verdict != "unverified" and STORED not in result.accuracy.predictions:
         return None
     broken_by = _count_broken_by_further_attacks(result)
-    # The added attacks may break the baseline's images too, which widens the lead again.
+    # The further attacks may break the baseline's images too, which widens the lead again.
     broken_in_baseline = baseline_before - baseline_after
     remaining = int(result.correct["worst"].sum()) - baseline_after
 
@@ -73,7 +73,7 @@ def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount |
 
 
 def _count_broken_by_further_attacks(result: Result) -> dict[str, int]:
-    """Of the images that resisted the attacks named in --attacks, how many each later attack broke, by its title.
+    """Of the images that resisted this run's attacks before the audit, how many each further attack broke, by title.
 
     Those are the attacks that other runs stored for this defended model, and our adaptive ones (the audit). The report
     says what each took from a defence's lead. An image counts for the first that broke it, and zeros are left out.

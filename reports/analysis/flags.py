@@ -155,7 +155,7 @@ def _audit_has_converged(result: Result) -> bool:
 
 
 def _broken_only_by(approach: Approach, result: Result) -> Mask:
-    """The images that resisted every white-box gradient attack, but fell to one that uses "queries" or "transfer".
+    """The images that resisted every attack on the defence's own gradients, but fell to "queries" or "transfer".
 
     `approach` says which of the two. Many such images are a sign of masked gradients. There are none unless both kinds
     of attack ran.

@@ -30,7 +30,8 @@ def analyse(results: list[Result]) -> None:
 def unverified(results: list[Result]) -> set[str]:
     """The ids of the results with a significant gain that our adaptive attacks (the audit) haven't confirmed.
 
-    A run asks for these before it ends, to give them any adaptive attacks that they still lack.
+    A run with several seeds or norms, or with another baseline than the undefended model, asks for these before it
+    ends, to give them any adaptive attacks that they still lack.
     """
     ids = set()
     for result in results:

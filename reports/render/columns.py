@@ -72,7 +72,7 @@ def measured(results: list[Result]) -> dict[str, Column]:
 def _attempted_accuracy_names(results: list[Result]) -> list[str]:
     """The names of the accuracy columns to show, in order: those that some result has, failed at, or is yet to have.
 
-    Our adaptive attacks (`AUDIT`) and other runs' attacks (`STORED`) meet only some of the images, so they have no
+    Our adaptive attacks (`AUDIT`) and other runs' attacks (`STORED`) may meet only some images, so they have no
     accuracy of their own, and count only in "worst".
     """
     attempted = {name for result in results for name in result.attempted_columns} - {AUDIT, STORED}
@@ -229,7 +229,7 @@ def _won_lost_text(test: PairedTest) -> str:
 
 
 def _milliseconds_text(milliseconds: float) -> str:
-    """A time for a table's cell, to about three significant digits, but never in scientific notation."""
+    """A time for a table's cell, to three significant digits. A very small or large one has fixed decimals instead."""
     if milliseconds < 1e-4:
         return f"{milliseconds:.5f}"
     if milliseconds < 1000:

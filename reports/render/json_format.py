@@ -179,7 +179,7 @@ def _audit(result: Result) -> JsonObject | None:
     if account is None or test is None:
         return None
     return {
-        # The gain under the attacks that the user asked for.
+        # The gain before the audit, and without other runs' attacks.
         "claimed": account.claimed,
         # The images that further attacks broke: by each attack's title, and in the baseline.
         "taken": account.broken_by,

@@ -131,7 +131,7 @@ def _comparison(result: Result) -> Iterator[Scalar]:
     yield Scalar(" ".join(result.flags), "flags")
     if account := comparison.account:
         yield Scalar(account.text, "audit_account", is_detail=True)
-        yield Scalar(account.claimed, metric="audit/claimed")  # the gain in images under the user's own attacks
+        yield Scalar(account.claimed, metric="audit/claimed")  # the gain in images before the audit
         yield Scalar(account.remaining, metric="audit/remaining")
         for title, count in account.broken_by.items():
             yield Scalar(count, metric=f"audit/fell to {title}")

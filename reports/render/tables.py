@@ -22,7 +22,7 @@ Sections = dict[str, list[PooledResult]]
 
 @dataclass(frozen=True)
 class Table:
-    """A title, and the columns to show for some rows. The first column holds the rows' names."""
+    """A title, and the columns to show for some rows. The rows' names come first, unless their setup has columns."""
 
     title: str
     columns: list[Column]
@@ -37,13 +37,13 @@ class Table:
         return max(map(len, [column.title, *self.cells(column)]))
 
     def split_to_fit(self, characters: int) -> list["Table"]:
-        """Splits a table that is too wide for a terminal or a page into several, each at most `characters` wide.
+        """Splits a table that is too wide for a terminal or a page into several, to fit `characters` if it can.
 
         Each repeats the column of the rows' names. Only the first has the title, and the later ones leave out the rows
         that would be empty in them.
         """
         names, *others = self.columns
-        # However long the names are, the other columns get half of the width.
+        # However long the names are, the other columns get at least half of the width.
         room = max(characters - self.width(names), characters // 2)
         parts: list[list[Column]] = [[]]
         used = 0

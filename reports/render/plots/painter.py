@@ -51,7 +51,7 @@ class Painter:
             axes.errorbar(overhead, worst, errors, capsize=2, linewidth=0.8, linestyle="", **self._style(row))
         if 0 < len(timed) <= max_named_points:
             self._name_points(axes, timed)
-        # The axis always spans 1x, the undefended model's time, to 2x.
+        # The axis spans at least from 1x, the undefended model's time, to 2x.
         overheads = [1, *(overhead for _, overhead in timed)]
         axes.set_xscale("log", base=2 if max(overheads) < 100 else 10)
         axes.set_xlim(0.8 * min(overheads), 1.3 * max(2, *overheads))
