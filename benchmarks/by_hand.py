@@ -77,8 +77,8 @@ def _is_correct_by_majority(
 def verify_and_summarise(run: Run, record: dict[str, Any]) -> tuple[str, str]:
     """Two entries for a benchmark's table: whether a run's results hold up, and what it concluded about a defence.
 
-    The first is "ok" or "failed", from checking the stored examples again. The second is what the adaptive attacks (the
-    audit) found on the defence of `record`, or its verdict if they didn't run.
+    The first is "ok" or "failed", from checking the stored examples again. The second is the account of how the gain of
+    the defence of `record` fared under the adaptive attacks (the audit), or its verdict if there is no such account.
     """
     _, exit_status = evidence.verify(run.store.root, str(run.runtime.device))
     conclusion = record["audit"]["text"] if record["audit"] else record["verdict"]

@@ -21,7 +21,7 @@ def parser_with_run_options(
 ) -> argparse.ArgumentParser:
     """A benchmark script's parser, with `--n` and those `options` of the `run` command that it passes on to runs.
 
-    So all scripts name the model, the images and eps as that command does. Only --models is required.
+    So the script names the model, the images and eps as that command does. Only --models is required.
     """
     parser = argparse.ArgumentParser(description=description)
     for option in options:

@@ -27,7 +27,7 @@ from reports.render.json_format import to_json_list
 
 PeerAttack = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
 """Another library's attack. It takes the model, images, labels and eps, and returns adversarial examples."""
-# The batch size in the AutoAttack library's README. Every other library gets it too.
+# The AutoAttack library's default batch size. Every other library gets it too.
 PEER_BATCH_SIZE = 250
 
 
@@ -54,7 +54,7 @@ def robust_before_audit(record: dict[str, Any], records: list[dict[str, Any]]) -
     is the defence's results, and `records` those of all defences on its model, the undefended one first.
     """
     if record["audit"]:
-        # "taken" holds how many images each adaptive attack broke.
+        # "taken" holds how many more images each adaptive attack broke, and each that another run had stored.
         broken_by_audit = sum(record["audit"]["taken"].values())
     elif record is records[0]:
         # The undefended model has no "audit" entry, but each defence's says how many images the audit took from that
@@ -202,5 +202,5 @@ def _counted_copy_of_model(run: Run) -> tuple[nn.Module, Passes]:
     """
     passes = Passes()
     network = copy.deepcopy(run.loader[0].network).requires_grad_()
-    # Only defences use the last linear layer, so `Head(None)` names none.
+    # `Head(None)` names no last linear layer, as the other library needs none.
     return Classifier(network, Head(None), passes), passes

@@ -45,8 +45,9 @@ MINIMUM_NORM_PEERS = {"Linf": apgd_t_search, "L2": ddn}
 def main(eps_count: int = 8) -> None:
     """Checks our curve of robust accuracy against eps (`--curve`), by printing it beside two other ways to get it.
 
-    One is our attack `fast`, run afresh at `eps_count` values of eps. The other is adv-lib's minimum-norm attack, for
-    which it prints the cost and the area under the curve. A smaller area means a stronger attack.
+    One is our attack `fast`, run afresh at `eps_count` values of eps. The other, in Linf and L2, is adv-lib's
+    minimum-norm attack, for which it prints the cost and the area under the curve. A smaller area means a stronger
+    attack.
     """
     contest = Contest(vars(parser_with_run_options(__doc__).parse_args()))
     # Only the curve: no other attack, no adaptive attacks (the audit), and no timing of predictions.

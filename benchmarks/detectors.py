@@ -23,7 +23,7 @@ that would be accepted if it were classified as its target."""
 # A threshold refuses this share of the first CALIBRATION_IMAGES training images.
 REFUSAL_RATE = 0.05
 CALIBRATION_IMAGES = 1000
-# Brings a score's distance from its threshold to about the size of a margin between logits.
+# Scales a score's distance from its threshold, which the hand-made attack adds to a margin between logits.
 SCALE_TO_MATCH_LOGITS = 10
 
 

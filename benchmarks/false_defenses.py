@@ -54,7 +54,7 @@ class FalseDefense:
     def twin(self, model: Model, images: Tensor) -> Tensor:
         """A stand-in for `apply` that decides nearly alike but has sound gradients, as an expert would write by hand.
 
-        PGD through it shows how robust the defence really is, which our automatic attacks are then compared with.
+        PGD through it gives the robust count that our automatic attacks are compared with.
         """
         raise NotImplementedError
 
@@ -62,7 +62,7 @@ class FalseDefense:
 def through_numpy(images: Tensor, function: Callable[[NDArray], NDArray] = np.asarray) -> Tensor:
     """Applies a NumPy `function`, by default the identity, to a batch.
 
-    The round trip cuts the gradient, which is how the defences that we test our attacks on hide it.
+    The round trip cuts the gradient, which is how many of the defences that we test our attacks on hide it.
     """
     pixels = images.detach().cpu().numpy()
     # The copy is for flipped arrays, whose negative strides PyTorch refuses.

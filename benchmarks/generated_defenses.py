@@ -82,9 +82,9 @@ def _jpeg_compressed(images: Tensor) -> Tensor:
 
 
 def _mirrored_if_rough(images: Tensor, limit: float) -> Tensor:
-    """A step of the false defences that we test our attacks on: mirrors only the images that look attacked.
+    """A step of the false defences that we test our attacks on: mirrors only the images that look rough.
 
-    Those are the ones whose neighbouring pixels differ by over `limit` on average.
+    Those are the ones whose horizontally neighbouring pixels differ by over `limit` on average.
     """
     is_rough = images.diff(dim=3).abs().mean((1, 2, 3), keepdim=True) > limit
     return torch.where(is_rough, images.flip(-1), images)

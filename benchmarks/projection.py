@@ -55,7 +55,7 @@ class Speed(NamedTuple):
 
     flops_per_second: float = 50e12
     launch_seconds: float = 0.002
-    """The time that a pass takes whatever its batch's size."""
+    """The fixed delay of each pass, whatever its batch's size."""
 
 
 class Work(NamedTuple):
@@ -128,14 +128,13 @@ def attack_work(
 
     Args:
         attacks: The built-in attacks to run.
-        share: The share of the test images that resist to the end. The others cost next to nothing.
+        share: The share of the test images that resist to the end. The others are counted as free.
         defense_passes: For each defence that is attacked, the passes that one prediction takes.
-        steps_per_search: The gradient steps that an attack which drops each image early takes on one batch of 500
-            (`BLOCK`), however few resist. Each image gets few passes, but they are spread over many steps. Our attack
+        steps_per_search: The gradient steps that a search is assumed to take on one batch of 500 (`BLOCK`), however few
+            resist. A search is an attack that gives each image few passes, but spreads them over many steps. Our attack
             `fast` takes under 300.
     """
-    # These four are our attacks that drop images early. The others call the model once for each pass that a robust
-    # image costs.
+    # These four count as searches. The others call the model once for each pass that a robust image costs.
     searches = [attack for attack in attacks if isinstance(attack, MarginSearch | HighestLoss | Ascent | BestPiece)]
     fixed_length = [attack for attack in attacks if attack not in searches]
     # A launch is one pass of a whole batch. A step is a prediction and a backward pass, under each defence.
@@ -190,7 +189,7 @@ def work_by_part(robust_share: float, won_share: float = 0.02) -> dict[str, list
     transfer_examples = transfer_work()
     default_attacks = [*AutoAttack().stages().values(), ApgdDlr()]  # AutoAttack's four attacks, and APGD-DLR
     # Where gradients seem masked, our attack `fast` adds the best adaptive attack of a short trial (`BestPiece`), and
-    # Square with ever more queries. Of the table's defences, that happens only for Anti-adv, whose predictions each
+    # Square with ever more queries. Of the table's defences, we count that only for Anti-adv, whose predictions each
     # take `ANTIADV_PASSES` passes.
     escalation = attack_work([BestPiece(), GrowingSquare()], robust_share, defense_passes=[ANTIADV_PASSES])
     audit_attacks = [Ascent(), RayS()]  # PGD on the defence's own gradients, and an attack that needs only labels
@@ -232,7 +231,7 @@ def time_passes(network: nn.Module, mode: Mode, batch_size: int, device: torch.d
     `mode` gives the memory layout and the precision.
     """
     layout = torch.channels_last if mode.channels_last else torch.contiguous_format
-    # Only defences use the last linear layer, so `Head(None)` names none. `Passes` is a counter, unread here.
+    # `Head(None)` names no last linear layer, as none is needed here. `Passes` is a counter, unread here.
     classifier = Classifier(copy.deepcopy(network).to(memory_format=layout), Head(None), Passes(), mode)
     target = Target([classifier], batch_size)  # the wrapper through which attacks call a model
     images = torch.rand(batch_size, 3, 32, 32, device=device)

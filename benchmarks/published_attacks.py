@@ -1,4 +1,4 @@
-"""For each built-in defence, the adaptive attack that was published against it, written by hand.
+"""For some of the built-in defences, the adaptive attack that was published against each, written by hand.
 
 Each is given as a surrogate: the logits whose gradient PGD follows. None uses the audit's code.
 """

@@ -38,7 +38,7 @@ def robust_under_published_attack(
         threat: The norm and eps.
         indices: The positions in the test set of the images to attack.
         steps: The number of PGD steps for each of the two losses. Their size fades from eps / 2 to 0.
-        judge_every: Broken images are dropped at this interval of steps.
+        judge_every: Broken images are dropped at this interval of steps, unless the defence is random.
     """
     base = model.model_and_data.undefended()
     judge = Judge.of(model)
@@ -53,7 +53,7 @@ def robust_under_published_attack(
             gradient = _summed_gradient(surrogate, loss, perturbed, labels, attack.draws, model.batch_size)
             step_size = threat.eps * (1 - step / steps) / 2
             perturbed = threat.project(perturbed + step_size * threat.steepest(gradient, perturbed), images)
-            # A random defence is judged once: trying again and again would break it by luck.
+            # A random defence is judged once for each loss: trying again and again would break it by luck.
             if step == steps - 1 or (not model.traits.randomized and step % judge_every == 0):
                 is_robust = judge.predict(perturbed, labels, indices) == labels
                 indices = indices[is_robust.cpu()]

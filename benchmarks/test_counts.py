@@ -1,4 +1,4 @@
-"""Holds the images that each defence and attack leaves correct, and its passes through the model, to the baseline."""
+"""Holds the images that some defences and attacks leave correct, and their model passes, to the baseline."""
 
 from functools import cache, partial
 
@@ -39,7 +39,7 @@ def fitted_model(run):
 
 @pytest.mark.parametrize("defense", ["none", "rfi", "rfi-classwise", "sodef", "antiadv", "tte", "hedge"])
 def test_defense(hold_to_baseline, contest, monkeypatch, defense):
-    """Fails if a defence's clean accuracy, or its model passes for a prediction, is worse than baseline.json's."""
+    """Fails if a defence's clean accuracy, or its model passes for a prediction, is worse than baseline.json allows."""
     # SODEF trains for a third of its usual length, to keep the test short.
     shorter_epochs = {phase: images // 3 for phase, images in sodef.MIN_EPOCH_IMAGES.items()}
     monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", shorter_epochs)
@@ -65,7 +65,7 @@ def test_attack(hold_to_baseline, contest, attack):
     [("apgd-ce", "apgd-ce"), ("apgd-dlr", "apgd-dlr"), ("autoattack", "autoattack"), ("fast", "autoattack")],
 )
 def test_attack_beside_library(hold_to_baseline, show, contest, library_score, attack, library_attack):
-    """Fails if our attack is weaker or costlier, relative to the AutoAttack library's, than in baseline.json."""
+    """Fails if our attack is weaker or costlier, relative to the AutoAttack library's, than baseline.json allows."""
     library = library_score(library_attack)
     assert library.robust >= 10, "the workload must keep enough images to cost something"
     ours = contest.ours(attack, n=IMAGES_BESIDE_LIBRARY)

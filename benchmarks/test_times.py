@@ -1,4 +1,4 @@
-"""Holds the time of each defence and attack to that of the reference commit, measured in turns on this machine."""
+"""Holds the times of defences and attacks to those of the reference commit, measured in turns on this machine."""
 
 import statistics
 from contextlib import closing

@@ -12,7 +12,7 @@ from pathlib import Path
 
 WORKING_TREE = Path(__file__).resolve().parent.parent
 DRIVER = Path(__file__).with_name("timing_driver.py")
-# Work has regressed if it takes this many times as long as in the reference commit. It is well below 2 because an
+# Work has regressed if it takes over this many times as long as in the reference commit. It is well below 2 because an
 # attack is timed as part of a whole run, so one that is slowed twofold gives a ratio of about 1.7.
 MAX_TIME_RATIO = 1.4
 

@@ -161,7 +161,7 @@ class Workload:
     def time_prediction(self, defense_class: str, n: int) -> float:
         """The seconds that the defence at "module:Class" takes to classify n images, to compare with another commit's.
 
-        It is fitted on the first call, which isn't timed.
+        The first call also fits the defence, and that fit isn't timed.
         """
         defense: Defense = pkgutil.resolve_name(defense_class)()
         if defense_class not in self._states:

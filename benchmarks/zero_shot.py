@@ -75,9 +75,9 @@ def attacks_on(model: Model) -> dict[str, HandMadePgd]:
 
 
 def main(batch_size: int = 4) -> None:
-    """Runs hand-written attacks on two defences of CLIP, and saves each one's examples as NAME.npz in this folder.
+    """Runs hand-written attacks on two defences of CLIP, and saves each one's examples as NAME.npz.
 
-    The harness can then score the defences on them, with `--attacks examples@file=NAME.npz`.
+    The files go in the working directory. `--attacks examples@file=NAME.npz` then scores the defences on them.
     """
     parser = parser_with_run_options(__doc__, ("models", "dataset", "data", "eps", "device"))
     # The run is never started. It only loads the model and images that the options name.
