@@ -50,7 +50,7 @@ def control_for(detector_index: int, detector: Named) -> Named:
 def detector_of(named: Named) -> int | None:
     """The index, among the experiment's defences, of the detector whose control is `named`. None if it is no control.
 
-    A detector is a defence that may refuse inputs. To be of use it must beat a control that we add to the run: a plain
+    A detector is a defence that may refuse inputs. It is compared with a control that we add to the run: a plain
     threshold on the model's confidence, which refuses as many clean images.
     """
     if named.source.startswith(_CONTROL_SOURCE_PREFIX) and named.label.startswith(f"{CONTROL} (like "):

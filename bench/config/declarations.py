@@ -67,12 +67,12 @@ class DefenseDeclaration(_Declaration):
     def requires(self, need: Need) -> bool:
         """Whether the defence says that it can't run without an input, such as "train" for the training split.
 
-        A run that can't supply that input is then refused before any long work.
+        If a model lacks that input, this is found before any long work.
         """
         return self.needs is not None and need in self.needs
 
     def may_use(self, need: Need) -> bool:
-        """Whether the defence is allowed an input, such as the training split or the threat model, when it is fitted.
+        """Whether the defence is allowed an input, the training split or the threat model, when it is fitted.
 
         It gets those that it lists in `needs`. One without that attribute gets the training split alone.
         """
@@ -98,7 +98,6 @@ class ChainDeclaration(DefenseDeclaration):
         # Not validated again: the parts were, and the validators of `surrogate` and the like expect methods.
         return cls.model_construct(
             parts=tuple(parts),
-            # The chain needs every input, such as the training split, that a part needs.
             needs=frozenset(need for part in parts for need in part.needs or ()),
             randomized=any(part.randomized for part in parts),
             rejects=any(part.rejects for part in parts),

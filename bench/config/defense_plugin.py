@@ -100,7 +100,7 @@ class DefensePlugin:
     def built_in(self) -> bool:
         """Whether the defence, or every part of a chain, is this project's own, and not a user's.
 
-        Only then do we know that fitting it without training data is quick enough for a dry run.
+        Only a user's is checked for changes by hashing what it builds, as ours has a version number.
         """
         if self.parts:
             return all(part.built_in for part in self.parts)

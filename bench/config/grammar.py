@@ -181,7 +181,7 @@ def _require_module_exists(name: str) -> None:
     """Raises InputError if `name` has the form `package.module:Class` and no such package exists.
 
     A + may join two stacked defences, so the parser tries `jpeg+my.module:Class` both whole and in parts. This check
-    imports nothing, so that a wrong try fails cheaply.
+    imports nothing.
     """
     module, _, _ = name.rpartition(":")
     if not module or module.endswith(".py"):

@@ -56,7 +56,7 @@ def frozen(files: Mapping[Path, bytes] | None = None, rerun: bool = True) -> Ite
 
 
 def files_run() -> dict[Path, bytes]:
-    """The source of each user's Python file that this process has run, so that workers can run the very same code."""
+    """The source of each file that has been run for a `FILE.py:name`, so that workers can run the very same code."""
     return dict(_modules.keys())  # each key is a pair of a path and its source
 
 
@@ -95,7 +95,8 @@ def _without_bytecode_cache() -> Iterator[None]:
 def _run_file(path: Path) -> ModuleType:
     """Imports a user's Python file by its path, and lets it import the files beside it.
 
-    The module is cached by path and content, so the file runs again only once it has been edited.
+    The module is cached by path and content, so the file runs again only after an edit, or once `frozen` has emptied
+    that cache.
     """
     source = read_source(path)
     if (path, source) not in _modules:

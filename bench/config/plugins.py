@@ -58,8 +58,7 @@ class Plugins:
     def add_controls(self) -> Experiment:
         """Adds, for each detector, a plain threshold on confidence that refuses as many clean images, to compare with.
 
-        A detector is of use only if it beats that control. Returns the experiment with these among its defences, each
-        once.
+        Returns the experiment with these controls among its defences, each once.
         """
         names = list(self._experiment.defenses)
         for index, plugin in enumerate(list(self.defenses)):
@@ -87,14 +86,14 @@ class Plugins:
         for name in registry.ATTACKS.built_in:
             attack = self._attack(name)
             weakness = attack.stages[0].declared.added_for  # the trait that it is meant for, or None
-            # A sequence of attacks, such as AutoAttack, is passed over: the trait would describe only its first one.
+            # A sequence of attacks, such as AutoAttack, is passed over.
             if weakness and len(attack.stages) == 1:
                 by_weakness[weakness] = attack
         return by_weakness
 
     @property
     def transfer_attack(self) -> Stage:
-        """The attack on the undefended model that makes the transfer examples, which other attacks start from."""
+        """The attack on the undefended model that makes the transfer examples, which some attacks start from."""
         return self.first_stage(registry.TRANSFER_ATTACK)
 
     def first_stage(self, source: str) -> Stage:

@@ -167,7 +167,7 @@ class Registry:
             raise InputError(f"{name} is no {self.kind}: it needs the methods {', '.join(self.interfaces[0])}.")
 
     def _usual_spelling(self, typed_name: str) -> str:
-        """The registered name that a user meant, whatever its case and punctuation. Raises InputError if none is."""
+        """The registered name that a user meant, whatever its case, spaces, - and _. Raises InputError if none is."""
         spellings = {normalised_name(name): name for name in self.entries}
         if normalised_name(typed_name) not in spellings:
             raise unknown_name_error(self.kind, typed_name, self.entries)
@@ -185,9 +185,8 @@ def parameters_of(instance: object) -> dict[str, JsonValue]:
 def _parse_value(text: str, parameter: inspect.Parameter, factory: Any, source: str) -> Any:
     """Converts the `text` that a user typed for a `parameter` of the class `factory` to that parameter's type.
 
-    An error quotes `source`, the whole defence or attack as typed, such as `rfi@k=20`.
-
-    A tuple or a list is typed as `1+2+3`, and a float may be a fraction such as `8/255`.
+    A tuple or a list is typed as `1+2+3`, and a float may be a fraction such as `8/255`. An error quotes `source`, the
+    whole defence or attack, such as `rfi@k=20`.
     """
     wanted = _type_of(parameter, factory)
     try:

@@ -27,7 +27,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _in_any_spelling(choices: Any) -> BeforeValidator:
-    """A validator that accepts the values of the Literal type `choices` in any case and punctuation: "l2" is "L2"."""
+    """A validator that accepts the values of the Literal type `choices` whatever their case, spaces, - and _."""
     spellings = {normalised_name(choice): choice for choice in get_args(choices)}
     return BeforeValidator(
         lambda value: spellings.get(normalised_name(value), value) if isinstance(value, str) else value

@@ -102,13 +102,12 @@ def resolve(suite: str | None, flags: Flags) -> tuple[Experiment, Resources]:
 def validate(values: Flags, where: str = "") -> Settings:
     """Parses the options from a TOML file or the command line, and turns pydantic's errors into one plain message.
 
-    That is an InputError for the first problem. It starts with `where`, such as the file's name.
+    That is an InputError for an unknown key, or else the first problem. It starts with `where`, such as a file name.
     """
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
         problems = error.errors()
-    # An unknown key comes first, as a misspelt one may be the cause of the other problems.
     unknown_keys = [problem for problem in problems if problem["type"] == "extra_forbidden"]
     problem = unknown_keys[0] if unknown_keys else problems[0]
     keys = [part for part in problem["loc"] if isinstance(part, str)]
@@ -126,7 +125,7 @@ def validate(values: Flags, where: str = "") -> Settings:
 def threats_of(settings: Settings) -> tuple[ThreatSpec, ...]:
     """The distinct threat models to evaluate under, sorted by norm and then by eps.
 
-    The option `norm` picks among the `threats` that a config file lists, and the option `eps` replaces them. A norm
+    The option `norm` picks among the `threats` that a suite lists, and the option `eps` replaces them. A norm
     that is left without an eps gets its standard one.
     """
     all_norms = get_args(Norm)
@@ -205,8 +204,8 @@ def is_torchscript(path: Path) -> bool:
 def _merge(suite: str | None, flags: Flags) -> tuple[Settings, Folders]:
     """Lays the command line's `flags` over the options in a `suite`, which is a TOML file or a built-in one's name.
 
-    Returns the settings, and for each the folder that its relative paths start from: the file's if it was set there,
-    and otherwise the working folder.
+    Returns the settings, and for each the folder that its relative paths start from: the file's if a user's file set
+    it, and otherwise the working folder.
     """
     values, suite_folder = ({}, Path.cwd()) if suite is None else _read_suite(suite)
     fallback = validate(values, f"{suite}: ").fallback
@@ -256,7 +255,7 @@ def _read_suite(suite: str) -> tuple[Flags, Path]:
 def _audit_mode(settings: Settings) -> Literal["gains", "all", "off"]:
     """Which defences get our own adaptive attacks (the audit), from `--no-audit` and `--audit-all`.
 
-    By default, those that seem more robust than the baseline, as only a gain needs checking.
+    By default, only what a defence seems to gain over the undefended model is audited.
     """
     if not settings.audit:
         return "off"
@@ -311,7 +310,7 @@ def _with_label_apart(entry: SuiteModel, folder: Path) -> SuiteModel:
 def _model_specs(settings: Settings, folders: Folders, filter_by_dataset: bool) -> tuple[ModelSpec, ...]:
     """The models to evaluate, each with its data, and each only once even if it is named twice for one data set.
 
-    `filter_by_dataset` drops those of other data sets, so that `--dataset` can pick among a config file's models.
+    `filter_by_dataset` drops those of other data sets, so that `--dataset` can pick among a suite's models.
     """
     entries = settings.models
     if filter_by_dataset:

@@ -125,7 +125,7 @@ def propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context
     target = model.target(stage.declared.gradients)  # with the gradients that the attack asks for, as by EOT or BPDA
     context = with_declared_needs(context, stage.declared, model)
     # Only the audit's adaptive attacks, which check a defence's gain in robustness, belong to a round. They can call
-    # `worthwhile` for the attacks that did best in a short trial, to tell whether a full run would pay.
+    # `worthwhile` to learn which of those attacks are worth a full run.
     if task.row.round_of(cell):
         context = replace(context, worthwhile=partial(ranking.worthwhile, context))
 
@@ -134,7 +134,7 @@ def propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context
     with (
         _recording_files_read(task, attack),
         metered(model, context.seed, costs),  # seeds the attack, and adds up its cost
-        devices.arithmetic(1, uses_tf32, cell.tf32_convolutions),  # one thread, so that rounding repeats
+        devices.arithmetic(1, uses_tf32, cell.tf32_convolutions),  # on one thread
     ):
         for rows in _groups_to_attack(task, model, indices):
             transfer_examples = tuple(points[rows] for points in context.hints)
@@ -215,7 +215,7 @@ def _clean_images_for_reports(task: Task, images: Tensor, *, max_pixels: int = 2
 
 
 def _make_transfer_examples(task: Task) -> tuple[Block, Examples]:
-    """Finds points of high loss on the undefended model, for attacks on the defences to start from.
+    """Finds points of high loss on the undefended model, for other attacks to start from.
 
     All are kept, whether or not they fool the model. Nothing is classified, so the labels stand in for predictions.
     """
@@ -229,7 +229,7 @@ def _make_transfer_examples(task: Task) -> tuple[Block, Examples]:
 
 
 def _stored_transfer_deltas(folder: CellFolder, indices: Ints) -> Tensor:
-    """Loads the perturbations that were found on the undefended model, for an attack on a defence to start from.
+    """Loads the perturbations that were found on the undefended model, for another attack to start from.
 
     `indices` are sorted test indices. The shape is (perturbations per image, images, ...).
     """
@@ -265,7 +265,7 @@ def _results_of_previous_stage(task: Task) -> Block:
 def _record(assessment: Assessment, block: Block, positions: Ints) -> None:
     """Writes the checked outcome of an attack on the images at `positions` into `block`, the results to be stored.
 
-    For a random defence, an image's `votes` are its fewest right answers under any attack so far. The numbers of
+    For a random defence, an image's `votes` are its fewest right answers in any stage so far. The numbers of
     candidates outside (`rejected`) and inside (`admitted`) the threat model are noted too.
     """
     block.predictions[positions] = _numpy(assessment.predictions)

@@ -30,8 +30,9 @@ Measurements = dict[str, NDArray[np.float64]]
 def observe(defended: DefendedModel, *, repeats_if_noisy: int = 8) -> Behaviour:
     """Fingerprints a defended model on a few fixed images, so that cached results are reused only if it is unchanged.
 
-    That covers its outputs on clean and noisy images, those of the classifier inside it, and its input gradients. Where
-    two seeded measurements differ, the mean of `repeats_if_noisy` is recorded, with their spread.
+    That covers its outputs on clean and noisy images, those of the classifier inside it, and its input gradients. A
+    slow model is spared the noisy images and its own gradients. Where two seeded measurements differ, the mean of
+    `repeats_if_noisy` is recorded, with their spread.
     """
     first = _measure(defended)
     second = _measure(defended)
@@ -90,10 +91,7 @@ class _OutputRecorder(Passes):
     """A counter of passes that also keeps the base model's outputs, where a vote or a one-hot would hide a change."""
 
     def __init__(self) -> None:
-        """Starts a counter of the inner classifier's passes that also keeps its `outputs`, to fingerprint a defence.
-
-        The defence's own output may be a vote or a one-hot, which would hide a change.
-        """
+        """Starts a counter of the inner classifier's passes that also keeps its `outputs`, to fingerprint a defence."""
         super().__init__()
         self.outputs: list[Tensor] = []
 

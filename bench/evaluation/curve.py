@@ -19,8 +19,9 @@ VERSION = 1
 def run(task: Task) -> tuple[Block, Examples | None]:
     """Finds the shortest adversarial example for each of the task's images, for the curve of accuracy against eps.
 
-    The search goes up to the run's largest eps, and also shrinks the examples that other attacks stored. The radius is
-    0 for an image that is wrong when clean, and infinite for one that nothing breaks.
+    The search goes up to the largest eps of this defended model and norm. For a defence it also shrinks the examples
+    that other attacks stored. The radius is 0 for an image that is wrong when clean, and infinite for one that nothing
+    breaks.
 
     Returns what to store: the predictions and radii (a `Block`), and the examples, or None if none are kept.
     """
@@ -43,7 +44,7 @@ def run(task: Task) -> tuple[Block, Examples | None]:
     shortest = _ShortestExamples(task.judge, images, labels, indices, threat)
     with metered(task.model, task.seed + 1, block.costs):  # counts the cost, under another seed than the search's
         for points in (*candidates, *transfer_examples):
-            shortest.offer(points)  # shrinks each towards its clean image, and keeps it if it is the shortest
+            shortest.offer(points)  # rescales each perturbation, and keeps it if it is the shortest that works
         # What the search reached alone is kept apart, before other attacks' examples help it.
         block.values[OWN_RADIUS][positions] = shortest.radii
         for other_attack in task.cell.needs:  # the cache keys of the other attacks' results

@@ -24,7 +24,7 @@ from bench.machine import files_read
 from bench.models.model_and_data import ModelAndData
 
 CHUNK = 100
-"""How many images are in memory at once while a file is checked."""
+"""How many images are compared at once while a file is checked."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class GivenExamples:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         """Attacks with the user's own file: returns its adversarial version of each image, or else the clean one."""
         given = _read(Path(self.file), self.digest)
-        # The file is matched by index in the test set. Without indices, these are taken for its first images.
+        # The file is matched by index in the test set. Without `context.indices`, `images` are taken for its first.
         indices = np.arange(len(images)) if context.indices is None else context.indices.numpy()
         _, rows, rows_in_file = np.intersect1d(indices, given.indices, return_indices=True)
         if not len(rows):
@@ -193,7 +193,7 @@ def _require_same_order(
     points = given.examples.images(suspects)
     own_indices = given.indices[suspects]
     own_distances = (points - test.images(own_indices)).flatten(1).norm(dim=1)
-    # Reading a whole test set of large images would take too long.
+    # Of a test set of large images, only the first are searched.
     searched = max(model_and_data.n, len(given.indices)) if model_and_data.has_large_images else len(test)
     for start in range(0, searched, CHUNK):
         images = test.images(slice(start, start + CHUNK))

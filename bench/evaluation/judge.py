@@ -164,8 +164,8 @@ class Judge:
         into a jump. `indices` gives each point's image in the test set.
         """
         is_confirmed = torch.zeros_like(recorded, dtype=torch.bool)
-        # `draws` is how often a random defence is asked about a point, usually `DRAWS`. `every_draw` is set for one
-        # whose attacker may resend an image, even just once.
+        # `draws` is how often a random defence is asked about a point, usually `DRAWS`. Under `--tries 1` it is 1, and
+        # only `every_draw` shows that the defence is random.
         is_random = self.draws > 1 or self.every_draw
         for attempt in range(10 * max(DRAWS, self.draws)):
             rows = (~is_confirmed).nonzero().flatten()
@@ -215,8 +215,8 @@ class Judge:
     def tally(self, draws: list[Tensor], labels: Tensor, attacked: bool = False) -> tuple[Tensor, Tensor]:
         """Combines a random defence's repeated answers (draws) into the one prediction that counts for each image.
 
-        The majority decides, or the first mistake if the attacker may resend an image (`every_draw`). Also returns how
-        many draws were right.
+        The majority decides, or the first wrong class if the attacker may resend an image (`every_draw`). Also returns
+        how many draws were right.
 
         Args:
             draws: The logits of each draw.
@@ -260,8 +260,8 @@ class Judge:
         """Which perturbed `points` may have been misclassified by chance alone, and so don't count as broken.
 
         This is for a defence whose noise ignores the seed, so that a point can't be given the same noise as its clean
-        image. Both are classified in `repeats` fresh sets of calls, and the point must be right at least `min_lead`
-        fewer times.
+        image. Both are classified in `repeats` fresh sets of calls. To count as broken, the point must be right at
+        least `min_lead` fewer times.
         """
 
         def right_draws(batch: Tensor) -> Tensor:
@@ -322,7 +322,7 @@ def _judged_batch_size(defended: DefendedModel) -> int:
         return defended.declared.predicts_in_batches_of
     if traits.batch_dependent:
         return min(defended.batch_size, BLOCK)  # at most the images that are evaluated and stored together
-    return traits.effort.judged_together  # that constant, which is 1 for a very slow defence
+    return traits.effort.judged_together  # that constant, which is 1 for a slow defence
 
 
 def _seed_of_draw(run_seed: int, batch_number: int, draw: int) -> int:

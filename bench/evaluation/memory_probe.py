@@ -81,8 +81,8 @@ class _StatefulnessTest:
     ) -> None:
         """Prepares a test of whether a defence's answers depend on the images that it was called on before.
 
-        New copies of it will be shown a history, of clean or of unrelated (inverted) images, and then be asked about
-        the same queries: the clean images after an FGSM step.
+        New copies of it will be shown a history, of clean images or of copies of one inverted image, and then be
+        asked about the same queries: the clean images after an FGSM step.
 
         Args:
             defended: The model to test, as a copy from `isolated`, so that the test can't change the original.
@@ -187,7 +187,7 @@ class _StatefulnessTest:
         return module
 
     def _hash_of(self, module: nn.Module) -> str:
-        """A hash of all that a module of this defence holds. If a call changes it, the defence keeps state."""
+        """A hash of all that a module of this defence holds, to tell whether a call has changed it."""
         return content.of_state(module, self.defended.defense)
 
     def _direction_of_mistakes(self, labels: Tensor) -> Tensor:
@@ -218,7 +218,7 @@ def _seeded_call(module: nn.Module, images: Tensor) -> Tensor:
 
 
 def _is_hard_output(logits: Tensor) -> bool:
-    """Whether a whole batch of outputs has at most three values, and so holds decisions, such as one-hots, not logits.
+    """Whether a whole batch of outputs has at most three values, and so is taken for decisions, such as one-hots.
 
     Such outputs hide small changes, so two that are equal don't show that a defence is unchanged.
     """

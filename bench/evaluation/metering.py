@@ -13,7 +13,7 @@ Costs = dict[str, float]
 
 @contextmanager
 def metered(model: DefendedModel, seed: int, costs: Costs) -> Iterator[None]:
-    """Runs the enclosed attack or prediction repeatably, under `seed` and in float32, and adds its cost to `costs`.
+    """Runs the enclosed attack or prediction under `seed` and our float32 settings, and adds its cost to `costs`.
 
     The cost, for reports, is its seconds, and how many images went forward and backward through `model`'s classifier.
     """

@@ -113,7 +113,7 @@ def probe_accuracy(defended: DefendedModel, *, low_accuracy: float = 0.8, min_ga
         mean = images.mean((0, 2, 3), keepdim=True)
         deviation = images.std((0, 2, 3), keepdim=True).clamp_min(1e-6)
         gained = count_correct((images - mean) / deviation) - correct
-        if gained >= max(5, min_gain * len(images)):  # a gain of fewer than 5 images may be chance
+        if gained >= max(5, min_gain * len(images)):
             flags.append("expects-normalised-input")
     if near_chance(correct, len(images), model_and_data.classes):
         flags.append("near-chance")
@@ -263,7 +263,7 @@ def _matches_undefended(
 ) -> bool:
     """Whether `model` gives the undefended model's logits on clean images, after FGSM steps, and on uniform noise.
 
-    If so, the defence does nothing. Clean images alone can't show that, as some defences act only on unusual inputs.
+    If so, the defence seems idle. Clean images alone can't show that, as some defences act only on unusual inputs.
     """
     base = Target([defended.model_and_data.undefended()], len(images))
 

@@ -15,9 +15,10 @@ from bench.store.cell_folder import Block, DamagedError, Examples, Floats
 
 
 def run(task: Task) -> tuple[Block, Examples | None]:
-    """Tries the adversarial examples stored for an earlier version of a defence on the present one, as an attack.
+    """Tries the adversarial examples of a defence's superseded results on the present defended model, as an attack.
 
-    Any point within eps is a fair attack, so an edit to a defence can't lose the examples that still break it.
+    Those results were stored by code with known faults, so their accuracies can't be reused. But any point within eps
+    is a fair attack.
     """
     return accuracy.attack_robust_images(task, _stored_candidates)
 
@@ -25,17 +26,17 @@ def run(task: Task) -> tuple[Block, Examples | None]:
 def _stored_candidates(
     task: Task, images: Tensor, labels: Tensor, indices: Tensor, context: Context, costs: Costs
 ) -> Tensor:
-    """Stands in for an attack: proposes the adversarial examples that were stored for earlier versions of a defence.
+    """Stands in for an attack: proposes the adversarial examples that were stored with superseded results.
 
     Batch k of the returned stack holds each image's k-th example, or the clean image if it has fewer. `task` has the
     results folder and the range (span) of test images to work on, and `indices` says which of them `images` are. The
     unused arguments are there as it is called like the function that runs a real attack.
     """
     deltas_by_index: dict[int, list[Floats]] = defaultdict(list)
-    for key in task.cell.needs:  # where the attacks on the earlier versions stored their results
+    for key in task.cell.needs:  # where the superseded attacks' results are stored
         folder = task.store.cell(key)
         for span in folder.covering(*task.span):  # each stored file that overlaps the task's images
-            with suppress(DamagedError):  # skipped, as the code that could make it again is gone
+            with suppress(DamagedError):  # a damaged file is skipped
                 if examples := folder.examples(span):
                     for index, delta in zip(examples.indices.tolist(), examples.deltas, strict=True):
                         deltas_by_index[index].append(delta)

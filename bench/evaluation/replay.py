@@ -33,8 +33,8 @@ class Tally:
 def gives_stored_predictions(store: Store, model: DefendedModel, classifier: str) -> bool:
     """Whether a defended `model` still gives the predictions stored under its id, `classifier`, so they may be reused.
 
-    Only the first images are replayed, with their adversarial examples. Those lie close to the decision boundary, so
-    even a small change in a model shows on them. Results that depend on chance or on other images are skipped.
+    Only the first images are replayed, with their adversarial examples. Results that depend on chance or on other
+    images are skipped.
     """
     # As many images as are attacked and stored together. A slow defence has a lower limit, `images_per_task`.
     n = model.model_and_data.span_size(model.runtime)

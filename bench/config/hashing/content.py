@@ -67,8 +67,8 @@ def of_state(value: object, owner: object = None, ignoring: Iterable[object] = (
 
     Args:
         value: What to hash, such as the module that a defence's `wrap` has built.
-        owner: The defence whose code made `value`, if that is another object. Code in its package is hashed by its
-            source even if it is installed, where a library's is hashed by name.
+        owner: The defence whose code made `value`, if that is another object. If it is a user's, code in its package is
+            hashed by its source even if it is installed, where a library's is hashed by name.
         ignoring: Objects whose content is left out wherever they are met.
     """
     root = value if owner is None else owner
@@ -142,8 +142,8 @@ class _Hasher:
         """Prepares to hash one model, defence or attack for a cache key, by walking through all that it holds.
 
         Args:
-            root: The user's object. Code in its package is hashed by its source even if it is installed, and paths are
-                hashed relative to its file's folder, so that the project can move.
+            root: The object. If it is a user's, code in its package is hashed by its source even if it is installed.
+                Paths in its class's folder or the working folder are hashed as relative, so that the project can move.
             follows_globals: Whether the globals that a user's function reads are hashed with it.
             follows_environment: Whether the environment variables that such a function names are hashed with it.
             ignoring: Objects whose content is left out.
@@ -196,7 +196,7 @@ class _Hasher:
         if isinstance(value, str | PurePath):
             return ["text", self._without_project_folder(str(value))]
         if isinstance(value, nn.Module) and is_ours(value):
-            value = getattr(value, "stands_for", value)  # a wrapper of ours counts as the module inside it
+            value = getattr(value, "stands_for", value)  # our `LogitsAdapter` counts as the module inside it
         if id(value) not in self._hash_by_id:
             self._visited.append(value)
             self._hash_by_id[id(value)] = "cycle"  # for any part that refers back to it
@@ -206,7 +206,7 @@ class _Hasher:
     def _describe_content(self, value: Any) -> object:
         """A JSON value to hash in place of a compound object, such as a tensor or a function, by the rule for its type.
 
-        Files, threads, random generators and the like all count the same, as their state differs from run to run.
+        Files, threads, random generators and the like all count the same, whatever their state.
         """
         match value:
             case _ if isinstance(value, OPAQUE_TYPES):
@@ -293,7 +293,7 @@ class _Hasher:
         ]
 
     def _describe_class(self, cls: type) -> object:
-        """A JSON value to hash for a class: a library's or ours by name and version, a user's by its bases and body."""
+        """A JSON value to hash for a class: a library's by name, ours also by version, a user's by bases and body."""
         if self.is_library(cls.__module__) or issubclass(cls, enum.Enum):
             # By its package and not its module, which an upgrade may rename. An enum's members are hashed where used.
             return [_package_of(cls), cls.__qualname__, version_of(cls)]
@@ -319,8 +319,8 @@ class _Hasher:
     def _describe_function(self, function: FunctionType) -> object:
         """A JSON value to hash for a function, so that cached results aren't reused once it computes something else.
 
-        A library's counts by its name and closure. A user's also counts by its source and defaults, and, if this hasher
-        follows them, by the globals and environment variables that it reads.
+        Ours or a library's counts by its name and closure. A user's also counts by its source and defaults, and, if
+        this hasher follows them, by the globals that it reads and the environment variables that it names.
         """
         code = function.__code__
         namespace = function.__globals__

@@ -44,7 +44,7 @@ def globals_used(function: FunctionType, is_library: Callable[[str], bool]) -> d
 def environment_named(function: FunctionType) -> dict[str, str]:
     """The environment variables whose names are strings in a function's code, to be hashed as it may read them.
 
-    Those that a scheduler sets for each job, and absolute paths, are left out: they vary without changing results.
+    Those that a scheduler sets for each job are left out, as are absolute paths.
     """
     constants = [constant for code in source.nested_code(function.__code__) for constant in code.co_consts]
     strings = {constant for constant in constants if isinstance(constant, str)}
@@ -61,9 +61,9 @@ def is_dunder(name: object) -> bool:
 
 
 def _is_absolute_path(value: object) -> bool:
-    """Whether a value is an absolute path, which hashes leave out so that cached results outlive a move of files.
+    """Whether a value is an absolute path, which isn't hashed in a global or the environment, so that files can move.
 
-    A change in the file's content is still noticed, in the fitted state, the weights, or the model's outputs on a few
-    fixed images.
+    What is read from the file still shows in the fitted state, the defended model, or its outputs on a few fixed
+    images.
     """
     return isinstance(value, str | PurePath) and str(value).startswith("/")

@@ -22,7 +22,7 @@ Namespace = Mapping[str, Any]
 def of_module(namespace: Namespace) -> list[str]:
     """Sorted hashes of a module's file and of the user's own files that it imports, so that an edit to any is noticed.
 
-    `namespace` is the module's globals. This project's files are skipped, as our code is hashed by its version numbers.
+    `namespace` is the module's globals. Imports of this project aren't followed: our code counts by its versions.
     """
     files = files_of(namespace, skip=OUR_PACKAGES)
     return sorted(of_text(imports.read_source(file)) for file in files)

@@ -31,8 +31,8 @@ def depends_on_batch(
         return True
     if not defended.traits.effort.probes_in_depth:  # too slow for the other tests
         return False
-    # Some defences adapt only to batches above a certain size, so one of the run's size is tried too. No batch
-    # is larger than the test set, or than the `BLOCK` images that are evaluated together.
+    # Some defences adapt only to batches above a certain size, so one of the run's size is tried too. That size
+    # is at most the run's number of images, and the `BLOCK` images that are evaluated together.
     run_size = min(defended.batch_size, defended.model_and_data.n, BLOCK)
     large_batch = images[torch.arange(max(len(images), run_size)) % len(images)]
     if is_random:  # its noise changes with an image's place and the batch's size, so only the neighbours are varied

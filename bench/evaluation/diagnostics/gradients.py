@@ -16,8 +16,8 @@ def gradient_flags(
 
     Args:
         model: The defended model.
-        module: The PyTorch module inside `model`, which would itself hide missing and non-finite gradients, as it does
-            from attacks.
+        module: The PyTorch module inside `model`. It is called directly, as `model` hides missing and non-finite
+            gradients.
         images: Images to try it on.
         logits: The model's outputs for those images.
         test_direction: Whether to test that the gradients predict a small step, which needs repeatable outputs.

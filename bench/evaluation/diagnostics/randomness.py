@@ -18,7 +18,7 @@ def seeded_logits(model: Target, images: Tensor) -> Tensor:
 
 
 def is_random(defended: DefendedModel, model: Target, images: Tensor, logits: Tensor) -> bool:
-    """Whether a defence adds noise, be it visible in the outputs or not. If so it needs EOT, and is scored by a vote.
+    """Whether a defence adds noise, be it visible in the outputs or not. If so it needs EOT, and repeated calls.
 
     Args:
         defended: The defended model.
@@ -100,17 +100,11 @@ class _FirstInputs(list[Tensor]):
     """A list of the base model's inputs that keeps only the first `limit`: all those of a large vote wouldn't fit."""
 
     def __init__(self, limit: int = 4) -> None:
-        """Starts a list for the batches that a defence feeds its classifier, which keeps only the first `limit`.
-
-        All those of a defence that votes over many noisy copies wouldn't fit in memory.
-        """
+        """Starts a list for the batches that a defence feeds its classifier, which keeps only the first `limit`."""
         super().__init__()
         self._limit = limit
 
     def append(self, base_input: Tensor) -> None:
-        """Keeps a batch that a defence fed its classifier, for tests of its randomness, unless the list is full.
-
-        All those of a defence that votes over many noisy copies wouldn't fit in memory.
-        """
+        """Keeps a batch that a defence fed its classifier, for tests of its randomness, unless the list is full."""
         if len(self) < self._limit:
             super().append(base_input.detach())

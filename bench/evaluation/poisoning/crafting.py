@@ -61,7 +61,7 @@ def craft(
             continue
         is_guided = True
         poison = noise
-        # The second run goes on from the first, with a loss that spends nothing on images that are wrong already.
+        # The second run goes on from the first, with a loss that spends little on images that are wrong already.
         for loss in (losses.cross_entropy, _soft_mistakes):
             poison = _pgd(source, loss, poison, batch, labels)
             candidates.append(poison)
@@ -98,7 +98,7 @@ def _poison_gradient(model: Target, loss: Loss, poison: Tensor, batch: Tensor, l
 def _soft_mistakes(logits: Tensor, labels: Tensor) -> Tensor:
     """A smooth 0-1 loss for each image, for an attack that wants as many images of a batch wrong as it can get.
 
-    Unlike the cross-entropy, it gains nothing from one that is wrong already.
+    Unlike the cross-entropy, it gains little from one that is wrong already.
     """
     # Margins are measured against the logits' spread, so that large logits don't saturate the sigmoid.
     scale = logits.detach().std().clamp_min(1e-12)

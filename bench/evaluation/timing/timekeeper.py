@@ -100,7 +100,7 @@ class Timekeeper:
         if not batch_size and baseline_timing:
             batch_size = baseline_timing.batched.batch
         images = defended.model_and_data.probe_images
-        if not defended.traits.effort.runs_trials:  # too slow even for trial attacks, let alone to time on batches
+        if not defended.traits.effort.runs_trials:  # too slow to time on batches
             return stopwatch.measure_slow(base, model, images, batch_size, self._hardware)
         if baseline_timing and baseline_timing.noisy:
             # Other work disturbed the undefended model's timing, from which this one's milliseconds will be scaled. So
