@@ -78,7 +78,7 @@ class Fitter:
     """Fits defences to one model, and stores their fits.
 
     A built-in defence's fit reads only what its cache key covers, so a stored one is used as it is. A user's may read
-    anything, so each run fits it again and compares.
+    anything, so each run fits it again and compares, unless it declares `keep_fit`.
 
     Args:
         cache: Where fits are stored.
@@ -179,7 +179,7 @@ class Fitter:
         """Fits a defence, and saves the new tensors (`state`) unless they show the cached fit, `stored`, to be valid.
 
         A valid one is kept bit for bit, so that the cached attack results that rest on it can be reused. The user is
-        told of a fit that reads training data, or took over a second last time.
+        told if the defence's `needs` list "train", or if its stored fit took over a second.
         """
         may_take_long = plugin.declared.requires("train") or (stored is not None and stored.fitted.seconds > 1)
         if may_take_long:

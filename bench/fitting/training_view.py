@@ -28,14 +28,14 @@ class TrainingView:
 
     Args:
         work: The model and its data, and what other fits on them have computed.
-        declared: The defence's `needs`. It may read only what they name, as only that is in its fit's cache key.
+        declared: The defence's `needs`. It may read only what they allow, as only that is in its fit's cache key.
         threat: The norm and eps that it is fitted for.
     """
 
     def __init__(self, work: SharedWork, declared: DefenseDeclaration, threat: ThreatSpec) -> None:
         """The `train` argument of a defence's `fit`: the training data in `work`, and the `threat` to fit for.
 
-        The fit may read only what the defence has `declared` in its `needs`, as only that is in the fit's cache key.
+        The fit may read only what the `needs` that the defence has `declared` allow, as only that is in its cache key.
         """
         self._work = work
         self._declared = declared
@@ -116,7 +116,7 @@ class TrainingView:
             images = self.images_at(block)
             labels = self.labels[block].to(self.device)
             context = Context(threat, runtime.seed, model_and_data.classes)
-            # `HighestLoss` is that attack: it gives a confident misclassification for each of several losses.
+            # `HighestLoss` is that attack: for each of several losses, it gives the point where that was highest.
             transfer_examples = HighestLoss().run(base, images, labels, context)
             for index, candidate in enumerate(bars.track(candidates, "candidates attacked")):
                 target = Target([candidate], batch_size)
@@ -125,7 +125,7 @@ class TrainingView:
 
     @property
     def _split(self) -> Split:
-        """The training split. It raises if there is none, or if the defence hasn't listed "train" in its `needs`.
+        """The training split. It raises if there is none, or if the defence has `needs` that leave out "train".
 
         All reads go through here, so that no fit depends on data that its cache key leaves out.
         """
@@ -135,7 +135,7 @@ class TrainingView:
         return self._work.model_and_data.train
 
     def _require(self, need: Need) -> None:
-        """Raises unless the defence's `needs` list this input, "train" or "threat", so that its cache key covers it."""
+        """Raises unless the defence's `needs` allow this input, "train" or "threat", so that its cache key has it."""
         if not self._declared.may_use(need):
             raise InputError(f'its `needs` must include "{need}", so that its cached fit depends on that')
 

@@ -83,7 +83,7 @@ class AttackModels:
             model = adapters.LogProbabilities(model)
         if gradients == "surrogate" or (gradients == "averaged" and traits.lacks_gradients):
             return adapters.Surrogate(model, self._surrogate(base))
-        # A model that would raise when asked for a gradient is run outside autograd, and its gradient reads as zero.
+        # A model whose gradient raises, or reaches no input, is run outside autograd. Its gradient reads as zero.
         return model if traits.differentiable else adapters.WithoutGradient(model)
 
     def _queried_model(self, base: Classifier, min_batch_size: int = 32) -> Logits:

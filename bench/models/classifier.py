@@ -1,7 +1,7 @@
 """The base model as a defence sees it: callable, split at its last layer, and counting its passes.
 
-A user's `wrap` ends up holding these objects, and is hashed with all that it holds. So the names of these classes and
-of their attributes are part of stored cache keys.
+What a user's `wrap` builds is hashed with all that it holds. So the names of `Classifier` and `Layered`, and of their
+attributes that aren't `unhashed`, are part of stored cache keys.
 """
 
 import copy
@@ -215,7 +215,7 @@ class Classifier(nn.Module):
         return self.passes.interceptor(run, images) if self.passes.interceptor else run(images)
 
     def _run_in_weights_dtype(self, network: nn.Module, images: Tensor) -> Tensor:
-        """Calls `network` with `images` cast to the float type of its weights, and returns the wider of the two types.
+        """Calls `network` with `images` cast to its weights' float type. The output has the wider of the two types.
 
         A defence may hand over any float type, and may have converted its own copy of the weights. With the wider type,
         the output loses no precision, and float64 images get float64 back.
@@ -299,10 +299,7 @@ class Layered(nn.Module):
         return as_logits(self.defended(images))
 
     def features(self, images: Tensor) -> Tensor:
-        """The features that the outer of two stacked defences sees: the input of the inner one's last linear layer.
-
-        The inner defence may call that layer several times, and the last call counts.
-        """
+        """The features that the outer of two stacked defences sees: the input of the inner one's last linear layer."""
         head_inputs: list[Tensor] = []
         with self.head.register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0])):
             self.defended(images)

@@ -51,7 +51,7 @@ class Conforming(nn.Module):
             _let_checkpoints_be_skipped()
 
     def forward(self, images: Tensor) -> Tensor:
-        """The logits of a user's model as a plain finite tensor, whatever its quirks.
+        """The logits of a user's model as a plain tensor, whatever its quirks.
 
         The model gets a copy of `images`, as it may write to them. If it can't take a single image, it gets that one
         twice.
@@ -105,7 +105,7 @@ def conform(network: nn.Module, trial: nn.Module, images: Tensor, label: str) ->
 
 
 def _require_logits(logits: object, count: int, label: str) -> None:
-    """Raises unless a user's model gave logits of shape (`count`, classes). The message suggests code that mends it."""
+    """Raises unless a user's model gave logits of shape (`count`, classes). The message may suggest a wrapper."""
     if isinstance(logits, Tensor) and logits.dim() == 2 and len(logits) == count and logits.shape[1] >= 2:
         return
     # `wrappers` holds sample code for the message: for one score per image, or for logits in a dict or a tuple.

@@ -81,7 +81,7 @@ class DefendedModel:
         """
         if self.declared.predicts_in_batches_of:
             return self.declared.predicts_in_batches_of
-        # This is None unless the defence takes about a second an image.
+        # This is None unless the defended model counts as very slow.
         size_if_slow = self.traits.effort.cpu_batch_size
         if size_if_slow and self.model_and_data.device.type == "cpu":
             return self.runtime.batch_size or size_if_slow

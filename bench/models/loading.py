@@ -33,7 +33,7 @@ def zoo_entry(spec: ModelSpec, experiment: Experiment) -> ZooModel | None:
 def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
     """Loads the network that `spec` names, from whichever kind of source, not yet frozen.
 
-    With it comes a hash of the user's code that built it ("" if none did), so that an edit invalidates cached results.
+    With it comes a hash of the code of any user's function that built it, or "", so that an edit is noticed.
     """
     if entry := zoo_entry(spec, experiment):
         return entry.load(), ""
@@ -58,7 +58,7 @@ def load(spec: ModelSpec, experiment: Experiment) -> tuple[nn.Module, str]:
 def _load_from_code(spec: ModelSpec) -> tuple[nn.Module, str]:
     """Loads a user's model given as FILE.py:name, where the name is a module or a function that builds one.
 
-    With it comes a hash of that function's code, so that an edit invalidates cached results.
+    With it comes a hash of that function's source files, so that an edit invalidates cached results. A module has "".
     """
     named = imports.load_attribute(spec.source)
     if isinstance(named, nn.Module | Mapping):

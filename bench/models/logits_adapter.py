@@ -94,10 +94,10 @@ class ScaledRefusal(nn.Module):
 
 
 def with_logits_adapter_if_needed(network: nn.Module, trial: nn.Module, images: Tensor) -> tuple[nn.Module, nn.Module]:
-    """A user's model and its copy `trial`, each inside a `LogitsAdapter` unless they give plain float32 logits already.
+    """A user's model and its copy `trial`, each inside a `LogitsAdapter` unless they give plain float32 logits unaided.
 
-    The fixes that it needs are found by calling `trial` on `images`. A model that casts to 16 bits is made to run in
-    float32, and one that turns gradients off has them turned on, as either would hinder attacks. That is for
+    The fixes that it needs are found by calling `trial` on `images`. A model that rounds its logits to 16 bits, or
+    fails on its own casts, is made to run in float32, and one that turns gradients off has them turned on. That is for
     base models only: a defence keeps both habits.
     """
     fixes, output = _find_fixes(trial, images, may_cast=True)

@@ -103,7 +103,7 @@ class Memory:
     def _unrecorded_without_gradients(self) -> Iterator[None]:
         """A context in which to feed a stateful defence earlier clean batches, unseen by an attack that is under way.
 
-        They must stay out of its autograd graph, and out of the list of the base model's inputs that it keeps for BPDA.
+        They must stay out of its autograd graph, and out of any list of the base model's inputs that it is recording.
         """
         # `recording` opens a new such list. Inputs go only to the newest, so this one takes them, and is thrown away.
         with self.passes.recording(), torch.no_grad():

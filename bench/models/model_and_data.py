@@ -48,7 +48,7 @@ class ModelAndData:
         class_names: The model's own names of its classes, where it has any.
         weights: A hash of its tensors alone.
         fingerprint: A hash of all that it holds, and of its code.
-        probe: The first few test images, on the device, on which the model and its defences are tried out.
+        probe_images: The first few test images, on the device, on which the model and its defences are tried out.
         probe_labels: Their labels.
     """
 
@@ -196,7 +196,8 @@ class ModelAndData:
     def fastest(self, runtime: Runtime, tf32: bool, max_timed_images: int = 128) -> Tuned:
         """The form of the network (memory layout, compiled or not) in which attacks run fastest on this device.
 
-        It is timed once, in an attack's arithmetic: at the `runtime`'s precision, and with TF32 convolutions if `tf32`.
+        It is chosen once. Only a GPU or --compile needs timings, which are in bf16 if that is the `runtime`'s
+        precision, and with TF32 convolutions if `tf32`.
         """
         if (runtime, tf32) not in self._fastest:
             count = min(self.n, self.batch_size(runtime), max_timed_images)
@@ -207,14 +208,13 @@ class ModelAndData:
         return self._fastest[runtime, tf32]
 
     def in_bf16(self, runtime: Runtime, tf32: bool) -> Tuned | None:
-        """The network in bf16 for attacks' cheap first search, or None if that is no faster. The user is told once."""
+        """The network in bf16 for attacks' cheap first search, or None if it isn't worth it. Its use is announced."""
         if tf32 not in self._in_bf16:
             with devices.arithmetic(tf32_convolutions=tf32):
                 self._in_bf16[tf32] = trials.in_bf16_if_faster(
                     self.fastest(runtime, tf32), self.head, self.probe_images
                 )
             if self._in_bf16[tf32]:
-                # `fast` and `transfer` are the two attacks that use it.
                 say(f"{self.label}: fast and transfer explore in bf16 where its gradients agree, and end in float32.")
         return self._in_bf16[tf32]
 
@@ -227,7 +227,7 @@ class ModelAndData:
     def span_size(self, runtime: Runtime) -> int:
         """How many images are read, attacked and stored together: as many as an attack can hold in memory.
 
-        It is at least a batch, and at most `BLOCK`, the images of one results file.
+        It is raised to a batch if that is more, but never exceeds `BLOCK` (500).
         """
         return min(BLOCK, max(self.batch_size(runtime), sizing.images_per_attack(self.test.shape)))
 

@@ -81,7 +81,7 @@ class ModelLoader:
         return model_and_data
 
     def is_from_zoo(self, model_index: int) -> bool:
-        """Whether the model at this index is one of RobustBench's, and not the user's file or Python object.
+        """Whether the model at this index is loaded from RobustBench's zoo.
 
         An ID that the zoo doesn't know is refused, so validation also calls this to catch one before any download.
         """

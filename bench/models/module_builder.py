@@ -124,7 +124,7 @@ class ModuleBuilder:
     def fixes(self) -> GradAndPrecisionFixes | None:
         """What must be switched or overridden for attacks to run on a user's defence, found once by a trial call.
 
-        It may, say, turn gradients off, or cast to half precision. None for a built-in defence, which needs no fixes.
+        It may need gradients on to take some itself, or its log(softmax) kept finite. None for a built-in defence.
         """
         # A chain of stacked defences counts as built-in only if all of them are.
         parts = self.defense.parts.values() if isinstance(self.defense, Chain) else [self.defense]
@@ -141,7 +141,7 @@ class ModuleBuilder:
     def with_logits_adapter(self, module: nn.Module) -> nn.Module:
         """A user's defended `module`, wrapped to give the float32 logits that attacks expect. A built-in's isn't.
 
-        The wrapper applies `fixes`, which override, say, the module's turning gradients off. A built-in has None.
+        The wrapper applies `fixes`, such as turning gradients on for a module that takes some. A built-in has None.
         """
         fixes = self.fixes()
         return module if fixes is None else LogitsAdapter(module, fixes)

@@ -24,8 +24,8 @@ class Footprint:
     def gpu_batch_size(self, device: torch.device, memory_share: float = 1 / 8) -> int:
         """The default batch size on a GPU: what fills `memory_share` of its memory with activations, up to `BLOCK`.
 
-        The rest is room for a backward pass, and for a defence that runs the model several times. `BLOCK` is the 500
-        images that a worker attacks at a time.
+        The rest is room for a backward pass, and for a defence that runs the model several times. `BLOCK` (500) is
+        the most images that are attacked together.
         """
         budget = torch.cuda.get_device_properties(device).total_memory * memory_share
         return int(max(1, min(BLOCK, budget // self.activation_bytes)))
@@ -35,8 +35,8 @@ class Footprint:
 
         Args:
             image_shape: An image's channels, height and width.
-            cache_bytes: The bytes of activations that stay in a CPU's cache. A batch of 32 or more small images fills
-                that.
+            cache_bytes: The bytes of activations that stay in a CPU's cache. A batch of small images fills that, but
+                has at least 32.
             max_bytes: The most bytes of activations in a batch of large images.
         """
         if is_large_image(image_shape):
@@ -92,9 +92,9 @@ def _record_multiplications(network: nn.Module) -> list[int]:
 
 
 def images_per_attack(image_shape: Shape, max_values: int = 2**22) -> int:
-    """How many images an attack can hold at once: the most, within `max_values` numbers, that divide `BLOCK` evenly.
+    """How many images an attack can hold at once: a round divisor of `BLOCK`, within `max_values` numbers, or else 1.
 
-    `BLOCK` is the 500 images whose results are stored together. The limit is low because an attack holds some tens of
+    `BLOCK` (500) is the most images that are attacked together. The limit is low because an attack holds some tens of
     copies of each image.
     """
     for parts in (1, 2, 5, 10, 20, 50, 100):

@@ -93,7 +93,10 @@ def has_native_bf16(device: torch.device) -> bool:
 def in_bf16_if_faster(
     tuned: Tuned, head: Head, images: Tensor, min_multiplications: float = 2e6, min_gpu_speedup: float = 1.2
 ) -> Tuned | None:
-    """A copy of a network in bf16 for attacks, or None if that wouldn't be faster. A GPU is timed, and a CPU isn't.
+    """A copy of a network in bf16 for attacks, or None if it isn't worth using.
+
+    The device must have bf16 instructions, and the network must be large enough. On a GPU, it must also be timed to be
+    enough faster. An error in measuring the network gives None, unless it leaves the GPU unusable.
 
     Args:
         tuned: The network in float32.
@@ -114,11 +117,11 @@ def in_bf16_if_faster(
     in_bf16 = _with_bf16_weights(tuned, head)
     if not images.is_cuda:
         return in_bf16
-    # It is timed at the batch size that an attack's search fills its batches up to.
+    # It is timed at the largest size that an attack's search fills its batches up to.
     batch = sizing.repeated_to(images, MAX_WIDTH)
 
     def is_faster() -> bool:
-        """Whether an attack's step on the GPU is enough faster in bf16 to be worth the lost precision."""
+        """Whether an attack's step on the GPU is enough faster in bf16 to pay for the checks in float32."""
         return seconds_per_step(tuned, batch) > min_gpu_speedup * seconds_per_step(in_bf16, batch)
 
     return in_bf16 if _holds_without_error(is_faster) else None

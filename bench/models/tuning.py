@@ -159,7 +159,7 @@ def _relu_in_place(tuned: Tuned, images: Tensor) -> Tuned:
 
 
 def _channels_last(tuned: Tuned, images: Tensor) -> Tuned:
-    """Moves a network, in place, to the channels-last layout, in which convolutions are faster, if it has any.
+    """Moves a network, in place, to the channels-last layout, which can speed up convolutions, if it has any.
 
     `images` is unused: `tune` calls all its speed-ups with the same arguments.
     """

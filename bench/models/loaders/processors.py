@@ -71,8 +71,8 @@ class Processor:
         """How to resize image files as a Hugging Face image processor does. Settings mislead, so it is tried on noise.
 
         That is the resizing that its settings state if it gives the same pixels, None if images are left as they are,
-        and otherwise one that calls the processor itself. The noise is `usual_side` high unless the settings resize an
-        image's shorter side to one number, which is then used.
+        and otherwise one that calls the processor itself. The noise is sized for the shorter side that the settings
+        state, or else for `usual_side`.
         """
         stated = self.stated_resizing
         side = stated.resize if stated and isinstance(stated.resize, int) else usual_side
@@ -209,14 +209,13 @@ def _noise_images(side: int) -> list[Image.Image]:
     # Then come a tall image that is almost square, two usual photographs' shapes, and a tiny image.
     shapes += [(side + 1, side), (375, 500), (500, 333), (32, 32)]
     generator = np.random.default_rng(0)
-    # Middle levels keep a filter's overshoot from being clipped at 0 or 255.
     return [Image.fromarray(generator.integers(64, 192, (*shape, 3), np.uint8)) for shape in shapes]
 
 
 def _centre_pixel(image: Tensor) -> Tensor:
     """The centre pixel of a channels-first image, as 1x1.
 
-    It shows what a model's preprocessing made of an image of one colour, clear of any padding.
+    It shows what a model's preprocessing made of an image of one colour.
     """
     _, height, width = image.shape
     return image[:, height // 2, width // 2].view(-1, 1, 1)
