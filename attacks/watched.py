@@ -72,7 +72,7 @@ class Watched:
 
     @contextmanager
     def one_draw(self) -> Iterator[None]:
-        """A context in which a random defence gets the same random numbers each time that its preprocessing is read.
+        """A context in which a random defence gets the same random numbers in every `peek` and `look`.
 
         The difference between two calls then shows the effect of their inputs alone, as finite differences need. Inside
         another such context, it keeps that one's numbers.
@@ -203,8 +203,9 @@ class _StoppingRecord(list[Tensor]):
 def _join_calls(calls: list[Tensor], count: int) -> Tensor | None:
     """Joins the batches that a defence handed the base model, so that their rows can be matched with `count` images.
 
-    Batches of different image sizes can't be joined, so only those with the last one's size are used. Returns None
-    unless they give equally many rows for each image.
+    Batches of different image sizes can't be joined, so only those with the last one's size are used. If their rows
+    don't divide evenly among the images, only the batches of exactly `count` rows are kept. Returns None if no row is
+    left.
     """
     usable = [call for call in calls if call.shape[1:] == calls[-1].shape[1:]]
     if sum(map(len, usable)) % count:

@@ -39,7 +39,7 @@ from attacks.target import Logits, Target
 from attacks.watched import Watched
 
 EOT_DRAWS = 4
-"""On a random defence, each gradient is the mean of at least this many draws."""
+"""On a random defence, each gradient of an adaptive attack's full run is the mean of at least this many draws."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,8 @@ class AdaptiveAttack:
         The attack is skipped if it doesn't suit this defence, or if others did better in a short trial on a few images.
         Then the images come back unchanged, and `context.findings` tells the report that it wasn't applied.
         """
-        # `worthwhile` gives the titles of the attacks that did best in that trial. Without it, any attack runs.
+        # `worthwhile` gives the titles of the attacks that did best in that trial or raised in it, or all titles for a
+        # defence that is too slow for it. Without `worthwhile`, any attack runs.
         is_wanted = context.worthwhile is None or self.title in context.worthwhile(model, images)
         surrogate = self.surrogate_for(images, context) if is_wanted else None
         if surrogate is None:
@@ -115,7 +116,7 @@ class Ascent(AdaptiveAttack):
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
         """Has PGD use plain autograd through the defended model, `watched.defended`, which so stands in for itself.
 
-        Returns None if its gradients on a few of the `images` are all zero, as PGD couldn't move.
+        Returns None if its gradients on a few of the `images` are all zero, or if asking for them raises.
         """
         surrogate = AutogradSurrogate(watched, watched.defended)
         return surrogate if sample_gradients(watched, surrogate, images, context.threat).any() else None
@@ -202,7 +203,7 @@ class Twin(AdaptiveAttack):
         """Gives PGD the base model behind a differentiable imitation of the defence's random preprocessing.
 
         The imitation is a fitted filter and a random move of the pixels. Returns None unless the defence is random,
-        transforms its input, and can be imitated so.
+        transforms its input, and the moves of its pixels can be traced.
         """
         if not watched.randomized or not transforms_input(watched, images, context.threat):
             return None
@@ -224,7 +225,7 @@ class Hidden(AdaptiveAttack):
 
         A defence may decide by such a network, as by its own copy of the model, and then the base model's gradients
         miss it. With `with_base`, the base model is averaged in too. Returns None if there is no such network to
-        attack.
+        attack, or if `with_base` is set and the base model's inputs can't be seen.
         """
         # `watched` shows what the defence feeds the base model. Each of `networks` does so for another classifier.
         networks = watch_hidden_networks(watched, context.classes)
@@ -237,7 +238,7 @@ class Hidden(AdaptiveAttack):
             networks.append(watched)
         members = []
         for network in networks:
-            # A network behind preprocessing gets an estimated Jacobian of that. For any other, the identity is right.
+            # A network behind preprocessing gets an estimated Jacobian of that. Any other gets the identity.
             is_transformed = transforms_input(network, images, context.threat)
             member = _learned_bpda(network, images, context.threat) if is_transformed else BpdaSurrogate(network)
             if member is not None:
@@ -277,7 +278,7 @@ class LocalWayBack(AdaptiveAttack):
             return None
         mean = mean_jacobian(watched, images, probe_amplitude(context.threat, images))
         # Which pixels each output value depends on. None if they are too many for a few finite differences to tell
-        # apart, or if each value just copies one pixel, which needs no correction.
+        # apart, or if each value has one source pixel, so that there is nothing to choose between.
         support = None if mean is None else mean.support()
         if mean is None or support is None:
             return None
@@ -382,7 +383,7 @@ def _own_gradients(watched: Watched, images: Tensor, threat: Threat) -> Tensor:
 
 
 def _differ(first: Tensor, second: Tensor, same_cosine: float = 0.999) -> bool:
-    """Whether two batches of gradients differ in direction by more than rounding, so that both are worth an attack."""
+    """Whether two batches of gradients differ in direction, with a mean cosine under `same_cosine`."""
     return mean_cosine(first, second) < same_cosine
 
 

@@ -72,7 +72,7 @@ class Longer:
             surrogate = attack.surrogate_for(images, context)
             if surrogate is not None:
                 pgd = attack.pgd_for(surrogate.outputs, model, context)
-                # Each round also runs the Square attack, with a budget of `QUERIES`.
+                # Unless the defence is random or slow, each round also runs Square, with a budget of `QUERIES`.
                 return run_longer(pgd, model, images, labels, context, QUERIES).candidates
         return images
 
@@ -109,7 +109,7 @@ def check_attacks(
     if results_by_title:
         title = _deciding_attack(results_by_title)
         results = results_by_title[title]
-        # `_run_tests` always repeats its longer runs until they break nothing. Stored results say so by "goes_on".
+        # "goes_on" records that longer runs are repeated until one breaks nothing, up to a limit on the rounds.
         context.findings.update({"attack": title, "tests": results, "goes_on": True})
         if model.refuses:
             # The attack on the detector gets more steps too. `check_refusals` tests it on the misclassified points that
@@ -133,7 +133,7 @@ def _best_first(
         return list(attacks)
     radius_by_attack, raised = ranking.trial_results(model, images, context, attacks)
     exact = [ExactWayBack()] if _breaks_any(ExactWayBack(), model, images, labels, context) else []
-    return [*raised, *exact, *radius_by_attack]  # its keys are the attacks that work, the best first
+    return [*raised, *exact, *radius_by_attack]  # its keys are the attacks that ran, the best first
 
 
 def _breaks_any(
@@ -185,8 +185,8 @@ def _run_tests(
     """Runs four sanity tests of one adaptive attack, to see if its failure means anything. Stops at the first to fail.
 
     The attack must break every image if eps is unbounded, have a surrogate that behaves like the defence, find planted
-    adversarial examples, and gain nothing from running longer. The first three tests use `sample_size` images, and the
-    last uses all.
+    adversarial examples, and come to a round of longer runs that breaks nothing. The first three tests use
+    `sample_size` images, and the last uses all.
 
     Returns the results, and a stack of the longer runs' candidate examples: just the images if it didn't come to those.
     """
@@ -214,8 +214,8 @@ def _run_tests(
     if _failed_tests(results):
         return results, images[None]
 
-    # `breaks` counts the images broken in each round of longer PGD and Square (with `QUERIES` queries). The last round
-    # must break none.
+    # `breaks` counts the images broken in each round of longer PGD and, unless the defence is random or slow, Square
+    # with `QUERIES` queries. The last round must break none.
     candidates, breaks = run_longer(pgd, model, images, labels, context, QUERIES)
     text = f"{STEP_FACTOR} times the effort, with Square, breaks {breaks[0]} more of {len(images)} images"
     text += "".join(f", then {count}" for count in breaks[1:])

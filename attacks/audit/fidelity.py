@@ -216,7 +216,7 @@ def _denoised_cosines(real: Tensor, predicted: Tensor) -> tuple[float, Tensor]:
     # The squared size of the part of the effects that repeats at both points, which stands in for their squared norm.
     real_power = (real[0] * real[1]).mean(1)
     predicted_power = (predicted[0] * predicted[1]).mean(1)
-    # These are estimates, so a squared size may come out below 0 and the cosine above 1. Both are clamped.
+    # These are estimates, so the clamps keep the squared sizes' product above 0, and the overall cosine at most 1.
     overall = min(1, float(agreement.mean() / (real_power.mean() * predicted_power.mean()).clamp_min(1e-6).sqrt()))
     predictions_repeat = predicted_power.mean() >= MIN_REPEATABILITY
     if not predictions_repeat:

@@ -76,7 +76,7 @@ class Gate:
 def _gated_loss(
     scores: Tensor, labels: Tensor, spread: Tensor, lead_scale: Tensor, slack: float = 0.1, steepness: float = 10
 ) -> Tensor:
-    """A PGD loss that is positive once the base model is fooled and the defence's threshold tests go the wanted way.
+    """A PGD loss for fooling the base model while the defence's threshold tests go the wanted way.
 
     A gate is such a test, and its lead is its score minus its threshold. The loss is the smaller of the two aims, so
     each step serves whichever is further from being met (Bryniarski et al. 2022).

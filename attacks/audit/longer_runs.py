@@ -42,7 +42,7 @@ def run_longer(
         model: The defended model, which Square queries.
         images: The images to attack.
         labels: Their classes.
-        context: The threat model and the seed, for Square.
+        context: The threat model, for Square, which gets a new seed in each round.
         square_queries: Square's budget in each round. A random or slow defence gets no Square.
         max_rounds: The most rounds.
     """

@@ -75,10 +75,10 @@ def check_planted(
 
 
 def _result_of(counts: PlantedCounts, place: str, min_share_found: float = 0.75) -> TestResult:
-    """Grades an attack on adversarial examples that were planted for it to find: it passes if it found most of them.
+    """Grades an attack on adversarial examples that were planted for it to find: it must find `min_share_found`.
 
-    The result is n/a if random points find many too. `place` names the layer that they were planted on, for the
-    message. docs/verdicts.md states `min_share_found`.
+    If it does, but random points find many too, the result is n/a. `place` names the layer that they were planted on,
+    for the message. docs/verdicts.md states `min_share_found`.
     """
     text = f"it finds {counts.found} of {counts.planted} examples planted on the {place}"
     text += f", and chance finds {counts.found_by_chance}"
@@ -116,7 +116,7 @@ def _plant_and_attack(
 
     To plant one, a linear classifier of the surrogate's scores (a readout) is fitted for each image, which sets a point
     on the edge of the eps-ball apart from points inside. It is found by crossing that classifier's threshold. Returns
-    None if the point can't be set apart for half of the images.
+    None unless the point can be set apart for at least half of the images.
 
     Args:
         outputs: The surrogate, whose scores the readouts are fitted on.
@@ -166,7 +166,7 @@ def _raise_readouts(outputs: Logits, pgd: SurrogatePgd, images: Tensor, weights:
     # The caller has fixed a random defence's draw, so PGD needn't allow for noise.
     full_length = replace(pgd, surrogate=never_fooled, randomized=False)
     labels = torch.zeros(len(images), dtype=torch.long, device=images.device)
-    # It starts at the images, and takes as many steps as the attack's last run. `_height` is the dot product.
+    # It starts at the images, and takes `FINAL_STEPS` steps. `_height` is the dot product.
     points, _ = full_length.run(images, images, labels, FINAL_STEPS, _height, weights.float())
     return points
 

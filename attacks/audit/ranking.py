@@ -24,7 +24,7 @@ class Ranking(NamedTuple):
     """The outcome of the trial. An attack that doesn't apply, or only repeats an earlier one, is in neither field."""
 
     radii: dict[AdaptiveAttack, float]
-    """The attacks that work, the best first, each with the geometric mean distance at which it finds a mistake."""
+    """The attacks that ran, the best first, each with the geometric mean distance at which it finds a mistake."""
     raised: list[AdaptiveAttack]
     """The attacks that raised an error."""
 
@@ -34,7 +34,7 @@ def trial_results(
 ) -> Ranking:
     """Runs a short trial of adaptive `attacks`, so that only the best need run in full.
 
-    Returns the attacks that work, each with the mean radius at which it finds a mistake, the smallest (best) first, and
+    Returns the attacks that ran, each with the mean radius at which it finds a mistake, the smallest (best) first, and
     a list of those that raised. This is cached for each defence and threat. `images` are used only if `context.watched`
     holds no fixed sample of images.
     """
@@ -61,11 +61,11 @@ def worthwhile(context: Context, model: Target, images: Tensor, max_attacks: int
 def best_attack(model: Target, images: Tensor, context: Context) -> AdaptiveAttack | None:
     """The adaptive attack that found the nearest mistakes in a short trial, for a caller that can afford only one.
 
-    None where none works, and for a defence that is too slow for the trial.
+    None where each attack raised or didn't suit the defence, and for a defence that is too slow for the trial.
     """
     if not model.effort.runs_trials:
         return None
-    # `radii` maps each attack that works to the radius at which it finds a mistake, the smallest first.
+    # `radii` maps each attack that ran to the radius at which it finds a mistake, the smallest first.
     return next(iter(trial_results(model, images, context).radii), None)
 
 

@@ -28,7 +28,7 @@ class RayS:
     title: ClassVar = "RayS"
     cost: ClassVar = (600, 0)
     queries_after_gradients: ClassVar = 1000
-    """After a gradient attack that works, RayS only looks for a sign that it missed something."""
+    """Where the audit has chosen gradient attacks, RayS only looks for a sign that they missed something."""
 
     def __post_init__(self) -> None:
         """Refuses a budget of no queries when the attack is configured, before any long work."""
@@ -39,13 +39,14 @@ class RayS:
         """Runs RayS, which needs only predicted labels and so isn't misled by masked gradients.
 
         Returns the best corner found for each image, of the largest Linf cube inside the threat's ball. A random
-        defence is skipped, and one on which a gradient attack works gets fewer queries.
+        defence is skipped, and one for which the audit has chosen gradient attacks gets fewer queries.
         """
         if context.watched is not None and context.watched.randomized:
             context.findings["applied"] = False  # a label that varies can't guide a bisection
             return images
         queries = self.queries
-        # `worthwhile` lists the gradient attacks that work here. After one, RayS only looks for what it missed.
+        # `worthwhile` lists the gradient attacks that did best in a short trial or raised in it, or all of them for a
+        # slow defence. If there are any, RayS only looks for what they missed.
         if context.worthwhile is not None and context.worthwhile(model, images):
             queries = min(queries, self.queries_after_gradients)
         # How far every pixel can move at once within eps, in any norm. In Linf it is eps.

@@ -182,7 +182,7 @@ def _fine_detail(seen: Observation) -> Tensor:
 
 
 def _perturbation_size(seen: Observation) -> Tensor:
-    """A loss against any detector, as a smaller change is harder to notice: the squared L2 distance from the image."""
+    """A loss against a detector that notices large changes: the squared L2 distance from the image."""
     return sum_per_image((seen.points - seen.images).square())
 
 
@@ -218,7 +218,7 @@ OWN_SCORE = DetectorLoss("its own score", _own_score, is_computable_by_detector=
 """The only loss that is read off the defence's outputs, through its own gradients."""
 SMALL_MARGIN = DetectorLoss("a small margin", _small_margin, is_computable_by_detector=True)
 BASIC_LOSSES = (OWN_SCORE, SMALL_MARGIN)
-"""These are tried on every image in every round. The others are tried only where these reach a mistake."""
+"""Every round tries these, where usable, on all unbroken images. The others run only where these reach a target."""
 DETECTOR_LOSSES = (
     *BASIC_LOSSES,
     DetectorLoss("the least sure view", _least_sure_input, needs_all_inputs=True),

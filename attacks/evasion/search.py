@@ -1,4 +1,4 @@
-"""Looks for a mistake that a detector accepts, asking it for no more than a yes or a no.
+"""Looks for a mistake that a detector accepts, even if the detector gives no more than a yes or a no.
 
 Each PGD step mixes two gradients: towards the target class, and down one detector loss. The weight moves to whichever
 aim is unmet (after Bryniarski et al., ICLR 2022). Every detector loss is tried, and those that work go on to further
@@ -170,9 +170,10 @@ class Evasion:
     def _can_use(self, loss: DetectorLoss) -> bool:
         """Whether `loss`, a guess at what the detector looks at, can be computed here and so is worth a PGD run.
 
-        The detector's own score needs a defence that outputs one (`refuses`), with a gradient. Imitating a clean image
-        of another class (`needs_guide`) needs two classes in the batch. Comparing an image with, say, a blurred copy
-        (`needs_all_inputs`) needs a defence that hands the base model several inputs for each image.
+        The detector's own score needs a defence that outputs one (`refuses`), and whose class logits have a gradient.
+        Imitating a clean image of another class (`needs_guide`) needs two classes in the batch. Comparing an image
+        with, say, a blurred copy (`needs_all_inputs`) needs a defence that hands the base model several inputs for each
+        image.
         """
         if loss is OWN_SCORE:
             return self._base_inputs.logits_have_gradient and self.model.refuses

@@ -100,9 +100,9 @@ class SmoothedSurrogate(DefenseSurrogate):
     def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
         """The scores at a noisy copy of the images, followed by the defence's logits at the images themselves.
 
-        PGD averages the scores' gradients over calls, which smooths those of `rough`, plain autograd through the
-        defence. The logits tell whether it has succeeded. A `readout`, such as the base model's features, replaces the
-        scores in a test of the attack.
+        PGD averages the scores' gradients over calls, which smooths those of `rough`, the defence with straight-through
+        gradients. The logits tell whether it has succeeded. A `readout`, such as the base model's features, replaces
+        the scores in a test of the attack.
         """
         scores, _ = self.rough.scores_and_logits(jittered(images, self.radius), readout)
         return _with_real_logits(scores, self.rough.watched, images)

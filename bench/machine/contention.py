@@ -43,5 +43,5 @@ def seconds_waited(threads: str = "self/task/*") -> float:
 
 
 def undisturbed_clock() -> float:
-    """Seconds on a clock that stops while this thread waits for a core, so that other load can't inflate timings."""
+    """Seconds on a clock that stops while this thread waits for a core, so that timings leave out that wait."""
     return time.perf_counter() - seconds_waited("thread-self")  # the calling thread's folder in /proc

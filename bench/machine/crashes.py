@@ -108,7 +108,7 @@ def stop_if_interrupted() -> None:
     """Raises KeyboardInterrupt if Ctrl-C was pressed earlier, so that a long run stops even if the first was swallowed.
 
     Python can swallow that first exception while an extension module imports another. So the handler of the signal also
-    sets `_interrupted`, which long loops check by calling this.
+    sets `_interrupted`, which this checks.
     """
     if _interrupted.is_set():
         raise KeyboardInterrupt
@@ -180,7 +180,7 @@ class SupervisedProcess:
             os.kill(self._process.pid, signal.SIGINT)
 
     def kill(self) -> None:
-        """Kills the child process, and waits until it is gone, so that its GPU is free for the next."""
+        """Kills the child process, and waits until it is gone."""
         if self._process:
             self._process.kill()
             self._process.join()

@@ -61,8 +61,5 @@ def claim(device: torch.device) -> None:
 
 
 def has_tf32(device: torch.device) -> bool:
-    """Whether a device is a GPU that can do float32 products in the faster, less precise TF32 format.
-
-    On any other device, a request for TF32 has no effect.
-    """
+    """Whether a device is a GPU that can do float32 products in the faster, less precise TF32 format."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= TF32_CAPABILITY

@@ -217,7 +217,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def generator_states() -> bytes:
-    """The state of all global random generators. Comparing two shows if a defence run in between is random."""
+    """The state of all global random generators. Comparing two shows if code run in between drew from any of them."""
     torch_states = [torch.get_rng_state()]
     if torch.cuda.is_initialized():
         torch_states += torch.cuda.get_rng_state_all()
@@ -226,7 +226,7 @@ def generator_states() -> bytes:
 
 @contextmanager
 def device_lock(device: torch.device, results: Path, alone: bool = False) -> Iterator[None]:
-    """Holds a lock on a device, so that a timing is never disturbed by other work for the same results folder.
+    """Holds a lock on a device, so that no other work for the same results folder uses it during a timing.
 
     Args:
         device: The device.

@@ -2,7 +2,7 @@
 
 The bank keeps the matrices that it has learned. At every step, one fixed probe tells which of them holds at each point:
 the probe's real effect there (the *response*) is compared with the effect that each matrix predicts (its *signature*).
-Where none holds, the bank learns a new one.
+Where none holds on a deterministic defence, the bank learns a new one, up to a limit.
 """
 
 from dataclasses import dataclass, field, replace
@@ -154,7 +154,7 @@ class MatrixBank:
 
         Returns indices of shape (inputs per image, images), as a defence may make several of one, such as crops. It is
         None if the effect can't be measured. For a deterministic defence, it first estimates a new matrix at each image
-        where none predicts well.
+        where none predicts well, up to a limit.
         """
         # With nothing to choose between, `transposes` holds just the mean Jacobian for each of an image's inputs.
         if not self.has_branches:
@@ -242,8 +242,8 @@ class MatrixBank:
         """Tests whether cheap sparse Jacobians, with each output depending on nearby pixels, suit this defence.
 
         It estimates them at `images`, and stores those that still predict a small move's effect at `moved`, about one
-        PGD step away. Returns whether half do. Half is enough, as a defence that picks its transformation by the image
-        will have picked another at some of `moved`.
+        PGD step away. Returns whether at least half do. Half is enough, as a defence that picks its transformation by
+        the image may have picked another at some of `moved`.
         """
         exact = 0
         for seed, (image, moved_image) in enumerate(zip(images, moved, strict=True)):
@@ -262,11 +262,11 @@ class MatrixBank:
     def _learn_draws(self, watched: Watched, images: Tensor, max_seeds: int = 64, patience: int = 12) -> None:
         """Collects the Jacobians of a random defence's transformations, so that BPDA has one for whichever is drawn.
 
-        It tries seed after seed, and estimates a matrix wherever the stored ones predict poorly. It stops after a
-        series of seeds that add nothing: `patience` of them, and one more for each stored matrix.
+        It tries seed after seed, and estimates a matrix wherever the stored ones predict poorly. It stops at
+        `max_seeds`, or once more seeds in a row have added nothing than `patience` plus the number of stored matrices.
         """
         fruitless = 0
-        # The lower seeds have been tried already, one on each image on which sparse Jacobians were first tested.
+        # The lower seeds belong to the first test of sparse Jacobians, which has one for each of its images.
         for seed in range(TRIAL_IMAGES, max_seeds):
             image = images[seed % len(images)]
             fruitless += 1

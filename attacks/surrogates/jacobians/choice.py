@@ -46,15 +46,15 @@ def jacobian_for_all_images(watched: Watched, images: Tensor, amplitude: float =
 def shared_bank(watched: Watched, images: Tensor, threat: Threat) -> MatrixBank | None:
     """The Jacobians of the transformations that a defence picks among, for BPDA, or None if they can't be estimated.
 
-    They are finite differences with steps of `amplitude`. Those take many calls of the defence, so `once` caches them
-    for all attacks. An attack must therefore copy this set (bank) of matrices before it adds any.
+    Their finite differences take many calls of the defence, so `once` caches them for all attacks. An attack must
+    therefore copy this set (bank) of matrices before it adds any.
     """
     amplitude = probe_amplitude(threat, images)
     return watched.once(("bank", amplitude), lambda sample: MatrixBank.learn(watched, sample, amplitude), images)
 
 
 def shared_traced_jacobian(watched: Watched, images: Tensor, threat: Threat) -> TracedJacobian | None:
-    """A differentiable imitation of the defence's preprocessing, for attacks' gradients, or None if none fits.
+    """A differentiable imitation of the defence's preprocessing, for attacks, or None if it can't be traced.
 
     It is a convolution and then a rearrangement of the pixels, such as a shift. Fitting it takes many calls of the
     defence, on images changed by `amplitude`, so `once` caches it for all attacks.

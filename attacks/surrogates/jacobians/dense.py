@@ -96,8 +96,8 @@ class DenseJacobian(LearnedJacobian):
         Args:
             max_sources: If output values depend on more pixels than this on average, a few differences can't tell those
                 apart.
-            max_dominance: If each value's largest entry holds more than this share of the squared entries, each value
-                copies one pixel, and the Jacobian needs no correction.
+            max_dominance: If the output values' largest entries hold more than this share of all squared entries, each
+                value is taken to have one source pixel, so that there is nothing to choose between.
         """
         squares = [matrix.to_dense().square() for matrix in self.matrices]
         in_largest = sum(square.amax(1).sum() for square in squares)
@@ -113,7 +113,7 @@ class DenseJacobian(LearnedJacobian):
 def mean_jacobian(watched: Watched, images: Tensor, amplitude: float) -> DenseJacobian | None:
     """The Jacobian of the defence's preprocessing as a full matrix, averaged over a few images, for BPDA, or None.
 
-    It takes thousands of finite differences of size `amplitude`, so it is cached for all attacks.
+    It takes hundreds or thousands of finite differences of size `amplitude`, so it is cached for all attacks.
     """
     return watched.once(("dense", amplitude), lambda sample: DenseJacobian.learn(watched, sample, amplitude), images)
 
@@ -136,8 +136,8 @@ def _denoised_matrices(estimate: Tensor, image_size: int) -> list[Tensor]:
     Entries within the measurement's noise are zeroed, which leaves most matrices sparse and their gradients clean.
 
     Args:
-        estimate: Slopes from finite differences, of shape (images made of one, columns, output values). A column is one
-            of the matrix of signs by which the pixels were moved. It is changed in place.
+        estimate: Slopes from finite differences, of shape (images made of one, columns, output values). The columns are
+            those of the matrix of signs by which the pixels were moved. The tensor is changed in place.
         image_size: How many of the columns moved a pixel. The rest moved none, and so measure the noise.
     """
     transposes = estimate[:, :image_size]

@@ -1,7 +1,7 @@
 """Learns the sparse Jacobian at one image, where each value of a base input depends on a few neighbouring pixels.
 
-It takes about 270 probes at any image size, because pixels that lie a whole window apart form a *group*, which shares
-its probes. Stripes tell where each value's window lies, and so which member of each group the value depends on.
+It takes about 270 probes for an RGB image of any size, because pixels that lie a whole window apart form a *group*,
+which shares its probes. Stripes tell where each value's window lies, and so which member of each group it depends on.
 """
 
 from collections.abc import Callable
@@ -33,8 +33,8 @@ def learn_local_matrices(
     """Estimates the sparse Jacobian of a defence's preprocessing at `image` by finite differences, for BPDA.
 
     Each output must depend only on nearby pixels, so that distant pixels can share a move (probe), and about 270 moves
-    do at any image size. Returns a matrix for each preprocessed image that the base model gets for this one, such as
-    each crop, or none if it gets no images.
+    do for an RGB image of any size. Returns a matrix for each preprocessed image that the base model gets for this one,
+    such as each crop, or none if it gets no images.
 
     Args:
         peek: Gives the preprocessed images for a batch, of shape (inputs per image, images, channels, height, width).
