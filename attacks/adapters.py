@@ -74,8 +74,8 @@ class IdentityBackward:
     def __call__(self, images: Tensor) -> Tensor:
         """BPDA: the classifier's logits at the defence's last preprocessed images, with the gradient sent to `images`.
 
-        So the backward pass treats the preprocessing as the identity. If the defence gave the classifier no images of
-        this shape, the logits are taken at `images`.
+        So the backward pass treats the preprocessing as the identity. If the defence's last images had another shape,
+        or there were none, the logits are taken at `images`.
         """
         preprocessed = self._last
         if preprocessed is None or preprocessed.shape != images.shape:

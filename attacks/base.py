@@ -59,7 +59,7 @@ class Context:
     findings: Findings = field(default_factory=Findings)
     """What an attack puts here is stored with its results."""
     worthwhile: Callable[[Target, Tensor], Collection[str]] | None = None
-    """In the audit: given a model and images, the titles of the adaptive attacks that work best on them."""
+    """In the audit: given a model and images, the titles of the adaptive attacks that are worth a full run."""
     indices: Tensor | None = None
     """The images' indices in the test set."""
 
@@ -77,7 +77,7 @@ class Attack(Protocol):
 
         Args:
             model: The defended model, which gives logits and gradients.
-            images: Clean images in [0, 1], which no earlier attack has got misclassified.
+            images: Clean images in [0, 1].
             labels: The images' true classes.
             context: The norm and eps, and extras that the attack's class asks for, such as transfer examples.
         """

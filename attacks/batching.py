@@ -37,7 +37,9 @@ class Batcher:
         self.whole = whole
 
     def map(self, function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
-        """`function(*inputs)`, computed in batches. When memory runs out, it starts again with batches half the size.
+        """`function(*inputs)`, computed in batches.
+
+        When memory runs out, it starts again with batches half the size, unless they must be full (`whole`).
 
         Args:
             function: Takes some rows of each input, and returns a tuple of tensors with as many rows.

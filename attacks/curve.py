@@ -24,7 +24,7 @@ class Smallest:
     def stages(self) -> dict[str, Attack]:
         """The parts of this attack that the harness runs and stores one by one, by name. Here that is the whole search.
 
-        It is named "curve", not after the attack, as its smallest perturbations give the curve of accuracy against eps.
+        It is named "curve": its smallest perturbations give the curve of accuracy against eps.
         """
         return {"curve": self}
 
@@ -42,8 +42,8 @@ class Smallest:
 def _with_best_surrogate(model: Target, images: Tensor, context: Context) -> Target:
     """Replaces a model whose gradients mislead by a differentiable stand-in, for a gradient attack to search on.
 
-    The stand-in is that of the adaptive attack that does best in a trial on `images`. If none works, the model is
-    returned as it is.
+    The stand-in is that of the adaptive attack that does best in a trial on `images`. If none works, or the model
+    is too slow for the trial, it is returned as it is.
     """
     attack = ranking.best_attack(model, images, context)
     if attack is None:

@@ -51,7 +51,7 @@ class MarginSearch:
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
         """Attacks by PGD on class margins. Returns each image's adversarial example, or else its closest attempt.
 
-        A search that ends while it is still breaking images goes on in further rounds. If it still is after those,
+        A search that ends while it is still breaking images may go on in further rounds. If it still is at the end,
         `context.findings` says so, and the report warns that the accuracy may be too high.
         """
         search = self._plan_search(model, images, labels, context)
@@ -145,9 +145,9 @@ class Bpda(MarginSearch):
 def _has_poor_gradients(model: Target, images: Tensor, labels: Tensor, threat: Threat, min_share: float = 0.3) -> bool:
     """Whether the model's gradients are so poor that a long search along them would be wasted.
 
-    They are if earlier tests found them `misleading`, and they are zero, or a trial step raises the margin by less than
-    `min_share` of what they predict. An expensive model gets no trial, as the few images that it could afford would say
-    little.
+    Only a model that is marked `misleading` (a detector, or one that seems to mask its gradients) is tested. They are
+    poor if they are zero, or if a trial step raises the margin by less than `min_share` of what they predict. An
+    expensive model gets no trial, as the few images that it could afford would say little.
     """
     if not (model.misleading and model.effort.runs_trials):
         return False
@@ -160,9 +160,9 @@ def _deserves_further_rounds(
 ) -> bool:
     """Whether a search that is still breaking images should go on along this model's gradients.
 
-    It shouldn't if earlier tests found that they mislead. Nor should it if a trial step raises the margin by at most
-    `min_share` of what they predict, whatever those tests found. With a zero gradient (a share of None) it should, as
-    random starts may yet succeed.
+    It shouldn't if the model is marked `misleading`: a detector, or one that seems to mask its gradients. Nor should it
+    if a trial step raises the margin by at most `min_share` of what they predict. With a zero gradient (a share of
+    None) it should.
     """
     if model.misleading:
         return False
@@ -175,7 +175,7 @@ def _share_of_promised_gain(
 ) -> float | None:
     """A test for masked gradients: the margin's rise in an FGSM step of eps/2, over the rise that they predict.
 
-    It is about 1 for true gradients, near 0 for masked ones, and None where the gradient is zero.
+    It is 1 for a linear model, near 0 where the gradients are useless, and None where the gradient is zero.
     """
     images = images[:sample_size]
     labels = labels[:sample_size]

@@ -54,8 +54,8 @@ class Target:
 
         Calls are split into batches of `batch_size`, and averaged over `draws` evaluations of a random model. With
         `whole`, all batches but the last are full, for a defence whose answers depend on its batch. The rest tells
-        attacks how to treat it: the `criterion` of success, the `tolerance` for rounding, the `effort` that it can
-        afford, whether its gradients are `misleading`, and a `rough` form of it in faster, less precise arithmetic.
+        attacks how to treat it: the `criterion` of success, the `tolerance` for rounding and noise, the `effort` that
+        it can afford, whether its gradients are `misleading`, and a `rough` form in faster, less precise arithmetic.
         """
         self.batcher = Batcher(batch_size, len(replicas), whole)
         self.draws = draws

@@ -15,7 +15,8 @@ from attacks.search.persistence import persist
 from attacks.search.schedule import Search
 from attacks.target import Target
 
-# How many of an image's transfer examples aim at one wrong class each. One more raises the cross-entropy.
+# How many of an image's transfer examples raise a margin: the first that of any wrong class, and the others that of one
+# target class each. One more raises the cross-entropy.
 TARGETED_POINTS = 3
 
 
@@ -46,7 +47,7 @@ class Transfer:
             object.__setattr__(self, "cost", HighestLoss.cost)
 
     def run(self, model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
-        """The transfer attack: a stack of batches of adversarial examples for another model. `model` is never called.
+        """The transfer attack: a stack of batches of high-loss points for another model. `model` is never called.
 
         They are made here on the user's `source` model. Without one, the harness has made them on the undefended model
         (`context.hints`).
@@ -69,12 +70,12 @@ class HighestLoss:
         """Makes examples on `model` to transfer to a defence: a stack of batches, one for each of several losses.
 
         A search on class margins finds the starts, and stops at the first mistake. A short PGD run on each loss then
-        goes on from there, as a confident mistake transfers better.
+        goes on from there.
         """
         search = Search(model, images, labels, context)
         # `rank_all` scores every target class even for easy images, as the targeted runs below need their order.
         search.run(rank_all=True)
-        persist(search, context)  # goes on for as long as the search still breaks images
+        persist(search, context)  # further rounds, up to a ceiling, if the search was still breaking images
 
         maximise = partial(_maximise_loss, model, context.threat, images)
         highest_margin = maximise(search.closest, losses.margin, labels)
@@ -101,7 +102,7 @@ def _maximise_loss(
 ) -> Tensor:
     """Each image's point of highest `loss(logits, *arguments)` on a PGD run from `start`.
 
-    The run goes on past a misclassification, as a confident mistake transfers better to another model.
+    The run goes on past a misclassification.
     """
     best = start
     highest = images.new_full((len(images),), -torch.inf)

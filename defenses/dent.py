@@ -39,7 +39,7 @@ class Dent:
     def predicts_in_batches_of(self) -> int:
         """The size of the batches that Dent adapts to at test time. A prediction depends on the rest of its batch.
 
-        The harness reads this, so as to always classify an image among the same neighbours.
+        The harness reads this, so as to always judge an image among the same neighbours.
         """
         return self.batch
 

@@ -74,7 +74,7 @@ class DiffPure:
         return {}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
-        """The defended classifier: it adds diffusion step `t`'s noise, and denoises in `steps` even DDPM steps."""
+        """The defended classifier: it adds diffusion step `t`'s noise, and denoises in `steps` DDPM steps."""
         unet, alpha_bars = _load_ddpm(self.model)
         # The diffusion times to visit, from the noisiest. diffusers counts them from 0, so step t is t - 1.
         times = [self.t * steps_left // self.steps - 1 for steps_left in range(self.steps, 0, -1)]

@@ -163,7 +163,7 @@ class _Head(nn.Module):
 
 
 def _simplex_corners(classes: int, dim: int) -> Tensor:
-    """The points that SODEF sends the classes' features toward: unit rows of length `dim`, as far apart as can be.
+    """The points that SODEF sends the classes' features toward: unit rows of `dim` entries, as far apart as can be.
 
     There is one for each class. They form a simplex, in a random orientation.
     """

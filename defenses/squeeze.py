@@ -36,7 +36,7 @@ class Squeeze:
         BitDepth(self.bits)  # raises if `bits` is out of range
 
     def fit(self, model: Model, train: Train) -> State:
-        """Sets the feature squeezing detector's threshold, to refuse the share `rate` of the training images."""
+        """Sets the feature squeezing detector's threshold, to refuse the share `rate` of a training sample."""
         return {"threshold": fit_threshold(model, self.movement, train, held_out_rows(train), self.rate)}
 
     def wrap(self, model: Model, state: State) -> nn.Module:
@@ -55,7 +55,7 @@ class Squeeze:
 
 
 def median(images: Tensor) -> Tensor:
-    """Feature squeezing's 2 x 2 median filter, written to be differentiable.
+    """Feature squeezing's 2 x 2 median filter.
 
     Like SciPy's, it takes the upper middle value, and repeats the edge.
     """

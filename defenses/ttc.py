@@ -14,8 +14,7 @@ from defenses.base import Model, State, Train, require_positive
 class Ttc:
     """TTC: if noise hardly moves an image's embedding, it takes that for an attack, and pushes the embedding away.
 
-    These are the test-time counterattacks of Xing et al. (CVPR 2025). They were made for CLIP at 224 pixels, so `tau`
-    isn't calibrated for smaller images.
+    These are the test-time counterattacks of Xing et al. (CVPR 2025). They were made for CLIP.
 
     Args:
         radius: The Linf radius of the noise and of the counterattack.

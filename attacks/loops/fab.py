@@ -43,7 +43,7 @@ class Fab(FABAttack):  # type: ignore[misc]
             return images
         targets = self._predict_fn(images).argsort(dim=1)[:, -self.target_class]
         found = self._nearest_mistakes(images[rows], labels[rows], targets[rows])
-        # In reduced precision, a point on the decision boundary may not hold. In float32 it stays the library's.
+        # In reduced precision or on a random defence, a point on the decision boundary may not hold.
         if self._target.tolerance > FLOAT32_TOLERANCE:
             found = self._move_off_boundary(found, images[rows], labels[rows])
         return images.index_copy(0, rows, found)
@@ -97,10 +97,10 @@ class Fab(FABAttack):  # type: ignore[misc]
     def _move_off_boundary(
         self, found: Tensor, images: Tensor, labels: Tensor, stretches: tuple[float, ...] = (1.01, 1.1, 2.0)
     ) -> Tensor:
-        """Lengthens FAB's perturbations, within eps, by whichever of `stretches` gives the largest wrong margin.
+        """Lengthens FAB's perturbations, within eps, by whichever of `stretches`, if any, raises the margin most.
 
-        FAB ends on the decision boundary. After a search in reduced precision, the final check in float32 may find such
-        a point correctly classified.
+        FAB ends on the decision boundary. After a search in reduced precision or on a random defence, the final check
+        may find such a point correctly classified.
         """
         lengths = self._length((found - images).flatten(1))[:, 0]
         # Only the images for which FAB found a mistake within eps.

@@ -80,8 +80,8 @@ class _SquareLoop(SquareAttack):  # type: ignore[misc]
             # search goes on, and still falls as a refused mistake grows.
             return torch.where(model.fooled(logits, labels), -1, lead.asinh().exp())
         if model.tolerance > FLOAT32_TOLERANCE:
-            # The model runs in reduced precision, so go on until the mistake is clear enough to hold in float32. A
-            # float32 search keeps AutoAttack's loss.
+            # The model is random or runs in reduced precision, so go on until the mistake is clear enough to hold in
+            # the final check. Any other search keeps AutoAttack's loss.
             lead = lead + model.tolerance * (logits.amax(1) - logits.amin(1))
         # NaN logits are a mistake; the library would silently stop attacking the image.
         return lead.nan_to_num(-1.0)
@@ -117,7 +117,7 @@ class _BumpSquare(_SquareLoop):
     """What Square shares in L2 and L1: the perturbation is made of bumps, and its mass moves between squares."""
 
     def _start(self, images: Tensor) -> Tensor:
-        """The Square attack's start in L2 and L1: a grid of its two-peaked pattern, with random signs, scaled to eps.
+        """The Square attack's start in L2 and L1: a grid of its two-peaked pattern, with random signs, fitted to eps.
 
         A tile that overhangs the image's edge is cut off, where the AutoAttack library would fail.
         """

@@ -37,7 +37,7 @@ class PhaseGains:
         """Records what a phase of PGD gained for some (image, target class) pairs, to predict its gain for others.
 
         A gain is the margin's rise from `before` to `after`, as a share of its earlier rise from `clean_margins`. Pairs
-        with no earlier rise are left out.
+        whose `before` equals their clean margin are left out.
         """
         # Absolute, as in the first phase `before` is only an estimate from one gradient, and may lie above `after`.
         gains = ((after - before) / (before - clean_margins)).abs()

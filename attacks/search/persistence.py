@@ -17,16 +17,16 @@ SQUARE_STEPS = sum(Square().cost) / 2
 def persist(search: Search, context: Context, share_of_autoattack: float = 1 / 2) -> None:
     """Continues a PGD search that ended while it was still breaking images, lest it overstate the robust accuracy.
 
-    It goes on in rounds that double in size, until a round breaks no image. Up to half of a round goes to the Square
-    attack. A model whose gradients mislead gets no rounds: more steps along them are wasted, and other attacks follow.
-    Nor does a very slow one.
+    It goes on in rounds that double in size, until a round breaks no image or the cost nears its ceiling. Up to half of
+    a round goes to the Square attack. A model whose gradients mislead gets no rounds: more steps along them are wasted,
+    and other attacks follow. Nor does a very slow one.
 
     Args:
         search: A finished search, which is updated in place. Its flag `still_finding` says that it was still breaking
             images, and is cleared once a round breaks none, or all are broken.
         context: The threat model and settings that the search was made with, for the Square attack.
-        share_of_autoattack: The ceiling on the whole search's cost, as a share of what AutoAttack would take. It
-            grows in proportion as `caution`, the user's setting for thoroughness, exceeds its default, `CAUTION`.
+        share_of_autoattack: The ceiling on the whole search's cost, as a share of what AutoAttack would take. It is
+            scaled by the ratio of `caution`, the user's setting for thoroughness, to its default, `CAUTION`.
     """
     if search.model.misleading or not search.model.effort.searches_further:
         return

@@ -210,8 +210,8 @@ class Search(TargetPairs):
     def _was_cut_short(self) -> bool:
         """Whether the limit on steps ended the search too soon, so that a longer one would probably break more images.
 
-        It did if images still broke after the limit first held work back, and some (image, target class) pair requires
-        a smaller gain in margin than further PGD might bring.
+        It did if an image broke in the last batch before the limit first held work back, or later, and some (image,
+        target class) pair requires a smaller gain in margin than further PGD might bring.
         """
         if self._batch_at_limit is None or not any(self._broken_by_batch[self._batch_at_limit :]):
             return False
@@ -413,6 +413,6 @@ class Search(TargetPairs):
 def _batch_width(robust_count: int, share: float = 0.22, fewest: int = 6) -> int:
     """How many PGD runs a batch is filled up to, even if fewer look promising: a `share` of the robust images.
 
-    The spare runs go to the next best (image, target class) pairs, in case the search gave up on them too soon.
+    It is kept from `fewest` to `MAX_WIDTH`. The spare runs go to the next best (image, target class) pairs.
     """
     return min(max(round(share * robust_count), fewest), MAX_WIDTH)
