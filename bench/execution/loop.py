@@ -119,7 +119,7 @@ def run_experiment(
 
 @dataclass(frozen=True)
 class _Loop:
-    """The order of the work, which is the same on one machine and on a cluster."""
+    """The order in which work is asked for. Slurm's executor submits all that is known at once, in its own order."""
 
     runs: list[Run]
     executor: Executor
@@ -159,8 +159,8 @@ class _Loop:
     def _complete_block(self, run: Run, start: int) -> None:
         """Attacks the 500 images from index `start` under every defence.
 
-        Where a defence beats the undefended model on these images, rounds of adaptive attacks follow, until the gain is
-        gone or has faced them all. So a run that is stopped early still has tested results.
+        Where a defence saves images that the undefended model loses, rounds of adaptive attacks follow, until the gain
+        is gone or has faced them all. So a run that is stopped early still has tested results.
         """
         # Very slow defences come in a second group, so that they don't hold up the others.
         for jobs in _job_groups(run, start):
@@ -203,8 +203,8 @@ class _Loop:
 def _job_groups(run: Run, start: int) -> list[list[Job]]:
     """The jobs on the 500 images from index `start`, in the groups that are finished one after the other.
 
-    Defences that take about a second an image wait, so that they don't hold up the others' verdicts. So there is one
-    group without them, and then one with all jobs, of which only the unfinished ones run.
+    Very slow defences wait, so that they don't hold up the others' verdicts. If there are any, there is one group
+    without them, and then one with all jobs, of which only the unfinished ones run.
     """
     jobs = [job for job in run.manifest.jobs() if job.start == start]
     slow = {(index, row.defense) for index, plan in run.planned_models() for row in plan.rows if row.traits.slow}

@@ -78,7 +78,7 @@ def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) 
     # The model as a defence gets it: with its last linear layer (`head`) located, and a counter of its passes.
     model = Classifier(copy.deepcopy(model_and_data.network), model_and_data.head, Passes())
     model_before = _snapshot(model, model_and_data.probe_images)
-    # `timed` runs the fit under the run's seed, and raises unless it returns a dict of tensors.
+    # `timed` runs the fit under the run's seed, and raises unless it returns a dict of tensors or None.
     state = work.timed(lambda: defense.fit(model, TrainingView(work, plugin.declared, threat))).state
     yield RuleOutcome("fit returns a dict of tensors", passed=True)
 

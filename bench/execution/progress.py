@@ -44,7 +44,7 @@ class Monitor:
         self._at_start = self._read_progress()
         self._jobs_done = self._at_start.counts()["done"]
         self._tables_reached = 0
-        """How many have passed of the two moments at which a table of partial results may be printed."""
+        """A table of partial results may be printed at two moments. This counts those that have passed."""
 
     def __enter__(self) -> Self:
         """Starts drawing the progress bar."""
@@ -144,7 +144,7 @@ def _caption_of_early_table(manifest: Manifest, seconds_left: float) -> str:
     `seconds_left` covers the work planned so far. The audit's adaptive attacks are added if a defence seems to help.
     """
     text = f"That is the table so far. The rest takes about {status.duration(seconds_left)}, and its audit."
-    if any(facts.n > BLOCK for facts in manifest.models):  # the table has only each model's first `BLOCK` images
+    if any(facts.n > BLOCK for facts in manifest.models):  # otherwise the table already covers all the images
         text += " `report --so-far` shows it as it sharpens."
     if any(attack.source == "autoattack" for attack in manifest.experiment.attacks):
         text += " For verdicts far sooner, run the same command with: --attacks fast,transfer"

@@ -36,7 +36,7 @@ def defended_model(run: Run, model_index: int, plan: ModelPlan, row: RowPlan) ->
     fitted = states.load(state_file, run.runtime.device)
     if fitted is None:
         raise DamagedError(f"{state_file} is {missing_or_damaged(state_file)}; the same `run` command makes it again")
-    # The key has a batch size only if the outputs depend on the batch, and then that size must be used.
+    # The key has a batch size only if an output depends on other images, and then that size must be used.
     runtime = replace(run.runtime, batch_size=row.key.batch_size or run.runtime.batch_size)
 
     def build() -> DefendedModel:

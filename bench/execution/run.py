@@ -74,7 +74,7 @@ class Run:
     def model_and_data(self, model_index: int) -> ModelAndData:
         """Loads one of the experiment's models with its data.
 
-        It refuses if either has changed since the experiment began, as the results would then be of two models.
+        It refuses if its weights or test images have changed since the experiment began, so that results aren't mixed.
         """
         return self.loader.load_unchanged(model_index, self.manifest.models[model_index])
 

@@ -156,8 +156,8 @@ def _attacked_rows(run: Run) -> list[tuple[int, RowPlan]]:
 def _seconds_of_fast_and_audit(row: RowPlan, plugins: Plugins, n: int) -> float:
     """How long one defence at one eps would take on n images with `--attacks fast,transfer`.
 
-    That includes the audit's adaptive attacks on the images that only the defence keeps robust. All is forecast from
-    its measured speed, `pace`. The figure decides whether to suggest that quicker command.
+    That includes a guess at the audit's adaptive attacks. All is forecast from its measured speed, `pace`. The
+    figure decides whether to suggest that quicker command.
     """
     assert row.pace is not None
     per_image = _seconds_per_image(row, "fast", plugins, n)

@@ -34,8 +34,7 @@ class Reading(BaseModel):
     def agrees_with(self, other: Self, same_platform: bool) -> bool:
         """Whether two measurements of a model's outputs differ by no more than noise or rounding explains.
 
-        Stored results are reused only if they do. Unless both come from the `same_platform`, the tolerance is wider and
-        a few images may differ.
+        Unless both come from the `same_platform`, the tolerance is wider and a quarter of the images may differ.
         """
         own_values = np.array(self.values)
         other_values = np.array(other.values)
@@ -53,12 +52,12 @@ class Reading(BaseModel):
     def agrees_given_jumps(self, other: Self, jumps: list[NDArray[np.float64]]) -> bool:
         """Whether outputs from other hardware can be this same model's, given that it magnifies rounding errors.
 
-        Without this allowance, such a defence would lose its stored results on every change of machine.
+        Without this allowance, such a defence could lose its stored results on a change of machine.
 
         Args:
             other: The reading from the other platform.
             jumps: What this reading's values became here when the input was nudged by a rounding error, or the seed
-                was changed. On each image, `other` may differ by about as much as the largest of these did.
+                was changed. On each image, `other` may differ by up to twice as much as the largest of these did.
         """
         own_values = np.array(self.values)
         other_values = np.array(other.values)
@@ -68,7 +67,7 @@ class Reading(BaseModel):
         for jumped in jumps:
             if jumped.shape == own_values.shape:
                 largest_jump = np.maximum(largest_jump, np.linalg.norm(jumped - own_values, axis=1))
-        # Most images must differ by no more than their own jumps, or than ordinary rounding on other hardware.
+        # Most images must differ by no more than their own jumps allow, or than ordinary rounding on other hardware.
         is_explained = np.linalg.norm(other_values - own_values, axis=1) <= NOISE_TOLERANCE * largest_jump
         is_close = close_rows(own_values, other_values, OTHER_PLATFORM_TOLERANCE * self.tolerance)
         return bool((is_close | is_explained).mean() >= OTHER_PLATFORM_SHARE)
@@ -100,10 +99,7 @@ class Behaviour(BaseModel):
         return own_names in (other_names, other_names - {DISTANCES})
 
     def agrees_with(self, other: Self) -> bool:
-        """Whether a model's stored outputs on a few fixed images match the new ones, `other`, in every quantity.
-
-        If so, it is taken for the same model, and its stored results can be reused.
-        """
+        """Whether a model's stored outputs on a few fixed images match the new ones, `other`, in every quantity."""
         if not self.has_readings_of(other):
             return False
         same_platform = self.platform == other.platform

@@ -17,7 +17,7 @@ class Cache:
 
     Args:
         store: The results folder.
-        writes: False in a dry run, which reads what is cached and changes nothing.
+        writes: False to read what is cached and change nothing, as in a dry run.
     """
 
     def __init__(self, store: Store, writes: bool = True) -> None:
@@ -93,8 +93,7 @@ class Cache:
     def unreadable(self, files: list[str]) -> list[Path]:
         """The paths of those cached `files` that are missing or damaged.
 
-        `files` are those that a model's results rest on, such as fitted defences, relative to the results folder. Those
-        results can be verified or resumed as they are only if all are whole.
+        `files` are those that a model's results rest on, such as fitted defences, relative to the results folder.
         """
         return [self.store.root / file for file in files if not self._is_readable(file)]
 

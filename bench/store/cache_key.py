@@ -39,7 +39,7 @@ class CacheKey(BaseModel):
     The names in the hashed dicts are stored data: renaming one would orphan every stored result.
     """
 
-    # Known before the fit. Each is a hash, but for the seed and `fitted_for`.
+    # Known before the fit. Each is a hash, but for `redone`, the seed and `fitted_for`.
     redone: str = ""
     """A token that each `--redo` of this defence replaces."""
     weights: str = ""
@@ -166,7 +166,7 @@ class CacheKey(BaseModel):
             return [_CLASSIFIER_FIELDS["seed"]]
         # The fields are listed with causes before their effects, so only the first that differs is told.
         root_cause = differences(_CLASSIFIER_FIELDS)[:1]
-        # If none differs, only the model's outputs on a few fixed images do, so it must read something unhashed.
+        # If none differs, only the model's outputs have changed, so it must read something unhashed.
         return root_cause or [
             "its outputs on the probe images or on stored ones changed, so something that it reads has"
         ]

@@ -24,7 +24,8 @@ Span = tuple[int, int]
 """A range of the test set: the first image's index, and the index after the last."""
 
 RADIUS = "radius"
-"""In a block's `values`: the norm of the perturbation that this cell found. NaN where it found none."""
+"""In a block's `values`: the norm of the perturbation that this cell found. NaN where it found none, except in a
+curve's block, which has infinity there, and 0 for an image that is wrong when clean."""
 OWN_RADIUS = "alone"
 """In the `values` of a curve's block: the radius before the examples of the row's other attacks were tried."""
 
@@ -52,8 +53,8 @@ class Block:
     def within(self, eps: float) -> "Block":
         """These results as they stand at `eps`, so that one minimum-norm attack serves every eps.
 
-        An image counts as correct if it took a larger perturbation to break. Results with no radii, which are those of
-        any other attack, are returned as they are.
+        An image counts as correct if it took a larger perturbation to break. Results with no radii, such as the clean
+        predictions, are returned as they are.
         """
         if RADIUS not in self.values:
             return self

@@ -105,9 +105,9 @@ def blocks(n: int) -> list[tuple[int, int]]:
 
 
 def block_seed(seed: int, start: int) -> int:
-    """The random seed for attacking the 500 images from index `start`, in a run with this `seed`.
+    """The random seed for attacking a range of images from index `start`, in a run with this `seed`.
 
-    Each such block has its own, so results don't depend on the order of the work. The first uses the run's seed itself,
+    Each such range has its own, so results don't depend on the order of the work. The first uses the run's seed itself,
     and so draws the same noise as the AutoAttack library would.
     """
-    return seed + 1_000_003 * start  # a large step, so that nearby seeds share no block's seed
+    return seed + 1_000_003 * start  # a large step, so that nearby seeds share no range's seed

@@ -29,7 +29,7 @@ class Traits(Record):
     obeys_seed: bool = True
     """Whether its outputs repeat under one seed."""
     slow: bool = False
-    """Whether an image takes it about a second, so that it gets low `effort`."""
+    """Whether it is far slower than the base model, or that is itself very slow, so that it gets low `effort`."""
     starts_skewed: bool = False
     """Whether the classes of the first block are far from the whole set's, which spoils a table of the part so far."""
     rejects: bool = False
@@ -38,7 +38,7 @@ class Traits(Record):
 
     @property
     def effort(self) -> Effort:
-        """The budgets for attacking and checking the model: smaller ones if it takes about a second an image."""
+        """The budgets for attacking and checking the model: smaller ones if it is very slow."""
         return LOW_EFFORT if self.slow else FULL_EFFORT
 
     @property
@@ -164,7 +164,7 @@ class FilesRead(Record):
     """The files that one attack was seen to read."""
 
     hashes: dict[str, str] = {}
-    """Each file's hash, by its path from the working folder."""
+    """Each file's hash, by its path, which is relative for a file in the working folder."""
 
 
 class Probe(Record):

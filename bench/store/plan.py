@@ -121,7 +121,7 @@ class RowPlan(Record):
 
     # The fit.
     fitted: dict[str, JsonValue] = {}
-    """The scalars that the fit returned."""
+    """The scalars that the fit returned, but for those with a parameter's name, which go into `params`."""
     state_key: str = ""
     """The name of its state's file in `fitted/`."""
     fit_seconds: float = 0
@@ -224,7 +224,7 @@ class RowPlan(Record):
         return [*self.borrowed, *audit_cells]
 
     def all_cells(self) -> list[Cell]:
-        """Every step whose stored results this defence uses at this eps, be it this run's or another's (borrowed).
+        """The steps that this run computes for this defence at this eps, and those that it borrows from other runs.
 
         These are the results to check for damage, or to export.
         """

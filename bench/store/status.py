@@ -49,7 +49,7 @@ def unfinished_cells(
         plan: The attacks to run on the job's model.
         job: One model under one defence, on up to 500 images.
         failures: The job's failures, by cell key. Those cells are left out, and so is every cell that rests on one.
-        cheap_only: Whether to leave out the expensive attacks, and the adaptive ones that follow a gain, likewise.
+        cheap_only: Whether to leave out the expensive attacks, the adaptive ones, and all that rests on them.
         stored: A cache of which images have results, for a caller that asks about many jobs.
     """
     if WHOLE_JOB in failures:

@@ -44,7 +44,7 @@ class StoreHeader(Record):
 
 
 class Store:
-    """The results folder at `root`, which need not exist yet. No file in it holds its path, so it can be moved.
+    """The results folder at `root`, which need not exist yet. No result depends on its path, so it can be moved.
 
     Raises InputError if `root` is a file, or has a newer format than this program reads.
     """

@@ -189,7 +189,7 @@ def _cache_key(row: Fields, root: Path) -> CacheKey:
     if key.across_seeds or not row.get("ingredients"):
         return key
     # Formats 2 and 3 have no `recipe`, so it is worked out from the note that was stored about the fit. It is the
-    # model's own id if the fit drew no random number (`seedless`), and otherwise a hash of what the fit read.
+    # model's own id if the fit drew no random number (`seedless`), and otherwise a hash of the fit's inputs.
     if _read_json(root / "notes" / f"{key.seedless_fit}.json").get("seedless"):
         return key.but(across_seeds=key.classifier)
     files_read = _read_json(root / "notes" / f"{key.fit}.json").get("files", {})

@@ -44,9 +44,9 @@ class LocalExecutor:
             for model_index, stored in enumerate(run.store.plans(run.manifest)):
                 self.budget.require_time()
                 planner = Planner(run, model_index, shared_fits=shared_fits)
-                # What `redo` discards for the first seed is discarded for all, so later ones redo only the timing.
+                # The new cache keys that `redo` makes under the first seed serve all, so the rest redo only timings.
                 run.plans[model_index] = planner.prepare(redo.after_first_seed if seed_index else redo)
-                # `--budget` stops a command only once it has progressed. Only a new plan counts as that, or a short
+                # `--budget` stops a command only once it has progressed. Here only a new plan counts, or a short
                 # budget would stop every rerun here.
                 if stored is None or not stored.baseline.is_planned:
                     self.budget.has_progressed = True

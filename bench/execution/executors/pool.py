@@ -147,8 +147,8 @@ class Pool:
     def _collect(self) -> None:
         """Waits a moment for jobs to end, and makes their workers idle again.
 
-        A job whose process crashed is recorded as failed. One whose GPU admits no further process goes back in the
-        queue, and its worker is dropped. Any other error is raised here.
+        A job that kills its process outside any attack is recorded as failed as a whole. One whose GPU admits no
+        further process goes back in the queue, and its worker is dropped. Any other error is raised here.
         """
         for process in crashes.wait_for_any(list(self._busy)):
             assignment = self._busy.pop(process)

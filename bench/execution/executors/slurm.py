@@ -195,7 +195,7 @@ def _forget_doubtful_plans(run: Run, redo: Redo) -> None:
     """Blanks each model's stored list of attacks to run (its plan) if it may be stale, so that a Slurm node remakes it.
 
     A plan is kept only if it is complete, and the cached fits show that a new one would be the same: the login node
-    fits no defence itself. `--redo`, the user's request to measure a defence or attack again, blanks them all.
+    does no costly fit itself. `--redo`, the user's request to measure a defence or attack again, blanks them all.
     """
     is_redone = bool(redo.defenses or redo.attacks)
     for model_index, plan in enumerate(run.store.plans(run.manifest)):
@@ -216,7 +216,7 @@ def _still_holds(run: Run, model_index: int, stored: ModelPlan) -> bool:
     """
     if any(row.error for row in stored.rows) or Cache(run.store).unreadable(stored.files):
         return False
-    # A dry planner fits nothing. `recall` plans from the stored fits, and `is_confirmed` says that a fit still holds.
+    # A dry planner's `recall` plans from the stored fits, and `is_confirmed` says that a fit still holds.
     planner = Planner(run, model_index, dry=True)
     return all(
         planner.is_confirmed(now) and [cell.key for cell in now.cells()] == [cell.key for cell in then.cells()]
@@ -259,7 +259,7 @@ def _submit_arrays(run: Run, redo: Redo | None, deadline: float) -> bool:
     # that a requeued task doesn't draw another.
     redo_once = replace(redo or Redo(), generation=uuid.uuid4().hex)
     arrays = [[SlurmArrayTask(worker, model_index, redo=redo_once) for model_index in models]]
-    # The first 500 images get arrays of their own, the first with only the cheap attacks, so that a table comes early.
+    # With more than 500 images, the first 500 get two arrays, one for just the cheap attacks, so a table comes early.
     for array_jobs, cheap_only in _breadth_first(run.manifest, jobs):
         shares = _split_evenly(array_jobs, resources.slurm.array_size)
         arrays.append(

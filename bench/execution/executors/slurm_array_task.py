@@ -90,10 +90,7 @@ class SlurmArrayTask:
         return DelayedSubmission(replace(self, fruitless_tries=0))
 
     def _open_store(self) -> tuple[Store, Manifest]:
-        """Opens the results folder and reads the experiment's manifest.
-
-        This object is pickled to a node, so it holds neither.
-        """
+        """Opens the results folder and reads the experiment's manifest."""
         store = Store(self.worker.results)
         return store, self.worker.manifest(store)
 

@@ -84,7 +84,7 @@ class Worker:
         """Runs adaptive attacks (the audit) on one range of images, for the defences that seem to beat the baseline.
 
         They come in rounds, each planned from the results so far, until none is due or the clock passes `deadline`. It
-        does nothing until every defence of the model has finished the attacks in --attacks there. A cluster node calls
+        does nothing until every defence of the model has finished its other work there. A cluster node calls
         it after each job, so that the last to finish goes straight on, and no round waits in Slurm's queue.
         """
         with self._opened() as run:
@@ -116,7 +116,7 @@ def _open_once(worker: Worker) -> Run:
     devices.keep_freed_memory()  # an allocator setting that speeds up passes on a CPU
     cuda.claim(device)  # makes it the default GPU, and fails now if it can't be used
     run = Run.open(store, manifest, device, worker.cores or devices.cores())
-    # Plugins are loaded before the model, as in the command's own process: their files may share state.
+    # Plugins are loaded before the model, as in the command's own process.
     _ = run.plugins.defenses, run.plugins.attacks
     return run
 

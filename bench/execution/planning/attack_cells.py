@@ -171,7 +171,7 @@ class AttackCells:
         return identity
 
     def _searches_in_tf32(self, float32_key: str, tf32_key: str) -> bool:
-        """Whether an attack should search with the faster TF32 convolutions, which only `--precision auto` allows.
+        """Whether an attack should search with the faster TF32 convolutions. False unless `--precision` is auto.
 
         The arguments are the keys of its results without and with them. If either has stored results, that form is
         kept, so that a run resumes on other hardware. Otherwise the device decides.

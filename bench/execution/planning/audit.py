@@ -58,7 +58,7 @@ def goes_by_blocks(manifest: Manifest, model_index: int) -> bool:
 
 
 def plan_block_rounds(run: Run, jobs: Sequence[Job]) -> int:
-    """Plans and stores the next round of adaptive attacks on defences that beat the undefended model in `jobs`.
+    """Plans and stores the next round of adaptive attacks for each defence in `jobs` that is due one.
 
     Each job is a finished block of 500 images, which is treated as if it were the whole test set. So the results depend
     neither on the order in which blocks finish, nor on where a run was stopped. Returns how many images the new rounds
@@ -171,7 +171,7 @@ def _baseline_images_for_fairness(row: Result, baseline: Result) -> Mask:
 
 
 def _can_audit(row: Result) -> bool:
-    """Whether adaptive attacks can follow up this result: it was attacked at an eps above 0, and none has failed."""
+    """Whether adaptive attacks can follow: the row was attacked at an eps above 0, and its audit hasn't failed."""
     # "worst", the worst case, exists once all the attacks in --attacks are done. "audit" stands for the adaptive ones.
     return bool(row.setup.radius) and "worst" in row.correct and "audit" not in row.failed
 
@@ -185,7 +185,7 @@ class _RoundPlanner:
     """The images that the results stand for. None for all."""
 
     def add_for_gains(self, pairs: list[Pair], defenses: Collection[int]) -> int:
-        """Plans the next round of adaptive attacks for each of `defenses` that beats the undefended model.
+        """Plans the next round of adaptive attacks for each of `defenses` that is due one (see `next_round`).
 
         The undefended model gets a round too, so that the comparison stays fair. `pairs` has the plan and the results
         so far of each defence at each eps. Returns how many images the new rounds attack.
@@ -257,7 +257,7 @@ class _RoundPlanner:
 
 
 def _audit_seconds_per_image(row: RowPlan, indices: list[int], n: int) -> float:
-    """The time of a round of adaptive attacks on the images `indices`, out of n, for the progress bar.
+    """The seconds per image of a round of adaptive attacks on the images `indices`, out of n, for the progress bar.
 
     The bar charges every image of a 500-image block alike, so the time is spread over all images of the blocks that the
     round touches.

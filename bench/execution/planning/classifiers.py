@@ -152,7 +152,7 @@ class ClassifierFinder:
         A dry run does no fit that takes work. It gets the stored one, which for a user's defence may be outdated, or
         None.
         """
-        # `plugin.detector` is set on the confidence threshold that we add to compare a detector with, and names it.
+        # `plugin.detector` is set only on the confidence threshold that a detector is compared with, to that detector.
         if plugin.detector:
             return self._fit_control(plugin, plugin.detector, threat)
         needs_no_work = plugin.built_in and not plugin.declared.may_use("train")
@@ -196,11 +196,10 @@ class ClassifierFinder:
         return Traits(slow=slow, memory=memory_probe.memory_kind(replace(model, traits=Traits(slow=slow))))
 
     def _is_slow(self, key: CacheKey, model: DefendedModel) -> bool:
-        """Whether a defended model takes about a second an image, so that attacks and checks get smaller budgets.
+        """Whether a defended model is very slow, so that attacks and checks get smaller budgets.
 
         It is timed only once. So that a busy machine can't change the results, later runs read the answer from its
-        stored outputs on a few fixed images (its probe). Those are marked `brief` for a slow model, which gets only
-        one.
+        stored outputs on a few fixed images (its probe). Those are marked `brief` for a slow model.
         """
         if stored := self._stored_probes(key):
             return any(each.behaviour.brief for each in stored.values())

@@ -201,7 +201,7 @@ def audit_seconds(pace: Pace, traits: Traits, images: float) -> float:
 def likely_audit_seconds(pace: Pace, traits: Traits, n: int, everything: bool, won_by_chance: float = 0.1) -> float:
     """A guess at the time of our adaptive attacks on one defence, for the forecast before any attack has run.
 
-    They go to images that are robust only with the defence, whose number isn't known yet.
+    They go to the images that are robust only with the defence, and to all its robust ones if a gain is left.
 
     Args:
         pace: The defended model's speed and rough robust accuracy, and whether it seems to gain.

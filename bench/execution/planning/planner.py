@@ -33,7 +33,7 @@ class Planner:
     Args:
         run: The experiment.
         model_index: Which of its models.
-        dry: Whether to plan only as far as the store already knows, and to fit, time and write nothing.
+        dry: Whether to plan from the stored fits and latencies, and to write nothing.
         shared_fits: Collects the fits that serve every seed, so that a command makes each only once.
     """
 
@@ -42,7 +42,7 @@ class Planner:
     ) -> None:
         """Loads one of the run's models, in order to fit its defences and choose their attacks.
 
-        A `dry` planner uses only what is stored, and writes nothing. `shared_fits` keeps the fitted defences whose
+        A `dry` planner does no costly fit, and writes nothing. `shared_fits` keeps the fitted defences whose
         fit drew no random number, so that the planners of the command's other seeds needn't fit them again.
 
         `_finder` fits a defence, tries it on a few images, and hashes the defended model, so that stored results
@@ -196,7 +196,8 @@ class Planner:
     def _forecast_and_time(self, plan: ModelPlan, redo_timing: bool) -> None:
         """Notes in `plan` how long each attack should take, and measures each defence's latency for the report.
 
-        The latency is measured while nothing else uses the device. With `redo_timing`, a stored one isn't reused.
+        The latency is measured while no other work for this results folder uses the device. With `redo_timing`, a
+        stored one isn't reused.
         """
         # The defended models that have been fitted, each by its hash (`classifier`).
         models = {classifier: identified.model for classifier, identified in self._identified.items()}
