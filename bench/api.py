@@ -75,7 +75,7 @@ def evaluate(
         model: A module from images in [0, 1] to logits, with any normalisation inside it. It is evaluated in eval mode.
             Or "zero-shot:ORG/NAME", for a model such as CLIP, which classifies by the names of the `classes`.
         images: The test images, as a tensor, an array or a list. Or a `Dataset` or `DataLoader` of images and labels,
-            which is read into memory once, ignoring `shuffle` and `drop_last`.
+            which is read into memory once. A plain `DataLoader`'s `shuffle` and `drop_last` are ignored.
         labels: Each image's class index. Leave it out if `images` holds the labels too.
         defenses: Names as on the command line, such as "jpeg+rfi@k=20"; or defence objects; or a mapping from the
             rows' labels to either. The undefended model, "none", is always evaluated too.
@@ -118,7 +118,7 @@ def evaluate(
         _require_type("label", label, str | None)
         _require_type("baseline", baseline, str)
         _require_type("out", out, str | os.PathLike | None)
-        # Each argument is sorted into `names`, to be parsed, and objects, to be used as they are.
+        # An argument of names alone ends up in `names`, to be parsed. Any other is added by `_with_objects`.
         given_defenses = GivenPlugins(defenses, registry.DEFENSES)
         given_attacks = GivenPlugins(attacks, registry.ATTACKS)
         is_zero_shot = isinstance(model, str) and model.startswith(f"{config.ZERO_SHOT}:")
@@ -190,7 +190,7 @@ def _as_suite_value(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         return value.tolist()
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
-        # The iterable may be endless. No run may have over MAX_CELLS of anything, so one more gets it refused.
+        # The iterable may be endless, so it is cut just past MAX_CELLS, the limit on an experiment's size.
         return [_as_suite_value(item) for item in itertools.islice(value, suite.MAX_CELLS + 1)]
     if isinstance(value, Fraction | torch.device | Path):
         return str(value)
@@ -205,7 +205,7 @@ def _with_objects(
     The parser that built the experiment takes only names, so it couldn't add them. The `baseline`, the defence that the
     others are compared with, is looked up only now, as it may be one of these objects.
     """
-    # `rows` are the entries for what was given as objects. A defence that is in both lists is kept once.
+    # `rows` has each item of an argument that held objects or labels. A defence that is in both lists is kept once.
     by_source = {named.source: named for named in (*experiment.defenses, *defenses.rows)}
     all_defenses = tuple(by_source.values())
     grammar.require_distinct([named.shown for named in all_defenses], "defences")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def check(name: str, flags: suite.Flags) -> Output:
     """The `check` command: tests that a defence or attack obeys our interface, so that its author learns of bugs early.
 
-    It returns a line for each rule, and the exit status 1 if any is broken. Nothing is stored.
+    It returns a line for each rule, and the exit status 1 if any is broken. No results are stored.
 
     Args:
         name: The defence or attack, as `run` takes it.
@@ -57,9 +57,9 @@ def _line_for(outcome: "RuleOutcome") -> str:
 
 
 def _is_attack(name: str) -> bool:
-    """Whether the `name` given to the `check` command is an attack's or a defence's, which decides the tests to run.
+    """Whether the `name` given to the `check` command is an attack's and not a defence's, to choose the tests to run.
 
-    Raises InputError if it is neither.
+    Raises InputError if the name is unknown, or its class can't be loaded.
     """
     # Only defences can be chained (`parts`, as in A+B) or given a label (`title`, as in Ours=A).
     with contextlib.suppress(InputError):

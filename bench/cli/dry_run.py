@@ -22,7 +22,7 @@ from bench.store.status import duration
 from bench.store.store import Store
 
 TEST_SET_SIZES = {"digits": sources.DIGITS_TEST_IMAGES, "imagenet": 5_000}
-"""For data that isn't downloaded yet. Any other is taken to be as large as CIFAR's."""
+"""For a model whose weights or data aren't here yet. Any other test set is taken to be as large as CIFAR's."""
 CIFAR_TEST_SET_SIZE = 10_000
 
 
@@ -36,8 +36,8 @@ class _Estimate(NamedTuple):
 def plan_and_describe(run: Run, redo: Redo) -> str:
     """The text that `run --dry-run` prints: the plan, the downloads, the results already cached and the expected time.
 
-    `run` comes unvalidated, as validation would download its models, and planning changes its settings (`manifest`).
-    The defences and attacks that the user wants measured again (`redo`) count as not cached.
+    `run` comes unvalidated, as validation would download its models. Its settings (`manifest`) are changed here. A
+    defence counts as not cached if the user wants it, the undefended model or any attack measured again (`redo`).
     """
     # A real run adds a plain confidence threshold to compare each detector with, so the estimate must too.
     run.manifest.experiment = run.plugins.add_controls()
@@ -120,8 +120,8 @@ def _estimate_missing_model(run: Run, spec: ModelSpec, passes_per_image: float) 
 def _time_zoo_architecture(run: Run, spec: ModelSpec) -> float | None:
     """The seconds of one image's forward pass through a RobustBench model, for a dry run's time estimate.
 
-    It is timed with random weights, which cost the same as the real ones and need no download. None for a model that
-    can't be built without its files.
+    It is timed with random weights, which cost the same as the real ones and need no download. None for any model
+    outside RobustBench's zoo, and for one whose weights come through timm.
     """
     zoo_entry = loading.zoo_entry(spec, run.experiment)
     if zoo_entry is None or not zoo_entry.files:

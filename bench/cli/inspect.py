@@ -1,4 +1,4 @@
-"""The commands that only read the store: `report`, `status`, `sync` and `ui`. None imports torch."""
+"""The commands that work from the stored results alone: `report`, `status`, `sync` and `ui`. None imports torch."""
 
 from pathlib import Path
 
@@ -140,7 +140,7 @@ def status(out: Path) -> Output:
 def _progress_table(manifest: Manifest, progress: Progress) -> list[str]:
     """The table that `status` prints: the jobs done, running, failed and left, by model and defence and in all.
 
-    A job is the attacks on one defence at one eps, for one block of consecutive test images.
+    A job is all the attacks on one defended model at every eps, for one block of consecutive test images.
     """
     experiment = manifest.experiment
     heading = "".join(f"{state:>8}" for state in STATES)

@@ -76,7 +76,6 @@ def run(
     if tracker:  # once more, with the HTML report. The first seed's manifest brings the other seeds along.
         tracker.attempt(outcome.runs[0].manifest, with_report=True)
     if tracker and tracker.working:  # no logging has failed
-        # A result gets an MLflow run once it has any predictions, or has failed.
         logged = [result for result in results if not result.skipped and (result.accuracy.predictions or result.failed)]
         say(f"Logged {len(logged)} run(s) to MLflow. See them with: python -m bench ui --out {shlex.quote(str(out))}")
     if experiment.curve:
@@ -84,7 +83,7 @@ def run(
     if outcome.out_of_time:
         say("The budget is spent. The same command goes on from here.")
     has_failed = any(result.failed for result in results)
-    # `pending` names the attacks that are still to finish.
+    # `pending` names the attacks and other measurements that are still to finish.
     is_left_undone = any(result.pending for result in results) and not outcome.out_of_time
     return Output(to_terminal(results), exit_status=int(has_failed or is_left_undone))
 

@@ -26,7 +26,7 @@ def train(flags: suite.Flags) -> Output:
     if other_threats:
         raise InputError("Training takes one --eps.")
     dataset = settings.dataset or "cifar10"
-    # `radius` is eps as a number. Digits get no augmentation, as flips would spoil them.
+    # `radius` is eps as a number.
     defaults = {"norm": threat.norm, "eps": threat.radius, "augment": dataset != "digits"}
     hyperparameters = {name: value for name, value in flags.items() if name not in (*shared_names, "out", "n")}
     training = _validated(defaults | hyperparameters)

@@ -48,7 +48,7 @@ def read(folder: Path, other_splits: Sequence[Path], wanted: Preprocessing | Non
     """
     listed = _robustbench_images_in(folder)  # RobustBench's 5,000 ImageNet images, if they are all there
     if not listed:
-        listed = _interleaved_images(folder)  # all images, taken from each class in turn
+        listed = _interleaved_images(folder)  # all images, with each class spread evenly over the list
     if not listed:
         raise InputError(f"{folder} holds no images in class folders, such as {folder.name}/cat/1.png.")
     class_folders, paths = zip(*listed, strict=True)
@@ -91,7 +91,7 @@ def _robustbench_images_in(folder: Path) -> list[_ListedImage]:
 
 
 def _interleaved_images(folder: Path) -> list[_ListedImage]:
-    """All images in a split's class folders, ordered so that the first n hold every class in proportion, for any n.
+    """All images in a split's class folders, ordered so that the first n hold every class roughly in proportion.
 
     A run on the first n images is then a fair sample. It warns of the files that it leaves out.
     """
@@ -125,7 +125,7 @@ def _files_under(folder: Path, visited: list[Path]) -> Iterator[Path]:
     """Yields every file under a class's `folder`, except dot files and dot folders, and follows links to other folders.
 
     `visited` holds the real folders listed so far, and grows. A link that leads into one of them, or above one, is
-    passed over, so that no file comes twice and no loop is followed.
+    passed over, so that no folder is listed twice and no loop is followed.
     """
     visible = [path for path in folder.rglob("[!.]*") if "/." not in f"/{path.relative_to(folder)}"]
     # Files come first, then folders, which are checked for permissions and for links that `rglob` did not follow.

@@ -33,8 +33,8 @@ def label_of_each_folder(
 ) -> dict[str, int]:
     """Decides which of the model's outputs each class folder stands for, and raises where that would be a guess.
 
-    Numbers stand for themselves, and names that CIFAR, ImageNet or the model knows stand for their class. Other names
-    count in sorted order, provided that there is exactly one folder for each output.
+    If all names are numbers, they stand for themselves, and if CIFAR, ImageNet or the model knows them all, for their
+    classes. Otherwise all count in sorted order, provided that there is one for each output and most aren't numbers.
 
     Args:
         names: The class folders of all splits, sorted.

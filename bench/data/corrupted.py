@@ -108,8 +108,8 @@ def fingerprints(source: str, test: Split, classes: int, n: int) -> dict[str, st
 def _corruption_names(folder: Path) -> list[str]:
     """The names of the corruptions to evaluate on in a CIFAR-C or ImageNet-C `folder`, sorted.
 
-    The four that are published for tuning are left out, unless the folder holds no others. The user is told how the
-    names differ from RobustBench's 15, as the mean accuracy depends on that.
+    The four that are published for tuning are left out, unless the folder holds no others. The user is told of those,
+    and warned if any of RobustBench's 15 is missing.
     """
     found = {path.stem for path in folder.glob("[!.]*.npy") if path.name != LABELS_FILE}
     # In ImageNet-C each corruption has a subfolder for each severity, from "1".
@@ -176,7 +176,7 @@ def _read_imagenet_c(folder: Path, test: Split, classes: int) -> Split:
     labelled = corrupted.labelled_for(classes, test.folders)  # each class folder gets its label in the test set
     if labelled.shape[0] == test.shape[0]:
         return labelled
-    # Grey pictures can be decoded to one channel or three. Colour ones are never made grey, and give None.
+    # Grey pictures can be decoded to one channel or three. A split that is mostly in colour gives None.
     recoloured = labelled.with_other_channels()
     return labelled if recoloured is None else recoloured
 

@@ -87,7 +87,8 @@ def _split_folders(folder: Path) -> list[Path]:
 def _unpacked_archive(folder: Path, dataset: str) -> Path | None:
     """The subfolder in which an unpacked CIFAR or Kaggle ImageNet keeps its splits, or None.
 
-    This lets `--data` name the folder that the archive was unpacked in. Among several, it is `dataset`'s.
+    This lets `--data` name the folder that the archive was unpacked in. Among several, it is `dataset`'s if that is
+    a CIFAR, and otherwise the first.
     """
     found = [folder / inner for inner in (*CIFAR_FOLDERS.values(), KAGGLE_IMAGENET) if (folder / inner).is_dir()]
     if len(found) > 1 and dataset in CIFAR_FOLDERS:

@@ -72,7 +72,7 @@ class FileSplit(Split):
     """
 
     def __init__(self, files: Files, folder_labels: Mapping[str, int] | None = None) -> None:
-        """Makes a data split of image `files`, each with its class folder's label in `folder_labels`. None is decoded.
+        """Makes a data split of image `files` without decoding any. Each gets its folder's label in `folder_labels`.
 
         By default those are the folders' numbers or sorted order, until `labelled_for` matches them to a model.
         """
@@ -112,7 +112,7 @@ class FileSplit(Split):
     def with_other_channels(self, sample_size: int = 32) -> Self | None:
         """The same files, decoded to one channel in place of three, or the reverse, for a model that needs that.
 
-        None if most of the first `sample_size` images are in colour: colour pictures are never made grey.
+        None if most of the first `sample_size` images are in colour.
         """
         sample = self._decode(slice(sample_size))
         is_grey = (sample == sample[:, :1]).flatten(1).all(1)
@@ -124,7 +124,7 @@ class FileSplit(Split):
     def subset(self, count: int) -> Self:
         """A sample of `count` images, for fitting defences on fewer (`--train-n`).
 
-        The first ones will do, as the files are listed so as to take from each class in turn.
+        The first ones will do, as the files are listed with each class spread evenly over the list.
         """
         return self.select(torch.arange(min(count, len(self))))
 
@@ -140,7 +140,7 @@ class FileSplit(Split):
         """A hash of the images and labels, so that cached results are reused only for the same data.
 
         Photographs that are resized or cropped are hashed as files, for speed. Other images are hashed as pixels, and
-        so get the same hash as they would in an .npz file.
+        so get the same hash as they would as uint8 arrays in an .npz file.
         """
         if self.files.preprocessing:
             return self._hash_of_files(self.files.preprocessing)
@@ -165,7 +165,7 @@ class FileSplit(Split):
     def _hash_of_pixels(self, batch_size: int = 32) -> str:
         """The hash that the decoded images and labels would have as arrays, computed a batch at a time to save memory.
 
-        The same data then shares its cached results, whether it comes as image files or as an .npz file.
+        The same data then shares its cached results, whether it comes as image files or as uint8 in an .npz file.
         """
         # These headers, and the order, must be those that `of_tensors` hashes for a split in memory.
         digest = hashlib.sha256(f"labels torch.int64 {(len(self),)}".encode() + self.labels.numpy().tobytes())

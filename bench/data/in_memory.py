@@ -132,7 +132,7 @@ def _without_shuffle_or_drop(loader: DataLoader[Any]) -> Iterable[Any]:
     """A loader like the user's, but without `shuffle` and `drop_last`.
 
     `drop_last` would lose images, and `shuffle` would give other data in each call, so that no run could resume.
-    A sampler that chooses images is kept.
+    A sampler that chooses images is kept. A subclass of `DataLoader` is returned as it is.
     """
     sampler = loader.sampler
     # This is the sampler that `shuffle=True` makes: it takes every image once.

@@ -24,7 +24,7 @@ def grey_or_rgb(image: Image.Image) -> str:
 
 
 def as_shown(image: Image.Image, origin: Path) -> Image.Image:
-    """An image as a viewer shows it, and so as it was labelled: upright, 8 bits a channel, and white where transparent.
+    """An image as a viewer shows it: upright, 8 bits a channel, and white where transparent.
 
     The same object is returned if nothing changes. ImageNet's own files, known by the file name `origin`, are never
     changed: published figures, RobustBench's too, rest on those pixels as they are stored.

@@ -107,7 +107,7 @@ class Bundle:
     def relocated(self, manifest: Manifest) -> Manifest:
         """A copy of an experiment's settings (`manifest`) that loads models and defences from this unpacked export.
 
-        The stored settings name the author's paths, which don't exist on a reviewer's machine.
+        The stored settings name the author's paths, which may not exist on a reviewer's machine.
         """
         experiment = manifest.experiment
         changes = {
@@ -130,7 +130,7 @@ class Bundle:
         """Rewrites the text that says where a model or defence is loaded from, so that it loads for a reviewer.
 
         In a `source` such as "/author/mine.py:Clip@weights=/author/w.pt", each path becomes that of its exported copy.
-        A bare name, such as an installed plugin's, is first replaced by the file or module that it stood for.
+        A name in `index.sources`, such as the demo model's, is first replaced by the file or module that it stood for.
         """
         name, separator, parameters = source.partition("@")
         source = self.index.sources.get(name, name) + separator + parameters
@@ -197,7 +197,7 @@ class Bundle:
         training_file = self.index.training.get(training_key(manifest, model_index))
 
         def load_training() -> Split | None:
-            """The exported training images. None if there are none, as no defence must be fitted again to verify it."""
+            """The exported training images. None if the export has none for this model."""
             return Split(*self._read_images(training_file)) if training_file else None
 
         # A `PackedSplit` holds only the first images, but gives the whole set's hash, under which results are stored.

@@ -54,7 +54,7 @@ def is_code_weights_or_data(path: Path) -> bool:
 def is_data_set(path: Path, data_folder: Path) -> bool:
     """Whether a file is part of the data set in `data_folder`: an image, a CIFAR batch, or labelled images as .npz.
 
-    `export` leaves those out, and packs only the images that were attacked. Lying in that folder isn't enough, as
+    `export` leaves those out, and packs only the images that `verify` needs. Lying in that folder isn't enough, as
     weights may be kept there too.
     """
     if not path.is_relative_to(data_folder):

@@ -66,7 +66,6 @@ def find_needs(store: Store, manifests: list[Manifest], device: torch.device) ->
     """
     needs = Needs()
     for manifest in manifests:
-        # Models are only loaded and not attacked, so one core will do.
         _NeedsFinder(Run.open(store, manifest, device, cores=1), needs).add_experiment()
     return needs
 
@@ -145,7 +144,7 @@ class _NeedsFinder:
         store_entries = [self.run.store.root / name for name in (*RECORD_FOLDERS, "locks", "store.json")]
         if any(path.is_relative_to(entry) for entry in store_entries):
             return
-        # Of a data set only the images that were attacked are packed, and RobustBench's weights can be downloaded.
+        # Of a data set only the images that `verify` needs are packed, and RobustBench's weights can be downloaded.
         default_data_folder = Path(experiment.folder, "data")
         if any(is_data_set(path, Path(spec.data or default_data_folder)) for spec in experiment.models):
             return
@@ -164,8 +163,8 @@ class _NeedsFinder:
         model_and_data = self.run.model_and_data(model_index)
         self._add_weights(spec)
         self._add_test_images(model_index, plan, model_and_data.test)
-        # A row is one defence at one eps, and has no `columns` (attacks) if it never ran. Its `classifier`, the
-        # defended model's hash, is the same at each eps, so that model is loaded once.
+        # A row is one defence at one eps, and has no `columns` (attacks) if it never ran. Rows with the same
+        # `classifier`, the defended model's hash, share a model, which is loaded once.
         one_row_per_classifier = {row.classifier: row for row in plan.rows if row.columns}
         for row in one_row_per_classifier.values():
             self._load_defense(model_index, plan, row)
@@ -229,7 +228,7 @@ class _NeedsFinder:
     def _add_training_images(self, model_index: int, model_and_data: ModelAndData, max_values: int = 2**30) -> None:
         """Lists a model's training set for export, if rebuilding its defences has read it, as the reviewer's will too.
 
-        That happens if a defence's `fit` leaves more on `self` than the tensors that we store, so that it must be run
+        That happens if a defence's `fit` leaves more behind than the tensors that we store, so that it must be run
         again. Raises InputError if the set has more than `max_values` pixel values.
         """
         was_loaded = "train" in vars(model_and_data)  # a cached property, which is there only once it was read

@@ -17,7 +17,7 @@ PRIVATE_NAME = re.compile(
     r"|(?<![a-z])(secrets?|credentials?|passwords?|passwd|token|netrc|api.?keys?|service.?account)(?![a-z])"
 )
 PRIVATE_STEMS = {"secret", "secrets", "credentials"}
-"""The only names that make a file of code, weights or data private."""
+"""The stems that make a file of code, weights or data private. `PRIVATE_NAME` doesn't apply to such files."""
 
 # By a file's content.
 _KNOWN_KEYS = "|".join(
@@ -87,14 +87,14 @@ def _looks_private(path: Path, opened_as: Path, ignored_folders: set[Path]) -> b
     """
     name = path.name.lower()
     folders = set(path.parents) - ignored_folders
-    # ".." and ".cache" start with a dot, but don't count as hidden below: downloads are kept in .cache.
+    # ".." and ".cache" start with a dot, but don't count as hidden below.
     folder_names = {folder.name.lower() for folder in folders} - {"..", ".cache"}
     if name.startswith(".") or any(suffix in PRIVATE_SUFFIXES for suffix in Path(name).suffixes):
         return True
     if folder_names & PRIVATE_FOLDERS or folders & PRIVATE_SYSTEM_FOLDERS:
         return True
-    # Code, weights and data are private only under an exact name such as secrets.py. A word in the name isn't enough:
-    # token_merging.py is a method, and secret_key.npy may be a keyed defence's.
+    # Other code, weights and data are private only under an exact name such as secrets.py. A word in the name isn't
+    # enough: token_merging.py is a method, and secret_key.npy may be a keyed defence's.
     if is_code_weights_or_data(path):
         return Path(name).stem in PRIVATE_STEMS
     if PRIVATE_NAME.search(name):

@@ -84,8 +84,8 @@ class _Verifier:
     def _check_row(self, run: Run, model_index: int, plan: ModelPlan, row: RowPlan) -> list[str]:
         """Verifies one defence at one eps: rebuilds the defended model, and runs the stored examples through it.
 
-        Returns a message for each stored result that doesn't hold. If the model raises an error, or a file is damaged,
-        that is the only message.
+        Returns a message for each stored result that doesn't hold. If the model raises an error, or its stored fit
+        can't be read, that is the only message.
         """
         row_name = run.manifest.row_name(model_index, row.defense)
         if run.manifest.siblings:  # the command had several seeds
@@ -96,8 +96,8 @@ class _Verifier:
             with crashes.step(f"verifying {row_name}"):  # if this kills the process, it raises after the restart
                 defended = restore.defended_model(run, model_index, plan, row)
                 for cell in row.all_cells():
-                    # A cell is one attack stage's results. One that ran on the undefended model, to make transfer
-                    # examples, can't be checked on this model. One that rows share is checked only once.
+                    # A cell is one attack stage's results. One that ran on the undefended model, to make examples for
+                    # this defence's attacks, can't be checked on this model. One that rows share is checked only once.
                     if row.runs_undefended(cell) or cell.key in self.checked_cells:
                         continue
                     self.checked_cells.add(cell.key)

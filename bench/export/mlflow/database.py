@@ -32,7 +32,7 @@ def require_reachable(uri: str) -> None:
 
 
 def uri_of(file: Path) -> str:
-    """The MLflow tracking URI of an SQLite file, with the characters escaped that have a meaning in a URI."""
+    """The MLflow tracking URI of an SQLite file, with % and ? escaped, as they have a meaning in a URI."""
     return "sqlite:///" + str(file).replace("%", "%25").replace("?", "%3F")
 
 

@@ -31,7 +31,7 @@ def params(result: Result) -> dict[str, object]:
 
 
 def metrics(result: Result) -> dict[str, float]:
-    """The single-valued MLflow metrics of one defence's result, for charts. Accuracies and gains are in percent."""
+    """The single-valued MLflow metrics of one defence's result, for charts. Accuracies are in percent."""
     values = {
         # Each figure of the result that has a name for MLflow, and is a number.
         scalar.metric: scalar.value

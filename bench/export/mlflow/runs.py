@@ -55,11 +55,11 @@ def is_deleted(run: MlflowRun | None) -> bool:
 
 
 def is_finished(result: Result) -> bool:
-    """Whether a result's MLflow run can be marked as ended: each attack in `--attacks` has done all images, or failed.
+    """Whether a result's MLflow run can be marked as ended: each attack or measurement has done all images, or failed.
 
-    The adaptive attacks that we add to those (`AUDIT`) may still be running.
+    Only the adaptive attacks that we add to those in `--attacks` (`AUDIT`) may still be running.
     """
-    # `pending` names the unfinished attacks, and `planned_n` is set if the result covers only the first images so far.
+    # `pending` names the unfinished work, and `planned_n` is set if the result covers only the first images so far.
     return set(result.pending) <= {AUDIT} and not result.setup.planned_n
 
 
@@ -89,7 +89,7 @@ def log(client: Any, run: MlflowRun, result: Result, command_id: str) -> None:
         [RunTag(name, value) for name, value in tags.items()],
         synchronous=True,  # even with MLFLOW_ENABLE_ASYNC_LOGGING, so that a failure is seen
     )
-    if is_finished(result):  # each attack in --attacks has done all images, or failed
+    if is_finished(result):  # all work but our own adaptive attacks has done all images, or failed
         end_time = run.info.start_time + int(1000 * result.cost.seconds_in_all)  # which makes the run's Duration
         client.set_terminated(run_id, "FAILED" if result.failed else "FINISHED", end_time)
     else:

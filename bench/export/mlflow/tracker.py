@@ -130,8 +130,7 @@ class Tracker:
     def _connect(self) -> None:
         """Opens MLflow's client and finds the experiment to log to, once. A missing SQLite file is made first.
 
-        MLflow is imported only here, as that takes seconds, and as it reads our settings from the environment on
-        import.
+        MLflow is first imported here, as that takes seconds, and as it reads our settings from the environment then.
         """
         if self._client is not None:
             return
@@ -192,9 +191,9 @@ class Tracker:
         """Reads the results of one `run` command (an experiment for each of its `seeds`), to log them to MLflow.
 
         While any result is unfinished, the attached HTML report covers only the images that they have all finished, so
-        that it compares like with like. A finished result's MLflow run still gets its whole figures, and a result that
-        has no figures yet gets no run. `tried` lists each defence's parameter values that were ever attacked in this
-        folder, so that p-values are corrected for multiple comparisons.
+        that it compares like with like. A finished result's MLflow run still gets its whole figures, and an unfinished
+        one with no figures yet gets no run. `tried` lists each defence's parameter values that were ever attacked in
+        this folder, so that p-values are corrected for multiple comparisons.
 
         Returns:
             The results for the report, and those for the runs, the latter in the table's order.
