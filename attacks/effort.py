@@ -66,4 +66,4 @@ LOW_EFFORT = Effort(
     # With fewer, a search has too few images to measure its gains on.
     images_per_task=20,
 )
-"""For a model that takes about a second an image, where the usual budgets would take hours."""
+"""For a model so slow that the usual budgets would take hours."""
