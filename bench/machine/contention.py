@@ -44,4 +44,10 @@ def seconds_waited(threads: str = "self/task/*") -> float:
 
 def undisturbed_clock() -> float:
     """Seconds on a clock that stops while this thread waits for a core, so that timings leave out that wait."""
-    return time.perf_counter() - seconds_waited("thread-self")  # the calling thread's folder in /proc
+    own_thread = "thread-self"  # the calling thread's folder in /proc
+    while True:
+        waited = seconds_waited(own_thread)
+        now = time.perf_counter()
+        # A wait between these two readings would be in only one of them, and make the clock jump.
+        if seconds_waited(own_thread) == waited:
+            return now - waited
