@@ -1,6 +1,6 @@
 """Replays stored results on a model as it is now: each example's bounds, and each prediction in float32."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -30,18 +30,18 @@ class Tally:
     problems: list[str] = field(default_factory=list)
 
 
-def gives_stored_predictions(store: Store, model: DefendedModel, classifier: str) -> bool:
-    """Whether a defended `model` still gives the predictions stored under its id, `classifier`, so they may be reused.
+def gives_stored_predictions(store: Store, model: DefendedModel, rows: Iterable[RowPlan]) -> bool:
+    """Whether a defended `model` still gives the predictions that earlier runs stored, so they may be reused.
 
-    Only the first images are replayed, with their adversarial examples. Results that depend on chance or on other
-    images are skipped.
+    `rows` are those runs' plans for it, one for each eps. Only the first images are replayed, with their adversarial
+    examples. Results that depend on chance or on other images are skipped.
     """
     # As many images as are attacked and stored together. A slow defence has a lower limit, `images_per_task`.
     n = model.model_and_data.span_size(model.runtime)
     n = min(n, model.traits.effort.images_per_task or n)
     replayed: set[str] = set()
-    for _, _, row in store.planned_rows():  # each defended model at each eps, in every stored run
-        if row.classifier != classifier or row.traits.randomized or row.traits.depends_on_others:
+    for row in rows:
+        if row.traits.randomized or row.traits.depends_on_others:
             continue
         # A fresh copy of the model, with what the earlier run found out about it, such as that it is slow.
         as_planned = replace(model.with_own_network(), traits=row.traits)

@@ -5,6 +5,7 @@ gives its stored predictions.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from attacks.effort import FULL_EFFORT
 from bench.config.defense_plugin import DefensePlugin
@@ -22,6 +23,7 @@ from bench.store.behaviour import DISTANCES
 from bench.store.cache import Cache
 from bench.store.cache_key import CacheKey
 from bench.store.notes import Probe, Traits
+from bench.store.plan import RowPlan
 from reports.constants import BLOCK
 
 
@@ -230,7 +232,7 @@ class ClassifierFinder:
                     continue
                 # Other hardware rounds differently, which can change a prediction without any change in the model.
                 can_replay = replays and not stored.refuted and stored.behaviour.platform == behaviour.platform
-                if can_replay and not replay.gives_stored_predictions(self._cache.store, model, classifier):
+                if can_replay and not self._gives_stored_predictions(model, classifier):
                     stored.refuted = True
                     self._cache.save(f"probes/{classifier}", stored)
                 if not stored.refuted:
@@ -245,6 +247,16 @@ class ClassifierFinder:
             classifier = f"{key.classifier_prefix}-{key_of(outputs, *refuted)[:8]}"
             self._cache.save(f"probes/{classifier}", Probe(behaviour=behaviour))
         return classifier
+
+    def _gives_stored_predictions(self, model: DefendedModel, classifier: str) -> bool:
+        """Whether `model` repeats the predictions that earlier runs stored under the id `classifier`."""
+        rows = [row for row in self._stored_rows if row.classifier == classifier]
+        return replay.gives_stored_predictions(self._cache.store, model, rows)
+
+    @cached_property
+    def _stored_rows(self) -> list[RowPlan]:
+        """The plan of each defence at each eps in every stored run. They are read once for all defences."""
+        return [row for _, _, row in self._cache.store.planned_rows()]
 
     def _preflight(self, classifier: str, model: DefendedModel) -> Traits:
         """What a trial on a few images shows of a defended model, such as randomness or gradient masking.
