@@ -33,6 +33,7 @@ from bench.evaluation import plain_attack
 from bench.execution import validation
 from bench.execution.loop import run_experiment
 from bench.execution.run import Run
+from bench.export import image_arrays
 from bench.export.results import Results
 from bench.machine import devices
 from bench.models.loaders.zero_shot import ZeroShot
@@ -99,7 +100,8 @@ def compare(
         seed: The seed for fitting defences, for attacks and for random defences. With a list, each is run in turn.
         device: "cpu", "cuda" or "cuda:N". "auto" takes CUDA where there is one.
         batch_size: How many images go through the model at once. By default it is fitted to the device.
-        out: A folder to keep the results in, for resuming and for `report`, `sync` and `load`. By default none is kept.
+        out: A folder to keep the results and the test images in, for resuming and for `report`, `sync` and `load`. By
+            default none is kept.
         audit: Whether a defence that seems to gain is attacked further, with adaptive attacks. Without that only
             `attacks` run, and a gain's verdict is "unverified".
         audit_all: Whether those adaptive attacks run on every robust image, even of a defence that shows no gain.
@@ -186,7 +188,10 @@ def compare(
         if scratch:
             weakref.finalize(draft.store, shutil.rmtree, scratch, ignore_errors=True)
         # `validate` checks the models and data, and gives the run the ids under which its results are stored.
-        outcome = run_experiment(validation.validate(draft))
+        validated = validation.validate(draft)
+        outcome = run_experiment(validated)
+        if out:
+            image_arrays.keep(draft.store, validated.manifest.models[0], loader[0].test)
         manifests = [run.manifest for run in outcome.runs]
         results = outcome.results(with_examples=True)
         return Results(draft.store, manifests, results, outcome.runs, is_temporary=bool(scratch))

@@ -23,7 +23,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # Nearly every test in these makes several whole runs, as those in end_to_end do.
 WHOLE_RUNS = {
-    f"test_{name}.py" for name in ("export", "breadth_first", "isolation", "resuming", "slow_defenses", "many_runs")
+    f"test_{name}.py"
+    for name in ("export", "forgery", "safety", "breadth_first", "isolation", "resuming", "slow_defenses", "many_runs")
 }
 
 

@@ -104,10 +104,12 @@ def _html_page(store: Store, manifest: Manifest | None, results: list[Result], c
     from reports.render.page import PAGE  # Matplotlib takes a second to import
 
     files = report_folder.render(store, manifest, results, columns)
-    folder = store.root / "report"
+    # A bundle's own report stays as its author packed it, for `verify` to compare.
+    folder = store.root / ("report/rebuilt" if store.is_bundle else "report")
+    subject = manifest.command_id if manifest else f"all-{store.latest().command_id}"
     try:
-        page = report_folder.save(files, folder)
-        say(f"The page is also in {page}, beside its plots as PNG and PDF.")
+        saved_in = report_folder.save(files, folder, subject)
+        say(f"The page is also in {saved_in / PAGE}, beside its plots as PNG and PDF.")
     except OSError as error:
         say(f"The page and its plots were not saved in {folder}: {error.strerror}.")
     return files[PAGE].decode()

@@ -61,6 +61,7 @@ Normalize = Annotated[
         "caffe. none insists on a model that seems not to suit its data."
     ),
 ]
+TrustCode = Annotated[bool, option("Let a bundle's code run without asking.", "--trust-code")]
 SlurmSetting = Annotated[str | None, option("Default: the cluster's.")]
 
 RESULTS = Path("results")
@@ -206,12 +207,13 @@ def report(
     so_far: Annotated[
         bool, option("Only the images that every row of an unfinished run has finished.", "--so-far")
     ] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Show the last experiment, or several, from the stored results alone."""
     from bench.cli import evidence, inspect
 
     if format.lower() == "examples":  # saves adversarial images, and so needs PyTorch, unlike the other formats
-        _run_and_exit(evidence.write_examples, out, everything, experiment)
+        _run_and_exit(evidence.write_examples, out, everything, experiment, trust_code)
     else:
         _run_and_exit(inspect.report, out, format, everything, experiment, baseline, columns, so_far)
 
@@ -225,22 +227,27 @@ def explain(
     model: Annotated[str | None, option("Which model's row, if there are several.")] = None,
     eps: Annotated[str | None, option("Which eps.")] = None,
     seed: Annotated[int | None, option("Which seed.")] = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Say why a defence has its verdict, or what became of one image, with a picture."""
     from bench.cli import evidence
 
-    _run_and_exit(evidence.explain, out, experiment, defense, index, model=model, eps=eps, seed=seed)
+    _run_and_exit(evidence.explain, out, experiment, defense, index, trust_code, model=model, eps=eps, seed=seed)
 
 
 @app.command()
 def export(
-    bundle: Annotated[Path, typer.Argument(help="The zip file to write.")], out: Out = RESULTS, device: Device = None
+    bundle: Annotated[Path, typer.Argument(help="The zip file to write.")],
+    out: Out = RESULTS,
+    device: Device = None,
+    everything: Everything = False,
+    experiment: Experiment = None,
+    allow: Annotated[list[str] | None, option("Pack this find of the search for secrets, by the id shown.")] = None,
 ) -> None:
-    """Pack the results with the evidence, images, models and plugins that a reviewer needs to verify them."""
+    """Pack the last experiment, anonymously, with the images, models and code that a reviewer needs to verify it."""
     from bench.cli import evidence
 
-    # The evidence is the stored adversarial examples, and the plugins are the user's own defences and attacks.
-    _run_and_exit(evidence.export, out, bundle, device)
+    _run_and_exit(evidence.export, out, bundle, device, everything, experiment, allow or [])
 
 
 @app.command()
@@ -286,13 +293,17 @@ def check(
 
 @app.command()
 def verify(
-    out: Out = RESULTS, device: Device = None, everything: Everything = False, experiment: Experiment = None
+    out: Out = RESULTS,
+    device: Device = None,
+    everything: Everything = False,
+    experiment: Experiment = None,
+    trust_code: TrustCode = False,
+    attack: Annotated[bool, option("Also attack a sample of the images that are called robust.", "--attack")] = False,
 ) -> None:
-    """Check the last experiment again: every record, and each adversarial image's bounds and prediction."""
+    """Check every figure of the last experiment again, and say what can't be checked."""
     from bench.cli import evidence
 
-    # A record is a stored result file, checked by its checksum. The bounds are the eps-ball and [0, 1].
-    _run_and_exit(evidence.verify, out, device, everything, experiment)
+    _run_and_exit(evidence.verify, out, device, everything, experiment, trust_code, attack)
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from bench.config import secrets
 from bench.config.experiment import Named
 from bench.config.registry import normalised_name, without_module
 from bench.errors import InputError, unknown_name_error
@@ -19,6 +20,7 @@ def find(name: str, candidates: Iterable[Named], kind: str = "baseline") -> str:
     InputError if no defence matches, or several match equally well. Its message calls `name` a `kind`.
     """
     defenses = list(candidates)
+    name = secrets.masked(name, read=())  # as in a label
     rules: list[Callable[[Named], bool]] = [
         lambda defense: name.strip() == defense.label,
         lambda defense: name.strip() == defense.shown,

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from attacks.faults import one_line
-from bench.config import script_imports
+from bench.config import script_imports, secrets
 from bench.errors import PLUGIN_ERRORS, InputError, unknown_name_error
 from bench.machine import crashes
 
@@ -42,7 +42,7 @@ def load_attribute(reference: str) -> Any:
 def frozen(files: Mapping[Path, bytes] | None = None, rerun: bool = True) -> Iterator[None]:
     """Reads and runs each user's file only once inside the block, so the code that runs is the code that is hashed.
 
-    There each file also imports the modules beside it, and sees no arguments.
+    There each file also imports the modules beside it, and sees no arguments. The variables that it reads are noted.
 
     Args:
         files: Sources to use in place of what is on disk. A worker passes the main process's `files_run()`.
@@ -53,7 +53,7 @@ def frozen(files: Mapping[Path, bytes] | None = None, rerun: bool = True) -> Ite
     # `read_source` serves files from this dict, and adds each new one to it.
     _snapshots.append(dict(files or {}))
     try:
-        with script_imports.as_scripts():
+        with script_imports.as_scripts(), secrets.noting_variables():
             yield
     finally:
         _snapshots.pop()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from attacks.faults import one_line
-from bench.config import imports
+from bench.config import imports, secrets
 from bench.config.experiment import Named
 from bench.config.parameters import declared_by, parse_value
 from bench.errors import PLUGIN_ERRORS, InputError, unknown_name_error
@@ -100,9 +100,10 @@ class Registry:
         """
         name, parameters = split(text)
         suffix = "".join(f"@{key}={value}" for key, value in parameters.items())
+        shown = secrets.masked(suffix, read=())  # a label is the same whatever code has run before
         location, colon, class_name = name.rpartition(":")
         if location.endswith(".py"):
-            return Named(label=name + suffix, source=f"{absolute_path(location, folder)}:{class_name}{suffix}")
+            return Named(label=name + shown, source=f"{absolute_path(location, folder)}:{class_name}{suffix}")
         if name.endswith(".py"):
             raise InputError(f"Name the class in that file: {name}:Class.")
         if "@" in name:
@@ -111,8 +112,8 @@ class Registry:
             name = self._usual_spelling(name)
         # `examples@file=F.npz` attacks with the user's own images. Its path is made absolute, for workers elsewhere.
         if name in self.built_in and "file" in parameters:
-            return Named(label=name + suffix, source=f"{name}@file={absolute_path(parameters['file'], folder)}")
-        return Named(label=name + suffix, source=name + suffix)
+            return Named(label=name + shown, source=f"{name}@file={absolute_path(parameters['file'], folder)}")
+        return Named(label=name + shown, source=name + suffix)
 
     def name_all(self, texts: Iterable[str], folder: Path) -> tuple[Named, ...]:
         """Turns a typed list, such as `--attacks`, into labels and loadable names, in order and without repeats."""

@@ -178,6 +178,11 @@ def _is_users(namespace: Namespace) -> bool:
     return isinstance(file, str) and not _is_library(file) and not _is_ours(file)
 
 
+def is_users(path: str) -> bool:
+    """Whether a file of code is a user's own: not Python's, not an installed package's and not ours."""
+    return not (path.startswith("<frozen") or _is_library(path) or _is_ours(path))
+
+
 @cache
 def _is_library(path: str) -> bool:
     """Whether a file or folder is Python's own, or an installed package's."""

@@ -4,10 +4,11 @@ Each image has two sets of fixed draws, which no attack sees. On the first, one 
 attacks. On the second, that candidate is scored. So more attacks bring no more luck.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy import special
 from torch import Tensor
 
@@ -109,11 +110,21 @@ def disagreements(
     # With fewer images whose answers vary, their counts could be equal by chance.
     if varies.sum() >= 20 and (differences[varies] == 0).mean() >= min_repeated:
         return np.asarray(np.abs(differences) > 1)
-    # Given an image's total, chance splits it between the two counts with this variance.
-    variances = totals * (2 * draws - totals) / (2 * draws - 1)
-    is_refuted = np.abs(differences) > -special.ndtri(false_alarms / 2 / len(totals)) * np.sqrt(variances) + 1
+    is_refuted = falls_short(np.maximum(recorded, replayed), np.minimum(recorded, replayed), draws, false_alarms)
+    variances = _variances(totals, draws)
     # The images of a batch may share their noise, so the total's deviation can be as large as the sum of theirs.
     shared_deviation = min(np.sqrt(variances).sum(), np.sqrt(draws * variances.sum()))
     if abs(differences.sum()) > -special.ndtri(false_alarms / 2) * shared_deviation + 1:
         is_refuted |= differences * differences.sum() > 0
     return np.asarray(is_refuted)
+
+
+def falls_short(claimed: NDArray[Any], found: NDArray[Any], draws: int, false_alarms: float = 1e-5) -> Mask:
+    """Which images were `found` right in fewer of the `draws` than was `claimed`, by more than chance explains."""
+    deviations = np.sqrt(_variances(claimed + found, draws))
+    return np.asarray(claimed - found > -special.ndtri(false_alarms / 2 / max(1, len(found))) * deviations + 1)
+
+
+def _variances(totals: NDArray[Any], draws: int) -> NDArray[np.float64]:
+    """The variance of the difference between two counts out of `draws` each, as chance splits their total."""
+    return np.asarray(totals * (2 * draws - totals) / (2 * draws - 1))

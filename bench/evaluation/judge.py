@@ -93,7 +93,7 @@ class Judge:
             return judge
         if defended.runtime.tries:  # the attacker may resend an image, so one wrong answer breaks it
             return replace(judge, draws=defended.runtime.tries, every_draw=True)
-        return replace(judge, draws=scoring_draws(traits), choosing_draws=8 if traits.slow else 16)
+        return replace(judge, draws=scoring_draws(traits), choosing_draws=choosing_draws(traits))
 
     def predict(self, images: Tensor, labels: Tensor, indices: Tensor | None = None, draw: int = 0) -> Tensor:
         """One prediction for each unattacked image, from which an accuracy is counted. A refusal is wrong here.
@@ -264,6 +264,11 @@ def scoring_draws(traits: Traits) -> int:
     adds no more to the error than one independent draw for each image would.
     """
     return 8 if traits.slow else 25
+
+
+def choosing_draws(traits: Traits) -> int:
+    """On how many further draws one candidate is chosen for each image of a random defence."""
+    return 8 if traits.slow else 16
 
 
 def offered_deltas(candidates: Tensor, images: Tensor, threat: Threat) -> tuple[Tensor, int]:

@@ -1,34 +1,23 @@
-"""Replays stored results on a model as it is now: each example's bounds, and each prediction in float32."""
+"""Replays stored predictions on a model as it is now, in float32."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from attacks.base import Threat
 from bench.evaluation import expectation
 from bench.evaluation.judge import Judge, perturbed
 from bench.evaluation.poisoning import batches as poisoning
 from bench.machine import devices
 from bench.models.defended import DefendedModel
-from bench.store.cell_folder import RADIUS, Block, DamagedError, Ints, Span
+from bench.store.cell_folder import Block, DamagedError, Ints
 from bench.store.plan import CLEAN, Cell, RowPlan
 from bench.store.store import Store
-
-
-@dataclass
-class Tally:
-    """What a replay has covered, in adversarial examples, and what it has found wrong."""
-
-    checked: int = 0
-    without_evidence: int = 0
-    """The broken images whose examples weren't kept."""
-    bounds_only: int = 0
-    """The checked examples whose predictions can't be repeated, as they depended on a batch that wasn't kept."""
-    problems: list[str] = field(default_factory=list)
+from reports.constants import REFUSED, Mask
 
 
 def gives_stored_predictions(store: Store, model: DefendedModel, rows: Iterable[RowPlan], n: int) -> bool:
@@ -51,48 +40,65 @@ def gives_stored_predictions(store: Store, model: DefendedModel, rows: Iterable[
             if cell.key not in replayed:  # a cell is one stage's stored results, and several runs may share it
                 replayed.add(cell.key)
                 with devices.seeded(0):
-                    if any(problems_in(store, as_planned, row, cell, n, Tally(), quick=True)):
+                    if any(problems_in(store, as_planned, row, cell, n, Counter(), quick=True)):
                         return False
     return True
 
 
-def problems_in(
-    store: Store, model: DefendedModel, row: RowPlan, cell: Cell, n: int, tally: Tally, quick: bool = False
-) -> Iterator[str]:
-    """Replays one attack stage's stored results (a `cell`) on `model`, and yields a sentence for each that fails.
+def can_replay(row: RowPlan) -> bool:
+    """Whether a row's predictions can be repeated, which they can't if they depend on a batch that wasn't kept."""
+    return row.key.judged_in_place or not row.traits.batch_dependent
 
-    This serves the `verify` command, and the check before cached results are reused. Clean predictions and poisoned
-    batches are replayed too. Damaged files are passed over: `bench.store.damage` names those.
+
+def problems_in(
+    store: Store,
+    model: DefendedModel,
+    row: RowPlan,
+    cell: Cell,
+    n: int,
+    checked: Counter[str],
+    poison: int | None = None,
+    quick: bool = False,
+) -> Iterator[str]:
+    """Replays one cell's predictions on `model`, and yields a sentence for each that fails.
+
+    This serves `verify`, and the check before cached results are reused. Damaged files are passed over.
 
     Args:
         store: The results folder.
         model: The defended model as it is now.
         row: The plan for that model at one eps, which `cell` belongs to.
-        cell: Names the stored results to replay.
+        cell: The clean predictions, an attack's stage, or the poisoned batches.
         n: Only the files that hold some of the first n images are replayed.
-        tally: Gets the numbers of examples that were and weren't checked.
+        checked: Counts what was replayed, by its kind.
+        poison: The value of `--poison`.
         quick: Whether to spend about one pass on each point, where a full replay takes many draws or a whole batch.
     """
-    # A batch-dependent defence's predictions can be repeated only if each example was classified in its clean image's
-    # place in a fixed batch (`judged_in_place`).
-    can_replay = row.key.judged_in_place or not model.traits.batch_dependent
-    checker = _Checker(model, Judge.of(model), row, quick) if can_replay else None  # else only bounds are checked
+    if not can_replay(row):
+        return
+    checker = _Checker(model, Judge.of(model), row, quick)
     # A random defence's usual answers, where it has no expected accuracy, can't be repeated on clean images.
     has_clean_answers = not row.traits.randomized or row.key.draws or row.key.tries
     folder = store.cell(cell.key)
-    for span in folder.covering(0, n):
+    for start, stop in folder.covering(0, n):
         with suppress(DamagedError):
-            if cell.kind == "poisoned":
-                yield from poisoning.replay(model, folder, span)
-            elif cell.after or cell.up_to:
-                # Adversarial examples: from an attack on the images left robust `after` another stage, or from the
-                # search for each image's smallest perturbation `up_to` some eps.
-                yield from _check_examples(store, model, checker, row, cell, span, tally)
-            elif cell.attack == CLEAN and checker and has_clean_answers and (block := folder.read(*span)):
-                images, _ = model.model_and_data.batch(slice(*span))
+            block = folder.read(start, stop)
+            assert block is not None
+            if cell.attack == CLEAN and has_clean_answers:
+                images, _ = model.model_and_data.batch(slice(start, stop))
                 # Under `--tries` a clean image's mistake may be one in a thousand, and needn't come again.
                 positions = np.flatnonzero((block.predictions == block.labels) | (row.key.tries is None))
-                yield from checker.problems(images[positions], block, positions, span[0], attacked=False)
+                yield from checker.problems(images[positions], block, positions, start, attacked=False)
+                checked["clean predictions, made again"] += len(positions)
+            elif cell.attack != CLEAN and (examples := folder.examples((start, stop))) and len(examples.indices):
+                if cell.kind == "poisoned":
+                    yield from poisoning.replay(model, block, examples, (start, stop), poison or 0)
+                    checked["predictions in poisoned batches, made again"] += stop - start
+                    continue
+                images, _ = model.model_and_data.batch(torch.from_numpy(examples.indices))
+                points = perturbed(images, torch.from_numpy(examples.deltas).to(images.device))
+                yield from checker.problems(points, block, examples.indices - start, start, attacked=True)
+                checked["examples, for getting the recorded prediction"] += len(points)
 
 
 @dataclass(frozen=True)
@@ -127,15 +133,39 @@ class _Checker:
         if not len(positions):
             return
         indices = torch.from_numpy(start + positions)
+        recorded = torch.from_numpy(block.predictions[positions]).to(points.device)
         if self.row.key.draws and block.votes:
-            labels = torch.from_numpy(block.labels[positions]).to(points.device)
-            replayed = expectation.right_draws(self.judge, points, labels, indices, attacked).cpu().numpy()
-            is_refuted = expectation.disagreements(block.votes.right[positions], replayed, self.judge.draws)
+            is_refuted = self._has_other_counts(points, block, positions, indices, attacked)
             yield from _about(self.model, start + positions[is_refuted], "isn't right as often as was recorded")
+            # What is left to check of the usual answer is which mistake it is.
+            rows = np.flatnonzero((block.predictions != block.labels)[positions] & ~is_refuted & (not self.quick))
         else:
-            recorded = torch.from_numpy(block.predictions[positions]).to(points.device)
-            holds = self.judge.confirms(points, recorded, indices).cpu().numpy()
-            yield from _about(self.model, start + positions[~holds], "doesn't get the prediction that was recorded")
+            rows = np.arange(len(positions))
+        holds = self.judge.confirms(points[rows], recorded[rows], indices[rows]).cpu().numpy()
+        yield from _about(self.model, start + positions[rows][~holds], "doesn't get the prediction that was recorded")
+
+    def _has_other_counts(self, points: Tensor, block: Block, positions: Ints, indices: Tensor, attacked: bool) -> Mask:
+        """Which points a random defence gets right, or refuses, in another number of its draws than was stored.
+
+        The arguments are those of `problems`.
+        """
+        assert block.votes is not None
+        judge = self.judge
+        labels = torch.from_numpy(block.labels[positions]).to(points.device)
+        draws = judge.logits_of_draws(points, indices)
+        _, right = judge.tally(draws, labels, attacked)
+        is_refuted = expectation.disagreements(block.votes.right[positions], right.cpu().numpy(), judge.draws)
+        if self.quick:
+            return is_refuted
+        # The choosing draws decide which of an image's points stands for it in the worst case.
+        merits = expectation.try_out(judge, points, labels, indices, attacked).merits.cpu().numpy()
+        chosen_by = [-each.round().astype(np.int64) for each in (block.votes.merits[positions], merits)]
+        is_refuted |= expectation.disagreements(chosen_by[0], chosen_by[1], judge.choosing_draws)
+        if "refused" in block.values:
+            refusals = torch.stack([judge.model.criterion.predictions(logits) == REFUSED for logits in draws]).sum(0)
+            stored = (judge.draws * block.values["refused"][positions]).round().astype(np.int64)
+            is_refuted |= expectation.disagreements(stored, refusals.cpu().numpy(), judge.draws)
+        return is_refuted
 
     def _against_every_draw(self, points: Tensor, block: Block, positions: Ints, start: int, attacked: bool) -> Ints:
         """Which points get an answer in one draw of a random defence that they got in none of the stored draws.
@@ -147,60 +177,6 @@ class _Checker:
         logits = self.judge.logits(points, torch.from_numpy(start + positions))
         _, is_right = self.judge.tally([logits], labels, attacked)
         return np.flatnonzero(block.votes.right[positions] == np.where(is_right.cpu().numpy(), 0, self.judge.draws))
-
-
-def _check_examples(
-    store: Store, model: DefendedModel, checker: _Checker | None, row: RowPlan, cell: Cell, span: Span, tally: Tally
-) -> Iterator[str]:
-    """Verifies one attack stage's stored results (`cell`) on a range of test images, and yields a sentence per fault.
-
-    Each image that the stage claims to have harmed needs a stored example that is within eps and does that harm. With
-    no `checker` to classify them, only the bounds are checked. `tally` counts those that were and weren't checked.
-    """
-    folder = store.cell(cell.key)
-    block = folder.read(*span)
-    examples = folder.examples(span)
-    # An image counts as broken by this stage if it was still right after the stage before, `cell.after`. Only the
-    # search for each image's smallest perturbation has none, and `before` then goes unused.
-    before = store.cell(cell.after).read(*span) if cell.after else block
-    if block is None or before is None:
-        return
-    start, stop = span
-    # The length at which each image is said to break. Results that hold none claim only eps.
-    radii = block.values.get(RADIUS, np.full(len(block.labels), row.threat.radius))
-    if row.key.draws and block.votes and before.votes:
-        # For an expected accuracy, a stage keeps each point that does more harm than the image's best so far.
-        has_example = block.votes.merits > before.votes.merits
-        unfounded = np.flatnonzero(~has_example & (block.votes.right != before.votes.right))
-        yield from _about(model, start + unfounded, "has another count of right draws, and no example for it")
-    else:
-        # That search marks an image that is wrong when clean by radius 0.
-        was_correct = before.predictions == before.labels if cell.after else radii > 0
-        has_example = was_correct & (block.predictions != block.labels)
-    positions = np.flatnonzero(has_example)
-    indices = start + positions
-    if examples is None:  # they weren't kept, as under --no-evidence
-        tally.without_evidence += len(indices)
-        return
-    if not np.array_equal(indices, examples.indices):
-        yield f"the examples kept for images {start} to {stop - 1} are not those of the images marked broken"
-        return
-    if not len(indices):
-        return
-    images, _ = model.model_and_data.batch(torch.from_numpy(indices))
-    points = perturbed(images, torch.from_numpy(examples.deltas).to(images.device))
-    # That search serves every eps `up_to` the largest, so its examples may exceed this row's.
-    threat = Threat(row.threat.norm, cell.up_to or row.threat.radius)
-    # An example must also be no longer than the radius that was stored for it, but for rounding (`slack`).
-    beyond_stored_radius = threat.distance(points, images).cpu().numpy() - radii[positions]
-    is_within_stored_radius = beyond_stored_radius <= threat.geometry.slack(threat.eps)
-    is_inside = threat.admits(points, images).cpu().numpy() & is_within_stored_radius
-    yield from _about(model, indices[~is_inside], "is outside [0, 1] or the eps ball")
-    tally.checked += len(indices)
-    if checker is None:
-        tally.bounds_only += len(indices)
-    else:
-        yield from checker.problems(points, block, positions, start, attacked=True)
 
 
 def _about(model: DefendedModel, indices: Ints, complaint: str) -> list[str]:

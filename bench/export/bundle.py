@@ -9,20 +9,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-import torch
-
 from bench.config.experiment import Named
+from bench.config.hashing.keys import key_of
 from bench.data.split import Split
 from bench.errors import InputError
+from bench.export import image_arrays
 from bench.machine import files_read
 from bench.models.model_loader import Data
 from bench.store.manifest import Manifest
 from bench.store.record import Record
-from bench.store.store import Store, describe_unreadable
-
-INDEX_NAME = "bundle"
-"""The name of the store's record that holds a `BundleIndex`. A results folder that has one is a bundle."""
+from bench.store.store import BUNDLE_INDEX, Store, describe_unreadable
 
 
 class BundleIndex(Record):
@@ -30,8 +26,14 @@ class BundleIndex(Record):
 
     experiments: list[str] = []
     """The ids of the experiments that were exported. A reviewer may run others in the same folder."""
+    reported: str = ""
+    """The id of the experiment that report/ shows."""
+    drawn_with: dict[str, str] = {}
+    """The versions of what made that report."""
     places: dict[str, str] = {}
-    """By the path of each of the author's files and folders: where its copy lies."""
+    """By the renamed path of each of the author's files and folders: where its copy lies."""
+    home: str = ""
+    """The renamed path of the author's home folder."""
     sources: dict[str, str] = {}
     """For a model or plugin that went by a name, the author's file or module that it stood for."""
     import_roots: list[str] = []
@@ -40,10 +42,12 @@ class BundleIndex(Record):
     """By the hash of a whole test set: the file that holds its first images."""
     training: dict[str, str] = {}
     """By `training_key`: the file of training images, for defences that must be fitted again."""
+    corrupted: dict[str, str] = {}
+    """By `corrupted_key`: the file with a sample of the images under each corruption."""
     checksums: dict[str, str] = {}
     """The SHA-256 of each file that was added."""
     caches: list[str] = []
-    """Files that the plans list but the bundle leaves out, as only a new fit would need them."""
+    """Any files that the plans list but the bundle leaves out, as only a new fit would need them."""
 
 
 def training_key(manifest: Manifest, model_index: int) -> str:
@@ -52,6 +56,11 @@ def training_key(manifest: Manifest, model_index: int) -> str:
     `export` writes them under it, and `verify` looks them up by it to fit a defence again.
     """
     return f"{manifest.id}/{model_index}"
+
+
+def corrupted_key(manifest: Manifest, model_index: int) -> str:
+    """The key under which a bundle's index lists a model's corrupted images. Seeds share them."""
+    return key_of(manifest.command_id, model_index)
 
 
 @dataclass(frozen=True)
@@ -82,11 +91,11 @@ class Bundle:
 
         None for an ordinary results folder, whose experiments load them from their original paths.
         """
-        if not store.path(INDEX_NAME).exists():  # the table of contents that `export` adds
+        if not store.is_bundle:
             return None
-        index = store.load(INDEX_NAME, BundleIndex)
+        index = store.load(BUNDLE_INDEX, BundleIndex)
         if index is None:
-            raise InputError(f"{store.path(INDEX_NAME)} is damaged. Unpack the bundle again.")
+            raise InputError(f"{store.path(BUNDLE_INDEX)} is damaged. Unpack the bundle again.")
         return cls(store.root, index)
 
     def holds(self, manifest: Manifest) -> bool:
@@ -98,11 +107,13 @@ class Bundle:
 
     def damage(self) -> list[str]:
         """A message for each exported model, code or image file that is missing or altered, for `verify` to report."""
-        return [describe_unreadable(self.root / name) for name in self.index.checksums if not self._is_intact(name)]
+        return [describe_unreadable(self.root / name) for name in self.index.checksums if name not in self._intact]
 
-    def _is_intact(self, name: str) -> bool:
-        """Whether the exported file at the relative path `name` still has its checksum, and so is undamaged."""
-        return files_read.digest(str(self.root / name)) == self.index.checksums[name]
+    @cached_property
+    def _intact(self) -> set[str]:
+        """The packed files that still have their checksums."""
+        checksums = self.index.checksums
+        return {name for name, checksum in checksums.items() if files_read.digest(str(self.root / name)) == checksum}
 
     def relocated(self, manifest: Manifest) -> Manifest:
         """A copy of an experiment's settings (`manifest`) that loads models and defences from this unpacked export.
@@ -180,6 +191,8 @@ class Bundle:
         Folders are never redirected, as one of the author's, such as /home, may be the reviewer's too.
         """
         place = self.index.places.get(os.path.normpath(path))
+        if place is None and self.index.home and Path(path).is_relative_to(Path.home()):  # the code has expanded ~
+            place = self.index.places.get(str(self.index.home / Path(path).relative_to(Path.home())))
         if place is not None and place in self.index.checksums:  # only files have a checksum
             return str(self.root / place)
         return path
@@ -193,22 +206,18 @@ class Bundle:
         if test_hash not in self.index.images:
             model_name = manifest.experiment.models[model_index].shown
             raise InputError(f"This bundle lacks the images of {model_name}: see README.txt.")
-        images, labels = self._read_images(self.index.images[test_hash])
+        test = self.images(self.index.images[test_hash])
         training_file = self.index.training.get(training_key(manifest, model_index))
 
         def load_training() -> Split | None:
             """The exported training images. None if the export has none for this model."""
-            return Split(*self._read_images(training_file)) if training_file else None
+            return self.images(training_file) if training_file else None
 
         # A `PackedSplit` holds only the first images, but gives the whole set's hash, under which results are stored.
-        return PackedSplit(images, labels, test_hash), load_training
+        return PackedSplit(test.pixels, test.labels, test_hash), load_training
 
-    def _read_images(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
-        """The clean images and labels in the exported .npz file `name`, on which a reviewer verifies the results.
-
-        Raises InputError if the file fails its checksum.
-        """
-        if not self._is_intact(name):
-            raise InputError(f"{describe_unreadable(self.root / name)}. Unpack the bundle again.")
-        with np.load(self.root / name) as arrays:
-            return torch.from_numpy(arrays["images"]), torch.from_numpy(arrays["labels"])
+    def images(self, place: str, name: str = "images") -> Split:
+        """The images called `name` in the packed file at `place`. Raises InputError if that fails its checksum."""
+        if place not in self._intact:
+            raise InputError(f"{describe_unreadable(self.root / place)}. Unpack the bundle again.")
+        return image_arrays.read(self.root / place, name)

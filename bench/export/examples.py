@@ -1,48 +1,45 @@
 """`report --format examples`: each row's adversarial images, in a file that the attack `examples@file=` reads."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bench.data.split import Split
 from bench.errors import InputError
 from bench.evaluation.judge import perturbed
-from bench.export.bundle import Bundle
-from bench.export.reopening import reopened, was_given_as_object
+from bench.export.reopening import load_test_images
 from bench.machine.files import replacing
-from bench.models.model_and_data import ModelAndData
 from bench.results import row_keys
 from bench.store.cell_folder import CellFolder, DamagedError, Floats
-from bench.store.manifest import Manifest
+from bench.store.manifest import Manifest, ModelFacts
 from bench.store.plan import ModelPlan, RowPlan
 from bench.store.store import Store
 
 
-def write(store: Store, manifests: list[Manifest]) -> Iterator[Path]:
+def write(store: Store, manifests: list[Manifest], is_trusted: Callable[[], bool]) -> Iterator[Path]:
     """Saves the adversarial images of each defence and eps in these experiments as an .npz file, and yields its path.
 
     Users can view them, or try them on another defence. The results folder holds only the perturbations, so each
-    model's clean images are loaded again.
+    model's clean images are loaded again. `is_trusted` is asked if that would run a bundle's code.
     """
-    bundle = Bundle.at(store)  # None unless the folder is an unpacked export, which has its own images
     for manifest in manifests:
         require_evidence(manifest)
-        require_files(manifest)
-        with reopened(store, manifest, torch.device("cpu"), bundle) as run:
-            for model_index, plan in enumerate(store.plans(manifest)):
-                if plan is None:  # this model has no readable record of its attacks
+        for model_index, plan in enumerate(store.plans(manifest)):
+            if plan is None:  # this model has no readable record of its attacks
+                continue
+            test = load_test_images(store, manifest, model_index, is_trusted)
+            for row in plan.rows:
+                if not row.columns:  # this defence was left out, or failed before any attack
                     continue
-                for row in plan.rows:  # each defence at each eps
-                    if not row.columns:  # this defence was left out, or failed before any attack
-                        continue
-                    images, labels, indices = rebuild(store, plan, row, run.model_and_data(model_index))
-                    path = store.root / "report/examples" / _file_name(manifest, model_index, plan, row)
-                    with replacing(path) as file:  # the file appears only once it is complete
-                        np.savez(file, images=images.numpy(), index=indices.numpy(), labels=labels.numpy())
-                    yield path
+                images, labels, indices = rebuild(store, plan, row, manifest.models[model_index], test)
+                path = store.root / "report/examples" / _file_name(manifest, model_index, plan, row)
+                with replacing(path) as file:  # the file appears only once it is complete
+                    np.savez(file, images=images.numpy(), index=indices.numpy(), labels=labels.numpy())
+                yield path
 
 
 def require_evidence(manifest: Manifest) -> None:
@@ -51,27 +48,17 @@ def require_evidence(manifest: Manifest) -> None:
         raise InputError("No adversarial images were kept. Run it in another --out without --no-evidence.")
 
 
-def require_files(manifest: Manifest) -> None:
-    """Raises InputError unless an experiment's clean images can be read again."""
-    if any(was_given_as_object(spec) for spec in manifest.experiment.models):
-        raise InputError(
-            "Its images were passed to `evaluate`, so no file holds them. "
-            "Use the `examples` of what `bench.compare` returns, or run it from the command line."
-        )
-
-
 def rebuild(
-    store: Store, plan: ModelPlan, row: RowPlan, model_and_data: ModelAndData, only: int | None = None
+    store: Store, plan: ModelPlan, row: RowPlan, facts: ModelFacts, test: Split, only: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A row's adversarial images, their true labels, and their indices in the user's data, in that order.
 
     Given the position of `only` one image, the others are left out.
     """
-    deltas = _successful_perturbations(store, plan, row, row.settled_at or model_and_data.n)
+    deltas = _successful_perturbations(store, plan, row, row.settled_at or facts.n)
     positions = torch.tensor([each for each in deltas if only in (None, each)], dtype=torch.long)
-    indices, order = model_and_data.indices_in_data(positions).sort()
+    indices, order = torch.tensor([facts.index_in_data(each) for each in positions.tolist()], dtype=torch.long).sort()
     positions = positions[order]
-    test = model_and_data.test
     if not len(positions):
         return torch.zeros(0, *test.shape), test.labels[positions], indices
     stacked = torch.from_numpy(np.stack([deltas[position] for position in positions.tolist()]))

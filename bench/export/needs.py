@@ -12,18 +12,19 @@ from pathlib import Path
 import torch
 
 from attacks.faults import one_line
-from bench.config import imports, model_specs, registry, script_imports
+from bench.config import imports, model_specs, registry, script_imports, secrets
 from bench.config.experiment import DEMO_MODEL, Experiment, ModelSpec, Named
 from bench.config.hashing import source
 from bench.data.split import Split
 from bench.errors import PLUGIN_ERRORS, InputError
+from bench.evaluation import corruptions
 from bench.execution import restore
 from bench.execution.run import Run
-from bench.export.bundle import training_key
+from bench.export.bundle import corrupted_key, training_key
 from bench.export.file_kinds import is_data_set, is_in_hub_cache, is_users_file
-from bench.export.privacy import may_be_secret
-from bench.export.reopening import was_given_as_object
-from bench.machine import devices, files_read
+from bench.export.private_files import has_private_name
+from bench.export.reopening import stored_images, was_given_as_object
+from bench.machine import devices, environment, files_read
 from bench.models import loading
 from bench.models.loaders import demo
 from bench.models.model_and_data import PROBE_IMAGES, ModelAndData
@@ -49,12 +50,16 @@ class Needs:
     """By the hash of a whole test set: as many of its first images as are needed."""
     training_images: dict[str, Split] = field(default_factory=dict)
     """By `training_key`, for defences that must be fitted again."""
+    corrupted_images: dict[str, dict[str, Split]] = field(default_factory=dict)
+    """By `corrupted_key`: a sample under each corruption and severity."""
 
     # What it leaves out.
     published: set[str] = field(default_factory=set)
     """The names of the models and packages that the reviewer must download or install."""
-    secrets: set[Path] = field(default_factory=set)
-    """The files that were read, but may hold a secret."""
+    private_files: set[Path] = field(default_factory=set)
+    """The files that were read, but are made to hold secrets."""
+    variables: set[str] = field(default_factory=set)
+    """The names of the environment variables that the user's code reads."""
     problems: dict[str, list[str]] = field(default_factory=dict)
     """By a command's id: why it can't be verified from the bundle."""
 
@@ -65,8 +70,10 @@ def find_needs(store: Store, manifests: list[Manifest], device: torch.device) ->
     It loads their models, defences and attacks on `device`, and records which files that reads.
     """
     needs = Needs()
+    secrets.variables_read.clear()
     for manifest in manifests:
         _NeedsFinder(Run.open(store, manifest, device, cores=1), needs).add_experiment()
+    needs.variables |= secrets.variables_read - {environment.ALL_VARIABLES}
     return needs
 
 
@@ -100,7 +107,7 @@ class _NeedsFinder:
                 try:
                     self._add_model(model_index, plan)
                 except PLUGIN_ERRORS as error:
-                    self._add_problem(f"{run.experiment.models[model_index].shown}: {_cause(error)}")
+                    self._add_problem(f"{run.experiment.models[model_index].shown}: {cause_of(error)}")
             self._add_imported_plugins(registry.DEFENSES, run.experiment.defenses)
             self._add_imported_plugins(registry.ATTACKS, run.experiment.attacks)
             self.files |= set(imports.files_run())  # the user's files that were given as FILE.py:name
@@ -115,13 +122,13 @@ class _NeedsFinder:
 
         A reviewer can't verify the experiment without all its code, so a Python file that is left out is reported.
         """
-        secrets = {path for path in self.files if may_be_secret(path, working_folder)}
-        self.needs.secrets |= secrets
+        private = {path for path in self.files if has_private_name(path, working_folder)}
+        self.needs.private_files |= private
         # A file that any experiment has found to be a secret stays out for all of them.
-        self.needs.files = (self.needs.files | self.files) - self.needs.secrets
-        for path in sorted(secrets):
+        self.needs.files = (self.needs.files | self.files) - self.needs.private_files
+        for path in sorted(private):
             if path.suffix == ".py":
-                self._add_problem(f"{path} is left out. Keep any secret in a file of its own")
+                self._add_problem(f"{path} is left out for its name")
 
     def _add_problem(self, text: str) -> None:
         """Records a reason why a reviewer can't verify this experiment from the exported zip, for the zip's README."""
@@ -159,10 +166,13 @@ class _NeedsFinder:
         experiment = self.run.experiment
         spec = experiment.models[model_index]
         if any(was_given_as_object(named) for named in (spec, *experiment.defenses)):
+            if (test := stored_images(self.run.store, self.run.manifest, model_index)) is not None:
+                self._add_test_images(model_index, plan, test)
             raise InputError("it was passed to `evaluate` as an object, so no file holds it")
         model_and_data = self.run.model_and_data(model_index)
         self._add_weights(spec)
         self._add_test_images(model_index, plan, model_and_data.test)
+        self._add_corrupted_images(model_index, plan, model_and_data)
         # A row is one defence at one eps, and has no `columns` (attacks) if it never ran. Rows with the same
         # `classifier`, the defended model's hash, share a model, which is loaded once.
         one_row_per_classifier = {row.classifier: row for row in plan.rows if row.columns}
@@ -201,17 +211,21 @@ class _NeedsFinder:
         cells = [cell for row in plan.rows for cell in row.all_cells()]  # each attack stage, on each defence and eps
         # Each attack's results are stored for ranges of images. The last may reach past n, and is checked whole.
         block_ends = [stop for cell in cells for _, stop in self.run.store.cell(cell.key).covering(0, facts.n)]
-        # The last batch is needed whole too, if a defence's output for one image depends on the others in its batch.
-        # Only such a defence has a `batch_size` in its key.
-        batch_sizes = {row.key.batch_size for row in plan.rows if row.key.batch_size}
-        # So it is for a random defence, whose draws for an image depend on the size of its batch.
-        batch_sizes |= {row.traits.effort.judged_together for row in plan.rows if row.traits.randomized}
-        batch_ends = [math.ceil(stop / size) * size for stop in block_ends for size in batch_sizes]
         # The first `PROBE_IMAGES` are always needed, as a model is recognised by its outputs on them.
-        count = min(len(test), max(PROBE_IMAGES, facts.n, *block_ends, *batch_ends))
+        count = min(len(test), max(PROBE_IMAGES, *(plan.with_whole_batches(stop) for stop in (facts.n, *block_ends))))
         already_added = self.needs.test_images.get(facts.data)  # another model may share this test set
         if already_added is None or count > len(already_added):
             self.needs.test_images[facts.data] = test.select(torch.arange(count))
+
+    def _add_corrupted_images(self, model_index: int, plan: ModelPlan, model_and_data: ModelAndData) -> None:
+        """Lists for export the sample of each corruption's images that `verify` classifies again."""
+        manifest = self.run.manifest
+        names = manifest.models[model_index].inputs.get("corrupted", {})
+        key = corrupted_key(manifest, model_index)
+        if names and key not in self.needs.corrupted_images:
+            count = plan.with_whole_batches(corruptions.sample_size(model_and_data, len(names)))
+            with files_read.unheard():  # the whole files are far too large
+                self.needs.corrupted_images[key] = corruptions.sample(manifest.experiment, model_and_data, names, count)
 
     def _load_defense(self, model_index: int, plan: ModelPlan, row: RowPlan) -> None:
         """Rebuilds one defended model only so that the files that it reads are recorded, and then exported.
@@ -225,7 +239,7 @@ class _NeedsFinder:
             if row.key.defense_code and row.key.defense_code != plugin.code:  # the hashes of its source, then and now
                 raise InputError("its code was edited after the run")
         except PLUGIN_ERRORS as error:
-            self._add_problem(f"{self.run.manifest.row_name(model_index, row.defense)}: {_cause(error)}")
+            self._add_problem(f"{self.run.manifest.row_name(model_index, row.defense)}: {cause_of(error)}")
 
     def _add_training_images(self, model_index: int, model_and_data: ModelAndData, max_values: int = 2**30) -> None:
         """Lists a model's training set for export, if rebuilding its defences has read it, as the reviewer's will too.
@@ -316,7 +330,7 @@ def _files_read_natively(model_folder: Path) -> set[Path]:
     return {Path(os.path.abspath(file)) for pattern in patterns for file in model_folder.glob(pattern)}
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     """An error as one clause, for the sentence in an export's README that says why an experiment can't be verified."""
     if isinstance(error, InputError):
         first_line, _, _ = str(error).partition("\n")

@@ -1,31 +1,32 @@
-"""Writes a bundle: a zip of a results folder, with all that a reviewer needs to run `report` and `verify` on it."""
+"""Writes a bundle: a zip of some experiments, with all that a reviewer needs to run `report` and `verify` on them."""
 
 import fcntl
-import hashlib
-import io
-import os
+import shutil
+import tempfile
 import time
 import zipfile
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from bench.data.split import Split
-from bench.errors import InputError, say
-from bench.export.bundle import INDEX_NAME, BundleIndex
-from bench.export.file_kinds import is_code_weights_or_data
-from bench.export.needs import Needs, find_needs
-from bench.export.privacy import SECRET_IN_TEXT, has_private_name
+from bench.errors import PLUGIN_ERRORS, InputError, say
+from bench.execution import restore
+from bench.export import image_arrays, packed_report
+from bench.export.bundle import BundleIndex
+from bench.export.needs import Needs, cause_of, find_needs
 from bench.export.readme import describe_bundle
-from bench.machine import files_read
-from bench.machine.files import PARTIAL, replacing
-from bench.results import report_folder, selection
+from bench.export.reopening import reopened
+from bench.export.staging import Staging
+from bench.machine import devices, files_read
+from bench.machine.files import PARTIAL_FILES, replacing
+from bench.results import selection
 from bench.store import damage
 from bench.store.manifest import Manifest
-from bench.store.store import RECORD_FOLDERS, Store
+from bench.store.store import BUNDLE_INDEX, Store
 
 
 class WrittenBundle(NamedTuple):
@@ -33,74 +34,140 @@ class WrittenBundle(NamedTuple):
 
     readme: str
     is_complete: bool
-    """Whether the last experiment can be verified from it."""
+    """Whether its last experiment can be verified from it."""
 
 
-def write(store: Store, target: Path, device: torch.device) -> WrittenBundle:
-    """Zips a results folder with the code, weights and images that a reviewer needs to verify every experiment in it.
-
-    That zip is called a bundle. The author is warned of anything in it that may be private.
+def write(
+    store: Store, commands: list[list[Manifest]], target: Path, device: torch.device, allowed: Collection[str] = ()
+) -> WrittenBundle:
+    """Zips some experiments with the code, weights and images that a reviewer needs to verify them.
 
     Args:
         store: The results folder.
+        commands: The `run` commands to export, oldest first, each as its seeds' experiments.
         target: The zip file to write. It appears only once it is complete.
         device: Where to load the models, to see which files they read.
+        allowed: The ids of the scanner's finds that the author has allowed.
+
+    Raises:
+        InputError: For any other find. Nothing is written then.
     """
     target = target.expanduser().absolute()
     started = time.time()
-    _require_exportable(store, target)
-    commands = store.commands()  # each `run` command, as its stored settings (manifests), one for each seed
     manifests = [manifest for seeds in commands for manifest in seeds]
-    latest_seeds = store.all_seeds_of(store.latest())
-    latest = latest_seeds[0]
-    needs = find_needs(store, manifests, device)  # the files and images to pack
-    index = _index_for(store, manifests, needs)  # where in the zip each will lie
-    readme = describe_bundle(store, [seeds[0] for seeds in commands], latest, needs, index)
-    _remove_abandoned_exports(target.parent, older_than=started)
-    with (
-        replacing(target) as file,
-        # Strict timestamps would refuse a file that is dated before 1980.
-        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
-    ):
-        # The lock tells other exports that this file isn't abandoned. Not every file system has locks.
-        with suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
-        _pack_records(archive, store, left_out=set(index.caches))  # cached training features, which `verify` won't need
-        _pack_report(archive, store, latest_seeds)
-        index.checksums |= _pack_users_files(archive, needs, index)
-        index.checksums |= _pack_images(archive, needs, index)
-        archive.writestr(f"{INDEX_NAME}.json", index.to_bytes())
-        archive.writestr("README.txt", readme)
-    for warning in _privacy_warnings(manifests, needs):
-        say(f"Warning: {warning} Read it before you send the bundle.")
+    latest = commands[-1][0]
+    _require_exportable(store, commands, target)
+    needs = find_needs(store, manifests, device)
+    with tempfile.TemporaryDirectory() as scratch:
+        staging = Staging(store, manifests, needs, Path(scratch))
+        staging.add_records(latest)
+        places = staging.add_users_files()
+        _refuse_finds(staging, allowed)
+        ids = [manifest.id for manifest in manifests]
+        staging.add_record(selection.OTHERS_TRIED, selection.tried_elsewhere(store, ids))
+        index = _add_images_and_index(staging, needs, places, ids, latest)
+        if staging.has_changed_files or needs.private_files:
+            _try_staged_files(staging.staged, needs, device)
+        for name, content in packed_report.render(staging.staged, index).items():
+            staging.add(f"report/{name}", content)
+        readme = describe_bundle(staging.staged, needs, index, staging.anonymiser)
+        staging.add("README.txt", readme.encode())
+        _remove_abandoned_exports(target.parent, older_than=started)
+        _zip(staging, target)
+    for file in sorted(needs.files):
+        if file.is_symlink():
+            say(f"Warning: {file} is packed as a copy of {file.resolve()}, which it links to.")
     return WrittenBundle(readme, is_complete=latest.command_id not in needs.problems)
 
 
-def _require_exportable(store: Store, target: Path) -> None:
-    """Raises InputError unless `export` may write its zip to `target`, and the last experiment is complete.
+def _require_exportable(store: Store, commands: list[list[Manifest]], target: Path) -> None:
+    """Raises InputError unless the last of the `commands` is finished and undamaged, and nothing would be lost.
 
-    It must be finished and undamaged, or a reviewer couldn't verify it. An existing file is overwritten only if it is
-    an earlier export, and an unpacked export isn't exported again.
+    An existing `target` is replaced only if it is a bundle whose experiments are all exported again.
     """
     if target.suffix.lower() != ".zip" or target.is_dir() or not target.parent.is_dir():
         raise InputError(f"{target} must name a .zip file in a folder that exists.")
-    if target.exists() and not _is_bundle(target):
-        raise InputError(f"{target} exists, and is no bundle. Choose another name.")
-    if store.path(INDEX_NAME).exists():  # only an unpacked export has this table of contents
+    if target.exists():
+        held = _experiments_in(target)
+        if held is None:
+            raise InputError(f"{target} exists, and is no bundle. Choose another name.")
+        if not held <= {manifest.id for seeds in commands for manifest in seeds}:
+            raise InputError(f"{target} is the bundle of another experiment. Choose another name, or delete it.")
+    if store.is_bundle:
         raise InputError(f"{store.root} is a bundle already. Pass on the zip that it came from.")
-    for manifest in store.all_seeds_of(store.latest()):
+    for manifest in commands[-1]:
         if problems := damage.find(store, manifest, thorough=True):
             raise InputError(
                 f"{problems[0]}.\nThe same `run` command finishes or mends the experiment. Export it then."
             )
 
 
-def _is_bundle(path: Path) -> bool:
-    """Whether an existing file is a zip that `export` wrote, and so may be overwritten."""
-    if not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        return f"{INDEX_NAME}.json" in archive.namelist()
+def _experiments_in(path: Path) -> set[str] | None:
+    """The ids of the experiments in a zip that `export` wrote. None for any other file."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return set(BundleIndex.model_validate_json(archive.read(f"{BUNDLE_INDEX}.json")).experiments) or None
+    except (zipfile.BadZipFile, KeyError, ValueError):
+        return None
+
+
+def _refuse_finds(staging: Staging, allowed: Collection[str]) -> None:
+    """Raises InputError, after listing them, if the scanner has found anything that isn't `allowed`."""
+    finds = [find for find in staging.scanner.finds.values() if find.id not in allowed]
+    for find in finds:
+        say(str(find))
+    if finds:
+        raise InputError(
+            f"Nothing was written, as the bundle would give away what is listed above: {len(finds)} find(s).\n"
+            "Take each out, and let your code read any key from the environment. Or add the --allow of a harmless one."
+        )
+
+
+def _add_images_and_index(
+    staging: Staging, needs: Needs, places: dict[str, str], ids: list[str], latest: Manifest
+) -> BundleIndex:
+    """Stages the images, so that a reviewer needs no data set, and then the table of contents, which it returns."""
+    anonymiser = staging.anonymiser
+    index = BundleIndex(
+        experiments=ids,
+        reported=latest.id,
+        drawn_with=packed_report.versions(),
+        places=places,
+        home=str(anonymiser.path(Path.home())),
+        sources={name: anonymiser.text(source) for name, source in needs.sources.items()},
+        import_roots=sorted(str(anonymiser.path(root)) for root in needs.import_roots),
+        images={test_hash: image_arrays.place_of(test_hash) for test_hash in needs.test_images},
+        training={key: f"images/train-{split.fingerprint[:12]}.npz" for key, split in needs.training_images.items()},
+        corrupted={key: f"images/corrupted-{key[:12]}.npz" for key in needs.corrupted_images},
+    )
+    # Models with the same images share one file.
+    arrays: dict[str, dict[str, Split]] = {index.corrupted[key]: each for key, each in needs.corrupted_images.items()}
+    arrays |= {index.images[key]: {"images": split} for key, split in needs.test_images.items()}
+    arrays |= {index.training[key]: {"images": split} for key, split in needs.training_images.items()}
+    for place, splits in arrays.items():
+        staging.add(place, image_arrays.to_bytes(splits))
+    files = [staging.staged.root / place for place in (*places.values(), *arrays)]
+    index.checksums = {
+        str(file.relative_to(staging.staged.root)): files_read.digest(str(file)) for file in files if file.is_file()
+    }
+    staging.add_record(BUNDLE_INDEX, index)
+    return index
+
+
+def _try_staged_files(staged: Store, needs: Needs, device: torch.device) -> None:
+    """Rebuilds every defended model as the reviewer will, and notes in `needs` any that fails on the packed files."""
+    for manifest in staged.manifests():
+        if manifest.command_id in needs.problems:
+            continue
+        try:
+            with reopened(staged, manifest, device, is_trusted=True) as run, devices.arithmetic():
+                for model_index, plan in enumerate(staged.plans(manifest)):
+                    for row in plan.rows if plan else ():
+                        if plan and row.columns:
+                            restore.defended_model(run, model_index, plan, row)
+        except PLUGIN_ERRORS as error:
+            cause = f"its code needs a file that is left out, or a folder that is renamed ({cause_of(error)})"
+            needs.problems[manifest.command_id] = [cause]
 
 
 def _remove_abandoned_exports(folder: Path, older_than: float) -> None:
@@ -108,134 +175,27 @@ def _remove_abandoned_exports(folder: Path, older_than: float) -> None:
 
     An export that is still running holds a lock on its file, which is then spared.
     """
-    any_uuid = "[0-9a-f]" * 32
-    for path in folder.glob(f".{any_uuid}{PARTIAL}"):
+    for path in folder.glob(PARTIAL_FILES):
         with suppress(OSError), path.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises OSError if another process holds the lock
             if path.stat().st_mtime < older_than:
                 path.unlink()
 
 
-def _index_for(store: Store, manifests: list[Manifest], needs: Needs) -> BundleIndex:
-    """The table of contents of an exported zip: where in it each file and image set in `needs` will lie.
-
-    `needs` is all that a reviewer needs to check the results, and `verify` finds the copies by this table. Checksums
-    are added later, as the files are packed.
-    """
-    return BundleIndex(
-        experiments=[manifest.id for manifest in manifests],
-        places=_places_in_bundle(needs),
-        sources=needs.sources,  # the file or module behind each model or plugin that went by a name
-        import_roots=sorted(map(str, needs.import_roots)),  # the folders that the user's modules were imported from
-        images={test_hash: f"images/{test_hash[:12]}.npz" for test_hash in needs.test_images},
-        # By experiment and model. Models with the same training images share one file.
-        training={key: f"images/train-{split.fingerprint[:12]}.npz" for key, split in needs.training_images.items()},
-        caches=_cached_features(store, manifests),  # left out on purpose, so `verify` won't miss them
-    )
-
-
-def _places_in_bundle(needs: Needs) -> dict[str, str]:
-    """The path in the exported zip, under files/, of each of the user's files to pack and the folders that lead to it.
-
-    Files keep their places relative to each other and to the working folder, as code may find them that way. `needs`
-    lists them, with the folders that the commands ran in and that modules were imported from.
-    """
-    folders = needs.working_folders | needs.import_roots
-    common_root = Path(os.path.commonpath([*folders, *(file.parent for file in needs.files)]))
-    paths = needs.files | folders
-    paths |= {parent for path in paths for parent in path.parents if parent.is_relative_to(common_root)}
-    return {str(path): str("files" / path.relative_to(common_root)) for path in sorted(paths)}
-
-
-def _cached_features(store: Store, manifests: list[Manifest]) -> list[str]:
-    """The files of training features cached for fitting defences, which `export` omits, as `verify` needs none.
-
-    They are the files in fitted/ that hold no defence's fitted state. Each model's stored list of work (`plan`) names
-    the files that it used. A deleted one that is still named there counts too, or `verify` would report it as lost. The
-    paths are relative to the results folder.
-    """
-    plans = [plan for manifest in manifests for plan in store.plans(manifest) if plan]
-    fitted_states = {store.state_file(row.state_key) for plan in plans for row in plan.rows}
-    listed = {store.root / file for plan in plans for file in plan.files if file.startswith("fitted/")}
-    existing = set(store.root.glob("fitted/*"))
-    return sorted(str(file.relative_to(store.root)) for file in (listed | existing) - fitted_states)
-
-
-def _pack_records(archive: zipfile.ZipFile, store: Store, left_out: set[str]) -> None:
-    """Copies the stored results, with their settings, fitted defences and adversarial examples, into the export.
-
-    The files with the relative paths `left_out` are skipped.
-    """
-    paths = [store.path("store")]  # store.json, which gives the format and the last experiment
-    for folder in RECORD_FOLDERS:
-        paths += sorted((store.root / folder).rglob("*"))
-    for path in paths:
-        name = str(path.relative_to(store.root))
-        # A user's own file may have strayed in among the records.
-        looks_like_record = path.is_file() and path.suffix in (".json", ".parquet", ".safetensors")
-        if looks_like_record and not has_private_name(path, store.root) and name not in left_out:
-            archive.write(path, name)
-
-
-def _pack_report(archive: zipfile.ZipFile, store: Store, seeds: list[Manifest]) -> None:
-    """Puts the HTML report and plots of one `run` command in the exported zip, to be read without installing anything.
-
-    `seeds` has that command's experiment for each of its seeds.
-    """
-    results = selection.load(store, [seeds], with_examples=True)
-    files = report_folder.render(store, seeds[0], results)
-    for name, content in files.items():
-        archive.writestr(f"report/{name}", content)
-
-
-def _pack_users_files(archive: zipfile.ZipFile, needs: Needs, index: BundleIndex) -> dict[str, str]:
-    """Copies the user's code, weights and other files into the exported zip, so that a reviewer can run the models.
-
-    Returns each file's checksum by its path in the zip, with which `verify` notices damage.
-    """
-    checksums = {}
-    for path, place in index.places.items():
-        if Path(path) in needs.files:
-            archive.write(path, place)
-            checksums[place] = files_read.digest(path)
-        else:  # a folder, which must exist even if it is empty, as the working folder may be
-            archive.mkdir(place)
-    return checksums
-
-
-def _pack_images(archive: zipfile.ZipFile, needs: Needs, index: BundleIndex) -> dict[str, str]:
-    """Writes the clean test and training images into the exported zip, so that a reviewer needs no data set.
-
-    Returns each file's checksum by its path in the zip, with which `verify` notices damage.
-    """
-    split_by_place = {index.images[test_hash]: split for test_hash, split in needs.test_images.items()}
-    split_by_place |= {index.training[key]: split for key, split in needs.training_images.items()}
-    checksums = {}
-    for place, split in split_by_place.items():
-        content = _as_npz(split)
-        archive.writestr(place, content)
-        checksums[place] = hashlib.sha256(content).hexdigest()
-    return checksums
-
-
-def _as_npz(split: Split) -> bytes:
-    """The bytes of an .npz file with a data split's `images` and `labels`, to write straight into the exported zip."""
-    file = io.BytesIO()
-    np.savez(file, images=split.pixels.numpy(), labels=split.labels.numpy())
-    return file.getvalue()
-
-
-def _privacy_warnings(manifests: list[Manifest], needs: Needs) -> list[str]:
-    """Warnings of what may leak a secret in an exported zip, for the author to check before sending it to a reviewer.
-
-    They name packed files of unknown kinds, and stored commands that seem to hold a password or a key.
-    """
-    warnings = []
-    for file in sorted(needs.files):
-        if not is_code_weights_or_data(file):
-            warnings.append(f"{file} is packed, as your code reads it, and isn't plainly code, weights or data.")
-    one_per_command = {manifest.command_id: manifest for manifest in manifests}
-    for command_id, manifest in one_per_command.items():
-        if SECRET_IN_TEXT.search(f"{manifest.command} {manifest.experiment}"):
-            warnings.append(f"the command of experiment {command_id} is packed, and seems to hold a password or a key.")
-    return warnings
+def _zip(staging: Staging, target: Path) -> None:
+    """Zips the staged files without their times, which would tell the author's time zone."""
+    with replacing(target) as file, zipfile.ZipFile(file, "w") as archive:
+        # The lock tells other exports that this file isn't abandoned. Not every file system has locks.
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        for name in staging.names:
+            path = staging.staged.root / name
+            if path.is_dir():
+                archive.mkdir(name)
+                continue
+            member = zipfile.ZipInfo(name)
+            member.compress_type = zipfile.ZIP_DEFLATED
+            member.file_size = path.stat().st_size
+            member.external_attr = 0o644 << 16
+            with path.open("rb") as source, archive.open(member, "w") as packed:
+                shutil.copyfileobj(source, packed)

@@ -2,8 +2,7 @@
 
 import base64
 import html
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,13 +14,15 @@ from torch import Tensor
 
 from bench.config import baselines
 from bench.config.experiment import parse_number
+from bench.data.split import Split
 from bench.errors import InputError, unknown_name_error
 from bench.execution.run import Run
-from bench.export import examples
-from bench.export.bundle import Bundle
+from bench.export import examples, image_arrays, trust
 from bench.export.mlflow.tracker import Tracker
-from bench.export.reopening import reopened, was_given_as_object
-from bench.models.model_and_data import ModelAndData
+from bench.export.reopening import load_test_images, was_given_as_object
+from bench.export.verification.experiments import verify_all
+from bench.export.verification.outcome import Verification
+from bench.machine import devices
 from bench.results import frames, report_folder, row_keys, selection
 from bench.results.columns import parse_columns
 from bench.store.manifest import Manifest
@@ -87,17 +88,19 @@ class Results:
         results: list[Result],
         runs: Sequence[Run] = (),
         is_temporary: bool = False,
+        trust_code: bool = False,
     ) -> None:
         """Wraps the analysed `results` of the experiments `manifests` in `store`.
 
         `runs` still hold the images that were passed to `compare`. `is_temporary` says that the store's folder
-        is deleted with this object.
+        is deleted with this object. `trust_code` lets a bundle's code run.
         """
         self._store = store
         self._manifests = manifests
         self._results = results
         self._runs = runs
         self._is_temporary = is_temporary
+        self._trust_code = trust_code
 
     @classmethod
     def load(
@@ -108,12 +111,13 @@ class Results:
         experiment: str | None = None,
         baseline: str | None = None,
         so_far: bool = False,
+        trust_code: bool = False,
     ) -> Self:
-        """Reads a results folder. The arguments are those of `bench.load`."""
+        """Reads a results folder. `trust_code` lets a bundle's code run, and the other arguments are `bench.load`'s."""
         store = Store(Path(out))
         commands = frames.undamaged_commands(store, experiment, all)
         results = selection.load(store, commands, baseline, with_examples=True, everything=all, so_far=so_far)
-        return cls(store, [manifest for command in commands for manifest in command], results)
+        return cls(store, [manifest for command in commands for manifest in command], results, trust_code=trust_code)
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -137,8 +141,12 @@ class Results:
         """The adversarial images that broke a row."""
         place = self._place_of(self._only(self._matching(defense, model, eps, seed)))
         examples.require_evidence(place.manifest)
-        with self._data_of(place) as model_and_data:
-            return Examples(*examples.rebuild(self._store, place.plan, place.row, model_and_data))
+        return self._examples_at(place, self._test_images(place))
+
+    def verify(self, *, attack: bool = False, device: str = "auto") -> Verification:
+        """Checks every stored figure again, as the command `verify` does. `attack` is its `--attack`."""
+        manifests = list(self._manifests)
+        return verify_all(self._store, manifests, devices.pick(device), self._is_trusted(), attack, self._runs)
 
     def explain(
         self,
@@ -248,15 +256,20 @@ class Results:
                         return _Place(manifest, model_index, plan, row)
         raise InputError(f"{result.names.defense} has no stored images, as it wasn't attacked.")
 
-    @contextmanager
-    def _data_of(self, place: _Place) -> Iterator[ModelAndData]:
-        """Yields a row's model and clean images, which are loaded again unless they are still in memory."""
+    def _test_images(self, place: _Place) -> Split:
+        """A row's clean images, which are loaded again unless they are still in memory."""
         if self._runs:
-            yield self._runs[0].model_and_data(place.model_index)
-            return
-        examples.require_files(place.manifest)
-        with reopened(self._store, place.manifest, torch.device("cpu"), Bundle.at(self._store)) as run:
-            yield run.model_and_data(place.model_index)
+            return self._runs[0].model_and_data(place.model_index).test
+        return load_test_images(self._store, place.manifest, place.model_index, self._is_trusted)
+
+    def _is_trusted(self) -> bool:
+        """Whether the experiments' code may run, which a bundle's may not unasked."""
+        return trust.is_given(self._store, list(self._manifests), self._trust_code)
+
+    def _examples_at(self, place: _Place, test: Split, only: int | None = None) -> Examples:
+        """The adversarial images of a row, or of its image at the position `only`."""
+        facts = place.manifest.models[place.model_index]
+        return Examples(*examples.rebuild(self._store, place.plan, place.row, facts, test, only))
 
     def _explain_image(self, result: Result, index: int) -> Explanation:
         """What became of the image `index` under the defence of `result` and under its baseline, with a picture."""
@@ -283,11 +296,13 @@ class Results:
         from reports.render.plots import example  # Matplotlib takes a second to import
 
         place = self._place_of(result)
-        if not self._runs and was_given_as_object(place.manifest.experiment.models[place.model_index]):
+        is_in_files = not was_given_as_object(place.manifest.experiment.models[place.model_index])
+        copy = self._store.root / image_arrays.place_of(place.manifest.models[place.model_index].data)
+        if not (self._runs or is_in_files or copy.exists()):
             return None
-        with self._data_of(place) as model_and_data:
-            clean = model_and_data.test.images(torch.tensor([position]))[0]
-            images, _, _ = examples.rebuild(self._store, place.plan, place.row, model_and_data, only=position)
+        test = self._test_images(place)
+        clean = test.images(torch.tensor([position]))[0]
+        images = self._examples_at(place, test, only=position).images
         return example.to_png(clean.numpy(), images[0].numpy() if len(images) else None, result.names.defense)
 
 

@@ -15,6 +15,8 @@ from platformdirs import user_cache_path
 
 PARTIAL = ".partial"
 """The suffix of a file that is still being written, or whose writer died."""
+PARTIAL_FILES = f".{'[0-9a-f]' * 32}{PARTIAL}"
+"""Matches the files that `replacing` writes, and no other program's."""
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bench.config import baselines
+from bench.config import baselines, secrets
 from bench.config.experiment import Experiment
 from bench.results import (
     accuracy,
@@ -80,7 +80,17 @@ def of_model(
     if with_examples:
         breaks.add_breaks(stored)
         pictures.add_pictures(stored)
+    for _, result in pairs:
+        _mask_secrets(result)
     return pairs
+
+
+def _mask_secrets(result: Result) -> None:
+    """Masks the passwords and keys in a result's parameters and errors, as its plan may never have been stored so."""
+    result.setup.params = secrets.masked(result.setup.params)
+    result.skipped = secrets.masked(result.skipped)
+    result.failed = secrets.masked(result.failed)
+    result.audit.errors = secrets.masked(result.audit.errors)
 
 
 def _empty_result(manifest: Manifest, model_index: int, plan: ModelPlan, planned: RowPlan, n: int) -> Result:

@@ -1,15 +1,28 @@
 """Makes and saves the files of a report: the HTML page with its provenance, the plots and the tables."""
 
+import hashlib
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from bench.config import secrets
+from bench.config.hashing.keys import key_of
 from bench.machine.files import write_atomically
 from bench.store.manifest import Manifest
+from bench.store.record import Record
 from bench.store.store import Store
 from reports.result import Result
+
+_LEDGER = ".written"
+
+
+class _Ledger(Record):
+    """Which files of a report's folder we wrote, and for which experiment."""
+
+    subject: str = "unknown"
+    checksums: dict[str, str] = {}
 
 
 def render(
@@ -29,15 +42,51 @@ def render(
     return page.report_files(results, provenance, columns)
 
 
-def save(files: dict[str, bytes], folder: Path) -> Path:
-    """Writes a report's files to `folder`, and removes an earlier report's other plots. Returns the page's path."""
-    from reports.render import page  # Matplotlib takes a second to import
+def save(files: dict[str, bytes], folder: Path, subject: str) -> Path:
+    """Writes a report's files into `folder`, so that nothing there is lost, and returns the folder that got them.
 
-    for name in page.OPTIONAL_FILES - files.keys():
+    The report of another `subject`, which is an experiment's id, moves into `earlier/`, and so does one that the user
+    has edited. Where a file of the user's own is in the way, the report goes into a subfolder instead.
+    """
+    ledger = _ledger_of(folder)
+    if any((folder / name).exists() for name in files.keys() - ledger.checksums.keys()):
+        return save(files, folder / subject, subject)
+    present = {name: _checksum((folder / name).read_bytes()) for name in ledger.checksums if (folder / name).is_file()}
+    is_edited = any(checksum != ledger.checksums[name] for name, checksum in present.items())
+    if present and (ledger.subject != subject or is_edited):
+        aside = folder / "earlier" / f"{Path(ledger.subject).name}-{key_of(present)[:6]}"
+        aside.mkdir(parents=True, exist_ok=True)
+        for name in present:
+            (folder / name).replace(aside / name)
+    for name in present.keys() - files.keys():
         (folder / name).unlink(missing_ok=True)
+    # The ledger comes first, so that the files of a report that is cut short are known to be ours.
+    checksums = {name: _checksum(content) for name, content in files.items()}
+    Store(folder).save(_LEDGER, _Ledger(subject=subject, checksums=checksums))
+    write(files, folder)
+    return folder
+
+
+def write(files: dict[str, bytes], folder: Path) -> None:
+    """Writes a report's files into a folder that holds nothing but our own."""
     for name, content in files.items():
         write_atomically(folder / name, content)
-    return folder / page.PAGE
+
+
+def _ledger_of(folder: Path) -> _Ledger:
+    """What we wrote into `folder`. Where it has no ledger, but has our page, each file with a report's name counts."""
+    from reports.render import page  # Matplotlib takes a second to import
+
+    if ledger := Store(folder).load(_LEDGER, _Ledger):
+        ledger.checksums = {name: checksum for name, checksum in ledger.checksums.items() if name in page.FILES}
+        return ledger
+    has_our_page = (folder / page.PAGE).is_file() and b"defense-bench" in (folder / page.PAGE).read_bytes()
+    return _Ledger(checksums=dict.fromkeys(page.FILES if has_our_page else (), ""))
+
+
+def _checksum(content: bytes) -> str:
+    """The SHA-256 of a file's content."""
+    return hashlib.sha256(content).hexdigest()
 
 
 def _provenance(store: Store, manifest: Manifest) -> dict[str, object]:
@@ -48,7 +97,7 @@ def _provenance(store: Store, manifest: Manifest) -> dict[str, object]:
     experiment = manifest.experiment
     provenance: dict[str, object] = {"experiment": manifest.command_id}
     if manifest.command:
-        provenance["command"] = shlex.join(manifest.command)
+        provenance["command"] = shlex.join(secrets.masked(manifest.command))
     provenance |= {
         "started": f"{np.datetime64(int(manifest.started), 's')} UTC",
         "attacks": ", ".join(attack.label for attack in experiment.attacks) or "none",

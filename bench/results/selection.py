@@ -1,7 +1,7 @@
 """Gathers the results of one command or of many, decides which versions of them to show, and analyses those."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import product
 
 from bench.config import baselines, registry
@@ -12,6 +12,7 @@ from bench.results.stored import Pair
 from bench.store import status
 from bench.store.manifest import Manifest
 from bench.store.plan import ModelPlan
+from bench.store.record import Record
 from bench.store.store import Store
 from reports.analysis import summary
 from reports.constants import BASELINE, BLOCK
@@ -22,8 +23,17 @@ Command = Sequence[Manifest]
 """The experiments of one `run` command: one for each seed."""
 Plans = Sequence[ModelPlan | None]
 """One experiment's plans: one for each model, or None where that isn't planned yet."""
-ValuesTried = dict[object, set[str]]
+ValuesTried = dict[str, set[str]]
 """By `_search_space`, the names of the defences that were attacked, each of which spells out its parameters."""
+OTHERS_TRIED = "tried"
+"""The name of a bundle's record that holds an `OthersTried`."""
+
+
+class OthersTried(Record):
+    """The parameter settings that the author tried in experiments that a bundle leaves out. They count in p-values."""
+
+    values: dict[str, list[str]] = {}
+    """By `_search_space`, a stand-in for the name of each."""
 
 
 def load(
@@ -93,15 +103,17 @@ def _in_one_table(results: list[Result]) -> list[Result]:
     return list(by_key.values())
 
 
-def values_tried(store: Store) -> ValuesTried:
+def values_tried(store: Store, only: Collection[str] | None = None) -> ValuesTried:
     """Every parameter setting of each defence that any run in a results folder has attacked, such as "rfi@k=20".
 
-    p-values are corrected for them all, so that trying many settings and reporting the best gains nothing.
+    p-values are corrected for them all, so that trying many settings and reporting the best gains nothing. `only` has
+    the ids of the experiments to count, if not all.
     """
-    tried: ValuesTried = defaultdict(set)
+    others = store.load(OTHERS_TRIED, OthersTried) or OthersTried()
+    tried: ValuesTried = defaultdict(set, {space: set(names) for space, names in others.values.items()})
     for manifest in store.readable_manifests():
         experiment = manifest.experiment
-        if not experiment.attacks:
+        if not experiment.attacks or (only is not None and manifest.id not in only):
             continue
         # The threshold on confidence that we add to compare a detector with is no setting that the user tried.
         defenses = [defense for defense in experiment.defenses if baselines.detector_of(defense) is None]
@@ -110,7 +122,16 @@ def values_tried(store: Store) -> ValuesTried:
     return tried
 
 
-def _search_space(manifest: Manifest, model_index: int, threat: ThreatSpec, defense: Named) -> object:
+def tried_elsewhere(store: Store, ids: Collection[str]) -> OthersTried:
+    """The settings that only other experiments than `ids` have tried, numbered so that their names stay private."""
+    everywhere = values_tried(store)
+    values = {}
+    for space, names in values_tried(store, only=ids).items():
+        values[space] = [f"another setting {number}" for number in range(len(everywhere[space] - names))]
+    return OthersTried(values=values)
+
+
+def _search_space(manifest: Manifest, model_index: int, threat: ThreatSpec, defense: Named) -> str:
     """A key that all the parameter settings of one kind of defence share, on the same model, images and threat.
 
     The settings that were tried under one key count as multiple comparisons, which p-values are corrected for.
@@ -125,7 +146,7 @@ def _search_space(manifest: Manifest, model_index: int, threat: ThreatSpec, defe
     # Validation sets of different sizes begin with the same images, so they go by the dataset's name, not a hash.
     images = facts.data if split == "test" else manifest.experiment.models[model_index].dataset
     # The hash of the tensors alone survives an edit of the model's code. `weights`, which doesn't, is the fallback.
-    return facts.tensors or facts.weights, split, images, threat.norm, threat.radius, tuple(kinds)
+    return key_of(facts.tensors or facts.weights, split, images, threat.norm, threat.radius, kinds)
 
 
 def _before_failures(plans: Sequence[Plans]) -> list[Plans] | None:

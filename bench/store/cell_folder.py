@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pydantic import JsonValue
 
+from bench.config import secrets
 from bench.machine.files import write_atomically
 from bench.store import checksum, upgrade
 from reports.votes import Votes
@@ -126,7 +127,8 @@ class CellFolder:
         Each file is written atomically, and can be checked against a hash when it is read.
         """
         # The file holds its own name (`place`), so that a move or rename shows as damage.
-        notes = _BlockNotes(place=self._place(span), costs=block.costs, findings=block.findings, examples=None)
+        findings = secrets.masked(block.findings)
+        notes = _BlockNotes(place=self._place(span), costs=block.costs, findings=findings, examples=None)
         # The examples go first, so that a block that exists is complete.
         if examples is not None:
             content = _encode_examples(examples)
@@ -213,6 +215,10 @@ class CellFolder:
         for span in damaged:
             self.file(span).unlink(missing_ok=True)
         return len(damaged)
+
+    def files(self, span: Span) -> list[Path]:
+        """The files that are stored for the images `span`: the results, and any examples."""
+        return [file for file in (self.file(span), self._examples_file(span)) if file.exists()]
 
     def _read_examples_file(self, span: Span) -> bytes | None:
         """The bytes of the file of adversarial examples for the images `span`.

@@ -1,10 +1,15 @@
 """The manifest: an experiment's settings and hashes as the store keeps them, and the jobs that it divides into."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from pydantic import StringConstraints
 
 from bench.config.experiment import Experiment, Resources
-from bench.store.record import Record
+from bench.store.record import MASKED, Record
 from reports.constants import BLOCK
+
+ExperimentId = Annotated[str, StringConstraints(pattern=r"^\w*$")]
+"""Folders are named by it, so a stranger's bundle mustn't make it a path."""
 
 
 class ModelFacts(Record):
@@ -67,7 +72,7 @@ class Job(NamedTuple):
 class Manifest(Record):
     """An experiment as the store keeps it. Validation fills in its id, its start and its hashes."""
 
-    id: str = ""
+    id: ExperimentId = ""
     started: float = 0
     experiment: Experiment
     resources: Resources
@@ -76,9 +81,9 @@ class Manifest(Record):
     """A hash of each defence."""
     attacks: list[str] = []
     """A hash of each attack."""
-    command: list[str] = []
+    command: Annotated[list[str], MASKED] = []
     """The arguments that it was run with. Empty for the Python API."""
-    siblings: dict[int, str] = {}
+    siblings: dict[int, ExperimentId] = {}
     """Where the command named several seeds: the id of each seed's experiment, this one's too."""
 
     def for_seed(self, seed: int) -> "Manifest":

@@ -1,8 +1,9 @@
 """A model's plan: for each row, the cells of work that it consists of, and the keys of their results."""
 
+import math
 from bisect import bisect_left
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import JsonValue
 
@@ -10,7 +11,7 @@ from bench.config.experiment import Experiment, ThreatSpec
 from bench.store.cache_key import CacheKey
 from bench.store.cell_folder import Span
 from bench.store.notes import Pace, TimingNote, Traits
-from bench.store.record import Record
+from bench.store.record import MASKED, Record
 from reports.constants import Approach
 
 CLEAN = "clean"
@@ -115,10 +116,10 @@ class RowPlan(Record):
     defense: int
     """Its index in the experiment's defences."""
     threat: ThreatSpec
-    params: dict[str, JsonValue] = {}
-    skipped: str | None = None
+    params: Annotated[dict[str, JsonValue], MASKED] = {}
+    skipped: Annotated[str | None, MASKED] = None
     """Why a survey leaves this defence out."""
-    error: str | None = None
+    error: Annotated[str | None, MASKED] = None
     """Why it could not be fitted, probed or timed."""
     superseded: bool = False
     """Whether its results are only for reading. A new run measures it afresh, and judges its examples again."""
@@ -302,6 +303,13 @@ class ModelPlan(Record):
         rows = [other for other in self.rows if other is row or other.leads_up_to(row)]
         return [cell for other in rows for cell in other.attack_cells()]
 
+    def with_whole_batches(self, count: int) -> int:
+        """How many images it takes to repeat the predictions for the first `count`, as some need their whole batch."""
+        sizes = {row.key.batch_size for row in self.rows if row.key.batch_size}
+        # A random defence's draws for an image depend on the size of its batch.
+        sizes |= {row.traits.effort.judged_together for row in self.rows if row.traits.randomized}
+        return max((math.ceil(count / size) * size for size in sizes), default=count)
+
     @classmethod
     def blank(cls, experiment: Experiment) -> "ModelPlan":
         """A plan with an empty row for each defence and eps: the planner's start, and a stand-in until it has run."""
@@ -341,5 +349,5 @@ class ModelPlan(Record):
 class Failures(Record):
     """Why some of one job's cells failed."""
 
-    messages: dict[str, str] = {}
+    messages: Annotated[dict[str, str], MASKED] = {}
     """By the cell's key, or under `WHOLE_JOB`."""

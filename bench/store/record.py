@@ -4,9 +4,13 @@ import json
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PlainSerializer
 
+from bench.config import secrets
 from bench.store import checksum, upgrade
+
+MASKED = PlainSerializer(lambda value: secrets.masked(value))
+"""Marks a field that holds users' own text, so that no password or key in it is stored."""
 
 
 class Record(BaseModel):

@@ -22,7 +22,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from bench.errors import InputError
-from bench.machine.files import PARTIAL, lock_beside, write_atomically
+from bench.machine.files import PARTIAL_FILES, lock_beside, write_atomically
 from bench.store.cell_folder import CellFolder
 from bench.store.checksum import FORMAT
 from bench.store.manifest import Job, Manifest, blocks
@@ -31,6 +31,9 @@ from bench.store.record import Record
 
 RECORD_FOLDERS = ("experiments", "cells", "fitted", "notes", "probes")
 """The subfolders that hold results and cached work."""
+
+BUNDLE_INDEX = "bundle"
+"""The name of the record that `export` adds to a results folder, and that makes it a bundle."""
 
 RecordT = TypeVar("RecordT", bound=Record)
 
@@ -72,6 +75,11 @@ class Store:
         """Whether the results folder exists and this user may not write to it, so that not even a lock can be taken."""
         return self.root.exists() and not os.access(self.root, os.W_OK)
 
+    @property
+    def is_bundle(self) -> bool:
+        """Whether the folder is an unpacked zip from `export`, and so may be a stranger's."""
+        return self.path(BUNDLE_INDEX).exists()
+
     def path(self, name: str) -> Path:
         """The JSON file of the record `name`, which is a path in the results folder without its suffix."""
         return self.root / f"{name}.json"
@@ -106,6 +114,7 @@ class Store:
 
         It becomes the one that `report` shows by default, and whatever failed in it last time gets another try.
         """
+        self._require_own_header()
         try:
             self.save(self.manifest_name(manifest.id), manifest)
         except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
@@ -120,9 +129,15 @@ class Store:
         shutil.rmtree(self.root / "experiments" / manifest.id / "failures", ignore_errors=True)
         self._remove_abandoned_files()
 
+    def _require_own_header(self) -> None:
+        """Raises InputError if a folder with no results has a store.json, which must then be its user's."""
+        has_results = any(self.root.glob("experiments/*/manifest.json")) or any(self.root.glob("cells/*/*.parquet"))
+        if self.path("store").exists() and not has_results and self.load("store", StoreHeader) is None:
+            raise InputError(f"{self.path('store')} isn't ours, and would be overwritten. Choose another --out.")
+
     def _remove_abandoned_files(self, min_age_seconds: float = 3600) -> None:
         """Deletes the half-written files that killed processes left. A recent one may be another run's, and stays."""
-        for partial_file in self.root.rglob(f".*{PARTIAL}"):
+        for partial_file in self.root.rglob(PARTIAL_FILES):
             with contextlib.suppress(FileNotFoundError):
                 if time.time() - partial_file.stat().st_mtime > min_age_seconds:
                     partial_file.unlink()
@@ -286,7 +301,7 @@ class Store:
 
         Each is under its stage's key, or under `WHOLE_JOB` if the job failed as a whole. Empty if nothing failed.
         """
-        record = self.load(self._failures_name(manifest, job), Failures)
+        record = self.load(self.failures_name(manifest, job), Failures)
         return record.messages if record else {}
 
     def failures_of_row(self, manifest: Manifest, model_index: int, defense_index: int) -> dict[str, str]:
@@ -305,13 +320,13 @@ class Store:
 
         Other processes then skip those stages, and the report says why they have no results.
         """
-        self.save(self._failures_name(manifest, job), Failures(messages=messages))
+        self.save(self.failures_name(manifest, job), Failures(messages=messages))
 
     def add_failure(self, manifest: Manifest, job: Job, key: str, cause: str) -> None:
         """Records that the attack stage with this `key` failed in `job`, so that this run won't try it again."""
         self.save_failures(manifest, job, self.failures(manifest, job) | {key: cause})
 
-    def _failures_name(self, manifest: Manifest, job: Job) -> str:
+    def failures_name(self, manifest: Manifest, job: Job) -> str:
         """The name of the file for the errors of one job, which attacks one defended model on up to 500 images."""
         return f"experiments/{manifest.id}/failures/{job.name}"
 

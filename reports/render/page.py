@@ -18,9 +18,10 @@ from reports.render.plots.grid import Plot
 from reports.result import Result
 
 PAGE = "report.html"
-OPTIONAL_FILES = {f"{name}.{suffix}" for name in plots.CAPTIONS for suffix in ("png", "pdf")}
-"""The files that only some reports have."""
 _FORMAT_OF_FILE = {"table.txt": "table", "table.md": "markdown", "table.tex": "latex", "table.csv": "csv"}
+_PLOT_FILES = [f"{name}.{suffix}" for name in plots.CAPTIONS for suffix in ("png", "pdf")]
+FILES = {PAGE, *_FORMAT_OF_FILE, "table.json", *_PLOT_FILES}
+"""Every file that a report may have."""
 
 
 def report_files(

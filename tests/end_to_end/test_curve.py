@@ -32,7 +32,7 @@ def test_each_radius_is_within_a_percent_of_the_closed_form_and_never_below(toy,
     else:
         assert record["curve"]["median"] is None
     example_count = np.sum(np.isfinite(found) & (found > 0))
-    assert cli("verify").out == f"{example_count} adversarial images checked: 0 problem(s).\n"
+    assert cli("verify").out.startswith(f"{example_count} adversarial images checked: 0 problem(s).\n")
 
 
 def test_one_search_serves_every_eps_and_enters_each_worst_case(toy):

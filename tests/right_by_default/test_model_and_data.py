@@ -92,7 +92,7 @@ def test_normalize_gives_the_figures_of_the_model_that_has_it_inside_also_in_wor
     assert cli("export", "bundle.zip").status == 0
     shutil.unpack_archive("bundle.zip", "unpacked")
     shutil.rmtree("data")
-    assert cli("verify", "--out", "unpacked").status == 0
+    assert cli("verify", "--trust-code", "--out", "unpacked").status == 0
 
 
 @pytest.mark.slow

@@ -343,4 +343,4 @@ def test_a_bundle_repeats_the_draws_of_a_random_row_whose_last_batch_is_partly_u
     run("--defenses mine.py:NoisyTwice --n 30")
     assert helpers.cli("export", "bundle.zip").status == 0
     zipfile.ZipFile("bundle.zip").extractall("review")
-    assert helpers.cli("verify", "--out", "review").status == 0
+    assert helpers.cli("verify", "--trust-code", "--out", "review").status == 0

@@ -94,7 +94,7 @@ def test_examples_go_out_and_come_back_by_their_index_in_the_file_also_through_a
     attacked = run(*LINEAR, "--n", 40, "--attacks", "pgd@steps=3")["none"]["correct"]
     assert cli("export", "bundle.zip").status == 0
     shutil.unpack_archive("bundle.zip", "unpacked")
-    assert cli("verify", "--out", "unpacked").status == 0
+    assert cli("verify", "--trust-code", "--out", "unpacked").status == 0
     for folder in ("results", "unpacked"):
         file = cli("report", "--out", folder, "--format", "examples").out.strip()
         examples = np.load(file)

@@ -13,14 +13,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from bench.config import script_imports
+from bench.config import script_imports, secrets
 from bench.config.hashing import references
 from bench.config.hashing.content import Hasher
 from bench.config.hashing.keys import key_of
 from bench.config.hashing.texts import Texts
-from bench.machine import files_read
+from bench.machine import environment, files_read
 
 Inputs = dict[str, str]
 """The hash of each input, by its name. That of a variable which isn't set, or a file that isn't there, is empty."""
@@ -43,8 +43,6 @@ _TOOLS = ("importlib", "linecache", "subprocess", "tempfile", "torch._dynamo", "
 # These describe the shell or the job, and so differ from run to run.
 _SESSION_PREFIXES = (*references.JOB_VARIABLE_PREFIXES, "SSH_", "TERM_", "TMUX", "XDG_", "PYTEST_")
 _SESSION_VARIABLES = {"_", "COLUMNS", "DISPLAY", "HOSTNAME", "LINES", "OLDPWD", "PWD", "SHLVL", "TERM", "TMPDIR"}
-_ALL_VARIABLES = "*"
-"""Stands for the list of the variables' names, which code reads by looping over the environment."""
 
 # Compiled libraries open such files where Python can't see it, so a file of these kinds counts if the code names it.
 _DATA_SUFFIXES = (".h5", ".hdf5", ".mat", ".nc", ".parquet", ".feather", ".arrow", ".db", ".sqlite", ".mdb")
@@ -81,8 +79,11 @@ def watching(owners: Sequence[object], stages: Collection[Stage], named: Collect
             opened_files[path] = _version(path)
 
     found: Inputs = {}
-    with files_read.listening(on_open), _listening_to_environment(on_variable):
-        yield found
+    try:
+        with files_read.listening(on_open), environment.listening(on_variable):
+            yield found
+    finally:  # an error's message may hold a value too
+        secrets.variables_read.update(name.removeprefix("$") for name in variables)
     # Variables are hashed at the end, as the code may have set them itself.
     found |= {name: digest(name) for name in variables}
     for path, first in (named_files | opened_files).items():
@@ -117,7 +118,7 @@ def digest(name: str) -> str:
         return file_hash
     variable = name.removeprefix("$")
     value = os.environ.get(variable)
-    if variable == _ALL_VARIABLES:
+    if variable == environment.ALL_VARIABLES:
         value = " ".join(sorted(each for each in os.environ if not _is_of_session(each)))
     if value is None:
         return ""
@@ -146,7 +147,7 @@ def _stage_of_read(is_library: Callable[[str], bool]) -> Stage | None:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         module = str(frame.f_globals.get("__name__"))
-        if module in (__name__, files_read.__name__, script_imports.__name__):
+        if module in (__name__, environment.__name__, files_read.__name__, script_imports.__name__):
             continue
         if module.partition(".")[0] in script_imports.OUR_PACKAGES:
             stage = next(stage for callers, stage in _STAGE_BY_CALLER.items() if module.startswith(callers))
@@ -155,33 +156,6 @@ def _stage_of_read(is_library: Callable[[str], bool]) -> Stage | None:
             return None
         is_users = is_users or not is_library(module)
     return "predict" if is_users else None
-
-
-@contextmanager
-def _listening_to_environment(listener: Callable[[str], None]) -> Iterator[None]:
-    """Calls `listener` with the name of each environment variable that Python code looks up in the `with` block."""
-    # `os.getenv`, `get`, `in` and `items` all end in these two methods.
-    kind: Any = type(os.environ)
-    look_up = kind.__getitem__
-    list_names = kind.__iter__
-
-    def noted_look_up(environment: Any, name: str) -> Any:
-        """The value of the variable `name`, once the listener has heard of it."""
-        listener(os.fsdecode(name))
-        return look_up(environment, name)
-
-    def noted_list_names(environment: Any) -> Any:
-        """The names of all variables, once the listener has heard that they are read."""
-        listener(_ALL_VARIABLES)
-        return list_names(environment)
-
-    kind.__getitem__ = noted_look_up
-    kind.__iter__ = noted_list_names
-    try:
-        yield
-    finally:
-        kind.__getitem__ = look_up
-        kind.__iter__ = list_names
 
 
 def _files_called(name: str, folders: Collection[str]) -> list[str]:

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from attacks.batching import Batcher
 from attacks.target import Target
+from bench.evaluation import expectation
 from bench.evaluation.clean_batches import CleanBatches
 from bench.evaluation.judge import Judge, perturbed
 from bench.evaluation.poisoning import crafting
 from bench.evaluation.task import Task
 from bench.machine import devices
 from bench.models.defended import DefendedModel
-from bench.store.cell_folder import Block, CellFolder, Examples, Floats, Ints, Span
+from bench.store.cell_folder import Block, Examples, Floats, Ints, Span
 from bench.store.manifest import block_seed
 from defenses.tent import WithBatchStatistics
 
@@ -73,37 +74,49 @@ def run(task: Task) -> tuple[Block, Examples | None]:
     return block, Examples(indices, deltas, originals=deltas[:0])  # no clean images are stored with them
 
 
-def replay(model: DefendedModel, folder: CellFolder, span: Span) -> Iterator[str]:
-    """Verifies stored results of batch poisoning, and yields a sentence for each clean image whose prediction differs.
-
-    Each batch is rebuilt with the attacker's stored images in its first places, and classified again.
+def replay(model: DefendedModel, block: Block, poison: Examples, span: Span, count: int) -> Iterator[str]:
+    """Classifies the batches of stored results again, and yields a sentence for each image whose answer differs.
 
     Args:
         model: The defended model as it is now.
-        folder: Holds the stored poison and the recorded predictions.
-        span: The range of test images to verify.
+        block: The recorded answers, beside the poison and beside noise.
+        poison: What the attacker added to the first images of each batch.
+        span: The range of test images that `block` covers.
+        count: How many images of each batch the attacker chose.
     """
     start, stop = span
-    block = folder.read(start, stop)
-    examples = folder.examples(span)
     judge = Judge.of(model)
-    if block is None or examples is None:
-        return
     batches = _batches_of(judge)
+    if not np.array_equal(block.values["untouched"], np.arange(start, stop) % batches.size >= count):
+        yield f"it counts other images than those past the first {count} of each batch"
     for number in _numbers_covering(batches, span):
         rows = batches.range_of(number)
         images, labels = model.model_and_data.batch(rows)
-        deltas = torch.from_numpy(examples.deltas[examples.indices // batches.size == number]).to(images)
-        count = len(deltas)
-        poisoned = torch.cat([perturbed(images[:count], deltas), images[count:]])
+        replaced = images[:count]
+        deltas = torch.from_numpy(poison.deltas[poison.indices // batches.size == number]).to(images)
         first_untouched = rows.start + count
         # The test indices of the batch's unpoisoned images that lie within `span`. There may be none.
         untouched = torch.arange(max(start, first_untouched), max(min(stop, rows.stop), first_untouched))
-        recorded = torch.from_numpy(block.predictions)[untouched - start].to(labels)
-        # The judge, which makes the predictions that count, classifies them inside the poisoned batch.
-        is_confirmed = _judging_within(judge, poisoned).confirms(poisoned[untouched - rows.start], recorded, untouched)
-        for index in model.model_and_data.indices_in_data(untouched[~is_confirmed.cpu()]).tolist():
-            yield f"image {index} doesn't get the prediction that was recorded"
+        positions = untouched.numpy() - start
+        with devices.seeded(block_seed(model.runtime.seed, rows.start)):
+            noise = torch.rand(replaced.shape).to(images)
+        trials = [(perturbed(replaced, deltas), block.predictions, "score")]
+        trials.append((noise, block.values["under_noise"], "noise_score"))
+        for first_images, predictions, score in trials:
+            batch = torch.cat([first_images, images[count:]])
+            within = _judging_within(judge, batch)
+            recorded = torch.from_numpy(predictions[positions]).to(labels)
+            is_refuted = ~within.confirms(batch[untouched - rows.start], recorded, untouched).cpu().numpy()
+            if score in block.values and len(positions):
+                _, votes = judge.tally(
+                    [judge.logits_of_batch(number, batch, each) for each in range(judge.draws)], labels
+                )
+                stored = (judge.draws * block.values[score][positions]).round().astype(np.int64)
+                is_refuted |= expectation.disagreements(
+                    stored, votes[untouched - rows.start].cpu().numpy(), judge.draws
+                )
+            for index in model.model_and_data.indices_in_data(untouched[is_refuted]).tolist():
+                yield f"image {index} doesn't get the prediction that was recorded"
 
 
 def _poison_batch(task: Task, number: int, count: int, target: Target, surrogates: list[Target]) -> _PoisonedBatch:

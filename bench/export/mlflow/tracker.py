@@ -250,7 +250,7 @@ class Tracker:
             self._upload_report(files, updated)
             return
         shared_folder = self._artifacts / "reports" / command_id
-        report_folder.save(files, shared_folder)
+        report_folder.write(files, shared_folder)
         # A run that has files of its own, such as its user's, keeps its folder.
         with_own_files = [run for run in updated if _has_own_files(run)]
         sharing_ids = {run.info.run_id for run in updated} - {run.info.run_id for run in with_own_files}
@@ -267,7 +267,7 @@ class Tracker:
             return
         first_id = targets[0].info.run_id
         with tempfile.TemporaryDirectory() as folder:
-            report_folder.save(files, Path(folder))
+            report_folder.write(files, Path(folder))
             for position, run in enumerate(targets):
                 if position == 0 or len(targets) <= max_copies:
                     self._client.log_artifacts(run.info.run_id, folder)

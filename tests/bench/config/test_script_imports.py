@@ -110,7 +110,7 @@ def test_they_do_in_a_bundle_whose_originals_are_gone(toy):
     for name in "abc":
         Path(name).rename(f"{name}-moved")
     zipfile.ZipFile("bundle.zip").extractall("unpacked")
-    result = helpers.finish(helpers.start("verify", "--out", ".", cwd="unpacked"))
+    result = helpers.finish(helpers.start("verify", "--trust-code", "--out", ".", cwd="unpacked"))
     assert result.status == 0, result
 
 

@@ -1,5 +1,6 @@
 """A bundle, checked where none of the author's files exist."""
 
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -79,6 +80,10 @@ def project(tmp_path, monkeypatch):
     return ["--data", "data", "--eps", 0.03, "--n", 30, "--attacks", "pgd", "--no-audit"]
 
 
+def without_folders(report):
+    return re.sub(r"[\s─]+", " ", re.sub(r"model=\S+", "", report))
+
+
 def become_the_reviewer(tmp_path, monkeypatch):
     """Unpacks bundle.zip in another folder, enters that, and deletes all the author's files."""
     zipfile.ZipFile("bundle.zip").extractall(tmp_path / "reviewer/déballé")
@@ -97,19 +102,19 @@ def test_a_bundle_reports_and_verifies_after_the_original_is_deleted(project, tm
     run(*project, "--models", nets, "--defenses", defenses, "--seed", "0,1")
     authors_report = cli("report", "--all").out
     authors_verification = cli("verify", "--all").out
-    result = finish(start("export", "bundle.zip"))  # in this process, the diffusion model is already loaded
-    assert result.status == 0, result
-    listed = ("the 30 clean images", "my project/code/layers.py", "checkpoints/absolute.pt", "--seed 0,1", "torch 2.")
+    result = finish(start("export", "bundle.zip", "--all"))  # in this process, the diffusion model is already loaded
+    assert result.status == 0, result.out
+    listed = ("the 30 clean images", "/code/layers.py", "/absolute.pt", "--seed 0,1", "torch 2.")
     for text in listed:
         assert text in result.out
     assert "test.npz" not in result.out
 
     become_the_reviewer(tmp_path, monkeypatch)
-    assert cli("report", "--all", "--out", ".").out == authors_report
+    assert without_folders(cli("report", "--all", "--out", ".").out) == without_folders(authors_report)
     assert Path("report/report.html").exists()
-    elsewhere = finish(start("verify", "--all", "--out", Path.cwd(), cwd=tmp_path))
+    elsewhere = finish(start("verify", "--all", "--trust-code", "--out", Path.cwd(), cwd=tmp_path))
     assert elsewhere.status == 0, elsewhere
-    assert elsewhere.out == authors_verification, elsewhere
+    assert elsewhere.out.splitlines()[0] == authors_verification.splitlines()[0], elsewhere
     assert not authors_verification.startswith("0 ")
 
     for pattern in ("files/**/share.npy", "cells/*/*.examples.parquet"):
@@ -164,6 +169,7 @@ def test_export_says_what_it_leaves_out_and_overwrites_only_a_bundle(project, no
 
     Path("thesis.zip").write_text("mine")
     assert "is no bundle" in refusal("export", "thesis.zip")
+    assert "another experiment" in refusal("export", "api.zip")
     assert ".zip file" in refusal("export", "code")
     next(Path("results").glob("cells/*/0-30.parquet")).unlink()
     assert "is missing" in refusal("export", "other.zip")
@@ -173,9 +179,6 @@ READER = """
 from pathlib import Path
 
 class Reader:
-    def __init__(self, api_key=""):
-        pass
-
     def fit(self, model, train):
         return {{}}
 
@@ -196,14 +199,12 @@ def test_a_bundle_holds_what_its_readme_lists_and_nothing_private(project, no_pl
     Path("table.npy").symlink_to(link_target)
     Path("classes.txt").write_text("cat")
     Path("reader.py").write_text(READER.format(names=[*private, "table.npy", "classes.txt"]))
-    run(*project, "--models", "code/nets.py:beside", "--defenses", "reader.py:Reader@api_key=abcdef12")
+    run(*project, "--models", "code/nets.py:beside", "--defenses", "reader.py:Reader")
     result = cli("export", "bundle.zip")
-    assert result.status == 0
+    assert result.status == 1
+    assert "needs a file that is left out" in result.out
     for name in (*private, "table.npy"):
         assert f"{name}: it may hold a secret" in result.out
-    file_warning, command_warning = [line for line in result.err.splitlines() if line.startswith("Warning")]
-    assert "classes.txt is packed" in file_warning
-    assert "command of experiment" in command_warning
     with zipfile.ZipFile("bundle.zip") as bundle:
         assert not any(b"dummy secret" in bundle.read(name) for name in bundle.namelist())
         readme = bundle.read("README.txt").decode()
@@ -215,14 +216,14 @@ def test_a_bundle_holds_what_its_readme_lists_and_nothing_private(project, no_pl
         assert expected in listed
 
 
-def test_code_that_holds_a_key_is_left_out_and_the_bundle_is_incomplete(project, no_plots):
-    Path("code/keys.py").write_text("API_KEY = 'dummy-0123'")
-    Path("code/mine.py").write_text(MINE.replace("import torch", "import keys"))
+def test_code_with_a_private_name_is_left_out_and_the_bundle_is_incomplete(project, no_plots):
+    Path("code/credentials.py").write_text("")
+    Path("code/mine.py").write_text(MINE.replace("import torch", "import credentials"))
     run(*project, "--models", "code/nets.py:beside", "--defenses", "code/mine.py:Centre")
     result = cli("export", "bundle.zip")
     assert result.status == 1
-    assert "keys.py is left out" in result.out
-    assert not any(name.endswith("keys.py") for name in zipfile.ZipFile("bundle.zip").namelist())
+    assert "credentials.py is left out" in result.out
+    assert not any(name.endswith("credentials.py") for name in zipfile.ZipFile("bundle.zip").namelist())
 
 
 def test_export_removes_what_a_killed_one_left_and_spares_a_living_one(project, no_plots, monkeypatch):
@@ -231,14 +232,14 @@ def test_export_removes_what_a_killed_one_left_and_spares_a_living_one(project, 
     left_by_a_killed_export.write_bytes(b"PK")
     another_programs = Path(".download.partial")
     another_programs.touch()
-    pack_images = packing._pack_images
+    copy = packing.shutil.copyfileobj
 
     def with_another_export_meanwhile(*arguments):
-        monkeypatch.setattr(packing, "_pack_images", pack_images)
+        monkeypatch.setattr(packing.shutil, "copyfileobj", copy)
         assert cli("export", "second.zip").status == 0
-        return pack_images(*arguments)
+        return copy(*arguments)
 
-    monkeypatch.setattr(packing, "_pack_images", with_another_export_meanwhile)
+    monkeypatch.setattr(packing.shutil, "copyfileobj", with_another_export_meanwhile)
     assert cli("export", "first.zip").status == 0
     assert list(Path().glob(".*.partial")) == [another_programs]
 
@@ -255,6 +256,6 @@ def test_a_folder_that_transformers_saved_is_packed_and_not_called_published(pro
     run(*project, "--models", f"hf:{Path('tuned').absolute()}", "--defenses", "none", "--n", 100)
     assert "published" not in cli("export", "bundle.zip").out
     become_the_reviewer(tmp_path, monkeypatch)
-    result = cli("verify", "--out", ".")
+    result = cli("verify", "--out", ".", "--trust-code")
     assert result.status == 0, result
     assert not result.out.startswith("0 "), result

@@ -30,7 +30,9 @@ def the_one_problem():
 def test_verify_catches_a_changed_perturbation_with_valid_checksums(pgd_results, scale, complaint):
     examples = pgd_results.examples((0, 50))
     examples.deltas[3] *= scale
-    pgd_results.write((0, 50), pgd_results.read(0, 50), examples)
+    block = pgd_results.read(0, 50)
+    block.values["radius"][examples.indices[3]] *= scale
+    pgd_results.write((0, 50), block, examples)
     problem = the_one_problem()
     assert complaint in problem
     assert f"image {examples.indices[3]} " in problem

@@ -173,7 +173,7 @@ def test_defences_run_on_a_zero_shot_model_and_its_bundle_verifies_without_the_n
     shutil.unpack_archive("bundle.zip", "unpacked")
     for folder in ("pets", "clip"):
         shutil.rmtree(folder)
-    assert cli("verify", "--out", "unpacked").status == 0
+    assert cli("verify", "--trust-code", "--out", "unpacked").status == 0
 
 
 def test_evaluate_takes_a_zero_shot_model_by_name(tiny_clip):

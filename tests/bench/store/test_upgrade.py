@@ -100,7 +100,7 @@ def test_an_older_store_opens_whole_and_is_then_measured_afresh_without_loss(run
     assert cli("verify").status == 0
     assert cli("export", "bundle.zip").status == 0
     zipfile.ZipFile("bundle.zip").extractall("review")
-    assert cli("verify", "--out", "review").status == 0
+    assert cli("verify", "--trust-code", "--out", "review").status == 0
     assert counts(helpers.records("review")) == counts(then)
 
     assert "afresh: an earlier release stored its results" in cli("run", *flags).err

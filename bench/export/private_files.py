@@ -1,4 +1,4 @@
-"""Recognises the files that may hold a secret, and so stay out of a bundle."""
+"""Recognises by their paths the files that are made to hold secrets, and so stay out of a bundle."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from pathlib import Path
 
 from bench.export.file_kinds import is_code_weights_or_data
 
-# By a file's path.
 PRIVATE_FOLDERS = {".ssh", ".aws", ".config", ".gnupg", ".kaggle", ".kube", ".docker", ".azure"}
 PRIVATE_FOLDERS |= {"secrets", "credentials"}
 PRIVATE_SYSTEM_FOLDERS = {Path("/proc"), Path("/etc"), Path("/run/secrets")}
@@ -18,40 +17,6 @@ PRIVATE_NAME = re.compile(
 )
 PRIVATE_STEMS = {"secret", "secrets", "credentials"}
 """The stems that make a file of code, weights or data private. `PRIVATE_NAME` doesn't apply to such files."""
-
-# By a file's content.
-_KNOWN_KEYS = "|".join(
-    [
-        r"PRIVATE KEY( BLOCK)?-----",  # PEM and PGP
-        r"PuTTY-User-Key-File",
-        r"\b(AKIA|ASIA)[A-Z0-9]{16}\b",  # AWS
-        r"\b(hf|gh[pousr])_[A-Za-z0-9]{30,}",  # Hugging Face and GitHub
-        r"\bgithub_pat_\w{30,}",
-        r"\bsk-[\w-]{32,}",  # OpenAI and others
-        r"[a-z]://[\w.-]+:[\w.%~+!-]{4,}@[\w.-]",  # a password in a URL
-    ]
-)
-_SECRET_SETTING = r"(?i:api.?key|secret.access.key|client.secret|password|(access|auth|api|hf).token)[\"']?\]? *[:=] *"
-_VALUE = r"[\w/+.!#@%-]{6}"
-SECRET_IN_TEXT = re.compile(rf"{_KNOWN_KEYS}|{_SECRET_SETTING}[\"']?{_VALUE}")
-SECRET_IN_CODE = re.compile(rf"{_KNOWN_KEYS}|{_SECRET_SETTING}[\"']{_VALUE}")
-"""In code a setting's value must be quoted. What isn't is a variable."""
-
-
-def may_be_secret(path: Path, project: Path, bytes_searched: int = 2**20) -> bool:
-    """Whether a file may hold a password or a key, going by its path or its content, so that `export` leaves it out.
-
-    Args:
-        path: The file.
-        project: The user's working folder. Neither its own name nor those above it make a file private.
-        bytes_searched: How much of the file's start is searched.
-    """
-    if has_private_name(path, project):
-        return True
-    with path.open("rb") as file:
-        content = file.read(bytes_searched).decode("latin-1")
-    pattern = SECRET_IN_CODE if path.suffix == ".py" else SECRET_IN_TEXT  # in code only a quoted value counts
-    return bool(pattern.search(content))
 
 
 def has_private_name(path: Path, project: Path) -> bool:
