@@ -109,7 +109,7 @@ class Watched:
             logits = self.call_defense(images)
         return logits, self.views_in(calls, len(images))
 
-    def views_in(self, calls: list[Tensor], count: int, max_inputs: int = 10) -> Tensor | None:
+    def views_in(self, calls: list[Tensor], count: int, max_inputs: int | None = 10) -> Tensor | None:
         """Sorts the batches that a defence handed the base model by the image that each row came from, for BPDA.
 
         A defence may make several inputs of one image, such as crops, so the shape is (inputs per image, images, ...).
@@ -128,7 +128,7 @@ class Watched:
             base_inputs = batch.unflatten(0, (count, -1)).transpose(0, 1)
         else:
             base_inputs = batch.unflatten(0, (-1, count))
-        if len(base_inputs) > max_inputs:
+        if max_inputs and len(base_inputs) > max_inputs:
             evenly_spaced = torch.linspace(0, len(base_inputs) - 1, max_inputs).round().long()
             base_inputs = base_inputs[evenly_spaced]
         return base_inputs

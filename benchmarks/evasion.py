@@ -15,6 +15,9 @@ from benchmarks.by_hand import verify_and_summarise
 from benchmarks.command_line import parser_with_run_options
 from benchmarks.contest import Contest, records_of, threat_of
 from benchmarks.detectors import DETECTOR_LOSSES, DetectorLoss
+from benchmarks.held_out_detectors import HELD_OUT_LOSSES
+
+LOSSES = DETECTOR_LOSSES | HELD_OUT_LOSSES
 
 
 def robust_under_tailored_attack(
@@ -93,7 +96,7 @@ def compare_on(contest: Contest, source: str) -> str:
     (plan,) = run.plans
     _, detector_row, _ = plan.rows
     defended = restore.defended_model(run, 0, plan, detector_row)
-    by_hand = robust_under_tailored_attack(defended, DETECTOR_LOSSES[source], threat_of(run))
+    by_hand = robust_under_tailored_attack(defended, LOSSES[source], threat_of(run))
     verification, conclusion = verify_and_summarise(run, detector)
     correct = detector["correct"]
     return (
@@ -110,13 +113,13 @@ def main() -> None:
     stored examples pass a second check, and its conclusion.
     """
     parser = parser_with_run_options(__doc__, ("models", "data", "eps", "norm", "device"))
-    parser.add_argument("names", nargs="*", help="squeeze, mahalanobis or classes in detectors.py; default: all")
+    parser.add_argument("names", nargs="*", help="squeeze, mahalanobis or a detector's class; default: all")
     flags = vars(parser.parse_args())
     names = flags.pop("names")
     contest = Contest(flags)  # runs the harness with these options
     devices.keep_freed_memory()  # speeds up passes on the CPU
     print(f"{'':12} none refused fast ours by hand seconds  verify, verdict")
-    for source in DETECTOR_LOSSES:
+    for source in LOSSES:
         if not names or short_name(source) in names:
             print(compare_on(contest, source), flush=True)
 

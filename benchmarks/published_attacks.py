@@ -7,7 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+from defenses.meansparse import BeforeActivations
 
 
 class PublishedAttack(NamedTuple):
@@ -66,6 +69,21 @@ def soft_vote(base: nn.Module, defended: nn.Module, images: Tensor, draws: int =
     return torch.stack(probabilities).mean(0).clamp_min(1e-30).log()  # the clamp keeps the log finite
 
 
+def straight_through_means(base: nn.Module, defended: nn.Module, images: Tensor) -> Tensor:
+    """MeanSparse's logits, with the identity's gradient for each snap, as in its authors' own re-evaluation."""
+    with BeforeActivations(lambda index, values: values + (defended.snap(index, values) - values).detach()):
+        return base(images)
+
+
+def both_models(base: nn.Module, defended: nn.Module, images: Tensor, weight: float = 0.1) -> Tensor:
+    """Logits for attacking MixedNUTS: the robust model's, plus a little of the accurate one's, both standardised.
+
+    The accurate model is far easier to fool, so that small `weight` is enough to take its vote away.
+    """
+    robust, accurate = (F.layer_norm(logits, logits.shape[1:]) for logits in (base(images), defended.accurate(images)))
+    return 3 * (robust + weight * accurate)
+
+
 BPDA = PublishedAttack("BPDA", identity_backward)
 BPDA_OVER_ITERATES = PublishedAttack("BPDA over iterates", over_iterates)
 TRANSFER = PublishedAttack("transfer", on_base_model)
@@ -83,4 +101,6 @@ BY_DEFENSE = {
     "antiadv": TRANSFER,
     "hedge": BPDA_OVER_ITERATES,
     "sodef": TRANSFER,
+    "meansparse": PublishedAttack("straight-through", straight_through_means),
+    "mixednuts": PublishedAttack("PGD on both models", both_models),
 }

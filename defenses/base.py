@@ -32,6 +32,17 @@ class UnsuitedError(ValueError):
     """
 
 
+class Prompt(Protocol):
+    """A zero-shot model's last layer as a differentiable function of the first tokens of its prompt."""
+
+    context: Tensor
+    """The embeddings of those tokens, of shape (tokens, token width)."""
+
+    def __call__(self, context: Tensor) -> Tensor:
+        """The last layer's weights, of shape (classes, width), with `context` in their place."""
+        ...
+
+
 class Model(Protocol):
     """The classifier to defend: a frozen `nn.Module` in eval mode, with any normalisation inside it."""
 
@@ -60,6 +71,14 @@ class Model(Protocol):
 
         Call this in `fit`, since it may have to load the text encoder.
         """
+        ...
+
+    def tunable_prompt(self, tokens: int) -> Prompt:
+        """A zero-shot model's first prompt, for a defence that tunes so many of its `tokens`. Call it in `wrap`."""
+        ...
+
+    def source(self, name: str) -> nn.Module:
+        """A frozen second model, named as in --models. The defence's attribute `source_model` must name it too."""
         ...
 
     @property
@@ -157,6 +176,13 @@ class Train(Protocol):
         Args:
             candidates: Defended classifiers, such as `wrap` returns.
             rows: The indices of the training images to attack.
+        """
+        ...
+
+    def attacked(self, rows: Tensor) -> Tensor:
+        """For each of the training images `rows`, the point within eps where the undefended model does worst.
+
+        The defence must list "threat" in its `needs`.
         """
         ...
 

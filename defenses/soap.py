@@ -15,22 +15,29 @@ class Soap:
     """Moves the image until it gets the same logits as its mirrored centre crop, under the budget that does best.
 
     This is SOAP with the label-consistency task (Shi et al., ICLR 2021). They train the classifier with that loss; we
-    don't. They choose one budget for a batch, and we choose one for each image.
+    don't. They choose one budget for a batch, and by default we choose one for each image.
 
     Args:
         steps: The number of sign steps under each budget.
         step_size: How far a step moves each pixel. The budgets are Linf radii of 0 to 10 times this.
+        batch: As the authors do, give each batch of this many images the one budget with the lowest mean loss.
     """
 
     steps: int = 5
     step_size: float = 4 / 255
+    batch: int | None = None
 
     version: ClassVar = 2
     needs: ClassVar = frozenset[str]()
 
     def __post_init__(self) -> None:
         """Checks the user's number and size of the sign steps by which the SOAP defence purifies an image."""
-        require_positive(steps=self.steps, step_size=self.step_size)
+        require_positive(steps=self.steps, step_size=self.step_size, batch=self.batch)
+
+    @property
+    def predicts_in_batches_of(self) -> int | None:
+        """The size of the batches that share a budget, in which the harness must judge the images."""
+        return self.batch
 
     def fit(self, model: Model, train: Train) -> State:
         """The SOAP purifier is applied to the model as it is, so there are no tensors to pass to `wrap`."""
@@ -50,6 +57,7 @@ class _Purified(nn.Module):
         self.model = model
         self.steps = settings.steps
         self.step_size = settings.step_size
+        self.shares_budget = settings.batch is not None
 
     def forward(self, images: Tensor) -> Tensor:
         """Classifies each image after SOAP has purified it, by making its logits agree with its mirrored crop's."""
@@ -65,17 +73,22 @@ class _Purified(nn.Module):
         all end alike, and are skipped.
         """
         best = origin
-        lowest_loss = self._consistency_loss(origin)
+        lowest_loss = self._loss_to_choose_by(origin)
         shared_start = origin
         for budget in range(1, min(largest_budget, self.steps) + 1):
             shared_start = self._step(shared_start, origin, budget)
             point = shared_start
             for _ in range(self.steps - budget):
                 point = self._step(point, origin, budget)
-            loss = self._consistency_loss(point)
+            loss = self._loss_to_choose_by(point)
             best = torch.where((loss < lowest_loss).view(-1, 1, 1, 1), point, best)
             lowest_loss = torch.minimum(loss, lowest_loss)
         return best
+
+    def _loss_to_choose_by(self, points: Tensor) -> Tensor:
+        """The loss by which a budget is chosen: each image's own, or the batch's mean."""
+        loss = self._consistency_loss(points)
+        return loss.mean(0, keepdim=True) if self.shares_budget else loss
 
     def _step(self, point: Tensor, origin: Tensor, budget: int) -> Tensor:
         """One sign step down SOAP's consistency loss, kept within `budget` step sizes of `origin` and within [0, 1]."""

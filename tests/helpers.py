@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -91,6 +92,10 @@ def written(out="results"):
 def attacked(out="results"):
     """Each stored block, by its place in the folder, with the time that it was written."""
     return {file.relative_to(out): time for file, time in written(out).items() if "cells" in file.parts}
+
+
+def unzip(archive, folder):
+    zipfile.ZipFile(archive).extractall(folder)
 
 
 def flip_a_byte(file):

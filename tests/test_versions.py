@@ -54,6 +54,10 @@ DEFENSES = {
     "smoothing": ([1], [-0.75, 2.3009]),
     "ttc": ([1], [-1.1913, 0.62721]),
     "clipure": ([1], [3.1342, 1.3875]),
+    "meansparse": ([1], [-0.93622, 0.43828]),
+    "mixednuts": ([1], [-0.48085, 0.19272]),
+    "mta": ([1], [-1.3139, 0.67004]),
+    "r-tpt": ([1], [-0.10098, 1.2057]),
     "tent": ([1], [0.53159, 1.5985]),
     "confidence": ([1], [-1.0371, 0.61028]),
     "squeeze": ([1], [-0.37559, 0.19679]),
@@ -79,7 +83,7 @@ ATTACKS = {
     ("ascent", "ascent"): ([4], [862, 0.59434], [791, 0.61002], [941, 0.4083]),
     ("uncut", "uncut"): ([4], [870, 0.59434], [799, 0.61002], [949, 0.4083]),
     ("supplied", "supplied"): ([4], [1292, 0.59434], [1187, 0.61002], [1409, 0.4083]),
-    ("inner", "inner"): ([4], [1332, 0.59434], [1227, 0.61002], [1449, 0.4083]),
+    ("inner", "inner"): ([5, 4], [1348, 0.59434], [1243, 0.61002], [1465, 0.4083]),
     ("way-back", "way-back"): ([4, 4], [1294, 0.56057], [1294, 0.58755], [1303, 0.3906]),
     ("local-way-back", "local-way-back"): ([3, 4], [712, -0.57635], [216, -0.65699], [1635, -0.58774]),
     ("twin", "twin"): ([4], [12502, 0.6662], [10666, 0.70386], [13030, 0.53405]),
@@ -87,6 +91,7 @@ ATTACKS = {
     ("ensemble", "ensemble"): ([4, 4], [1752, 0.59434], [1613, 0.61002], [1907, 0.4083]),
     ("smooth", "smooth"): ([4], [10964, 0.53039], [9836, 0.48124]),
     ("feature-steps", "feature-steps"): ([4], [854, 0.58557], [781, 0.60315], [933, 0.40684]),
+    ("feature-matching", "feature-matching"): ([1], [5579, -0.63869], [6203, -0.71855], [3512, -0.12705]),
     ("gate", "gate"): ([2], [2730, -0.51835], [1921, 0.72313], [1911, -0.35025]),
     ("rays", "rays"): ([1], [3178, 0.054848], [3932, -0.06565], [6634, -0.71535]),
     (RAND, "apgd-dlr-rand"): ([1], [9744, 0.24758], [9744, 0.27802], [9744, -0.1524]),
@@ -106,6 +111,9 @@ SETTINGS = {
     "diffpure": "diffpure@model=ddpm",
     "tent": "tent@rate=0.1",
     "clipure": "clipure@steps=3",
+    "mixednuts": "mixednuts@source=other",
+    "mta": "mta@views=12",
+    "r-tpt": "r-tpt@views=12",
     "smoothing": "smoothing@sigma=0.05@draws=20",
 }
 THREATS = {"Linf": Threat("Linf", 0.03), "L2": Threat("L2", 0.14), "L1": Threat("L1", 0.33)}
@@ -147,11 +155,17 @@ def with_convolutions():
 
 
 def as_zero_shot(model):
-    """The parts of a zero-shot model that CLIPure reads."""
+    """The parts of a zero-shot model that its defences read."""
+
+    def prompt(context):
+        return model.head.weight + context.sin()
+
+    prompt.context = torch.zeros_like(model.head.weight)
     return SimpleNamespace(
         features=lambda images: nn.functional.normalize(model.features(images)),
         head=model.head,
         prompts=["{}"],
+        tunable_prompt=lambda tokens: prompt,
         embed_text=lambda prompts: model.head.weight[:2],
     )
 
@@ -163,8 +177,12 @@ def defense_figures(name):
     model = with_convolutions() if name in ("dent", "aid", "tent") else network()
     images, labels = models.toy_data(200)
     defense = registry.DEFENSES.build(SETTINGS.get(name, name))
-    if name == "clipure":
+    if name in ("clipure", "mta", "r-tpt"):
         model = as_zero_shot(model)
+    if name == "meansparse":
+        model.network[2] = nn.SiLU()
+    if name == "mixednuts":
+        model.source = lambda name: models.linear()
     train = SimpleNamespace(
         features=model.features(images),
         feature_batches=lambda: [model.features(images)],
@@ -172,6 +190,8 @@ def defense_figures(name):
         images_at=images.__getitem__,
         progress=lambda steps, name: steps,
         threat=("Linf", 0.03),
+        device="cpu",
+        attacked=lambda rows: images[rows] + 0.01,
         shared=lambda name, compute: compute(),
         count_robust=lambda candidates, rows: [1, 2, 0][: len(candidates)],
     )
@@ -197,7 +217,7 @@ def watched(model, stage, images):
     }
 
     def defended(images):
-        if stage == "feature-steps":
+        if stage in ("feature-steps", "feature-matching"):
             return model.head(model.features(images).detach().tanh())
         images = obstacles.get(stage, Tensor.detach)(images)
         return (model(images) + model.network(images)) / 2 if stage in ("hidden", "ensemble") else model(images)

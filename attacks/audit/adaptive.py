@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from attacks.surrogates.defense_surrogates import (
     EnsembleSurrogate,
     FiniteDifferenceSurrogate,
     ImitationSurrogate,
+    PathSurrogate,
     SmoothedSurrogate,
     SuppliedSurrogate,
     jittered,
@@ -24,6 +26,7 @@ from attacks.surrogates.diagnostics import (
     SAMPLE_SIZE,
     is_nonlinear,
     mean_cosine,
+    purification_path,
     sample_gradients,
     transforms_input,
     unless_it_raises,
@@ -153,21 +156,25 @@ class Supplied(AdaptiveAttack):
 
 @dataclass(frozen=True)
 class Inner(AdaptiveAttack):
-    """BPDA on the base model's own outputs, over every image that the defence hands it (Croce et al., ICML 2022)."""
+    """BPDA on the base model's own outputs, over the images that the defence hands it (Croce et al., ICML 2022)."""
 
+    version: ClassVar = 5
     title: ClassVar = "BPDA with the identity"
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
         """Has PGD use BPDA that treats the defence's preprocessing as the identity in the backward pass.
 
         Returns None unless the base model gets images of the original shape, and the gradients differ from those of
-        plain autograd, which another attack already uses.
+        plain autograd, which another attack already uses. Of a purifier's inputs, only those on its path count.
         """
         # What the defence hands the base model, of shape (versions of an image, images, ...).
         _, base_inputs = watched.look(images[:SAMPLE_SIZE])
         if base_inputs is None or base_inputs.shape[2:] != images.shape[1:]:
             return None
-        surrogate = BpdaSurrogate(watched)
+        path = watched.once(
+            ("path", context.threat), partial(purification_path, watched, threat=context.threat), images
+        )
+        surrogate = BpdaSurrogate(watched) if path is None else PathSurrogate(watched, path)
         own_gradients = _own_gradients(watched, images, context.threat)
         gradients = sample_gradients(watched, surrogate, images, context.threat)
         return surrogate if _differ(gradients, own_gradients) else None

@@ -132,6 +132,25 @@ class BpdaSurrogate(DefenseSurrogate):
 
 
 @dataclass(frozen=True)
+class PathSurrogate(DefenseSurrogate):
+    """BPDA with the identity at points along a purifier's path (Croce et al., ICML 2022)."""
+
+    watched: Watched
+    steps: Tensor
+    """Which of the base model's inputs for an image lie on that path."""
+
+    def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
+        """The base model's mean logits over those points, or its `readout`'s, followed by the real defence's logits."""
+        with torch.no_grad(), self.watched.recording() as calls:
+            logits = self.watched.call_defense(images)
+        base_inputs = self.watched.views_in(calls, len(images), max_inputs=None)
+        # A purifier that stops early has a path of another length each time.
+        path = None if base_inputs is None else base_inputs[self.steps.clamp(max=len(base_inputs) - 1)]
+        path = IdentityJacobian().attach(images, path)
+        return torch.cat([_mean_over_inputs(self.watched.base if readout is None else readout, path), logits], 1)
+
+
+@dataclass(frozen=True)
 class ImitationSurrogate(DefenseSurrogate):
     """The base model behind a learned imitation of a random transformation."""
 

@@ -33,6 +33,34 @@ def transforms_input(watched: Watched, images: Tensor, threat: Threat) -> bool:
     return not is_unchanged
 
 
+@torch.no_grad()
+def purification_path(
+    watched: Watched, images: Tensor, threat: Threat, max_points: int = 6, min_slope: float = 0.5
+) -> Tensor | None:
+    """Which of the base model's inputs lie on a purifier's path, up to `max_points` from its start to its end.
+
+    They are those that follow a random move of the image with a slope over `min_slope`, as a crop or a mirror image
+    doesn't. None unless there are three or more, besides others that BPDA with the identity would mistake for them.
+    """
+    sample = images[:SAMPLE_SIZE]
+    moved = threat.random_start(sample)
+    views = []
+    with watched.one_draw():
+        for points in (sample, moved):
+            with watched.recording() as calls:
+                watched.call_defense(points)
+            views.append(watched.views_in(calls, len(sample), max_inputs=None))
+    before, after = views
+    if before is None or after is None or before.shape != after.shape or before.shape[1:] != sample.shape:
+        return None
+    move = moved - sample
+    slopes = ((after - before) * move).flatten(1).sum(1) / move.square().sum()
+    path = (slopes > min_slope).nonzero()[:, 0]
+    if not 3 <= len(path) < len(slopes):
+        return None
+    return path[torch.linspace(0, len(path) - 1, min(len(path), max_points)).round().long()]
+
+
 def is_nonlinear(watched: Watched, images: Tensor, threat: Threat, min_difference: float = 0.25) -> bool:
     """Whether the Jacobian of the defence's preprocessing changes with the image, as a median filter's does.
 

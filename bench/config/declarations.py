@@ -63,6 +63,8 @@ class DefenseDeclaration(_Declaration):
     """Whether it has a column more than the model, which refuses an input where it is the largest."""
     remembers: bool = False
     """Whether its answers depend on earlier calls."""
+    source_model: str | None = None
+    """A second model that it loads with `model.source`."""
 
     def requires(self, need: Need) -> bool:
         """Whether the defence says that it can't run without an input, such as "train" for the training split.

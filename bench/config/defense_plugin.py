@@ -106,6 +106,11 @@ class DefensePlugin:
             return all(part.built_in for part in self.parts)
         return content.is_ours(self.instance)
 
+    @property
+    def source_models(self) -> list[str]:
+        """The names of the second models that the defence, or the parts of a chain, load."""
+        return [part.declared.source_model for part in self.parts or [self] if part.declared.source_model]
+
     def unfitted(self) -> Defense:
         """A new instance of the defence for one fit, so that what it learns about one model can't reach the next.
 

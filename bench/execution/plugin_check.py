@@ -79,7 +79,7 @@ def _check_defense(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) 
     model_and_data = work.model_and_data
     defense = plugin.instance
     # The model as a defence gets it: with its last linear layer (`head`) located, and a counter of its passes.
-    model = Classifier(deep_copy(model_and_data.network), model_and_data.head, Passes())
+    model = model_and_data.as_base(deep_copy(model_and_data.network), Passes())
     model_before = _snapshot(model, model_and_data.probe_images)
     # `timed` runs the fit under the run's seed, and raises unless it returns a dict of tensors or None.
     state = work.timed(lambda: defense.fit(model, TrainingView(work, plugin.declared, threat))).state

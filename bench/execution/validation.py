@@ -102,7 +102,7 @@ def _require_match(run: Run, model_index: int, facts: ModelFacts) -> int:
 
 
 def _check_source(run: Run, model_index: int, name: str) -> None:
-    """Loads the model `name` that an attack transfers examples from, and refuses it if it doesn't suit the data."""
+    """Loads the model `name` that an attack or a defence uses, and refuses it if it doesn't suit the data."""
     source = run.loader[model_index].source(name)
     spec = run.experiment.models[model_index]
     if spec.normalize != normalization.AS_GIVEN:
@@ -121,12 +121,13 @@ def _check_models(run: Run) -> list[ModelFacts]:
     for model_index in model_indices:
         run.loader.is_from_zoo(model_index)  # refuses an unknown name, before the first download
     stages = [stage for attack in run.plugins.attacks for stage in attack.stages]
+    sources = [stage.declared.source_model for stage in stages if stage.declared.source_model]
+    sources += [name for defense in run.plugins.defenses for name in defense.source_models]
     facts = []
     for model_index in model_indices:
         facts.append(check_model(run, model_index))
-        for stage in stages:
-            if stage.declared.source_model:
-                _check_source(run, model_index, stage.declared.source_model)
+        for name in sources:
+            _check_source(run, model_index, name)
         given_examples.check_files(run.experiment, run.loader[model_index])
     return facts
 

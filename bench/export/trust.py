@@ -20,8 +20,11 @@ def needs_no_code(named: Named) -> bool:
     if isinstance(named, ModelSpec):
         is_zoo_id = is_from_zoo(named.source) and not named.source.startswith("<")
         return named.source == DEMO_MODEL or named.source.endswith(CHECKPOINT_SUFFIX) or is_zoo_id
-    parts = [registry.split(source) for source in named.parts or [named.source]]
-    return all(name in registry.DEFENSES.built_in and "model" not in parameters for name, parameters in parts)
+    parts = [
+        (name, map(registry.normalised_name, parameters))
+        for name, parameters in map(registry.split, named.parts or [named.source])
+    ]
+    return all(name in registry.DEFENSES.built_in and not {"model", "source"} & set(keys) for name, keys in parts)
 
 
 def without_code(manifest: Manifest, keeps_any: bool) -> Manifest:

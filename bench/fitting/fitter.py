@@ -17,7 +17,7 @@ from bench.errors import say
 from bench.fitting.shared_work import SharedWork
 from bench.fitting.training_view import TrainingView
 from bench.machine import bars, devices, files_read
-from bench.models.classifier import Classifier, Passes
+from bench.models.classifier import Passes
 from bench.models.copies import deep_copy
 from bench.store.cache import Cache
 from bench.store.cache_key import CacheKey
@@ -53,7 +53,7 @@ def run_fit(plugin: DefensePlugin, work: SharedWork, threat: ThreatSpec) -> Fit:
     # This count rises whenever a fit, or work that it shares with others, draws random numbers.
     random_before = work.random_computations
     # The fit gets its own copy of the network, so that a careless defence can't affect the next.
-    model = Classifier(deep_copy(work.model_and_data.network), work.model_and_data.head, Passes())
+    model = work.model_and_data.as_base(deep_copy(work.model_and_data.network), Passes())
     title = f"Fitting {plugin.label} on {work.model_and_data.label}"
     shared_before = len(work.read_by_shared_steps)
     owners = [each.instance for each in plugin.parts or [plugin]]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from attacks.base import Context, Threat
 from attacks.search.schedule import Search
 from attacks.target import Target
+from attacks.transfer import HighestLoss
 from bench.config.declarations import DefenseDeclaration, Need
 from bench.config.experiment import ThreatSpec
 from bench.config.hashing import content
@@ -119,6 +120,16 @@ class TrainingView:
                 search = _short_search(target, images, labels, replace(context, hints=(search.closest,)))
                 counts[index] += search.robust_count
         return counts
+
+    def attacked(self, rows: Tensor) -> Tensor:
+        """The first transfer example of each of the training images `rows`: the point with the worst margin."""
+        model_and_data = self._work.model_and_data
+        runtime = self._work.runtime
+        context = Context(Threat(*self.threat), runtime.seed, model_and_data.classes)
+        target = model_and_data.as_target(model_and_data.batch_size(runtime))
+        blocks = rows.split(model_and_data.span_size(runtime))
+        labels = self.labels.to(self.device)
+        return torch.cat([HighestLoss().run(target, self.images_at(each), labels[each], context)[0] for each in blocks])
 
     @property
     def _split(self) -> Split:

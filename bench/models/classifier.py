@@ -5,7 +5,7 @@ attributes that aren't `unhashed`, are part of stored cache keys.
 """
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -19,10 +19,11 @@ from attacks.faults import one_line
 from attacks.watched import Interceptor
 from bench.errors import InputError
 from bench.models.copies import deep_copy, shallow_copy
+from bench.models.loaders.tunable_prompt import TunablePrompt
 from bench.models.loaders.zero_shot import ZeroShot
 from bench.models.logits_adapter import LogitsAdapter, as_logits
 from bench.models.normalized import Normalized
-from defenses.base import Hook, Shape
+from defenses.base import Hook, Prompt, Shape
 
 
 class Passes:
@@ -117,12 +118,20 @@ class Classifier(nn.Module):
         head: Where its last linear layer is.
         passes: Counts and records its calls.
         mode: The speed-ups to run it with.
+        load_source: Gives a second model by its name.
     """
 
-    unhashed = ("passes", "_head", "_mode", "_backbone", "_source", "_is_recurrent")
+    unhashed = ("passes", "_head", "_mode", "_backbone", "_source", "_is_recurrent", "_load_source")
     """A defended model's identity rests on the network alone, so that this class can change."""
 
-    def __init__(self, network: nn.Module, head: Head, passes: Passes, mode: Mode = Mode()) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        head: Head,
+        passes: Passes,
+        mode: Mode = Mode(),
+        load_source: Callable[[str], nn.Module] | None = None,
+    ) -> None:
         """Makes a frozen `network` into the base model that a defence wraps, with layer objects of its own for hooks.
 
         `head` locates its last linear layer, `passes` counts its calls, and `mode` names the speed-ups to run it with.
@@ -132,6 +141,7 @@ class Classifier(nn.Module):
         self.passes = passes
         self._head = head
         self._mode = mode
+        self._load_source = load_source
         # The network without its last layer is made from `_source` at first use, and kept in `_backbone`. Both are
         # lists, so that their shared weights aren't registered twice.
         self._source = [network]
@@ -201,6 +211,18 @@ class Classifier(nn.Module):
             prompts = [prompts]
         # Text is embedded on the CPU. The last layer's weights show which device the model is on.
         return self._zero_shot.text.embed(prompts).to(self.head.weight.device)
+
+    def tunable_prompt(self, tokens: int) -> Prompt:
+        """A zero-shot model's last layer as a function of the first `tokens` of its prompt. Other models raise."""
+        if self._zero_shot is None:
+            raise InputError("it tunes a prompt, which only a zero-shot: model has")
+        return TunablePrompt(self._zero_shot, tokens).to(self.head.weight.device)
+
+    def source(self, name: str) -> nn.Module:
+        """A frozen second model, named as in --models, for a defence that combines two."""
+        if self._load_source is None:
+            raise InputError(f"it needs the model {name}, which only a run can load")
+        return self._load_source(name)
 
     @property
     def _zero_shot(self) -> ZeroShot | None:
@@ -354,6 +376,14 @@ class Layered(nn.Module):
     def embed_text(self, prompts: Sequence[str]) -> Tensor:
         """A zero-shot base model's embeddings of `prompts`, passed on unchanged to the outer of stacked defences."""
         return self.base.embed_text(prompts)
+
+    def tunable_prompt(self, tokens: int) -> Prompt:
+        """The base model's prompt, for the outer of stacked defences to tune."""
+        return self.base.tunable_prompt(tokens)
+
+    def source(self, name: str) -> nn.Module:
+        """A frozen second model, as the base model loads it."""
+        return self.base.source(name)
 
 
 @torch.no_grad()

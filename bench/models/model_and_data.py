@@ -16,7 +16,7 @@ from bench.data.split import Split
 from bench.errors import InputError, say
 from bench.machine import devices
 from bench.models import label_order, sizing, trials, tuning
-from bench.models.classifier import Classifier, Head, Passes, find_head
+from bench.models.classifier import Classifier, Head, Mode, Passes, find_head
 from bench.models.conforming import conform
 from bench.models.copies import deep_copy, shallow_copy, with_unregistered_modules_frozen
 from bench.models.loaders.hubs import Published
@@ -174,7 +174,14 @@ class ModelAndData:
 
         It shares the network's own weights, so the caller must change nothing.
         """
-        return Classifier(self.network, self.head, Passes())
+        return self.as_base(self.network, Passes())
+
+    def as_base(
+        self, network: nn.Module, passes: Passes, mode: Mode = Mode(), kind: type[Classifier] = Classifier
+    ) -> Classifier:
+        """A form of this model's `network` as a defence gets it, which counts its calls in `passes`."""
+        # A function, unlike a method, doesn't take this object along when the base model is copied.
+        return kind(network, self.head, passes, mode, lambda name: shallow_copy(self.source(name).network))
 
     def as_target(self, batch_size: int | None) -> Target:
         """The sped-up, undefended network, to craft transfer examples on. Its calls count towards no reported cost."""
@@ -190,7 +197,7 @@ class ModelAndData:
         return lambda images: get_copy()(images.to(self.device)).cpu()
 
     def source(self, name: str) -> "ModelAndData":
-        """Another model on the same data, named as in --models, loaded once for attacks that transfer from it."""
+        """Another model on the same data, named as in --models, loaded once for attacks and defences."""
         if name not in self._sources:
             assert self._load_source is not None
             network, code = self._load_source(name, self.classes)

@@ -62,14 +62,14 @@ class ModuleBuilder:
         """
         # A defence that remembers doesn't run on this one, which only stand-ins use then.
         kind = ForgetfulClassifier if self.traits.memory and self._base_may_remember else Classifier
-        return kind(tuned.network, self.model_and_data.head, self.passes, tuned.mode)
+        return self.model_and_data.as_base(tuned.network, self.passes, tuned.mode, kind)
 
     def untuned_base(self) -> Classifier:
         """A new base model for the defence to wrap, which computes just as the network did when it was loaded.
 
         It has none of the speed-ups that attacks search with, such as bf16 or compiling, as those change the rounding.
         """
-        return Classifier(self.untuned.network, self.model_and_data.head, self.passes)
+        return self.model_and_data.as_base(self.untuned.network, self.passes)
 
     def defended(self, base: Classifier) -> nn.Module:
         """The defence around the classifier `base`, with its outputs made into the logits that attacks expect.

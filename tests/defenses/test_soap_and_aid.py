@@ -6,6 +6,7 @@ from torch import nn
 from bench.config import registry
 from bench.machine import devices
 from bench.models.classifier import Classifier, Head, Passes
+from defenses.soap import Soap
 from tests import models
 from tests.defenses.building import IMAGES, as_model, defended, smooth_network
 
@@ -101,3 +102,17 @@ def test_aid_refuses_a_model_whose_convolutions_show_it_only_the_mean_colour(lay
         assert "vision transformer" in reason
     else:
         assert reason is None
+
+
+def test_soap_with_a_batch_gives_all_its_images_the_budget_with_the_lowest_mean_loss():
+    images, _ = models.toy_data(20)
+    shared = Soap(batch=20).wrap(models.linear(), {})
+    ends = [images]
+    for budget in range(1, 6):
+        point = images
+        for _ in range(5):
+            point = shared._step(point, images, budget)
+        ends.append(point)
+    best = min(ends, key=lambda point: float(shared._consistency_loss(point).mean().detach()))
+    assert torch.allclose(shared(images), models.linear()(best), atol=1e-4)
+    assert not torch.allclose(shared(images), Soap().wrap(models.linear(), {})(images), atol=1e-4)

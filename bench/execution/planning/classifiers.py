@@ -100,6 +100,7 @@ class ClassifierFinder:
         # `_baseline` is the undefended model, once that is known. It is asked for again at each eps, and mustn't get
         # its own id into its key.
         is_defended = self._baseline is not None and plugin.identity != self._baseline.key.defense
+        sources = [self._model_and_data.source(name).fingerprint for name in plugin.source_models]
         return CacheKey(
             redone=redo.generation(self._cache, self._facts.weights, plugin.identity),  # the last `--redo`'s token
             weights=self._facts.tensors,  # a hash of the tensors alone
@@ -108,7 +109,8 @@ class ClassifierFinder:
             seed=self._runtime.seed,
             baseline=self._baseline.key.classifier if self._baseline and is_defended else "",
             defense_code=plugin.code,  # a hash of the user's source files behind it
-            defense=plugin.identity,  # a hash of all that it holds, such as its arguments
+            # A hash of all that it holds, such as its arguments, and of any second model.
+            defense=key_of(plugin.identity, sources) if sources else plugin.identity,
             train="" if train is None else train.fingerprint,
             fitted_for=f"{threat.norm} {threat.radius}" if plugin.declared.may_use("threat") else "",
         )

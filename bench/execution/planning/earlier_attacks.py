@@ -96,12 +96,14 @@ def _ran_todays_attacks(run: Run, audit_round: AuditRound) -> bool:
 
     If not, its examples still count, but an image that resisted it must be attacked again.
     """
-    if audit_round.step == AuditStep.SHARE:  # it runs no attack
-        return True
+    if audit_round.step == AuditStep.SHARE:
+        return all(cell.kind == "rejudged" for cell in audit_round.cells)  # which run no attack
     # Longer runs name the adaptive attack that they extend.
     _, _, tested_attack = audit_round.cells[0].attack.partition("@attack=")
     stages = audit.stages_of(audit_round.step, run.plugins, tested_attack or None)
-    return [cell.identity for cell in audit_round.cells] == [stage.identity for stage in stages]
+    # The sources count too, as this run may finish the round, and a stranger's bundle could name any code there.
+    stored = [(cell.identity, cell.attack, cell.undefended) for cell in audit_round.cells]
+    return stored == [(stage.identity, stage.source, None) for stage in stages]
 
 
 def _would_be_planned_at(audit_round: AuditRound, n: int) -> bool:

@@ -72,7 +72,7 @@ class TextTower:
 
     def embed(self, prompts: Sequence[str]) -> Tensor:
         """A unit-length text embedding of each prompt, on the CPU. It is cached on disk, to save loading the model."""
-        tokens = self._tokenize(prompts)
+        tokens = self.tokenize(prompts)
         file = cache_folder() / f"text-{key_of(self.weights, tokens['input_ids'].tolist())}.safetensors"
         try:
             return safetensors.torch.load(file.read_bytes())["embeddings"]
@@ -81,7 +81,7 @@ class TextTower:
         write_atomically(file, safetensors.torch.save({"embeddings": embeddings}))
         return embeddings
 
-    def _tokenize(self, prompts: Sequence[str]) -> Any:
+    def tokenize(self, prompts: Sequence[str]) -> Any:
         """The text tower's inputs for `prompts`, padded as the model was trained."""
         config = load_pretrained(self.name, "AutoConfig")
         tokenizer = load_pretrained(self.name, "AutoTokenizer")

@@ -81,7 +81,7 @@ def project(tmp_path, monkeypatch):
 
 
 def without_folders(report):
-    return re.sub(r"[\s─]+", " ", re.sub(r"model=\S+", "", report))
+    return re.sub(r"[\s-]+", " ", re.sub(r"model=\S+", "", report))
 
 
 def become_the_reviewer(tmp_path, monkeypatch):

@@ -306,6 +306,8 @@ def test_no_command_runs_a_bundles_code_unasked(trapped_bundle):
     assert not verify.out.startswith("0 ")
     others = ["verify --attack --all", "report --format examples", "report --format html", "explain rfi 1", "status"]
     assert [cli(*command.split(), "--out", "bundle").status for command in others] == [3, 0, 0, 0, 0]
+    # As the installed command starts, in a folder whose modules have the names of libraries' optional imports.
+    assert finish(start("verify", "--out", ".", cwd="bundle", env={"PYTHONSAFEPATH": "1"})).status == 3
     assert len(bench.Results.load("bundle").examples("rfi").images)
     assert not trapped_bundle.exists()
 

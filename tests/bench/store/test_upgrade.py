@@ -55,7 +55,7 @@ class Step:
 def run_released(tmp_path_factory):
     """Runs the commit that writes a format in `results`, and returns the JSON rows that it reports."""
 
-    def run_released(store_format, *flags):
+    def run_released(store_format, *flags, export_to=None):
         commit = COMMITS[store_format]
         archive = subprocess.run(["git", "archive", "--format=zip", commit], cwd=helpers.ROOT, capture_output=True)
         if archive.returncode:
@@ -66,6 +66,8 @@ def run_released(tmp_path_factory):
         result = finish(start("run", *flags, env=environment))
         assert result.status == 0, result
         assert json.loads(Path("results/store.json").read_text())["format"] == store_format
+        if export_to:
+            assert finish(start("export", export_to, env=environment)).status == 0
         return json.loads(finish(start("report", "--format", "json", env=environment)).out)
 
     return run_released
@@ -205,11 +207,11 @@ def test_examples_that_were_judged_in_a_batch_are_only_checked_for_bounds_until_
     assert counts(helpers.records()) == counts(then)
     before = cli("verify")
     assert before.status == 0
-    assert "only for their bounds" in before.out
+    assert "an earlier release judged them" in before.out
     cli("run", *flags)
     after = cli("verify")
     assert after.status == 0
-    assert "only for their bounds" not in after.out
+    assert "an earlier release judged them" not in after.out
 
 
 def test_the_wrong_counts_of_format_1_are_not_taken_over(run_released, toy, monkeypatch):
@@ -236,3 +238,17 @@ def test_a_store_of_a_sorted_set_verifies_as_it_was_and_is_then_measured_on_a_fa
     now = helpers.run(*flags)["none"]
     assert len(then["per_class"]) < len(now["per_class"]) == 10
     assert cli("verify", "--all").status == 0
+
+
+@pytest.mark.slow
+def test_a_released_bundle_opens_and_verifies_but_for_its_packed_report(run_released, toy):
+    Path("mine.py").write_text(PLUGINS)
+    flags = [*toy, *QUICK, "--n", 20, "--attacks", "pgd", "--defenses", "rfi,mine.py:Shift@shift=0.2"]
+    then = run_released(4, *flags, export_to="bundle.zip")
+    helpers.unzip("bundle.zip", "review")
+    Path("mine.py").unlink()
+    assert counts(helpers.records("review")) == counts(then)
+    assert cli("verify", "--out", "review").status == 3
+    result = cli("verify", "--out", "review", "--trust-code")
+    assert result.status == 0, result
+    assert "which an earlier release made" in result.out
