@@ -124,7 +124,7 @@ def worst_case(contest: Contest, defense: str) -> NDArray[np.float64]:
 
 def main() -> None:
     """Prints, for each defence, how many images come back without each part, and then the totals of every part."""
-    parser = parser_with_run_options(__doc__, ("models", "data", "eps", "norm", "device"), default_n=100)
+    parser = parser_with_run_options(__doc__, ("models", "dataset", "data", "eps", "norm", "device"), default_n=100)
     parser.add_argument("defenses", nargs="+", help="as `run` takes them")
     parser.add_argument("--kept", default="", help="a comma list of the titles of parts that aren't taken out")
     flags = vars(parser.parse_args())

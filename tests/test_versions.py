@@ -16,7 +16,6 @@ from attacks.audit import checks
 from attacks.base import Context, Threat
 from attacks.evasion import search as evasion
 from attacks.library import ApgdWithEot, AutoAttack, Square
-from attacks.surrogates.jacobians import traced
 from attacks.target import Target
 from attacks.threats.criterion import refusal
 from attacks.transfer import HighestLoss
@@ -66,7 +65,6 @@ DEFENSES = {
     "random-subspace": ([1, 1], [0.12649, 0.67456]),
 }
 # Source and stage -> its versions, and in Linf, L2 and L1 its passes and the mean margin that it reaches.
-# `smooth` has none in L1, where its passes hang on rounding.
 ATTACKS = {
     ("autoattack", "apgd-ce"): ([1], [914, 0.19938], [928, -0.060863], [7852, -0.23137]),
     ("apgd-dlr", "apgd-dlr"): ([1], [934, 0.13819], [736, 0.0065682], [7852, -0.23137]),
@@ -77,7 +75,7 @@ ATTACKS = {
     ("fast", "fast"): ([4], [677, 0.4421], [644, 0.45265], [2494, 0.39342]),
     ("eot", "eot"): ([3], [14560, 0.50877], [13440, 0.55406], [14496, 0.41708]),
     ("bpda", "bpda"): ([3], [1018, 0.45207], [2812, 0.4535], [9326, 0.39239]),
-    ("evade", "evade"): ([1], [612, 0.20049], [567, 0.3085], [609, 0.25098]),
+    ("evade", "evade"): ([2], [612, 0.20049], [567, 0.3085], [609, 0.25098]),
     ("resend", "resend"): ([2], [4548, 0.52558], [4472, 0.55461], [4596, 0.43124]),
     ("pgd", "pgd"): ([1], [534, 0.016145], [1124, 0.00042016], [1176, 0.0019332]),
     ("ascent", "ascent"): ([4], [862, 0.59434], [791, 0.61002], [941, 0.4083]),
@@ -86,11 +84,8 @@ ATTACKS = {
     ("inner", "inner"): ([5, 4], [1348, 0.59434], [1243, 0.61002], [1465, 0.4083]),
     ("way-back", "way-back"): ([4, 4], [1294, 0.56057], [1294, 0.58755], [1303, 0.3906]),
     ("local-way-back", "local-way-back"): ([3, 4], [712, -0.57635], [216, -0.65699], [1635, -0.58774]),
-    ("twin", "twin"): ([4], [12502, 0.6662], [10666, 0.70386], [13030, 0.53405]),
     ("hidden", "hidden"): ([4, 4], [458, 0.59434], [424, 0.61002], [496, 0.4083]),
     ("ensemble", "ensemble"): ([4, 4], [1752, 0.59434], [1613, 0.61002], [1907, 0.4083]),
-    ("smooth", "smooth"): ([4], [10964, 0.53039], [9836, 0.48124]),
-    ("feature-steps", "feature-steps"): ([4], [854, 0.58557], [781, 0.60315], [933, 0.40684]),
     ("feature-matching", "feature-matching"): ([1], [5579, -0.63869], [6203, -0.71855], [3512, -0.12705]),
     ("gate", "gate"): ([2], [2730, -0.51835], [1921, 0.72313], [1911, -0.35025]),
     ("rays", "rays"): ([1], [3178, 0.054848], [3932, -0.06565], [6634, -0.71535]),
@@ -98,9 +93,9 @@ ATTACKS = {
     (registry.CURVE_SEARCH, "curve"): ([2], [10529, -0.032181], [10360, -0.028514], [10466, -0.027022]),
     (registry.RANDOM_CURVE_POINT, "curve"): ([1], [2770, 0.34929], [2730, 0.3839], [2762, 0.28629]),
     ("attacks.transfer:HighestLoss", "HighestLoss"): ([3], [1850, 0.37035], [1821, 0.3803], [3676, 0.31731]),
-    ("attacks.audit.checks:Checks", "Checks"): ([5], [21809, -0.28833], [21366, -0.28099], [22754, -0.38135]),
-    (LONGER_RUNS, "Longer"): ([3], [4097, -0.28833], [3470, -0.28099], [5518, -0.38135]),
-    ("attacks.escalation:Escalation", "best-piece"): ([3], [3174, 0.42497], [2913, 0.45087], [3383, 0.38206]),
+    ("attacks.audit.checks:Checks", "Checks"): ([6], [21809, -0.28833], [21366, -0.28099], [22754, -0.38135]),
+    (LONGER_RUNS, "Longer"): ([4], [4097, -0.28833], [3470, -0.28099], [5518, -0.38135]),
+    ("attacks.escalation:Escalation", "best-piece"): ([4], [3174, 0.42497], [2913, 0.45087], [3383, 0.38206]),
     ("attacks.escalation:Escalation", "square"): ([1], [10161, -0.70161], [552, -1.171], [12096, -0.9401]),
 }
 SETTINGS = {
@@ -126,7 +121,6 @@ def _shorter_loops(monkeypatch):
     monkeypatch.setattr(escalation, "QUERIES", [count // SHORTER for count in escalation.QUERIES])
     monkeypatch.setattr(evasion, "STEPS", evasion.STEPS // SHORTER)
     monkeypatch.setattr(checks, "QUERIES", checks.QUERIES // SHORTER)
-    monkeypatch.setattr(traced, "RANDOM_DRAWS", traced.RANDOM_DRAWS // SHORTER)
     epochs = {phase: count // SHORTER for phase, count in sodef.MIN_EPOCH_IMAGES.items()}
     monkeypatch.setattr(sodef, "MIN_EPOCH_IMAGES", epochs)
 
@@ -209,15 +203,13 @@ def watched(model, stage, images):
     """The model behind the kind of obstacle that one of the audit's adaptive attacks is for."""
     obstacles = {
         "ascent": lambda x: x,
-        "smooth": lambda x: x + 1e-4 * torch.sin(20_000 * x),
         "way-back": lambda x: (0.9 * x + 0.1 * x.flip(-1)).detach(),
         "local-way-back": lambda x: ((x + x.flip(-1)) / 2 + 0.02 * torch.sin(80 * (x - x.flip(-1)))).detach(),
-        "twin": lambda x: (x + 1e-3 * torch.randn(x.shape)).detach(),
         "gate": lambda x: torch.where(x[:, :, 5:, 5:].abs() > 0.51, x.flip(-1), x),
     }
 
     def defended(images):
-        if stage in ("feature-steps", "feature-matching"):
+        if stage == "feature-matching":
             return model.head(model.features(images).detach().tanh())
         images = obstacles.get(stage, Tensor.detach)(images)
         return (model(images) + model.network(images)) / 2 if stage in ("hidden", "ensemble") else model(images)
@@ -229,7 +221,7 @@ def watched(model, stage, images):
         model.passes.recording,
         devices.seeded,
         images[0],
-        randomized=stage == "twin",
+        randomized=False,
         surrogate=model,
         intercepting=model.passes.intercepting,
     )
@@ -309,14 +301,13 @@ def test_a_defence_gives_what_its_version_gave(name):
         pytest.param(source, stage, norm, marks=[] if norm == "Linf" else pytest.mark.slow)
         for source, stage in built_in_stages()
         for norm in THREATS
-        if (stage, norm) != ("smooth", "L1")
     ],
 )
 def test_an_attack_gives_what_its_version_gave(source, stage, norm):
     versions, *in_each_norm = ATTACKS[source, stage]
     figures = dict(zip(THREATS, in_each_norm, strict=False))[norm]
-    # The obstacles that these two are for amplify rounding.
-    tolerance = 0.25 if stage in ("smooth", "local-way-back") else 0.01
+    # The obstacle that this one is for amplifies rounding.
+    tolerance = 0.25 if stage == "local-way-back" else 0.01
     actual_versions, actual_figures = attack_figures(source, stage, norm)
     assert actual_versions == versions
     assert actual_figures == pytest.approx(figures, rel=tolerance, abs=2e-3)

@@ -15,12 +15,8 @@ from attacks.surrogates.defense_surrogates import (
     BpdaSurrogate,
     DefenseSurrogate,
     EnsembleSurrogate,
-    FiniteDifferenceSurrogate,
-    ImitationSurrogate,
     PathSurrogate,
-    SmoothedSurrogate,
     SuppliedSurrogate,
-    jittered,
 )
 from attacks.surrogates.diagnostics import (
     SAMPLE_SIZE,
@@ -29,12 +25,10 @@ from attacks.surrogates.diagnostics import (
     purification_path,
     sample_gradients,
     transforms_input,
-    unless_it_raises,
 )
 from attacks.surrogates.jacobians.bank import TRIAL_IMAGES
-from attacks.surrogates.jacobians.choice import jacobian_by_branch, shared_bank, shared_traced_jacobian
+from attacks.surrogates.jacobians.choice import jacobian_by_branch, shared_bank
 from attacks.surrogates.jacobians.dense import is_small, mean_jacobian
-from attacks.surrogates.jacobians.features import FeatureJacobian
 from attacks.surrogates.jacobians.per_step import CorrectedJacobian, FreshJacobian
 from attacks.surrogates.jacobians.probes import pixel_radius, probe_amplitude
 from attacks.surrogates.straight_through import with_straight_through
@@ -55,8 +49,6 @@ class AdaptiveAttack:
     gradients: ClassVar = "direct"
     watches_base: ClassVar = True
     cost: ClassVar[tuple[float, float]] = (150, 150)
-    draws: ClassVar = 1
-    """How many evaluations of the surrogate each gradient averages, even if the defence isn't random."""
     has_real_scores: ClassVar = True
     """False where the surrogate's scores are a stand-in's, and not what a network inside the defence really gives."""
 
@@ -105,7 +97,7 @@ class AdaptiveAttack:
         """
         # `watched` is the attack's view inside the defence, and tells whether that draws random numbers.
         randomized = context.watched is not None and context.watched.randomized
-        draws = max(self.draws, EOT_DRAWS if randomized else 1)
+        draws = EOT_DRAWS if randomized else 1
         target = SurrogateTarget(outputs, context.classes, like=model, draws=draws)
         return SurrogatePgd(target, context.threat, context.classes, randomized)
 
@@ -197,25 +189,6 @@ class WayBack(AdaptiveAttack):
             if transforms_input(watched, images, context.threat)
             else None
         )
-
-
-@dataclass(frozen=True)
-class Twin(AdaptiveAttack):
-    """PGD through a learned imitation of a random defence: its rearrangements of pixels, and one filter."""
-
-    title: ClassVar = "PGD on a learned imitation"
-    has_real_scores: ClassVar = False
-
-    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """Gives PGD the base model behind a differentiable imitation of the defence's random preprocessing.
-
-        The imitation is a fitted filter and a random move of the pixels. Returns None unless the defence is random,
-        transforms its input, and the moves of its pixels can be traced.
-        """
-        if not watched.randomized or not transforms_input(watched, images, context.threat):
-            return None
-        imitation = shared_traced_jacobian(watched, images, context.threat)
-        return None if imitation is None else ImitationSurrogate(watched, imitation)
 
 
 @dataclass(frozen=True)
@@ -317,57 +290,6 @@ class ExactWayBack(AdaptiveAttack):
         return BpdaSurrogate(watched, jacobian) if 2 * exact >= len(points) else None
 
 
-@dataclass(frozen=True)
-class Smooth(AdaptiveAttack):
-    """PGD on gradients averaged over small noise, for those that are true but useless."""
-
-    title: ClassVar = "PGD on smoothed gradients"
-    draws: ClassVar = 8
-    cost: ClassVar = (150 * draws, 150 * draws)
-    has_real_scores: ClassVar = False
-    smooth_cosine: ClassVar = 0.8
-    """Gradients need no smoothing if those at two very close points have a higher cosine than this."""
-
-    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """Gives PGD the defence under noise of a quarter of eps, so that averaging smooths its shattered gradients.
-
-        Returns None if there are no gradients, or they are smooth already: a move of a hundredth of eps hardly turns
-        them.
-        """
-        radius = pixel_radius(context.threat, images)
-        rough = AutogradSurrogate(watched, with_straight_through(watched.defended))
-        nearby_images = jittered(images, radius / 100)
-        here = sample_gradients(watched, rough, images, context.threat)
-        nearby = sample_gradients(watched, rough, nearby_images, context.threat)
-        if not here.any() or mean_cosine(here, nearby) > self.smooth_cosine:
-            return None
-        return SmoothedSurrogate(rough, radius / 4)
-
-
-@dataclass(frozen=True)
-class FeatureSteps(AdaptiveAttack):
-    """PGD with finite differences for what follows the network, for steps that shrink or turn the gradient."""
-
-    title: ClassVar = "finite differences on the features"
-
-    def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
-        """Has PGD use finite differences for what the defence does to the network's output, and autograd for the rest.
-
-        Returns None unless autograd gets the slopes of that post-processing wrong, as otherwise it adds only cost.
-        """
-
-        def applies(sample: Tensor) -> bool:
-            """Whether autograd gets the defence's post-processing of the network's output wrong, on a few images.
-
-            The test feeds the defence made-up network outputs. If the defence raises on those, the attack can't be
-            used.
-            """
-            return unless_it_raises(lambda: _hides_feature_gradient(watched, sample[:SAMPLE_SIZE]), otherwise=False)
-
-        # `once` caches the answer for this defence under that name.
-        return FiniteDifferenceSurrogate(watched) if watched.once("feature steps", applies, images) else None
-
-
 ADAPTIVE_ATTACKS = (
     Ascent(),
     UncutAscent(),
@@ -375,11 +297,8 @@ ADAPTIVE_ATTACKS = (
     Inner(),
     WayBack(),
     LocalWayBack(),
-    Twin(),
-    Smooth(),
     Hidden(),
     Ensemble(),
-    FeatureSteps(),
 )
 """The attacks in the audit's trial. The cheapest come first, and win a tie."""
 
@@ -401,15 +320,3 @@ def _learned_bpda(watched: Watched, images: Tensor, threat: Threat) -> BpdaSurro
     """
     jacobian = jacobian_by_branch(watched, images, threat)
     return None if jacobian is None else BpdaSurrogate(watched, jacobian)
-
-
-def _hides_feature_gradient(watched: Watched, images: Tensor) -> bool:
-    """Whether the defence calls the network once, and post-processes its output in a way that misleads autograd.
-
-    If so, an attack should use finite differences for that post-processing.
-    """
-    # Finite differences need a way to replace the network's output inside the defence.
-    if watched.intercepting is None:
-        return False
-    jacobian = FeatureJacobian.at(watched, images)
-    return jacobian is not None and jacobian.differs_from_autograd()

@@ -36,7 +36,7 @@ TestResults = dict[str, TestResult]
 class Checks:
     """Tests the adaptive attacks, the best first, until one passes every test. The results go in `context.findings`."""
 
-    version: ClassVar = 5
+    version: ClassVar = 6
     relies_on: ClassVar = "adapted-gradients"
     gradients: ClassVar = "direct"
     watches_base: ClassVar = True
@@ -58,7 +58,7 @@ class Longer:
     attack: str = ADAPTIVE_ATTACKS[0].title
     """The title of the adaptive attack that passed the tests."""
 
-    version: ClassVar = 3
+    version: ClassVar = 4
     relies_on: ClassVar = "adapted-gradients"
     gradients: ClassVar = "direct"
     watches_base: ClassVar = True

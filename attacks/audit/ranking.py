@@ -75,7 +75,7 @@ def best_attack(model: Target, images: Tensor, context: Context) -> AdaptiveAtta
 class BestPiece:
     """The one adaptive attack of the audit that does best in a trial on a few images."""
 
-    version: ClassVar = 3
+    version: ClassVar = 4
     relies_on: ClassVar = "adapted-gradients"
     gradients: ClassVar = "direct"
     watches_base: ClassVar = True

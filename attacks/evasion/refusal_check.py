@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attacks.base import TestResult, Threat
-from attacks.evasion.detector_losses import BASIC_LOSSES, OWN_SCORE, DetectorLoss, sum_per_image
+from attacks.evasion.detector_losses import BASIC_LOSSES, OWN_SCORE, SMALL_MARGIN, DetectorLoss
 from attacks.evasion.search import Evasion
 from attacks.threats.criterion import REFUSED
 
@@ -31,7 +31,7 @@ def check_refusals(
 
     A mistake is a perturbed image that gets a wrong class. The test walks along lines from a mistake that the detector
     refuses to one of the same image that it accepts. It passes if the gradient of the detector's score for refusing
-    matches that score's real change, or if a threshold on another of the attack's losses predicts the refusals.
+    matches that score's real change, or if a threshold on the margin predicts the refusals.
     docs/verdicts.md states the thresholds.
 
     Args:
@@ -41,7 +41,7 @@ def check_refusals(
         min_lines: With fewer images that have both kinds of mistake, the test fails.
         points_per_line: How many points are measured on each line.
         max_slope_error: The largest relative error that the gradient of the detector's own score may have.
-        min_accuracy: The least balanced accuracy with which a threshold on another loss must predict the refusals.
+        min_accuracy: The least balanced accuracy with which a threshold on the margin must predict the refusals.
     """
     _evade_with_growing_eps(evasion, max_lines)
     if not evasion.was_refused.any():
@@ -58,15 +58,10 @@ def check_refusals(
             text = f"where it starts to refuse, its own score's gradient is off by {error:.0%}"
             return TestResult(passed=True, result=text)
 
-    # A loss that needs the clean image, or the attack's other choices, can't be what the detector looks at.
-    accuracies = {
-        loss.title: _best_threshold_accuracy(_measure_along(evasion, loss, lines, rows))
-        for loss in evasion.detector_losses
-        if loss.is_computable_by_detector and loss is not OWN_SCORE
-    }
-    best = max(accuracies, key=lambda title: accuracies[title])
-    text = f"of what the attack lowers, {best} predicts its refusals best, at {accuracies[best]:.0%} of points"
-    return TestResult(passed=accuracies[best] >= min_accuracy, result=text)
+    # The other losses need the attack's own choices, so they can't be what the detector looks at.
+    accuracy = _best_threshold_accuracy(_measure_along(evasion, SMALL_MARGIN, lines, rows))
+    text = f"{SMALL_MARGIN.title} predicts its refusals at {accuracy:.0%} of points"
+    return TestResult(passed=accuracy >= min_accuracy, result=text)
 
 
 def _evade_with_growing_eps(evasion: Evasion, wanted: int) -> None:
@@ -135,7 +130,7 @@ def _slope_error(along: _AlongLines, lines: Tensor) -> float:
     is_crossing = along.is_refused[1:] != along.is_refused[:-1]
     # The trapezoid rule: a step's change is predicted from the mean of the gradients at its two ends.
     mean_gradients = ((along.gradients[1:] + along.gradients[:-1]) / 2)[is_crossing]
-    predicted = sum_per_image(mean_gradients * lines.diff(dim=0)[is_crossing])
+    predicted = (mean_gradients * lines.diff(dim=0)[is_crossing]).flatten(1).sum(1)
     real = along.losses.diff(dim=0)[is_crossing]
     errors = (predicted / real - 1).abs().nan_to_num(1)
     return float(errors.median()) if len(errors) else 1

@@ -41,7 +41,7 @@ BYTE_LEVELS = 255
 class Evade:
     """Gets mistakes past a detector: through its own score, or by lowering what detectors are known to look at."""
 
-    version: ClassVar = 1
+    version: ClassVar = 2
     relies_on: ClassVar = "adapted-gradients"
     added_for: ClassVar = "refusals"
     gradients: ClassVar = "direct"
@@ -97,7 +97,7 @@ class Evasion:
         # Where the base model's features can't be read, its logits take their place.
         self._features = self.watched.base if self.watched.features is None else self.watched.features
         # The clean images' features, which some losses imitate, as the detector accepts them.
-        self._clean = CleanFeatures(Target([self._features], model.batcher.size), images, labels, context.classes)
+        self._clean = CleanFeatures(Target([self._features], model.batcher.size), images, labels)
         self.detector_losses = [loss for loss in DETECTOR_LOSSES if self._can_use(loss)]
         self._targets = self._rank_targets(min(ROUNDS, context.classes - 1))  # each round of the search aims at one
         # If the images came from 8-bit files, a detector may notice other values, so mistakes are also tried rounded.
@@ -164,7 +164,7 @@ class Evasion:
         # Some losses imitate the features of a guide: the nearest clean image of the target class, if the batch has
         # one. The others never read `guides`, so `rows` is just a filler of the right length.
         guides = self._clean.nearest_guides(rows, targets) if loss.needs_guide else rows
-        measured = self._batcher.map(partial(self._differentiate, loss), points, self.images[rows], targets, guides)
+        measured = self._batcher.map(partial(self._differentiate, loss), points, targets, guides)
         return EvasionGradients(*measured)
 
     def _can_use(self, loss: DetectorLoss) -> bool:
@@ -286,9 +286,7 @@ class Evasion:
         self.was_refused[rows[is_refused]] = True
 
     @torch.enable_grad()
-    def _differentiate(
-        self, loss: DetectorLoss, points: Tensor, images: Tensor, targets: Tensor, guides: Tensor
-    ) -> EvasionGradients:
+    def _differentiate(self, loss: DetectorLoss, points: Tensor, targets: Tensor, guides: Tensor) -> EvasionGradients:
         """Runs the defence on one batch, and returns the two aims that a PGD step against its detector mixes.
 
         They are the logit margin of `targets` (`lead`), and `loss`, a guess at what the detector looks at, each with
@@ -310,14 +308,11 @@ class Evasion:
             outputs, base_inputs = self._base_inputs.look(points, indices)
             logits = [self.watched.base(batch) for batch in base_inputs]
         observation = Observation(
-            points=points,
-            images=images,
             targets=targets,
             guides=guides,
             outputs=outputs,
             base_inputs=base_inputs,
             logits=logits,
-            base=self.watched.base,
             features=self._features,
             clean=self._clean,
         )

@@ -9,9 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attacks.surrogates.jacobians.features import FeatureJacobian
 from attacks.surrogates.jacobians.interface import IdentityJacobian, LearnedJacobian
-from attacks.surrogates.jacobians.traced import TracedJacobian
 from attacks.target import Logits
 from attacks.watched import Watched
 
@@ -90,25 +88,6 @@ class SuppliedSurrogate(DefenseSurrogate):
 
 
 @dataclass(frozen=True)
-class SmoothedSurrogate(DefenseSurrogate):
-    """Another surrogate at randomly moved points, whose gradients an attack averages over several draws."""
-
-    rough: AutogradSurrogate
-    radius: float
-    """The most that the noise moves a pixel."""
-
-    def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
-        """The scores at a noisy copy of the images, followed by the defence's logits at the images themselves.
-
-        PGD averages the scores' gradients over calls, which smooths those of `rough`, the defence with straight-through
-        gradients. The logits tell whether it has succeeded. A `readout`, such as the base model's features, replaces
-        the scores in a test of the attack.
-        """
-        scores, _ = self.rough.scores_and_logits(jittered(images, self.radius), readout)
-        return _with_real_logits(scores, self.rough.watched, images)
-
-
-@dataclass(frozen=True)
 class BpdaSurrogate(DefenseSurrogate):
     """BPDA (Athalye et al., ICML 2018), at the very images that the defence hands the base model."""
 
@@ -151,25 +130,6 @@ class PathSurrogate(DefenseSurrogate):
 
 
 @dataclass(frozen=True)
-class ImitationSurrogate(DefenseSurrogate):
-    """The base model behind a learned imitation of a random transformation."""
-
-    watched: Watched
-    imitation: TracedJacobian
-
-    def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
-        """For PGD: the base model's mean logits behind a differentiable imitation of a random preprocessing.
-
-        The real defence's logits follow them, to tell success. Its random draw isn't the imitation's, which doesn't
-        matter, as gradients are averaged over draws. A `readout`, such as the base model's features, replaces the
-        scores in a test of the attack.
-        """
-        base_inputs = self.imitation.linearize(images)  # the images as the imitation preprocesses them
-        scores = _mean_over_inputs(self.watched.base if readout is None else readout, base_inputs)
-        return _with_real_logits(scores, self.watched, images)
-
-
-@dataclass(frozen=True)
 class EnsembleSurrogate(DefenseSurrogate):
     """The mean of several surrogates, one for each network that a defence runs."""
 
@@ -181,37 +141,6 @@ class EnsembleSurrogate(DefenseSurrogate):
         `readout` gives the base model's features, which the other networks don't share, so it is ignored.
         """
         return torch.stack([member.outputs(images) for member in self.members]).mean(0)
-
-
-@dataclass(frozen=True)
-class FiniteDifferenceSurrogate(DefenseSurrogate):
-    """Autograd through the network, and finite differences through whatever the defence does with its output."""
-
-    watched: Watched
-
-    def outputs(self, images: Tensor, readout: Logits | None = None) -> Tensor:
-        """The defence's class scores for PGD's loss, followed by its logits without a gradient, to tell success.
-
-        The gradient is by finite differences through what the defence does to the network's output, and by autograd
-        through the network. A `readout`, such as the base model's features, replaces the scores in a test of the
-        attack. It is read before the defence changes that output, so plain BPDA serves for it.
-        """
-        if readout is not None:
-            return BpdaSurrogate(self.watched).outputs(images, readout)
-        jacobian = FeatureJacobian.at(self.watched, images)
-        if jacobian is None:  # for these images, the defence didn't make just one plain call of the network
-            return AutogradSurrogate(self.watched, self.watched.defended).outputs(images)
-        scores = jacobian.attach(jacobian.features, self.watched.criterion.scores(jacobian.logits))
-        return torch.cat([scores, jacobian.logits], 1)
-
-
-def jittered(images: Tensor, radius: float) -> Tensor:
-    """Adds uniform noise of at most `radius` to the images, within [0, 1]. Gradients pass as through the identity.
-
-    It gives nearby points at which to average or compare gradients.
-    """
-    noise = radius * (2 * torch.rand(images.shape) - 1).to(images.device)
-    return images + ((images + noise).clamp(0, 1) - images).detach()
 
 
 def _with_real_logits(scores: Tensor, watched: Watched, images: Tensor) -> Tensor:

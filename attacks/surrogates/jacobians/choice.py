@@ -27,7 +27,8 @@ def jacobian_by_branch(watched: Watched, images: Tensor, threat: Threat) -> Lear
         return BankJacobian(watched, bank)
     if watched.randomized or is_small(images):  # for small images, even full matrices have been tried by now
         return None
-    return shared_traced_jacobian(watched, images, threat)
+    amplitude = probe_amplitude(threat, images)
+    return watched.once(("traced", amplitude), lambda sample: TracedJacobian.learn(watched, sample, amplitude), images)
 
 
 def jacobian_for_all_images(watched: Watched, images: Tensor, amplitude: float = 4 / 255) -> LearnedJacobian | None:
@@ -51,13 +52,3 @@ def shared_bank(watched: Watched, images: Tensor, threat: Threat) -> MatrixBank 
     """
     amplitude = probe_amplitude(threat, images)
     return watched.once(("bank", amplitude), lambda sample: MatrixBank.learn(watched, sample, amplitude), images)
-
-
-def shared_traced_jacobian(watched: Watched, images: Tensor, threat: Threat) -> TracedJacobian | None:
-    """A differentiable imitation of the defence's preprocessing, for attacks, or None if it can't be traced.
-
-    It is a convolution and then a rearrangement of the pixels, such as a shift. Fitting it takes many calls of the
-    defence, on images changed by `amplitude`, so `once` caches it for all attacks.
-    """
-    amplitude = probe_amplitude(threat, images)
-    return watched.once(("traced", amplitude), lambda sample: TracedJacobian.learn(watched, sample, amplitude), images)
