@@ -8,10 +8,14 @@ import pytest
 from tests import helpers
 
 
-def test_every_name_in_the_declared_api_exists():
+def supported_names():
     page = (helpers.ROOT / "docs/api.md").read_text().partition("## Supported names")[2]
     rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", page, re.MULTILINE)
-    names = [(module, name) for module, listed in rows for name in re.findall(r"`(\w+)`", listed)]
+    return [(module, name) for module, listed in rows for name in re.findall(r"`(\w+)`", listed)]
+
+
+def test_every_name_in_the_declared_api_exists():
+    names = supported_names()
     assert ("bench", "evaluate") in names
     assert [(module, name) for module, name in names if not hasattr(importlib.import_module(module), name)] == []
 
