@@ -5,6 +5,7 @@ theme:
   name: readthedocs
   highlightjs: false  # it would load a script from another host
   titles_only: true
+extra_css: [site.css]
 hooks: [docs/hooks.py]
 exclude_docs: |
   hooks.py
