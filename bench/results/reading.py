@@ -23,7 +23,7 @@ from bench.store.manifest import Manifest
 from bench.store.plan import ModelPlan, RowPlan
 from bench.store.store import Store
 from reports.analysis import summary
-from reports.comparison import Comparison, Margin
+from reports.comparison import Margin
 from reports.result import Audit, Names, Result, Setup
 
 
@@ -47,6 +47,7 @@ def of_model(
     plan: ModelPlan | None,
     with_examples: bool = False,
     span: Span | None = None,
+    baseline: str | None = None,
 ) -> list[Pair]:
     """Reads one model's stored results: for each defence at each eps, its entry in `plan` and its `Result`.
 
@@ -59,12 +60,14 @@ def of_model(
         plan: Lists that model's defences and attacks, and where their results are stored. None if it isn't made yet.
         with_examples: Whether to read how each image was broken too, and what the HTML page draws.
         span: The range of image indices to read, in whole files of up to 500 images. By default, all the images.
+        baseline: The defence to compare with. By default, the experiment's own.
     """
     plan = plan or ModelPlan.blank(manifest.experiment)
     start, stop = span or (0, manifest.models[model_index].n)
     pairs = [(planned, _empty_result(manifest, model_index, plan, planned, stop - start)) for planned in plan.rows]
     for _, result in pairs:
         result.setup.indices = manifest.models[model_index].indices[start:stop]
+        result.comparison.baseline = baseline or manifest.experiment.baseline
     # A defence that doesn't apply to the model has nothing stored. Its empty result is returned for a footnote.
     applicable = [(planned, result) for planned, result in pairs if not planned.skipped]
     stored = StoredModel(store, manifest, model_index, plan, applicable, (start, stop))
@@ -109,7 +112,6 @@ def _empty_result(manifest: Manifest, model_index: int, plan: ModelPlan, planned
         setup=_setup_of(manifest, model_index, plan, planned, n),
         names=Names(defense=defense.title or defense.label, model=spec.title or spec.label, classes=plan.class_names),
         audit=Audit(enabled=experiment.audit != "off", attacked=np.zeros(n, bool)),
-        comparison=Comparison(baseline=experiment.baseline),
         skipped=planned.skipped,
         observed_flags=list(traits.flags),
     )

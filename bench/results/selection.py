@@ -69,17 +69,15 @@ def load(
     if baseline is not None:
         defenses = [defense for first_seed, *_ in commands for defense in first_seed.experiment.defenses]
         baseline = baselines.find(baseline, defenses)  # from what the user typed to the defence's own name
+    elif len(commands) > 1:
+        baseline = BASELINE  # commands may have had different ones, and a report needs one for all
     results = []
     for command in commands:
         latest_plans = plans or [store.plans(manifest) for manifest in command]
         max_n = max(BLOCK, status.finished_images(store, command, latest_plans)) if so_far else up_to
         if everything and (earlier_plans := _before_failures(latest_plans)):
-            results += _read_command(store, command, earlier_plans, tried, with_examples, max_n)
-        results += _read_command(store, command, latest_plans, tried, with_examples, max_n)
-    # Commands may have had different baselines, and a report on several needs one for all.
-    if baseline is not None or len(commands) > 1:
-        for result in results:
-            result.comparison.baseline = baseline or BASELINE
+            results += _read_command(store, command, earlier_plans, tried, with_examples, max_n, baseline)
+        results += _read_command(store, command, latest_plans, tried, with_examples, max_n, baseline)
     _give_latest_names(results, commands)
     shown = _latest_versions(results)
     summary.analyse(shown)
@@ -161,18 +159,24 @@ def _before_failures(plans: Sequence[Plans]) -> list[Plans] | None:
 
 
 def _read_command(
-    store: Store, command: Command, plans: Sequence[Plans], tried: ValuesTried, with_examples: bool, max_n: int | None
+    store: Store,
+    command: Command,
+    plans: Sequence[Plans],
+    tried: ValuesTried,
+    with_examples: bool,
+    max_n: int | None,
+    baseline: str | None,
 ) -> list[Result]:
     """Reads the results of every seed and model of one `run` command, on at most the first `max_n` images.
 
     They have no verdicts yet, but all that those need: the hashes by which results are grouped, and the defence's other
     parameter settings that were `tried`, which p-values are corrected for. `plans` has, for each seed and model, the
-    list of attacks that says where their results lie.
+    list of attacks that says where their results lie. A `baseline` takes the place of the command's own.
     """
     results = []
     for manifest, seed_plans in zip(command, plans, strict=True):
         for model_index, plan in enumerate(seed_plans):
-            for planned, result in _read_model(store, manifest, model_index, plan, with_examples, max_n):
+            for planned, result in _read_model(store, manifest, model_index, plan, with_examples, max_n, baseline):
                 defense = manifest.experiment.defenses[planned.defense]
                 search_space = _search_space(manifest, model_index, planned.threat, defense)
                 result.comparison.values_tried = frozenset(tried.get(search_space, ()))
@@ -184,7 +188,13 @@ def _read_command(
 
 
 def _read_model(
-    store: Store, manifest: Manifest, model_index: int, plan: ModelPlan | None, with_examples: bool, max_n: int | None
+    store: Store,
+    manifest: Manifest,
+    model_index: int,
+    plan: ModelPlan | None,
+    with_examples: bool,
+    max_n: int | None,
+    baseline: str | None,
 ) -> list[Pair]:
     """Reads each of a model's rows on its own images, or on the first `max_n` if those are fewer.
 
@@ -194,7 +204,7 @@ def _read_model(
     n = manifest.models[model_index].n
     lengths = [min(row.settled_at or n, max_n or n) for row in plan.rows]
     pairs_by_length = {
-        length: reading.of_model(store, manifest, model_index, plan, with_examples, (0, length))
+        length: reading.of_model(store, manifest, model_index, plan, with_examples, (0, length), baseline)
         for length in dict.fromkeys(lengths)
     }
     own = [pairs_by_length[length][index] for index, length in enumerate(lengths)]

@@ -61,9 +61,8 @@ def _sentences(row: PooledResult, baseline: PooledResult | None) -> str:
         text += f", against {_percent_on_same_images(baseline, row, column):.1f}% {whose}"
         if row.first.setup.margin:
             text += f" on the first {row.first.setup.n:,} images"
-    overhead = row.mean(lambda result: result.cost.overhead)
-    if overhead and row.first.setup.defense != BASELINE:
-        text += f", and takes {overhead:,.1f} times as long"
+    if time_taken := _time_taken(row, baseline):
+        text += f", and takes {time_taken}"
     if row.verdict == "no evidence" and row.test and row.test.doubt:  # a constant answer matches its gain
         text += f". But {row.test.doubt}"
     if column == "worst" and baseline and baseline.percents("clean"):
@@ -79,6 +78,23 @@ def _sentences(row: PooledResult, baseline: PooledResult | None) -> str:
     if row.flags:
         return f"{text}. Mind its {'flag' if len(row.flags) == 1 else 'flags'}."
     return f"{text}."
+
+
+def _time_taken(row: PooledResult, baseline: PooledResult | None) -> str:
+    """A row's time as a multiple of its baseline's, such as "2.5 times as long". Empty if there is none to give."""
+    overhead = row.mean(lambda result: result.cost.overhead)
+    is_undefended = row.first.setup.defense == BASELINE
+    if not overhead:
+        return ""
+    if baseline is None or baseline.first.setup.defense == BASELINE:
+        return "" if is_undefended else f"{overhead:,.1f} times as long"
+    baseline_overhead = baseline.mean(lambda result: result.cost.overhead)
+    if not baseline_overhead:
+        return "" if is_undefended else f"{overhead:,.1f} times as long as the undefended model"
+    ratio = overhead / baseline_overhead
+    # Beside a slow baseline, one decimal would round a fast defence's time to nothing.
+    number = f"{ratio:.2g}" if ratio < 0.95 else f"{ratio:,.1f}"
+    return f"{number} times as long as {baseline.name}"
 
 
 def _images_needed(needed_n: int, margin: Margin | None) -> str:
