@@ -1,8 +1,61 @@
-"""Finds the words that tell apart results which a table would otherwise show under the same names."""
+"""Finds the words that tell results apart: their settings, their versions, and the parameters that were swept."""
 
+import re
 from collections import defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
 
+from reports.analysis.pooling import PooledResult, grouped
 from reports.result import Result
+
+
+class SplitName(NamedTuple):
+    """A row's name in parts, so that a table can give a parameter a column, and a plot can give it an axis."""
+
+    stem: str
+    """The name without its parameters, such as "Ours" or "jpeg+rfi"."""
+    parameters: dict[str, str]
+    """Each value as it was typed."""
+
+    def in_words(self, without: Collection[str] = ()) -> str:
+        """The name as a paper writes it, such as "Ours (sigma=0.05, drop=0.2)", `without` some of its parameters."""
+        listed = ", ".join(f"{key}={value}" for key, value in self.parameters.items() if key not in without)
+        return f"{self.stem} ({listed})" if listed else self.stem
+
+
+def split_name(row: PooledResult) -> SplitName:
+    """Splits a row's name, such as `Ours@sigma=0.05@drop=0.2`. A name that can't be split safely is kept whole."""
+    label = row.first.names.defense
+    stem, *assignments = re.split(r"@([\w-]+)=", label)
+    keys = assignments[::2]
+    # A chain may have one key twice, and the parameters in a control's name are its detector's.
+    if len(set(keys)) < len(keys) or row.first.comparison.control_for:
+        return SplitName(row.name, {})
+    parameters = {}
+    for key, value in zip(keys, assignments[1::2], strict=True):
+        # A plus before a name starts the next defence of a chain, unless the value is a string with a plus in it.
+        next_defense = re.search(r"\+[A-Za-z_./~].*", value)
+        if next_defense and value not in row.first.setup.params.values():
+            stem += next_defense[0]
+            parameters[key] = value[: next_defense.start()]
+        else:
+            parameters[key] = value
+    return SplitName(stem + row.name.removeprefix(label), parameters)
+
+
+def swept_parameters(rows: list[PooledResult]) -> dict[str, list[str]]:
+    """By the stem of each defence's name, the parameters in which its `rows` differ."""
+    swept = {}
+    for stem, names in grouped(map(split_name, rows), lambda name: name.stem).items():
+        keys = dict.fromkeys(key for name in names for key in name.parameters)
+        swept[stem] = [key for key in keys if len({name.parameters.get(key) for name in names}) > 1]
+    return swept
+
+
+def parameter_value(row: PooledResult, key: str) -> str:
+    """The value that a row gives the parameter `key`: as it was typed, or else the defence's default."""
+    default = row.first.setup.params.get(key)
+    return split_name(row).parameters.get(key, "default" if default is None else str(default))
 
 
 def settings_of(representatives: list[Result]) -> list[str]:

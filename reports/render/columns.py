@@ -59,16 +59,17 @@ def accuracy_column_names(results: list[Result]) -> list[str]:
     return [*published.COLUMNS, *others, "worst"]
 
 
-def measured(results: list[Result]) -> dict[str, Column]:
+def measured(results: list[Result], decimals: int = 2) -> dict[str, Column]:
     """The columns that a results table shows by default, by name: all that these results measured.
 
     They are the accuracies, any extra measures (such as certified accuracy) with their verdicts, and the time.
+    Percentages get so many `decimals`.
     """
-    columns = own_sizes(results) | accuracies(_attempted_accuracy_names(results), results)
+    columns = own_sizes(results) | accuracies(_attempted_accuracy_names(results), results, decimals)
     figures = {name: figure for result in results for name, figure in result.further.figures.items()}
     tested_figures = {name for result in results for name in result.comparison.figure_tests}
     for name, figure in figures.items():
-        columns[name] = _further_figure(name, figure)
+        columns[name] = _further_figure(name, figure, decimals)
         if name in tested_figures:
             columns[f"{name}_verdict"] = _further_verdict(name, figure.title)
     return columns | {"ms": WALL_CLOCK, "overhead": OVERHEAD}
@@ -93,18 +94,19 @@ def _attempted_accuracy_names(results: list[Result]) -> list[str]:
     return [name for name in accuracy_column_names(results) if name in attempted]
 
 
-def accuracies(names: list[str], results: list[Result]) -> dict[str, Column]:
+def accuracies(names: list[str], results: list[Result], decimals: int = 2) -> dict[str, Column]:
     """The accuracy columns with these `names`, by name. Each version of AutoAttack in `results` gets its own."""
     versions = {result.accuracy.has_rand_autoattack for result in results if "autoattack" in result.attempted_columns}
     columns = {}
     for name in names:
+        column = _accuracy(name, decimals)
         if name != "autoattack" or True not in versions:
-            columns[name] = _accuracy(name)
+            columns[name] = column
             continue
-        rand = _for_rows(_accuracy(name), lambda row: row.first.accuracy.has_rand_autoattack)
+        rand = _for_rows(column, lambda row: row.first.accuracy.has_rand_autoattack)
         rand = rand._replace(title=TITLES[RAND_AUTOATTACK])
         if False in versions:
-            columns[name] = _for_rows(_accuracy(name), lambda row: not row.first.accuracy.has_rand_autoattack)
+            columns[name] = _for_rows(column, lambda row: not row.first.accuracy.has_rand_autoattack)
             columns[RAND_AUTOATTACK] = rand
         else:
             columns[name] = rand
@@ -119,7 +121,7 @@ def _for_rows(column: Column, applies: Callable[[PooledResult], bool]) -> Column
     )
 
 
-def _accuracy(name: str) -> Column:
+def _accuracy(name: str, decimals: int) -> Column:
     """A table's column of accuracies in percent, for `name`: an attack, "clean", or "worst" for all attacks at once.
 
     Where a paper has published the same figure, that follows in parentheses.
@@ -131,24 +133,27 @@ def _accuracy(name: str) -> Column:
         if not percents:
             return _why_missing(row, name)
         published_percent = (row.first.accuracy.published or {}).get(name)
-        return _mean_and_spread(percents, ".2f") + (f" ({published_percent:.2f})" if published_percent else "")
+        measured_text = _mean_and_spread(percents, f".{decimals}f")
+        return measured_text + (f" ({published_percent:.2f})" if published_percent else "")
 
     # By `ranking_value`, the LaTeX table finds the best accuracy to set in bold.
     return Column(TITLES.get(name, name), text, ranking_value=lambda row: row.percent(name))
 
 
-def _further_figure(name: str, example: FurtherFigure) -> Column:
+def _further_figure(name: str, example: FurtherFigure, decimals: int) -> Column:
     """A table's column for the extra measure `name`, such as certified accuracy, averaged over each row's seeds.
 
     `example` is any one result's value of that measure, and gives the title and the number format.
     """
+    is_percentage = example.format == FurtherFigure.format  # any other measure, such as a radius, names its own
+    number_format = f".{decimals}f" if is_percentage else example.format
 
     def text(row: PooledResult) -> str:
         """A table's cell: the seeds' mean of an extra measure, or a bound such as "> 8/255", or why it is missing."""
         figures = [result.further.figures[name] for result in row.seeds if name in result.further.figures]
         values = [figure.value for figure in figures if figure.value is not None]
         if len(values) == len(row.seeds):
-            return _mean_and_spread(values, example.format) + figures[0].suffix
+            return _mean_and_spread(values, number_format) + figures[0].suffix
         # A suffix follows a value, as in "at 99.9%". Where there is no value, it is the bound to show in its place.
         stand_ins = [figure.suffix for figure in figures if figure.value is None and figure.suffix]
         return stand_ins[0] if stand_ins else _why_missing(row, name)
@@ -231,15 +236,19 @@ def _mean_and_spread(values: list[float], number_format: str) -> str:
 
 
 def _defense_text(row: PooledResult) -> str:
-    """A defence's name for a table's first column, with any `k` that its fit chose, such as "rfi-opt (k=10/12)".
+    """A defence's name for a table's first column, with any `k` that its fit chose, such as "rfi-opt (k=10/12)"."""
+    k = fitted_k(row)
+    return f"{row.name} (k={k})" if k else row.name
 
-    That k is how many feature directions RFI keeps, and seeds may differ in it. A user's own label is left as it is.
+
+def fitted_k(row: PooledResult) -> str:
+    """How many feature directions a fit chose for RFI to keep, such as "10/12" where the seeds differ in that.
+
+    It is empty for other defences, and under a user's own label, which is left as it is.
     """
     fitted_ks = [result.setup.fitted.get("k") for result in row.seeds]
     distinct_ks = dict.fromkeys(str(k) for k in fitted_ks if k)
-    if distinct_ks and row.name == row.first.setup.defense:
-        return f"{row.name} (k={'/'.join(distinct_ks)})"
-    return row.name
+    return "/".join(distinct_ks) if row.name == row.first.setup.defense else ""
 
 
 def _worst_case_text(row: PooledResult) -> str:
@@ -251,10 +260,15 @@ def _worst_case_text(row: PooledResult) -> str:
     return f"{_mean_and_spread(percents, '.1f')} [{low:.1f}, {high:.1f}]"
 
 
-def _change_text(test: PairedTest) -> str:
-    """A table's cell for a defence's robust accuracy minus the baseline's, in percentage points with a 95% interval."""
-    low, high = test.overall.interval
-    return f"{100 * test.overall.share:+.1f} [{100 * low:+.1f}, {100 * high:+.1f}]"
+def change(decimals: int) -> Column:
+    """The column of each defence's robust accuracy minus the baseline's, in percentage points with a 95% interval."""
+
+    def text(test: PairedTest) -> str:
+        """A table's cell such as "+3.3 [-1.0, +7.7]"."""
+        points, low, high = (f"{100 * share:+.{decimals}f}" for share in (test.overall.share, *test.overall.interval))
+        return f"{points} [{low}, {high}]"
+
+    return _from_test("Change [95%]", text)
 
 
 def _won_lost_text(test: PairedTest) -> str:
@@ -299,7 +313,7 @@ DEFENSE = Column("Defence", _defense_text, numeric=False)
 FLAGS = Column("Flags", lambda row: ", ".join(row.flags), numeric=False)
 
 WORST_CASE = Column("Worst case [95%]", _worst_case_text)
-CHANGE = _from_test("Change [95%]", _change_text)
+CHANGE = change(decimals=1)
 WON_LOST = _from_test("Won/lost", _won_lost_text)
 P_VALUE = _from_test("p", lambda test: f"{test.p_adjusted:.2g}")
 VERDICT = Column("Verdict", lambda row: row.verdict or "", numeric=False)

@@ -1,97 +1,202 @@
-"""The `latex` format: a tabular to paste or \\input, with the best accuracies in bold and the flags as footnotes."""
+"""The `latex` format: a table to \\input in a paper, with the best accuracies in bold and the flags as footnotes."""
 
 import re
+import string
+import textwrap
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+from reports.analysis import pooling
 from reports.analysis.pooling import PooledResult
-from reports.render import notes, tables
-from reports.render.columns import FLAGS, Column
+from reports.render import notes, paper_table, tables
+from reports.render.columns import OVERHEAD, TITLES, Column
+from reports.render.paper_table import Band, Line, PaperTable
 from reports.result import Result
 
-_PREAMBLE = (
-    "% Needs \\usepackage{booktabs}. With graphicx too, a table that is wider than the text shrinks to fit.\n"
-    "% It is no whole document: \\input it in one. `report --columns` makes it narrower.\n"
+_PREAMBLE = r"""% \input this in a table, or in a table* if it is too wide for one column.
+% `report --columns` makes it narrower.
+% Needs \usepackage{booktabs}. With graphicx too, a table that fits in no font shrinks to the text's width.
+"""
+_FRAME = string.Template(
+    r"""\noindent\begin{minipage}{\linewidth}\centering\smallskip
+\def\resultstabular{\setlength{\tabcolsep}{0.45em}%
+$tabular}%
+% The largest font in which the table fits.
+\setbox0=\hbox{\small\resultstabular}%
+\ifdim\wd0>\linewidth\setbox0=\hbox{\footnotesize\resultstabular}\fi
+\ifdim\wd0>\linewidth\setbox0=\hbox{\scriptsize\resultstabular}\fi
+\ifdefined\resizebox\ifdim\wd0>\linewidth\setbox0=\hbox{\resizebox{\linewidth}{!}{\copy0}}\fi\fi
+% The notes are as wide as the table, within reason.
+\dimen0=\wd0 \ifdim\dimen0<20em \dimen0=20em \fi \ifdim\dimen0>\linewidth \dimen0=\linewidth \fi
+\edef\noteswidth{\the\dimen0}%
+\leavevmode\box0\par\smallskip
+\parbox{\noteswidth}{\scriptsize\raggedright
+$notes\par}
+\end{minipage}
+"""
 )
+_NORMS = {"Linf": r"$\ell_\infty$", "L2": r"$\ell_2$", "L1": r"$\ell_1$"}
 
 
 def to_latex(results: list[Result], columns: Sequence[str] | None = None) -> str:
-    """The text of `report --format latex`: the results as a tabular for a paper, with warnings as footnotes.
+    """The text of `report --format latex`: the results as a table for a paper, with the notes that apply to it.
 
     `columns` are the names that the user gave in `--columns`. Without them, the tables of any corruptions follow.
     """
+    rows = pooling.table_rows(results)
+    table = tables.document_table(results, columns, decimals=paper_table.decimals_for(rows)).without_empty_columns()
     flag_notes = notes.on_flags(results)
-    flag_numbers = {flag: number for number, flag in enumerate(flag_notes, 1)}
-    footnotes = [_footnote_marks([flag_numbers[flag]]) + escape(text) for flag, text in flag_notes.items()]
-    footnotes += map(escape, [*notes.on_method(results), *notes.on_failures(results)])
-    tabulars = [_tabular(tables.document_table(results, columns), flag_numbers, footnotes)]
+    marks = {flag: _letters(index) for index, flag in enumerate(flag_notes)}
+    on_columns = [*_on_headings(table, rows), *notes.on_method(results, columns), *notes.on_failures(results, columns)]
+    footnotes = [" ".join(map(escape, on_columns))]
+    footnotes += [_superscript([marks[flag]]) + escape(text) for flag, text in flag_notes.items()]
+    parts = [_draw(table, marks, footnotes, with_threat=True)]
     if not columns:
-        # These have no warnings to mark. A tabular has no caption, so each one's title goes below it.
-        tabulars += [_tabular(table, {}, [escape(table.title)]) for table in tables.corruption_tables(results)]
-    return _PREAMBLE + "\\par\\medskip\n".join(tabulars)
+        # No attack is involved in these, so they have no threat and no warnings.
+        parts += [_draw(each, {}, [""], with_threat=False) for each in tables.corruption_tables(results)]
+    return _PREAMBLE + "\\par\\medskip\n".join(parts)
 
 
-def _tabular(table: tables.Table, flag_numbers: dict[str, int], footnotes: list[str]) -> str:
-    """One table as a booktabs tabular, in a box that shrinks to the text's width if graphicx is loaded.
+def _on_headings(table: tables.Table, rows: list[PooledResult]) -> list[str]:
+    """The notes that define those of our column titles that the reader of a paper can't be expected to know."""
+    definitions = []
+    if any(column.title == TITLES["worst"] for column in table.columns):
+        attacks = {row.first.setup.attacks for row in rows}
+        named = f" ({attacks.pop()})" if len(attacks) == 1 and all(attacks) else ""
+        definitions.append(f"Worst case: correct when clean and under every attack{named}.")
+    if OVERHEAD in table.columns:
+        definitions.append("Overhead: time relative to the undefended model.")
+    return definitions
+
+
+def _draw(table: tables.Table, marks: dict[str, str], footnotes: list[str], with_threat: bool) -> str:
+    """One table as a booktabs tabular with its notes below, in a box as wide as the text.
 
     Args:
-        table: The table to draw. Its column of flags (warnings about a row's figures) is left out.
-        flag_numbers: The number of each flag's footnote, for the marks after a row's name. If empty, there are none.
-        footnotes: The lines under the table, already escaped.
+        table: The table to draw. Its column of flags (warnings about a row's figures) becomes `marks`.
+        marks: The letter of each flag's footnote. A flag that has none isn't marked.
+        footnotes: The paragraphs under the table, already escaped. The table's title goes in front of the first.
+        with_threat: Whether the figures depend on the norm and eps.
     """
-    shown = [column for column in table.columns if column is not FLAGS]
-    body = []
-    for heading, rows in table.sections.items():
-        body += [r"\midrule", rf"\multicolumn{{{len(shown)}}}{{l}}{{\itshape {escape(heading)}}} \\"]
-        best_values = [_best_value(column, rows) for column in shown]
-        for row in rows:
-            cells = [_cell(column, row, best) for column, best in zip(shown, best_values, strict=True)]
-            if row.flags and flag_numbers:
-                cells[0] += _footnote_marks(flag_numbers[flag] for flag in row.flags)
-            body.append(" & ".join(cells) + r" \\")
+    paper = paper_table.arrange(table, lambda result: _setting(result, with_threat))
+    header = [*_header(paper), r"\midrule"]
+    body: list[str] = []
+    known_setting = paper.shared_setting
+    for band in paper.bands:
+        if body:
+            body.append(r"\midrule")
+        body += _band_heading(paper, band, known_setting)
+        known_setting = band.setting
+        body += [_line(paper, band, line, marks) for line in band.lines]
 
-    # The table's width as plain text, from which its font size and the width of its footnotes are estimated.
-    characters = sum(tables.GAP + table.width(column) for column in shown)
-    alignment = "".join("r" if column.numeric else "l" for column in shown)
-    footnote_cell = rf"\multicolumn{{{len(shown)}}}{{p{{{_footnote_ems(characters):.0f}em}}}}"
-    return "\n".join(
-        [
-            rf"\begingroup{_font_size(characters)}\setlength{{\tabcolsep}}{{0.45em}}%",
-            r"\leavevmode\setbox0=\hbox{%",
-            rf"\begin{{tabular}}{{{alignment}}}",
-            r"\toprule",
-            " & ".join(escape(column.title) for column in shown) + r" \\",
-            *body,
-            r"\bottomrule",
-            *(rf"{footnote_cell}{{\raggedright\scriptsize {footnote}}} \\" for footnote in footnotes),
-            r"\end{tabular}}%",
-            r"\ifdefined\resizebox\ifdim\wd0>\linewidth\setbox0=\hbox{\resizebox{\linewidth}{!}{\copy0}}\fi\fi",
-            r"\box0",
-            "\\endgroup\n",
-        ]
-    )
+    per_model = "".join("r" if column.numeric else "l" for column in paper.columns)
+    alignment = "l" + "r" * len(paper.parameters) + per_model * paper.models_across
+    tabular = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", *header, *body, r"\bottomrule", r"\end{tabular}"]
+    first, *others = footnotes
+    paragraphs = [f"{_title(table, paper)} {first}".strip(), *others]
+    return _FRAME.substitute(tabular="\n".join(tabular), notes="\\par\n".join(paragraphs))
 
 
-def _font_size(characters: int) -> str:
-    """The LaTeX command for the largest font in which a table that is so many `characters` wide fits 14 cm."""
-    if characters <= 66:
-        return r"\small"
-    if characters <= 86:
-        return r"\footnotesize"
-    return r"\scriptsize"
+def _setting(result: Result, with_threat: bool) -> str:
+    """The LaTeX for what the models that stand side by side share: the data, threat, n and any unusual conditions."""
+    setup = result.setup
+    threat = rf", {_NORMS.get(setup.norm, escape(setup.norm))}, $\epsilon$~=~{escape(setup.eps)}" if with_threat else ""
+    size = tables.size_of(result).replace(" = ", "~=~")
+    return f"{escape(setup.dataset)}{threat}, {size}{escape(tables.qualifiers_of(result))}"
 
 
-def _footnote_ems(characters: int, ems_per_character: float = 0.42, min_ems: float = 22) -> float:
-    """The width of the notes under a table that is so many `characters` wide, in ems.
+def _title(table: tables.Table, paper: PaperTable) -> str:
+    """The sentence that opens a table's notes, with whatever all its rows share and no heading says."""
+    parts = [escape(table.title)]
+    if paper.shared_models and paper.models_across == 1:
+        parts.append(escape(paper.shared_models[0]))
+    if paper.shared_setting:
+        parts.append(paper.shared_setting)
+    title, *shared = parts
+    return f"{title}: {' on '.join(shared)}." if shared else f"{title}."
 
-    It is a little under the table's own width, so that a long note wraps and never stretches the table.
+
+def _header(paper: PaperTable) -> list[str]:
+    """The lines at the top of a tabular: the models, if they are the same all the way down, and the columns' titles."""
+    titles = ["Defence", *paper.parameters, *[column.title for column in paper.columns] * paper.models_across]
+    models = _model_names(paper, paper.shared_models) if paper.shared_models and paper.models_across > 1 else []
+    return [*models, _join(map(escape, titles))]
+
+
+def _band_heading(paper: PaperTable, band: Band, known_setting: str) -> list[str]:
+    """The lines above a band: its models, unless all bands share those, and its setting, unless that is known."""
+    words = []
+    names_models = not paper.shared_models
+    if names_models and paper.models_across == 1:
+        words.append(escape(band.models[0]))
+    if band.setting != known_setting:
+        words.append(band.setting)
+    lines = []
+    if words:
+        lines.append(rf"\multicolumn{{{paper.column_count}}}{{l}}{{\itshape {' on '.join(words)}}} \\")
+    if names_models and paper.models_across > 1:
+        lines += _model_names(paper, band.models)
+    return lines
+
+
+def _model_names(paper: PaperTable, models: list[str]) -> list[str]:
+    """The two lines that put each model's name, and a rule, over its columns."""
+    span = len(paper.columns)
+    cells = [""] * (1 + len(paper.parameters))
+    rules = ""
+    for place, model in enumerate(models):
+        first = 2 + len(paper.parameters) + place * span
+        cells.append(rf"\multicolumn{{{span}}}{{c}}{{{_wrapped(model, '[b]{@{}c@{}}')}}}")
+        rules += rf"\cmidrule(lr){{{first}-{first + span - 1}}}"
+    return [_join(cells), rules]
+
+
+def _line(paper: PaperTable, band: Band, line: Line, marks: dict[str, str]) -> str:
+    """One defence's line of a tabular: its name, its parameters, and its figures on each model.
+
+    A flag is marked on the name if all the models raised it, and otherwise on the figure of each that did.
     """
-    return max(min_ems, ems_per_character * characters)
+    rows = [row for row in line.rows if row]
+    shared_flags = [flag for flag in marks if all(flag in row.flags for row in rows)]
+    name = _wrapped(line.name, "[t]{@{}l@{}}") + _superscript(marks[flag] for flag in shared_flags)
+    cells = [name, *(_with_minus_signs(escape(line.values.get(key, ""))) for key in paper.parameters)]
+    titles = [column.title for column in paper.columns]
+    marked = titles.index(TITLES["worst"]) if TITLES["worst"] in titles else 0
+    for row, model_rows in zip(line.rows, band.rows_by_model, strict=True):
+        if row is None:
+            cells += ["--"] * len(paper.columns)
+            continue
+        figures = [_cell(column, row, _best_value(column, model_rows)) for column in paper.columns]
+        if own_flags := [flag for flag in marks if flag in row.flags and flag not in shared_flags]:
+            # In front, so that the digits still line up.
+            figures[marked] = _superscript(marks[flag] for flag in own_flags) + figures[marked]
+        cells += figures
+    return _join(cells)
 
 
-def _footnote_marks(numbers: Iterable[int]) -> str:
-    """The LaTeX superscript that refers to the footnotes with these numbers."""
-    return rf"\textsuperscript{{{','.join(map(str, sorted(numbers)))}}}"
+def _join(cells: Iterable[str]) -> str:
+    """One line of a tabular."""
+    return " & ".join(cells) + r" \\"
+
+
+def _wrapped(name: str, tabular_arguments: str) -> str:
+    """The LaTeX for a name in a cell. A long one takes several lines, so that it doesn't make the table shrink."""
+    lines = textwrap.wrap(name, paper_table.LONGEST_NAME)
+    if len(lines) < 2:
+        return escape(name)
+    return rf"\begin{{tabular}}{tabular_arguments}" + r"\\ ".join(map(escape, lines)) + r"\end{tabular}"
+
+
+def _letters(index: int) -> str:
+    """The mark of the `index`-th footnote: a to z, and then aa. A digit beside a figure would read as a power."""
+    repeats, letter = divmod(index, len(string.ascii_lowercase))
+    return string.ascii_lowercase[letter] * (repeats + 1)
+
+
+def _superscript(marks: Iterable[str]) -> str:
+    """The LaTeX that refers to the footnotes with these marks. It is empty if there are none."""
+    listed = ",".join(marks)
+    return rf"\textsuperscript{{{listed}}}" if listed else ""
 
 
 def _best_value(column: Column, rows: list[PooledResult]) -> float | None:
@@ -107,7 +212,9 @@ def _cell(column: Column, row: PooledResult, best: float | None) -> str:
     text = escape(column.text(row))
     if not column.numeric:
         return text
-    text = re.sub(r"-(?=\d)(?<!e-)", "$-$", text)  # not the hyphen of an exponent
+    text = _with_minus_signs(text)
+    if column is OVERHEAD:
+        text = text.replace("x", r"$\times$")
     value = column.ranking_value(row) if column.ranking_value else None
     if best is not None and value is not None and value > best - 1e-9:
         # Only the mean is bold, not the spread or the published figure after it.
@@ -116,9 +223,15 @@ def _cell(column: Column, row: PooledResult, best: float | None) -> str:
     return text.replace(r" $\pm$ ", r"$\pm$")  # without the spaces, to keep the table narrow
 
 
+def _with_minus_signs(text: str) -> str:
+    """`text` with a minus sign for the hyphen in front of each number. A hyphen within a word or an exponent stays."""
+    return re.sub(r"(?<!\w)-(?=\d)", "$-$", text)
+
+
 def escape(text: str) -> str:
     """`text` with each character that pdflatex would misread, or stop at, replaced by a command that prints it."""
-    return text.translate(_ESCAPES)
+    escaped = text.translate(_ESCAPES)
+    return re.sub(r"-(?=-)", "-{}", escaped)  # or two hyphens would join into a dash
 
 
 def _greek_commands() -> dict[str, str]:
@@ -150,7 +263,8 @@ _ESCAPES = str.maketrans(
         "≤": r"$\le$",
         "≥": r"$\ge$",
         "∞": r"$\infty$",
-        **{character: f"\\{character}" for character in "&%$#_{}"},
+        **{character: f"\\{character}" for character in "&%#_{}"},
+        "$": r"\textup{\char36}",  # `\$` takes a bitmap font where cm-super isn't installed
         **_greek_commands(),
     }
 )

@@ -1,10 +1,12 @@
 """The notes under a table. Each public function takes analysed results, skipped ones included."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from reports.analysis import flags, leaderboard, pooling, published
 from reports.analysis.pooling import PooledResult
-from reports.constants import AUDIT, BLOCK, STORED
+from reports.constants import AUDIT, BLOCK, STORED, TIMING
+from reports.render.columns import RAND_AUTOATTACK, accuracy_column_names
 from reports.result import Result
 
 _CONTROL_WORDS = {
@@ -17,28 +19,88 @@ _CONTROL_WORDS = {
 }
 
 
-def all_notes(results: list[Result]) -> list[str]:
-    """Every footnote for a table of these results: on the method, then on the warning flags, then on what failed."""
-    return [*on_method(results), *on_flags(results).values(), *on_failures(results)]
+@dataclass(frozen=True)
+class _Shown:
+    """Which columns a table shows, so that no note explains a column that the reader can't see."""
+
+    results: list[Result]
+    columns: Sequence[str] | None
+    """Names from `tables.choices`, or None for all the columns."""
+
+    def any_of(self, *names: str) -> bool:
+        """Whether the table has a column with one of these names."""
+        return self.columns is None or any(name in self.columns for name in names)
+
+    @property
+    def attacks(self) -> bool:
+        """Whether the table has the accuracy under a single attack."""
+        names = set(accuracy_column_names(self.results)) - {"clean", "worst"}
+        return self.any_of(*names, RAND_AUTOATTACK)
+
+    @property
+    def accuracies(self) -> bool:
+        """Whether the table has any accuracy, clean or attacked."""
+        return self.attacks or self.any_of("clean", "worst")
+
+    @property
+    def verdicts(self) -> bool:
+        """Whether the table has a verdict, on the worst case or on an extra measure."""
+        tested = {name for result in self.results for name in result.comparison.figure_tests}
+        return self.any_of("verdict", *(f"{name}_verdict" for name in tested))
+
+    @property
+    def comparisons(self) -> bool:
+        """Whether the table has any part of the test against the baseline."""
+        return self.verdicts or self.any_of("change", "won-lost", "p")
+
+    @property
+    def times(self) -> bool:
+        """Whether the table has the time of a prediction, in milliseconds or as an overhead."""
+        return self.any_of("ms", "overhead")
+
+    def depends_on(self, work: str, result: Result) -> bool:
+        """Whether a column lacks a figure, or has another, if `work` fails: an attack, a measure or the timing."""
+        if work == TIMING:
+            return self.times
+        if work in result.further.figures:
+            return self.any_of(work, f"{work}_verdict")
+        return self.any_of(work, "worst") or self.comparisons or (work == "autoattack" and self.any_of(RAND_AUTOATTACK))
 
 
-def on_method(results: list[Result]) -> list[str]:
-    """The footnotes that say how a table's figures were measured and compared: those that apply, once each."""
+def all_notes(results: list[Result], columns: Sequence[str] | None = None) -> list[str]:
+    """Every footnote for a table of these results: on the method, then on the warning flags, then on what failed.
+
+    Given the names of the table's `columns`, it leaves out the notes that concern only other columns.
+    """
+    return [*on_method(results, columns), *on_flags(results).values(), *on_failures(results, columns)]
+
+
+def on_method(results: list[Result], columns: Sequence[str] | None = None) -> list[str]:
+    """The footnotes that say how the figures in a table's `columns` were measured and compared, once each."""
+    shown = _Shown(results, columns)
     rows = pooling.table_rows(results)
     notes = [
         *_on_skipped_defenses(results),
         *_on_images(pooling.in_table_order(results)),
-        *_on_other_sources(results),
+        *_on_other_sources(results, shown),
         *_on_seeds(rows),
-        *_on_comparisons(rows),
-        *_on_draws(rows),
-        *_on_detectors(rows),
-        *_on_tries(rows),
-        *_on_poisoning(rows),
-        *_on_further_figures(rows),
-        *_on_hardware(rows),
-        *_on_timings(rows),
     ]
+    if shown.comparisons:
+        notes += _on_comparisons(rows, shown)
+    if shown.verdicts:
+        notes += _on_verdict_words(rows)
+    notes += _on_draws(rows, shown)
+    if shown.accuracies or shown.any_of("refused"):
+        notes += _on_refusals(rows, shown)
+    if shown.comparisons:
+        notes += _on_controls(rows)
+    if shown.accuracies or shown.comparisons:
+        notes += _on_tries(rows)
+    if shown.any_of("poisoned"):
+        notes += _on_poisoning(rows)
+    notes += _on_further_figures(rows, shown)
+    if shown.times:
+        notes += [*_on_hardware(rows), *_on_timings(rows)]
     return list(dict.fromkeys(notes))
 
 
@@ -54,23 +116,27 @@ def on_flags(results: list[Result]) -> dict[str, str]:
     return notes
 
 
-def on_failures(results: list[Result]) -> list[str]:
-    """The footnotes that explain a table's gaps: attacks that failed, broke the threat model, or are unfinished."""
-    shown = pooling.in_table_order(results)
+def on_failures(results: list[Result], columns: Sequence[str] | None = None) -> list[str]:
+    """The footnotes on the gaps in a table's `columns`: work that failed, broke the threat model, or is unfinished."""
+    shown = _Shown(results, columns)
+    listed = pooling.in_table_order(results)
     notes = []
-    for result in shown:
+    for result in listed:
         place = _model_and_defense(result)
+        failed = [work for work in result.failed if shown.depends_on(work, result)]
         # Attacks that failed with the same message share one note.
-        for cause, columns in pooling.grouped(result.failed, result.failed.get).items():
-            notes.append(f"Failed: {place} / {', '.join(columns)}: {cause}")
+        for cause, names in pooling.grouped(failed, result.failed.get).items():
+            notes.append(f"Failed: {place} / {', '.join(names)}: {cause}")
         for attack, count in result.accuracy.ignored.items():
+            if not shown.depends_on(attack, result):
+                continue
             # `ignored` counts an attack's examples outside the threat model. It is in `invalid` if it made no others.
             how_many = f"all its {count:,}" if attack in result.accuracy.invalid else f"{count:,} of its"
             notes.append(f"Invalid: {place} / {attack}: {how_many} examples lie outside [0, 1] or the eps ball.")
     # Our adaptive attacks (`AUDIT`) have no column, so they leave no cell of the table empty.
-    if any(set(result.pending) - {AUDIT} for result in shown):
+    if any(work != AUDIT and shown.depends_on(work, result) for result in listed for work in result.pending):
         notes.append("Some cells are unfinished and so empty. The same command resumes them.")
-        if any(result.setup.n > BLOCK for result in shown):  # images are finished in blocks of this many
+        if any(result.setup.n > BLOCK for result in listed):  # images are finished in blocks of this many
             notes.append("`report --so-far` shows the images that every row has finished.")
     return list(dict.fromkeys(notes))
 
@@ -101,20 +167,22 @@ def _on_images(results: list[Result]) -> Iterator[str]:
             yield f"Defences were fitted on {setup.train_n:,} training images."
 
 
-def _on_other_sources(results: list[Result]) -> Iterator[str]:
+def _on_other_sources(results: list[Result], shown: _Shown) -> Iterator[str]:
     """Footnotes for what a table shows besides the attacks that the user asked for, which could puzzle a reader.
 
     That is published figures, and a worst case that also counts our adaptive attacks (the audit) or other runs'
     attacks.
     """
-    if any(result.accuracy.published for result in results):
+    if any(result.accuracy.published and shown.any_of(*result.accuracy.published) for result in results):
         yield f"Figures in parentheses are published, not measured here: {published.SOURCE}."
     for result in results:
-        if entry := result.accuracy.leaderboard:
+        entry = result.accuracy.leaderboard
+        # Among chosen columns, the leaderboard's figures matter only where they warn that ours may be too high.
+        if entry and (shown.columns is None or (entry.unreliable and shown.any_of("autoattack", "worst"))):
             model = f"{result.names.model} on {result.setup.dataset}"
             yield f"{leaderboard.SOURCE} gives {model}, undefended, {leaderboard.describe(entry)}."
     for column, source in ((AUDIT, "the audit"), (STORED, "attacks that earlier runs stored")):
-        if any(column in result.accuracy.counts for result in results):
+        if shown.any_of("worst") and any(column in result.accuracy.counts for result in results):
             yield f"The worst case also counts {source}, so it can be lower than every other column."
 
 
@@ -135,12 +203,9 @@ def _on_seeds(rows: list[PooledResult]) -> Iterator[str]:
         yield f"Figures are the mean ± sd over seeds {list_seeds(rows[0])}."
 
 
-def _on_comparisons(rows: list[PooledResult]) -> Iterator[str]:
-    """Footnotes that say which baseline and statistical test a table's verdicts come from.
-
-    They also explain two verdicts, if any row has them: "unverified", a gain that our adaptive attacks (the audit)
-    haven't confirmed, and "proven", one that certificates guarantee.
-    """
+def _on_comparisons(rows: list[PooledResult], shown: _Shown) -> Iterator[str]:
+    """Footnotes that say which baseline and statistical test a table's changes and verdicts come from."""
+    shows_test = shown.verdicts or shown.any_of("p")
     # A group's rows have the same model, images, threat and attacks, and so can be compared.
     for group in pooling.grouped(rows, lambda row: row.first.key.group).values():
         comparison = group[0].first.comparison
@@ -153,18 +218,27 @@ def _on_comparisons(rows: list[PooledResult]) -> Iterator[str]:
             kind = "exact sign-flip test over images, all seeds together" if pools_seeds else "exact McNemar test"
             if any(row.first.accuracy.is_expected for row in group):
                 kind += " (for a random defence, McNemar's on the expected wins and losses)"
-            change = f"Change: worst case minus that of {baseline.name}, in points."
-            if margin := baseline.first.setup.margin:
-                yield f"{change} Verdict: {kind}, Bonferroni-corrected, at 5%."
+            margin = baseline.first.setup.margin
+            if shown.any_of("change"):
+                note = f"Change: worst case minus that of {baseline.name}, in points."
+            else:
+                note = f"Each row is compared with {baseline.name}."
+            if shows_test:
+                title = "Verdict" if shown.verdicts else "p"
+                note += f" {title}: {kind}, {'Bonferroni' if margin else 'Holm'}-corrected, at 5%."
+            yield note
+            if margin:
                 yield (
                     f"Each defence stops at the first block that settles it, and is compared with {baseline.name} on "
                     f"those n images. Its p and its change's interval allow for up to {margin.looks} look(s)."
                 )
-            else:
-                yield f"{change} Verdict: {kind}, Holm-corrected, at 5%."
             # The p-values are also corrected for parameter settings that other runs tried, which the table lacks.
-            if unseen := comparison.test_count - (len(group) - 1):
+            if shows_test and (unseen := comparison.test_count - (len(group) - 1)):
                 yield f"The correction also counts {unseen} other value(s) of these defences, tried on the same split."
+
+
+def _on_verdict_words(rows: list[PooledResult]) -> Iterator[str]:
+    """Footnotes on those of a table's verdicts that don't explain themselves, such as "unverified" and "proven"."""
     if any(row.verdict == "unverified" for row in rows):
         yield "unverified: a gain that the audit could neither remove nor vouch for."
     if any(row.test and row.test.doubt and row.verdict == "no evidence" for row in rows):
@@ -175,31 +249,34 @@ def _on_comparisons(rows: list[PooledResult]) -> Iterator[str]:
         yield "proven: its certified images alone beat those that the baseline keeps under attack."
 
 
-def _on_draws(rows: list[PooledResult]) -> Iterator[str]:
+def _on_draws(rows: list[PooledResult], shown: _Shown) -> Iterator[str]:
     """The footnotes for random defences: what their figures are, and which version of AutoAttack they faced."""
+    caveat = " Each image's example is chosen on other draws, so the worst case can lie a little above a column."
     for row in rows:
         accuracy = row.first.accuracy
-        if accuracy.is_expected:
+        if accuracy.is_expected and shown.accuracies:
             yield (
-                f"A random defence's figures are the expected accuracy of one prediction, over {accuracy.draws} draws. "
-                "Each image's example is chosen on other draws, so the worst case can lie a little above a column."
+                f"A random defence's figures are the expected accuracy of one prediction, over {accuracy.draws} draws."
+                + (caveat if shown.attacks and shown.any_of("worst") else "")
             )
-        if accuracy.has_rand_autoattack:
+        if accuracy.has_rand_autoattack and shown.any_of("autoattack", RAND_AUTOATTACK):
             yield "AutoAttack (rand): the library's version for random defences, APGD-CE and APGD-DLR with EOT."
 
 
-def _on_detectors(rows: list[PooledResult]) -> Iterator[str]:
-    """A table's footnotes for defences that may refuse an input: how refusals count, and whether they help.
-
-    For the latter, each is compared with a plain threshold on confidence that refuses as many clean images.
-    """
+def _on_refusals(rows: list[PooledResult], shown: _Shown) -> Iterator[str]:
+    """A table's footnotes on how refusals count, where a defence may refuse an input."""
     if any(row.first.accuracy.refused is not None for row in rows):
-        yield "Refused: the share of clean images, which count as wrong. An attack must get a wrong class accepted."
+        subject = "Refused: the share of clean images, which" if shown.any_of("refused") else "Refused clean images"
+        yield f"{subject} count as wrong. An attack must get a wrong class accepted."
     # Each detector's threshold has a row of its own, named "confidence (like <the detector>)".
     control_rows = [row for row in rows if row.first.setup.defense.startswith("confidence (like")]
     # Such a threshold still refuses inputs whose top two logits are closer than any clean image's, so it can gain.
     if any(row.first.accuracy.refused == 0 for row in control_rows):
         yield "A confidence row that refuses no clean image still refuses any margin below the smallest clean one."
+
+
+def _on_controls(rows: list[PooledResult]) -> Iterator[str]:
+    """A footnote for each detector, on whether it beats a threshold on confidence that refuses as many clean images."""
     for row in rows:
         # For each seed, the comparison of a detector's robust accuracy with its threshold's.
         controls = [result.comparison.control for result in row.seeds if result.comparison.control]
@@ -244,13 +321,15 @@ def _on_poisoning(rows: list[PooledResult]) -> Iterator[str]:
             yield "One batch is poisoned at a time. What poison does to a memory over many batches isn't measured."
 
 
-def _on_further_figures(rows: list[PooledResult]) -> Iterator[str]:
+def _on_further_figures(rows: list[PooledResult], shown: _Shown) -> Iterator[str]:
     """The footnotes that a table's extra measures, such as certified accuracy, bring along to explain themselves.
 
     A `note` is about the whole column. A `remark` is about one defence, and so gets its name.
     """
     for row in rows:
-        for figure in row.first.further.figures.values():
+        for name, figure in row.first.further.figures.items():
+            if not shown.depends_on(name, row.first):
+                continue
             if figure.note:
                 yield figure.note
             if figure.remark:

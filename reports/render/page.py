@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import jinja2
@@ -14,7 +15,7 @@ from reports.analysis import counting, flags, pooling
 from reports.further import PicturedExample
 from reports.render import answers, formats, notes, plots, tables
 from reports.render.json_format import to_json_text
-from reports.render.plots.grid import Plot
+from reports.render.plots.grid import COLUMN_INCHES, Plot
 from reports.result import Result
 
 PAGE = "report.html"
@@ -56,28 +57,48 @@ def _to_html(
     It fills in the template page.html, which ends with `provenance`, the facts needed to reproduce the run. If the user
     chose `columns`, there is only one table. Tables are split at `printed_width` characters, which fit an A4 page.
     """
-    if columns:
-        shown = [tables.document_table(results, columns)]
-    else:
-        shown = [tables.verdict_table(results), tables.accuracy_table(results), tables.cost_table(results)]
-        shown += tables.corruption_tables(results)
     # The accuracy by class needs the true labels, which a result has only once it has some predictions.
     rows_with_classes = [row for row in pooling.table_rows(results) if row.first.accuracy.labels is not None]
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     environment.filters |= {"png": _png_uri, "picture": _image_uri}
     return environment.get_template("page.html").render(
         answers=answers.by_heading(results),  # whether each defence helps, in words
-        tables=[table.split_to_fit(printed_width) for table in shown],
+        tables=_tables(results, columns),
+        printed_width=printed_width,
         accounts_title=tables.ACCOUNTS_TITLE,
         accounts=tables.audit_accounts(results),  # how much of each gain survived our adaptive attacks
-        notes=notes.all_notes(results),
+        notes=notes.all_notes(results, columns),
         explanations=flags.EXPLANATIONS,
         plots=drawn,
+        plot_inches=COLUMN_INCHES,
         classes=pooling.grouped(rows_with_classes, lambda row: tables.heading_of(row.first)),
         counting=counting,  # the template calls this module for the accuracy by class
         examples=_choose_examples(results),
+        baselines={result.setup.defense: result.names.defense for result in results},  # the label of each
         provenance=provenance,
     )
+
+
+def _tables(results: list[Result], columns: Sequence[str] | None) -> dict[str, list[tables.Table]]:
+    """The page's tables by their place in it, without any column or table that would have nothing in it."""
+    if columns:
+        return {"verdicts": _filled(tables.document_table(results, columns))}
+    accuracy = tables.accuracy_table(results)
+    cost = tables.cost_table(results)
+    if all(result.cost.latency_ms is None for result in results):
+        accuracy = replace(accuracy, title="Accuracy (%)")
+        cost = replace(cost, title="Cost: forward+backward passes per prediction, and seconds to evaluate")
+    return {
+        "verdicts": _filled(tables.verdict_table(results)),
+        "accuracy": _filled(accuracy),
+        "further": _filled(cost, *tables.corruption_tables(results)),
+    }
+
+
+def _filled(*candidates: tables.Table) -> list[tables.Table]:
+    """The tables without their empty columns, and without those that are left with only the rows' names."""
+    narrowed = [table.without_empty_columns() for table in candidates]
+    return [table for table in narrowed if len(table.columns) > 1]
 
 
 def _choose_examples(results: list[Result], limit: int = 8) -> list[tuple[Result, PicturedExample]]:

@@ -85,8 +85,13 @@ def heading_of(result: Result, with_threat: bool = True) -> str:
     """The line above a result's section of a table: its model, data, n, and unless turned off its norm and eps."""
     setup = result.setup
     threat = f", {setup.norm} {setup.eps}" if with_threat else ""
-    size = f"up to {setup.margin.max_n:,} images" if setup.margin else f"n = {setup.n:,}"
-    return f"{result.names.model} on {setup.dataset}{threat}, {size}{qualifiers_of(result)}"
+    return f"{result.names.model} on {setup.dataset}{threat}, {size_of(result)}{qualifiers_of(result)}"
+
+
+def size_of(result: Result) -> str:
+    """The part of a table's heading that says how many images a result's section has."""
+    setup = result.setup
+    return f"up to {setup.margin.max_n:,} images" if setup.margin else f"n = {setup.n:,}"
 
 
 def qualifiers_of(result: Result) -> str:
@@ -164,15 +169,18 @@ def cost_table(results: list[Result]) -> Table:
     return Table(title, shown, sections_of(results))
 
 
-def document_table(results: list[Result], chosen: Sequence[str] | None = None, with_setup: bool = False) -> Table:
+def document_table(
+    results: list[Result], chosen: Sequence[str] | None = None, with_setup: bool = False, decimals: int | None = None
+) -> Table:
     """Accuracy, time and verdict in one table, for Markdown and LaTeX, and wherever the user has chosen the columns.
 
     Args:
         results: The results to show.
         chosen: The names that the user gave in `--columns`. By default, all that were measured and aren't empty.
         with_setup: Whether the dataset, model, threat and n get columns too, for a format that has no headings.
+        decimals: How many decimals percentages and their changes get. By default, two and one.
     """
-    available = choices(results)
+    available = choices(results, decimals)
     names = chosen or [*columns.measured(pooling.in_table_order(results)), "change", "verdict"]
     # Rows that have different images must say so, whichever columns were chosen.
     sizes = [] if with_setup else list(columns.own_sizes(results))
@@ -202,18 +210,22 @@ def _setup_columns() -> list[Column]:
     ]
 
 
-def choices(results: list[Result]) -> dict[str, Column]:
-    """Every column that a user may pick with `--columns` for a table of these results, by the name to type."""
+def choices(results: list[Result], decimals: int | None = None) -> dict[str, Column]:
+    """Every column that a user may pick with `--columns` for a table of these results, by the name to type.
+
+    `decimals` is as in `document_table`.
+    """
+    percent_decimals = 2 if decimals is None else decimals
     ordered = pooling.in_table_order(results)
-    accuracies = columns.accuracies(columns.accuracy_column_names(ordered), ordered)
+    accuracies = columns.accuracies(columns.accuracy_column_names(ordered), ordered, percent_decimals)
     comparison = {
-        "change": columns.CHANGE,
+        "change": columns.CHANGE if decimals is None else columns.change(decimals),
         "won-lost": columns.WON_LOST,  # the images that are robust only with the defence, and only with the baseline
         "p": columns.P_VALUE,
         "verdict": columns.VERDICT,
         "flags": FLAGS,
     }
-    return accuracies | columns.measured(ordered) | comparison
+    return accuracies | columns.measured(ordered, percent_decimals) | comparison
 
 
 def audit_accounts(results: list[Result]) -> dict[str, list[str]]:

@@ -13,6 +13,7 @@ from tests import helpers
 from tests.browser import open_page
 from tests.helpers import cli, mlflow_runs
 from tests.mlflow_server import mlflow_server
+from tests.reports.figures import legend_of, saved_figures
 
 EXPERIMENTS = [("0.02", "pgd"), ("0.03", "pgd"), ("0.03", "fast")]
 PATIENCE = 60_000
@@ -62,14 +63,9 @@ def named_scatter(seen):
 
 
 def named_artifact(seen):
-    from matplotlib.axes import Axes
-
-    named = []
-    annotate = Axes.annotate
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Axes, "annotate", lambda axes, text, *a, **k: named.append(text) or annotate(axes, text, *a, **k))
+    with saved_figures() as figures:
         cli("report", "--format", "html")
-    assert sorted(named) == ["antiadv", "logit-scale", "none", "rfi"]
+    assert sorted(legend_of(figures[0])) == ["antiadv", "logit-scale", "none", "rfi"]
     (latest,) = [run for run in seen.runs if run.data.tags["row"] == helpers.records()[1]["id"]]
     logged = seen.client.download_artifacts(latest.info.run_id, "tradeoff.png", ".")
     assert Path(logged).read_bytes() == Path("results/report/tradeoff.png").read_bytes()

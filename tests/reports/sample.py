@@ -37,8 +37,8 @@ def analysed(*results):
     return list(results)
 
 
-def timing_of(overhead=1, hardware="synthetic data"):
-    batch = BatchTiming(batch=256, median_ms=0.2, iqr_ms=0.01, overhead=overhead, repeats=5)
+def timing_of(overhead=1, hardware="synthetic data", interval=None):
+    batch = BatchTiming(batch=256, median_ms=0.2, iqr_ms=0.01, overhead=overhead, repeats=5, overhead_interval=interval)
     return Timing(single=batch, batched=batch, peak_memory_mb=900, hardware=hardware)
 
 
@@ -67,6 +67,33 @@ def table3_result(index=0, **changes):
 def synthetic_table3(rows=40):
     """The first rows of Table 3 as analysed results. Each model has five."""
     return analysed(*(table3_result(index) for index in range(rows)))
+
+
+GRID = [f"Ours@sigma={sigma}@drop={drop}" for sigma in (0.05, 0.1) for drop in (0.1, 0.2)]
+
+
+def drawn_result(defense, model="model", seed=0, n=60, overhead=None, **changes):
+    """A result under two attacks, drawn at random and not yet analysed. With an `overhead` it is timed too."""
+    random = np.random.default_rng([seed, *f"{model}{defense}".encode()])
+    difficulty = np.linspace(0, 1, n) + random.normal(0, 0.05, n)
+    shares = {"clean": random.uniform(0.8, 0.95), "pgd": random.uniform(0.4, 0.6), "square": random.uniform(0.5, 0.7)}
+    correct = {column: difficulty < share for column, share in shares.items()}
+    result = result_of(defense, correct, model=model, seed=seed, **{"attacks": "pgd+square"} | changes)
+    if overhead:
+        result.cost.timing = timing_of(overhead, interval=(0.9 * overhead, 1.1 * overhead) if overhead != 1 else (1, 1))
+    return result
+
+
+def grid_results(models=("Robust", "Plain"), defenses=("none", *GRID), seeds=(0,), **changes):
+    """A 2 x 2 grid of one defence's parameters on each model, analysed. All but the undefended rows are as slow."""
+    return analysed(
+        *(
+            drawn_result(defense, model, seed, **{"overhead": 1 if defense == "none" else 3} | changes)
+            for model in models
+            for defense in defenses
+            for seed in seeds
+        )
+    )
 
 
 def nasty_results():

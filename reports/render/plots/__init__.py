@@ -1,21 +1,22 @@
 """The report's plots. Each is a grid with a panel for each model, and is left out where there is nothing to draw."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import matplotlib
-from matplotlib.axes import Axes
 
 from reports.analysis import curves, pooling, published
 from reports.analysis.pooling import PooledResult
 from reports.render import tables
 from reports.render.columns import TITLES
-from reports.render.plots import fonts, grid, rfi
+from reports.render.plots import fonts, grid, labels, rfi, sweeps
+from reports.render.plots.grid import Panels
 from reports.render.plots.painter import Painter
 from reports.result import Result
 
 CAPTIONS = {
-    "tradeoff": "Worst-case accuracy, with its 95% interval, against overhead",
+    "tradeoff": "Worst-case accuracy against time as a multiple of the undefended model's. Bars are 95% intervals",
+    "clean-robust": "Worst-case against clean accuracy. Bars are 95% intervals",
+    "param-sweep": "Accuracy against each swept parameter, with the worst case's 95% band. The baseline is grey",
     "stages": "Accuracy after each attack stage, counting all stages before it",
     "published": "Measured against published accuracy: points on the diagonal agree",
     "eps-sweep": "Worst-case accuracy against eps",
@@ -24,7 +25,25 @@ CAPTIONS = {
     "spectrum": "The spectrum of the training features, with the directions that RFI keeps",
 }
 """By the name of each plot."""
-_STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE: Any = {
+    "pdf.fonttype": 42,  # TrueType, as venues reject Matplotlib's usual Type 3
+    "text.parse_math": False,
+    "font.size": labels.POINTS,
+    **dict.fromkeys(["figure.titlesize", "axes.titlesize", "axes.labelsize", "legend.fontsize"], "medium"),
+    **dict.fromkeys(["xtick.labelsize", "ytick.labelsize"], "medium"),
+    "axes.formatter.useoffset": False,
+    "axes.labelpad": 2,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "lines.linewidth": 1,
+    "lines.markersize": 5,
+    "legend.frameon": False,
+    "legend.borderpad": 0,
+    "legend.columnspacing": 1,
+    "legend.handlelength": 1.8,
+    "legend.handletextpad": 0.5,
+    "legend.labelspacing": 0.3,
+}
 
 
 def draw_all(results: list[Result]) -> list[grid.Plot]:
@@ -32,7 +51,6 @@ def draw_all(results: list[Result]) -> list[grid.Plot]:
     rows = pooling.table_rows(results)
     attacked = [row for row in rows if row.percents("worst")]
     titles = _PanelTitles(attacked)
-    painter = Painter(rows)
 
     # Each of these maps a panel's title to what it shows. A sweep needs several values of eps, or of K, the number of
     # feature directions that the RFI defence keeps.
@@ -43,21 +61,26 @@ def draw_all(results: list[Result]) -> list[grid.Plot]:
     curves_by_norm: dict[str, list[curves.RowCurve]] = {}
     for row, curve in curves.of_rows(rows):
         curves_by_norm.setdefault(titles.for_a_sweep(row), []).append((row, curve))
+    timed = [row for row in attacked if row.mean(lambda result: result.cost.overhead)]
+    timed_by_threat = pooling.grouped(timed, titles.for_one_eps)
+    swept = sweeps.find(by_threat)
 
-    # Each plot's name, its panels, and the function that draws one panel.
-    plots: list[tuple[str, Mapping[str, Any], Callable[[Axes, Any], None]]] = [
-        ("tradeoff", by_threat, painter.tradeoff),
-        ("stages", by_threat, painter.stages),
-        ("published", _published_panels(rows), painter.published),
-        ("eps-sweep", eps_sweeps, painter.eps_sweep),
-        ("curve", curves_by_norm, painter.curves),
-        ("k-sweep", k_sweeps, rfi.paint_k_sweep),
-        ("spectrum", _spectrum_panels(results), rfi.paint_spectrum),
-    ]
     # Users' names may be in a script that Matplotlib's own font lacks.
     users_text = "".join(row.name + row.first.names.model + row.first.setup.dataset for row in rows)
     with matplotlib.rc_context(_STYLE), fonts.fallbacks_for(users_text):
-        return [grid.draw(name, CAPTIONS[name], panels, paint) for name, panels, paint in plots if panels]
+        painter = Painter(rows)  # it measures text, and so needs the fonts
+        plots: dict[str, Panels[Any]] = {
+            "tradeoff": Panels([*timed_by_threat.items()], painter.tradeoff),
+            "clean-robust": Panels([*by_threat.items()], painter.clean_and_robust),
+            "param-sweep": Panels(swept, sweeps.SweepPainter([sweep for _, sweep in swept]).paint),
+            "stages": Panels([*by_threat.items()], painter.stages, painter.stages_inches_high, same_y_ticks=True),
+            "published": Panels([*_published_panels(rows).items()], painter.published),
+            "eps-sweep": Panels([*eps_sweeps.items()], painter.eps_sweep),
+            "curve": Panels([*curves_by_norm.items()], painter.curves),
+            "k-sweep": Panels([*k_sweeps.items()], rfi.paint_k_sweep),
+            "spectrum": Panels([*_spectrum_panels(results).items()], rfi.paint_spectrum),
+        }
+        return [grid.draw(name, CAPTIONS[name], panels) for name, panels in plots.items() if panels.contents]
 
 
 class _PanelTitles:
@@ -72,7 +95,7 @@ class _PanelTitles:
 
         Each is named only if the results to plot (`attacked`) differ in it. For n, that is within one dataset.
         """
-        sizes = {(row.first.setup.dataset, row.first.setup.n) for row in attacked}
+        sizes = {(row.first.setup.dataset, tables.size_of(row.first)) for row in attacked}
         datasets = {dataset for dataset, _ in sizes}
         self._shows_n = len(sizes) > len(datasets)  # some dataset comes with two sizes
         self._shows_attacks = len({row.first.key.attacks for row in attacked}) > 1
@@ -98,7 +121,7 @@ class _PanelTitles:
 
         Those, such as n or the validation split, keep results that can't be compared in separate panels.
         """
-        qualifiers = f", n = {result.setup.n:,}" if self._shows_n else ""
+        qualifiers = f", {tables.size_of(result)}" if self._shows_n else ""
         qualifiers += tables.qualifiers_of(result)
         lines = [result.names.model, f"{result.setup.dataset}, {threat}"]
         if qualifiers:

@@ -4,16 +4,22 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import StrMethodFormatter
+from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from reports.analysis import counting, pooling
+from reports.analysis import counting, naming, pooling
 from reports.analysis.curves import RowCurve
 from reports.analysis.pooling import PooledResult
 from reports.constants import AUDIT, STORED
 from reports.render.colours import colour
-from reports.render.plots.grid import LABEL_GUARD, fit_labels
+from reports.render.plots import labels
+from reports.render.plots.grid import LABEL_GUARD
 
 _MARKERS = "os^Dv<>PX*"
+
+
+def style_of(index: int) -> dict[str, Any]:
+    """Matplotlib's keywords for the `index`-th colour and marker. Markers are hollow, so that none hides another."""
+    return {"color": colour(index), "marker": _MARKERS[index % len(_MARKERS)], "fillstyle": "none"}
 
 
 class Painter:
@@ -26,65 +32,62 @@ class Painter:
     def __init__(self, rows: list[PooledResult]) -> None:
         """Numbers the defences in a report's `rows`, so that each keeps one colour and marker in every plot.
 
-        It also maps each eps as typed, such as "8/255", to its number, to place it on an axis.
+        It also maps each eps as typed, such as "8/255", to its number, to place it on an axis, and lists the stages.
         """
         names = dict.fromkeys(row.name for row in rows)
         self._index_of_name = {name: index for index, name in enumerate(names)}
         self._radius_of_eps = {row.first.setup.eps: row.first.setup.radius for row in rows}
+        attacked = [result for row in rows if row.percents("worst") for result in row.seeds]
+        stages = dict.fromkeys(stage for result in attacked for stage in counting.stage_names(result))
+        # Other runs' attacks (`STORED`) and our adaptive attacks (`AUDIT`) come last.
+        in_order = sorted(stages, key=lambda stage: stage in (STORED, AUDIT))
+        self._stage_labels = {stage: labels.wrap(stage, inches=1.2) for stage in in_order}
 
-    def tradeoff(self, axes: Axes, rows: list[PooledResult], max_named_points: int = 8) -> None:
+    def tradeoff(self, axes: Axes, rows: list[PooledResult]) -> None:
         """Plots what each defence's robustness costs: its accuracy under all attacks against its slowdown (log scale).
 
-        The slowdown, or overhead, is its time over the undefended model's. Bars show 95% intervals. If there are at
-        most `max_named_points`, each has its name beside it.
+        The slowdown, or overhead, is its time over the undefended model's, which all the `rows` must have. Bars show
+        95% intervals.
         """
-        timed = []
+        ends = [1.0, 2.0]  # the axis spans at least from the undefended model's time to twice that
         for row in rows:
-            if overhead := row.mean(lambda result: result.cost.overhead):
-                timed.append((row, overhead))
-        for row, overhead in timed:
-            worst = _worst_case(row)
-            low, high = row.interval("worst")
-            # Matplotlib refuses a bar of negative length, which rounding could give.
-            errors = [[max(0, worst - low)], [max(0, high - worst)]]
-            axes.errorbar(overhead, worst, errors, capsize=2, linewidth=0.8, linestyle="", **self._style(row))
-        if 0 < len(timed) <= max_named_points:
-            self._name_points(axes, timed)
-        # The axis spans at least from 1x, the undefended model's time, to 2x.
-        overheads = [1, *(overhead for _, overhead in timed)]
-        axes.set_xscale("log", base=2 if max(overheads) < 100 else 10)
-        axes.set_xlim(0.8 * min(overheads), 1.3 * max(2, *overheads))
-        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
-        axes.set(xlabel="Overhead", ylabel="Worst-case accuracy (%)")
+            overhead = row.mean(lambda result: result.cost.overhead) or 1
+            intervals = [result.cost.overhead_interval for result in row.seeds if result.cost.overhead_interval]
+            low, high = np.mean(intervals, 0) if intervals else (overhead, overhead)
+            self._point(axes, row, overhead, (low, high))
+            ends += [overhead, high]
+            if low > 0:
+                ends.append(low)
+        axes.set_xscale("log", base=2 if max(ends) < 20 else 10)
+        axes.set_xlim(0.8 * min(ends), 1.3 * max(ends))
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}\N{MULTIPLICATION SIGN}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        sizes = sorted({result.cost.timing.batched.batch for row in rows for result in row.seeds if result.cost.timing})
+        axes.set(xlabel=f"Overhead, batch {' or '.join(map(str, sizes))}", ylabel="Worst case (%)")
 
-    def _name_points(self, axes: Axes, timed: list[tuple[PooledResult, float]]) -> None:
-        """Writes each defence's name beside its point in the plot of robust accuracy against slowdown.
+    def clean_and_robust(self, axes: Axes, rows: list[PooledResult]) -> None:
+        """Plots each defence's accuracy under all attacks against its clean accuracy, with both 95% intervals."""
+        for row in rows:
+            self._point(axes, row, row.percent("clean") or 0, row.interval("clean"))
+        axes.set(xlabel="Clean (%)", ylabel="Worst case (%)")
 
-        `timed` has the defences' rows with their slowdowns. The names are placed from the top down, and each moves
-        below any earlier one that it would overlap.
+    def _point(self, axes: Axes, row: PooledResult, x: float, x_interval: tuple[float, float]) -> None:
+        """Marks a defence's worst-case accuracy at `x`, with faint bars for both intervals.
+
+        The legend names the point. Names beside the points would overprint just where defences are alike.
         """
-        bottom, top = axes.get_ylim()
-        line_height = (top - bottom) / 20  # about one line of text, in the y axis's units
-        points = [(_worst_case(row), overhead, row) for row, overhead in timed]
-        placed: list[tuple[float, float]] = []
-        for worst, overhead, row in sorted(points, key=lambda point: point[0], reverse=True):
-            # The x axis is logarithmic, so names can overlap where their x are within a factor of 2.5.
-            below_neighbours = [y - line_height for x, y in placed if 0.4 < x / overhead < 2.5]
-            position = (overhead, min([worst, *below_neighbours]))
-            placed.append(position)
-            (name,) = fit_labels([row.name])
-            style = {"fontsize": 7, "va": "center", "color": self._style(row)["color"]}
-            axes.annotate(name, position, (7, 0), textcoords="offset points", **style)
+        style = self._style(row)
+        worst = _worst_case(row)
+        axes.plot(x_interval, [worst, worst], color=style["color"], linewidth=0.6, alpha=0.5)
+        axes.plot([x, x], row.interval("worst"), color=style["color"], linewidth=0.6, alpha=0.5)
+        axes.plot(x, worst, linestyle="", zorder=3, **style)
 
     def stages(self, axes: Axes, rows: list[PooledResult]) -> None:
         """Plots how each defence's accuracy falls as the attack stages add up, to show which stage does the damage.
 
-        Other runs' attacks (`STORED`) and our adaptive attacks (`AUDIT`) come last. Each line is the mean over the
-        seeds.
+        The stages run from top to bottom, so that their names stand level. Each line is the mean over the seeds.
         """
-        # For each defence and then each seed: by stage, the images that are still correct after it.
-        names = [stage for row in rows for result in row.seeds for stage in counting.stage_names(result)]
-        stages = sorted(dict.fromkeys(names), key=lambda stage: stage in (STORED, AUDIT))
+        stages = list(self._stage_labels)
         for row in rows:
             own_names = {stage for result in row.seeds for stage in counting.stage_names(result)}
             own_stages = [stage for stage in stages if stage in own_names]
@@ -92,9 +95,15 @@ class Painter:
             so_far = [own_stages[: count + 1] for count in range(len(own_stages))]
             shares = [[counting.share_after(result, passed) for passed in so_far] for result in row.seeds]
             positions = [stages.index(stage) for stage in own_stages]
-            axes.plot(positions, 100 * np.mean(shares, 0), markersize=4, linewidth=1, **self._style(row))
-        axes.set_xticks(range(len(stages)), stages, rotation=40, ha="right")
-        axes.set_ylabel("Accuracy (%)")
+            axes.plot(100 * np.mean(shares, 0), positions, **self._style(row))
+        axes.set_yticks(range(len(stages)), list(self._stage_labels.values()))
+        axes.set(xlabel="Accuracy (%)", ylim=(len(stages) - 0.5, -0.5))
+
+    @property
+    def stages_inches_high(self) -> float:
+        """The height of a panel of `stages`, in which every stage's name has room."""
+        lines = max((label.count("\n") + 1 for label in self._stage_labels.values()), default=1)
+        return max(1, len(self._stage_labels) * (lines + 0.5) * labels.LINE_INCHES)
 
     def published(self, axes: Axes, column_and_rows: tuple[str, list[PooledResult]]) -> None:
         """Plots each defence's measured accuracy against the published one, with the diagonal where they agree.
@@ -104,23 +113,22 @@ class Painter:
         column, rows = column_and_rows
         published = [(row.first.accuracy.published or {})[column] for row in rows]
         for percent, row in zip(published, rows, strict=True):
-            axes.plot(percent, row.percent(column) or 0, linestyle="", markersize=4, **self._style(row))
+            axes.plot(percent, row.percent(column) or 0, linestyle="", **self._style(row))
         axes.axline((published[0], published[0]), slope=1, color="grey", linewidth=0.6)
         axes.set(xlabel="Published (%)", ylabel="Measured (%)")
 
-    def eps_sweep(self, axes: Axes, rows: list[PooledResult], max_ticks: int = 12) -> None:
+    def eps_sweep(self, axes: Axes, rows: list[PooledResult]) -> None:
         """Plots each defence's accuracy under all attacks against eps, as a line through the values that were run.
 
-        If there are at most `max_ticks` of those, the axis shows them as the user typed them, such as "8/255".
+        The axis shows those as the user typed them, such as "8/255".
         """
         ascending = sorted(rows, key=lambda row: row.first.setup.radius)
         for sweep in pooling.grouped(ascending, lambda row: row.name).values():
             radii = [row.first.setup.radius for row in sweep]
-            axes.plot(radii, [_worst_case(row) for row in sweep], markersize=4, **self._style(sweep[0]))
-        ticks = {row.first.setup.radius: row.first.setup.eps for row in rows}
-        if len(ticks) <= max_ticks:
-            axes.set_xticks(list(ticks), list(ticks.values()), rotation=40, ha="right")
-        axes.set(xlabel="eps", ylabel="Worst-case accuracy (%)")
+            axes.plot(radii, [_worst_case(row) for row in sweep], **self._style(sweep[0]))
+        ticks = {row.first.setup.radius: row.first.setup.eps for row in ascending}
+        axes.set_xticks(list(ticks), list(ticks.values()))
+        axes.set(xlabel="eps", ylabel="Worst case (%)")
 
     def curves(self, axes: Axes, row_curves: list[RowCurve]) -> None:
         """Plots each defence's curve of accuracy against eps, with its 95% band.
@@ -142,9 +150,8 @@ class Painter:
 
     def _style(self, row: PooledResult) -> dict[str, Any]:
         """Matplotlib's keywords for a defence's colour, marker and legend label, which are the same in every plot."""
-        index = self._index_of_name[row.name]
         # Matplotlib leaves a label that starts with "_" out of the legend, so `LABEL_GUARD`, a space, goes first.
-        return {"color": colour(index), "marker": _MARKERS[index % len(_MARKERS)], "label": LABEL_GUARD + row.name}
+        return style_of(self._index_of_name[row.name]) | {"label": LABEL_GUARD + naming.split_name(row).in_words()}
 
 
 def _worst_case(row: PooledResult) -> float:

@@ -42,8 +42,8 @@ def paint_k_sweep(axes: Axes, rows: list[PooledResult]) -> None:
         for row in undefended:
             axes.axhline(row.percent(column) or 0, color=colour, linestyle="--", linewidth=0.8)
     axes.set(xscale="log", xlabel="K", ylabel="Accuracy (%)")
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set_xticks(list(sweep), [str(k) for k in sweep])
+    axes.minorticks_off()
 
 
 def paint_spectrum(axes: Axes, results: list[Result]) -> None:
@@ -69,6 +69,7 @@ def paint_spectrum(axes: Axes, results: list[Result]) -> None:
     shown = np.maximum(eigenvalues, floor)
     axes.plot(shown, color="grey", linewidth=1, label="eigenvalues")
     axes.plot(np.flatnonzero(kept), shown[kept], ".", color=PALETTE[2], label=f"kept by {result.names.defense}")
-    axes.set(yscale="log", xlabel="Direction, ascending", ylabel="Eigenvalue")
+    axes.set(yscale="log", xlabel="Direction", ylabel="Eigenvalue")
+    axes.locator_params("y", numticks=5)
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.yaxis.set_minor_formatter(NullFormatter())

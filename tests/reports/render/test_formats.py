@@ -1,6 +1,5 @@
 import csv
 import io
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -39,11 +38,11 @@ def test_tables_for_people_show_what_ran_or_what_was_asked_for(toy):
 
     latex = cli("report", "--format", "latex", "--columns", "Worst case, clean,overhead").out
     assert "Defence & Worst case & Clean & Overhead \\\\" in latex
-    none, ours, control = (line.split(" & ") for line in latex.splitlines() if re.search(r"\d\.\d\dx", line))
+    none, ours, control = (line.split(" & ") for line in latex.splitlines() if r"$\times$" in line)
     clean_is_bold = [r"\textbf" in clean for _name, _worst, clean, _overhead in (none, ours, control)]
     assert clean_is_bold == [True, True, False]
-    assert ours[0].startswith(r"Ours $\sigma$\textsuperscript{1")
-    assert r"\textsuperscript{1}no-gradients: " in latex
+    assert ours[0].startswith(r"Ours $\sigma$\textsuperscript{a")
+    assert r"\textsuperscript{a}no-gradients: " in latex
 
     sheet = pd.read_csv(io.StringIO(cli("report", "--format", "csv", "--columns", "worst").out))
     assert "worst" in sheet
