@@ -85,7 +85,6 @@ ATTACKS = {
     ("way-back", "way-back"): ([4, 4], [1294, 0.56057], [1294, 0.58755], [1303, 0.3906]),
     ("local-way-back", "local-way-back"): ([3, 4], [712, -0.57635], [216, -0.65699], [1635, -0.58774]),
     ("hidden", "hidden"): ([4, 4], [458, 0.59434], [424, 0.61002], [496, 0.4083]),
-    ("ensemble", "ensemble"): ([4, 4], [1752, 0.59434], [1613, 0.61002], [1907, 0.4083]),
     ("feature-matching", "feature-matching"): ([1], [5579, -0.63869], [6203, -0.71855], [3512, -0.12705]),
     ("gate", "gate"): ([2], [2730, -0.51835], [1921, 0.72313], [1911, -0.35025]),
     ("rays", "rays"): ([1], [3178, 0.054848], [3932, -0.06565], [6634, -0.71535]),
@@ -212,7 +211,7 @@ def watched(model, stage, images):
         if stage == "feature-matching":
             return model.head(model.features(images).detach().tanh())
         images = obstacles.get(stage, Tensor.detach)(images)
-        return (model(images) + model.network(images)) / 2 if stage in ("hidden", "ensemble") else model(images)
+        return (model(images) + model.network(images)) / 2 if stage == "hidden" else model(images)
 
     return Watched(
         defended,

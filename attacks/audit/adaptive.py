@@ -197,25 +197,15 @@ class Hidden(AdaptiveAttack):
 
     version: ClassVar = 4
     title: ClassVar = "BPDA on a hidden network"
-    with_base: ClassVar = False
-    """Whether the base model is attacked beside those networks."""
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
         """Gives PGD the mean of BPDA surrogates of the classifiers that the defence runs besides the base model.
 
         A defence may decide by such a network, as by its own copy of the model, and then the base model's gradients
-        miss it. With `with_base`, the base model is averaged in too. Returns None if there is no such network to
-        attack, or if `with_base` is set and the base model's inputs can't be seen.
+        miss it. Returns None if there is no such network to attack.
         """
         # `watched` shows what the defence feeds the base model. Each of `networks` does so for another classifier.
         networks = watch_hidden_networks(watched, context.classes)
-        if not networks:
-            return None
-        if self.with_base:
-            # BPDA on the base model needs the images that the defence hands it. `peek` gives those, if it can.
-            if watched.peek(images[:SAMPLE_SIZE]) is None:
-                return None
-            networks.append(watched)
         members = []
         for network in networks:
             # A network behind preprocessing gets an estimated Jacobian of that. Any other gets the identity.
@@ -224,14 +214,6 @@ class Hidden(AdaptiveAttack):
             if member is not None:
                 members.append(member)
         return EnsembleSurrogate(members) if members else None
-
-
-@dataclass(frozen=True)
-class Ensemble(Hidden):
-    """BPDA on the base model together with each network that the defence runs itself."""
-
-    title: ClassVar = "BPDA on all its networks"
-    with_base: ClassVar = True
 
 
 @dataclass(frozen=True)
@@ -298,7 +280,6 @@ ADAPTIVE_ATTACKS = (
     WayBack(),
     LocalWayBack(),
     Hidden(),
-    Ensemble(),
 )
 """The attacks in the audit's trial. The cheapest come first, and win a tie."""
 

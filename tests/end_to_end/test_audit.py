@@ -43,7 +43,6 @@ def robust_under(defense):
         ("Scrambled", "the learned Jacobian"),
         ("ScrambledAtRandom", "the learned Jacobian"),
         ("DetachedTwin", "PGD on straight-through gradients"),
-        ("RoughTwin", "PGD on smoothed gradients"),
     ],
 )
 @pytest.mark.full_length
@@ -57,6 +56,13 @@ def test_a_false_gain_is_broken_by_the_adaptive_attack_that_suits_it(toy, defens
     assert row["correct"]["apgd-ce"] > row["correct"]["audit"]
     assert row["audit"]["remaining"] == row["correct"]["worst"] - base["correct"]["worst"]
     assert cli("verify").status == 0
+
+
+@pytest.mark.full_length
+def test_a_gain_behind_shattered_gradients_falls_to_rays_and_is_never_better(toy):
+    _, row = run(*toy, *FRAGILE, "--attacks", "apgd-ce,transfer", "--defenses", f"{PLUGINS}:RoughTwin").values()
+    assert row["audit"]["taken"]["RayS"] > 0.7 * row["audit"]["claimed"] > 20
+    assert row["verdict"] in ("no evidence", "unverified")
 
 
 @pytest.mark.parametrize("defense", ["Blinkers", "HardBlinkers", "NoisyBlinkers", "Swap", "HardSwap"])

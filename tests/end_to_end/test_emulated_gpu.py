@@ -42,18 +42,19 @@ def test_every_defence_runs_and_its_evidence_holds_on_the_cpu(toy, monkeypatch, 
     save_tiny_ddpm("ddpm")
     quick = {"hedge": "hedge@steps=1", "soap": "soap@steps=1", "diffpure": "diffpure@model=ddpm@steps=2"}
     quick["smoothing"] = "smoothing@draws=12@samples=50"
-    defenses = ",".join(quick.get(name, name) for name in registry.DEFENSES.built_in if name not in ("aid", "clipure"))
+    quick["mixednuts"] = f"mixednuts@source={helpers.MODELS}:linear@images=20@a=0.99"
+    elsewhere = ("aid", "meansparse", "clipure", "mta", "r-tpt")
+    defenses = ",".join(quick.get(name, name) for name in registry.DEFENSES.built_in if name not in elsewhere)
     toy += ["--models", f"{helpers.MODELS}:convolutional"]
     flags = ["--n", 8, "--attacks", "pgd@steps=2,transfer", "--no-audit"]
     demo.model()
     with emulated_gpu(count=2):
         rows = on_gpu(*toy, *flags, "--defenses", defenses)
-        # It needs an inner convolution.
-        rows |= on_gpu("--suite", "demo", *flags, "--defenses", "aid", "--train-n", 16)
+        # They need an inner convolution, and an activation.
+        rows |= on_gpu("--suite", "demo", *flags, "--defenses", "aid,meansparse", "--train-n", 16)
         Path("names.txt").write_text("\n".join(NAMES))
-        rows |= on_gpu(
-            *toy, *flags, "--models", f"zero-shot:{tiny_clip}", "--classes", "names.txt", "--defenses", "clipure"
-        )
+        zero_shot = ["--models", f"zero-shot:{tiny_clip}", "--classes", "names.txt"]
+        rows |= on_gpu(*toy, *flags, *zero_shot, "--defenses", "clipure,mta@views=5,r-tpt@views=10")
     assert len(rows) == len(registry.DEFENSES.built_in) + 3  # the controls of three detectors
     assert {row["timing"]["hardware"] for row in rows.values()} == {"Emulated GPU"}
     assert cli("verify", "--all", "--device", "cpu").status == 0

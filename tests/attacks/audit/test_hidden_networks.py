@@ -1,21 +1,18 @@
-import pytest
 import torch
 
-from attacks.audit.adaptive import Ensemble, Hidden
+from attacks.audit.adaptive import Hidden
 from attacks.target import Target
 from tests import models
 from tests.attacks.toy import behind
 from tests.helpers import IMAGES, LABELS
 
 
-@pytest.mark.parametrize(
-    ("attack", "base_share"), [(Hidden(), 0), (Ensemble(), 0.5)], ids=["alone", "beside the model"]
-)
-def test_a_network_of_the_defences_own_is_watched_as_the_model_is(attack, base_share):
+def test_a_network_of_the_defences_own_is_watched_as_the_model_is():
+    attack = Hidden()
     hidden = models.fragile().requires_grad_(False)
 
     def soft_defense(base, images):
-        return base_share * base(images) + (1 - base_share) * hidden(images.flip(-1))
+        return hidden(images.flip(-1))
 
     model, context = behind(lambda base, images: torch.eye(10)[soft_defense(base, images.detach()).argmax(1)])
     surrogate = attack.build_surrogate(context.watched, IMAGES, context)
