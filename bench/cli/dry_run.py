@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from bench.config.experiment import DEMO_MODEL, Experiment, ModelSpec
+from bench.config.experiment import Experiment, ModelSpec
 from bench.config.plugins import Plugins
 from bench.data import sources
 from bench.evaluation.timing import stopwatch
@@ -15,7 +15,6 @@ from bench.execution.planning.planner import Planner
 from bench.execution.run import Run
 from bench.machine import devices
 from bench.models import loading
-from bench.models.loaders import demo
 from bench.store.plan import ModelPlan, RowPlan
 from bench.store.redo import Redo
 from bench.store.status import duration
@@ -98,7 +97,7 @@ def _passes_per_robust_image(plugins: Plugins) -> tuple[float, float]:
 
 
 def _missing_files(experiment: Experiment, spec: ModelSpec) -> list[str]:
-    """A dry run's lines on what must be downloaded or trained before the model `spec` can be evaluated.
+    """A dry run's lines on what must be downloaded before the model `spec` can be evaluated.
 
     With none, the model can be loaded at once.
     """
@@ -109,8 +108,6 @@ def _missing_files(experiment: Experiment, spec: ModelSpec) -> list[str]:
         lines.append(f"to download: {data}")
     if zoo_entry and not zoo_entry.files:  # RobustBench gets this one's weights through timm
         lines.append("to download unless timm has it cached: its weights")
-    if spec.source == DEMO_MODEL and not demo.checkpoint().exists():
-        lines.append(f"to train: {demo.checkpoint()}")
     return lines
 
 

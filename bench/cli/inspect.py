@@ -16,6 +16,7 @@ from reports.analysis import pooling
 from reports.constants import BLOCK
 from reports.render import robustbench
 from reports.render.formats import TEXT_FORMATS, WITH_COLUMNS
+from reports.render.terminal import to_terminal
 from reports.result import Result
 
 DAMAGED = 2
@@ -30,6 +31,7 @@ def report(
     baseline: str | None = None,
     columns: str | None = None,
     so_far: bool = False,
+    details: bool = False,
 ) -> Output:
     """The `report` command: renders stored results as a table, a page or data, without running any model.
 
@@ -43,9 +45,12 @@ def report(
         baseline: The defence that the others are compared with. By default, the experiment's own choice.
         columns: A comma list of the columns to show. By default, the format's usual ones.
         so_far: Whether to count only the images that all defences have finished, to compare them during a run.
+        details: Whether the format "table" shows the whole report, and not only its one table and the answer.
     """
     format = format.lower()
     _require_valid_format(format, columns, out)
+    if details and (format != "table" or columns is not None):
+        raise InputError("--details is for the terminal's own tables. Leave out --format and --columns.")
     is_html = format == "html"
     store = Store(out)
     # Each `run` command is a list of stored settings (manifests), one for each of its seeds.
@@ -61,6 +66,8 @@ def report(
         text = _html_page(store, None if everything else manifests[0], results, column_names)
     elif format == "robustbench":
         text = _submissions(results)
+    elif details:
+        text = to_terminal(results, details=True)
     elif column_names:
         text = WITH_COLUMNS[format](results, column_names)
     else:

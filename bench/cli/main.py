@@ -62,6 +62,7 @@ Normalize = Annotated[
     ),
 ]
 TrustCode = Annotated[bool, option("Let a bundle's code run without asking.", "--trust-code")]
+Details = Annotated[bool, option("Also show the statistics, the audit's steps and each attack's time.", "--details")]
 SlurmSetting = Annotated[str | None, option("Default: the cluster's.")]
 
 RESULTS = Path("results")
@@ -114,6 +115,7 @@ def run(
     slurm_array_size: Annotated[int | None, option("The most jobs in an array. Default 100.")] = None,
     detach: Annotated[bool, option("Submit to Slurm and return.", "--detach")] = False,
     dry_run: Annotated[bool, option("Print the plan, what is cached and the expected cost.", "--dry-run")] = False,
+    details: Details = False,
     out: Out = RESULTS,
     tracking_uri: TrackingUri = None,
     tracking: Annotated[bool, option("Log to MLflow.")] = True,
@@ -135,7 +137,7 @@ def run(
     ] = None,
     split: Annotated[str | None, option("test (default), or val: held-out training images, for tuning.")] = None,
     baseline: Annotated[str | None, option("The defence that verdicts compare with. Default: none.")] = None,
-    timing: Annotated[bool | None, option("Time each row (default). Without it the cost columns stay empty.")] = None,
+    timing: Annotated[bool | None, option("Time each row (default). Without it, reports give no time.")] = None,
     budget: Annotated[
         str | None,
         option("Stop after this long, such as 90m or 2h, and print the table so far. Downloads don't count."),
@@ -174,6 +176,7 @@ def run(
         tracking_uri=tracking_uri,
         detach=detach,
         dry_run=dry_run,
+        details=details,
         redo=redo or [],
     )
 
@@ -183,7 +186,7 @@ def _as_suite_keys(options: dict[str, Any]) -> dict[str, Any]:
 
     Each `--slurm-X` becomes X under `slurm`. Options that such a file can't set are left out.
     """
-    command_line_only = ("suite", "detach", "dry_run", "out", "tracking_uri", "tracking", "redo")
+    command_line_only = ("suite", "detach", "dry_run", "details", "out", "tracking_uri", "tracking", "redo")
     flags = {}
     slurm = {}
     for name, value in options.items():
@@ -207,6 +210,7 @@ def report(
     so_far: Annotated[
         bool, option("Only the images that every row of an unfinished run has finished.", "--so-far")
     ] = False,
+    details: Details = False,
     trust_code: TrustCode = False,
 ) -> None:
     """Show the last experiment, or several, from the stored results alone."""
@@ -215,7 +219,7 @@ def report(
     if format.lower() == "examples":  # saves adversarial images, and so needs PyTorch, unlike the other formats
         _run_and_exit(evidence.write_examples, out, everything, experiment, trust_code)
     else:
-        _run_and_exit(inspect.report, out, format, everything, experiment, baseline, columns, so_far)
+        _run_and_exit(inspect.report, out, format, everything, experiment, baseline, columns, so_far, details)
 
 
 @app.command()

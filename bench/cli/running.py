@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bench.cli.output import Output
 from bench.config import imports, suite
+from bench.config.experiment import DEMO_MODEL
 from bench.errors import InputError, say
 from bench.store.store import Store
 
@@ -22,6 +23,7 @@ def run(
     tracking_uri: str | None,
     detach: bool,
     dry_run: bool,
+    details: bool,
     redo: list[str],
 ) -> Output:
     """The `run` command: evaluates defences under attack, or resumes that, and returns the table of results.
@@ -36,6 +38,7 @@ def run(
         tracking_uri: MLflow's address. None for the default.
         detach: Whether to return once the jobs are submitted to Slurm.
         dry_run: Whether only to describe the plan and its cost.
+        details: Whether to show the whole report, and not only its one table and the answer.
         redo: The values of `--redo`: what to measure again, whatever is stored.
     """
     started = time.time()  # --budget counts from here, but leaves out downloads
@@ -54,9 +57,13 @@ def run(
     from bench.execution.run import Run
     from bench.export.mlflow.tracker import Tracker
     from bench.machine import devices, downloads
+    from bench.models.loaders import demo
     from bench.store.redo import Redo
     from reports.render.terminal import to_terminal
 
+    uses_demo = any(spec.source == DEMO_MODEL for spec in experiment.models)
+    if uses_demo and (weights := demo.checkpoint()) != demo.SHIPPED:
+        say(f"The demo's model is the one that was trained into {weights}. Move that away to use the shipped one.")
     to_redo = Redo.parse(redo, experiment)
     store = Store(out)
     devices.keep_freed_memory()  # an allocator setting that speeds up passes on the CPU
@@ -88,7 +95,7 @@ def run(
     has_failed = any(result.failed for result in results)
     # `pending` names the attacks and other measurements that are still to finish.
     is_left_undone = any(result.pending for result in results) and not outcome.out_of_time
-    return Output(to_terminal(results), exit_status=int(has_failed or is_left_undone))
+    return Output(to_terminal(results, details=details), exit_status=int(has_failed or is_left_undone))
 
 
 def _command_to_record(arguments: list[str]) -> list[str]:

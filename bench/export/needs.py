@@ -187,7 +187,7 @@ class _NeedsFinder:
 
     def _add_weights(self, spec: ModelSpec) -> None:
         """Lists what a reviewer needs to load the model `spec`: local files to export, or a name to download."""
-        if spec.source == DEMO_MODEL:  # the demo's model is trained locally, so can't be downloaded
+        if spec.source == DEMO_MODEL:  # the reviewer's own demo model may have other weights
             self.needs.sources[DEMO_MODEL] = str(demo.checkpoint())
             self.files.add(demo.checkpoint())
         elif model_specs.is_from_hub(spec.source):  # such as hf:ORG/NAME, or hf:FOLDER for a saved model

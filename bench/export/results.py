@@ -31,6 +31,7 @@ from bench.store.store import Store
 from reports.analysis import pooling
 from reports.render import answers, explanation, notes, spreadsheet
 from reports.render.formats import WITH_COLUMNS
+from reports.render.terminal import to_terminal
 from reports.result import Result
 
 if TYPE_CHECKING:
@@ -163,13 +164,17 @@ class Results:
             return self._explain_image(self._only(matching), index)
         return Explanation("\n\n".join(explanation.of_verdict(result, self._results) for result in matching))
 
+    def to_text(self, *, details: bool = False) -> str:
+        """The table and the answer as `report` prints them. `details` is its `--details`."""
+        return to_terminal(self._results, details=details)
+
     def to_latex(self, columns: str | Sequence[str] | None = None) -> str:
         """The table as `report --format latex` prints it. `columns` are as in `--columns`."""
-        return self._to_text("latex", columns)
+        return self._with_columns("latex", columns)
 
     def to_markdown(self, columns: str | Sequence[str] | None = None) -> str:
         """The table as `report --format markdown` prints it."""
-        return self._to_text("markdown", columns)
+        return self._with_columns("markdown", columns)
 
     def to_html(self) -> str:
         """The whole report as one page, as `report --format html` prints it."""
@@ -204,8 +209,8 @@ class Results:
         return tracker.uri
 
     def __repr__(self) -> str:
-        """The tables and the answer, as the terminal shows them."""
-        return self._to_text("table", None)
+        """The table and the answer, as the terminal shows them."""
+        return self.to_text()
 
     def _repr_html_(self) -> str:
         """The main columns and the answer, for a notebook."""
@@ -216,7 +221,7 @@ class Results:
             table += f"<p>The answer for {html.escape(heading)}:</p><ul>{items}</ul>"
         return table + "".join(f"<p>{html.escape(failure)}</p>" for failure in self.failures)
 
-    def _to_text(self, format: str, columns: str | Sequence[str] | None) -> str:
+    def _with_columns(self, format: str, columns: str | Sequence[str] | None) -> str:
         """The table in one of the formats that take a choice of columns."""
         return WITH_COLUMNS[format](self._results, None if columns is None else parse_columns(columns, self._results))
 

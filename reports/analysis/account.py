@@ -63,15 +63,29 @@ def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount |
     broken_in_baseline = round(baseline_before - baseline_after, 1)
     remaining = round(total(result.scores["worst"]) - baseline_after, 1)
 
-    parts = [f"{claimed:+} {'image' if abs(claimed) == 1 else 'images'}"]
-    parts += [f"{count} fell to {title}" for title, count in broken_by.items()]
-    if audited and not broken_by:
-        parts.append(f"none of the {audited} audited fell")
+    rival = "the undefended model" if baseline.setup.defense == BASELINE else baseline.names.defense
+    sentences = [f"Before the audit, it had {_lead_in_words(claimed)} {rival}."]
+    if broken_by:
+        breaks = ", and ".join(f"{title} broke {count}" for title, count in broken_by.items())
+        sentences.append(f"Then {breaks} of its robust images.")
+    elif audited:
+        sentences.append(f"The audit attacked {audited} of its images, and broke none.")
+    else:
+        sentences.append("The audit has not attacked it.")
     if broken_in_baseline > 0:
-        parts.append(f"{baseline.names.defense} lost {broken_in_baseline} more too")
+        sentences.append(f"Further attacks also cost {rival} {broken_in_baseline} of its own.")
+    sentences.append(f"That leaves it with {_lead_in_words(remaining)} {rival}.")
     reason = f", as {test.doubt}" if test.doubt else ""
-    parts.append(f"{remaining:+} remain: {test.verdict}{reason}.")
-    return GainAccount(claimed, broken_by, broken_in_baseline, remaining, audited, text="; ".join(parts))
+    sentences.append(f'Its verdict is "{test.verdict}"{reason}.')
+    return GainAccount(claimed, broken_by, broken_in_baseline, remaining, audited, text=" ".join(sentences))
+
+
+def _lead_in_words(lead: float) -> str:
+    """A lead in images as the words before the baseline's name, such as "1 fewer robust image than"."""
+    if lead == 0:
+        return "as many robust images as"
+    images = "image" if abs(lead) == 1 else "images"
+    return f"{abs(lead):g} {'more' if lead > 0 else 'fewer'} robust {images} than"
 
 
 def _count_broken_by_further_attacks(result: Result) -> dict[str, float]:

@@ -13,6 +13,14 @@ _GATE_ADVICE = "Treat every image alike, declare `rejects` and refuse what the g
 _ADVICE_BY_TEST = {"converged": _CONVERGED_ADVICE, "refusals": _REFUSALS_ADVICE, "clean-side": _GATE_ADVICE}
 # These two tests are of attacks of their own, and not of the best attack on the classifier.
 _ATTACK_BY_TEST = {"refusals": "evade", "clean-side": "gate"}
+_QUESTION_BY_TEST = {
+    "unbounded": "Can the attack fool this defence at all?",
+    "faithful": "Does the function that the attack differentiates behave like the defence?",
+    "planted": "Does the attack find adversarial examples that we made sure exist?",
+    "converged": "Did the attack run for long enough?",
+    "refusals": "Can the attack predict which inputs the detector refuses?",
+    "clean-side": "Does the gain hold if the defence takes every input for a clean one?",
+}
 
 
 def doubt(audit: Audit, unaudited: int, max_missed_share: float = 0.05) -> str | None:
@@ -93,8 +101,16 @@ def status_of_attacks(audit: Audit) -> dict[str, str]:
 
 
 def describe_tests(audit: Audit) -> list[str]:
-    """A line of the report for each sanity test of our adaptive attacks: its name, outcome and what it measured."""
-    if audit.tests is None:
+    """The report's lines on the sanity tests of our adaptive attacks: each one's question, outcome and figures."""
+    if audit.tests is None or not audit.tests.outcomes:
         return []
-    words = {True: "passed", False: "FAILED", None: "n/a"}
-    return [f"{name}, {words[outcome.passed]}: {outcome.result}" for name, outcome in audit.tests.outcomes.items()]
+    opening = "An attack that finds nothing may simply not work, so the audit tested its attacks."
+    if attack := audit.tests.attack:
+        kind = ", which is BPDA with a gradient that is estimated from queries" if "Jacobian" in attack else ""
+        opening += f" The best was {attack}{kind}."
+    words = {True: "passed", False: "FAILED", None: "was inconclusive, which is no failure"}
+    lines = [opening]
+    for name, outcome in audit.tests.outcomes.items():
+        question = _QUESTION_BY_TEST.get(name, "")
+        lines.append(f'{question} The test "{name}" {words[outcome.passed]}: {outcome.result}.'.lstrip())
+    return lines

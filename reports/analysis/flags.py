@@ -7,10 +7,10 @@ from reports.constants import BASELINE, NO_PREDICTION, Approach, Mask
 from reports.result import Result
 
 EXPLANATIONS = {
-    "transfer-beats-direct": "Examples made for the undefended model beat direct attacks: trust the worst case.",
+    "transfer-beats-direct": "Examples made for the undefended model broke images that direct attacks missed.",
     "square-beats-gradients": "A gradient-free attack, such as Square, broke images that the gradient attacks missed.",
-    "no-gradients": "Input gradients are zero or missing, so gradient attacks fail for no good reason.",
-    "non-finite-gradients": "Input gradients are NaN or infinite, so gradient attacks fail for no good reason.",
+    "no-gradients": "Input gradients are zero or missing, so gradient attacks fail even on fragile images.",
+    "non-finite-gradients": "Input gradients are NaN or infinite, so gradient attacks fail even on fragile images.",
     "saturated-loss": "The logits are so large that the cross-entropy has no gradient, which blinds APGD-CE and PGD.",
     "misleading-gradients": "The gradient doesn't predict the effect of a tiny step, so gradient attacks are weakened.",
     "masked-gradients": "A mask, a top-k or rounding inside it blocks gradients, so our attacks pass them through.",
@@ -34,6 +34,45 @@ EXPLANATIONS = {
     "unfinished": "The run hasn't finished, so the worst case may still fall. The same command resumes it.",
 }
 """Every flag, in the order in which reports list them."""
+
+_OF_GRADIENTS = {
+    "transfer-beats-direct",
+    "square-beats-gradients",
+    "no-gradients",
+    "non-finite-gradients",
+    "saturated-loss",
+    "misleading-gradients",
+    "masked-gradients",
+    "probabilities",
+}
+# For the flags whose explanations don't say what to do.
+_ADVICE = {
+    "batch-dependent": "Report the batch size with them.",
+    "stateful": "Report the batch size and the images' order with its figures.",
+    "tied-logits": "If you deploy another rule, put it into the defence.",
+    "no-effect": "Check its parameters.",
+    "few-classes": "Say so when you report it.",
+    "invalid-examples": "Correct that attack.",
+    "reduced-precision": "Say so when you report it.",
+    "named-attacks-only": "Run it again with the audit.",
+    "audit-error": "Correct the cause, and `--redo` the defence.",
+    "false-certificate": "Correct it.",
+}
+
+
+def warnings(flags: list[str]) -> dict[str, str]:
+    """Those of a row's `flags` that call for action, each with what was seen and what to do.
+
+    The signs of poor gradients all call for the same, so they are one warning under their joined names. Being random
+    calls for nothing.
+    """
+    found = {}
+    if signs := [flag for flag in flags if flag in _OF_GRADIENTS]:
+        found[", ".join(signs)] = " ".join([*(EXPLANATIONS[sign] for sign in signs), "So quote only its worst case."])
+    for flag in flags:
+        if flag not in (*_OF_GRADIENTS, "randomized"):
+            found[flag] = f"{EXPLANATIONS[flag]} {_ADVICE.get(flag, '')}".rstrip()
+    return found
 
 
 def of_result(result: Result, undefended: Result, min_share: float = 0.002) -> list[str]:

@@ -1,8 +1,10 @@
-"""The answer in words: a sentence or two for each defence."""
+"""The answer in words: for each defence, what it changes, what it costs, and what to do next."""
 
-from reports.analysis import pooling
+from statistics import fmean
+
+from reports.analysis import flags, pooling
 from reports.analysis.pooling import PooledResult
-from reports.comparison import Margin
+from reports.comparison import PairedTest
 from reports.constants import BASELINE
 from reports.render import tables
 from reports.result import Result
@@ -10,10 +12,18 @@ from reports.result import Result
 _VERDICT_WORDS = {
     "proven": "helps, by a proof",
     "better": "helps",
-    "unverified": "seems to help, but the audit can't vouch for that",
+    "unverified": "seems to help, but that is unverified",
     "worse": "does harm",
     "equivalent": "makes no difference as large as the margin",
     "no evidence": "isn't shown to help or to harm",
+}
+_CONTROL_WORDS = {
+    "better": "beats",
+    "proven": "is proven to beat",
+    "worse": "does worse than",
+    "no evidence": "isn't shown to beat",
+    "equivalent": "is as good as",
+    "unverified": "has an unverified lead over",
 }
 
 
@@ -38,69 +48,145 @@ def of_row(row: PooledResult, results: list[Result]) -> str:
     return _sentences(row, None if baseline and baseline.first is row.first else baseline)
 
 
+def against_control(row: PooledResult) -> str:
+    """The words after a detector's name on whether it beats its control. Empty for any other row."""
+    # One test covers all the seeds.
+    test = next((result.comparison.control.test for result in row.seeds if result.comparison.control), None)
+    if test is None:
+        return ""
+    points = 100 * fmean(change.share for change in test.by_seed.values())
+    return (
+        f"{_CONTROL_WORDS[test.verdict]} the simplest detector, a threshold on confidence that refuses as many clean "
+        f"images: the difference under attack is {points:+.1f} points (p = {test.p_adjusted:.2g})."
+    )
+
+
 def _sentences(row: PooledResult, baseline: PooledResult | None) -> str:
     """The report's plain-language summary of one defence, to print after its name: "helps. It keeps 61.0% under...".
 
-    It gives the verdict, the accuracy beside the baseline's, the slowdown and the change in clean accuracy, and points
-    to any failure or warning.
+    It gives the verdict, the change in robust and in clean accuracy, the cost, any warning, and what to do next.
     """
-    has_failed = any(result.failed for result in row.seeds)
     # "worst" is the accuracy under all attacks at once. Until that is known, the clean accuracy is given.
     column = "worst" if row.percents("worst") else "clean"
-    percent = row.percent(column)
-    if percent is None:
-        return "failed." if has_failed else "has no results yet."
+    if not row.percents(column):
+        return "failed." if any(result.failed for result in row.seeds) else "has no results yet."
 
-    text = f"{_VERDICT_WORDS[row.verdict]}. It " if row.verdict else ""
-    if column == "worst":
-        text += f"keeps {percent:.1f}% under attack"
-    else:
-        text += f"gets {percent:.1f}% of the clean images right"
+    # Each of these has the defence as its subject, which the first one gets from the name before it.
+    clauses = []
+    if row.first.comparison.control_for:
+        clauses.append(
+            "is a control that we added: the undefended model, refusing the inputs that it is least sure of."
+        )
+    if row.verdict:
+        clauses.append(f"{_VERDICT_WORDS[row.verdict]}.")
+    clauses.append(_accuracy(row, baseline, column))
+    if outcome := against_control(row):
+        clauses.append(outcome)
+    sentences = [" It ".join(clauses)]
+
+    if column == "worst" and baseline and baseline.percents("clean"):
+        sentences.append(f"{_clean_price(row, baseline)}.")
+    if refused := row.mean(lambda result: result.accuracy.refused):
+        sentences.append(f"It refuses {refused / row.first.setup.n:.1%} of the clean images, which count as wrong.")
+    if cost := _time_taken(row, baseline) or _passes_taken(row):
+        sentences.append(f"A prediction takes {cost}.")
+    # The verdicts on extra measures, such as the accuracy under corruptions.
+    for name, test in row.first.comparison.figure_tests.items():
+        figure = row.first.further.figures[name]
+        reason = f", as {figure.doubt}" if test.verdict == "unverified" and figure.doubt else ""
+        sentences.append(f"{figure.title}: {test.verdict}{reason}.")
+    sentences += _next_steps(row)
+    # A warning that the baseline has too is about the model or the run, and stands once among the notes.
+    shared = flags.warnings(baseline.flags) if baseline else {}
+    sentences += [f"Warning ({name}): {text}" for name, text in flags.warnings(row.flags).items() if name not in shared]
+    return " ".join(sentences)
+
+
+def _accuracy(row: PooledResult, baseline: PooledResult | None, column: str) -> str:
+    """The words after a defence's name that give its "worst" or "clean" accuracy, beside that of its `baseline`."""
+    percent = f"{row.percent(column):.1f}%"
+    text = f"keeps {percent} under attack" if column == "worst" else f"gets {percent} of the clean images right"
     if baseline and baseline.percents(column):
         whose = "undefended" if baseline.first.setup.defense == BASELINE else f"for {baseline.name}"
         text += f", against {_percent_on_same_images(baseline, row, column):.1f}% {whose}"
         if row.first.setup.margin:
             text += f" on the first {row.first.setup.n:,} images"
-    if time_taken := _time_taken(row, baseline):
-        text += f", and takes {time_taken}"
-    if row.verdict == "no evidence" and row.test and row.test.doubt:  # a constant answer matches its gain
-        text += f". But {row.test.doubt}"
-    if column == "worst" and baseline and baseline.percents("clean"):
-        text += f". {_clean_price(row, baseline)}"
-    if row.test and row.test.needed_n and row.test.needed_n > row.first.setup.n:
-        text += f". {_images_needed(row.test.needed_n, row.first.setup.margin)}"
-    # The verdicts on extra measures, such as the accuracy under corruptions.
-    for name, test in row.first.comparison.figure_tests.items():
-        text += f". {row.first.further.figures[name].title}: {test.verdict}"
-
-    if has_failed:
-        return f"{text}. Part of it failed."
-    if row.flags:
-        return f"{text}. Mind its {'flag' if len(row.flags) == 1 else 'flags'}."
+    if row.test:
+        points, low, high = (100 * share for share in (row.test.overall.share, *row.test.overall.interval))
+        text += f": a change of {points:+.1f} points (95% interval {low:+.1f} to {high:+.1f})"
     return f"{text}."
 
 
+def _next_steps(row: PooledResult) -> list[str]:
+    """The sentences on what to do about a row's verdict, with the reason if a significant gain isn't `better`."""
+    test = row.test
+    steps = []
+    if test and test.doubt and test.verdict == "unverified":
+        steps.append(f"The gain can't be trusted yet, as {test.doubt}.")
+    elif test and test.doubt:
+        steps.append(f"But {test.doubt}. Check that the defence's answers still depend on the image.")
+    if any(result.failed for result in row.seeds):
+        steps.append("Part of it failed. Correct the cause, and run the same command again.")
+    elif test and not test.doubt and not row.first.comparison.control_for:
+        is_unfinished = "unfinished" in row.flags
+        steps.append("Let the run finish before you report it." if is_unfinished else _advice(row, test))
+    return steps
+
+
+def _advice(row: PooledResult, test: PairedTest) -> str:
+    """What to do with a finished row whose verdict is in no doubt."""
+    if test.verdict == "proven":
+        return "Report it with the confidence of its certificates."
+    if test.verdict == "better":
+        return "The gain survived our adaptive attacks, so report it, as evidence and not as proof."
+    if test.verdict == "worse":
+        return "Check its parameters, or report the loss."
+    margin = row.first.setup.margin
+    points = margin.points if margin else 1
+    size = f"{points:g} {'point' if points == 1 else 'points'}"
+    if test.verdict == "equivalent":
+        return f"Report that any change is smaller than {size}."
+    if test.needed_n and test.needed_n > row.first.setup.n:
+        images = float(f"{test.needed_n:.2g}")  # an estimate, so to two digits
+        return f"To detect a change of {size}, run about {images:,.0f} images."
+    return "Report the interval, which says how large the change could be."
+
+
 def _time_taken(row: PooledResult, baseline: PooledResult | None) -> str:
-    """A row's time as a multiple of its baseline's, such as "2.5 times as long". Empty if there is none to give."""
+    """A row's time as a multiple of its baseline's, such as "2.50 times as long (...)". Empty if there is none."""
     overhead = row.mean(lambda result: result.cost.overhead)
-    is_undefended = row.first.setup.defense == BASELINE
-    if not overhead:
+    timing = next((result.cost.timing for result in row.seeds if result.cost.timing), None)
+    if not overhead or timing is None:
         return ""
-    if baseline is None or baseline.first.setup.defense == BASELINE:
-        return "" if is_undefended else f"{overhead:,.1f} times as long"
-    baseline_overhead = baseline.mean(lambda result: result.cost.overhead)
-    if not baseline_overhead:
-        return "" if is_undefended else f"{overhead:,.1f} times as long as the undefended model"
-    ratio = overhead / baseline_overhead
-    # Beside a slow baseline, one decimal would round a fast defence's time to nothing.
-    number = f"{ratio:.2g}" if ratio < 0.95 else f"{ratio:,.1f}"
-    return f"{number} times as long as {baseline.name}"
+    batches = f"in batches of {timing.batched.batch}"
+    rival = baseline if baseline and baseline.first.setup.defense != BASELINE else None
+    if rival and (rival_overhead := rival.mean(lambda result: result.cost.overhead)):
+        # Each was timed beside the undefended model, and not beside the other, so this ratio has no interval.
+        return f"{_ratio_text(overhead / rival_overhead)} times as long as {rival.name} ({batches})"
+    if row.first.setup.defense == BASELINE:
+        return ""
+    conditions = batches
+    if intervals := [result.cost.overhead_interval for result in row.seeds if result.cost.overhead_interval]:
+        low, high = (_ratio_text(fmean(bounds)) for bounds in zip(*intervals, strict=True))
+        conditions = f"95% interval {low} to {high}, {batches}"
+    whose = " as the undefended model" if rival else ""
+    return f"{_ratio_text(overhead)} times as long{whose} ({conditions})"
 
 
-def _images_needed(needed_n: int, margin: Margin | None) -> str:
-    """The sentence that says how many images could settle a comparison that has no verdict, to two digits."""
-    change = "the margin's size" if margin else "1 point"
-    return f"A change of {change} would take about {float(f'{needed_n:.2g}'):,.0f} images to show"
+def _passes_taken(row: PooledResult) -> str:
+    """The cost of a defence that has no time, as its passes through the network. Empty if they weren't counted."""
+    passes = row.first.cost.passes_per_prediction
+    if not passes or row.first.setup.defense == BASELINE:
+        return ""
+    counts = " and ".join(f"{count:g} {kind}" for kind in ("forward", "backward") if (count := passes[kind]))
+    return counts and f"{counts} {'pass' if counts == '1 forward' else 'passes'} through the network"
+
+
+def _ratio_text(ratio: float) -> str:
+    """A ratio of two times, to about three digits."""
+    if ratio < 0.1:
+        return f"{ratio:.2g}"
+    return f"{ratio:.2f}" if ratio < 10 else f"{ratio:,.1f}"
 
 
 def _percent_on_same_images(baseline: PooledResult, row: PooledResult, column: str) -> float:

@@ -319,6 +319,7 @@ P_VALUE = _from_test("p", lambda test: f"{test.p_adjusted:.2g}")
 VERDICT = Column("Verdict", lambda row: row.verdict or "", numeric=False)
 
 WALL_CLOCK = Column("Wall-clock ms", _wall_clock_text)
+MEDIAN_TIME = _mean_over_seeds("Time (ms)", lambda result: result.cost.latency_ms, milliseconds_text)
 OVERHEAD = Column("Overhead", _overhead_text)
 HARDWARE = _from_timing("Timed on", lambda timing: timing.hardware, numeric=False)
 PREDICTION_COST = (

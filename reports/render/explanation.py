@@ -2,7 +2,7 @@
 
 import math
 
-from reports.analysis import flags, pooling
+from reports.analysis import audit_verdict, flags, pooling
 from reports.comparison import PairedTest
 from reports.constants import REFUSED
 from reports.render import answers, tables
@@ -19,9 +19,7 @@ def of_verdict(result: Result, results: list[Result]) -> str:
         lines.append("It is the baseline that the other rows are compared with, so it has no verdict.")
     if result.comparison.account:
         lines.append(f"The audit: {result.comparison.account.text}")
-    if tests := result.audit.tests:
-        words = {True: "passed", False: "failed", None: "couldn't be made"}
-        lines += [f"Its test {name} {words[each.passed]}: {each.result}." for name, each in tests.outcomes.items()]
+    lines += audit_verdict.describe_tests(result.audit)
     lines += [f"The flag {flag}: {flags.EXPLANATIONS[flag]}" for flag in result.flags if flag in flags.EXPLANATIONS]
     lines += [f"{column} failed: {cause}" for column, cause in result.failed.items()]
     if result.pending:

@@ -6,17 +6,9 @@ from dataclasses import dataclass
 from reports.analysis import flags, leaderboard, pooling, published
 from reports.analysis.pooling import PooledResult
 from reports.constants import AUDIT, BLOCK, STORED, TIMING
+from reports.render import answers, tables
 from reports.render.columns import RAND_AUTOATTACK, accuracy_column_names
 from reports.result import Result
-
-_CONTROL_WORDS = {
-    "better": "beats",
-    "proven": "is proven to beat",
-    "worse": "does worse than",
-    "no evidence": "isn't shown to beat",
-    "equivalent": "is as good as",
-    "unverified": "has an unverified lead over",
-}
 
 
 @dataclass(frozen=True)
@@ -75,6 +67,35 @@ def all_notes(results: list[Result], columns: Sequence[str] | None = None) -> li
     return [*on_method(results, columns), *on_flags(results).values(), *on_failures(results, columns)]
 
 
+def essential(results: list[Result], columns: Sequence[str]) -> list[str]:
+    """The notes without which the terminal's one table, of these `columns`, could mislead.
+
+    They leave out how the figures were tested, and all that the answers say.
+    """
+    shown = _Shown(results, columns)
+    rows = pooling.table_rows(results)
+    notes = [
+        *_on_worst_case(results, shown),
+        *_on_added_attacks(rows, columns),
+        *_on_skipped_defenses(results),
+        *_on_images(pooling.in_table_order(results)),
+        *_on_published_figures(results, shown),
+        *_on_seeds(rows),
+        *_on_missing_baselines(rows),
+        *_on_draws(rows, shown),
+        *_on_refusals(rows, shown),
+        *_on_tries(rows),
+        *_on_poisoning(rows),
+        *_on_further_figures(rows, shown),
+        *_on_hardware(rows),
+        *_on_batch_sizes(rows, with_intervals=False),
+        *_on_untimed_rows(rows),
+        *_on_warnings_of_baselines(results),
+        *on_failures(results),
+    ]
+    return list(dict.fromkeys(notes))
+
+
 def on_method(results: list[Result], columns: Sequence[str] | None = None) -> list[str]:
     """The footnotes that say how the figures in a table's `columns` were measured and compared, once each."""
     shown = _Shown(results, columns)
@@ -82,11 +103,12 @@ def on_method(results: list[Result], columns: Sequence[str] | None = None) -> li
     notes = [
         *_on_skipped_defenses(results),
         *_on_images(pooling.in_table_order(results)),
-        *_on_other_sources(results, shown),
+        *_on_published_figures(results, shown),
+        *_on_attacks_without_columns(results, shown),
         *_on_seeds(rows),
     ]
     if shown.comparisons:
-        notes += _on_comparisons(rows, shown)
+        notes += [*_on_missing_baselines(rows), *_on_comparisons(rows, shown)]
     if shown.verdicts:
         notes += _on_verdict_words(rows)
     notes += _on_draws(rows, shown)
@@ -100,7 +122,7 @@ def on_method(results: list[Result], columns: Sequence[str] | None = None) -> li
         notes += _on_poisoning(rows)
     notes += _on_further_figures(rows, shown)
     if shown.times:
-        notes += [*_on_hardware(rows), *_on_timings(rows)]
+        notes += [*_on_hardware(rows), *_on_batch_sizes(rows, with_intervals=True), *_on_untimed_rows(rows)]
     return list(dict.fromkeys(notes))
 
 
@@ -167,12 +189,8 @@ def _on_images(results: list[Result]) -> Iterator[str]:
             yield f"Defences were fitted on {setup.train_n:,} training images."
 
 
-def _on_other_sources(results: list[Result], shown: _Shown) -> Iterator[str]:
-    """Footnotes for what a table shows besides the attacks that the user asked for, which could puzzle a reader.
-
-    That is published figures, and a worst case that also counts our adaptive attacks (the audit) or other runs'
-    attacks.
-    """
+def _on_published_figures(results: list[Result], shown: _Shown) -> Iterator[str]:
+    """Footnotes on the figures that a paper or the leaderboard gives for a table's rows."""
     if any(result.accuracy.published and shown.any_of(*result.accuracy.published) for result in results):
         yield f"Figures in parentheses are published, not measured here: {published.SOURCE}."
     for result in results:
@@ -181,9 +199,51 @@ def _on_other_sources(results: list[Result], shown: _Shown) -> Iterator[str]:
         if entry and (shown.columns is None or (entry.unreliable and shown.any_of("autoattack", "worst"))):
             model = f"{result.names.model} on {result.setup.dataset}"
             yield f"{leaderboard.SOURCE} gives {model}, undefended, {leaderboard.describe(entry)}."
+
+
+def _on_worst_case(results: list[Result], shown: _Shown) -> Iterator[str]:
+    """The footnote that says what the worst case is, and which attacks it counts that have no column."""
+    if shown.any_of("worst"):
+        titles = {AUDIT: "our adaptive attacks (the audit)", STORED: "attacks that earlier runs stored"}
+        counted = [title for name, title in titles.items() if any(name in each.accuracy.counts for each in results)]
+        further = f", including {' and '.join(counted)}" if counted else ""
+        yield f"Worst case: the share of images that stay correct under every attack{further}."
+
+
+def _on_added_attacks(rows: list[PooledResult], columns: Sequence[str]) -> Iterator[str]:
+    """The footnote on the gaps in the `columns` of attacks that only some rows face."""
+    attacks = set(accuracy_column_names([row.first for row in rows])).intersection(columns) - {"clean", "worst"}
+    if any(attacks - set(row.first.attempted_columns) for row in rows):
+        yield "An attack's cell is empty where that row didn't face it. Some are added only where they are needed."
+
+
+def _on_attacks_without_columns(results: list[Result], shown: _Shown) -> Iterator[str]:
+    """Footnotes for a worst case that also counts our adaptive attacks (the audit) or other runs' attacks."""
     for column, source in ((AUDIT, "the audit"), (STORED, "attacks that earlier runs stored")):
         if shown.any_of("worst") and any(column in result.accuracy.counts for result in results):
             yield f"The worst case also counts {source}, so it can be lower than every other column."
+
+
+def _on_warnings_of_baselines(results: list[Result]) -> Iterator[str]:
+    """A footnote for each warning of a baseline, which has no answer to give it in. It names the rows that share it."""
+    sections = tables.sections_of(results)
+    for heading, rows in sections.items():
+        baseline = pooling.baseline_among(rows)
+        if baseline is None or len(rows) == 1:
+            continue
+        place = f" of {heading}" if len(sections) > 1 else ""
+        for name, text in flags.warnings(baseline.flags).items():
+            names = [row.name for row in rows if name in flags.warnings(row.flags)]
+            subject = "every row" if len(names) == len(rows) else ", ".join(names)
+            yield f"Warning for {subject}{place} ({name}): {text}"
+
+
+def _on_missing_baselines(rows: list[PooledResult]) -> Iterator[str]:
+    """A footnote for the rows that have nothing to be compared with."""
+    for group in pooling.grouped(rows, lambda row: row.first.key.group).values():
+        if pooling.baseline_among(group) is None:
+            baseline = group[0].first.comparison.baseline
+            yield f"Rows with no verdict lack a {baseline} that ran on the same images and attacks."
 
 
 def _on_seeds(rows: list[PooledResult]) -> Iterator[str]:
@@ -211,9 +271,7 @@ def _on_comparisons(rows: list[PooledResult], shown: _Shown) -> Iterator[str]:
         comparison = group[0].first.comparison
         baseline = pooling.baseline_among(group)
         tests = [row.test for row in group if row.test]
-        if baseline is None:
-            yield f"Rows with no verdict lack a {comparison.baseline} that ran on the same images and attacks."
-        elif tests:
+        if baseline and tests:
             pools_seeds = any(len(test.by_seed) > 1 for test in tests)
             kind = "exact sign-flip test over images, all seeds together" if pools_seeds else "exact McNemar test"
             if any(row.first.accuracy.is_expected for row in group):
@@ -266,27 +324,22 @@ def _on_draws(rows: list[PooledResult], shown: _Shown) -> Iterator[str]:
 def _on_refusals(rows: list[PooledResult], shown: _Shown) -> Iterator[str]:
     """A table's footnotes on how refusals count, where a defence may refuse an input."""
     if any(row.first.accuracy.refused is not None for row in rows):
-        subject = "Refused: the share of clean images, which" if shown.any_of("refused") else "Refused clean images"
-        yield f"{subject} count as wrong. An attack must get a wrong class accepted."
+        column = "Refused: the share of clean images that the defence declines to classify. "
+        yield (column if shown.any_of("refused") else "") + (
+            "A refused clean image counts as wrong. An attack succeeds only if a wrong answer is not refused."
+        )
     # Each detector's threshold has a row of its own, named "confidence (like <the detector>)".
     control_rows = [row for row in rows if row.first.setup.defense.startswith("confidence (like")]
     # Such a threshold still refuses inputs whose top two logits are closer than any clean image's, so it can gain.
     if any(row.first.accuracy.refused == 0 for row in control_rows):
-        yield "A confidence row that refuses no clean image still refuses any margin below the smallest clean one."
+        yield "A confidence row that refuses no clean image still refuses inputs that the model is less sure of."
 
 
 def _on_controls(rows: list[PooledResult]) -> Iterator[str]:
     """A footnote for each detector, on whether it beats a threshold on confidence that refuses as many clean images."""
     for row in rows:
-        # For each seed, the comparison of a detector's robust accuracy with its threshold's.
-        controls = [result.comparison.control for result in row.seeds if result.comparison.control]
-        if controls:
-            test = controls[0].test  # one test covers all the seeds
-            points = 100 * sum(change.share for change in test.by_seed.values()) / len(test.by_seed)
-            yield (
-                f"{_name_in_full(row)} {_CONTROL_WORDS[test.verdict]} a threshold on confidence that refuses as many "
-                f"clean images: {points:+.1f} points, p = {test.p_adjusted:.2g}."
-            )
+        if outcome := answers.against_control(row):
+            yield f"{_name_in_full(row)} {outcome}"
 
 
 def _on_tries(rows: list[PooledResult]) -> Iterator[str]:
@@ -345,12 +398,16 @@ def _on_hardware(rows: list[PooledResult]) -> Iterator[str]:
         yield f"Timed on {hardware}: {'; '.join(names)}." if len(rows_by_machine) > 1 else f"Timed on {hardware}."
 
 
-def _on_timings(rows: list[PooledResult]) -> Iterator[str]:
-    """Footnotes on a table's times: their batch sizes and intervals, and why any are missing."""
+def _on_batch_sizes(rows: list[PooledResult], with_intervals: bool) -> Iterator[str]:
+    """The footnote on the batch sizes and the intervals of a table's times."""
     costs = [result.cost for row in rows for result in row.seeds]
     if sizes := sorted({cost.timing.batched.batch for cost in costs if cost.timing}):
-        brackets = ", with 95% intervals" if any(cost.overhead_interval for cost in costs) else ""
+        brackets = ", with 95% intervals" if with_intervals and any(cost.overhead_interval for cost in costs) else ""
         yield f"Times are medians per image, in batches of {' or '.join(map(str, sizes))}{brackets}."
+
+
+def _on_untimed_rows(rows: list[PooledResult]) -> Iterator[str]:
+    """Footnotes on why any of a table's times are missing."""
     untimed = [row for row in rows if row.mean(lambda result: result.cost.latency_ms) is None]
     for cause, members in pooling.grouped(untimed, lambda row: row.first.cost.untimed).items():
         if cause:

@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import jinja2
@@ -16,12 +15,13 @@ from reports.further import PicturedExample
 from reports.render import answers, formats, notes, plots, tables
 from reports.render.json_format import to_json_text
 from reports.render.plots.grid import COLUMN_INCHES, Plot
+from reports.render.terminal import to_terminal
 from reports.result import Result
 
 PAGE = "report.html"
-_FORMAT_OF_FILE = {"table.txt": "table", "table.md": "markdown", "table.tex": "latex", "table.csv": "csv"}
+_FORMAT_OF_FILE = {"table.md": "markdown", "table.tex": "latex", "table.csv": "csv"}
 _PLOT_FILES = [f"{name}.{suffix}" for name in plots.CAPTIONS for suffix in ("png", "pdf")]
-FILES = {PAGE, *_FORMAT_OF_FILE, "table.json", *_PLOT_FILES}
+FILES = {PAGE, "table.txt", *_FORMAT_OF_FILE, "table.json", *_PLOT_FILES}
 """Every file that a report may have."""
 
 
@@ -37,6 +37,8 @@ def report_files(
     """
     drawn = plots.draw_all(results)
     files = {name: formats.WITH_COLUMNS[kind](results, columns).encode() for name, kind in _FORMAT_OF_FILE.items()}
+    # The width is fixed, so that the same results give the same bytes in any terminal.
+    files["table.txt"] = to_terminal(results, columns, details=True, width=120).encode()
     files["table.json"] = to_json_text(results).encode()
     for plot in drawn:
         files[f"{plot.name}.png"] = plot.png
@@ -83,15 +85,10 @@ def _tables(results: list[Result], columns: Sequence[str] | None) -> dict[str, l
     """The page's tables by their place in it, without any column or table that would have nothing in it."""
     if columns:
         return {"verdicts": _filled(tables.document_table(results, columns))}
-    accuracy = tables.accuracy_table(results)
-    cost = tables.cost_table(results)
-    if all(result.cost.latency_ms is None for result in results):
-        accuracy = replace(accuracy, title="Accuracy (%)")
-        cost = replace(cost, title="Cost: forward+backward passes per prediction, and seconds to evaluate")
     return {
         "verdicts": _filled(tables.verdict_table(results)),
-        "accuracy": _filled(accuracy),
-        "further": _filled(cost, *tables.corruption_tables(results)),
+        "accuracy": _filled(tables.accuracy_table(results)),
+        "further": _filled(tables.cost_table(results), *tables.corruption_tables(results)),
     }
 
 

@@ -10,7 +10,7 @@ from reports.render import columns
 from reports.render.columns import DEFENSE, FLAGS, Column
 from reports.result import Result
 
-ACCOUNTS_TITLE = "The audit: each row's lead over the baseline, before and after"
+ACCOUNTS_TITLE = "The audit: adaptive attacks that check each apparent gain"
 LONGEST_FLAG = 25
 """The characters that the column of flags needs at least, since its list may wrap."""
 GAP = 2
@@ -33,8 +33,8 @@ class Table:
         return [column.text(row) for rows in self.sections.values() for row in rows]
 
     def width(self, column: Column) -> int:
-        """How many characters wide a column must be drawn: its longest cell, or its title if that is longer."""
-        return max(map(len, [column.title, *self.cells(column)]))
+        """How many characters wide a column must be drawn: the longest line of its cells and its title."""
+        return max(len(line) for text in (column.title, *self.cells(column)) for line in text.split("\n"))
 
     def split_to_fit(self, characters: int) -> list["Table"]:
         """Splits a table that is too wide for a terminal or a page into several, to fit `characters` if it can.
@@ -121,7 +121,15 @@ def accuracy_table(results: list[Result]) -> Table:
     It has the shape of Table 3 of the RFI paper (Singh et al.), so that the two are easy to compare.
     """
     measured = columns.measured(pooling.in_table_order(results))
-    return Table("Accuracy (%) and wall-clock time per image", [DEFENSE, *measured.values()], sections_of(results))
+    table = Table(accuracy_title(results), [DEFENSE, *measured.values()], sections_of(results))
+    untimed = [column for column in (columns.WALL_CLOCK, columns.OVERHEAD) if not any(table.cells(column))]
+    return replace(table, columns=[column for column in table.columns if column not in untimed])
+
+
+def accuracy_title(results: list[Result]) -> str:
+    """The title of the main table, which speaks of time only if some result has one."""
+    is_timed = any(result.cost.latency_ms is not None for result in results)
+    return "Accuracy (%) and wall-clock time per image" if is_timed else "Accuracy (%)"
 
 
 def verdict_table(results: list[Result]) -> Table:
@@ -165,7 +173,9 @@ def cost_table(results: list[Result]) -> Table:
     shown += [*columns.PREDICTION_COST, columns.seconds_spent("fit")]
     # `AUDIT` stands for all our adaptive attacks together.
     shown += [columns.seconds_spent(name) for name in dict.fromkeys([*attacks, AUDIT]) if name in timed]
-    title = "Cost: median ms per image (IQR), forward+backward passes per prediction, seconds"
+    title = "Cost: forward+backward passes per prediction, and seconds (s) to fit and attack"
+    if any(result.cost.latency_ms is not None for result in results):
+        title += ". Times are median ms per image, with the interquartile range as a share of that."
     return Table(title, shown, sections_of(results))
 
 
@@ -246,9 +256,5 @@ def audit_accounts(results: list[Result]) -> dict[str, list[str]]:
                 name += f", seed {result.setup.seed}"
             if has_several_headings:
                 name += f" ({heading_of(result)})"
-            accounts[name] = [result.comparison.account.text]
-            if tests := result.audit.tests:
-                accounts[name] += [
-                    f"Test of {tests.attack}, {line}" for line in audit_verdict.describe_tests(result.audit)
-                ]
+            accounts[name] = [result.comparison.account.text, *audit_verdict.describe_tests(result.audit)]
     return accounts

@@ -120,6 +120,9 @@ def test_python_and_the_commands_give_the_same(toy):
     results = stored(toy)
     assert results.to_latex("clean,worst") == cli("report", "--format", "latex", "--columns", "clean,worst").out
     assert results.to_markdown(["clean"]) == cli("report", "--format", "markdown", "--columns", "clean").out
+    assert repr(results) == cli("report").out
+    assert results.to_text(details=True) == cli("report", "--details").out != repr(results)
+    assert "Leave out --format" in helpers.refusal("report", "--details", "--format", "csv")
     assert results.table.equals(bench.load("results"))
     assert np.allclose(results.samples["margin"], helpers.samples(without=())["margin"], equal_nan=True)
     assert f"{results.explain('ours')}\n" == cli("explain", "ours").out

@@ -1,5 +1,6 @@
 """A gain is `better` only once the audit has attacked it, with attacks that are shown to work."""
 
+import html
 from pathlib import Path
 
 import pytest
@@ -98,13 +99,14 @@ def test_without_the_audit_a_gain_is_unverified_and_the_account_reaches_every_fo
     row = run(*flags, "--no-audit")["Blinkers"]
     assert row["verdict"] == "unverified"
     assert "audit" not in row["passes"]
-    terminal = cli("run", *flags).out
+    terminal = cli("run", *flags, "--details").out
     text = helpers.records()[1]["audit"]["text"]
     gain = robust().sum() - robust(models.fragile()).sum()
-    assert text.startswith(f"+{gain} images; ")
-    assert text.endswith(f"+{gain} remain: better.")
+    assert text.startswith(f"Before the audit, it had {gain} more robust images than ")
+    assert text.endswith(f'with {gain} more robust images than the undefended model. Its verdict is "better".')
     assert text in terminal
-    assert text in cli("report", "--format", "html").out
+    assert text not in cli("report").out
+    assert text in html.unescape(cli("report", "--format", "html").out)
     _, tracked_runs = helpers.mlflow_runs()
     assert text in [tracked.data.tags.get("audit") for tracked in tracked_runs]
     assert run(*flags, "--no-audit")["Blinkers"]["verdict"] == "unverified"

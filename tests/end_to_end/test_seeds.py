@@ -39,7 +39,7 @@ def test_each_seeds_row_is_what_that_seed_gives_alone(toy):
     flags = [*toy, "--n", 60, "--attacks", "pgd@steps=1", "--no-audit", "--defenses", "random-subspace@k=1,noise"]
     run(*flags, "--seed", "2, 0,2")
     together = records()
-    table = cli("report").out
+    table = cli("report", "--details").out
     assert [(each["defense"], each["seed"]) for each in together][:3] == [
         ("none", 2),
         ("none", 0),
@@ -99,7 +99,7 @@ def test_a_gain_over_another_baseline_is_better_only_once_it_is_audited_against_
     assert rows["none"]["verdict"] == "better"
     assert rows["random-subspace@k=1"]["verdict"] is None
     assert rows["none"]["audit"]["audited"] == rows["none"]["correct"]["worst"]
-    assert "minus that of Worst" in cli("report").out
+    assert "minus that of Worst" in cli("report", "--details").out
     assert "Did you mean Worst" in refusal("report", "--baseline", "wurst")
 
 
@@ -133,4 +133,4 @@ def test_the_correction_counts_every_value_tried_on_that_split_in_any_run(toy):
     assert alone["comparisons"] == 1
     assert later["comparisons"] == 3
     assert later["comparison"]["p_adjusted"] == pytest.approx(3 * alone["comparison"]["p_adjusted"])
-    assert "also counts 2 other value(s)" in cli("report").out
+    assert "also counts 2 other value(s)" in cli("report", "--details").out

@@ -1,42 +1,65 @@
-"""The `table` format: the tables, notes and answers as plain text for a terminal."""
+"""The `table` format: one table and the answer, or every detail, as plain text for a terminal."""
 
 import shutil
 import textwrap
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from reports.render import answers, notes, tables
 from reports.render.columns import FLAGS
 from reports.render.tables import GAP, Table
-from reports.render.terminal import curves
+from reports.render.terminal import curves, overview
 from reports.result import Result
 
 
-def to_terminal(results: list[Result], columns: Sequence[str] | None = None, min_width: int = 80) -> str:
-    """The whole report as text that is as wide as the terminal.
-
-    No figure is ever cut: columns that don't fit follow in a further block.
+def to_terminal(
+    results: list[Result], columns: Sequence[str] | None = None, *, details: bool = False, width: int | None = None
+) -> str:
+    """The report as plain text: one table, what the reader must know to trust it, and the answer.
 
     Args:
         results: The analysed results to show.
-        columns: Names from `tables.choices`. With these, there is only one table and its notes.
-        min_width: The characters across that the text may take however narrow the terminal is.
+        columns: Names from `tables.choices`. With these, there is only the table of those columns, and its notes.
+        details: Whether to add the statistics, the audit's steps, the costs and every note, in further tables.
+        width: The characters across. By default the terminal's, and at least 80.
     """
-    width = max(min_width, shutil.get_terminal_size().columns)
-    notes_text = _wrap(notes.all_notes(results), width)
+    width = width or max(80, shutil.get_terminal_size().columns)
     if columns:
-        return f"{_draw(tables.document_table(results, columns), width)}\n\n{notes_text}\n"
-    parts = [_draw(tables.accuracy_table(results), width)]
-    # The table of verdicts would be of no use with no test against a baseline and no warning to show.
-    if any(result.comparison.test or result.flags for result in results):
-        parts.append(_draw(tables.verdict_table(results), width))
-    parts.append(_wrap(_audit_paragraphs(results), width))  # how much of each gain survived our adaptive attacks
-    parts += [_draw(table, width) for table in (tables.cost_table(results), *tables.corruption_tables(results))]
-    parts += [*curves.charts(results), notes_text]
-    # The report ends by saying in words whether each defence helps.
-    for heading, sentences in answers.by_heading(results).items():
-        paragraphs = [f"{row.name} {text}" for row, text in sentences]
-        parts.append(_wrap([f"The answer for {heading}:", *paragraphs], width))
+        parts = [_draw(tables.document_table(results, columns), width), _wrap(notes.all_notes(results), width)]
+    else:
+        parts = _detailed_parts(results, width) if details else _short_parts(results, width)
+        # The report ends by saying in words whether each defence helps.
+        for heading, sentences in answers.by_heading(results).items():
+            paragraphs = [f"{row.name} {text}" for row, text in sentences]
+            parts.append(_wrap([f"The answer for {heading}:", *paragraphs], width))
     return "\n\n".join(part for part in parts if part) + "\n"
+
+
+def _short_parts(results: list[Result], width: int) -> list[str]:
+    """What comes before the answer by default: the one table, whatever an option asked for, and the essential notes."""
+    table, shown, left_out = overview.fitted_to(width, results)
+    lines = notes.essential(results, shown)
+    if left_out:
+        lines.append(f"There is no room here for these attacks, which the worst case counts: {', '.join(left_out)}.")
+    lines.append("`report --details` shows the statistics, every attack and its cost.")
+    drawn = [_draw(each, width) for each in (table, *tables.corruption_tables(results))]
+    return [*drawn, *curves.charts(results), _wrap(lines, width)]
+
+
+def _detailed_parts(results: list[Result], width: int) -> list[str]:
+    """What comes before the answer under `--details`. Columns that don't fit follow in a further block."""
+    parts = [_draw(tables.accuracy_table(results), width)]
+    lines = notes.all_notes(results)
+    has_test = any(result.comparison.test for result in results)
+    # The table of verdicts would be of no use with no test against a baseline and no warning to show.
+    if has_test or any(result.flags for result in results):
+        parts.append(_draw(tables.verdict_table(results).without_empty_columns(), width))
+    if has_test:
+        lines.insert(0, "Won/lost: the images that are robust only with the defence / only with the baseline.")
+    parts.append(_wrap(_audit_paragraphs(results), width))
+    further = [tables.cost_table(results).without_empty_columns(), *tables.corruption_tables(results)]
+    parts += [_draw(table, width) for table in further if len(table.columns) > 1]
+    return [*parts, *curves.charts(results), _wrap(lines, width)]
 
 
 def _audit_paragraphs(results: list[Result]) -> list[str]:
@@ -77,13 +100,22 @@ def _draw_block(table: Table, width: int, with_headings: bool) -> str:
         room = width - sum(column_width + GAP for column_width in widths[:-1])
         widths[-1] = min(widths[-1], max(tables.LONGEST_FLAG, room))
     lines = [_wrap([table.title], width)] if table.title else []
-    lines.append(_align([column.title for column in table.columns], widths, table))
+    # Titles of one line stand on the rule, beside the second line of the others.
+    titles = _side_by_side([column.title.split("\n")[::-1] for column in table.columns])
+    lines += [_align(cells, widths, table) for cells in reversed(titles)]
     lines.append(_align(["-" * column_width for column_width in widths], widths, table))
     for heading, rows in table.sections.items():
         if with_headings:
             lines.append(_wrap([f"{heading}:"], width))
-        lines += [_align([column.text(row) for column in table.columns], widths, table) for row in rows]
+        for row in rows:
+            row_lines = _side_by_side([column.text(row).split("\n") for column in table.columns])
+            lines += [_align(cells, widths, table) for cells in row_lines]
     return "\n".join(lines)
+
+
+def _side_by_side(cells: list[list[str]]) -> list[list[str]]:
+    """Turns the lines of each cell of a row into the cells of each of its lines."""
+    return [list(line) for line in zip_longest(*cells, fillvalue="")]
 
 
 def _align(cells: list[str], widths: list[int], table: Table) -> str:

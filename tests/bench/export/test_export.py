@@ -131,13 +131,12 @@ def test_a_bundle_reports_and_verifies_after_the_original_is_deleted(project, tm
 
 
 @pytest.mark.slow
-def test_the_demos_weights_are_local_and_so_are_packed(project, tmp_path, monkeypatch):
+def test_the_demos_weights_are_packed(project, tmp_path, monkeypatch):
     run("--suite", "demo", "--n", 20, "--defenses", "rfi", "--attacks", "pgd", "--no-audit")
     assert cli("export", "bundle.zip").status == 0
     become_the_reviewer(tmp_path, monkeypatch)
-    monkeypatch.setenv("DEFENSE_BENCH_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setattr("bench.models.loaders.demo.SHIPPED", tmp_path / "missing.safetensors")
     assert cli("verify", "--out", ".").status == 0
-    assert not (tmp_path / "empty").exists()
     assert "bundle already" in refusal("export", "again.zip", "--out", ".")
 
 

@@ -43,7 +43,7 @@ def json_of_whole_folder():
 
 def accuracy_table():
     """The headings and rows of the first table that `report --all` prints."""
-    table, _, _ = cli("report", "--all").out.partition("\n\n")
+    table, _, _ = cli("report", "--all", "--details").out.partition("\n\n")
     _title, _column_titles, _rule, *lines = table.splitlines()
     return lines
 

@@ -63,5 +63,5 @@ def test_a_seed_that_is_unfinished_leaves_no_mean_and_no_verdict():
     all_broken = attacked("d", 0, np.zeros(100, bool))
     results = analysed(attacked("none", 0, half), attacked("none", 1, half), all_broken, unfinished)
     assert [result.comparison.verdict for result in results] == [None] * 4
-    line_of_defense = to_terminal(results).splitlines()[5]
+    line_of_defense = to_terminal(results, details=True).splitlines()[5]
     assert line_of_defense.split() == ["d", "100.00", "±", "0.00"]  # only its clean accuracy

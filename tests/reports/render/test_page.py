@@ -174,9 +174,9 @@ def test_a_page_without_timings_says_nothing_of_time(no_plots, columns):
 @pytest.mark.parametrize(
     ("baseline", "antiadv_overhead", "expected"),
     [
-        ("none", 8, {"antiadv": "8.0 times as long", "sodef": "5.7 times as long"}),
+        ("none", 8, {"antiadv": "8.00 times as long", "sodef": "5.70 times as long"}),
         ("antiadv", 8, {"none": "0.12 times as long as antiadv", "sodef": "0.71 times as long as antiadv"}),
-        ("antiadv", None, {"sodef": "5.7 times as long as the undefended model"}),
+        ("antiadv", None, {"sodef": "5.70 times as long as the undefended model"}),
     ],
 )
 def test_the_time_in_the_answer_follows_the_baseline(baseline, antiadv_overhead, expected):
@@ -185,7 +185,7 @@ def test_the_time_in_the_answer_follows_the_baseline(baseline, antiadv_overhead,
     for result in results:
         result.comparison.baseline = baseline
     (sentences,) = answers.by_heading(analysed(*results)).values()
-    times = {row.name: found[1] for row, text in sentences if (found := re.search(r"and takes (.*?)\. ", text))}
+    times = {row.name: found[1] for row, text in sentences if (found := re.search(r"prediction takes (.*?) \(", text))}
     assert times == expected
 
 
