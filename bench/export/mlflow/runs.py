@@ -19,23 +19,27 @@ _GIVEN_LOOK_TAG = "given_look"
 """Holds the colour and the name that we last gave a run, by which to notice that a user has changed either."""
 
 
-def find_all(client: Any, experiment_id: str, page_size: int = 500) -> RunIndex:
+def search(client: Any, experiment_id: str, condition: str = "", page_size: int = 500) -> list[MlflowRun]:
+    """Every run of an MLflow experiment that meets the filter `condition`, deleted or not."""
+    from mlflow.entities import ViewType
+
+    runs = []
+    page_token = None
+    while True:
+        page = client.search_runs([experiment_id], condition, ViewType.ALL, page_size, page_token=page_token)
+        runs += page
+        page_token = page.token
+        if not page_token:
+            return runs
+
+
+def find_all(client: Any, experiment_id: str) -> RunIndex:
     """Our runs in an MLflow experiment, deleted or not, so that a result which has a run doesn't get a second one.
 
     Ours are those with the tag `row`, a result's id: there may be any number of other people's runs too. A run is
     indexed by that and by its tag `key`, a hash that stays the same as more images finish, once it has been given one.
     """
-    from mlflow.entities import ViewType
-
-    has_row_tag = "tags.`row` LIKE '%'"
-    runs = []
-    page_token = None
-    while True:
-        page = client.search_runs([experiment_id], has_row_tag, ViewType.ALL, page_size, page_token=page_token)
-        runs += page
-        page_token = page.token
-        if not page_token:
-            break
+    runs = search(client, experiment_id, "tags.`row` LIKE '%'")
     # The deleted ones come first, so that an active run with the same tag takes their place.
     runs.sort(key=lambda run: not is_deleted(run))
     return {run.data.tags[tag]: run for run in runs for tag in ("row", "key") if tag in run.data.tags}
@@ -127,12 +131,16 @@ def arrange(client: Any, experiment_id: str, max_name: int = 250) -> None:
     All are done together, as a name shows only what differs between runs. Names are cut to `max_name` characters.
     """
     # `find_all` may list a run twice, once for each hash by which it can be looked up, so repeats are dropped.
-    active = {run.info.run_id: run for run in find_all(client, experiment_id).values() if not is_deleted(run)}
-    runs = sorted(active.values(), key=lambda run: (run.info.start_time, run.info.run_id))
+    distinct = {run.info.run_id: run for run in find_all(client, experiment_id).values()}
+    runs = sorted(distinct.values(), key=lambda run: (run.info.start_time, run.info.run_id))
+    # Deleted runs keep their turn, so that deleting one changes no other's name or colour.
     chosen = looks.choose([run.data.tags | run.data.params for run in runs])
     for run, look in zip(runs, chosen, strict=True):
-        _set_look(client, run, look._replace(name=look.name[:max_name]))
-    client.set_experiment_tag(experiment_id, charts.VIEW_TAG, charts.view(len(runs)))
+        if not is_deleted(run):
+            _set_look(client, run, look._replace(name=look.name[:max_name]))
+    active = [run for run in runs if not is_deleted(run)]
+    metrics = {name for run in active for name in run.data.metrics}
+    charts.save_view(client, experiment_id, len(active), metrics)
 
 
 def _set_look(client: Any, run: MlflowRun, look: looks.Look) -> None:
@@ -140,12 +148,14 @@ def _set_look(client: Any, run: MlflowRun, look: looks.Look) -> None:
 
     To notice that, a tag of the run remembers what we last set.
     """
+    from mlflow.entities import RunTag
+
     given_colour, _, given_name = run.data.tags.get(_GIVEN_LOOK_TAG, "").partition(" ")
     if (given_colour, given_name) == (look.colour, look.name):
         return
-    run_id = run.info.run_id
+    tags = [RunTag(_GIVEN_LOOK_TAG, f"{look.colour} {look.name}")]
     if given_colour in ("", run.data.tags.get(_COLOUR_TAG)):  # we never set it, or it is still as we set it
-        client.set_tag(run_id, _COLOUR_TAG, look.colour, synchronous=True)
+        tags.append(RunTag(_COLOUR_TAG, look.colour))
     if given_name in ("", run.info.run_name):
-        client.set_tag(run_id, _NAME_TAG, look.name, synchronous=True)
-    client.set_tag(run_id, _GIVEN_LOOK_TAG, f"{look.colour} {look.name}", synchronous=True)
+        tags.append(RunTag(_NAME_TAG, look.name))
+    client.log_batch(run.info.run_id, tags=tags, synchronous=True)

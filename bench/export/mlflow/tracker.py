@@ -2,14 +2,12 @@
 
 import logging
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from bench.config.hashing.keys import key_of
 from bench.errors import InputError, say
-from bench.export.mlflow import causes, database, fields, runs
+from bench.export.mlflow import artifacts, causes, database, fields, moving, runs
 from bench.export.mlflow.runs import MlflowRun, RunIndex
 from bench.machine.files import lock_beside, scratch_for
 from bench.results import report_folder, selection
@@ -62,9 +60,7 @@ class Tracker:
         self._experiment_name = _DEFAULT_EXPERIMENT
         self._client: Any = None
         self._lock_file = self.folder / "locks" / "mlflow"
-        self._artifacts = self.folder / database.ARTIFACTS
-        self._keeps_artifacts = False
-        """Whether the runs' files go in our own folder, and not to a server or a place that a user chose."""
+        self._artifacts = self.folder / artifacts.FOLDER
 
     def attempt(self, manifest: Manifest | None = None, with_report: bool = False) -> None:
         """Logs an experiment's results so far to MLflow, or with no `manifest` only connects. It never raises.
@@ -119,9 +115,11 @@ class Tracker:
                 # The runs' tag `digest` holds this hash of all that was logged, so that a repeat can be skipped.
                 checksum = key_of([to_json(result) for result in results], with_report)
                 updated = self._update_runs(results, manifest, index, checksum)
-                if updated and with_report:
-                    files = report_folder.render(self.store, seeds[0], for_report)
-                    self._attach_report(files, updated, manifest.command_id)
+                if results and with_report:
+                    logged = [index[fields.run_key(result)] for result in results]
+                    if updated or not artifacts.is_attached(self._client, logged, manifest.command_id):
+                        files = report_folder.render(self.store, seeds[0], for_report)
+                        artifacts.attach(self._client, logged, manifest.command_id, files)
                 # This comes last, so that a run which was cut short anywhere above is logged again.
                 for run in updated:
                     self._client.set_tag(run.info.run_id, "digest", checksum, synchronous=True)
@@ -152,9 +150,7 @@ class Tracker:
             client = MlflowClient(self.uri)
             experiment = self._find_experiment(client)
             if self.embedded:  # the results folder may have moved since MLflow stored its artifacts' paths
-                database.follow_move(self.database, experiment.name, self._artifacts.as_uri())
-            # The artifacts are in our own folder, unless a server keeps them or the experiment names another place.
-            self._keeps_artifacts = database.is_database(self.uri) and _is_ours_or_unset(experiment.artifact_location)
+                experiment = moving.follow(client, experiment, self._artifacts)
             self.experiment_id = experiment.experiment_id
             self._client = client
 
@@ -240,40 +236,6 @@ class Tracker:
                 updated.append(run)
         return updated
 
-    def _attach_report(self, files: dict[str, bytes], updated: list[MlflowRun], command_id: str) -> None:
-        """Attaches the `files` of an HTML report to the `updated` MLflow runs that it covers, so that the UI shows it.
-
-        Where the artifacts are in our own local folder, the runs share one copy, as a copy for each would take room by
-        the square of their number. Elsewhere it is uploaded.
-        """
-        if not self._keeps_artifacts:
-            self._upload_report(files, updated)
-            return
-        shared_folder = self._artifacts / "reports" / command_id
-        report_folder.write(files, shared_folder)
-        # A run that has files of its own, such as its user's, keeps its folder.
-        with_own_files = [run for run in updated if _has_own_files(run)]
-        sharing_ids = {run.info.run_id for run in updated} - {run.info.run_id for run in with_own_files}
-        database.share_artifacts(self.uri, sharing_ids, shared_folder.as_uri())
-        self._upload_report(files, with_own_files)
-
-    def _upload_report(self, files: dict[str, bytes], targets: list[MlflowRun], max_copies: int = 40) -> None:
-        """Uploads a copy of an HTML report's files to each of the MLflow runs `targets`, which can't share one folder.
-
-        With more than `max_copies` runs, only the first gets the files, to save space, and the others a tag that names
-        that run.
-        """
-        if not targets:
-            return
-        first_id = targets[0].info.run_id
-        with tempfile.TemporaryDirectory() as folder:
-            report_folder.write(files, Path(folder))
-            for position, run in enumerate(targets):
-                if position == 0 or len(targets) <= max_copies:
-                    self._client.log_artifacts(run.info.run_id, folder)
-                else:
-                    self._client.set_tag(run.info.run_id, "report_in_run", first_id, synchronous=True)
-
 
 def _identifiers(result: Result) -> set[str]:
     """The two hashes by which a result's MLflow run may be found. Of results that share one, only the newest is logged.
@@ -281,23 +243,3 @@ def _identifiers(result: Result) -> set[str]:
     `run_key` stays the same as more images finish. The id finds a run whose logging was cut short before it got that.
     """
     return {fields.run_key(result), result.id}
-
-
-def _is_ours_or_unset(artifact_location: str) -> bool:
-    """Whether an MLflow experiment's artifacts go to a local folder that no user chose.
-
-    Only then may we point its runs at one shared copy of the report. Such a folder is our own, or MLflow's default:
-    mlruns/ID, in the folder where the experiment was made.
-    """
-    address = urlsplit(artifact_location)
-    path = Path(address.path)
-    return address.scheme in ("", "file") and (path.name == database.ARTIFACTS or path.parent.name == "mlruns")
-
-
-def _has_own_files(run: MlflowRun) -> bool:
-    """Whether an MLflow run already has a local folder of artifacts that is its alone, rather than a shared one.
-
-    Such a run isn't pointed at the shared report's folder, as that would hide any files that a user added to it.
-    """
-    folder = Path(unquote(urlsplit(run.info.artifact_uri).path))
-    return run.info.run_id in folder.parts and folder.exists()

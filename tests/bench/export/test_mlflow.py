@@ -47,7 +47,8 @@ def test_mlflow_runs_have_labels_and_one_colour_per_defence_and_share_one_report
     assert len({(name.partition(",")[0], colour) for name, colour in colours.items()}) == 3
     assert len(set(colours.values())) == 3
     assert all("report.html" in artifacts_of(client, run) for run in runs)
-    assert len(list(Path("results/mlflow-artifacts").rglob("report.html"))) == 2  # one for each command
+    stored_copies = {file.stat().st_ino for file in Path("results/mlflow-artifacts").rglob("report.html")}
+    assert len(stored_copies) == 2  # one for each command
 
 
 def test_each_row_is_one_flat_run_and_syncing_adds_nothing(toy):
@@ -64,7 +65,7 @@ def test_each_row_is_one_flat_run_and_syncing_adds_nothing(toy):
         assert run.data.metrics["cost/overhead"] == row["overhead"]
         assert run.data.tags["flags"] == ", ".join(row["flags"])
         assert {"hardware", "version.torch"} <= run.data.tags.keys()
-        assert {"table.md", "report.html", "stages.pdf"} <= artifacts_of(client, run)
+        assert {"table.md", "table.tex.txt", "report.html", "stages.pdf"} <= artifacts_of(client, run)
     assert by_defense["rfi@k=3"].data.params["params.k"] == "3"
 
     client.delete_experiment(runs[0].info.experiment_id)
@@ -118,6 +119,49 @@ def test_a_server_that_dies_in_mid_run_costs_one_warning_and_sync_completes_the_
         client, runs = mlflow_runs(uri)
         assert [run.info.status for run in runs] == ["FINISHED"] * 2
         assert client.list_artifacts(runs[0].info.run_id)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_plots")
+def test_a_separate_server_takes_more_than_forty_rows_and_one_copy_of_their_report(toy):
+    defenses = ",".join(f"logit-scale@scale={scale}" for scale in range(2, 43))
+    helpers.run(*toy, "--n", 5, "--attacks", "none", "--no-timing", "--defenses", defenses)
+    port = helpers.free_port()
+    uri = f"http://127.0.0.1:{port}"
+
+    def synced():
+        result = cli("sync", "--tracking-uri", uri)
+        assert result.status == 0, result
+        return {run.info.run_id: run for run in mlflow_runs(uri)[1]}
+
+    def holder_of(runs):
+        (holder,) = [run for run in runs.values() if "report_in_run" not in run.data.tags]
+        assert {run.data.tags.get("report_in_run") for run in runs.values()} == {None, holder.info.run_id}
+        assert {"report.html", "table.tex.txt"} <= artifacts_of(mlflow_runs(uri)[0], holder)
+        return holder.info.run_id
+
+    def looks_of(runs):
+        return {run_id: (run.info.run_name, run.data.tags["mlflow.runColor"]) for run_id, run in runs.items()}
+
+    with mlflow_server(port):
+        runs = synced()
+        assert [run.info.status for run in runs.values()] == ["FINISHED"] * 42
+        names, colours = zip(*looks_of(runs).values(), strict=True)
+        assert len(set(names)) == len(set(colours)) == 42
+        holder = holder_of(runs)
+        (page,) = Path("mlartifacts").rglob("report.html")
+        written = page.stat().st_mtime_ns
+        assert [run.to_dictionary() for run in synced().values()] == [run.to_dictionary() for run in runs.values()]
+        assert page.stat().st_mtime_ns == written
+
+        page.unlink()
+        assert holder_of(synced()) == holder
+
+        mlflow_runs(uri)[0].delete_run(holder)
+        left = synced()
+        assert holder_of(left) != holder
+        del runs[holder]
+        assert looks_of(left) == looks_of(runs)
 
 
 def test_no_tracking_works_without_mlflow(toy, monkeypatch):

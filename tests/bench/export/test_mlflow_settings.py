@@ -52,14 +52,14 @@ def test_the_experiment_is_the_one_that_mlflows_variables_name(client, monkeypat
 
 
 @pytest.mark.parametrize("made_elsewhere", [False, True])
-def test_with_any_database_the_report_lies_beside_the_results(client, tmp_path, made_elsewhere):
+def test_with_any_database_the_report_lies_beside_the_results_that_were_logged_first(client, tmp_path, made_elsewhere):
     uri = f"sqlite+pysqlite:///{shutil.copy('results/mlflow.db', tmp_path / 'shared.db')}"
     if made_elsewhere:
         MlflowClient(uri).create_experiment("defense-bench", (tmp_path / "colleague/mlflow-artifacts").as_uri())
     assert cli("sync", "--tracking-uri", uri).status == 0
     (folder,) = report_folders(MlflowClient(uri), "defense-bench")
-    assert folder.startswith(f"{tmp_path}/results/mlflow-artifacts/")
-    assert not any(Path(name).exists() for name in ("mlruns", "colleague"))
+    assert folder.startswith(f"{tmp_path}/{'colleague' if made_elsewhere else 'results'}/mlflow-artifacts/")
+    assert not Path("mlruns").exists()
 
 
 @pytest.mark.parametrize(("status", "cure"), [(403, "experiment 'defense-bench'"), (401, "MLFLOW_TRACKING_PASSWORD")])
