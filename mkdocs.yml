@@ -52,6 +52,7 @@ nav:
       - reference.md
       - flags.md
       - statistics.md
+      - audit-limits.md
       - special-defences.md
       - methods.md
       - reuse.md

@@ -7,6 +7,7 @@ import argparse
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,13 +18,14 @@ from reports.render.json_format import to_json_list
 
 Record = dict[str, Any]
 
-SURVEY = {
-    200: "rfi,rfi-opt,rfi-classwise,sodef,antiadv,jpeg,bit-depth,meansparse,logit-scale,random-subspace",
-    100: "confidence,mahalanobis,squeeze,tte",
-    30: "soap,aid,resize-pad,ig-defense",
-    10: "noise,hedge,dent@batch=10,tent@batch=10",
-}
-"""The defences by their number of images. A row that is random, or that calls the network often, gets fewer."""
+AUDITED = "--attacks fast,transfer"
+SURVEY = (
+    (100, AUDITED, "rfi,rfi-opt,rfi-classwise,sodef,antiadv,jpeg,bit-depth,meansparse,logit-scale,random-subspace"),
+    (40, AUDITED, "confidence,mahalanobis,squeeze,tte"),
+    (10, "--attacks transfer --no-audit", "resize-pad,ig-defense,noise,soap,aid,dent@batch=10,tent@batch=10"),
+    (4, "--attacks transfer --no-audit", "hedge"),
+)
+"""The number of images, the attacks and the defences. A row that is random, or calls the network often, gets less."""
 
 
 class Published(NamedTuple):
@@ -98,8 +100,8 @@ def accuracy(record: Record, column: str) -> str:
     return f"{100 * record['correct'][column] / record['n']:.1f} [{100 * low:.0f}, {100 * high:.0f}]"
 
 
-def published_table(out: Path, models: Path, data: str) -> str:
-    """Each published figure beside ours."""
+def published_tables(out: Path, models: Path, data: str) -> Iterator[str]:
+    """Yields the table of the published figures beside ours, each time that it has grown."""
     lines = ["| Defence | n | Measured | Published | Ours |", "|---|--:|---|--:|--:|"]
     for title, model, options, figures in PUBLISHED:
         flags = ["--models", f"{models / 'resnets.py'}:{model}", "--data", data, "--eps", "8/255", "--no-timing"]
@@ -108,18 +110,17 @@ def published_table(out: Path, models: Path, data: str) -> str:
         for measured, (row, column, published) in figures.items():
             lines.append(f"| {first_cells} | {measured} | {published} | {accuracy(records[row], column)} |")
             first_cells = " |"
-    return "\n".join(lines)
+        yield "\n".join(lines)
 
 
-def survey_table(out: Path, model: str, eps: str, data: str, more: str = "") -> str:
-    """Every defence of the `SURVEY` on one model, with `more` among its first."""
+def survey_tables(out: Path, model: str, eps: str, data: str, more: str = "") -> Iterator[str]:
+    """Yields the table of the `SURVEY` on one model each time that it has grown. `more` joins its first defences."""
     lines = ["| Defence | n | Clean | Worst case | Change | Overhead | Verdict |", "|---|--:|--:|--:|--:|--:|---|"]
-    for n, defenses in SURVEY.items():
-        flags = ["--models", model, "--data", data, "--eps", eps, "--attacks", "fast,transfer", "--n", str(n)]
-        for record in run(out, *flags, "--defenses", f"{defenses},{more}"):
-            lines.append(survey_line(record))
+    for n, attacks, defenses in SURVEY:
+        flags = ["--models", model, "--data", data, "--eps", eps, "--n", str(n), *attacks.split()]
+        lines += map(survey_line, run(out, *flags, "--defenses", f"{defenses},{more}"))
+        yield "\n".join(lines)
         more = ""
-    return "\n".join(lines)
 
 
 def survey_line(record: Record) -> str:
@@ -155,12 +156,13 @@ def main() -> None:
     robust = f"{arguments.models / 'resnets.py'}:resnet20_adv"
     plain = f"{arguments.models / 'nets.py'}:resnet20"
     makers = {
-        "published": lambda: published_table(out, arguments.models, data),
-        "resnet20_adv": lambda: survey_table(out / "robust", robust, "8/255", data, f"mixednuts@source={plain}"),
-        "resnet20": lambda: survey_table(out / "plain", plain, "1/255", data),
+        "published": published_tables(out, arguments.models, data),
+        "resnet20_adv": survey_tables(out / "robust", robust, "8/255", data, f"mixednuts@source={plain}"),
+        "resnet20": survey_tables(out / "plain", plain, "1/255", data),
     }
     for name in arguments.tables or makers:
-        write_table(name, makers[name]())
+        for table in makers[name]:
+            write_table(name, table)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ class Whitening(ScoreThreshold):
         pixels = images.flatten(1)
         variances, directions = torch.linalg.eigh(pixels.T.cov())
         half = len(variances) // 2
-        return {"mean": pixels.mean(0), "whitening": directions[:, :half] / (variances[:half] + 1e-6).sqrt()}
+        return {"mean": pixels.mean(0), "whitening": directions[:, :half] / variances[:half].clamp_min(1e-6).sqrt()}
 
     def score(self, model: Model, state: State, images: Tensor, classes: Tensor) -> Tensor:
         """The log of the mean square of the whitened components."""

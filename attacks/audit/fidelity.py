@@ -46,7 +46,7 @@ def check_faithful(
             margin at the clean image. docs/verdicts.md states it.
     """
     gap = _gap_at_boundary(pgd.surrogate, images, labels, examples)
-    text = f"where the decision flips, its loss is off by {gap:.0%} of the clean margin"
+    text = f"the two decision boundaries lie {gap:.0%} of a clean logit margin apart (up to {max_gap:.0%} passes)"
     passed = gap <= max_gap
     if not passed:
         return TestResult(passed=passed, result=text)
@@ -73,7 +73,7 @@ def check_gradient(
 
     The steps go in random directions: along the gradient itself, even a mean of the gradients of a defence's several
     transformations would pass. Each is taken at two nearby points, so that rounding and noise in the defence aren't
-    held against the gradient. docs/verdicts.md states the thresholds.
+    held against the gradient. docs/audit-limits.md states the thresholds.
 
     Args:
         pgd: The attack's search.
@@ -112,9 +112,10 @@ def check_gradient(
 
     cosine, cosine_by_image = _denoised_cosines(real, predicted)
     poor = 0 if watched.randomized else int((cosine_by_image < poor_cosine).sum())
-    text = f"its gradient has a cosine of {cosine:.2f} with the effect of small steps"
-    if poor:
-        text += f", and under {poor_cosine} on {poor} of {len(images)} images"
+    text = f"its gradient predicts the effect of small random steps with a cosine similarity of {cosine:.2f}"
+    text += f" ({min_cosine} or more passes)"
+    if poor > max_poor_share * len(images):
+        text += f", but one under {poor_cosine} on {poor} of {len(images)} images"
     is_rough = min_cosine <= cosine < min_cosine_for_filter
     has_exact_attack = not watched.randomized and is_small(images) and model.effort.runs_trials
     if is_rough and not has_exact_attack and is_nonlinear(watched, images, context.threat):

@@ -80,8 +80,8 @@ def _result_of(counts: PlantedCounts, place: str, min_share_found: float = 0.75)
     If it does, but random points find many too, the result is n/a. `place` names the layer that they were planted on,
     for the message. docs/verdicts.md states `min_share_found`.
     """
-    text = f"it finds {counts.found} of {counts.planted} examples planted on the {place}"
-    text += f", and chance finds {counts.found_by_chance}"
+    text = f"in the binarization test of Zimmermann et al. on the {place}, the attack finds {counts.found}"
+    text += f" of {counts.planted} planted examples, and random noise finds {counts.found_by_chance}"
     if counts.found < min_share_found * counts.planted:
         return TestResult(passed=False, result=text)
     if not counts.is_telling():

@@ -32,7 +32,7 @@ def check_refusals(
     A mistake is a perturbed image that gets a wrong class. The test walks along lines from a mistake that the detector
     refuses to one of the same image that it accepts. It passes if the gradient of the detector's score for refusing
     matches that score's real change, or if a threshold on the margin predicts the refusals.
-    docs/verdicts.md states the thresholds.
+    docs/audit-limits.md states the thresholds.
 
     Args:
         evasion: The finished attack on the detector. It is run further here, at whatever eps it takes to get enough

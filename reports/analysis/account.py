@@ -11,6 +11,8 @@ from reports.result import Result
 from reports.votes import strongest
 
 _OTHER_RUNS = "attacks stored by other runs"
+_EXPLAINED_TITLES = {"PGD on its own gradients": "a longer, targeted PGD on the defended model"}
+"""What the account calls an attack whose title doesn't say how it differs from the named ones."""
 
 
 def doubt(result: Result) -> str | None:
@@ -66,7 +68,9 @@ def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount |
     rival = "the undefended model" if baseline.setup.defense == BASELINE else baseline.names.defense
     sentences = [f"Before the audit, it had {_lead_in_words(claimed)} {rival}."]
     if broken_by:
-        breaks = ", and ".join(f"{title} broke {count}" for title, count in broken_by.items())
+        breaks = ", and ".join(
+            f"{_EXPLAINED_TITLES.get(title, title)} broke {count}" for title, count in broken_by.items()
+        )
         sentences.append(f"Then {breaks} of its robust images.")
     elif audited:
         sentences.append(f"The audit attacked {audited} of its images, and broke none.")

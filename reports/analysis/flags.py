@@ -68,7 +68,8 @@ def warnings(flags: list[str]) -> dict[str, str]:
     """
     found = {}
     if signs := [flag for flag in flags if flag in _OF_GRADIENTS]:
-        found[", ".join(signs)] = " ".join([*(EXPLANATIONS[sign] for sign in signs), "So quote only its worst case."])
+        conclusion = "That is a sign of gradient masking, so don't quote its figures under single attacks."
+        found[", ".join(signs)] = " ".join([*(EXPLANATIONS[sign] for sign in signs), conclusion])
     for flag in flags:
         if flag not in (*_OF_GRADIENTS, "randomized"):
             found[flag] = f"{EXPLANATIONS[flag]} {_ADVICE.get(flag, '')}".rstrip()

@@ -148,7 +148,8 @@ def _advice(row: PooledResult, test: PairedTest) -> str:
         return f"Report that any change is smaller than {size}."
     if test.needed_n and test.needed_n > row.first.setup.n:
         images = float(f"{test.needed_n:.2g}")  # an estimate, so to two digits
-        return f"To detect a change of {size}, run about {images:,.0f} images."
+        basis = "a rough estimate"
+        return f"To detect a change of {size} with 80% power, run about {images:,.0f} images ({basis})."
     return "Report the interval, which says how large the change could be."
 
 

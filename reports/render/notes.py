@@ -219,9 +219,9 @@ def _on_added_attacks(rows: list[PooledResult], columns: Sequence[str]) -> Itera
 
 def _on_attacks_without_columns(results: list[Result], shown: _Shown) -> Iterator[str]:
     """Footnotes for a worst case that also counts our adaptive attacks (the audit) or other runs' attacks."""
-    for column, source in ((AUDIT, "the audit"), (STORED, "attacks that earlier runs stored")):
+    for column, source in ((AUDIT, "our adaptive attacks (the audit)"), (STORED, "attacks that earlier runs stored")):
         if shown.any_of("worst") and any(column in result.accuracy.counts for result in results):
-            yield f"The worst case also counts {source}, so it can be lower than every other column."
+            yield f"The worst case also counts {source}, so it can be lower than the accuracy under any one attack."
 
 
 def _on_warnings_of_baselines(results: list[Result]) -> Iterator[str]:

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from reports.constants import AUDIT, BASELINE
 from reports.render import answers, notes, tables
 from reports.render.columns import FLAGS
 from reports.render.tables import GAP, Table
@@ -41,7 +42,7 @@ def _short_parts(results: list[Result], width: int) -> list[str]:
     lines = notes.essential(results, shown)
     if left_out:
         lines.append(f"There is no room here for these attacks, which the worst case counts: {', '.join(left_out)}.")
-    lines.append("`report --details` shows the statistics, every attack and its cost.")
+    lines.append("`report --details` shows the statistics and every attack. `list` says what each defence does.")
     drawn = [_draw(each, width) for each in (table, *tables.corruption_tables(results))]
     return [*drawn, *curves.charts(results), _wrap(lines, width)]
 
@@ -56,10 +57,12 @@ def _detailed_parts(results: list[Result], width: int) -> list[str]:
         parts.append(_draw(tables.verdict_table(results).without_empty_columns(), width))
     if has_test:
         lines.insert(0, "Won/lost: the images that are robust only with the defence / only with the baseline.")
-    parts.append(_wrap(_audit_paragraphs(results), width))
+    if any(AUDIT in result.cost.seconds and result.setup.defense == BASELINE for result in results):
+        lines.append("The undefended model is audited too, so that the comparison is fair.")
+    parts += [_wrap(lines, width), _wrap(_audit_paragraphs(results), width)]
     further = [tables.cost_table(results).without_empty_columns(), *tables.corruption_tables(results)]
     parts += [_draw(table, width) for table in further if len(table.columns) > 1]
-    return [*parts, *curves.charts(results), _wrap(lines, width)]
+    return [*parts, *curves.charts(results)]
 
 
 def _audit_paragraphs(results: list[Result]) -> list[str]:
