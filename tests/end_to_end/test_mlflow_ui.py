@@ -34,6 +34,22 @@ def filters(seen):
     assert count(f"tags.experiment = '{seen.runs[0].data.tags['experiment']}'") == 4
 
 
+def among_saved_views(seen):
+    """MLflow drops a view on the way back from a run, so its menu must offer ours."""
+    seen.page.goto("about:blank")
+    seen.page.goto(seen.link)
+    seen.page.get_by_text("Worst case against cost").wait_for(timeout=PATIENCE)
+    seen.page.get_by_role("link", name="none, Linf 0.02, pgd").first.click(timeout=PATIENCE)
+    seen.page.get_by_role("tab", name="Artifacts").wait_for(timeout=PATIENCE)
+    seen.page.go_back()
+    seen.page.get_by_role("button", name="defense-bench").click(timeout=PATIENCE)
+    seen.page.get_by_role("menu").get_by_text("defense-bench").click(timeout=PATIENCE)
+    seen.page.get_by_role("columnheader", name="verdict").first.wait_for(timeout=PATIENCE)  # it opens as a table
+    seen.page.locator("label:has(input[value=CHART])").click(timeout=PATIENCE)
+    seen.page.get_by_text("Worst case against cost").wait_for(timeout=PATIENCE)
+    assert "viewStateShareKey=defense-bench" in seen.page.url
+
+
 def table_columns(seen):
     seen.page.goto("about:blank")
     seen.page.goto(seen.link.replace("=CHART", "=TABLE"))
@@ -107,6 +123,7 @@ POINTS = [
     named_scatter,
     readable_bars,
     worst_case_first,
+    among_saved_views,
     table_columns,
     named_artifact,
     visible_in_the_dark,

@@ -48,7 +48,7 @@ def test_mlflow_runs_have_labels_and_one_colour_per_defence_and_share_one_report
     assert len(set(colours.values())) == 3
     assert all("report.html" in artifacts_of(client, run) for run in runs)
     stored_copies = {file.stat().st_ino for file in Path("results/mlflow-artifacts").rglob("report.html")}
-    assert len(stored_copies) == 2  # one for each command
+    assert len(stored_copies) == 1  # the second command has every row of the first
 
 
 def test_each_row_is_one_flat_run_and_syncing_adds_nothing(toy):
