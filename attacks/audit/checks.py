@@ -245,7 +245,9 @@ def _run_tests(
     # with `QUERIES` queries. The last round must break none.
     longer_runs = run_longer(pgd, model, images, labels, context, QUERIES)
     breaks = longer_runs.breaks
-    text = f"{STEP_FACTOR} times its steps, and then the Square attack, break {breaks[0]} of {len(images)} images"
+    text = (
+        f"a run {STEP_FACTOR} times as long, followed by the Square attack, breaks {breaks[0]} of {len(images)} images"
+    )
     text += "".join(f", then {count}" for count in breaks[1:])
     results["converged"] = TestResult(passed=breaks[-1] == 0, result=text)
     return results, longer_runs

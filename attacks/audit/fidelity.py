@@ -46,7 +46,8 @@ def check_faithful(
             margin at the clean image. docs/verdicts.md states it.
     """
     gap = _gap_at_boundary(pgd.surrogate, images, labels, examples)
-    text = f"the two decision boundaries lie {gap:.0%} of a clean logit margin apart (up to {max_gap:.0%} passes)"
+    text = f"where the defence flips, that function's margin should be 0, and is {gap:.0%} of its clean value"
+    text += f" (up to {max_gap:.0%} passes)"
     passed = gap <= max_gap
     if not passed:
         return TestResult(passed=passed, result=text)

@@ -66,7 +66,7 @@ def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount |
     remaining = round(total(result.scores["worst"]) - baseline_after, 1)
 
     rival = "the undefended model" if baseline.setup.defense == BASELINE else baseline.names.defense
-    sentences = [f"Before the audit, it had {_lead_in_words(claimed)} {rival}."]
+    sentences = [f"Under all the table's attacks together, it had {_lead_in_words(claimed)} {rival}."]
     if broken_by:
         breaks = ", and ".join(
             f"{_EXPLAINED_TITLES.get(title, title)} broke {count}" for title, count in broken_by.items()

@@ -173,7 +173,7 @@ def cost_table(results: list[Result]) -> Table:
     shown += [*columns.PREDICTION_COST, columns.seconds_spent("fit")]
     # `AUDIT` stands for all our adaptive attacks together.
     shown += [columns.seconds_spent(name) for name in dict.fromkeys([*attacks, AUDIT]) if name in timed]
-    title = "Cost: forward+backward passes per prediction, and seconds (s) to fit and attack"
+    title = "Cost: forward+backward passes per prediction, and seconds (s) to fit the defence and to attack it"
     if any(result.cost.latency_ms is not None for result in results):
         title += ". Times are median ms per image, with the interquartile range as a share of that."
     return Table(title, shown, sections_of(results))

@@ -39,7 +39,7 @@ def to_terminal(
 def _short_parts(results: list[Result], width: int) -> list[str]:
     """What comes before the answer by default: the one table, whatever an option asked for, and the essential notes."""
     table, shown, left_out = overview.fitted_to(width, results)
-    lines = notes.essential(results, shown)
+    lines = [*_on_transfer(results), *notes.essential(results, shown)]
     if left_out:
         lines.append(f"There is no room here for these attacks, which the worst case counts: {', '.join(left_out)}.")
     lines.append("`report --details` shows the statistics and every attack. `list` says what each defence does.")
@@ -50,7 +50,7 @@ def _short_parts(results: list[Result], width: int) -> list[str]:
 def _detailed_parts(results: list[Result], width: int) -> list[str]:
     """What comes before the answer under `--details`. Columns that don't fit follow in a further block."""
     parts = [_draw(tables.accuracy_table(results), width)]
-    lines = notes.all_notes(results)
+    lines = [*_on_transfer(results), *notes.all_notes(results)]
     has_test = any(result.comparison.test for result in results)
     # The table of verdicts would be of no use with no test against a baseline and no warning to show.
     if has_test or any(result.flags for result in results):
@@ -63,6 +63,13 @@ def _detailed_parts(results: list[Result], width: int) -> list[str]:
     further = [tables.cost_table(results).without_empty_columns(), *tables.corruption_tables(results)]
     parts += [_draw(table, width) for table in further if len(table.columns) > 1]
     return [*parts, *curves.charts(results)]
+
+
+def _on_transfer(results: list[Result]) -> list[str]:
+    """The note that says what the column of transfer examples means, if there is one."""
+    if not any("transfer" in result.accuracy.counts for result in results):
+        return []
+    return ["Transfer: our own multi-target PGD attacks the undefended model, and every row faces those examples."]
 
 
 def _audit_paragraphs(results: list[Result]) -> list[str]:
