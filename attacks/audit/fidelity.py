@@ -46,7 +46,7 @@ def check_faithful(
             margin at the clean image. docs/verdicts.md states it.
     """
     gap = _gap_at_boundary(pgd.surrogate, images, labels, examples)
-    text = f"where the defence flips, that function's margin should be 0, and is {gap:.0%} of its clean value"
+    text = f"it predicts where the defence's label changes with an error of {gap:.0%} of the clean logit margin"
     text += f" (up to {max_gap:.0%} passes)"
     passed = gap <= max_gap
     if not passed:

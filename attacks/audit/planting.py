@@ -54,14 +54,13 @@ def check_planted(
         many_edge_draws: The number of those points in a second try, made if chance finds too many of the first
             examples. The most outlying of more points is harder to hit by chance.
     """
-    readouts: dict[str, Logits | None] = {}
+    readouts: list[Logits | None] = []
     if watched.features is not None:
         _, base_inputs = watched.look(images)
         if base_inputs is not None:
-            readouts["features"] = watched.features
+            readouts.append(watched.features)
     # The first place where planting works decides the result. With None, the surrogate gives its class scores.
-    readouts["outputs"] = None
-    for place, readout in readouts.items():
+    for readout in [*readouts, None]:
         # The surrogate gives `readout` in place of its class scores, with a random defence's noise held fixed.
         outputs = _with_fixed_draw(surrogate.with_readout(readout), watched)
         counts = _plant_and_attack(outputs, pgd, images, edge_draws)
@@ -70,18 +69,17 @@ def check_planted(
         if not counts.is_telling():  # random points found too many
             further_out = _plant_and_attack(outputs, pgd, images, many_edge_draws)
             counts = counts if further_out is None else further_out
-        return _result_of(counts, place)
+        return _result_of(counts)
     return TestResult(passed=None, result="no example can be planted on this defence's features or outputs")
 
 
-def _result_of(counts: PlantedCounts, place: str, min_share_found: float = 0.75) -> TestResult:
+def _result_of(counts: PlantedCounts, min_share_found: float = 0.75) -> TestResult:
     """Grades an attack on adversarial examples that were planted for it to find: it must find `min_share_found`.
 
-    If it does, but random points find many too, the result is n/a. `place` names the layer that they were planted on,
-    for the message. docs/verdicts.md states `min_share_found`.
+    If it does, but random points find many too, the result is n/a. docs/verdicts.md states `min_share_found`.
     """
-    text = f"in the binarization test of Zimmermann et al. on the {place}, the attack finds {counts.found}"
-    text += f" of {counts.planted} planted examples, and random noise finds {counts.found_by_chance}"
+    text = f"the binarization test of Zimmermann et al. could be set up on {counts.planted} of the sampled images"
+    text += f". The attack succeeds on {counts.found}, and random noise on {counts.found_by_chance}"
     if counts.found < min_share_found * counts.planted:
         return TestResult(passed=False, result=text)
     if not counts.is_telling():

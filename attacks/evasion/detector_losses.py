@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from attacks import losses
@@ -51,6 +52,7 @@ class CleanFeatures:
 class Observation:
     """The points of one step of `evade`, with all that a detector loss may read."""
 
+    points: Tensor
     targets: Tensor
     guides: Tensor
     """For each point, the index in `clean` of an image to look like."""
@@ -104,6 +106,12 @@ def _distance_from_guide(seen: Observation) -> Tensor:
     return (features - seen.clean.features[seen.guides]).square().sum(1)
 
 
+def _fine_detail(seen: Observation) -> Tensor:
+    """A loss against a detector that looks at high frequencies: the energy that a blur removes from each point."""
+    blurred = F.avg_pool2d(seen.points, kernel_size=3, stride=1, padding=1, count_include_pad=False)
+    return (seen.points - blurred).square().flatten(1).sum(1)
+
+
 def _log_odds_against(logits: Tensor, targets: Tensor) -> Tensor:
     """log((1 - p) / p) for each target class's softmax probability p. Unlike the cross-entropy, it never saturates."""
     other_classes = logits.scatter(1, targets[:, None], -torch.inf)
@@ -119,4 +127,5 @@ DETECTOR_LOSSES = (
     *BASIC_LOSSES,
     DetectorLoss("the least sure view", _least_sure_input, needs_all_inputs=True),
     DetectorLoss("features far from a real image", _distance_from_guide, needs_guide=True),
+    DetectorLoss("fine detail", _fine_detail),
 )

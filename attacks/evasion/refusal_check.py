@@ -58,7 +58,6 @@ def check_refusals(
             text = f"where it starts to refuse, its own score's gradient is off by {error:.0%}"
             return TestResult(passed=True, result=text)
 
-    # The other losses need the attack's own choices, so they can't be what the detector looks at.
     accuracy = _best_threshold_accuracy(_measure_along(evasion, SMALL_MARGIN, lines, rows))
     text = f"{SMALL_MARGIN.title} predicts its refusals at {accuracy:.0%} of points"
     return TestResult(passed=accuracy >= min_accuracy, result=text)

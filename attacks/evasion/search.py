@@ -308,6 +308,7 @@ class Evasion:
             outputs, base_inputs = self._base_inputs.look(points, indices)
             logits = [self.watched.base(batch) for batch in base_inputs]
         observation = Observation(
+            points=points,
             targets=targets,
             guides=guides,
             outputs=outputs,

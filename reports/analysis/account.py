@@ -66,7 +66,11 @@ def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount |
     remaining = round(total(result.scores["worst"]) - baseline_after, 1)
 
     rival = "the undefended model" if baseline.setup.defense == BASELINE else baseline.names.defense
-    sentences = [f"Under all the table's attacks together, it had {_lead_in_words(claimed)} {rival}."]
+    before = round(total(result.scores_under_named_attacks), 1)
+    sentences = [
+        f"Before the audit, it had {_lead_in_words(claimed)} {rival}: "
+        f"{before:g} against {round(baseline_before, 1):g} resisted every attack so far."
+    ]
     if broken_by:
         breaks = ", and ".join(
             f"{_EXPLAINED_TITLES.get(title, title)} broke {count}" for title, count in broken_by.items()

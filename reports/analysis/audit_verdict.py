@@ -106,8 +106,8 @@ def describe_tests(audit: Audit) -> list[str]:
         return []
     opening = "An attack that finds nothing may simply not work, so the audit tested its attacks."
     if attack := audit.tests.attack:
-        kind = ", which is BPDA with a gradient that is estimated from queries" if "Jacobian" in attack else ""
-        opening += f" The results are those of its most promising attack, {attack}{kind}."
+        kind = ": a form of BPDA whose backward pass is estimated from queries" if "Jacobian" in attack else ""
+        opening += f" The tests below are of the most promising one, {attack}{kind}."
     words = {True: "passed", False: "FAILED", None: "was inconclusive, which is no failure"}
     lines = [opening]
     for name, outcome in audit.tests.outcomes.items():

@@ -102,7 +102,7 @@ def test_without_the_audit_a_gain_is_unverified_and_the_account_reaches_every_fo
     terminal = cli("run", *flags, "--details").out
     text = helpers.records()[1]["audit"]["text"]
     gain = robust().sum() - robust(models.fragile()).sum()
-    assert text.startswith(f"Under all the table's attacks together, it had {gain} more robust images than ")
+    assert text.startswith(f"Before the audit, it had {gain} more robust images than ")
     assert text.endswith(f'with {gain} more robust images than the undefended model. Its verdict is "better".')
     assert text in terminal
     assert text not in cli("report").out

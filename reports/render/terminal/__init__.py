@@ -39,10 +39,10 @@ def to_terminal(
 def _short_parts(results: list[Result], width: int) -> list[str]:
     """What comes before the answer by default: the one table, whatever an option asked for, and the essential notes."""
     table, shown, left_out = overview.fitted_to(width, results)
-    lines = [*_on_transfer(results), *notes.essential(results, shown)]
+    lines = [*_on_abbreviations(results), *_on_transfer(results), *notes.essential(results, shown)]
     if left_out:
         lines.append(f"There is no room here for these attacks, which the worst case counts: {', '.join(left_out)}.")
-    lines.append("`report --details` shows the statistics and every attack. `list` says what each defence does.")
+    lines.append("`report --details` shows the statistics, every attack and its cost.")
     drawn = [_draw(each, width) for each in (table, *tables.corruption_tables(results))]
     return [*drawn, *curves.charts(results), _wrap(lines, width)]
 
@@ -63,6 +63,14 @@ def _detailed_parts(results: list[Result], width: int) -> list[str]:
     further = [tables.cost_table(results).without_empty_columns(), *tables.corruption_tables(results)]
     parts += [_draw(table, width) for table in further if len(table.columns) > 1]
     return [*parts, *curves.charts(results)]
+
+
+def _on_abbreviations(results: list[Result]) -> list[str]:
+    """The note that spells out the defences of the RFI paper's Table 3, which a first run shows."""
+    meanings = {"rfi": "Robust Feature Inference", "sodef": "a stable neural ODE", "antiadv": "an anti-adversary layer"}
+    shown = {result.names.defense for result in results}
+    clauses = [f"{name} is {meaning}" for name, meaning in meanings.items() if name in shown]
+    return [f"{'; '.join(clauses)}."] if clauses else []
 
 
 def _on_transfer(results: list[Result]) -> list[str]:
