@@ -20,6 +20,7 @@ from attacks.surrogates.defense_surrogates import (
 )
 from attacks.surrogates.diagnostics import (
     SAMPLE_SIZE,
+    is_long_purifier,
     is_nonlinear,
     mean_cosine,
     purification_path,
@@ -176,19 +177,17 @@ class Inner(AdaptiveAttack):
 class WayBack(AdaptiveAttack):
     """BPDA through a Jacobian, learned by probing each image, from the defence's input to the base model's."""
 
-    version: ClassVar = 4
+    version: ClassVar = 5
     title: ClassVar = "the learned Jacobian"
 
     def build_surrogate(self, watched: Watched, images: Tensor, context: Context) -> DefenseSurrogate | None:
         """Has PGD use BPDA through a Jacobian of the defence's preprocessing, estimated by finite differences.
 
-        Returns None if the defence doesn't preprocess its input, or no Jacobian can be estimated.
+        Returns None if the defence doesn't preprocess its input, purifies it at length, or has no Jacobian to estimate.
         """
-        return (
-            _learned_bpda(watched, images, context.threat)
-            if transforms_input(watched, images, context.threat)
-            else None
-        )
+        if is_long_purifier(watched) or not transforms_input(watched, images, context.threat):
+            return None
+        return _learned_bpda(watched, images, context.threat)
 
 
 @dataclass(frozen=True)
@@ -220,7 +219,7 @@ class Hidden(AdaptiveAttack):
 class LocalWayBack(AdaptiveAttack):
     """BPDA through a learned Jacobian that probes correct at every step, for adaptive filters such as a median."""
 
-    version: ClassVar = 3
+    version: ClassVar = 4
     title: ClassVar = "the Jacobian corrected at each step"
     probes_per_step: ClassVar = 10
     cost: ClassVar = (150 * (2 + probes_per_step), 150)
@@ -231,7 +230,7 @@ class LocalWayBack(AdaptiveAttack):
         It is for small images behind a filter whose Jacobian changes with the image, such as a median. Returns None
         otherwise, and also if the cheaper `WayBack` attack already suffices, or if the correction can't help.
         """
-        if not is_small(images) or not is_nonlinear(watched, images, context.threat):
+        if not _is_small_nonlinear_filter(watched, images, context.threat):
             return None
         # `WayBack` does BPDA through this bank of estimated Jacobians. It suffices if they are sparse (`is_local`),
         # as sparse ones are kept only if they predict the filter well.
@@ -264,7 +263,7 @@ class ExactWayBack(AdaptiveAttack):
         image, such as a median. Returns None otherwise, or unless the measured Jacobian predicts the filter well at
         half of a few random points.
         """
-        if watched.randomized or not is_small(images) or not is_nonlinear(watched, images, context.threat):
+        if watched.randomized or not _is_small_nonlinear_filter(watched, images, context.threat):
             return None
         jacobian = FreshJacobian(watched)
         points = context.threat.random_start(images[:TRIAL_IMAGES])
@@ -292,6 +291,11 @@ def _own_gradients(watched: Watched, images: Tensor, threat: Threat) -> Tensor:
 def _differ(first: Tensor, second: Tensor, same_cosine: float = 0.999) -> bool:
     """Whether two batches of gradients differ in direction, with a mean cosine under `same_cosine`."""
     return mean_cosine(first, second) < same_cosine
+
+
+def _is_small_nonlinear_filter(watched: Watched, images: Tensor, threat: Threat) -> bool:
+    """Whether the defence filters small images in a way whose Jacobian changes with the image, as a median does."""
+    return is_small(images) and not is_long_purifier(watched) and is_nonlinear(watched, images, threat)
 
 
 def _learned_bpda(watched: Watched, images: Tensor, threat: Threat) -> BpdaSurrogate | None:

@@ -46,8 +46,8 @@ def check_faithful(
             margin at the clean image. docs/verdicts.md states it.
     """
     gap = _gap_at_boundary(pgd.surrogate, images, labels, examples)
-    text = f"it predicts where the defence's label changes with an error of {gap:.0%} of the clean logit margin"
-    text += f" (up to {max_gap:.0%} passes)"
+    text = f"on the defence's decision boundary, that function has {gap:.0%} of its clean logit margin"
+    text += f" (0% is ideal, and up to {max_gap:.0%} passes)"
     passed = gap <= max_gap
     if not passed:
         return TestResult(passed=passed, result=text)

@@ -78,8 +78,8 @@ def _result_of(counts: PlantedCounts, min_share_found: float = 0.75) -> TestResu
 
     If it does, but random points find many too, the result is n/a. docs/verdicts.md states `min_share_found`.
     """
-    text = f"the binarization test of Zimmermann et al. could be set up on {counts.planted} of the sampled images"
-    text += f". The attack succeeds on {counts.found}, and random noise on {counts.found_by_chance}"
+    text = f"random noise finds {counts.found_by_chance} of {counts.planted} planted examples"
+    text += f", and the attack finds {counts.found} (the binarization test of Zimmermann et al.)"
     if counts.found < min_share_found * counts.planted:
         return TestResult(passed=False, result=text)
     if not counts.is_telling():

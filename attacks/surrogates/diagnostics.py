@@ -34,6 +34,17 @@ def transforms_input(watched: Watched, images: Tensor, threat: Threat) -> bool:
 
 
 @torch.no_grad()
+def is_long_purifier(watched: Watched, max_steps: int = 8) -> bool:
+    """Whether the defence takes more than `max_steps` gradients of the base model for one prediction.
+
+    Each probe for a Jacobian would cost as many, and the result of so many sign steps is far from linear.
+    """
+    with watched.seeded(0), watched.recording() as calls:
+        watched.call_defense(torch.stack([watched.example] * 2))
+    return sum(call.requires_grad for call in calls) > max_steps
+
+
+@torch.no_grad()
 def purification_path(
     watched: Watched, images: Tensor, threat: Threat, max_points: int = 6, min_slope: float = 0.5
 ) -> Tensor | None:

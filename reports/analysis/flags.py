@@ -68,7 +68,7 @@ def warnings(flags: list[str]) -> dict[str, str]:
     """
     found = {}
     if signs := [flag for flag in flags if flag in _OF_GRADIENTS]:
-        conclusion = "That is a sign of gradient masking, so don't quote its figures under single attacks."
+        conclusion = "That is a sign of gradient masking, so quote its worst case, and none of the other columns."
         found[", ".join(signs)] = " ".join([*(EXPLANATIONS[sign] for sign in signs), conclusion])
     for flag in flags:
         if flag not in (*_OF_GRADIENTS, "randomized"):

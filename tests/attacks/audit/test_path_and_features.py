@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from attacks.audit.adaptive import WayBack
 from attacks.audit.feature_matching import FeatureMatching
 from attacks.base import Context, Threat
 from attacks.surrogates.diagnostics import purification_path
@@ -23,6 +24,13 @@ def test_a_purifiers_path_leaves_out_its_mirrored_crops():
 
 def test_a_purifier_with_no_other_inputs_keeps_plain_bpda():
     assert purification_path(helpers.defended_by(AntiAdv(alpha=0.002)).watched(), helpers.IMAGES, THREAT) is None
+
+
+@pytest.mark.parametrize(("defense", "is_learned"), [(Soap(), False), (AntiAdv(alpha=0.002), True)])
+def test_no_jacobian_is_learned_through_a_long_purifier(defense, is_learned):
+    watched = helpers.defended_by(defense).watched()
+    surrogate = WayBack().build_surrogate(watched, helpers.IMAGES, Context(THREAT, 0, 10, watched=watched))
+    assert (surrogate is not None) == is_learned
 
 
 class Head(torch.nn.Module):
