@@ -46,8 +46,8 @@ def check_faithful(
             margin at the clean image. docs/verdicts.md states it.
     """
     gap = _gap_at_boundary(pgd.surrogate, images, labels, examples)
-    text = f"on the defence's decision boundary, that function has {gap:.0%} of its clean logit margin"
-    text += f" (0% is ideal, and up to {max_gap:.0%} passes)"
+    text = "the two should change their label at the same point. Where the defence does, the function"
+    text += f" still has {gap:.0%} of its clean logit margin (up to {max_gap:.0%} passes)"
     passed = gap <= max_gap
     if not passed:
         return TestResult(passed=passed, result=text)

@@ -83,7 +83,7 @@ def _result_of(counts: PlantedCounts, min_share_found: float = 0.75) -> TestResu
     if counts.found < min_share_found * counts.planted:
         return TestResult(passed=False, result=text)
     if not counts.is_telling():
-        return TestResult(passed=None, result=f"{text}, so it shows nothing")
+        return TestResult(passed=None, result=f"{text}. The examples were too easy to find, so the test shows nothing")
     return TestResult(passed=True, result=text)
 
 

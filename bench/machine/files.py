@@ -76,7 +76,7 @@ def lock_beside(path: Path) -> FileLock:
 
 
 def cache_folder() -> Path:
-    """The folder for files that all of this user's runs reuse, such as the demo's trained model and text embeddings."""
+    """The folder for files that all of this user's runs reuse, such as text embeddings."""
     if chosen := os.environ.get("DEFENSE_BENCH_CACHE"):
         return Path(chosen)
     return user_cache_path("defense-bench")

@@ -121,7 +121,7 @@ def test_an_example_that_chance_finds_is_planted_again_further_out():
 
     no_further_out = check_planted(surrogate, pgd, context.watched, IMAGES[ROBUST], many_edge_draws=16)
     assert no_further_out["passed"] is None
-    assert no_further_out["result"].endswith("so it shows nothing")
+    assert no_further_out["result"].endswith("so the test shows nothing")
 
 
 @pytest.mark.parametrize(("rounds", "converged", "words"), [(1, False, "of 19 images"), (2, True, ", then 0")])
