@@ -43,11 +43,11 @@ def check_faithful(
         context: The threat model, and the real defence as `watched`.
         has_real_scores: Whether the surrogate's scores are what a network inside the defence really gives.
         max_gap: The most that the surrogate's margin may be on the defence's decision boundary, as a share of its
-            margin at the clean image. docs/verdicts.md states it.
+            margin at the clean image. docs/audit-limits.md states it.
     """
     gap = _gap_at_boundary(pgd.surrogate, images, labels, examples)
-    text = "the two should change their label at the same point. Where the defence does, the function"
-    text += f" still has {gap:.0%} of its clean logit margin (up to {max_gap:.0%} passes)"
+    text = f"on the defence's decision boundary, the function's median logit margin is {gap:.0%} of its margin at the"
+    text += f" clean image (0% is ideal, and up to {max_gap:.0%} passes)"
     passed = gap <= max_gap
     if not passed:
         return TestResult(passed=passed, result=text)
@@ -55,7 +55,7 @@ def check_faithful(
         of_gradient = check_gradient(pgd, images, labels, context, has_real_scores)
     else:
         of_gradient = check_gradient(pgd, images[:4], labels[:4], context, has_real_scores, directions=24)
-    return TestResult(passed=of_gradient["passed"], result=f"{text}, and {of_gradient['result']}")
+    return TestResult(passed=of_gradient["passed"], result=f"{text}. Also, {of_gradient['result']}")
 
 
 def check_gradient(
@@ -113,8 +113,8 @@ def check_gradient(
 
     cosine, cosine_by_image = _denoised_cosines(real, predicted)
     poor = 0 if watched.randomized else int((cosine_by_image < poor_cosine).sum())
-    text = f"its gradient predicts the effect of small random steps with a cosine similarity of {cosine:.2f}"
-    text += f" ({min_cosine} or more passes)"
+    text = "its gradient predicts how small random steps change the real margin,"
+    text += f" with a cosine similarity of {cosine:.2f} ({min_cosine} or more passes)"
     if poor > max_poor_share * len(images):
         text += f", but one under {poor_cosine} on {poor} of {len(images)} images"
     is_rough = min_cosine <= cosine < min_cosine_for_filter

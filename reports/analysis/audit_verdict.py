@@ -104,10 +104,10 @@ def describe_tests(audit: Audit) -> list[str]:
     """The report's lines on the sanity tests of our adaptive attacks: each one's question, outcome and figures."""
     if audit.tests is None or not audit.tests.outcomes:
         return []
-    opening = "An attack that finds nothing may simply not work, so the audit checks that."
+    opening = "An attack that finds nothing may simply not work, so the audit tests the most promising of its attacks."
     if attack := audit.tests.attack:
-        kind = ": a form of BPDA whose backward pass is estimated from queries" if "Jacobian" in attack else ""
-        opening += f" It has its own attacks, besides the table's, and tested the one called {attack}{kind}."
+        kind = ", a form of BPDA whose backward pass is estimated from queries" if "Jacobian" in attack else ""
+        opening += f" Here that is {attack}{kind}."
     words = {True: "passed", False: "FAILED", None: "was inconclusive, which is no failure"}
     lines = [opening]
     for name, outcome in audit.tests.outcomes.items():

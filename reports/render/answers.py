@@ -148,8 +148,8 @@ def _advice(row: PooledResult, test: PairedTest) -> str:
         return f"Report that any change is smaller than {size}."
     if test.needed_n and test.needed_n > row.first.setup.n:
         images = float(f"{test.needed_n:.2g}")  # an estimate, so to two digits
-        basis = "a rough estimate"
-        return f"To detect a change of {size} with 80% power, run about {images:,.0f} images ({basis})."
+        # The test set may be smaller than this, so the sentence doesn't tell the user to run as many.
+        return f"Report the interval. Detecting a change of {size} (80% power) would take about {images:,.0f} images."
     return "Report the interval, which says how large the change could be."
 
 

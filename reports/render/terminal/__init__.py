@@ -66,11 +66,14 @@ def _detailed_parts(results: list[Result], width: int) -> list[str]:
 
 
 def _on_abbreviations(results: list[Result]) -> list[str]:
-    """The note that spells out the defences of the RFI paper's Table 3, which a first run shows."""
+    """The notes that spell out the names that a first run shows: the defences of Table 3, and the demo's data."""
     meanings = {"rfi": "Robust Feature Inference", "sodef": "a stable neural ODE", "antiadv": "an anti-adversary layer"}
     shown = {result.names.defense for result in results}
     clauses = [f"{name} is {meaning}" for name, meaning in meanings.items() if name in shown]
-    return [f"{'; '.join(clauses)}."] if clauses else []
+    notes = [f"{'; '.join(clauses)}."] if clauses else []
+    if any(result.setup.dataset == "digits" for result in results):
+        notes.append("The data set digits is scikit-learn's handwritten digits, of 8 x 8 pixels.")
+    return notes
 
 
 def _on_transfer(results: list[Result]) -> list[str]:

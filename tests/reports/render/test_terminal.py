@@ -70,7 +70,7 @@ def test_an_answer_gives_both_changes_the_cost_and_what_to_do():
     answer = to_terminal(grid_results()).splitlines()[-1]
     assert re.search(r"a change of [+-][\d.]+ points \(95% interval .*Clean accuracy (falls|rises) from", answer)
     assert "3.00 times as long (95% interval 2.70 to 3.30, in batches of 256)" in answer
-    assert re.search("To detect a change|Check its parameters|Run the same command", answer)
+    assert re.search("Detecting a change|Check its parameters|Run the same command", answer)
 
 
 @pytest.mark.parametrize("details", [False, True])
