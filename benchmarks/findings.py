@@ -18,14 +18,13 @@ from reports.render.json_format import to_json_list
 
 Record = dict[str, Any]
 
-AUDITED = "--attacks fast,transfer"
-SURVEY = (
-    (100, AUDITED, "rfi,rfi-opt,rfi-classwise,sodef,antiadv,jpeg,bit-depth,meansparse,logit-scale,random-subspace"),
-    (40, AUDITED, "confidence,mahalanobis,squeeze,tte"),
-    (10, "--attacks transfer --no-audit", "resize-pad,ig-defense,noise,soap,aid,dent@batch=10,tent@batch=10"),
-    (4, "--attacks transfer --no-audit", "hedge"),
-)
-"""The number of images, the attacks and the defences. A row that is random, or calls the network often, gets less."""
+SURVEY = {
+    200: "rfi,rfi-opt,rfi-classwise,sodef,antiadv,jpeg,bit-depth,meansparse,logit-scale,random-subspace",
+    100: "confidence,mahalanobis,squeeze,tte",
+    30: "resize-pad,ig-defense,soap,aid",
+    10: "noise,hedge,dent@batch=10,tent@batch=10",
+}
+"""The defences, by their number of images. A row that is random, or calls the network often, gets fewer."""
 
 
 class Published(NamedTuple):
@@ -116,8 +115,8 @@ def published_tables(out: Path, models: Path, data: str) -> Iterator[str]:
 def survey_tables(out: Path, model: str, eps: str, data: str, more: str = "") -> Iterator[str]:
     """Yields the table of the `SURVEY` on one model each time that it has grown. `more` joins its first defences."""
     lines = ["| Defence | n | Clean | Worst case | Change | Overhead | Verdict |", "|---|--:|--:|--:|--:|--:|---|"]
-    for n, attacks, defenses in SURVEY:
-        flags = ["--models", model, "--data", data, "--eps", eps, "--n", str(n), *attacks.split()]
+    for n, defenses in SURVEY.items():
+        flags = ["--models", model, "--data", data, "--eps", eps, "--n", str(n), "--attacks", "fast,transfer"]
         lines += map(survey_line, run(out, *flags, "--defenses", f"{defenses},{more}"))
         yield "\n".join(lines)
         more = ""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from attacks.base import Threat
 from bench.evaluation import expectation
@@ -25,21 +25,28 @@ from benchmarks.published_attacks import PublishedAttack
 
 
 def robust_under_published_attack(
-    model: DefendedModel, attack: PublishedAttack, threat: Threat, indices: Tensor, steps: int, judge_every: int = 10
+    model: DefendedModel,
+    attack: PublishedAttack,
+    threat: Threat,
+    indices: Tensor,
+    steps: int,
+    target_count: int = 4,
+    judge_every: int = 10,
 ) -> float:
     """How many images resist the adaptive attack that was published against a defence, to compare our attacks with.
 
-    It is PGD through the attack's surrogate, on the cross-entropy and then, for the images left, on the margin. The
-    results are classified by `Judge`, which also scores our own attacks. It seeds a random defence by the images'
-    `indices`, so that the defence makes the same random choices under both. Such a defence gets the lower of the two
-    losses' expected numbers of correct images.
+    It is PGD through the attack's surrogate, on the cross-entropy and then, for the images left, on the margin of each
+    of the likeliest wrong classes. The results are classified by `Judge`, which also scores our own attacks. It seeds a
+    random defence by the images' `indices`, so that the defence makes the same random choices under both. Such a
+    defence gets the lowest of the runs' expected numbers of correct images.
 
     Args:
         model: The fitted defence on its base model.
         attack: Gives the surrogate, the differentiable logits that PGD follows, and its number of draws (EOT).
         threat: The norm and eps.
         indices: The positions in the test set of the images to attack.
-        steps: The number of PGD steps for each of the two losses. Their size fades from eps / 2 to 0.
+        steps: The number of PGD steps in each run. Their size fades from eps / 2 to 0.
+        target_count: How many wrong classes get a run.
         judge_every: Broken images are dropped at this interval of steps, unless the defence is random.
     """
     base = model.model_and_data.undefended()
@@ -47,13 +54,16 @@ def robust_under_published_attack(
     defended = model.defense.wrap(base, model.state).to(model.model_and_data.device)
     surrogate = partial(attack.surrogate, base, defended)
     expected_counts = []
-    for loss in (F.cross_entropy, _summed_margin):
+    for rank in (None, *range(target_count)):
+        if not len(indices):
+            return 0
         images, labels = model.model_and_data.batch(indices)
+        targets = None if rank is None else _wrong_class(base, images, labels, rank, model.batch_size)
         perturbed = images
         for step in range(steps):
             if not len(indices):
                 return 0
-            gradient = _summed_gradient(surrogate, loss, perturbed, labels, attack.draws, model.batch_size)
+            gradient = _summed_gradient(surrogate, perturbed, labels, targets, attack.draws, model.batch_size)
             step_size = threat.eps * (1 - step / steps) / 2
             perturbed = threat.project(perturbed + step_size * threat.steepest(gradient, perturbed), images)
             if not model.traits.randomized and (step == steps - 1 or step % judge_every == 0):
@@ -61,6 +71,7 @@ def robust_under_published_attack(
                 indices = indices[is_robust.cpu()]
                 images = images[is_robust]
                 labels = labels[is_robust]
+                targets = None if targets is None else targets[is_robust]
                 perturbed = perturbed[is_robust]
         if model.traits.randomized:
             votes = expectation.right_draws(judge, perturbed, labels, indices, attacked=True)
@@ -68,32 +79,38 @@ def robust_under_published_attack(
     return min(expected_counts, default=len(indices))
 
 
+@torch.no_grad()
+def _wrong_class(base: nn.Module, images: Tensor, labels: Tensor, rank: int, batch_size: int) -> Tensor:
+    """Each image's likeliest wrong class on the undefended model if `rank` is 0, the next if it is 1, and so on."""
+    logits = torch.cat([base(batch) for batch in images.split(batch_size)])
+    wrong_classes = logits.scatter(1, labels[:, None], -torch.inf).argsort(1, descending=True)[:, :-1]
+    return wrong_classes[:, rank % wrong_classes.shape[1]]
+
+
 def _summed_gradient(
     surrogate: Callable[[Tensor], Tensor],
-    loss: Callable[[Tensor, Tensor], Tensor],
     perturbed: Tensor,
     labels: Tensor,
+    targets: Tensor | None,
     draws: int,
     batch_size: int,
 ) -> Tensor:
-    """The gradient of `loss(surrogate(perturbed), labels)` for a PGD step, summed over `draws` calls (EOT).
+    """The gradient for a PGD step, summed over `draws` calls (EOT), and taken in batches to bound the memory.
 
-    It is taken in batches, to bound the memory.
+    The loss is the margin of `targets` over `labels`, or the cross-entropy if there are no targets.
     """
     total = torch.zeros_like(perturbed)
     for positions in torch.arange(len(perturbed)).split(batch_size):
         for _ in range(draws):
             batch = perturbed[positions].requires_grad_()
-            (gradient,) = torch.autograd.grad(loss(surrogate(batch), labels[positions]), batch)
+            logits = surrogate(batch)
+            loss = F.cross_entropy(logits, labels[positions], reduction="sum")
+            if targets is not None:
+                # The two cross-entropies share their normaliser, so their difference is the margin.
+                loss = loss - F.cross_entropy(logits, targets[positions], reduction="sum")
+            (gradient,) = torch.autograd.grad(loss, batch)
             total[positions] += gradient
     return total
-
-
-def _summed_margin(logits: Tensor, labels: Tensor) -> Tensor:
-    """The margin loss for PGD to raise: the highest wrong logit less the true one, summed over the batch."""
-    highest_wrong = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
-    true = logits.gather(1, labels[:, None]).squeeze(1)
-    return (highest_wrong - true).sum()
 
 
 def attack_stored_defense(run: Run, plan: ModelPlan, row: RowPlan, attack: PublishedAttack, steps: int) -> float:
@@ -138,7 +155,7 @@ def main(allowed_excess: int = 3) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the folder of `run --suite survey --audit-all`, on one model")
     parser.add_argument("names", nargs="*", help="default: every defence that has a published attack")
-    parser.add_argument("--steps", type=int, default=50, help="for each of the two losses")
+    parser.add_argument("--steps", type=int, default=50, help="in each run of PGD")
     arguments = parser.parse_args()
     store = Store(arguments.out)
     manifest = store.latest()  # the settings of the last run in that folder

@@ -46,8 +46,8 @@ def check_faithful(
             margin at the clean image. docs/audit-limits.md states it.
     """
     gap = _gap_at_boundary(pgd.surrogate, images, labels, examples)
-    text = f"on the defence's decision boundary, the function's median logit margin is {gap:.0%} of its margin at the"
-    text += f" clean image (0% is ideal, and up to {max_gap:.0%} passes)"
+    text = f"the two have {'nearly the same' if gap <= max_gap else 'different'} decision boundaries. They lie apart by"
+    text += f" {gap:.0%} of a clean image's logit margin, at the median (up to {max_gap:.0%} passes)"
     passed = gap <= max_gap
     if not passed:
         return TestResult(passed=passed, result=text)

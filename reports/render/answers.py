@@ -146,11 +146,12 @@ def _advice(row: PooledResult, test: PairedTest) -> str:
     size = f"{points:g} {'point' if points == 1 else 'points'}"
     if test.verdict == "equivalent":
         return f"Report that any change is smaller than {size}."
+    on_interval = "Report the change in robust accuracy with its interval."
     if test.needed_n and test.needed_n > row.first.setup.n:
         images = float(f"{test.needed_n:.2g}")  # an estimate, so to two digits
         # The test set may be smaller than this, so the sentence doesn't tell the user to run as many.
-        return f"Report the interval. Detecting a change of {size} (80% power) would take about {images:,.0f} images."
-    return "Report the interval, which says how large the change could be."
+        return f"{on_interval} Detecting a change of {size} (80% power) would take about {images:,.0f} images."
+    return on_interval
 
 
 def _time_taken(row: PooledResult, baseline: PooledResult | None) -> str:
