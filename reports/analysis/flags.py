@@ -9,8 +9,8 @@ from reports.result import Result
 EXPLANATIONS = {
     "transfer-beats-direct": "Examples made for the undefended model broke images that direct attacks missed.",
     "square-beats-gradients": "A gradient-free attack, such as Square, broke images that the gradient attacks missed.",
-    "no-gradients": "Input gradients are zero or missing, so gradient attacks fail even on fragile images.",
-    "non-finite-gradients": "Input gradients are NaN or infinite, so gradient attacks fail even on fragile images.",
+    "no-gradients": "Input gradients are zero or missing, so gradient attacks miss adversarial examples.",
+    "non-finite-gradients": "Input gradients are NaN or infinite, so gradient attacks miss adversarial examples.",
     "saturated-loss": "The logits are so large that the cross-entropy has no gradient, which blinds APGD-CE and PGD.",
     "misleading-gradients": "The gradient doesn't predict the effect of a tiny step, so gradient attacks are weakened.",
     "masked-gradients": "A mask, a top-k or rounding inside it blocks gradients, so our attacks pass them through.",

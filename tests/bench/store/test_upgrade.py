@@ -192,6 +192,27 @@ def test_a_random_row_of_format_4_keeps_its_counts_until_it_is_measured_by_expec
     assert cli("verify", "--all").status == 0
 
 
+def test_the_mlflow_database_of_format_4_keeps_its_runs_and_takes_new_ones(run_released, toy):
+    flags = [*toy, "--workers", 1, "--n", 20, "--attacks", "apgd-ce", "--no-audit", "--no-timing"]
+    run_released(4, *flags, "--defenses", "antiadv")
+    client, runs_then = helpers.mlflow_runs()
+    assert len(runs_then) == 2
+    for each in runs_then:
+        client.set_tag(each.info.run_id, "mine", "kept")
+
+    assert cli("sync").status == 0
+    assert len(helpers.mlflow_runs()[1]) == 2
+    assert cli("run", *flags, "--defenses", "rfi").status == 0
+
+    _, runs_now = helpers.mlflow_runs()
+    assert sorted(each.data.params["defense"] for each in runs_now) == ["antiadv", "none", "rfi"]
+    for then in runs_then:
+        now = client.get_run(then.info.run_id)
+        assert now.data.tags["mine"] == "kept"
+        assert now.data.metrics.items() >= then.data.metrics.items()
+        assert "report.html" in {file.path for file in client.list_artifacts(now.info.run_id)}
+
+
 def test_older_results_that_format_4_went_on_from_are_measured_afresh(run_released, toy):
     flags = [*toy, *QUICK, "--n", 20, "--attacks", "pgd", "--no-audit"]
     run_released(3, *flags)
