@@ -46,8 +46,8 @@ def check_faithful(
             margin at the clean image. docs/audit-limits.md states it.
     """
     gap = _gap_at_boundary(pgd.surrogate, images, labels, examples)
-    text = "at points on the defence's decision boundary, a perfect copy would have a logit margin of 0. The function's"
-    text += f" margin there is typically {gap:.0%} of its margin on the clean image (the limit is {max_gap:.0%})"
+    text = "the attack lowers a logit margin, which should be near zero when the defence is about to change its answer."
+    text += f" By then it has typically fallen to {gap:.0%} of its clean value (the limit is {max_gap:.0%})"
     passed = gap <= max_gap
     if not passed:
         return TestResult(passed=passed, result=text)
@@ -113,7 +113,7 @@ def check_gradient(
 
     cosine, cosine_by_image = _denoised_cosines(real, predicted)
     poor = 0 if watched.randomized else int((cosine_by_image < poor_cosine).sum())
-    text = "its gradient predicts how small random steps change the real margin,"
+    text = "the attack's gradient predicts how small random steps change the margin,"
     text += f" with a cosine similarity of {cosine:.2f} (at least {min_cosine} is needed)"
     if poor > max_poor_share * len(images):
         text += f", but one under {poor_cosine} on {poor} of {len(images)} images"
