@@ -46,16 +46,15 @@ def check_faithful(
             margin at the clean image. docs/audit-limits.md states it.
     """
     gap = _gap_at_boundary(pgd.surrogate, images, labels, examples)
-    text = "the attack lowers a logit margin, which should be near zero when the defence is about to change its answer."
-    text += f" By then it has typically fallen to {gap:.0%} of its clean value (the limit is {max_gap:.0%})"
-    passed = gap <= max_gap
-    if not passed:
-        return TestResult(passed=passed, result=text)
+    if gap > max_gap:
+        text = f"where the real defence changes its answer, the surrogate still has {gap:.0%} of its clean logit margin"
+        return TestResult(passed=False, result=f"{text} (the limit is {max_gap:.0%})")
     if pgd.surrogate.effort.probes_in_depth:
         of_gradient = check_gradient(pgd, images, labels, context, has_real_scores)
     else:
         of_gradient = check_gradient(pgd, images[:4], labels[:4], context, has_real_scores, directions=24)
-    return TestResult(passed=of_gradient["passed"], result=f"{text}. Also, {of_gradient['result']}")
+    text = f"the surrogate's decision boundary is close to the real defence's. {of_gradient['result']}"
+    return TestResult(passed=of_gradient["passed"], result=text)
 
 
 def check_gradient(
@@ -113,8 +112,8 @@ def check_gradient(
 
     cosine, cosine_by_image = _denoised_cosines(real, predicted)
     poor = 0 if watched.randomized else int((cosine_by_image < poor_cosine).sum())
-    text = "the attack's gradient predicts how small random steps change the margin,"
-    text += f" with a cosine similarity of {cosine:.2f} (at least {min_cosine} is needed)"
+    text = f"Its gradient has a cosine similarity of {cosine:.2f} with finite differences of the real defence"
+    text += f" (at least {min_cosine} is needed)"
     if poor > max_poor_share * len(images):
         text += f", but one under {poor_cosine} on {poor} of {len(images)} images"
     is_rough = min_cosine <= cosine < min_cosine_for_filter
@@ -243,5 +242,5 @@ def _check_along_gradient(
     total = sum(float((margin(points + move, seed) - margin(points - move, seed)).sum()) for seed in range(draws))
     predicted = float((2 * move * gradient).sum())
     share = total / draws / max(1e-30, predicted)
-    text = f"a step along its gradient has {share:.0%} of the effect that it predicts"
+    text = f"A step along its gradient has {share:.0%} of the effect that it predicts"
     return TestResult(passed=min_share <= share <= 1 / min_share, result=text)
