@@ -50,11 +50,8 @@ def check_faithful(
         text = f"where the real defence changes its answer, the surrogate still has {gap:.0%} of its clean logit margin"
         return TestResult(passed=False, result=f"{text} (the limit is {max_gap:.0%})")
     if pgd.surrogate.effort.probes_in_depth:
-        of_gradient = check_gradient(pgd, images, labels, context, has_real_scores)
-    else:
-        of_gradient = check_gradient(pgd, images[:4], labels[:4], context, has_real_scores, directions=24)
-    text = f"the attack's logits agree with the defence's decisions. {of_gradient['result']}"
-    return TestResult(passed=of_gradient["passed"], result=text)
+        return check_gradient(pgd, images, labels, context, has_real_scores)
+    return check_gradient(pgd, images[:4], labels[:4], context, has_real_scores, directions=24)
 
 
 def check_gradient(
@@ -112,7 +109,7 @@ def check_gradient(
 
     cosine, cosine_by_image = _denoised_cosines(real, predicted)
     poor = 0 if watched.randomized else int((cosine_by_image < poor_cosine).sum())
-    text = f"The attack's gradient has a cosine similarity of {cosine:.2f} with finite differences of the defence"
+    text = f"its gradient has a cosine similarity of {cosine:.2f} with finite differences of the defence"
     text += f" (at least {min_cosine} is needed)"
     if poor > max_poor_share * len(images):
         text += f", but one under {poor_cosine} on {poor} of {len(images)} images"
@@ -242,5 +239,5 @@ def _check_along_gradient(
     total = sum(float((margin(points + move, seed) - margin(points - move, seed)).sum()) for seed in range(draws))
     predicted = float((2 * move * gradient).sum())
     share = total / draws / max(1e-30, predicted)
-    text = f"A step along the attack's gradient has {share:.0%} of the predicted effect"
+    text = f"a step along its gradient has {share:.0%} of the predicted effect"
     return TestResult(passed=min_share <= share <= 1 / min_share, result=text)

@@ -15,7 +15,7 @@ _ADVICE_BY_TEST = {"converged": _CONVERGED_ADVICE, "refusals": _REFUSALS_ADVICE,
 _ATTACK_BY_TEST = {"refusals": "evade", "clean-side": "gate"}
 _QUESTION_BY_TEST = {
     "unbounded": "Can the attack fool this defence at all?",
-    "faithful": "Does the attack work with accurate logits and gradients?",
+    "faithful": "Does the attack follow an accurate gradient?",
     "planted": "Does the attack find adversarial examples that we made sure exist?",
     "converged": "Did the attack run for long enough?",
     "refusals": "Can the attack predict which inputs the detector refuses?",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from reports.analysis import flags, leaderboard, pooling, published
 from reports.analysis.pooling import PooledResult
-from reports.constants import AUDIT, BLOCK, STORED, TIMING
+from reports.constants import AUDIT, BASELINE, BLOCK, STORED, TIMING
 from reports.render import answers, tables
 from reports.render.columns import RAND_AUTOATTACK, accuracy_column_names
 from reports.result import Result
@@ -278,7 +278,8 @@ def _on_comparisons(rows: list[PooledResult], shown: _Shown) -> Iterator[str]:
                 kind += " (for a random defence, McNemar's on the expected wins and losses)"
             margin = baseline.first.setup.margin
             if shown.any_of("change"):
-                note = f"Change: worst case minus that of {baseline.name}, in points."
+                rival = "the undefended model" if baseline.name == BASELINE else baseline.name
+                note = f"Change: worst case minus that of {rival}, in points."
             else:
                 note = f"Each row is compared with {baseline.name}."
             if shows_test:

@@ -131,14 +131,21 @@ def test_the_decimals_suit_the_number_of_images(n, seeds, decimals):
         ("clean", []),
         ("worst", ["Worst case:", "Failed:"]),
         ("overhead", ["Timed on", "in batches of 256, with 95"]),
-        ("change", ["minus that of none", "Failed:"]),
+        ("change", ["minus that of the undefended model", "Failed:"]),
         ("verdict", ["McNemar", "Failed:"]),
     ],
 )
 def test_the_notes_are_those_on_the_columns_shown(column, expected):
     results = grid_results()
     results[-1].failed["square"] = "it broke"
-    topics = ["Worst case:", "Timed on", "in batches of 256, with 95", "minus that of none", "McNemar", "Failed:"]
+    topics = [
+        "Worst case:",
+        "Timed on",
+        "in batches of 256, with 95",
+        "minus that of the undefended model",
+        "McNemar",
+        "Failed:",
+    ]
     assert [topic for topic in topics if topic in notes_of(to_latex(results, [column]))] == expected
     assert all(topic in notes_of(to_latex(results)) for topic in topics)
 
