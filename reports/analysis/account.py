@@ -68,8 +68,8 @@ def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount |
     rival = "the undefended model" if baseline.setup.defense == BASELINE else baseline.names.defense
     before = round(total(result.scores_under_named_attacks), 1)
     sentences = [
-        f"Before the audit, it had {_lead_in_words(claimed)} {rival}: "
-        f"{before:g} against {round(baseline_before, 1):g} resisted every attack so far."
+        f"Before the audit, it had {_lead_in_words(claimed)} {rival}.",
+        f"Under all the table's attacks combined, it kept {before:g} and {rival} kept {round(baseline_before, 1):g}.",
     ]
     if broken_by:
         breaks = ", and ".join(
