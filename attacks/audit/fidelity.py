@@ -109,8 +109,8 @@ def check_gradient(
 
     cosine, cosine_by_image = _denoised_cosines(real, predicted)
     poor = 0 if watched.randomized else int((cosine_by_image < poor_cosine).sum())
-    text = f"its gradient has a cosine similarity of {cosine:.2f} with finite differences of the defence"
-    text += f" (at least {min_cosine} is needed)"
+    text = "we perturbed images at random, and compared the real changes in the loss with those that the gradient"
+    text += f" predicts. Their cosine similarity is {cosine:.2f} (at least {min_cosine} is needed)"
     if poor > max_poor_share * len(images):
         text += f", but one under {poor_cosine} on {poor} of {len(images)} images"
     is_rough = min_cosine <= cosine < min_cosine_for_filter

@@ -69,7 +69,7 @@ def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount |
     before = round(total(result.scores_under_named_attacks), 1)
     sentences = [
         f"Before the audit, it had {_lead_in_words(claimed)} {rival}.",
-        f"Under all the table's attacks combined, it kept {before:g} and {rival} kept {round(baseline_before, 1):g}.",
+        f"The counts then, which no table shows, were {before:g} and {round(baseline_before, 1):g}.",
     ]
     if broken_by:
         breaks = ", and ".join(
