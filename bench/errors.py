@@ -30,7 +30,7 @@ def unknown_name_error(kind: str, name: str, known: Iterable[str], most_listed: 
     names = list(by_lower_case.values())
     choices = ", ".join(names[:most_listed])
     if len(names) > most_listed:
-        choices += ", ..."
+        choices += f", and {len(names) - most_listed} more"
     return InputError(f"Unknown {kind} {name!r}. Known: {choices or 'none'}.")
 
 

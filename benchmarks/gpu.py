@@ -1,6 +1,6 @@
 """All the GPU checks, with no network and no MLflow: python -m benchmarks.gpu
 
-It runs every defence but diffpure and clipure, which need a download, and most attacks on the device, and verifies
+It runs most attacks, and every defence that needs no download and no second model, on the device. It verifies the
 evidence on the CPU. Then it compares speeds and overheads on WRN-28-10, briefly trained here on enlarged digits.
 `--device cpu --small` rehearses it without a GPU.
 """

@@ -1,4 +1,4 @@
-"""One-line wrappers that error messages suggest for things that are almost a model. docs/extending.md has more."""
+"""One-line wrappers that error messages suggest for things that are almost a model. docs/models.md has more."""
 
 STATE_DICT = "def model(): net = MyNet(); net.load_state_dict(torch.load({path})); return net"
 """For a file of weights alone."""
