@@ -68,8 +68,8 @@ def of_gain(result: Result, baseline: Result, test: PairedTest) -> GainAccount |
     rival = "the undefended model" if baseline.setup.defense == BASELINE else baseline.names.defense
     before = round(total(result.scores_under_named_attacks), 1)
     sentences = [
-        f"Before the audit, it had {_lead_in_words(claimed)} {rival}.",
-        f"The counts then, which no table shows, were {before:g} and {round(baseline_before, 1):g}.",
+        f"Before the audit, it had {_lead_in_words(claimed)} {rival} "
+        f"({before:g} against {round(baseline_before, 1):g})."
     ]
     if broken_by:
         breaks = ", and ".join(

@@ -92,7 +92,11 @@ def _audit_paragraphs(results: list[Result]) -> list[str]:
     for name, (account, *tests) in tables.audit_accounts(results).items():
         paragraphs.append(f"{name}: {account}")
         paragraphs += [f"  {test}" for test in tests]
-    return [tables.ACCOUNTS_TITLE, *paragraphs] if paragraphs else []
+    on_counts = (
+        "The audit starts from the images that survived all of the table's attacks. "
+        "There can be fewer of these than any single attack's column suggests."
+    )
+    return [tables.ACCOUNTS_TITLE, on_counts, *paragraphs] if paragraphs else []
 
 
 def _wrap(paragraphs: list[str], width: int) -> str:
