@@ -55,10 +55,10 @@ def _table(chosen: dict[str, Column], results: list[Result]) -> Table:
 def _narrower_forms(whole: dict[str, Column], results: list[Result]) -> Iterator[dict[str, Column]]:
     """Yields the columns as they are, and then in ever narrower forms."""
     yield whole
-    stacked = {name: _on_two_lines(column, r" |(?<=Auto)(?=Attack$)") for name, column in whole.items()}
-    yield stacked
-    stacked = {name: _on_two_lines(column, r"(?<=-)") for name, column in stacked.items()}
-    yield stacked
+    stacked = whole
+    for break_at in (" ", "(?<=-)", "(?<=Auto)(?=Attack$)"):
+        stacked = {name: _on_two_lines(column, break_at) for name, column in stacked.items()}
+        yield stacked
     attacks = {*columns.accuracy_column_names(results), columns.RAND_AUTOATTACK} - {"clean", "worst"}
     of_table3 = {*published.COLUMNS, columns.RAND_AUTOATTACK}
     # Table 3's own attacks stay longest, and of those AutoAttack, which comes last.
