@@ -94,7 +94,7 @@ ATTACKS = {
     ("attacks.transfer:HighestLoss", "HighestLoss"): ([3], [1850, 0.37035], [1821, 0.3803], [3676, 0.31731]),
     ("attacks.audit.checks:Checks", "Checks"): ([6], [21809, -0.28833], [21366, -0.28099], [22754, -0.38135]),
     (LONGER_RUNS, "Longer"): ([4], [4097, -0.28833], [3470, -0.28099], [5518, -0.38135]),
-    ("attacks.escalation:Escalation", "best-piece"): ([4], [3174, 0.42497], [2913, 0.45087], [3383, 0.38206]),
+    ("attacks.escalation:Escalation", "best-piece"): ([4], [3148, 0.42497], [2883, 0.45087], [3359, 0.38206]),
     ("attacks.escalation:Escalation", "square"): ([1], [10161, -0.70161], [552, -1.171], [12096, -0.9401]),
 }
 SETTINGS = {
