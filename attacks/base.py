@@ -28,6 +28,8 @@ class Findings(TypedDict, total=False):
 
     applied: bool
     """False from an adaptive attack that doesn't apply to this defence. One that ran leaves it out."""
+    replaced: bool
+    """True, in place of `applied`, where the user named such an attack and the harness ran a stand-in for it."""
     attack: str
     """The title of the adaptive attack that the audit tested."""
     tests: dict[str, TestResult]

@@ -1,4 +1,4 @@
-"""What `fast` falls back on where gradients can't be trusted."""
+"""What `fast` falls back on where gradients can't be trusted, and what an adaptive attack does where it can't run."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from attacks.audit.adaptive import Ascent
 from attacks.audit.ranking import BestPiece
 from attacks.base import Attack, Context
 from attacks.library import Square
@@ -59,3 +60,14 @@ class Escalation:
         runs after it.
         """
         return {"best-piece": BestPiece(), "square": GrowingSquare()}
+
+
+def run_stand_in(model: Target, images: Tensor, labels: Tensor, context: Context) -> Tensor:
+    """Attacks in place of an adaptive attack that doesn't apply to this model, and returns the candidates.
+
+    It runs PGD on the model's own gradients, or Square if there are none.
+    """
+    pgd = Ascent()
+    if pgd.surrogate_for(images, context) is None:
+        return GrowingSquare().run(model, images, labels, context)
+    return pgd.run(model, images, labels, context)

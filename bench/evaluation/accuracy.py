@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 from torch import Tensor
 
+from attacks import escalation
 from attacks.audit import ranking
 from attacks.base import Attack, Context, Threat
 from attacks.batching import is_out_of_memory, join_stacks
@@ -134,7 +135,8 @@ def propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context
     context = with_declared_needs(context, stage.declared, model)
     # Only the audit's adaptive attacks, which check a defence's gain in robustness, belong to a round. They can call
     # `worthwhile` to learn which of those attacks are worth a full run.
-    if task.row.round_of(cell):
+    is_in_audit = bool(task.row.round_of(cell))
+    if is_in_audit:
         context = replace(context, worthwhile=partial(ranking.worthwhile, context))
 
     uses_tf32 = task.manifest.experiment.precision == "tf32"
@@ -150,6 +152,10 @@ def propose(task: Task, images: Tensor, labels: Tensor, indices: Tensor, context
             group_context = replace(context, hints=transfer_examples, indices=in_data)
             # Copies, so that the attack can't alter the images that its candidates are checked against.
             candidates = attack.run(target, images[rows].clone(), labels[rows].clone(), group_context)
+            # A named attack has a column of its own, which must not show the clean accuracy as if it were robust.
+            if not is_in_audit and context.findings.pop("applied", True) is False:
+                context.findings["replaced"] = True
+                candidates = escalation.run_stand_in(target, images[rows].clone(), labels[rows], group_context)
             stacks.append(as_batches(candidates, images[rows]))
     return join_stacks(stacks)
 

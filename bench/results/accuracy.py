@@ -185,7 +185,11 @@ def _add_finished_attack(result: Result, planned: RowPlan, column: str, blocks: 
     accuracy.approaches[column] = {cell.stage: cell.approach for cell in cells}
     if any(result.setup.classes < cell.min_classes for cell in cells):
         result.observed_flags.append("few-classes")  # too few for the attack's usual loss, such as DLR
-    if any(blocks[cell.key].findings.get(upgrade.EARLIER_METHOD) for cell in cells):
+    findings = [blocks[cell.key].findings for cell in cells]
+    if any(noted.get("replaced") for noted in findings):
+        result.observed_flags.append("attack-replaced")
+    # An attack that didn't apply, and had no stand-in, has left the clean accuracy in its column.
+    if any(noted.get(upgrade.EARLIER_METHOD) or noted.get("applied") is False for noted in findings):
         result.observed_flags.append(upgrade.EARLIER_METHOD)
 
 

@@ -28,6 +28,7 @@ EXPLANATIONS = {
     "invalid-examples": "An attack returned images outside [0, 1] or the eps ball; they were ignored.",
     "reduced-precision": "Attacks searched in TF32 or bf16, so this isn't the standard protocol; float32 judged.",
     "named-attacks-only": "--no-audit left out the attacks that this row's other flags call for: it may overstate.",
+    "attack-replaced": "An adaptive attack that you named doesn't apply to this row, so PGD or Square ran instead.",
     "earlier-method": "An earlier release measured this row in a way that can mislead. `run` it again.",
     "audit-error": "One of the audit's attacks raised an error, so the worst case may overstate.",
     "false-certificate": "Attacks broke more of its certified images than its confidence allows: the proof is wrong.",
@@ -55,6 +56,7 @@ _ADVICE = {
     "invalid-examples": "Correct that attack.",
     "reduced-precision": "Say so when you report it.",
     "named-attacks-only": "Run it again with the audit.",
+    "attack-replaced": "Say so when you report that attack's column.",
     "audit-error": "Correct the cause, and `--redo` the defence.",
     "false-certificate": "Correct it.",
 }

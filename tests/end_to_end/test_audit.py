@@ -209,6 +209,22 @@ def test_a_mirror_and_a_hard_shift_on_real_images_are_not_better(shared):
         assert row["verdict"] == "no evidence"
 
 
+@pytest.mark.full_length
+@pytest.mark.parametrize("attack", ["supplied", "way-back", "hidden", "feature-matching", "gate"])
+def test_a_named_attack_that_does_not_apply_is_replaced_and_leaves_no_clean_accuracy(toy, attack):
+    row = run(*toy, "--n", 40, "--attacks", f"{attack}", "--no-audit", "--no-timing")["none"]
+    assert row["correct"][attack] == robust()[:40].sum() < row["correct"]["clean"]
+    assert row["flags"] == ["attack-replaced"]
+
+
+def test_an_attack_that_needs_gradients_is_replaced_by_square_where_there_are_none(toy):
+    flags = ["--n", 20, "--attacks", "ascent", "--no-audit", "--no-timing", "--defenses", "bit-depth"]
+    rows = run(*toy, *flags)
+    assert rows["bit-depth"]["correct"]["ascent"] < rows["bit-depth"]["correct"]["clean"]
+    assert "attack-replaced" in rows["bit-depth"]["flags"]
+    assert rows["none"]["flags"] == []
+
+
 def test_the_api_can_switch_the_audit_off():
     table = bench.evaluate(
         models.fragile(), IMAGES, LABELS, defenses={"b": Blinkers()}, attacks="fast", eps=0.03, audit=False
