@@ -23,6 +23,15 @@ variables_read: set[str] = set()
 
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|(API)?KEY|SECRET|PASS|PASSWORD|PASSWD|PASSPHRASE|PW|AUTH|CREDENTIALS?)(_|$)")
 _ASSIGNED = r"""["']?\]?\s*[:=]\s*"""
+_GIVEN_IN_CODE = "|".join(
+    [
+        _ASSIGNED,
+        r"\s*:[^=]{1,40}=",  # with a type annotation
+        r".{0,40}?\bdefault\s*=",  # of a dataclass's field or a command's option
+        r"""(?<=[A-Z])["']\s*(,|\)\s*or)""",  # the default of an environment variable
+    ]
+)
+_RANDOM_LOOKING = r"(?=[\w+/=-]*?(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{20})[\w+/=-]+|[\da-f]{8}-[\da-f-]{27}"
 _CREDENTIAL = r"(?i:api.?key|secret(.access)?(.key)?|pass(word|wd|phrase)|(access|auth|api|hf|bot).?token)"
 _SHAPES = {
     "a private key": r"(?P<value>-----BEGIN[ A-Z]*PRIVATE KEY[\s\S]*)",
@@ -31,7 +40,12 @@ _SHAPES = {
     "a key in a URL": r"[?&](?i:[\w-]*(key|token|secret|sig|signature|password|auth))=(?P<value>[\w.%+/=-]{6,})",
     # "key" and "token" also name harmless things, so their value must be long, and mix letters with digits.
     "a key": rf"""(?i:key|token|auth){_ASSIGNED}["']?(?=[\w-]*\d)(?P<value>[A-Za-z0-9+=-]{{16,}})(?![\w.])""",
-    "a password or a key": rf"""{_CREDENTIAL}{_ASSIGNED}["'](?P<value>[^\s"']{{6,}})["']""",
+    "a password or a key": rf"""{_CREDENTIAL}({_GIVEN_IN_CODE})[\s(]*[bfr]?["'](?P<value>[^\s"']{{6,}})["']""",
+    # This one needs no syntax, so it holds in a comment, a shell script or any call.
+    "a random text after a word such as key": (
+        rf"""(?i:key|token|auth|secret|password|login|credential)(?![a-z]).{{0,60}}?(?<=["'\s=:])"""
+        rf"(?![/~])(?P<value>{_RANDOM_LOOKING})(?![\w+/=-]|\.\w)"
+    ),
 }
 _UNQUOTED = {"a password or a key": rf"""{_CREDENTIAL}{_ASSIGNED}(?P<value>[^\s"',;&@\\]{{6,}})"""}
 """The shapes that only count outside code, where a value without quotes is no variable."""

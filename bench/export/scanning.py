@@ -51,11 +51,15 @@ class Scanner:
         for value, kind in self._in_line(place, is_code=True):
             self._add(file, None, value, f"{kind}, in its name")
 
-    def scan_text(self, file: str, text: str, is_code: bool = False) -> None:
+    def scan_text(self, file: str, text: str, is_code: bool = False, max_lead_in: int = 100) -> None:
         """Searches the `text` that is packed for the author's `file`, line by line."""
+        lead_in = ""
         for number, line in enumerate(text.split("\n"), 1):
-            for value, kind in self._in_line(line, is_code):
+            # A formatter puts a long value on a line of its own, below the name that shows it to be a secret.
+            statement = f"{lead_in} {line.strip()}"
+            for value, kind in self._in_line(statement, is_code):
                 self._add(file, number, value, kind)
+            lead_in = statement[-max_lead_in:] if is_code and statement.endswith(("(", ",", "=", "\\")) else ""
 
     def scan_binary(self, file: str, content: bytes, min_name_length: int = 5, small: int = 2**22) -> None:
         """Searches the texts inside a binary file. A name shorter than `min_name_length` may occur by chance there."""
