@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
 from statistics import fmean
 
 Interval = tuple[float, float]
@@ -37,13 +38,9 @@ class Timing:
 
 
 def milliseconds_text(milliseconds: float) -> str:
-    """A time for a table's cell, to three significant digits. A very small or large one has fixed decimals instead."""
+    """A time for a table's cell, to three significant digits and with no exponent. A large one keeps all its digits."""
     rounded = float(f"{milliseconds:.3g}")  # first, as 999.5 rounds into the large ones
-    if rounded < 1e-4:
-        return f"{milliseconds:.5f}"
-    if rounded < 1000:
-        return f"{rounded:g}"
-    return f"{milliseconds:,.0f}"
+    return f"{Decimal(f'{rounded:g}'):f}" if rounded < 1000 else f"{milliseconds:,.0f}"
 
 
 def interval_text(intervals: list[Interval | None], show: Callable[[float], str]) -> str:

@@ -53,6 +53,7 @@ def measure_latency(
     batch_size: int | None,
     hardware: str,
     *,
+    own_batch_size: int | None = None,
     attempts: int = 3,
     pause_seconds: float = 0.5,
 ) -> TimingNote:
@@ -64,16 +65,17 @@ def measure_latency(
         images: A few images, which are repeated to fill a batch.
         batch_size: The batch size for timing throughput. None picks a large one.
         hardware: The machine's description, for the record.
+        own_batch_size: The batch size with which the defence is deployed, if it sets one.
         attempts: If this many are all spoiled, the last is returned, marked as noisy.
         pause_seconds: The wait between attempts.
     """
-    timing = _attempt(base, model, images, batch_size, hardware)
+    timing = _attempt(base, model, images, batch_size, own_batch_size, hardware)
     for _ in range(attempts - 1):
         if not timing.noisy:
             break
         time.sleep(pause_seconds)
         if not contention.is_busy():
-            timing = _attempt(base, model, images, batch_size, hardware)
+            timing = _attempt(base, model, images, batch_size, own_batch_size, hardware)
     return timing
 
 
@@ -110,7 +112,9 @@ def seconds_per_image(model: nn.Module, images: Tensor) -> float:
 
 
 @torch.no_grad()
-def _attempt(base: nn.Module, model: nn.Module, images: Tensor, batch_size: int | None, hardware: str) -> TimingNote:
+def _attempt(
+    base: nn.Module, model: nn.Module, images: Tensor, batch_size: int | None, own_batch_size: int | None, hardware: str
+) -> TimingNote:
     """Times a defended `model` against the undefended `base` once, on one image and on a large batch.
 
     The defended model's batch is halved until it fits in memory. The undefended model keeps its own, at which the
@@ -119,10 +123,11 @@ def _attempt(base: nn.Module, model: nn.Module, images: Tensor, batch_size: int 
     single = _warm_up_and_take_turns(base, model, images[:1], images[:1], budget_seconds=0.15)
     disturbance = _disturbance_of(single, images.device)
     base_batch = repeated_to(images, batch_size or _large_batch_size(base, images))
-    size = _affordable_batch_size(model, base_batch, single.latency)
+    size = own_batch_size or _affordable_batch_size(model, base_batch, single.latency)
     while True:
         try:
-            batched = _warm_up_and_take_turns(base, model, base_batch, base_batch[:size], budget_seconds=1.0)
+            batch = repeated_to(images, size)
+            batched = _warm_up_and_take_turns(base, model, base_batch, batch, budget_seconds=1.0)
             break
         except (RuntimeError, MemoryError) as error:
             if size == 1 or not is_out_of_memory(error):
@@ -132,7 +137,7 @@ def _attempt(base: nn.Module, model: nn.Module, images: Tensor, batch_size: int 
     lower_quartile, upper_quartile = np.percentile([reading.seconds for reading in batched.base], [25, 75])
     if not disturbance and upper_quartile > MAX_SPREAD * lower_quartile:
         disturbance = "the undefended model's times were too unsteady"
-    return _note_of(single, batched, _peak_bytes(model, base_batch[:size]), hardware, disturbance)
+    return _note_of(single, batched, _peak_bytes(model, batch), hardware, disturbance)
 
 
 def _note_of(single: _Turns, batched: _Turns, peak_bytes: int, hardware: str, disturbance: str) -> TimingNote:

@@ -1,6 +1,7 @@
 """Decides which rows need timing, and stores their timings for later runs."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -93,7 +94,7 @@ class Timekeeper:
         """Measures one defended model's latency and memory against the undefended one, for the report's cost columns.
 
         Without `--batch-size`, it uses the batch size of the undefended model's `baseline_timing`, so that times
-        compare.
+        compare. A defence that sets its own batch size is timed at that, as its accuracy holds for no other.
         """
         defended.model_and_data.announce("timing a row")  # of the results table; printed only for a slow model
         undefended = self._models[self._baseline]
@@ -106,11 +107,13 @@ class Timekeeper:
         images = defended.model_and_data.probe_images
         if not defended.traits.effort.runs_trials:  # too slow to time on batches
             return stopwatch.measure_slow(base, model, images, batch_size, self._hardware)
+        own_size = defended.declared.predicts_in_batches_of
+        measure = partial(stopwatch.measure_latency, base, model, images, batch_size, own_batch_size=own_size)
         if baseline_timing and baseline_timing.noisy:
             # Other work spoiled the undefended model's timing, from which this one's will be scaled. So trying again
             # can't fill its cells.
-            return stopwatch.measure_latency(base, model, images, batch_size, self._hardware, attempts=1)
-        return stopwatch.measure_latency(base, model, images, batch_size, self._hardware)
+            return measure(self._hardware, attempts=1)
+        return measure(self._hardware)
 
     def _store(self, classifier: str, timing: TimingNote) -> None:
         """Caches a defended model's timing under its id, `classifier`, for later runs.
@@ -127,7 +130,8 @@ class Timekeeper:
 
         It also depends on the hardware, PyTorch's version and the batch size, as a timing holds only for those.
         """
-        setting = (self._hardware, str(torch.__version__), self._runtime.batch_size)
+        batch_size = self._models[classifier].declared.predicts_in_batches_of or self._runtime.batch_size
+        setting = (self._hardware, str(torch.__version__), batch_size)
         return f"notes/{key_of('timing with intervals', classifier, setting)}"
 
 

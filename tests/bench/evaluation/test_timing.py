@@ -133,6 +133,11 @@ def test_a_timing_that_an_earlier_release_marked_as_noisy_is_not_shown(toy, mach
     assert (row["timing"], row["untimed"], row["flags"]) == (None, "the machine was busy", [])
 
 
+def test_a_defence_that_sets_its_batch_size_is_timed_at_that_size(toy, machine):
+    rows = run(*toy, *FLAGS, "soap@steps=1@batch=10,soap@steps=1@batch=300")
+    assert [row["timing"]["batched"]["batch"] for row in rows.values()] == [256, 10, 300]
+
+
 def test_a_passing_disturbance_is_waited_out(toy, machine, monkeypatch):
     machine.is_cpu_time = False
     answers = iter([True])
@@ -241,8 +246,8 @@ def test_the_interval_holds_the_true_median_19_times_in_20(count):
 
 
 def test_milliseconds_are_never_printed_with_an_exponent():
-    texts = [milliseconds_text(value) for value in (999.4, 999.5, 12345.6, 0.12345, 9.9996e-5, 2e-5)]
-    assert texts == ["999", "1,000", "12,346", "0.123", "0.0001", "0.00002"]
+    texts = [milliseconds_text(value) for value in (999.4, 999.5, 12345.6, 0.12345, 9.9996e-5, 6.66e-5)]
+    assert texts == ["999", "1,000", "12,346", "0.123", "0.0001", "0.0000666"]
 
 
 def test_a_timing_is_kept_until_the_hardware_changes_or_it_is_redone(toy, machine, monkeypatch):
