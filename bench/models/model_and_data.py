@@ -202,7 +202,10 @@ class ModelAndData:
             assert self._load_source is not None
             network, code = self._load_source(name, self.classes)
             # No defence is fitted to it, so it needs no training images.
-            other = ModelAndData(name, network, code, self.test, lambda: None, self.n, self.device)
+            try:
+                other = ModelAndData(name, network, code, self.test, lambda: None, self.n, self.device)
+            except InputError as error:
+                raise InputError(f"The source {name} doesn't suit the data. {error}") from error
             if other.classes != self.classes:
                 raise InputError(f"The source {name} has {other.classes} classes, and {self.label} {self.classes}.")
             self._sources[name] = other

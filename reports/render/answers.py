@@ -181,7 +181,8 @@ def _passes_taken(row: PooledResult) -> str:
     if not passes or row.first.setup.defense == BASELINE:
         return ""
     counts = " and ".join(f"{count:g} {kind}" for kind in ("forward", "backward") if (count := passes[kind]))
-    return counts and f"{counts} {'pass' if counts == '1 forward' else 'passes'} through the network"
+    noun = "pass" if counts == "1 forward" else "passes"
+    return counts and f"{counts} {noun} through the network, plus any work that the defence does itself"
 
 
 def _ratio_text(ratio: float) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from reports.analysis import pooling
 from reports.analysis.pooling import PooledResult
+from reports.constants import AUDIT
 from reports.render import notes, paper_table, tables
 from reports.render.columns import OVERHEAD, TITLES, Column
 from reports.render.paper_table import Band, Line, PaperTable
@@ -25,7 +26,8 @@ $tabular}%
 \setbox0=\hbox{\small\resultstabular}%
 \ifdim\wd0>\linewidth\setbox0=\hbox{\footnotesize\resultstabular}\fi
 \ifdim\wd0>\linewidth\setbox0=\hbox{\scriptsize\resultstabular}\fi
-\ifdefined\resizebox\ifdim\wd0>\linewidth\setbox0=\hbox{\resizebox{\linewidth}{!}{\copy0}}\fi\fi
+\ifdefined\resizebox\ifdim\wd0>\linewidth\setbox0=\hbox{\resizebox{\linewidth}{!}{\copy0}}%
+\GenericWarning{}{LaTeX Warning: The results table was shrunk to fit. Use a table*, or fewer columns}\fi\fi
 % The notes are as wide as the table, within reason.
 \dimen0=\wd0 \ifdim\dimen0<20em \dimen0=20em \fi \ifdim\dimen0>\linewidth \dimen0=\linewidth \fi
 \edef\noteswidth{\the\dimen0}%
@@ -61,12 +63,20 @@ def _on_headings(table: tables.Table, rows: list[PooledResult]) -> list[str]:
     """The notes that define those of our column titles that the reader of a paper can't be expected to know."""
     definitions = []
     if any(column.title == TITLES["worst"] for column in table.columns):
-        attacks = {row.first.setup.attacks for row in rows}
-        named = f" ({attacks.pop()})" if len(attacks) == 1 and all(attacks) else ""
-        definitions.append(f"Worst case: correct when clean and under every attack{named}.")
+        definitions.append(f"Worst case: correct when clean and under every attack{_attacks_that_count(rows)}.")
     if OVERHEAD in table.columns:
         definitions.append("Overhead: time relative to the undefended model.")
     return definitions
+
+
+def _attacks_that_count(rows: list[PooledResult]) -> str:
+    """The words after "every attack" that list those behind the worst case, with any that the run added by itself."""
+    results = [result for row in rows for result in row.seeds]
+    names = dict.fromkeys(name for result in results for name in result.accuracy.predictions)
+    titles = [TITLES.get(name, name) for name in names if name not in ("clean", AUDIT)]
+    if any((result.audit.attacked | result.audit.screened).any() for result in results):
+        titles.append("further adaptive attacks")
+    return f" that the row faced ({', '.join(titles)})" if titles else ""
 
 
 def _draw(table: tables.Table, marks: dict[str, str], footnotes: list[str], with_threat: bool) -> str:

@@ -162,6 +162,15 @@ def test_a_source_is_looked_up_in_the_zoo_for_the_models_classes(file_server):
         bench.evaluate(models.linear(100), images, labels, attacks="transfer@source=Carmon2019Unlabeled")
 
 
+def test_a_source_with_too_few_classes_is_named_in_the_error(toy):
+    Path("five.py").write_text(
+        "from torch import nn\nfrom tests import models\n"
+        "def model():\n    return nn.Sequential(models.linear(), nn.Linear(10, 5))\n"
+    )
+    message = refusal("run", *toy, "--n", 20, "--attacks", "transfer@source=five.py:model", "--no-tracking")
+    assert "The source five.py:model doesn't suit the data" in message
+
+
 def save_deep_png(path, values):
     """Saves HW or HWC `values` with 16 bits a channel, which Pillow can't do for colour."""
 

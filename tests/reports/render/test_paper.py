@@ -155,3 +155,9 @@ def test_a_table_without_timings_says_nothing_of_time(columns):
     latex = to_latex(grid_results(overhead=None), columns)
     assert "& Clean" in latex
     assert not re.search("Overhead|Wall-clock|Time", latex)
+
+
+def test_the_note_on_the_worst_case_lists_the_attacks_that_the_run_added(toy, no_plots):
+    run(*toy, "--n", 20, "--attacks", "pgd", "--defenses", "bit-depth", "--no-timing", "--audit-all")
+    table = cli("report", "--format", "latex", "--columns", "clean,worst").out
+    assert "that the row faced (PGD, Transfer, BPDA, further adaptive attacks)" in table
