@@ -1,5 +1,6 @@
-"""Published kinds of detector whose formulas are none of `evade`'s losses, and that it was never tuned on.
+"""Published kinds of detector whose formulas are none of `evade`'s losses.
 
+`evade` keeps its loss for fine detail because of `Whitening`. The other three played no part in its tuning.
 Like those of detectors.py, each gives a bare yes or no, and only the hand-made attack of evasion.py knows its score.
 """
 
