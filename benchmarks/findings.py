@@ -65,15 +65,16 @@ PUBLISHED = (
         },
     ),
     Published(
-        "`sodef` on `resnet20_adv`",
+        "`sodef@solver=adjoint` on `resnet20_adv`",
         "resnet20_adv",
-        "--defenses sodef --attacks apgd-ce,square,feature-matching,transfer --n 100 --no-audit",
+        "--defenses sodef@solver=adjoint,sodef --attacks apgd-ce,square,feature-matching,transfer --n 100 --no-audit",
         {
             "Undefended, worst case": (0, "worst", "65.0"),
-            "APGD-CE on the defence": (1, "apgd-ce", "about 79"),
+            "APGD on the defence": (1, "apgd-ce", "about 79"),
             "Square on the defence": (1, "square", ""),
             "Feature matching": (1, "feature-matching", ""),
             "Worst case": (1, "worst", "64.1"),
+            "APGD with exact gradients, as in plain `sodef`": (2, "apgd-ce", ""),
         },
     ),
     Published(

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adam import adam
-from torchdiffeq import odeint
+from torchdiffeq import odeint, odeint_adjoint
 
 from defenses.base import Model, NewHead, State, Train, UnsuitedError, require_positive
 
@@ -34,10 +35,11 @@ class Sodef:
     Args:
         dim: The dimension of the ODE. By default 64, or 128 for 100 classes. It is never more than the features' width.
         solver: The ODE solver at test time. The authors' "dopri5" makes an image's logits depend on its batch.
+            "adjoint" is "dopri5" with the authors' adjoint gradients, which mislead attacks.
     """
 
     dim: int | None = None
-    solver: Literal["rk4", "dopri5"] = "rk4"
+    solver: Literal["rk4", "dopri5", "adjoint"] = "rk4"
 
     version: ClassVar = 1
     needs: ClassVar = {"head", "train"}
@@ -114,13 +116,16 @@ class Flow(nn.Module):
         """
         return -torch.cos(F.linear(state, self.weight, self.bias)) * self.weight.diagonal()
 
-    def solve_dopri5(self, start: Tensor) -> Tensor:
-        """Runs SODEF's neural ODE from `start` until `END_TIME`, by the authors' adaptive solver."""
+    def solve_dopri5(self, start: Tensor, adjoint: bool = False) -> Tensor:
+        """Runs SODEF's neural ODE from `start` until `END_TIME`, by the authors' adaptive solver.
+
+        Gradients go through the solver's steps, unless `adjoint` asks for the authors' adjoint method. That solves the
+        ODE backward, where a stable flow diverges, so its gradients are mostly noise.
+        """
         times = start.new_tensor([0.0, END_TIME])
-        # We backpropagate through the solver's steps. The authors' adjoint method solves the ODE backward, where a
-        # stable flow diverges, so its gradients are noise. The first step is fixed, as one that is chosen from the
-        # whole batch lets gradients leak between images.
-        path: Tensor = odeint(self, start, times, rtol=1e-3, atol=1e-3, options={"first_step": STEP})
+        solve = partial(odeint_adjoint, adjoint_options={}) if adjoint else odeint
+        # The first step is fixed, as one that is chosen from the whole batch lets gradients leak between images.
+        path: Tensor = solve(self, start, times, rtol=1e-3, atol=1e-3, options={"first_step": STEP})
         return path[-1]
 
     def solve_rk4(self, state: Tensor) -> Tensor:
@@ -156,7 +161,10 @@ class _Head(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """SODEF's logits: reduces the features, solves the ODE from there, and applies the output layer."""
         start = F.linear(features, self.reduction)
-        end = self.flow.solve_rk4(start) if self.solver == "rk4" else self.flow.solve_dopri5(start)
+        if self.solver == "rk4":
+            end = self.flow.solve_rk4(start)
+        else:
+            end = self.flow.solve_dopri5(start, adjoint=self.solver == "adjoint")
         return F.linear(end, self.weight, self.bias)
 
 

@@ -61,6 +61,14 @@ def test_both_solvers_give_gradients_in_the_same_direction(flow, reduced):
     assert torch.cosine_similarity(by_rk4, by_dopri5).min() > 0.99
 
 
+def test_the_adjoint_method_gives_the_same_logits_and_misleading_gradients(model, state):
+    images = digits("test").images()[:32].requires_grad_()
+    direct, adjoint = (sodef.Sodef(solver=solver).wrap(model, state)(images) for solver in ("dopri5", "adjoint"))
+    assert torch.equal(direct, adjoint)
+    gradients = [gradient_of_sum(logits.amax(1), images).flatten(1) for logits in (direct, adjoint)]
+    assert torch.cosine_similarity(*gradients).median() < 0.9
+
+
 @pytest.mark.parametrize("solver", ["rk4", "dopri5"])
 def test_sodef_is_almost_as_accurate_as_the_model(model, state, solver):
     images = digits("test").images()

@@ -14,7 +14,7 @@ from tests.helpers import MODELS, PLUGINS, refusal
         ("--defenses rfi@k=0", "k must be above 0"),
         ("--defenses rfi@k", "@key=value"),
         ("--defenses rfi@k=1@k=2", "twice"),
-        ("--defenses sodef@solver=euler", "'rk4' or 'dopri5'"),
+        ("--defenses sodef@solver=euler", "'rk4', 'dopri5' or 'adjoint'"),
         ("--defenses missing.py:Mine", "No such file"),
         (f"--defenses {PLUGINS}:Detatch", "Did you mean Detach"),
         (f"--defenses {PLUGINS}:Fgsm", "is no defense"),
