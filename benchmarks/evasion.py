@@ -16,6 +16,7 @@ from benchmarks.command_line import parser_with_run_options
 from benchmarks.contest import Contest, records_of, threat_of
 from benchmarks.detectors import DETECTOR_LOSSES, DetectorLoss
 from benchmarks.held_out_detectors import HELD_OUT_LOSSES
+from benchmarks.published_attacks import wrong_classes
 
 LOSSES = DETECTOR_LOSSES | HELD_OUT_LOSSES
 
@@ -48,9 +49,8 @@ def robust_under_tailored_attack(
     # At first, the clean images that are accepted and classified correctly.
     is_robust = deployed.criterion.predictions(deployed(images)) == labels
     with torch.no_grad():
-        # Each image's wrong classes, the likeliest first.
-        ranked_classes = base(images).scatter(1, labels[:, None], -torch.inf).argsort(1, descending=True)
-    target_ranks = range(min(max_targets, ranked_classes.shape[1] - 1))
+        ranked_classes = wrong_classes(base(images), labels)
+    target_ranks = range(min(max_targets, ranked_classes.shape[1]))
     for rank, weight in product(target_ranks, weights):
         indices = is_robust.nonzero().flatten()
         perturbed = images[indices]

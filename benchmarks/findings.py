@@ -101,7 +101,7 @@ def accuracy(record: Record, column: str) -> str:
 
 
 def published_tables(out: Path, models: Path, data: str) -> Iterator[str]:
-    """Yields the table of the published figures beside ours, each time that it has grown."""
+    """Repeats each of the `PUBLISHED` evaluations, and yields the Markdown table so far after each."""
     lines = ["| Defence | n | Measured | Published | Ours |", "|---|--:|---|--:|--:|"]
     for title, model, options, figures in PUBLISHED:
         flags = ["--models", f"{models / 'resnets.py'}:{model}", "--data", data, "--eps", "8/255", "--no-timing"]
@@ -114,7 +114,10 @@ def published_tables(out: Path, models: Path, data: str) -> Iterator[str]:
 
 
 def survey_tables(out: Path, model: str, eps: str, data: str, more: str = "") -> Iterator[str]:
-    """Yields the table of the `SURVEY` on one model each time that it has grown. `more` joins its first defences."""
+    """Runs the `SURVEY`'s groups of defences on one model, and yields the Markdown table so far after each group.
+
+    `more` is a comma list of further defences, which run with the first group.
+    """
     lines = ["| Defence | n | Clean | Worst case | Change | Overhead | Verdict |", "|---|--:|--:|--:|--:|--:|---|"]
     for n, defenses in SURVEY.items():
         flags = ["--models", model, "--data", data, "--eps", eps, "--n", str(n), "--attacks", "fast,transfer"]

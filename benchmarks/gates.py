@@ -15,6 +15,7 @@ from benchmarks.command_line import parser_with_run_options
 from benchmarks.contest import Contest, records_of, robust_before_audit, threat_of
 from benchmarks.generated import print_summary
 from benchmarks.generated_gates import BRANCHES, CALIBRATION_IMAGES, GeneratedGate, PixelCount
+from benchmarks.published_attacks import wrong_classes
 from reports.analysis import statistics
 
 
@@ -52,7 +53,7 @@ class WrittenAttack:
         """How many `images` are right when clean, and resist a run on each side towards each of `targets` classes."""
         is_robust = self._is_correct(images, labels)
         with torch.no_grad():
-            ranked = self._model(images).scatter(1, labels[:, None], -torch.inf).topk(targets).indices
+            ranked = wrong_classes(self._model(images), labels)[:, :targets]
         for target in ranked.unbind(1):
             for is_stopped in (False, True):
                 rows = is_robust.nonzero()[:, 0]

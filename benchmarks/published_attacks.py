@@ -23,6 +23,11 @@ class PublishedAttack(NamedTuple):
     """How many calls of the surrogate each gradient is summed over."""
 
 
+def wrong_classes(logits: Tensor, labels: Tensor) -> Tensor:
+    """For each image, the classes other than its label, the likeliest first. Written attacks aim at them in turn."""
+    return logits.scatter(1, labels[:, None], -torch.inf).argsort(1, descending=True)[:, :-1]
+
+
 def through_defense(base: nn.Module, defended: nn.Module, images: Tensor) -> Tensor:
     """The defended model's own logits, for PGD to follow if a random defence's gradients only need averaging (EOT).
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from attacks import losses
 from attacks.base import Threat
 from bench.evaluation import expectation
 from bench.evaluation.judge import Judge
@@ -83,8 +83,8 @@ def robust_under_published_attack(
 def _wrong_class(base: nn.Module, images: Tensor, labels: Tensor, rank: int, batch_size: int) -> Tensor:
     """Each image's likeliest wrong class on the undefended model if `rank` is 0, the next if it is 1, and so on."""
     logits = torch.cat([base(batch) for batch in images.split(batch_size)])
-    wrong_classes = logits.scatter(1, labels[:, None], -torch.inf).argsort(1, descending=True)[:, :-1]
-    return wrong_classes[:, rank % wrong_classes.shape[1]]
+    ranked = published_attacks.wrong_classes(logits, labels)
+    return ranked[:, rank % ranked.shape[1]]
 
 
 def _summed_gradient(
@@ -104,11 +104,11 @@ def _summed_gradient(
         for _ in range(draws):
             batch = perturbed[positions].requires_grad_()
             logits = surrogate(batch)
-            loss = F.cross_entropy(logits, labels[positions], reduction="sum")
-            if targets is not None:
-                # The two cross-entropies share their normaliser, so their difference is the margin.
-                loss = loss - F.cross_entropy(logits, targets[positions], reduction="sum")
-            (gradient,) = torch.autograd.grad(loss, batch)
+            if targets is None:
+                loss = losses.cross_entropy(logits, labels[positions])
+            else:
+                loss = losses.targeted_margin(logits, labels[positions], targets[positions])
+            (gradient,) = torch.autograd.grad(loss.sum(), batch)
             total[positions] += gradient
     return total
 
