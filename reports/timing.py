@@ -43,13 +43,18 @@ def milliseconds_text(milliseconds: float) -> str:
     return f"{Decimal(f'{rounded:g}'):f}" if rounded < 1000 else f"{milliseconds:,.0f}"
 
 
+def mean_interval(intervals: list[Interval | None]) -> Interval | None:
+    """The interval between the mean bounds of the seeds' `intervals`, without the missing ones. None if all are."""
+    known = [interval for interval in intervals if interval]
+    return (fmean(low for low, _ in known), fmean(high for _, high in known)) if known else None
+
+
 def interval_text(intervals: list[Interval | None], show: Callable[[float], str]) -> str:
     """What follows a time in a table's cell: " [low, high]", the mean of the seeds' `intervals`, formatted by `show`.
 
     It is empty where there is no interval, or where the figure is exact, as the undefended model's overhead is.
     """
-    known = [interval for interval in intervals if interval]
-    if all(low == high for low, high in known):
+    low, high = mean_interval(intervals) or (0, 0)
+    if low == high:
         return ""
-    low, high = map(fmean, zip(*known, strict=True))
     return f" [{show(low)}, {show(high)}]"

@@ -9,6 +9,7 @@ from typing import TypeVar
 from reports.analysis import statistics
 from reports.comparison import PairedTest, Verdict
 from reports.result import Result
+from reports.timing import Interval, mean_interval
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
@@ -75,6 +76,11 @@ class PooledResult:
         low, high = statistics.wilson(mean_count, n)
         return 100 * low, 100 * high
 
+    @property
+    def overhead_interval(self) -> Interval | None:
+        """The mean of the seeds' 95% intervals of the overhead. None if no seed has one."""
+        return mean_interval([result.cost.overhead_interval for result in self.seeds])
+
     def mean(self, value_of: Callable[[Result], float | None]) -> float | None:
         """Averages a figure, such as the latency, over this defence's seeds, for its one row of a table.
 
@@ -138,6 +144,11 @@ def pool_seeds(results: Iterable[Result]) -> list[PooledResult]:
             name += f" ({first.names.variant})"
         rows.append(PooledResult(seeds, name))
     return rows
+
+
+def timed_batch_sizes(rows: list[PooledResult]) -> list[int]:
+    """The distinct batch sizes at which these rows were timed, in ascending order."""
+    return sorted({result.cost.timing.batched.batch for row in rows for result in row.seeds if result.cost.timing})
 
 
 def baseline_among(rows: list[PooledResult]) -> PooledResult | None:

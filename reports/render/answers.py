@@ -168,8 +168,8 @@ def _time_taken(row: PooledResult, baseline: PooledResult | None) -> str:
     if row.first.setup.defense == BASELINE:
         return ""
     conditions = batches
-    if intervals := [result.cost.overhead_interval for result in row.seeds if result.cost.overhead_interval]:
-        low, high = (_ratio_text(fmean(bounds)) for bounds in zip(*intervals, strict=True))
+    if interval := row.overhead_interval:
+        low, high = map(_ratio_text, interval)
         conditions = f"95% interval {low} to {high}, {batches}"
     whose = " as the undefended model" if rival else ""
     return f"{_ratio_text(overhead)} times as long{whose} ({conditions})"

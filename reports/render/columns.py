@@ -59,6 +59,11 @@ def accuracy_column_names(results: list[Result]) -> list[str]:
     return [*published.COLUMNS, *others, "worst"]
 
 
+def attack_column_names(results: list[Result]) -> set[str]:
+    """The names that a table's columns for single attacks may have: all accuracies but the clean one and the worst."""
+    return {*accuracy_column_names(results), RAND_AUTOATTACK} - {"clean", "worst"}
+
+
 def measured(results: list[Result], decimals: int = 2) -> dict[str, Column]:
     """The columns that a results table shows by default, by name: all that these results measured.
 

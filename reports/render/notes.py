@@ -1,62 +1,16 @@
 """The notes under a table. Each public function takes analysed results, skipped ones included."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from reports.analysis import flags, leaderboard, pooling, published
 from reports.analysis.pooling import PooledResult
-from reports.constants import AUDIT, BASELINE, BLOCK, STORED, TIMING
+from reports.constants import AUDIT, BASELINE, BLOCK, STORED
 from reports.render import answers, tables
-from reports.render.columns import RAND_AUTOATTACK, accuracy_column_names
+from reports.render.columns import RAND_AUTOATTACK, attack_column_names
+from reports.render.shown_columns import ShownColumns
 from reports.result import Result
 
-
-@dataclass(frozen=True)
-class _Shown:
-    """Which columns a table shows, so that no note explains a column that the reader can't see."""
-
-    results: list[Result]
-    columns: Sequence[str] | None
-    """Names from `tables.choices`, or None for all the columns."""
-
-    def any_of(self, *names: str) -> bool:
-        """Whether the table has a column with one of these names."""
-        return self.columns is None or any(name in self.columns for name in names)
-
-    @property
-    def attacks(self) -> bool:
-        """Whether the table has the accuracy under a single attack."""
-        names = set(accuracy_column_names(self.results)) - {"clean", "worst"}
-        return self.any_of(*names, RAND_AUTOATTACK)
-
-    @property
-    def accuracies(self) -> bool:
-        """Whether the table has any accuracy, clean or attacked."""
-        return self.attacks or self.any_of("clean", "worst")
-
-    @property
-    def verdicts(self) -> bool:
-        """Whether the table has a verdict, on the worst case or on an extra measure."""
-        tested = {name for result in self.results for name in result.comparison.figure_tests}
-        return self.any_of("verdict", *(f"{name}_verdict" for name in tested))
-
-    @property
-    def comparisons(self) -> bool:
-        """Whether the table has any part of the test against the baseline."""
-        return self.verdicts or self.any_of("change", "won-lost", "p")
-
-    @property
-    def times(self) -> bool:
-        """Whether the table has the time of a prediction, in milliseconds or as an overhead."""
-        return self.any_of("ms", "overhead")
-
-    def depends_on(self, work: str, result: Result) -> bool:
-        """Whether a column lacks a figure, or has another, if `work` fails: an attack, a measure or the timing."""
-        if work == TIMING:
-            return self.times
-        if work in result.further.figures:
-            return self.any_of(work, f"{work}_verdict")
-        return self.any_of(work, "worst") or self.comparisons or (work == "autoattack" and self.any_of(RAND_AUTOATTACK))
+_ATTACKS_WITHOUT_COLUMNS = {AUDIT: "our adaptive attacks (the audit)", STORED: "attacks that earlier runs stored"}
 
 
 def all_notes(results: list[Result], columns: Sequence[str] | None = None) -> list[str]:
@@ -72,7 +26,7 @@ def essential(results: list[Result], columns: Sequence[str]) -> list[str]:
 
     They leave out how the figures were tested, and all that the answers say.
     """
-    shown = _Shown(results, columns)
+    shown = ShownColumns(results, columns)
     rows = pooling.table_rows(results)
     notes = [
         *_on_worst_case(results, shown),
@@ -98,7 +52,7 @@ def essential(results: list[Result], columns: Sequence[str]) -> list[str]:
 
 def on_method(results: list[Result], columns: Sequence[str] | None = None) -> list[str]:
     """The footnotes that say how the figures in a table's `columns` were measured and compared, once each."""
-    shown = _Shown(results, columns)
+    shown = ShownColumns(results, columns)
     rows = pooling.table_rows(results)
     notes = [
         *_on_skipped_defenses(results),
@@ -140,7 +94,7 @@ def on_flags(results: list[Result]) -> dict[str, str]:
 
 def on_failures(results: list[Result], columns: Sequence[str] | None = None) -> list[str]:
     """The footnotes on the gaps in a table's `columns`: work that failed, broke the threat model, or is unfinished."""
-    shown = _Shown(results, columns)
+    shown = ShownColumns(results, columns)
     listed = pooling.in_table_order(results)
     notes = []
     for result in listed:
@@ -189,7 +143,7 @@ def _on_images(results: list[Result]) -> Iterator[str]:
             yield f"Defences were fitted on {setup.train_n:,} training images."
 
 
-def _on_published_figures(results: list[Result], shown: _Shown) -> Iterator[str]:
+def _on_published_figures(results: list[Result], shown: ShownColumns) -> Iterator[str]:
     """Footnotes on the figures that a paper or the leaderboard gives for a table's rows."""
     if any(result.accuracy.published and shown.any_of(*result.accuracy.published) for result in results):
         yield f"Figures in parentheses are published, not measured here: {published.SOURCE}."
@@ -201,27 +155,32 @@ def _on_published_figures(results: list[Result], shown: _Shown) -> Iterator[str]
             yield f"{leaderboard.SOURCE} gives {model}, undefended, {leaderboard.describe(entry)}."
 
 
-def _on_worst_case(results: list[Result], shown: _Shown) -> Iterator[str]:
+def _on_worst_case(results: list[Result], shown: ShownColumns) -> Iterator[str]:
     """The footnote that says what the worst case is, and which attacks it counts that have no column."""
     if shown.any_of("worst"):
-        titles = {AUDIT: "our adaptive attacks (the audit)", STORED: "attacks that earlier runs stored"}
-        counted = [title for name, title in titles.items() if any(name in each.accuracy.counts for each in results)]
+        counted = _counted_without_columns(results)
         further = f", including {' and '.join(counted)}" if counted else ""
         yield f"Worst case: the share of images that stay correct under every attack{further}."
 
 
 def _on_added_attacks(rows: list[PooledResult], columns: Sequence[str]) -> Iterator[str]:
     """The footnote on the gaps in the `columns` of attacks that only some rows face."""
-    attacks = set(accuracy_column_names([row.first for row in rows])).intersection(columns) - {"clean", "worst"}
+    attacks = attack_column_names([row.first for row in rows]).intersection(columns) - {RAND_AUTOATTACK}
     if any(attacks - set(row.first.attempted_columns) for row in rows):
         yield "An attack's cell is empty where that row didn't face it. Some are added only where they are needed."
 
 
-def _on_attacks_without_columns(results: list[Result], shown: _Shown) -> Iterator[str]:
+def _on_attacks_without_columns(results: list[Result], shown: ShownColumns) -> Iterator[str]:
     """Footnotes for a worst case that also counts our adaptive attacks (the audit) or other runs' attacks."""
-    for column, source in ((AUDIT, "our adaptive attacks (the audit)"), (STORED, "attacks that earlier runs stored")):
-        if shown.any_of("worst") and any(column in result.accuracy.counts for result in results):
+    if shown.any_of("worst"):
+        for source in _counted_without_columns(results):
             yield f"The worst case also counts {source}, so it can be lower than the accuracy under any one attack."
+
+
+def _counted_without_columns(results: list[Result]) -> list[str]:
+    """The words for each kind of attack that some result's worst case counts, but that has no column."""
+    counted = {name for result in results for name in result.accuracy.counts}
+    return [words for name, words in _ATTACKS_WITHOUT_COLUMNS.items() if name in counted]
 
 
 def _on_warnings_of_baselines(results: list[Result]) -> Iterator[str]:
@@ -263,7 +222,7 @@ def _on_seeds(rows: list[PooledResult]) -> Iterator[str]:
         yield f"Figures are the mean ± sd over seeds {list_seeds(rows[0])}."
 
 
-def _on_comparisons(rows: list[PooledResult], shown: _Shown) -> Iterator[str]:
+def _on_comparisons(rows: list[PooledResult], shown: ShownColumns) -> Iterator[str]:
     """Footnotes that say which baseline and statistical test a table's changes and verdicts come from."""
     shows_test = shown.verdicts or shown.any_of("p")
     # A group's rows have the same model, images, threat and attacks, and so can be compared.
@@ -308,7 +267,7 @@ def _on_verdict_words(rows: list[PooledResult]) -> Iterator[str]:
         yield "proven: its certified images alone beat those that the baseline keeps under attack."
 
 
-def _on_draws(rows: list[PooledResult], shown: _Shown) -> Iterator[str]:
+def _on_draws(rows: list[PooledResult], shown: ShownColumns) -> Iterator[str]:
     """The footnotes for random defences: what their figures are, and which version of AutoAttack they faced."""
     caveat = " Each image's example is chosen on other draws, so the worst case can lie a little above a column."
     for row in rows:
@@ -322,7 +281,7 @@ def _on_draws(rows: list[PooledResult], shown: _Shown) -> Iterator[str]:
             yield "AutoAttack (rand): the library's version for random defences, APGD-CE and APGD-DLR with EOT."
 
 
-def _on_refusals(rows: list[PooledResult], shown: _Shown) -> Iterator[str]:
+def _on_refusals(rows: list[PooledResult], shown: ShownColumns) -> Iterator[str]:
     """A table's footnotes on how refusals count, where a defence may refuse an input."""
     if any(row.first.accuracy.refused is not None for row in rows):
         column = "Refused: the share of clean images that the defence declines to classify. "
@@ -375,7 +334,7 @@ def _on_poisoning(rows: list[PooledResult]) -> Iterator[str]:
             yield "One batch is poisoned at a time. What poison does to a memory over many batches isn't measured."
 
 
-def _on_further_figures(rows: list[PooledResult], shown: _Shown) -> Iterator[str]:
+def _on_further_figures(rows: list[PooledResult], shown: ShownColumns) -> Iterator[str]:
     """The footnotes that a table's extra measures, such as certified accuracy, bring along to explain themselves.
 
     A `note` is about the whole column. A `remark` is about one defence, and so gets its name.
@@ -402,7 +361,7 @@ def _on_hardware(rows: list[PooledResult]) -> Iterator[str]:
 def _on_batch_sizes(rows: list[PooledResult], with_intervals: bool) -> Iterator[str]:
     """The footnote on the batch sizes and the intervals of a table's times."""
     costs = [result.cost for row in rows for result in row.seeds]
-    if sizes := sorted({cost.timing.batched.batch for cost in costs if cost.timing}):
+    if sizes := pooling.timed_batch_sizes(rows):
         brackets = ", with 95% intervals" if with_intervals and any(cost.overhead_interval for cost in costs) else ""
         yield f"Times are medians per image, in batches of {' or '.join(map(str, sizes))}{brackets}."
 

@@ -52,8 +52,7 @@ class Painter:
         ends = [1.0, 2.0]  # the axis spans at least from the undefended model's time to twice that
         for row in rows:
             overhead = row.mean(lambda result: result.cost.overhead) or 1
-            intervals = [result.cost.overhead_interval for result in row.seeds if result.cost.overhead_interval]
-            low, high = np.mean(intervals, 0) if intervals else (overhead, overhead)
+            low, high = row.overhead_interval or (overhead, overhead)
             self._point(axes, row, overhead, (low, high))
             ends += [overhead, high]
             if low > 0:
@@ -62,7 +61,7 @@ class Painter:
         axes.set_xlim(0.8 * min(ends), 1.3 * max(ends))
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}\N{MULTIPLICATION SIGN}"))
         axes.xaxis.set_minor_formatter(NullFormatter())
-        sizes = sorted({result.cost.timing.batched.batch for row in rows for result in row.seeds if result.cost.timing})
+        sizes = pooling.timed_batch_sizes(rows)
         axes.set(xlabel=f"Overhead, batch {' or '.join(map(str, sizes))}", ylabel="Worst case (%)")
 
     def clean_and_robust(self, axes: Axes, rows: list[PooledResult]) -> None:

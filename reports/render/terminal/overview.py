@@ -59,7 +59,7 @@ def _narrower_forms(whole: dict[str, Column], results: list[Result]) -> Iterator
     for break_at in (" ", "(?<=-)", "(?<=Auto)(?=Attack$)"):
         stacked = {name: _on_two_lines(column, break_at) for name, column in stacked.items()}
         yield stacked
-    attacks = {*columns.accuracy_column_names(results), columns.RAND_AUTOATTACK} - {"clean", "worst"}
+    attacks = columns.attack_column_names(results)
     of_table3 = {*published.COLUMNS, columns.RAND_AUTOATTACK}
     # Table 3's own attacks stay longest, and of those AutoAttack, which comes last.
     others = [name for name in reversed(whole) if name in attacks - of_table3]
